@@ -1,0 +1,1 @@
+"""The `rsqldb` command."""

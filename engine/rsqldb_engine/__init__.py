@@ -1,0 +1,1 @@
+"""RStreams: the stream engine. It knows no SQL."""

@@ -1,0 +1,1 @@
+"""RSQLDB: a SQL stream database."""

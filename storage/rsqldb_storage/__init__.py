@@ -1,0 +1,1 @@
+"""Topics and shards over pluggable storage engines. It knows no schema."""
