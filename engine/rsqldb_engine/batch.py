@@ -1,0 +1,25 @@
+"""What flows between operators.
+
+A batch is a Polars frame. An append-only stream's batches hold rows in their order of arrival. An updating stream's
+batches also have a `WEIGHT` column, +1 for a row that is added and -1 for one that is removed, and obey one rule:
+**a step removes only rows that earlier steps added.** So an operator may always apply a batch's removals first, and
+then its additions in order.
+
+Columns carry generated names. Those that start with an underscore are the engine's own.
+"""
+
+import polars as pl
+
+WEIGHT = "_weight"
+WEIGHT_TYPE = pl.Int8
+
+ORIGIN = "_origin"
+"""Int64: which message of this step a row came from, so that a reject can show it. Sources attach it on request, and
+stateless operators pass it on where they find it. It means nothing in a later step, so stateful operators drop it."""
+
+SHARD_WATERMARK = "_shard_watermark"
+"""Int64: the watermark of the row's own shard just before the row, by which its lateness is judged. Sources attach it
+on request. Stateless operators and the lookup join's probe side pass it on where they find it; all others drop it."""
+
+TIMESTAMP = pl.Datetime("us")
+INSTANT = pl.Datetime("us", "UTC")

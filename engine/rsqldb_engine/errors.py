@@ -1,0 +1,7 @@
+"""Faults that stop a job."""
+
+from rsqldb_storage.errors import Error
+
+
+class JobError(Error):
+    """A job cannot go on."""

@@ -1,0 +1,1 @@
+"""The operators. Each is a few hooks, which one loop drives."""

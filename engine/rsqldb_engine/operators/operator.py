@@ -1,0 +1,39 @@
+"""The hooks that every operator has."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from rsqldb_engine.step import Step
+
+if TYPE_CHECKING:
+    from rsqldb_engine.state.scope import StateScope
+
+
+class Operator:
+    """Turns changes of its inputs into changes of its output, deterministically, at a cost that follows the batch.
+
+    All that it remembers between steps lives in the state that it names in `open`.
+    """
+
+    watermark_inputs: Sequence[int] | None = None
+    """The inputs whose lowest watermark is the operator's own; by default, all of them."""
+
+    def open(self, state: "StateScope") -> None:
+        """Name the state, which comes back as the last checkpoint had it."""
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        """Take this step's batch of each input. At least one has rows; the others are None."""
+        raise NotImplementedError
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        """Close what the watermark or the clock has passed. Called in every step, after `take`.
+
+        What it returns follows what `take` returned, as one batch.
+        """
+        return None
+
+    def wake_at_us(self) -> int | None:
+        """The processing time at which a step is due even if no input comes."""
+        return None

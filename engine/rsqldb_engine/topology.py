@@ -1,0 +1,66 @@
+"""A job as the engine sees it: sources, operators and sinks, each after the nodes that it reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.operator import Operator
+
+
+@dataclass(frozen=True)
+class EventTime:
+    """How a source's watermark follows its rows."""
+
+    watermark: Formula
+    """One Int64 output: the watermark that a row allows its shard. Null, or a failed row, allows none."""
+    time: Formula
+    """One Int64 output: the row's event time."""
+    mark_rows: bool = True
+    """Attach `SHARD_WATERMARK`."""
+    idle_timeout_us: int | None = 60_000_000
+    quiet_close_us: int | None = None
+    """After this long with no message on any shard, the watermark goes on by the clock."""
+    max_ahead_us: int | None = None
+    """A row whose time is further ahead of the clock is rejected, and leaves the watermark alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class SourceNode:
+    label: str
+    source: Source
+    event_time: EventTime | None = None
+    mark_origin: bool = True
+    """Attach `ORIGIN`."""
+    backlog_first: bool = False
+    """A table that is looked up: all that it holds is read before the other sources' next rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorNode:
+    label: str
+    operator: Operator
+    inputs: tuple[int, ...]
+    """Places in `Topology.nodes`."""
+    state: str = "nothing"
+    """What it keeps and what frees it, in words."""
+
+
+@dataclass(frozen=True, eq=False)
+class SinkNode:
+    label: str
+    sink: Sink
+    input: int
+    columns: Mapping[str, pl.Expr] = field(default_factory=dict)
+    """Each column that the sink gets, under the user's name. `WEIGHT` goes along where the input has it."""
+
+
+Node = SourceNode | OperatorNode | SinkNode
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: tuple[Node, ...]
+    """A stateful operator's state is stored under its rank among the nodes that name any."""

@@ -1,0 +1,58 @@
+"""Tables and views as they are declared: plain data, kept in the catalog and inside stored plans."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rsqldb.errors import SqlText
+from rsqldb.types import SqlType
+
+
+@dataclass(frozen=True)
+class TableColumn:
+    name: str
+    type: SqlType | None
+    """None for a computed column, whose expression decides."""
+    computed: SqlText | None = None
+    metadata: str | None = None
+    """One of key, tag, shard, offset, time and headers."""
+    virtual: bool = False
+    """A metadata column that is read and never written."""
+    not_null: bool = False
+    comment: str | None = None
+
+
+@dataclass(frozen=True)
+class Watermark:
+    column: str
+    expression: SqlText
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[TableColumn, ...]
+    primary_key: tuple[str, ...] = ()
+    """Spelled as the columns are."""
+    watermark: Watermark | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Checked, and under their canonical keys."""
+    changelog: bool = False
+    """Its messages can take rows back even without a primary key, as those of `debezium-json` do."""
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    column_names: tuple[str, ...]
+    """Empty where the query names them."""
+    query: SqlText
+
+
+class Relations(Protocol):
+    """What the planner asks of a catalog."""
+
+    def find(self, name: str) -> Table | View | None:
+        """By a name in any letter case, such as `orders` or `sys.rejects`."""
+
+    def names(self) -> Iterable[str]: ...
