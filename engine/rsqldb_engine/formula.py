@@ -1,14 +1,23 @@
 """Column computations in which single rows may fail."""
 
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import polars as pl
+
+from rsqldb_engine.batch import INSTANT
+from rsqldb_engine.step import REASON, Step
 
 NOW = "_now"
 """An `INSTANT` column with the step's processing time, which a formula with `reads_clock` may read."""
 
 RANDOM = "_random"
 """A UInt64 column of random bits, the same when a step is replayed, which a formula with `reads_random` may read."""
+
+_FAILED = "_failed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,3 +33,57 @@ class Formula:
     """Why, as text. It is computed for the failed rows alone, and may read the stages."""
     reads_clock: bool = False
     reads_random: bool = False
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(output.meta.output_name() for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A formula's result for a frame."""
+
+    outputs: pl.DataFrame
+    """One row for each of the frame's, failed or not: the columns that were to be kept, then the outputs."""
+    failed: pl.Series | None = None
+    """True where a row failed; None if none did."""
+    failures: pl.DataFrame | None = None
+    """The failed rows as the frame had them, with `REASON`."""
+
+    def accepted(self, step: Step, labels: Mapping[str, str]) -> pl.DataFrame:
+        """Reject the failed rows, and return the outputs of the others."""
+        if self.failed is None or self.failures is None:
+            return self.outputs
+        step.reject(self.failures, pl.col(REASON), labels)
+        return self.outputs.filter(~self.failed)
+
+
+def evaluate(formula: Formula, frame: pl.DataFrame, step: Step, keep: Sequence[str] = ()) -> Evaluated:
+    """Compute the formula for every row. `keep` names columns of the frame to carry along."""
+    staged = _with_clock_and_random(formula, frame, step)
+    for stage in formula.stages:
+        staged = staged.with_columns(stage)
+    check = () if formula.failed is None else (formula.failed.alias(_FAILED),)
+    computed = staged.with_columns(*formula.outputs, *check)  # Unlike select, this stretches literals to the height.
+    outputs = pick(computed, [*(name for name in keep if name not in formula.names), *formula.names])
+    if not check or not (failed := computed.get_column(_FAILED)).any():
+        return Evaluated(outputs)
+    reason = pl.lit("the expression failed") if formula.reason is None else formula.reason
+    failures = staged.filter(failed).with_columns(reason.alias(REASON))
+    return Evaluated(outputs, failed, pick(failures, [*frame.columns, REASON]))
+
+
+def pick(frame: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """The named columns, at the frame's height even if there are none, and far cheaper than `select`."""
+    return pl.DataFrame([frame.get_column(name) for name in names]) if names else pl.DataFrame(height=frame.height)
+
+
+def _with_clock_and_random(formula: Formula, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
+    if formula.reads_clock:
+        frame = frame.with_columns(pl.lit(step.now_us, pl.Int64).cast(INSTANT).alias(NOW))
+    if formula.reads_random:
+        # The names set apart the formulas of one step.
+        seed = [step.seed % 2**64, step.number, zlib.crc32(" ".join(formula.names).encode())]
+        bits = np.random.PCG64(seed).random_raw(frame.height)
+        frame = frame.with_columns(pl.Series(RANDOM, bits, pl.UInt64))
+    return frame
