@@ -11,3 +11,38 @@ class StorageError(Error):
 
 class UnavailableError(StorageError):
     """A passing fault, such as a full disk or a server that is down. The same call may work later."""
+
+
+class SettingError(StorageError):
+    """A name, setting or argument that storage does not accept."""
+
+
+class UnknownTopicError(StorageError):
+    """There is no topic of that name."""
+
+
+class TopicExistsError(StorageError):
+    """There is a topic of that name already."""
+
+
+class FolderInUseError(StorageError):
+    """Another process has the data folder open."""
+
+
+class FencedError(StorageError):
+    """A newer epoch of the same writer has written, so this one must stop."""
+
+
+class DamageError(StorageError):
+    """Stored bytes are not what was written. The text gives the place."""
+
+
+class ExpiredError(StorageError):
+    """The offsets from `offset` up to `first_offset` were asked for, but are gone."""
+
+    def __init__(self, topic: str, shard: int, offset: int, first_offset: int) -> None:
+        super().__init__(
+            f"offsets {offset} to {first_offset - 1} of topic '{topic}', shard {shard}, have expired; "
+            f"the first that is left is {first_offset}"
+        )
+        self.topic, self.shard, self.offset, self.first_offset = topic, shard, offset, first_offset

@@ -1,0 +1,107 @@
+"""What can be set for a store and for a topic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any, Literal, TypeAlias
+
+from rsqldb_storage.errors import SettingError
+
+Flush: TypeAlias = Literal["sync", "async"]
+Compression: TypeAlias = Literal["none", "lz4", "zstd"]
+
+MAX_SHARDS = 10_000
+MAX_MESSAGE_BYTES = 256 << 20
+DAY_MS = 86_400_000
+
+
+@dataclass(frozen=True)
+class TopicConfig:
+    shards: int = 1
+    storage_type: str | None = None  # None: the store's. A topic that exists always names its engine.
+    flush: Flush | None = None  # None: the store's.
+    compression: Compression | None = None  # None: the store's.
+    retention_ms: int | None = None  # Counted from the write. None: for ever.
+    retention_bytes: int | None = None  # For each shard.
+    compact: bool = False  # Keep only the latest message of each key.
+    tombstone_retention_ms: int = DAY_MS  # How long compaction keeps a delete, for readers to see.
+    max_message_bytes: int = 16 << 20
+
+    def __post_init__(self) -> None:
+        check_number("shards", self.shards, 1, MAX_SHARDS)
+        check_choice("flush", self.flush, ("sync", "async", None))
+        check_choice("compression", self.compression, ("none", "lz4", "zstd", None))
+        check_choice("compact", self.compact, (True, False))
+        for name in ("retention_ms", "retention_bytes"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0)
+        check_number("tombstone_retention_ms", self.tombstone_retention_ms, 0)
+        check_number("max_message_bytes", self.max_message_bytes, 1, MAX_MESSAGE_BYTES)
+
+
+@dataclass(frozen=True)
+class StoreConfig:
+    """The config file's `[message_storage]`."""
+
+    storage_type: str | None = None  # None: "commitlog" on a folder, "memory" without one.
+    flush: Flush = "sync"
+    flush_interval_ms: int = 500  # How long an asynchronous write may stay unflushed.
+    compression: Compression = "none"
+    clean_interval_ms: int = 10_000
+    clean_hour: int | None = None  # The hour of the day, in UTC, to which clean-up is kept. None: any.
+    disk_warn_ratio: float = 0.85  # Past it: warn, and clean up whatever the hour.
+    disk_full_ratio: float = 0.98  # Past it, and with under 1 GiB free: refuse writes.
+    drop_unexpired_when_full: bool = False
+    engines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Each engine's settings, by its name.
+
+    def __post_init__(self) -> None:
+        check_choice("flush", self.flush, ("sync", "async"))
+        check_choice("compression", self.compression, ("none", "lz4", "zstd"))
+        check_choice("drop_unexpired_when_full", self.drop_unexpired_when_full, (True, False))
+        check_number("flush_interval_ms", self.flush_interval_ms, 1, DAY_MS)
+        check_number("clean_interval_ms", self.clean_interval_ms, 1, DAY_MS)
+        if self.clean_hour is not None:
+            check_number("clean_hour", self.clean_hour, 0, 23)
+        for name in ("disk_warn_ratio", "disk_full_ratio"):
+            ratio = getattr(self, name)
+            if not isinstance(ratio, int | float) or not 0 < ratio <= 1:
+                raise SettingError(f"{name} must be a number above 0 and at most 1, such as 0.85, not {ratio!r}")
+
+    @staticmethod
+    def from_mapping(section: Mapping[str, Any]) -> StoreConfig:
+        """From the parsed `[message_storage]`, in which a table such as `[message_storage.mysql]` sets an engine."""
+        engines = {name: value for name, value in section.items() if isinstance(value, Mapping)}
+        plain = {name: value for name, value in section.items() if name not in engines}
+        for name in plain:
+            check_known("[message_storage] setting", name, [f.name for f in fields(StoreConfig) if f.name != "engines"])
+        return StoreConfig(**plain, engines=engines)
+
+
+def check_number(name: str, value: object, least: int, most: int = 2**62) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        raise SettingError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        listed = " or ".join(repr(choice) for choice in choices if choice is not None)
+        raise SettingError(f"{name} must be {listed}, not {value!r}")
+
+
+def check_known(kind: str, name: str, known: list[str]) -> None:
+    if name not in known:
+        raise SettingError(f"unknown {kind} {name!r}{near_miss(name, known)} (known: {', '.join(known) or 'none'})")
+
+
+def check_name(kind: str, name: str) -> None:
+    """Names are only ever data, never part of a path or a query, so any printable text will do."""
+    if not name.strip() or len(name) > 255 or not name.isprintable():
+        raise SettingError(f"the name of a {kind} must be 1 to 255 printable characters, not {name[:300]!r}")
+
+
+def near_miss(name: str, known: list[str]) -> str:
+    by_lower = {other.lower(): other for other in known}
+    close = get_close_matches(str(name).lower(), by_lower, n=1)
+    return f"; did you mean '{by_lower[close[0]]}'?" if close else ""
