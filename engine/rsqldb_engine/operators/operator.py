@@ -37,3 +37,11 @@ class Operator:
     def wake_at_us(self) -> int | None:
         """The processing time at which a step is due even if no input comes."""
         return None
+
+    def open_until_us(self) -> int | None:
+        """The least watermark that would write or free all that waits on time here. None if nothing does.
+
+        For processing time it is `NO_WATERMARK`. After `END_OF_TIME`, a job that gets more input goes on from a
+        watermark no lower than this was just before, so an operator must not remember `END_OF_TIME`.
+        """
+        return None

@@ -1,0 +1,137 @@
+"""What the loop asks of sources and sinks. Subclass these to inherit the defaults."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import polars as pl
+
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.step import Step
+
+Shard = int | str
+"""A part of a source that keeps its order and has its own watermark."""
+
+Position = Any
+"""A place between two messages of a shard: a few plain values that come back equal from msgpack (lists as tuples)."""
+
+INDEX = "_index"
+"""Int64: the place of a message among those that were decoded together, from 0."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive messages of one shard, not yet decoded."""
+
+    shard: Shard
+    end: Position
+    count: int
+    """How many messages. It may be 0 where only the position moves, as past a header or messages with other tags."""
+    size_bytes: int
+    payload: Any
+    """Whatever the source's own `decode` needs."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Decoded pieces. Their messages are numbered from 0, piece after piece."""
+
+    frame: pl.DataFrame
+    """The columns that the plan asked for, metadata included, in the messages' order."""
+    describe: Callable[[pl.Series], pl.DataFrame]
+    """For messages by number, in that order: `shard` (String), `offset` (Int64; a file's line) and `message` (String)."""
+    index: pl.Series | None = None
+    """Each row's message, ascending. None where each message gave exactly one row."""
+    faults: pl.DataFrame | None = None
+    """`INDEX` and `REASON` of the messages that could not be decoded."""
+
+
+class Source(Protocol):
+    """Messages by position. The loop keeps the positions, so a source remembers nothing between calls."""
+
+    name: str
+    """The topic or path, as rejects and reports show it."""
+    bounded: bool = True
+    """Its end closes windows, as that of a file does. A kept topic has no end."""
+    unit: str = "messages"
+    """What `backlog` counts."""
+    medium: object = None
+    """The commit log that holds it, if any. Writes to one medium become durable in their order."""
+
+    def starts(self) -> Mapping[Shard, Position]:
+        """Every shard there is now, with the place where a new job starts to read it."""
+
+    def ends(self) -> Mapping[Shard, Position]:
+        """Every shard there is now, with its present end. Only `read` interprets it, as `until`."""
+
+    def read(self, shard: Shard, start: Position, until: Position, max_rows: int, max_bytes: int) -> Piece | None:
+        """The next messages, within the limits but at least one, or None if there is none before `until`.
+
+        `until` comes from `ends`, or is the end of an earlier piece: to replay a step, the loop reads from where the
+        step started until where it ended, and must get the same messages.
+        """
+
+    def decode(self, pieces: Sequence[Piece]) -> Rows:
+        """Called off the operators' thread, with at least one message. A shard's pieces are adjacent and in order."""
+
+    def backlog(self, shard: Shard, start: Position, until: Position) -> int:
+        """Roughly how much lies between two places, in `unit`."""
+
+    def beginning(self, shard: Shard) -> Position:
+        """Where to start in a shard that appeared after the job began."""
+        return self.starts()[shard]
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        """Call `wake`, from any thread, whenever there may be more to read. Returns the call that ends this."""
+        return lambda: None
+
+    def wake_at_us(self) -> int | None:
+        """For a source that is fed by the clock: when `ends` will next have moved."""
+        return None
+
+    def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> Position:
+        """The place before the first message at or after a time or an offset."""
+        raise JobError(f"{self.name} cannot be read from a time or an offset, only from its beginning.")
+
+    def flush(self) -> None:
+        """Make all that has been read durable."""
+
+    def keep(self, job: str, positions: Mapping[Shard, Position] | None) -> None:
+        """The job's checkpoint is here, so it may need all that follows. None: it needs nothing any more."""
+
+    def close(self) -> None:
+        """Let go of files and connections."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Who writes, for a sink that must not take the same output twice."""
+
+    name: str
+    """The same in every run of a job, and different for each of its sinks. Letters, digits and `-` only."""
+    epoch: int
+    """Higher in each later run. A write under an older epoch is refused."""
+
+
+class Sink(Protocol):
+    medium: object = None
+    """As for a source."""
+
+    def open(self, writer: Writer | None) -> None:
+        """Called before any write. A job that keeps no state has no writer: it never repeats a write."""
+
+    def encode(self, frame: pl.DataFrame, step: Step) -> Any:
+        """Prepare a step's rows for `write`, changing nothing outside. A row that cannot be written is rejected."""
+        return frame
+
+    def write(self, encoded: Any, sequence: int) -> None:
+        """Make a step's output visible, less any part of it that the sink already has from this writer.
+
+        Sequence numbers rise, with gaps. After a crash the last ones come again, with the same rows.
+        """
+
+    def flush(self) -> None:
+        """Make all that was written durable. It comes before each checkpoint, on the thread that writes."""
+
+    def close(self) -> None:
+        """Called once at the end of a run, also of one that failed."""

@@ -1,0 +1,37 @@
+"""A source of constant rows."""
+
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Source
+
+
+class RowsSource(Source):
+    unit = "rows"
+
+    def __init__(self, frame: pl.DataFrame, name: str = "VALUES") -> None:
+        self.name = name
+        self._frame = frame
+
+    def starts(self) -> Mapping[Shard, int]:
+        return {0: 0}
+
+    def ends(self) -> Mapping[Shard, int]:
+        return {0: self._frame.height}
+
+    def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> Piece | None:
+        count = min(until - start, max_rows)
+        return Piece(shard, start + count, count, 0, start) if count > 0 else None
+
+    def decode(self, pieces: Sequence[Piece]) -> Rows:
+        start = pieces[0].payload
+
+        def describe(index: pl.Series) -> pl.DataFrame:
+            unknown = pl.lit(None, pl.String)
+            return pl.select(shard=unknown, offset=index + start + 1, message=unknown)
+
+        return Rows(self._frame.slice(start, pieces[-1].end - start), describe)
+
+    def backlog(self, shard: Shard, start: int, until: int) -> int:
+        return until - start

@@ -1,0 +1,1 @@
+"""The loop that drives a topology, and what makes it exact through a crash."""

@@ -1,0 +1,35 @@
+"""How a job runs, and where it keeps what outlasts a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rsqldb_storage.store import Store
+
+Mode = Literal["catch-up", "drain", "follow"]
+"""Read to the present end and leave topics' windows open; do so and close them for good; or run until stopped."""
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    mode: Mode = "catch-up"
+    max_rows: int = 250_000
+    """The most messages that one source gives to one step."""
+    max_bytes: int = 16 << 20
+    """The same in bytes, before decoding."""
+    fail_on_reject: bool = False
+    skip_expired: bool = False
+    """Go on past input that expired before the job could read it."""
+    checkpoint_interval_s: float = 1.0
+    memory_limit_bytes: int | None = None
+    """State beyond this lives on disk only."""
+
+
+@dataclass(frozen=True)
+class JobHome:
+    """Where a job that outlasts its process is kept."""
+
+    store: Store
+    """Holds its step log and the mirror of its state."""
+    state_folder: Path
+    """Shared by all jobs. It can be rebuilt from the store."""

@@ -1,0 +1,71 @@
+"""What a job has done in this run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rsqldb_engine.connectors.protocols import Shard
+
+Status = Literal["starting", "running", "retrying", "finished", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class ShardReport:
+    shard: Shard
+    backlog: int
+    watermark_us: int | None
+    idle: bool
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    name: str
+    unit: str
+    """What `done` and `backlog` count: messages, bytes or rows."""
+    done: int
+    backlog: int
+    messages: int
+    shards: tuple[ShardReport, ...]
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    label: str
+    kind: Literal["source", "operator", "sink"]
+    rows_in: int
+    rows_out: int
+    rejected: int
+    """Less those that were withdrawn."""
+    watermark_us: int | None
+    state_rows: int
+    state_bytes: int
+    counts: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class JobReport:
+    status: Status = "starting"
+    steps: int = 0
+    nodes: tuple[NodeReport, ...] = ()
+    """In the topology's order."""
+    sources: tuple[SourceReport, ...] = ()
+    left_open: bool = False
+    """Some operator holds rows back until time moves on."""
+    reject_reasons: tuple[str, ...] = ()
+    """The first few, each with its place where that is known."""
+    notes: tuple[str, ...] = ()
+    """What the user should hear of, such as input that was skipped."""
+    error: Exception | None = field(default=None, compare=False)
+    """Why it failed, or is retrying."""
+
+    @property
+    def rows_written(self) -> int:
+        return sum(node.rows_out for node in self.nodes if node.kind == "sink")
+
+    @property
+    def rejected(self) -> int:
+        return sum(node.rejected for node in self.nodes)
+
+    def count(self, name: str) -> int:
+        """One of the operators' counts, such as `unmatched` or `late`, over the whole job."""
+        return sum(node.counts.get(name, 0) for node in self.nodes)
