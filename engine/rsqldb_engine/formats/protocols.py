@@ -1,0 +1,88 @@
+"""What connectors ask of a format. `rsqldb_engine.formats.registry` builds decoders and encoders from options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import polars as pl
+
+from rsqldb_engine.errors import JobError
+from rsqldb_storage.messages import Messages, Values
+
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_NESTING = 100
+
+
+class FormatError(JobError):
+    """A format's or a connector's options are wrong, or a whole input cannot be read with them."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    """As the table declares it. Messages may spell it in any letter case."""
+    column: str
+    """The engine's name for it."""
+    dtype: pl.DataType
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to decode."""
+
+    fields: tuple[Field, ...]
+    """The wanted fields alone. There may be none."""
+    declared: tuple[str, ...] = ()
+    """The names of all the table's physical columns, in order, by which CSV finds its header or does without."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The table's options. A format looks at its own."""
+    zone: str = "UTC"
+    key: tuple[str, ...] = ()
+    """The names of the primary key's fields, which makes the messages upserts."""
+    deleted: str | None = None
+    """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """What to encode."""
+
+    columns: Mapping[str, pl.DataType]
+    """By the user's names, in order. A frame may have others, which are not written."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    zone: str = "UTC"
+    updating: bool = False
+    """Frames have `WEIGHT`."""
+    key: tuple[str, ...] | None = None
+    """Columns that no two rows share at a time, which become the message's key. Empty: there is at most one row."""
+    for_people: bool = False
+    """A result to look at: instants are shown in local time, with no offset."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    frame: pl.DataFrame
+    """Each field under its `column`, then `deleted` if it was asked for, in the messages' order."""
+    index: pl.Series | None = None
+    """Int64: each row's message, ascending. None where each message gave exactly one row."""
+    faults: pl.DataFrame | None = None
+    """`INDEX` and `REASON` of the messages that could not be decoded, ascending. None where there is none."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    messages: Messages
+    """Values, and keys where the rows have one."""
+    rows: pl.Series | None = None
+    """The frame's row that each message came from, to fetch its metadata. None where each row gave one, in order."""
+
+
+class Decoder(Protocol):
+    """Keeps nothing that changes a result, so threads may share it. A message's rows never depend on its batch."""
+
+    def decode(self, values: Values, keys: Values | None = None) -> Decoded: ...
+
+
+class Encoder(Protocol):
+    def encode(self, frame: pl.DataFrame) -> Encoded:
+        """Deterministic, and never fails on a row."""
