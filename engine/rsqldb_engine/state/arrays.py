@@ -1,0 +1,80 @@
+"""Whole-array steps that numpy and Polars lack, or do slowly."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Keys = NDArray[Any]
+"""Sort keys: float64, or complex128, which numpy orders by the real part and then by the imaginary one."""
+
+NO_INDICES: Indices = np.empty(0, np.int64)
+_FEW = 512
+
+
+def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
+    """`frame[rows]`, at a fraction of its fixed cost."""
+    if len(rows) <= 1:
+        return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
+    return frame[pl.Series(rows.astype(np.uint32))]
+
+
+def stack(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """Frames of one schema, end to end."""
+    stacked = frames[0]
+    if len(frames) > 8:
+        return pl.concat(frames, rechunk=False)
+    for frame in frames[1:]:
+        stacked = stacked.vstack(frame)
+    return stacked
+
+
+def expand(starts: Indices, counts: Indices) -> tuple[Indices, Indices]:
+    """Every position of some ranges: which range it is in, and the position."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
+
+
+def is_sorted(values: Keys) -> bool:
+    return len(values) < 2 or not (values[1:] < values[:-1]).any()
+
+
+def stable_order(keys: Keys) -> Indices:
+    """A stable argsort. Numpy's is slow on shuffled input and quick on nearly sorted input, so a rough sort leads."""
+    if len(keys) < _FEW:
+        return keys.argsort(kind="stable")
+    if keys.dtype.kind == "c" and not is_sorted(keys.imag):
+        order = _rough_order(keys.imag)
+        order = order[_rough_order(keys.real[order])]
+    else:
+        order = _rough_order(keys.real)
+    rough = keys[order]
+    return order if is_sorted(rough) else order[rough.argsort(kind="stable")]
+
+
+def _rough_order(values: Keys) -> Indices:
+    """Sort by the leading bits, packed into one word with the position, as numpy sorts words with vector code."""
+    if values.dtype.kind == "f":
+        bits = (values + 0.0).view(np.int64)
+        values = bits ^ ((bits >> 63) & (2**63 - 1))
+    words = (values - values.min()).view(np.uint64)
+    position_bits = len(words).bit_length()
+    words >>= np.uint64(max(0, int(words.max()).bit_length() + position_bits - 64))
+    words <<= np.uint64(position_bits)
+    words |= np.arange(len(words), dtype=np.uint64)
+    words.sort()
+    words &= np.uint64(2**position_bits - 1)
+    return words.view(np.int64)
+
+
+def physical(values: pl.Series) -> NDArray[Any]:
+    """The numbers behind a column of integers, floats, booleans or times. NULL gives 0."""
+    if values.dtype.is_temporal() or values.dtype == pl.Null:
+        values = values.cast(pl.Int64)
+    if values.has_nulls():
+        values = values.fill_null(strategy="zero")
+    return values.to_numpy()

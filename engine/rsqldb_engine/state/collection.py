@@ -1,0 +1,213 @@
+"""The one structure in which operators keep rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rsqldb_engine.state import probing
+from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather
+from rsqldb_engine.state.block import merged_block, sorted_block
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.run import Run
+
+WRITTEN = "_written"
+"""Int64: the clock at a row's insert, kept where rows have a time to live."""
+
+Limit = int | NDArray[Any] | None
+
+
+class Collection:
+    """A multiset of rows, indexed by key columns and perhaps an order column. A call costs what it touches."""
+
+    def __init__(self, index: Index, schema: Mapping[str, pl.DataType] | None, ttl_us: int | None) -> None:
+        self._index = index
+        self._ttl_us = ttl_us
+        self._empty = None if schema is None else pl.DataFrame(schema=dict(schema))
+        self._runs: list[Run] = []
+        self._generation = 0
+        self._now_us = 0
+
+    def __len__(self) -> int:
+        """Rows that have expired may still count, so results must not depend on this once any can."""
+        return sum(run.live_count for run in self._runs)
+
+    @property
+    def bytes(self) -> int:
+        return sum(int(run.resident.frame.estimated_size()) for run in self._runs)
+
+    def set_clock(self, now_us: int) -> None:
+        self._now_us = max(self._now_us, now_us)
+        if self._ttl_us is not None:
+            self.expire(WRITTEN, self._now_us - self._ttl_us)
+
+    def insert(self, rows: pl.DataFrame) -> None:
+        """Add rows. Columns outside the schema, which is the declared one or else the first insert's, are left out."""
+        if self._empty is None:
+            self._empty = rows.clear()
+        if not rows.height:
+            return
+        if rows.schema != self._empty.schema:
+            rows = probing.project(rows, self._empty.columns).cast(self._empty.schema)
+        if self._ttl_us is not None:
+            rows = rows.hstack([pl.Series(WRITTEN, np.full(rows.height, self._now_us))])
+        self._generation += 1
+        runs = self._runs
+        runs.append(Run(sorted_block(self._index.sort_keys(rows), rows)))
+        while len(runs) > 1 and runs[-2].live_count <= max(2 * runs[-1].live_count, 256):
+            live = [run.resident.live(run.alive, run.floors) for run in runs[-2:]]
+            block = merged_block([run.resident for run in runs[-2:]], live)
+            runs[-2:] = [Run(block)] if len(block) else []
+
+    def find(
+        self,
+        probes: pl.DataFrame,
+        *,
+        columns: Sequence[str] | None = None,
+        low: pl.Series | None = None,
+        high: pl.Series | None = None,
+        first: Limit = None,
+        last: Limit = None,
+    ) -> Found:
+        """The rows with each probe's key, by probe, then in the collection's order, then as they were inserted.
+
+        NULL equals NULL. `low` and `high` bound the order column's value for each probe, inclusively; NULL counts as
+        the least or the greatest value, as the order has it. `first` or `last` keeps so many rows from that end of the
+        order, and all that tie with the last of them.
+
+        With `order_first`, probes that have the order column match on it too, which is the only cheap way to find a key.
+        """
+        if not probes.height or not self._runs:
+            return self._nothing(columns)
+        order = self._index.order
+        if self._index.order_first and low is None and high is None and order and order.column in probes.columns:
+            low = high = probes.get_column(order.column)
+        low, high = self._as_order_values(low, high)
+        ranges = self._index.ranges(probes, low, high)
+        if first is not None and last is not None:
+            raise ValueError("give either first or last")
+        if (limit := last if first is None else first) is not None:
+            ranges.limit, ranges.from_end = np.full(probes.height, limit, np.int64), first is None
+        return self._find(probes, ranges, low, high, columns, ranges.limit)
+
+    def _find(
+        self,
+        probes: pl.DataFrame,
+        ranges: Ranges,
+        low: pl.Series | None,
+        high: pl.Series | None,
+        columns: Sequence[str] | None,
+        limit: Indices | None,
+    ) -> Found:
+        candidates = probing.collect(self._runs, ranges, self._needed(columns))
+        if candidates is None:
+            return self._nothing(columns)
+        keep, places = probing.same_keys(self._index, candidates, probes), None
+        if self._index.order is not None:
+            places, inside = probing.within(self._index, candidates, low, high)
+            keep = probing.both(keep, inside)
+        if ranges.limit is not None and keep is not None and not keep.all():
+            # Rows that only looked right have used up some of the limit.
+            ranges.limit = None
+            return self._find(probes, ranges, low, high, columns, limit)
+        order = probing.canonical(candidates.probe, places, keep)
+        if limit is not None:
+            ties = np.zeros(len(candidates.probe)) if places is None else places
+            order = probing.limited(order, candidates.probe, ties, limit, ranges.from_end)
+        return self._found(candidates, order, columns)
+
+    def count(self, probes: pl.DataFrame, *, low: pl.Series | None = None, high: pl.Series | None = None) -> Indices:
+        """At most how many rows each probe would find, for cutting work into slices. It depends on the layout."""
+        counts = np.zeros(probes.height, np.int64)
+        if probes.height and self._runs:
+            ranges = self._index.ranges(probes, *self._as_order_values(low, high))
+            for run in self._runs:
+                keys = run.resident.keys
+                counts += np.maximum(keys.searchsorted(ranges.high, "right") - keys.searchsorted(ranges.low), 0)
+        return counts
+
+    def before(self, bound: int, *, columns: Sequence[str] | None = None) -> Found:
+        """With `order_first` on ascending times or integers: the rows whose order value is below `bound`.
+
+        They come by that value, then by their key's hash, then as they were inserted.
+        """
+        assert self._index.order_first and self._index.order is not None
+        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]))
+        candidates = probing.collect(self._runs, ranges, self._needed(columns))
+        if candidates is None:
+            return self._nothing(columns)
+        order = candidates.keys.argsort(kind="stable")
+        if np.abs(candidates.keys.real).max() >= 2**53:
+            values = candidates.rows.get_column(self._index.order.column).cast(pl.Int64).fill_null(-(2**63)).to_numpy()
+            order = order[values[order].argsort(kind="stable")]
+            order = order[values[order] < bound]
+        return self._found(candidates, order, columns)
+
+    def lowest(self) -> int | None:
+        """With `order_first` on ascending times or integers: the least order value, as an integer."""
+        values = self._extremes(from_end=False)
+        return int(values.min()) if len(values) else None
+
+    def highest(self) -> int | None:
+        values = self._extremes(from_end=True)
+        return int(values.max()) if len(values) else None
+
+    def _extremes(self, from_end: bool) -> Indices:
+        assert self._index.order_first and self._index.order is not None
+        column = self._index.order.column
+        ranges = Ranges(np.array([complex(-1e308, 0)]), np.array([complex(1e308, 0)]), np.ones(1, np.int64), from_end)
+        candidates = probing.collect(self._runs, ranges, [column])
+        return NO_INDICES if candidates is None else candidates.rows.to_series().cast(pl.Int64).to_numpy()
+
+    def delete(self, found: Found) -> None:
+        """Remove rows that were found since the last insert. Naming a row twice does no harm."""
+        if not len(found):
+            return
+        if found.generation != self._generation:
+            raise ValueError("these rows were found before the last insert, or in an earlier step")
+        places = found.addresses >> probing.ROW_BITS
+        for place in np.bincount(places).nonzero()[0].tolist():
+            self._runs[place].delete(found.addresses[places == place] - (place << probing.ROW_BITS))
+
+    def expire(self, column: str, below: int) -> None:
+        """Remove the rows whose time or integer in `column` is below `below`. Their memory is freed by and by."""
+        for run in self._runs:
+            run.floors[column] = max(below, run.floors.get(column, below))
+
+    def scan(self) -> Iterator[pl.DataFrame]:
+        """All rows, in an order that depends on the layout: sort them where it shows."""
+        for run in self._runs:
+            for start, block in run.blocks():
+                (rows,) = block.live(run.alive[start : start + len(block)], run.floors).nonzero()
+                if len(rows):
+                    yield gather(self._visible(block.frame, None), rows)
+
+    def _as_order_values(self, low: pl.Series | None, high: pl.Series | None) -> tuple[pl.Series | None, ...]:
+        if low is None and high is None:
+            return None, None
+        assert self._index.order is not None and self._empty is not None
+        dtype = self._empty.get_column(self._index.order.column).dtype
+        cast = None if low is None else low.cast(dtype)
+        return cast, cast if high is low else None if high is None else high.cast(dtype)
+
+    def _needed(self, columns: Sequence[str] | None) -> list[str] | None:
+        if columns is None:
+            return None
+        order = [self._index.order.column] if self._index.order else []
+        return list(dict.fromkeys([*columns, *self._index.key, *order]))
+
+    def _visible(self, rows: pl.DataFrame, columns: Sequence[str] | None) -> pl.DataFrame:
+        if columns is None and self._ttl_us is not None:
+            columns = [name for name in rows.columns if name != WRITTEN]
+        return rows if columns is None or rows.columns == columns else probing.project(rows, columns)
+
+    def _found(self, candidates: probing.Candidates, order: Indices, columns: Sequence[str] | None) -> Found:
+        rows = gather(self._visible(candidates.rows, columns), order)
+        return Found(rows, candidates.probe[order], candidates.addresses[order], self._generation)
+
+    def _nothing(self, columns: Sequence[str] | None) -> Found:
+        rows = pl.DataFrame() if self._empty is None else self._visible(self._empty, columns)
+        return Found(rows, NO_INDICES, NO_INDICES, self._generation)
