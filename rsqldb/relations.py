@@ -39,6 +39,7 @@ class Table:
     """Checked, and under their canonical keys."""
     changelog: bool = False
     """Its messages can take rows back even without a primary key, as those of `debezium-json` do."""
+    comment: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class View:
     column_names: tuple[str, ...]
     """Empty where the query names them."""
     query: SqlText
+    comment: str | None = None
 
 
 class Relations(Protocol):

@@ -1,0 +1,40 @@
+"""The config file."""
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rsqldb.errors import near_miss
+from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.settings import StoreConfig
+
+FILE_NAME = "rsqldb.toml"
+_SECTIONS = ("message_storage",)
+
+
+class ConfigError(Error):
+    """The config file cannot be used."""
+
+
+@dataclass(frozen=True)
+class Config:
+    storage: StoreConfig = field(default_factory=StoreConfig)
+
+
+def load_config(file: Path | None, folder: Path | None) -> Config:
+    """From the file that is named, or else from the data folder's own, if it has one."""
+    if file is None:
+        if folder is None or not (folder / FILE_NAME).exists():
+            return Config()
+        file = folder / FILE_NAME
+    try:
+        sections = tomllib.loads(file.read_text("utf-8-sig"))
+        for name, section in sections.items():
+            if name not in _SECTIONS or not isinstance(section, dict):
+                advice = near_miss(name, _SECTIONS) or f"; the sections are {', '.join(_SECTIONS)}"
+                raise SettingError(f"{name} is not a section of the config file{advice}")
+        return Config(StoreConfig.from_mapping(sections.get("message_storage", {})))
+    except OSError as fault:
+        raise ConfigError(f"cannot read the config file {file}: {fault.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as fault:
+        raise ConfigError(f"{file}: {fault}") from None

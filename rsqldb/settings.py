@@ -1,0 +1,77 @@
+"""What SET can set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rsqldb import quantities as q
+from rsqldb.errors import Place, SqlError, near_miss
+
+
+class Setting(NamedTuple):
+    reader: Callable[[str], Any]
+    default: str | None
+
+
+SETTINGS = {
+    "batch.max-bytes": Setting(q.above_zero(q.size_bytes), None),
+    "batch.max-rows": Setting(q.above_zero(q.whole_number), None),
+    "checkpoint.interval": Setting(q.above_zero(q.duration_us), None),
+    "on-error": Setting(q.one_of("reject", "fail"), "reject"),
+    "on-expired": Setting(q.one_of("fail", "skip"), "fail"),
+    "pipeline.name": Setting(q.name, None),
+    "pipeline.on-change": Setting(q.one_of("refuse", "keep", "rebuild", "afresh"), "refuse"),
+    "state.memory-limit": Setting(q.size_bytes, None),
+    "state.ttl": Setting(q.duration_us, None),
+    "table.local-time-zone": Setting(q.time_zone, "UTC"),
+    "watermark.idle-timeout": Setting(q.duration_us, "60 s"),
+}
+"""With no default here, the setting is off or the engine chooses."""
+
+FLINK_NAMES = {
+    "execution.checkpointing.interval": "checkpoint.interval",
+    "table.exec.source.idle-timeout": "watermark.idle-timeout",
+    "table.exec.state.ttl": "state.ttl",
+}
+_FLINK_TUNING = (
+    *("execution.checkpointing.", "execution.runtime-mode", "jobmanager.", "parallelism.default"),
+    *("pipeline.auto-watermark-interval", "pipeline.max-parallelism", "pipeline.object-reuse"),
+    *("pipeline.operator-chaining", "restart-strategy", "sql-client.", "state.backend", "state.checkpoint"),
+    *("state.savepoints.", "table.dml-sync", "table.dynamic-table-options.enabled", "table.exec.mini-batch."),
+    *("table.exec.resource.", "table.exec.sink.upsert-materialize", "table.optimizer.", "taskmanager."),
+)
+"""The starts of Flink's settings that cannot change a result."""
+
+
+def setting_key(spelling: str, place: Place | None = None) -> str | None:
+    """None for a setting that tunes Flink and means nothing here."""
+    key = spelling.strip().lower()
+    key = FLINK_NAMES.get(key, key)
+    if key in SETTINGS:
+        return key
+    if key.startswith(_FLINK_TUNING):
+        return None
+    advice = near_miss(key, [*SETTINGS, *FLINK_NAMES]) or "; a bare SET lists them all"
+    raise SqlError(f"there is no setting '{spelling}'{advice}", place)
+
+
+def no_effect(spelling: str) -> str:
+    return f"the setting '{spelling}' tunes Flink, and has no effect here"
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: Mapping[str, str] = field(default_factory=dict)
+
+    def __getitem__(self, key: str) -> Any:
+        text = self.text(key)
+        return None if text is None else q.read(key, text, SETTINGS[key].reader)
+
+    def text(self, key: str) -> str | None:
+        return self.given.get(key, SETTINGS[key].default)
+
+    def changed(self, key: str, text: str | None, place: Place | None = None) -> "Settings":
+        if text is None:
+            return Settings({other: value for other, value in self.given.items() if other != key})
+        q.read(key, text, SETTINGS[key].reader, place)
+        return Settings({**self.given, key: text})
