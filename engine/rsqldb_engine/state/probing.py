@@ -42,7 +42,9 @@ def collect(runs: Sequence[Run], ranges: Ranges, columns: list[str] | None) -> C
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     """`frame.select(columns)`, without a query's fixed cost, and with the same height if there are none."""
-    return pl.DataFrame([frame.get_column(name) for name in columns], height=None if columns else frame.height)
+    if not columns:
+        return pl.DataFrame(height=frame.height)
+    return pl.DataFrame([frame.get_column(name) for name in columns])
 
 
 def same_keys(index: Index, candidates: Candidates, probes: pl.DataFrame) -> Mask | None:
