@@ -7,7 +7,7 @@ from importlib.resources import files
 from lark import Lark, Token, Tree, UnexpectedToken
 
 from rsqldb.errors import SqlError, SqlText, near_miss
-from rsqldb.syntax.tokens import end_of, start_of, unquoted
+from rsqldb.syntax.lexer import end_of, start_of, unquoted
 
 _END = "$END"
 _PIECES = {

@@ -8,12 +8,12 @@ from lark import Token, Transformer, v_args
 from lark.exceptions import VisitError
 
 from rsqldb.errors import SqlError, SqlText
-from rsqldb.syntax import grammar, tokens
+from rsqldb.syntax import grammar, lexer
 from rsqldb.syntax import statements as s
 
 
 def parse_script(text: str, file: str = "<sql>", variables: Mapping[str, str] | None = None) -> list[s.Statement]:
-    script = tokens.prepare(text, file, variables or {})
+    script = lexer.prepare(text, file, variables or {})
     pieces = _pieces(script)
     return [
         _gather_set(piece, body, pieces) if isinstance(body, _SetStart) else _statement(piece, body)
@@ -38,8 +38,8 @@ class _Options:
 
 def _pieces(script: SqlText) -> Iterator[tuple[SqlText, Any]]:
     builder = _Builder(script)
-    for words in tokens.split(script):
-        start, end = tokens.start_of(words[0]), tokens.end_of(words[-1])
+    for words in lexer.split(script):
+        start, end = lexer.start_of(words[0]), lexer.end_of(words[-1])
         try:
             yield SqlText(script.text[start:end], script.place(start)), builder.transform(grammar.parse(words, script))
         except VisitError as wrapper:
@@ -75,7 +75,7 @@ class _Builder(Transformer[Token, Any]):
         self._script = script
 
     def __default_token__(self, token: Token) -> SqlText:
-        return SqlText(str(token), self._script.place(tokens.start_of(token)))
+        return SqlText(str(token), self._script.place(lexer.start_of(token)))
 
     def __default__(self, rule: str, children: list[Any], meta: Any) -> Any:
         """A rule with no method is a list, or a flag where it has no parts."""
