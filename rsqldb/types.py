@@ -1,5 +1,6 @@
 """SQL types, and the Polars types that hold them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -7,6 +8,8 @@ import polars as pl
 
 from rsqldb_engine.batch import INSTANT
 from rsqldb_engine.batch import TIMESTAMP as TIMESTAMP_DTYPE
+
+MAX_DECIMAL_DIGITS = 38
 
 
 class Kind(StrEnum):
@@ -59,6 +62,14 @@ class SqlType:
     @property
     def is_numeric(self) -> bool:
         return self.is_integer or self.kind in (Kind.FLOAT, Kind.DOUBLE, Kind.DECIMAL)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in (Kind.FLOAT, Kind.DOUBLE)
+
+    @property
+    def is_interval(self) -> bool:
+        return self.kind in (Kind.INTERVAL, Kind.MONTHS)
 
     @property
     def is_timestamp(self) -> bool:
@@ -121,3 +132,11 @@ def decimal(precision: int, scale: int) -> SqlType:
 
 def array_of(element: SqlType) -> SqlType:
     return SqlType(Kind.ARRAY, members=(element,))
+
+
+def map_of(key: SqlType, value: SqlType) -> SqlType:
+    return SqlType(Kind.MAP, members=(key, value))
+
+
+def row_of(fields: Mapping[str, SqlType]) -> SqlType:
+    return SqlType(Kind.ROW, members=tuple(fields.values()), names=tuple(fields))
