@@ -43,13 +43,20 @@ class Horizon:
 
     def wake_at_us(self, value_us: int | None) -> int | None:
         """The first processing time at which `value_us` is below the threshold; None if the clock has no say."""
-        if value_us is None or not self.processing_time:
+        return self._passes_at_us(value_us) if value_us is not None and self.processing_time else None
+
+    def open_until_us(self, value_us: int | None) -> int | None:
+        """The least watermark at which `value_us` is below the threshold, as `Operator.open_until_us` gives it."""
+        if value_us is None:
             return None
+        return NO_WATERMARK if self.processing_time else self._passes_at_us(value_us)
+
+    def _passes_at_us(self, value_us: int) -> int:
         in_utc_us = value_us + self.lag_us + self.instant_lag_us + 1
         if self.zone is None:
             return in_utc_us
         times = range(in_utc_us - DAY_US, in_utc_us + DAY_US)
-        return times[bisect_right(times, value_us, key=lambda now_us: self.threshold(NO_WATERMARK, now_us))]
+        return times[bisect_right(times, value_us, key=lambda time_us: self.threshold(time_us, time_us))]
 
 
 @dataclass(frozen=True)
