@@ -55,8 +55,6 @@ class Source(Protocol):
     """Its end closes windows, as that of a file does. A kept topic has no end."""
     unit: str = "messages"
     """What `backlog` counts."""
-    medium: object = None
-    """The commit log that holds it, if any. Writes to one medium become durable in their order."""
 
     def starts(self) -> Mapping[Shard, Position]:
         """Every shard there is now, with the place where a new job starts to read it."""
@@ -68,7 +66,8 @@ class Source(Protocol):
         """The next messages, within the limits but at least one, or None if there is none before `until`.
 
         `until` comes from `ends`, or is the end of an earlier piece: to replay a step, the loop reads from where the
-        step started until where it ended, and must get the same messages.
+        step started until where it ended, and must get the same messages. Raises `GapError` if the
+        messages at `start` are gone.
         """
 
     def decode(self, pieces: Sequence[Piece]) -> Rows:
@@ -93,11 +92,15 @@ class Source(Protocol):
         """The place before the first message at or after a time or an offset."""
         raise JobError(f"{self.name} cannot be read from a time or an offset, only from its beginning.")
 
+    def medium(self) -> object:
+        """The commit log that holds it, if any. Writes to one medium become durable in their order."""
+        return None
+
     def flush(self) -> None:
         """Make all that has been read durable."""
 
-    def keep(self, job: str, positions: Mapping[Shard, Position] | None) -> None:
-        """The job's checkpoint is here, so it may need all that follows. None: it needs nothing any more."""
+    def keep(self, job: str, rank: int, positions: Mapping[Shard, Position] | None) -> None:
+        """A job may still need all that follows these places; None: nothing. `rank` tells its sources apart."""
 
     def close(self) -> None:
         """Let go of files and connections."""
@@ -114,9 +117,6 @@ class Writer:
 
 
 class Sink(Protocol):
-    medium: object = None
-    """As for a source."""
-
     def open(self, writer: Writer | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""
 
@@ -130,8 +130,12 @@ class Sink(Protocol):
         Sequence numbers rise, with gaps. After a crash the last ones come again, with the same rows.
         """
 
+    def medium(self) -> object:
+        """As for a source."""
+        return None
+
     def flush(self) -> None:
-        """Make all that was written durable. It comes before each checkpoint, on the thread that writes."""
+        """Make all that was written durable. It comes before each checkpoint, and never during a write."""
 
     def close(self) -> None:
         """Called once at the end of a run, also of one that failed."""

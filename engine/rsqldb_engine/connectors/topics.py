@@ -1,0 +1,269 @@
+"""Topics as sources and sinks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.connectors.metadata import Metadata, as_text, read_metadata, with_metadata
+from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Sink, Source, Writer
+from rsqldb_engine.errors import GapError
+from rsqldb_engine.formats.protocols import Decoder, Encoder
+from rsqldb_engine.step import Step
+from rsqldb_storage.errors import ExpiredError, UnknownTopicError
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.settings import TopicConfig
+from rsqldb_storage.store import Store
+
+__all__ = ["Appender", "Metadata", "Place", "TopicSink", "TopicSource", "medium_of"]
+
+TopicPosition = tuple[str, int]
+"""The topic's id, which tells it from an earlier one of the same name, and an offset."""
+
+_SHARD_COUNT_BITS = 14
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in each shard a job starts or ends."""
+
+    kind: Literal["earliest", "latest", "offset", "time"] = "earliest"
+    value: int | Mapping[int, int] = 0
+    """An offset, one for each shard, or a time in microseconds."""
+
+
+def medium_of(store: Store, topic: str) -> object:
+    """A store's commit log holds all its topics of that engine, so it orders their writes."""
+    return store if store.has_topic(topic) and store.topic(topic).config.storage_type == "commitlog" else None
+
+
+class TopicSource(Source):
+    """A topic that does not exist yet has no shards."""
+
+    def __init__(
+        self,
+        store: Store,
+        topic: str,
+        decoder: Decoder,
+        *,
+        metadata: Mapping[str, Metadata] | None = None,
+        start: Place | None = None,
+        end: Place | None = None,
+        tags: str | None = None,
+    ) -> None:
+        self.name = topic
+        self.bounded = end is not None
+        self._store = store
+        self._decoder = decoder
+        self._metadata = metadata or {}
+        self._start = start or Place("earliest")
+        self._end = end or Place("latest")
+        self._tags = tags
+
+    def medium(self) -> object:
+        return medium_of(self._store, self.name)
+
+    def starts(self) -> Mapping[Shard, TopicPosition]:
+        return self._positions(self._start, otherwise=Place("earliest"))
+
+    def ends(self) -> Mapping[Shard, TopicPosition]:
+        return self._positions(self._end, otherwise=Place("latest"))
+
+    def beginning(self, shard: Shard) -> TopicPosition:
+        return self._store.topic(self.name).id, self._offset(int(shard), Place("earliest"))
+
+    def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> TopicPosition:
+        place = Place("offset", offset or 0) if time_us is None else Place("time", time_us)
+        first = self._offset(int(shard), Place("earliest"))
+        return self._store.topic(self.name).id, max(self._offset(int(shard), place), first)
+
+    def read(
+        self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
+    ) -> Piece | None:
+        topic_id, offset = start
+        if topic_id != self._store.topic(self.name).id:
+            text = f"topic '{self.name}' was dropped and made again after the job read shard {shard} to offset {offset}"
+            raise GapError(text, self.beginning(shard) if until[0] != topic_id else until)
+        if until[0] != topic_id:
+            return None
+        if offset >= until[1]:
+            self._check_still_there(int(shard), start)
+            return None
+        try:
+            page = self._store.read(
+                self.name,
+                int(shard),
+                offset,
+                max_messages=max_rows,
+                max_bytes=max_bytes,
+                end_offset=until[1],
+                tags=self._tags,
+            )
+        except ExpiredError as error:
+            raise GapError(str(error), (topic_id, min(error.first_offset, until[1]))) from None
+        if page.next_offset <= offset:
+            return None
+        end = topic_id, min(page.next_offset, until[1])
+        return Piece(shard, end, len(page.messages), page.messages.size_bytes, page.messages)
+
+    def decode(self, pieces: Sequence[Piece]) -> Rows:
+        messages: Messages = pieces[0].payload if len(pieces) == 1 else Messages.concat([p.payload for p in pieces])
+        shards, counts = [piece.shard for piece in pieces], [piece.count for piece in pieces]
+        decoded = self._decoder.decode(messages.values, messages.keys)
+        frame = decoded.frame
+        if self._metadata:
+            columns = read_metadata(messages, np.repeat(shards, counts), self._metadata)
+            frame = pl.DataFrame([*frame, *(columns if decoded.index is None else columns[decoded.index])])
+
+        def describe(index: pl.Series) -> pl.DataFrame:
+            places = index.to_numpy()
+            chosen = messages.take(places)
+            shard = pl.Series(np.repeat(shards, counts)[places]).cast(pl.String)
+            return pl.DataFrame({"shard": shard, "offset": chosen.offsets, "message": as_text(chosen.values)})
+
+        return Rows(frame, describe, decoded.index, decoded.faults)
+
+    def backlog(self, shard: Shard, start: TopicPosition, until: TopicPosition) -> int:
+        return until[1] - start[1] if start[0] == until[0] else until[1]
+
+    def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        return self._store.watch([self.name], on_change=wake).close
+
+    def flush(self) -> None:
+        if self._store.has_topic(self.name):
+            self._store.flush([self.name])
+
+    def keep(self, job: str, rank: int, positions: Mapping[Shard, TopicPosition] | None) -> None:
+        if not self._store.has_topic(self.name):
+            return
+        holder = f"job {job[:200]}, source {rank + 1}"
+        if positions is None:
+            self._store.release(holder, self.name)
+            return
+        topic_id = self._store.topic(self.name).id
+        offsets = {int(shard): offset for shard, (owner, offset) in positions.items() if owner == topic_id}
+        self._store.hold(holder, self.name, offsets)
+        self._store.groups.commit(job, self.name, offsets)
+
+    def _check_still_there(self, shard: int, position: TopicPosition) -> None:
+        """A topic in memory starts empty in each process, and would silently give new messages old offsets."""
+        next_offset = self._store.bounds(self.name, shard).next_offset
+        if position[1] > next_offset:
+            text = f"topic '{self.name}', shard {shard}, ends at offset {next_offset}, but the job is at {position[1]}"
+            raise GapError(text, self.beginning(shard))
+
+    def _positions(self, place: Place, otherwise: Place) -> dict[Shard, TopicPosition]:
+        try:
+            topic = self._store.topic(self.name)
+        except UnknownTopicError:
+            return {}
+        places = dict.fromkeys(range(topic.config.shards), place)
+        if isinstance(by_shard := place.value, Mapping):
+            places = {shard: Place("offset", by_shard[shard]) if shard in by_shard else otherwise for shard in places}
+        return {shard: (topic.id, self._offset(shard, at)) for shard, at in places.items()}
+
+    def _offset(self, shard: int, place: Place) -> int:
+        bounds = self._store.bounds(self.name, shard)
+        match place:
+            case Place("time", int(time_us)):
+                return self._store.offset_for_time(self.name, shard, -(-time_us // 1000))
+            case Place("offset", int(offset)):
+                return min(offset, bounds.next_offset)
+        return bounds.first_offset if place.kind == "earliest" else bounds.next_offset
+
+
+@dataclass(frozen=True)
+class _Outgoing:
+    messages: Messages
+    shard: int | None = None
+
+
+class TopicSink(Sink):
+    """It creates its topic if need be. `metadata` maps columns to the message's key, tag, time or headers."""
+
+    def __init__(
+        self, store: Store, topic: str, encoder: Encoder, *, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        self._encoder = encoder
+        self._metadata = metadata or {}
+        self._appender = Appender(store, topic)
+
+    def medium(self) -> object:
+        return self._appender.medium()
+
+    def open(self, writer: Writer | None) -> None:
+        self._appender.create()
+        self._appender.open(writer)
+
+    def encode(self, frame: pl.DataFrame, step: Step) -> _Outgoing:
+        encoded = self._encoder.encode(frame)
+        messages = encoded.messages
+        limit = self._appender.max_message_bytes
+        if self._metadata or messages.size_bytes > limit:
+            rows = frame if encoded.rows is None else frame[encoded.rows]
+            messages = with_metadata(messages, rows, self._metadata)
+            if (too_large := np.diff(messages.byte_offsets()) > limit).any():
+                reason = f"its message is larger than the {limit} bytes that topic '{self._appender.topic}' allows"
+                labels = {name: name for name in frame.columns if name != WEIGHT}
+                step.reject(rows.filter(pl.Series(too_large)), reason, labels)
+                messages = messages.filter(~too_large)
+        # Changes with no key must stay in one shard, or a reader could meet a removal before its row.
+        return _Outgoing(messages, 0 if messages.keys is None and WEIGHT in frame.columns else None)
+
+    def write(self, encoded: _Outgoing, sequence: int) -> None:
+        self._appender.append(encoded.messages, sequence, encoded.shard)
+
+    def flush(self) -> None:
+        self._appender.flush()
+
+
+class Appender:
+    """Appends to a topic once for each sequence number, even if shards were added since a write was first tried."""
+
+    def __init__(self, store: Store, topic: str, config: TopicConfig | None = None) -> None:
+        self.topic = topic
+        self._store = store
+        self._config = config
+        self._writer: Writer | None = None
+        self._last: Stamp | None = None
+
+    @property
+    def max_message_bytes(self) -> int:
+        return self._store.topic(self.topic).config.max_message_bytes
+
+    def medium(self) -> object:
+        return medium_of(self._store, self.topic)
+
+    def create(self) -> None:
+        if not self._store.has_topic(self.topic):
+            self._store.create_topic(self.topic, self._config, exist_ok=True)
+
+    def open(self, writer: Writer | None) -> None:
+        self._writer = writer
+        if writer is not None and self._store.has_topic(self.topic):
+            shards = range(self._store.topic(self.topic).config.shards)
+            stamps = (self._store.last_stamp(self.topic, shard, writer.name) for shard in shards)
+            self._last = max(filter(None, stamps), key=lambda stamp: stamp.sequence, default=None)
+
+    def append(self, messages: Messages, sequence: int, shard: int | None = None) -> None:
+        if not len(messages):
+            return
+        if self._writer is None:
+            self._store.write(self.topic, messages, shard=shard)
+            return
+        shards = self._store.topic(self.topic).config.shards
+        if self._last is not None:
+            last_sequence, last_shards = divmod(self._last.sequence, 1 << _SHARD_COUNT_BITS)
+            if sequence < last_sequence:
+                return
+            if sequence == last_sequence:  # Only some of the shards may have it.
+                shards = last_shards
+        stamp = Stamp(self._writer.name, self._writer.epoch, (sequence << _SHARD_COUNT_BITS) + shards)
+        self._store.write(self.topic, messages, shard=shard, shards=shards, stamp=stamp)
+
+    def flush(self) -> None:
+        if self._store.has_topic(self.topic):
+            self._store.flush([self.topic])

@@ -1,0 +1,48 @@
+"""The order in which things become durable: input, step record, output, checkpoint.
+
+Each may rest on those before it and on nothing after, so whatever a crash leaves can be finished by replaying the
+step log from the checkpoint. Within one commit log the order of writing is enough; elsewhere it takes a flush.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.runtime.record import StepRecord
+from rsqldb_engine.runtime.step_log import Mark, StepLog
+from rsqldb_engine.state.job_state import JobState, Snapshot
+
+Output = Sequence[tuple[Sink, Any]]
+
+
+class Committer:
+    def __init__(self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState) -> None:
+        self._log = log
+        self._sources = sources
+        self._sinks = sinks
+        self._state = state
+
+    def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
+        medium = self._log.medium()
+        if not logged:
+            for source, move in zip(self._sources, record.moves, strict=True):
+                if (move.takes or move.found) and (medium is None or source.medium() is not medium):
+                    source.flush()
+            self._log.add_step(record)
+        # Where a job starts to read, as from the latest message, is decided once and for all.
+        starts = any(move.found for move in record.moves)
+        if starts or any(medium is None or sink.medium() is not medium for sink, _ in output):
+            self._log.flush()
+        for sink, encoded in output:
+            sink.write(encoded, record.number)
+
+    def flush_steps(self) -> None:
+        """The first half of a checkpoint. It runs between two steps' commits."""
+        self._log.flush()
+        for sink in self._sinks:
+            sink.flush()
+
+    def commit_checkpoint(self, snapshot: Snapshot, mark: Mark) -> None:
+        """The second half, which may run beside later steps."""
+        self._state.save(snapshot)
+        self._log.add_mark(mark)

@@ -1,0 +1,93 @@
+"""How far a job has come in its sources."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from rsqldb_engine.connectors.protocols import Position, Shard
+from rsqldb_engine.runtime.record import Move, StepRecord
+from rsqldb_engine.time import NO_WATERMARK
+
+
+class ShardCursor(NamedTuple):
+    origin: Position
+    """Where the job first read it."""
+    position: Position
+    heard_us: int
+    """When it last gave a message, or was found."""
+    watermark_us: int = NO_WATERMARK
+    """What its own rows allow. The source's watermark counts in its place where that is higher."""
+
+
+class Mute(NamedTuple):
+    """The input up to here rebuilds state, and writes nothing."""
+
+    positions: dict[Shard, Position]
+    watermark_us: int
+
+
+@dataclass
+class Cursor:
+    """One source's progress."""
+
+    name: str
+    shards: dict[Shard, ShardCursor] = field(default_factory=dict)
+    watermark_us: int = NO_WATERMARK
+    heard_us: int | None = None
+    """When any shard last gave a message, or the job began. None before its first step."""
+    mute: Mute | None = None
+
+    @property
+    def positions(self) -> dict[Shard, Position]:
+        return {shard: at.position for shard, at in self.shards.items()}
+
+    def raise_watermark(self, watermark_us: int) -> None:
+        self.watermark_us = max(self.watermark_us, watermark_us)
+
+    def add(self, shard: Shard, position: Position, now_us: int) -> None:
+        self.shards[shard] = ShardCursor(position, position, now_us)
+
+    def move_to(self, shard: Shard, position: Position, messages: int, now_us: int) -> None:
+        at = self.shards[shard]
+        self.shards[shard] = ShardCursor(at.origin, position, now_us if messages else at.heard_us, at.watermark_us)
+        if messages:
+            self.heard_us = now_us
+
+    def follow(self, move: Move, record: StepRecord) -> None:
+        """Go where a logged step went."""
+        if self.heard_us is None:
+            self.heard_us = record.now_us
+        for shard, position in move.found:
+            self.add(shard, position, record.now_us)
+        for take in move.takes:
+            self.move_to(take.shard, take.end, take.messages, record.now_us)
+        self.raise_watermark(move.watermark_after_us)
+        if record.unmutes:
+            self.mute = None
+
+    def copy(self) -> "Cursor":
+        return replace(self, shards=dict(self.shards))
+
+    def to_plain(self) -> Any:
+        return self.name, self.shards, self.watermark_us, self.heard_us, self.mute
+
+    @staticmethod
+    def from_plain(plain: Any) -> "Cursor":
+        name, shards, watermark_us, heard_us, mute = plain
+        shards = {shard: ShardCursor(*at) for shard, at in shards.items()}
+        return Cursor(name, shards, watermark_us, heard_us, mute and Mute(*mute))
+
+
+class Progress(NamedTuple):
+    """A job after one of its steps, but for its operators' state."""
+
+    step: int = 0
+    now_us: int = 0
+    cursors: tuple[Cursor, ...] = ()
+
+    def to_plain(self) -> Any:
+        return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors]
+
+    @staticmethod
+    def from_plain(plain: Any) -> "Progress":
+        step, now_us, cursors = plain
+        return Progress(step, now_us, tuple(map(Cursor.from_plain, cursors)))

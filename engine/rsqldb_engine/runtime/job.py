@@ -1,0 +1,158 @@
+"""A job in a thread of its own: waiting for input, stopping, and starting again after a passing fault."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.report import JobReport, Status
+from rsqldb_engine.runtime.run import Clock, Run, system_clock
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import UnavailableError
+
+FIRST_RETRY_S = 0.1
+LONGEST_RETRY_S = 30.0
+RETRIES_WITHOUT_FOLLOWING = 5
+
+_log = logging.getLogger("rsqldb.jobs")
+
+
+class Job:
+    """`build` gives a fresh topology for each attempt. With no `home` nothing is kept, and so nothing is retried."""
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Topology],
+        options: JobOptions,
+        *,
+        rejects: RejectsTopic,
+        home: JobHome | None = None,
+        clock: Clock = system_clock,
+    ) -> None:
+        self.name = name
+        self._build = build
+        self._options = options
+        self._rejects = rejects
+        self._home = home
+        self._clock = clock
+        self._wake = threading.Event()
+        self._stop = threading.Event()
+        self._changed = threading.Condition()
+        self._over = False
+        self._caught_up_ns = 0
+        self._run: Run | None = None
+        self._report = JobReport()
+
+    def run(self) -> JobReport:
+        """Run to the end, and raise what made it fail. Ctrl-C stops it cleanly before it is passed on."""
+        self.start()
+        try:
+            self.wait()
+        except BaseException:
+            self.stop()
+            self.wait()
+            raise
+        if self._report.error is not None:
+            raise self._report.error
+        return self._report
+
+    def start(self) -> None:
+        threading.Thread(target=self._live, name=f"job {self.name}", daemon=True).start()
+
+    def stop(self) -> None:
+        """Ask it to finish its step and take a checkpoint."""
+        self._stop.set()
+        self._wake.set()
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Whether it is over."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._over, timeout_s)
+
+    def catch_up(self, timeout_s: float | None = None) -> bool:
+        """Wait until it has handled all the input that is there now, or is over. False if the time ran out."""
+        asked_ns = time.monotonic_ns()
+        self._wake.set()
+        with self._changed:
+            return self._changed.wait_for(lambda: self._over or self._caught_up_ns >= asked_ns, timeout_s)
+
+    def report(self) -> JobReport:
+        run = self._run
+        return self._report if run is None else run.report()
+
+    def recover(self) -> None:
+        """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
+        with self._open() as run:
+            while run.replaying:
+                run.step()
+            run.checkpoint()
+
+    def _open(self) -> Run:
+        return Run(
+            self.name,
+            self._build(),
+            self._options,
+            rejects=self._rejects,
+            home=self._home,
+            clock=self._clock,
+            threaded=True,
+            wake=self._wake.set,
+        )
+
+    def _live(self) -> None:
+        status: Status = "failed"
+        error = None
+        try:
+            status = self._run_with_retries()
+        except Exception as raised:
+            error = raised
+        except BaseException as raised:  # Such as a panic in Polars, which no caller should take for an interrupt.
+            error = RuntimeError(f"job '{self.name}' broke down: {raised}")
+            error.__cause__ = raised
+        with self._changed:
+            self._report = replace(self._report, status=status, error=error)
+            self._over = True
+            self._changed.notify_all()
+
+    def _run_with_retries(self) -> Status:
+        failures = 0
+        while True:
+            began_s = time.monotonic()
+            try:
+                return self._attempt()
+            except UnavailableError as error:
+                failures = 1 if time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1
+                if self._home is None or (self._options.mode != "follow" and failures > RETRIES_WITHOUT_FOLLOWING):
+                    raise
+                pause_s = min(FIRST_RETRY_S * 2 ** min(failures - 1, 20), LONGEST_RETRY_S)
+                self._report = replace(self._report, status="retrying", error=error)
+                _log.warning("job '%s' will try again in %.1f s: %s", self.name, pause_s, error)
+                if self._stop.wait(pause_s):
+                    return "stopped"
+
+    def _attempt(self) -> Status:
+        with self._open() as run:
+            self._run = run
+            try:
+                self._loop(run)
+                run.checkpoint()
+            finally:
+                self._report, self._run = run.report(), None
+        return "finished" if run.finished else "stopped"
+
+    def _loop(self, run: Run) -> None:
+        while not run.finished:
+            self._wake.clear()
+            if self._stop.is_set():
+                return
+            stepped = run.step()
+            if run.caught_up_ns > self._caught_up_ns and not run.finished:
+                with self._changed:
+                    self._caught_up_ns = run.caught_up_ns
+                    self._changed.notify_all()
+            if not stepped:
+                self._wake.wait(run.wait_s())

@@ -1,0 +1,39 @@
+"""What a step takes: all that is needed to run it again exactly."""
+
+from typing import Any, NamedTuple
+
+from rsqldb_engine.connectors.protocols import Position, Shard
+
+
+class Take(NamedTuple):
+    shard: Shard
+    start: Position
+    end: Position
+    messages: int
+
+
+class Move(NamedTuple):
+    """One source's part in a step. What idleness and the clock decided is in its watermarks."""
+
+    found: tuple[tuple[Shard, Position], ...]
+    """Shards that the job had not seen, each with the place where it starts to read."""
+    takes: tuple[Take, ...]
+    watermark_before_us: int
+    watermark_after_us: int
+    ended: bool
+
+
+class StepRecord(NamedTuple):
+    number: int
+    now_us: int
+    moves: tuple[Move, ...]
+    muted: bool = False
+    """The step only rebuilds state: its output was written in an earlier life of the job."""
+    unmutes: bool = False
+    """It is the last such step."""
+
+    @staticmethod
+    def from_plain(plain: Any) -> "StepRecord":
+        number, now_us, moves, muted, unmutes = plain
+        moves = (Move(found, tuple(Take(*take) for take in takes), *rest) for found, takes, *rest in moves)
+        return StepRecord(number, now_us, tuple(moves), muted, unmutes)

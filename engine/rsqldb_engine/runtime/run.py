@@ -1,0 +1,226 @@
+"""One run of a job, from its last checkpoint, a step at a time."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from rsqldb_engine.connectors.protocols import Writer
+from rsqldb_engine.runtime.commit import Committer
+from rsqldb_engine.runtime.cursor import Cursor, Progress
+from rsqldb_engine.runtime.dataflow import Dataflow
+from rsqldb_engine.runtime.feed import Feed
+from rsqldb_engine.runtime.intake import Input, Intake
+from rsqldb_engine.runtime.lane import Lane
+from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.outlet import Outlet
+from rsqldb_engine.runtime.record import StepRecord
+from rsqldb_engine.runtime.recovery import checkpoint_note, restore
+from rsqldb_engine.runtime.rejects import RejectsSink, RejectsTopic
+from rsqldb_engine.runtime.report import JobReport
+from rsqldb_engine.runtime.step_log import Mark, StepLog
+from rsqldb_engine.state.job_state import JobState
+from rsqldb_engine.topology import SinkNode, SourceNode, Topology
+
+Clock = Callable[[], int]
+"""Microseconds since 1970."""
+
+
+def system_clock() -> int:
+    return time.time_ns() // 1000
+
+
+class Run:
+    """It never waits for input. After an exception, or to act as a crash, close it with no checkpoint.
+
+    With `threaded` off, everything happens inside its calls, in an order that depends on nothing else.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        topology: Topology,
+        options: JobOptions,
+        *,
+        rejects: RejectsTopic,
+        home: JobHome | None = None,
+        clock: Clock = system_clock,
+        threaded: bool = False,
+        wake: Callable[[], None] | None = None,
+    ) -> None:
+        """`wake` is called, from any thread, when `step` may have something to do."""
+        self.finished = False
+        self.caught_up_ns = 0
+        """On the monotonic clock: all the input that was there at this time has been handled."""
+        self._options = options
+        self._clock = clock
+        self._wake = wake
+        self._steps = 0
+        self._left_open = False
+        self._unsaved: Progress | None = None
+        self._saved_us = clock()
+        self._sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
+        self._closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self._sources)
+        self._reader: Lane[Input | None] = Lane(f"{name} reader", threaded=threaded)
+        self._writer: Lane[None] = Lane(f"{name} writer", threaded=threaded)
+        self._saver: Lane[None] = Lane(f"{name} checkpoint", threaded=threaded)
+        with ExitStack() as self._opened:
+            self._open(name, topology, rejects, home)
+            self._opened = self._opened.pop_all()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def step(self) -> bool:
+        """Run the next step, logged or new. False if there is none for now."""
+        taken = self._next()
+        if taken is None:
+            self._writer.wait()
+            self.caught_up_ns = self._intake.looked_at_ns
+        else:
+            self._run(taken)
+        self._checkpoint_if_due()
+        return taken is not None
+
+    @property
+    def replaying(self) -> bool:
+        return bool(self._logged)
+
+    def wait_s(self) -> float | None:
+        """After a `step` that found nothing: how long until the clock alone gives it something to do."""
+        times = [self._dataflow.wake_at_us(), self._intake.wake_at_us(self._left_open)]
+        if self._unsaved is not None and not self._saver.busy:
+            times.append(self._checkpoint_due_us)
+        first_us = min((at_us for at_us in times if at_us is not None), default=None)
+        return None if first_us is None else min(max(first_us - self._clock(), 0) / 1e6, 3600)
+
+    def checkpoint(self) -> None:
+        """Finish writing, and make the job's state after its last step durable."""
+        self._start_checkpoint()
+        self._writer.wait()
+        self._saver.wait()
+        self._left_open = self._dataflow.holds_rows_back()
+
+    def report(self) -> JobReport:
+        """Safe from any thread."""
+        return JobReport(
+            "running",
+            self._steps,
+            tuple(station.report() for station in self._dataflow.stations),
+            tuple(feed.report() for feed in self._feeds),
+            self._left_open,
+            self._outlet.reasons,
+            tuple(note for feed in self._feeds for note in feed.notes),
+        )
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _open(self, name: str, topology: Topology, rejects: RejectsTopic, home: JobHome | None) -> None:
+        for node in self._sources:
+            self._opened.callback(node.source.close)
+        start = self._open_state(name, home)
+        log = self._log
+        seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
+        self._logged: deque[StepRecord] = deque(r for r in (log.steps if log else ()) if r.number > start.step)
+        self._dataflow = Dataflow(topology, self._state.scope, seed)
+        self._feeds = [
+            Feed(node, rank, cursor, self._options, name if log else None)
+            for rank, (node, cursor) in enumerate(zip(self._sources, start.cursors, strict=True))
+        ]
+        self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed)
+        rejects_sink = RejectsSink(rejects)
+        sinks = [rejects_sink, *(node.sink for node in topology.nodes if isinstance(node, SinkNode))]
+        for rank, sink in enumerate(sinks):
+            self._opened.callback(sink.close)
+            sink.open(log and Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch))
+        self._committer = log and Committer(log, [node.source for node in self._sources], sinks, self._state)
+        self._outlet = Outlet(name, self._dataflow, rejects_sink, self._committer, self._options.fail_on_reject)
+        for feed in self._feeds:
+            if feed.cursor.shards:
+                feed.hold({}, always=True)
+            if self._wake is not None:
+                self._opened.callback(feed.source.watch(self._wake))
+        for lane in (self._saver, self._writer, self._reader):
+            self._opened.callback(lane.close)
+
+    def _open_state(self, name: str, home: JobHome | None) -> Progress:
+        names = [node.source.name for node in self._sources]
+        self._log = log = home and StepLog(home.store, name)
+        if home is None or log is None:
+            self._state = JobState.in_memory()
+            self._opened.callback(self._state.close)
+            return Progress(cursors=tuple(map(Cursor, names)))
+        writer = Writer(log.job_id, log.epoch)
+        self._state = JobState(home.state_folder, home.store, name, writer, self._options.memory_limit_bytes)
+        self._opened.callback(self._state.close)
+        return restore(name, log, self._state, names)
+
+    def _next(self) -> Input | None:
+        if self._logged:
+            return self._intake.replay(self._logged.popleft())
+        taken = self._reader.wait()
+        if taken is None:
+            now_us, due_us = self._clock(), self._dataflow.wake_at_us()
+            taken = self._intake.next(now_us, due=due_us is not None and due_us <= now_us)
+        if taken is not None and taken.behind:
+            self._reader.start(lambda: self._intake.next(self._clock()))
+        return taken
+
+    def _run(self, taken: Input) -> None:
+        outcome = self._dataflow.run(taken.record, taken.rows)
+        self._state.end_step()
+        self._dataflow.measure_state()
+        if taken.replayed:
+            self._raise_floors([feed.cursor for feed in self._feeds])
+        if self._closes_by_clock:
+            self._left_open = self._dataflow.holds_rows_back()
+        if taken.behind:
+            self._writer.start(partial(self._outlet.deliver, taken, outcome))
+        else:  # A trickle is not worth the hop to another thread.
+            self._writer.wait()
+            self._outlet.deliver(taken, outcome)
+            self.caught_up_ns = self._intake.looked_at_ns
+        self._steps += 1
+        self._unsaved = taken.progress if self._log else None
+        self.finished = taken.last
+
+    def _raise_floors(self, cursors: Sequence[Cursor]) -> None:
+        """Keep closed what the end of a source has closed, should it get more input in a later run."""
+        for cursor, floor_us in zip(cursors, self._dataflow.floors_us, strict=True):
+            cursor.raise_watermark(floor_us)
+
+    @property
+    def _checkpoint_due_us(self) -> int:
+        return self._saved_us + int(min(self._options.checkpoint_interval_s, 1e9) * 1e6)
+
+    def _checkpoint_if_due(self) -> None:
+        if self._log is not None and not self._saver.busy:
+            self._saver.wait()
+            if self._clock() >= self._checkpoint_due_us:
+                self._start_checkpoint()
+
+    def _start_checkpoint(self) -> None:
+        log, committer, progress = self._log, self._committer, self._unsaved
+        if log is None or committer is None or progress is None:
+            return
+        self._saver.wait()
+        self._raise_floors(progress.cursors)
+        snapshot = self._state.snapshot(checkpoint_note(log, progress))
+        flushed = self._writer.start(committer.flush_steps)
+
+        def save() -> None:
+            flushed.result()
+            committer.commit_checkpoint(snapshot, Mark(log.mark.generation, progress, has_state=True))
+            for feed, cursor in zip(self._feeds, progress.cursors, strict=True):
+                feed.hold(cursor.positions)
+
+        self._unsaved, self._saved_us = None, self._clock()
+        saving = self._saver.start(save)
+        if wake := self._wake:
+            saving.add_done_callback(lambda _: wake())
