@@ -4,11 +4,13 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import INSTANT
+from rsqldb_engine.state.probing import project
 from rsqldb_engine.step import REASON, Step
 
 NOW = "_now"
@@ -38,6 +40,13 @@ class Formula:
     def names(self) -> tuple[str, ...]:
         return tuple(output.meta.output_name() for output in self.outputs)
 
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        """Every column that an expression names, intermediate ones too."""
+        checks = (check for check in (self.failed, self.reason) if check is not None)
+        expressions = chain(self.outputs, checks, *self.stages)
+        return frozenset(name for expression in expressions for name in expression.meta.root_names())
+
 
 @dataclass(frozen=True)
 class Evaluated:
@@ -50,12 +59,21 @@ class Evaluated:
     failures: pl.DataFrame | None = None
     """The failed rows as the frame had them, with `REASON`."""
 
+    def reject(self, step: Step, labels: Mapping[str, str]) -> None:
+        if self.failures is not None:
+            step.reject(self.failures, pl.col(REASON), labels)
+
     def accepted(self, step: Step, labels: Mapping[str, str]) -> pl.DataFrame:
         """Reject the failed rows, and return the outputs of the others."""
-        if self.failed is None or self.failures is None:
-            return self.outputs
-        step.reject(self.failures, pl.col(REASON), labels)
-        return self.outputs.filter(~self.failed)
+        self.reject(step, labels)
+        return self.outputs if self.failed is None else self.outputs.filter(~self.failed)
+
+    def verdict(self) -> pl.Series:
+        """Where the last output, a condition, is true and has not failed. It is never null."""
+        verdict = self.outputs.to_series(-1).cast(pl.Boolean)
+        if verdict.has_nulls():
+            verdict = verdict.fill_null(False)
+        return verdict if self.failed is None else verdict & ~self.failed
 
 
 def evaluate(formula: Formula, frame: pl.DataFrame, step: Step, keep: Sequence[str] = ()) -> Evaluated:
@@ -65,17 +83,12 @@ def evaluate(formula: Formula, frame: pl.DataFrame, step: Step, keep: Sequence[s
         staged = staged.with_columns(stage)
     check = () if formula.failed is None else (formula.failed.alias(_FAILED),)
     computed = staged.with_columns(*formula.outputs, *check)  # Unlike select, this stretches literals to the height.
-    outputs = pick(computed, [*(name for name in keep if name not in formula.names), *formula.names])
+    outputs = project(computed, [*(name for name in keep if name not in formula.names), *formula.names])
     if not check or not (failed := computed.get_column(_FAILED)).any():
         return Evaluated(outputs)
     reason = pl.lit("the expression failed") if formula.reason is None else formula.reason
     failures = staged.filter(failed).with_columns(reason.alias(REASON))
-    return Evaluated(outputs, failed, pick(failures, [*frame.columns, REASON]))
-
-
-def pick(frame: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
-    """The named columns, at the frame's height even if there are none, and far cheaper than `select`."""
-    return pl.DataFrame([frame.get_column(name) for name in names]) if names else pl.DataFrame(height=frame.height)
+    return Evaluated(outputs, failed, project(failures, [*frame.columns, REASON]))
 
 
 def _with_clock_and_random(formula: Formula, frame: pl.DataFrame, step: Step) -> pl.DataFrame:

@@ -1,0 +1,94 @@
+"""Messages that add and delete whole rows, as changes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.frames import (
+    Groups,
+    group_rows,
+    one_batch,
+    places_within,
+    starts_of_runs,
+    weighted,
+    where,
+    with_column,
+)
+from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class Changelog(Operator):
+    """Turns append-only rows, each marked as deleted or not, into an updating stream.
+
+    A delete takes the oldest equal row, and is rejected if there is none at that point. The operator keeps every row
+    until it is deleted.
+    """
+
+    schema: Mapping[str, pl.DataType]
+    deleted: str
+    """A Boolean column, outside the schema, which is true for a delete."""
+    arrival: str | None
+    """A new column that numbers the messages as they came."""
+    labels: Mapping[str, str]
+
+    def open(self, state: StateScope) -> None:
+        self._ledger = Ledger(state, list(self.schema))
+        self._serials = Serials(state)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (messages,) = batches
+        assert messages is not None
+        rows = project(messages, list(self.schema))
+        serials = self._serials.take(rows.height)
+        deletes = messages.get_column(self.deleted).fill_null(False).to_numpy()
+        removed, adds = self._delete(messages, deletes, step) if deletes.any() else (None, ~deletes)
+        added = where(rows, adds)
+        self._ledger.add(added, serials[adds])
+        if self.arrival is not None:
+            added = with_column(added, self.arrival, serials[adds])
+        return one_batch([removed, weighted(added, 1)])
+
+    def _delete(self, messages: pl.DataFrame, deletes: Mask, step: Step) -> tuple[pl.DataFrame | None, Mask]:
+        """Apply the deletes. Return the removals of earlier steps' rows, and which of this batch's rows are left."""
+        groups = group_rows(messages, list(self.schema))
+        wanted = groups.count(deletes)
+        (asking,) = wanted.nonzero()
+        stored = self._ledger.entries.find(gather(messages, groups.firsts[asking]), first=wanted[asking])
+        owners = asking[stored.probe]
+        held = np.bincount(owners, minlength=len(groups))
+        unfounded = _overdrawn(groups, deletes, held)
+        step.reject(where(messages, unfounded), "the message deletes a row that is not there", self.labels)
+        wanted -= groups.count(unfounded)
+        # Without arrival numbers equal rows are alike, and it is less work downstream if the batch's own go first.
+        cancelled = np.minimum(wanted, groups.count(~deletes)) if self.arrival is None else np.maximum(wanted - held, 0)
+        stored = stored.filter(places_within(owners) < (wanted - cancelled)[owners])
+        self._ledger.entries.delete(stored)
+        adds = ~deletes & (groups.places(~deletes) >= cancelled[groups.ids])
+        if not len(stored):
+            return None, adds
+        removed = project(stored.rows, list(self.schema))
+        if self.arrival is not None:
+            removed = removed.hstack([stored.rows.get_column(SERIAL).alias(self.arrival)])
+        return weighted(removed, -1), adds
+
+
+def _overdrawn(groups: Groups, deletes: Mask, held: Indices) -> Mask:
+    """The deletes that find their row's balance at zero: those that take its running sum to a new low below zero."""
+    order = stable_order(groups.ids)
+    ids, moves = groups.ids[order], np.where(deletes[order], -1, 1)
+    sums = moves.cumsum()
+    balances = held[ids] + sums - (sums - moves)[starts_of_runs(ids)][ids]
+    # Each group is shifted below all that precede it, so that one running minimum serves them all.
+    shifts = ids * (len(ids) + 1)
+    lows = np.minimum.accumulate(np.minimum(balances, 0) - shifts)
+    overdrawn = np.empty(len(ids), np.bool_)
+    overdrawn[order] = starts_of_runs(lows) & (balances < 0)
+    return overdrawn

@@ -1,0 +1,40 @@
+"""Filtering and projection."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from rsqldb_engine.formula import Formula, evaluate
+from rsqldb_engine.operators.frames import hidden_columns
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class Compute(Operator):
+    """Of the rows that meet the condition, gives the `keep` columns and the outputs. It keeps nothing.
+
+    A row that fails is rejected. The outputs are not computed for a row that the condition drops, so it cannot fail
+    there.
+    """
+
+    condition: Formula | None
+    outputs: Formula | None
+    keep: Sequence[str]
+    labels: Mapping[str, str]
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (rows,) = batches
+        assert rows is not None
+        if self.condition is not None:
+            tested = evaluate(self.condition, rows, step)
+            tested.reject(step, self.labels)
+            rows = rows.filter(tested.verdict())
+            if not rows.height:
+                return None
+        keep = [*self.keep, *hidden_columns(rows)]
+        if self.outputs is None:
+            return project(rows, keep)
+        return evaluate(self.outputs, rows, step, keep).accepted(step, self.labels)

@@ -1,0 +1,170 @@
+"""The join of rows that are near each other in time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.frames import group_rows, integers, one_batch, where, with_column
+from rsqldb_engine.operators.joins.pairing import Pairing
+from rsqldb_engine.operators.joins.search import Tally, find_in_slices
+from rsqldb_engine.operators.joins.side import JoinKind, Side
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.timers import Timers
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Mask, gather
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope, Value
+from rsqldb_engine.step import Step
+from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK
+
+_MATCHED = "_matched"
+
+
+class _Input:
+    """One side's rows that can still find a partner, whose time is from `from_us` to `to_us` after their own."""
+
+    def __init__(self, state: StateScope, name: str, side: Side, reach_us: tuple[int, int], gives_lone: bool) -> None:
+        self.side = side
+        self.time, self.horizon = side.clock()
+        self.from_us, self.to_us = reach_us
+        stored = {**side.schema, **({_MATCHED: pl.Boolean()} if gives_lone else {})}
+        self.held = state.collection(name, side.keys, SortKey(self.time), schema=stored)
+        self.timers = Timers(state, f"{name}_timers", side.schema, side.keys, self.time) if gives_lone else None
+        """When to look at each row that came without a partner. None if such rows are not given."""
+        self.latest_us: Value[int | None] = state.value(f"{name}_latest_us", None)
+
+    def hold(self, rows: pl.DataFrame, matched: Mask) -> None:
+        if not rows.height:
+            return
+        if self.timers is not None:
+            self.timers.set(where(rows, ~matched))
+            rows = with_column(rows, _MATCHED, matched)
+        self.held.insert(rows)
+        latest_us, before_us = int(integers(rows, self.time).max()), self.latest_us.get()
+        self.latest_us.set(latest_us if before_us is None else max(latest_us, before_us))
+
+    def release(self, below_us: int) -> pl.DataFrame | None:
+        """Free the rows below a time, and return those that are owed to the output, as they found no partner."""
+        lonely = None
+        if self.timers is not None and (due := self.timers.fire(below_us)) is not None:
+            lonely = _unmatched(self.held.find(due, high=due.get_column(self.time))).rows
+            lonely = gather(lonely, integers(lonely, self.time).argsort(kind="stable"))
+        self.held.expire(self.time, below_us)
+        if (latest_us := self.latest_us.get()) is not None and latest_us < below_us:
+            self.latest_us.set(None)
+        return lonely
+
+
+@dataclass(kw_only=True, eq=False)
+class IntervalJoin(Operator):
+    """Joins append-only inputs where `left.time + lower_us <= right.time <= left.time + upper_us`.
+
+    It keeps a row until the other side's time has passed all that it could match. Only then is a row without a partner
+    given, so the output is append-only for every kind.
+    """
+
+    kind: JoinKind
+    left: Side
+    right: Side
+    null_safe: Sequence[bool]
+    lower_us: int
+    upper_us: int
+    condition: Formula | None
+    outputs: Sequence[str]
+    mark: str | None
+    labels: Mapping[str, str]
+
+    def open(self, state: StateScope) -> None:
+        pairing = Pairing(self.kind, (self.left, self.right), self.condition, self.outputs, self.labels, self.mark)
+        self._pairing = pairing
+        left = _Input(state, "left", self.left, (self.lower_us, self.upper_us), pairing.gives_lone[0])
+        right = _Input(state, "right", self.right, (-self.upper_us, -self.lower_us), pairing.gives_lone[1])
+        self._roles = ((left, right), (right, left))
+        self._forgets_matched = not (pairing.gives_pairs or pairing.may_fail)
+        self._any_will_do = not pairing.gives_pairs and self.condition is None
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        output: list[pl.DataFrame | None] = []
+        for (own, other), rows in reversed(list(zip(self._roles, batches, strict=True))):
+            if rows is not None:
+                output.extend(self._apply(own, other, project(rows, list(own.side.schema)), step))
+        return one_batch(output)
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        output = []
+        for own, other in self._roles:
+            threshold_us = other.horizon.threshold(watermark_us, step.now_us)
+            if threshold_us > NO_WATERMARK and own.latest_us.get() is not None:
+                below_us = END_OF_TIME if threshold_us >= END_OF_TIME else threshold_us - own.to_us
+                output.append(self._lone(own.release(below_us), matched=False))
+        return one_batch(output)
+
+    def wake_at_us(self) -> int | None:
+        times = [
+            other.horizon.wake_at_us(earliest_us + own.to_us)
+            for own, other in self._roles
+            if other.horizon.processing_time and own.timers and (earliest_us := own.timers.earliest_us()) is not None
+        ]
+        return min((time for time in times if time is not None), default=None)
+
+    def open_until_us(self) -> int | None:
+        times = [
+            other.horizon.open_until_us(latest_us + own.to_us)
+            for own, other in self._roles
+            if (latest_us := own.latest_us.get()) is not None
+        ]
+        return max((time for time in times if time is not None), default=None)
+
+    def _apply(self, own: _Input, other: _Input, rows: pl.DataFrame, step: Step) -> Iterator[pl.DataFrame | None]:
+        possible = own.side.can_match(rows, self.null_safe)
+        if own.timers is not None and not possible.all():
+            yield self._lone(where(rows, ~possible), matched=False)
+        rows = where(rows, possible)
+        if self._any_will_do and own.timers is None:
+            rows = gather(rows, group_rows(rows, [*own.side.keys, own.time]).firsts)
+        matched = np.zeros(rows.height, np.bool_)
+        firsts = Tally()
+        for candidates in self._candidates(own, other, rows):
+            found = self._pairing.matches(rows, candidates, step)
+            matched[found.probe] = True
+            if self._pairing.gives_pairs and len(found):
+                yield self._pairing.pairs(rows, found)
+            if other.timers is not None:
+                found = _unmatched(found)
+                firsts.add(found, np.ones(len(found), np.int64))
+        if firsts.found is not None:
+            yield self._settle(other, firsts.found)
+        if not self._pairing.gives_pairs and own.timers is not None:
+            yield self._lone(where(rows, matched), matched=True)
+            if self._forgets_matched:
+                rows, matched = where(rows, ~matched), matched[~matched]
+        own.hold(rows, matched)
+
+    def _candidates(self, own: _Input, other: _Input, rows: pl.DataFrame) -> Iterator[Found]:
+        probes, times = own.side.probes_for(other.side, rows), integers(rows, own.time)
+        low, high = pl.Series(times + own.from_us), pl.Series(times + own.to_us)
+        if self._any_will_do and own.timers is not None:
+            return iter([other.held.find(probes, low=low, high=high, first=1)])
+        return find_in_slices(other.held, probes, low, high)
+
+    def _settle(self, side: _Input, found: Found) -> pl.DataFrame | None:
+        """Note that stored rows have found their first partner."""
+        side.held.delete(found)
+        rows = project(found.rows, list(side.side.schema))
+        if not self._forgets_matched:
+            side.hold(rows, np.ones(rows.height, np.bool_))
+        return self._lone(rows, matched=True)
+
+    def _lone(self, rows: pl.DataFrame | None, *, matched: bool) -> pl.DataFrame | None:
+        if rows is None or not rows.height:
+            return None
+        marks = np.full(rows.height, matched)
+        return self._pairing.lone(rows, marks) if self._pairing.shows(marks).all() else None
+
+
+def _unmatched(found: Found) -> Found:
+    return found.filter(~found.rows.get_column(_MATCHED))

@@ -1,0 +1,125 @@
+"""The temporal join in processing time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.batch import SHARD_WATERMARK
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.bag import Bag
+from rsqldb_engine.operators.frames import group_rows, one_batch, weighted, weights_of, where, with_column
+from rsqldb_engine.operators.joins.pairing import Pairing
+from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
+from rsqldb_engine.operators.joins.side import Side
+from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class LookupJoin(Operator):
+    """Joins each probe with the table as it stands then. A later change of the table changes no output.
+
+    It keeps the table's rows, until they are replaced or removed or their time to live ends. Where the probes are
+    updating, it also keeps what it wrote for each, until that probe is removed.
+    """
+
+    kind: Literal["inner", "left"]
+    probe: Side
+    table: Side
+    latest_only: bool
+    """The table is append-only, and only its last row for each key counts."""
+    condition: Formula | None
+    outputs: Sequence[str]
+    ttl_us: int | None
+    labels: Mapping[str, str]
+
+    watermark_inputs = (0,)
+
+    def open(self, state: StateScope) -> None:
+        self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
+        self._bag = None
+        if self.table.updating:
+            self._bag = Bag(state, "table", self.table.schema, self.table.keys, ttl_us=self.ttl_us)
+            self._rows = self._bag.entries
+        else:
+            self._rows = state.collection("table", self.table.keys, schema=self.table.schema, ttl_us=self.ttl_us)
+        if self.probe.updating:
+            self._serials = Serials(state)
+            self._probes = Ledger(state, list(self.probe.schema), self.ttl_us)
+            self._written = state.collection("written", [SERIAL], ttl_us=self.ttl_us)
+            self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        probes, changes = batches
+        if changes is not None:
+            self._change_table(where(changes, self.table.can_match(changes)))
+        if probes is None:
+            return None
+        if self.probe.updating:
+            added = weights_of(probes) > 0
+            probes = project(probes, list(self.probe.schema))
+            return one_batch([self._withdraw(where(probes, ~added), step), self._enter(where(probes, added), step)])
+        found, failed = self._look_up(probes, step)
+        if failed is not None:
+            self._pairing.reject(failed.rows, copies_of(failed), step, updating=False)
+        carried = [SHARD_WATERMARK] if SHARD_WATERMARK in probes.columns else []
+        return self._pairing.pairs_or_pads(probes, found, step, carried)
+
+    def _change_table(self, rows: pl.DataFrame) -> None:
+        if self._bag is not None:
+            self._bag.write(self._bag.plan(rows, weights_of(rows)))
+            return
+        if self.latest_only:
+            rows = gather(rows, group_rows(rows, self.table.keys).lasts())
+            self._rows.delete(self._rows.find(rows, columns=[]))
+        self._rows.insert(rows)
+
+    def _look_up(self, probes: pl.DataFrame, step: Step) -> tuple[Found, Found | None]:
+        """The probes' matches, one for each copy, and the pairs whose condition fails. The table has no NULL keys."""
+        keys = self.probe.probes_for(self.table, probes)
+        # Slices bound memory only where a condition thins the pairs out.
+        whole = self.condition is None or self.latest_only
+        slices = [self._rows.find(keys)] if whole else find_in_slices(self._rows, keys)
+        tested = [self._pairing.test(probes, found, step) for found in slices]
+        found = end_to_end([passed for passed, _ in tested])
+        if self._bag is not None and (copies := copies_of(found)).max(initial=1) > 1:
+            found = found.take(np.repeat(np.arange(len(found)), copies))
+        failures = [failed for _, failed in tested if failed is not None]
+        return found, end_to_end(failures) if failures else None
+
+    def _enter(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame | None:
+        if not probes.height:
+            return None
+        serials = self._serials.take(probes.height)
+        self._probes.add(probes, serials)
+        found, failed = self._look_up(probes, step)
+        if failed is not None:
+            self._rejected.insert(with_column(failed.rows, SERIAL, serials[failed.probe]))
+            self._pairing.reject(failed.rows, copies_of(failed), step, updating=True)
+        output = self._pairing.pairs_or_pads(with_column(probes, SERIAL, serials), found, step, [SERIAL])
+        self._written.insert(output)
+        return weighted(project(output, self.outputs), 1)
+
+    def _withdraw(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame | None:
+        if not probes.height:
+            return None
+        entries = self._probes.withdraw(probes).rows
+        if len(rejected := _take_out(self._rejected, entries)):
+            self._pairing.reject(rejected.rows, -copies_of(rejected), step, updating=True)
+        written = _take_out(self._written, entries)
+        return weighted(project(written.rows, self.outputs), -1) if len(written) else None
+
+
+def _take_out(collection: Collection, probes: pl.DataFrame) -> Found:
+    found = collection.find(probes)
+    collection.delete(found)
+    return found

@@ -1,0 +1,181 @@
+"""The join of two streams, either of which may be updating."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.bag import Bag, Change
+from rsqldb_engine.operators.frames import integers, one_batch, repeated, uncancelled, weights_of, where, with_column
+from rsqldb_engine.operators.joins.pairing import Pairing
+from rsqldb_engine.operators.joins.search import Tally, copies_of, find_in_slices
+from rsqldb_engine.operators.joins.side import JoinKind, Side
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.arrays import Indices, Mask
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+
+_MATCHES = "_matches"
+"""How many partners a stored row has. Where they cannot leave, it is only kept up until it is above zero."""
+
+
+class _Input:
+    """One side's stored rows."""
+
+    def __init__(
+        self, state: StateScope, name: str, side: Side, *, gives_lone: bool, as_set: bool, ttl_us: int | None
+    ) -> None:
+        self.side = side
+        self.gives_lone = gives_lone
+        self.as_set = as_set
+        """Only whether a row is there matters to the other side, not how often."""
+        notes = [_MATCHES] if gives_lone else []
+        self._bag = None
+        if side.updating or as_set:
+            self._bag = Bag(state, name, side.schema, side.keys, notes=notes, ttl_us=ttl_us)
+            self.held = self._bag.entries
+        else:
+            stored = {**side.schema, **dict.fromkeys(notes, pl.Int64())}
+            self.held = state.collection(name, side.keys, schema=stored, ttl_us=ttl_us)
+
+    def plan(self, rows: pl.DataFrame) -> Change:
+        weights = weights_of(rows)
+        if self._bag is not None:
+            return self._bag.plan(rows, weights)
+        return Change(project(rows, list(self.side.schema)), np.zeros_like(weights), weights)
+
+    def write(self, change: Change, matches: Indices, *, unmatched_only: bool) -> None:
+        notes = [pl.Series(_MATCHES, matches)] if self.gives_lone else []
+        if self._bag is not None:
+            self._bag.write(change, notes)
+        else:
+            rows = change.rows.hstack(notes)
+            self.held.insert(where(rows, matches == 0) if unmatched_only else rows)
+
+
+@dataclass
+class _Output:
+    pairs: list[pl.DataFrame] = field(default_factory=list)
+    lone: list[pl.DataFrame] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, eq=False)
+class Join(Operator):
+    """Joins on equal keys and any further condition. A pair for which the condition fails is rejected, and no match.
+
+    It keeps both sides' rows, until they are removed or their time to live ends. The output is append-only if both
+    inputs are and the kind is inner or semi.
+    """
+
+    kind: JoinKind
+    left: Side
+    right: Side
+    null_safe: Sequence[bool]
+    condition: Formula | None
+    outputs: Sequence[str]
+    mark: str | None
+    ttl_us: int | None
+    labels: Mapping[str, str]
+
+    def open(self, state: StateScope) -> None:
+        pairing = Pairing(self.kind, (self.left, self.right), self.condition, self.outputs, self.labels, self.mark)
+        self._pairing = pairing
+        right = self.right
+        if not pairing.gives_pairs and self.condition is None:
+            right = Side({key: right.schema[key] for key in right.keys}, right.keys, right.updating)
+        lone, as_set = pairing.gives_lone, not pairing.gives_pairs
+        self._inputs = (
+            _Input(state, "left", self.left, gives_lone=lone[0], as_set=False, ttl_us=self.ttl_us),
+            _Input(state, "right", right, gives_lone=lone[1], as_set=as_set, ttl_us=self.ttl_us),
+        )
+        self._removes = self.left.updating or right.updating
+        self._updating = self._removes or self.kind not in ("inner", "semi")
+        self._forgets_matched = not (pairing.gives_pairs or self._removes or pairing.may_fail)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        # One side's removals, all of the other's changes, then the first side's additions: in this order no pair is
+        # made and unmade in one step, and a new outer row meets its new partner before it would be padded.
+        outer = 1 if self.kind == "right" else 0
+        rows, others = batches[outer], batches[1 - outer]
+        turns = [(1 - outer, others), (outer, rows)]
+        if rows is not None and others is not None and self._inputs[outer].side.updating:
+            added = weights_of(rows) > 0
+            turns = [(outer, where(rows, ~added)), turns[0], (outer, where(rows, added))]
+        output = _Output()
+        for place, batch in turns:
+            if batch is not None and batch.height:
+                self._apply(self._inputs[place], self._inputs[1 - place], batch, output, step)
+        lone = one_batch(output.lone)
+        return one_batch([None if lone is None else where(lone, uncancelled(lone)), *output.pairs])
+
+    def _apply(self, own: _Input, other: _Input, rows: pl.DataFrame, output: _Output, step: Step) -> None:
+        possible = own.side.can_match(rows, self.null_safe)
+        if not possible.all():
+            if own.gives_lone:
+                hopeless = where(rows, ~possible)
+                self._give_lone(hopeless, np.zeros(hopeless.height, np.bool_), weights_of(hopeless), output)
+            rows = where(rows, possible)
+        change = own.plan(rows)
+        matches = self._meet(own, other, change, output, step)
+        if own.gives_lone:
+            was_matched = np.zeros(len(matches), np.bool_)
+            if change.stored is not None:
+                was_matched[change.stored.probe] = integers(change.stored.rows, _MATCHES) > 0
+            self._give_change(change, was_matched, matches > 0, output)
+        own.write(change, matches, unmatched_only=self._forgets_matched)
+
+    def _meet(self, own: _Input, other: _Input, change: Change, output: _Output, step: Step) -> Indices:
+        """Pair the changed rows with the other side's, and return how many partners each has."""
+        rows, weights = change.rows, change.after - change.before
+        if own.as_set:
+            weights = np.sign(change.after) - np.sign(change.before)
+            rows, weights = where(rows, weights != 0), weights[weights != 0]
+        matches = np.zeros(rows.height, np.int64)
+        gains = Tally()
+        for candidates in find_in_slices(other.held, own.side.probes_for(other.side, rows)):
+            found, failed = self._pairing.test(rows, candidates, step)
+            if failed is not None:
+                copies = weights[failed.probe] * (1 if other.as_set else copies_of(failed))
+                self._pairing.reject(failed.rows, copies, step, updating=self._removes)
+            if not len(found):
+                continue
+            if self._pairing.gives_pairs:
+                pairs = self._pairing.pairs(rows, found)
+                output.pairs.append(repeated(pairs, weights[found.probe] * copies_of(found), updating=self._updating))
+            if own.gives_lone:
+                partners = None if other.as_set else copies_of(found)
+                matches += np.bincount(found.probe, partners, rows.height).astype(np.int64)
+            if other.gives_lone:
+                if not own.side.updating:
+                    found = found.filter(integers(found.rows, _MATCHES) == 0)
+                gains.add(found, weights[found.probe])
+        self._recount(other, gains, output)
+        return matches
+
+    def _recount(self, side: _Input, gains: Tally, output: _Output) -> None:
+        """Store the new numbers of partners, and tell of the rows that have found their first or lost their last."""
+        if gains.found is None:
+            return
+        found = gains.found.filter(gains.sums != 0)
+        before = integers(found.rows, _MATCHES)
+        after = before + gains.sums[gains.sums != 0]
+        copies = copies_of(found)
+        self._give_change(Change(found.rows, copies, copies), before > 0, after > 0, output)
+        side.held.delete(found)
+        if not self._forgets_matched:
+            others = [name for name in found.rows.columns if name != _MATCHES]
+            side.held.insert(with_column(project(found.rows, others), _MATCHES, after))
+
+    def _give_change(self, change: Change, was_matched: Mask, matched: Mask, output: _Output) -> None:
+        flipped = was_matched != matched
+        self._give_lone(change.rows, was_matched, -change.before * flipped, output)
+        self._give_lone(change.rows, matched, change.after - change.before * ~flipped, output)
+
+    def _give_lone(self, rows: pl.DataFrame, matched: Mask, copies: Indices, output: _Output) -> None:
+        shown = self._pairing.shows(matched) & (copies != 0)
+        if shown.any():
+            lone = self._pairing.lone(where(rows, shown), matched[shown])
+            output.lone.append(repeated(lone, copies[shown], updating=self._updating))

@@ -1,0 +1,65 @@
+"""Finding a batch's partners in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.bag import COPIES
+from rsqldb_engine.operators.frames import integers, starts_of_runs
+from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, stack
+from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.found import Found
+
+MOST_PAIRS = 500_000
+"""About so many pairs are looked at together, however many a batch meets."""
+
+
+def find_in_slices(
+    held: Collection, probes: pl.DataFrame, low: pl.Series | None = None, high: pl.Series | None = None
+) -> Iterator[Found]:
+    """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
+    if probes.height * len(held) <= MOST_PAIRS:
+        yield held.find(probes, low=low, high=high)
+        return
+    counts = held.count(probes, low=low, high=high)
+    (useful,) = counts.nonzero()
+    (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MOST_PAIRS).nonzero()
+    for part in np.split(useful, starts[1:]):
+        bounds = [None if bound is None else bound.gather(part) for bound in (low, high)]
+        found = held.find(gather(probes, part), low=bounds[0], high=bounds[1])
+        yield replace(found, probe=part[found.probe])
+
+
+def end_to_end(parts: Sequence[Found]) -> Found:
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        parts[0],
+        rows=stack([part.rows for part in parts]),
+        probe=np.concatenate([part.probe for part in parts]),
+        addresses=np.concatenate([part.addresses for part in parts]),
+    )
+
+
+def copies_of(found: Found) -> Indices:
+    return integers(found.rows, COPIES) if COPIES in found.rows.columns else np.ones(len(found), np.int64)
+
+
+class Tally:
+    """Sums a number for each stored row that the slices of a search meet, in the order in which they first do."""
+
+    def __init__(self) -> None:
+        self.found: Found | None = None
+        self.sums = NO_INDICES
+
+    def add(self, found: Found, amounts: Indices) -> None:
+        if not len(found):
+            return
+        if self.found is not None:
+            amounts = np.concatenate([self.sums, amounts])
+            found = end_to_end([self.found, found])
+        _, firsts, which = np.unique(found.addresses, return_index=True, return_inverse=True)
+        order = firsts.argsort()
+        self.found, self.sums = found.take(firsts[order]), np.bincount(which, amounts).astype(np.int64)[order]

@@ -1,0 +1,48 @@
+"""One input of a join."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.state.arrays import Mask
+from rsqldb_engine.time import Horizon
+
+JoinKind = Literal["inner", "left", "right", "full", "semi", "anti", "mark"]
+"""A semi, anti or mark join gives left rows alone: those with a match, those without, or all with a Boolean for it."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """The two sides of a join have no column name in common, and their keys agree in type."""
+
+    schema: Mapping[str, pl.DataType]
+    keys: Sequence[str]
+    updating: bool = False
+    time: str | None = None
+    horizon: Horizon | None = None
+
+    def __post_init__(self) -> None:
+        if len(set(self.keys)) < len(self.keys):
+            raise ValueError("a column can be only one of a side's keys")
+
+    def probes_for(self, other: "Side", rows: pl.DataFrame) -> pl.DataFrame:
+        """The rows' keys, under the other side's names."""
+        keys = [rows.get_column(ours).alias(theirs) for ours, theirs in zip(self.keys, other.keys, strict=True)]
+        return pl.DataFrame(keys, height=rows.height)
+
+    def can_match(self, rows: pl.DataFrame, null_safe: Sequence[bool] = ()) -> Mask:
+        """False where a key is NULL, unless that key is compared null-safely."""
+        possible = np.ones(rows.height, np.bool_)
+        for place, name in enumerate(self.keys):
+            key = rows.get_column(name)
+            if key.has_nulls() and not (null_safe and null_safe[place]):
+                possible &= key.is_not_null().to_numpy()
+        return possible
+
+    def clock(self) -> tuple[str, Horizon]:
+        """The time column and its horizon, for a join that needs them."""
+        assert self.time is not None and self.horizon is not None
+        return self.time, self.horizon

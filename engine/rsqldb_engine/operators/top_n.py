@@ -1,0 +1,178 @@
+"""The first rows of each partition: top-N, deduplication and LIMIT."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.frames import (
+    Groups,
+    group_rows,
+    hidden_columns,
+    integers,
+    one_batch,
+    uncancelled,
+    weighted,
+    weights_of,
+    where,
+    with_column,
+)
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.ranking import Ranking, arrange
+from rsqldb_engine.operators.sorted_bag import SortedBag
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Indices, gather, stack
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+from rsqldb_engine.time import Closing
+
+_SEEN = "_seen"
+_MOST_ROWS = 2**62
+
+
+@dataclass(kw_only=True, eq=False)
+class TopN(Operator):
+    """Gives the rows whose rank in their partition is above `offset` and at most `limit`.
+
+    With `first_wins` it keeps a count for each partition; over any other append-only input, the rows up to the limit;
+    over an updating input, all rows until they are removed. A partition is freed when it closes or its time to live
+    ends. A step costs its batch, and the top rows of the partitions that it touches.
+    """
+
+    schema: Mapping[str, pl.DataType]
+    partition: Sequence[str]
+    order: Sequence[SortKey]
+    ranking: Ranking
+    limit: int
+    offset: int
+    rank: str | None
+    """A new column for the rank."""
+    updating: bool
+    closing: Closing | None
+    first_wins: bool
+    """The input is append-only and ranks by arrival. Rows then pass at once, hidden columns and all, and for good."""
+    ttl_us: int | None
+
+    def open(self, state: StateScope) -> None:
+        self._limit = min(self.limit, _MOST_ROWS)
+        self._key = list(dict.fromkeys(self.partition))
+        self._order = _deciding(self.order, self._key)
+        self._waits = self.closing is not None and not self.closing.early and not self.first_wins
+        stored = dict(self.schema)
+        if self.first_wins:
+            stored = {**{name: self.schema[name] for name in self._key}, _SEEN: pl.Int64()}
+        elif self.updating:
+            self._all = SortedBag(state, self.schema, self._key, self._order, self.ranking, self.ttl_us)
+            stored |= {} if self.rank is None else {self.rank: pl.Int64()}
+        time = None if self.closing is None else SortKey(self.closing.column)
+        self._top = state.collection(
+            "top",
+            [name for name in self._key if time is None or name != time.column],
+            time,
+            order_first=time is not None,
+            schema=stored,
+            ttl_us=None if self._waits else self.ttl_us,
+        )
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (rows,) = batches
+        assert rows is not None
+        groups = group_rows(rows, self._key)
+        partitions = gather(project(rows, self._key), groups.firsts)
+        top = self._top.find(partitions)
+        if self.first_wins:
+            return self._admit(rows, groups, partitions, top)
+        if self.updating:
+            self._all.apply(rows, weights_of(rows))
+            return self._refill(partitions, top)
+        return self._challenge(project(rows, list(self.schema)), groups, top)
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        if self.closing is None:
+            return None
+        threshold_us = self.closing.horizon.threshold(watermark_us, step.now_us)
+        if not self._waits:
+            self._top.expire(self.closing.column, threshold_us)
+            if self.updating:
+                self._all.expire(self.closing.column, threshold_us)
+            return None
+        closed = self._top.before(threshold_us)
+        if not len(closed):
+            return None
+        self._top.delete(closed)
+        return self._winners(closed.rows, group_rows(closed.rows, self._key).ids)
+
+    def wake_at_us(self) -> int | None:
+        if self.closing is None or not self._waits or not self.closing.horizon.processing_time:
+            return None
+        return self.closing.horizon.wake_at_us(self._top.lowest())
+
+    def open_until_us(self) -> int | None:
+        return None if self.closing is None else self.closing.horizon.open_until_us(self._top.highest())
+
+    def _admit(self, rows: pl.DataFrame, groups: Groups, partitions: pl.DataFrame, counts: Found) -> pl.DataFrame:
+        """Pass the rows that come while their partition still has room."""
+        seen = np.zeros(len(groups), np.int64)
+        seen[counts.probe] = integers(counts.rows, _SEEN)
+        ranks = seen[groups.ids] + groups.places(np.ones(rows.height, np.bool_)) + 1
+        written = seen < (self._limit if self.ttl_us is None else _MOST_ROWS)
+        self._top.delete(counts.filter(written[counts.probe]))
+        self._top.insert(where(with_column(partitions, _SEEN, seen + np.bincount(groups.ids)), written))
+        (shown,) = ((ranks > self.offset) & (ranks <= self._limit)).nonzero()
+        return self._ranked(gather(project(rows, [*self.schema, *hidden_columns(rows)]), shown), ranks[shown])
+
+    def _challenge(self, rows: pl.DataFrame, groups: Groups, top: Found) -> pl.DataFrame | None:
+        """Rank new rows together with the top rows so far, which are all that could still count."""
+        rows = stack([top.rows, rows]) if len(top) else rows
+        standings = arrange(rows, np.concatenate([top.probe, groups.ids]), self._order, self.ranking)
+        ranks = standings.ranks()
+        old = standings.positions < len(top)
+        kept = ranks <= self._limit
+        # With a time to live, a partition's rows are written anew so that they expire together, ranks unchanged.
+        rewritten = self.ttl_us is not None
+        entering = kept & (~old | rewritten)
+        entered = gather(rows, standings.positions[entering])
+        self._top.delete(top if rewritten else top.take(standings.positions[old & ~kept]))
+        self._top.insert(entered)
+        if self._waits:
+            return None
+        old_ranks = np.zeros(len(ranks), np.int64)
+        old_ranks[old] = standings.filter(old).ranks()
+        was_shown, is_shown = old_ranks > self.offset, kept & (ranks > self.offset)
+        stays = was_shown & is_shown & ((old_ranks == ranks) | (self.rank is None))
+        removed, added = was_shown & ~stays, is_shown & ~stays
+        additions = entered if np.array_equal(added, entering) else gather(rows, standings.positions[added])
+        removals = self._ranked(gather(top.rows, standings.positions[removed]), old_ranks[removed])
+        return one_batch([weighted(removals, -1), weighted(self._ranked(additions, ranks[added]), 1)])
+
+    def _refill(self, partitions: pl.DataFrame, written: Found) -> pl.DataFrame:
+        """Read the partitions' top rows afresh, and give the difference from what was written."""
+        candidates, owners = self._all.leading(partitions, self._limit)
+        winners = self._winners(project(candidates, list(self.schema)), owners)
+        changes = stack([weighted(written.rows, -1), weighted(winners, 1)])
+        left = uncancelled(changes)
+        rewritten = left | (self.ttl_us is not None)
+        self._top.delete(written.filter(rewritten[: len(written)]))
+        self._top.insert(where(winners, rewritten[len(written) :]))
+        return where(changes, left)
+
+    def _winners(self, rows: pl.DataFrame, partitions: Indices) -> pl.DataFrame:
+        standings = arrange(rows, partitions, self._order, self.ranking)
+        ranks = standings.ranks()
+        shown = (ranks > self.offset) & (ranks <= self._limit)
+        return self._ranked(gather(rows, standings.positions[shown]), ranks[shown])
+
+    def _ranked(self, rows: pl.DataFrame, ranks: Indices) -> pl.DataFrame:
+        return rows if self.rank is None else with_column(rows, self.rank, ranks)
+
+
+def _deciding(order: Sequence[SortKey], partition: Sequence[str]) -> list[SortKey]:
+    """The order without the columns that are the same throughout a partition, or that it has named before."""
+    deciding: dict[str, SortKey] = {}
+    for key in order:
+        if key.column not in partition:
+            deciding.setdefault(key.column, key)
+    return list(deciding.values())

@@ -1,0 +1,45 @@
+"""UNNEST."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.frames import hidden_columns, places_within
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.step import Step
+
+
+@dataclass(kw_only=True, eq=False)
+class Unnest(Operator):
+    """Gives each row once for every element of its array or entry of its map. It keeps nothing."""
+
+    array: str
+    keep: Sequence[str]
+    elements: Sequence[str]
+    ordinal: str | None
+    """A column for the element's place, counted from 1."""
+    outer: bool
+    """A row without elements is given once, with NULLs."""
+    spread: bool
+    """The element's fields, or the entry's key and value, become the `elements` columns."""
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (rows,) = batches
+        assert rows is not None
+        arrays = rows.get_column(self.array)
+        if isinstance(arrays.dtype, pl.Map):
+            arrays = arrays.map.entries()
+        lengths = arrays.list.len().fill_null(0).to_numpy().astype(np.int64)
+        copies = np.maximum(lengths, 1) if self.outer else lengths
+        owner = np.repeat(np.arange(rows.height), copies)
+        values = arrays.explode(empty_as_null=self.outer, keep_nulls=self.outer)
+        fields = values.struct.unnest().get_columns() if self.spread else [values]
+        columns = [field.alias(name) for field, name in zip(fields, self.elements, strict=True)]
+        if self.ordinal is not None:
+            ordinals = pl.Series(self.ordinal, places_within(owner) + 1, pl.Int32)
+            columns.append(ordinals.scatter(np.flatnonzero(lengths[owner] == 0), None))
+        return gather(project(rows, [*self.keep, *hidden_columns(rows)]), owner).hstack(columns)
