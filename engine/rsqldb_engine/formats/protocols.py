@@ -9,8 +9,8 @@ import polars as pl
 from rsqldb_engine.errors import JobError
 from rsqldb_storage.messages import Messages, Values
 
-MAX_MESSAGE_BYTES = 64 << 20
-MAX_NESTING = 100
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_NESTING = 500
 
 
 class FormatError(JobError):
@@ -42,6 +42,10 @@ class Reading:
     deleted: str | None = None
     """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
 
+    def key_fields(self) -> list[Field]:
+        """Those of the wanted fields that make up the key. Whoever asks for deletes must want them all."""
+        return [each for name in self.key for each in self.fields if each.name == name]
+
 
 @dataclass(frozen=True)
 class Writing:
@@ -57,6 +61,11 @@ class Writing:
     """Columns that no two rows share at a time, which become the message's key. Empty: there is at most one row."""
     for_people: bool = False
     """A result to look at: instants are shown in local time, with no offset."""
+
+    @property
+    def shown_zone(self) -> str | None:
+        """The zone for `to_text`. Stored instants are in UTC, so that they read back the same in any session."""
+        return self.zone if self.for_people else None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,36 @@
+"""Values that stand by themselves as text, in a CSV cell, a key or a raw message."""
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.formats.from_text import read_text
+from rsqldb_engine.formats.json.columns import ColumnReader
+from rsqldb_engine.formats.json.grammar import ARRAY, find_items
+from rsqldb_engine.formats.json.parser import open_documents
+from rsqldb_engine.formats.parsed import Faults, faults_at, misfit, nulls
+from rsqldb_engine.formats.spans import Spans, values_of
+from rsqldb_engine.formats.spelling import Spelling
+
+
+def read_cells(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place: str) -> tuple[pl.Series, Faults]:
+    if dtype.is_nested():
+        return _read_nested(text, dtype, spelling, place)
+    column = read_text(text, dtype, spelling)
+    if column.null_count() == text.null_count():
+        return column, []
+    unread = column.is_null() & text.is_not_null()
+    return column, faults_at(unread.to_numpy(), misfit(place, "'" + text.filter(unread) + "'", dtype, spelling))
+
+
+def _read_nested(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place: str) -> tuple[pl.Series, Faults]:
+    """In brackets, a cell that holds one JSON value is a valid array of one element."""
+    if text.null_count() == len(text):
+        return nulls(dtype, len(text)), []
+    json, documents, _ = open_documents(values_of("[" + text + "]"))
+    items = find_items(json, documents, ARRAY)
+    single = np.bincount(items.owners, minlength=len(text)) == 1
+    spans = Spans.empty(len(text))
+    spans[single] = items.values[single[items.owners]]
+    column, faults = ColumnReader(json, spelling).column(spans, dtype, place)
+    unread = text.is_not_null().to_numpy() & ~single
+    return column, faults_at(unread, misfit(place, "'" + text.filter(unread) + "'", dtype, spelling)) + faults

@@ -1,0 +1,95 @@
+"""Values that have been found in JSON, as columns of their declared types."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.formats.from_text import read_text
+from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
+from rsqldb_engine.formats.json.members import find_members
+from rsqldb_engine.formats.json.text import QUOTE, JsonText
+from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, frame_of, misfit, moved, nulls
+from rsqldb_engine.formats.protocols import Field
+from rsqldb_engine.formats.spans import Spans, cut
+from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.types import instance
+from rsqldb_storage.values import Bytes, Integers, Mask
+
+
+@dataclass(frozen=True)
+class ColumnReader:
+    text: JsonText
+    spelling: Spelling
+
+    def rows(self, objects: Spans, fields: Sequence[Field], within: str = "") -> Parsed:
+        members = find_members(self.text, objects, tuple(field.name for field in fields))
+        columns, faults = [], list(members.faults)
+        for field, spans in zip(fields, members.values, strict=True):
+            column, found = self.column(spans, field.dtype, within + field.name)
+            columns.append(column.alias(field.column))
+            faults += found
+        return Parsed(frame_of(columns, len(objects)), members.blank, faults)
+
+    def column(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+        """The spans hold valid JSON, or are empty."""
+        first_bytes, present = self.openings(spans)
+        if not present.any():
+            return nulls(dtype, len(spans)), []
+        if not dtype.is_nested():
+            text = pl.Series(self.text.strings(spans, present, present & (first_bytes == QUOTE)))
+            column = read_text(text, dtype, self.spelling)
+            if len(column) - column.null_count() == np.count_nonzero(present):
+                return column, []
+            return column, self._misfits(spans, present & column.is_null().to_numpy(), dtype, place)
+        fitting = present & (first_bytes == ord("[" if isinstance(dtype, pl.List) else "{"))
+        rows = fitting.nonzero()[0]
+        misfits = self._misfits(spans, present & ~fitting, dtype, place)
+        if not len(rows):
+            return nulls(dtype, len(spans)), misfits
+        column, faults = self._containers(spans[rows], dtype, place)
+        return _spread(column, rows, len(spans)), misfits + moved(faults, rows)
+
+    def openings(self, spans: Spans) -> tuple[Bytes, Mask]:
+        """Each value's first byte, and whether it is there and not `null`."""
+        first_bytes = self.text.data[spans.starts]
+        return first_bytes, spans.is_filled() & (first_bytes != ord("n"))
+
+    def _containers(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+        if isinstance(dtype, pl.Struct):
+            fields = [Field(field.name, field.name, instance(field.dtype)) for field in dtype.fields]
+            parsed = self.rows(spans, fields, f"{place}.")
+            return parsed.frame.to_struct(), parsed.faults
+        if isinstance(dtype, pl.List):
+            items = find_items(self.text, spans, ARRAY)
+            elements, faults = self.column(items.values, instance(dtype.inner), f"{place}[]")
+            return _lists(elements, items.owners, len(spans)), moved(faults, items.owners)
+        assert isinstance(dtype, pl.Map)
+        items = find_items(self.text, spans, OBJECT)
+        keys, key_faults = self.column(items.names, instance(dtype.key), f"{place} (a key)")
+        values, faults = self.column(items.values, instance(dtype.value), f"{place}[]")
+        known = keys.is_not_null()
+        entries = pl.DataFrame({"key": keys, "value": values}).filter(known).to_struct()
+        maps = _lists(entries, items.owners[known.to_numpy()], len(spans)).list.to_map()
+        return maps, moved(key_faults + faults, items.owners)
+
+    def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
+        if not where.any():
+            return []
+        return faults_at(where, misfit(place, pl.Series(cut(self.text.data, spans[where])), dtype, self.spelling))
+
+
+def _lists(elements: pl.Series, owners: Integers, count: int) -> pl.Series:
+    grouped = pl.DataFrame({"owner": owners, "elements": elements}).set_sorted("owner")
+    grouped = grouped.group_by("owner", maintain_order=True).agg("elements")
+    places = np.full(count, grouped.height)
+    places[grouped["owner"].to_numpy()] = np.arange(grouped.height)
+    return pl.concat([grouped["elements"], elements.clear().implode()]).gather(places)
+
+
+def _spread(column: pl.Series, rows: Integers, count: int) -> pl.Series:
+    """A longer column, which has these values in the given rows and null in the others."""
+    if len(rows) == count:
+        return column
+    return column.gather(nulls(pl.Int64(), count).scatter(rows, np.arange(len(rows))))

@@ -1,0 +1,107 @@
+"""Finding named members in objects: the quick pass where it pays, then the thorough one over what is left."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rsqldb_engine.formats.json.grammar import OBJECT, find_items
+from rsqldb_engine.formats.json.layout import Layout, guess_layout, walk
+from rsqldb_engine.formats.json.text import JsonText
+from rsqldb_engine.formats.parsed import Faults, moved
+from rsqldb_engine.formats.spans import Spans
+from rsqldb_storage.values import Integers, Mask
+
+MIN_QUICK_DOCUMENTS = 400
+_MAX_LAYOUTS = 3
+
+
+@dataclass(frozen=True)
+class Members:
+    values: list[Spans]
+    """For each name, its value in each document; an empty span where there is none."""
+    blank: Mask
+    faults: Faults
+
+
+def find_members(text: JsonText, documents: Spans, names: tuple[str, ...]) -> Members:
+    """A name matches in any letter case. Of several matches the exact one counts, and then the last."""
+    blank = ~documents.is_filled()
+    values = [Spans.empty(len(documents)) for _ in names]
+    left = (~blank).nonzero()[0]
+    for _ in range(_MAX_LAYOUTS):
+        rest = documents if len(left) == len(documents) else documents[left]
+        if len(left) < MIN_QUICK_DOCUMENTS or not (layout := guess_layout(text, rest)):
+            break
+        follows = _take_by_layout(text, rest, layout, names, values, left)
+        left = left[~follows]
+        if len(left) > 0.8 * len(follows):
+            break
+    if not len(left):
+        return Members(values, blank, [])
+    items = find_items(text, documents[left], OBJECT)
+    blank[left] = items.blank
+    if names and len(items.owners):
+        for slots in _slots(text.strings(items.names), names):
+            for slot, spans in enumerate(values):
+                if len(chosen := (slots == slot).nonzero()[0]):
+                    spans[left[items.owners[chosen]]] = items.values[chosen]
+    return Members(values, blank, moved(items.faults, left))
+
+
+def _take_by_layout(
+    text: JsonText, documents: Spans, layout: Layout, names: tuple[str, ...], values: list[Spans], rows: Integers
+) -> Mask:
+    matches = _matches(layout.names, names)
+    follows, members = walk(text, documents, layout, {number for number, _ in matches})
+    for number, slot in matches:
+        found = members[number].found & follows
+        if len(rows) == len(values[slot]) and found.all():
+            values[slot][:] = members[number].values
+        else:
+            chosen = found.nonzero()[0]
+            values[slot][rows[chosen]] = members[number].values[chosen]
+    return follows
+
+
+@lru_cache(maxsize=256)
+def _matches(given: Sequence[str], names: tuple[str, ...]) -> list[tuple[int, int]]:
+    """The places of a given name and of the wanted one that it matches. Later pairs overrule earlier ones."""
+    found = _slots(_arrow(given), names)
+    return [(number, slot) for slots in found for number, slot in enumerate(slots.tolist()) if slot >= 0]
+
+
+def _slots(given: Any, names: tuple[str, ...]) -> list[Integers]:
+    """For each given name the place of the wanted one, or -1: first those in another letter case, then exact ones."""
+    exact, lowered = _lookups(names)
+    distinct = given.dictionary_encode(null_encoding="encode")
+    codes = _integers(distinct.indices)
+    exactly = _integers(pc.index_in(distinct.dictionary, exact))
+    loosely = np.where(exactly < 0, _integers(pc.index_in(pc.utf8_lower(distinct.dictionary), lowered)), -1)
+    return [slots.take(codes) for slots in (loosely, exactly) if slots.max(initial=-1) >= 0]
+
+
+@lru_cache(maxsize=256)
+def _lookups(names: tuple[str, ...]) -> tuple[Any, Any]:
+    exact = _arrow(names)
+    return exact, pc.utf8_lower(exact)
+
+
+def _integers(array: Any) -> Integers:
+    """Int32 values, with -1 for null. Arrow's own conversion would import pandas, which takes long."""
+    assert array.type == pa.int32()
+    assert array.offset == 0
+    valid, data = array.buffers()
+    values = np.frombuffer(data, np.int32, len(array)).astype(np.int64)
+    if array.null_count:
+        values[np.unpackbits(np.frombuffer(valid, np.uint8), count=len(array), bitorder="little") == 0] = -1
+    return values
+
+
+def _arrow(names: Sequence[str]) -> Any:
+    return pl.Series(names, dtype=pl.String).to_arrow().cast(pa.large_string())

@@ -1,0 +1,84 @@
+"""Rows as JSON objects."""
+
+import io
+import json
+from collections.abc import Mapping
+
+import polars as pl
+
+from rsqldb_engine.formats.to_text import to_text
+from rsqldb_engine.formats.types import instance
+from rsqldb_storage.values import Values
+
+
+class JsonWriter:
+    def __init__(self, columns: Mapping[str, pl.DataType], zone: str | None) -> None:
+        """`zone` is that of `to_text`."""
+        self._columns = dict(columns)
+        values = {name: (pl.nth(number), dtype) for number, (name, dtype) in enumerate(columns.items())}
+        self._object = json_object(values, zone)
+        self._floats = [name for name, dtype in columns.items() if dtype.is_float()]
+        self._is_plain = bool(columns) and not any(
+            dtype.is_nested() or dtype.is_decimal() for dtype in columns.values()
+        )
+        self._spelt = [
+            to_text(value, dtype, zone).alias(name)
+            for name, (value, dtype) in values.items()
+            if dtype.is_temporal() or dtype == pl.Binary
+        ]
+
+    def write(self, frame: pl.DataFrame) -> Values:
+        if not self._columns:
+            return Values.repeat("{}", frame.height)
+        frame = pl.DataFrame([frame[name] for name in self._columns])
+        # Polars's own writer is the quickest, but it quotes decimals and turns NaN into null.
+        if not self._is_plain or not all(frame[name].is_finite().all() for name in self._floats):
+            return lines(frame.select(self._object))
+        buffer = io.BytesIO()
+        (frame.with_columns(self._spelt) if self._spelt else frame).write_ndjson(buffer)
+        return Values.from_lines(buffer.getbuffer())
+
+
+def lines(texts: pl.DataFrame) -> Values:
+    """One column of texts, none of them null or with a line break."""
+    buffer = io.BytesIO()
+    texts.write_csv(buffer, include_header=False, quote_style="never")
+    return Values.from_lines(buffer.getbuffer())
+
+
+def json_object(members: Mapping[str, tuple[pl.Expr, pl.DataType]], zone: str | None) -> pl.Expr:
+    parts = []
+    for number, (name, (value, dtype)) in enumerate(members.items()):
+        opening = pl.lit(("," if number else "{") + json.dumps(name, ensure_ascii=False) + ":")
+        parts += [opening, json_text(value, dtype, zone).fill_null("null")]
+    return pl.concat_str(*parts, pl.lit("}")) if parts else pl.lit("{}")
+
+
+def json_text(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> pl.Expr:
+    """Each value's JSON, and null for NULL. JSON has no NaN or Infinity, so they become strings."""
+    match dtype:
+        case pl.String():
+            encoded = pl.struct(value.alias("s")).struct.json_encode()
+            return pl.when(value.is_not_null()).then(encoded.str.strip_prefix('{"s":').str.strip_suffix("}"))
+        case pl.Float32() | pl.Float64():
+            text = to_text(value, dtype)
+            return pl.when(value.is_finite()).then(text).otherwise('"' + text + '"')
+        case pl.Struct():
+            fields = {each.name: (value.struct[n], instance(each.dtype)) for n, each in enumerate(dtype.fields)}
+            return pl.when(value.is_not_null()).then(json_object(fields, zone))
+        case pl.List():
+            element = json_text(pl.element(), instance(dtype.inner), zone).fill_null("null")
+            return "[" + value.list.eval(element).list.join(",") + "]"
+        case pl.Map():
+            key = plain_text(pl.element().struct[0], instance(dtype.key), zone)
+            item = json_text(pl.element().struct[1], instance(dtype.value), zone).fill_null("null")
+            entry = json_text(key, pl.String(), zone) + ":" + item
+            return "{" + value.map.entries().list.eval(entry).list.join(",") + "}"
+        case _ if dtype.is_temporal() or dtype == pl.Binary:
+            return '"' + to_text(value, dtype, zone) + '"'
+    return value.cast(pl.String)
+
+
+def plain_text(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> pl.Expr:
+    """A value of any type as it stands by itself, in a cell or a key: only nested ones are JSON."""
+    return json_text(value, dtype, zone) if dtype.is_nested() else to_text(value, dtype, zone)

@@ -1,0 +1,76 @@
+"""The formats by name. A new format is one entry here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from rsqldb_engine.formats.debezium import SCHEMA_OPTION, DebeziumDecoder, DebeziumEncoder
+from rsqldb_engine.formats.json.parser import JsonParser
+from rsqldb_engine.formats.json.writer import JsonWriter
+from rsqldb_engine.formats.options import choice
+from rsqldb_engine.formats.protocols import Decoder, Encoder, FormatError, Reading, Writing
+from rsqldb_engine.formats.raw import RawParser, RawWriter
+from rsqldb_engine.formats.spelling import TIME_OPTIONS, Spelling
+from rsqldb_engine.formats.upserts import RowDecoder, RowEncoder
+
+
+@dataclass(frozen=True)
+class _Format:
+    decoder: Callable[[Reading], Decoder]
+    encoder: Callable[[Writing], Encoder]
+    options: frozenset[str]
+
+
+def _json_decoder(reading: Reading) -> Decoder:
+    return RowDecoder(JsonParser(reading.fields, Spelling.of(reading.options, reading.zone)), reading)
+
+
+def _json_encoder(writing: Writing) -> Encoder:
+    return RowEncoder(JsonWriter(writing.columns, writing.shown_zone), writing)
+
+
+def _only_in_files(_: Reading | Writing) -> NoReturn:
+    raise FormatError("The format 'parquet' is for files; set 'connector' = 'filesystem'.")
+
+
+# Flink's scripts carry these. Every spelling of a time is read, and a broken message is always set aside.
+_JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors"})
+
+_FORMATS = {
+    "json": _Format(_json_decoder, _json_encoder, TIME_OPTIONS | {f"json.{name}" for name in _JSON_OPTIONS}),
+    "raw": _Format(
+        lambda reading: RowDecoder(RawParser.of(reading), reading),
+        lambda writing: RowEncoder(RawWriter(writing), writing),
+        TIME_OPTIONS,
+    ),
+    "debezium-json": _Format(
+        DebeziumDecoder,
+        DebeziumEncoder,
+        TIME_OPTIONS | {SCHEMA_OPTION} | {f"debezium-json.{name}" for name in _JSON_OPTIONS},
+    ),
+    "parquet": _Format(_only_in_files, _only_in_files, TIME_OPTIONS),
+}
+
+FORMATS = tuple(_FORMATS)
+
+
+def format_name(options: Mapping[str, str]) -> str:
+    return choice(options, "format", FORMATS) or "json"
+
+
+def option_names(name: str) -> frozenset[str]:
+    """The table options that a format reads, besides `format`."""
+    return _FORMATS[name].options
+
+
+def is_changelog(options: Mapping[str, str]) -> bool:
+    """Whether messages can take rows back with no key."""
+    return format_name(options) == "debezium-json"
+
+
+def decoder(reading: Reading) -> Decoder:
+    return _FORMATS[format_name(reading.options)].decoder(reading)
+
+
+def encoder(writing: Writing) -> Encoder:
+    return _FORMATS[format_name(writing.options)].encoder(writing)

@@ -1,0 +1,109 @@
+"""Stretches of a byte buffer, and how they become columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rsqldb_storage.values import Bytes, Integers, Mask, Values
+
+Selection = Mask | NDArray[np.integer[Any]] | slice
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Spans:
+    starts: Integers
+    ends: Integers
+
+    @staticmethod
+    def empty(count: int) -> "Spans":
+        return Spans(np.zeros(count, np.int64), np.zeros(count, np.int64))
+
+    @staticmethod
+    def of(values: Values) -> "Spans":
+        return Spans(values.offsets[:-1].copy(), values.offsets[1:] - 1)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: Selection) -> "Spans":
+        return Spans(self.starts[which], self.ends[which])
+
+    def __setitem__(self, which: Selection, spans: "Spans") -> None:
+        self.starts[which], self.ends[which] = spans.starts, spans.ends
+
+    def is_filled(self) -> Mask:
+        return self.ends > self.starts
+
+
+def cut(data: Bytes, spans: Spans, present: Mask | None = None) -> Any:
+    """A copy of each span, which must be UTF-8, as an Arrow array of strings: null where it is not `present`."""
+    count = len(spans)
+    bounds = np.zeros(2 * count + 1, np.int64)
+    bounds[0:-1:2], bounds[1::2] = spans.starts, spans.ends
+    # Every other string of this array is a span. Those in between, whose bounds mean nothing, are never looked at.
+    bounds[-1] = len(data)
+    strings = pa.Array.from_buffers(pa.large_string(), 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+    valid = None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return strings.take(pa.Array.from_buffers(pa.int64(), count, [valid, pa.py_buffer(np.arange(0, 2 * count, 2))]))
+
+
+def ranges(starts: Integers, lengths: Integers) -> Integers:
+    """The numbers from each start on, as many as its length, end to end."""
+    ends = lengths.cumsum()
+    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def places_of(data: Bytes, byte: int) -> Integers:
+    return (data == byte).nonzero()[0]
+
+
+def count_within(places: Integers, spans: Spans) -> Integers:
+    """How many of some rising places lie in each span."""
+    return places.searchsorted(spans.ends) - places.searchsorted(spans.starts)
+
+
+def invalid_utf8(data: Bytes) -> Integers:
+    """The places of the bytes that are no part of a character."""
+    if not len(data) or data.max() < 128:
+        return np.zeros(0, np.int64)
+    marked = str(data.data, "utf-8", "surrogateescape").encode("utf-8", "replace")
+    return (np.frombuffer(marked, np.uint8) != data).nonzero()[0]
+
+
+def without_byte_order_marks(data: Bytes, spans: Spans) -> Spans:
+    marked = data.take(spans.starts, mode="clip") == 0xEF
+    if not marked.any():
+        return spans
+    marked &= (data.take(spans.starts + 1, mode="clip") == 0xBB) & (data.take(spans.starts + 2, mode="clip") == 0xBF)
+    return Spans(spans.starts + 3 * marked, spans.ends)
+
+
+def blocks(values: Values, size_bytes: int) -> Iterator[Values]:
+    """Consecutive parts of about this size, and at least one. A larger value is a part by itself."""
+    if len(values.data) <= size_bytes:
+        yield values
+        return
+    start = 0
+    while start < len(values):
+        stop = max(int(values.offsets.searchsorted(values.offsets[start] + size_bytes, "right")) - 1, start + 1)
+        yield values.slice(start, stop)
+        start = stop
+
+
+def values_of(text: pl.Series) -> Values:
+    """Each text as a value; null as a missing one."""
+    return Values.from_arrow(text.to_arrow())
+
+
+def readable(values: Values) -> pl.Series:
+    """Values as text for a person to read, whatever bytes they hold."""
+    data, invalid = values.data, invalid_utf8(values.data)
+    if len(invalid):
+        data = data.copy()
+        data[invalid] = ord("?")
+    return pl.Series(cut(data, Spans.of(values), ~values.is_missing()))
