@@ -52,7 +52,7 @@ class StoreConfig:
     clean_interval_ms: int = 10_000
     clean_hour: int | None = None  # The hour of the day, in UTC, to which clean-up is kept. None: any.
     disk_warn_ratio: float = 0.85  # Past it: warn, and clean up whatever the hour.
-    disk_full_ratio: float = 0.98  # Past it, and with under 1 GiB free: refuse writes.
+    disk_full_ratio: float | None = None  # Past it: refuse writes. None: 0.98, once under 1 GiB is free.
     drop_unexpired_when_full: bool = False
     engines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Each engine's settings, by its name.
 
@@ -66,7 +66,7 @@ class StoreConfig:
             check_number("clean_hour", self.clean_hour, 0, 23)
         for name in ("disk_warn_ratio", "disk_full_ratio"):
             ratio = getattr(self, name)
-            if not isinstance(ratio, int | float) or not 0 < ratio <= 1:
+            if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio <= 1):
                 raise SettingError(f"{name} must be a number above 0 and at most 1, such as 0.85, not {ratio!r}")
 
     @staticmethod

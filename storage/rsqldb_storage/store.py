@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from rsqldb_storage import altering, routing
+from rsqldb_storage.adapter import Adapter, Page, ShardState
+from rsqldb_storage.catalog import Catalog, Topic
+from rsqldb_storage.cleaner import HOLD_PREFIX, Cleaner, holds_of
+from rsqldb_storage.disk import Disk, LocalDisk, explain
+from rsqldb_storage.errors import DamageError, ExpiredError, SettingError, StorageError
+from rsqldb_storage.matching import parse_tags
 from rsqldb_storage.messages import Messages, Stamp
-from rsqldb_storage.settings import StoreConfig, TopicConfig
+from rsqldb_storage.messaging.groups import Groups
+from rsqldb_storage.messaging.pending import Pending
+from rsqldb_storage.settings import StoreConfig, TopicConfig, check_number
+from rsqldb_storage.waking import Alarm, Watch, Watchers
 
-
-class Topic(NamedTuple):
-    name: str
-    id: str  # Differs when a topic is dropped and created again; survives migration.
-    config: TopicConfig
-    internal: bool  # The name starts with "sys.". Listed only on request.
+__all__ = ["Bounds", "Page", "Store", "Topic", "Watch"]
 
 
 class Bounds(NamedTuple):
@@ -23,85 +29,279 @@ class Bounds(NamedTuple):
     next_offset: int
 
 
-class Page(NamedTuple):
-    messages: Messages  # With times and offsets. Can be empty though next_offset moved (gaps, tag filter).
-    next_offset: int  # Where to read next.
-
-
-class Watch:
-    def wait(self, timeout_s: float | None = None) -> bool:
-        """Sleep until a watched topic was written, altered, created or dropped SINCE THE LAST wait() (or since the
-        watch was made), or wake() was called. False on time-out. So: read until empty, wait, repeat; no wake is lost."""
-
-    def wake(self) -> None:
-        """Interrupt wait(), from any thread."""
-
-    def close(self) -> None: ...
+def wall_clock_ms() -> int:
+    return time.time_ns() // 1_000_000
 
 
 class Store:
-    """Thread-safe, and a context manager. Without a folder, in memory. Uses `folder/store/` and locks `folder/lock`."""
+    """Thread-safe, and a context manager. Without a folder, in memory. Uses `folder/store/` and locks `folder/lock`.
 
-    def __init__(self, folder: Path | str | None = None, config: StoreConfig | None = None, *, disk: Any = None,
-                 clock: Callable[[], int] = lambda: time.time_ns() // 1_000_000, background: bool = True) -> None: ...
+    Without `background` it starts no thread: flushing, cleaning and delayed delivery then wait for `tick`.
+    """
 
-    def close(self) -> None: ...
+    def __init__(
+        self,
+        folder: Path | str | None = None,
+        config: StoreConfig | None = None,
+        *,
+        disk: Disk | None = None,
+        clock: Callable[[], int] = wall_clock_ms,
+        background: bool = True,
+    ) -> None:
+        self.folder = None if folder is None else Path(folder).absolute()
+        self.config, self.clock = config or StoreConfig(), clock
+        disk = disk or LocalDisk()
+        self._watchers = Watchers()
+        self._catalog = Catalog(self.folder and self.folder / "store", self.config, disk, clock)
+        self._cleaner = Cleaner(self._catalog, self.folder, self.config, disk, clock)
+        self._flusher = Alarm("flushing", self.flush, background)
+        self.groups = Groups(self)
+        self.pending = Pending(self, background)
+        with ExitStack() as closing:
+            if self.folder is not None:
+                try:
+                    disk.make_folder(self.folder)
+                    closing.callback(disk.lock(self.folder / "lock").close)
+                    closing.callback(self._catalog.close)
+                    self._catalog.load()
+                except OSError as error:
+                    raise explain(error, self.folder) from error
+            else:
+                closing.callback(self._catalog.close)
+            cleaning = Alarm("clean-up", self._cleaner.tick, background)
+            for stop in (self._flusher.stop, cleaning.stop, self.pending.stop):
+                closing.callback(stop)
+            cleaning.set(self.config.clean_interval_ms / 1000)
+            self.pending.start()
+            self._closing = closing.pop_all()
 
-    def create_topic(self, name: str, config: TopicConfig | None = None, *, exist_ok: bool = False) -> Topic: ...
+    def close(self) -> None:
+        self._cleaner.is_stopping = True
+        try:
+            self._closing.close()
+        finally:
+            self._watchers.wake_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def create_topic(self, name: str, config: TopicConfig | None = None, *, exist_ok: bool = False) -> Topic:
+        is_new = not self.has_topic(name)
+        topic = self._catalog.create(name, config or TopicConfig(), exist_ok)
+        if is_new:
+            self._watchers.wake(name)
+        return topic
 
     def topic(self, name: str) -> Topic:
-        """Raises UnknownTopicError, with the near miss."""
+        return self._catalog.slot(name).topic
 
-    def has_topic(self, name: str) -> bool: ...
+    def has_topic(self, name: str) -> bool:
+        return self._catalog.has(name)
 
-    def topics(self, *, internal: bool = False) -> list[Topic]: ...
+    def topics(self, *, internal: bool = False) -> list[Topic]:
+        """By name. Those whose names start with `sys.` are internal, and listed only on request."""
+        return sorted(topic for topic in self._catalog.topics() if internal or not topic.internal)
 
     def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
-        """Change fields of TopicConfig. `shards` only grows. `storage_type` needs strategy "migrate" or "drop"."""
+        """Change fields of TopicConfig. `shards` only grows. `storage_type` needs the strategy "migrate" or "drop"."""
+        with self._catalog.using(name, upkeep=True) as slot:
+            altering.alter(self._catalog, slot, changes, strategy, self.config.compression)
+        self._watchers.wake(name)
+        return slot.topic
 
-    def drop_topic(self, name: str, *, missing_ok: bool = False) -> None: ...
+    def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
+        if missing_ok and not self.has_topic(name):
+            return
+        with self._catalog.using(name, upkeep=True) as slot, slot.lock:
+            self._catalog.update(slot, None)
+        self._catalog.sweep()
+        self._watchers.wake(name)
 
-    def write(self, topic: str, messages: Messages, *, shard: int | None = None, stamp: Stamp | None = None,
-              flush: bool | None = None, after: Iterable[str] = ()) -> dict[int, range]:
-        """Append to an existing topic; gives the offsets by shard (a shard that dropped a repeat is left out).
+    def write(
+        self,
+        topic: str,
+        messages: Messages,
+        *,
+        shard: int | None = None,
+        stamp: Stamp | None = None,
+        flush: bool | None = None,
+        after: Iterable[str] = (),
+    ) -> dict[int, range]:
+        """Append to a topic that exists. Gives the offsets by shard; a shard that dropped a repeat is left out.
 
-        Without `shard`, a key's hash picks it, and keyless messages go together to one. After a crash, repeat a
-        stamped write whole: the shards that have it drop it. `flush`: None follows the topic. `after`: topics whose
-        messages so far must be durable no later than this write; free where they share this topic's commit log.
+        Without `shard`, a key's hash picks it, and keyless messages go together to one. Each shard takes its part whole
+        or not at all, so after a fault, repeat a stamped write whole. `flush`: None follows the topic. `after`: topics
+        whose messages so far must be durable no later than this write, which is free where they share its engine.
         """
+        written = {}
+        with self._catalog.using(topic) as slot:
+            known, adapter = slot.topic, self._catalog.adapter(slot.topic.engine)
+            routing.check_sizes(known, messages)
+            if adapter.is_local:
+                self._cleaner.check_room()
+            for engine in {self.topic(name).engine for name in after} - {known.engine}:
+                self._catalog.adapter(engine).flush()
+            compression = known.config.compression or self.config.compression
+            try:
+                for number, part in routing.route(slot, messages, shard, stamp).items():
+                    if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
+                        written[number] = offsets
+            except StorageError:
+                self._watchers.wake(topic)
+                raise
+        self._settle(known, flush)
+        self._watchers.wake(topic)
+        return written
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
-        """Make everything written so far to these topics (or all) durable."""
+        """Make everything durable that has been written to these topics, or to all."""
+        adapters = self._catalog.open_adapters()
+        if topics is not None:
+            adapters = [self._catalog.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
+        for adapter in adapters:
+            adapter.flush()
 
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None: ...
+    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+        last = self._state(topic, shard).writers.get(writer)
+        return None if last is None else Stamp(writer, *last)
 
-    def read(self, topic: str, shard: int, offset: int, *, max_messages: int = 1 << 20, max_bytes: int = 8 << 20,
-             end_offset: int | None = None, tags: str | None = None) -> Page:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        *,
+        max_messages: int = 1 << 20,
+        max_bytes: int = 8 << 20,
+        end_offset: int | None = None,
+        tags: str | None = None,
+    ) -> Page:
         """Messages from `offset` and below `end_offset`; at least one if there is one, however large. Never waits.
 
-        `tags` is a filter such as "a || b". Raises ExpiredError if `offset` is below the shard's first.
+        `tags` is a filter such as "a || b". An offset below the shard's first raises ExpiredError.
         """
+        if offset < 0 or max_messages < 1 or max_bytes < 1:
+            raise SettingError(f"cannot read {max_messages} messages or {max_bytes} bytes from offset {offset}")
+        wanted = parse_tags(tags)
+        with self._shard(topic, shard) as (adapter, name):
+            state = adapter.state(name)
+            end_offset = state.next_offset if end_offset is None else end_offset
+            if offset < min(state.first_offset, end_offset):
+                raise ExpiredError(topic, shard, offset, state.first_offset)
+            if offset >= end_offset:
+                return Page(Messages.concat([]), offset)
+            if wanted is None:
+                return adapter.read(name, offset, end_offset, max_messages, max_bytes)
+            return adapter.read_by_tag(name, wanted, offset, end_offset, max_messages, max_bytes)
 
-    def bounds(self, topic: str, shard: int) -> Bounds: ...
+    def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:
+        """The latest messages that have it as their key or as one of their index keys, oldest first."""
+        check_number("max_messages", max_messages, 1)
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.read_by_key(name, key, max_messages)
 
-    def size_bytes(self, topic: str, shard: int) -> int: ...
+    def bounds(self, topic: str, shard: int) -> Bounds:
+        state = self._state(topic, shard)
+        return Bounds(state.first_offset, state.next_offset)
+
+    def size_bytes(self, topic: str, shard: int) -> int:
+        return self._state(topic, shard).size_bytes
 
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
-        """The first offset whose time is at least `time_ms`, or the next offset."""
+        """The first offset whose time is at least `time_ms`, or else the next offset."""
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.offset_for_time(name, time_ms)
 
-    def watch(self, topics: Iterable[str]) -> Watch:
-        """Also a context manager. The topics need not exist yet."""
+    def watch(self, topics: Iterable[str], on_change: Callable[[], None] | None = None) -> Watch:
+        """Wakes when one of the topics is written, altered, created or dropped. They need not exist yet.
+
+        `on_change` is called too, on the writer's thread, so it must be quick and must not raise.
+        """
+        return Watch(self._watchers, topics, on_change)
+
+    def wake(self, topic: str) -> None:
+        """Wake those who watch the topic."""
+        self._watchers.wake(topic)
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         """Delete the messages below `offset`."""
+        with self._shard(topic, shard) as (adapter, name):
+            adapter.trim(name, min(offset, adapter.state(name).next_offset))
+        self._settle(self.topic(topic), flush=False)
+
+    def committed_offsets(self, topic: str, shard: int) -> dict[str, int]:
+        """By consumer group."""
+        groups = self._state(topic, shard).groups
+        return {group: offset for group, offset in groups.items() if not group.startswith(HOLD_PREFIX)}
+
+    def commit_offsets(
+        self, group: str, topic: str, offsets: Mapping[int, int | None], *, flush: bool | None = None
+    ) -> None:
+        """Record, by shard, the offset that a group reads next. None forgets it."""
+        for shard, offset in offsets.items():
+            with self._shard(topic, shard) as (adapter, name):
+                adapter.commit_offset(name, group, offset)
+        self._settle(self.topic(topic), flush)
 
     def hold(self, holder: str, topic: str, offsets: Mapping[int, int]) -> None:
         """Exempt messages from these offsets on from compaction, and make retention warn. Kept across restarts."""
+        # Losing a move forward only keeps more, so that needs no flush.
+        is_wider = any(at < self.holds(topic, shard).get(holder, at + 1) for shard, at in offsets.items())
+        with ExitStack() as stack:
+            if is_wider and self.topic(topic).config.compact:  # Let a compaction that did not know of it finish.
+                stack.enter_context(self._catalog.using(topic, upkeep=True))
+            self.commit_offsets(HOLD_PREFIX + holder, topic, offsets, flush=is_wider)
 
-    def release(self, holder: str, topic: str) -> None: ...
+    def holds(self, topic: str, shard: int) -> dict[str, int]:
+        return holds_of(self._state(topic, shard))
+
+    def release(self, holder: str, topic: str) -> None:
+        if self.has_topic(topic):
+            self.commit_offsets(HOLD_PREFIX + holder, topic, dict.fromkeys(range(self.topic(topic).config.shards)))
 
     def clean(self) -> None:
-        """Expire, compact and free disk space now. A background thread does so regularly."""
+        """Expire, compact and free disk space now, whatever the hour."""
+        for fault in self._cleaner.clean(thorough=True, wait=True):
+            raise fault
+
+    def tick(self) -> None:
+        """Do once what the background threads do."""
+        self.pending.deliver()
+        self._cleaner.tick()
+        self.flush()
 
     def verify(self) -> list[str]:
-        """Check every CRC and index; gives one line for each fault."""
+        """Check every CRC and index. Gives one line for each fault. A lost index is rebuilt, with a warning."""
+        labels: dict[str, dict[str, str]] = {}
+        for topic in self.topics(internal=True):
+            for shard, name in enumerate(topic.shard_names()):
+                labels.setdefault(topic.engine, {})[name] = f"topic '{topic.name}', shard {shard}"
+        faults = []
+        for engine, shards in labels.items():
+            try:
+                faults += self._catalog.adapter(engine).verify(shards)
+            except StorageError as error:
+                faults.append(str(error))
+        return faults
+
+    def _settle(self, topic: Topic, flush: bool | None) -> None:
+        if flush or (flush is None and (topic.config.flush or self.config.flush) == "sync"):
+            self._catalog.adapter(topic.engine).flush()
+        elif topic.engine != "memory":
+            self._flusher.set(self.config.flush_interval_ms / 1000)
+
+    def _state(self, topic: str, shard: int) -> ShardState:
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.state(name)
+
+    @contextmanager
+    def _shard(self, topic: str, shard: int) -> Iterator[tuple[Adapter, str]]:
+        with self._catalog.using(topic) as slot:
+            routing.check_shard(slot.topic, shard)
+            try:
+                yield self._catalog.adapter(slot.topic.engine), slot.topic.shard_name(shard)
+            except DamageError as error:
+                raise DamageError(f"topic '{topic}', shard {shard}: {error}") from None

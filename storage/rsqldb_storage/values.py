@@ -14,6 +14,7 @@ Integers: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
 
 NEWLINE = 10
+_SMALL_TAKE_BYTES = 8192  # Up to here, gathering byte by byte is quicker than a call to Arrow.
 _HASH_BASE = 0x9E3779B97F4A7C15
 
 
@@ -54,8 +55,12 @@ class Values:
         array = array.cast(pa.large_binary())
         if isinstance(array, pa.ChunkedArray):
             array = array.combine_chunks()
-        missing = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
-        empty, newline = pa.scalar(b"", pa.large_binary()), pa.scalar(b"\n", pa.large_binary())
+        missing = None
+        if array.null_count:
+            missing = np.frombuffer(array.is_null().cast(pa.uint8()).buffers()[1], np.bool_, len(array))
+        # Made from buffers, since Arrow imports pandas to convert a Python object.
+        newline = Values.from_list([b""]).to_arrow(keep_newlines=True)[0]
+        empty = Values.from_list([b""]).to_arrow()[0]
         return _from_arrow_lines(pc.binary_join_element_wise(array, empty, newline, null_handling="replace"), missing)
 
     @staticmethod
@@ -123,8 +128,17 @@ class Values:
         return Values(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], missing)
 
     def take(self, indices: NDArray[np.integer[Any]]) -> Values:
-        lines = Values(self.data, self.offsets).to_arrow(keep_newlines=True).take(indices)
-        return _from_arrow_lines(lines, None if self.missing is None else self.missing[indices])
+        missing = None if self.missing is None else self.missing[indices]
+        starts = self.offsets[indices]
+        sizes = self.offsets[indices + 1] - starts
+        offsets = np.concatenate(([0], np.cumsum(sizes)))
+        if offsets[-1] <= _SMALL_TAKE_BYTES:
+            places = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+            return Values(self.data[places], offsets, missing)
+        import pyarrow as pa
+
+        rows = pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices.astype(np.int64))])
+        return _from_arrow_lines(Values(self.data, self.offsets).to_arrow(keep_newlines=True).take(rows), missing)
 
     def equals(self, item: bytes) -> Mask:
         """Which values are `item`."""

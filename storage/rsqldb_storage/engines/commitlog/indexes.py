@@ -1,0 +1,130 @@
+"""The queue index and the key index. Each holds its newest rows in memory, and the rest in runs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from rsqldb_storage.disk import Disk
+from rsqldb_storage.engines.commitlog.runs import Run, Runs, Table
+from rsqldb_storage.matching import key_hashes
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.records import Span, SpanList
+
+# The columns of the queue index: the shard's number, the fields of a Span, and the record's position.
+SHARD, START, END, STORED_MS, MAX_TIME_MS, SIZE_BYTES, POSITION = range(7)
+
+
+class QueueIndex:
+    """For each shard, one row for each record. A newer row replaces the older ones that its span covers."""
+
+    def __init__(self, disk: Disk, folder: Path) -> None:
+        self.runs = Runs(disk, folder, ".queue", _newest_in_order)
+        self._recent: dict[int, SpanList[int]] = {}
+
+    def add(self, shard_number: int, span: Span, position: int) -> None:
+        if shard_number not in self._recent:
+            self._recent[shard_number] = SpanList()
+        self._recent[shard_number].put(span, position)
+
+    def find(self, shard_number: int, offset: int, limit: int) -> list[tuple[Span, int]]:
+        """Up to `limit` consecutive spans with their positions, the first of which holds `offset`."""
+        newer_from = 2**63
+        for run in (None, *reversed(self.runs.runs)):
+            if run is None:
+                recent = self._recent.get(shard_number)
+                rows = recent.after(offset, limit) if recent else []
+            else:
+                table = _rows_after(run, shard_number, offset)[START:, :limit]
+                rows = [(Span(*row[:-1]), row[-1]) for row in table.T.tolist()]
+            if rows and rows[0][0].start <= offset:
+                count = 1
+                while count < len(rows) and rows[count - 1][0].end == rows[count][0].start < newer_from:
+                    count += 1
+                return rows[:count]
+            if rows:
+                newer_from = min(newer_from, rows[0][0].start)
+        return []
+
+    def live_rows(self, shard_number: int, first_offset: int) -> Table:
+        tables = [_rows_after(run, shard_number, first_offset) for run in self.runs.runs]
+        table = _newest_in_order(np.concatenate([*tables, self._recent_table([shard_number])], axis=1))
+        return table[:, table[END] > first_offset]
+
+    def spill(self) -> None:
+        if self._recent:
+            self.runs.add(self._recent_table(list(self._recent)))
+            self._recent = {}
+
+    def _recent_table(self, shard_numbers: list[int]) -> Table:
+        lists = [(number, self._recent[number]) for number in shard_numbers if number in self._recent]
+        rows = [(number, *span, at) for number, held in lists for span, at in zip(held.spans, held.items, strict=True)]
+        return np.array(rows, np.int64).reshape(-1, POSITION + 1).T
+
+
+def _rows_after(run: Run, shard_number: int, offset: int) -> Table:
+    table = run.table
+    low, high = table[SHARD].searchsorted([shard_number, shard_number + 1]).tolist()
+    return table[:, low + table[END, low:high].searchsorted(offset, "right") : high]
+
+
+def _newest_in_order(table: Table) -> Table:
+    if not table.size:
+        return table
+    table = table[:, np.lexsort((-table[POSITION], table[START], table[SHARD]))]
+    # Spans nest, the newer around the older, so a row is covered if an earlier one of its shard reaches as far.
+    shard_ranks = np.cumsum(np.diff(table[SHARD], prepend=table[SHARD, 0]) != 0)
+    reach = shard_ranks * (int(table[END].max()) + 1) + table[END]
+    return table[:, np.concatenate(([True], reach[1:] > np.maximum.accumulate(reach)[:-1]))]
+
+
+class KeyIndex:
+    """Rows of a key's hash, plus its shard's number, and the position of a record that holds the key."""
+
+    def __init__(self, disk: Disk, folder: Path) -> None:
+        self.runs = Runs(disk, folder, ".keys", _by_hash)
+        self._recent: list[Table] = []  # Each sorted, and merged like runs, so that a look-up scans none.
+        self.recent_rows = 0
+
+    def add(self, shard_number: int, messages: Messages, position: int) -> None:
+        if messages.keys is None and messages.index_keys is None:
+            return
+        hashes = np.sort(self.hashes(shard_number, messages))
+        if len(hashes):
+            hashes = hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
+            self._recent.append(np.stack([hashes, np.full(len(hashes), position)]))
+            self.recent_rows += len(hashes)
+        if len(self._recent) >= 32 and self._recent[-32].size < 16 * self._recent[-1].size:
+            self._recent[-32:] = [_by_hash(np.concatenate(self._recent[-32:], axis=1))]
+
+    @staticmethod
+    def hashes(shard_number: int, messages: Messages) -> Table:
+        return key_hashes(messages).view(np.int64) + np.int64(shard_number)
+
+    def find(self, shard_number: int, key: bytes) -> list[int]:
+        """Positions of records that may hold the key, and may have been replaced since."""
+        keys = Values.from_list([key])
+        wanted = self.hashes(shard_number, Messages(keys, keys))[0]
+        positions = []
+        for table in (*(run.table for run in self.runs.runs), *self._recent):
+            low = table[0].searchsorted(wanted)
+            if low < table.shape[1] and table[0, low] == wanted:
+                positions += table[1, low : table[0].searchsorted(wanted, "right")].tolist()
+        return positions
+
+    def tables_near(self, position: int) -> list[Table]:
+        """Those that may have rows of the record at `position`."""
+        return [
+            *(run.table for run in self.runs.runs if run.positions[0] <= position <= run.positions[1]),
+            *self._recent,
+        ]
+
+    def spill(self) -> None:
+        if self._recent:
+            self.runs.add(np.concatenate(self._recent, axis=1))
+            self._recent, self.recent_rows = [], 0
+
+
+def _by_hash(table: Table) -> Table:
+    return table.take(table[0].argsort(), axis=1)

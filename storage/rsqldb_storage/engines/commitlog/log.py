@@ -1,0 +1,150 @@
+"""The commit log as a shelf: appending, reading and recovery."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from rsqldb_storage import records
+from rsqldb_storage.adapter import ShardState
+from rsqldb_storage.disk import Disk, explain
+from rsqldb_storage.engines.commitlog import upkeep
+from rsqldb_storage.engines.commitlog.contents import Contents
+from rsqldb_storage.engines.commitlog.entries import Entry, Kind, frame
+from rsqldb_storage.engines.commitlog.runs import LostIndexError
+from rsqldb_storage.engines.commitlog.segments import Place, Segments
+from rsqldb_storage.engines.shelf import Shelf
+from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.messages import Stamp
+from rsqldb_storage.records import Batch, Record, Span
+
+logger = logging.getLogger("rsqldb.storage")
+Result = TypeVar("Result")
+
+
+class CommitLog(Shelf):
+    is_local = True
+
+    def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
+        self._disk, self._folder = disk, folder
+        self._lock = threading.RLock()
+        self._reclaimer = upkeep.Reclaimer(self)
+        self.segments = Segments(disk, folder / "log", segment_bytes)
+        try:
+            self._recover()
+        except BaseException:
+            self.segments.close()
+            raise
+
+    def shards(self) -> list[str]:
+        return self.locked(lambda: list(self.contents.numbers))
+
+    def load(self, shard: str) -> ShardState | None:
+        return self.locked(lambda: self.contents.states.get(self.contents.numbers.get(shard, -1)))
+
+    def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
+        def entries() -> list[Entry]:
+            number = self.contents.numbers.get(shard, self.segments.end)
+            return [Entry(Kind.SAVE, number, (shard, state), record) for record in records or [None]]
+
+        self.locked(lambda: self.write(entries()))
+
+    def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+        number = self.contents.numbers[shard]
+        self.locked(lambda: self.write([Entry(Kind.APPEND, number, stamp, record) for record in records]))
+
+    def delete(self, shard: str) -> None:
+        if shard in self.contents.numbers:
+            self.locked(lambda: self.write([Entry(Kind.DELETE, self.contents.numbers[shard], shard)]))
+
+    def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
+        return [span for span, _ in self.locked(lambda: self._find(shard, offset, limit))]
+
+    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+        def views() -> list[tuple[memoryview, Place]]:
+            rows = self._find(shard, offset, limit)
+            return [(self.segments.view(at, span.size_bytes), self.segments.place(at)) for span, at in rows]
+
+        return (records.decode(view, place) for view, place in self.locked(views))
+
+    def spans_with_key(self, shard: str, key: bytes) -> list[Span]:
+        def current_spans() -> list[Span]:
+            spans = set()
+            for position in self.contents.keys.find(self.contents.numbers[shard], key):
+                header = self.segments.view(position, records.HEADER_BYTES)
+                if len(header) == records.HEADER_BYTES:
+                    offset = records.span_of(header).start
+                    spans |= {span for span, at in self._find(shard, offset, 1) if at == position}
+            return list(spans)
+
+        return self.locked(current_spans)
+
+    def reclaim(self, thorough: bool) -> None:
+        self._reclaimer.run(thorough)
+
+    def verify(self) -> list[str]:
+        return self.locked(lambda: upkeep.verify(self.segments, self.contents))
+
+    def flush(self) -> None:
+        try:
+            self.segments.flush()
+        except OSError as error:
+            raise explain(error, self._folder) from error
+
+    def close(self) -> None:
+        try:
+            self.flush()
+            with suppress(UnavailableError):  # Without room for a checkpoint, the next start replays more.
+                self.locked(self.checkpoint)
+        finally:
+            self.segments.close()
+
+    def locked(self, action: Callable[[], Result]) -> Result:
+        """Run an action on the log. If it meets a lost index, rebuild that and run it again."""
+        with self._lock:
+            try:
+                try:
+                    return action()
+                except LostIndexError as error:
+                    self.rebuild(error)
+                    return action()
+            except OSError as error:
+                raise explain(error, self._folder) from error
+
+    def write(self, entries: list[Entry]) -> None:
+        if self.contents.is_checkpoint_due():  # Before the write, so that a fault here leaves it undone.
+            self.checkpoint()
+        position = self.segments.end
+        buffers, group = frame(entries, position)
+        self.segments.make_room(group[-1].end - position)
+        self.segments.append(buffers, group[-1].end - position)
+        for framed in group:
+            self.contents.apply(framed)
+
+    def checkpoint(self) -> None:
+        if self.contents.position > self.contents.checkpoint_position:
+            self.segments.flush()
+            self.segments.sync_marker()
+            self.contents.save()
+
+    def rebuild(self, cause: LostIndexError) -> None:
+        logger.warning("Rebuilding the indexes from the log: %s.", cause)
+        contents = Contents(self._disk, self._folder / "index")
+        contents.replay(self.segments)
+        self.contents = contents
+
+    def _recover(self) -> None:
+        self.contents = Contents(self._disk, self._folder / "index")
+        try:
+            self.contents.load()
+            self.contents.replay(self.segments)
+        except LostIndexError as error:
+            self.rebuild(error)
+        self.segments.flush()  # After a kill, what was replayed may be in the page cache alone.
+
+    def _find(self, shard: str, offset: int, limit: int) -> list[tuple[Span, int]]:
+        return self.contents.queue.find(self.contents.numbers[shard], offset, limit)

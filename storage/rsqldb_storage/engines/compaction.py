@@ -1,0 +1,87 @@
+"""Compaction by key, in two passes: find the stale messages, then rewrite the records that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.records import BATCH_BYTES, Batch, Span
+from rsqldb_storage.values import Integers, Mask
+
+_FOLD_KEYS = 1 << 18
+_MERGE_WINDOW_MS = 60_000  # A record has one age, so only messages of about the same age share one.
+
+
+def stale_offsets(batches: Iterable[Batch], end_offset: int, deletes_before_ms: int) -> Integers:
+    """In order: the messages below `end_offset` that a later one there replaces, and the old deletes."""
+    keys: list[Values] = []
+    offsets: list[Integers] = []
+    stale = [np.zeros(0, np.int64)]
+
+    def fold() -> int:
+        all_keys, all_offsets = Values.concat(keys), np.concatenate(offsets)
+        is_latest = _is_last_of_its_key(all_keys)
+        stale.append(all_offsets[~is_latest])
+        keys[:], offsets[:] = [all_keys.take(np.flatnonzero(is_latest))], [all_offsets[is_latest]]
+        return len(offsets[0])
+
+    room = _FOLD_KEYS
+    for batch in batches:
+        if batch.messages.keys is None:
+            continue
+        rows = np.flatnonzero(~batch.messages.keys.is_missing() & (batch.offsets < end_offset))
+        keys.append(batch.messages.keys.take(rows))
+        offsets.append(batch.offsets[rows])
+        if batch.span.stored_ms < deletes_before_ms:
+            stale.append(offsets[-1][batch.messages.values.is_missing()[rows]])
+        room -= len(rows)
+        if room <= 0:
+            room = max(_FOLD_KEYS, fold())
+    if keys:
+        fold()
+    return np.sort(np.concatenate(stale))
+
+
+def rewrites(batches: Iterable[Batch], stale: Integers) -> Iterator[tuple[Span, Messages]]:
+    """In order: what is left of neighbouring records, to be stored as one in their place."""
+    group: list[Batch] = []
+    changed, size_bytes, stored_ms = False, 0, None
+    for batch in batches:
+        low, high = stale.searchsorted([batch.span.start, batch.span.end])
+        left = batch.messages.filter(~np.isin(batch.offsets, stale[low:high]))
+        is_other_age = stored_ms is not None and abs(batch.span.stored_ms - stored_ms) > _MERGE_WINDOW_MS
+        if size_bytes and len(left) and (is_other_age or size_bytes + left.size_bytes > BATCH_BYTES):
+            if changed:
+                yield _merged(group)
+            group, changed, size_bytes, stored_ms = [], False, 0, None
+        changed |= bool(group) or len(left) < len(batch.messages)
+        if group and not len(left):
+            group[-1] = Batch(_joined(group[-1].span, batch.span), group[-1].messages)
+            continue
+        group.append(Batch(batch.span, Messages.concat([left])))  # The copy lets go of the mapped file.
+        size_bytes += left.size_bytes
+        if stored_ms is None and len(left):
+            stored_ms = batch.span.stored_ms
+    if changed:
+        yield _merged(group)
+
+
+def _joined(first: Span, last: Span) -> Span:
+    return Span(first.start, last.end, first.stored_ms, last.max_time_ms)
+
+
+def _merged(group: list[Batch]) -> tuple[Span, Messages]:
+    span = _joined(group[0].span, group[-1].span)._replace(stored_ms=max(batch.span.stored_ms for batch in group))
+    return span, Messages.concat([batch.messages for batch in group])
+
+
+def _is_last_of_its_key(keys: Values) -> Mask:
+    is_last = np.zeros(len(keys), np.bool_)
+    if len(keys):
+        encoded = Values(keys.data, keys.offsets).to_arrow(keep_newlines=True).dictionary_encode()
+        last_rows = np.zeros(len(encoded.dictionary), np.int64)
+        np.maximum.at(last_rows, np.frombuffer(encoded.buffers()[1], np.int32, len(keys)), np.arange(len(keys)))
+        is_last[last_rows] = True
+    return is_last

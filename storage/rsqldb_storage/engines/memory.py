@@ -1,0 +1,43 @@
+"""The engine that keeps nothing past the end of the process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.engines.shelf import Shelf
+from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
+from rsqldb_storage.records import Batch, Record, Span, SpanList, decode
+
+
+def open_engine(surroundings: Surroundings) -> Adapter:
+    return ShelfAdapter(MemoryShelf(), surroundings.clock)
+
+
+class MemoryShelf(Shelf):
+    def __init__(self) -> None:
+        self._states: dict[str, ShardState] = {}
+        self._records: dict[str, SpanList[bytes]] = {}
+
+    def shards(self) -> list[str]:
+        return list(self._states)
+
+    def load(self, shard: str) -> ShardState | None:
+        return self._states.get(shard)
+
+    def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
+        kept = self._records.setdefault(shard, SpanList())
+        for record in records:
+            kept.put(record.span, record.joined())
+        kept.drop_before(state.first_offset)
+        self._states[shard] = state
+
+    def delete(self, shard: str) -> None:
+        self._states.pop(shard, None)
+        self._records.pop(shard, None)
+
+    def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
+        return [span for span, _ in self._records[shard].after(offset, limit)]
+
+    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+        return (decode(record, "memory") for _, record in self._records[shard].after(offset, limit))

@@ -1,0 +1,62 @@
+"""The least that an engine has to do: keep records in order. `ShelfAdapter` makes a whole adapter of that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from rsqldb_storage.adapter import ShardState
+from rsqldb_storage.messages import Stamp
+from rsqldb_storage.records import Batch, Record, Span
+
+
+class Shelf(ABC):
+    """Each change is atomic. Calls for one shard come one at a time; calls for different shards may overlap."""
+
+    is_local = False
+
+    @abstractmethod
+    def shards(self) -> list[str]: ...
+
+    @abstractmethod
+    def load(self, shard: str) -> ShardState | None:
+        """Called at a shard's first use, and again after a change that raised."""
+
+    @abstractmethod
+    def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
+        """Store the state, which creates the shard, and the records, each in place of those that its span covers.
+
+        Records that end at or before the state's first offset can go.
+        """
+
+    @abstractmethod
+    def delete(self, shard: str) -> None: ...
+
+    @abstractmethod
+    def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
+        """The first spans that end after `offset`: up to `limit`, and none only if there is none."""
+
+    @abstractmethod
+    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+        """The records of those spans, decoded one by one, for the caller may stop early."""
+
+    def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+        """A `save` whose state follows from the records and the stamp, for an engine that would rather store those."""
+        self.save(shard, state, records)
+
+    def spans_with_key(self, shard: str, key: bytes) -> list[Span] | None:
+        """From a key index: the records that may hold the key, each once. None makes the adapter scan."""
+        return None
+
+    def reclaim(self, thorough: bool) -> None:
+        return None
+
+    def verify(self) -> list[str]:
+        """Faults that reading every shard would not show."""
+        return []
+
+    def flush(self) -> None:
+        return None
+
+    def close(self) -> None:
+        return None

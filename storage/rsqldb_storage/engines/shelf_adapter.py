@@ -1,0 +1,305 @@
+"""The adapter, written once for all the engines that are shelves of records."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rsqldb_storage.adapter import Page, ShardState
+from rsqldb_storage.engines import compaction
+from rsqldb_storage.engines.shelf import Shelf
+from rsqldb_storage.errors import DamageError, FencedError, StorageError
+from rsqldb_storage.matching import has_key, has_tag
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.records import BATCH_BYTES, Batch, Record, Span, encode
+from rsqldb_storage.settings import Compression
+
+
+@dataclass
+class _Shard:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    state: ShardState | None = None  # None: ask the shelf.
+
+
+class ShelfAdapter:
+    """See `Adapter` for what the methods promise."""
+
+    def __init__(self, shelf: Shelf, clock: Callable[[], int]) -> None:
+        self._shelf = shelf
+        self._clock = clock
+        self._shards: dict[str, _Shard] = {}
+        self.is_local = shelf.is_local
+
+    def create_shard(self, shard: str) -> None:
+        with self._lock(shard):
+            if self._shelf.load(shard) is None:
+                self._save(shard, ShardState())
+
+    def list_shards(self) -> list[str]:
+        return sorted(self._shelf.shards())
+
+    def delete_shard(self, shard: str) -> None:
+        with self._lock(shard):
+            del self._shards[shard]
+            self._shelf.delete(shard)
+
+    def state(self, shard: str) -> ShardState:
+        with self._lock(shard):
+            state = self._shards[shard].state or self._shelf.load(shard)
+            if state is None:
+                raise StorageError(f"the engine has no shard {shard}: it has lost its data, or its settings changed")
+            self._shards[shard].state = state
+            return state
+
+    def append(
+        self, shard: str, messages: Messages, stamp: Stamp | None = None, compression: Compression = "none"
+    ) -> range | None:
+        with self._lock(shard):
+            before = state = self.state(shard)
+            if stamp is not None:
+                epoch, sequence = state.writers.get(stamp.writer, (stamp.epoch, stamp.sequence - 1))
+                if stamp.epoch < epoch:
+                    raise FencedError(f"writer '{stamp.writer}' of epoch {stamp.epoch} was replaced by epoch {epoch}")
+                is_repeat = stamp.sequence <= sequence
+                if is_repeat or not len(messages):
+                    writers = {**state.writers, stamp.writer: (stamp.epoch, max(sequence, stamp.sequence))}
+                    if writers != state.writers:
+                        self._save(shard, state._replace(writers=writers))
+                if is_repeat:
+                    return None
+            records, now_ms = [], self._clock()
+            for part in _split(messages):
+                max_time_ms = max(state.max_time_ms, now_ms if part.times is None else int(part.times.max()))
+                span = Span(state.next_offset, state.next_offset + len(part), now_ms, max_time_ms)
+                records.append(encode(span, part, compression))
+                state = state.after(records[-1].span, stamp)
+            if records:
+                self._append(shard, state, records, stamp)
+            return range(before.next_offset, state.next_offset)
+
+    def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+        parts: list[Messages] = []
+        with self._lock(shard):
+            state = self.state(shard)
+            offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
+            for batch in self._batches(shard, offset, end_offset):
+                part = batch.between(offset, end_offset)
+                count, size_bytes = len(part), part.size_bytes
+                if count > max_messages or size_bytes > max_bytes:
+                    fitting = min(max_messages, int(part.byte_offsets().searchsorted(max_bytes, "right")) - 1)
+                    fitting = max(fitting, 0 if parts else 1)
+                    if fitting < count:
+                        assert part.offsets is not None
+                        parts.append(part.slice(0, fitting))
+                        offset = int(part.offsets[fitting])
+                        break
+                if count:
+                    parts.append(part)
+                offset = min(batch.span.end, end_offset)
+                max_messages, max_bytes = max_messages - count, max_bytes - size_bytes
+                if max_messages <= 0 or max_bytes <= 0:
+                    break
+        # Always a copy, so that no caller keeps a mapped file alive.
+        return Page(Messages.concat(parts), offset)
+
+    def read_by_tag(
+        self, shard: str, tags: list[bytes], offset: int, end_offset: int, max_messages: int, max_bytes: int
+    ) -> Page:
+        messages, next_offset = self.read(shard, offset, end_offset, max_messages, max_bytes)
+        return Page(messages.filter(has_tag(messages, tags)), next_offset)
+
+    def read_by_key(self, shard: str, key: bytes, max_messages: int) -> Messages:
+        with self._lock(shard):
+            end_offset = self.state(shard).next_offset
+            spans = self._shelf.spans_with_key(shard, key)
+        stretches = [(0, end_offset)] if spans is None else [(span.start, span.end) for span in sorted(spans)]
+        latest = Messages.concat([])
+        while stretches and len(latest) < max_messages:
+            found = Messages.concat([])
+            for _, messages in self._scan(shard, *stretches.pop()):
+                if len(rows := np.flatnonzero(has_key(messages, key))):
+                    found = _last(Messages.concat([found, messages.take(rows)]), max_messages)
+            latest = _last(Messages.concat([found, latest]), max_messages)
+        return latest
+
+    def offset_for_time(self, shard: str, time_ms: int) -> int:
+        with self._lock(shard):
+            state = self.state(shard)
+            low, high = state.first_offset, state.next_offset
+            while low < high:
+                span = next(self._spans(shard, (low + high) // 2, high))
+                low, high = (span.end, high) if span.max_time_ms < time_ms else (low, max(low, span.start))
+        for batch in self._scan(shard, low, state.next_offset):
+            later = batch.offsets[batch.times >= time_ms]
+            if len(later):
+                return int(later[0])
+        return state.next_offset
+
+    def commit_offset(self, shard: str, group: str, offset: int | None) -> None:
+        with self._lock(shard):
+            state = self.state(shard)
+            if state.groups.get(group) != offset:
+                groups = {name: at for name, at in {**state.groups, group: offset}.items() if at is not None}
+                self._save(shard, state._replace(groups=groups))
+
+    def expiry_offset(self, shard: str, stored_before_ms: int | None, max_bytes: int | None) -> int:
+        with self._lock(shard):
+            state = self.state(shard)
+            excess_bytes = 0 if max_bytes is None else state.size_bytes - max_bytes
+            for span in self._spans(shard, state.first_offset, state.next_offset):
+                is_old = stored_before_ms is not None and span.stored_ms < stored_before_ms
+                if not is_old and excess_bytes <= 0:
+                    return max(span.start, state.first_offset)
+                if not is_old and excess_bytes < span.size_bytes:
+                    batch = next(self._batches(shard, span.start, span.end))
+                    before = batch.messages.byte_offsets()
+                    count = bisect_left(before, int(before[-1]) * excess_bytes / span.size_bytes)
+                    return max(int(np.append(batch.offsets, span.end)[count]), state.first_offset)
+                excess_bytes -= span.size_bytes
+            return state.next_offset
+
+    def trim(self, shard: str, offset: int) -> None:
+        with self._lock(shard):
+            state = self.state(shard)
+            if offset >= state.next_offset and offset > state.first_offset:
+                self._save(shard, state._replace(first_offset=offset, next_offset=offset, size_bytes=0))
+            elif offset > state.first_offset:
+                spans = self._spans(shard, state.first_offset, offset)
+                freed_bytes = sum(span.size_bytes for span in spans if span.end <= offset)
+                self._save(shard, state._replace(first_offset=offset, size_bytes=state.size_bytes - freed_bytes))
+
+    def compact(self, shard: str, end_offset: int, deletes_before_ms: int, compression: Compression = "none") -> None:
+        end_offset = min(end_offset, self.state(shard).next_offset)
+        self.flush()  # A message goes only once the one that replaces it is durable.
+        stale = compaction.stale_offsets(self._scan(shard, 0, end_offset), end_offset, deletes_before_ms)
+        for span, messages in compaction.rewrites(self._scan(shard, 0, end_offset), stale):
+            record = encode(span, messages, compression)
+            with self._lock(shard):
+                state = self.state(shard)
+                if span.end > state.first_offset:
+                    replaced = self._spans(shard, max(span.start, state.first_offset), span.end)
+                    size_bytes = state.size_bytes + record.span.size_bytes - sum(old.size_bytes for old in replaced)
+                    self._save(shard, state._replace(size_bytes=size_bytes), [record])
+
+    def export(self, shard: str, offset: int) -> Batch | None:
+        with self._lock(shard):
+            state = self.state(shard)
+            offset = max(offset, state.first_offset)
+            for batch in self._batches(shard, offset, state.next_offset):
+                return Batch(batch.span._replace(start=offset), batch.between(offset, batch.span.end))
+        return None
+
+    def adopt(self, shard: str, batch: Batch, compression: Compression = "none") -> None:
+        with self._lock(shard):
+            if batch.span.start > self.state(shard).next_offset:  # The source was trimmed.
+                self.trim(shard, batch.span.start)
+            record = encode(batch.span, batch.messages, compression)
+            self._append(shard, self.state(shard).after(record.span, None), [record], None)
+
+    def adopt_state(self, shard: str, state: ShardState) -> None:
+        with self._lock(shard):
+            self._save(shard, self.state(shard)._replace(writers=state.writers, groups=state.groups))
+
+    def reclaim(self, thorough: bool) -> None:
+        self._shelf.reclaim(thorough)
+
+    def verify(self, shards: Mapping[str, str]) -> list[str]:
+        faults = self._shelf.verify()
+        for shard, label in shards.items():
+            offset = 0
+            try:
+                state = self.state(shard)
+                offset = state.first_offset
+                for batch in self._scan(shard, offset, state.next_offset):
+                    offset = batch.span.end
+            except StorageError as error:
+                faults.append(f"{label}, offset {offset}: {error}")
+        return faults
+
+    def flush(self) -> None:
+        self._shelf.flush()
+
+    def close(self) -> None:
+        self._shelf.close()
+
+    def _lock(self, shard: str) -> threading.RLock:
+        return (self._shards.get(shard) or self._shards.setdefault(shard, _Shard())).lock
+
+    def _save(self, shard: str, state: ShardState, records: list[Record] | None = None) -> None:
+        self._shards[shard].state = None  # A change whose reply is lost may have been made all the same.
+        self._shelf.save(shard, state, records or [])
+        self._shards[shard].state = state
+
+    def _append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+        self._shards[shard].state = None
+        self._shelf.append(shard, state, records, stamp)
+        self._shards[shard].state = state
+
+    def _spans(self, shard: str, offset: int, end_offset: int) -> Iterator[Span]:
+        for limit in _growing_limits():
+            if offset >= end_offset:
+                return
+            asked = offset
+            for span in self._shelf.spans(shard, offset, limit):
+                if span.start > offset or offset >= end_offset:
+                    break
+                yield span
+                offset = span.end
+            _check_progress(asked, offset)
+
+    def _batches(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
+        for limit in _growing_limits():
+            if offset >= end_offset:
+                return
+            asked = offset
+            for batch in self._shelf.batches(shard, offset, limit):
+                if batch.span.start > offset:
+                    break
+                yield batch
+                offset = batch.span.end
+                if offset >= end_offset:
+                    return
+            _check_progress(asked, offset)
+
+    def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
+        """Batches less their trimmed messages. The shard is locked for one at a time, so that writes go on."""
+        while offset < end_offset:
+            with self._lock(shard):
+                offset = max(offset, self.state(shard).first_offset)
+                batch = next(self._batches(shard, offset, end_offset), None)
+            if batch is None:
+                return
+            yield Batch(batch.span, batch.between(offset, batch.span.end))
+            offset = batch.span.end
+
+
+def _growing_limits() -> Iterator[int]:
+    yield from (1, 8)
+    while True:
+        yield 64
+
+
+def _check_progress(asked: int, offset: int) -> None:
+    if offset == asked:
+        raise DamageError(f"the batch of messages at offset {offset} is missing from the engine")
+
+
+def _split(messages: Messages) -> Iterator[Messages]:
+    count = len(messages)
+    if messages.size_bytes <= BATCH_BYTES:
+        if count:
+            yield messages
+        return
+    before, start = messages.byte_offsets(), 0
+    while start < count:
+        stop = max(start + 1, int(before.searchsorted(before[start] + BATCH_BYTES, "right")) - 1)
+        yield messages.slice(start, stop)
+        start = stop
+
+
+def _last(messages: Messages, count: int) -> Messages:
+    return messages.slice(max(0, len(messages) - count), len(messages))

@@ -1,0 +1,1 @@
+"""Consumer groups, delays, transactions and look-ups: written once, above every engine."""
