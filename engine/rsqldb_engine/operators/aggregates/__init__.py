@@ -1,0 +1,1 @@
+"""Aggregation: by group, by pane and by session, all on one set of accumulators."""

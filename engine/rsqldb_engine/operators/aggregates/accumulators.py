@@ -1,0 +1,152 @@
+"""The partial results of several calls, side by side in named columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread
+from rsqldb_engine.operators.aggregates.partials import Column, Rows, State, as_array, as_series
+from rsqldb_engine.state.arrays import Indices, Mask
+from rsqldb_engine.step import Step
+
+Columns = dict[str, Column]
+
+_FEW_PER_RANGE = 6
+"""Ranges no longer than this on average are merged member by member."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    columns: list[pl.Series]
+    """One for each call. An answer that overflows is NULL."""
+    overflows: dict[str, Mask]
+    """Where they do, for each output that can."""
+
+
+class Accumulators:
+    """Computes calls from their partial results. It ignores `distinct`, and holds no data."""
+
+    def __init__(
+        self, calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], *, updating: bool, prefix: str = "_a"
+    ) -> None:
+        self._calls = calls
+        self._recipes = [
+            call.recipe(pl.Null() if call.argument is None else schema[call.argument], updating=updating)
+            for call in calls
+        ]
+        no_rows = Rows(pl.DataFrame(schema=schema))
+        partials = dict.fromkeys(partial for recipe in self._recipes for partial in recipe.partials)
+        self._names = {
+            partial: [f"{prefix}{place}_{part}" for part in range(len(partial.lift(no_rows)))]
+            for place, partial in enumerate(partials)
+        }
+        self.schema = {name: as_series(column).dtype for name, column in self.lift(no_rows).items()}
+
+    def lift(self, rows: Rows) -> Columns:
+        """The partial results of each row by itself."""
+        return self._named(partial.lift(rows) for partial in self._names)
+
+    def read(self, frame: pl.DataFrame) -> Columns:
+        return {name: frame.get_column(name) for name in self.schema}
+
+    def merge(self, columns: Columns, groups: Groups) -> Columns:
+        return self._named(partial.merge(_state(columns, names), groups) for partial, names in self._names.items())
+
+    def add(self, stored: pl.DataFrame, stored_ids: Indices, columns: Columns, groups: Groups) -> Columns:
+        """Merge stored partial results, which belong to the groups `stored_ids`, with later ones."""
+        if not len(stored_ids):
+            return self.merge(columns, groups)
+        everyone = Groups(np.concatenate([stored_ids, groups.ids]), groups.count)
+        return self.merge(concat([self.read(stored), columns]), everyone)
+
+    def merge_ranges(self, columns: Columns, starts: Indices, ends: Indices) -> Columns:
+        """For each i, the merge of the partial results from `starts[i]` up to `ends[i]`."""
+        distinct = run_starts(starts, ends)
+        if not distinct.all():
+            return select_rows(self.merge_ranges(columns, starts[distinct], ends[distinct]), np.cumsum(distinct) - 1)
+        sizes = np.maximum(ends - starts, 0)
+        if sizes.sum() > _FEW_PER_RANGE * len(sizes) + int(ends.max(initial=0)) + 1024:
+            return self._merge_by_halves(columns, starts, starts + sizes)
+        ranges, nth = spread(sizes)
+        return self.merge(select_rows(columns, starts[ranges] + nth), Groups(ranges, len(starts)))
+
+    def accumulate(self, columns: Columns, starts: Indices) -> Columns:
+        """For each row, the merge from `starts[row]` through itself. Rows with one start stand together."""
+        return self.merge_ranges(columns, starts, np.arange(1, len(starts) + 1))
+
+    def finish(self, columns: Columns) -> Answers:
+        outputs, overflows = [], {}
+        for call, recipe in zip(self._calls, self._recipes, strict=True):
+            answer = recipe.finish(*(_state(columns, self._names[partial]) for partial in recipe.partials))
+            outputs.append(answer.values.cast(call.dtype).alias(call.output))
+            if answer.overflowed is not None:
+                overflows[call.output] = answer.overflowed
+        return Answers(outputs, overflows)
+
+    def _merge_by_halves(self, columns: Columns, starts: Indices, ends: Indices) -> Columns:
+        """A segment tree: a range takes at most one node from each end of each level. Nothing is ever subtracted."""
+        left: list[tuple[Columns, Indices]] = []
+        right: list[tuple[Columns, Indices]] = []
+        height, count = len(next(iter(columns.values()), ())), len(starts)
+        ranges = np.arange(count)
+        while (unfinished := starts < ends).any():
+            ranges, starts, ends = ranges[unfinished], starts[unfinished], ends[unfinished]
+            odd_start, odd_end = np.flatnonzero(starts & 1), np.flatnonzero(ends & 1)
+            left.append((select_rows(columns, starts[odd_start]), ranges[odd_start]))
+            right.append((select_rows(columns, ends[odd_end] - 1), ranges[odd_end]))
+            columns = self.merge(columns, Groups(np.arange(height) >> 1, (height + 1) >> 1))
+            starts, ends, height = (starts + 1) >> 1, ends >> 1, (height + 1) >> 1
+        nodes, owners = zip(*left, *reversed(right), strict=True)
+        return self.merge(concat(nodes), Groups(np.concatenate(owners), count))
+
+    def _named(self, states: Iterator[State]) -> Columns:
+        return {
+            name: column
+            for names, state in zip(self._names.values(), states, strict=True)
+            for name, column in zip(names, state, strict=True)
+        }
+
+
+def select_rows(columns: Columns, indices: Indices) -> Columns:
+    return {
+        name: as_array(column)[indices] if _is_plain(column) else as_series(column).gather(indices)
+        for name, column in columns.items()
+    }
+
+
+def concat(parts: Sequence[Columns]) -> Columns:
+    def join(columns: list[Column]) -> Column:
+        if any(isinstance(column, np.ndarray) for column in columns):
+            return np.concatenate([as_array(column) for column in columns])
+        return pl.concat([as_series(column) for column in columns])
+
+    return {name: join([part[name] for part in parts]) for name in parts[0]}
+
+
+def to_series(columns: Columns) -> list[pl.Series]:
+    return [as_series(column, name) for name, column in columns.items()]
+
+
+def reject_overflows(
+    rows: pl.DataFrame, overflows: Mapping[str, Mask], labels: Mapping[str, str], step: Step
+) -> pl.DataFrame:
+    """Reject the rows in which an answer overflowed, and return the others."""
+    rejected = np.zeros(rows.height, np.bool_)
+    for output, overflowed in overflows.items():
+        if overflowed.any():
+            shown = {name: label for name, label in labels.items() if name in rows}
+            reason = f"overflow: {labels.get(output, 'a sum')} is too large for its type"
+            step.reject(rows.filter(overflowed & ~rejected), reason, shown)
+            rejected |= overflowed
+    return rows.filter(~rejected) if rejected.any() else rows
+
+
+def _is_plain(column: Column) -> bool:
+    return isinstance(column, np.ndarray) or (column.dtype in (pl.Int64, pl.Float64) and not column.has_nulls())
+
+
+def _state(columns: Columns, names: Sequence[str]) -> State:
+    return tuple(columns[name] for name in names)

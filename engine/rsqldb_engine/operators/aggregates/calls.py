@@ -1,0 +1,48 @@
+"""One use of an aggregate function."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.functions import FUNCTIONS, Function, Recipe
+from rsqldb_engine.operators.aggregates.partials import Argument
+from rsqldb_engine.ordering import SortKey
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateCall:
+    function: str
+    """A name in `functions.FUNCTIONS`."""
+    argument: str | None
+    output: str
+    dtype: pl.DataType
+    distinct: bool = False
+    filter: str | None = None
+    """A Boolean column. Only the rows where it is true count."""
+    order: tuple[SortKey, ...] = ()
+    """A total order, for the functions that depend on one."""
+    separator: str = ","
+    skip_nulls: bool = True
+    """Only `first_value`, `last_value` and `array_agg` can take NULLs."""
+
+    @property
+    def definition(self) -> Function:
+        return FUNCTIONS[self.function]
+
+    @property
+    def once_each(self) -> bool:
+        """Whether `distinct` makes a difference."""
+        return self.distinct and self.definition.reads in ("totals", "sequence")
+
+    @property
+    def combinable(self) -> bool:
+        """Whether partial results merge without the rows."""
+        return not self.once_each and self.definition.reads != "sequence"
+
+    @property
+    def takes_nulls(self) -> bool:
+        return self.definition.may_take_nulls and not self.skip_nulls
+
+    def recipe(self, argument_type: pl.DataType, *, updating: bool) -> Recipe:
+        argument = Argument(self.argument, argument_type, self.filter, self.takes_nulls, updating)
+        return self.definition.recipe(argument, self)

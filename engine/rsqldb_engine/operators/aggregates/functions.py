@@ -1,0 +1,175 @@
+"""The aggregate functions. To add one, write its recipe here and list it in `FUNCTIONS`.
+
+A recipe names the partial results that the function needs, and makes the answer from them. Every operator that
+aggregates, `OVER` included, works from that alone.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates import limbs
+from rsqldb_engine.operators.aggregates.digits import Digits
+from rsqldb_engine.operators.aggregates.groups import Array
+from rsqldb_engine.operators.aggregates.partials import (
+    Argument,
+    Column,
+    Count,
+    Edge,
+    ExactFloatSum,
+    ExtremeNumber,
+    ExtremeValue,
+    FloatSum,
+    Infinities,
+    Listing,
+    Partial,
+    Spread,
+    State,
+    WholeSum,
+    as_array,
+    as_series,
+)
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Mask
+
+if TYPE_CHECKING:
+    from rsqldb_engine.operators.aggregates.calls import AggregateCall
+
+
+@dataclass(frozen=True)
+class Answer:
+    values: pl.Series
+    overflowed: Mask | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    partials: tuple[Partial, ...]
+    finish: Callable[..., Answer]
+    """Takes the state of each partial."""
+
+
+@dataclass(frozen=True)
+class Function:
+    recipe: Callable[[Argument, "AggregateCall"], Recipe]
+    reads: Literal["totals", "extreme", "edge", "sequence"] = "totals"
+    """What it needs of a group's rows. Only totals can take a row back; for the others, the operator keeps the rows.
+
+    An extreme needs the least or greatest value; an edge, the first or last row by the call's order; a sequence, all
+    rows in that order.
+    """
+    from_end: bool = False
+    """It is the greatest value, or the last row, that it needs."""
+    may_take_nulls: bool = False
+
+
+def _count(argument: Argument, call: "AggregateCall") -> Recipe:
+    return Recipe((Count(argument),), lambda count: Answer(as_series(count[0])))
+
+
+def _sum(argument: Argument, call: "AggregateCall", *, mean: bool) -> Recipe:
+    if not argument.dtype.is_float():
+        return Recipe((Count(argument), WholeSum(argument)), partial(_finish_whole_sum, argument, call.dtype, mean))
+
+    def divisors(count: State) -> Array:
+        return np.maximum(as_array(count[0]), 1) if mean else np.ones(1)
+
+    def rounded(count: State, total: State) -> Answer:
+        return _null_unless(as_array(count[0]) > 0, as_array(total[0]) / divisors(count))
+
+    def exact(count: State, total: State, infinities: State) -> Answer:
+        values = Digits.unpack(as_series(total[0])).divided_by(divisors(count))
+        up, down = (as_array(counts) > 0 for counts in infinities)
+        values[up], values[down], values[up & down] = np.inf, -np.inf, np.nan
+        return _null_unless(as_array(count[0]) > 0, values)
+
+    if argument.updating:
+        return Recipe((Count(argument), ExactFloatSum(argument), Infinities(argument)), exact)
+    return Recipe((Count(argument), FloatSum(argument)), rounded)
+
+
+def _finish_whole_sum(argument: Argument, dtype: pl.DataType, mean: bool, count: State, total: State) -> Answer:
+    present, counts = as_array(count[0]) > 0, np.maximum(as_array(count[0]), 1)
+    whole, overflowed = limbs.join([as_array(limb) for limb in total])
+    scale = argument.dtype.scale if isinstance(argument.dtype, pl.Decimal) else 0
+    if dtype.is_float():
+        values = pl.Series(whole.cast(pl.Float64).to_numpy() / 10.0**scale / (counts if mean else 1))
+    else:
+        values = limbs.to_type(whole, scale, counts if mean else None, dtype)
+    if values.has_nulls():
+        overflowed = overflowed | values.is_null().to_numpy()
+    return Answer(_null_unless(present & ~overflowed, values).values, overflowed & present)
+
+
+def _variance(argument: Argument, call: "AggregateCall", *, sample: bool, root: bool) -> Recipe:
+    def finish(counts: Array, variances: Array) -> Answer:
+        return _null_unless(counts > sample, np.sqrt(np.maximum(variances, 0)) if root else variances)
+
+    def rounded(spread: State) -> Answer:
+        counts = as_array(spread[0])
+        return finish(counts, as_array(spread[-1]) / np.maximum(counts - sample, 1))
+
+    def exact(count: State, total: State, squares: State, infinities: State) -> Answer:
+        counts, sums = as_array(count[0]).astype(np.float64), Digits.unpack(as_series(total[0]))
+        scaled = Digits.of_floats(counts).times(Digits.unpack(as_series(squares[0]))).minus(sums.times(sums))
+        variances = scaled.divided_by(np.maximum(counts * (counts - sample), 1))
+        variances[as_array(infinities[0]) + as_array(infinities[1]) > 0] = np.nan
+        return finish(counts, variances)
+
+    if argument.updating:
+        sums = ExactFloatSum(argument), ExactFloatSum(argument, squares=True)
+        return Recipe((Count(argument), *sums, Infinities(argument)), exact)
+    return Recipe((Spread(argument),), rounded)
+
+
+def _extreme(argument: Argument, call: "AggregateCall", *, greatest: bool) -> Recipe:
+    dtype = argument.dtype
+    if dtype.is_integer() or dtype.is_float() or dtype.is_temporal():
+        partials = Count(argument), ExtremeNumber(argument, greatest)
+        return Recipe(partials, lambda count, best: _null_unless(as_array(count[0]) > 0, best[0]))
+    if dtype.is_nested() or dtype == pl.Null:
+        assert argument.column is not None
+        edge = Edge(argument, (SortKey(argument.column),), last=greatest)
+        return Recipe((edge,), lambda best: Answer(as_series(best[1])))
+    return Recipe((ExtremeValue(argument, greatest),), lambda best: Answer(as_series(best[0])))
+
+
+def _edge(argument: Argument, call: "AggregateCall", *, last: bool) -> Recipe:
+    return Recipe((Edge(argument, tuple(call.order), last),), lambda edge: Answer(as_series(edge[1])))
+
+
+def _array_agg(argument: Argument, call: "AggregateCall") -> Recipe:
+    return Recipe((Listing(argument),), lambda lists: Answer(as_series(lists[0])))
+
+
+def _listagg(argument: Argument, call: "AggregateCall") -> Recipe:
+    def finish(lists: State) -> Answer:
+        return Answer(as_series(lists[0]).cast(pl.List(pl.String)).list.join(call.separator))
+
+    return Recipe((Listing(argument),), finish)
+
+
+def _null_unless(present: Mask, values: Column) -> Answer:
+    series = as_series(values)
+    return Answer(series if present.all() else series.zip_with(pl.Series(present), series.clear(1)))
+
+
+FUNCTIONS: Mapping[str, Function] = {
+    "count": Function(_count),
+    "sum": Function(partial(_sum, mean=False)),
+    "avg": Function(partial(_sum, mean=True)),
+    "var_pop": Function(partial(_variance, sample=False, root=False)),
+    "var_samp": Function(partial(_variance, sample=True, root=False)),
+    "stddev_pop": Function(partial(_variance, sample=False, root=True)),
+    "stddev_samp": Function(partial(_variance, sample=True, root=True)),
+    "min": Function(partial(_extreme, greatest=False), "extreme"),
+    "max": Function(partial(_extreme, greatest=True), "extreme", from_end=True),
+    "first_value": Function(partial(_edge, last=False), "edge", may_take_nulls=True),
+    "last_value": Function(partial(_edge, last=True), "edge", from_end=True, may_take_nulls=True),
+    "array_agg": Function(_array_agg, "sequence", may_take_nulls=True),
+    "listagg": Function(_listagg, "sequence"),
+}

@@ -1,0 +1,193 @@
+"""`GROUP BY`, and tumbling windows, whose bounds are keys like any other."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Answers, reject_overflows, to_series
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, OrderedValues, Selection, Touched
+from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+from rsqldb_engine.time import Closing
+
+_SIZE = "_size"
+
+
+class Aggregate(Operator):
+    """Writes the keys and the calls' answers for each group; with no keys, for one group that is always there.
+
+    The output is updating, unless groups close and are not `early`, or it is a `DISTINCT` of an append-only input.
+
+    It keeps a row of partial results for each group. Besides, it keeps the values of `DISTINCT` arguments and of lists
+    and, over an updating input, those of minima, maxima, and first and last values. A group is freed when its last
+    row is removed, when it closes, or when no row has come for `ttl_us`; a value, also `ttl_us` after it was written.
+    """
+
+    def __init__(
+        self,
+        *,
+        schema: Mapping[str, pl.DataType],
+        keys: Sequence[str],
+        calls: Sequence[AggregateCall],
+        updating: bool,
+        closing: Closing | None,
+        ttl_us: int | None,
+        labels: Mapping[str, str],
+    ) -> None:
+        self._input_schema = schema
+        self._keys = list(keys)
+        self._calls = calls
+        self._updating = updating
+        self._closing = closing
+        self._ttl_us = ttl_us if closing is None else None
+        self._labels = labels
+        self._writes_at_once = closing is None or closing.early
+        self._running, self._distinct, self._ordered = _divide(calls, schema, updating)
+        self._accumulators = [self._running, *(each for values in self._distinct for each in values.accumulators)]
+        self._numbered = bool(self._distinct or self._ordered)
+        self._identity = [NUMBER] if closing is None else [NUMBER, closing.column]
+
+    def open(self, state: StateScope) -> None:
+        if self._closing is None:
+            self._groups = state.collection("groups", self._keys, ttl_us=self._ttl_us if self._keys else None)
+        else:
+            others = [key for key in self._keys if key != self._closing.column]
+            self._groups = state.collection("groups", others, SortKey(self._closing.column), order_first=True)
+        sides: list[DistinctValues | OrderedValues] = [*self._distinct, *self._ordered]
+        self._members = [values.open(state, self._ttl_us) for values in sides]
+        self._groups_ever = state.value("groups_ever", 0)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (batch,) = batches
+        assert batch is not None
+        signs = batch.get_column(WEIGHT).to_numpy().astype(np.int64) if self._updating else None
+        groups = Groups.by(batch, self._keys) if self._keys else Groups(np.zeros(batch.height, np.int64), 1)
+        keys = gather(project(batch, self._keys), groups.first) if self._keys else pl.DataFrame(height=1)
+        found = self._groups.find(keys)
+        first_number = self._groups_ever.get()
+        self._groups_ever.set(first_number + groups.count)
+        if not self._calls and not self._updating:
+            return self._take_distinct(keys, found)
+        after = self._apply(Rows(batch, signs), groups, keys, found, first_number)
+        may_empty = self._updating and self._keys
+        alive = after.get_column(_SIZE).to_numpy() > 0 if may_empty else np.ones(groups.count, np.bool_)
+        self._groups.delete(found)
+        self._groups.insert(after if alive.all() else after.filter(alive))
+        if not self._writes_at_once:
+            return None
+        both = found.rows.vstack(after) if len(found) else after
+        answers = self._answers(both)
+        same = alive[found.probe] & unchanged(
+            answers.columns, answers.overflows, np.arange(len(found)), len(found) + found.probe
+        )
+        alive[found.probe[same]] = False
+        rows = project(both, self._keys).hstack(answers.columns)
+        removed, added = np.flatnonzero(~same), len(found) + np.flatnonzero(alive)
+        return write_changes(rows, answers.overflows, removed, added, self._labels, step)
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        if not self._keys and not self._groups_ever.get():
+            return self.take([pl.DataFrame(schema={**self._input_schema, WEIGHT: pl.Int8})], step)
+        if self._closing is None:
+            return None
+        threshold = self._closing.horizon.threshold(watermark_us, step.now_us)
+        found = self._groups.before(threshold)
+        if not len(found):
+            return None
+        output = None if self._writes_at_once else self._write_closed(found.rows, step)
+        self._groups.delete(found)
+        for values in self._members:
+            values.expire(self._closing.column, threshold)
+        return output
+
+    def wake_at_us(self) -> int | None:
+        if self._closing is None or not self._closing.horizon.processing_time:
+            return None
+        return self._closing.horizon.wake_at_us(self._groups.lowest())
+
+    def open_until_us(self) -> int | None:
+        return None if self._closing is None else self._closing.horizon.open_until_us(self._groups.highest())
+
+    def _take_distinct(self, keys: pl.DataFrame, found: Found) -> pl.DataFrame | None:
+        new = np.ones(keys.height, np.bool_)
+        new[found.probe] = False
+        unseen = gather(keys, np.flatnonzero(new))
+        # A frame with no columns cannot be stored.
+        self._groups.insert(unseen if self._keys else pl.Series(_SIZE, np.ones(unseen.height)).to_frame())
+        return unseen if self._writes_at_once else None
+
+    def _apply(self, rows: Rows, groups: Groups, keys: pl.DataFrame, found: Found, first_number: int) -> pl.DataFrame:
+        """The state of the batch's groups after it."""
+        columns = self._running.add(found.rows, found.probe, self._running.lift(rows), groups)
+        if len(found) and any(dtype.is_float() or dtype.is_nested() for dtype in keys.dtypes):
+            # -0.0 joins the group of 0.0, and must not rename it.
+            places = np.arange(groups.count) + len(found)
+            places[found.probe] = np.arange(len(found))
+            keys = gather(project(found.rows, self._keys).vstack(keys), places)
+        if rows.signs is not None:
+            sizes = groups.sum(rows.signs)
+            if len(found):
+                sizes[found.probe] += found.rows.get_column(_SIZE).to_numpy()
+            columns[_SIZE] = sizes
+        if not self._numbered:
+            return keys.hstack(to_series(columns))
+        numbers = np.arange(first_number, first_number + groups.count)
+        if len(found):
+            numbers[found.probe] = found.rows.get_column(NUMBER).to_numpy()
+        keys = keys.hstack([pl.Series(NUMBER, numbers)])
+        touched = Touched(groups, project(keys, self._identity), found.rows, found.probe)
+        for distinct in self._distinct:
+            columns |= distinct.add(rows, touched)
+        for ordered in self._ordered:
+            ordered.add(rows, touched)
+        return keys.hstack(to_series(columns) + (self._ordered_answers(keys) if self._writes_at_once else []))
+
+    def _ordered_answers(self, groups: pl.DataFrame) -> list[pl.Series]:
+        return [answer for ordered in self._ordered for answer in ordered.answers(groups)]
+
+    def _answers(self, groups: pl.DataFrame) -> Answers:
+        """The answers for rows of state that already have those of the ordered values."""
+        parts = [accumulators.finish(accumulators.read(groups)) for accumulators in self._accumulators]
+        computed = {column.name: column for part in parts for column in part.columns}
+        columns = [computed[call.output] if call.output in computed else groups[call.output] for call in self._calls]
+        return Answers(columns, {output: mask for part in parts for output, mask in part.overflows.items()})
+
+    def _write_closed(self, groups: pl.DataFrame, step: Step) -> pl.DataFrame:
+        answers = self._answers(groups.hstack(self._ordered_answers(groups)))
+        return reject_overflows(
+            project(groups, self._keys).hstack(answers.columns), answers.overflows, self._labels, step
+        )
+
+
+def _divide(
+    calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], updating: bool
+) -> tuple[Accumulators, list[DistinctValues], list[OrderedValues]]:
+    """Sort the calls by what they need to remember."""
+    running = []
+    distinct: dict[str | None, list[AggregateCall]] = defaultdict(list)
+    ordered: dict[Selection, list[AggregateCall]] = defaultdict(list)
+    for call in calls:
+        reads = call.definition.reads
+        if reads == "sequence" or (updating and reads != "totals"):
+            ordered[Selection.of(call, schema)].append(call)
+        elif call.once_each:
+            distinct[call.argument].append(call)
+        else:
+            running.append(call)
+    return (
+        Accumulators(running, schema, updating=updating),
+        [DistinctValues(f"distinct{n}", each, schema, updating=updating) for n, each in enumerate(distinct.values())],
+        [OrderedValues(f"ordered{n}", *item, schema, updating=updating) for n, item in enumerate(ordered.items())],
+    )

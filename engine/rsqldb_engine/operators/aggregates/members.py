@@ -1,0 +1,170 @@
+"""What a group must remember of its rows, where partial results are not enough.
+
+These collections know a group by a number, which is cheaper to hash and to compare than its keys.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
+from rsqldb_engine.operators.aggregates.partials import Argument, Rows
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Indices, gather
+from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+
+NUMBER = "_number"
+"""Int64: a group's number. A group that is freed and comes again gets another."""
+
+_COPIES = "_copies"
+
+
+@dataclass(frozen=True)
+class Touched:
+    """The groups of a batch, with what the state had of them."""
+
+    groups: Groups
+    identities: pl.DataFrame
+    """Each group's `NUMBER`, and its closing time if it has one."""
+    stored: pl.DataFrame
+    stored_ids: Indices
+
+    def identify(self, values: pl.DataFrame, ids: Indices) -> pl.DataFrame:
+        """Values of the groups `ids`, with those groups' identities."""
+        return values.hstack([column for column in gather(self.identities, ids) if column.name not in values])
+
+
+class DistinctValues:
+    """The values of one argument in each group, for all the calls that total its distinct values.
+
+    A value has a count for each of their filters. It enters or leaves a call's total when that leaves or reaches zero.
+    """
+
+    def __init__(
+        self, name: str, calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], *, updating: bool
+    ) -> None:
+        assert calls[0].argument is not None
+        self._name = name
+        self._column = calls[0].argument
+        self._updating = updating
+        self._arguments: dict[str, Argument] = {}
+        self.accumulators: list[Accumulators] = []
+        for place, condition in enumerate(dict.fromkeys(call.filter for call in calls)):
+            unfiltered = [replace(call, filter=None) for call in calls if call.filter == condition]
+            self._arguments[f"{_COPIES}{place}"] = Argument(self._column, schema[self._column], condition)
+            self.accumulators.append(Accumulators(unfiltered, schema, updating=updating, prefix=f"_{name}_{place}_"))
+
+    def open(self, state: StateScope, ttl_us: int | None) -> Collection:
+        self._values = state.collection(self._name, [NUMBER, self._column], ttl_us=ttl_us)
+        return self._values
+
+    def add(self, rows: Rows, touched: Touched) -> Columns:
+        """Take a batch, and return its groups' new partial results."""
+        values = rows.frame.get_column(self._column)
+        pairs = Groups.of([touched.groups.ids, values], len(values))
+        owners = Groups(touched.groups.ids[pairs.first], touched.groups.count)
+        entries = touched.identify(gather(values.to_frame(), pairs.first), owners.ids)
+        found = self._values.find(entries, columns=list(self._arguments))
+        columns: Columns = {}
+        counts: list[pl.Series] = []
+        changed, held = np.zeros((2, pairs.count), np.bool_)
+        for (name, argument), accumulators in zip(self._arguments.items(), self.accumulators, strict=True):
+            before = np.zeros(pairs.count, np.int64)
+            if len(found):
+                before[found.probe] = found.rows.get_column(name).to_numpy()
+            after = np.maximum(before + pairs.sum(rows.weights(argument)), 0)
+            if not self._updating:
+                after = np.minimum(after, 1)
+            changed |= after != before
+            held |= after > 0
+            counts.append(pl.Series(name, after if self._updating else after.astype(np.int8)))
+            lifted = accumulators.lift(Rows(entries, np.sign(after) - np.sign(before)))
+            columns |= accumulators.add(touched.stored, touched.stored_ids, lifted, owners)
+        if changed.any():
+            self._values.delete(found.filter(changed[found.probe]))
+            self._values.insert(gather(entries.hstack(counts), np.flatnonzero(changed & held)))
+        return columns
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows a call reads, and in which order."""
+
+    argument: Argument
+    order: tuple[SortKey, ...]
+
+    @classmethod
+    def of(cls, call: AggregateCall, schema: Mapping[str, pl.DataType]) -> "Selection":
+        assert call.argument is not None
+        order = (SortKey(call.argument),) if call.definition.reads == "extreme" or not call.order else call.order
+        return cls(Argument(call.argument, schema[call.argument], call.filter, call.takes_nulls), tuple(order))
+
+
+class OrderedValues:
+    """Each group's values in order, for the calls that need all of them, or the next once the best is removed."""
+
+    def __init__(
+        self,
+        name: str,
+        selection: Selection,
+        calls: Sequence[AggregateCall],
+        schema: Mapping[str, pl.DataType],
+        *,
+        updating: bool,
+    ) -> None:
+        assert selection.argument.column is not None
+        self._name = name
+        self._selection = selection
+        self._updating = updating
+        self._value = selection.argument.column
+        self._columns = list(dict.fromkeys([*(key.column for key in selection.order), self._value]))
+        self._no_values = pl.DataFrame(schema={**{name: schema[name] for name in self._columns}, _COPIES: pl.Int64})
+        self._calls = [
+            (call, Accumulators([replace(call, filter=None, order=())], schema, updating=False)) for call in calls
+        ]
+
+    def open(self, state: StateScope, ttl_us: int | None) -> Collection:
+        self._values = state.collection(self._name, [NUMBER], self._selection.order[0], ttl_us=ttl_us)
+        return self._values
+
+    def add(self, rows: Rows, touched: Touched) -> None:
+        weights = rows.weights(self._selection.argument)
+        counted = np.flatnonzero(weights)
+        values = gather(project(rows.frame, self._columns), counted)
+        entries = touched.identify(values, touched.groups.ids[counted]).hstack([pl.Series(_COPIES, weights[counted])])
+        self._values.insert(self._with_stored_copies(entries) if self._updating else entries)
+
+    def answers(self, identities: pl.DataFrame) -> list[pl.Series]:
+        """Each call's answer for some groups."""
+        return [self._answer(call, accumulators, identities) for call, accumulators in self._calls]
+
+    def _with_stored_copies(self, entries: pl.DataFrame) -> pl.DataFrame:
+        """Take out the stored entries that these equal, and return the sums. A much repeated value is one entry."""
+        probes = gather(entries, Groups.by(entries, [NUMBER, self._columns[0]]).first)
+        place = probes.get_column(self._columns[0])
+        found = self._values.find(probes, low=place, high=place)
+        self._values.delete(found)
+        both = found.rows.vstack(entries) if len(found) else entries
+        equal = Groups.by(both, [NUMBER, *self._columns])
+        copies = equal.sum(both.get_column(_COPIES).to_numpy())
+        left = gather(both, equal.first[copies > 0])
+        return left.replace_column(left.width - 1, pl.Series(_COPIES, copies[copies > 0]))
+
+    def _answer(self, call: AggregateCall, accumulators: Accumulators, identities: pl.DataFrame) -> pl.Series:
+        whole, from_end = call.definition.reads == "sequence", call.definition.from_end
+        first, last = (None, None) if whole else (None, 1) if from_end else (1, None)
+        found = self._values.find(identities, columns=[*self._columns, _COPIES], first=first, last=last)
+        rows, ids = found.rows if len(found) else self._no_values, found.probe
+        wanted = sort_indices(rows, self._selection.order, ids) if len(self._columns) > 1 else np.arange(len(ids))
+        if call.once_each:
+            wanted = wanted[Groups.of([ids[wanted], rows.get_column(self._value).gather(wanted)], len(ids)).first]
+        elif whole:
+            wanted = np.repeat(wanted, rows.get_column(_COPIES).to_numpy()[wanted])
+        lifted = accumulators.lift(Rows(gather(rows, wanted)))
+        return accumulators.finish(accumulators.merge(lifted, Groups(ids[wanted], identities.height))).columns[0]

@@ -1,0 +1,98 @@
+"""The sessions that have not closed, by key and by end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.groups import Groups, run_starts
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Indices, gather, stable_order
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+from rsqldb_engine.time import Horizon
+
+START = "_start"
+END = "_end"
+"""Int64: a session's first time, and its last time plus the gap. Sessions that touch are one."""
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Spans of time, merged where they touch."""
+
+    groups: Groups
+    """The session that each span is in."""
+    sessions: pl.DataFrame
+    """The keys, `START` and `END` of each."""
+
+
+def merge_spans(keys: pl.DataFrame, starts: Indices, ends: Indices) -> Merged:
+    owners = Groups.by(keys, keys.columns).ids
+    order = stable_order(starts)
+    order = order[stable_order(owners[order])]
+    # With its ends sorted too, an owner's spans part exactly where a start is after the end before it.
+    same_lengths = (ends - starts == ends[:1] - starts[:1]).all()
+    sorted_ends = ends[order] if same_lengths else ends[np.lexsort((ends, owners))]
+    begins = run_starts(owners[order])
+    begins[1:] |= starts[order[1:]] > sorted_ends[:-1]
+    ids = np.empty(len(order), np.int64)
+    ids[order] = np.cumsum(begins) - 1
+    first, last = order[begins], np.roll(begins, -1)
+    sessions = gather(keys, first).hstack([pl.Series(START, starts[first]), pl.Series(END, sorted_ends[last])])
+    return Merged(Groups(ids, len(first)), sessions)
+
+
+class OpenSessions:
+    """Keeps a row for each session, with any further columns, and a timer for its end if it can close."""
+
+    def __init__(
+        self, state: StateScope, keys: Sequence[str], schema: Mapping[str, pl.DataType], horizon: Horizon | None
+    ) -> None:
+        """`schema` has the keys, then the further columns."""
+        self._keys = list(keys)
+        self._horizon = horizon
+        bounded = {**{key: schema[key] for key in keys}, START: pl.Int64(), END: pl.Int64()}
+        self._sessions = state.collection("sessions", keys, SortKey(END), schema={**bounded, **schema})
+        self._timers = state.collection("timers", keys, SortKey(END), order_first=True)
+
+    def remove_touching(self, spans: pl.DataFrame) -> pl.DataFrame:
+        """Take out the sessions that touch any of some spans, which do not touch each other."""
+        within = self._sessions.find(spans, low=spans[START], high=spans[END])
+        beyond = self._sessions.find(spans, low=spans[END] + 1, first=1)
+        beyond = beyond.filter(beyond.rows[START].to_numpy() <= spans[END].to_numpy()[beyond.probe])
+        addresses = np.concatenate([within.addresses, beyond.addresses])
+        sessions = gather(within.rows.vstack(beyond.rows), Groups.of([addresses], len(addresses)).first)
+        self._sessions.delete(within)
+        self._sessions.delete(beyond)
+        if self._horizon is not None:
+            self._timers.delete(self._timers.find(sessions))
+        return sessions
+
+    def insert(self, sessions: pl.DataFrame) -> None:
+        self._sessions.insert(sessions)
+        if self._horizon is not None:
+            self._timers.insert(project(sessions, [*self._keys, END]))
+
+    def remove_closed(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        """Take out the sessions that no row can join any more, the earliest end first."""
+        if self._horizon is None:
+            return None
+        due = self._timers.before(self._horizon.threshold(watermark_us, step.now_us))
+        if not len(due):
+            return None
+        ends = due.rows[END]
+        closed = self._sessions.find(due.rows, low=ends, high=ends)
+        self._timers.delete(due)
+        self._sessions.delete(closed)
+        return closed.rows
+
+    def wake_at_us(self) -> int | None:
+        if self._horizon is None or not self._horizon.processing_time:
+            return None
+        return self._horizon.wake_at_us(self._timers.lowest())
+
+    def open_until_us(self) -> int | None:
+        return None if self._horizon is None else self._horizon.open_until_us(self._timers.highest())

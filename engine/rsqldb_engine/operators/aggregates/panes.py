@@ -1,0 +1,128 @@
+"""Hopping and cumulating windows. A row is aggregated once, into its pane, however many windows hold it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, reject_overflows, to_series
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread
+from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Indices, gather, stable_order
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+from rsqldb_engine.time import NO_WATERMARK, Horizon
+from rsqldb_engine.windows import Bounds, Windows
+
+_NEXT_END = "_next_end"
+_LAST_END = "_last_end"
+
+
+class PaneAggregate(Operator):
+    """Writes the keys, the answers and the bounds of each group and window, once, when the window closes.
+
+    A pane is the rows of a group that are in the same windows. It keeps each pane's partial results, with the ends of
+    the next and the last window that it is in, and frees them when the last closes. Panes that have the same windows
+    left become one, which makes a cumulating window's past a single row.
+    """
+
+    def __init__(
+        self,
+        *,
+        schema: Mapping[str, pl.DataType],
+        keys: Sequence[str],
+        calls: Sequence[AggregateCall],
+        time: str,
+        horizon: Horizon,
+        windows: Windows,
+        start: str | None,
+        end: str | None,
+        stamp: str | None,
+        labels: Mapping[str, str],
+    ) -> None:
+        self._keys = list(keys)
+        self._accumulators = Accumulators(calls, schema, updating=False)
+        self._time = time
+        self._time_type = schema[time]
+        self._windows = windows
+        self._bounds = Bounds(start, end, stamp)
+        self._labels = labels
+        if windows.zone is not None:
+            horizon = replace(horizon, lag_us=0, zone=windows.zone, instant_lag_us=horizon.lag_us)
+        self._ends = replace(horizon, lag_us=horizon.lag_us - 1)
+        """The horizon of the windows' ends."""
+
+    def open(self, state: StateScope) -> None:
+        self._panes = state.collection("panes", [*self._keys, _LAST_END], SortKey(_NEXT_END), order_first=True)
+        self._latest_end = state.value("latest_end", NO_WATERMARK)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (batch,) = batches
+        assert batch is not None
+        time = self._windows.local(self._time)
+        ends = batch.select(
+            self._windows.first_end(time).alias(_NEXT_END), self._windows.last_end(time).alias(_LAST_END)
+        )
+        batch = batch.hstack(ends)
+        if self._windows.step_us > self._windows.size_us:
+            batch = batch.filter(batch[_NEXT_END] <= batch[_LAST_END])
+        self._latest_end.set(int(batch[_LAST_END].to_numpy().max(initial=self._latest_end.get())))
+        self._store(batch, self._accumulators.lift(Rows(batch)))
+        return None
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        threshold = self._ends.threshold(watermark_us, step.now_us)
+        found = self._panes.before(threshold)
+        if not len(found):
+            return None
+        self._panes.delete(found)
+        panes, step_us = found.rows, self._windows.step_us
+        next_end, last_end = panes[_NEXT_END].to_numpy(), panes[_LAST_END].to_numpy()
+        until = next_end + (np.minimum(last_end, threshold - 1) - next_end) // step_us * step_us
+        if len(unfinished := np.flatnonzero(until < last_end)):
+            left = gather(panes, unfinished)
+            left.replace_column(left.get_column_index(_NEXT_END), pl.Series(_NEXT_END, until[unfinished] + step_us))
+            self._store(left, self._accumulators.read(left))
+        return self._write(panes, next_end, until, step)
+
+    def wake_at_us(self) -> int | None:
+        return self._ends.wake_at_us(self._panes.lowest()) if self._ends.processing_time else None
+
+    def open_until_us(self) -> int | None:
+        return None if self._panes.lowest() is None else self._ends.open_until_us(self._latest_end.get())
+
+    def _store(self, rows: pl.DataFrame, partials: Columns) -> None:
+        names = [*self._keys, _LAST_END, _NEXT_END]
+        groups = Groups.by(rows, names)
+        panes = gather(project(rows, names), groups.first)
+        found = self._panes.find(panes)
+        self._panes.delete(found)
+        self._panes.insert(panes.hstack(to_series(self._accumulators.add(found.rows, found.probe, partials, groups))))
+
+    def _write(self, panes: pl.DataFrame, next_end: Indices, until: Indices, step: Step) -> pl.DataFrame:
+        """Write the windows from each pane's `next_end` to its `until`."""
+        step_us = self._windows.step_us
+        ids = Groups.by(panes, self._keys).ids
+        order = np.lexsort((until, next_end, ids))
+        panes, ids, next_end, until = gather(panes, order), ids[order], next_end[order], until[order]
+        # A window's panes now stand together. The first of them brings it in; `joins_at` finds the last.
+        brings_from = np.where(run_starts(ids), next_end, np.maximum(next_end, np.roll(until, 1) + step_us))
+        brought = (until - brings_from) // step_us + 1
+        first_pane, nth = spread(brought)
+        joins_at = np.cumsum(brought) - brought - (brings_from - next_end) // step_us
+        after_last_pane = np.cumsum(np.bincount(joins_at, minlength=len(nth)))
+        ends = brings_from[first_pane] + nth * step_us
+        by_end = stable_order(ends)
+        first_pane, after_last_pane = first_pane[by_end], after_last_pane[by_end]
+        merged = self._accumulators.merge_ranges(self._accumulators.read(panes), first_pane, after_last_pane)
+        answers = self._accumulators.finish(merged)
+        end = pl.col(_NEXT_END)
+        bounds = self._bounds.of_local(self._windows.start(end), end, self._windows.zone, self._time_type)
+        columns = pl.Series(_NEXT_END, ends[by_end]).to_frame().select(bounds).get_columns()
+        rows = gather(project(panes, self._keys), first_pane).hstack([*answers.columns, *columns])
+        return reject_overflows(rows, answers.overflows, self._labels, step)

@@ -1,0 +1,269 @@
+"""Partial results: the few kinds of running value from which all aggregate functions are made.
+
+A partial result is a tuple of columns. `lift` makes one for each row, and `merge` one for each group of them, so the
+same two steps serve batches, state, panes, sessions and frames. Equal partials are computed once for all their calls.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates import limbs
+from rsqldb_engine.operators.aggregates.digits import Digits
+from rsqldb_engine.operators.aggregates.groups import Array, Groups, sort_indices, take_or_null
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Indices, Mask, gather
+
+Column = Array | pl.Series
+State = tuple[Column, ...]
+
+
+def as_array(column: Column) -> Array:
+    return column.to_numpy() if isinstance(column, pl.Series) else column
+
+
+def as_series(column: Column, name: str = "") -> pl.Series:
+    return column.alias(name) if isinstance(column, pl.Series) else pl.Series(name, column)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What a function reads."""
+
+    column: str | None
+    dtype: pl.DataType
+    filter: str | None = None
+    takes_nulls: bool = False
+    updating: bool = False
+    """Rows may be removed."""
+
+
+@dataclass
+class Rows:
+    """The rows that partials are lifted from."""
+
+    frame: pl.DataFrame
+    signs: Indices | None = None
+    """How often each row counts: 1, 0 or -1. By default, once."""
+    _weights: dict[tuple[str | None, str | None], Indices] = field(default_factory=dict)
+
+    def weights(self, argument: Argument) -> Indices:
+        """How often each row counts for an argument, given its filter and its NULLs."""
+        nullable = argument.column is not None and not argument.takes_nulls and self.values(argument).has_nulls()
+        key = (argument.column if nullable else None, argument.filter)
+        if key not in self._weights:
+            weights = np.ones(self.frame.height, np.int64) if self.signs is None else self.signs
+            if nullable:
+                weights = weights * self.values(argument).is_not_null().to_numpy()
+            if argument.filter is not None:
+                weights = weights * is_true(self.frame.get_column(argument.filter))
+            self._weights[key] = weights
+        return self._weights[key]
+
+    def values(self, argument: Argument) -> pl.Series:
+        assert argument.column is not None
+        return self.frame.get_column(argument.column)
+
+    def floats(self, argument: Argument) -> Array:
+        """The values as doubles, and zero for the rows that do not count."""
+        return np.where(self.weights(argument) != 0, self.values(argument).cast(pl.Float64).to_numpy(), 0.0)
+
+
+def is_true(flags: pl.Series) -> Mask:
+    return (flags.cast(pl.Boolean).fill_null(False) if flags.has_nulls() else flags).to_numpy()
+
+
+class Partial(Protocol):
+    """It must be hashable, and equal to another that computes the same."""
+
+    def lift(self, rows: Rows) -> State: ...
+
+    def merge(self, state: State, groups: Groups) -> State:
+        """Within a group, the partial results come in their order. An empty group gets that of no rows."""
+
+
+@dataclass(frozen=True)
+class Count:
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        return (rows.weights(self.argument),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        return (groups.sum(as_array(state[0])),)
+
+
+@dataclass(frozen=True)
+class WholeSum:
+    """The exact sum of integers, or of decimals without their point."""
+
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        weights = rows.weights(self.argument)
+        return tuple(limb * weights for limb in limbs.split(rows.values(self.argument)))
+
+    def merge(self, state: State, groups: Groups) -> State:
+        return tuple(limbs.carry([groups.sum(as_array(limb)) for limb in state]))
+
+
+@dataclass(frozen=True)
+class FloatSum:
+    """A rounded sum, for rows that are never removed."""
+
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        return (rows.floats(self.argument),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        return (groups.sum(as_array(state[0])),)
+
+
+@dataclass(frozen=True)
+class ExactFloatSum:
+    """The sum of the finite values or their squares, without rounding, so that a removed row leaves no trace."""
+
+    argument: Argument
+    squares: bool = False
+
+    def lift(self, rows: Rows) -> State:
+        values = rows.floats(self.argument)
+        values[~np.isfinite(values)] = 0.0
+        signed = Digits.of_floats(values * rows.weights(self.argument))
+        return ((signed.times(Digits.of_floats(values)) if self.squares else signed).pack(),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        return (Digits.unpack(as_series(state[0])).sum(groups).pack(),)
+
+
+@dataclass(frozen=True)
+class Infinities:
+    """How many values are infinite, upwards and downwards. NaN counts as both, since it is their sum."""
+
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        values, weights = rows.floats(self.argument), rows.weights(self.argument)
+        return weights * ~(values < np.inf), weights * ~(values > -np.inf)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        return tuple(groups.sum(as_array(count)) for count in state)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The count, one of the values, the mean's distance from that, and the squared distances from the mean.
+
+    Only differences between values are ever rounded, so a large mean costs no precision. Rows are never removed.
+    """
+
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        zeros = np.zeros(rows.frame.height)
+        return rows.weights(self.argument), rows.floats(self.argument), zeros, zeros
+
+    def merge(self, state: State, groups: Groups) -> State:
+        counts, anchors, shifts, squares = map(as_array, state)
+        count = groups.sum(counts)
+        anchor = groups.reduce(np.maximum, np.where(counts > 0, anchors, -np.inf), -np.inf)
+        with np.errstate(all="ignore"):
+            shifts = np.where(counts > 0, anchors - anchor[groups.ids] + shifts, 0.0)
+            shift = groups.sum(counts * shifts) / np.maximum(count, 1)
+            return count, anchor, shift, groups.sum(squares + counts * (shifts - shift[groups.ids]) ** 2)
+
+
+@dataclass(frozen=True)
+class ExtremeNumber:
+    """The least or greatest of some numbers or times. NaN is the greatest float. Of no rows it means nothing."""
+
+    argument: Argument
+    greatest: bool
+
+    def lift(self, rows: Rows) -> State:
+        values = rows.values(self.argument).to_physical()
+        numbers = (values.fill_null(0) if values.has_nulls() else values).to_numpy()
+        weights = rows.weights(self.argument)
+        return (numbers if weights.all() else np.where(weights != 0, numbers, self._identity(numbers)),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        numbers = as_array(state[0])
+        least = np.fmin if numbers.dtype.kind == "f" else np.minimum
+        return (groups.reduce(np.maximum if self.greatest else least, numbers, self._identity(numbers)),)
+
+    def _identity(self, numbers: Array) -> float:
+        if numbers.dtype.kind == "f":
+            return -np.inf if self.greatest else np.nan
+        limits = np.iinfo(numbers.dtype)
+        return limits.min if self.greatest else limits.max
+
+
+@dataclass(frozen=True)
+class ExtremeValue:
+    """The least or greatest of any values that Polars can compare in a group."""
+
+    argument: Argument
+    greatest: bool
+
+    def lift(self, rows: Rows) -> State:
+        values = rows.values(self.argument)
+        if self.argument.filter is None:
+            return (values,)
+        return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        value = pl.col("value")
+        return (_per_group(as_series(state[0]), groups, value.max() if self.greatest else value.min()),)
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The first or last value by an order, or by the rows' own if that is empty: whether any, its value, its place."""
+
+    argument: Argument
+    order: tuple[SortKey, ...]
+    last: bool
+
+    def lift(self, rows: Rows) -> State:
+        places = (rows.frame.get_column(key.column) for key in self.order)
+        return rows.weights(self.argument) != 0, rows.values(self.argument), *places
+
+    def merge(self, state: State, groups: Groups) -> State:
+        candidates = np.flatnonzero(as_array(state[0]))
+        if self.order:
+            places = {key.column: as_series(place) for key, place in zip(self.order, state[2:], strict=True)}
+            candidates = candidates[sort_indices(gather(pl.DataFrame(places), candidates), self.order)]
+        if not self.last:
+            candidates = candidates[::-1]
+        winners = Groups(groups.ids[candidates], groups.count).reduce(np.maximum, np.arange(len(candidates)), -1)
+        chosen = np.append(candidates, -1)[winners]
+        return chosen >= 0, *(take_or_null(as_series(column), chosen) for column in state[1:])
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All the values as a list, in the rows' order; NULL for none."""
+
+    argument: Argument
+
+    def lift(self, rows: Rows) -> State:
+        counted = np.flatnonzero(rows.weights(self.argument))
+        values = rows.values(self.argument).gather(counted)
+        return (_per_group(values, Groups(counted, rows.frame.height), pl.col("value")),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        lists = as_series(state[0])
+        ids = np.repeat(groups.ids, lists.list.len().fill_null(0).to_numpy())
+        values = lists.explode(empty_as_null=False, keep_nulls=False)
+        return (_per_group(values, Groups(ids, groups.count), pl.col("value")),)
+
+
+def _per_group(values: pl.Series, groups: Groups, aggregate: pl.Expr) -> pl.Series:
+    """Polars's aggregate of `value` for each group; NULL for an empty one."""
+    ids, results = pl.DataFrame({"id": groups.ids, "value": values}).group_by("id").agg(aggregate)
+    places = np.full(groups.count, -1)
+    places[ids.to_numpy()] = np.arange(len(ids))
+    return take_or_null(results, places)

@@ -1,0 +1,119 @@
+"""One use of a window function, and which rows its answer depends on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.functions import FUNCTIONS
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Offsets from the row: negative before it, None for unbounded. A range of times is in microseconds."""
+
+    unit: Literal["rows", "range"]
+    start: int | float | None
+    end: int | float | None
+
+    @property
+    def hull(self) -> "Frame":
+        """The frame, stretched to take in the row itself."""
+        start, end = self.start, self.end
+        return Frame(self.unit, None if start is None else min(start, 0), None if end is None else max(end, 0))
+
+
+UP_TO_PEERS = Frame("range", None, 0)
+WHOLE_PARTITION = Frame("rows", None, None)
+
+
+@dataclass(frozen=True)
+class Context:
+    """Which stored rows are needed around a change: those within a distance by value, and some more beyond them."""
+
+    distance: float = 0
+    rows: int = 0
+    all_before: bool = False
+    all_after: bool = False
+
+    def __or__(self, other: "Context") -> "Context":
+        return Context(
+            max(self.distance, other.distance),
+            max(self.rows, other.rows),
+            self.all_before or other.all_before,
+            self.all_after or other.all_after,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverCall:
+    function: str
+    """An aggregate function, a rank, or one in `functions.WINDOW_FUNCTIONS`."""
+    argument: str | None
+    output: str
+    dtype: pl.DataType
+    frame: Frame = UP_TO_PEERS
+    """Read by aggregates and `nth_value` alone."""
+    distinct: bool = False
+    filter: str | None = None
+    separator: str = ","
+    skip_nulls: bool = False
+    """`IGNORE NULLS`, for the first, last, nth, lagging and leading values, and for `array_agg`."""
+    offset: int = 1
+    """The n of `lag`, `lead`, `nth_value` and `ntile`."""
+    default: str | None = None
+    """The column that `lag` and `lead` give where there is no such row."""
+
+    @property
+    def aggregate(self) -> AggregateCall | None:
+        if self.function not in FUNCTIONS:
+            return None
+        return AggregateCall(
+            function=self.function,
+            argument=self.argument,
+            output=self.output,
+            dtype=self.dtype,
+            distinct=self.distinct,
+            filter=self.filter,
+            separator=self.separator,
+            skip_nulls=self.skip_nulls,
+        )
+
+    @property
+    def reach(self) -> Frame:
+        """The rows whose changes can change a row's answer."""
+        match self.function:
+            case "row_number":
+                return Frame("rows", None, 0)
+            case "rank" | "dense_rank":
+                return UP_TO_PEERS
+            case "percent_rank" | "cume_dist" | "ntile":
+                return WHOLE_PARTITION
+            case "lag" | "lead":
+                shift = self.offset if self.function == "lead" else -self.offset
+                far = None if self.skip_nulls and shift else shift
+                return Frame("rows", far, 0) if shift < 0 else Frame("rows", 0, far)
+            case _:
+                return self.frame.hull
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it goes on from a running value that is stored with each row, and so needs no rows before one."""
+        if (aggregate := self.aggregate) is not None:
+            return self.frame.start is None and not aggregate.once_each
+        return self.function in ("row_number", "rank", "dense_rank")
+
+    @property
+    def context(self) -> Context:
+        """Enough to compute again every row that a change reaches."""
+        reach = self.reach
+        nearest = self.frame.end if self.aggregate is not None and self.frame.end is not None else 0
+        behind = -min(nearest, 0) if reach.start is None else -reach.start
+        width = behind + (reach.end or 0)
+        return Context(
+            distance=width if reach.unit == "range" else 0,
+            rows=int(width if reach.unit == "rows" else 0) + self.resumes,
+            all_before=reach.end is None or (reach.start is None and not self.resumes),
+            all_after=reach.start is None or reach.end is None,
+        )

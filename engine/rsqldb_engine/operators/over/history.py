@@ -1,0 +1,93 @@
+"""The rows that `OVER` keeps, and how to find those around a change."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.groups import Groups, run_starts
+from rsqldb_engine.operators.over.calls import Context
+from rsqldb_engine.operators.over.layout import in_units
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.arrays import Floats, Mask, gather
+from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+
+PLACE = "_place"
+"""Float64: it never falls along a partition's order. Rows that differ may share one, and are then found together."""
+
+_OF_NULL = 1.5e308
+_ALL = 2**40
+
+
+class History:
+    """Rows by partition and place."""
+
+    def __init__(
+        self,
+        state: StateScope,
+        schema: Mapping[str, pl.DataType],
+        partition: Sequence[str],
+        leading: SortKey | None,
+        context: Context,
+        ttl_us: int | None,
+    ) -> None:
+        self._partition = partition
+        self._leading = leading
+        self._context = context
+        self._distance = float(in_units(context.distance, schema[leading.column])) if leading else 0.0
+        self.rows = state.collection("rows", partition, SortKey(PLACE), schema=schema, ttl_us=ttl_us)
+
+    def places(self, rows: pl.DataFrame) -> Floats:
+        if self._leading is None:
+            return np.zeros(rows.height)
+        places = Index((), self._leading, False).places(rows[self._leading.column])
+        return np.clip(places, -_OF_NULL, _OF_NULL)
+
+    def around(self, changes: pl.DataFrame) -> Found:
+        """The stored rows within the context of any of some rows, each once."""
+        context, partitions = self._context, Groups.by(changes, self._partition)
+        keys = project(changes, self._partition)
+        if context.all_before and context.all_after:
+            return self.rows.find(gather(keys, partitions.first))
+        places = self.places(changes)
+        order = np.lexsort((places, partitions.ids))
+        begins = run_starts(partitions.ids[order])
+        low, high = self._near(places[order])
+        # Stretches that overlap become one. Each is searched only as far as its neighbours.
+        apart = begins.copy()
+        apart[1:] |= low[1:] > high[:-1]
+        probes, low, high, begins = gather(keys, order[apart]), low[apart], high[np.roll(apart, -1)], begins[apart]
+        if not context.rows:
+            return self.rows.find(probes, low=pl.Series(low), high=pl.Series(high))
+        return self._with_neighbours(probes, low, high, begins)
+
+    def _near(self, places: Floats) -> tuple[Floats, Floats]:
+        # The margin covers the rounding of large numbers to places.
+        distance = self._distance and self._distance + 4 * np.spacing(np.abs(places) + self._distance)
+        low = np.full(len(places), -np.inf) if self._context.all_before else places - distance
+        high = np.full(len(places), np.inf) if self._context.all_after else places + distance
+        return low, high
+
+    def _with_neighbours(self, probes: pl.DataFrame, low: Floats, high: Floats, begins: Mask) -> Found:
+        count, rows = len(low), self._context.rows
+        before = np.where(begins, -np.inf, np.nextafter(np.roll(high, 1), np.inf))
+        behind = self.rows.find(probes, low=pl.Series(before), high=pl.Series(np.nextafter(low, -np.inf)), last=rows)
+        if self._context.all_after:
+            onward = self.rows.find(probes, low=pl.Series(low))
+        else:
+            # What lies behind the next stretch has been found.
+            reached = np.minimum(
+                low, Groups(behind.probe, count).reduce(np.minimum, behind.rows[PLACE].to_numpy(), np.inf)
+            )
+            after = np.where(np.roll(begins, -1), np.inf, np.nextafter(np.roll(reached, -1), -np.inf))
+            onward = self.rows.find(
+                probes.vstack(probes),
+                low=pl.Series(np.append(low, np.nextafter(high, np.inf))),
+                high=pl.Series(np.append(high, after)),
+                first=np.repeat([_ALL, rows], count),
+            )
+        probe, addresses = np.append(behind.probe, onward.probe % count), np.append(behind.addresses, onward.addresses)
+        return Found(behind.rows.vstack(onward.rows), probe, addresses, onward.generation)
