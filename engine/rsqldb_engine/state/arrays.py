@@ -10,7 +10,7 @@ Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Keys = NDArray[Any]
-"""Sort keys: float64, or complex128, which numpy orders by the real part and then by the imaginary one."""
+"""Sort keys: float64; complex128, which numpy orders by the real part and then the imaginary one; or fixed bytes."""
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
@@ -45,7 +45,7 @@ def is_sorted(values: Keys) -> bool:
 
 def stable_order(keys: Keys) -> Indices:
     """A stable argsort. Numpy's is slow on shuffled input and quick on nearly sorted input, so a rough sort leads."""
-    if len(keys) < _FEW:
+    if len(keys) < _FEW or keys.dtype.kind == "S":
         return keys.argsort(kind="stable")
     if keys.dtype.kind == "c" and not is_sorted(keys.imag):
         order = _rough_order(keys.imag)

@@ -1,6 +1,7 @@
 """Rows in the order of their sort keys, and the search among them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,8 @@ Floors = Mapping[str, int]
 """Rows with a value below its column's floor have expired."""
 
 _NEVER = np.iinfo(np.int64).max
+_VIEW_BYTES = 16
+_FEW_ROWS = 1024
 
 
 class Block:
@@ -24,6 +27,18 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        # Polars leaves out the views through which it keeps texts.
+        views = sum(dtype in (pl.String, pl.Binary) for dtype in self.frame.dtypes) * len(self) * _VIEW_BYTES
+        return int(self.frame.estimated_size()) + views + self.keys.nbytes
+
+    def unpinned(self) -> "Block":
+        """The same, with texts copied where they keep much larger buffers alive, as a filtered batch's do."""
+        if len(self) < _FEW_ROWS or not self.frame.width:
+            return self
+        return Block(self.keys, pl.DataFrame([_unpinned(column) for column in self.frame.get_columns()]))
 
     def slice(self, start: int, stop: int) -> "Block":
         return Block(self.keys[start:stop], self.frame.slice(start, stop - start))
@@ -44,8 +59,8 @@ class Block:
             alive = alive & (self.times(column) >= floor)
         return alive
 
-    def search(self, ranges: Ranges, alive: Mask, floors: Floors) -> tuple[Indices, Indices]:
-        """The live rows in the ranges: for each, which range it is in and its position."""
+    def search(self, ranges: Ranges, alive: Mask, floors: Floors, first: int) -> tuple[Indices, Indices]:
+        """The live rows in the ranges, from `first` on: for each, which range it is in and its position."""
 
         def live_rows(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
             owners, rows = expand(starts, stops - starts)
@@ -55,18 +70,22 @@ class Block:
             return owners[live], rows[live]
 
         starts = self.keys.searchsorted(ranges.low)
+        if first:
+            np.maximum(starts, first, out=starts)
         (hits,) = (self.keys.take(starts, mode="clip") <= ranges.high).nonzero()
         if not len(hits):
             return hits, hits
         starts, stops = starts[hits], self.keys.searchsorted(ranges.high[hits], "right")
+        np.maximum(stops, starts, out=stops)
         if ranges.limit is not None:
-            _narrow(self.keys, starts, stops, ranges.limit[hits], ranges.from_end, live_rows)
+            _narrow(self.keys, alive, starts, stops, ranges.limit[hits], ranges.from_end, live_rows)
         owners, rows = live_rows(starts, stops)
         return hits[owners], rows
 
 
 def _narrow(
     keys: Keys,
+    alive: Mask,
     starts: Indices,
     stops: Indices,
     limits: Indices,
@@ -77,6 +96,10 @@ def _narrow(
     (long,) = (stops - starts > limits).nonzero()
     reach = 2
     while len(long):
+        if reach > _FEW_ROWS // 8:
+            for each in long.tolist():
+                deleted = _deleted_at_end(alive[starts[each] : stops[each]], from_end)
+                starts[each], stops[each] = starts[each] + deleted * (not from_end), stops[each] - deleted * from_end
         start, stop, limit = starts[long], stops[long], np.maximum(limits[long], 1)
         width = np.minimum(limit * reach, stop - start)
         owners, rows = live_rows(stop - width, stop) if from_end else live_rows(start, start + width)
@@ -84,11 +107,39 @@ def _narrow(
         enough = counts >= limit
         ends = counts.cumsum()
         if from_end:
-            starts[long[enough]] = keys.searchsorted(keys[rows[(ends - limit)[enough]]])
+            ties = keys.searchsorted(keys[rows[(ends - limit)[enough]]])
+            starts[long[enough]] = np.maximum(ties, start[enough])
         else:
             stops[long[enough]] = keys.searchsorted(keys[rows[(ends - counts + limit - 1)[enough]]], "right")
         long = long[~enough & (width < stop - start)]
         reach *= 8
+
+
+def _deleted_at_end(alive: Mask, from_end: bool) -> int:
+    """How many rows at one end are surely deleted. A key that serves as a queue has very many."""
+    skipped, stride = 0, _FEW_ROWS
+    while stride >= _FEW_ROWS // 16:
+        rest = alive[: len(alive) - skipped] if from_end else alive[skipped:]
+        if stride < len(rest) and not (rest[-stride:] if from_end else rest[:stride]).any():
+            skipped, stride = skipped + stride, stride * 2
+        else:
+            stride //= 4
+    return skipped
+
+
+def _unpinned(column: pl.Series) -> pl.Series:
+    if column.dtype not in (pl.String, pl.Binary):
+        return column
+    held_bytes = column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size()
+    if held_bytes < 1.5 * (column.estimated_size() + len(column) * _VIEW_BYTES):
+        return column
+    return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
+
+
+def joined_block(blocks: Sequence[Block], contiguous: bool = True) -> Block:
+    """Blocks that follow each other in the order, as one."""
+    frame = stack([block.frame for block in blocks])
+    return Block(np.concatenate([block.keys for block in blocks]), frame.rechunk() if contiguous else frame)
 
 
 def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
@@ -96,10 +147,10 @@ def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
     return Block(keys[order], gather(frame, order))
 
 
-def merged_block(blocks: Sequence[Block], live: Sequence[Mask]) -> Block:
+def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) -> Block:
     """The live rows of all the blocks. Among equal keys, an earlier block's come first."""
-    (rows,) = np.concatenate(live).nonzero()
     keys = np.concatenate([block.keys for block in blocks])
+    rows = np.arange(len(keys)) if live is None else np.concatenate(live).nonzero()[0]
     if len(rows) < len(keys):
         keys = keys[rows]
     order = keys.argsort(kind="stable")

@@ -1,18 +1,21 @@
 """The one structure in which operators keep rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.state import probing
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state import merging, probing
 from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather
-from rsqldb_engine.state.block import merged_block, sorted_block
+from rsqldb_engine.state.block import sorted_block
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.index import Index, Ranges
-from rsqldb_engine.state.run import Run
+from rsqldb_engine.state.run import Home, Run
 
 WRITTEN = "_written"
 """Int64: the clock at a row's insert, kept where rows have a time to live."""
@@ -23,50 +26,92 @@ Limit = int | NDArray[Any] | None
 class Collection:
     """A multiset of rows, indexed by key columns and perhaps an order column. A call costs what it touches."""
 
-    def __init__(self, index: Index, schema: Mapping[str, pl.DataType] | None, ttl_us: int | None) -> None:
+    def __init__(self, home: Home, index: Index, ttl_us: int | None) -> None:
+        self._home = home
         self._index = index
         self._ttl_us = ttl_us
-        self._empty = None if schema is None else pl.DataFrame(schema=dict(schema))
-        self._runs: list[Run] = []
+        self._empty: pl.DataFrame | None = None
+        self.runs: list[Run] = []
+        """The oldest first."""
         self._generation = 0
+        self._untidy = False
         self._now_us = 0
+
+    @staticmethod
+    def restore(home: Home, record: dict[str, Any]) -> "Collection":
+        order = None if record["order"] is None else SortKey(*record["order"])
+        collection = Collection(home, Index(tuple(record["key"]), order, record["order_first"]), record["ttl_us"])
+        if record["schema"] is not None:
+            collection._adopt(pl.read_ipc_stream(record["schema"]).schema)
+        collection._now_us = record["now_us"]
+        collection.runs = [Run.restore(home, collection._index, run) for run in record["runs"]]
+        return collection
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "key": self._index.key,
+            "order": None if self._index.order is None else astuple(self._index.order),
+            "order_first": self._index.order_first,
+            "ttl_us": self._ttl_us,
+            "now_us": self._now_us,
+            "schema": None if self._empty is None else self._empty.write_ipc_stream(None).getvalue(),
+            "runs": [run.snapshot() for run in self.runs],
+        }
+
+    def declare(self, index: Index, schema: Mapping[str, pl.DataType] | None, ttl_us: int | None) -> None:
+        """Take an operator's description, which what was restored must fit."""
+        same_columns = schema is None or self._empty is None or pl.Schema(schema) == self._empty.schema
+        if index != self._index or not same_columns or (ttl_us is None) != (self._ttl_us is None):
+            raise JobError("the job's stored state does not fit its operators; rebuild the state, or start afresh")
+        self._ttl_us = ttl_us
+        if schema is not None:
+            self._adopt(pl.Schema(schema))
+
+    def _adopt(self, schema: pl.Schema) -> None:
+        self._empty = pl.DataFrame(schema=schema)
+        self._index = self._index.for_rows(schema)
 
     def __len__(self) -> int:
         """Rows that have expired may still count, so results must not depend on this once any can."""
-        return sum(run.live_count for run in self._runs)
+        return sum(run.live.count for run in self.runs)
 
     @property
     def bytes(self) -> int:
-        return sum(int(run.resident.frame.estimated_size()) for run in self._runs)
+        return sum(run.size_bytes for run in self.runs)
 
-    def set_clock(self, now_us: int) -> None:
+    def begin_step(self, now_us: int) -> None:
         self._now_us = max(self._now_us, now_us)
         if self._ttl_us is not None:
             self.expire(WRITTEN, self._now_us - self._ttl_us)
+        self._generation += 1
+        if self._untidy:
+            self._untidy = False
+            merging.tidy(self.runs, self._home, self._index)
 
     def insert(self, rows: pl.DataFrame) -> None:
         """Add rows. Columns outside the schema, which is the declared one or else the first insert's, are left out."""
         if self._empty is None:
-            self._empty = rows.clear()
+            self._adopt(rows.schema)
         if not rows.height:
             return
-        if rows.schema != self._empty.schema:
-            rows = probing.project(rows, self._empty.columns).cast(self._empty.schema)
+        assert self._empty is not None
+        if rows.columns != self._empty.columns:
+            rows = probing.project(rows, self._empty.columns)
+        if rows.dtypes != self._empty.dtypes:
+            rows = rows.cast(self._empty.schema)
         if self._ttl_us is not None:
             rows = rows.hstack([pl.Series(WRITTEN, np.full(rows.height, self._now_us))])
         self._generation += 1
-        runs = self._runs
-        runs.append(Run(sorted_block(self._index.sort_keys(rows), rows)))
-        while len(runs) > 1 and runs[-2].live_count <= max(2 * runs[-1].live_count, 256):
-            live = [run.resident.live(run.alive, run.floors) for run in runs[-2:]]
-            block = merged_block([run.resident for run in runs[-2:]], live)
-            runs[-2:] = [Run(block)] if len(block) else []
+        block = sorted_block(self._index.sort_keys(rows), rows).unpinned()
+        self.runs.append(Run.in_memory(self._home, self._index, block))
+        merging.merge_due(self.runs, self._home, self._index)
 
     def find(
         self,
         probes: pl.DataFrame,
         *,
         columns: Sequence[str] | None = None,
+        at: pl.Series | None = None,
         low: pl.Series | None = None,
         high: pl.Series | None = None,
         first: Limit = None,
@@ -75,14 +120,16 @@ class Collection:
         """The rows with each probe's key, by probe, then in the collection's order, then as they were inserted.
 
         NULL equals NULL. `low` and `high` bound the order column's value for each probe, inclusively; NULL counts as
-        the least or the greatest value, as the order has it. `first` or `last` keeps so many rows from that end of the
-        order, and all that tie with the last of them.
+        the least or the greatest value, as the order has it. `at` is both. `first` or `last` keeps so many rows
+        from that end of the order, and all that tie with the last of them.
 
-        With `order_first`, probes that have the order column match on it too, which is the only cheap way to find a key.
+        With `order_first`, probes that have the order column match on it too, the only cheap way to find a key.
         """
-        if not probes.height or not self._runs:
+        if not probes.height or not self.runs:
             return self._nothing(columns)
         order = self._index.order
+        if at is not None:
+            low = high = at
         if self._index.order_first and low is None and high is None and order and order.column in probes.columns:
             low = high = probes.get_column(order.column)
         low, high = self._as_order_values(low, high)
@@ -102,7 +149,7 @@ class Collection:
         columns: Sequence[str] | None,
         limit: Indices | None,
     ) -> Found:
-        candidates = probing.collect(self._runs, ranges, self._needed(columns))
+        candidates = probing.collect(self.runs, ranges, self._needed(columns))
         if candidates is None:
             return self._nothing(columns)
         keep, places = probing.same_keys(self._index, candidates, probes), None
@@ -122,11 +169,10 @@ class Collection:
     def count(self, probes: pl.DataFrame, *, low: pl.Series | None = None, high: pl.Series | None = None) -> Indices:
         """At most how many rows each probe would find, for cutting work into slices. It depends on the layout."""
         counts = np.zeros(probes.height, np.int64)
-        if probes.height and self._runs:
+        if probes.height and self.runs:
             ranges = self._index.ranges(probes, *self._as_order_values(low, high))
-            for run in self._runs:
-                keys = run.resident.keys
-                counts += np.maximum(keys.searchsorted(ranges.high, "right") - keys.searchsorted(ranges.low), 0)
+            for run in self.runs:
+                counts += run.count(ranges)
         return counts
 
     def before(self, bound: int, *, columns: Sequence[str] | None = None) -> Found:
@@ -136,7 +182,7 @@ class Collection:
         """
         assert self._index.order_first and self._index.order is not None
         ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]))
-        candidates = probing.collect(self._runs, ranges, self._needed(columns))
+        candidates = probing.collect(self.runs, ranges, self._needed(columns))
         if candidates is None:
             return self._nothing(columns)
         order = candidates.keys.argsort(kind="stable")
@@ -158,8 +204,10 @@ class Collection:
     def _extremes(self, from_end: bool) -> Indices:
         assert self._index.order_first and self._index.order is not None
         column = self._index.order.column
-        ranges = Ranges(np.array([complex(-1e308, 0)]), np.array([complex(1e308, 0)]), np.ones(1, np.int64), from_end)
-        candidates = probing.collect(self._runs, ranges, [column])
+        ranges = Ranges(
+            np.array([complex(-1e308, 0)]), np.array([complex(1e308, 0)]), None, np.ones(1, np.int64), from_end
+        )
+        candidates = probing.collect(self.runs, ranges, [column])
         return NO_INDICES if candidates is None else candidates.rows.to_series().cast(pl.Int64).to_numpy()
 
     def delete(self, found: Found) -> None:
@@ -168,20 +216,26 @@ class Collection:
             return
         if found.generation != self._generation:
             raise ValueError("these rows were found before the last insert, or in an earlier step")
+        self._untidy = True
         places = found.addresses >> probing.ROW_BITS
         for place in np.bincount(places).nonzero()[0].tolist():
-            self._runs[place].delete(found.addresses[places == place] - (place << probing.ROW_BITS))
+            self.runs[place].live.delete(found.addresses[places == place] - (place << probing.ROW_BITS))
 
     def expire(self, column: str, below: int) -> None:
         """Remove the rows whose time or integer in `column` is below `below`. Their memory is freed by and by."""
-        for run in self._runs:
-            run.floors[column] = max(below, run.floors.get(column, below))
+        self._untidy = True
+        in_front = self._index.order_first and self._index.order == SortKey(column)
+        for run in self.runs:
+            if column not in run.floors or run.floors[column] < below:
+                run.floors[column] = below
+                if in_front:
+                    run.skip_below(np.array([complex(below, 0)]))
 
     def scan(self) -> Iterator[pl.DataFrame]:
         """All rows, in an order that depends on the layout: sort them where it shows."""
-        for run in self._runs:
+        for run in self.runs:
             for start, block in run.blocks():
-                (rows,) = block.live(run.alive[start : start + len(block)], run.floors).nonzero()
+                rows = run.live_rows(start, block)
                 if len(rows):
                     yield gather(self._visible(block.frame, None), rows)
 

@@ -2,20 +2,24 @@
 
 A row's sort key is made of floats: 53 bits of its key's hash, and its order value mapped to a *place*. The mapping
 keeps the order but may give different values one place, so whatever a search finds is confirmed on the true columns.
+A float holds too little of a text, so under a text order the sort key is bytes: the hash, and the text's beginning.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Floats, Indices, Keys, physical
-from rsqldb_engine.state.hashing import hash_rows
+from rsqldb_engine.state.hashing import Hashes, hash_rows
 
 _EXACT_INTEGERS = 2.0**53
 _LARGEST_PLACE = 1e308
+_TEXT_BYTES = 55
+_TEXT_KEY = np.dtype([("hash", ">u8"), ("kind", "u1"), ("text", "u1", _TEXT_BYTES)])
+_BEFORE, _PRESENT, _AFTER = range(3)
 
 
 @dataclass
@@ -24,6 +28,8 @@ class Ranges:
 
     low: Keys
     high: Keys
+    hashes: Hashes | None = None
+    """The hash of the one key that each range asks for."""
     limit: Indices | None = None
     """How many live rows are wanted, ties aside."""
     from_end: bool = False
@@ -31,7 +37,8 @@ class Ranges:
     def take(self, which: Indices) -> "Ranges":
         low = self.low[which]
         high = low if self.high is self.low else self.high[which]
-        return Ranges(low, high, None if self.limit is None else self.limit[which], self.from_end)
+        hashes = None if self.hashes is None else self.hashes[which]
+        return Ranges(low, high, hashes, None if self.limit is None else self.limit[which], self.from_end)
 
 
 @dataclass(frozen=True)
@@ -39,25 +46,29 @@ class Index:
     key: tuple[str, ...]
     order: SortKey | None
     order_first: bool
+    text_order: bool = field(default=False, compare=False)
+
+    def for_rows(self, schema: pl.Schema) -> "Index":
+        text = self.order is not None and not self.order_first and schema[self.order.column] in (pl.String, pl.Binary)
+        return replace(self, text_order=text)
 
     def sort_keys(self, rows: pl.DataFrame) -> Keys:
-        if self.order is None:
-            return self._hashes(rows)
-        return self._join(self._hashes(rows), self.places(rows.get_column(self.order.column)))
+        return self._keys(self._hashes(rows), None if self.order is None else rows.get_column(self.order.column))
 
     def ranges(self, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None) -> Ranges:
         hashes = self._hashes(probes)
-        if self.order is None:
-            return Ranges(hashes, hashes)
-        if low is not None and low is high:
-            point = self._join(hashes, self.places(low))
-            return Ranges(point, point)
+        if self.order is None or (low is not None and low is high):
+            point = self._keys(hashes, low)
+            return Ranges(point, point, hashes)
         if self.order.descending:
             low, high = high, low
-        return Ranges(
-            self._join(hashes, -np.inf if low is None else self.places(low)),
-            self._join(hashes, np.inf if high is None else self.places(high)),
-        )
+        return Ranges(self._keys(hashes, low), self._keys(hashes, high, at_end=True), hashes)
+
+    def hashes_in(self, keys: Keys) -> Hashes:
+        if self.text_order:
+            hashes: Hashes = keys.view(_TEXT_KEY)["hash"].astype(np.uint64)
+            return hashes
+        return (keys.imag if self.order_first else keys.real).astype(np.int64).view(np.uint64)
 
     def places(self, values: pl.Series) -> Floats:
         """Floats that never fall as the values go on in the collection's order."""
@@ -80,13 +91,37 @@ class Index:
             places = np.where(values.is_null().to_numpy(), np.inf if self.order.nulls_last else -np.inf, places)
         return places
 
-    def _hashes(self, rows: pl.DataFrame) -> Floats:
-        return (hash_rows(rows, self.key) >> np.uint64(11)).view(np.int64).astype(np.float64)
+    def _hashes(self, rows: pl.DataFrame) -> Hashes:
+        return hash_rows(rows, self.key) >> np.uint64(11)
 
-    def _join(self, hashes: Floats, places: Floats | float) -> Keys:
+    def _keys(self, hashes: Hashes, values: pl.Series | None, at_end: bool = False) -> Keys:
+        """Without values, the keys that come before (or after) all others of their hash."""
+        if self.order is None:
+            return hashes.view(np.int64).astype(np.float64)
+        if self.text_order:
+            return _text_keys(hashes, values, self.order, at_end)
+        places = self.places(values) if values is not None else np.inf if at_end else -np.inf
         keys = np.empty(len(hashes), np.complex128)
-        keys.real, keys.imag = (places, hashes) if self.order_first else (hashes, places)
+        keys.real, keys.imag = (places, hashes.view(np.int64)) if self.order_first else (hashes.view(np.int64), places)
         return keys
+
+
+def _text_keys(hashes: Hashes, values: pl.Series | None, order: SortKey, at_end: bool) -> Keys:
+    keys = np.zeros(len(hashes), _TEXT_KEY)
+    keys["hash"] = hashes
+    if values is None:
+        keys["kind"] = _AFTER + 1 if at_end else _BEFORE
+    else:
+        text = _beginnings(values, _TEXT_BYTES).view(np.uint8).reshape(-1, _TEXT_BYTES)
+        keys["text"], keys["kind"] = ~text if order.descending else text, _PRESENT
+        if values.has_nulls():
+            keys["kind"][values.is_null().to_numpy()] = _AFTER if order.nulls_last else _BEFORE
+    return keys.view(f"S{_TEXT_KEY.itemsize}")
+
+
+def _beginnings(texts: pl.Series, size_bytes: int) -> Keys:
+    texts = texts.cast(pl.Binary)
+    return (texts.fill_null(b"") if texts.has_nulls() else texts).to_numpy().astype(f"S{size_bytes}")
 
 
 def _is_whole(dtype: pl.DataType) -> bool:
@@ -110,6 +145,5 @@ def _approximate(values: pl.Series) -> Floats:
     if _is_whole(dtype):
         return physical(values).astype(np.float64)
     if dtype in (pl.String, pl.Binary):
-        prefixes = values.cast(pl.Binary).fill_null(b"").bin.slice(0, 8).to_numpy().astype("S8")
-        return prefixes.view(">u8").astype(np.float64)
+        return _beginnings(values, 8).view(">u8").astype(np.float64)
     return np.zeros(len(values))

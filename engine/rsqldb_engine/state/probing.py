@@ -30,7 +30,7 @@ def collect(runs: Sequence[Run], ranges: Ranges, columns: list[str] | None) -> C
     ranges = ranges.take(order)
     frames, probes, addresses, keys = [], [], [], []
     for place, run in enumerate(runs):
-        for start, block, owners, rows in run.search(ranges):
+        for block, start, owners, rows in run.search(ranges):
             frames.append(gather(block.frame if columns is None else project(block.frame, columns), rows))
             probes.append(owners)
             addresses.append(rows + ((place << ROW_BITS) + start))

@@ -1,13 +1,18 @@
 """One operator's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import msgpack
 import polars as pl
 
 from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.cache import BlockCache
 from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.disk import StateDisk
 from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.run import Home, Run
+from rsqldb_engine.state.shelf import Shelf
 
 T = TypeVar("T")
 
@@ -29,14 +34,26 @@ class Value(Generic[T]):
 
 
 class StateScope:
-    def __init__(self) -> None:
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._collections: dict[str, Collection] = {}
         self._cells: dict[str, Any] = {}
 
     @classmethod
     def in_memory(cls) -> "StateScope":
         """A scope that belongs to no job."""
-        return cls()
+        return cls(Home(Shelf(StateDisk(), ""), BlockCache(0), None))
+
+    @classmethod
+    def restore(cls, home: Home, record: dict[str, Any]) -> "StateScope":
+        scope = cls(home)
+        scope._cells = msgpack.unpackb(record["values"], strict_map_key=False)
+        scope._collections = {name: Collection.restore(home, each) for name, each in record["collections"].items()}
+        return scope
+
+    def snapshot(self) -> dict[str, Any]:
+        collections = {name: collection.snapshot() for name, collection in self._collections.items()}
+        return {"values": msgpack.packb(self._cells), "collections": collections}
 
     def collection(
         self,
@@ -52,8 +69,10 @@ class StateScope:
 
         With `ttl_us`, a row is gone once it was inserted longer ago than that, by the steps' clock.
         """
+        index = Index(tuple(key), order, order_first)
         if name not in self._collections:
-            self._collections[name] = Collection(Index(tuple(key), order, order_first), schema, ttl_us)
+            self._collections[name] = Collection(self._home, index, ttl_us)
+        self._collections[name].declare(index, schema, ttl_us)
         return self._collections[name]
 
     def value(self, name: str, default: T) -> Value[T]:
@@ -61,4 +80,16 @@ class StateScope:
 
     def begin_step(self, now_us: int) -> None:
         for collection in self._collections.values():
-            collection.set_clock(now_us)
+            collection.begin_step(now_us)
+
+    def runs(self) -> Iterator[Run]:
+        for collection in self._collections.values():
+            yield from collection.runs
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self._collections.values()))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(collection.bytes for collection in self._collections.values())

@@ -1,0 +1,89 @@
+"""All the state of one job."""
+
+from typing import Any, NamedTuple
+
+from rsqldb_engine.state.cache import BlockCache
+from rsqldb_engine.state.checkpoints import Checkpoints, Snapshot
+from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.mirror import Mirror
+from rsqldb_engine.state.residence import settle
+from rsqldb_engine.state.run import Home
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.state.shelf import Shelf
+
+_MOST_CACHE_BYTES = 32 << 20
+
+
+class StateSize(NamedTuple):
+    rows: int
+    bytes: int
+    resident_bytes: int
+
+
+class JobState:
+    """Begins as the last checkpoint had it, with its rows still on disk. Only `write` may run on another thread.
+
+    Without a `disk`, what exceeds the memory limit goes to a temporary one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        disk: StateDisk | None = None,
+        mirror: Mirror | None = None,
+        memory_limit_bytes: int | None = None,
+    ) -> None:
+        self._temporary = StateDisk()
+        shelf = Shelf(disk or self._temporary, name)
+        cache_bytes = min(
+            _MOST_CACHE_BYTES, _MOST_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8
+        )
+        self._home = Home(shelf, BlockCache(cache_bytes), memory_limit_bytes)
+        self._checkpoints = Checkpoints(name, shelf, mirror)
+        manifest = self._checkpoints.recover() if disk or mirror else None
+        self.metadata: Any = None if manifest is None else manifest.metadata
+        """What came with the checkpoint that it began from."""
+        records = {} if manifest is None else manifest.scopes
+        self._scopes = {rank: StateScope.restore(self._home, record) for rank, record in records.items()}
+
+    def scope(self, rank: int) -> StateScope:
+        if rank not in self._scopes:
+            self._scopes[rank] = StateScope(self._home)
+        return self._scopes[rank]
+
+    def begin_step(self, now_us: int) -> None:
+        """Set the clock, free what has expired, and get back under the memory limit."""
+        for scope in self._scopes.values():
+            scope.begin_step(now_us)
+        settle([run for scope in self._scopes.values() for run in scope.runs()], self._home)
+
+    def snapshot(self, metadata: Any) -> Snapshot:
+        """Between steps, and not while a `write` is under way. It copies no rows. `metadata` must not change later."""
+        snapshot = Snapshot(metadata, {rank: scope.snapshot() for rank, scope in self._scopes.items()})
+        self._checkpoints.promise(snapshot)
+        return snapshot
+
+    def write(self, snapshot: Snapshot) -> None:
+        """Make the latest snapshot durable. If this raises, the job may go on, and a later one may succeed."""
+        self._checkpoints.write(snapshot)
+
+    def sizes(self) -> dict[int, StateSize]:
+        def resident_bytes(scope: StateScope) -> int:
+            return sum(run.size_bytes for run in scope.runs() if run.resident is not None)
+
+        return {
+            rank: StateSize(scope.rows, scope.size_bytes, resident_bytes(scope)) for rank, scope in self._scopes.items()
+        }
+
+    def close(self) -> None:
+        self._scopes = {}
+        self._temporary.close()
+
+
+def drop_state(name: str, disk: StateDisk | None, mirror: Mirror | None) -> None:
+    """Remove all that a job which is not running has stored. If this is cut short, the state is whole or gone."""
+    if disk is not None:
+        Shelf(disk, name).clear()
+    if mirror is not None:
+        mirror.drop()

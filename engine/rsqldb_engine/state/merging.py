@@ -1,0 +1,125 @@
+"""Which runs to merge, and merging them. Only neighbours merge, so that equal keys stay in the order of insertion."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rsqldb_engine.state.block import Block, joined_block, merged_block
+from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.run import Home, Run
+
+TINY_ROWS = 256
+"""Runs up to this size merge at once, which costs less than searching them apart."""
+
+SMALL_ROWS = 1 << 14
+LARGE_ROWS = 1 << 18
+CHUNK_BYTES = 1 << 20
+"""How much of each run a streaming merge holds."""
+
+
+def tidy(runs: list[Run], home: Home, index: Index) -> None:
+    """Free deleted and expired rows."""
+    for place in reversed(range(len(runs))):
+        if _is_spent(runs[place]):
+            runs.pop(place).discard()
+        elif _is_wasteful(runs[place]):
+            _replace(runs, slice(place, place + 1), home, index)
+
+
+def merge_due(runs: list[Run], home: Home, index: Index) -> None:
+    while (places := _due(runs, home)) is not None:
+        _replace(runs, places, home, index)
+
+
+def _replace(runs: list[Run], places: slice, home: Home, index: Index) -> None:
+    old = runs[places]
+    merged = _merge(old, home, index)
+    runs[places] = [merged] if len(merged) else []
+    for run in old:
+        run.discard()
+
+
+def _due(runs: Sequence[Run], home: Home) -> slice | None:
+    """The next runs to merge, if any. Cold runs merge among themselves, so that recent rows stay in memory."""
+    warm = next((place + 1 for place in reversed(range(len(runs))) if runs[place].resident is None), 0)
+    for start, stop, most_bytes in ((warm, len(runs), _most_resident_bytes(home)), (0, warm, float("inf"))):
+        oldest, newer_rows, size_bytes = None, 0, 0
+        for place in reversed(range(start, stop)):
+            run = runs[place]
+            size_bytes += run.size_bytes
+            if size_bytes > most_bytes:
+                break
+            if place < stop - 1 and _outweighed(run.live.count, newer_rows):
+                oldest = place
+            newer_rows += run.live.count
+        if oldest is not None:
+            return slice(oldest, stop)
+    return None
+
+
+def _outweighed(rows: int, newer_rows: int) -> bool:
+    """Large runs wait for more company, since a merge copies them and a checkpoint then writes them again."""
+    if rows <= SMALL_ROWS:
+        return rows <= max(TINY_ROWS, newer_rows)
+    return rows * (3 if rows <= LARGE_ROWS else 7) <= newer_rows
+
+
+def _is_wasteful(run: Run) -> bool:
+    """Whether most of it is deleted or expired. Copying the rest then costs no more than those rows did."""
+    if len(run) <= TINY_ROWS:
+        return False
+    return 2 * run.live.count < len(run) or any(run.span(column)[0] < floor for column, floor in run.floors.items())
+
+
+def _is_spent(run: Run) -> bool:
+    return not run.live.count or any(run.span(column)[1] < floor for column, floor in run.floors.items())
+
+
+def _merge(runs: Sequence[Run], home: Home, index: Index) -> Run:
+    blocks = [run.resident for run in runs if run.resident is not None]
+    if len(blocks) == len(runs) and sum(run.size_bytes for run in runs) <= _most_resident_bytes(home):
+        live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
+        merged = Run.in_memory(home, index, merged_block(blocks, live).unpinned())
+    else:
+        merged = Run.on_disk(home, index, _merged_chunks([_live_chunks(run) for run in runs]))
+    merged.heat = sum(run.heat for run in runs)
+    return merged
+
+
+def _most_resident_bytes(home: Home) -> float:
+    """A merge in memory needs room for a copy, and its result can leave memory only as a whole."""
+    return float("inf") if home.memory_limit_bytes is None else max(home.memory_limit_bytes // 4, CHUNK_BYTES)
+
+
+def _live_chunks(run: Run) -> Iterator[Block]:
+    chunk_rows = max(1, len(run) * CHUNK_BYTES // run.size_bytes)
+    for start, block in run.blocks():
+        rows = run.live_rows(start, block)
+        for first in range(0, len(rows), chunk_rows):
+            whole = len(rows) == len(block)
+            yield block.slice(first, first + chunk_rows) if whole else block.take(rows[first : first + chunk_rows])
+
+
+def _merged_chunks(sources: list[Iterator[Block]]) -> Iterator[Block]:
+    held: list[Block | None] = [None] * len(sources)
+    while True:
+        held = list(map(_topped_up, held, sources))
+        present = [(place, block) for place, block in enumerate(held) if block is not None]
+        if not present:
+            return
+        # The first source whose rows end lowest may have more with its last key, so later sources keep theirs back.
+        ends = np.concatenate([block.keys[-1:] for _, block in present])
+        lowest = int(ends.argsort(kind="stable")[0])
+        ready = []
+        for rank, (place, block) in enumerate(present):
+            cut = int(block.keys.searchsorted(ends[lowest : lowest + 1], "right" if rank <= lowest else "left")[0])
+            ready.append(block.slice(0, cut))
+            held[place] = block.slice(cut, len(block)) if cut < len(block) else None
+        yield merged_block(ready)
+
+
+def _topped_up(held: Block | None, source: Iterator[Block]) -> Block | None:
+    blocks = [] if held is None else [held]
+    while sum(block.size_bytes for block in blocks) < CHUNK_BYTES and (block := next(source, None)) is not None:
+        blocks.append(block)
+    return joined_block(blocks, contiguous=False) if blocks else None

@@ -1,0 +1,93 @@
+"""One job's part of the state database: immutable items, and the head that names its last checkpoint."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+
+import msgpack
+
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.state.disk import StateDisk
+
+PART_BYTES = 512 << 10
+"""An item is stored in parts of at most this size, so that each fits in a message of any broker."""
+
+ID_BYTES = 12
+
+Items = Mapping[bytes, int]
+"""Items by their ids, each with its number of parts."""
+
+_HEAD, _MARK, _PART, _END = b"h", b"m", b"p", b"z"
+
+
+def new_id() -> bytes:
+    """Random, so that an id never means two things, even where a crash has cut off a history."""
+    return secrets.token_bytes(ID_BYTES)
+
+
+def part_key(item: bytes, part: int) -> bytes:
+    return item + part.to_bytes(4, "big")
+
+
+def split(data: bytes) -> list[bytes]:
+    return [data[start : start + PART_BYTES] for start in range(0, len(data), PART_BYTES)]
+
+
+class Shelf:
+    def __init__(self, disk: StateDisk, job: str) -> None:
+        self._disk = disk
+        self._job = job
+        self._prefix: bytes = msgpack.packb(job)
+
+    def put(self, item: bytes, part: int, data: bytes) -> None:
+        if part == 0:
+            # Marks list the items without reading them.
+            self._disk.put(self._prefix + _MARK + item, b"")
+        self._disk.put(self._key(item, part), data)
+
+    def append(self, item: bytes, parts: int, data: bytes) -> int:
+        """Add data to an item that has so many parts. Gives how many it has then."""
+        pieces = split(data)
+        for part, piece in enumerate(pieces, parts):
+            self.put(item, part, piece)
+        return parts + len(pieces)
+
+    def read(self, item: bytes, start: int, stop: int) -> bytes:
+        return b"".join([self._part(item, part) for part in range(start, stop)])
+
+    def head(self) -> bytes | None:
+        return self._disk.get(self._prefix + _HEAD)
+
+    def commit(self, head: bytes, dropped: Items) -> None:
+        self._disk.write([(self._prefix + _HEAD, head)], self._keys(dropped))
+
+    def delete(self, items: Items) -> None:
+        self._disk.write(deletes=self._keys(items))
+
+    def keep_only(self, items: Iterable[bytes]) -> None:
+        """Delete what an earlier run of the job left outside its last checkpoint."""
+        marks = self._prefix + _MARK
+        stored = {key[len(marks) :] for key in self._disk.keys(marks, self._prefix + _PART)}
+        if strays := stored.difference(items):
+            ranges = [(self._key(item, 0), self._key(item, 2**32 - 1)) for item in strays]
+            self._disk.write(deletes=[marks + item for item in strays], delete_ranges=ranges)
+
+    def flush(self) -> None:
+        self._disk.flush()
+
+    def clear(self) -> None:
+        self._disk.write(delete_ranges=[(self._prefix, self._prefix + _END)])
+        self._disk.flush()
+        self._disk.reclaim(self._prefix, self._prefix + _END)
+
+    def _key(self, item: bytes, part: int) -> bytes:
+        return self._prefix + _PART + part_key(item, part)
+
+    def _keys(self, items: Items) -> list[bytes]:
+        marks = [self._prefix + _MARK + item for item in items]
+        return marks + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
+
+    def _part(self, item: bytes, part: int) -> bytes:
+        data = self._disk.get(self._key(item, part))
+        if data is None:
+            raise JobError(f"the state folder lacks a block of job '{self._job}'. Delete it, and it will be rebuilt.")
+        return data
