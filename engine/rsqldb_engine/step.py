@@ -28,7 +28,7 @@ class Step:
     seed: int = 0
     rejected: list[Rejected] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    """What the job reports of this operator, such as `unmatched` and `late` rows."""
+    """What the job reports of this operator, such as `unmatched` and `late` rows. It goes on from step to step."""
 
     def reject(self, rows: pl.DataFrame, reason: str | pl.Expr, labels: Mapping[str, str]) -> None:
         if rows.height:

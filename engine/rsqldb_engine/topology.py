@@ -63,4 +63,4 @@ Node = SourceNode | OperatorNode | SinkNode
 @dataclass(frozen=True)
 class Topology:
     nodes: tuple[Node, ...]
-    """State is stored under an operator's rank among those that have an `open` hook. Sources and sinks go by rank too."""
+    """State is stored under an operator's rank among those with an `open` hook. Sources and sinks go by rank too."""

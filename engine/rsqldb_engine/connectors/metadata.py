@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.batch import INSTANT
+from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages, Values
 
 
@@ -18,16 +19,6 @@ class Metadata:
     """One of key, tag, shard, offset, time and headers."""
     dtype: pl.DataType
     """A time in a number is epoch milliseconds, and in a timestamp without a zone it is UTC."""
-
-
-def as_text(values: Values) -> pl.Series:
-    """Bytes that are not UTF-8 come out as escapes."""
-    binary = pl.Series(values.to_arrow())
-    try:
-        return binary.cast(pl.String)
-    except pl.exceptions.ComputeError:
-        texts = [None if value is None else value.decode(errors="backslashreplace") for value in binary]
-        return pl.Series(texts, dtype=pl.String)
 
 
 def read_metadata(messages: Messages, shards: NDArray[np.int64], wanted: Mapping[str, Metadata]) -> pl.DataFrame:
@@ -62,8 +53,8 @@ def _column(messages: Messages, shards: NDArray[np.int64], metadata: Metadata) -
     if dtype == pl.Binary:
         return pl.Series(values.to_arrow())
     if isinstance(dtype, pl.Map):
-        return as_text(values).str.json_decode(pl.Map(pl.String, pl.String)).cast(dtype, strict=False)
-    return as_text(values).cast(dtype, strict=False)
+        return readable(values).str.json_decode(pl.Map(pl.String, pl.String)).cast(dtype, strict=False)
+    return readable(values).cast(dtype, strict=False)
 
 
 def _values(column: pl.Series) -> Values:

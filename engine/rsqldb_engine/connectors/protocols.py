@@ -39,7 +39,7 @@ class Rows:
     frame: pl.DataFrame
     """The columns that the plan asked for, metadata included, in the messages' order."""
     describe: Callable[[pl.Series], pl.DataFrame]
-    """For messages by number, in that order: `shard` (String), `offset` (Int64; a file's line) and `message` (String)."""
+    """For messages by number: `shard` (String), `offset` (Int64; a file's line) and `message` (String)."""
     index: pl.Series | None = None
     """Each row's message, ascending. None where each message gave exactly one row."""
     faults: pl.DataFrame | None = None
@@ -79,6 +79,10 @@ class Source(Protocol):
     def beginning(self, shard: Shard) -> Position:
         """Where to start in a shard that appeared after the job began."""
         return self.starts()[shard]
+
+    def barriers(self) -> Sequence[Mapping[Shard, Position]]:
+        """Sets of places, in order. All that comes before one set is read before anything after it."""
+        return ()
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         """Call `wake`, from any thread, whenever there may be more to read. Returns the call that ends this."""

@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import WEIGHT
-from rsqldb_engine.connectors.metadata import Metadata, as_text, read_metadata, with_metadata
+from rsqldb_engine.connectors.metadata import Metadata, read_metadata, with_metadata
 from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Sink, Source, Writer
 from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats.protocols import Decoder, Encoder
+from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
 from rsqldb_storage.errors import ExpiredError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
@@ -22,8 +23,6 @@ __all__ = ["Appender", "Metadata", "Place", "TopicSink", "TopicSource", "medium_
 
 TopicPosition = tuple[str, int]
 """The topic's id, which tells it from an earlier one of the same name, and an offset."""
-
-_SHARD_COUNT_BITS = 14
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,11 @@ class TopicSource(Source):
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
     ) -> Piece | None:
+        topic = self._store.topic(self.name)
+        if start[0] != topic.id and topic.config.storage_type == "memory":
+            start = self.beginning(shard)  # Each process finds such a topic empty, as is expected of it.
         topic_id, offset = start
-        if topic_id != self._store.topic(self.name).id:
+        if topic_id != topic.id:
             text = f"topic '{self.name}' was dropped and made again after the job read shard {shard} to offset {offset}"
             raise GapError(text, self.beginning(shard) if until[0] != topic_id else until)
         if until[0] != topic_id:
@@ -122,12 +124,19 @@ class TopicSource(Source):
             places = index.to_numpy()
             chosen = messages.take(places)
             shard = pl.Series(np.repeat(shards, counts)[places]).cast(pl.String)
-            return pl.DataFrame({"shard": shard, "offset": chosen.offsets, "message": as_text(chosen.values)})
+            return pl.DataFrame({"shard": shard, "offset": chosen.offsets, "message": readable(chosen.values)})
 
         return Rows(frame, describe, decoded.index, decoded.faults)
 
     def backlog(self, shard: Shard, start: TopicPosition, until: TopicPosition) -> int:
         return until[1] - start[1] if start[0] == until[0] else until[1]
+
+    def barriers(self) -> Sequence[Mapping[Shard, TopicPosition]]:
+        """Adding shards moves keys, whose order holds only if the messages from before are read first."""
+        if not self._store.has_topic(self.name):
+            return ()
+        topic = self._store.topic(self.name)
+        return [{shard: (topic.id, at) for shard, at in enumerate(growth.next_offsets)} for growth in topic.growths]
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         return self._store.watch([self.name], on_change=wake).close
@@ -146,10 +155,10 @@ class TopicSource(Source):
         topic_id = self._store.topic(self.name).id
         offsets = {int(shard): offset for shard, (owner, offset) in positions.items() if owner == topic_id}
         self._store.hold(holder, self.name, offsets)
-        self._store.groups.commit(job, self.name, offsets)
+        self._store.commit_offsets(job, self.name, offsets, flush=False)
 
     def _check_still_there(self, shard: int, position: TopicPosition) -> None:
-        """A topic in memory starts empty in each process, and would silently give new messages old offsets."""
+        """A server that has lost its latest messages gives their offsets to new ones, which would go unread."""
         next_offset = self._store.bounds(self.name, shard).next_offset
         if position[1] > next_offset:
             text = f"topic '{self.name}', shard {shard}, ends at offset {next_offset}, but the job is at {position[1]}"
@@ -196,7 +205,7 @@ class TopicSink(Sink):
 
     def open(self, writer: Writer | None) -> None:
         self._appender.create()
-        self._appender.open(writer)
+        self._appender.writer = writer
 
     def encode(self, frame: pl.DataFrame, step: Step) -> _Outgoing:
         encoded = self._encoder.encode(frame)
@@ -221,14 +230,13 @@ class TopicSink(Sink):
 
 
 class Appender:
-    """Appends to a topic once for each sequence number, even if shards were added since a write was first tried."""
+    """Appends to a topic once for each sequence number."""
 
     def __init__(self, store: Store, topic: str, config: TopicConfig | None = None) -> None:
         self.topic = topic
+        self.writer: Writer | None = None
         self._store = store
         self._config = config
-        self._writer: Writer | None = None
-        self._last: Stamp | None = None
 
     @property
     def max_message_bytes(self) -> int:
@@ -241,28 +249,10 @@ class Appender:
         if not self._store.has_topic(self.topic):
             self._store.create_topic(self.topic, self._config, exist_ok=True)
 
-    def open(self, writer: Writer | None) -> None:
-        self._writer = writer
-        if writer is not None and self._store.has_topic(self.topic):
-            shards = range(self._store.topic(self.topic).config.shards)
-            stamps = (self._store.last_stamp(self.topic, shard, writer.name) for shard in shards)
-            self._last = max(filter(None, stamps), key=lambda stamp: stamp.sequence, default=None)
-
     def append(self, messages: Messages, sequence: int, shard: int | None = None) -> None:
-        if not len(messages):
-            return
-        if self._writer is None:
-            self._store.write(self.topic, messages, shard=shard)
-            return
-        shards = self._store.topic(self.topic).config.shards
-        if self._last is not None:
-            last_sequence, last_shards = divmod(self._last.sequence, 1 << _SHARD_COUNT_BITS)
-            if sequence < last_sequence:
-                return
-            if sequence == last_sequence:  # Only some of the shards may have it.
-                shards = last_shards
-        stamp = Stamp(self._writer.name, self._writer.epoch, (sequence << _SHARD_COUNT_BITS) + shards)
-        self._store.write(self.topic, messages, shard=shard, shards=shards, stamp=stamp)
+        if len(messages):
+            stamp = self.writer and Stamp(self.writer.name, self.writer.epoch, sequence)
+            self._store.write(self.topic, messages, shard=shard, stamp=stamp)
 
     def flush(self) -> None:
         if self._store.has_topic(self.topic):

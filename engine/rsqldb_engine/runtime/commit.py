@@ -10,7 +10,8 @@ from typing import Any
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.runtime.record import StepRecord
 from rsqldb_engine.runtime.step_log import Mark, StepLog
-from rsqldb_engine.state.job_state import JobState, Snapshot
+from rsqldb_engine.state.checkpoints import Snapshot
+from rsqldb_engine.state.job import JobState
 
 Output = Sequence[tuple[Sink, Any]]
 
@@ -44,5 +45,5 @@ class Committer:
 
     def commit_checkpoint(self, snapshot: Snapshot, mark: Mark) -> None:
         """The second half, which may run beside later steps."""
-        self._state.save(snapshot)
+        self._state.write(snapshot)
         self._log.add_mark(mark)

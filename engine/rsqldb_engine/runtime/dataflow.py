@@ -157,8 +157,6 @@ def _operate(
     station: Station, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
 ) -> pl.DataFrame | None:
     operator = node.operator
-    if station.scope is not None:
-        station.scope.begin_step(step.now_us)
     taken = operator.take(batches, step) if any(batch is not None for batch in batches) else None
     if station.ended and (open_until_us := operator.open_until_us()) is not None:
         station.watermark_us = max(station.watermark_us, open_until_us)

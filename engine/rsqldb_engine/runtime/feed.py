@@ -80,12 +80,14 @@ class Feed:
         if not self.waiting:
             return None
         rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
+        limits = self._limits_at_barrier()
         # Under event time, only the shards that lag are read, so that they keep close to one another.
-        sharing = (len(self.waiting) + 1) // 2 if self.node.event_time else 1
+        sharing = (len(limits) + 1) // 2 if self.node.event_time else 1
         share_rows, share_bytes = max(rows_left // sharing, LEAST_SHARE_ROWS), max(bytes_left // sharing, 1 << 16)
         pieces: list[Piece] = []
-        for shard in self._reading_order():
-            taken = self._take(shard, min(share_rows, rows_left), min(share_bytes, bytes_left), step.now_us)
+        for shard in self._reading_order(list(limits)):
+            most_rows, most_bytes = min(share_rows, rows_left), min(share_bytes, bytes_left)
+            taken = self._take(shard, limits[shard], most_rows, most_bytes, step.now_us)
             pieces += taken
             rows_left -= sum(piece.count for piece in taken)
             bytes_left -= sum(piece.size_bytes for piece in taken)
@@ -178,15 +180,27 @@ class Feed:
         if cursor.heard_us is None:
             cursor.heard_us = now_us
 
-    def _reading_order(self) -> list[Shard]:
+    def _limits_at_barrier(self) -> dict[Shard, Position]:
+        """How far each shard may be read in this step."""
+        limits, backlog = {shard: self._limits[shard] for shard in self.waiting}, self.source.backlog
+        for barrier in self.source.barriers():
+            before = {
+                shard: at if backlog(shard, at, limits[shard]) > 0 else limits[shard]
+                for shard, at in barrier.items()
+                if shard in limits and backlog(shard, self.cursor.shards[shard].position, at) > 0
+            }
+            if before := {shard: at for shard, at in before.items() if not self._has_reached(shard, at)}:
+                return before
+        return limits
+
+    def _reading_order(self, waiting: list[Shard]) -> list[Shard]:
         shards = self.cursor.shards
         if self.node.event_time:
-            return sorted(self.waiting, key=lambda shard: shards[shard].watermark_us)
-        return self.waiting if self.source.bounded else sorted(self.waiting, key=lambda shard: shards[shard].heard_us)
+            return sorted(waiting, key=lambda shard: shards[shard].watermark_us)
+        return waiting if self.source.bounded else sorted(waiting, key=lambda shard: shards[shard].heard_us)
 
-    def _take(self, shard: Shard, max_rows: int, max_bytes: int, now_us: int) -> list[Piece]:
+    def _take(self, shard: Shard, until: Position, max_rows: int, max_bytes: int, now_us: int) -> list[Piece]:
         start = position = self.cursor.shards[shard].position
-        until = self._limits[shard]
         pieces: list[Piece] = []
         rows = size_bytes = 0
         while position != until and rows < max_rows and size_bytes <= max_bytes * 3 // 4 and len(pieces) < MOST_PIECES:

@@ -8,9 +8,9 @@ from rsqldb_engine.errors import JobError
 from rsqldb_engine.runtime.cursor import Cursor, Mute, Progress, ShardCursor
 from rsqldb_engine.runtime.dataflow import is_stateful
 from rsqldb_engine.runtime.options import JobHome
-from rsqldb_engine.runtime.recovery import match
+from rsqldb_engine.runtime.recovery import match, mirror_of
 from rsqldb_engine.runtime.step_log import Mark, StepLog, log_topic, read_log
-from rsqldb_engine.state.job_state import drop_state
+from rsqldb_engine.state.job import drop_state
 from rsqldb_engine.time import NO_WATERMARK
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
 
@@ -27,7 +27,7 @@ def forget(name: str, topology: Topology | None, home: JobHome) -> None:
     if topology is not None:
         release_input(name, topology)
     home.store.drop_topic(log_topic(name), missing_ok=True)
-    drop_state(home.state_folder, home.store, name)
+    drop_state(name, home.state_disk, mirror_of(home, name))
 
 
 def release_input(name: str, topology: Topology) -> None:

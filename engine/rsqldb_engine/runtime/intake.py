@@ -132,12 +132,11 @@ class Intake:
         for peer in self._peers[feed]:
             if peer.cursor.watermark_us >= feed.cursor.watermark_us or peer.ended:
                 continue
-            if peer.waiting:
-                if peer.cursor.mute or not muted:
-                    return True
-            elif self._mode == "follow" and not muted and _will_speak_or_idle(peer):
-                if self._leads[feed].rows_beyond(peer.cursor.watermark_us) >= MOST_LEAD_ROWS:
-                    return True
+            if peer.waiting and (peer.cursor.mute or not muted):
+                return True
+            awaited = self._mode == "follow" and not muted and _will_speak_or_idle(peer)
+            if awaited and self._leads[feed].rows_beyond(peer.cursor.watermark_us) >= MOST_LEAD_ROWS:
+                return True
         return False
 
     def _move_watermarks(self, now_us: int, muted: bool, unmutes: bool) -> None:

@@ -11,6 +11,7 @@ class Lane(Generic[T]):
     """Its queue holds nothing: to start more, the caller waits for the last. That is the job's back-pressure."""
 
     def __init__(self, name: str, *, threaded: bool) -> None:
+        self.threaded = threaded
         self._executor = ThreadPoolExecutor(1, name) if threaded else None
         self._pending: Future[T] | None = None
 

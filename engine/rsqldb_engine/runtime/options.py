@@ -1,9 +1,9 @@
 """How a job runs, and where it keeps what outlasts a run."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
+from rsqldb_engine.state.disk import StateDisk
 from rsqldb_storage.store import Store
 
 Mode = Literal["catch-up", "drain", "follow"]
@@ -31,5 +31,5 @@ class JobHome:
 
     store: Store
     """Holds its step log and the mirror of its state."""
-    state_folder: Path
+    state_disk: StateDisk
     """Shared by all jobs. It can be rebuilt from the store."""

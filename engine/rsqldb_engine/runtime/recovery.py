@@ -4,8 +4,14 @@ from collections.abc import Sequence
 
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.runtime.cursor import Cursor, Progress
-from rsqldb_engine.runtime.step_log import StepLog, pack, unpack
-from rsqldb_engine.state.job_state import JobState
+from rsqldb_engine.runtime.options import JobHome
+from rsqldb_engine.runtime.step_log import StepLog, internal_topic, pack, unpack
+from rsqldb_engine.state.job import JobState, drop_state
+from rsqldb_engine.state.mirror import Mirror
+
+
+def mirror_of(home: JobHome, job: str, epoch: int | None = None) -> Mirror:
+    return Mirror(home.store, internal_topic("state", job), epoch)
 
 
 def checkpoint_note(log: StepLog, progress: Progress) -> bytes:
@@ -13,18 +19,25 @@ def checkpoint_note(log: StepLog, progress: Progress) -> bytes:
     return pack("checkpoint", (log.job_id, log.mark.generation, progress.to_plain()))
 
 
-def restore(job: str, log: StepLog, state: JobState, source_names: Sequence[str]) -> Progress:
-    """The progress that goes with the state. State that an earlier life of the job left behind is dropped."""
-    mark = log.mark
-    if state.restored is not None:
-        _, (job_id, generation, plain) = unpack(state.restored, job)
+def restore(
+    job: str, home: JobHome, log: StepLog, source_names: Sequence[str], memory_limit_bytes: int | None
+) -> tuple[JobState, Progress]:
+    """The last checkpoint. State that an earlier life of the job left behind is dropped."""
+    mark, mirror = log.mark, mirror_of(home, job, log.epoch)
+    state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+    if state.metadata is not None:
+        _, (job_id, generation, plain) = unpack(state.metadata, job)
         progress = Progress.from_plain(plain)
         if (job_id, generation) == (log.job_id, mark.generation) and progress.step >= mark.progress.step:
-            return _checked(job, log, progress, source_names)
+            return state, _checked(job, log, progress, source_names)
     if mark.has_state:
         raise JobError(f"the state of job '{job}' is neither in its folder nor in its topic; rebuild the job")
-    state.clear()
-    return _checked(job, log, mark.progress._replace(cursors=match(mark.progress.cursors, source_names)), source_names)
+    if state.metadata is not None:
+        state.close()
+        drop_state(job, home.state_disk, mirror)
+        state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+    progress = mark.progress._replace(cursors=match(mark.progress.cursors, source_names))
+    return state, _checked(job, log, progress, source_names)
 
 
 def match(cursors: Sequence[Cursor], source_names: Sequence[str]) -> tuple[Cursor, ...]:

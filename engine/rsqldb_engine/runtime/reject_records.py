@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from rsqldb_engine.batch import ORIGIN, WEIGHT
-from rsqldb_engine.connectors.metadata import as_text
 from rsqldb_engine.connectors.protocols import INDEX, Rows
 from rsqldb_engine.formats.protocols import Writing
 from rsqldb_engine.formats.registry import encoder
+from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.runtime.loading import ORIGIN_INDEX_BITS
 from rsqldb_engine.runtime.rejects import FIELDS
 from rsqldb_engine.step import REASON, Rejected
@@ -93,4 +93,4 @@ def _as_json(rows: pl.DataFrame, labels: Mapping[str, str]) -> pl.Series:
     if not shown:
         return pl.repeat("{}", rows.height, eager=True)
     frame = pl.DataFrame(shown)
-    return as_text(encoder(Writing(frame.schema, {"format": "json"})).encode(frame).messages.values)
+    return readable(encoder(Writing(frame.schema, {"format": "json"})).encode(frame).messages.values)

@@ -38,7 +38,7 @@ class RejectsSink(Sink):
         self._appender = Appender(rejects.store, rejects.topic, TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES))
 
     def open(self, writer: Writer | None) -> None:
-        self._appender.open(writer)
+        self._appender.writer = writer
 
     def write(self, encoded: pl.DataFrame, sequence: int) -> None:
         self._appender.create()

@@ -21,7 +21,7 @@ from rsqldb_engine.runtime.recovery import checkpoint_note, restore
 from rsqldb_engine.runtime.rejects import RejectsSink, RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.runtime.step_log import Mark, StepLog
-from rsqldb_engine.state.job_state import JobState
+from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
 
 Clock = Callable[[], int]
@@ -152,14 +152,14 @@ class Run:
     def _open_state(self, name: str, home: JobHome | None) -> Progress:
         names = [node.source.name for node in self._sources]
         self._log = log = home and StepLog(home.store, name)
+        limit_bytes = self._options.memory_limit_bytes
         if home is None or log is None:
-            self._state = JobState.in_memory()
-            self._opened.callback(self._state.close)
-            return Progress(cursors=tuple(map(Cursor, names)))
-        writer = Writer(log.job_id, log.epoch)
-        self._state = JobState(home.state_folder, home.store, name, writer, self._options.memory_limit_bytes)
+            self._state = JobState(name, memory_limit_bytes=limit_bytes)
+            start = Progress(cursors=tuple(map(Cursor, names)))
+        else:
+            self._state, start = restore(name, home, log, names, limit_bytes)
         self._opened.callback(self._state.close)
-        return restore(name, log, self._state, names)
+        return start
 
     def _next(self) -> Input | None:
         if self._logged:
@@ -168,13 +168,13 @@ class Run:
         if taken is None:
             now_us, due_us = self._clock(), self._dataflow.wake_at_us()
             taken = self._intake.next(now_us, due=due_us is not None and due_us <= now_us)
-        if taken is not None and taken.behind:
+        if taken is not None and taken.behind and self._reader.threaded:
             self._reader.start(lambda: self._intake.next(self._clock()))
         return taken
 
     def _run(self, taken: Input) -> None:
+        self._state.begin_step(taken.record.now_us)
         outcome = self._dataflow.run(taken.record, taken.rows)
-        self._state.end_step()
         self._dataflow.measure_state()
         if taken.replayed:
             self._raise_floors([feed.cursor for feed in self._feeds])

@@ -45,10 +45,14 @@ def unpack(data: bytes, job: str) -> tuple[str, Any]:
     return kind, content
 
 
-def log_topic(job: str) -> str:
-    name = f"sys.steps.{job}"
+def internal_topic(purpose: str, job: str) -> str:
+    name = f"sys.{purpose}.{job}"
     fits = len(name) <= 255 and name.isprintable()
-    return name if fits else f"sys.steps.{hashlib.sha256(job.encode()).hexdigest()}"
+    return name if fits else f"sys.{purpose}.{hashlib.sha256(job.encode()).hexdigest()}"
+
+
+def log_topic(job: str) -> str:
+    return internal_topic("steps", job)
 
 
 def read_log(store: Store, job: str) -> tuple[Mark, list[tuple[int, StepRecord]]]:

@@ -1,0 +1,12 @@
+import pytest
+
+from rsqldb_storage.store import Store
+from tests.engine.runtime.rig import Rig
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Store(tmp_path, background=False) as store:
+        rig = Rig(store, tmp_path)
+        yield rig
+        rig.home.state_disk.close()
