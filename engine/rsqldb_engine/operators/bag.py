@@ -65,7 +65,7 @@ class Bag:
         if self._hashed:
             rows = with_column(rows, _ROW_HASH, (hash_rows(rows, self._unindexed) >> np.uint64(11)).view(np.int64))
         place = None if self._order is None else rows.get_column(self._order.column)
-        stored = self.entries.find(rows, low=place, high=place)
+        stored = self.entries.find(rows, at=place)
         if self._unindexed and len(stored):
             stored = stored.filter(same_rows(stored.rows, gather(rows, stored.probe), self._unindexed))
         before = np.zeros(rows.height, np.int64)

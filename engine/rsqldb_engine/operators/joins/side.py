@@ -31,7 +31,7 @@ class Side:
     def probes_for(self, other: "Side", rows: pl.DataFrame) -> pl.DataFrame:
         """The rows' keys, under the other side's names."""
         keys = [rows.get_column(ours).alias(theirs) for ours, theirs in zip(self.keys, other.keys, strict=True)]
-        return pl.DataFrame(keys, height=rows.height)
+        return pl.DataFrame(keys or None, height=rows.height)
 
     def can_match(self, rows: pl.DataFrame, null_safe: Sequence[bool] = ()) -> Mask:
         """False where a key is NULL, unless that key is compared null-safely."""

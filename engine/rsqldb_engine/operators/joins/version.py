@@ -56,7 +56,7 @@ class VersionJoin(Operator):
             versions = where(versions, self.table.can_match(versions))
             versions = gather(versions, group_rows(versions, [*self.table.keys, self._time]).lasts())
             times = versions.get_column(self._time)
-            self._versions.delete(self._versions.find(versions, columns=[], low=times, high=times))
+            self._versions.delete(self._versions.find(versions, columns=[], at=times))
             self._versions.insert(versions)
             self._timers.set(versions)
         return None
