@@ -102,12 +102,15 @@ class Source(Protocol):
 
     def flush(self) -> None:
         """Make all that has been read durable."""
+        return
 
     def keep(self, job: str, rank: int, positions: Mapping[Shard, Position] | None) -> None:
         """A job may still need all that follows these places; None: nothing. `rank` tells its sources apart."""
+        return
 
     def close(self) -> None:
         """Let go of files and connections."""
+        return
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,7 @@ class Writer:
 class Sink(Protocol):
     def open(self, writer: Writer | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""
+        return
 
     def encode(self, frame: pl.DataFrame, step: Step) -> Any:
         """Prepare a step's rows for `write`, changing nothing outside. A row that cannot be written is rejected."""
@@ -140,6 +144,8 @@ class Sink(Protocol):
 
     def flush(self) -> None:
         """Make all that was written durable. It comes before each checkpoint, and never during a write."""
+        return
 
     def close(self) -> None:
         """Called once at the end of a run, also of one that failed."""
+        return

@@ -1,7 +1,7 @@
 """Topics as sources and sinks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
 from rsqldb_storage.errors import ExpiredError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 
@@ -191,11 +191,19 @@ class _Outgoing:
 
 
 class TopicSink(Sink):
-    """It creates its topic if need be. `metadata` maps columns to the message's key, tag, time or headers."""
+    """It creates its topic if need be."""
 
     def __init__(
-        self, store: Store, topic: str, encoder: Encoder, *, metadata: Mapping[str, str] | None = None
+        self,
+        store: Store,
+        topic: str,
+        encoder: Encoder,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        tag: str | None = None,
     ) -> None:
+        """`metadata` maps columns to the message's key, tag, time or headers. `tag` serves where no column does."""
+        self._tag = tag
         self._encoder = encoder
         self._metadata = metadata or {}
         self._appender = Appender(store, topic)
@@ -210,6 +218,8 @@ class TopicSink(Sink):
     def encode(self, frame: pl.DataFrame, step: Step) -> _Outgoing:
         encoded = self._encoder.encode(frame)
         messages = encoded.messages
+        if self._tag is not None:
+            messages = replace(messages, tags=Values.repeat(self._tag, len(messages)))
         limit = self._appender.max_message_bytes
         if self._metadata or messages.size_bytes > limit:
             rows = frame if encoded.rows is None else frame[encoded.rows]
@@ -251,7 +261,7 @@ class Appender:
 
     def append(self, messages: Messages, sequence: int, shard: int | None = None) -> None:
         if len(messages):
-            stamp = self.writer and Stamp(self.writer.name, self.writer.epoch, sequence)
+            stamp = None if self.writer is None else Stamp(self.writer.name, self.writer.epoch, sequence)
             self._store.write(self.topic, messages, shard=shard, stamp=stamp)
 
     def flush(self) -> None:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.runtime.cursor import Progress
 from rsqldb_engine.runtime.record import StepRecord
+from rsqldb_engine.runtime.recovery import checkpoint_note
 from rsqldb_engine.runtime.step_log import Mark, StepLog
 from rsqldb_engine.state.checkpoints import Snapshot
 from rsqldb_engine.state.job import JobState
@@ -37,13 +39,17 @@ class Committer:
         for sink, encoded in output:
             sink.write(encoded, record.number)
 
+    def snapshot(self, progress: Progress) -> Snapshot:
+        """A checkpoint begins between two steps, on the operators' thread."""
+        return self._state.snapshot(checkpoint_note(self._log, progress))
+
     def flush_steps(self) -> None:
-        """The first half of a checkpoint. It runs between two steps' commits."""
+        """It goes on once the steps that it covers are committed, and before the next is."""
         self._log.flush()
         for sink in self._sinks:
             sink.flush()
 
-    def commit_checkpoint(self, snapshot: Snapshot, mark: Mark) -> None:
-        """The second half, which may run beside later steps."""
+    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress) -> None:
+        """It ends beside later steps."""
         self._state.write(snapshot)
-        self._log.add_mark(mark)
+        self._log.add_mark(Mark(self._log.mark.generation, progress, has_state=True))

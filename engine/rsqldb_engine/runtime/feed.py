@@ -30,7 +30,7 @@ class Feed:
         self._rank = rank
         self._options = options
         self._holder = holder
-        self._held = cursor.positions
+        self._held: dict[Shard, Position] = {}
         self._held_lock = threading.Lock()
         self._ends: Mapping[Shard, Position] | None = None
         self._targets: Mapping[Shard, Position] = {}
@@ -139,11 +139,11 @@ class Feed:
                 times.append(max(heard_us + event_time.quiet_close_us, now_us + QUIET_TICK_US))
         return min(times, default=None)
 
-    def hold(self, positions: Mapping[Shard, Position], *, always: bool = False) -> None:
+    def hold(self, positions: Mapping[Shard, Position]) -> None:
         """Have the source keep what follows these places. Checkpoints call this from their own thread."""
         with self._held_lock:
             held = {**self._held, **positions}
-            if self._holder is not None and (always or held != self._held):
+            if self._holder is not None and held != self._held:
                 self.source.keep(self._holder, self._rank, held)
                 self._held = held
 

@@ -54,7 +54,8 @@ def _times(formula: Formula, frame: pl.DataFrame, step: Step) -> Times:
     times = (column.fill_null(NO_WATERMARK) if column.has_nulls() else column).to_numpy()
     if evaluated.failed is not None:
         times = np.where(evaluated.failed.to_numpy(), NO_WATERMARK, times)
-    return np.minimum(times, END_OF_TIME - 1)  # No row may pass for the end of the input.
+    finite: Times = np.minimum(times, END_OF_TIME - 1)  # No row may pass for the end of the input.
+    return finite
 
 
 def _follow_watermarks(allowed: Times, rows: Rows, pieces: Sequence[Piece], cursor: Cursor, floor_us: int) -> Times:

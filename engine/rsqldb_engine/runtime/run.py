@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from rsqldb_engine.connectors.protocols import Writer
+from rsqldb_engine.connectors.protocols import Sink, Writer
+from rsqldb_engine.runtime.checkpointer import Checkpointer
 from rsqldb_engine.runtime.commit import Committer
 from rsqldb_engine.runtime.cursor import Cursor, Progress
 from rsqldb_engine.runtime.dataflow import Dataflow
@@ -16,11 +17,10 @@ from rsqldb_engine.runtime.intake import Input, Intake
 from rsqldb_engine.runtime.lane import Lane
 from rsqldb_engine.runtime.options import JobHome, JobOptions
 from rsqldb_engine.runtime.outlet import Outlet
-from rsqldb_engine.runtime.record import StepRecord
-from rsqldb_engine.runtime.recovery import checkpoint_note, restore
+from rsqldb_engine.runtime.recovery import restore
 from rsqldb_engine.runtime.rejects import RejectsSink, RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
-from rsqldb_engine.runtime.step_log import Mark, StepLog
+from rsqldb_engine.runtime.step_log import StepLog
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
 
@@ -59,8 +59,7 @@ class Run:
         self._wake = wake
         self._steps = 0
         self._left_open = False
-        self._unsaved: Progress | None = None
-        self._saved_us = clock()
+        self._checkpointer: Checkpointer | None = None
         self._sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
         self._closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self._sources)
         self._reader: Lane[Input | None] = Lane(f"{name} reader", threaded=threaded)
@@ -84,7 +83,8 @@ class Run:
             self.caught_up_ns = self._intake.looked_at_ns
         else:
             self._run(taken)
-        self._checkpoint_if_due()
+        if self._checkpointer is not None:
+            self._checkpointer.start_if_due(self._clock())
         return taken is not None
 
     @property
@@ -94,16 +94,16 @@ class Run:
     def wait_s(self) -> float | None:
         """After a `step` that found nothing: how long until the clock alone gives it something to do."""
         times = [self._dataflow.wake_at_us(), self._intake.wake_at_us(self._left_open)]
-        if self._unsaved is not None and not self._saver.busy:
-            times.append(self._checkpoint_due_us)
+        if self._checkpointer is not None:
+            times.append(self._checkpointer.due_us())
         first_us = min((at_us for at_us in times if at_us is not None), default=None)
         return None if first_us is None else min(max(first_us - self._clock(), 0) / 1e6, 3600)
 
     def checkpoint(self) -> None:
         """Finish writing, and make the job's state after its last step durable."""
-        self._start_checkpoint()
         self._writer.wait()
-        self._saver.wait()
+        if self._checkpointer is not None:
+            self._checkpointer.finish(self._clock())
         self._left_open = self._dataflow.holds_rows_back()
 
     def report(self) -> JobReport:
@@ -124,42 +124,49 @@ class Run:
     def _open(self, name: str, topology: Topology, rejects: RejectsTopic, home: JobHome | None) -> None:
         for node in self._sources:
             self._opened.callback(node.source.close)
-        start = self._open_state(name, home)
-        log = self._log
+        log, start = self._open_state(name, home)
         seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
-        self._logged: deque[StepRecord] = deque(r for r in (log.steps if log else ()) if r.number > start.step)
+        self._logged = deque(record for record in (log.steps if log else ()) if record.number > start.step)
         self._dataflow = Dataflow(topology, self._state.scope, seed)
-        self._feeds = [
-            Feed(node, rank, cursor, self._options, name if log else None)
-            for rank, (node, cursor) in enumerate(zip(self._sources, start.cursors, strict=True))
-        ]
-        self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed)
-        rejects_sink = RejectsSink(rejects)
-        sinks = [rejects_sink, *(node.sink for node in topology.nodes if isinstance(node, SinkNode))]
-        for rank, sink in enumerate(sinks):
-            self._opened.callback(sink.close)
-            sink.open(log and Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch))
-        self._committer = log and Committer(log, [node.source for node in self._sources], sinks, self._state)
-        self._outlet = Outlet(name, self._dataflow, rejects_sink, self._committer, self._options.fail_on_reject)
-        for feed in self._feeds:
-            if feed.cursor.shards:
-                feed.hold({}, always=True)
-            if self._wake is not None:
-                self._opened.callback(feed.source.watch(self._wake))
+        self._open_intake(start, seed, holder=name if log else None)
+        sinks = [node.sink for node in topology.nodes if isinstance(node, SinkNode)]
+        self._open_outlet(name, [RejectsSink(rejects), *sinks], log)
         for lane in (self._saver, self._writer, self._reader):
             self._opened.callback(lane.close)
 
-    def _open_state(self, name: str, home: JobHome | None) -> Progress:
+    def _open_state(self, name: str, home: JobHome | None) -> tuple[StepLog | None, Progress]:
         names = [node.source.name for node in self._sources]
-        self._log = log = home and StepLog(home.store, name)
         limit_bytes = self._options.memory_limit_bytes
-        if home is None or log is None:
+        if home is None:
+            log, start = None, Progress(cursors=tuple(map(Cursor, names)))
             self._state = JobState(name, memory_limit_bytes=limit_bytes)
-            start = Progress(cursors=tuple(map(Cursor, names)))
         else:
+            log = StepLog(home.store, name)
             self._state, start = restore(name, home, log, names, limit_bytes)
         self._opened.callback(self._state.close)
-        return start
+        return log, start
+
+    def _open_intake(self, start: Progress, seed: int, holder: str | None) -> None:
+        sources = enumerate(zip(self._sources, start.cursors, strict=True))
+        self._feeds = [Feed(node, rank, cursor, self._options, holder) for rank, (node, cursor) in sources]
+        self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed)
+        for feed in self._feeds:
+            feed.hold(feed.cursor.positions)
+            if self._wake is not None:
+                self._opened.callback(feed.source.watch(self._wake))
+
+    def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:
+        """The first sink takes the rejects."""
+        for rank, sink in enumerate(sinks):
+            self._opened.callback(sink.close)
+            sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch))
+        committer, interval_s = None, self._options.checkpoint_interval_s
+        if log is not None:
+            committer = Committer(log, [node.source for node in self._sources], sinks, self._state)
+            self._checkpointer = Checkpointer(
+                committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake
+            )
+        self._outlet = Outlet(name, self._dataflow, sinks[0], committer, self._options.fail_on_reject)
 
     def _next(self) -> Input | None:
         if self._logged:
@@ -187,40 +194,12 @@ class Run:
             self._outlet.deliver(taken, outcome)
             self.caught_up_ns = self._intake.looked_at_ns
         self._steps += 1
-        self._unsaved = taken.progress if self._log else None
+        if self._checkpointer is not None:
+            self._raise_floors(taken.progress.cursors)
+            self._checkpointer.unsaved = taken.progress
         self.finished = taken.last
 
     def _raise_floors(self, cursors: Sequence[Cursor]) -> None:
         """Keep closed what the end of a source has closed, should it get more input in a later run."""
         for cursor, floor_us in zip(cursors, self._dataflow.floors_us, strict=True):
             cursor.raise_watermark(floor_us)
-
-    @property
-    def _checkpoint_due_us(self) -> int:
-        return self._saved_us + int(min(self._options.checkpoint_interval_s, 1e9) * 1e6)
-
-    def _checkpoint_if_due(self) -> None:
-        if self._log is not None and not self._saver.busy:
-            self._saver.wait()
-            if self._clock() >= self._checkpoint_due_us:
-                self._start_checkpoint()
-
-    def _start_checkpoint(self) -> None:
-        log, committer, progress = self._log, self._committer, self._unsaved
-        if log is None or committer is None or progress is None:
-            return
-        self._saver.wait()
-        self._raise_floors(progress.cursors)
-        snapshot = self._state.snapshot(checkpoint_note(log, progress))
-        flushed = self._writer.start(committer.flush_steps)
-
-        def save() -> None:
-            flushed.result()
-            committer.commit_checkpoint(snapshot, Mark(log.mark.generation, progress, has_state=True))
-            for feed, cursor in zip(self._feeds, progress.cursors, strict=True):
-                feed.hold(cursor.positions)
-
-        self._unsaved, self._saved_us = None, self._clock()
-        saving = self._saver.start(save)
-        if wake := self._wake:
-            saving.add_done_callback(lambda _: wake())

@@ -1,0 +1,62 @@
+"""When a kept job takes a checkpoint, and on which thread each part of that runs."""
+
+from collections.abc import Callable, Sequence
+
+from rsqldb_engine.runtime.commit import Committer
+from rsqldb_engine.runtime.cursor import Progress
+from rsqldb_engine.runtime.feed import Feed
+from rsqldb_engine.runtime.lane import Lane
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        committer: Committer,
+        feeds: Sequence[Feed],
+        writer: Lane[None],
+        saver: Lane[None],
+        interval_s: float,
+        now_us: int,
+        wake: Callable[[], None] | None,
+    ) -> None:
+        self._committer = committer
+        self._feeds = feeds
+        self._writer = writer
+        self._saver = saver
+        self._interval_us = int(min(interval_s, 1e9) * 1e6)
+        self._saved_us = now_us
+        self._wake = wake
+        self.unsaved: Progress | None = None
+        """The job after its last step, unless a checkpoint has that."""
+
+    def due_us(self) -> int | None:
+        return None if self.unsaved is None or self._saver.busy else self._saved_us + self._interval_us
+
+    def start_if_due(self, now_us: int) -> None:
+        if not self._saver.busy:
+            self._saver.wait()
+            # A clock that was set back must not put checkpoints off.
+            if not 0 <= now_us - self._saved_us < self._interval_us:
+                self._start(now_us)
+
+    def finish(self, now_us: int) -> None:
+        self._start(now_us)
+        self._saver.wait()
+
+    def _start(self, now_us: int) -> None:
+        if (progress := self.unsaved) is None:
+            return
+        self._saver.wait()
+        snapshot = self._committer.snapshot(progress)
+        flushed = self._writer.start(self._committer.flush_steps)
+
+        def save() -> None:
+            flushed.result()
+            self._committer.commit_checkpoint(snapshot, progress)
+            for feed, cursor in zip(self._feeds, progress.cursors, strict=True):
+                feed.hold(cursor.positions)
+
+        self.unsaved, self._saved_us = None, now_us
+        saving = self._saver.start(save)
+        if wake := self._wake:
+            saving.add_done_callback(lambda _: wake())
