@@ -20,7 +20,12 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     """`frame[rows]`, at a fraction of its fixed cost."""
     if len(rows) <= 1:
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
-    return frame[pl.Series(rows.astype(np.uint32))]
+    indices = pl.Series(rows.astype(np.uint32))
+    if not frame.width:
+        return frame[indices]
+    # Column by column, Polars stays on this thread, and does not queue behind a decoder for its pool. Gathering from
+    # several chunks would copy every text.
+    return pl.DataFrame([column.rechunk()[indices] for column in frame.get_columns()])
 
 
 def stack(frames: list[pl.DataFrame]) -> pl.DataFrame:

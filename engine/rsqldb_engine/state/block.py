@@ -8,12 +8,12 @@ import polars as pl
 
 from rsqldb_engine.state.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
 from rsqldb_engine.state.index import Ranges
+from rsqldb_engine.state.texts import VIEW_BYTES, is_text, unpinned
 
 Floors = Mapping[str, int]
 """Rows with a value below its column's floor have expired."""
 
 _NEVER = np.iinfo(np.int64).max
-_VIEW_BYTES = 16
 _FEW_ROWS = 1024
 
 
@@ -31,14 +31,11 @@ class Block:
     @cached_property
     def size_bytes(self) -> int:
         # Polars leaves out the views through which it keeps texts.
-        views = sum(dtype in (pl.String, pl.Binary) for dtype in self.frame.dtypes) * len(self) * _VIEW_BYTES
+        views = sum(map(is_text, self.frame.dtypes)) * len(self) * VIEW_BYTES
         return int(self.frame.estimated_size()) + views + self.keys.nbytes
 
     def unpinned(self) -> "Block":
-        """The same, with texts copied where they keep much larger buffers alive, as a filtered batch's do."""
-        if len(self) < _FEW_ROWS or not self.frame.width:
-            return self
-        return Block(self.keys, pl.DataFrame([_unpinned(column) for column in self.frame.get_columns()]))
+        return Block(self.keys, unpinned(self.frame))
 
     def slice(self, start: int, stop: int) -> "Block":
         return Block(self.keys[start:stop], self.frame.slice(start, stop - start))
@@ -75,12 +72,20 @@ class Block:
         (hits,) = (self.keys.take(starts, mode="clip") <= ranges.high).nonzero()
         if not len(hits):
             return hits, hits
-        starts, stops = starts[hits], self.keys.searchsorted(ranges.high[hits], "right")
-        np.maximum(stops, starts, out=stops)
+        starts, stops = starts[hits], self._stops(starts[hits], ranges.high[hits])
         if ranges.limit is not None:
             _narrow(self.keys, alive, starts, stops, ranges.limit[hits], ranges.from_end, live_rows)
         owners, rows = live_rows(starts, stops)
         return hits[owners], rows
+
+    def _stops(self, starts: Indices, highs: Keys) -> Indices:
+        """Where ranges end. Most hold one row, and a look at the next one is cheaper than a search."""
+        if len(starts) < _FEW_ROWS // 16:
+            return np.maximum(self.keys.searchsorted(highs, "right"), starts)
+        stops = np.minimum(starts + 1, len(self))
+        (longer,) = (self.keys.take(stops, mode="clip") <= highs).nonzero()
+        stops[longer] = np.maximum(self.keys.searchsorted(highs[longer], "right"), starts[longer])
+        return stops
 
 
 def _narrow(
@@ -125,15 +130,6 @@ def _deleted_at_end(alive: Mask, from_end: bool) -> int:
         else:
             stride //= 4
     return skipped
-
-
-def _unpinned(column: pl.Series) -> pl.Series:
-    if column.dtype not in (pl.String, pl.Binary):
-        return column
-    held_bytes = column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size()
-    if held_bytes < 1.5 * (column.estimated_size() + len(column) * _VIEW_BYTES):
-        return column
-    return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
 
 
 def joined_block(blocks: Sequence[Block], contiguous: bool = True) -> Block:

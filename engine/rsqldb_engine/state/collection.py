@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state import merging, probing
-from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather
+from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, is_sorted
 from rsqldb_engine.state.block import sorted_block
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
 from rsqldb_engine.state.run import Home, Run
 
 WRITTEN = "_written"
@@ -186,7 +186,7 @@ class Collection:
         if candidates is None:
             return self._nothing(columns)
         order = candidates.keys.argsort(kind="stable")
-        if np.abs(candidates.keys.real).max() >= 2**53:
+        if np.abs(candidates.keys.real).max() >= EXACT_INTEGERS:
             values = candidates.rows.get_column(self._index.order.column).cast(pl.Int64).fill_null(-(2**63)).to_numpy()
             order = order[values[order].argsort(kind="stable")]
             order = order[values[order] < bound]
@@ -208,6 +208,11 @@ class Collection:
             np.array([complex(-1e308, 0)]), np.array([complex(1e308, 0)]), None, np.ones(1, np.int64), from_end
         )
         candidates = probing.collect(self.runs, ranges, [column])
+        if candidates is not None and np.abs(places := candidates.keys.real).max() >= EXACT_INTEGERS:
+            # Other values may share the place, under other hashes.
+            place = places.max() if from_end else places.min()
+            ranges = Ranges(np.array([complex(place, 0)]), np.array([complex(place, np.inf)]))
+            candidates = probing.collect(self.runs, ranges, [column])
         return NO_INDICES if candidates is None else candidates.rows.to_series().cast(pl.Int64).to_numpy()
 
     def delete(self, found: Found) -> None:
@@ -259,7 +264,9 @@ class Collection:
         return rows if columns is None or rows.columns == columns else probing.project(rows, columns)
 
     def _found(self, candidates: probing.Candidates, order: Indices, columns: Sequence[str] | None) -> Found:
-        rows = gather(self._visible(candidates.rows, columns), order)
+        rows = self._visible(candidates.rows, columns)
+        if len(order) < rows.height or not is_sorted(order) or (rows.width and rows.n_chunks() > 1):
+            rows = gather(rows, order)
         return Found(rows, candidates.probe[order], candidates.addresses[order], self._generation)
 
     def _nothing(self, columns: Sequence[str] | None) -> Found:

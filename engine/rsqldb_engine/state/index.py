@@ -15,7 +15,8 @@ from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Floats, Indices, Keys, physical
 from rsqldb_engine.state.hashing import Hashes, hash_rows
 
-_EXACT_INTEGERS = 2.0**53
+HASH_BITS = 53
+EXACT_INTEGERS = 2.0**53
 _LARGEST_PLACE = 1e308
 _TEXT_BYTES = 55
 _TEXT_KEY = np.dtype([("hash", ">u8"), ("kind", "u1"), ("text", "u1", _TEXT_BYTES)])
@@ -92,7 +93,7 @@ class Index:
         return places
 
     def _hashes(self, rows: pl.DataFrame) -> Hashes:
-        return hash_rows(rows, self.key) >> np.uint64(11)
+        return hash_rows(rows, self.key) >> np.uint64(64 - HASH_BITS)
 
     def _keys(self, hashes: Hashes, values: pl.Series | None, at_end: bool = False) -> Keys:
         """Without values, the keys that come before (or after) all others of their hash."""
@@ -131,7 +132,7 @@ def _is_whole(dtype: pl.DataType) -> bool:
 def _is_exact(values: pl.Series, places: Floats) -> bool:
     if not (_is_whole(values.dtype) or values.dtype.is_float() or values.dtype.is_decimal()):
         return False
-    return bool(np.abs(places).max(initial=0) < (_LARGEST_PLACE if values.dtype.is_float() else _EXACT_INTEGERS))
+    return bool(np.abs(places).max(initial=0) < (_LARGEST_PLACE if values.dtype.is_float() else EXACT_INTEGERS))
 
 
 def _approximate(values: pl.Series) -> Floats:

@@ -11,10 +11,14 @@ from rsqldb_engine.state.block import Block, joined_block
 from rsqldb_engine.state.cache import BlockCache
 from rsqldb_engine.state.index import Index, Ranges
 from rsqldb_engine.state.liveness import Liveness, Page
+from rsqldb_engine.state.presence import Presence
 from rsqldb_engine.state.run_file import RunFile
 from rsqldb_engine.state.shelf import Shelf
 
 _SAMPLES_PER_BLOCK = 64
+_MANY_PROBES = 256
+_ROWS_PER_SEARCH = 100
+"""Filtering so many rows costs about as much as one search in a large run."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Run:
         """How many of its rows were written or found lately."""
         self.block_reads = 0
         """Since it went cold."""
+        self._probes = 0
+        self._presence: Presence | None = None
         self._spans: dict[str, tuple[int, int]] = {}
 
     @staticmethod
@@ -103,7 +109,8 @@ class Run:
     def spill(self) -> None:
         assert self.resident is not None
         self.file.write([self.resident])
-        self.resident, self.block_reads = None, 0
+        self.resident = self._presence = None
+        self.block_reads = self._probes = 0
 
     def load(self) -> None:
         self.resident = joined_block([block for _, block in self.blocks()])
@@ -158,10 +165,21 @@ class Run:
         if self.resident is None:
             yield from self._search_cold(ranges)
             return
+        wanted = self._sift(self.resident, ranges)
+        ranges = ranges if wanted is None else ranges.take(wanted)
         owners, rows = self.resident.search(ranges, self.live.mask, self.floors, self.live.first)
         if len(rows):
             self.heat += len(rows)
-            yield Hits(self.resident, 0, owners, rows)
+            yield Hits(self.resident, 0, owners if wanted is None else wanted[owners], rows)
+
+    def _sift(self, block: Block, ranges: Ranges) -> Indices | None:
+        """The ranges that may have rows, once enough probes have come to pay for a filter."""
+        if ranges.hashes is None or len(ranges.hashes) < _MANY_PROBES:
+            return None
+        self._probes += len(ranges.hashes)
+        if self._presence is None and self._probes * _ROWS_PER_SEARCH > len(self):
+            self._presence = Presence(self.file.index.hashes_in(block.keys))
+        return None if self._presence is None else self._presence.passing(ranges.hashes)
 
     def _search_cold(self, ranges: Ranges) -> Iterator[Hits]:
         if ranges.limit is not None:

@@ -56,7 +56,7 @@ class RunFile:
 
     def __init__(self, shelf: Shelf, index: Index) -> None:
         self._shelf = shelf
-        self._index = index
+        self.index = index
         self._lock = threading.Lock()
         self._directory: Directory | None = None
         self.id = b""
@@ -96,7 +96,7 @@ class RunFile:
             for block in (block for chunk in chunks for block in _cut(chunk)):
                 parts.append(self._shelf.append(item, parts[-1], _encode(block)))
                 rows.append(rows[-1] + len(block))
-                filters.append(bloom.build(self._index.hashes_in(block.keys)))
+                filters.append(bloom.build(self.index.hashes_in(block.keys)))
                 edges.append(block.keys[[0, -1]])
             if edges:
                 keys, word_starts = np.concatenate(edges), np.cumsum([0, *map(len, filters)])

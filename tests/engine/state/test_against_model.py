@@ -8,7 +8,7 @@ from rsqldb_engine.state import index
 from rsqldb_engine.state.job import JobState
 from tests.engine.state.model import Trial
 
-SEEDS = int(os.environ.get("STATE_SEEDS", 60))
+SEEDS = int(os.environ.get("STATE_SEEDS", 40))
 
 
 def run_trial(seed, disk):

@@ -1,0 +1,33 @@
+"""Polars keeps texts as views of shared buffers, so a few rows can keep all the texts of their batch in memory."""
+
+import polars as pl
+
+VIEW_BYTES = 16
+_SLACK_BYTES = 64 << 10
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, (pl.String, pl.Binary))
+
+
+def unpinned(frame: pl.DataFrame) -> pl.DataFrame:
+    """The same rows, with texts copied where their buffers are mostly waste, or are so many that they slow things."""
+    columns = frame.get_columns()
+    copies = [_copy(column) for column in columns]
+    if all(copy is None for copy in copies):
+        return frame
+    return pl.DataFrame([column if copy is None else copy for column, copy in zip(columns, copies, strict=True)])
+
+
+def _copy(column: pl.Series) -> pl.Series | None:
+    dtype = column.dtype
+    if is_text(dtype):
+        buffers = column.to_arrow(compat_level=pl.CompatLevel.newest()).buffers()[2:]
+        tight = sum(buffer.size for buffer in buffers) < 1.5 * column.estimated_size() + _SLACK_BYTES
+        if tight and len(buffers) < 32 + len(column) // 512:
+            return None
+        return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
+    if dtype.is_nested():
+        encoded = column.to_frame().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest())
+        return pl.read_ipc_stream(encoded.getvalue()).to_series().rechunk()
+    return None
