@@ -42,6 +42,10 @@ class Reading:
     deleted: str | None = None
     """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.declared or tuple(each.name for each in self.fields)
+
     def key_fields(self) -> list[Field]:
         """Those of the wanted fields that make up the key. Whoever asks for deletes must want them all."""
         return [each for name in self.key for each in self.fields if each.name == name]

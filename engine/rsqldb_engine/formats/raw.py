@@ -21,7 +21,7 @@ class RawParser:
 
     @staticmethod
     def of(reading: Reading) -> "RawParser":
-        _require_one(reading.declared or [field.name for field in reading.fields] or [""])
+        _require_one(reading.names or [""])
         return RawParser(reading.fields[0] if reading.fields else None, Spelling.of(reading.options, reading.zone))
 
     def parse(self, values: Values) -> Parsed:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
+from rsqldb_engine.formats.csv import dialect
+from rsqldb_engine.formats.csv.encoder import CsvWriter
+from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.debezium import SCHEMA_OPTION, DebeziumDecoder, DebeziumEncoder
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
@@ -29,6 +32,11 @@ def _json_encoder(writing: Writing) -> Encoder:
     return RowEncoder(JsonWriter(writing.columns, writing.shown_zone), writing)
 
 
+def _csv_decoder(reading: Reading) -> Decoder:
+    cells = dialect.Dialect.of(reading.options, reading.names)
+    return RowDecoder(CsvParser(reading.fields, cells, reading.options, reading.zone), reading)
+
+
 def _only_in_files(_: Reading | Writing) -> NoReturn:
     raise FormatError("The format 'parquet' is for files; set 'connector' = 'filesystem'.")
 
@@ -38,6 +46,9 @@ _JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors"})
 
 _FORMATS = {
     "json": _Format(_json_decoder, _json_encoder, TIME_OPTIONS | {f"json.{name}" for name in _JSON_OPTIONS}),
+    "csv": _Format(
+        _csv_decoder, lambda writing: RowEncoder(CsvWriter(writing), writing), TIME_OPTIONS | dialect.OPTIONS
+    ),
     "raw": _Format(
         lambda reading: RowDecoder(RawParser.of(reading), reading),
         lambda writing: RowEncoder(RawWriter(writing), writing),

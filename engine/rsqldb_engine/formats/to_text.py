@@ -14,6 +14,9 @@ def to_text(value: pl.Expr, dtype: pl.DataType, zone: str | None = "UTC") -> pl.
     Times have three digits after the second, or six where there are microseconds. Bytes become base64.
     """
     match dtype:
+        case pl.Datetime() | pl.Duration() if dtype.time_unit != "us":
+            in_us = pl.Datetime("us", dtype.time_zone) if isinstance(dtype, pl.Datetime) else pl.Duration("us")
+            return to_text(value.cast(in_us, strict=False), in_us, zone)
         case pl.Datetime() if dtype.time_zone is not None and zone is None:
             return _timestamp(value.to_physical()) + "Z"
         case pl.Datetime() if dtype.time_zone is not None and zone is not None:

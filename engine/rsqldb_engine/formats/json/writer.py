@@ -60,6 +60,10 @@ def json_text(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> pl.Expr:
         case pl.String():
             encoded = pl.struct(value.alias("s")).struct.json_encode()
             return pl.when(value.is_not_null()).then(encoded.str.strip_prefix('{"s":').str.strip_suffix("}"))
+        case pl.Categorical() | pl.Enum():
+            return json_text(value.cast(pl.String), pl.String(), zone)
+        case pl.Array():
+            return json_text(value.arr.to_list(), pl.List(dtype.inner), zone)
         case pl.Float32() | pl.Float64():
             text = to_text(value, dtype)
             return pl.when(value.is_finite()).then(text).otherwise('"' + text + '"')

@@ -1,0 +1,8 @@
+"""Files as sources and sinks."""
+
+from rsqldb_engine.connectors.files.sink import FileSink
+from rsqldb_engine.connectors.files.source import FileSource
+
+__all__ = ["OPTIONS", "FileSink", "FileSource"]
+
+OPTIONS = frozenset({"path"})
