@@ -54,6 +54,15 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
+def offsets_by_shard(text: str) -> dict[int, int]:
+    pairs = [
+        re.fullmatch(r"partition:([0-9]{1,9}),offset:([0-9]{1,18})", part) for part in "".join(text.split()).split(";")
+    ]
+    if not all(pairs):
+        raise ValueError("pairs such as 'partition:0,offset:42', with semicolons between")
+    return {int(pair[1]): int(pair[2]) for pair in pairs if pair}
+
+
 def above_zero(reader: Callable[[str], int]) -> Callable[[str], int]:
     def positive(text: str) -> int:
         if not (value := reader(text)):

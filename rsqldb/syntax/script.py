@@ -231,6 +231,9 @@ class _Builder(Transformer[Token, Any]):
     def drop_topic(self, if_present: bool | None, name: SqlText) -> s.Body:
         return s.DropTopic(name, bool(if_present))
 
+    def describe_topic(self, name: SqlText) -> s.Body:
+        return s.DescribeTopic(name)
+
     def stop_job(self, name: SqlText, drain: bool | None) -> s.Body:
         return s.StopJob(name, bool(drain))
 

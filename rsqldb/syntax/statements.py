@@ -189,6 +189,11 @@ class DropTopic:
 
 
 @dataclass(frozen=True)
+class DescribeTopic:
+    name: SqlText
+
+
+@dataclass(frozen=True)
 class StopJob:
     name: SqlText
     drain: bool
@@ -216,7 +221,7 @@ class RewindJob:
 
 
 Definition = CreateTable | CreateView | DropRelation | AlterTable
-TopicCommand = CreateTopic | AlterTopic | DropTopic
+TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
 JobCommand = StopJob | ResumeJob | DropJob | RewindJob
 Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | Set | Reset | Show | Describe
 

@@ -1,0 +1,3 @@
+from rsqldb_cli.main import main
+
+main()

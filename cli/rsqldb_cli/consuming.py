@@ -1,0 +1,94 @@
+"""`rsqldb consume`: messages to lines, a page at a time."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rsqldb import quantities
+from rsqldb_cli import stores, terminal
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.store import Store
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which messages."""
+
+    offset: int | None
+    since: str | None
+    group: str | None
+    shard: int | None
+    key: str | None
+    tag: str | None
+    limit: int | None
+
+
+class Shown(NamedTuple):
+    offsets: bool
+    keys: bool
+    tags: bool
+
+
+def consume(store: Store, topic: str, choice: Choice, shown: Shown, follow: bool) -> None:
+    terminal.stop_on_signals()
+    left = choice.limit
+    try:
+        for shard, messages, next_offset in _pages(store, topic, choice, follow):
+            if choice.key is not None:
+                keys = messages.keys or Values.repeat(None, len(messages))
+                messages = messages.filter(keys.equals(os.fsencode(choice.key)))
+            if left is not None and len(messages) > left and messages.offsets is not None:
+                messages, next_offset = messages.slice(0, left), int(messages.offsets[left])
+            terminal.write(_lines(messages, shard, shown).data.data)
+            if choice.group:
+                store.groups.commit(choice.group, topic, {shard: next_offset})
+            if left is not None and not (left := left - len(messages)):
+                return
+    except KeyboardInterrupt:
+        if not follow:
+            raise
+
+
+def _pages(store: Store, topic: str, choice: Choice, follow: bool) -> Iterator[tuple[int, Messages, int]]:
+    offsets: dict[int, int] = {}
+    with store.watch([topic]) as watch:
+        while True:
+            for shard in stores.chosen_shards(store, topic, choice.shard):
+                offset = offsets[shard] if shard in offsets else _start(store, topic, shard, choice)
+                end = store.bounds(topic, shard).next_offset
+                while offset < end:
+                    messages, offset = store.read(topic, shard, offset, end_offset=end, tags=choice.tag)
+                    yield shard, messages, offset
+                offsets[shard] = offset
+            if not follow:
+                return
+            watch.wait()
+
+
+def _start(store: Store, topic: str, shard: int, choice: Choice) -> int:
+    if choice.offset is not None:
+        return choice.offset
+    if choice.since is not None:
+        return store.offset_for_time(
+            topic, shard, quantities.read("--since", choice.since, quantities.instant_us) // 1000
+        )
+    committed = store.groups.offsets(choice.group, topic) if choice.group else {}
+    return committed.get(shard, store.bounds(topic, shard).first_offset)
+
+
+def _lines(messages: Messages, shard: int, shown: Shown) -> Values:
+    if not any(shown) or not len(messages):
+        return messages.values
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def constant(text: str) -> object:
+        return pa.scalar(text.encode(), pa.large_binary())
+
+    fields = [constant(str(shard)), pa.array(messages.offsets).cast(pa.string()).cast(pa.large_binary())]
+    fields = fields if shown.offsets else []
+    for wanted, column in ((shown.keys, messages.keys), (shown.tags, messages.tags), (True, messages.values)):
+        if wanted:
+            fields.append(constant("") if column is None else column.to_arrow())
+    return Values.from_arrow(pc.binary_join_element_wise(*fields, constant("\t"), null_handling="replace"))

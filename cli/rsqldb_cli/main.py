@@ -1,0 +1,144 @@
+"""The `rsqldb` command. Each command imports what it needs when it runs, so that help is quick."""
+
+import gc
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rsqldb_cli import job_commands, terminal, topic_commands
+from rsqldb_cli.arguments import Config, Data, Format, OutputFormat, Settings, Topic, existing, pairs
+from rsqldb_storage.errors import Error
+
+app = typer.Typer(
+    help="A SQL stream database.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(topic_commands.app, name="topic")
+app.add_typer(job_commands.app, name="jobs")
+
+Text = str | None
+
+
+def main() -> None:
+    terminal.route_logs()
+    gc.set_threshold(
+        100_000
+    )  # Importing makes many lasting objects, which the collector would go over again and again.
+    try:
+        app(prog_name="rsqldb")
+    except terminal.OutputClosed:
+        pass
+    except Error as fault:
+        terminal.say(f"error: {fault}")
+        sys.exit(1)
+    except OSError as fault:
+        terminal.say(f"error: {f'{fault.filename}: ' if fault.filename else ''}{fault.strerror or fault}")
+        sys.exit(1)
+    finally:
+        gc.freeze()
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"rsqldb {version('rsqldb')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT.sql", help="The script, or - for standard input.")],
+    data: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep tables, topics, jobs and state here.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep the jobs running until a signal.")] = False,
+    drain: Annotated[bool, typer.Option("--drain", help="Close the windows over kept topics for good.")] = False,
+    format: Format = OutputFormat.TABLE,
+    changelog: Annotated[bool, typer.Option("--changelog", help="Print each change, not the final result.")] = False,
+    settings: Settings = None,
+    variables: Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill in ${NAME}.")] = None,
+    config: Config = None,
+) -> None:
+    """Check a SQL script, then run its statements in order."""
+    if follow and drain:
+        raise typer.BadParameter("it cannot go with --drain", param_hint="--follow")
+    given, filled = pairs(settings, "--set"), pairs(variables, "--var")
+    from rsqldb_cli import running
+
+    statements = running.read_script(script, filled)
+    mode: running.Mode = "follow" if follow else "drain" if drain else "catch-up"
+    raise typer.Exit(running.run(statements, data, config, mode, given, format, changelog))
+
+
+@app.command()
+def produce(
+    topic: Topic,
+    data: Data,
+    file: Annotated[Path, typer.Argument(help="One message a line. Standard input if left out.")] = Path("-"),
+    key: Annotated[Text, typer.Option(help="Give every message this key.")] = None,
+    key_field: Annotated[Text, typer.Option(metavar="NAME", help="Take each key from this JSON field.")] = None,
+    key_separator: Annotated[
+        Text, typer.Option(metavar="TEXT", help="Lines are a key, this and a value. No value means a delete.")
+    ] = None,
+    tag: Annotated[Text, typer.Option(help="Give every message this tag.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="Write to this shard, whatever the key.")] = None,
+    offsets: Annotated[bool, typer.Option("--offsets", help="Print the offsets of each write.")] = False,
+    config: Config = None,
+) -> None:
+    """Append each line of a file to a topic, creating the topic if need be."""
+    if sum(option is not None for option in (key, key_field, key_separator)) > 1 or key_separator == "":
+        raise typer.BadParameter("give at most one of --key, --key-field and a --key-separator that is not empty")
+    from rsqldb_cli import producing, stores
+
+    with stores.open_input(file) as lines, stores.open_store(data, config) as store:
+        producing.produce(store, topic, lines, producing.Marks(key, key_field, key_separator, tag, shard), offsets)
+
+
+@app.command()
+def consume(
+    topic: Topic,
+    data: Data,
+    follow: Annotated[bool, typer.Option("--follow", help="Wait for more messages until a signal.")] = False,
+    offset: Annotated[int | None, typer.Option(min=0, help="Start at this offset of each shard.")] = None,
+    since: Annotated[Text, typer.Option(metavar="TIME", help="Start at this message time.")] = None,
+    group: Annotated[Text, typer.Option(help="Start at this group's offsets, and commit them.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="Read this shard alone.")] = None,
+    key: Annotated[Text, typer.Option(help="Only messages with this key.")] = None,
+    tag: Annotated[Text, typer.Option(help="Only messages with such a tag, as in 'a || b'.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Stop after so many messages.")] = None,
+    show_offsets: Annotated[bool, typer.Option("--offsets", help="Begin lines with shard and offset.")] = False,
+    show_keys: Annotated[bool, typer.Option("--keys", help="Print the key and a tab before the value.")] = False,
+    show_tags: Annotated[bool, typer.Option("--tags", help="Print the tag and a tab before the value.")] = False,
+    config: Config = None,
+) -> None:
+    """Print the value of each message of a topic on a line."""
+    if offset is not None and since is not None:
+        raise typer.BadParameter("it cannot go with --since", param_hint="--offset")
+    from rsqldb_cli import consuming, stores
+
+    choice = consuming.Choice(offset, since, group, shard, key, tag, limit)
+    with stores.open_store(existing(data), config) as store:
+        consuming.consume(store, topic, choice, consuming.Shown(show_offsets, show_keys, show_tags), follow)
+
+
+@app.command()
+def verify(data: Data, config: Config = None) -> None:
+    """Check every CRC and index of a data folder."""
+    from rsqldb_cli import stores
+
+    with stores.open_store(existing(data), config) as store, terminal.working("verifying", lambda: (0, None, "")):
+        faults = store.verify()
+    terminal.write("".join(f"{terminal.inert(line)}\n" for line in faults or ["no faults found"]).encode())
+    raise typer.Exit(1 if faults else 0)

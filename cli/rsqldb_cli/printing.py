@@ -1,0 +1,55 @@
+"""Results on standard output."""
+
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from rsqldb.results.feed import Feed
+from rsqldb.types import STRING, SqlType
+from rsqldb_cli import terminal
+from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.tables import table_lines
+from rsqldb_engine.formats.changes import OP
+from rsqldb_engine.formats.csv.writer import header_line
+from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.registry import encoder
+
+_ROWS_PER_WRITE = 100_000
+
+
+class Printer:
+    def __init__(self, format: OutputFormat, changelog: bool) -> None:
+        self._format = format
+        self._changelog = changelog
+        self._gap = b""
+        """What stands between two results."""
+
+    def print(self, feed: Feed) -> None:
+        columns, zone = feed.shape.columns, feed.shape.zone
+        if (self._changelog and feed.live) or (feed.endless and feed.shape.updating):
+            columns, frames = {OP: STRING, **columns}, feed.changes()
+        else:
+            frames = feed.result()
+        parts = (part for frame in frames for part in frame.iter_slices(_ROWS_PER_WRITE))
+        if self._format != OutputFormat.TABLE:
+            pieces = self._encoded(columns, parts, zone)
+        elif feed.verbatim:
+            pieces = (terminal.inert(f"{part.item().rstrip()}\n").encode() for part in parts)
+        else:
+            pieces = table_lines(columns, parts, zone, feed.endless)
+        gap, self._gap = self._gap, b"" if self._format == OutputFormat.JSONL else b"\n"
+        for piece in pieces:
+            terminal.write(gap + bytes(piece) if gap else piece)
+            gap = b""
+
+    def _encoded(
+        self, columns: Mapping[str, SqlType], frames: Iterable[pl.DataFrame], zone: str
+    ) -> Iterable[bytes | memoryview]:
+        is_csv = self._format == OutputFormat.CSV
+        dtypes = {name: type_.dtype for name, type_ in columns.items()}
+        writing = Writing(dtypes, {"format": "csv" if is_csv else "json"}, zone, for_people=True)
+        if is_csv:
+            yield header_line(writing)
+        encode = encoder(writing).encode
+        for frame in frames:
+            yield encode(frame).messages.values.data.data

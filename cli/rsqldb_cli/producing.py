@@ -1,0 +1,117 @@
+"""`rsqldb produce`: lines to messages, a block at a time."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import BufferedReader
+
+import numpy as np
+
+from rsqldb import topics
+from rsqldb_cli import stores, terminal
+from rsqldb_storage.errors import Error
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.store import Store
+
+_BLOCK_BYTES = 8 << 20
+_PIPE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What messages get besides their value."""
+
+    key: str | None
+    key_field: str | None
+    key_separator: str | None
+    tag: str | None
+    shard: int | None
+
+
+class _BadLine(Exception):
+    def __init__(self, index: int, reason: str) -> None:
+        self.index, self.reason = index, reason
+
+
+def produce(store: Store, topic: str, file: BufferedReader, marks: Marks, print_offsets: bool) -> None:
+    topics.check_name(topic)
+    limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
+    stores.chosen_shards(store, topic, marks.shard)
+    size_bytes, done_bytes, count = os.fstat(file.fileno()).st_size, 0, 0
+    # A file is flushed once, at its end. Whoever feeds a pipe may be watching, so each of its blocks follows the topic.
+    flush = False if size_bytes and not print_offsets else None
+    terminal.stop_on_signals()
+    try:
+        with terminal.working(f"producing to {topic}", lambda: (done_bytes, size_bytes, f"{count:,} messages")):
+            for lines in _blocks(file, limit_bytes):
+                messages, bad = _good_start(store, topic, lines, marks, limit_bytes)
+                written = store.write(topic, messages, shard=marks.shard, flush=flush) if len(messages) else {}
+                count, done_bytes = count + len(messages), done_bytes + len(lines.data)
+                if print_offsets:
+                    terminal.write("".join(f"{at}\t{o[0]}\t{o[-1]}\n" for at, o in sorted(written.items())).encode())
+                if bad:
+                    raise Error(f"{file.name}, line {count + 1}: {bad.reason}")
+    finally:
+        store.flush([topic])
+        terminal.say(f"produced {count:,} message{'' if count == 1 else 's'} to {topic}")
+
+
+def _blocks(file: BufferedReader, limit_bytes: int) -> Iterator[Values]:
+    """Whole lines, as soon as they are there. A line past the limit comes cut short, to be refused."""
+    rest = file.readline(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+    if rest.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Error(f"{file.name} is UTF-16; save it as UTF-8")
+    more = True
+    while more:
+        block = b"" if rest.endswith(b"\n") else file.read1(_BLOCK_BYTES if file.seekable() else _PIPE_BYTES)
+        more = bool(block) or rest.endswith(b"\n")
+        data = rest + block
+        end = data.rfind(b"\n") + 1
+        if not more or len(data) - end > limit_bytes + 1:
+            end = len(data)
+        data, rest = data[:end], data[end:]
+        if data:
+            yield Values.from_lines(data.replace(b"\r\n", b"\n") if b"\r" in data else data)
+
+
+def _good_start(
+    store: Store, topic: str, lines: Values, marks: Marks, limit_bytes: int
+) -> tuple[Messages, _BadLine | None]:
+    """The messages of the lines before the first bad one."""
+    try:
+        if len(long := np.flatnonzero(lines.lengths() > limit_bytes)):
+            raise _BadLine(int(long[0]), f"it is longer than the {limit_bytes:,} bytes that {topic} allows a message")
+        return _messages(store, topic, lines, marks), None
+    except _BadLine as bad:
+        messages, earlier = _good_start(store, topic, lines.slice(0, bad.index), marks, limit_bytes)
+        return messages, earlier or bad
+
+
+def _messages(store: Store, topic: str, lines: Values, marks: Marks) -> Messages:
+    tags = None if marks.tag is None else Values.repeat(os.fsencode(marks.tag), len(lines))
+    if marks.key_separator and len(lines):
+        return Messages(*_split(lines, marks.key_separator), tags)
+    if marks.key_field and len(lines):
+        from rsqldb.producing import Destination
+
+        keys = Destination(store, topic).keys(lines, (marks.key_field,))
+        if keyless := int(np.count_nonzero(keys.is_missing() & (lines.lengths() > 0))):
+            terminal.say(f"warning: no key for {keyless:,} of the lines, which lack the JSON field {marks.key_field}")
+        return Messages(lines, keys, tags)
+    return Messages(lines, None if marks.key is None else Values.repeat(os.fsencode(marks.key), len(lines)), tags)
+
+
+def _split(lines: Values, separator: str) -> tuple[Values, Values]:
+    """Values and keys. An empty value or key is a missing one."""
+    import pyarrow.compute as pc
+
+    pairs = pc.split_pattern(lines.to_arrow(), os.fsencode(separator.replace(r"\t", "\t")), max_splits=1)
+    if len(whole := np.flatnonzero(pc.list_value_length(pairs).to_numpy() < 2)):
+        raise _BadLine(int(whole[0]), f"it has no '{separator}' between key and value")
+    keys, values = (Values.from_arrow(pc.list_element(pairs, place)) for place in (0, 1))
+    return _empty_as_missing(values), _empty_as_missing(keys)
+
+
+def _empty_as_missing(column: Values) -> Values:
+    return Values(column.data, column.offsets, column.lengths() == 0)

@@ -1,0 +1,116 @@
+"""Standard output, standard error, progress and signals."""
+
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+"""What could drive a terminal or turn its text around. Tabs and newlines cannot."""
+
+_PROGRESS_DELAY_S = 1.0
+_PROGRESS_INTERVAL_S = 0.2
+_BAR_CELLS = 20
+
+_screen = threading.RLock()
+_progress_cells = 0
+
+
+class OutputClosed(Exception):
+    """Nobody reads standard output any more."""
+
+
+def inert(text: str) -> str:
+    return re.sub(CONTROLS, lambda control: ascii(control[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    with _screen:
+        _draw("")
+        print(inert(text), file=sys.stderr, flush=True)
+
+
+def write(data: bytes | memoryview) -> None:
+    """To standard output. A terminal gets no control characters; a pipe or a file gets every byte."""
+    if sys.stdout.isatty():
+        data = inert(bytes(data).decode(errors="replace")).encode()
+    try:
+        with _screen:
+            if sys.stdout.isatty():
+                _draw("")
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would flush again as it exits.
+        raise OutputClosed from None
+
+
+def route_logs() -> None:
+    logging.getLogger("rsqldb").addHandler(_Warnings(logging.WARNING))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
+def stop_on_signals() -> None:
+    """SIGINT and SIGTERM raise KeyboardInterrupt once, and kill the second time.
+
+    Call it after importing Polars, whose own handler would break off a job in the middle of a step.
+    """
+    numbers = (signal.SIGINT, signal.SIGTERM)
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, interrupt)
+
+
+@contextmanager
+def working(label: str, measure: Callable[[], tuple[int, int | None, str]]) -> Iterator[None]:
+    """Shows progress on a terminal, once the work has taken a while. `measure` gives done, total and a few words."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    over = threading.Event()
+
+    def draw() -> None:
+        elapsed_s = _PROGRESS_DELAY_S
+        over.wait(_PROGRESS_DELAY_S)
+        while not over.is_set():
+            _draw(f"{inert(label)}  {_progress_line(*measure())}  {elapsed_s:.0f} s")
+            over.wait(_PROGRESS_INTERVAL_S)
+            elapsed_s += _PROGRESS_INTERVAL_S
+        _draw("")
+
+    painter = threading.Thread(target=draw, daemon=True)
+    painter.start()
+    try:
+        yield
+    finally:
+        over.set()
+        painter.join()
+
+
+def _progress_line(done: int, total: int | None, words: str) -> str:
+    if not total:
+        return words
+    share = min(done / total, 1)
+    return f"[{'#' * int(share * _BAR_CELLS):{_BAR_CELLS}}] {share:4.0%}  {words}"
+
+
+def _draw(line: str) -> None:
+    global _progress_cells
+    with _screen:
+        if line or _progress_cells:
+            line = line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
+            print(f"\r{' ' * _progress_cells}\r{line}", end="", file=sys.stderr, flush=True)
+            _progress_cells = len(line)

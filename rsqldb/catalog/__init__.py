@@ -1,0 +1,1 @@
+"""Tables and views: how statements define them, and how they are kept."""

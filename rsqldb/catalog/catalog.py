@@ -1,0 +1,81 @@
+"""The tables and views that a session sees."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from rsqldb.catalog import system
+from rsqldb.errors import Place, SqlError, SqlText, near_miss
+from rsqldb.relations import Table, TableColumn, View, Watermark
+from rsqldb.syntax.lexer import fingerprint
+from rsqldb.types import Kind, SqlType
+
+Relation = Table | View
+
+
+@dataclass(frozen=True)
+class Entry:
+    relation: Relation
+    needs: frozenset[str] = frozenset()
+    """The tables and views that a view reads."""
+    created_as: Table | None = None
+    """For a table that was altered, what CREATE said, so that the script can be run again."""
+
+
+STORED_CLASSES = (Entry, Table, TableColumn, Watermark, View, SqlType, Kind, SqlText, Place)
+
+
+class Catalog:
+    """A copy, in which a script is tried out. A temporary entry hides a lasting one of the same name."""
+
+    def __init__(self, lasting: Mapping[str, Entry], temporary: Mapping[str, Entry]) -> None:
+        self.lasting = dict(lasting)
+        self.temporary = dict(temporary)
+
+    def entries(self) -> dict[str, Entry]:
+        return self.lasting | self.temporary
+
+    def find(self, name: str) -> Relation | None:
+        key = name.casefold()
+        entry = self.temporary.get(key) or self.lasting.get(key)
+        return entry.relation if entry else system.TABLES.get(key)
+
+    def names(self) -> Iterable[str]:
+        return [*(entry.relation.name for entry in self.entries().values()), *system.TABLES]
+
+    def relation(self, name: SqlText) -> Relation:
+        if found := self.find(name.text):
+            return found
+        raise SqlError(f"there is no table or view {name.text}{near_miss(name.text, self.names())}", name.start)
+
+    def table(self, name: SqlText) -> Table:
+        found = self.relation(name)
+        if isinstance(found, View):
+            raise SqlError(f"{found.name} is a view, not a table", name.start)
+        return found
+
+    def views_over(self, name: str) -> list[str]:
+        return [entry.relation.name for entry in self.entries().values() if name.casefold() in entry.needs]
+
+
+def kind_of(relation: Relation) -> str:
+    return "view" if isinstance(relation, View) else "table"
+
+
+def detached(relation: Relation) -> Relation:
+    """Without the script that it was cut from, which may be long and hold secrets."""
+    return _retold(relation, compare=False)
+
+
+def same_definition(one: Relation, other: Relation) -> bool:
+    return _retold(one, compare=True) == _retold(other, compare=True)
+
+
+def _retold(relation: Relation, compare: bool) -> Relation:
+    def own(sql: SqlText) -> SqlText:
+        return SqlText.of(fingerprint(sql.text) if compare else sql.text, f"{kind_of(relation)} {relation.name}")
+
+    if isinstance(relation, View):
+        return replace(relation, query=own(relation.query))
+    columns = tuple(replace(column, computed=column.computed and own(column.computed)) for column in relation.columns)
+    watermark = relation.watermark and replace(relation.watermark, expression=own(relation.watermark.expression))
+    return replace(relation, columns=columns, watermark=watermark)

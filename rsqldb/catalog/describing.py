@@ -1,0 +1,80 @@
+"""Tables and views, told back to the user."""
+
+import re
+from collections.abc import Mapping
+
+from rsqldb.relations import Table, TableColumn, View
+from rsqldb.types import BOOLEAN, STRING, SqlType
+
+COLUMNS = {
+    "name": STRING,
+    "type": STRING,
+    "null": BOOLEAN,
+    "key": STRING,
+    "extras": STRING,
+    "watermark": STRING,
+    "comment": STRING,
+}
+
+
+def described(relation: Table | View, types: Mapping[str, SqlType]) -> list[tuple[object, ...]]:
+    """Rows of `COLUMNS`."""
+    if isinstance(relation, View):
+        names = relation.column_names or types
+        return [
+            (name, str(type_), True, None, None, None, None) for name, type_ in zip(names, types.values(), strict=True)
+        ]
+    mark = relation.watermark
+    return [
+        (
+            column.name,
+            str(types[column.name]),
+            not column.not_null,
+            "PRIMARY" if column.name in relation.primary_key else None,
+            _extras(column) or None,
+            mark.expression.text if mark and mark.column == column.name else None,
+            column.comment,
+        )
+        for column in relation.columns
+    ]
+
+
+def create_statement(relation: Table | View) -> str:
+    head = quoted_name(relation.name)
+    comment = "" if relation.comment is None else f" COMMENT {quoted_text(relation.comment)}"
+    if isinstance(relation, View):
+        columns = f" ({', '.join(map(quoted_name, relation.column_names))})" if relation.column_names else ""
+        return f"CREATE VIEW {head}{columns}{comment} AS\n{relation.query.text}"
+    elements = [_declaration(column) for column in relation.columns]
+    if relation.watermark:
+        elements.append(
+            f"WATERMARK FOR {quoted_name(relation.watermark.column)} AS {relation.watermark.expression.text}"
+        )
+    if relation.primary_key:
+        elements.append(f"PRIMARY KEY ({', '.join(map(quoted_name, relation.primary_key))}) NOT ENFORCED")
+    options = [f"{quoted_text(key)} = {quoted_text(value)}" for key, value in relation.options.items()]
+    return f"CREATE TABLE {head} {_block(elements)}{comment}{f' WITH {_block(options)}' if options else ''}"
+
+
+def quoted_name(name: str) -> str:
+    return name if re.fullmatch(r"(?!like$)[A-Za-z_]\w*", name, re.IGNORECASE) else f"`{name.replace('`', '``')}`"
+
+
+def quoted_text(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _block(lines: list[str]) -> str:
+    return "(\n  " + ",\n  ".join(lines) + "\n)"
+
+
+def _extras(column: TableColumn) -> str:
+    if column.computed:
+        return f"AS {column.computed.text}"
+    return f"METADATA FROM '{column.metadata}'{' VIRTUAL' if column.virtual else ''}" if column.metadata else ""
+
+
+def _declaration(column: TableColumn) -> str:
+    comment = "" if column.comment is None else f"COMMENT {quoted_text(column.comment)}"
+    parts = (quoted_name(column.name), str(column.type or ""), "NOT NULL" * column.not_null, _extras(column), comment)
+    return " ".join(part for part in parts if part)

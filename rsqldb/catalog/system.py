@@ -1,0 +1,59 @@
+"""The tables that describe the database itself."""
+
+from rsqldb.options import SYSTEM
+from rsqldb.relations import Table, TableColumn
+from rsqldb.types import BIGINT, BOOLEAN, INT, STRING, SqlType
+from rsqldb_storage.store import Store
+
+
+def _table(name: str, columns: dict[str, SqlType], changelog: bool = False) -> Table:
+    declared = tuple(TableColumn(column, type_) for column, type_ in columns.items())
+    return Table(name, declared, options={"connector": SYSTEM}, changelog=changelog)
+
+
+REJECTS = _table(
+    "sys.rejects",
+    {"job": STRING, "reason": STRING, "source": STRING, "shard": STRING, "offset": BIGINT, "message": STRING},
+    changelog=True,
+)
+TOPICS = _table(
+    "sys.topics",
+    {
+        "topic": STRING,
+        "storage_type": STRING,
+        "shards": INT,
+        "messages": BIGINT,
+        "bytes": BIGINT,
+        "compact": BOOLEAN,
+        "retention_ms": BIGINT,
+        "retention_bytes": BIGINT,
+    },
+)
+GROUPS = _table(
+    "sys.groups",
+    {"group_name": STRING, "topic": STRING, "shard": INT, "offset": BIGINT, "next_offset": BIGINT, "lag": BIGINT},
+)
+JOBS = _table(
+    "sys.jobs", {"job": STRING, "status": STRING, "reads": STRING, "writes": STRING, "error": STRING, "sql": STRING}
+)
+
+TABLES = {table.name: table for table in (REJECTS, TOPICS, GROUPS, JOBS)}
+
+
+def columns_of(table: Table) -> dict[str, SqlType]:
+    return {column.name: column.type for column in table.columns if column.type}
+
+
+def topic_rows(store: Store) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for name, _, config, _ in store.topics():
+        shards = range(config.shards)
+        messages = sum(end - first for first, end in (store.bounds(name, shard) for shard in shards))
+        size_bytes = sum(store.size_bytes(name, shard) for shard in shards)
+        kept = config.compact, config.retention_ms, config.retention_bytes
+        rows.append((name, config.storage_type, config.shards, messages, size_bytes, *kept))
+    return rows
+
+
+def group_rows(store: Store) -> list[tuple[object, ...]]:
+    return [(at.group, at.topic, at.shard, at.offset, at.next_offset, at.lag) for at in store.groups.describe()]

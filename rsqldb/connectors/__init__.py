@@ -1,0 +1,1 @@
+"""What a table's options mean: its sources and sinks."""

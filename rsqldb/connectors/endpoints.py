@@ -1,0 +1,149 @@
+"""The sources and sinks behind tables."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from rsqldb import options
+from rsqldb import quantities as q
+from rsqldb.catalog import system
+from rsqldb.endpoints import Read, Write
+from rsqldb.errors import Place, SqlError
+from rsqldb.relations import Table, TableColumn
+from rsqldb.results.feed import frame_of
+from rsqldb.settings import Settings
+from rsqldb.types import SqlType
+from rsqldb_engine.connectors import topics
+from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.connectors.console import PrintSink
+from rsqldb_engine.connectors.datagen import DatagenSource
+from rsqldb_engine.connectors.files import FileSink, FileSource
+from rsqldb_engine.connectors.metadata import Metadata
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
+from rsqldb_engine.formats.registry import decoder, encoder
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.runtime.rejects import RejectsTopic, rejects_source
+from rsqldb_engine.topology import EventTime
+from rsqldb_storage.store import Store
+
+
+@dataclass(frozen=True)
+class TableEndpoints:
+    store: Store
+    settings: Settings
+    rejects: Sequence[RejectsTopic]
+    system_rows: Callable[[Table], Sequence[Sequence[object]]]
+    result: Sink | None
+    """Where a SELECT's rows go."""
+
+    def source(self, read: Read) -> Source:
+        table = read.table
+        metadata = {
+            name: Metadata(column.metadata, column.type.dtype)
+            for name, column in read.columns.items()
+            if column.metadata and column.type
+        }
+        match options.connector_of(table):
+            case options.SYSTEM:
+                return self._system_source(read)
+            case "filesystem":
+                return FileSource(_reading(read), metadata)
+            case "datagen":
+                return DatagenSource(_reading(read))
+        return topics.TopicSource(
+            self.store,
+            str(options.topic_of(table)),
+            decoder(_reading(read)),
+            metadata=metadata,
+            start=_scan_place(table, "scan.startup", read.zone),
+            end=_scan_place(table, "scan.bounded", read.zone),
+            tags=table.options.get("tag"),
+        )
+
+    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+        idle_us = options.value_of(table, "watermark.idle-timeout")
+        return EventTime(
+            watermark,
+            time,
+            idle_timeout_us=(self.settings["watermark.idle-timeout"] if idle_us is None else idle_us) or None,
+            quiet_close_us=options.value_of(table, "watermark.quiet-timeout"),
+            max_ahead_us=options.value_of(table, "watermark.max-ahead"),
+        )
+
+    def sink(self, write: Write) -> Sink:
+        if (table := write.table) is None:
+            assert self.result is not None
+            return self.result
+        match options.connector_of(table):
+            case "blackhole":
+                return BlackholeSink()
+            case "print":
+                return PrintSink(writing_of(write))
+            case "filesystem":
+                return FileSink(writing_of(write))
+        metadata = {c.name: c.metadata for c in table.columns if c.metadata and c.name in write.columns}
+        return topics.TopicSink(
+            self.store,
+            str(options.topic_of(table)),
+            encoder(writing_of(write)),
+            metadata=metadata,
+            tag=options.tag_of(table),
+        )
+
+    def _system_source(self, read: Read) -> Source:
+        names = {name: column.name for name, column in read.columns.items()}
+        if read.table.name == system.REJECTS.name:
+            return rejects_source(self.rejects, names, read.deleted)
+        rows = frame_of(system.columns_of(read.table), self.system_rows(read.table))
+        return RowsSource(
+            rows.with_columns(pl.col(old).alias(new) for new, old in names.items()).drop(rows.columns), read.table.name
+        )
+
+
+def physical_columns(table: Table) -> dict[str, SqlType]:
+    return {column.name: column.type for column in table.columns if column.type and not column.metadata}
+
+
+def writing_of(write: Write) -> Writing:
+    assert write.table is not None
+    physical = physical_columns(write.table)
+    columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
+    return Writing(columns, write.table.options, write.zone, write.updating, write.key)
+
+
+def check_table(table: Table, place: Place) -> None:
+    """Connectors and formats check their own options as they are built, which touches nothing outside."""
+    columns: Mapping[str, TableColumn] = {
+        f"c{number}": column for number, column in enumerate(table.columns) if column.type and not column.metadata
+    }
+    reading = _reading(Read(table, columns, "deleted" if table.changelog or table.primary_key else None, "UTC"))
+    builders: dict[str, Callable[[Reading], object]] = {
+        "topic": decoder,
+        "filesystem": FileSource,
+        "datagen": DatagenSource,
+    }
+    try:
+        if build := builders.get(options.connector_of(table)):
+            build(reading)
+    except FormatError as fault:
+        raise SqlError(str(fault), place) from None
+
+
+def _reading(read: Read) -> Reading:
+    table = read.table
+    fields = tuple(Field(c.name, name, c.type.dtype) for name, c in read.columns.items() if c.type and not c.metadata)
+    return Reading(fields, tuple(physical_columns(table)), table.options, read.zone, table.primary_key, read.deleted)
+
+
+def _scan_place(table: Table, side: str, zone: str) -> topics.Place | None:
+    mode = options.value_of(table, f"{side}.mode")
+    if mode == "offset":
+        by_shard = options.value_of(table, f"{side}.specific-offsets")
+        return topics.Place("offset", by_shard or options.value_of(table, f"{side}.offset"))
+    if mode == "timestamp":
+        text = table.options.get(f"{side}.timestamp") or table.options[f"{side}.timestamp-millis"]
+        return topics.Place("time", q.instant_us(text.strip(), zone))
+    return topics.Place(mode) if mode in ("earliest", "latest") else None

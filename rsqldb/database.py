@@ -1,0 +1,78 @@
+"""One database: its store, catalog and jobs. Many sessions may share it."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from rsqldb.catalog import system
+from rsqldb.catalog.catalog import STORED_CLASSES, Entry
+from rsqldb.config import load_config
+from rsqldb.connectors.endpoints import TableEndpoints
+from rsqldb.jobs.roster import Roster
+from rsqldb.journal import Journal
+from rsqldb.relations import Table
+from rsqldb.settings import Settings
+from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.runtime.options import JobHome
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.store import Store
+
+STATE_FOLDER = "state"
+
+
+class Database:
+    def __init__(self, folder: Path | None = None, config_file: Path | None = None) -> None:
+        """Without a folder, nothing is kept."""
+        self.folder = folder
+        self._home: JobHome | None = None
+        self._lock = threading.Lock()
+        with ExitStack() as opened:
+            self.store = opened.enter_context(Store(folder, load_config(config_file, folder).storage))
+            lasting = self.store if self.kept else None
+            self.catalog: Journal[Entry] = Journal(lasting, "sys.catalog", STORED_CLASSES)
+            self.rejects = RejectsTopic(self.store, "sys.rejects")
+            self.jobs = Roster(lasting, self._job_home, self.rejects, self.endpoints)
+            self._opened = opened.pop_all()
+
+    @property
+    def kept(self) -> bool:
+        return self.folder is not None
+
+    def endpoints(
+        self, settings: Settings, rejects: Sequence[RejectsTopic] = (), result: Sink | None = None
+    ) -> TableEndpoints:
+        return TableEndpoints(self.store, settings, (self.rejects, *rejects), self.system_rows, result)
+
+    def system_rows(self, table: Table) -> list[tuple[object, ...]]:
+        if table.name == system.TOPICS.name:
+            return system.topic_rows(self.store)
+        if table.name == system.GROUPS.name:
+            return system.group_rows(self.store)
+        return [
+            (job.name, self.jobs.status(job), ", ".join(job.reads), ", ".join(job.writes), job.error, job.sql)
+            for job in self.jobs.records.values()
+            if not (job.once and job.state == "finished")
+        ]
+
+    def close(self) -> None:
+        with self._opened:
+            self.jobs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _job_home(self) -> JobHome:
+        with self._lock:
+            if self._home is None:
+                folder = self.folder or Path(self._opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
+                disk = StateDisk(folder / STATE_FOLDER)
+                self._opened.callback(disk.close)
+                self._home = JobHome(self.store, disk)
+            return self._home

@@ -1,0 +1,1 @@
+"""Running scripts. Each is rehearsed whole on copies of what it would change, and only then performed."""

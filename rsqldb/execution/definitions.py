@@ -1,0 +1,166 @@
+"""CREATE, ALTER and DROP of tables and views."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from rsqldb import planner
+from rsqldb import quantities as q
+from rsqldb.catalog import tables
+from rsqldb.catalog.catalog import Entry, Relation, detached, kind_of, same_definition
+from rsqldb.connectors.endpoints import check_table
+from rsqldb.errors import Place, SqlError, SqlText
+from rsqldb.execution import work
+from rsqldb.execution.rehearsal import Rehearsal
+from rsqldb.relations import Table, View
+from rsqldb.syntax import statements as s
+
+
+def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -> None:
+    name, select = statement.creation.name, statement.select
+    like = rehearsal.catalog.table(statement.like.table) if statement.like else None
+    shape = select and planner.shape_of(
+        select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
+    )
+    if shape and name.text.casefold() in _folded(shape):
+        raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
+    table = tables.created(statement, like, shape)
+    _check(rehearsal, table, name.start)
+    existed = name.text.casefold() in _scope(rehearsal, statement.creation.temporary)
+    if _create(rehearsal, statement.creation, Entry(table)) and select and shape:
+        columns = tuple(SqlText(column, name.start) for column in shape.columns)
+        fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
+        work.insert(rehearsal, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
+
+
+def create_view(rehearsal: Rehearsal, statement: s.CreateView) -> None:
+    name, names = statement.creation.name, [column.text for column in statement.columns]
+    shape = planner.shape_of(statement.query, rehearsal.catalog, rehearsal.plan_settings)
+    if name.text.casefold() in _folded(shape) and not statement.creation.if_absent:
+        raise SqlError(f"the view {name.text} cannot read itself", name.start)
+    if names and not len(shape.columns) == len(names) == len({column.casefold() for column in names}):
+        reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
+        raise SqlError(reason, statement.columns[0].start)
+    if not statement.creation.temporary and (passing := _folded(shape) & rehearsal.catalog.temporary.keys()):
+        if rehearsal.database.kept:
+            rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
+    view = View(name.text, tuple(names), statement.query, statement.creation.comment)
+    _create(rehearsal, statement.creation, Entry(view, _folded(shape)))
+
+
+def alter_table(rehearsal: Rehearsal, statement: s.AlterTable) -> None:
+    name = statement.name
+    if statement.if_present and not rehearsal.catalog.find(name.text):
+        return
+    old = rehearsal.catalog.table(name)
+    temporary, entry = _entry(rehearsal, name)
+    table = tables.altered(old, statement.change, name.start)
+    _check(rehearsal, table, name.start)
+    changes: dict[str, Entry | None] = {name.text.casefold(): None}
+    if isinstance(statement.change, s.RenameTable):
+        _check_rename(rehearsal, old, table, statement.change.name)
+    changes[table.name.casefold()] = Entry(detached(table), created_as=entry.created_as or old)
+    _define(rehearsal, changes, temporary)
+
+
+def drop(rehearsal: Rehearsal, statement: s.DropRelation) -> None:
+    name, key = statement.name, statement.name.text.casefold()
+    if statement.if_present and key not in (
+        rehearsal.catalog.temporary if statement.temporary else rehearsal.catalog.entries()
+    ):
+        return
+    relation = rehearsal.catalog.relation(name)
+    temporary, _ = _entry(rehearsal, name)
+    if isinstance(relation, View) != statement.is_view:
+        raise SqlError(f"{relation.name} is a {kind_of(relation)}; use DROP {kind_of(relation).upper()}", name.start)
+    if statement.temporary and not temporary:
+        raise SqlError(f"{relation.name} is not temporary", name.start)
+    rehearsal.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
+    if views := rehearsal.catalog.views_over(key):
+        rehearsal.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
+    _define(rehearsal, {key: None}, temporary)
+
+
+def _folded(shape: planner.QueryShape) -> frozenset[str]:
+    return frozenset(name.casefold() for name in shape.relations)
+
+
+def _scope(rehearsal: Rehearsal, temporary: bool) -> dict[str, Entry]:
+    return rehearsal.catalog.temporary if temporary else rehearsal.catalog.lasting
+
+
+def _entry(rehearsal: Rehearsal, name: SqlText) -> tuple[bool, Entry]:
+    key = name.text.casefold()
+    if not (entry := rehearsal.catalog.entries().get(key)):
+        raise SqlError(f"{name.text} belongs to the database, and cannot be changed", name.start)
+    return key in rehearsal.catalog.temporary, entry
+
+
+def _check(rehearsal: Rehearsal, table: Table, place: Place) -> None:
+    planner.column_types(table, rehearsal.plan_settings)
+    check_table(table, place)
+
+
+def _check_name(name: SqlText) -> None:
+    q.read("a name", name.text, q.name, name.start)
+    if "." in name.text:
+        raise SqlError("catalogs and databases are not supported, so a name has no dot", name.start)
+
+
+def _check_rename(rehearsal: Rehearsal, old: Table, new: Table, name: SqlText) -> None:
+    _check_name(name)
+    taken = rehearsal.catalog.find(new.name)
+    if taken and taken is not old and not same_definition(taken, new):
+        raise SqlError(f"there is a {kind_of(taken)} {taken.name} already", name.start)
+    if views := rehearsal.catalog.views_over(old.name):
+        rehearsal.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
+
+
+def _create(rehearsal: Rehearsal, creation: s.Creation, entry: Entry) -> bool:
+    """Whether the name now stands for this definition."""
+    _check_name(name := creation.name)
+    key, new = name.text.casefold(), entry.relation
+    if creation.replace and creation.if_absent:
+        raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", name.start)
+    if old := _scope(rehearsal, creation.temporary).get(key):
+        if same_definition(old.relation, new):
+            return True
+        # A script that created and altered a table does both again; one that only created it leaves it altered.
+        repeated = bool(old.created_as and same_definition(old.created_as, new))
+        if repeated and key not in rehearsal.altered_tables and not creation.replace:
+            return True
+        if not repeated and not _may_replace(rehearsal, creation, old.relation, new):
+            return False
+    _define(rehearsal, {key: replace(entry, relation=detached(new))}, creation.temporary)
+    return True
+
+
+def _may_replace(rehearsal: Rehearsal, creation: s.Creation, old: Relation, new: Relation) -> bool:
+    if creation.if_absent:
+        rehearsal.note(f"{old.name} exists with another definition, which stays")
+        return False
+    if kind_of(old) != kind_of(new):
+        raise SqlError(f"there is a {kind_of(old)} {old.name} already", creation.name.start)
+    if creation.replace or rehearsal.settings["pipeline.on-change"] != "refuse":
+        return True
+    key = old.name.casefold()
+    advice = "use CREATE OR REPLACE"
+    if users := [job.name for job in rehearsal.jobs.values() if key in job.relations and not job.once]:
+        advice = f"as job {users[0]} uses it, choose with SET 'pipeline.on-change' = 'keep', 'rebuild' or 'afresh'"
+    raise SqlError(f"the {kind_of(old)} {old.name} exists with another definition; {advice}", creation.name.start)
+
+
+def _define(rehearsal: Rehearsal, changes: Mapping[str, Entry | None], temporary: bool) -> None:
+    _apply(_scope(rehearsal, temporary), changes)
+    if temporary:
+        rehearsal.later(partial(_apply, rehearsal.session.temporary, changes))
+    else:
+        rehearsal.later(partial(rehearsal.database.catalog.write, changes))
+
+
+def _apply(entries: dict[str, Entry], changes: Mapping[str, Entry | None]) -> None:
+    for key, entry in changes.items():
+        if entry:
+            entries[key] = entry
+        else:
+            entries.pop(key, None)

@@ -1,0 +1,84 @@
+"""STOP, RESUME, DROP and REWIND JOB."""
+
+from dataclasses import replace
+from functools import partial
+
+from rsqldb import quantities as q
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.errors import SqlError, near_miss
+from rsqldb.execution.rehearsal import Rehearsal
+from rsqldb.execution.session import Session
+from rsqldb.jobs.record import JobRecord
+from rsqldb.results.feed import Feed
+from rsqldb.syntax import statements as s
+from rsqldb.types import STRING
+
+
+def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
+    record = _find(rehearsal, command)
+    if record is None:
+        return
+    name, session, jobs = record.name, rehearsal.session, rehearsal.database.jobs
+    if isinstance(command, s.DropJob):
+        del rehearsal.jobs[name]
+        rehearsal.later(partial(jobs.remove, name))
+        rehearsal.note(f"job {name} is removed, with its state; what it wrote stays")
+    elif not (jobs.has_history(record) and record.plan):
+        raise SqlError(f"job {name} has ended, and kept no state to go on from", command.name.start)
+    elif isinstance(command, s.StopJob):
+        rehearsal.jobs[name] = record if record.state == "finished" else replace(record, state="stopped")
+        rehearsal.later(partial(_stop, session, name, command.drain))
+    elif isinstance(command, s.ResumeJob):
+        rehearsal.jobs[name] = replace(record, state="finished" if record.bounded else "active")
+        rehearsal.later(partial(_resume, session, name, command.skip_expired))
+    else:
+        read_time = partial(q.instant_us, zone=rehearsal.settings["table.local-time-zone"])
+        offset = None if command.time else 0
+        time_us = q.read("TIMESTAMP", command.time.text, read_time, command.time.start) if command.time else None
+        offset = (
+            q.read("OFFSET", command.offset.text, q.whole_number, command.offset.start) if command.offset else offset
+        )
+        rehearsal.later(partial(_rewind, rehearsal, name, time_us, offset, command.confirmed))
+
+
+def _find(rehearsal: Rehearsal, command: s.JobCommand) -> JobRecord | None:
+    name = command.name.text
+    alike = (job for job in rehearsal.jobs.values() if job.name.casefold() == name.casefold())
+    record = rehearsal.jobs.get(name) or next(alike, None)
+    if record or (isinstance(command, s.DropJob) and command.if_present):
+        return record
+    advice = near_miss(name, [job.name for job in rehearsal.jobs.values() if not job.once])
+    raise SqlError(f"there is no job {name}{advice or '; SHOW JOBS lists them'}", command.name.start)
+
+
+def _stop(session: Session, name: str, drain: bool) -> None:
+    jobs = session.database.jobs
+    if drain:
+        jobs.halt(name)
+        session.run_job(jobs.records[name], "drain")
+    jobs.stop(name)
+    session.audience.note(f"job {name} is stopped until RESUME JOB {quoted_text(name)}")
+
+
+def _resume(session: Session, name: str, skip_expired: bool) -> None:
+    jobs = session.database.jobs
+    record = jobs.records[name]
+    if skip_expired:
+        jobs.halt(name)
+        session.run_job(replace(record, settings={**record.settings, "on-expired": "skip"}), "catch-up")
+        # Only this gap was agreed to, and not those to come.
+        jobs.store(replace(jobs.records[name], settings=record.settings))
+    if not skip_expired or session.mode != "catch-up":
+        session.run_job(jobs.records[name])
+
+
+def _rewind(rehearsal: Rehearsal, name: str, time_us: int | None, offset: int | None, confirmed: bool) -> None:
+    session, jobs = rehearsal.session, rehearsal.database.jobs
+    was_running = name in jobs.running()
+    try:
+        lines = jobs.rewind(name, time_us=time_us, offset=offset, confirmed=confirmed)
+        rehearsal.request.show(Feed.of({"rewind": STRING}, [["\n".join(lines)]], verbatim=True))
+        session.audience.note(f"job {name} is rewound" if confirmed else "nothing has changed yet: CONFIRM to rewind")
+    finally:
+        if was_running:
+            session.run_job(jobs.records[name], "follow")

@@ -1,0 +1,69 @@
+"""A script's dry run."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rsqldb.catalog.catalog import Catalog
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.errors import Place, SqlError
+from rsqldb.execution.session import Session
+from rsqldb.jobs.record import JobRecord
+from rsqldb.planner import PlanSettings
+from rsqldb.results.feed import Feed
+from rsqldb.syntax import statements as s
+from rsqldb.types import SqlType
+
+
+@dataclass(frozen=True)
+class Request:
+    """A script, and how its sender wants it run."""
+
+    statements: Sequence[s.Statement]
+    show: Callable[[Feed], None]
+    """Reads a statement's rows to their end or, if they have none, sees to it that somebody does."""
+    follows: Callable[[s.Select], bool] = lambda select: False
+    """Which queries go on with new input."""
+    repeatable: bool = True
+    """Sending it again skips the INSERT ... VALUES that have finished."""
+
+
+class Rehearsal:
+    """Copies of all that statements change, as each statement would find them, and the actions that will do it."""
+
+    def __init__(self, session: Session, request: Request) -> None:
+        self.session = session
+        self.database = session.database
+        self.request = request
+        self.catalog = Catalog(self.database.catalog.records, session.temporary)
+        self.jobs = dict(self.database.jobs.records)
+        self.topics = {topic.name: topic.config for topic in self.database.store.topics()}
+        self.settings = session.settings
+        bodies = [statement.body for statement in request.statements]
+        self.altered_tables = {body.name.text.casefold() for body in bodies if isinstance(body, s.AlterTable)}
+        self.altered_topics = {body.name.text for body in bodies if isinstance(body, s.AlterTopic)}
+        self.writers: Counter[str] = Counter()
+        """How many jobs so far would have had each name."""
+        self.actions: list[Callable[[], object]] = []
+
+    @property
+    def plan_settings(self) -> PlanSettings:
+        return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None)
+
+    def later(self, action: Callable[[], object]) -> None:
+        self.actions.append(action)
+
+    def note(self, text: str) -> None:
+        self.later(partial(self.session.audience.note, text))
+
+    def warn(self, text: str) -> None:
+        self.later(partial(self.session.audience.warn, text))
+
+    def show(self, columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]], verbatim: bool = False) -> None:
+        self.later(partial(self.request.show, Feed.of(columns, rows, verbatim)))
+
+    def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: Place) -> None:
+        for job in self.jobs.values():
+            if job.state != "finished" and not job.once and needs(job):
+                raise SqlError(f"job {job.name} needs {what}; DROP JOB {quoted_text(job.name)} first", place)

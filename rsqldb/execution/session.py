@@ -1,0 +1,131 @@
+"""One user's line to a database."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+
+import polars as pl
+
+from rsqldb import planner
+from rsqldb.audience import Audience
+from rsqldb.catalog.catalog import Entry
+from rsqldb.database import Database
+from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.run import Run, job_options
+from rsqldb.results.channel import Channel
+from rsqldb.results.feed import Feed
+from rsqldb.settings import Settings, no_effect, setting_key
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.runtime.job import Job
+from rsqldb_engine.runtime.options import Mode
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_storage.store import Store
+
+
+class Session:
+    """Has its own settings, temporary tables and queries. `script.execute` runs SQL in it."""
+
+    def __init__(
+        self,
+        database: Database,
+        audience: Audience,
+        mode: Mode,
+        settings: Mapping[str, str] | None = None,
+        *,
+        outlives_failures: bool = False,
+    ) -> None:
+        """`mode` is that of its jobs. With `outlives_failures`, one that fails does not end its script."""
+        self.database = database
+        self.audience = audience
+        self.mode = mode
+        self.temporary: dict[str, Entry] = {}
+        self.first_settings = self.settings = self._read(settings or {})
+        self.runs: list[Run] = []
+        """The jobs that it has left running, and those whose failure it has outlived."""
+        self._outlives_failures = outlives_failures
+        self._queries: dict[Run, Channel] = {}
+
+    def run_job(self, record: JobRecord, mode: Mode | None = None) -> None:
+        """Returns once the job has handled the input that there is."""
+        mode = mode or self.mode
+        if record.bounded and not (mode == "follow" and record.paced):
+            self.database.jobs.catch_up()
+            mode = "drain"
+        run = self.database.jobs.start(record, mode, self.audience)
+        with self.audience.watching(run.label, run.job.report):
+            if mode == "follow":
+                run.catch_up()
+                run.tell()
+            try:
+                if mode != "follow" or not run.detach():
+                    run.finish()
+                    return
+            except JobError as fault:
+                if not self._outlives_failures:
+                    raise
+                self.audience.warn(str(fault))
+        if run not in self.runs:
+            self.runs.append(run)
+
+    def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
+        """For values that no later run needs to know of."""
+        settings = Settings(record.settings)
+        build = partial(planner.lower, plan, self.database.endpoints(settings))
+        job = Job(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
+        run = Run(job, record.label, self.audience, lambda run: None)
+        run.start()
+        run.finish()
+
+    def run_query(self, plan: planner.Plan, settings: Settings, show: Callable[[Feed], None], follow: bool) -> None:
+        self.database.jobs.catch_up()
+        channel = Channel()
+        endpoints = self.database.endpoints(settings, [self._rejects], channel)
+        options = job_options(settings, "follow" if follow else "drain")
+        job = Job("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
+        run = Run(job, "the query", self.audience, lambda run: channel.end())
+
+        def frames() -> Iterator[pl.DataFrame]:
+            yield from channel
+            run.finish()
+            self._queries.pop(run, None)
+
+        feed = Feed(plan.writes[0], frames(), lambda: self._end_query(run), endless=follow)
+        self._queries[run] = channel
+        run.start()
+        if follow:
+            show(feed)
+            return
+        try:
+            with self.audience.watching(run.label, job.report):
+                show(feed)
+        finally:
+            feed.close()
+
+    def tell(self) -> None:
+        """Have all that it left running say what has happened since the last time."""
+        for run in (*self.runs, *self._queries):
+            run.tell()
+
+    def close(self) -> None:
+        """Ends its queries. Jobs belong to the database, and go on."""
+        for run in list(self._queries):
+            self._end_query(run)
+
+    @cached_property
+    def _rejects(self) -> RejectsTopic:
+        """Those of bare queries, which last as long as the session."""
+        return RejectsTopic(Store(background=False), "sys.rejects")
+
+    def _end_query(self, run: Run) -> None:
+        if channel := self._queries.pop(run, None):
+            run.job.stop()
+            channel.end(discard=True)
+            run.wait()
+
+    def _read(self, given: Mapping[str, str]) -> Settings:
+        settings = Settings()
+        for spelling, text in given.items():
+            if key := setting_key(spelling):
+                settings = settings.changed(key, text)
+            else:
+                self.audience.note(no_effect(spelling))
+        return settings

@@ -1,0 +1,152 @@
+"""SELECT, INSERT and EXPLAIN, and which job an INSERT is."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from rsqldb import options, planner
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.errors import SqlError, SqlText, near_miss
+from rsqldb.execution.rehearsal import Rehearsal
+from rsqldb.jobs.record import JobRecord
+from rsqldb.relations import Table
+from rsqldb.syntax import statements as s
+from rsqldb.syntax.lexer import fingerprint
+from rsqldb.syntax.type_names import parse_type
+from rsqldb.types import STRING
+from rsqldb_storage.settings import TopicConfig
+
+_ONE_RUN_SETTINGS = ("pipeline.on-change", "pipeline.name")
+
+
+def select(rehearsal: Rehearsal, statement: s.Select) -> None:
+    plan = _plan(rehearsal, statement)
+    follow = rehearsal.request.follows(statement)
+    _warn(rehearsal, plan)
+    if follow and plan.writes[0].order:
+        rehearsal.warn("this query never ends, so its rows come as they happen and not in the order of ORDER BY")
+    rehearsal.later(partial(rehearsal.session.run_query, plan, rehearsal.settings, rehearsal.request.show, follow))
+
+
+def explain(rehearsal: Rehearsal, statement: s.Explain) -> None:
+    plan = _plan(rehearsal, statement.work)
+    _warn(rehearsal, plan)
+    rehearsal.show({"plan": STRING}, [[planner.explain(plan)]], verbatim=True)
+
+
+def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_known: bool = False) -> None:
+    """With `only_if_known`, it can go on with a job, but starts no new one."""
+    plan = _plan(rehearsal, statement)
+    record = _record(rehearsal, plan, sql)
+    old = rehearsal.jobs.get(record.name)
+    if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
+        return
+    _warn(rehearsal, plan)
+    for write in plan.writes:
+        if write.table and (topic := options.topic_of(write.table)):
+            rehearsal.topics.setdefault(topic, TopicConfig())
+    if old and not rehearsal.database.jobs.has_history(old) and old.state != "active":
+        old = None
+    if record.once and not (rehearsal.database.kept and rehearsal.request.repeatable):
+        rehearsal.later(partial(rehearsal.session.insert_values, record, plan))
+        return
+    if old and old.once and old.state == "finished":
+        rehearsal.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
+        return
+    if old and (record.once or planner.same_meaning(planner.unpack(old.plan), plan)):
+        if old.state == "stopped":
+            rehearsal.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
+            return
+        record = replace(old, settings=record.settings)
+    elif old:
+        record = _changed(rehearsal, old, record, plan, sql)
+    rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
+    rehearsal.later(partial(rehearsal.session.run_job, record))
+
+
+def _plan(rehearsal: Rehearsal, work: s.Select | s.Inserts) -> planner.Plan:
+    catalog, settings = rehearsal.catalog, rehearsal.plan_settings
+    if isinstance(work, s.Select):
+        return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
+    inserts = [
+        planner.Insert(_target(rehearsal, each), each.columns, each.select.query, each.select.emit_changes)
+        for each in work.inserts
+    ]
+    return planner.plan_inserts(inserts, catalog, settings)
+
+
+def _target(rehearsal: Rehearsal, statement: s.InsertInto) -> Table:
+    table = rehearsal.catalog.table(statement.table)
+    if not options.is_writable(table):
+        raise SqlError(f"{table.name} can only be read", statement.table.start)
+    declared = {column.name.casefold(): column.type for column in table.columns}
+    for name, written in zip(statement.columns, statement.column_types, strict=True):
+        if written and (type_ := declared.get(name.text.casefold())) and parse_type(written) != type_:
+            raise SqlError(f"the column {name.text} of {table.name} is of type {type_}", written.start)
+    return options.configured(table, statement.hint, statement.table.start) if statement.hint else table
+
+
+def _warn(rehearsal: Rehearsal, plan: planner.Plan) -> None:
+    for warning in plan.warnings:
+        rehearsal.warn(warning)
+    rehearsal.later(partial(_warn_of_missing_topics, rehearsal, plan.tables))
+
+
+def _warn_of_missing_topics(rehearsal: Rehearsal, tables: Sequence[Table]) -> None:
+    store = rehearsal.database.store
+    for topic in sorted({topic for table in tables if (topic := options.topic_of(table))}):
+        if not store.has_topic(topic):
+            advice = near_miss(topic, [other.name for other in store.topics()])
+            rehearsal.session.audience.note(f"nothing has been written to the topic {topic} yet{advice}")
+
+
+def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord:
+    sinks = [write.table for write in plan.writes if write.table]
+    tables = [*plan.tables, *sinks]
+    topics_end = not rehearsal.database.kept and rehearsal.session.mode != "follow"
+    return JobRecord(
+        name=_name(rehearsal, plan, sinks, sql),
+        sql=sql.text,
+        plan=planner.pack(plan),
+        reads=tuple(dict.fromkeys(table.name for table in plan.tables)),
+        writes=tuple(dict.fromkeys(table.name for table in sinks)),
+        relations=frozenset(name.casefold() for name in (*plan.relations, *(table.name for table in tables))),
+        topics=frozenset(topic for table in tables if (topic := options.topic_of(table))),
+        bounded=all(topics_end or options.is_bounded(table) for table in plan.tables),
+        paced=any(map(options.is_paced, plan.tables)),
+        settings={key: text for key, text in rehearsal.settings.given.items() if key not in _ONE_RUN_SETTINGS},
+        pending="afresh",
+    )
+
+
+def _name(rehearsal: Rehearsal, plan: planner.Plan, sinks: Sequence[Table], sql: SqlText) -> str:
+    """Values are known by what they are and where they go, and leave the places of other writers alone."""
+    name = "+".join(dict.fromkeys(table.name for table in sinks))[:150]
+    if plan.tables:
+        name = rehearsal.settings["pipeline.name"] or name
+    else:
+        homes = [options.topic_of(table) or table.options.get("path") for table in sinks]
+        digest = hashlib.sha256(repr([fingerprint(sql.text), homes]).encode(errors="replace")).hexdigest()[:16]
+        name = f"{name}:{digest}"
+    rehearsal.writers[name] += 1
+    return name if rehearsal.writers[name] == 1 else f"{name}-{rehearsal.writers[name]}"
+
+
+def _changed(rehearsal: Rehearsal, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
+    choice = rehearsal.settings["pipeline.on-change"]
+    can_keep = planner.same_state(planner.unpack(old.plan), plan)
+    if choice == "refuse" or (choice == "keep" and not can_keep):
+        keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
+        raise SqlError(
+            f"job {old.name} was started with other SQL, tables, views or settings. Choose with SET 'pipeline.on-change':\n"
+            f"  'keep'     {keep}\n"
+            "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
+            "  'afresh'   read its input again, and write all output again\n"
+            "If this is another job, give it its own name with SET 'pipeline.name'",
+            sql.start,
+        )
+    jobs = rehearsal.database.jobs
+    rehearsal.later(partial({"keep": jobs.make_whole, "rebuild": jobs.let_go, "afresh": jobs.remove}[choice], old.name))
+    rehearsal.note(f"job {old.name} has changed, and goes on as '{choice}' says")
+    return replace(new, pending=old.pending if choice == "keep" else choice)

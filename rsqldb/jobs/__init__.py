@@ -1,0 +1,1 @@
+"""Jobs: what is kept of each, and how they are started, stopped and changed."""

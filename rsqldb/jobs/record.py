@@ -1,0 +1,39 @@
+"""What is kept of a job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal["active", "stopped", "finished", "failed"]
+"""An active job is meant to go on, whether or not a process runs it just now."""
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    name: str
+    sql: str
+    plan: bytes
+    """As it was when the job began, so that no later optimizer can strand its state."""
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    relations: frozenset[str]
+    """Every table and view that it needs, in folded letter case."""
+    topics: frozenset[str]
+    bounded: bool
+    """All its input comes to an end."""
+    paced: bool = False
+    """Some of its input comes by the clock, so that even a bounded job takes its time."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    state: State = "active"
+    error: str | None = None
+    pending: Literal["afresh", "rebuild"] | None = None
+    """What must be done to its history before it runs. It is stored first, so that a crash cannot lose it."""
+
+    @property
+    def once(self) -> bool:
+        """An INSERT ... VALUES."""
+        return not self.reads
+
+    @property
+    def label(self) -> str:
+        return f"the INSERT into {', '.join(self.writes)}" if self.once else f"job {self.name}"

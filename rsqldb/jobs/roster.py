@@ -1,0 +1,172 @@
+"""All the jobs of a database: their records, and those that are running."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from rsqldb import planner
+from rsqldb.audience import Audience
+from rsqldb.endpoints import Endpoints
+from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.run import Run, counted, job_options
+from rsqldb.journal import Journal
+from rsqldb.settings import Settings
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.runtime import history
+from rsqldb_engine.runtime.job import Job
+from rsqldb_engine.runtime.options import JobHome, Mode
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.store import Store
+
+
+class Roster:
+    def __init__(
+        self,
+        store: Store | None,
+        home: Callable[[], JobHome],
+        rejects: RejectsTopic,
+        endpoints: Callable[[Settings], Endpoints],
+    ) -> None:
+        """Without a store, the jobs end with the process."""
+        self._journal: Journal[JobRecord] = Journal(store, "sys.jobs", [JobRecord])
+        self._kept = store is not None
+        self._home = home
+        self._rejects = rejects
+        self._endpoints = endpoints
+        self._runs: dict[str, Run] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def records(self) -> Mapping[str, JobRecord]:
+        return self._journal.records
+
+    def running(self) -> dict[str, Run]:
+        return {name: run for name, run in self._runs.copy().items() if not run.wait(0)}
+
+    def status(self, record: JobRecord) -> str:
+        if run := self.running().get(record.name):
+            return "retrying" if run.job.report().status == "retrying" else "running"
+        return "waiting" if record.state == "active" else record.state
+
+    def has_history(self, record: JobRecord) -> bool:
+        """A job that runs straight through and is not kept needs no checkpoints."""
+        return self._kept or not record.bounded
+
+    def start(self, record: JobRecord, mode: Mode, audience: Audience) -> Run:
+        """Store the record and run the job, unless it is running."""
+        with self._lock:
+            if run := self.running().get(record.name):
+                return run
+            record = replace(record, state="active", error=None)
+            self.store(record)
+            record = self._settle_history(record)
+            run = Run(self._job(record, mode), record.label, audience, lambda run: self._settle(record, run))
+            self._runs[record.name] = run
+            run.start()
+            return run
+
+    def halt(self, name: str) -> None:
+        """End its run, if it has one. It stays active."""
+        if run := self._runs.pop(name, None):
+            run.halt()
+
+    def stop(self, name: str) -> None:
+        with self._lock:
+            self.halt(name)
+            if self.records[name].state != "finished":
+                self.store(replace(self.records[name], state="stopped"))
+
+    def make_whole(self, name: str) -> None:
+        """Halt it, and finish the steps that a crash has left in its log, as only its present plan can."""
+        with self._lock:
+            self.halt(name)
+            record = self.records[name]
+            if self.has_history(record) and record.plan:
+                self._job(self._settle_history(record), "catch-up").recover()
+
+    def let_go(self, name: str) -> None:
+        """Prepare for a plan that may read other tables."""
+        with self._lock:
+            with suppress(JobError):
+                self.make_whole(name)
+            history.release_input(name, self._topology(self.records[name]))
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self.halt(name)
+            record = self.records[name]
+            self._journal.write({name: None})
+            if self.has_history(record):
+                history.forget(name, self._topology(record) if record.plan else None, self._home())
+
+    def rewind(self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool) -> list[str]:
+        """Says what the job would read and write again and, once `confirmed`, sets it back."""
+        with self._lock:
+            with suppress(JobError):  # A job that cannot replay its log can still be set back.
+                self.make_whole(name)
+            rewind = history.plan_rewind(
+                name, self._topology(self.records[name]), self._home(), time_us=time_us, offset=offset
+            )
+            if confirmed:
+                history.rewind(name, self._home(), rewind)
+            return list(rewind.description)
+
+    def catch_up(self) -> None:
+        """Wait until the running jobs have handled all that was written, also by one another."""
+        runs = list(self.running().values())
+        for _ in runs:
+            written = [run.job.report().rows_written for run in runs]
+            for run in runs:
+                run.catch_up()
+            if written == [run.job.report().rows_written for run in runs]:
+                break
+        for run in runs:
+            run.tell()
+
+    def close(self) -> None:
+        runs = self.running().values()
+        for run in runs:
+            run.job.stop()
+        for run in runs:
+            run.wait()
+
+    def store(self, record: JobRecord) -> None:
+        self._journal.write({record.name: record})
+
+    def _topology(self, record: JobRecord) -> Topology:
+        return planner.lower(planner.unpack(record.plan), self._endpoints(Settings(record.settings)))
+
+    def _job(self, record: JobRecord, mode: Mode) -> Job:
+        home = self._home() if self.has_history(record) else None
+        options = job_options(Settings(record.settings), mode)
+        return Job(record.name, lambda: self._topology(record), options, rejects=self._rejects, home=home)
+
+    def _settle_history(self, record: JobRecord) -> JobRecord:
+        if record.pending == "afresh" and self.has_history(record):
+            history.forget(record.name, None, self._home())
+        elif record.pending == "rebuild":
+            history.rebuild(record.name, self._home())
+        record = replace(record, pending=None)
+        self.store(record)
+        return record
+
+    def _settle(self, record: JobRecord, run: Run) -> None:
+        report = run.job.report()
+        finished = report.status == "finished"
+        if run.fault:
+            self.store(replace(record, state="failed", error=str(run.fault.__cause__ or run.fault)))
+        elif finished and record.once:
+            self.store(replace(record, state="finished", plan=b"", sql=""))
+            history.forget(record.name, None, self._home())
+        else:
+            if finished and record.bounded:
+                self.store(replace(record, state="finished"))
+            verb = "wrote" if finished else "stopped after writing"
+            run.audience.note(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
+        if finished and report.left_open:
+            run.audience.note(
+                f"{run.label} leaves its windows open, as a kept topic has no end; "
+                "later messages will close them, or --drain closes them for good"
+            )

@@ -1,0 +1,136 @@
+"""From a program's rows to a topic's messages."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import date, time
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import polars as pl
+import polars.selectors as cs
+
+from rsqldb import options, topics
+from rsqldb.catalog.catalog import Catalog
+from rsqldb.connectors.endpoints import physical_columns
+from rsqldb.relations import Table
+from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.formats.keys import KeyWriter
+from rsqldb_engine.formats.protocols import Field, Reading, Writing
+from rsqldb_engine.formats.registry import decoder, encoder, format_name
+from rsqldb_storage.errors import Error
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.store import Store
+
+_BATCH_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A topic and, where a table stands for it, how that table reads it."""
+
+    store: Store
+    topic: str
+    table: Table | None = None
+    columns: Mapping[str, pl.DataType] = field(default_factory=dict)
+
+    @property
+    def _options(self) -> Mapping[str, str]:
+        return self.table.options if self.table else {}
+
+    def write(self, rows: Any, key: str | None, tag: str | None, zone: str) -> int:
+        tag = tag or (options.tag_of(self.table) if self.table else None)
+        key_names = (key,) if key else self.table.primary_key if self.table and not self.table.changelog else ()
+        self.store.create_topic(self.topic, exist_ok=True)
+        count = 0
+        for values in self._encoded(rows, zone):
+            keys = self.keys(values, key_names, zone) if key_names else None
+            self.store.write(self.topic, Messages(values, keys, Values.repeat(tag, len(values)) if tag else None))
+            count += len(values)
+        return count
+
+    def keys(self, values: Values, names: tuple[str, ...], zone: str = "UTC") -> Values:
+        """Spelled as a job would spell them. A message in which the fields cannot be read gets no key."""
+        dtypes = {name: self.columns.get(name, pl.String()) for name in names}
+        fields = tuple(Field(name, name, dtype) for name, dtype in dtypes.items())
+        decoded = decoder(Reading(fields, tuple(self.columns or names), self._options, zone)).decode(values)
+        known = ~decoded.frame.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()
+        messages = np.arange(len(values)) if decoded.index is None else decoded.index.to_numpy()
+        rows = np.full(len(values), decoded.frame.height)
+        rows[messages[known]] = np.flatnonzero(known)
+        return Values.concat([KeyWriter(dtypes).write(decoded.frame), Values.repeat(None, 1)]).take(rows)
+
+    def _encoded(self, rows: Any, zone: str) -> Iterator[Values]:
+        if (frame := _as_frame(rows)) is not None:
+            yield from (self._encode(part, zone) for part in frame.iter_slices(_BATCH_ROWS))
+            return
+        if isinstance(rows, Mapping | str | bytes) or not hasattr(rows, "__iter__"):
+            raise Error(f"produce() takes a list of rows or a table, not one {type(rows).__name__}")
+        items = iter(rows)
+        while batch := list(islice(items, _BATCH_ROWS)):
+            if "json" not in format_name(self._options) and all(isinstance(row, dict) for row in batch):
+                yield self._encode(pl.DataFrame(batch, strict=False, infer_schema_length=None), zone)
+            else:
+                yield Values.from_list(map(_message, batch))
+
+    def _encode(self, frame: pl.DataFrame, zone: str) -> Values:
+        frame = frame.with_columns(
+            cs.datetime(time_zone=None).cast(TIMESTAMP),
+            cs.datetime(time_zone="*").dt.convert_time_zone("UTC").cast(INSTANT),
+            cs.duration().cast(pl.Duration("us")),
+            (cs.categorical() | cs.enum()).cast(pl.String),
+        )
+        if "json" not in format_name(self._options):  # Such formats know a column by its place.
+            given = {column.name.casefold(): column for column in frame}
+            absent = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
+            frame = pl.DataFrame([given.get(name.casefold(), absent).alias(name) for name in self.columns])
+        return encoder(Writing(frame.schema, self._options, zone)).encode(frame).messages.values
+
+
+def destination(name: str, catalog: Catalog, store: Store) -> Destination:
+    """A table's topic, unless there is a topic of that very name."""
+    found = catalog.find(name)
+    topic = options.topic_of(found) if isinstance(found, Table) else None
+    if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
+        return Destination(store, topic, found, {name: type_.dtype for name, type_ in physical_columns(found).items()})
+    if found and not store.has_topic(name):
+        raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")
+    topics.check_name(name)
+    return Destination(store, name)
+
+
+def _as_frame(rows: Any) -> pl.DataFrame | None:
+    if isinstance(rows, pl.DataFrame | pl.LazyFrame):
+        return rows.lazy().collect()
+    return pl.DataFrame(rows) if hasattr(rows, "__arrow_c_stream__") else None
+
+
+def _message(row: object) -> bytes:
+    if isinstance(row, bytes):
+        return row
+    if not isinstance(row, str) and not hasattr(row, "keys"):
+        raise Error(f"a row is a dict, a str or bytes, not {type(row).__name__}: {row!r:.80}")
+    try:
+        return (row if isinstance(row, str) else _JSON.encode(dict(row))).encode()  # type: ignore[call-overload]
+    except (TypeError, ValueError) as fault:
+        raise Error(f"the row {row!r:.80} cannot be written as JSON: {fault}") from None
+
+
+def _plain(value: object) -> object:
+    match value:
+        case date() | time():
+            return value.isoformat()
+        case Decimal() | UUID():
+            return str(value)
+        case bytes():
+            return base64.b64encode(value).decode()
+        case np.generic() | np.ndarray():
+            return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain)

@@ -1,0 +1,1 @@
+"""The rows of a query, on their way to whoever asked."""
