@@ -85,7 +85,10 @@ class Source(Protocol):
         return ()
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
-        """Call `wake`, from any thread, whenever there may be more to read. Returns the call that ends this."""
+        """Call `wake`, from any thread, whenever there may be more to read. Returns the call that ends this.
+
+        Only a following job asks, and only of a source that is not bounded.
+        """
         return lambda: None
 
     def wake_at_us(self) -> int | None:

@@ -216,7 +216,7 @@ class Feed:
                 break
             pieces.append(piece)
             position, rows, size_bytes = piece.end, rows + piece.count, size_bytes + piece.size_bytes
-        if position != self.cursor.shards[shard].position:
+        if pieces or position != self.cursor.shards[shard].position:
             self._record(Take(shard, start, position, rows))
             self.cursor.move_to(shard, position, rows, now_us)
         return pieces

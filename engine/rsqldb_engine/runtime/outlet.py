@@ -25,7 +25,7 @@ class Outlet:
     ) -> None:
         self._job = job
         self._sources = dataflow.sources
-        self._sinks = [(s, s.node, _formula(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
+        self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
         self._rejects = rejects
         self._committer = committer
         self._fail_on_reject = fail_on_reject
@@ -36,11 +36,11 @@ class Outlet:
         output: list[tuple[Sink, Any]] = []
         rejected = list(outcome.rejected)
         written = []
-        for (station, node, formula), frame in zip(self._sinks, outcome.frames, strict=True):
+        for (station, sink, columns), frame in zip(self._sinks, outcome.frames, strict=True):
             if frame is None or record.muted:
                 continue
             step = Step(record.number, record.now_us, counts=station.counts)
-            output.append((node.sink, node.sink.encode(_columns(node, formula, frame, step), step)))
+            output.append((sink, sink.encode(columns.of(frame, step), step)))
             written.append((station, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
                 rejected.append((station, step.rejected))
@@ -75,13 +75,22 @@ class Outlet:
         return rejects
 
 
-def _formula(node: SinkNode) -> Formula:
-    return Formula(tuple(column.alias(f"_sink{place}") for place, column in enumerate(node.columns.values())))
+class _Columns:
+    """What a sink gets of a batch, under the user's names. Most are only renamed, which needs no query."""
 
+    def __init__(self, node: SinkNode) -> None:
+        self._sources: dict[str, str] = {}
+        computed = []
+        for place, (name, column) in enumerate(node.columns.items()):
+            if not column.meta.is_column():
+                computed.append(column := column.alias(f"_sink{place}"))
+            self._sources[name] = column.meta.output_name()
+        self._formula = Formula(tuple(computed)) if computed else None
 
-def _columns(node: SinkNode, formula: Formula, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
-    computed = evaluate(formula, frame, step).outputs
-    columns = [column.alias(name) for name, column in zip(node.columns, computed, strict=True)]
-    if WEIGHT in frame.columns:
-        columns.append(frame.get_column(WEIGHT))
-    return pl.DataFrame(columns) if columns else computed
+    def of(self, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
+        if self._formula is not None:
+            frame = evaluate(self._formula, frame, step, keep=frame.columns).outputs
+        columns = [frame.get_column(source).alias(name) for name, source in self._sources.items()]
+        if WEIGHT in frame.columns:
+            columns.append(frame.get_column(WEIGHT))
+        return pl.DataFrame(columns) if columns else pl.DataFrame(height=frame.height)

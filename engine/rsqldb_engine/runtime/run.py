@@ -152,7 +152,7 @@ class Run:
         self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed)
         for feed in self._feeds:
             feed.hold(feed.cursor.positions)
-            if self._wake is not None:
+            if self._wake is not None and self._options.mode == "follow" and not feed.source.bounded:
                 self._opened.callback(feed.source.watch(self._wake))
 
     def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:

@@ -1,0 +1,91 @@
+"""What a disturbed run's topics must hold."""
+
+import json
+from collections import Counter
+
+from rsqldb import planner
+from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.run import Run
+from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_storage.settings import TopicConfig
+from rsqldb_storage.store import Store
+from tests.simulation.scenarios import INPUTS
+from tests.simulation.state_disk import SimulatedStateDisk
+from tests.simulation.world import REJECTS, Endpoints
+
+
+def messages(store, topic):
+    """Each shard's keys and values."""
+    shards = []
+    for shard in range(store.topic(topic).config.shards if store.has_topic(topic) else 1):
+        found = []
+        offset, end = store.bounds(topic, shard) if store.has_topic(topic) else (0, 0)
+        while offset < end:
+            page, offset = store.read(topic, shard, offset)
+            keys = [None] * len(page) if page.keys is None else page.keys.to_list()
+            found += zip(keys, page.values.to_list(), strict=True)
+        shards.append(found)
+    return shards
+
+
+def changes(key, value, latest):
+    """The rows that a message of any of our kinds of topic removes (-1) and adds (+1)."""
+    record = value and json.loads(value)
+    if record and "op" in record:
+        return [(record["before"], -1), (record["after"], 1)]
+    if record and "withdrawn" in record:
+        return [(record, -1 if record.pop("withdrawn") else 1)]
+    if key is None:
+        return [(record, 1)]
+    before, latest[key] = latest.get(key), record
+    assert before or record, f"a delete of {key}, which has no row"
+    return [(before, -1), (record, 1)]
+
+
+def final_table(shards):
+    rows = Counter()
+    for shard in shards:
+        latest = {}
+        for key, value in shard:
+            for record, weight in changes(key, value, latest):
+                if record is not None:
+                    row = json.dumps(record)
+                    rows[row] += weight
+                    assert rows[row] >= 0, f"{row} is taken back, but was not written"
+    return +rows
+
+
+def check_same_table(topic, found, expected):
+    found, expected = final_table(found), final_table(expected)
+    assert found == expected, f"{topic} lacks {dict(expected - found)}, and has too many of {dict(found - expected)}"
+
+
+def check_against_undisturbed(world):
+    with Store(background=False) as fresh:
+        endpoints = Endpoints(world.scenario, lambda t: world.store_of(t) if t in INPUTS else fresh, lambda _: fresh)
+        for job, plan in world.scenario.plans.items():
+            topology, rejects = planner.lower(plan, endpoints), RejectsTopic(fresh, REJECTS)
+            with Run(job, topology, JobOptions("drain"), rejects=rejects) as run:
+                while not run.finished:
+                    run.step()
+        for topic in (*world.scenario.plans, REJECTS):
+            check_same_table(topic, messages(world.store_of(topic), topic), messages(fresh, topic))
+
+
+def check_against_step_log(world):
+    """The logged steps, run in one go, give the same messages in the same order."""
+    with Store(background=False) as fresh:
+        endpoints = Endpoints(world.scenario, world.store_of, lambda _: fresh)
+        for job, plan in world.scenario.plans.items():
+            fresh.create_topic(job, TopicConfig(shards=world.shards[job]))
+            log = StepLog(fresh, job)
+            for record in world.steps[job]:
+                log.add_step(record)
+            home, options = JobHome(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
+            topology = planner.lower(plan, endpoints)
+            with Run(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
+                while run.replaying:
+                    run.step()
+            assert messages(world.store_of(job), job) == messages(fresh, job), f"{job} is not what its steps dictate"
+        check_same_table(REJECTS, messages(world.store_of(REJECTS), REJECTS), messages(fresh, REJECTS))
