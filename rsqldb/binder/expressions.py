@@ -1,0 +1,105 @@
+"""Scalar expressions within a query: its columns, aliases, aggregates, window functions and subqueries."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from sqlglot import exp
+
+from rsqldb.binder.context import Context
+from rsqldb.binder.scalars import ScalarBinder
+from rsqldb.binder.scope import Scope
+from rsqldb.errors import SqlError
+from rsqldb.expressions import Expression, Literal
+from rsqldb.functions import cast, fold
+from rsqldb.types import BOOLEAN, Kind
+
+
+class Collector(Protocol):
+    """Takes the parts of expressions that need an operator of their own, and stands a column in for each."""
+
+    def collect(self, node: exp.Expr, binder: "ExpressionBinder") -> Expression | None: ...
+
+
+class ExpressionBinder(ScalarBinder):
+    def __init__(
+        self,
+        context: Context,
+        scope: Scope,
+        collectors: Sequence[Collector] = (),
+        aliases: Mapping[str, exp.Expr] | None = None,
+    ) -> None:
+        super().__init__(context.text, context.job.zone, context.job.warn)
+        self.context = context
+        self.scope = scope
+        self._collectors = collectors
+        self._aliases = dict(aliases or {})
+
+    def value(self, node: exp.Expr) -> Expression:
+        """A whole expression, as the operator that computes it will see it."""
+        return self.finished(self.bind(node), node)
+
+    def finished(self, value: Expression, node: exp.Expr) -> Expression:
+        return value
+
+    def condition(self, node: exp.Expr) -> Expression:
+        value = self.value(node)
+        if value.type.kind not in (Kind.BOOLEAN, Kind.NULL):
+            raise self.context.error(f"a condition must be true or false, and this one is {value.type}", node)
+        return cast(value, BOOLEAN, self.zone)
+
+    def constant(self, node: exp.Expr, what: str) -> Literal:
+        value = fold(self.bind(node))
+        if not isinstance(value, Literal) or value.value is None:
+            raise self.context.error(f"{what} must be a constant", node)
+        return value
+
+    def whole_number(self, node: exp.Expr, what: str, least: int = 0) -> int:
+        number = self.constant(node, what)
+        if not (number.type.is_integer and isinstance(number.value, int) and number.value >= least):
+            raise self.context.error(f"{what} must be a whole number, {least} or more", node)
+        return number.value
+
+    def value_or_text(self, node: exp.Expr) -> Expression:
+        return self._compared(node)
+
+    def relational(self, node: exp.Expr) -> Expression | None:
+        for collector in self._collectors:
+            if (value := collector.collect(node, self)) is not None:
+                return value
+        return None
+
+    def names_column(self, node: exp.Column) -> bool:
+        return self.scope.find_outwards([node.name]) is not None or node.name.casefold() in self._aliases
+
+    def column(self, node: exp.Column) -> Expression:
+        parts = [part.name for part in node.parts]
+        found = self.scope.find(parts)
+        if found is None and len(parts) == 1 and (alias := parts[0].casefold()) in self._aliases:
+            return self._aliased(alias)
+        found = found or self.scope.find_outwards(parts)
+        if found is None:
+            raise self.scope.unknown(parts, self._aliases)
+        value: Expression = found[0]
+        for name in found[1]:
+            value = self.field(value, name, node)
+        return value
+
+    def _aliased(self, alias: str) -> Expression:
+        # An alias means nothing within its own definition.
+        node = self._aliases.pop(alias)
+        try:
+            return self.bind(node)
+        finally:
+            self._aliases[alias] = node
+
+
+class Forbidden:
+    """Says why a kind of function cannot stand in a clause, where the plain binder would call it unknown."""
+
+    def __init__(self, names: frozenset[str], reason: str) -> None:
+        self._names = names
+        self._reason = reason
+
+    def collect(self, node: exp.Expr, binder: ExpressionBinder) -> None:
+        if isinstance(node, exp.Anonymous) and node.name.lower() in self._names:
+            raise SqlError(f"{node.name.upper()} {self._reason}")

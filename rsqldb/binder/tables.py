@@ -1,0 +1,133 @@
+"""Tables, views and the queries of WITH, by name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sqlglot import exp
+
+from rsqldb import types
+from rsqldb.binder.context import Context, NamedQuery
+from rsqldb.binder.expressions import ExpressionBinder
+from rsqldb.binder.plain import ROW_BY_ROW
+from rsqldb.binder.scope import Field, Relation, Scope
+from rsqldb.binder.windows import as_time
+from rsqldb.errors import SqlError, SqlText, near_miss
+from rsqldb.expressions import Column, Expression, Literal, substitute
+from rsqldb.functions import call, is_volatile
+from rsqldb.options import is_readable, with_options
+from rsqldb.plan.graph import copy_of, extend, new_column
+from rsqldb.plan.nodes import Changes, EventTime, Node, Scan
+from rsqldb.relations import Table, TableColumn, View, Watermark
+from rsqldb.syntax.queries import parse_expression, parse_query
+from rsqldb.syntax.scalar_parser import place_of
+
+MOST_NESTED_VIEWS = 32
+
+
+def bind_name(node: exp.Table, context: Context) -> Relation:
+    name, options, job = node.name, node.meta.get("options"), context.job
+    found = context.named_queries.get(name.casefold()) or job.relations.find(name)
+    if found is None:
+        raise SqlError(f"unknown table {name}{near_miss(name, [*job.relations.names(), *context.named_queries])}")
+    if options and not isinstance(found, Table):
+        raise SqlError(f"OPTIONS are for tables, and {name} is a query")
+    if isinstance(found, NamedQuery):
+        return bind_named_query(found, context.looked_up).named(name)
+    job.used[found.name] = found
+    if isinstance(found, View):
+        key = (found.name, context.looked_up, context.emit_changes)
+        return job.once(key, lambda: _bind_view(found, context)).named(found.name)
+    table = with_options(found, options, place_of(node, context.text)) if options else found
+    if not is_readable(table):
+        raise SqlError(f"{table.name} can only be written, as its connector has nothing to read")
+    table_key = (table.name, context.looked_up, tuple(sorted(table.options.items())))
+    return job.once(table_key, lambda: bind_table(table, context)).named(table.name)
+
+
+def bind_named_query(query: NamedQuery, looked_up: bool) -> Relation:
+    def bind() -> Relation:
+        with query.context.at(query.node):
+            relation = replace(query.context, looked_up=looked_up).query(query.node.this)
+            return relation.named(query.node.alias, query.node.alias_column_names)
+
+    return query.context.job.once((query, looked_up), bind)
+
+
+def _bind_view(view: View, context: Context) -> Relation:
+    if view.name in context.views:
+        raise SqlError(f"the view {view.name} reads itself")
+    if len(context.views) >= MOST_NESTED_VIEWS:
+        raise SqlError(f"views may be nested at most {MOST_NESTED_VIEWS} deep")
+    within = replace(context, text=view.query, named_queries={}, outer=None, views=(*context.views, view.name))
+    return within.query(parse_query(view.query)).named(view.name, view.column_names)
+
+
+def bind_table(table: Table, context: Context) -> Relation:
+    stored = {column.name: (new_column(column.type, column.name), column) for column in table.columns if column.type}
+    fields, computed = _computed_columns(table, stored, context)
+    deleted = new_column(types.BOOLEAN, "deleted") if table.primary_key or table.changelog else None
+    event_time = table.watermark and _event_time(table.watermark, fields, computed, context)
+    node: Node = Scan(as_stored(table), tuple(stored.values()), deleted, context.looked_up, event_time)
+    if deleted:
+        if missing := [name for name in table.primary_key if name not in stored]:
+            raise SqlError(f"a primary key cannot hold the computed column {missing[0]}")
+        key = tuple(stored[name][0] for name in table.primary_key)
+        node = Changes(node, key, deleted, new_column(types.BIGINT, "arrival"))
+    return Relation(extend(node, computed.items()), fields)
+
+
+def as_stored(table: Table) -> Table:
+    """The table without its SQL texts, which a plan has no more use for."""
+    return replace(table, columns=tuple(column for column in table.columns if column.type), watermark=None)
+
+
+def required(value: Expression, column: TableColumn) -> Expression:
+    reason = Literal(f"{column.name} is NULL, and is declared NOT NULL", types.STRING)
+    return call("require", value, reason) if column.not_null else value
+
+
+def _computed_columns(
+    table: Table, stored: Mapping[str, tuple[Column, TableColumn]], context: Context
+) -> tuple[tuple[Field, ...], dict[Column, Expression]]:
+    """The table's fields, and the values of those that are not just read, in terms of those that are."""
+    computed: dict[Column, Expression] = {}
+    fields: dict[str, Field] = {}
+    for name, (column, declared) in stored.items():
+        fields[name] = Field(name, copy_of(column) if declared.not_null else column)
+        computed[fields[name].column] = required(column, declared)
+    for declared in table.columns:
+        if declared.computed:
+            value = substitute(_bind_text(declared.computed, tuple(fields.values()), context), computed)
+            fields[declared.name] = Field(declared.name, new_column(value.type, declared.name))
+            computed[fields[declared.name].column] = value
+    return tuple(fields[declared.name] for declared in table.columns), computed
+
+
+def _event_time(
+    watermark: Watermark, fields: tuple[Field, ...], computed: Mapping[Column, Expression], context: Context
+) -> EventTime:
+    text, zone = watermark.expression, context.job.zone
+    try:
+        scope = Scope(fields)
+        if (found := scope.find([watermark.column])) is None:
+            raise scope.unknown([watermark.column])
+        column = found[0]
+        time = as_time(computed[column], zone)
+        # Epoch milliseconds may be set back by an interval, as well as by a number.
+        if column.type.is_integer and parse_expression(text).find(exp.Interval):
+            as_timestamp = new_column(time.type, column.label)
+            fields = tuple(replace(f, column=as_timestamp) if f.column == column else f for f in fields)
+            computed = {**computed, as_timestamp: time}
+        allowed = as_time(substitute(_bind_text(text, fields, context), computed), zone)
+        if is_volatile(time):
+            raise SqlError(f"{column.label} follows the clock, so it needs no WATERMARK")
+        if allowed.type != time.type:
+            raise SqlError(f"the watermark is {allowed.type}, and must be {time.type} as {column.label} is")
+    except SqlError as error:
+        error.place = error.place or text.place()
+        raise
+    return EventTime(time, allowed)
+
+
+def _bind_text(text: SqlText, fields: tuple[Field, ...], context: Context) -> Expression:
+    return ExpressionBinder(replace(context, text=text), Scope(fields), ROW_BY_ROW).value(parse_expression(text))

@@ -1,0 +1,72 @@
+"""Sources and sinks."""
+
+from decimal import Decimal
+
+import polars as pl
+
+from rsqldb.endpoints import Endpoints, Read, Write
+from rsqldb.expressions import Expression, Literal
+from rsqldb.functions import call, compile_formula
+from rsqldb.lowering.builder import Builder, Stream, name_of
+from rsqldb.plan.changes import is_updating, unique_keys
+from rsqldb.plan.describe import describe
+from rsqldb.plan.nodes import Output, Scan, Values
+from rsqldb.types import Kind, SqlType
+from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.topology import SinkNode, SourceNode
+
+
+def lower_scan(node: Scan, builder: Builder, endpoints: Endpoints, zone: str) -> Stream:
+    read = Read(node.table, {column.name: declared for column, declared in node.fields}, name_of(node.deleted), zone)
+    times = node.event_time
+    event_time = times and endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up)
+    return Stream(builder.add(source), node.columns, updating=False)
+
+
+def _microseconds(time: Expression) -> Formula:
+    return compile_formula({"_time": call("epoch_micros", call("try", time))})
+
+
+def lower_values(node: Values, builder: Builder) -> Stream:
+    cells = zip(*node.rows, strict=True)
+    columns = {column.name: _series(values, column.type) for column, values in zip(node.outputs, cells, strict=True)}
+    rows = RowsSource(pl.DataFrame(columns or {"row": [True] * len(node.rows)}))
+    return Stream(builder.add(SourceNode(describe(node), rows, mark_origin=False)), node.columns, updating=False)
+
+
+def _series(cells: tuple[Literal, ...], type: SqlType) -> pl.Series:
+    values = [cell.value for cell in cells]
+    if type.kind == Kind.DECIMAL:
+        return pl.Series([None if value is None else Decimal(str(value)) for value in values], dtype=type.dtype)
+    if type.kind == Kind.TIME:
+        return (pl.Series(values, dtype=pl.Int64) * 1000).cast(type.dtype)
+    return pl.Series(values, dtype=type.dtype)
+
+
+def write_of(output: Output, zone: str) -> Write:
+    columns = {name: column.type for name, column in output.names}
+    order = tuple(SortKey(_sort_name(n), sort.descending, sort.nulls_last) for n, sort in enumerate(output.order))
+    return Write(output.table, columns, is_updating(output), _key(output), zone, order)
+
+
+def _key(output: Output) -> tuple[str, ...] | None:
+    if output.table and output.table.primary_key:
+        return output.table.primary_key
+    names = {column: name for name, column in reversed(output.names)}
+    key = next((key for key in unique_keys(output) if key <= names.keys()), None)
+    return (
+        None if key is None else tuple(name for name, column in output.names if column in key and names[column] == name)
+    )
+
+
+def _sort_name(number: int) -> str:
+    return f"_sort{number}"
+
+
+def lower_output(node: Output, stream: Stream, builder: Builder, endpoints: Endpoints, zone: str) -> None:
+    named = [*node.names, *((_sort_name(number), sort.column) for number, sort in enumerate(node.order))]
+    columns = {name: pl.col(column.name) for name, column in named}
+    builder.add(SinkNode(describe(node), endpoints.sink(write_of(node, zone)), stream.place, columns))

@@ -1,0 +1,128 @@
+"""Windows, aggregates, window functions and top-N."""
+
+from typing import Any
+
+from rsqldb.lowering.builder import Builder, Stream, closing_of, labels, name_of, names, sort_keys
+from rsqldb.plan import nodes
+from rsqldb.plan.changes import is_updating
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.grouped import Aggregate
+from rsqldb_engine.operators.aggregates.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.assign_sessions import AssignSessions
+from rsqldb_engine.operators.assign_windows import AssignWindows
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.over.calls import Frame, OverCall
+from rsqldb_engine.operators.over.over import Over
+from rsqldb_engine.operators.top_n import TopN
+
+
+def _timely(windowing: nodes.Windowing, stream: Stream, builder: Builder) -> Stream:
+    if windowing.timing and not windowing.timing.judge:
+        return stream
+    windows = None if isinstance(windowing.shape, nodes.Sessions) else windowing.shape
+    return builder.timely(stream, windowing.time, windowing.timing, windows)
+
+
+def _window_columns(windowing: nodes.Windowing) -> dict[str, Any]:
+    bounds = {"start": windowing.start, "end": windowing.end, "stamp": windowing.stamp}
+    return {"time": windowing.time.name} | {role: name_of(column) for role, column in bounds.items()}
+
+
+def _session_arguments(windowing: nodes.Windowing, sessions: nodes.Sessions) -> dict[str, Any]:
+    horizon = windowing.timing and windowing.timing.horizon
+    return {"gap_us": sessions.gap_us, "zone": sessions.zone, "horizon": horizon, "early": windowing.early}
+
+
+def lower_window(node: nodes.Window, stream: Stream, needed: nodes.Columns, builder: Builder) -> Stream:
+    windowing, shape = node.windowing, node.windowing.shape
+    stream = _timely(windowing, stream, builder)
+    if isinstance(shape, nodes.Sessions):
+        arguments = _window_columns(windowing) | _session_arguments(windowing, shape)
+        sessions = AssignSessions(schema=stream.schema, keys=names(shape.keys), updating=stream.updating, **arguments)
+        return builder.operator(node, sessions, stream)
+    kept = [column for column in stream.columns if column in needed]
+    operator = AssignWindows(windows=shape, keep=names(kept), **_window_columns(windowing))
+    return builder.operator(node, operator, stream, columns=(*kept, *node.adds))
+
+
+def _call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
+    return {
+        "function": call.function,
+        "argument": name_of(call.argument),
+        "output": call.output.name,
+        "dtype": call.output.type.dtype,
+        "distinct": call.distinct,
+        "filter": name_of(call.filter),
+        "separator": call.separator,
+        "skip_nulls": call.skip_nulls,
+    }
+
+
+def lower_aggregate(node: nodes.Aggregate, stream: Stream, builder: Builder) -> Stream:
+    shared: dict[str, Any] = {
+        "schema": {column.name: column.type.dtype for column in stream.columns if column in node.uses},
+        "keys": names(node.keys),
+        "calls": [AggregateCall(**_call_arguments(call), order=sort_keys(call.order)) for call in node.calls],
+        "labels": labels(node.columns),
+    }
+    windowing = node.windowing
+    if windowing is None:
+        operator = Aggregate(
+            **shared, updating=stream.updating, closing=closing_of(node.closing), ttl_us=builder.ttl_us
+        )
+        return builder.operator(node, operator, stream)
+    assert windowing.timing is not None
+    fused: Operator
+    if isinstance(windowing.shape, nodes.Sessions):
+        fused = SessionAggregate(
+            **shared, **_window_columns(windowing), **_session_arguments(windowing, windowing.shape)
+        )
+    else:
+        horizon = windowing.timing.horizon
+        fused = PaneAggregate(**shared, **_window_columns(windowing), horizon=horizon, windows=windowing.shape)
+    return builder.operator(node, fused, _timely(windowing, stream, builder))
+
+
+def lower_over(node: nodes.Over, stream: Stream, builder: Builder) -> Stream:
+    stream = builder.judged(stream, node.timing)
+    if not node.calls:
+        return stream
+    calls = [
+        OverCall(
+            **_call_arguments(call),
+            frame=Frame(call.unit, call.start, call.end),
+            offset=call.offset,
+            default=name_of(call.default),
+        )
+        for call in node.calls
+    ]
+    operator = Over(
+        schema=stream.schema,
+        partition=names(node.partition),
+        order=sort_keys(node.order),
+        ties=sort_keys(node.order + node.ties)[len(node.order) :],
+        calls=calls,
+        updating=stream.updating,
+        horizon=node.timing.horizon if node.timing and not is_updating(node) else None,
+        ttl_us=builder.ttl_us,
+        labels=labels(node.columns),
+    )
+    return builder.operator(node, operator, stream)
+
+
+def lower_top_n(node: nodes.TopN, stream: Stream, builder: Builder) -> Stream:
+    operator = TopN(
+        schema=stream.schema,
+        partition=names(node.partition),
+        order=sort_keys(node.order + node.ties),
+        ranking=node.ranking,
+        limit=node.limit,
+        offset=0,
+        rank=name_of(node.rank),
+        updating=stream.updating,
+        closing=closing_of(node.closing),
+        first_wins=node.first_wins,
+        ttl_us=builder.ttl_us,
+    )
+    return builder.operator(node, operator, stream)

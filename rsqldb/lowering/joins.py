@@ -1,0 +1,46 @@
+"""Joins."""
+
+from typing import Any
+
+from rsqldb.expressions import Column
+from rsqldb.lowering.builder import Builder, Stream, condition_of, labels, name_of, names
+from rsqldb.plan import nodes
+from rsqldb_engine.operators.joins.interval import IntervalJoin
+from rsqldb_engine.operators.joins.lookup import LookupJoin
+from rsqldb_engine.operators.joins.regular import Join
+from rsqldb_engine.operators.joins.side import Side
+from rsqldb_engine.operators.joins.version import VersionJoin
+from rsqldb_engine.operators.operator import Operator
+
+
+def lower_join(node: nodes.Binary, left: Stream, right: Stream, needed: nodes.Columns, builder: Builder) -> Stream:
+    interval = node.interval
+    left, right = builder.judged(left, interval and interval.left), builder.judged(right, interval and interval.right)
+    one = _side(left, [key.left for key in node.keys], interval and interval.left)
+    other = _side(right, [key.right for key in node.keys], interval and interval.right)
+    given = tuple(column for column in needed if column not in node.adds)
+    shared: dict[str, Any] = {
+        "kind": node.kind,
+        "condition": condition_of(node.condition),
+        "outputs": names(given),
+        "labels": labels(left.columns + right.columns),
+    }
+    operator: Operator
+    if isinstance(node, nodes.LookupJoin):
+        operator = LookupJoin(probe=one, table=other, latest_only=node.latest_only, ttl_us=builder.ttl_us, **shared)
+    elif isinstance(node, nodes.VersionJoin):
+        operator = VersionJoin(probe=one, table=other, deleted=name_of(node.deleted), **shared)
+    else:
+        assert isinstance(node, nodes.Join)
+        shared |= {"left": one, "right": other, "null_safe": [key.null_safe for key in node.keys]}
+        if interval:
+            bounds = {"lower_us": interval.lower_us, "upper_us": interval.upper_us}
+            operator = IntervalJoin(**bounds, **shared, mark=name_of(node.mark))
+        else:
+            operator = Join(**shared, mark=name_of(node.mark), ttl_us=builder.ttl_us)
+    return builder.operator(node, operator, left, right, columns=given + node.adds)
+
+
+def _side(stream: Stream, keys: list[Column], timing: nodes.Timing | None) -> Side:
+    time, horizon = (timing.column.name, timing.horizon) if timing else (None, None)
+    return Side(schema=stream.schema, keys=names(keys), updating=stream.updating, time=time, horizon=horizon)

@@ -1,0 +1,30 @@
+"""Write only the rows that an EXISTS or IN lets through, and not every row with its answer.
+
+Filter NOT found               =>     Join anti
+  Join mark -> found
+"""
+
+from dataclasses import replace
+
+from rsqldb.expressions import FALSE, TRUE, Call, conjuncts
+from rsqldb.plan.graph import Outputs, extend, transform, where
+from rsqldb.plan.nodes import Filter, Join, Node
+from rsqldb.types import BOOLEAN
+
+
+def find_semi_joins(outputs: Outputs) -> Outputs:
+    return transform(outputs, _semi_join)
+
+
+def _semi_join(node: Node) -> Node:
+    if not (isinstance(node, Filter) and isinstance(join := node.input, Join) and join.mark):
+        return node
+    predicates = conjuncts(node.condition)
+    unmatched = Call("not", (join.mark,), BOOLEAN)
+    if join.mark in predicates:
+        joined = extend(replace(join, kind="semi", mark=None), [(join.mark, TRUE)])
+        return where(joined, (predicate for predicate in predicates if predicate != join.mark))
+    if unmatched in predicates:
+        joined = extend(replace(join, kind="anti", mark=None), [(join.mark, FALSE)])
+        return where(joined, (predicate for predicate in predicates if predicate != unmatched))
+    return node

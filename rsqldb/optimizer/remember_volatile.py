@@ -1,0 +1,31 @@
+"""Store the clock and random values of rows that may be taken back, so that the same row is taken back.
+
+Project k, seen = NOW()      =>     Project k, seen = value
+  an updating input                   Stamp value = NOW()
+"""
+
+from rsqldb.expressions import Call, Column, Expression, rewrite
+from rsqldb.functions import is_volatile
+from rsqldb.plan.changes import is_updating
+from rsqldb.plan.graph import Outputs, map_expressions, new_column, transform, with_inputs
+from rsqldb.plan.nodes import Filter, Node, Project, Stamp
+
+
+def remember_volatile(outputs: Outputs) -> Outputs:
+    return transform(outputs, _remembered)
+
+
+def _remembered(node: Node) -> Node:
+    if not (isinstance(node, Project | Filter) and is_updating(node.input)):
+        return node
+    stored: dict[Expression, Column] = {}
+
+    def store(part: Expression) -> Expression:
+        if isinstance(part, Call) and is_volatile(part):
+            return stored.setdefault(part, new_column(part.type, part.function))
+        return part
+
+    changed = map_expressions(node, lambda value: rewrite(value, store))
+    if not stored:
+        return node
+    return with_inputs(changed, [Stamp(node.input, None, tuple((column, value) for value, column in stored.items()))])

@@ -1,0 +1,45 @@
+"""Give a total order to operators whose result depends on one, so that it does not depend on batching.
+
+TopN 3 by price        =>     TopN 3 by price, then arrival
+  Scan t                        Stamp arrival
+                                  Scan t
+"""
+
+from dataclasses import replace
+
+from rsqldb.plan.changes import arrival, is_updating, unique_keys
+from rsqldb.plan.graph import Outputs, new_column, transform
+from rsqldb.plan.nodes import FOLLOW_ORDER, Aggregate, Node, Over, Sort, Stamp, TopN
+from rsqldb.types import BIGINT
+
+
+def settle_ties(outputs: Outputs) -> Outputs:
+    return transform(outputs, _settled)
+
+
+def _settled(node: Node) -> Node:
+    match node:
+        case TopN(ranking="row_number") if is_updating(node.input) or not node.first_wins:
+            source, ties = _by_arrival(node.input, any_order=bool(node.order))
+            return replace(node, input=source, ties=tuple(replace(tie, descending=node.newest_first) for tie in ties))
+        case Over():
+            source, ties = _by_arrival(node.input, any_order=bool(node.order))
+            return replace(node, input=source, ties=ties)
+        case Aggregate() if any(call.function in FOLLOW_ORDER for call in node.calls):
+            source, ties = _by_arrival(node.input, any_order=False)
+            calls = (replace(c, order=c.order + ties) if c.function in FOLLOW_ORDER else c for c in node.calls)
+            return replace(node, input=source, calls=tuple(calls))
+    return node
+
+
+def _by_arrival(node: Node, *, any_order: bool) -> tuple[Node, tuple[Sort, ...]]:
+    columns = arrival(node)
+    # Rows from a join or an aggregate have no order to keep, and numbering them would mean storing them once more.
+    if not columns and any_order and is_updating(node):
+        keys = (key for key in unique_keys(node) if key and not any(column.type.members for column in key))
+        key = next(keys, ())
+        columns = tuple(column for column in node.columns if column in key)
+    if not columns:
+        number = new_column(BIGINT, "arrival")
+        node, columns = Stamp(node, number), (number,)
+    return node, tuple(map(Sort, columns))

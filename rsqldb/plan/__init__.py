@@ -1,0 +1,1 @@
+"""Query plans: their nodes, and what can be derived from them."""

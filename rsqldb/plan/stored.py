@@ -1,0 +1,60 @@
+"""Plans as plain values, for storing and for comparing."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from rsqldb import expressions, relations, types
+from rsqldb.expressions import TRUE
+from rsqldb.plan import nodes
+from rsqldb.plan.changes import is_updating
+from rsqldb.plan.graph import Outputs, nodes_of, with_inputs
+from rsqldb.plan.state import state_of
+from rsqldb.records import from_plain, to_plain
+from rsqldb_engine.time import Horizon
+from rsqldb_engine.windows import Windows
+
+CLASSES = (
+    *(
+        kind
+        for module in (nodes, expressions)
+        for kind in vars(module).values()
+        if isinstance(kind, type) and is_dataclass(kind)
+    ),
+    *(types.Kind, types.SqlType, relations.Table, relations.TableColumn, Horizon, Windows),
+)
+_NO_INPUT = nodes.Node()
+
+
+def nodes_to_plain(
+    roots: Iterable[nodes.Node], change: Callable[[nodes.Node], nodes.Node] = lambda node: node
+) -> list[Any]:
+    """Each node once, with the places of its inputs in the list."""
+    places = {node: place for place, node in enumerate(nodes_of(roots))}
+    return [
+        [
+            to_plain(with_inputs(change(node), [_NO_INPUT] * len(node.inputs))),
+            [places[source] for source in node.inputs],
+        ]
+        for node in places
+    ]
+
+
+def outputs_from_plain(data: Iterable[Any]) -> Outputs:
+    built: list[nodes.Node] = []
+    for plain, inputs in data:
+        built.append(with_inputs(from_plain(plain, CLASSES), [built[place] for place in inputs]))
+    return tuple(node for node in built if isinstance(node, nodes.Output))
+
+
+def state_signature(outputs: Outputs) -> list[Any]:
+    """Equal for two plans if one can go on with the other's state: the same sources, and the same plan up to each
+    stateful operator, but for the filters on rows that only append.
+    """
+    every = nodes_of(outputs)
+
+    def without_filter(node: nodes.Node) -> nodes.Node:
+        return replace(node, condition=TRUE) if isinstance(node, nodes.Filter) and not is_updating(node) else node
+
+    sources = [[to_plain(node.table.options), node.table.name] for node in every if isinstance(node, nodes.Scan)]
+    return [sources, nodes_to_plain(filter(state_of, every), without_filter)]

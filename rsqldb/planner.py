@@ -1,0 +1,208 @@
+"""The way of a query: text, syntax tree, typed logical plan, optimized plan, topology."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+import msgpack
+
+from rsqldb.binder.context import Context, Job
+from rsqldb.binder.outputs import bind_insert, bind_result
+from rsqldb.binder.queries import bind_query
+from rsqldb.binder.tables import bind_table
+from rsqldb.endpoints import Endpoints, Write
+from rsqldb.errors import Place, SqlError, SqlText
+from rsqldb.lowering.edges import write_of
+from rsqldb.lowering.explain import describe_topology
+from rsqldb.lowering.topology import lower_outputs
+from rsqldb.optimizer import optimize
+from rsqldb.options import update_support
+from rsqldb.plan.changes import first_to_update
+from rsqldb.plan.describe import describe, describe_plan
+from rsqldb.plan.graph import Outputs, nodes_of
+from rsqldb.plan.nodes import Output, Scan
+from rsqldb.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
+from rsqldb.relations import Relations, Table, View
+from rsqldb.syntax.lexer import fingerprint
+from rsqldb.types import SqlType
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import Error
+
+PLAN_FORMAT = 1
+MOST_PLAN_DEPTH = 250
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    zone: str = "UTC"
+    state_ttl_us: int | None = None
+
+
+@dataclass(frozen=True)
+class Insert:
+    table: Table
+    columns: tuple[SqlText, ...]
+    query: SqlText
+    emit_changes: bool = False
+
+
+@dataclass(frozen=True)
+class QueryShape:
+    columns: Mapping[str, SqlType]
+    key: tuple[str, ...] | None
+    updating: bool
+    relations: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An optimized plan, complete in itself: it needs no catalog to run."""
+
+    outputs: Outputs
+    settings: PlanSettings
+    relations: frozenset[str]
+    """The tables and views that its queries name."""
+    meaning: str
+    """A digest of its SQL, their definitions and the settings. It does not depend on the binder or the optimizer."""
+    warnings: tuple[str, ...] = ()
+    logical: Outputs = field(default=(), compare=False)
+    """Not stored."""
+
+    @property
+    def writes(self) -> tuple[Write, ...]:
+        return tuple(write_of(output, self.settings.zone) for output in self.outputs)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(node.table for node in nodes_of(self.outputs) if isinstance(node, Scan))
+
+
+def plan_select(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> Plan:
+    job = Job(relations, settings.zone, bind_query)
+    with _faults_at(query.place()):
+        return _plan((bind_result(Context(job, query, emit_changes)),), job, settings, [query, emit_changes])
+
+
+def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
+    job = Job(relations, settings.zone, bind_query)
+    with _faults_at(inserts[0].query.place()):
+        logical = tuple(
+            bind_insert(one.table, one.columns, Context(job, one.query, one.emit_changes)) for one in inserts
+        )
+        plan = _plan(logical, job, settings, [[one.table, one.columns, one.query, one.emit_changes] for one in inserts])
+    for insert, output, write in zip(inserts, plan.outputs, plan.writes, strict=True):
+        _check_updates_fit(insert, output, write)
+    return plan
+
+
+def _plan(logical: Outputs, job: Job, settings: PlanSettings, statements: list[Any]) -> Plan:
+    depths: dict[Any, int] = {}
+    for node in nodes_of(logical):
+        depths[node] = 1 + max((depths[source] for source in node.inputs), default=0)
+    if max(depths.values()) > MOST_PLAN_DEPTH:
+        raise RecursionError
+    definitions = [job.used[name] for name in sorted(job.used)]
+    meaning = sha256(
+        msgpack.packb(_essence([statements, definitions, settings.zone, settings.state_ttl_us]))
+    ).hexdigest()
+    return Plan(optimize(logical), settings, frozenset(job.used), meaning, tuple(job.warnings), logical)
+
+
+@contextmanager
+def _faults_at(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except SqlError as error:
+        error.place = error.place or place
+        raise
+    except RecursionError:
+        raise SqlError(
+            f"a query may stack at most {MOST_PLAN_DEPTH} operators; split it into several jobs", place
+        ) from None
+
+
+def _essence(value: Any) -> Any:
+    match value:
+        case SqlText():
+            return fingerprint(value.text)
+        case View():
+            return _essence([value.column_names, value.query])
+        case Table():
+            columns = [
+                [c.name, c.type and str(c.type), c.computed, c.metadata, c.virtual, c.not_null] for c in value.columns
+            ]
+            watermark = value.watermark and [value.watermark.column, value.watermark.expression]
+            return _essence([columns, value.primary_key, watermark, sorted(value.options.items())])
+        case list() | tuple():
+            return list(map(_essence, value))
+    return value
+
+
+def _check_updates_fit(insert: Insert, output: Output, write: Write) -> None:
+    support = update_support(insert.table)
+    if not write.updating or support == "any" or (support == "keyed" and write.key is not None):
+        return
+    fix = "give it 'format' = 'debezium-json'"
+    lack = "a file only appends" if support == "none" else "it has no key by which a row could be replaced"
+    raise SqlError(
+        f"this result takes back rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
+        f" cannot follow, as {lack}; {fix if support == 'none' else f'give it a PRIMARY KEY, or {fix}'}",
+        insert.query.place(),
+    )
+
+
+def shape_of(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> QueryShape:
+    plan = plan_select(query, relations, settings, emit_changes=emit_changes)
+    (write,) = plan.writes
+    return QueryShape(write.columns, write.key, write.updating, plan.relations)
+
+
+class _NoRelations:
+    def find(self, name: str) -> None:
+        return None
+
+    def names(self) -> list[str]:
+        return []
+
+
+def column_types(table: Table, settings: PlanSettings) -> Mapping[str, SqlType]:
+    """Also checks the table's computed columns and its watermark."""
+    context = Context(Job(_NoRelations(), settings.zone, bind_query), SqlText.of(""))
+    return {field.name: field.column.type for field in bind_table(table, context).fields}
+
+
+def explain(plan: Plan) -> str:
+    parts = {
+        "Logical plan": describe_plan(plan.logical),
+        "Optimized plan": describe_plan(plan.outputs),
+        "Topology": describe_topology(plan.outputs, plan.settings.zone, plan.settings.state_ttl_us),
+    }
+    return "\n\n".join(f"== {title} ==\n{text}" for title, text in parts.items() if text)
+
+
+def lower(plan: Plan, endpoints: Endpoints) -> Topology:
+    return lower_outputs(plan.outputs, endpoints, plan.settings.zone, plan.settings.state_ttl_us)
+
+
+def pack(plan: Plan) -> bytes:
+    settings = [plan.settings.zone, plan.settings.state_ttl_us]
+    stored = {"settings": settings, "relations": sorted(plan.relations), "meaning": plan.meaning}
+    return bytes(msgpack.packb({"version": PLAN_FORMAT, **stored, "nodes": nodes_to_plain(plan.outputs)}))
+
+
+def unpack(data: bytes) -> Plan:
+    stored = msgpack.unpackb(data)
+    if stored["version"] > PLAN_FORMAT:
+        raise Error(f"this job's plan has format {stored['version']}, written by a newer RSQLDB; upgrade to run it")
+    outputs = outputs_from_plain(stored["nodes"])
+    return Plan(outputs, PlanSettings(*stored["settings"]), frozenset(stored["relations"]), stored["meaning"])
+
+
+def same_meaning(old: Plan, new: Plan) -> bool:
+    return old.meaning == new.meaning
+
+
+def same_state(old: Plan, new: Plan) -> bool:
+    return old.settings == new.settings and state_signature(old.outputs) == state_signature(new.outputs)
