@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from rsqldb_storage import metadata
 from rsqldb_storage.disk import Disk
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.records import Batch, Span
@@ -24,8 +25,12 @@ class ShardState(NamedTuple):
 
     @staticmethod
     def from_list(fields: list[Any]) -> ShardState:
-        state = ShardState(*fields)
+        state = ShardState(*fields[: len(ShardState._fields)])  # An engine may keep more of its own after them.
         return state._replace(writers={writer: (last[0], last[1]) for writer, last in state.writers.items()})
+
+    @staticmethod
+    def unpack(data: bytes, place: str) -> ShardState:
+        return ShardState.from_list(metadata.unpack(data, place))
 
     def after(self, span: Span, stamp: Stamp | None) -> ShardState:
         """The state once a record has been appended."""

@@ -21,6 +21,7 @@ BATCH_BYTES = 1 << 20  # A larger write becomes several records, so that reading
 
 _HEADER = struct.Struct("<IBBHIIqqqq")  # CRC, version, codec, flags, count, payload bytes, then the span.
 HEADER_BYTES = _HEADER.size
+_SPAN = struct.Struct("<5q")
 _CODECS: tuple[Compression, ...] = ("none", "lz4", "zstd")
 _HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
 _ENDS = np.dtype("<u4")
@@ -35,6 +36,15 @@ class Span(NamedTuple):
     stored_ms: int
     max_time_ms: int  # Of the shard's messages up to here. It never falls, so it can be bisected.
     size_bytes: int = 0
+
+    def packed(self) -> bytes:
+        return _SPAN.pack(*self)
+
+    @staticmethod
+    def unpack(data: bytes) -> Span:
+        if len(data) != _SPAN.size:
+            raise DamageError("the engine's index of batches is damaged")
+        return Span._make(_SPAN.unpack(data))
 
 
 class Batch(NamedTuple):

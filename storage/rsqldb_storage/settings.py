@@ -95,10 +95,10 @@ def check_known(kind: str, name: str, known: list[str]) -> None:
         raise SettingError(f"unknown {kind} {name!r}{near_miss(name, known)} (known: {', '.join(known) or 'none'})")
 
 
-def check_name(kind: str, name: str) -> None:
+def check_name(kind: str, name: str, longest: int = 255) -> None:
     """Names are only ever data, never part of a path or a query, so any printable text will do."""
-    if not name.strip() or len(name) > 255 or not name.isprintable():
-        raise SettingError(f"the name of a {kind} must be 1 to 255 printable characters, not {name[:300]!r}")
+    if not name.strip() or len(name) > longest or not name.isprintable():
+        raise SettingError(f"the name of a {kind} must be 1 to {longest} printable characters, not {name[:300]!r}")
 
 
 def near_miss(name: str, known: list[str]) -> str:

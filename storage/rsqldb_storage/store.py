@@ -222,10 +222,6 @@ class Store:
         """
         return Watch(self._watchers, topics, on_change)
 
-    def wake(self, topic: str) -> None:
-        """Wake those who watch the topic."""
-        self._watchers.wake(topic)
-
     def trim(self, topic: str, shard: int, offset: int) -> None:
         """Delete the messages below `offset`."""
         with self._shard(topic, shard) as (adapter, name):

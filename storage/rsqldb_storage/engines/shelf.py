@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import accumulate
 
 from rsqldb_storage.adapter import ShardState
 from rsqldb_storage.messages import Stamp
 from rsqldb_storage.records import Batch, Record, Span
+
+_REPLY_BYTES = 4 << 20
 
 
 class Shelf(ABC):
@@ -60,3 +63,9 @@ class Shelf(ABC):
 
     def close(self) -> None:
         return None
+
+
+def one_reply(spans: list[Span]) -> list[Span]:
+    """As many of the first spans as a server should be asked for at once."""
+    totals = accumulate(span.size_bytes for span in spans)
+    return [span for span, total in zip(spans, totals, strict=True) if total - span.size_bytes < _REPLY_BYTES]

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rsqldb_storage import metadata, records, routing
 from rsqldb_storage.errors import SettingError, StorageError, UnavailableError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messaging.members import dead_letter_topic
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig, check_name, check_number
 from rsqldb_storage.waking import Alarm
 
@@ -79,7 +80,7 @@ class Pending:
         While it is open, the producer's `on_check` is asked at each interval. After `max_checks` answers of
         "unknown" the messages go to the topic `PRODUCER.dead-letter`.
         """
-        check_name("producer", producer)
+        check_name("producer", producer, longest=200)
         check_number("check_interval_ms", check_interval_ms, 1)
         check_number("max_checks", max_checks, 1)
         due_ms = self._store.clock() + check_interval_ms
@@ -195,7 +196,7 @@ class Pending:
             elif verdict is not None:
                 self._forget(key, flush=None)
             elif entry.checks_left <= 0:
-                dead_letters = self._store.create_topic(f"{entry.producer}.dead-letter", exist_ok=True).name
+                dead_letters = dead_letter_topic(self._store, entry.producer or "")
                 logger.warning("Transaction %s was never decided; its messages go to '%s'.", key, dead_letters)
                 self._release(key, dead_letters)
 

@@ -1,0 +1,128 @@
+"""The engine on an embedded RocksDB. Keys: `s/SHARD` (state), `p/SHARD/END` (span) and `r/SHARD/END` (record)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
+
+from rsqldb_storage import metadata
+from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.engines.shelf import Shelf
+from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
+from rsqldb_storage.errors import DamageError, SettingError, StorageError, UnavailableError
+from rsqldb_storage.records import Batch, Record, Span, decode
+
+
+def open_engine(surroundings: Surroundings) -> Adapter:
+    if surroundings.folder is None:
+        raise SettingError("the rocksdb engine needs a data folder")
+    surroundings.disk.make_folder(surroundings.folder)
+    return ShelfAdapter(RocksShelf(surroundings.folder), surroundings.clock)
+
+
+class RocksShelf(Shelf):
+    is_local = True
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._has_deleted = True
+        options = Options(raw_mode=True)
+        options.create_if_missing(True)
+        options.set_compression_type(DBCompressionType.none())  # Records are compressed as their topic says.
+        options.set_keep_log_file_num(2)
+        with self._faults():
+            self._db: Any = Rdict(str(folder), options)
+
+    def shards(self) -> list[str]:
+        with self._faults():
+            return [key[2:].decode() for key, _ in self._items(b"s/", b"s/")]
+
+    def load(self, shard: str) -> ShardState | None:
+        with self._faults():
+            data = self._db.get(f"s/{shard}".encode())
+        return None if data is None else ShardState.unpack(data, f"a shard's state in {self._folder}")
+
+    def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
+        before = self.load(shard) or ShardState()
+        replaced = [record.span[:2] for record in records if record.span.start < before.next_offset]
+        if state.first_offset > before.first_offset:
+            replaced.append((before.first_offset, state.first_offset))
+        batch = WriteBatch(raw_mode=True)
+        with self._faults():
+            for start, end in replaced:
+                self._delete_between(batch, shard, start, end)
+            for record in records:
+                batch.put(_key("p", shard, record.span.end), record.span.packed())
+                batch.put(_key("r", shard, record.span.end), record.joined())
+            batch.put(f"s/{shard}".encode(), metadata.pack(state))
+            self._db.write(batch)
+
+    def delete(self, shard: str) -> None:
+        batch = WriteBatch(raw_mode=True)
+        with self._faults():
+            self._delete_between(batch, shard, 0, 2**63)
+            batch.delete(f"s/{shard}".encode())
+            self._db.write(batch)
+
+    def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
+        with self._faults():
+            return list(islice(self._spans(shard, offset), limit))
+
+    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+        for span in self.spans(shard, offset, limit):
+            with self._faults():
+                record = self._db.get(_key("r", shard, span.end))
+            yield decode(record or b"", f"offset {span.start} in {self._folder}")
+
+    def reclaim(self, thorough: bool) -> None:
+        if thorough and self._has_deleted:
+            self._has_deleted = False
+            with self._faults():
+                self._db.compact_range(None, None)
+
+    def flush(self) -> None:
+        with self._faults():
+            self._db.flush_wal(True)
+
+    def close(self) -> None:
+        self.flush()
+        with self._faults():
+            self._db.close()
+
+    def _delete_between(self, batch: WriteBatch, shard: str, start: int, end: int) -> None:
+        for span in takewhile(lambda span: span.end <= end, self._spans(shard, start)):
+            batch.delete(_key("p", shard, span.end))
+            batch.delete(_key("r", shard, span.end))
+            self._has_deleted = True
+
+    def _spans(self, shard: str, offset: int) -> Iterator[Span]:
+        return (Span.unpack(value) for _, value in self._items(f"p/{shard}/".encode(), _key("p", shard, offset + 1)))
+
+    def _items(self, prefix: bytes, first_key: bytes) -> Iterator[tuple[bytes, bytes]]:
+        cursor = self._db.iter()
+        cursor.seek(first_key)
+        while cursor.valid() and cursor.key().startswith(prefix):
+            yield cursor.key(), cursor.value()
+            cursor.next()
+        cursor.status()
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if type(error) is not Exception:  # rocksdict has no exception class of its own.
+                raise
+            kind = DamageError if "Corruption" in str(error) else StorageError
+            raise (UnavailableError if "No space" in str(error) else kind)(
+                f"RocksDB in {self._folder}: {error}"
+            ) from error
+
+
+def _key(kind: str, shard: str, end: int) -> bytes:
+    return f"{kind}/{shard}/".encode() + end.to_bytes(8, "big")
