@@ -66,7 +66,7 @@ def _rough_order(values: Keys) -> Indices:
     if values.dtype.kind == "f":
         bits = (values + 0.0).view(np.int64)
         values = bits ^ ((bits >> 63) & (2**63 - 1))
-    words = (values - values.min()).view(np.uint64)
+    words: NDArray[np.uint64] = (values - values.min()).view(np.uint64)
     position_bits = len(words).bit_length()
     words >>= np.uint64(max(0, int(words.max()).bit_length() + position_bits - 64))
     words <<= np.uint64(position_bits)

@@ -73,8 +73,9 @@ class Block:
         if not len(hits):
             return hits, hits
         starts, stops = starts[hits], self._stops(starts[hits], ranges.high[hits])
-        if ranges.limit is not None:
-            _narrow(self.keys, alive, starts, stops, ranges.limit[hits], ranges.from_end, live_rows)
+        if ranges.limit is not None and (stops - starts > 2 * (limits := ranges.limit[hits])).any():
+            kept, starts, stops = _narrowed(self.keys, alive, starts, stops, limits, ranges.from_end, live_rows)
+            hits = hits[kept]
         owners, rows = live_rows(starts, stops)
         return hits[owners], rows
 
@@ -88,7 +89,7 @@ class Block:
         return stops
 
 
-def _narrow(
+def _narrowed(
     keys: Keys,
     alive: Mask,
     starts: Indices,
@@ -96,28 +97,35 @@ def _narrow(
     limits: Indices,
     from_end: bool,
     live_rows: Callable[[Indices, Indices], tuple[Indices, Indices]],
-) -> None:
-    """Cut each range down to its first (or last) so many live rows and their ties, looking through growing windows."""
-    (long,) = (stops - starts > limits).nonzero()
-    reach = 2
-    while len(long):
+) -> tuple[Indices, Indices, Indices]:
+    """The stretches that hold each range's first (or last) so many live rows and their ties: range, start and stop.
+
+    It looks through one window after another, each wider than the last.
+    """
+    stretches = []
+    ranges, needed, reach = np.arange(len(starts)), np.clip(limits, 1, len(keys)), 2
+    while len(ranges):
         if reach > _FEW_ROWS // 8:
-            for each in long.tolist():
-                deleted = _deleted_at_end(alive[starts[each] : stops[each]], from_end)
-                starts[each], stops[each] = starts[each] + deleted * (not from_end), stops[each] - deleted * from_end
-        start, stop, limit = starts[long], stops[long], np.maximum(limits[long], 1)
-        width = np.minimum(limit * reach, stop - start)
-        owners, rows = live_rows(stop - width, stop) if from_end else live_rows(start, start + width)
-        counts = np.bincount(owners, minlength=len(long))
-        enough = counts >= limit
-        ends = counts.cumsum()
+            deleted = np.array([_deleted_at_end(alive[a:b], from_end) for a, b in zip(starts, stops, strict=True)])
+            starts, stops = (starts, stops - deleted) if from_end else (starts + deleted, stops)
+        widths = np.minimum(needed * reach, stops - starts)
+        lows, highs = (stops - widths, stops) if from_end else (starts, starts + widths)
+        owners, rows = live_rows(lows, highs)
+        counts = np.bincount(owners, minlength=len(ranges))
+        enough, ends = counts >= needed, counts.cumsum()
         if from_end:
-            ties = keys.searchsorted(keys[rows[(ends - limit)[enough]]])
-            starts[long[enough]] = np.maximum(ties, start[enough])
+            lows[enough] = np.maximum(keys.searchsorted(keys[rows[(ends - needed)[enough]]]), starts[enough])
         else:
-            stops[long[enough]] = keys.searchsorted(keys[rows[(ends - counts + limit - 1)[enough]]], "right")
-        long = long[~enough & (width < stop - start)]
-        reach *= 8
+            highs[enough] = keys.searchsorted(keys[rows[(ends - counts + needed - 1)[enough]]], "right")
+        stretches.append((ranges, lows, highs))
+        more = ~enough & (widths < stops - starts)
+        starts, stops = (starts[more], lows[more]) if from_end else (highs[more], stops[more])
+        ranges, needed, reach = ranges[more], (needed - counts)[more], min(reach * 8, len(keys))
+    if len(stretches) == 1:
+        return stretches[0]
+    ranges, lows, highs = map(np.concatenate, zip(*stretches, strict=True))
+    order = np.lexsort((lows, ranges))
+    return ranges[order], lows[order], highs[order]
 
 
 def _deleted_at_end(alive: Mask, from_end: bool) -> int:
@@ -139,6 +147,8 @@ def joined_block(blocks: Sequence[Block], contiguous: bool = True) -> Block:
 
 
 def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
+    if len(keys) == 1:
+        return Block(keys, frame)
     order = stable_order(keys)
     return Block(keys[order], gather(frame, order))
 

@@ -16,7 +16,8 @@ _SPREADS = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xA0761D6478BD642F)
 def _three_bit_patterns() -> Hashes:
     random, one = mix(np.arange(4096, dtype=np.uint64)), np.uint64(1)
     first, second, third = (one << ((random >> np.uint64(shift)) & np.uint64(63)) for shift in (0, 6, 12))
-    return first | second | third
+    patterns: Hashes = first | second | third
+    return patterns
 
 
 _PATTERNS = _three_bit_patterns()

@@ -102,9 +102,7 @@ class Collection:
         if self._ttl_us is not None:
             rows = rows.hstack([pl.Series(WRITTEN, np.full(rows.height, self._now_us))])
         self._generation += 1
-        block = sorted_block(self._index.sort_keys(rows), rows).unpinned()
-        self.runs.append(Run.in_memory(self._home, self._index, block))
-        merging.merge_due(self.runs, self._home, self._index)
+        merging.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
 
     def find(
         self,

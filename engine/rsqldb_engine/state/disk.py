@@ -131,7 +131,7 @@ class StateDisk:
         folder.mkdir(parents=True, exist_ok=True)
         database = rocksdict.Rdict(str(folder), _options())
         writing = rocksdict.WriteOptions()
-        writing.disable_wal = True
+        writing.disable_wal = True  # type: ignore[method-assign, assignment]  # The stub mistakes it for a method.
         database.set_write_options(writing)
         if (version := database.get(_VERSION_KEY)) is None:
             database.put(_VERSION_KEY, msgpack.packb(VERSION))

@@ -26,9 +26,13 @@ def tidy(runs: list[Run], home: Home, index: Index) -> None:
             _replace(runs, slice(place, place + 1), home, index)
 
 
-def merge_due(runs: list[Run], home: Home, index: Index) -> None:
+def add(runs: list[Run], block: Block, home: Home, index: Index) -> None:
+    newest = Run.in_memory(home, index, block)
+    runs.append(newest)
     while (places := _due(runs, home)) is not None:
         _replace(runs, places, home, index)
+    if runs and runs[-1] is newest:
+        newest.resident = block.unpinned()
 
 
 def _replace(runs: list[Run], places: slice, home: Home, index: Index) -> None:

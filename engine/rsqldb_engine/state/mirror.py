@@ -67,7 +67,8 @@ class Mirror:
         stop, reach = self.next_offset(), 16
         first = self._store.bounds(self._topic, 0).first_offset if stop else 0
         while stop > first:
-            start, head, later = max(first, stop - reach), None, []
+            start, head = max(first, stop - reach), None
+            later: list[tuple[bytes, int]] = []
             for item, part, messages, place in self._read(start, stop):
                 if part == _HEAD_PART:
                     head, later = messages.values[place], []

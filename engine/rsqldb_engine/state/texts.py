@@ -26,8 +26,7 @@ def _copy(column: pl.Series) -> pl.Series | None:
         tight = sum(buffer.size for buffer in buffers) < 1.5 * column.estimated_size() + _SLACK_BYTES
         if tight and len(buffers) < 32 + len(column) // 512:
             return None
-        return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
-    if dtype.is_nested():
-        encoded = column.to_frame().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest())
-        return pl.read_ipc_stream(encoded.getvalue()).to_series().rechunk()
-    return None
+    elif not dtype.is_nested():
+        return None
+    encoded = column.to_frame().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest())
+    return pl.read_ipc_stream(encoded.getvalue()).to_series().rechunk()

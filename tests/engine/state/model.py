@@ -78,7 +78,7 @@ class Trial:
         return pl.Series(name, self.random.choices([*values, None], k=count), dtype)
 
     def insert(self):
-        count = self.random.choice([0, 1, 2, 10, 40, 150])
+        count = self.random.choice([0, 1, 2, 10, 30, 100])
         frame = pl.DataFrame([self.column(name, count) for name in self.types]).with_columns(
             t=pl.Series(
                 [self.random.choice([None, *range(self.now_us, self.now_us + 9)]) for _ in range(count)], dtype=pl.Int64

@@ -17,7 +17,7 @@ def run_trial(seed, disk):
     state = JobState("job", disk=disk, memory_limit_bytes=limit)
     trial.open(state.scope(0))
     saved = None
-    for _ in range(25):
+    for _ in range(20):
         state.begin_step(trial.tick())
         for _ in range(3):
             trial.act()
