@@ -16,8 +16,7 @@ def drain(source, positions=None, max_rows=1 << 20, max_bytes=1 << 24):
         start = positions.get(shard) or source.beginning(shard)
         while piece := source.read(shard, start, until, max_rows, max_bytes):
             assert piece.count <= max_rows
-            again = source.read(shard, start, piece.end, max(piece.count, 1), 1 << 30)
-            assert (again.end, again.count) == (piece.end, piece.count)
+            assert replayed_count(source, shard, start, piece) == piece.count
             start = positions[shard] = piece.end
             if piece.count:
                 decoded = source.decode([piece])
@@ -26,6 +25,14 @@ def drain(source, positions=None, max_rows=1 << 20, max_bytes=1 << 24):
                     places = decoded.describe(decoded.faults["_index"])
                     rejects += zip(places["offset"], decoded.faults["_reason"], places["message"], strict=True)
     return rows, rejects
+
+
+def replayed_count(source, shard, start, piece):
+    count = 0
+    while start != piece.end:
+        again = source.read(shard, start, piece.end, max(piece.count, 1), 1 << 30)
+        start, count = again.end, count + again.count
+    return count
 
 
 def read_file(folder, content, columns, options=None, **more):

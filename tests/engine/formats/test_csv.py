@@ -50,14 +50,18 @@ def test_a_header_of_other_names_is_skipped_on_request(tmp_path):
 
 def test_broken_rows_cost_themselves_alone_and_name_their_lines(tmp_path):
     content = 'user_id,name,price\n1,"two\nlines",1\n2,"open,1\n3,5" pipe,1\n4,short\n5,"a, b",x\n6,"",1\n7,a,1,more\n'
-    rows, rejects = read_file(tmp_path, content.replace('5" pipe', '5" p'), COLUMNS, CSV)
-    assert [row[:2] for row in rows] == [(1, "two\nlines"), (3, '5" p'), (6, "")]
+    rows, rejects = read_file(tmp_path, content, COLUMNS, CSV)
+    assert [row[:2] for row in rows] == [(1, "two\nlines"), (3, '5" pipe'), (6, "")]
     assert rejects == [
         (4, "not valid CSV: a quote is not closed, or text follows it", '2,"open,1'),
         (6, "the row has 2 cells where 3 are expected", "4,short"),
         (7, "column price: 'x' is not a DECIMAL(9, 2)", '5,"a, b",x'),
         (9, "the row has 4 cells where 3 are expected", "7,a,1,more"),
     ]
+
+
+def test_the_last_row_may_have_line_breaks_and_no_end(tmp_path):
+    assert read_file(tmp_path, '1,"a\n\nb",', COLUMNS, CSV) == ([(1, "a\n\nb", None)], [])
 
 
 def test_files_that_python_writes_read_back(tmp_path):

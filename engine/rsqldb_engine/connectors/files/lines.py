@@ -16,7 +16,7 @@ from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.csv.dialect import Dialect, find_header
 from rsqldb_engine.formats.csv.parser import CsvParser
-from rsqldb_engine.formats.csv.rows import row_bounds
+from rsqldb_engine.formats.csv.rows import MAX_BROKEN_ROW_BYTES, row_bounds
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Decoder, FormatError, Reading
 from rsqldb_engine.formats.spans import Spans, cut, places_of, readable, without_byte_order_marks
 from rsqldb_engine.formats.upserts import RowDecoder
@@ -135,7 +135,7 @@ def _take(
         bounds = row_bounds(lines, shape.dialect, more_follow=byte + len(lines.data) < until)
         if len(bounds) > 1:
             return lines, bounds[: max_rows + 1]
-        max_lines, max_bytes = max_lines * 4, max(max_bytes, len(lines.data) * 4)
+        max_lines, max_bytes = min(max_lines * 4, 2**62), min(max(max_bytes, len(lines.data)) * 4, 2**62)
 
 
 def _lines(file: BinaryIO, byte: int, until: int, line_end: int, max_lines: int, max_bytes: int) -> Values:
@@ -145,11 +145,12 @@ def _lines(file: BinaryIO, byte: int, until: int, line_end: int, max_lines: int,
         stop = scanned + min(max(scanned, 4096), _SCAN_BYTES)
         found.append(places_of(data[scanned:stop], line_end) + (scanned + 1))
         count, scanned = count + len(found[-1]), stop
-    offsets = np.concatenate(found)[: max_lines + 1]
-    offsets = offsets[: max(int(offsets.searchsorted(max_bytes, "right")), 2)]
-    if len(offsets) > 1:
-        return Values(data[: offsets[-1]], offsets)
-    return Values(np.append(data, np.uint8(NEWLINE)), np.array([0, len(data) + 1]))
+    offsets = np.concatenate(found)
+    # A last line with no end needs a copy, to give it one. So after many other lines it waits for the next piece.
+    if offsets[-1] < len(data) <= scanned and offsets[-1] <= MAX_BROKEN_ROW_BYTES:
+        data, offsets = np.append(data, np.uint8(NEWLINE)), np.append(offsets, len(data) + 1)
+    offsets = offsets[: max(min(int(offsets.searchsorted(max_bytes, "right")), max_lines + 1), 2)]
+    return Values(data[: offsets[-1]], offsets)
 
 
 def _window(file: BinaryIO, byte: int, until: int) -> Bytes:

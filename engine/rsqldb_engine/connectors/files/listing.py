@@ -28,10 +28,7 @@ def is_glob(path: Path) -> bool:
 
 def list_files(path: Path) -> dict[str, os.stat_result]:
     """In order of name. Hidden files, and those such as `_SUCCESS` that tools leave beside data, are left out."""
-    if is_glob(path):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207  The pattern may be absolute.
-    else:
-        matches = [path]
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if is_glob(path) else [path]  # noqa: PTH207
     found = {}
     for file in (file for match in matches for file in _files_in(match)):
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -42,7 +42,7 @@ class CsvWriter:
 
     def _cell(self, value: pl.Expr, dtype: pl.DataType, zone: str | None) -> pl.Expr:
         dialect = self._dialect
-        if dtype.is_integer() and dialect.separator in ",;\t|":
+        if dtype.is_integer() and dialect.separator in ",;\t|" and dialect.null is None:
             return value
         text = plain_text(value, dtype, zone)
         if dtype.is_numeric() and dialect.decimal_separator == ",":
