@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.state.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
-from rsqldb_engine.state.index import Ranges
+from rsqldb_engine.state.index import Ranges, TooManyRows
 from rsqldb_engine.state.texts import VIEW_BYTES, is_text, unpinned
 
 Floors = Mapping[str, int]
@@ -76,6 +76,8 @@ class Block:
         if ranges.limit is not None and (stops - starts > 2 * (limits := ranges.limit[hits])).any():
             kept, starts, stops = _narrowed(self.keys, alive, starts, stops, limits, ranges.from_end, live_rows)
             hits = hits[kept]
+        if ranges.most_rows is not None and (stops - starts).sum() > ranges.most_rows:
+            raise TooManyRows
         owners, rows = live_rows(starts, stops)
         return hits[owners], rows
 

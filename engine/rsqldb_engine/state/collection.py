@@ -114,6 +114,7 @@ class Collection:
         high: pl.Series | None = None,
         first: Limit = None,
         last: Limit = None,
+        most_rows: int | None = None,
     ) -> Found:
         """The rows with each probe's key, by probe, then in the collection's order, then as they were inserted.
 
@@ -122,6 +123,8 @@ class Collection:
         from that end of the order, and all that tie with the last of them.
 
         With `order_first`, probes that have the order column match on it too, the only cheap way to find a key.
+
+        With `most_rows`, it raises `TooManyRows` rather than gather more; then `count` helps to cut the probes up.
         """
         if not probes.height or not self.runs:
             return self._nothing(columns)
@@ -132,6 +135,7 @@ class Collection:
             low = high = probes.get_column(order.column)
         low, high = self._as_order_values(low, high)
         ranges = self._index.ranges(probes, low, high)
+        ranges.most_rows = most_rows
         if first is not None and last is not None:
             raise ValueError("give either first or last")
         if (limit := last if first is None else first) is not None:

@@ -23,6 +23,10 @@ _TEXT_KEY = np.dtype([("hash", ">u8"), ("kind", "u1"), ("text", "u1", _TEXT_BYTE
 _BEFORE, _PRESENT, _AFTER = range(3)
 
 
+class TooManyRows(Exception):
+    """A search may have more rows than its caller has room for. Whether it is raised depends on the layout."""
+
+
 @dataclass
 class Ranges:
     """Inclusive ranges of sort keys, one for each probe."""
@@ -34,12 +38,15 @@ class Ranges:
     limit: Indices | None = None
     """How many live rows are wanted, ties aside."""
     from_end: bool = False
+    most_rows: int | None = None
+    """Give up, with `TooManyRows`, if they hold more."""
 
     def take(self, which: Indices) -> "Ranges":
         low = self.low[which]
         high = low if self.high is self.low else self.high[which]
         hashes = None if self.hashes is None else self.hashes[which]
-        return Ranges(low, high, hashes, None if self.limit is None else self.limit[which], self.from_end)
+        limit = None if self.limit is None else self.limit[which]
+        return Ranges(low, high, hashes, limit, self.from_end, self.most_rows)
 
 
 @dataclass(frozen=True)

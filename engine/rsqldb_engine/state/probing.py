@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.state.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, stable_order, stack
-from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.index import Index, Ranges, TooManyRows
 from rsqldb_engine.state.run import Run
 
 ROW_BITS = 40
@@ -29,8 +29,11 @@ def collect(runs: Sequence[Run], ranges: Ranges, columns: list[str] | None) -> C
     order = stable_order(ranges.low) if len(ranges.low) > 1 else np.zeros(1, np.int64)
     ranges = ranges.take(order)
     frames, probes, addresses, keys = [], [], [], []
+    room = float("inf") if ranges.most_rows is None else ranges.most_rows
     for place, run in enumerate(runs):
         for block, start, owners, rows in run.search(ranges):
+            if (room := room - len(rows)) < 0:
+                raise TooManyRows
             frames.append(gather(block.frame if columns is None else project(block.frame, columns), rows))
             probes.append(owners)
             addresses.append(rows + ((place << ROW_BITS) + start))

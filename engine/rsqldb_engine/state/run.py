@@ -1,7 +1,7 @@
 """A sorted stretch of a collection, which is either resident, as one block, or cold, with its blocks on disk."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,7 +183,7 @@ class Run:
 
     def _search_cold(self, ranges: Ranges) -> Iterator[Hits]:
         if ranges.limit is not None:
-            ranges = Ranges(ranges.low.copy(), ranges.high.copy(), ranges.hashes, ranges.limit, ranges.from_end)
+            ranges = replace(ranges, low=ranges.low.copy(), high=ranges.high.copy())
         backwards = []
         for start, block, wanted in self._visits(ranges):
             alive = self.live.mask[start : start + len(block)]

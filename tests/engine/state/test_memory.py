@@ -8,6 +8,7 @@ import pytest
 
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state import block
+from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.state.run_file import RunFile
 from rsqldb_engine.state.scope import StateScope
@@ -125,6 +126,21 @@ def test_timers_that_have_fired_cost_nothing_more(rows_visited):
     rows_visited.clear()
     assert (timers.lowest(), len(timers.before(40_010))) == (40_000, 10)
     assert sum(rows_visited) < 100
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_search_gives_up_before_it_gathers_too_much(disk, rows_visited, limit):
+    state = JobState("job", disk=disk, memory_limit_bytes=limit)
+    collection = state.scope(0).collection("rows", [])
+    collection.insert(rows(0, 1000))
+    collection.insert(rows(0, 300))
+    state.begin_step(0)
+    with pytest.raises(TooManyRows):
+        collection.find(rows(0, 1000), most_rows=5000)
+    assert not rows_visited
+    with pytest.raises(TooManyRows):
+        collection.find(rows(0, 4), most_rows=5000)
+    assert len(collection.find(rows(0, 3), most_rows=5000)) == 3900
 
 
 def test_addresses_do_not_outlast_an_insert():
