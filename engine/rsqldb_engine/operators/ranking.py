@@ -1,20 +1,21 @@
 """Ranks within partitions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.frames import places_within, same_rows, starts_of_runs, with_column
+from rsqldb_engine.operators.frames import integers, places_within, same_rows, starts_of_runs, with_column
 from rsqldb_engine.ordering import SortKey, sort
 from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
+from rsqldb_engine.state.index import Index
 from rsqldb_engine.state.probing import project
 
 Ranking = Literal["row_number", "rank", "dense_rank"]
 
-_PARTITION = "_partition"
+_TIE = "_tie"
 _POSITION = "_position"
 
 
@@ -43,23 +44,34 @@ class Standings:
         return ranks
 
 
-def arrange(rows: pl.DataFrame, partitions: Indices, order: Sequence[SortKey], ranking: Ranking) -> Standings:
-    """Sort rows whose partitions are numbered. Only the order's columns are read."""
-    names = [key.column for key in order]
-    keys = project(rows, names)
-    positions = _sort(keys, partitions, order)
-    partitions = partitions[positions]
-    if ranking == "row_number":
-        return Standings(ranking, positions, partitions, np.arange(len(positions)))
-    keys = gather(keys, positions)
-    starts = starts_of_runs(partitions)
-    if keys.height > 1:
-        starts[1:] |= ~same_rows(keys.slice(1), keys.slice(0, keys.height - 1), names)
-    return Standings(ranking, positions, partitions, starts.cumsum())
+def arrange(
+    rows: pl.DataFrame, partitions: Indices, order: Sequence[SortKey], ranking: Ranking, limit: int, sure: int = 0
+) -> Standings:
+    """Sort rows whose partitions are numbered. Only the order's columns are read.
+
+    Rows that rank beyond `limit` may be left out, except for the first `sure` rows of the frame.
+    """
+    keys = project(rows, [key.column for key in order])
+    rough = _by_first_column(keys, partitions, order)
+    best_ranks = (replace(rough, ranking=ranking) if ranking == "dense_rank" else rough).ranks()
+    rough = rough.filter((best_ranks <= limit) | (rough.positions < sure))
+    positions, starts = rough.positions, starts_of_runs(rough.peers)
+    (tied,) = (~starts | ~np.roll(starts, -1)).nonzero()
+    if order and len(tied):
+        ties = gather(keys, positions[tied])
+        ties = with_column(with_column(ties, _TIE, rough.peers[tied]), _POSITION, positions[tied])
+        ties = sort(ties, [SortKey(_TIE), *order])
+        positions[tied] = integers(ties, _POSITION)
+        if ranking != "row_number":
+            starts[tied[1:]] |= ~same_rows(ties.slice(1), ties.slice(0, len(tied) - 1), keys.columns)
+    return Standings(ranking, positions, rough.partitions, starts.cumsum())
 
 
-def _sort(keys: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> Indices:
-    if not order or keys.height < 2:
-        return stable_order(partitions)
-    keys = with_column(with_column(keys, _PARTITION, partitions), _POSITION, np.arange(keys.height))
-    return sort(keys, [SortKey(_PARTITION), *order]).get_column(_POSITION).to_numpy()
+def _by_first_column(keys: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> Standings:
+    """A quick sort by one float for each row. It settles most rows; those that it leaves as peers may not be."""
+    places = np.zeros(len(partitions), np.complex128)
+    places.real = partitions
+    if order and keys.height > 1:
+        places.imag = Index((), order[0], order_first=False).places(keys.to_series())
+    positions = stable_order(places)
+    return Standings("rank", positions, partitions[positions], starts_of_runs(places[positions]).cumsum())

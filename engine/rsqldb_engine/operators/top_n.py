@@ -127,7 +127,8 @@ class TopN(Operator):
     def _challenge(self, rows: pl.DataFrame, groups: Groups, top: Found) -> pl.DataFrame | None:
         """Rank new rows together with the top rows so far, which are all that could still count."""
         rows = stack([top.rows, rows]) if len(top) else rows
-        standings = arrange(rows, np.concatenate([top.probe, groups.ids]), self._order, self.ranking)
+        partitions = np.concatenate([top.probe, groups.ids])
+        standings = arrange(rows, partitions, self._order, self.ranking, self._limit, sure=len(top))
         ranks = standings.ranks()
         old = standings.positions < len(top)
         kept = ranks <= self._limit
@@ -160,7 +161,7 @@ class TopN(Operator):
         return where(changes, left)
 
     def _winners(self, rows: pl.DataFrame, partitions: Indices) -> pl.DataFrame:
-        standings = arrange(rows, partitions, self._order, self.ranking)
+        standings = arrange(rows, partitions, self._order, self.ranking, self._limit)
         ranks = standings.ranks()
         shown = (ranks > self.offset) & (ranks <= self._limit)
         return self._ranked(gather(rows, standings.positions[shown]), ranks[shown])

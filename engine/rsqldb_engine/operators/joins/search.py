@@ -11,6 +11,7 @@ from rsqldb_engine.operators.frames import integers, starts_of_runs
 from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, stack
 from rsqldb_engine.state.collection import Collection
 from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.index import TooManyRows
 
 MOST_PAIRS = 500_000
 """About so many pairs are looked at together, however many a batch meets."""
@@ -20,9 +21,13 @@ def find_in_slices(
     held: Collection, probes: pl.DataFrame, low: pl.Series | None = None, high: pl.Series | None = None
 ) -> Iterator[Found]:
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
-    if probes.height * len(held) <= MOST_PAIRS:
-        yield held.find(probes, low=low, high=high)
-        return
+    try:
+        return iter([held.find(probes, low=low, high=high, most_rows=MOST_PAIRS)])
+    except TooManyRows:
+        return _slices(held, probes, low, high)
+
+
+def _slices(held: Collection, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None) -> Iterator[Found]:
     counts = held.count(probes, low=low, high=high)
     (useful,) = counts.nonzero()
     (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MOST_PAIRS).nonzero()
