@@ -75,7 +75,7 @@ def value_of(table: Table, key: str) -> Any:
 def is_bounded(table: Table) -> bool:
     """Whether its input comes to an end, even where topics are kept."""
     if connector_of(table) == "datagen":
-        return "number-of-rows" in table.options or any(value == "sequence" for value in table.options.values())
+        return "number-of-rows" in table.options or "sequence" in map(str.lower, table.options.values())
     if connector_of(table) == "topic":
         return value_of(table, "scan.bounded.mode") not in (None, "unbounded")
     return table.name != "sys.rejects"

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rsqldb import quantities
 from rsqldb_cli import stores, terminal
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.store import Store
@@ -39,10 +38,10 @@ def consume(store: Store, topic: str, choice: Choice, shown: Shown, follow: bool
                 keys = messages.keys or Values.repeat(None, len(messages))
                 messages = messages.filter(keys.equals(os.fsencode(choice.key)))
             if left is not None and len(messages) > left and messages.offsets is not None:
-                messages, next_offset = messages.slice(0, left), int(messages.offsets[left])
+                next_offset, messages = int(messages.offsets[left]), messages.slice(0, left)
             terminal.write(_lines(messages, shard, shown).data.data)
             if choice.group:
-                store.groups.commit(choice.group, topic, {shard: next_offset})
+                store.commit_offsets(choice.group, topic, {shard: next_offset})
             if left is not None and not (left := left - len(messages)):
                 return
     except KeyboardInterrupt:
@@ -70,11 +69,9 @@ def _start(store: Store, topic: str, shard: int, choice: Choice) -> int:
     if choice.offset is not None:
         return choice.offset
     if choice.since is not None:
-        return store.offset_for_time(
-            topic, shard, quantities.read("--since", choice.since, quantities.instant_us) // 1000
-        )
-    committed = store.groups.offsets(choice.group, topic) if choice.group else {}
-    return committed.get(shard, store.bounds(topic, shard).first_offset)
+        return store.offset_for_time(topic, shard, stores.milliseconds("--since", choice.since))
+    first_offset = store.bounds(topic, shard).first_offset
+    return store.committed_offsets(topic, shard).get(choice.group, first_offset) if choice.group else first_offset
 
 
 def _lines(messages: Messages, shard: int, shown: Shown) -> Values:

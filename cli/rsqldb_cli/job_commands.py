@@ -21,7 +21,7 @@ def jobs(
     format: Format = OutputFormat.TABLE,
     config: Config = None,
 ) -> None:
-    """List the jobs of a data folder, or stop, resume, rewind or remove one."""
+    """List, stop, resume, rewind and remove jobs."""
     if context.invoked_subcommand is None:
         if data is None:
             raise typer.BadParameter("it is needed to list jobs", param_hint="--data")

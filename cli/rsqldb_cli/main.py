@@ -95,15 +95,23 @@ def produce(
     tag: Annotated[Text, typer.Option(help="Give every message this tag.")] = None,
     shard: Annotated[int | None, typer.Option(min=0, help="Write to this shard, whatever the key.")] = None,
     offsets: Annotated[bool, typer.Option("--offsets", help="Print the offsets of each write.")] = False,
+    deliver_at: Annotated[Text, typer.Option(metavar="TIME", help="Hold the messages back until this time.")] = None,
     config: Config = None,
 ) -> None:
-    """Append each line of a file to a topic, creating the topic if need be."""
+    """Append each line of a file to a topic.
+
+    The topic is created if need be.
+    """
     if sum(option is not None for option in (key, key_field, key_separator)) > 1 or key_separator == "":
         raise typer.BadParameter("give at most one of --key, --key-field and a --key-separator that is not empty")
+    if offsets and deliver_at is not None:
+        raise typer.BadParameter("a delayed message has no offset yet", param_hint="--offsets")
     from rsqldb_cli import producing, stores
 
+    due_ms = None if deliver_at is None else stores.milliseconds("--deliver-at", deliver_at)
+    marks = producing.Marks(key, key_field, key_separator, tag, shard, due_ms)
     with stores.open_input(file) as lines, stores.open_store(data, config) as store:
-        producing.produce(store, topic, lines, producing.Marks(key, key_field, key_separator, tag, shard), offsets)
+        producing.produce(store, topic, lines, marks, offsets)
 
 
 @app.command()

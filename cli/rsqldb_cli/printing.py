@@ -10,7 +10,7 @@ from rsqldb_cli import terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.tables import table_lines
 from rsqldb_engine.formats.changes import OP
-from rsqldb_engine.formats.csv.writer import header_line
+from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_engine.formats.protocols import Writing
 from rsqldb_engine.formats.registry import encoder
 

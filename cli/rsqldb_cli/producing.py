@@ -27,6 +27,7 @@ class Marks:
     key_separator: str | None
     tag: str | None
     shard: int | None
+    due_ms: int | None
 
 
 class _BadLine(Exception):
@@ -46,7 +47,7 @@ def produce(store: Store, topic: str, file: BufferedReader, marks: Marks, print_
         with terminal.working(f"producing to {topic}", lambda: (done_bytes, size_bytes, f"{count:,} messages")):
             for lines in _blocks(file, limit_bytes):
                 messages, bad = _good_start(store, topic, lines, marks, limit_bytes)
-                written = store.write(topic, messages, shard=marks.shard, flush=flush) if len(messages) else {}
+                written = _write(store, topic, messages, marks, flush) if len(messages) else {}
                 count, done_bytes = count + len(messages), done_bytes + len(lines.data)
                 if print_offsets:
                     terminal.write("".join(f"{at}\t{o[0]}\t{o[-1]}\n" for at, o in sorted(written.items())).encode())
@@ -55,6 +56,13 @@ def produce(store: Store, topic: str, file: BufferedReader, marks: Marks, print_
     finally:
         store.flush([topic])
         terminal.say(f"produced {count:,} message{'' if count == 1 else 's'} to {topic}")
+
+
+def _write(store: Store, topic: str, messages: Messages, marks: Marks, flush: bool | None) -> dict[int, range]:
+    if marks.due_ms is None:
+        return store.write(topic, messages, shard=marks.shard, flush=flush)
+    store.pending.delay(topic, messages, marks.due_ms, shard=marks.shard)
+    return {}
 
 
 def _blocks(file: BufferedReader, limit_bytes: int) -> Iterator[Values]:

@@ -6,6 +6,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import cast
 
+from rsqldb import quantities
 from rsqldb.config import load_config
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
@@ -17,6 +18,10 @@ def open_store(data: Path, config: Path | None) -> Store:
 
 def open_input(file: Path) -> AbstractContextManager[BufferedReader]:
     return nullcontext(cast(BufferedReader, sys.stdin.buffer)) if str(file) == "-" else file.open("rb")
+
+
+def milliseconds(option: str, time: str) -> int:
+    return quantities.read(option, time, quantities.instant_us) // 1000
 
 
 def chosen_shards(store: Store, topic: str, shard: int | None) -> range:

@@ -55,3 +55,40 @@ def describe(topic: Topic, data: Data, format: Format = OutputFormat.TABLE, conf
 def groups(data: Data, format: Format = OutputFormat.TABLE, config: Config = None) -> None:
     """List the offsets and lag of consumer groups and jobs."""
     run_statement(s.Show("GROUPS"), existing(data), config, format)
+
+
+@app.command()
+def reset(
+    topic: Topic,
+    data: Data,
+    group: Annotated[str, typer.Option(help="The consumer group.")],
+    offset: Annotated[str | None, typer.Option(help="A number, earliest or latest.")] = None,
+    time: Annotated[str | None, typer.Option(help="A message time.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="In this shard alone.")] = None,
+    config: Config = None,
+) -> None:
+    """Move a consumer group to an offset or a time."""
+    if (offset is None) == (time is None):
+        raise typer.BadParameter("give one of --offset and --time")
+    from rsqldb_cli import searching
+
+    searching.reset_group(existing(data), config, topic, group, offset, time, shard)
+
+
+@app.command()
+def find(
+    topic: Topic,
+    data: Data,
+    message_id: Annotated[str | None, typer.Option("--id", help="The message with this ID.")] = None,
+    key: Annotated[str | None, typer.Option(help="Those with this key or index key.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Those from this time on.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Those before this time.")] = None,
+    format: Format = OutputFormat.TABLE,
+    config: Config = None,
+) -> None:
+    """Look messages up by ID, key or time, and show all of each."""
+    if sum(given is not None for given in (message_id, key, since or until)) != 1:
+        raise typer.BadParameter("give --id, or --key, or a range with --since and --until")
+    from rsqldb_cli import searching
+
+    searching.find(existing(data), config, topic, searching.Wanted(message_id, key, since, until), format)

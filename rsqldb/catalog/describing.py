@@ -57,7 +57,11 @@ def create_statement(relation: Table | View) -> str:
 
 
 def quoted_name(name: str) -> str:
-    return name if re.fullmatch(r"(?!like$)[A-Za-z_]\w*", name, re.IGNORECASE) else f"`{name.replace('`', '``')}`"
+    return (
+        name
+        if re.fullmatch(r"(?!like$|constraint$)[A-Za-z_]\w*", name, re.IGNORECASE)
+        else f"`{name.replace('`', '``')}`"
+    )
 
 
 def quoted_text(text: str) -> str:

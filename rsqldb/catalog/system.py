@@ -31,7 +31,15 @@ TOPICS = _table(
 )
 GROUPS = _table(
     "sys.groups",
-    {"group_name": STRING, "topic": STRING, "shard": INT, "offset": BIGINT, "next_offset": BIGINT, "lag": BIGINT},
+    {
+        "group_name": STRING,
+        "topic": STRING,
+        "shard": INT,
+        "offset": BIGINT,
+        "next_offset": BIGINT,
+        "lag": BIGINT,
+        "member": STRING,
+    },
 )
 JOBS = _table(
     "sys.jobs", {"job": STRING, "status": STRING, "reads": STRING, "writes": STRING, "error": STRING, "sql": STRING}
@@ -46,7 +54,8 @@ def columns_of(table: Table) -> dict[str, SqlType]:
 
 def topic_rows(store: Store) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
-    for name, _, config, _ in store.topics():
+    for topic in store.topics():
+        name, config = topic.name, topic.config
         shards = range(config.shards)
         messages = sum(end - first for first, end in (store.bounds(name, shard) for shard in shards))
         size_bytes = sum(store.size_bytes(name, shard) for shard in shards)
@@ -56,4 +65,4 @@ def topic_rows(store: Store) -> list[tuple[object, ...]]:
 
 
 def group_rows(store: Store) -> list[tuple[object, ...]]:
-    return [(at.group, at.topic, at.shard, at.offset, at.next_offset, at.lag) for at in store.groups.describe()]
+    return list(store.groups.describe())

@@ -19,9 +19,11 @@ from rsqldb.syntax import statements as s
 def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -> None:
     name, select = statement.creation.name, statement.select
     like = rehearsal.catalog.table(statement.like.table) if statement.like else None
-    shape = select and planner.shape_of(
-        select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
-    )
+    shape = None
+    if select:
+        shape = planner.shape_of(
+            select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
+        )
     if shape and name.text.casefold() in _folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
     table = tables.created(statement, like, shape)
@@ -41,9 +43,9 @@ def create_view(rehearsal: Rehearsal, statement: s.CreateView) -> None:
     if names and not len(shape.columns) == len(names) == len({column.casefold() for column in names}):
         reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
         raise SqlError(reason, statement.columns[0].start)
-    if not statement.creation.temporary and (passing := _folded(shape) & rehearsal.catalog.temporary.keys()):
-        if rehearsal.database.kept:
-            rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
+    passing = _folded(shape) & rehearsal.catalog.temporary.keys()
+    if passing and rehearsal.database.kept and not statement.creation.temporary:
+        rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
     view = View(name.text, tuple(names), statement.query, statement.creation.comment)
     _create(rehearsal, statement.creation, Entry(view, _folded(shape)))
 

@@ -48,7 +48,7 @@ def _listing(rehearsal: Rehearsal, listing: str) -> tuple[Sequence[str], Rows]:
         return ("key", "value"), [(key, rehearsal.settings.text(key)) for key in SETTINGS]
     if listing == "FUNCTIONS":
         return ("name", "description"), sorted(
-            (name, entry.doc) for name, entry in FUNCTIONS.items() if not entry.internal
+            (name.upper(), entry.doc) for name, entry in FUNCTIONS.items() if not entry.internal
         )
     relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
     if listing == "VIEWS":

@@ -139,7 +139,8 @@ def _changed(rehearsal: Rehearsal, old: JobRecord, new: JobRecord, plan: planner
     if choice == "refuse" or (choice == "keep" and not can_keep):
         keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
         raise SqlError(
-            f"job {old.name} was started with other SQL, tables, views or settings. Choose with SET 'pipeline.on-change':\n"
+            f"job {old.name} was started with other SQL, tables, views or settings.\n"
+            "Choose what becomes of it with SET 'pipeline.on-change':\n"
             f"  'keep'     {keep}\n"
             "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
             "  'afresh'   read its input again, and write all output again\n"

@@ -9,7 +9,6 @@ from rsqldb.endpoints import Write
 from rsqldb.types import SqlType
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.formats.changes import OP, label_changes
-from rsqldb_engine.formula import pick
 from rsqldb_engine.ordering import sort
 
 _LEAST_ROWS_TO_CONSOLIDATE = 200_000
@@ -38,7 +37,7 @@ class Feed:
         """With `OP` as the first column."""
         shape = self.shape
         for frame in self.frames if shape.updating or self.endless else self.result():
-            yield pick(label_changes(frame, shape.key), [OP, *shape.columns])
+            yield _only(label_changes(frame, shape.key), [OP, *shape.columns])
 
     def result(self) -> Iterator[pl.DataFrame]:
         """Rows come as soon as they are certain: at once, unless they can change or must be sorted."""
@@ -48,11 +47,16 @@ class Feed:
         if shape.order and not self.endless and (gathered := list(frames)):
             frames = [sort(pl.concat(gathered), shape.order)]
         for frame in frames:
-            yield pick(frame, list(shape.columns))
+            yield _only(frame, shape.columns)
 
 
 def frame_of(columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]]) -> pl.DataFrame:
     return pl.DataFrame(rows, schema={name: type_.dtype for name, type_ in columns.items()}, orient="row")
+
+
+def _only(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """Unlike `select`, it takes no name for a pattern."""
+    return pl.DataFrame([frame.get_column(name) for name in names])
 
 
 def _consolidated(frames: Iterable[pl.DataFrame], key: Sequence[str] | None) -> Iterator[pl.DataFrame]:

@@ -23,7 +23,20 @@ _PIECES = {
 }
 _QUERY_STARTS = ("SELECT", "WITH", "VALUES")
 _AFTER_A_TYPE = frozenset(
-    "NOT NULL PRIMARY CONSTRAINT METADATA COMMENT FIRST AFTER DEFAULT UNIQUE CHECK REFERENCES".split()
+    [
+        "NOT",
+        "NULL",
+        "PRIMARY",
+        "CONSTRAINT",
+        "METADATA",
+        "COMMENT",
+        "FIRST",
+        "AFTER",
+        "DEFAULT",
+        "UNIQUE",
+        "CHECK",
+        "REFERENCES",
+    ]
 )
 _UNSUPPORTED = (
     *("UPDATE", "DELETE", "MERGE", "UPSERT", "TRUNCATE", "USE", "CALL", "GRANT", "REVOKE", "ANALYZE", "LOAD", "UNLOAD"),
@@ -50,7 +63,8 @@ def parse(tokens: list[Token], script: SqlText) -> Tree[Token]:
     parser = _parser().parse_interactive("")
     reader = _Reader(tokens, script)
     while True:
-        expected = [name for name in parser.choices() if name in _PIECES or name in _phrases()]
+        choices = parser.choices()  # type: ignore[no-untyped-call]
+        expected = [name for name in choices if name in _PIECES or name in _phrases()]
         at = reader.at
         token = reader.take(expected)
         try:

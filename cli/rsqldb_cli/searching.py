@@ -1,0 +1,76 @@
+"""Places in a topic: the messages that stand there, and moving a group there."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from rsqldb.database import Database
+from rsqldb.endpoints import Write
+from rsqldb.results.feed import Feed
+from rsqldb.types import STRING, TIMESTAMP
+from rsqldb_cli import stores, terminal
+from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.printing import Printer
+from rsqldb_engine.formats.spans import readable
+from rsqldb_storage import lookup
+from rsqldb_storage.errors import Error
+from rsqldb_storage.messages import Values
+from rsqldb_storage.store import Store
+
+_COLUMNS = {"id": STRING, "time": TIMESTAMP, "key": STRING, "tag": STRING, "headers": STRING, "value": STRING}
+_NO_LIMIT = 2**62
+
+
+class Wanted(NamedTuple):
+    message_id: str | None
+    key: str | None
+    since: str | None
+    until: str | None
+
+
+def find(data: Path, config: Path | None, topic: str, wanted: Wanted, format: OutputFormat) -> None:
+    with stores.open_store(data, config) as store:
+        frames = map(_frame, _look_up(store, store.topic(topic).name, wanted))
+        Printer(format, changelog=False).print(Feed(Write(None, _COLUMNS, False, None, "UTC"), frames, live=False))
+
+
+def reset_group(
+    data: Path, config: Path | None, topic: str, group: str, offset: str | None, time: str | None, shard: int | None
+) -> None:
+    with Database(data, config) as database:
+        if group in database.jobs.records:
+            raise Error(f"{group} is a job, whose offsets belong to its state; use `rsqldb jobs rewind`")
+        stores.chosen_shards(database.store, topic, shard)
+        place: Any = int(offset) if offset and offset.isdecimal() else offset
+        time_ms = None if time is None else stores.milliseconds("--time", time)
+        for number, at in database.store.groups.reset(group, topic, offset=place, time_ms=time_ms, shard=shard).items():
+            terminal.say(f"group {group} goes on at offset {at} of shard {number}")
+
+
+def _look_up(store: Store, topic: str, wanted: Wanted) -> Iterable[lookup.Found]:
+    if wanted.message_id is not None:
+        found = lookup.by_id(store, wanted.message_id)
+        if found.topic.name != topic:
+            raise Error(f"the message {wanted.message_id} is in the topic {found.topic.name}")
+        return [found]
+    if wanted.key is not None:
+        return lookup.by_key(store, topic, os.fsencode(wanted.key), max_messages=_NO_LIMIT)
+    start_ms = stores.milliseconds("--since", wanted.since) if wanted.since else -_NO_LIMIT
+    return lookup.by_time(
+        store, topic, start_ms, stores.milliseconds("--until", wanted.until) if wanted.until else _NO_LIMIT
+    )
+
+
+def _frame(found: lookup.Found) -> pl.DataFrame:
+    messages = found.messages
+    id_start = lookup.message_id(found.topic, found.shard, 0).removesuffix("0")
+    texts = messages.keys, messages.tags, messages.headers, messages.values
+    columns = [
+        id_start + pl.Series(messages.offsets).cast(pl.String),
+        (pl.Series(messages.times) * 1000).cast(TIMESTAMP.dtype),
+        *(readable(text or Values.repeat(None, len(messages))) for text in texts),
+    ]
+    return pl.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
