@@ -31,9 +31,10 @@ class Compute(Operator):
         if self.condition is not None:
             tested = evaluate(self.condition, rows, step)
             tested.reject(step, self.labels)
-            rows = rows.filter(tested.verdict())
-            if not rows.height:
+            verdict = tested.verdict()
+            if not verdict.any():
                 return None
+            rows = rows if verdict.all() else rows.filter(verdict)
         keep = [*self.keep, *hidden_columns(rows)]
         if self.outputs is None:
             return project(rows, keep)
