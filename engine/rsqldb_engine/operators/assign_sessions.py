@@ -11,7 +11,7 @@ from rsqldb_engine.operators.aggregates.groups import differs
 from rsqldb_engine.operators.aggregates.open_sessions import END, START, Merged, OpenSessions, merge_spans
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.arrays import gather, physical
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
@@ -103,7 +103,7 @@ class AssignSessions(Operator):
         return weighted(both, removals, len(found) + additions)
 
     def _sessions_of(self, rows: pl.DataFrame) -> Merged:
-        times = rows[self._time].to_physical().to_numpy()
+        times = physical(rows[self._time])
         return merge_spans(project(rows, self._keys), times, times + self._gap_us)
 
     def _rows_in(self, sessions: pl.DataFrame) -> Found:

@@ -13,7 +13,7 @@ from rsqldb_engine.zones import SECOND_US, least_local_times
 LATE = "late"
 """The count of late rows."""
 WORST_LATENESS_US = "worst_lateness_us"
-"""How far the latest of a step's late rows was behind its watermark. So much more delay would have kept them all."""
+"""How far the latest of the late rows was behind its watermark. So much more delay would have kept them all."""
 
 
 class DropLate(Operator):
@@ -44,7 +44,7 @@ class DropLate(Operator):
         return rows
 
     def _reject_late(self, rows: pl.DataFrame, step: Step) -> pl.DataFrame:
-        late = rows.get_column(self._time).to_physical() < rows.get_column(SHARD_WATERMARK)
+        late = rows.get_column(self._time).cast(pl.Int64) < rows.get_column(SHARD_WATERMARK)
         if late.any() and self._windows is not None:
             behind = late.arg_true()
             late = late.scatter(behind, self._window_has_closed(rows[behind], self._windows))
@@ -53,7 +53,7 @@ class DropLate(Operator):
         late_rows = rows.filter(late)
         behind_us = pl.col(SHARD_WATERMARK) - pl.col(self._time).to_physical()
         step.counts[LATE] += late_rows.height
-        step.counts[WORST_LATENESS_US] = late_rows.select(behind_us.max()).item()
+        step.counts[WORST_LATENESS_US] = max(step.counts[WORST_LATENESS_US], late_rows.select(behind_us.max()).item())
         step.reject(late_rows, self._reason(behind_us), self._labels)
         return rows.filter(~late.fill_null(False))
 

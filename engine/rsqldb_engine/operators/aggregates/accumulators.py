@@ -7,13 +7,15 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread
+from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Column, Rows, State, as_array, as_series
 from rsqldb_engine.state.arrays import Indices, Mask
 from rsqldb_engine.step import Step
 
 Columns = dict[str, Column]
 
+_MANY_ROWS = 4096
+"""Copying more than these costs more than a further merge."""
 _FEW_PER_RANGE = 6
 """Ranges no longer than this on average are merged member by member."""
 
@@ -59,6 +61,8 @@ class Accumulators:
         """Merge stored partial results, which belong to the groups `stored_ids`, with later ones."""
         if not len(stored_ids):
             return self.merge(columns, groups)
+        if len(groups.ids) > _MANY_ROWS:
+            columns, groups = self.merge(columns, groups), Groups(np.arange(groups.count), groups.count)
         everyone = Groups(np.concatenate([stored_ids, groups.ids]), groups.count)
         return self.merge(concat([self.read(stored), columns]), everyone)
 
@@ -73,9 +77,19 @@ class Accumulators:
         ranges, nth = spread(sizes)
         return self.merge(select_rows(columns, starts[ranges] + nth), Groups(ranges, len(starts)))
 
-    def accumulate(self, columns: Columns, starts: Indices) -> Columns:
-        """For each row, the merge from `starts[row]` through itself. Rows with one start stand together."""
-        return self.merge_ranges(columns, starts, np.arange(1, len(starts) + 1))
+    def accumulate(self, columns: Columns, begins: Mask) -> Columns:
+        """For each row, the merge from the start of its run through itself."""
+        rows = np.arange(len(begins))
+        starts = np.maximum.accumulate(rows * begins)
+        if (rows - starts).sum() <= 2 * len(rows) + _MANY_ROWS:
+            return self.merge_ranges(columns, starts, rows + 1)
+        # Accumulate pairs. That serves the second of each pair; the first adds itself to the pair before.
+        leads = (rows - starts) & 1 == 0
+        pairs = np.cumsum(leads) - 1
+        by_pair = self.accumulate(self.merge(columns, Groups(pairs, int(pairs[-1]) + 1)), begins[leads])
+        (later,), (leaders,) = (~begins).nonzero(), leads.nonzero()
+        parts = concat([select_rows(by_pair, (pairs - leads)[later]), select_rows(columns, leaders)])
+        return self.merge(parts, Groups(np.concatenate([later, leaders]), len(rows)))
 
     def finish(self, columns: Columns) -> Answers:
         outputs, overflows = [], {}
@@ -112,7 +126,7 @@ class Accumulators:
 
 def select_rows(columns: Columns, indices: Indices) -> Columns:
     return {
-        name: as_array(column)[indices] if _is_plain(column) else as_series(column).gather(indices)
+        name: as_array(column).take(indices) if _is_plain(column) else take_or_null(as_series(column), indices)
         for name, column in columns.items()
     }
 
@@ -121,7 +135,7 @@ def concat(parts: Sequence[Columns]) -> Columns:
     def join(columns: list[Column]) -> Column:
         if any(isinstance(column, np.ndarray) for column in columns):
             return np.concatenate([as_array(column) for column in columns])
-        return pl.concat([as_series(column) for column in columns])
+        return pl.concat([as_series(column) for column in columns], rechunk=True)
 
     return {name: join([part[name] for part in parts]) for name in parts[0]}
 

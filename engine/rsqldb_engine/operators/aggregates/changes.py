@@ -7,7 +7,7 @@ import polars as pl
 
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.operators.aggregates.accumulators import reject_overflows
-from rsqldb_engine.operators.aggregates.groups import Groups, differs, spread
+from rsqldb_engine.operators.aggregates.groups import Groups, differs, spread, take_or_null
 from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
 from rsqldb_engine.state.probing import project
 from rsqldb_engine.step import Step
@@ -22,10 +22,10 @@ def weighted(rows: pl.DataFrame, removed: Indices, added: Indices) -> pl.DataFra
 
 def unchanged(answers: Sequence[pl.Series], overflows: Mapping[str, Mask], before: Indices, after: Indices) -> Mask:
     """Which of the rows at `before` have the same answers as their counterparts at `after`."""
-    if not len(before):
-        return np.zeros(0, np.bool_)
-    columns = pl.DataFrame(answers)
-    same = ~differs(gather(columns, before), gather(columns, after), len(before)) if answers else before >= 0
+    # The columns are gathered one by one, as the first is often enough to tell.
+    old = (take_or_null(column, before) for column in answers)
+    new = (take_or_null(column, after) for column in answers)
+    same = ~differs(old, new, len(before))
     for overflowed in overflows.values():
         same &= overflowed[before] == overflowed[after]
     return same

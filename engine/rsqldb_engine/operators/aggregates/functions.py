@@ -155,7 +155,9 @@ def _listagg(argument: Argument, call: "AggregateCall") -> Recipe:
 
 def _null_unless(present: Mask, values: Column) -> Answer:
     series = as_series(values)
-    return Answer(series if present.all() else series.zip_with(pl.Series(present), series.clear(1)))
+    return Answer(
+        series if present.all() else series.zip_with(pl.Series(present), pl.Series([None], dtype=series.dtype))
+    )
 
 
 FUNCTIONS: Mapping[str, Function] = {

@@ -10,15 +10,17 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.ordering import SortKey, sort
-from rsqldb_engine.state.arrays import Indices, Mask, stable_order
+from rsqldb_engine.state.arrays import Indices, Mask, is_sorted, stable_order
+from rsqldb_engine.state.hashing import hash_rows, mix
 from rsqldb_engine.state.probing import project
 
 Array = NDArray[Any]
 
 _ROW = "_row"
 _GROUP = "_by"
-_SLOTS_PER_ROW = 8
-"""Whole numbers address a table directly where their range is no more than this many times their count."""
+_WHOLE = (pl.Int64, pl.Int32, pl.Int16, pl.Int8, pl.Boolean)
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+"""Odd, so multiplying by it is one to one."""
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,18 @@ class Groups:
 
     ids: Indices
     count: int
+    known_first: Indices | None = None
 
     @classmethod
     def of(cls, keys: Sequence[pl.Series | Indices], height: int) -> Self:
         """Rows with equal keys, NULL being equal to NULL, numbered in the order in which they first appear."""
         varying = [key for key in keys if height > 1 and not _constant(key)]
         if not varying:
-            return cls(np.zeros(height, np.int64), min(height, 1))
-        rows = np.arange(height)
-        leaders = _leaders_by_address(varying, rows)
-        if leaders is None:
-            leaders = _leaders_by_hash(varying)
-        first = np.flatnonzero(leaders == rows)
-        rows[first] = np.arange(len(first))
-        return cls(rows[leaders], len(first))
+            return cls(np.zeros(height, np.int64), min(height, 1), np.zeros(min(height, 1), np.int64))
+        leaders, numbers = _leaders(varying), np.arange(height)
+        (first,) = (leaders == numbers).nonzero()
+        numbers[first] = np.arange(len(first))
+        return cls(numbers.take(leaders), len(first), first)
 
     @classmethod
     def by(cls, frame: pl.DataFrame, names: Sequence[str]) -> Self:
@@ -49,6 +49,8 @@ class Groups:
     @cached_property
     def first(self) -> Indices:
         """Each group's first row."""
+        if self.known_first is not None:
+            return self.known_first
         return self.reduce(np.minimum, np.arange(len(self.ids)), len(self.ids))
 
     def reduce(self, operation: np.ufunc, values: Array, identity: float) -> Array:
@@ -58,6 +60,8 @@ class Groups:
         return result
 
     def sum(self, values: Array) -> Array:
+        if self.count == 1 and values.dtype.kind == "i":
+            return np.asarray(values.sum(keepdims=True))
         return self.reduce(np.add, values, 0)
 
 
@@ -65,6 +69,14 @@ def sort_indices(frame: pl.DataFrame, order: Sequence[SortKey], ids: Indices | N
     """The rows in a stable order: by `ids`, if given, and then by the keys."""
     if frame.height < 2 or not order:
         return np.arange(frame.height) if ids is None else stable_order(ids)
+    numbers = [values for key in order if isinstance(values := _as_numbers(frame[key.column]), np.ndarray)]
+    if len(numbers) == len(order):
+        passes = [~values if key.descending else values for key, values in zip(order, numbers, strict=True)]
+        indices = np.arange(frame.height)
+        for values in reversed(passes if ids is None else [ids, *passes]):
+            if not is_sorted(keys := values.take(indices)):
+                indices = indices.take(stable_order(keys))
+        return indices
     columns = project(frame, list(dict.fromkeys(key.column for key in order)))
     if ids is not None:
         columns, order = columns.hstack([pl.Series(_GROUP, ids)]), [SortKey(_GROUP), *order]
@@ -77,7 +89,7 @@ def take_or_null(values: pl.Series, indices: Indices) -> pl.Series:
     places = pl.Series(indices.astype(np.uint32))
     if missing.any():
         places = places.scatter(np.flatnonzero(missing), None)
-    return values.gather(places)
+    return values[places]
 
 
 def spread(counts: Indices) -> tuple[Indices, Indices]:
@@ -98,11 +110,11 @@ def run_starts(*keys: Array) -> Mask:
 def differs(old: Iterable[pl.Series], new: Iterable[pl.Series], height: int) -> Mask:
     """True where two sets of columns differ. NULL equals NULL, and NaN equals NaN."""
     different = np.zeros(height, np.bool_)
-    for before, after in zip(old, new, strict=True):
-        if different.all():
-            break
+    for before, after in zip(old, new, strict=True) if height else ():
         plain = not before.dtype.is_nested() and not before.has_nulls() and not after.has_nulls()
         different |= (before != after if plain else before.ne_missing(after)).to_numpy()
+        if different.all():
+            break
     return different
 
 
@@ -113,41 +125,48 @@ def _constant(key: pl.Series | Indices) -> bool:
     return bool(key[0] == key[-1] == key[len(key) // 2] and (key == key[0]).all())
 
 
-def _leaders_by_address(keys: Sequence[pl.Series | Indices], rows: Indices) -> Indices | None:
-    """The first row with each row's keys, where those are whole numbers close together."""
-    limit = max(_SLOTS_PER_ROW * len(rows), 1024)
-    addresses, slots = np.zeros(len(rows), np.int64), 1
-    for key in keys:
-        numbers = _whole_numbers(key)
-        if numbers is None:
-            return None
-        low, high = int(numbers.min()), int(numbers.max())
-        if low == high:
-            continue
-        offsets, width = numbers.astype(np.int64, copy=False) - low, high - low + 1
-        if slots * width > limit and width < 2**63:
-            # The bounds of windows are far apart, but evenly so.
-            stride = int(np.gcd.reduce(offsets[:: len(rows) // 64 + 1], initial=high - low))
-            width = (high - low) // stride + 1
-            if slots * width > limit or ((strides := offsets // stride) * stride != offsets).any():
-                return None
-            offsets = strides
-        if slots * width > limit:
-            return None
-        addresses, slots = addresses * width + offsets, slots * width
-    table = np.full(slots, len(rows), np.int32)
-    np.minimum.at(table, addresses, rows.astype(np.int32))
-    return table[addresses].astype(np.int64)
-
-
-def _whole_numbers(key: pl.Series | Indices) -> Array | None:
-    if isinstance(key, np.ndarray):
-        return key
-    whole = key.dtype.is_temporal() or key.dtype in (pl.Int64, pl.Int32, pl.Int16, pl.Int8)
-    return key.to_physical().to_numpy() if whole and not key.has_nulls() else None
-
-
-def _leaders_by_hash(keys: Sequence[pl.Series | Indices]) -> Indices:
+def _leaders(keys: Sequence[pl.Series | Indices]) -> Array:
+    """The first row with each row's keys. Hashes propose it, and the keys themselves confirm it."""
+    columns = [_as_numbers(key) for key in keys]
+    hashes = _words(columns[0]) * _SCRAMBLE
+    for column in columns[1:]:
+        hashes ^= _words(column)
+        hashes *= _SCRAMBLE
+    leaders = _first_equal(hashes)
+    if (len(columns) == 1 and isinstance(columns[0], np.ndarray)) or all(_follows(key, leaders) for key in columns):
+        return leaders
     frame = pl.DataFrame([pl.Series(str(place), key) for place, key in enumerate(keys)])
-    leaders = frame.with_row_index(_ROW).select(pl.col(_ROW).first().over(frame.columns))
-    return leaders.to_series().to_numpy().astype(np.int64)
+    return frame.with_row_index(_ROW).select(pl.col(_ROW).first().over(frame.columns)).to_series().to_numpy()
+
+
+def _first_equal(hashes: Array) -> Indices:
+    """The first row in each slot of a table claims it. The rows that differ from that one try again."""
+    count = len(hashes)
+    bits = count.bit_length() + 1
+    slots = (hashes >> np.uint64(64 - bits)).view(np.int64)
+    table = np.full(2**bits, count, np.int32)
+    np.minimum.at(table, slots, np.arange(count, dtype=np.int32))
+    leaders = table.take(slots).astype(np.int64)
+    (displaced,) = (hashes.take(leaders) != hashes).nonzero()
+    if len(displaced):
+        leaders[displaced] = displaced[_first_equal(mix(hashes[displaced]))]
+    return leaders
+
+
+def _as_numbers(key: pl.Series | Indices) -> pl.Series | Indices:
+    if isinstance(key, np.ndarray) or key.has_nulls():
+        return key
+    return key.cast(pl.Int64).to_numpy() if key.dtype.is_temporal() or type(key.dtype) in _WHOLE else key
+
+
+def _words(key: pl.Series | Indices) -> Array:
+    if isinstance(key, np.ndarray):
+        return key.view(np.uint64)
+    # Polars's hash of text is faster than the stable one, and no result depends on it.
+    return key.hash().to_numpy() if key.dtype == pl.String else hash_rows(key.to_frame(), [key.name])
+
+
+def _follows(key: pl.Series | Indices, leaders: Indices) -> bool:
+    if isinstance(key, np.ndarray):
+        return bool((key.take(leaders) == key).all())
+    return not differs([key], [take_or_null(key.rechunk(), leaders)], len(leaders)).any()

@@ -9,7 +9,7 @@ from decimal import Decimal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.state.arrays import Indices, Mask
+from rsqldb_engine.state.arrays import Indices, Mask, physical
 
 _BITS = 32
 _LOW = 2**_BITS - 1
@@ -19,12 +19,11 @@ _INT64_DIGITS = 18
 def split(values: pl.Series) -> list[Indices]:
     """The limbs of integers, or of decimals without their point. NULL is zero."""
     wide = isinstance(values.dtype, pl.Decimal) and (values.dtype.precision or 38) > _INT64_DIGITS
-    whole = values.to_physical() if wide else values.to_physical().cast(pl.Int64)
-    if whole.has_nulls():
-        whole = whole.fill_null(0)
+    whole = values.to_physical() if values.dtype.is_decimal() else values
     if not wide:
-        numbers = whole.to_numpy()
+        numbers = physical(whole.cast(pl.Int64))
         return [numbers & _LOW, numbers >> _BITS]
+    whole = whole.fill_null(0)
     low = whole.cast(pl.UInt64, wrap_numerical=True).to_numpy().view(np.int64)
     high = (whole // _int128(2**64)).cast(pl.Int64).to_numpy()
     return [low & _LOW, (low >> _BITS) & _LOW, high & _LOW, high >> _BITS]

@@ -11,7 +11,7 @@ import polars as pl
 
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
+from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Argument, Rows
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather
@@ -148,7 +148,7 @@ class OrderedValues:
         """Take out the stored entries that these equal, and return the sums. A much repeated value is one entry."""
         probes = gather(entries, Groups.by(entries, [NUMBER, self._columns[0]]).first)
         place = probes.get_column(self._columns[0])
-        found = self._values.find(probes, low=place, high=place)
+        found = self._values.find(probes, at=place)
         self._values.delete(found)
         both = found.rows.vstack(entries) if len(found) else entries
         equal = Groups.by(both, [NUMBER, *self._columns])
@@ -163,7 +163,7 @@ class OrderedValues:
         rows, ids = found.rows if len(found) else self._no_values, found.probe
         wanted = sort_indices(rows, self._selection.order, ids) if len(self._columns) > 1 else np.arange(len(ids))
         if call.once_each:
-            wanted = wanted[Groups.of([ids[wanted], rows.get_column(self._value).gather(wanted)], len(ids)).first]
+            wanted = wanted[Groups.of([ids[wanted], take_or_null(rows[self._value], wanted)], len(ids)).first]
         elif whole:
             wanted = np.repeat(wanted, rows.get_column(_COPIES).to_numpy()[wanted])
         lifted = accumulators.lift(Rows(gather(rows, wanted)))

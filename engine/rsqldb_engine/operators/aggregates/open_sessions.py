@@ -83,8 +83,7 @@ class OpenSessions:
         due = self._timers.before(self._horizon.threshold(watermark_us, step.now_us))
         if not len(due):
             return None
-        ends = due.rows[END]
-        closed = self._sessions.find(due.rows, low=ends, high=ends)
+        closed = self._sessions.find(due.rows, at=due.rows[END])
         self._timers.delete(due)
         self._sessions.delete(closed)
         return closed.rows

@@ -5,6 +5,7 @@ same two steps serve batches, state, panes, sessions and frames. Equal partials 
 """
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from rsqldb_engine.operators.aggregates import limbs
 from rsqldb_engine.operators.aggregates.digits import Digits
 from rsqldb_engine.operators.aggregates.groups import Array, Groups, sort_indices, take_or_null
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather
+from rsqldb_engine.state.arrays import Indices, Mask, gather, physical
 
 Column = Array | pl.Series
 State = tuple[Column, ...]
@@ -51,16 +52,18 @@ class Rows:
 
     def weights(self, argument: Argument) -> Indices:
         """How often each row counts for an argument, given its filter and its NULLs."""
-        nullable = argument.column is not None and not argument.takes_nulls and self.values(argument).has_nulls()
-        key = (argument.column if nullable else None, argument.filter)
+        key = (argument.column if self._skips_nulls(argument) else None, argument.filter)
         if key not in self._weights:
-            weights = np.ones(self.frame.height, np.int64) if self.signs is None else self.signs
-            if nullable:
-                weights = weights * self.values(argument).is_not_null().to_numpy()
-            if argument.filter is not None:
-                weights = weights * is_true(self.frame.get_column(argument.filter))
-            self._weights[key] = weights
+            masks = [self.values(argument).is_not_null()] if key[0] is not None else []
+            masks += [self.frame.get_column(argument.filter)] if argument.filter is not None else []
+            factors = [is_true(mask) for mask in masks] + ([] if self.signs is None else [self.signs])
+            weights = reduce(np.multiply, factors) if factors else np.ones(self.frame.height, np.int64)
+            self._weights[key] = weights.astype(np.int64, copy=False)
         return self._weights[key]
+
+    def all_once(self, argument: Argument) -> bool:
+        """Whether every weight is surely one."""
+        return self.signs is None and argument.filter is None and not self._skips_nulls(argument)
 
     def values(self, argument: Argument) -> pl.Series:
         assert argument.column is not None
@@ -68,7 +71,11 @@ class Rows:
 
     def floats(self, argument: Argument) -> Array:
         """The values as doubles, and zero for the rows that do not count."""
-        return np.where(self.weights(argument) != 0, self.values(argument).cast(pl.Float64).to_numpy(), 0.0)
+        values = self.values(argument).cast(pl.Float64).to_numpy()
+        return values if self.all_once(argument) else np.where(self.weights(argument) != 0, values, 0.0)
+
+    def _skips_nulls(self, argument: Argument) -> bool:
+        return argument.column is not None and not argument.takes_nulls and self.values(argument).has_nulls()
 
 
 def is_true(flags: pl.Series) -> Mask:
@@ -102,8 +109,8 @@ class WholeSum:
     argument: Argument
 
     def lift(self, rows: Rows) -> State:
-        weights = rows.weights(self.argument)
-        return tuple(limb * weights for limb in limbs.split(rows.values(self.argument)))
+        parts = limbs.split(rows.values(self.argument))
+        return tuple(parts if rows.all_once(self.argument) else (part * rows.weights(self.argument) for part in parts))
 
     def merge(self, state: State, groups: Groups) -> State:
         return tuple(limbs.carry([groups.sum(as_array(limb)) for limb in state]))
@@ -131,7 +138,7 @@ class ExactFloatSum:
 
     def lift(self, rows: Rows) -> State:
         values = rows.floats(self.argument)
-        values[~np.isfinite(values)] = 0.0
+        values = np.where(np.isfinite(values), values, 0.0)
         signed = Digits.of_floats(values * rows.weights(self.argument))
         return ((signed.times(Digits.of_floats(values)) if self.squares else signed).pack(),)
 
@@ -184,10 +191,10 @@ class ExtremeNumber:
     greatest: bool
 
     def lift(self, rows: Rows) -> State:
-        values = rows.values(self.argument).to_physical()
-        numbers = (values.fill_null(0) if values.has_nulls() else values).to_numpy()
-        weights = rows.weights(self.argument)
-        return (numbers if weights.all() else np.where(weights != 0, numbers, self._identity(numbers)),)
+        numbers = physical(rows.values(self.argument))
+        if rows.all_once(self.argument):
+            return (numbers,)
+        return (np.where(rows.weights(self.argument) != 0, numbers, self._identity(numbers)),)
 
     def merge(self, state: State, groups: Groups) -> State:
         numbers = as_array(state[0])
@@ -215,6 +222,8 @@ class ExtremeValue:
         return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
 
     def merge(self, state: State, groups: Groups) -> State:
+        if groups.count == len(groups.ids) == 1:
+            return state
         value = pl.col("value")
         return (_per_group(as_series(state[0]), groups, value.max() if self.greatest else value.min()),)
 
@@ -251,7 +260,7 @@ class Listing:
 
     def lift(self, rows: Rows) -> State:
         counted = np.flatnonzero(rows.weights(self.argument))
-        values = rows.values(self.argument).gather(counted)
+        values = take_or_null(rows.values(self.argument), counted)
         return (_per_group(values, Groups(counted, rows.frame.height), pl.col("value")),)
 
     def merge(self, state: State, groups: Groups) -> State:

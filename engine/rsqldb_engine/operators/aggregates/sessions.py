@@ -12,7 +12,7 @@ from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, merge_spans
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import Indices
+from rsqldb_engine.state.arrays import Indices, physical
 from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
@@ -58,7 +58,7 @@ class SessionAggregate(Operator):
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
-        times = batch[self._time].to_physical().to_numpy()
+        times = physical(batch[self._time])
         fresh = merge_spans(project(batch, self._keys), times, times + self._gap_us)
         before = self._open.remove_touching(fresh.sessions)
         spans = project(before, fresh.sessions.columns).vstack(fresh.sessions)

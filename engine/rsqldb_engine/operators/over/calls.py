@@ -81,6 +81,10 @@ class OverCall:
         )
 
     @property
+    def framed(self) -> bool:
+        return self.function in FUNCTIONS or self.function == "nth_value"
+
+    @property
     def reach(self) -> Frame:
         """The rows whose changes can change a row's answer."""
         match self.function:
@@ -108,7 +112,7 @@ class OverCall:
     def context(self) -> Context:
         """Enough to compute again every row that a change reaches."""
         reach = self.reach
-        nearest = self.frame.end if self.aggregate is not None and self.frame.end is not None else 0
+        nearest = self.frame.end if self.frame.end is not None and self.framed else 0
         behind = -min(nearest, 0) if reach.start is None else -reach.start
         width = behind + (reach.end or 0)
         return Context(

@@ -1,6 +1,7 @@
 """Computes window functions over sorted rows, which may be a stretch from the middle of each partition."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,12 +11,20 @@ from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Column
 from rsqldb_engine.operators.aggregates.functions import Answer
 from rsqldb_engine.operators.aggregates.groups import Groups, spread, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Argument, Rows, as_array
-from rsqldb_engine.operators.over.calls import OverCall
+from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.layout import Layout
-from rsqldb_engine.state.arrays import Indices, stable_order
+from rsqldb_engine.state.arrays import Indices, Mask, stable_order
 
 _PAIRS_AT_ONCE = 1_000_000
 """Bounds the memory in which the members of frames are listed."""
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """Stored rows whose running values still hold. The rows after one go on from it."""
+
+    places: Indices
+    rows: pl.DataFrame
 
 
 class WindowFunction:
@@ -23,78 +32,97 @@ class WindowFunction:
 
     def __init__(self, call: OverCall, schema: Mapping[str, pl.DataType], prefix: str) -> None:
         self.call = call
-        self.running_schema: Mapping[str, pl.DataType] = {}
-        self._accumulators = None
-        self._distinct = False
-        if (aggregate := call.aggregate) is not None:
-            self._accumulators = Accumulators([aggregate], schema, updating=False, prefix=prefix)
-            self._distinct = aggregate.once_each
-            self._takes_nulls = aggregate.takes_nulls
-        if call.resumes:
-            self.running_schema = {prefix: pl.Int64()} if self._accumulators is None else self._accumulators.schema
+        self._aggregate = call.aggregate
+        self._resumes = call.resumes
+        calls = [] if self._aggregate is None else [self._aggregate]
+        self._accumulators = Accumulators(calls, schema, updating=False, prefix=prefix)
+        self.running_schema = (self._accumulators.schema or {prefix: pl.Int64()}) if self._resumes else {}
 
-    def compute(self, layout: Layout, seeds: pl.DataFrame, seeded: Indices) -> tuple[Answer, Columns]:
-        """The answers and running values. The rows at `seeded` begin their stretch, and are stored as `seeds`."""
-        accumulators = self._accumulators
-        if accumulators is None:
-            if self.call.resumes:
-                return self._rank(layout, seeds, seeded)
-            return Answer(WINDOW_FUNCTIONS[self.call.function](self.call, layout).cast(self.call.dtype)), {}
+    def compute(self, layout: Layout, seeds: Seeds, wanted: Indices) -> tuple[Answer, Columns]:
+        """The answers and the running values of the rows at `wanted`."""
         running: Columns = {}
-        if self._distinct:
-            merged = self._merge_distinct(accumulators, layout)
-        elif self.call.resumes:
-            merged, running = self._merge_from_start(accumulators, layout, seeds, seeded)
+        if self._aggregate is None:
+            if self._resumes:
+                values, running = self._rank(layout, seeds)
+            else:
+                values = WINDOW_FUNCTIONS[self.call.function](self.call, layout)
+            return Answer(take_or_null(values, wanted).cast(self.call.dtype)), select_rows(running, wanted)
+        accumulators = self._accumulators
+        starts, ends = (bounds[wanted] for bounds in layout.frames(self.call.frame))
+        if self._aggregate.once_each:
+            merged = self._merge_distinct(layout, starts, ends)
+        elif self._resumes:
+            running = self._accumulate(layout, seeds)
+            merged = accumulators.merge_ranges(running, np.maximum(ends - 1, starts), ends)
         else:
-            merged = accumulators.merge_ranges(accumulators.lift(Rows(layout.rows)), *layout.frames(self.call.frame))
+            merged = accumulators.merge_ranges(accumulators.lift(Rows(layout.rows)), starts, ends)
         answers = accumulators.finish(merged)
-        return Answer(answers.columns[0], answers.overflows.get(self.call.output)), running
+        return Answer(answers.columns[0], answers.overflows.get(self.call.output)), select_rows(running, wanted)
 
-    def _rank(self, layout: Layout, seeds: pl.DataFrame, seeded: Indices) -> tuple[Answer, Columns]:
+    def still_needed(self, layout: Layout) -> Mask:
+        """The rows that it needs for rows that follow all of these."""
+        call, context, (first, end) = self.call, self.call.context, layout.partition
+        oldest = end
+        if call.reach.unit == "range":
+            # The last row's peers stay too, since more can come at the same processing time.
+            oldest = layout.frames(Frame("range", -context.distance, 0))[0][end - 1]
+        recent: Mask = layout.places >= oldest - context.rows
+        if not context.all_before:
+            return recent
+        if self._aggregate is not None:
+            return np.ones(len(end), np.bool_)
+        eligible = _eligible(call, layout)
+        before = np.append(0, np.cumsum(eligible))
+        place = before[end] - before[1:] if call.function == "lag" else before[:-1] - before[first]
+        recent |= (eligible > 0) & (place < call.offset)
+        return recent
+
+    def _rank(self, layout: Layout, seeds: Seeds) -> tuple[pl.Series, Columns]:
         (name,) = self.running_schema
-        first = layout.partition[0]
+        first = np.maximum.accumulate(layout.places * _begins(layout, seeds))
         counts = np.cumsum(layout.begins_peers) if self.call.function == "dense_rank" else layout.places
         initial = np.ones(len(first), np.int64)
-        initial[seeded] = as_array(seeds[name])
+        initial[seeds.places] = as_array(seeds.rows[name])
         running = counts - counts[first] + initial[first]
-        ranks = running[layout.peers[0]] if self.call.function == "rank" else running
-        return Answer(pl.Series(ranks).cast(self.call.dtype)), {name: running}
+        return pl.Series(running[layout.peers[0]] if self.call.function == "rank" else running), {name: running}
 
-    def _merge_from_start(
-        self, accumulators: Accumulators, layout: Layout, seeds: pl.DataFrame, seeded: Indices
-    ) -> tuple[Columns, Columns]:
-        count = len(layout.places)
-        sources = layout.places.copy()
-        sources[seeded] = count + np.arange(len(seeded))
-        lifted = select_rows(concat([accumulators.lift(Rows(layout.rows)), accumulators.read(seeds)]), sources)
-        running = accumulators.accumulate(lifted, layout.partition[0])
-        starts, ends = layout.frames(self.call.frame)
-        if (ends > starts).all():
-            return select_rows(running, ends - 1), running
-        return accumulators.merge_ranges(running, np.maximum(ends - 1, starts), ends), running
+    def _accumulate(self, layout: Layout, seeds: Seeds) -> Columns:
+        accumulators, sources = self._accumulators, layout.places.copy()
+        sources[seeds.places] = len(sources) + np.arange(len(seeds.places))
+        lifted = concat([accumulators.lift(Rows(layout.rows)), accumulators.read(seeds.rows)])
+        return accumulators.accumulate(select_rows(lifted, sources), _begins(layout, seeds))
 
-    def _merge_distinct(self, accumulators: Accumulators, layout: Layout) -> Columns:
+    def _merge_distinct(self, layout: Layout, starts: Indices, ends: Indices) -> Columns:
         """A row counts in a frame if no equal value stands before it there."""
         assert self.call.argument is not None
-        values = layout.rows[self.call.argument]
-        counted = Rows(layout.rows).weights(
-            Argument(self.call.argument, values.dtype, self.call.filter, self._takes_nulls)
-        )
-        ids = Groups.of([values, counted], len(values)).ids
+        accumulators = self._accumulators
+        ids = Groups.of([layout.rows[self.call.argument], _eligible(self.call, layout)], len(layout.places)).ids
         order = stable_order(ids)
         previous = np.full(len(ids), -1)
         previous[order[1:]] = np.where(ids[order[1:]] == ids[order[:-1]], order[:-1], -1)
-        starts, ends = layout.frames(self.call.frame)
-        if self.call.frame.start is None or not len(starts):
-            firsts = Rows(layout.rows, (previous < starts).astype(np.int64))
+        if self.call.frame.start is None:
+            firsts = Rows(layout.rows, (previous < layout.partition[0]).astype(np.int64))
             return accumulators.merge_ranges(accumulators.lift(firsts), starts, ends)
         lifted, parts = accumulators.lift(Rows(layout.rows)), []
-        for some in np.array_split(layout.places, (ends - starts).sum() // _PAIRS_AT_ONCE + 1):
+        for some in np.array_split(np.arange(len(starts)), (ends - starts).sum() // _PAIRS_AT_ONCE + 1):
             frames, nth = spread(ends[some] - starts[some])
             members = starts[some][frames] + nth
             first = previous[members] < members - nth
             parts.append(accumulators.merge(select_rows(lifted, members[first]), Groups(frames[first], len(some))))
         return concat(parts)
+
+
+def _begins(layout: Layout, seeds: Seeds) -> Mask:
+    begins = layout.begins_partition.copy()
+    begins[seeds.places] = True
+    return begins
+
+
+def _eligible(call: OverCall, layout: Layout) -> Indices:
+    """One for each row that the call's filter and its rule for NULLs let through, and zero for the others."""
+    assert call.argument is not None
+    argument = Argument(call.argument, layout.rows[call.argument].dtype, call.filter, not call.skip_nulls)
+    return Rows(layout.rows).weights(argument)
 
 
 def _percent_rank(call: OverCall, layout: Layout) -> pl.Series:
@@ -117,9 +145,7 @@ def _ntile(call: OverCall, layout: Layout) -> pl.Series:
 
 def _nth(call: OverCall, layout: Layout, starts: Indices, ends: Indices, nth: int) -> Indices:
     """Where each span's nth eligible row is, counting from 1, or back from -1; -1 where it has too few."""
-    assert call.argument is not None
-    argument = Argument(call.argument, layout.rows[call.argument].dtype, call.filter, not call.skip_nulls)
-    eligible = Rows(layout.rows).weights(argument)
+    eligible = _eligible(call, layout)
     before = np.append(0, np.cumsum(eligible))
     ranks = before[starts] + (nth - 1) if nth > 0 else before[ends] + nth
     inside = (ranks >= before[starts]) & (ranks < before[ends])
@@ -141,7 +167,7 @@ def _neighbour(call: OverCall, layout: Layout, *, direction: int) -> pl.Series:
     if call.default is None:
         return take_or_null(values, sources)
     with_defaults = pl.concat([values, layout.rows[call.default].cast(call.dtype)])
-    return with_defaults.gather(np.where(sources < 0, len(places) + places, sources))
+    return take_or_null(with_defaults, np.where(sources < 0, len(places) + places, sources))
 
 
 WINDOW_FUNCTIONS: Mapping[str, Callable[[OverCall, Layout], pl.Series]] = {

@@ -1,13 +1,16 @@
 """The rows that `OVER` keeps, and how to find those around a change."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import or_
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.operators.aggregates.groups import Groups, run_starts
-from rsqldb_engine.operators.over.calls import Context
+from rsqldb_engine.operators.over.calls import Context, OverCall
 from rsqldb_engine.operators.over.layout import in_units
+from rsqldb_engine.operators.over.stretches import Arrangement
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Floats, Mask, gather
 from rsqldb_engine.state.found import Found
@@ -29,30 +32,29 @@ class History:
         self,
         state: StateScope,
         schema: Mapping[str, pl.DataType],
-        partition: Sequence[str],
-        leading: SortKey | None,
-        context: Context,
+        arrangement: Arrangement,
+        calls: Sequence[OverCall],
         ttl_us: int | None,
     ) -> None:
-        self._partition = partition
-        self._leading = leading
-        self._context = context
-        self._distance = float(in_units(context.distance, schema[leading.column])) if leading else 0.0
-        self.rows = state.collection("rows", partition, SortKey(PLACE), schema=schema, ttl_us=ttl_us)
+        self._partition = arrangement.partition
+        self.context = reduce(or_, (call.context for call in calls), Context())
+        # With no order all rows are peers, which a range must find together.
+        order = arrangement.total_order if all(call.reach.unit == "rows" for call in calls) else arrangement.order
+        self._leading = order[0] if order else None
+        self._distance = float(in_units(self.context.distance, schema[order[0].column])) if order else 0.0
+        stored = {**schema, PLACE: pl.Float64()}
+        self.rows = state.collection("rows", self._partition, SortKey(PLACE), schema=stored, ttl_us=ttl_us)
 
-    def places(self, rows: pl.DataFrame) -> Floats:
-        if self._leading is None:
-            return np.zeros(rows.height)
-        places = Index((), self._leading, False).places(rows[self._leading.column])
-        return np.clip(places, -_OF_NULL, _OF_NULL)
+    def insert(self, rows: pl.DataFrame) -> None:
+        self.rows.insert(rows.hstack([pl.Series(PLACE, self._places(rows))]))
 
     def around(self, changes: pl.DataFrame) -> Found:
         """The stored rows within the context of any of some rows, each once."""
-        context, partitions = self._context, Groups.by(changes, self._partition)
+        context, partitions = self.context, Groups.by(changes, self._partition)
         keys = project(changes, self._partition)
         if context.all_before and context.all_after:
             return self.rows.find(gather(keys, partitions.first))
-        places = self.places(changes)
+        places = self._places(changes)
         order = np.lexsort((places, partitions.ids))
         begins = run_starts(partitions.ids[order])
         low, high = self._near(places[order])
@@ -64,18 +66,24 @@ class History:
             return self.rows.find(probes, low=pl.Series(low), high=pl.Series(high))
         return self._with_neighbours(probes, low, high, begins)
 
+    def _places(self, rows: pl.DataFrame) -> Floats:
+        if self._leading is None:
+            return np.zeros(rows.height)
+        places = Index((), self._leading, False).places(rows[self._leading.column])
+        return np.clip(places, -_OF_NULL, _OF_NULL)
+
     def _near(self, places: Floats) -> tuple[Floats, Floats]:
         # The margin covers the rounding of large numbers to places.
         distance = self._distance and self._distance + 4 * np.spacing(np.abs(places) + self._distance)
-        low = np.full(len(places), -np.inf) if self._context.all_before else places - distance
-        high = np.full(len(places), np.inf) if self._context.all_after else places + distance
+        low = np.full(len(places), -np.inf) if self.context.all_before else places - distance
+        high = np.full(len(places), np.inf) if self.context.all_after else places + distance
         return low, high
 
     def _with_neighbours(self, probes: pl.DataFrame, low: Floats, high: Floats, begins: Mask) -> Found:
-        count, rows = len(low), self._context.rows
+        count, rows = len(low), self.context.rows
         before = np.where(begins, -np.inf, np.nextafter(np.roll(high, 1), np.inf))
         behind = self.rows.find(probes, low=pl.Series(before), high=pl.Series(np.nextafter(low, -np.inf)), last=rows)
-        if self._context.all_after:
+        if self.context.all_after:
             onward = self.rows.find(probes, low=pl.Series(low))
         else:
             # What lies behind the next stretch has been found.

@@ -11,7 +11,7 @@ import polars as pl
 from rsqldb_engine.operators.aggregates.groups import Array, differs, run_starts
 from rsqldb_engine.operators.over.calls import Frame
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, physical
+from rsqldb_engine.state.arrays import Indices, Mask, gather, physical
 from rsqldb_engine.state.probing import project
 from rsqldb_engine.zones import DAY_US
 
@@ -47,6 +47,9 @@ class Layout:
     def peers(self) -> Spans:
         return _runs(self.begins_peers)
 
+    def only(self, places: Indices) -> "Layout":
+        return Layout(gather(self.rows, places), self._partitions[places], self._order)
+
     def frames(self, frame: Frame) -> Spans:
         starts = self._bound(frame, frame.start, side=0)
         return starts, np.maximum(starts, self._bound(frame, frame.end, side=1))
@@ -69,10 +72,9 @@ class Layout:
         distance = in_units(offset, column.dtype)
         if values.dtype.kind != "f":
             distance = math.floor(distance) if side else math.ceil(distance)
-        distinct = np.unique(values)
-        ranks = distinct.searchsorted(values)
-        moved = _saturating_add(values, -distance if key.descending else distance)
-        bounds = distinct.searchsorted(moved, "right" if side != key.descending else "left")
+        distinct, ranks = np.unique(values, return_inverse=True)
+        moved = _saturating_add(distinct, -distance if key.descending else distance)
+        bounds = distinct.searchsorted(moved, "right" if side != key.descending else "left")[ranks]
         if key.descending:
             ranks, bounds = len(distinct) - 1 - ranks, len(distinct) - bounds
         nulls = column.is_null().to_numpy() if column.has_nulls() else np.zeros(len(values), np.bool_)
@@ -91,7 +93,7 @@ def in_units(offset: float, dtype: pl.DataType) -> Fraction | int:
 
 def _numbers(column: pl.Series) -> Array:
     if not column.dtype.is_float():
-        whole = column.to_physical().cast(pl.Int64, strict=False)
+        whole = (column.to_physical() if column.dtype.is_decimal() else column).cast(pl.Int64, strict=False)
         if whole.null_count() == column.null_count():
             return physical(whole)
     return physical(column.to_physical().cast(pl.Float64))
@@ -101,7 +103,7 @@ def _saturating_add(values: Array, distance: Fraction | int) -> Array:
     if values.dtype.kind == "f":
         return np.asarray(values + float(distance))
     whole = max(-_INT64.max, min(int(distance), _INT64.max))
-    return np.clip(values, _INT64.min - min(whole, 0), _INT64.max - max(whole, 0)) + whole
+    return np.asarray(np.clip(values, _INT64.min - min(whole, 0), _INT64.max - max(whole, 0)) + whole)
 
 
 def _runs(begins: Mask) -> Spans:

@@ -25,7 +25,8 @@ def query(keys, calls, windows, origin_us, local="epoch_us(t)", closed="true"):
     end = f"{origin_us + windows.offset_us + windows.size_us} + n * {windows.step_us}"
     start = f"e - {windows.size_us}"
     if windows.cumulative:
-        start = f"floor((e - 1 - {windows.offset_us}) / {windows.size_us})::BIGINT * {windows.size_us} + {windows.offset_us}"
+        size, offset = windows.size_us, windows.offset_us
+        start = f"floor((e - 1 - {offset}) / {size})::BIGINT * {size} + {offset}"
     return f"""
         SELECT {", ".join([*keys, *map(call_sql, calls), "make_timestamp(b), make_timestamp(e)"])}
         FROM input JOIN (SELECT {end} AS e, {start} AS b FROM range(-100, 400) r(n)) ON {local} >= b AND {local} < e
@@ -53,9 +54,9 @@ def test_no_window_is_written_twice_when_the_clocks_change(change_us, lag_us):
     windows, schema = Windows(2 * QUARTER, QUARTER, zone="Europe/Berlin"), {**SCHEMA, "t": INSTANT}
     calls = random_calls(Random(1), combinable=True)
     trial = panes([], calls, windows, schema, Horizon(lag_us))
-    for batch, watermark, rows in random_stream(
-        Random(5), start_us=change_us - 6 * QUARTER, tick_us=QUARTER // 15, steps=30
-    ):  # noqa: B007
+    stream = list(random_stream(Random(5), start_us=change_us - 6 * QUARTER, tick_us=QUARTER // 15, steps=30))
+    rows = stream[-1][2]
+    for batch, watermark, _ in stream:
         trial.step(batch.cast({"t": INSTANT}), watermark + lag_us)
     assert watermark > change_us + 4 * QUARTER
     trial.step(watermark=trial.operator.open_until_us() or watermark)

@@ -21,10 +21,13 @@ NAMES = {"schema": SCHEMA, "time": "t", "zone": None, "start": "since", "end": "
 def with_sessions(keys, gap_us):
     partition = ", ".join([*keys, "1"])
     return f"""(
-        SELECT * EXCLUDE (begins, number), min(t) OVER one AS since, max(t) OVER one + to_microseconds({gap_us}) AS until
+        SELECT * EXCLUDE (begins, number), min(t) OVER one AS since,
+            max(t) OVER one + to_microseconds({gap_us}) AS until
         FROM (
             SELECT *, count(*) FILTER (WHERE begins) OVER (PARTITION BY {partition} ORDER BY t) AS number
-            FROM (SELECT *, epoch_us(t) - lag(epoch_us(t)) OVER (PARTITION BY {partition} ORDER BY t) > {gap_us} AS begins FROM input)
+            FROM (
+                SELECT *, epoch_us(t - lag(t) OVER (PARTITION BY {partition} ORDER BY t)) > {gap_us} AS begins
+                FROM input)
         ) WINDOW one AS (PARTITION BY {partition}, number))"""
 
 

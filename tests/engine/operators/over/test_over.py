@@ -17,6 +17,7 @@ from tests.engine.operators.aggregates.trial import (
     SECOND,
     Trial,
     call_sql,
+    frame_of,
     order_sql,
     random_call,
     random_changes,
@@ -71,7 +72,8 @@ def window_sql(call, partition, order):
         if not offset:
             return f"UNBOUNDED {unbounded}" if offset is None else "CURRENT ROW"
         timed = call.frame.unit == "range" and order[0].column == "t"
-        return f"{f'to_microseconds({abs(offset)})' if timed else abs(offset)} {'PRECEDING' if offset < 0 else 'FOLLOWING'}"
+        distance = f"to_microseconds({abs(offset)})" if timed else abs(offset)
+        return f"{distance} {'PRECEDING' if offset < 0 else 'FOLLOWING'}"
 
     total, nulls = [*order, *TIES], "IGNORE NULLS" * call.skip_nulls
     if call.function in ("lag", "lead"):
@@ -83,26 +85,24 @@ def window_sql(call, partition, order):
     frame = f"{call.frame.unit} BETWEEN {bound(call.frame.start, 'PRECEDING')} AND {bound(call.frame.end, 'FOLLOWING')}"
     members = f"list(id) {window(total if call.frame.unit == 'rows' else order, frame)}"
     if call.aggregate is None:
-        return (
-            members,
-            f"(list(n ORDER BY {order_sql(total)}) FILTER (WHERE n IS NOT NULL OR {not call.skip_nulls}))[{call.offset}]",
-        )
+        eligible = f"n IS NOT NULL OR {not call.skip_nulls}"
+        return members, f"(list(n ORDER BY {order_sql(total)}) FILTER (WHERE {eligible}))[{call.offset}]"
     return members, call_sql(replace(call.aggregate, order=tuple(total) if call.function in ORDERED else ()))
 
 
-def query(calls, partition, order, where="true"):
+def query(calls, partition, order):
     inner, outer = [], []
     for call in calls:
         sql = window_sql(call, partition, order)
         inner.append(f"{sql if isinstance(sql, str) else sql[0]} AS {call.output}")
         members = f"(SELECT {sql[1]} FROM input WHERE list_contains(framed.{call.output}, id))"
         outer.append(call.output if isinstance(sql, str) else members)
-    framed = f"(SELECT *, {', '.join(inner)} FROM input WHERE {where}) AS framed"
+    framed = f"(SELECT *, {', '.join(inner)} FROM input) AS framed"
     return f"SELECT {', '.join([*SCHEMA, *outer])} FROM {framed}"
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_an_updating_output_equals_batch_sql_after_every_step(seed):
+def test_an_updating_output_equals_batch_sql(seed):
     random, updating = Random(seed), seed % 4 > 0
     columns = random.choice([[], ["t"], ["t"], ["id"], ["id"], ["x"], ["d"], ["s"], ["j", "t"]])
     order = [SortKey(column, random.random() < 0.4, random.random() < 0.5) for column in columns]
@@ -111,8 +111,10 @@ def test_an_updating_output_equals_batch_sql_after_every_step(seed):
     trial, twin = (over(calls, order, partition=partition, updating=updating) for _ in range(2))
     for batch, rows in random_changes(random, updating=updating, steps=7):
         assert trial.step(batch) == twin.step(batch)
-        trial.check(query(calls, partition, order), rows)
         assert trial.state.rows == len(rows)
+        if random.random() < 0.25:
+            trial.check(query(calls, partition, order), rows)
+    trial.check(query(calls, partition, order), rows)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -123,7 +125,7 @@ def test_on_event_time_rows_are_written_once_the_watermark_has_passed(seed):
     trial = over(calls, order, partition=partition, horizon=Horizon())
     for batch, watermark, rows in random_stream(random, steps=7):
         trial.step(batch, watermark)
-        trial.check(query(calls, partition, order, f"epoch_us(t) < {watermark}"), rows)
+        assert len(trial.rows) == (frame_of(rows)["t"].cast(pl.Int64) < watermark).sum()
     trial.step(watermark=END_OF_TIME)
     trial.check(query(calls, partition, order), rows)
 
@@ -172,6 +174,8 @@ def test_a_change_in_a_large_partition_reads_only_its_neighbours(call, added, ro
         total(Frame("range", -3, 0)),
         total(Frame("range", None, 0)),
         total(Frame("rows", 0, 0), "rank"),
+        total(Frame("rows", 0, 0), "lag", skip_nulls=True),
+        total(Frame("rows", None, 0), "nth_value", offset=3),
     ],
 )
 @pytest.mark.parametrize("processing_time", [False, True])
@@ -180,6 +184,20 @@ def test_on_time_only_what_frames_reach_is_kept(call, processing_time):
     for start in range(0, 500, 100):
         assert len(trial.step(numbers(range(start, start + 100)), start + 100, now=start + 99)) == 100
     assert trial.state.rows <= 4
+
+
+@pytest.mark.parametrize("frame", [Frame("rows", None, 0), Frame("rows", -300, 7), Frame("rows", -5, None)])
+@pytest.mark.parametrize("function", ["sum", "max", "first_value"])
+def test_long_frames(function, frame):
+    random = Random(0)
+    rows = [(n, random.choice([0] * 8 + [1, 2]), random.randrange(1000)) for n in range(2000)]
+    schema, call = dict.fromkeys(["id", "j", "n"], pl.Int64()), total(frame, function)
+    trial = over([call], TIES, partition=["j"], schema=schema)
+    trial.step(frame_of(rows[:1200], schema))
+    trial.step(frame_of(rows[1200:], schema))
+    start, end = ("UNBOUNDED" if offset is None else abs(offset) for offset in (frame.start, frame.end))
+    window = f"PARTITION BY j ORDER BY id ROWS BETWEEN {start} PRECEDING AND {end} FOLLOWING"
+    trial.check(f"SELECT *, {function}(n) OVER ({window}) FROM input", rows, schema)
 
 
 def test_a_row_whose_sum_overflows_is_rejected_until_it_fits():

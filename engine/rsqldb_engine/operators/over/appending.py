@@ -1,0 +1,86 @@
+"""`OVER` where rows come in their partitions' order and no call looks ahead, so that answers are final."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.operators.aggregates.accumulators import reject_overflows, to_series
+from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
+from rsqldb_engine.operators.aggregates.partials import is_true
+from rsqldb_engine.operators.over.calls import OverCall
+from rsqldb_engine.operators.over.functions import WindowFunction
+from rsqldb_engine.operators.over.history import History
+from rsqldb_engine.operators.over.stretches import Arrangement, Stretches
+from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.step import Step
+
+
+class Appending:
+    """Stores only the rows that later frames can reach, and the values that unbounded `DISTINCT` calls have seen."""
+
+    def __init__(
+        self,
+        state: StateScope,
+        schema: Mapping[str, pl.DataType],
+        arrangement: Arrangement,
+        calls: Sequence[OverCall],
+        ttl_us: int | None,
+        labels: Mapping[str, str],
+    ) -> None:
+        self._arrangement = arrangement
+        self._labels = labels
+        self._seen: dict[str, tuple[OverCall, list[str], Collection]] = {}
+        calls, columns = list(calls), dict(schema)
+        for place, call in enumerate(calls):
+            if call.aggregate is not None and call.aggregate.once_each and call.frame.start is None and call.argument:
+                # It becomes a running total of the rows that are the first with their value.
+                flag, key = f"_first{place}", list(dict.fromkeys([*arrangement.partition, call.argument]))
+                self._seen[flag] = call, key, state.collection(f"seen{place}", key, ttl_us=ttl_us)
+                calls[place], columns[flag] = replace(call, distinct=False, filter=flag), pl.Boolean()
+        self._functions = [WindowFunction(call, columns, f"_running{place}_") for place, call in enumerate(calls)]
+        running = {name: dtype for function in self._functions for name, dtype in function.running_schema.items()}
+        self._running = list(running)
+        self._history = History(state, columns | running, arrangement, calls, ttl_us)
+
+    def take(self, rows: pl.DataFrame, step: Step) -> pl.DataFrame:
+        added = rows.hstack([self._first_sights(rows, flag) for flag in self._seen])
+        found = self._history.rows.find(gather(rows, Groups.by(rows, self._arrangement.partition).first))
+        stretches = Stretches.of(found.rows, added, self._arrangement)
+        seeds = stretches.seeds(~stretches.added, self._running)
+        places = np.empty_like(stretches.sources)
+        places[stretches.sources] = stretches.layout.places
+        answers, overflows = [], {}
+        for function in self._functions:
+            answer, running = function.compute(stretches.layout, seeds, places[len(found) :])
+            answers.append(answer.values.alias(function.call.output))
+            added = added.hstack(to_series(running))
+            if answer.overflowed is not None:
+                overflows[function.call.output] = answer.overflowed
+        needed = np.logical_or.reduce([function.still_needed(stretches.layout) for function in self._functions])[places]
+        self._history.rows.delete(found.filter(~needed[: len(found)]))
+        self._history.insert(gather(added, np.flatnonzero(needed[len(found) :])))
+        return reject_overflows(rows.hstack(answers), overflows, self._labels, step)
+
+    def advance(self, threshold: int) -> None:
+        """Free the partitions that have gone quiet, if all frames are ranges of time."""
+        context = self._history.context
+        if not context.rows and not context.all_before:
+            self._history.rows.expire(self._arrangement.order[0].column, threshold - int(context.distance))
+
+    def _first_sights(self, rows: pl.DataFrame, flag: str) -> pl.Series:
+        call, key, seen = self._seen[flag]
+        order = sort_indices(rows, self._arrangement.total_order)
+        if call.filter is not None:
+            order = order[is_true(rows[call.filter])[order]]
+        values = gather(project(rows, key), order)
+        first = Groups.by(values, key).first
+        unseen = np.delete(first, seen.find(gather(values, first), columns=[]).probe)
+        seen.insert(gather(values, unseen))
+        flags = np.zeros(rows.height, np.bool_)
+        flags[order[unseen]] = True
+        return pl.Series(flag, flags)
