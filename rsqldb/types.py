@@ -140,3 +140,7 @@ def map_of(key: SqlType, value: SqlType) -> SqlType:
 
 def row_of(fields: Mapping[str, SqlType]) -> SqlType:
     return SqlType(Kind.ROW, members=tuple(fields.values()), names=tuple(fields))
+
+
+def entries_of(map_type: SqlType) -> SqlType:
+    return array_of(row_of({"key": map_type.members[0], "value": map_type.members[1]}))

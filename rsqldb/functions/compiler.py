@@ -1,0 +1,142 @@
+"""From typed expressions to one formula of Polars expressions."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+
+import polars as pl
+
+from rsqldb.errors import SqlError
+from rsqldb.expressions import Call, Column, Expression, Literal
+from rsqldb.functions import literals
+from rsqldb.functions.registry import FUNCTIONS
+from rsqldb.functions.site import Fault, Site, Stages, any_fault, first_reason
+from rsqldb_engine.formula import Formula
+
+CHAIN, PREVIOUS = "chain", "previous"
+"""A long run of operators is kept shallow as a chain of pieces, each of which reads the previous piece's value."""
+
+VALUE, REASON = "value", "reason"
+_ROW = "_row"
+
+
+@dataclass(eq=False)
+class _Value:
+    expression: pl.Expr
+    faults: list[Fault] = field(default_factory=list)
+    is_literal: bool = False
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        self.stages = Stages()
+        self._known: dict[Hashable, _Value] = {}
+
+    def value(self, expression: Expression, previous: _Value | None = None) -> _Value:
+        if not isinstance(expression, Call):
+            if expression not in self._known:
+                self._known[expression] = _leaf(expression)
+            return self._known[expression]
+        if expression.function == CHAIN:
+            for piece in expression.arguments:
+                previous = self.value(piece, previous)
+        if expression.function in (CHAIN, PREVIOUS):
+            assert previous is not None
+            return previous
+        entry = FUNCTIONS[expression.function]
+        if entry.strict and any(isinstance(part, Literal) and part.value is None for part in expression.arguments):
+            return self.value(Literal(None, expression.type))
+        arguments = [self.value(argument, previous) for argument in expression.arguments]
+        key = (expression.function, expression.type, *arguments)
+        if entry.volatile or key not in self._known:
+            self._known[key] = self._apply(expression, arguments)
+        return self._known[key]
+
+    def _apply(self, call: Call, arguments: list[_Value]) -> _Value:
+        entry = FUNCTIONS[call.function]
+        site = Site(call, self.stages, [argument.faults for argument in arguments])
+        # Polars does not stretch a literal in every operation, so the first argument is always a column.
+        columns = [self._column(value, even_literal=index == 0) for index, value in enumerate(arguments)]
+        varying = tuple(
+            index
+            for index, argument in enumerate(call.arguments)
+            if entry.per_value and entry.parameter(index).name in entry.per_value and not isinstance(argument, Literal)
+        )
+        assert entry.kernel is not None
+        result = _per_value_kernel(site, columns, varying) if varying else entry.kernel(site, *columns)
+        return _Value(result, site.faults)
+
+    def _column(self, value: _Value, even_literal: bool) -> pl.Expr:
+        if value.is_literal:
+            return self.stages.keep(value.expression) if even_literal else value.expression
+        value.expression = self.stages.keep(value.expression)
+        return value.expression
+
+    def output(self, value: _Value) -> pl.Expr:
+        reads_rows = value.expression.meta.root_names()
+        return value.expression if reads_rows else self.stages.keep(value.expression)
+
+
+def _leaf(expression: Column | Literal) -> _Value:
+    if isinstance(expression, Column):
+        return _Value(pl.col(expression.name))
+    return _Value(literals.to_polars(expression), is_literal=True)
+
+
+def compile_formula(outputs: Mapping[str, Expression]) -> Formula:
+    compiler = _Compiler()
+    values = {name: compiler.value(expression) for name, expression in outputs.items()}
+    columns = tuple(compiler.output(value).alias(name) for name, value in values.items())
+    faults = list(dict.fromkeys(fault for value in values.values() for fault in value.faults))
+    return Formula(
+        outputs=columns,
+        failed=compiler.output(_Value(any_fault(faults))) if faults else None,
+        reason=first_reason(faults) if faults else None,
+        stages=tuple(map(tuple, compiler.stages.stages)),
+        reads_clock=compiler.stages.reads_clock,
+        reads_random=compiler.stages.random_draws > 0,
+    )
+
+
+def evaluate(expression: Expression, frame: pl.DataFrame) -> pl.DataFrame:
+    """An expression's VALUE for each row, and the REASON why it fails, where it does."""
+    formula = _formula_of(expression)
+    rows = frame.lazy()
+    for stage in formula.stages:
+        rows = rows.with_columns(stage)
+    reason = pl.lit(None, pl.String) if formula.reason is None else formula.reason
+    return rows.select(*formula.outputs, reason.alias(REASON)).collect(engine="in-memory")
+
+
+@lru_cache(maxsize=256)
+def _formula_of(expression: Expression) -> Formula:
+    return compile_formula({VALUE: expression})
+
+
+def _per_value_kernel(site: Site, columns: list[pl.Expr], varying: tuple[int, ...]) -> pl.Expr:
+    parts = tuple(
+        part if isinstance(part, Literal) else Column(i, part.type) for i, part in enumerate(site.call.arguments)
+    )
+    inputs = [column.alias(part.name) for column, part in zip(columns, parts, strict=True) if isinstance(part, Column)]
+    run = partial(_run_per_value, replace(site.call, arguments=parts), varying)
+    dtype = pl.Struct({VALUE: site.type.dtype, REASON: pl.String})
+    outcome = site.keep(pl.map_batches(inputs, run, dtype, is_elementwise=True))
+    site.fail(outcome.struct.field(REASON).is_not_null(), outcome.struct.field(REASON))
+    return outcome.struct.field(VALUE)
+
+
+def _run_per_value(call: Call, varying: tuple[int, ...], inputs: Sequence[pl.Series]) -> pl.Series:
+    """Compile the call anew for each distinct value of the arguments that its kernel needs as constants."""
+    names = [part.name for part in call.arguments if isinstance(part, Column)]
+    rows = pl.DataFrame(dict(zip(names, inputs, strict=True))).with_row_index(_ROW)
+    keys = {index: Column(index, call.arguments[index].type) for index in varying}
+    outcomes = [evaluate(Literal(None, call.type), rows.clear()).with_columns(rows[_ROW].clear())]
+    for group in rows.partition_by([key.name for key in keys.values()]):
+        fixed = {index: literals.from_polars(group[key.name].head(1), key.type)[0] for index, key in keys.items()}
+        arguments = tuple(fixed.get(index, part) for index, part in enumerate(call.arguments))
+        try:
+            outcome = evaluate(replace(call, arguments=arguments), group)
+        except SqlError as error:
+            outcome = evaluate(Literal(None, call.type), group).with_columns(pl.lit(error.reason).alias(REASON))
+        outcomes.append(outcome.with_columns(group[_ROW]))
+    return pl.concat(outcomes).sort(_ROW).drop(_ROW).to_struct()

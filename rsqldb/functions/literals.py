@@ -1,0 +1,83 @@
+"""Literals, made from text and Python values, and as Polars expressions."""
+
+import math
+import re
+from decimal import ROUND_HALF_UP, Context, Decimal
+from typing import Any
+
+import polars as pl
+
+from rsqldb import types
+from rsqldb.expressions import Literal
+from rsqldb.types import MAX_DECIMAL_DIGITS, Kind, SqlType
+
+INTEGER_BITS = {Kind.TINYINT: 8, Kind.SMALLINT: 16, Kind.INT: 32, Kind.BIGINT: 64}
+NULL = Literal(None, types.NULL)
+
+_NUMBER = re.compile(
+    r"[+-]?(?=\.?[0-9])0*(?P<whole>[0-9]*)(?P<point>\.(?P<fraction>[0-9]*))?(?P<power>[eE][+-]?[0-9]+)?"
+)
+_EXACT = Context(prec=2 * MAX_DECIMAL_DIGITS, rounding=ROUND_HALF_UP)
+
+
+def integer_range(type_: SqlType) -> range:
+    limit = 1 << (INTEGER_BITS[type_.kind] - 1)
+    return range(-limit, limit)
+
+
+def string(value: str) -> Literal:
+    return Literal(value, types.STRING)
+
+
+def integer(value: int) -> Literal:
+    return Literal(value, types.INT if value in integer_range(types.INT) else types.BIGINT)
+
+
+def number(text: str) -> Literal | None:
+    """The literal that a number's text stands for, if it is a number that some type holds."""
+    parts = _NUMBER.fullmatch(text)
+    if parts is None:
+        return None
+    scale = len(parts["fraction"] or "")
+    if parts["power"] or len(parts["whole"]) + scale > MAX_DECIMAL_DIGITS:
+        return Literal(float(text), types.DOUBLE) if math.isfinite(float(text)) else None
+    value = Decimal(text)
+    if not parts["point"] and int(value) in integer_range(types.BIGINT):
+        return integer(int(value))
+    precision = min(max(len(parts["whole"]), 1) + scale, MAX_DECIMAL_DIGITS)
+    return exact_as(value, types.decimal(precision, scale))
+
+
+def exact_as(value: Decimal, to: SqlType) -> Literal | None:
+    """An exact number as a literal of an integer type, DECIMAL or DOUBLE, if it fits."""
+    if to == types.DOUBLE:
+        return Literal(float(value), to)
+    if to.is_integer:
+        return Literal(int(value), to) if int(value) in integer_range(to) else None
+    if to.kind != Kind.DECIMAL:
+        return None
+    rounded = _EXACT.plus(_EXACT.quantize(value, Decimal(1).scaleb(-to.scale)))
+    return Literal(f"{rounded:f}", to) if rounded.copy_abs() < 10 ** (to.precision - to.scale) else None
+
+
+def to_polars(literal: Literal) -> pl.Expr:
+    value, dtype = literal.value, literal.type.dtype
+    if value is not None and literal.type.kind == Kind.DECIMAL:
+        return pl.lit(Decimal(str(value)), dtype)
+    if value is not None and literal.type.kind == Kind.TIME:
+        return pl.lit(int(value) * 1000, dtype)
+    return pl.lit(value, dtype)
+
+
+def to_series(values: list[Any], type_: SqlType) -> pl.Series:
+    """A column from the values of literals, none of them NULL."""
+    if type_.kind == Kind.TIME:
+        return (pl.Series(values, dtype=pl.Int64) * 1000).cast(pl.Time)
+    return pl.Series(values).cast(type_.dtype)
+
+
+def from_polars(values: pl.Series, type_: SqlType) -> list[Literal]:
+    if type_.kind == Kind.DECIMAL:
+        return [Literal(None if value is None else f"{value:f}", type_) for value in values]
+    physical = values.to_physical()
+    return [Literal(value, type_) for value in (physical // 1000 if type_.kind == Kind.TIME else physical)]
