@@ -33,7 +33,6 @@ from rsqldb_engine.operators.aggregates.partials import (
     as_array,
     as_series,
 )
-from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Mask
 
 if TYPE_CHECKING:
@@ -131,10 +130,6 @@ def _extreme(argument: Argument, call: "AggregateCall", *, greatest: bool) -> Re
     if dtype.is_integer() or dtype.is_float() or dtype.is_temporal():
         partials = Count(argument), ExtremeNumber(argument, greatest)
         return Recipe(partials, lambda count, best: _null_unless(as_array(count[0]) > 0, best[0]))
-    if dtype.is_nested() or dtype == pl.Null:
-        assert argument.column is not None
-        edge = Edge(argument, (SortKey(argument.column),), last=greatest)
-        return Recipe((edge,), lambda best: Answer(as_series(best[1])))
     return Recipe((ExtremeValue(argument, greatest),), lambda best: Answer(as_series(best[0])))
 
 

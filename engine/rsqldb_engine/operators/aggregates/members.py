@@ -16,6 +16,7 @@ from rsqldb_engine.operators.aggregates.partials import Argument, Rows
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather
 from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 
@@ -23,6 +24,7 @@ NUMBER = "_number"
 """Int64: a group's number. A group that is freed and comes again gets another."""
 
 _COPIES = "_copies"
+_SEEN = "_seen"
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,15 @@ class DistinctValues:
         assert calls[0].argument is not None
         self._name = name
         self._column = calls[0].argument
-        self._updating = updating
         self._arguments: dict[str, Argument] = {}
         self.accumulators: list[Accumulators] = []
         for place, condition in enumerate(dict.fromkeys(call.filter for call in calls)):
             unfiltered = [replace(call, filter=None) for call in calls if call.filter == condition]
             self._arguments[f"{_COPIES}{place}"] = Argument(self._column, schema[self._column], condition)
             self.accumulators.append(Accumulators(unfiltered, schema, updating=updating, prefix=f"_{name}_{place}_"))
+        self._bits = np.arange(len(self._arguments))[:, np.newaxis]
+        self._packed = not updating and len(self._bits) < 64
+        """Where nothing is removed, a bit does for a count."""
 
     def open(self, state: StateScope, ttl_us: int | None) -> Collection:
         self._values = state.collection(self._name, [NUMBER, self._column], ttl_us=ttl_us)
@@ -70,26 +74,33 @@ class DistinctValues:
         pairs = Groups.of([touched.groups.ids, values], len(values))
         owners = Groups(touched.groups.ids[pairs.first], touched.groups.count)
         entries = touched.identify(gather(values.to_frame(), pairs.first), owners.ids)
-        found = self._values.find(entries, columns=list(self._arguments))
-        columns: Columns = {}
-        counts: list[pl.Series] = []
-        changed, held = np.zeros((2, pairs.count), np.bool_)
-        for (name, argument), accumulators in zip(self._arguments.items(), self.accumulators, strict=True):
-            before = np.zeros(pairs.count, np.int64)
-            if len(found):
-                before[found.probe] = found.rows.get_column(name).to_numpy()
-            after = np.maximum(before + pairs.sum(rows.weights(argument)), 0)
-            if not self._updating:
-                after = np.minimum(after, 1)
-            changed |= after != before
-            held |= after > 0
-            counts.append(pl.Series(name, after if self._updating else after.astype(np.int8)))
-            lifted = accumulators.lift(Rows(entries, np.sign(after) - np.sign(before)))
-            columns |= accumulators.add(touched.stored, touched.stored_ids, lifted, owners)
+        found = self._values.find(entries, columns=[_SEEN] if self._packed else list(self._arguments))
+        before = self._stored_counts(found, pairs.count)
+        after = before + np.array([pairs.sum(rows.weights(argument)) for argument in self._arguments.values()])
+        after = np.minimum(after, 1) if self._packed else np.maximum(after, 0)
+        changed = (after != before).any(axis=0)
         if changed.any():
+            (kept,) = (changed & after.any(axis=0)).nonzero()
             self._values.delete(found.filter(changed[found.probe]))
-            self._values.insert(gather(entries.hstack(counts), np.flatnonzero(changed & held)))
+            self._values.insert(gather(entries, kept).hstack(self._to_store(after.take(kept, axis=1))))
+        columns: Columns = {}
+        for signs, accumulators in zip(np.sign(after) - np.sign(before), self.accumulators, strict=True):
+            lifted = accumulators.lift(Rows(entries, signs))
+            columns |= accumulators.add(touched.stored, touched.stored_ids, lifted, owners)
         return columns
+
+    def _stored_counts(self, found: Found, count: int) -> Indices:
+        """A row for each filter, and a column for each value."""
+        counts = np.zeros((len(self._arguments), count), np.int64)
+        if len(found):
+            stored = np.array([column.to_numpy() for column in found.rows.get_columns()])
+            counts[:, found.probe] = stored >> self._bits & 1 if self._packed else stored
+        return counts
+
+    def _to_store(self, counts: Indices) -> list[pl.Series]:
+        if self._packed:
+            return [pl.Series(_SEEN, (counts << self._bits).sum(axis=0))]
+        return [pl.Series(name, each) for name, each in zip(self._arguments, counts, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,7 @@ class ExtremeNumber:
 
 @dataclass(frozen=True)
 class ExtremeValue:
-    """The least or greatest of any values that Polars can compare in a group."""
+    """The least or greatest of values of any other type. Only the distinct ones are sorted."""
 
     argument: Argument
     greatest: bool
@@ -222,10 +222,18 @@ class ExtremeValue:
         return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
 
     def merge(self, state: State, groups: Groups) -> State:
-        if groups.count == len(groups.ids) == 1:
+        values = as_series(state[0]).rechunk()
+        if groups.count == len(values) == 1:
             return state
-        value = pl.col("value")
-        return (_per_group(as_series(state[0]), groups, value.max() if self.greatest else value.min()),)
+        equal = Groups.of([values], len(values))
+        distinct = take_or_null(values, equal.first)
+        best_first = np.arange(equal.count)
+        if equal.count > 1:
+            best_first = distinct.arg_sort(descending=self.greatest, nulls_last=True).to_numpy().astype(np.int64)
+        ranks = np.empty(equal.count, np.int64)
+        ranks[best_first] = np.arange(equal.count)
+        best = groups.reduce(np.minimum, ranks.take(equal.ids), equal.count)
+        return (take_or_null(distinct, np.append(best_first, -1)[best]),)
 
 
 @dataclass(frozen=True)
@@ -261,18 +269,18 @@ class Listing:
     def lift(self, rows: Rows) -> State:
         counted = np.flatnonzero(rows.weights(self.argument))
         values = take_or_null(rows.values(self.argument), counted)
-        return (_per_group(values, Groups(counted, rows.frame.height), pl.col("value")),)
+        return (_lists(values, Groups(counted, rows.frame.height)),)
 
     def merge(self, state: State, groups: Groups) -> State:
         lists = as_series(state[0])
         ids = np.repeat(groups.ids, lists.list.len().fill_null(0).to_numpy())
         values = lists.explode(empty_as_null=False, keep_nulls=False)
-        return (_per_group(values, Groups(ids, groups.count), pl.col("value")),)
+        return (_lists(values, Groups(ids, groups.count)),)
 
 
-def _per_group(values: pl.Series, groups: Groups, aggregate: pl.Expr) -> pl.Series:
-    """Polars's aggregate of `value` for each group; NULL for an empty one."""
-    ids, results = pl.DataFrame({"id": groups.ids, "value": values}).group_by("id").agg(aggregate)
+def _lists(values: pl.Series, groups: Groups) -> pl.Series:
+    """Each group's values; NULL for an empty one."""
+    ids, results = pl.DataFrame({"id": groups.ids, "value": values}).group_by("id").agg("value")
     places = np.full(groups.count, -1)
     places[ids.to_numpy()] = np.arange(len(ids))
     return take_or_null(results, places)
