@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from bisect import bisect_right
-from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -24,6 +24,7 @@ HEADER_BYTES = _HEADER.size
 _SPAN = struct.Struct("<5q")
 _CODECS: tuple[Compression, ...] = ("none", "lz4", "zstd")
 _HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
+_END = struct.Struct("<I")
 _ENDS = np.dtype("<u4")
 _INTEGERS = np.dtype("<i8")
 
@@ -61,11 +62,8 @@ class Batch(NamedTuple):
         assert self.messages.times is not None
         return self.messages.times
 
-    def between(self, start: int, end: int) -> Messages:
-        if start <= self.span.start and self.span.end <= end:
-            return self.messages
-        low, high = self.offsets.searchsorted([start, end]).tolist()
-        return self.messages.slice(low, high)
+    def from_offset(self, offset: int) -> Messages:
+        return self.messages.slice(int(self.offsets.searchsorted(offset)), len(self.messages))
 
 
 class Record(NamedTuple):
@@ -116,33 +114,92 @@ def is_whole(record: Buffer) -> bool:
     return len(record) >= _HEADER.size and crc32(memoryview(record)[4:]) == int.from_bytes(record[:4], "little")
 
 
-def decode(record: Buffer, place: object) -> Batch:
-    """Check the CRC, and give messages whose values are views of `record`."""
+class Checked(NamedTuple):
+    """A record whose CRC holds, cut into its sections. They are views of it, until `decode` copies them."""
+
+    span: Span
+    length: int  # In messages.
+    text_bytes: int
+    offsets: memoryview | None
+    times: memoryview | None
+    columns: dict[int, tuple[memoryview, memoryview, memoryview | None]]  # By number: ends, data, missing.
+
+    def length_from(self, offset: int) -> int:
+        if self.offsets is None:
+            return min(self.length, self.span.end - offset)
+        return self.length - int(np.frombuffer(self.offsets, _INTEGERS).searchsorted(offset))
+
+
+def check(record: Buffer, place: object) -> Checked:
     if not is_whole(record):
         raise DamageError(f"damage at {place}: the CRC of a batch of messages does not match")
     _, version, codec, flags, count, payload_bytes, start, end, stored_ms, max_time_ms = _HEADER.unpack_from(record)
     check_version(version, place)
-    payload, at = record, _HEADER.size
+    rest = memoryview(record)[_HEADER.size :]
     if codec:
-        payload, at = _codec(_CODECS[codec]).decompress(memoryview(record)[at:], payload_bytes, asbytes=True), 0
+        rest = memoryview(_codec(_CODECS[codec]).decompress(rest, payload_bytes, asbytes=True))
+    offsets = times = None
+    if flags & _HAS_OFFSETS:
+        offsets, rest = rest[: 8 * count], rest[8 * count :]
+    if flags & _HAS_TIMES:
+        times, rest = rest[: 8 * count], rest[8 * count :]
+    columns, text_bytes, data_at = {}, 0, 4 * count + 4
+    for number in _column_numbers(flags):
+        data_end = data_at + _END.unpack_from(rest, data_at - 4)[0]
+        missing = rest[data_end : data_end + count] if flags & 2 << 2 * number else None
+        columns[number] = rest[4:data_at], rest[data_at:data_end], missing
+        rest, text_bytes = rest[data_end + (0 if missing is None else count) :], text_bytes + data_end - data_at
+    return Checked(Span(start, end, stored_ms, max_time_ms, len(record)), count, text_bytes, offsets, times, columns)
 
-    def section(dtype: Any, length: int) -> Any:
-        nonlocal at
-        array = np.frombuffer(payload, dtype, length, at)
-        at += array.nbytes
-        return array
 
-    def text_column(number: int) -> Values:
-        ends = section(_ENDS, count + 1).astype(np.int64)
-        data = section(np.uint8, ends.item(count))
-        return Values(data, ends, section(np.bool_, count) if flags & 2 << 2 * number else None)
+def decode(records: list[Checked]) -> Messages:
+    """The messages of neighbouring records, in one copy, so that they keep no mapped file alive."""
+    if not records:
+        return Messages.concat([])
+    lengths = np.array([record.length for record in records])
+    if any(record.offsets is not None for record in records):
+        offsets = _join([np.arange(*r.span[:2]).data if r.offsets is None else r.offsets for r in records], _INTEGERS)
+    else:
+        offsets = np.arange(records[0].span.start, records[-1].span.end)
+    if any(record.times is not None for record in records):
+        times = _join([r.times or np.full(r.length, r.span.stored_ms).data for r in records], _INTEGERS)
+    else:
+        times = np.array([record.span.stored_ms for record in records]).repeat(lengths)
+    present = {number for record in records for number in record.columns}
+    keys, tags, headers, index_keys = [_column(records, lengths, n) if n in present else None for n in (1, 2, 3, 4)]
+    return Messages(_column(records, lengths, 0), keys, tags, headers, index_keys, times, offsets)
 
-    offsets = section(_INTEGERS, count) if flags & _HAS_OFFSETS else np.arange(start, end)
-    times = section(_INTEGERS, count) if flags & _HAS_TIMES else np.full(count, stored_ms)
-    values = text_column(0)
-    keys, tags, headers, index_keys = [text_column(n) if flags & 1 << 2 * n else None for n in (1, 2, 3, 4)]
-    span = Span(start, end, stored_ms, max_time_ms, len(record))
-    return Batch(span, Messages(values, keys, tags, headers, index_keys, times, offsets))
+
+def reuse(record: Buffer, place: object) -> Record:
+    """A stored record, to be indexed or written again as it is."""
+    checked = check(record, place)
+    return Record(checked.span, [record], decode([checked]))
+
+
+def _column(records: list[Checked], lengths: Integers, number: int) -> Values:
+    ends, data, masks = zip(
+        *[record.columns.get(number) or _all_missing(record.length) for record in records], strict=True
+    )
+    offsets = _join([bytes(4), *ends], _ENDS).astype(np.int64)
+    if len(records) > 1:
+        offsets[1:] += np.cumsum([0, *map(len, data[:-1])]).repeat(lengths)
+    missing = None
+    if any(mask is not None for mask in masks):
+        missing = _join([mask or bytes(length) for mask, length in zip(masks, lengths.tolist(), strict=True)], np.bool_)
+    return Values(np.concatenate([np.frombuffer(part, np.uint8) for part in data]), offsets, missing)
+
+
+def _all_missing(count: int) -> tuple[Buffer, Buffer, Buffer]:
+    return _raw(np.arange(1, count + 1), _ENDS), b"\n" * count, b"\1" * count
+
+
+def _join(buffers: Sequence[Buffer], dtype: Any) -> Any:
+    return np.frombuffer(b"".join(buffers), dtype)
+
+
+@cache
+def _column_numbers(flags: int) -> list[int]:
+    return [number for number in range(5) if flags & 1 << 2 * number]
 
 
 def _raw(array: Any, dtype: Any) -> bytes:
@@ -154,35 +211,3 @@ def _codec(name: Compression) -> Any:
     import pyarrow as pa
 
     return pa.Codec(name)
-
-
-Item = TypeVar("Item")
-
-
-class SpanList(Generic[Item]):
-    """Items in the order of their spans, which do not overlap."""
-
-    def __init__(self) -> None:
-        self.spans: list[Span] = []
-        self.items: list[Item] = []
-
-    def put(self, span: Span, item: Item) -> list[Item]:
-        """Gives the items that the new one covers, and so replaces."""
-        low, high = self._index(span.start), self._index(span.end)
-        replaced = self.items[low:high]
-        self.spans[low:high], self.items[low:high] = [span], [item]
-        return replaced
-
-    def drop_before(self, offset: int) -> list[Item]:
-        count = self._index(offset)
-        dropped = self.items[:count]
-        del self.spans[:count], self.items[:count]
-        return dropped
-
-    def after(self, offset: int, limit: int) -> list[tuple[Span, Item]]:
-        """The first `limit` whose span ends after `offset`."""
-        low = self._index(offset)
-        return list(zip(self.spans[low : low + limit], self.items[low : low + limit], strict=True))
-
-    def _index(self, offset: int) -> int:
-        return bisect_right(self.spans, offset, key=attrgetter("end"))

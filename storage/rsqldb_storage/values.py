@@ -125,7 +125,7 @@ class Values:
         """The values from `start` up to `stop`, sharing the buffer."""
         offsets = self.offsets[min(start, len(self)) : stop + 1]
         missing = None if self.missing is None else self.missing[start:stop]
-        return Values(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], missing)
+        return Values(self.data[offsets[0] : offsets[-1]], offsets - offsets[0] if start else offsets, missing)
 
     def take(self, indices: NDArray[np.integer[Any]]) -> Values:
         missing = None if self.missing is None else self.missing[indices]
@@ -161,7 +161,8 @@ class Values:
         mixed: NDArray[np.uint64] = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)
         mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-        return mixed ^ (mixed >> 31)
+        mixed ^= mixed >> 31
+        return mixed
 
 
 def _from_arrow_lines(lines: Any, missing: Mask | None) -> Values:

@@ -60,7 +60,7 @@ def rewrites(batches: Iterable[Batch], stale: Integers) -> Iterator[tuple[Span, 
         if group and not len(left):
             group[-1] = Batch(_joined(group[-1].span, batch.span), group[-1].messages)
             continue
-        group.append(Batch(batch.span, Messages.concat([left])))  # The copy lets go of the mapped file.
+        group.append(Batch(batch.span, left))
         size_bytes += left.size_bytes
         if stored_ms is None and len(left):
             stored_ms = batch.span.stored_ms

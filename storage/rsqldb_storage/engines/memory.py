@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
-from rsqldb_storage.records import Batch, Record, Span, SpanList, decode
+from rsqldb_storage.engines.span_list import SpanList
+from rsqldb_storage.records import Checked, Record, Span, check
 
 
 def open_engine(surroundings: Surroundings) -> Adapter:
@@ -39,5 +40,5 @@ class MemoryShelf(Shelf):
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
         return [span for span, _ in self._records[shard].after(offset, limit)]
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
-        return (decode(record, "memory") for _, record in self._records[shard].after(offset, limit))
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
+        return (check(record, "memory") for _, record in self._records[shard].after(offset, limit))

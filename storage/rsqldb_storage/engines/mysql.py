@@ -15,7 +15,7 @@ from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
 from rsqldb_storage.engines.shelf import Shelf, one_reply
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import StorageError, UnavailableError
-from rsqldb_storage.records import Batch, Record, Span, decode
+from rsqldb_storage.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 Result = TypeVar("Result")
@@ -87,12 +87,12 @@ class MySqlShelf(Shelf):
         query = "SELECT span FROM rsqldb_records WHERE shard = %s AND end_offset > %s AND part = 0 ORDER BY end_offset"
         return [Span.unpack(span) for (span,) in self._query(f"{query} LIMIT %s", shard, offset, limit)]
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         spans = one_reply(self.spans(shard, offset, limit))
         query = "SELECT end_offset, data FROM rsqldb_records WHERE shard = %s AND end_offset > %s AND end_offset <= %s"
         rows = self._query(f"{query} ORDER BY end_offset, part", shard, offset, spans[-1].end) if spans else []
         for end, parts in groupby(rows, key=lambda row: row[0]):
-            yield decode(b"".join(data for _, data in parts), f"end_offset {end} of shard {shard} in {self._server}")
+            yield check(b"".join(data for _, data in parts), f"end_offset {end} of shard {shard} in {self._server}")
 
     def close(self) -> None:
         with self._lock:

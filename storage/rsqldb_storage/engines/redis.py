@@ -16,7 +16,7 @@ from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
 from rsqldb_storage.engines.shelf import Shelf, one_reply
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Batch, Record, Span, decode
+from rsqldb_storage.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 logger = logging.getLogger("rsqldb.storage")
@@ -102,12 +102,12 @@ class RedisShelf(Shelf):
             members = self._client.zrangebyscore(self._keys(shard)[0], f"({offset}", "+inf", start=0, num=limit)
         return [Span.unpack(member) for member in members]
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         spans, key = one_reply(self.spans(shard, offset, limit)), self._keys(shard)[1]
         with self._faults():
             records = self._client.hmget(key, [span.packed() for span in spans]) if spans else []
         for span, record in zip(spans, records, strict=True):
-            yield decode(record or b"", f"offset {span.start} of {key} in {self._server}")
+            yield check(record or b"", f"offset {span.start} of {key} in {self._server}")
 
     def close(self) -> None:
         self._client.close()

@@ -15,7 +15,7 @@ from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import DamageError, SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Batch, Record, Span, decode
+from rsqldb_storage.records import Checked, Record, Span, check
 
 
 def open_engine(surroundings: Surroundings) -> Adapter:
@@ -73,11 +73,11 @@ class RocksShelf(Shelf):
         with self._faults():
             return list(islice(self._spans(shard, offset), limit))
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         for span in self.spans(shard, offset, limit):
             with self._faults():
                 record = self._db.get(_key("r", shard, span.end))
-            yield decode(record or b"", f"offset {span.start} in {self._folder}")
+            yield check(record or b"", f"offset {span.start} in {self._folder}")
 
     def reclaim(self, thorough: bool) -> None:
         if thorough and self._has_deleted:

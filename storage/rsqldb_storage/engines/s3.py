@@ -21,8 +21,9 @@ from rsqldb_storage import metadata
 from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
+from rsqldb_storage.engines.span_list import SpanList
 from rsqldb_storage.errors import DamageError, SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Batch, Record, Span, SpanList, decode
+from rsqldb_storage.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 _REFUSALS = re.compile(
@@ -134,11 +135,11 @@ class S3Shelf(Shelf):
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
         return [span for span, _ in self._listings[shard].paths.after(offset, limit)]
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         for _, path in self._listings[shard].paths.after(offset, limit):
             with self._faults():
                 record = memoryview(self._client.get(path).bytes())
-            yield decode(record, f"{path} in {self._place}")
+            yield check(record, f"{path} in {self._place}")
 
     def _commit(self, shard: str, state: ShardState, listing: _Listing, revision: int) -> None:
         data = metadata.pack({"state": state, "revision": revision, "nonce": secrets.token_bytes(8)})

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from rsqldb_storage.adapter import ShardState
 from rsqldb_storage.messages import Stamp
-from rsqldb_storage.records import Batch, Record, Span
+from rsqldb_storage.records import Checked, Record, Span
 
 _REPLY_BYTES = 4 << 20
 
@@ -40,8 +40,8 @@ class Shelf(ABC):
         """The first spans that end after `offset`: up to `limit`, and none only if there is none."""
 
     @abstractmethod
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
-        """The records of those spans, decoded one by one, for the caller may stop early."""
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
+        """The records of those spans, checked one by one, for the caller may stop early."""
 
     def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
         """A `save` whose state follows from the records and the stamp, for an engine that would rather store those."""

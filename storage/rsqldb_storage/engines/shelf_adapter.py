@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +18,10 @@ from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import DamageError, FencedError, StorageError
 from rsqldb_storage.matching import has_key, has_tag
 from rsqldb_storage.messages import Messages, Stamp
-from rsqldb_storage.records import BATCH_BYTES, Batch, Record, Span, encode
+from rsqldb_storage.records import BATCH_BYTES, Batch, Checked, Record, Span, decode, encode
 from rsqldb_storage.settings import Compression
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -82,29 +87,19 @@ class ShelfAdapter:
             return range(before.next_offset, state.next_offset)
 
     def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
-        parts: list[Messages] = []
+        taken: list[Checked] = []
+        count = size_bytes = 0
         with self._lock(shard):
             state = self.state(shard)
             offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
-            for batch in self._batches(shard, offset, end_offset):
-                part = batch.between(offset, end_offset)
-                count, size_bytes = len(part), part.size_bytes
-                if count > max_messages or size_bytes > max_bytes:
-                    fitting = min(max_messages, int(part.byte_offsets().searchsorted(max_bytes, "right")) - 1)
-                    fitting = max(fitting, 0 if parts else 1)
-                    if fitting < count:
-                        assert part.offsets is not None
-                        parts.append(part.slice(0, fitting))
-                        offset = int(part.offsets[fitting])
-                        break
-                if count:
-                    parts.append(part)
-                offset = min(batch.span.end, end_offset)
-                max_messages, max_bytes = max_messages - count, max_bytes - size_bytes
-                if max_messages <= 0 or max_bytes <= 0:
+            for record in self._records(shard, offset, end_offset):
+                length = record.length if taken else record.length_from(offset)
+                taken.append(record)
+                count, size_bytes = count + length, size_bytes + record.text_bytes * length // max(1, record.length)
+                if count >= max_messages or size_bytes >= max_bytes:
                     break
-        # Always a copy, so that no caller keeps a mapped file alive.
-        return Page(Messages.concat(parts), offset)
+        page = Page(decode(taken), min(taken[-1].span.end, end_offset) if taken else offset)
+        return _cut(page, offset, max_messages, max_bytes)
 
     def read_by_tag(
         self, shard: str, tags: list[bytes], offset: int, end_offset: int, max_messages: int, max_bytes: int
@@ -155,7 +150,7 @@ class ShelfAdapter:
                 if not is_old and excess_bytes <= 0:
                     return max(span.start, state.first_offset)
                 if not is_old and excess_bytes < span.size_bytes:
-                    batch = next(self._batches(shard, span.start, span.end))
+                    batch = Batch(span, decode([next(self._records(shard, span.start, span.end))]))
                     before = batch.messages.byte_offsets()
                     count = bisect_left(before, int(before[-1]) * excess_bytes / span.size_bytes)
                     return max(int(np.append(batch.offsets, span.end)[count]), state.first_offset)
@@ -189,8 +184,8 @@ class ShelfAdapter:
         with self._lock(shard):
             state = self.state(shard)
             offset = max(offset, state.first_offset)
-            for batch in self._batches(shard, offset, state.next_offset):
-                return Batch(batch.span._replace(start=offset), batch.between(offset, batch.span.end))
+            for span, messages in self._scan(shard, offset, state.next_offset):
+                return Batch(span._replace(start=offset), messages)
         return None
 
     def adopt(self, shard: str, batch: Batch, compression: Compression = "none") -> None:
@@ -240,52 +235,51 @@ class ShelfAdapter:
         self._shards[shard].state = state
 
     def _spans(self, shard: str, offset: int, end_offset: int) -> Iterator[Span]:
-        for limit in _growing_limits():
-            if offset >= end_offset:
-                return
-            asked = offset
-            for span in self._shelf.spans(shard, offset, limit):
-                if span.start > offset or offset >= end_offset:
-                    break
-                yield span
-                offset = span.end
-            _check_progress(asked, offset)
+        return _walk(partial(self._shelf.spans, shard), lambda span: span, offset, end_offset)
 
-    def _batches(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
-        for limit in _growing_limits():
-            if offset >= end_offset:
-                return
-            asked = offset
-            for batch in self._shelf.batches(shard, offset, limit):
-                if batch.span.start > offset:
-                    break
-                yield batch
-                offset = batch.span.end
-                if offset >= end_offset:
-                    return
-            _check_progress(asked, offset)
+    def _records(self, shard: str, offset: int, end_offset: int) -> Iterator[Checked]:
+        return _walk(partial(self._shelf.records, shard), attrgetter("span"), offset, end_offset)
 
     def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
         """Batches less their trimmed messages. The shard is locked for one at a time, so that writes go on."""
         while offset < end_offset:
             with self._lock(shard):
                 offset = max(offset, self.state(shard).first_offset)
-                batch = next(self._batches(shard, offset, end_offset), None)
-            if batch is None:
+                record = next(self._records(shard, offset, end_offset), None)
+            if record is None:
                 return
-            yield Batch(batch.span, batch.between(offset, batch.span.end))
-            offset = batch.span.end
+            yield Batch(record.span, Batch(record.span, decode([record])).from_offset(offset))
+            offset = record.span.end
 
 
-def _growing_limits() -> Iterator[int]:
-    yield from (1, 8)
-    while True:
-        yield 64
+def _walk(
+    fetch: Callable[[int, int], Iterable[Item]], span_of: Callable[[Item], Span], offset: int, end_offset: int
+) -> Iterator[Item]:
+    """What covers these offsets, fetched in growing portions. A gap is damage."""
+    limit = 1
+    while offset < end_offset:
+        asked = offset
+        for item in fetch(offset, limit):
+            span = span_of(item)
+            if not span.start <= offset < span.end:
+                break
+            yield item
+            if (offset := span.end) >= end_offset:
+                return
+        if offset == asked:
+            raise DamageError(f"the batch of messages at offset {offset} is missing from the engine")
+        limit = min(8 * limit, 32)
 
 
-def _check_progress(asked: int, offset: int) -> None:
-    if offset == asked:
-        raise DamageError(f"the batch of messages at offset {offset} is missing from the engine")
+def _cut(page: Page, offset: int, max_messages: int, max_bytes: int) -> Page:
+    messages, offsets = page.messages, page.messages.offsets
+    assert offsets is not None
+    low, high = offsets.searchsorted([offset, page.next_offset]).tolist()
+    stop = min(high, low + max_messages)
+    if messages.size_bytes > max_bytes:
+        before = messages.byte_offsets()
+        stop = min(stop, max(low + 1, int(before.searchsorted(before[low] + max_bytes, "right")) - 1))
+    return Page(messages.slice(low, stop), int(offsets[stop]) if stop < high else page.next_offset)
 
 
 def _split(messages: Messages) -> Iterator[Messages]:

@@ -246,7 +246,7 @@ class Pending:
         entry = self._entries[key]
         value = self._store.read(JOURNAL, 0, entry.offset, end_offset=entry.offset + 1).messages.values[0]
         fields = metadata.unpack(value or b"", JOURNAL)
-        kept = records.decode(fields["record"], JOURNAL).messages
+        kept = records.decode([records.check(fields["record"], JOURNAL)])
         times = kept.times if fields["timed"] else None
         return HalfMessages(
             key, entry.topic, Messages(kept.values, kept.keys, kept.tags, kept.headers, kept.index_keys, times)

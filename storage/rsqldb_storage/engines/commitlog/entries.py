@@ -78,8 +78,7 @@ def read_group(segments: Segments, position: int) -> list[Framed] | int:
         if record_bytes:
             if not records.is_whole(body):
                 return position
-            span, messages = records.decode(body, place)
-            record = Record(span, [body], messages)
+            record = records.reuse(body, place)
         note = msgpack.unpackb(head[_HEADER.size :]) if note_bytes else None
         position = record_position + record_bytes
         group.append(Framed(Entry(Kind(kind), shard_number, note, record), record_position, position))

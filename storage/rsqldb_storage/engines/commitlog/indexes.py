@@ -8,9 +8,10 @@ import numpy as np
 
 from rsqldb_storage.disk import Disk
 from rsqldb_storage.engines.commitlog.runs import Run, Runs, Table
+from rsqldb_storage.engines.span_list import SpanList
 from rsqldb_storage.matching import key_hashes
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.records import Span, SpanList
+from rsqldb_storage.records import Span
 
 # The columns of the queue index: the shard's number, the fields of a Span, and the record's position.
 SHARD, START, END, STORED_MS, MAX_TIME_MS, SIZE_BYTES, POSITION = range(7)
@@ -127,4 +128,5 @@ class KeyIndex:
 
 
 def _by_hash(table: Table) -> Table:
-    return table.take(table[0].argsort(), axis=1)
+    ordered: Table = table.take(table[0].argsort(), axis=1)
+    return ordered

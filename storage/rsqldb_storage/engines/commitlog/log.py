@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from rsqldb_storage import records
 from rsqldb_storage.adapter import ShardState
 from rsqldb_storage.disk import Disk, explain
 from rsqldb_storage.engines.commitlog import upkeep
@@ -20,7 +19,7 @@ from rsqldb_storage.engines.commitlog.segments import Place, Segments
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Stamp
-from rsqldb_storage.records import Batch, Record, Span
+from rsqldb_storage.records import HEADER_BYTES, Checked, Record, Span, check, span_of
 
 logger = logging.getLogger("rsqldb.storage")
 Result = TypeVar("Result")
@@ -49,7 +48,8 @@ class CommitLog(Shelf):
     def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
         def entries() -> list[Entry]:
             number = self.contents.numbers.get(shard, self.segments.end)
-            return [Entry(Kind.SAVE, number, (shard, state), record) for record in records or [None]]
+            bare = Entry(Kind.SAVE, number, (shard, state))
+            return [bare._replace(record=record) for record in records] or [bare]
 
         self.locked(lambda: self.write(entries()))
 
@@ -64,20 +64,20 @@ class CommitLog(Shelf):
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
         return [span for span, _ in self.locked(lambda: self._find(shard, offset, limit))]
 
-    def batches(self, shard: str, offset: int, limit: int) -> Iterator[Batch]:
+    def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         def views() -> list[tuple[memoryview, Place]]:
             rows = self._find(shard, offset, limit)
             return [(self.segments.view(at, span.size_bytes), self.segments.place(at)) for span, at in rows]
 
-        return (records.decode(view, place) for view, place in self.locked(views))
+        return (check(view, place) for view, place in self.locked(views))
 
     def spans_with_key(self, shard: str, key: bytes) -> list[Span]:
         def current_spans() -> list[Span]:
             spans = set()
             for position in self.contents.keys.find(self.contents.numbers[shard], key):
-                header = self.segments.view(position, records.HEADER_BYTES)
-                if len(header) == records.HEADER_BYTES:
-                    offset = records.span_of(header).start
+                header = self.segments.view(position, HEADER_BYTES)
+                if len(header) == HEADER_BYTES:
+                    offset = span_of(header).start
                     spans |= {span for span, at in self._find(shard, offset, 1) if at == position}
             return list(spans)
 

@@ -14,7 +14,6 @@ from rsqldb_storage.engines.commitlog.entries import Entry, Framed, Kind, read_r
 from rsqldb_storage.engines.commitlog.indexes import END, POSITION, SHARD, SIZE_BYTES
 from rsqldb_storage.engines.commitlog.runs import LostIndexError, Table
 from rsqldb_storage.engines.commitlog.segments import Segments
-from rsqldb_storage.records import Record
 
 if TYPE_CHECKING:
     from rsqldb_storage.engines.commitlog.log import CommitLog
@@ -68,9 +67,8 @@ class Reclaimer:
         state = contents.states.get(shard_number)
         for span, current in contents.queue.find(shard_number, offset, 1):
             if state is not None and offset >= state.first_offset and current == position:
-                view = segments.view(position, span.size_bytes)
-                messages = records.decode(view, segments.place(position)).messages
-                self._log.write([Entry(Kind.MOVE, shard_number, None, Record(span, [view], messages))])
+                record = records.reuse(segments.view(position, span.size_bytes), segments.place(position))
+                self._log.write([Entry(Kind.MOVE, shard_number, None, record)])
 
     def _remove(self, start: int, end: int) -> None:
         log = self._log
