@@ -79,7 +79,10 @@ def ours(parts: list[bytes], columns: dict[str, pl.DataType]) -> Callable[[], in
 
 
 def with_polars(parts: list[bytes], columns: dict[str, pl.DataType]) -> int:
-    return sum(pl.read_ndjson(part, schema=columns).height for part in parts)
+    """It parses times far more quickly after the reading than during it."""
+    times = [pl.col(name).str.to_datetime("%F %T%.f") for name, dtype in columns.items() if dtype.is_temporal()]
+    schema = {name: pl.String() if dtype.is_temporal() else dtype for name, dtype in columns.items()}
+    return sum(pl.read_ndjson(part, schema=schema).with_columns(times).height for part in parts)
 
 
 def with_arrow(parts: list[bytes], columns: dict[str, pl.DataType]) -> int:

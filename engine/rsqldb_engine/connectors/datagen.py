@@ -4,7 +4,6 @@ A value depends on its column's name, its row's number and the time that its pos
 """
 
 import math
-import re
 import time
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.batch import INSTANT
 from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Source
-from rsqldb_engine.formats.options import choice, flag, whole_number
+from rsqldb_engine.formats.options import choice, duration_ms, flag, whole_number
 from rsqldb_engine.formats.parsed import frame_of
 from rsqldb_engine.formats.protocols import FormatError, Reading
 from rsqldb_engine.formats.spans import Spans, cut
@@ -26,7 +25,6 @@ from rsqldb_engine.formats.types import instance
 _FIELD_OPTIONS = ("kind", "min", "max", "max-past", "length", "var-len", "start", "end", "null-rate")
 _TICK_US = 100_000
 _MAX_LENGTH = 1 << 16
-_DURATION_UNITS_MS = {"": 1, "ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 Place = tuple[int, ...]
@@ -55,7 +53,7 @@ class DatagenSource(Source):
         limits += [whole_number(options, "number-of-rows", 0)] * ("number-of-rows" in options)
         self._total = min(limits, default=2**62)
         self.bounded = bool(limits)
-        self._started_us: int | None = None
+        self._started_us = 0
         self._first_row: int | None = None
         self._row_bytes = max(self._rows(0, 1, 0).estimated_size(), 8)  # This also checks the options.
 
@@ -63,12 +61,12 @@ class DatagenSource(Source):
         return {0: (0, 0)}
 
     def ends(self) -> Mapping[Shard, Place]:
-        now_us = time.time_ns() // 1000
-        return {0: (self._due(now_us), now_us, 1)}
+        tick_us = self._tick_us()
+        return {0: (self._due(tick_us), tick_us, 1)}
 
     def wake_at_us(self) -> int | None:
-        now_us = time.time_ns() // 1000
-        return None if (self._first_row or 0) + self._due(now_us) >= self._total else now_us + _TICK_US
+        tick_us = self._tick_us()
+        return None if (self._first_row or 0) + self._due(tick_us) >= self._total else tick_us + _TICK_US
 
     def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> Piece | None:
         if len(until) > 2 and self._first_row is None:
@@ -91,9 +89,14 @@ class DatagenSource(Source):
 
         return Rows(frame, describe)
 
-    def _due(self, now_us: int) -> int:
+    def _tick_us(self) -> int:
+        """The time, in ticks from the first look, so that a job takes a step for each tick and not for each row."""
+        now_us = time.time_ns() // 1000
         self._started_us = self._started_us or now_us
-        return min(math.ceil(self._rate * (now_us - self._started_us + _TICK_US) / 1e6), self._total)
+        return now_us - (now_us - self._started_us) % _TICK_US
+
+    def _due(self, tick_us: int) -> int:
+        return min(math.ceil(self._rate * (tick_us - self._started_us + _TICK_US) / 1e6), self._total)
 
     def _rows(self, first: int, count: int, now_us: int) -> pl.DataFrame:
         numbers = np.arange(first, first + count)
@@ -143,7 +146,7 @@ class _Column:
             case pl.String() | pl.Binary():
                 return self._text(bits).cast(dtype)
             case pl.Datetime() | pl.Date() | pl.Time():
-                past_ms = (bits % np.uint64(self._max_past_ms() + 1)).astype(np.int64)
+                past_ms = (bits % np.uint64(duration_ms(self.options, f"{self.prefix}.max-past") + 1)).astype(np.int64)
                 instants = pl.Series((now_us // 1000 - past_ms) * 1000).cast(INSTANT)
                 local = instants.dt.convert_time_zone(self.zone).dt.replace_time_zone(None)
                 return instants if dtype == INSTANT else local.cast(dtype)
@@ -206,14 +209,6 @@ class _Column:
                 raise FormatError(f"'{name}' is '{self.options[name]}', but must be a number from {least} to {most}.")
             bounds.append(least := value)
         return bounds[0], bounds[1]
-
-    def _max_past_ms(self) -> int:
-        text = self.options.get(name := f"{self.prefix}.max-past", "0")
-        if not (
-            match := re.fullmatch(r"\s*([0-9]{1,9})\s*(ms|s|min|h|d|)(?:ec(?:ond)?|ute|our|ay)?s?\s*", text.lower())
-        ):
-            raise FormatError(f"'{name}' is '{text}', but must be a length of time, such as '5 s' or '1 h'.")
-        return min(int(match[1]) * _DURATION_UNITS_MS[match[2]], 10**13)
 
 
 def _mixed(bits: Bits, salt: int) -> Bits:

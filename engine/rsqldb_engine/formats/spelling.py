@@ -38,6 +38,8 @@ def first_reading(text: pl.Series, attempts: Sequence[Attempt]) -> pl.Series:
     values = attempts[0](text)
     if len(attempts) == 1 or values.null_count() == text.null_count():
         return values
+    if values.null_count() == len(text):
+        return first_reading(text, attempts[1:])
     unread = values.is_null() & text.is_not_null()
     return overlay(values, unread, first_reading(text.filter(unread), attempts[1:]))
 

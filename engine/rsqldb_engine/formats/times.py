@@ -29,6 +29,7 @@ _NAME_THEN_DAY = rf"{_WEEKDAY}(?<m>[a-z]{{3,9}})\.?[-/ ]+{_DAY}(?:st|nd|rd|th)?[
 _YEAR_LAST = rf"{_DAY}(?<mark>[-/.])(?<m>[0-9]{{1,2}})[-/.]{_YEAR}{_THEN_CLOCK}"
 
 _TEXT = pl.first()
+_TRIED_FIRST = 32
 
 
 def read_timestamps(text: pl.Series, spelling: Spelling, *, instants: bool) -> pl.Series:
@@ -97,9 +98,10 @@ def _timestamp_attempts(spelling: Spelling, instants: bool) -> list[Attempt]:
     from_local = as_instant(_TEXT, spelling.zone) if instants else _TEXT
     from_instant = _TEXT if instants else as_local(_TEXT, spelling.zone)
 
-    def attempt(parse: pl.Expr, convert: pl.Expr, least_us: int) -> Attempt:
+    def attempt(parse: pl.Expr | Attempt, convert: pl.Expr, least_us: int) -> Attempt:
         def read(text: pl.Series) -> pl.Series:
-            times_us = _within(computed(text, parse), least_us, _YEAR_10000_US - 1)
+            times_us = computed(text, parse) if isinstance(parse, pl.Expr) else parse(text)
+            times_us = _within(times_us, least_us, _YEAR_10000_US - 1)
             return times_us if spelling.zone == "UTC" else computed(times_us, convert)
 
         return read
@@ -120,6 +122,8 @@ def _timestamp_attempts(spelling: Spelling, instants: bool) -> list[Attempt]:
         return parts.select(pl.coalesce(as_local(local_us - offset_us, spelling.zone), local_us)).to_series()
 
     return [
+        attempt(partial(_uniform, None), from_local, _YEAR_1000_US),
+        attempt(partial(_uniform, "UTC"), from_instant, _YEAR_1000_US),
         iso("%Y-%m-%d %H:%M:%S%.f", from_local),
         *epoch(whole=True),
         iso("%Y-%m-%dT%H:%M:%S%.f%#z", from_instant),
@@ -149,6 +153,27 @@ def _date_attempts(spelling: Spelling) -> list[Attempt]:
 
     numbers = [epoch_days] * spelling.epoch_days + [epoch_time] * spelling.in_message
     return [iso, *numbers, *(partial(written, pattern) for pattern in _patterns(spelling))]
+
+
+def _uniform(zone: str | None, text: pl.Series) -> pl.Series:
+    """ISO 8601 throughout, with offsets if there is a zone, or else nothing at all.
+
+    Arrow's parser is several times as quick as the others, and agrees with them on a time that has its seconds. But it
+    fails for a whole column, and slowly, so a few values are tried first.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    strings, wanted = text.to_arrow(), pa.timestamp("us", zone)
+    try:
+        if len(strings) > _TRIED_FIRST:
+            strings[:_TRIED_FIRST].cast(wanted)
+        times = pl.Series(strings.cast(wanted).view(pa.int64()))
+        if (pc.min(pc.binary_length(strings)).as_py() or 0) >= len("2025-01-01 00:00:00") + bool(zone):
+            return times
+    except pa.ArrowInvalid:
+        pass
+    return pl.Series(dtype=pl.Int64).clear(len(text))
 
 
 def _patterns(spelling: Spelling) -> list[str]:

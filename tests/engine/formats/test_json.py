@@ -233,6 +233,12 @@ def test_a_row_is_written_the_same_beside_a_nan():
     assert texts(encode(frame).values)[:-1] == texts(encode(frame[:-1]).values)
 
 
+@pytest.mark.parametrize("column", EVERY_TYPE, ids=EVERY_TYPE.columns)
+def test_a_row_is_written_the_same_in_a_large_batch(column):
+    many = pl.concat([column.to_frame()] * 600)
+    assert texts(encode(many).values) == texts(encode(column.to_frame()).values) * 600
+
+
 def test_results_show_instants_in_the_zone():
     frame = pl.DataFrame({"at": [NEW_YEAR]}, {"at": INSTANT})
     assert texts(encode(frame, zone="Asia/Tokyo", for_people=True).values) == ['{"at":"2025-01-01 09:00:00.000"}']

@@ -10,8 +10,6 @@ from stat import S_ISREG
 
 from rsqldb_engine.formats.protocols import FormatError
 
-_POLL_SECONDS = 0.25
-
 
 def path_of(options: Mapping[str, str]) -> Path:
     text = options.get("path", "").removeprefix("file://")
@@ -37,10 +35,10 @@ def list_files(path: Path) -> dict[str, os.stat_result]:
     return found
 
 
-def require_files(path: Path) -> None:
+def require_files(path: Path, *, may_be_none: bool = False) -> None:
     where = "" if path.is_absolute() else f" in {Path.cwd()}"
     if is_glob(path):
-        if not list_files(path):
+        if not may_be_none and not list_files(path):
             raise FormatError(f"No file matches {path}{where}.")
     elif not path.exists():
         raise FormatError(f"There is no file or folder {path}{where}.")
@@ -48,13 +46,13 @@ def require_files(path: Path) -> None:
         raise FormatError(f"{path} is a pipe or a device, which cannot be read twice; `rsqldb produce` takes one.")
 
 
-def poll(look: Callable[[], object], wake: Callable[[], None]) -> Callable[[], None]:
+def poll(look: Callable[[], object], wake: Callable[[], None], interval_seconds: float) -> Callable[[], None]:
     """Wake whenever `look` gives something new. Returns the call that ends this."""
     stopped = threading.Event()
 
     def run() -> None:
         seen = None
-        while not stopped.wait(_POLL_SECONDS):
+        while not stopped.wait(interval_seconds):
             try:
                 now = look()
             except FormatError as error:

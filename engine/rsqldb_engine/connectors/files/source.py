@@ -13,11 +13,15 @@ from rsqldb_engine.connectors.files.parquet import ParquetFiles, ParquetRows
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import INDEX, Piece, Rows, Shard, Source
 from rsqldb_engine.errors import GapError
+from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.formats.parsed import frame_of, nulls
 from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading
 from rsqldb_engine.formats.registry import format_name
 from rsqldb_storage.values import Values
 
+MONITOR_OPTION = "source.monitor-interval"
+
+_LEAST_POLL_SECONDS = 0.01
 _SETTLED_SECONDS = 2
 """A file that is followed counts as being written until it has been left alone for this long."""
 
@@ -28,11 +32,13 @@ class FileSource(Source):
         self._files = ParquetFiles(reading) if format_name(reading.options) == "parquet" else LineFiles(reading)
         self._metadata = metadata or {}
         self._is_followed = False
+        self._poll_seconds = max(duration_ms(reading.options, MONITOR_OPTION) / 1000, _LEAST_POLL_SECONDS)
+        self.bounded = MONITOR_OPTION not in reading.options
         self.name, self.unit = str(self._path), self._files.unit
 
     def starts(self) -> Mapping[Shard, Place]:
         with self._reporting():
-            require_files(self._path)
+            require_files(self._path, may_be_none=not self.bounded)
             return dict.fromkeys(list_files(self._path), BEGINNING)
 
     def ends(self) -> Mapping[Shard, Place]:
@@ -40,7 +46,7 @@ class FileSource(Source):
         ends: dict[Shard, Place] = {}
         with self._reporting():
             files = list_files(self._path)
-            if not files and not self._is_followed:
+            if not files and self.bounded:
                 require_files(self._path)
             for name, status in files.items():
                 fresh = self._is_followed and abs(time.time() - status.st_mtime) < _SETTLED_SECONDS
@@ -88,8 +94,10 @@ class FileSource(Source):
         return until[0] - start[0]
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
+        if self.bounded:
+            return lambda: None
         self._is_followed = True
-        return poll(self.ends, wake)
+        return poll(self.ends, wake, self._poll_seconds)
 
     def _metadata_columns(self, places: pl.DataFrame) -> Iterator[pl.Series]:
         for name, metadata in self._metadata.items():

@@ -10,6 +10,9 @@ from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
 from rsqldb_storage.values import Values
 
+_FEW_ROWS = 1000
+"""Polars's file writers take longer to start than so many rows take without them."""
+
 
 class JsonWriter:
     def __init__(self, columns: Mapping[str, pl.DataType], zone: str | None) -> None:
@@ -22,25 +25,28 @@ class JsonWriter:
             dtype.is_nested() or dtype.is_decimal() for dtype in columns.values()
         )
         self._spelt = [
-            to_text(value, dtype, zone).alias(name)
+            to_text(value, dtype, zone).alias(name) if dtype.is_temporal() or dtype == pl.Binary else value
             for name, (value, dtype) in values.items()
-            if dtype.is_temporal() or dtype == pl.Binary
         ]
 
     def write(self, frame: pl.DataFrame) -> Values:
         if not self._columns:
             return Values.repeat("{}", frame.height)
-        frame = pl.DataFrame([frame[name] for name in self._columns])
+        frame = frame if frame.columns == list(self._columns) else pl.DataFrame([frame[name] for name in self._columns])
         # Polars's own writer is the quickest, but it quotes decimals and turns NaN into null.
         if not self._is_plain or not all(frame[name].is_finite().all() for name in self._floats):
             return lines(frame.select(self._object))
+        if frame.height <= _FEW_ROWS:
+            return lines(frame.select(pl.struct(self._spelt).struct.json_encode()))
         buffer = io.BytesIO()
-        (frame.with_columns(self._spelt) if self._spelt else frame).write_ndjson(buffer)
+        frame.select(self._spelt).write_ndjson(buffer)
         return Values.from_lines(buffer.getbuffer())
 
 
 def lines(texts: pl.DataFrame) -> Values:
     """One column of texts, none of them null or with a line break."""
+    if texts.height <= _FEW_ROWS:
+        return Values.from_lines("\n".join([*texts.to_series().to_list(), ""]).encode())
     buffer = io.BytesIO()
     texts.write_csv(buffer, include_header=False, quote_style="never")
     return Values.from_lines(buffer.getbuffer())
