@@ -1,6 +1,7 @@
 """The `rsqldb` command. Each command imports what it needs when it runs, so that help is quick."""
 
 import gc
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +28,7 @@ Text = str | None
 
 def main() -> None:
     terminal.route_logs()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # No matrix is multiplied, and its idle threads spin.
     gc.set_threshold(
         100_000
     )  # Importing makes many lasting objects, which the collector would go over again and again.

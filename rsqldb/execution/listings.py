@@ -8,7 +8,7 @@ from rsqldb import options, planner
 from rsqldb.catalog import describing, system
 from rsqldb.catalog.catalog import Relation, kind_of
 from rsqldb.execution.rehearsal import Rehearsal
-from rsqldb.functions.registry import FUNCTIONS
+from rsqldb.functions.reference import listed_functions
 from rsqldb.relations import View
 from rsqldb.results.feed import Feed
 from rsqldb.settings import SETTINGS
@@ -47,9 +47,7 @@ def _listing(rehearsal: Rehearsal, listing: str) -> tuple[Sequence[str], Rows]:
     if listing == "SETTINGS":
         return ("key", "value"), [(key, rehearsal.settings.text(key)) for key in SETTINGS]
     if listing == "FUNCTIONS":
-        return ("name", "description"), sorted(
-            (name.upper(), entry.doc) for name, entry in FUNCTIONS.items() if not entry.internal
-        )
+        return ("name", "signature", "description"), listed_functions()
     relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
     if listing == "VIEWS":
         return ("name",), [(relation.name,) for relation in relations if isinstance(relation, View)]

@@ -23,7 +23,7 @@ _ONE_RUN_SETTINGS = ("pipeline.on-change", "pipeline.name")
 def select(rehearsal: Rehearsal, statement: s.Select) -> None:
     plan = _plan(rehearsal, statement)
     follow = rehearsal.request.follows(statement)
-    _warn(rehearsal, plan)
+    _warn(rehearsal, plan, follow)
     if follow and plan.writes[0].order:
         rehearsal.warn("this query never ends, so its rows come as they happen and not in the order of ORDER BY")
     rehearsal.later(partial(rehearsal.session.run_query, plan, rehearsal.settings, rehearsal.request.show, follow))
@@ -31,7 +31,8 @@ def select(rehearsal: Rehearsal, statement: s.Select) -> None:
 
 def explain(rehearsal: Rehearsal, statement: s.Explain) -> None:
     plan = _plan(rehearsal, statement.work)
-    _warn(rehearsal, plan)
+    for warning in plan.warnings:
+        rehearsal.warn(warning)
     rehearsal.show({"plan": STRING}, [[planner.explain(plan)]], verbatim=True)
 
 
@@ -42,7 +43,7 @@ def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_kno
     old = rehearsal.jobs.get(record.name)
     if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
         return
-    _warn(rehearsal, plan)
+    _warn(rehearsal, plan, rehearsal.session.mode == "follow")
     for write in plan.writes:
         if write.table and (topic := options.topic_of(write.table)):
             rehearsal.topics.setdefault(topic, TopicConfig())
@@ -87,9 +88,14 @@ def _target(rehearsal: Rehearsal, statement: s.InsertInto) -> Table:
     return options.configured(table, statement.hint, statement.table.start) if statement.hint else table
 
 
-def _warn(rehearsal: Rehearsal, plan: planner.Plan) -> None:
+def _warn(rehearsal: Rehearsal, plan: planner.Plan, follow: bool) -> None:
     for warning in plan.warnings:
         rehearsal.warn(warning)
+    for table in plan.tables:
+        if options.is_paced(table) and not options.is_bounded(table) and not follow:
+            rehearsal.note(
+                f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
+            )
     rehearsal.later(partial(_warn_of_missing_topics, rehearsal, plan.tables))
 
 

@@ -100,6 +100,9 @@ class Roster:
             self._journal.write({name: None})
             if self.has_history(record):
                 history.forget(name, self._topology(record) if record.plan else None, self._home())
+                store = self._home().store
+                for topic in filter(store.has_topic, record.topics):
+                    store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
 
     def rewind(self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool) -> list[str]:
         """Says what the job would read and write again and, once `confirmed`, sets it back."""

@@ -64,6 +64,8 @@ def parse(tokens: list[Token], script: SqlText) -> Tree[Token]:
     reader = _Reader(tokens, script)
     while True:
         choices = parser.choices()  # type: ignore[no-untyped-call]
+        if len(choices.keys() & _PIECES.keys() - {_END}) > 1:  # LALR merges states, so choices may be too many.
+            choices = parser.accepts()  # type: ignore[no-untyped-call]
         expected = [name for name in choices if name in _PIECES or name in _phrases()]
         at = reader.at
         token = reader.take(expected)

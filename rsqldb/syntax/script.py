@@ -103,7 +103,7 @@ class _Builder(Transformer[Token, Any]):
         return s.Explain(work if isinstance(work, s.Select) else s.Inserts((work,)))
 
     def create_table(self, *parts: Any) -> s.CreateTable:
-        replaces, temporary, if_absent, name, elements, clauses, origin = parts
+        (replaces, temporary), (if_absent, name), elements, clauses, origin = parts
         found = [*(elements or ()), *clauses, origin]
         comments = [part["comment"] for part in found if isinstance(part, dict)]
         likes = [part for part in found if isinstance(part, s.Like)]
@@ -118,7 +118,7 @@ class _Builder(Transformer[Token, Any]):
         )
 
     def create_view(self, *parts: Any) -> s.CreateView:
-        replaces, temporary, if_absent, name, columns, comment, select = parts
+        (replaces, temporary), (if_absent, name), columns, comment, select = parts
         if select.emit_changes:
             reason = "EMIT CHANGES belongs to the query that reads a view, not to the view"
             raise SqlError(reason, select.query.place(len(select.query.text) + 1))

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.cli.command import COMMAND, SAMPLES, Outcome
 from tests.cli.test_jobs import COPY, DETAILS, rows
 
-ENDLESS = "CREATE TABLE g (v INT) WITH ('connector' = 'datagen', 'rows-per-second' = '100000');"
+ENDLESS = "CREATE TABLE g (v INT) WITH ('connector' = 'datagen', 'number-of-rows' = '999999999');"
 
 
 def read_until(stream, words):

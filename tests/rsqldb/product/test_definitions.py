@@ -155,4 +155,4 @@ def test_flinks_spelling_of_a_zone(db):
 
 
 def test_functions_are_listed(db):
-    assert [name for name, _ in db.query("SHOW FUNCTIONS LIKE '_pad'")] == ["LPAD", "RPAD"]
+    assert [name for name, *_ in db.query("SHOW FUNCTIONS LIKE '_pad'")] == ["LPAD", "RPAD"]
