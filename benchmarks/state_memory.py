@@ -82,10 +82,10 @@ def write_events(path: Path, rows: int, recent: bool = True) -> Path:
                 key = np.where(ids % 5, ids, key)
             else:
                 key, ref = random.integers(0, 2 * rows, (2, len(ids)))
-            frame = pl.DataFrame({"k": key, "ref": ref, "price": random.integers(0, 10_000, len(ids))})
-            frame.with_columns(note=pl.col("ref").hash().cast(pl.String).str.pad_end(TEXT_BYTES, "x")).write_ndjson(
-                file
-            )
+            letters = random.integers(ord("a"), ord("z") + 1, (len(ids), TEXT_BYTES), np.uint8)
+            note = pl.Series(letters.view(f"S{TEXT_BYTES}").ravel()).cast(pl.String)
+            price = random.integers(0, 10_000, len(ids))
+            pl.DataFrame({"k": key, "ref": ref, "price": price, "note": note}).write_ndjson(file)
         os.fsync(file.fileno())
     return path
 

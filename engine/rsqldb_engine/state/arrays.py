@@ -1,5 +1,6 @@
 """Whole-array steps that numpy and Polars lack, or do slowly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _FEW = 512
 
 def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     """`frame[rows]`, at a fraction of its fixed cost."""
-    if len(rows) <= 1:
+    if len(rows) <= 1 or (int(rows[-1]) - int(rows[0]) == len(rows) - 1 and (rows[1:] > rows[:-1]).all()):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     indices = pl.Series(rows.astype(np.uint32))
     if not frame.width:
@@ -26,6 +27,13 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     # Column by column, Polars stays on this thread, and does not queue behind a decoder for its pool. Gathering from
     # several chunks would copy every text.
     return pl.DataFrame([column.rechunk()[indices] for column in frame.get_columns()])
+
+
+def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+    """`frame.select(columns)`, without a query's fixed cost, and with the same height if there are none."""
+    if not columns:
+        return pl.DataFrame(height=frame.height)
+    return pl.DataFrame([frame.get_column(name) for name in columns])
 
 
 def stack(frames: list[pl.DataFrame]) -> pl.DataFrame:

@@ -1,16 +1,20 @@
-"""Bloom filters over key hashes, one for each block of a run on disk.
+"""The Bloom filter of a run on disk, over its keys' hashes.
 
-A false hit costs reading a block, and one batch may ask for 100,000 keys, so they are made for about one false hit in
-10,000. A key sets six bits in each of two words, so that a test reads little memory.
+A false hit costs reading a block, and one batch may ask for 100,000 keys, so it is made for about one false hit in
+10,000. A key sets six bits in each of two nearby words. These follow its hash's leading bits, so that sorted hashes
+go through the filter from front to back.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from rsqldb_engine.state.arrays import Indices
-from rsqldb_engine.state.hashing import Hashes, mix
+from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
 
 _BITS_PER_KEY = 24
-_SPREADS = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xA0761D6478BD642F)
+_NEIGHBOURS = 64
+_PLACE_BITS = 30
 
 
 def _three_bit_patterns() -> Hashes:
@@ -23,27 +27,41 @@ def _three_bit_patterns() -> Hashes:
 _PATTERNS = _three_bit_patterns()
 
 
-def build(hashes: Hashes) -> Hashes:
-    """The filter of one block, in which equal hashes are mostly neighbours."""
-    hashes = hashes[np.append(True, hashes[1:] != hashes[:-1])]
-    words = np.zeros(len(hashes) * _BITS_PER_KEY // 64 + 1, np.uint64)
-    for spread in _SPREADS:
-        np.bitwise_or.at(words, *_bits(hashes, spread, len(words)))
-    return words
+class Marks(NamedTuple):
+    """What some hashes look like in a filter of any size."""
+
+    places: Indices
+    first_bits: Hashes
+    random: Indices
+
+    @staticmethod
+    def of(hashes: Hashes) -> "Marks":
+        random = mix(hashes).view(np.int64)
+        return Marks(hashes.view(np.int64) >> (HASH_BITS - _PLACE_BITS), _six_bits(random), random >> 24)
 
 
-def passing(words: Hashes, word_starts: Indices, blocks: Indices, hashes: Hashes) -> Indices:
-    """Which of the hashes may be in their blocks. `words` has all the filters end to end."""
-    passed = np.arange(len(hashes))
-    starts, sizes = word_starts[blocks], np.diff(word_starts)[blocks]
-    for spread in _SPREADS:
-        word, pattern = _bits(hashes, spread, sizes)
-        (left,) = (words[starts + word] & pattern == pattern).nonzero()
-        passed, hashes, starts, sizes = passed[left], hashes[left], starts[left], sizes[left]
-    return passed
+def empty(keys: int) -> Hashes:
+    return np.zeros((keys * _BITS_PER_KEY // (64 * _NEIGHBOURS) + 1) * _NEIGHBOURS, np.uint64)
 
 
-def _bits(hashes: Hashes, spread: np.uint64, size: int | Indices) -> tuple[Indices, Hashes]:
-    # A product's top bits depend on all of the hash, whose own top bits are alike within a block.
-    bits = ((hashes * spread) >> np.uint64(20)).view(np.int64)
-    return ((bits >> 24) * size) >> 20, _PATTERNS[bits & 4095] | _PATTERNS[(bits >> 12) & 4095]
+def add(words: Hashes, hashes: Hashes) -> None:
+    marks = Marks.of(hashes)
+    first = (marks.places * len(words)) >> _PLACE_BITS
+    np.bitwise_or.at(words, first, marks.first_bits)
+    np.bitwise_or.at(words, *_second(first, marks.random))
+
+
+def passing(words: Hashes, marks: Marks) -> Indices:
+    """Which of the hashes may have been added."""
+    first = (marks.places * len(words)) >> _PLACE_BITS
+    (passed,) = (words[first] & marks.first_bits == marks.first_bits).nonzero()
+    second, bits = _second(first[passed], marks.random[passed])
+    return passed.compress(words[second] & bits == bits)
+
+
+def _second(first: Indices, random: Indices) -> tuple[Indices, Hashes]:
+    return first ^ ((random >> 24) & (_NEIGHBOURS - 1)), _six_bits(random)
+
+
+def _six_bits(random: Indices) -> Hashes:
+    return _PATTERNS[random & 4095] | _PATTERNS[(random >> 12) & 4095]

@@ -7,7 +7,7 @@ from rsqldb_engine.state.manifest import Head, Manifest
 from rsqldb_engine.state.mirror import Mirror
 from rsqldb_engine.state.run import RunSnapshot
 from rsqldb_engine.state.run_file import RunFile
-from rsqldb_engine.state.shelf import Items, Shelf, new_id
+from rsqldb_engine.state.shelf import Draft, Items, Shelf
 
 
 @dataclass(frozen=True)
@@ -69,34 +69,35 @@ class Checkpoints:
         self._promised.update(run.file for run in snapshot.runs())
 
     def write(self, snapshot: Snapshot) -> None:
-        items = self._shelve(snapshot)
-        if self._mirror is not None:
-            self._send(self._mirror, {item: parts for item, parts in items.items() if item not in self._mirrored})
+        mirror = self._mirror
+        items = self._store_runs(snapshot)
+        offset = 0 if mirror is None else mirror.next_offset()
         replaced = _without(self._sent, items)
-        manifest = Manifest(snapshot.metadata, _records(snapshot), items, replaced)
-        item, offset = new_id(), 0 if self._mirror is None else self._mirror.next_offset()
-        head = Head(item, self._shelf.append(item, 0, manifest.encode()), offset)
-        self._shelved |= head.items
-        items = {**items, **head.items}
+        draft = Draft(self._shelf, self._send)
+        try:
+            draft.append(Manifest(snapshot.metadata, _records(snapshot), items, replaced).encode())
+        finally:
+            self._shelved |= draft.items
+        head, items = Head(draft.id, draft.parts, offset), {**items, **draft.items}
 
-        if self._mirror is not None:
-            self._send(self._mirror, head.items)
-            self._mirror.close_checkpoint(head.manifest_id, head.encode())
-            self._mirrored = set(items)
+        if mirror is not None:
+            mirror.close_checkpoint(head.manifest_id, head.encode())
+        self._mirrored = set(items)
         self._shelf.commit(head.encode(), _without(self._shelved, items))
         self._shelved = dict(items)
-        if self._mirror is None:
+        if mirror is None:
             self._shelf.flush()
         else:
-            self._mirror.delete(replaced)
-            self._sent = dict(items)
+            mirror.delete(replaced)
+        self._sent = dict(items)
 
-    def _shelve(self, snapshot: Snapshot) -> Items:
-        """Put on the shelf what it lacks. Nothing refers to that until the head is committed."""
+    def _store_runs(self, snapshot: Snapshot) -> Items:
+        """Give the shelf and the mirror what they lack. Nothing refers to that until a head does."""
         items: dict[bytes, int] = {}
+        sent = set(self._mirrored)
         for run in snapshot.runs():
-            if run.unwritten is not None:
-                run.file.write([run.unwritten])
+            if run.unwritten is not None and run.file.write([run.unwritten], len(run.unwritten), self._send):
+                sent.add(run.file.id)
             items |= run.file.items
             for page in run.pages.values():
                 items[page.id] = 1
@@ -106,11 +107,16 @@ class Checkpoints:
         for file in self._promised:
             self._shelved |= file.items
         self._promised.clear()
+        if self._mirror is not None:
+            for item, parts in items.items():
+                for part in range(0 if item in sent else parts):
+                    self._send(item, part, self._shelf.read(item, part, part + 1))
         return items
 
-    def _send(self, mirror: Mirror, items: Items) -> None:
-        self._sent |= items
-        mirror.send(self._shelf, items)
+    def _send(self, item: bytes, part: int, data: bytes) -> None:
+        if self._mirror is not None:
+            self._sent[item] = max(part + 1, self._sent.get(item, 0))
+            self._mirror.put(item, part, data)
 
 
 def _without(items: Items, others: Items) -> Items:

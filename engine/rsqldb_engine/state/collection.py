@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state import merging, probing
-from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, is_sorted
+from rsqldb_engine.state import merging, probing, searching
+from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, project
 from rsqldb_engine.state.block import sorted_block
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
@@ -96,7 +96,7 @@ class Collection:
             return
         assert self._empty is not None
         if rows.columns != self._empty.columns:
-            rows = probing.project(rows, self._empty.columns)
+            rows = project(rows, self._empty.columns)
         if rows.dtypes != self._empty.dtypes:
             rows = rows.cast(self._empty.schema)
         if self._ttl_us is not None:
@@ -174,7 +174,7 @@ class Collection:
         if probes.height and self.runs:
             ranges = self._index.ranges(probes, *self._as_order_values(low, high))
             for run in self.runs:
-                counts += run.count(ranges)
+                counts += searching.count(run, ranges)
         return counts
 
     def before(self, bound: int, *, columns: Sequence[str] | None = None) -> Found:
@@ -263,13 +263,11 @@ class Collection:
     def _visible(self, rows: pl.DataFrame, columns: Sequence[str] | None) -> pl.DataFrame:
         if columns is None and self._ttl_us is not None:
             columns = [name for name in rows.columns if name != WRITTEN]
-        return rows if columns is None or rows.columns == columns else probing.project(rows, columns)
+        return rows if columns is None or rows.columns == columns else project(rows, columns)
 
     def _found(self, candidates: probing.Candidates, order: Indices, columns: Sequence[str] | None) -> Found:
         rows = self._visible(candidates.rows, columns)
-        if len(order) < rows.height or not is_sorted(order) or (rows.width and rows.n_chunks() > 1):
-            rows = gather(rows, order)
-        return Found(rows, candidates.probe[order], candidates.addresses[order], self._generation)
+        return Found(gather(rows, order), candidates.probe[order], candidates.addresses[order], self._generation)
 
     def _nothing(self, columns: Sequence[str] | None) -> Found:
         rows = pl.DataFrame() if self._empty is None else self._visible(self._empty, columns)

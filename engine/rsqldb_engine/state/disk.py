@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -38,13 +39,14 @@ class StateDisk:
 
     def __init__(self, folder: Path | str | None = None) -> None:
         self._folder = folder
+        self._place = f"the state folder {folder}" if folder else "the temporary state folder"
         self._temporary: TemporaryDirectory[str] | None = None
         self._database: rocksdict.Rdict | None = None
         self._lock = threading.Lock()
 
-    def get(self, key: bytes) -> bytes | None:
+    def get(self, key: bytes, verify: bool = True) -> bytes | None:
         with self._using() as database:
-            value: bytes | None = database.get(key)
+            value: bytes | None = database.get(key, read_opt=None if verify else _unverified())
             return value
 
     def put(self, key: bytes, value: bytes) -> None:
@@ -90,6 +92,9 @@ class StateDisk:
         with self._using() as database:
             database.compact_range(start, stop)
 
+    def damaged(self, cause: str) -> JobError:
+        return JobError(f"{self._place} is damaged ({cause}). Delete it, and it will be rebuilt.")
+
     def close(self) -> None:
         with self._lock, self._reporting():
             database, self._database = self._database, None
@@ -117,10 +122,9 @@ class StateDisk:
         except Error:
             raise
         except Exception as error:  # rocksdict raises nothing narrower.
-            place = f"the state folder {self._folder}" if self._folder else "the temporary state folder"
             if str(error).startswith("Corruption") or "No such file" in str(error):
-                raise JobError(f"{place} is damaged ({error}). Delete it, and it will be rebuilt.") from error
-            raise UnavailableError(f"cannot use {place}: {error}") from error
+                raise self.damaged(str(error)) from error
+            raise UnavailableError(f"cannot use {self._place}: {error}") from error
 
     def _open(self) -> "rocksdict.Rdict":
         import rocksdict
@@ -139,6 +143,15 @@ class StateDisk:
             database.close()
             check_version(msgpack.unpackb(version), f"the state folder {folder}")
         return database
+
+
+@cache
+def _unverified() -> "rocksdict.ReadOptions":
+    import rocksdict
+
+    options = rocksdict.ReadOptions()
+    options.set_verify_checksums(False)
+    return options
 
 
 def _options() -> "rocksdict.Options":

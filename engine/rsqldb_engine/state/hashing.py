@@ -15,6 +15,9 @@ from rsqldb_engine.state.arrays import expand, physical
 
 Hashes = NDArray[np.uint64]
 
+HASH_BITS = 53
+"""How much of a hash state is indexed by: what a float holds exactly."""
+
 _NULL = np.uint64(0x6A09E667F3BCC908)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)

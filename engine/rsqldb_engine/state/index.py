@@ -7,15 +7,16 @@ A float holds too little of a text, so under a text order the sort key is bytes:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Floats, Indices, Keys, physical
-from rsqldb_engine.state.hashing import Hashes, hash_rows
+from rsqldb_engine.state.bloom import Marks
+from rsqldb_engine.state.hashing import HASH_BITS, Hashes, hash_rows
 
-HASH_BITS = 53
 EXACT_INTEGERS = 2.0**53
 _LARGEST_PLACE = 1e308
 _TEXT_BYTES = 55
@@ -40,6 +41,10 @@ class Ranges:
     from_end: bool = False
     most_rows: int | None = None
     """Give up, with `TooManyRows`, if they hold more."""
+
+    @cached_property
+    def marks(self) -> Marks | None:
+        return None if self.hashes is None else Marks.of(self.hashes)
 
     def take(self, which: Indices) -> "Ranges":
         low = self.low[which]

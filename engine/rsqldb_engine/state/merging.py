@@ -46,23 +46,31 @@ def _replace(runs: list[Run], places: slice, home: Home, index: Index) -> None:
 def _due(runs: Sequence[Run], home: Home) -> slice | None:
     """The next runs to merge, if any. Cold runs merge among themselves, so that recent rows stay in memory."""
     warm = next((place + 1 for place in reversed(range(len(runs))) if runs[place].resident is None), 0)
-    for start, stop, most_bytes in ((warm, len(runs), _most_resident_bytes(home)), (0, warm, float("inf"))):
-        oldest, newer_rows, size_bytes = None, 0, 0
-        for place in reversed(range(start, stop)):
-            run = runs[place]
-            size_bytes += run.size_bytes
-            if size_bytes > most_bytes:
-                break
-            if place < stop - 1 and _outweighed(run.live.count, newer_rows):
-                oldest = place
-            newer_rows += run.live.count
-        if oldest is not None:
-            return slice(oldest, stop)
-    return None
+    return _due_among(runs, warm, len(runs), _most_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
 
 
-def _outweighed(rows: int, newer_rows: int) -> bool:
-    """Large runs wait for more company, since a merge copies them and a checkpoint then writes them again."""
+def _due_among(runs: Sequence[Run], start: int, stop: int, most_bytes: float) -> slice | None:
+    oldest, newer_rows, size_bytes = stop, 0, 0
+    for place in reversed(range(start, stop)):
+        run = runs[place]
+        if 2 * run.size_bytes > most_bytes or size_bytes + run.size_bytes > most_bytes:
+            break
+        size_bytes += run.size_bytes
+        # Past half the greatest size, this is the runs' last chance to merge.
+        if _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes:
+            oldest = place
+        newer_rows += run.live.count
+    return slice(oldest, stop) if stop - oldest > 1 else None
+
+
+def _outweighed(run: Run, newer_rows: int) -> bool:
+    """Larger runs wait for more company, since a merge copies them and a checkpoint then writes them again.
+
+    Large cold runs wait longest: merging them is dearest, and their filters keep most probes away.
+    """
+    rows = run.live.count
+    if run.resident is None and run.size_bytes > 4 * CHUNK_BYTES:
+        return rows * 31 <= newer_rows
     if rows <= SMALL_ROWS:
         return rows <= max(TINY_ROWS, newer_rows)
     return rows * (3 if rows <= LARGE_ROWS else 7) <= newer_rows
@@ -85,7 +93,8 @@ def _merge(runs: Sequence[Run], home: Home, index: Index) -> Run:
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
         merged = Run.in_memory(home, index, merged_block(blocks, live).unpinned())
     else:
-        merged = Run.on_disk(home, index, _merged_chunks([_live_chunks(run) for run in runs]))
+        chunks = _merged_chunks([_live_chunks(run) for run in runs])
+        merged = Run.on_disk(home, index, chunks, sum(run.live.count for run in runs))
     merged.heat = sum(run.heat for run in runs)
     return merged
 

@@ -34,26 +34,26 @@ class Mirror:
         self._topic = topic
         self._epoch = epoch
         self._sequence: int | None = None
+        self._waiting: dict[bytes, bytes] = {}
+        self._waiting_bytes = 0
 
     def next_offset(self) -> int:
         return self._store.bounds(self._topic, 0).next_offset if self._store.has_topic(self._topic) else 0
 
-    def send(self, shelf: Shelf, items: Items) -> None:
-        keys: list[bytes] = []
-        values: list[bytes] = []
-        size_bytes = 0
-        for item, parts in items.items():
-            for part in range(parts):
-                keys.append(part_key(item, part))
-                values.append(shelf.read(item, part, part + 1))
-                size_bytes += len(values[-1])
-                if size_bytes >= _WRITE_BYTES:
-                    self._write(keys, values)
-                    keys, values, size_bytes = [], [], 0
-        self._write(keys, values)
+    def put(self, item: bytes, part: int, data: bytes) -> None:
+        """It may wait in a buffer until `drain`."""
+        self._waiting[part_key(item, part)] = data
+        self._waiting_bytes += len(data)
+        if self._waiting_bytes >= _WRITE_BYTES:
+            self.drain()
+
+    def drain(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        self._write(list(waiting), waiting.values())
 
     def close_checkpoint(self, manifest_id: bytes, head: bytes) -> None:
         """A shard keeps its messages in order, so once this is durable, all that was sent before it is."""
+        self.drain()
         self._write([part_key(manifest_id, _HEAD_PART)], [head], flush=True)
 
     def delete(self, items: Items) -> None:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from rsqldb_engine.state.arrays import Indices
-from rsqldb_engine.state.hashing import Hashes
-from rsqldb_engine.state.index import HASH_BITS
+from rsqldb_engine.state.hashing import HASH_BITS, Hashes
 
 
 class Presence:

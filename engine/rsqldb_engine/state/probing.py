@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.state.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, stable_order, stack
+from rsqldb_engine.state import searching
+from rsqldb_engine.state.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, project, stable_order
 from rsqldb_engine.state.index import Index, Ranges, TooManyRows
 from rsqldb_engine.state.run import Run
 
@@ -28,26 +29,16 @@ def collect(runs: Sequence[Run], ranges: Ranges, columns: list[str] | None) -> C
     # Searching in the order of the keys is several times faster, as neighbouring searches share cache lines.
     order = stable_order(ranges.low) if len(ranges.low) > 1 else np.zeros(1, np.int64)
     ranges = ranges.take(order)
-    frames, probes, addresses, keys = [], [], [], []
-    room = float("inf") if ranges.most_rows is None else ranges.most_rows
+    pieces, room = [], float("inf") if ranges.most_rows is None else ranges.most_rows
     for place, run in enumerate(runs):
-        for block, start, owners, rows in run.search(ranges):
-            if (room := room - len(rows)) < 0:
+        for hits in searching.search(run, ranges, columns):
+            if (room := room - len(hits.owners)) < 0:
                 raise TooManyRows
-            frames.append(gather(block.frame if columns is None else project(block.frame, columns), rows))
-            probes.append(owners)
-            addresses.append(rows + ((place << ROW_BITS) + start))
-            keys.append(block.keys[rows])
-    if not frames:
+            pieces.append(hits._replace(positions=hits.positions + (place << ROW_BITS)))
+    if not pieces:
         return None
-    return Candidates(stack(frames), order[np.concatenate(probes)], np.concatenate(addresses), np.concatenate(keys))
-
-
-def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
-    """`frame.select(columns)`, without a query's fixed cost, and with the same height if there are none."""
-    if not columns:
-        return pl.DataFrame(height=frame.height)
-    return pl.DataFrame([frame.get_column(name) for name in columns])
+    rows, owners, addresses, keys = searching.joined(pieces)
+    return Candidates(rows, order[owners], addresses, keys)
 
 
 def same_keys(index: Index, candidates: Candidates, probes: pl.DataFrame) -> Mask | None:

@@ -1,15 +1,16 @@
 """A sorted stretch of a collection, which is either resident, as one block, or cold, with its blocks on disk."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from rsqldb_engine.state.arrays import Indices, Keys, stable_order
+from rsqldb_engine.state.arrays import Indices, Keys
 from rsqldb_engine.state.block import Block, joined_block
 from rsqldb_engine.state.cache import BlockCache
-from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.hashing import Hashes
+from rsqldb_engine.state.index import Index
 from rsqldb_engine.state.liveness import Liveness, Page
 from rsqldb_engine.state.presence import Presence
 from rsqldb_engine.state.run_file import RunFile
@@ -28,16 +29,6 @@ class Home:
     shelf: Shelf
     cache: BlockCache
     memory_limit_bytes: int | None
-
-
-class Hits(NamedTuple):
-    block: Block
-    start: int
-    """Where the block begins in its run."""
-    owners: Indices
-    """Which range each row is in."""
-    rows: Indices
-    """Positions in the block."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,7 @@ class Run:
         return run
 
     @staticmethod
-    def on_disk(home: Home, index: Index, chunks: Iterable[Block]) -> "Run":
+    def on_disk(home: Home, index: Index, chunks: Iterable[Block], most_rows: int) -> "Run":
         sizes = []
 
         def measured() -> Iterator[Block]:
@@ -87,7 +78,7 @@ class Run:
                 yield chunk
 
         file = RunFile(home.shelf, index)
-        file.write(measured())
+        file.write(measured(), most_rows)
         return Run(home, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
 
     @staticmethod
@@ -108,7 +99,7 @@ class Run:
 
     def spill(self) -> None:
         assert self.resident is not None
-        self.file.write([self.resident])
+        self.file.write([self.resident], len(self))
         self.resident = self._presence = None
         self.block_reads = self._probes = 0
 
@@ -152,81 +143,15 @@ class Run:
             directory = self.file.directory
             self.live.skip_to(int(directory.row_starts[directory.last_keys.searchsorted(key)[0]]))
 
-    def count(self, ranges: Ranges) -> Indices:
-        """At least as many as the rows in each range."""
-        counts = np.zeros(len(ranges.low), np.int64)
-        for _, block, owners in self._visits(ranges):
-            keys = block.keys
-            counts[owners] += keys.searchsorted(ranges.high[owners], "right") - keys.searchsorted(ranges.low[owners])
-        return np.maximum(counts, 0)
+    def cold_block(self, number: int) -> Block:
+        self.block_reads += 1
+        return self._home.cache.get(self.file, number)
 
-    def search(self, ranges: Ranges) -> Iterator[Hits]:
-        """The live rows in the ranges, block by block in the run's order; with a limit, perhaps more than needed."""
-        if self.resident is None:
-            yield from self._search_cold(ranges)
-            return
-        wanted = self._sift(self.resident, ranges)
-        ranges = ranges if wanted is None else ranges.take(wanted)
-        owners, rows = self.resident.search(ranges, self.live.mask, self.floors, self.live.first)
-        if len(rows):
-            self.heat += len(rows)
-            yield Hits(self.resident, 0, owners if wanted is None else wanted[owners], rows)
-
-    def _sift(self, block: Block, ranges: Ranges) -> Indices | None:
-        """The ranges that may have rows, once enough probes have come to pay for a filter."""
-        if ranges.hashes is None or len(ranges.hashes) < _MANY_PROBES:
+    def sift(self, hashes: Hashes | None) -> Indices | None:
+        """Which of the hashes a resident run may have, once enough probes have come to pay for a filter."""
+        if hashes is None or len(hashes) < _MANY_PROBES or self.resident is None:
             return None
-        self._probes += len(ranges.hashes)
+        self._probes += len(hashes)
         if self._presence is None and self._probes * _ROWS_PER_SEARCH > len(self):
-            self._presence = Presence(self.file.index.hashes_in(block.keys))
-        return None if self._presence is None else self._presence.passing(ranges.hashes)
-
-    def _search_cold(self, ranges: Ranges) -> Iterator[Hits]:
-        if ranges.limit is not None:
-            ranges = replace(ranges, low=ranges.low.copy(), high=ranges.high.copy())
-        backwards = []
-        for start, block, wanted in self._visits(ranges):
-            alive = self.live.mask[start : start + len(block)]
-            owners, rows = block.search(ranges.take(wanted), alive, self.floors, 0)
-            if len(rows):
-                self.heat += len(rows)
-                hits = Hits(block, start, wanted[owners], rows)
-                if ranges.limit is not None:
-                    _close_satisfied(ranges, hits)
-                if ranges.from_end:
-                    backwards.append(hits)
-                else:
-                    yield hits
-        yield from reversed(backwards)
-
-    def _visits(self, ranges: Ranges) -> Iterator[tuple[int, Block, Indices]]:
-        """The blocks that the ranges meet, each with those ranges, which the caller may shrink meanwhile."""
-        if self.resident is not None:
-            yield 0, self.resident, np.arange(len(ranges.low))
-            return
-        directory = self.file.directory
-        owners, blocks = directory.blocks_for(ranges)
-        (open_,) = (directory.row_starts[blocks + 1] > self.live.first).nonzero()
-        if not len(open_):
-            return
-        order = open_[stable_order(blocks[open_])]
-        owners, blocks = owners[order], blocks[order]
-        edges = [0, *(np.flatnonzero(blocks[1:] != blocks[:-1]) + 1).tolist(), len(blocks)]
-        for group in range(len(edges) - 1)[:: -1 if ranges.from_end else 1]:
-            number, wanted = int(blocks[edges[group]]), owners[edges[group] : edges[group + 1]]
-            if ranges.limit is not None:
-                reaches = ranges.high[wanted] >= directory.first_keys[number]
-                wanted = wanted[reaches & (ranges.low[wanted] <= directory.last_keys[number])]
-            start, stop = directory.row_starts[number : number + 2].tolist()
-            if len(wanted) and self.live.mask[start:stop].any():
-                self.block_reads += 1
-                yield start, self._home.cache.get(self.file, number), wanted
-
-
-def _close_satisfied(ranges: Ranges, hits: Hits) -> None:
-    """End each range that one block has given enough rows at the furthest of them, so that only ties follow."""
-    assert ranges.limit is not None
-    owners, firsts, counts = np.unique(hits.owners, return_index=True, return_counts=True)
-    enough = counts >= ranges.limit[owners]
-    furthest = firsts if ranges.from_end else firsts + counts - 1
-    (ranges.low if ranges.from_end else ranges.high)[owners[enough]] = hits.block.keys[hits.rows[furthest[enough]]]
+            self._presence = Presence(self.file.index.hashes_in(self.resident.keys))
+        return None if self._presence is None else self._presence.passing(hashes)

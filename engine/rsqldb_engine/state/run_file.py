@@ -8,15 +8,18 @@ from dataclasses import dataclass, fields
 import msgpack
 import numpy as np
 import polars as pl
+from zlib_ng.zlib_ng import crc32
 
 from rsqldb_engine.state import bloom
 from rsqldb_engine.state.arrays import Indices, Keys, expand
 from rsqldb_engine.state.block import Block
 from rsqldb_engine.state.hashing import Hashes
 from rsqldb_engine.state.index import Index, Ranges
-from rsqldb_engine.state.shelf import Items, Shelf, new_id
+from rsqldb_engine.state.shelf import Copy, Draft, Items, Shelf
 
 BLOCK_BYTES = 256 << 10
+_BLOOM_ROWS = 1 << 14
+"""So many at a time stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,17 @@ class Directory:
     last_keys: Keys
     row_starts: Indices
     part_starts: Indices
-    word_starts: Indices
+    checksums: Indices
     words: Hashes
-    """The blocks' Bloom filters."""
+    """The Bloom filter."""
 
     def blocks_for(self, ranges: Ranges) -> tuple[Indices, Indices]:
         """Each pair of a range and a block that may hold rows of it."""
-        firsts = self.last_keys.searchsorted(ranges.low)
-        stops = self.first_keys.searchsorted(ranges.high, "right")
+        wanted = np.arange(len(ranges.low)) if ranges.marks is None else bloom.passing(self.words, ranges.marks)
+        firsts = self.last_keys.searchsorted(ranges.low[wanted])
+        stops = self.first_keys.searchsorted(ranges.high[wanted], "right")
         owners, blocks = expand(firsts, np.maximum(stops - firsts, 0))
-        if ranges.hashes is None or not len(owners):
-            return owners, blocks
-        passed = bloom.passing(self.words, self.word_starts, blocks, ranges.hashes[owners])
-        return owners[passed], blocks[passed]
+        return wanted[owners], blocks
 
     def encode(self) -> bytes:
         arrays = [getattr(self, field.name) for field in fields(self)]
@@ -87,27 +88,43 @@ class RunFile:
         self.id, self._directory_part, self.parts = record
         self.checkpointed = True
 
-    def write(self, chunks: Iterable[Block]) -> None:
-        """Store the rows, which come in order, unless they are stored already."""
+    def write(self, chunks: Iterable[Block], most_rows: int, copy: Copy | None = None) -> bool:
+        """Store the rows, which come in order. False if they were stored already."""
         with self._lock:
             if self.parts:
-                return
-            item, parts, rows, filters, edges = new_id(), [0], [0], [], []
-            for block in (block for chunk in chunks for block in _cut(chunk)):
-                parts.append(self._shelf.append(item, parts[-1], _encode(block)))
-                rows.append(rows[-1] + len(block))
-                filters.append(bloom.build(self.index.hashes_in(block.keys)))
+                return False
+            draft = Draft(self._shelf, copy)
+            try:
+                if directory := self._write_blocks(draft, chunks, most_rows):
+                    self.id, self._directory_part = draft.id, draft.parts
+                    draft.append(directory.encode())
+                    self.parts = draft.parts
+            finally:
+                if draft.parts and not self.parts:
+                    self._shelf.delete(draft.items)
+            return True
+
+    def _write_blocks(self, draft: Draft, chunks: Iterable[Block], most_rows: int) -> Directory | None:
+        words, edges, rows, parts, checksums = bloom.empty(most_rows), [], [0], [0], []
+        for chunk in chunks:
+            for start in range(0, len(chunk), _BLOOM_ROWS):
+                bloom.add(words, self.index.hashes_in(chunk.keys[start : start + _BLOOM_ROWS]))
+            for block in _cut(chunk):
+                data = _encode(block)
+                draft.append(data)
                 edges.append(block.keys[[0, -1]])
-            if edges:
-                keys, word_starts = np.concatenate(edges), np.cumsum([0, *map(len, filters)])
-                words = np.concatenate(filters)
-                directory = Directory(keys[::2], keys[1::2], np.array(rows), np.array(parts), word_starts, words)
-                self.id, self._directory_part = item, parts[-1]
-                self.parts = self._shelf.append(item, parts[-1], directory.encode())
+                rows.append(rows[-1] + len(block))
+                parts.append(draft.parts)
+                checksums.append(crc32(data))
+        if not edges:
+            return None
+        keys = np.concatenate(edges)
+        return Directory(keys[::2], keys[1::2], np.array(rows), np.array(parts), np.array(checksums), words)
 
     def read(self, number: int) -> Block:
         directory = self.directory
-        data = self._shelf.read(self.id, *directory.part_starts[number : number + 2].tolist())
+        start, stop = directory.part_starts[number : number + 2].tolist()
+        data = self._shelf.read(self.id, start, stop, int(directory.checksums[number]))
         rows, dtype = int(directory.row_starts[number + 1] - directory.row_starts[number]), directory.first_keys.dtype
         keys = np.frombuffer(data, dtype, offset=len(data) - rows * dtype.itemsize).copy()
         return Block(keys, pl.read_ipc_stream(data))

@@ -1,11 +1,11 @@
 """One job's part of the state database: immutable items, and the head that names its last checkpoint."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgpack
+from zlib_ng.zlib_ng import crc32
 
-from rsqldb_engine.errors import JobError
 from rsqldb_engine.state.disk import StateDisk
 
 PART_BYTES = 512 << 10
@@ -15,6 +15,9 @@ ID_BYTES = 12
 
 Items = Mapping[bytes, int]
 """Items by their ids, each with its number of parts."""
+
+Copy = Callable[[bytes, int, bytes], None]
+"""Takes each part as it is written: the item, the part's number and its bytes."""
 
 _HEAD, _MARK, _PART, _END = b"h", b"m", b"p", b"z"
 
@@ -26,10 +29,6 @@ def new_id() -> bytes:
 
 def part_key(item: bytes, part: int) -> bytes:
     return item + part.to_bytes(4, "big")
-
-
-def split(data: bytes) -> list[bytes]:
-    return [data[start : start + PART_BYTES] for start in range(0, len(data), PART_BYTES)]
 
 
 class Shelf:
@@ -44,15 +43,13 @@ class Shelf:
             self._disk.put(self._prefix + _MARK + item, b"")
         self._disk.put(self._key(item, part), data)
 
-    def append(self, item: bytes, parts: int, data: bytes) -> int:
-        """Add data to an item that has so many parts. Gives how many it has then."""
-        pieces = split(data)
-        for part, piece in enumerate(pieces, parts):
-            self.put(item, part, piece)
-        return parts + len(pieces)
-
-    def read(self, item: bytes, start: int, stop: int) -> bytes:
-        return b"".join([self._part(item, part) for part in range(start, stop)])
+    def read(self, item: bytes, start: int, stop: int, checksum: int | None = None) -> bytes:
+        """Some parts, joined. A CRC-32 of them spares RocksDB's own check, which its wheels do without the hardware."""
+        parts = [self._disk.get(self._key(item, part), verify=checksum is None) for part in range(start, stop)]
+        data = b"".join(filter(None, parts))
+        if None in parts or checksum not in (None, crc32(data)):
+            raise self._disk.damaged(f"a block of job '{self._job}' is missing or altered")
+        return data
 
     def head(self) -> bytes | None:
         return self._disk.get(self._prefix + _HEAD)
@@ -86,8 +83,24 @@ class Shelf:
         marks = [self._prefix + _MARK + item for item in items]
         return marks + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
 
-    def _part(self, item: bytes, part: int) -> bytes:
-        data = self._disk.get(self._key(item, part))
-        if data is None:
-            raise JobError(f"the state folder lacks a block of job '{self._job}'. Delete it, and it will be rebuilt.")
-        return data
+
+class Draft:
+    """A new item while it is written."""
+
+    def __init__(self, shelf: Shelf, copy: Copy | None = None) -> None:
+        self._shelf = shelf
+        self._copy = copy
+        self.id = new_id()
+        self.parts = 0
+
+    @property
+    def items(self) -> Items:
+        return {self.id: self.parts}
+
+    def append(self, data: bytes) -> None:
+        for start in range(0, len(data), PART_BYTES):
+            piece = data[start : start + PART_BYTES]
+            self.parts += 1
+            self._shelf.put(self.id, self.parts - 1, piece)
+            if self._copy is not None:
+                self._copy(self.id, self.parts - 1, piece)

@@ -1,6 +1,6 @@
 import pytest
 
-from rsqldb_engine.state import arrays, block, liveness, merging, run, run_file, shelf
+from rsqldb_engine.state import arrays, block, liveness, merging, run, run_file, searching, shelf
 from rsqldb_engine.state.disk import StateDisk
 
 
@@ -14,6 +14,7 @@ def miniature(monkeypatch):
     monkeypatch.setattr(block, "_FEW_ROWS", 32)
     monkeypatch.setattr(arrays, "_FEW", 8)
     monkeypatch.setattr(run_file, "BLOCK_BYTES", 1500)
+    monkeypatch.setattr(searching, "_PINNED_BLOCKS", 2)
     monkeypatch.setattr(shelf, "PART_BYTES", 2000)
     monkeypatch.setattr(liveness, "PAGE_ROWS", 64)
 

@@ -139,7 +139,7 @@ def test_a_mirror_that_lost_blocks_says_so(disk, store, tmp_path):
 
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("lands", [False, True])
-@pytest.mark.parametrize("fatal_write", range(4))
+@pytest.mark.parametrize("fatal_write", range(3))
 def test_a_checkpoint_cut_short_is_whole_or_absent(disk, store, tmp_path, monkeypatch, fatal_write, lands, restart):
     job = Counter(disk, store, limit=1).run(4)
     write, countdown = store.write, iter(range(fatal_write, -1, -1))
@@ -158,7 +158,7 @@ def test_a_checkpoint_cut_short_is_whole_or_absent(disk, store, tmp_path, monkey
     if restart:
         store.clean()
         job = Counter(disk, store, limit=1)
-        steps = 5 if fatal_write + lands > 2 else 4  # The third write is the head.
+        steps = 5 if fatal_write + lands > 1 else 4  # The writes are: blocks, head, deletes.
         job.check(steps)
     job.run(2)
     assert_nothing_is_left_over(disk, store)
@@ -236,7 +236,7 @@ def test_a_restart_reads_only_the_blocks_that_are_asked_for(disk, store, monkeyp
     job.step(np.arange(200_000))
     job.save()
     read, get = [], disk.get
-    monkeypatch.setattr(disk, "get", lambda key: read.append(get(key)) or read[-1])
+    monkeypatch.setattr(disk, "get", lambda key, **how: read.append(get(key, **how)) or read[-1])
     restored = Counter(disk, store)
     restored.step(np.append(np.arange(-5000, 0), 7))
     assert len(restored.rows) == 205_000
@@ -291,6 +291,19 @@ def test_a_damaged_folder_names_the_cure(disk, store, tmp_path):
         file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(JobError, match=r"is damaged .* Delete it"):
         Counter(disk, store)
+
+
+def test_an_altered_block_is_noticed(disk, store, tmp_path):
+    job = Counter(disk, store)
+    job.step(np.arange(5000))
+    job.save()
+    disk.close()
+    (file,) = (tmp_path / "state").glob("*.blob")
+    data = bytearray(file.read_bytes())
+    data[100_000] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(JobError, match="a block of job 'job' is missing or altered"):
+        Counter(disk, store).step(np.arange(5000))
 
 
 def test_state_of_another_shape_is_refused(disk, store):

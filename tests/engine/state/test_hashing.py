@@ -67,9 +67,10 @@ def test_columns_do_not_cancel_each_other():
 
 
 def test_a_bloom_filter_passes_its_keys_and_few_others():
-    keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(21)
-    words = bloom.build(np.sort(keys[:2000]))
-    passed = bloom.passing(words, np.array([0, len(words)]), np.zeros(len(keys), np.int64), keys)
+    keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(11)
+    words = bloom.empty(2000)
+    bloom.add(words, keys[:2000])
+    passed = bloom.passing(words, bloom.Marks.of(keys))
     assert passed[:2000].tolist() == list(range(2000))
     assert len(passed) - 2000 < 200
-    assert int(words.sum()) % 2**32 == 3123974468  # Filters are stored, too.
+    assert int(words.sum()) % 2**32 == 806433619  # Filters are stored, too.
