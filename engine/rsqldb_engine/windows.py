@@ -1,4 +1,4 @@
-"""Fixed windows: tumbling, hopping and cumulating. The expressions take and give Int64 microseconds."""
+"""Fixed windows: tumbling, hopping and cumulating. The methods take and give arrays of microseconds."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -6,7 +6,7 @@ from math import gcd
 import polars as pl
 
 from rsqldb_engine.batch import TIMESTAMP
-from rsqldb_engine.zones import last_instant, local_time
+from rsqldb_engine.zones import Times, last_instants, local_times
 
 STAMP_BEFORE_END_US = 1000
 """A window's own time is its last millisecond."""
@@ -40,28 +40,25 @@ class Windows:
         """The length of the longest slices of time that no window's bound cuts."""
         return gcd(self.size_us, self.step_us)
 
-    def local(self, time: str) -> pl.Expr:
-        """A time column in the terms of the bounds. The methods below take this."""
-        return local_time(pl.col(time).to_physical(), self.zone)
+    def local(self, times: pl.Series) -> Times:
+        """A time column without NULLs, in the terms of the bounds. The methods below take this."""
+        return local_times(times.cast(pl.Int64).to_numpy(), self.zone)
 
-    def pane_start(self, time: pl.Expr) -> pl.Expr:
-        return self._floor(time, self.pane_us)
-
-    def first_end(self, time: pl.Expr) -> pl.Expr:
+    def first_end(self, time: Times) -> Times:
         """The end of the earliest window that holds a time. It is above `last_end` where none does."""
         if self.cumulative or self.size_us % self.step_us == 0:
             return self._floor(time, self.step_us) + self.step_us
         return self._floor(time - self.size_us, self.step_us) + (self.step_us + self.size_us)
 
-    def last_end(self, time: pl.Expr) -> pl.Expr:
+    def last_end(self, time: Times) -> Times:
         """The end of the latest window that holds a time."""
         return self._floor(time, self.size_us if self.cumulative else self.step_us) + self.size_us
 
-    def start(self, end: pl.Expr) -> pl.Expr:
+    def start(self, end: Times) -> Times:
         """The start of the window with this end."""
         return self._floor(end - 1, self.size_us) if self.cumulative else end - self.size_us
 
-    def _floor(self, time: pl.Expr, length_us: int) -> pl.Expr:
+    def _floor(self, time: Times, length_us: int) -> Times:
         offset_us = self.offset_us % length_us
         if offset_us == 0:
             return time // length_us * length_us
@@ -76,16 +73,20 @@ class Bounds:
     end: str | None
     stamp: str | None
 
-    def of_local(self, start: pl.Expr, end: pl.Expr, zone: str | None, time_type: pl.DataType) -> list[pl.Expr]:
-        """The columns, for bounds that are local times of `zone`."""
-        closes = end if zone is None else last_instant(end - 1, zone) + 1
-        return self._columns(start, end, (closes - STAMP_BEFORE_END_US).cast(time_type))
+    def of_windows(self, ends: Times, windows: Windows, time_type: pl.DataType) -> list[pl.Series]:
+        """The columns for the fixed windows with these ends."""
+        closes = ends
+        if windows.zone is not None and self.stamp is not None:
+            closes = last_instants(ends - 1, windows.zone) + 1
+        return self._columns(windows.start(ends), ends, closes, time_type)
 
-    def of_times(self, start: pl.Expr, end: pl.Expr, zone: str | None, time_type: pl.DataType) -> list[pl.Expr]:
-        """The columns, for bounds in the terms of the time column."""
-        stamp = (end - STAMP_BEFORE_END_US).cast(time_type)
-        return self._columns(local_time(start, zone), local_time(end, zone), stamp)
+    def of_sessions(self, starts: Times, ends: Times, zone: str | None, time_type: pl.DataType) -> list[pl.Series]:
+        """The columns for bounds in the terms of the time column."""
+        return self._columns(local_times(starts, zone), local_times(ends, zone), ends, time_type)
 
-    def _columns(self, start: pl.Expr, end: pl.Expr, stamp: pl.Expr) -> list[pl.Expr]:
-        named = ((self.start, start.cast(TIMESTAMP)), (self.end, end.cast(TIMESTAMP)), (self.stamp, stamp))
-        return [column.alias(name) for name, column in named if name is not None]
+    def _columns(self, starts: Times, ends: Times, closes: Times, time_type: pl.DataType) -> list[pl.Series]:
+        named = ((self.start, starts), (self.end, ends))
+        columns = [pl.Series(name, times).cast(TIMESTAMP) for name, times in named if name is not None]
+        if self.stamp is not None:
+            columns.append(pl.Series(self.stamp, closes - STAMP_BEFORE_END_US).cast(time_type))
+        return columns

@@ -4,12 +4,16 @@ All offsets come from Polars, so that rows and watermarks go by one edition of t
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
+
+Times = NDArray[np.int64]
 
 SECOND_US = 1_000_000
 DAY_US = 86_400 * SECOND_US
@@ -18,8 +22,7 @@ _LAST_DAY = 3_000_000
 """Past the year 9999, and within the dates that Polars can convert."""
 
 
-@dataclass(frozen=True)
-class _Offsets:
+class _Offsets(NamedTuple):
     """A zone's offsets over two days, within which its clocks change at most once."""
 
     before_us: int
@@ -27,11 +30,12 @@ class _Offsets:
     after_us: int
 
 
-def local_time(instant_us: pl.Expr, zone: str | None) -> pl.Expr:
-    """What the zone's clocks show at each instant; with no zone, the value itself."""
+def local_times(instants_us: Times, zone: str | None) -> Times:
+    """What the zone's clocks show at each instant; with no zone, the values themselves."""
     if zone is None:
-        return instant_us
-    return instant_us.cast(INSTANT).dt.convert_time_zone(zone).dt.replace_time_zone(None).to_physical()
+        return instants_us
+    local = pl.first().cast(INSTANT).dt.convert_time_zone(zone).dt.replace_time_zone(None).to_physical()
+    return pl.Series(instants_us).to_frame().select(local).to_series().to_numpy()
 
 
 def least_local_time(instant_us: int, zone: str) -> int:
@@ -42,32 +46,26 @@ def least_local_time(instant_us: int, zone: str) -> int:
     return min(instant_us + offsets.before_us, offsets.change_us + offsets.after_us)
 
 
-def least_local_times(instants_us: pl.Series, zone: str) -> pl.Series:
-    """`least_local_time` of each of some instants, none of them null."""
-    days = instants_us // DAY_US
-    distinct = days.unique().sort()
-    offsets = pl.DataFrame([_offsets(zone, day) for day in distinct])[distinct.search_sorted(days)]
-    instant, before, change, after = pl.lit(instants_us), pl.col("before_us"), pl.col("change_us"), pl.col("after_us")
-    ahead = pl.min_horizontal(instant + before, change + after)
-    return offsets.select(pl.when(instant >= change).then(instant + after).otherwise(ahead)).to_series()
+def least_local_times(instants_us: Times, zone: str) -> Times:
+    """`least_local_time` of each of some instants."""
+    days, of_instant = np.unique(instants_us // DAY_US, return_inverse=True)
+    before, change, after = np.array([_offsets(zone, int(day)) for day in days])[of_instant].T
+    return np.where(instants_us >= change, instants_us + after, np.minimum(instants_us + before, change + after))
 
 
-def last_instant(local_us: pl.Expr, zone: str) -> pl.Expr:
+def last_instants(local_us: Times, zone: str) -> Times:
     """The last instant at which the zone's clocks show no more than each local time, which they may skip or repeat."""
-
-    def convert(times: pl.Series) -> pl.Series:
-        instants = times.cast(TIMESTAMP).dt.replace_time_zone(zone, ambiguous="latest", non_existent="null")
-        skipped = times.filter(instants.is_null()).drop_nulls().unique()
-        before_change = {time: _change_near_us(zone, time) - 1 for time in skipped}
-        return instants.to_physical().fill_null(
-            times.replace_strict(before_change, default=None, return_dtype=pl.Int64)
-        )
-
-    return local_us.map_batches(convert, return_dtype=pl.Int64, is_elementwise=True)
+    zoned = pl.Series(local_us).cast(TIMESTAMP).dt.replace_time_zone(zone, ambiguous="latest", non_existent="null")
+    instants: Times = zoned.cast(pl.Int64).fill_null(0).to_numpy(writable=True)
+    if zoned.has_nulls():
+        skipped = zoned.is_null().to_numpy()
+        days, of_time = np.unique(local_us[skipped] // DAY_US, return_inverse=True)
+        instants[skipped] = np.array([_change_near_us(zone, int(day)) - 1 for day in days])[of_time]
+    return instants
 
 
-def _change_near_us(zone: str, local_us: int) -> int:
-    nearby = (_offsets(zone, local_us // DAY_US + days) for days in (-1, 0))
+def _change_near_us(zone: str, day: int) -> int:
+    nearby = (_offsets(zone, day + days) for days in (-1, 0))
     return next(offsets.change_us for offsets in nearby if offsets.before_us != offsets.after_us)
 
 
@@ -83,4 +81,4 @@ def _offsets(zone: str, day: int) -> _Offsets:
 
 
 def _offset_us(zone: str, instant_us: int) -> int:
-    return int(pl.select(local_time(pl.lit(instant_us, pl.Int64), zone)).item()) - instant_us
+    return int(local_times(np.array([instant_us]), zone)[0]) - instant_us

@@ -1,19 +1,19 @@
 """Gives each row the bounds of its session."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import WEIGHT
-from rsqldb_engine.operators.aggregates.changes import apply_batch, weighted
+from rsqldb_engine.operators.aggregates.changes import apply_batch, as_changes
 from rsqldb_engine.operators.aggregates.groups import differs
-from rsqldb_engine.operators.aggregates.open_sessions import END, START, Merged, OpenSessions, merge_spans
+from rsqldb_engine.operators.aggregates.open_sessions import END, START, Merged, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, physical
+from rsqldb_engine.state.arrays import gather, physical, project
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import Horizon
@@ -50,7 +50,7 @@ class AssignSessions(Operator):
         self._horizon = horizon
         self._writes_at_once = early or horizon is None
         self._input = [*schema, WEIGHT] if updating else list(schema)
-        self._bounds = Bounds(start, end, stamp).of_times(pl.col(START), pl.col(END), zone, schema[time])
+        self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
 
     def open(self, state: StateScope) -> None:
         self._open = OpenSessions(state, self._keys, {key: self._schema[key] for key in self._keys}, self._horizon)
@@ -77,7 +77,7 @@ class AssignSessions(Operator):
             return None
         found = self._rows_in(closed)
         self._rows.delete(found)
-        return None if self._writes_at_once else found.rows.hstack(gather(closed, found.probe).select(self._bounds))
+        return None if self._writes_at_once else found.rows.hstack(self._bounds(gather(closed, found.probe)))
 
     def wake_at_us(self) -> int | None:
         return self._open.wake_at_us()
@@ -98,9 +98,9 @@ class AssignSessions(Operator):
         old = gather(project(before, [START, END]), found.probe)
         new = gather(project(after.sessions, [START, END]), after.groups.ids)
         (same,) = np.nonzero(~differs(gather(old, staying), new.head(len(staying)), len(staying)))
-        both = found.rows.vstack(rows).hstack(old.vstack(new).select(self._bounds))
+        both = found.rows.vstack(rows).hstack(self._bounds(old.vstack(new)))
         removals, additions = np.delete(np.arange(len(found)), staying[same]), np.delete(np.arange(rows.height), same)
-        return weighted(both, removals, len(found) + additions)
+        return as_changes(both, removals, len(found) + additions)
 
     def _sessions_of(self, rows: pl.DataFrame) -> Merged:
         times = physical(rows[self._time])

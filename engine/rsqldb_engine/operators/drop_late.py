@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import SHARD_WATERMARK, TIMESTAMP
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.state.arrays import Mask, gather, physical
 from rsqldb_engine.step import Step
+from rsqldb_engine.time import NO_WATERMARK
 from rsqldb_engine.windows import Windows
-from rsqldb_engine.zones import SECOND_US, least_local_times
+from rsqldb_engine.zones import SECOND_US, Times, least_local_times, local_times
 
 LATE = "late"
 """The count of late rows."""
@@ -44,29 +47,29 @@ class DropLate(Operator):
         return rows
 
     def _reject_late(self, rows: pl.DataFrame, step: Step) -> pl.DataFrame:
-        late = rows.get_column(self._time).cast(pl.Int64) < rows.get_column(SHARD_WATERMARK)
-        if late.any() and self._windows is not None:
-            behind = late.arg_true()
-            late = late.scatter(behind, self._window_has_closed(rows[behind], self._windows))
-        if not late.any():
+        watermarks = rows.get_column(SHARD_WATERMARK)
+        reached = physical(watermarks.fill_null(NO_WATERMARK) if watermarks.has_nulls() else watermarks)
+        times = physical(rows.get_column(self._time))
+        (late,) = (times < reached).nonzero()
+        if len(late) and self._windows is not None:
+            late = late[_window_has_closed(times[late], reached[late], self._windows)]
+        if not len(late):
             return rows
-        late_rows = rows.filter(late)
+        step.counts[LATE] += len(late)
+        step.counts[WORST_LATENESS_US] = max(step.counts[WORST_LATENESS_US], int((reached[late] - times[late]).max()))
+        step.reject(gather(rows, late), self._reason(), self._labels)
+        return gather(rows, np.delete(np.arange(rows.height), late))
+
+    def _reason(self) -> pl.Expr:
         behind_us = pl.col(SHARD_WATERMARK) - pl.col(self._time).to_physical()
-        step.counts[LATE] += late_rows.height
-        step.counts[WORST_LATENESS_US] = max(step.counts[WORST_LATENESS_US], late_rows.select(behind_us.max()).item())
-        step.reject(late_rows, self._reason(behind_us), self._labels)
-        return rows.filter(~late.fill_null(False))
-
-    def _window_has_closed(self, rows: pl.DataFrame, windows: Windows) -> pl.Series:
-        reached = rows.get_column(SHARD_WATERMARK)
-        if windows.zone is not None:
-            reached = least_local_times(reached, windows.zone)
-        time = windows.local(self._time)
-        first_end = windows.first_end(time)
-        return rows.select((first_end <= reached) & (first_end <= windows.last_end(time))).to_series()
-
-    def _reason(self, behind_us: pl.Expr) -> pl.Expr:
         seconds = (behind_us / SECOND_US).round(6).cast(pl.String).str.strip_suffix(".0")
         watermark = pl.col(SHARD_WATERMARK).cast(TIMESTAMP).dt.to_string("%Y-%m-%d %H:%M:%S%.3f")
         closed = "" if self._windows is None else ", and its window has closed"
         return pl.format("late: its time is {} s behind the watermark {}" + closed, seconds, watermark)
+
+
+def _window_has_closed(times: Times, watermarks: Times, windows: Windows) -> Mask:
+    if windows.zone is not None:
+        times, watermarks = local_times(times, windows.zone), least_local_times(watermarks, windows.zone)
+    first_end = windows.first_end(times)
+    return (first_end <= watermarks) & (first_end <= windows.last_end(times))

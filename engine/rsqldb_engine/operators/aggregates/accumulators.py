@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread, take_or_null
+from rsqldb_engine.operators.aggregates.groups import Groups, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Column, Rows, State, as_array, as_series
-from rsqldb_engine.state.arrays import Indices, Mask
+from rsqldb_engine.operators.frames import starts_of_runs
+from rsqldb_engine.state.arrays import Indices, Mask, expand
 from rsqldb_engine.step import Step
 
 Columns = dict[str, Column]
@@ -68,14 +69,14 @@ class Accumulators:
 
     def merge_ranges(self, columns: Columns, starts: Indices, ends: Indices) -> Columns:
         """For each i, the merge of the partial results from `starts[i]` up to `ends[i]`."""
-        distinct = run_starts(starts, ends)
+        distinct = starts_of_runs(starts) | starts_of_runs(ends)
         if not distinct.all():
             return select_rows(self.merge_ranges(columns, starts[distinct], ends[distinct]), np.cumsum(distinct) - 1)
         sizes = np.maximum(ends - starts, 0)
         if sizes.sum() > _FEW_PER_RANGE * len(sizes) + int(ends.max(initial=0)) + 1024:
             return self._merge_by_halves(columns, starts, starts + sizes)
-        ranges, nth = spread(sizes)
-        return self.merge(select_rows(columns, starts[ranges] + nth), Groups(ranges, len(starts)))
+        ranges, members = expand(starts, sizes)
+        return self.merge(select_rows(columns, members), Groups(ranges, len(starts)))
 
     def accumulate(self, columns: Columns, begins: Mask) -> Columns:
         """For each row, the merge from the start of its run through itself."""

@@ -7,13 +7,13 @@ import polars as pl
 
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.operators.aggregates.accumulators import reject_overflows
-from rsqldb_engine.operators.aggregates.groups import Groups, differs, spread, take_or_null
-from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.operators.aggregates.groups import Groups, differs, take_or_null
+from rsqldb_engine.operators.frames import places_within
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.step import Step
 
 
-def weighted(rows: pl.DataFrame, removed: Indices, added: Indices) -> pl.DataFrame:
+def as_changes(rows: pl.DataFrame, removed: Indices, added: Indices) -> pl.DataFrame:
     """The rows at `removed` as removals, and then those at `added` as additions."""
     weights = np.ones(len(removed) + len(added), np.int8)
     weights[: len(removed)] = -1
@@ -39,10 +39,10 @@ def write_changes(
     labels: Mapping[str, str],
     step: Step,
 ) -> pl.DataFrame:
-    """As `weighted`, but a row that overflows goes to the rejects, and is withdrawn from there."""
+    """As `as_changes`, but a row that overflows goes to the rejects, and is withdrawn from there."""
     written = np.concatenate([removed, added])
     masks = {output: overflowed[written] for output, overflowed in overflows.items()}
-    return reject_overflows(weighted(rows, removed, added), masks, labels, step)
+    return reject_overflows(as_changes(rows, removed, added), masks, labels, step)
 
 
 def apply_batch(stored: pl.DataFrame, batch: pl.DataFrame) -> tuple[Mask, pl.DataFrame]:
@@ -61,6 +61,5 @@ def apply_batch(stored: pl.DataFrame, batch: pl.DataFrame) -> tuple[Mask, pl.Dat
     ids, removals = equal.ids[: stored.height], np.bincount(equal.ids[stored.height :], minlength=equal.count)
     candidates = np.flatnonzero(removals[ids])
     candidates = candidates[stable_order(ids[candidates])]
-    _, nth = spread(np.bincount(ids[candidates]))
-    removed[candidates[nth < removals[ids[candidates]]]] = True
+    removed[candidates[places_within(ids[candidates]) < removals[ids[candidates]]]] = True
     return removed, gather(rows, np.flatnonzero(adds))

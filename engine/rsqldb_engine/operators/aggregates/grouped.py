@@ -15,9 +15,8 @@ from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, O
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import Closing

@@ -10,9 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.ordering import SortKey, sort
-from rsqldb_engine.state.arrays import Indices, Mask, is_sorted, stable_order
+from rsqldb_engine.state.arrays import Indices, Mask, expand, is_sorted, project, stable_order
 from rsqldb_engine.state.hashing import hash_rows, mix
-from rsqldb_engine.state.probing import project
 
 Array = NDArray[Any]
 
@@ -72,15 +71,20 @@ def sort_indices(frame: pl.DataFrame, order: Sequence[SortKey], ids: Indices | N
     numbers = [values for key in order if isinstance(values := _as_numbers(frame[key.column]), np.ndarray)]
     if len(numbers) == len(order):
         passes = [~values if key.descending else values for key, values in zip(order, numbers, strict=True)]
-        indices = np.arange(frame.height)
-        for values in reversed(passes if ids is None else [ids, *passes]):
-            if not is_sorted(keys := values.take(indices)):
-                indices = indices.take(stable_order(keys))
-        return indices
+        return order_by(passes if ids is None else [ids, *passes])
     columns = project(frame, list(dict.fromkeys(key.column for key in order)))
     if ids is not None:
         columns, order = columns.hstack([pl.Series(_GROUP, ids)]), [SortKey(_GROUP), *order]
     return sort(columns.with_row_index(_ROW), order).get_column(_ROW).to_numpy().astype(np.int64)
+
+
+def order_by(keys: Sequence[Indices]) -> Indices:
+    """The rows in a stable order by some whole numbers, the first of which counts most."""
+    indices = np.arange(len(keys[0]))
+    for key in reversed(keys):
+        if not is_sorted(values := key.take(indices)):
+            indices = indices.take(stable_order(values))
+    return indices
 
 
 def take_or_null(values: pl.Series, indices: Indices) -> pl.Series:
@@ -94,17 +98,7 @@ def take_or_null(values: pl.Series, indices: Indices) -> pl.Series:
 
 def spread(counts: Indices) -> tuple[Indices, Indices]:
     """For `counts[i]` copies of each i: which i each copy is of, and which copy it is, from zero."""
-    source = np.repeat(np.arange(len(counts)), counts)
-    return source, np.arange(len(source)) - (np.cumsum(counts) - counts)[source]
-
-
-def run_starts(*keys: Array) -> Mask:
-    """True where a row differs from the one before it."""
-    starts = np.zeros(len(keys[0]), np.bool_)
-    starts[:1] = True
-    for key in keys:
-        starts[1:] |= key[1:] != key[:-1]
-    return starts
+    return expand(np.zeros_like(counts), counts)
 
 
 def differs(old: Iterable[pl.Series], new: Iterable[pl.Series], height: int) -> Mask:

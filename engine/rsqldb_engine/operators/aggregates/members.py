@@ -14,10 +14,9 @@ from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Argument, Rows
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather
+from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.collection import Collection
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 
 NUMBER = "_number"

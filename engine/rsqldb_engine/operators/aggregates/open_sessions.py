@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups, run_starts
+from rsqldb_engine.operators.aggregates.groups import Groups, order_by
+from rsqldb_engine.operators.frames import starts_of_runs
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, stable_order
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import Horizon
+from rsqldb_engine.windows import Bounds
 
 START = "_start"
 END = "_end"
@@ -31,18 +32,21 @@ class Merged:
 
 def merge_spans(keys: pl.DataFrame, starts: Indices, ends: Indices) -> Merged:
     owners = Groups.by(keys, keys.columns).ids
-    order = stable_order(starts)
-    order = order[stable_order(owners[order])]
+    order = order_by([owners, starts])
     # With its ends sorted too, an owner's spans part exactly where a start is after the end before it.
     same_lengths = (ends - starts == ends[:1] - starts[:1]).all()
-    sorted_ends = ends[order] if same_lengths else ends[np.lexsort((ends, owners))]
-    begins = run_starts(owners[order])
+    sorted_ends = ends[order] if same_lengths else ends[order_by([owners, ends])]
+    begins = starts_of_runs(owners[order])
     begins[1:] |= starts[order[1:]] > sorted_ends[:-1]
     ids = np.empty(len(order), np.int64)
     ids[order] = np.cumsum(begins) - 1
     first, last = order[begins], np.roll(begins, -1)
     sessions = gather(keys, first).hstack([pl.Series(START, starts[first]), pl.Series(END, sorted_ends[last])])
     return Merged(Groups(ids, len(first)), sessions)
+
+
+def bounds_of(sessions: pl.DataFrame, bounds: Bounds, zone: str | None, time_type: pl.DataType) -> list[pl.Series]:
+    return bounds.of_sessions(sessions[START].to_numpy(), sessions[END].to_numpy(), zone, time_type)
 
 
 class OpenSessions:

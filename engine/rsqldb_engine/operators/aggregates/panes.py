@@ -8,12 +8,12 @@ import polars as pl
 
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, run_starts, spread
+from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, spread
 from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.frames import starts_of_runs, where
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, stable_order
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import NO_WATERMARK, Horizon
@@ -64,13 +64,10 @@ class PaneAggregate(Operator):
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
-        time = self._windows.local(self._time)
-        ends = batch.select(
-            self._windows.first_end(time).alias(_NEXT_END), self._windows.last_end(time).alias(_LAST_END)
-        )
-        batch = batch.hstack(ends)
-        if self._windows.step_us > self._windows.size_us:
-            batch = batch.filter(batch[_NEXT_END] <= batch[_LAST_END])
+        times = self._windows.local(batch[self._time])
+        next_end, last_end = self._windows.first_end(times), self._windows.last_end(times)
+        batch = batch.hstack([pl.Series(_NEXT_END, next_end), pl.Series(_LAST_END, last_end)])
+        batch = where(batch, next_end <= last_end)
         self._latest_end.set(int(batch[_LAST_END].to_numpy().max(initial=self._latest_end.get())))
         self._store(batch, self._accumulators.lift(Rows(batch)))
         return None
@@ -108,10 +105,10 @@ class PaneAggregate(Operator):
         """Write the windows from each pane's `next_end` to its `until`."""
         step_us = self._windows.step_us
         ids = Groups.by(panes, self._keys).ids
-        order = np.lexsort((until, next_end, ids))
+        order = sort_indices(panes, [SortKey(_NEXT_END), SortKey(_LAST_END)], ids)
         panes, ids, next_end, until = gather(panes, order), ids[order], next_end[order], until[order]
         # A window's panes now stand together. The first of them brings it in; `joins_at` finds the last.
-        brings_from = np.where(run_starts(ids), next_end, np.maximum(next_end, np.roll(until, 1) + step_us))
+        brings_from = np.where(starts_of_runs(ids), next_end, np.maximum(next_end, np.roll(until, 1) + step_us))
         brought = (until - brings_from) // step_us + 1
         first_pane, nth = spread(brought)
         joins_at = np.cumsum(brought) - brought - (brings_from - next_end) // step_us
@@ -121,8 +118,6 @@ class PaneAggregate(Operator):
         first_pane, after_last_pane = first_pane[by_end], after_last_pane[by_end]
         merged = self._accumulators.merge_ranges(self._accumulators.read(panes), first_pane, after_last_pane)
         answers = self._accumulators.finish(merged)
-        end = pl.col(_NEXT_END)
-        bounds = self._bounds.of_local(self._windows.start(end), end, self._windows.zone, self._time_type)
-        columns = pl.Series(_NEXT_END, ends[by_end]).to_frame().select(bounds).get_columns()
+        columns = self._bounds.of_windows(ends[by_end], self._windows, self._time_type)
         rows = gather(project(panes, self._keys), first_pane).hstack([*answers.columns, *columns])
         return reject_overflows(rows, answers.overflows, self._labels, step)

@@ -1,6 +1,7 @@
 """Aggregates over session windows."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -9,11 +10,10 @@ from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Answer
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
 from rsqldb_engine.operators.aggregates.groups import Groups
-from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, merge_spans
+from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import Indices, physical
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, physical, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import Horizon
@@ -49,7 +49,7 @@ class SessionAggregate(Operator):
         self._gap_us = gap_us
         self._horizon = horizon
         self._early = early or horizon is None
-        self._bounds = Bounds(start, end, stamp).of_times(pl.col(START), pl.col(END), zone, schema[time])
+        self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
         self._labels = labels
 
     def open(self, state: StateScope) -> None:
@@ -87,7 +87,7 @@ class SessionAggregate(Operator):
 
     def _answers(self, sessions: pl.DataFrame) -> Answers:
         answers = self._accumulators.finish(self._accumulators.read(sessions))
-        return Answers([*answers.columns, *sessions.select(self._bounds)], answers.overflows)
+        return Answers([*answers.columns, *self._bounds(sessions)], answers.overflows)
 
     def _write_changes(
         self, before: pl.DataFrame, after: pl.DataFrame, successors: Indices, step: Step

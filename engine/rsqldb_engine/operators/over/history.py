@@ -7,15 +7,15 @@ from operator import or_
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups, run_starts
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import starts_of_runs
 from rsqldb_engine.operators.over.calls import Context, OverCall
 from rsqldb_engine.operators.over.layout import in_units
 from rsqldb_engine.operators.over.stretches import Arrangement
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Floats, Mask, gather
+from rsqldb_engine.state.arrays import Floats, Mask, gather, project
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.index import Index
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 
 PLACE = "_place"
@@ -56,7 +56,7 @@ class History:
             return self.rows.find(gather(keys, partitions.first))
         places = self._places(changes)
         order = np.lexsort((places, partitions.ids))
-        begins = run_starts(partitions.ids[order])
+        begins = starts_of_runs(partitions.ids[order])
         low, high = self._near(places[order])
         # Stretches that overlap become one. Each is searched only as far as its neighbours.
         apart = begins.copy()

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Array, differs, run_starts
+from rsqldb_engine.operators.aggregates.groups import Array, differs
+from rsqldb_engine.operators.frames import starts_of_runs
 from rsqldb_engine.operators.over.calls import Frame
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather, physical
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, gather, physical, project
 from rsqldb_engine.zones import DAY_US
 
 Spans = tuple[Indices, Indices]
@@ -27,7 +27,7 @@ class Layout:
     def __init__(self, rows: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> None:
         self.rows = rows
         self.places = np.arange(rows.height)
-        self.begins_partition = run_starts(partitions)
+        self.begins_partition = starts_of_runs(partitions)
         self._partitions = partitions
         self._order = order
 

@@ -11,7 +11,7 @@ from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.revising import Revising
 from rsqldb_engine.operators.over.stretches import Arrangement
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import END_OF_TIME, Horizon

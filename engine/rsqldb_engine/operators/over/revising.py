@@ -11,8 +11,7 @@ from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.functions import Seeds, WindowFunction
 from rsqldb_engine.operators.over.history import History
 from rsqldb_engine.operators.over.stretches import Arrangement, Stretches
-from rsqldb_engine.state.arrays import Indices, Mask, gather
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 

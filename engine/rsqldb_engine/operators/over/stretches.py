@@ -10,8 +10,7 @@ from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
 from rsqldb_engine.operators.over.functions import Seeds
 from rsqldb_engine.operators.over.layout import Layout
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project
 
 
 @dataclass(frozen=True)
