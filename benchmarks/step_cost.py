@@ -72,7 +72,7 @@ def rows_of(case: Case, numbers: Indices, keys: Indices) -> pl.DataFrame:
     )
 
 
-def batches_of(case: Case, added: Indices, keys: Indices, removed: Indices) -> list[pl.DataFrame | None]:
+def batches_of(case: Case, added: Indices, keys: Indices, removed: Indices) -> list[pl.DataFrame]:
     rows = rows_of(case, np.concatenate([removed, added]), np.concatenate([removed, keys]))
     gone = pl.Series("gone", np.arange(rows.height) < len(removed))
     first = rows.hstack([(1 - 2 * gone.cast(WEIGHT_TYPE)).alias(WEIGHT) if case.updating else gone])
@@ -80,7 +80,7 @@ def batches_of(case: Case, added: Indices, keys: Indices, removed: Indices) -> l
     return [first, second][: case.inputs]
 
 
-def feed(case: Case, size: int) -> Iterator[tuple[list[pl.DataFrame | None], int]]:
+def feed(case: Case, size: int) -> Iterator[tuple[list[pl.DataFrame], int]]:
     """The batches and the watermark of each step: those that load the state, and then the timed ones."""
     random = np.random.default_rng(0)
     for start in range(0, size, LOAD_ROWS):
@@ -151,7 +151,7 @@ def join(kind: Any, *, updating: bool = False, one_key: bool = False) -> Case:
 
 
 def interval_join(kind: Any) -> Case:
-    options = sides(("left", "right")) | {"null_safe": [False], "mark": None}
+    options: dict[str, Any] = sides(("left", "right")) | {"null_safe": [False], "mark": None}
     return Case(lambda: IntervalJoin(kind=kind, lower_us=-1000, upper_us=1000, **options), 2)
 
 

@@ -51,7 +51,7 @@ class _Input:
         """Free the rows below a time, and return those that are owed to the output, as they found no partner."""
         lonely = None
         if self.timers is not None and (due := self.timers.fire(below_us)) is not None:
-            lonely = _unmatched(self.held.find(due, high=due.get_column(self.time))).rows
+            lonely = _unmatched(self.held.find(due.keys, low=due.earliest, high=due.latest)).rows
             lonely = gather(lonely, integers(lonely, self.time).argsort(kind="stable"))
         self.held.expire(self.time, below_us)
         if (latest_us := self.latest_us.get()) is not None and latest_us < below_us:

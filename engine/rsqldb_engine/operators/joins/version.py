@@ -84,7 +84,7 @@ class VersionJoin(Operator):
         if (due := self._timers.fire(below_us)) is None:
             return
         columns = [] if self.deleted is None else [self.deleted]
-        past = self._versions.find(due, columns=columns, high=due.get_column(self._time))
+        past = self._versions.find(due.keys, columns=columns, high=due.latest, last=due.counts + 1)
         last = starts_of_runs(past.probe[::-1])[::-1]
         self._versions.delete(past.filter(~last | self._are_deleted(past.rows)))
 
