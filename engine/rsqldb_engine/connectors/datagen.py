@@ -174,7 +174,7 @@ class _Column:
 
     def _text(self, bits: Bits) -> pl.Series:
         length = whole_number(self.options, f"{self.prefix}.length", 100, most=_MAX_LENGTH)
-        words = _mixed(bits[:, None] + np.arange(length // 8 + 1, dtype=np.uint64), 2)
+        words = _mixed(_several(bits, length // 8 + 1), 2)
         digits = _HEX_DIGITS[words.astype("<u8").view(np.uint8) & 15]
         starts = np.arange(len(bits)) * digits.shape[1]
         varies = flag(self.options, f"{self.prefix}.var-len") and length
@@ -183,7 +183,7 @@ class _Column:
 
     def _collection(self, dtype: pl.List | pl.Map, bits: Bits, now_us: int) -> pl.Series:
         length = whole_number(self.options, f"{self.prefix}.length", 3, least=1, most=1024)
-        each = (bits[:, None] + np.arange(length, dtype=np.uint64)).ravel()
+        each = _several(bits, length).ravel()
         if isinstance(dtype, pl.List):
             items = self._member("element", dtype.inner, each, now_us)
         else:
@@ -216,7 +216,13 @@ def _mixed(bits: Bits, salt: int) -> Bits:
     bits = bits + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+    mixed: Bits = bits ^ (bits >> np.uint64(31))
+    return mixed
+
+
+def _several(bits: Bits, count: int) -> Bits:
+    several: Bits = np.add.outer(bits, np.arange(count, dtype=np.uint64))
+    return several
 
 
 def _fractions(bits: Bits) -> NDArray[np.float64]:

@@ -55,11 +55,13 @@ def cut(data: Bytes, spans: Spans, present: Mask | None = None) -> Any:
 def ranges(starts: Integers, lengths: Integers) -> Integers:
     """The numbers from each start on, as many as its length, end to end."""
     ends = lengths.cumsum()
-    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
+    numbers: Integers = (starts - ends + lengths).repeat(lengths)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def places_of(data: Bytes, byte: int) -> Integers:
-    return (data == byte).nonzero()[0]
+    return np.flatnonzero(data == byte)
 
 
 def count_within(places: Integers, spans: Spans) -> Integers:
@@ -72,7 +74,7 @@ def invalid_utf8(data: Bytes) -> Integers:
     if not len(data) or data.max() < 128:
         return np.zeros(0, np.int64)
     marked = str(data.data, "utf-8", "surrogateescape").encode("utf-8", "replace")
-    return (np.frombuffer(marked, np.uint8) != data).nonzero()[0]
+    return np.flatnonzero(np.frombuffer(marked, np.uint8) != data)
 
 
 def without_byte_order_marks(data: Bytes, spans: Spans) -> Spans:

@@ -49,8 +49,8 @@ def overlay(values: pl.Series, where: pl.Series, replacements: pl.Series) -> pl.
     if len(replacements) == len(values):
         return replacements
     places = where.arg_true()
-    order = pl.int_range(len(values), dtype=places.dtype, eager=True)
-    order.scatter(places, pl.int_range(len(values), len(values) + len(places), dtype=places.dtype, eager=True))
+    order = pl.int_range(len(values), dtype=pl.UInt32, eager=True)
+    order.scatter(places, pl.int_range(len(values), len(values) + len(places), dtype=pl.UInt32, eager=True))
     return pl.concat([values, replacements.alias(values.name)]).gather(order)
 
 

@@ -1,5 +1,7 @@
 """Driving a source as a job does."""
 
+import msgpack
+
 from rsqldb_engine.connectors.files import FileSource
 from tests.engine.formats.decoding import reading
 
@@ -17,7 +19,7 @@ def drain(source, positions=None, max_rows=1 << 20, max_bytes=1 << 24):
         while piece := source.read(shard, start, until, max_rows, max_bytes):
             assert piece.count <= max_rows
             assert replayed_count(source, shard, start, piece) == piece.count
-            start = positions[shard] = piece.end
+            start = positions[shard] = msgpack.unpackb(msgpack.packb(piece.end), use_list=False)
             if piece.count:
                 decoded = source.decode([piece])
                 rows += decoded.frame.rows() if decoded.frame.width else [()] * decoded.frame.height

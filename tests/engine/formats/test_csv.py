@@ -39,6 +39,15 @@ def test_files_as_people_save_them(tmp_path, content):
     assert read_file(tmp_path, content, COLUMNS, CSV) == (ROWS, [])
 
 
+def test_where_everything_is_quoted_so_is_null(tmp_path):
+    assert read_file(tmp_path, '"user_id","name","price"\n"1","",""\n', COLUMNS, CSV) == ([(1, None, None)], [])
+
+
+@pytest.mark.parametrize("cell", ["(1234.5)", "1234.5-", "-$1,234.50", "($1,234.50)", "-1.234,5 €", "−１２３４．５"])
+def test_numbers_as_accounts_show_them(cell):
+    assert decode({"v": pl.Float64}, [f'"{cell}"'], CSV) == [(-1234.5,)]
+
+
 def test_a_column_that_the_header_lacks_is_null_with_a_warning(tmp_path, caplog):
     assert read_file(tmp_path, "name,user_id\na,1\n", COLUMNS, CSV) == ([(1, "a", None)], [])
     assert "lacks price" in caplog.text

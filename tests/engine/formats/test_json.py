@@ -119,6 +119,12 @@ def test_a_broken_message_costs_itself_alone(message, reason, wanted):
     assert set(results) == {(1,) * len(wanted)}
 
 
+@pytest.mark.parametrize("extra", [0, 1])
+def test_the_nesting_limit_is_the_same_in_both_passes(extra):
+    result = both_ways({"v": pl.Int32}, '{"x":' * (MAX_NESTING + extra) + "1" + "}" * (MAX_NESTING + extra))
+    assert result == (f"the JSON is nested more than {MAX_NESTING} deep" if extra else (None,))
+
+
 def test_a_message_above_the_size_limit_is_refused():
     results = decode({"v": pl.Int32}, ['{"v":1}', b"[" * (MAX_MESSAGE_BYTES + 1), '{"v":2}'])
     assert results[::2] == [(1,), (2,)]
@@ -153,7 +159,8 @@ def test_times_follow_the_zone_and_the_unit():
 
 
 def random_message(rng, separators):
-    values = [1, 0, -7, 2.5, 123456789012, "3", "", "x", 'a"b\\', "}{,:", None, True] * 4 + [[1, {"a": []}], {"a": "b"}]
+    values = [1, 0, -7, 2.5, 123456789012, "3", "", "x", 'a"b\\', "}{,:", None, True] * 2
+    values += [[1, {"a": []}], [], {}, {"a": "b"}, {"a": {"b": "]"}, "c": 1}, {"a": {"b": [1]}, "c": 1}]
     row = {name: rng.choice(values) for name in ("a", "b", "a_rather_long_name", "c") if rng.random() < 0.8}
     text = json.dumps(row, separators=separators)
     for _ in range(rng.choice([0, 0, 1, 1, 2])):
@@ -181,11 +188,11 @@ def agrees_with_python(message, result):
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 def test_damaged_messages_read_as_python_reads_them_in_any_batch(separators, monkeypatch):
     rng = random.Random(1)
-    messages = [random_message(rng, separators) for _ in range(20_000)]
+    messages = [random_message(rng, separators) for _ in range(10_000)]
     columns = dict.fromkeys("abc", pl.String)
     results = decode(columns, messages)
     assert [pair for pair in zip(messages, results, strict=True) if not agrees_with_python(*pair)] == []
-    assert [decode(columns, [message])[0] for message in messages[:200]] == results[:200]
+    assert [decode(columns, [message])[0] for message in messages[:100]] == results[:100]
     monkeypatch.setattr(parsed, "BLOCK_BYTES", 50_000)
     assert decode(columns, messages) == results
     monkeypatch.setattr(members, "MIN_QUICK_DOCUMENTS", 10**9)

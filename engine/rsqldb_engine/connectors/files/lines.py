@@ -100,7 +100,7 @@ class LineFiles:
             lines, bounds = _take(file, byte, until, shape, above if above > 0 else max_rows, max_bytes, above > 0)
             offsets = lines.offsets[bounds] if len(bounds) <= bounds[-1] else lines.offsets[: len(bounds)]
             end = min(byte + int(offsets[-1]), until)
-            place = (end, line + int(bounds[-1]) - (end < byte + offsets[-1]), _checksum(file, end))
+            place = (end, line + int(bounds[-1]) - int(end < byte + offsets[-1]), _checksum(file, end))
         if above > 0:
             return Piece(name, place, 0, end - byte, None)
         values = Values(lines.data[: offsets[-1]], offsets)

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Final
 
 from rsqldb_engine.formats.options import choice, flag
 from rsqldb_engine.formats.protocols import FormatError
@@ -45,6 +46,8 @@ class Dialect:
     in_file: bool = False
     padded: bool = False
     """Spaces stand around the separators, and are no part of the cells."""
+    quotes_all: bool = False
+    """Even NULL is quoted, since the header is with no need."""
     header: tuple[str, ...] = ()
 
     @staticmethod
@@ -89,21 +92,25 @@ def find_header(head: str, options: Mapping[str, str], declared: Sequence[str]) 
         (sum(map(bool, names)), separator, names, cells, line)
         for separator, rows in tables.items()
         for number, (cells, line) in enumerate(rows if has_header is not False else ())
-        if _is_header(names := match_names(cells, declared), cells, declared, sure=bool(has_header) or not number)
+        if _is_header(names := _match_names(cells, declared), cells, declared, sure=bool(has_header) or not number)
     ]
     if headers:
         _, separator, names, cells, line = max(headers, key=lambda header: header[0])
-        width = max(number for number, cell in enumerate(cells) if cell.strip()) + 1
-        padded = width > 1 and all(cell != cell.strip() for cell in cells[1:width])
-        return replace(
-            dialect, names=names[:width], separator=separator, padded=padded, header=tuple(cells[:width])
-        ), line
+        return _under_header(replace(dialect, separator=separator), names, cells, head.split("\n")[line - 1]), line
     separator = max(tables, key=lambda each: any(len(cells) == len(declared) for cells, _ in tables[each][:1]))
     rows = tables[separator]
     return replace(dialect, separator=separator), rows[0][1] if has_header and rows else 0
 
 
-def match_names(cells: Sequence[str], declared: Sequence[str]) -> tuple[str, ...]:
+def _under_header(dialect: Dialect, names: tuple[str, ...], cells: list[str], line: str) -> Dialect:
+    width = max(number for number, cell in enumerate(cells) if cell.strip()) + 1
+    padded = width > 1 and all(cell != cell.strip() for cell in cells[1:width])
+    all_quoted = dialect.separator.join(dialect.quote + cell + dialect.quote for cell in cells)
+    quotes_all = line.startswith(all_quoted) and any(dialect.separator not in cell for cell in cells)
+    return replace(dialect, names=names[:width], padded=padded, quotes_all=quotes_all, header=tuple(cells[:width]))
+
+
+def _match_names(cells: Sequence[str], declared: Sequence[str]) -> tuple[str, ...]:
     """The declared name that each cell spells: exactly, else in another case, else with other spaces and dashes."""
     names = [""] * len(cells)
     for simplify in (str, _folded, lambda name: re.sub(r"[\s_-]+", "", _folded(name))):
@@ -125,7 +132,7 @@ def _is_header(names: Sequence[str], cells: Sequence[str], declared: Sequence[st
 
 def _rows(head: str, dialect: Dialect) -> list[tuple[list[str], int]]:
     """The first rows that are not empty, each with the number of its last line."""
-    quoting = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
+    quoting: Final = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
     reader = csv.reader(
         io.StringIO(head), delimiter=dialect.separator, quotechar=dialect.quote or None, quoting=quoting
     )

@@ -105,18 +105,20 @@ class CsvParser:
         """An empty cell is NULL, and a pair of quotes is the empty string."""
         dialect, trimmed = self._dialect, _CELL.str.strip_chars(" ")
         bare = trimmed if dialect.padded else _CELL
-        text = pl.when((bare != "") & bare.ne_missing(pl.lit(dialect.null, pl.String))).then(bare)
+        text: pl.Expr = pl.when((bare != "") & bare.ne_missing(pl.lit(dialect.null, pl.String))).then(bare)
         if (quote := dialect.quote) and cells.str.contains(quote, literal=True).any():
             inside = (
                 trimmed.str.strip_prefix(quote).str.strip_suffix(quote).str.replace_all(quote * 2, quote, literal=True)
             )
+            if dialect.quotes_all:
+                inside = pl.when(~inside.is_in(["", dialect.null or ""])).then(inside)
             text = pl.when(trimmed.str.starts_with(quote)).then(inside).otherwise(text)
         return computed(cells, text)
 
     def _numbers(self, text: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
         dialect = self._dialect
         may_group_by_points = dialect.decimal_separator == "," or dialect.separator == ";"
-        unusual = text.str.contains("[^0-9-]|^$" if may_group_by_points else "[^0-9.-]|^$|\\..*\\.").fill_null(False)
+        unusual = ~text.str.contains("^-?[0-9]+$" if may_group_by_points else r"^-?[0-9]+\.?[0-9]*$").fill_null(True)
         if not unusual.any():
             return read_cells(text, field.dtype, self._spelling, field.name)
         text = _without_nulls(text)

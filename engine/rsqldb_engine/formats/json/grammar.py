@@ -51,11 +51,14 @@ class _Tokens:
         return self.lasts.searchsorted(tokens)
 
 
-def find_items(text: JsonText, documents: Spans, container: int) -> Items:
-    """There must be at least one document. One that is not valid, or not such a container, has no items."""
+def find_items(text: JsonText, documents: Spans, container: int, depth: int = 0) -> Items:
+    """There must be at least one document. One that is not valid, or not such a container, has no items.
+
+    `depth` counts the containers around the documents.
+    """
     tokens, unclosed = _tokens(text, documents)
     marks = (tokens.kinds >= OBJECT).nonzero()[0]
-    levels, owners, unbalanced, too_deep = _levels(tokens.kinds[marks])
+    levels, owners, unbalanced, too_deep = _levels(tokens.kinds[marks], MAX_NESTING - depth)
     sound = ~(unbalanced | too_deep)[owners] & (levels > 0)
     marks, levels, owners = marks[sound], levels[sound], owners[sound]
     invalid = np.zeros(len(documents), np.bool_)
@@ -113,7 +116,7 @@ def _tokens(text: JsonText, documents: Spans) -> tuple[_Tokens, Mask]:
     return _Tokens(kinds, Spans(starts, ends), (kinds == END).nonzero()[0]), unclosed
 
 
-def _levels(kinds: Bytes) -> tuple[Integers, Integers, Mask, Mask]:
+def _levels(kinds: Bytes, deepest: int) -> tuple[Integers, Integers, Mask, Mask]:
     """For brackets, commas and ENDs: the depth of each one's container, and its document. Then which documents are
     unbalanced, and which too deep."""
     steps = _STEPS.take(kinds)
@@ -126,7 +129,7 @@ def _levels(kinds: Bytes) -> tuple[Integers, Integers, Mask, Mask]:
     owners = np.arange(len(lasts)).repeat(lasts - firsts + 1)
     unbalanced = left_open != 0
     unbalanced[owners[(levels <= 0) & (kinds != END)]] = True
-    return levels, owners, unbalanced, np.maximum.reduceat(levels, firsts) > MAX_NESTING
+    return levels, owners, unbalanced, np.maximum.reduceat(levels, firsts) > deepest
 
 
 def _match_brackets(kinds: Bytes, marks: Integers, levels: Integers) -> Integers:

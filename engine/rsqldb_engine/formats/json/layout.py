@@ -1,11 +1,13 @@
-"""The quick pass: flat objects that name their members in the same order, with the same spacing.
+"""The quick pass: objects that name their members in the same order, with the same spacing.
 
 A cursor for each document steps from quote to quote, one member at a time. Members may be missing, and values quoted
 or not. A document counts only if the cursor has accounted for each of its bytes outside strings.
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
@@ -15,6 +17,7 @@ from rsqldb_engine.formats.json.text import MAX_LITERAL_BYTES, QUOTE, JsonText
 from rsqldb_engine.formats.spans import Spans
 from rsqldb_storage.values import Integers, Mask
 
+_OPENINGS = list(b"{[")
 _SAMPLES = 24
 _MAX_SAMPLE_BYTES = 1 << 14
 _MAX_SPARSENESS = 8
@@ -26,6 +29,8 @@ class Layout:
     names: tuple[str, ...]
     colon: bytes
     comma: bytes
+    nested: frozenset[str]
+    """The members that may hold an object or an array."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,27 @@ def guess_layout(text: JsonText, documents: Spans) -> Layout | None:
     """From a few documents. A wrong guess costs time, and changes no result."""
     picked = documents[np.linspace(0, len(documents) - 1, _SAMPLES).astype(np.int64)]
     samples = [
-        (source, names)
+        (source, members)
         for start, end in zip(picked.starts.tolist(), picked.ends.tolist(), strict=True)
-        if end - start < _MAX_SAMPLE_BYTES and (names := _flat_names(source := text.data[start:end].tobytes()))
+        if end - start < _MAX_SAMPLE_BYTES and (members := _members(source := text.data[start:end].tobytes()))
     ]
     if len(samples) < _SAMPLES // 4:
         return None
-    names = _merged([names for _, names in samples])
-    if len(names) * _SAMPLES > _MAX_SPARSENESS * sum(len(names) for _, names in samples):
+    order = _merged([list(members) for _, members in samples])
+    if len(order) * _SAMPLES > _MAX_SPARSENESS * sum(len(members) for _, members in samples):
         return None
     source = samples[len(samples) // 2][0]
-    return Layout(names, b": " if b'": ' in source else b":", b", " if b', "' in source else b",")
+    nested = frozenset(name for _, members in samples for name in members if isinstance(members[name], dict | list))
+    return Layout(order, b": " if b'": ' in source else b":", b", " if b', "' in source else b",", nested)
 
 
-def walk(text: JsonText, documents: Spans, layout: Layout, wanted: set[int]) -> tuple[Mask, dict[int, Member]]:
-    """Which documents follow the layout, and the wanted members, by their places in it."""
+def walk(
+    text: JsonText, documents: Spans, layout: Layout, wanted: set[int], check: Callable[[Spans], Mask]
+) -> tuple[Mask, dict[int, Member]]:
+    """Which documents follow the layout, and the wanted members, by their places in it.
+
+    `check` tells which of some nested values are valid.
+    """
     closings = documents.ends - 1
     follows = (text.data[documents.starts] == ord("{")) & (text.data[closings] == ord("}"))
     quote = text.quotes.searchsorted(documents.starts)
@@ -63,6 +74,11 @@ def walk(text: JsonText, documents: Spans, layout: Layout, wanted: set[int]) -> 
         found = text.holds(cursor, literal)
         starts = cursor + len(literal)
         next_quote, ends, sound = _values(text, quote, starts, closings, found, len(layout.comma))
+        if name in layout.nested:
+            rows = np.flatnonzero(found & follows & np.isin(text.data[starts], _OPENINGS))
+            likely = text.likely_ends(starts[rows])
+            ends[rows] = _either((starts[rows] < likely) & (likely <= closings[rows]), likely, starts[rows])
+            next_quote[rows], sound[rows] = text.quotes.searchsorted(ends[rows]), check(Spans(starts[rows], ends[rows]))
         parted = text.data[ends] == ord(",") if layout.comma == b"," else text.holds(ends, layout.comma)
         sound &= parted | (ends == closings)
         if found.all():
@@ -96,16 +112,15 @@ def _either(condition: Mask, chosen: Integers, other: Integers) -> Integers:
     return other + (chosen - other) * condition
 
 
-def _flat_names(source: bytes) -> list[str]:
+def _members(source: bytes) -> dict[str, object]:
     try:
-        members = json.loads(source) if source.count(b"[") + source.count(b"{") < 100 else None
-    except ValueError:
-        return []
-    if not isinstance(members, dict) or any(isinstance(value, dict | list) for value in members.values()):
-        return []
-    return list(members) if all(map(_is_plain, members)) else []
+        members = json.loads(source)
+    except (ValueError, RecursionError):
+        return {}
+    return members if isinstance(members, dict) and all(map(_is_plain, members)) else {}
 
 
+@lru_cache(maxsize=1024)
 def _is_plain(name: str) -> bool:
     return name.isprintable() and '"' not in name and "\\" not in name and len(name.encode()) + 4 <= MAX_LITERAL_BYTES
 

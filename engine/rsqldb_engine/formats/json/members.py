@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rsqldb_engine.formats.json.grammar import OBJECT, find_items
+from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.layout import Layout, guess_layout, walk
 from rsqldb_engine.formats.json.text import JsonText
 from rsqldb_engine.formats.parsed import Faults, moved
@@ -19,6 +20,7 @@ from rsqldb_storage.values import Integers, Mask
 
 MIN_QUICK_DOCUMENTS = 400
 _MAX_LAYOUTS = 3
+_MAX_QUICK_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,22 @@ class Members:
     faults: Faults
 
 
-def find_members(text: JsonText, documents: Spans, names: tuple[str, ...]) -> Members:
+def find_members(text: JsonText, documents: Spans, names: tuple[str, ...], depth: int = 0) -> Members:
     """A name matches in any letter case. Of several matches the exact one counts, and then the last."""
     blank = ~documents.is_filled()
     values = [Spans.empty(len(documents)) for _ in names]
     left = (~blank).nonzero()[0]
-    for _ in range(_MAX_LAYOUTS):
+    for _ in range(_MAX_LAYOUTS if depth <= _MAX_QUICK_DEPTH else 0):
         rest = documents if len(left) == len(documents) else documents[left]
         if len(left) < MIN_QUICK_DOCUMENTS or not (layout := guess_layout(text, rest)):
             break
-        follows = _take_by_layout(text, rest, layout, names, values, left)
+        follows = _take_by_layout(text, rest, layout, names, values, left, depth)
         left = left[~follows]
         if len(left) > 0.8 * len(follows):
             break
     if not len(left):
         return Members(values, blank, [])
-    items = find_items(text, documents[left], OBJECT)
+    items = find_items(text, documents[left], OBJECT, depth)
     blank[left] = items.blank
     if names and len(items.owners):
         for slots in _slots(text.strings(items.names), names):
@@ -55,10 +57,18 @@ def find_members(text: JsonText, documents: Spans, names: tuple[str, ...]) -> Me
 
 
 def _take_by_layout(
-    text: JsonText, documents: Spans, layout: Layout, names: tuple[str, ...], values: list[Spans], rows: Integers
+    text: JsonText,
+    documents: Spans,
+    layout: Layout,
+    names: tuple[str, ...],
+    values: list[Spans],
+    rows: Integers,
+    depth: int,
 ) -> Mask:
     matches = _matches(layout.names, names)
-    follows, members = walk(text, documents, layout, {number for number, _ in matches})
+    follows, members = walk(
+        text, documents, layout, {number for number, _ in matches}, partial(_are_valid, text, depth + 1)
+    )
     for number, slot in matches:
         found = members[number].found & follows
         if len(rows) == len(values[slot]) and found.all():
@@ -67,6 +77,18 @@ def _take_by_layout(
             chosen = found.nonzero()[0]
             values[slot][rows[chosen]] = members[number].values[chosen]
     return follows
+
+
+def _are_valid(text: JsonText, depth: int, containers: Spans) -> Mask:
+    valid = containers.is_filled()
+    is_object = text.data[containers.starts] == ord("{")
+    objects, arrays = np.flatnonzero(is_object), np.flatnonzero(~is_object)
+    faults = moved(find_members(text, containers[objects], (), depth).faults, objects)
+    if len(arrays):
+        faults += moved(find_items(text, containers[arrays], ARRAY, depth).faults, arrays)
+    for frame in faults:
+        valid[frame[INDEX].to_numpy()] = False
+    return valid
 
 
 @lru_cache(maxsize=256)

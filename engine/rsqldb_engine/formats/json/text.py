@@ -1,5 +1,6 @@
 """A buffer of JSON, with the places of its quotes."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class JsonText:
 
     def holds(self, places: Integers, literal: bytes) -> Mask:
         """Whether these bytes stand at each place."""
-        found = None
+        found: Mask | None = None
         for at in range(0, len(literal), 8):
             part = literal[at : at + 8]
             words = self._words[at:][places]
@@ -53,11 +54,29 @@ class JsonText:
         assert found is not None
         return found
 
+    def likely_ends(self, openings: Integers) -> Integers:
+        """Where the objects or arrays that open at these places end, unless a string's brackets mislead."""
+        brackets, partners = self._brackets
+        return partners[brackets.searchsorted(openings)] + 1
+
+    @cached_property
+    def _brackets(self) -> tuple[Integers, Integers]:
+        """The place of each bracket, and of the next at the same level."""
+        folded = self.data | np.uint8(ord("{") ^ ord("["))
+        brackets = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
+        closing = folded[brackets] == ord("}")
+        order = ((1 - 2 * closing).cumsum() + closing).astype(np.uint8).argsort(kind="stable")
+        partners = brackets.copy()
+        partners[order[:-1]] = brackets[order[1:]]
+        return brackets, partners
+
     def is_bare_value(self, spans: Spans) -> Mask:
         """Whether each span is a number, `true`, `false` or `null`. Python's `NaN` and `Infinity` count too."""
         lengths = spans.ends - spans.starts
         first = self._words[spans.starts]
-        valid = _are_digits(first, lengths) & (lengths > 0) & ((first.astype(np.uint8) != ord("0")) | (lengths == 1))
+        valid: Mask = (
+            _are_digits(first, lengths) & (lengths > 0) & ((first.astype(np.uint8) != ord("0")) | (lengths == 1))
+        )
         if lengths.max(initial=0) > 8:
             long = (lengths > 8).nonzero()[0]
             more = lengths[long] - 8
