@@ -53,7 +53,7 @@ def run(
     following = mode == "follow"
     output = _Output(Printer(format, changelog))
     with Database(data, config) as database:
-        session = Session(database, _StandardError(), mode, settings, outlives_failures=following)
+        session = Session(database, _StandardError(), mode, settings, side_by_side=following)
         try:
             script.execute(session, Request(statements, output.show, lambda select: following and select.emit_changes))
             _follow(session, output)

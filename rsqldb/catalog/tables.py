@@ -9,6 +9,7 @@ from rsqldb.planner import QueryShape
 from rsqldb.relations import Table, TableColumn, Watermark
 from rsqldb.syntax import statements as s
 from rsqldb.syntax.type_names import parse_type
+from rsqldb_engine.batch import WEIGHT
 
 MAX_COLUMNS = 10_000
 
@@ -54,6 +55,11 @@ def altered(table: Table, change: s.Change, place: Place) -> Table:
             gone = {options.key_of(key.text) for key in removed}
             table = replace(table, options={key: value for key, value in table.options.items() if key not in gone})
     return _checked(options.configured(table, given, place), place)
+
+
+def check_column_names(names: Iterable[str], place: Place) -> None:
+    if WEIGHT in names:
+        raise SqlError(f"the column name {WEIGHT} belongs to the engine; choose another", place)
 
 
 def _find(table: Table, name: str) -> TableColumn | None:
@@ -195,6 +201,7 @@ def _able_to_update(table: Table, shape: QueryShape, place: Place) -> Table:
 def _checked(table: Table, place: Place) -> Table:
     if not table.columns:
         raise SqlError(f"{table.name} needs at least one column", place)
+    check_column_names([column.name for column in table.columns], place)
     needed = dict.fromkeys(table.primary_key, "primary key")
     needed |= {table.watermark.column: "WATERMARK"} if table.watermark else {}
     for name, user in needed.items():

@@ -98,9 +98,8 @@ class TableEndpoints:
         if read.table.name == system.REJECTS.name:
             return rejects_source(self.rejects, names, read.deleted)
         rows = frame_of(system.columns_of(read.table), self.system_rows(read.table))
-        return RowsSource(
-            rows.with_columns(pl.col(old).alias(new) for new, old in names.items()).drop(rows.columns), read.table.name
-        )
+        columns = [rows[old].alias(new) for new, old in names.items()]
+        return RowsSource(pl.DataFrame(columns, height=rows.height), read.table.name)
 
 
 def physical_columns(table: Table) -> dict[str, SqlType]:
@@ -128,6 +127,8 @@ def check_table(table: Table, place: Place) -> None:
     try:
         if build := builders.get(options.connector_of(table)):
             build(reading)
+        elif options.connector_of(table) == "print":
+            PrintSink(Writing({field.name: field.dtype for field in reading.fields}, table.options))
     except FormatError as fault:
         raise SqlError(str(fault), place) from None
 

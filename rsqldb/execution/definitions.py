@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from rsqldb import planner
+from rsqldb import options, planner
 from rsqldb import quantities as q
 from rsqldb.catalog import tables
 from rsqldb.catalog.catalog import Entry, Relation, detached, kind_of, same_definition
+from rsqldb.catalog.describing import quoted_text
 from rsqldb.connectors.endpoints import check_table
 from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.execution import work
@@ -32,6 +33,10 @@ def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -
     if _create(rehearsal, statement.creation, Entry(table)) and select and shape:
         columns = tuple(SqlText(column, name.start) for column in shape.columns)
         fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
+        if topic := options.topic_of(table):
+            is_new = not any(topic in job.topics and not job.once for job in rehearsal.database.jobs.records.values())
+            if is_new and not (existed and statement.creation.if_absent):
+                rehearsal.later(partial(_warn_of_old_messages, rehearsal, table, topic))
         work.insert(rehearsal, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
 
 
@@ -81,6 +86,15 @@ def drop(rehearsal: Rehearsal, statement: s.DropRelation) -> None:
     if views := rehearsal.catalog.views_over(key):
         rehearsal.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
     _define(rehearsal, {key: None}, temporary)
+
+
+def _warn_of_old_messages(rehearsal: Rehearsal, table: Table, topic: str) -> None:
+    store = rehearsal.database.store
+    if store.has_topic(topic) and any(
+        store.size_bytes(topic, shard) for shard in range(store.topic(topic).config.shards)
+    ):
+        advice = f"DROP TOPIC {quoted_text(topic)} deletes them"
+        rehearsal.session.audience.warn(f"{table.name} also holds the messages that its topic had before; {advice}")
 
 
 def _folded(shape: planner.QueryShape) -> frozenset[str]:

@@ -31,9 +31,12 @@ class Session:
         mode: Mode,
         settings: Mapping[str, str] | None = None,
         *,
-        outlives_failures: bool = False,
+        side_by_side: bool = False,
     ) -> None:
-        """`mode` is that of its jobs. With `outlives_failures`, one that fails does not end its script."""
+        """`mode` is that of its jobs.
+
+        With `side_by_side`, a script waits for no job that goes by the clock, and goes on past one that fails.
+        """
         self.database = database
         self.audience = audience
         self.mode = mode
@@ -41,13 +44,13 @@ class Session:
         self.first_settings = self.settings = self._read(settings or {})
         self.runs: list[Run] = []
         """The jobs that it has left running, and those whose failure it has outlived."""
-        self._outlives_failures = outlives_failures
+        self._side_by_side = side_by_side
         self._queries: dict[Run, Channel] = {}
 
     def run_job(self, record: JobRecord, mode: Mode | None = None) -> None:
         """Returns once the job has handled the input that there is."""
         mode = mode or self.mode
-        if record.bounded and not (mode == "follow" and record.paced):
+        if record.bounded and not (self._side_by_side and record.paced):
             self.database.jobs.catch_up()
             mode = "drain"
         run = self.database.jobs.start(record, mode, self.audience)
@@ -60,7 +63,7 @@ class Session:
                     run.finish()
                     return
             except JobError as fault:
-                if not self._outlives_failures:
+                if not self._side_by_side:
                     raise
                 self.audience.warn(str(fault))
         if run not in self.runs:
@@ -75,13 +78,15 @@ class Session:
         run.start()
         run.finish()
 
-    def run_query(self, plan: planner.Plan, settings: Settings, show: Callable[[Feed], None], follow: bool) -> None:
+    def run_query(
+        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[Feed], None], follow: bool
+    ) -> None:
         self.database.jobs.catch_up()
         channel = Channel()
         endpoints = self.database.endpoints(settings, [self._rejects], channel)
         options = job_options(settings, "follow" if follow else "drain")
         job = Job("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
-        run = Run(job, "the query", self.audience, lambda run: channel.end())
+        run = Run(job, label, self.audience, lambda run: channel.end())
 
         def frames() -> Iterator[pl.DataFrame]:
             yield from channel

@@ -7,6 +7,7 @@ from functools import partial
 
 from rsqldb import options, planner
 from rsqldb.catalog.describing import quoted_text
+from rsqldb.catalog.tables import check_column_names
 from rsqldb.errors import SqlError, SqlText, near_miss
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.jobs.record import JobRecord
@@ -26,7 +27,12 @@ def select(rehearsal: Rehearsal, statement: s.Select) -> None:
     _warn(rehearsal, plan, follow)
     if follow and plan.writes[0].order:
         rehearsal.warn("this query never ends, so its rows come as they happen and not in the order of ORDER BY")
-    rehearsal.later(partial(rehearsal.session.run_query, plan, rehearsal.settings, rehearsal.request.show, follow))
+    place = statement.query.start
+    check_column_names(plan.writes[0].columns, place)
+    label = f"the query at {place.file}:{place.line_and_column()[0]}"
+    rehearsal.later(
+        partial(rehearsal.session.run_query, plan, rehearsal.settings, label, rehearsal.request.show, follow)
+    )
 
 
 def explain(rehearsal: Rehearsal, statement: s.Explain) -> None:
@@ -47,6 +53,10 @@ def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_kno
     for write in plan.writes:
         if write.table and (topic := options.topic_of(write.table)):
             rehearsal.topics.setdefault(topic, TopicConfig())
+            if topic in map(options.topic_of, plan.tables):
+                rehearsal.warn(
+                    f"{record.label} reads the topic {topic}, which it writes, so it will read its own output"
+                )
     if old and not rehearsal.database.jobs.has_history(old) and old.state != "active":
         old = None
     if record.once and not (rehearsal.database.kept and rehearsal.request.repeatable):

@@ -1,6 +1,7 @@
 """A job or a query on its own thread, and what the user hears of it."""
 
 import threading
+import traceback
 from collections.abc import Callable
 
 from rsqldb.audience import Audience
@@ -29,6 +30,11 @@ def job_options(settings: Settings, mode: Mode) -> JobOptions:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _in_full(fault: Exception) -> str:
+    """Any fault but an Error is a bug, whose traceback nobody else will show."""
+    return str(fault) if isinstance(fault, Error) else "".join(traceback.format_exception(fault))
 
 
 class Run:
@@ -105,7 +111,7 @@ class Run:
         finally:
             with self._lock:
                 if self.fault and self._detached:
-                    self.audience.warn(str(self.fault))
+                    self.audience.warn(_in_full(self.fault))
             self._ended.set()
 
     def _explained(self, fault: Exception) -> Exception:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from rsqldb.endpoints import Write
+from rsqldb.errors import SqlError
 from rsqldb.types import SqlType
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.formats.changes import OP, label_changes
@@ -36,8 +37,11 @@ class Feed:
     def changes(self) -> Iterator[pl.DataFrame]:
         """With `OP` as the first column."""
         shape = self.shape
-        for frame in self.frames if shape.updating or self.endless else self.result():
-            yield _only(label_changes(frame, shape.key), [OP, *shape.columns])
+        if OP in shape.columns:
+            self.close()
+            raise SqlError(f"a changelog has a column {OP} of its own; give the query's another name")
+        frames = self.frames if shape.updating or self.endless else self.result()
+        return (_only(label_changes(frame, shape.key), [OP, *shape.columns]) for frame in frames)
 
     def result(self) -> Iterator[pl.DataFrame]:
         """Rows come as soon as they are certain: at once, unless they can change or must be sorted."""

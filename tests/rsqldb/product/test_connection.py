@@ -120,6 +120,7 @@ def test_a_dropped_subscription_leaves_no_query_behind(db):
         (lambda db: db.produce("sys.rejects", []), "nothing can be produced"),
         (lambda db: db.query(TABLE), "gives rows"),
         (lambda db: db.subscribe("SHOW TABLES"), "one SELECT"),
+        (lambda db: db.subscribe("SELECT 1 AS _op"), "another name"),
     ],
 )
 def test_wrong_calls(db, call, words):

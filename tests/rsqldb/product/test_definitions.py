@@ -126,6 +126,9 @@ def test_a_table_made_from_an_updating_query_reads_as_its_result(db, query, rows
         ("CREATE TABLE u (a INT) WITH (watermark.max-ahead = §soon)", "a length of time"),
         ("CREATE TABLE u (a INT) WITH (§scan.startup.offset = 3)", "needs 'scan.startup.mode' = 'offset'"),
         ("CREATE TABLE u (a INT) WITH (§scan.bounded.mode = timestamp)", "needs one 'scan.bounded.timestamp'"),
+        ("CREATE TABLE §u (a INT) WITH (connector = print, standard-error = maybe)", "standard-error"),
+        ("CREATE TABLE §u (_weight INT)", "belongs to the engine"),
+        ("§SELECT a AS _weight FROM t", "belongs to the engine"),
         ("ALTER TABLE §t DROP a", "at least one column"),
         ("ALTER TABLE §v ADD b INT", "is a view"),
         ("DROP VIEW §t", "use DROP TABLE"),
@@ -147,6 +150,13 @@ def test_a_fault_has_its_place_and_changes_nothing(db, sql, reason):
     assert reason in raised.value.reason
     assert raised.value.place.line_and_column() == (2, sql.index("§") + 1)
     assert len(db.query("SHOW TABLES")) == 2
+
+
+def test_a_table_made_over_old_messages_says_so(db, caplog):
+    db.execute("CREATE TABLE o AS SELECT 1 AS a")
+    assert not caplog.text
+    assert list(db.query("CREATE OR REPLACE TABLE o AS SELECT 2 AS a; SELECT COUNT(*) FROM sys.topics")) == [(1,)]
+    assert "DROP TOPIC 'o'" in caplog.text
 
 
 def test_flinks_spelling_of_a_zone(db):
