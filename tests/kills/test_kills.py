@@ -1,8 +1,5 @@
-import pytest
-
-from tests.kills.trial import JOBS, run_trial
+from tests.kills.trial import run_trial
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_killed_job_writes_what_an_undisturbed_one_does(job, tmp_path):
-    run_trial(tmp_path, job, seed=1, kills=2)
+def test_killed_jobs_write_what_undisturbed_ones_do(tmp_path):
+    run_trial(tmp_path, seed=1, kills=4)

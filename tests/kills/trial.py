@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from rsqldb_engine.runtime.step_log import log_topic, read_log
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
@@ -25,30 +26,29 @@ CREATE TABLE sessions (k STRING, began TIMESTAMP(3), n BIGINT);
 CREATE TABLE best (k STRING, id BIGINT, place BIGINT) WITH ('format' = 'debezium-json');
 CREATE TABLE totals (k STRING, total BIGINT, kinds BIGINT, PRIMARY KEY (k) NOT ENFORCED);
 CREATE TABLE shares (id BIGINT, share INT) WITH ('connector' = 'filesystem', 'path' = '${{OUT}}');
+
+INSERT INTO joined SELECT a.id, b.id FROM a LEFT JOIN b ON a.k = b.k AND a.v = b.v;
+INSERT INTO sessions SELECT k, window_start, COUNT(*)
+    FROM TABLE(SESSION(TABLE a PARTITION BY k, DESCRIPTOR(ts), INTERVAL '20' SECOND))
+    GROUP BY k, window_start, window_end;
+INSERT INTO best SELECT k, id, place
+    FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC, id) AS place FROM a) WHERE place <= 3;
+INSERT INTO totals SELECT k, SUM(v), COUNT(DISTINCT v) FROM a GROUP BY k;
+INSERT INTO shares SELECT id, 1000 / v FROM a;
 """
-JOBS = {
-    "joined": "SELECT a.id, b.id FROM a LEFT JOIN b ON a.k = b.k AND a.v = b.v",
-    "sessions": """SELECT k, window_start, COUNT(*)
-        FROM TABLE(SESSION(TABLE a PARTITION BY k, DESCRIPTOR(ts), INTERVAL '20' SECOND))
-        GROUP BY k, window_start, window_end""",
-    "best": """SELECT k, id, place
-        FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC, id) AS place FROM a) WHERE place <= 3""",
-    "totals": "SELECT k, SUM(v), COUNT(DISTINCT v) FROM a GROUP BY k",
-    "shares": "SELECT id, 1000 / v FROM a",
-}
-ROWS_PER_KILL = 1500
+TOPICS = ("joined", "sessions", "best", "totals", "sys.rejects")
+ROWS_PER_KILL = 900
 
 
 class Trial:
-    """One job. Each kill comes while it is at work on input that has just been added."""
+    """Five jobs in one process. Each kill comes while they are at work on input that has just been added."""
 
-    def __init__(self, folder, job, seed):
+    def __init__(self, folder, seed):
         self._folder = folder
-        self._job = job
         self._rng = random.Random(seed)
         self._produced = 0
-        self._script = folder / "job.sql"
-        self._script.write_text(f"{SCRIPT}INSERT INTO {job} {JOBS[job]};")
+        self._script = folder / "jobs.sql"
+        self._script.write_text(SCRIPT)
 
     def kill_once(self, *, lose_state):
         self._produce()
@@ -57,12 +57,17 @@ class Trial:
             self._command("killed", "--follow", *self._slow_settings()), stderr=subprocess.PIPE
         ) as run:
             try:
-                self._wait_for_writes(data / "store", run, self._rng.choice([1, 3, 6, 12]))
+                self._wait_for_writes(data / "store", run, self._rng.choice([3, 10, 20, 40]))
                 time.sleep(self._rng.random() * 0.05)
             finally:
                 run.kill()
         if lose_state:
             shutil.rmtree(data / "state", ignore_errors=True)
+
+    def steps_to_replay(self):
+        with Store(self._folder / "killed") as store:
+            logs = (topic.name for topic in store.topics(internal=True) if topic.name.startswith(log_topic("")))
+            return sum(len(read_log(store, name.removeprefix(log_topic("")))[1]) for name in logs)
 
     def check(self):
         for name in ("killed", "undisturbed"):
@@ -70,17 +75,18 @@ class Trial:
             assert done.returncode == 0, done.stderr
         with Store(self._folder / "killed") as killed, Store(self._folder / "undisturbed") as undisturbed:
             assert killed.verify() == []
-            for topic in (self._job, "sys.rejects"):
+            for topic in TOPICS:
+                assert final_table(messages(undisturbed, topic))
                 check_same_table(topic, messages(killed, topic), messages(undisturbed, topic))
-            assert self._lines("killed") == self._lines("undisturbed")
-            assert self._lines("killed") or final_table(messages(killed, self._job))
+        assert self._lines("undisturbed")
+        assert self._lines("killed") == self._lines("undisturbed")
 
     def _command(self, name, *options):
         places = ["--data", str(self._folder / name), "--var", f"OUT={self._folder / name}-files"]
         return [*COMMAND, str(self._script), *places, *options]
 
     def _slow_settings(self):
-        rows, interval_ms = self._rng.choice([20, 50]), self._rng.choice([1, 50, 1000])
+        rows, interval_ms = self._rng.choice([50, 150]), self._rng.choice([1, 50, 1000])
         return ["--set", f"batch.max-rows={rows}", "--set", f"checkpoint.interval={interval_ms} ms"]
 
     def _lines(self, name):
@@ -112,7 +118,7 @@ class Trial:
             assert run.poll() is None, run.stderr.read().decode()
             time.sleep(0.01)
             if (now := _last_change(store_folder)) != last:
-                count, last, deadline = count - 1, now, time.monotonic() + 2
+                count, last, deadline = count - 1, now, time.monotonic() + 1
 
 
 def _last_change(folder):
@@ -122,8 +128,11 @@ def _last_change(folder):
         return None
 
 
-def run_trial(folder, job, seed, kills):
-    trial = Trial(folder, job, seed)
+def run_trial(folder, seed, kills):
+    """Gives how many of the kills left steps to replay."""
+    trial, cut_short = Trial(folder, seed), 0
     for kill in range(kills):
         trial.kill_once(lose_state=kill % 3 == 1)
+        cut_short += bool(trial.steps_to_replay())
     trial.check()
+    return cut_short

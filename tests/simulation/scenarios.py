@@ -86,8 +86,8 @@ SCENARIOS = {
     "session": Scenario({"out": windowed("SESSION", "ts", 3)}),
     "top-n": Scenario(
         {
-            "out": "SELECT k, id, place FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC, id) AS place "
-            "FROM a) WHERE place <= 2"
+            "out": "SELECT k, id, place FROM "
+            "(SELECT *, ROW_NUMBER() OVER (PARTITION BY k ORDER BY v DESC, id) AS place FROM a) WHERE place <= 2"
         }
     ),
     "over": Scenario({"out": "SELECT id, SUM(v) OVER (PARTITION BY k ORDER BY ts) AS running FROM a"}),

@@ -1,5 +1,7 @@
 """A job's whole life from one seed: kills, power cuts, a full disk and a lost state folder, also while it recovers."""
 
+import logging
+import traceback
 from contextlib import suppress
 
 from rsqldb_storage.errors import UnavailableError
@@ -32,6 +34,15 @@ def simulate(seed, first_crash=None):
     if not world.scenario.by_clock:
         verdict.check_against_undisturbed(world)
     return life.crashes
+
+
+def outcome(seed):
+    """How often it crashed, and the fault if there was one."""
+    logging.disable(logging.WARNING)  # The store warns of each torn tail and full disk.
+    try:
+        return simulate(seed), None
+    except Exception:
+        return 0, f"seed {seed} ({scenario_name(seed)}) failed:\n{traceback.format_exc(limit=-4)}"
 
 
 class Life:

@@ -7,7 +7,7 @@ class SimulatedStateDisk:
         self._entries = dict(durable)
         self._unflushed = []
 
-    def get(self, key):
+    def get(self, key, verify=True):
         return self._entries.get(key)
 
     def put(self, key, value):
