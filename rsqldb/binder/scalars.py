@@ -209,7 +209,7 @@ class ScalarBinder:
             test = self.bind(branch.this)
             parts += [self._call_at(branch, "=", subject, test) if subject else test, self.bind(branch.args["true"])]
         default = node.args.get("default")
-        return self._call_at(node, "case", *parts, self.bind(default) if default else literals.NULL)
+        return self._call_at(node, "case", *parts, *([self.bind(default)] if default else []))
 
     def _cast(self, node: exp.Cast) -> Expression:
         written: WrittenType = node.args["to"].meta[WRITTEN_TYPE]

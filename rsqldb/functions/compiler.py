@@ -41,8 +41,7 @@ class _Compiler:
             for piece in expression.arguments:
                 previous = self.value(piece, previous)
         if expression.function in (CHAIN, PREVIOUS):
-            assert previous is not None
-            return previous
+            return previous or _Value(pl.col(PREVIOUS))  # A piece alone can be asked about, though not run.
         entry = FUNCTIONS[expression.function]
         if entry.strict and any(isinstance(part, Literal) and part.value is None for part in expression.arguments):
             return self.value(Literal(None, expression.type))

@@ -7,9 +7,15 @@ from rsqldb.types import Kind
 
 _EPOCH = datetime(1970, 1, 1)
 _INFIX = {
-    "or": 1, "and": 2, "is_distinct_from": 4, "is_not_distinct_from": 4,
+    "or": 1,
+    "and": 2,
+    "is_distinct_from": 4,
+    "is_not_distinct_from": 4,
     **dict.fromkeys(("=", "<>", "<", "<=", ">", ">=", "like", "ilike", "similar_to"), 5),
-    "+": 6, "-": 6, "*": 7, "/": 7,
+    "+": 6,
+    "-": 6,
+    "*": 7,
+    "/": 7,
 }
 _POSTFIX = ("is_null", "is_not_null")
 _STRENGTHS = _INFIX | dict.fromkeys(_POSTFIX, 4) | {"not": 3, "in": 5, "negate": 8}

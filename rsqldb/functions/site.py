@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from rsqldb.expressions import Call, Literal
+from rsqldb.types import SqlType
 from rsqldb_engine.formula import RANDOM
 
 SHOWN_CHARACTERS = 100
@@ -51,6 +52,12 @@ def first_reason(faults: Sequence[Fault]) -> pl.Expr:
 def quoted(text: pl.Expr) -> pl.Expr:
     """A user's text as part of a reason."""
     return pl.concat_str(pl.lit("'"), text.str.head(SHOWN_CHARACTERS), pl.lit("'"))
+
+
+def fields_of(row: pl.Expr, type_: SqlType) -> list[pl.Expr]:
+    """By their places, since Polars would read a name such as `^a$` as a pattern."""
+    names = [f"field{index}" for index in range(len(type_.names))]
+    return [row.struct.rename_fields(names).struct.field(name) for name in names]
 
 
 class Site:

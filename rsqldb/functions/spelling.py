@@ -3,7 +3,7 @@
 import polars as pl
 
 from rsqldb import types
-from rsqldb.functions.site import Site, any_fault, quoted
+from rsqldb.functions.site import Site, any_fault, fields_of, quoted
 from rsqldb.types import Kind, SqlType
 from rsqldb_engine.formats.to_text import to_text
 
@@ -38,7 +38,7 @@ def spelt(site: Site, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
             return pl.concat_str(sign, months // 12, pl.lit("-"), (months % 12).cast(pl.String).str.zfill(2))
         case Kind.ROW:
             fields = (
-                _member(site, value.struct.field(n), t, zone) for n, t in zip(type_.names, type_.members, strict=True)
+                _member(site, field, t, zone) for field, t in zip(fields_of(value, type_), type_.members, strict=True)
             )
             return pl.when(value.is_not_null()).then("(" + pl.concat_str(fields, separator=", ") + ")")
         case Kind.ARRAY | Kind.MAP:
@@ -92,8 +92,10 @@ def json_text(site: Site, value: pl.Expr, type_: SqlType) -> pl.Expr:
             )
             return "{" + members.list.sort().list.join(",") + "}"
         case Kind.ROW:
-            fields = sorted(zip(type_.names, type_.members, strict=True), key=lambda field: field[0])
-            parts = (json_string(pl.lit(n)) + ":" + _json_member(site, value.struct.field(n), t) for n, t in fields)
+            fields = sorted(
+                zip(type_.names, fields_of(value, type_), type_.members, strict=True), key=lambda field: field[0]
+            )
+            parts = (json_string(pl.lit(n)) + ":" + _json_member(site, field, t) for n, field, t in fields)
             return pl.when(value.is_not_null()).then("{" + pl.concat_str(parts, separator=",") + "}")
         case Kind.FLOAT | Kind.DOUBLE:
             text = site.keep(_float_text(site, value))

@@ -155,6 +155,8 @@ class ScalarParser(CallParser):
             inner = self._parenthesized()
             if isinstance(inner, exp.Subquery):
                 return exp.In(this=left, query=inner)
+            if not (inner.expressions or inner.this):
+                self.refuse("IN needs at least one value", self._prev)
             return exp.In(this=left, expressions=inner.expressions or [inner.this])
         right = self._operand(_CONCATENATION)
         if token.token_type == TokenType.OVERLAPS:

@@ -12,7 +12,7 @@ from rsqldb.functions import decimals, literals, times
 from rsqldb.functions.calls import Request
 from rsqldb.functions.coercion import as_decimal
 from rsqldb.functions.registry import function, shorthand
-from rsqldb.functions.site import Site, any_fault, first_reason, quoted
+from rsqldb.functions.site import Site, any_fault, fields_of, first_reason, quoted
 from rsqldb.functions.spelling import spelt
 from rsqldb.types import Kind, SqlType
 from rsqldb_engine.formats.from_text import from_text
@@ -129,8 +129,8 @@ def _time(site: Site, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -
 
 def _nested(site: Site, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
     if to.kind == Kind.ROW:
-        parts = zip(source.names, source.members, to.names, to.members, strict=True)
-        fields = [convert(site, value.struct.field(old), was, new, zone).alias(name) for old, was, name, new in parts]
+        parts = zip(fields_of(value, source), source.members, to.names, to.members, strict=True)
+        fields = [convert(site, old, was, new, zone).alias(name) for old, was, name, new in parts]
         return pl.when(value.is_not_null()).then(pl.struct(fields))
     if to.kind == Kind.MAP:
         entries = _nested(site, value.map.entries(), types.entries_of(source), types.entries_of(to), zone)

@@ -84,6 +84,7 @@ def _is_false(request: Request, operand: Expression) -> Expression:
 
 
 def _branches(request: Request, *parts: Expression) -> Expression:
+    parts = parts if len(parts) % 2 else (*parts, literals.NULL)
     *results, otherwise = request.unify(*parts[1::2], parts[-1])
     for test in parts[:-1:2]:
         if test.type not in (types.BOOLEAN, types.NULL):
@@ -95,7 +96,7 @@ def _branches(request: Request, *parts: Expression) -> Expression:
 
 
 @function(
-    "case(condition ANY, result ANY, otherwise ANY, more ANY...) T",
+    "case(condition ANY, result ANY, more ANY...) T",
     "The result of the first condition that holds, or of the first value that equals the subject.",
     rule=_branches,
     strict=False,

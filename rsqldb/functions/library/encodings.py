@@ -92,7 +92,7 @@ def _bin(_: Site, number: pl.Expr) -> pl.Expr:
 
 def _require_utf8(charset: Expression) -> None:
     if not isinstance(charset, Literal) or str(charset.value).upper() not in ("UTF-8", "UTF8"):
-        raise SqlError("the only character set that is supported is 'UTF-8'")
+        raise SqlError("the character set must be the constant 'UTF-8'")
 
 
 @shorthand("ENCODE(text STRING, charset STRING) BYTES", "The text's bytes. The charset must be `'UTF-8'`.")

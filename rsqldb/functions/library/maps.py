@@ -12,7 +12,7 @@ from rsqldb.functions import literals
 from rsqldb.functions.calls import Request
 from rsqldb.functions.java_regex import from_java, group_count
 from rsqldb.functions.registry import function
-from rsqldb.functions.site import Site
+from rsqldb.functions.site import Site, fields_of
 from rsqldb.types import Kind, SqlType
 
 _KEY = pl.element().struct.field("key")
@@ -157,4 +157,4 @@ def _selection(request: Request, row: Expression, written: Literal) -> Expressio
 
 @function("field(row ANY, name STRING) T", "A row's field.", rule=_selection, constant=("name",), syntax="row.name")
 def _field(site: Site, row: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return row.struct[site.types[0].names.index(site.constant(1))]
+    return fields_of(row, site.types[0])[site.types[0].names.index(site.constant(1))]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import polars as pl
 
 from rsqldb import types
@@ -64,7 +65,9 @@ def _float_at_places(site: Site, value: pl.Expr, places: int, rounds: bool) -> p
     else:
         count = scaled.round() - (size < unscaled(scaled.round())).cast(pl.Float64)
     exact_below = _EXACT_FLOATS if site.type == types.DOUBLE else 2.0**23
-    return pl.when(scaled < exact_below).then(unscaled(count) * value.sign() + 0.0).otherwise(value)
+    count = site.keep(count)
+    rounded = pl.when(value < 0, count > 0).then(-unscaled(count)).otherwise(unscaled(count))
+    return pl.when(scaled < exact_below).then(rounded).otherwise(value)
 
 
 @function(
@@ -113,6 +116,16 @@ def _sign(site: Site, value: pl.Expr) -> pl.Expr:
     return value.to_physical().sign().cast(site.type.dtype)
 
 
+def _by_numpy(logarithm: np.ufunc, x: pl.Expr) -> pl.Expr:
+    """Polars divides two natural logarithms, and so makes LOG10(1000) less than 3."""
+
+    def compute(values: pl.Series) -> pl.Series:
+        with np.errstate(all="ignore"):
+            return pl.Series(logarithm(values.to_numpy())).set(values.is_null(), None)
+
+    return x.map_batches(compute, pl.Float64, is_elementwise=True)
+
+
 def _apply(method: Callable[[pl.Expr], pl.Expr], _: Site, x: pl.Expr) -> pl.Expr:
     return method(x)
 
@@ -122,8 +135,8 @@ for _name, _method, _doc in (
     ("CBRT", pl.Expr.cbrt, "The cube root."),
     ("EXP", pl.Expr.exp, "e to the power of x."),
     ("LN", pl.Expr.log, "The natural logarithm."),
-    ("LOG10", pl.Expr.log10, "The logarithm to base 10."),
-    ("LOG2", partial(pl.Expr.log, base=2), "The logarithm to base 2."),
+    ("LOG10", partial(_by_numpy, np.log10), "The logarithm to base 10."),
+    ("LOG2", partial(_by_numpy, np.log2), "The logarithm to base 2."),
     ("SIN", pl.Expr.sin, "The sine of an angle in radians."),
     ("COS", pl.Expr.cos, "The cosine."),
     ("TAN", pl.Expr.tan, "The tangent."),

@@ -10,7 +10,6 @@ import polars as pl
 
 from rsqldb.errors import SqlError
 from rsqldb.functions.java_regex import from_java, from_like, from_similar, group_count, like_translations
-from rsqldb.functions.library.strings import character_position
 from rsqldb.functions.registry import function
 from rsqldb.functions.site import Site
 
@@ -130,4 +129,5 @@ def _regexp_count(site: Site, text: pl.Expr, _: pl.Expr) -> pl.Expr:
     "REGEXP_INSTR(text STRING, pattern STRING) INT", "Where the first match starts, or 0.", per_value=("pattern",)
 )
 def _regexp_instr(site: Site, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return character_position(text, site.keep(text.str.find(from_java(site.constant(1)))))
+    position = text.str.find(from_java(site.constant(1))).cast(pl.Int32) + 1
+    return pl.when(text.is_not_null()).then(position.fill_null(0))

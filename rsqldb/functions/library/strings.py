@@ -26,12 +26,6 @@ def _near(position: pl.Expr) -> pl.Expr:
     return position.clip(-_FAR, _FAR)
 
 
-def character_position(text: pl.Expr, byte_offset: pl.Expr) -> pl.Expr:
-    """From 1; or 0 where the offset is null."""
-    before = text.cast(pl.Binary).bin.head(byte_offset.fill_null(0)).cast(pl.String)
-    return ((_length(before) + 1) * byte_offset.is_not_null()).cast(pl.Int32)
-
-
 def _buildable(site: Site, length: pl.Expr) -> pl.Expr:
     too_long = length > MAX_BUILT_CHARACTERS
     site.fail(too_long, f"{site.call.function.upper()} would give more than {MAX_BUILT_CHARACTERS} characters")
@@ -198,12 +192,10 @@ def _translate(site: Site, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     "LOCATE(part STRING, text STRING, start INTEGER = 1) INT",
     "Where the part first stands from the start on, or 0. Also `POSITION(part IN text [FROM start])`.",
 )
-def _locate(site: Site, part: pl.Expr, text: pl.Expr, start: pl.Expr) -> pl.Expr:
+def _locate(_: Site, part: pl.Expr, text: pl.Expr, start: pl.Expr) -> pl.Expr:
     skipped = start.clip(1, _FAR - 1) - 1
-    rest = site.keep(text.str.slice(skipped))
-    found = site.keep(character_position(rest, site.keep(rest.str.find(part, literal=True))))
-    is_found = (found > 0) & (skipped <= _length(text))
-    return pl.when(part.is_not_null()).then((found + skipped) * is_found).cast(pl.Int32)
+    position = (text.str.slice(skipped).str.find(part, literal=True) + skipped + 1).fill_null(0)
+    return pl.when(part.is_not_null()).then(position * (skipped <= _length(text))).cast(pl.Int32)
 
 
 @shorthand("INSTR(text STRING, part STRING) INT", "Where the part first stands, or 0.")
