@@ -1,6 +1,6 @@
 """The Bloom filter of a run on disk, over its keys' hashes.
 
-A false hit costs reading a block, and one batch may ask for 100,000 keys, so it is made for about one false hit in
+A false hit costs reading a block, and one batch may ask for 100,000 keys, so it is made for at most one false hit in
 10,000. A key sets six bits in each of two nearby words. These follow its hash's leading bits, so that sorted hashes
 go through the filter from front to back.
 """
@@ -12,7 +12,8 @@ import numpy as np
 from rsqldb_engine.state.arrays import Indices
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
 
-_BITS_PER_KEY = 24
+_LEAST_BITS_PER_KEY, _MOST_BITS_PER_KEY = 24, 64
+_SHARE_OF_RUN = 1 / 64
 _NEIGHBOURS = 64
 _PLACE_BITS = 30
 
@@ -40,8 +41,10 @@ class Marks(NamedTuple):
         return Marks(hashes.view(np.int64) >> (HASH_BITS - _PLACE_BITS), _six_bits(random), random >> 24)
 
 
-def empty(keys: int) -> Hashes:
-    return np.zeros((keys * _BITS_PER_KEY // (64 * _NEIGHBOURS) + 1) * _NEIGHBOURS, np.uint64)
+def empty(keys: int, run_bytes: int) -> Hashes:
+    """Wide rows can afford a larger filter, and need one, as they make for more runs."""
+    bits = min(max(int(8 * run_bytes * _SHARE_OF_RUN), keys * _LEAST_BITS_PER_KEY), keys * _MOST_BITS_PER_KEY)
+    return np.zeros((bits // (64 * _NEIGHBOURS) + 1) * _NEIGHBOURS, np.uint64)
 
 
 def add(words: Hashes, hashes: Hashes) -> None:

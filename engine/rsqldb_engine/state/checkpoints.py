@@ -96,7 +96,7 @@ class Checkpoints:
         items: dict[bytes, int] = {}
         sent = set(self._mirrored)
         for run in snapshot.runs():
-            if run.unwritten is not None and run.file.write([run.unwritten], len(run.unwritten), self._send):
+            if run.unwritten is not None and run.file.write_block(run.unwritten, self._send):
                 sent.add(run.file.id)
             items |= run.file.items
             for page in run.pages.values():

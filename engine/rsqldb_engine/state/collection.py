@@ -234,7 +234,7 @@ class Collection:
         in_front = self._index.order_first and self._index.order == SortKey(column)
         for run in self.runs:
             if column not in run.floors or run.floors[column] < below:
-                run.floors[column] = below
+                run.floors[column] = int(below)
                 if in_front:
                     run.skip_below(np.array([complex(below, 0)]))
 

@@ -89,12 +89,13 @@ def _is_spent(run: Run) -> bool:
 
 def _merge(runs: Sequence[Run], home: Home, index: Index) -> Run:
     blocks = [run.resident for run in runs if run.resident is not None]
-    if len(blocks) == len(runs) and sum(run.size_bytes for run in runs) <= _most_resident_bytes(home):
+    size_bytes = sum(run.size_bytes for run in runs)
+    if len(blocks) == len(runs) and size_bytes <= _most_resident_bytes(home):
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
         merged = Run.in_memory(home, index, merged_block(blocks, live).unpinned())
     else:
         chunks = _merged_chunks([_live_chunks(run) for run in runs])
-        merged = Run.on_disk(home, index, chunks, sum(run.live.count for run in runs))
+        merged = Run.on_disk(home, index, chunks, sum(run.live.count for run in runs), size_bytes)
     merged.heat = sum(run.heat for run in runs)
     return merged
 

@@ -69,7 +69,7 @@ class Run:
         return run
 
     @staticmethod
-    def on_disk(home: Home, index: Index, chunks: Iterable[Block], most_rows: int) -> "Run":
+    def on_disk(home: Home, index: Index, chunks: Iterable[Block], most_rows: int, most_bytes: int) -> "Run":
         sizes = []
 
         def measured() -> Iterator[Block]:
@@ -78,7 +78,7 @@ class Run:
                 yield chunk
 
         file = RunFile(home.shelf, index)
-        file.write(measured(), most_rows)
+        file.write(measured(), most_rows, most_bytes)
         return Run(home, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
 
     @staticmethod
@@ -99,7 +99,7 @@ class Run:
 
     def spill(self) -> None:
         assert self.resident is not None
-        self.file.write([self.resident], len(self))
+        self.file.write_block(self.resident)
         self.resident = self._presence = None
         self.block_reads = self._probes = 0
 

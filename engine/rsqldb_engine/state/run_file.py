@@ -88,14 +88,17 @@ class RunFile:
         self.id, self._directory_part, self.parts = record
         self.checkpointed = True
 
-    def write(self, chunks: Iterable[Block], most_rows: int, copy: Copy | None = None) -> bool:
+    def write_block(self, block: Block, copy: Copy | None = None) -> bool:
+        return self.write([block], len(block), block.size_bytes, copy)
+
+    def write(self, chunks: Iterable[Block], most_rows: int, most_bytes: int, copy: Copy | None = None) -> bool:
         """Store the rows, which come in order. False if they were stored already."""
         with self._lock:
             if self.parts:
                 return False
             draft = Draft(self._shelf, copy)
             try:
-                if directory := self._write_blocks(draft, chunks, most_rows):
+                if directory := self._write_blocks(draft, chunks, bloom.empty(most_rows, most_bytes)):
                     self.id, self._directory_part = draft.id, draft.parts
                     draft.append(directory.encode())
                     self.parts = draft.parts
@@ -104,8 +107,8 @@ class RunFile:
                     self._shelf.delete(draft.items)
             return True
 
-    def _write_blocks(self, draft: Draft, chunks: Iterable[Block], most_rows: int) -> Directory | None:
-        words, edges, rows, parts, checksums = bloom.empty(most_rows), [], [0], [0], []
+    def _write_blocks(self, draft: Draft, chunks: Iterable[Block], words: Hashes) -> Directory | None:
+        edges, rows, parts, checksums = [], [0], [0], []
         for chunk in chunks:
             for start in range(0, len(chunk), _BLOOM_ROWS):
                 bloom.add(words, self.index.hashes_in(chunk.keys[start : start + _BLOOM_ROWS]))

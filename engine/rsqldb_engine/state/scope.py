@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgpack
+import numpy as np
 import polars as pl
 
 from rsqldb_engine.ordering import SortKey
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 
 class Value(Generic[T]):
-    """A small cell, such as a counter. It holds what msgpack can; a tuple comes back as a list."""
+    """A small cell, such as a counter. It holds what msgpack can, and numpy numbers; a tuple comes back as a list."""
 
     def __init__(self, cells: dict[str, Any], name: str, default: T) -> None:
         self._cells = cells
@@ -53,7 +54,7 @@ class StateScope:
 
     def snapshot(self) -> dict[str, Any]:
         collections = {name: collection.snapshot() for name, collection in self._collections.items()}
-        return {"values": msgpack.packb(self._cells), "collections": collections}
+        return {"values": msgpack.packb(self._cells, default=np.generic.item), "collections": collections}
 
     def collection(
         self,

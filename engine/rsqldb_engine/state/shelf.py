@@ -72,6 +72,8 @@ class Shelf:
         self._disk.flush()
 
     def clear(self) -> None:
+        if not self._disk.keys(self._prefix, self._prefix + _PART):
+            return
         self._disk.write(delete_ranges=[(self._prefix, self._prefix + _END)])
         self._disk.flush()
         self._disk.reclaim(self._prefix, self._prefix + _END)

@@ -68,7 +68,7 @@ def test_columns_do_not_cancel_each_other():
 
 def test_a_bloom_filter_passes_its_keys_and_few_others():
     keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(11)
-    words = bloom.empty(2000)
+    words = bloom.empty(2000, 0)
     bloom.add(words, keys[:2000])
     passed = bloom.passing(words, bloom.Marks.of(keys))
     assert passed[:2000].tolist() == list(range(2000))
