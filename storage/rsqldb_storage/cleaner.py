@@ -45,20 +45,24 @@ class Cleaner:
                 "they resume once there is room"
             )
 
-    def tick(self) -> float:
-        """The regular pass. Gives the seconds until the next."""
+    def tick(self, *, brief: bool = False) -> float:
+        """The regular pass. Gives the seconds until the next.
+
+        A command may end before the first, so a store opens with a `brief` one, which leaves out compaction.
+        """
         now_ms, ratio = self._clock(), self._usage()[0]
         is_pressed = ratio >= self._config.disk_warn_ratio or self._is_full()
         if is_pressed:
             self._warn("disk", f"The disk of {self._folder} is {ratio:.0%} full. Clearing what has expired.")
         if is_pressed or self._config.clean_hour in (None, now_ms % DAY_MS // 3_600_000):
-            is_new_pressure = is_pressed and ("disk" not in self._warned or self._is_full())
-            for fault in self.clean(thorough=is_new_pressure or now_ms - self._thorough_ms >= DAY_MS, wait=False):
+            is_new_pressure = is_pressed and "disk" not in self._warned and not brief
+            thorough = is_new_pressure or self._is_full() or now_ms - self._thorough_ms >= DAY_MS
+            for fault in self.clean(thorough=thorough, wait=False, compact=not brief):
                 self._warn(str(fault), f"Clean-up will be tried again: {fault}.")
         self._warned, self._warning = self._warning, set()
         return self._config.clean_interval_ms / 1000
 
-    def clean(self, *, thorough: bool, wait: bool) -> list[StorageError]:
+    def clean(self, *, thorough: bool, wait: bool, compact: bool = True) -> list[StorageError]:
         """One topic's fault does not stop the others. Without `wait`, a topic that is migrating is passed over."""
         faults: list[StorageError] = []
 
@@ -74,14 +78,14 @@ class Cleaner:
                 self._thorough_ms = self._clock()
             self._catalog.sweep()
             for topic in self._catalog.topics():
-                attempt(self._clean_topic, topic.name, thorough, wait)
+                attempt(self._clean_topic, topic.name, thorough, wait, compact)
             for adapter in self._catalog.open_adapters():
                 attempt(adapter.reclaim, thorough)
             if self._config.drop_unexpired_when_full:
                 attempt(self._shed)
         return faults
 
-    def _clean_topic(self, name: str, thorough: bool, wait: bool) -> None:
+    def _clean_topic(self, name: str, thorough: bool, wait: bool, compact: bool) -> None:
         slot = self._catalog.slot(name) if self._catalog.has(name) else None
         if slot is None or not slot.upkeep_lock.acquire(blocking=wait):
             return
@@ -90,7 +94,7 @@ class Cleaner:
             for shard in range(0 if slot.is_dropped else config.shards):
                 if config.retention_ms is not None or config.retention_bytes is not None:
                     self._expire(self._catalog.adapter(topic.engine), topic, shard)
-                if config.compact and not self.is_stopping:
+                if compact and config.compact and not self.is_stopping:
                     self._compact(self._catalog.adapter(topic.engine), topic, topic.shard_name(shard), thorough)
         finally:
             slot.upkeep_lock.release()

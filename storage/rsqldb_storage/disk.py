@@ -69,7 +69,8 @@ class LocalFile:
         getattr(os, "fdatasync", os.fsync)(self.descriptor)
 
     def close(self) -> None:
-        os.close(self.descriptor)
+        descriptor, self.descriptor = self.descriptor, -1  # A late write must fail, not reach another file.
+        os.close(descriptor)
 
 
 class LocalDisk:

@@ -71,7 +71,8 @@ class Store:
             cleaning = Alarm("clean-up", self._cleaner.tick, background)
             for stop in (self._flusher.stop, cleaning.stop, self.pending.stop):
                 closing.callback(stop)
-            cleaning.set(self.config.clean_interval_ms / 1000)
+            if background:
+                cleaning.set(self._cleaner.tick(brief=True))
             self.pending.start()
             self._closing = closing.pop_all()
 
@@ -213,7 +214,7 @@ class Store:
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
         """The first offset whose time is at least `time_ms`, or else the next offset."""
         with self._shard(topic, shard) as (adapter, name):
-            return adapter.offset_for_time(name, time_ms)
+            return adapter.offset_for_time(name, min(max(time_ms, -(2**63)), 2**63 - 1))
 
     def watch(self, topics: Iterable[str], on_change: Callable[[], None] | None = None) -> Watch:
         """Wakes when one of the topics is written, altered, created or dropped. They need not exist yet.

@@ -42,17 +42,20 @@ class Shard:
 
 class Model:
     def __init__(self, clock):
-        self.clock, self.topics = clock, {}
+        self.clock, self.topics, self.last_action = clock, {}, None
 
     def step(self, store, rng):
         name = rng.choice(list(CONFIGS))
         if name not in self.topics:
-            self.topics[name] = Shard()
+            self.topics[name], self.last_action = Shard(), None
             store.create_topic(name, CONFIGS[name])
             return
         self.clock.now_ms += rng.choice([0, 1, 40_000])
         actions = [self.write, self.trim, self.commit, self.hold, self.clean, self.drop]
-        rng.choices(actions, [50, 4, 4, 4, 8, 1])[0](store, rng, name, self.topics[name])
+        self.last_action = rng.choices(actions, [50, 4, 4, 4, 8, 1])[0]
+        self.last_action(store, rng, name, self.topics[name])
+        if self.last_action in (self.trim, self.hold, self.clean):  # These alone return before they are durable.
+            store.flush()
 
     def write(self, store, rng, name, shard):
         count = rng.choice([1, 1, 3, 12])
@@ -121,7 +124,13 @@ class Model:
 
     def expected(self):
         return {
-            name: ((shard.first, shard.next), [m[:3] for m in shard.messages], shard.stamp, dict(shard.committed))
+            name: (
+                (shard.first, shard.next),
+                [m[:3] for m in shard.messages],
+                shard.stamp,
+                dict(shard.committed),
+                shard.hold,
+            )
             for name, shard in self.topics.items()
         }
 
@@ -133,6 +142,7 @@ class Model:
                 read_all(store, name),
                 store.last_stamp(name, 0, "w"),
                 store.committed_offsets(name, 0),
+                store.holds(name, 0).get("job"),
             )
             for name in [topic.name for topic in store.topics()]
         }

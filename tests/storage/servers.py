@@ -49,6 +49,9 @@ class Server:
             *("--bind-address=127.0.0.1", f"--port={self.port}", "--socket=socket", "--skip-name-resolve"),
             *("--skip-grant-tables", "--innodb-log-file-size=32M", "--max-allowed-packet=4M"),
         ]
+        # A data folder that has never been shut down cleanly cannot recover from a kill.
+        bootstrap = [self.program, *self.arguments[1:], "--bootstrap"]
+        subprocess.run(bootstrap, input=b"", cwd=self.folder, env=self.environment, capture_output=True, check=True)
         self.settings = {"host": "127.0.0.1", "port": self.port, "user": "test", "database": "rsqldb"}
         self.probe = lambda: pymysql.connect(**self.settings).close()
 

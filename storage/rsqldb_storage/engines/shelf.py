@@ -51,6 +51,10 @@ class Shelf(ABC):
         """From a key index: the records that may hold the key, each once. None makes the adapter scan."""
         return None
 
+    def offset_near_time(self, shard: str, time_ms: int) -> int | None:
+        """From an index: an offset before which all messages are older. None makes the adapter bisect the spans."""
+        return None
+
     def reclaim(self, thorough: bool) -> None:
         return None
 

@@ -125,6 +125,8 @@ class ShelfAdapter:
         with self._lock(shard):
             state = self.state(shard)
             low, high = state.first_offset, state.next_offset
+            if (near := self._shelf.offset_near_time(shard, time_ms)) is not None:
+                low = high = near
             while low < high:
                 span = next(self._spans(shard, (low + high) // 2, high))
                 low, high = (span.end, high) if span.max_time_ms < time_ms else (low, max(low, span.start))

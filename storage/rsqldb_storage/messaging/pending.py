@@ -11,7 +11,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from rsqldb_storage import metadata, records, routing
@@ -156,6 +156,8 @@ class Pending:
         with self._lock:
             self._load()
             config = TopicConfig(compact=True, tombstone_retention_ms=0, max_message_bytes=MAX_MESSAGE_BYTES)
+            if self._store.folder is not None:  # Durable and at hand, whatever the default engine.
+                config = replace(config, storage_type="commitlog")
             self._store.create_topic(JOURNAL, config, exist_ok=True)
             flush = (topic.config.flush or self._store.config.flush) == "sync"
             entry.offset = self._journal([key], [metadata.pack(fields)], flush)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +50,17 @@ class QueueIndex:
             if rows:
                 newer_from = min(newer_from, rows[0][0].start)
         return []
+
+    def offset_near_time(self, shard_number: int, time_ms: int) -> int:
+        """The start of the first span that reaches the time. Replaced rows count too, as they only make it earlier."""
+        starts = []
+        for run in self.runs.runs:
+            table = _rows_after(run, shard_number, 0)
+            starts += table[START, table[MAX_TIME_MS].searchsorted(time_ms) :][:1].tolist()
+        if (recent := self._recent.get(shard_number)) is not None:
+            index = bisect_left(recent.spans, time_ms, key=attrgetter("max_time_ms"))
+            starts += [span.start for span in recent.spans[index : index + 1]]
+        return min(starts, default=2**63)
 
     def live_rows(self, shard_number: int, first_offset: int) -> Table:
         tables = [_rows_after(run, shard_number, first_offset) for run in self.runs.runs]
@@ -108,7 +122,7 @@ class KeyIndex:
         keys = Values.from_list([key])
         wanted = self.hashes(shard_number, Messages(keys, keys))[0]
         positions = []
-        for table in (*(run.table for run in self.runs.runs), *self._recent):
+        for table in chain(self.runs.tables(), self._recent):
             low = table[0].searchsorted(wanted)
             if low < table.shape[1] and table[0, low] == wanted:
                 positions += table[1, low : table[0].searchsorted(wanted, "right")].tolist()

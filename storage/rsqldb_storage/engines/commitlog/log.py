@@ -83,6 +83,9 @@ class CommitLog(Shelf):
 
         return self.locked(current_spans)
 
+    def offset_near_time(self, shard: str, time_ms: int) -> int:
+        return self.locked(lambda: self.contents.queue.offset_near_time(self.contents.numbers[shard], time_ms))
+
     def reclaim(self, thorough: bool) -> None:
         self._reclaimer.run(thorough)
 
@@ -101,7 +104,7 @@ class CommitLog(Shelf):
             with suppress(UnavailableError):  # Without room for a checkpoint, the next start replays more.
                 self.locked(self.checkpoint)
         finally:
-            self.segments.close()
+            self.locked(self.segments.close)
 
     def locked(self, action: Callable[[], Result]) -> Result:
         """Run an action on the log. If it meets a lost index, rebuild that and run it again."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ Table: TypeAlias = NDArray[np.int64]  # Column by column. The last column holds 
 
 _MERGED_BYTES = 32 << 20  # Runs stop growing here, which bounds the time and memory of a merge.
 _CHECK_BYTES = 8 << 20
+_MAPPED_RUNS = 64
 
 
 class LostIndexError(DamageError):
@@ -66,6 +67,12 @@ class Runs:
 
     def load(self, descriptions: list[tuple[str, list[int], int, list[int]]]) -> None:
         self.runs = [Run(self._disk, self._folder, *description) for description in descriptions]
+
+    def tables(self) -> Iterator[Table]:
+        for number, run in enumerate(self.runs):
+            yield run.table
+            if number >= _MAPPED_RUNS:  # Each mapping takes a file descriptor.
+                run.release()
 
     def add(self, table: Table) -> None:
         tables, size_bytes, kept = [self._order(table)], table.nbytes, len(self.runs)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rsqldb_storage import metadata
-from rsqldb_storage.disk import Buffer, Disk, File
+from rsqldb_storage.disk import Buffer, Disk
 from rsqldb_storage.errors import DamageError, StorageError
 
 _NAME = re.compile(r"\d{20}\.log")
@@ -127,9 +127,9 @@ class Segments:
 
     def close(self) -> None:
         self._maps = {}
-        files: tuple[File, ...] = (self._file, self._marker)
-        for file in files:
-            file.close()
+        with self._flush_lock:
+            self._file.close()
+            self._marker.close()
 
     def _sync(self) -> None:
         self._check_sound()
