@@ -78,7 +78,7 @@ def is_bounded(table: Table) -> bool:
         return "number-of-rows" in table.options or "sequence" in map(str.lower, table.options.values())
     if connector_of(table) == "topic":
         return value_of(table, "scan.bounded.mode") not in (None, "unbounded")
-    return table.name != "sys.rejects"
+    return table.name != "sys.rejects" and "source.monitor-interval" not in table.options
 
 
 def is_paced(table: Table) -> bool:

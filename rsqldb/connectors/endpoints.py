@@ -99,7 +99,7 @@ class TableEndpoints:
             return rejects_source(self.rejects, names, read.deleted)
         rows = frame_of(system.columns_of(read.table), self.system_rows(read.table))
         columns = [rows[old].alias(new) for new, old in names.items()]
-        return RowsSource(pl.DataFrame(columns, height=rows.height), read.table.name)
+        return RowsSource(pl.DataFrame(columns or None, height=rows.height), read.table.name)
 
 
 def physical_columns(table: Table) -> dict[str, SqlType]:
