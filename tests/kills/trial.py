@@ -17,7 +17,7 @@ from tests.simulation.verdict import check_same_table, final_table, messages
 
 COMMAND = [str(Path(sys.executable).with_name("rsqldb")), "run"]
 EVENT = "(id BIGINT, k STRING, v INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '2' SECOND)"
-SCRIPT = f"""
+TABLES = f"""
 SET 'watermark.idle-timeout' = '0 s';
 CREATE TABLE a {EVENT};
 CREATE TABLE b {EVENT};
@@ -26,7 +26,8 @@ CREATE TABLE sessions (k STRING, began TIMESTAMP(3), n BIGINT);
 CREATE TABLE best (k STRING, id BIGINT, place BIGINT) WITH ('format' = 'debezium-json');
 CREATE TABLE totals (k STRING, total BIGINT, kinds BIGINT, PRIMARY KEY (k) NOT ENFORCED);
 CREATE TABLE shares (id BIGINT, share INT) WITH ('connector' = 'filesystem', 'path' = '${{OUT}}');
-
+"""
+JOBS = """
 INSERT INTO joined SELECT a.id, b.id FROM a LEFT JOIN b ON a.k = b.k AND a.v = b.v;
 INSERT INTO sessions SELECT k, window_start, COUNT(*)
     FROM TABLE(SESSION(TABLE a PARTITION BY k, DESCRIPTOR(ts), INTERVAL '20' SECOND))
@@ -48,10 +49,12 @@ class Trial:
         self._rng = random.Random(seed)
         self._produced = 0
         self._script = folder / "jobs.sql"
-        self._script.write_text(SCRIPT)
 
     def kill_once(self, *, lose_state):
         self._produce()
+        # The jobs catch up one after another, so each gets its turn to be the first.
+        jobs = JOBS.split(";")[:-1]
+        self._script.write_text(TABLES + ";".join(self._rng.sample(jobs, len(jobs))))
         data = self._folder / "killed"
         with subprocess.Popen(
             self._command("killed", "--follow", *self._slow_settings()), stderr=subprocess.PIPE

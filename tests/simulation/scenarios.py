@@ -84,6 +84,14 @@ SCENARIOS = {
     "lookup": Scenario({"out": "SELECT id, name FROM a JOIN names FOR SYSTEM_TIME AS OF a.pt AS n ON a.k = n.k"}),
     "hop": Scenario({"out": windowed("HOP", "ts", 5, 10)}),
     "session": Scenario({"out": windowed("SESSION", "ts", 3)}),
+    "cascade": Scenario(
+        {
+            "out": "SELECT window_start, MAX(n) AS most FROM TABLE(TUMBLE(TABLE ("
+            "SELECT window_time AS t, COUNT(*) AS n FROM TABLE(TUMBLE(TABLE a, DESCRIPTOR(ts), INTERVAL '2' SECOND)) "
+            "GROUP BY window_start, window_end, window_time"
+            "), DESCRIPTOR(t), INTERVAL '8' SECOND)) GROUP BY window_start, window_end"
+        }
+    ),
     "top-n": Scenario(
         {
             "out": "SELECT k, id, place FROM "

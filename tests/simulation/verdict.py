@@ -61,14 +61,17 @@ def check_same_table(topic, found, expected):
     assert found == expected, f"{topic} lacks {dict(expected - found)}, and has too many of {dict(found - expected)}"
 
 
+def run_undisturbed(scenario, store_of_input, fresh):
+    endpoints = Endpoints(scenario, lambda topic: store_of_input(topic) if topic in INPUTS else fresh, lambda _: fresh)
+    for job, plan in scenario.plans.items():
+        with Run(job, planner.lower(plan, endpoints), JobOptions("drain"), rejects=RejectsTopic(fresh, REJECTS)) as run:
+            while not run.finished:
+                run.step()
+
+
 def check_against_undisturbed(world):
     with Store(background=False) as fresh:
-        endpoints = Endpoints(world.scenario, lambda t: world.store_of(t) if t in INPUTS else fresh, lambda _: fresh)
-        for job, plan in world.scenario.plans.items():
-            topology, rejects = planner.lower(plan, endpoints), RejectsTopic(fresh, REJECTS)
-            with Run(job, topology, JobOptions("drain"), rejects=rejects) as run:
-                while not run.finished:
-                    run.step()
+        run_undisturbed(world.scenario, world.store_of, fresh)
         for topic in (*world.scenario.plans, REJECTS):
             check_same_table(topic, messages(world.store_of(topic), topic), messages(fresh, topic))
 

@@ -108,7 +108,10 @@ class Source(Protocol):
         return
 
     def keep(self, job: str, rank: int, positions: Mapping[Shard, Position] | None) -> None:
-        """A job may still need all that follows these places; None: nothing. `rank` tells its sources apart."""
+        """In these shards, a job may still need all that follows these places. None: it needs nothing of any shard.
+
+        `rank` tells the job's sources apart.
+        """
         return
 
     def close(self) -> None:

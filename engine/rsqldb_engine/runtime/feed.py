@@ -101,7 +101,10 @@ class Feed:
         self._watermark_before_us = self.cursor.watermark_us
 
     def move_watermark(self, now_us: int) -> None:
-        """Follow the lowest of the shards that may still give rows, or else the highest of all."""
+        """Follow the lowest of the shards that may still give rows, or else the highest of all.
+
+        Silence counts up to `now_us`, which must be the time of the last look.
+        """
         event_time, cursor = self.node.event_time, self.cursor
         if event_time is None:
             return
@@ -142,10 +145,10 @@ class Feed:
     def hold(self, positions: Mapping[Shard, Position]) -> None:
         """Have the source keep what follows these places. Checkpoints call this from their own thread."""
         with self._held_lock:
-            held = {**self._held, **positions}
-            if self._holder is not None and held != self._held:
-                self.source.keep(self._holder, self._rank, held)
-                self._held = held
+            moved = {shard: at for shard, at in positions.items() if self._held.get(shard) != at}
+            if self._holder is not None and moved:
+                self.source.keep(self._holder, self._rank, moved)
+                self._held |= moved
 
     def report(self) -> SourceReport:
         """Safe from any thread."""
@@ -217,7 +220,8 @@ class Feed:
             pieces.append(piece)
             position, rows, size_bytes = piece.end, rows + piece.count, size_bytes + piece.size_bytes
         if pieces or position != self.cursor.shards[shard].position:
-            self._record(Take(shard, start, position, rows))
+            self._takes.append(Take(shard, start, position, rows))
+            self._count(self._takes[-1])
             self.cursor.move_to(shard, position, rows, now_us)
         return pieces
 
@@ -238,10 +242,6 @@ class Feed:
             self._past(GapError(text, take.end))
         self._count(take)
         return pieces
-
-    def _record(self, take: Take) -> None:
-        self._takes.append(take)
-        self._count(take)
 
     def _count(self, take: Take) -> None:
         self._messages += take.messages

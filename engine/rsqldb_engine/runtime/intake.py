@@ -63,6 +63,7 @@ class Intake:
         self._mode = mode
         self._seed = seed
         self._ended: list[bool] | None = None
+        self._looked_at_us = 0
         self.looked_at_ns = 0
         """On the monotonic clock, when the sources were last asked what they hold."""
 
@@ -79,7 +80,7 @@ class Intake:
         muted = any(feed.cursor.mute for feed in self._feeds)
         rows = self._read(Step(self._number + 1, now_us, self._seed), muted)
         unmutes = muted and not any(feed.waiting for feed in self._feeds if feed.cursor.mute)
-        self._move_watermarks(now_us, muted, unmutes)
+        self._move_watermarks(muted, unmutes)
         moves = tuple(feed.finish_move() for feed in self._feeds)
         if muted:
             moves = tuple(move._replace(ended=False) for move in moves)
@@ -96,7 +97,7 @@ class Intake:
         return Input(record, rows, self._progress(), behind=behind, last=last)
 
     def wake_at_us(self, windows_open: bool) -> int | None:
-        times = (feed.wake_at_us(self._now_us, windows_open) for feed in self._feeds)
+        times = (feed.wake_at_us(self._looked_at_us, windows_open) for feed in self._feeds)
         return min((at_us for at_us in times if at_us is not None), default=None)
 
     def _progress(self) -> Progress:
@@ -109,7 +110,7 @@ class Intake:
         # A table that never stops growing must not hold the streams back for ever.
         if any(table.waiting for table in self._tables):
             return
-        self.looked_at_ns = time.monotonic_ns()
+        self.looked_at_ns, self._looked_at_us = time.monotonic_ns(), now_us
         # Tables come last, so that a stream's row finds all that was written to them before it.
         for feed in (*self._streams, *self._tables):
             feed.look(now_us)
@@ -139,9 +140,9 @@ class Intake:
                 return True
         return False
 
-    def _move_watermarks(self, now_us: int, muted: bool, unmutes: bool) -> None:
+    def _move_watermarks(self, muted: bool, unmutes: bool) -> None:
         for feed in self._feeds:
-            feed.move_watermark(now_us)
+            feed.move_watermark(self._looked_at_us)
             if unmutes and feed.cursor.mute:
                 feed.cursor.raise_watermark(feed.cursor.mute.watermark_us)
         for meeting in () if muted else self._meetings:

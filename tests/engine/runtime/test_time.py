@@ -80,6 +80,19 @@ def test_a_shard_with_a_backlog_is_never_idle(rig):
     assert rig.windows() == []
 
 
+def test_the_time_spent_reading_a_table_makes_no_shard_idle(rig):
+    rig.topic("in", shards=2)
+    rig.produce("in", at(50))
+    rig.produce("table", at(1, 2))
+    sources = rig.source("in", event_time()), rig.source("table", backlog_first=True)
+    with rig.open(Topology(sources), mode="follow", max_rows=1) as run:
+        run.step()
+        rig.produce("in", at(2), shard=1)
+        rig.now_us += 600 * SECOND
+        rig.settle(run)
+        assert run.report().nodes[0].watermark_us == 2 * SECOND
+
+
 def test_an_idle_source_rises_with_the_one_that_it_meets(rig):
     rig.produce("quiet", at(1))
     sources = rig.source("quiet", event_time()), rig.source("in", event_time())
