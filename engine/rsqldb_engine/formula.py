@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import INSTANT
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import project
 from rsqldb_engine.step import REASON, Step
 
 NOW = "_now"

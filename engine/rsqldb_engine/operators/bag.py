@@ -8,10 +8,9 @@ import polars as pl
 
 from rsqldb_engine.operators.frames import group_rows, integers, same_rows, where, with_column
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather
+from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.hashing import hash_rows
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 
 COPIES = "_copies"

@@ -18,8 +18,7 @@ from rsqldb_engine.operators.frames import (
 )
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 

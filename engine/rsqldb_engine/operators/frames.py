@@ -9,8 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
-from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order, stack
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order, stack
 
 _POSITION = "_position"
 

@@ -9,9 +9,8 @@ import polars as pl
 
 from rsqldb_engine.operators.frames import integers, places_within, same_rows, starts_of_runs, with_column
 from rsqldb_engine.ordering import SortKey, sort
-from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.state.index import Index
-from rsqldb_engine.state.probing import project
 
 Ranking = Literal["row_number", "rank", "dense_rank"]
 

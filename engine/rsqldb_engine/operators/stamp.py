@@ -9,7 +9,7 @@ from rsqldb_engine.formula import Formula, evaluate
 from rsqldb_engine.operators.frames import hidden_columns, one_batch, weighted, weights_of, where, with_column
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import REASON, Step
 

@@ -8,8 +8,7 @@ import polars as pl
 
 from rsqldb_engine.operators.frames import group_rows
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.scope import StateScope
 
 

@@ -22,9 +22,8 @@ from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.ranking import Ranking, arrange
 from rsqldb_engine.operators.sorted_bag import SortedBag
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, stack
+from rsqldb_engine.state.arrays import Indices, gather, project, stack
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import Closing

@@ -8,7 +8,7 @@ import polars as pl
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.operators.frames import hidden_columns, weighted
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import project
 from rsqldb_engine.step import Step
 
 

@@ -8,8 +8,7 @@ import polars as pl
 
 from rsqldb_engine.operators.frames import hidden_columns, places_within
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import gather
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.step import Step
 
 

@@ -9,8 +9,7 @@ import polars as pl
 from rsqldb_engine.operators.frames import group_rows, one_batch, same_rows, weighted, where, with_column
 from rsqldb_engine.operators.ledger import Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import gather
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 

@@ -14,9 +14,8 @@ from rsqldb_engine.operators.joins.side import JoinKind, Side
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.timers import Timers
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Mask, gather
+from rsqldb_engine.state.arrays import Mask, gather, project
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope, Value
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK

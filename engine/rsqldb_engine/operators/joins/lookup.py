@@ -16,10 +16,9 @@ from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.collection import Collection
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 

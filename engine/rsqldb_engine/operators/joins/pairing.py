@@ -11,9 +11,8 @@ from rsqldb_engine.operators.bag import COPIES
 from rsqldb_engine.operators.frames import repeated, with_column
 from rsqldb_engine.operators.joins.search import copies_of
 from rsqldb_engine.operators.joins.side import JoinKind, Side
-from rsqldb_engine.state.arrays import Indices, Mask, gather
+from rsqldb_engine.state.arrays import Indices, Mask, gather, project
 from rsqldb_engine.state.found import Found
-from rsqldb_engine.state.probing import project
 from rsqldb_engine.step import REASON, Step
 
 

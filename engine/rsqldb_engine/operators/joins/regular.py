@@ -13,8 +13,7 @@ from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import Tally, copies_of, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.state.arrays import Indices, Mask
-from rsqldb_engine.state.probing import project
+from rsqldb_engine.state.arrays import Indices, Mask, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 
