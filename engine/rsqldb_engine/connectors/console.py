@@ -20,8 +20,8 @@ _VISIBLE = {chr(code): repr(chr(code))[1:-1] for code in (*range(32), *range(127
 
 class PrintSink(Sink):
     def __init__(self, writing: Writing) -> None:
-        self._names = list(writing.columns)
-        self._key = writing.key
+        self._aliases = {name: f"column{number}" for number, name in enumerate(writing.columns)} | {WEIGHT: WEIGHT}
+        self._key = writing.key and [self._aliases[name] for name in writing.key]
         self._to_standard_error = flag(writing.options, "standard-error")
         identifier = writing.options.get("print-identifier")
         cells = [
@@ -32,7 +32,7 @@ class PrintSink(Sink):
         self._line = pl.concat_str(pl.lit(f"{identifier}> " if identifier else ""), OP, pl.lit("["), row, pl.lit("]\n"))
 
     def encode(self, frame: pl.DataFrame, step: Step) -> str:
-        rows = pl.DataFrame([frame[name] for name in (*self._names, WEIGHT) if name in frame.columns])
+        rows = pl.DataFrame({alias: frame[name] for name, alias in self._aliases.items() if name in frame.columns})
         return str(label_changes(rows, self._key).select(self._line.str.join()).item())
 
     def write(self, encoded: str, sequence: int) -> None:

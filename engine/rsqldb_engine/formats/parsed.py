@@ -21,6 +21,10 @@ Faults = list[pl.DataFrame]
 BLOCK_BYTES = 4 << 20
 """Messages are parsed in blocks that stay in the processor's cache from one pass to the next."""
 
+# glibc keeps free memory up to twice the largest allocation that it has seen freed (mallopt(3), M_MMAP_THRESHOLD).
+# Without this one, each block's working arrays go back to the system and are faulted in again, a fifth of all the time.
+np.empty(4 * BLOCK_BYTES, np.uint8)
+
 _SHOWN_CHARACTERS = 60
 _TYPE_NAMES: dict[type[pl.DataType], str] = {
     pl.Boolean: "a BOOLEAN",

@@ -1,4 +1,9 @@
 import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import msgpack
 import polars as pl
@@ -91,3 +96,22 @@ def test_paths_that_cannot_be_written(tmp_path):
         opened(tmp_path / "file" / "out.csv")
     with pytest.raises(FormatError, match="glob"):
         opened(tmp_path / "*.csv")
+
+
+def test_a_killed_job_writes_each_row_once(tmp_path):
+    (tmp_path / "in.jsonl").write_text("".join(f'{{"v": {n}}}\n' for n in range(3000)))
+    (tmp_path / "job.sql").write_text(
+        "CREATE TABLE numbers (v BIGINT) WITH ('connector' = 'filesystem', 'path' = 'in.jsonl');"
+        "CREATE TABLE copied (v BIGINT) WITH ('connector' = 'filesystem', 'path' = 'out.csv', 'format' = 'csv');"
+        "INSERT INTO copied SELECT v FROM numbers"
+    )
+    command = [Path(sys.executable).with_name("rsqldb"), "run", "job.sql", "--data", "d", "--set", "batch.max-rows=25"]
+    out = tmp_path / "out.csv"
+    for size in (1000, 4000):
+        with subprocess.Popen(command, cwd=tmp_path) as job:
+            while job.poll() is None and not (out.exists() and out.stat().st_size > size):
+                time.sleep(0.001)
+            job.kill()
+        assert job.returncode == -signal.SIGKILL
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert written(out, "csv") == list(range(3000))

@@ -109,3 +109,9 @@ def test_debezium_is_written_with_both_rows_of_an_update():
         '{"before":null,"after":{"k":2,"v":"b"},"op":"c"}',
     ]
     assert [json.loads(text)["op"] for text in texts(encode(CHANGES, DEBEZIUM).values)] == list("ddcc")
+
+
+@pytest.mark.parametrize("name", ["json", "csv", "raw", "debezium-json"])
+def test_empty_batches(name):
+    assert decode({"k": pl.Int32}, [], {"format": name}, key=("k",), deleted="gone") == []
+    assert len(encode(CHANGES.drop("v").clear(), {"format": name}, key=("k",))) == 0
