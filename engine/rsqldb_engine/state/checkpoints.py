@@ -44,6 +44,7 @@ class Checkpoints:
         if head is not None and manifest is not None:
             self._shelved = {**manifest.items, **head.items}
         if self._mirror is not None:
+            self._mirror.fence()
             tail = self._mirror.tail()
             self._sent = dict(tail.strays)
             if tail.head is not None:

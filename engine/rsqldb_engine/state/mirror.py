@@ -61,6 +61,12 @@ class Mirror:
         keys = [part_key(item, part) for item, parts in items.items() for part in (_HEAD_PART, *range(parts))]
         self._write(keys, [None] * len(keys))
 
+    def fence(self) -> None:
+        """Stop earlier runs of the job, which could still delete what this one is about to restore."""
+        if self._epoch is not None and self._store.has_topic(self._topic):
+            stamp = Stamp(_WRITER, self._epoch, self._last_sequence() + 1)
+            self._store.write(self._topic, Messages.of([]), shard=0, stamp=stamp, flush=False)
+
     def tail(self) -> Tail:
         """Reads backwards, so that it costs what was written since the last head."""
         strays: dict[bytes, int] = {}
@@ -109,14 +115,17 @@ class Mirror:
                 if key is not None and not deleted:
                     yield key[:ID_BYTES], int.from_bytes(key[ID_BYTES:], "big"), messages, place
 
+    def _last_sequence(self) -> int:
+        last = self._store.last_stamp(self._topic, 0, _WRITER)
+        return 0 if last is None else last.sequence
+
     def _write(self, keys: Sequence[bytes], values: Iterable[bytes | None], flush: bool = False) -> None:
         if not keys:
             return
         if self._sequence is None:
             config = TopicConfig(compact=True, compression="none", tombstone_retention_ms=0)
             self._store.create_topic(self._topic, config, exist_ok=True)
-            last = self._store.last_stamp(self._topic, 0, _WRITER)
-            self._sequence = 0 if last is None else last.sequence
+            self._sequence = self._last_sequence()
         self._sequence += 1
         stamp = None if self._epoch is None else Stamp(_WRITER, self._epoch, self._sequence)
         self._store.write(self._topic, Messages.of(values, keys), shard=0, stamp=stamp, flush=flush)

@@ -263,9 +263,10 @@ def test_jobs_share_a_disk_and_are_dropped_alone(disk, store):
 def test_an_earlier_run_of_the_job_is_fenced_off(disk, store, tmp_path):
     old = Counter(disk, store, epoch=1).run(2)
     other = StateDisk(tmp_path / "elsewhere")
-    Counter(other, store, epoch=2).run(1)
+    new = Counter(other, store, epoch=2)
     with pytest.raises(FencedError):
-        old.run(2)
+        old.run(1)
+    new.run(1)
     other.close()
     Counter(disk, store, epoch=3).check(3)
 
