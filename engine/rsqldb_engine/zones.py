@@ -50,7 +50,9 @@ def least_local_times(instants_us: Times, zone: str) -> Times:
     """`least_local_time` of each of some instants."""
     days, of_instant = np.unique(instants_us // DAY_US, return_inverse=True)
     before, change, after = np.array([_offsets(zone, int(day)) for day in days])[of_instant].T
-    return np.where(instants_us >= change, instants_us + after, np.minimum(instants_us + before, change + after))
+    ahead = np.minimum(instants_us + before, change + after)
+    least: Times = np.where(instants_us >= change, instants_us + after, ahead)
+    return least
 
 
 def last_instants(local_us: Times, zone: str) -> Times:

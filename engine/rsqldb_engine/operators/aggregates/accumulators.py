@@ -15,6 +15,7 @@ from rsqldb_engine.step import Step
 
 Columns = dict[str, Column]
 
+_NUMPY_TYPES = (pl.Int64, pl.Float64, pl.Boolean)
 _MANY_ROWS = 4096
 """Copying more than these costs more than a further merge."""
 _FEW_PER_RANGE = 6
@@ -134,7 +135,7 @@ def select_rows(columns: Columns, indices: Indices) -> Columns:
 
 def concat(parts: Sequence[Columns]) -> Columns:
     def join(columns: list[Column]) -> Column:
-        if any(isinstance(column, np.ndarray) for column in columns):
+        if all(map(_is_plain, columns)):
             return np.concatenate([as_array(column) for column in columns])
         return pl.concat([as_series(column) for column in columns], rechunk=True)
 
@@ -160,7 +161,7 @@ def reject_overflows(
 
 
 def _is_plain(column: Column) -> bool:
-    return isinstance(column, np.ndarray) or (column.dtype in (pl.Int64, pl.Float64) and not column.has_nulls())
+    return isinstance(column, np.ndarray) or (type(column.dtype) in _NUMPY_TYPES and not column.has_nulls())
 
 
 def _state(columns: Columns, names: Sequence[str]) -> State:

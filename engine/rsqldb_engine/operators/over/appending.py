@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.accumulators import reject_overflows, to_series
+from rsqldb_engine.operators.aggregates.accumulators import Answers, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
 from rsqldb_engine.operators.aggregates.partials import is_true
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.functions import WindowFunction
 from rsqldb_engine.operators.over.history import History
+from rsqldb_engine.operators.over.sliding import Sliding, slides
 from rsqldb_engine.operators.over.stretches import Arrangement, Stretches
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.collection import Collection
@@ -34,7 +35,13 @@ class Appending:
         self._arrangement = arrangement
         self._labels = labels
         self._seen: dict[str, tuple[OverCall, list[str], Collection]] = {}
-        calls, columns = list(calls), dict(schema)
+        self._outputs = [call.output for call in calls]
+        sliding = list(filter(slides, calls))
+        self._sliding = [
+            Sliding(state, f"sliding{place}", schema, arrangement, [c for c in sliding if c.frame == frame], ttl_us)
+            for place, frame in enumerate(dict.fromkeys(call.frame for call in sliding))
+        ]
+        calls, columns = [call for call in calls if not slides(call)], dict(schema)
         for place, call in enumerate(calls):
             if call.aggregate is not None and call.aggregate.once_each and call.frame.start is None and call.argument:
                 # It becomes a running total of the rows that are the first with their value.
@@ -47,6 +54,22 @@ class Appending:
         self._history = History(state, columns | running, arrangement, calls, ttl_us)
 
     def take(self, rows: pl.DataFrame, step: Step) -> pl.DataFrame:
+        parts = [sliding.take(rows) for sliding in self._sliding]
+        if self._functions:
+            parts.append(self._from_history(rows))
+        columns = {column.name: column for part in parts for column in part.columns}
+        overflows = {output: mask for part in parts for output, mask in part.overflows.items()}
+        return reject_overflows(rows.hstack([columns[name] for name in self._outputs]), overflows, self._labels, step)
+
+    def advance(self, threshold: int) -> None:
+        """Free the partitions that have gone quiet, where all frames are ranges of time."""
+        for sliding in self._sliding:
+            sliding.advance(threshold)
+        context = self._history.context
+        if not context.rows and not context.all_before:
+            self._history.rows.expire(self._arrangement.order[0].column, threshold - int(context.distance))
+
+    def _from_history(self, rows: pl.DataFrame) -> Answers:
         added = rows.hstack([self._first_sights(rows, flag) for flag in self._seen])
         found = self._history.rows.find(gather(rows, Groups.by(rows, self._arrangement.partition).first))
         stretches = Stretches.of(found.rows, added, self._arrangement)
@@ -63,13 +86,7 @@ class Appending:
         needed = np.logical_or.reduce([function.still_needed(stretches.layout) for function in self._functions])[places]
         self._history.rows.delete(found.filter(~needed[: len(found)]))
         self._history.insert(gather(added, np.flatnonzero(needed[len(found) :])))
-        return reject_overflows(rows.hstack(answers), overflows, self._labels, step)
-
-    def advance(self, threshold: int) -> None:
-        """Free the partitions that have gone quiet, if all frames are ranges of time."""
-        context = self._history.context
-        if not context.rows and not context.all_before:
-            self._history.rows.expire(self._arrangement.order[0].column, threshold - int(context.distance))
+        return Answers(answers, overflows)
 
     def _first_sights(self, rows: pl.DataFrame, flag: str) -> pl.Series:
         call, key, seen = self._seen[flag]

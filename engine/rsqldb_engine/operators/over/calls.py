@@ -24,6 +24,9 @@ class Frame:
         return Frame(self.unit, None if start is None else min(start, 0), None if end is None else max(end, 0))
 
 
+ALL_ROWS = 2**40
+"""More than any partition holds."""
+
 UP_TO_PEERS = Frame("range", None, 0)
 WHOLE_PARTITION = Frame("rows", None, None)
 
@@ -117,7 +120,7 @@ class OverCall:
         width = behind + (reach.end or 0)
         return Context(
             distance=width if reach.unit == "range" else 0,
-            rows=int(width if reach.unit == "rows" else 0) + self.resumes,
+            rows=int(min(width, ALL_ROWS) if reach.unit == "rows" else 0) + self.resumes,
             all_before=reach.end is None or (reach.start is None and not self.resumes),
             all_after=reach.start is None or reach.end is None,
         )

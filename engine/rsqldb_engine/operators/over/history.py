@@ -9,7 +9,7 @@ import polars as pl
 
 from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import starts_of_runs
-from rsqldb_engine.operators.over.calls import Context, OverCall
+from rsqldb_engine.operators.over.calls import ALL_ROWS, Context, OverCall
 from rsqldb_engine.operators.over.layout import in_units
 from rsqldb_engine.operators.over.stretches import Arrangement
 from rsqldb_engine.ordering import SortKey
@@ -22,7 +22,6 @@ PLACE = "_place"
 """Float64: it never falls along a partition's order. Rows that differ may share one, and are then found together."""
 
 _OF_NULL = 1.5e308
-_ALL = 2**40
 
 
 class History:
@@ -95,7 +94,7 @@ class History:
                 probes.vstack(probes),
                 low=pl.Series(np.append(low, np.nextafter(high, np.inf))),
                 high=pl.Series(np.append(high, after)),
-                first=np.repeat([_ALL, rows], count),
+                first=np.repeat([ALL_ROWS, rows], count),
             )
         probe, addresses = np.append(behind.probe, onward.probe % count), np.append(behind.addresses, onward.addresses)
         return Found(behind.rows.vstack(onward.rows), probe, addresses, onward.generation)

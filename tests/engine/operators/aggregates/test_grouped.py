@@ -25,12 +25,14 @@ def query(keys, calls, where="true"):
     return f"SELECT {columns} FROM input WHERE {where}" + (f" GROUP BY {', '.join(keys)}" if keys else "")
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_groups_equal_batch_sql_after_every_step(seed):
+@pytest.mark.parametrize("seed", range(45))
+def test_groups_equal_batch_sql_after_every_step(seed, tmp_path):
     random = Random(seed)
     keys, updating = random.choice([[], ["k"], ["j"], ["k", "j"], ["x", "d"], ["n"]]), seed % 3 > 0
     calls = random_calls(random) if seed % 10 or not keys else []
     trial, twin = (aggregate(keys, calls, updating=updating) for _ in range(2))
+    if seed % 5 == 0:
+        twin.restore_at_every_step(tmp_path)
     for batch, rows in random_changes(random, updating=updating):
         changes = trial.step(batch)
         assert changes == twin.step(batch)

@@ -11,6 +11,8 @@ import polars as pl
 from rsqldb_engine.batch import TIMESTAMP, WEIGHT
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.job import JobState
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import REASON, Step
 from rsqldb_engine.time import NO_WATERMARK
@@ -46,13 +48,26 @@ class Trial:
 
     def __init__(self, operator, *, updating, columns=None):
         self.operator, self.updating, self.columns = operator, updating, columns
-        self.state = StateScope.in_memory()
+        self.state, self._job = StateScope.in_memory(), None
         self.written, self.rejected, self.log, self.reasons, self.counts = Counter(), Counter(), [], [], Counter()
         operator.open(self.state)
 
+    def restore_at_every_step(self, folder):
+        """From now on, run from a checkpoint, with no memory to keep rows in."""
+        self._disk = StateDisk(folder)
+        self._job = JobState("trial", disk=self._disk, memory_limit_bytes=1)
+        return self
+
     def step(self, batch=None, watermark=NO_WATERMARK, now=0):
         step = Step(len(self.log), now)
-        self.state.begin_step(now)
+        if self._job is None:
+            self.state.begin_step(now)
+        else:
+            self._job.write(self._job.snapshot(None))
+            self._job = JobState("trial", disk=self._disk, memory_limit_bytes=1)
+            self.state = self._job.scope(0)
+            self.operator.open(self.state)
+            self._job.begin_step(now)
         taken = self.operator.take([batch], step) if batch is not None and batch.height else None
         outputs = [frame for frame in (taken, self.operator.advance(watermark, step)) if frame is not None]
         assert all((WEIGHT in frame) == self.updating for frame in outputs)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import numpy as np
@@ -101,14 +102,16 @@ def query(calls, partition, order):
     return f"SELECT {', '.join([*SCHEMA, *outer])} FROM {framed}"
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_an_updating_output_equals_batch_sql(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_an_updating_output_equals_batch_sql(seed, tmp_path):
     random, updating = Random(seed), seed % 4 > 0
     columns = random.choice([[], ["t"], ["t"], ["id"], ["id"], ["x"], ["d"], ["s"], ["j", "t"]])
     order = [SortKey(column, random.random() < 0.4, random.random() < 0.5) for column in columns]
     calls = [random_over_call(random, f"out{n}", order, looks_ahead=True) for n in range(random.choice([1, 1, 2, 3]))]
     partition = random.choice([[], ["k"], ["k", "j"]])
     trial, twin = (over(calls, order, partition=partition, updating=updating) for _ in range(2))
+    if seed % 7 == 0:
+        twin.restore_at_every_step(tmp_path)
     for batch, rows in random_changes(random, updating=updating, steps=7):
         assert trial.step(batch) == twin.step(batch)
         assert trial.state.rows == len(rows)
@@ -198,6 +201,23 @@ def test_long_frames(function, frame):
     start, end = ("UNBOUNDED" if offset is None else abs(offset) for offset in (frame.start, frame.end))
     window = f"PARTITION BY j ORDER BY id ROWS BETWEEN {start} PRECEDING AND {end} FOLLOWING"
     trial.check(f"SELECT *, {function}(n) OVER ({window}) FROM input", rows, schema)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_long_sliding_frames_read_each_row_a_few_times(seed, rows_found):
+    random, schema = Random(seed), dict.fromkeys(["t", "id", "j", "n"], pl.Int64())
+    unit, length = random.choice([("rows", 70), ("rows", 400), ("range", 30), ("range", 300)])
+    functions = ["sum", "min", "count"] + ["first_value"] * (unit == "rows")
+    calls = [replace(total(Frame(unit, -length, 0), function), output=function) for function in functions]
+    rows = [(n // 3, n, random.choice([0] * 20 + [1, 1, 2]), random.choice([None, n, 7 - n])) for n in range(1500)]
+    trial = over(calls, [SortKey("t")], partition=["j"], schema=schema, horizon=Horizon())
+    for start, end in pairwise([0, *sorted(random.sample(range(1500), 30)), 1500]):
+        trial.step(frame_of(rows[start:end], schema), end // 3)
+    order = "t, id" if unit == "rows" else "t"
+    window = f"(PARTITION BY j ORDER BY {order} {unit} {length} PRECEDING)"
+    trial.check(f"SELECT *, {', '.join(f'{name}(n) OVER {window}' for name in functions)} FROM input", rows, schema)
+    assert sum(rows_found) < 3 * len(rows)
+    assert unit == "range" or trial.state.rows <= 3 * (length + 1)
 
 
 def test_a_row_whose_sum_overflows_is_rejected_until_it_fits():
