@@ -142,7 +142,7 @@ def sort_value(node: exp.Ordered, value: Expression) -> SortValue:
 
 def with_sorts(node: Node, order: tuple[SortValue, ...]) -> tuple[Node, tuple[Sort, ...]]:
     node, columns = compute(node, (sort.value for sort in order), "order")
-    firsts = {column: sort for column, sort in reversed(list(zip(columns, order, strict=True)))}
+    firsts = dict(zip(columns[::-1], order[::-1], strict=True))
     return node, tuple(Sort(c, firsts[c].descending, firsts[c].nulls_last) for c in dict.fromkeys(columns))
 
 

@@ -96,7 +96,8 @@ def _keyed(lifted: Lifted | None, outer: set[Column]) -> tuple[Node, tuple[Colum
     if lifted is None:
         return None
     node, predicates = lifted
-    keys, equalities = [], []
+    keys: list[Column] = []
+    equalities: list[Expression] = []
     for predicate in predicates:
         if not (isinstance(predicate, Call) and predicate.function in ("=", "is_not_distinct_from")):
             return None

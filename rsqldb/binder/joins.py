@@ -8,7 +8,7 @@ from sqlglot import exp
 from rsqldb import types
 from rsqldb.binder.context import Context
 from rsqldb.binder.decorrelate import join_subquery
-from rsqldb.binder.expressions import ExpressionBinder
+from rsqldb.binder.expressions import Collector, ExpressionBinder
 from rsqldb.binder.plain import ROW_BY_ROW
 from rsqldb.binder.scope import Field, Relation, Scope
 from rsqldb.binder.subqueries import Subqueries, filtered
@@ -105,7 +105,7 @@ def _condition(
 ) -> tuple[Expression, list[tuple[Field, Field]]]:
     """The join's condition, and the pairs of fields that USING or NATURAL makes one of."""
     if on := join.args.get("on"):
-        collectors = (*ROW_BY_ROW, *([subqueries] if subqueries else []))
+        collectors: Sequence[Collector] = (*ROW_BY_ROW, subqueries) if subqueries else ROW_BY_ROW
         return ExpressionBinder(context, Scope(left.fields + right.fields, context.outer), collectors).condition(on), []
     names = [name.name for name in join.args.get("using") or ()]
     if join.text("method") == "NATURAL":

@@ -110,8 +110,8 @@ def _over(node: Node, partitioning: _Partitioning, calls: Sequence[tuple[_Call, 
         # With no order all rows are peers, so the default frame is the whole partition.
         end = None if not order and call.unit == "range" and call.bound.function not in RANKS else call.end
         start = None if not order and call.unit == "range" else call.start
-        extra = {"unit": call.unit, "start": start, "end": end, "offset": call.offset}
-        planned.append(OverCall(**shared, **extra, default=default[0] if default else None))
+        shared |= {"unit": call.unit, "start": start, "end": end, "offset": call.offset}
+        planned.append(OverCall(**shared, default=default[0] if default else None))
     return Over(node, tuple(dict.fromkeys(partition)), order, tuple(planned))
 
 

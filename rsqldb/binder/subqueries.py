@@ -17,7 +17,14 @@ from rsqldb.plan.graph import compute, extend, new_column, where
 from rsqldb.plan.lineage import free_columns
 from rsqldb.plan.nodes import Aggregate, Node
 
-COMPARISONS = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
+COMPARISONS: dict[type[exp.Expr], str] = {
+    exp.EQ: "=",
+    exp.NEQ: "<>",
+    exp.LT: "<",
+    exp.LTE: "<=",
+    exp.GT: ">",
+    exp.GTE: ">=",
+}
 OPPOSITES = {"=": "<>", "<>": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 UNKNOWN = Literal(None, types.BOOLEAN)
 

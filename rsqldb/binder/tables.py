@@ -66,7 +66,7 @@ def bind_table(table: Table, context: Context) -> Relation:
     stored = {column.name: (new_column(column.type, column.name), column) for column in table.columns if column.type}
     fields, computed = _computed_columns(table, stored, context)
     deleted = new_column(types.BOOLEAN, "deleted") if table.primary_key or table.changelog else None
-    event_time = table.watermark and _event_time(table.watermark, fields, computed, context)
+    event_time = _event_time(table.watermark, fields, computed, context) if table.watermark else None
     node: Node = Scan(as_stored(table), tuple(stored.values()), deleted, context.looked_up, event_time)
     if deleted:
         if missing := [name for name in table.primary_key if name not in stored]:

@@ -20,8 +20,9 @@ from rsqldb_engine.topology import SinkNode, SourceNode
 
 def lower_scan(node: Scan, builder: Builder, endpoints: Endpoints, zone: str) -> Stream:
     read = Read(node.table, {column.name: declared for column, declared in node.fields}, name_of(node.deleted), zone)
-    times = node.event_time
-    event_time = times and endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    event_time = None
+    if times := node.event_time:
+        event_time = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
     source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up)
     return Stream(builder.add(source), node.columns, updating=False)
 

@@ -15,9 +15,10 @@ from rsqldb_engine.operators.operator import Operator
 
 def lower_join(node: nodes.Binary, left: Stream, right: Stream, needed: nodes.Columns, builder: Builder) -> Stream:
     interval = node.interval
-    left, right = builder.judged(left, interval and interval.left), builder.judged(right, interval and interval.right)
-    one = _side(left, [key.left for key in node.keys], interval and interval.left)
-    other = _side(right, [key.right for key in node.keys], interval and interval.right)
+    left_time, right_time = (interval.left, interval.right) if interval else (None, None)
+    left, right = builder.judged(left, left_time), builder.judged(right, right_time)
+    one = _side(left, [key.left for key in node.keys], left_time)
+    other = _side(right, [key.right for key in node.keys], right_time)
     given = tuple(column for column in needed if column not in node.adds)
     shared: dict[str, Any] = {
         "kind": node.kind,
@@ -33,11 +34,11 @@ def lower_join(node: nodes.Binary, left: Stream, right: Stream, needed: nodes.Co
     else:
         assert isinstance(node, nodes.Join)
         shared |= {"left": one, "right": other, "null_safe": [key.null_safe for key in node.keys]}
+        shared["mark"] = name_of(node.mark)
         if interval:
-            bounds = {"lower_us": interval.lower_us, "upper_us": interval.upper_us}
-            operator = IntervalJoin(**bounds, **shared, mark=name_of(node.mark))
+            operator = IntervalJoin(**shared, lower_us=interval.lower_us, upper_us=interval.upper_us)
         else:
-            operator = Join(**shared, mark=name_of(node.mark), ttl_us=builder.ttl_us)
+            operator = Join(**shared, ttl_us=builder.ttl_us)
     return builder.operator(node, operator, left, right, columns=given + node.adds)
 
 

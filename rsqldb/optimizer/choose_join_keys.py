@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rsqldb.errors import SqlError
-from rsqldb.expressions import Call, Column, Expression, all_of, columns_of, conjuncts
+from rsqldb.expressions import Call, Column, Expression, Literal, all_of, columns_of, conjuncts
 from rsqldb.functions import call, can_fail
 from rsqldb.plan.graph import Outputs, extend, new_column, transform
 from rsqldb.plan.nodes import Binary, Join, JoinKey, Node
@@ -64,4 +64,4 @@ def _reads_only(value: Expression, side: Node) -> bool:
 
 def _guarded(key: Expression, predicates: list[Expression], side: Node) -> Expression:
     guards = [part for part in predicates if _reads_only(part, side) and not can_fail(part)]
-    return call("case", all_of(guards), key) if guards and can_fail(key) else key
+    return call("case", all_of(guards), key, Literal(None, key.type)) if guards and can_fail(key) else key

@@ -33,7 +33,7 @@ def _top_n(node: Node) -> Node:
         return Filter(TopN(over.input, over.partition, over.order, ranking, 1, call.output), FALSE)
     order, newest_first = over.order, False
     if ranking == "row_number" and len(order) == 1 and is_processing_time(over.input, order[0].column):
-        order, newest_first = (), order[0].descending
+        newest_first, order = order[0].descending, ()
     elif ranking == "row_number" and limit == 1 and order:
         newest_first = _is_descending_time(over.input, order[0])
     top = TopN(over.input, over.partition, order, ranking, limit, call.output, newest_first)

@@ -35,7 +35,7 @@ def describe(node: nodes.Node) -> str:
 def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
     match node:
         case nodes.Scan():
-            watermark = node.event_time and f"watermark {show(node.event_time.watermark)}"
+            watermark = f"watermark {show(node.event_time.watermark)}" if node.event_time else None
             return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, "read first" * node.looked_up
         case nodes.Values():
             return (f"Values ({len(node.rows)} row{'s' * (len(node.rows) != 1)})",)
@@ -55,7 +55,7 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             return (f"Window {_windowing(node.windowing)}",)
         case nodes.Aggregate():
             what = f"Aggregate {', '.join(map(_call, node.calls))}" if node.calls else "Distinct"
-            windows = node.windowing and f"in windows {_windowing(node.windowing)}"
+            windows = f"in windows {_windowing(node.windowing)}" if node.windowing else None
             return what + _each(node.keys), windows, _closing(node.closing)
         case nodes.Over():
             what = f"Over {', '.join(map(_call, node.calls))}{_each(node.partition)}"
@@ -122,7 +122,7 @@ def _timing(timing: nodes.Timing | None) -> str | None:
 
 
 def _closing(closing: nodes.GroupClosing | None) -> str | None:
-    return closing and f"closed by {closing.column.label}" + ", with early results" * closing.early
+    return f"closed by {closing.column.label}{', with early results' * closing.early}" if closing else None
 
 
 def _windowing(windowing: nodes.Windowing) -> str:
@@ -143,8 +143,10 @@ def _join(node: nodes.Binary) -> tuple[str | None, ...]:
     keys = [f"{key.left.label} {'<=>' if key.null_safe else '='} {key.right.label}" for key in node.keys]
     condition = " AND ".join([*keys, *[show(node.condition)] * (node.condition != TRUE)])
     what = f"{name} {node.kind}" + f" on {condition}" * bool(condition)
+    if isinstance(node, nodes.LookupJoin):
+        return what, "latest row for each key" * node.latest_only
     if isinstance(node, nodes.VersionJoin):
-        return what, f"as of {node.as_of.label}", node.interval and _timing(node.interval.left)
+        return what, f"as of {node.as_of.label}", _timing(node.interval.left if node.interval else None)
     if interval := node.interval:
         distance = f"{interval.right.column.label} - {interval.left.column.label}"
         judged = interval.left if interval.left.judge else interval.right

@@ -14,7 +14,7 @@ from rsqldb.records import from_plain, to_plain
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import Windows
 
-CLASSES = (
+CLASSES: tuple[type, ...] = (
     *(
         kind
         for module in (nodes, expressions)

@@ -95,9 +95,10 @@ def shifted_column(value: Expression) -> tuple[Column, int] | None:
 def _of_value(value: Expression, below: Times) -> Time | None:
     if isinstance(value, Call) and value.function == "proctime":
         return Time(Horizon(processing_time=True))
-    column, shift_us = shifted_column(value) or (None, 0)
-    if column not in below:
+    shifted = shifted_column(value)
+    if shifted is None or shifted[0] not in below:
         return None
+    column, shift_us = shifted
     return Time(below[column].delayed(-shift_us).horizon) if shift_us else below[column]
 
 

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from sqlglot import exp
-from sqlglot.tokens import TokenType
+from sqlglot import TokenType, exp
 
 from rsqldb.errors import SqlText
 from rsqldb.syntax.scalar_parser import ScalarParser, parse
@@ -14,15 +13,18 @@ LEFT_INPUT = "left_input"
 
 _TEXT = r"'((?:[^']|'')*)'"
 _OPTION = rf"\s*{_TEXT}\s*=\s*{_TEXT}\s*"
-_OPTIONS_HINT = re.compile(rf"\+\s*OPTIONS\s*\(({_OPTION}(?:,{_OPTION})*)\)\s*", re.IGNORECASE)
+_OPTIONS_HINT = re.compile(rf"\s*OPTIONS\s*\(({_OPTION}(?:,{_OPTION})*)\)\s*", re.IGNORECASE)
+_COMMENT = re.compile(r"--[^\n]*|/\*\+(?P<hint>.*?)\*/|/\*.*?\*/", re.DOTALL)
 _JOIN_STARTS = (TokenType.JOIN, TokenType.LEFT, TokenType.INNER)
+_QUERY_STARTS = (TokenType.SELECT, TokenType.WITH, TokenType.VALUES)
 _LEFT_CLAUSES = ("where", "group", "having")
 
 
 class QueryParser(ScalarParser):
     def _parse_statement(self) -> exp.Expr | None:
         query = self._parse_select(nested=True) or self.expected("SELECT, WITH or VALUES")
-        return self._parse_query_modifiers(query)
+        self._parse_query_modifiers(query)
+        return query
 
     def _parse_query_modifiers(self, this: Any) -> Any:
         this = super()._parse_query_modifiers(this)
@@ -44,8 +46,13 @@ class QueryParser(ScalarParser):
             arrays = self._parse_wrapped_csv(self._value)
             ordinality = self._accept("WITH", "ORDINALITY")
             table = exp.Unnest(expressions=arrays, offset=ordinality, alias=self._parse_table_alias())
-        elif token.token_type in (TokenType.L_PAREN, TokenType.VALUES):
-            table = super()._parse_table() or self.expected("a table")
+        elif self._match(TokenType.L_PAREN):
+            table = exp.Subquery(this=self._query_or_tables())
+            self.expect(")")
+            table.set("alias", self._parse_table_alias())
+        elif token.token_type in _QUERY_STARTS:
+            # sqlglot asks for a table within the parentheses around a side of UNION.
+            table = self._parse_select() or self.expected("a query")
         elif self._match_pair(TokenType.TABLE, TokenType.L_PAREN):
             function = self._parse_function_call() or self.expected("a table function")
             self.expect(")")
@@ -55,12 +62,24 @@ class QueryParser(ScalarParser):
         else:
             table = self._named_table()
             version = self._version()
-            table.set("alias", self._parse_table_alias())
+            if alias := self._parse_table_alias():
+                table.set("alias", alias)
+                table.meta["options"] |= self._options_hint()
             table.set("version", version or self._version())
-        if self._curr.token_type in (TokenType.TABLESAMPLE, TokenType.PIVOT, TokenType.UNPIVOT):
+        if self._curr.token_type in (TokenType.TABLE_SAMPLE, TokenType.PIVOT, TokenType.UNPIVOT):
             self.refuse(f"{self._curr.text.upper()} is not supported")
         self._at(token, table)
         return self._parse_table_joins(table) if joins else table
+
+    def _query_or_tables(self) -> exp.Expr | None:
+        inner = self._parse_table(joins=True)
+        if isinstance(inner, exp.Subquery) and not (inner.alias or inner.args.get("joins")):
+            inner = self._parse_set_operations(inner)
+        return inner if isinstance(inner, exp.Table) else self._parse_query_modifiers(inner)
+
+    def _parse_group(self, *arguments: Any, **options: Any) -> exp.Group | None:
+        group = super()._parse_group(*arguments, **options)
+        return self.expected("what to group by") if group and not any(group.args.values()) else group
 
     def _named_table(self) -> exp.Table:
         token = self._curr
@@ -74,15 +93,15 @@ class QueryParser(ScalarParser):
         return table
 
     def _options_hint(self) -> dict[str, str]:
-        """sqlglot hands over a hint after a table's name as a comment."""
+        """sqlglot takes a hint after a table's name for a comment, so it is read from between the tokens."""
+        between = self.sql[self._prev.end + 1 : self._curr.start if self._curr else None]
         options: dict[str, str] = {}
-        for comment in self._prev.comments:
-            if comment.startswith("+"):
-                if not (hint := _OPTIONS_HINT.fullmatch(comment)):
-                    self.refuse("the only hint for a table is /*+ OPTIONS('key' = 'value', ...) */", self._prev)
-                options |= {
-                    key.replace("''", "'"): value.replace("''", "'") for key, value in re.findall(_OPTION, hint[1])
-                }
+        for comment in _COMMENT.finditer(between):
+            if comment["hint"] is None:
+                continue
+            if not (hint := _OPTIONS_HINT.fullmatch(comment["hint"])):
+                self.refuse("the only hint for a table is /*+ OPTIONS('key' = 'value', ...) */", self._prev)
+            options |= {key.replace("''", "'"): value.replace("''", "'") for key, value in re.findall(_OPTION, hint[1])}
         return options
 
     def _version(self) -> exp.Expr | None:
