@@ -9,9 +9,8 @@ from rsqldb.binder.literals import bytes_literal, interval_literal, unit_interva
 from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.expressions import Call, Expression, Literal
 from rsqldb.functions import call, cast, fold, literals
-from rsqldb.functions.calls import unknown_function
+from rsqldb.functions.calls import is_callable_by_name, unknown_function
 from rsqldb.functions.compiler import CHAIN, PREVIOUS
-from rsqldb.functions.registry import FUNCTIONS
 from rsqldb.syntax.call_parser import WRITTEN_TYPE
 from rsqldb.syntax.scalar_parser import TYPED_LITERAL, place_of
 from rsqldb.syntax.type_names import WrittenType
@@ -21,12 +20,14 @@ MAX_DEPTH = 140
 
 LINKS_PER_PIECE = 16
 
-_ARITHMETIC = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "mod", exp.DPipe: "||"}
-_COMPARISONS = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
+_Names = dict[type[exp.Expr], str]
+_ARITHMETIC: _Names = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "mod", exp.DPipe: "||"}
+_COMPARISONS: _Names = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
 _COMPARISONS |= {exp.NullSafeEQ: "is_not_distinct_from", exp.NullSafeNEQ: "is_distinct_from"}
-_MATCHES = {exp.Like: "like", exp.ILike: "ilike", exp.SimilarTo: "similar_to", exp.RegexpLike: "regexp"}
+_MATCHES: _Names = {exp.Like: "like", exp.ILike: "ilike", exp.SimilarTo: "similar_to", exp.RegexpLike: "regexp"}
+_KEYWORD_FORMS = ("array", "map", "floor_to", "ceil_to", "is_json")
 _BARE_FUNCTIONS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp", "pi")
-_MISPLACED: dict[type[exp.Expr], str] = {
+_MISPLACED: _Names = {
     **dict.fromkeys((exp.Subquery, exp.Select, exp.Exists, exp.Any, exp.All, exp.In), "a subquery"),
     **dict.fromkeys((exp.IgnoreNulls, exp.RespectNulls), "IGNORE NULLS or RESPECT NULLS"),
     exp.Window: "OVER",
@@ -171,8 +172,8 @@ class ScalarBinder:
         return self._call_at(node, _MATCHES[type(node)], self.bind(node.this), self._compared(node.expression), *escape)
 
     def _function(self, node: exp.Anonymous) -> Expression:
-        entry = FUNCTIONS.get(node.name.lower())
-        if entry is None or entry.internal:
+        name = node.name.lower()
+        if name not in _KEYWORD_FORMS and not is_callable_by_name(name):
             raise unknown_function(node.name)
         return self._call_at(node, node.name, *map(self.bind, node.expressions))
 

@@ -101,12 +101,16 @@ def call(name: str, *arguments: Expression, zone: str = "UTC") -> Expression:
 
 
 def unknown_function(name: str) -> SqlError:
-    known = (known.upper() for known, entry in FUNCTIONS.items() if is_callable_by_name(known, entry))
+    known = map(str.upper, filter(is_callable_by_name, FUNCTIONS))
     return SqlError(f"unknown function {name}{near_miss(name, known)}")
 
 
-def is_callable_by_name(name: str, entry: Function) -> bool:
-    return not entry.internal and (not entry.syntax or f"{name.upper()}(" in entry.syntax or name != entry.name)
+def is_callable_by_name(name: str) -> bool:
+    """False for operators, and for the planner's own functions."""
+    entry = FUNCTIONS.get(name)
+    if entry is None or entry.internal:
+        return False
+    return not entry.syntax or entry.syntax.startswith(f"{entry.name.upper()}(")
 
 
 def _with_defaults(request: Request, arguments: Sequence[Expression]) -> list[Expression]:

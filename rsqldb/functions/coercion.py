@@ -82,6 +82,8 @@ def cast(expression: Expression, to: SqlType, zone: str = "UTC", *, function: st
 def _cast_literal(literal: Literal, to: SqlType) -> Literal | None:
     if literal.value is None:
         return Literal(None, to)
+    if literal.type == types.STRING and to in (types.DATE, types.TIMESTAMP):
+        return literals.plain_time(str(literal.value), to)
     is_exact = literal.type.is_numeric and not literal.type.is_float
     return literals.exact_as(Decimal(str(literal.value)), to) if is_exact else None
 

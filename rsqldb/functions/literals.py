@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
@@ -12,11 +13,13 @@ from rsqldb.expressions import Literal
 from rsqldb.types import MAX_DECIMAL_DIGITS, Kind, SqlType
 
 INTEGER_BITS = {Kind.TINYINT: 8, Kind.SMALLINT: 16, Kind.INT: 32, Kind.BIGINT: 64}
+EPOCH = datetime(1970, 1, 1)
 NULL = Literal(None, types.NULL)
 
 _NUMBER = re.compile(
     r"[+-]?(?=\.?[0-9])0*(?P<whole>[0-9]*)(?P<point>\.(?P<fraction>[0-9]*))?(?P<power>[eE][+-]?[0-9]+)?"
 )
+_PLAIN_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}( [0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?)?")
 _EXACT = Context(prec=2 * MAX_DECIMAL_DIGITS, rounding=ROUND_HALF_UP)
 
 
@@ -58,6 +61,15 @@ def exact_as(value: Decimal, to: SqlType) -> Literal | None:
         return None
     rounded = _EXACT.plus(_EXACT.quantize(value, Decimal(1).scaleb(-to.scale)))
     return Literal(f"{rounded:f}", to) if rounded.copy_abs() < 10 ** (to.precision - to.scale) else None
+
+
+def plain_time(text: str, to: SqlType) -> Literal | None:
+    """A DATE or TIMESTAMP in the standard form. Long VALUES lists hold many, too many to run a kernel for each."""
+    try:
+        elapsed = datetime.fromisoformat(text if _PLAIN_TIME.fullmatch(text) else "") - EPOCH
+    except ValueError:
+        return None
+    return Literal(elapsed.days if to == types.DATE else elapsed // timedelta(microseconds=1), to)
 
 
 def to_polars(literal: Literal) -> pl.Expr:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rsqldb.functions.calls import is_callable_by_name
 from rsqldb.functions.library import CHAPTERS
 from rsqldb.functions.registry import FUNCTIONS, Function
 
@@ -27,7 +28,7 @@ class Listed(NamedTuple):
 
 def listed_functions() -> list[Listed]:
     """Those that are called by name; operators are left out."""
-    named = [entry for entry in _public() if not entry.syntax or entry.syntax.startswith(f"{entry.name.upper()}(")]
+    named = [entry for entry in _public() if is_callable_by_name(entry.name)]
     return sorted(Listed(entry.name.upper(), _usage(entry), _doc(entry)) for entry in named)
 
 

@@ -1,11 +1,11 @@
 """Expressions as text, for EXPLAIN and for messages."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from rsqldb.expressions import Call, Column, Expression, Literal
+from rsqldb.functions.literals import EPOCH
 from rsqldb.types import Kind
 
-_EPOCH = datetime(1970, 1, 1)
 _INFIX = {
     "or": 1,
     "and": 2,
@@ -75,5 +75,5 @@ def _literal(literal: Literal) -> str:
     if kind == Kind.INTERVAL:
         unit = next((unit for unit, size in _UNITS_US.items() if value and value % size == 0), "SECOND")
         return f"INTERVAL '{value / _UNITS_US[unit]:.6f}".rstrip("0").rstrip(".") + f"' {unit}"
-    moment = _EPOCH + (timedelta(days=value) if kind == Kind.DATE else timedelta(microseconds=value))
+    moment = EPOCH + (timedelta(days=value) if kind == Kind.DATE else timedelta(microseconds=value))
     return f"{kind} '{moment.date() if kind == Kind.DATE else moment.time() if kind == Kind.TIME else moment}'"

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 from sqlglot import exp
 from sqlglot.parser import Parser
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rsqldb.errors import SqlError, SqlText
 from rsqldb.syntax.type_names import TypeReader

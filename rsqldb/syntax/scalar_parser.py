@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from sqlglot import exp
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.syntax.call_parser import CallParser

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import sqlglot.parser
 from sqlglot.errors import TokenError
-from sqlglot.tokens import Token, Tokenizer, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
+from sqlglot.tokens import Tokenizer
 
 from rsqldb.errors import SqlError, SqlText
 from rsqldb_storage.errors import Error

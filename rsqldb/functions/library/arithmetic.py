@@ -5,14 +5,14 @@ except that a sum keeps its whole fraction, and a product up to 18 digits of it,
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
 
 from rsqldb import types
 from rsqldb.expressions import Call, Expression, Literal
-from rsqldb.functions import decimals, times
+from rsqldb.functions import decimals, floats, times
 from rsqldb.functions.calls import Request
 from rsqldb.functions.coercion import as_decimal, common_type
 from rsqldb.functions.folding import fold
@@ -187,13 +187,14 @@ def _refuse_zero(site: Site, a: pl.Expr, b: pl.Expr) -> None:
 def _divide(site: Site, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     _refuse_zero(site, a, b)
     if site.type.is_float:
-        # Polars multiplies by a literal's reciprocal, which can be off in the last digit.
-        return a / (b if site.constant(1) is None else pl.when(a.is_not_null()).then(b))
+        return floats.quotient(a, b, site.type.dtype)
     if site.type.kind == Kind.DECIMAL:
         return decimals.divide(site, a, b, *_overflow(site, a, b))
     if site.type.is_interval:
         exact = site.types[1].is_integer
-        return _as_interval(site, decimals.digits_of(a).truncdiv(b) if exact else (a.to_physical() / b).round())
+        return _as_interval(
+            site, decimals.digits_of(a).truncdiv(b) if exact else floats.quotient(a.to_physical(), b).round()
+        )
     if site.constant(1) in (None, -1):
         site.fail((a == integer_range(site.type)[0]) & (b == -1), *_overflow(site, a, b))
     return a.truncdiv(b)
@@ -203,17 +204,9 @@ def _divide(site: Site, a: pl.Expr, b: pl.Expr) -> pl.Expr:
 def _modulo(site: Site, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     _refuse_zero(site, a, b)
     if site.type.is_float:
-        return pl.map_batches([a, b], _float_remainders, site.type.dtype, is_elementwise=True)
+        return floats.by_numpy(np.fmod, a, b, dtype=site.type.dtype)
     remainder = a.to_physical() - a.to_physical().truncdiv(b.to_physical()) * b.to_physical()
     return remainder if site.type.is_integer else remainder.reinterpret(dtype=site.type.dtype)
-
-
-def _float_remainders(operands: Sequence[pl.Series]) -> pl.Series:
-    """Polars subtracts a rounded product, which is wrong for large quotients."""
-    a, b = operands
-    with np.errstate(all="ignore"):
-        remainders = pl.Series(np.fmod(a.to_numpy(), b.to_numpy()), dtype=a.dtype)
-    return remainders.set(a.is_null() | b.is_null(), None)
 
 
 def _signed(request: Request, value: Expression) -> Expression:

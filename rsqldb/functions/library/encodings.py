@@ -25,10 +25,14 @@ _URL = (
 _URL_GROUPS = ("PROTOCOL", "AUTHORITY", "USERINFO", "HOST", "FILE", "PATH", "QUERY", "REF")
 
 
-def _digest(family: str, algorithm: str, _: Site, data: pl.Expr) -> pl.Expr:
+def _by_plugin(value: pl.Expr, namespace: str, method: str) -> pl.Expr:
     import_module("polars_hash")  # Adds the namespaces. Few queries need it, so it loads late.
-    digest: pl.Expr = getattr(getattr(data, family), algorithm)()
-    return digest
+    result: pl.Expr = getattr(getattr(value, namespace), method)()
+    return result
+
+
+def _digest(family: str, algorithm: str, _: Site, data: pl.Expr) -> pl.Expr:
+    return _by_plugin(data, family, algorithm)
 
 
 for _name, _family, _algorithm in (
@@ -61,7 +65,7 @@ def _from_base64(site: Site, text: pl.Expr) -> pl.Expr:
 
 
 def _hex_digits(number: pl.Expr) -> pl.Expr:
-    return number.bytes.to_be().bin.encode("hex")
+    return _by_plugin(number, "bytes", "to_be").bin.encode("hex")
 
 
 def _without_leading_zeros(digits: pl.Expr) -> pl.Expr:

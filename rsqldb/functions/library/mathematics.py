@@ -12,7 +12,7 @@ import polars as pl
 
 from rsqldb import types
 from rsqldb.expressions import Expression, Literal
-from rsqldb.functions import decimals
+from rsqldb.functions import decimals, floats
 from rsqldb.functions.calls import Request
 from rsqldb.functions.coercion import as_decimal
 from rsqldb.functions.registry import function, register, shorthand
@@ -54,19 +54,19 @@ def _at_places(site: Site, value: pl.Expr, *, rounds: bool) -> pl.Expr:
 def _float_at_places(site: Site, value: pl.Expr, places: int, rounds: bool) -> pl.Expr:
     """Goes by the number as it is written: 1.005 is a half, although the nearest float lies just below it."""
     size = site.keep(value.abs().cast(pl.Float64))
-    factor = site.keep(pl.when(value.is_not_null()).then(10.0 ** abs(places)))
+    factor = pl.lit(10.0 ** abs(places), pl.Float64)
 
     def unscaled(count: pl.Expr) -> pl.Expr:
-        return (count / factor if places >= 0 else count * factor).cast(site.type.dtype)
+        return (floats.quotient(count, factor) if places > 0 else count * factor).cast(site.type.dtype)
 
-    scaled = site.keep(size * factor if places >= 0 else size / factor)
+    scaled = site.keep(size * factor if places >= 0 else floats.quotient(size, factor))
     if rounds:
         count = scaled.floor() + (size >= unscaled(scaled.floor() + 0.5)).cast(pl.Float64)
     else:
         count = scaled.round() - (size < unscaled(scaled.round())).cast(pl.Float64)
     exact_below = _EXACT_FLOATS if site.type == types.DOUBLE else 2.0**23
-    count = site.keep(count)
-    rounded = pl.when(value < 0, count > 0).then(-unscaled(count)).otherwise(unscaled(count))
+    magnitude = site.keep(unscaled(count))
+    rounded = pl.when(value < 0, magnitude > 0).then(-magnitude).otherwise(magnitude)
     return pl.when(scaled < exact_below).then(rounded).otherwise(value)
 
 
@@ -116,16 +116,6 @@ def _sign(site: Site, value: pl.Expr) -> pl.Expr:
     return value.to_physical().sign().cast(site.type.dtype)
 
 
-def _by_numpy(logarithm: np.ufunc, x: pl.Expr) -> pl.Expr:
-    """Polars divides two natural logarithms, and so makes LOG10(1000) less than 3."""
-
-    def compute(values: pl.Series) -> pl.Series:
-        with np.errstate(all="ignore"):
-            return pl.Series(logarithm(values.to_numpy())).set(values.is_null(), None)
-
-    return x.map_batches(compute, pl.Float64, is_elementwise=True)
-
-
 def _apply(method: Callable[[pl.Expr], pl.Expr], _: Site, x: pl.Expr) -> pl.Expr:
     return method(x)
 
@@ -135,8 +125,8 @@ for _name, _method, _doc in (
     ("CBRT", pl.Expr.cbrt, "The cube root."),
     ("EXP", pl.Expr.exp, "e to the power of x."),
     ("LN", pl.Expr.log, "The natural logarithm."),
-    ("LOG10", partial(_by_numpy, np.log10), "The logarithm to base 10."),
-    ("LOG2", partial(_by_numpy, np.log2), "The logarithm to base 2."),
+    ("LOG10", partial(floats.by_numpy, np.log10), "The logarithm to base 10."),
+    ("LOG2", partial(floats.by_numpy, np.log2), "The logarithm to base 2."),
     ("SIN", pl.Expr.sin, "The sine of an angle in radians."),
     ("COS", pl.Expr.cos, "The cosine."),
     ("TAN", pl.Expr.tan, "The tangent."),
@@ -160,12 +150,12 @@ def _atan2(_: Site, y: pl.Expr, x: pl.Expr) -> pl.Expr:
 
 @function("POWER(x DOUBLE, y DOUBLE) DOUBLE", "x to the power of y.", aliases=("POW",))
 def _power(_: Site, x: pl.Expr, y: pl.Expr) -> pl.Expr:
-    return pl.when(x.is_not_null(), y.is_not_null()).then(x.pow(y))
+    return floats.by_numpy(np.power, x, y)
 
 
 @function("LOG(a DOUBLE, b DOUBLE?) DOUBLE", "The logarithm of b to base a; of one argument, the natural logarithm.")
 def _log(_: Site, a: pl.Expr, b: pl.Expr | None = None) -> pl.Expr:
-    return a.log() if b is None else b.log() / a.log()
+    return a.log() if b is None else floats.quotient(b.log(), a.log())
 
 
 @function("ISNAN(x DOUBLE) BOOLEAN", "Whether it is NaN.", aliases=("IS_NAN",))

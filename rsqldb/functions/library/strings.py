@@ -1,6 +1,6 @@
 """Strings
 
-Positions count characters from 1. A string that a function builds may have at most 16,777,216 characters.
+Positions count characters from 1. Padding or repeating to more than 1,048,576 characters fails the row.
 """
 
 import polars as pl
@@ -12,7 +12,7 @@ from rsqldb.functions.calls import Request
 from rsqldb.functions.registry import function, shorthand
 from rsqldb.functions.site import Site
 
-MAX_BUILT_CHARACTERS = 2**24
+MAX_BUILT_CHARACTERS = 2**20
 
 _FAR = 2**31
 """Past the end of any string, and small enough for sums of positions not to wrap."""
@@ -143,6 +143,9 @@ def _padding(site: Site, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Exp
     if site.constant(1) is None or site.constant(1) > MAX_BUILT_CHARACTERS:
         is_valid &= _buildable(site, pl.when(text.is_not_null(), is_valid).then(length))
     missing = site.keep(pl.when(is_valid).then((length - _length(text)).clip(0)))
+    if len(site.constant(2) or "") == 1:
+        blank = pl.when(missing.is_not_null()).then(text.str.head(0))
+        return blank.str.pad_end(missing.fill_null(0), site.constant(2))
     return _repeated(site.keep(pad), missing // _length(pad) + 1).str.head(missing)
 
 

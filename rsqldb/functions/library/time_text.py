@@ -5,7 +5,7 @@ Patterns are Java's, with English names: `yyyy`, `MM`, `MMM`, `dd`, `D`, `EEE`, 
 `'+08:00'`. Text that does not match its pattern gives NULL.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 
 import polars as pl
 
@@ -22,6 +22,7 @@ from rsqldb.types import SqlType
 
 _PLAIN = "yyyy-MM-dd HH:mm:ss"
 _MICROSECOND_DIGITS = 6
+_MOST_KEPT_TEXTS = 4096
 
 
 def _formatting(request: Request, time: Expression, pattern: Expression) -> Expression:
@@ -42,20 +43,27 @@ def _date_format(site: Site, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
         local_us = site.keep(local_us)
         offset_us = site.keep(local_us - (time_us if is_instant else times.to_instant(local_us, zone)))
         return java_time.written(local_us, offset_us, pattern)
-    grain_us = java_time.grain_us(pattern)
-    write = partial(_each_once, java_time.written(pl.first() * grain_us, pl.lit(0), pattern))
-    return (local_us // grain_us).map_batches(write, pl.String, is_elementwise=True)
+    ticks = local_us // java_time.grain_us(pattern)
+    return ticks.map_batches(partial(_each_once, pattern), pl.String, is_elementwise=True)
 
 
-def _each_once(text: pl.Expr, ticks: pl.Series) -> pl.Series:
+def _each_once(pattern: str, ticks: pl.Series) -> pl.Series:
     """A batch's times mostly lie close together, and can then be looked up by their distance from the first."""
     first, last = ticks.min(), ticks.max()
-    if isinstance(first, int) and isinstance(last, int) and last - first < len(ticks):
-        distinct, places = pl.Series(range(first, last + 1), dtype=pl.Int64), ticks - first
-    else:
-        distinct = ticks.unique().sort()
-        places = distinct.search_sorted(ticks)
-    return distinct.to_frame().select(text).to_series().gather(places)
+    if isinstance(first, int) and isinstance(last, int) and last - first < min(len(ticks), _MOST_KEPT_TEXTS):
+        return _texts_between(pattern, first, last).gather(ticks - first)
+    distinct = ticks.unique().sort()
+    return _texts(pattern, distinct).gather(distinct.search_sorted(ticks))
+
+
+@lru_cache(maxsize=32)
+def _texts_between(pattern: str, first: int, last: int) -> pl.Series:
+    return _texts(pattern, pl.int_range(first, last + 1, eager=True))
+
+
+def _texts(pattern: str, ticks: pl.Series) -> pl.Series:
+    local_us = pl.first() * java_time.grain_us(pattern)
+    return ticks.to_frame().select(java_time.written(local_us, pl.lit(0), pattern)).to_series()
 
 
 @function(

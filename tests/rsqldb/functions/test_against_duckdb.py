@@ -10,7 +10,7 @@ from tests.rsqldb.functions.samples import DECLARED, sample_frame
 
 ALIKE = """
 tiny + tiny; small - small * small; i + j; i - j; i * j; big + large; big - large; big * large; i * big; -big; ABS(i)
-i + 5; big - 5; i * 1000; -3 * big; x + y; x * i; d + e; d - i; d * i; -d; ABS(e); SIGN(i)
+i + 5; big - 5; i * 1000; -3 * big; x + y; x * i; d + e; d - i; d * tiny; -d; ABS(e); SIGN(i)
 i < big; d >= e; x = y; x < d; s < t; p > q; ts <= later; day < ts; i IS DISTINCT FROM j; n BETWEEN tiny AND i
 n IN (1, 2, NULL); n NOT IN (1, tiny, 5); d IN (0, 0.02, 1); x IN (0, 0.5); p AND q; p OR NOT q; p IS NOT TRUE
 CASE WHEN p THEN i WHEN q THEN d END; CASE n WHEN 1 THEN s ELSE t END; COALESCE(tiny, big, 0); NULLIF(n, tiny)

@@ -3,10 +3,12 @@
 import itertools
 import random
 
+import polars as pl
 import pytest
 
 from rsqldb.errors import SqlError
 from rsqldb.expressions import Call
+from rsqldb.expressions import columns_of as read_by
 from rsqldb.functions import call, can_fail, cast, is_strict
 from rsqldb.functions.registry import FUNCTIONS
 from tests.rsqldb.functions.harness import bind, checked, columns_of
@@ -56,3 +58,29 @@ def test_no_cast_raises(source):
         except SqlError:
             continue
         exercise(expression, rows=100)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        *(
+            "x / y",
+            "x / 49",
+            "f / f",
+            "POWER(x, n)",
+            "POWER(x, 3)",
+            "POWER(ABS(x), n / 2e0)",
+            "POWER(2, x)",
+            "LOG(d, e)",
+        ),
+        *("ROUND(x, 2)", "MOD(x, y)", "LOG10(x)", "x * y + x", "CAST(wide AS DOUBLE)", "span / x"),
+    ],
+)
+def test_floats_do_not_depend_on_the_batch(sql):
+    """Or a row could not be retracted. Polars takes short cuts where an operand has one value."""
+    expression = bind(sql, DECLARED)
+    frame = sample_frame().head(80).rename({name: column.name for name, column in COLUMNS.items()})
+    is_full = frame.select(pl.all_horizontal(pl.col(c.name).is_not_null() for c in read_by(expression))).to_series()
+    alone = pl.concat(checked(expression, row) for row in frame.iter_slices(1))
+    assert alone.equals(checked(expression, frame))
+    assert alone.filter(is_full).equals(checked(expression, frame.filter(is_full)))
