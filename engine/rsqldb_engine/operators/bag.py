@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.frames import group_rows, integers, same_rows, where, with_column
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import integers, same_rows, where, with_column
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.found import Found
@@ -57,10 +58,10 @@ class Bag:
 
     def plan(self, rows: pl.DataFrame, weights: Indices) -> Change:
         """Work out a batch's effect. Removing a row that is not there, as after its time to live, has none."""
-        groups = group_rows(rows, self._columns)
+        groups = Groups.by(rows, self._columns)
         rows = project(rows, self._columns)
-        if len(groups) < rows.height:
-            rows = gather(rows, groups.firsts)
+        if groups.count < rows.height:
+            rows = gather(rows, groups.first)
         if self._hashed:
             rows = with_column(rows, _ROW_HASH, (hash_rows(rows, self._unindexed) >> np.uint64(11)).view(np.int64))
         place = None if self._order is None else rows.get_column(self._order.column)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import (
-    Groups,
-    group_rows,
+    count_in,
     one_batch,
+    places_in,
     places_within,
     starts_of_runs,
     weighted,
@@ -57,20 +58,22 @@ class Changelog(Operator):
 
     def _delete(self, messages: pl.DataFrame, deletes: Mask, step: Step) -> tuple[pl.DataFrame | None, Mask]:
         """Apply the deletes. Return the removals of earlier steps' rows, and which of this batch's rows are left."""
-        groups = group_rows(messages, list(self.schema))
-        wanted = groups.count(deletes)
+        groups = Groups.by(messages, list(self.schema))
+        wanted = count_in(groups, deletes)
         (asking,) = wanted.nonzero()
-        stored = self._ledger.entries.find(gather(messages, groups.firsts[asking]), first=wanted[asking])
+        stored = self._ledger.entries.find(gather(messages, groups.first[asking]), first=wanted[asking])
         owners = asking[stored.probe]
-        held = np.bincount(owners, minlength=len(groups))
+        held = np.bincount(owners, minlength=groups.count)
         unfounded = _overdrawn(groups, deletes, held)
         step.reject(where(messages, unfounded), "the message deletes a row that is not there", self.labels)
-        wanted -= groups.count(unfounded)
+        wanted -= count_in(groups, unfounded)
         # Without arrival numbers equal rows are alike, and it is less work downstream if the batch's own go first.
-        cancelled = np.minimum(wanted, groups.count(~deletes)) if self.arrival is None else np.maximum(wanted - held, 0)
+        cancelled = (
+            np.minimum(wanted, count_in(groups, ~deletes)) if self.arrival is None else np.maximum(wanted - held, 0)
+        )
         stored = stored.filter(places_within(owners) < (wanted - cancelled)[owners])
         self._ledger.entries.delete(stored)
-        adds = ~deletes & (groups.places(~deletes) >= cancelled[groups.ids])
+        adds = ~deletes & (places_in(groups, ~deletes) >= cancelled[groups.ids])
         if not len(stored):
             return None, adds
         removed = project(stored.rows, list(self.schema))

@@ -1,7 +1,6 @@
 """Steps on whole batches that several operators share."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,51 +8,26 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order, stack
-
-_POSITION = "_position"
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Rows with equal keys, numbered in the order in which they first appear."""
-
-    ids: Indices
-    """Each row's group."""
-    firsts: Indices
-    """Each group's first row."""
-
-    def __len__(self) -> int:
-        return len(self.firsts)
-
-    def count(self, chosen: Mask) -> Indices:
-        """How many of each group's rows are chosen."""
-        return np.bincount(self.ids[chosen], minlength=len(self))
-
-    def lasts(self) -> Indices:
-        lasts = self.firsts.copy()
-        np.maximum.at(lasts, self.ids, np.arange(len(self.ids)))
-        return lasts
-
-    def places(self, chosen: Mask) -> Indices:
-        """For each chosen row, how many chosen rows of its group come before it. It is 0 for the others."""
-        (rows,) = chosen.nonzero()
-        rows = rows[stable_order(self.ids[rows])]
-        places = np.zeros(len(chosen), np.int64)
-        places[rows] = places_within(self.ids[rows])
-        return places
+from rsqldb_engine.operators.aggregates.groups import Groups, differs
+from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order, stack
 
 
-def group_rows(rows: pl.DataFrame, key: Sequence[str]) -> Groups:
-    """Group as SQL does: NULL equals NULL."""
-    if rows.height < 2 or not key:
-        return Groups(np.zeros(rows.height, np.int64), np.zeros(min(rows.height, 1), np.int64))
-    positions = np.arange(rows.height, dtype=np.uint32)
-    key = list(dict.fromkeys(key))
-    numbered = with_column(project(rows, key), _POSITION, positions)
-    leaders = numbered.select(pl.col(_POSITION).first().over(key)).to_series().to_numpy()
-    leads = leaders == positions
-    return Groups((leads.cumsum() - 1)[leaders], leads.nonzero()[0])
+def count_in(groups: Groups, chosen: Mask) -> Indices:
+    """How many of each group's rows are chosen."""
+    return np.bincount(groups.ids[chosen], minlength=groups.count)
+
+
+def places_in(groups: Groups, chosen: Mask) -> Indices:
+    """For each chosen row, how many chosen rows of its group come before it. It is 0 for the others."""
+    (rows,) = chosen.nonzero()
+    rows = rows[stable_order(groups.ids[rows])]
+    places = np.zeros(len(chosen), np.int64)
+    places[rows] = places_within(groups.ids[rows])
+    return places
+
+
+def last_rows(groups: Groups) -> Indices:
+    return groups.reduce(np.maximum, np.arange(len(groups.ids)), 0)
 
 
 def starts_of_runs(values: NDArray[Any]) -> Mask:
@@ -69,14 +43,9 @@ def places_within(values: NDArray[Any]) -> Indices:
     return positions - np.maximum.accumulate(positions * starts_of_runs(values))
 
 
-def same_rows(left: pl.DataFrame, right: pl.DataFrame, columns: Iterable[str]) -> Mask:
+def same_rows(left: pl.DataFrame, right: pl.DataFrame, columns: Collection[str]) -> Mask:
     """Where two frames of one height agree in all these columns. NULL equals NULL."""
-    same = np.ones(left.height, np.bool_)
-    for name in columns:
-        if not same.any():
-            break
-        same &= left.get_column(name).eq_missing(right.get_column(name)).to_numpy()
-    return same
+    return ~differs(map(left.get_column, columns), map(right.get_column, columns), left.height)
 
 
 def where(rows: pl.DataFrame, chosen: Mask) -> pl.DataFrame:
@@ -120,11 +89,11 @@ def uncancelled(changes: pl.DataFrame) -> Mask:
     added = weights_of(changes) > 0
     if added.all() or not added.any():
         return np.ones(changes.height, np.bool_)
-    groups = group_rows(changes, [name for name in changes.columns if name != WEIGHT])
-    cancelled = np.minimum(groups.count(added), groups.count(~added))
+    groups = Groups.by(changes, [name for name in changes.columns if name != WEIGHT])
+    cancelled = np.minimum(count_in(groups, added), count_in(groups, ~added))
     if not cancelled.any():
         return np.ones(changes.height, np.bool_)
-    return groups.places(added) + groups.places(~added) >= cancelled[groups.ids]
+    return places_in(groups, added) + places_in(groups, ~added) >= cancelled[groups.ids]
 
 
 def one_batch(parts: Iterable[pl.DataFrame | None]) -> pl.DataFrame | None:

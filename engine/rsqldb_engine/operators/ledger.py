@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.frames import group_rows, with_column
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import with_column
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather
 from rsqldb_engine.state.found import Found
@@ -39,7 +40,7 @@ class Ledger:
 
     def withdraw(self, rows: pl.DataFrame) -> Found:
         """Take out an entry for each of the rows that has one."""
-        groups = group_rows(rows, self._columns)
-        found = self.entries.find(gather(rows, groups.firsts), first=np.bincount(groups.ids))
+        groups = Groups.by(rows, self._columns)
+        found = self.entries.find(gather(rows, groups.first), first=np.bincount(groups.ids))
         self.entries.delete(found)
         return found

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.frames import group_rows
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import last_rows
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.scope import StateScope
@@ -40,8 +41,8 @@ class Timers:
         if not len(due):
             return None
         self._times.delete(due)
-        groups = group_rows(due.rows, self._key)
-        firsts, lasts = gather(due.rows, groups.firsts), gather(due.rows, groups.lasts())
+        groups = Groups.by(due.rows, self._key)
+        firsts, lasts = gather(due.rows, groups.first), gather(due.rows, last_rows(groups))
         return Due(firsts, firsts.get_column(self._time), lasts.get_column(self._time), np.bincount(groups.ids))
 
     def earliest_us(self) -> int | None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import (
-    Groups,
-    group_rows,
     hidden_columns,
     integers,
     one_batch,
+    places_in,
     uncancelled,
     weighted,
     weights_of,
@@ -79,8 +79,8 @@ class TopN(Operator):
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
-        groups = group_rows(rows, self._key)
-        partitions = gather(project(rows, self._key), groups.firsts)
+        groups = Groups.by(rows, self._key)
+        partitions = gather(project(rows, self._key), groups.first)
         top = self._top.find(partitions)
         if self.first_wins:
             return self._admit(rows, groups, partitions, top)
@@ -102,7 +102,7 @@ class TopN(Operator):
         if not len(closed):
             return None
         self._top.delete(closed)
-        return self._winners(closed.rows, group_rows(closed.rows, self._key).ids)
+        return self._winners(closed.rows, Groups.by(closed.rows, self._key).ids)
 
     def wake_at_us(self) -> int | None:
         if self.closing is None or not self._waits or not self.closing.horizon.processing_time:
@@ -114,9 +114,9 @@ class TopN(Operator):
 
     def _admit(self, rows: pl.DataFrame, groups: Groups, partitions: pl.DataFrame, counts: Found) -> pl.DataFrame:
         """Pass the rows that come while their partition still has room."""
-        seen = np.zeros(len(groups), np.int64)
+        seen = np.zeros(groups.count, np.int64)
         seen[counts.probe] = integers(counts.rows, _SEEN)
-        ranks = seen[groups.ids] + groups.places(np.ones(rows.height, np.bool_)) + 1
+        ranks = seen[groups.ids] + places_in(groups, np.ones(rows.height, np.bool_)) + 1
         written = seen < (self._limit if self.ttl_us is None else _MOST_ROWS)
         self._top.delete(counts.filter(written[counts.probe]))
         self._top.insert(where(with_column(partitions, _SEEN, seen + np.bincount(groups.ids)), written))

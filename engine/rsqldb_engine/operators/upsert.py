@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.frames import group_rows, one_batch, same_rows, weighted, where, with_column
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import (
+    last_rows,
+    one_batch,
+    same_rows,
+    weighted,
+    where,
+    with_column,
+)
 from rsqldb_engine.operators.ledger import Serials
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.arrays import gather, project
@@ -38,7 +46,7 @@ class Upsert(Operator):
         (messages,) = batches
         assert messages is not None
         last = np.zeros(messages.height, np.bool_)
-        last[group_rows(messages, self.key).lasts()] = True
+        last[last_rows(Groups.by(messages, self.key))] = True
         rows = project(messages, list(self.schema))
         if self.arrival is not None:
             rows = with_column(rows, self.arrival, self._serials.take(rows.height))

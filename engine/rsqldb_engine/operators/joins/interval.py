@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.frames import group_rows, integers, one_batch, where, with_column
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import integers, one_batch, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import Tally, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side
@@ -124,7 +125,7 @@ class IntervalJoin(Operator):
             yield self._lone(where(rows, ~possible), matched=False)
         rows = where(rows, possible)
         if self._any_will_do and own.timers is None:
-            rows = gather(rows, group_rows(rows, [*own.side.keys, own.time]).firsts)
+            rows = gather(rows, Groups.by(rows, [*own.side.keys, own.time]).first)
         matched = np.zeros(rows.height, np.bool_)
         firsts = Tally()
         for candidates in self._candidates(own, other, rows):

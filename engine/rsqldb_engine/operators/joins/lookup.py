@@ -9,8 +9,16 @@ import polars as pl
 
 from rsqldb_engine.batch import SHARD_WATERMARK
 from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.bag import Bag
-from rsqldb_engine.operators.frames import group_rows, one_batch, weighted, weights_of, where, with_column
+from rsqldb_engine.operators.frames import (
+    last_rows,
+    one_batch,
+    weighted,
+    weights_of,
+    where,
+    with_column,
+)
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
 from rsqldb_engine.operators.joins.side import Side
@@ -78,7 +86,7 @@ class LookupJoin(Operator):
             self._bag.write(self._bag.plan(rows, weights_of(rows)))
             return
         if self.latest_only:
-            rows = gather(rows, group_rows(rows, self.table.keys).lasts())
+            rows = gather(rows, last_rows(Groups.by(rows, self.table.keys)))
             self._rows.delete(self._rows.find(rows, columns=[]))
         self._rows.insert(rows)
 

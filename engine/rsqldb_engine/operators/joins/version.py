@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.frames import group_rows, starts_of_runs, where
+from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.frames import last_rows, starts_of_runs, where
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.operator import Operator
@@ -54,7 +55,7 @@ class VersionJoin(Operator):
             self._waiting.insert(probes)
         if versions is not None:
             versions = where(versions, self.table.can_match(versions))
-            versions = gather(versions, group_rows(versions, [*self.table.keys, self._time]).lasts())
+            versions = gather(versions, last_rows(Groups.by(versions, [*self.table.keys, self._time])))
             times = versions.get_column(self._time)
             self._versions.delete(self._versions.find(versions, columns=[], at=times))
             self._versions.insert(versions)
