@@ -70,6 +70,10 @@ class Settings:
     def text(self, key: str) -> str | None:
         return self.given.get(key, SETTINGS[key].default)
 
+    def for_a_job(self) -> dict[str, str]:
+        """Those that stay with a job, as against those that say which job it is."""
+        return {key: text for key, text in self.given.items() if not key.startswith("pipeline.")}
+
     def changed(self, key: str, text: str | None, place: Place | None = None) -> "Settings":
         if text is None:
             return Settings({other: value for other, value in self.given.items() if other != key})

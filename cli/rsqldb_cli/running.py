@@ -62,7 +62,7 @@ def run(
                 return INTERRUPTED
         finally:
             session.close()
-            output.join()
+    output.join()
     return int(output.failed or any(run.fault for run in session.runs))
 
 

@@ -17,6 +17,7 @@ _PROGRESS_INTERVAL_S = 0.2
 _BAR_CELLS = 20
 
 _screen = threading.RLock()
+_pipe = threading.Lock()
 _progress_cells = 0
 
 
@@ -36,11 +37,11 @@ def say(text: str) -> None:
 
 def write(data: bytes | memoryview) -> None:
     """To standard output. A terminal gets no control characters; a pipe or a file gets every byte."""
-    if sys.stdout.isatty():
-        data = inert(bytes(data).decode(errors="replace")).encode()
+    on_screen = sys.stdout.isatty()
     try:
-        with _screen:
-            if sys.stdout.isatty():
+        with _screen if on_screen else _pipe:  # A pipe that is not read must not hold up warnings.
+            if on_screen:
+                data = inert(bytes(data).decode(errors="replace")).encode()
                 _draw("")
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()

@@ -11,7 +11,7 @@ from rsqldb.syntax import statements as s
 from rsqldb.syntax.type_names import parse_type
 from rsqldb_engine.batch import WEIGHT
 
-MAX_COLUMNS = 10_000
+MAX_COLUMNS = 2_000
 
 _METADATA_NAMES = {"timestamp": "time", "partition": "shard", "tags": "tag"}
 _METADATA = {"topic": ("key", "tag", "shard", "offset", "time", "headers"), "filesystem": ("shard", "offset")}

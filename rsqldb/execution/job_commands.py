@@ -62,14 +62,15 @@ def _stop(session: Session, name: str, drain: bool) -> None:
 
 def _resume(session: Session, name: str, skip_expired: bool) -> None:
     jobs = session.database.jobs
-    record = jobs.records[name]
+    record = replace(jobs.records[name], settings={**jobs.records[name].settings, **session.settings.for_a_job()})
     if skip_expired:
         jobs.halt(name)
-        session.run_job(replace(record, settings={**record.settings, "on-expired": "skip"}), "catch-up")
-        # Only this gap was agreed to, and not those to come.
-        jobs.store(replace(jobs.records[name], settings=record.settings))
+        try:
+            session.run_job(replace(record, settings={**record.settings, "on-expired": "skip"}), "catch-up")
+        finally:  # Only this gap was agreed to, and not those to come.
+            jobs.store(replace(jobs.records[name], settings=record.settings))
     if not skip_expired or session.mode != "catch-up":
-        session.run_job(jobs.records[name])
+        session.run_job(replace(jobs.records[name], settings=record.settings))
 
 
 def _rewind(rehearsal: Rehearsal, name: str, time_us: int | None, offset: int | None, confirmed: bool) -> None:

@@ -18,8 +18,6 @@ from rsqldb.syntax.type_names import parse_type
 from rsqldb.types import STRING
 from rsqldb_storage.settings import TopicConfig
 
-_ONE_RUN_SETTINGS = ("pipeline.on-change", "pipeline.name")
-
 
 def select(rehearsal: Rehearsal, statement: s.Select) -> None:
     plan = _plan(rehearsal, statement)
@@ -131,7 +129,7 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
         topics=frozenset(topic for table in tables if (topic := options.topic_of(table))),
         bounded=all(topics_end or options.is_bounded(table) for table in plan.tables),
         paced=any(map(options.is_paced, plan.tables)),
-        settings={key: text for key, text in rehearsal.settings.given.items() if key not in _ONE_RUN_SETTINGS},
+        settings=rehearsal.settings.for_a_job(),
         pending="afresh",
     )
 

@@ -51,7 +51,8 @@ def _fill(script: SqlText, variables: Mapping[str, str]) -> str:
 
         return piece[0] if piece[0][0] in "-/" else _VARIABLE.sub(value, piece[0])
 
-    return re.sub(f"{_STRING}|{_QUOTED}|{_COMMENT}|{_VARIABLE.pattern}", fill, script.text)
+    unclosed_comment = r"/\*(?!\+)[\s\S]*"  # Taken whole, or each later one would be searched to the end again.
+    return re.sub(f"{_STRING}|{_QUOTED}|{_COMMENT}|{unclosed_comment}|{_VARIABLE.pattern}", fill, script.text)
 
 
 @cache

@@ -91,6 +91,7 @@ def test_a_job_that_fails_later_is_logged_and_listed(db, caplog):
     assert "job o failed" in caplog.text
     with pytest.raises(rsqldb.Error, match="zero"):
         db.execute("RESUME JOB o")
+    assert list(db.query("SET 'on-error' = 'reject'; RESUME JOB o; SELECT job FROM sys.rejects")) == [("o",)]
 
 
 def test_a_subscription_follows_until_another_thread_closes_it(db):
