@@ -2,6 +2,7 @@
 
 import json
 import random
+import resource
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from rsqldb_storage.errors import FolderInUseError, UnavailableError
+from rsqldb_storage.errors import FolderInUseError, StorageError, UnavailableError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -72,6 +73,21 @@ def test_migration_survives_kills_and_leaves_nothing_behind(tmp_path):
     with Store(tmp_path) as store:
         store.clean()
         assert sum(len(store._catalog.adapter(engine).list_shards()) for engine in ("rocksdb", "commitlog")) == 2
+
+
+@pytest.mark.parametrize("engine", ["commitlog", "rocksdb"])
+def test_writing_resumes_after_the_system_refused_a_write_halfway(open_store, store_config, engine):
+    store, limits = open_store(store_config), resource.getrlimit(resource.RLIMIT_FSIZE)
+    store.create_topic("t")
+    store.write("t", Messages.of(["before"]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="File too large"):
+            store.write("t", Messages.of([bytes(2 << 20)]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    store.write("t", Messages.of(["after"]))
+    assert values(open_store(store_config), "t") == [b"before", b"after"]
 
 
 @pytest.mark.parametrize("engine", REMOTE_ENGINES)

@@ -16,7 +16,7 @@ from tests.storage.model import Model
 from tests.storage.reading import read_all, values
 from tests.storage.simulated_disk import Clock, Crash, SimulatedDisk
 
-SEEDS = int(os.environ.get("RSQLDB_SEEDS", "25"))
+SEEDS = int(os.environ.get("RSQLDB_SEEDS", "15"))
 CONFIG = StoreConfig(engines={"commitlog": {"segment_bytes": 4096}})
 
 

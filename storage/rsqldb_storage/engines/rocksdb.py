@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -31,19 +32,21 @@ class RocksShelf(Shelf):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._has_deleted = True
-        options = Options(raw_mode=True)
+        self._lock = threading.RLock()
+        self._options = options = Options(raw_mode=True)
         options.create_if_missing(True)
         options.set_compression_type(DBCompressionType.none())  # Records are compressed as their topic says.
         options.set_keep_log_file_num(2)
-        with self._faults():
-            self._db: Any = Rdict(str(folder), options)
+        self._db: Any = None
+        self._is_closed = False
+        self.flush()  # Opens it.
 
     def shards(self) -> list[str]:
-        with self._faults():
+        with self._opened():
             return [key[2:].decode() for key, _ in self._items(b"s/", b"s/")]
 
     def load(self, shard: str) -> ShardState | None:
-        with self._faults():
+        with self._opened():
             data = self._db.get(f"s/{shard}".encode())
         return None if data is None else ShardState.unpack(data, f"a shard's state in {self._folder}")
 
@@ -53,7 +56,7 @@ class RocksShelf(Shelf):
         if state.first_offset > before.first_offset:
             replaced.append((before.first_offset, state.first_offset))
         batch = WriteBatch(raw_mode=True)
-        with self._faults():
+        with self._opened():
             for start, end in replaced:
                 self._delete_between(batch, shard, start, end)
             for record in records:
@@ -64,34 +67,35 @@ class RocksShelf(Shelf):
 
     def delete(self, shard: str) -> None:
         batch = WriteBatch(raw_mode=True)
-        with self._faults():
+        with self._opened():
             self._delete_between(batch, shard, 0, 2**63)
             batch.delete(f"s/{shard}".encode())
             self._db.write(batch)
 
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
-        with self._faults():
+        with self._opened():
             return list(islice(self._spans(shard, offset), limit))
 
     def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         for span in self.spans(shard, offset, limit):
-            with self._faults():
+            with self._opened():
                 record = self._db.get(_key("r", shard, span.end))
             yield check(record or b"", f"offset {span.start} in {self._folder}")
 
     def reclaim(self, thorough: bool) -> None:
         if thorough and self._has_deleted:
             self._has_deleted = False
-            with self._faults():
+            with self._opened():
                 self._db.compact_range(None, None)
 
     def flush(self) -> None:
-        with self._faults():
+        with self._opened():
             self._db.flush_wal(True)
 
     def close(self) -> None:
         self.flush()
-        with self._faults():
+        with self._opened():
+            self._is_closed = True
             self._db.close()
 
     def _delete_between(self, batch: WriteBatch, shard: str, start: int, end: int) -> None:
@@ -112,16 +116,26 @@ class RocksShelf(Shelf):
         cursor.status()
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if type(error) is not Exception:  # rocksdict has no exception class of its own.
-                raise
-            kind = DamageError if "Corruption" in str(error) else StorageError
-            raise (UnavailableError if "No space" in str(error) else kind)(
-                f"RocksDB in {self._folder}: {error}"
-            ) from error
+    def _opened(self) -> Iterator[None]:
+        """After an I/O error, RocksDB can refuse writes until it is opened anew, so the next call does that."""
+        with self._lock:
+            if self._is_closed:
+                raise StorageError("the store is closed")
+            try:
+                if self._db is None:
+                    self._db = Rdict(str(self._folder), self._options)
+                yield
+            except Exception as error:
+                if type(error) is not Exception:  # rocksdict has no exception class of its own.
+                    raise
+                text = f"RocksDB in {self._folder}: {error}"
+                if "IO error" not in text:
+                    raise (DamageError if "Corruption" in text else StorageError)(text) from error
+                failed, self._db = self._db, None
+                with suppress(Exception):
+                    failed.close()
+                del failed  # Its lock on the folder goes with it, and a traceback would keep it.
+                raise UnavailableError(text) from error
 
 
 def _key(kind: str, shard: str, end: int) -> bytes:
