@@ -1,0 +1,41 @@
+"""A line to a database in this process."""
+
+from collections.abc import Callable, Mapping
+
+from rsqldb import producing
+from rsqldb.audience import Audience
+from rsqldb.catalog.catalog import Catalog
+from rsqldb.database import Database
+from rsqldb.execution.rehearsal import Request
+from rsqldb.execution.script import rehearse
+from rsqldb.execution.session import Session
+from rsqldb.line import PlannedJob, Script
+from rsqldb.results.feed import Feed
+
+
+class EmbeddedLine:
+    """It closes the database when it is closed."""
+
+    def __init__(self, database: Database, audience: Audience, settings: Mapping[str, str] | None = None) -> None:
+        self.store = database.store
+        try:
+            self.session = Session(database, audience, "follow", settings)
+        except BaseException:
+            database.close()
+            raise
+
+    def run(self, script: Script, show: Callable[[Feed], None]) -> list[PlannedJob]:
+        rehearsal = rehearse(self.session, Request(script.statements, show, script.follows, script.repeatable))
+        for action in rehearsal.actions:
+            action()
+        return getattr(rehearsal, "planned", [])
+
+    def destination(self, target: str) -> producing.Destination:
+        catalog = Catalog(self.session.database.catalog.records, self.session.temporary)
+        return producing.destination(target, catalog, self.store)
+
+    def close(self) -> None:
+        """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""
+        with self.session.database as database:
+            self.session.close()
+            database.jobs.catch_up()

@@ -1,0 +1,1 @@
+"""A database in another process, reached over HTTP."""

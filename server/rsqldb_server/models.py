@@ -1,0 +1,190 @@
+"""The JSON that the routes take and give."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rsqldb.line import JobChange
+
+
+class Fault(BaseModel):
+    kind: Literal["sql", "request", "unauthorized", "forbidden", "not-found", "too-large", "unavailable", "internal"]
+    message: str = Field(description="Complete, and meant to be shown in a fixed-width font.")
+    reason: str | None = Field(None, description="For a fault in SQL: the message without its place.")
+    file: str | None = None
+    line: int | None = None
+    column: int | None = None
+    source: str | None = Field(None, description="That line of the script.")
+
+
+class Refusal(BaseModel):
+    error: Fault
+
+
+class Column(BaseModel):
+    name: str
+    type: str
+
+
+class Rows(BaseModel):
+    columns: list[Column]
+    rows: list[dict[str, Any]]
+
+
+class ScriptJob(BaseModel):
+    name: str
+    change: JobChange
+    status: str | None = Field(description="None for a job that has not begun.")
+    error: str | None = None
+
+
+class Submission(BaseModel):
+    done: bool = Field(description="False while the script, which is accepted, goes on in the server.")
+    jobs: list[ScriptJob]
+    notes: list[str]
+    warnings: list[str]
+    results: list[Rows]
+
+
+class Plan(BaseModel):
+    plan: str
+    warnings: list[str]
+
+
+class Opened(BaseModel):
+    session: str
+
+
+class Job(BaseModel):
+    """Counts are of this run of the job, and begin at 0 when it is started or resumed."""
+
+    name: str
+    status: str
+    error: str | None
+    reads: list[str]
+    writes: list[str]
+    messages_read: int
+    rows_written: int
+    rejected: int
+    lag: int = Field(description="Messages that wait in its topics.")
+    watermark_ms: int | None
+    state_bytes: int
+
+
+class Shard(BaseModel):
+    shard: str
+    backlog: int
+    watermark_ms: int | None
+    idle: bool
+
+
+class Source(BaseModel):
+    name: str
+    unit: str = Field(description="What `done` and `backlog` count: messages, bytes or rows.")
+    done: int
+    backlog: int
+    shards: list[Shard]
+
+
+class Node(BaseModel):
+    id: int
+    kind: Literal["source", "operator", "sink"]
+    label: str
+    inputs: list[int]
+    keeps: str | None = Field(None, description="An operator's state, in words.")
+    rows_in: int = 0
+    rows_out: int = 0
+    rejected: int = 0
+    watermark_ms: int | None = None
+    state_rows: int = 0
+    state_bytes: int = 0
+    counts: dict[str, int] = Field(default_factory=dict, description="Such as `late` and `unmatched`.")
+
+
+class JobDetail(Job):
+    sql: str
+    settings: dict[str, str]
+    nodes: list[Node] = Field(description="Its topology, each node after those that it reads.")
+    sources: list[Source]
+
+
+class Topic(BaseModel):
+    topic: str
+    storage_type: str
+    shards: int
+    messages: int
+    bytes: int
+    compact: bool
+    retention_ms: int | None
+    retention_bytes: int | None
+
+
+class TopicShard(BaseModel):
+    shard: int
+    first_offset: int
+    next_offset: int
+    bytes: int
+
+
+class TopicDetail(Topic):
+    offsets: list[TopicShard]
+
+
+class TopicOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    options: dict[str, str | int | bool] = Field(default_factory=dict, description="As in CREATE TOPIC.")
+
+
+class Written(BaseModel):
+    shard: int
+    first_offset: int
+    next_offset: int
+
+
+class Produced(BaseModel):
+    topic: str
+    messages: int
+    offsets: list[Written]
+
+
+class Message(BaseModel):
+    id: str
+    shard: int
+    offset: int
+    time_ms: int
+    key: str | None
+    tag: str | None
+    headers: str | None
+    value: str | None
+
+
+class Group(BaseModel):
+    group: str
+    topic: str
+    shard: int
+    offset: int
+    next_offset: int
+    lag: int
+    member: str | None
+
+
+class GroupPlace(BaseModel):
+    """Either an offset or a time."""
+
+    model_config = ConfigDict(extra="forbid")
+    offset: int | Literal["earliest", "latest"] | None = None
+    time: str | None = None
+    shard: int | None = Field(None, ge=0)
+
+
+class Reject(BaseModel):
+    job: str | None
+    reason: str | None
+    source: str | None
+    shard: str | None
+    offset: int | None
+    message: str | None
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
