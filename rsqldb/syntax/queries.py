@@ -22,7 +22,7 @@ _LEFT_CLAUSES = ("where", "group", "having")
 
 class QueryParser(ScalarParser):
     def _parse_statement(self) -> exp.Expr | None:
-        query = self._parse_select(nested=True) or self.expected("SELECT, WITH or VALUES")
+        query = self._parse_set_operations(self._parse_select(nested=True)) or self.expected("SELECT, WITH or VALUES")
         self._parse_query_modifiers(query)
         return query
 
