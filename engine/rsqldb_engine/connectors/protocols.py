@@ -97,6 +97,8 @@ class Source(Protocol):
 
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> Position:
         """The place before the first message at or after a time or an offset."""
+        if offset == 0:
+            return self.beginning(shard)
         raise JobError(f"{self.name} cannot be read from a time or an offset, only from its beginning.")
 
     def medium(self) -> object:

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from rsqldb_engine.connectors.files import FileSource
+from rsqldb_engine.errors import JobError
 from rsqldb_engine.formats.protocols import Field, Reading
+from rsqldb_engine.runtime import history
 from rsqldb_engine.topology import SourceNode, Topology
 from tests.engine.runtime.rig import COLUMNS, at, event_time
 
@@ -39,6 +41,17 @@ def test_a_later_run_reads_new_lines_and_new_files(rig, tmp_path, crash):
     rig.run(windowed_count(rig, tmp_path / "in"))
     assert rig.windows() == [(0, 1), (10, 1), (20, 2)]
     assert sorted(rig.read("sys.rejects", "offset", "message")) == [(1, '{"t": 5}'), (3, '{"t": 13}')]
+
+
+def test_a_job_over_files_can_be_rewound_to_their_beginning_only(rig, tmp_path):
+    append(tmp_path / "in" / "a.jsonl", at(1, 2))
+    topology = windowed_count(rig, tmp_path / "in")
+    rig.run(topology)
+    with pytest.raises(JobError, match="only from its beginning"):
+        history.plan_rewind("job", topology, rig.home, offset=1)
+    history.rewind("job", rig.home, history.plan_rewind("job", topology, rig.home, offset=0))
+    rig.run(windowed_count(rig, tmp_path / "in"))
+    assert rig.windows() == [(0, 2), (0, 2)]
 
 
 def test_the_end_of_a_file_ends_a_following_job(rig, tmp_path):
