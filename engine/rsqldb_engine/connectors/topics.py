@@ -151,6 +151,7 @@ class TopicSource(Source):
         holder = f"job {job[:200]}, source {rank + 1}"
         if positions is None:
             self._store.release(holder, self.name)
+            self._store.commit_offsets(job, self.name, dict.fromkeys(range(self._store.topic(self.name).config.shards)))
             return
         topic_id = self._store.topic(self.name).id
         offsets = {int(shard): offset for shard, (owner, offset) in positions.items() if owner == topic_id}

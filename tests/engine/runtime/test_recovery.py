@@ -109,6 +109,7 @@ def test_a_forgotten_job_starts_afresh(rig):
     rig.produce("in", at(1, 12))
     rig.run(rig.windowed_count())
     history.forget("job", rig.windowed_count(), rig.home)
+    assert (rig.store.committed_offsets("in", 0), rig.store.holds("in", 0)) == ({}, {})
     rig.run(rig.windowed_count(), mode="drain")
     assert rig.windows() == [(0, 1), (0, 1), (10, 1)]
 
