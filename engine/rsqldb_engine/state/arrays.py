@@ -18,8 +18,8 @@ _FEW = 512
 
 
 def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
-    """`frame[rows]`, at a fraction of its fixed cost."""
-    if len(rows) <= 1 or (int(rows[-1]) - int(rows[0]) == len(rows) - 1 and (rows[1:] > rows[:-1]).all()):
+    """`frame[rows]`, at a fraction of its fixed cost. A few consecutive rows are a slice; others are a copy."""
+    if len(rows) <= 1 or (len(rows) < _FEW and _are_consecutive(rows)):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     indices = pl.Series(rows.astype(np.uint32))
     if not frame.width:
@@ -27,6 +27,10 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     # Column by column, Polars stays on this thread, and does not queue behind a decoder for its pool. Gathering from
     # several chunks would copy every text.
     return pl.DataFrame([column.rechunk()[indices] for column in frame.get_columns()])
+
+
+def _are_consecutive(rows: NDArray[Any]) -> bool:
+    return int(rows[-1]) - int(rows[0]) == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
 
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:

@@ -145,14 +145,19 @@ def _deleted_at_end(alive: Mask, from_end: bool) -> int:
 def joined_block(blocks: Sequence[Block], contiguous: bool = True) -> Block:
     """Blocks that follow each other in the order, as one."""
     frame = stack([block.frame for block in blocks])
-    return Block(np.concatenate([block.keys for block in blocks]), frame.rechunk() if contiguous else frame)
+    return Block(np.concatenate([block.keys for block in blocks]), _contiguous(frame) if contiguous else frame)
+
+
+def _contiguous(frame: pl.DataFrame) -> pl.DataFrame:
+    """In one chunk, or every gather from it would first copy it whole."""
+    return frame.rechunk() if max(frame.n_chunks("all"), default=1) > 1 else frame
 
 
 def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
     if len(keys) == 1:
         return Block(keys, frame)
     order = stable_order(keys)
-    return Block(keys[order], gather(frame, order))
+    return Block(keys[order], _contiguous(gather(frame, order)))
 
 
 def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) -> Block:
@@ -162,4 +167,4 @@ def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) ->
     if len(rows) < len(keys):
         keys = keys[rows]
     order = keys.argsort(kind="stable")
-    return Block(keys[order], gather(stack([block.frame for block in blocks]), rows[order]))
+    return Block(keys[order], _contiguous(gather(stack([block.frame for block in blocks]), rows[order])))

@@ -143,6 +143,14 @@ def test_a_search_gives_up_before_it_gathers_too_much(disk, rows_visited, limit)
     assert len(collection.find(rows(0, 3), most_rows=5000)) == 3900
 
 
+@pytest.mark.parametrize("batch_rows", [1, 100, 5000])
+def test_rows_that_come_in_order_still_make_contiguous_runs(batch_rows):
+    timers = StateScope.in_memory().collection("timers", [], SortKey("k"), order_first=True)
+    for start in range(0, 20 * batch_rows, batch_rows):
+        timers.insert(rows(start, start + batch_rows))
+        assert all(run.resident.frame.n_chunks("all") == [1, 1] for run in timers.runs)
+
+
 def test_addresses_do_not_outlast_an_insert():
     collection = StateScope.in_memory().collection("rows", ["k"])
     collection.insert(rows(0, 3))
