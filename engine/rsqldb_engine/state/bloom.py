@@ -59,7 +59,8 @@ def passing(words: Hashes, marks: Marks) -> Indices:
     first = (marks.places * len(words)) >> _PLACE_BITS
     (passed,) = (words[first] & marks.first_bits == marks.first_bits).nonzero()
     second, bits = _second(first[passed], marks.random[passed])
-    return passed.compress(words[second] & bits == bits)
+    confirmed: Indices = passed[words[second] & bits == bits]
+    return confirmed
 
 
 def _second(first: Indices, random: Indices) -> tuple[Indices, Hashes]:
@@ -67,4 +68,5 @@ def _second(first: Indices, random: Indices) -> tuple[Indices, Hashes]:
 
 
 def _six_bits(random: Indices) -> Hashes:
-    return _PATTERNS[random & 4095] | _PATTERNS[(random >> 12) & 4095]
+    bits: Hashes = _PATTERNS[random & 4095] | _PATTERNS[(random >> 12) & 4095]
+    return bits
