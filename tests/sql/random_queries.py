@@ -7,6 +7,7 @@ import re
 
 TABLES = ("a", "b", "upserts", "changes")
 TIMED_TABLES = ("clicks", "views")
+WINDOW = "window_start, window_end"
 TOTAL_ORDER = "k {} NULLS {}, s DESC NULLS LAST, v NULLS FIRST"
 
 
@@ -165,9 +166,7 @@ class TimedQueries(Queries):
         lengths = ", ".join(f"INTERVAL '{length}' SECOND" for length in (step, size)[step == size :])
         first, ends = (step, f"{size}, {size + 1}") if kind != "CUMULATE" else (size, f"{step}, {size + 1}, {step}")
         bounds = f"to_timestamp(n * {first})::TIMESTAMP AS window_start, window_start + to_seconds(m) AS window_end"
-        windows = (
-            f"(SELECT {bounds}, window_end - INTERVAL 1 MS AS window_time FROM range(-9, 99) r(n), range({ends}) e(m))"
-        )
+        windows = f"(SELECT {bounds}, window_end - to_milliseconds(1) AS window_time FROM range(-9, 99) r(n), range({ends}) e(m))"
         holds = f"t.{time} >= w.window_start AND t.{time} < w.window_end"
         theirs = f"(SELECT t.k, t.v, t.s, w.* FROM {spellings(table)[1]} t JOIN {windows} w ON {holds})"
         return f"«TABLE({kind}(TABLE {spellings(table)[0]}, DESCRIPTOR({time}), {lengths}))|{theirs}»"
@@ -181,7 +180,7 @@ class TimedQueries(Queries):
         rank = f"ROW_NUMBER() OVER (PARTITION BY window_start, window_end ORDER BY {self.order()})"
         same_window = "x.window_start = y.window_start AND x.window_end = y.window_end AND x.k = y.k"
         return self.pick(
-            f"SELECT {label} AS k, {self.aggregate_call('x')} AS v, s FROM {rows} x GROUP BY s, window_start, window_end",
+            f"SELECT {label} AS k, {self.aggregate_call('x')} AS v, s FROM {rows} x GROUP BY s, {WINDOW}",
             f"SELECT {label} AS k, {self.aggregate_call('x')} AS v, MAX(s) AS s FROM {rows} x GROUP BY {bounds}",
             f"SELECT {label} AS k, v, s FROM (SELECT *, {rank} AS place FROM {rows} x) r WHERE place <= 2",
             self.join(lambda: rows, same_window),
@@ -190,13 +189,14 @@ class TimedQueries(Queries):
     def sessions(self):
         table, gap = self.table(), self.pick(2, 5)
         pause = f"ts - LAG(ts) OVER (PARTITION BY s ORDER BY ts) > INTERVAL {gap} SECOND"
-        numbered = f"SELECT *, COUNT(*) FILTER (new) OVER (PARTITION BY s ORDER BY ts) AS n FROM (SELECT *, {pause} AS new FROM {table})"  # noqa: E501
+        breaks = "COUNT(*) FILTER (pause) OVER (PARTITION BY s ORDER BY ts)"
+        numbered = f"SELECT *, {breaks} AS n FROM (SELECT *, {pause} AS pause FROM {table})"
         bounds = f"MIN(ts) OVER w AS window_start, MAX(ts) OVER w + INTERVAL {gap} SECOND AS window_end"
         theirs = f"(SELECT *, {bounds} FROM ({numbered}) WINDOW w AS (PARTITION BY s, n))"
         rows = f"«TABLE(SESSION(TABLE {table} PARTITION BY s, DESCRIPTOR(ts), INTERVAL '{gap}' SECOND))|{theirs}»"
         label = "CAST(SECOND(window_start) * 100 + SECOND(window_end) AS INT)"
         return self.pick(
-            f"SELECT {label} AS k, {self.aggregate_call('x')} AS v, s FROM {rows} x GROUP BY s, window_start, window_end",
+            f"SELECT {label} AS k, {self.aggregate_call('x')} AS v, s FROM {rows} x GROUP BY s, {WINDOW}",
             f"SELECT {label} AS k, v, s FROM {rows} x",
         )
 
@@ -204,7 +204,7 @@ class TimedQueries(Queries):
         before, after = self.pick(0, 2, 5), self.pick(0, 3)
         within = self.pick(
             f"y.ts BETWEEN x.ts - INTERVAL '{before}' SECOND AND x.ts + INTERVAL '{after}' SECOND",
-            f"x.ts > y.ts - INTERVAL '{after + 1}' SECOND AND x.ts + INTERVAL '1' SECOND < y.ts + INTERVAL '{before}' SECOND",
+            f"x.ts > y.ts - INTERVAL '{after + 1}' SECOND AND x.ts < INTERVAL '{before}' SECOND + y.ts",
         )
         return self.join(self.table, f"{self.condition()} AND {within}")
 
