@@ -1,15 +1,17 @@
 """The config file."""
 
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rsqldb.errors import near_miss
 from rsqldb_storage.errors import Error, SettingError
 from rsqldb_storage.settings import StoreConfig
 
 FILE_NAME = "rsqldb.toml"
-_SECTIONS = ("message_storage",)
+_SECTIONS = ("message_storage", "server", "users")
 
 
 class ConfigError(Error):
@@ -19,6 +21,10 @@ class ConfigError(Error):
 @dataclass(frozen=True)
 class Config:
     storage: StoreConfig = field(default_factory=StoreConfig)
+    server: Mapping[str, Any] = field(default_factory=dict)
+    """As written, like `users`. The server checks both."""
+    users: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    file: Path | None = None
 
 
 def load_config(file: Path | None, folder: Path | None) -> Config:
@@ -33,7 +39,8 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
             if name not in _SECTIONS or not isinstance(section, dict):
                 advice = near_miss(name, _SECTIONS) or f"; the sections are {', '.join(_SECTIONS)}"
                 raise SettingError(f"{name} is not a section of the config file{advice}")
-        return Config(StoreConfig.from_mapping(sections.get("message_storage", {})))
+        storage = StoreConfig.from_mapping(sections.get("message_storage", {}))
+        return Config(storage, sections.get("server", {}), sections.get("users", {}), file)
     except OSError as fault:
         raise ConfigError(f"cannot read the config file {file}: {fault.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as fault:

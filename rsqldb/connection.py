@@ -1,24 +1,20 @@
-"""The database inside a Python program."""
+"""The database as a Python program has it."""
 
 import logging
 import os
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from rsqldb import producing
 from rsqldb.audience import Audience
-from rsqldb.catalog.catalog import Catalog
-from rsqldb.database import Database
 from rsqldb.errors import SqlError
-from rsqldb.execution import script
-from rsqldb.execution.rehearsal import Request
-from rsqldb.execution.session import Session
+from rsqldb.line import GIVES_ROWS, Follow, Line, Script
+from rsqldb.remote.address import Address
 from rsqldb.results.rows import Result, Subscription
 from rsqldb.syntax import statements as s
-from rsqldb.syntax.script import parse_script
 from rsqldb_storage.errors import Error
 
 _log = logging.getLogger("rsqldb")
@@ -33,45 +29,58 @@ class _Log(Audience):
 
 
 def connect(
-    location: str | os.PathLike[str] | None = None, *, config: str | os.PathLike[str] | None = None
+    location: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    token: str | None = None,
 ) -> "Connection":
-    """Open a data folder, creating it if need be, or else a database in memory. `config` names a config file."""
+    """Open a data folder, creating it if need be; or a server, by its URL; or else a database in memory.
+
+    `config` names a config file. `token` is for a server, and by default comes from RSQLDB_TOKEN.
+    """
     if isinstance(location, str) and "://" in location:
-        raise Error("connecting to a server is not supported yet; give a data folder")
-    return Connection(Database(None if location is None else Path(location), None if config is None else Path(config)))
+        if config is not None:
+            raise Error("a server has its own config file, so `config` cannot go with a URL")
+        from rsqldb.remote.line import RemoteLine
+
+        return Connection(RemoteLine(Address.of(location, token), _Log()))
+    from rsqldb.database import Database
+    from rsqldb.embedded import EmbeddedLine
+
+    database = Database(None if location is None else Path(location), None if config is None else Path(config))
+    return Connection(EmbeddedLine(database, _Log()))
 
 
 class Connection:
     """Made by `connect()`. Threads may share it."""
 
-    def __init__(self, database: Database) -> None:
-        self._session = Session(database, _Log(), "follow")
-        self._close = weakref.finalize(self, _close, self._session)
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._close = weakref.finalize(self, line.close)
 
     def execute(self, sql: str, variables: Mapping[str, object] | None = None) -> Result | None:
         """Check a script whole, then run it. Gives the rows of the last statement that has any.
 
-        An INSERT ... SELECT returns when it has handled the input so far, and goes on until the connection is closed.
+        An INSERT ... SELECT returns when it has handled the input so far, and goes on until the database is closed.
         """
-        return self._run(self._parse(sql, variables))
+        return self._run(_script(sql, variables, "none"))
 
     def query(self, sql: str, variables: Mapping[str, object] | None = None) -> Result:
         """The result for the data so far, with all that running jobs make of it."""
-        statements = self._parse(sql, variables)
-        if not any(isinstance(each.body, s.Select | s.Show | s.Describe | s.Explain) for each in statements):
+        script = _script(sql, variables, "none")
+        if not any(isinstance(each.body, GIVES_ROWS) for each in script.statements):
             raise SqlError("query() needs a statement that gives rows; execute() takes any")
-        result = self._run(statements)
+        result = self._run(script)
         assert result is not None
         return result
 
     def subscribe(self, sql: str, variables: Mapping[str, object] | None = None) -> Subscription:
         """The changes to the result of a SELECT, until the subscription or the connection is closed."""
-        statements = self._parse(sql, variables)
-        if [type(statement.body) for statement in statements] != [s.Select]:
+        script = _script(sql, variables, "all")
+        if [type(statement.body) for statement in script.statements] != [s.Select]:
             raise SqlError("subscribe() needs one SELECT")
         made: list[Subscription] = []
-        request = Request(statements, lambda feed: made.append(Subscription(feed, self)), follows=lambda select: True)
-        script.execute(self._session, request)
+        self._open_line().run(script, lambda feed: made.append(Subscription(feed, self)))
         return made.pop()
 
     def produce(self, target: str, rows: Any, *, key: str | None = None, tag: str | None = None) -> int:
@@ -80,13 +89,10 @@ class Connection:
         `rows` are dicts, or str or bytes that are sent as they are, or a Polars, pandas or Arrow table.
         `key` names the field whose value becomes each message's key.
         """
-        session = self._open_session()
-        catalog = Catalog(session.database.catalog.records, session.temporary)
-        destination = producing.destination(target, catalog, session.database.store)
-        return destination.write(rows, key, tag, session.settings["table.local-time-zone"])
+        return self._open_line().destination(target).write(rows, key, tag)
 
     def close(self) -> None:
-        """Stop the jobs cleanly, and let go of the data folder."""
+        """Stop the jobs cleanly, and let go of the data folder. A server's jobs go on."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -95,25 +101,18 @@ class Connection:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open_session(self) -> Session:
+    def _open_line(self) -> Line:
         if not self._close.alive:
             raise Error("the connection is closed")
-        return self._session
+        return self._line
 
-    def _parse(self, sql: str, variables: Mapping[str, object] | None) -> list[s.Statement]:
-        self._open_session()
-        return parse_script(sql, variables={name: str(value) for name, value in (variables or {}).items()})
-
-    def _run(self, statements: list[s.Statement]) -> Result | None:
+    def _run(self, script: Script) -> Result | None:
         last: deque[Result] = deque(maxlen=1)
         # A program that sends one INSERT ... VALUES means it each time; only a script is the same script again.
-        request = Request(statements, lambda feed: last.append(Result(feed)), repeatable=len(statements) > 1)
-        script.execute(self._session, request)
+        script = script if len(script.statements) > 1 else replace(script, repeatable=False)
+        self._open_line().run(script, lambda feed: last.append(Result(feed)))
         return last.pop() if last else None
 
 
-def _close(session: Session) -> None:
-    """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""
-    with session.database:
-        session.close()
-        session.database.jobs.catch_up()
+def _script(sql: str, variables: Mapping[str, object] | None, follow: Follow) -> Script:
+    return Script(sql, variables={name: str(value) for name, value in (variables or {}).items()}, follow=follow)

@@ -11,6 +11,7 @@ from rsqldb.catalog import system
 from rsqldb.catalog.catalog import STORED_CLASSES, Entry
 from rsqldb.config import load_config
 from rsqldb.connectors.endpoints import TableEndpoints
+from rsqldb.file_access import FileAccess
 from rsqldb.jobs.roster import Roster
 from rsqldb.journal import Journal
 from rsqldb.relations import Table
@@ -43,9 +44,15 @@ class Database:
         return self.folder is not None
 
     def endpoints(
-        self, settings: Settings, rejects: Sequence[RejectsTopic] = (), result: Sink | None = None
+        self,
+        settings: Settings,
+        files: FileAccess | None = None,
+        rejects: Sequence[RejectsTopic] = (),
+        result: Sink | None = None,
     ) -> TableEndpoints:
-        return TableEndpoints(self.store, settings, (self.rejects, *rejects), self.system_rows, result)
+        return TableEndpoints(
+            self.store, settings, (self.rejects, *rejects), self.system_rows, result, files or FileAccess()
+        )
 
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
         if table.name == system.TOPICS.name:

@@ -28,11 +28,11 @@ class EmbeddedLine:
         rehearsal = rehearse(self.session, Request(script.statements, show, script.follows, script.repeatable))
         for action in rehearsal.actions:
             action()
-        return getattr(rehearsal, "planned", [])
+        return rehearsal.planned
 
     def destination(self, target: str) -> producing.Destination:
         catalog = Catalog(self.session.database.catalog.records, self.session.temporary)
-        return producing.destination(target, catalog, self.store)
+        return producing.destination(target, catalog, self.store, self.session.settings["table.local-time-zone"])
 
     def close(self) -> None:
         """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from rsqldb.redaction import hide_secrets, hide_secrets_of
 from rsqldb_storage.errors import Error
 
 SHOWN_LINE_CHARACTERS = 160
@@ -24,11 +25,14 @@ class Place:
     def line_and_column(self) -> tuple[int, int]:
         return self.script.count("\n", 0, self.offset) + 1, self.offset - self.script.rfind("\n", 0, self.offset)
 
+    def source_line(self) -> str:
+        return hide_secrets(self.script, keep_length=True).split("\n")[self.line_and_column()[0] - 1]
+
     def excerpt(self) -> str:
         """The line, with a caret under the character."""
-        line, column = self.line_and_column()
+        _, column = self.line_and_column()
         skipped = max(column - SHOWN_LINE_CHARACTERS // 2, 0) if column > SHOWN_LINE_CHARACTERS else 0
-        shown = self.script.split("\n")[line - 1][skipped : skipped + SHOWN_LINE_CHARACTERS].replace("\t", " ")
+        shown = self.source_line()[skipped : skipped + SHOWN_LINE_CHARACTERS].replace("\t", " ")
         return f"  {shown.rstrip()}\n  {' ' * (column - 1 - skipped)}^"
 
 
@@ -56,7 +60,12 @@ class SqlError(Error):
         self.place = place
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.reason}\n{self.place.excerpt()}" if self.place else self.reason
+        return f"{self.place}: {self.told_reason}\n{self.place.excerpt()}" if self.place else self.reason
+
+    @property
+    def told_reason(self) -> str:
+        """Without the script's secrets."""
+        return hide_secrets_of(self.place.script, self.reason) if self.place else self.reason
 
 
 def near_miss(name: str, known: Iterable[str]) -> str:

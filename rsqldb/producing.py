@@ -3,11 +3,11 @@
 import base64
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import numpy as np
@@ -26,6 +26,9 @@ from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.store import Store
 
+if TYPE_CHECKING:
+    from rsqldb.remote.store import RemoteStore
+
 _BATCH_ROWS = 100_000
 
 
@@ -33,51 +36,60 @@ _BATCH_ROWS = 100_000
 class Destination:
     """A topic and, where a table stands for it, how that table reads it."""
 
-    store: Store
+    store: "Store | RemoteStore"
     topic: str
     table: Table | None = None
-    columns: Mapping[str, pl.DataType] = field(default_factory=dict)
+    zone: str = "UTC"
+
+    @property
+    def columns(self) -> Mapping[str, pl.DataType]:
+        return {name: type_.dtype for name, type_ in physical_columns(self.table).items()} if self.table else {}
 
     @property
     def _options(self) -> Mapping[str, str]:
         return self.table.options if self.table else {}
 
-    def write(self, rows: Any, key: str | None, tag: str | None, zone: str) -> int:
-        tag = tag or (options.tag_of(self.table) if self.table else None)
-        key_names = (key,) if key else self.table.primary_key if self.table and not self.table.changelog else ()
+    def write(self, rows: Any, key: str | None, tag: str | None) -> int:
         self.store.create_topic(self.topic, exist_ok=True)
         count = 0
-        for values in self._encoded(rows, zone):
-            keys = self.keys(values, key_names, zone) if key_names else None
-            self.store.write(self.topic, Messages(values, keys, Values.repeat(tag, len(values)) if tag else None))
+        for values in self.encoded(rows):
+            self.store.write(self.topic, self.messages(values, key, tag))
             count += len(values)
         return count
 
-    def keys(self, values: Values, names: tuple[str, ...], zone: str = "UTC") -> Values:
+    def messages(self, values: Values, key_field: str | None, tag: str | None) -> Messages:
+        """By default, with the table's primary key and its tag."""
+        tag = tag or (options.tag_of(self.table) if self.table else None)
+        primary_key = self.table.primary_key if self.table and not self.table.changelog else ()
+        names = (key_field,) if key_field else primary_key
+        keys = self.keys(values, names) if names and len(values) else None
+        return Messages(values, keys, Values.repeat(tag, len(values)) if tag else None)
+
+    def keys(self, values: Values, names: tuple[str, ...]) -> Values:
         """Spelled as a job would spell them. A message in which the fields cannot be read gets no key."""
         dtypes = {name: self.columns.get(name, pl.String()) for name in names}
         fields = tuple(Field(name, name, dtype) for name, dtype in dtypes.items())
-        decoded = decoder(Reading(fields, tuple(self.columns or names), self._options, zone)).decode(values)
+        decoded = decoder(Reading(fields, tuple(self.columns or names), self._options, self.zone)).decode(values)
         known = ~decoded.frame.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()
         messages = np.arange(len(values)) if decoded.index is None else decoded.index.to_numpy()
         rows = np.full(len(values), decoded.frame.height)
         rows[messages[known]] = np.flatnonzero(known)
         return Values.concat([KeyWriter(dtypes).write(decoded.frame), Values.repeat(None, 1)]).take(rows)
 
-    def _encoded(self, rows: Any, zone: str) -> Iterator[Values]:
+    def encoded(self, rows: Any) -> Iterator[Values]:
         if (frame := _as_frame(rows)) is not None:
-            yield from (self._encode(part, zone) for part in frame.iter_slices(_BATCH_ROWS))
+            yield from (self._encode(part) for part in frame.iter_slices(_BATCH_ROWS))
             return
         if isinstance(rows, Mapping | str | bytes) or not hasattr(rows, "__iter__"):
             raise Error(f"produce() takes a list of rows or a table, not one {type(rows).__name__}")
         items = iter(rows)
         while batch := list(islice(items, _BATCH_ROWS)):
             if "json" not in format_name(self._options) and all(isinstance(row, dict) for row in batch):
-                yield self._encode(pl.DataFrame(batch, strict=False, infer_schema_length=None), zone)
+                yield self._encode(pl.DataFrame(batch, strict=False, infer_schema_length=None))
             else:
                 yield Values.from_list(map(_message, batch))
 
-    def _encode(self, frame: pl.DataFrame, zone: str) -> Values:
+    def _encode(self, frame: pl.DataFrame) -> Values:
         frame = frame.with_columns(
             cs.datetime(time_zone=None).cast(TIMESTAMP),
             cs.datetime(time_zone="*").dt.convert_time_zone("UTC").cast(INSTANT),
@@ -88,19 +100,19 @@ class Destination:
             given = {column.name.casefold(): column for column in frame}
             absent = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
             frame = pl.DataFrame([given.get(name.casefold(), absent).alias(name) for name in self.columns])
-        return encoder(Writing(frame.schema, self._options, zone)).encode(frame).messages.values
+        return encoder(Writing(frame.schema, self._options, self.zone)).encode(frame).messages.values
 
 
-def destination(name: str, catalog: Catalog, store: Store) -> Destination:
+def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") -> Destination:
     """A table's topic, unless there is a topic of that very name."""
     found = catalog.find(name)
     topic = options.topic_of(found) if isinstance(found, Table) else None
     if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
-        return Destination(store, topic, found, {name: type_.dtype for name, type_ in physical_columns(found).items()})
+        return Destination(store, topic, found, zone)
     if found and not store.has_topic(name):
         raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")
     topics.check_name(name)
-    return Destination(store, name)
+    return Destination(store, name, None, zone)
 
 
 def _as_frame(rows: Any) -> pl.DataFrame | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table, TableColumn, View
 from rsqldb.types import BOOLEAN, STRING, SqlType
 
@@ -52,7 +53,7 @@ def create_statement(relation: Table | View) -> str:
         )
     if relation.primary_key:
         elements.append(f"PRIMARY KEY ({', '.join(map(quoted_name, relation.primary_key))}) NOT ENFORCED")
-    options = [f"{quoted_text(key)} = {quoted_text(value)}" for key, value in relation.options.items()]
+    options = [hide_secrets(f"{quoted_text(key)} = {quoted_text(value)}") for key, value in relation.options.items()]
     return f"CREATE TABLE {head} {_block(elements)}{comment}{f' WITH {_block(options)}' if options else ''}"
 
 

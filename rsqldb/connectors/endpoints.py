@@ -1,7 +1,7 @@
 """The sources and sinks behind tables."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
@@ -10,6 +10,7 @@ from rsqldb import quantities as q
 from rsqldb.catalog import system
 from rsqldb.endpoints import Read, Write
 from rsqldb.errors import Place, SqlError
+from rsqldb.file_access import FileAccess
 from rsqldb.relations import Table, TableColumn
 from rsqldb.results.feed import frame_of
 from rsqldb.settings import Settings
@@ -38,6 +39,7 @@ class TableEndpoints:
     system_rows: Callable[[Table], Sequence[Sequence[object]]]
     result: Sink | None
     """Where a SELECT's rows go."""
+    files: FileAccess = field(default_factory=FileAccess)
 
     def source(self, read: Read) -> Source:
         table = read.table
@@ -50,7 +52,7 @@ class TableEndpoints:
             case options.SYSTEM:
                 return self._system_source(read)
             case "filesystem":
-                return FileSource(_reading(read), metadata)
+                return FileSource(_reading(replace(read, table=self.files.resolved(table))), metadata)
             case "datagen":
                 return DatagenSource(_reading(read))
         return topics.TopicSource(
@@ -83,7 +85,7 @@ class TableEndpoints:
             case "print":
                 return PrintSink(writing_of(write))
             case "filesystem":
-                return FileSink(writing_of(write))
+                return FileSink(writing_of(replace(write, table=self.files.resolved(table))))
         metadata = {c.name: c.metadata for c in table.columns if c.metadata and c.name in write.columns}
         return topics.TopicSink(
             self.store,
@@ -128,7 +130,7 @@ def check_table(table: Table, place: Place) -> None:
         if build := builders.get(options.connector_of(table)):
             build(reading)
         elif options.connector_of(table) == "print":
-            PrintSink(Writing({field.name: field.dtype for field in reading.fields}, table.options))
+            PrintSink(Writing({each.name: each.dtype for each in reading.fields}, table.options))
     except FormatError as fault:
         raise SqlError(str(fault), place) from None
 

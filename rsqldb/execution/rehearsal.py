@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.describing import quoted_text
-from rsqldb.errors import Place, SqlError
+from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.execution.session import Session
 from rsqldb.jobs.record import JobRecord
+from rsqldb.line import JobChange, PlannedJob
 from rsqldb.planner import PlanSettings
 from rsqldb.results.feed import Feed
 from rsqldb.syntax import statements as s
@@ -27,6 +28,10 @@ class Request:
     """Which queries go on with new input."""
     repeatable: bool = True
     """Sending it again skips the INSERT ... VALUES that have finished."""
+    job_ids: Mapping[int, str] = field(default_factory=dict)
+    """The sender's names for its jobs, by the place of their statements."""
+    start: bool | None = None
+    """False stores new jobs as stopped. True starts even those that were stopped."""
 
 
 class Rehearsal:
@@ -45,11 +50,19 @@ class Rehearsal:
         self.altered_topics = {body.name.text for body in bodies if isinstance(body, s.AlterTopic)}
         self.writers: Counter[str] = Counter()
         """How many jobs so far would have had each name."""
+        self.planned: list[PlannedJob] = []
+        self._places = {statement.text.start.offset: at for at, statement in enumerate(request.statements)}
         self.actions: list[Callable[[], object]] = []
 
     @property
     def plan_settings(self) -> PlanSettings:
         return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None)
+
+    def job_id(self, sql: SqlText) -> str | None:
+        return self.request.job_ids.get(self._places.get(sql.start.offset, -1))
+
+    def plan_job(self, record: JobRecord, change: JobChange, sql: SqlText) -> None:
+        self.planned.append(PlannedJob(record.name, change, self._places.get(sql.start.offset, -1), record.once))
 
     def later(self, action: Callable[[], object]) -> None:
         self.actions.append(action)

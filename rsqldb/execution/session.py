@@ -9,6 +9,7 @@ from rsqldb import planner
 from rsqldb.audience import Audience
 from rsqldb.catalog.catalog import Entry
 from rsqldb.database import Database
+from rsqldb.file_access import FileAccess
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import Run, job_options
 from rsqldb.results.channel import Channel
@@ -32,6 +33,7 @@ class Session:
         settings: Mapping[str, str] | None = None,
         *,
         side_by_side: bool = False,
+        files: FileAccess | None = None,
     ) -> None:
         """`mode` is that of its jobs.
 
@@ -40,6 +42,7 @@ class Session:
         self.database = database
         self.audience = audience
         self.mode = mode
+        self.files = files
         self.temporary: dict[str, Entry] = {}
         self.first_settings = self.settings = self._read(settings or {})
         self.runs: list[Run] = []
@@ -72,7 +75,7 @@ class Session:
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
         """For values that no later run needs to know of."""
         settings = Settings(record.settings)
-        build = partial(planner.lower, plan, self.database.endpoints(settings))
+        build = partial(planner.lower, plan, self.database.endpoints(settings, self.files))
         job = Job(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
         run = Run(job, record.label, self.audience, lambda run: None)
         run.start()
@@ -83,7 +86,7 @@ class Session:
     ) -> None:
         self.database.jobs.catch_up()
         channel = Channel()
-        endpoints = self.database.endpoints(settings, [self._rejects], channel)
+        endpoints = self.database.endpoints(settings, self.files, [self._rejects], channel)
         options = job_options(settings, "follow" if follow else "drain")
         job = Job("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
         run = Run(job, label, self.audience, lambda run: channel.end())
@@ -107,7 +110,7 @@ class Session:
 
     def tell(self) -> None:
         """Have all that it left running say what has happened since the last time."""
-        for run in (*self.runs, *self._queries):
+        for run in (*self.runs, *self._queries.copy()):
             run.tell()
 
     def close(self) -> None:

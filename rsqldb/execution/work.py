@@ -11,6 +11,7 @@ from rsqldb.catalog.tables import check_column_names
 from rsqldb.errors import SqlError, SqlText, near_miss
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.jobs.record import JobRecord
+from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table
 from rsqldb.syntax import statements as s
 from rsqldb.syntax.lexer import fingerprint
@@ -60,21 +61,37 @@ def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_kno
     if record.once and not (rehearsal.database.kept and rehearsal.request.repeatable):
         rehearsal.later(partial(rehearsal.session.insert_values, record, plan))
         return
+    is_same = old and (record.once or planner.same_meaning(planner.unpack(old.plan), plan))
+    rehearsal.plan_job(record, "unchanged" if is_same else "changed" if old else "new", sql)
     if old and old.once and old.state == "finished":
         rehearsal.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
         return
-    if old and (record.once or planner.same_meaning(planner.unpack(old.plan), plan)):
-        if old.state == "stopped":
+    if old and is_same:
+        if rehearsal.request.start is False:
+            return
+        if old.state == "stopped" and not rehearsal.request.start:
             rehearsal.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
             return
         record = replace(old, settings=record.settings)
     elif old:
         record = _changed(rehearsal, old, record, plan, sql)
+    if rehearsal.request.start is False:
+        rehearsal.jobs[record.name] = stopped = replace(record, state="stopped")
+        rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
+        return
     rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
     rehearsal.later(partial(rehearsal.session.run_job, record))
 
 
 def _plan(rehearsal: Rehearsal, work: s.Select | s.Inserts) -> planner.Plan:
+    plan = _planned(rehearsal, work)
+    if files := rehearsal.session.files:  # So that a path out of bounds refuses the whole script.
+        for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
+            files.resolved(table)
+    return plan
+
+
+def _planned(rehearsal: Rehearsal, work: s.Select | s.Inserts) -> planner.Plan:
     catalog, settings = rehearsal.catalog, rehearsal.plan_settings
     if isinstance(work, s.Select):
         return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
@@ -121,7 +138,7 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
     topics_end = not rehearsal.database.kept and rehearsal.session.mode != "follow"
     return JobRecord(
         name=_name(rehearsal, plan, sinks, sql),
-        sql=sql.text,
+        sql=hide_secrets(sql.text),
         plan=planner.pack(plan),
         reads=tuple(dict.fromkeys(table.name for table in plan.tables)),
         writes=tuple(dict.fromkeys(table.name for table in sinks)),
@@ -131,6 +148,7 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
         paced=any(map(options.is_paced, plan.tables)),
         settings=rehearsal.settings.for_a_job(),
         pending="afresh",
+        files=rehearsal.session.files,
     )
 
 
@@ -138,9 +156,10 @@ def _name(rehearsal: Rehearsal, plan: planner.Plan, sinks: Sequence[Table], sql:
     """Values are known by what they are and where they go, and leave the places of other writers alone."""
     name = "+".join(dict.fromkeys(table.name for table in sinks))[:150]
     if plan.tables:
-        name = rehearsal.settings["pipeline.name"] or name
+        name = rehearsal.settings["pipeline.name"] or rehearsal.job_id(sql) or name
     else:
         homes = [options.topic_of(table) or table.options.get("path") for table in sinks]
+        homes += filter(None, [rehearsal.job_id(sql)])
         digest = hashlib.sha256(repr([fingerprint(sql.text), homes]).encode(errors="replace")).hexdigest()[:16]
         name = f"{name}:{digest}"
     rehearsal.writers[name] += 1

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rsqldb.file_access import FileAccess
+
 State = Literal["active", "stopped", "finished", "failed"]
 """An active job is meant to go on, whether or not a process runs it just now."""
 
@@ -28,6 +30,8 @@ class JobRecord:
     error: str | None = None
     pending: Literal["afresh", "rebuild"] | None = None
     """What must be done to its history before it runs. It is stored first, so that a crash cannot lose it."""
+    files: FileAccess | None = None
+    """Those of whoever sent it to a server."""
 
     @property
     def once(self) -> bool:

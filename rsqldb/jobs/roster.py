@@ -8,6 +8,7 @@ from dataclasses import replace
 from rsqldb import planner
 from rsqldb.audience import Audience
 from rsqldb.endpoints import Endpoints
+from rsqldb.file_access import FileAccess
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import Run, counted, job_options
 from rsqldb.journal import Journal
@@ -17,6 +18,7 @@ from rsqldb_engine.runtime import history
 from rsqldb_engine.runtime.job import Job
 from rsqldb_engine.runtime.options import JobHome, Mode
 from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.store import Store
 
@@ -27,15 +29,16 @@ class Roster:
         store: Store | None,
         home: Callable[[], JobHome],
         rejects: RejectsTopic,
-        endpoints: Callable[[Settings], Endpoints],
+        endpoints: Callable[[Settings, FileAccess | None], Endpoints],
     ) -> None:
         """Without a store, the jobs end with the process."""
-        self._journal: Journal[JobRecord] = Journal(store, "sys.jobs", [JobRecord])
+        self._journal: Journal[JobRecord] = Journal(store, "sys.jobs", [JobRecord, FileAccess])
         self._kept = store is not None
         self._home = home
         self._rejects = rejects
         self._endpoints = endpoints
         self._runs: dict[str, Run] = {}
+        self._halted: dict[str, JobReport] = {}
         self._lock = threading.RLock()
 
     @property
@@ -46,9 +49,14 @@ class Roster:
         return {name: run for name, run in self._runs.copy().items() if not run.wait(0)}
 
     def status(self, record: JobRecord) -> str:
-        if run := self.running().get(record.name):
+        if (run := self._runs.get(record.name)) and not run.wait(0):
             return "retrying" if run.job.report().status == "retrying" else "running"
         return "waiting" if record.state == "active" else record.state
+
+    def report(self, name: str) -> JobReport:
+        """Of its present or last run in this process."""
+        run = self._runs.get(name)
+        return run.job.report() if run else self._halted.get(name, JobReport())
 
     def has_history(self, record: JobRecord) -> bool:
         """A job that runs straight through and is not kept needs no checkpoints."""
@@ -71,6 +79,7 @@ class Roster:
         """End its run, if it has one. It stays active."""
         if run := self._runs.pop(name, None):
             run.halt()
+            self._halted[name] = run.job.report()
 
     def stop(self, name: str) -> None:
         with self._lock:
@@ -91,15 +100,16 @@ class Roster:
         with self._lock:
             with suppress(JobError):
                 self.make_whole(name)
-            history.release_input(name, self._topology(self.records[name]))
+            history.release_input(name, self.topology(self.records[name]))
 
     def remove(self, name: str) -> None:
         with self._lock:
             self.halt(name)
             record = self.records[name]
             self._journal.write({name: None})
+            self._halted.pop(name, None)
             if self.has_history(record):
-                history.forget(name, self._topology(record) if record.plan else None, self._home())
+                history.forget(name, self.topology(record) if record.plan else None, self._home())
                 store = self._home().store
                 for topic in filter(store.has_topic, record.topics):
                     store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
@@ -110,7 +120,7 @@ class Roster:
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
                 self.make_whole(name)
             rewind = history.plan_rewind(
-                name, self._topology(self.records[name]), self._home(), time_us=time_us, offset=offset
+                name, self.topology(self.records[name]), self._home(), time_us=time_us, offset=offset
             )
             if confirmed:
                 history.rewind(name, self._home(), rewind)
@@ -138,13 +148,13 @@ class Roster:
     def store(self, record: JobRecord) -> None:
         self._journal.write({record.name: record})
 
-    def _topology(self, record: JobRecord) -> Topology:
-        return planner.lower(planner.unpack(record.plan), self._endpoints(Settings(record.settings)))
+    def topology(self, record: JobRecord) -> Topology:
+        return planner.lower(planner.unpack(record.plan), self._endpoints(Settings(record.settings), record.files))
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
         home = self._home() if self.has_history(record) else None
         options = job_options(Settings(record.settings), mode)
-        return Job(record.name, lambda: self._topology(record), options, rejects=self._rejects, home=home)
+        return Job(record.name, lambda: self.topology(record), options, rejects=self._rejects, home=home)
 
     def _settle_history(self, record: JobRecord) -> JobRecord:
         if record.pending == "afresh" and self.has_history(record):
