@@ -166,7 +166,8 @@ class TimedQueries(Queries):
         lengths = ", ".join(f"INTERVAL '{length}' SECOND" for length in (step, size)[step == size :])
         first, ends = (step, f"{size}, {size + 1}") if kind != "CUMULATE" else (size, f"{step}, {size + 1}, {step}")
         bounds = f"to_timestamp(n * {first})::TIMESTAMP AS window_start, window_start + to_seconds(m) AS window_end"
-        windows = f"(SELECT {bounds}, window_end - to_milliseconds(1) AS window_time FROM range(-9, 99) r(n), range({ends}) e(m))"
+        bounds += ", window_end - to_milliseconds(1) AS window_time"
+        windows = f"(SELECT {bounds} FROM range(-9, 99) r(n), range({ends}) e(m))"
         holds = f"t.{time} >= w.window_start AND t.{time} < w.window_end"
         theirs = f"(SELECT t.k, t.v, t.s, w.* FROM {spellings(table)[1]} t JOIN {windows} w ON {holds})"
         return f"«TABLE({kind}(TABLE {spellings(table)[0]}, DESCRIPTOR({time}), {lengths}))|{theirs}»"

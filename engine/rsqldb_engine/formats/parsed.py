@@ -1,6 +1,7 @@
 """Columns with one row for each message, and what went wrong on the way to them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +25,11 @@ BLOCK_BYTES = 4 << 20
 # glibc keeps free memory up to twice the largest allocation that it has seen freed (mallopt(3), M_MMAP_THRESHOLD).
 # Without this one, each block's working arrays go back to the system and are faulted in again, a fifth of all the time.
 np.empty(4 * BLOCK_BYTES, np.uint8)
+
+# numpy lets go of the interpreter's lock in each pass, so a few threads do parse blocks side by side.
+_THREADS = min(pl.thread_pool_size(), 4)
+_PARSERS = ThreadPoolExecutor(_THREADS, "parser")
+_LEAST_SHARE_BYTES = 1 << 20
 
 _SHOWN_CHARACTERS = 60
 _TYPE_NAMES: dict[type[pl.DataType], str] = {
@@ -70,12 +76,14 @@ class Parser(Protocol):
 
 
 def parse_in_blocks(parse_block: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
-    parts = [
-        _too_large(block, fields) if len(block.data) > MAX_MESSAGE_BYTES + 1 else parse_block.parse(block)
-        for block in blocks(values, BLOCK_BYTES)
-    ]
-    if len(parts) == 1:
-        return parts[0]
+    def parse(block: Values) -> Parsed:
+        return _too_large(block, fields) if len(block.data) > MAX_MESSAGE_BYTES + 1 else parse_block.parse(block)
+
+    share_bytes = len(values.data) // _THREADS + _LEAST_SHARE_BYTES // 16
+    pieces = list(blocks(values, min(max(share_bytes, _LEAST_SHARE_BYTES), BLOCK_BYTES)))
+    if len(pieces) == 1:
+        return parse(pieces[0])
+    parts = list(_PARSERS.map(parse, pieces))
     blank = np.concatenate([part.blank for part in parts])
     firsts = np.cumsum([0] + [len(part.blank) for part in parts]).tolist()
     faults = [

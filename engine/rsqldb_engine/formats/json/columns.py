@@ -38,8 +38,7 @@ class ColumnReader:
         if not present.any():
             return nulls(dtype, len(spans)), []
         if not dtype.is_nested():
-            text = pl.Series(self.text.strings(spans, present, present & (first_bytes == QUOTE)))
-            column = read_text(text, dtype, self.spelling)
+            column = self._plain_values(spans, present, present & (first_bytes == QUOTE), dtype)
             if len(column) - column.null_count() == np.count_nonzero(present):
                 return column, []
             return column, self._misfits(spans, present & column.is_null().to_numpy(), dtype, place)
@@ -50,6 +49,15 @@ class ColumnReader:
             return nulls(dtype, len(spans)), misfits
         column, faults = self._containers(spans[rows], dtype, place)
         return _spread(column, rows, len(spans)), misfits + moved(faults, rows)
+
+    def _plain_values(self, spans: Spans, present: Mask, quoted: Mask, dtype: pl.DataType) -> pl.Series:
+        if dtype.is_integer():
+            whole = present.all()
+            inner = Spans(spans.starts + quoted, spans.ends - quoted) if quoted.any() else spans
+            if (counts := self.text.counts(inner if whole else inner[present])) is not None:
+                column = pl.Series(counts).cast(dtype, strict=False)
+                return column if whole else _spread(column, present.nonzero()[0], len(spans))
+        return read_text(pl.Series(self.text.strings(spans, present, quoted)), dtype, self.spelling)
 
     def openings(self, spans: Spans) -> tuple[Bytes, Mask]:
         """Each value's first byte, and whether it is there and not `null`."""

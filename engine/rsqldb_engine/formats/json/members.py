@@ -36,13 +36,19 @@ def find_members(text: JsonText, documents: Spans, names: tuple[str, ...], depth
     blank = ~documents.is_filled()
     values = [Spans.empty(len(documents)) for _ in names]
     left = (~blank).nonzero()[0]
-    for _ in range(_MAX_LAYOUTS if depth <= _MAX_QUICK_DEPTH else 0):
-        rest = documents if len(left) == len(documents) else documents[left]
-        if len(left) < MIN_QUICK_DOCUMENTS or not (layout := guess_layout(text, rest)):
+    remembered = _last_layout(names, depth)
+    known = remembered[:]
+    for _ in range(_MAX_LAYOUTS + len(known) if depth <= _MAX_QUICK_DEPTH else 0):
+        rest, is_guess = documents if len(left) == len(documents) else documents[left], not known
+        if len(left) < MIN_QUICK_DOCUMENTS or not (layout := known.pop() if known else guess_layout(text, rest)):
             break
         follows = _take_by_layout(text, rest, layout, names, values, left, depth)
         left = left[~follows]
-        if len(left) > 0.8 * len(follows):
+        if len(follows) - len(left) > len(documents) / 2:
+            remembered[:] = [layout]
+        elif not is_guess:
+            remembered.clear()
+        elif len(left) > 0.8 * len(follows):
             break
     if not len(left):
         return Members(values, blank, [])
@@ -54,6 +60,12 @@ def find_members(text: JsonText, documents: Spans, names: tuple[str, ...], depth
                 if len(chosen := (slots == slot).nonzero()[0]):
                     spans[left[items.owners[chosen]]] = items.values[chosen]
     return Members(values, blank, moved(items.faults, left))
+
+
+@lru_cache(maxsize=256)
+def _last_layout(names: tuple[str, ...], depth: int) -> list[Layout]:
+    """A place for the layout that last served most documents, which saves guessing it again for each block."""
+    return []
 
 
 def _take_by_layout(

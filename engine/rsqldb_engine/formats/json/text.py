@@ -89,6 +89,19 @@ class JsonText:
             valid[others] = pl.Series(cut(self.data, spans[others])).str.contains(_BARE).to_numpy()
         return valid
 
+    def counts(self, spans: Spans) -> Integers | None:
+        """The numbers that the spans spell, if each is one to sixteen digits and nothing else."""
+        lengths = spans.ends - spans.starts
+        longest = lengths.max(initial=0)
+        if lengths.min(initial=1) < 1 or longest > 16:
+            return None
+        if longest <= 8:
+            return _spelled(self._words[spans.starts], lengths)
+        last_lengths = np.minimum(lengths, 8)
+        first = _spelled(self._words[spans.starts], lengths - last_lengths)
+        last = _spelled(self._words[spans.ends - last_lengths], last_lengths)
+        return None if first is None or last is None else first * 10**8 + last
+
     def strings(self, spans: Spans, present: Mask | None = None, quoted: Mask | None = None) -> Any:
         """As an Arrow array, the contents of the `quoted` spans and the text of the others. A bad escape gives null."""
         inner = 1 if quoted is None else quoted
@@ -110,6 +123,17 @@ def _are_digits(words: NDArray[np.uint64], lengths: Integers) -> Mask:
     values = (words ^ _ZEROS) & _FIRST_BYTES.take(lengths, mode="clip")
     digits: Mask = (values | (values + _SIXES)) & _HIGH_HALVES == 0
     return digits
+
+
+def _spelled(words: NDArray[np.uint64], lengths: Integers) -> Integers | None:
+    """The number in the first bytes of each word, by joining neighbouring digits in three rounds."""
+    digits = (words ^ _ZEROS) << (64 - 8 * lengths).view(np.uint64)
+    if ((digits | (digits + _SIXES)) & _HIGH_HALVES).any():
+        return None
+    pairs = (digits * np.uint64(10 << 8 | 1)) >> 8 & np.uint64(0x00FF00FF00FF00FF)
+    fours = (pairs * np.uint64(100 << 16 | 1)) >> 16 & np.uint64(0x0000FFFF0000FFFF)
+    numbers: Integers = ((fours * np.uint64(10_000 << 32 | 1)) >> 32).view(np.int64)
+    return numbers
 
 
 def _escapes(data: Bytes) -> Integers:
