@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""How the Nexmark queries fare on other shapes of input: small batches, a trickle, ten times the events, topics.
+
+usage: shapes.py batches|trickle|topics DATA_DIR [qN ...]
+       shapes.py scale DATA_DIR TENFOLD_DATA_DIR [qN ...]
+"""
+
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measuring import Stopwatch, discarded, process_cost
+from suite import QUERIES, RSQLDB, TABLES
+
+SMALL_BATCH_ROWS = 20_000
+MEMORY_LIMIT = "state.memory-limit=1 GiB"
+BOUNDED_STATE = {"q0", "q1", "q2", "q5", "q7", "q8", "q10", "q11", "q12", "q13", "q14", "q21", "q22"}
+TOPIC_TABLES = re.sub(r"WITH \(.*?\);", ";", TABLES)
+
+# For a stateless query: the columns that it decodes, and what a plain script does between decoding and encoding.
+PLAIN = {
+    "q0": ("auction bidder price dateTime extra", "bids"),
+    "q1": ("auction bidder price dateTime extra", "bids.with_columns(pl.col('price') * pl.lit(Decimal('0.908')))"),
+    "q2": ("auction price", "bids.filter(pl.col('auction') % 123 == 0)"),
+    "q10": (
+        "auction bidder price dateTime extra",
+        "bids.with_columns(day=pl.col('dateTime').dt.strftime('%F'), minute=pl.col('dateTime').dt.strftime('%R'))",
+    ),
+    "q22": (
+        "auction bidder price channel url",
+        "bids.with_columns(**{f'f{n}': pl.col('url').str.split('/').list.get(n) for n in (3, 4, 5)}).drop('url')",
+    ),
+}
+PLAIN_SCRIPT = """
+import sys, polars as pl
+from decimal import Decimal
+schema = {{name: pl.Int64 if name in ("auction", "bidder", "price") else pl.String for name in {columns!r}.split()}}
+bids = pl.read_ndjson(sys.argv[1], schema=schema)
+bids = bids.with_columns(pl.col("^dateTime$").str.to_datetime("%Y-%m-%d %H:%M:%S%.3f"))
+{step}.write_ndjson(sys.argv[2])
+"""
+
+
+def verdict(met: bool) -> str:
+    return "" if met else "   MISSED"
+
+
+def batches(data: Path, names: list[str]) -> None:
+    stopwatch = Stopwatch(data)
+    for name in names or QUERIES:
+        usual = stopwatch.measure(discarded(QUERIES[name])).seconds
+        small = stopwatch.measure(discarded(QUERIES[name]), f"batch.max-rows={SMALL_BATCH_ROWS}").seconds
+        print(
+            f"{name:4} keeps {usual / small:4.0%} of its speed (target 50%){verdict(usual / small >= 0.5)}", flush=True
+        )
+
+
+def scale(data: Path, tenfold: Path, names: list[str]) -> None:
+    stopwatches = Stopwatch(data), Stopwatch(tenfold)
+    for name in names or QUERIES:
+        small, large = (stopwatch.measure(discarded(QUERIES[name]), MEMORY_LIMIT) for stopwatch in stopwatches)
+        ratio, bounded = large.seconds / small.seconds, name in BOUNDED_STATE
+        memory = f"{large.peak_mib:5} MiB ({'target 700' if bounded else MEMORY_LIMIT})"
+        met = ratio <= 12 and (large.peak_mib < 700 or not bounded)
+        print(f"{name:4} {large.seconds:6.1f} s, {ratio:4.1f} times (target 12), {memory}{verdict(met)}", flush=True)
+
+
+def trickle(data: Path, names: list[str]) -> None:
+    """The time of a step is the difference that 200 more of them make, over files of the events' first rows."""
+    import rsqldb
+
+    def seconds(name: str, rows: int, steps: int) -> float:
+        with tempfile.TemporaryDirectory() as folder, rsqldb.connect(Path(folder, "db")) as db:
+            leading = "auction" if name in ("q3", "q8") else "bid"
+            for table in ("person", "auction", "bid", "side"):
+                with (data / f"{table}.jsonl").open("rb") as lines:
+                    count = rows * (steps if table == leading else 20)
+                    Path(folder, f"{table}.jsonl").write_bytes(b"".join(lines.readline() for _ in range(count)))
+            db.execute(f"{TABLES} SET 'batch.max-rows' = '{rows}'", {"data": folder})
+            started = time.monotonic()
+            db.execute(discarded(QUERIES[name]))
+            return time.monotonic() - started
+
+    for name in names or QUERIES:
+        seconds(name, 1, 20)
+        one, hundred = ((seconds(name, rows, 220) - seconds(name, rows, 20)) / 200 * 1000 for rows in (1, 100))
+        print(f"{name:4} 1 row: {one:4.1f} ms, 100 rows: {hundred:4.1f} ms (aim 5){verdict(hundred < 5)}", flush=True)
+
+
+def topics(data: Path, names: list[str]) -> None:
+    """Whole processes on both sides, each less its start-up."""
+    bids = str(data / "bid.jsonl")
+    plain_start_s = min(process_cost([sys.executable, "-c", "import polars"]).seconds for _ in range(3))
+    with tempfile.TemporaryDirectory() as folder:
+        script, options = Path(folder, "job.sql"), ["--data", f"{folder}/db"]
+
+        def ours(sql: str) -> float:
+            script.write_text(f"{TOPIC_TABLES}\n{sql}")
+            return process_cost([*RSQLDB, "run", str(script), *options]).seconds
+
+        process_cost([*RSQLDB, "produce", "bid", bids, *options])
+        start_s = min(ours("") for _ in range(3))
+        for name in names or PLAIN:
+            source = PLAIN_SCRIPT.format(columns=PLAIN[name][0], step=PLAIN[name][1])
+            plain = process_cost([sys.executable, "-c", source, bids, f"{folder}/plain.jsonl"]).seconds - plain_start_s
+            share = plain / (ours(f"CREATE TABLE out_{name} AS {QUERIES[name]};") - start_s)
+            print(f"{name:4} {share:4.0%} of plain Polars's speed (target 80%){verdict(share >= 0.8)}", flush=True)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["scale", data, tenfold, *names]:
+            scale(Path(data).resolve(), Path(tenfold).resolve(), names)
+        case ["batches" | "trickle" | "topics" as shape, data, *names]:
+            {"batches": batches, "trickle": trickle, "topics": topics}[shape](Path(data).resolve(), names)
+        case _:
+            sys.exit(__doc__)
