@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rsqldb.errors import SqlError
+from rsqldb.marks import nondeterministic
 from rsqldb_storage.errors import Error
 
 if TYPE_CHECKING:
     from rsqldb.connection import Connection, connect
     from rsqldb.results.rows import Change, Result, Row, Subscription
 
-__all__ = ["Change", "Connection", "Error", "Result", "Row", "SqlError", "Subscription", "connect"]
+__all__ = ["Change", "Connection", "Error", "Result", "Row", "SqlError", "Subscription", "connect", "nondeterministic"]
 
 
 def __getattr__(name: str) -> Any:

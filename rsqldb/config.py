@@ -11,7 +11,7 @@ from rsqldb_storage.errors import Error, SettingError
 from rsqldb_storage.settings import StoreConfig
 
 FILE_NAME = "rsqldb.toml"
-_SECTIONS = ("message_storage", "server", "users")
+_SECTIONS = ("message_storage", "functions", "server", "users")
 
 
 class ConfigError(Error):
@@ -25,6 +25,8 @@ class Config:
     """As written, like `users`. The server checks both."""
     users: Mapping[str, Any] = field(default_factory=dict, repr=False)
     file: Path | None = None
+    function_modules: tuple[str, ...] = ()
+    """The modules and packages from which a server may load Python functions."""
 
 
 def load_config(file: Path | None, folder: Path | None) -> Config:
@@ -40,8 +42,25 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
                 advice = near_miss(name, _SECTIONS) or f"; the sections are {', '.join(_SECTIONS)}"
                 raise SettingError(f"{name} is not a section of the config file{advice}")
         storage = StoreConfig.from_mapping(sections.get("message_storage", {}))
-        return Config(storage, sections.get("server", {}), sections.get("users", {}), file)
+        return Config(
+            storage,
+            sections.get("server", {}),
+            sections.get("users", {}),
+            file,
+            _function_modules(sections.get("functions", {})),
+        )
     except OSError as fault:
         raise ConfigError(f"cannot read the config file {file}: {fault.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as fault:
         raise ConfigError(f"{file}: {fault}") from None
+
+
+def _function_modules(section: Mapping[str, Any]) -> tuple[str, ...]:
+    for key in section.keys() - {"modules"}:
+        raise SettingError(f"[functions] has no setting {key}; it takes modules")
+    modules = section.get("modules", [])
+    if not (
+        isinstance(modules, list) and all(part.isidentifier() for name in modules for part in str(name).split("."))
+    ):
+        raise SettingError('[functions] modules must be a list of names, such as ["pricing", "shop.rules"]')
+    return tuple(map(str, modules))

@@ -12,6 +12,7 @@ from typing import Any, Self
 from rsqldb.audience import Audience
 from rsqldb.errors import SqlError
 from rsqldb.line import GIVES_ROWS, Follow, Line, Script
+from rsqldb.marks import Code
 from rsqldb.remote.address import Address
 from rsqldb.results.rows import Result, Subscription
 from rsqldb.syntax import statements as s
@@ -90,6 +91,16 @@ class Connection:
         `key` names the field whose value becomes each message's key.
         """
         return self._open_line().destination(target).write(rows, key, tag)
+
+    def function(self, code: Code, name: str | None = None) -> Code:
+        """Let this connection's SQL call a Python function, or an aggregate's class. It serves as a decorator."""
+        from rsqldb.embedded import EmbeddedLine
+        from rsqldb.execution.function_commands import register
+
+        if not isinstance(line := self._open_line(), EmbeddedLine):
+            raise Error("a server never runs code that is sent to it; use CREATE FUNCTION with a module that it allows")
+        register(line.session.database, code, name)
+        return code
 
     def close(self) -> None:
         """Stop the jobs cleanly, and let go of the data folder. A server's jobs go on."""

@@ -12,6 +12,7 @@ from rsqldb.catalog.catalog import STORED_CLASSES, Entry
 from rsqldb.config import load_config
 from rsqldb.connectors.endpoints import TableEndpoints
 from rsqldb.file_access import FileAccess
+from rsqldb.functions.python.known import KnownFunctions
 from rsqldb.jobs.roster import Roster
 from rsqldb.journal import Journal
 from rsqldb.relations import Table
@@ -26,15 +27,17 @@ STATE_FOLDER = "state"
 
 
 class Database:
-    def __init__(self, folder: Path | None = None, config_file: Path | None = None) -> None:
-        """Without a folder, nothing is kept."""
+    def __init__(self, folder: Path | None = None, config_file: Path | None = None, store: Store | None = None) -> None:
+        """Without a folder, nothing is kept. It takes over a `store` that it is given."""
         self.folder = folder
         self._home: JobHome | None = None
         self._lock = threading.Lock()
         with ExitStack() as opened:
-            self.store = opened.enter_context(Store(folder, load_config(config_file, folder).storage))
+            config = load_config(config_file, folder)
+            self.store = opened.enter_context(store or Store(folder, config.storage))
             lasting = self.store if self.kept else None
             self.catalog: Journal[Entry] = Journal(lasting, "sys.catalog", STORED_CLASSES)
+            self.functions = KnownFunctions(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
             self.jobs = Roster(lasting, self._job_home, self.rejects, self.endpoints)
             self._opened = opened.pop_all()
@@ -51,7 +54,13 @@ class Database:
         result: Sink | None = None,
     ) -> TableEndpoints:
         return TableEndpoints(
-            self.store, settings, (self.rejects, *rejects), self.system_rows, result, files or FileAccess()
+            self.store,
+            settings,
+            (self.rejects, *rejects),
+            self.functions,
+            self.system_rows,
+            result,
+            files or FileAccess(),
         )
 
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:

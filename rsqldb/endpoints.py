@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from rsqldb.expressions import PythonFunction
 from rsqldb.relations import Table, TableColumn
 from rsqldb.types import SqlType
 from rsqldb_engine.connectors.protocols import Sink, Source
@@ -43,3 +44,5 @@ class Endpoints(Protocol):
         """Complete a table's event time from its `watermark.*` options."""
 
     def sink(self, write: Write) -> Sink: ...
+
+    def code(self, function: PythonFunction) -> Any: ...

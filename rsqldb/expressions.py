@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
+from typing import Literal as OneOf
 
 from rsqldb.types import BOOLEAN, SqlType
 
@@ -38,6 +40,51 @@ class Call:
     type: SqlType
 
 
+PythonKind = OneOf["row", "batch", "table", "aggregate"]
+PythonRole = OneOf["call", "add", "result"]
+
+
+@dataclass(frozen=True)
+class PythonParameter:
+    name: str
+    type: SqlType | None
+    """None takes any."""
+    takes_null: bool
+    optional: bool = False
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class PythonFunction:
+    """A user's function, as a plan knows it."""
+
+    name: str
+    kind: PythonKind
+    parameters: tuple[PythonParameter, ...]
+    result: SqlType
+    """For a table function, an array of its rows."""
+    deterministic: bool = True
+    path: str | None = None
+    """`module.function`, unless the program registers it."""
+    folder: str | None = field(default=None, compare=False)
+    code: Any = field(default=None, compare=False)
+    """Put in just before a plan runs, and never stored."""
+
+    def parameter(self, index: int) -> PythonParameter:
+        return self.parameters[min(index, len(self.parameters) - 1)]
+
+    def needed(self, count: int) -> list[int]:
+        """Those of so many arguments for whose NULL it is not called."""
+        return [index for index in range(count) if not self.parameter(index).takes_null]
+
+
+@dataclass(frozen=True)
+class PythonCall(Call):
+    python: PythonFunction
+    role: PythonRole = "call"
+    """An aggregate is called to `add` a row to a new accumulator, and for the `result` of a merged one."""
+
+
 Expression = Column | Literal | Call
 
 TRUE = Literal(True, BOOLEAN)
@@ -49,6 +96,10 @@ def walk(expression: Expression) -> Iterator[Expression]:
     if isinstance(expression, Call):
         for argument in expression.arguments:
             yield from walk(argument)
+
+
+def calls_python(expression: Expression) -> bool:
+    return any(isinstance(part, PythonCall) for part in walk(expression))
 
 
 def columns_of(*expressions: Expression | None) -> set[Column]:

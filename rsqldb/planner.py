@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any
 
@@ -14,6 +14,7 @@ from rsqldb.binder.queries import bind_query
 from rsqldb.binder.tables import bind_table
 from rsqldb.endpoints import Endpoints, Write
 from rsqldb.errors import Place, SqlError, SqlText
+from rsqldb.functions.python.linking import link
 from rsqldb.lowering.edges import write_of
 from rsqldb.lowering.explain import describe_topology
 from rsqldb.lowering.topology import lower_outputs
@@ -24,9 +25,11 @@ from rsqldb.plan.describe import describe, describe_plan
 from rsqldb.plan.graph import Outputs, nodes_of
 from rsqldb.plan.nodes import Output, Scan
 from rsqldb.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
-from rsqldb.relations import Relations, Table, View
+from rsqldb.records import to_plain
+from rsqldb.relations import Functions, Relations, Table, View
 from rsqldb.syntax.lexer import fingerprint
 from rsqldb.types import SqlType
+from rsqldb_engine.errors import JobError
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error
 
@@ -38,6 +41,8 @@ MOST_PLAN_DEPTH = 250
 class PlanSettings:
     zone: str = "UTC"
     state_ttl_us: int | None = None
+    functions: Functions | None = field(default=None, compare=False)
+    """Not stored."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,13 @@ class Plan:
 
 
 def plan_select(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> Plan:
-    job = Job(relations, settings.zone, bind_query)
+    job = Job(relations, settings.zone, bind_query, settings.functions)
     with _faults_at(query.place()):
         return _plan((bind_result(Context(job, query, emit_changes)),), job, settings, [query, emit_changes])
 
 
 def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
-    job = Job(relations, settings.zone, bind_query)
+    job = Job(relations, settings.zone, bind_query, settings.functions)
     with _faults_at(inserts[0].query.place()):
         logical = tuple(
             bind_insert(one.table, one.columns, Context(job, one.query, one.emit_changes)) for one in inserts
@@ -103,7 +108,8 @@ def _plan(logical: Outputs, job: Job, settings: PlanSettings, statements: list[A
         depths[node] = 1 + max((depths[source] for source in node.inputs), default=0)
     if max(depths.values()) > MOST_PLAN_DEPTH:
         raise RecursionError
-    definitions = [job.used[name] for name in sorted(job.used)]
+    definitions: list[Any] = [job.used[name] for name in sorted(job.used)]
+    definitions += [to_plain(replace(function, folder=None)) for _, function in sorted(job.used_functions.items())]
     meaning = sha256(
         msgpack.packb(_essence([statements, definitions, settings.zone, settings.state_ttl_us]))
     ).hexdigest()
@@ -169,7 +175,7 @@ class _NoRelations:
 
 def column_types(table: Table, settings: PlanSettings) -> Mapping[str, SqlType]:
     """Also checks the table's computed columns and its watermark."""
-    context = Context(Job(_NoRelations(), settings.zone, bind_query), SqlText.of(""))
+    context = Context(Job(_NoRelations(), settings.zone, bind_query, settings.functions), SqlText.of(""))
     return {field.name: field.column.type for field in bind_table(table, context).fields}
 
 
@@ -182,8 +188,15 @@ def explain(plan: Plan) -> str:
     return "\n\n".join(f"== {title} ==\n{text}" for title, text in parts.items() if text)
 
 
-def lower(plan: Plan, endpoints: Endpoints) -> Topology:
-    return lower_outputs(plan.outputs, endpoints, plan.settings.zone, plan.settings.state_ttl_us)
+def lower(plan: Plan, endpoints: Endpoints, *, to_run: bool = True) -> Topology:
+    """A job that lacks a Python function cannot run, but can be looked at, set back and dropped."""
+    try:
+        outputs = link(plan.outputs, endpoints.code)
+    except JobError:
+        if to_run:
+            raise
+        outputs = plan.outputs
+    return lower_outputs(outputs, endpoints, plan.settings.zone, plan.settings.state_ttl_us)
 
 
 def pack(plan: Plan) -> bytes:

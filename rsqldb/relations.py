@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rsqldb.errors import SqlText
+from rsqldb.expressions import PythonFunction
 from rsqldb.types import SqlType
 
 
@@ -49,6 +50,15 @@ class View:
     """Empty where the query names them."""
     query: SqlText
     comment: str | None = None
+
+
+class Functions(Protocol):
+    """What the planner asks about Python functions."""
+
+    def find(self, name: str) -> PythonFunction | None:
+        """By a name in any letter case."""
+
+    def names(self) -> Iterable[str]: ...
 
 
 class Relations(Protocol):

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from sqlglot import exp
 
 from rsqldb import types
-from rsqldb.binder.expressions import ExpressionBinder, Forbidden
+from rsqldb.binder.context import Job
+from rsqldb.binder.expressions import IS_AN_AGGREGATE, ExpressionBinder, Forbidden
+from rsqldb.binder.python import python_call
 from rsqldb.errors import SqlError
-from rsqldb.expressions import Column, Expression, Literal, all_of
+from rsqldb.expressions import Column, Expression, Literal, PythonFunction, all_of
 from rsqldb.functions import call, can_fail, cast
 from rsqldb.plan.graph import compute
 from rsqldb.plan.nodes import FOLLOW_ORDER, AggregateCall, Node, Sort
@@ -79,7 +81,7 @@ AGGREGATES = {
     "string_agg": AggregateFunction("listagg", lambda _: types.STRING),
     "array_agg": AggregateFunction("array_agg", _any, types.array_of),
 }
-NO_AGGREGATES = Forbidden(frozenset(AGGREGATES), "is an aggregate: it belongs in SELECT or HAVING, and not in another")
+NO_AGGREGATES = Forbidden(frozenset(AGGREGATES), IS_AN_AGGREGATE)
 
 
 @dataclass
@@ -122,9 +124,13 @@ def _note_modifier(written: WrittenCall, node: exp.Expr) -> None:
         written.ignore_nulls = isinstance(node, exp.IgnoreNulls)
 
 
-def is_aggregate(node: exp.Expr) -> bool:
+def names_aggregate(name: str, job: Job) -> bool:
+    return name in AGGREGATES or job.aggregate(name) is not None
+
+
+def is_aggregate(node: exp.Expr, job: Job) -> bool:
     written = written_call(node)
-    return written is not None and written.name in AGGREGATES
+    return written is not None and names_aggregate(written.name, job)
 
 
 @dataclass(frozen=True)
@@ -158,13 +164,14 @@ class BoundCall:
     order: tuple[SortValue, ...] = ()
     separator: str = ","
     skip_nulls: bool = True
+    python: PythonFunction | None = None
 
     def planned(self, node: Node, output: Column) -> tuple[Node, AggregateCall]:
         node, argument = _computed(node, self.argument)
         node, filter = _computed(node, self.filter)
         node, order = with_sorts(node, self.order)
         return node, AggregateCall(
-            self.function, output, argument, self.distinct, filter, order, self.separator, self.skip_nulls
+            self.function, output, argument, self.distinct, filter, order, self.separator, self.skip_nulls, self.python
         )
 
 
@@ -175,7 +182,18 @@ def _computed(node: Node, value: Expression | None) -> tuple[Node, Column | None
     return node, column
 
 
+def _bind_python(function: PythonFunction, written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
+    if written.distinct or written.order or written.ignore_nulls is not None:
+        raise SqlError("a Python aggregate takes no DISTINCT, ORDER BY, IGNORE NULLS or RESPECT NULLS")
+    added: Expression = python_call(function, list(map(binder.value, written.arguments)), binder.zone)
+    if written.filter:
+        added = call("case", binder.condition(written.filter), added, Literal(None, types.BYTES))
+    return BoundCall("merge", types.BYTES, added, python=function)
+
+
 def bind_aggregate(written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
+    if python := binder.context.job.aggregate(written.name):
+        return _bind_python(python, written, binder)
     function, arguments, separator = AGGREGATES[written.name], written.arguments, ","
     kernel = function.kernel
     filters = [binder.condition(written.filter)] if written.filter else []

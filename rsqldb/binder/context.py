@@ -8,9 +8,10 @@ from sqlglot import exp
 
 from rsqldb.binder.scope import Relation, Scope
 from rsqldb.errors import Place, SqlError, SqlText
+from rsqldb.expressions import PythonFunction
 from rsqldb.plan.changes import arrival, unique_keys
 from rsqldb.plan.graph import rename
-from rsqldb.relations import Relations, Table, View
+from rsqldb.relations import Functions, Relations, Table, View
 from rsqldb.syntax.scalar_parser import place_of
 
 _CLAUSE_NAMES = {"from_": "FROM", "with_": "WITH", "locks": "FOR UPDATE", "laterals": "LATERAL VIEW", "sort": "SORT BY"}
@@ -28,12 +29,23 @@ class Job:
     relations: Relations
     zone: str
     bind_query: Callable[[exp.Expr, "Context"], Relation]
+    functions: Functions | None = None
+    used_functions: dict[str, PythonFunction] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     used: dict[str, Table | View] = field(default_factory=dict)
     _bound: dict[Hashable, Relation] = field(default_factory=dict)
 
     def warn(self, text: str, place: Place) -> None:
         self.warnings[f"{place}: {text}"] = None
+
+    def function(self, name: str) -> PythonFunction | None:
+        if found := self.functions.find(name) if self.functions else None:
+            self.used_functions[name.casefold()] = found
+        return found
+
+    def aggregate(self, name: str) -> PythonFunction | None:
+        found = self.function(name)
+        return found if found and found.kind == "aggregate" else None
 
     def once(self, key: Hashable, bind: Callable[[], Relation]) -> Relation:
         """A table or view is computed once however often it is used. Each further use gets columns of its own."""

@@ -1,17 +1,20 @@
 """Scalar expressions within a query: its columns, aliases, aggregates, window functions and subqueries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from sqlglot import exp
 
 from rsqldb.binder.context import Context
+from rsqldb.binder.python import python_call
 from rsqldb.binder.scalars import ScalarBinder
 from rsqldb.binder.scope import Scope
 from rsqldb.errors import SqlError
 from rsqldb.expressions import Expression, Literal
 from rsqldb.functions import cast, fold
 from rsqldb.types import BOOLEAN, Kind
+
+IS_AN_AGGREGATE = "is an aggregate: it belongs in SELECT or HAVING, and not in another"
 
 
 class Collector(Protocol):
@@ -67,6 +70,16 @@ class ExpressionBinder(ScalarBinder):
             if (value := collector.collect(node, self)) is not None:
                 return value
         return None
+
+    def function(self, node: exp.Anonymous, others: Iterable[str] = ()) -> Expression:
+        job = self.context.job
+        if (python := job.function(node.name)) is None:
+            return super().function(node, job.functions.names() if job.functions else others)
+        if python.kind == "aggregate":
+            raise SqlError(f"{node.name.upper()} {IS_AN_AGGREGATE}")
+        if python.kind == "table":
+            raise SqlError(f"{node.name.upper()} gives rows, so it belongs in FROM: t, LATERAL TABLE({node.name}(...))")
+        return python_call(python, list(map(self.bind, node.expressions)), self.zone)
 
     def names_column(self, node: exp.Column) -> bool:
         return self.scope.find_outwards([node.name]) is not None or node.name.casefold() in self._aliases

@@ -7,8 +7,9 @@ from itertools import combinations, islice, product
 from sqlglot import exp
 
 from rsqldb import types
-from rsqldb.binder.aggregates import AGGREGATES, BoundCall, bind_aggregate, written_call
+from rsqldb.binder.aggregates import BoundCall, bind_aggregate, names_aggregate, written_call
 from rsqldb.binder.expressions import Collector, ExpressionBinder
+from rsqldb.binder.python import result_of
 from rsqldb.binder.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
 from rsqldb.errors import SqlError
 from rsqldb.expressions import Call, Column, Expression, Literal
@@ -75,10 +76,10 @@ class Grouping:
         written = written_call(node)
         if written is None:
             return None
-        if written.name in AGGREGATES:
+        if names_aggregate(written.name, binder.context.job):
             bound = bind_aggregate(written, self._rows)
             of = f"({bound.argument.label})" if isinstance(bound.argument, Column) else ""
-            return self._calls.setdefault(bound, new_column(bound.type, written.name + of))
+            return result_of(bound.python, self._calls.setdefault(bound, new_column(bound.type, written.name + of)))
         if isinstance(node, exp.Anonymous) and written.name in ("grouping", "grouping_id"):
             values = [self._rows.value(argument) for argument in node.expressions]
             if not values or any(value not in self._keys for value in values):

@@ -10,6 +10,7 @@ from rsqldb.binder.context import Context
 from rsqldb.binder.decorrelate import join_subquery
 from rsqldb.binder.expressions import Collector, ExpressionBinder
 from rsqldb.binder.plain import ROW_BY_ROW
+from rsqldb.binder.python import python_call
 from rsqldb.binder.scope import Field, Relation, Scope
 from rsqldb.binder.subqueries import Subqueries, filtered
 from rsqldb.binder.tables import bind_name
@@ -32,7 +33,7 @@ KINDS |= {("", "SEMI"): "semi", ("LEFT", "SEMI"): "semi", ("", "ANTI"): "anti", 
 def bind_source(node: exp.Expr, context: Context) -> Relation:
     """One item of FROM, with the joins that stand in its parentheses."""
     with context.at(node):
-        if isinstance(node, exp.Unnest):
+        if _gives_elements(node, context):
             return _unnested(ONE_ROW, node, context, outer=False)
         if node.args.get("version"):
             raise SqlError("FOR SYSTEM_TIME AS OF belongs to the right side of a JOIN")
@@ -75,9 +76,9 @@ def _joined(left: Relation, join: exp.Expr, context: Context) -> Relation:
         raise SqlError(" ".join(filter(None, map(join.text, ("method", "side", "kind")))) + " JOIN is not supported")
     source = join.this.this if isinstance(join.this, exp.Lateral) else join.this
     is_lateral, version = source is not join.this, source.args.get("version")
-    if (is_lateral or version or isinstance(source, exp.Unnest)) and kind not in ("inner", "left"):
+    if (is_lateral or version or _gives_elements(source, context)) and kind not in ("inner", "left"):
         raise SqlError("UNNEST, LATERAL and FOR SYSTEM_TIME AS OF go with an inner or a left join only")
-    if isinstance(source, exp.Unnest):
+    if _gives_elements(source, context):
         return _joined_elements(left, source, join, kind, context)
     if version:
         return _temporal_join(left, source, join, kind, context)
@@ -154,23 +155,44 @@ def _temporal_join(left: Relation, source: exp.Expr, join: exp.Expr, kind: JoinK
     return _both(VersionJoin(probe, right.node, kind, condition, as_of=as_of), left, right, merged, kind)
 
 
-def _joined_elements(left: Relation, source: exp.Unnest, join: exp.Expr, kind: JoinKind, context: Context) -> Relation:
+def _gives_elements(source: exp.Expr, context: Context) -> bool:
+    """A table function in Python is UNNEST of the array that it gives."""
+    is_call = isinstance(source, exp.Table) and isinstance(source.this, exp.Anonymous)
+    return isinstance(source, exp.Unnest) or (is_call and context.job.function(source.this.name) is not None)
+
+
+def _joined_elements(left: Relation, source: exp.Expr, join: exp.Expr, kind: JoinKind, context: Context) -> Relation:
     joined = _unnested(left, source, context, outer=kind == "left")
     elements, subqueries = Relation(joined.node, joined.fields[len(left.fields) :]), Subqueries()
     condition, merged = _condition(left, elements, join, context, subqueries)
     if kind == "left" and fold(condition) != TRUE:
-        raise SqlError("a LEFT JOIN with UNNEST is supported with ON TRUE only")
+        raise SqlError("a LEFT JOIN with UNNEST or a table function is supported with ON TRUE only")
     return _both(filtered(joined.node, condition, subqueries), left, elements, merged, kind)
 
 
-def _unnested(left: Relation, source: exp.Unnest, context: Context, *, outer: bool) -> Relation:
+def _array(source: exp.Expr, binder: ExpressionBinder) -> Expression:
+    context = binder.context
+    if isinstance(source, exp.Table):
+        function = context.job.function(source.this.name)
+        if function is None or function.kind != "table":
+            raise context.error(f"{source.this.name} gives no rows; a table function returns an Iterator", source)
+        with context.at(source):
+            return python_call(function, list(map(binder.value, source.this.expressions)), binder.zone)
     if len(source.expressions) != 1:
         raise context.error("UNNEST takes one array or map", source)
-    value = ExpressionBinder(context, Scope(left.fields, context.outer), ROW_BY_ROW).value(source.expressions[0])
+    value = binder.value(source.expressions[0])
     if value.type.kind not in (Kind.ARRAY, Kind.MAP):
         raise context.error(f"UNNEST takes an array or a map, and this is {value.type}", source.expressions[0])
+    return value
+
+
+def _unnested(left: Relation, source: exp.Expr, context: Context, *, outer: bool) -> Relation:
+    value = _array(source, ExpressionBinder(context, Scope(left.fields, context.outer), ROW_BY_ROW))
     numbered, element = bool(source.args.get("offset")), value.type.members[0]
-    names, members = [source.alias or "EXPR$0"], value.type.members
+    names, members = (
+        [source.alias or (source.this.name if isinstance(source, exp.Table) else "EXPR$0")],
+        value.type.members,
+    )
     spread = value.type.kind == Kind.MAP
     if spread:
         names = ["key", "value"]

@@ -13,11 +13,13 @@ from rsqldb.binder.aggregates import (
     SortValue,
     WrittenCall,
     bind_aggregate,
+    names_aggregate,
     sort_value,
     with_sorts,
     written_call,
 )
 from rsqldb.binder.expressions import ExpressionBinder, Forbidden
+from rsqldb.binder.python import result_of
 from rsqldb.errors import SqlError, near_miss
 from rsqldb.expressions import Column, Expression
 from rsqldb.functions import cast, common_type
@@ -59,7 +61,7 @@ class Overs:
         if not isinstance(node, exp.Window) or self._within:
             return None
         written = written_call(node.this)
-        if written is None or not (written.name in AGGREGATES or written.name in ONLY_OVER):
+        if written is None or not (names_aggregate(written.name, binder.context.job) or written.name in ONLY_OVER):
             name = written.name if written else node.this.key
             raise SqlError(
                 f"{name} is not a window function{near_miss(name, map(str.upper, [*AGGREGATES, *ONLY_OVER]))}"
@@ -70,10 +72,11 @@ class Overs:
             call = _bind_call(written, binder)
         finally:
             self._within = False
-        if frame and (written.name in AGGREGATES or written.name == "nth_value"):
+        if frame and (names_aggregate(written.name, binder.context.job) or written.name == "nth_value"):
             with binder.context.at(frame):
                 call = _framed(call, frame, partitioning.order, binder)
-        return self._calls.setdefault(partitioning, {}).setdefault(call, new_column(call.bound.type, written.name))
+        column = self._calls.setdefault(partitioning, {}).setdefault(call, new_column(call.bound.type, written.name))
+        return result_of(call.bound.python, column)
 
     def _window(self, node: exp.Window, binder: ExpressionBinder) -> tuple[_Partitioning, exp.Expr | None]:
         parts = dict(node.args)
@@ -119,7 +122,7 @@ def _bind_call(written: WrittenCall, binder: ExpressionBinder) -> _Call:
     name, arguments = written.name, written.arguments
     if written.order:
         raise SqlError("ORDER BY inside a window function's parentheses is not supported; order the window instead")
-    if name in AGGREGATES:
+    if names_aggregate(name, binder.context.job):
         return _Call(bind_aggregate(written, binder))
     if written.distinct or written.filter or (written.ignore_nulls and name not in ("lag", "lead", "nth_value")):
         raise SqlError(f"{name.upper()} takes no DISTINCT, FILTER or IGNORE NULLS")

@@ -1,6 +1,6 @@
 """From the syntax of a scalar expression to a typed one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sqlglot import exp
 
@@ -25,7 +25,7 @@ _ARITHMETIC: _Names = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", e
 _COMPARISONS: _Names = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
 _COMPARISONS |= {exp.NullSafeEQ: "is_not_distinct_from", exp.NullSafeNEQ: "is_distinct_from"}
 _MATCHES: _Names = {exp.Like: "like", exp.ILike: "ilike", exp.SimilarTo: "similar_to", exp.RegexpLike: "regexp"}
-_KEYWORD_FORMS = ("array", "map", "floor_to", "ceil_to", "is_json")
+KEYWORD_FORMS = ("array", "map", "floor_to", "ceil_to", "is_json")
 _BARE_FUNCTIONS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp", "pi")
 _MISPLACED: _Names = {
     **dict.fromkeys((exp.Subquery, exp.Select, exp.Exists, exp.Any, exp.All, exp.In), "a subquery"),
@@ -41,7 +41,7 @@ _MISPLACED: _Names = {
 
 
 class ScalarBinder:
-    """Binds expressions of constants. A subclass adds columns, aggregates and subqueries through the three hooks."""
+    """Binds expressions of constants. A subclass adds columns, aggregates and subqueries through the hooks."""
 
     def __init__(self, text: SqlText, zone: str, warn: Callable[[str, Place], None]) -> None:
         self.text = text
@@ -94,7 +94,7 @@ class ScalarBinder:
             case exp.Column():
                 return self._name(node)
             case exp.Anonymous():
-                return self._function(node)
+                return self.function(node)
             case exp.And() | exp.Or():
                 return self._connective(node)
             case exp.Not():
@@ -171,10 +171,11 @@ class ScalarBinder:
     def _match(self, node: exp.Expr, *escape: Expression) -> Expression:
         return self._call_at(node, _MATCHES[type(node)], self.bind(node.this), self._compared(node.expression), *escape)
 
-    def _function(self, node: exp.Anonymous) -> Expression:
+    def function(self, node: exp.Anonymous, others: Iterable[str] = ()) -> Expression:
+        """`others` are further names to offer in place of an unknown one."""
         name = node.name.lower()
-        if name not in _KEYWORD_FORMS and not is_callable_by_name(name):
-            raise unknown_function(node.name)
+        if name not in KEYWORD_FORMS and not is_callable_by_name(name):
+            raise unknown_function(node.name, others)
         return self._call_at(node, node.name, *map(self.bind, node.expressions))
 
     def _connective(self, node: exp.Expr) -> Expression:

@@ -39,7 +39,7 @@ def bind_select(select: exp.Select, context: Context) -> Relation:
 
     overs = Overs(select.args.get("windows") or ())
     collectors: list[Collector] = [overs, after, *ROW_BY_ROW]
-    grouping = _grouping(select, rows) if _is_grouped(select, earlier) else None
+    grouping = _grouping(select, rows) if _is_grouped(select, earlier, context) else None
     binder = ExpressionBinder(context, scope, [earlier, *collectors], aliases)
     if grouping:
         binder = GroupBinder(grouping, rows, collectors, aliases)
@@ -92,7 +92,7 @@ def _left_input(
         return rows.scope.find([part.name for part in name.parts]) is not None
 
     if not select.args.get("group"):
-        for call in _group_calls(select.expressions):
+        for call in _group_calls(select.expressions, rows.context):
             if all(map(is_left, call.find_all(exp.Column))):
                 earlier.columns[id(call)] = groups.value(call)
     later = select.walk(prune=lambda part: part is clauses or id(part) in earlier.columns)
@@ -105,11 +105,11 @@ def _left_input(
     return Relation(where(grouping.planned(node), [having]), fields)
 
 
-def _group_calls(nodes: Sequence[exp.Expr]) -> Iterator[exp.Expr]:
+def _group_calls(nodes: Sequence[exp.Expr], context: Context) -> Iterator[exp.Expr]:
     """The calls that take their value from a group of this query."""
 
     def is_group_call(node: exp.Expr) -> bool:
-        if is_aggregate(node):
+        if is_aggregate(node, context.job):
             while isinstance(node.parent, exp.Filter | exp.WithinGroup | exp.IgnoreNulls | exp.RespectNulls):
                 node = node.parent
             return not (isinstance(node.parent, exp.Window) and node.arg_key == "this")
@@ -121,9 +121,9 @@ def _group_calls(nodes: Sequence[exp.Expr]) -> Iterator[exp.Expr]:
         )
 
 
-def _is_grouped(select: exp.Select, earlier: _EarlierAggregates) -> bool:
+def _is_grouped(select: exp.Select, earlier: _EarlierAggregates, context: Context) -> bool:
     clauses = [select.args[key] for key in ("order", "qualify") if select.args.get(key)]
-    calls = _group_calls([*select.expressions, *clauses, *(select.args.get("windows") or ())])
+    calls = _group_calls([*select.expressions, *clauses, *(select.args.get("windows") or ())], context)
     if select.args.get("group") or any(id(call) not in earlier.columns for call in calls):
         return True
     return bool(select.args.get("having")) and not earlier.columns
@@ -137,7 +137,7 @@ def _grouping(select: exp.Select, rows: ExpressionBinder) -> Grouping:
             keys = [
                 number
                 for number, item in enumerate(items, 1)
-                if item.find(exp.Column) and not any(_group_calls([item]))
+                if item.find(exp.Column) and not any(_group_calls([item], rows.context))
             ]
             clause.set("expressions", list(map(exp.Literal.number, keys)))
         grouping.group_by(clause, items)

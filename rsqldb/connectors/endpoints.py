@@ -10,7 +10,9 @@ from rsqldb import quantities as q
 from rsqldb.catalog import system
 from rsqldb.endpoints import Read, Write
 from rsqldb.errors import Place, SqlError
+from rsqldb.expressions import PythonFunction
 from rsqldb.file_access import FileAccess
+from rsqldb.functions.python.known import KnownFunctions
 from rsqldb.relations import Table, TableColumn
 from rsqldb.results.feed import frame_of
 from rsqldb.settings import Settings
@@ -36,6 +38,7 @@ class TableEndpoints:
     store: Store
     settings: Settings
     rejects: Sequence[RejectsTopic]
+    functions: KnownFunctions
     system_rows: Callable[[Table], Sequence[Sequence[object]]]
     result: Sink | None
     """Where a SELECT's rows go."""
@@ -94,6 +97,9 @@ class TableEndpoints:
             metadata=metadata,
             tag=options.tag_of(table),
         )
+
+    def code(self, function: PythonFunction) -> object:
+        return self.functions.code_of(function)
 
     def _system_source(self, read: Read) -> Source:
         names = {name: column.name for name, column in read.columns.items()}

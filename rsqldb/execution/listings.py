@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from rsqldb import options, planner
 from rsqldb.catalog import describing, system
 from rsqldb.catalog.catalog import Relation, kind_of
+from rsqldb.execution import function_commands
 from rsqldb.execution.rehearsal import Rehearsal
-from rsqldb.functions.reference import listed_functions
 from rsqldb.relations import View
 from rsqldb.results.feed import Feed
 from rsqldb.settings import SETTINGS
@@ -47,7 +47,7 @@ def _listing(rehearsal: Rehearsal, listing: str) -> tuple[Sequence[str], Rows]:
     if listing == "SETTINGS":
         return ("key", "value"), [(key, rehearsal.settings.text(key)) for key in SETTINGS]
     if listing == "FUNCTIONS":
-        return ("name", "signature", "description"), listed_functions()
+        return ("name", "signature", "description"), function_commands.listed(rehearsal)
     relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
     if listing == "VIEWS":
         return ("name",), [(relation.name,) for relation in relations if isinstance(relation, View)]

@@ -9,6 +9,7 @@ from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.execution.session import Session
+from rsqldb.functions.python.known import VisibleFunctions
 from rsqldb.jobs.record import JobRecord
 from rsqldb.line import JobChange, PlannedJob
 from rsqldb.planner import PlanSettings
@@ -42,6 +43,7 @@ class Rehearsal:
         self.database = session.database
         self.request = request
         self.catalog = Catalog(self.database.catalog.records, session.temporary)
+        self.functions = VisibleFunctions(self.database.functions, session.temporary_functions)
         self.jobs = dict(self.database.jobs.records)
         self.topics = {topic.name: topic.config for topic in self.database.store.topics()}
         self.settings = session.settings
@@ -56,7 +58,7 @@ class Rehearsal:
 
     @property
     def plan_settings(self) -> PlanSettings:
-        return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None)
+        return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None, self.functions)
 
     def job_id(self, sql: SqlText) -> str | None:
         return self.request.job_ids.get(self._places.get(sql.start.offset, -1))

@@ -1,7 +1,7 @@
 """Checks a whole script, then runs it."""
 
 from rsqldb.errors import SqlError
-from rsqldb.execution import definitions, job_commands, listings, topic_commands, work
+from rsqldb.execution import definitions, function_commands, job_commands, listings, topic_commands, work
 from rsqldb.execution.rehearsal import Rehearsal, Request
 from rsqldb.execution.session import Session
 from rsqldb.settings import Settings, no_effect, setting_key
@@ -40,6 +40,10 @@ def _rehearse(rehearsal: Rehearsal, statement: s.Statement) -> None:
             definitions.alter_table(rehearsal, body)
         case s.DropRelation():
             definitions.drop(rehearsal, body)
+        case s.CreateFunction():
+            function_commands.create(rehearsal, body)
+        case s.DropFunction():
+            function_commands.drop(rehearsal, body)
         case s.Show():
             listings.show(rehearsal, body)
         case s.Describe():

@@ -10,6 +10,7 @@ from rsqldb.audience import Audience
 from rsqldb.catalog.catalog import Entry
 from rsqldb.database import Database
 from rsqldb.file_access import FileAccess
+from rsqldb.functions.python.known import Created
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import Run, job_options
 from rsqldb.results.channel import Channel
@@ -44,6 +45,9 @@ class Session:
         self.mode = mode
         self.files = files
         self.temporary: dict[str, Entry] = {}
+        self.temporary_functions: dict[str, Created] = {}
+        self.trusted = True
+        """Its user could run any code in this process anyway. Others load only the modules that the config allows."""
         self.first_settings = self.settings = self._read(settings or {})
         self.runs: list[Run] = []
         """The jobs that it has left running, and those whose failure it has outlived."""

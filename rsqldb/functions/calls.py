@@ -1,6 +1,6 @@
 """Checking a call against its function's signature."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rsqldb import types
@@ -100,8 +100,8 @@ def call(name: str, *arguments: Expression, zone: str = "UTC") -> Expression:
     return result
 
 
-def unknown_function(name: str) -> SqlError:
-    known = map(str.upper, filter(is_callable_by_name, FUNCTIONS))
+def unknown_function(name: str, others: Iterable[str] = ()) -> SqlError:
+    known = map(str.upper, (*filter(is_callable_by_name, FUNCTIONS), *others))
     return SqlError(f"unknown function {name}{near_miss(name, known)}")
 
 

@@ -1,13 +1,13 @@
 """From typed expressions to one formula of Polars expressions."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import polars as pl
 
 from rsqldb.errors import SqlError
-from rsqldb.expressions import Call, Column, Expression, Literal
+from rsqldb.expressions import Call, Column, Expression, Literal, PythonCall, calls_python
 from rsqldb.functions import literals
 from rsqldb.functions.registry import FUNCTIONS
 from rsqldb.functions.site import Fault, Site, Stages, any_fault, first_reason
@@ -16,8 +16,17 @@ from rsqldb_engine.formula import Formula
 CHAIN, PREVIOUS = "chain", "previous"
 """A long run of operators is kept shallow as a chain of pieces, each of which reads the previous piece's value."""
 
+PYTHON, VOLATILE_PYTHON = "python", "volatile_python"
+
 VALUE, REASON = "value", "reason"
 _ROW = "_row"
+_UNSETTLED: dict[str, Callable[[pl.Expr], pl.Expr]] = {
+    "case": lambda condition: condition.ne_missing(True),
+    "coalesce": pl.Expr.is_null,
+    "and": lambda operand: operand.ne_missing(False),
+    "or": lambda operand: operand.ne_missing(True),
+}
+"""Where an argument's value leaves the later ones to be evaluated."""
 
 
 @dataclass(eq=False)
@@ -27,29 +36,78 @@ class _Value:
     is_literal: bool = False
 
 
+_Guards = tuple[_Value, ...]
+"""Ever narrower conditions, never null, under which SQL evaluates an expression. Only calls to Python heed them."""
+
+
 class _Compiler:
     def __init__(self) -> None:
         self.stages = Stages()
         self._known: dict[Hashable, _Value] = {}
 
-    def value(self, expression: Expression, previous: _Value | None = None) -> _Value:
+    def value(self, expression: Expression, previous: _Value | None = None, guards: _Guards = ()) -> _Value:
         if not isinstance(expression, Call):
             if expression not in self._known:
                 self._known[expression] = _leaf(expression)
             return self._known[expression]
         if expression.function == CHAIN:
             for piece in expression.arguments:
-                previous = self.value(piece, previous)
+                previous = self.value(piece, previous, guards)
         if expression.function in (CHAIN, PREVIOUS):
             return previous or _Value(pl.col(PREVIOUS))  # A piece alone can be asked about, though not run.
         entry = FUNCTIONS[expression.function]
         if entry.strict and any(isinstance(part, Literal) and part.value is None for part in expression.arguments):
             return self.value(Literal(None, expression.type))
-        arguments = [self.value(argument, previous) for argument in expression.arguments]
+        arguments = self._arguments(expression, previous, guards)
+        if isinstance(expression, PythonCall):
+            return self._call_python(expression, arguments, guards)
         key = (expression.function, expression.type, *arguments)
         if entry.volatile or key not in self._known:
             self._known[key] = self._apply(expression, arguments)
         return self._known[key]
+
+    def _arguments(self, call: Call, previous: _Value | None, guards: _Guards) -> list[_Value]:
+        """Kernels compute every branch and then choose. Python is spared the rows that do not reach it."""
+        parts = call.arguments
+        if call.function not in _UNSETTLED or not calls_python(call):
+            return [self.value(part, previous, guards) for part in parts]
+        order = list(range(len(parts)))
+        if call.function in ("and", "or"):
+            order.sort(key=lambda index: calls_python(parts[index]))
+        values: dict[int, _Value] = {}
+        branch = guards
+        for index in order:
+            if call.function == "case" and index % 2:
+                values[index] = self.value(parts[index], previous, branch)
+                continue
+            values[index] = value = self.value(parts[index], previous, guards)
+            if index == order[-1]:
+                break
+            column, failed = self._column(value, even_literal=True), any_fault(value.faults)
+            if call.function == "case":
+                branch = self._narrowed(guards, column.eq_missing(True) & ~failed)
+            unsettled = _UNSETTLED[call.function](column)
+            # A failing operand of AND or OR is excused if another settles the result, so that one is needed.
+            guards = self._narrowed(
+                guards, unsettled | failed if call.function in ("and", "or") else unsettled & ~failed
+            )
+        return [values[index] for index in range(len(parts))]
+
+    def _narrowed(self, guards: _Guards, condition: pl.Expr) -> _Guards:
+        return *guards, _Value(self.stages.keep(guards[-1].expression & condition if guards else condition))
+
+    def _call_python(self, call: PythonCall, arguments: list[_Value], guards: _Guards) -> _Value:
+        from rsqldb.functions.python.calling import python_kernel  # It needs pyarrow, which is slow to import.
+
+        keys = [(call.python, call.role, guard, *arguments) for guard in (None, *guards)]
+        known = next((self._known[key] for key in keys if key in self._known), None)
+        if known is not None and call.python.deterministic:
+            return known
+        site = Site(call, self.stages, [argument.faults for argument in arguments])
+        columns = [self._column(value, even_literal=True) for value in arguments]
+        result = python_kernel(site, columns, guards[-1].expression if guards else pl.lit(True))
+        self._known[keys[-1]] = _Value(result, site.faults)
+        return self._known[keys[-1]]
 
     def _apply(self, call: Call, arguments: list[_Value]) -> _Value:
         entry = FUNCTIONS[call.function]

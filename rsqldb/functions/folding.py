@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb.expressions import FALSE, TRUE, Call, Expression, Literal
+from rsqldb.expressions import FALSE, TRUE, Call, Expression, Literal, PythonCall
 from rsqldb.functions import literals
 from rsqldb.functions.compiler import CHAIN, PREVIOUS, REASON, VALUE, evaluate
 from rsqldb.functions.registry import FUNCTIONS
@@ -29,6 +29,8 @@ def fold(expression: Expression) -> Expression:
 def is_constant(expression: Expression, in_chain: bool = False) -> bool:
     if not isinstance(expression, Call):
         return isinstance(expression, Literal)
+    if isinstance(expression, PythonCall):
+        return False  # Planning calls no user's code.
     if expression.function == PREVIOUS:
         return in_chain
     in_chain = in_chain or expression.function == CHAIN

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from rsqldb.expressions import Call, Column, Expression, Literal
+from rsqldb.expressions import Call, Column, Expression, Literal, PythonCall
 from rsqldb.functions.literals import EPOCH
 from rsqldb.types import Kind
 
@@ -36,6 +36,9 @@ def _operand(expression: Expression, strength: int) -> str:
 
 def _call(call: Call) -> str:
     name, parts = call.function, call.arguments
+    if isinstance(call, PythonCall):
+        step = "" if call.role == "call" else f".{call.role}"
+        return f"{call.python.name.upper()}{step}({', '.join(map(show, parts))})"
     words = name.upper().replace("_", " ")
     if name in _INFIX and (len(parts) == 2 or name in ("and", "or")):
         return f" {words} ".join(_operand(part, _INFIX[name] + (index > 0)) for index, part in enumerate(parts))

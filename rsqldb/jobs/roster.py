@@ -148,13 +148,14 @@ class Roster:
     def store(self, record: JobRecord) -> None:
         self._journal.write({record.name: record})
 
-    def topology(self, record: JobRecord) -> Topology:
-        return planner.lower(planner.unpack(record.plan), self._endpoints(Settings(record.settings), record.files))
+    def topology(self, record: JobRecord, *, to_run: bool = False) -> Topology:
+        endpoints = self._endpoints(Settings(record.settings), record.files)
+        return planner.lower(planner.unpack(record.plan), endpoints, to_run=to_run)
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
         home = self._home() if self.has_history(record) else None
         options = job_options(Settings(record.settings), mode)
-        return Job(record.name, lambda: self.topology(record), options, rejects=self._rejects, home=home)
+        return Job(record.name, lambda: self.topology(record, to_run=True), options, rejects=self._rejects, home=home)
 
     def _settle_history(self, record: JobRecord) -> JobRecord:
         if record.pending == "afresh" and self.has_history(record):

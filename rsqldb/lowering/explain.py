@@ -3,6 +3,7 @@
 import polars as pl
 
 from rsqldb.endpoints import Read, Write
+from rsqldb.expressions import PythonFunction
 from rsqldb.lowering.topology import lower_outputs
 from rsqldb.plan.graph import Outputs
 from rsqldb.relations import Table
@@ -24,6 +25,9 @@ class _Unconnected:
 
     def sink(self, write: Write) -> Sink:
         return BlackholeSink()
+
+    def code(self, function: PythonFunction) -> None:
+        return None
 
 
 def describe_topology(outputs: Outputs, zone: str, ttl_us: int | None) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rsqldb.functions.python.accumulators import Accumulator
 from rsqldb.lowering.builder import Builder, Stream, closing_of, labels, name_of, names, sort_keys
 from rsqldb.plan import nodes
 from rsqldb.plan.changes import is_updating
@@ -56,6 +57,7 @@ def _call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
         "filter": name_of(call.filter),
         "separator": call.separator,
         "skip_nulls": call.skip_nulls,
+        "merge": Accumulator(call.python.code).merge if call.python else None,
     }
 
 

@@ -4,8 +4,8 @@ Project k, seen = NOW()      =>     Project k, seen = value
   an updating input                   Stamp value = NOW()
 """
 
-from rsqldb.expressions import Call, Column, Expression, rewrite
-from rsqldb.functions import is_volatile
+from rsqldb.expressions import Call, Column, Expression, PythonCall, all_of, conjuncts, rewrite, walk
+from rsqldb.functions import call, is_volatile
 from rsqldb.plan.changes import is_updating
 from rsqldb.plan.graph import Outputs, map_expressions, new_column, transform, with_inputs
 from rsqldb.plan.nodes import Filter, Node, Project, Stamp
@@ -25,7 +25,13 @@ def _remembered(node: Node) -> Node:
             return stored.setdefault(part, new_column(part.type, part.function))
         return part
 
-    changed = map_expressions(node, lambda value: rewrite(value, store))
+    def remembered(value: Expression) -> Expression:
+        if not any(isinstance(part, PythonCall) and is_volatile(part) for part in walk(value)):
+            return rewrite(value, store)
+        # Stored whole, since a call to Python must stay under the conditions that guard it.
+        return store(all_of(call("is_true", part) for part in conjuncts(value)) if isinstance(node, Filter) else value)
+
+    changed = map_expressions(node, remembered)
     if not stored:
         return node
     return with_inputs(changed, [Stamp(node.input, None, tuple((column, value) for value, column in stored.items()))])

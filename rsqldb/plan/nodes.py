@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal as OneOf
 
-from rsqldb.expressions import Column, Expression, Literal, columns_of
+from rsqldb.expressions import Column, Expression, Literal, PythonFunction, columns_of
 from rsqldb.relations import Table, TableColumn
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import Windows
@@ -59,6 +59,8 @@ class AggregateCall:
     order: tuple[Sort, ...] = ()
     separator: str = ","
     skip_nulls: bool = True
+    python: PythonFunction | None = None
+    """The aggregate whose accumulators the function `merge` merges."""
 
     @property
     def uses(self) -> Columns:

@@ -16,7 +16,7 @@ from rsqldb.plan.nodes import (
     Windowing,
 )
 
-KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value")
+KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value", "merge")
 
 
 def state_of(node: Node, ttl_us: int | None = None) -> str | None:

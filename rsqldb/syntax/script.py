@@ -128,6 +128,15 @@ class _Builder(Transformer[Token, Any]):
     def drop_relation(self, temporary: bool | None, kind: Any, if_present: bool | None, name: SqlText) -> s.Body:
         return s.DropRelation(name, kind[0].text == "VIEW", bool(temporary), bool(if_present))
 
+    def create_function(self, *parts: Any) -> s.Body:
+        (replaces, temporary), (if_absent, name), path, language = parts
+        return s.CreateFunction(
+            s.Creation(name, bool(replaces), bool(temporary), bool(if_absent), None), path, language
+        )
+
+    def drop_function(self, temporary: bool | None, if_present: bool | None, name: SqlText) -> s.Body:
+        return s.DropFunction(name, bool(temporary), bool(if_present))
+
     def alter_table(self, if_present: bool | None, name: SqlText, change: s.Change) -> s.AlterTable:
         return s.AlterTable(name, bool(if_present), change)
 

@@ -72,7 +72,7 @@ class Like:
 
 @dataclass(frozen=True)
 class Creation:
-    """What CREATE TABLE and CREATE VIEW have in common."""
+    """What CREATE TABLE, VIEW and FUNCTION have in common."""
 
     name: SqlText
     replace: bool
@@ -101,6 +101,20 @@ class CreateView:
 class DropRelation:
     name: SqlText
     is_view: bool
+    temporary: bool
+    if_present: bool
+
+
+@dataclass(frozen=True)
+class CreateFunction:
+    creation: Creation
+    path: SqlText
+    language: SqlText | None
+
+
+@dataclass(frozen=True)
+class DropFunction:
+    name: SqlText
     temporary: bool
     if_present: bool
 
@@ -220,7 +234,7 @@ class RewindJob:
     confirmed: bool
 
 
-Definition = CreateTable | CreateView | DropRelation | AlterTable
+Definition = CreateTable | CreateView | DropRelation | AlterTable | CreateFunction | DropFunction
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
 JobCommand = StopJob | ResumeJob | DropJob | RewindJob
 Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | Set | Reset | Show | Describe

@@ -44,6 +44,8 @@ class Feed:
         self.waiting: list[Shard] = []
         """The shards with something left to read."""
         self.idle = False
+        self.promised_us = NO_WATERMARK
+        """A watermark that was set from outside, as a test of a job does."""
 
     @property
     def growing(self) -> bool:
@@ -112,6 +114,7 @@ class Feed:
         holding = self.waiting if self._closes else [shard for shard in cursor.shards if shard not in self._idle]
         highest_us = max((at.watermark_us for at in cursor.shards.values()), default=NO_WATERMARK)
         cursor.raise_watermark(min((cursor.shards[shard].watermark_us for shard in holding), default=highest_us))
+        cursor.raise_watermark(self.promised_us)
         quiet_us = self._quiet_us(now_us)
         if event_time.quiet_close_us is not None and quiet_us is not None and quiet_us >= event_time.quiet_close_us:
             cursor.raise_watermark(highest_us + quiet_us if highest_us > NO_WATERMARK else NO_WATERMARK)

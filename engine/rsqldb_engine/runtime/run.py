@@ -91,6 +91,10 @@ class Run:
     def replaying(self) -> bool:
         return bool(self._logged)
 
+    def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
+        """It takes effect in the next step."""
+        self._feeds[source_rank].promised_us = watermark_us
+
     def wait_s(self) -> float | None:
         """After a `step` that found nothing: how long until the clock alone gives it something to do."""
         times = [self._dataflow.wake_at_us(), self._intake.wake_at_us(self._left_open)]

@@ -4,12 +4,16 @@ import polars as pl
 
 from rsqldb import types
 from rsqldb.functions import times
-from rsqldb.functions.compiler import CHAIN, PREVIOUS
+from rsqldb.functions.compiler import CHAIN, PREVIOUS, PYTHON, VOLATILE_PYTHON
 from rsqldb.functions.registry import function, register
 from rsqldb.functions.site import Site
 
 register(f"{CHAIN}(pieces ANY...) T", "The last piece's value.", __name__, strict=False, internal=True)
 register(f"{PREVIOUS}() T", "The value of the piece before, in a chain.", __name__, strict=False, internal=True)
+register(f"{PYTHON}() T", "A user's function.", __name__, strict=False, internal=True)
+register(
+    f"{VOLATILE_PYTHON}() T", "One that is not deterministic.", __name__, strict=False, volatile=True, internal=True
+)
 
 
 @function("try(value ANY) value", "NULL where the value fails.", internal=True)

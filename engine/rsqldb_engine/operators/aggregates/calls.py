@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from rsqldb_engine.operators.aggregates.functions import FUNCTIONS, Function, Recipe
-from rsqldb_engine.operators.aggregates.partials import Argument
+from rsqldb_engine.operators.aggregates.partials import Argument, Merge
 from rsqldb_engine.ordering import SortKey
 
 
@@ -24,6 +24,8 @@ class AggregateCall:
     separator: str = ","
     skip_nulls: bool = True
     """Only `first_value`, `last_value` and `array_agg` can take NULLs."""
+    merge: Merge | None = None
+    """What the function `merge` does."""
 
     @property
     def definition(self) -> Function:

@@ -26,6 +26,7 @@ from rsqldb_engine.operators.aggregates.partials import (
     FloatSum,
     Infinities,
     Listing,
+    Merged,
     Partial,
     Spread,
     State,
@@ -55,11 +56,11 @@ class Recipe:
 @dataclass(frozen=True)
 class Function:
     recipe: Callable[[Argument, "AggregateCall"], Recipe]
-    reads: Literal["totals", "extreme", "edge", "sequence"] = "totals"
+    reads: Literal["totals", "extreme", "edge", "sequence", "all"] = "totals"
     """What it needs of a group's rows. Only totals can take a row back; for the others, the operator keeps the rows.
 
     An extreme needs the least or greatest value; an edge, the first or last row by the call's order; a sequence, all
-    rows in that order.
+    rows in that order. `all` is for partial results that merge in any order but cannot take a row back.
     """
     from_end: bool = False
     """It is the greatest value, or the last row, that it needs."""
@@ -148,6 +149,11 @@ def _listagg(argument: Argument, call: "AggregateCall") -> Recipe:
     return Recipe((Listing(argument),), finish)
 
 
+def _merge(argument: Argument, call: "AggregateCall") -> Recipe:
+    assert call.merge is not None
+    return Recipe((Merged(argument, call.merge),), lambda merged: Answer(as_series(merged[0])))
+
+
 def _null_unless(present: Mask, values: Column) -> Answer:
     series = as_series(values)
     return Answer(
@@ -169,4 +175,5 @@ FUNCTIONS: Mapping[str, Function] = {
     "last_value": Function(partial(_edge, last=True), "edge", from_end=True, may_take_nulls=True),
     "array_agg": Function(_array_agg, "sequence", may_take_nulls=True),
     "listagg": Function(_listagg, "sequence"),
+    "merge": Function(_merge, "all"),
 }

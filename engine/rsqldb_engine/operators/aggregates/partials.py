@@ -4,6 +4,7 @@ A partial result is a tuple of columns. `lift` makes one for each row, and `merg
 same two steps serve batches, state, panes, sessions and frames. Equal partials are computed once for all their calls.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Protocol
@@ -19,6 +20,8 @@ from rsqldb_engine.state.arrays import Indices, Mask, gather, physical
 
 Column = Array | pl.Series
 State = tuple[Column, ...]
+Merge = Callable[[Sequence[bytes]], bytes]
+"""Makes one accumulator of two or more."""
 
 
 def as_array(column: Column) -> Array:
@@ -276,6 +279,26 @@ class Listing:
         ids = np.repeat(groups.ids, lists.list.len().fill_null(0).to_numpy())
         values = lists.explode(empty_as_null=False, keep_nulls=False)
         return (_lists(values, Groups(ids, groups.count)),)
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Accumulators in bytes, which only a user's code can merge; NULL for none."""
+
+    argument: Argument
+    combine: Merge
+
+    def lift(self, rows: Rows) -> State:
+        values = rows.values(self.argument)
+        return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
+
+    def merge(self, state: State, groups: Groups) -> State:
+        members: list[list[bytes]] = [[] for _ in range(groups.count)]
+        for group, value in zip(groups.ids.tolist(), as_series(state[0]).to_list(), strict=True):
+            if value is not None:
+                members[group].append(value)
+        merged = [self.combine(each) if len(each) > 1 else next(iter(each), None) for each in members]
+        return (pl.Series(merged, dtype=pl.Binary),)
 
 
 def _lists(values: pl.Series, groups: Groups) -> pl.Series:

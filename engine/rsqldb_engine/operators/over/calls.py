@@ -7,6 +7,7 @@ import polars as pl
 
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.functions import FUNCTIONS
+from rsqldb_engine.operators.aggregates.partials import Merge
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class OverCall:
     """The n of `lag`, `lead`, `nth_value` and `ntile`."""
     default: str | None = None
     """The column that `lag` and `lead` give where there is no such row."""
+    merge: Merge | None = None
 
     @property
     def aggregate(self) -> AggregateCall | None:
@@ -81,6 +83,7 @@ class OverCall:
             filter=self.filter,
             separator=self.separator,
             skip_nulls=self.skip_nulls,
+            merge=self.merge,
         )
 
     @property

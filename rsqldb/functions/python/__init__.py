@@ -1,0 +1,1 @@
+"""Users' own functions. A plan holds only their declarations; `linking` puts the code in just before it runs."""

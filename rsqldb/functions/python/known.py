@@ -1,0 +1,93 @@
+"""The Python functions of one database."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rsqldb.errors import SqlError
+from rsqldb.expressions import PythonFunction
+from rsqldb.functions.python import modules
+from rsqldb.functions.python.declaring import declare, usage
+from rsqldb.journal import Journal
+from rsqldb_engine.errors import JobError
+from rsqldb_storage.store import Store
+
+
+@dataclass(frozen=True)
+class Created:
+    """What CREATE FUNCTION keeps. The types are read from the code whenever a query is planned."""
+
+    name: str
+    path: str
+    folder: str | None = None
+    """Where the module was found, unless on Python's own path."""
+
+
+class KnownFunctions:
+    def __init__(self, store: Store | None, allowed_modules: Sequence[str]) -> None:
+        self.created: Journal[Created] = Journal(store, "sys.functions", [Created])
+        self.registered: Mapping[str, PythonFunction] = {}
+        """Those that the program has handed over. They are never stored."""
+        self.confined = False
+        """Whether it loads only the allowed modules, also for stored functions and jobs."""
+        self._allowed_modules = allowed_modules
+
+    def register(self, function: PythonFunction) -> None:
+        self.registered = {**self.registered, function.name.casefold(): function}
+
+    def load(self, created: Created, *, trusted: bool = True) -> PythonFunction:
+        allowed = None if trusted and not self.confined else self._allowed_modules
+        function = declare(created.name, modules.load(created.path, created.folder, allowed))
+        return replace(function, path=created.path, folder=created.folder)
+
+    def code_of(self, planned: PythonFunction) -> Any:
+        """For a function of a plan, which may have been made by an earlier process."""
+        needs = f"it needs the Python function {planned.name}"
+        try:
+            if planned.path is not None:
+                found = self.load(Created(planned.name, planned.path, planned.folder))
+            elif not (found := self.registered.get(planned.name.casefold())):  # type: ignore[assignment]
+                raise JobError(f"{needs}, which this program has not registered with Connection.function")
+        except SqlError as fault:
+            raise JobError(f"{needs}: {fault.reason}") from None
+        if _contract(found) != _contract(planned):
+            raise JobError(
+                f"{needs} as {_described(planned)}, and it is now {_described(found)}; restore it, or run the job's"
+                " statement again with SET 'pipeline.on-change' = 'rebuild' or 'afresh'"
+            )
+        return found.code
+
+
+class VisibleFunctions:
+    """A copy, in which a script is tried out. A temporary function hides a registered one, and that a lasting one."""
+
+    def __init__(self, known: KnownFunctions, temporary: Mapping[str, Created]) -> None:
+        self._known = known
+        self.lasting = dict(known.created.records)
+        self.temporary = dict(temporary)
+        self._loaded: dict[Created, PythonFunction] = {}
+
+    def names(self) -> list[str]:
+        return sorted({*self.lasting, *self._known.registered, *self.temporary})
+
+    def find(self, name: str) -> PythonFunction | None:
+        """Without its code, which a plan must not hold."""
+        key = name.casefold()
+        if key not in self.temporary and key in self._known.registered:
+            return replace(self._known.registered[key], code=None)
+        if not (created := self.temporary.get(key) or self.lasting.get(key)):
+            return None
+        if created not in self._loaded:
+            self._loaded[created] = replace(self._known.load(created), code=None)
+        return self._loaded[created]
+
+
+def _contract(function: PythonFunction) -> object:
+    takes = [(each.type, each.takes_null) for each in function.parameters]
+    return function.kind, takes, function.result, function.deterministic
+
+
+def _described(function: PythonFunction) -> str:
+    nulls = [parameter.name for parameter in function.parameters if parameter.takes_null]
+    traits = [function.kind, *["nondeterministic"] * (not function.deterministic), *(f"{n} may be NULL" for n in nulls)]
+    return f"{usage(function)} ({', '.join(traits)})"
