@@ -1,0 +1,1 @@
+"""The functional API. `rsqldb_engine` exports its public names."""
