@@ -80,6 +80,7 @@ class Catalog:
         if self._folder is None:
             return
         self._disk.make_folder(self._folder)
+        self._disk.sync_folder(self._folder)  # After a kill, the last rename may not be durable yet.
         path = self._folder / "topics"
         if path.name not in (names := self._disk.names(self._folder)):
             if any(not name.endswith(".new") for name in names):

@@ -95,9 +95,11 @@ class LocalDisk:
         source.replace(target)
 
     def make_folder(self, folder: Path) -> None:
-        if not folder.is_dir():
+        if not folder.parent.is_dir():
             self.make_folder(folder.parent)
-            folder.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        # Also if it was there: whoever made it may have been killed just then. A parent need not be readable.
+        with suppress(PermissionError):
             self.sync_folder(folder.parent)
 
     def sync_folder(self, folder: Path) -> None:

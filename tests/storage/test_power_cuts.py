@@ -89,6 +89,21 @@ def every_crash(prepare, act):
             return
 
 
+@pytest.mark.parametrize("changes", range(16))
+def test_what_is_found_after_a_kill_outlasts_a_power_cut(changes):
+    for seed in range(8):
+        disk = SimulatedDisk(seed)
+        store = start(disk)
+        disk.crash_after(changes)
+        with suppress(Crash):
+            store.create_topic("t")
+        disk = disk.restart(power_cut=False)
+        store = start(disk)
+        store.create_topic("t", exist_ok=True)
+        store.write("t", Messages.of(["kept"]))
+        assert values(start(disk.restart(power_cut=True)), "t") == [b"kept"]
+
+
 def test_a_stamped_write_over_shards_can_be_repeated_even_after_shards_were_added():
     keys = [str(number) for number in range(30)]
 
