@@ -52,6 +52,8 @@ def environment(data: Path, backend: str, checkpoints: str) -> TableEnvironment:
         "table.exec.mini-batch.size": "50000",
         "table.optimizer.distinct-agg.split.enabled": "true",
         "rest.bind-address": "127.0.0.1",
+        "jobmanager.bind-host": "127.0.0.1",
+        "taskmanager.bind-host": "127.0.0.1",
     }.items():
         config.set_string(key, value)
     env = TableEnvironment.create(
