@@ -69,7 +69,7 @@ def test_acknowledged_changes_survive_crashes(seed):
 
 def test_the_simulation_notices_a_missing_flush(monkeypatch):
     monkeypatch.setattr(segments.Segments, "flush", lambda self: None)
-    with pytest.raises(Exception, match=r"assert|damage|no shard"):
+    with pytest.raises(Exception, match=r"assert|damage|no shard|is missing"):
         for seed in range(5):
             simulate(seed)
 

@@ -1,0 +1,4 @@
+from tests.compatibility.making import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Makes this release's data folder, for later releases to finish. A published release's folder is never made again.
+
+python -m tests.compatibility
+"""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import rsqldb
+from rsqldb.database import Database
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.store import Store
+from tests.compatibility import story
+
+HERE = Path(__file__).parent
+STATELESS = {"AssignWindows", "Compute", "DropLate", "Union", "Unnest"}
+
+
+def produce(db, part):
+    for table, rows in part.items():
+        db.produce(table, rows)
+
+
+def run_to_a_checkpoint(folder):
+    with Store(folder) as store:
+        store.create_topic("mail")
+        store.write("mail", Messages.of(["read", "unread"], keys=["ann", "bob"], tags=["old", "new"]))
+        store.commit_offsets("postman", "mail", {0: 1})
+        store.pending.delay("mail", Messages.of(["delayed"]), story.DELAYED_UNTIL_MS)
+        store.pending.prepare("mail", Messages.of(["half"]), "shop")
+    with rsqldb.connect(folder) as db:
+        db.execute((HERE / "jobs.sql").read_text())
+        produce(db, story.CHECKPOINTED)
+
+
+def run_on_and_die(folder):
+    db = rsqldb.connect(folder)
+    for job in db.query("SELECT job FROM sys.jobs"):
+        db.execute(f"RESUME JOB `{job[0]}`")
+    db.execute("STOP JOB firsts")
+    produce(db, story.LOGGED)
+    db.query("SELECT COUNT(*) FROM lonely")  # A query waits for the jobs.
+    os._exit(0)
+
+
+def check_operators(folder):
+    with tempfile.TemporaryDirectory() as copy, Database(shutil.copytree(folder, Path(copy, "data"))) as database:
+        nodes = [node for job in database.jobs.records.values() for node in database.jobs.topology(job).nodes]
+    used = {type(node.operator).__name__ for node in nodes if hasattr(node, "operator")}
+    known = {
+        kind.__name__ for kind in Operator.__subclasses__() if kind.__module__.startswith("rsqldb_engine.operators.")
+    }
+    if missing := known - used - STATELESS:
+        sys.exit(f"jobs.sql has no job with these operators: {', '.join(sorted(missing))}")
+
+
+def remove_traces(folder):
+    """Of this machine: the process's id, and RocksDB's notes for people."""
+    for path in [folder / "lock", *folder.rglob("LOG*")]:
+        path.unlink()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if any(os.fsencode(place) in path.read_bytes() for place in (folder.parent, HERE.parents[1])):
+            sys.exit(f"{path.relative_to(folder)} holds an absolute path")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, "data")
+        run_to_a_checkpoint(folder)
+        dying = multiprocessing.get_context("spawn").Process(target=run_on_and_die, args=(folder,))
+        dying.start()
+        dying.join()
+        if dying.exitcode:
+            sys.exit(dying.exitcode)
+        check_operators(folder)
+        remove_traces(folder)
+        print(shutil.make_archive(str(HERE / "folders" / version("rsqldb")), "zip", folder))

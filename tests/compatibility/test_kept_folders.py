@@ -1,0 +1,64 @@
+"""Every release's data folder must open and finish. `python -m tests.compatibility` makes one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rsqldb
+from rsqldb import journal
+from rsqldb_engine.runtime import step_log
+from rsqldb_engine.state import disk
+from rsqldb_storage import lookup, metadata
+from rsqldb_storage.store import Store
+from tests.compatibility import story
+
+ARCHIVES = sorted((Path(__file__).parent / "folders").glob("*.zip"))
+assert ARCHIVES
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
+def folder(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path / "data")
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("state", ["kept", "lost"])
+def test_its_jobs_finish(folder, state):
+    if state == "lost":
+        shutil.rmtree(folder / "state")
+    with rsqldb.connect(folder) as db:
+        for table, rows in story.REST.items():
+            db.produce(table, rows)
+        jobs = [job for (job,) in db.query("SELECT job FROM sys.jobs")]
+        for job in jobs:
+            db.execute(f"RESUME JOB `{job}`")
+        db.query("SELECT COUNT(*) FROM events")
+        for job in jobs:
+            db.execute(f"STOP JOB `{job}` WITH DRAIN")
+        assert {query: sorted(map(tuple, db.query(query))) for query in story.SINKS} == story.SINKS
+
+
+def test_it_has_a_checkpoint_and_steps_to_replay(folder):
+    with Store(folder) as store:
+        log = step_log.StepLog(store, "sessions")
+        assert log.mark.has_state
+        assert log.steps[-1].number > log.mark.progress.step
+
+
+def test_its_messages_groups_and_transactions_are_there(folder):
+    with Store(folder, clock=lambda: story.DELAYED_UNTIL_MS, background=False) as store:
+        assert store.verify() == []
+        (half,) = store.pending.transactions()
+        store.pending.commit(half.transaction_id)
+        assert store.read("mail", 0, 0).messages.values.to_list() == [b"read", b"unread", b"delayed", b"half"]
+        assert store.read("mail", 0, 0, tags="new").messages.values.to_list() == [b"unread"]
+        assert [found.messages.values[0] for found in lookup.by_key(store, "mail", "ann")] == [b"read"]
+        assert store.committed_offsets("mail", 0) == {"postman": 1}
+
+
+@pytest.mark.parametrize("module", [metadata, journal, step_log, disk], ids=lambda module: module.__name__)
+def test_a_release_that_is_older_than_a_format_refuses_it(folder, module, monkeypatch):
+    monkeypatch.setattr(module, "VERSION", 0)
+    with pytest.raises(rsqldb.Error, match=r"format (version )?\d.*reads"), rsqldb.connect(folder) as db:
+        db.execute("RESUME JOB sessions")
