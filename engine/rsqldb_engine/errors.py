@@ -17,3 +17,7 @@ class GapError(JobError):
 
 class RejectError(JobError):
     """A row was rejected, and the job was told to stop at the first."""
+
+
+class PauseError(RejectError):
+    """A job met more rejects than it was allowed."""

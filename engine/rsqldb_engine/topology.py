@@ -36,6 +36,8 @@ class SourceNode:
     """Attach `ORIGIN`."""
     backlog_first: bool = False
     """A table that is looked up: all that it holds is read before the other sources' next rows."""
+    key: tuple[str, ...] = ()
+    """For upserts, the columns by which a row replaces an earlier one."""
 
 
 @dataclass(frozen=True, eq=False)

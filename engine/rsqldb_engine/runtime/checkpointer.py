@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from rsqldb_engine.runtime import tally
 from rsqldb_engine.runtime.commit import Committer
 from rsqldb_engine.runtime.cursor import Progress
 from rsqldb_engine.runtime.feed import Feed
 from rsqldb_engine.runtime.lane import Lane
+from rsqldb_engine.runtime.report import NodeReport
 
 
 class Checkpointer:
@@ -18,6 +20,7 @@ class Checkpointer:
         interval_s: float,
         now_us: int,
         wake: Callable[[], None] | None,
+        counted: Callable[[], Sequence[NodeReport]],
     ) -> None:
         self._committer = committer
         self._feeds = feeds
@@ -26,6 +29,7 @@ class Checkpointer:
         self._interval_us = int(min(interval_s, 1e9) * 1e6)
         self._saved_us = now_us
         self._wake = wake
+        self._counted = counted
         self.unsaved: Progress | None = None
         """The job after its last step, unless a checkpoint has that."""
 
@@ -48,11 +52,19 @@ class Checkpointer:
             return
         self._saver.wait()
         snapshot = self._committer.snapshot(progress)
-        flushed = self._writer.start(self._committer.flush_steps)
+        stepped, delivered = self._counted(), list[NodeReport]()
+
+        def flush() -> None:
+            self._committer.flush_steps()
+            delivered.extend(self._counted())
+
+        flushed = self._writer.start(flush)
 
         def save() -> None:
             flushed.result()
-            self._committer.commit_checkpoint(snapshot, progress)
+            self._committer.commit_checkpoint(
+                snapshot, progress, tally.to_plain(tally.with_deliveries(stepped, delivered))
+            )
             for feed, cursor in zip(self._feeds, progress.cursors, strict=True):
                 feed.hold(cursor.positions)
 

@@ -49,7 +49,7 @@ class Committer:
         for sink in self._sinks:
             sink.flush()
 
-    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress) -> None:
+    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
         """It ends beside later steps."""
         self._state.write(snapshot)
-        self._log.add_mark(Mark(self._log.mark.generation, progress, has_state=True))
+        self._log.add_mark(Mark(self._log.mark.generation, progress, has_state=True, tally=tally))

@@ -83,11 +83,13 @@ class Progress(NamedTuple):
     step: int = 0
     now_us: int = 0
     cursors: tuple[Cursor, ...] = ()
+    redone: int | None = None
+    """The offset in the rejects topic from which its rejects can be redone."""
 
     def to_plain(self) -> Any:
-        return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors]
+        return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors], self.redone
 
     @staticmethod
     def from_plain(plain: Any) -> "Progress":
-        step, now_us, cursors = plain
-        return Progress(step, now_us, tuple(map(Cursor.from_plain, cursors)))
+        step, now_us, cursors, redone = plain
+        return Progress(step, now_us, tuple(map(Cursor.from_plain, cursors)), redone)

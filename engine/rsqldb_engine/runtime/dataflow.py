@@ -7,13 +7,19 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import Rows
+from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.union import Union
 from rsqldb_engine.runtime.record import StepRecord
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Rejected, Step
 from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode, SourceNode, Topology
+
+_ONE_FOR_ONE = (Compute, DropLate, Union)
+"""These make at most one row of each, and keep nothing."""
 
 
 @dataclass(eq=False)
@@ -27,6 +33,8 @@ class Station:
     sources: frozenset[int]
     """The sources, by rank, that its watermark follows."""
     scope: StateScope | None = None
+    whole_messages: bool = False
+    """Each row that it takes is all that has come of a message."""
     watermark_us: int = NO_WATERMARK
     """Once its input has ended: the watermark from which it would go on if more came."""
     ended: bool = False
@@ -69,6 +77,7 @@ class Dataflow:
             self.stations.append(self._station(node, scope))
         self._operators = [s.node.operator for s in self.stations if isinstance(s.node, OperatorNode)]
         self._last_reader = {read: place for place, station in enumerate(self.stations) for read in station.inputs}
+        self._find_whole_messages()
         self.floors_us = [NO_WATERMARK] * len(self.sources)
         """For each source that has ended, the watermark below which what it feeds has closed for good."""
 
@@ -96,6 +105,8 @@ class Dataflow:
                 move, loaded = next(read)
                 station.watermark_us, station.ended = move.watermark_after_us, move.ended
                 station.rows_in += sum(take.messages for take in move.takes)
+                if record.redo and record.redo.messages:
+                    station.rows_in += record.redo.messages[self.sources.index(station)]
                 frames[place] = _counted(station, loaded.frame if loaded else None)
                 continue
             batches = [frames[source] for source in station.inputs]
@@ -135,6 +146,14 @@ class Dataflow:
             node.operator.open(station.scope)
             self._stateful += 1
         return station
+
+    def _find_whole_messages(self) -> None:
+        readers = Counter(read for station in self.stations for read in station.inputs)
+        passes_them: list[bool] = []
+        for station in self.stations:
+            station.whole_messages = all(passes_them[read] and readers[read] == 1 for read in station.inputs)
+            copies = isinstance(station.node, OperatorNode) and not isinstance(station.node.operator, _ONE_FOR_ONE)
+            passes_them.append(station.whole_messages and not copies)
 
     def _raise_floors(self) -> None:
         for rank, source in enumerate(self.sources):

@@ -1,12 +1,12 @@
 """One source as a job reads it: what there is, what to take next, and what that says about time."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from rsqldb_engine.connectors.protocols import Piece, Position, Rows, Shard
 from rsqldb_engine.errors import GapError
 from rsqldb_engine.runtime.cursor import Cursor
-from rsqldb_engine.runtime.loading import load
+from rsqldb_engine.runtime.loading import marked
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.record import Move, StepRecord, Take
 from rsqldb_engine.runtime.report import ShardReport, SourceReport
@@ -44,6 +44,8 @@ class Feed:
         self.waiting: list[Shard] = []
         """The shards with something left to read."""
         self.idle = False
+        self.sift_rebuilt: Callable[[Rows], Rows] | None = None
+        """Picks the rows that count, of input that only rebuilds state."""
         self.promised_us = NO_WATERMARK
         """A watermark that was set from outside, as a test of a job does."""
 
@@ -96,7 +98,7 @@ class Feed:
             if rows_left <= 0 or bytes_left <= self._options.max_bytes // 8:
                 break
         self.aim()
-        return load(self.node, self._rank, pieces, self.cursor, self._watermark_before_us, step)
+        return self._load(pieces, self._watermark_before_us, step, muted=self.cursor.mute is not None)
 
     def skip(self) -> None:
         """Take no part in this step."""
@@ -127,10 +129,11 @@ class Feed:
         return move
 
     def replay(self, move: Move, record: StepRecord, step: Step) -> Rows | None:
+        muted = self.cursor.mute is not None
         self.cursor.follow(move, record)
         self.hold(dict(move.found))
         pieces = [piece for take in move.takes for piece in self._take_again(take)]
-        return load(self.node, self._rank, pieces, self.cursor, move.watermark_before_us, step)
+        return self._load(pieces, move.watermark_before_us, step, muted=muted)
 
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
@@ -169,6 +172,14 @@ class Feed:
     @property
     def _limits(self) -> Mapping[Shard, Position]:
         return self._targets if self.cursor.mute is None else self.cursor.mute.positions
+
+    def _load(self, pieces: Sequence[Piece], floor_us: int, step: Step, *, muted: bool) -> Rows | None:
+        if not (pieces := [piece for piece in pieces if piece.count]):
+            return None
+        rows = self.source.decode(pieces)
+        if muted and self.sift_rebuilt and rows.frame.height:
+            rows = self.sift_rebuilt(rows)
+        return marked(self.node, self._rank, rows, pieces, self.cursor, floor_us, step)
 
     def _has_reached(self, shard: Shard, end: Position) -> bool:
         return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)

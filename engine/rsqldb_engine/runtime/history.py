@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 from rsqldb_engine.connectors.protocols import Position, Shard, Source
 from rsqldb_engine.errors import JobError
+from rsqldb_engine.runtime import tally
 from rsqldb_engine.runtime.cursor import Cursor, Mute, Progress, ShardCursor
 from rsqldb_engine.runtime.dataflow import is_stateful
 from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.recovery import match, mirror_of
+from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.step_log import Mark, StepLog, log_topic, read_log
 from rsqldb_engine.state.job import drop_state
 from rsqldb_engine.time import NO_WATERMARK
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
+from rsqldb_storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -72,13 +75,23 @@ def plan_rewind(
         cursors.append(Cursor(source.name, shards, heard_us=cursor.heard_us, mute=mute))
     if stateful:
         lines.append("The state is rebuilt from the earlier input first. Windows open at that point are written again.")
-    return Rewind(tuple(lines), reached._replace(cursors=tuple(cursors)))
+    return Rewind(tuple(lines), reached._replace(cursors=tuple(cursors), redone=None))
 
 
 def rewind(name: str, home: JobHome, plan: Rewind) -> None:
     if _reached(name, home).step != plan.start.step:
         raise JobError(f"job '{name}' has run since its rewind was planned")
     _start_again(name, home, plan.start)
+
+
+def standing(store: Store, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[Cursor]]:
+    """What each node had counted at the last checkpoint, and where each source stands after the logged steps."""
+    mark, steps = read_log(store, name)
+    cursors = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
+    for _, record in steps:
+        for cursor, move in zip(cursors, record.moves, strict=False):
+            cursor.follow(move, record)
+    return tally.from_plain(mark.tally, topology.nodes), cursors
 
 
 def _sources(topology: Topology) -> Sequence[SourceNode]:
@@ -94,7 +107,9 @@ def _reached(name: str, home: JobHome) -> Progress:
             raise JobError(f"job '{name}' did not stop cleanly; run it as it was, or start it afresh")
         for cursor, move in zip(progress.cursors, record.moves, strict=True):
             cursor.follow(move, record)
-        progress = Progress(record.number, record.now_us, progress.cursors)
+        progress = Progress(
+            record.number, record.now_us, progress.cursors, record.redo.end if record.redo else progress.redone
+        )
     return progress
 
 

@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import polars as pl
+
 from rsqldb_engine.connectors.protocols import Rows
 from rsqldb_engine.runtime.cursor import Progress
 from rsqldb_engine.runtime.feed import Feed
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.record import Move, StepRecord
+from rsqldb_engine.runtime.redo import Redoer
 from rsqldb_engine.step import Step
 
 MOST_LEAD_ROWS = 1_000_000
@@ -28,6 +31,8 @@ class Input:
     behind: bool = False
     """More input is waiting."""
     last: bool = False
+    withdrawals: pl.DataFrame | None = None
+    """The rejects whose messages it takes again."""
 
 
 class Lead:
@@ -48,7 +53,13 @@ class Lead:
 
 class Intake:
     def __init__(
-        self, feeds: Sequence[Feed], meetings: Sequence[Sequence[int]], start: Progress, mode: Mode, seed: int
+        self,
+        feeds: Sequence[Feed],
+        meetings: Sequence[Sequence[int]],
+        start: Progress,
+        mode: Mode,
+        seed: int,
+        redoer: Redoer | None,
     ) -> None:
         """`meetings` are the sets of sources, by rank, that share the watermark of some operator."""
         self._feeds = feeds
@@ -62,6 +73,7 @@ class Intake:
         self._number, self._now_us = start.step, start.now_us
         self._mode = mode
         self._seed = seed
+        self._redoer = redoer
         self._ended: list[bool] | None = None
         self._looked_at_us = 0
         self.looked_at_ns = 0
@@ -71,6 +83,8 @@ class Intake:
         self._number, self._now_us = record.number, record.now_us
         step = Step(record.number, record.now_us, self._seed)
         rows = [feed.replay(move, record, step) for feed, move in zip(self._feeds, record.moves, strict=True)]
+        if record.redo and self._redoer and (redone := self._redoer.take_again(record.redo, step)):
+            return Input(record, redone.rows, self._progress(), replayed=True, withdrawals=redone.withdrawals)
         return Input(record, rows, self._progress(), replayed=True)
 
     def next(self, now_us: int, due: bool = False) -> Input | None:
@@ -78,30 +92,45 @@ class Intake:
         self._now_us = now_us = max(now_us, self._now_us)
         self._look(now_us)
         muted = any(feed.cursor.mute for feed in self._feeds)
-        rows = self._read(Step(self._number + 1, now_us, self._seed), muted)
+        if self._redoer and self._redoer.waiting and not muted and not any(table.waiting for table in self._tables):
+            return self._redo(self._redoer)
+        redoes = self._redoer is not None and self._redoer.waiting
+        rows = self._read(Step(self._number + 1, now_us, self._seed), muted, streams=muted or not redoes)
         unmutes = muted and not any(feed.waiting for feed in self._feeds if feed.cursor.mute)
         self._move_watermarks(muted, unmutes)
         moves = tuple(feed.finish_move() for feed in self._feeds)
-        if muted:
+        if muted or redoes:
             moves = tuple(move._replace(ended=False) for move in moves)
         ended = [move.ended for move in moves]
-        last = not muted and (all(ended) if self._mode == "follow" else self._is_caught_up())
-        if not (due or muted or last or ended != self._ended or any(map(_changes_anything, moves))):
+        last = not (muted or redoes) and (all(ended) if self._mode == "follow" else self._is_caught_up())
+        if not (due or muted or redoes or last or ended != self._ended or any(map(_changes_anything, moves))):
             return None
         self._ended = ended
         self._number += 1
         if unmutes:
             self._unmute()
-        record = StepRecord(self._number, now_us, moves, muted, unmutes)
-        behind = muted or any(feed.waiting for feed in self._feeds)
+        record = StepRecord(self._number, now_us, moves, muted, unmutes, self._redoer.begin() if self._redoer else None)
+        behind = muted or redoes or any(feed.waiting for feed in self._feeds)
         return Input(record, rows, self._progress(), behind=behind, last=last)
 
     def wake_at_us(self, windows_open: bool) -> int | None:
         times = (feed.wake_at_us(self._looked_at_us, windows_open) for feed in self._feeds)
         return min((at_us for at_us in times if at_us is not None), default=None)
 
+    def _redo(self, redoer: Redoer) -> Input:
+        """It comes before new input, and closes nothing, so that no more of its rows are late than must be."""
+        self._number += 1
+        for feed in self._feeds:
+            feed.skip()
+        redone = redoer.take(Step(self._number, self._now_us, self._seed))
+        moves = tuple(feed.finish_move()._replace(ended=False) for feed in self._feeds)
+        self._ended = None
+        record = StepRecord(self._number, self._now_us, moves, redo=redone.redo)
+        return Input(record, redone.rows, self._progress(), behind=True, withdrawals=redone.withdrawals)
+
     def _progress(self) -> Progress:
-        return Progress(self._number, self._now_us, tuple(feed.cursor.copy() for feed in self._feeds))
+        cursors = tuple(feed.cursor.copy() for feed in self._feeds)
+        return Progress(self._number, self._now_us, cursors, self._redoer.position if self._redoer else None)
 
     def _is_caught_up(self) -> bool:
         return not any(feed.waiting or feed.growing for feed in self._feeds)
@@ -115,11 +144,11 @@ class Intake:
         for feed in (*self._streams, *self._tables):
             feed.look(now_us)
 
-    def _read(self, step: Step, muted: bool) -> list[Rows | None]:
+    def _read(self, step: Step, muted: bool, *, streams: bool) -> list[Rows | None]:
         rows = {table: table.read(step) for table in self._tables}
-        tables_read = not any(table.waiting for table in self._tables)
+        may_read = streams and not any(table.waiting for table in self._tables)
         for feed in sorted(self._streams, key=lambda feed: feed.cursor.watermark_us):
-            if not tables_read or (muted and not feed.cursor.mute) or self._is_too_far_ahead(feed, muted):
+            if not may_read or (muted and not feed.cursor.mute) or self._is_too_far_ahead(feed, muted):
                 feed.skip()
                 continue
             before_us = feed.cursor.watermark_us

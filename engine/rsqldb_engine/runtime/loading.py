@@ -21,14 +21,10 @@ ORIGIN_INDEX_BITS = 40
 Times = NDArray[np.int64]
 
 
-def load(
-    node: SourceNode, rank: int, pieces: Sequence[Piece], cursor: Cursor, floor_us: int, step: Step
-) -> Rows | None:
-    """Decode the pieces, and move the cursor's shard watermarks past them. None of those starts below `floor_us`."""
-    pieces = [piece for piece in pieces if piece.count]
-    if not pieces:
-        return None
-    rows = node.source.decode(pieces)
+def marked(
+    node: SourceNode, rank: int, rows: Rows, pieces: Sequence[Piece], cursor: Cursor, floor_us: int, step: Step
+) -> Rows:
+    """Also moves the cursor's shard watermarks past the rows. None of those starts below `floor_us`."""
     event_time = node.event_time
     if event_time and event_time.max_ahead_us is not None and rows.frame.height:
         rows = _without_far_future(rows, event_time, step.now_us + event_time.max_ahead_us, step)

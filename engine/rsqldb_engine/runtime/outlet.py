@@ -12,6 +12,8 @@ from rsqldb_engine.formula import Formula, evaluate
 from rsqldb_engine.runtime.commit import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow, Outcome, Station
 from rsqldb_engine.runtime.intake import Input
+from rsqldb_engine.runtime.options import JobOptions
+from rsqldb_engine.runtime.reject_limit import RejectLimit
 from rsqldb_engine.runtime.reject_records import RejectRecords, explain
 from rsqldb_engine.step import Rejected, Step
 from rsqldb_engine.topology import SinkNode
@@ -21,14 +23,16 @@ REASONS_REPORTED = 5
 
 class Outlet:
     def __init__(
-        self, job: str, dataflow: Dataflow, rejects: Sink, committer: Committer | None, fail_on_reject: bool
+        self, job: str, dataflow: Dataflow, rejects: Sink, committer: Committer | None, options: JobOptions
     ) -> None:
         self._job = job
         self._sources = dataflow.sources
         self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
         self._rejects = rejects
         self._committer = committer
-        self._fail_on_reject = fail_on_reject
+        self._fail_on_reject = options.fail_on_reject
+        self._limit = None if options.max_reject_ratio is None else RejectLimit(options.max_reject_ratio)
+        self.redone = 0
         self.reasons: tuple[str, ...] = ()
 
     def deliver(self, taken: Input, outcome: Outcome) -> None:
@@ -44,8 +48,12 @@ class Outlet:
             written.append((station, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
                 rejected.append((station, step.rejected))
-        if not record.muted and (rejects := self._reject(taken, rejected)) is not None:
-            output.append((self._rejects, rejects))
+        rejects = [] if record.muted else self._reject(taken, rejected)
+        if taken.withdrawals is not None and taken.withdrawals.height:
+            rejects.insert(0, taken.withdrawals)
+            self.redone += taken.withdrawals.height
+        if rejects:
+            output.append((self._rejects, pl.concat(rejects)))
         if self._committer is not None:
             self._committer.commit_step(record, output, logged=taken.replayed)
         else:
@@ -54,25 +62,35 @@ class Outlet:
         for station, rows in written:
             station.rows_out += rows
 
-    def _reject(self, taken: Input, rejected: Sequence[tuple[Station, Sequence[Rejected]]]) -> pl.DataFrame | None:
+    def _reject(self, taken: Input, rejected: Sequence[tuple[Station, Sequence[Rejected]]]) -> list[pl.DataFrame]:
         faults = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
+        if self._limit and taken.withdrawals is None:
+            self._limit.add_step(sum(take.messages for move in taken.record.moves for take in move.takes))
         if not faults and not rejected:
-            return None
+            return []
         records = RejectRecords(self._job, [cursor.name for cursor in taken.progress.cursors], taken.rows)
         parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in faults if frame.height]
-        parts += [(station, records.of_node(each)) for station, each in rejected]
+        parts += [(station, records.of_node(each, station.whole_messages)) for station, each in rejected]
         if not any(part.height for _, part in parts):
-            return None
+            return []
         rejects = pl.concat(part for _, part in parts)
         new = rejects.filter(~pl.col("withdrawn"))
-        # A logged step has been accepted already, and some of its output may be out.
-        if self._fail_on_reject and new.height and not taken.replayed:
-            first = new.sort("source", "shard", "offset", maintain_order=True).row(0, named=True)
-            raise RejectError(f"{explain(first)}\nThe job stopped there because 'on-error' is 'fail'.")
+        # A logged step has been accepted already, and some of its output may be out. So has a reject that is redone.
+        if new.height and not taken.replayed and taken.withdrawals is None:
+            self._judge(new)
         self.reasons += tuple(map(explain, new.head(REASONS_REPORTED - len(self.reasons)).iter_rows(named=True)))
         for station, part in parts:
             station.rejected += part.height - 2 * int(part["withdrawn"].sum())
-        return rejects
+        return [rejects]
+
+    def _judge(self, new: pl.DataFrame) -> None:
+        if not (self._fail_on_reject or self._limit):
+            return
+        first = explain(new.sort("source", "shard", "offset", maintain_order=True).row(0, named=True))
+        if self._fail_on_reject:
+            raise RejectError(f"{first}\nThe job stopped there because 'on-error' is 'fail'.")
+        if self._limit:
+            self._limit.add_rejects(new.height, first)
 
 
 class _Columns:

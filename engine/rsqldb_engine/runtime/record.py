@@ -23,6 +23,15 @@ class Move(NamedTuple):
     ended: bool
 
 
+class Redo(NamedTuple):
+    """A stretch of the rejects topic, whose messages a step takes in place of new input."""
+
+    start: int
+    end: int
+    messages: tuple[int, ...] = ()
+    """How many each source gave. A job's first step has none, and only says where its rejects begin."""
+
+
 class StepRecord(NamedTuple):
     number: int
     now_us: int
@@ -31,9 +40,10 @@ class StepRecord(NamedTuple):
     """The step only rebuilds state: its output was written in an earlier life of the job."""
     unmutes: bool = False
     """It is the last such step."""
+    redo: Redo | None = None
 
     @staticmethod
     def from_plain(plain: Any) -> "StepRecord":
-        number, now_us, moves, muted, unmutes = plain
+        number, now_us, moves, muted, unmutes, redo = plain
         moves = (Move(found, tuple(Take(*take) for take in takes), *rest) for found, takes, *rest in moves)
-        return StepRecord(number, now_us, tuple(moves), muted, unmutes)
+        return StepRecord(number, now_us, tuple(moves), muted, unmutes, redo and Redo(*redo))

@@ -24,13 +24,15 @@ class RejectRecords:
     def __init__(self, job: str, source_names: Sequence[str], rows: Sequence[Rows | None]) -> None:
         self._job = job
         self._source_names = source_names
+        self._readers = readers_of(source_names)
         self._rows = rows
         self._origins = pl.Series(dtype=pl.Int64)
 
     def of_faults(self, rank: int, faults: pl.DataFrame) -> pl.DataFrame:
-        return self._records(self._describe(rank, faults[INDEX]).with_columns(reason=faults[REASON]))
+        known = self._describe(rank, faults[INDEX])
+        return self._records(known.with_columns(reason=faults[REASON], reader=self._readers[rank]))
 
-    def of_node(self, rejected: Sequence[Rejected]) -> pl.DataFrame:
+    def of_node(self, rejected: Sequence[Rejected], whole_messages: bool) -> pl.DataFrame:
         """What one node rejected, less the messages that an earlier node has."""
         parts, origins = [], []
         for each in rejected:
@@ -44,7 +46,7 @@ class RejectRecords:
             rows = rows.filter(~origin.is_in(self._origins.implode()))
             origins.append(rows[ORIGIN])
             for (rank,), group in rows.group_by(origin // (1 << ORIGIN_INDEX_BITS), maintain_order=True):
-                parts.append(self._by_messages(group, int(str(rank)), each.labels))
+                parts.append(self._by_messages(group, int(str(rank)), each.labels, whole_messages))
         self._origins = pl.concat([self._origins, *origins])
         return pl.concat(parts)
 
@@ -54,11 +56,11 @@ class RejectRecords:
         known = pl.DataFrame({"reason": rows[REASON], "message": _as_json(rows, labels)})
         return self._records(known.with_columns(withdrawn=rows[WEIGHT] < 0) if WEIGHT in rows.columns else known)
 
-    def _by_messages(self, rows: pl.DataFrame, rank: int, labels: Mapping[str, str]) -> pl.DataFrame:
+    def _by_messages(self, rows: pl.DataFrame, rank: int, labels: Mapping[str, str], whole: bool) -> pl.DataFrame:
         known = self._describe(rank, rows[ORIGIN] - (rank << ORIGIN_INDEX_BITS)).with_columns(reason=rows[REASON])
         if known["message"].has_nulls():
             known = known.with_columns(pl.col("message").fill_null(_as_json(rows, labels)))
-        return self._records(known)
+        return self._records(known.with_columns(reader=self._readers[rank]) if whole else known)
 
     def _describe(self, rank: int, index: pl.Series) -> pl.DataFrame:
         rows = self._rows[rank]
@@ -72,6 +74,11 @@ class RejectRecords:
         return records.with_columns(
             pl.col("reason").str.head(MOST_REASON_CHARS), pl.col("message").str.head(MOST_MESSAGE_CHARS)
         )
+
+
+def readers_of(source_names: Sequence[str]) -> list[int]:
+    """For each source, how many before it have its name. Unlike a rank, this outlasts most changes to a job."""
+    return [source_names[:rank].count(name) for rank, name in enumerate(source_names)]
 
 
 def explain(record: Mapping[str, object]) -> str:

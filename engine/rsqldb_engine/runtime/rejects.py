@@ -1,6 +1,6 @@
 """The topic that rejects go to, as JSON, and how to read it back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -21,8 +21,13 @@ FIELDS: Mapping[str, pl.DataType] = {
     "offset": pl.Int64(),
     "message": pl.String(),
     "withdrawn": pl.Boolean(),
+    "reader": pl.Int64(),
 }
-"""A withdrawal repeats the reject that it takes back."""
+"""A withdrawal repeats the reject that it takes back. `reader` says which of the job's sources of that name read the
+message, if nothing else came of it, so that it can be redone."""
+
+_LATEST_RECORDS = 20_000
+_PAGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class RejectsTopic:
 
     store: Store
     topic: str
+
+    @property
+    def next_offset(self) -> int:
+        return self.store.bounds(self.topic, 0).next_offset if self.store.has_topic(self.topic) else 0
 
 
 class RejectsSink(Sink):
@@ -49,6 +58,23 @@ class RejectsSink(Sink):
 
     def flush(self) -> None:
         self._appender.flush()
+
+
+def read_rejects(rejects: RejectsTopic, start: int, end: int, max_rows: int) -> Iterator[tuple[pl.DataFrame, int]]:
+    """The records between two offsets, page by page, each with the offset that it reaches."""
+    records = decoder(Reading(tuple(Field(name, name, dtype) for name, dtype in FIELDS.items()), tuple(FIELDS)))
+    while start < end:
+        page = rejects.store.read(rejects.topic, 0, start, max_messages=max_rows, max_bytes=_PAGE_BYTES, end_offset=end)
+        start = min(page.next_offset, end) if len(page.messages) else end
+        yield records.decode(page.messages.values).frame, start
+
+
+def latest_rejects(rejects: RejectsTopic, job: str) -> pl.DataFrame:
+    """A job's records among the topic's latest, withdrawals included."""
+    end = rejects.next_offset
+    pages = read_rejects(rejects, max(end - _LATEST_RECORDS, 0), end, _LATEST_RECORDS)
+    shortened = (records.filter(job=job).with_columns(pl.col("message").str.head(1000)) for records, _ in pages)
+    return pl.concat([pl.DataFrame(schema=FIELDS), *shortened])
 
 
 def rejects_source(topics: Sequence[RejectsTopic], columns: Mapping[str, str], deleted: str | None) -> Source:

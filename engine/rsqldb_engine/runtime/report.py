@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rsqldb_engine.connectors.protocols import Shard
+from rsqldb_engine.runtime.cursor import Cursor
 
 Status = Literal["starting", "running", "retrying", "finished", "stopped", "failed"]
 
@@ -55,6 +56,11 @@ class JobReport:
     """The first few, each with its place where that is known."""
     notes: tuple[str, ...] = ()
     """What the user should hear of, such as input that was skipped."""
+    earlier: tuple[NodeReport, ...] = ()
+    """What the nodes had counted in earlier runs."""
+    cursors: tuple[Cursor, ...] = ()
+    redone: int = 0
+    """How many rejected messages it has taken again."""
     error: Exception | None = field(default=None, compare=False)
     """Why it failed, or is retrying."""
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from rsqldb_engine.connectors.protocols import Sink, Writer
+from rsqldb_engine.runtime import tally
 from rsqldb_engine.runtime.checkpointer import Checkpointer
 from rsqldb_engine.runtime.commit import Committer
 from rsqldb_engine.runtime.cursor import Cursor, Progress
@@ -18,8 +19,9 @@ from rsqldb_engine.runtime.lane import Lane
 from rsqldb_engine.runtime.options import JobHome, JobOptions
 from rsqldb_engine.runtime.outlet import Outlet
 from rsqldb_engine.runtime.recovery import restore
+from rsqldb_engine.runtime.redo import Redoer
 from rsqldb_engine.runtime.rejects import RejectsSink, RejectsTopic
-from rsqldb_engine.runtime.report import JobReport
+from rsqldb_engine.runtime.report import JobReport, NodeReport
 from rsqldb_engine.runtime.step_log import StepLog
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
@@ -120,6 +122,9 @@ class Run:
             self._left_open,
             self._outlet.reasons,
             tuple(note for feed in self._feeds for note in feed.notes),
+            earlier=self._earlier,
+            cursors=tuple(feed.cursor.copy() for feed in self._feeds),
+            redone=self._outlet.redone,
         )
 
     def close(self) -> None:
@@ -132,7 +137,8 @@ class Run:
         seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
         self._logged = deque(record for record in (log.steps if log else ()) if record.number > start.step)
         self._dataflow = Dataflow(topology, self._state.scope, seed)
-        self._open_intake(start, seed, holder=name if log else None)
+        self._earlier = tally.from_plain(log.mark.tally, topology.nodes) if log else ()
+        self._open_intake(start, seed, name if log else None, rejects)
         sinks = [node.sink for node in topology.nodes if isinstance(node, SinkNode)]
         self._open_outlet(name, [RejectsSink(rejects), *sinks], log)
         for lane in (self._saver, self._writer, self._reader):
@@ -150,10 +156,11 @@ class Run:
         self._opened.callback(self._state.close)
         return log, start
 
-    def _open_intake(self, start: Progress, seed: int, holder: str | None) -> None:
+    def _open_intake(self, start: Progress, seed: int, holder: str | None, rejects: RejectsTopic) -> None:
         sources = enumerate(zip(self._sources, start.cursors, strict=True))
         self._feeds = [Feed(node, rank, cursor, self._options, holder) for rank, (node, cursor) in sources]
-        self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed)
+        redoer = None if holder is None else Redoer(holder, rejects, self._feeds, self._options, start.redone)
+        self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed, redoer)
         for feed in self._feeds:
             feed.hold(feed.cursor.positions)
             if self._wake is not None and self._options.mode == "follow" and not feed.source.bounded:
@@ -168,9 +175,12 @@ class Run:
         if log is not None:
             committer = Committer(log, [node.source for node in self._sources], sinks, self._state)
             self._checkpointer = Checkpointer(
-                committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake
+                committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake, self._counted
             )
-        self._outlet = Outlet(name, self._dataflow, sinks[0], committer, self._options.fail_on_reject)
+        self._outlet = Outlet(name, self._dataflow, sinks[0], committer, self._options)
+
+    def _counted(self) -> Sequence[NodeReport]:
+        return tally.added_up(self._earlier, [station.report() for station in self._dataflow.stations])
 
     def _next(self) -> Input | None:
         if self._logged:

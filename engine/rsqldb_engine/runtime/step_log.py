@@ -30,6 +30,8 @@ class Mark(NamedTuple):
     """Rises each time that the job starts again with no state."""
     progress: Progress = Progress()
     has_state: bool = False
+    tally: Any = None
+    """What its nodes had counted by then."""
 
 
 def pack(kind: str, content: Any) -> bytes:
@@ -67,7 +69,7 @@ def read_log(store: Store, job: str) -> tuple[Mark, list[tuple[int, StepRecord]]
             if kind == "step":
                 steps.append((place, StepRecord.from_plain(content)))
             elif kind == "mark":
-                mark = Mark(content[0], Progress.from_plain(content[1]), content[2])
+                mark = Mark(content[0], Progress.from_plain(content[1]), *content[2:])
         offset = page.next_offset
     return mark, [(offset, record) for offset, record in steps if record.number > mark.progress.step]
 
@@ -101,7 +103,8 @@ class StepLog:
 
     def add_mark(self, mark: Mark) -> None:
         with self._lock:
-            offset = self._append("mark", (mark.generation, mark.progress.to_plain(), mark.has_state), flush=False)
+            content = mark.generation, mark.progress.to_plain(), mark.has_state, mark.tally
+            offset = self._append("mark", content, flush=False)
             while self._offsets and self._offsets[0][0] <= mark.progress.step:
                 self._offsets.popleft()
             first_needed = self._offsets[0][1] if self._offsets else offset

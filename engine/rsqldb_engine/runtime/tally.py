@@ -1,0 +1,60 @@
+"""What a job's nodes have counted over all its runs. It is stored with each checkpoint's mark."""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rsqldb_engine.operators.drop_late import WORST_LATENESS_US
+from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.topology import Node, SinkNode, SourceNode
+
+
+def uncounted(node: Node) -> NodeReport:
+    is_source, is_sink = isinstance(node, SourceNode), isinstance(node, SinkNode)
+    return NodeReport(node.label, "source" if is_source else "sink" if is_sink else "operator", 0, 0, 0, None, 0, 0, {})
+
+
+def added_up(earlier: Sequence[NodeReport], now: Sequence[NodeReport]) -> Sequence[NodeReport]:
+    return [_sum(*pair) for pair in zip(earlier, now, strict=True)] if earlier else now
+
+
+def with_deliveries(stepped: Sequence[NodeReport], delivered: Sequence[NodeReport]) -> Sequence[NodeReport]:
+    """A step's rejects and written rows are counted on the writer's thread, when the operators have gone on."""
+    return [
+        replace(one, rejected=other.rejected, rows_out=other.rows_out if one.kind == "sink" else one.rows_out)
+        for one, other in zip(stepped, delivered, strict=True)
+    ]
+
+
+def to_plain(reports: Sequence[NodeReport]) -> Any:
+    counts = [
+        (r.rows_in, r.rows_out, r.rejected, r.watermark_us, r.state_rows, r.state_bytes, r.counts) for r in reports
+    ]
+    return _digest(reports), counts
+
+
+def from_plain(plain: Any, nodes: Sequence[Node]) -> tuple[NodeReport, ...]:
+    """A topology that has changed counts from nothing."""
+    blank = tuple(map(uncounted, nodes))
+    if plain is None or plain[0] != _digest(blank):
+        return blank
+    return tuple(NodeReport(node.label, node.kind, *counts) for node, counts in zip(blank, plain[1], strict=True))
+
+
+def _sum(earlier: NodeReport, now: NodeReport) -> NodeReport:
+    counts = Counter(earlier.counts) + Counter(now.counts)
+    if WORST_LATENESS_US in counts:
+        counts[WORST_LATENESS_US] = max(each.counts.get(WORST_LATENESS_US, 0) for each in (earlier, now))
+    return replace(
+        now,
+        rows_in=earlier.rows_in + now.rows_in,
+        rows_out=earlier.rows_out + now.rows_out,
+        rejected=earlier.rejected + now.rejected,
+        counts={name: int(count) for name, count in counts.items()},
+    )
+
+
+def _digest(reports: Sequence[NodeReport]) -> int:
+    return zlib.crc32("\n".join(report.label for report in reports).encode(errors="replace"))
