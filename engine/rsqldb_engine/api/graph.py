@@ -1,0 +1,181 @@
+"""What a pipeline's calls have described, from which each run builds a fresh topology.
+
+A field `x` is the column `.x`, so that no name of the user's can meet one of the engine's.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+import polars as pl
+
+from rsqldb_engine import topology
+from rsqldb_engine.api.errors import PipelineError, unknown
+from rsqldb_engine.api.types import Fields
+from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.formats.options import duration_ms
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.operators.drop_late import DropLate
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.time import Horizon
+from rsqldb_engine.windows import Windows
+from rsqldb_storage.store import Store
+
+TIME = "time"
+"""`TIMESTAMP`, in UTC: a record's event time. It travels beside the fields, so that no step can lose it."""
+
+Duration = timedelta | str
+
+_LONGEST = timedelta(days=10_000)
+
+
+def column(name: str) -> str:
+    return f".{name}"
+
+
+def length_us(name: str, length: Duration, *, least_us: int = 0) -> int:
+    if isinstance(length, str) and not length.strip().isdigit():
+        length = timedelta(milliseconds=duration_ms({name: length}, name))
+    if not isinstance(length, timedelta):
+        raise PipelineError(f"{name} must be a timedelta or a text such as '5 s' or '1 min', not {length!r}")
+    if not timedelta(microseconds=least_us) <= length <= _LONGEST:
+        raise PipelineError(f"{name} must be {'above zero' if least_us else 'zero or more'}, and at most 10,000 days")
+    return length // timedelta(microseconds=1)
+
+
+@dataclass
+class Building:
+    """A topology under construction."""
+
+    store: Store
+    nodes: list[topology.Node] = field(default_factory=list)
+
+    def add(self, node: topology.Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    inputs: tuple["Node", ...]
+    build: Callable[[Building, tuple[int, ...]], int]
+    """Given its inputs' places, adds its part of the topology, and gives the place of its output."""
+    shape: str | None = None
+    """For a node whose state or position is stored: all that must stay as it is for that to be read again."""
+    logic: tuple[object, ...] = ()
+    """All else that decides its output."""
+    looked_up: bool = False
+    """Its last input is a table, whose backlog is read first."""
+
+
+def nodes_of(ends: Iterable[Node]) -> list[Node]:
+    """All that feeds the ends, each after its inputs. The order decides under which rank state is stored."""
+    ordered: dict[Node, None] = {}
+    pending = list(ends)[::-1]
+    while pending:
+        if waiting := [node for node in pending[-1].inputs if node not in ordered]:
+            pending += reversed(waiting)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def build_topology(ends: Sequence[Node], store: Store) -> topology.Topology:
+    nodes, building = nodes_of(ends), Building(store)
+    lookups = [node.inputs for node in nodes if node.looked_up]
+    tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}
+    places: dict[Node, int] = {}
+    for node in nodes:
+        first = len(building.nodes)
+        places[node] = node.build(building, tuple(places[source] for source in node.inputs))
+        for place, made in enumerate(building.nodes[first:], first):
+            if node in tables and isinstance(made, topology.SourceNode):
+                building.nodes[place] = replace(made, backlog_first=True)
+    return topology.Topology(tuple(building.nodes))
+
+
+@dataclass(frozen=True)
+class Time:
+    """What is known of `TIME`."""
+
+    dtype: pl.DataType
+    """The type in which the user gave it, and gets it back."""
+    lag_us: int = 0
+    judged: bool = False
+    """Late records have been rejected."""
+
+    @property
+    def horizon(self) -> Horizon:
+        return Horizon(self.lag_us)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A node's output."""
+
+    node: Node
+    fields: Fields
+    time: Time | None = None
+    updating: bool = False
+    key: tuple[str, ...] | None = None
+    """For an updating flow: fields that no two records share at a time."""
+
+    @property
+    def schema(self) -> dict[str, pl.DataType]:
+        fields = {column(name): dtype for name, dtype in self.fields.items()}
+        return fields | {TIME: TIMESTAMP} if self.time else fields
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {column(name): name for name in self.fields}
+
+    def columns(self, names: Iterable[str]) -> list[str]:
+        names = list(names)
+        for name in names:
+            if not isinstance(name, str) or name not in self.fields:
+                raise unknown("field", name, self.fields)
+        return list(map(column, names))
+
+    def then(
+        self,
+        label: str,
+        operator: Callable[[], Operator],
+        *others: "Flow",
+        keeps: object = None,
+        logic: Iterable[object] = (),
+    ) -> "Flow":
+        """Through one more operator. `keeps` describes the layout of its state, if it has any."""
+
+        def build(building: Building, inputs: tuple[int, ...]) -> int:
+            return building.add(topology.OperatorNode(label, operator(), inputs))
+
+        inputs = tuple(flow.node for flow in (self, *others))
+        return replace(self, node=Node(inputs, build, None if keeps is None else f"{label} {keeps}", (label, *logic)))
+
+    def derive(self, label: str, outputs: Mapping[str, pl.Expr], keep: Iterable[str] = ()) -> "Flow":
+        """Columns by expressions of the engine's own, which cannot fail."""
+        formula = Formula(tuple(value.alias(name) for name, value in outputs.items())) if outputs else None
+        kept = [name for name in keep if name not in outputs]
+        return self.then(label, lambda: Compute(condition=None, outputs=formula, keep=kept, labels={}))
+
+    def timely(self, purpose: str, windows: Windows | None = None) -> tuple["Flow", Time]:
+        """Less the records that are late or have no time."""
+        self.require_appending(purpose)
+        if self.time is None:
+            raise PipelineError(
+                f"{purpose} needs event time: name its field with time= at the source. "
+                "A join without within= does not pass it on"
+            )
+        if self.time.judged:
+            return self, self.time
+        time, labels = replace(self.time, judged=True), self.labels
+        flow = self.then("reject late records", lambda: DropLate(time=TIME, windows=windows, judge=True, labels=labels))
+        return replace(flow, time=time), time
+
+    def require_appending(self, purpose: str) -> None:
+        if self.updating:
+            raise PipelineError(
+                f"{purpose} cannot follow a stream that takes records back, "
+                "as an aggregate with no window or an outer join with no within= does"
+            )

@@ -1,0 +1,247 @@
+"""A pipeline: its sources, and running it."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from inspect import iscoroutinefunction
+from pathlib import Path
+from typing import Any, Self, TypeVar, get_args
+
+import polars as pl
+
+from rsqldb_engine.api import changes, sinks, sources
+from rsqldb_engine.api.errors import PipelineError, unknown
+from rsqldb_engine.api.graph import Duration, Node
+from rsqldb_engine.api.running import Report, Running
+from rsqldb_engine.api.sources import Options, Timing, declared
+from rsqldb_engine.api.stream import Stream, WindowedStream
+from rsqldb_engine.api.workspace import REJECTS_TOPIC, Workspace, workspace_at
+from rsqldb_engine.runtime import rejects
+from rsqldb_engine.runtime.options import JobHome, JobOptions, Mode
+
+S = TypeVar("S", bound=Stream | WindowedStream)
+
+Schema = Mapping[str, Any] | type
+"""Names and types, or a TypedDict, a dataclass or a NamedTuple."""
+
+
+class Pipeline:
+    """Streams that run together, as one job.
+
+    With a data folder, its topics, state and positions are kept under its name, and a run goes on where the last one
+    ended, exactly once. Without one, topics are in memory and each run starts from the beginning.
+    """
+
+    def __init__(
+        self,
+        name: str = "main",
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        on_change: changes.OnChange = "refuse",
+        on_error: str = "reject",
+        max_rows: int | None = None,
+    ) -> None:
+        """`on_change` says what becomes of a kept pipeline's state once its steps have changed.
+
+        `on_error="fail"` stops it at the first record that it would reject. `max_rows` caps a source's batches.
+        """
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,150}", name):
+            raise PipelineError(f"a pipeline's name has 1 to 150 letters, digits, '.', '_' and '-', unlike {name!r}")
+        for value, choices in ((on_change, get_args(changes.OnChange)), (on_error, ("reject", "fail"))):
+            if value not in choices:
+                raise unknown("choice", value, choices)
+        if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 1):
+            raise PipelineError(f"max_rows must be a whole number above zero, not {max_rows!r}")
+        self._job = f"pipeline {name}"
+        self._on_change = on_change
+        self._options = JobOptions(max_rows=max_rows or JobOptions.max_rows, fail_on_reject=on_error == "fail")
+        self._workspace = self._workspace_at(folder)
+        self._ends: list[Node] = []
+        self._identity: changes.Identity | None = None
+        self._running: Running | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def from_topic(
+        self,
+        topic: str,
+        schema: Schema,
+        *,
+        time: str | None = None,
+        delay: Duration = "0 s",
+        format: str = "json",
+        metadata: Mapping[str, str] | None = None,
+        options: Options | None = None,
+    ) -> Stream:
+        """A topic's messages. `time` names the field of event time, in which records may be out of order by `delay`.
+
+        `metadata` names fields that come from a message's key, tag, shard, offset, time or headers.
+        """
+        timing = Timing(time, delay)
+        return Stream(self, sources.of_topic(topic, declared(schema), timing, format, metadata or {}, options))
+
+    def from_file(
+        self,
+        path: str | os.PathLike[str],
+        schema: Schema,
+        *,
+        time: str | None = None,
+        delay: Duration = "0 s",
+        format: str | None = None,
+        options: Options | None = None,
+    ) -> Stream:
+        """The records of a file, a folder or a glob. The name's ending tells the format."""
+        return Stream(self, sources.of_file(path, declared(schema), Timing(time, delay), format, options))
+
+    def from_iterable(
+        self,
+        records: Iterable[Any] | pl.DataFrame,
+        schema: Schema | None = None,
+        *,
+        time: str | None = None,
+        delay: Duration = "0 s",
+    ) -> Stream:
+        """Dicts, dataclasses or named tuples, or a Polars frame. A generator may wait, and need not end."""
+        if not sources.is_listed(records):
+            self._require_not_kept("an iterable other than a list or a Polars frame")
+        return Stream(self, sources.of_iterable(records, schema, Timing(time, delay)))
+
+    def from_callback(
+        self,
+        feed: Callable[[Callable[[Any], None]], object],
+        schema: Schema,
+        *,
+        time: str | None = None,
+        delay: Duration = "0 s",
+    ) -> Stream:
+        """Call `feed(emit)` on a thread of its own. Each `emit(record)` adds one, until `feed` returns."""
+        self._require_not_kept("a callback")
+        if not callable(feed) or iscoroutinefunction(feed):
+            raise PipelineError("from_callback takes a plain function; from async code, produce() to a topic")
+        return Stream(self, sources.of_callback(feed, declared(schema), Timing(time, delay)))
+
+    def produce(self, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
+        """Append records to a topic as JSON, or text and bytes as they are, and give their number. From any thread."""
+        with self._workspace.use() as opened:
+            return sinks.produce(opened.store, topic, records)
+
+    def rejects(self) -> pl.DataFrame:
+        """The records that it has rejected: `reason`, `source`, `shard`, `offset` and `message`."""
+        stream = self.from_topic(REJECTS_TOPIC, rejects.FIELDS).filter(pl.col("job") == self._job)
+        rows = stream.collect().drop("job")
+        reject, withdrawn = pl.struct(pl.exclude("withdrawn")), pl.col("withdrawn")
+        standing = ~withdrawn & ((~withdrawn).cum_sum().over(reject) > withdrawn.sum().over(reject))
+        return rows.filter(standing).drop("withdrawn")
+
+    def run(self, *, follow: bool = False, drain: bool = False) -> Report:
+        """Handle the input so far, or with `follow` go on until `stop` or Ctrl-C.
+
+        A kept topic has no end, so its last windows stay open, unless `drain` closes them for good.
+        """
+        if follow and drain:
+            raise PipelineError("a run can follow its input or drain it, not both")
+        mode: Mode = "follow" if follow else "catch-up" if self._workspace.kept and not drain else "drain"
+        return self._start(mode, alone=False).wait()
+
+    def start(self) -> None:
+        """Follow the input on other threads, until `stop`. `with` and `async with` start and stop it too."""
+        self._start("follow", alone=True)
+
+    def catch_up(self) -> Report:
+        """Wait until it has handled all the input that there is now. Raises what has made it fail."""
+        return self._awaitable().catch_up()
+
+    def stop(self) -> Report:
+        """End after the present step, with a checkpoint. Raises what has made it fail.
+
+        From a function of `for_each`, it only asks for that.
+        """
+        running = self._started()
+        running.ask_to_stop()
+        return running.report() if sinks.in_callback.get() else self._awaitable().wait()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, fault: type[BaseException] | None, *details: object) -> None:
+        """Unless the block raised, what was produced in it is handled first."""
+        running = self._started()
+        try:
+            if fault is None:
+                running.catch_up()
+        finally:
+            running.halt()
+        if fault is None:
+            running.wait()
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        starting = asyncio.ensure_future(asyncio.to_thread(self.start))
+        try:
+            await asyncio.shield(starting)
+        except BaseException as fault:
+            await asyncio.wait([starting])
+            if starting.exception() is None:
+                await self.__aexit__(type(fault))
+            raise
+        return self
+
+    async def __aexit__(self, fault: type[BaseException] | None, *details: object) -> None:
+        try:
+            await asyncio.to_thread(self.__exit__, fault)
+        finally:
+            self._started().ask_to_stop()
+
+    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Workspace:
+        return workspace_at(None if folder is None else Path(folder))
+
+    def _require_not_kept(self, source: str) -> None:
+        if self._workspace.kept:
+            raise PipelineError(
+                f"a pipeline with a data folder cannot read {source}, which could not be read again after a crash; "
+                "produce() the records to a topic, and read that"
+            )
+
+    def _own(self, stream: S, kind: type[S]) -> S:
+        if not isinstance(stream, kind) or stream._pipeline is not self:
+            raise PipelineError(f"the other side must be a {kind.__name__} of the same pipeline")
+        return stream
+
+    def _add(self, end: Node) -> None:
+        self._require_idle()
+        self._ends.append(end)
+        self._identity = None
+
+    def _require_idle(self) -> None:
+        if self._running is not None and not self._running.over:
+            raise PipelineError(f"{self._job} is running already; stop it first")
+
+    def _start(self, mode: Mode, *, alone: bool) -> Running:
+        self._require_idle()
+        if not self._ends:
+            raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
+        options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None
+        self._running = Running(self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone)
+        return self._running
+
+    def _settle(self, home: JobHome) -> None:
+        # Taken once, since a variable that a function names may change as it runs.
+        self._identity = self._identity or changes.Identity.of(self._ends)
+        changes.settle(self._job, self._identity, home, self._on_change)
+
+    def _start_reading(self, mode: Mode, end: Node) -> Running:
+        return Running(self._job, [end], self._workspace, replace(self._options, mode=mode))
+
+    def _started(self) -> Running:
+        if self._running is None:
+            raise PipelineError(f"{self._job} has not been started")
+        return self._running
+
+    def _awaitable(self) -> Running:
+        """The run, unless waiting for it here could be waiting for oneself."""
+        running = self._started()
+        if not running.over and (sinks.in_callback.get() or (self._loop and self._loop is asyncio._get_running_loop())):
+            raise PipelineError("this would wait for itself; in async code, use await asyncio.to_thread(method)")
+        return running

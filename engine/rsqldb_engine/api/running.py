@@ -1,0 +1,122 @@
+"""One run of a pipeline, on a thread of its own, and what the user hears of it."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.api.graph import Node, build_topology
+from rsqldb_engine.api.workspace import Workspace
+from rsqldb_engine.runtime.job import Job
+from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.report import JobReport
+
+_TELL_EVERY_S = 5.0
+
+_log = logging.getLogger("rsqldb")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a pipeline has done in one run."""
+
+    read: int
+    """Messages, from all sources."""
+    written: int
+    """Records, to all sinks."""
+    rejected: int
+
+
+class Running:
+    def __init__(
+        self,
+        name: str,
+        ends: Sequence[Node],
+        workspace: Workspace,
+        options: JobOptions,
+        *,
+        settle: Callable[[JobHome], None] | None = None,
+        alone: bool = False,
+    ) -> None:
+        """With `settle`, which prepares its home, the job is kept. If it runs `alone`, it logs its own failure."""
+        self.stopping = False
+        self._alone = alone
+        self._told = JobReport()
+        self._over = threading.Event()
+        self._fault: Exception | None = None
+        with ExitStack() as self._held:
+            claim, stop = name if settle else self, self.halt
+            if workspace.stops.setdefault(claim, stop) is not stop:
+                raise PipelineError(f"{name} is running already")
+            self._held.callback(workspace.stops.pop, claim)
+            opened = self._held.enter_context(workspace.use())
+            home = opened.home if settle else None
+            if settle and home:
+                settle(home)
+            build = partial(build_topology, ends, opened.store)
+            self.job = Job(name, build, options, rejects=opened.rejects, home=home)
+            self._held = self._held.pop_all()
+        self.job.start()
+        threading.Thread(target=self._watch, name=f"{name} watcher", daemon=True).start()
+
+    @property
+    def over(self) -> bool:
+        return self._over.is_set()
+
+    def report(self) -> Report:
+        report = self.job.report()
+        return Report(sum(source.messages for source in report.sources), report.rows_written, report.rejected)
+
+    def wait(self) -> Report:
+        """Raises what made it fail. Ctrl-C stops it cleanly before it is passed on."""
+        try:
+            self._over.wait()
+        except BaseException:
+            self.halt()
+            raise
+        if self._fault is not None:
+            raise self._fault
+        return self.report()
+
+    def catch_up(self) -> Report:
+        self.job.catch_up()
+        return self.wait() if self.job.wait(0) else self.report()
+
+    def ask_to_stop(self) -> None:
+        self.stopping = True
+        self.job.stop()
+
+    def halt(self) -> None:
+        self.ask_to_stop()
+        self._over.wait()
+
+    def _watch(self) -> None:
+        try:
+            with self._held:
+                while not self.job.wait(_TELL_EVERY_S):
+                    self._tell()
+                self._tell()
+                self._fault = self.job.report().error
+        except Exception as fault:
+            self._fault = self._fault or fault
+        if self._fault is not None and self._alone:
+            _log.error("%s failed: %s", self.job.name, self._fault)
+        self._over.set()
+
+    def _tell(self) -> None:
+        now, told, name = self.job.report(), self._told, self.job.name
+        self._told = now
+        if (rejected := now.rejected - told.rejected) > 0:
+            reasons = "".join(f"\n  {reason}" for reason in now.reject_reasons[len(told.reject_reasons) :])
+            _log.warning("%s rejected %d of its records; see rejects()%s", name, rejected, reasons)
+        if (unmatched := now.count("unmatched") - told.count("unmatched")) > 0:
+            _log.warning("%s: %d of its records found no match in a lookup", name, unmatched)
+        if now.status == "finished" and now.left_open:
+            _log.warning(
+                "%s leaves its windows open, as a kept topic has no end; "
+                "later messages will close them, or run(drain=True) closes them for good",
+                name,
+            )

@@ -1,0 +1,92 @@
+"""The topics and the state that pipelines work on."""
+
+import threading
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.runtime.options import JobHome
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.settings import StoreConfig
+from rsqldb_storage.store import Store
+
+REJECTS_TOPIC = "sys.rejects"
+
+
+@dataclass(frozen=True)
+class Opened:
+    store: Store
+    home: JobHome | None
+    """None where nothing is kept."""
+
+    @property
+    def rejects(self) -> RejectsTopic:
+        return RejectsTopic(self.store, REJECTS_TOPIC)
+
+
+@dataclass(eq=False)
+class Workspace:
+    """Open only while something uses it, so a pipeline that is not running holds no folder and needs no closing."""
+
+    open: Callable[[], AbstractContextManager[Opened]]
+    kept: bool
+    stops: dict[object, Callable[[], object]] = field(default_factory=dict)
+    """For each job that is running, the call that ends it. A job that is kept stands under its name."""
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._closing = ExitStack()
+
+    @contextmanager
+    def use(self) -> Iterator[Opened]:
+        with self._lock:
+            if not self._users:
+                self._opened = self._closing.enter_context(self.open())
+            self._users += 1
+        try:
+            yield self._opened
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._closing.close()
+
+
+_folders: WeakValueDictionary[Path, Workspace] = WeakValueDictionary()
+_folders_lock = threading.Lock()
+
+
+def workspace_at(folder: Path | None) -> Workspace:
+    """The pipelines of a process share a folder, which only one store may hold."""
+    if folder is None:
+        return Workspace(partial(nullcontext, Opened(Store(background=False), None)), kept=False)
+    folder = folder.resolve()
+    with _folders_lock:
+        return _folders.setdefault(folder, Workspace(partial(_open_folder, folder), kept=True))
+
+
+@contextmanager
+def _open_folder(folder: Path) -> Iterator[Opened]:
+    with Store(folder, _store_config(folder / "rsqldb.toml")) as store:
+        disk = StateDisk(folder / "state")
+        try:
+            yield Opened(store, JobHome(store, disk))
+        finally:
+            disk.close()
+
+
+def _store_config(file: Path) -> StoreConfig | None:
+    if not file.is_file():
+        return None
+    try:
+        return StoreConfig.from_mapping(tomllib.loads(file.read_text("utf-8-sig")).get("message_storage", {}))
+    except (OSError, ValueError, SettingError) as fault:
+        raise PipelineError(f"{file}: {fault}") from None
