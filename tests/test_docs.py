@@ -33,7 +33,7 @@ def test_sql_examples(page, scratch):
     with rsqldb.connect() as db:
         for block in blocks(page, "sql"):
             db.execute(block)
-        assert not db.query("SELECT name FROM sys.jobs WHERE error IS NOT NULL")
+        assert not db.query("SELECT job FROM sys.jobs WHERE error IS NOT NULL")
 
 
 @pytest.mark.parametrize("page", pages_with("python"))

@@ -76,10 +76,10 @@ def _listed(rehearsal: Rehearsal, name: str) -> Listed:
 
 def _found(rehearsal: Rehearsal, statement: s.CreateFunction) -> Created:
     path, trusted = statement.path, rehearsal.session.trusted
-    # A sender over the network says what its script is called, so that name leads nowhere.
-    beside_script = [Path(path.start.file).absolute().parent] if trusted else []
+    # A sender over the network names its script as it likes, and may be able to write into the working folder.
+    folders = [Path(path.start.file).absolute().parent, Path.cwd()] if trusted else []
     try:
-        created = Created(statement.creation.name.text, path.text, folder_with(path.text, [*beside_script, Path.cwd()]))
+        created = Created(statement.creation.name.text, path.text, folder_with(path.text, folders))
         rehearsal.database.functions.load(created, trusted=trusted)
     except SqlError as fault:
         raise SqlError(fault.reason, path.start) from None

@@ -44,12 +44,12 @@ class KnownFunctions:
         """For a function of a plan, which may have been made by an earlier process."""
         needs = f"it needs the Python function {planned.name}"
         try:
-            if planned.path is not None:
-                found = self.load(Created(planned.name, planned.path, planned.folder))
-            elif not (found := self.registered.get(planned.name.casefold())):  # type: ignore[assignment]
-                raise JobError(f"{needs}, which this program has not registered with Connection.function")
+            created = planned.path and Created(planned.name, planned.path, planned.folder)
+            found = self.load(created) if created else self.registered.get(planned.name.casefold())
         except SqlError as fault:
             raise JobError(f"{needs}: {fault.reason}") from None
+        if found is None:
+            raise JobError(f"{needs}, which this program has not registered with Connection.function")
         if _contract(found) != _contract(planned):
             raise JobError(
                 f"{needs} as {_described(planned)}, and it is now {_described(found)}; restore it, or run the job's"

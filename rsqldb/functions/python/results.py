@@ -22,10 +22,10 @@ def fit_to(type_: SqlType) -> Fit:
     convert = _conversion(type_)
 
     def fit(value: Any) -> Any:
-        if value is None or (fitted := convert(value)) is None:
-            if value is not None:
-                raise ValueError(f"{value!r:.100} is not a value of type {type_}")
+        if value is None:
             return None
+        if (fitted := convert(value)) is None:
+            raise ValueError(f"{value!r:.100} is not a value of type {type_}")
         return fitted
 
     return fit

@@ -1,0 +1,58 @@
+"""A database in which all that lies outside is a topic in memory. Scripts are still planned as they are written."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from rsqldb import options
+from rsqldb.connectors.endpoints import TableEndpoints
+from rsqldb.database import Database
+from rsqldb.endpoints import Read, Write
+from rsqldb.relations import Table
+from rsqldb.syntax import statements as s
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.formats import registry
+from rsqldb_storage.store import Store
+
+_STORAGE_OPTIONS = ("storage_type", "strategy")
+
+
+def in_memory(table: Table) -> Table:
+    connector = options.connector_of(table)
+    if connector in ("topic", options.SYSTEM):
+        return table
+    if not options.is_readable(table):
+        return replace(table, options={"format": "debezium-json"}, changelog=True)
+    format_name = registry.format_name(table.options)
+    own = () if format_name == "parquet" else ("format", *registry.option_names(format_name))
+    kept = {
+        key: value for key, value in table.options.items() if key in (*own, "topic") or key.startswith("watermark.")
+    }
+    if path := table.options.get("path"):  # Tables of one path see one another's rows.
+        kept["topic"] = "file-" + sha256(os.fsencode(os.path.normpath(path))).hexdigest()[:12]
+    return replace(table, options=kept)
+
+
+def with_topics_in_memory(statement: s.Statement) -> s.Statement:
+    if not isinstance(body := statement.body, s.CreateTopic | s.AlterTopic):
+        return statement
+    kept = tuple(pair for pair in body.options if pair[0].text.lower() not in _STORAGE_OPTIONS)
+    return replace(statement, body=replace(body, options=kept))
+
+
+class _MemoryEndpoints(TableEndpoints):
+    def source(self, read: Read) -> Source:
+        return super().source(replace(read, table=in_memory(read.table)))
+
+    def sink(self, write: Write) -> Sink:
+        return super().sink(replace(write, table=write.table and in_memory(write.table)))
+
+
+class MemoryDatabase(Database):
+    def __init__(self, clock_us: Callable[[], int]) -> None:
+        super().__init__(store=Store(clock=lambda: clock_us() // 1000, background=False))
+
+    def endpoints(self, *arguments: Any, **named: Any) -> TableEndpoints:
+        return _MemoryEndpoints(**vars(super().endpoints(*arguments, **named)))

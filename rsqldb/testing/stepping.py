@@ -1,0 +1,131 @@
+"""A session whose jobs have no threads: they move only when they are told to, by a clock that is handed in."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import polars as pl
+
+from rsqldb import options, planner
+from rsqldb.audience import Audience
+from rsqldb.execution.session import Session
+from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.run import job_options
+from rsqldb.plan.describe import describe
+from rsqldb.plan.graph import nodes_of
+from rsqldb.plan.nodes import Scan
+from rsqldb.relations import Table
+from rsqldb.results.feed import Feed
+from rsqldb.settings import Settings
+from rsqldb.testing.memory import MemoryDatabase, in_memory
+from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.runtime.options import JobOptions, Mode
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.run import Clock, Run
+from rsqldb_engine.topology import SourceNode, Topology
+from rsqldb_storage.store import Store
+
+
+class _Warnings(Audience):
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        logging.getLogger("rsqldb").warning("%s", text)
+
+
+class _Frames(Sink):
+    def __init__(self) -> None:
+        self.frames: list[pl.DataFrame] = []
+
+    def write(self, encoded: pl.DataFrame, sequence: int) -> None:
+        self.frames.append(encoded)
+
+
+@dataclass(frozen=True)
+class SteppedJob:
+    plan: planner.Plan
+    run: Run
+    sources: tuple[SourceNode, ...]
+
+    @property
+    def reads(self) -> set[str]:
+        return topics_of(self.plan.tables)
+
+    @property
+    def writes(self) -> set[str]:
+        return topics_of(write.table for write in self.plan.writes if write.table)
+
+    def scans(self) -> list[tuple[int, Scan]]:
+        """Each with the rank of its source."""
+        by_label = {describe(node): node for node in nodes_of(self.plan.outputs) if isinstance(node, Scan)}
+        return [(rank, by_label[node.label]) for rank, node in enumerate(self.sources) if node.label in by_label]
+
+
+def topics_of(tables: Iterable[Table]) -> set[str]:
+    return {topic for table in tables if (topic := options.topic_of(in_memory(table)))}
+
+
+class SteppedSession(Session):
+    def __init__(self, clock: Clock, settings: Mapping[str, str]) -> None:
+        self._clock = clock
+        self.jobs: list[SteppedJob] = []
+        with ExitStack() as self._opened:
+            super().__init__(self._opened.enter_context(MemoryDatabase(clock)), _Warnings(), "follow", settings)
+            self._opened = self._opened.pop_all()
+
+    def run_job(self, record: JobRecord, mode: Mode | None = None) -> None:
+        self.database.jobs.store(record)
+
+    def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
+        settings = Settings(record.settings)
+        topology = planner.lower(plan, self.database.endpoints(settings))
+        self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
+
+    def run_query(
+        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[Feed], None], follow: bool
+    ) -> None:
+        """A script's own queries write nothing that a test could look at."""
+
+    def start_jobs(self) -> None:
+        """Those that the script has left active."""
+        for record in self.database.jobs.records.values():
+            if record.state == "active":
+                topology = self.database.jobs.topology(record, to_run=True)
+                chosen = job_options(Settings(record.settings), "follow")
+                run = Run(record.name, topology, chosen, rejects=self.database.rejects, clock=self._clock)
+                sources = tuple(node for node in topology.nodes if isinstance(node, SourceNode))
+                self.jobs.append(SteppedJob(planner.unpack(record.plan), self._opened.enter_context(run), sources))
+        self.settle()
+
+    def settle(self) -> None:
+        """Step until no job has anything left to do, also with what the others wrote."""
+        while [job for job in self.jobs if not job.run.finished and job.run.step()]:
+            pass
+
+    def drain(self) -> None:
+        """End each job's input, once the jobs that write it have ended."""
+        waiting = list(self.jobs)
+        while waiting:
+            job = min(waiting, key=lambda job: any(job.reads & other.writes for other in waiting if other is not job))
+            waiting.remove(job)
+            for node in job.sources:
+                node.source.bounded = True
+            self.settle()
+
+    def result_of(self, plan: planner.Plan) -> Feed:
+        """The query's own rejects are kept apart from those of the jobs."""
+        sink = _Frames()
+        topology = planner.lower(plan, self.database.endpoints(self.settings, result=sink))
+        with Store(background=False) as apart:
+            self._run_through("SELECT", topology, JobOptions("drain"), RejectsTopic(apart, "sys.rejects"))
+        return Feed(plan.writes[0], sink.frames)
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _run_through(self, name: str, topology: Topology, chosen: JobOptions, rejects: RejectsTopic) -> None:
+        with Run(name, topology, chosen, rejects=rejects, clock=self._clock) as run:
+            while not run.finished and run.step():
+                pass
