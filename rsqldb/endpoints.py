@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import polars as pl
+
 from rsqldb.expressions import PythonFunction
 from rsqldb.relations import Table, TableColumn
 from rsqldb.types import SqlType
@@ -21,6 +23,8 @@ class Read:
     deleted: str | None
     """For upserts and changelogs, the name of a BOOLEAN column that marks the rows which a message takes back."""
     zone: str
+    keys: pl.DataFrame | None = None
+    """Values of a materialized view's key. Other rows may be left out."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Follow = Literal["none", "emit", "all"]
 JobChange = Literal["new", "changed", "unchanged"]
 
-GIVES_ROWS = (s.Select, s.Show, s.Describe, s.DescribeTopic, s.Explain)
+GIVES_ROWS = (s.Select, s.Show, s.Describe, s.DescribeTopic, s.Explain, s.ExplainJob)
 READING = (*GIVES_ROWS, s.Set, s.Reset)
 """The statements that change nothing outside their session."""
 

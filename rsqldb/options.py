@@ -59,6 +59,8 @@ def connector_of(table: Table) -> str:
 
 
 def topic_of(table: Table) -> str | None:
+    if table.view_key is not None:
+        return f"sys.view.{table.name.casefold()}"
     return table.options.get("topic", table.name) if connector_of(table) == "topic" else None
 
 

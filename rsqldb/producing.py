@@ -106,7 +106,7 @@ class Destination:
 def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") -> Destination:
     """A table's topic, unless there is a topic of that very name."""
     found = catalog.find(name)
-    topic = options.topic_of(found) if isinstance(found, Table) else None
+    topic = options.topic_of(found) if isinstance(found, Table) and found.view_key is None else None
     if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
         return Destination(store, topic, found, zone)
     if found and not store.has_topic(name):

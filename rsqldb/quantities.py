@@ -54,6 +54,12 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
+def ratio(text: str) -> float:
+    if not re.fullmatch(r"[0-9]?\.[0-9]{1,18}|[01]", text) or float(text) > 1:
+        raise ValueError("a number from 0 to 1, such as '0.05'")
+    return float(text)
+
+
 def offsets_by_shard(text: str) -> dict[int, int]:
     pairs = [
         re.fullmatch(r"partition:([0-9]{1,9}),offset:([0-9]{1,18})", part) for part in "".join(text.split()).split(";")

@@ -18,6 +18,7 @@ SETTINGS = {
     "batch.max-rows": Setting(q.above_zero(q.whole_number), None),
     "checkpoint.interval": Setting(q.above_zero(q.duration_us), None),
     "on-error": Setting(q.one_of("reject", "fail"), "reject"),
+    "on-error.max-ratio": Setting(q.ratio, None),
     "on-expired": Setting(q.one_of("fail", "skip"), "fail"),
     "pipeline.name": Setting(q.name, None),
     "pipeline.on-change": Setting(q.one_of("refuse", "keep", "rebuild", "afresh"), "refuse"),

@@ -19,6 +19,8 @@ class Entry:
     """The tables and views that a view reads."""
     created_as: Table | None = None
     """For a table that was altered, what CREATE said, so that the script can be run again."""
+    query: SqlText | None = None
+    """That of a materialized view."""
 
 
 STORED_CLASSES = (Entry, Table, TableColumn, Watermark, View, SqlType, Kind, SqlText, Place)
@@ -58,7 +60,7 @@ class Catalog:
 
 
 def kind_of(relation: Relation) -> str:
-    return "view" if isinstance(relation, View) else "table"
+    return "view" if isinstance(relation, View) else "table" if relation.view_key is None else "materialized view"
 
 
 def detached(relation: Relation) -> Relation:

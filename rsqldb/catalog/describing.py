@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from rsqldb.errors import SqlText
 from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table, TableColumn, View
 from rsqldb.types import BOOLEAN, STRING, SqlType
@@ -40,12 +41,16 @@ def described(relation: Table | View, types: Mapping[str, SqlType]) -> list[tupl
     ]
 
 
-def create_statement(relation: Table | View) -> str:
+def create_statement(relation: Table | View, query: SqlText | None = None) -> str:
+    """`query` is that of a materialized view."""
     head = quoted_name(relation.name)
     comment = "" if relation.comment is None else f" COMMENT {quoted_text(relation.comment)}"
     if isinstance(relation, View):
         columns = f" ({', '.join(map(quoted_name, relation.column_names))})" if relation.column_names else ""
-        return f"CREATE VIEW {head}{columns}{comment} AS\n{relation.query.text}"
+        return hide_secrets(f"CREATE VIEW {head}{columns}{comment} AS\n{relation.query.text}")
+    if query:
+        columns = ", ".join(quoted_name(column.name) for column in relation.columns)
+        return hide_secrets(f"CREATE MATERIALIZED VIEW {head} ({columns}){comment} AS\n{query.text}")
     elements = [_declaration(column) for column in relation.columns]
     if relation.watermark:
         elements.append(

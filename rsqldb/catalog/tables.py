@@ -34,6 +34,13 @@ def created(statement: s.CreateTable, like: Table | None, shape: QueryShape | No
     return _checked(table, name.start)
 
 
+def materialized(statement: s.CreateMaterializedView, shape: QueryShape) -> Table:
+    names = dict(zip(shape.columns, [column.text for column in statement.columns] or shape.columns, strict=True))
+    key = tuple(names[name] for name in shape.key or ())
+    shape = replace(shape, columns={names[name]: type_ for name, type_ in shape.columns.items()}, key=key)
+    return replace(created(s.CreateTable(statement.creation, (), (), None, None), None, shape), view_key=key)
+
+
 def altered(table: Table, change: s.Change, place: Place) -> Table:
     given: s.Pairs = ()
     match change:

@@ -22,9 +22,11 @@ from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.console import PrintSink
 from rsqldb_engine.connectors.datagen import DatagenSource
 from rsqldb_engine.connectors.files import FileSink, FileSource
+from rsqldb_engine.connectors.keyed import KeyedTopicSource
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
 from rsqldb_engine.formats.registry import decoder, encoder
 from rsqldb_engine.formula import Formula
@@ -58,6 +60,9 @@ class TableEndpoints:
                 return FileSource(_reading(replace(read, table=self.files.resolved(table))), metadata)
             case "datagen":
                 return DatagenSource(_reading(read))
+        if read.keys is not None:
+            keys = [key for key in KeyWriter(read.keys.schema).write(read.keys).to_list() if key is not None]
+            return KeyedTopicSource(self.store, str(options.topic_of(table)), decoder(_reading(read)), keys)
         return topics.TopicSource(
             self.store,
             str(options.topic_of(table)),
@@ -118,7 +123,7 @@ def writing_of(write: Write) -> Writing:
     assert write.table is not None
     physical = physical_columns(write.table)
     columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
-    return Writing(columns, write.table.options, write.zone, write.updating, write.key)
+    return Writing(columns, write.table.options, write.zone, write.updating, write.table.view_key or write.key)
 
 
 def check_table(table: Table, place: Place) -> None:

@@ -1,6 +1,6 @@
 """CREATE, ALTER and DROP of tables and views."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -25,7 +25,7 @@ def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -
         shape = planner.shape_of(
             select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
         )
-    if shape and name.text.casefold() in _folded(shape):
+    if shape and name.text.casefold() in folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
     table = tables.created(statement, like, shape)
     _check(rehearsal, table, name.start)
@@ -43,16 +43,20 @@ def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -
 def create_view(rehearsal: Rehearsal, statement: s.CreateView) -> None:
     name, names = statement.creation.name, [column.text for column in statement.columns]
     shape = planner.shape_of(statement.query, rehearsal.catalog, rehearsal.plan_settings)
-    if name.text.casefold() in _folded(shape) and not statement.creation.if_absent:
-        raise SqlError(f"the view {name.text} cannot read itself", name.start)
-    if names and not len(shape.columns) == len(names) == len({column.casefold() for column in names}):
-        reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
-        raise SqlError(reason, statement.columns[0].start)
-    passing = _folded(shape) & rehearsal.catalog.temporary.keys()
+    check_view(statement.creation, statement.columns, shape)
+    passing = folded(shape) & rehearsal.catalog.temporary.keys()
     if passing and rehearsal.database.kept and not statement.creation.temporary:
         rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
     view = View(name.text, tuple(names), statement.query, statement.creation.comment)
-    _create(rehearsal, statement.creation, Entry(view, _folded(shape)))
+    _create(rehearsal, statement.creation, Entry(view, folded(shape)))
+
+
+def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.QueryShape) -> None:
+    if creation.name.text.casefold() in folded(shape) and not creation.if_absent:
+        raise SqlError(f"the view {creation.name.text} cannot read itself", creation.name.start)
+    if columns and not len(shape.columns) == len(columns) == len({column.text.casefold() for column in columns}):
+        reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
+        raise SqlError(reason, columns[0].start)
 
 
 def alter_table(rehearsal: Rehearsal, statement: s.AlterTable) -> None:
@@ -60,6 +64,8 @@ def alter_table(rehearsal: Rehearsal, statement: s.AlterTable) -> None:
     if statement.if_present and not rehearsal.catalog.find(name.text):
         return
     old = rehearsal.catalog.table(name)
+    if old.view_key is not None:
+        raise SqlError(f"{old.name} is a materialized view; use CREATE OR REPLACE MATERIALIZED VIEW", name.start)
     temporary, entry = _entry(rehearsal, name)
     table = tables.altered(old, statement.change, name.start)
     _check(rehearsal, table, name.start)
@@ -67,7 +73,7 @@ def alter_table(rehearsal: Rehearsal, statement: s.AlterTable) -> None:
     if isinstance(statement.change, s.RenameTable):
         _check_rename(rehearsal, old, table, statement.change.name)
     changes[table.name.casefold()] = Entry(detached(table), created_as=entry.created_as or old)
-    _define(rehearsal, changes, temporary)
+    define(rehearsal, changes, temporary)
 
 
 def drop(rehearsal: Rehearsal, statement: s.DropRelation) -> None:
@@ -78,14 +84,14 @@ def drop(rehearsal: Rehearsal, statement: s.DropRelation) -> None:
         return
     relation = rehearsal.catalog.relation(name)
     temporary, _ = _entry(rehearsal, name)
-    if isinstance(relation, View) != statement.is_view:
+    if kind_of(relation) != statement.kind:
         raise SqlError(f"{relation.name} is a {kind_of(relation)}; use DROP {kind_of(relation).upper()}", name.start)
     if statement.temporary and not temporary:
         raise SqlError(f"{relation.name} is not temporary", name.start)
     rehearsal.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
     if views := rehearsal.catalog.views_over(key):
         rehearsal.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
-    _define(rehearsal, {key: None}, temporary)
+    define(rehearsal, {key: None}, temporary)
 
 
 def _warn_of_old_messages(rehearsal: Rehearsal, table: Table, topic: str) -> None:
@@ -97,7 +103,7 @@ def _warn_of_old_messages(rehearsal: Rehearsal, table: Table, topic: str) -> Non
         rehearsal.session.audience.warn(f"{table.name} also holds the messages that its topic had before; {advice}")
 
 
-def _folded(shape: planner.QueryShape) -> frozenset[str]:
+def folded(shape: planner.QueryShape) -> frozenset[str]:
     return frozenset(name.casefold() for name in shape.relations)
 
 
@@ -132,12 +138,16 @@ def _check_rename(rehearsal: Rehearsal, old: Table, new: Table, name: SqlText) -
         rehearsal.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
 
 
+def check_creation(creation: s.Creation) -> None:
+    _check_name(creation.name)
+    if creation.replace and creation.if_absent:
+        raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", creation.name.start)
+
+
 def _create(rehearsal: Rehearsal, creation: s.Creation, entry: Entry) -> bool:
     """Whether the name now stands for this definition."""
-    _check_name(name := creation.name)
-    key, new = name.text.casefold(), entry.relation
-    if creation.replace and creation.if_absent:
-        raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", name.start)
+    check_creation(creation)
+    key, new = creation.name.text.casefold(), entry.relation
     if old := _scope(rehearsal, creation.temporary).get(key):
         if same_definition(old.relation, new):
             return True
@@ -145,13 +155,13 @@ def _create(rehearsal: Rehearsal, creation: s.Creation, entry: Entry) -> bool:
         repeated = bool(old.created_as and same_definition(old.created_as, new))
         if repeated and key not in rehearsal.altered_tables and not creation.replace:
             return True
-        if not repeated and not _may_replace(rehearsal, creation, old.relation, new):
+        if not repeated and not may_replace(rehearsal, creation, old.relation, new):
             return False
-    _define(rehearsal, {key: replace(entry, relation=detached(new))}, creation.temporary)
+    define(rehearsal, {key: replace(entry, relation=detached(new))}, creation.temporary)
     return True
 
 
-def _may_replace(rehearsal: Rehearsal, creation: s.Creation, old: Relation, new: Relation) -> bool:
+def may_replace(rehearsal: Rehearsal, creation: s.Creation, old: Relation, new: Relation) -> bool:
     if creation.if_absent:
         rehearsal.note(f"{old.name} exists with another definition, which stays")
         return False
@@ -161,12 +171,12 @@ def _may_replace(rehearsal: Rehearsal, creation: s.Creation, old: Relation, new:
         return True
     key = old.name.casefold()
     advice = "use CREATE OR REPLACE"
-    if users := [job.name for job in rehearsal.jobs.values() if key in job.relations and not job.once]:
+    if users := [job.name for job in rehearsal.jobs.values() if key in job.relations and not (job.once or job.view)]:
         advice = f"as job {users[0]} uses it, choose with SET 'pipeline.on-change' = 'keep', 'rebuild' or 'afresh'"
     raise SqlError(f"the {kind_of(old)} {old.name} exists with another definition; {advice}", creation.name.start)
 
 
-def _define(rehearsal: Rehearsal, changes: Mapping[str, Entry | None], temporary: bool) -> None:
+def define(rehearsal: Rehearsal, changes: Mapping[str, Entry | None], temporary: bool) -> None:
     _apply(_scope(rehearsal, temporary), changes)
     if temporary:
         rehearsal.later(partial(_apply, rehearsal.session.temporary, changes))

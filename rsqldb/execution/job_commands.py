@@ -1,4 +1,4 @@
-"""STOP, RESUME, DROP and REWIND JOB."""
+"""STOP, RESUME, DROP, REWIND and EXPLAIN JOB, and REPLAY REJECTS."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,9 +9,13 @@ from rsqldb.errors import SqlError, near_miss
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.execution.session import Session
 from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.run import counted
 from rsqldb.results.feed import Feed
 from rsqldb.syntax import statements as s
 from rsqldb.types import STRING
+
+_EXPLAIN_PATIENCE_S = 1.0
+"""A job with a long backlog is explained as it stands."""
 
 
 def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
@@ -19,7 +23,12 @@ def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
     if record is None:
         return
     name, session, jobs = record.name, rehearsal.session, rehearsal.database.jobs
-    if isinstance(command, s.DropJob):
+    if isinstance(command, s.ExplainJob):
+        rehearsal.later(partial(_explain, rehearsal, name))
+    elif record.view and isinstance(command, s.DropJob | s.RewindJob):
+        reason = f"job {name} keeps a materialized view; DROP MATERIALIZED VIEW removes both"
+        raise SqlError(reason, command.name.start)
+    elif isinstance(command, s.DropJob):
         del rehearsal.jobs[name]
         rehearsal.later(partial(jobs.remove, name))
         rehearsal.note(f"job {name} is removed, with its state; what it wrote stays")
@@ -31,6 +40,10 @@ def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
     elif isinstance(command, s.ResumeJob):
         rehearsal.jobs[name] = replace(record, state="finished" if record.bounded else "active")
         rehearsal.later(partial(_resume, session, name, command.skip_expired))
+    elif isinstance(command, s.ReplayRejects):
+        if record.state == "stopped":
+            raise SqlError(f"job {name} is stopped; RESUME JOB {quoted_text(name)} first", command.name.start)
+        rehearsal.later(partial(_replay_rejects, session, name))
     else:
         read_time = partial(q.instant_us, zone=rehearsal.settings["table.local-time-zone"])
         offset = None if command.time else 0
@@ -49,6 +62,29 @@ def _find(rehearsal: Rehearsal, command: s.JobCommand) -> JobRecord | None:
         return record
     advice = near_miss(name, [job.name for job in rehearsal.jobs.values() if not job.once])
     raise SqlError(f"there is no job {name}{advice or '; SHOW JOBS lists them'}", command.name.start)
+
+
+def _explain(rehearsal: Rehearsal, name: str) -> None:
+    from rsqldb.diagnosis import diagnose  # Few scripts need it, and all would wait for it to load.
+
+    database = rehearsal.database
+    if run := database.jobs.running().get(name):
+        run.job.catch_up(_EXPLAIN_PATIENCE_S)
+    if not (record := database.jobs.records.get(name)):
+        raise SqlError(f"there is no job {name}; SHOW JOBS lists them")
+    rehearsal.request.show(Feed.of({"diagnosis": STRING}, [[diagnose(database, record).text()]], verbatim=True))
+
+
+def _replay_rejects(session: Session, name: str) -> None:
+    jobs = session.database.jobs
+    run = jobs.running().get(name)
+    if run:
+        run.catch_up()
+    jobs.halt(name)
+    record = replace(jobs.records[name], redo_until=session.database.rejects.next_offset)
+    session.run_job(record, "follow" if run else None)
+    redone = jobs.report(name).redone
+    session.audience.note(f"job {name} was given {counted(redone, 'rejected message')} again")
 
 
 def _stop(session: Session, name: str, drain: bool) -> None:

@@ -34,7 +34,9 @@ def show(rehearsal: Rehearsal, statement: s.Show) -> None:
 def describe(rehearsal: Rehearsal, statement: s.Describe) -> None:
     relation = rehearsal.catalog.relation(statement.name)
     if statement.as_sql:
-        rehearsal.show({"statement": STRING}, [[describing.create_statement(relation)]], verbatim=True)
+        entry = rehearsal.catalog.entries().get(relation.name.casefold())
+        text = describing.create_statement(relation, entry.query if entry else None)
+        rehearsal.show({"statement": STRING}, [[text]], verbatim=True)
         return
     if isinstance(relation, View):
         types = planner.shape_of(relation.query, rehearsal.catalog, rehearsal.plan_settings).columns
@@ -50,12 +52,12 @@ def _listing(rehearsal: Rehearsal, listing: str) -> tuple[Sequence[str], Rows]:
         return ("name", "signature", "description"), function_commands.listed(rehearsal)
     relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
     if listing == "VIEWS":
-        return ("name",), [(relation.name,) for relation in relations if isinstance(relation, View)]
+        return ("name",), [(relation.name,) for relation in relations if kind_of(relation) != "table"]
     return ("name", "kind", "location"), [(each.name, *_kind_and_location(each)) for each in relations]
 
 
 def _kind_and_location(relation: Relation) -> tuple[str, str | None]:
-    if isinstance(relation, View):
+    if isinstance(relation, View) or relation.view_key is not None:
         return kind_of(relation), None
     return options.connector_of(relation), options.topic_of(relation) or relation.options.get("path")
 

@@ -1,7 +1,7 @@
 """Checks a whole script, then runs it."""
 
 from rsqldb.errors import SqlError
-from rsqldb.execution import definitions, function_commands, job_commands, listings, topic_commands, work
+from rsqldb.execution import definitions, function_commands, job_commands, listings, materialized, topic_commands, work
 from rsqldb.execution.rehearsal import Rehearsal, Request
 from rsqldb.execution.session import Session
 from rsqldb.settings import Settings, no_effect, setting_key
@@ -36,6 +36,10 @@ def _rehearse(rehearsal: Rehearsal, statement: s.Statement) -> None:
             definitions.create_table(rehearsal, body, statement.text)
         case s.CreateView():
             definitions.create_view(rehearsal, body)
+        case s.CreateMaterializedView():
+            materialized.create(rehearsal, body, statement.text)
+        case s.DropRelation(kind="materialized view"):
+            materialized.drop(rehearsal, body)
         case s.AlterTable():
             definitions.alter_table(rehearsal, body)
         case s.DropRelation():
@@ -50,7 +54,7 @@ def _rehearse(rehearsal: Rehearsal, statement: s.Statement) -> None:
             listings.describe(rehearsal, body)
         case s.CreateTopic() | s.AlterTopic() | s.DropTopic() | s.DescribeTopic():
             topic_commands.rehearse(rehearsal, body)
-        case s.StopJob() | s.ResumeJob() | s.DropJob() | s.RewindJob():
+        case s.StopJob() | s.ResumeJob() | s.DropJob() | s.RewindJob() | s.ExplainJob() | s.ReplayRejects():
             job_commands.rehearse(rehearsal, body)
         case s.Set() | s.Reset():
             rehearsal.settings = settings = _changed_settings(rehearsal, body)

@@ -1,7 +1,7 @@
 """SELECT, INSERT and EXPLAIN, and which job an INSERT is."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,9 @@ from rsqldb import options, planner
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
 from rsqldb.errors import SqlError, SqlText, near_miss
+from rsqldb.execution import view_jobs
 from rsqldb.execution.rehearsal import Rehearsal
+from rsqldb.execution.session import Session
 from rsqldb.jobs.record import JobRecord
 from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table
@@ -41,10 +43,21 @@ def explain(rehearsal: Rehearsal, statement: s.Explain) -> None:
     rehearsal.show({"plan": STRING}, [[planner.explain(plan)]], verbatim=True)
 
 
-def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_known: bool = False) -> None:
-    """With `only_if_known`, it can go on with a job, but starts no new one."""
-    plan = _plan(rehearsal, statement)
+def insert(
+    rehearsal: Rehearsal,
+    statement: s.Inserts,
+    sql: SqlText,
+    only_if_known: bool = False,
+    renew_view: Callable[[], None] | None = None,
+) -> None:
+    """With `only_if_known`, it can go on with a job, but starts no new one.
+
+    The INSERT that fills a materialized view has `renew_view`, which is called if its job is new or has changed.
+    """
+    plan = _plan(rehearsal, statement, fills_view=renew_view is not None)
     record = _record(rehearsal, plan, sql)
+    if record.view and record.once:
+        raise SqlError("a materialized view must read a table; for constants, use CREATE VIEW", sql.start)
     old = rehearsal.jobs.get(record.name)
     if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
         return
@@ -73,6 +86,8 @@ def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_kno
             rehearsal.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
             return
         record = replace(old, settings=record.settings)
+    elif renew_view:
+        renew_view()
     elif old:
         record = _changed(rehearsal, old, record, plan, sql)
     if rehearsal.request.start is False:
@@ -80,30 +95,48 @@ def insert(rehearsal: Rehearsal, statement: s.Inserts, sql: SqlText, only_if_kno
         rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
         return
     rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
-    rehearsal.later(partial(rehearsal.session.run_job, record))
+    rehearsal.later(partial(_run_job, rehearsal.session, record))
 
 
-def _plan(rehearsal: Rehearsal, work: s.Select | s.Inserts) -> planner.Plan:
-    plan = _planned(rehearsal, work)
+def _run_job(session: Session, record: JobRecord) -> None:
+    """Say why it wrote nothing, unless it merely has no new input, or has just begun to wait for some."""
+    session.run_job(record)
+    database = session.database
+    report = database.jobs.report(record.name)
+    if record.once or report.rows_written or report.error:
+        return
+    has_read = any(source.done for source in report.sources)
+    never_fed = all(at.origin == at.position for cursor in report.cursors for at in cursor.shards.values())
+    if has_read or (never_fed and report.status == "finished" and not record.view):
+        from rsqldb.diagnosis import diagnose  # A job that writes does not even wait for this to load.
+
+        if (stored := database.jobs.records.get(record.name)) and (diagnosis := diagnose(database, stored)).findings:
+            session.audience.note(diagnosis.text())
+
+
+def _plan(rehearsal: Rehearsal, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
+    plan = _planned(rehearsal, work, fills_view)
     if files := rehearsal.session.files:  # So that a path out of bounds refuses the whole script.
         for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
             files.resolved(table)
     return plan
 
 
-def _planned(rehearsal: Rehearsal, work: s.Select | s.Inserts) -> planner.Plan:
+def _planned(rehearsal: Rehearsal, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
     catalog, settings = rehearsal.catalog, rehearsal.plan_settings
     if isinstance(work, s.Select):
         return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
     inserts = [
-        planner.Insert(_target(rehearsal, each), each.columns, each.select.query, each.select.emit_changes)
+        planner.Insert(_target(rehearsal, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
         for each in work.inserts
     ]
     return planner.plan_inserts(inserts, catalog, settings)
 
 
-def _target(rehearsal: Rehearsal, statement: s.InsertInto) -> Table:
+def _target(rehearsal: Rehearsal, statement: s.InsertInto, fills_view: bool) -> Table:
     table = rehearsal.catalog.table(statement.table)
+    if table.view_key is not None and not fills_view:
+        raise SqlError(f"{table.name} is a materialized view, which only its own job writes", statement.table.start)
     if not options.is_writable(table):
         raise SqlError(f"{table.name} can only be read", statement.table.start)
     declared = {column.name.casefold(): column.type for column in table.columns}
@@ -121,6 +154,7 @@ def _warn(rehearsal: Rehearsal, plan: planner.Plan, follow: bool) -> None:
             rehearsal.note(
                 f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
             )
+    rehearsal.later(partial(view_jobs.bring_up_to_date, rehearsal.session, plan.tables))
     rehearsal.later(partial(_warn_of_missing_topics, rehearsal, plan.tables))
 
 
@@ -136,8 +170,9 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
     sinks = [write.table for write in plan.writes if write.table]
     tables = [*plan.tables, *sinks]
     topics_end = not rehearsal.database.kept and rehearsal.session.mode != "follow"
+    view = sinks[0].view_key is not None
     return JobRecord(
-        name=_name(rehearsal, plan, sinks, sql),
+        name=sinks[0].name if view else _name(rehearsal, plan, sinks, sql),
         sql=hide_secrets(sql.text),
         plan=planner.pack(plan),
         reads=tuple(dict.fromkeys(table.name for table in plan.tables)),
@@ -149,6 +184,7 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
         settings=rehearsal.settings.for_a_job(),
         pending="afresh",
         files=rehearsal.session.files,
+        view=view,
     )
 
 
@@ -167,6 +203,8 @@ def _name(rehearsal: Rehearsal, plan: planner.Plan, sinks: Sequence[Table], sql:
 
 
 def _changed(rehearsal: Rehearsal, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
+    if old.view:
+        raise SqlError(f"job {old.name} keeps a materialized view; give this one another 'pipeline.name'", sql.start)
     choice = rehearsal.settings["pipeline.on-change"]
     can_keep = planner.same_state(planner.unpack(old.plan), plan)
     if choice == "refuse" or (choice == "keep" and not can_keep):

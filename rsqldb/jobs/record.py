@@ -6,7 +6,7 @@ from typing import Literal
 
 from rsqldb.file_access import FileAccess
 
-State = Literal["active", "stopped", "finished", "failed"]
+State = Literal["active", "stopped", "finished", "failed", "paused"]
 """An active job is meant to go on, whether or not a process runs it just now."""
 
 
@@ -32,6 +32,10 @@ class JobRecord:
     """What must be done to its history before it runs. It is stored first, so that a crash cannot lose it."""
     files: FileAccess | None = None
     """Those of whoever sent it to a server."""
+    view: bool = False
+    """It keeps the materialized view of its name."""
+    redo_until: int = 0
+    """The offset in the rejects topic up to which it was told to replay its rejects."""
 
     @property
     def once(self) -> bool:

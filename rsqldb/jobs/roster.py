@@ -10,10 +10,10 @@ from rsqldb.audience import Audience
 from rsqldb.endpoints import Endpoints
 from rsqldb.file_access import FileAccess
 from rsqldb.jobs.record import JobRecord
-from rsqldb.jobs.run import Run, counted, job_options
+from rsqldb.jobs.run import Run, counted, options_of
 from rsqldb.journal import Journal
 from rsqldb.settings import Settings
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.errors import JobError, PauseError
 from rsqldb_engine.runtime import history
 from rsqldb_engine.runtime.job import Job
 from rsqldb_engine.runtime.options import JobHome, Mode
@@ -154,7 +154,7 @@ class Roster:
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
         home = self._home() if self.has_history(record) else None
-        options = job_options(Settings(record.settings), mode)
+        options = options_of(record, mode)
         return Job(record.name, lambda: self.topology(record, to_run=True), options, rejects=self._rejects, home=home)
 
     def _settle_history(self, record: JobRecord) -> JobRecord:
@@ -170,7 +170,8 @@ class Roster:
         report = run.job.report()
         finished = report.status == "finished"
         if run.fault:
-            self.store(replace(record, state="failed", error=str(run.fault.__cause__ or run.fault)))
+            cause = run.fault.__cause__ or run.fault
+            self.store(replace(record, state="paused" if isinstance(cause, PauseError) else "failed", error=str(cause)))
         elif finished and record.once:
             self.store(replace(record, state="finished", plan=b"", sql=""))
             history.forget(record.name, None, self._home())

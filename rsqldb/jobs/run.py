@@ -3,10 +3,12 @@
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 from rsqldb.audience import Audience
+from rsqldb.jobs.record import JobRecord
 from rsqldb.settings import Settings
-from rsqldb_engine.errors import GapError, JobError
+from rsqldb_engine.errors import GapError, JobError, PauseError
 from rsqldb_engine.runtime.job import Job
 from rsqldb_engine.runtime.options import JobOptions, Mode
 from rsqldb_engine.runtime.report import JobReport
@@ -26,6 +28,13 @@ def job_options(settings: Settings, mode: Mode) -> JobOptions:
         checkpoint_interval_s=interval_us / 1e6 if interval_us else usual.checkpoint_interval_s,
         memory_limit_bytes=settings["state.memory-limit"],
     )
+
+
+def options_of(record: JobRecord, mode: Mode) -> JobOptions:
+    """With those that mean nothing to a bare query."""
+    settings = Settings(record.settings)
+    ratio = None if record.once else settings["on-error.max-ratio"]
+    return replace(job_options(settings, mode), max_reject_ratio=ratio, redo_until=record.redo_until)
 
 
 def counted(count: int, noun: str) -> str:
@@ -118,6 +127,8 @@ class Run:
         if not isinstance(fault, Error):
             return fault
         advice = "\nTo go on without those messages: SET 'on-expired' = 'skip'" if isinstance(fault, GapError) else ""
-        explained = JobError(f"{self.label} failed: {fault}{advice}")
+        explained = JobError(
+            f"{self.label} {'is paused' if isinstance(fault, PauseError) else 'failed'}: {fault}{advice}"
+        )
         explained.__cause__ = fault
         return explained

@@ -19,12 +19,21 @@ from rsqldb_engine.topology import SinkNode, SourceNode
 
 
 def lower_scan(node: Scan, builder: Builder, endpoints: Endpoints, zone: str) -> Stream:
-    read = Read(node.table, {column.name: declared for column, declared in node.fields}, name_of(node.deleted), zone)
+    columns = {column.name: declared for column, declared in node.fields}
+    read = Read(node.table, columns, name_of(node.deleted), zone, _keys(node))
+    key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
     event_time = None
     if times := node.event_time:
         event_time = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
-    source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up)
+    source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up, key=key)
     return Stream(builder.add(source), node.columns, updating=False)
+
+
+def _keys(node: Scan) -> pl.DataFrame | None:
+    if not node.keys:
+        return None
+    columns = zip(node.table.view_key or (), zip(*node.keys, strict=True), strict=True)
+    return pl.DataFrame({name: _series(values, values[0].type) for name, values in columns})
 
 
 def _microseconds(time: Expression) -> Formula:

@@ -10,6 +10,7 @@ from rsqldb.optimizer.fold_constants import fold_constants
 from rsqldb.optimizer.fuse_windows import fuse_windows
 from rsqldb.optimizer.infer_event_time import infer_event_time
 from rsqldb.optimizer.keep_latest import keep_latest
+from rsqldb.optimizer.look_up_keys import look_up_keys
 from rsqldb.optimizer.merge_projections import merge_projections
 from rsqldb.optimizer.number_columns import number_columns
 from rsqldb.optimizer.prune_columns import prune_columns
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Outputs], Outputs], ...] = (
     keep_latest,
     remember_volatile,
     settle_ties,
+    look_up_keys,
     prune_columns,
     merge_projections,
     number_columns,

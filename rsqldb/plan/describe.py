@@ -36,7 +36,8 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
     match node:
         case nodes.Scan():
             watermark = f"watermark {show(node.event_time.watermark)}" if node.event_time else None
-            return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, "read first" * node.looked_up
+            keys = f"looks up {len(node.keys)} key{'s' * (len(node.keys) > 1)}" if node.keys else None
+            return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, keys, "read first" * node.looked_up
         case nodes.Values():
             return (f"Values ({len(node.rows)} row{'s' * (len(node.rows) != 1)})",)
         case nodes.Filter():

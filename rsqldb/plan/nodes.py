@@ -127,6 +127,8 @@ class Scan(Node):
     """Marks the rows that an upsert or a changelog takes back. A scan itself only appends."""
     looked_up: bool
     event_time: EventTime | None = None
+    keys: tuple[tuple[Literal, ...], ...] = ()
+    """If there are any, only the rows with these values of a materialized view's key are needed."""
 
     @property
     def adds(self) -> Columns:

@@ -125,8 +125,13 @@ class _Builder(Transformer[Token, Any]):
         creation = s.Creation(name, bool(replaces), bool(temporary), bool(if_absent), comment and comment["comment"])
         return s.CreateView(creation, columns or (), select.query)
 
+    def create_materialized_view(self, *parts: Any) -> s.Body:
+        (replaces, temporary), (if_absent, name), columns, comment, select = parts
+        creation = s.Creation(name, bool(replaces), bool(temporary), bool(if_absent), comment and comment["comment"])
+        return s.CreateMaterializedView(creation, columns or (), select)
+
     def drop_relation(self, temporary: bool | None, kind: Any, if_present: bool | None, name: SqlText) -> s.Body:
-        return s.DropRelation(name, kind[0].text == "VIEW", bool(temporary), bool(if_present))
+        return s.DropRelation(name, kind[0].text.lower(), bool(temporary), bool(if_present))
 
     def create_function(self, *parts: Any) -> s.Body:
         (replaces, temporary), (if_absent, name), path, language = parts
@@ -251,6 +256,12 @@ class _Builder(Transformer[Token, Any]):
 
     def drop_job(self, if_present: bool | None, name: SqlText) -> s.Body:
         return s.DropJob(name, bool(if_present))
+
+    def explain_job(self, name: SqlText) -> s.Body:
+        return s.ExplainJob(name)
+
+    def replay_rejects(self, name: SqlText) -> s.Body:
+        return s.ReplayRejects(name)
 
     def rewind_job(self, name: SqlText, moment: tuple[SqlText, ...], confirm: bool | None) -> s.Body:
         given = {moment[0].text: moment[-1]}

@@ -98,9 +98,17 @@ class CreateView:
 
 
 @dataclass(frozen=True)
+class CreateMaterializedView:
+    creation: Creation
+    columns: tuple[SqlText, ...]
+    select: Select
+
+
+@dataclass(frozen=True)
 class DropRelation:
     name: SqlText
-    is_view: bool
+    kind: str
+    """table, view or materialized view."""
     temporary: bool
     if_present: bool
 
@@ -226,6 +234,16 @@ class DropJob:
 
 
 @dataclass(frozen=True)
+class ExplainJob:
+    name: SqlText
+
+
+@dataclass(frozen=True)
+class ReplayRejects:
+    name: SqlText
+
+
+@dataclass(frozen=True)
 class RewindJob:
     name: SqlText
     offset: SqlText | None
@@ -234,9 +252,11 @@ class RewindJob:
     confirmed: bool
 
 
-Definition = CreateTable | CreateView | DropRelation | AlterTable | CreateFunction | DropFunction
+Definition = (
+    CreateTable | CreateView | CreateMaterializedView | DropRelation | AlterTable | CreateFunction | DropFunction
+)
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
-JobCommand = StopJob | ResumeJob | DropJob | RewindJob
+JobCommand = StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects
 Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | Set | Reset | Show | Describe
 
 

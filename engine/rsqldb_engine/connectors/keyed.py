@@ -1,0 +1,38 @@
+"""A few keys of a topic in which only a key's latest message counts."""
+
+from collections.abc import Sequence
+
+from rsqldb_engine.connectors.protocols import Piece, Shard
+from rsqldb_engine.connectors.topics import TopicPosition, TopicSource
+from rsqldb_engine.formats.protocols import Decoder
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.store import Store
+
+
+class KeyedTopicSource(TopicSource):
+    """From the beginning, it gives the keys' latest messages and skips the rest. From there on, it gives all."""
+
+    def __init__(self, store: Store, topic: str, decoder: Decoder, keys: Sequence[bytes]) -> None:
+        super().__init__(store, topic, decoder)
+        self._keys = keys
+
+    def read(
+        self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
+    ) -> Piece | None:
+        if start != self.beginning(shard) or start[0] != until[0] or start[1] >= until[1]:
+            return super().read(shard, start, until, max_rows, max_bytes)
+        messages = Messages.concat([self._latest(int(shard), key, until[1]) for key in self._keys])
+        assert messages.offsets is not None
+        messages = messages.take(messages.offsets.argsort())
+        return Piece(shard, until, len(messages), messages.size_bytes, messages)
+
+    def _latest(self, shard: int, key: bytes, end_offset: int) -> Messages:
+        """The key may have been written again since the reader saw the topic's end."""
+        count = 1
+        while len(messages := self._store.read_by_key(self.name, shard, key, max_messages=count)):
+            assert messages.offsets is not None
+            before = int(messages.offsets.searchsorted(end_offset))
+            if before or len(messages) < count:
+                return messages.slice(max(before - 1, 0), before)
+            count *= 4
+        return Messages.concat([])
