@@ -19,6 +19,7 @@ HOLD_PREFIX = "hold\n"  # Holds are kept as groups' offsets, under names that no
 
 _NOTICE_RATIO = 0.8  # A holder is warned when its input has used this much of the retention.
 _COMPACT_GROWTH = 1.5
+_SMALL_BITS = 16  # A shard under 64 KiB is not worth compacting as the store closes.
 _SHED_RATIO = 0.8  # What is kept of a shard in each round of dropping unexpired messages.
 
 
@@ -33,6 +34,7 @@ class Cleaner:
         self._catalog, self._folder, self._config, self._disk, self._clock = catalog, folder, config, disk, clock
         self._lock = threading.Lock()
         self._compacted_bytes: dict[str, int] = {}  # Each shard's size after its last compaction.
+        self._found_bytes: dict[str, list[int]] = {}  # By compacted topic's place: its shards before the first write.
         self._thorough_ms = clock()
         self._warned: set[object] = set()  # What the last pass warned of, which this one need not repeat.
         self._warning: set[object] = set()
@@ -45,6 +47,28 @@ class Cleaner:
                 "they resume once there is room"
             )
 
+    def note_write(self, adapter: Adapter, topic: Topic) -> None:
+        if topic.config.compact and topic.place not in self._found_bytes:
+            self._found_bytes[topic.place] = [adapter.state(shard).size_bytes for shard in topic.shard_names()]
+
+    def close(self) -> None:
+        """Processes that all end before their first regular pass must still compact.
+
+        None knows a shard's size after its last compaction, so the one that takes it past a power of two does it.
+        """
+        for topic in self._catalog.topics():
+            if not topic.config.compact or not self._is_the_hour():
+                continue
+            for shard, found_bytes in zip(topic.shard_names(), self._found_bytes.get(topic.place, ()), strict=False):
+                if found_bytes and shard not in self._compacted_bytes:
+                    try:
+                        adapter = self._catalog.adapter(topic.engine)
+                        if adapter.state(shard).size_bytes.bit_length() > max(found_bytes.bit_length(), _SMALL_BITS):
+                            self._compact(adapter, topic, shard, thorough=True)
+                    except StorageError as fault:
+                        logger.warning("Topic '%s' will be compacted later: %s.", topic.name, fault)
+                        break
+
     def tick(self, *, brief: bool = False) -> float:
         """The regular pass. Gives the seconds until the next.
 
@@ -54,7 +78,7 @@ class Cleaner:
         is_pressed = ratio >= self._config.disk_warn_ratio or self._is_full()
         if is_pressed:
             self._warn("disk", f"The disk of {self._folder} is {ratio:.0%} full. Clearing what has expired.")
-        if is_pressed or self._config.clean_hour in (None, now_ms % DAY_MS // 3_600_000):
+        if is_pressed or self._is_the_hour():
             is_new_pressure = is_pressed and "disk" not in self._warned and not brief
             thorough = is_new_pressure or self._is_full() or now_ms - self._thorough_ms >= DAY_MS
             for fault in self.clean(thorough=thorough, wait=False, compact=not brief):
@@ -152,6 +176,9 @@ class Cleaner:
         if subject not in self._warned:
             logger.warning("%s", text)
         self._warning.add(subject)
+
+    def _is_the_hour(self) -> bool:
+        return self._config.clean_hour in (None, self._clock() % DAY_MS // 3_600_000)
 
     def _is_full(self) -> bool:
         ratio, free_bytes = self._usage()

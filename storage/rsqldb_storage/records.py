@@ -1,4 +1,4 @@
-"""A stored batch of messages: the one format that all engines keep. See docs/storage.md for its layout."""
+"""A stored batch of messages: the one format that all engines keep. See docs/storage-formats.md for its layout."""
 
 from __future__ import annotations
 
@@ -152,11 +152,13 @@ def check(record: Buffer, place: object) -> Checked:
     return Checked(Span(start, end, stored_ms, max_time_ms, len(record)), count, text_bytes, offsets, times, columns)
 
 
-def decode(records: list[Checked]) -> Messages:
-    """The messages of neighbouring records, in one copy, so that they keep no mapped file alive."""
+def decode(records: list[Checked], *, borrow: bool = False) -> Messages:
+    """The messages of neighbouring records, in one copy, so that they keep no mapped file alive.
+
+    With `borrow`, for messages that are soon let go, a lone record's texts are views of it.
+    """
     if not records:
         return Messages.concat([])
-    lengths = np.array([record.length for record in records])
     if any(record.offsets is not None for record in records):
         offsets = _join([np.arange(*r.span[:2]).data if r.offsets is None else r.offsets for r in records], _INTEGERS)
     else:
@@ -164,19 +166,20 @@ def decode(records: list[Checked]) -> Messages:
     if any(record.times is not None for record in records):
         times = _join([r.times or np.full(r.length, r.span.stored_ms).data for r in records], _INTEGERS)
     else:
-        times = np.array([record.span.stored_ms for record in records]).repeat(lengths)
+        times = np.array([record.span.stored_ms for record in records]).repeat([record.length for record in records])
     present = {number for record in records for number in record.columns}
-    keys, tags, headers, index_keys = [_column(records, lengths, n) if n in present else None for n in (1, 2, 3, 4)]
-    return Messages(_column(records, lengths, 0), keys, tags, headers, index_keys, times, offsets)
+    keys, tags, headers, index_keys = [_column(records, n, borrow) if n in present else None for n in (1, 2, 3, 4)]
+    return Messages(_column(records, 0, borrow), keys, tags, headers, index_keys, times, offsets)
 
 
 def reuse(record: Buffer, place: object) -> Record:
     """A stored record, to be indexed or written again as it is."""
     checked = check(record, place)
-    return Record(checked.span, [record], decode([checked]))
+    return Record(checked.span, [record], decode([checked], borrow=True))
 
 
-def _column(records: list[Checked], lengths: Integers, number: int) -> Values:
+def _column(records: list[Checked], number: int, borrow: bool) -> Values:
+    lengths = [record.length for record in records]
     ends, data, masks = zip(
         *[record.columns.get(number) or _all_missing(record.length) for record in records], strict=True
     )
@@ -185,8 +188,9 @@ def _column(records: list[Checked], lengths: Integers, number: int) -> Values:
         offsets[1:] += np.cumsum([0, *map(len, data[:-1])]).repeat(lengths)
     missing = None
     if any(mask is not None for mask in masks):
-        missing = _join([mask or bytes(length) for mask, length in zip(masks, lengths.tolist(), strict=True)], np.bool_)
-    return Values(np.concatenate([np.frombuffer(part, np.uint8) for part in data]), offsets, missing)
+        missing = _join([mask or bytes(length) for mask, length in zip(masks, lengths, strict=True)], np.bool_)
+    parts = [np.frombuffer(part, np.uint8) for part in data]
+    return Values(parts[0] if borrow and len(parts) == 1 else np.concatenate(parts), offsets, missing)
 
 
 def _all_missing(count: int) -> tuple[Buffer, Buffer, Buffer]:

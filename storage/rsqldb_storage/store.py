@@ -51,6 +51,8 @@ class Store:
         self.folder = None if folder is None else Path(folder).absolute()
         self.config, self.clock = config or StoreConfig(), clock
         disk = disk or LocalDisk()
+        self.flushes = (0, 0.0)
+        """How many there have been, and the seconds that they took. Threads that race may lose one."""
         self._watchers = Watchers()
         self._catalog = Catalog(self.folder and self.folder / "store", self.config, disk, clock)
         self._cleaner = Cleaner(self._catalog, self.folder, self.config, disk, clock)
@@ -69,6 +71,8 @@ class Store:
             else:
                 closing.callback(self._catalog.close)
             cleaning = Alarm("clean-up", self._cleaner.tick, background)
+            if background and self.folder is not None:
+                closing.callback(self._cleaner.close)
             for stop in (self._flusher.stop, cleaning.stop, self.pending.stop):
                 closing.callback(stop)
             if background:
@@ -143,6 +147,7 @@ class Store:
             routing.check_sizes(known, messages)
             if adapter.is_local:
                 self._cleaner.check_room()
+            self._cleaner.note_write(adapter, known)
             for engine in {self.topic(name).engine for name in after} - {known.engine}:
                 self._catalog.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
@@ -163,7 +168,7 @@ class Store:
         if topics is not None:
             adapters = [self._catalog.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
         for adapter in adapters:
-            adapter.flush()
+            self._flush(adapter)
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
         last = self._state(topic, shard).writers.get(writer)
@@ -284,9 +289,22 @@ class Store:
                 faults.append(str(error))
         return faults
 
+    def has_room(self) -> bool:
+        """False while the disk is so full that writes are refused."""
+        try:
+            self._cleaner.check_room()
+        except StorageError:
+            return False
+        return True
+
+    def _flush(self, adapter: Adapter) -> None:
+        began_s = time.perf_counter()
+        adapter.flush()
+        self.flushes = self.flushes[0] + 1, self.flushes[1] + time.perf_counter() - began_s
+
     def _settle(self, topic: Topic, flush: bool | None) -> None:
         if flush or (flush is None and (topic.config.flush or self.config.flush) == "sync"):
-            self._catalog.adapter(topic.engine).flush()
+            self._flush(self._catalog.adapter(topic.engine))
         elif topic.engine != "memory":
             self._flusher.set(self.config.flush_interval_ms / 1000)
 

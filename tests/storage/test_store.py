@@ -276,3 +276,20 @@ def test_bad_calls_change_nothing(open_store, tmp_path):
     store.close()
     with pytest.raises(StorageError, match="closed"):
         store.write("t", Messages.of("x"))
+
+
+def test_processes_that_end_before_the_first_clean_up_still_compact(tmp_path):
+    for number in range(20):
+        with Store(tmp_path) as store:
+            store.create_topic("t", TopicConfig(compact=True), exist_ok=True)
+            store.write("t", Messages.of([b"%02d" % number * 50_000], ["k"]))
+    with Store(tmp_path) as store:
+        assert store.size_bytes("t", 0) < 300_000
+        assert store.read_by_key("t", 0, b"k").values[-1] == b"19" * 50_000
+
+
+def test_groups_are_listed_whatever_name_their_offsets_were_committed_under():
+    with Store() as store:
+        store.create_topic("t")
+        store.commit_offsets("sink+" * 50, "t", {0: 0})
+        assert [row.group for row in store.groups.describe()] == ["sink+" * 50]

@@ -66,13 +66,13 @@ def _due_among(runs: Sequence[Run], start: int, stop: int, most_bytes: float) ->
 def _outweighed(run: Run, newer_rows: int) -> bool:
     """Larger runs wait for more company, since a merge copies them and a checkpoint then writes them again.
 
-    Those that a checkpoint has written already wait longer, and large cold runs longest:
+    Those that a checkpoint has taken already wait longer, and large cold runs longest:
     merging them is dearest, and their filters keep most probes away.
     """
     rows = run.live.count
     if run.resident is None and run.size_bytes > 4 * CHUNK_BYTES:
         return rows * 31 <= newer_rows
-    if run.file.parts and run.size_bytes > 32 * CHUNK_BYTES:
+    if run.file.checkpointed and run.size_bytes > 32 * CHUNK_BYTES:
         return rows * 15 <= newer_rows
     if rows <= SMALL_ROWS:
         return rows <= max(TINY_ROWS, newer_rows)

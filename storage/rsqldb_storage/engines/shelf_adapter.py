@@ -250,7 +250,7 @@ class ShelfAdapter:
                 record = next(self._records(shard, offset, end_offset), None)
             if record is None:
                 return
-            yield Batch(record.span, Batch(record.span, decode([record])).from_offset(offset))
+            yield Batch(record.span, Batch(record.span, decode([record], borrow=True)).from_offset(offset))
             offset = record.span.end
 
 

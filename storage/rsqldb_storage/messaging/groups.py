@@ -51,7 +51,8 @@ class Groups:
         for topic in self._store.topics(internal=True):
             committed = [self._store.committed_offsets(topic.name, shard) for shard in range(topic.config.shards)]
             for group in {group for offsets in committed for group in offsets}:
-                owners = self._subscription(group, topic.name).owner_names()
+                subscription = self._subscriptions.get((group, topic.id))
+                owners = {} if subscription is None else subscription.owner_names()
                 for shard, offsets in enumerate(committed):
                     first_offset, next_offset = self._store.bounds(topic.name, shard)
                     offset = offsets.get(group, first_offset)
