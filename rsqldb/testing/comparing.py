@@ -47,9 +47,14 @@ def check_rows(what: str, expected: Sequence[str], feed: Feed) -> None:
         raise MismatchError(f"the rows of {what} come in this order:\n" + "\n".join(_marked(" ", found)), found)
 
 
-def check_rejects(expected: Sequence[str], rejects: Sequence[tuple[str, str | None]]) -> None:
+def with_rejects(mismatch: MismatchError, rejects: Sequence[str]) -> MismatchError:
+    """They are the likeliest reason why a row is missing."""
+    lines = ["the rejects so far:", *_marked("!", rejects)] if rejects else []
+    return MismatchError("\n".join([str(mismatch), *lines]), mismatch.found)
+
+
+def check_rejects(expected: Sequence[str], texts: Sequence[str]) -> None:
     """Each expected text must stand in the reason or the message of a reject of its own."""
-    texts = [" ".join(f"{reason} <- {message}".split()) for reason, message in rejects]
     owners: dict[int, str] = {}
 
     def claim(part: str, tried: set[int]) -> bool:

@@ -118,15 +118,16 @@ class JobTest:
         __tracebackhide__ = True
         encoded = producing.Destination(self._session.database.store, "").encoded(rows)
         expected = [line.decode().strip() for values in encoded for line in values.to_list() if line]
-        comparing.check_rows(sql, expected, self._rows(sql))
+        try:
+            comparing.check_rows(sql, expected, self._rows(sql))
+        except comparing.MismatchError as mismatch:
+            raise comparing.with_rejects(mismatch, self._rejects()) from None
 
     def expect_rejects(self, *texts: str) -> None:
         """Assert that there is one reject so far for each text, which stands in its reason or its message."""
         __tracebackhide__ = True
         self._stated_rejects = texts
-        comparing.check_rejects(
-            texts, [(row[0], row[1]) for row in self.query("SELECT reason, message FROM sys.rejects")]
-        )
+        comparing.check_rejects(texts, self._rejects())
 
     def __enter__(self) -> Self:
         return self
@@ -135,10 +136,14 @@ class JobTest:
         """Fails if a row was rejected that the test has not expected."""
         __tracebackhide__ = True
         try:
-            if kind is None and len(self.query("SELECT reason FROM sys.rejects")) > len(self._stated_rejects):
+            if kind is None and len(self._rejects()) > len(self._stated_rejects):
                 self.expect_rejects(*self._stated_rejects)
         finally:
             self._session.close()
+
+    def _rejects(self) -> list[str]:
+        rejects = self.query("SELECT reason, message FROM sys.rejects")
+        return [" ".join(f"{reason} <- {message}".split()) for reason, message in rejects]
 
     def _rehearsal(self) -> Rehearsal:
         """Its catalog has each table as its messages lie in memory."""

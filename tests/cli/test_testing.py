@@ -87,6 +87,7 @@ def test_a_csv_file_is_fed_with_its_header(run, tmp_path):
         (HEAD + 'expect u\n  {"prat": 1}', ":3: there is no column prat; did you mean part?"),
         (HEAD + "expect u\n  {k: 1}", ":3: an expected row is no JSON"),
         (HEAD + 'feed t\n  {"n": 0}\nexpect u', "the rejects differ: 0 missing (-), 1 unexpected"),
+        (HEAD + 'feed t\n  {"n": 0}\n' + EXPECT, "the rejects so far:\n      ! division by zero"),
         ("script job.sql\nrejects", "job.sql:2:"),
     ],
 )
