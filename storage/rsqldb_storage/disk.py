@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,11 @@ class File(Protocol):
     def close(self) -> None: ...
 
 
+class Reader(Protocol):
+    def read(self, position: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers in turn, with zeros where the file ends first."""
+
+
 class Disk(Protocol):
     """Faults are OSErrors. Bytes are durable after the file's `sync`, and names after `sync_folder`."""
 
@@ -33,6 +39,9 @@ class Disk(Protocol):
 
     def map(self, path: Path) -> memoryview:
         """The file as it is now, read-only. Its pages leave the process with the last view of it."""
+
+    def reader(self, path: Path) -> Reader:
+        """It keeps the file open for as long as it is referred to."""
 
     def size(self, path: Path) -> int: ...
     def names(self, folder: Path) -> list[str]: ...
@@ -73,6 +82,21 @@ class LocalFile:
         os.close(descriptor)
 
 
+class LocalReader:
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # type: ignore[misc]
+
+    def read(self, position: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            filled_bytes = os.preadv(self._descriptor, buffers, position)
+        except OSError as error:
+            raise explain(error, self._path) from error
+        for buffer in buffers if filled_bytes < sum(map(len, buffers)) else ():
+            buffer[filled_bytes:] = bytes(len(buffer[filled_bytes:]))
+            filled_bytes = max(0, filled_bytes - len(buffer))
+
+
 class LocalDisk:
     def open(self, path: Path) -> File:
         return LocalFile(path)
@@ -81,6 +105,9 @@ class LocalDisk:
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b"")
+
+    def reader(self, path: Path) -> Reader:
+        return LocalReader(path)
 
     def size(self, path: Path) -> int:
         return path.stat().st_size

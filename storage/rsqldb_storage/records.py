@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +16,15 @@ from rsqldb_storage.errors import DamageError
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.metadata import VERSION, check_version
 from rsqldb_storage.settings import Compression
-from rsqldb_storage.values import Integers
+from rsqldb_storage.values import Bytes, Integers
 
 BATCH_BYTES = 1 << 20  # A larger write becomes several records, so that reading a little of it stays cheap.
 
-_HEADER = struct.Struct("<IBBHIIqqqq")  # CRC, version, codec, flags, count, payload bytes, then the span.
-HEADER_BYTES = _HEADER.size
+HEADER = struct.Struct("<IBBHIIqqqq")  # CRC, version, codec, flags, count, payload bytes, then the span.
+HEADER_BYTES = HEADER.size
 _SPAN = struct.Struct("<5q")
 _CODECS: tuple[Compression, ...] = ("none", "lz4", "zstd")
-_HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
+HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
 _END = struct.Struct("<I")
 _ENDS = np.dtype("<u4")
 _INTEGERS = np.dtype("<i8")
@@ -82,7 +83,7 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
     flags = 0
     payload: list[Buffer] = []
     if messages.offsets is not None and len(messages) != span.end - span.start:
-        flags |= _HAS_OFFSETS
+        flags |= HAS_OFFSETS
         payload.append(_raw(messages.offsets, _INTEGERS))
     if messages.times is not None and (messages.times != span.stored_ms).any():
         flags |= _HAS_TIMES
@@ -97,21 +98,21 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
     payload_bytes = sum(map(len, payload))
     if compression != "none":
         payload = [_codec(compression).compress(b"".join(payload), asbytes=True)]
-    header = _HEADER.pack(0, VERSION, _CODECS.index(compression), flags, len(messages), payload_bytes, *span[:4])[4:]
+    header = HEADER.pack(0, VERSION, _CODECS.index(compression), flags, len(messages), payload_bytes, *span[:4])[4:]
     crc = crc32(header)
     for buffer in payload:
         crc = crc32(buffer, crc)
-    size_bytes = _HEADER.size + sum(map(len, payload))
+    size_bytes = HEADER.size + sum(map(len, payload))
     return Record(Span(*span[:4], size_bytes), [crc.to_bytes(4, "little") + header, *payload], messages)
 
 
 def span_of(record: Buffer) -> Span:
     """Without checking the CRC."""
-    return Span._make((*_HEADER.unpack_from(record)[6:], len(record)))
+    return Span._make((*HEADER.unpack_from(record)[6:], len(record)))
 
 
 def is_whole(record: Buffer) -> bool:
-    return len(record) >= _HEADER.size and crc32(memoryview(record)[4:]) == int.from_bytes(record[:4], "little")
+    return len(record) >= HEADER.size and crc32(memoryview(record)[4:]) == int.from_bytes(record[:4], "little")
 
 
 class Checked(NamedTuple):
@@ -133,29 +134,49 @@ class Checked(NamedTuple):
 def check(record: Buffer, place: object) -> Checked:
     if not is_whole(record):
         raise DamageError(f"damage at {place}: the CRC of a batch of messages does not match")
-    _, version, codec, flags, count, payload_bytes, start, end, stored_ms, max_time_ms = _HEADER.unpack_from(record)
+    _, version, codec, flags, count, payload_bytes, start, end, stored_ms, max_time_ms = HEADER.unpack_from(record)
     check_version(version, place)
-    rest = memoryview(record)[_HEADER.size :]
+    rest = memoryview(record)[HEADER.size :]
     if codec:
         rest = memoryview(_codec(_CODECS[codec]).decompress(rest, payload_bytes, asbytes=True))
+    at = values_at(flags, count)
+    return sections(Span(start, end, stored_ms, max_time_ms, len(record)), flags, count, rest[:at], rest[at:])
+
+
+def values_at(flags: int, count: int) -> int:
+    """Where in a payload the bytes of the values begin."""
+    return (4 + (8 if flags & HAS_OFFSETS else 0) + (8 if flags & _HAS_TIMES else 0)) * count + 4
+
+
+def sections(
+    span: Span, flags: int, count: int, front: memoryview, rest: memoryview, keep_rest: bool = True
+) -> Checked:
+    """`rest` begins with the bytes of the values. Without `keep_rest`, what follows them is about to be overwritten."""
     offsets = times = None
-    if flags & _HAS_OFFSETS:
-        offsets, rest = rest[: 8 * count], rest[8 * count :]
+    if flags & HAS_OFFSETS:
+        offsets, front = front[: 8 * count], front[8 * count :]
     if flags & _HAS_TIMES:
-        times, rest = rest[: 8 * count], rest[8 * count :]
-    columns, text_bytes, data_at = {}, 0, 4 * count + 4
+        times, front = front[: 8 * count], front[8 * count :]
+    columns, text_bytes, ends_bytes = {}, 0, 4 * count + 4
     for number in _column_numbers(flags):
-        data_end = data_at + _END.unpack_from(rest, data_at - 4)[0]
-        missing = rest[data_end : data_end + count] if flags & 2 << 2 * number else None
-        columns[number] = rest[4:data_at], rest[data_at:data_end], missing
-        rest, text_bytes = rest[data_end + (0 if missing is None else count) :], text_bytes + data_end - data_at
-    return Checked(Span(start, end, stored_ms, max_time_ms, len(record)), count, text_bytes, offsets, times, columns)
+        if number:
+            front, rest = rest[:ends_bytes], rest[ends_bytes:]
+        data_bytes = _END.unpack_from(front, ends_bytes - 4)[0]
+        data, rest, missing = rest[:data_bytes], rest[data_bytes:], None
+        if not keep_rest and not number and rest:
+            rest = memoryview(bytes(rest))
+        if flags & 2 << 2 * number:
+            missing, rest = rest[:count], rest[count:]
+        columns[number] = front[4:], data, missing
+        text_bytes += data_bytes
+    return Checked(span, count, text_bytes, offsets, times, columns)
 
 
-def decode(records: list[Checked], *, borrow: bool = False) -> Messages:
+def decode(records: list[Checked], *, borrow: bool = False, values: Bytes | None = None) -> Messages:
     """The messages of neighbouring records, in one copy, so that they keep no mapped file alive.
 
-    With `borrow`, for messages that are soon let go, a lone record's texts are views of it.
+    With `borrow`, for messages that are soon let go, a lone record's texts are views of it. `values` has the bytes of
+    the values, if they stand end to end already.
     """
     if not records:
         return Messages.concat([])
@@ -166,10 +187,10 @@ def decode(records: list[Checked], *, borrow: bool = False) -> Messages:
     if any(record.times is not None for record in records):
         times = _join([r.times or np.full(r.length, r.span.stored_ms).data for r in records], _INTEGERS)
     else:
-        times = np.array([record.span.stored_ms for record in records]).repeat([record.length for record in records])
+        times = _spread([record.span.stored_ms for record in records], [record.length for record in records])
     present = {number for record in records for number in record.columns}
     keys, tags, headers, index_keys = [_column(records, n, borrow) if n in present else None for n in (1, 2, 3, 4)]
-    return Messages(_column(records, 0, borrow), keys, tags, headers, index_keys, times, offsets)
+    return Messages(_column(records, 0, borrow, values), keys, tags, headers, index_keys, times, offsets)
 
 
 def reuse(record: Buffer, place: object) -> Record:
@@ -178,19 +199,33 @@ def reuse(record: Buffer, place: object) -> Record:
     return Record(checked.span, [record], decode([checked], borrow=True))
 
 
-def _column(records: list[Checked], number: int, borrow: bool) -> Values:
+def _column(records: list[Checked], number: int, borrow: bool, joined: Bytes | None = None) -> Values:
     lengths = [record.length for record in records]
     ends, data, masks = zip(
         *[record.columns.get(number) or _all_missing(record.length) for record in records], strict=True
     )
-    offsets = _join([bytes(4), *ends], _ENDS).astype(np.int64)
+    offsets = _join([bytes(4), *ends], _ENDS)
     if len(records) > 1:
-        offsets[1:] += np.cumsum([0, *map(len, data[:-1])]).repeat(lengths)
+        bases = [0, 0, *accumulate(map(len, data))]
+        offsets = offsets + _spread(bases[:-1], [1, *lengths], _ENDS if bases[-1] < 1 << 32 else np.int64)
     missing = None
     if any(mask is not None for mask in masks):
         missing = _join([mask or bytes(length) for mask, length in zip(masks, lengths, strict=True)], np.bool_)
-    parts = [np.frombuffer(part, np.uint8) for part in data]
-    return Values(parts[0] if borrow and len(parts) == 1 else np.concatenate(parts), offsets, missing)
+    if joined is None:
+        parts = [np.frombuffer(part, np.uint8) for part in data]
+        joined = parts[0] if borrow and len(parts) == 1 else np.concatenate(parts)
+    return Values(joined, offsets.astype(np.int64, copy=False), missing)
+
+
+def _spread(numbers: list[int], lengths: list[int], dtype: Any = np.int64) -> Any:
+    """Each number, so many times. Numpy's `repeat` goes element by element, which is slower for long stretches."""
+    if sum(lengths) < 256 * len(lengths):
+        return np.array(numbers, dtype).repeat(lengths)
+    spread, at = np.empty(sum(lengths), dtype), 0
+    for number, length in zip(numbers, lengths, strict=True):
+        spread[at : at + length] = number
+        at += length
+    return spread
 
 
 def _all_missing(count: int) -> tuple[Buffer, Buffer, Buffer]:

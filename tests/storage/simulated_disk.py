@@ -74,6 +74,11 @@ class SimulatedFile:
         if len(data) > room:
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    def read(self, position, buffers):
+        for buffer in buffers:
+            buffer[:] = self.inode.data[position : position + len(buffer)].ljust(len(buffer), b"\0")
+            position += len(buffer)
+
     def truncate(self, size):
         self.disk.step()
         self.inode.change(size, None)
@@ -138,6 +143,9 @@ class SimulatedDisk:
 
     def map(self, path):
         return memoryview(bytes(self.inode(path).data))
+
+    def reader(self, path):
+        return SimulatedFile(self, self.inode(path))
 
     def size(self, path):
         return len(self.inode(path).data)

@@ -14,6 +14,7 @@ import numpy as np
 
 from rsqldb_storage.adapter import Page, ShardState
 from rsqldb_storage.engines import compaction
+from rsqldb_storage.engines.landing import Landing
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import DamageError, FencedError, StorageError
 from rsqldb_storage.matching import has_key, has_tag
@@ -92,13 +93,16 @@ class ShelfAdapter:
         with self._lock(shard):
             state = self.state(shard)
             offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
-            for record in self._records(shard, offset, end_offset):
+            landing = Landing(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
+            fetch = partial(self._shelf.landed_records, shard, landing=landing)
+            for record in _walk(fetch, attrgetter("span"), offset, end_offset):
                 length = record.length if taken else record.length_from(offset)
                 taken.append(record)
                 count, size_bytes = count + length, size_bytes + record.text_bytes * length // max(1, record.length)
                 if count >= max_messages or size_bytes >= max_bytes:
                     break
-        page = Page(decode(taken), min(taken[-1].span.end, end_offset) if taken else offset)
+        messages = decode(taken, values=landing.values_of(taken))
+        page = Page(messages, min(taken[-1].span.end, end_offset) if taken else offset)
         return _cut(page, offset, max_messages, max_bytes)
 
     def read_by_tag(

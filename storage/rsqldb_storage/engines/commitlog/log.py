@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from rsqldb_storage.adapter import ShardState
-from rsqldb_storage.disk import Disk, explain
+from rsqldb_storage.disk import Disk, Reader, explain
 from rsqldb_storage.engines.commitlog import upkeep
 from rsqldb_storage.engines.commitlog.contents import Contents
 from rsqldb_storage.engines.commitlog.entries import Entry, Kind, frame
 from rsqldb_storage.engines.commitlog.runs import LostIndexError
 from rsqldb_storage.engines.commitlog.segments import Place, Segments
+from rsqldb_storage.engines.landing import Landing
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Stamp
@@ -23,6 +24,8 @@ from rsqldb_storage.records import HEADER_BYTES, Checked, Record, Span, check, s
 
 logger = logging.getLogger("rsqldb.storage")
 Result = TypeVar("Result")
+
+_LARGE_BYTES = 32 << 10  # From here on, a system call for each record costs less than mapping it and copying it out.
 
 
 class CommitLog(Shelf):
@@ -70,6 +73,17 @@ class CommitLog(Shelf):
             return [(self.segments.view(at, span.size_bytes), self.segments.place(at)) for span, at in rows]
 
         return (check(view, place) for view, place in self.locked(views))
+
+    def landed_records(self, shard: str, offset: int, limit: int, landing: Landing) -> Iterator[Checked]:
+        def large() -> list[tuple[Span, Reader, Place]]:
+            rows = self._find(shard, offset, limit)
+            if sum(span.size_bytes for span, _ in rows) < _LARGE_BYTES * len(rows):
+                return []
+            return [(span, *self.segments.reader(at)) for span, at in rows]
+
+        if found := self.locked(large):
+            return (landing.check(file, place.byte, span, place) for span, file, place in found)
+        return self.records(shard, offset, limit)
 
     def spans_with_key(self, shard: str, key: bytes) -> list[Span]:
         def current_spans() -> list[Span]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rsqldb_storage import metadata
-from rsqldb_storage.disk import Buffer, Disk
+from rsqldb_storage.disk import Buffer, Disk, Reader
 from rsqldb_storage.errors import DamageError, StorageError
 
 _NAME = re.compile(r"\d{20}\.log")
@@ -45,6 +45,7 @@ class Segments:
         self._failure: OSError | None = None
         self._maps: dict[int, memoryview] = {}
         self._mapped_bytes = 0
+        self._readers: dict[int, Reader] = {}
 
     def ranges(self) -> list[tuple[int, int]]:
         return [(start, self._ends[start]) for start in self.starts]
@@ -66,6 +67,14 @@ class Segments:
         if mapped is None or len(mapped) < stop - start:
             mapped = self._maps[start] = self._disk.map(self._paths[start])
         return mapped[position - start : stop - start]
+
+    def reader(self, position: int) -> tuple[Reader, Place]:
+        start = self._start_of(position)
+        if start not in self._readers:
+            if len(self._readers) > 16:
+                self._readers = {}
+            self._readers[start] = self._disk.reader(self._paths[start])
+        return self._readers[start], Place(self._paths[start], position - start)
 
     def make_room(self, size_bytes: int) -> None:
         if self.end - self.starts[-1] + size_bytes > self.segment_bytes:
@@ -120,13 +129,14 @@ class Segments:
         self.starts.remove(start)
         del self._paths[start], self._ends[start]
         self._maps.pop(start, None)
+        self._readers.pop(start, None)
 
     def sync_marker(self) -> None:
         with self._flush_lock:
             self._marker.sync()
 
     def close(self) -> None:
-        self._maps = {}
+        self._maps, self._readers = {}, {}
         with self._flush_lock:
             self._file.close()
             self._marker.close()
