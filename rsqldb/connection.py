@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rsqldb.audience import Audience
 from rsqldb.errors import SqlError
@@ -17,6 +17,9 @@ from rsqldb.remote.address import Address
 from rsqldb.results.rows import Result, Subscription
 from rsqldb.syntax import statements as s
 from rsqldb_storage.errors import Error
+
+if TYPE_CHECKING:
+    from rsqldb.streams import SqlPipeline
 
 _log = logging.getLogger("rsqldb")
 
@@ -101,6 +104,15 @@ class Connection:
             raise Error("a server never runs code that is sent to it; use CREATE FUNCTION with a module that it allows")
         register(line.session.database, code, name)
         return code
+
+    def pipeline(self, name: str = "main", **choices: Any) -> "SqlPipeline":
+        """A `rsqldb_engine.Pipeline` on this database, which can read queries and fill tables."""
+        from rsqldb.embedded import EmbeddedLine
+        from rsqldb.streams import SqlPipeline
+
+        if not isinstance(line := self._open_line(), EmbeddedLine):
+            raise Error("a pipeline runs inside this program, so it needs a data folder or memory, not a server")
+        return SqlPipeline(name, self, line, **choices)
 
     def close(self) -> None:
         """Stop the jobs cleanly, and let go of the data folder. A server's jobs go on."""

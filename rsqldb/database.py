@@ -39,7 +39,7 @@ class Database:
             self.catalog: Journal[Entry] = Journal(lasting, "sys.catalog", STORED_CLASSES)
             self.functions = KnownFunctions(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
-            self.jobs = Roster(lasting, self._job_home, self.rejects, self.endpoints)
+            self.jobs = Roster(lasting, self.job_home, self.rejects, self.endpoints)
             self._opened = opened.pop_all()
 
     @property
@@ -84,7 +84,7 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _job_home(self) -> JobHome:
+    def job_home(self) -> JobHome:
         with self._lock:
             if self._home is None:
                 folder = self.folder or Path(self._opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))

@@ -1,6 +1,8 @@
 """A line to a database in this process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 from rsqldb import producing
 from rsqldb.audience import Audience
@@ -11,6 +13,7 @@ from rsqldb.execution.script import rehearse
 from rsqldb.execution.session import Session
 from rsqldb.line import PlannedJob, Script
 from rsqldb.results.feed import Feed
+from rsqldb_engine.api.workspace import Opened, Workspace
 
 
 class EmbeddedLine:
@@ -18,6 +21,8 @@ class EmbeddedLine:
 
     def __init__(self, database: Database, audience: Audience, settings: Mapping[str, str] | None = None) -> None:
         self.store = database.store
+        self.workspace = Workspace(partial(_opened, database), database.kept, database.jobs.catch_up)
+        """For the pipelines of the functional API."""
         try:
             self.session = Session(database, audience, "follow", settings)
         except BaseException:
@@ -38,4 +43,10 @@ class EmbeddedLine:
         """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""
         with self.session.database as database:
             self.session.close()
+            self.workspace.close()
             database.jobs.catch_up()
+
+
+@contextmanager
+def _opened(database: Database) -> Iterator[Opened]:
+    yield Opened(database.store, database.job_home() if database.kept else None)

@@ -17,10 +17,10 @@ from rsqldb_engine.api.graph import TIME
 from rsqldb_engine.api.packing import packer, unpack
 from rsqldb_engine.batch import TIMESTAMP
 from rsqldb_engine.operators.aggregates.groups import Groups
-from rsqldb_engine.operators.frames import integers, one_batch
+from rsqldb_engine.operators.frames import integers
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, project
+from rsqldb_engine.state.arrays import gather, project, stack
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Horizon
@@ -29,6 +29,8 @@ Handler = Callable[[Any, Context], Any]
 
 _PACKED = "_packed"
 _DUE = "_due"
+_NOTHING = packer()([None, {}])
+"""A key with no state and no timer, which is not stored."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -76,8 +78,8 @@ class Process(Operator):
         wanted = [project(part, [*self.keys]) for part in (rows, ringing.rows) if part is not None and part.height]
         if not wanted:
             return None
-        groups = Groups.by(both := one_batch(wanted), self.keys)  # type: ignore[arg-type]
-        keys = gather(both, groups.first)  # type: ignore[arg-type]
+        groups = Groups.by(both := stack(wanted), self.keys)
+        keys = gather(both, groups.first)
         turn = self._load(keys)
         if rows is not None:
             times = integers(rows, TIME).tolist()
@@ -108,9 +110,9 @@ class Process(Operator):
 
     def _store(self, keys: pl.DataFrame, turn: "_Turn") -> None:
         due = pl.Series(_DUE, [min(each._timers.values(), default=None) for each in turn.contexts], pl.Int64)
-        packed = pl.Series(_PACKED, turn.packed, pl.Binary)
+        packed = pl.Series(_PACKED, [None if each == _NOTHING else each for each in turn.packed], pl.Binary)
         rows = keys.hstack([packed, due])
-        self._states.insert(rows.filter(packed != _NOTHING))
+        self._states.insert(rows.drop_nulls(_PACKED))
         self._alarms.insert(project(rows, [*self.keys, _DUE]).drop_nulls(_DUE))
 
     def _outputs(self, keys: pl.DataFrame, turn: "_Turn", step: Step) -> pl.DataFrame | None:
@@ -123,9 +125,6 @@ class Process(Operator):
         called = convert(values, self.dtype)
         columns = [pl.Series(TIME, times, pl.Int64).cast(TIMESTAMP), called.values.alias(self.output)]
         return accepted(gather(keys, np.array(groups)).hstack(columns), called, self.labels, step)
-
-
-_NOTHING = packer()([None, {}])
 
 
 class _Turn:

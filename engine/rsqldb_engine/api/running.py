@@ -44,15 +44,17 @@ class Running:
         """With `settle`, which prepares its home, the job is kept. If it runs `alone`, it logs its own failure."""
         self.stopping = False
         self._alone = alone
+        self._workspace = workspace
         self._told = JobReport()
         self._over = threading.Event()
         self._fault: Exception | None = None
         with ExitStack() as self._held:
-            claim, stop = name if settle else self, self.halt
-            if workspace.stops.setdefault(claim, stop) is not stop:
+            claim = name if settle else self
+            if workspace.runs.setdefault(claim, self) is not self:
                 raise PipelineError(f"{name} is running already")
-            self._held.callback(workspace.stops.pop, claim)
+            self._held.callback(workspace.runs.pop, claim)
             opened = self._held.enter_context(workspace.use())
+            workspace.catch_up_writers()
             home = opened.home if settle else None
             if settle and home:
                 settle(home)
@@ -82,6 +84,7 @@ class Running:
         return self.report()
 
     def catch_up(self) -> Report:
+        self._workspace.catch_up_writers()
         self.job.catch_up()
         return self.wait() if self.job.wait(0) else self.report()
 
@@ -92,6 +95,13 @@ class Running:
     def halt(self) -> None:
         self.ask_to_stop()
         self._over.wait()
+
+    def end(self) -> None:
+        """Halt it; if it runs alone, only once it has handled the input so far."""
+        if self._alone:
+            self._workspace.catch_up_writers()
+            self.job.catch_up()
+        self.halt()
 
     def _watch(self) -> None:
         try:

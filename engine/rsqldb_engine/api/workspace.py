@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from rsqldb_engine.api.errors import PipelineError
@@ -16,6 +17,9 @@ from rsqldb_engine.state.disk import StateDisk
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
+
+if TYPE_CHECKING:
+    from rsqldb_engine.api.running import Running
 
 REJECTS_TOPIC = "sys.rejects"
 
@@ -37,17 +41,28 @@ class Workspace:
 
     open: Callable[[], AbstractContextManager[Opened]]
     kept: bool
-    stops: dict[object, Callable[[], object]] = field(default_factory=dict)
-    """For each job that is running, the call that ends it. A job that is kept stands under its name."""
+    catch_up_writers: Callable[[], None] = lambda: None
+    """Waits for the other jobs that write its topics."""
+    runs: "dict[object, Running]" = field(default_factory=dict)
+    """One that is kept stands under its name."""
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
         self._closing = ExitStack()
+        self._closed = False
+
+    def close(self) -> None:
+        """For whoever is about to close the store."""
+        self._closed = True
+        for running in list(self.runs.values()):
+            running.end()
 
     @contextmanager
     def use(self) -> Iterator[Opened]:
         with self._lock:
+            if self._closed:
+                raise PipelineError("the connection is closed")
             if not self._users:
                 self._opened = self._closing.enter_context(self.open())
             self._users += 1
