@@ -1,7 +1,6 @@
 """Columns with one row for each message, and what went wrong on the way to them."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,6 +12,7 @@ from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Field
 from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf8
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.times import time_hint
+from rsqldb_engine.pool import Pool
 from rsqldb_engine.step import REASON
 from rsqldb_storage.values import Bytes, Integers, Mask, Values
 
@@ -28,7 +28,7 @@ np.empty(4 * BLOCK_BYTES, np.uint8)
 
 # numpy lets go of the interpreter's lock in each pass, so a few threads do parse blocks side by side.
 _THREADS = min(pl.thread_pool_size(), 4)
-_PARSERS = ThreadPoolExecutor(_THREADS, "parser")
+_PARSERS = Pool(_THREADS, "parser")
 _LEAST_SHARE_BYTES = 1 << 20
 
 _SHOWN_CHARACTERS = 60

@@ -1,8 +1,10 @@
 """A thread that does one piece of work at a time beside the operators."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Generic, TypeVar
+
+from rsqldb_engine.pool import Pool
 
 T = TypeVar("T")
 
@@ -12,7 +14,7 @@ class Lane(Generic[T]):
 
     def __init__(self, name: str, *, threaded: bool) -> None:
         self.threaded = threaded
-        self._executor = ThreadPoolExecutor(1, name) if threaded else None
+        self._executor = Pool(1, name) if threaded else None
         self._pending: Future[T] | None = None
 
     @property
