@@ -12,7 +12,7 @@ from rsqldb.binder.expressions import Collector, ExpressionBinder
 from rsqldb.binder.python import result_of
 from rsqldb.binder.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
 from rsqldb.errors import SqlError
-from rsqldb.expressions import Call, Column, Expression, Literal
+from rsqldb.expressions import Call, Column, Expression, Literal, columns_of
 from rsqldb.plan.graph import extend, new_column, select
 from rsqldb.plan.nodes import Aggregate, Node, Union
 
@@ -95,6 +95,9 @@ class Grouping:
         self._reads_window_time |= name.endswith("time")
         return self._bounds[0 if name.endswith("start") else 1 if name.endswith("end") else 2]
 
+    def is_in_a_key(self, column: Column) -> bool:
+        return column in columns_of(*self._keys)
+
     def grouped(self, value: Expression, node: exp.Expr) -> Expression:
         """The value in terms of the groups."""
         if value in self._keys and not isinstance(value, Literal):
@@ -136,6 +139,18 @@ class GroupBinder(ExpressionBinder):
     ) -> None:
         super().__init__(rows.context, rows.scope, [grouping, *others], aliases)
         self._grouping = grouping
+        self.after_select_list = False
+
+    def column(self, node: exp.Column) -> Expression:
+        """In `SUM(v) AS v ... HAVING v > 1`, v is the sum, as the column v has no one value in a group."""
+        if self.after_select_list and not node.table and (name := node.name.casefold()) in self._aliases:
+            found = self.scope.find([name])
+            if found and not self._grouping.is_in_a_key(found[0]):
+                self.after_select_list = False
+                value = self._aliased(name)
+                self.after_select_list = True
+                return value
+        return super().column(node)
 
     def finished(self, value: Expression, node: exp.Expr) -> Expression:
         return self._grouping.grouped(value, node)

@@ -85,13 +85,13 @@ def _joined(left: Relation, join: exp.Expr, context: Context) -> Relation:
     right = bind_source(source, replace(context, outer=Scope(left.fields, context.outer)) if is_lateral else context)
     _check_table_names(left, right)
     subqueries = Subqueries()
-    condition, merged = _condition(left, right, join, context, subqueries if kind == "inner" else None)
+    condition, merged = _condition(left, right, join, context, subqueries)
     if kind == "inner":
         node = filtered(join_subquery(left.node, right.node, kind), condition, subqueries)
     elif is_volatile(condition):
         raise SqlError("the clock and random numbers are not supported in the ON of an outer, semi or anti join")
     else:
-        node = join_subquery(left.node, right.node, kind, condition)
+        node = join_subquery(*subqueries.planned_on_sides(left.node, right.node), kind, condition)
     return Relation(node, left.fields) if kind in ("semi", "anti") else _both(node, left, right, merged, kind)
 
 

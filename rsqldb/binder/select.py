@@ -44,6 +44,8 @@ def bind_select(select: exp.Select, context: Context) -> Relation:
     if grouping:
         binder = GroupBinder(grouping, rows, collectors, aliases)
     items = [item for number, written in enumerate(select.expressions) for item in _items(written, number, binder)]
+    if isinstance(binder, GroupBinder):
+        binder.after_select_list = True
     having, qualify = _condition(select, "having", binder), _condition(select, "qualify", binder)
     order = bind_order(select, items, binder)
 

@@ -31,15 +31,28 @@ UNKNOWN = Literal(None, types.BOOLEAN)
 
 class Subqueries:
     def __init__(self) -> None:
-        self._joins: list[Callable[[Node], Node]] = []
+        self._joins: list[tuple[set[Column], Callable[[Node], Node]]] = []
+        """What each reads of the query that it stands in, and how it is joined to that."""
         self.results: set[Column] = set()
 
     def planned(self, node: Node) -> Node:
         """Join the subqueries that were collected since the last call."""
-        for join in self._joins:
+        for _, join in self._joins:
             node = join(node)
         self._joins.clear()
         return node
+
+    def planned_on_sides(self, left: Node, right: Node) -> tuple[Node, Node]:
+        """For the ON of an outer join, which cannot be tested after the join: each goes to the side that it reads."""
+        for read, join in self._joins:
+            if read.isdisjoint(right.columns):
+                left = join(left)
+            elif read.isdisjoint(left.columns):
+                right = join(right)
+            else:
+                raise SqlError("a subquery in the ON of an outer, semi or anti join may read only one of its sides")
+        self._joins.clear()
+        return left, right
 
     def collect(self, node: exp.Expr, binder: ExpressionBinder) -> Expression | None:
         value = self._value(node, binder)
@@ -61,7 +74,14 @@ class Subqueries:
             return call("not", self._any(node, OPPOSITES[test], query, binder, only_truth=False))
         return None
 
-    def _later(self, node: exp.Expr, inner: Node, binder: ExpressionBinder, join: Callable[[Node], Node]) -> None:
+    def _later(
+        self,
+        node: exp.Expr,
+        inner: Node,
+        binder: ExpressionBinder,
+        join: Callable[[Node], Node],
+        condition: Expression = TRUE,
+    ) -> None:
         def checked(outer: Node) -> Node:
             visible = {field.column for field in binder.scope.fields}
             with binder.context.at(node):
@@ -69,7 +89,7 @@ class Subqueries:
                     raise SqlError(f"this subquery reads {min(c.label for c in missing)}, which is not in the GROUP BY")
                 return join(outer)
 
-        self._joins.append(checked)
+        self._joins.append((free_columns(inner) | columns_of(condition), checked))
 
     def _scalar(self, node: exp.Subquery, binder: ExpressionBinder) -> Column:
         relation = binder.context.query(node, binder.scope)
@@ -91,7 +111,11 @@ class Subqueries:
         if condition == TRUE and not free_columns(inner):
             inner = Aggregate(*compute(inner, [TRUE], "row"), ())  # One row answers as well as all.
         self._later(
-            node, inner, binder, lambda outer: replace(join_subquery(outer, inner, "mark", condition), mark=mark)
+            node,
+            inner,
+            binder,
+            lambda outer: replace(join_subquery(outer, inner, "mark", condition), mark=mark),
+            condition,
         )
         return mark
 

@@ -12,10 +12,11 @@ from rsqldb.binder.plain import ROW_BY_ROW
 from rsqldb.binder.scope import Field, Relation, Scope
 from rsqldb.binder.windows import as_time
 from rsqldb.errors import SqlError, SqlText, near_miss
-from rsqldb.expressions import Column, Expression, Literal, substitute
-from rsqldb.functions import call, is_volatile
+from rsqldb.expressions import Column, Expression, Literal, rewrite, substitute
+from rsqldb.functions import call, cast, is_volatile
 from rsqldb.options import is_readable, with_options
 from rsqldb.plan.graph import copy_of, extend, new_column
+from rsqldb.plan.lineage import without_time_casts
 from rsqldb.plan.nodes import Changes, EventTime, Node, Scan
 from rsqldb.relations import Table, TableColumn, View, Watermark
 from rsqldb.syntax.queries import parse_expression, parse_query
@@ -104,8 +105,9 @@ def _computed_columns(
 
 
 def _event_time(
-    watermark: Watermark, fields: tuple[Field, ...], computed: Mapping[Column, Expression], context: Context
-) -> EventTime:
+    watermark: Watermark, fields: tuple[Field, ...], computed: dict[Column, Expression], context: Context
+) -> EventTime | None:
+    """A time that follows the clock needs no watermark: it becomes processing time, in `computed`."""
     text, zone = watermark.expression, context.job.zone
     try:
         scope = Scope(fields)
@@ -113,20 +115,30 @@ def _event_time(
             raise scope.unknown([watermark.column])
         column = found[0]
         time = as_time(computed[column], zone)
+        if is_volatile(time):
+            _bind_text(text, fields, context)
+            computed[column] = _as_processing_time(column, computed[column], text, context)
+            return None
         # Epoch milliseconds may be set back by an interval, as well as by a number.
         if column.type.is_integer and parse_expression(text).find(exp.Interval):
             as_timestamp = new_column(time.type, column.label)
             fields = tuple(replace(f, column=as_timestamp) if f.column == column else f for f in fields)
             computed = {**computed, as_timestamp: time}
         allowed = as_time(substitute(_bind_text(text, fields, context), computed), zone)
-        if is_volatile(time):
-            raise SqlError(f"{column.label} follows the clock, so it needs no WATERMARK")
         if allowed.type != time.type:
             raise SqlError(f"the watermark is {allowed.type}, and must be {time.type} as {column.label} is")
     except SqlError as error:
         error.place = error.place or text.place()
         raise
     return EventTime(time, allowed)
+
+
+def _as_processing_time(column: Column, value: Expression, watermark: SqlText, context: Context) -> Expression:
+    now = call("current_timestamp")
+    if without_time_casts(value) not in (now, call("proctime"), cast(now, types.TIMESTAMP, context.job.zone)):
+        advice = "so its WATERMARK has no effect: windows over it keep updating, and never close"
+        context.job.warn(f"{column.label} is computed from the clock or at random, {advice}", watermark.place())
+    return rewrite(value, lambda part: call("proctime") if part == now else part)
 
 
 def _bind_text(text: SqlText, fields: tuple[Field, ...], context: Context) -> Expression:

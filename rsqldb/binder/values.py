@@ -1,6 +1,7 @@
 """VALUES."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sqlglot import exp
 
@@ -10,13 +11,15 @@ from rsqldb.binder.expressions import ExpressionBinder
 from rsqldb.binder.plain import ROW_BY_ROW
 from rsqldb.binder.scope import Field, Relation, Scope
 from rsqldb.errors import SqlError
-from rsqldb.expressions import Column, Expression, Literal
+from rsqldb.expressions import Call, Column, Expression, Literal
 from rsqldb.functions import call, cast, common_type, fold
-from rsqldb.plan.graph import copy_of, extend, new_column
+from rsqldb.plan.graph import extend, new_column
 from rsqldb.plan.nodes import Values
 from rsqldb.types import SqlType
 
 Convert = Callable[[Expression], Expression]
+Stored = dict[Column, Sequence[Literal]]
+Slots = dict[tuple[int, SqlType], Column]
 
 
 def bind_values(node: exp.Values, context: Context, converters: Sequence[Convert] = ()) -> Relation:
@@ -54,17 +57,39 @@ def _cells(row: exp.Expr) -> list[exp.Expr]:
 
 
 def _rows(columns: Sequence[Sequence[Expression]]) -> Relation:
-    """A cell that is no plain literal, such as an array, is computed afterwards, by its row's number."""
-    number = new_column(types.INT, "row")
-    numbers = [Literal(row, types.INT) for row in range(len(columns[0]))]
-    stored: dict[Column, Sequence[Literal]] = {number: numbers}
-    computed, fields = [], []
-    for place, cells in enumerate(columns):
-        column = new_column(cells[0].type, f"EXPR${place}")
-        stored[column] = [cell if isinstance(cell, Literal) else Literal(None, cell.type) for cell in cells]
-        others = [(row, cell) for row, cell in zip(numbers, cells, strict=True) if not isinstance(cell, Literal)]
-        if others:
-            branches = [part for row, cell in others for part in (call("=", number, row), cell)]
-            computed.append((copy_of(column), call("case", *branches, column)))
-        fields.append(Field(column.label, computed[-1][0] if others else column))
-    return Relation(extend(Values(tuple(stored), tuple(zip(*stored.values(), strict=True))), computed), tuple(fields))
+    stored: Stored = {}
+    values = {new_column(cells[0].type, f"EXPR${n}"): cells for n, cells in enumerate(columns)}
+    computed = [(column, _stored_value(column, cells, stored)) for column, cells in values.items()]
+    rows = Values(tuple(stored), tuple(zip(*stored.values(), strict=True)))
+    return Relation(extend(rows, computed), tuple(Field(column.label, column) for column in values))
+
+
+def _stored_value(column: Column, cells: Sequence[Expression], stored: Stored) -> Expression:
+    """Only literals can be stored. Arrays, maps and rows are put together afterwards, once for each shape."""
+    literals = [cell for cell in cells if isinstance(cell, Literal)]
+    if len(literals) == len(cells):
+        stored[column] = literals
+        return column
+    slots: Slots = {}
+    shapes: dict[Expression, int] = {}
+    rows: list[dict[Column, Literal]] = [{} for _ in cells]
+    numbers = [shapes.setdefault(_shape(cell, slots, row), len(shapes)) for cell, row in zip(cells, rows, strict=True)]
+    for slot in slots.values():
+        stored[slot] = [row.get(slot, Literal(None, slot.type)) for row in rows]
+    chosen = new_column(types.INT, "shape")
+    stored[chosen] = [Literal(number, types.INT) for number in numbers]
+    branches = [part for shape, n in shapes.items() for part in (call("=", chosen, Literal(n, types.INT)), shape)]
+    return call("case", *branches, Literal(None, column.type))
+
+
+def _shape(cell: Expression, slots: Slots, row: dict[Column, Literal]) -> Expression:
+    """The cell with a column in place of each literal, which goes into `row`."""
+    if isinstance(cell, Literal):
+        slot = slots.setdefault((len(row), cell.type), new_column(cell.type, "part"))
+        row[slot] = cell
+        return slot
+    if not (isinstance(cell, Call) and cell.type.members and cell.function in ("array", "map", "row", "cast")):
+        return cell
+    varying = 1 if cell.function == "cast" else len(cell.arguments)
+    parts = [_shape(part, slots, row) for part in cell.arguments[:varying]]
+    return replace(cell, arguments=(*parts, *cell.arguments[varying:]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rsqldb.optimizer.avoid_products import avoid_products
 from rsqldb.optimizer.choose_join_keys import choose_join_keys
 from rsqldb.optimizer.close_by_time import close_by_time
 from rsqldb.optimizer.find_semi_joins import find_semi_joins
@@ -22,6 +23,7 @@ from rsqldb.plan.graph import Outputs
 PASSES: tuple[Callable[[Outputs], Outputs], ...] = (
     fold_constants,
     push_predicates,
+    avoid_products,
     find_semi_joins,
     find_top_n,
     choose_join_keys,

@@ -6,12 +6,16 @@ Filter id = 7            =>     Filter id = 7
 """
 
 from dataclasses import replace
+from decimal import Decimal
 from itertools import product
 from math import prod
 
 from rsqldb.expressions import Call, Column, Expression, Literal, conjuncts
+from rsqldb.functions import can_fail
+from rsqldb.functions.literals import exact_as
 from rsqldb.plan.graph import Outputs, nodes_of, rebuild, shared_nodes
 from rsqldb.plan.nodes import Changes, Filter, Node, Project, Scan
+from rsqldb.types import Kind, SqlType
 
 MOST_KEYS = 1_000
 
@@ -58,14 +62,37 @@ def _values(column: Column, test: Expression) -> list[Literal]:
         case Call("or", parts):
             found = [_values(column, part) for part in parts]
             return list(dict.fromkeys(value for values in found for value in values)) if all(found) else []
-        case Call("=" | "in", (first, *others)) if first == column:
+        case Call("=" | "in", (first, *others)) if _is_value_of(first, column):
             return _constants(column, others)
-        case Call("=", (first, second)) if second == column:
+        case Call("=", (first, second)) if _is_value_of(second, column):
             return _constants(column, [first])
     return []
 
 
+def _is_value_of(value: Expression, column: Column) -> bool:
+    """A comparison may widen an exact number."""
+    match value:
+        case Call("cast", (inner, *_), to) if inner == column and _is_exact(to) and _is_exact(column.type):
+            return (to.scale or 0) >= (column.type.scale or 0) and not can_fail(value)
+    return value == column
+
+
+def _is_exact(type_: SqlType) -> bool:
+    return type_.is_integer or type_.kind == Kind.DECIMAL
+
+
 def _constants(column: Column, values: list[Expression]) -> list[Literal]:
-    """A value of another type could be spelled otherwise than the key that it equals."""
-    alike = [value for value in values if isinstance(value, Literal) and value.type.dtype == column.type.dtype]
-    return list(dict.fromkeys(value for value in alike if value.value is not None)) if len(alike) == len(values) else []
+    """In the column's type, as its keys are spelled."""
+    keys: list[Literal | None] = []
+    for value in values:
+        if not isinstance(value, Literal):
+            return []
+        if value.value is None:
+            continue
+        if value.type.dtype == column.type.dtype:
+            keys.append(value)
+        elif _is_exact(value.type) and _is_exact(column.type):
+            keys.append(exact_as(Decimal(str(value.value)), column.type))
+        else:
+            return []
+    return list(dict.fromkeys(filter(None, keys)))

@@ -12,7 +12,7 @@ as written does not.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rsqldb.expressions import Call, Column, Expression, all_of, columns_of, conjuncts, substitute
+from rsqldb.expressions import Call, Column, Expression, all_of, columns_of, conjuncts, substitute, walk
 from rsqldb.functions import can_fail, fold, is_strict, is_volatile
 from rsqldb.plan.graph import Outputs, nodes_of, shared_nodes, where, with_inputs
 from rsqldb.plan.nodes import (
@@ -31,6 +31,8 @@ from rsqldb.plan.nodes import (
 )
 
 Predicates = list[Expression]
+MOST_INLINED_PARTS = 100
+"""A predicate takes a copy of each computed value that it passes, which through many views would grow exponentially."""
 
 
 def push_predicates(outputs: Outputs) -> Outputs:
@@ -65,7 +67,8 @@ class _Pusher:
         regular = isinstance(node, Join)
         kind = _without_useless_padding(node, above) if regular else node.kind
         condition = conjuncts(node.condition)
-        if kind == "inner" and regular:
+        # A temporal join written with a comma has its key in the WHERE.
+        if kind == "inner" and (regular or not condition):
             joining = [predicate for predicate in above if not is_volatile(predicate)]
             above, condition = _without(above, joining), condition + joining
         left = _movable(above, node.left) if kind not in ("right", "full") else []
@@ -92,6 +95,8 @@ def _passes(predicate: Expression, node: Node) -> bool:
         case Project():
             computed = [value for column, value in node.outputs if column in read and isinstance(value, Call)]
             if any(can_fail(value) or is_volatile(value) for value in computed):
+                return False
+            if computed and len(list(walk(substitute(predicate, dict(node.outputs))))) > MOST_INLINED_PARTS:
                 return False
             # Computing a value twice pays only where a join then keeps less.
             return not computed or any(isinstance(below, Binary) for below in nodes_of([node]))

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from rsqldb.plan.changes import arrival, is_updating, unique_keys
 from rsqldb.plan.graph import Outputs, new_column, transform
-from rsqldb.plan.nodes import FOLLOW_ORDER, Aggregate, Node, Over, Sort, Stamp, TopN
+from rsqldb.plan.lineage import is_processing_time
+from rsqldb.plan.nodes import FOLLOW_ORDER, Aggregate, Node, Over, OverCall, Sort, Stamp, TopN
 from rsqldb.types import BIGINT
 
 
@@ -24,12 +25,22 @@ def _settled(node: Node) -> Node:
             return replace(node, input=source, ties=tuple(replace(tie, descending=node.newest_first) for tie in ties))
         case Over():
             source, ties = _by_arrival(node.input, any_order=bool(node.order))
+            if len(node.order) == 1 and is_processing_time(node.input, node.order[0].column):
+                ties = tuple(replace(tie, descending=node.order[0].descending) for tie in ties)
+                node = replace(node, calls=tuple(map(_without_peers, node.calls)))
             return replace(node, input=source, ties=ties)
         case Aggregate() if any(call.function in FOLLOW_ORDER for call in node.calls):
             source, ties = _by_arrival(node.input, any_order=False)
             calls = (replace(c, order=c.order + ties) if c.function in FOLLOW_ORDER else c for c in node.calls)
             return replace(node, input=source, calls=tuple(calls))
     return node
+
+
+def _without_peers(call: OverCall) -> OverCall:
+    """The rows of a batch share a processing time, though one came after the other."""
+    if call.function in ("rank", "dense_rank"):
+        return replace(call, function="row_number")
+    return replace(call, unit="rows") if call.start is None and call.end == 0 else call
 
 
 def _by_arrival(node: Node, *, any_order: bool) -> tuple[Node, tuple[Sort, ...]]:

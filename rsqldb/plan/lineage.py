@@ -1,9 +1,11 @@
 """Following a value back to where it was made."""
 
-from rsqldb.expressions import Call, Column, Expression, columns_of, substitute
+from rsqldb.expressions import Call, Column, Expression, Literal, columns_of, substitute
 from rsqldb.functions import is_volatile
 from rsqldb.plan.derived import derived
 from rsqldb.plan.nodes import Filter, LookupJoin, Node, Project, Scan, Stamp, TopN, Union, Unnest
+
+MILLISECOND_DIGITS = 3
 
 
 def definition(node: Node, value: Expression, through: tuple[str, ...] = ()) -> Expression:
@@ -48,10 +50,23 @@ def at_sources(node: Node, value: Expression) -> list[tuple[Scan, Expression]] |
     return None
 
 
+def without_time_casts(value: Expression, *, exact: bool = False) -> Expression:
+    """A timestamp without the casts that leave it the same instant: to the millisecond, unless `exact`."""
+    match value:
+        case Call("cast", (time, Literal("UTC"))) if time.type.is_timestamp and value.type.is_timestamp:
+            return without_time_casts(time, exact=exact)
+        case Call("sized", (time, Literal(int(digits)), _)) if time.type.is_timestamp and not exact:
+            return without_time_casts(time) if digits >= MILLISECOND_DIGITS else value
+    return value
+
+
 def is_event_time(node: Node, column: Column) -> bool:
     """Whether the column is its sources' event time, and no operator has judged the rows' lateness yet."""
     sources = at_sources(node, column)
-    return sources is not None and all(scan.event_time and scan.event_time.time == value for scan, value in sources)
+    return sources is not None and all(
+        scan.event_time and without_time_casts(scan.event_time.time) == without_time_casts(value)
+        for scan, value in sources
+    )
 
 
 @derived

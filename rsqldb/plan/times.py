@@ -7,6 +7,7 @@ from math import gcd
 from rsqldb.expressions import Call, Column, Expression, Literal
 from rsqldb.plan.changes import is_updating
 from rsqldb.plan.derived import derived
+from rsqldb.plan.lineage import MILLISECOND_DIGITS, without_time_casts
 from rsqldb.plan.nodes import (
     Aggregate,
     Binary,
@@ -31,6 +32,8 @@ from rsqldb.plan.nodes import (
 from rsqldb.types import Kind
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import STAMP_BEFORE_END_US
+
+MILLISECOND_US = 1000
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def _times(node: Node) -> Times:
 
 def shifted_column(value: Expression) -> tuple[Column, int] | None:
     """The column and the microseconds of `column + INTERVAL ... - INTERVAL ...`."""
-    match value:
+    match value := without_time_casts(value, exact=True):
         case Column() if value.type.is_timestamp:
             return value, 0
         case Call("+" | "-" as sign, (rest, Literal(int(length_us), type))) if type.kind == Kind.INTERVAL:
@@ -93,8 +96,14 @@ def shifted_column(value: Expression) -> tuple[Column, int] | None:
 
 
 def _of_value(value: Expression, below: Times) -> Time | None:
-    if isinstance(value, Call) and value.function == "proctime":
-        return Time(Horizon(processing_time=True))
+    match without_time_casts(value, exact=True):
+        case Call("proctime"):
+            return Time(Horizon(processing_time=True))
+        case Call("cast", (Call("proctime"), Literal(str(zone)))) if value.type.kind == Kind.TIMESTAMP:
+            return Time(Horizon(processing_time=True, zone=zone))
+        case Call("sized", (whole, Literal(int(digits)), _)) if digits >= MILLISECOND_DIGITS:
+            time = _of_value(whole, below)
+            return time and (time.delayed(MILLISECOND_US - 1) if time.grain_us % MILLISECOND_US else time)
     shifted = shifted_column(value)
     if shifted is None or shifted[0] not in below:
         return None

@@ -55,7 +55,20 @@ def tokenize(text: SqlText) -> list[Token]:
         depth += (token.token_type in _OPENERS) - (token.token_type in _CLOSERS)
         if depth > MAX_NESTING:
             raise too_deep(text, token)
-    return tokens
+    return _with_names_that_start_with_digits(tokens)
+
+
+def _with_names_that_start_with_digits(tokens: list[Token]) -> list[Token]:
+    """The Java RSQLDB takes `AS 2Sum`."""
+    joined: list[Token] = []
+    for token in tokens:
+        before = [earlier.token_type for earlier in joined[-2:]]
+        if before == [TokenType.ALIAS, TokenType.NUMBER] and token.token_type == TokenType.VAR:
+            number = joined.pop()
+            text = number.text + token.text
+            token = Token(TokenType.VAR, text, token.line, token.col, number.start, token.end)
+        joined.append(token)
+    return joined
 
 
 def too_deep(text: SqlText, token: Token) -> SqlError:

@@ -122,7 +122,13 @@ def _between_symmetric(request: Request, value: Expression, a: Expression, b: Ex
     return request.call("or", request.call("between", value, a, b), request.call("between", value, b, a))
 
 
+def _is_text_and_no_number(value: Expression) -> bool:
+    return isinstance(value, Literal) and value.type == types.STRING and not literals.number(str(value.value).strip())
+
+
 def _membership(request: Request, value: Expression, *choices: Expression) -> Expression:
+    if value.type == types.STRING and any(map(_is_text_and_no_number, choices)):
+        choices = tuple(request.cast(c, types.STRING) if c.type.is_numeric else c for c in choices)
     if len(choices) == 1 or value.type.members:
         return request.call("or", *(request.call("=", value, choice) for choice in choices))
     return request.typed(types.BOOLEAN, *comparable(request, value, *map(fold, choices)))
