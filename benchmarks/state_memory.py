@@ -1,6 +1,6 @@
 """What checkpoints cost, how jobs fare with ten times more state than memory, and how soon they restart.
 
-    python benchmarks/state_memory.py [--limit-mib 256] [--random-limit-mib 32] [--only PART]
+    python benchmarks/state_memory.py [--limit-mib 256] [--random-limit-mib 16] [--only PART]
 
 Every figure comes from a process of `rsqldb run` that reads JSON Lines of about 500 bytes a row. With recent keys, four
 rows in five bring a new key, and the others, like all references, go to one of the last 10,000. With random keys, every
@@ -72,8 +72,14 @@ def rsqldb(*arguments: str | Path, given: str = "") -> Measured:
     return Measured(time.perf_counter() - started, first_output_s, peak_bytes / MIB)
 
 
-def write_events(path: Path, rows: int, recent: bool = True) -> Path:
+def write_events(folder: Path, rows: int, recent: bool = True) -> Path:
+    """Parts that want the same events share a file. Notes repeat only far apart, and nothing here compresses them."""
+    path = folder / f"events-{rows}-{recent}.jsonl"
+    if path.exists():
+        return path
     random = np.random.default_rng(0)
+    letters = random.integers(ord("a"), ord("z") + 1, (min(rows, FILE_ROWS), TEXT_BYTES), np.uint8)
+    notes = pl.Series(letters.view(f"S{TEXT_BYTES}").ravel()).cast(pl.String)
     with path.open("wb") as file:
         for start in range(0, rows, FILE_ROWS):
             ids = np.arange(start, min(rows, start + FILE_ROWS))
@@ -82,10 +88,8 @@ def write_events(path: Path, rows: int, recent: bool = True) -> Path:
                 key = np.where(ids % 5, ids, key)
             else:
                 key, ref = random.integers(0, 2 * rows, (2, len(ids)))
-            letters = random.integers(ord("a"), ord("z") + 1, (len(ids), TEXT_BYTES), np.uint8)
-            note = pl.Series(letters.view(f"S{TEXT_BYTES}").ravel()).cast(pl.String)
             price = random.integers(0, 10_000, len(ids))
-            pl.DataFrame({"k": key, "ref": ref, "price": price, "note": note}).write_ndjson(file)
+            pl.DataFrame({"k": key, "ref": ref, "price": price, "note": notes[: len(ids)]}).write_ndjson(file)
         os.fsync(file.fileno())
     return path
 
@@ -101,7 +105,7 @@ def report(what: str, figure: str, target: str, met: bool | None) -> bool:
 
 def checkpoints(folder: Path, rows: int) -> list[bool]:
     """Without a data folder there is no checkpoint at all; with one, the last is counted too."""
-    events, results = write_events(folder / "events.jsonl", rows), []
+    events, results = write_events(folder, rows), []
     for name in QUERIES:
         plain = run_query(name, events).seconds
         kept = run_query(name, events, "--data", folder / "data", "--set", "checkpoint.interval=1s").seconds
@@ -112,7 +116,7 @@ def checkpoints(folder: Path, rows: int) -> list[bool]:
 
 
 def limit(folder: Path, limit_mib: int, recent: bool) -> list[bool]:
-    events, results = write_events(folder / "events.jsonl", rows_for(10 * limit_mib), recent), []
+    events, results = write_events(folder, rows_for(10 * limit_mib), recent), []
     for name in ("join", "aggregate"):
         free = run_query(name, events)
         bound = run_query(name, events, "--set", f"state.memory-limit={limit_mib}MiB")
@@ -122,6 +126,7 @@ def limit(folder: Path, limit_mib: int, recent: bool) -> list[bool]:
         share = free.seconds / bound.seconds
         figure = f"{share:.2f} ({bound.seconds:.1f} s against {free.seconds:.1f} s)"
         results.append(report(f"{what}: speed", figure, "at least 0.33" * recent, share >= 1 / 3 if recent else None))
+    events.unlink()
     return results
 
 
@@ -130,7 +135,7 @@ def restart(folder: Path, rows: int) -> list[bool]:
     seconds = []
     for size in (rows // 10, rows):
         data = ("--data", folder / f"data-{size}")
-        script = EVENTS.format(FILES.format(write_events(folder / "events.jsonl", size))) + ALERTING
+        script = EVENTS.format(FILES.format(write_events(folder, size))) + ALERTING
         rsqldb("produce", "asked", *data, given='{"k": -1000000}\n')
         rsqldb("run", "-", *data, given=script)
         rsqldb("produce", "asked", *data, given="".join(f'{{"k": {k}}}\n' for k in range(1, size, size // 100)))
@@ -148,7 +153,7 @@ def rows_for(state_mib: float) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--limit-mib", type=int, default=256, help="the state is ten times this; other parts scale too")
-    parser.add_argument("--random-limit-mib", type=int, default=32)
+    parser.add_argument("--random-limit-mib", type=int, default=16)
     parser.add_argument("--only", choices=["checkpoints", "limit", "random", "restart"])
     options = parser.parse_args()
     parts = {
@@ -158,9 +163,9 @@ def main() -> int:
         "restart": lambda folder: restart(folder, rows_for(3 * options.limit_mib)),
     }
     results = []
-    for name, part in parts.items():
-        if options.only in (None, name):
-            with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, part in parts.items():
+            if options.only in (None, name):
                 results += part(Path(folder))
     return 0 if all(results) else 1
 
