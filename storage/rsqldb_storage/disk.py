@@ -85,7 +85,7 @@ class LocalFile:
 class LocalReader:
     def __init__(self, path: Path) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         try:

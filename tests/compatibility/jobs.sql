@@ -69,6 +69,8 @@ CREATE TABLE named AS SELECT e.id, n.name FROM events e JOIN names FOR SYSTEM_TI
 CREATE TABLE drawn (k STRING, n BIGINT, lot DOUBLE) WITH ('topic' = 'drawn', 'format' = 'debezium-json');
 INSERT INTO drawn SELECT k, n, RAND() FROM counts;
 
+CREATE MATERIALIZED VIEW spreads AS SELECT k, spread(v) AS spread FROM events GROUP BY k;
+
 -- Each of these two reads another job's changes.
 CREATE TABLE grand_total (one INT PRIMARY KEY, total BIGINT);
 INSERT INTO grand_total SELECT 1, SUM(total) FROM totals;

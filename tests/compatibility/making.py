@@ -17,6 +17,7 @@ from rsqldb_engine.operators.operator import Operator
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 from tests.compatibility import story
+from tests.compatibility.python_jobs import Spread, pipeline_of
 
 HERE = Path(__file__).parent
 STATELESS = {"AssignWindows", "Compute", "DropLate", "Union", "Unnest"}
@@ -35,17 +36,23 @@ def run_to_a_checkpoint(folder):
         store.pending.delay("mail", Messages.of(["delayed"]), story.DELAYED_UNTIL_MS)
         store.pending.prepare("mail", Messages.of(["half"]), "shop")
     with rsqldb.connect(folder) as db:
+        db.function(Spread, "spread")
         db.execute((HERE / "jobs.sql").read_text())
         produce(db, story.CHECKPOINTED)
+        pipeline_of(db).run()
 
 
 def run_on_and_die(folder):
     db = rsqldb.connect(folder)
+    db.function(Spread, "spread")
     for job in db.query("SELECT job FROM sys.jobs"):
         db.execute(f"RESUME JOB `{job[0]}`")
     db.execute("STOP JOB firsts")
     produce(db, story.LOGGED)
     db.query("SELECT COUNT(*) FROM lonely")  # A query waits for the jobs.
+    pipeline = pipeline_of(db)
+    pipeline.start()
+    pipeline.catch_up()
     os._exit(0)
 
 

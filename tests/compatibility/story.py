@@ -56,6 +56,11 @@ SINKS = {
         (9, "Ada"),
     ],
     "SELECT k, n FROM drawn": [("a", 5), ("b", 3), ("c", 2)],
+    "SELECT * FROM spreads": [("a", 8), ("b", 6), ("c", 1)],
+    "SELECT * FROM folded": [("a", "13589"), ("b", "247"), ("c", "6")],
+    "SELECT * FROM folded_minutes": [("a", "135"), ("a", "89"), ("b", "247"), ("c", "6")],
+    "SELECT * FROM folded_sessions": [("a", "1358"), ("a", "9"), ("b", "247"), ("c", "6")],
+    "SELECT * FROM bursts": [("a", 1), ("a", 30), ("b", 13), ("c", 2)],
     "SELECT total FROM grand_total": [(49,)],
     "SELECT n FROM lonely": [(6,)],
     "SELECT job, `offset` FROM sys.rejects": [

@@ -12,6 +12,7 @@ from rsqldb_engine.state import disk
 from rsqldb_storage import lookup, metadata
 from rsqldb_storage.store import Store
 from tests.compatibility import story
+from tests.compatibility.python_jobs import Spread, pipeline_of
 
 ARCHIVES = sorted((Path(__file__).parent / "folders").glob("*.zip"))
 assert ARCHIVES
@@ -28,6 +29,7 @@ def test_its_jobs_finish(folder, state):
     if state == "lost":
         shutil.rmtree(folder / "state")
     with rsqldb.connect(folder) as db:
+        db.function(Spread, "spread")
         for table, rows in story.REST.items():
             db.produce(table, rows)
         jobs = [job for (job,) in db.query("SELECT job FROM sys.jobs")]
@@ -36,12 +38,14 @@ def test_its_jobs_finish(folder, state):
         db.query("SELECT COUNT(*) FROM events")
         for job in jobs:
             db.execute(f"STOP JOB `{job}` WITH DRAIN")
+        pipeline_of(db).run(drain=True)
         assert {query: sorted(map(tuple, db.query(query))) for query in story.SINKS} == story.SINKS
 
 
-def test_it_has_a_checkpoint_and_steps_to_replay(folder):
+@pytest.mark.parametrize("job", ["sessions", "pipeline kept"])
+def test_it_has_a_checkpoint_and_steps_to_replay(folder, job):
     with Store(folder) as store:
-        log = step_log.StepLog(store, "sessions")
+        log = step_log.StepLog(store, job)
         assert log.mark.has_state
         assert log.steps[-1].number > log.mark.progress.step
 
