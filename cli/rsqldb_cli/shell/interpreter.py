@@ -1,0 +1,115 @@
+"""Carries out one input: SQL, or a command of the shell's own."""
+
+import os
+import re
+import shlex
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from rsqldb.embedded import EmbeddedLine
+from rsqldb.errors import near_miss
+from rsqldb.line import Line, PlannedJob, Script
+from rsqldb.results.feed import Feed
+from rsqldb_cli import stores, terminal
+from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.printing import Printer
+from rsqldb_cli.shell import help, live, proposal, words
+from rsqldb_cli.shell.completion import bare_or_quoted
+from rsqldb_cli.shell.names import Names
+from rsqldb_storage.errors import Error
+
+_PEEKED_MESSAGES = 5
+_PEEKED_CHARACTERS = 300
+
+
+class Interpreter:
+    def __init__(self, line: Line, format: OutputFormat, *, interactive: bool) -> None:
+        self.names = Names(line)
+        self.draft = ""
+        """What the next prompt starts with."""
+        self._line = line
+        self._format = format
+        self._changelog = False
+        self._interactive = interactive
+
+    def tell_news(self) -> None:
+        """Such as jobs' rejects. A server tells them with the next script."""
+        if isinstance(self._line, EmbeddedLine):
+            self._line.session.tell()
+
+    def take(self, text: str, file: str) -> None:
+        """Raises EOFError when it is told to quit."""
+        self.names.forget()
+        if (command := words.as_command(text)) is not None:
+            self._obey(command)
+        elif words.tokens_of(text):
+            self._run(Script(text, file, changelog=self._changelog, repeatable=False))
+
+    def _obey(self, command: str) -> None:
+        try:
+            name, *arguments = shlex.split(command) or ["help"]
+        except ValueError as fault:
+            raise Error(f"\\{command}: {str(fault).lower()}") from None
+        match name.lower(), arguments:
+            case (("quit" | "q" | "exit"), _):
+                raise EOFError
+            case (("help" | "h" | "?"), _):
+                terminal.write(help.explain(" ".join(arguments).strip(), self.names).encode())
+            case "peek", [topic]:
+                self._peek(topic)
+            case "run", [file, *pairs] if all("=" in pair for pair in pairs):
+                script = stores.read_script(Path(os.path.expanduser(file)), dict(p.split("=", 1) for p in pairs))  # noqa: PTH111
+                self._run(replace(script, follow="emit", changelog=self._changelog))
+            case "format", [("table" | "jsonl" | "csv") as format]:
+                self._format = OutputFormat(format)
+            case "changelog", [("on" | "off") as choice]:
+                self._changelog = choice == "on"
+            case _:
+                usages = {usage.split()[0]: usage for usage in help.COMMANDS}
+                if usage := usages.get(name := f"\\{name}"):
+                    raise Error(f"it is used as {usage}")
+                advice = near_miss(name, usages) or "; \\help lists them"
+                raise Error(f"there is no command {name}{advice}")
+
+    def _run(self, script: Script) -> None:
+        printer, results = Printer(self._format, self._changelog), list[Feed]()
+        with ExitStack() as queries:
+
+            def show(feed: Feed) -> None:
+                queries.callback(feed.close)
+                results.append(feed)
+                if not feed.endless:
+                    printer.print(feed)
+
+            jobs = [job for job in self._line.run(script, show) if not job.once]
+            for job in jobs:
+                self._announce(job)
+            if self._interactive and not (jobs or results):
+                terminal.say("OK")
+            on_screen = self._interactive and sys.stdout.isatty() and self._format == OutputFormat.TABLE
+            for feed in results:
+                if feed.endless:
+                    (live.watch if on_screen and not self._changelog else printer.print)(feed)
+
+    def _announce(self, job: PlannedJob) -> None:
+        if (status := self.names.jobs().get(job.name)) == "running":
+            advice = f"; EXPLAIN JOB {bare_or_quoted(job.name)} tells how it is doing" * self._interactive
+            terminal.say(f"job {job.name} is running in the background{advice}")
+        elif status:
+            terminal.say(f"job {job.name}: {status}")
+
+    def _peek(self, topic: str) -> None:
+        """The messages are comments, so that all of the output is SQL."""
+        values = proposal.sample(self._line, topic)
+        for value in values[-_PEEKED_MESSAGES:]:
+            text = re.sub(r"\s", " ", value.decode(errors="replace"))
+            cut = text[:_PEEKED_CHARACTERS] + "..." * (len(text) > _PEEKED_CHARACTERS)
+            terminal.write(f"-- {terminal.inert(cut)}\n".encode())
+        statement = proposal.propose(topic, values)
+        if self._interactive:
+            terminal.say("This table fits them. Edit it if you like; Enter creates it, and Ctrl-C drops it.")
+            self.draft = statement
+        else:
+            terminal.write(f"{statement}\n".encode())

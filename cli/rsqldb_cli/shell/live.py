@@ -1,0 +1,103 @@
+"""A query that never ends, as a table that is redrawn in place."""
+
+import threading
+from dataclasses import replace
+
+import polars as pl
+from prompt_toolkit.application import Application, get_app
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.layout import FormattedTextControl, Layout, Window
+from prompt_toolkit.patch_stdout import patch_stdout
+
+from rsqldb.jobs.run import counted
+from rsqldb.results.feed import Feed
+from rsqldb.types import STRING
+from rsqldb_cli.tables import table_lines
+from rsqldb_engine.ordering import sort
+
+_REDRAW_INTERVAL_S = 0.2
+_LINES_AROUND_ROWS = 5
+_MOST_SCREEN_ROWS = 1000
+
+
+def watch(feed: Feed) -> None:
+    """Until Ctrl-C, or the query's end. The last table stays on the screen."""
+    rows = _Rows(feed)
+    keys = KeyBindings()
+    for key in ("c-c", "q", "<sigint>"):
+        keys.add(key)(lambda event: _leave())
+    window = Window(FormattedTextControl(lambda: _screen(rows), show_cursor=False), dont_extend_height=True)
+    app: Application[None] = Application(Layout(window), key_bindings=keys, refresh_interval=_REDRAW_INTERVAL_S)
+    app.after_render += lambda _: _leave() if rows.ended else None
+    reader = threading.Thread(target=rows.read, daemon=True)
+    reader.start()
+    try:
+        with patch_stdout():
+            app.run()
+    finally:
+        fault = rows.fault
+        feed.close()
+    if fault:
+        raise fault
+
+
+def _leave() -> None:
+    if not (app := get_app()).is_done:
+        app.exit()
+
+
+class _Rows:
+    """The result so far. Of one that only grows, just the last rows are kept."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.shape = feed.shape
+        self.ended = False
+        self.fault: Exception | None = None
+        self._feed = feed
+        self._frames: list[pl.DataFrame] = []
+        self._count = 0
+        self._lock = threading.Lock()
+
+    def read(self) -> None:
+        try:
+            for frame in self._feed.frames:
+                with self._lock:
+                    self._count += frame.height
+                    self._frames.append(frame if self.shape.updating else frame.tail(_MOST_SCREEN_ROWS))
+        except Exception as fault:
+            self.fault = fault
+        self.ended = True
+
+    def visible(self, room: int) -> tuple[list[pl.DataFrame], int]:
+        """The first rows by ORDER BY, or else those that changed last; and how many there are in all."""
+        with self._lock:
+            if not self._frames:
+                return [], 0
+            self._frames = [rows := self._merged()]
+            count = rows.height if self.shape.updating else self._count
+        if self.shape.updating and self.shape.order:
+            rows = sort(rows, self.shape.order).head(room)
+        else:
+            rows = rows.tail(room)
+            if self.shape.updating and self.shape.key:  # So that a row keeps its place when it changes.
+                rows = rows[rows.select(pl.arg_sort_by([pl.lit(rows[name]) for name in self.shape.key])).to_series()]
+        return [pl.DataFrame([rows[name] for name in self.shape.columns])] * bool(rows.height), count
+
+    def _merged(self) -> pl.DataFrame:
+        first = self._frames[0]
+        if not self.shape.updating:
+            return pl.concat(self._frames).tail(_MOST_SCREEN_ROWS).rechunk()
+        with_weights = replace(self.shape, columns=dict.fromkeys(first.columns, STRING), order=())
+        return pl.concat([first.clear(), *Feed(with_weights, self._frames).result()])
+
+
+def _screen(rows: _Rows) -> StyleAndTextTuples:
+    app = get_app()
+    size = app.output.get_size()
+    frames, count = rows.visible(max(size.rows - _LINES_AROUND_ROWS, 1))
+    *pieces, _ = table_lines(rows.shape.columns, iter(frames), rows.shape.zone, endless=True)
+    table = "".join(f"{line[: size.columns]}\n" for line in b"".join(pieces).decode().split("\n")[:-1])
+    shown = sum(frame.height for frame in frames)
+    words = f"{shown:,} of " * (shown < count) + counted(count, "row")
+    return [("", table), ("", f"({words})") if app.is_done else ("reverse", f" {words} so far; Ctrl-C ends the query ")]

@@ -1,0 +1,108 @@
+"""The shell's two loops: at a terminal, and over piped input."""
+
+import signal
+import sys
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from pathlib import Path
+
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.output import create_output
+from prompt_toolkit.patch_stdout import patch_stdout
+
+from rsqldb.embedded import EmbeddedLine
+from rsqldb.line import open_line
+from rsqldb.redaction import hide_secrets
+from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
+from rsqldb_cli import running, terminal
+from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.shell import words
+from rsqldb_cli.shell.editing import open_prompt
+from rsqldb_cli.shell.interpreter import Interpreter
+from rsqldb_server.owner_socket import reachable
+from rsqldb_storage.errors import Error
+
+
+def run_shell(data: Path | None, url: str | None, config: Path | None, format: OutputFormat) -> int:
+    """Gives the exit status."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Polars' own would break off a job's step.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(running.INTERRUPTED))
+    interactive = sys.stdin.isatty()
+    with ExitStack() as opened:
+        line = opened.enter_context(closing(open_line(data, url, running.StandardError(), config=config)))
+        if isinstance(line, EmbeddedLine):
+            opened.enter_context(reachable(line.session.database))
+        interpreter = Interpreter(line, format, interactive=interactive)
+        embedded = isinstance(line, EmbeddedLine)
+        try:
+            if interactive:
+                terminal.say(f"RSQLDB {version('rsqldb')}, {_whereabouts(data, url, embedded)}. \\help tells more.")
+                _converse(interpreter)
+            else:
+                _read_pipe(interpreter)
+        except EOFError:
+            pass
+        except KeyboardInterrupt:
+            return running.INTERRUPTED
+        if embedded and data:
+            _tell_of_stopping_jobs(interpreter)
+    return 0
+
+
+def _whereabouts(data: Path | None, url: str | None, embedded: bool) -> str:
+    if url:
+        return f"connected to {hide_secrets(url)}"
+    if data:
+        return f"in the data folder {data}" if embedded else f"connected to the process that has {data} open"
+    return "in memory: nothing is kept without --data DIR"
+
+
+def _converse(interpreter: Interpreter) -> None:
+    with create_app_session(output=create_output(always_prefer_tty=True)):
+        prompt = open_prompt(interpreter.names)
+        while True:
+            draft, interpreter.draft, text = interpreter.draft, "", ""
+            try:
+                interpreter.tell_news()
+                with patch_stdout():  # What jobs say appears above the prompt.
+                    text = prompt.prompt(default=draft)
+                interpreter.take(text, "<input>")
+            except KeyboardInterrupt:
+                if text:
+                    terminal.say("\ninterrupted")
+            except Error as fault:
+                terminal.say(f"error: {fault}")
+            except OSError as fault:
+                if not fault.filename:
+                    raise
+                terminal.say(f"error: {fault.filename}: {fault.strerror}")
+
+
+def _read_pipe(interpreter: Interpreter) -> None:
+    """Each statement runs as soon as it is whole, and the first fault ends the shell."""
+    lines: list[str] = []
+    number = characters = 0
+
+    def take() -> None:
+        text = "\n" * (number - len(lines)) + "".join(lines)  # So that a fault names its line of the whole input.
+        lines.clear()
+        interpreter.take(text, "<stdin>")
+
+    while data := sys.stdin.buffer.readline(MAX_SCRIPT_CHARACTERS + 1):
+        try:
+            line = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise Error(f"<stdin>:{number + 1}: the script is not UTF-8; save it in that encoding") from None
+        number, characters = number + 1, len(line) + (characters if lines else 0)
+        lines.append(line)
+        if characters > MAX_SCRIPT_CHARACTERS or (
+            (len(lines) == 1 or ";" in line) and words.is_complete("".join(lines))
+        ):
+            take()
+    take()
+
+
+def _tell_of_stopping_jobs(interpreter: Interpreter) -> None:
+    interpreter.names.forget()
+    if jobs := [name for name, status in interpreter.names.jobs().items() if status == "running"]:
+        terminal.say(f"jobs stop with the shell, and go on with RESUME JOB or `rsqldb serve`: {', '.join(jobs)}")

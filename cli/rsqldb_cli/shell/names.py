@@ -1,0 +1,51 @@
+"""What the database has, as the shell's help and completion need it."""
+
+from typing import Any
+
+from rsqldb.line import Line, Script
+from rsqldb_cli.shell.words import sql_name
+from rsqldb_storage.errors import Error
+
+Rows = list[tuple[Any, ...]]
+
+_SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.topics")
+
+
+class Names:
+    """Asks only when it must, and remembers until `forget`."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._answers: dict[str, Rows] = {}
+
+    def forget(self) -> None:
+        self._answers.clear()
+
+    def tables(self) -> dict[str, str]:
+        """Each as SQL spells it, with its kind."""
+        own = {sql_name(name): kind for name, kind, *_ in self._ask("SHOW TABLES")}
+        return own | dict.fromkeys(_SYSTEM_TABLES, "system table")
+
+    def columns(self, table: str) -> dict[str, str]:
+        return {sql_name(name): type_ for name, type_, *_ in self._ask(f"DESCRIBE {table}")}
+
+    def functions(self) -> Rows:
+        """Name, signature and description."""
+        return self._ask("SHOW FUNCTIONS")
+
+    def jobs(self) -> dict[str, str]:
+        return {name: status for name, status, *_ in self._ask("SHOW JOBS")}
+
+    def topics(self) -> list[str]:
+        return [row[0] for row in self._ask("SHOW TOPICS")]
+
+    def _ask(self, sql: str) -> Rows:
+        """A fault gives nothing: the user's own next statement will meet it and tell it."""
+        if sql not in self._answers:
+            rows: Rows = []
+            try:
+                self._line.run(Script(sql), lambda feed: rows.extend(r for part in feed.result() for r in part.rows()))
+            except Error:
+                return []
+            self._answers[sql] = rows
+        return self._answers[sql]

@@ -1,0 +1,38 @@
+// The list of jobs.
+
+import { get, poll } from "../api.js";
+import { html, update } from "../dom.js";
+import { badge, empty, faultBox, heading, link, table } from "../parts/blocks.js";
+import { Rates } from "../parts/rates.js";
+import { count, inert, rate, size } from "../words.js";
+
+const COLUMNS = [
+  ["Job", (job) => [link("jobs", job.name), job.error && html("small", { class: "cause" }, inert(job.error))]],
+  ["Status", (job) => badge(job.status)],
+  ["Reads → writes", (job) => inert(`${job.reads.join(", ")} → ${job.writes.join(", ")}`), "wide"],
+  ["In", (job) => rate(job.readRate), "number"],
+  ["Out", (job) => rate(job.writeRate), "number"],
+  ["Lag", (job) => count(job.lag), "number"],
+  ["Written", (job) => count(job.rows_written), "number"],
+  ["Rejected", (job) => (job.rejected ? link("rejects", job.name, count(job.rejected)) : "0"), "number"],
+  ["State", (job) => size(job.state_bytes), "number"],
+];
+
+export function jobsPage(signal) {
+  const [faults, showFault] = faultBox();
+  const list = html("div", { class: "card" });
+  const rates = new Rates();
+  const withRates = (job) => ({
+    ...job,
+    readRate: rates.record(`in ${job.name}`, job.messages_read).at(-1),
+    writeRate: rates.record(`out ${job.name}`, job.rows_written).at(-1),
+  });
+  const none = () => empty("No jobs yet", "Run an INSERT … SELECT in the ", link("query", "", "editor"), " to start one.");
+  const refresh = async () => {
+    const jobs = await get("/jobs");
+    update(list, jobs.length ? table("Jobs", COLUMNS, jobs.map(withRates)) : none());
+  };
+  poll(signal, 1000, refresh, showFault);
+  const remark = html("small", {}, "Counts are since each job was last started.");
+  return html("div", { class: "stack" }, heading("Jobs", remark), faults, list);
+}
