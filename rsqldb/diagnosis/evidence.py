@@ -41,6 +41,10 @@ class Stage:
         return self.counted.rows_in > 0 and not self.counted.rows_out
 
     @property
+    def starved(self) -> bool:
+        return not all(side.counted.rows_out for side in self.inputs)
+
+    @property
     def rejects_all(self) -> bool:
         return self.stops_rows and self.counted.rejected >= self.counted.rows_in
 
@@ -89,7 +93,10 @@ class Evidence:
         return [each for each in self.inputs if each.stage.place in stage.upstream]
 
     def explained(self, stage: Stage) -> bool:
-        return any(finding.node == stage.place for finding in self.findings)
+        return any(
+            finding.node == stage.place or (finding.cause == "far-future-time" and finding.node in stage.upstream)
+            for finding in self.findings
+        )
 
     def values(self, node: nodes.Node, values: Sequence[Expression]) -> pl.DataFrame:
         """What these would be for the rows that a node makes of the samples."""

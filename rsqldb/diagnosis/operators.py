@@ -81,7 +81,7 @@ def unmatched_joins(evidence: Evidence) -> Iterator[Finding]:
         node = stage.planned
         if not isinstance(node, nodes.Binary) or node.kind in ("anti", "mark") or stage.rejects_all:
             continue
-        if not all(side.counted.rows_out for side in stage.inputs):
+        if stage.starved:
             continue
         if node.kind in ("inner", "semi"):
             if stage.stops_rows:
@@ -161,10 +161,12 @@ def _grows(evidence: Evidence, stage: Stage, node: nodes.Node, endless: list[Sta
 
 
 def other_stops(evidence: Evidence) -> Iterator[Finding]:
-    """Where rows stop for a reason that no check knows."""
+    """Where rows stop for a reason that no check knows. A sink is silent while its job rebuilds its state."""
     for stage in () if evidence.record.error else evidence.stages:
-        starved = any(not side.counted.rows_out for side in stage.inputs)
-        awaited = stage.counted.kind == "sink" and not stage.counted.rejected
-        if stage.stops_rows and not (starved or awaited or evidence.explained(stage) or stage.counted.rejected):
+        if not stage.stops_rows or stage.starved or stage.counted.kind == "sink" or stage.counted.rejected:
+            continue
+        if not evidence.explained(stage):
             problem = f"Rows stop here: it has taken {stage.counted.rows_in:,}, and given none."
-            yield Finding("rows-stop", stage.place, problem, "Try the query up to this step as a bare SELECT.")
+            if isinstance(stage.planned, nodes.Join) and stage.planned.kind == "anti":
+                problem += " It gives the rows without a match, and each has found one or still waits for one."
+            yield Finding("rows-stop", stage.place, problem, "If rows are due, try this step as a bare SELECT.")

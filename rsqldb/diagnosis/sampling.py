@@ -105,7 +105,7 @@ def trial(
     collected = _Collected(pl.DataFrame(schema={name: column.type.dtype for name, column in names}))
     frames = {(scan.table.name, *(column.name for column, _ in scan.fields)): rows for scan, rows in samples.items()}
     given = {field.name: getattr(endpoints, field.name) for field in fields(endpoints)}
-    stand_ins = _StandIns(**given | {"result": collected}, frames=frames)
+    stand_ins = replace(_StandIns(**given, frames=frames), result=collected)
     options, deadline_s = JobOptions("drain", max_rows=_TRIAL_STEP_ROWS), time.monotonic() + _TRIAL_SECONDS
     try:
         topology = planner.lower(replace(plan, outputs=(output,)), stand_ins)

@@ -182,8 +182,8 @@ def _idle_shard(
 
 def open_windows(evidence: Evidence) -> Iterator[Finding]:
     for stage, horizon, _ in _waiting(evidence):
-        starved = any(not side.counted.rows_out for side in stage.inputs)
-        if not stage.stops_rows or starved or evidence.explained(stage):
+        # A join that is silent may as well have closed all its rows, and found a match for each.
+        if not stage.stops_rows or stage.starved or isinstance(stage.planned, nodes.Join) or evidence.explained(stage):
             continue
         problem = f"Nothing has closed here yet, so it holds what it made of {counted(stage.counted.rows_in, 'row')}"
         if horizon.processing_time:

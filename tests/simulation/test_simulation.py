@@ -40,7 +40,7 @@ def checkpoint_before_its_output(monkeypatch):
 
 
 def trimming_before_the_checkpoint(monkeypatch):
-    def broken(self, snapshot, progress):
+    def broken(self, snapshot, progress, tally):
         self._log.add_mark(Mark(self._log.mark.generation, progress, has_state=True))
         self._state.write(snapshot)
 

@@ -37,8 +37,11 @@ class Endpoints:
     def sink(self, write):
         return self._of(self._writing_to(write.table.name)).sink(write)
 
+    def code(self, function):
+        return self._of(None).code(function)
+
     def _of(self, store):
-        return TableEndpoints(store, self._settings, (), None, None)
+        return TableEndpoints(store, self._settings, (), None, None, None)
 
 
 class WatchedStore(Store):
