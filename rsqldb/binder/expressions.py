@@ -74,7 +74,10 @@ class ExpressionBinder(ScalarBinder):
     def function(self, node: exp.Anonymous, others: Iterable[str] = ()) -> Expression:
         job = self.context.job
         if (python := job.function(node.name)) is None:
-            return super().function(node, job.functions.names() if job.functions else others)
+            elsewhere = [name.upper() for one in self._collectors if isinstance(one, Forbidden) for name in one.names]
+            return super().function(
+                node, [*others, *sorted(elsewhere), *(job.functions.names() if job.functions else ())]
+            )
         if python.kind == "aggregate":
             raise SqlError(f"{node.name.upper()} {IS_AN_AGGREGATE}")
         if python.kind == "table":
@@ -110,9 +113,9 @@ class Forbidden:
     """Says why a kind of function cannot stand in a clause, where the plain binder would call it unknown."""
 
     def __init__(self, names: frozenset[str], reason: str) -> None:
-        self._names = names
+        self.names = names
         self._reason = reason
 
     def collect(self, node: exp.Expr, binder: ExpressionBinder) -> None:
-        if isinstance(node, exp.Anonymous) and node.name.lower() in self._names:
+        if isinstance(node, exp.Anonymous) and node.name.lower() in self.names:
             raise SqlError(f"{node.name.upper()} {self._reason}")

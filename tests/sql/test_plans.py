@@ -101,3 +101,10 @@ def test_a_query_that_stacks_too_many_operators_is_refused(sandbox):
     steps = [f"v{n + 1} AS (SELECT DISTINCT item FROM v{n})" for n in range(300)]
     with pytest.raises(planner.SqlError, match="at most 250 operators"):
         sandbox.plan(f"WITH v0 AS (SELECT item FROM bids), {', '.join(steps)} SELECT * FROM v300")
+
+
+def test_a_predicate_does_not_grow_with_each_view_that_it_passes(sandbox):
+    steps = [f"v{n + 1} AS (SELECT COALESCE(note, UPPER(note), LOWER(note)) AS note FROM v{n})" for n in range(12)]
+    first = "v0 AS (SELECT note FROM bids JOIN views USING (item))"
+    plan = sandbox.plan(f"WITH {first}, {', '.join(steps)} SELECT * FROM v12 WHERE note > ''")
+    assert len(describe_plan(plan.outputs)) < 20_000
