@@ -83,7 +83,8 @@ def readers_of(source_names: Sequence[str]) -> list[int]:
 
 def explain(record: Mapping[str, object]) -> str:
     """A reject in one line."""
-    place = [f"{name} {record[name]}" for name in ("shard", "offset") if record[name] is not None]
+    known = (name for name in ("shard", "offset") if record[name] not in (None, record["source"]))  # A file is both.
+    place = [f"{name} {record[name]}" for name in known]
     shown = str(record["message"])
     shown = shown if len(shown) <= 200 else f"{shown[:200]}..."
     where = "" if record["source"] is None else f"{', '.join([str(record['source']), *place])}: "

@@ -65,6 +65,12 @@ def test_all_rows_rejected_by_an_expression_is_no_empty_filter(bench):
     assert "division by zero" in bench.only("all-rejected")
 
 
+def test_a_reject_names_its_file_once(bench, tmp_path):
+    (tmp_path / "t.jsonl").write_text("broken\n")
+    bench.run(TABLE.format(f"connector = 'filesystem', path = '{tmp_path}/t.jsonl'") + COPY)
+    assert bench.only("all-rejected").count("t.jsonl") == 1
+
+
 def test_some_rejected(bench):
     bench.produce("t", {"v": 1}, {"v": "many"})
     bench.run(TABLE.format("") + COPY)
