@@ -122,7 +122,7 @@ def aggregate(
 
 
 def top(*order: str, updating: bool = False, one_key: bool = False, **changed: Any) -> Case:
-    options: dict[str, Any] = {"partition": ["key"], "ranking": "row_number", "limit": 10, "offset": 0, "rank": "rank"}
+    options: dict[str, Any] = {"partition": ["key"], "ranking": "row_number", "limit": 10, "rank": "rank"}
     options |= {"closing": None, "first_wins": False, "ttl_us": None} | changed
     keys = [SortKey(name, descending=True) for name in order]
     return Case(lambda: TopN(schema=SCHEMA, order=keys, updating=updating, **options), 1, updating, one_key)

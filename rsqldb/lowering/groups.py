@@ -120,7 +120,6 @@ def lower_top_n(node: nodes.TopN, stream: Stream, builder: Builder) -> Stream:
         order=sort_keys(node.order + node.ties),
         ranking=node.ranking,
         limit=node.limit,
-        offset=0,
         rank=name_of(node.rank),
         updating=stream.updating,
         closing=closing_of(node.closing),

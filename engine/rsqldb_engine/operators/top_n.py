@@ -34,7 +34,7 @@ _MOST_ROWS = 2**62
 
 @dataclass(kw_only=True, eq=False)
 class TopN(Operator):
-    """Gives the rows whose rank in their partition is above `offset` and at most `limit`.
+    """Gives the rows whose rank in their partition is at most `limit`.
 
     With `first_wins` it keeps a count for each partition; over any other append-only input, the rows up to the limit;
     over an updating input, all rows until they are removed. A partition is freed when it closes or its time to live
@@ -46,7 +46,6 @@ class TopN(Operator):
     order: Sequence[SortKey]
     ranking: Ranking
     limit: int
-    offset: int
     rank: str | None
     """A new column for the rank."""
     updating: bool
@@ -120,7 +119,7 @@ class TopN(Operator):
         written = seen < (self._limit if self.ttl_us is None else _MOST_ROWS)
         self._top.delete(counts.filter(written[counts.probe]))
         self._top.insert(where(with_column(partitions, _SEEN, seen + np.bincount(groups.ids)), written))
-        (shown,) = ((ranks > self.offset) & (ranks <= self._limit)).nonzero()
+        (shown,) = (ranks <= self._limit).nonzero()
         return self._ranked(gather(project(rows, [*self.schema, *hidden_columns(rows)]), shown), ranks[shown])
 
     def _challenge(self, rows: pl.DataFrame, groups: Groups, top: Found) -> pl.DataFrame | None:
@@ -141,9 +140,8 @@ class TopN(Operator):
             return None
         old_ranks = np.zeros(len(ranks), np.int64)
         old_ranks[old] = standings.filter(old).ranks()
-        was_shown, is_shown = old_ranks > self.offset, kept & (ranks > self.offset)
-        stays = was_shown & is_shown & ((old_ranks == ranks) | (self.rank is None))
-        removed, added = was_shown & ~stays, is_shown & ~stays
+        stays = old & kept & ((old_ranks == ranks) | (self.rank is None))
+        removed, added = old & ~stays, kept & ~stays
         additions = entered if np.array_equal(added, entering) else gather(rows, standings.positions[added])
         removals = self._ranked(gather(top.rows, standings.positions[removed]), old_ranks[removed])
         return one_batch([weighted(removals, -1), weighted(self._ranked(additions, ranks[added]), 1)])
@@ -162,7 +160,7 @@ class TopN(Operator):
     def _winners(self, rows: pl.DataFrame, partitions: Indices) -> pl.DataFrame:
         standings = arrange(rows, partitions, self._order, self.ranking, self._limit)
         ranks = standings.ranks()
-        shown = (ranks > self.offset) & (ranks <= self._limit)
+        shown = ranks <= self._limit
         return self._ranked(gather(rows, standings.positions[shown]), ranks[shown])
 
     def _ranked(self, rows: pl.DataFrame, ranks: Indices) -> pl.DataFrame:

@@ -50,7 +50,7 @@ def build(name, dtype):
         return Upsert(schema=schema, key=["k"], deleted="gone", arrival=None, ttl_us=None)
     if name == "changelog":
         return Changelog(schema=schema, deleted="gone", arrival="arrival", labels={})
-    ranked = {"partition": ["k"], "order": [SortKey("v", descending=True)], "limit": 2, "offset": 0, "rank": "place"}
+    ranked = {"partition": ["k"], "order": [SortKey("v", descending=True)], "limit": 2, "rank": "place"}
     return TopN(schema=schema, ranking=name, updating=True, closing=None, first_wins=False, ttl_us=None, **ranked)
 
 

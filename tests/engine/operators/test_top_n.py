@@ -18,7 +18,7 @@ NAMES = ["a common prefix, then 1", "a common prefix, then 2", "b", "", None]
 
 
 def driver(*, output_updating=True, carried=(), **options):
-    defaults = {"partition": ["part"], "order": [], "ranking": "row_number", "limit": 1, "offset": 0, "rank": None}
+    defaults = {"partition": ["part"], "order": [], "ranking": "row_number", "limit": 1, "rank": None}
     defaults |= {"updating": False, "closing": None, "first_wins": False, "ttl_us": None}
     top = TopN(schema=SCHEMA, **(defaults | options))
     return Driver(top, [*COLUMNS, *([top.rank] if top.rank else []), *carried], updating=output_updating)
@@ -34,7 +34,6 @@ def random_options(random, ranking):
         "order": [SortKey(name, random.random() < 0.5, random.random() < 0.5) for name in names],
         "ranking": ranking,
         "limit": limit,
-        "offset": random.choice([0, 0, limit // 2]),
         "rank": random.choice([None, "place"]),
     }
 
@@ -61,7 +60,7 @@ def expected(rows, top):
         ahead = seen.setdefault(row[0] if top.partition else None, [])
         ahead.append(values)
         rank = {"row_number": len(ahead), "rank": ahead.index(values) + 1, "dense_rank": len(set(ahead))}[top.ranking]
-        if top.offset < rank <= top.limit:
+        if rank <= top.limit:
             result[(*row, rank) if top.rank else row] += 1
     return result
 
@@ -83,16 +82,16 @@ def test_equal_rows_of_an_updating_input_each_take_a_place(ranking):
     random = Random(ranking)
     rows = Changes(random, SCHEMA, lambda: (1, float(random.randint(0, 4)), "a", 0), True)
     order = [SortKey("score"), SortKey("name"), SortKey("id")]
-    run = driver(updating=True, ranking=ranking, order=order, limit=3, offset=1, rank="place")
+    run = driver(updating=True, ranking=ranking, order=order, limit=3, rank="place")
     for _ in range(20):
         run.step(rows.batch(6))
         assert run.result == expected(rows.rows, run.operator)
 
 
 @pytest.mark.parametrize("size", BATCH_SIZES)
-@pytest.mark.parametrize(("limit", "offset"), [(1, 0), (5, 2), (0, 0)])
-def test_the_first_rows_win_for_good(limit, offset, size):
-    run = driver(first_wins=True, limit=limit, offset=offset, rank="place", output_updating=False)
+@pytest.mark.parametrize("limit", [1, 5, 0])
+def test_the_first_rows_win_for_good(limit, size):
+    run = driver(first_wins=True, limit=limit, rank="place", output_updating=False)
     rows = stream(Random(size), False)
     for _ in range(10):
         run.step(rows.batch(size))
