@@ -49,7 +49,7 @@ Tab completes. Up and Ctrl-R find earlier input. Ctrl-C ends a query or clears t
 def explain(word: str, names: Names) -> str:
     if not word:
         commands = "\n".join(f"  {usage:<28}{meaning}" for usage, meaning in COMMANDS.items())
-        return f"{_KEYS}\n\n{commands}\n\n\\help knows {', '.join(OUTLINES)}, and all that SHOW FUNCTIONS lists.\n"
+        return f"{_KEYS}\n\n{commands}\n\n\\help knows {', '.join(OUTLINES)} and each function.\n"
     functions = {name.lower(): f"{signature}\n  {description}" for name, signature, description in names.functions()}
     known = functions | OUTLINES
     if (word := word.lower().split()[0]) not in known:

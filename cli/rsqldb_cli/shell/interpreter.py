@@ -95,7 +95,7 @@ class Interpreter:
 
     def _announce(self, job: PlannedJob) -> None:
         if (status := self.names.jobs().get(job.name)) == "running":
-            advice = f"; EXPLAIN JOB {bare_or_quoted(job.name)} tells how it is doing" * self._interactive
+            advice = f"; see EXPLAIN JOB {bare_or_quoted(job.name)}" * self._interactive
             terminal.say(f"job {job.name} is running in the background{advice}")
         elif status:
             terminal.say(f"job {job.name}: {status}")
