@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from rsqldb_engine.time import NO_WATERMARK
+
 REASON = "_reason"
 
 
@@ -29,6 +31,8 @@ class Step:
     rejected: list[Rejected] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     """What the job reports of this operator, such as `unmatched` and `late` rows. It goes on from step to step."""
+    watermark_us: int = NO_WATERMARK
+    """How far the operator's input has got. Unlike what `advance` is given, it is never `END_OF_TIME`."""
 
     def reject(self, rows: pl.DataFrame, reason: str | pl.Expr, labels: Mapping[str, str]) -> None:
         if rows.height:

@@ -36,15 +36,20 @@ def settle(job: str, identity: Identity, home: JobHome, choice: OnChange) -> Non
     if known is not None:
         if choice == "refuse" or (choice == "keep" and known.shape != identity.shape):
             raise PipelineError(_refusal(job, can_keep=known.shape == identity.shape))
-        if choice != "keep":
-            _release_input(home.store, job)
         if choice == "rebuild":
+            _release_input(home.store, job)
             history.rebuild(job, home)
         elif choice == "afresh":
-            history.forget(job, None, home)
+            forget(job, home)
     home.store.create_topic(topic, exist_ok=True)
     offsets = home.store.write(topic, Messages.of([pack("identity", identity)]), flush=True)
     home.store.trim(topic, 0, offsets[0].start)
+
+
+def forget(job: str, home: JobHome) -> None:
+    _release_input(home.store, job)
+    history.forget(job, None, home)
+    home.store.drop_topic(internal_topic("pipeline", job), missing_ok=True)
 
 
 def _stored(store: Store, topic: str, job: str) -> Identity | None:
@@ -62,6 +67,7 @@ def _release_input(store: Store, job: str) -> None:
         for holder in holders:
             if holder.startswith(f"job {job}, source "):
                 store.release(holder, topic.name)
+                store.commit_offsets(job, topic.name, dict.fromkeys(range(topic.config.shards)))
 
 
 def _refusal(job: str, *, can_keep: bool) -> str:

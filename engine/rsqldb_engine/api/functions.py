@@ -1,19 +1,21 @@
 """What a step is given: a Polars expression, a function of a batch, or a function of a record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
+from itertools import chain
 from typing import Any
 
 import polars as pl
 
 from rsqldb_engine.api.calling import FAULTS, Called, call_batch, call_each, reason_for
 from rsqldb_engine.api.errors import PipelineError, unknown
-from rsqldb_engine.api.types import Fields, annotations_of, dtype_of, engine_type, name_of
+from rsqldb_engine.api.types import Fields, annotated_result, dtype_of, engine_type, name_of
 
 Record = dict[str, Any]
 
 _RESULT = "_result"
+_RECORDS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,16 @@ def plain_function(given: object) -> Function:
     return function
 
 
-def result_type(function: Function) -> pl.DataType:
-    declared = function.returns
-    if declared is None:
-        declared = annotations_of(function.call).get("return")
-        if declared in (None, pl.Series, pl.DataFrame):
-            remedy = "per_batch" if function.batched else "annotate it, or use per_record"
-            raise PipelineError(
-                f"the type that {name_of(function.call)} returns is not known; {remedy}(function, returns=TYPE)"
-            )
-    return dtype_of(declared)
+def result_type(function: Function, *others: Function) -> pl.DataType:
+    """That of the first function which declares one."""
+    for each in (function, *others):
+        declared = annotated_result(each.call) if each.returns is None else each.returns
+        if all(declared is not vague for vague in (None, pl.Series, pl.DataFrame)):
+            return dtype_of(declared)
+    remedy = "use per_batch" if function.batched else "annotate it, or use per_record"
+    raise PipelineError(
+        f"the type that {name_of(function.call)} returns is not known; {remedy}(function, returns=TYPE)"
+    )
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,10 @@ def condition(given: Calculator, fields: Fields) -> Calculation:
     return _of_function(function if function.batched else Function(lambda r: bool(call(r))), pl.Boolean(), function)
 
 
-def records_of(frame: pl.DataFrame) -> list[Record]:
-    return frame.to_struct().to_list()  # Several times as fast as `to_dicts`.
+def records_of(frame: pl.DataFrame) -> Iterator[Record]:
+    """A few at a time, so that they stay in the processor's cache. It is several times as fast as `iter_rows`."""
+    structs, starts = frame.to_struct(), range(0, frame.height, _RECORDS_AT_ONCE)
+    return chain.from_iterable(structs.slice(start, _RECORDS_AT_ONCE).to_list() for start in starts)
 
 
 def shown(rows: pl.DataFrame, labels: Mapping[str, str]) -> pl.DataFrame:
@@ -114,6 +118,8 @@ def _of_function(function: Function, dtype: pl.DataType, given: Function) -> Cal
 
 
 def _of_expression(expression: pl.Expr, fields: Fields) -> Calculation:
+    if expression.meta.has_multiple_outputs():
+        raise PipelineError(f"{expression} stands for several fields; give an expression for each")
     named = expression.alias(_RESULT)
 
     def compute(frame: pl.DataFrame) -> pl.Series:
@@ -121,6 +127,7 @@ def _of_expression(expression: pl.Expr, fields: Fields) -> Calculation:
 
     try:
         dtype = engine_type(compute(pl.DataFrame(schema=fields)).dtype)
+        is_row_by_row = _is_row_by_row(expression, fields)
     except pl.exceptions.ColumnNotFoundError:
         missing = (name for name in expression.meta.root_names() if name not in fields)
         raise unknown("field", next(missing, expression), fields) from None
@@ -128,16 +135,17 @@ def _of_expression(expression: pl.Expr, fields: Fields) -> Calculation:
         raise
     except FAULTS as fault:
         raise PipelineError(f"{expression} cannot be computed: {reason_for(fault)}") from None
-    if not _is_row_by_row(expression):
+    if not is_row_by_row:
         raise PipelineError(
             f"{expression} does not work on one record at a time, so its result would depend on the batch; "
-            "use key_by(...).aggregate(...) or process(...) to combine records"
+            "use key_by(...).aggregate(...) or process(...) to combine records, and a list for constants"
         )
     return Calculation(dtype, lambda frame: call_batch(compute, frame, dtype), expression)
 
 
-def _is_row_by_row(expression: pl.Expr) -> bool:
+def _is_row_by_row(expression: pl.Expr, fields: Fields) -> bool:
+    """Polars counts a scalar as separable, which only a constant is."""
     meta = expression.meta
-    if meta.is_literal(allow_aliasing=True):
-        return meta.is_scalar()
-    return meta.is_row_separable() and (meta.is_length_preserving() or not meta.root_names())
+    if meta.is_scalar(schema=fields):
+        return not meta.root_names() and '"Len"' not in meta.serialize(format="json")
+    return meta.is_row_separable(schema=fields) and meta.is_length_preserving(schema=fields)

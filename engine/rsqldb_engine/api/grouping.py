@@ -75,7 +75,7 @@ class Grouping:
         functions = [plain_function(each) for each in (on_record, on_timer) if each is not None]
         if not self.keys or any(function.batched for function in functions):
             raise PipelineError("process needs a key, and functions that take one record")
-        results = result_type(functions[0])
+        results = result_type(*functions)
         if not isinstance(results, pl.List):
             raise PipelineError(f"a function of process gives a list, such as Iterator[T], not the type {results}")
         self.flow.require_appending("process")
@@ -128,7 +128,7 @@ class Grouping:
         """The operator, and the flow that it takes."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
         if self.windows and all(call.combinable for call in calls):
-            fused = shared | {"time": TIME, "horizon": self._time.horizon, "end": _END, "stamp": None}
+            fused: dict[str, Any] = shared | {"time": TIME, "horizon": self._time.horizon, "end": _END, "stamp": None}
             if isinstance(self.windows, Sessions):
                 gap_us = self.windows.gap_us
                 return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)

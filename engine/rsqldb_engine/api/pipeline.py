@@ -5,23 +5,24 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from inspect import iscoroutinefunction
 from pathlib import Path
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import polars as pl
 
 from rsqldb_engine.api import changes, sinks, sources
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, Node
-from rsqldb_engine.api.running import Report, Running
+from rsqldb_engine.api.running import Report, Running, on_termination
 from rsqldb_engine.api.sources import Options, Timing, declared
-from rsqldb_engine.api.stream import Stream, WindowedStream
+from rsqldb_engine.api.stream import KeyedStream, Stream
 from rsqldb_engine.api.workspace import REJECTS_TOPIC, Workspace, workspace_at
 from rsqldb_engine.runtime import rejects
 from rsqldb_engine.runtime.options import JobHome, JobOptions, Mode
 
-S = TypeVar("S", bound=Stream | WindowedStream)
+S = TypeVar("S", bound=Stream | KeyedStream)
 
 Schema = Mapping[str, Any] | type
 """Names and types, or a TypedDict, a dataclass or a NamedTuple."""
@@ -40,7 +41,7 @@ class Pipeline:
         folder: str | os.PathLike[str] | None = None,
         *,
         on_change: changes.OnChange = "refuse",
-        on_error: str = "reject",
+        on_error: Literal["reject", "fail"] = "reject",
         max_rows: int | None = None,
     ) -> None:
         """`on_change` says what becomes of a kept pipeline's state once its steps have changed.
@@ -103,8 +104,9 @@ class Pipeline:
         delay: Duration = "0 s",
     ) -> Stream:
         """Dicts, dataclasses or named tuples, or a Polars frame. A generator may wait, and need not end."""
+        records = sources.records_in(records)
         if not sources.is_listed(records):
-            self._require_not_kept("an iterable other than a list or a Polars frame")
+            self._require_not_kept("an iterable other than a list or a frame")
         return Stream(self, sources.of_iterable(records, schema, Timing(time, delay)))
 
     def from_callback(
@@ -124,7 +126,7 @@ class Pipeline:
     def produce(self, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
         """Append records to a topic as JSON, or text and bytes as they are, and give their number. From any thread."""
         with self._workspace.use() as opened:
-            return sinks.produce(opened.store, topic, records)
+            return sinks.produce(opened.store, topic, sources.records_in(records))
 
     def rejects(self) -> pl.DataFrame:
         """The records that it has rejected: `reason`, `source`, `shard`, `offset` and `message`."""
@@ -135,14 +137,16 @@ class Pipeline:
         return rows.filter(standing).drop("withdrawn")
 
     def run(self, *, follow: bool = False, drain: bool = False) -> Report:
-        """Handle the input so far, or with `follow` go on until `stop` or Ctrl-C.
+        """Handle the input so far, or with `follow` go on until `stop`, SIGTERM or Ctrl-C.
 
         A kept topic has no end, so its last windows stay open, unless `drain` closes them for good.
         """
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")
         mode: Mode = "follow" if follow else "catch-up" if self._workspace.kept and not drain else "drain"
-        return self._start(mode, alone=False).wait()
+        running = self._start(mode, alone=False)
+        with on_termination(running.ask_to_stop):
+            return running.wait()
 
     def start(self) -> None:
         """Follow the input on other threads, until `stop`. `with` and `async with` start and stop it too."""
@@ -161,6 +165,14 @@ class Pipeline:
         running.ask_to_stop()
         return running.report() if sinks.in_callback.get() else self._awaitable().wait()
 
+    def forget(self) -> None:
+        """Drop the state and the positions that are kept under its name. What it wrote stays."""
+        if self._job in self._workspace.runs:
+            raise PipelineError(f"{self._job} is running; stop it first")
+        with self._workspace.use() as opened:
+            if opened.home is not None:
+                changes.forget(self._job, opened.home)
+
     def __enter__(self) -> Self:
         self.start()
         return self
@@ -177,8 +189,8 @@ class Pipeline:
             running.wait()
 
     async def __aenter__(self) -> Self:
-        self._loop = asyncio.get_running_loop()
-        starting = asyncio.ensure_future(asyncio.to_thread(self.start))
+        start = partial(self._start, "follow", alone=True, loop=asyncio.get_running_loop())
+        starting = asyncio.ensure_future(asyncio.to_thread(start))
         try:
             await asyncio.shield(starting)
         except BaseException as fault:
@@ -218,8 +230,9 @@ class Pipeline:
         if self._running is not None and not self._running.over:
             raise PipelineError(f"{self._job} is running already; stop it first")
 
-    def _start(self, mode: Mode, *, alone: bool) -> Running:
+    def _start(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> Running:
         self._require_idle()
+        self._loop = loop
         if not self._ends:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
         options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None

@@ -1,7 +1,7 @@
 """The operator that calls the user's functions for each record and timer of a key."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -86,7 +86,9 @@ class Process(Operator):
             self._latest_us.set(max(self._latest_us.get(), times[-1]))
             faults = turn.take(groups.ids[: rows.height].tolist(), times, records_of(shown(rows, self.labels)))
             reject(rows, faults, self.labels, step)
-        turn.fire(threshold_us, self._latest_us.get() if threshold_us == END_OF_TIME else END_OF_TIME)
+        # Smaller batches would have fired the timers up to the last watermark before the input ended.
+        last_us = max(self._latest_us.get(), self.horizon.threshold(step.watermark_us, step.now_us))
+        turn.fire(threshold_us, last_us if threshold_us == END_OF_TIME else END_OF_TIME)
         self._store(keys, turn)
         return self._outputs(keys, turn, step)
 
@@ -147,7 +149,7 @@ class _Turn:
         context.state, context._timers = unpack(packed)
         self._schedule(group)
 
-    def take(self, groups: list[int], times: list[int], records: list[Any]) -> dict[int, str]:
+    def take(self, groups: list[int], times: list[int], records: Iterable[Any]) -> dict[int, str]:
         faults = {}
         for place, (group, time_us, record) in enumerate(zip(groups, times, records, strict=True)):
             if self._timers and self._timers[0][0] < time_us:

@@ -47,7 +47,8 @@ def mapped(flow: Flow, unnamed: Sequence[Calculator], named: Mapping[str, Calcul
     for name, given in (*((_name_of(given), given) for given in unnamed), *named.items()):
         outputs[result := f"{_VALUE}{len(outputs)}"] = each = calculation(given, flow.fields)
         new_values, new_fields = _spread(result, name, each.dtype)
-        values, fields = values | new_values, fields | new_fields
+        values |= new_values
+        fields.update(new_fields)
     return _with_fields(applied(flow, "map", outputs), values, fields) if outputs else flow
 
 

@@ -1,9 +1,11 @@
 """One run of a pipeline, on a thread of its own, and what the user hears of it."""
 
+import atexit
 import logging
+import signal
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,6 +30,19 @@ class Report:
     written: int
     """Records, to all sinks."""
     rejected: int
+
+
+@contextmanager
+def on_termination(stop: Callable[[], None]) -> Iterator[None]:
+    """Have SIGTERM call `stop`, unless the program has its own plans for that signal."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: stop())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Running:
@@ -60,6 +75,8 @@ class Running:
                 settle(home)
             build = partial(build_topology, ends, opened.store)
             self.job = Job(name, build, options, rejects=opened.rejects, home=home)
+            atexit.register(self.end)
+            self._held.callback(atexit.unregister, self.end)
             self._held = self._held.pop_all()
         self.job.start()
         threading.Thread(target=self._watch, name=f"{name} watcher", daemon=True).start()

@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
 from inspect import isawaitable
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from rsqldb_engine.api.apply import reject
@@ -20,7 +20,7 @@ from rsqldb_engine.api.columns import as_record
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.functions import Function, records_of
 from rsqldb_engine.api.graph import Building, Flow, Node, column
-from rsqldb_engine.api.sources import Options, checked_options, declared, file_options
+from rsqldb_engine.api.sources import Options, check_topic, checked_options, declared, file_options
 from rsqldb_engine.connectors.files import FileSink
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.connectors.topics import TopicSink
@@ -48,6 +48,7 @@ def ending(flow: Flow, label: str, sink: Callable[[Store], Sink], logic: object 
 
 
 def to_topic(flow: Flow, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None) -> Node:
+    check_topic(topic)
     names = (key,) if isinstance(key, str) else None if key is None else tuple(key)
     flow.columns(names or ())
     given = checked_options(options, format, ["tag"])
@@ -119,12 +120,11 @@ async def _awaited(result: Awaitable[Any]) -> None:
 
 
 def produce(store: Store, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
-    if isinstance(records, str | bytes | dict) or not isinstance(records, Iterable):
-        raise PipelineError("produce takes many records; put one in a list")
+    check_topic(topic)
     store.create_topic(topic, exist_ok=True)
     if isinstance(records, pl.DataFrame):
         fields = declared(records.schema)
-        encoder = registry.encoder(replace(Writing(fields), options={"format": "json"}))
+        encoder = registry.encoder(Writing(fields))
         for part in records.cast(pl.Schema(fields)).iter_slices(_MESSAGES_A_WRITE):
             store.write(topic, encoder.encode(part).messages)
         return records.height
@@ -143,4 +143,6 @@ def _message(record: Any) -> str | bytes:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     return str(value) if isinstance(value, date | time | Decimal) else dict(as_record(value))

@@ -24,6 +24,7 @@ from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import Field, Reading
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.topology import EventTime, SourceNode
+from rsqldb_storage.settings import check_name
 from rsqldb_storage.store import Store
 
 Options = Mapping[str, str]
@@ -68,6 +69,7 @@ def file_options(
 def of_topic(
     topic: str, fields: Fields, timing: Timing, format: str, metadata: Mapping[str, str], options: Options | None
 ) -> Flow:
+    check_topic(topic)
     for name, kind in metadata.items():
         if name not in fields or kind not in _METADATA:
             raise unknown("field", name, fields) if name not in fields else unknown("metadata", kind, _METADATA)
@@ -90,21 +92,34 @@ def of_file(
     return _flow(f"file {given['path']}", lambda store: FileSource(reading), fields, timing, given)
 
 
+def records_in(given: Any) -> Iterable[Any] | pl.DataFrame:
+    """A pandas or Arrow table becomes a Polars frame, as iterating over it would give its columns."""
+    if hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns"):
+        return pl.DataFrame(given)
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise PipelineError(f"records come in a list, another iterable or a frame, not in a {type(given).__name__}")
+    return given
+
+
+def check_topic(topic: object) -> None:
+    if not isinstance(topic, str):
+        raise PipelineError(f"a topic is named by a text, not by {topic!r}")
+    check_name("topic", topic)
+
+
 def is_listed(records: object) -> bool:
     """Whether it can be read again from any place."""
     return isinstance(records, list | tuple | pl.DataFrame)
 
 
 def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Timing) -> Flow:
-    if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
-        raise PipelineError(f"records must be a Polars frame or an iterable of dicts, not a {type(records).__name__}")
     if isinstance(records, list | tuple | pl.DataFrame):
         fields = declared(_inferred(records) if schema is None else schema)
         if isinstance(records, pl.DataFrame) and (missing := fields.keys() - records.columns):
             raise unknown("column", min(missing), records.columns)
         return _flow("list", lambda store: ListSource(records, fields), fields, timing, {})
     if schema is None:
-        raise PipelineError("give a schema, such as {'word': str}; only a list or a Polars frame shows its own")
+        raise PipelineError("give a schema, such as {'word': str}; only a list or a frame shows its own")
 
     def feed(emit: Emit) -> None:
         for record in records:

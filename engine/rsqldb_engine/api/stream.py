@@ -110,8 +110,8 @@ class Stream:
         return Stream(self._pipeline, flow)
 
 
-class WindowedStream:
-    """Groups of records. A result has the key, `window_start` and `window_end`, and comes when its window closes."""
+class Groups:
+    """What can be computed of groups of records."""
 
     def __init__(self, pipeline: "Pipeline", grouping: Grouping) -> None:
         self._pipeline = pipeline
@@ -168,7 +168,11 @@ class WindowedStream:
         return Stream(self._pipeline, self._grouping.summarized({name: summary}))
 
 
-class KeyedStream(WindowedStream):
+class WindowedStream(Groups):
+    """Records grouped by key and window. A result has `window_start` and `window_end`, and comes at the end."""
+
+
+class KeyedStream(Groups):
     """Records grouped by key. With no window, an aggregate's result is updated as records come."""
 
     def tumble(self, size: Duration, *, offset: Duration = "0 s") -> WindowedStream:
@@ -207,7 +211,7 @@ class KeyedStream(WindowedStream):
     def process(
         self,
         on_record: Callable[[Record, Context], Any] | Function,
-        on_timer: Callable[[str, Context], Any] | None = None,
+        on_timer: Callable[[str, Context], Any] | Function | None = None,
     ) -> Stream:
         """Call `on_record(record, context)` and `on_timer(name, context)` in the order of time. Both yield results.
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
-from inspect import isroutine
-from types import NoneType, UnionType
+from inspect import isroutine, unwrap
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 import polars as pl
@@ -31,6 +31,7 @@ _PLAIN: dict[object, pl.DataType] = {
     time: pl.Time(),
     timedelta: pl.Duration("us"),
 }
+_NESTED = (pl.List, pl.Array, pl.Struct, pl.Map)
 _LISTS = (list, abc.Sequence, abc.Iterable, abc.Iterator, abc.Generator)
 
 
@@ -57,21 +58,30 @@ def dtype_of(declared: Any) -> pl.DataType:
         if declared in _PLAIN:
             return _PLAIN[declared]
         if typing.is_typeddict(declared) or dataclasses.is_dataclass(declared) or hasattr(declared, "_fields"):
-            return dtype_of(annotations_of(declared))
+            return dtype_of(_hints(declared, declared.__name__))
     raise PipelineError(
         f"a field cannot have the type {declared!r}; use one such as int, str, datetime, list[str], "
         "a TypedDict, {'name': type, ...} or a Polars type"
     )
 
 
-def annotations_of(owner: Callable[..., Any]) -> dict[str, Any]:
-    while isinstance(owner, partial):
-        owner = owner.func
+def annotated_result(function: Callable[..., Any]) -> Any:
+    """None if it has no such annotation. Those of its parameters are not read, so they may name anything."""
+    while isinstance(function, partial):
+        function = function.func
+    if isinstance(function, type):
+        return function
+    callee = unwrap(function if isroutine(function) or hasattr(function, "__wrapped__") else type(function).__call__)
+    alone = SimpleNamespace(__annotations__={"return": getattr(callee, "__annotations__", {}).get("return")})
+    result = _hints(alone, name_of(function), getattr(callee, "__globals__", {}))["return"]
+    return None if result is NoneType else result
+
+
+def _hints(owner: object, name: str, namespace: dict[str, Any] | None = None) -> dict[str, Any]:
     try:
-        callee = owner if isroutine(owner) or isinstance(owner, type) else type(owner).__call__
-        return typing.get_type_hints(callee, include_extras=True)
-    except (NameError, TypeError) as fault:
-        raise PipelineError(f"the annotations of {name_of(owner)} cannot be read: {fault}") from None
+        return typing.get_type_hints(owner, namespace, include_extras=True)
+    except (NameError, TypeError, SyntaxError) as fault:
+        raise PipelineError(f"the annotations of {name} cannot be read: {fault}") from None
 
 
 def name_of(function: object) -> str:
@@ -82,7 +92,7 @@ def engine_type(dtype: Any) -> pl.DataType:
     """The nearest of the types that operators and formats know."""
     if dtype is pl.Decimal:
         return _PLAIN[Decimal]
-    if dtype in (pl.Object, pl.Unknown, pl.Null) or (isinstance(dtype, type) and dtype.is_nested()):
+    if dtype in (pl.Object, pl.Unknown, pl.Null) or any(dtype is bare for bare in _NESTED):
         raise PipelineError(f"a field cannot have the type {dtype}; give or cast to a definite one")
     match dtype := instance(dtype):
         case pl.Map():

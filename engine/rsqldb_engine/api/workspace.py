@@ -82,7 +82,8 @@ _folders_lock = threading.Lock()
 def workspace_at(folder: Path | None) -> Workspace:
     """The pipelines of a process share a folder, which only one store may hold."""
     if folder is None:
-        return Workspace(partial(nullcontext, Opened(Store(background=False), None)), kept=False)
+        opened = Opened(Store(background=False), None)
+        return Workspace(lambda: nullcontext(opened), kept=False)
     folder = folder.resolve()
     with _folders_lock:
         return _folders.setdefault(folder, Workspace(partial(_open_folder, folder), kept=True))

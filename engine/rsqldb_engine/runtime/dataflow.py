@@ -119,6 +119,7 @@ class Dataflow:
                 outputs.append(batches[0])
                 continue
             step = Step(record.number, record.now_us, self._seed + place, counts=station.counts)
+            step.watermark_us = station.watermark_us
             frames[place] = _counted(station, _operate(station, node, batches, step))
             if step.rejected:
                 rejected.append((station, step.rejected))

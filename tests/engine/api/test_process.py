@@ -72,6 +72,16 @@ def test_named_timers_and_one_that_repeats(pipeline):
     assert result["value"].to_list() == ["tick 10", "once 15", "tick 20", "tick 30", "tick 40"]
 
 
+def test_records_that_a_filter_drops_still_move_time(pipeline):
+    def tick(given, context) -> list[int]:
+        context.set_timer(TEN_S)
+        return [context.time.second]
+
+    stream = pipeline.from_iterable([{"k": k, "ts": at(n * 9)} for n, k in enumerate("abbbb")], time="ts")
+    result = stream.filter(lambda record: record["k"] == "a").key_by("k").process(tick, tick).collect()
+    assert result["value"].to_list() == [0, 10, 20, 30, 40]
+
+
 def test_a_call_that_raises_leaves_no_trace(pipeline):
     def note(record, context) -> Iterator[list[int]]:
         context.state = context.state or []

@@ -10,6 +10,8 @@ import polars as pl
 import pytest
 
 from rsqldb_engine import Error, Pipeline, Report, per_batch
+from rsqldb_engine.runtime.step_log import read_log
+from rsqldb_storage.store import Store
 
 SCHEMA = {"k": str, "v": int, "ts": datetime}
 
@@ -39,6 +41,16 @@ def test_a_kept_pipeline_goes_on_where_it_stopped(tmp_path, caplog):
     assert sums(tmp_path).rejects()["message"].to_list() == ["{"]
 
 
+def test_a_forgotten_pipeline_leaves_nothing_behind(tmp_path):
+    sums(tmp_path).produce("in", records(0, 1, 2))
+    sums(tmp_path).run()
+    Pipeline("sums", tmp_path).forget()
+    with Store(tmp_path) as store:
+        assert [topic.name for topic in store.topics(internal=True) if "sums" in topic.name] == []
+        assert store.holds("in", 0) == store.committed_offsets("in", 0) == {}
+    assert sums(tmp_path, size="1 min").run().read == 3
+
+
 def at_least(least):
     return lambda record: record["v"] >= least
 
@@ -61,8 +73,8 @@ def test_a_changed_pipeline_needs_a_choice(tmp_path, choice, expected):
 def test_a_program_is_known_by_its_code_and_not_its_layout(tmp_path):
     program = """
 import polars as pl, rsqldb
-LIMIT = 3
-def helper(v): return v in {"a", "b", "c"} or v > LIMIT
+LIMITS = {"least": [3], "words": {"x", "y", "z"}}
+def helper(v): return v in {"a", "b", "c"} or v > LIMITS["least"][0]
 with rsqldb.connect("data") as db:
     db.execute("CREATE TABLE t (k STRING, v INT)")
     pipeline = db.pipeline()
@@ -78,7 +90,7 @@ with rsqldb.connect("data") as db:
         ).stderr
 
     assert run(program, "1") == run("# A comment.\n\n" + program, "2") == ""
-    assert "was started with other steps" in run(program.replace("LIMIT = 3", "LIMIT = 4"), "1")
+    assert "was started with other steps" in run(program.replace("[3]", "[4]"), "1")
 
 
 def test_functions_keep_their_state_between_runs(tmp_path):
@@ -117,6 +129,14 @@ def test_files(tmp_path, name):
     )
     pipeline.run()
     assert pipeline.from_file(tmp_path / name, SCHEMA).collect().to_dicts() == records(1, 2)
+
+
+@pytest.mark.parametrize("kind", [pl.DataFrame.to_pandas, pl.DataFrame.to_arrow])
+def test_tables_of_other_libraries(kind):
+    pipeline, table = Pipeline(), kind(pl.DataFrame(records(1, 2)))
+    assert pipeline.produce("in", table) == 2
+    for stream in (pipeline.from_iterable(table), pipeline.from_topic("in", SCHEMA)):
+        assert stream.collect().to_dicts() == records(1, 2)
 
 
 def test_topics_with_keys_and_metadata():
@@ -220,3 +240,36 @@ def test_beside_asyncio():
         assert not pipeline._workspace.runs
 
     asyncio.run(main())
+
+
+def test_a_tally_that_a_function_keeps_is_no_change(tmp_path):
+    calls = []
+    for value in (1, 2):
+        pipeline = sums(tmp_path, lambda record: calls.append(record["v"]))
+        pipeline.produce("in", records(value))
+        pipeline.run()
+    assert calls == [1, 2]
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "exit"])
+def test_a_program_that_ends_stops_cleanly(tmp_path, ending):
+    program = f"""
+import os, signal
+from rsqldb_engine import Pipeline
+pipeline = Pipeline("main", "data")
+stream = pipeline.from_topic("in", {{"v": int}})
+pipeline.produce("in", [{{"v": 1}}])
+if {ending!r} == "exit":
+    stream.for_each(print)
+    pipeline.start()
+else:
+    stream.for_each(lambda record: (print(record), os.kill(os.getpid(), signal.{ending})))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pipeline.run(follow=True)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("{'v': 1}\n", -2 if ending == "SIGINT" else 0), done.stderr
+    with Store(tmp_path / "data") as store:
+        mark, steps = read_log(store, "pipeline main")
+    assert mark.has_state
+    assert not steps

@@ -69,6 +69,19 @@ def test_filter(pipeline, odd):
     assert rows(pipeline.from_iterable([{"v": v} for v in range(4)]).filter(odd)) == Counter([(1,), (3,)])
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        (pl.col("l").list.eval(pl.element() * 2).list.sum(), 6),
+        (pl.col("l").list.len().is_in(pl.lit(pl.Series([2])).implode()), True),
+        (pl.col("l").map_elements(len, pl.Int64), 2),
+        (pl.lit(1) + 1, 2),
+    ],
+)
+def test_expressions_that_only_look_like_they_span_records(expression, expected):
+    assert Pipeline().from_iterable([{"l": [1, 2]}] * 3).map(n=expression).collect()["n"].to_list() == [expected] * 3
+
+
 class Part(TypedDict):
     place: int
     text: str
@@ -264,7 +277,11 @@ class Holder:
         (lambda s: s.filter(pl.col("v")), "true or false"),
         (lambda s: s.map(n=pl.col("v").cum_sum()), "depend on the batch"),
         (lambda s: s.map(n=pl.col("v") - pl.col("v").mean()), "depend on the batch"),
-        (lambda s: s.map(n=pl.len()), "depend on the batch"),
+        (lambda s: s.map(n=pl.len() + 1), "depend on the batch"),
+        (lambda s: s.map(n=pl.col("v").max()), "depend on the batch"),
+        (lambda s: s.map(n=pl.int_range(pl.len())), "depend on the batch"),
+        (lambda s: s.map(pl.all()), "several fields"),
+        (lambda s: s.to_topic(""), "name of a topic"),
         (lambda s: s.map(n=pl.col("v").str.split(" ")), "cannot be computed"),
         (lambda s: s.map(n=lambda r: 1), "per_record"),
         (lambda s: s.map(number), "needs a name"),
