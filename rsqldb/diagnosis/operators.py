@@ -15,6 +15,7 @@ from rsqldb.jobs.run import counted
 from rsqldb.plan import nodes
 from rsqldb.plan.changes import is_updating
 from rsqldb.plan.state import state_of
+from rsqldb.types import STRING
 from rsqldb_engine.operators.drop_late import LATE
 from rsqldb_engine.runtime.reject_records import explain
 from rsqldb_engine.runtime.rejects import latest_rejects
@@ -72,7 +73,9 @@ def empty_filters(evidence: Evidence) -> Iterator[Finding]:
             if columns and (seen := evidence.values(node.input, columns)).height:
                 for column, values in zip(columns, seen, strict=True):
                     problem += f"\n{column.label} has values such as {words.examples(values.to_frame())}."
-        advice = "Check the condition. Text is compared with its letter case and spaces, and NULL equals nothing."
+        advice = "Check the condition against the values that come. NULL equals nothing."
+        if any(column.type == STRING for column in columns_of(node.condition)):
+            advice += " Text is compared with its letter case and spaces."
         yield Finding("empty-filter", stage.place, problem, advice)
 
 
