@@ -1,12 +1,11 @@
 """Which files a user's SQL reaches."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rsqldb.errors import SqlError
 from rsqldb.relations import Table
-from rsqldb_engine.connectors.files.listing import list_files, path_of
+from rsqldb_engine.connectors.files.listing import is_within, list_files, path_of
 
 
 @dataclass(frozen=True)
@@ -23,19 +22,19 @@ class FileAccess:
         if self.folder is None:
             raise SqlError(f"{table.name} is a file table, and this server has no files folder; start it with --files")
         path = self.folder / path_of(table.options)
-        if self.confined and not _stays_inside(path, Path(self.folder)):
+        if self.confined and not _stays_inside(path, self.folder):
             raise SqlError(f"the path of {table.name} leads out of this server's files folder")
         ending = "/" if table.options["path"].endswith("/") else ""
         return replace(table, options={**table.options, "path": f"{path}{ending}"})
 
 
-def _stays_inside(path: Path, folder: Path) -> bool:
+def _stays_inside(path: Path, folder: str) -> bool:
     """Links are followed, also those among the files that a folder or a glob holds."""
-
-    def is_inside(name: Path | str) -> bool:
-        return Path(os.path.realpath(name)).is_relative_to(os.path.realpath(folder))
-
     try:
-        return ".." not in path.parts and is_inside(path) and all(map(is_inside, list_files(path)))
+        return (
+            ".." not in path.parts
+            and is_within(path, folder)
+            and all(is_within(name, folder) for name in list_files(path))
+        )
     except OSError as fault:
         raise SqlError(f"the path cannot be used: {fault.strerror}") from None

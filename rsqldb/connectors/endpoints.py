@@ -57,7 +57,8 @@ class TableEndpoints:
             case options.SYSTEM:
                 return self._system_source(read)
             case "filesystem":
-                return FileSource(_reading(replace(read, table=self.files.resolved(table))), metadata)
+                within = self.files.folder if self.files.confined else None
+                return FileSource(_reading(replace(read, table=self.files.resolved(table))), metadata, within)
             case "datagen":
                 return DatagenSource(_reading(read))
         if read.keys is not None:

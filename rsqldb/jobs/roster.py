@@ -100,7 +100,7 @@ class Roster:
         with self._lock:
             with suppress(JobError):
                 self.make_whole(name)
-            history.release_input(name, self.topology(self.records[name]))
+            history.release_input(name, self._inputs_to_release(self.records[name]))
 
     def remove(self, name: str) -> None:
         with self._lock:
@@ -109,7 +109,7 @@ class Roster:
             self._journal.write({name: None})
             self._halted.pop(name, None)
             if self.has_history(record):
-                history.forget(name, self.topology(record) if record.plan else None, self._home())
+                history.forget(name, self._inputs_to_release(record) if record.plan else None, self._home())
                 store = self._home().store
                 for topic in filter(store.has_topic, record.topics):
                     store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
@@ -151,6 +151,10 @@ class Roster:
     def topology(self, record: JobRecord, *, to_run: bool = False) -> Topology:
         endpoints = self._endpoints(Settings(record.settings), record.files)
         return planner.lower(planner.unpack(record.plan), endpoints, to_run=to_run)
+
+    def _inputs_to_release(self, record: JobRecord) -> Topology:
+        """No file is opened for that, so a path that has come to be out of bounds must not keep the job."""
+        return self.topology(replace(record, files=None))
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
         home = self._home() if self.has_history(record) else None

@@ -35,6 +35,11 @@ def list_files(path: Path) -> dict[str, os.stat_result]:
     return found
 
 
+def is_within(path: Path | str, folder: str) -> bool:
+    """Once links are followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def require_files(path: Path, *, may_be_none: bool = False) -> None:
     where = "" if path.is_absolute() else f" in {Path.cwd()}"
     if is_glob(path):

@@ -1,5 +1,6 @@
 """A file, a folder or a glob as a source. Each file is a shard."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.connectors.files.lines import BEGINNING, LineFiles, Lines, Place
-from rsqldb_engine.connectors.files.listing import list_files, path_of, poll, require_files
+from rsqldb_engine.connectors.files.listing import is_within, list_files, path_of, poll, require_files
 from rsqldb_engine.connectors.files.parquet import ParquetFiles, ParquetRows
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import INDEX, Piece, Rows, Shard, Source
@@ -27,7 +28,11 @@ _SETTLED_SECONDS = 2
 
 
 class FileSource(Source):
-    def __init__(self, reading: Reading, metadata: Mapping[str, Metadata] | None = None) -> None:
+    def __init__(
+        self, reading: Reading, metadata: Mapping[str, Metadata] | None = None, within: str | None = None
+    ) -> None:
+        """With `within`, it reads no file outside that folder, wherever links come to lead."""
+        self._within = within
         self._path = path_of(reading.options)
         self._files = ParquetFiles(reading) if format_name(reading.options) == "parquet" else LineFiles(reading)
         self._metadata = metadata or {}
@@ -39,13 +44,13 @@ class FileSource(Source):
     def starts(self) -> Mapping[Shard, Place]:
         with self._reporting():
             require_files(self._path, may_be_none=not self.bounded)
-            return dict.fromkeys(list_files(self._path), BEGINNING)
+            return dict.fromkeys(self._listed(), BEGINNING)
 
     def ends(self) -> Mapping[Shard, Place]:
         """An end holds the time of the last change, so that even a replacement of the same size is looked at."""
         ends: dict[Shard, Place] = {}
         with self._reporting():
-            files = list_files(self._path)
+            files = self._listed()
             if not files and self.bounded:
                 require_files(self._path)
             for name, status in files.items():
@@ -98,6 +103,12 @@ class FileSource(Source):
             return lambda: None
         self._is_followed = True
         return poll(self.ends, wake, self._poll_seconds)
+
+    def _listed(self) -> dict[str, os.stat_result]:
+        files = list_files(self._path)
+        if self._within and (stray := next((name for name in files if not is_within(name, self._within)), None)):
+            raise FormatError(f"{stray} leads out of this server's files folder.")
+        return files
 
     def _metadata_columns(self, places: pl.DataFrame) -> Iterator[pl.Series]:
         for name, metadata in self._metadata.items():
