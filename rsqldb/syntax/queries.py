@@ -7,6 +7,7 @@ from sqlglot import TokenType, exp
 
 from rsqldb.errors import SqlText
 from rsqldb.syntax.scalar_parser import ScalarParser, parse
+from rsqldb.syntax.tokens import HINT_BODY
 
 LEFT_INPUT = "left_input"
 """The argument of a SELECT that holds the clauses written before its first JOIN."""
@@ -14,7 +15,7 @@ LEFT_INPUT = "left_input"
 _TEXT = r"'((?:[^']|'')*)'"
 _OPTION = rf"\s*{_TEXT}\s*=\s*{_TEXT}\s*"
 _OPTIONS_HINT = re.compile(rf"\s*OPTIONS\s*\(({_OPTION}(?:,{_OPTION})*)\)\s*", re.IGNORECASE)
-_COMMENT = re.compile(r"--[^\n]*|/\*\+(?P<hint>.*?)\*/|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(rf"--[^\n]*|/\*\+(?P<hint>{HINT_BODY})\*/|/\*.*?\*/", re.DOTALL)
 _JOIN_STARTS = (TokenType.JOIN, TokenType.LEFT, TokenType.INNER)
 _QUERY_STARTS = (TokenType.SELECT, TokenType.WITH, TokenType.VALUES)
 _LEFT_CLAUSES = ("where", "group", "having")

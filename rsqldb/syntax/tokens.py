@@ -29,6 +29,9 @@ _KEYWORDS = re.split(
     SIMILAR TO, SOME, SORT BY, TABLE, TABLESAMPLE, THEN, TRUE, UNION, UNNEST, UNPIVOT, USING, VALUES, WHEN, WHERE,
     WINDOW, WITH""",
 )
+HINT_BODY = r"(?:'[^']*+'|(?!\*/)[^'])*+"
+"""A glob in a hint's quotes may hold `*/`, which does not end the hint."""
+_HINT = re.compile(rf"""'[^']*+'|`[^`]*+`|"[^"]*+"|--[^\n]*|/\*\+({HINT_BODY})\*/|/\*.*?(?:\*/|\Z)""", re.DOTALL)
 _OPENERS = (TokenType.L_PAREN, TokenType.L_BRACKET)
 _CLOSERS = (TokenType.R_PAREN, TokenType.R_BRACKET)
 
@@ -45,7 +48,7 @@ class SqlTokenizer(Tokenizer):
 def tokenize(text: SqlText) -> list[Token]:
     tokenizer = SqlTokenizer()
     try:
-        tokens = tokenizer.tokenize(text.text)
+        tokens = tokenizer.tokenize(_HINT.sub(_ended_once, text.text) if "/*+" in text.text else text.text)
     except TokenError:
         read = tokenizer.tokens[-1].end + 1 if tokenizer.tokens else 0
         start = len(text.text) - len(text.text[read:].lstrip())
@@ -56,6 +59,10 @@ def tokenize(text: SqlText) -> list[Token]:
         if depth > MAX_NESTING:
             raise too_deep(text, token)
     return _with_names_that_start_with_digits(tokens)
+
+
+def _ended_once(found: re.Match[str]) -> str:
+    return f"/*+{found[1].replace('*/', '  ')}*/" if found[1] else found[0]
 
 
 def _with_names_that_start_with_digits(tokens: list[Token]) -> list[Token]:
