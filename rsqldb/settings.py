@@ -24,6 +24,7 @@ SETTINGS = {
     "pipeline.on-change": Setting(q.one_of("refuse", "keep", "rebuild", "afresh"), "refuse"),
     "state.memory-limit": Setting(q.size_bytes, None),
     "state.ttl": Setting(q.duration_us, None),
+    "table.dml-sync": Setting(q.boolean, "true"),
     "table.local-time-zone": Setting(q.time_zone, "UTC"),
     "watermark.idle-timeout": Setting(q.duration_us, "60 s"),
 }
@@ -38,7 +39,7 @@ _FLINK_TUNING = (
     *("execution.checkpointing.", "execution.runtime-mode", "jobmanager.", "parallelism.default"),
     *("pipeline.auto-watermark-interval", "pipeline.max-parallelism", "pipeline.object-reuse"),
     *("pipeline.operator-chaining", "restart-strategy", "sql-client.", "state.backend", "state.checkpoint"),
-    *("state.savepoints.", "table.dml-sync", "table.dynamic-table-options.enabled", "table.exec.mini-batch."),
+    *("state.savepoints.", "table.dynamic-table-options.enabled", "table.exec.mini-batch."),
     *("table.exec.resource.", "table.exec.sink.upsert-materialize", "table.optimizer.", "taskmanager."),
 )
 """The starts of Flink's settings that cannot change a result."""
@@ -72,8 +73,8 @@ class Settings:
         return self.given.get(key, SETTINGS[key].default)
 
     def for_a_job(self) -> dict[str, str]:
-        """Those that stay with a job, as against those that say which job it is."""
-        return {key: text for key, text in self.given.items() if not key.startswith("pipeline.")}
+        """Those that stay with a job, as against those that say which job it is and who waits for it."""
+        return {key: text for key, text in self.given.items() if not key.startswith(("pipeline.", "table.dml-sync"))}
 
     def changed(self, key: str, text: str | None, place: Place | None = None) -> "Settings":
         if text is None:

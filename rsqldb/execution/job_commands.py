@@ -8,6 +8,7 @@ from rsqldb.catalog.describing import quoted_text
 from rsqldb.errors import SqlError, near_miss
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.execution.session import Session
+from rsqldb.execution.work import in_background
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import counted
 from rsqldb.results.feed import Feed
@@ -39,7 +40,8 @@ def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
         rehearsal.later(partial(_stop, session, name, command.drain))
     elif isinstance(command, s.ResumeJob):
         rehearsal.jobs[name] = replace(record, state="finished" if record.bounded else "active")
-        rehearsal.later(partial(_resume, session, name, command.skip_expired))
+        background = in_background(rehearsal, record, command.name.start)
+        rehearsal.later(partial(_resume, session, name, command.skip_expired, background))
     elif isinstance(command, s.ReplayRejects):
         if record.state == "stopped":
             raise SqlError(f"job {name} is stopped; RESUME JOB {quoted_text(name)} first", command.name.start)
@@ -96,7 +98,7 @@ def _stop(session: Session, name: str, drain: bool) -> None:
     session.audience.note(f"job {name} is stopped until RESUME JOB {quoted_text(name)}")
 
 
-def _resume(session: Session, name: str, skip_expired: bool) -> None:
+def _resume(session: Session, name: str, skip_expired: bool, background: bool) -> None:
     jobs = session.database.jobs
     record = replace(jobs.records[name], settings={**jobs.records[name].settings, **session.settings.for_a_job()})
     if skip_expired:
@@ -106,7 +108,7 @@ def _resume(session: Session, name: str, skip_expired: bool) -> None:
         finally:  # Only this gap was agreed to, and not those to come.
             jobs.store(replace(jobs.records[name], settings=record.settings))
     if not skip_expired or session.mode != "catch-up":
-        session.run_job(replace(jobs.records[name], settings=record.settings))
+        session.run_job(replace(jobs.records[name], settings=record.settings), background=background)
 
 
 def _rewind(rehearsal: Rehearsal, name: str, time_us: int | None, offset: int | None, confirmed: bool) -> None:

@@ -22,6 +22,9 @@ from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_storage.store import Store
 
+_GLANCE_S = 1.0
+"""Long enough for a small job to finish, or a broken one to fail, before it is left to itself."""
+
 
 class Session:
     """Has its own settings, temporary tables and queries. `script.execute` runs SQL in it."""
@@ -54,19 +57,21 @@ class Session:
         self._side_by_side = side_by_side
         self._queries: dict[Run, Channel] = {}
 
-    def run_job(self, record: JobRecord, mode: Mode | None = None) -> None:
-        """Returns once the job has handled the input that there is."""
+    def run_job(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> None:
+        """Returns once the job has handled the input that there is or, with `background`, after a moment."""
         mode = mode or self.mode
-        if record.bounded and not (self._side_by_side and record.paced):
+        if record.bounded and not (record.paced and (self._side_by_side or background)):
             self.database.jobs.catch_up()
             mode = "drain"
         run = self.database.jobs.start(record, mode, self.audience)
         with self.audience.watching(run.label, run.job.report):
-            if mode == "follow":
+            if background:
+                run.glance(_GLANCE_S, to_the_end=mode == "drain")
+            elif mode == "follow":
                 run.catch_up()
                 run.tell()
             try:
-                if mode != "follow" or not run.detach():
+                if not (background or mode == "follow") or not run.detach():
                     run.finish()
                     return
             except JobError as fault:

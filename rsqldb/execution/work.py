@@ -8,13 +8,14 @@ from functools import partial
 from rsqldb import options, planner
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
-from rsqldb.errors import SqlError, SqlText, near_miss
+from rsqldb.errors import Place, SqlError, SqlText, near_miss
 from rsqldb.execution import view_jobs
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.execution.session import Session
 from rsqldb.jobs.record import JobRecord
 from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table
+from rsqldb.results.feed import NOT_IN_ORDER
 from rsqldb.syntax import statements as s
 from rsqldb.syntax.lexer import fingerprint
 from rsqldb.syntax.type_names import parse_type
@@ -27,7 +28,7 @@ def select(rehearsal: Rehearsal, statement: s.Select) -> None:
     follow = rehearsal.request.follows(statement)
     _warn(rehearsal, plan, follow)
     if follow and plan.writes[0].order:
-        rehearsal.warn("this query never ends, so its rows come as they happen and not in the order of ORDER BY")
+        rehearsal.warn(NOT_IN_ORDER)
     place = statement.query.start
     check_column_names(plan.writes[0].columns, place)
     label = f"the query at {place.file}:{place.line_and_column()[0]}"
@@ -95,15 +96,23 @@ def insert(
         rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
         return
     rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
-    rehearsal.later(partial(_run_job, rehearsal.session, record))
+    rehearsal.later(partial(_run_job, rehearsal.session, record, in_background(rehearsal, record, sql.start)))
 
 
-def _run_job(session: Session, record: JobRecord) -> None:
+def in_background(rehearsal: Rehearsal, record: JobRecord, place: Place) -> bool:
+    """Only the job of a script's last statement, as a later one may count on its work."""
+    is_last = place.offset >= rehearsal.request.statements[-1].text.start.offset
+    may_go_on = rehearsal.session.mode == "follow" and not record.once
+    return may_go_on and is_last and not rehearsal.settings["table.dml-sync"]
+
+
+def _run_job(session: Session, record: JobRecord, background: bool) -> None:
     """Say why it wrote nothing, unless it merely has no new input, or has just begun to wait for some."""
-    session.run_job(record)
+    session.run_job(record, background=background)
     database = session.database
     report = database.jobs.report(record.name)
-    if record.once or report.rows_written or report.error:
+    is_busy = background and any(source.backlog for source in report.sources)
+    if record.once or report.rows_written or report.error or is_busy:
         return
     has_read = any(source.done for source in report.sources)
     never_fed = all(at.origin == at.position for cursor in report.cursors for at in cursor.shards.values())

@@ -92,6 +92,11 @@ class Run:
         if self.job.wait(0):
             self.wait()
 
+    def glance(self, timeout_s: float, *, to_the_end: bool) -> None:
+        """Wait a while for it to end, or to handle the input so far."""
+        (self.job.wait if to_the_end else self.job.catch_up)(timeout_s)
+        self.tell()
+
     def tell(self) -> None:
         """Say what has happened since the last time."""
         with self._lock:

@@ -12,6 +12,8 @@ from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.formats.changes import OP, label_changes
 from rsqldb_engine.ordering import sort
 
+NOT_IN_ORDER = "this query never ends, so its rows come as they happen and not in the order of ORDER BY"
+
 _LEAST_ROWS_TO_CONSOLIDATE = 200_000
 
 

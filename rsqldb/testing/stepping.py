@@ -75,7 +75,7 @@ class SteppedSession(Session):
             super().__init__(self._opened.enter_context(MemoryDatabase(clock)), _Warnings(), "follow", settings)
             self._opened = self._opened.pop_all()
 
-    def run_job(self, record: JobRecord, mode: Mode | None = None) -> None:
+    def run_job(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> None:
         self.database.jobs.store(record)
 
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 from rsqldb.embedded import EmbeddedLine
 from rsqldb.errors import near_miss
 from rsqldb.line import Line, PlannedJob, Script
-from rsqldb.results.feed import Feed
-from rsqldb_cli import stores, terminal
+from rsqldb.results.feed import NOT_IN_ORDER, Feed
+from rsqldb_cli import running, stores, terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.printing import Printer
 from rsqldb_cli.shell import help, live, proposal, words
@@ -22,6 +22,12 @@ from rsqldb_storage.errors import Error
 
 _PEEKED_MESSAGES = 5
 _PEEKED_CHARACTERS = 300
+
+
+class ShellAudience(running.StandardError):
+    def warn(self, text: str) -> None:
+        if text != NOT_IN_ORDER:  # A live table is sorted, so the interpreter says this where it holds.
+            super().warn(text)
 
 
 class Interpreter:
@@ -89,9 +95,13 @@ class Interpreter:
             if self._interactive and not (jobs or results):
                 terminal.say("OK")
             on_screen = self._interactive and sys.stdout.isatty() and self._format == OutputFormat.TABLE
-            for feed in results:
-                if feed.endless:
-                    (live.watch if on_screen and not self._changelog else printer.print)(feed)
+            for feed in (each for each in results if each.endless):
+                if on_screen and not self._changelog:
+                    live.watch(feed)
+                    continue
+                if feed.shape.order:
+                    terminal.say(f"warning: {NOT_IN_ORDER}")
+                printer.print(feed)
 
     def _announce(self, job: PlannedJob) -> None:
         if (status := self.names.jobs().get(job.name)) == "running":

@@ -48,7 +48,7 @@ def _leave() -> None:
 
 
 class _Rows:
-    """The result so far. Of one that only grows, just the last rows are kept."""
+    """The result so far. Of one that only grows, just the rows that can come on the screen are kept."""
 
     def __init__(self, feed: Feed) -> None:
         self.shape = feed.shape
@@ -64,7 +64,7 @@ class _Rows:
             for frame in self._feed.frames:
                 with self._lock:
                     self._count += frame.height
-                    self._frames.append(frame if self.shape.updating else frame.tail(_MOST_SCREEN_ROWS))
+                    self._frames.append(frame if self.shape.updating else self._showable(frame))
         except Exception as fault:
             self.fault = fault
         self.ended = True
@@ -76,7 +76,7 @@ class _Rows:
                 return [], 0
             self._frames = [rows := self._merged()]
             count = rows.height if self.shape.updating else self._count
-        if self.shape.updating and self.shape.order:
+        if self.shape.order:
             rows = sort(rows, self.shape.order).head(room)
         else:
             rows = rows.tail(room)
@@ -84,10 +84,14 @@ class _Rows:
                 rows = rows[rows.select(pl.arg_sort_by([pl.lit(rows[name]) for name in self.shape.key])).to_series()]
         return [pl.DataFrame([rows[name] for name in self.shape.columns])] * bool(rows.height), count
 
+    def _showable(self, rows: pl.DataFrame) -> pl.DataFrame:
+        order = self.shape.order
+        return sort(rows, order).head(_MOST_SCREEN_ROWS) if order else rows.tail(_MOST_SCREEN_ROWS)
+
     def _merged(self) -> pl.DataFrame:
         first = self._frames[0]
         if not self.shape.updating:
-            return pl.concat(self._frames).tail(_MOST_SCREEN_ROWS).rechunk()
+            return self._showable(pl.concat(self._frames)).rechunk()
         with_weights = replace(self.shape, columns=dict.fromkeys(first.columns, STRING), order=())
         return pl.concat([first.clear(), *Feed(with_weights, self._frames).result()])
 

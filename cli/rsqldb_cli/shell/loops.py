@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
 
 from rsqldb.embedded import EmbeddedLine
+from rsqldb.jobs.roster import Roster
 from rsqldb.line import open_line
 from rsqldb.redaction import hide_secrets
 from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
@@ -18,7 +19,7 @@ from rsqldb_cli import running, terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.shell import words
 from rsqldb_cli.shell.editing import open_prompt
-from rsqldb_cli.shell.interpreter import Interpreter
+from rsqldb_cli.shell.interpreter import Interpreter, ShellAudience
 from rsqldb_server.owner_socket import reachable
 from rsqldb_storage.errors import Error
 
@@ -28,21 +29,25 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Polars' own would break off a job's step.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(running.INTERRUPTED))
     interactive = sys.stdin.isatty()
+    settings = {"table.dml-sync": "false"} if interactive else None  # Piped statements count on one another's work.
     with ExitStack() as opened:
-        line = opened.enter_context(closing(open_line(data, url, running.StandardError(), config=config)))
+        line = opened.enter_context(closing(open_line(data, url, ShellAudience(), config=config, settings=settings)))
         if isinstance(line, EmbeddedLine):
             opened.enter_context(reachable(line.session.database))
         interpreter = Interpreter(line, format, interactive=interactive)
         embedded = isinstance(line, EmbeddedLine)
         try:
-            if interactive:
-                terminal.say(f"RSQLDB {version('rsqldb')}, {_whereabouts(data, url, embedded)}. \\help tells more.")
-                _converse(interpreter)
-            else:
-                _read_pipe(interpreter)
-        except EOFError:
-            pass
+            with suppress(EOFError):
+                if interactive:
+                    terminal.say(f"RSQLDB {version('rsqldb')}, {_whereabouts(data, url, embedded)}. \\help tells more.")
+                    _converse(interpreter)
+                else:
+                    _read_pipe(interpreter)
+            if isinstance(line, EmbeddedLine):
+                _finish_jobs_that_end(line.session.database.jobs)
         except KeyboardInterrupt:
+            if isinstance(line, EmbeddedLine):
+                line.session.database.jobs.close()
             return running.INTERRUPTED
         if embedded and data:
             _tell_of_stopping_jobs(interpreter)
@@ -100,6 +105,13 @@ def _read_pipe(interpreter: Interpreter) -> None:
         ):
             take()
     take()
+
+
+def _finish_jobs_that_end(jobs: Roster) -> None:
+    for name, run in jobs.running().items():
+        if (record := jobs.records.get(name)) and record.bounded and not record.paced:
+            terminal.say(f"waiting for {run.label} to finish; Ctrl-C stops it")
+            run.wait()
 
 
 def _tell_of_stopping_jobs(interpreter: Interpreter) -> None:

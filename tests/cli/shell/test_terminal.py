@@ -125,3 +125,48 @@ def test_history_outlasts_a_bare_shell_and_keeps_no_secret(tmp_path):
     with closing(Screen(tmp_path)) as shell:
         assert "333" in shell.run(UP + UP)
         assert "333" in shell.run(f"{CTRL_R}111\r")
+
+
+def test_a_job_over_a_file_leaves_the_prompt_free(tmp_path):
+    (tmp_path / "n.jsonl").write_text('{"n": 7}\n')
+    (tmp_path / "gate.py").write_text(
+        "import os, time\n"
+        "def held(n: int) -> int:\n"
+        "    while not os.path.exists('open'):\n"
+        "        time.sleep(0.02)\n"
+        "    return n\n"
+    )
+    with closing(Screen(tmp_path, "shell", "--data", "d")) as shell:
+        shell.run("CREATE TABLE f (n INT) WITH ('connector' = 'filesystem', 'path' = 'n.jsonl');")
+        shell.run("CREATE FUNCTION held AS 'gate.held'; CREATE TABLE o (n BIGINT);")
+        assert "job o is running in the background" in shell.run("INSERT INTO o SELECT held(n) FROM f;")
+        assert "running" in shell.run("SHOW JOBS;")
+        shell.type(CTRL_D)
+        shell.expect("waiting for job o to finish")
+        (tmp_path / "open").touch()
+        assert shell.process.wait(60) == 0
+    assert Command(tmp_path).consume("o") == [(7,)]
+
+
+def test_a_job_that_goes_by_the_clock_leaves_the_prompt_free(shell):
+    shell.run("CREATE TABLE slow (n INT) WITH ('connector'='datagen', 'rows-per-second'='1', 'number-of-rows'='9999');")
+    assert "job drip is running in the background" in shell.run("CREATE TABLE drip AS SELECT n FROM slow;")
+    assert "is stopped" in shell.run("STOP JOB drip;")
+    shell.run("RESUME JOB drip;")
+    assert "is removed" in shell.run("DROP JOB drip;")
+
+
+def test_order_by_is_warned_of_only_where_it_is_not_kept(shell):
+    query = "SELECT amount FROM payments ORDER BY account DESC EMIT CHANGES;\r"
+    shell.type(query)
+    text = shell.expect("2 rows so far")
+    shell.type(CTRL_C)
+    shell.await_prompt()
+    assert "warning" not in text
+    assert text.index("  2\n") < text.index("9007199254740993")
+    shell.run("\\format jsonl")
+    shell.type(query)
+    assert "not in the order of ORDER BY" in shell.expect('{"amount":2}')
+    shell.type(CTRL_C)
+    shell.await_prompt()
+    shell.run("\\format table")
