@@ -66,6 +66,8 @@ class Stream:
 
     def key_by(self, /, *fields: str, **computed: Calculator) -> "KeyedStream":
         """Group by fields, and by new ones that are computed as in `map`. With none, all records are one group."""
+        if not all(isinstance(field, str) for field in fields):
+            raise PipelineError("key_by takes the names of fields; a computed key needs a name, as in key_by(name=f)")
         self._flow.columns(fields)
         keys = tuple(dict.fromkeys([*fields, *computed]))
         return KeyedStream(self._pipeline, Grouping(records.mapped(self._flow, (), computed), keys))

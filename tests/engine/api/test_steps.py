@@ -309,3 +309,9 @@ class Holder:
 def test_mistakes_are_named_at_once(mistake, message):
     with pytest.raises(Error, match=message):
         mistake(timed(Pipeline(), events(0, 2)))
+
+
+@pytest.mark.parametrize("key", [lambda record: record["k"], pl.col("k"), ["k"]])
+def test_a_key_that_is_no_name_is_told_how_to_get_one(key):
+    with pytest.raises(Error, match=r"key_by\(name=f\)"):
+        Pipeline().from_iterable([{"k": "a"}]).key_by(key)
