@@ -1,7 +1,7 @@
 """Topics as users name, configure and list them. Imports no Polars."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
 from rsqldb import quantities as q
 from rsqldb.errors import Place, SqlError, SqlText, near_miss
@@ -34,6 +34,18 @@ def check_name(name: str, place: Place | None = None) -> None:
     q.read("a topic's name", name, q.name, place)
     if name.startswith("sys."):
         raise SqlError(f"{name}: topics whose names start with sys. belong to the database", place)
+
+
+def statement_with_options(
+    verb: Literal["CREATE", "ALTER"], topic: str, options: Mapping[str, object]
+) -> tuple[str, dict[str, str]]:
+    """SQL and its variables, through which any text stays text."""
+    variables = {"topic": topic}
+    for at, (key, value) in enumerate(options.items()):
+        variables |= {f"key{at}": key, f"value{at}": str(value)}
+    listed = ", ".join(f"'${{key{at}}}' = '${{value{at}}}'" for at in range(len(options)))
+    clause = f" {'WITH' if verb == 'CREATE' else 'SET'} ({listed})" if options else ""
+    return f"{verb} TOPIC '${{topic}}'{clause}", variables
 
 
 def read_options(pairs: Iterable[tuple[SqlText, SqlText]], *, altering: bool) -> dict[str, Any]:

@@ -2,11 +2,10 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
-from rsqldb.syntax.statements import Body
 from rsqldb_storage.errors import Error
 
 
@@ -18,6 +17,9 @@ class OutputFormat(StrEnum):
 
 Topic = Annotated[str, typer.Argument(metavar="TOPIC")]
 Data = Annotated[Path, typer.Option("--data", metavar="DIR", help="The data folder.")]
+MaybeData = Annotated[Path | None, typer.Option("--data", metavar="DIR", help="The data folder.")]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A server. RSQLDB_TOKEN holds its token.")]
+Variables = Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill in ${NAME}.")]
 Config = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="The config file. By default, DIR/rsqldb.toml.")
 ]
@@ -32,14 +34,25 @@ def pairs(given: list[str] | None, option: str) -> dict[str, str]:
     return dict(text.split("=", 1) for text in given or ())
 
 
-def existing(data: Path) -> Path:
-    """For a command that has no reason to create a data folder."""
-    if not (data / "store").is_dir():
+class Where(NamedTuple):
+    """The database that a command is for."""
+
+    data: Path | None
+    url: str | None
+    config: Path | None
+
+
+def where(data: Path | None, url: str | None, config: Path | None, *, create: bool = False) -> Where:
+    """Without `create`, the data folder must exist."""
+    if (data is None) == (url is None):
+        raise typer.BadParameter("give one of --data and --url")
+    if data is not None and not create and not (data / "store").is_dir():
         raise Error(f"{data} is not a data folder")
-    return data
+    return Where(data, url, config)
 
 
-def run_statement(body: Body, data: Path, config: Path | None, format: OutputFormat = OutputFormat.TABLE) -> None:
+def run_statement(sql: str, place: Where, format: OutputFormat = OutputFormat.TABLE, /, **texts: object) -> None:
+    """`texts` fill in the statement's variables."""
     from rsqldb_cli import running
 
-    raise typer.Exit(running.run_one(body, data, config, format))
+    raise typer.Exit(running.run_one(sql, {name: str(text) for name, text in texts.items()}, place, format))

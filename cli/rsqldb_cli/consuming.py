@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rsqldb_cli import stores, terminal
+from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Shown(NamedTuple):
     tags: bool
 
 
-def consume(store: Store, topic: str, choice: Choice, shown: Shown, follow: bool) -> None:
+def consume(store: AnyStore, topic: str, choice: Choice, shown: Shown, follow: bool) -> None:
     terminal.stop_on_signals()
     left = choice.limit
     try:
@@ -49,7 +49,7 @@ def consume(store: Store, topic: str, choice: Choice, shown: Shown, follow: bool
             raise
 
 
-def _pages(store: Store, topic: str, choice: Choice, follow: bool) -> Iterator[tuple[int, Messages, int]]:
+def _pages(store: AnyStore, topic: str, choice: Choice, follow: bool) -> Iterator[tuple[int, Messages, int]]:
     offsets: dict[int, int] = {}
     with store.watch([topic]) as watch:
         while True:
@@ -65,7 +65,7 @@ def _pages(store: Store, topic: str, choice: Choice, follow: bool) -> Iterator[t
             watch.wait()
 
 
-def _start(store: Store, topic: str, shard: int, choice: Choice) -> int:
+def _start(store: AnyStore, topic: str, shard: int, choice: Choice) -> int:
     if choice.offset is not None:
         return choice.offset
     if choice.since is not None:

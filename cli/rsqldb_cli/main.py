@@ -3,24 +3,40 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rsqldb_cli import job_commands, terminal, topic_commands
-from rsqldb_cli.arguments import Config, Data, Format, OutputFormat, Settings, Topic, existing, pairs
+from rsqldb_cli import job_commands, server_commands, terminal, topic_commands, transaction_commands
+from rsqldb_cli.arguments import (
+    Config,
+    Data,
+    Format,
+    MaybeData,
+    OutputFormat,
+    Settings,
+    Topic,
+    Url,
+    Variables,
+    pairs,
+    where,
+)
+from rsqldb_cli.shell.command import shell
 from rsqldb_storage.errors import Error
 
 app = typer.Typer(
     help="A SQL stream database.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(shell)
+app.add_typer(server_commands.app)
 app.add_typer(topic_commands.app, name="topic")
+app.add_typer(transaction_commands.app, name="transactions")
 app.add_typer(job_commands.app, name="jobs")
 
 Text = str | None
@@ -54,11 +70,13 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _common(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand is None:
+        shell()
 
 
 @app.command()
@@ -70,25 +88,26 @@ def run(
     format: Format = OutputFormat.TABLE,
     changelog: Annotated[bool, typer.Option("--changelog", help="Print each change, not the final result.")] = False,
     settings: Settings = None,
-    variables: Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill in ${NAME}.")] = None,
+    variables: Variables = None,
     config: Config = None,
 ) -> None:
     """Check a SQL script, then run its statements in order."""
     if follow and drain:
         raise typer.BadParameter("it cannot go with --drain", param_hint="--follow")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
-    from rsqldb_cli import running
+    from rsqldb_cli import running, stores
 
-    statements = running.read_script(script, filled)
+    text = replace(stores.read_script(script, filled), changelog=changelog)
     mode: running.Mode = "follow" if follow else "drain" if drain else "catch-up"
-    raise typer.Exit(running.run(statements, data, config, mode, given, format, changelog))
+    raise typer.Exit(running.run(text, data, config, mode, given, format))
 
 
 @app.command()
 def produce(
     topic: Topic,
-    data: Data,
     file: Annotated[Path, typer.Argument(help="One message a line. Standard input if left out.")] = Path("-"),
+    data: MaybeData = None,
+    url: Url = None,
     key: Annotated[Text, typer.Option(help="Give every message this key.")] = None,
     key_field: Annotated[Text, typer.Option(metavar="NAME", help="Take each key from this JSON field.")] = None,
     key_separator: Annotated[
@@ -98,6 +117,12 @@ def produce(
     shard: Annotated[int | None, typer.Option(min=0, help="Write to this shard, whatever the key.")] = None,
     offsets: Annotated[bool, typer.Option("--offsets", help="Print the offsets of each write.")] = False,
     deliver_at: Annotated[Text, typer.Option(metavar="TIME", help="Hold the messages back until this time.")] = None,
+    transaction: Annotated[
+        bool, typer.Option("--transaction", help="Hold the messages back until they are committed, and print an ID.")
+    ] = False,
+    index_fields: Annotated[
+        list[str] | None, typer.Option("--index-field", metavar="NAME", help="Let `topic find --key` find this field.")
+    ] = None,
     config: Config = None,
 ) -> None:
     """Append each line of a file to a topic.
@@ -108,18 +133,24 @@ def produce(
         raise typer.BadParameter("give at most one of --key, --key-field and a --key-separator that is not empty")
     if offsets and deliver_at is not None:
         raise typer.BadParameter("a delayed message has no offset yet", param_hint="--offsets")
+    if transaction and (offsets or deliver_at is not None):
+        raise typer.BadParameter("it cannot go with --offsets or --deliver-at", param_hint="--transaction")
     from rsqldb_cli import producing, stores
 
     due_ms = None if deliver_at is None else stores.milliseconds("--deliver-at", deliver_at)
-    marks = producing.Marks(key, key_field, key_separator, tag, shard, due_ms)
-    with stores.open_input(file) as lines, stores.open_store(data, config) as store:
-        producing.produce(store, topic, lines, marks, offsets)
+    marks = producing.Marks(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
+    with stores.open_input(file) as lines, stores.open_store(where(data, url, config, create=True)) as store:
+        if transaction:
+            producing.prepare(store, topic, lines, marks)
+        else:
+            producing.produce(store, topic, lines, marks, offsets)
 
 
 @app.command()
 def consume(
     topic: Topic,
-    data: Data,
+    data: MaybeData = None,
+    url: Url = None,
     follow: Annotated[bool, typer.Option("--follow", help="Wait for more messages until a signal.")] = False,
     offset: Annotated[int | None, typer.Option(min=0, help="Start at this offset of each shard.")] = None,
     since: Annotated[Text, typer.Option(metavar="TIME", help="Start at this message time.")] = None,
@@ -139,8 +170,19 @@ def consume(
     from rsqldb_cli import consuming, stores
 
     choice = consuming.Choice(offset, since, group, shard, key, tag, limit)
-    with stores.open_store(existing(data), config) as store:
+    with stores.open_store(where(data, url, config)) as store:
         consuming.consume(store, topic, choice, consuming.Shown(show_offsets, show_keys, show_tags), follow)
+
+
+@app.command()
+def test(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Test files, or folders with *.rsqltest.")],
+    record: Annotated[bool, typer.Option("--record", help="Write what the jobs give as what is expected.")] = False,
+) -> None:
+    """Run tests of job scripts, in memory."""
+    from rsqldb_cli import testing
+
+    raise typer.Exit(testing.run_tests(paths, record))
 
 
 @app.command()
@@ -148,7 +190,7 @@ def verify(data: Data, config: Config = None) -> None:
     """Check every CRC and index of a data folder."""
     from rsqldb_cli import stores
 
-    with stores.open_store(existing(data), config) as store, terminal.working("verifying", lambda: (0, None, "")):
+    with stores.open_store(where(data, None, config)) as store, terminal.working("verifying", lambda: (0, None, "")):
         faults = store.verify()
     terminal.write("".join(f"{terminal.inert(line)}\n" for line in faults or ["no faults found"]).encode())
     raise typer.Exit(1 if faults else 0)

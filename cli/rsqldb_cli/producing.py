@@ -3,19 +3,21 @@
 import codecs
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 
 import numpy as np
 
 from rsqldb import topics
 from rsqldb_cli import stores, terminal
+from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.store import Store
 
 _BLOCK_BYTES = 8 << 20
 _PIPE_BYTES = 1 << 20
+_TRANSACTION_BYTES = 8 << 20
+_PRODUCER = "rsqldb-produce"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Marks:
     tag: str | None
     shard: int | None
     due_ms: int | None
+    index_fields: tuple[str, ...]
 
 
 class _BadLine(Exception):
@@ -35,7 +38,7 @@ class _BadLine(Exception):
         self.index, self.reason = index, reason
 
 
-def produce(store: Store, topic: str, file: BufferedReader, marks: Marks, print_offsets: bool) -> None:
+def produce(store: AnyStore, topic: str, file: BufferedReader, marks: Marks, print_offsets: bool) -> None:
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
     stores.chosen_shards(store, topic, marks.shard)
@@ -58,7 +61,24 @@ def produce(store: Store, topic: str, file: BufferedReader, marks: Marks, print_
         terminal.say(f"produced {count:,} message{'' if count == 1 else 's'} to {topic}")
 
 
-def _write(store: Store, topic: str, messages: Messages, marks: Marks, flush: bool | None) -> dict[int, range]:
+def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: Marks) -> None:
+    """All the lines become one transaction, or none does."""
+    topics.check_name(topic)
+    limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
+    parts, count, size_bytes = [], 0, 0
+    for lines in _blocks(file, limit_bytes):
+        messages, bad = _good_start(store, topic, lines, marks, limit_bytes)
+        count, size_bytes = count + len(messages), size_bytes + messages.size_bytes
+        if bad:
+            raise Error(f"{file.name}, line {count + 1}: {bad.reason}")
+        if size_bytes > _TRANSACTION_BYTES:
+            raise Error(f"{file.name} is over the {_TRANSACTION_BYTES >> 20} MiB that one transaction may have")
+        parts.append(messages)
+    transaction_id = store.pending.prepare(topic, Messages.concat(parts), _PRODUCER, shard=marks.shard)
+    terminal.write(f"{transaction_id}\n".encode())
+
+
+def _write(store: AnyStore, topic: str, messages: Messages, marks: Marks, flush: bool | None) -> dict[int, range]:
     if marks.due_ms is None:
         return store.write(topic, messages, shard=marks.shard, flush=flush)
     store.pending.delay(topic, messages, marks.due_ms, shard=marks.shard)
@@ -84,19 +104,19 @@ def _blocks(file: BufferedReader, limit_bytes: int) -> Iterator[Values]:
 
 
 def _good_start(
-    store: Store, topic: str, lines: Values, marks: Marks, limit_bytes: int
+    store: AnyStore, topic: str, lines: Values, marks: Marks, limit_bytes: int
 ) -> tuple[Messages, _BadLine | None]:
     """The messages of the lines before the first bad one."""
     try:
         if len(long := np.flatnonzero(lines.lengths() > limit_bytes)):
             raise _BadLine(int(long[0]), f"it is longer than the {limit_bytes:,} bytes that {topic} allows a message")
-        return _messages(store, topic, lines, marks), None
+        return _indexed(store, topic, _messages(store, topic, lines, marks), marks.index_fields), None
     except _BadLine as bad:
         messages, earlier = _good_start(store, topic, lines.slice(0, bad.index), marks, limit_bytes)
         return messages, earlier or bad
 
 
-def _messages(store: Store, topic: str, lines: Values, marks: Marks) -> Messages:
+def _messages(store: AnyStore, topic: str, lines: Values, marks: Marks) -> Messages:
     tags = None if marks.tag is None else Values.repeat(os.fsencode(marks.tag), len(lines))
     if marks.key_separator and len(lines):
         return Messages(*_split(lines, marks.key_separator), tags)
@@ -108,6 +128,19 @@ def _messages(store: Store, topic: str, lines: Values, marks: Marks) -> Messages
             terminal.say(f"warning: no key for {keyless:,} of the lines, which lack the JSON field {marks.key_field}")
         return Messages(lines, keys, tags)
     return Messages(lines, None if marks.key is None else Values.repeat(os.fsencode(marks.key), len(lines)), tags)
+
+
+def _indexed(store: AnyStore, topic: str, messages: Messages, fields: tuple[str, ...]) -> Messages:
+    if not fields or not len(messages):
+        return messages
+    import pyarrow.compute as pc
+
+    from rsqldb.producing import Destination
+
+    columns = [Destination(store, topic).keys(messages.values, (field,)).to_arrow() for field in fields]
+    newline = Values.from_list([b"\n"]).to_arrow()[0]
+    joined = pc.binary_join_element_wise(*columns, newline, null_handling="replace")
+    return replace(messages, index_keys=Values.from_arrow(joined))
 
 
 def _split(lines: Values, separator: str) -> tuple[Values, Values]:

@@ -2,22 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from rsqldb.audience import Audience
 from rsqldb.database import Database
-from rsqldb.errors import SqlError, SqlText
-from rsqldb.execution import script
+from rsqldb.errors import SqlError
 from rsqldb.execution.rehearsal import Request
+from rsqldb.execution.script import execute
 from rsqldb.execution.session import Session
+from rsqldb.line import Script
+from rsqldb.remote.address import Address, locate
 from rsqldb.results.feed import Feed
-from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
-from rsqldb.syntax.script import parse_script
-from rsqldb.syntax.statements import Body, Statement
-from rsqldb_cli import stores, terminal
-from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli import terminal
+from rsqldb_cli.arguments import OutputFormat, Where
 from rsqldb_cli.printing import Printer
 from rsqldb_engine.runtime.options import Mode as Mode
 from rsqldb_engine.runtime.report import JobReport
@@ -25,37 +25,30 @@ from rsqldb_storage.errors import Error
 
 INTERRUPTED = 130
 _NEWS_INTERVAL_S = 5.0
-_MAX_CHARACTER_BYTES = 4
-
-
-def read_script(path: Path, variables: Mapping[str, str]) -> list[Statement]:
-    name = "<stdin>" if str(path) == "-" else str(path)
-    with stores.open_input(path) as file:
-        data = file.read(MAX_SCRIPT_CHARACTERS * _MAX_CHARACTER_BYTES + 1)
-    try:
-        return parse_script(data.decode(), name, variables)
-    except UnicodeDecodeError as fault:
-        line = data.count(b"\n", 0, fault.start) + 1
-        raise Error(f"{name}:{line}: the script is not UTF-8; save it in that encoding") from None
 
 
 def run(
-    statements: Sequence[Statement],
+    script: Script,
     data: Path | None,
     config: Path | None,
     mode: Mode = "catch-up",
     settings: Mapping[str, str] | None = None,
     format: OutputFormat = OutputFormat.TABLE,
-    changelog: bool = False,
 ) -> int:
     """Gives the exit status."""
-    terminal.stop_on_signals()
     following = mode == "follow"
-    output = _Output(Printer(format, changelog))
-    with Database(data, config) as database:
-        session = Session(database, _StandardError(), mode, settings, side_by_side=following)
+    script = replace(script, follow="emit" if following else "none")
+    if address := locate(data, None):
+        if mode == "drain":
+            raise Error(f"another process runs the jobs of {data}; `rsqldb jobs stop --drain` closes a job's windows")
+        return run_remotely(address, script, settings, format)
+    output = _Output(Printer(format, script.changelog))
+    request = Request(script.statements, output.show, script.follows)
+    terminal.stop_on_signals()
+    with Database(data, config) as database, _reachable(database) if following else nullcontext():
+        session = Session(database, StandardError(), mode, settings, side_by_side=following)
         try:
-            script.execute(session, Request(statements, output.show, lambda select: following and select.emit_changes))
+            execute(session, request)
             _follow(session, output)
         except KeyboardInterrupt:
             if not following:
@@ -66,26 +59,68 @@ def run(
     return int(output.failed or any(run.fault for run in session.runs))
 
 
-def run_one(body: Body, data: Path, config: Path | None, format: OutputFormat = OutputFormat.TABLE) -> int:
+def run_remotely(
+    address: Address,
+    script: Script,
+    settings: Mapping[str, str] | None,
+    format: OutputFormat,
+    *,
+    job_id: str | None = None,
+    list_jobs: bool = False,
+) -> int:
+    from rsqldb.remote.line import RemoteLine
+
+    terminal.stop_on_signals()
+    output = _Output(Printer(format, script.changelog))
+    with closing(RemoteLine(address, StandardError(), settings)) as line:
+        try:
+            for job in line.run(script, output.show, job_id):
+                if not job.once:
+                    change = f"is {job.change}" if list_jobs else "is left to the process that has the data folder open"
+                    terminal.say(f"job {job.name} {change}")
+            output.join()
+        except KeyboardInterrupt:
+            return 0 if script.follow == "emit" else INTERRUPTED
+    return int(output.failed)
+
+
+def run_one(sql: str, variables: Mapping[str, str], where: Where, format: OutputFormat) -> int:
     """For a statement made of a command's arguments, whose faults have no place in any script."""
+    script = Script(sql, variables=variables, follow="none")
     try:
-        return run([Statement(SqlText.of(""), body)], data, config, format=format)
+        if where.url is not None:
+            return run_remotely(Address.of(where.url), script, None, format)
+        return run(script, where.data, where.config, format=format)
     except SqlError as fault:
         raise Error(fault.reason) from None
 
 
+def _reachable(database: Database) -> AbstractContextManager[None]:
+    from rsqldb_server.owner_socket import reachable
+
+    return reachable(database)
+
+
 def _follow(session: Session, output: "_Output") -> None:
+    """Other commands can start jobs here too. One that they have stopped is waited for, as they may resume it."""
+    jobs = session.database.jobs
     if running := [run for run in session.runs if not run.wait(0)]:
         terminal.say(f"following {', '.join(run.label for run in running)}; Ctrl-C stops")
+
+    def waits() -> list[Callable[[float], object]]:
+        records = (jobs.records.get(run.job.name) for run in running)
+        may_resume = any(record and record.state in ("active", "stopped", "paused") for record in records)
+        return [*(run.wait for run in jobs.running().values()), *output.waits(), *[time.sleep] * may_resume]
+
     told_s = time.monotonic()
-    while waits := [*(run.wait for run in running if not run.wait(0)), *output.waits()]:
-        waits[0](_NEWS_INTERVAL_S)
+    while session.mode == "follow" and (pending := waits()):
+        pending[0](_NEWS_INTERVAL_S)
         if time.monotonic() - told_s >= _NEWS_INTERVAL_S:
             told_s = time.monotonic()
             session.tell()
 
 
-class _StandardError(Audience):
+class StandardError(Audience):
     def note(self, text: str) -> None:
         terminal.say(text)
 

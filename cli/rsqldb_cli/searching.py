@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import closing
+from typing import Any, NamedTuple, cast
 
 import polars as pl
 
 from rsqldb.database import Database
 from rsqldb.endpoints import Write
+from rsqldb.remote.address import locate
 from rsqldb.results.feed import Feed
 from rsqldb.types import STRING, TIMESTAMP
 from rsqldb_cli import stores, terminal
-from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.arguments import OutputFormat, Where
 from rsqldb_cli.printing import Printer
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage import lookup
@@ -31,23 +32,33 @@ class Wanted(NamedTuple):
     until: str | None
 
 
-def find(data: Path, config: Path | None, topic: str, wanted: Wanted, format: OutputFormat) -> None:
-    with stores.open_store(data, config) as store:
-        frames = map(_frame, _look_up(store, store.topic(topic).name, wanted))
+def find(where: Where, topic: str, wanted: Wanted, format: OutputFormat) -> None:
+    with stores.open_store(where) as store:
+        # Look-ups only read, and a remote store has all that they call.
+        frames = map(_frame, _look_up(cast(Store, store), store.topic(topic).name, wanted))
         Printer(format, changelog=False).print(Feed(Write(None, _COLUMNS, False, None, "UTC"), frames, live=False))
 
 
-def reset_group(
-    data: Path, config: Path | None, topic: str, group: str, offset: str | None, time: str | None, shard: int | None
-) -> None:
-    with Database(data, config) as database:
-        if group in database.jobs.records:
-            raise Error(f"{group} is a job, whose offsets belong to its state; use `rsqldb jobs rewind`")
-        stores.chosen_shards(database.store, topic, shard)
-        place: Any = int(offset) if offset and offset.isdecimal() else offset
-        time_ms = None if time is None else stores.milliseconds("--time", time)
-        for number, at in database.store.groups.reset(group, topic, offset=place, time_ms=time_ms, shard=shard).items():
-            terminal.say(f"group {group} goes on at offset {at} of shard {number}")
+def reset_group(where: Where, topic: str, group: str, offset: str | None, time: str | None, shard: int | None) -> None:
+    place: Any = int(offset) if offset and offset.isdecimal() else offset
+    if address := locate(where.data, where.url):
+        from rsqldb.remote.client import Client, segment
+
+        with closing(Client(address)) as client:
+            path, body = (
+                f"/topics/{segment(topic)}/groups/{segment(group)}",
+                {"offset": place, "time": time, "shard": shard},
+            )
+            offsets = {row["shard"]: row["offset"] for row in client.request("PUT", path, json=body).json()}
+    else:
+        with Database(where.data, where.config) as database:
+            if group in database.jobs.records:
+                raise Error(f"{group} is a job, whose offsets belong to its state; use `rsqldb jobs rewind`")
+            stores.chosen_shards(database.store, topic, shard)
+            time_ms = None if time is None else stores.milliseconds("--time", time)
+            offsets = database.store.groups.reset(group, topic, offset=place, time_ms=time_ms, shard=shard)
+    for number, at in offsets.items():
+        terminal.say(f"group {group} goes on at offset {at} of shard {number}")
 
 
 def _look_up(store: Store, topic: str, wanted: Wanted) -> Iterable[lookup.Found]:

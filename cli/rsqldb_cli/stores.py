@@ -1,19 +1,48 @@
 """Opening what the commands on messages work with. None of it needs Polars."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from io import BufferedReader
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from rsqldb import quantities
 from rsqldb.config import load_config
+from rsqldb.line import Script
+from rsqldb.remote.address import locate
+from rsqldb_cli.arguments import Where
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
 
+if TYPE_CHECKING:
+    from rsqldb.remote.store import RemoteStore
 
-def open_store(data: Path, config: Path | None) -> Store:
-    return Store(data, load_config(config, data).storage)
+AnyStore: TypeAlias = "Store | RemoteStore"
+
+_MAX_CHARACTER_BYTES = 4
+
+
+def open_store(where: Where) -> AnyStore:
+    if address := locate(where.data, where.url):
+        from rsqldb.remote.client import Client
+        from rsqldb.remote.store import RemoteStore
+
+        return RemoteStore(Client(address))
+    return Store(where.data, load_config(where.config, where.data).storage)
+
+
+def read_script(path: Path, variables: Mapping[str, str]) -> Script:
+    from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
+
+    name = "<stdin>" if str(path) == "-" else str(path)
+    with open_input(path) as file:
+        data = file.read(MAX_SCRIPT_CHARACTERS * _MAX_CHARACTER_BYTES + 1)
+    try:
+        return Script(data.decode(), name, variables, follow="none")
+    except UnicodeDecodeError as fault:
+        line = data.count(b"\n", 0, fault.start) + 1
+        raise Error(f"{name}:{line}: the script is not UTF-8; save it in that encoding") from None
 
 
 def open_input(file: Path) -> AbstractContextManager[BufferedReader]:
@@ -24,7 +53,7 @@ def milliseconds(option: str, time: str) -> int:
     return quantities.read(option, time, quantities.instant_us) // 1000
 
 
-def chosen_shards(store: Store, topic: str, shard: int | None) -> range:
+def chosen_shards(store: AnyStore, topic: str, shard: int | None) -> range:
     count = store.topic(topic).config.shards
     if shard is not None and shard >= count:
         raise Error(f"the topic {topic} has no shard {shard}; its last is {count - 1}")

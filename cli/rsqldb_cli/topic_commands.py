@@ -4,9 +4,18 @@ from typing import Annotated
 
 import typer
 
-from rsqldb.errors import SqlText
-from rsqldb.syntax import statements as s
-from rsqldb_cli.arguments import Config, Data, Format, OutputFormat, Topic, existing, pairs, run_statement
+from rsqldb.topics import statement_with_options
+from rsqldb_cli.arguments import (
+    Config,
+    Format,
+    MaybeData,
+    OutputFormat,
+    Topic,
+    Url,
+    pairs,
+    run_statement,
+    where,
+)
 
 app = typer.Typer(help="List, create, change, drop and search topics.", no_args_is_help=True)
 
@@ -15,53 +24,60 @@ Options = Annotated[
 ]
 
 
-def _options(given: list[str] | None) -> s.Pairs:
-    return tuple((SqlText.of(key), SqlText.of(value)) for key, value in pairs(given, "KEY=VALUE").items())
-
-
 @app.command("list")
-def list_topics(data: Data, format: Format = OutputFormat.TABLE, config: Config = None) -> None:
+def list_topics(
+    data: MaybeData = None, url: Url = None, format: Format = OutputFormat.TABLE, config: Config = None
+) -> None:
     """List the topics."""
-    run_statement(s.Show("TOPICS"), existing(data), config, format)
+    run_statement("SHOW TOPICS", where(data, url, config), format)
 
 
 @app.command()
-def create(topic: Topic, data: Data, options: Options = None, config: Config = None) -> None:
+def create(
+    topic: Topic, options: Options = None, data: MaybeData = None, url: Url = None, config: Config = None
+) -> None:
     """Create a topic."""
-    run_statement(s.CreateTopic(SqlText.of(topic), False, _options(options)), data, config)
+    sql, texts = statement_with_options("CREATE", topic, pairs(options, "KEY=VALUE"))
+    run_statement(sql, where(data, url, config, create=True), **texts)
 
 
 @app.command()
-def alter(topic: Topic, data: Data, options: Options = None, config: Config = None) -> None:
+def alter(
+    topic: Topic, options: Options = None, data: MaybeData = None, url: Url = None, config: Config = None
+) -> None:
     """Change a topic's options. A new storage_type needs strategy=migrate or strategy=drop."""
     if not options:
         raise typer.BadParameter("give at least one", param_hint="KEY=VALUE")
-    run_statement(s.AlterTopic(SqlText.of(topic), _options(options)), existing(data), config)
+    sql, texts = statement_with_options("ALTER", topic, pairs(options, "KEY=VALUE"))
+    run_statement(sql, where(data, url, config), **texts)
 
 
 @app.command()
-def drop(topic: Topic, data: Data, config: Config = None) -> None:
+def drop(topic: Topic, data: MaybeData = None, url: Url = None, config: Config = None) -> None:
     """Delete a topic and its messages."""
-    run_statement(s.DropTopic(SqlText.of(topic), if_present=False), existing(data), config)
+    run_statement("DROP TOPIC '${topic}'", where(data, url, config), topic=topic)
 
 
 @app.command()
-def describe(topic: Topic, data: Data, format: Format = OutputFormat.TABLE, config: Config = None) -> None:
+def describe(
+    topic: Topic, data: MaybeData = None, url: Url = None, format: Format = OutputFormat.TABLE, config: Config = None
+) -> None:
     """Show the offsets and size of each shard."""
-    run_statement(s.DescribeTopic(SqlText.of(topic)), existing(data), config, format)
+    run_statement("DESCRIBE TOPIC '${topic}'", where(data, url, config), format, topic=topic)
 
 
 @app.command()
-def groups(data: Data, format: Format = OutputFormat.TABLE, config: Config = None) -> None:
+def groups(data: MaybeData = None, url: Url = None, format: Format = OutputFormat.TABLE, config: Config = None) -> None:
     """List the offsets and lag of consumer groups and jobs."""
-    run_statement(s.Show("GROUPS"), existing(data), config, format)
+    run_statement("SHOW GROUPS", where(data, url, config), format)
 
 
 @app.command()
 def reset(
     topic: Topic,
-    data: Data,
     group: Annotated[str, typer.Option(help="The consumer group.")],
+    data: MaybeData = None,
+    url: Url = None,
     offset: Annotated[str | None, typer.Option(help="A number, earliest or latest.")] = None,
     time: Annotated[str | None, typer.Option(help="A message time.")] = None,
     shard: Annotated[int | None, typer.Option(min=0, help="In this shard alone.")] = None,
@@ -72,13 +88,14 @@ def reset(
         raise typer.BadParameter("give one of --offset and --time")
     from rsqldb_cli import searching
 
-    searching.reset_group(existing(data), config, topic, group, offset, time, shard)
+    searching.reset_group(where(data, url, config), topic, group, offset, time, shard)
 
 
 @app.command()
 def find(
     topic: Topic,
-    data: Data,
+    data: MaybeData = None,
+    url: Url = None,
     message_id: Annotated[str | None, typer.Option("--id", help="The message with this ID.")] = None,
     key: Annotated[str | None, typer.Option(help="Those with this key or index key.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Those from this time on.")] = None,
@@ -91,4 +108,4 @@ def find(
         raise typer.BadParameter("give --id, or --key, or a range with --since and --until")
     from rsqldb_cli import searching
 
-    searching.find(existing(data), config, topic, searching.Wanted(message_id, key, since, until), format)
+    searching.find(where(data, url, config), topic, searching.Wanted(message_id, key, since, until), format)

@@ -53,6 +53,9 @@ class Rehearsal:
         self.writers: Counter[str] = Counter()
         """How many jobs so far would have had each name."""
         self.planned: list[PlannedJob] = []
+        self.warnings: list[str] = []
+        self.shown: list[Feed] = []
+        """The results that are known without running anything."""
         self._places = {statement.text.start.offset: at for at, statement in enumerate(request.statements)}
         self.actions: list[Callable[[], object]] = []
 
@@ -73,10 +76,12 @@ class Rehearsal:
         self.later(partial(self.session.audience.note, text))
 
     def warn(self, text: str) -> None:
+        self.warnings.append(text)
         self.later(partial(self.session.audience.warn, text))
 
     def show(self, columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]], verbatim: bool = False) -> None:
-        self.later(partial(self.request.show, Feed.of(columns, rows, verbatim)))
+        self.shown.append(feed := Feed.of(columns, rows, verbatim))
+        self.later(partial(self.request.show, feed))
 
     def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: Place) -> None:
         for job in self.jobs.values():

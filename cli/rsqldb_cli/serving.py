@@ -1,0 +1,39 @@
+"""`rsqldb serve`."""
+
+import gc
+import logging
+import resource
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rsqldb_cli import terminal
+from rsqldb_server.serving import serving
+
+_SWITCH_INTERVAL_S = 0.001
+"""A message passes several threads, and would wait Python's usual 5 ms for a busy one at each."""
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.say(self.format(record))
+
+
+def serve(data: Path | None, config: Path | None, flags: Mapping[str, Any]) -> None:
+    handler = _Log()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("rsqldb").handlers = [handler]
+    logging.getLogger("rsqldb.server").setLevel(logging.INFO)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with suppress(ValueError, OSError):  # Each connection takes a descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    terminal.stop_on_signals()
+    with suppress(KeyboardInterrupt), serving(data, config, flags) as server:
+        gc.freeze()
+        kept = f"the data folder {data}" if data else "a database that is not kept (--data keeps it)"
+        terminal.say(f"serving {kept} at {server.url}")
+        while True:
+            signal.pause()

@@ -1,0 +1,38 @@
+"""`rsqldb submit`."""
+
+from collections.abc import Mapping
+
+from rsqldb.line import GIVES_ROWS, Script
+from rsqldb.remote.address import Address
+from rsqldb.remote.client import Client, pairs
+from rsqldb_cli import terminal
+from rsqldb_cli.arguments import OutputFormat
+
+
+def submit(
+    address: Address,
+    script: Script,
+    settings: Mapping[str, str],
+    job_id: str | None,
+    wait: bool,
+    dry_run: bool,
+    format: OutputFormat,
+) -> int:
+    """Gives the exit status."""
+    if not dry_run and any(isinstance(statement.body, GIVES_ROWS) for statement in script.statements):
+        from rsqldb_cli import running
+
+        return running.run_remotely(address, script, settings, format, job_id=job_id, list_jobs=True)
+    params = {"file": script.file, "var": pairs(script.variables), "set": pairs(settings), "job_id": job_id or ""}
+    client = Client(address)
+    try:
+        choices = {"wait": wait, "dry_run": dry_run}
+        told = client.request("POST", "/scripts", content=script.text, params=params | choices).json()
+    finally:
+        client.close()
+    for line in (*told["notes"], *(f"warning: {text}" for text in told["warnings"])):
+        terminal.say(line)
+    terminal.write("".join(f"{job['name']}\t{job['change']}\n" for job in told["jobs"]).encode())
+    if not told["done"]:
+        terminal.say("the script is accepted and goes on in the server; `rsqldb jobs` shows how far it is")
+    return int(not dry_run and told["done"] and any(job["status"] == "failed" for job in told["jobs"]))

@@ -1,0 +1,45 @@
+# Prometheus alert rules for `rsqldb serve`. List this file under `rule_files`, and fit the thresholds to your load.
+groups:
+  - name: rsqldb
+    rules:
+      - alert: RsqldbJobBacklog
+        expr: rsqldb_job_lag_messages > 100000 and deriv(rsqldb_job_lag_messages[10m]) >= 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} is {{ $value }} messages behind, and not catching up."
+      - alert: RsqldbConsumerDelay
+        expr: rsqldb_group_delay_seconds > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A message of {{ $labels.topic }} has waited {{ $value | humanizeDuration }} for {{ $labels.group }}."
+      - alert: RsqldbSlowFlushes
+        expr: rate(rsqldb_flush_seconds_sum[5m]) / rate(rsqldb_flush_seconds_count[5m]) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A flush takes {{ $value | humanizeDuration }} on average."
+      - alert: RsqldbRejects
+        expr: delta(rsqldb_job_rejected_rows[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} rejects rows; see sys.rejects."
+      - alert: RsqldbJobFailed
+        expr: rsqldb_job_status{status=~"failed|paused|retrying"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} is {{ $labels.status }}; EXPLAIN JOB says why."
+      - alert: RsqldbWatermarkStalled
+        expr: changes(rsqldb_job_watermark_seconds[10m]) == 0 and rate(rsqldb_job_messages_read_total[10m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} reads messages, but its watermark stands still, so no window closes."
+      - alert: RsqldbDiskFilling
+        expr: rsqldb_disk_used_bytes / (rsqldb_disk_used_bytes + rsqldb_disk_free_bytes) > 0.85
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The data folder's disk is {{ $value | humanizePercentage }} full."

@@ -1,0 +1,65 @@
+"""The ids that the Java RSQLDB gives a script's statements, and what each stands for here."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rsqldb import quantities
+from rsqldb.errors import SqlText
+from rsqldb.line import PlannedJob
+from rsqldb.redaction import hide_secrets
+from rsqldb.syntax import statements as s
+from rsqldb.syntax.lexer import fingerprint
+
+_LONGEST_ID = 150
+
+
+@dataclass(frozen=True)
+class Submitted:
+    sql: str
+    job: str | None = None
+    relation: str | None = None
+    """The table or view that it creates."""
+    stopped: bool = False
+    """For a statement that is no job, where it means nothing more."""
+
+
+def ids_of(job_id: str | None, statements: Sequence[s.Statement], select_jobs: bool) -> dict[int, str]:
+    """By the statement's place. With no `job_id`, only a SELECT that is to be a job needs one."""
+    if job_id:
+        quantities.read("a job id", job_id, _id)
+        return {at: job_id if len(statements) == 1 else f"{job_id}@{at}" for at in range(len(statements))}
+    selects = {at: each for at, each in enumerate(statements) if select_jobs and isinstance(each.body, s.Select)}
+    return {at: f"select_{_digest(each)}" for at, each in selects.items()}
+
+
+def as_job(statement: s.Statement, job_id: str) -> s.Statement:
+    """A SELECT fills a table of its own."""
+    if not isinstance(statement.body, s.Select):
+        return statement
+    name = SqlText(f"{job_id.replace('.', '_')}_output", statement.text.start)
+    creation = s.Creation(name, replace=False, temporary=False, if_absent=False, comment=None)
+    return s.Statement(statement.text, s.CreateTable(creation, (), (), None, statement.body))
+
+
+def submitted(
+    statements: Sequence[s.Statement], ids: Mapping[int, str], jobs: Sequence[PlannedJob], stopped: bool
+) -> dict[str, Submitted]:
+    """In the script's order. A statement with no id goes by its job's name, or else by a digest."""
+    names = {job.statement: job.name for job in jobs}
+    entries = {}
+    for at, statement in enumerate(statements):
+        creation = getattr(statement.body, "creation", None)
+        entry = Submitted(hide_secrets(statement.text.text), names.get(at), creation and creation.name.text, stopped)
+        entries[ids.get(at) or names.get(at) or _digest(statement)] = entry
+    return entries
+
+
+def _digest(statement: s.Statement) -> str:
+    return hashlib.sha256(fingerprint(hide_secrets(statement.text.text)).encode()).hexdigest()[:12]
+
+
+def _id(text: str) -> str:
+    if len(text) > _LONGEST_ID or not text.isprintable():
+        raise ValueError(f"1 to {_LONGEST_ID} printable characters")
+    return text

@@ -1,0 +1,189 @@
+"""Accepts scripts whole, from many clients at once, and sees them through even if the process is killed."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from rsqldb.database import Database
+from rsqldb.errors import SqlError
+from rsqldb.execution.rehearsal import Rehearsal, Request
+from rsqldb.execution.script import rehearse
+from rsqldb.execution.session import Session
+from rsqldb.file_access import FileAccess
+from rsqldb.journal import Journal
+from rsqldb.line import READING, Script
+from rsqldb.relations import Table
+from rsqldb.results.feed import Feed
+from rsqldb.syntax import statements as s
+from rsqldb_server import job_ids
+from rsqldb_server.faults import Refused
+from rsqldb_server.job_ids import Submitted
+
+Claim = tuple[str, str]
+"""A kind of thing and its name."""
+
+_TURN_TIMEOUT_S = 60
+_NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand)
+"""Done a second time, these could undo what has happened since the first."""
+
+
+@dataclass(frozen=True)
+class Order:
+    script: Script
+    job_id: str | None = None
+    start: bool | None = None
+    java: bool = False
+    """Each statement is listed under an id, and a SELECT is a job."""
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    order: Order
+    settings: Mapping[str, str]
+    files: FileAccess | None
+
+
+@dataclass(frozen=True)
+class Accepted:
+    rehearsal: Rehearsal
+    entries: Mapping[str, Submitted]
+    key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
+
+
+class Scripts:
+    """A script claims the tables, topics and jobs that it changes; another that needs one of them waits its turn."""
+
+    def __init__(self, database: Database) -> None:
+        store = database.store if database.kept else None
+        self.unfinished: Journal[Unfinished] = Journal(store, "sys.scripts", [Unfinished, Order, Script, FileAccess])
+        self.submitted: Journal[Submitted] = Journal(store, "sys.job-ids", [Submitted])
+        self.stopping = False
+        self._claims: dict[str, frozenset[Claim]] = {}
+        self._turn = threading.Condition()
+
+    def rehearse(self, session: Session, order: Order, show: Callable[[Feed], None] = lambda feed: None) -> Accepted:
+        """Changes nothing."""
+        script = order.script
+        ids = job_ids.ids_of(order.job_id, script.statements, order.java)
+        statements = [
+            job_ids.as_job(each, ids[at]) if order.java and at in ids else each
+            for at, each in enumerate(script.statements)
+        ]
+        rehearsal = rehearse(session, Request(statements, show, script.follows, script.repeatable, ids, order.start))
+        _check_paths(rehearsal)
+        if not (ids or order.java):
+            return Accepted(rehearsal, {})
+        entries = job_ids.submitted(statements, ids, rehearsal.planned, order.start is False)
+        self._check_no_job_is_left_behind(rehearsal, order.job_id)
+        return Accepted(rehearsal, entries)
+
+    def accept(self, session: Session, order: Order, show: Callable[[Feed], None]) -> Accepted:
+        """`run` must follow."""
+        statements = order.script.statements
+        changing = [each for each in statements if not is_reading(each) or order.java]
+        if all(isinstance(each.body, s.StopJob | s.DropJob) for each in changing):  # A job can be ended at any time.
+            return self.rehearse(session, order, show)
+        accepted = self._claim(session, order, show)
+        try:
+            repeatable = order.script.repeatable and not any(isinstance(e.body, _NOT_TO_REPEAT) for e in changing)
+            if repeatable and not session.temporary and not _is_one_step(changing):
+                self.unfinished.write({accepted.key: Unfinished(order, session.settings.given, session.files)})
+        except BaseException:
+            self._release(accepted)
+            raise
+        return accepted
+
+    def run(self, accepted: Accepted) -> None:
+        try:
+            self.submitted.write(accepted.entries)
+            for action in accepted.rehearsal.actions:
+                if self.stopping:
+                    raise Refused(503, "the server is stopping")
+                action()
+        finally:
+            try:
+                if not self.stopping:
+                    self.unfinished.write({accepted.key: None})
+            finally:
+                self._release(accepted)
+
+    def will_start(self, job: str) -> bool:
+        return any(("job", job) in claims for claims in self._claims.copy().values())
+
+    def _claim(self, session: Session, order: Order, show: Callable[[Feed], None]) -> Accepted:
+        deadline_s = time.monotonic() + _TURN_TIMEOUT_S
+        with self._turn:
+            while True:
+                before = _things(Rehearsal(session, Request((), show)))
+                accepted = self.rehearse(session, order, show)
+                after = _things(accepted.rehearsal)
+                claims = frozenset(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+                claims |= {("job", job.name) for job in accepted.rehearsal.planned}
+                if not (taken := claims & frozenset().union(*self._claims.values())):
+                    self._claims[accepted.key] = claims
+                    return accepted
+                if not self._turn.wait(deadline_s - time.monotonic()):
+                    kind, name = min(taken)
+                    raise Refused(409, f"an earlier script is still at work on the {kind} {name}; send this one later")
+
+    def _release(self, accepted: Accepted) -> None:
+        if accepted.key in self._claims:
+            with self._turn:
+                del self._claims[accepted.key]
+                self._turn.notify_all()
+
+    def _check_no_job_is_left_behind(self, rehearsal: Rehearsal, job_id: str | None) -> None:
+        """Ids go by place, so a statement put before a job would otherwise start that job a second time."""
+        planned = [job for job in rehearsal.planned if not job.once]
+        if not job_id or all(job.change != "new" for job in planned):
+            return
+        names = {job.name for job in planned}
+        for name, entry in self.submitted.records.items():
+            old = rehearsal.jobs.get(entry.job or "")
+            if job_id in (name, name.rpartition("@")[0]) and old and not old.once and old.name not in names:
+                raise SqlError(
+                    f"job {old.name} came from an earlier script with the id {job_id}, and this one has no job in its "
+                    "place; remove that job first, or use another id"
+                )
+
+
+def is_reading(statement: s.Statement) -> bool:
+    return isinstance(statement.body, READING)
+
+
+def dry_run(scripts: Scripts, session: Session, order: Order) -> tuple[Accepted, list[str]]:
+    """With warnings. A script that is refused only because jobs have changed still says which."""
+    try:
+        return scripts.rehearse(session, order), []
+    except SqlError as refusal:
+        lenient = copy(session)
+        lenient.settings = lenient.first_settings = session.settings.changed("pipeline.on-change", "rebuild")
+        return scripts.rehearse(lenient, order), [f"as it stands, the script would be refused: {refusal}"]
+
+
+def without_queries(order: Order) -> Order:
+    return replace(order, script=replace(order.script, follow="none"))
+
+
+def _is_one_step(statements: Sequence[s.Statement]) -> bool:
+    return len(statements) == 1 and not getattr(statements[0].body, "select", None)
+
+
+def _things(rehearsal: Rehearsal) -> dict[Claim, object]:
+    kinds: Mapping[str, Mapping[str, object]] = {
+        "table": rehearsal.catalog.lasting,
+        "topic": rehearsal.topics,
+        "job": rehearsal.jobs,
+    }
+    return {(kind, name): thing for kind, things in kinds.items() for name, thing in things.items()}
+
+
+def _check_paths(rehearsal: Rehearsal) -> None:
+    """A table whose file is out of bounds is refused when it is created, and not only when it is used."""
+    known, files = rehearsal.database.catalog.records, rehearsal.session.files
+    for name, entry in rehearsal.catalog.entries().items():
+        if files and entry is not known.get(name) and isinstance(entry.relation, Table):
+            files.resolved(entry.relation)

@@ -1,0 +1,135 @@
+"""A database as the routes and wire protocols share it."""
+
+import threading
+from collections.abc import Callable
+
+from rsqldb.database import Database
+from rsqldb.line import Script
+from rsqldb.results.feed import Feed
+from rsqldb_server.faults import Refused, described, log
+from rsqldb_server.scripts import Accepted, Order, Scripts, without_queries
+from rsqldb_server.sessions import Listener, Sessions, Visit
+from rsqldb_server.settings import ServerSettings
+from rsqldb_server.streams import Streams
+from rsqldb_storage.errors import Error
+from rsqldb_storage.waking import Alarm
+
+_UPKEEP_INTERVAL_S = 5.0
+
+
+class Service:
+    def __init__(self, database: Database, settings: ServerSettings) -> None:
+        self.database = database
+        self.settings = settings
+        self.sessions = Sessions(database, settings)
+        self.scripts = Scripts(database)
+        self.streams = Streams(settings)
+        self.at_stop: set[Callable[[], None]] = set()
+        """Wakes the requests that wait for messages."""
+        self._lock = threading.Lock()
+        self._running: dict[threading.Thread, Visit] = {}
+        self._places_taken = 0
+        self._upkeep = Alarm("server upkeep", self._keep_up, enabled=True)
+        self._upkeep.set(_UPKEEP_INTERVAL_S)
+
+    @property
+    def queries(self) -> int:
+        """How many scripts and queries are running."""
+        return self._places_taken
+
+    def start(
+        self,
+        visit: Visit,
+        order: Order,
+        show: Callable[[Feed], None],
+        hear: Listener,
+        end: Callable[[BaseException | None], None],
+        begin: Callable[[Accepted], None] = lambda accepted: None,
+    ) -> Accepted:
+        """Accept a script, or raise. It runs on a thread of its own, whatever becomes of its sender."""
+        self._take_place()
+        try:
+            accepted = self.scripts.accept(visit.session, order, show)
+        except BaseException:
+            self._leave_place()
+            raise
+
+        def run() -> None:
+            fault = None
+            try:
+                with visit.relay.heard_by(hear):
+                    self.scripts.run(accepted)
+            except BaseException as raised:
+                fault = raised
+            self._leave_place()
+            end(fault)
+            del self._running[thread]
+
+        begin(accepted)
+        thread = threading.Thread(target=run, name="rsqldb script", daemon=True)
+        self._running[thread] = visit
+        thread.start()
+        return accepted
+
+    def execute(self, sql: str, **variables: str) -> None:
+        """Run a statement of the server's own making. It needs no place, so that a busy server can be managed."""
+        visit = Visit(self.database, None, {})
+        order = Order(Script(sql, "<request>", variables))
+        self.scripts.run(self.scripts.accept(visit.session, order, lambda feed: feed.close()))
+
+    def resume(self) -> None:
+        """Go on with the jobs and scripts that the last process left."""
+        visit, jobs = Visit(self.database, None, {}), self.database.jobs
+        for record in jobs.records.values():
+            try:
+                if record.state == "active":
+                    run = jobs.start(record, "drain" if record.bounded and not record.paced else "follow", visit.relay)
+                    if record.once or not run.detach():  # Values must be in before their script can come again.
+                        run.finish()
+            except Error as fault:
+                log.warning("%s could not go on: %s", record.label, fault)
+        for key, left in sorted(self.scripts.unfinished.records.items()):
+            try:
+                visit = Visit(self.database, left.files, left.settings)
+                self.start(visit, without_queries(left.order), lambda feed: feed.close(), lambda *_: None, log_fault)
+            except Error as fault:
+                log.warning("a script that was cut short could not go on: %s", fault)
+            self.scripts.unfinished.write({key: None})
+
+    def stop(self) -> None:
+        """End all that a request could be waiting for."""
+        self.scripts.stopping = True
+        self._upkeep.stop()
+        self.streams.close_all()
+        for wake in self.at_stop.copy():
+            wake()
+        while running := self._running.copy():
+            for visit in running.values():
+                visit.session.close()
+            self.database.jobs.close()
+            next(iter(running)).join(0.1)
+
+    def _take_place(self) -> None:
+        with self._lock:
+            if self.scripts.stopping:
+                raise Refused(503, "the server is stopping")
+            if self._places_taken >= self.settings.max_queries:
+                raise Refused(429, f"{self._places_taken} queries are running, and no more may (max_queries)")
+            self._places_taken += 1
+
+    def _leave_place(self) -> None:
+        with self._lock:
+            self._places_taken -= 1
+
+    def _keep_up(self) -> float:
+        self.sessions.expire()
+        for run in self.database.jobs.running().values():
+            run.tell()
+        for visit in self._running.copy().values():
+            visit.session.tell()
+        return _UPKEEP_INTERVAL_S
+
+
+def log_fault(fault: BaseException | None) -> None:
+    if fault:
+        log.warning("a script failed: %s", described(fault)["message"])

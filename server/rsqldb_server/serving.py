@@ -1,0 +1,54 @@
+"""A whole server, from opening its database to closing it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rsqldb.config import ConfigError, load_config
+from rsqldb.database import Database
+from rsqldb_server import listening
+from rsqldb_server.owner_socket import answering_owner
+from rsqldb_server.service import Service
+from rsqldb_server.settings import ServerSettings, read_settings
+
+
+class Server(NamedTuple):
+    url: str
+    service: Service
+
+
+@contextmanager
+def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any]) -> Iterator[Server]:
+    """`flags` are fields of `ServerSettings`. Without `data`, a temporary folder serves.
+
+    Each protocol is a context that answers for the one service; a wire protocol takes its place beside HTTP's.
+    """
+    settings = read_settings(load_config(config_file, data), flags)
+    listening.check_tls(settings)
+    _check_files(settings, data, config_file)
+    with ExitStack() as opened:
+        listener = opened.enter_context(listening.bind(settings))
+        url = listening.url_of(listener, settings)
+        folder = data or Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
+        service = Service(opened.enter_context(Database(folder, config_file)), settings)
+        opened.callback(service.stop)
+        service.database.functions.confined = True
+        service.resume()
+        opened.enter_context(answering_owner(folder, lambda: service))
+        opened.enter_context(listening.answering(service, listener))
+        try:
+            yield Server(url, service)
+        finally:
+            service.stop()
+
+
+def _check_files(settings: ServerSettings, data: Path | None, config_file: Path | None) -> None:
+    if settings.files is None:
+        return
+    if not settings.files.is_dir():
+        raise ConfigError(f"the files folder {settings.files} is not a folder")
+    for private in (data, config_file, settings.tls_key or settings.tls_cert):
+        if private and private.resolve().is_relative_to(settings.files.resolve()):
+            raise ConfigError(f"the files folder {settings.files} holds {private}, which SQL must not reach")
