@@ -35,4 +35,4 @@ def submit(
     terminal.write("".join(f"{job['name']}\t{job['change']}\n" for job in told["jobs"]).encode())
     if not told["done"]:
         terminal.say("the script is accepted and goes on in the server; `rsqldb jobs` shows how far it is")
-    return int(not dry_run and told["done"] and any(job["status"] == "failed" for job in told["jobs"]))
+    return int(not dry_run and told["done"] and any(job["status"] in ("failed", "paused") for job in told["jobs"]))

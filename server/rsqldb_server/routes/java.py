@@ -47,8 +47,8 @@ async def submit(
     await outcome.wait(request, sql.PATIENCE_S)
     records = service.database.jobs.records
     for job in accepted.rehearsal.planned:
-        if (record := records.get(job.name)) and record.state == "failed" and start_job:
-            raise Refused(400, f"the script is stored, but {record.label} failed: {record.error}")
+        if (record := records.get(job.name)) and record.state in ("failed", "paused") and start_job:
+            raise Refused(400, f"the script is stored, but {record.label} has {record.state}: {record.error}")
     return _success(list(accepted.entries))
 
 
