@@ -80,7 +80,7 @@ def fault_from(fault: Mapping[str, Any]) -> Error:
         lines_before = fault["line"] - 1
         script = "\n" * lines_before + fault["source"]
         return SqlError(fault["reason"], Place(fault["file"], script, lines_before + fault["column"] - 1))
-    kinds = {"sql": SqlError, "not-found": NotFoundError, "unavailable": UnavailableError}
+    kinds: dict[str, type[Error]] = {"sql": SqlError, "not-found": NotFoundError, "unavailable": UnavailableError}
     return kinds.get(fault["kind"], Error)(fault["message"])
 
 

@@ -47,7 +47,7 @@ class Guard:
         self._app = app
         self._settings = settings
         self._owner = owner
-        self._files = FileAccess(settings.files and str(settings.files.resolve()), confined=True)
+        self._files = FileAccess(str(settings.files.resolve()) if settings.files else None, confined=True)
         self._allowed_hosts = {host.lower() for host in settings.allowed_hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

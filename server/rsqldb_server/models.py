@@ -10,11 +10,11 @@ from rsqldb.line import JobChange
 class Fault(BaseModel):
     kind: Literal["sql", "request", "unauthorized", "forbidden", "not-found", "too-large", "unavailable", "internal"]
     message: str = Field(description="Complete, and meant to be shown in a fixed-width font.")
-    reason: str | None = Field(None, description="For a fault in SQL: the message without its place.")
+    reason: str | None = Field(default=None, description="For a fault in SQL: the message without its place.")
     file: str | None = None
     line: int | None = None
     column: int | None = None
-    source: str | None = Field(None, description="That line of the script.")
+    source: str | None = Field(default=None, description="That line of the script.")
 
 
 class Refusal(BaseModel):
@@ -91,7 +91,7 @@ class Node(BaseModel):
     kind: Literal["source", "operator", "sink"]
     label: str
     inputs: list[int]
-    keeps: str | None = Field(None, description="An operator's state, in words.")
+    keeps: str | None = Field(default=None, description="An operator's state, in words.")
     rows_in: int = 0
     rows_out: int = 0
     rejected: int = 0
@@ -174,7 +174,7 @@ class GroupPlace(BaseModel):
     model_config = ConfigDict(extra="forbid")
     offset: int | Literal["earliest", "latest"] | None = None
     time: str | None = None
-    shard: int | None = Field(None, ge=0)
+    shard: int | None = Field(default=None, ge=0)
 
 
 class Reject(BaseModel):

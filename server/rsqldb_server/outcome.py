@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 from starlette.requests import Request
@@ -72,7 +73,8 @@ class Outcome:
                 pass
 
         ended, gone = asyncio.wrap_future(self._ended), asyncio.create_task(until_gone())
-        await asyncio.wait([ended, gone], timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [ended, gone]
+        await asyncio.wait(either, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
         if not ended.done():
             self._abandoned = True

@@ -24,7 +24,7 @@ class User(BaseModel):
 class ServerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     host: str = "127.0.0.1"
-    port: int = Field(8080, ge=0, le=65535)
+    port: int = Field(default=8080, ge=0, le=65535)
     no_auth: bool = False
     allowed_hosts: tuple[str, ...] = ()
     files: Path | None = None

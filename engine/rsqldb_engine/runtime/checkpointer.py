@@ -1,5 +1,6 @@
 """When a kept job takes a checkpoint, and on which thread each part of that runs."""
 
+import time
 from collections.abc import Callable, Sequence
 
 from rsqldb_engine.runtime import tally
@@ -30,6 +31,8 @@ class Checkpointer:
         self._saved_us = now_us
         self._wake = wake
         self._counted = counted
+        self.taken = (0, 0.0)
+        """How many checkpoints, and the seconds that they took."""
         self.unsaved: Progress | None = None
         """The job after its last step, unless a checkpoint has that."""
 
@@ -51,6 +54,7 @@ class Checkpointer:
         if (progress := self.unsaved) is None:
             return
         self._saver.wait()
+        began_s = time.perf_counter()
         snapshot = self._committer.snapshot(progress)
         stepped, delivered = self._counted(), list[NodeReport]()
 
@@ -67,6 +71,7 @@ class Checkpointer:
             )
             for feed, cursor in zip(self._feeds, progress.cursors, strict=True):
                 feed.hold(cursor.positions)
+            self.taken = self.taken[0] + 1, self.taken[1] + time.perf_counter() - began_s
 
         self.unsaved, self._saved_us = None, now_us
         saving = self._saver.start(save)

@@ -61,6 +61,8 @@ class JobReport:
     cursors: tuple[Cursor, ...] = ()
     redone: int = 0
     """How many rejected messages it has taken again."""
+    checkpoints: tuple[int, float] = (0, 0.0)
+    """How many, and the seconds that they took."""
     error: Exception | None = field(default=None, compare=False)
     """Why it failed, or is retrying."""
 

@@ -125,6 +125,7 @@ class Run:
             earlier=self._earlier,
             cursors=tuple(feed.cursor.copy() for feed in self._feeds),
             redone=self._outlet.redone,
+            checkpoints=self._checkpointer.taken if self._checkpointer else (0, 0.0),
         )
 
     def close(self) -> None:

@@ -67,7 +67,8 @@ def pairs(given: list[str] | None, parameter: str) -> dict[str, str]:
 def body_of(*media_types: str, example: str) -> dict[str, Any]:
     """For OpenAPI, which cannot see a body that is read raw."""
     form = {"type": "object", "properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
-    content: dict[str, Any] = {kind: {"schema": {"type": "string"}, "example": example} for kind in media_types}
+    content: dict[str, Any] = {kind: {"schema": {"type": "string", "format": "binary"}} for kind in media_types}
+    content["text/plain"] = {"schema": {"type": "string"}, "example": example}
     return {"requestBody": {"required": True, "content": content | {"multipart/form-data": {"schema": form}}}}
 
 
@@ -75,7 +76,7 @@ def replies_as(*media_types: str) -> dict[int | str, dict[str, Any]]:
     return {200: {"content": {kind: {} for kind in media_types}}}
 
 
-SQL_BODY = body_of("text/plain", example="SELECT 1 AS one")
+SQL_BODY = body_of(example="SELECT 1 AS one")
 
 TheService = Annotated[Service, Depends(_service)]
 TheCaller = Annotated[Caller, Depends(_caller)]
