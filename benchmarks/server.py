@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ import rsqldb
 
 TICKETS = Path(__file__).parents[1] / "samples/tickets/tickets.sql"
 USERS = 1000
+PRODUCERS = 4
 WARM_UP_S = 2
 
 
@@ -67,12 +69,17 @@ def post(client: httpx.Client, path: str, body: str | bytes) -> bytes:
 
 def send_paced(send: Callable[[str], object], requests: int, per_s: int, batch: int) -> None:
     """A message carries the time at which its request was due, so a stall counts against all that it holds up."""
-    began_ns = time.monotonic_ns()
-    for number in range(requests):
-        due_ns = began_ns + number * 10**9 // per_s
-        time.sleep(max(due_ns - time.monotonic_ns(), 0) / 1e9)
-        line = '{"ticket_id":"t","user_id":"%d","event_time":%d}\n'
-        send("".join(line % ((number * batch + at) % USERS, due_ns) for at in range(batch)))
+    began_ns, line = time.monotonic_ns(), '{"ticket_id":"t","user_id":"%d","event_time":%d}\n'
+
+    def produce(first: int) -> None:
+        for number in range(first, requests, PRODUCERS):
+            due_ns = began_ns + number * 10**9 // per_s
+            body = "".join(line % ((number * batch + at) % USERS, due_ns) for at in range(batch))
+            time.sleep(max(due_ns - time.monotonic_ns(), 0) / 1e9)
+            send(body)
+
+    with ThreadPoolExecutor(PRODUCERS) as pool:
+        list(pool.map(produce, range(PRODUCERS)))
 
 
 def delays_ms(lines: bytes) -> list[float]:
@@ -103,7 +110,9 @@ def latency(seconds: int, rate: int, batch: int) -> None:
             sender.join()
     assert len(joined) == len(echoed)
     plain, ours = (np.percentile(each[WARM_UP_S * rate :], [50, 99]) for each in (echoed, joined))
-    print(f"{rate:,} messages a second, {batch} a request, each flushed before it is acknowledged")
+    print(
+        f"{rate:,} messages a second from {PRODUCERS} producers, {batch} a request, each flushed before it is acknowledged"
+    )
     print(f"  HTTP echo              median {plain[0]:6.1f} ms   p99 {plain[1]:6.1f} ms")
     print(f"  produce to joined row  median {ours[0]:6.1f} ms   p99 {ours[1]:6.1f} ms")
     print(f"  p99 is {ours[1] - plain[1]:.1f} ms above the echo's (target: at most 25)")
