@@ -110,9 +110,7 @@ def latency(seconds: int, rate: int, batch: int) -> None:
             sender.join()
     assert len(joined) == len(echoed)
     plain, ours = (np.percentile(each[WARM_UP_S * rate :], [50, 99]) for each in (echoed, joined))
-    print(
-        f"{rate:,} messages a second from {PRODUCERS} producers, {batch} a request, each flushed before it is acknowledged"
-    )
+    print(f"{rate:,} messages a second from {PRODUCERS} producers, {batch} a request, flushed before the reply")
     print(f"  HTTP echo              median {plain[0]:6.1f} ms   p99 {plain[1]:6.1f} ms")
     print(f"  produce to joined row  median {ours[0]:6.1f} ms   p99 {ours[1]:6.1f} ms")
     print(f"  p99 is {ours[1] - plain[1]:.1f} ms above the echo's (target: at most 25)")
