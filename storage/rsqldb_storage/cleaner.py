@@ -19,7 +19,7 @@ HOLD_PREFIX = "hold\n"  # Holds are kept as groups' offsets, under names that no
 
 _NOTICE_RATIO = 0.8  # A holder is warned when its input has used this much of the retention.
 _COMPACT_GROWTH = 1.5
-_SMALL_BITS = 16  # A shard under 64 KiB is not worth compacting as the store closes.
+_SMALL_BITS = 16  # A shard under 64 KiB is not worth compacting as the store closes, nor ever if it is our own.
 _SHED_RATIO = 0.8  # What is kept of a shard in each round of dropping unexpired messages.
 
 
@@ -141,7 +141,8 @@ class Cleaner:
 
     def _compact(self, adapter: Adapter, topic: Topic, shard: str, thorough: bool) -> None:
         state = adapter.state(shard)
-        if thorough or state.size_bytes > _COMPACT_GROWTH * self._compacted_bytes.get(shard, 0):
+        least_bytes = max(_COMPACT_GROWTH * self._compacted_bytes.get(shard, 0), topic.internal << _SMALL_BITS)
+        if thorough or state.size_bytes > least_bytes:
             end_offset = min([state.next_offset, *holds_of(state).values()])
             deletes_before_ms = self._clock() - topic.config.tombstone_retention_ms + 1
             adapter.compact(shard, end_offset, deletes_before_ms, topic.config.compression or self._config.compression)

@@ -53,3 +53,11 @@ def test_failures_are_told_in_the_body(api):
         assert reply.pop("data")
         assert reply == {"code": 400, "status": "CLIENT_EXCEPTION", "message": "Bad request", "success": False}
     assert statuses(api) == {}
+
+
+def test_a_job_that_pauses_at_once_is_no_success(api):
+    api.produce("t", *[{"v": 0}] * 200)
+    script = f"{TABLE} SET 'on-error.max-ratio' = '0.1'; CREATE TABLE o AS SELECT 1 / v AS share FROM t"
+    reply = api.java("submit", script, jobId="J", startJob="true")
+    assert not reply["success"]
+    assert "has paused" in reply["data"]
