@@ -237,7 +237,7 @@ class Pipeline:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
         options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None
         self._running = Running(self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone)
-        return self._running
+        return self._running.start()
 
     def _settle(self, home: JobHome) -> None:
         # Taken once, since a variable that a function names may change as it runs.
@@ -245,7 +245,7 @@ class Pipeline:
         changes.settle(self._job, self._identity, home, self._on_change)
 
     def _start_reading(self, mode: Mode, end: Node) -> Running:
-        return Running(self._job, [end], self._workspace, replace(self._options, mode=mode))
+        return Running(self._job, [end], self._workspace, replace(self._options, mode=mode)).start()
 
     def _started(self) -> Running:
         if self._running is None:

@@ -78,8 +78,12 @@ class Running:
             atexit.register(self.end)
             self._held.callback(atexit.unregister, self.end)
             self._held = self._held.pop_all()
+
+    def start(self) -> "Running":
+        """Apart from making it, so that its owner has it before the first callback asks for it."""
         self.job.start()
-        threading.Thread(target=self._watch, name=f"{name} watcher", daemon=True).start()
+        threading.Thread(target=self._watch, name=f"{self.job.name} watcher", daemon=True).start()
+        return self
 
     @property
     def over(self) -> bool:

@@ -288,7 +288,7 @@ class Holder:
         (lambda s: s.map(n=3), "a function is needed"),
         (lambda s: s.flat_map(n=number), "needs a list"),
         (lambda s: s.key_by("x"), "no field 'x'"),
-        (lambda s: s.key_by(pl.col("k")), "no field"),
+        (lambda s: s.key_by(pl.col("k")), "a computed key needs a name"),
         (lambda s: s.key_by("k").sum("k"), "no sum of values of type String"),
         (lambda s: s.key_by("k").count(name="k"), "already has a field k"),
         (lambda s: s.key_by("k").aggregate(m=pl.col("v").median()), "cannot be kept up to date"),
