@@ -16,7 +16,6 @@ from rsqldb.plan.graph import compute
 from rsqldb.plan.nodes import FOLLOW_ORDER, AggregateCall, Node, Sort
 from rsqldb.types import Kind, SqlType
 
-MOST_DIGITS = 38
 LEAST_MEAN_SCALE = 6
 
 
@@ -42,12 +41,12 @@ def _boolean(given: SqlType) -> SqlType | None:
 
 
 def _sum(given: SqlType) -> SqlType:
-    exact = types.decimal(MOST_DIGITS, given.scale)
+    exact = types.decimal(types.MAX_DECIMAL_DIGITS, given.scale)
     return types.BIGINT if given.is_integer else exact if given.kind == Kind.DECIMAL else given
 
 
 def _mean(given: SqlType) -> SqlType:
-    exact = types.decimal(MOST_DIGITS, max(given.scale, LEAST_MEAN_SCALE))
+    exact = types.decimal(types.MAX_DECIMAL_DIGITS, max(given.scale, LEAST_MEAN_SCALE))
     return exact if given.kind == Kind.DECIMAL else types.DOUBLE
 
 

@@ -6,8 +6,8 @@ import polars as pl
 
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.spelling import UNITS_NS, Attempt, Spelling, computed, first_reading
+from rsqldb_engine.zones import DAY_US
 
-DAY_US = 86_400_000_000
 _YEAR_1_US, _YEAR_1000_US, _YEAR_10000_US = -719_162 * DAY_US, -354_285 * DAY_US, 2_932_897 * DAY_US
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = (
