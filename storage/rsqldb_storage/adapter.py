@@ -39,6 +39,11 @@ class ShardState(NamedTuple):
         return ShardState(self.first_offset, span.end, size_bytes, span.max_time_ms, writers, self.groups)
 
 
+class Bounds(NamedTuple):
+    first_offset: int
+    next_offset: int
+
+
 class Page(NamedTuple):
     messages: Messages  # With times and offsets. It may be empty though `next_offset` moved, as over a gap.
     next_offset: int  # Where to read next.

@@ -13,6 +13,14 @@ class UnavailableError(StorageError):
     """A passing fault, such as a full disk or a server that is down. The same call may work later."""
 
 
+class BrokerDownError(UnavailableError):
+    """An outside broker does not answer, or not in time. A job waits for it, however long."""
+
+
+class AccessError(StorageError):
+    """An outside broker has refused the credentials, or they lack a right."""
+
+
 class SettingError(StorageError):
     """A name, setting or argument that storage does not accept."""
 

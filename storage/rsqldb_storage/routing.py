@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from rsqldb_storage.catalog import Slot, Topic
 from rsqldb_storage.errors import SettingError
@@ -24,7 +27,14 @@ def route(slot: Slot, messages: Messages, shard: int | None, stamp: Stamp | None
     if messages.keys is None:
         return {keyless: messages}
     shards = (messages.keys.hashes() % np.uint64(count)).astype(np.int16)
-    shards[messages.keys.is_missing()] = keyless
+    return split(messages, shards, keyless)
+
+
+def split(messages: Messages, key_shards: NDArray[np.integer[Any]] | None, keyless: int) -> dict[int, Messages]:
+    """Each shard's part, in order. `key_shards` has an entry for each message; those with no key go to `keyless`."""
+    if messages.keys is None or key_shards is None:
+        return {keyless: messages}
+    shards = np.where(messages.keys.is_missing(), keyless, key_shards).astype(np.int16)
     sizes = np.bincount(shards)
     used = np.flatnonzero(sizes).tolist()
     if len(used) > 1:

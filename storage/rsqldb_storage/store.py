@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from rsqldb_storage import altering, routing
-from rsqldb_storage.adapter import Adapter, Page, ShardState
+from rsqldb_storage.adapter import Adapter, Bounds, Page, ShardState
 from rsqldb_storage.catalog import Catalog, Topic
 from rsqldb_storage.cleaner import HOLD_PREFIX, Cleaner, holds_of
 from rsqldb_storage.disk import Disk, LocalDisk, explain
@@ -22,11 +22,6 @@ from rsqldb_storage.settings import StoreConfig, TopicConfig, check_number
 from rsqldb_storage.waking import Alarm, Watch, Watchers
 
 __all__ = ["Bounds", "Page", "Store", "Topic", "Watch"]
-
-
-class Bounds(NamedTuple):
-    first_offset: int
-    next_offset: int
 
 
 def wall_clock_ms() -> int:

@@ -1,0 +1,1 @@
+"""Outside brokers as stores. Each implements `broker.Broker`; what they share is written once, above that."""

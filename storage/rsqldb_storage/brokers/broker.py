@@ -1,0 +1,123 @@
+"""The one interface between a store and an outside broker.
+
+The package `rsqldb_storage.brokers.NAME` has a `KIND`, and imports its client only when `KIND.connect` is called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from rsqldb_storage.adapter import Bounds, Page
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.settings import TopicConfig
+
+
+class Link(NamedTuple):
+    """What a broker is opened with."""
+
+    address: str  # As the user gave it: `host:port`, or several of them.
+    options: Mapping[str, str]  # The kind's own, with `${env:NAME}` already replaced.
+    own_prefix: str  # Topics whose names start with it are the database's own. No other client reads or writes them.
+    timeout_s: float  # The longest that a call may go without progress.
+
+
+class Description(NamedTuple):
+    id: str
+    """Must differ once `delete_topic` and `create_topic` have made the topic again: a job's writers are named after
+    that of its step log. Where a broker has no ids, it may be empty for a topic that somebody else made."""
+    config: TopicConfig  # At least `shards`, `compact` and `max_message_bytes` are the broker's.
+
+
+class Broker(Protocol):
+    """Thread-safe. Names are the broker's own, and a shard is a partition or a queue, numbered from 0.
+
+    Offsets rise within a shard, and may have gaps of any size. What a call has changed is durable when it returns.
+    Values, keys, tags, headers and times come back as they were written, be they binary, empty or missing, and are
+    the plain ones of the broker, as its other clients know them.
+
+    No call waits longer than `Link.timeout_s` without progress. It then raises BrokerDownError, and a later call
+    connects anew. A topic that is not there raises UnknownTopicError, and refused credentials raise AccessError.
+    What the broker cannot do raises SettingError. Every text names the broker's address, and never a secret.
+    """
+
+    def topics(self) -> list[str]:
+        """Without the broker's own."""
+
+    def describe(self, topic: str) -> Description | None:
+        """None if there is no such topic. It must not create one. The store keeps the answer for a second."""
+
+    def create_topic(self, topic: str, config: TopicConfig) -> None:
+        """No error if it is there. It can be described, written and read on return.
+
+        The database's own topics have one shard, and must not expire. For a user's, None means the broker's default.
+        """
+
+    def alter_topic(self, topic: str, old: TopicConfig, new: TopicConfig) -> None: ...
+
+    def delete_topic(self, topic: str) -> None:
+        """With its messages, its groups' offsets and its stamps."""
+
+    def bounds(self, topic: str) -> list[Bounds]:
+        """Of every shard, freshly asked. The end is that of what is committed. Readers that wait call it often."""
+
+    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+        """Committed messages from `offset` and below `end_offset`, which is at most an end that `bounds` gave.
+
+        The page always moves on, be it only over a gap, and `next_offset` is at most `end_offset`. Reads mostly follow
+        one another, so it pays to fetch ahead. Raises ExpiredError below the shard's first offset.
+        """
+
+    def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
+        """The first offset whose time is at least `time_ms`, or else the shard's end."""
+
+    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+        """Gives, by shard, the offsets from the first message's to past the last's. See `routing.split`.
+
+        A stamped write that is repeated, by any process and after any fault, adds just what is not there yet, and a
+        shard that got nothing is left out. Once a writer's epoch has written, an older one raises FencedError.
+        Only on the database's own topics can `messages` be empty: that raises the epoch, and readers see nothing.
+        """
+
+    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+        """Asked only of the database's own topics, by a writer that is about to take over, so it may fence."""
+
+    def trim(self, topic: str, shard: int, offset: int) -> None:
+        """From now on `bounds` starts here. It may be forgotten in a crash, and need not free any space."""
+
+    def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
+        """The offset that the group reads next in each shard, for the broker's tools to show. None forgets it."""
+
+    def group_offsets(self, group: str, topic: str) -> dict[int, int]:
+        """By shard, where the group has committed any."""
+
+    def groups(self, topic: str) -> list[str]:
+        """Those that may have offsets in the topic."""
+
+    def close(self) -> None: ...
+
+
+def _difference(start: int, end: int) -> int:
+    return end - start
+
+
+@dataclass(frozen=True)
+class BrokerKind:
+    """What is known of a kind of broker without its client."""
+
+    name: str  # The connector, the extra, and the scheme in `kafka://host:9092`.
+    title: str  # For messages.
+    connect: Callable[[Link], Broker]
+    """Checks the options, raising SettingError, and reaches nothing outside until the first call."""
+    address_option: str
+    options: tuple[str, ...]  # In lower case. One that ends in a dot stands for all that start so.
+    topic_pattern: str  # A regular expression for the names that it allows. Ours use letters, digits, `_` and `-`.
+    group_pattern: str  # The same for groups.
+    is_for_guests: Callable[[str], bool] = lambda option: True
+    """Whether SQL that is sent to a server may set the option: not if it names a file, a program or another host."""
+    has_tags: bool = False
+    keeps_jobs: bool = True
+    """It can hold the database's own topics. If not, they stay in the data folder, and `last_stamp`, `trim` and
+    empty writes are never asked of it."""
+    distance: Callable[[int, int], int] = _difference  # Roughly how many messages lie between two offsets.
