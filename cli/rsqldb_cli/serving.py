@@ -34,6 +34,8 @@ def serve(data: Path | None, config: Path | None, flags: Mapping[str, Any]) -> N
     with suppress(KeyboardInterrupt), serving(data, config, flags) as server:
         gc.freeze()
         kept = f"the data folder {data}" if data else "a database that is not kept (--data keeps it)"
+        for protocol, port in server.wire_ports.items():
+            terminal.say(f"answering {protocol} clients on port {port}")
         terminal.say(f"serving {kept} at {server.url}")
         while True:
             signal.pause()

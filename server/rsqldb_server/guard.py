@@ -1,7 +1,6 @@
 """What every request passes first: who sent it, from which page, and how large it is."""
 
 import asyncio
-import hmac
 import ipaddress
 import os
 import re
@@ -14,11 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rsqldb.file_access import FileAccess
 from rsqldb.remote.wire import FOLDER_HEADER
 from rsqldb_server.faults import Refused, fault_reply
+from rsqldb_server.rights import Right, Rights, Users
 from rsqldb_server.settings import ServerSettings
 
 _NEEDS_TOKEN = re.compile(r"/(api/|rsqldb/|metrics)")
 _READERS_MAY_SEND = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions|store)\b|/rsqldb/query")
 """These routes look at what is sent before they refuse a reader."""
+_ONE_TOPIC = re.compile(r"/api/v1/topics/([^/]+)/(messages|search)")
 _POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _HEADERS = [
     (b"content-security-policy", _POLICY.encode()),
@@ -34,10 +35,16 @@ class Caller:
     user: str | None
     may_write: bool
     files: FileAccess
+    rights: Rights | None = None
+    """None where there is nothing to check topic by topic."""
 
     def require_write(self) -> None:
         if not self.may_write:
             raise Refused(403, "this token may only read")
+
+    def require(self, right: Right, topic: str) -> None:
+        if self.rights and not self.rights.may(right, topic):
+            raise Refused(403, f"this token may not {str(right.name).lower()} the topic {topic}")
 
 
 class Guard:
@@ -47,6 +54,7 @@ class Guard:
         self._app = app
         self._settings = settings
         self._owner = owner
+        self._users = Users(settings.users)
         self._files = FileAccess(str(settings.files.resolve()) if settings.files else None, confined=True)
         self._allowed_hosts = {host.lower() for host in settings.allowed_hosts}
 
@@ -83,8 +91,15 @@ class Guard:
         if not _NEEDS_TOKEN.match(scope["path"]):
             return Caller(None, False, self._files)
         self._check_page(headers)
-        caller = self._authenticate(headers) if self._settings.users else Caller(None, True, self._files)
-        if scope["method"] not in ("GET", "HEAD") and not _READERS_MAY_SEND.match(scope["path"]):
+        rights = self._users.anonymous or self._authenticate(headers)
+        caller = Caller(rights.name, rights.is_admin, self._files, None if rights.is_admin else rights)
+        if route := _ONE_TOPIC.fullmatch(scope["path"]):
+            caller.require(Right.READ if scope["method"] in ("GET", "HEAD") else Right.WRITE, unquote(route[1]))
+        elif not rights.reads_all:
+            raise Refused(
+                403, "this token is limited to some topics: over HTTP it can only produce, read and search them"
+            )
+        elif scope["method"] not in ("GET", "HEAD") and not _READERS_MAY_SEND.match(scope["path"]):
             caller.require_write()
         return caller
 
@@ -107,13 +122,12 @@ class Guard:
         if foreign:
             raise Refused(403, "a page of another site may not use this server")
 
-    def _authenticate(self, headers: Headers) -> Caller:
+    def _authenticate(self, headers: Headers) -> Rights:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Refused(401, "this server needs a token: set RSQLDB_TOKEN, or send 'Authorization: Bearer' with it")
-        for name, user in self._settings.users.items():
-            if hmac.compare_digest(token.strip().encode(), user.token.encode()):
-                return Caller(name, user.access == "full", self._files)
+        if rights := self._users.with_token(token.strip().encode()):
+            return rights
         raise Refused(401, "this server does not know that token")
 
     async def _body(self, headers: Headers, receive: Receive) -> bytes:

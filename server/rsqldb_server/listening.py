@@ -19,13 +19,13 @@ _KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep a connection, so that none sends into one that is closing."""
 
 
-def bind(settings: ServerSettings) -> socket.socket:
+def bind(settings: ServerSettings, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=1024)
+        listener = socket.create_server((settings.host, port), family=family, backlog=1024)
     except (OSError, UnicodeError) as fault:
         reason = str(getattr(fault, "strerror", fault)).partition(" (while")[0]
-        raise Error(f"cannot listen on {settings.host}, port {settings.port}: {reason}") from None
+        raise Error(f"cannot listen on {settings.host}, port {port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
     return listener
 

@@ -7,6 +7,7 @@ from rsqldb.database import Database
 from rsqldb.line import Script
 from rsqldb.results.feed import Feed
 from rsqldb_server.faults import Refused, described, log
+from rsqldb_server.rights import Users
 from rsqldb_server.scripts import Accepted, Order, Scripts, without_queries
 from rsqldb_server.sessions import Listener, Sessions, Visit
 from rsqldb_server.settings import ServerSettings
@@ -21,6 +22,7 @@ class Service:
     def __init__(self, database: Database, settings: ServerSettings) -> None:
         self.database = database
         self.settings = settings
+        self.users = Users(settings.users)
         self.sessions = Sessions(database, settings)
         self.scripts = Scripts(database)
         self.streams = Streams(settings)

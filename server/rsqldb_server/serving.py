@@ -17,6 +17,7 @@ from rsqldb_server.settings import ServerSettings, read_settings
 class Server(NamedTuple):
     url: str
     service: Service
+    wire_ports: Mapping[str, int]
 
 
 @contextmanager
@@ -29,7 +30,8 @@ def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any
     listening.check_tls(settings)
     _check_files(settings, data, config_file)
     with ExitStack() as opened:
-        listener = opened.enter_context(listening.bind(settings))
+        listener = opened.enter_context(listening.bind(settings, settings.port))
+        wires = {name: opened.enter_context(listening.bind(settings, at)) for name, at in settings.wire_ports.items()}
         url = listening.url_of(listener, settings)
         folder = data or Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
         service = Service(opened.enter_context(Database(folder, config_file)), settings)
@@ -38,8 +40,12 @@ def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any
         service.resume()
         opened.enter_context(answering_owner(folder, lambda: service))
         opened.enter_context(listening.answering(service, listener))
+        if wires:
+            from rsqldb_server.wire import hosting
+
+            opened.enter_context(hosting.answering(service, wires))
         try:
-            yield Server(url, service)
+            yield Server(url, service, {name: wire.getsockname()[1] for name, wire in wires.items()})
         finally:
             service.stop()
 

@@ -4,27 +4,34 @@ import ipaddress
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from rsqldb.config import Config, ConfigError
 from rsqldb.errors import near_miss
 from rsqldb.remote.address import TOKEN_VARIABLE
+from rsqldb_server.rights import User
 
 _PATHS = ("files", "tls_cert", "tls_key")
 
-
-class User(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-    token: str = Field(pattern=r"^[!-~]+$", repr=False)
-    access: Literal["read", "full"] = "read"
+PortNumber = Annotated[int, Field(ge=0, le=65535)]
+WireProtocol = Literal["rocketmq", "kafka", "mqtt"]
 
 
 class ServerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     host: str = "127.0.0.1"
-    port: int = Field(default=8080, ge=0, le=65535)
+    port: PortNumber = 8080
+    rocketmq_port: PortNumber | None = None
+    kafka_port: PortNumber | None = None
+    mqtt_port: PortNumber | None = None
+    advertised_host: str | None = None
+    advertised_ports: Mapping[WireProtocol, PortNumber] = Field(default_factory=dict)
+    plaintext: tuple[WireProtocol, ...] = ()
+    auto_create_topics: bool = True
+    max_frame_bytes: PositiveInt = 20 << 20
+    idle_timeout_s: PositiveFloat = 600
     no_auth: bool = False
     allowed_hosts: tuple[str, ...] = ()
     files: Path | None = None
@@ -40,6 +47,11 @@ class ServerSettings(BaseModel):
     resume_timeout_s: PositiveFloat = 30
     session_timeout_s: PositiveFloat = 8 * 3600
     users: Mapping[str, User] = Field(default_factory=dict)
+
+    @property
+    def wire_ports(self) -> dict[str, int]:
+        """Of the protocols that are on."""
+        return {name: port for name in get_args(WireProtocol) if (port := getattr(self, f"{name}_port")) is not None}
 
     @property
     def is_loopback(self) -> bool:

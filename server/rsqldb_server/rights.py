@@ -1,0 +1,110 @@
+"""The one list of users, and what each may do, over HTTP and every wire protocol."""
+
+import hmac
+import re
+from collections.abc import Mapping
+from enum import IntFlag
+from functools import lru_cache
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+NAMESPACE_MARK = "%"
+"""Between a namespace and a name, as RocketMQ's clients write it."""
+
+
+class Right(IntFlag):
+    READ = 1
+    WRITE = 2
+    """Includes creating the topic, with default settings, by the first write."""
+    MANAGE = 4
+    """Create, alter and drop."""
+
+
+Access = Literal["none", "read", "write", "read-write", "full"]
+_GRANTS = {"none": 0, "read": 1, "write": 2, "read-write": 3, "full": 7}
+
+
+class User(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    token: str = Field(pattern=r"^[!-~]+$", repr=False)
+    """Also the password, and RocketMQ's secret key."""
+    access: Access | None = None
+    topics: Mapping[str, Access] = Field(default_factory=dict)
+    groups: tuple[str, ...] | None = None
+    namespace: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
+
+
+class Rights:
+    """Checks take stored names: pass a client's name through `stored` first."""
+
+    def __init__(self, name: str | None, user: User) -> None:
+        self.name, self.token, self.namespace = name, user.token, user.namespace
+        self._prefix = user.namespace + NAMESPACE_MARK if user.namespace else ""
+        self._access = user.access or ("none" if user.topics else "read")
+        by_exactness = sorted(user.topics, key=lambda pattern: ("*" in pattern, -len(pattern.replace("*", ""))))
+        self._topics = [(_compile(pattern), _GRANTS[user.topics[pattern]]) for pattern in by_exactness]
+        groups = user.groups if user.groups is not None else ["*"] * (self._access == "full")
+        self._groups = [_compile(pattern) for pattern in groups]
+        self._granted = lru_cache(4096)(self._look_up)
+        self.reads_all = self._is_everywhere(Right.READ)
+        self.is_admin = self._access == "full" and self._is_everywhere(Right.MANAGE) and "*" in groups
+        """Whether there is nothing that the user may not do."""
+
+    def may(self, right: Right, topic: str) -> bool:
+        return self._granted(topic) & int(right) != 0
+
+    def sees(self, topic: str) -> bool:
+        """Whether to list it."""
+        return self._granted(topic) != 0
+
+    def may_use_group(self, group: str) -> bool:
+        """Join it, and move its offsets."""
+        name = self.shown(group)
+        return name is not None and not group.startswith("sys.") and any(p.fullmatch(name) for p in self._groups)
+
+    def stored(self, name: str) -> str:
+        """A client's name for a topic or group, as the store has it: within the user's namespace."""
+        return name if name.startswith(self._prefix) else self._prefix + name
+
+    def shown(self, stored: str) -> str | None:
+        """The reverse. None for what lies outside the namespace."""
+        return stored.removeprefix(self._prefix) if stored.startswith(self._prefix) else None
+
+    def _look_up(self, topic: str) -> int:
+        name = self.shown(topic)
+        if name is None or topic.startswith("sys."):
+            return 0
+        return next((grant for pattern, grant in self._topics if pattern.fullmatch(name)), _GRANTS[self._access])
+
+    def _is_everywhere(self, right: Right) -> bool:
+        grants = [_GRANTS[self._access], *(grant for _, grant in self._topics)]
+        return not self._prefix and all(grant & right for grant in grants)
+
+
+class Users:
+    def __init__(self, users: Mapping[str, User]) -> None:
+        self._by_name = {name: Rights(name, user) for name, user in users.items()}
+        self.anonymous = None if users else Rights(None, User(token="-", access="full"))
+        """The rights of a client that has not logged in: all, until there is a user."""
+
+    def named(self, name: str) -> Rights | None:
+        """For a protocol that checks a signature against `token` itself."""
+        return self.anonymous or self._by_name.get(name)
+
+    def log_in(self, name: str, password: bytes) -> Rights | None:
+        """With no users, any name and password will do."""
+        rights = self._by_name.get(name)
+        matches = hmac.compare_digest(password, rights.token.encode() if rights else b"")
+        return rights if matches and rights else self.anonymous
+
+    def with_token(self, token: bytes) -> Rights | None:
+        known = (rights for rights in self._by_name.values() if hmac.compare_digest(token, rights.token.encode()))
+        return next(known, self.anonymous)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """`*` stands for any text. Each inner piece takes its first place for good, so no name makes matching slow."""
+    first, *rest = map(re.escape, pattern.split("*"))
+    inner = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
+    return re.compile(f"{first}{inner}.*{rest[-1]}" if rest else first, re.DOTALL)

@@ -1,0 +1,66 @@
+"""What a protocol is given: its socket, and all that the protocols share."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from rsqldb_server.service import Service
+from rsqldb_server.wire.arrivals import Arrivals
+from rsqldb_server.wire.connection import LOGIN_TIMEOUT_S, Connection
+from rsqldb_server.wire.gatherer import Gatherer
+
+_CHECK_INTERVAL_S = 0.25
+
+
+class Port:
+    """All protocols run on one event loop. Whatever may block, as the store can, goes through `asyncio.to_thread`."""
+
+    def __init__(self, name: str, listener: socket.socket, service: Service, gatherer: Gatherer) -> None:
+        self.name, self.service, self.gatherer = name, service, gatherer
+        self.settings, self.users, self.store = service.settings, service.users, service.database.store
+        self.loop = asyncio.get_running_loop()
+        self.number: int = listener.getsockname()[1]
+        self.connections: set[Connection] = set()
+        self._listener = listener
+
+    def advertised(self, local_host: str) -> tuple[str, int]:
+        """Unless the settings say otherwise, the address at which the client has just found the server."""
+        ports = {str(name): number for name, number in self.settings.advertised_ports.items()}
+        return self.settings.advertised_host or local_host, ports.get(self.name, self.number)
+
+    def arrivals(self, topics: Iterable[str]) -> Arrivals:
+        return Arrivals(self.store, topics)
+
+    @asynccontextmanager
+    async def accepting(self, connect: Callable[[], Connection]) -> AsyncIterator[None]:
+        """On leaving, every connection has been closed."""
+        tls = self._tls()
+        server = await self.loop.create_server(
+            connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=tls and LOGIN_TIMEOUT_S
+        )
+        checking = self.loop.create_task(self._check_times())
+        try:
+            yield
+        finally:
+            checking.cancel()
+            server.close()
+            while self.connections:
+                for connection in self.connections.copy():
+                    connection.abort()
+                await asyncio.sleep(0)
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if not self.settings.tls_cert or self.name in self.settings.plaintext:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.settings.tls_cert, self.settings.tls_key)
+        return context
+
+    async def _check_times(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+            now_s = self.loop.time()
+            for connection in self.connections.copy():
+                connection.check_times(now_s)

@@ -1,0 +1,150 @@
+"""What the wire protocols share, through a small protocol of the test's own: each frame is a message to store."""
+
+import socket
+import sys
+import threading
+from contextlib import asynccontextmanager, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from rsqldb_server.wire.connection import Connection, MalformedError
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import TopicConfig
+from tests.server.serving import until
+from tests.server.wire.serving import wired
+
+
+class Storing(Connection):
+    def handle(self, frame):
+        match frame[4:]:
+            case b"malformed":
+                raise MalformedError("as asked")
+            case b"flood":
+                self.send(bytes(1 << 20))
+            case b"wait":
+                self.spawn(self.wait())
+            case value:
+                self.port.gatherer.write("t", 0, [(value, None, None, None, None, 0)], self.acknowledge)
+
+    def acknowledge(self, result):
+        self.send(f"{result}\n".encode())
+
+    async def wait(self):
+        with self.port.arrivals(["t"]) as arrivals:
+            self.send(b"waiting\n")
+            self.send(f"{await arrivals.wait(30)}\n".encode())
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    ports = []
+
+    @asynccontextmanager
+    async def serve_port(port):
+        ports.append(port)
+        async with port.accepting(lambda: Storing(port)):
+            yield
+
+    @contextmanager
+    def start(config=None, **flags):
+        with wired(tmp_path, "kafka", config=config, **flags) as api:
+            api.store.create_topic("t", TopicConfig(max_message_bytes=100))
+            api.port = ports[0]
+            yield api
+
+    monkeypatch.setitem(sys.modules, "rsqldb_server.wire.kafka.server", SimpleNamespace(serve=serve_port))
+    return start
+
+
+def client(api, *frames):
+    with socket.create_connection(("127.0.0.1", api.ports["kafka"]), timeout=20) as connection:
+        file = connection.makefile("rwb")
+    send(file, *frames)
+    return file
+
+
+def send(file, *frames):
+    file.write(b"".join(len(frame).to_bytes(4, "big") + frame for frame in frames))
+    file.flush()
+
+
+def test_writes_share_flushes_and_are_acknowledged_in_order(serve):
+    with serve() as api:
+        before = api.store.flushes[0]
+        file = client(api, *(b"%d" % n for n in range(2000)))
+        assert [int(file.readline()) for _ in range(2000)] == list(range(2000))
+        assert 1 <= api.store.flushes[0] - before < 50
+        assert api.store.read("t", 0, 0).messages.values.to_list() == [b"%d" % n for n in range(2000)]
+
+
+def test_nothing_is_acknowledged_before_its_flush(serve, monkeypatch):
+    with serve() as api:
+        flushing, allowed = threading.Event(), threading.Event()
+        monkeypatch.setattr(api.store, "flush", lambda topics: (flushing.set(), allowed.wait()))
+        file = client(api, b"one")
+        flushing.wait()
+        send(file, b"wait")
+        assert file.readline() == b"waiting\n"
+        allowed.set()
+        assert file.readline() == b"0\n"
+
+
+def test_a_message_that_is_too_large_fails_alone(serve):
+    with serve() as api:
+        file = client(api, b"a", bytes(101), b"b")
+        first, second, third = (file.readline() for _ in range(3))
+        assert (first, third) == (b"0\n", b"1\n")
+        assert b"max_message_bytes" in second
+
+
+def test_a_frame_may_come_byte_by_byte(serve):
+    with serve() as api:
+        file = client(api)
+        for byte in b"\0\0\0\3abc":
+            file.write(bytes([byte]))
+            file.flush()
+        assert file.readline() == b"0\n"
+
+
+def test_a_malformed_or_huge_frame_closes_its_connection_alone(serve):
+    with serve(max_frame_bytes=50) as api:
+        good = client(api)
+        assert client(api, b"malformed", b"lost").read() == b""
+        assert client(api, bytes(47)).read() == b""
+        send(good, bytes(46))
+        assert good.readline() == b"0\n"
+
+
+def test_frames_must_be_small_before_login(serve):
+    with serve('[users.ann]\ntoken = "t"') as api:
+        file = client(api)
+        file.write((1 << 20).to_bytes(4, "big"))
+        file.flush()
+        assert file.read() == b""
+
+
+def test_connections_have_a_cap_and_an_idle_time_out(serve):
+    with serve(max_connections=1, idle_timeout_s=1) as api:
+        first = client(api, b"a")
+        assert first.readline() == b"0\n"
+        assert client(api).read() == b""
+        send(first, b"b")
+        assert first.read() == b"1\n"
+        assert client(api, b"c").readline() == b"2\n"
+
+
+def test_a_client_that_reads_nothing_holds_little_and_is_cut_off(serve):
+    with serve(stall_timeout_s=1) as api, client(api, *[b"flood"] * 1000):
+        (connection,) = until(api.port.connections.copy)
+        until(lambda: not connection.is_writable)
+        assert connection.transport.get_write_buffer_size() < 4 << 20
+        until(lambda: not api.port.connections)
+
+
+def test_a_long_poll_ends_when_anyone_writes(serve):
+    with serve() as api:
+        file = client(api, b"wait")
+        assert file.readline() == b"waiting\n"
+        api.store.write("t", Messages.of(["x"]))
+        assert file.readline() == b"True\n"
