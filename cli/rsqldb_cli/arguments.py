@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -22,6 +23,22 @@ Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A server.
 Variables = Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill in ${NAME}.")]
 Config = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="The config file. By default, DIR/rsqldb.toml.")
+]
+
+
+def _choose_broker(url: str | None) -> None:
+    if url is not None:
+        os.environ["RSQLDB_BROKER"] = url
+
+
+Broker = Annotated[
+    str | None,
+    typer.Option(
+        "--broker",
+        metavar="URL",
+        callback=_choose_broker,
+        help="Keep every topic on a broker, such as kafka://HOST:9092.",
+    ),
 ]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print rows.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As SET does.")]

@@ -11,6 +11,7 @@ import typer
 
 from rsqldb_cli import job_commands, server_commands, terminal, topic_commands, transaction_commands
 from rsqldb_cli.arguments import (
+    Broker,
     Config,
     Data,
     Format,
@@ -74,6 +75,7 @@ def _print_version(asked: bool) -> None:
 def _common(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    broker: Broker = None,
 ) -> None:
     if context.invoked_subcommand is None:
         shell()
@@ -90,6 +92,7 @@ def run(
     settings: Settings = None,
     variables: Variables = None,
     config: Config = None,
+    broker: Broker = None,
 ) -> None:
     """Check a SQL script, then run its statements in order."""
     if follow and drain:
@@ -124,6 +127,7 @@ def produce(
         list[str] | None, typer.Option("--index-field", metavar="NAME", help="Let `topic find --key` find this field.")
     ] = None,
     config: Config = None,
+    broker: Broker = None,
 ) -> None:
     """Append each line of a file to a topic.
 
@@ -163,6 +167,7 @@ def consume(
     show_keys: Annotated[bool, typer.Option("--keys", help="Print the key and a tab before the value.")] = False,
     show_tags: Annotated[bool, typer.Option("--tags", help="Print the tag and a tab before the value.")] = False,
     config: Config = None,
+    broker: Broker = None,
 ) -> None:
     """Print the value of each message of a topic on a line."""
     if offset is not None and since is not None:
