@@ -1,0 +1,1 @@
+"""RocketMQ, through a remoting client of our own."""
