@@ -26,11 +26,11 @@ def _read_nested(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place:
     """In brackets, a cell that holds one JSON value is a valid array of one element."""
     if text.null_count() == len(text):
         return nulls(dtype, len(text)), []
-    json, documents, _ = open_documents(values_of("[" + text + "]"))
-    items = find_items(json, documents, ARRAY)
+    data, documents, _ = open_documents(values_of("[" + text + "]"))
+    items = find_items(data, documents, ARRAY)
     single = np.bincount(items.owners, minlength=len(text)) == 1
     spans = Spans.empty(len(text))
     spans[single] = items.values[single[items.owners]]
-    column, faults = ColumnReader(json, spelling).column(spans, dtype, place)
+    column, faults = ColumnReader(data, spelling).column(spans, dtype, place)
     unread = text.is_not_null().to_numpy() & ~single
     return column, faults_at(unread, misfit(place, "'" + text.filter(unread) + "'", dtype, spelling)) + faults

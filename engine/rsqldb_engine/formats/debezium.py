@@ -61,8 +61,8 @@ class _EventParser:
     spelling: Spelling
 
     def parse(self, values: Values) -> Parsed:
-        text, documents, faults = open_documents(values)
-        reader = ColumnReader(text, self.spelling)
+        data, documents, faults = open_documents(values)
+        reader = ColumnReader(data, self.spelling)
         (before, after, op), blank, found = _unwrap(reader, documents)
         ops = reader.column(op, pl.String(), "op")[0].fill_null("")
         creates, updates, deletes = (ops.is_in(list(kinds)).to_numpy() for kinds in ("cr", "u", "d"))
@@ -84,12 +84,14 @@ class _EventParser:
 def _unwrap(reader: ColumnReader, documents: Spans) -> tuple[list[Spans], Mask, Faults]:
     """Each event's `before`, `after` and `op`, and which events are tombstones."""
     names = ("before", "after", "op")
-    is_null = (documents.ends - documents.starts == 4) & reader.text.holds(documents.starts, b"null")
-    outer = find_members(reader.text, _only(documents, ~is_null), (*names, "payload"))
+    is_null = documents.ends - documents.starts == 4
+    if is_null.any():
+        is_null[is_null] = (pl.Series(cut(reader.data, documents[is_null])) == "null").to_numpy()
+    outer = find_members(reader.data, _only(documents, ~is_null), (*names, "payload"))
     *parts, payload = outer.values
     wrapped = _is_object(reader, payload) & ~parts[2].is_filled()
     if wrapped.any():
-        for part, inner in zip(parts, find_members(reader.text, payload[wrapped], names).values, strict=True):
+        for part, inner in zip(parts, find_members(reader.data, payload[wrapped], names).values, strict=True):
             part[wrapped] = inner
     wraps_null = payload.is_filled() & ~reader.openings(payload)[1] & ~parts[2].is_filled()
     return parts, outer.blank | wraps_null, outer.faults

@@ -48,19 +48,19 @@ class KeyWriter:
 
 
 def parse_keys(keys: Values, fields: Sequence[Field], spelling: Spelling) -> Parsed:
-    text, documents, faults = open_documents(keys)
-    members = find_members(text, documents, tuple(field.name for field in fields))
+    data, documents, faults = open_documents(keys)
+    members = find_members(data, documents, tuple(field.name for field in fields))
     named = np.logical_and.reduce([spans.is_filled() for spans in members.values])
     columns = []
     for field, spans in zip(fields, members.values, strict=True):
-        column, found = ColumnReader(text, spelling).column(spans, field.dtype, field.name)
+        column, found = ColumnReader(data, spelling).column(spans, field.dtype, field.name)
         columns.append(column.alias(field.column))
         faults += found
     if len(fields) > 1:
         names = ", ".join(field.name for field in fields)
         faults += faults_at(~named, f"the key of a delete must be a JSON object with {names}")
     elif not named.all():
-        bare = pl.Series(cut(text.data, documents, ~named))
+        bare = pl.Series(cut(data, documents, ~named))
         column, found = read_cells(bare, fields[0].dtype, spelling, fields[0].name)
         columns = [overlay(columns[0], pl.Series(~named), column.filter(~named)).alias(fields[0].column)]
         faults += found

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rsqldb_engine.formats import native
 from rsqldb_storage.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
@@ -62,6 +63,14 @@ def ranges(starts: Integers, lengths: Integers) -> Integers:
 
 def places_of(data: Bytes, byte: int) -> Integers:
     return np.flatnonzero(data == byte)
+
+
+def line_ends(data: Bytes, start: int, stop: int, line_end: int) -> Integers:
+    """The place after each one from `start` up to `stop`."""
+    if native.library is None:
+        return places_of(data[start:stop], line_end) + (start + 1)
+    ends = np.empty(stop - start, np.int64)  # Only the pages that are written take memory.
+    return ends[: native.call("find_line_ends", data, start, stop, line_end, ends)].copy()
 
 
 def count_within(places: Integers, spans: Spans) -> Integers:

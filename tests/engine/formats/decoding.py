@@ -1,8 +1,10 @@
 """Short ways to call decoders and encoders."""
 
+from unittest import mock
+
 import polars as pl
 
-from rsqldb_engine.formats import registry
+from rsqldb_engine.formats import native, registry
 from rsqldb_engine.formats.protocols import Field, Reading, Writing
 from rsqldb_storage.values import Values
 
@@ -34,3 +36,9 @@ def encode(frame, options=None, **more):
 
 def texts(values):
     return [None if value is None else value.decode() for value in values.to_list()]
+
+
+def uncompiled(*arguments, **more):
+    """As `decode`, in an installation that had no C compiler."""
+    with mock.patch.object(native, "library", None):
+        return decode(*arguments, **more)

@@ -8,18 +8,17 @@ import pytest
 
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import parsed
-from rsqldb_engine.formats.json import members
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, MAX_NESTING
-from tests.engine.formats.decoding import decode, encode, texts
+from tests.engine.formats.decoding import decode, encode, texts, uncompiled
 
 NEW_YEAR = datetime(2025, 1, 1)
 ROW = pl.Struct({"name": pl.String, "n": pl.Int32})
 
 
 def both_ways(columns, message, **more):
-    """A message's result, which must be the same alone and among enough of its like for the quick pass."""
+    """A message's result, which must be the same alone, among its like, and without the compiled scanner."""
     [alone] = decode(columns, [message], **more)
-    many = decode(columns, [message] * members.MIN_QUICK_DOCUMENTS, **more)
+    many = decode(columns, [message] * 3, **more) + uncompiled(columns, [message], **more)
     assert set(map(repr, many)) == {repr(alone)}
     return alone
 
@@ -113,7 +112,7 @@ def test_a_bad_value_is_a_fault_only_where_it_is_wanted(dtype, text, reason):
 )
 @pytest.mark.parametrize("wanted", [["v"], []])
 def test_a_broken_message_costs_itself_alone(message, reason, wanted):
-    good = ['{"v": 1}'] * members.MIN_QUICK_DOCUMENTS
+    good = ['{"v": 1}'] * 40
     results = decode({"v": pl.Int32}, [*good, message, *good], wanted=wanted)
     assert reason in results.pop(len(good))
     assert set(results) == {(1,) * len(wanted)}
@@ -195,8 +194,7 @@ def test_damaged_messages_read_as_python_reads_them_in_any_batch(separators, mon
     assert [decode(columns, [message])[0] for message in messages[:100]] == results[:100]
     monkeypatch.setattr(parsed, "BLOCK_BYTES", 50_000)
     assert decode(columns, messages) == results
-    monkeypatch.setattr(members, "MIN_QUICK_DOCUMENTS", 10**9)
-    assert decode(columns, messages) == results
+    assert uncompiled(columns, messages) == results
 
 
 EVERY_TYPE = pl.DataFrame(

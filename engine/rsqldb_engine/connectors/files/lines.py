@@ -18,7 +18,7 @@ from rsqldb_engine.formats.csv.dialect import Dialect, find_header
 from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.csv.rows import MAX_BROKEN_ROW_BYTES, row_bounds
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Decoder, FormatError, Reading
-from rsqldb_engine.formats.spans import Spans, cut, places_of, readable, without_byte_order_marks
+from rsqldb_engine.formats.spans import Spans, cut, line_ends, readable, without_byte_order_marks
 from rsqldb_engine.formats.upserts import RowDecoder
 from rsqldb_storage.values import NEWLINE, Bytes, Integers, Values
 
@@ -30,7 +30,7 @@ BEGINNING: Place = (0, 0, 0)
 _HEAD_BYTES = 1 << 17
 _CHECKED_BYTES = 1024
 _MAX_COPIED_BYTES = 1 << 20
-_SCAN_BYTES = 1 << 18
+_SCAN_BYTES = 1 << 21
 _RETURN = ord("\r")
 _OTHER_CONTENTS = {
     (b"\xff\xfe", b"\xfe\xff"): "is in UTF-16; save it as UTF-8",
@@ -142,8 +142,8 @@ def _lines(file: BinaryIO, byte: int, until: int, line_end: int, max_lines: int,
     data = _window(file, byte, until)
     found, count, scanned = [np.zeros(1, np.int64)], 0, 0
     while scanned < len(data) and count < max_lines and (scanned < max_bytes or not count):
-        stop = scanned + min(max(scanned, 4096), _SCAN_BYTES)
-        found.append(places_of(data[scanned:stop], line_end) + (scanned + 1))
+        stop = scanned + min(max(4 * scanned, 1 << 14), _SCAN_BYTES)
+        found.append(line_ends(data, scanned, min(stop, len(data)), line_end))
         count, scanned = count + len(found[-1]), stop
     offsets = np.concatenate(found)
     # A last line with no end needs a copy, to give it one. So after many other lines it waits for the next piece.

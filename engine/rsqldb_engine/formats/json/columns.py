@@ -9,22 +9,23 @@ import polars as pl
 from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.json.text import QUOTE, JsonText
+from rsqldb_engine.formats.json.text import texts
+from rsqldb_engine.formats.json.usual import read_usual
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, frame_of, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.types import instance
 from rsqldb_storage.values import Bytes, Integers, Mask
 
 
 @dataclass(frozen=True)
 class ColumnReader:
-    text: JsonText
+    data: Bytes
     spelling: Spelling
 
     def rows(self, objects: Spans, fields: Sequence[Field], within: str = "") -> Parsed:
-        members = find_members(self.text, objects, tuple(field.name for field in fields))
+        members = find_members(self.data, objects, tuple(field.name for field in fields))
         columns, faults = [], list(members.faults)
         for field, spans in zip(fields, members.values, strict=True):
             column, found = self.column(spans, field.dtype, within + field.name)
@@ -34,14 +35,25 @@ class ColumnReader:
 
     def column(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         """The spans hold valid JSON, or are empty."""
+        if dtype.is_nested():
+            return self._nested(spans, dtype, place)
+        if (usual := read_usual(self.data, spans, dtype, self.spelling)) is None:
+            return self._plain(spans, dtype, place)
+        column, unread = usual
+        if unread is None:
+            return column, []
+        rest, faults = self._plain(spans[unread], dtype, place)
+        return overlay(column, pl.Series(unread), rest), moved(faults, unread.nonzero()[0])
+
+    def _plain(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+        present = self.openings(spans)[1]
+        column = read_text(texts(self.data, spans, present), dtype, self.spelling)
+        if len(column) - column.null_count() == np.count_nonzero(present):
+            return column, []
+        return column, self._misfits(spans, present & column.is_null().to_numpy(), dtype, place)
+
+    def _nested(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         first_bytes, present = self.openings(spans)
-        if not present.any():
-            return nulls(dtype, len(spans)), []
-        if not dtype.is_nested():
-            column = self._plain_values(spans, present, present & (first_bytes == QUOTE), dtype)
-            if len(column) - column.null_count() == np.count_nonzero(present):
-                return column, []
-            return column, self._misfits(spans, present & column.is_null().to_numpy(), dtype, place)
         fitting = present & (first_bytes == ord("[" if isinstance(dtype, pl.List) else "{"))
         rows = fitting.nonzero()[0]
         misfits = self._misfits(spans, present & ~fitting, dtype, place)
@@ -50,18 +62,9 @@ class ColumnReader:
         column, faults = self._containers(spans[rows], dtype, place)
         return _spread(column, rows, len(spans)), misfits + moved(faults, rows)
 
-    def _plain_values(self, spans: Spans, present: Mask, quoted: Mask, dtype: pl.DataType) -> pl.Series:
-        if dtype.is_integer():
-            whole = present.all()
-            inner = Spans(spans.starts + quoted, spans.ends - quoted) if quoted.any() else spans
-            if (counts := self.text.counts(inner if whole else inner[present])) is not None:
-                column = pl.Series(counts).cast(dtype, strict=False)
-                return column if whole else _spread(column, present.nonzero()[0], len(spans))
-        return read_text(pl.Series(self.text.strings(spans, present, quoted)), dtype, self.spelling)
-
     def openings(self, spans: Spans) -> tuple[Bytes, Mask]:
         """Each value's first byte, and whether it is there and not `null`."""
-        first_bytes = self.text.data[spans.starts]
+        first_bytes = self.data[spans.starts]
         return first_bytes, spans.is_filled() & (first_bytes != ord("n"))
 
     def _containers(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
@@ -70,11 +73,11 @@ class ColumnReader:
             parsed = self.rows(spans, fields, f"{place}.")
             return parsed.frame.to_struct(), parsed.faults
         if isinstance(dtype, pl.List):
-            items = find_items(self.text, spans, ARRAY)
+            items = find_items(self.data, spans, ARRAY)
             elements, faults = self.column(items.values, instance(dtype.inner), f"{place}[]")
             return _lists(elements, items.owners, len(spans)), moved(faults, items.owners)
         assert isinstance(dtype, pl.Map)
-        items = find_items(self.text, spans, OBJECT)
+        items = find_items(self.data, spans, OBJECT)
         keys, key_faults = self.column(items.names, instance(dtype.key), f"{place} (a key)")
         values, faults = self.column(items.values, instance(dtype.value), f"{place}[]")
         known = keys.is_not_null()
@@ -85,7 +88,7 @@ class ColumnReader:
     def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
         if not where.any():
             return []
-        return faults_at(where, misfit(place, pl.Series(cut(self.text.data, spans[where])), dtype, self.spelling))
+        return faults_at(where, misfit(place, pl.Series(cut(self.data, spans[where])), dtype, self.spelling))
 
 
 def _lists(elements: pl.Series, owners: Integers, count: int) -> pl.Series:

@@ -1,10 +1,12 @@
-"""The thorough pass: any JSON documents, checked token by token, all at once."""
+"""Any JSON documents, checked token by token, all at once."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
+import polars as pl
 
-from rsqldb_engine.formats.json.text import JsonText
+from rsqldb_engine.formats.json.lexed import Lexed
 from rsqldb_engine.formats.parsed import Faults, faults_at
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.spans import Spans, ranges
@@ -23,6 +25,30 @@ _MAY_FOLLOW = np.zeros((16, 16), np.bool_)
 _MAY_FOLLOW[np.ix_([END, _COLON, ARRAY, _ARRAY_COMMA], _VALUE_STARTS)] = True
 _MAY_FOLLOW[np.ix_([_BARE, _STRING, _OBJECT_END, _ARRAY_END], range(_OBJECT_END, END + 1))] = True
 _MAY_FOLLOW[[OBJECT, OBJECT, ARRAY, _COMMA, _NAME, END], [_NAME, _OBJECT_END, _ARRAY_END, _NAME, _COLON, END]] = True
+
+
+class Verdict(IntEnum):
+    """What a document is. Of several faults, the first here counts."""
+
+    SOUND = 0
+    BLANK = 1
+    UNCLOSED = 2
+    TOO_DEEP = 3
+    UNBALANCED = 4
+    INVALID = 5
+    OTHER_KIND = 6
+    UNDECIDED = 7
+
+
+_REASONS = pl.Series(
+    [
+        "not valid JSON: a string is not closed",
+        f"the JSON is nested more than {MAX_NESTING} deep",
+        "not valid JSON: its brackets do not match; a value must be on one line",
+        "not valid JSON, or more than one value",
+        "not a JSON object; write one object on each line",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -51,14 +77,19 @@ class _Tokens:
         return self.lasts.searchsorted(tokens)
 
 
-def find_items(text: JsonText, documents: Spans, container: int, depth: int = 0) -> Items:
-    """There must be at least one document. One that is not valid, or not such a container, has no items.
+def faults_of(verdicts: Bytes) -> Faults:
+    if not verdicts.any():
+        return []
+    faulty = (verdicts > Verdict.BLANK) & (verdicts < Verdict.UNDECIDED)
+    return faults_at(faulty, _REASONS.gather(verdicts[faulty] - Verdict.UNCLOSED))
 
-    `depth` counts the containers around the documents.
-    """
-    tokens, unclosed = _tokens(text, documents)
+
+def find_items(data: Bytes, documents: Spans, container: int) -> Items:
+    """There must be at least one document. One that is not valid, or not such a container, has no items."""
+    text = Lexed(data, documents)
+    tokens, unclosed = _tokens(text, text.documents)
     marks = (tokens.kinds >= OBJECT).nonzero()[0]
-    levels, owners, unbalanced, too_deep = _levels(tokens.kinds[marks], MAX_NESTING - depth)
+    levels, owners, unbalanced, too_deep = _levels(tokens.kinds[marks])
     sound = ~(unbalanced | too_deep)[owners] & (levels > 0)
     marks, levels, owners = marks[sound], levels[sound], owners[sound]
     invalid = np.zeros(len(documents), np.bool_)
@@ -66,25 +97,19 @@ def find_items(text: JsonText, documents: Spans, container: int, depth: int = 0)
     invalid[tokens.owners(_misplaced(text, tokens))] = True
     first_kinds = tokens.kinds[np.concatenate(([0], tokens.lasts[:-1] + 1))]
     blank = (first_kinds == END) & ~unclosed
-    other = (first_kinds != container) & ~blank
-    faulty = unclosed | too_deep | unbalanced | invalid | other
-    faults: Faults = []
-    if faulty.any():
-        faults += faults_at(unclosed, "not valid JSON: a string is not closed")
-        faults += faults_at(too_deep, f"the JSON is nested more than {MAX_NESTING} deep")
-        faults += faults_at(unbalanced, "not valid JSON: its brackets do not match; a value must be on one line")
-        faults += faults_at(invalid, "not valid JSON, or more than one value")
-        faults += faults_at(other, "not a JSON object; write one object on each line")
-    outermost = (levels == 1) & ~faulty[owners]
+    conditions = [blank, unclosed, too_deep, unbalanced, invalid, first_kinds != container]
+    verdicts = np.select(conditions, range(Verdict.BLANK, Verdict.UNDECIDED)).astype(np.uint8)
+    outermost = (levels == 1) & (verdicts == Verdict.SOUND)[owners]
     marks, owners = marks[outermost], owners[outermost]
     # An item lies between two neighbouring marks of one document.
     filled = (owners[:-1] == owners[1:]) & (marks[1:] - marks[:-1] > 1)
-    firsts, lasts = marks[:-1][filled] + 1, marks[1:][filled] - 1
-    values = Spans(tokens.spans.starts[firsts + 2 if container == OBJECT else firsts], tokens.spans.ends[lasts])
-    return Items(owners[:-1][filled], tokens.spans[firsts], values, blank, faults)
+    owners, firsts, lasts = owners[:-1][filled], marks[:-1][filled] + 1, marks[1:][filled] - 1
+    starts, ends, shifts = tokens.spans.starts, tokens.spans.ends, (documents.starts - text.documents.starts)[owners]
+    values = Spans(starts[firsts + 2 if container == OBJECT else firsts] + shifts, ends[lasts] + shifts)
+    return Items(owners, Spans(starts[firsts] + shifts, ends[firsts] + shifts), values, blank, faults_of(verdicts))
 
 
-def _tokens(text: JsonText, documents: Spans) -> tuple[_Tokens, Mask]:
+def _tokens(text: Lexed, documents: Spans) -> tuple[_Tokens, Mask]:
     """Also which documents end within a string. Those get no tokens."""
     first_quotes = text.quotes.searchsorted(documents.starts)
     counts = text.quotes.searchsorted(documents.ends) - first_quotes
@@ -116,7 +141,7 @@ def _tokens(text: JsonText, documents: Spans) -> tuple[_Tokens, Mask]:
     return _Tokens(kinds, Spans(starts, ends), (kinds == END).nonzero()[0]), unclosed
 
 
-def _levels(kinds: Bytes, deepest: int) -> tuple[Integers, Integers, Mask, Mask]:
+def _levels(kinds: Bytes) -> tuple[Integers, Integers, Mask, Mask]:
     """For brackets, commas and ENDs: the depth of each one's container, and its document. Then which documents are
     unbalanced, and which too deep."""
     steps = _STEPS.take(kinds)
@@ -129,7 +154,7 @@ def _levels(kinds: Bytes, deepest: int) -> tuple[Integers, Integers, Mask, Mask]
     owners = np.arange(len(lasts)).repeat(lasts - firsts + 1)
     unbalanced = left_open != 0
     unbalanced[owners[(levels <= 0) & (kinds != END)]] = True
-    return levels, owners, unbalanced, np.maximum.reduceat(levels, firsts) > deepest
+    return levels, owners, unbalanced, np.maximum.reduceat(levels, firsts) > MAX_NESTING
 
 
 def _match_brackets(kinds: Bytes, marks: Integers, levels: Integers) -> Integers:
@@ -145,7 +170,7 @@ def _match_brackets(kinds: Bytes, marks: Integers, levels: Integers) -> Integers
     return crossed
 
 
-def _misplaced(text: JsonText, tokens: _Tokens) -> Integers:
+def _misplaced(text: Lexed, tokens: _Tokens) -> Integers:
     """The tokens that cannot follow the one before them, or are no JSON at all."""
     kinds = tokens.kinds
     before = np.concatenate((np.full(1, END, np.uint8), kinds[:-1]))

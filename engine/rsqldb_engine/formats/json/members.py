@@ -1,26 +1,23 @@
-"""Finding named members in objects: the quick pass where it pays, then the thorough one over what is left."""
+"""Finding named members in objects."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from rsqldb_engine.connectors.protocols import INDEX
-from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
-from rsqldb_engine.formats.json.layout import Layout, guess_layout, walk
-from rsqldb_engine.formats.json.text import JsonText
+from rsqldb_engine.formats import native
+from rsqldb_engine.formats.json.grammar import OBJECT, Verdict, faults_of, find_items
+from rsqldb_engine.formats.json.text import texts
 from rsqldb_engine.formats.parsed import Faults, moved
-from rsqldb_engine.formats.spans import Spans
-from rsqldb_storage.values import Integers, Mask
+from rsqldb_engine.formats.protocols import MAX_NESTING
+from rsqldb_engine.formats.spans import Spans, cut
+from rsqldb_storage.values import Bytes, Integers, Mask, Values
 
-MIN_QUICK_DOCUMENTS = 400
-_MAX_LAYOUTS = 3
-_MAX_QUICK_DEPTH = 3
+_MAX_LEARNED_NAMES = 1024
+_MAX_LEARNED_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -31,111 +28,77 @@ class Members:
     faults: Faults
 
 
-def find_members(text: JsonText, documents: Spans, names: tuple[str, ...], depth: int = 0) -> Members:
+def find_members(data: Bytes, documents: Spans, names: tuple[str, ...]) -> Members:
     """A name matches in any letter case. Of several matches the exact one counts, and then the last."""
-    blank = ~documents.is_filled()
-    values = [Spans.empty(len(documents)) for _ in names]
-    left = (~blank).nonzero()[0]
-    remembered = _last_layout(names, depth)
-    known = remembered[:]
-    for _ in range(_MAX_LAYOUTS + len(known) if depth <= _MAX_QUICK_DEPTH else 0):
-        rest, is_guess = documents if len(left) == len(documents) else documents[left], not known
-        if len(left) < MIN_QUICK_DOCUMENTS or not (layout := known.pop() if known else guess_layout(text, rest)):
-            break
-        follows = _take_by_layout(text, rest, layout, names, values, left, depth)
-        left = left[~follows]
-        if len(follows) - len(left) > len(documents) / 2:
-            remembered[:] = [layout]
-        elif not is_guess:
-            remembered.clear()
-        elif len(left) > 0.8 * len(follows):
-            break
-    if not len(left):
-        return Members(values, blank, [])
-    items = find_items(text, documents[left], OBJECT, depth)
+    wanted, count = _wanted(names), len(documents)
+    starts, ends = np.zeros((2, len(names), count), np.int64)
+    values = [Spans(*bounds) for bounds in zip(starts, ends, strict=True)]
+    verdicts = np.full(count, Verdict.SOUND if native.library else Verdict.UNDECIDED, np.uint8)
+    if native.library:
+        spelled, meanings = wanted.spellings
+        native.call(
+            "find_members",
+            *(data, len(data), documents.starts, documents.ends, count, MAX_NESTING),
+            *(spelled.data, spelled.offsets, meanings, len(spelled), len(names)),
+            *(np.zeros(len(names), np.int64), starts, ends, verdicts),
+        )
+    blank, faults = verdicts == Verdict.BLANK, faults_of(verdicts)
+    if not len(left := (verdicts == Verdict.UNDECIDED).nonzero()[0]):
+        return Members(values, blank, faults)
+    items = find_items(data, documents[left], OBJECT)
     blank[left] = items.blank
     if names and len(items.owners):
-        for slots in _slots(text.strings(items.names), names):
-            for slot, spans in enumerate(values):
-                if len(chosen := (slots == slot).nonzero()[0]):
-                    spans[left[items.owners[chosen]]] = items.values[chosen]
-    return Members(values, blank, moved(items.faults, left))
+        meanings = wanted.meanings(texts(data, items.names))
+        wanted.learn(data, items.names, meanings)
+        for meaning in sorted(np.unique(meanings[meanings >= 0]).tolist(), key=lambda meaning: meaning % 2):
+            chosen = (meanings == meaning).nonzero()[0]
+            values[meaning // 2][left[items.owners[chosen]]] = items.values[chosen]
+    return Members(values, blank, faults + moved(items.faults, left))
 
 
-@lru_cache(maxsize=256)
-def _last_layout(names: tuple[str, ...], depth: int) -> list[Layout]:
-    """A place for the layout that last served most documents, which saves guessing it again for each block."""
-    return []
+class _Wanted:
+    """Some names. What a given name means is twice the place of its match, plus one if that is exact; or else -1."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = pl.Series(names, dtype=pl.String)
+        self._lowered = _lowered(self._names)
+        self._loosely = [(_spelled(name), 2 * place) for place, name in enumerate(self._lowered)]
+        self._keep({_spelled(name): 2 * place + 1 for place, name in reversed(list(enumerate(names)))})
+
+    def meanings(self, given: pl.Series) -> Integers:
+        distinct = given.unique().drop_nulls()
+        exactly, loosely = _places(distinct, self._names), _places(_lowered(distinct), self._lowered)
+        meanings = (2 * exactly + 1).fill_null(2 * loosely).fill_null(-1)
+        return given.replace_strict(distinct, meanings, default=-1, return_dtype=pl.Int64).to_numpy()
+
+    def learn(self, data: Bytes, given: Spans, meanings: Integers) -> None:
+        """The scanner knows letter case in ASCII alone, and no escapes. It is told the other names as they turn up."""
+        if native.library and (room := _MAX_LEARNED_NAMES - len(self._known)) > 0:
+            names = pl.Series(cut(data, Spans(given.starts + 1, given.ends - 1)))
+            is_news = names.str.contains(r"[^ -~]|\\") & (names.str.len_bytes() <= _MAX_LEARNED_BYTES)
+            news = pl.DataFrame({"name": names, "meaning": meanings}).filter(is_news).unique().head(room)
+            self._keep(self._known | dict(news.iter_rows()))
+
+    def _keep(self, known: dict[str, int]) -> None:
+        pairs = [*self._loosely, *known.items()]
+        self._known = known
+        self.spellings = Values.from_list(name for name, _ in pairs), np.array([code for _, code in pairs], np.int64)
 
 
-def _take_by_layout(
-    text: JsonText,
-    documents: Spans,
-    layout: Layout,
-    names: tuple[str, ...],
-    values: list[Spans],
-    rows: Integers,
-    depth: int,
-) -> Mask:
-    matches = _matches(layout.names, names)
-    follows, members = walk(
-        text, documents, layout, {number for number, _ in matches}, partial(_are_valid, text, depth + 1)
-    )
-    for number, slot in matches:
-        found = members[number].found & follows
-        if len(rows) == len(values[slot]) and found.all():
-            values[slot][:] = members[number].values
-        else:
-            chosen = found.nonzero()[0]
-            values[slot][rows[chosen]] = members[number].values[chosen]
-    return follows
+_wanted = lru_cache(maxsize=256)(_Wanted)
 
 
-def _are_valid(text: JsonText, depth: int, containers: Spans) -> Mask:
-    valid = containers.is_filled()
-    is_object = text.data[containers.starts] == ord("{")
-    objects, arrays = np.flatnonzero(is_object), np.flatnonzero(~is_object)
-    faults = moved(find_members(text, containers[objects], (), depth).faults, objects)
-    if len(arrays):
-        faults += moved(find_items(text, containers[arrays], ARRAY, depth).faults, arrays)
-    for frame in faults:
-        valid[frame[INDEX].to_numpy()] = False
-    return valid
+def _spelled(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)[1:-1]
 
 
-@lru_cache(maxsize=256)
-def _matches(given: Sequence[str], names: tuple[str, ...]) -> list[tuple[int, int]]:
-    """The places of a given name and of the wanted one that it matches. Later pairs overrule earlier ones."""
-    found = _slots(_arrow(given), names)
-    return [(number, slot) for slots in found for number, slot in enumerate(slots.tolist()) if slot >= 0]
+def _lowered(names: pl.Series) -> pl.Series:
+    """Letter by letter, which Polars does not do."""
+    import pyarrow.compute as pc
+
+    return pl.Series(pc.utf8_lower(names.to_arrow(compat_level=pl.CompatLevel.oldest())))
 
 
-def _slots(given: Any, names: tuple[str, ...]) -> list[Integers]:
-    """For each given name the place of the wanted one, or -1: first those in another letter case, then exact ones."""
-    exact, lowered = _lookups(names)
-    distinct = given.dictionary_encode(null_encoding="encode")
-    codes = _integers(distinct.indices)
-    exactly = _integers(pc.index_in(distinct.dictionary, exact))
-    loosely = np.where(exactly < 0, _integers(pc.index_in(pc.utf8_lower(distinct.dictionary), lowered)), -1)
-    return [slots.take(codes) for slots in (loosely, exactly) if slots.max(initial=-1) >= 0]
-
-
-@lru_cache(maxsize=256)
-def _lookups(names: tuple[str, ...]) -> tuple[Any, Any]:
-    exact = _arrow(names)
-    return exact, pc.utf8_lower(exact)
-
-
-def _integers(array: Any) -> Integers:
-    """Int32 values, with -1 for null. Arrow's own conversion would import pandas, which takes long."""
-    assert array.type == pa.int32()
-    assert array.offset == 0
-    valid, data = array.buffers()
-    values = np.frombuffer(data, np.int32, len(array)).astype(np.int64)
-    if array.null_count:
-        values[np.unpackbits(np.frombuffer(valid, np.uint8), count=len(array), bitorder="little") == 0] = -1
-    return values
-
-
-def _arrow(names: Sequence[str]) -> Any:
-    return pl.Series(names, dtype=pl.String).to_arrow().cast(pa.large_string())
+def _places(given: pl.Series, names: pl.Series) -> pl.Series:
+    first = names.is_first_distinct()
+    return given.replace_strict(names.filter(first), first.arg_true(), default=None, return_dtype=pl.Int64)
