@@ -1,22 +1,41 @@
 #!/usr/bin/env bash
-# Installs the servers that the storage tests start: MariaDB and Redis from Debian, MinIO from conda-forge.
-# What is already there is left alone, and nothing is left running.
+# Installs the servers and clients that the tests start: MinIO from conda-forge, RocketMQ, Kafka and Pulsar with
+# Maven, and the rest from Debian. What is already there is left alone, and nothing is left running.
 set -euo pipefail
+cd "$(dirname "$0")/.."
 
 minio_prefix="${XDG_CACHE_HOME:-$HOME/.cache}/rsqldb/minio"
 export PATH="$PATH:/usr/sbin:$minio_prefix/bin"
+
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+apt_get=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq --no-install-recommends)
 
 # Unlike mariadb-server and redis-server, these packages hold the programs without a system service.
 packages=()
 command -v mariadbd >/dev/null || packages+=(mariadb-server-core)
 command -v redis-server >/dev/null || command -v redis-check-rdb >/dev/null || packages+=(redis-tools)
-if ((${#packages[@]})); then
-    as_root=()
-    ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}"
+command -v kcat >/dev/null || packages+=(kcat)
+command -v mosquitto_pub >/dev/null || packages+=(mosquitto-clients)
+command -v ip >/dev/null || packages+=(iproute2)
+command -v javac >/dev/null || packages+=(default-jdk-headless)
+command -v mvn >/dev/null || packages+=(maven)
+if ((${#packages[@]})) || ! command -v mosquitto >/dev/null; then
+    "${apt_get[@]}" update
+    "${apt_get[@]}" install "${packages[@]}"
+fi
+
+# Installing Mosquitto's package would start a service, so only the program is taken from it.
+if ! command -v mosquitto >/dev/null; then
+    scratch=$(mktemp -d)
+    trap 'rm -r "$scratch"' EXIT
+    (cd "$scratch" && apt-get download -qq mosquitto && dpkg-deb --extract mosquitto_*.deb .)
+    "${apt_get[@]}" satisfy "$(dpkg-deb --field "$scratch"/mosquitto_*.deb Depends)"
+    "${as_root[@]}" install "$scratch/usr/sbin/mosquitto" /usr/local/bin/
 fi
 
 if ! command -v minio >/dev/null; then
     micromamba create --yes --quiet --prefix "$minio_prefix" --override-channels --channel conda-forge minio-server
 fi
+
+python3 -m tools.brokers fetch

@@ -1,0 +1,99 @@
+"""Pulsar, standalone: a broker, its storage and its metadata in one process."""
+
+import base64
+import hmac
+import json
+import urllib.request
+from typing import Any
+
+from tools.brokers.broker import HOST, PASSWORD, USER, Broker
+
+_STANDALONE = "org.apache.pulsar.PulsarStandaloneStarter"
+_TOKEN_KEY = PASSWORD.encode() * 3  # At least 256 bits.
+
+
+def token(role: str = USER, key: bytes = _TOKEN_KEY) -> str:
+    def encoded(content: bytes) -> bytes:
+        return base64.urlsafe_b64encode(content).rstrip(b"=")
+
+    signed = encoded(b'{"alg":"HS256"}') + b"." + encoded(json.dumps({"sub": role}).encode())
+    return (signed + b"." + encoded(hmac.digest(key, signed, "sha256"))).decode()
+
+
+class Pulsar(Broker):
+    """The namespace public/default is always open to all. If `secure`, every other one wants `token()`."""
+
+    name, usual_port = "pulsar", 6650
+
+    @property
+    def client_ports(self) -> list[int]:
+        return [self.port, self.port + 1]
+
+    @property
+    def service_url(self) -> str:
+        return f"pulsar://{self.address}"
+
+    @property
+    def admin_url(self) -> str:
+        return f"http://{HOST}:{self.port + 1}"
+
+    def admin(self, method: str, path: str, body: object = None) -> Any:
+        """Calls the REST API that pulsar-admin calls. `path` is what follows /admin/v2/."""
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token()}"}
+        content = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.admin_url}/admin/v2/{path}", content, headers, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
+            return json.loads(reply.read() or "null")
+
+    def _start(self) -> None:
+        config = self._write_config("standalone.conf", self._broker_settings() | self.settings)
+        places = ["--metadata-dir", self.folder / "metadata", "--bookkeeper-dir", self.folder / "bookkeeper"]
+        places += ["--bookkeeper-port", str(self.port + 2)]
+        self._launch(_STANDALONE, "--config", config, "--no-functions-worker", "--no-stream-storage", *places)
+        self._wait_until(lambda: "public/default" in self.admin("GET", "namespaces/public"))
+        if self.secure:
+            self.admin("POST", "namespaces/public/default/permissions/anonymous", ["produce", "consume"])
+
+    def _broker_settings(self) -> dict[str, object]:
+        settings: dict[str, object] = {
+            "clusterName": "standalone",
+            "bindAddress": HOST,
+            "advertisedAddress": HOST,
+            "brokerServicePort": self.port,
+            "webServicePort": self.port + 1,
+            "allowLoopback": True,
+            "managedLedgerDefaultEnsembleSize": 1,
+            "managedLedgerDefaultWriteQuorum": 1,
+            "managedLedgerDefaultAckQuorum": 1,
+            "loadBalancerEnabled": False,
+            "brokerDeduplicationEnabled": True,
+            # By default Pulsar keeps only the messages that a subscription waits for, and drops idle topics.
+            "defaultRetentionTimeInMinutes": -1,
+            "defaultRetentionSizeInMB": -1,
+            "brokerDeleteInactiveTopicsEnabled": False,
+            "journalSyncData": self.sync_flush is not False,
+            "diskUsageThreshold": 0.999,
+            "diskUsageWarnThreshold": 0.99,
+        }
+        if self.cheap:
+            settings |= {
+                "journalMaxSizeMB": 16,
+                "journalPreAllocSizeMB": 1,
+                "dbStorage_writeCacheMaxSizeMb": 16,
+                "dbStorage_readAheadCacheMaxSizeMb": 16,
+                "defaultNumberOfNamespaceBundles": 1,
+                "systemTopicEnabled": False,
+                "topicLevelPoliciesEnabled": False,
+            }
+        if self.secure:
+            settings |= {
+                "authenticationEnabled": True,
+                "authenticationProviders": "org.apache.pulsar.broker.authentication.AuthenticationProviderToken",
+                "tokenSecretKey": f"data:;base64,{base64.b64encode(_TOKEN_KEY).decode()}",
+                "anonymousUserRole": "anonymous",
+                "authorizationEnabled": True,
+                "superUserRoles": USER,
+                "brokerClientAuthenticationPlugin": "org.apache.pulsar.client.impl.auth.AuthenticationToken",
+                "brokerClientAuthenticationParameters": f"token:{token()}",
+            }
+        return settings
