@@ -9,6 +9,7 @@ from rsqldb_engine.api.calling import Called
 from rsqldb_engine.api.functions import Calculation, shown
 from rsqldb_engine.operators.frames import hidden_columns, where
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.step import Step
 
@@ -20,6 +21,9 @@ class Apply(Operator):
     outputs: Mapping[str, Calculation]
     keep: Sequence[str]
     labels: Mapping[str, str]
+
+    def spread(self) -> Spread:
+        return Spread(made=list(self.outputs))
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

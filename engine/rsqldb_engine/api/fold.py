@@ -15,6 +15,7 @@ from rsqldb_engine.api.packing import packer, unpack
 from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import one_batch, weighted, where
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
@@ -49,6 +50,9 @@ class Fold(Operator):
         else:
             others = [key for key in self.keys if key != self.closing.column]
             self._groups = state.collection("groups", others, SortKey(self.closing.column), order_first=True)
+
+    def spread(self) -> Spread:
+        return Spread(keys=[self.keys], made=[self.output], in_order=[0], keeps_order=self.closing is not None)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

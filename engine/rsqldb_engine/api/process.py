@@ -19,6 +19,7 @@ from rsqldb_engine.batch import TIMESTAMP
 from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import integers
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import gather, project, stack
 from rsqldb_engine.state.scope import StateScope
@@ -60,6 +61,10 @@ class Process(Operator):
         self._latest_us = state.value("latest_us", NO_WATERMARK)
         self._arrived: pl.DataFrame | None = None
 
+    def spread(self) -> Spread:
+        latest = None if self.horizon.processing_time else (TIME, self._hear_latest)
+        return Spread(keys=[self.keys], made=[TIME, self.output], in_order=[0], hear_latest=latest)
+
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
@@ -83,7 +88,7 @@ class Process(Operator):
         turn = self._load(keys)
         if rows is not None:
             times = integers(rows, TIME).tolist()
-            self._latest_us.set(max(self._latest_us.get(), times[-1]))
+            self._hear_latest(times[-1])
             faults = turn.take(groups.ids[: rows.height].tolist(), times, records_of(shown(rows, self.labels)))
             reject(rows, faults, self.labels, step)
         # Smaller batches would have fired the timers up to the last watermark before the input ended.
@@ -98,6 +103,9 @@ class Process(Operator):
     def open_until_us(self) -> int | None:
         times = [at_us for at_us in (self._waiting.highest(), self._alarms.highest()) if at_us is not None]
         return self.horizon.open_until_us(max(times, default=None))
+
+    def _hear_latest(self, time_us: int) -> None:
+        self._latest_us.set(max(self._latest_us.get(), time_us))
 
     def _load(self, keys: pl.DataFrame) -> "_Turn":
         """Take the keys out of the state."""
