@@ -1,1 +1,13 @@
-from tests.storage.fixtures import engine, servers, store_config  # noqa: F401
+from tests.isolation import isolate, pytest_runtest_setup  # noqa: F401
+
+isolate()  # Before any import starts a thread.
+
+from tests.broker_fixtures import (  # noqa: E402, F401
+    kafka,
+    pulsar,
+    pytest_collection_modifyitems,
+    rocketmq,
+    secure_rocketmq,
+    start_broker,
+)
+from tests.storage.fixtures import engine, servers, store_config  # noqa: E402, F401

@@ -53,7 +53,7 @@ def demo() -> None:
 
 def test(*arguments: str) -> None:
     set_up("[dev]")
-    run("pytest", "--quiet", "--numprocesses", "auto", *arguments)
+    run("pytest", "--quiet", "--numprocesses", "auto", "--dist", "loadgroup", *arguments)
 
 
 def lint() -> None:

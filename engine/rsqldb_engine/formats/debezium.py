@@ -15,7 +15,7 @@ from rsqldb_engine.formats.json.writer import JsonWriter, lines
 from rsqldb_engine.formats.options import flag
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, Encoded, Field, Reading, Writing
-from rsqldb_engine.formats.spans import Spans, cut
+from rsqldb_engine.formats.spans import Spans, cut, without_carriage_returns
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.upserts import key_writer
 from rsqldb_storage.messages import Messages, Values
@@ -63,7 +63,7 @@ class _EventParser:
     def parse(self, values: Values) -> Parsed:
         data, documents, faults = open_documents(values)
         reader = ColumnReader(data, self.spelling)
-        (before, after, op), blank, found = _unwrap(reader, documents)
+        (before, after, op), blank, found = _unwrap(reader, without_carriage_returns(data, documents))
         ops = reader.column(op, pl.String(), "op")[0].fill_null("")
         creates, updates, deletes = (ops.is_in(list(kinds)).to_numpy() for kinds in ("cr", "u", "d"))
         has_before, has_after = _is_object(reader, before), _is_object(reader, after)

@@ -12,7 +12,7 @@ from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.json.writer import json_object
 from rsqldb_engine.formats.parsed import Parsed, faults_at, frame_of
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import cut, values_of
+from rsqldb_engine.formats.spans import cut, values_of, without_carriage_returns
 from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_storage.values import Values
@@ -60,7 +60,7 @@ def parse_keys(keys: Values, fields: Sequence[Field], spelling: Spelling) -> Par
         names = ", ".join(field.name for field in fields)
         faults += faults_at(~named, f"the key of a delete must be a JSON object with {names}")
     elif not named.all():
-        bare = pl.Series(cut(data, documents, ~named))
+        bare = pl.Series(cut(data, without_carriage_returns(data, documents), ~named))
         column, found = read_cells(bare, fields[0].dtype, spelling, fields[0].name)
         columns = [overlay(columns[0], pl.Series(~named), column.filter(~named)).alias(fields[0].column)]
         faults += found

@@ -78,9 +78,13 @@ def count_within(places: Integers, spans: Spans) -> Integers:
     return places.searchsorted(spans.ends) - places.searchsorted(spans.starts)
 
 
+def is_ascii(data: Bytes) -> bool:
+    return bool(data.max(initial=0) < 128)
+
+
 def invalid_utf8(data: Bytes) -> Integers:
     """The places of the bytes that are no part of a character."""
-    if not len(data) or data.max() < 128:
+    if is_ascii(data):
         return np.zeros(0, np.int64)
     marked = str(data.data, "utf-8", "surrogateescape").encode("utf-8", "replace")
     return np.flatnonzero(np.frombuffer(marked, np.uint8) != data)
@@ -92,6 +96,10 @@ def without_byte_order_marks(data: Bytes, spans: Spans) -> Spans:
         return spans
     marked &= (data.take(spans.starts + 1, mode="clip") == 0xBB) & (data.take(spans.starts + 2, mode="clip") == 0xBF)
     return Spans(spans.starts + 3 * marked, spans.ends)
+
+
+def without_carriage_returns(data: Bytes, spans: Spans) -> Spans:
+    return Spans(spans.starts, spans.ends - (spans.is_filled() & (data[spans.ends - 1] == ord("\r"))))
 
 
 def blocks(values: Values, size_bytes: int) -> Iterator[Values]:

@@ -18,7 +18,14 @@ from rsqldb_engine.formats.csv.dialect import Dialect, find_header
 from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.csv.rows import MAX_BROKEN_ROW_BYTES, row_bounds
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Decoder, FormatError, Reading
-from rsqldb_engine.formats.spans import Spans, cut, line_ends, readable, without_byte_order_marks
+from rsqldb_engine.formats.spans import (
+    Spans,
+    cut,
+    line_ends,
+    readable,
+    without_byte_order_marks,
+    without_carriage_returns,
+)
 from rsqldb_engine.formats.upserts import RowDecoder
 from rsqldb_storage.values import NEWLINE, Bytes, Integers, Values
 
@@ -165,10 +172,10 @@ def _window(file: BinaryIO, byte: int, until: int) -> Bytes:
 def _bare_lines(lines: Values, *, first: bool) -> Values:
     """Without the carriage returns and the byte order mark, which other formats skip by themselves."""
     spans = without_byte_order_marks(lines.data, Spans.of(lines)) if first else Spans.of(lines)
-    returns = spans.is_filled() & (lines.data[spans.ends - 1] == _RETURN)
-    if not returns.any() and not spans.starts[0]:
+    bare = without_carriage_returns(lines.data, spans)
+    if (bare.ends == spans.ends).all() and not spans.starts[0]:
         return lines
-    return Values.from_arrow(cut(lines.data, Spans(spans.starts, spans.ends - returns)))
+    return Values.from_arrow(cut(lines.data, bare))
 
 
 def _checksum(file: BinaryIO, byte: int) -> int:

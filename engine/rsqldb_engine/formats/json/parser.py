@@ -8,7 +8,7 @@ import numpy as np
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.parsed import Faults, Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import Spans, without_byte_order_marks
+from rsqldb_engine.formats.spans import Spans, is_ascii, without_byte_order_marks
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_storage.values import Bytes, Values
 
@@ -26,6 +26,6 @@ class JsonParser:
 
 def open_documents(values: Values) -> tuple[Bytes, Spans, Faults]:
     data = np.ascontiguousarray(values.data)
-    documents, faults = set_aside_invalid_text(data, without_byte_order_marks(data, Spans.of(values)))
-    carriage_returns = documents.is_filled() & (data[documents.ends - 1] == ord("\r"))
-    return data, Spans(documents.starts, documents.ends - carriage_returns), faults
+    if is_ascii(data):
+        return data, Spans.of(values), []
+    return data, *set_aside_invalid_text(data, without_byte_order_marks(data, Spans.of(values)))

@@ -32,7 +32,7 @@ def read_usual(
     readings = np.empty(len(spans), np.uint8)
 
     def read(function: str, *more: Any) -> int:
-        return native.call(function, data, spans.starts, spans.ends, len(spans), *more, readings)
+        return native.call(function, data, len(data), spans.starts, spans.ends, len(spans), *more, readings)
 
     if isinstance(dtype, pl.String):
         column, met = _strings(read, spans, readings)

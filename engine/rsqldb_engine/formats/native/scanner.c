@@ -6,6 +6,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "words are read with their first byte lowest"
@@ -13,26 +16,39 @@
 
 typedef const uint8_t *Place;
 
+#define INLINE static inline __attribute__((always_inline))
 #define EACH_BYTE(byte) (0x0101010101010101ULL * (byte))
 
-static inline bool is_digit(uint8_t byte) { return (uint8_t)(byte - '0') < 10; }
+INLINE bool is_digit(uint8_t byte) { return (uint8_t)(byte - '0') < 10; }
 
-/* Eight bytes, with zeros for those past the limit. */
-static inline uint64_t word_at(Place at, Place limit) {
+static __attribute__((noinline)) uint64_t last_word(Place at, Place limit) {
     uint64_t word = 0;
-    if (__builtin_expect(limit - at >= 8, 1)) memcpy(&word, at, 8);
-    else memcpy(&word, at, limit - at);
+    for (int shift = 0; at < limit; shift += 8) word |= (uint64_t)*at++ << shift;
     return word;
 }
 
-static inline uint64_t first_bytes(uint64_t word, int64_t count) {
-    return count >= 8 ? word : word & ((1ULL << 8 * count) - 1);
+/* Eight bytes, with zeros for those past the limit. */
+INLINE uint64_t word_at(Place at, Place limit) {
+    uint64_t word;
+    if (__builtin_expect(limit - at < 8, 0)) return last_word(at, limit);
+    memcpy(&word, at, 8);
+    return word;
+}
+
+INLINE uint64_t first_bytes(uint64_t word, int64_t count) {
+    return word & (((uint64_t)(count < 8) << (8 * count & 63)) - 1);
 }
 
 /* Its lowest set bit lies in the first byte that is `byte`. */
-static inline uint64_t matches(uint64_t word, uint8_t byte) {
+INLINE uint64_t matches(uint64_t word, uint8_t byte) {
     word ^= EACH_BYTE(byte);
     return (word - EACH_BYTE(1)) & ~word & EACH_BYTE(0x80);
+}
+
+/* Its lowest set bit lies in the first byte that is no digit. */
+INLINE uint64_t non_digits(uint64_t word) {
+    word ^= EACH_BYTE('0');
+    return (word | (word + EACH_BYTE(6))) & EACH_BYTE(0xF0);
 }
 
 /* ---- Lines ---- */
@@ -52,15 +68,23 @@ typedef struct {
     Place limit; /* Of the buffer. */
 } Bounds;
 
-static inline uint8_t peek(Place at, Bounds bounds) { return at < bounds.end ? *at : 0; }
+INLINE uint8_t peek(Place at, Bounds bounds) { return at < bounds.end ? *at : 0; }
 
-static inline Place skip_space(Place at, Bounds bounds) {
+INLINE Place skip_space(Place at, Bounds bounds) {
     while (at < bounds.end && *at <= ' ' && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t')) at++;
     return at;
 }
 
 /* From after the opening quote. Escapes are judged only where a string is read. */
-static inline Place skip_string(Place at, Bounds bounds) {
+INLINE Place skip_string(Place at, Bounds bounds) {
+#ifdef __SSE2__
+    for (; bounds.end - at >= 16; at += 16) {
+        __m128i bytes = _mm_loadu_si128((const __m128i *)at);
+        int quotes = _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')));
+        if (_mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\'))) & (quotes - 1)) break;
+        if (quotes) return at + __builtin_ctz(quotes) + 1;
+    }
+#endif
     while (at < bounds.end) {
         uint64_t word = word_at(at, bounds.limit), found = matches(word, '"') | matches(word, '\\');
         int64_t left = bounds.end - at, before = found ? __builtin_ctzll(found) / 8 : 8;
@@ -73,18 +97,19 @@ static inline Place skip_string(Place at, Bounds bounds) {
     return NULL;
 }
 
-static inline Place skip_digits(Place at, Bounds bounds) {
+INLINE Place skip_digits(Place at, Bounds bounds) {
     if (!is_digit(peek(at, bounds))) return NULL;
-    while (is_digit(peek(at, bounds))) at++;
-    return at;
+    uint64_t found;
+    while (!(found = non_digits(word_at(at, bounds.end)))) at += 8;
+    return at + __builtin_ctzll(found) / 8;
 }
 
-static inline Place skip_word(Place at, Bounds bounds, const char *word) {
+INLINE Place skip_word(Place at, Bounds bounds, const char *word) {
     int64_t length = (int64_t)strlen(word);
     return bounds.end - at >= length && !memcmp(at, word, length) ? at + length : NULL;
 }
 
-static inline Place skip_number(Place at, Bounds bounds) {
+INLINE Place skip_number(Place at, Bounds bounds) {
     at += peek(at, bounds) == '-';
     if (peek(at, bounds) == 'I') return skip_word(at, bounds, "Infinity");
     at = peek(at, bounds) == '0' ? at + 1 : skip_digits(at, bounds);
@@ -96,14 +121,14 @@ static inline Place skip_number(Place at, Bounds bounds) {
     return at;
 }
 
-static inline Place skip_colon(Place at, Bounds bounds) {
+INLINE Place skip_colon(Place at, Bounds bounds) {
     at = skip_space(at, bounds);
     return peek(at, bounds) == ':' ? skip_space(at + 1, bounds) : NULL;
 }
 
 static Place skip_container(Place at, Bounds bounds, int64_t depth_left);
 
-static inline Place skip_value(Place at, Bounds bounds, int64_t depth_left) {
+INLINE Place skip_value(Place at, Bounds bounds, int64_t depth_left) {
     uint8_t first = peek(at, bounds);
     if (first == '"') return skip_string(at + 1, bounds);
     if (is_digit(first)) return skip_number(at, bounds);
@@ -194,7 +219,7 @@ typedef struct {
     int32_t length, meaning;
 } RecentName;
 
-static inline int64_t meaning_of(const Spellings *known, RecentName *recent, Place name, int64_t length, Place limit) {
+INLINE int64_t meaning_of(const Spellings *known, RecentName *recent, Place name, int64_t length, Place limit) {
     uint64_t head = first_bytes(word_at(name, limit), length), tail = length > 8 ? word_at(name + length - 8, limit) : 0;
     RecentName *seen = recent + ((head + tail * 31 + length) * 0x9E3779B97F4A7C15ULL >> (64 - RECENT_BITS));
     if (!seen->name || seen->head != head || seen->tail != tail || seen->length != length ||
@@ -245,42 +270,62 @@ void find_members(Place data, int64_t size, const int64_t *starts, const int64_t
 /* As `Reading` in json/usual.py. Each reader gives those that it met, as a set of bits. */
 enum { ABSENT, READ, INSTANT, UNREAD };
 
+typedef struct {
+    Place data;
+    const int64_t *starts, *ends;
+    int64_t count;
+} Spans;
+
+#define PREFETCHED_ROWS 16
+
 /* False for nothing and for `null`. It takes a string's quotes off. */
-static inline bool open_value(Place data, int64_t start, int64_t end, Place *first, Place *after) {
-    if (end <= start || data[start] == 'n') return false;
-    bool quoted = data[start] == '"';
-    *first = data + start + quoted;
-    *after = data + end - quoted;
+INLINE bool open_value(Spans spans, int64_t row, Place *first, Place *after) {
+    if (row + PREFETCHED_ROWS < spans.count) __builtin_prefetch(spans.data + spans.starts[row + PREFETCHED_ROWS]);
+    Place start = spans.data + spans.starts[row], end = spans.data + spans.ends[row];
+    if (end <= start || *start == 'n') return false;
+    *first = start + (*start == '"');
+    *after = end - (*start == '"');
     return true;
 }
 
-static inline bool read_integer(Place at, Place end, int64_t *value) {
+/* One to eight digits, joined to their neighbours in three rounds. Negative if they are not digits. */
+INLINE int64_t read_digits(Place at, int64_t count, Place limit) {
+    uint64_t word = word_at(at, limit);
+    if (first_bytes(non_digits(word), count)) return -1;
+    word = (word ^ EACH_BYTE('0')) << (64 - 8 * count);
+    word = word * (10 << 8 | 1) >> 8 & 0x00FF00FF00FF00FF;
+    word = word * (100 << 16 | 1) >> 16 & 0x0000FFFF0000FFFF;
+    return (int64_t)(word * (10000ULL << 32 | 1) >> 32);
+}
+
+INLINE bool read_integer(Place at, Place end, Place limit, int64_t *value) {
     bool negative = at < end && *at == '-';
     int64_t number = 0;
     at += negative;
     if (at >= end || end - at > 18) return false;
-    for (; at < end; at++) {
-        if (!is_digit(*at)) return false;
-        number = number * 10 + (*at - '0');
+    for (int64_t count = (end - at - 1) % 8 + 1; at < end; at += count, count = 8) {
+        int64_t digits = read_digits(at, count, limit);
+        if (digits < 0) return false;
+        number = number * 100000000 + digits;
     }
     *value = negative ? -number : number;
     return true;
 }
 
-int read_integers(Place data, const int64_t *starts, const int64_t *ends, int64_t count, int64_t *values,
+int read_integers(Place data, int64_t size, const int64_t *starts, const int64_t *ends, int64_t count, int64_t *values,
                       uint8_t *readings) {
     int met = 0;
     for (int64_t row = 0; row < count; row++) {
         Place at, end;
         values[row] = 0;
-        bool present = open_value(data, starts[row], ends[row], &at, &end);
-        met |= 1 << (readings[row] = !present ? ABSENT : read_integer(at, end, values + row) ? READ : UNREAD);
+        bool present = open_value((Spans){data, starts, ends, count}, row, &at, &end);
+        met |= 1 << (readings[row] = !present ? ABSENT : read_integer(at, end, data + size, values + row) ? READ : UNREAD);
     }
     return met;
 }
 
 /* Past any valid number if they are not two digits. */
-static inline int two_digits(Place at) {
+INLINE int two_digits(Place at) {
     return is_digit(at[0]) && is_digit(at[1]) ? (at[0] - '0') * 10 + (at[1] - '0') : 10000;
 }
 
@@ -290,7 +335,7 @@ static const int DAYS_BEFORE[] = {0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 3
 #define YEAR_10000_US (2932897 * 86400000000LL)
 
 /* `2025-01-01 00:00:00`, which is there whole. */
-static inline bool read_seconds(Place at, int64_t *seconds) {
+INLINE bool read_seconds(Place at, int64_t *seconds) {
     int year = two_digits(at) * 100 + two_digits(at + 2), month = two_digits(at + 5), day = two_digits(at + 8);
     int hour = two_digits(at + 11), minute = two_digits(at + 14), second = two_digits(at + 17);
     if (at[4] != '-' || at[7] != '-' || (at[10] != ' ' && at[10] != 'T') || at[13] != ':' || at[16] != ':') return false;
@@ -303,7 +348,7 @@ static inline bool read_seconds(Place at, int64_t *seconds) {
     return true;
 }
 
-static inline uint8_t read_iso_time(Place at, Place end, int64_t *time_us) {
+INLINE uint8_t read_iso_time(Place at, Place end, int64_t *time_us) {
     int64_t seconds, fraction_us = 0;
     if (!read_seconds(at, &seconds)) return UNREAD;
     at += 19;
@@ -323,16 +368,16 @@ static inline uint8_t read_iso_time(Place at, Place end, int64_t *time_us) {
 }
 
 /* ISO 8601 with its seconds or, unless `unit_us` is 0, a count of such units since 1970. */
-int read_timestamps(Place data, const int64_t *starts, const int64_t *ends, int64_t count, int64_t unit_us,
+int read_timestamps(Place data, int64_t size, const int64_t *starts, const int64_t *ends, int64_t count, int64_t unit_us,
                         int64_t *values, uint8_t *readings) {
     int met = 0;
     for (int64_t row = 0; row < count; row++) {
         Place at, end;
         int64_t time_us = 0;
         uint8_t reading = UNREAD;
-        if (!open_value(data, starts[row], ends[row], &at, &end)) reading = ABSENT;
+        if (!open_value((Spans){data, starts, ends, count}, row, &at, &end)) reading = ABSENT;
         else if (end - at >= 19) reading = read_iso_time(at, end, &time_us);
-        else if (unit_us && read_integer(at, end, &time_us) && !__builtin_mul_overflow(time_us, unit_us, &time_us) &&
+        else if (unit_us && read_integer(at, end, data + size, &time_us) && !__builtin_mul_overflow(time_us, unit_us, &time_us) &&
                  time_us >= YEAR_1_US && time_us < YEAR_10000_US)
             reading = INSTANT;
         values[row] = reading == UNREAD ? 0 : time_us;
@@ -348,25 +393,29 @@ typedef struct {
 } View;
 
 /* Strings with no escape, and the text of other values. `text` has room for all the spans, and `views` starts as zeros. */
-int read_strings(Place data, const int64_t *starts, const int64_t *ends, int64_t count, uint8_t *text,
+int read_strings(Place data, int64_t size, const int64_t *starts, const int64_t *ends, int64_t count, uint8_t *text,
                      int64_t *text_size, View *views, uint8_t *readings) {
     int met = 0;
-    int64_t size = 0;
+    int64_t used = 0;
     for (int64_t row = 0; row < count; row++) {
         Place at, end;
         uint8_t reading = READ;
-        if (!open_value(data, starts[row], ends[row], &at, &end)) reading = ABSENT;
+        if (!open_value((Spans){data, starts, ends, count}, row, &at, &end)) reading = ABSENT;
         else if (data[starts[row]] == '"' && memchr(at, '\\', end - at)) reading = UNREAD;
-        else if ((views[row].length = (int32_t)(end - at)) <= 12) memcpy(views[row].bytes, at, end - at);
-        else {
-            int32_t offset = (int32_t)size;
+        else if ((views[row].length = (int32_t)(end - at)) <= 12) {
+            uint64_t head = first_bytes(word_at(at, data + size), end - at);
+            uint32_t tail = end - at > 8 ? (uint32_t)first_bytes(word_at(at + 8, data + size), end - at - 8) : 0;
+            memcpy(views[row].bytes, &head, 8);
+            memcpy(views[row].bytes + 8, &tail, 4);
+        } else {
+            int32_t offset = (int32_t)used;
             memcpy(views[row].bytes, at, 4);
             memcpy(views[row].bytes + 8, &offset, 4);
-            memcpy(text + size, at, end - at);
-            size += end - at;
+            memcpy(text + used, at, end - at);
+            used += end - at;
         }
         met |= 1 << (readings[row] = reading);
     }
-    *text_size = size;
+    *text_size = used;
     return met;
 }
