@@ -13,6 +13,7 @@ from rsqldb_server import bodies, events, models, searching
 from rsqldb_server.faults import Refused
 from rsqldb_server.flowing import Flow
 from rsqldb_server.reading import FORMATS, Reader, parse_offsets
+from rsqldb_server.rights import Right
 from rsqldb_server.routes.inputs import LARGEST_NUMBER, Payload, Shard, TheService, body_of, replies_as
 from rsqldb_server.service import Service
 from rsqldb_storage.messages import Values
@@ -59,6 +60,7 @@ async def produce(
 
     def write() -> models.Produced:
         target = producing.destination(topic, Catalog(database.catalog.records, {}), database.store)
+        request.scope["caller"].require(Right.WRITE, target.topic)  # A table may name another topic.
         messages = target.messages(bodies.values_of(payload, media_type, target, service.settings), key_field, tag)
         if key is not None:
             messages = replace(messages, keys=Values.repeat(key, len(messages)))
