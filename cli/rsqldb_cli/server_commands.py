@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.arguments import Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs
+from rsqldb_cli.arguments import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs
 
 app = typer.Typer()
 
@@ -17,16 +17,21 @@ def serve(
     data: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep tables, topics, jobs and state here.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 takes a free one.  [default: 8080]")] = None,
+    rocketmq_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer RocketMQ clients.")] = None,
+    kafka_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer Kafka clients.")] = None,
+    mqtt_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer MQTT clients.")] = None,
     files: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that SQL's file tables reach.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond loopback with no tokens.")] = False,
     config: Config = None,
+    broker: Broker = None,
 ) -> None:
     """Keep jobs running, and serve the HTTP API and the console."""
     from rsqldb_cli import serving
 
     flags = {"host": host, "port": port, "files": files, "tls_cert": tls_cert, "tls_key": tls_key}
+    flags |= {"rocketmq_port": rocketmq_port, "kafka_port": kafka_port, "mqtt_port": mqtt_port}
     serving.serve(data, config, {**flags, "no_auth": no_auth or None})
 
 
