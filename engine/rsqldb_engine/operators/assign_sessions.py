@@ -11,6 +11,7 @@ from rsqldb_engine.operators.aggregates.changes import apply_batch, as_changes
 from rsqldb_engine.operators.aggregates.groups import differs
 from rsqldb_engine.operators.aggregates.open_sessions import END, START, Merged, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import gather, physical, project
 from rsqldb_engine.state.found import Found
@@ -50,11 +51,15 @@ class AssignSessions(Operator):
         self._horizon = horizon
         self._writes_at_once = early or horizon is None
         self._input = [*schema, WEIGHT] if updating else list(schema)
+        self._made = [name for name in (start, end, stamp) if name]
         self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
 
     def open(self, state: StateScope) -> None:
         self._open = OpenSessions(state, self._keys, {key: self._schema[key] for key in self._keys}, self._horizon)
         self._rows = state.collection("rows", self._keys, SortKey(self._time), schema=self._schema)
+
+    def spread(self) -> Spread:
+        return Spread(keys=[self._keys], made=self._made, keeps_order=not self._writes_at_once)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches

@@ -7,6 +7,7 @@ import polars as pl
 from rsqldb_engine.batch import ORIGIN, WEIGHT
 from rsqldb_engine.operators.aggregates.groups import spread
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.step import Step
 from rsqldb_engine.windows import Bounds, Windows
@@ -21,7 +22,11 @@ class AssignWindows(Operator):
         self._time = time
         self._windows = windows
         self._keep = keep
+        self._made = [name for name in (start, end, stamp) if name]
         self._bounds = Bounds(start, end, stamp)
+
+    def spread(self) -> Spread:
+        return Spread(made=self._made)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

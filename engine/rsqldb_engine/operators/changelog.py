@@ -19,6 +19,7 @@ from rsqldb_engine.operators.frames import (
 )
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
@@ -42,6 +43,9 @@ class Changelog(Operator):
     def open(self, state: StateScope) -> None:
         self._ledger = Ledger(state, list(self.schema))
         self._serials = Serials(state)
+
+    def spread(self) -> Spread:
+        return Spread(keys=[list(self.schema)], in_order=[0], keeps_order=False, arrival=self.arrival)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches

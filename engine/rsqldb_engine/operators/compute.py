@@ -8,6 +8,7 @@ import polars as pl
 from rsqldb_engine.formula import Formula, evaluate
 from rsqldb_engine.operators.frames import hidden_columns
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import project
 from rsqldb_engine.step import Step
 
@@ -24,6 +25,13 @@ class Compute(Operator):
     outputs: Formula | None
     keep: Sequence[str]
     labels: Mapping[str, str]
+
+    def spread(self) -> Spread:
+        if self.outputs is None:
+            return Spread()
+        named = zip(self.outputs.names, (output.meta.undo_aliases() for output in self.outputs.outputs), strict=True)
+        copies = {name: value.meta.output_name() for name, value in named if value.meta.is_column()}
+        return Spread(made=self.outputs.names, copies=copies)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

@@ -7,6 +7,7 @@ import polars as pl
 
 from rsqldb_engine.batch import SHARD_WATERMARK, TIMESTAMP
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import Mask, gather, physical
 from rsqldb_engine.step import Step
 from rsqldb_engine.time import NO_WATERMARK
@@ -31,6 +32,9 @@ class DropLate(Operator):
         self._windows = windows
         self._judge = judge
         self._labels = labels
+
+    def spread(self) -> Spread:
+        return Spread()
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

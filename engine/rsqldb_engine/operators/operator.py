@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.step import Step
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class Operator:
 
     def open(self, state: "StateScope") -> None:
         """Name the state, which comes back as the last checkpoint had it."""
+
+    def spread(self) -> Spread:
+        """How several workers may share its work. It is asked before `open`."""
+        raise NotImplementedError
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         """Take this step's batch of each input. At least one has rows; the others are None."""

@@ -9,6 +9,7 @@ from rsqldb_engine.formula import Formula, evaluate
 from rsqldb_engine.operators.frames import hidden_columns, one_batch, weighted, weights_of, where, with_column
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import REASON, Step
@@ -32,6 +33,11 @@ class Stamp(Operator):
         self._serials = Serials(state)
         if self.updating:
             self._ledger = Ledger(state, list(self.schema))
+
+    def spread(self) -> Spread:
+        made = () if self.formula is None else self.formula.names
+        keys = [list(self.schema)] if self.updating or self.arrival else None
+        return Spread(keys=keys, made=made, keeps_order=not self.updating, arrival=self.arrival)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

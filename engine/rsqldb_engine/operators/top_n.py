@@ -21,6 +21,7 @@ from rsqldb_engine.operators.frames import (
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.ranking import Ranking, arrange
 from rsqldb_engine.operators.sorted_bag import SortedBag
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather, project, stack
 from rsqldb_engine.state.found import Found
@@ -73,6 +74,15 @@ class TopN(Operator):
             order_first=time is not None,
             schema=stored,
             ttl_us=None if self._waits else self.ttl_us,
+        )
+
+    def spread(self) -> Spread:
+        return Spread(
+            keys=[list(dict.fromkeys(self.partition))],
+            made=[self.rank] if self.rank else [],
+            in_order=[0] if self.first_wins else [],
+            keeps_order=self.first_wins or (self.closing is not None and not self.closing.early),
+            sorts_by=[key.column for key in self.order],
         )
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:

@@ -8,6 +8,7 @@ import polars as pl
 from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.operators.frames import hidden_columns, weighted
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import project
 from rsqldb_engine.step import Step
 
@@ -19,6 +20,9 @@ class Union(Operator):
     columns: Sequence[str]
     updating: bool
     """Whether the output is, as it must be if any input is."""
+
+    def spread(self) -> Spread:
+        return Spread()
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         parts = [project(rows, [*self.columns, *hidden_columns(rows)]) for rows in batches if rows is not None]

@@ -8,6 +8,7 @@ import polars as pl
 
 from rsqldb_engine.operators.frames import hidden_columns, places_within
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.step import Step
 
@@ -25,6 +26,9 @@ class Unnest(Operator):
     """A row without elements is given once, with NULLs."""
     spread: bool
     """The element's fields, or the entry's key and value, become the `elements` columns."""
+
+    def spread(self) -> Spread:
+        return Spread(made=[*self.elements, *filter(None, [self.ordinal])])
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

@@ -17,6 +17,7 @@ from rsqldb_engine.operators.frames import (
 )
 from rsqldb_engine.operators.ledger import Serials
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
@@ -41,6 +42,9 @@ class Upsert(Operator):
         stored = {**self.schema, **({} if self.arrival is None else {self.arrival: pl.Int64()})}
         self._latest = state.collection("latest", self.key, schema=stored, ttl_us=self.ttl_us)
         self._serials = Serials(state)
+
+    def spread(self) -> Spread:
+        return Spread(keys=[self.key], in_order=[0], keeps_order=False, arrival=self.arrival)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches

@@ -1,6 +1,6 @@
 """The one structure in which operators keep rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state import merging, probing, searching
-from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, project
+from rsqldb_engine.state.arrays import NO_INDICES, Indices, Mask, gather, project
 from rsqldb_engine.state.block import sorted_block
 from rsqldb_engine.state.found import Found
 from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
@@ -245,6 +245,29 @@ class Collection:
                 rows = run.live_rows(start, block)
                 if len(rows):
                     yield gather(self._visible(block.frame, None), rows)
+
+    def stored(self) -> Iterator[pl.DataFrame]:
+        """All rows as `absorb` takes them. Those of one key come as they were inserted."""
+        for run in self.runs:
+            for start, block in run.blocks():
+                if len(rows := run.live_rows(start, block)):
+                    yield gather(block.frame, rows)
+
+    def absorb(self, rows: pl.DataFrame) -> None:
+        """Add rows of a collection like this one, which keep what is left of their time to live."""
+        if self._empty is None:
+            self._adopt(self._visible(rows, None).schema)
+        self._generation += 1
+        merging.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
+
+    def keep_only(self, test: Callable[[pl.DataFrame], Mask]) -> None:
+        self._untidy = True
+        for run in self.runs:
+            for start, block in run.blocks():
+                run.live.delete(np.flatnonzero(~test(block.frame)) + start)
+
+    def emptied(self, home: Home) -> "Collection":
+        return Collection(home, self._index, self._ttl_us)
 
     def _as_order_values(self, low: pl.Series | None, high: pl.Series | None) -> tuple[pl.Series | None, ...]:
         if low is None and high is None:

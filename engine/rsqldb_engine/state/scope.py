@@ -79,6 +79,20 @@ class StateScope:
     def value(self, name: str, default: T) -> Value[T]:
         return Value(self._cells, name, default)
 
+    @property
+    def collections(self) -> Mapping[str, Collection]:
+        return self._collections
+
+    def like(self, name: str, model: Collection) -> Collection:
+        """Its collection of that name, which is made like another scope's if it has none."""
+        return self._collections.setdefault(name, model.emptied(self._home))
+
+    def raise_values(self, other: "StateScope") -> None:
+        """Every value is a counter or the latest of some times, so the higher of two serves for both."""
+        for name, theirs in other._cells.items():
+            known = [value for value in (self._cells.get(name), theirs) if value is not None]
+            self._cells[name] = max(known, default=None)
+
     def begin_step(self, now_us: int) -> None:
         for collection in self._collections.values():
             collection.begin_step(now_us)

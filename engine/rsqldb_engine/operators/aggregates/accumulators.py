@@ -15,6 +15,9 @@ from rsqldb_engine.step import Step
 
 Columns = dict[str, Column]
 
+COMBINED = "_combined"
+"""A column that marks a batch of partial results."""
+
 _NUMPY_TYPES = (pl.Int64, pl.Float64, pl.Boolean)
 _MANY_ROWS = 4096
 """Copying more than these costs more than a further merge."""
@@ -52,6 +55,14 @@ class Accumulators:
     def lift(self, rows: Rows) -> Columns:
         """The partial results of each row by itself."""
         return self._named(partial.lift(rows) for partial in self._names)
+
+    def lift_unless_combined(self, rows: Rows) -> Columns:
+        """Rows that were combined before a shuffle are partial results already."""
+        return self.read(rows.frame) if COMBINED in rows.frame else self.lift(rows)
+
+    def combined(self, rows: Rows, groups: Groups) -> list[pl.Series]:
+        marks = pl.Series(COMBINED, np.ones(groups.count, np.bool_))
+        return [*to_series(self.merge(self.lift(rows), groups)), marks]
 
     def read(self, frame: pl.DataFrame) -> Columns:
         return {name: frame.get_column(name) for name in self.schema}

@@ -14,6 +14,7 @@ from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, OrderedValues, Selection, Touched
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Numbering, Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.found import Found
@@ -68,6 +69,17 @@ class Aggregate(Operator):
         self._members = [values.open(state, self._ttl_us) for values in sides]
         self._groups_ever = state.value("groups_ever", 0)
 
+    def spread(self) -> Spread:
+        return Spread(
+            keys=[self._keys],
+            made=[call.output for call in self._calls],
+            in_order=[0] if any(call.function == "merge" for call in self._calls) else [],
+            keeps_order=not self._writes_at_once or not (self._calls or self._updating),
+            sorts_by=[key.column for call in self._calls for key in call.order],
+            numbering=Numbering("groups", NUMBER, "groups_ever") if self._numbered else None,
+            combine=None if self._numbered else self._combine,
+        )
+
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
@@ -119,6 +131,16 @@ class Aggregate(Operator):
     def open_until_us(self) -> int | None:
         return None if self._closing is None else self._closing.horizon.open_until_us(self._groups.highest())
 
+    def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """A row for each group. Its weight is the sum of its rows'."""
+        signs = batch.get_column(WEIGHT).to_numpy().astype(np.int64) if self._updating else None
+        groups = Groups.by(batch, self._keys)
+        columns = [
+            *gather(project(batch, self._keys), groups.first),
+            *self._running.combined(Rows(batch, signs), groups),
+        ]
+        return pl.DataFrame(columns if signs is None else [*columns, pl.Series(WEIGHT, groups.sum(signs))])
+
     def _take_distinct(self, keys: pl.DataFrame, found: Found) -> pl.DataFrame | None:
         new = np.ones(keys.height, np.bool_)
         new[found.probe] = False
@@ -129,7 +151,7 @@ class Aggregate(Operator):
 
     def _apply(self, rows: Rows, groups: Groups, keys: pl.DataFrame, found: Found, first_number: int) -> pl.DataFrame:
         """The state of the batch's groups after it."""
-        columns = self._running.add(found.rows, found.probe, self._running.lift(rows), groups)
+        columns = self._running.add(found.rows, found.probe, self._running.lift_unless_combined(rows), groups)
         if len(found) and any(dtype.is_float() or dtype.is_nested() for dtype in keys.dtypes):
             # -0.0 joins the group of 0.0, and must not rename it.
             places = np.arange(groups.count) + len(found)

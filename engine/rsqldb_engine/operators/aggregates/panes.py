@@ -12,6 +12,7 @@ from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, spre
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.frames import starts_of_runs, where
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Indices, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
@@ -50,6 +51,8 @@ class PaneAggregate(Operator):
         self._time = time
         self._time_type = schema[time]
         self._windows = windows
+        self._calls = calls
+        self._made = [*(call.output for call in calls), *filter(None, (start, end, stamp))]
         self._bounds = Bounds(start, end, stamp)
         self._labels = labels
         if windows.zone is not None:
@@ -61,6 +64,10 @@ class PaneAggregate(Operator):
         self._panes = state.collection("panes", [*self._keys, _LAST_END], SortKey(_NEXT_END), order_first=True)
         self._latest_end = state.value("latest_end", NO_WATERMARK)
 
+    def spread(self) -> Spread:
+        sorts_by = [key.column for call in self._calls for key in call.order]
+        return Spread(keys=[self._keys], made=self._made, sorts_by=sorts_by, combine=self._combine)
+
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
@@ -69,7 +76,7 @@ class PaneAggregate(Operator):
         batch = batch.hstack([pl.Series(_NEXT_END, next_end), pl.Series(_LAST_END, last_end)])
         batch = where(batch, next_end <= last_end)
         self._latest_end.set(int(batch[_LAST_END].to_numpy().max(initial=self._latest_end.get())))
-        self._store(batch, self._accumulators.lift(Rows(batch)))
+        self._store(batch, self._accumulators.lift_unless_combined(Rows(batch)))
         return None
 
     def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
@@ -92,6 +99,14 @@ class PaneAggregate(Operator):
 
     def open_until_us(self) -> int | None:
         return None if self._panes.lowest() is None else self._ends.open_until_us(self._latest_end.get())
+
+    def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """A row for each pane, with the time of its first."""
+        times = self._windows.local(batch[self._time])
+        ends = self._windows.first_end(times), self._windows.last_end(times)
+        groups = Groups.of([*project(batch, self._keys), *ends], batch.height)
+        panes = gather(project(batch, list(dict.fromkeys([*self._keys, self._time]))), groups.first)
+        return panes.hstack(self._accumulators.combined(Rows(batch), groups))
 
     def _store(self, rows: pl.DataFrame, partials: Columns) -> None:
         names = [*self._keys, _LAST_END, _NEXT_END]

@@ -13,6 +13,7 @@ from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.aggregates.partials import Rows
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import Indices, physical, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
@@ -49,11 +50,17 @@ class SessionAggregate(Operator):
         self._gap_us = gap_us
         self._horizon = horizon
         self._early = early or horizon is None
+        self._calls = calls
+        self._made = [*(call.output for call in calls), *filter(None, (start, end, stamp))]
         self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
         self._labels = labels
 
     def open(self, state: StateScope) -> None:
         self._open = OpenSessions(state, self._keys, self._schema, self._horizon)
+
+    def spread(self) -> Spread:
+        sorts_by = [key.column for call in self._calls for key in call.order]
+        return Spread(keys=[self._keys], made=self._made, keeps_order=not self._early, sorts_by=sorts_by)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches

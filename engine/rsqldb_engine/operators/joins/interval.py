@@ -11,8 +11,9 @@ from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import integers, one_batch, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import Tally, find_in_slices
-from rsqldb_engine.operators.joins.side import JoinKind, Side
+from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.operators.timers import Timers
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Mask, gather, project
@@ -86,6 +87,9 @@ class IntervalJoin(Operator):
         self._roles = ((left, right), (right, left))
         self._forgets_matched = not (pairing.gives_pairs or pairing.may_fail)
         self._any_will_do = not pairing.gives_pairs and self.condition is None
+
+    def spread(self) -> Spread:
+        return spread_of(self.kind, self.left, self.right)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         output: list[pl.DataFrame | None] = []

@@ -1,7 +1,7 @@
 """The temporal join in processing time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -21,9 +21,10 @@ from rsqldb_engine.operators.frames import (
 )
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
-from rsqldb_engine.operators.joins.side import Side
+from rsqldb_engine.operators.joins.side import Side, spread_of
 from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Numbering, Spread
 from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.collection import Collection
 from rsqldb_engine.state.found import Found
@@ -64,6 +65,12 @@ class LookupJoin(Operator):
             self._probes = Ledger(state, list(self.probe.schema), self.ttl_us)
             self._written = state.collection("written", [SERIAL], ttl_us=self.ttl_us)
             self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
+
+    def spread(self) -> Spread:
+        spread = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
+        if self.probe.updating:
+            return replace(spread, numbering=Numbering("ledger", SERIAL, "next_serial"))
+        return replace(spread, keeps_order=True, table=1)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, changes = batches

@@ -11,8 +11,9 @@ from rsqldb_engine.operators.bag import Bag, Change
 from rsqldb_engine.operators.frames import integers, one_batch, repeated, uncancelled, weights_of, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import Tally, copies_of, find_in_slices
-from rsqldb_engine.operators.joins.side import JoinKind, Side
+from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import Indices, Mask, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.step import Step
@@ -93,6 +94,9 @@ class Join(Operator):
         self._removes = self.left.updating or right.updating
         self._updating = self._removes or self.kind not in ("inner", "semi")
         self._forgets_matched = not (pairing.gives_pairs or self._removes or pairing.may_fail)
+
+    def spread(self) -> Spread:
+        return spread_of(self.kind, self.left, self.right)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         # One side's removals, all of the other's changes, then the first side's additions: in this order no pair is

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.state.arrays import Mask
 from rsqldb_engine.time import Horizon
 
@@ -46,3 +47,8 @@ class Side:
         """The time column and its horizon, for a join that needs them."""
         assert self.time is not None and self.horizon is not None
         return self.time, self.horizon
+
+
+def spread_of(kind: JoinKind, left: Side, right: Side) -> Spread:
+    padded = {"inner": (), "right": (0,), "full": (0, 1)}.get(kind, (1,))
+    return Spread(keys=[left.keys, right.keys], inputs=[left.schema, right.schema], padded=padded, keeps_order=False)

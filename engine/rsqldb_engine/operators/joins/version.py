@@ -1,7 +1,7 @@
 """The temporal join in event time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,8 +11,9 @@ from rsqldb_engine.formula import Formula
 from rsqldb_engine.operators.aggregates.groups import Groups
 from rsqldb_engine.operators.frames import last_rows, starts_of_runs, where
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.side import Side
+from rsqldb_engine.operators.joins.side import Side, spread_of
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.operators.timers import Timers
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import Mask, gather
@@ -48,6 +49,9 @@ class VersionJoin(Operator):
         self._waiting = state.collection(
             "waiting", (), SortKey(self._probe_time), order_first=True, schema=self.probe.schema
         )
+
+    def spread(self) -> Spread:
+        return replace(spread_of(self.kind, self.probe, self.table), in_order=[1], keeps_order=True)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, versions = batches

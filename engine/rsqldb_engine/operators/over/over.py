@@ -10,6 +10,7 @@ from rsqldb_engine.operators.over.appending import Appending
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.revising import Revising
 from rsqldb_engine.operators.over.stretches import Arrangement
+from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.state.arrays import project
 from rsqldb_engine.state.scope import StateScope
@@ -56,6 +57,14 @@ class Over(Operator):
             self._appending = Appending(*arguments)
             time = SortKey(self._arrangement.order[0].column)
             self._waiting = state.collection("waiting", [], time, order_first=True, schema=self._schema)
+
+    def spread(self) -> Spread:
+        return Spread(
+            keys=[self._arrangement.partition],
+            made=[call.output for call in self._calls],
+            keeps_order=self._horizon is not None,
+            sorts_by=[key.column for key in self._arrangement.total_order],
+        )
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
