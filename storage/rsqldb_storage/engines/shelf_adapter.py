@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from rsqldb_storage.adapter import Page, ShardState
-from rsqldb_storage.engines import compaction
+from rsqldb_storage.engines import compaction, retries
 from rsqldb_storage.engines.landing import Landing
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import DamageError, FencedError, StorageError
@@ -35,37 +35,45 @@ class ShelfAdapter:
     """See `Adapter` for what the methods promise."""
 
     def __init__(self, shelf: Shelf, clock: Callable[[], int]) -> None:
-        self._shelf = shelf
+        self.shelf = shelf
         self._clock = clock
         self._shards: dict[str, _Shard] = {}
         self.is_local = shelf.is_local
 
     def create_shard(self, shard: str) -> None:
         with self._lock(shard):
-            if self._shelf.load(shard) is None:
+            if self.shelf.load(shard) is None:
                 self._save(shard, ShardState())
 
     def list_shards(self) -> list[str]:
-        return sorted(self._shelf.shards())
+        return sorted(self.shelf.shards())
 
     def delete_shard(self, shard: str) -> None:
         with self._lock(shard):
             del self._shards[shard]
-            self._shelf.delete(shard)
+            self.shelf.delete(shard)
 
     def state(self, shard: str) -> ShardState:
         with self._lock(shard):
-            state = self._shards[shard].state or self._shelf.load(shard)
+            state = self._shards[shard].state or self.shelf.load(shard)
             if state is None:
                 raise StorageError(f"the engine has no shard {shard}: it has lost its data, or its settings changed")
             self._shards[shard].state = state
             return state
+
+    def forget_state(self, shard: str) -> None:
+        """For a shard that was changed on the shelf itself."""
+        with self._lock(shard):
+            self._shards[shard].state = None
 
     def append(
         self, shard: str, messages: Messages, stamp: Stamp | None = None, compression: Compression = "none"
     ) -> range | None:
         with self._lock(shard):
             before = state = self.state(shard)
+            if stamp is not None and (idle := retries.idle_writers(state.writers, stamp, self._clock())):
+                state = state._replace(writers={name: at for name, at in state.writers.items() if name not in idle})
+                self._save(shard, state)
             if stamp is not None:
                 epoch, sequence = state.writers.get(stamp.writer, (stamp.epoch, stamp.sequence - 1))
                 if stamp.epoch < epoch:
@@ -94,7 +102,7 @@ class ShelfAdapter:
             state = self.state(shard)
             offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
             landing = Landing(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
-            fetch = partial(self._shelf.landed_records, shard, landing=landing)
+            fetch = partial(self.shelf.landed_records, shard, landing=landing)
             for record in _walk(fetch, attrgetter("span"), offset, end_offset):
                 length = record.length if taken else record.length_from(offset)
                 taken.append(record)
@@ -114,7 +122,7 @@ class ShelfAdapter:
     def read_by_key(self, shard: str, key: bytes, max_messages: int) -> Messages:
         with self._lock(shard):
             end_offset = self.state(shard).next_offset
-            spans = self._shelf.spans_with_key(shard, key)
+            spans = self.shelf.spans_with_key(shard, key)
         stretches = [(0, end_offset)] if spans is None else [(span.start, span.end) for span in sorted(spans)]
         latest = Messages.concat([])
         while stretches and len(latest) < max_messages:
@@ -129,7 +137,7 @@ class ShelfAdapter:
         with self._lock(shard):
             state = self.state(shard)
             low, high = state.first_offset, state.next_offset
-            if (near := self._shelf.offset_near_time(shard, time_ms)) is not None:
+            if (near := self.shelf.offset_near_time(shard, time_ms)) is not None:
                 low = high = near
             while low < high:
                 span = next(self._spans(shard, (low + high) // 2, high))
@@ -206,10 +214,10 @@ class ShelfAdapter:
             self._save(shard, self.state(shard)._replace(writers=state.writers, groups=state.groups))
 
     def reclaim(self, thorough: bool) -> None:
-        self._shelf.reclaim(thorough)
+        self.shelf.reclaim(thorough)
 
     def verify(self, shards: Mapping[str, str]) -> list[str]:
-        faults = self._shelf.verify()
+        faults = self.shelf.verify()
         for shard, label in shards.items():
             offset = 0
             try:
@@ -222,29 +230,29 @@ class ShelfAdapter:
         return faults
 
     def flush(self) -> None:
-        self._shelf.flush()
+        self.shelf.flush()
 
     def close(self) -> None:
-        self._shelf.close()
+        self.shelf.close()
 
     def _lock(self, shard: str) -> threading.RLock:
         return (self._shards.get(shard) or self._shards.setdefault(shard, _Shard())).lock
 
     def _save(self, shard: str, state: ShardState, records: list[Record] | None = None) -> None:
         self._shards[shard].state = None  # A change whose reply is lost may have been made all the same.
-        self._shelf.save(shard, state, records or [])
+        self.shelf.save(shard, state, records or [])
         self._shards[shard].state = state
 
     def _append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
         self._shards[shard].state = None
-        self._shelf.append(shard, state, records, stamp)
+        self.shelf.append(shard, state, records, stamp)
         self._shards[shard].state = state
 
     def _spans(self, shard: str, offset: int, end_offset: int) -> Iterator[Span]:
-        return _walk(partial(self._shelf.spans, shard), lambda span: span, offset, end_offset)
+        return _walk(partial(self.shelf.spans, shard), lambda span: span, offset, end_offset)
 
     def _records(self, shard: str, offset: int, end_offset: int) -> Iterator[Checked]:
-        return _walk(partial(self._shelf.records, shard), attrgetter("span"), offset, end_offset)
+        return _walk(partial(self.shelf.records, shard), attrgetter("span"), offset, end_offset)
 
     def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
         """Batches less their trimmed messages. The shard is locked for one at a time, so that writes go on."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgpack
 from zlib_ng.zlib_ng import crc32
 
 from rsqldb_storage import records
 from rsqldb_storage.disk import Buffer
-from rsqldb_storage.engines.commitlog.segments import Segments
 from rsqldb_storage.metadata import VERSION, check_version
 from rsqldb_storage.records import Record
 
@@ -40,6 +39,13 @@ class Framed(NamedTuple):
     end: int
 
 
+class LogBytes(Protocol):
+    """The segments, or a stretch of another server's."""
+
+    def view(self, position: int, size_bytes: int) -> memoryview: ...
+    def place(self, position: int) -> object: ...
+
+
 def frame(entries: list[Entry], position: int) -> tuple[list[Buffer], list[Framed]]:
     """The bytes of entries that count only together, for a write at `position`."""
     buffers: list[Buffer] = []
@@ -57,7 +63,7 @@ def frame(entries: list[Entry], position: int) -> tuple[list[Buffer], list[Frame
     return buffers, framed
 
 
-def read_group(segments: Segments, position: int) -> list[Framed] | int:
+def read_group(segments: LogBytes, position: int) -> list[Framed] | int:
     """The entries that were written together at `position`, or else the position of the first that is not whole."""
     group = []
     while True:
@@ -86,7 +92,16 @@ def read_group(segments: Segments, position: int) -> list[Framed] | int:
             return group
 
 
-def read_range(segments: Segments, position: int, end: int) -> Iterator[list[Framed] | int]:
+def group_end(segments: LogBytes, position: int, at_least: int) -> int:
+    """Where the first group ends that reaches `at_least`. Only headers are read, and nothing is checked."""
+    more = False
+    while (position < at_least or more) and len(header := segments.view(position, _HEADER.size)) == _HEADER.size:
+        _, _, _, more, _, _, note_bytes, record_bytes = _HEADER.unpack(header)
+        position += _HEADER.size + note_bytes + record_bytes
+    return position
+
+
+def read_range(segments: LogBytes, position: int, end: int) -> Iterator[list[Framed] | int]:
     """Groups, up to `end` or to a fault, whose position comes last."""
     while position < end:
         group = read_group(segments, position)

@@ -18,7 +18,7 @@ from rsqldb_storage.engines.commitlog.runs import LostIndexError
 from rsqldb_storage.engines.commitlog.segments import Place, Segments
 from rsqldb_storage.engines.landing import Landing
 from rsqldb_storage.engines.shelf import Shelf
-from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.errors import UnavailableError, UnknownTopicError
 from rsqldb_storage.messages import Stamp
 from rsqldb_storage.records import HEADER_BYTES, Checked, Record, Span, check, span_of
 
@@ -34,6 +34,8 @@ class CommitLog(Shelf):
     def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
         self._disk, self._folder = disk, folder
         self._lock = threading.RLock()
+        self.check_leads: Callable[[], None] = lambda: None
+        """Raises where the log is a copy of another, and so may get no entries of its own."""
         self._reclaimer = upkeep.Reclaimer(self)
         self.segments = Segments(disk, folder / "log", segment_bytes)
         try:
@@ -88,7 +90,7 @@ class CommitLog(Shelf):
     def spans_with_key(self, shard: str, key: bytes) -> list[Span]:
         def current_spans() -> list[Span]:
             spans = set()
-            for position in self.contents.keys.find(self.contents.numbers[shard], key):
+            for position in self.contents.keys.find(self._number(shard), key):
                 header = self.segments.view(position, HEADER_BYTES)
                 if len(header) == HEADER_BYTES:
                     offset = span_of(header).start
@@ -98,7 +100,7 @@ class CommitLog(Shelf):
         return self.locked(current_spans)
 
     def offset_near_time(self, shard: str, time_ms: int) -> int:
-        return self.locked(lambda: self.contents.queue.offset_near_time(self.contents.numbers[shard], time_ms))
+        return self.locked(lambda: self.contents.queue.offset_near_time(self._number(shard), time_ms))
 
     def reclaim(self, thorough: bool) -> None:
         self._reclaimer.run(thorough)
@@ -133,6 +135,7 @@ class CommitLog(Shelf):
                 raise explain(error, self._folder) from error
 
     def write(self, entries: list[Entry]) -> None:
+        self.check_leads()
         if self.contents.is_checkpoint_due():  # Before the write, so that a fault here leaves it undone.
             self.checkpoint()
         position = self.segments.end
@@ -164,4 +167,9 @@ class CommitLog(Shelf):
         self.segments.flush()  # After a kill, what was replayed may be in the page cache alone.
 
     def _find(self, shard: str, offset: int, limit: int) -> list[tuple[Span, int]]:
-        return self.contents.queue.find(self.contents.numbers[shard], offset, limit)
+        return self.contents.queue.find(self._number(shard), offset, limit)
+
+    def _number(self, shard: str) -> int:
+        if shard not in self.contents.numbers:  # Only on a follower, whose readers cannot hold up a drop.
+            raise UnknownTopicError("the topic has just been dropped")
+        return self.contents.numbers[shard]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class Segments:
     def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
         self._disk, self._folder, self.segment_bytes = disk, folder, segment_bytes
         disk.make_folder(folder)
-        self.starts = [int(name[:20]) for name in disk.names(folder) if _NAME.fullmatch(name)] or [0]
+        self.starts = _starts_in(disk, folder) or [0]
         self._paths = {start: folder / f"{start:020}.log" for start in self.starts}
         self._file = disk.open(self._paths[self.starts[-1]])
         self._marker = disk.open(folder / "flushed")
@@ -41,6 +41,7 @@ class Segments:
         self._ends = {start: start + disk.size(path) for start, path in self._paths.items()}
         self.end = self._ends[self.starts[-1]]
         self.flushed = self._recorded_flush()
+        self.on_flush: Callable[[], None] = lambda: None
         self._flush_lock = threading.RLock()
         self._failure: OSError | None = None
         self._maps: dict[int, memoryview] = {}
@@ -100,17 +101,19 @@ class Segments:
             if self.flushed < wanted:
                 self._sync()
 
-    def roll(self) -> None:
-        """Start a new segment. Only the last can then have a torn tail."""
-        if self.end == self.starts[-1]:
+    def roll(self, start: int | None = None) -> None:
+        """Start a new segment, by default at the end. Only the last can then have a torn tail."""
+        start = self.end if start is None else start
+        if start == self.starts[-1]:
             return
         with self._flush_lock:
             self._sync()
-            path = self._folder / f"{self.end:020}.log"
+            path = self._folder / f"{start:020}.log"
             file = self._disk.open(path)
             self._file.close()
-            self._file, self._paths[self.end], self._ends[self.end] = file, path, self.end
-            self.starts.append(self.end)
+            self._file, self._paths[start], self._ends[start] = file, path, start
+            self.starts.append(start)
+            self.end = start
             try:
                 self._disk.sync_folder(self._folder)
             except OSError as error:
@@ -153,6 +156,7 @@ class Segments:
         self.flushed = end
         with suppress(OSError):  # The marker may lag: it is a lower bound.
             self._marker.write(0, [metadata.pack(end.to_bytes(8, "little"))])
+        self.on_flush()
 
     def _check_sound(self) -> None:
         if self._failure is not None:
@@ -167,3 +171,21 @@ class Segments:
 
     def _start_of(self, position: int) -> int:
         return self.starts[max(0, bisect_right(self.starts, position) - 1)]
+
+
+def cut_files(disk: Disk, folder: Path, position: int) -> None:
+    """Cut a log that is not open, durably. After a crash, do it again."""
+    starts = _starts_in(disk, folder)
+    for start in starts:
+        if start > position:
+            disk.remove(folder / f"{start:020}.log")
+    last = max((start for start in starts if start <= position), default=0)
+    for name, size_bytes in ((f"{last:020}.log", position - last), ("flushed", 0)):
+        with closing(disk.open(folder / name)) as file:
+            file.truncate(size_bytes)
+            file.sync()
+    disk.sync_folder(folder)
+
+
+def _starts_in(disk: Disk, folder: Path) -> list[int]:
+    return [int(name[:20]) for name in disk.names(folder) if _NAME.fullmatch(name)]

@@ -77,11 +77,17 @@ class Reclaimer:
             snapshot = log.contents.snapshot() | {"removed": _with_range(log.contents.removed, start, end)}
             log.write([Entry(Kind.SNAPSHOT, 0, snapshot)])
             log.segments.flush()
-            log.segments.remove(start)
-        log.contents.spill()
-        log.contents.queue.runs.forget(start, end)
-        log.contents.keys.runs.forget(start, end)
-        log.checkpoint()
+        release(log, start, end)
+
+
+def release(log: CommitLog, start: int, end: int) -> None:
+    """Delete a segment that a flushed snapshot lists as removed."""
+    if start in log.segments.starts:
+        log.segments.remove(start)
+    log.contents.spill()
+    log.contents.queue.runs.forget(start, end)
+    log.contents.keys.runs.forget(start, end)
+    log.checkpoint()
 
 
 def _with_range(ranges: list[list[int]], start: int, end: int) -> list[list[int]]:
@@ -100,7 +106,7 @@ def verify(segments: Segments, contents: Contents) -> list[str]:
     for run in contents.runs():
         run.check()
     for start, end in segments.ranges():
-        for group in read_range(segments, start, end):
+        for group in read_range(segments, start, min(end, contents.position)):
             if isinstance(group, int):
                 faults.append(f"damage at {segments.place(group)}: an entry does not match its CRC")
                 continue

@@ -1,0 +1,103 @@
+"""Copying one log to another, byte for byte, so that a position means the same in both."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from rsqldb_storage.disk import Buffer, Disk
+from rsqldb_storage.engines.commitlog import upkeep
+from rsqldb_storage.engines.commitlog.contents import Contents
+from rsqldb_storage.engines.commitlog.entries import Framed, Kind, group_end, read_range
+from rsqldb_storage.engines.commitlog.log import CommitLog
+from rsqldb_storage.engines.commitlog.runs import LostIndexError
+from rsqldb_storage.engines.commitlog.segments import cut_files
+from rsqldb_storage.errors import DamageError
+
+
+class Stretch(NamedTuple):
+    """Whole groups of entries, from one segment."""
+
+    start: int
+    segment_start: int
+    data: Buffer
+
+    def view(self, position: int, size_bytes: int) -> memoryview:
+        return memoryview(self.data)[position - self.start :][:size_bytes]
+
+    def place(self, position: int) -> str:
+        return f"position {position} of the leader's log"
+
+
+def stretch_from(log: CommitLog, position: int, max_bytes: int) -> Stretch:
+    """Only flushed bytes, which no crash can take back. It starts later where clean-up has removed the position."""
+    segments = log.segments
+    for segment_start, segment_end in segments.ranges():
+        start, end = max(position, segment_start), min(segment_end, segments.flushed)
+        if start < end:
+            end = end if end - start <= max_bytes else min(end, group_end(segments, start, start + max_bytes))
+            return Stretch(start, segment_start, segments.view(start, end - start))
+    return Stretch(position, 0, b"")
+
+
+def entries_of(stretch: Stretch) -> list[Framed]:
+    entries = []
+    for group in read_range(stretch, stretch.start, stretch.start + len(stretch.data)):
+        if isinstance(group, int):
+            raise DamageError(f"damage at {stretch.place(group)}: an entry does not match its CRC")
+        entries += group
+    return entries
+
+
+def append(log: CommitLog, stretch: Stretch, entries: list[Framed] | None) -> None:
+    """Without its `entries`, the stretch is stored but not applied: readers do not see it until a replay."""
+    if log.contents.is_checkpoint_due():
+        log.checkpoint()
+    if stretch.start == stretch.segment_start:
+        log.segments.roll(stretch.start)
+    log.segments.append([stretch.data], len(stretch.data))
+    for framed in entries or ():
+        log.contents.apply(framed)
+
+
+def release_removed(log: CommitLog) -> None:
+    """Delete the segments that the other log's clean-up has removed."""
+    for start, end in log.segments.ranges()[:-1]:
+        if any(low <= start and end <= high for low, high in log.contents.removed):
+            upkeep.release(log, start, end)
+
+
+def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
+    """By shard's number, the offset from which messages rest on the log past `position`; and whether it can be cut there.
+
+    It cannot once clean-up has removed a segment, as the tail may then have the only copy of older messages.
+    """
+    appended: dict[int, int] = {}
+    stored: dict[int, int] = {}
+    can_cut = True
+    for start, end in log.segments.ranges():
+        for group in read_range(log.segments, max(start, position), min(end, log.contents.position)):
+            if isinstance(group, int):
+                raise DamageError(f"damage at {log.segments.place(group)}: an entry does not match its CRC")
+            for (kind, number, _, record), _, _ in group:
+                can_cut &= kind != Kind.SNAPSHOT
+                if record is not None:
+                    stored[number] = min(stored.get(number, record.span.start), record.span.start)
+                    if kind == Kind.APPEND:
+                        appended.setdefault(number, record.span.start)
+    return appended if can_cut else stored, can_cut
+
+
+def cut_back(disk: Disk, folder: Path, position: int) -> None:
+    """For a log that is not open. After a crash, do it again."""
+    disk.make_folder(folder / "log")
+    contents = Contents(disk, folder / "index")
+    try:
+        contents.load()
+        is_stale = contents.position > position
+    except LostIndexError:
+        is_stale = True
+    if is_stale:
+        disk.remove(folder / "index" / "checkpoint")
+    disk.sync_folder(folder / "index")
+    cut_files(disk, folder / "log", position)

@@ -1,0 +1,114 @@
+"""The follower's end: taking in what the leader sends.
+
+What readers see, and what a promotion keeps, is always the leader's log as it once was. Past a part that the leader's
+clean-up has removed, that is so again only once the entries that stand in for it have come. Until then, bytes are stored
+but not applied, and a restart cuts them off.
+"""
+
+from __future__ import annotations
+
+from rsqldb_storage.engines.commitlog import copying
+from rsqldb_storage.replication.errors import MismatchError, NotLeaderError
+from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.role import TOPICS_SHARD
+from rsqldb_storage.replication.setting_aside import set_aside
+from rsqldb_storage.replication.standing import parting
+from rsqldb_storage.store import Store
+
+
+class Follower:
+    """For one thread, and a store that was opened as a follower."""
+
+    def __init__(self, store: Store, url: str) -> None:
+        self._store, self._role, self._log, self._url = store, store.role, store.role.log, url
+        self.must_reopen = False
+        """The log has to be cut back, which is done as the store opens."""
+        self.confirmed = self._log.segments.end
+        self._whole_from = 0
+        self._shards = self._list_shards()
+
+    def ask(self, *, takes_over: bool = False) -> Ask:
+        standing = self._role.standing
+        term = standing.terms[-1].id if standing.terms else None
+        position = self._log.segments.end
+        return Ask(self._url, standing.database, standing.epoch, term, position, self.confirmed, takes_over)
+
+    def take(self, answer: Answer, leader: str) -> set[str]:
+        """Gives the topics that have changed."""
+        standing = self._role.standing
+        if standing.database not in (None, answer.database):
+            raise MismatchError(f"this folder holds a copy of another database than that of {leader}")
+        if answer.epoch < standing.epoch:
+            raise NotLeaderError(f"{leader} led epoch {answer.epoch}, and epoch {standing.epoch} has begun")
+        cut_at = standing.cut_at if answer.terms is None else self._agree(answer, leader)
+        self._role.change(
+            lambda old: old._replace(
+                database=answer.database,
+                epoch=max(old.epoch, answer.epoch),
+                terms=answer.terms or old.terms,
+                is_synchronous=answer.is_synchronous,
+                leader=leader,
+                cut_at=cut_at,
+            ).with_peers(leader, *answer.peers)
+        )
+        return set() if answer.terms is not None else self._copy(answer)
+
+    def _agree(self, answer: Answer, leader: str) -> int | None:
+        """Where to cut the log, so that it is a beginning of this leader's."""
+        standing, log = self._role.standing, self._log
+        epoch, agreed = parting(standing.terms, answer.terms or ())
+        if log.contents.position <= agreed:
+            # Another leader may never send what would make unapplied bytes whole.
+            self.must_reopen = standing.cut_at is not None and (answer.epoch > epoch or self._whole_from > agreed)
+            return standing.cut_at
+        if epoch == answer.epoch:
+            raise MismatchError(
+                f"{leader} has lost writes that this follower has, as after a restore from a backup; "
+                "promote this follower to keep them, or give it an empty folder"
+            )
+        cut_at = set_aside(self._store, agreed)
+        self.must_reopen = True
+        return cut_at
+
+    def _copy(self, answer: Answer) -> set[str]:
+        log, role, stretch = self._log, self._role, answer.stretch
+        entries = copying.entries_of(stretch)
+        if entries and (stretch.start > log.segments.end or not log.segments.end):
+            self._whole_from = answer.end
+            role.change(lambda old: old._replace(cut_at=log.contents.position))
+        is_applied = role.standing.cut_at is None and log.contents.position == log.segments.end
+        if entries:
+            log.locked(lambda: copying.append(log, stretch, entries if is_applied else None))
+        log.flush()
+        if log.segments.end == self.confirmed or log.segments.end < self._whole_from:
+            return set()
+        numbers = {framed.entry.shard_number for framed in entries}
+        if not (is_applied and stretch.start == self.confirmed):
+            role.change(lambda old: old._replace(cut_at=None))
+            log.locked(lambda: log.contents.replay(log.segments))
+            numbers = {*self._shards, *log.contents.states}
+        changed = self._show(numbers)
+        log.locked(lambda: copying.release_removed(log))
+        self.confirmed = log.segments.end
+        return changed
+
+    def _show(self, numbers: set[int]) -> set[str]:
+        """Let readers see these shards as they are now."""
+        role, changed = self._role, set()
+        for topic, shard in (self._shards[number] for number in numbers if number in self._shards):
+            with role.catalog.using(topic):
+                role.adapter.forget_state(shard)
+            changed.add(topic)
+        if self._log.contents.numbers.get(TOPICS_SHARD) in numbers:
+            before = {topic.name: topic for topic in role.catalog.topics()}
+            role.adopt_topics()
+            after = {topic.name: topic for topic in role.catalog.topics()}
+            changed |= {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+            self._shards = self._list_shards()
+        for topic in changed:
+            role.wake(topic)
+        return changed
+
+    def _list_shards(self) -> dict[int, tuple[str, str]]:
+        numbers, topics = self._log.contents.numbers, self._role.catalog.topics()
+        return {numbers[shard]: (topic.name, shard) for topic in topics for shard in topic.shard_names()}

@@ -1,0 +1,59 @@
+"""The leader's end: answering a follower."""
+
+from __future__ import annotations
+
+from rsqldb_storage.engines.commitlog.copying import Stretch, stretch_from
+from rsqldb_storage.replication.errors import MismatchError
+from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.role import Role
+
+STRETCH_BYTES = 4 << 20
+
+
+def answer(role: Role, ask: Ask, wait_s: float = 0, max_bytes: int = STRETCH_BYTES) -> Answer:
+    """Waits up to `wait_s` for something to send."""
+    if ask.database not in (None, role.standing.database) and role.standing.database is not None:
+        raise MismatchError("the follower's folder holds a copy of another database; give it an empty one")
+    if ask.database is not None and not role.is_replicated:
+        raise MismatchError("the follower's folder holds a copy of a database, and the leader's is not that one")
+    role.begin_leading()
+    if role.leads and ask.epoch > role.standing.epoch:
+        role.follow(None, ask.epoch)
+    is_current = role.opened_as_leader and ask.term == role.standing.terms[-1].id and ask.epoch == role.standing.epoch
+    if is_current and ask.takes_over:
+        role.follow(ask.url)
+        role.log.locked(role.log.segments.flush)  # Under the lock, so that it comes after any write under way.
+    else:
+        role.check_leads()
+    role.change(lambda standing: standing.with_peers(ask.url))
+    log, stretch = role.log, Stretch(ask.position, 0, b"")
+    if is_current:
+        _hear(role, ask)
+        role.quorum.wait(lambda: log.segments.flushed > ask.position or not role.leads, wait_s)
+        stretch = log.locked(lambda: stretch_from(log, ask.position, max_bytes))
+    standing = role.standing
+    assert standing.database is not None
+    peers = [url for url in standing.peers if url != ask.url]
+    terms = None if is_current else standing.terms
+    return Answer(
+        standing.database,
+        standing.terms[-1].epoch,
+        standing.is_synchronous,
+        peers,
+        terms,
+        stretch,
+        log.segments.flushed,
+    )
+
+
+def _hear(role: Role, ask: Ask) -> None:
+    """A leader that was alone first waits again, and says so once the follower has all that it did not wait for."""
+    segments = role.log.segments
+    role.quorum.hear(ask.url, min(ask.confirmed, segments.flushed))
+    if not role.standing.is_alone:
+        return
+    if role.rejoined_at is None and ask.confirmed and segments.flushed - ask.confirmed <= STRETCH_BYTES:
+        role.rejoined_at = 2**63  # Writes wait from here on, so that none slips in behind the position taken next.
+        role.rejoined_at = segments.flushed
+    if role.rejoined_at is not None and ask.confirmed >= role.rejoined_at:
+        role.change(lambda standing: standing._replace(is_alone=False))

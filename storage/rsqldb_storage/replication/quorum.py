@@ -1,0 +1,42 @@
+"""How far each follower has come, and waiting for one."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Heard(NamedTuple):
+    confirmed: int
+    at_s: float
+
+
+class Quorum:
+    """One follower is enough."""
+
+    def __init__(self) -> None:
+        self.timeout_s = 5.0
+        """How long a write waits for a follower, and how long a silent one counts as present."""
+        self.followers: dict[str, Heard] = {}
+        self.confirmed = 0
+        self._changed = threading.Condition()
+
+    def hear(self, url: str, confirmed: int) -> None:
+        with self._changed:
+            self.followers = {**self.followers, url: Heard(confirmed, time.monotonic())}
+            self.confirmed = max(self.confirmed, confirmed)
+            self._changed.notify_all()
+
+    def present(self) -> dict[str, int]:
+        since_s = time.monotonic() - self.timeout_s
+        return {url: heard.confirmed for url, heard in self.followers.items() if heard.at_s > since_s}
+
+    def wait(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(condition, timeout_s))
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
