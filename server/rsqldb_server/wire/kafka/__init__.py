@@ -1,0 +1,1 @@
+"""The Kafka protocol: the server as a cluster of one broker."""

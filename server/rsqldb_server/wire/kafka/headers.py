@@ -1,0 +1,104 @@
+"""A record's headers, to and from a message's tag, index keys and headers.
+
+A message's headers are a JSON object of strings. Kafka's may be binary, null or repeated: then the object has them as
+text, as far as that goes, and one more entry with their exact bytes.
+"""
+
+import base64
+import json
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
+
+from rsqldb_server.wire.kafka import varints
+from rsqldb_server.wire.rows import INDEX_KEYS_HEADER, PRIVATE_MARK, TAG_HEADER, pack_headers
+
+TAG, INDEX_KEYS, EXACT = TAG_HEADER.encode(), INDEX_KEYS_HEADER.encode(), PRIVATE_MARK + "kafka.headers"
+
+Pairs: TypeAlias = list[tuple[bytes, bytes | None]]
+
+
+class Labels(NamedTuple):
+    tag: bytes | None
+    headers: bytes | None
+    index_keys: bytes | None
+
+
+def from_wire(section: bytes) -> Labels:
+    """From the end of a record: a count, and so many headers. Raises ValueError if it is anything else."""
+    pairs = _parse(section)
+    tag, index_keys = _pop(pairs, TAG), _pop(pairs, INDEX_KEYS)
+    texts = _as_text(pairs)
+    if _as_pairs(texts) != pairs:
+        texts[EXACT] = base64.b64encode(_join(pairs)).decode()
+    return Labels(tag, pack_headers(texts), index_keys)
+
+
+def to_wire(tag: bytes | None, headers: bytes | None, index_keys: bytes | None) -> bytes:
+    pairs = _stored_pairs(headers) if headers else []
+    return _join(pairs + [(name, text) for name, text in ((TAG, tag), (INDEX_KEYS, index_keys)) if text is not None])
+
+
+def _stored_pairs(headers: bytes) -> Pairs:
+    try:
+        texts = json.loads(headers)
+    except (ValueError, RecursionError):
+        texts = None
+    if not isinstance(texts, dict):  # SQL can write any text there, and one such message must not stop a consumer.
+        return [(b"rsqldb.headers", headers)]
+    if isinstance(texts.get(EXACT), str):
+        with suppress(ValueError):
+            exact = _parse(base64.b64decode(texts[EXACT]))
+            if _as_text(exact) == _public(texts):  # Or else a query has changed them since.
+                return exact
+    return _as_pairs(_public(texts))
+
+
+def _pop(pairs: Pairs, wanted: bytes) -> bytes | None:
+    for index, (name, value) in enumerate(pairs):
+        if name == wanted and value is not None:
+            return pairs.pop(index)[1]
+    return None
+
+
+def _as_text(pairs: Pairs) -> dict[str, str]:
+    return _public({name.decode(errors="replace"): (value or b"").decode(errors="replace") for name, value in pairs})
+
+
+def _public(texts: dict[str, str]) -> dict[str, str]:
+    return {name: text for name, text in texts.items() if not name.startswith(PRIVATE_MARK)}
+
+
+def _as_pairs(texts: dict[str, str]) -> Pairs:
+    def encoded(text: object) -> bytes:
+        return (text if isinstance(text, str) else json.dumps(text)).encode(errors="replace")
+
+    return [(encoded(name), None if text is None else encoded(text)) for name, text in texts.items()]
+
+
+def _parse(section: bytes) -> Pairs:
+    pairs: Pairs = []
+    try:
+        count, at = varints.read(section, 0)
+        for _ in range(count):
+            name, at = _read_bytes(section, at)
+            value, at = _read_bytes(section, at)
+            if name is None:
+                raise ValueError("a header has no name")
+            pairs.append((name, value))
+    except IndexError:
+        raise ValueError("the headers run past the end of their record") from None
+    if count < 0 or at != len(section):
+        raise ValueError("the headers do not end with their record")
+    return pairs
+
+
+def _read_bytes(section: bytes, at: int) -> tuple[bytes | None, int]:
+    size_bytes, at = varints.read(section, at)
+    return (None, at) if size_bytes < 0 else (section[at : at + size_bytes], at + size_bytes)
+
+
+def _join(pairs: Pairs) -> bytes:
+    parts = [varints.write(len(pairs))]
+    for name, value in pairs:
+        parts += [varints.write(len(name)), name, varints.write(-1 if value is None else len(value)), value or b""]
+    return b"".join(parts)

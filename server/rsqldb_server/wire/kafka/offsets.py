@@ -1,0 +1,140 @@
+"""Groups' committed offsets. They are the store's own, which every protocol and command shares."""
+
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+
+from rsqldb_server.rights import Right
+from rsqldb_server.wire.kafka import commit_notes
+from rsqldb_server.wire.kafka.call import Call, attempt, for_each_partition
+from rsqldb_server.wire.kafka.codes import Code, RefusedError
+from rsqldb_server.wire.kafka.frames import Fields, Reply, subscribed_topics
+from rsqldb_server.wire.kafka.group import Group
+from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.store import Store, Topic
+
+CONSUMER = "consumer"
+MAX_NOTE_CHARACTERS = 4096
+_NO_OFFSET = -1
+
+
+async def commit(call: Call) -> Reply:
+    def record(topic_name: str, partition: Fields) -> None:
+        topic = call.topic(topic_name, Right.READ, partition.partition_index)
+        offset, note = partition.committed_offset, partition.committed_metadata or ""
+        if len(note) > MAX_NOTE_CHARACTERS:
+            raise RefusedError(Code.OFFSET_METADATA_TOO_LARGE)
+        _put(call, name, topic, partition.partition_index, offset if offset >= 0 else None, note)
+
+    body, name = call.body, call.group_name(call.body.group_id)
+    if (group := call.broker.groups.get(name)) is not None:
+        group.check_commit(body.member_id, body.group_instance_id, body.generation_id_or_member_epoch)
+    elif body.generation_id_or_member_epoch >= 0:
+        raise RefusedError(Code.UNKNOWN_MEMBER_ID)
+    return {"topics": await _stored(call, lambda: for_each_partition(body.topics, record), _named_topics(call))}
+
+
+def fetch(call: Call) -> Reply:
+    if call.request.version < 8:
+        return _fetch_group(call, call.body)
+    groups = {asked.group_id: asked for asked in call.body.groups}
+    return {"groups": [{"group_id": name, **attempt(_fetch_group, call, asked)} for name, asked in groups.items()]}
+
+
+async def delete(call: Call) -> Reply:
+    def forget(topic_name: str, partition: Fields) -> None:
+        topic = call.topic(topic_name, Right.READ, partition.partition_index)
+        if topic_name in subscribed:
+            raise RefusedError(Code.GROUP_SUBSCRIBED_TO_TOPIC)
+        _put(call, name, topic, partition.partition_index, None, "")
+
+    def forget_all() -> list[Reply]:
+        if group is None and name not in groups_with_offsets(call.store):
+            raise RefusedError(Code.GROUP_ID_NOT_FOUND)
+        return for_each_partition(call.body.topics, forget)
+
+    name = call.group_name(call.body.group_id)
+    group = call.broker.groups.get(name)
+    subscribed = set() if group is None else _subscriptions(group)
+    return {"topics": await _stored(call, forget_all, _named_topics(call))}
+
+
+async def delete_groups(call: Call) -> Reply:
+    def forget(shown: str, places: dict[str, list[tuple[Topic, int]]]) -> None:
+        name = call.group_name(shown)
+        if name in call.broker.groups:
+            raise RefusedError(Code.NON_EMPTY_GROUP)
+        if name not in places:
+            raise RefusedError(Code.GROUP_ID_NOT_FOUND)
+        for topic, shard in places.pop(name):
+            _put(call, name, topic, shard, None, "")
+            touched.append(topic.name)
+
+    def forget_all() -> list[Reply]:
+        places = groups_with_offsets(call.store)
+        return [{"group_id": name, **attempt(forget, name, places)} for name in call.body.groups_names]
+
+    touched: list[str] = []
+    return {"results": await _stored(call, forget_all, touched)}
+
+
+def groups_with_offsets(store: Store) -> dict[str, list[tuple[Topic, int]]]:
+    """With the shards in which each has one."""
+    places: dict[str, list[tuple[Topic, int]]] = {}
+    for topic in store.topics():
+        for shard in range(topic.config.shards):
+            for group in store.committed_offsets(topic.name, shard):
+                places.setdefault(group, []).append((topic, shard))
+    return places
+
+
+def _fetch_group(call: Call, asked: Fields) -> Reply:
+    def look_up(topic_name: str, shard: int) -> Reply:
+        stored = call.allowed(topic_name, None)
+        topic = call.store.topic(stored) if call.store.has_topic(stored) else None
+        if topic is None or not 0 <= shard < topic.config.shards:
+            return {}
+        offset = call.store.committed_offsets(stored, shard).get(name, _NO_OFFSET)
+        return {"committed_offset": offset, "metadata": call.broker.notes.get(name, topic, shard, offset)}
+
+    def outcome(topic_name: str, shard: int) -> Reply:
+        return {"partition_index": shard, "committed_offset": _NO_OFFSET, **attempt(look_up, topic_name, shard)}
+
+    name = call.group_name(asked.group_id)
+    topics = _committed_topics(call, name) if asked.topics is None else asked.topics
+    return {
+        "topics": [{"name": t.name, "partitions": [outcome(t.name, n) for n in t.partition_indexes]} for t in topics]
+    }
+
+
+def _committed_topics(call: Call, group: str) -> Iterator[Fields]:
+    for name, topic in call.visible_topics().items():
+        if shards := [n for n in range(topic.config.shards) if group in call.store.committed_offsets(topic.name, n)]:
+            yield SimpleNamespace(name=name, partition_indexes=shards)
+
+
+def _put(call: Call, group: str, topic: Topic, shard: int, offset: int | None, note: str) -> None:
+    try:
+        call.broker.notes.put(group, topic, shard, offset, note)
+        call.store.commit_offsets(group, topic.name, {shard: offset}, flush=False)
+    except UnavailableError as error:
+        raise RefusedError(Code.COORDINATOR_NOT_AVAILABLE, str(error)) from None
+
+
+async def _stored(call: Call, action: Callable[[], list[Reply]], topics: list[str]) -> list[Reply]:
+    """The action may add to `topics`, which are flushed after it."""
+    topics.append(commit_notes.TOPIC)
+    try:
+        return await call.broker.port.gatherer.result_of(action, topics)
+    except UnavailableError as error:  # In a group's requests, this is the code at which clients try again.
+        raise RefusedError(Code.COORDINATOR_NOT_AVAILABLE, str(error)) from None
+
+
+def _named_topics(call: Call) -> list[str]:
+    return [call.rights.stored(topic.name) for topic in call.body.topics]
+
+
+def _subscriptions(group: Group) -> set[str]:
+    try:
+        return {t for member in group.active() for sent in member.protocols.values() for t in subscribed_topics(sent)}
+    except ValueError:  # Its members are no consumers, so there is no telling what they read.
+        raise RefusedError(Code.NON_EMPTY_GROUP) from None

@@ -1,0 +1,128 @@
+"""A Kafka client's connection: logging in, and answering its requests in their order."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Literal
+
+from rsqldb_server.rights import Rights
+from rsqldb_server.wire.connection import Connection, MalformedError
+from rsqldb_server.wire.kafka import apis
+from rsqldb_server.wire.kafka.call import Broker, Call
+from rsqldb_server.wire.kafka.codes import Code, RefusedError, fault
+from rsqldb_server.wire.kafka.commit_notes import CommitNotes
+from rsqldb_server.wire.kafka.frames import Reply, Request, decode_request, encode_reply
+from rsqldb_server.wire.kafka.producers import Producers
+from rsqldb_server.wire.kafka.producing import Production, first_fault
+from rsqldb_server.wire.port import Port
+from rsqldb_storage.errors import Error
+
+_MECHANISM = "PLAIN"
+_LOGIN_FRAME_BYTES = 16 << 10
+_BEFORE_LOGIN = ("ApiVersions", "SaslHandshake", "SaslAuthenticate")
+
+
+@asynccontextmanager
+async def serve(port: Port) -> AsyncIterator[None]:
+    broker = Broker(port, Producers(port.store), CommitNotes(port.store))
+    async with port.accepting(lambda: KafkaConnection(broker)):
+        yield
+
+
+class KafkaConnection(Connection):
+    """Produce requests overlap, so that they share a flush. Any other waits for them, and holds up those after it."""
+
+    def __init__(self, broker: Broker) -> None:
+        super().__init__(broker.port)
+        self.login_frame_bytes = _LOGIN_FRAME_BYTES
+        self._broker = broker
+        self._productions = 0
+        self._login_step: Literal["handshake", "token", "bare token", "done"] = "handshake"
+
+    def handle(self, frame: bytes) -> None:
+        if self._login_step == "bare token":  # After version 0 of the handshake, it comes in a frame of its own.
+            self.rights = self._log_in(frame[4:])
+            self.send(bytes(4))
+            return
+        try:
+            request = decode_request(frame)
+        except ValueError as error:
+            raise MalformedError(f"a malformed request: {error}") from None
+        if self.rights is None and request.api not in _BEFORE_LOGIN:
+            raise MalformedError(f"it sent {request.api} without logging in by SASL/{_MECHANISM}")
+        if request.api == "Produce" and apis.is_supported(request):
+            self._produce(request, len(frame))
+        else:
+            self.hold()
+            self.spawn(self._answer(request))
+
+    def _call(self, request: Request) -> Call:
+        assert self.rights is not None
+        return Call(self._broker, request, self.rights, self.peer[0], self.advertised)
+
+    def _produce(self, request: Request, size_bytes: int) -> None:
+        production = Production(self._call(request))
+        self._productions += 1
+        self.port.gatherer.run(
+            production.store, partial(self._stored, request, production), production.topics, size_bytes
+        )
+
+    def _stored(self, request: Request, production: Production, result: Reply | Exception) -> None:
+        self._productions -= 1
+        reply = production.failure(result) if isinstance(result, Error) else result
+        if isinstance(reply, Exception):
+            self.fail(reply)
+        elif request.body.acks != 0:
+            self.send(encode_reply(request, reply))
+        elif reason := first_fault(reply):  # A producer that wants no replies can be told in no other way.
+            self.fail(Error(reason))
+
+    async def _answer(self, request: Request) -> None:
+        if self._productions:
+            await self.port.gatherer.result_of(lambda: None)
+        await self.writable()
+        if request.api == "ApiVersions" and not apis.is_supported(request):
+            self.send(
+                encode_reply(request._replace(version=0), {**apis.versions(), "error_code": Code.UNSUPPORTED_VERSION})
+            )
+        else:
+            try:
+                self.send(encode_reply(request, await self._reply(request)))
+            except Error as error:
+                self.send(encode_reply(request, apis.refusal(request, {"mechanisms": [_MECHANISM], **fault(error)})))
+                if request.api.startswith("Sasl"):
+                    raise
+        self.release()
+
+    async def _reply(self, request: Request) -> Reply:
+        if not apis.is_supported(request):
+            reason = f"this server does not answer version {request.version} of {request.api}"
+            raise RefusedError(Code.UNSUPPORTED_VERSION, reason)
+        answer: Any = apis.APIS[request.api].answer
+        if answer is None:
+            return apis.versions() if request.api == "ApiVersions" else self._authenticate(request)
+        work = answer if inspect.iscoroutinefunction(answer) else partial(asyncio.to_thread, answer)
+        reply: Reply = await work(self._call(request))
+        return reply
+
+    def _authenticate(self, request: Request) -> Reply:
+        if self._login_step != ("handshake" if request.api == "SaslHandshake" else "token"):
+            raise RefusedError(Code.ILLEGAL_SASL_STATE, f"{request.api} is out of turn")
+        if request.api == "SaslAuthenticate":
+            self.rights = self._log_in(request.body.auth_bytes)
+            return {"error_message": None}
+        if request.body.mechanism != _MECHANISM:
+            raise RefusedError(Code.UNSUPPORTED_SASL_MECHANISM, f"the only SASL mechanism is {_MECHANISM}")
+        self._login_step = "token" if request.version else "bare token"
+        return {"mechanisms": [_MECHANISM]}
+
+    def _log_in(self, token: bytes) -> Rights:
+        """RFC 4616: whom to act as, which may be empty, the user's name, and the password."""
+        self._login_step = "done"
+        match token.split(b"\0"):
+            case [role, name, password] if role in (b"", name):
+                if rights := self.port.users.log_in(name.decode(errors="replace"), password):
+                    return rights
+        raise RefusedError(Code.SASL_AUTHENTICATION_FAILED, "the user name or password is wrong")
