@@ -14,6 +14,7 @@ from rsqldb.remote.address import TOKEN_VARIABLE
 from rsqldb_server.rights import User
 
 _PATHS = ("files", "tls_cert", "tls_key")
+_LEVELS_S = (1, 5, 10, 30, *range(60, 601, 60), 1200, 1800, 3600, 7200)  # RocketMQ's own.
 
 PortNumber = Annotated[int, Field(ge=0, le=65535)]
 WireProtocol = Literal["rocketmq", "kafka", "mqtt"]
@@ -30,6 +31,10 @@ class ServerSettings(BaseModel):
     advertised_ports: Mapping[WireProtocol, PortNumber] = Field(default_factory=dict)
     plaintext: tuple[WireProtocol, ...] = ()
     auto_create_topics: bool = True
+    rocketmq_check_interval_s: Annotated[float, Field(ge=0.001, le=86_400)] = 30
+    rocketmq_delay_levels_s: Annotated[tuple[Annotated[float, Field(ge=0, le=1e9)], ...], Field(min_length=1)] = (
+        _LEVELS_S
+    )
     max_frame_bytes: PositiveInt = 20 << 20
     idle_timeout_s: PositiveFloat = 600
     no_auth: bool = False
