@@ -38,6 +38,10 @@ class HalfMessages(NamedTuple):
     messages: Messages
 
 
+class NobodyToAskError(StorageError):
+    """A checker raises it when the producer is out of reach. That does not count as a check."""
+
+
 @dataclass
 class _Entry:
     offset: int  # In the journal, which has the messages.
@@ -60,10 +64,15 @@ class Pending:
         self._is_loaded = False
         self._alarm = Alarm("delayed delivery", self.deliver, background)
 
-    def delay(self, topic: str, messages: Messages, due_ms: int, *, shard: int | None = None) -> None:
-        """Append the messages to the topic at that time, in epoch milliseconds, or at the first start after it."""
+    def delay(
+        self, topic: str, messages: Messages, due_ms: int, *, shard: int | None = None, caller_flushes: bool = False
+    ) -> None:
+        """Append the messages to the topic at that time, in epoch milliseconds, or at the first start after it.
+
+        `caller_flushes` promises to flush the topic as its policy asks, which may then serve for many calls.
+        """
         check_number("the time of delivery", due_ms, -(2**62))
-        self._add(_Entry(0, topic, shard, None, due_ms, 0, 0), messages)
+        self._add(_Entry(0, topic, shard, None, due_ms, 0, 0), messages, caller_flushes)
 
     def prepare(
         self,
@@ -74,6 +83,7 @@ class Pending:
         shard: int | None = None,
         check_interval_ms: int = 60_000,
         max_checks: int = 15,
+        caller_flushes: bool = False,
     ) -> str:
         """Store half messages, unseen until `commit`, and give their transaction's id.
 
@@ -84,7 +94,15 @@ class Pending:
         check_number("check_interval_ms", check_interval_ms, 1)
         check_number("max_checks", max_checks, 1)
         due_ms = self._store.clock() + check_interval_ms
-        return self._add(_Entry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks), messages)
+        entry = _Entry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks)
+        return self._add(entry, messages, caller_flushes)
+
+    def owner(self, transaction_id: str) -> tuple[str, str]:
+        """An open transaction's producer and topic."""
+        with self._lock:
+            self._check_open(transaction_id)
+            entry = self._entries[transaction_id]
+            return entry.producer or "", entry.topic
 
     def commit(self, transaction_id: str) -> None:
         """Once the decision is stored, the messages are delivered, even if this call fails or the process dies."""
@@ -142,7 +160,7 @@ class Pending:
     def stop(self) -> None:
         self._alarm.stop()
 
-    def _add(self, entry: _Entry, messages: Messages) -> str:
+    def _add(self, entry: _Entry, messages: Messages, caller_flushes: bool) -> str:
         topic = self._store.topic(entry.topic)
         routing.check_sizes(topic, messages)
         if entry.shard is not None:
@@ -152,14 +170,15 @@ class Pending:
             "timed": messages.times is not None,
             "record": records.encode(span, messages, "none").joined(),
         }
-        key = secrets.token_hex(16)
+        key = f"{secrets.randbits(63):016x}{secrets.randbits(63):016x}"  # It fits two signed longs, for RocketMQ.
         with self._lock:
             self._load()
             config = TopicConfig(compact=True, tombstone_retention_ms=0, max_message_bytes=MAX_MESSAGE_BYTES)
             if self._store.folder is not None:  # Durable and at hand, whatever the default engine.
                 config = replace(config, storage_type="commitlog")
-            self._store.create_topic(JOURNAL, config, exist_ok=True)
-            flush = (topic.config.flush or self._store.config.flush) == "sync"
+            journal = self._store.create_topic(JOURNAL, config, exist_ok=True)
+            is_covered = caller_flushes and journal.engine == topic.engine
+            flush = (topic.config.flush or self._store.config.flush) == "sync" and not is_covered
             entry.offset = self._journal([key], [metadata.pack(fields)], flush)
             self._remember(key, entry)
         self._alarm.set(min((entry.due_ms - self._store.clock()) / 1000, _LONGEST_SLEEP_S))
@@ -185,6 +204,8 @@ class Pending:
         key = half.transaction_id
         try:
             verdict = checker(half)
+        except NobodyToAskError:
+            return
         except Exception as error:
             logger.warning("The check of transaction %s failed: %r.", key, error)
             verdict = None

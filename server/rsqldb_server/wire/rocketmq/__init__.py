@@ -1,0 +1,1 @@
+"""RocketMQ's remoting protocol: name server and broker on one port. See docs/rocketmq-protocol.md."""

@@ -1,0 +1,133 @@
+"""A client's connection. Each request is signed by itself, and replies go out in any order."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from rsqldb_server.wire.connection import Connection
+from rsqldb_server.wire.rocketmq import routes
+from rsqldb_server.wire.rocketmq.calls import Call, answer
+from rsqldb_server.wire.rocketmq.scope import RefusalError, Scope
+from rsqldb_storage.brokers.rocketmq.codec import frames, ids, signatures
+from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
+from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+
+if TYPE_CHECKING:
+    from rsqldb_server.wire.port import Port
+    from rsqldb_server.wire.rocketmq.presence import Presence
+
+Handler: TypeAlias = Callable[[Call], Command | None]
+
+_FIRST_FRAME_BYTES = 5 << 20  # There is no login, so the first frame may be a send of RocketMQ's usual 4 MiB.
+_MAX_OPEN_BYTES = 8 << 20
+_ASK_TIMEOUT_S = 10
+
+
+class Peer(Connection):
+    def __init__(self, port: Port, handlers: Mapping[int, Handler], presence: Presence, ip: str | None) -> None:
+        """`ip` is that of the advertised host, if one is set and can be found."""
+        super().__init__(port)
+        self.presence = presence
+        self.login_frame_bytes = _FIRST_FRAME_BYTES
+        self._handlers, self._ip = handlers, ip
+        self._frames = frames.FrameReader(port.settings.max_frame_bytes)
+        self._scope: Scope | None = None
+        self._namespace = ""
+        self._reading = asyncio.Lock()
+        self._open_bytes = 0
+        self._opaques = itertools.count()
+        self._asked: dict[int, asyncio.Future[Command]] = {}
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        host, number = self.advertised
+        self.address = f"{host}:{number}"
+        self.packed_address = ids.pack_host(self._ip or (transport.get_extra_info("sockname") or ["::"])[0], number)
+
+    def handle(self, frame: bytes) -> None:
+        for command in self._frames.feed(frame):
+            if not command.is_reply:
+                try:
+                    outcome: Command | Exception | None = self._dispatch(command)
+                except Exception as fault:
+                    outcome = fault
+                if outcome is not None:
+                    answer(self, command, outcome)
+            elif (asked := self._asked.get(command.opaque)) and not asked.done():
+                asked.set_result(command)
+
+    def closed(self) -> None:
+        self.presence.forget(self)
+
+    def later(self, call: Call, work: Callable[[Call], Awaitable[Command]]) -> None:
+        """Answer it in a task. Further requests wait while those that are open take much memory."""
+        size_bytes = len(call.request.body) + sum(len(k) + len(v) + 100 for k, v in call.request.fields.items())
+
+        async def run() -> None:
+            try:
+                call.answer(await work(call))
+            except Exception as fault:
+                call.answer(fault)
+            finally:
+                self._count_open(-size_bytes)
+
+        self._count_open(size_bytes)
+        self.spawn(run())
+
+    async def read(self, reader: Callable[[], Command]) -> Command:
+        """On a thread, one at a time, and only while the client takes its replies: that bounds what it can hold."""
+        async with self._reading:
+            await self.writable()
+            return await asyncio.to_thread(reader)
+
+    def tell(self, code: Request, fields: Mapping[str, object], body: bytes = b"") -> None:
+        self._request(code, frames.as_fields(fields), body, frames.ONE_WAY)
+
+    async def ask(self, code: int, fields: dict[str, str], body: bytes = b"") -> Command:
+        opaque = self._request(code, fields, body, 0)
+        self._asked[opaque] = self.port.loop.create_future()
+        try:
+            return await asyncio.wait_for(self._asked[opaque], _ASK_TIMEOUT_S)
+        except TimeoutError:
+            raise RefusalError(Reply.SYSTEM_ERROR, f"the client did not answer in {_ASK_TIMEOUT_S} s") from None
+        finally:
+            del self._asked[opaque]
+
+    def _request(self, code: int, fields: dict[str, str], body: bytes, flag: int) -> int:
+        opaque = next(self._opaques) % 2**31
+        self.send(frames.encode(Command(int(code), fields, body, opaque=opaque, flag=flag, is_binary=False)))
+        return opaque
+
+    def _dispatch(self, request: Command) -> Command | None:
+        try:
+            scope = self._scope_of(request)
+        except RefusalError:
+            if request.code == Request.GET_ROUTEINFO_BY_TOPIC:
+                return routes.to_the_refusal(self, request)
+            raise
+        if (handler := self._handlers.get(request.code)) is None:
+            raise RefusalError(Reply.REQUEST_CODE_NOT_SUPPORTED, f"RSQLDB does not support the request {request.code}")
+        return handler(Call(self, request, scope))
+
+    def _scope_of(self, request: Command) -> Scope:
+        users, fields = self.port.users, request.fields
+        rights = users.anonymous
+        if rights is None:
+            if signatures.ACCESS_KEY not in fields:
+                raise RefusalError(Reply.NO_PERMISSION, "this server needs an access key and a secret")
+            rights = users.named(fields[signatures.ACCESS_KEY])
+            if not signatures.is_signed_with(request, rights.token if rights else "-") or rights is None:
+                raise RefusalError(Reply.NO_PERMISSION, "the access key or its secret is wrong")
+        namespace = fields.get("ns", "")
+        if self._scope is None or rights is not self.rights or namespace != self._namespace:
+            self.rights, self._namespace, self._scope = rights, namespace, Scope(rights, namespace)
+        return self._scope
+
+    def _count_open(self, change_bytes: int) -> None:
+        was_full = self._open_bytes > _MAX_OPEN_BYTES
+        self._open_bytes += change_bytes
+        if was_full != (self._open_bytes > _MAX_OPEN_BYTES):
+            self.release() if was_full else self.hold()

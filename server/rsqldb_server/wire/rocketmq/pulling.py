@@ -1,0 +1,82 @@
+"""Pulls, which is also how push consumers get their messages. One that finds nothing waits for a write."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from rsqldb_server.rights import Right
+from rsqldb_server.wire.rocketmq import mapping, members, progress
+from rsqldb_server.wire.rocketmq.calls import Call
+from rsqldb_server.wire.rocketmq.presence import Client
+from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_COMMITS, PULL_HAS_SUBSCRIPTION, PULL_WAITS, Reply
+from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.errors import ExpiredError
+
+_MAX_MESSAGES, _MAX_BYTES = 4096, 1 << 20
+_LONGEST_WAIT_S = 60
+
+
+async def pull(call: Call) -> Command:
+    request, loop = call.request, call.peer.port.loop
+    group, topic, shard = call.group(), call.topic(Right.READ), request.integer("queueId")
+    members.check_filter_kind(request.fields.get("expressionType"))
+    flags, offset = request.integer("sysFlag"), request.integer("queueOffset")
+    member = call.peer.presence.member(group, call.peer)
+    tags = _tags(request.fields.get("subscription") if flags & PULL_HAS_SUBSCRIPTION else _filter(call, member, topic))
+    if flags & PULL_COMMITS:
+        progress.commit_in_passing(call, group, topic, shard)
+    wait_s = min(request.integer("suspendTimeoutMillis", 0) / 1000, _LONGEST_WAIT_S) if flags & PULL_WAITS else 0
+    deadline_s = loop.time() + wait_s
+    with ExitStack() as stack:
+        arrivals = stack.enter_context(call.peer.port.arrivals([topic]))
+        if member:
+            member.polls.add(arrivals)
+            stack.callback(member.polls.discard, arrivals)
+        while True:
+            if (moved_to := progress.take_move(call, group, topic, shard)) not in (None, offset):
+                return await call.peer.read(partial(_moved, call, topic, shard, moved_to))
+            reply = await call.peer.read(partial(_read, call, topic, shard, offset, tags))
+            if reply.code != Reply.PULL_NOT_FOUND or not await arrivals.wait(deadline_s - loop.time()):
+                return reply
+
+
+def _filter(call: Call, member: Client | None, topic: str) -> str | None:
+    """Clients filter by tag again, so until a heartbeat has brought the present filter, they can be sent everything."""
+    version, text = member.tags.get(topic, (0, None)) if member else (0, None)
+    return text if version >= call.request.integer("subVersion", 0) else None
+
+
+def _tags(text: str | None) -> str | None:
+    """RocketMQ allows more in a filter than the store does. What is odd is left to the client."""
+    tags = [tag.strip() for tag in (text or "").split("||") if tag.strip()]
+    return None if any(tag == "*" or "|" in tag for tag in tags) else "||".join(tags) or None
+
+
+def _read(call: Call, topic: str, shard: int, offset: int, tags: str | None) -> Command:
+    first_offset, next_offset = bounds = progress.bounds(call, topic, shard)
+    if offset == next_offset:
+        return _reply(call, Reply.PULL_NOT_FOUND, offset, bounds)
+    if not first_offset <= offset < next_offset:
+        # Past the end means that the topic was made anew: all that it has is unread.
+        return _reply(call, Reply.PULL_OFFSET_MOVED, first_offset, bounds)
+    max_messages = min(max(call.request.integer("maxMsgNums"), 1), _MAX_MESSAGES)
+    max_bytes = min(call.request.integer("maxMsgBytes", 0) % 2**63 or _MAX_BYTES, _MAX_BYTES)
+    try:
+        messages, offset = call.store.read(
+            topic, shard, offset, max_messages=max_messages, max_bytes=max_bytes, end_offset=next_offset, tags=tags
+        )
+    except ExpiredError as expired:
+        return _reply(call, Reply.PULL_OFFSET_MOVED, expired.first_offset, bounds)
+    if not len(messages):
+        return _reply(call, Reply.PULL_RETRY_IMMEDIATELY, offset, bounds)
+    name, address = call.request.text("topic"), call.peer.packed_address
+    body = mapping.encode(name, call.store.topic(topic), shard, messages, address)
+    return _reply(call, Reply.SUCCESS, offset, bounds, body)
+
+
+def _moved(call: Call, topic: str, shard: int, offset: int) -> Command:
+    return _reply(call, Reply.PULL_OFFSET_MOVED, offset, progress.bounds(call, topic, shard))
+
+
+def _reply(call: Call, code: Reply, offset: int, bounds: tuple[int, int], body: bytes = b"") -> Command:
+    fields = {"suggestWhichBrokerId": 0, "nextBeginOffset": offset, "minOffset": bounds[0], "maxOffset": bounds[1]}
+    return call.request.reply(code, fields, body)

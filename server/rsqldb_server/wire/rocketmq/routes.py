@@ -1,0 +1,64 @@
+"""The name server. It knows one cluster with one broker, which is this same port."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rsqldb_server.wire.rocketmq.scope import RefusalError
+from rsqldb_storage.brokers.rocketmq.codec import bodies, signatures
+from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply
+from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+
+if TYPE_CHECKING:
+    from rsqldb_server.wire.rocketmq.calls import Call
+    from rsqldb_server.wire.rocketmq.peer import Peer
+
+CLUSTER, BROKER = "DefaultCluster", "rsqldb"
+_TEMPLATE = "TBW102"  # A producer borrows its route for a topic that its first send is to create.
+
+
+def route(call: Call) -> Command:
+    name = call.request.text("topic")
+    topic = call.scope.stored_topic(name)
+    if name == _TEMPLATE and call.peer.port.settings.auto_create_topics:
+        return _route(call.peer, call.request, 1)
+    if not call.scope.may(None, topic):
+        return to_the_refusal(call.peer, call.request)
+    return _route(call.peer, call.request, len(call.shards(topic)))
+
+
+def to_the_refusal(peer: Peer, request: Command) -> Command:
+    """The same route for any name, so that it gives nothing away.
+
+    Clients report every refusal by a name server as "no route", but pass on what a broker says. One that signs only
+    what it sends to brokers gets no queue to read, rather than the first of several.
+    """
+    return _route(peer, request, 1, READABLE | WRITABLE if signatures.ACCESS_KEY in request.fields else WRITABLE)
+
+
+def cluster(call: Call) -> Command:
+    return call.json({"brokerAddrTable": {BROKER: _broker(call.peer)}, "clusterAddrTable": {CLUSTER: [BROKER]}})
+
+
+def runtime_info(call: Call) -> Command:
+    """`clusterList` prints these. The server's figures are in its metrics."""
+    unmeasured = [f"{pool}ThreadPoolQueue{what}" for pool in ("send", "pull") for what in ("Size", "HeadWaitTimeMills")]
+    table = dict.fromkeys([*unmeasured, "pageCacheLockTimeMills"], "-")
+    return call.json({"table": table | {"brokerActive": "true", "brokerVersionDesc": "V5_3_3"}})
+
+
+def order_of_queues(call: Call) -> Command:
+    """`updateTopic -o` pins the order of a topic's queues over several brokers. With one, it cannot change."""
+    if call.request.text("namespace") != "ORDER_TOPIC_CONFIG":
+        raise RefusalError(Reply.REQUEST_CODE_NOT_SUPPORTED, "RSQLDB's name server keeps no keys and values")
+    return call.success(value=f"{BROKER}:{len(call.shards(call.scope.topic(call.request.text('key'), None)))}")
+
+
+def _route(peer: Peer, request: Command, count: int, perm: int = READABLE | WRITABLE) -> Command:
+    queues = {"brokerName": BROKER, "readQueueNums": count, "writeQueueNums": count, "perm": perm, "topicSysFlag": 0}
+    body = {"brokerDatas": [_broker(peer)], "queueDatas": [queues], "filterServerTable": {}}
+    return request.reply(body=bodies.dumps(body))
+
+
+def _broker(peer: Peer) -> dict[str, Any]:
+    return {"cluster": CLUSTER, "brokerName": BROKER, "brokerAddrs": {0: peer.address}}

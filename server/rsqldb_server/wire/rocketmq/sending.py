@@ -1,0 +1,168 @@
+"""Sends: single and batched, at once or later, and those by which a consumer hands a message back."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from rsqldb_server.rights import Right
+from rsqldb_server.wire.rocketmq import finding, mapping, positions, transactions
+from rsqldb_server.wire.rocketmq.calls import Call
+from rsqldb_server.wire.rocketmq.mapping import UNIQUE_KEY, Note
+from rsqldb_server.wire.rocketmq.scope import DEAD_LETTERS, RETRY, RefusalError, group_of_topic, topic_of_group
+from rsqldb_server.wire.rows import Row, messages_of, rows_of
+from rsqldb_storage.brokers.rocketmq.codec import batches, compression, ids, properties
+from rsqldb_storage.brokers.rocketmq.codec.codes import SEND_FIELDS, Reply
+from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
+from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY, REPLY, Command
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
+
+_MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.
+_MAX_UNPACKED_BYTES = 16 << 20
+_MAX_RETRIES = 16
+_FIRST_RETRY_LEVEL = 3
+_TIMERS = {"TIMER_DELAY_SEC": 1000, "TIMER_DELAY_MS": 1, "TIMER_DELIVER_MS": 0}  # Milliseconds a unit, or a time.
+_SHORT_NAMES = {name: short for short, name in SEND_FIELDS.items()}
+
+
+def send_with_long_names(call: Call) -> None:
+    call.request.fields = {_SHORT_NAMES.get(name, name): value for name, value in call.request.fields.items()}
+    send(call)
+
+
+def send(call: Call) -> None:
+    """The letters are those of `SEND_FIELDS`."""
+    request = call.request
+    topic, shard = call.scope.topic(request.text("b"), Right.WRITE), max(request.integer("e"), 0)
+    note = Note(request.integer("g"), request.integer("h", 0), request.integer("j", 0))
+    text = request.fields.get("i", "")
+    try:
+        rows = _batch_rows(call, note) if request.fields.get("m") == "true" else [_row(call, text, note)]
+    except MalformedError as fault:
+        raise RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) from None
+    own = group_of_topic(topic)
+    if own and own[0] == RETRY and note.reconsume_times > request.integer("l", _MAX_RETRIES):
+        topic, shard, text = topic_of_group(DEAD_LETTERS, own[1]), 0, ""
+    if not call.store.has_topic(topic) and (
+        own or call.is_still_to_come(topic) or call.peer.port.settings.auto_create_topics
+    ):
+        call.peer.port.gatherer.run(partial(_create, call, topic), partial(_created, call))
+    is_special = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
+    if not (is_special and _keep_pending(call, topic, shard, rows, properties.parse(text))):
+        request.body = b""
+        call.peer.port.gatherer.write(topic, shard, rows, partial(_acknowledge, call, topic, shard, len(rows)))
+
+
+def send_back(call: Call) -> None:
+    """A consumer has failed on a message. It comes again through the group's retry topic, or is a dead letter."""
+    group = call.group("group")
+    retries, dead_letters = topic_of_group(RETRY, group), topic_of_group(DEAD_LETTERS, group)
+
+    def hand_back() -> Command:
+        position, level = call.request.integer("offset"), call.request.integer("delayLevel")
+        named = [retries, call.scope.stored_topic(call.request.fields.get("originTopic", ""))]
+        found = finding.at_position(call, position, named)
+        value, key, tag, packed, index_keys, time_ms = rows_of(found.messages)[0]
+        headers = mapping.headers_of(packed)
+        note, first_id = Note.of(headers, time_ms), ids.message_id(call.peer.packed_address, position)
+        origin = {"RETRY_TOPIC": call.scope.shown_topic(found.topic.name), "ORIGIN_MESSAGE_ID": first_id}
+        headers = origin | headers if found.topic.name == retries else headers | origin
+        if UNIQUE_KEY not in headers:  # So that it keeps its ID.
+            headers[UNIQUE_KEY], index_keys = first_id, b"\n".join(filter(None, [index_keys, first_id.encode()]))
+        packed = mapping.with_note(headers, note._replace(reconsume_times=note.reconsume_times + 1))
+        again = _untimed([(value, key, tag, packed, index_keys, 0)])
+        if level < 0 or note.reconsume_times >= call.request.integer("maxReconsumeTimes", _MAX_RETRIES):
+            call.store.write(_create(call, dead_letters), again, shard=0, flush=False)
+        else:
+            due_ms = call.store.clock() + _level_ms(call, level or _FIRST_RETRY_LEVEL + note.reconsume_times)
+            call.store.pending.delay(_create(call, retries), again, due_ms, shard=0, caller_flushes=True)
+        return call.success()
+
+    call.in_turn(hand_back, [retries, dead_letters])
+
+
+def _row(call: Call, text: str, note: Note) -> Row:
+    if len(text) > properties.MAX_BYTES // 4 and len(text.encode()) > properties.MAX_BYTES:
+        raise MalformedError(f"the properties of a message may take {properties.MAX_BYTES} bytes at most")
+    body = compression.unpack(call.request.body, call.request.integer("f", 0), _MAX_UNPACKED_BYTES)
+    return mapping.to_row(body, text, note.text(), call.store.clock())
+
+
+def _batch_rows(call: Call, note: Note) -> list[Row]:
+    if not 0 < len(call.request.body) <= _MAX_BATCH_BYTES:
+        raise MalformedError(f"a batch must have at least one message, and at most {_MAX_BATCH_BYTES} bytes")
+    batch, now_ms = batches.decode(call.request.body), call.store.clock()
+    flags = batch.flags.tolist()
+    notes = {flag: note._replace(flag=flag).text() for flag in set(flags)}
+    return [
+        mapping.to_row(body or b"", (text or b"").decode(errors="replace"), notes[flag], now_ms)
+        for body, text, flag in zip(batch.bodies.to_list(), batch.properties.to_list(), flags, strict=True)
+    ]
+
+
+def _create(call: Call, topic: str) -> str:
+    # A group's topics take whatever it has read.
+    config = TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES) if group_of_topic(topic) else None
+    return call.store.create_topic(topic, config, exist_ok=True).name
+
+
+def _created(call: Call, outcome: str | Exception) -> None:
+    if isinstance(outcome, Exception):  # It says more than that the write, which follows, finds no topic.
+        call.answer(outcome)
+        call.request.flag |= ONE_WAY
+
+
+def _keep_pending(call: Call, topic: str, shard: int, rows: list[Row], found: Mapping[str, str]) -> bool:
+    """False if it is neither a half message nor due later."""
+    messages = _untimed(rows)
+    if found.get(transactions.MARK, "").lower() == "true" and not group_of_topic(topic):
+        transactions.prepare(call, topic, shard, messages, found)
+        return True
+    if (due_ms := _due_ms(call, found)) <= call.store.clock():
+        return False
+
+    def delay() -> Command:
+        call.store.pending.delay(topic, messages, due_ms, shard=shard, caller_flushes=True)
+        nowhere = ids.message_id(call.peer.packed_address, -1)  # It has no offset until it is due.
+        return call.success(msgId=nowhere, queueId=shard, queueOffset=0, **mapping.TRACING)
+
+    call.in_turn(delay, [topic], messages.size_bytes)
+    return True
+
+
+def _due_ms(call: Call, found: Mapping[str, str]) -> int:
+    now_ms = call.store.clock()
+    try:
+        if (level := int(found.get("DELAY", 0))) > 0:
+            return now_ms + _level_ms(call, level)
+        for name, unit_ms in _TIMERS.items():
+            if name in found:
+                return now_ms + unit_ms * int(found[name]) if unit_ms else int(found[name])
+    except ValueError:
+        raise RefusalError(Reply.MESSAGE_ILLEGAL, "a delay or a time of delivery must be a whole number") from None
+    return 0
+
+
+def _level_ms(call: Call, level: int) -> int:
+    levels_s = call.peer.port.settings.rocketmq_delay_levels_s
+    return round(1000 * levels_s[min(max(level, 1), len(levels_s)) - 1])
+
+
+def _untimed(rows: list[Row]) -> Messages:
+    """They get their time as they reach their topic."""
+    return replace(messages_of(rows), times=None)
+
+
+def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | Exception) -> None:
+    try:
+        if isinstance(offset, Exception):
+            raise offset
+        first = positions.of_offset_zero(call.store.topic(topic), shard) + offset
+    except Exception as fault:
+        call.answer(RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault)
+        return
+    request, host = call.request, call.peer.packed_address.hex().upper()
+    message_ids = ",".join([f"{host}{position:016X}" for position in range(first, first + count)])
+    fields = {"msgId": message_ids, "queueId": str(shard), "queueOffset": str(offset)}
+    call.answer(Command(0, fields, opaque=request.opaque, flag=REPLY, is_binary=request.is_binary))

@@ -1,0 +1,97 @@
+"""Which function answers each request, and where it runs."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from rsqldb_server.wire.port import Port
+from rsqldb_server.wire.rocketmq import finding, members, progress, pulling, routes, sending, topics, transactions
+from rsqldb_server.wire.rocketmq.calls import Call
+from rsqldb_server.wire.rocketmq.peer import Handler, Peer
+from rsqldb_server.wire.rocketmq.presence import Presence
+from rsqldb_storage.brokers.rocketmq.codec.codes import Request
+from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+
+_EXPIRY_INTERVAL_S = 10
+
+
+def _in_a_task(work: Callable[[Call], Awaitable[Command]]) -> Handler:
+    return lambda call: call.peer.later(call, work)
+
+
+def _on_a_thread(work: Callable[[Call], Command]) -> Handler:
+    return _in_a_task(lambda call: call.peer.read(partial(work, call)))
+
+
+_HANDLERS: dict[int, Handler] = {
+    Request.GET_ROUTEINFO_BY_TOPIC: _on_a_thread(routes.route),
+    Request.GET_BROKER_CLUSTER_INFO: routes.cluster,
+    Request.GET_BROKER_RUNTIME_INFO: routes.runtime_info,
+    Request.GET_KV_CONFIG: _on_a_thread(routes.order_of_queues),
+    Request.PUT_KV_CONFIG: _on_a_thread(routes.order_of_queues),
+    Request.SEND_MESSAGE: sending.send_with_long_names,
+    Request.SEND_MESSAGE_V2: sending.send,
+    Request.SEND_BATCH_MESSAGE: sending.send,
+    Request.CONSUMER_SEND_MSG_BACK: sending.send_back,
+    Request.END_TRANSACTION: transactions.end,
+    Request.HEART_BEAT: members.heartbeat,
+    Request.UNREGISTER_CLIENT: members.leave,
+    Request.CHECK_CLIENT_CONFIG: members.check_subscription,
+    Request.GET_CONSUMER_LIST_BY_GROUP: members.member_ids,
+    Request.LOCK_BATCH_MQ: members.lock,
+    Request.UNLOCK_BATCH_MQ: members.unlock,
+    Request.GET_CONSUMER_CONNECTION_LIST: members.consumer_connections,
+    Request.GET_PRODUCER_CONNECTION_LIST: members.producer_connections,
+    Request.GET_CONSUMER_RUNNING_INFO: _in_a_task(members.running_info),
+    Request.PULL_MESSAGE: _in_a_task(pulling.pull),
+    Request.LITE_PULL_MESSAGE: _in_a_task(pulling.pull),
+    Request.GET_MIN_OFFSET: _on_a_thread(progress.first_offset),
+    Request.GET_MAX_OFFSET: _on_a_thread(progress.next_offset),
+    Request.SEARCH_OFFSET_BY_TIMESTAMP: _on_a_thread(progress.offset_for_time),
+    Request.GET_EARLIEST_MSG_STORETIME: _on_a_thread(progress.earliest_time),
+    Request.QUERY_CONSUMER_OFFSET: progress.committed,
+    Request.UPDATE_CONSUMER_OFFSET: progress.commit,
+    Request.INVOKE_BROKER_TO_RESET_OFFSET: _in_a_task(progress.reset),
+    Request.GET_CONSUME_STATS: _on_a_thread(progress.of_group),
+    Request.QUERY_TOPIC_CONSUME_BY_WHO: _on_a_thread(progress.groups_of_topic),
+    Request.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP: _on_a_thread(progress.create_group),
+    Request.DELETE_SUBSCRIPTIONGROUP: _on_a_thread(progress.delete_group),
+    Request.UPDATE_AND_CREATE_TOPIC: _on_a_thread(topics.create_or_expand),
+    Request.DELETE_TOPIC_IN_BROKER: _on_a_thread(topics.delete),
+    Request.DELETE_TOPIC_IN_NAMESRV: topics.delete_route,
+    Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER: _on_a_thread(topics.names),
+    Request.GET_TOPICS_BY_CLUSTER: _on_a_thread(topics.names),
+    Request.GET_TOPIC_CONFIG: _on_a_thread(topics.config),
+    Request.GET_TOPIC_STATS_INFO: _on_a_thread(topics.status),
+    Request.VIEW_MESSAGE_BY_ID: _on_a_thread(finding.by_id),
+    Request.QUERY_MESSAGE: _on_a_thread(finding.by_key),
+}
+
+
+@asynccontextmanager
+async def serve(port: Port) -> AsyncIterator[None]:
+    presence = Presence(port)
+    connect = partial(Peer, port, _HANDLERS, presence, await _advertised_ip(port))
+    expiring = port.loop.create_task(_expire(port, presence))
+    try:
+        async with port.accepting(connect):
+            yield
+    finally:
+        expiring.cancel()
+
+
+async def _advertised_ip(port: Port) -> str | None:
+    """A message's ID has room for an address, but not for a name."""
+    if host := port.settings.advertised_host:
+        with suppress(OSError):
+            found = await port.loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            return str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0])
+    return None
+
+
+async def _expire(port: Port, presence: Presence) -> None:
+    while True:
+        await asyncio.sleep(_EXPIRY_INTERVAL_S)
+        presence.expire(port.loop.time())
