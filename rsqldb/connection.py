@@ -33,15 +33,20 @@ class _Log(Audience):
 
 
 def connect(
-    location: str | os.PathLike[str] | None = None,
+    location: str | os.PathLike[str] | list[str] | tuple[str, ...] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
     token: str | None = None,
 ) -> "Connection":
     """Open a data folder, creating it if need be; or a server, by its URL; or else a database in memory.
 
+    The servers of a replicated database are a list of URLs, or one text with commas between them.
     `config` names a config file. `token` is for a server, and by default comes from RSQLDB_TOKEN.
     """
+    if isinstance(location, list | tuple):
+        if not location or not all(isinstance(url, str) and "://" in url for url in location):
+            raise Error("a list names the servers of one database, each by a URL such as http://127.0.0.1:8080")
+        location = ",".join(location)
     if isinstance(location, str) and "://" in location:
         if config is not None:
             raise Error("a server has its own config file, so `config` cannot go with a URL")

@@ -19,7 +19,14 @@ class Address:
 
     @classmethod
     def of(cls, url: str, token: str | None = None) -> "Address":
-        return cls(url if "://" in url else f"http://{url}", token or os.environ.get(TOKEN_VARIABLE))
+        """Several URLs, of the servers of one database, have commas between them."""
+        parts = [part.strip() for part in url.split(",") if part.strip()] or [url]
+        urls = (part if "://" in part else f"http://{part}" for part in parts)
+        return cls(",".join(urls), token or os.environ.get(TOKEN_VARIABLE))
+
+    @property
+    def urls(self) -> list[str]:
+        return [url.rstrip("/") for url in self.url.split(",")]
 
 
 def locate(data: Path | None, url: str | None) -> Address | None:

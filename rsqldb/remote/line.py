@@ -13,7 +13,7 @@ import polars as pl
 from rsqldb.audience import Audience
 from rsqldb.catalog.catalog import STORED_CLASSES
 from rsqldb.endpoints import Write
-from rsqldb.line import PlannedJob, Script
+from rsqldb.line import READING, PlannedJob, Script
 from rsqldb.producing import Destination
 from rsqldb.records import from_plain
 from rsqldb.remote.address import Address
@@ -74,10 +74,13 @@ class RemoteLine:
             "job_id": job_id or "",
         }
         params = {"format": "frames", "session": session, "file": script.file, "var": pairs(script.variables)}
-        return self._client.request("POST", "/streams", stream=True, content=script.text, params=params | choices)
+        reads = self._client.stamps is not None and all(isinstance(e.body, READING) for e in script.statements)
+        sent = {"content": script.text, "params": params | choices}
+        return self._client.request("POST", "/streams", stream=True, repeatable=reads, **sent)
 
     def _open_session(self) -> str:
-        return str(self._client.request("POST", "/sessions", params={"set": pairs(self._settings)}).json()["session"])
+        reply = self._client.request("POST", "/sessions", repeatable=True, params={"set": pairs(self._settings)})
+        return str(reply.json()["session"])
 
     def _in_session(self, call: Callable[[str], T]) -> T:
         """A session that a restart has ended is replaced, in silence only if nothing was lost with it."""

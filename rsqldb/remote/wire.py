@@ -14,6 +14,8 @@ from rsqldb_storage.values import NEWLINE
 MEDIA_TYPE = "application/vnd.rsqldb.v1+msgpack"
 FOLDER_HEADER = "rsqldb-working-folder"
 """Heeded only at a data folder's socket."""
+UNTOUCHED_HEADER = "rsqldb-untouched"
+"""On a refusal that came before anything was done."""
 
 _INTEGER = np.dtype("<i8")
 

@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse
 
 from rsqldb.errors import SqlError
 from rsqldb.redaction import hide_secrets
+from rsqldb.remote.wire import UNTOUCHED_HEADER
 from rsqldb_storage.errors import Error, UnavailableError, UnknownTopicError
 
 log = logging.getLogger("rsqldb.server")
@@ -24,6 +25,13 @@ class Refused(Error):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Untouched(Refused):
+    """A passing fault that came before anything was done, so that any request may be sent again, here or elsewhere."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message)
 
 
 def status_of(fault: BaseException) -> int:
@@ -55,6 +63,8 @@ def java_reply(code: int, data: object) -> dict[str, Any]:
 def fault_reply(path: str, fault: BaseException) -> JSONResponse:
     status, told = status_of(fault), described(fault)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    if isinstance(fault, Untouched):
+        headers = {UNTOUCHED_HEADER: "1"}
     if not path.startswith("/rsqldb/"):
         return JSONResponse({"error": told}, status, headers)
     # The Java RSQLDB answers 200, and tells a failure in the body.

@@ -1,8 +1,8 @@
 """The follower's end: taking in what the leader sends.
 
 What readers see, and what a promotion keeps, is always the leader's log as it once was. Past a part that the leader's
-clean-up has removed, that is so again only once the entries that stand in for it have come. Until then, bytes are stored
-but not applied, and a restart cuts them off.
+clean-up has removed, that is so again only once the entries that stand in for it have come. Until then, bytes are
+stored but not applied, and a restart cuts them off.
 """
 
 from __future__ import annotations

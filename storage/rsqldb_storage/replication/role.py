@@ -161,12 +161,15 @@ class Role:
             self.standing = following(self.standing)
             raise
 
-    def promote(self) -> None:
-        """A follower becomes the leader of a new epoch. Either way, it waits for no follower until one catches up."""
+    def check_promotable(self) -> None:
         if not self.is_replicated:
             raise MismatchError("this database is not replicated, so there is nothing to promote")
         if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.segments.end):
             raise MismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
+
+    def promote(self) -> None:
+        """A follower becomes the leader of a new epoch. Either way, it waits for no follower until one catches up."""
+        self.check_promotable()
         self.rejoined_at = None
         self.change(
             lambda old: old._replace(is_leader=True, is_alone=True, epoch=old.epoch + (not old.is_leader), leader=None)
@@ -200,7 +203,7 @@ class Role:
     def _check_copyable(self) -> None:
         if self.folder is None or self.catalog.default_engine != ENGINE:
             raise MismatchError(
-                f"only the commit log is replicated, and this database keeps its topics on {self.catalog.default_engine}"
+                f"only the commit log is replicated, and this database's storage_type is {self.catalog.default_engine}"
             )
         _check_engines(self.catalog.topics())
 

@@ -68,7 +68,7 @@ def release_removed(log: CommitLog) -> None:
 
 
 def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
-    """By shard's number, the offset from which messages rest on the log past `position`; and whether it can be cut there.
+    """By shard's number, the first offset that is stored past `position`; and whether the log can be cut there.
 
     It cannot once clean-up has removed a segment, as the tail may then have the only copy of older messages.
     """

@@ -1,0 +1,59 @@
+"""`rsqldb promote`."""
+
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from rsqldb.config import load_config
+from rsqldb.remote.address import Address, locate
+from rsqldb.remote.client import Client
+from rsqldb_cli import terminal
+from rsqldb_cli.arguments import Where
+from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.store import Store
+
+_RESTART_PATIENCE_S = 120
+_ALONE = "until a follower has caught up, writes are acknowledged without one"
+
+
+def promote(place: Where) -> None:
+    if address := locate(place.data, place.url):
+        _promote_server(address)
+    elif place.data:
+        _promote_folder(place.data, place.config)
+
+
+def _promote_server(address: Address) -> None:
+    if len(address.urls) > 1:
+        raise Error("give the URL of the one server that is to lead")
+    with closing(Client(address)) as client:
+        done = client.request("POST", "/replication/promote").json()
+        mode = _mode_once_it_leads(client)
+    if not done["complete"]:
+        behind = f"was {done['lag_bytes']:,} bytes behind when it last heard from it" if done["lag_bytes"] else ""
+        terminal.say(f"the former leader did not answer{behind and f', and this server {behind}'}")
+        terminal.say("once it can be reached it follows, and sets aside any writes that only it has")
+    _tell(done["epoch"], done["was_leader"], mode == "alone")
+
+
+def _mode_once_it_leads(client: Client) -> str:
+    deadline_s = time.monotonic() + _RESTART_PATIENCE_S
+    while time.monotonic() < deadline_s:
+        with suppress(UnavailableError):
+            if (status := client.request("GET", "/replication").json())["role"] == "leader":
+                return str(status["mode"])
+        time.sleep(0.05)
+    raise Error(f"the server is promoted, but does not answer as the leader after {_RESTART_PATIENCE_S} s; see its log")
+
+
+def _promote_folder(data: Path, config: Path | None) -> None:
+    with Store(data, load_config(config, data).storage, background=False) as store:
+        was_leader = store.role.leads
+        store.role.promote()
+        _tell(store.role.standing.epoch, was_leader, store.role.standing.is_synchronous)
+
+
+def _tell(epoch: int, was_leader: bool, is_alone: bool) -> None:
+    if is_alone:
+        terminal.say(f"warning: {_ALONE}")
+    terminal.write(f"{'still ' * was_leader}the leader, in epoch {epoch}\n".encode())

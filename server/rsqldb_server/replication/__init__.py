@@ -1,0 +1,1 @@
+"""A server as leader or follower: talking to the others, forwarding, and changing its role."""

@@ -1,0 +1,139 @@
+"""Passing a request on to the leader, and its reply back."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import urlencode
+from weakref import WeakKeyDictionary
+
+import httpx
+import msgpack
+from fastapi import Request, Response
+
+from rsqldb.remote.client import WATCHFUL_SOCKET, pairs
+from rsqldb.remote.wire import UNTOUCHED_HEADER
+from rsqldb_server.faults import Untouched
+from rsqldb_server.flowing import Flow
+from rsqldb_server.replication.peers import GREETING_TIMEOUT_S, token_of
+from rsqldb_server.service import Service
+from rsqldb_server.sessions import Visit
+from rsqldb_storage.errors import UnavailableError
+
+_FORWARDED_HEADER = "rsqldb-forwarded"
+_REQUEST_HEADERS = ("authorization", "content-type", "last-event-id")
+_REPLY_HEADERS = ("content-type", "retry-after", "www-authenticate", UNTOUCHED_HEADER)
+
+twins: WeakKeyDictionary[Visit, str] = WeakKeyDictionary()
+"""The sessions that have moved to the leader, as a forwarded script has changed them, with their names there."""
+
+
+@dataclass
+class Forward(Exception):
+    """Raised before a route has done anything."""
+
+    writes: bool
+    visit: Visit | None = None
+    pins: bool = False
+    """The script changes its session, which must then stay with the leader."""
+
+
+class _Refusal(Exception):
+    def __init__(self, reply: httpx.Response) -> None:
+        self.reply = reply
+
+
+class Forwarder:
+    """For one event loop. The leader checks the caller's own token, or at the folder's socket the server's."""
+
+    def __init__(self, service: Service, *, owner: bool) -> None:
+        self._service = service
+        self._token = token_of(service.settings) if owner else None
+
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        limits = httpx.Limits(max_connections=None)
+        transport = httpx.AsyncHTTPTransport(socket_options=WATCHFUL_SOCKET, limits=limits)
+        return httpx.AsyncClient(transport=transport, timeout=httpx.Timeout(None, connect=GREETING_TIMEOUT_S))
+
+    async def forward(self, request: Request, forward: Forward) -> Response:
+        assert self._service.member is not None
+        leader = self._service.member.role.standing.leader
+        if leader is None or _FORWARDED_HEADER in request.headers:
+            raise Untouched("this server does not lead, and the leader is not known")
+        headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
+        headers |= {_FORWARDED_HEADER: "1", **({"authorization": f"Bearer {self._token}"} if self._token else {})}
+        try:
+            with _reporting(leader):
+                return await self._relay(request, forward, leader, headers)
+        except _Refusal as refusal:
+            return _whole(refusal.reply)
+
+    async def _relay(self, request: Request, forward: Forward, leader: str, headers: dict[str, str]) -> Response:
+        query, body, twin = request.scope["query_string"].decode("latin-1"), request.scope["body"], None
+        if forward.visit and "session" in request.query_params:
+            forward.pins |= request.query_params.get("resumable", "").lower() in ("true", "1")
+            twin = await self._twin(forward.visit, forward.pins, leader, headers)
+            query = urlencode([(k, twin if k == "session" else v) for k, v in request.query_params.multi_items()])
+        elif forward.visit and request.scope["path"].startswith("/api/v1/store/"):
+            twin = await self._twin(forward.visit, False, leader, headers)
+            body = msgpack.packb(msgpack.unpackb(body) | {"session": twin})
+        url = f"{leader}{request.scope['raw_path'].decode('latin-1')}?{query}"
+        sent = self._http.build_request(request.method, url, content=body, headers=headers)
+        reply = await self._http.send(sent, stream=True)
+        passing = f"{leader}/api/v1/sessions/{twin}" if twin and forward.visit and forward.visit not in twins else None
+        chunks = self._chunks(reply, forward.writes, leader, passing)
+        if reply.status_code == 200 and "content-length" not in reply.headers:
+            return Flow(chunks, reply.headers.get("content-type", ""), self._service.settings.stall_timeout_s)
+        return _whole(reply, b"".join([chunk async for chunk in chunks]))
+
+    async def _twin(self, visit: Visit, pins: bool, leader: str, headers: dict[str, str]) -> str:
+        """A session at the leader that is like this one."""
+        if visit in twins:
+            return twins[visit]
+        settings = {"set": pairs(visit.session.settings.given)}
+        headers = {name: value for name, value in headers.items() if name != "content-type"}
+        reply = await self._http.post(f"{leader}/api/v1/sessions", params=settings, headers=headers)
+        if not reply.is_success:
+            raise _Refusal(reply)
+        name = str(reply.json()["session"])
+        if pins:
+            twins[visit] = name
+        return name
+
+    async def _chunks(
+        self, reply: httpx.Response, writes: bool, leader: str, passing_session: str | None
+    ) -> AsyncGenerator[bytes, None]:
+        member = self._service.member
+        assert member is not None
+        try:
+            member.forwarded += writes
+            with _reporting(leader):
+                async for chunk in reply.aiter_bytes():
+                    member.forwarded += writes
+                    yield chunk
+        finally:
+            await reply.aclose()
+            if passing_session:
+                with suppress(httpx.TransportError):
+                    await self._http.delete(passing_session, headers=_without_body(reply.request.headers))
+
+
+def _without_body(headers: httpx.Headers) -> dict[str, str]:
+    return {name: headers[name] for name in ("authorization", _FORWARDED_HEADER) if name in headers}
+
+
+def _whole(reply: httpx.Response, body: bytes | None = None) -> Response:
+    headers = {name: reply.headers[name] for name in _REPLY_HEADERS if name in reply.headers}
+    return Response(reply.content if body is None else body, reply.status_code, headers)
+
+
+@contextmanager
+def _reporting(leader: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout):
+        advice = "`rsqldb promote` makes this one lead"
+        raise Untouched(f"this server follows {leader}, which it cannot reach; {advice}") from None
+    except httpx.TransportError as fault:
+        raise UnavailableError(f"the connection to the leader, {leader}, broke: {fault}") from None

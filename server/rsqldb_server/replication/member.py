@@ -1,0 +1,144 @@
+"""A running server's part in replication. One that has no follower and follows nobody is a leader with nothing to do."""
+
+import threading
+from contextlib import suppress
+from typing import Self
+
+from rsqldb_server.faults import log
+from rsqldb_server.replication import protocol
+from rsqldb_server.replication.copier import Copier
+from rsqldb_server.replication.greeting import greeting_of, heed
+from rsqldb_server.replication.joining import own_url
+from rsqldb_server.replication.peers import Peers
+from rsqldb_server.replication.protocol import Greeting
+from rsqldb_server.service import Service
+from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.replication import leading
+from rsqldb_storage.replication.errors import MismatchError, NotLeaderError
+from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.waking import Alarm
+
+_GREETING_INTERVAL_S = 0.5
+
+
+class Member:
+    """Entering it resumes the jobs or starts to follow. For another role, the whole server is opened anew."""
+
+    def __init__(self, service: Service, url: str, *, is_kept: bool) -> None:
+        self._service, self._is_kept = service, is_kept
+        self.url = own_url(service.settings, url)
+        self.role = service.database.store.role
+        self.role.quorum.timeout_s = service.settings.replication_timeout_s
+        self.has_new_role = threading.Event()
+        self.has_resumed = threading.Event()
+        self._peers = Peers(service.settings)
+        self.copier = None if self.role.leads else Copier(service, self._peers, self.url, self.has_new_role.set)
+        self.forwarded = self._seen_forwarded = 0
+        """Rises whenever the leader may have written for a client of this server."""
+        self._ungreeted = set(self.role.standing.peers)
+        self._promoting = threading.Lock()
+        self._greeter = Alarm("greeting the other servers", self._greet, enabled=True)
+        self._resumer = Alarm("resuming the jobs", self._resume, enabled=True)
+
+    def __enter__(self) -> Self:
+        if self.copier:
+            self.copier.start()
+            return self
+        if self.role.waits:
+            log.info("replication is synchronous, so writes and jobs wait for a follower")
+        else:
+            self._resume()
+        if self._ungreeted:
+            self._greeter.set(0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.copier:
+            self.copier.stop()
+        self._greeter.stop()
+        self._resumer.stop()
+        self._peers.close()
+
+    def answer(self, ask: Ask) -> Answer:
+        self._check_kept()
+        was_alone, was_present = self.role.standing.is_alone, ask.url in self.role.quorum.present()
+        try:
+            answer = leading.answer(self.role, ask, protocol.POLL_S if was_present else 0)
+        finally:
+            self._reopen_if_fenced()
+        if answer.terms is None and not was_present:
+            log.info("%s follows this server", ask.url)
+            self._ungreeted.discard(ask.url)
+            self._resumer.set(0)
+        if was_alone and self.role.leads and self.role.waits and not self.role.standing.is_alone:
+            log.info("a follower has caught up, so replication is synchronous again")
+        return answer
+
+    def greet(self, other: Greeting) -> Greeting:
+        self._check_kept()
+        heed(self.role, other)
+        self._reopen_if_fenced()
+        return greeting_of(self.role, self.url)
+
+    def settle(self) -> int:
+        self.role.check_leads()
+        self._service.database.jobs.catch_up()
+        self.role.log.flush()
+        return self.role.log.segments.flushed
+
+    def promote(self) -> bool:
+        """True if no acknowledged write can be missing, as this server led already or the leader has handed over."""
+        with self._promoting:
+            if self.role.leads:
+                self.role.promote()
+                self._resumer.set(0)
+                return True
+            if self.has_new_role.is_set():
+                raise NotLeaderError("this server is changing its role just now; try again")
+            self.role.check_promotable()
+            try:
+                is_whole = self.copier is None or self.copier.take_over()
+                self.role.promote()
+            finally:
+                self.has_new_role.set()
+            log.warning("this server is promoted, and leads epoch %d", self.role.standing.epoch)
+            return is_whole
+
+    @property
+    def owes_reads(self) -> bool:
+        return self.forwarded != self._seen_forwarded
+
+    def catch_up(self) -> None:
+        """Wait until this follower has what it has forwarded, unless the leader is out of reach."""
+        forwarded, leader = self.forwarded, self.role.standing.leader
+        if self.copier and self.copier.is_in_touch and leader:
+            with suppress(Error):
+                self.copier.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
+            self._seen_forwarded = forwarded
+
+    def _check_kept(self) -> None:
+        if not self._is_kept:
+            raise MismatchError("the leader has no data folder, so it cannot be followed")
+
+    def _reopen_if_fenced(self) -> None:
+        """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""
+        standing = self.role.standing
+        if self.role.opened_as_leader and not standing.is_leader and standing.epoch > standing.terms[-1].epoch:
+            self.has_new_role.set()
+
+    def _resume(self) -> None:
+        if self.role.leads and not (self.has_resumed.is_set() or self._service.scripts.stopping):
+            self._service.resume()
+            self.has_resumed.set()
+
+    def _greet(self) -> float | None:
+        """Until each has answered. So a former leader is fenced as soon as it can be reached."""
+        for peer in self._ungreeted.copy():
+            try:
+                self.greet(self._peers.greet(peer, greeting_of(self.role, self.url)))
+            except UnavailableError:
+                continue
+            except Error as fault:
+                log.warning("cannot tell %s who leads: %s", peer, fault)
+            self._ungreeted.discard(peer)
+        return _GREETING_INTERVAL_S if self._ungreeted else None

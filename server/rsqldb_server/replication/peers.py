@@ -1,0 +1,49 @@
+"""Calls to the other servers of the database."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rsqldb.remote.address import TOKEN_VARIABLE, Address
+from rsqldb.remote.client import Client
+from rsqldb_server.replication import protocol
+from rsqldb_server.replication.protocol import Greeting
+from rsqldb_server.rights import Rights
+from rsqldb_server.settings import ServerSettings
+from rsqldb_storage.replication.exchange import Answer, Ask
+
+GREETING_TIMEOUT_S = 2.0
+
+
+def token_of(settings: ServerSettings) -> str | None:
+    """The servers of a database have the same users, so one of its own will do at the others."""
+    names = sorted(settings.users, key=lambda name: name != TOKEN_VARIABLE)
+    return next((settings.users[name].token for name in names if Rights(name, settings.users[name]).is_admin), None)
+
+
+class Peers:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._token = token_of(settings)
+        self._timeout_s = settings.replication_timeout_s + protocol.POLL_S
+        self._clients: dict[str, Client] = {}
+
+    def fetch(self, url: str, ask: Ask) -> Answer:
+        timeout_s = GREETING_TIMEOUT_S if ask.takes_over else self._timeout_s
+        return protocol.answer_from(self._call(url, "fetch", ask._asdict(), timeout_s))
+
+    def greet(self, url: str, greeting: Greeting) -> Greeting:
+        other = protocol.read(protocol.GREETING, self._call(url, "greet", greeting._asdict(), GREETING_TIMEOUT_S))
+        return other._replace(url=url, leader=url if other.leader == other.url else other.leader)
+
+    def settle(self, url: str) -> int:
+        """Where the leader's log ends, once its jobs have handled all that was written."""
+        return int(self._call(url, "settle", {}, self._timeout_s)["position"])
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+    def _call(self, url: str, route: str, fields: Mapping[str, Any], timeout_s: float) -> dict[str, Any]:
+        client = self._clients.get(url) or self._clients.setdefault(url, Client(Address(url, self._token)))
+        body, headers = protocol.pack(fields), {"content-type": protocol.MEDIA_TYPE}
+        reply = client.request("POST", f"/replication/{route}", content=body, headers=headers, timeout=timeout_s)
+        return protocol.unpack(reply.content)

@@ -1,0 +1,64 @@
+"""What the servers of one database send each other: a version and a map, in msgpack."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgpack
+from pydantic import Field, TypeAdapter
+
+from rsqldb_storage.engines.commitlog.copying import Stretch
+from rsqldb_storage.replication.errors import MismatchError
+from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.standing import terms_from
+
+VERSION = 1
+MEDIA_TYPE = "application/vnd.rsqldb.replication+msgpack"
+POLL_S = 1.0
+"""How long a leader keeps a follower waiting when there is nothing new."""
+
+T = TypeVar("T")
+
+
+class Greeting(NamedTuple):
+    """How a server stands. Of two that greet each other, one with a lower epoch follows."""
+
+    url: str
+    database: str | None
+    epoch: Annotated[int, Field(ge=0, lt=2**62)]
+    leader: str | None  # Its own URL, if it leads.
+
+
+ASK, GREETING = TypeAdapter(Ask), TypeAdapter(Greeting)
+
+
+def pack(fields: Mapping[str, Any]) -> bytes:
+    return bytes(msgpack.packb([VERSION, fields]))
+
+
+def unpack(data: bytes) -> dict[str, Any]:
+    try:
+        version, fields = msgpack.unpackb(data)
+        if version == VERSION:
+            return dict(fields)
+    except (ValueError, TypeError):
+        raise MismatchError("this is no message of replication") from None
+    raise MismatchError(f"one server speaks version {version!r:.20} of replication, the other {VERSION}: upgrade both")
+
+
+def read(shape: TypeAdapter[T], fields: Mapping[str, Any]) -> T:
+    try:
+        return shape.validate_python(fields)
+    except ValueError:
+        raise MismatchError("a message of replication is malformed") from None
+
+
+def answer_from(fields: Mapping[str, Any]) -> Answer:
+    terms = fields["terms"] and terms_from(fields["terms"])
+    return Answer(**{**fields, "terms": terms, "stretch": Stretch(*fields["stretch"])})
+
+
+def located(url: Any, host: str) -> Any:
+    """The URL of a server that listens on all addresses, with the one at which it was met."""
+    spelt = f"[{host}]" if ":" in host else host
+    return re.sub(r"//(0\.0\.0\.0|\[::\]|):", f"//{spelt}:", url, count=1) if isinstance(url, str) else url

@@ -1,0 +1,74 @@
+"""Role, epoch and lag, for people and for Prometheus."""
+
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic import BaseModel, Field
+
+from rsqldb_server.replication.member import Member
+
+
+class Replication(BaseModel):
+    role: Literal["leader", "follower"]
+    epoch: int
+    mode: Literal["sync", "async", "alone"] = Field(
+        description="`alone` is `sync` after a promotion, with no follower."
+    )
+    position: int = Field(description="How many bytes of the log this server has.")
+    lag_bytes: int = Field(description="How far this follower, or this leader's best, is known to be behind.")
+    connected: bool = Field(description="Whether it hears from its leader, or from a follower.")
+    silence_s: float | None = Field(description="Since it last did.")
+
+
+class ReplicationDetails(Replication):
+    leader: str | None
+    followers: dict[str, int] = Field(description="The position of each that is connected.")
+    fault: str | None = Field(description="Why it cannot follow.")
+
+
+def details_of(member: Member | None) -> ReplicationDetails | None:
+    if member is None or not member.role.is_replicated:
+        return None
+    role, standing, copier = member.role, member.role.standing, member.copier
+    followers = role.quorum.present() if role.leads else {}
+    if copier:
+        position, heard_s = copier.position, copier.heard_s
+        lag_bytes = copier.leader_position - position
+    else:
+        position = role.log.segments.end
+        heard_s = max((heard.at_s for heard in role.quorum.followers.values()), default=None)
+        lag_bytes = position - role.quorum.confirmed
+    return ReplicationDetails(
+        role="leader" if role.leads else "follower",
+        epoch=standing.epoch,
+        mode="async" if not standing.is_synchronous else "alone" if standing.is_alone else "sync",
+        position=position,
+        lag_bytes=max(lag_bytes, 0),
+        connected=copier.is_in_touch if copier else bool(followers),
+        silence_s=None if heard_s is None else round(time.monotonic() - heard_s, 3),
+        leader=member.url if role.leads else standing.leader,
+        followers=followers,
+        fault=copier.fault if copier else None,
+    )
+
+
+class ReplicationMetrics(Collector):
+    def __init__(self, status: Replication) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        for name, value in (("role", status.role), ("mode", status.mode)):
+            metric = GaugeMetricFamily(f"rsqldb_replication_{name}", f"1 for the present {name}.", labels=[name])
+            metric.add_metric([value], 1)
+            yield metric
+        for name, number, words in (
+            ("epoch", status.epoch, "It rises with each promotion."),
+            ("position_bytes", status.position, "How much of the log this server has."),
+            ("lag_bytes", status.lag_bytes, "How far this follower, or this leader's best, is known to be behind."),
+            ("connected", status.connected, "1 while it hears from its leader, or from a follower."),
+        ):
+            yield GaugeMetricFamily(f"rsqldb_replication_{name}", words, number)
