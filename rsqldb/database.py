@@ -10,7 +10,9 @@ from typing import Self
 from rsqldb.catalog import system
 from rsqldb.catalog.catalog import STORED_CLASSES, Entry
 from rsqldb.config import load_config
+from rsqldb.connectors.brokers import Brokers
 from rsqldb.connectors.endpoints import TableEndpoints
+from rsqldb.connectors.homes import Homes
 from rsqldb.file_access import FileAccess
 from rsqldb.functions.python.known import KnownFunctions
 from rsqldb.jobs.roster import Roster
@@ -21,6 +23,7 @@ from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.opening import open_store
 from rsqldb_storage.store import Store
 
 STATE_FOLDER = "state"
@@ -28,13 +31,17 @@ STATE_FOLDER = "state"
 
 class Database:
     def __init__(self, folder: Path | None = None, config_file: Path | None = None, store: Store | None = None) -> None:
-        """Without a folder, nothing is kept. It takes over a `store` that it is given."""
+        """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
         self.folder = folder
         self._home: JobHome | None = None
         self._lock = threading.Lock()
         with ExitStack() as opened:
             config = load_config(config_file, folder)
-            self.store = opened.enter_context(store or Store(folder, config.storage))
+            self.store = opened.enter_context(store or open_store(folder, config.storage))
+            self.brokers = Brokers(self.store.config)
+            opened.callback(self.brokers.close)
+            has_jobs_outside = self.kept and not self.store.keeps_jobs
+            self.homes = Homes(self.job_home, self.brokers if has_jobs_outside else None)
             lasting = self.store if self.kept else None
             self.catalog: Journal[Entry] = Journal(lasting, "sys.catalog", STORED_CLASSES)
             self.functions = KnownFunctions(lasting, config.function_modules)
@@ -44,7 +51,7 @@ class Database:
 
     @property
     def kept(self) -> bool:
-        return self.folder is not None
+        return self.folder is not None or self.store.keeps_jobs
 
     def endpoints(
         self,
@@ -61,7 +68,12 @@ class Database:
             self.system_rows,
             result,
             files or FileAccess(),
+            self.brokers,
         )
+
+    def check_reach(self, table: Table, access: FileAccess | None) -> None:
+        """Refuse a table whose broker has no address, or is out of bounds for whoever sent the SQL."""
+        self.brokers.target_of(table, access)
 
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
         if table.name == system.TOPICS.name:

@@ -1,7 +1,7 @@
 """Records by name, kept in a compacted topic, so that they are as durable as the messages and travel with them."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import msgpack
@@ -30,7 +30,12 @@ class Journal(Generic[T]):
         self._lock = threading.Lock()
         self.records: Mapping[str, T] = {}
         """Never changed in place, so a reader on any thread has a snapshot."""
-        if store is not None and store.has_topic(topic):
+        self.reload()
+
+    def reload(self, changed_topics: Container[str] | None = None) -> None:
+        """On a follower, the topic changes by itself."""
+        store, is_changed = self._store, changed_topics is None or self._topic in changed_topics
+        if store is not None and is_changed and store.has_topic(self._topic):
             self.records = {key: self._unpack(value) for key, value in self._latest(store).items() if value}
 
     def write(self, changes: Mapping[str, T | None]) -> None:
@@ -48,7 +53,7 @@ class Journal(Generic[T]):
         latest: dict[str, bytes | None] = {}
         offset, end = store.bounds(self._topic, 0)
         while offset < end:
-            messages, offset = store.read(self._topic, 0, offset)
+            messages, offset = store.read(self._topic, 0, offset, end_offset=end)
             keys = messages.keys.to_list() if messages.keys else []
             latest |= {key.decode(): value for key, value in zip(keys, messages.values.to_list(), strict=True) if key}
         return latest

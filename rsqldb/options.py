@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from rsqldb import broker_options, topics
 from rsqldb import quantities as q
-from rsqldb import topics
 from rsqldb.errors import Place, SqlError, SqlText, near_miss
 from rsqldb.relations import Table
-from rsqldb_engine.connectors import console, datagen, files
+from rsqldb_engine.connectors import console, datagen, files, subtopics
 from rsqldb_engine.formats import registry
 
-CONNECTORS = ("topic", "filesystem", "datagen", "print", "blackhole")
+_OWN_CONNECTORS = ("topic", "filesystem", "datagen", "print", "blackhole")
+CONNECTORS = (*_OWN_CONNECTORS, *broker_options.CONNECTORS)
 SYSTEM = "system"
-_BROKERS = ("rocketmq", "kafka", "upsert-kafka", "pulsar")
 _OTHER_NAMES = {
     "data_format": "format",
     "value.format": "format",
+    "properties.group.id": "group",
     "scan.watermark.idle-timeout": "watermark.idle-timeout",
 }
 _ANY_CASE = ("connector", "format")
@@ -25,11 +26,13 @@ Reader = Callable[[str], Any]
 _TOPIC: dict[str, Reader] = {
     "topic": q.name,
     "tag": q.name,
+    "group": q.name,
     "scan.startup.mode": q.one_of(
         "earliest",
         "latest",
         "offset",
         "timestamp",
+        "group-offsets",
         earliest_offset="earliest",
         latest_offset="latest",
         specific_offsets="offset",
@@ -51,17 +54,39 @@ _EVENT_TIME: dict[str, Reader] = {
     "watermark.quiet-timeout": q.duration_us,
     "watermark.max-ahead": q.duration_us,
 }
-_READERS = _TOPIC | _EVENT_TIME
+_READERS = _TOPIC | _EVENT_TIME | broker_options.READERS
 
 
 def connector_of(table: Table) -> str:
     return table.options.get("connector", "topic")
 
 
+def has_messages(table: Table) -> bool:
+    """Whether it is a topic, be it the database's or an outside broker's."""
+    return connector_of(table) in ("topic", *broker_options.CONNECTORS)
+
+
+def outside_topic_of(table: Table) -> str | None:
+    return table.options.get("topic", table.name) if connector_of(table) in broker_options.CONNECTORS else None
+
+
 def topic_of(table: Table) -> str | None:
+    """Among the database's own topics."""
     if table.view_key is not None:
         return f"sys.view.{table.name.casefold()}"
+    if topic_filter := filter_of(table):
+        return subtopics.root_of(topic_filter)
     return table.options.get("topic", table.name) if connector_of(table) == "topic" else None
+
+
+def location_of(table: Table) -> str | None:
+    return topic_of(table) or outside_topic_of(table) or table.options.get("path")
+
+
+def filter_of(table: Table) -> str | None:
+    """Its topic, where that is an MQTT filter such as `sensors/+/temp`."""
+    name = table.options.get("topic", "")
+    return name if connector_of(table) == "topic" and subtopics.is_filter(name) else None
 
 
 def tag_of(table: Table) -> str | None:
@@ -78,7 +103,7 @@ def is_bounded(table: Table) -> bool:
     """Whether its input comes to an end, even where topics are kept."""
     if connector_of(table) == "datagen":
         return "number-of-rows" in table.options or "sequence" in map(str.lower, table.options.values())
-    if connector_of(table) == "topic":
+    if has_messages(table):
         return value_of(table, "scan.bounded.mode") not in (None, "unbounded")
     return table.name != "sys.rejects" and "source.monitor-interval" not in table.options
 
@@ -92,17 +117,19 @@ def is_readable(table: Table) -> bool:
 
 
 def is_writable(table: Table) -> bool:
-    return connector_of(table) not in ("datagen", SYSTEM)
+    return connector_of(table) not in ("datagen", SYSTEM) and not filter_of(table)
 
 
 def update_support(table: Table) -> Literal["any", "keyed", "none"]:
     if table.changelog or not is_readable(table):
         return "any"
-    return "keyed" if connector_of(table) == "topic" else "none"
+    return "keyed" if has_messages(table) else "none"
 
 
 def key_of(spelling: str) -> str:
     key = spelling.strip().lower()
+    if key.startswith("value.") and key.split(".")[1] in registry.FORMATS:
+        return key.removeprefix("value.")
     return _OTHER_NAMES.get(key, key)
 
 
@@ -144,28 +171,32 @@ def configured(table: Table, given: Iterable[tuple[SqlText, SqlText]], place: Pl
         _check_scan(table, side, next((places[key][0] for key in places if key.startswith(side)), place))
     if "topic" in options:
         topics.check_name(options["topic"], places["topic"][1])
+    if (wanted := filter_of(table)) and (
+        not subtopics.is_well_formed(wanted) or subtopics.is_filter(topic_of(table) or "")
+    ):
+        reason = "a topic filter starts with a topic's name, has + for a whole level, and may end in /#"
+        raise SqlError(f"{reason}, as in 'sensors/+/temp'", places["topic"][1])
     if connector_of(table) == "filesystem" and not options.get("path"):
         raise SqlError("a filesystem table needs 'path': a file, a folder or a glob", place)
+    broker_options.check(table, place)
     return replace(table, changelog=_has_format(table) and registry.is_changelog(options))
 
 
 def _has_format(table: Table) -> bool:
-    return connector_of(table) in ("topic", "filesystem")
+    return has_messages(table) or connector_of(table) == "filesystem"
 
 
 def _check_choices(table: Table, places: Mapping[str, tuple[Place, Place]]) -> None:
-    connector = connector_of(table)
-    if connector in _BROKERS:
-        reason = f"the connector '{connector}' is not supported yet; without 'connector', a table is an embedded topic"
-        raise SqlError(reason, places["connector"][1])
     for key, choices in (("connector", CONNECTORS), ("format", registry.FORMATS)):
         if key in table.options:
             q.read(key, table.options[key], q.one_of(*choices), places[key][1])
 
 
 def _known(table: Table) -> set[str]:
-    own: dict[str, Iterable[str]] = {"topic": _TOPIC, "filesystem": files.OPTIONS, "print": console.OPTIONS}
-    known = {"connector", *own.get(connector_of(table), ())}
+    own: dict[str, Iterable[str]] = {"filesystem": files.OPTIONS, "print": console.OPTIONS}
+    known = {"connector", *own.get(connector_of(table), ()), *broker_options.known(table)}
+    if has_messages(table):
+        known.update(_TOPIC)
     if connector_of(table) == "datagen":
         known.update(datagen.option_names([column.name for column in table.columns]))
     if is_readable(table):
@@ -176,7 +207,8 @@ def _known(table: Table) -> set[str]:
 
 
 def _unknown(key: str, table: Table, known: set[str]) -> str:
-    homes = [("connector", other) for other in CONNECTORS] + [("format", other) for other in registry.FORMATS]
+    connectors = [other for other in CONNECTORS if other in ("kafka", *_OWN_CONNECTORS)]
+    homes = [("connector", other) for other in connectors] + [("format", other) for other in registry.FORMATS]
     for option, value in homes:
         if key in _known(replace(table, options={**table.options, option: value})):
             return f"the option '{key}' does not apply to this table; it goes with '{option}' = '{value}'"
@@ -191,5 +223,7 @@ def _check_scan(table: Table, side: str, place: Place) -> None:
         needed = "offset" if "offset" in key else "timestamp"
         if mode != needed:
             raise SqlError(f"'{key}' needs '{side}.mode' = '{needed}'", place)
+    if mode == "group-offsets" and "group" not in table.options:
+        raise SqlError(f"'{side}.mode' = '{mode}' needs 'group', which Flink calls 'properties.group.id'", place)
     if mode in ("offset", "timestamp") and len(values) != 1:
         raise SqlError(f"'{side}.mode' = '{mode}' needs one '{side}.{mode}'", place)

@@ -108,6 +108,8 @@ def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") ->
     found = catalog.find(name)
     topic = options.topic_of(found) if isinstance(found, Table) and found.view_key is None else None
     if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
+        if options.filter_of(found) and topic != name:
+            raise Error(f"{found.name} reads a topic filter, so nothing can be produced to it; produce to '{topic}'")
         return Destination(store, topic, found, zone)
     if found and not store.has_topic(name):
         raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")

@@ -4,7 +4,10 @@ import re
 
 MASK = "******"
 
-_KEY = r"password|passwd|secret|token|credential|jaas|(?:access|api|private)[._-]?key|auth[._-]?params"
+_KEY = (
+    r"password|passwd|secret|token|credential|jaas|(?:access|api|private)[._-]?key|auth[._-]?params"
+    r"|key\.pem|keystore\.key"
+)
 _OPTION = re.compile(
     rf"""(?:{_KEY})[\w.-]{{0,60}}['"`]?\s{{0,200}}=\s*"""
     r"""(?:'((?:[^']|'')*+)|"((?:[^"]|"")*+)|`((?:[^`]|``)*+)|([^\s,;)]+))""",

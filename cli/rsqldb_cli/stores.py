@@ -12,6 +12,7 @@ from rsqldb.config import load_config
 from rsqldb.line import Script
 from rsqldb.remote.address import locate
 from rsqldb_cli.arguments import Where
+from rsqldb_storage import opening
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
 
@@ -29,7 +30,7 @@ def open_store(where: Where) -> AnyStore:
         from rsqldb.remote.store import RemoteStore
 
         return RemoteStore(Client(address))
-    return Store(where.data, load_config(where.config, where.data).storage)
+    return opening.open_store(where.data, load_config(where.config, where.data).storage)
 
 
 def read_script(path: Path, variables: Mapping[str, str]) -> Script:

@@ -57,7 +57,7 @@ def topic_rows(store: Store) -> list[tuple[object, ...]]:
     for topic in store.topics():
         name, config = topic.name, topic.config
         shards = range(config.shards)
-        messages = sum(end - first for first, end in (store.bounds(name, shard) for shard in shards))
+        messages = sum(store.distance(name, *bounds) for bounds in store.shard_bounds(name))
         size_bytes = sum(store.size_bytes(name, shard) for shard in shards)
         kept = config.compact, config.retention_ms, config.retention_bytes
         rows.append((name, config.storage_type, config.shards, messages, size_bytes, *kept))

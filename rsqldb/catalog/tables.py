@@ -14,8 +14,8 @@ from rsqldb_engine.batch import WEIGHT
 MAX_COLUMNS = 2_000
 
 _METADATA_NAMES = {"timestamp": "time", "partition": "shard", "tags": "tag"}
-_METADATA = {"topic": ("key", "tag", "shard", "offset", "time", "headers"), "filesystem": ("shard", "offset")}
-_READ_ONLY_METADATA = ("shard", "offset")
+_METADATA = {"topic": ("key", "tag", "shard", "offset", "time", "headers", "topic"), "filesystem": ("shard", "offset")}
+_READ_ONLY_METADATA = ("shard", "offset", "topic")
 _LIKE_PARTS = ("ALL", "CONSTRAINTS", "GENERATED", "METADATA", "OPTIONS", "WATERMARKS")
 
 
@@ -45,7 +45,7 @@ def altered(table: Table, change: s.Change, place: Place) -> Table:
     given: s.Pairs = ()
     match change:
         case s.RenameTable(name):
-            topic = options.topic_of(table)
+            topic = table.options.get("topic") or options.topic_of(table) or options.outside_topic_of(table)
             table = replace(table, name=name.text, options={**table.options, **({"topic": topic} if topic else {})})
         case s.RenameColumn(old, new):
             table = _renamed(table, _column(table, old).name, new)
@@ -215,7 +215,8 @@ def _checked(table: Table, place: Place) -> Table:
         if not any(column.name == name for column in table.columns):
             raise SqlError(f"the {user} of {table.name} needs the column {name}", place)
     connector = options.connector_of(table)
+    offered = _METADATA.get("topic" if options.has_messages(table) else connector, ())
     for column in table.columns:
-        if column.metadata and column.metadata not in _METADATA.get(connector, ()) and options.is_readable(table):
+        if column.metadata and column.metadata not in offered and options.is_readable(table):
             raise SqlError(f"{column.name}: the connector '{connector}' has no metadata '{column.metadata}'", place)
     return table

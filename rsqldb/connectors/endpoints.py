@@ -8,6 +8,8 @@ import polars as pl
 from rsqldb import options
 from rsqldb import quantities as q
 from rsqldb.catalog import system
+from rsqldb.connectors import key_fields
+from rsqldb.connectors.brokers import Brokers
 from rsqldb.endpoints import Read, Write
 from rsqldb.errors import Place, SqlError
 from rsqldb.expressions import PythonFunction
@@ -28,7 +30,7 @@ from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
-from rsqldb_engine.formats.registry import decoder, encoder
+from rsqldb_engine.formats.registry import decoder
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.runtime.rejects import RejectsTopic, rejects_source
 from rsqldb_engine.topology import EventTime
@@ -45,6 +47,7 @@ class TableEndpoints:
     result: Sink | None
     """Where a SELECT's rows go."""
     files: FileAccess = field(default_factory=FileAccess)
+    brokers: Brokers | None = None
 
     def source(self, read: Read) -> Source:
         table = read.table
@@ -61,17 +64,19 @@ class TableEndpoints:
                 return FileSource(_reading(replace(read, table=self.files.resolved(table))), metadata, within)
             case "datagen":
                 return DatagenSource(_reading(read))
-        if read.keys is not None:
+        if read.keys is not None and not options.filter_of(table):
             keys = [key for key in KeyWriter(read.keys.schema).write(read.keys).to_list() if key is not None]
             return KeyedTopicSource(self.store, str(options.topic_of(table)), decoder(_reading(read)), keys)
         return topics.TopicSource(
-            self.store,
-            str(options.topic_of(table)),
-            decoder(_reading(read)),
+            *self._topic_of(table),
+            key_fields.decoder(table, _reading(read)),
             metadata=metadata,
             start=_scan_place(table, "scan.startup", read.zone),
             end=_scan_place(table, "scan.bounded", read.zone),
             tags=table.options.get("tag"),
+            topic_filter=options.filter_of(table),
+            group=table.options.get("group"),
+            is_outside=options.outside_topic_of(table) is not None,
         )
 
     def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
@@ -97,15 +102,18 @@ class TableEndpoints:
                 return FileSink(writing_of(replace(write, table=self.files.resolved(table))))
         metadata = {c.name: c.metadata for c in table.columns if c.metadata and c.name in write.columns}
         return topics.TopicSink(
-            self.store,
-            str(options.topic_of(table)),
-            encoder(writing_of(write)),
+            *self._topic_of(table),
+            key_fields.encoder(table, writing_of(write)),
             metadata=metadata,
             tag=options.tag_of(table),
         )
 
     def code(self, function: PythonFunction) -> object:
         return self.functions.code_of(function)
+
+    def _topic_of(self, table: Table) -> tuple[Store, str]:
+        outside = self.brokers and self.brokers.store_of(table, self.files)
+        return outside or self.store, str(options.outside_topic_of(table) or options.topic_of(table))
 
     def _system_source(self, read: Read) -> Source:
         names = {name: column.name for name, column in read.columns.items()}
@@ -139,7 +147,7 @@ def check_table(table: Table, place: Place) -> None:
         "datagen": DatagenSource,
     }
     try:
-        if build := builders.get(options.connector_of(table)):
+        if build := builders.get("topic" if options.has_messages(table) else options.connector_of(table)):
             build(reading)
         elif options.connector_of(table) == "print":
             PrintSink(Writing({each.name: each.dtype for each in reading.fields}, table.options))
@@ -161,4 +169,7 @@ def _scan_place(table: Table, side: str, zone: str) -> topics.Place | None:
     if mode == "timestamp":
         text = table.options.get(f"{side}.timestamp") or table.options[f"{side}.timestamp-millis"]
         return topics.Place("time", q.instant_us(text.strip(), zone))
+    if mode == "group-offsets":
+        is_late = options.value_of(table, "properties.auto.offset.reset") == "latest"
+        return topics.Place("group-or-latest" if is_late else "group")
     return topics.Place(mode) if mode in ("earliest", "latest") else None

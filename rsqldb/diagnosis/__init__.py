@@ -12,6 +12,7 @@ from rsqldb.diagnosis.model import Diagnosis, Finding, node_facts
 from rsqldb.diagnosis.words import safe_to_show
 from rsqldb.jobs.record import JobRecord
 from rsqldb.redaction import hide_secrets
+from rsqldb_storage.errors import BrokerDownError
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -36,6 +37,17 @@ def diagnose(database: Database, record: JobRecord) -> Diagnosis:
     error = record.error and hide_secrets(record.error)
     if not record.plan:
         return Diagnosis(record.name, database.jobs.status(record), error, (), ())
+    outage = database.jobs.report(record.name).error if database.jobs.status(record) == "retrying" else None
+    try:
+        if not isinstance(outage, BrokerDownError):  # Each look at its input would wait for the broker too.
+            return _examined(database, record, error)
+    except BrokerDownError as fault:
+        outage = fault
+    finding = status.broker_down(database.jobs.status(record), safe_to_show(str(outage)))
+    return Diagnosis(record.name, database.jobs.status(record), error, (), (finding,))
+
+
+def _examined(database: Database, record: JobRecord, error: str | None) -> Diagnosis:
     evidence = Evidence(database, record)
     for check in CHECKS:
         evidence.findings += list(check(evidence))

@@ -14,9 +14,11 @@ from rsqldb.diagnosis.model import Finding
 from rsqldb.errors import near_miss
 from rsqldb.jobs.run import counted
 from rsqldb_engine.formats.registry import format_name
+from rsqldb_storage.errors import AccessError
 from rsqldb_storage.store import Store
 
 _PARSED_MESSAGES = 200
+_MOST_TOPICS = 1_000
 _MOST_FIELDS = 2_000
 _MOST_DEPTH = 3
 _LEAST_LIKENESS = 0.75
@@ -30,6 +32,9 @@ def nothing_read(evidence: Evidence) -> Iterator[Finding]:
             continue
         if topic := options.topic_of(each.scan.table):
             yield from _of_topic(evidence.database.store, each, topic)
+        elif store := evidence.database.brokers.store_of(each.scan.table, evidence.record.files):
+            with suppress(AccessError):  # The job has failed for that, and says so.
+                yield from _of_topic(store, each, str(options.outside_topic_of(each.scan.table)))
         elif options.connector_of(each.scan.table) == "filesystem" and evidence.status != "failed":
             problem = f"There are no rows in {each.scan.table.options['path']}."
             yield Finding("empty-file", each.stage.place, problem, f"Check the 'path' of {each.scan.table.name}.")
@@ -43,7 +48,7 @@ def _of_topic(store: Store, read: Input, topic: str) -> Iterator[Finding]:
         advice = f"EXPLAIN JOB {quoted_text(table.name)} says why."
         yield Finding("empty-topic", place, f"The view {table.name} has no rows.", advice)
     elif not messages:
-        filled = [other.name for other in store.topics() if _messages_in(store, other.name)]
+        filled = [other.name for other in store.topics()[:_MOST_TOPICS] if _messages_in(store, other.name)]
         meant = near_miss(topic, filled)
         problem = f"The topic {topic} {'is empty' if store.has_topic(topic) else 'does not exist'}{meant or '.'}"
         advice = f"Produce to it, or set the 'topic' of {table.name}, in which letter case counts."
@@ -62,14 +67,14 @@ def _of_topic(store: Store, read: Input, topic: str) -> Iterator[Finding]:
 
 
 def _messages_in(store: Store, topic: str) -> int:
-    shards = range(store.topic(topic).config.shards if store.has_topic(topic) else 0)
-    return sum(end - first for first, end in (store.bounds(topic, shard) for shard in shards))
+    return sum(store.distance(topic, *bounds) for bounds in store.shard_bounds(topic)) if store.has_topic(topic) else 0
 
 
 def null_columns(evidence: Evidence) -> Iterator[Finding]:
     for each in evidence.inputs:
         table = each.scan.table
-        if options.connector_of(table) not in ("topic", "filesystem") or "json" not in format_name(table.options):
+        has_format = options.has_messages(table) or options.connector_of(table) == "filesystem"
+        if not has_format or "json" not in format_name(table.options):
             continue
         frame = each.sample.frame
         read = {declared.name: frame[column.name] for column, declared in each.scan.fields if not declared.metadata}

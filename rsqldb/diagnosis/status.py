@@ -34,6 +34,14 @@ def not_running(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("not-running", None, f"No process runs the job.{waits}", advice)
 
 
+def broker_down(status: str, cause: str) -> Finding:
+    problem = (
+        "The job waits for its broker" if status in ("running", "retrying") else "The job's broker is out of reach"
+    )
+    advice = "Check the broker and its address. Once it answers, the job goes on with no row lost or repeated."
+    return Finding("broker-down", None, f"{problem}: {cause}.", advice)
+
+
 def _unread(evidence: Evidence) -> str:
     amounts: Counter[str] = Counter()
     for each in evidence.inputs:

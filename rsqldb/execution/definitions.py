@@ -96,9 +96,7 @@ def drop(rehearsal: Rehearsal, statement: s.DropRelation) -> None:
 
 def _warn_of_old_messages(rehearsal: Rehearsal, table: Table, topic: str) -> None:
     store = rehearsal.database.store
-    if store.has_topic(topic) and any(
-        store.size_bytes(topic, shard) for shard in range(store.topic(topic).config.shards)
-    ):
+    if store.has_topic(topic) and any(first < end for first, end in store.shard_bounds(topic)):
         advice = f"DROP TOPIC {quoted_text(topic)} deletes them"
         rehearsal.session.audience.warn(f"{table.name} also holds the messages that its topic had before; {advice}")
 
@@ -121,6 +119,10 @@ def _entry(rehearsal: Rehearsal, name: SqlText) -> tuple[bool, Entry]:
 def _check(rehearsal: Rehearsal, table: Table, place: Place) -> None:
     planner.column_types(table, rehearsal.plan_settings)
     check_table(table, place)
+    try:
+        rehearsal.database.check_reach(table, rehearsal.session.files)
+    except SqlError as fault:
+        raise SqlError(fault.reason, place) from None
 
 
 def _check_name(name: SqlText) -> None:

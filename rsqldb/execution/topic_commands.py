@@ -10,7 +10,6 @@ from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.results.feed import Feed
 from rsqldb.syntax import statements as s
 from rsqldb.types import BIGINT, INT
-from rsqldb_storage.engines import check_engine_name
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
@@ -41,15 +40,9 @@ def _shards(store: Store, name: str) -> Feed:
     return Feed.of(columns, [(shard, *store.bounds(name, shard), store.size_bytes(name, shard)) for shard in shards])
 
 
-def _checked(config: TopicConfig) -> TopicConfig:
-    if config.storage_type is not None:
-        check_engine_name(config.storage_type)
-    return config
-
-
 def _create(rehearsal: Rehearsal, command: s.CreateTopic) -> None:
     name, given = command.name.text, topics.read_options(command.options, altering=False)
-    config = _checked(TopicConfig(**given))
+    config = rehearsal.database.store.check_config(TopicConfig(**given))
     if old := rehearsal.topics.get(name):
         repeated = replace(old, **given) == old or name in rehearsal.altered_topics
         if not (repeated or command.if_absent):
@@ -62,7 +55,7 @@ def _create(rehearsal: Rehearsal, command: s.CreateTopic) -> None:
 def _alter(rehearsal: Rehearsal, command: s.AlterTopic) -> None:
     name, given = command.name.text, topics.read_options(command.options, altering=True)
     strategy, old = given.pop("strategy", None), rehearsal.topics[name]
-    new = _checked(replace(old, **given))
+    new = rehearsal.database.store.check_config(replace(old, **given))
     if new.shards < old.shards:
         raise SettingError(f"the topic {name} has {old.shards} shards, and their number can only grow")
     if new.storage_type != old.storage_type and not strategy:

@@ -6,7 +6,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +75,8 @@ class Catalog:
         self._leftovers: list[Topic] = []  # Shards that no topic needs, and that may still be in their engine.
         self._drafts: list[Topic] = []  # Shards that a migration is filling. A crash makes leftovers of them.
         self._is_closed = False
+        self.saving: Callable[[list[Topic], bytes], AbstractContextManager[None]] = lambda *_: nullcontext()
+        """Around each write of the list of topics."""
 
     def load(self) -> None:
         if self._folder is None:
@@ -95,6 +97,31 @@ class Catalog:
             self._slots[topic.name] = Slot(topic)
         if any(topic.engine == "commitlog" for topic in self.topics()):
             self.adapter("commitlog")
+
+    def save(self) -> None:
+        with self._lock:
+            self._save(self.topics(), self._leftovers)
+
+    def adopt(self, listed: bytes | None) -> None:
+        """Take a list that `saving` was given, here or in another store. Nothing else may change the list meanwhile."""
+        assert self._folder is not None
+        listed, path = listed or metadata.pack({"topics": [], "leftovers": []}), self._folder / "topics"
+        saved = metadata.unpack(listed, "the commit log's list of topics")
+        topics = {topic.name: topic for topic in map(_topic_from, saved["topics"])}
+        for name, slot in list(self._slots.items()):
+            with slot.lock:
+                if name in topics:
+                    slot.topic = topics.pop(name)
+                else:
+                    slot.is_dropped = True
+                    del self._slots[name]
+        self._slots.update({name: Slot(topic) for name, topic in topics.items()})
+        self._leftovers = [_topic_from(fields) for fields in saved["leftovers"]]
+        try:
+            if bytes(self._disk.map(path)) != listed:
+                write_file(self._disk, path, [listed])
+        except OSError as error:
+            raise explain(error, self._folder) from error
 
     def close(self) -> None:
         self._is_closed = True
@@ -224,7 +251,8 @@ class Catalog:
         unused = [topic for topic in (*leftovers, *self._drafts) if topic.place not in in_use]
         saved = {"topics": list(map(_fields_of, topics)), "leftovers": list(map(_fields_of, unused))}
         try:
-            write_file(self._disk, self._folder / "topics", [metadata.pack(saved)])
+            with self.saving(topics, listed := metadata.pack(saved)):
+                write_file(self._disk, self._folder / "topics", [listed])
         except OSError as error:
             raise explain(error, self._folder) from error
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Literal, TypeAlias
 
+from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.errors import SettingError
 
 Flush: TypeAlias = Literal["sync", "async"]
@@ -55,6 +56,9 @@ class StoreConfig:
     disk_full_ratio: float | None = None  # Past it: refuse writes. None: 0.98, once under 1 GiB is free.
     drop_unexpired_when_full: bool = False
     engines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Each engine's settings, by its name.
+    broker: str | None = None  # Such as "kafka://host:9092". It then has all the topics.
+    brokers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)  # Options, by kind.
+    allowed_brokers: Sequence[str] = ()  # Further brokers that SQL which is sent to a server may name.
 
     def __post_init__(self) -> None:
         check_choice("flush", self.flush, ("sync", "async"))
@@ -68,15 +72,33 @@ class StoreConfig:
             ratio = getattr(self, name)
             if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio <= 1):
                 raise SettingError(f"{name} must be a number above 0 and at most 1, such as 0.85, not {ratio!r}")
+        if not isinstance(self.broker, str | None):
+            raise SettingError('broker must be text in quotes, such as "kafka://localhost:9092"')
+        allowed = self.allowed_brokers
+        if not isinstance(allowed, list | tuple) or not all(isinstance(url, str) for url in allowed):
+            raise SettingError('allowed_brokers must be a list, such as ["kafka://localhost:9092"]')
 
     @staticmethod
     def from_mapping(section: Mapping[str, Any]) -> StoreConfig:
         """From the parsed `[message_storage]`, in which a table such as `[message_storage.mysql]` sets an engine."""
         engines = {name: value for name, value in section.items() if isinstance(value, Mapping)}
         plain = {name: value for name, value in section.items() if name not in engines}
+        known = [f.name for f in fields(StoreConfig) if f.name not in ("engines", "brokers")]
         for name in plain:
-            check_known("[message_storage] setting", name, [f.name for f in fields(StoreConfig) if f.name != "engines"])
-        return StoreConfig(**plain, engines=engines)
+            check_known("[message_storage] setting", name, known)
+        brokers = {name: _as_options(engines.pop(name)) for name in BROKERS if name in engines}
+        return StoreConfig(**plain, engines=engines, brokers=brokers)
+
+
+def _as_options(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """As a table in SQL has them. TOML nests a key that has dots and no quotes."""
+    options: dict[str, str] = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            options |= _as_options(value, f"{prefix}{key}.")
+        else:
+            options[f"{prefix}{key}".lower()] = str(value).lower() if isinstance(value, bool) else str(value)
+    return options
 
 
 def check_number(name: str, value: object, least: int, most: int = 2**62) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +13,13 @@ from rsqldb_storage.adapter import Adapter, Bounds, Page, ShardState
 from rsqldb_storage.catalog import Catalog, Topic
 from rsqldb_storage.cleaner import HOLD_PREFIX, Cleaner, holds_of
 from rsqldb_storage.disk import Disk, LocalDisk, explain
+from rsqldb_storage.engines import check_engine_name
 from rsqldb_storage.errors import DamageError, ExpiredError, SettingError, StorageError
 from rsqldb_storage.matching import parse_tags
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.messaging.groups import Groups
 from rsqldb_storage.messaging.pending import Pending
+from rsqldb_storage.replication.role import Role
 from rsqldb_storage.settings import StoreConfig, TopicConfig, check_number
 from rsqldb_storage.waking import Alarm, Watch, Watchers
 
@@ -26,6 +28,11 @@ __all__ = ["Bounds", "Page", "Store", "Topic", "Watch"]
 
 def wall_clock_ms() -> int:
     return time.time_ns() // 1_000_000
+
+
+def check_read(offset: int, max_messages: int, max_bytes: int) -> None:
+    if offset < 0 or max_messages < 1 or max_bytes < 1:
+        raise SettingError(f"cannot read {max_messages} messages or {max_bytes} bytes from offset {offset}")
 
 
 class Store:
@@ -50,6 +57,7 @@ class Store:
         """How many there have been, and the seconds that they took. Threads that race may lose one."""
         self._watchers = Watchers()
         self._catalog = Catalog(self.folder and self.folder / "store", self.config, disk, clock)
+        self.role = Role(self.folder and self.folder / "store", self._catalog, disk, self._watchers.wake)
         self._cleaner = Cleaner(self._catalog, self.folder, self.config, disk, clock)
         self._flusher = Alarm("flushing", self.flush, background)
         self.groups = Groups(self)
@@ -60,7 +68,8 @@ class Store:
                     disk.make_folder(self.folder)
                     closing.callback(disk.lock(self.folder / "lock").close)
                     closing.callback(self._catalog.close)
-                    self._catalog.load()
+                    with self.role.recovering():
+                        self._catalog.load()
                 except OSError as error:
                     raise explain(error, self.folder) from error
             else:
@@ -70,9 +79,10 @@ class Store:
                 closing.callback(self._cleaner.close)
             for stop in (self._flusher.stop, cleaning.stop, self.pending.stop):
                 closing.callback(stop)
-            if background:
+            if background and self.role.leads:
                 cleaning.set(self._cleaner.tick(brief=True))
-            self.pending.start()
+            if self.role.leads:
+                self.pending.start()
             self._closing = closing.pop_all()
 
     def close(self) -> None:
@@ -88,9 +98,21 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def keeps_jobs(self) -> bool:
+        """Whether the database's own topics outlast the data folder."""
+        return False
+
+    def check_config(self, config: TopicConfig) -> TopicConfig:
+        """Raises SettingError unless a topic here can be so."""
+        if config.storage_type is not None:
+            check_engine_name(config.storage_type)
+        return config
+
     def create_topic(self, name: str, config: TopicConfig | None = None, *, exist_ok: bool = False) -> Topic:
         is_new = not self.has_topic(name)
-        topic = self._catalog.create(name, config or TopicConfig(), exist_ok)
+        with self.role.changing_topics() if is_new else nullcontext():
+            topic = self._catalog.create(name, config or TopicConfig(), exist_ok)
         if is_new:
             self._watchers.wake(name)
         return topic
@@ -107,7 +129,7 @@ class Store:
 
     def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
         """Change fields of TopicConfig. `shards` only grows. `storage_type` needs the strategy "migrate" or "drop"."""
-        with self._catalog.using(name, upkeep=True) as slot:
+        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot:
             altering.alter(self._catalog, slot, changes, strategy, self.config.compression)
         self._watchers.wake(name)
         return slot.topic
@@ -115,7 +137,7 @@ class Store:
     def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
         if missing_ok and not self.has_topic(name):
             return
-        with self._catalog.using(name, upkeep=True) as slot, slot.lock:
+        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot, slot.lock:
             self._catalog.update(slot, None)
         self._catalog.sweep()
         self._watchers.wake(name)
@@ -136,6 +158,7 @@ class Store:
         or not at all, so after a fault, repeat a stamped write whole. `flush`: None follows the topic. `after`: topics
         whose messages so far must be durable no later than this write, which is free where they share its engine.
         """
+        self.role.check_writable()
         written = {}
         with self._catalog.using(topic) as slot:
             known, adapter = slot.topic, self._catalog.adapter(slot.topic.engine)
@@ -165,9 +188,25 @@ class Store:
         for adapter in adapters:
             self._flush(adapter)
 
+    def flushes_at_once(self, topic: Topic) -> bool:
+        """Whether a write to it is flushed before it is acknowledged, unless the write itself says otherwise."""
+        return (topic.config.flush or self.config.flush) == "sync" or self.role.waits
+
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
         last = self._state(topic, shard).writers.get(writer)
         return None if last is None else Stamp(writer, *last)
+
+    def writers(self, topic: str, shard: int) -> list[str]:
+        """Those whose last stamp the shard keeps, in the order in which they first wrote."""
+        return list(self._state(topic, shard).writers)
+
+    def forget_writers(self, topic: str, shard: int, writers: Iterable[str]) -> None:
+        """For writers that have gone for good: a write that one of them repeats would be stored again."""
+        gone = set(writers)
+        with self._shard(topic, shard) as (adapter, name):
+            state = adapter.state(name)
+            kept = {writer: last for writer, last in state.writers.items() if writer not in gone}
+            adapter.adopt_state(name, state._replace(writers=kept))
 
     def read(
         self,
@@ -184,8 +223,7 @@ class Store:
 
         `tags` is a filter such as "a || b". An offset below the shard's first raises ExpiredError.
         """
-        if offset < 0 or max_messages < 1 or max_bytes < 1:
-            raise SettingError(f"cannot read {max_messages} messages or {max_bytes} bytes from offset {offset}")
+        check_read(offset, max_messages, max_bytes)
         wanted = parse_tags(tags)
         with self._shard(topic, shard) as (adapter, name):
             state = adapter.state(name)
@@ -207,6 +245,13 @@ class Store:
     def bounds(self, topic: str, shard: int) -> Bounds:
         state = self._state(topic, shard)
         return Bounds(state.first_offset, state.next_offset)
+
+    def shard_bounds(self, topic: str) -> list[Bounds]:
+        return [self.bounds(topic, shard) for shard in range(self.topic(topic).config.shards)]
+
+    def distance(self, topic: str, start: int, end: int) -> int:
+        """Roughly how many messages lie between two offsets of a shard."""
+        return end - start
 
     def size_bytes(self, topic: str, shard: int) -> int:
         return self._state(topic, shard).size_bytes
@@ -234,10 +279,16 @@ class Store:
         groups = self._state(topic, shard).groups
         return {group: offset for group, offset in groups.items() if not group.startswith(HOLD_PREFIX)}
 
+    def group_offsets(self, group: str, topic: str) -> dict[int, int]:
+        """By shard, where the group has committed any."""
+        by_shard = (self.committed_offsets(topic, shard) for shard in range(self.topic(topic).config.shards))
+        return {shard: offsets[group] for shard, offsets in enumerate(by_shard) if group in offsets}
+
     def commit_offsets(
         self, group: str, topic: str, offsets: Mapping[int, int | None], *, flush: bool | None = None
     ) -> None:
         """Record, by shard, the offset that a group reads next. None forgets it."""
+        self.role.check_writable()
         for shard, offset in offsets.items():
             with self._shard(topic, shard) as (adapter, name):
                 adapter.commit_offset(name, group, offset)
@@ -273,7 +324,7 @@ class Store:
     def verify(self) -> list[str]:
         """Check every CRC and index. Gives one line for each fault. A lost index is rebuilt, with a warning."""
         labels: dict[str, dict[str, str]] = {}
-        for topic in self.topics(internal=True):
+        for topic in sorted(self._catalog.topics()):
             for shard, name in enumerate(topic.shard_names()):
                 labels.setdefault(topic.engine, {})[name] = f"topic '{topic.name}', shard {shard}"
         faults = []
@@ -296,9 +347,10 @@ class Store:
         began_s = time.perf_counter()
         adapter.flush()
         self.flushes = self.flushes[0] + 1, self.flushes[1] + time.perf_counter() - began_s
+        self.role.confirm()
 
     def _settle(self, topic: Topic, flush: bool | None) -> None:
-        if flush or (flush is None and (topic.config.flush or self.config.flush) == "sync"):
+        if flush or (flush is None and self.flushes_at_once(topic)):
             self._flush(self._catalog.adapter(topic.engine))
         elif topic.engine != "memory":
             self._flusher.set(self.config.flush_interval_ms / 1000)

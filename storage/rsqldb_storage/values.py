@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,10 @@ class Values:
     @staticmethod
     def from_list(items: Iterable[bytes | str | None]) -> Values:
         items = list(items)
+        with suppress(TypeError):  # Plain bytes, as clients of brokers give them, need no loop.
+            data = np.frombuffer(b"\n".join([*cast(list[bytes], items), b""]), np.uint8)
+            sizes = np.fromiter(map(len, cast(list[bytes], items)), np.int64, len(items))
+            return Values(data, np.concatenate(([0], np.cumsum(sizes + 1))))
         encoded = [item.encode() if isinstance(item, str) else item or b"" for item in items]
         offsets = np.cumsum([0, *(len(item) + 1 for item in encoded)], dtype=np.int64)
         missing = np.array([item is None for item in items]) if None in items else None
@@ -95,7 +100,10 @@ class Values:
         return self.data[self.offsets[index] : self.offsets[index + 1] - 1].tobytes()
 
     def to_list(self) -> list[bytes | None]:
-        data, bounds = self.data.tobytes(), self.offsets.tolist()
+        data = self.data.tobytes()
+        if self.missing is None and self.is_one_per_line():
+            return cast(list[bytes | None], data.split(b"\n")[:-1])
+        bounds = self.offsets.tolist()
         return [None if gone else data[bounds[i] : bounds[i + 1] - 1] for i, gone in enumerate(self.is_missing())]
 
     def to_arrow(self, *, keep_newlines: bool = False) -> Any:

@@ -37,8 +37,11 @@ class Watchers:
         for watch in self._by_topic.get(topic, ()):
             watch.wake()
 
+    def topics(self) -> list[str]:
+        return list(self._by_topic)
+
     def wake_all(self) -> None:
-        for topic in list(self._by_topic):
+        for topic in self.topics():
             self.wake(topic)
 
 

@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.batch import INSTANT
+from rsqldb_engine.connectors.subtopics import names_of
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages, Values
 
@@ -16,13 +17,15 @@ from rsqldb_storage.messages import Messages, Values
 @dataclass(frozen=True)
 class Metadata:
     kind: str
-    """One of key, tag, shard, offset, time and headers."""
+    """One of key, tag, shard, offset, time, headers and topic."""
     dtype: pl.DataType
     """A time in a number is epoch milliseconds, and in a timestamp without a zone it is UTC."""
 
 
-def read_metadata(messages: Messages, shards: NDArray[np.int64], wanted: Mapping[str, Metadata]) -> pl.DataFrame:
-    return pl.DataFrame([_column(messages, shards, metadata).alias(name) for name, metadata in wanted.items()])
+def read_metadata(
+    messages: Messages, shards: NDArray[np.int64], wanted: Mapping[str, Metadata], topic: str = ""
+) -> pl.DataFrame:
+    return pl.DataFrame([_column(messages, shards, metadata, topic).alias(name) for name, metadata in wanted.items()])
 
 
 def with_metadata(messages: Messages, rows: pl.DataFrame, kinds: Mapping[str, str]) -> Messages:
@@ -40,8 +43,10 @@ def with_metadata(messages: Messages, rows: pl.DataFrame, kinds: Mapping[str, st
     return messages
 
 
-def _column(messages: Messages, shards: NDArray[np.int64], metadata: Metadata) -> pl.Series:
+def _column(messages: Messages, shards: NDArray[np.int64], metadata: Metadata, topic: str) -> pl.Series:
     dtype = metadata.dtype
+    if metadata.kind == "topic":
+        return names_of(topic, messages).cast(dtype, strict=False)
     if metadata.kind == "time" and not dtype.is_numeric():
         return (pl.Series(messages.times) * 1000).cast(INSTANT).cast(dtype, strict=False)
     numbers = {"shard": shards, "offset": messages.offsets, "time": messages.times}

@@ -1,5 +1,6 @@
 """Topics as sources and sinks."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,18 +9,21 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.metadata import Metadata, read_metadata, with_metadata
 from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Sink, Source, Writer
 from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
-from rsqldb_storage.errors import ExpiredError, UnknownTopicError
+from rsqldb_storage.errors import AccessError, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
+from rsqldb_storage.store import Bounds, Store
 
 __all__ = ["Appender", "Metadata", "Place", "TopicSink", "TopicSource", "medium_of"]
+
+_log = logging.getLogger("rsqldb.jobs")
 
 TopicPosition = tuple[str, int]
 """The topic's id, which tells it from an earlier one of the same name, and an offset."""
@@ -29,7 +33,7 @@ TopicPosition = tuple[str, int]
 class Place:
     """Where in each shard a job starts or ends."""
 
-    kind: Literal["earliest", "latest", "offset", "time"] = "earliest"
+    kind: Literal["earliest", "latest", "offset", "time", "group", "group-or-latest"] = "earliest"
     value: int | Mapping[int, int] = 0
     """An offset, one for each shard, or a time in microseconds."""
 
@@ -52,7 +56,14 @@ class TopicSource(Source):
         start: Place | None = None,
         end: Place | None = None,
         tags: str | None = None,
+        topic_filter: str | None = None,
+        group: str | None = None,
+        is_outside: bool = False,
     ) -> None:
+        """A job commits its offsets to `group`, or else under its own name. An outside topic must exist."""
+        self._group = group
+        self._is_outside = is_outside
+        self._may_commit = True
         self.name = topic
         self.bounded = end is not None
         self._store = store
@@ -61,6 +72,7 @@ class TopicSource(Source):
         self._start = start or Place("earliest")
         self._end = end or Place("latest")
         self._tags = tags
+        self._filter = topic_filter
 
     def medium(self) -> object:
         return medium_of(self._store, self.name)
@@ -72,12 +84,12 @@ class TopicSource(Source):
         return self._positions(self._end, otherwise=Place("latest"))
 
     def beginning(self, shard: Shard) -> TopicPosition:
-        return self._store.topic(self.name).id, self._offset(int(shard), Place("earliest"))
+        return self._store.topic(self.name).id, self._store.bounds(self.name, int(shard)).first_offset
 
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> TopicPosition:
         place = Place("offset", offset or 0) if time_us is None else Place("time", time_us)
-        first = self._offset(int(shard), Place("earliest"))
-        return self._store.topic(self.name).id, max(self._offset(int(shard), place), first)
+        bounds = self._store.bounds(self.name, int(shard))
+        return self._store.topic(self.name).id, max(self._offset(int(shard), place, bounds), bounds.first_offset)
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
@@ -109,7 +121,8 @@ class TopicSource(Source):
         if page.next_offset <= offset:
             return None
         end = topic_id, min(page.next_offset, until[1])
-        return Piece(shard, end, len(page.messages), page.messages.size_bytes, page.messages)
+        piece = Piece(shard, end, len(page.messages), page.messages.size_bytes, page.messages)
+        return subtopics.matching(piece, self._filter) if self._filter else piece
 
     def decode(self, pieces: Sequence[Piece]) -> Rows:
         messages: Messages = pieces[0].payload if len(pieces) == 1 else Messages.concat([p.payload for p in pieces])
@@ -117,7 +130,7 @@ class TopicSource(Source):
         decoded = self._decoder.decode(messages.values, messages.keys)
         frame = decoded.frame
         if self._metadata:
-            columns = read_metadata(messages, np.repeat(shards, counts), self._metadata)
+            columns = read_metadata(messages, np.repeat(shards, counts), self._metadata, self.name)
             frame = pl.DataFrame([*frame, *(columns if decoded.index is None else columns[decoded.index])])
 
         def describe(index: pl.Series) -> pl.DataFrame:
@@ -129,7 +142,7 @@ class TopicSource(Source):
         return Rows(frame, describe, decoded.index, decoded.faults)
 
     def backlog(self, shard: Shard, start: TopicPosition, until: TopicPosition) -> int:
-        return until[1] - start[1] if start[0] == until[0] else until[1]
+        return self._store.distance(self.name, start[1] if start[0] == until[0] else 0, until[1])
 
     def barriers(self) -> Sequence[Mapping[Shard, TopicPosition]]:
         """Adding shards moves keys, whose order holds only if the messages from before are read first."""
@@ -142,11 +155,11 @@ class TopicSource(Source):
         return self._store.watch([self.name], on_change=wake).close
 
     def flush(self) -> None:
-        if self._store.has_topic(self.name):
+        if not self._is_outside and self._store.has_topic(self.name):
             self._store.flush([self.name])
 
     def keep(self, job: str, rank: int, positions: Mapping[Shard, TopicPosition] | None) -> None:
-        if not self._store.has_topic(self.name):
+        if (positions is None and self._is_outside) or not self._store.has_topic(self.name):
             return
         holder = f"job {job[:200]}, source {rank + 1}"
         if positions is None:
@@ -156,7 +169,12 @@ class TopicSource(Source):
         topic_id = self._store.topic(self.name).id
         offsets = {int(shard): offset for shard, (owner, offset) in positions.items() if owner == topic_id}
         self._store.hold(holder, self.name, offsets)
-        self._store.commit_offsets(job, self.name, offsets, flush=False)
+        try:
+            self._store.commit_offsets(self._group or job, self.name, offsets, flush=False)
+        except (AccessError, SettingError) as refusal:  # They are only for show: the checkpoint has them too.
+            if self._may_commit:
+                _log.warning("job '%s' goes on, but its group will not show its lag: %s", job, refusal)
+            self._may_commit = False
 
     def _check_still_there(self, shard: int, position: TopicPosition) -> None:
         """A server that has lost its latest messages gives their offsets to new ones, which would go unread."""
@@ -166,17 +184,23 @@ class TopicSource(Source):
             raise GapError(text, self.beginning(shard))
 
     def _positions(self, place: Place, otherwise: Place) -> dict[Shard, TopicPosition]:
-        try:
-            topic = self._store.topic(self.name)
-        except UnknownTopicError:
+        if not self._is_outside and not self._store.has_topic(self.name):
             return {}
-        places = dict.fromkeys(range(topic.config.shards), place)
+        try:
+            topic_id, bounds = self._store.topic(self.name).id, self._store.shard_bounds(self.name)
+        except UnknownTopicError:
+            if self._is_outside:
+                raise
+            return {}
+        if place.kind.startswith("group"):
+            otherwise = Place("earliest" if place.kind == "group" else "latest")
+            place = Place("offset", self._store.group_offsets(str(self._group), self.name))
+        places = dict.fromkeys(range(len(bounds)), place)
         if isinstance(by_shard := place.value, Mapping):
             places = {shard: Place("offset", by_shard[shard]) if shard in by_shard else otherwise for shard in places}
-        return {shard: (topic.id, self._offset(shard, at)) for shard, at in places.items()}
+        return {shard: (topic_id, self._offset(shard, at, bounds[shard])) for shard, at in places.items()}
 
-    def _offset(self, shard: int, place: Place) -> int:
-        bounds = self._store.bounds(self.name, shard)
+    def _offset(self, shard: int, place: Place, bounds: Bounds) -> int:
         match place:
             case Place("time", int(time_us)):
                 return self._store.offset_for_time(self.name, shard, -(-time_us // 1000))

@@ -64,7 +64,8 @@ def read_log(store: Store, job: str) -> tuple[Mark, list[tuple[int, StepRecord]]
     offset, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
     while offset < end:
         page = store.read(topic, 0, offset, end_offset=end)
-        for place, value in enumerate(page.messages.values.to_list(), offset):
+        assert page.messages.offsets is not None
+        for place, value in zip(page.messages.offsets.tolist(), page.messages.values.to_list(), strict=True):
             kind, content = unpack(value or b"", job)
             if kind == "step":
                 steps.append((place, StepRecord.from_plain(content)))

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from rsqldb_storage.adapter import Adapter, Surroundings
+from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import check_known
 
@@ -19,6 +20,11 @@ BUILT_IN = ("memory", "commitlog", "rocksdb", "mysql", "redis", "s3")
 
 
 def check_engine_name(name: str) -> None:
+    if name in BROKERS:
+        raise SettingError(
+            f"{name} is a broker, not a storage_type: give a table 'connector' = '{name}', "
+            f'or set broker = "{name}://HOST:PORT" under [message_storage] for the whole database'
+        )
     if name not in BUILT_IN:
         check_known("storage_type", name, [*BUILT_IN, *_added()])
 

@@ -119,7 +119,7 @@ def test_a_table_made_from_an_updating_query_reads_as_its_result(db, query, rows
         ("CREATE TABLE u (a INT) WITH (topic = §'sys.jobs')", "belong to the database"),
         ("CREATE TABLE u (a INT) WITH (§path = 'x')", "goes with 'connector' = 'filesystem'"),
         ("CREATE TABLE u (a INT) WITH (format = §jsn)", "did you mean json?"),
-        ("CREATE TABLE u (a INT) WITH (connector = §kafka)", "not supported yet"),
+        ("CREATE TABLE §u (a INT) WITH (connector = kafka)", "needs 'properties.bootstrap.servers'"),
         ("CREATE TABLE §u (a INT) WITH (connector = filesystem)", "needs 'path'"),
         ("CREATE TABLE §u (a INT) WITH (format = parquet)", "for files"),
         ("CREATE TABLE §u (a INT) WITH (timestamp.unit = fortnights)", "timestamp.unit"),

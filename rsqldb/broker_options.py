@@ -1,0 +1,114 @@
+"""The options of a table on an outside broker, as far as they can be checked without reaching it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rsqldb import quantities as q
+from rsqldb.errors import Place, SqlError
+from rsqldb.relations import Table
+from rsqldb_storage.brokers import BROKERS, names, target
+from rsqldb_storage.brokers.broker import BrokerKind
+from rsqldb_storage.errors import SettingError
+
+UPSERT_KAFKA = "upsert-kafka"
+CONNECTORS = (*BROKERS, UPSERT_KAFKA)
+
+_ALWAYS_EXACT = q.one_of("exactly-once", "at-least-once", "none")
+READERS: dict[str, Callable[[str], Any]] = {
+    "key.format": q.one_of("json", "raw"),
+    "key.fields": str,
+    "value.fields-include": q.one_of("all", "except_key"),
+    "properties.auto.offset.reset": q.one_of("earliest", "latest"),
+    # Flink's scripts carry these. They change nothing.
+    "sink.delivery-guarantee": _ALWAYS_EXACT,
+    "sink.semantic": _ALWAYS_EXACT,
+    "sink.transactional-id-prefix": str,
+    "sink.partitioner": q.one_of("default", "fixed"),
+    "sink.parallelism": q.whole_number,
+    "sink.buffer-flush.max-rows": q.whole_number,
+    "sink.buffer-flush.interval": str,
+    "scan.topic-partition-discovery.interval": str,
+    "key.json.ignore-parse-errors": q.boolean,
+}
+
+
+def kind_of(table: Table) -> BrokerKind | None:
+    connector = table.options.get("connector")
+    return target.kind_named(connector.removeprefix("upsert-")) if connector in CONNECTORS else None
+
+
+def connection_options(table: Table) -> dict[str, str]:
+    """Those that say how to reach its broker."""
+    if (kind := kind_of(table)) is None:
+        return {}
+    return {key: text for key, text in table.options.items() if key not in READERS and target.is_option(kind, key)}
+
+
+def without_login(table: Table) -> Mapping[str, str]:
+    """The options that decide which messages it has. A password may change while a job keeps its state."""
+    kind, connection = kind_of(table), connection_options(table)
+    return {
+        key: text
+        for key, text in table.options.items()
+        if key not in connection or (kind and key == kind.address_option)
+    }
+
+
+def known(table: Table) -> set[str]:
+    if (kind := kind_of(table)) is None:
+        return set()
+    own = (option for option in kind.options if not option.endswith("."))
+    return {*READERS, *target.COMMON_OPTIONS, kind.address_option, *own, *connection_options(table)}
+
+
+def key_columns(table: Table) -> tuple[str, ...]:
+    """Those that make up a message's key, where the table says how to write it."""
+    if "key.fields" not in table.options:
+        return table.primary_key if "key.format" in table.options else ()
+    declared = {column.name.casefold(): column.name for column in table.columns if column.type and not column.metadata}
+    given = [name.strip() for name in table.options["key.fields"].replace(",", ";").split(";")]
+    return tuple(declared.get(name.casefold(), name) for name in given)
+
+
+def leaves_out_key(table: Table) -> bool:
+    return table.options.get("value.fields-include", "").strip().lower() == "except_key"
+
+
+def check(table: Table, place: Place) -> None:
+    if (kind := kind_of(table)) is None:
+        return
+    try:
+        names.check_topic_name(kind, table.options.get("topic", table.name))
+        target.timeout_s(table.options.get("timeout", target.DEFAULT_TIMEOUT))
+        if "${" not in (namespace := table.options.get("namespace", names.DEFAULT_NAMESPACE)):
+            names.check_namespace(namespace)
+    except SettingError as fault:
+        raise SqlError(str(fault), place) from None
+    if not kind.has_tags and ("tag" in table.options or any(column.metadata == "tag" for column in table.columns)):
+        raise SqlError(f"messages on {kind.title} have no tags", place)
+    if table.options["connector"] == UPSERT_KAFKA and not table.primary_key:
+        raise SqlError(f"the connector '{UPSERT_KAFKA}' needs a PRIMARY KEY", place)
+    if reason := _fault_of_key(table):
+        raise SqlError(reason, place)
+
+
+def _fault_of_key(table: Table) -> str | None:
+    key, physical = key_columns(table), [column.name for column in table.columns if column.type and not column.metadata]
+    if not key:
+        needs_key = "key.format" in table.options or leaves_out_key(table)
+        return (
+            "say which columns make up the key: give 'key.format', with 'key.fields' or a PRIMARY KEY"
+            if needs_key
+            else None
+        )
+    if unknown := [name for name in key if name not in physical]:
+        return f"'key.fields' names '{unknown[0]}', which is not a physical column of {table.name}"
+    if table.primary_key and set(key) != set(table.primary_key):
+        return "the primary key is the message's key, so 'key.fields' cannot name other columns"
+    if any(column.metadata == "key" and not column.virtual for column in table.columns):
+        return "the key is written from its fields, so a column of the metadata 'key' must be VIRTUAL"
+    if len(key) > 1 and table.options.get("key.format", "").strip().lower() == "raw":
+        return "'key.format' = 'raw' is for a key of one column; use 'json'"
+    if leaves_out_key(table) and (table.options.get("format", "json") != "json" or len(key) == len(physical)):
+        return "'value.fields-include' = 'EXCEPT_KEY' needs the format 'json', and a column besides the key"
+    return None

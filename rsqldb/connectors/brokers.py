@@ -1,0 +1,65 @@
+"""The outside brokers that a database's tables name, and which of them a server's users may reach."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from rsqldb import broker_options
+from rsqldb.errors import SqlError
+from rsqldb.file_access import FileAccess
+from rsqldb.relations import Table
+from rsqldb_storage.brokers.store import BrokerStore
+from rsqldb_storage.brokers.target import FROM_ENVIRONMENT, Target
+from rsqldb_storage.settings import StoreConfig
+
+
+class Brokers:
+    """Tables that reach a broker in the same way share their connections to it."""
+
+    def __init__(self, config: StoreConfig) -> None:
+        self._config = config
+        self._lock = threading.Lock()
+        self._stores: dict[object, BrokerStore] = {}
+        self._opened = ExitStack()
+
+    def target_of(self, table: Table, access: FileAccess | None) -> Target | None:
+        """The config's options go only to the config's broker, so that no table can send its secrets elsewhere."""
+        if (kind := broker_options.kind_of(table)) is None:
+            return None
+        own, usual = Target(kind, broker_options.connection_options(table)), Target.configured(kind.name, self._config)
+        if not (own.address or usual.address):
+            raise SqlError(f"{table.name} needs '{kind.address_option}': the address of {kind.title}, as host:port")
+        is_usual = not own.address or own.url == usual.url
+        if access is not None and access.confined:
+            self._confine(table, own, is_usual)
+        return Target(kind, {**usual.options, **own.options, **_address(usual)}) if is_usual else own
+
+    def store_of(self, table: Table, access: FileAccess | None) -> BrokerStore | None:
+        if (target := self.target_of(table, access)) is None:
+            return None
+        key = target.kind.name, frozenset(target.options.items())
+        with self._lock:
+            if key not in self._stores:
+                self._stores[key] = self._opened.enter_context(BrokerStore(target))
+            return self._stores[key]
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _confine(self, table: Table, own: Target, is_usual: bool) -> None:
+        kind = own.kind
+        advice = f"set it under [message_storage.{kind.name}] in the server's config file"
+        for key, text in own.options.items():
+            if FROM_ENVIRONMENT.search(text):
+                raise SqlError(f"'{key}' of {table.name} may not read this server's environment; {advice}")
+            if key == "namespace" or not (key in (kind.address_option, "timeout") or kind.is_for_guests(key)):
+                raise SqlError(f"SQL that is sent to a server may not set '{key}', as {table.name} does; {advice}")
+        if not is_usual and own.url not in (Target.of_url(url).url for url in self._config.allowed_brokers):
+            raise SqlError(
+                f"this server may not reach the broker of {table.name}; "
+                f'its config file needs allowed_brokers = ["{own.url}"] under [message_storage]'
+            )
+
+
+def _address(target: Target) -> Mapping[str, str]:
+    return {target.kind.address_option: target.address or ""}

@@ -1,0 +1,23 @@
+"""Kafka, through confluent-kafka."""
+
+from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.brokers.kafka import properties
+
+
+def _connect(link: Link) -> Broker:
+    from rsqldb_storage.brokers.kafka.broker import KafkaBroker
+
+    return KafkaBroker(link)
+
+
+KIND = BrokerKind(
+    "kafka",
+    "Kafka",
+    _connect,
+    address_option="properties.bootstrap.servers",
+    options=(properties.PREFIX,),
+    topic_pattern=r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}",
+    group_pattern=r"[ -~]{1,249}",
+    is_for_guests=properties.is_for_guests,
+    has_tags=True,
+)

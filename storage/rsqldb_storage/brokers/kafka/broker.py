@@ -1,0 +1,208 @@
+"""Kafka behind the interface of a broker."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from rsqldb_storage import routing
+from rsqldb_storage.adapter import Bounds, Page
+from rsqldb_storage.brokers.broker import Description, Link
+from rsqldb_storage.brokers.kafka import topic_settings
+from rsqldb_storage.brokers.kafka.admin import Admin
+from rsqldb_storage.brokers.kafka.clients import Clients
+from rsqldb_storage.brokers.kafka.columns import partitions_of
+from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, Readers
+from rsqldb_storage.brokers.kafka.writer import PlainWriter, StampedWriter
+from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, UnknownTopicError
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.settings import TopicConfig
+
+_SETTINGS_FRESH_S = 30.0
+_GROUPS_FRESH_S = 2.0
+_MARKERS_S = 1.0
+"""How long to wait for our own messages to show. A commit is answered before the partitions hear of it."""
+
+
+class KafkaBroker:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._clients = Clients(link)
+        self._admin = Admin(self._clients)
+        self._readers = Readers(self._clients)
+        self._lock = threading.Lock()
+        self._writers: dict[tuple[str, str | None], Any] = {}
+        self._described: dict[str, tuple[float, Description]] = {}
+        self._unseen: dict[str, tuple[float, dict[int, int]]] = {}  # When our last write ended, and where.
+        self._groups: tuple[float, dict[str, list[str]]] | None = None
+        self._turns = itertools.count()
+
+    def topics(self) -> list[str]:
+        return [name for name in self._admin.topics() if not name.startswith("__")]
+
+    def describe(self, topic: str) -> Description | None:
+        asked_s, known = self._described.get(topic, (0.0, None))
+        found = self._admin.describe(topic)
+        if known is not None and (found is None or found[0] != known.id):
+            self._forget(topic)
+            known = None
+        if found is None:
+            return None
+        if known is None or time.monotonic() - asked_s > _SETTINGS_FRESH_S:
+            try:
+                asked_s, config = time.monotonic(), topic_settings.to_config(self._admin.settings(topic))
+            except UnknownTopicError:
+                return None
+        else:
+            config = known.config
+        described = Description(found[0], replace(config, shards=found[1]))
+        self._described[topic] = asked_s, described
+        return described
+
+    def create_topic(self, topic: str, config: TopicConfig) -> None:
+        is_own = topic.startswith(self._link.own_prefix)
+        settings = topic_settings.of_own(config) if is_own else topic_settings.changes(TopicConfig(), config)
+        self._admin.create(topic, config.shards, settings)
+        self._await(lambda: self.describe(topic) is not None)
+
+    def alter_topic(self, topic: str, old: TopicConfig, new: TopicConfig) -> None:
+        if settings := topic_settings.changes(old, new):
+            self._admin.change(topic, settings)
+            self._await(lambda: settings.items() <= (self._admin.settings(topic) or settings).items())
+        if new.shards > old.shards:
+            self._admin.add_partitions(topic, new.shards)
+            self._await(lambda: (self._admin.describe(topic) or ("", 0))[1] >= new.shards)
+        self._described.pop(topic, None)
+
+    def delete_topic(self, topic: str) -> None:
+        self._forget(topic)
+        self._admin.delete(topic)
+        self._await(lambda: self._admin.describe(topic) is None)
+
+    def bounds(self, topic: str) -> list[Bounds]:
+        self._readers.close_unused()
+        partitions = range(self._known(topic).config.shards)
+        written_s, written = self._unseen.get(topic, (0.0, {}))
+        while True:
+            firsts, ends = self._admin.offsets(topic, partitions, OffsetSpec.earliest(), OffsetSpec.latest())
+            if time.monotonic() - written_s > _MARKERS_S or all(ends[at] >= end for at, end in written.items()):
+                return [Bounds(first, max(first, end)) for first, end in zip(firsts, ends, strict=True)]
+            time.sleep(0.002)
+
+    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+        partition = topic, self._known(topic).id, shard
+        try:
+            with self._readers.near(partition, offset) as reader, self._clients.explaining(f"read topic '{topic}'"):
+                return reader.read(partition, offset, end_offset, max_messages, max_bytes)
+        except OutOfRangeError:
+            first_offset, next_offset = self.bounds(topic)[shard]
+        if offset < first_offset:
+            raise ExpiredError(topic, shard, offset, first_offset)
+        raise BrokerDownError(
+            f"{self._clients.place} could not give offset {offset} of topic '{topic}', partition {shard}, "
+            f"which runs from {first_offset} to {next_offset}"
+        )
+
+    def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
+        end_offset = self.bounds(topic)[shard].next_offset
+        [[offset]] = self._admin.offsets(topic, range(shard, shard + 1), OffsetSpec.for_timestamp(max(time_ms, 0)))
+        return end_offset if offset < 0 else offset
+
+    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+        described = self._known(topic)
+        count = described.config.shards
+        if not len(messages):
+            parts = {}
+        elif shard is not None or count == 1:
+            parts = {shard or 0: messages}
+        else:
+            keyless = (next(self._turns) if stamp is None else stamp.sequence) % count
+            parts = routing.split(messages, messages.keys and partitions_of(messages.keys, count), keyless)
+        writer = self._writer(topic, stamp and stamp.writer)
+        written: dict[int, range] = (
+            writer.write(described, parts) if stamp is None else writer.write_once(described, parts, stamp)
+        )
+        if stamp is not None and written:
+            self._unseen[topic] = time.monotonic(), {at: offsets.stop for at, offsets in written.items()}
+        return written
+
+    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+        last: Stamp | None = self._writer(topic, writer).take_over(self._known(topic))
+        return last
+
+    def trim(self, topic: str, shard: int, offset: int) -> None:
+        self._admin.trim(topic, shard, offset)
+
+    def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
+        """The client can forget only a whole group, so offsets stay while the group has others."""
+        self._groups = None
+        if places := [TopicPartition(topic, at, offset) for at, offset in offsets.items() if offset is not None]:
+            self._admin.commit(group, places)
+        elif all(place.topic == topic and place.partition in offsets for place in self._admin.group_offsets(group)):
+            self._admin.delete_group(group)
+
+    def group_offsets(self, group: str, topic: str) -> dict[int, int]:
+        return {place.partition: place.offset for place in self._admin.group_offsets(group) if place.topic == topic}
+
+    def groups(self, topic: str) -> list[str]:
+        known = self._groups
+        if known is None or time.monotonic() - known[0] > _GROUPS_FRESH_S:
+            by_topic: dict[str, list[str]] = {}
+            for group in self._admin.groups():
+                with suppress(AccessError):
+                    places = [] if group.startswith(self._link.own_prefix) else self._admin.group_offsets(group)
+                    for name in {place.topic for place in places}:
+                        by_topic.setdefault(name, []).append(group)
+            known = self._groups = time.monotonic(), by_topic
+        return known[1].get(topic, [])
+
+    def close(self) -> None:
+        self._readers.close()
+        with self._lock:
+            self._writers = {}
+        self._admin.close()
+
+    def _known(self, topic: str) -> Description:
+        """As the store last saw it."""
+        described = self._described.get(topic, (0.0, None))[1] or self.describe(topic)
+        if described is None:
+            raise UnknownTopicError(f"{self._clients.place} has no topic '{topic}'")
+        return described
+
+    def _writer(self, topic: str, name: str | None) -> Any:
+        def notes(group: str) -> list[Any]:
+            return [place for place in self._admin.group_offsets(group, stable=True) if place.topic == topic]
+
+        with self._lock:
+            if (topic, name) not in self._writers:
+                self._writers[topic, name] = (
+                    PlainWriter(self._clients, topic)
+                    if name is None
+                    else StampedWriter(self._clients, topic, name, notes)
+                )
+            return self._writers[topic, name]
+
+    def _forget(self, topic: str) -> None:
+        """Clients confuse a topic with an earlier one of its name."""
+        self._described.pop(topic, None)
+        self._unseen.pop(topic, None)
+        self._readers.close(topic=topic)
+        self._admin.close()
+        with self._lock:
+            self._writers = {key: writer for key, writer in self._writers.items() if key[0] != topic}
+
+    def _await(self, has_shown: Callable[[], bool]) -> None:
+        """The controller answers before the brokers know."""
+        deadline_s = time.monotonic() + self._link.timeout_s
+        while not has_shown():
+            if time.monotonic() > deadline_s:
+                raise self._clients.silence()
+            time.sleep(0.01)

@@ -1,0 +1,87 @@
+"""Between the client's messages and columns. The client works by the message, so the loops are left to `map`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from confluent_kafka import Message
+
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.values import Integers
+
+TAG_HEADER = "rsqldb.tag"
+INDEX_KEYS_HEADER = "rsqldb.keys"
+
+Headers = list[tuple[str, bytes | None]]
+
+_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
+def to_columns(records: Sequence[Any]) -> Messages:
+    count, first, last = len(records), records[0].offset(), records[-1].offset()
+    is_dense = last - first + 1 == count
+    offsets = np.arange(first, last + 1) if is_dense else np.fromiter(map(Message.offset, records), np.int64, count)
+    times = np.fromiter(map(itemgetter(1), map(Message.timestamp, records)), np.int64, count)
+    tags = headers = index_keys = None
+    if any(map(Message.headers, records)):
+        tags, headers, index_keys = map(_column, zip(*map(_from_headers, map(Message.headers, records)), strict=True))
+    values, keys = Values.from_list(map(Message.value, records)), _column(list(map(Message.key, records)))
+    return Messages(values, keys, tags, headers, index_keys, times, offsets)
+
+
+def headers_of(messages: Messages) -> Iterable[Headers] | None:
+    columns = messages.tags, messages.headers, messages.index_keys
+    if all(column is None for column in columns):
+        return None
+    return map(_to_headers, *([None] * len(messages) if column is None else column.to_list() for column in columns))
+
+
+def partitions_of(keys: Values, count: int) -> Integers:
+    """As Kafka's Java client chooses them: MurmurHash2, with Kafka's seed, without its sign."""
+    factor = np.uint32(0x5BD1E995)
+    order = np.argsort(-keys.lengths(), kind="stable")  # Longest first, so that each round works on a prefix.
+    lengths, starts = keys.lengths()[order], keys.offsets[:-1][order]
+    padded = np.concatenate((keys.data, np.zeros(3, np.uint8)))
+    words = np.ndarray(len(keys.data), "<u4", padded, strides=(1,))
+    hashes = np.uint32(0x9747B28C) ^ lengths.astype(np.uint32)
+    places = np.arange(0, lengths[0] - 3, 4)
+    for place, rows in zip(places.tolist(), (-lengths).searchsorted(-places - 3).tolist(), strict=True):
+        word = words[starts[:rows] + place] * factor
+        hashes[:rows] = (hashes[:rows] * factor) ^ ((word ^ (word >> 24)) * factor)
+    rest = lengths & 3
+    tail = words[starts + lengths - rest] & ((1 << 8 * rest) - 1).astype(np.uint32)
+    hashes = np.where(rest > 0, (hashes ^ tail) * factor, hashes)
+    hashes = (hashes ^ (hashes >> 13)) * factor
+    partitions = np.empty(len(keys), np.int64)
+    partitions[order] = ((hashes ^ (hashes >> 15)) & 0x7FFFFFFF) % count
+    return partitions
+
+
+def _column(items: Sequence[bytes | None]) -> Values | None:
+    return None if items.count(None) == len(items) else Values.from_list(items)
+
+
+def _from_headers(headers: Any) -> tuple[bytes | None, bytes | None, bytes | None]:
+    """Of a name that is repeated, the last counts."""
+    named = dict(headers or ())
+    tag, index_keys = named.pop(TAG_HEADER, None), named.pop(INDEX_KEYS_HEADER, None)
+    texts = {name: None if value is None else value.decode(errors="replace") for name, value in named.items()}
+    return tag, _JSON.encode(texts).encode() if texts else None, index_keys
+
+
+def _to_headers(tag: bytes | None, headers: bytes | None, index_keys: bytes | None) -> Headers:
+    named: Headers = [] if headers is None else list(_named(headers))
+    return named + [(name, text) for name, text in ((TAG_HEADER, tag), (INDEX_KEYS_HEADER, index_keys)) if text]
+
+
+def _named(headers: bytes) -> Iterable[tuple[str, bytes | None]]:
+    """A column of text may hold anything, which is then one header."""
+    try:
+        texts = json.loads(headers).items()
+    except (ValueError, AttributeError, RecursionError):
+        return [("headers", headers)]
+    return [(name, None if text is None else str(text).encode(errors="replace")) for name, text in texts]

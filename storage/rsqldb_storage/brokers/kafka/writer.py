@@ -1,0 +1,198 @@
+"""Writing to one topic: plainly, or exactly once in transactions.
+
+A stamp is committed in the transaction of its write, as the note on an offset of a group that stands for the writer.
+That group's name is also the transactional id, so starting a producer ends whatever an earlier one has left open.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice, repeat
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+from rsqldb_storage.brokers.broker import Description
+from rsqldb_storage.brokers.kafka.clients import Clients
+from rsqldb_storage.brokers.kafka.columns import headers_of
+from rsqldb_storage.errors import FencedError, StorageError
+from rsqldb_storage.messages import Messages, Stamp
+
+FRAMING_BYTES = 256
+"""Room, within a topic's max.message.bytes, for the headers of a batch and of its one record."""
+
+_NOTE_VERSION = 1
+_TAKEN_OVER = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+
+
+class PlainWriter:
+    """A fault may leave part of a write in the topic."""
+
+    def __init__(self, clients: Clients, topic: str) -> None:
+        self._clients, self._topic = clients, topic
+        self._lock = threading.Lock()
+        self._producer: Any = None
+        self._made_for: Description | None = None
+
+    def write(self, described: Description, parts: Mapping[int, Messages]) -> dict[int, range]:
+        with self._lock, self._clients.explaining(f"write to topic '{self._topic}'"):
+            try:
+                if described != self._made_for:
+                    self._start(described, {})
+                return self._send(parts, checked=True)
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        producer, self._producer, self._made_for = self._producer, None, None
+        if producer is not None:
+            producer.purge()
+            producer.poll(0)
+
+    def _start(self, described: Description, more: Mapping[str, Any]) -> None:
+        """A producer learns late of new partitions and limits, so one is made for each state of the topic."""
+        self.close()
+        limit_bytes = described.config.max_message_bytes + FRAMING_BYTES
+        fixed = {"enable.idempotence": True, "queue.buffering.max.messages": 0, "queue.buffering.max.kbytes": 2**31 - 1}
+        defaults = {"batch.size": min(limit_bytes, 1_000_000), "message.max.bytes": max(limit_bytes, 1000)}
+        self._producer = self._clients.make(Producer, {**fixed, **more}, defaults)
+        self._producer.list_topics(self._topic, self._clients.link.timeout_s)
+        self._made_for = described
+
+    def _send(self, parts: Mapping[int, Messages], *, checked: bool) -> dict[int, range]:
+        """Reports cost as much as sending. Unless each message is `checked`, only a part's first and last get one."""
+        ends: dict[int, list[int]] = {partition: [] for partition in parts}
+        outcomes: dict[Any, Any] = {}
+
+        def note_end(error: Any, record: Any) -> None:
+            outcomes[error] = record
+            if error is None:
+                ends[record.partition()].append(record.offset())
+
+        for partition, part in parts.items():
+            reports: list[Any] = [outcomes.__setitem__ if checked else None] * len(part)
+            reports[0] = reports[-1] = note_end
+            self._produce(partition, part, reports)
+        self._flush()
+        for error in filter(None, outcomes):
+            raise KafkaException(error)
+        # A message that was sent twice is stored once, and the second answer may lack its offset.
+        return {at: range(found[0] or 0, (found[-1] or 0) + 1) for at, found in ends.items()}
+
+    def _produce(self, partition: int, part: Messages, reports: list[Any]) -> None:
+        keys = repeat(None) if part.keys is None else part.keys.to_list()
+        columns: list[Any] = [repeat(self._topic), part.values.to_list(), keys, repeat(partition), reports, reports]
+        headers = headers_of(part)
+        if part.times is not None or headers is not None:
+            columns.append(repeat(0) if part.times is None else part.times.tolist())
+        if headers is not None:
+            columns.append(headers)
+        deque(islice(map(self._producer.produce, *columns), len(part)), 0)
+
+    def _flush(self) -> None:
+        waiting, moved_s = -1, time.monotonic()
+        while left := self._producer.flush(0.25):
+            self._clients.check_login(moved_s)
+            if left != waiting:
+                waiting, moved_s = left, time.monotonic()
+            elif time.monotonic() - moved_s > self._clients.link.timeout_s:
+                raise self._clients.silence()
+
+
+class StampedWriter(PlainWriter):
+    """A write is whole or not there, across all partitions."""
+
+    def __init__(self, clients: Clients, topic: str, writer: str, notes: Callable[[str], list[Any]]) -> None:
+        """`notes` gives a group's offsets in the topic, once no transaction is about to change them."""
+        super().__init__(clients, topic)
+        self._writer, self._notes = writer, notes
+        self._signature = secrets.token_hex(4)
+        self._group = ""
+        self._membership = b""
+        self._last: Stamp | None = None
+        self._is_own = False
+        self._offset = 0
+
+    def take_over(self, described: Description) -> Stamp | None:
+        with self._lock, self._clients.explaining(f"begin transactions on topic '{self._topic}'"):
+            self._begin(described)
+            return self._last
+
+    def write_once(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp) -> dict[int, range]:
+        with self._lock, self._clients.explaining(f"write to topic '{self._topic}' in a transaction"):
+            try:
+                return self._try(described, parts, stamp, was_fenced=False)
+            except KafkaException as fault:
+                if not self._was_fenced(fault.args[0]):
+                    raise
+            # Kafka lets in whoever started last, who may be an older run. The stamps decide.
+            return self._try(described, parts, stamp, was_fenced=True)
+
+    def _was_fenced(self, error: Any) -> bool:
+        return error.code() in _TAKEN_OVER or "fenced" in error.str().lower() or error.code() == KafkaError._FATAL
+
+    def _try(
+        self, described: Description, parts: Mapping[int, Messages], stamp: Stamp, *, was_fenced: bool
+    ) -> dict[int, range]:
+        try:
+            if described != self._made_for:
+                self._begin(described)
+            if (last := self._last) is not None:
+                if last.epoch > stamp.epoch or (was_fenced and last.epoch == stamp.epoch and not self._is_own):
+                    raise FencedError(f"a later run of the same job writes to topic '{self._topic}' now")
+                if last.sequence >= stamp.sequence:
+                    return {}
+            return self._commit(parts, stamp)
+        except BaseException:
+            self.close()
+            raise
+
+    def _begin(self, described: Description) -> None:
+        digest = hashlib.sha256(f"{self._topic} {described.id} {self._writer}".encode()).hexdigest()[:20]
+        self._group = f"{self._clients.link.own_prefix}writer-{digest}"
+        self._start(described, {"transactional.id": self._group})
+        try:
+            self._producer.init_transactions(self._clients.link.timeout_s)
+            self._read_last()
+        except BaseException:
+            self.close()
+            raise
+        member = self._clients.make(Consumer, {"group.id": self._group}, connected=False)
+        self._membership = member.consumer_group_metadata()
+        member.close()
+
+    def _read_last(self) -> None:
+        self._last, self._is_own = None, False
+        for found in self._notes(self._group):
+            version, *fields = (found.metadata or "").split()
+            if int(version) > _NOTE_VERSION:
+                raise StorageError(f"topic '{self._topic}' was written by a newer release: upgrade rsqldb")
+            self._last, self._offset = Stamp(self._writer, int(fields[0]), int(fields[1])), found.offset
+            self._is_own = fields[2] == self._signature
+
+    def _commit(self, parts: Mapping[int, Messages], stamp: Stamp) -> dict[int, range]:
+        producer, timeout_s = self._producer, self._clients.link.timeout_s
+        producer.begin_transaction()
+        try:
+            written = self._send(parts, checked=False)
+        except KafkaException as fault:
+            if fault.args[0].code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE):
+                producer.commit_transaction(timeout_s)  # It fails, with the cause.
+            with suppress(KafkaException):
+                producer.abort_transaction(1)
+            raise
+        if 0 in written:
+            self._offset = written[0].stop + 1  # Past the marker, so that the group shows no lag.
+        note = f"{_NOTE_VERSION} {stamp.epoch} {stamp.sequence} {self._signature}"
+        place = TopicPartition(self._topic, 0, self._offset, note)
+        producer.send_offsets_to_transaction([place], self._membership, timeout_s)
+        producer.commit_transaction(timeout_s)
+        self._last, self._is_own = stamp, True
+        return written

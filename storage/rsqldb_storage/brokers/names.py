@@ -1,0 +1,41 @@
+"""What topics and groups are called on a broker. Stored jobs depend on these names, so they can never change."""
+
+import hashlib
+import re
+
+from rsqldb_storage.brokers.broker import BrokerKind
+from rsqldb_storage.errors import SettingError
+
+OWN_PREFIX = "rsqldb-sys-"
+DEFAULT_NAMESPACE = "default"
+
+
+def check_namespace(namespace: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,32}", namespace):
+        raise SettingError(f"a namespace is 1 to 32 letters, digits and underscores, not '{namespace}'")
+    return namespace
+
+
+def topic_name(kind: BrokerKind, namespace: str, topic: str) -> str:
+    """A user's topic keeps its name."""
+    if topic.startswith("sys."):
+        return f"{OWN_PREFIX}{namespace}-{_plain(topic.removeprefix('sys.'))}"
+    check_topic_name(kind, topic)
+    return topic
+
+
+def check_topic_name(kind: BrokerKind, topic: str) -> None:
+    if OWN_PREFIX in topic:
+        raise SettingError(f"{topic}: topics with {OWN_PREFIX} in their names belong to the database")
+    if not re.fullmatch(kind.topic_pattern, topic):
+        raise SettingError(f"{kind.title} allows no topic named '{topic}': a name must match {kind.topic_pattern}")
+
+
+def group_name(kind: BrokerKind, group: str) -> str:
+    return group if re.fullmatch(kind.group_pattern, group) else _plain(group)
+
+
+def _plain(name: str) -> str:
+    """Legal on every broker, and still readable. The hash tells apart names that come out alike."""
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9_]', '-', name)[:56]}-{digest}"

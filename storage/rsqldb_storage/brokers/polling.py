@@ -1,0 +1,52 @@
+"""Waking readers when other clients write to a broker."""
+
+import threading
+from collections.abc import Callable
+
+from rsqldb_storage.errors import Error
+from rsqldb_storage.waking import Watchers
+
+_SHORTEST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.2
+_PARTING_S = 1.0
+
+
+class Poller:
+    """Asks for the ends of the topics that are watched: often while they move, and less often once they rest."""
+
+    def __init__(self, watchers: Watchers, ends_of: Callable[[str], object]) -> None:
+        self._watchers, self._ends_of = watchers, ends_of
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="rsqldb broker watch", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        """It does not wait for a broker that is down."""
+        self._stopping.set()
+        if self._thread is not None:
+            self._thread.join(_PARTING_S)
+
+    def _run(self) -> None:
+        seen: dict[str, object] = {}
+        pause_s = _SHORTEST_PAUSE_S
+        while not self._stopping.wait(pause_s):
+            before, seen = seen, {}
+            pause_s = min(pause_s * 1.5, _LONGEST_PAUSE_S)
+            for topic in self._watchers.topics():
+                seen[topic] = self._look(topic)
+                if seen[topic] != before.get(topic):
+                    self._watchers.wake(topic)
+                    pause_s = _SHORTEST_PAUSE_S
+
+    def _look(self, topic: str) -> object:
+        """A fault counts as a change, so that the reader meets it too."""
+        try:
+            return self._ends_of(topic)
+        except Error as fault:
+            return type(fault)

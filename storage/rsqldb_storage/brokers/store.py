@@ -1,0 +1,295 @@
+"""A store whose topics are those of an outside broker."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from rsqldb_storage import routing
+from rsqldb_storage.adapter import Bounds, Page
+from rsqldb_storage.brokers import names
+from rsqldb_storage.brokers.polling import Poller
+from rsqldb_storage.brokers.target import Target
+from rsqldb_storage.catalog import Topic
+from rsqldb_storage.errors import AccessError, ExpiredError, SettingError, TopicExistsError, UnknownTopicError
+from rsqldb_storage.matching import has_key, has_tag, parse_tags
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messaging.pending import JOURNAL
+from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number, near_miss
+from rsqldb_storage.store import Store, check_read
+from rsqldb_storage.waking import Watch
+
+_FRESH_S = 1.0
+"""For how long what the broker said of a topic is taken as true."""
+_LISTED_FRESH_S = 30.0
+"""The same in a list of all its topics, which may be thousands."""
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _unless_local(method: Method) -> Method:
+    """For a method whose first argument is a topic: one that stays in the data folder goes to the plain store."""
+
+    @wraps(method)
+    def chosen(self: BrokerStore, topic: str, *arguments: Any, **named: Any) -> Any:
+        return (getattr(Store, method.__name__) if self.is_local(topic) else method)(self, topic, *arguments, **named)
+
+    return cast(Method, chosen)
+
+
+class BrokerStore(Store):
+    """The broker is the truth for which topics there are. It makes writes durable, and does retention and compaction.
+
+    The folder holds delayed messages and, where the broker cannot keep them, the database's own topics.
+    """
+
+    def __init__(self, target: Target, folder: Path | str | None = None, config: StoreConfig | None = None) -> None:
+        self.target, self._kind, self._namespace = target, target.kind, target.namespace
+        self._broker = target.connect()
+        self._described: dict[str, tuple[float, Topic]] = {}
+        self._committed: dict[str, tuple[float, dict[str, dict[int, int]]]] = {}
+        try:
+            super().__init__(folder, config)
+        except BaseException:
+            self._broker.close()
+            raise
+
+    def close(self) -> None:
+        self._poller.stop()
+        try:
+            super().close()
+        finally:
+            self._broker.close()
+
+    @property
+    def keeps_jobs(self) -> bool:
+        return self._kind.keeps_jobs
+
+    def is_local(self, topic: str) -> bool:
+        return topic.startswith("sys.") and (topic == JOURNAL or not self.keeps_jobs)
+
+    @_unless_local
+    def create_topic(self, name: str, config: TopicConfig | None = None, *, exist_ok: bool = False) -> Topic:
+        if not self.has_topic(name):
+            self._broker.create_topic(self._name(name), self.check_config(config or TopicConfig()))
+            self._watchers.wake(name)
+        elif not exist_ok:
+            raise TopicExistsError(f"the topic '{name}' exists already")
+        return self.topic(name)
+
+    def check_config(self, config: TopicConfig) -> TopicConfig:
+        if config.storage_type not in (None, self._kind.name):
+            raise SettingError(f"this database keeps its topics on {self._kind.title}, not on {config.storage_type}")
+        return config
+
+    @_unless_local
+    def topic(self, name: str) -> Topic:
+        if (topic := self._find(name)) is None:
+            advice = near_miss(name, self._users_topics())
+            raise UnknownTopicError(f"{self._kind.title} at {self.target.address} has no topic '{name}'{advice}")
+        return topic
+
+    @_unless_local
+    def has_topic(self, name: str) -> bool:
+        return self._find(name) is not None
+
+    def topics(self, *, internal: bool = False) -> list[Topic]:
+        """Of the internal topics on the broker, only those that this process has used."""
+        found = [topic for topic in super().topics(internal=internal) if self.is_local(topic.name)]
+        own = [name for name in list(self._described) if internal and name.startswith("sys.")]
+        for name in (*own, *self._users_topics()):
+            with suppress(AccessError, SettingError):  # Somebody else's, on a broker that is shared.
+                found += filter(None, [self._find(name, _LISTED_FRESH_S)])
+        return sorted(found)
+
+    @_unless_local
+    def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
+        for key in changes:
+            check_known("topic setting", key, [field.name for field in fields(TopicConfig)])
+        old = self.topic(name).config
+        new = self.check_config(replace(old, **changes))
+        if new.shards < old.shards:
+            raise SettingError(f"topic '{name}' has {old.shards} shards: they can be added to, but not removed")
+        self._broker.alter_topic(self._name(name), old, new)
+        self._changed(name)
+        return self.topic(name)
+
+    @_unless_local
+    def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
+        if not missing_ok or self.has_topic(name):
+            self._broker.delete_topic(self._name(self.topic(name).name))
+            self._changed(name)
+
+    @_unless_local
+    def write(
+        self,
+        topic: str,
+        messages: Messages,
+        *,
+        shard: int | None = None,
+        stamp: Stamp | None = None,
+        flush: bool | None = None,
+        after: Iterable[str] = (),
+    ) -> dict[int, range]:
+        known = self.topic(topic)
+        routing.check_sizes(known, messages)
+        if shard is not None:
+            routing.check_shard(known, shard)
+        if not len(messages) and not (stamp and known.internal):
+            return {}
+        self.flush(after)
+        try:
+            return self._broker.write(self._name(topic), messages, shard, stamp)
+        finally:
+            self._watchers.wake(topic)
+
+    def flush(self, topics: Iterable[str] | None = None) -> None:
+        super().flush(None if topics is None else filter(self.is_local, topics))
+
+    @_unless_local
+    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+        return self._broker.last_stamp(self._name(topic), shard, writer)
+
+    @_unless_local
+    def writers(self, topic: str, shard: int) -> list[str]:
+        """A broker forgets its writers by itself."""
+        return []
+
+    @_unless_local
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        *,
+        max_messages: int = 1 << 20,
+        max_bytes: int = 8 << 20,
+        end_offset: int | None = None,
+        tags: str | None = None,
+    ) -> Page:
+        """A given `end_offset` must not lie past the shard's end."""
+        check_read(offset, max_messages, max_bytes)
+        wanted = parse_tags(tags)
+        routing.check_shard(self.topic(topic), shard)
+        end_offset = self.bounds(topic, shard).next_offset if end_offset is None else end_offset
+        if offset >= end_offset:
+            return Page(Messages.concat([]), offset)
+        try:
+            messages, reached = self._broker.read(self._name(topic), shard, offset, end_offset, max_messages, max_bytes)
+        except ExpiredError as error:
+            raise ExpiredError(topic, shard, offset, error.first_offset) from None
+        return Page(messages if wanted is None else messages.filter(has_tag(messages, wanted)), reached)
+
+    @_unless_local
+    def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:
+        """A broker has no index that can be relied on, so this reads the whole shard."""
+        check_number("max_messages", max_messages, 1)
+        found = Messages.concat([])
+        offset, end_offset = self.bounds(topic, shard)
+        while offset < end_offset:
+            messages, offset = self.read(topic, shard, offset, end_offset=end_offset)
+            found = Messages.concat([found, messages.filter(has_key(messages, key))])
+            found = found.slice(max(len(found) - max_messages, 0), len(found))
+        return found
+
+    @_unless_local
+    def bounds(self, topic: str, shard: int) -> Bounds:
+        bounds = self.shard_bounds(topic)
+        routing.check_shard(self.topic(topic), shard)
+        return bounds[shard] if shard < len(bounds) else Bounds(0, 0)
+
+    @_unless_local
+    def shard_bounds(self, topic: str) -> list[Bounds]:
+        shards = self.topic(topic).config.shards
+        bounds = self._broker.bounds(self._name(topic))
+        if len(bounds) != shards:
+            self._described.pop(topic, None)
+        return bounds
+
+    @_unless_local
+    def distance(self, topic: str, start: int, end: int) -> int:
+        return self._kind.distance(start, end)
+
+    @_unless_local
+    def size_bytes(self, topic: str, shard: int) -> int:
+        """Brokers do not tell their clients."""
+        return 0
+
+    @_unless_local
+    def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
+        routing.check_shard(self.topic(topic), shard)
+        return self._broker.offset_for_time(self._name(topic), shard, time_ms)
+
+    def watch(self, topics: Iterable[str], on_change: Callable[[], None] | None = None) -> Watch:
+        self._poller.start()
+        return super().watch(topics, on_change)
+
+    @_unless_local
+    def trim(self, topic: str, shard: int, offset: int) -> None:
+        self._broker.trim(self._name(topic), shard, offset)
+
+    @_unless_local
+    def committed_offsets(self, topic: str, shard: int) -> dict[str, int]:
+        asked_s, groups = self._committed.get(topic, (-_FRESH_S, {}))
+        if time.monotonic() - asked_s >= _FRESH_S and not topic.startswith("sys."):
+            groups = {group: self.group_offsets(group, topic) for group in self._broker.groups(self._name(topic))}
+            self._committed[topic] = time.monotonic(), groups
+        return {group: offsets[shard] for group, offsets in groups.items() if shard in offsets}
+
+    def group_offsets(self, group: str, topic: str) -> dict[int, int]:
+        if self.is_local(topic):
+            return super().group_offsets(group, topic)
+        return self._broker.group_offsets(names.group_name(self._kind, group), self._name(topic))
+
+    def commit_offsets(
+        self, group: str, topic: str, offsets: Mapping[int, int | None], *, flush: bool | None = None
+    ) -> None:
+        if self.is_local(topic):
+            super().commit_offsets(group, topic, offsets, flush=flush)
+        elif offsets:
+            self._broker.commit_offsets(names.group_name(self._kind, group), self._name(topic), offsets)
+            self._committed.pop(topic, None)
+
+    def hold(self, holder: str, topic: str, offsets: Mapping[int, int]) -> None:
+        """A broker's retention and compaction wait for nobody."""
+        if self.is_local(topic):
+            super().hold(holder, topic, offsets)
+
+    @_unless_local
+    def holds(self, topic: str, shard: int) -> dict[str, int]:
+        return {}
+
+    def release(self, holder: str, topic: str) -> None:
+        if self.is_local(topic):
+            super().release(holder, topic)
+
+    @cached_property
+    def _poller(self) -> Poller:
+        return Poller(self._watchers, lambda topic: self.has_topic(topic) and self.shard_bounds(topic))
+
+    def _name(self, topic: str) -> str:
+        return names.topic_name(self._kind, self._namespace, topic)
+
+    def _users_topics(self) -> list[str]:
+        return [name for name in self._broker.topics() if names.OWN_PREFIX not in name and not name.startswith("sys.")]
+
+    def _find(self, name: str, fresh_s: float = _FRESH_S) -> Topic | None:
+        asked_s, topic = self._described.get(name, (0.0, None))
+        if topic is not None and time.monotonic() - asked_s < fresh_s:
+            return topic
+        if (found := self._broker.describe(self._name(name))) is None:
+            self._described.pop(name, None)
+            return None
+        topic = Topic(name, found.id, replace(found.config, storage_type=self._kind.name), self._name(name))
+        self._described[name] = time.monotonic(), topic
+        return topic
+
+    def _changed(self, name: str) -> None:
+        self._described.pop(name, None)
+        self._committed.pop(name, None)
+        self._watchers.wake(name)

@@ -1,0 +1,22 @@
+"""Opening the store that a config asks for."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from rsqldb_storage.settings import StoreConfig
+from rsqldb_storage.store import Store
+
+BROKER_VARIABLE = "RSQLDB_BROKER"
+
+
+def open_store(folder: Path | None, config: StoreConfig | None) -> Store:
+    """The environment's broker goes before that of the config."""
+    config = config or StoreConfig()
+    config = replace(config, broker=os.environ.get(BROKER_VARIABLE) or config.broker)
+    if config.broker is None:
+        return Store(folder, config)
+    from rsqldb_storage.brokers.store import BrokerStore
+    from rsqldb_storage.brokers.target import Target
+
+    return BrokerStore(Target.configured(Target.of_url(config.broker).kind.name, config), folder, config)
