@@ -45,6 +45,10 @@ class Roster:
     def records(self) -> Mapping[str, JobRecord]:
         return self._journal.records
 
+    @property
+    def journal(self) -> Journal[JobRecord]:
+        return self._journal
+
     def running(self) -> dict[str, Run]:
         return {name: run for name, run in self._runs.copy().items() if not run.wait(0)}
 

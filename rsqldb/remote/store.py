@@ -1,7 +1,7 @@
 """Another process's topics, with those methods of `Store` that commands and producers use."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import msgpack
@@ -15,6 +15,7 @@ from rsqldb_storage.store import Bounds, Page, Topic
 
 _REQUEST_BYTES = 12 << 20
 _OFFSET_BYTES = 8
+_NOT_TO_REPEAT = ("write", "delay", "prepare", "decide")
 
 
 class RemoteStore:
@@ -25,7 +26,9 @@ class RemoteStore:
     def call(self, method: str, /, **arguments: Any) -> Any:
         with self.client.reporting():
             body = msgpack.packb(arguments)
-        reply = self.client.request("POST", f"/store/{method}", content=body, headers={"content-type": wire.MEDIA_TYPE})
+        repeatable = method not in _NOT_TO_REPEAT or arguments.get("stamp") is not None
+        headers = {"content-type": wire.MEDIA_TYPE}
+        reply = self.client.request("POST", f"/store/{method}", repeatable=repeatable, content=body, headers=headers)
         return msgpack.unpackb(reply.content, strict_map_key=False)
 
     def topic(self, name: str) -> Topic:
@@ -46,7 +49,9 @@ class RemoteStore:
     ) -> dict[int, range]:
         written: dict[int, range] = {}
         for part in _parts(messages):
-            for at, (first, end) in self.call("write", topic=topic, messages=part, shard=shard, flush=flush).items():
+            with self.client.stamps.next() if self.client.stamps else nullcontext() as stamp:
+                offsets = self.call("write", topic=topic, messages=part, shard=shard, flush=flush, stamp=stamp)
+            for at, (first, end) in offsets.items():
                 written[at] = range(written[at].start if at in written else first, end)
         return written
 

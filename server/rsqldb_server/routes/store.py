@@ -20,6 +20,7 @@ from rsqldb_server.reading import changes_of
 from rsqldb_server.routes.inputs import Payload, TheCaller, TheService
 from rsqldb_server.routes.topics import check_group
 from rsqldb_server.service import Service
+from rsqldb_storage.messages import Stamp
 
 router = APIRouter(include_in_schema=False)
 
@@ -90,8 +91,10 @@ class _Calls:
     def create_topic(self, topic: Topic, exist_ok: bool) -> object:
         return wire.topic_to_plain(self._store.create_topic(topic, exist_ok=exist_ok))
 
-    def write(self, topic: Topic, messages: list[Any], shard: Count | None, flush: bool | None) -> object:
-        written = self._store.write(topic, wire.messages_from_plain(messages), shard=shard, flush=flush)
+    def write(
+        self, topic: Topic, messages: list[Any], shard: Count | None, flush: bool | None, stamp: Stamp | None = None
+    ) -> object:
+        written = self._store.write(topic, wire.messages_from_plain(messages), shard=shard, stamp=stamp, flush=flush)
         return {at: (offsets.start, offsets.stop) for at, offsets in written.items()}
 
     def delay(self, topic: Topic, messages: list[Any], due_ms: int, shard: Count | None) -> None:
