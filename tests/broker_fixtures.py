@@ -45,7 +45,7 @@ def rocketmq(start_broker):
 
 @pytest.fixture(scope="session")
 def secure_rocketmq(start_broker):
-    return start_broker(RocketMQ, secure=True)
+    return start_broker(RocketMQ, secure=True, settings=_ROCKETMQ_SETTINGS)
 
 
 @pytest.fixture(scope="session")
