@@ -46,7 +46,7 @@ class Database:
             self.catalog: Journal[Entry] = Journal(lasting, "sys.catalog", STORED_CLASSES)
             self.functions = KnownFunctions(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
-            self.jobs = Roster(lasting, self.job_home, self.rejects, self.endpoints)
+            self.jobs = Roster(lasting, self.homes, self.rejects, self.endpoints)
             self._opened = opened.pop_all()
 
     @property

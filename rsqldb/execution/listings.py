@@ -59,7 +59,7 @@ def _listing(rehearsal: Rehearsal, listing: str) -> tuple[Sequence[str], Rows]:
 def _kind_and_location(relation: Relation) -> tuple[str, str | None]:
     if isinstance(relation, View) or relation.view_key is not None:
         return kind_of(relation), None
-    return options.connector_of(relation), options.topic_of(relation) or relation.options.get("path")
+    return options.connector_of(relation), options.location_of(relation)
 
 
 def _matches(name: str, pattern: str | None) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.describing import quoted_text
@@ -16,6 +16,7 @@ from rsqldb.planner import PlanSettings
 from rsqldb.results.feed import Feed
 from rsqldb.syntax import statements as s
 from rsqldb.types import SqlType
+from rsqldb_storage.settings import TopicConfig
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,6 @@ class Rehearsal:
         self.catalog = Catalog(self.database.catalog.records, session.temporary)
         self.functions = VisibleFunctions(self.database.functions, session.temporary_functions)
         self.jobs = dict(self.database.jobs.records)
-        self.topics = {topic.name: topic.config for topic in self.database.store.topics()}
         self.settings = session.settings
         bodies = [statement.body for statement in request.statements]
         self.altered_tables = {body.name.text.casefold() for body in bodies if isinstance(body, s.AlterTable)}
@@ -58,6 +58,11 @@ class Rehearsal:
         """The results that are known without running anything."""
         self._places = {statement.text.start.offset: at for at, statement in enumerate(request.statements)}
         self.actions: list[Callable[[], object]] = []
+
+    @cached_property
+    def topics(self) -> dict[str, TopicConfig]:
+        """Asked only where it is needed, so that other statements work while a broker is down."""
+        return {topic.name: topic.config for topic in self.database.store.topics()}
 
     @property
     def plan_settings(self) -> PlanSettings:

@@ -91,6 +91,8 @@ def insert(
         renew_view()
     elif old:
         record = _changed(rehearsal, old, record, plan, sql)
+    elif record.name not in rehearsal.database.jobs.records:
+        record = rehearsal.database.homes.meet(record, rehearsal.settings["pipeline.on-change"], sql.start)
     if rehearsal.request.start is False:
         rehearsal.jobs[record.name] = stopped = replace(record, state="stopped")
         rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
@@ -125,8 +127,11 @@ def _run_job(session: Session, record: JobRecord, background: bool) -> None:
 
 def _plan(rehearsal: Rehearsal, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
     plan = _planned(rehearsal, work, fills_view)
-    if files := rehearsal.session.files:  # So that a path out of bounds refuses the whole script.
-        for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
+    files = rehearsal.session.files
+    # So that a path or a broker out of bounds refuses the whole script.
+    for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
+        rehearsal.database.check_reach(table, files)
+        if files:
             files.resolved(table)
     return plan
 
@@ -194,6 +199,7 @@ def _record(rehearsal: Rehearsal, plan: planner.Plan, sql: SqlText) -> JobRecord
         pending="afresh",
         files=rehearsal.session.files,
         view=view,
+        on_brokers=any(map(options.outside_topic_of, tables)),
     )
 
 
@@ -203,7 +209,7 @@ def _name(rehearsal: Rehearsal, plan: planner.Plan, sinks: Sequence[Table], sql:
     if plan.tables:
         name = rehearsal.settings["pipeline.name"] or rehearsal.job_id(sql) or name
     else:
-        homes = [options.topic_of(table) or table.options.get("path") for table in sinks]
+        homes = [options.location_of(table) for table in sinks]
         homes += filter(None, [rehearsal.job_id(sql)])
         digest = hashlib.sha256(repr([fingerprint(sql.text), homes]).encode(errors="replace")).hexdigest()[:16]
         name = f"{name}:{digest}"
@@ -227,7 +233,10 @@ def _changed(rehearsal: Rehearsal, old: JobRecord, new: JobRecord, plan: planner
             "If this is another job, give it its own name with SET 'pipeline.name'",
             sql.start,
         )
+    if choice != "afresh" and not rehearsal.database.homes.is_same(old, new):
+        reason = f"job {old.name} would keep its state on another broker than before, so it can only start 'afresh'"
+        raise SqlError(reason, sql.start)
     jobs = rehearsal.database.jobs
     rehearsal.later(partial({"keep": jobs.make_whole, "rebuild": jobs.let_go, "afresh": jobs.remove}[choice], old.name))
     rehearsal.note(f"job {old.name} has changed, and goes on as '{choice}' says")
-    return replace(new, pending=old.pending if choice == "keep" else choice)
+    return replace(new, pending=(old.pending or choice) if choice == "keep" else choice)

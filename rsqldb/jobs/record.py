@@ -28,7 +28,7 @@ class JobRecord:
     settings: Mapping[str, str] = field(default_factory=dict)
     state: State = "active"
     error: str | None = None
-    pending: Literal["afresh", "rebuild"] | None = None
+    pending: Literal["afresh", "rebuild", "keep"] | None = None
     """What must be done to its history before it runs. It is stored first, so that a crash cannot lose it."""
     files: FileAccess | None = None
     """Those of whoever sent it to a server."""
@@ -36,6 +36,8 @@ class JobRecord:
     """It keeps the materialized view of its name."""
     redo_until: int = 0
     """The offset in the rejects topic up to which it was told to replay its rejects."""
+    on_brokers: bool = False
+    """Some of its tables name an outside broker. Their topics are not among `topics`."""
 
     @property
     def once(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from rsqldb import planner
 from rsqldb.audience import Audience
+from rsqldb.connectors.homes import Homes
 from rsqldb.endpoints import Endpoints
 from rsqldb.file_access import FileAccess
 from rsqldb.jobs.record import JobRecord
@@ -16,10 +17,11 @@ from rsqldb.settings import Settings
 from rsqldb_engine.errors import JobError, PauseError
 from rsqldb_engine.runtime import history
 from rsqldb_engine.runtime.job import Job
-from rsqldb_engine.runtime.options import JobHome, Mode
+from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import FencedError
 from rsqldb_storage.store import Store
 
 
@@ -27,14 +29,15 @@ class Roster:
     def __init__(
         self,
         store: Store | None,
-        home: Callable[[], JobHome],
+        homes: Homes,
         rejects: RejectsTopic,
         endpoints: Callable[[Settings, FileAccess | None], Endpoints],
     ) -> None:
         """Without a store, the jobs end with the process."""
         self._journal: Journal[JobRecord] = Journal(store, "sys.jobs", [JobRecord, FileAccess])
         self._kept = store is not None
-        self._home = home
+        self._is_shared = store is not None and store.keeps_jobs
+        self._homes = homes
         self._rejects = rejects
         self._endpoints = endpoints
         self._runs: dict[str, Run] = {}
@@ -63,8 +66,8 @@ class Roster:
         return run.job.report() if run else self._halted.get(name, JobReport())
 
     def has_history(self, record: JobRecord) -> bool:
-        """A job that runs straight through and is not kept needs no checkpoints."""
-        return self._kept or not record.bounded
+        """A job that runs straight through and is not kept needs no checkpoints, unless it may wait for a broker."""
+        return self._kept or not record.bounded or record.on_brokers
 
     def start(self, record: JobRecord, mode: Mode, audience: Audience) -> Run:
         """Store the record and run the job, unless it is running."""
@@ -113,8 +116,8 @@ class Roster:
             self._journal.write({name: None})
             self._halted.pop(name, None)
             if self.has_history(record):
-                history.forget(name, self._inputs_to_release(record) if record.plan else None, self._home())
-                store = self._home().store
+                self._homes.forget(record, self._inputs_to_release(record) if record.plan else None)
+                store = self._homes.of(record).store
                 for topic in filter(store.has_topic, record.topics):
                     store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
 
@@ -123,11 +126,10 @@ class Roster:
         with self._lock:
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
                 self.make_whole(name)
-            rewind = history.plan_rewind(
-                name, self.topology(self.records[name]), self._home(), time_us=time_us, offset=offset
-            )
+            home = self._homes.of(self.records[name])
+            rewind = history.plan_rewind(name, self.topology(self.records[name]), home, time_us=time_us, offset=offset)
             if confirmed:
-                history.rewind(name, self._home(), rewind)
+                history.rewind(name, home, rewind)
             return list(rewind.description)
 
     def catch_up(self) -> None:
@@ -161,15 +163,17 @@ class Roster:
         return self.topology(replace(record, files=None))
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
-        home = self._home() if self.has_history(record) else None
+        home = self._homes.of(record) if self.has_history(record) else None
         options = options_of(record, mode)
         return Job(record.name, lambda: self.topology(record, to_run=True), options, rejects=self._rejects, home=home)
 
     def _settle_history(self, record: JobRecord) -> JobRecord:
         if record.pending == "afresh" and self.has_history(record):
-            history.forget(record.name, None, self._home())
+            self._homes.forget(record, None)
         elif record.pending == "rebuild":
-            history.rebuild(record.name, self._home())
+            history.rebuild(record.name, self._homes.of(record))
+        if record.pending:
+            self._homes.claim(record)
         record = replace(record, pending=None)
         self.store(record)
         return record
@@ -179,10 +183,12 @@ class Roster:
         finished = report.status == "finished"
         if run.fault:
             cause = run.fault.__cause__ or run.fault
+            if self._is_shared and isinstance(cause, FencedError):
+                return  # The record on the broker is now that of the run that took over.
             self.store(replace(record, state="paused" if isinstance(cause, PauseError) else "failed", error=str(cause)))
         elif finished and record.once:
             self.store(replace(record, state="finished", plan=b"", sql=""))
-            history.forget(record.name, None, self._home())
+            self._homes.forget(record, None)
         else:
             if finished and record.bounded:
                 self.store(replace(record, state="finished"))

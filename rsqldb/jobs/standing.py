@@ -22,7 +22,7 @@ def standing_of(
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
     if is_current and (record.name in jobs.running() or record.error or not jobs.has_history(record)):
         return added_up(report.earlier, report.nodes), report.cursors
-    return history.standing(database.store, record.name, topology)
+    return history.standing(database.homes.store_of(record) or database.store, record.name, topology)
 
 
 def unread(source: Source, cursor: Cursor) -> dict[Shard, int]:

@@ -5,6 +5,7 @@ from dataclasses import is_dataclass, replace
 from typing import Any
 
 from rsqldb import expressions, relations, types
+from rsqldb.broker_options import without_login
 from rsqldb.expressions import TRUE
 from rsqldb.plan import nodes
 from rsqldb.plan.changes import is_updating
@@ -54,7 +55,10 @@ def state_signature(outputs: Outputs) -> list[Any]:
     every = nodes_of(outputs)
 
     def without_filter(node: nodes.Node) -> nodes.Node:
+        if isinstance(node, nodes.Scan):
+            return replace(node, table=replace(node.table, options=without_login(node.table)))
         return replace(node, condition=TRUE) if isinstance(node, nodes.Filter) and not is_updating(node) else node
 
-    sources = [[to_plain(node.table.options), node.table.name] for node in every if isinstance(node, nodes.Scan)]
+    tables = [node.table for node in every if isinstance(node, nodes.Scan)]
+    sources = [[to_plain(without_login(table)), table.name] for table in tables]
     return [sources, nodes_to_plain(filter(state_of, every), without_filter)]

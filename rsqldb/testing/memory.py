@@ -10,6 +10,7 @@ from rsqldb import options
 from rsqldb.connectors.endpoints import TableEndpoints
 from rsqldb.database import Database
 from rsqldb.endpoints import Read, Write
+from rsqldb.file_access import FileAccess
 from rsqldb.relations import Table
 from rsqldb.syntax import statements as s
 from rsqldb_engine.connectors.protocols import Sink, Source
@@ -53,6 +54,9 @@ class _MemoryEndpoints(TableEndpoints):
 class MemoryDatabase(Database):
     def __init__(self, clock_us: Callable[[], int]) -> None:
         super().__init__(store=Store(clock=lambda: clock_us() // 1000, background=False))
+
+    def check_reach(self, table: Table, access: FileAccess | None) -> None:
+        """No broker is reached from here."""
 
     def endpoints(self, *arguments: Any, **named: Any) -> TableEndpoints:
         return _MemoryEndpoints(**vars(super().endpoints(*arguments, **named)))

@@ -15,6 +15,7 @@ from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.state.disk import StateDisk
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.opening import open_store
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
 
@@ -91,7 +92,7 @@ def workspace_at(folder: Path | None) -> Workspace:
 
 @contextmanager
 def _open_folder(folder: Path) -> Iterator[Opened]:
-    with Store(folder, _store_config(folder / "rsqldb.toml")) as store:
+    with open_store(folder, _store_config(folder / "rsqldb.toml")) as store:
         disk = StateDisk(folder / "state")
         try:
             yield Opened(store, JobHome(store, disk))
