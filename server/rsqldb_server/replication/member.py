@@ -1,4 +1,4 @@
-"""A running server's part in replication. One that has no follower and follows nobody is a leader with nothing to do."""
+"""A running server's part in replication. One that stands alone is a leader that no follower has come to yet."""
 
 import threading
 from contextlib import suppress
