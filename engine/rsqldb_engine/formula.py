@@ -20,6 +20,7 @@ RANDOM = "_random"
 """A UInt64 column of random bits, the same when a step is replayed, which a formula with `reads_random` may read."""
 
 _FAILED = "_failed"
+_AS_WRITTEN = pl.QueryOptFlags.none()
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,17 +79,24 @@ class Evaluated:
 
 def evaluate(formula: Formula, frame: pl.DataFrame, step: Step, keep: Sequence[str] = ()) -> Evaluated:
     """Compute the formula for every row. `keep` names columns of the frame to carry along."""
-    staged = _with_clock_and_random(formula, frame, step)
-    for stage in formula.stages:
-        staged = staged.with_columns(stage)
+    given = _with_clock_and_random(formula, frame, step)
     check = () if formula.failed is None else (formula.failed.alias(_FAILED),)
-    computed = staged.with_columns(*formula.outputs, *check)  # Unlike select, this stretches literals to the height.
+    computed = _with_stages(given, *formula.stages, (*formula.outputs, *check))
     outputs = project(computed, [*(name for name in keep if name not in formula.names), *formula.names])
     if not check or not (failed := computed.get_column(_FAILED)).any():
         return Evaluated(outputs)
     reason = pl.lit("the expression failed") if formula.reason is None else formula.reason
+    staged = computed.with_columns(given.get_columns())  # An output may have taken an input's name.
     failures = staged.filter(failed).with_columns(reason.alias(REASON))
     return Evaluated(outputs, failed, project(failures, [*frame.columns, REASON]))
+
+
+def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFrame:
+    """As one query, since each has a fixed cost. Unlike `select`, `with_columns` stretches literals to the height."""
+    query = frame.lazy()
+    for stage in stages:
+        query = query.with_columns(stage)
+    return query.collect(engine="in-memory", optimizations=_AS_WRITTEN)
 
 
 def _with_clock_and_random(formula: Formula, frame: pl.DataFrame, step: Step) -> pl.DataFrame:

@@ -15,6 +15,7 @@ Keys = NDArray[Any]
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
+_MANY_COLUMNS = 4
 
 
 def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
@@ -22,8 +23,8 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     if len(rows) <= 1 or (len(rows) < _FEW and _are_consecutive(rows)):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     indices = pl.Series(rows.astype(np.uint32))
-    if not frame.width:
-        return frame[indices]
+    if not frame.width or (len(rows) < _FEW and frame.width >= _MANY_COLUMNS):
+        return frame.rechunk()[indices]
     # Column by column, Polars stays on this thread, and does not queue behind a decoder for its pool. Gathering from
     # several chunks would copy every text.
     return pl.DataFrame([column.rechunk()[indices] for column in frame.get_columns()])

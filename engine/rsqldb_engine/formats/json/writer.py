@@ -1,17 +1,17 @@
 """Rows as JSON objects."""
 
-import io
 import json
 from collections.abc import Mapping
 
 import polars as pl
 
+from rsqldb_engine.formats.spans import values_of
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
 from rsqldb_storage.values import Values
 
-_FEW_ROWS = 1000
-"""Polars's file writers take longer to start than so many rows take without them."""
+_FEW_ROWS = 500
+"""Arrow's kernels take longer to start than so many rows take without them."""
 
 
 class JsonWriter:
@@ -36,20 +36,14 @@ class JsonWriter:
         # Polars's own writer is the quickest, but it quotes decimals and turns NaN into null.
         if not self._is_plain or not all(frame[name].is_finite().all() for name in self._floats):
             return lines(frame.select(self._object))
-        if frame.height <= _FEW_ROWS:
-            return lines(frame.select(pl.struct(self._spelt).struct.json_encode()))
-        buffer = io.BytesIO()
-        frame.select(self._spelt).write_ndjson(buffer)
-        return Values.from_lines(buffer.getbuffer())
+        return lines(frame.select(pl.struct(self._spelt).struct.json_encode()))
 
 
 def lines(texts: pl.DataFrame) -> Values:
     """One column of texts, none of them null or with a line break."""
     if texts.height <= _FEW_ROWS:
         return Values.from_lines("\n".join([*texts.to_series().to_list(), ""]).encode())
-    buffer = io.BytesIO()
-    texts.write_csv(buffer, include_header=False, quote_style="never")
-    return Values.from_lines(buffer.getbuffer())
+    return values_of(texts.to_series())
 
 
 def json_object(members: Mapping[str, tuple[pl.Expr, pl.DataType]], zone: str | None) -> pl.Expr:
