@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.splicing import Stretches, is_utf8, read_at, weave
+from rsqldb_storage.brokers.rocketmq.codec.splicing import Stretches, is_utf8, read_at, weave, weave_values
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.values import Integers, Mask, Values
 
@@ -83,6 +83,16 @@ class Entries:
         lines = Values.from_lines(text.replace(b"\1", b'":"').replace(b"\2", b'","'))
         return Values(lines.data, lines.offsets, None if has_any.all() else ~has_any)
 
+    def to_messages(
+        self, bodies: Values, times: Integers | None, offsets: Integers | None, dropped: Collection[str]
+    ) -> Messages:
+        missing = bodies.lengths() == 0
+        if missing.any() and (marks := self.column(_EMPTY)) is not None:
+            missing &= marks.is_missing()
+        values = Values(bodies.data, bodies.offsets, missing if missing.any() else None)
+        headers = self.as_json([*_NOT_HEADERS, *dropped])
+        return Messages(values, _text_or_hex(self, KEYS), _text_or_hex(self, TAGS), headers, None, times, offsets)
+
     def _named(self, names: Collection[str]) -> Mask:
         found = np.zeros(len(self._starts), np.bool_)
         raw_names = [name.encode() for name in names]
@@ -101,16 +111,9 @@ def to_messages(
     offsets: Integers | None = None,
     *,
     dropped: Collection[str] = (),
-    with_headers: bool = True,
 ) -> Messages:
     """The properties named in `dropped` are left out of the headers."""
-    entries = Entries(properties)
-    missing = bodies.lengths() == 0
-    if missing.any() and (marks := entries.column(_EMPTY)) is not None:
-        missing &= marks.is_missing()
-    values = Values(bodies.data, bodies.offsets, missing if missing.any() else None)
-    headers = entries.as_json([*_NOT_HEADERS, *dropped]) if with_headers else None
-    return Messages(values, _text_or_hex(entries, KEYS), _text_or_hex(entries, TAGS), headers, None, times, offsets)
+    return Entries(properties).to_messages(bodies, times, offsets, dropped)
 
 
 def of_messages(messages: Messages) -> Values:
@@ -122,10 +125,7 @@ def of_messages(messages: Messages) -> Values:
             parts += _of_column(name, column)
     if (is_empty := (messages.values.lengths() == 0) & ~messages.values.is_missing()).any():
         parts.append(Stretches.constant(to_text({_EMPTY: "true"}).encode(), is_empty))
-    if not parts or not count:
-        return Values.repeat(b"", count)
-    parts.append(Stretches.constant(b"\n", np.ones(count, np.bool_)))
-    return Values(weave(parts), np.concatenate(([0], np.cumsum(sum(part.sizes for part in parts)))))
+    return weave_values(parts) if parts and count else Values.repeat(b"", count)
 
 
 def _to_json(text: bytes) -> str | None:

@@ -52,6 +52,11 @@ def weave(parts: Sequence[Stretches]) -> Bytes:
     return Stretches(np.concatenate([part.data for part in parts]), starts.ravel(), sizes.ravel()).joined()
 
 
+def weave_values(parts: Sequence[Stretches]) -> Values:
+    parts = [*parts, Stretches.constant(b"\n", np.ones(len(parts[0].sizes), np.bool_))]
+    return Values(weave(parts), np.concatenate(([0], np.cumsum(sum(part.sizes for part in parts)))))
+
+
 def read_at(data: Bytes, places: Integers, dtype: Any) -> Any:
     """The value of that type at each place, aligned or not. A place out of bounds raises IndexError."""
     size = np.dtype(dtype).itemsize

@@ -1,0 +1,192 @@
+"""The database's own topics, which must not expire, on a broker that deletes everything after some days.
+
+Well before then, what is still needed of a topic is copied to a helper topic: each key's latest value if it is
+compact, or else all since its trim. A copy keeps the messages' offsets, and reads below its end are served from it,
+so to a reader it is compaction. Any process may make one, at any time; the last that has its index counts.
+"""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgpack
+import numpy as np
+
+from rsqldb_storage import records
+from rsqldb_storage.adapter import Bounds, Page
+from rsqldb_storage.brokers.rocketmq import sends
+from rsqldb_storage.brokers.rocketmq.client import Client
+from rsqldb_storage.brokers.rocketmq.groups import Groups
+from rsqldb_storage.brokers.rocketmq.pulls import Pulled, Puller
+from rsqldb_storage.brokers.rocketmq.routes import TRIM_NOTE, Route
+from rsqldb_storage.brokers.rocketmq.stamps import Label, labelled_runs, short_name
+from rsqldb_storage.brokers.rocketmq.topics import Topics
+from rsqldb_storage.errors import DamageError, ExpiredError, StorageError, UnknownTopicError
+from rsqldb_storage.messages import Messages
+
+_VERSION = 1
+_INDEX_TAG = b"index"
+_COPIES_PER_RETENTION = 6
+
+
+class Copy(NamedTuple):
+    topic_id: str
+    made_ms: int = 0
+    first_offset: int = 0
+    next_offset: int = 0
+    ends: tuple[int, ...] = ()  # Of each of its records, the offset after its last message,
+    places: tuple[int, ...] = ()  # and where in the helper topic it is.
+    labels: tuple[Label, ...] = ()  # The last of each writer.
+
+
+class OwnTopic:
+    def __init__(self, client: Client, puller: Puller, groups: Groups, topics: Topics, route: Route) -> None:
+        self._client, self._puller, self._groups, self._topics = client, puller, groups, topics
+        self.route = route
+        self._queue = route.queues[0]
+        self._helper = self._queue._replace(topic=helper_topic(client, self._queue.topic))
+        self._copy = Copy(route.id)
+        self._epochs: dict[
+            tuple[str, int], int
+        ] = {}  # For a writer and an epoch, the first offset that it was seen at.
+
+    def bounds(self, stored: Bounds) -> Bounds:
+        """`stored` are those of what the broker still has."""
+        notes = self._groups.offsets(self._queue.address, self._client.group, self._queue.topic, [TRIM_NOTE])
+        first = notes.get(TRIM_NOTE, 0)
+        if first > stored.next_offset:  # The broker has lost its latest messages.
+            first = stored.first_offset
+        if first < stored.first_offset:
+            copy = self._copy if self._copy.next_offset >= stored.first_offset else self._last_copy()
+            if copy.next_offset < stored.first_offset:
+                raise self._expired()
+            first = max(first, copy.first_offset)
+        return Bounds(first, stored.next_offset)
+
+    def trim(self, offset: int) -> None:
+        self._groups.commit(self._queue.address, self._client.group, self._queue.topic, {TRIM_NOTE: offset})
+
+    def read(self, offset: int, stop: int, max_messages: int, max_bytes: int) -> Page:
+        for is_last_try in (False, True):
+            try:
+                if offset < self._copy.next_offset:
+                    return self._read_copy(self._copy, offset, stop, max_messages)
+                pulled = self._puller.read(self._queue, offset, min(stop, offset + max_messages), max_bytes)
+                return Page(self._visible(pulled), pulled.next_offset)
+            except ExpiredError:
+                if is_last_try or self._last_copy().next_offset <= offset:
+                    break
+        raise self._expired()
+
+    def kept_label(self, writer: str) -> Label | None:
+        return next((label for label in self._last_copy().labels if label.writer == writer), None)
+
+    def is_due(self) -> bool:
+        stored, copy = self._puller.bounds_of(self._queue), self._last_copy()
+        first, end = self.bounds(stored)
+        if first == end:
+            return False
+        oldest_ms = copy.made_ms if first < copy.next_offset else self._puller.stored_ms(self._queue, first)
+        return _now_ms() - oldest_ms >= self._topics.limits(self._queue.address).retention_ms // _COPIES_PER_RETENTION
+
+    def make_copy(self) -> None:
+        made_ms, labels = _now_ms(), {label.writer: label for label in self._last_copy().labels}
+        first, end = self.bounds(self._puller.bounds_of(self._queue))
+        self._topics.create_on(self._helper.address, self._helper.topic)
+        ends, places = [], []
+        for messages in self._needed(first, end, labels):
+            assert messages.offsets is not None
+            span = records.Span(int(messages.offsets[0]), int(messages.offsets[-1]) + 1, 0, 0)
+            places.append(self._append(Messages.of([records.encode(span, messages, "none").joined()])))
+            ends.append(span.end)
+        copy = Copy(self.route.id, made_ms, first, end, tuple(ends), tuple(places), tuple(labels.values()))
+        self._append(Messages.of([msgpack.packb([_VERSION, copy])], tags=[_INDEX_TAG]))
+        self._copy = copy
+
+    def _needed(self, first: int, end: int, labels: dict[str, Label]) -> Iterator[Messages]:
+        """In pieces that each fit a send. It also brings `labels` up to date."""
+        latest: dict[bytes | None, int] = {}
+        start = max(first, self._copy.next_offset)
+        for pulled in self._puller.pages(self._queue, start, end):
+            for *_, label in labelled_runs(pulled.stamps()):
+                labels[label.writer] = max(label, labels.get(label.writer, label))
+        for messages in self._pages(first, end) if self.route.is_compact else ():
+            if messages.keys is not None and messages.offsets is not None:
+                offsets = np.where(messages.values.is_missing(), -1, messages.offsets).tolist()
+                latest.update(zip(messages.keys.to_list(), offsets, strict=True))
+                latest = {key: offset for key, offset in latest.items() if offset >= 0}
+        live = np.fromiter(latest.values(), np.int64)
+        piece_bytes = min(records.BATCH_BYTES, self._topics.limits(self._queue.address).send_bytes // 2)
+        for messages in self._pages(first, end):
+            if self.route.is_compact and messages.keys is not None:
+                messages = messages.filter(np.isin(messages.offsets, live) | messages.keys.is_missing())
+            for rows in sends.cuts(messages.byte_offsets() + 64 * np.arange(len(messages) + 1), piece_bytes):
+                yield messages.slice(*rows)
+
+    def _pages(self, offset: int, stop: int) -> Iterator[Messages]:
+        while offset < stop:
+            messages, offset = self.read(offset, stop, stop - offset, 8 << 20)
+            yield messages
+
+    def _visible(self, pulled: Pulled) -> Messages:
+        """Without empty writes, and without what a frozen process appended after its successor had begun."""
+        messages, keep = pulled.messages, np.ones(len(pulled.messages), np.bool_)
+        assert messages.offsets is not None
+        for start, stop, label in labelled_runs(pulled.stamps()):
+            offset, key = int(messages.offsets[start]), (label.writer, label.epoch)
+            self._epochs[key] = min(offset, self._epochs.get(key, offset))
+            seen = list(self._epochs.items())
+            is_stale = any(name == label.writer and epoch > label.epoch and at < offset for (name, epoch), at in seen)
+            keep[start:stop] = label.total > 0 and not is_stale
+        return messages.filter(keep)
+
+    def _read_copy(self, copy: Copy, offset: int, stop: int, max_messages: int) -> Page:
+        number = bisect_right(copy.ends, offset)
+        if number == len(copy.ends):
+            return Page(Messages.concat([]), min(stop, copy.next_offset))
+        place = copy.places[number]
+        record = self._puller.read(self._helper, place, place + 1).messages.values[0] or b""
+        messages = records.reuse(record, f"offset {place} of topic '{self._helper.topic}'").messages
+        assert messages.offsets is not None
+        start, end = messages.offsets.searchsorted([offset, stop]).tolist()
+        if end - start > max_messages:
+            return Page(messages.slice(start, start + max_messages), int(messages.offsets[start + max_messages]))
+        return Page(messages.slice(start, end), min(stop, copy.ends[number]))
+
+    def _last_copy(self) -> Copy:
+        try:
+            first, end = self._puller.bounds_of(self._helper)
+        except UnknownTopicError:
+            return self._copy
+        for place in reversed(range(first, end)):
+            found = self._puller.read(self._helper, place, place + 1).messages
+            if found.tags is not None:
+                version, fields, *_ = msgpack.unpackb(found.values[0], use_list=False)
+                if version > _VERSION:
+                    raise StorageError(f"topic '{self._helper.topic}' is of a newer release, in format {version}")
+                copy = Copy(*fields[:-1], labels=tuple(map(Label._make, fields[-1])))  # type: ignore[misc]
+                if copy.topic_id == self.route.id and copy.next_offset >= self._copy.next_offset:
+                    self._copy = copy
+                break
+        return self._copy
+
+    def _append(self, message: Messages) -> int:
+        return sends.append(self._client, self._helper, message, self._topics.limits(self._helper.address).send_bytes)
+
+    def _expired(self) -> DamageError:
+        return DamageError(
+            f"RocketMQ at {self._client.address} has deleted messages that the database needs, of its topic "
+            f"'{self._queue.topic}': no process had the database open for most of the broker's fileReservedTime, or "
+            "the broker's disk was full. Delete that topic with mqadmin deleteTopic to go on without what it held"
+        )
+
+
+def helper_topic(client: Client, topic: str) -> str:
+    return f"{client.own_prefix}-kept-{short_name(topic)}"
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

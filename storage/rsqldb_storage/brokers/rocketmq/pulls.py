@@ -1,0 +1,154 @@
+"""Reading a queue. A pull gives 32 messages or fewer, so many are sent at once, for the offsets that should follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from rsqldb_storage.adapter import Bounds
+from rsqldb_storage.brokers.rocketmq.client import Client, request
+from rsqldb_storage.brokers.rocketmq.codec import bodies, properties, stored
+from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_HAS_SUBSCRIPTION, Reply, Request
+from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.brokers.rocketmq.routes import Queue
+from rsqldb_storage.brokers.rocketmq.stamps import STAMP, TIME
+from rsqldb_storage.errors import BrokerDownError, ExpiredError
+from rsqldb_storage.messages import Messages, Values
+
+_PULLS_AT_ONCE = 128
+_MOST_PER_PULL = 4096
+_WAVE_BYTES = 8 << 20
+_NO_MESSAGES = (Reply.PULL_NOT_FOUND, Reply.PULL_RETRY_IMMEDIATELY, Reply.PULL_OFFSET_MOVED)
+_NOT_HEADERS = (
+    *(STAMP, TIME, "UNIQ_KEY", "CLUSTER", "MSG_REGION", "TRACE_ON", "__CRC32#", "__BORNHOST", "BORN_TIMESTAMP"),
+    *("DELAY", "REAL_TOPIC", "REAL_QID", "TRAN_MSG", "PGROUP", "__transactionId__", "TRANSACTION_CHECK_TIMES"),
+    *("TRAN_PREPARED_QUEUE_OFFSET", "CHECK_IMMUNITY_TIME_IN_SECONDS", "TIMER_DELAY_SEC", "TIMER_DELAY_MS"),
+    *("TIMER_DELIVER_MS", "TIMER_ENQUEUE_MS", "TIMER_DEQUEUE_MS", "TIMER_ROLL_TIMES", "TIMER_OUT_MS"),
+)
+
+
+class Pulled(NamedTuple):
+    messages: Messages  # With times and offsets.
+    next_offset: int
+    entries: properties.Entries
+    rows: slice  # Which of the entries' rows the messages are.
+
+    def stamps(self) -> Values | None:
+        column = self.entries.column(STAMP)
+        return column and column.slice(self.rows.start, self.rows.stop)
+
+
+class Puller:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._strides: dict[Queue, tuple[int, int]] = {}  # The messages and bytes that a pull of it last gave.
+
+    def bounds(self, address: str, topic: str) -> dict[int, Bounds]:
+        """By queue id. The broker builds its queues a moment after it has acknowledged a write."""
+        reply = self._client.call(address, request(Request.GET_TOPIC_STATS_INFO, topic=topic))
+        table = bodies.loads(reply.body)["offsetTable"]
+        return {queue.queue_id: Bounds(ends["minOffset"], ends["maxOffset"]) for queue, ends in table.items()}
+
+    def bounds_of(self, queue: Queue) -> Bounds:
+        return self.bounds(queue.address, queue.topic).get(queue.id, Bounds(0, 0))
+
+    def read(self, queue: Queue, offset: int, stop: int, max_bytes: int = _WAVE_BYTES) -> Pulled:
+        """From `offset`, at least one step towards `stop`."""
+        parts: list[bytes] = []
+        at, size_bytes = offset, 0
+        while at < stop and (size_bytes < max_bytes or not parts):
+            for body, reached in self._wave(queue, at, stop, min(max_bytes - size_bytes, _WAVE_BYTES)):
+                parts.append(body)
+                at, size_bytes = reached, size_bytes + len(body)
+        return _decoded(b"".join(parts), offset, min(at, stop))
+
+    def stored_ms(self, queue: Queue, offset: int) -> int:
+        reply = self._client.call(queue.address, self._pull(queue, offset, offset + 1), _NO_MESSAGES)
+        self._next_offset(queue, offset, reply)
+        return int(stored.decode(reply.body).stored_ms.min(initial=2**62))
+
+    def pages(self, queue: Queue, offset: int, stop: int) -> Iterator[Pulled]:
+        while offset < stop:
+            yield (page := self.read(queue, offset, stop))
+            offset = page.next_offset
+
+    def backwards(self, queue: Queue, first: int, stop: int) -> Iterator[list[Pulled]]:
+        """Longer and longer stretches, from the last to the first."""
+        reach = 32
+        while stop > first:
+            start = max(first, stop - reach)
+            yield list(self.pages(queue, start, stop))
+            stride, stride_bytes = self._strides.get(queue, (1, 1))
+            stop, reach = start, min(4 * reach, max(32, _WAVE_BYTES * stride // stride_bytes))
+
+    def _wave(self, queue: Queue, at: int, stop: int, max_bytes: int) -> Iterator[tuple[bytes, int]]:
+        """Bodies that follow one another, each with the offset after it."""
+        stride, stride_bytes = self._strides.get(queue, (1, _WAVE_BYTES))
+        starts = range(at, stop, stride)[: max(1, min(max_bytes // stride_bytes, _PULLS_AT_ONCE))]
+        ends = [*starts[1:], min(stop, starts[-1] + _MOST_PER_PULL)]  # The last finds out if pulls now give more.
+        asked = [self._pull(queue, start, end) for start, end in zip(starts, ends, strict=True)]
+        replies = self._client.call_all(queue.address, asked, _NO_MESSAGES)
+        full = []
+        for start, end, reply in zip(starts, ends, replies, strict=True):
+            while at < start:  # The reply before was short.
+                rest = self._client.call(queue.address, self._pull(queue, at, start), _NO_MESSAGES)
+                yield rest.body, (at := self._next_offset(queue, at, rest))
+            if at == start:  # Or else it lay in a gap.
+                yield reply.body, (at := self._next_offset(queue, start, reply))
+                if at < end or at - start > stride:
+                    full.append((min(at - start, _MOST_PER_PULL), len(reply.body) + 1))
+        if full:  # A few short replies, as at the end of one of the broker's files, are no reason to change.
+            self._strides[queue] = min(full) if len(full) > 1 + len(starts) // 8 else full[-1]
+
+    def _pull(self, queue: Queue, offset: int, stop: int) -> Command:
+        fields = {
+            "consumerGroup": self._client.group,
+            "topic": queue.topic,
+            "queueId": str(queue.id),
+            "queueOffset": str(offset),
+            "maxMsgNums": str(stop - offset),
+            "sysFlag": str(PULL_HAS_SUBSCRIPTION),
+            "commitOffset": "0",
+            "suspendTimeoutMillis": "0",
+            "subscription": "*",
+            "subVersion": "0",
+            "expressionType": "TAG",
+        }
+        return Command(Request.PULL_MESSAGE, fields)
+
+    def _next_offset(self, queue: Queue, offset: int, reply: Command) -> int:
+        next_offset, first = reply.integer("nextBeginOffset"), reply.integer("minOffset")
+        if offset < first:
+            raise ExpiredError(queue.topic, queue.id, offset, first)
+        # Offsets that are being deleted are no gap to pass over: soon they are known to have expired.
+        is_gap = reply.code == Reply.PULL_RETRY_IMMEDIATELY and reply.remark != "MESSAGE_WAS_REMOVING"
+        if next_offset <= offset or not (reply.code == Reply.SUCCESS or is_gap):
+            raise BrokerDownError(
+                f"RocketMQ at {self._client.address} cannot give offset {offset} of topic '{queue.topic}', "
+                f"queue {queue.id} of {queue.broker}, just now ({reply.remark})"
+            )
+        return next_offset
+
+
+def _decoded(body: bytes, offset: int, stop: int) -> Pulled:
+    packed = stored.decode(body)
+    found = stored.unpacked(packed)
+    if len(found.offsets) and found.offsets[-1] < packed.offsets[-1]:
+        stop = min(stop, int(found.offsets[-1]) + 1)
+    entries = properties.Entries(found.properties)
+    times = _times(entries.column(TIME), found.born_ms)
+    messages = entries.to_messages(found.bodies, times, found.offsets, _NOT_HEADERS)
+    rows = slice(*found.offsets.searchsorted([offset, stop]).tolist())
+    return Pulled(messages.slice(rows.start, rows.stop), stop, entries, rows)
+
+
+def _times(written: Values | None, born_ms: np.typing.NDArray[np.int64]) -> np.typing.NDArray[np.int64]:
+    """A batch has one time of birth, so messages that we write with times of their own have them in a property."""
+    if written is not None:
+        with suppress(ValueError):
+            numbers = written.to_arrow().cast("large_string").cast("int64").buffers()[1]
+            return np.where(written.is_missing(), born_ms, np.frombuffer(numbers, np.int64, len(born_ms)))
+    return born_ms
