@@ -3,7 +3,6 @@
 import gc
 import logging
 import resource
-import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rsqldb_cli import terminal
-from rsqldb_server.serving import serving
+from rsqldb_server.replication.roles import serve_in_each_role
+from rsqldb_server.serving import Server
 
 _SWITCH_INTERVAL_S = 0.001
 """A message passes several threads, and would wait Python's usual 5 ms for a busy one at each."""
@@ -31,11 +31,17 @@ def serve(data: Path | None, config: Path | None, flags: Mapping[str, Any]) -> N
     with suppress(ValueError, OSError):  # Each connection takes a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     terminal.stop_on_signals()
-    with suppress(KeyboardInterrupt), serving(data, config, flags) as server:
+
+    def run(server: Server) -> bool:
+        gc.unfreeze()  # What an earlier role has left.
+        gc.collect()
         gc.freeze()
         kept = f"the data folder {data}" if data else "a database that is not kept (--data keeps it)"
         for protocol, port in server.wire_ports.items():
             terminal.say(f"answering {protocol} clients on port {port}")
         terminal.say(f"serving {kept} at {server.url}")
-        while True:
-            signal.pause()
+        assert server.service.member is not None
+        return server.service.member.has_new_role.wait()
+
+    with suppress(KeyboardInterrupt):
+        serve_in_each_role(data, config, flags, run)

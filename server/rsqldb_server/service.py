@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rsqldb.database import Database
 from rsqldb.line import Script
@@ -15,6 +16,9 @@ from rsqldb_server.streams import Streams
 from rsqldb_storage.errors import Error
 from rsqldb_storage.waking import Alarm
 
+if TYPE_CHECKING:
+    from rsqldb_server.replication.member import Member
+
 _UPKEEP_INTERVAL_S = 5.0
 
 
@@ -26,6 +30,8 @@ class Service:
         self.sessions = Sessions(database, settings)
         self.scripts = Scripts(database)
         self.streams = Streams(settings)
+        self.member: Member | None = None
+        """A server's part in replication."""
         self.at_stop: set[Callable[[], None]] = set()
         """Wakes the requests that wait for messages."""
         self._lock = threading.Lock()

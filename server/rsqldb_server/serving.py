@@ -10,6 +10,8 @@ from rsqldb.config import ConfigError, load_config
 from rsqldb.database import Database
 from rsqldb_server import listening
 from rsqldb_server.owner_socket import answering_owner
+from rsqldb_server.replication.joining import decide_role
+from rsqldb_server.replication.member import Member
 from rsqldb_server.service import Service
 from rsqldb_server.settings import ServerSettings, read_settings
 
@@ -26,18 +28,20 @@ def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any
 
     Each protocol is a context that answers for the one service; a wire protocol takes its place beside HTTP's.
     """
-    settings = read_settings(load_config(config_file, data), flags)
+    config = load_config(config_file, data)
+    settings = read_settings(config, flags)
     listening.check_tls(settings)
     _check_files(settings, data, config_file)
     with ExitStack() as opened:
         listener = opened.enter_context(listening.bind(settings, settings.port))
         wires = {name: opened.enter_context(listening.bind(settings, at)) for name, at in settings.wire_ports.items()}
         url = listening.url_of(listener, settings)
+        decide_role(data, config, settings, url)
         folder = data or Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
         service = Service(opened.enter_context(Database(folder, config_file)), settings)
         opened.callback(service.stop)
         service.database.functions.confined = True
-        service.resume()
+        service.member = opened.enter_context(Member(service, url, is_kept=data is not None))  # It resumes the jobs.
         opened.enter_context(answering_owner(folder, lambda: service))
         opened.enter_context(listening.answering(service, listener))
         if wires:

@@ -37,6 +37,9 @@ class ServerSettings(BaseModel):
     )
     max_frame_bytes: PositiveInt = 20 << 20
     idle_timeout_s: PositiveFloat = 600
+    follow_leader: str | None = None
+    replication: Literal["sync", "async"] | None = None
+    replication_timeout_s: float = Field(default=5, ge=2, le=3600)
     no_auth: bool = False
     allowed_hosts: tuple[str, ...] = ()
     files: Path | None = None
