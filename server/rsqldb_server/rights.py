@@ -9,6 +9,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rsqldb_engine.connectors.subtopics import root_of
+
 NAMESPACE_MARK = "%"
 """Between a namespace and a name, as RocketMQ's clients write it."""
 
@@ -40,10 +42,13 @@ class Rights:
 
     def __init__(self, name: str | None, user: User) -> None:
         self.name, self.token, self.namespace = name, user.token, user.namespace
-        self._prefix = user.namespace + NAMESPACE_MARK if user.namespace else ""
+        self.prefix = user.namespace + NAMESPACE_MARK if user.namespace else ""
         self._access = user.access or ("none" if user.topics else "read")
         by_exactness = sorted(user.topics, key=lambda pattern: ("*" in pattern, -len(pattern.replace("*", ""))))
-        self._topics = [(_compile(pattern), _GRANTS[user.topics[pattern]]) for pattern in by_exactness]
+        rules = {pattern: (_compile(pattern), _GRANTS[user.topics[pattern]]) for pattern in by_exactness}
+        self._topics = [rule for pattern, rule in rules.items() if root_of(pattern) == pattern]
+        self._subtopics = [rule for pattern, rule in rules.items() if root_of(pattern) != pattern]
+        self._parts = [(_compile(root_of(p)), grant) for p, (_, grant) in rules.items() if root_of(p) != p]
         groups = user.groups if user.groups is not None else ["*"] * (self._access == "full")
         self._groups = [_compile(pattern) for pattern in groups]
         self._granted = lru_cache(4096)(self._look_up)
@@ -65,21 +70,28 @@ class Rights:
 
     def stored(self, name: str) -> str:
         """A client's name for a topic or group, as the store has it: within the user's namespace."""
-        return name if name.startswith(self._prefix) else self._prefix + name
+        return name if name.startswith(self.prefix) else self.prefix + name
 
     def shown(self, stored: str) -> str | None:
         """The reverse. None for what lies outside the namespace."""
-        return stored.removeprefix(self._prefix) if stored.startswith(self._prefix) else None
+        return stored.removeprefix(self.prefix) if stored.startswith(self.prefix) else None
 
     def _look_up(self, topic: str) -> int:
         name = self.shown(topic)
         if name is None or topic.startswith("sys."):
             return 0
-        return next((grant for pattern, grant in self._topics if pattern.fullmatch(name)), _GRANTS[self._access])
+        root = root_of(name)
+        granted = next((grant for pattern, grant in self._topics if pattern.fullmatch(root)), _GRANTS[self._access])
+        if root != name:
+            return next((grant for pattern, grant in self._subtopics if pattern.fullmatch(name)), granted)
+        for pattern, grant in self._parts:  # A whole topic gives no more than any name within it does.
+            if pattern.fullmatch(name):
+                granted &= grant
+        return granted
 
     def _is_everywhere(self, right: Right) -> bool:
-        grants = [_GRANTS[self._access], *(grant for _, grant in self._topics)]
-        return not self._prefix and all(grant & right for grant in grants)
+        grants = [_GRANTS[self._access], *(grant for _, grant in (*self._topics, *self._subtopics))]
+        return not self.prefix and all(grant & right for grant in grants)
 
 
 class Users:

@@ -85,6 +85,10 @@ class Connection(asyncio.Protocol):
         if len(self._tasks) == _MAX_TASKS:
             self.hold()
 
+    def cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
     def hold(self) -> None:
         """Handle no further frame until `release`. Holds add up."""
         self._holds += 1
@@ -142,8 +146,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open = False
         self._buffer.clear()
-        for task in self._tasks:
-            task.cancel()
+        self.cancel_tasks()
         if self in self.port.connections:
             self.port.connections.remove(self)
             self.closed()

@@ -136,8 +136,10 @@ class Gatherer:
         self._write_joined(joined)
 
     def _write_joined(self, joined: dict[tuple[Collection[str], int | None], list[_Request]]) -> None:
-        for ((topic,), shard), requests in joined.items():
-            self._write(topic, shard, requests)
+        """The server's own topics go first, so that a note about a message is never behind the message."""
+        writes = [(topic, shard, requests) for ((topic,), shard), requests in joined.items()]
+        for write in sorted(writes, key=lambda write: not write[0].startswith("sys.")):
+            self._write(*write)
         joined.clear()
 
     def _write(self, topic: str, shard: int | None, requests: list[_Request]) -> None:
@@ -165,7 +167,7 @@ class Gatherer:
                 topic = store.topic(name)
             except Error:
                 continue  # It was dropped, with its messages.
-            if (topic.config.flush or store.config.flush) == "sync":
+            if store.flushes_at_once(topic):
                 by_engine.setdefault(topic.engine, set()).add(name)
         for names in by_engine.values():
             try:

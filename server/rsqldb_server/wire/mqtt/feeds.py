@@ -1,0 +1,185 @@
+"""Reads each topic that has subscribers once, whoever wrote it, and offers its messages to them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from rsqldb_server.faults import log
+from rsqldb_server.wire.mqtt.message import is_name, message_of, name_of
+from rsqldb_server.wire.mqtt.subscriptions import Subscription, Tree
+from rsqldb_server.wire.port import Port
+from rsqldb_server.wire.rows import Row, rows_of
+from rsqldb_storage.errors import Error, ExpiredError, UnknownTopicError
+from rsqldb_storage.store import Store, Topic
+
+if TYPE_CHECKING:
+    from rsqldb_server.wire.mqtt.outflow import Outflow
+
+_PAGE_MESSAGES, _PAGE_BYTES = 1000, 256 << 10
+_LISTING_INTERVAL_S = 0.2
+_RETRY_S = 1.0
+
+Lane = tuple[str, int]
+"""A topic's id and a shard."""
+
+
+class Page(NamedTuple):
+    rows: Iterable[tuple[int, Row]]
+    """With their offsets."""
+    next_offset: int
+
+
+@dataclass
+class Feed:
+    topic: Topic
+    heads: list[int]
+    """By shard, the offset that is offered next."""
+    task: asyncio.Task[None] | None = None
+
+    def head(self, shard: int) -> int:
+        return self.heads[shard] if shard < len(self.heads) else 0
+
+
+class Feeds:
+    def __init__(self, port: Port) -> None:
+        self.tree: Tree[Outflow] = Tree()
+        self.by_id: dict[str, Feed] = {}
+        self._port, self._store = port, port.store
+        self._listed: set[str] = set()
+        self._is_stale = asyncio.Event()
+        self._has_shrunk = False
+
+    def ends(self, subscriptions: Sequence[Subscription] | None) -> list[Feed]:
+        """The topics that they reach, or all, and where those end now. It blocks."""
+        found = []
+        for topic in filter(lambda topic: is_name(topic.name), self._store.topics()):
+            if subscriptions is None or any(each.matches(topic.name, or_below=True) for each in subscriptions):
+                with suppress(UnknownTopicError):
+                    bounds = [self._store.bounds(topic.name, shard) for shard in range(topic.config.shards)]
+                    found.append(Feed(topic, [each.next_offset for each in bounds]))
+        return found
+
+    def subscribe(self, owner: Outflow, subscription: Subscription, ends: Iterable[Feed]) -> None:
+        for end in ends:
+            if subscription.matches(end.topic.name, or_below=True):
+                if end.topic.id not in self.by_id:
+                    # If an earlier filter reaches it, it is new, and all its messages are due.
+                    self.open(Feed(end.topic, [] if self.tree.reaches(end.topic.name) else [*end.heads]))
+                subscription.since.setdefault(end.topic.id, end.heads)
+        self.tree.add(owner, subscription)
+        self._listed = set()
+
+    def unsubscribe(self, owner: Outflow, subscription: Subscription) -> None:
+        self.tree.remove(owner, subscription)
+        self._has_shrunk = True
+
+    def lanes(self, subscriptions: Sequence[Subscription]) -> Iterator[tuple[Lane, int]]:
+        """Those that they reach, with their heads."""
+        for topic_id, feed in self.by_id.items():
+            if any(each.matches(feed.topic.name, or_below=True) for each in subscriptions):
+                yield from (((topic_id, shard), head) for shard, head in enumerate(feed.heads))
+
+    def open(self, feed: Feed) -> None:
+        self.by_id[feed.topic.id] = feed
+        feed.task = self._port.loop.create_task(self._follow(feed))
+
+    def look_again(self) -> None:
+        self._is_stale.set()
+
+    async def run(self) -> None:
+        """Open feeds for new topics, and close those that nobody needs."""
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._is_stale.wait(), _LISTING_INTERVAL_S)
+                self._is_stale.clear()
+                if not self.tree.is_empty:
+                    with suppress(Error):
+                        self._notice(await self.topics())
+                if self._has_shrunk:
+                    self._has_shrunk = False
+                    self._close([feed for feed in self.by_id.values() if not self.tree.reaches(feed.topic.name)])
+        finally:
+            self._close([*self.by_id.values()])
+
+    async def topics(self) -> list[Topic]:
+        return await asyncio.to_thread(self._store.topics)
+
+    async def read(self, topic: Topic, shard: int, offset: int, end_offset: int) -> Page:
+        try:
+            return await asyncio.to_thread(_page, self._store, topic, shard, offset, end_offset)
+        except UnknownTopicError:
+            return Page((), end_offset)
+
+    def _notice(self, topics: list[Topic]) -> None:
+        for topic in topics:
+            is_new = topic.id not in self._listed and topic.id not in self.by_id
+            if is_new and is_name(topic.name) and self.tree.reaches(topic.name):
+                self.open(Feed(topic, []))
+        self._listed = {topic.id for topic in topics}
+
+    def _close(self, feeds: list[Feed]) -> None:
+        for feed in feeds:
+            del self.by_id[feed.topic.id]
+            if feed.task:
+                feed.task.cancel()
+
+    async def _follow(self, feed: Feed) -> None:
+        with self._port.arrivals([feed.topic.name]) as arrivals:
+            while True:
+                try:
+                    pages, is_more = await asyncio.to_thread(_news, self._store, feed.topic, [*feed.heads])
+                except UnknownTopicError:
+                    del self.by_id[feed.topic.id]
+                    return
+                except Error as fault:
+                    log.warning("mqtt: the subscribers of '%s' wait: %s", feed.topic.name, fault)
+                    await asyncio.sleep(_RETRY_S)
+                    continue
+                for shard, page in pages.items():
+                    feed.heads += [0] * (shard + 1 - len(feed.heads))
+                    self._offer(feed.topic, shard, page)
+                    feed.heads[shard] = page.next_offset
+                if not is_more:
+                    await arrivals.wait()
+
+    def _offer(self, topic: Topic, shard: int, page: Page) -> None:
+        lane, matching = (topic.id, shard), self.tree.matching
+        for offset, row in page.rows:
+            if found := matching(name := name_of(topic.name, row[1])):
+                message = message_of(name, row)
+                for owner, subscriptions in found.items():
+                    owner.offer(lane, offset, message, subscriptions)
+
+
+def _news(store: Store, topic: Topic, heads: list[int]) -> tuple[dict[int, Page], bool]:
+    """A page of each shard that has any, and whether there is more."""
+    pages, is_more = {}, False
+    for shard in range(_current(store, topic).config.shards):
+        offset, end_offset = heads[shard] if shard < len(heads) else 0, store.bounds(topic.name, shard).next_offset
+        if offset < end_offset:
+            pages[shard] = _page(store, topic, shard, offset, end_offset)
+            is_more |= pages[shard].next_offset < end_offset
+    return pages, is_more
+
+
+def _page(store: Store, topic: Topic, shard: int, offset: int, end_offset: int) -> Page:
+    try:
+        messages, next_offset = store.read(
+            topic.name, shard, offset, max_messages=_PAGE_MESSAGES, max_bytes=_PAGE_BYTES, end_offset=end_offset
+        )
+    except ExpiredError as gap:
+        return Page((), min(gap.first_offset, end_offset))
+    _current(store, topic)
+    assert messages.offsets is not None
+    return Page(zip(messages.offsets.tolist(), rows_of(messages), strict=True), min(next_offset, end_offset))
+
+
+def _current(store: Store, topic: Topic) -> Topic:
+    if (current := store.topic(topic.name)).id != topic.id:
+        raise UnknownTopicError(f"the topic '{topic.name}' was dropped")
+    return current

@@ -1,0 +1,100 @@
+"""All that MQTT's connections share."""
+
+import secrets
+from typing import Any
+
+from mqtt5 import ConnAckReasonCode, DisconnectReasonCode
+
+from rsqldb_server.rights import Rights
+from rsqldb_server.wire.mqtt import state
+from rsqldb_server.wire.mqtt.feeds import Feed, Feeds
+from rsqldb_server.wire.mqtt.publishing import Publisher, RefusalError
+from rsqldb_server.wire.mqtt.retained import Retained
+from rsqldb_server.wire.mqtt.sessions import Session
+from rsqldb_server.wire.port import Port
+from rsqldb_storage.errors import Error
+
+MAX_SESSIONS = 100_000
+_RETRY_S = 0.5
+
+
+class Hub:
+    def __init__(self, port: Port, retained: dict[str, Any]) -> None:
+        self.loop, self.clock, self._users = port.loop, port.store.clock, port.users
+        self.feeds = Feeds(port)
+        self.writer = state.Writer(port, self.feeds.look_again)
+        self.retained = Retained(self.writer, retained)
+        self.publisher = Publisher(port, self.writer, self.retained)
+        self.is_stopping = False
+        self.obstacle: Exception | None = Error("the server is starting")
+        self._sessions: dict[tuple[str | None, str], Session] = {}
+        """By user too, so that nobody gets another's messages by taking their client's identifier."""
+
+    def session_for(self, rights: Rights, client_id: str, is_clean: bool) -> tuple[Session, bool]:
+        """And whether it is an earlier one."""
+        if self.obstacle:
+            raise RefusalError(ConnAckReasonCode.SERVER_UNAVAILABLE, str(self.obstacle))
+        key = rights.name, client_id
+        if (session := self._sessions.get(key)) and session.client:
+            reason = "another client has connected with its identifier"
+            session.client.fail(RefusalError(DisconnectReasonCode.SESSION_TAKEN_OVER, reason))
+            session.client.leave()
+        if session := self._sessions.get(key):
+            if not is_clean:
+                return session, True
+            session.end()
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise RefusalError(ConnAckReasonCode.QUOTA_EXCEEDED, f"there are {MAX_SESSIONS:,} sessions already")
+        session = self._sessions[key] = Session(self, secrets.token_hex(8), rights, client_id)
+        return session, False
+
+    def forget(self, session: Session) -> None:
+        del self._sessions[session.rights.name, session.client_id]
+
+    def start(self, records: dict[str, dict[str, Any]], receipts: set[str], ends: list[Feed]) -> None:
+        """Clients are refused until the store has taken a write. A follower's never does: its sessions are in use."""
+
+        def try_writing() -> None:
+            if not self.is_stopping:
+                self.writer.keep("session", "", None, answered)
+
+        def answered(result: object) -> None:
+            self.obstacle = result if isinstance(result, Exception) else None
+            if self.obstacle:
+                self.loop.call_later(_RETRY_S, try_writing)
+            elif not self.is_stopping:
+                self._restore(records, receipts, ends)
+
+        try_writing()
+
+    def _restore(self, records: dict[str, dict[str, Any]], receipts: set[str], ends: list[Feed]) -> None:
+        """Every client has gone, so wills and expiry now take their course."""
+        by_uid = {}
+        for uid, record in records["session"].items():
+            rights = self._users.named(record["user"])
+            if rights is None or rights.name != record["user"] or (rights.name, record["client_id"]) in self._sessions:
+                self.writer.keep("session", uid, None)
+                continue
+            by_uid[uid] = Session(self, uid, rights, record["client_id"])
+            by_uid[uid].restore(record)
+            self._sessions[rights.name, record["client_id"]] = by_uid[uid]
+        for feed in ends:
+            if self.feeds.tree.reaches(feed.topic.name):
+                self.feeds.open(feed)
+        for name in records["receipt"]:
+            uid, _, packet_id = name.partition("/")
+            if name in receipts and uid in by_uid:
+                by_uid[uid].received.add(int(packet_id))
+            else:
+                self.writer.keep("receipt", name, None)
+        for uid, session in by_uid.items():
+            session.outflow.restore(records["session"][uid])
+            session.leave()
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        for session in [*self._sessions.values()]:
+            session.stop_timers()
+            if session.client:
+                session.client.fail(RefusalError(DisconnectReasonCode.SERVER_SHUTTING_DOWN, "the server is stopping"))
+                session.client.leave()

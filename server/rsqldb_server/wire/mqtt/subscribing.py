@@ -1,0 +1,79 @@
+"""The answers to SUBSCRIBE and UNSUBSCRIBE."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import mqtt5
+from mqtt5 import RetainHandling, SubAckReasonCode, UnsubAckReasonCode
+
+from rsqldb_engine.connectors.subtopics import is_filter, is_well_formed, root_of
+from rsqldb_server.rights import Right
+from rsqldb_server.wire.connection import MalformedError
+from rsqldb_server.wire.mqtt.feeds import Feed
+from rsqldb_server.wire.mqtt.message import MAX_NAME_CHARACTERS
+from rsqldb_server.wire.mqtt.sessions import Session
+from rsqldb_server.wire.mqtt.subscriptions import Subscription
+
+if TYPE_CHECKING:
+    from rsqldb_server.wire.mqtt.client import Client
+
+MAX_SUBSCRIPTIONS = 10_000
+
+
+def subscribe(client: Client, session: Session, packet: mqtt5.SubscribePacket) -> None:
+    """They begin where the topics end once all that was published before is stored."""
+    filters = packet.topic_filters
+    if not (packet.packet_id and 0 < len(filters) <= MAX_SUBSCRIPTIONS) or packet.subscription_id == 0:
+        raise MalformedError(f"a SUBSCRIBE needs its identifier, and 1 to {MAX_SUBSCRIPTIONS:,} filters")
+    codes, granted, patterns = [], [], set(session.subscriptions)
+    for each in filters:
+        if (code := _refusal(session, each.pattern, patterns)) is None:
+            code = SubAckReasonCode(int(each.max_qos))
+            options = int(each.max_qos), each.no_local, each.retain_as_published, packet.subscription_id
+            granted.append((Subscription(each.pattern, session.rights.prefix, *options, {}), each.retain_handling))
+            patterns.add(each.pattern)
+        codes.append(code)
+
+    def begin(ends: list[Feed] | Exception) -> None:
+        if isinstance(ends, Exception):
+            client.fail(ends)
+        elif session.client is client:
+            for subscription, handling in granted:
+                is_new = subscription.pattern not in session.subscriptions
+                session.subscribe(subscription, ends)
+                if handling == RetainHandling.SEND_ALWAYS or (is_new and handling != RetainHandling.SEND_NEVER):
+                    session.outflow.owed[subscription.pattern] = ""
+            session.outflow.pause(True)
+            session.save(acknowledge)
+
+    def acknowledge(result: object) -> None:
+        client.reply_if(mqtt5.SubAckPacket(packet.packet_id, codes), result)
+        if session.client is client:
+            session.outflow.pause(False)
+            client.release()
+
+    client.hold()
+    client.port.gatherer.run(partial(client.hub.feeds.ends, [subscription for subscription, _ in granted]), begin)
+
+
+def unsubscribe(client: Client, session: Session, packet: mqtt5.UnsubscribePacket) -> None:
+    if not (packet.packet_id and packet.patterns):
+        raise MalformedError("an UNSUBSCRIBE needs its identifier and a filter")
+    gone, unknown = UnsubAckReasonCode.SUCCESS, UnsubAckReasonCode.NO_SUBSCRIPTION_EXISTED
+    codes = [gone if session.unsubscribe(pattern) else unknown for pattern in packet.patterns]
+    session.save(partial(client.reply_if, mqtt5.UnsubAckPacket(packet.packet_id, codes)))
+
+
+def _refusal(session: Session, pattern: str, patterns: set[str]) -> SubAckReasonCode | None:
+    """A filter that starts with a wildcard is granted, and brings what the user may read."""
+    if len(pattern) > MAX_NAME_CHARACTERS or not is_well_formed(pattern):
+        return SubAckReasonCode.TOPIC_FILTER_INVALID
+    if pattern.startswith("$share/"):
+        return SubAckReasonCode.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED
+    if not (is_filter(root_of(pattern)) or session.rights.may(Right.READ, session.rights.prefix + pattern)):
+        return SubAckReasonCode.NOT_AUTHORIZED
+    if len(patterns) >= MAX_SUBSCRIPTIONS and pattern not in patterns:
+        return SubAckReasonCode.QUOTA_EXCEEDED
+    return None
