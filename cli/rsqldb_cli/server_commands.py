@@ -1,15 +1,21 @@
-"""`rsqldb serve` and `rsqldb submit`."""
+"""`rsqldb serve`, `rsqldb promote` and `rsqldb submit`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rsqldb_cli.arguments import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs
+from rsqldb_cli.arguments import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs, where
 
 app = typer.Typer()
 
 USUAL_URL = "http://127.0.0.1:8080"
+
+
+class Replication(StrEnum):
+    SYNC = "sync"
+    ASYNC = "async"
 
 
 @app.command()
@@ -24,6 +30,10 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond loopback with no tokens.")] = False,
+    follow_leader: Annotated[str | None, typer.Option(metavar="URL", help="Keep a copy of this server.")] = None,
+    replication: Annotated[
+        Replication | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
+    ] = None,
     config: Config = None,
     broker: Broker = None,
 ) -> None:
@@ -32,7 +42,17 @@ def serve(
 
     flags = {"host": host, "port": port, "files": files, "tls_cert": tls_cert, "tls_key": tls_key}
     flags |= {"rocketmq_port": rocketmq_port, "kafka_port": kafka_port, "mqtt_port": mqtt_port}
+    flags |= {"follow_leader": follow_leader, "replication": replication and replication.value}
     serving.serve(data, config, {**flags, "no_auth": no_auth or None})
+
+
+@app.command()
+def promote(url: Url = None, data: MaybeData = None, config: Config = None) -> None:
+    """Make a follower the leader, or let a leader go on without its follower."""
+    place = where(data, url, config)
+    from rsqldb_cli import promoting
+
+    promoting.promote(place)
 
 
 @app.command()

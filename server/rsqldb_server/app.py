@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -15,7 +15,9 @@ from starlette.types import ASGIApp
 from rsqldb_server import models
 from rsqldb_server.faults import Refused, fault_reply
 from rsqldb_server.guard import Guard
-from rsqldb_server.routes import health, java, jobs, messages, sql, store, topics
+from rsqldb_server.replication.forwarding import Forward, Forwarder
+from rsqldb_server.replication.steering import steer
+from rsqldb_server.routes import health, java, jobs, messages, replication, sql, store, topics
 from rsqldb_server.service import Service
 from rsqldb_storage.errors import Error
 
@@ -37,13 +39,16 @@ def create_app(service: Service, *, owner: bool = False) -> ASGIApp:
         redirect_slashes=False,
     )
     app.state.service = service
+    steered = [Depends(steer)]
     for routes in (messages, sql, jobs, topics, store):
-        app.include_router(routes.router, prefix="/api/v1", responses=_REFUSALS)
-    app.include_router(java.router, prefix="/rsqldb", responses={"4XX": {"model": java.Reply}})
+        app.include_router(routes.router, prefix="/api/v1", responses=_REFUSALS, dependencies=steered)
+    app.include_router(replication.router, prefix="/api/v1", responses=_REFUSALS)
+    app.include_router(java.router, prefix="/rsqldb", responses={"4XX": {"model": java.Reply}}, dependencies=steered)
     app.include_router(health.router, responses=_REFUSALS)
     _add_console(app)
     for kind in (Error, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
+    app.exception_handler(Forward)(Forwarder(service, owner=owner).forward)
     return Guard(app, service.settings, owner=owner)
 
 

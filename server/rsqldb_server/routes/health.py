@@ -6,28 +6,41 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from rsqldb_server import models
 from rsqldb_server.faults import Refused
 from rsqldb_server.metrics import registry_of
+from rsqldb_server.replication.status import Replication, ReplicationMetrics, details_of
 from rsqldb_server.routes.inputs import TheService, replies_as
 
 router = APIRouter(tags=["health"])
 
 
-@router.get("/health")
-@router.get("/health/live")
-async def live() -> models.Health:
+class Health(models.Health):
+    replication: Replication | None = None
+
+
+@router.get("/health", response_model_exclude_none=True)
+@router.get("/health/live", response_model_exclude_none=True)
+async def live(service: TheService) -> Health:
     """The process answers."""
-    return models.Health()
+    return Health(replication=details_of(service.member))
 
 
-@router.get("/health/ready")
-def ready(service: TheService) -> models.Health:
-    """It takes scripts and messages: it is not stopping, and its disk has room."""
+@router.get("/health/ready", response_model_exclude_none=True)
+def ready(service: TheService) -> Health:
+    """It takes scripts and messages: it is not stopping, its disk has room, and it has any server that it needs."""
     if service.scripts.stopping:
         raise Refused(503, "the server is stopping")
     if not service.database.store.has_room():
         raise Refused(503, "the data folder's disk is full")
-    return models.Health()
+    status = details_of(service.member)
+    if status and not status.connected and (status.role == "follower" or status.mode == "sync"):
+        raise Refused(
+            503, f"the server does not hear from {'its leader' if status.role == 'follower' else 'a follower'}"
+        )
+    return Health(replication=status)
 
 
 @router.get("/metrics", response_class=Response, responses=replies_as("text/plain"))
 def metrics(service: TheService) -> Response:
-    return Response(generate_latest(registry_of(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    registry = registry_of(service)
+    if status := details_of(service.member):
+        registry.register(ReplicationMetrics(status))
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)

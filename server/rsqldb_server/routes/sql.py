@@ -17,6 +17,7 @@ from rsqldb_server import events, models
 from rsqldb_server.faults import Refused, described
 from rsqldb_server.guard import Caller
 from rsqldb_server.outcome import MEDIA_TYPES, Outcome
+from rsqldb_server.replication.steering import steer_script
 from rsqldb_server.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
 from rsqldb_server.scripts import Accepted, Order, dry_run, is_reading
 from rsqldb_server.service import Service, log_fault
@@ -42,6 +43,7 @@ class Sent:
 
 
 def _sent(
+    request: Request,
     service: TheService,
     caller: TheCaller,
     sql: Sql,
@@ -52,7 +54,9 @@ def _sent(
     repeatable: Annotated[bool, Query(description="Skip the INSERT ... VALUES that have finished.")] = True,
 ) -> Sent:
     script = Script(sql, file, pairs(var, "var"), "none", repeatable=repeatable)
-    return Sent(service, caller, service.sessions.find(caller, session, pairs(settings, "set")), script)
+    visit = service.sessions.find(caller, session, pairs(settings, "set"))
+    steer_script(service, visit, script, bool(request.query_params.get("job_id")))
+    return Sent(service, caller, visit, script)
 
 
 TheScript = Annotated[Sent, Depends(_sent)]

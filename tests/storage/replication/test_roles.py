@@ -163,9 +163,9 @@ def test_other_data_and_other_databases_are_refused(pair):
 
 def test_topics_on_other_engines_are_refused(pair):
     leader, _ = pair
-    with pytest.raises(MismatchError, match="topic 'm' .* memory"):
+    with pytest.raises(MismatchError, match=r"topic 'm' .* memory"):
         leader.store.create_topic("m", TopicConfig(storage_type="memory"))
-    with pytest.raises(MismatchError, match="topic 't' .* memory"):
+    with pytest.raises(MismatchError, match=r"topic 't' .* memory"):
         leader.store.alter_topic("t", storage_type="memory", strategy="migrate")
     assert values(leader.store, "t") == [b"1"]
     mixed = Copy("c")
