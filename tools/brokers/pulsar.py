@@ -27,7 +27,11 @@ class Pulsar(Broker):
 
     @property
     def client_ports(self) -> list[int]:
-        return [self.port, self.port + 1]
+        return [self.port, self._admin_port]
+
+    @property
+    def _admin_port(self) -> int:
+        return 8080 if self.port == self.usual_port else self.port + 1
 
     @property
     def service_url(self) -> str:
@@ -35,7 +39,7 @@ class Pulsar(Broker):
 
     @property
     def admin_url(self) -> str:
-        return f"http://{HOST}:{self.port + 1}"
+        return f"http://{HOST}:{self._admin_port}"
 
     def admin(self, method: str, path: str, body: object = None) -> Any:
         """Calls the REST API that pulsar-admin calls. `path` is what follows /admin/v2/."""
@@ -48,7 +52,6 @@ class Pulsar(Broker):
     def _start(self) -> None:
         config = self._write_config("standalone.conf", self._broker_settings() | self.settings)
         places = ["--metadata-dir", self.folder / "metadata", "--bookkeeper-dir", self.folder / "bookkeeper"]
-        places += ["--bookkeeper-port", str(self.port + 2)]
         self._launch(_STANDALONE, "--config", config, "--no-functions-worker", "--no-stream-storage", *places)
         self._wait_until(lambda: "public/default" in self.admin("GET", "namespaces/public"))
         if self.secure:
@@ -60,13 +63,14 @@ class Pulsar(Broker):
             "bindAddress": HOST,
             "advertisedAddress": HOST,
             "brokerServicePort": self.port,
-            "webServicePort": self.port + 1,
+            "webServicePort": self._admin_port,
             "allowLoopback": True,
             "managedLedgerDefaultEnsembleSize": 1,
             "managedLedgerDefaultWriteQuorum": 1,
             "managedLedgerDefaultAckQuorum": 1,
             "loadBalancerEnabled": False,
             "brokerDeduplicationEnabled": True,
+            "transactionCoordinatorEnabled": True,
             # By default Pulsar keeps only the messages that a subscription waits for, and drops idle topics.
             "defaultRetentionTimeInMinutes": -1,
             "defaultRetentionSizeInMB": -1,
@@ -79,11 +83,7 @@ class Pulsar(Broker):
             settings |= {
                 "journalMaxSizeMB": 16,
                 "journalPreAllocSizeMB": 1,
-                "dbStorage_writeCacheMaxSizeMb": 16,
-                "dbStorage_readAheadCacheMaxSizeMb": 16,
                 "defaultNumberOfNamespaceBundles": 1,
-                "systemTopicEnabled": False,
-                "topicLevelPoliciesEnabled": False,
             }
         if self.secure:
             settings |= {

@@ -1,9 +1,12 @@
 """The formats by name. A new format is one entry here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
+import polars as pl
+
+from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS
 from rsqldb_engine.formats.csv import dialect
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.csv.parser import CsvParser
@@ -37,6 +40,18 @@ def _csv_decoder(reading: Reading) -> Decoder:
     return RowDecoder(CsvParser(reading.fields, cells, reading.options, reading.zone), reading)
 
 
+def _avro_decoder(reading: Reading) -> Decoder:
+    from rsqldb_engine.formats.avro.parser import AvroParser
+
+    return RowDecoder(AvroParser(reading), reading)
+
+
+def _avro_encoder(writing: Writing) -> Encoder:
+    from rsqldb_engine.formats.avro.encoder import AvroEncoder
+
+    return AvroEncoder(writing)
+
+
 def _only_in_files(_: Reading | Writing) -> NoReturn:
     raise FormatError("The format 'parquet' is for files; set 'connector' = 'filesystem'.")
 
@@ -59,6 +74,8 @@ _FORMATS = {
         DebeziumEncoder,
         TIME_OPTIONS | {SCHEMA_OPTION} | {f"debezium-json.{name}" for name in _JSON_OPTIONS},
     ),
+    "avro": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {SCHEMA_OPTIONS[0]}),
+    "avro-confluent": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {*SCHEMA_OPTIONS, ID_OPTION}),
     "parquet": _Format(_only_in_files, _only_in_files, TIME_OPTIONS),
 }
 
@@ -77,6 +94,17 @@ def option_names(name: str) -> frozenset[str]:
 def is_changelog(options: Mapping[str, str]) -> bool:
     """Whether messages can take rows back with no key."""
     return format_name(options) == "debezium-json"
+
+
+def with_schema(
+    options: Mapping[str, str], columns: Mapping[str, pl.DataType], not_null: Collection[str]
+) -> Mapping[str, str]:
+    """The options, with a schema for these columns if the format needs one and has none."""
+    if not format_name(options).startswith("avro") or any(name in options for name in SCHEMA_OPTIONS):
+        return options
+    from rsqldb_engine.formats.avro.schema import derive
+
+    return {**options, SCHEMA_OPTIONS[0]: derive(columns, not_null, Spelling.of(options, "UTC").unit)}
 
 
 def decoder(reading: Reading) -> Decoder:

@@ -1,0 +1,181 @@
+"""Rows as Avro records."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.formats.avro import ID_OPTION, pieces
+from rsqldb_engine.formats.avro.framing import Framing
+from rsqldb_engine.formats.avro.pieces import Pieces
+from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
+from rsqldb_engine.formats.parquet import convert
+from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved, nulls
+from rsqldb_engine.formats.protocols import Encoded, Field, FormatError, Writing
+from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.upserts import RowEncoder
+from rsqldb_engine.step import REASON
+from rsqldb_storage.values import Values
+
+_Written = tuple[Pieces, Faults]
+
+
+class _Placeholders:
+    def write(self, frame: pl.DataFrame) -> Values:
+        return Values.repeat(b"", frame.height)
+
+
+class AvroEncoder:
+    """Unlike text, a schema can refuse a row: for a NULL in a field that has none, say."""
+
+    def __init__(self, writing: Writing) -> None:
+        framing = Framing.of(writing.options, writing.columns)
+        if framing.is_confluent and framing.schema_id is None:
+            raise FormatError(f"To write 'avro-confluent', set '{ID_OPTION}' to the schema's id in your registry.")
+        self._header = (framing.schema_id or 0).to_bytes(5) if framing.is_confluent else b""
+        self._record, self._names = framing.record, list(writing.columns)
+        self._spelling = Spelling.of(writing.options, writing.zone)
+        self._changes = RowEncoder(_Placeholders(), writing)
+        self._fields(self._record, pl.DataFrame(schema=writing.columns), "")  # Finds the names that do not match.
+
+    def encode(self, frame: pl.DataFrame) -> Encoded:
+        changes = self._changes.encode(frame)
+        deletes = int(changes.messages.values.is_missing().sum())  # They come first.
+        rows = pl.DataFrame([frame[name] for name in self._names] or None, height=frame.height)
+        rows = rows if changes.rows is None else rows[changes.rows.slice(deletes)]
+        records, faults = self._fields(self._record, rows, "")
+        if self._header:
+            records = pieces.joined(pieces.constant(self._header, len(records)), records)
+        values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
+        reasons = None
+        if (first := first_faults(faults)) is not None:
+            reasons = nulls(pl.String(), len(values)).scatter(first[INDEX] + deletes, first[REASON])
+        return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
+
+    def _fields(self, record: Type, rows: pl.DataFrame, prefix: str) -> _Written:
+        lowered = {name.lower(): name for name in rows.columns}
+        sources = [name if name in rows.columns else lowered.get(name.lower()) for name in record.names]
+        if unknown := [name for name in rows.columns if name not in sources]:
+            raise FormatError(f"The Avro schema has no field for the column {prefix}{unknown[0]}.")
+        columns, faults = [pieces.constant(b"", rows.height)], []
+        for name, member, source in zip(record.names, record.members, sources, strict=True):
+            if source is not None:
+                written, found = self._write(member, rows[source], prefix + name)
+                faults += found
+            else:
+                written = pieces.constant(self._default(record, name, member, prefix), rows.height)
+            columns.append(written)
+        return pieces.joined(*columns), faults
+
+    def _default(self, record: Type, name: str, member: Type, prefix: str) -> bytes:
+        """A default is JSON, with a character for each byte, and with no regard to logical types."""
+        value = record.defaults.get(name)
+        branches = member.members if member.kind == "union" else (member,)
+        for number, branch in enumerate(branches):
+            column = pl.Series([value if isinstance(value, str | None) else json.dumps(value)], dtype=pl.String)
+            if isinstance(value, str) and branch.kind in ("bytes", "fixed"):
+                column = pl.Series([value.encode("latin-1", "replace")])
+            written, faults = self._write(replace(branch, logical=None), column, name)
+            if not faults:
+                choice = pieces.numbers(np.array([number]))[0].as_py() if member.kind == "union" else b""
+                return bytes(choice + written[0].as_py())
+        raise FormatError(f"The field {prefix}{name} of the Avro schema has no column, and no valid default.")
+
+    def _write(self, type_: Type, column: pl.Series, place: str) -> _Written:
+        if type_.kind == "union":
+            return self._branches(type_, column, place)
+        if type_.kind == "null":
+            faults = faults_at(column.is_not_null().to_numpy(), f"column {place}: the Avro schema allows only NULL")
+            return pieces.constant(b"", len(column)), faults
+        faults = []
+        if not (column.dtype.is_nested() and column.dtype.base_type() == type_.dtype.base_type()):
+            converted = convert({place: column}, len(column), [Field(place, place, type_.dtype)], self._spelling)
+            column, faults = converted.frame.to_series(), converted.faults
+        if not column.has_nulls():
+            written, found = self._write_present(type_, column, place)
+            return written, faults + found
+        absent = column.is_null().to_numpy()
+        written, found = self._write_present(type_, column.drop_nulls(), place)
+        faults += faults_at(absent, f"column {place}: the Avro schema does not allow NULL")
+        rows = np.where(absent, 0, (~absent).cumsum())
+        return pieces.chosen([pieces.constant(b"", 1), written], rows), faults + moved(found, np.flatnonzero(~absent))
+
+    def _branches(self, union: Type, column: pl.Series, place: str) -> _Written:
+        """A value takes the branch of its own type if it fits there, and otherwise the first that it fits."""
+        ranked = sorted(
+            enumerate(union.members),
+            key=lambda pair: (pair[1].kind != "null", pair[1].dtype.base_type() != column.dtype.base_type()),
+        )
+        order, left = np.zeros(len(column), np.int64), np.arange(len(column))
+        parts: list[Pieces] = []
+        faults: Faults = []
+        for number, branch in ranked:
+            if branch.kind == "null" and len(ranked) > 1:
+                rows, left = column.is_null().arg_true().to_numpy(), left[column.is_not_null().to_numpy()]
+                written = pieces.constant(b"", len(rows))
+            else:
+                written, found = self._write(branch, column if len(left) == len(column) else column.gather(left), place)
+                rows, faults = left, moved(found, left)
+                left = left[:0] if (first := first_faults(faults)) is None else first[INDEX].to_numpy()
+            order[rows] = np.arange(len(rows)) + sum(map(len, parts))
+            parts.append(pieces.joined(pieces.numbers(np.full(len(rows), number)), written))
+        is_in_order = len(parts[-1]) == len(column)
+        return parts[-1] if is_in_order else pieces.chosen(parts, order), faults
+
+    def _write_present(self, type_: Type, column: pl.Series, place: str) -> _Written:
+        match type_.kind:
+            case "record":
+                rows = column.struct.unnest() if column.struct.fields else pl.DataFrame(height=len(column))
+                return self._fields(type_, rows, f"{place}.")
+            case "array" | "map":
+                return self._collections(type_, column, place)
+            case "boolean" | "float" | "double":
+                plain = column.to_numpy().astype({"boolean": "u1", "float": "<f4", "double": "<f8"}[type_.kind])
+                return pieces.of_rows(plain.view(np.uint8).reshape(-1, plain.itemsize)), []
+            case "enum":
+                chosen = column.cast(pl.Enum(type_.names), strict=False).to_physical()
+                reasons = f"column {place}: '" + column.filter(chosen.is_null()) + "' is no symbol of the Avro enum"
+                written = pieces.numbers(chosen.fill_null(0).cast(pl.Int64).to_numpy())
+                return written, faults_at(chosen.is_null().to_numpy(), reasons)
+            case "int" | "long":
+                return _integers(type_, column, place)
+        return _bytes(type_, column, place)
+
+    def _collections(self, type_: Type, column: pl.Series, place: str) -> _Written:
+        lists = column.map.entries() if type_.kind == "map" else column
+        counts = lists.list.len().cast(pl.Int64).to_numpy()
+        items = lists.filter(counts > 0).explode()
+        if type_.kind == "map":
+            keys, key_faults = self._write(STRING, items.struct[0], place)
+            written, faults = self._write(type_.members[0], items.struct[1], place)
+            written, faults = pieces.joined(keys, written), key_faults + faults
+        else:
+            written, faults = self._write(type_.members[0], items, place)
+        ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))
+        owners = np.arange(len(counts)).repeat(counts)
+        return pieces.joined(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
+
+
+def _integers(type_: Type, column: pl.Series, place: str) -> _Written:
+    number = column.to_physical().cast(pl.Int64).to_numpy()
+    if type_.logical in (None, "date"):
+        return pieces.numbers(number), []
+    held_ns, unit_ns = 1 if column.dtype == pl.Time else 1000, TIMES[type_.logical][2]
+    if unit_ns >= held_ns:
+        return pieces.numbers(number // (unit_ns // held_ns)), []
+    faults = faults_at(np.abs(number) >= 2**63 // held_ns, f"column {place}: the time is out of range in nanoseconds")
+    return pieces.numbers(number * held_ns), faults
+
+
+def _bytes(type_: Type, column: pl.Series, place: str) -> _Written:
+    size = type_.size if type_.kind == "fixed" else None
+    if type_.logical == "decimal":
+        written, misfits = pieces.decimals(column, size)
+    else:
+        content = column.cast(pl.Binary).rechunk()
+        written, misfits = content.to_arrow(), content.bin.size().to_numpy() != size
+    if size is None:
+        return pieces.with_lengths(written), []
+    return written, faults_at(misfits, f"column {place}: the Avro schema wants a value of {size} bytes")

@@ -1,0 +1,29 @@
+"""Pulsar, through pulsar-client for messages and the admin API for what that client cannot ask."""
+
+from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.brokers.pulsar import offsets
+from rsqldb_storage.brokers.pulsar.options import OPTIONS, Options
+from rsqldb_storage.errors import SettingError
+
+
+def _connect(link: Link) -> Broker:
+    options = Options.of(link)
+    try:
+        from rsqldb_storage.brokers.pulsar.adapter import PulsarBroker
+    except ModuleNotFoundError as error:
+        raise SettingError(f"Pulsar needs the package {error.name}: pip install 'rsqldb[pulsar]'") from None
+    return PulsarBroker(options)
+
+
+KIND = BrokerKind(
+    name="pulsar",
+    title="Pulsar",
+    connect=_connect,
+    address_option="service-url",
+    options=OPTIONS,
+    topic_pattern=r"[A-Za-z0-9_=:.-]+",
+    group_pattern=r"[A-Za-z0-9_=:.-]+",
+    is_for_guests=lambda option: option not in ("admin-url", "tls.ca-file"),
+    keeps_jobs=False,
+    distance=offsets.distance,
+)
