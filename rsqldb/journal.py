@@ -38,11 +38,11 @@ class Journal(Generic[T]):
         if store is not None and is_changed and store.has_topic(self._topic):
             self.records = {key: self._unpack(value) for key, value in self._latest(store).items() if value}
 
-    def write(self, changes: Mapping[str, T | None]) -> None:
-        """All of them or none. None deletes."""
+    def write(self, changes: Mapping[str, T | None], *, lasting: bool = True) -> None:
+        """All of them or none. None deletes. What is not `lasting` holds for this process alone."""
         with self._lock:
             changes = {key: record for key, record in changes.items() if record != self.records.get(key)}
-            if changes and self._store is not None:
+            if changes and lasting and self._store is not None:
                 config = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES)
                 self._store.create_topic(self._topic, config, exist_ok=True)
                 values = [None if record is None else _pack(record) for record in changes.values()]

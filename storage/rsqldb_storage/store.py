@@ -192,6 +192,14 @@ class Store:
         """Whether a write to it is flushed before it is acknowledged, unless the write itself says otherwise."""
         return (topic.config.flush or self.config.flush) == "sync" or self.role.waits
 
+    def writer_name(self, topic: str, job: str, writer: str) -> str:
+        """What a job's sink is called in its stamps."""
+        return writer
+
+    def is_taken_over(self, topic: str, writer: str) -> bool:
+        """Whether another process has written under a later epoch than this one has. None can, to a data folder."""
+        return False
+
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
         last = self._state(topic, shard).writers.get(writer)
         return None if last is None else Stamp(writer, *last)

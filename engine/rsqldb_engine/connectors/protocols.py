@@ -129,6 +129,8 @@ class Writer:
     """The same in every run of a job, and different for each of its sinks. Letters, digits and `-` only."""
     epoch: int
     """Higher in each later run. A write under an older epoch is refused."""
+    job: str = ""
+    """The job's name, which is all that its copies share if each has its own step log."""
 
 
 class Sink(Protocol):

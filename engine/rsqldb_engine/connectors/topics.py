@@ -228,6 +228,7 @@ class TopicSink(Sink):
         tag: str | None = None,
     ) -> None:
         """`metadata` maps columns to the message's key, tag, time or headers. `tag` serves where no column does."""
+        self._store, self._topic = store, topic
         self._tag = tag
         self._encoder = encoder
         self._metadata = metadata or {}
@@ -238,7 +239,9 @@ class TopicSink(Sink):
 
     def open(self, writer: Writer | None) -> None:
         self._appender.create()
-        self._appender.writer = writer
+        self._appender.writer = writer and replace(
+            writer, name=self._store.writer_name(self._topic, writer.job, writer.name)
+        )
 
     def encode(self, frame: pl.DataFrame, step: Step) -> _Outgoing:
         encoded = self._encoder.encode(frame)

@@ -75,6 +75,16 @@ def read_log(store: Store, job: str) -> tuple[Mark, list[tuple[int, StepRecord]]
     return mark, [(offset, record) for offset, record in steps if record.number > mark.progress.step]
 
 
+def check_still_ours(store: Store, job: str) -> None:
+    """Before a job tries again after a fault, which would take it back from a copy that has started meanwhile."""
+    if store.is_taken_over(log_topic(job), _WRITER):
+        raise _taken_over(job)
+
+
+def _taken_over(job: str) -> FencedError:
+    return FencedError(f"job '{job}' was started again elsewhere, so this run of it has stopped")
+
+
 class StepLog:
     """Opening it starts a new epoch: from then on, an earlier run of the job can log nothing."""
 
@@ -125,5 +135,5 @@ class StepLog:
         except FencedError:
             offsets = {}
         if not offsets:
-            raise FencedError(f"job '{self._job}' was started again elsewhere, so this run of it has stopped")
+            raise _taken_over(self._job)
         return offsets[0].start

@@ -53,6 +53,7 @@ class BrokerStore(Store):
         self._broker = target.connect()
         self._described: dict[str, tuple[float, Topic]] = {}
         self._committed: dict[str, tuple[float, dict[str, dict[int, int]]]] = {}
+        self._epochs: dict[tuple[str, str], int] = {}  # Under which each writer here last tried an internal topic.
         try:
             super().__init__(folder, config)
         except BaseException:
@@ -143,6 +144,8 @@ class BrokerStore(Store):
         if not len(messages) and not (stamp and known.internal):
             return {}
         self.flush(after)
+        if stamp and known.internal:
+            self._epochs[topic, stamp.writer] = stamp.epoch
         try:
             return self._broker.write(self._name(topic), messages, shard, stamp)
         finally:
@@ -150,6 +153,16 @@ class BrokerStore(Store):
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
         super().flush(None if topics is None else filter(self.is_local, topics))
+
+    @_unless_local
+    def writer_name(self, topic: str, job: str, writer: str) -> str:
+        """Copies of a job that keep their step logs apart can know one another only by its name."""
+        return writer if self.keeps_jobs or not job else f"{self._namespace} {job}/{writer}"
+
+    def is_taken_over(self, topic: str, writer: str) -> bool:
+        own = self._epochs.get((topic, writer))
+        last = self.last_stamp(topic, 0, writer) if own is not None and self.has_topic(topic) else None
+        return own is not None and last is not None and last.epoch > own
 
     @_unless_local
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:

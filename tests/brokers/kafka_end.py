@@ -1,0 +1,65 @@
+"""Kafka, through confluent-kafka as its own documents use it."""
+
+from functools import cached_property
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+
+from tests.brokers.ends import End, Note
+from tests.server.serving import until
+
+
+class OfficialEnd(End):
+    def settings(self, **more):
+        named = {name.replace("_", "."): value for name, value in more.items()}
+        return {"bootstrap.servers": self.broker.address, "log_level": 0, **named}
+
+    @cached_property
+    def admin(self):
+        return AdminClient(self.settings(allow_auto_create_topics=False))
+
+    def create(self, topic, shards, **settings):
+        self.admin.create_topics([NewTopic(topic, shards, config=settings)])[topic].result(60)
+        until(lambda: self.shards(topic) == shards)
+
+    def grow(self, topic, shards):
+        self.admin.create_partitions([NewPartitions(topic, shards)])[topic].result(60)
+        until(lambda: self.shards(topic) == shards)
+
+    def shards(self, topic):
+        return len(self.admin.list_topics(topic, 60).topics[topic].partitions)
+
+    def send(self, topic, notes, compression="zstd"):
+        settings = self.settings(partitioner="murmur2_random", compression_type=compression, enable_idempotence=True)
+        producer = Producer(settings)
+        producer.list_topics(topic, 60)
+        for note in notes:
+            headers = (note.headers or {}) | ({"rsqldb.tag": note.tag} if note.tag else {})
+            producer.produce(topic, note.value, note.key, -1 if note.shard is None else note.shard, headers=headers)
+        assert not producer.flush(60)
+
+    def receive(self, topic):
+        consumer = Consumer(
+            self.settings(group_id="end", enable_auto_commit=False, enable_partition_eof=True, fetch_wait_max_ms=10)
+        )
+        unfinished, notes = set(range(self.shards(topic))), []
+        consumer.list_topics(topic, 60)
+        consumer.assign([TopicPartition(topic, shard, OFFSET_BEGINNING) for shard in unfinished])
+        while unfinished:
+            record = consumer.poll(60)
+            if record.error():
+                assert record.error().code() == KafkaError._PARTITION_EOF, record.error()
+                unfinished.discard(record.partition())
+                continue
+            headers = {name: value.decode() for name, value in record.headers() or ()}
+            tag = headers.pop("rsqldb.tag", None)
+            notes.append(Note(record.value(), record.key(), tag, headers or None, record.partition()))
+        consumer.close()
+        return sorted(notes, key=lambda note: note.shard)
+
+    def lag(self, group, topic):
+        consumer = Consumer(self.settings(group_id=group, enable_auto_commit=False))
+        places = consumer.committed([TopicPartition(topic, shard) for shard in range(self.shards(topic))], 60)
+        lag = sum(consumer.get_watermark_offsets(place, 60)[1] - max(place.offset, 0) for place in places)
+        consumer.close()
+        return lag
