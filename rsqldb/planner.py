@@ -16,7 +16,7 @@ from rsqldb.endpoints import Endpoints, Write
 from rsqldb.errors import Place, SqlError, SqlText
 from rsqldb.functions.python.linking import link
 from rsqldb.lowering.edges import write_of
-from rsqldb.lowering.explain import describe_topology
+from rsqldb.lowering.explain import describe_stages, describe_topology
 from rsqldb.lowering.topology import lower_outputs
 from rsqldb.optimizer import optimize
 from rsqldb.options import update_support
@@ -179,11 +179,13 @@ def column_types(table: Table, settings: PlanSettings) -> Mapping[str, SqlType]:
     return {field.name: field.column.type for field in bind_table(table, context).fields}
 
 
-def explain(plan: Plan) -> str:
+def explain(plan: Plan, workers: int = 0) -> str:
+    lowered = plan.outputs, plan.settings.zone, plan.settings.state_ttl_us
     parts = {
         "Logical plan": describe_plan(plan.logical),
         "Optimized plan": describe_plan(plan.outputs),
-        "Topology": describe_topology(plan.outputs, plan.settings.zone, plan.settings.state_ttl_us),
+        "Topology": describe_topology(*lowered),
+        "Stages": describe_stages(*lowered, workers) if workers else "",
     }
     return "\n\n".join(f"== {title} ==\n{text}" for title, text in parts.items() if text)
 

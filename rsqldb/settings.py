@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 
 from rsqldb import quantities as q
 from rsqldb.errors import Place, SqlError, near_miss
+from rsqldb_engine.runtime.layout import MOST_WORKERS
 
 
 class Setting(NamedTuple):
     reader: Callable[[str], Any]
     default: str | None
+
+
+def _workers(text: str) -> int:
+    if (workers := q.whole_number(text)) > MOST_WORKERS:
+        raise ValueError(f"a number of workers, from 0 to {MOST_WORKERS}")
+    return workers
 
 
 SETTINGS = {
@@ -20,13 +27,16 @@ SETTINGS = {
     "on-error": Setting(q.one_of("reject", "fail"), "reject"),
     "on-error.max-ratio": Setting(q.ratio, None),
     "on-expired": Setting(q.one_of("fail", "skip"), "fail"),
+    "parallelism": Setting(_workers, "0"),
     "pipeline.name": Setting(q.name, None),
     "pipeline.on-change": Setting(q.one_of("refuse", "keep", "rebuild", "afresh"), "refuse"),
+    "ray.address": Setting(q.name, None),
     "state.memory-limit": Setting(q.size_bytes, None),
     "state.ttl": Setting(q.duration_us, None),
     "table.dml-sync": Setting(q.boolean, "true"),
     "table.local-time-zone": Setting(q.time_zone, "UTC"),
     "watermark.idle-timeout": Setting(q.duration_us, "60 s"),
+    "worker.timeout": Setting(q.above_zero(q.duration_us), "30 s"),
 }
 """With no default here, the setting is off or the engine chooses."""
 
@@ -71,6 +81,9 @@ class Settings:
 
     def text(self, key: str) -> str | None:
         return self.given.get(key, SETTINGS[key].default)
+
+    def only(self, key: str) -> dict[str, str]:
+        return {key: self.given[key]} if key in self.given else {}
 
     def for_a_job(self) -> dict[str, str]:
         """Those that stay with a job, as against those that say which job it is and who waits for it."""

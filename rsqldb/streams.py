@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -12,6 +13,7 @@ from rsqldb.catalog.tables import check_column_names
 from rsqldb.embedded import EmbeddedLine
 from rsqldb.errors import SqlError
 from rsqldb.execution.rehearsal import Rehearsal, Request
+from rsqldb.jobs.scaling import recipe_of
 from rsqldb.optimizer import optimize
 from rsqldb.plan.graph import new_column, nodes_of
 from rsqldb.plan.lineage import is_event_time
@@ -22,7 +24,7 @@ from rsqldb.syntax.script import parse_script
 from rsqldb_engine.api import sources
 from rsqldb_engine.api.digest import digest
 from rsqldb_engine.api.errors import unknown
-from rsqldb_engine.api.graph import Building, Flow, Node, column
+from rsqldb_engine.api.graph import Build, Building, Flow, Node, column
 from rsqldb_engine.api.pipeline import Pipeline
 from rsqldb_engine.api.stream import Stream
 from rsqldb_engine.api.workspace import Workspace
@@ -30,7 +32,8 @@ from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.formats.types import instance
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.operators.compute import Compute
-from rsqldb_engine.topology import OperatorNode, SinkNode
+from rsqldb_engine.runtime.options import Recipe
+from rsqldb_engine.topology import OperatorNode, SinkNode, Topology
 from rsqldb_engine.windows import Windows
 
 if TYPE_CHECKING:
@@ -104,21 +107,34 @@ class SqlPipeline(Pipeline):
         return plan
 
     def _node(self, plan: planner.Plan) -> Node:
-        endpoints = self._session.database.endpoints(self._session.settings, result=BlackholeSink())
+        database, settings = self._session.database, self._session.settings
+        endpoints, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
 
         def build(building: Building, inputs: tuple[int, ...]) -> int:
-            first = len(building.nodes)
-            *nodes, result = planner.lower(plan, endpoints).nodes
-            assert isinstance(result, SinkNode)
-            for node in nodes:
-                if isinstance(node, OperatorNode):
-                    node = replace(node, inputs=tuple(first + place for place in node.inputs))
-                building.add(node)
-            fields = Formula(tuple(result.columns[name].alias(column(name)) for name in plan.writes[0].columns))
-            naming = Compute(condition=None, outputs=fields, keep=(), labels={})
-            return building.add(OperatorNode("the query's result", naming, (first + result.input,)))
+            return _add_query(planner.lower(plan, endpoints), fields, building)
 
-        return Node((), build, digest(state_signature(plan.outputs)), (plan.meaning,))
+        def for_workers() -> Build:
+            return partial(_build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store), fields)
+
+        return Node((), build, digest(state_signature(plan.outputs)), (plan.meaning,), for_workers=for_workers)
+
+
+def _build_on_worker(recipe: Recipe, fields: list[str], building: Building, inputs: tuple[int, ...]) -> int:
+    assert building.opened is not None
+    return _add_query(recipe(building.store, building.opened), fields, building)
+
+
+def _add_query(query: Topology, fields: list[str], building: Building) -> int:
+    first = len(building.nodes)
+    *nodes, result = query.nodes
+    assert isinstance(result, SinkNode)
+    for node in nodes:
+        if isinstance(node, OperatorNode):
+            node = replace(node, inputs=tuple(first + place for place in node.inputs))
+        building.add(node)
+    outputs = Formula(tuple(result.columns[name].alias(column(name)) for name in fields))
+    naming = Compute(condition=None, outputs=outputs, keep=(), labels={})
+    return building.add(OperatorNode("the query's result", naming, (first + result.input,)))
 
 
 def _declared_time(plan: planner.Plan) -> str | None:

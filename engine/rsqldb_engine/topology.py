@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.topics import TopicSink, TopicSource
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.operators.operator import Operator
 
@@ -39,6 +41,11 @@ class SourceNode:
     key: tuple[str, ...] = ()
     """For upserts, the columns by which a row replaces an earlier one."""
 
+    @property
+    def shared(self) -> bool:
+        """Any worker can read it, and not only the job's own process."""
+        return isinstance(self.source, TopicSource)
+
 
 @dataclass(frozen=True, eq=False)
 class OperatorNode:
@@ -57,6 +64,12 @@ class SinkNode:
     input: int
     columns: Mapping[str, pl.Expr] = field(default_factory=dict)
     """Each column that the sink gets, under the user's name. `WEIGHT` goes along where the input has it."""
+    key: tuple[str, ...] | None = None
+    """Of those columns, the ones whose rows must reach it in order."""
+
+    @property
+    def shared(self) -> bool:
+        return isinstance(self.sink, TopicSink | BlackholeSink)
 
 
 Node = SourceNode | OperatorNode | SinkNode

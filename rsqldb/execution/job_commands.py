@@ -1,5 +1,6 @@
-"""STOP, RESUME, DROP, REWIND and EXPLAIN JOB, and REPLAY REJECTS."""
+"""ALTER, STOP, RESUME, DROP, REWIND and EXPLAIN JOB, and REPLAY REJECTS."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,9 @@ from rsqldb.execution.session import Session
 from rsqldb.execution.work import in_background
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import counted
+from rsqldb.jobs.scaling import SCALING_SETTINGS, check_scaling
 from rsqldb.results.feed import Feed
+from rsqldb.settings import Settings
 from rsqldb.syntax import statements as s
 from rsqldb.types import STRING
 
@@ -35,10 +38,14 @@ def rehearse(rehearsal: Rehearsal, command: s.JobCommand) -> None:
         rehearsal.note(f"job {name} is removed, with its state; what it wrote stays")
     elif not (jobs.has_history(record) and record.plan):
         raise SqlError(f"job {name} has ended, and kept no state to go on from", command.name.start)
+    elif isinstance(command, s.AlterJob):
+        rehearsal.jobs[name] = altered = _altered(rehearsal, record, command)
+        rehearsal.later(partial(_alter, session, name, altered.settings))
     elif isinstance(command, s.StopJob):
         rehearsal.jobs[name] = record if record.state == "finished" else replace(record, state="stopped")
         rehearsal.later(partial(_stop, session, name, command.drain))
     elif isinstance(command, s.ResumeJob):
+        check_scaling(rehearsal.settings, command.name.start, trusted=session.trusted)
         rehearsal.jobs[name] = replace(record, state="finished" if record.bounded else "active")
         background = in_background(rehearsal, record, command.name.start)
         rehearsal.later(partial(_resume, session, name, command.skip_expired, background))
@@ -68,13 +75,41 @@ def _find(rehearsal: Rehearsal, command: s.JobCommand) -> JobRecord | None:
 
 def _explain(rehearsal: Rehearsal, name: str) -> None:
     from rsqldb.diagnosis import diagnose  # Few scripts need it, and all would wait for it to load.
+    from rsqldb.jobs.workers import describe_workers
 
     database = rehearsal.database
     if run := database.jobs.running().get(name):
         run.job.catch_up(_EXPLAIN_PATIENCE_S)
     if not (record := database.jobs.records.get(name)):
         raise SqlError(f"there is no job {name}; SHOW JOBS lists them")
-    rehearsal.request.show(Feed.of({"diagnosis": STRING}, [[diagnose(database, record).text()]], verbatim=True))
+    text, report = diagnose(database, record).text(), database.jobs.report(name)
+    if report.workers and name in database.jobs.running():
+        text += f"\n\n{describe_workers(report)}"
+    rehearsal.request.show(Feed.of({"diagnosis": STRING}, [[text]], verbatim=True))
+
+
+def _altered(rehearsal: Rehearsal, record: JobRecord, command: s.AlterJob) -> JobRecord:
+    given = Settings()
+    for key, value in command.settings:
+        if key.text.strip().lower() not in SCALING_SETTINGS:
+            names = ", ".join(f"'{name}'" for name in SCALING_SETTINGS)
+            raise SqlError(f"ALTER JOB sets {names}; for '{key.text}', STOP JOB, SET it and RESUME JOB", key.start)
+        given = given.changed(key.text.strip().lower(), value.text, value.start)
+    settings = {**rehearsal.settings.only("ray.address"), **record.settings, **given.given}
+    # An address that the job has already was given by somebody who may.
+    is_known = settings.get("ray.address") == record.settings.get("ray.address")
+    trusted = rehearsal.session.trusted or (is_known and "ray.address" in settings)
+    check_scaling(Settings(settings), command.name.start, trusted=trusted)
+    return replace(record, settings=settings)
+
+
+def _alter(session: Session, name: str, settings: Mapping[str, str]) -> None:
+    jobs = session.database.jobs
+    jobs.rescale(name, settings)
+    workers = Settings(settings)["parallelism"]
+    where = f"on {counted(workers, 'worker')}" if workers else "in this process"
+    is_running = jobs.status(jobs.records[name]) == "running"
+    session.audience.note(f"job {name} {'runs' if is_running else 'will run'} {where}")
 
 
 def _replay_rejects(session: Session, name: str) -> None:

@@ -54,7 +54,7 @@ def _rehearse(rehearsal: Rehearsal, statement: s.Statement) -> None:
             listings.describe(rehearsal, body)
         case s.CreateTopic() | s.AlterTopic() | s.DropTopic() | s.DescribeTopic():
             topic_commands.rehearse(rehearsal, body)
-        case s.StopJob() | s.ResumeJob() | s.DropJob() | s.RewindJob() | s.ExplainJob() | s.ReplayRejects():
+        case _ if isinstance(body, s.JobCommand):
             job_commands.rehearse(rehearsal, body)
         case s.Set() | s.Reset():
             rehearsal.settings = settings = _changed_settings(rehearsal, body)

@@ -13,6 +13,7 @@ from rsqldb.execution import view_jobs
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.execution.session import Session
 from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.scaling import check_scaling
 from rsqldb.redaction import hide_secrets
 from rsqldb.relations import Table
 from rsqldb.results.feed import NOT_IN_ORDER
@@ -41,7 +42,11 @@ def explain(rehearsal: Rehearsal, statement: s.Explain) -> None:
     plan = _plan(rehearsal, statement.work)
     for warning in plan.warnings:
         rehearsal.warn(warning)
-    rehearsal.show({"plan": STRING}, [[planner.explain(plan)]], verbatim=True)
+    rehearsal.show(
+        {"plan": STRING},
+        [[planner.explain(plan, rehearsal.settings["parallelism"] if isinstance(statement.work, s.Inserts) else 0)]],
+        verbatim=True,
+    )
 
 
 def insert(
@@ -59,6 +64,8 @@ def insert(
     record = _record(rehearsal, plan, sql)
     if record.view and record.once:
         raise SqlError("a materialized view must read a table; for constants, use CREATE VIEW", sql.start)
+    if not record.once:
+        check_scaling(rehearsal.settings, sql.start, trusted=rehearsal.session.trusted)
     old = rehearsal.jobs.get(record.name)
     if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
         return

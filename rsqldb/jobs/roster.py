@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from rsqldb import planner
 from rsqldb.audience import Audience
@@ -12,12 +13,13 @@ from rsqldb.endpoints import Endpoints
 from rsqldb.file_access import FileAccess
 from rsqldb.jobs.record import JobRecord
 from rsqldb.jobs.run import Run, counted, options_of
+from rsqldb.jobs.scaling import scaling_of
 from rsqldb.journal import Journal
 from rsqldb.settings import Settings
 from rsqldb_engine.errors import JobError, PauseError
 from rsqldb_engine.runtime import history
 from rsqldb_engine.runtime.job import Job
-from rsqldb_engine.runtime.options import Mode
+from rsqldb_engine.runtime.options import Mode, Scaling
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
@@ -94,6 +96,16 @@ class Roster:
             if self.records[name].state != "finished":
                 self.store(replace(self.records[name], state="stopped"))
 
+    def rescale(self, name: str, settings: Mapping[str, str]) -> None:
+        """If its new workers cannot be had, the job and its settings stay as they are."""
+        if run := self.running().get(name):
+            run.job.rescale(self._scaling(replace(self.records[name], settings=settings)))
+        with self._lock:
+            if record := self.records.get(name):
+                self.store(replace(record, settings=settings))
+        if run and run.job.wait(0):
+            run.finish()
+
     def make_whole(self, name: str) -> None:
         """Halt it, and finish the steps that a crash has left in its log, as only its present plan can."""
         with self._lock:
@@ -163,9 +175,16 @@ class Roster:
         return self.topology(replace(record, files=None))
 
     def _job(self, record: JobRecord, mode: Mode) -> Job:
-        home = self._homes.of(record) if self.has_history(record) else None
-        options = options_of(record, mode)
-        return Job(record.name, lambda: self.topology(record, to_run=True), options, rejects=self._rejects, home=home)
+        scaling, build = self._scaling(record), partial(self.topology, record, to_run=True)
+        home = self._homes.of(record) if self.has_history(record) or scaling.workers else None
+        if home and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
+            self._homes.forget(record, None)
+        return Job(record.name, build, options_of(record, mode), rejects=self._rejects, home=home, scaling=scaling)
+
+    def _scaling(self, record: JobRecord) -> Scaling:
+        return scaling_of(
+            record, partial(self._endpoints, Settings(record.settings), record.files), self._rejects.store
+        )
 
     def _settle_history(self, record: JobRecord) -> JobRecord:
         if record.pending == "afresh" and self.has_history(record):
@@ -180,6 +199,7 @@ class Roster:
 
     def _settle(self, record: JobRecord, run: Run) -> None:
         report = run.job.report()
+        record = replace(record, settings=self.records.get(record.name, record).settings)  # It may have been altered.
         finished = report.status == "finished"
         if run.fault:
             cause = run.fault.__cause__ or run.fault

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import polars as pl
 
+from rsqldb import broker_options
 from rsqldb.endpoints import Endpoints, Read, Write
 from rsqldb.expressions import Expression, Literal
 from rsqldb.functions import call, compile_formula
@@ -79,4 +80,14 @@ def _sort_name(number: int) -> str:
 def lower_output(node: Output, stream: Stream, builder: Builder, endpoints: Endpoints, zone: str) -> None:
     named = [*node.names, *((_sort_name(number), sort.column) for number, sort in enumerate(node.order))]
     columns = {name: pl.col(column.name) for name, column in named}
-    builder.add(SinkNode(describe(node), endpoints.sink(write_of(node, zone)), stream.place, columns))
+    write = write_of(node, zone)
+    builder.add(SinkNode(describe(node), endpoints.sink(write), stream.place, columns, _message_key(write)))
+
+
+def _message_key(write: Write) -> tuple[str, ...] | None:
+    """The columns that a message's key is made of."""
+    if (table := write.table) is None:
+        return None
+    given = tuple(column.name for column in table.columns if column.metadata == "key" and column.name in write.columns)
+    is_keyed = table.primary_key or write.updating
+    return given or broker_options.key_columns(table) or (write.key if is_keyed else None)

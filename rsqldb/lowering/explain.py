@@ -1,30 +1,38 @@
 """A topology in words."""
 
-import polars as pl
+from typing import cast
 
+from rsqldb import options
 from rsqldb.endpoints import Read, Write
 from rsqldb.expressions import PythonFunction
 from rsqldb.lowering.topology import lower_outputs
-from rsqldb.plan.graph import Outputs
+from rsqldb.plan.graph import Outputs, nodes_of
 from rsqldb.relations import Table
 from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.connectors.elsewhere import SinkElsewhere, SourceElsewhere
 from rsqldb_engine.connectors.protocols import Sink, Source
-from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode
+from rsqldb_storage.store import Store
 
 
 class _Unconnected:
     """Stands in for the tables, which explaining must not touch."""
 
     def source(self, read: Read) -> Source:
-        return RowsSource(pl.DataFrame())
+        if options.has_messages(read.table):
+            return TopicSource(cast(Store, None), read.table.name, cast(Decoder, None))
+        return SourceElsewhere()
 
     def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
         return EventTime(watermark, time)
 
     def sink(self, write: Write) -> Sink:
-        return BlackholeSink()
+        table = write.table
+        is_shared = table and (options.has_messages(table) or options.connector_of(table) == "blackhole")
+        return BlackholeSink() if is_shared else SinkElsewhere()
 
     def code(self, function: PythonFunction) -> None:
         return None
@@ -38,3 +46,10 @@ def describe_topology(outputs: Outputs, zone: str, ttl_us: int | None) -> str:
         if isinstance(node, OperatorNode):
             lines.append(f"      keeps {node.state}")
     return "\n".join(lines)
+
+
+def describe_stages(outputs: Outputs, zone: str, ttl_us: int | None, workers: int) -> str:
+    from rsqldb_engine.cluster import describing  # Most jobs never leave their process.
+
+    labels = {column.name: column.label for node in nodes_of(outputs) for column in node.columns}
+    return describing.describe_stages(lower_outputs(outputs, _Unconnected(), zone, ttl_us), workers, labels.__getitem__)

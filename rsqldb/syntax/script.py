@@ -248,6 +248,9 @@ class _Builder(Transformer[Token, Any]):
     def describe_topic(self, name: SqlText) -> s.Body:
         return s.DescribeTopic(name)
 
+    def alter_job(self, name: SqlText, settings: s.Pairs) -> s.Body:
+        return s.AlterJob(name, settings)
+
     def stop_job(self, name: SqlText, drain: bool | None) -> s.Body:
         return s.StopJob(name, bool(drain))
 

@@ -216,6 +216,12 @@ class DescribeTopic:
 
 
 @dataclass(frozen=True)
+class AlterJob:
+    name: SqlText
+    settings: Pairs
+
+
+@dataclass(frozen=True)
 class StopJob:
     name: SqlText
     drain: bool
@@ -256,7 +262,7 @@ Definition = (
     CreateTable | CreateView | CreateMaterializedView | DropRelation | AlterTable | CreateFunction | DropFunction
 )
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
-JobCommand = StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects
+JobCommand = AlterJob | StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects
 Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | Set | Reset | Show | Describe
 
 

@@ -4,6 +4,7 @@ A field `x` is the column `.x`, so that no name of the user's can meet one of th
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -49,6 +50,8 @@ class Building:
     """A topology under construction."""
 
     store: Store
+    opened: ExitStack | None = None
+    """On a worker, it closes what the nodes open."""
     nodes: list[topology.Node] = field(default_factory=list)
 
     def add(self, node: topology.Node) -> int:
@@ -56,10 +59,13 @@ class Building:
         return len(self.nodes) - 1
 
 
+Build = Callable[[Building, tuple[int, ...]], int]
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     inputs: tuple["Node", ...]
-    build: Callable[[Building, tuple[int, ...]], int]
+    build: Build
     """Given its inputs' places, adds its part of the topology, and gives the place of its output."""
     shape: str | None = None
     """For a node whose state or position is stored: all that must stay as it is for that to be read again."""
@@ -67,6 +73,8 @@ class Node:
     """All else that decides its output."""
     looked_up: bool = False
     """Its last input is a table, whose backlog is read first."""
+    for_workers: Callable[[], Build] | None = None
+    """Gives what workers get in place of `build`, where that holds something that stays in the program."""
 
 
 def nodes_of(ends: Iterable[Node]) -> list[Node]:
@@ -81,8 +89,8 @@ def nodes_of(ends: Iterable[Node]) -> list[Node]:
     return list(ordered)
 
 
-def build_topology(ends: Sequence[Node], store: Store) -> topology.Topology:
-    nodes, building = nodes_of(ends), Building(store)
+def build_topology(ends: Sequence[Node], store: Store, opened: ExitStack | None = None) -> topology.Topology:
+    nodes, building = nodes_of(ends), Building(store, opened)
     lookups = [node.inputs for node in nodes if node.looked_up]
     tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}
     places: dict[Node, int] = {}

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 import polars as pl
 
-from rsqldb_engine.api import changes, sinks, sources
+from rsqldb_engine.api import changes, sending, sinks, sources
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, Node
 from rsqldb_engine.api.running import Report, Running, on_termination
@@ -20,7 +20,8 @@ from rsqldb_engine.api.sources import Options, Timing, declared
 from rsqldb_engine.api.stream import KeyedStream, Stream
 from rsqldb_engine.api.workspace import REJECTS_TOPIC, Workspace, workspace_at
 from rsqldb_engine.runtime import rejects
-from rsqldb_engine.runtime.options import JobHome, JobOptions, Mode
+from rsqldb_engine.runtime.layout import MOST_WORKERS
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, JobHome, JobOptions, Mode, Scaling
 
 S = TypeVar("S", bound=Stream | KeyedStream)
 
@@ -43,10 +44,14 @@ class Pipeline:
         on_change: changes.OnChange = "refuse",
         on_error: Literal["reject", "fail"] = "reject",
         max_rows: int | None = None,
+        parallelism: int = 0,
+        ray_address: str | None = None,
     ) -> None:
         """`on_change` says what becomes of a kept pipeline's state once its steps have changed.
 
         `on_error="fail"` stops it at the first record that it would reject. `max_rows` caps a source's batches.
+
+        With a `parallelism`, so many workers run it on the Ray cluster at `ray_address`, or else at RAY_ADDRESS.
         """
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,150}", name):
             raise PipelineError(f"a pipeline's name has 1 to 150 letters, digits, '.', '_' and '-', unlike {name!r}")
@@ -60,6 +65,8 @@ class Pipeline:
         self._options = JobOptions(max_rows=max_rows or JobOptions.max_rows, fail_on_reject=on_error == "fail")
         self._workspace = self._workspace_at(folder)
         self._ends: list[Node] = []
+        self._ray_address = ray_address
+        self._scaling = self._scaled_to(parallelism)
         self._identity: changes.Identity | None = None
         self._running: Running | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -165,6 +172,13 @@ class Pipeline:
         running.ask_to_stop()
         return running.report() if sinks.in_callback.get() else self._awaitable().wait()
 
+    def rescale(self, parallelism: int) -> None:
+        """Go on with so many workers, or with 0 in this process. If it is running, this returns once it has moved."""
+        scaling = self._scaled_to(parallelism)
+        if self._running is not None and not self._running.over and self._workspace.kept:
+            self._awaitable().job.rescale(scaling)
+        self._scaling = scaling
+
     def forget(self) -> None:
         """Drop the state and the positions that are kept under its name. What it wrote stays."""
         if self._job in self._workspace.runs:
@@ -209,6 +223,14 @@ class Pipeline:
     def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Workspace:
         return workspace_at(None if folder is None else Path(folder))
 
+    def _scaled_to(self, workers: int) -> Scaling:
+        if not isinstance(workers, int) or not 0 <= workers <= MOST_WORKERS:
+            raise PipelineError(f"parallelism must be a whole number from 0 to {MOST_WORKERS}, not {workers!r}")
+        if workers and not self._workspace.kept:
+            raise PipelineError("a pipeline with workers needs a data folder, as they may have to start again")
+        address = self._ray_address or os.environ.get(ADDRESS_VARIABLE) or None
+        return Scaling(partial(sending.recipe_of, self._ends), workers, address)
+
     def _require_not_kept(self, source: str) -> None:
         if self._workspace.kept:
             raise PipelineError(
@@ -236,7 +258,9 @@ class Pipeline:
         if not self._ends:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
         options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None
-        self._running = Running(self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone)
+        self._running = Running(
+            self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone, scaling=self._scaling
+        )
         return self._running.start()
 
     def _settle(self, home: JobHome) -> None:

@@ -13,7 +13,7 @@ from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import Node, build_topology
 from rsqldb_engine.api.workspace import Workspace
 from rsqldb_engine.runtime.job import Job
-from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
 from rsqldb_engine.runtime.report import JobReport
 
 _TELL_EVERY_S = 5.0
@@ -55,6 +55,7 @@ class Running:
         *,
         settle: Callable[[JobHome], None] | None = None,
         alone: bool = False,
+        scaling: Scaling | None = None,
     ) -> None:
         """With `settle`, which prepares its home, the job is kept. If it runs `alone`, it logs its own failure."""
         self.stopping = False
@@ -74,7 +75,7 @@ class Running:
             if settle and home:
                 settle(home)
             build = partial(build_topology, ends, opened.store)
-            self.job = Job(name, build, options, rejects=opened.rejects, home=home)
+            self.job = Job(name, build, options, rejects=opened.rejects, home=home, scaling=scaling)
             atexit.register(self.end)
             self._held.callback(atexit.unregister, self.end)
             self._held = self._held.pop_all()

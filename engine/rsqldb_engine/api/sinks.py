@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from datetime import date, time
 from decimal import Decimal
+from functools import partial
 from inspect import isawaitable
 from itertools import islice
 from typing import Any
@@ -21,6 +22,7 @@ from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.functions import Function, records_of
 from rsqldb_engine.api.graph import Building, Flow, Node, column
 from rsqldb_engine.api.sources import Options, check_topic, checked_options, declared, file_options
+from rsqldb_engine.connectors.elsewhere import SinkElsewhere
 from rsqldb_engine.connectors.files import FileSink
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.connectors.topics import TopicSink
@@ -38,13 +40,17 @@ in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 _MESSAGES_A_WRITE = 10_000
 
 
-def ending(flow: Flow, label: str, sink: Callable[[Store], Sink], logic: object = None) -> Node:
-    columns = {name: pl.col(column(name)) for name in flow.fields}
+def ending(
+    flow: Flow, label: str, sink: Callable[[Store], Sink], logic: object = None, *, topic: Writing | None = None
+) -> Node:
+    """Only a `topic` can be written by workers."""
+    columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic and topic.key
 
-    def build(building: Building, inputs: tuple[int, ...]) -> int:
-        return building.add(SinkNode(label, sink(building.store), inputs[0], columns))
+    def build(sink: Callable[[Store], Sink], building: Building, inputs: tuple[int, ...]) -> int:
+        return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key))
 
-    return Node((flow.node,), build, label, (logic,))
+    for_workers = None if topic else lambda: partial(build, lambda store: SinkElsewhere())
+    return Node((flow.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
 
 
 def to_topic(flow: Flow, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None) -> Node:
@@ -57,7 +63,13 @@ def to_topic(flow: Flow, topic: str, key: str | Sequence[str] | None, format: st
         raise PipelineError("this stream takes records back and has no key; give key=, or format='debezium-json'")
     encoder = registry.encoder(writing)
     logic = writing.key, sorted(given.items())
-    return ending(flow, f"topic {topic}", lambda store: TopicSink(store, topic, encoder, tag=given.get("tag")), logic)
+    return ending(
+        flow,
+        f"topic {topic}",
+        lambda store: TopicSink(store, topic, encoder, tag=given.get("tag")),
+        logic,
+        topic=writing,
+    )
 
 
 def to_file(flow: Flow, path: str | os.PathLike[str], format: str | None, options: Options | None) -> Node:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rsqldb_engine.api.graph import TIME, Building, Duration, Flow, Node, Time, 
 from rsqldb_engine.api.iterables import CallbackSource, Emit, ListSource
 from rsqldb_engine.api.types import Fields, dtype_of, fields_of
 from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.connectors.elsewhere import SourceElsewhere
 from rsqldb_engine.connectors.files import FileSource
 from rsqldb_engine.connectors.files.source import MONITOR_OPTION
 from rsqldb_engine.connectors.metadata import Metadata
@@ -80,7 +82,14 @@ def of_topic(
     def source(store: Store) -> Source:
         return TopicSource(store, topic, decoder, metadata=wanted, tags=given.get("tag"))
 
-    return _flow(f"topic {topic}", source, fields, timing, given | {f"metadata.{n}": k for n, k in metadata.items()})
+    return _flow(
+        f"topic {topic}",
+        source,
+        fields,
+        timing,
+        given | {f"metadata.{n}": k for n, k in metadata.items()},
+        is_topic=True,
+    )
 
 
 def of_file(
@@ -153,16 +162,26 @@ def _reading(fields: Fields, options: Options) -> Reading:
     return Reading(tuple(Field(name, column(name), dtype) for name, dtype in fields.items()), tuple(fields), options)
 
 
-def _flow(label: str, source: Callable[[Store], Source], fields: Fields, timing: Timing, options: Options) -> Flow:
+def _flow(
+    label: str,
+    source: Callable[[Store], Source],
+    fields: Fields,
+    timing: Timing,
+    options: Options,
+    *,
+    is_topic: bool = False,
+) -> Flow:
     delay_us = length_us("delay", timing.delay)
     if delay_us and timing.field is None:
         raise PipelineError("delay= needs time=, the field that holds each record's time")
     event_time = None if timing.field is None else _event_time(_time_us(fields, timing.field), delay_us, options)
 
-    def build(building: Building, inputs: tuple[int, ...]) -> int:
+    def build(source: Callable[[Store], Source], building: Building, inputs: tuple[int, ...]) -> int:
         return building.add(SourceNode(label, source(building.store), event_time))
 
-    flow = Flow(Node((), build, label, (dict(fields), delay_us, sorted(options.items()))), fields)
+    for_workers = None if is_topic else lambda: partial(build, lambda store: SourceElsewhere())
+    logic = dict(fields), delay_us, sorted(options.items())
+    flow = Flow(Node((), partial(build, source), label, logic, for_workers=for_workers), fields)
     return flow if timing.field is None else timed(flow, timing.field)
 
 

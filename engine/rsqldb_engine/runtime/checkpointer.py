@@ -44,13 +44,13 @@ class Checkpointer:
             self._saver.wait()
             # A clock that was set back must not put checkpoints off.
             if not 0 <= now_us - self._saved_us < self._interval_us:
-                self._start(now_us)
+                self.start(now_us)
 
     def finish(self, now_us: int) -> None:
-        self._start(now_us)
+        self.start(now_us)
         self._saver.wait()
 
-    def _start(self, now_us: int) -> None:
+    def start(self, now_us: int) -> None:
         if (progress := self.unsaved) is None:
             return
         self._saver.wait()

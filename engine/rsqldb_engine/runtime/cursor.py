@@ -86,6 +86,9 @@ class Progress(NamedTuple):
     redone: int | None = None
     """The offset in the rejects topic from which its rejects can be redone."""
 
+    def needs_one_process(self, redo_until: int) -> bool:
+        return any(cursor.mute for cursor in self.cursors) or (self.redone is not None and self.redone < redo_until)
+
     def to_plain(self) -> Any:
         return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors], self.redone
 

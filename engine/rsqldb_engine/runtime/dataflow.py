@@ -38,6 +38,8 @@ class Station:
     watermark_us: int = NO_WATERMARK
     """Once its input has ended: the watermark from which it would go on if more came."""
     ended: bool = False
+    absent: bool = False
+    """Its operator runs on other workers."""
     rows_in: int = 0
     rows_out: int = 0
     rejected: int = 0
@@ -109,7 +111,7 @@ class Dataflow:
                     station.rows_in += record.redo.messages[self.sources.index(station)]
                 frames[place] = _counted(station, loaded.frame if loaded else None)
                 continue
-            batches = [frames[source] for source in station.inputs]
+            batches = self._arrive(place, [frames[source] for source in station.inputs], record.number)
             for source in station.inputs:
                 if self._last_reader[source] == place:
                     frames.pop(source, None)
@@ -120,16 +122,23 @@ class Dataflow:
                 continue
             step = Step(record.number, record.now_us, self._seed + place, counts=station.counts)
             step.watermark_us = station.watermark_us
-            frames[place] = _counted(station, _operate(station, node, batches, step))
+            frames[place] = None if station.absent else _counted(station, _operate(station, node, batches, step))
             if step.rejected:
                 rejected.append((station, step.rejected))
         self._raise_floors()
         return Outcome(outputs, rejected)
 
+    def reports(self) -> Sequence[NodeReport]:
+        return [station.report() for station in self.stations]
+
     def measure_state(self) -> None:
         for station in self.stations:
             if station.scope is not None:
                 station.state_size = station.scope.rows, station.scope.size_bytes
+
+    def _arrive(self, place: int, batches: list[pl.DataFrame | None], step: int) -> list[pl.DataFrame | None]:
+        """What a node gets of its inputs' batches. On several workers, this is where they are shuffled."""
+        return batches
 
     def _station(self, node: Node, scope: Callable[[int], StateScope]) -> Station:
         if isinstance(node, SourceNode):

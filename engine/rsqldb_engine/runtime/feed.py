@@ -83,22 +83,14 @@ class Feed:
         self._watermark_before_us = self.cursor.watermark_us
         if not self.waiting:
             return None
-        rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
-        limits = self._limits_at_barrier()
-        # Under event time, only the shards that lag are read, so that they keep close to one another.
-        sharing = (len(limits) + 1) // 2 if self.node.event_time else 1
-        share_rows, share_bytes = max(rows_left // sharing, LEAST_SHARE_ROWS), max(bytes_left // sharing, 1 << 16)
-        pieces: list[Piece] = []
-        for shard in self._reading_order(list(limits)):
-            most_rows, most_bytes = min(share_rows, rows_left), min(share_bytes, bytes_left)
-            taken = self._take(shard, limits[shard], most_rows, most_bytes, step.now_us)
-            pieces += taken
-            rows_left -= sum(piece.count for piece in taken)
-            bytes_left -= sum(piece.size_bytes for piece in taken)
-            if rows_left <= 0 or bytes_left <= self._options.max_bytes // 8:
-                break
+        rows = self._read_within(self._limits_at_barrier(), step)
         self.aim()
-        return self._load(pieces, self._watermark_before_us, step, muted=self.cursor.mute is not None)
+        return rows
+
+    @property
+    def messages_in_hand(self) -> int:
+        """Those that it has taken for the step that is being put together."""
+        return sum(take.messages for take in self._takes)
 
     def skip(self) -> None:
         """Take no part in this step."""
@@ -132,8 +124,7 @@ class Feed:
         muted = self.cursor.mute is not None
         self.cursor.follow(move, record)
         self.hold(dict(move.found))
-        pieces = [piece for take in move.takes for piece in self._take_again(take)]
-        return self._load(pieces, move.watermark_before_us, step, muted=muted)
+        return self._read_again(move.takes, move.watermark_before_us, step, muted=muted)
 
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
@@ -172,6 +163,25 @@ class Feed:
     @property
     def _limits(self) -> Mapping[Shard, Position]:
         return self._targets if self.cursor.mute is None else self.cursor.mute.positions
+
+    def _read_within(self, limits: Mapping[Shard, Position], step: Step) -> Rows | None:
+        rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
+        # Under event time, only the shards that lag are read, so that they keep close to one another.
+        sharing = (len(limits) + 1) // 2 if self.node.event_time else 1
+        share_rows, share_bytes = max(rows_left // sharing, LEAST_SHARE_ROWS), max(bytes_left // sharing, 1 << 16)
+        pieces: list[Piece] = []
+        for shard in self._reading_order(list(limits)):
+            most_rows, most_bytes = min(share_rows, rows_left), min(share_bytes, bytes_left)
+            taken = self._take(shard, limits[shard], most_rows, most_bytes, step.now_us)
+            pieces += taken
+            rows_left -= sum(piece.count for piece in taken)
+            bytes_left -= sum(piece.size_bytes for piece in taken)
+            if rows_left <= 0 or bytes_left <= self._options.max_bytes // 8:
+                break
+        return self._load(pieces, self._watermark_before_us, step, muted=self.cursor.mute is not None)
+
+    def _read_again(self, takes: Sequence[Take], floor_us: int, step: Step, *, muted: bool) -> Rows | None:
+        return self._load([piece for take in takes for piece in self._take_again(take)], floor_us, step, muted=muted)
 
     def _load(self, pieces: Sequence[Piece], floor_us: int, step: Step, *, muted: bool) -> Rows | None:
         if not (pieces := [piece for piece in pieces if piece.count]):

@@ -8,6 +8,7 @@ from rsqldb_engine.errors import JobError
 from rsqldb_engine.runtime import tally
 from rsqldb_engine.runtime.cursor import Cursor, Mute, Progress, ShardCursor
 from rsqldb_engine.runtime.dataflow import is_stateful
+from rsqldb_engine.runtime.layout import forget_layout
 from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.recovery import match, mirror_of
 from rsqldb_engine.runtime.report import NodeReport
@@ -29,6 +30,7 @@ def forget(name: str, topology: Topology | None, home: JobHome) -> None:
     """Drop all that is kept of a job, so that one of its name starts afresh. Its output stays."""
     if topology is not None:
         release_input(name, topology)
+    forget_layout(home.store, name)
     home.store.drop_topic(log_topic(name), missing_ok=True)
     drop_state(name, home.state_disk, mirror_of(home, name))
 

@@ -33,6 +33,8 @@ class Input:
     last: bool = False
     withdrawals: pl.DataFrame | None = None
     """The rejects whose messages it takes again."""
+    judged_messages: int | None = None
+    """What its rejects are a share of, if not of the messages that it takes."""
 
 
 class Lead:
@@ -152,9 +154,9 @@ class Intake:
                 feed.skip()
                 continue
             before_us = feed.cursor.watermark_us
-            rows[feed] = read = feed.read(step)
-            if read and self._peers[feed]:
-                self._leads[feed].add(before_us, read.frame.height)
+            rows[feed] = feed.read(step)
+            if self._peers[feed] and feed.messages_in_hand:
+                self._leads[feed].add(before_us, feed.messages_in_hand)
         return [rows.get(feed) for feed in self._feeds]
 
     def _is_too_far_ahead(self, feed: Feed, muted: bool) -> bool:

@@ -5,13 +5,19 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime import tally
+from rsqldb_engine.runtime.layout import has_layout
+from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport, Status
 from rsqldb_engine.runtime.run import Clock, Run, system_clock
 from rsqldb_engine.topology import Topology
-from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.errors import BrokerDownError, UnavailableError
+
+if TYPE_CHECKING:
+    from rsqldb_engine.cluster.elastic import Elastic
 
 FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 30.0
@@ -32,6 +38,7 @@ class Job:
         rejects: RejectsTopic,
         home: JobHome | None = None,
         clock: Clock = system_clock,
+        scaling: Scaling | None = None,
     ) -> None:
         self.name = name
         self._build = build
@@ -39,6 +46,10 @@ class Job:
         self._rejects = rejects
         self._home = home
         self._clock = clock
+        self._scaling = scaling
+        self._elastic: Elastic | None = None
+        self._elastic_lock = threading.Lock()
+        self._before_move = JobReport()
         self._wake = threading.Event()
         self._stop = threading.Event()
         self._changed = threading.Condition()
@@ -82,26 +93,50 @@ class Job:
 
     def report(self) -> JobReport:
         run = self._run
-        return self._report if run is None else run.report()
+        return self._report if run is None else tally.continued(self._before_move, run.report())
+
+    def rescale(self, scaling: Scaling) -> None:
+        """Move to so many workers, and return once it runs there. It goes on while new ones start."""
+        elastic = self._make_elastic()
+        elastic.aim(scaling)
+        self._wake.set()
+        with self._changed:
+            self._changed.wait_for(lambda: self._over or self._report.status == "retrying" or elastic.has_arrived)
+        if self._over:
+            elastic.close()
 
     def recover(self) -> None:
         """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
-        with self._open() as run:
-            while run.replaying:
-                run.step()
-            run.checkpoint()
+        if self._home and self._scaling and has_layout(self._home.store, self.name):
+            self._make_elastic().recover()
+            return
+        with self._open_alone() as run:
+            run.finish_replay()
+
+    def _make_elastic(self) -> "Elastic":
+        from rsqldb_engine.cluster.elastic import Elastic  # Most jobs never leave their process.
+
+        assert self._home is not None and self._scaling is not None
+        with self._elastic_lock:
+            self._elastic = self._elastic or Elastic(
+                self.name, self._build, self._options, self._scaling, self._rejects, self._home, self._stop
+            )
+            return self._elastic
 
     def _open(self) -> Run:
+        home, scaling = self._home, self._scaling
+        if home and scaling and (self._elastic or scaling.workers or has_layout(home.store, self.name)):
+            return self._make_elastic().open(**self._run_arguments)
+        return self._open_alone()
+
+    def _open_alone(self) -> Run:
         return Run(
-            self.name,
-            self._build(),
-            self._options,
-            rejects=self._rejects,
-            home=self._home,
-            clock=self._clock,
-            threaded=True,
-            wake=self._wake.set,
+            self.name, self._build(), self._options, rejects=self._rejects, home=self._home, **self._run_arguments
         )
+
+    @property
+    def _run_arguments(self) -> dict[str, Any]:
+        return {"clock": self._clock, "threaded": True, "wake": self._wake.set}
 
     def _live(self) -> None:
         status: Status = "failed"
@@ -113,6 +148,8 @@ class Job:
         except BaseException as raised:  # Such as a panic in Polars, which no caller should take for an interrupt.
             error = RuntimeError(f"job '{self.name}' broke down: {raised}")
             error.__cause__ = raised
+        if self._elastic is not None:
+            self._elastic.close()
         with self._changed:
             self._report = replace(self._report, status=status, error=error)
             self._over = True
@@ -126,28 +163,38 @@ class Job:
                 return self._attempt()
             except UnavailableError as error:
                 failures = 1 if time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1
-                if self._home is None or (self._options.mode != "follow" and failures > RETRIES_WITHOUT_FOLLOWING):
+                is_patient = self._options.mode == "follow" or isinstance(error, BrokerDownError)
+                if self._home is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
                     raise
                 pause_s = min(FIRST_RETRY_S * 2 ** min(failures - 1, 20), LONGEST_RETRY_S)
-                self._report = replace(self._report, status="retrying", error=error)
+                with self._changed:
+                    self._report = replace(self._report, status="retrying", error=error)
+                    self._changed.notify_all()
                 _log.warning("job '%s' will try again in %.1f s: %s", self.name, pause_s, error)
                 if self._stop.wait(pause_s):
                     return "stopped"
 
     def _attempt(self) -> Status:
-        with self._open() as run:
-            self._run = run
-            try:
-                self._loop(run)
-                run.checkpoint()
-            finally:
-                self._report, self._run = run.report(), None
-        return "finished" if run.finished else "stopped"
+        self._before_move = JobReport()
+        while True:
+            with self._open() as run:
+                self._run = run
+                try:
+                    with self._changed:
+                        self._report = replace(self._report, status="running", error=None)
+                        self._changed.notify_all()
+                    self._loop(run)
+                    run.checkpoint()
+                finally:
+                    self._report, self._run = self.report(), None
+            if run.finished or self._stop.is_set():
+                return "finished" if run.finished else "stopped"
+            self._before_move = self._report
 
     def _loop(self, run: Run) -> None:
         while not run.finished:
             self._wake.clear()
-            if self._stop.is_set():
+            if self._stop.is_set() or (self._elastic and self._elastic.is_due(run)):
                 return
             stepped = run.step()
             if run.caught_up_ns > self._caught_up_ns and not run.finished:

@@ -1,9 +1,12 @@
 """How a job runs, and where it keeps what outlasts a run."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.topology import Topology
 from rsqldb_storage.store import Store
 
 Mode = Literal["catch-up", "drain", "follow"]
@@ -37,3 +40,21 @@ class JobHome:
     """Holds its step log and the mirror of its state."""
     state_disk: StateDisk
     """Shared by all jobs. It can be rebuilt from the store."""
+
+
+ADDRESS_VARIABLE = "RAY_ADDRESS"
+
+Recipe = Callable[[Store, ExitStack], Topology]
+"""Builds a job's topology in a worker's process, to which it is sent. The stack closes what it opens."""
+
+
+class Scaling(NamedTuple):
+    """Where a kept job is to run."""
+
+    recipe: Callable[[], Recipe]
+    workers: int = 0
+    """With none, in its own process."""
+    address: str | None = None
+    """Of the Ray cluster."""
+    silence_s: float = 30.0
+    """A worker that answers nothing for so long is replaced."""

@@ -65,7 +65,7 @@ class Outlet:
     def _reject(self, taken: Input, rejected: Sequence[tuple[Station, Sequence[Rejected]]]) -> list[pl.DataFrame]:
         faults = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
         if self._limit and taken.withdrawals is None:
-            self._limit.add_step(sum(take.messages for move in taken.record.moves for take in move.takes))
+            self._limit.add_step(taken.judged_messages or taken.record.messages)
         if not faults and not rejected:
             return []
         records = RejectRecords(self._job, [cursor.name for cursor in taken.progress.cursors], taken.rows)

@@ -42,6 +42,10 @@ class StepRecord(NamedTuple):
     """It is the last such step."""
     redo: Redo | None = None
 
+    @property
+    def messages(self) -> int:
+        return sum(take.messages for move in self.moves for take in move.takes)
+
     @staticmethod
     def from_plain(plain: Any) -> "StepRecord":
         number, now_us, moves, muted, unmutes, redo = plain

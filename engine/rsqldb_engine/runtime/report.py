@@ -44,6 +44,23 @@ class NodeReport:
 
 
 @dataclass(frozen=True)
+class WorkerReport:
+    number: int
+    place: str
+    """Its host and process."""
+    shards: tuple[tuple[str, int], ...]
+    """The topic and the number of each that it reads."""
+    key_groups: int
+    lag: int
+    messages_read: int
+    rows_received: int
+    """Through shuffles, from itself too."""
+    bytes_sent: int
+    state_bytes: int
+    processor_s: float
+
+
+@dataclass(frozen=True)
 class JobReport:
     status: Status = "starting"
     steps: int = 0
@@ -63,6 +80,8 @@ class JobReport:
     """How many rejected messages it has taken again."""
     checkpoints: tuple[int, float] = (0, 0.0)
     """How many, and the seconds that they took."""
+    workers: tuple[WorkerReport, ...] = ()
+    """What each has done since the job last started or moved."""
     error: Exception | None = field(default=None, compare=False)
     """Why it failed, or is retrying."""
 
@@ -73,6 +92,12 @@ class JobReport:
     @property
     def rejected(self) -> int:
         return sum(node.rejected for node in self.nodes)
+
+    @property
+    def skew(self) -> float | None:
+        """How many times its even share of the rows the busiest worker has had."""
+        loads = [worker.messages_read + worker.rows_received for worker in self.workers]
+        return max(loads) * len(loads) / sum(loads) if any(loads) else None
 
     def count(self, name: str) -> int:
         """One of the operators' counts, such as `unmatched` or `late`, over the whole job."""

@@ -81,7 +81,7 @@ class Run:
         """Run the next step, logged or new. False if there is none for now."""
         taken = self._next()
         if taken is None:
-            self._writer.wait()
+            self._finish_writing()
             self.caught_up_ns = self._intake.looked_at_ns
         else:
             self._run(taken)
@@ -92,6 +92,16 @@ class Run:
     @property
     def replaying(self) -> bool:
         return bool(self._logged)
+
+    @property
+    def needs_one_process(self) -> bool:
+        """It has yet to rebuild its state or to take its rejects again, which workers do not do."""
+        return self._progress.needs_one_process(self._options.redo_until)
+
+    def finish_replay(self) -> None:
+        while self.replaying:
+            self.step()
+        self.checkpoint()
 
     def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
         """It takes effect in the next step."""
@@ -117,7 +127,7 @@ class Run:
         return JobReport(
             "running",
             self._steps,
-            tuple(station.report() for station in self._dataflow.stations),
+            tuple(self._dataflow.reports()),
             tuple(feed.report() for feed in self._feeds),
             self._left_open,
             self._outlet.reasons,
@@ -137,7 +147,8 @@ class Run:
         log, start = self._open_state(name, home)
         seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
         self._logged = deque(record for record in (log.steps if log else ()) if record.number > start.step)
-        self._dataflow = Dataflow(topology, self._state.scope, seed)
+        self._progress = start._replace(cursors=tuple(cursor.copy() for cursor in start.cursors))
+        self._dataflow = self._make_dataflow(topology, log, start, seed)
         self._earlier = tally.from_plain(log.mark.tally, topology.nodes) if log else ()
         self._open_intake(start, seed, name if log else None, rejects)
         sinks = [node.sink for node in topology.nodes if isinstance(node, SinkNode)]
@@ -159,7 +170,7 @@ class Run:
 
     def _open_intake(self, start: Progress, seed: int, holder: str | None, rejects: RejectsTopic) -> None:
         sources = enumerate(zip(self._sources, start.cursors, strict=True))
-        self._feeds = [Feed(node, rank, cursor, self._options, holder) for rank, (node, cursor) in sources]
+        self._feeds = [self._make_feed(node, rank, cursor, holder) for rank, (node, cursor) in sources]
         redoer = None if holder is None else Redoer(holder, rejects, self._feeds, self._options, start.redone)
         self._intake = Intake(self._feeds, self._dataflow.meetings, start, self._options.mode, seed, redoer)
         for feed in self._feeds:
@@ -174,14 +185,26 @@ class Run:
             sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch))
         committer, interval_s = None, self._options.checkpoint_interval_s
         if log is not None:
-            committer = Committer(log, [node.source for node in self._sources], sinks, self._state)
+            committer = self._make_committer(log, sinks)
             self._checkpointer = Checkpointer(
                 committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake, self._counted
             )
         self._outlet = Outlet(name, self._dataflow, sinks[0], committer, self._options)
 
+    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> Dataflow:
+        return Dataflow(topology, self._state.scope, seed)
+
+    def _make_feed(self, node: SourceNode, rank: int, cursor: Cursor, holder: str | None) -> Feed:
+        return Feed(node, rank, cursor, self._options, holder)
+
+    def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
+        return Committer(log, [node.source for node in self._sources], sinks, self._state)
+
+    def _finish_writing(self) -> None:
+        self._writer.wait()
+
     def _counted(self) -> Sequence[NodeReport]:
-        return tally.added_up(self._earlier, [station.report() for station in self._dataflow.stations])
+        return tally.added_up(self._earlier, self._dataflow.reports())
 
     def _next(self) -> Input | None:
         if self._logged:
@@ -209,6 +232,7 @@ class Run:
             self._outlet.deliver(taken, outcome)
             self.caught_up_ns = self._intake.looked_at_ns
         self._steps += 1
+        self._progress = taken.progress
         if self._checkpointer is not None:
             self._raise_floors(taken.progress.cursors)
             self._checkpointer.unsaved = taken.progress

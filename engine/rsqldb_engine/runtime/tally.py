@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rsqldb_engine.operators.drop_late import WORST_LATENESS_US
-from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.runtime.report import JobReport, NodeReport
 from rsqldb_engine.topology import Node, SinkNode, SourceNode
 
 
@@ -18,6 +18,26 @@ def uncounted(node: Node) -> NodeReport:
 
 def added_up(earlier: Sequence[NodeReport], now: Sequence[NodeReport]) -> Sequence[NodeReport]:
     return [_sum(*pair) for pair in zip(earlier, now, strict=True)] if earlier else now
+
+
+def continued(before: JobReport, now: JobReport) -> JobReport:
+    """A job that has moved to other workers has a new run, but goes on counting."""
+    if not before.nodes:
+        return now
+    sources = (
+        replace(source, done=source.done + earlier.done, messages=source.messages + earlier.messages)
+        for earlier, source in zip(before.sources, now.sources, strict=True)
+    )
+    return replace(
+        now,
+        steps=before.steps + now.steps,
+        nodes=tuple(added_up(before.nodes, now.nodes)),
+        sources=tuple(sources),
+        reject_reasons=before.reject_reasons + now.reject_reasons,
+        notes=before.notes + now.notes,
+        earlier=before.earlier,
+        redone=before.redone + now.redone,
+    )
 
 
 def with_deliveries(stepped: Sequence[NodeReport], delivered: Sequence[NodeReport]) -> Sequence[NodeReport]:

@@ -1,0 +1,175 @@
+"""Bringing a job to the number of workers that it is to have, and opening its runs there."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from rsqldb_engine.cluster import LEADER
+from rsqldb_engine.cluster.assigning import next_layout, still_fits
+from rsqldb_engine.cluster.crew import Agency, Crew, Hand, Shift, Threads
+from rsqldb_engine.cluster.handover import Handover, moves
+from rsqldb_engine.cluster.leading import LeadingRun
+from rsqldb_engine.cluster.task import Brief
+from rsqldb_engine.runtime.layout import Layout, drop_workers, forget_layout, read_layout, write_layout
+from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.run import Run
+from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.topology import Topology
+
+
+def agency_at(address: str | None) -> Agency:
+    from rsqldb_engine.cluster.on_ray import RayCluster  # Ray takes a while to load, and may be missing.
+
+    return RayCluster(address)
+
+
+class Elastic:
+    """It keeps the workers from one run of the job to the next."""
+
+    def __init__(
+        self,
+        job: str,
+        build: Callable[[], Topology],
+        options: JobOptions,
+        scaling: Scaling,
+        rejects: RejectsTopic,
+        home: JobHome,
+        stop: threading.Event,
+    ) -> None:
+        self._job = job
+        self._build = build
+        self._options = options
+        self._scaling = scaling
+        self._rejects = rejects
+        self._home = home
+        self._stop = stop
+        self._crew = Crew()
+        self._threads = Threads()
+        self._agencies: dict[str | None, Agency] = {}
+        self._workers = 0
+        """Those of the run that is open."""
+
+    def aim(self, scaling: Scaling) -> None:
+        """From any thread. New workers start while the job goes on; if they cannot, it stays as it is."""
+        added = range(self._workers + 1, scaling.workers + 1)
+        try:
+            if added:
+                self._agency(scaling).seal(scaling.recipe())
+                self._crew.muster(dict.fromkeys(added, self._agency(scaling)), self._stop.is_set)
+        except Exception:
+            self._crew.keep_only(max(self._workers, self._scaling.workers))
+            raise
+        self._scaling = scaling
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._workers == self._scaling.workers
+
+    def is_due(self, run: Run) -> bool:
+        """Whether the run should take a checkpoint and end, for the job to move."""
+        return not run.replaying and self._workers != (0 if run.needs_one_process else self._scaling.workers)
+
+    def open(self, **arguments: Any) -> Run:
+        log, layout = self._standing()
+        wanted = 0 if log.mark.progress.needs_one_process(self._options.redo_until) else self._scaling.workers
+        fits = still_fits(layout, self._build())
+        if layout.workers != wanted or not fits:
+            if log.steps:
+                self._replay(layout, self._options)
+            layout = layout if fits else self._move(layout, 0)
+            layout = layout if layout.workers == wanted else self._move(layout, wanted)
+        self._crew.keep_only(max(wanted, self._scaling.workers))
+        run = self._open(layout, self._options, **arguments)
+        self._workers = wanted
+        return run
+
+    def recover(self) -> None:
+        """Finish the logged steps, here. Their rejects are accepted, as other workers may have written their part."""
+        self._scaling = self._scaling._replace(workers=0)
+        with closing(self):
+            log, layout = self._standing()
+            if log.steps:
+                self._replay(layout, replace(self._options, fail_on_reject=False, max_reject_ratio=None))
+
+    def close(self) -> None:
+        self._crew.keep_only(0)
+
+    def _standing(self) -> tuple[StepLog, Layout]:
+        """With any move finished that a crash has cut short."""
+        store = self._home.store
+        log, layout = StepLog(store, self._job), read_layout(store, self._job)
+        life = f"{log.job_id[:8]}-{log.mark.generation}"
+        if layout.life != life:
+            forget_layout(store, self._job)
+            return log, Layout(life)
+        return log, self._finish_move(layout) if layout.before else layout
+
+    def _open(self, layout: Layout, options: JobOptions, **arguments: Any) -> Run:
+        arguments |= {"rejects": self._rejects, "home": self._home}
+        if not layout.workers:
+            return Run(self._job, self._build(), options, **arguments)
+        return LeadingRun(self._job, self._build(), options, layout, self._shift(layout), **arguments)
+
+    def _replay(self, layout: Layout, options: JobOptions) -> None:
+        with self._open(layout, options) as run:
+            run.finish_replay()
+
+    def _move(self, old: Layout, workers: int) -> Layout:
+        new = next_layout(old, workers, self._build())._replace(before=old)
+        self._muster(new)  # Once the move is recorded, it has to be made.
+        log = StepLog(self._home.store, self._job)
+        if not log.mark.has_state and not old.workers:
+            new = new._replace(before=None)
+        write_layout(self._home.store, self._job, new, log.epoch)
+        return self._finish_move(new) if new.before else new
+
+    def _finish_move(self, layout: Layout) -> Layout:
+        assert layout.before is not None
+        store, pairs = self._home.store, moves(layout)
+        with closing(self._shift(layout)) as shift:
+            if not layout.gained:
+                self._hand_over(layout, {taker for _, taker in pairs}, shift)
+                self._record(layout := layout._replace(gained=True))
+            givers = {giver for giver, _ in pairs}
+            self._hand_over(layout, {giver for giver in givers if giver <= layout.workers}, shift)
+        drop_workers(store, self._job, layout, [giver for giver in givers if giver > layout.workers])
+        self._record(layout := layout._replace(before=None, gained=False))
+        return layout
+
+    def _hand_over(self, layout: Layout, members: set[int], shift: Shift) -> None:
+        if LEADER in members:
+            handover = Handover(self._job, self._build(), self._home, layout, LEADER, self._options.memory_limit_bytes)
+            (handover.shed if layout.gained else handover.gain)()
+        briefs = {at: (Brief(self._job, at, layout, self._options, self._rejects.topic),) for at in members - {LEADER}}
+        shift.ask_each("hand_over", briefs).wait()
+
+    def _record(self, layout: Layout) -> None:
+        write_layout(self._home.store, self._job, layout, StepLog(self._home.store, self._job).epoch)
+
+    def _shift(self, layout: Layout) -> Shift:
+        hands, scaling = self._muster(layout), self._scaling
+        agency = self._agency(scaling) if scaling.workers and hands else self._threads
+        stores = list(dict.fromkeys([self._home.store, self._rejects.store]))
+        with ExitStack() as undo:
+            shift = undo.enter_context(closing(Shift(self._crew, hands, stores, agency.own_host(), scaling.silence_s)))
+            if hands:
+                shift.join(agency.seal(scaling.recipe()))
+            undo.pop_all()
+        return shift
+
+    def _muster(self, layout: Layout) -> dict[int, Hand]:
+        """Threads stand in for the workers that it is no longer to have, for which the cluster may have no room."""
+        scaling = self._scaling
+        agencies = {
+            member: self._agency(scaling) if member <= scaling.workers else self._threads
+            for member in range(1, layout.workers + 1)
+        }
+        return self._crew.muster(agencies, self._stop.is_set)
+
+    def _agency(self, scaling: Scaling) -> Agency:
+        if scaling.address not in self._agencies:
+            self._agencies[scaling.address] = agency_at(scaling.address)
+        return self._agencies[scaling.address]

@@ -1,0 +1,166 @@
+"""The way from workers to the topics: a port of the leader's, for one run of one job.
+
+Only who has the run's secret gets in, and the port closes with the run. So a worker that was given up for dead can
+write nothing when it wakes.
+"""
+
+import hmac
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from rsqldb_engine.cluster import wire
+from rsqldb_storage.errors import Error, ExpiredError, UnavailableError
+from rsqldb_storage.store import Page, Store
+
+_METHODS = frozenset(
+    (
+        *("topic", "has_topic", "create_topic", "drop_topic", "bounds", "shard_bounds", "distance", "offset_for_time"),
+        *("read", "read_by_key", "write", "flush", "trim", "last_stamp"),
+    )
+)
+_SECRET_BYTES = 32
+_GREETING_S = 10.0
+_POLL_S = 0.2
+
+
+class Entrance(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+    stores: int
+
+
+def await_page(store: Store, topic: str, shard: int, offset: int) -> Page:
+    """What a shard still has from an offset on. It waits a moment for the first message, and may then give none."""
+    if isinstance(store, GatewayStore):
+        page: Page = store.call("await_page", topic, shard, offset)
+        return page
+    with store.watch([topic]) as watch:
+        while True:
+            try:
+                page = store.read(topic, shard, offset, max_bytes=32 << 20)
+            except ExpiredError as trimmed:
+                offset = trimmed.first_offset
+                continue
+            if page.next_offset > offset or not watch.wait(_POLL_S):
+                return page
+
+
+class Gateway:
+    def __init__(self, stores: Sequence[Store], host: str) -> None:
+        self._stores = stores
+        try:
+            self._listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        except OSError as fault:
+            raise UnavailableError(f"cannot listen for workers at {host}: {fault.strerror}") from None
+        self.entrance = Entrance(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES), len(stores))
+        self._serving: dict[socket.socket, threading.Thread] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        threading.Thread(target=self._accept, name="gateway", daemon=True).start()
+
+    def close(self) -> None:
+        """Once it returns, no call of a worker's is under way."""
+        with self._lock:
+            self._closed, serving = True, dict(self._serving)
+        for connection in (self._listener, *serving):
+            _hang_up(connection)
+        self._listener.close()
+        for thread in serving.values():
+            thread.join()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                with self._lock:
+                    if self._closed:
+                        return connection.close()
+                    thread = threading.Thread(target=self._serve, args=[connection], name="gateway", daemon=True)
+                    self._serving[connection] = thread
+                    thread.start()
+        return None
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection, suppress(OSError):
+                connection.settimeout(_GREETING_S)
+                if hmac.compare_digest(wire.receive_bytes(connection, _SECRET_BYTES), self.entrance.secret):
+                    connection.settimeout(None)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    while (request := wire.receive(connection)) and not self._closed:
+                        wire.send(connection, self._answer(*request))
+        finally:
+            with self._lock:
+                del self._serving[connection]
+
+    def _answer(
+        self, number: int, method: str, arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[Any, wire.Fault | None]:
+        try:
+            if method == "await_page":
+                return await_page(self._stores[number], *arguments), None
+            if method not in _METHODS:
+                raise Error(f"a worker asked the store for {method}; do all nodes have the same release of RSQLDB?")
+            return getattr(self._stores[number], method)(*arguments, **named), None
+        except Error as error:
+            return None, wire.to_fault(error)
+
+
+class GatewayStore:
+    """One of the leader's stores, as a worker sees it. Each call has a connection to itself."""
+
+    def __init__(self, entrance: Entrance, number: int) -> None:
+        self._number = number
+        self._entrance = entrance
+        self._idle: list[socket.socket] = []
+        self._all: list[socket.socket] = []
+        self._closed = False
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method not in _METHODS:
+            raise AttributeError(method)
+        return partial(self.call, method)
+
+    def call(self, method: str, /, *arguments: Any, **named: Any) -> Any:
+        with self._connection() as connection:
+            wire.send(connection, (self._number, method, arguments, named))
+            result, fault = wire.receive(connection)
+        if fault is not None:
+            raise wire.from_fault(fault)
+        return result
+
+    def close(self) -> None:
+        """Calls that are under way fail."""
+        self._closed = True
+        for connection in self._all:
+            _hang_up(connection)
+            connection.close()
+
+    @contextmanager
+    def _connection(self) -> Iterator[socket.socket]:
+        host, port, secret, _ = self._entrance
+        try:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                self._all.append(connection := socket.create_connection((host, port), _GREETING_S))
+                connection.settimeout(None)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection.sendall(secret)
+            if self._closed:
+                connection.close()
+            yield connection
+        except OSError as fault:
+            raise UnavailableError(f"a worker cannot reach its job at {host}, port {port}: {fault}") from None
+        self._idle.append(connection)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

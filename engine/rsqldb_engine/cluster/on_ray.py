@@ -1,0 +1,106 @@
+"""Workers as Ray actors. Ray places them, notices their death and starts them again."""
+
+import logging
+import socket
+import threading
+from concurrent.futures import Future, wait
+from typing import Any
+from urllib.parse import urlsplit
+
+from rsqldb_engine.cluster import sealing
+from rsqldb_engine.cluster.crew import Hand
+from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
+from rsqldb_engine.errors import JobError
+from rsqldb_engine.runtime.options import Recipe
+from rsqldb_storage.errors import UnavailableError
+
+try:
+    import ray
+    from ray import cloudpickle
+except ImportError:
+    raise JobError("a job with workers needs Ray: pip install 'rsqldb[ray]'") from None
+
+_KNOCK_S = 5.0
+_QUIT_S = 5.0
+
+_lock = threading.Lock()
+_joined: list[str] = []
+"""The address of the cluster that this process has joined. Ray allows one."""
+
+
+class RayCluster:
+    def __init__(self, address: str | None) -> None:
+        """With no address, the program must have joined a cluster itself."""
+        self._address = address
+
+    def hire(self) -> Hand:
+        self._join()
+        options = {"num_cpus": 1, "max_restarts": -1, "max_concurrency": MOST_CALLS, "scheduling_strategy": "SPREAD"}
+        return _Actor(ray.remote(**options)(Worker).remote())
+
+    def own_host(self) -> str:
+        self._join()
+        return str(ray.util.get_node_ip_address())
+
+    def seal(self, recipe: Recipe) -> Recipe:
+        return sealing.sealed(recipe, cloudpickle)
+
+    def _join(self) -> None:
+        with _lock:
+            if not ray.is_initialized():
+                _joined[:] = [_init(self._address)]
+            elif _joined and self._address not in (None, *_joined):
+                raise JobError(f"this process is on the Ray cluster at {_joined[0]}, and cannot join {self._address}")
+
+
+def _init(address: str | None) -> str:
+    if address is None:
+        raise JobError("a job with workers needs a Ray cluster: SET 'ray.address' = 'HOST:6379', or set RAY_ADDRESS")
+    if address != "auto":
+        _knock(address)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as fault:
+        raise UnavailableError(f"cannot join the Ray cluster at {address}: {fault}") from None
+    return address
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.port or parts.path:
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), _KNOCK_S).close()
+    except ValueError:
+        raise JobError(f"a Ray address is HOST:PORT, such as 10.0.0.5:6379, or auto; not '{address}'") from None
+    except OSError as fault:
+        raise UnavailableError(f"no Ray cluster answers at {address}: {fault.strerror or fault}") from None
+
+
+class _Actor:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        # A ping waits for a restart. Any other call belongs to a run that the restarted worker does not know.
+        remote = getattr(self._handle, method).options(max_task_retries=-1 if method == "ping" else 0)
+        answer: Future[Any] = Future()
+        remote.remote(*arguments).future().add_done_callback(lambda call: _pass_on(call, answer))
+        return answer
+
+    def dismiss(self, *, gently: bool) -> None:
+        if ray.is_initialized():
+            if gently:
+                wait([self.ask("quit")], _QUIT_S)
+            ray.kill(self._handle)
+
+
+def _pass_on(call: Future[Any], answer: Future[Any]) -> None:
+    fault = call.exception()
+    if fault is None:
+        answer.set_result(call.result())
+    elif isinstance(fault, ray.exceptions.RayTaskError):
+        answer.set_exception(fault)
+    else:
+        answer.set_exception(UnavailableError(f"a worker was lost: {str(fault).strip().splitlines()[-1]}"))

@@ -1,0 +1,52 @@
+"""One report of a job, from those of its members."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from rsqldb_engine.cluster.task import Standing
+from rsqldb_engine.runtime import tally
+from rsqldb_engine.runtime.layout import Layout
+from rsqldb_engine.runtime.report import NodeReport, SourceReport, WorkerReport
+
+
+def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport]]) -> list[NodeReport]:
+    """The leader counts every message that is taken, whoever reads it."""
+    totals = reduce(tally.added_up, [*workers, leader])
+    return [
+        replace(
+            total,
+            rows_in=own.rows_in if own.kind == "source" else total.rows_in,
+            state_rows=sum(each.state_rows for each in (own, *theirs)),
+            state_bytes=sum(each.state_bytes for each in (own, *theirs)),
+        )
+        for total, own, *theirs in zip(totals, leader, *workers, strict=True)
+    ]
+
+
+def worker_reports(
+    layout: Layout, standings: Mapping[int, Standing], sources: Mapping[int, SourceReport]
+) -> tuple[WorkerReport, ...]:
+    """`sources` are those that workers read, by rank."""
+    reports = []
+    for member, standing in standings.items():
+        own = [
+            (source.name, shard)
+            for rank, source in sources.items()
+            for shard in source.shards
+            if layout.reader_of(rank, int(shard.shard)) == member
+        ]
+        report = WorkerReport(
+            member,
+            standing.place,
+            shards=tuple((name, int(shard.shard)) for name, shard in own),
+            key_groups=layout.groups.count(member),
+            lag=sum(shard.backlog for _, shard in own),
+            messages_read=sum(node.rows_in for node in standing.nodes if node.kind == "source"),
+            rows_received=standing.received_rows,
+            bytes_sent=standing.sent_bytes,
+            state_bytes=sum(node.state_bytes for node in standing.nodes),
+            processor_s=standing.processor_s,
+        )
+        reports.append(report)
+    return tuple(reports)

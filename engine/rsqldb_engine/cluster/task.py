@@ -1,0 +1,166 @@
+"""A worker's run of a job. It has its own step log, state and epoch, and takes the steps that the leader names."""
+
+import math
+import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rsqldb_engine.cluster.assigning import placements_of
+from rsqldb_engine.cluster.feeds import Errand, Haul, WorkerFeed
+from rsqldb_engine.cluster.flow import SharedFlow
+from rsqldb_engine.cluster.shuffle import Shuffler
+from rsqldb_engine.cluster.stages import Placement
+from rsqldb_engine.connectors.elsewhere import SinkElsewhere
+from rsqldb_engine.connectors.protocols import Rows, Sink, Writer
+from rsqldb_engine.runtime.commit import Committer
+from rsqldb_engine.runtime.cursor import Cursor, Progress
+from rsqldb_engine.runtime.intake import Input
+from rsqldb_engine.runtime.layout import Layout
+from rsqldb_engine.runtime.options import JobHome, JobOptions
+from rsqldb_engine.runtime.record import StepRecord
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.runtime.run import Run
+from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.topology import SinkNode, SourceNode, Topology
+
+
+class Brief(NamedTuple):
+    job: str
+    member: int
+    layout: Layout
+    options: JobOptions
+    rejects_topic: str
+
+
+class Standing(NamedTuple):
+    """How a task stands, as each of its answers tells."""
+
+    place: str
+    nodes: Sequence[NodeReport]
+    reject_reasons: tuple[str, ...]
+    floors_us: Sequence[int]
+    wake_at_us: int | None
+    holds_rows_back: bool
+    received_rows: int
+    sent_bytes: int
+    processor_s: float
+
+
+def for_member(topology: Topology, placements: Sequence[Placement], member: int, workers: int) -> Topology:
+    """Without the sinks that are written elsewhere."""
+    nodes = (
+        replace(node, sink=SinkElsewhere())
+        if isinstance(node, SinkNode) and member not in placement.where.members(workers)
+        else node
+        for node, placement in zip(topology.nodes, placements, strict=True)
+    )
+    return Topology(tuple(nodes))
+
+
+class ShuffleCommitter(Committer):
+    """Others may replay a step that this member's checkpoint covers, and then need what it sent."""
+
+    shuffler: Shuffler
+
+    def flush_steps(self) -> None:
+        super().flush_steps()
+        self.shuffler.flush()
+
+
+class Task(Run):
+    def __init__(self, brief: Brief, topology: Topology, rejects: RejectsTopic, home: JobHome) -> None:
+        self._brief = brief
+        self._home = home
+        self._began_s = time.process_time()
+        self._placements = placements_of(brief.layout, topology)
+        self._staged: dict[tuple[int, int], Rows | None] = {}
+        super().__init__(
+            brief.layout.task(brief.job, brief.member),
+            for_member(topology, self._placements, brief.member, brief.layout.workers),
+            replace(brief.options, checkpoint_interval_s=math.inf),
+            rejects=rejects,
+            home=home,
+            threaded=True,
+        )
+        self._last_logged = max((record.number for record in self._logged), default=0)
+        self._left_open = self._dataflow.holds_rows_back()
+
+    def read(self, errand: Errand) -> Haul:
+        """It may come while the step before runs."""
+        feed = self._feeds[errand.rank]
+        assert isinstance(feed, WorkerFeed)
+        self._staged[errand.step, errand.rank], haul = feed.serve(errand)
+        return haul
+
+    def run(self, record: StepRecord, behind: bool) -> Standing:
+        rows = [self._staged.pop((record.number, rank), None) for rank in range(len(self._feeds))]
+        if record.number > self._start.step:  # Its checkpoint may be a later one than the leader's.
+            own, names = self._own_part(record), (cursor.name for cursor in self._start.cursors)
+            progress = Progress(record.number, record.now_us, tuple(map(Cursor, names)))
+            messages = own.messages or record.messages
+            self._run(Input(own, rows, progress, record.number <= self._last_logged, behind, judged_messages=messages))
+        return self.standing()
+
+    def settle(self) -> Standing:
+        """Finish writing."""
+        self._writer.wait()
+        self._left_open = self._dataflow.holds_rows_back()
+        return self.standing()
+
+    def begin_checkpoint(self) -> Standing:
+        standing = self.settle()
+        assert self._checkpointer is not None
+        self._checkpointer.start(self._clock())
+        return standing
+
+    def end_checkpoint(self) -> None:
+        """It may come while later steps run."""
+        self._saver.wait()
+
+    def standing(self) -> Standing:
+        floors = zip(self._flow.floors_us, self._start.cursors, strict=True)
+        return Standing(
+            f"{socket.gethostname()}, process {os.getpid()}",
+            [station.report() for station in self._flow.stations],
+            self._outlet.reasons,
+            [max(floor_us, cursor.watermark_us) for floor_us, cursor in floors],
+            self._flow.wake_at_us(),
+            self._left_open,
+            self._flow.shuffler.received_rows,
+            self._flow.shuffler.sent_bytes,
+            time.process_time() - self._began_s,
+        )
+
+    def _own_part(self, record: StepRecord) -> StepRecord:
+        layout, member = self._brief.layout, self._brief.member
+        moves = (
+            move._replace(
+                found=(),
+                takes=tuple(t for t in move.takes if node.shared and layout.reader_of(rank, int(t.shard)) == member),
+            )
+            for rank, (node, move) in enumerate(zip(self._sources, record.moves, strict=True))
+        )
+        return record._replace(moves=tuple(moves), redo=None)
+
+    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> SharedFlow:
+        assert log is not None
+        job, member, layout, *_ = self._brief
+        shuffler = Shuffler(self._home.store, job, layout, member, Writer(log.job_id, log.epoch), lambda: None)
+        self._start = start._replace(cursors=tuple(cursor.copy() for cursor in start.cursors))
+        self._flow = SharedFlow(topology, self._state.scope, seed, self._placements, shuffler)
+        return self._flow
+
+    def _make_feed(self, node: SourceNode, rank: int, cursor: Cursor, holder: str | None) -> WorkerFeed:
+        return WorkerFeed(node, rank, cursor, self._options, None)
+
+    def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
+        committer = ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state)
+        committer.shuffler = self._flow.shuffler
+        return committer
+
+    def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:
+        super()._open_outlet(self._brief.job, sinks, log)

@@ -1,0 +1,89 @@
+"""What lives in a worker's process: at most one task, and a state folder that outlasts it."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, cast
+
+from rsqldb_engine.cluster import wire
+from rsqldb_engine.cluster.gateway import Entrance, GatewayStore
+from rsqldb_engine.cluster.handover import Handover
+from rsqldb_engine.cluster.task import Brief, Standing, Task
+from rsqldb_engine.runtime.options import JobHome, Recipe
+from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.store import Store
+
+MOST_CALLS = 8
+"""At one time: a read, a step, a checkpoint and a ping, and as many of a run that was given up."""
+
+
+class Worker:
+    """Its methods are called from several threads. Each call but `ping` and `quit` names the run that it belongs to."""
+
+    def __init__(self) -> None:
+        self._disk = StateDisk()
+        self._entrance: Entrance | None = None
+        self._stores: list[GatewayStore] = []
+        """The first holds the job's own topics, and the last the database's. Mostly they are one."""
+        self._opened = ExitStack()
+        self._task: Task | None = None
+        self._calls = 0
+        self._changed = threading.Condition()
+
+    def ping(self) -> None:
+        return
+
+    def quit(self) -> None:
+        self._leave()
+        self._disk.close()
+
+    def call(self, entrance: Entrance, method: str, *arguments: Any) -> tuple[Any, wire.Fault | None]:
+        """Errors are given as values, as not all of them could be rebuilt from their arguments."""
+        try:
+            if method == "join":
+                self._join(entrance, *arguments)
+                return None, None
+            with self._changed:
+                if entrance != self._entrance:
+                    raise UnavailableError("a worker was started anew")
+                self._calls += 1
+            try:
+                return self._method(method)(*arguments), None
+            finally:
+                with self._changed:
+                    self._calls -= 1
+                    self._changed.notify_all()
+        except Error as error:
+            return None, wire.to_fault(error)
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        own: dict[str, Callable[..., Any]] = {"open": self._open, "hand_over": self._hand_over}
+        return own.get(name) or getattr(self._task, name)
+
+    def _join(self, entrance: Entrance, recipe: Recipe) -> None:
+        self._leave()
+        self._stores = [GatewayStore(entrance, number) for number in range(entrance.stores)]
+        self._home, self._database = JobHome(cast(Store, self._stores[0]), self._disk), cast(Store, self._stores[-1])
+        self._recipe, self._entrance = recipe, entrance
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._entrance = None
+            for store in self._stores:
+                store.close()
+            self._changed.wait_for(lambda: not self._calls)
+            self._task = None
+            self._opened.close()
+
+    def _open(self, brief: Brief) -> Standing:
+        rejects = RejectsTopic(self._database, brief.rejects_topic)
+        self._task = Task(brief, self._recipe(self._database, self._opened), rejects, self._home)
+        self._opened.callback(self._task.close)
+        return self._task.standing()
+
+    def _hand_over(self, brief: Brief) -> None:
+        topology, limit_bytes = self._recipe(self._database, self._opened), brief.options.memory_limit_bytes
+        handover = Handover(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
+        (handover.shed if brief.layout.gained else handover.gain)()

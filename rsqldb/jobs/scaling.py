@@ -1,0 +1,87 @@
+"""A job's workers: the settings that ask for them, and what they are sent."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rsqldb import options, planner
+from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.endpoints import TableEndpoints
+from rsqldb.endpoints import Endpoints, Read, Write
+from rsqldb.errors import Place, SqlError
+from rsqldb.expressions import PythonFunction
+from rsqldb.functions.python.known import KnownFunctions
+from rsqldb.functions.python.linking import functions_of
+from rsqldb.jobs.record import JobRecord
+from rsqldb.relations import Table
+from rsqldb.settings import Settings
+from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.connectors.elsewhere import SinkElsewhere, SourceElsewhere
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.formula import Formula
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, Recipe, Scaling
+from rsqldb_engine.topology import EventTime, Topology
+from rsqldb_storage.settings import StoreConfig
+from rsqldb_storage.store import Store
+
+SCALING_SETTINGS = ("parallelism", "ray.address", "worker.timeout")
+
+
+def check_scaling(settings: Settings, place: Place, *, trusted: bool) -> None:
+    """Whoever runs a Ray cluster can run code in every process that joins it."""
+    if settings["ray.address"] and not trusted:
+        raise SqlError(
+            f"SQL that is sent to a server may not set 'ray.address'; start it with {ADDRESS_VARIABLE}", place
+        )
+    if settings["parallelism"] and not (_address(settings) or "ray" in sys.modules):
+        advice = "SET 'ray.address' = 'HOST:6379', or set" if trusted else "start the server with"
+        raise SqlError(f"a job with 'parallelism' needs a Ray cluster; {advice} {ADDRESS_VARIABLE}", place)
+
+
+def scaling_of(record: JobRecord, endpoints: Callable[[], Endpoints], store: Store) -> Scaling:
+    settings = Settings(record.settings)
+    workers, silence_s = 0 if record.once else settings["parallelism"], settings["worker.timeout"] / 1e6
+    return Scaling(lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s)
+
+
+def recipe_of(plan: bytes, settings: Settings, endpoints: Endpoints, store: Store) -> Recipe:
+    """The code of Python functions goes along, as workers may not have their files."""
+    codes = {function.name: endpoints.code(function) for function in functions_of(planner.unpack(plan).outputs)}
+    return partial(_build, plan, settings, codes, store.config)
+
+
+def _address(settings: Settings) -> str | None:
+    return settings["ray.address"] or os.environ.get(ADDRESS_VARIABLE) or None
+
+
+def _build(
+    plan: bytes, settings: Settings, codes: Mapping[str, Any], config: StoreConfig, store: Store, opened: ExitStack
+) -> Topology:
+    brokers = Brokers(config)
+    opened.callback(brokers.close)
+    tables = TableEndpoints(store, settings, (), KnownFunctions(None, ()), lambda table: (), None, brokers=brokers)
+    return planner.lower(planner.unpack(plan), WorkerEndpoints(tables, codes))
+
+
+@dataclass(frozen=True)
+class WorkerEndpoints:
+    topics: Endpoints
+    codes: Mapping[str, Any]
+
+    def source(self, read: Read) -> Source:
+        return self.topics.source(read) if options.has_messages(read.table) else SourceElsewhere()
+
+    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+        return self.topics.event_time(table, watermark, time)
+
+    def sink(self, write: Write) -> Sink:
+        if write.table and options.connector_of(write.table) == "blackhole":
+            return BlackholeSink()
+        return self.topics.sink(write) if write.table and options.has_messages(write.table) else SinkElsewhere()
+
+    def code(self, function: PythonFunction) -> Any:
+        return self.codes[function.name]
