@@ -94,7 +94,9 @@ class Guard:
         rights = self._users.anonymous or self._authenticate(headers)
         caller = Caller(rights.name, rights.is_admin, self._files, None if rights.is_admin else rights)
         if route := _ONE_TOPIC.fullmatch(scope["path"]):
-            caller.require(Right.READ if scope["method"] in ("GET", "HEAD") else Right.WRITE, unquote(route[1]))
+            topic = rights.stored(unquote(route[1]))
+            caller.require(Right.READ if scope["method"] in ("GET", "HEAD") else Right.WRITE, topic)
+            scope["path"] = f"/api/v1/topics/{topic.replace('%', '%25').replace('/', '%2F')}/{route[2]}"
         elif not rights.reads_all:
             raise Refused(
                 403, "this token is limited to some topics: over HTTP it can only produce, read and search them"
