@@ -39,7 +39,7 @@ class Connection(asyncio.Protocol):
         self.idle_timeout_s = port.settings.idle_timeout_s
         self.is_open = False
         self._buffer = bytearray()
-        self._needed_bytes = self._holds = 0
+        self._needed_bytes = self._unsent_bytes = self._holds = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._writable = asyncio.Event()
         self._opened_s = self._heard_s = self._stalled_s = port.loop.time()
@@ -60,7 +60,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, data: bytes) -> None:
         """Never waits. Before making a large reply, `await writable()`."""
-        if not self.is_open:
+        if not self.is_open or self.transport.is_closing():  # A broken connection is reported a moment later.
             return
         if not self._writable.is_set() and self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self.abort("it reads too little of what it asks for")
@@ -95,7 +95,7 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         self._holds -= 1
-        if not self._holds and self.is_open:
+        if not self._holds and self.is_open and not self.transport.is_closing():
             self._heard_s = self.port.loop.time()
             self.transport.resume_reading()
             if self._buffer:
@@ -123,6 +123,10 @@ class Connection(asyncio.Protocol):
 
     def check_times(self, now_s: float) -> None:
         if not (self.is_open and self._writable.is_set()):
+            unsent_bytes = self.transport.get_write_buffer_size()
+            if unsent_bytes < self._unsent_bytes:
+                self._stalled_s = now_s
+            self._unsent_bytes = unsent_bytes
             if now_s - self._stalled_s > self.port.settings.stall_timeout_s:
                 self.abort("it reads nothing (stall_timeout_s)")
         elif self.rights is None and now_s - self._opened_s > self.login_timeout_s:

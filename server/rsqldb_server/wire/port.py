@@ -38,7 +38,7 @@ class Port:
         """On leaving, every connection has been closed."""
         tls = self._tls()
         server = await self.loop.create_server(
-            connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=tls and LOGIN_TIMEOUT_S
+            connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=LOGIN_TIMEOUT_S if tls else None
         )
         checking = self.loop.create_task(self._check_times())
         try:
