@@ -88,6 +88,8 @@ class Encoded:
     """Values, and keys where the rows have one."""
     rows: pl.Series | None = None
     """The frame's row that each message came from, to fetch its metadata. None where each row gave one, in order."""
+    faults: pl.Series | None = None
+    """For each message null, or why its row does not fit the format's schema: it must then be set aside."""
 
 
 class Decoder(Protocol):
