@@ -32,6 +32,8 @@ WATCHFUL_SOCKET = [
 _TIMEOUT = httpx.Timeout(None, connect=10)
 """A script takes as long as its jobs do."""
 _TIMEOUT_WITH_CHOICE = httpx.Timeout(None, connect=2)
+_TIMEOUT_IF_REPEATABLE = httpx.Timeout(30, connect=2)
+"""So that a server that hangs is left. It is longer than a server waits for messages."""
 _ROUND_PAUSE_S = 0.25
 
 
@@ -70,6 +72,8 @@ class Client:
         """With several servers, a passing fault sends it to the next, unless that could do something twice."""
         if len(self._urls) == 1 or method == "DELETE":  # What is deleted, a session or a stream, is one server's.
             return self._send(self._urls[self._current], method, path, stream, parts)
+        if repeatable and not stream:
+            parts["timeout"] = _TIMEOUT_IF_REPEATABLE
         deadline_s: float | None = None
         while True:
             faults, first = [], self._current

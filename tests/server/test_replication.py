@@ -157,6 +157,30 @@ def test_a_former_leader_learns_of_its_successor_before_it_answers_anyone(start,
     assert command("consume", "t", "--data", kept).out == '"only here"\n'
 
 
+def test_a_follower_catches_up_across_clean_up_and_can_then_run_the_jobs(start, command):
+    config = "message_storage = {commitlog = {segment_bytes = 8192}}"
+    old = start("a", config)
+    old.submit(f"SET 'checkpoint.interval' = '1 ms'; {COUNTING}; CREATE TABLE gone (v INT)")
+    new = start("b", follow_leader=old.url)
+    old.wait_until(connected=True, lag_bytes=0)
+    new.stop()
+    left_at = old.status()["position"]
+    old.submit("DROP TABLE gone")
+    for number in range(20):
+        old.produce("t", {"k": "ab"[number % 2], "v": number})
+        old.produce("bulk", "x" * 4000)
+    old.submit("DROP TOPIC bulk")
+    old.service.database.store.clean()
+    assert any(end > left_at for _, end in old.service.member.role.log.contents.removed)
+    new = start("b", port=new.port)
+    old.wait_until(connected=True, lag_bytes=0).stop()
+    assert "unknown table gone" in new.refusal("SELECT * FROM gone")
+    command("promote", "--url", new.url)
+    new.produce("t", {"k": "a", "v": 1000})
+    assert new.query("SELECT * FROM totals ORDER BY k") == [("a", 1090), ("b", 100)]
+    assert new.service.database.store.verify() == []
+
+
 def test_synchronous_replication_never_falls_back_by_itself(pair, start, command):
     leader, follower = pair
     leader.submit(COUNTING)

@@ -57,10 +57,13 @@ class Forwarder:
         return httpx.AsyncClient(transport=transport, timeout=httpx.Timeout(None, connect=GREETING_TIMEOUT_S))
 
     async def forward(self, request: Request, forward: Forward) -> Response:
-        assert self._service.member is not None
-        leader = self._service.member.role.standing.leader
+        member = self._service.member
+        assert member is not None
+        leader = member.role.standing.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
             raise Untouched("this server does not lead, and the leader is not known")
+        if member.copier and member.copier.fault:  # A leader that hangs would keep the request for ever.
+            raise _out_of_reach(leader)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
         headers |= {_FORWARDED_HEADER: "1", **({"authorization": f"Bearer {self._token}"} if self._token else {})}
         try:
@@ -128,12 +131,15 @@ def _whole(reply: httpx.Response, body: bytes | None = None) -> Response:
     return Response(reply.content if body is None else body, reply.status_code, headers)
 
 
+def _out_of_reach(leader: str) -> Untouched:
+    return Untouched(f"this server is out of touch with its leader, {leader}; `rsqldb promote` makes this one lead")
+
+
 @contextmanager
 def _reporting(leader: str) -> Iterator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout):
-        advice = "`rsqldb promote` makes this one lead"
-        raise Untouched(f"this server follows {leader}, which it cannot reach; {advice}") from None
+        raise _out_of_reach(leader) from None
     except httpx.TransportError as fault:
         raise UnavailableError(f"the connection to the leader, {leader}, broke: {fault}") from None

@@ -47,6 +47,8 @@ class Member:
         if self.role.waits:
             log.info("replication is synchronous, so writes and jobs wait for a follower")
         else:
+            if self.role.standing.is_synchronous:
+                log.warning("this server leads alone: until a follower has caught up, no write waits for one")
             self._resume()
         if self._ungreeted:
             self._greeter.set(0)

@@ -27,9 +27,7 @@ async def steer(request: Request) -> None:
     """For every route of the API. Scripts are steered once they are parsed."""
     service: Service = request.app.state.service
     member, path = service.member, request.scope["path"]
-    if member is None or not member.role.is_replicated:
-        return
-    if _OF_SCRIPTS.fullmatch(path):
+    if member is None or not member.role.is_replicated or _OF_SCRIPTS.fullmatch(path):
         return
     if path.startswith("/api/v1/streams/"):
         if not member.role.leads:
@@ -43,17 +41,19 @@ async def steer(request: Request) -> None:
             await run_in_threadpool(member.catch_up)
 
 
-def steer_script(service: Service, visit: Visit, script: Script, is_job: bool) -> None:
+def steer_script(service: Service, visit: Visit, script: Script, request: Request) -> None:
     member = service.member
     if member is None or not member.role.is_replicated:
         return
-    writes = is_job or not all(map(is_reading, script.statements))
+    is_trial = request.scope["path"].endswith(("/validate", "/explain"))
+    is_job = bool(request.query_params.get("job_id"))
+    writes = not is_trial and (is_job or not all(map(is_reading, script.statements)))
     forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
     if writes:
         _steer_write(member, forward)
     elif not member.role.leads:
         if visit in twins or not _has_copy(member):
-            forward.pins = any(map(_changes_session, script.statements))
+            forward.pins = not is_trial and any(map(_changes_session, script.statements))
             raise forward
         if member.owes_reads:
             member.catch_up()

@@ -35,6 +35,8 @@ def ready(service: TheService) -> Health:
         raise Refused(
             503, f"the server does not hear from {'its leader' if status.role == 'follower' else 'a follower'}"
         )
+    if status and not status.position:
+        raise Refused(503, "the server is still making its first copy")
     return Health(replication=status)
 
 

@@ -55,7 +55,7 @@ def _sent(
 ) -> Sent:
     script = Script(sql, file, pairs(var, "var"), "none", repeatable=repeatable)
     visit = service.sessions.find(caller, session, pairs(settings, "set"))
-    steer_script(service, visit, script, bool(request.query_params.get("job_id")))
+    steer_script(service, visit, script, request)
     return Sent(service, caller, visit, script)
 
 

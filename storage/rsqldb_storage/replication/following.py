@@ -25,6 +25,7 @@ class Follower:
         """The log has to be cut back, which is done as the store opens."""
         self.confirmed = self._log.segments.end
         self._whole_from = 0
+        self._released: list[list[int]] = []
         self._shards = self._list_shards()
 
     def ask(self, *, takes_over: bool = False) -> Ask:
@@ -88,7 +89,9 @@ class Follower:
             log.locked(lambda: log.contents.replay(log.segments))
             numbers = {*self._shards, *log.contents.states}
         changed = self._show(numbers)
-        log.locked(lambda: copying.release_removed(log))
+        if self._released != log.contents.removed:
+            log.locked(lambda: copying.release_removed(log))
+            self._released = log.contents.removed
         self.confirmed = log.segments.end
         return changed
 

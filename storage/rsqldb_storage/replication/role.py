@@ -79,7 +79,7 @@ class Role:
             self._watch_log()
             self.adopt_topics()
             if self.leads:
-                self.change(lambda standing: standing.with_new_term(self.log.segments.end))
+                self._open_term()
 
     def check_leads(self) -> None:
         if not self.leads:
@@ -196,6 +196,13 @@ class Role:
             with suppress(UnavailableError):  # The list counts from here on, and older ones can go the next time.
                 self.adapter.trim(TOPICS_SHARD, offsets.start if offsets else 0)
             self.adapter.flush()
+
+    def _open_term(self) -> None:
+        try:
+            self.change(lambda standing: standing.with_new_term(self.log.segments.end))
+        except UnavailableError:  # A store on a full disk has to open, to make room. Its last term will do.
+            if self.standing.terms[-1].epoch < self.standing.epoch:
+                raise
 
     def _watch_log(self) -> None:
         self.log.check_leads, self.log.segments.on_flush = self.check_leads, self.quorum.wake
