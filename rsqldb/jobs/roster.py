@@ -204,7 +204,9 @@ class Roster:
         if run.fault:
             cause = run.fault.__cause__ or run.fault
             if self._is_shared and isinstance(cause, FencedError):
-                return  # The record on the broker is now that of the run that took over.
+                # The record on the broker is now that of the run that took over.
+                self.journal.write({record.name: replace(record, state="failed", error=str(cause))}, lasting=False)
+                return
             self.store(replace(record, state="paused" if isinstance(cause, PauseError) else "failed", error=str(cause)))
         elif finished and record.once:
             self.store(replace(record, state="finished", plan=b"", sql=""))

@@ -20,7 +20,7 @@ from rsqldb_storage.store import Page, Store
 _METHODS = frozenset(
     (
         *("topic", "has_topic", "create_topic", "drop_topic", "bounds", "shard_bounds", "distance", "offset_for_time"),
-        *("read", "read_by_key", "write", "flush", "trim", "last_stamp"),
+        *("read", "read_by_key", "write", "flush", "trim", "last_stamp", "writer_name", "group_offsets"),
     )
 )
 _SECRET_BYTES = 32

@@ -13,6 +13,7 @@ from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport, Status
 from rsqldb_engine.runtime.run import Clock, Run, system_clock
+from rsqldb_engine.runtime.step_log import check_still_ours
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import BrokerDownError, UnavailableError
 
@@ -160,6 +161,8 @@ class Job:
         while True:
             began_s = time.monotonic()
             try:
+                if failures and self._home is not None:
+                    check_still_ours(self._home.store, self.name)
                 return self._attempt()
             except UnavailableError as error:
                 failures = 1 if time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1

@@ -182,7 +182,7 @@ class Run:
         """The first sink takes the rejects."""
         for rank, sink in enumerate(sinks):
             self._opened.callback(sink.close)
-            sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch))
+            sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, name))
         committer, interval_s = None, self._options.checkpoint_interval_s
         if log is not None:
             committer = self._make_committer(log, sinks)
