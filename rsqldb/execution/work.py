@@ -21,6 +21,7 @@ from rsqldb.syntax import statements as s
 from rsqldb.syntax.lexer import fingerprint
 from rsqldb.syntax.type_names import parse_type
 from rsqldb.types import STRING
+from rsqldb_engine.connectors.subtopics import root_of
 from rsqldb_storage.settings import TopicConfig
 
 
@@ -184,6 +185,8 @@ def _warn_of_missing_topics(rehearsal: Rehearsal, tables: Sequence[Table]) -> No
     for topic in sorted({topic for table in tables if (topic := options.topic_of(table))}):
         if not store.has_topic(topic):
             advice = near_miss(topic, [other.name for other in store.topics()])
+            if store.has_topic(root_of(topic)):
+                advice = f"; to read what MQTT clients publish under that name, use 'topic' = '{topic}/#'"
             rehearsal.session.audience.note(f"nothing has been written to the topic {topic} yet{advice}")
 
 
