@@ -61,19 +61,21 @@ def refusal(request: Request, fault: Reply) -> Reply:
 
 def _refusal(layout: Schema, asked: Fields, fault: Reply) -> Reply:
     """A reply with no code of its own has one for each entry of the request's list, such as its topics."""
-    present = {field.name for field, _ in layout.fields}
+    codes = {field.name: fault["error_code"] for field, _ in layout.fields if field.name.endswith("error_code")}
     nested = next(((field.name, inner) for field, inner in layout.fields if inner and field.is_array()), None)
-    if "error_code" in present or nested is None:
-        return fault
+    if codes or nested is None:
+        return fault | codes
     name, inner = nested
     entries = next((value for value in vars(asked).values() if value and isinstance(value, list)), [])
     return {name: [{**_identity(inner, entry), **_refusal(inner, entry, fault)} for entry in entries]}
 
 
 def _identity(layout: Schema, entry: Any) -> Reply:
-    """What a reply's entry repeats of the request's: the fields of the same name, or else the first of its type."""
+    """What a reply's entry repeats of the request's: the fields of the same name, and its first by type."""
     given = vars(entry) if hasattr(entry, "__dict__") else {"": entry}
     alike = {name: value for name, value in given.items() if not isinstance(value, list | None)}
-    first = next(field for field, _ in layout.fields if not field.name.startswith("error_"))
+    first = next((field for field, _ in layout.fields if not field.name.startswith("error_")), None)
+    if first is None:
+        return {}
     kind = type(layout.defaults[first.name])
     return {first.name: next((value for value in alike.values() if type(value) is kind), first.default), **alike}

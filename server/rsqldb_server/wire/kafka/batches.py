@@ -7,20 +7,16 @@ numbers are varints. Only finding where records start needs a loop; each field i
 from __future__ import annotations
 
 import struct
-from functools import cache
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from crc32c import crc32c
 
-from rsqldb_server.wire.kafka import headers, varints
+from rsqldb_server.wire.kafka import header_columns, pieces, varints
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import NEWLINE, Bytes, Integers
+from rsqldb_storage.values import Bytes, Integers
 
 MAX_RECORDS = 1_000_000  # In a batch: the most that librdkafka can be set to send.
 
@@ -102,11 +98,11 @@ def _messages(records: bytes, count: int, first_time_ms: int, now_ms: int) -> Me
         raise ValueError("a record's lengths or offset are wrong")
     times += first_time_ms
     times[times == _NO_TIME] = now_ms
-    keys = _cut(data, keys_at, key_ends, key_lengths) if np.count_nonzero(key_lengths >= 0) else None
+    keys = pieces.cut(data, keys_at, key_lengths) if np.count_nonzero(key_lengths >= 0) else None
     labels: list[Values | None] = [None, None, None]
     if np.count_nonzero(data[value_ends]) or np.count_nonzero(value_ends + 1 != ends):
-        labels = _labels(records, value_ends, ends)
-    return Messages(_cut(data, values_at, value_ends, value_lengths), keys, labels[0], labels[1], labels[2], times)
+        labels = header_columns.from_wire(records, value_ends, ends)
+    return Messages(pieces.cut(data, values_at, value_lengths), keys, labels[0], labels[1], labels[2], times)
 
 
 def _record_bounds(records: bytes, count: int) -> Integers:
@@ -128,72 +124,25 @@ def _record_bounds(records: bytes, count: int) -> Integers:
     return np.array(bounds, np.int64)
 
 
-def _cut(data: Bytes, starts: Integers, ends: Integers, lengths: Integers) -> Values:
-    """Each of these stretches is taken with the byte after it, which then becomes its newline."""
-    bounds = np.empty(2 * len(starts), np.int64)
-    bounds[0::2], bounds[1::2] = starts, ends + 1
-    places = pa.Array.from_buffers(pa.int64(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2))])
-    lines, offsets = _from_arrow(_to_arrow(data, bounds).take(places))
-    lines[offsets[1:] - 1] = NEWLINE
-    missing = lengths < 0
-    return Values(lines, offsets, missing if np.count_nonzero(missing) else None)
-
-
-def _labels(records: bytes, starts: Integers, ends: Integers) -> list[Values | None]:
-    from_wire = cache(headers.from_wire)  # The records of a batch mostly have the same.
-    rows = [from_wire(records[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-    columns = zip(*rows, strict=True)
-    return [None if column.count(None) == len(rows) else Values.from_list(column) for column in columns]
-
-
 def _records(messages: Messages, offset_deltas: Integers, time_deltas: Integers) -> tuple[Bytes, Integers]:
     """The records end to end, and where each ends."""
     count, keys, values = len(messages), messages.keys, messages.values
     key_lengths = np.full(count, -1) if keys is None else _wire_lengths(keys)
     numbers = (np.zeros(count, np.int64), time_deltas, offset_deltas, key_lengths, _wire_lengths(values))
     *front, value_lengths = columns = [varints.Column(column) for column in numbers]
-    sections = _header_sections(messages)
-    lengths = values.lengths() + sum(column.sizes for column in columns)
-    lengths += (0 if keys is None else keys.lengths()) + (1 if sections is None else sections.lengths())
-    front.insert(0, varints.Column(lengths))
+    headers = header_columns.to_wire(messages)
+    lengths = values.lengths() + sum(column.sizes for column in columns) + (0 if keys is None else keys.lengths())
+    front.insert(0, varints.Column(lengths + (1 if headers is None else np.diff(pieces.buffers(headers)[1]))))
     if keys is None:
-        pieces = [_to_arrow(*varints.interleave([*front, value_lengths]))]
+        parts = [varints.interleave([*front, value_lengths])]
     else:
-        pieces = [_to_arrow(*varints.interleave(front)), _bare(keys), _to_arrow(*varints.interleave([value_lengths]))]
-    pieces += [_to_arrow(values.data, values.offsets)] if sections is None else [_bare(values), _bare(sections)]
-    data, bounds = _from_arrow(pc.binary_join_element_wise(*pieces, _no_separator()))
-    if sections is None:
+        parts = [varints.interleave(front), pieces.bare(keys), varints.interleave([value_lengths])]
+    parts += [pieces.piece(values.data, values.offsets)] if headers is None else [pieces.bare(values), headers]
+    data, bounds = pieces.buffers(pieces.join(*parts))
+    if headers is None:
         data[bounds[1:] - 1] = 0  # The value's newline stands where the count of headers belongs.
     return data, bounds[1:]
 
 
-def _header_sections(messages: Messages) -> Values | None:
-    columns = (messages.tags, messages.headers, messages.index_keys)
-    if all(column is None for column in columns):
-        return None
-    lists = [repeat(None, len(messages)) if column is None else column.to_list() for column in columns]
-    return Values.from_list(map(cache(headers.to_wire), *lists))
-
-
 def _wire_lengths(column: Values) -> Integers:
     return column.lengths() if column.missing is None else np.where(column.missing, -1, column.lengths())
-
-
-def _bare(column: Values) -> Any:
-    return Values(column.data, column.offsets).to_arrow()
-
-
-@cache
-def _no_separator() -> Any:
-    return Values.from_list([b""]).to_arrow()[0]
-
-
-def _to_arrow(data: Bytes, bounds: Integers) -> Any:
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
-
-
-def _from_arrow(array: Any) -> tuple[Bytes, Integers]:
-    """The buffers of an array that Arrow has just made, so that nobody else sees them change."""
-    _, offsets, data = array.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(array) + 1)
-    return np.frombuffer(data, np.uint8, bounds[-1]), bounds

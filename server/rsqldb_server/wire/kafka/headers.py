@@ -25,7 +25,7 @@ class Labels(NamedTuple):
 
 def from_wire(section: bytes) -> Labels:
     """From the end of a record: a count, and so many headers. Raises ValueError if it is anything else."""
-    pairs = _parse(section)
+    pairs = parse(section)
     tag, index_keys = _pop(pairs, TAG), _pop(pairs, INDEX_KEYS)
     texts = _as_text(pairs)
     if _as_pairs(texts) != pairs:
@@ -47,7 +47,7 @@ def _stored_pairs(headers: bytes) -> Pairs:
         return [(b"rsqldb.headers", headers)]
     if isinstance(texts.get(EXACT), str):
         with suppress(ValueError):
-            exact = _parse(base64.b64decode(texts[EXACT]))
+            exact = parse(base64.b64decode(texts[EXACT]))
             if _as_text(exact) == _public(texts):  # Or else a query has changed them since.
                 return exact
     return _as_pairs(_public(texts))
@@ -61,7 +61,7 @@ def _pop(pairs: Pairs, wanted: bytes) -> bytes | None:
 
 
 def _as_text(pairs: Pairs) -> dict[str, str]:
-    return _public({name.decode(errors="replace"): (value or b"").decode(errors="replace") for name, value in pairs})
+    return _public({name.decode(): (value or b"").decode(errors="replace") for name, value in pairs})
 
 
 def _public(texts: dict[str, str]) -> dict[str, str]:
@@ -75,15 +75,15 @@ def _as_pairs(texts: dict[str, str]) -> Pairs:
     return [(encoded(name), None if text is None else encoded(text)) for name, text in texts.items()]
 
 
-def _parse(section: bytes) -> Pairs:
+def parse(section: bytes) -> Pairs:
     pairs: Pairs = []
     try:
         count, at = varints.read(section, 0)
         for _ in range(count):
             name, at = _read_bytes(section, at)
             value, at = _read_bytes(section, at)
-            if name is None:
-                raise ValueError("a header has no name")
+            if name is None or name.decode(errors="ignore").encode() != name:
+                raise ValueError("a header's name must be UTF-8 text")
             pairs.append((name, value))
     except IndexError:
         raise ValueError("the headers run past the end of their record") from None

@@ -20,6 +20,7 @@ from rsqldb_server.wire.port import Port
 from rsqldb_storage.errors import Error
 
 _MECHANISM = "PLAIN"
+_MECHANISMS: Reply = {"mechanisms": [_MECHANISM]}  # A handshake lists them even when it fails.
 _LOGIN_FRAME_BYTES = 16 << 10
 _BEFORE_LOGIN = ("ApiVersions", "SaslHandshake", "SaslAuthenticate")
 
@@ -91,7 +92,7 @@ class KafkaConnection(Connection):
             try:
                 self.send(encode_reply(request, await self._reply(request)))
             except Error as error:
-                self.send(encode_reply(request, apis.refusal(request, {"mechanisms": [_MECHANISM], **fault(error)})))
+                self.send(encode_reply(request, apis.refusal(request, fault(error)) | _MECHANISMS))
                 if request.api.startswith("Sasl"):
                     raise
         self.release()
@@ -116,7 +117,7 @@ class KafkaConnection(Connection):
         if request.body.mechanism != _MECHANISM:
             raise RefusedError(Code.UNSUPPORTED_SASL_MECHANISM, f"the only SASL mechanism is {_MECHANISM}")
         self._login_step = "token" if request.version else "bare token"
-        return {"mechanisms": [_MECHANISM]}
+        return _MECHANISMS
 
     def _log_in(self, token: bytes) -> Rights:
         """RFC 4616: whom to act as, which may be empty, the user's name, and the password."""

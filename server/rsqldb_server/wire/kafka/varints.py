@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rsqldb_server.wire.kafka.pieces import Piece, piece
 from rsqldb_storage.values import Bytes, Integers
 
 INT_BYTES, LONG_BYTES = 5, 10
@@ -62,10 +63,10 @@ class Column:
         self.digits.append(rest.astype(np.uint8))
 
 
-def interleave(columns: Sequence[Column]) -> tuple[Bytes, Integers]:
-    """Row by row, the bytes of all columns; and where each row starts, and the last one ends."""
+def interleave(columns: Sequence[Column]) -> Piece:
+    """For each row, its bytes of all the columns."""
     digits = np.stack([digit for column in columns for digit in column.digits], axis=1)
     used = np.stack([mask for column in columns for mask in column.used], axis=1)
     bounds = np.zeros(len(digits) + 1, np.int64)
     np.cumsum(sum(column.sizes for column in columns), dtype=np.int64, out=bounds[1:])
-    return digits.ravel().compress(used.ravel()), bounds
+    return piece(digits.ravel().compress(used.ravel()), bounds)

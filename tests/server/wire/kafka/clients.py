@@ -60,8 +60,8 @@ def refusal(action):
     return raised.value.args[0].name()
 
 
-def create(address, topic, partitions=1, config=None):
-    client = admin(address)
+def create(address, topic, partitions=1, config=None, settings=None):
+    client = admin(address, settings)
     result(client.create_topics([NewTopic(topic, partitions, 1, config=config or {})]))
     until(lambda: topic in client.list_topics(timeout=TIMEOUT_S).topics)
 

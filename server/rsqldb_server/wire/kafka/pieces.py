@@ -1,0 +1,55 @@
+"""Cutting a stretch out of every record, and joining pieces into records, by Arrow's kernels."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rsqldb_storage.values import NEWLINE, Bytes, Integers, Values
+
+Piece: TypeAlias = Any
+"""An Arrow array of binaries, with an entry for each record."""
+
+
+def piece(data: Bytes, bounds: Integers) -> Piece:
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+
+
+def buffers(made: Piece) -> tuple[Bytes, Integers]:
+    """Of a piece that Arrow has just made, so that they may be changed."""
+    _, offsets, data = made.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(made) + 1)
+    return np.frombuffer(data, np.uint8, bounds[-1]), bounds
+
+
+def stretches(data: Bytes, starts: Integers, ends: Integers) -> Piece:
+    """There is at least one. They must be in order, and within the data."""
+    bounds = np.empty(2 * len(starts), np.int64)
+    bounds[0::2], bounds[1::2] = starts, ends
+    places = pa.Array.from_buffers(pa.int64(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2))])
+    return pc.call_function("array_take", [piece(data, bounds), places])
+
+
+def cut(data: Bytes, starts: Integers, lengths: Integers) -> Values:
+    """A negative length is a missing value. Each is taken with the byte after it, which then becomes its newline."""
+    lines, offsets = buffers(stretches(data, starts, starts + np.maximum(lengths, 0) + 1))
+    lines[offsets[1:] - 1] = NEWLINE
+    missing = lengths < 0
+    return Values(lines, offsets, missing if np.count_nonzero(missing) else None)
+
+
+def bare(column: Values) -> Piece:
+    """Without newlines, and empty where a value is missing."""
+    return Values(column.data, column.offsets).to_arrow()
+
+
+def join(*parts: Piece | bytes) -> Piece:
+    """Bytes stand in every record."""
+    arguments = [_constant(part) if isinstance(part, bytes) else part for part in (*parts, b"")]
+    return pc.call_function("binary_join_element_wise", arguments)
+
+
+def _constant(text: bytes) -> Any:
+    """Made from buffers, since Arrow imports pandas to convert a Python object."""
+    return piece(np.frombuffer(text, np.uint8), np.array([0, len(text)], np.int64))[0]

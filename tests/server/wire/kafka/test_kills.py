@@ -1,0 +1,61 @@
+"""A real `rsqldb serve` under `kill -9`."""
+
+from contextlib import ExitStack
+
+import pytest
+from confluent_kafka import TopicPartition
+from kafka.protocol.metadata import MetadataRequest
+
+from rsqldb_server.wire.kafka.codes import Code
+from tests.server.serving import until
+from tests.server.wire.kafka import clients, raw
+from tests.server.wire.serving import WiredProcess
+
+
+@pytest.fixture
+def restart(tmp_path):
+    """Kills the server, if there is one, and starts it on the same port, which it gives."""
+    servers = []
+
+    def restart():
+        if servers:
+            servers[-1].kill()
+        servers.append(stack.enter_context(WiredProcess(tmp_path, "kafka", ports=servers and servers[-1].ports)))
+        return servers[-1].ports["kafka"]
+
+    with ExitStack() as stack:
+        yield restart
+
+
+def test_an_idempotent_producer_and_its_group_lose_and_repeat_nothing(restart):
+    address, count, outcomes = f"127.0.0.1:{restart()}", 12_000, []
+    producer = clients.producer(address, {"enable.idempotence": True, "batch.num.messages": 20})
+    clients.create(address, "t")
+    with clients.consumer(address, "g") as member:
+        member.subscribe(["t"])
+        for number in range(count):
+            producer.produce("t", b"%d" % number, on_delivery=lambda error, _: outcomes.append(error))
+        clients.take(member, 100)
+        member.commit(offsets=[TopicPartition("t", 0, 100, "a note")], asynchronous=False)
+        restart()
+        producer.poll(0)
+        before = len(outcomes)
+        until(lambda: producer.poll(0.001) or len(outcomes) == count)
+        restart()
+        assert producer.flush(60) == 0
+        assert before < count and outcomes == [None] * count
+        (committed,) = member.committed([TopicPartition("t", 0)], clients.TIMEOUT_S)
+        assert (committed.offset, committed.metadata) == (100, "a note")
+        until(lambda: count - 1 in [message.offset() for message in member.consume(count, 0.05)])
+        assert member.get_watermark_offsets(TopicPartition("t", 0), clients.TIMEOUT_S) == (0, count)
+    assert [int(message.value()) for message in clients.read(address, "t", count)] == list(range(count))
+
+
+def test_a_batch_whose_reply_was_lost_is_known_after_a_kill(restart):
+    first, second = (raw.batch([b"%d" % sequence], (9, 0, sequence)) for sequence in range(2))
+    with raw.Client(restart()) as client:
+        client.ask(MetadataRequest(topics=["t"]), 1)
+        assert client.produce("t", first) == (0, 0)
+    with raw.Client(restart()) as client:
+        assert client.produce("t", first) == (Code.DUPLICATE_SEQUENCE_NUMBER, -1)
+        assert client.produce("t", second) == (0, 1)
