@@ -11,6 +11,7 @@ from rsqldb_storage.brokers.broker import BrokerKind
 from rsqldb_storage.errors import SettingError
 
 UPSERT_KAFKA = "upsert-kafka"
+OFFSET_RESET = "properties.auto.offset.reset"
 CONNECTORS = (*BROKERS, UPSERT_KAFKA)
 
 _ALWAYS_EXACT = q.one_of("exactly-once", "at-least-once", "none")
@@ -18,7 +19,7 @@ READERS: dict[str, Callable[[str], Any]] = {
     "key.format": q.one_of("json", "raw"),
     "key.fields": str,
     "value.fields-include": q.one_of("all", "except_key"),
-    "properties.auto.offset.reset": q.one_of("earliest", "latest"),
+    OFFSET_RESET: q.one_of("earliest", "latest"),
     # Flink's scripts carry these. They change nothing.
     "sink.delivery-guarantee": _ALWAYS_EXACT,
     "sink.semantic": _ALWAYS_EXACT,
@@ -41,7 +42,8 @@ def connection_options(table: Table) -> dict[str, str]:
     """Those that say how to reach its broker."""
     if (kind := kind_of(table)) is None:
         return {}
-    return {key: text for key, text in table.options.items() if key not in READERS and target.is_option(kind, key)}
+    given = table.options.items()
+    return {key: text for key, text in given if key != OFFSET_RESET and target.is_option(kind, key)}
 
 
 def without_login(table: Table) -> Mapping[str, str]:

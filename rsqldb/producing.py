@@ -17,6 +17,7 @@ import polars.selectors as cs
 from rsqldb import options, topics
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.connectors.endpoints import physical_columns
+from rsqldb.connectors.format_options import format_options
 from rsqldb.relations import Table
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.keys import KeyWriter
@@ -47,7 +48,7 @@ class Destination:
 
     @property
     def _options(self) -> Mapping[str, str]:
-        return self.table.options if self.table else {}
+        return format_options(self.table) if self.table else {}
 
     def write(self, rows: Any, key: str | None, tag: str | None) -> int:
         self.store.create_topic(self.topic, exist_ok=True)
@@ -62,6 +63,12 @@ class Destination:
         tag = tag or (options.tag_of(self.table) if self.table else None)
         primary_key = self.table.primary_key if self.table and not self.table.changelog else ()
         names = (key_field,) if key_field else primary_key
+        if self.table and options.filter_of(self.table) and not key_field:  # The key is what the filter matches.
+            names = tuple(column.name for column in self.table.columns if column.metadata == "topic")[:1]
+            if not names:
+                raise Error(
+                    f"{self.table.name} reads a topic filter: to give it rows, add a column METADATA FROM 'topic'"
+                )
         keys = self.keys(values, names) if names and len(values) else None
         return Messages(values, keys, Values.repeat(tag, len(values)) if tag else None)
 
@@ -100,7 +107,11 @@ class Destination:
             given = {column.name.casefold(): column for column in frame}
             absent = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
             frame = pl.DataFrame([given.get(name.casefold(), absent).alias(name) for name in self.columns])
-        return encoder(Writing(frame.schema, self._options, self.zone)).encode(frame).messages.values
+        encoded = encoder(Writing(frame.schema, self._options, self.zone)).encode(frame)
+        if encoded.faults is not None:
+            row = encoded.faults.is_not_null().arg_true()[0]
+            raise Error(f"the row {frame.row(row)} cannot be written: {encoded.faults[row]}")
+        return encoded.messages.values
 
 
 def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") -> Destination:
@@ -108,9 +119,7 @@ def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") ->
     found = catalog.find(name)
     topic = options.topic_of(found) if isinstance(found, Table) and found.view_key is None else None
     if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
-        if options.filter_of(found) and topic != name:
-            raise Error(f"{found.name} reads a topic filter, so nothing can be produced to it; produce to '{topic}'")
-        return Destination(store, topic, found, zone)
+        return Destination(store, topic, None if options.filter_of(found) and topic == name else found, zone)
     if found and not store.has_topic(name):
         raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")
     topics.check_name(name)

@@ -7,10 +7,12 @@ import polars as pl
 
 from rsqldb import options
 from rsqldb import quantities as q
+from rsqldb.broker_options import OFFSET_RESET
 from rsqldb.catalog import system
 from rsqldb.connectors import key_fields
 from rsqldb.connectors.brokers import Brokers
 from rsqldb.endpoints import Read, Write
+from rsqldb.connectors.format_options import format_options
 from rsqldb.errors import Place, SqlError
 from rsqldb.expressions import PythonFunction
 from rsqldb.file_access import FileAccess
@@ -132,7 +134,7 @@ def writing_of(write: Write) -> Writing:
     assert write.table is not None
     physical = physical_columns(write.table)
     columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
-    return Writing(columns, write.table.options, write.zone, write.updating, write.table.view_key or write.key)
+    return Writing(columns, format_options(write.table), write.zone, write.updating, write.table.view_key or write.key)
 
 
 def check_table(table: Table, place: Place) -> None:
@@ -140,13 +142,13 @@ def check_table(table: Table, place: Place) -> None:
     columns: Mapping[str, TableColumn] = {
         f"c{number}": column for number, column in enumerate(table.columns) if column.type and not column.metadata
     }
-    reading = _reading(Read(table, columns, "deleted" if table.changelog or table.primary_key else None, "UTC"))
     builders: dict[str, Callable[[Reading], object]] = {
         "topic": decoder,
         "filesystem": FileSource,
         "datagen": DatagenSource,
     }
     try:
+        reading = _reading(Read(table, columns, "deleted" if table.changelog or table.primary_key else None, "UTC"))
         if build := builders.get("topic" if options.has_messages(table) else options.connector_of(table)):
             build(reading)
         elif options.connector_of(table) == "print":
@@ -158,7 +160,8 @@ def check_table(table: Table, place: Place) -> None:
 def _reading(read: Read) -> Reading:
     table = read.table
     fields = tuple(Field(c.name, name, c.type.dtype) for name, c in read.columns.items() if c.type and not c.metadata)
-    return Reading(fields, tuple(physical_columns(table)), table.options, read.zone, table.primary_key, read.deleted)
+    names = tuple(physical_columns(table))
+    return Reading(fields, names, format_options(table), read.zone, table.primary_key, read.deleted)
 
 
 def _scan_place(table: Table, side: str, zone: str) -> topics.Place | None:
@@ -170,6 +173,6 @@ def _scan_place(table: Table, side: str, zone: str) -> topics.Place | None:
         text = table.options.get(f"{side}.timestamp") or table.options[f"{side}.timestamp-millis"]
         return topics.Place("time", q.instant_us(text.strip(), zone))
     if mode == "group-offsets":
-        is_late = options.value_of(table, "properties.auto.offset.reset") == "latest"
+        is_late = options.value_of(table, OFFSET_RESET) == "latest"
         return topics.Place("group-or-latest" if is_late else "group")
     return topics.Place(mode) if mode in ("earliest", "latest") else None

@@ -29,7 +29,9 @@ def decoder(table: Table, reading: Reading) -> Decoder:
 
 class _KeyedEncoder:
     def __init__(self, table: Table, writing: Writing, key: tuple[str, ...]) -> None:
-        self._whole = registry.encoder(writing)
+        # Where the values leave the key out, this one only orders the changes.
+        options = {} if broker_options.leaves_out_key(table) else writing.options
+        self._whole = registry.encoder(replace(writing, options=options))
         key_format = table.options.get("key.format", "json").strip().lower()
         self._key = registry.encoder(
             Writing({n: writing.columns[n] for n in key}, {"format": key_format}, writing.zone)
@@ -47,9 +49,11 @@ class _KeyedEncoder:
         messages = replace(encoded.messages, keys=self._key.encode(rows).messages.values)
         if self._rest is not None:  # Deletes come first.
             deletes = int(messages.values.is_missing().sum())
-            values = self._rest.encode(rows.slice(deletes)).messages.values
-            messages = replace(messages, values=Values.concat([Values.repeat(None, deletes), values]))
-        return Encoded(messages, encoded.rows)
+            rest = self._rest.encode(rows.slice(deletes))
+            messages = replace(messages, values=Values.concat([Values.repeat(None, deletes), rest.messages.values]))
+            faults = None if rest.faults is None else pl.concat([rest.faults.clear(deletes), rest.faults])
+            return Encoded(messages, encoded.rows, faults)
+        return Encoded(messages, encoded.rows, encoded.faults)
 
 
 class _KeyedDecoder:

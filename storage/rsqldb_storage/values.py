@@ -17,6 +17,8 @@ Mask: TypeAlias = NDArray[np.bool_]
 NEWLINE = 10
 _SMALL_TAKE_BYTES = 8192  # Up to here, gathering byte by byte is quicker than a call to Arrow.
 _HASH_BASE = 0x9E3779B97F4A7C15
+_FIRST_POWERS = np.cumprod(np.full(1024, _HASH_BASE, np.uint64))
+_WORD = 2**64 - 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -163,6 +165,11 @@ class Values:
         """
         if not len(self):
             return np.zeros(0, np.uint64)
+        if len(self) == 1 and len(self.data) <= len(_FIRST_POWERS):  # A lone message: each numpy call would count.
+            one = int(_FIRST_POWERS[: len(self.data)].dot(self.data + np.uint64(1)))
+            one = (one ^ (one >> 30)) * 0xBF58476D1CE4E5B9 & _WORD
+            one = (one ^ (one >> 27)) * 0x94D049BB133111EB & _WORD
+            return np.array([one ^ (one >> 31)], np.uint64)
         starts = self.offsets[:-1]
         places = np.arange(len(self.data)) - np.repeat(starts, self.offsets[1:] - starts)
         powers = np.cumprod(np.full(int(self.lengths().max()) + 1, _HASH_BASE, np.uint64))

@@ -249,12 +249,16 @@ class TopicSink(Sink):
         if self._tag is not None:
             messages = replace(messages, tags=Values.repeat(self._tag, len(messages)))
         limit = self._appender.max_message_bytes
-        if self._metadata or messages.size_bytes > limit:
+        if self._metadata or messages.size_bytes > limit or encoded.faults is not None:
             rows = frame if encoded.rows is None else frame[encoded.rows]
             messages = with_metadata(messages, rows, self._metadata)
+            labels = {name: name for name in frame.columns if name != WEIGHT}
+            if encoded.faults is not None:
+                fits = encoded.faults.is_null()
+                step.reject(rows.filter(~fits), pl.lit(encoded.faults.drop_nulls()), labels)
+                rows, messages = rows.filter(fits), messages.filter(fits.to_numpy())
             if (too_large := np.diff(messages.byte_offsets()) > limit).any():
                 reason = f"its message is larger than the {limit} bytes that topic '{self._appender.topic}' allows"
-                labels = {name: name for name in frame.columns if name != WEIGHT}
                 step.reject(rows.filter(pl.Series(too_large)), reason, labels)
                 messages = messages.filter(~too_large)
         # Changes with no key must stay in one shard, or a reader could meet a removal before its row.
