@@ -1,6 +1,8 @@
 """RocketMQ: a name server at `address`, and one broker at `broker_address`."""
 
 import json
+import socket
+import struct
 import tempfile
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from tools.brokers.broker import HOST, PASSWORD, USER, Broker
 
 _NAME_SERVER = "org.apache.rocketmq.namesrv.NamesrvStartup"
 _BROKER = "org.apache.rocketmq.broker.BrokerStartup"
+_GET_CLUSTER_INFO = 106
 _AUTHENTICATION = "org.apache.rocketmq.auth.authentication.provider"
 _AUTHORIZATION = "org.apache.rocketmq.auth.authorization.provider"
 
@@ -48,6 +51,13 @@ class RocketMQ(Broker):
         self._wait_for_line(_NAME_SERVER, "boot success")
         self._launch(_BROKER, "-c", self._write_config("broker.conf", self._broker_settings() | self.settings))
         self._wait_for_line(_BROKER, "boot success")
+        self._wait_until(self._is_registered)
+
+    def _is_registered(self) -> bool:
+        header = json.dumps({"code": _GET_CLUSTER_INFO, "flag": 0, "opaque": 1}).encode()
+        with socket.create_connection((HOST, self.port), 10) as connection, connection.makefile("rb") as reply:
+            connection.sendall(struct.pack(">ii", 4 + len(header), len(header)) + header)
+            return self.broker_address.encode() in reply.read(int.from_bytes(reply.read(4)))
 
     def _broker_settings(self) -> dict[str, object]:
         settings: dict[str, object] = {
@@ -61,6 +71,7 @@ class RocketMQ(Broker):
             "haListenPort": self.port + 5,
             "storePathRootDir": self.folder / "store",
             "flushDiskType": "SYNC_FLUSH" if self.sync_flush else "ASYNC_FLUSH",
+            "registerNameServerPeriod": 10_000,
             "diskMaxUsedSpaceRatio": 95,
         }
         if self.cheap:
