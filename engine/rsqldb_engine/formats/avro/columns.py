@@ -114,8 +114,8 @@ class ColumnReader:
             too_long &= differs | ((digits[:, -1] ^ fill) > 0x7F)
         buffers: list[Any] = [None, pa.py_buffer(digits)]
         column = pl.Series(pa.Array.from_buffers(pa.decimal128(*type_.digits), len(spans), buffers))
-        most = pl.Series([10 ** type_.digits[0] - 1], dtype=pl.Int128)
-        misfits = too_long | ((column.to_physical() > most) | (column.to_physical() < -most)).to_numpy()
+        least, most = (pl.Series([sign * (10 ** type_.digits[0] - 1)], dtype=pl.Int128) for sign in (-1, 1))
+        misfits = too_long | ((column.to_physical() > most) | (column.to_physical() < least)).to_numpy()
         self._fault(misfits, messages, f"the decimal has more than {type_.digits[0]} digits")
         return computed(column, pl.when(pl.Series(~misfits)).then(pl.first()))
 

@@ -121,7 +121,7 @@ class _Parser:
         for full_name in (f"{namespace}.{name}", name):
             if full_name in self._named:
                 return self._named[full_name] or _refuse(place, f"'{name}' contains itself, which no column can")
-        _refuse(place, f"there is no type '{name}'")
+        return _refuse(place, f"there is no type '{name}'")
 
     def _define(self, schema: dict[str, Any], namespace: str, place: str) -> Type:
         match schema:
@@ -135,7 +135,7 @@ class _Parser:
                     defaults = {each["name"]: each["default"] for each in fields if "default" in each}
                     return Type("record", tuple(members), tuple(names), defaults)
         needs = {"enum": "distinct symbols", "fixed": "a size", "record": "fields, each with a type and its own name"}
-        _refuse(place, f"the {schema['type']} '{schema['name']}' needs {needs[schema['type']]}")
+        return _refuse(place, f"the {schema['type']} '{schema['name']}' needs {needs[schema['type']]}")
 
 
 def _with_logical_type(plain: Type, schema: dict[str, Any], place: str) -> Type:

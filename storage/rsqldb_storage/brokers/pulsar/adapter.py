@@ -95,9 +95,9 @@ class PulsarBroker:
             try:
                 page = reader.read(end_offset, max_messages, max_bytes, lambda: self._is_settled(partition))
                 # A reader passes over deleted ledgers without a word.
-                if page.next_offset // ids.LEDGER != offset // ids.LEDGER:
-                    if (ledgers := self._ledgers(partition)).has_lost(offset):
-                        raise ExpiredError(topic, shard, offset, ledgers.bounds.first_offset)
+                has_left_ledger = page.next_offset // ids.LEDGER != offset // ids.LEDGER
+                if has_left_ledger and (ledgers := self._ledgers(partition)).has_lost(offset):
+                    raise ExpiredError(topic, shard, offset, ledgers.bounds.first_offset)
             except BaseException:
                 reader.close()
                 raise
@@ -182,11 +182,11 @@ class PulsarBroker:
 
     def _committed_bounds(self, partition: str) -> Bounds:
         first, end = self._ledgers(partition).bounds
-        if first < end != self._settled_ends.get(partition):
+        known_end = min(max(self._settled_ends.get(partition, first), first), end)
+        if known_end < end:
             if not self._is_settled(partition):
                 with self._client.faults(partition):
-                    committed = committed_end(self._client, partition, first)
-                return Bounds(first, max(committed, self._settled_ends.get(partition, first)))
+                    end = committed_end(self._client, partition, known_end)
             self._settled_ends[partition] = end
         return Bounds(first, end)
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import repeat
 from typing import Any
 
@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, client: Client, partition: str, offset: int) -> None:
         self.partition, self.offset = partition, offset
         self._client = client
-        self._native = client.reader(partition, _pulsar.MessageId(-1, *offsets.entry_of(offset), -1), _QUEUE_MESSAGES)
+        self._native = client.reader(partition, _message_id(offset), _QUEUE_MESSAGES)
         self._ahead = _NOTHING
         self._fetched_to = offset
         self._message_bytes = 0
@@ -118,13 +118,17 @@ class IdleReaders:
                 reader.close()
 
 
-def committed_end(client: Client, partition: str, first_offset: int) -> int:
+def committed_end(client: Client, partition: str, known_end: int) -> int:
     """Past the last message that readers are given. The client tells it only by reading that message."""
-    reader = client.reader(partition, _pulsar.MessageId.latest, 1)
-    try:
-        if not reader.has_message_available():
-            return first_offset
+    with ExitStack() as stack:
+        stack.callback(discard, probe := client.reader(partition, _message_id(known_end), 1))
+        if not probe.has_message_available():
+            return known_end
+        stack.callback(discard, reader := client.reader(partition, _pulsar.MessageId.latest, 1))
+        reader.has_message_available()  # This takes it back to the last message, whatever it answers.
         last = reader.read_next(round(client.options.timeout_s * 1000)).message_id()
-        return offsets.of_entry(last.ledger_id(), last.entry_id() + 1)
-    finally:
-        discard(reader)
+        return max(known_end, offsets.of_entry(last.ledger_id(), last.entry_id() + 1))
+
+
+def _message_id(offset: int) -> Any:
+    return _pulsar.MessageId(-1, *offsets.entry_of(offset), -1)
