@@ -24,6 +24,7 @@ _MAX_ALIASES = 64
 _MAX_PACKET_BYTES = 268_435_460
 _KEEP_ALIVE_GRACE = 1.5
 _MAX_REASON_CHARACTERS = 300
+_CONNACK_CODES = {int(code) for name, code in vars(ConnAckReasonCode).items() if name.isupper()}
 
 
 class Client(Connection):
@@ -95,6 +96,7 @@ class Client(Connection):
         if self._is_accepted:
             self.reply(mqtt5.DisconnectPacket(reason_code=DisconnectReasonCode(code), reason_str=reason))
         elif self.version == 5 or (self.version and not isinstance(fault, MalformedError)):
+            code = code if code in _CONNACK_CODES else int(ConnAckReasonCode.SERVER_UNAVAILABLE)
             self.reply(mqtt5.ConnAckPacket(reason_code=ConnAckReasonCode(code), reason_str=reason))
 
     def _reason(self, fault: Exception) -> str | None:

@@ -96,5 +96,6 @@ class Hub:
         for session in [*self._sessions.values()]:
             session.stop_timers()
             if session.client:
-                session.client.fail(RefusalError(DisconnectReasonCode.SERVER_SHUTTING_DOWN, "the server is stopping"))
+                session.client.refuse(RefusalError(DisconnectReasonCode.SERVER_SHUTTING_DOWN, "the server is stopping"))
+                session.client.close()
                 session.client.leave()

@@ -123,6 +123,8 @@ def test_a_table_reads_a_filter_over_ten_thousand_names(server):
     assert server.query("SELECT name, v FROM t") == [(f"sensors/{n}/temp", n) for n in range(1, 10_000, 2)]
     assert server.query("SELECT count(*) FROM t /*+ OPTIONS('topic' = 'sensors/2/wind/#') */") == [(1,)]
     assert "can only be read" in server.refusal("INSERT INTO t VALUES (1)")
+    server.produce("t", {"name": "sensors/x/temp", "v": -1})
+    assert server.query("SELECT name FROM t WHERE v < 0") == [("sensors/x/temp",)]
     for wrong in ("+/a", "#", "a/#/b", "a/+/b+"):
         assert "a topic filter starts" in server.refusal(f"CREATE TABLE u (v INT) WITH ('topic' = '{wrong}')")
 
