@@ -67,6 +67,6 @@ def lower_unnest(node: nodes.Unnest, stream: Stream, needed: nodes.Columns, buil
         elements=names(node.elements),
         ordinal=name_of(node.ordinal),
         outer=node.outer,
-        spread=node.spread,
+        fields=node.spread,
     )
     return builder.operator(node, operator, stream, columns=(*kept, *node.adds))

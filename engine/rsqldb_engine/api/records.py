@@ -59,7 +59,7 @@ def flat_mapped(flow: Flow, name: str | None, given: Calculator) -> Flow:
     values, fields = _spread(_ELEMENT, name or _name_of(given), instance(lists.dtype.inner))
     keep = [each for each in flow.schema if each not in map(column, fields)]
     flat = applied(flow, "flat_map", {_VALUE: lists}, keep).then(
-        "flatten", lambda: Unnest(array=_VALUE, keep=keep, elements=[_ELEMENT], ordinal=None, outer=False, spread=False)
+        "flatten", lambda: Unnest(array=_VALUE, keep=keep, elements=[_ELEMENT], ordinal=None, outer=False, fields=False)
     )
     return replace(_with_fields(flat, values, fields), key=None)
 

@@ -24,7 +24,7 @@ class Unnest(Operator):
     """A column for the element's place, counted from 1."""
     outer: bool
     """A row without elements is given once, with NULLs."""
-    spread: bool
+    fields: bool
     """The element's fields, or the entry's key and value, become the `elements` columns."""
 
     def spread(self) -> Spread:
@@ -40,7 +40,7 @@ class Unnest(Operator):
         copies = np.maximum(lengths, 1) if self.outer else lengths
         owner = np.repeat(np.arange(rows.height), copies)
         values = arrays.explode(empty_as_null=self.outer, keep_nulls=self.outer)
-        fields = values.struct.unnest().get_columns() if self.spread else [values]
+        fields = values.struct.unnest().get_columns() if self.fields else [values]
         columns = [field.alias(name) for field, name in zip(fields, self.elements, strict=True)]
         if self.ordinal is not None:
             ordinals = pl.Series(self.ordinal, places_within(owner) + 1, pl.Int32)

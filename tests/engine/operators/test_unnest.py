@@ -6,8 +6,8 @@ from rsqldb_engine.operators.unnest import Unnest
 from rsqldb_engine.step import Step
 
 
-def unnest(arrays, elements=("element",), *, outer=False, spread=False):
-    operator = Unnest(array="array", keep=["id"], elements=elements, ordinal="place", outer=outer, spread=spread)
+def unnest(arrays, elements=("element",), *, outer=False, fields=False):
+    operator = Unnest(array="array", keep=["id"], elements=elements, ordinal="place", outer=outer, fields=fields)
     rows = pl.DataFrame({"id": range(len(arrays)), "array": arrays, WEIGHT: -1})
     output = operator.take([rows], Step(0, 0))
     assert output[WEIGHT].to_list() == [-1] * output.height
@@ -32,10 +32,10 @@ def test_a_batch_may_have_no_elements(array):
 
 def test_spreads_the_fields_of_rows():
     arrays = pl.Series([[{"x": 1, "y": "a"}, None]])
-    assert unnest(arrays, ["x", "y"], spread=True) == [(0, 1, "a", 1), (0, None, None, 2)]
+    assert unnest(arrays, ["x", "y"], fields=True) == [(0, 1, "a", 1), (0, None, None, 2)]
 
 
 def test_spreads_the_entries_of_maps():
     maps = pl.Series([{"a": 1, "b": None}, {}], dtype=pl.Map(pl.String, pl.Int64))
-    rows = unnest(maps, ["key", "value"], outer=True, spread=True)
+    rows = unnest(maps, ["key", "value"], outer=True, fields=True)
     assert rows == [(0, "a", 1, 1), (0, "b", None, 2), (1, None, None, None)]
