@@ -178,7 +178,7 @@ class Pending:
                 config = replace(config, storage_type="commitlog")
             journal = self._store.create_topic(JOURNAL, config, exist_ok=True)
             is_covered = caller_flushes and journal.engine == topic.engine
-            flush = (topic.config.flush or self._store.config.flush) == "sync" and not is_covered
+            flush = self._store.flushes_at_once(topic) and not is_covered
             entry.offset = self._journal([key], [metadata.pack(fields)], flush)
             self._remember(key, entry)
         self._alarm.set(min((entry.due_ms - self._store.clock()) / 1000, _LONGEST_SLEEP_S))

@@ -13,13 +13,10 @@ from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.store import Topic
 
 UNIQUE_KEY = "UNIQ_KEY"
-TRACING = {"MSG_REGION": "DefaultRegion", "TRACE_ON": "true"}
-"""A client writes traces only where its broker has said this."""
-
-_NOTE = PRIVATE_MARK + "rocketmq"
-_ESCAPED = "RSQLDB_"
+NOTE = PRIVATE_MARK + "rocketmq"
+ESCAPED = "RSQLDB_"
 _LEFT_OUT = "RSQLDB_LEFT_OUT"
-_TRACING_TEXT = properties.to_text(TRACING).encode()
+_TRACING = b"MSG_REGION\1DefaultRegion\2TRACE_ON\1true\2"  # A consumer traces only messages that have these.
 
 
 class Note(NamedTuple):
@@ -35,7 +32,7 @@ class Note(NamedTuple):
     @staticmethod
     def of(headers: dict[str, str], time_ms: int) -> "Note":
         try:
-            born_ms, flag, reconsume_times = map(int, headers[_NOTE].split())
+            born_ms, flag, reconsume_times = map(int, headers[NOTE].split())
         except (KeyError, ValueError):
             return Note(time_ms)
         is_sound = abs(born_ms) < 2**63 and -(2**31) <= min(flag, reconsume_times) <= max(flag, reconsume_times) < 2**31
@@ -49,20 +46,24 @@ def to_row(body: bytes, text: str, note: str, time_ms: int) -> Row:
     key = found.pop(KEYS, "").encode() or None
     tag = found.pop(TAGS, "").encode() or None
     found.pop("WAIT", None)
-    if _ESCAPED in text:
+    if ESCAPED in text:
         value, key, tag, headers, *_ = _unescaped(body, text)
         found = headers_of(headers)
     if PRIVATE_MARK in text:
         found = {name: item for name, item in found.items() if not name.startswith(PRIVATE_MARK)}
-    index_keys = found.get(UNIQUE_KEY, "").encode()
+    found[NOTE] = note
+    return value, key, tag, to_json(found), index_keys_of(key, found.get(UNIQUE_KEY, "").encode()), time_ms
+
+
+def index_keys_of(key: bytes | None, unique_key: bytes | None) -> bytes | None:
+    """KEYS may be several, with spaces between them."""
     if key and b" " in key:
-        index_keys = b"\n".join([*key.split(), index_keys]).rstrip()
-    found[_NOTE] = note
-    return value, key, tag, to_json(found), index_keys or None, time_ms
+        return b"\n".join(filter(None, [*key.split(b" "), unique_key]))
+    return unique_key or None
 
 
 def with_note(headers: dict[str, str], note: Note) -> bytes:
-    return to_json(headers | {_NOTE: note.text()})
+    return to_json(headers | {NOTE: note.text()})
 
 
 def headers_of(packed: bytes | None) -> dict[str, str]:
@@ -110,12 +111,12 @@ def _properties(headers: dict[str, str], key_and_tag: bytes | None) -> bytes:
     """Other protocols allow what RocketMQ's properties cannot hold. That is left out, and counted in one of them."""
     shown = {name: item for name, item in headers.items() if name[:1] != PRIVATE_MARK and name not in (KEYS, TAGS)}
     text = properties.to_text(shown).encode()
-    whole = b"".join((_TRACING_TEXT, text, key_and_tag or b""))
+    whole = b"".join((_TRACING, text, key_and_tag or b""))
     if len(whole) <= properties.MAX_BYTES and text.count(1) == text.count(2) == len(shown):
         return whole
     entries = [entry + b"\2" for entry in (key_and_tag or b"").split(b"\2") if entry]
     entries += sorted((properties.to_text({name: item}).encode() for name, item in shown.items()), key=len)
-    kept, left_out = bytearray(_TRACING_TEXT), 0
+    kept, left_out = bytearray(_TRACING), 0
     for entry in entries:
         if entry.count(1) == entry.count(2) == 1 and len(kept) + len(entry) <= properties.MAX_BYTES - 32:
             kept += entry

@@ -46,6 +46,7 @@ class Peer(Connection):
         host, number = self.advertised
         self.address = f"{host}:{number}"
         self.packed_address = ids.pack_host(self._ip or (transport.get_extra_info("sockname") or ["::"])[0], number)
+        self.id_pattern = self.packed_address.hex().upper() + "%016X,"
 
     def handle(self, frame: bytes) -> None:
         for command in self._frames.feed(frame):

@@ -55,9 +55,12 @@ def _read(call: Call, topic: str, shard: int, offset: int, tags: str | None) -> 
     first_offset, next_offset = bounds = progress.bounds(call, topic, shard)
     if offset == next_offset:
         return _reply(call, Reply.PULL_NOT_FOUND, offset, bounds)
-    if not first_offset <= offset < next_offset:
-        # Past the end means that the topic was made anew: all that it has is unread.
+    if offset < first_offset:
         return _reply(call, Reply.PULL_OFFSET_MOVED, first_offset, bounds)
+    if offset > next_offset:  # The topic was made anew, or lost its unflushed end. Going to the end would skip some.
+        committed = {} if first_offset == next_offset else call.store.committed_offsets(topic, shard)
+        offset = min(max(committed.get(call.group(), 0), first_offset), next_offset)
+        return _reply(call, Reply.PULL_OFFSET_MOVED, offset, bounds)
     max_messages = min(max(call.request.integer("maxMsgNums"), 1), _MAX_MESSAGES)
     max_bytes = min(call.request.integer("maxMsgBytes", 0) % 2**63 or _MAX_BYTES, _MAX_BYTES)
     try:

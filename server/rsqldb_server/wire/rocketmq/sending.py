@@ -1,28 +1,34 @@
 """Sends: single and batched, at once or later, and those by which a consumer hands a message back."""
 
+import struct
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 from rsqldb_server.rights import Right
-from rsqldb_server.wire.rocketmq import finding, mapping, positions, transactions
+from rsqldb_server.wire.rocketmq import batching, finding, mapping, positions, transactions
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.mapping import UNIQUE_KEY, Note
 from rsqldb_server.wire.rocketmq.scope import DEAD_LETTERS, RETRY, RefusalError, group_of_topic, topic_of_group
 from rsqldb_server.wire.rows import Row, messages_of, rows_of
-from rsqldb_storage.brokers.rocketmq.codec import batches, compression, ids, properties
+from rsqldb_storage.brokers.rocketmq.codec import compression, ids, properties
 from rsqldb_storage.brokers.rocketmq.codec.codes import SEND_FIELDS, Reply
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY, REPLY, Command
+from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY, REPLY, VERSION, Command
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 
-_MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.
 _MAX_UNPACKED_BYTES = 16 << 20
 _MAX_RETRIES = 16
 _FIRST_RETRY_LEVEL = 3
 _TIMERS = {"TIMER_DELAY_SEC": 1000, "TIMER_DELAY_MS": 1, "TIMER_DELIVER_MS": 0}  # Milliseconds a unit, or a time.
+# The commonest reply by far, which the general encoder takes five times as long to make.
+_ACKNOWLEDGEMENT = (
+    '{"code":0,"extFields":{"msgId":"%s","queueId":"%d","queueOffset":"%d"},'
+    f'"flag":{REPLY},"language":"JAVA","opaque":%d,"version":{VERSION}}}'
+)
+_pack_lengths = struct.Struct(">ii").pack
 _SHORT_NAMES = {name: short for short, name in SEND_FIELDS.items()}
 
 
@@ -38,7 +44,10 @@ def send(call: Call) -> None:
     note = Note(request.integer("g"), request.integer("h", 0), request.integer("j", 0))
     text = request.fields.get("i", "")
     try:
-        rows = _batch_rows(call, note) if request.fields.get("m") == "true" else [_row(call, text, note)]
+        if request.fields.get("m") == "true":
+            rows, text = batching.to_rows(request.body, note, call.store.clock()), ""
+        else:
+            rows = [_row(call, text, note)]
     except MalformedError as fault:
         raise RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) from None
     own = group_of_topic(topic)
@@ -89,18 +98,6 @@ def _row(call: Call, text: str, note: Note) -> Row:
     return mapping.to_row(body, text, note.text(), call.store.clock())
 
 
-def _batch_rows(call: Call, note: Note) -> list[Row]:
-    if not 0 < len(call.request.body) <= _MAX_BATCH_BYTES:
-        raise MalformedError(f"a batch must have at least one message, and at most {_MAX_BATCH_BYTES} bytes")
-    batch, now_ms = batches.decode(call.request.body), call.store.clock()
-    flags = batch.flags.tolist()
-    notes = {flag: note._replace(flag=flag).text() for flag in set(flags)}
-    return [
-        mapping.to_row(body or b"", (text or b"").decode(errors="replace"), notes[flag], now_ms)
-        for body, text, flag in zip(batch.bodies.to_list(), batch.properties.to_list(), flags, strict=True)
-    ]
-
-
 def _create(call: Call, topic: str) -> str:
     # A group's topics take whatever it has read.
     config = TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES) if group_of_topic(topic) else None
@@ -125,7 +122,7 @@ def _keep_pending(call: Call, topic: str, shard: int, rows: list[Row], found: Ma
     def delay() -> Command:
         call.store.pending.delay(topic, messages, due_ms, shard=shard, caller_flushes=True)
         nowhere = ids.message_id(call.peer.packed_address, -1)  # It has no offset until it is due.
-        return call.success(msgId=nowhere, queueId=shard, queueOffset=0, **mapping.TRACING)
+        return call.success(msgId=nowhere, queueId=shard, queueOffset=0)
 
     call.in_turn(delay, [topic], messages.size_bytes)
     return True
@@ -162,7 +159,10 @@ def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | E
     except Exception as fault:
         call.answer(RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault)
         return
-    request, host = call.request, call.peer.packed_address.hex().upper()
-    message_ids = ",".join([f"{host}{position:016X}" for position in range(first, first + count)])
-    fields = {"msgId": message_ids, "queueId": str(shard), "queueOffset": str(offset)}
-    call.answer(Command(0, fields, opaque=request.opaque, flag=REPLY, is_binary=request.is_binary))
+    request, peer = call.request, call.peer
+    message_ids = (peer.id_pattern * count % tuple(range(first, first + count)))[:-1]
+    if request.is_binary or request.is_one_way:
+        call.answer(call.success(msgId=message_ids, queueId=shard, queueOffset=offset))
+    else:
+        header = (_ACKNOWLEDGEMENT % (message_ids, shard, offset, request.opaque)).encode()
+        peer.send(_pack_lengths(4 + len(header), len(header)) + header)

@@ -7,6 +7,10 @@ import java.util.concurrent.*;
 public class Scenarios {
     public static void main(String[] addresses) throws Exception {
         PrintStream out = System.out;
+        Thread.currentThread().setUncaughtExceptionHandler((thread, fault) -> {
+            fault.printStackTrace();
+            Runtime.getRuntime().halt(1);  // The clients' threads would keep the process alive.
+        });
         ExecutorService threads = Executors.newFixedThreadPool(8 * addresses.length);
         List<Target> targets = new ArrayList<>();
         for (String address : addresses) targets.add(new Target(address));

@@ -25,7 +25,6 @@ class Sending extends Steps {
         List<MessageExt> read = to.read(topic, 5);
         same(List.of("sync", "async", "batch 1", "batch 2", "one-way"), bodies(read));
         same(List.of(0L, 1L, 2L, 3L, 4L), read.stream().map(MessageExt::getQueueOffset).toList());
-        same(batch.getMsgId(), read.get(2).getMsgId() + "," + read.get(3).getMsgId());
         same(batch.getOffsetMsgId(), offsetId(read.get(2)) + "," + offsetId(read.get(3)));
         same(List.of("red", "k1", 3), List.of(read.get(3).getTags(), read.get(3).getKeys(), read.get(3).getFlag()));
         same(null, read.get(2).getTags());

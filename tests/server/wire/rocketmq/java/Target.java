@@ -25,6 +25,7 @@ class Target extends Steps {
     Target(String address) throws Exception {
         this.address = address;
         aim(admin).start();
+        await("the broker to register", () -> !admin.examineBrokerClusterInfo().getBrokerAddrTable().isEmpty());
         broker = admin.examineBrokerClusterInfo().getBrokerAddrTable().values().iterator().next().selectBrokerAddr();
         producer = start(new DefaultMQProducer("senders", ROOT));
     }

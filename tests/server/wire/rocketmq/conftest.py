@@ -1,0 +1,31 @@
+import logging
+
+import pytest
+
+from tests.server.wire.rocketmq.client import Client
+from tests.server.wire.serving import wired
+
+_CONFIG = """
+[server]
+rocketmq_check_interval_s = 0.05
+rocketmq_delay_levels_s = [0.01]
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with wired(tmp_path_factory.mktemp("server"), "rocketmq", "kafka", "mqtt", config=_CONFIG) as api:
+        yield api
+
+
+@pytest.fixture
+def client(server):
+    with Client(server) as connected:
+        yield connected
+
+
+@pytest.fixture(autouse=True)
+def _no_request_fails_inside(caplog):
+    yield
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("rsqldb")]
+    assert not [record for record in ours if record.levelno >= logging.ERROR]

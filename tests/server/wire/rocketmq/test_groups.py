@@ -1,0 +1,97 @@
+"""Members, locks, resets and check-backs, in the orders of events that a real client makes hard to bring about."""
+
+import time
+
+from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_COMMITS, TRANSACTION_COMMIT, Reply, Request
+from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY
+from tests.server.serving import until
+from tests.server.wire.rocketmq.client import Client, messages_in, pulling
+
+
+def test_members_are_told_when_one_comes_or_is_cut_off(server, client):
+    client.join("first", "t", group="team")
+    client.told(Request.NOTIFY_CONSUMER_IDS_CHANGED)
+    with Client(server) as other:
+        other.join("second", "t", group="team")
+        assert client.told(Request.NOTIFY_CONSUMER_IDS_CHANGED).fields == {"consumerGroup": "team"}
+        assert client.json(Request.GET_CONSUMER_LIST_BY_GROUP, consumerGroup="team")["consumerIdList"] == [
+            "first",
+            "second",
+        ]
+    client.told(Request.NOTIFY_CONSUMER_IDS_CHANGED)
+    assert client.json(Request.GET_CONSUMER_LIST_BY_GROUP, consumerGroup="team")["consumerIdList"] == ["first"]
+
+
+def test_a_queue_has_one_holder_until_it_unlocks(client):
+    client.create("locked", 2)
+
+    def ask(code, who, *queues):
+        mq_set = [{"topic": "locked", "brokerName": "rsqldb", "queueId": queue} for queue in queues]
+        reply = client.call(code, {"consumerGroup": "g", "clientId": who, "mqSet": mq_set})
+        return [queue for queue in queues if f'"queueId":{queue}'.encode() in reply.body]
+
+    assert ask(Request.LOCK_BATCH_MQ, "ann", 0, 7) == [0]
+    ask(Request.UNLOCK_BATCH_MQ, "bob", 0)
+    assert ask(Request.LOCK_BATCH_MQ, "bob", 0, 1) == [1]
+    ask(Request.UNLOCK_BATCH_MQ, "ann", 0)
+    assert ask(Request.LOCK_BATCH_MQ, "bob", 0, 1) == [0, 1]
+
+
+def test_a_commit_on_the_way_out_counts(server, client):
+    client.send("parting", b"x")
+    with Client(server) as leaving:
+        fields = {"consumerGroup": "g", "topic": "parting", "queueId": 0, "commitOffset": 1}
+        leaving.post(Request.UPDATE_CONSUMER_OFFSET, header_flag=ONE_WAY, **fields)
+    until(lambda: server.store.committed_offsets("parting", 0) == {"g": 1})
+
+
+def test_a_reset_wakes_the_pull_and_outlasts_an_old_commit(server, client):
+    client.send_batch("again", [(b"a", ""), (b"b", "")])
+    client.join("one", "again")
+    waiting = client.post(Request.PULL_MESSAGE, **pulling("again", 2))
+    client.call(Request.INVOKE_BROKER_TO_RESET_OFFSET, group="readers", topic="again", timestamp=0)
+    moved = client.reply_to(waiting)
+    assert (moved.code, moved.fields["nextBeginOffset"]) == (Reply.PULL_OFFSET_MOVED, "0")
+
+    client.call(Request.INVOKE_BROKER_TO_RESET_OFFSET, group="readers", topic="again", timestamp=0, queueId=0, offset=1)
+    client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="readers", topic="again", queueId=0, commitOffset=2)
+    client.pull("again", 2, sysFlag=PULL_COMMITS, commitOffset=2, expect=Reply.PULL_OFFSET_MOVED)
+    offset = client.call(Request.QUERY_CONSUMER_OFFSET, consumerGroup="readers", topic="again", queueId=0)
+    assert offset.fields["offset"] == "1"
+
+
+def test_the_filter_of_the_heartbeat_is_applied_unless_it_is_out_of_date(client):
+    client.send_batch("tagged", [(b"a", "TAGS\1a"), (b"b", "TAGS\1b")])
+    client.join("one", "tagged", tags="b ||")
+    assert [message.body for message in client.read("tagged", sysFlag=0, subVersion=1)] == [b"b"]
+    assert [message.body for message in client.read("tagged", sysFlag=0, subVersion=2)] == [b"a", b"b"]
+    assert client.pull("tagged", subscription="c", expect=Reply.PULL_RETRY_IMMEDIATELY).fields["nextBeginOffset"] == "2"
+    client.pull("tagged", 2, suspendTimeoutMillis=10, expect=Reply.PULL_NOT_FOUND)
+
+
+def test_a_transaction_waits_for_a_producer_and_is_committed_once(server, client):
+    with Client(server) as gone:
+        gone.prepare("orders", b"half", group="tills")
+    time.sleep(1)  # For more checks than a transaction has.
+    client.call(Request.HEART_BEAT, {"clientID": "heir", "producerDataSet": [{"groupName": "tills"}]})
+    check = client.told(Request.CHECK_TRANSACTION_STATE)
+    assert messages_in(check)[0].body == b"half"
+    verdict = check.fields | {"commitOrRollback": TRANSACTION_COMMIT}
+    client.call(Request.END_TRANSACTION, expect=Reply.NO_PERMISSION, producerGroup="others", **verdict)
+    client.call(Request.END_TRANSACTION, producerGroup="tills", **verdict)
+    client.call(Request.END_TRANSACTION, expect=Reply.INVALID_PARAMETER, producerGroup="tills", **verdict)
+    assert [message.body for message in client.read("orders")] == [b"half"]
+
+
+def test_a_transaction_that_is_never_decided_becomes_a_dead_letter(server, client):
+    client.prepare("limbo", b"half", group="silent")
+    until(lambda: server.store.has_topic("silent.dead-letter"))
+    assert [message.body for message in client.read("silent.dead-letter")] == [b"half"]
+    assert server.store.bounds("limbo", 0).next_offset == 0
+
+
+def test_a_pull_past_the_end_goes_back_to_what_the_group_has_committed(client):
+    client.send_batch("shorter", [(b"a", ""), (b"b", "")])
+    assert client.pull("shorter", 9, expect=Reply.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "0"
+    client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="readers", topic="shorter", queueId=0, commitOffset=1)
+    assert client.pull("shorter", 9, expect=Reply.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "1"
