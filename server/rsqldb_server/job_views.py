@@ -1,5 +1,7 @@
 """Jobs as the routes and the metrics tell them."""
 
+from dataclasses import asdict
+
 from rsqldb.database import Database
 from rsqldb.errors import near_miss
 from rsqldb.jobs.record import JobRecord
@@ -55,12 +57,15 @@ def detail(database: Database, record: JobRecord) -> models.JobDetail:
     except Error:  # The job has failed for the same reason, and says so.
         nodes = ()
     counters = report.nodes if len(report.nodes) == len(nodes) else (None,) * len(nodes)
+    is_running = record.name in database.jobs.running()
     return models.JobDetail(
         **summary(database, record, lags(database)).model_dump(),
         sql=record.sql,
         settings=dict(record.settings),
         nodes=[_node(at, *pair) for at, pair in enumerate(zip(nodes, counters, strict=True))],
         sources=[_source(source) for source in report.sources],
+        workers=[models.Worker(**asdict(worker)) for worker in report.workers if is_running],
+        skew=report.skew if is_running else None,
     )
 
 

@@ -101,11 +101,28 @@ class Node(BaseModel):
     counts: dict[str, int] = Field(default_factory=dict, description="Such as `late` and `unmatched`.")
 
 
+class Worker(BaseModel):
+    """What it has done since its job last started or moved."""
+
+    number: int
+    place: str = Field(description="Its host and process.")
+    shards: list[tuple[str, int]] = Field(description="The topic and the number of each that it reads.")
+    key_groups: int
+    lag: int
+    messages_read: int
+    rows_received: int = Field(description="Through shuffles.")
+    bytes_sent: int
+    state_bytes: int
+    processor_s: float
+
+
 class JobDetail(Job):
     sql: str
     settings: dict[str, str]
     nodes: list[Node] = Field(description="Its topology, each node after those that it reads.")
     sources: list[Source]
+    workers: list[Worker] = Field(description="None for a job that runs in the server's own process.")
+    skew: float | None = Field(description="How many times an even share of the rows the busiest worker has had.")
 
 
 class Topic(BaseModel):

@@ -16,7 +16,7 @@ from rsqldb_engine.runtime.layout import Layout, drop_workers, forget_layout, re
 from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.runtime.step_log import StepLog, read_log
 from rsqldb_engine.topology import Topology
 
 
@@ -101,6 +101,7 @@ class Elastic:
         """With any move finished that a crash has cut short."""
         store = self._home.store
         log, layout = StepLog(store, self._job), read_layout(store, self._job)
+        self._epoch = log.epoch
         life = f"{log.job_id[:8]}-{log.mark.generation}"
         if layout.life != life:
             forget_layout(store, self._job)
@@ -120,10 +121,9 @@ class Elastic:
     def _move(self, old: Layout, workers: int) -> Layout:
         new = next_layout(old, workers, self._build())._replace(before=old)
         self._muster(new)  # Once the move is recorded, it has to be made.
-        log = StepLog(self._home.store, self._job)
-        if not log.mark.has_state and not old.workers:
+        if not old.workers and not read_log(self._home.store, self._job)[0].has_state:
             new = new._replace(before=None)
-        write_layout(self._home.store, self._job, new, log.epoch)
+        self._record(new)
         return self._finish_move(new) if new.before else new
 
     def _finish_move(self, layout: Layout) -> Layout:
@@ -147,7 +147,7 @@ class Elastic:
         shift.ask_each("hand_over", briefs).wait()
 
     def _record(self, layout: Layout) -> None:
-        write_layout(self._home.store, self._job, layout, StepLog(self._home.store, self._job).epoch)
+        write_layout(self._home.store, self._job, layout, self._epoch)
 
     def _shift(self, layout: Layout) -> Shift:
         hands, scaling = self._muster(layout), self._scaling

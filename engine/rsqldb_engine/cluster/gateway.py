@@ -135,6 +135,10 @@ class GatewayStore:
             raise wire.from_fault(fault)
         return result
 
+    def own_host(self) -> str:
+        with self._connection() as connection:
+            return str(connection.getsockname()[0])
+
     def close(self) -> None:
         """Calls that are under way fail."""
         self._closed = True

@@ -1,8 +1,6 @@
 """A worker's run of a job. It has its own step log, state and epoch, and takes the steps that the leader names."""
 
 import math
-import os
-import socket
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,7 +70,8 @@ class ShuffleCommitter(Committer):
 
 
 class Task(Run):
-    def __init__(self, brief: Brief, topology: Topology, rejects: RejectsTopic, home: JobHome) -> None:
+    def __init__(self, brief: Brief, topology: Topology, rejects: RejectsTopic, home: JobHome, where: str) -> None:
+        self._where = where
         self._brief = brief
         self._home = home
         self._began_s = time.process_time()
@@ -124,7 +123,7 @@ class Task(Run):
     def standing(self) -> Standing:
         floors = zip(self._flow.floors_us, self._start.cursors, strict=True)
         return Standing(
-            f"{socket.gethostname()}, process {os.getpid()}",
+            self._where,
             [station.report() for station in self._flow.stations],
             self._outlet.reasons,
             [max(floor_us, cursor.watermark_us) for floor_us, cursor in floors],

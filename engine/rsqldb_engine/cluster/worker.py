@@ -1,5 +1,6 @@
 """What lives in a worker's process: at most one task, and a state folder that outlasts it."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -79,7 +80,11 @@ class Worker:
 
     def _open(self, brief: Brief) -> Standing:
         rejects = RejectsTopic(self._database, brief.rejects_topic)
-        self._task = Task(brief, self._recipe(self._database, self._opened), rejects, self._home)
+        topology, where = (
+            self._recipe(self._database, self._opened),
+            f"{self._stores[0].own_host()}, process {os.getpid()}",
+        )
+        self._task = Task(brief, topology, rejects, self._home, where)
         self._opened.callback(self._task.close)
         return self._task.standing()
 

@@ -70,9 +70,9 @@ def test_case_from_files(case, tmp_path):
 
 
 def sharded_world(random, sandbox, monkeypatch):
-    """Upserts keep to their keys' shards, and changes to one. Half the seeds find every table too large to copy."""
+    """Changes and views have one shard, as their order counts. Half the seeds find every table too large to copy."""
     store = sandbox.database.store
-    for topic in ("a", "b", "upserts", "clicks", "views"):
+    for topic in ("a", "b", "upserts", "clicks"):
         store.create_topic(topic, TopicConfig(shards=3))
     sandbox.produce = lambda topic, values, keys=None: (
         store.create_topic(topic, exist_ok=True),

@@ -16,6 +16,16 @@ const SHARD_COLUMNS = [
   ["Watermark (UTC)", (shard) => moment(shard.watermark_ms), "number"],
 ];
 
+const WORKER_COLUMNS = [
+  ["Worker", (worker) => [String(worker.number), " ", html("small", {}, inert(worker.place))]],
+  ["Shards", (worker) => inert(worker.shards.map(([topic, shard]) => `${topic} ${shard}`).join(", ") || "none")],
+  ["Lag", (worker) => count(worker.lag), "number"],
+  ["Messages read", (worker) => count(worker.messages_read), "number"],
+  ["Rows by key", (worker) => count(worker.rows_received), "number"],
+  ["Key groups", (worker) => count(worker.key_groups), "number"],
+  ["State", (worker) => size(worker.state_bytes), "number"],
+];
+
 export function jobPage(signal, name) {
   const route = path`/jobs/${name}`;
   const [faults, showFault] = faultBox();
@@ -27,7 +37,7 @@ export function jobPage(signal, name) {
   const draw = () => {
     if (!seen.job) return;
     update(head, heading(name, badge(seen.job.status), actions(seen.job, act)));
-    update(body, figures(seen), html("div", { class: "columns" }, drawing(seen), html("div", { class: "stack" }, details(seen))));
+    update(body, figures(seen), workers(seen.job), html("div", { class: "columns" }, drawing(seen), html("div", { class: "stack" }, details(seen))));
   };
   const refresh = async () => {
     const job = await get(route);
@@ -80,6 +90,11 @@ function figures({ job, read, written, lags }) {
     figure("Rejected", count(job.rejected), html("small", {}, link("rejects", job.name, "See its rejects"))),
     figure("State", size(job.state_bytes), html("small", {}, counted(job.nodes.reduce((sum, node) => sum + node.state_rows, 0), "row"))),
   );
+}
+
+function workers(job) {
+  const title = job.skew == null ? "Workers" : `Workers, with a skew of ${job.skew.toFixed(2)}`;
+  return job.workers.length > 0 && card(title, table("Workers", WORKER_COLUMNS, job.workers));
 }
 
 /** A job that is not running has no live counters, but its diagnosis has those of its whole life. */

@@ -1,0 +1,223 @@
+"""A job with every kind of stateful operator, on a server and two more Ray nodes, each on a host of its own.
+
+RSQLDB_LONG_TESTS=1 adds fixed numbers of workers, each fault by itself, and a killed server.
+"""
+
+import os
+import signal
+import tempfile
+import threading
+from collections import Counter
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import httpx
+import pytest
+
+import rsqldb
+from rsqldb_storage.errors import UnavailableError
+from tests.cli.command import COMMAND
+from tests.cluster import ray_nodes
+from tests.cluster.network import Network, wait_until
+from tests.engine.cluster.every_operator import Story
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ray"), pytest.mark.timeout(900)]
+long_form = pytest.mark.skipif(not os.environ.get("RSQLDB_LONG_TESTS"), reason="RSQLDB_LONG_TESTS=1 runs it")
+
+TOKEN = "a-token-of-the-tests"
+PATIENCE_S = 240
+CONFIG = 'server = {host = "0.0.0.0"}\nfunctions = {modules = ["rules"]}'
+RAY = ray_nodes.QUIET | {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+class Cluster:
+    """The head gives Ray no CPU, so workers run on the other two nodes. Each has room for all three."""
+
+    def __init__(self, network, temporary):
+        self.network, self._temporary, self._boots = network, Path(temporary), count()
+        self.head, *self.nodes = (network.add_host(name) for name in ("head", "a", "b"))
+        self.url, self.names = f"http://{self.head.address}:8080", (f"t{number}" for number in count())
+        self._down = set(self.nodes)
+        self._wait_for(self._start_ray(self.head, 0))
+        (self.head.folder / "server.toml").write_text(CONFIG)
+        (self.head.folder / "rules.py").write_text("def tripled(n: int) -> int:\n    return 3 * n\n")
+        self.start_server()
+        self.restore()
+
+    def start_server(self):
+        env = RAY | {"RSQLDB_TOKEN": TOKEN, "RAY_ADDRESS": f"{self.head.address}:{ray_nodes.PORT}", "PYTHONPATH": "."}
+        self.server = self.head.start(*COMMAND, "serve", "--data", "data", "--config", "server.toml", env=env)
+        wait_until(lambda: "serving" in self.server.output(), "the server", PATIENCE_S)
+
+    def restore(self):
+        """Start the nodes anew that a test has lost."""
+        for host in self._down:
+            host.kill()
+            host.boot()
+            for other in (self.head, *self.nodes):
+                if other is not host and other.holder:
+                    self.network.mend(host, other)
+        self._wait_for(*[self._start_ray(host, 3, self.head.address) for host in self._down])
+        self._down = set()
+
+    def lose(self, host):
+        self._down.add(host)
+        return host
+
+    def job(self, name):
+        headers = {"Authorization": f"Bearer {TOKEN}"}
+        return httpx.get(
+            f"{self.url}/api/v1/jobs/{name}", headers=headers, verify=False, trust_env=False, timeout=60
+        ).json()
+
+    def _start_ray(self, host, cpus, head=None):
+        temporary = self._temporary / str(next(self._boots))
+        return host.start(
+            *ray_nodes.start_command(host.address, cpus, host.folder, temporary, head),
+            env=RAY | {"TMPDIR": str(host.folder)},
+        )
+
+    def _wait_for(self, *nodes):
+        for node in nodes:
+            wait_until(lambda node=node: "Ray runtime started" in node.output() or node.poll(), "Ray", PATIENCE_S)
+            assert node.poll() is None, node.output()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    pytest.importorskip("ray")
+    with tempfile.TemporaryDirectory(prefix="ray") as temporary, Network(tmp_path_factory.mktemp("hosts")) as network:
+        yield Cluster(network, temporary)
+
+
+class Trial:
+    """A job that is fed all the while."""
+
+    def __init__(self, cluster, db, workers):
+        self.cluster, self.db, self.story = cluster, db, Story(next(cluster.names))
+        self.feeding = threading.Lock()
+        db.execute("CREATE FUNCTION IF NOT EXISTS tripled AS 'rules.tripled'")
+        self.story.define(db)
+        self.story.feed(db)
+        settings = f"SET 'parallelism' = {workers}; SET 'worker.timeout' = '5 s'; SET 'checkpoint.interval' = '2 s';"
+        db.execute(settings + self.story.job)
+        self.goes_on(workers)
+
+    def feed_until(self, done):
+        while not done.wait(0.4):
+            with self.feeding:
+                self.story.feed(self.db)
+
+    def workers(self):
+        return self.cluster.job(self.story.name)["workers"]
+
+    def goes_on(self, workers, without=None):
+        """Wait until so many workers have had rows, in a run that the lost one has no part in."""
+
+        def works():
+            job = self.cluster.job(self.story.name)
+            assert job["status"] in ("running", "retrying"), job["error"]
+            busy = [each["place"] for each in job["workers"] if each["rows_received"]]
+            return job["status"] == "running" and len(busy) == workers and without not in busy
+
+        wait_until(works, f"{workers} workers", PATIENCE_S)
+
+    def rescale(self, workers):
+        self.db.execute(f"ALTER JOB {self.story.name} SET ('parallelism' = {workers})")
+        assert len(self.workers()) == workers
+        self.goes_on(workers)
+
+    def victim(self):
+        """The last worker's place, host and process."""
+        place = self.workers()[-1]["place"]
+        address, process = place.split(", process ")
+        return place, next(host for host in self.cluster.nodes if host.address == address), int(process)
+
+    def kill_worker(self):
+        workers, (place, host, process) = len(self.workers()), self.victim()
+        host.signal(process, signal.SIGKILL)
+        self.goes_on(workers, without=place)
+
+    def pause_worker(self):
+        workers, (place, host, process) = len(self.workers()), self.victim()
+        host.signal(process, signal.SIGSTOP)
+        self.goes_on(workers, without=place)
+        host.run("sh", "-c", f"kill -CONT {process}", check=False)  # Ray may have ended it meanwhile.
+
+    def kill_node(self):
+        workers, (place, host, _) = len(self.workers()), self.victim()
+        self.cluster.lose(host).kill()
+        self.goes_on(workers, without=place)
+
+    def cut_link(self):
+        """Its workers live on behind the cut, and get through again once others have their keys."""
+        workers, (place, host, _) = len(self.workers()), self.victim()
+        self.cluster.network.cut(self.cluster.lose(host))
+        self.goes_on(workers, without=place)
+        self.cluster.network.mend(host)
+
+    def kill_server(self):
+        workers = len(self.workers())
+        with self.feeding:
+            self.cluster.server.kill()
+            self.cluster.start_server()
+            with suppress(UnavailableError):  # It finds that its connection is gone.
+                self.db.query("SELECT 1")
+        self.goes_on(workers)
+
+
+@contextmanager
+def trial_on(cluster, workers):
+    cluster.restore()
+    with rsqldb.connect(cluster.url, token=TOKEN) as db:
+        trial, done = Trial(cluster, db, workers), threading.Event()
+        feeder = threading.Thread(target=trial.feed_until, args=[done])
+        feeder.start()
+        try:
+            yield trial
+        finally:
+            done.set()
+            feeder.join()
+        trial.story.feed(db)
+        assert trial.story.finish(db) == trial.story.in_one_process()
+        assert Counter(db.query("SELECT reason FROM sys.rejects")) == Counter()
+
+
+def test_rescaling_under_load_and_every_fault(cluster):
+    with trial_on(cluster, 1) as trial:
+        trial.rescale(3)
+        trial.rescale(2)
+        trial.kill_worker()
+        trial.pause_worker()
+        trial.cut_link()
+        cluster.restore()
+        trial.kill_node()
+
+
+@long_form
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_a_fixed_number_of_workers(cluster, workers):
+    with trial_on(cluster, workers) as trial:
+        assert sum(worker["key_groups"] for worker in trial.workers()) == 1024
+
+
+@long_form
+def test_out_of_one_process_and_back(cluster):
+    with trial_on(cluster, 0) as trial:
+        for workers in (2, 3, 1, 0, 2):
+            trial.rescale(workers)
+
+
+@long_form
+@pytest.mark.parametrize("fault", ["kill_worker", "pause_worker", "kill_node", "cut_link", "kill_server"])
+def test_a_fault_among_three_workers(cluster, fault):
+    with trial_on(cluster, 3) as trial:
+        getattr(trial, fault)()
