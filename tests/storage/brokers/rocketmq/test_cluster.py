@@ -1,0 +1,81 @@
+"""What takes a cluster of its own: a second broker, and messages that expire."""
+
+import pytest
+
+from rsqldb_storage.brokers.rocketmq import keeping
+from rsqldb_storage.errors import BrokerDownError, DamageError, ExpiredError
+from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.settings import TopicConfig
+from tests.cluster.network import wait_until
+from tests.storage.brokers.rocketmq.access import new_topic, read_shards, values
+from tools.brokers.rocketmq import RocketMQ
+
+pytestmark = [pytest.mark.brokers, pytest.mark.xdist_group("rocketmq")]
+
+
+class SecondBroker(RocketMQ):
+    broker_name = "broker-0"  # It sorts before the first.
+
+    def _start(self):
+        main = "org.apache.rocketmq.broker.BrokerStartup"
+        self._launch(main, "-c", self._write_config("broker.conf", self._broker_settings() | self.settings))
+        self._wait_for_line(main, "boot success")
+
+
+@pytest.fixture(scope="module")
+def cluster(start_broker):
+    yield (broker := start_broker(RocketMQ))
+    broker.kill()
+
+
+def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch):
+    adapter = connect(cluster.address)
+    users, log, state = new_topic(adapter), new_topic(adapter, own=True), new_topic(adapter, own=True, compact=True)
+    adapter.write(log, Messages.of("abcd"), 0, Stamp("w", 3, 8))
+    adapter.trim(log, 0, 2)
+    large = b"x" * (adapter.describe(state).config.max_message_bytes - 2)
+    adapter.write(state, Messages.of(["old", "gone", large, "new", None], [b"\0", "b", "c", b"\0", "b"]), 0, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(keeping, "_COPIES_PER_RETENTION", 10**12)
+        adapter.keep_own_topics()
+        uncopied = new_topic(adapter, own=True)
+        adapter.write(uncopied, Messages.of("a"), 0, None)
+        adapter.write(users, Messages.of([large] * 4), 0, None)  # The broker begins its next file.
+        for topic in (log, state):
+            adapter._own_topic(topic).make_copy()
+    adapter.write(state, Messages.of(["later"], ["d"]), 0, None)
+    adapter.close()
+    cluster.kill()
+    min((cluster.folder / "store" / "commitlog").iterdir()).unlink()  # As retention does, but not before a minute.
+    cluster.start()
+
+    adapter = connect(cluster.address)
+    (found,) = read_shards(adapter, state, 1)
+    assert (found.values.to_list(), found.offsets.tolist()) == ([large, b"new", b"later"], [2, 3, 5])
+    assert values(adapter, log) == [b"c", b"d"]
+    assert adapter.last_stamp(log, 0, "w") == Stamp("w", 3, 8)
+    with pytest.raises(DamageError, match="fileReservedTime"):
+        adapter.bounds(uncopied)
+    with pytest.raises(ExpiredError, match="have expired"):
+        adapter.read(users, 0, 0, 4, 10, 1 << 20)
+
+
+def test_shards_keep_their_numbers_as_brokers_come_and_go(cluster, start_broker, connect):
+    adapter = connect(cluster.address)
+    topic = new_topic(adapter, 2)
+    adapter.write(topic, Messages.of("a"), 1, None)
+    second = start_broker(SecondBroker, settings={"namesrvAddr": cluster.address})
+    adapter._topics.create_on(second.broker_address, topic, 2)
+    wait_until(lambda: adapter.describe(topic).config.shards == 4, "the second broker's queues")
+    adapter.alter_topic(topic, TopicConfig(shards=4), TopicConfig(shards=6))
+    other = connect(cluster.address)
+    assert [len(shard) for shard in read_shards(other, topic)] == [0, 1, 0, 0, 0, 0]
+
+    # "f" hashes to 102, so Java takes the first of six queues in the order of their brokers' names.
+    assert other.write(topic, Messages.of("v", "f"), None, Stamp("w", 1, 1)) == {2: range(1)}
+    own = new_topic(adapter, own=True)
+    second.kill()
+    wait_until(lambda: len(adapter._routes.shares(topic)) == 1, "the name server to notice")
+    for name in (topic, own):
+        with pytest.raises(BrokerDownError, match="on a broker that is down"):
+            connect(cluster.address).describe(name)
