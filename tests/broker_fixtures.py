@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(items):
     A test belongs to a broker if it uses its fixture, or has the fixture's name as a parameter.
     """
     for item in items:
-        names = list(item.fixturenames)
+        names = list(getattr(item, "fixturenames", ()))
         if item.get_closest_marker("brokers") and hasattr(item, "callspec"):
             names += [value for value in item.callspec.params.values() if isinstance(value, str)]
         if group := next((_GROUPS[name] for name in names if name in _GROUPS), None):

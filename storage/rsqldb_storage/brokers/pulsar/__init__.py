@@ -5,6 +5,8 @@ from rsqldb_storage.brokers.pulsar import offsets
 from rsqldb_storage.brokers.pulsar.options import OPTIONS, Options
 from rsqldb_storage.errors import SettingError
 
+_NAME = r"[A-Za-z0-9_=:-][A-Za-z0-9_=:.-]*"
+
 
 def _connect(link: Link) -> Broker:
     options = Options.of(link)
@@ -21,8 +23,8 @@ KIND = BrokerKind(
     connect=_connect,
     address_option="service-url",
     options=OPTIONS,
-    topic_pattern=r"[A-Za-z0-9_=:.-]+",
-    group_pattern=r"[A-Za-z0-9_=:.-]+",
+    topic_pattern=_NAME,
+    group_pattern=_NAME,
     is_for_guests=lambda option: option not in ("admin-url", "tls.ca-file"),
     keeps_jobs=False,
     distance=offsets.distance,

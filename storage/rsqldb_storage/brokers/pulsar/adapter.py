@@ -56,8 +56,6 @@ class PulsarBroker:
             self._admin.call("PUT", f"{topic}/partitions", config.shards)
         except ConflictError:
             return
-        except UnknownTopicError:
-            raise SettingError(f"{self._where} has no namespace '{self._options.namespace}'") from None
         with suppress(AccessError, SettingError):  # The broker may have it on anyway. A write checks.
             self._admin.call("POST", f"{topic}/deduplicationEnabled", True)
         if (config.retention_ms, config.retention_bytes) != (None, None):
@@ -88,7 +86,16 @@ class PulsarBroker:
     def bounds(self, topic: str) -> list[Bounds]:
         return [self._committed_bounds(partition) for partition in self._partitions(topic)]
 
-    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        end_offset: int,
+        max_messages: int,
+        max_bytes: int,
+        lean: bool = False,
+    ) -> Page:
         partition = self._partition(topic, shard)
         with self._client.faults(partition):
             reader = self._readers.take(partition, offset) or Reader(self._client, partition, offset)

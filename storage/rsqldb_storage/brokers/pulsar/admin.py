@@ -59,11 +59,15 @@ class Admin:
             reason = str(reply.json()["reason"]).strip()[:300]
         except (ValueError, KeyError, TypeError):
             reason = f"{reply.status_code} {reply.reason_phrase}"
+            if reply.status_code == 404:  # Which says nothing about the topic.
+                return BrokerDownError(f"{where} is still starting, or 'admin-url' is wrong: {reason}")
         subject = f"'{self._options.namespace}/{topic}'"
         match reply.status_code:
             case 401 | 403:
                 advice = "the 'token' is wrong, or lacks a right" if self._options.token else "set 'token'"
                 return AccessError(f"{where} refuses access to {subject}: {advice} ({reason})")
+            case 404 if reason.startswith(("Namespace", "Tenant", "Policies")):
+                return SettingError(f"{where} has no namespace '{self._options.namespace}'; see 'pulsar.namespace'")
             case 404:
                 return UnknownTopicError(f"{where} does not have {subject}: {reason}")
             case 409:

@@ -12,6 +12,7 @@ from rsqldb_storage.brokers.pulsar import offsets
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.values import Integers
 
+_SAMPLE_EVERY = 24
 _TAG = "rsqldb.tag"
 _INDEX_KEYS = "rsqldb.keys"
 # A key that is not text, or is empty, travels as base64, as the Java client's `keyBytes` does. This says so.
@@ -19,13 +20,10 @@ _KEY_ENCODING = "rsqldb.key-encoding"
 
 
 def to_columns(received: Sequence[Any]) -> Messages:
-    ids = list(map(Message.message_id, received))
-    places = offsets.of_ids(
-        *(list(map(part, ids)) for part in (MessageId.ledger_id, MessageId.entry_id, MessageId.batch_index))
-    )
+    places = _offsets(received)
     times = np.array(list(map(Message.event_timestamp, received)), np.uint64).astype(np.int64)
     if not times.all():
-        times = np.where(times == 0, np.array(list(map(Message.publish_timestamp, received)), np.int64), times)
+        times = np.where(times == 0, _publish_times(received, places), times)
     values = list(map(Message.data, received))
     if b"" in values:
         values = [None if message.has_null_value() else value for message, value in zip(received, values, strict=True)]
@@ -44,8 +42,9 @@ def to_builders(messages: Messages, sequence_id: int | None) -> list[Any]:
     builders = [MessageBuilder() for _ in range(len(messages))]
     for builder, value in zip(builders, messages.values.to_list(), strict=True):
         builder.set_null_value() if value is None else builder.content(value)
-        if sequence_id is not None:
-            builder.sequence_id(sequence_id)
+    if sequence_id is not None:  # By its version, the client takes a batch's id from its first or its last message.
+        builders[0].sequence_id(sequence_id)
+        builders[-1].sequence_id(sequence_id)
     for builder, key, text in _present(builders, messages.keys, as_text(messages.keys)):
         builder.partition_key(text)
         if not key or text != key:
@@ -80,6 +79,31 @@ def partitions_of(keys: Values, count: int) -> Integers:
     terms = factors.astype(np.uint32)[np.repeat(ends - 1, sizes) - np.arange(len(units))] * units
     hashes = np.add.reduceat(terms, ends - sizes, dtype=np.uint32)
     return (hashes & 0x7FFFFFFF).astype(np.int64) % count
+
+
+def _offsets(received: Sequence[Any]) -> Integers:
+    """An id takes four calls to ask for. Those between two in the same batch need no asking."""
+
+    def ask(numbers: Integers) -> Integers:
+        ids = [received[number].message_id() for number in numbers.tolist()]
+        parts = (MessageId.ledger_id, MessageId.entry_id, MessageId.batch_index)
+        return offsets.of_ids(*(list(map(part, ids)) for part in parts))
+
+    numbers = np.arange(len(received))
+    samples = np.append(numbers[::_SAMPLE_EVERY], numbers[-1])
+    sampled, stretches = ask(samples), numbers // _SAMPLE_EVERY
+    places = sampled[stretches] + numbers % _SAMPLE_EVERY
+    is_broken = (np.diff(sampled) != np.diff(samples)) | (np.diff(sampled // offsets.ENTRY) != 0)
+    if len(unknown := numbers[is_broken[stretches]]):
+        places[unknown] = ask(unknown)
+    return places
+
+
+def _publish_times(received: Sequence[Any], places: Integers) -> Integers:
+    """A batch has one."""
+    firsts = np.flatnonzero(np.diff(places // offsets.ENTRY, prepend=-1))
+    times = np.array([received[number].publish_timestamp() for number in firsts.tolist()], np.int64)
+    return times.repeat(np.diff(firsts, append=len(received)))
 
 
 def _present(builders: list[Any], *columns: Values | None) -> list[tuple[Any, ...]]:

@@ -1,8 +1,8 @@
 """Writing to a topic, so that the broker's deduplication drops whatever a repeated write has stored before.
 
 For each producer's name, a partition remembers the highest sequence id, and drops a batch whose id is not above it.
-It goes by one id for a whole batch. So a write is always cut into the same batches, all messages of a batch have the
-same id, and a batch is sent only once the one before it is stored.
+It goes by one id for a whole batch. So a write is always cut into the same batches, and a batch is sent only once
+the one before it is stored.
 """
 
 import threading
