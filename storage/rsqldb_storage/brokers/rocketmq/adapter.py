@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import threading
 import time
 from collections.abc import Mapping
 
@@ -14,22 +12,20 @@ from rsqldb_storage.brokers.broker import Description, Link
 from rsqldb_storage.brokers.rocketmq.client import Client, request
 from rsqldb_storage.brokers.rocketmq.codec.codes import Request
 from rsqldb_storage.brokers.rocketmq.groups import Groups
-from rsqldb_storage.brokers.rocketmq.keeping import OwnTopic, helper_topic
+from rsqldb_storage.brokers.rocketmq.keeper import Keeper
+from rsqldb_storage.brokers.rocketmq.own_topics import helper_topic
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.routes import Queue, Routes
 from rsqldb_storage.brokers.rocketmq.stamps import short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.brokers.rocketmq.writers import own_runs
 from rsqldb_storage.brokers.rocketmq.writing import Writing
-from rsqldb_storage.errors import BrokerDownError, ExpiredError, SettingError, StorageError, UnknownTopicError
+from rsqldb_storage.errors import ExpiredError, SettingError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
 
 _OVERHEAD_BYTES = 1024  # Of a send's limit, for the layout and the names of properties.
-_KEEP_EVERY_S = 300
 _VISIBLE_WITHIN_S = 10.0
-
-_log = logging.getLogger(__name__)
 
 
 class RocketMQ:
@@ -39,9 +35,8 @@ class RocketMQ:
         self._routes = Routes(client, self._groups)
         self._topics = Topics(client, self._routes, link.options.get("cluster"))
         self._writing = Writing(client, self._puller, self._topics)
-        self._own: dict[str, OwnTopic] = {}
+        self._keeper = Keeper(client, self._puller, self._groups, self._routes, self._topics)
         self._unseen: dict[Queue, tuple[int, float]] = {}  # The end and time of a write that `bounds` must show.
-        self._closed, self._keeper_started, self._copying = threading.Event(), threading.Lock(), threading.Lock()
 
     def topics(self) -> list[str]:
         return self._topics.names()
@@ -84,14 +79,23 @@ class RocketMQ:
             recent_s = time.monotonic() - _VISIBLE_WITHIN_S
             if all(found[queue].next_offset >= end or at_s < recent_s for queue, (end, at_s) in unseen.items()):
                 break
-        return [self._own_topic(topic).bounds(found[queues[0]])] if self._is_own(topic) else list(found.values())
+        return [self._keeper.topic(topic).bounds(found[queues[0]])] if self._is_own(topic) else list(found.values())
 
-    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        end_offset: int,
+        max_messages: int,
+        max_bytes: int,
+        lean: bool = False,
+    ) -> Page:
         queue = self._routes.queue(topic, shard)
         try:
             if self._is_own(topic):
-                return _within(self._own_topic(topic).read(offset, end_offset, max_messages, max_bytes), max_bytes)
-            pulled = self._puller.read(queue, offset, min(end_offset, offset + max_messages), max_bytes)
+                return _within(self._keeper.topic(topic).read(offset, end_offset, max_messages, max_bytes), max_bytes)
+            pulled = self._puller.read(queue, offset, min(end_offset, offset + max_messages), max_bytes, lean)
         except ExpiredError as error:
             raise ExpiredError(topic, shard, offset, error.first_offset) from None
         return _within(Page(pulled.messages, pulled.next_offset), max_bytes)
@@ -121,7 +125,7 @@ class RocketMQ:
         ledger = self._writing.ledger(self._routes.get(topic), queue, writer)
         ledger.append()
         labels = (label for label, _ in own_runs(self._puller, queue, self._puller.bounds_of(queue), name))
-        label = next(labels, None) or (self._own_topic(topic).kept_label(name) if self._is_own(topic) else None)
+        label = next(labels, None) or (self._keeper.topic(topic).kept_label(name) if self._is_own(topic) else None)
         if label is None:  # A run may have claimed an epoch and died before it wrote.
             return None if ledger.claim is None else Stamp(writer, ledger.claim.epoch, 0)
         return Stamp(writer, max(label.epoch, ledger.claim.epoch if ledger.claim else 0), label.sequence)
@@ -129,7 +133,7 @@ class RocketMQ:
     def trim(self, topic: str, shard: int, offset: int) -> None:
         if not self._is_own(topic):
             raise SettingError(f"RocketMQ at {self._client.address} cannot delete some of the messages of '{topic}'")
-        self._own_topic(topic).trim(offset)
+        self._keeper.topic(topic).trim(offset)
 
     def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
         for address, queues in self._routes.get(topic).by_address().items():
@@ -137,7 +141,7 @@ class RocketMQ:
                 self._groups.commit(address, group, topic, chosen)
 
     def group_offsets(self, group: str, topic: str) -> dict[int, int]:
-        offsets = {}
+        offsets: dict[int, int] = {}
         for address, queues in self._routes.get(topic).by_address().items():
             found = self._groups.offsets(address, group, topic, [queue.id for queue in queues.values()])
             offsets |= {shard: found[queue.id] for shard, queue in queues.items() if queue.id in found}
@@ -148,46 +152,12 @@ class RocketMQ:
         return sorted({group for address in addresses for group in self._groups.of_topic(address, topic)})
 
     def close(self) -> None:
-        with self._copying:  # Or a database that is only ever open for a moment would never finish a copy.
-            self._closed.set()
+        self._keeper.stop()
         self._writing.release()
-        self._client.close()
-
-    def keep_own_topics(self) -> None:
-        """Copy forward those that the broker's retention is nearing, be their jobs running or not."""
-        due = []
-        for topic in filter(self._is_own, self.topics()):
-            try:
-                if (own := self._own_topic(topic)).is_due():
-                    due.append(own)
-            except (BrokerDownError, UnknownTopicError):
-                continue
-            except StorageError as error:
-                _log.warning("%s", error)
-        with self._copying:
-            for own in () if self._closed.is_set() else due:
-                own.make_copy()
-
-    def _keep_until_closed(self) -> None:
-        while not self._closed.is_set():
-            try:
-                self.keep_own_topics()
-            except StorageError as error:
-                level = logging.INFO if isinstance(error, BrokerDownError | UnknownTopicError) else logging.WARNING
-                _log.log(level, "the database's own topics could not be kept from expiring just now: %s", error)
-            self._closed.wait(_KEEP_EVERY_S)
         self._client.close()
 
     def _is_own(self, topic: str) -> bool:
         return topic.startswith(self._client.own_prefix)
-
-    def _own_topic(self, topic: str) -> OwnTopic:
-        if self._keeper_started.acquire(blocking=False):
-            threading.Thread(target=self._keep_until_closed, name="rocketmq-keeper", daemon=True).start()
-        route, own = self._routes.get(topic), self._own.get(topic)
-        if own is None or own.route is not route:
-            own = self._own[topic] = OwnTopic(self._client, self._puller, self._groups, self._topics, route)
-        return own
 
     def _refuse_own_retention(self, topic: str, old: TopicConfig, new: TopicConfig) -> None:
         for name in ("retention_ms", "retention_bytes", "compact"):

@@ -140,6 +140,8 @@ class Client:
                 return UnknownTopicError(f"{broker} has no topic '{topic}'")
             case Reply.SUBSCRIPTION_GROUP_NOT_EXIST:
                 return SettingError(f"{broker} has no group '{group}'; create it with mqadmin updateSubGroup")
+            case Reply.REQUEST_CODE_NOT_SUPPORTED if address in self._name_servers:
+                return SettingError(f"{address} is not a name server of RocketMQ, whose port is usually 9876: {said}")
             case Reply.NO_PERMISSION if said.startswith("the broker["):  # It is closed for a while, as for upkeep.
                 return BrokerDownError(f"{broker} is not serving: {said}")
             case code if code == Reply.NO_PERMISSION or "AclException" in said:  # ACL 1.0 has no code of its own.

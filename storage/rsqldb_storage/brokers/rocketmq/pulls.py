@@ -55,15 +55,15 @@ class Puller:
     def bounds_of(self, queue: Queue) -> Bounds:
         return self.bounds(queue.address, queue.topic).get(queue.id, Bounds(0, 0))
 
-    def read(self, queue: Queue, offset: int, stop: int, max_bytes: int = _WAVE_BYTES) -> Pulled:
-        """From `offset`, at least one step towards `stop`."""
+    def read(self, queue: Queue, offset: int, stop: int, max_bytes: int = _WAVE_BYTES, lean: bool = False) -> Pulled:
+        """From `offset`, at least one step towards `stop`. If `lean`, without headers."""
         parts: list[bytes] = []
         at, size_bytes = offset, 0
         while at < stop and (size_bytes < max_bytes or not parts):
             for body, reached in self._wave(queue, at, stop, min(max_bytes - size_bytes, _WAVE_BYTES)):
                 parts.append(body)
                 at, size_bytes = reached, size_bytes + len(body)
-        return _decoded(b"".join(parts), offset, min(at, stop))
+        return _decoded(b"".join(parts), offset, min(at, stop), lean)
 
     def stored_ms(self, queue: Queue, offset: int) -> int:
         reply = self._client.call(queue.address, self._pull(queue, offset, offset + 1), _NO_MESSAGES)
@@ -133,14 +133,14 @@ class Puller:
         return next_offset
 
 
-def _decoded(body: bytes, offset: int, stop: int) -> Pulled:
+def _decoded(body: bytes, offset: int, stop: int, lean: bool) -> Pulled:
     packed = stored.decode(body)
     found = stored.unpacked(packed)
     if len(found.offsets) and found.offsets[-1] < packed.offsets[-1]:
         stop = min(stop, int(found.offsets[-1]) + 1)
     entries = properties.Entries(found.properties)
     times = _times(entries.column(TIME), found.born_ms)
-    messages = entries.to_messages(found.bodies, times, found.offsets, _NOT_HEADERS)
+    messages = entries.to_messages(found.bodies, times, found.offsets, None if lean else _NOT_HEADERS)
     rows = slice(*found.offsets.searchsorted([offset, stop]).tolist())
     return Pulled(messages.slice(rows.start, rows.stop), stop, entries, rows)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rsqldb_storage.brokers.rocketmq import keeping
+from rsqldb_storage.brokers.rocketmq import own_topics
 from rsqldb_storage.errors import BrokerDownError, DamageError, ExpiredError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
@@ -35,14 +35,15 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
     adapter.trim(log, 0, 2)
     large = b"x" * (adapter.describe(state).config.max_message_bytes - 2)
     adapter.write(state, Messages.of(["old", "gone", large, "new", None], [b"\0", "b", "c", b"\0", "b"]), 0, None)
-    with monkeypatch.context() as patch:
-        patch.setattr(keeping, "_COPIES_PER_RETENTION", 10**12)
-        adapter.keep_own_topics()
-        uncopied = new_topic(adapter, own=True)
-        adapter.write(uncopied, Messages.of("a"), 0, None)
-        adapter.write(users, Messages.of([large] * 4), 0, None)  # The broker begins its next file.
-        for topic in (log, state):
-            adapter._own_topic(topic).make_copy()
+    uncopied = new_topic(adapter, own=True)
+    adapter.write(uncopied, Messages.of("a"), 0, None)
+    monkeypatch.setattr(own_topics, "_DELETES_KEPT_MS", 0)
+    for filler in ([b"x"], [large] * 4):  # After the second, the broker is in its next file. So a copy is copied.
+        adapter.write(users, Messages.of(filler), 0, None)
+        with monkeypatch.context() as patch:
+            patch.setattr(own_topics, "_COPIES_PER_RETENTION", 10**12)
+            for topic in (log, state):
+                adapter._keeper.copy_what_is_due(topic)
     adapter.write(state, Messages.of(["later"], ["d"]), 0, None)
     adapter.close()
     cluster.kill()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from zlib_ng import zlib_ng
+import zlib
 
 from rsqldb_storage.brokers.rocketmq.codec.codes import CODEC_BITS, COMPRESSED
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
@@ -21,7 +21,7 @@ def unpack(body: bytes, sys_flag: int, max_bytes: int = MAX_UNPACKED_BYTES) -> b
         raise MalformedError(f"a RocketMQ message is compressed with the unknown codec {number}")
     try:
         plain = _inflate(body, max_bytes + 1) if codec == "zlib" else _read_frames(body, codec, max_bytes + 1)
-    except (zlib_ng.error, OSError) as error:
+    except (zlib.error, OSError) as error:
         raise MalformedError(f"the {codec} body of a RocketMQ message is damaged: {error}") from None
     if len(plain) > max_bytes:
         raise MalformedError(f"the {codec} body of a RocketMQ message unpacks to more than {max_bytes} bytes")
@@ -29,7 +29,7 @@ def unpack(body: bytes, sys_flag: int, max_bytes: int = MAX_UNPACKED_BYTES) -> b
 
 
 def _inflate(body: bytes, max_bytes: int) -> bytes:
-    stream = zlib_ng.decompressobj()
+    stream = zlib.decompressobj()
     plain = stream.decompress(body, max_bytes)
     if len(plain) < max_bytes and not stream.eof:
         raise OSError("it is cut short")

@@ -52,11 +52,11 @@ class Command:
 
     def integer(self, name: str, default: int | None = None) -> int:
         """A field as a number of 64 bits."""
-        if default is not None and name not in self.fields:
-            return default
         try:
-            if -(2**63) <= (number := int(self.text(name))) < 2**63:
+            if -(2**63) <= (number := int(self.fields[name])) < 2**63:
                 return number
+        except KeyError:
+            return int(self.text(name)) if default is None else default
         except ValueError:
             pass
         raise MalformedError(f"the field '{name}' of a RocketMQ frame is no whole number: {self.fields[name][:40]!r}")
@@ -93,21 +93,33 @@ class FrameReader:
         buffer = self._buffer
         if len(buffer) < _LENGTHS.size:
             return None
-        size, mark = _LENGTHS.unpack_from(buffer)
-        kind, header_bytes = mark >> 24, mark & 0xFFFFFF
-        if kind not in (_JSON, _BINARY) or header_bytes > min(size - 4, MAX_HEADER_BYTES):
-            raise MalformedError(f"the bytes {buffer[:8].hex(' ')} do not begin a frame of RocketMQ's protocol")
+        size, _ = _sizes(buffer)
         if size > self.max_frame_bytes:
             raise MalformedError(f"a RocketMQ frame has {size} bytes, and the limit is {self.max_frame_bytes}")
         if len(buffer) < 4 + size:
             return None
         with memoryview(buffer) as view:
-            header, body = bytes(view[8 : 8 + header_bytes]), bytes(view[8 + header_bytes : 4 + size])
+            frame = bytes(view[: 4 + size])
         del buffer[: 4 + size]
-        try:
-            return _from_binary(header, body) if kind == _BINARY else _from_json(header, body)
-        except (ValueError, struct.error, RecursionError) as error:
-            raise MalformedError(f"the header of a RocketMQ frame is malformed: {error}") from None
+        return decode(frame)
+
+
+def decode(frame: bytes) -> Command:
+    """One whole frame, with its length."""
+    try:
+        body_at = 8 + _sizes(frame)[1]
+        return (_from_binary if frame[4] == _BINARY else _from_json)(frame[8:body_at], frame[body_at:])
+    except (ValueError, struct.error, RecursionError) as error:
+        raise MalformedError(f"the header of a RocketMQ frame is malformed: {error}") from None
+
+
+def _sizes(frame: bytes | bytearray) -> tuple[int, int]:
+    """Of all that follows the length, and of the header."""
+    size, mark = _LENGTHS.unpack_from(frame)
+    header_bytes = mark & 0xFFFFFF
+    if mark >> 24 > _BINARY or header_bytes > size - 4 or header_bytes > MAX_HEADER_BYTES:
+        raise MalformedError(f"the bytes {frame[:8].hex(' ')} do not begin a frame of RocketMQ's protocol")
+    return size, header_bytes
 
 
 def _binary_header(command: Command) -> bytes:
@@ -154,13 +166,21 @@ def _from_json(text: bytes, body: bytes) -> Command:
     header = _parse_json(text.decode())
     if type(header) is not dict or "code" not in header:
         raise ValueError("it is no JSON object with a code")
-    code, opaque, flag, version = numbers = [header.get(name, 0) for name in ("code", "opaque", "flag", "version")]
-    if not all(type(number) is int and -(2**31) <= number < 2**31 for number in numbers):
-        raise ValueError("its code, opaque, flag and version must be whole numbers of 32 bits")
+    code, opaque, flag, version = (
+        header["code"],
+        header.get("opaque", 0),
+        header.get("flag", 0),
+        header.get("version", 0),
+    )
+    for number in (code, opaque, flag, version):
+        if type(number) is not int or not -(2**31) <= number < 2**31:
+            raise ValueError("its code, opaque, flag and version must be whole numbers of 32 bits")
     fields, remark = header.get("extFields") or {}, header.get("remark") or ""
     if type(fields) is not dict or type(remark) is not str:
         raise ValueError("its extFields must be an object, and its remark text")
-    if not all(type(value) is str for value in fields.values()):  # The C++ client sends numbers bare.
+    try:
+        "".join(fields.values())
+    except TypeError:  # The C++ client sends numbers bare.
         fields = as_fields(fields)
     if b"\\ud" in text or b"\\uD" in text:  # Half a surrogate pair could be neither stored nor sent on.
         "".join([*fields, *fields.values(), remark]).encode()

@@ -84,13 +84,14 @@ class Entries:
         return Values(lines.data, lines.offsets, None if has_any.all() else ~has_any)
 
     def to_messages(
-        self, bodies: Values, times: Integers | None, offsets: Integers | None, dropped: Collection[str]
+        self, bodies: Values, times: Integers | None, offsets: Integers | None, dropped: Collection[str] | None
     ) -> Messages:
+        """With None for `dropped`, there are no headers at all."""
         missing = bodies.lengths() == 0
         if missing.any() and (marks := self.column(_EMPTY)) is not None:
             missing &= marks.is_missing()
         values = Values(bodies.data, bodies.offsets, missing if missing.any() else None)
-        headers = self.as_json([*_NOT_HEADERS, *dropped])
+        headers = None if dropped is None else self.as_json([*_NOT_HEADERS, *dropped])
         return Messages(values, _text_or_hex(self, KEYS), _text_or_hex(self, TAGS), headers, None, times, offsets)
 
     def _named(self, names: Collection[str]) -> Mask:

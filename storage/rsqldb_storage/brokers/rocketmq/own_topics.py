@@ -26,10 +26,12 @@ from rsqldb_storage.brokers.rocketmq.stamps import Label, labelled_runs, short_n
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.errors import DamageError, ExpiredError, StorageError, UnknownTopicError
 from rsqldb_storage.messages import Messages
+from rsqldb_storage.values import Integers
 
 _VERSION = 1
 _INDEX_TAG = b"index"
 _COPIES_PER_RETENTION = 6
+_DELETES_KEPT_MS = 3_600_000  # For another process that is following the topic.
 
 
 class Copy(NamedTuple):
@@ -70,6 +72,8 @@ class OwnTopic:
         self._groups.commit(self._queue.address, self._client.group, self._queue.topic, {TRIM_NOTE: offset})
 
     def read(self, offset: int, stop: int, max_messages: int, max_bytes: int) -> Page:
+        if offset == 0 and not self._copy.made_ms:
+            self._last_copy()  # It may save a reader of the whole topic most of its way.
         for is_last_try in (False, True):
             try:
                 if offset < self._copy.next_offset:
@@ -93,43 +97,58 @@ class OwnTopic:
         return _now_ms() - oldest_ms >= self._topics.limits(self._queue.address).retention_ms // _COPIES_PER_RETENTION
 
     def make_copy(self) -> None:
-        made_ms, labels = _now_ms(), {label.writer: label for label in self._last_copy().labels}
-        first, end = self.bounds(self._puller.bounds_of(self._queue))
+        made_ms, (first, end) = _now_ms(), self.bounds(self._puller.bounds_of(self._queue))
+        labels, needed = self._survey(first, end)
         self._topics.create_on(self._helper.address, self._helper.topic)
         ends, places = [], []
-        for messages in self._needed(first, end, labels):
+        for messages in self._pieces(first, end, needed if self.route.is_compact else None):
             assert messages.offsets is not None
             span = records.Span(int(messages.offsets[0]), int(messages.offsets[-1]) + 1, 0, 0)
             places.append(self._append(Messages.of([records.encode(span, messages, "none").joined()])))
             ends.append(span.end)
-        copy = Copy(self.route.id, made_ms, first, end, tuple(ends), tuple(places), tuple(labels.values()))
+        copy = Copy(self.route.id, made_ms, first, end, tuple(ends), tuple(places), labels)
         self._append(Messages.of([msgpack.packb([_VERSION, copy])], tags=[_INDEX_TAG]))
         self._copy = copy
 
-    def _needed(self, first: int, end: int, labels: dict[str, Label]) -> Iterator[Messages]:
-        """In pieces that each fit a send. It also brings `labels` up to date."""
-        latest: dict[bytes | None, int] = {}
-        start = max(first, self._copy.next_offset)
-        for pulled in self._puller.pages(self._queue, start, end):
+    def _survey(self, first: int, end: int) -> tuple[tuple[Label, ...], Integers]:
+        """Each writer's last label and, of a compact topic, the offsets that are still needed."""
+        copy = self._last_copy()
+        labels, recent_ms = {label.writer: label for label in copy.labels}, _now_ms() - _DELETES_KEPT_MS
+        latest: dict[bytes | int | None, int] = {}
+
+        def note(messages: Messages) -> None:
+            if self.route.is_compact and messages.times is not None and messages.offsets is not None:
+                is_old_delete = messages.values.is_missing() & (messages.times < recent_ms)
+                keys = [None] * len(messages) if messages.keys is None else messages.keys.to_list()
+                for key, offset, gone in zip(keys, messages.offsets.tolist(), is_old_delete, strict=True):
+                    latest[offset if key is None else key] = offset
+                    if gone:
+                        latest.pop(key, None)
+
+        offset = first
+        while offset < min(copy.next_offset, end):
+            messages, offset = self._read_copy(copy, offset, end, end)
+            note(messages)
+        for pulled in self._puller.pages(self._queue, offset, end):
+            note(self._visible(pulled))
             for *_, label in labelled_runs(pulled.stamps()):
                 labels[label.writer] = max(label, labels.get(label.writer, label))
-        for messages in self._pages(first, end) if self.route.is_compact else ():
-            if messages.keys is not None and messages.offsets is not None:
-                offsets = np.where(messages.values.is_missing(), -1, messages.offsets).tolist()
-                latest.update(zip(messages.keys.to_list(), offsets, strict=True))
-                latest = {key: offset for key, offset in latest.items() if offset >= 0}
-        live = np.fromiter(latest.values(), np.int64)
+        return tuple(labels.values()), np.sort(np.fromiter(latest.values(), np.int64))
+
+    def _pieces(self, offset: int, end: int, needed: Integers | None) -> Iterator[Messages]:
+        """Those messages, or all, in pieces that each fit a send."""
         piece_bytes = min(records.BATCH_BYTES, self._topics.limits(self._queue.address).send_bytes // 2)
-        for messages in self._pages(first, end):
-            if self.route.is_compact and messages.keys is not None:
-                messages = messages.filter(np.isin(messages.offsets, live) | messages.keys.is_missing())
+        while True:
+            if needed is not None:
+                needed = needed[needed.searchsorted(offset) :]
+                offset = int(needed[0]) if len(needed) else end
+            if offset >= end:
+                return
+            messages, offset = self.read(offset, end, end - offset, records.BATCH_BYTES)
+            if needed is not None and messages.offsets is not None:
+                messages = messages.filter(np.isin(messages.offsets, needed[: needed.searchsorted(offset)]))
             for rows in sends.cuts(messages.byte_offsets() + 64 * np.arange(len(messages) + 1), piece_bytes):
                 yield messages.slice(*rows)
-
-    def _pages(self, offset: int, stop: int) -> Iterator[Messages]:
-        while offset < stop:
-            messages, offset = self.read(offset, stop, stop - offset, 8 << 20)
-            yield messages
 
     def _visible(self, pulled: Pulled) -> Messages:
         """Without empty writes, and without what a frozen process appended after its successor had begun."""
@@ -167,7 +186,7 @@ class OwnTopic:
                 version, fields, *_ = msgpack.unpackb(found.values[0], use_list=False)
                 if version > _VERSION:
                     raise StorageError(f"topic '{self._helper.topic}' is of a newer release, in format {version}")
-                copy = Copy(*fields[:-1], labels=tuple(map(Label._make, fields[-1])))  # type: ignore[misc]
+                copy = Copy._make([*fields[:-1], tuple(map(Label._make, fields[-1]))])
                 if copy.topic_id == self.route.id and copy.next_offset >= self._copy.next_offset:
                     self._copy = copy
                 break
