@@ -80,8 +80,8 @@ def parse(section: bytes) -> Pairs:
     try:
         count, at = varints.read(section, 0)
         for _ in range(count):
-            name, at = _read_bytes(section, at)
-            value, at = _read_bytes(section, at)
+            name, at = varints.read_bytes(section, at)
+            value, at = varints.read_bytes(section, at)
             if name is None or name.decode(errors="ignore").encode() != name:
                 raise ValueError("a header's name must be UTF-8 text")
             pairs.append((name, value))
@@ -90,11 +90,6 @@ def parse(section: bytes) -> Pairs:
     if count < 0 or at != len(section):
         raise ValueError("the headers do not end with their record")
     return pairs
-
-
-def _read_bytes(section: bytes, at: int) -> tuple[bytes | None, int]:
-    size_bytes, at = varints.read(section, at)
-    return (None, at) if size_bytes < 0 else (section[at : at + size_bytes], at + size_bytes)
 
 
 def _join(pairs: Pairs) -> bytes:

@@ -104,8 +104,8 @@ class KafkaConnection(Connection):
         answer: Any = apis.APIS[request.api].answer
         if answer is None:
             return apis.versions() if request.api == "ApiVersions" else self._authenticate(request)
-        work = answer if inspect.iscoroutinefunction(answer) else partial(asyncio.to_thread, answer)
-        reply: Reply = await work(self._call(request))
+        call = self._call(request)
+        reply: Reply = await (answer(call) if inspect.iscoroutinefunction(answer) else asyncio.to_thread(answer, call))
         return reply
 
     def _authenticate(self, request: Request) -> Reply:

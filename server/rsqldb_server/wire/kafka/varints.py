@@ -1,6 +1,7 @@
 """The zigzag varints of records: one at a time, and whole columns of them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,23 +9,36 @@ from rsqldb_server.wire.kafka.pieces import Piece, piece
 from rsqldb_storage.values import Bytes, Integers
 
 INT_BYTES, LONG_BYTES = 5, 10
+_LONG_MASK = 2**64 - 1
 
 
-def read_unsigned(data: bytes, at: int) -> tuple[int, int]:
+def read_unsigned(data: bytes, at: int, max_bytes: int = INT_BYTES) -> tuple[int, int]:
     """The number, and where it ends. Raises IndexError or ValueError if there is none."""
     number = 0
-    for place in range(INT_BYTES):
+    for place in range(max_bytes):
         number |= (data[at + place] & 127) << 7 * place
         if data[at + place] < 128:
-            return number, at + place + 1
+            return number & _LONG_MASK, at + place + 1
     raise ValueError("a varint is too long")
 
 
-def read(data: bytes, at: int) -> tuple[int, int]:
-    number, at = read_unsigned(data, at)
+def read(data: bytes, at: int, max_bytes: int = INT_BYTES) -> tuple[int, int]:
+    if (number := data[at]) < 128:
+        at += 1
+    elif (high := data[at + 1]) < 128:
+        number, at = number - 128 + (high << 7), at + 2
+    else:
+        number, at = read_unsigned(data, at, max_bytes)
     return (number >> 1) ^ -(number & 1), at
 
 
+def read_bytes(data: bytes, at: int) -> tuple[bytes | None, int]:
+    """What follows its length. The end may lie outside the data."""
+    size_bytes, at = read(data, at)
+    return (None, at) if size_bytes < 0 else (data[at : at + size_bytes], at + size_bytes)
+
+
+@lru_cache(1024)
 def write(number: int) -> bytes:
     rest, written = (number << 1) ^ (number >> 63), bytearray()
     while rest > 127:
@@ -59,7 +73,7 @@ class Column:
             self.digits.append(rest.astype(np.uint8) | goes_on.view(np.uint8) * np.uint8(128))
             self.used.append(goes_on)
             self.sizes += goes_on
-            rest = rest >> 7
+            rest >>= np.uint64(7)
         self.digits.append(rest.astype(np.uint8))
 
 

@@ -16,6 +16,7 @@ from kafka.protocol.metadata import MetadataRequest
 from rsqldb_server.wire.kafka import apis, batches, frames, headers, varints
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
+from rsqldb_server.wire.kafka.records import _record_bounds
 from rsqldb_storage.messages import Messages, Values
 from tests.server.wire.kafka import raw
 
@@ -54,7 +55,7 @@ def random_records(rng):
             blob(),
             [(name, rng.choice(texts)) for name in (rng.choices(NAMES, k=rng.randrange(3)) if is_mixed else names)],
         )
-        for _ in range(rng.choice([1, 2, 20, 70]))
+        for _ in range(rng.choice([1, 2, 20, 40, 70]))
     ]
 
 
@@ -133,7 +134,9 @@ def test_a_batch_that_unpacks_past_the_limit_is_refused(codec):
     assert raised.value.code == Code.MESSAGE_TOO_LARGE
 
 
-def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them():
+@pytest.mark.parametrize("few", [0, 100], ids=["in columns", "one by one"])
+def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them(few, monkeypatch):
+    monkeypatch.setattr("rsqldb_server.wire.kafka.records.FEW", few)
     rng, taken = random.Random(1), 0
     samples = [
         raw.batch([(n, b"key", b"value", [("h", b"%d" % n)] * count) for n in range(length)])
@@ -147,7 +150,7 @@ def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them():
         except RefusedError:
             continue
         records = batch[61:]
-        starts = batches._record_bounds(records, len(messages))[:-1].tolist()
+        starts = _record_bounds(records, len(messages))[:-1].tolist()
         if any(records[varints.read(records, start)[1]] > 127 for start in starts):
             continue  # The oracle reads a record's byte of attributes as a varint.
         assert [record[2:] for record in fetched(messages)] == [record[2:] for record in raw.records_of(batch)]

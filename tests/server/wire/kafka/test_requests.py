@@ -209,7 +209,8 @@ def test_every_request_in_every_version_is_answered_or_refused_as_unsupported(tm
                 api.store.create_topic("t", TopicConfig(shards=3, flush="async"), exist_ok=True)
                 with raw.Client(api.ports["kafka"]) as client:
                     client.socket.sendall(any_request(name, version, rng))
-                    assert (frame := client.receive()), (name, version)
+                    frame = client.receive()
+                assert frame, (name, version)
                 reply = kind.decode(frame, version=version, header=True).to_dict(json=False)
                 if not first <= version <= last:
                     assert "error_code': 35" in repr(reply), (name, version)
