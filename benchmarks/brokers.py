@@ -1,6 +1,7 @@
 """The ticket job, broker to broker, beside a bare read-and-write loop on the same client; and on Kafka, Quix Streams.
 
-Each is a whole process, start-up included. Ours writes exactly once, and the others do not. The brokers are those of
+Each is a whole process. The ticket job's ratio leaves out start-up, which is timed by a run with nothing to read; those
+beside Quix Streams include it. Ours writes exactly once, and the others do not. The brokers are those of
 `python -m tools.brokers fetch`, and the first run installs Quix Streams in an environment of its own.
 
 usage: python benchmarks/brokers.py [rocketmq] [kafka] [pulsar] [quix] [--scale 1.0] [--environments DIR]
@@ -49,16 +50,15 @@ def install_quix(environments: Path) -> str:
 
 
 def timed(label: str, command: list[object], folder: Path, messages: int) -> float:
-    """Gives messages a second."""
+    """Gives its seconds."""
     began_s, cpu_s = time.monotonic(), -sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, check=False)
     taken_s, cpu_s = time.monotonic() - began_s, cpu_s + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     if done.returncode:
         sys.exit(f"{label} failed:\n{done.stderr}")
-    print(
-        f"  {label:28} {taken_s:6.2f} s {cpu_s:6.2f} s of CPU {messages / taken_s:12,.0f} messages a second", flush=True
-    )
-    return messages / taken_s
+    rate = f"{messages / taken_s:12,.0f} messages a second" if messages else ""
+    print(f"  {label:28} {taken_s:6.2f} s {cpu_s:6.2f} s of CPU {rate}", flush=True)
+    return taken_s
 
 
 def judge(label: str, ratio: float, least: float) -> bool:
@@ -89,12 +89,14 @@ def race_tickets(broker: Broker, store: BrokerStore, ours: list[object], folder:
     for topic in ("copies", "purchase_detail_sink"):
         store.create_topic(topic, TopicConfig(shards=SHARDS))
     loop = [sys.executable, JOBS / "bare_loops.py", broker.name, broker.address, "ticket_purchase_topic", "copies"]
-    bare = timed("bare loop", [*loop, SHARDS, count], folder, count)
-    rate = timed("rsqldb", [*ours, TICKETS], folder, count)
+    bare_s = timed("bare loop", [*loop, SHARDS, count], folder, count)
+    bare_s -= timed("  its start-up", [*loop, 0, 0], folder, 0)
+    ours_s = timed("rsqldb", [*ours, TICKETS], folder, count)
+    ours_s -= timed("  its start-up", [*ours, TICKETS], folder, 0)
     detail = b'{"ticket_id":"ticket-%d","user_name":"Name %d","event_time":1735689600000}'
     if sum(map(hash, values(store, "purchase_detail_sink"))) != sum(hash(detail % pair) for pair in enumerate(buyers)):
         sys.exit("the job wrote the wrong rows")
-    return judge("of the bare loop's rate", rate / bare, LEAST_OF_BARE_LOOP)
+    return judge("of the bare loop's rate", bare_s / ours_s, LEAST_OF_BARE_LOOP)
 
 
 def race_quix(broker: Broker, store: BrokerStore, ours: list[object], folder: Path, count: int, python: str) -> bool:
@@ -108,15 +110,15 @@ def race_quix(broker: Broker, store: BrokerStore, ours: list[object], folder: Pa
         print(f"Kafka: a {'filter' if job == 'filter' else 'windowed count'}, {count:,} visits")
         for topic in (f"{job}_quix", f"{job}_ours"):
             store.create_topic(topic, TopicConfig(shards=SHARDS))
-        theirs = timed("Quix Streams", [python, JOBS / "with_quix.py", broker.address, job, outputs], folder, count)
-        rate = timed("rsqldb", [*ours, JOBS / f"{job}.sql"], folder, count)
+        theirs_s = timed("Quix Streams", [python, JOBS / "with_quix.py", broker.address, job, outputs], folder, count)
+        ours_s = timed("rsqldb", [*ours, JOBS / f"{job}.sql"], folder, count)
         quix_rows, our_rows = (
             sorted(tuple(json.loads(value).values()) for value in values(store, f"{job}_{side}"))
             for side in ("quix", "ours")
         )
         if quix_rows != our_rows or len(our_rows) != outputs:
             sys.exit(f"Quix Streams wrote {len(quix_rows)} rows and rsqldb {len(our_rows)}, which are not the same")
-        met.append(judge("times Quix Streams' rate", rate / theirs, LEAST_TIMES_QUIX))
+        met.append(judge("times Quix Streams' rate", theirs_s / ours_s, LEAST_TIMES_QUIX))
     return all(met)
 
 
@@ -130,7 +132,7 @@ def race_on(name: str, races: list[str], scale: float, quix_python: str) -> bool
         target, met = Target.of_url(url), True
         with BrokerStore(Target(target.kind, {**target.options, **options})) as store:
             # A new broker makes its own topics, and compiles its code, at first use.
-            timed(f"(warming {name} up)", [*ours, JOBS / "warm_up.sql"], folder, 200_000)
+            timed(f"(warming {name} up)", [*ours, JOBS / "warm_up.sql"], folder, 0)
             if name in races:
                 met &= race_tickets(broker, store, ours, folder, int(PURCHASES[name] * scale))
             if name == "kafka" and "quix" in races:

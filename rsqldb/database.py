@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +23,8 @@ from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.messaging.groups import Progress
 from rsqldb_storage.opening import open_store
 from rsqldb_storage.store import Store
 
@@ -74,6 +76,14 @@ class Database:
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
         """Refuse a table whose broker has no address, or is out of bounds for whoever sent the SQL."""
         self.brokers.target_of(table, access)
+
+    def group_progress(self) -> list[Progress]:
+        """For listings that must answer while a job waits for its broker. There is then none."""
+        reports = (run.job.report() for run in self.jobs.running().values())
+        is_down = any(report.status == "retrying" and isinstance(report.error, BrokerDownError) for report in reports)
+        with suppress(BrokerDownError):
+            return [] if is_down and self.store.config.broker else self.store.groups.describe()
+        return []
 
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
         if table.name == system.TOPICS.name:

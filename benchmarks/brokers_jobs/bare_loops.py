@@ -47,9 +47,9 @@ def on_rocketmq(address: str, source: str, sink: str, shards: int, count: int) -
     from rsqldb_storage.messages import Messages
 
     broker = Target.of_url(f"rocketmq://{address}").connect()
-    for shard, (offset, end_offset) in enumerate(broker.bounds(source)):
+    for shard, (offset, end_offset) in enumerate(broker.bounds(source)[:shards]):
         while offset < end_offset:
-            messages, offset = broker.read(source, shard, offset, end_offset, 100_000, 16 << 20)
+            messages, offset = broker.read(source, shard, offset, end_offset, 100_000, 16 << 20, True)
             broker.write(sink, Messages(messages.values), shard, None)
     broker.close()
 

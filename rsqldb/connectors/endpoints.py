@@ -11,8 +11,8 @@ from rsqldb.broker_options import OFFSET_RESET
 from rsqldb.catalog import system
 from rsqldb.connectors import key_fields
 from rsqldb.connectors.brokers import Brokers
-from rsqldb.endpoints import Read, Write
 from rsqldb.connectors.format_options import format_options
+from rsqldb.endpoints import Read, Write
 from rsqldb.errors import Place, SqlError
 from rsqldb.expressions import PythonFunction
 from rsqldb.file_access import FileAccess

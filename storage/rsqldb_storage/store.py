@@ -226,10 +226,12 @@ class Store:
         max_bytes: int = 8 << 20,
         end_offset: int | None = None,
         tags: str | None = None,
+        lean: bool = False,
     ) -> Page:
         """Messages from `offset` and below `end_offset`; at least one if there is one, however large. Never waits.
 
-        `tags` is a filter such as "a || b". An offset below the shard's first raises ExpiredError.
+        `tags` is a filter such as "a || b". An offset below the shard's first raises ExpiredError. A `lean` reader
+        needs only values, keys and offsets, and the rest may be left out.
         """
         check_read(offset, max_messages, max_bytes)
         wanted = parse_tags(tags)

@@ -115,6 +115,7 @@ class TopicSource(Source):
                 max_bytes=max_bytes,
                 end_offset=until[1],
                 tags=self._tags,
+                lean=not self._metadata,
             )
         except ExpiredError as error:
             raise GapError(str(error), (topic_id, min(error.first_offset, until[1]))) from None

@@ -62,11 +62,21 @@ class Broker(Protocol):
     def bounds(self, topic: str) -> list[Bounds]:
         """Of every shard, freshly asked. The end is that of what is committed. Readers that wait call it often."""
 
-    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        end_offset: int,
+        max_messages: int,
+        max_bytes: int,
+        lean: bool = False,
+    ) -> Page:
         """Committed messages from `offset` and below `end_offset`, which is at most an end that `bounds` gave.
 
         The page always moves on, be it only over a gap, and `next_offset` is at most `end_offset`. Reads mostly follow
         one another, so it pays to fetch ahead. Raises ExpiredError below the shard's first offset.
+        Of a `lean` read, only the values, keys and offsets are needed.
         """
 
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:

@@ -184,6 +184,7 @@ class BrokerStore(Store):
         max_bytes: int = 8 << 20,
         end_offset: int | None = None,
         tags: str | None = None,
+        lean: bool = False,
     ) -> Page:
         """A given `end_offset` must not lie past the shard's end."""
         check_read(offset, max_messages, max_bytes)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +39,7 @@ class KafkaBroker:
         self._admin = Admin(self._clients)
         self._readers = Readers(self._clients)
         self._lock = threading.Lock()
-        self._writers: dict[tuple[str, str | None], Any] = {}
+        self._writers: dict[tuple[str, str | None], PlainWriter] = {}
         self._described: dict[str, tuple[float, Description]] = {}
         self._unseen: dict[str, tuple[float, dict[int, int]]] = {}  # When our last write ended, and where.
         self._groups: tuple[float, dict[str, list[str]]] | None = None
@@ -97,11 +97,20 @@ class KafkaBroker:
                 return [Bounds(first, max(first, end)) for first, end in zip(firsts, ends, strict=True)]
             time.sleep(0.002)
 
-    def read(self, topic: str, shard: int, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        end_offset: int,
+        max_messages: int,
+        max_bytes: int,
+        lean: bool = False,
+    ) -> Page:
         partition = topic, self._known(topic).id, shard
         try:
-            with self._readers.near(partition, offset) as reader, self._clients.explaining(f"read topic '{topic}'"):
-                return reader.read(partition, offset, end_offset, max_messages, max_bytes)
+            with self._using(topic, "read"), self._readers.near(partition, offset) as reader:
+                return reader.read(partition, offset, end_offset, max_messages, max_bytes, lean)
         except OutOfRangeError:
             first_offset, next_offset = self.bounds(topic)[shard]
         if offset < first_offset:
@@ -127,16 +136,15 @@ class KafkaBroker:
             keyless = (next(self._turns) if stamp is None else stamp.sequence) % count
             parts = routing.split(messages, messages.keys and partitions_of(messages.keys, count), keyless)
         writer = self._writer(topic, stamp and stamp.writer)
-        written: dict[int, range] = (
-            writer.write(described, parts) if stamp is None else writer.write_once(described, parts, stamp)
-        )
+        with self._using(topic, "write to"):
+            written = writer.write(described, parts, stamp)
         if stamp is not None and written:
             self._unseen[topic] = time.monotonic(), {at: offsets.stop for at, offsets in written.items()}
         return written
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
-        last: Stamp | None = self._writer(topic, writer).take_over(self._known(topic))
-        return last
+        with self._using(topic, "begin transactions on"):
+            return self._writer(topic, writer).take_over(self._known(topic))
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         self._admin.trim(topic, shard, offset)
@@ -170,6 +178,16 @@ class KafkaBroker:
             self._writers = {}
         self._admin.close()
 
+    @contextmanager
+    def _using(self, topic: str, verb: str) -> Iterator[None]:
+        try:
+            with self._clients.explaining(f"{verb} topic '{topic}'"):
+                yield
+        except UnknownTopicError as error:  # Also said by a broker that no longer, or not yet, has the partition.
+            if self.describe(topic) is None:
+                raise
+            raise BrokerDownError(str(error)) from None
+
     def _known(self, topic: str) -> Description:
         """As the store last saw it."""
         described = self._described.get(topic, (0.0, None))[1] or self.describe(topic)
@@ -177,7 +195,7 @@ class KafkaBroker:
             raise UnknownTopicError(f"{self._clients.place} has no topic '{topic}'")
         return described
 
-    def _writer(self, topic: str, name: str | None) -> Any:
+    def _writer(self, topic: str, name: str | None) -> PlainWriter:
         def notes(group: str) -> list[Any]:
             return [place for place in self._admin.group_offsets(group, stable=True) if place.topic == topic]
 

@@ -15,21 +15,24 @@ from rsqldb_storage.values import Integers
 
 TAG_HEADER = "rsqldb.tag"
 INDEX_KEYS_HEADER = "rsqldb.keys"
+CHUNK_MESSAGES = 2048  # The client's objects for so many stay in the processor's cache.
 
 Headers = list[tuple[str, bytes | None]]
 
 _JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
-def to_columns(records: Sequence[Any]) -> Messages:
+def to_columns(records: Sequence[Any], lean: bool) -> Messages:
     count, first, last = len(records), records[0].offset(), records[-1].offset()
     is_dense = last - first + 1 == count
     offsets = np.arange(first, last + 1) if is_dense else np.fromiter(map(Message.offset, records), np.int64, count)
+    values, keys = Values.from_list(map(Message.value, records)), _column(list(map(Message.key, records)))
+    if lean:
+        return Messages(values, keys, offsets=offsets)
     times = np.fromiter(map(itemgetter(1), map(Message.timestamp, records)), np.int64, count)
     tags = headers = index_keys = None
     if any(map(Message.headers, records)):
         tags, headers, index_keys = map(_column, zip(*map(_from_headers, map(Message.headers, records)), strict=True))
-    values, keys = Values.from_list(map(Message.value, records)), _column(list(map(Message.key, records)))
     return Messages(values, keys, tags, headers, index_keys, times, offsets)
 
 
@@ -84,4 +87,8 @@ def _named(headers: bytes) -> Iterable[tuple[str, bytes | None]]:
         texts = json.loads(headers).items()
     except (ValueError, AttributeError, RecursionError):
         return [("headers", headers)]
-    return [(name, None if text is None else str(text).encode(errors="replace")) for name, text in texts]
+    return [(_encoded(name).decode(), None if text is None else _encoded(text)) for name, text in texts]
+
+
+def _encoded(text: object) -> bytes:
+    return (text if isinstance(text, str) else _JSON.encode(text)).encode(errors="replace")

@@ -12,7 +12,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from rsqldb_storage.adapter import Page
 from rsqldb_storage.brokers.kafka.clients import Clients
-from rsqldb_storage.brokers.kafka.columns import to_columns
+from rsqldb_storage.brokers.kafka.columns import CHUNK_MESSAGES, to_columns
 from rsqldb_storage.messages import Messages
 
 Partition = tuple[str, str, int]
@@ -20,7 +20,6 @@ Partition = tuple[str, str, int]
 
 _MOST_READERS = 32
 _UNUSED_S = 30.0
-_CHUNK_MESSAGES = 4096  # The client's objects for so many stay in the processor's cache.
 _WAIT_S = 0.02
 
 _FIXED = {
@@ -53,10 +52,13 @@ class Reader:
         self.used_s = 0.0
         self._ahead: list[Messages] = []
         self._fetched = 0  # What lies between `offset` and this is in `_ahead`.
-        self._has_heard = False
+        self._has_heard = self._is_lean = False
 
-    def read(self, partition: Partition, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
-        if (partition, offset) != (self.partition, self.offset):
+    def read(
+        self, partition: Partition, offset: int, end_offset: int, max_messages: int, max_bytes: int, lean: bool
+    ) -> Page:
+        if (partition, offset, lean) != (self.partition, self.offset, self._is_lean):
+            self._is_lean = lean
             self._consumer.assign([TopicPartition(partition[0], partition[2], offset)])
             self.partition, self._fetched, self._ahead, self._has_heard = partition, offset, [], False
         count, size_bytes = sum(map(len, self._ahead)), sum(part.size_bytes for part in self._ahead)
@@ -86,7 +88,7 @@ class Reader:
         """Move `_fetched` on. None where only markers of transactions, aborted messages or a gap were passed."""
         began_s, before = time.monotonic(), self._fetched
         while self._fetched == before:
-            records = self._consumer.consume(_CHUNK_MESSAGES, 0)
+            records = self._consumer.consume(CHUNK_MESSAGES, 0)
             if not records and not self._has_passed(end_offset):
                 records = [record for record in [self._consumer.poll(_WAIT_S)] if record is not None]
             self._has_heard = self._has_heard or bool(records)
@@ -94,7 +96,7 @@ class Reader:
                 records = self._without_events(records)
             if records:
                 self._fetched = max(self._fetched, (records[-1].offset() or 0) + 1)
-                return to_columns(records)
+                return to_columns(records, self._is_lean)
             self._clients.check_login(began_s)
             if time.monotonic() - began_s > self._clients.link.timeout_s:
                 raise self._clients.silence()

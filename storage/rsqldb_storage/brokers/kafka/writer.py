@@ -13,14 +13,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from rsqldb_storage.brokers.broker import Description
 from rsqldb_storage.brokers.kafka.clients import Clients
-from rsqldb_storage.brokers.kafka.columns import headers_of
+from rsqldb_storage.brokers.kafka.columns import CHUNK_MESSAGES, headers_of
 from rsqldb_storage.errors import FencedError, StorageError
 from rsqldb_storage.messages import Messages, Stamp
 
@@ -40,8 +40,8 @@ class PlainWriter:
         self._producer: Any = None
         self._made_for: Description | None = None
 
-    def write(self, described: Description, parts: Mapping[int, Messages]) -> dict[int, range]:
-        with self._lock, self._clients.explaining(f"write to topic '{self._topic}'"):
+    def write(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp | None) -> dict[int, range]:
+        with self._lock:
             try:
                 if described != self._made_for:
                     self._start(described, {})
@@ -49,6 +49,10 @@ class PlainWriter:
             except BaseException:
                 self.close()
                 raise
+
+    def take_over(self, described: Description) -> Stamp | None:
+        """Fence the writer's other producers, and give its last stamp."""
+        return None
 
     def close(self) -> None:
         producer, self._producer, self._made_for = self._producer, None, None
@@ -77,24 +81,29 @@ class PlainWriter:
                 ends[record.partition()].append(record.offset())
 
         for partition, part in parts.items():
-            reports: list[Any] = [outcomes.__setitem__ if checked else None] * len(part)
-            reports[0] = reports[-1] = note_end
-            self._produce(partition, part, reports)
+            last = len(part) - 1
+            self._produce(partition, part.slice(0, 1), note_end)
+            for start in range(1, last, CHUNK_MESSAGES):
+                chunk = part.slice(start, min(start + CHUNK_MESSAGES, last))
+                self._produce(partition, chunk, outcomes.__setitem__ if checked else None)
+                self._producer.poll(0)  # Frees what has been stored, for the next to reuse.
+            if last:
+                self._produce(partition, part.slice(last, last + 1), note_end)
         self._flush()
         for error in filter(None, outcomes):
             raise KafkaException(error)
         # A message that was sent twice is stored once, and the second answer may lack its offset.
         return {at: range(found[0] or 0, (found[-1] or 0) + 1) for at, found in ends.items()}
 
-    def _produce(self, partition: int, part: Messages, reports: list[Any]) -> None:
+    def _produce(self, partition: int, part: Messages, report: Callable[[Any, Any], None] | None) -> None:
         keys = repeat(None) if part.keys is None else part.keys.to_list()
-        columns: list[Any] = [repeat(self._topic), part.values.to_list(), keys, repeat(partition), reports, reports]
+        arguments: list[Any] = [repeat(self._topic), part.values.to_list(), keys, repeat(partition)]
         headers = headers_of(part)
-        if part.times is not None or headers is not None:
-            columns.append(repeat(0) if part.times is None else part.times.tolist())
+        if report is not None or part.times is not None or headers is not None:
+            arguments += [repeat(report), repeat(report), repeat(0) if part.times is None else part.times.tolist()]
         if headers is not None:
-            columns.append(headers)
-        deque(islice(map(self._producer.produce, *columns), len(part)), 0)
+            arguments.append(headers)
+        deque(map(self._producer.produce, *arguments), 0)
 
     def _flush(self) -> None:
         waiting, moved_s = -1, time.monotonic()
@@ -121,12 +130,13 @@ class StampedWriter(PlainWriter):
         self._offset = 0
 
     def take_over(self, described: Description) -> Stamp | None:
-        with self._lock, self._clients.explaining(f"begin transactions on topic '{self._topic}'"):
+        with self._lock:
             self._begin(described)
             return self._last
 
-    def write_once(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp) -> dict[int, range]:
-        with self._lock, self._clients.explaining(f"write to topic '{self._topic}' in a transaction"):
+    def write(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp | None) -> dict[int, range]:
+        assert stamp is not None
+        with self._lock:
             try:
                 return self._try(described, parts, stamp, was_fenced=False)
             except KafkaException as fault:

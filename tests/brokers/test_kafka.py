@@ -1,0 +1,179 @@
+"""What is Kafka's own: transactions, its clients' ways, Flink's options, SASL and TLS."""
+
+import json
+import random
+import secrets
+
+import pytest
+from confluent_kafka import Producer, TopicPartition
+
+from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.messages import Messages, Stamp
+from tests.brokers.ends import Note
+from tests.brokers.kafka_end import OfficialEnd
+from tests.brokers.test_store import everything
+from tests.server.serving import served, until
+from tools.brokers import java
+from tools.brokers.broker import PASSWORD, USER
+
+
+@pytest.fixture
+def end(kafka):
+    return OfficialEnd(kafka)
+
+
+def test_a_key_goes_where_the_java_client_puts_it(end, tmp_path):
+    rng = random.Random(0)
+    keys = ["".join(rng.choices("abcXYZ019é€", k=size)).encode() for size in [*range(40), 1001] for _ in range(5)]
+    theirs, ours = end.topic(7), end.topic(7)
+    (tmp_path / "Send.java").write_text(
+        """
+        import java.util.*;
+        import org.apache.kafka.clients.producer.*;
+        import org.apache.kafka.common.serialization.ByteArraySerializer;
+
+        public class Send {
+            public static void main(String[] given) {
+                var bytes = new ByteArraySerializer();
+                try (var producer = new KafkaProducer<>(Map.<String, Object>of("bootstrap.servers", given[0]), bytes, bytes)) {
+                    for (String key : given[2].split(",", -1))
+                        producer.send(new ProducerRecord<>(given[1], HexFormat.of().parseHex(key), new byte[1]));
+                }
+            }
+        }
+        """
+    )
+    java.run(
+        "kafka", "Send", end.broker.address, theirs, ",".join(map(bytes.hex, keys)), sources=[tmp_path / "Send.java"]
+    )
+    with end.store() as store:
+        store.write(ours, Messages.of([b"\0"] * len(keys), keys))
+        assert everything(store, theirs).keys.to_list() == [note.key for note in end.receive(ours)]
+        assert store.shard_bounds(theirs) == store.shard_bounds(ours)
+
+
+def test_only_committed_messages_are_read_in_any_compression(end):
+    topic, codecs = end.topic(), ["gzip", "snappy", "lz4", "zstd"]
+    for codec in codecs:
+        end.send(topic, [Note(codec.encode() * 100)], compression=codec)
+    producer = Producer(end.settings(transactional_id=topic))
+    producer.list_topics(topic, 60)
+    producer.init_transactions(60)
+    with end.store() as store:
+        expected = [codec.encode() * 100 for codec in codecs]
+        for value, commits in ((b"no", False), (b"yes", True), (b"never", False)):
+            producer.begin_transaction()
+            producer.produce(topic, value)
+            producer.flush(60)
+            assert everything(store, topic).values.to_list() == expected
+            (producer.commit_transaction if commits else producer.abort_transaction)(60)
+            expected += [value] * commits
+            until(lambda before=len(expected) + 1: store.bounds(topic, 0).next_offset > before)
+        until(lambda: store.bounds(topic, 0).next_offset == 10)
+        assert everything(store, topic, max_messages=1).values.to_list() == expected
+        assert store.read(topic, 0, 8)[1] == 10
+
+
+def test_a_write_that_a_slow_broker_leaves_in_doubt_lands_once(end):
+    topic = end.topic(2)
+    step = Messages.of(["a", "b", "c", "d"], ["1", "2", "3", "4"])
+    with end.store(timeout="1 s") as hasty, end.store() as patient:
+        patient.topic(topic)
+        until(lambda: tries(lambda: hasty.write(topic, step, stamp=Stamp("w", 1, 1)) is not None))
+        with end.broker.paused(), pytest.raises(BrokerDownError, match="has not answered for 1 s"):
+            hasty.write(topic, step, stamp=Stamp("w", 1, 2))
+        until(lambda: tries(lambda: hasty.write(topic, step, stamp=Stamp("w", 1, 2)) is not None))
+    assert sorted(note.value for note in end.receive(topic)) == [b"a", b"a", b"b", b"b", b"c", b"c", b"d", b"d"]
+
+
+def tries(action):
+    try:
+        return action()
+    except BrokerDownError:
+        return False
+
+
+def test_flinks_tables_run_as_they_are(end, command):
+    source, sink = end.topic(), end.topic()
+    end.send(source, [Note(b'{"n":1}', b'{"k":"a"}'), Note(b'{"n":2}', b'{"k":"b"}'), Note(None, b'{"k":"a"}')])
+    options = f"""
+        'connector' = 'upsert-kafka', 'properties.bootstrap.servers' = '{end.broker.address}',
+        'properties.group.id' = 'g', 'key.format' = 'json', 'value.format' = 'json',
+        'value.json.ignore-parse-errors' = 'true'"""
+    outcome = command.run(
+        f"""
+        SET 'batch.max-rows' = '1';
+        CREATE TABLE a (k STRING, n INT, PRIMARY KEY (k) NOT ENFORCED)
+        WITH ('topic' = '{source}', {options}, 'value.fields-include' = 'EXCEPT_KEY');
+        CREATE TABLE b (k STRING, n INT, PRIMARY KEY (k) NOT ENFORCED)
+        WITH ('topic' = '{sink}', {options}, 'sink.delivery-guarantee' = 'exactly-once', 'properties.acks' = 'all');
+        INSERT INTO b SELECT * FROM a;
+        INSERT INTO a VALUES ('c', 3);
+        """
+    )
+    assert outcome.status == 0, outcome.err
+    assert [note[:2] for note in end.receive(sink)] == [
+        (b'{"k":"a","n":1}', b'{"k":"a"}'),
+        (b'{"k":"b","n":2}', b'{"k":"b"}'),
+        (None, b'{"k":"a"}'),
+    ]
+    assert end.receive(source)[-1][:2] == (b'{"n":3}', b'{"k":"c"}')
+
+
+def test_sasl_over_tls_with_a_secret_from_the_environment(end, command, monkeypatch):
+    topic = end.topic()
+
+    def run(password, ca_file=end.broker.ca_file):
+        monkeypatch.setenv("KAFKA_PASSWORD", password)
+        trust = f"'properties.ssl.truststore.location' = '{ca_file}'," if ca_file else ""
+        script = f"""
+            CREATE TABLE a (n INT) WITH (
+                'connector' = 'kafka', 'topic' = '{topic}', {trust}
+                'properties.bootstrap.servers' = '{end.broker.secure_address}',
+                'properties.security.protocol' = 'SASL_SSL', 'properties.sasl.mechanism' = 'PLAIN',
+                'properties.sasl.jaas.config' = 'PlainLoginModule required username="{USER}" password="${{env:KAFKA_PASSWORD}}";'
+            );
+            INSERT INTO a VALUES (1);
+            SELECT * FROM a;"""
+        return command.run(script, "--format", "jsonl")
+
+    assert run(PASSWORD).rows == [(1,)]
+    refused = run("not-the-one")
+    assert "refused the login" in refused.err
+    assert "not-the-one" not in refused.err
+    assert "certificate verify failed" in run(PASSWORD, None).err
+
+
+def test_expired_offsets_and_oversized_rows_are_named(end, command):
+    source, sink = end.topic(), f"t_{secrets.token_hex(4)}"
+    end.create(sink, 1, **{"max.message.bytes": "2000"})
+    script = f"""
+        CREATE TABLE a (n INT) WITH ({end.table_options(source)});
+        CREATE TABLE b (text STRING) WITH ({end.table_options(sink, namespace=sink)});
+        INSERT INTO b SELECT REPEAT('x', n) FROM a;
+    """
+    end.send_rows(source, [{"n": n} for n in (1700, 3000, 1700, 1700)])
+    assert "larger than the 1744 bytes" in command.kept(script).err
+    end.send_rows(source, [{"n": n} for n in (4, 5, 6)])
+    next(iter(end.admin.delete_records([TopicPartition(source, 0, 6)]).values())).result(60)
+    assert f"offsets 4 to 5 of topic '{source}', shard 0, have expired" in command.kept(script).err
+    assert command.kept(script, "--set", "on-expired=skip").status == 0
+    assert [len(text) for (text,) in end.rows(sink)] == [1700, 1700, 1700, 6]
+
+
+def test_a_server_and_the_commands_work_on_the_brokers_topics(end, command, tmp_path, monkeypatch):
+    topic = f"t_{secrets.token_hex(4)}"
+    with served(tmp_path, end.config()) as api:
+        api.submit(f"CREATE TOPIC {topic} WITH (shards = 2, 'retention.time' = '1 h'); CREATE TABLE {topic} (n INT)")
+        api.submit(f"ALTER TOPIC {topic} SET (shards = 3, 'retention.time' = '2 h')")
+        api.produce(topic, {"n": 1})
+        api.submit(f"CREATE MATERIALIZED VIEW total AS SELECT SUM(n) AS s FROM {topic}")
+        end.send_rows(topic, [{"n": 2}])
+        until(lambda: api.query("SELECT * FROM total") == [(3,)])
+        listed = api.query(f"SELECT storage_type, shards, retention_ms FROM sys.topics WHERE topic = '{topic}'")
+        assert listed == [("kafka", 3, 7_200_000)]
+        assert api.get("/jobs")[0]["status"] == "running"
+
+    monkeypatch.setenv("RSQLDB_BROKER", end.url)
+    assert command("produce", topic, "--data", "e", stdin=json.dumps({"n": 4})).status == 0
+    assert sorted(command("consume", topic, "--data", "e").rows) == sorted(end.rows(topic)) == [(1,), (2,), (4,)]
