@@ -12,7 +12,9 @@ def on_kafka(address: str, source: str, sink: str, shards: int, count: int) -> N
     while count:
         records = consumer.consume(min(count, 5000), 1)
         for record in records:
-            producer.produce(sink, record.value())
+            if record.error():
+                sys.exit(str(record.error()))
+            producer.produce(sink, record.value(), record.key())
         producer.poll(0)
         count -= len(records)
     producer.flush()

@@ -35,7 +35,8 @@ def test_a_key_goes_where_the_java_client_puts_it(end, tmp_path):
         public class Send {
             public static void main(String[] given) {
                 var bytes = new ByteArraySerializer();
-                try (var producer = new KafkaProducer<>(Map.<String, Object>of("bootstrap.servers", given[0]), bytes, bytes)) {
+                var settings = Map.<String, Object>of("bootstrap.servers", given[0]);
+                try (var producer = new KafkaProducer<>(settings, bytes, bytes)) {
                     for (String key : given[2].split(",", -1))
                         producer.send(new ProducerRecord<>(given[1], HexFormat.of().parseHex(key), new byte[1]));
                 }
@@ -61,15 +62,14 @@ def test_only_committed_messages_are_read_in_any_compression(end):
     producer.init_transactions(60)
     with end.store() as store:
         expected = [codec.encode() * 100 for codec in codecs]
-        for value, commits in ((b"no", False), (b"yes", True), (b"never", False)):
+        for value, commits, reached in ((b"no", False, 6), (b"yes", True, 8), (b"never", False, 10)):
             producer.begin_transaction()
             producer.produce(topic, value)
             producer.flush(60)
             assert everything(store, topic).values.to_list() == expected
             (producer.commit_transaction if commits else producer.abort_transaction)(60)
             expected += [value] * commits
-            until(lambda before=len(expected) + 1: store.bounds(topic, 0).next_offset > before)
-        until(lambda: store.bounds(topic, 0).next_offset == 10)
+            until(lambda reached=reached: store.bounds(topic, 0).next_offset == reached)
         assert everything(store, topic, max_messages=1).values.to_list() == expected
         assert store.read(topic, 0, 8)[1] == 10
 
@@ -131,7 +131,8 @@ def test_sasl_over_tls_with_a_secret_from_the_environment(end, command, monkeypa
                 'connector' = 'kafka', 'topic' = '{topic}', {trust}
                 'properties.bootstrap.servers' = '{end.broker.secure_address}',
                 'properties.security.protocol' = 'SASL_SSL', 'properties.sasl.mechanism' = 'PLAIN',
-                'properties.sasl.jaas.config' = 'PlainLoginModule required username="{USER}" password="${{env:KAFKA_PASSWORD}}";'
+                'properties.sasl.jaas.config' =
+                    'PlainLoginModule required username="{USER}" password="${{env:KAFKA_PASSWORD}}";'
             );
             INSERT INTO a VALUES (1);
             SELECT * FROM a;"""

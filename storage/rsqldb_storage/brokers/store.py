@@ -194,7 +194,8 @@ class BrokerStore(Store):
         if offset >= end_offset:
             return Page(Messages.concat([]), offset)
         try:
-            messages, reached = self._broker.read(self._name(topic), shard, offset, end_offset, max_messages, max_bytes)
+            limits = max_messages, max_bytes, lean and wanted is None
+            messages, reached = self._broker.read(self._name(topic), shard, offset, end_offset, *limits)
         except ExpiredError as error:
             raise ExpiredError(topic, shard, offset, error.first_offset) from None
         return Page(messages if wanted is None else messages.filter(has_tag(messages, wanted)), reached)

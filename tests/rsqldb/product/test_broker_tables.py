@@ -77,7 +77,7 @@ def test_the_configs_options_go_to_its_own_broker_alone(tmp_path):
     )
     with rsqldb.connect(tmp_path) as db:
         db.execute(f"CREATE TABLE t (a INT) WITH ({KAFKA})")
-        with pytest.raises(Error, match="no.such.thing"):
+        with pytest.raises(Error, match=r"no\.such\.thing"):
             db.execute("INSERT INTO t VALUES (1)")
         db.execute(f"CREATE TABLE u (a INT) WITH ({KAFKA.replace(':9', ':10')}, 'properties.another' = '1')")
         with pytest.raises(Error, match='"another"'):

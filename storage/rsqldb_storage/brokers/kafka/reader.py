@@ -33,6 +33,7 @@ _DEFAULTS = {
     "fetch.queue.backoff.ms": 10,
     "fetch.wait.max.ms": 100,
     "fetch.error.backoff.ms": 100,
+    "queued.min.messages": 20_000,  # More would only wait, and grow cold, while other partitions are read.
     "queued.max.messages.kbytes": 16 << 10,
 }
 
