@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -15,9 +16,11 @@ from rsqldb_storage.engines.span_list import SpanList
 from rsqldb_storage.matching import key_hashes
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.records import Span
+from rsqldb_storage.values import Mask
 
 # The columns of the queue index: the shard's number, the fields of a Span, and the record's position.
 SHARD, START, END, STORED_MS, MAX_TIME_MS, SIZE_BYTES, POSITION = range(7)
+_FEW_MESSAGES, _FEW_BYTES, _MAX_WAITING = 128, 16 << 10, 128
 
 
 class QueueIndex:
@@ -100,18 +103,27 @@ class KeyIndex:
     def __init__(self, disk: Disk, folder: Path) -> None:
         self.runs = Runs(disk, folder, ".keys", _by_hash)
         self._recent: list[Table] = []  # Each sorted, and merged like runs, so that a look-up scans none.
+        self._waiting: list[tuple[int, int, Values]] = []  # The shard's number, the position, and keys.
+        self._waiting_lines: list[tuple[int, int, bytes]] = []  # The same for index keys.
         self.recent_rows = 0
 
     def add(self, shard_number: int, messages: Messages, position: int) -> None:
-        if messages.keys is None and messages.index_keys is None:
+        """Hashing a few keys costs more than the rest of their write, so those of small records are hashed together."""
+        keys, index_keys = messages.keys, messages.index_keys
+        key_bytes = (0 if keys is None else len(keys.data)) + (0 if index_keys is None else len(index_keys.data))
+        if len(messages) > _FEW_MESSAGES or key_bytes > _FEW_BYTES:
+            hashes = np.sort(self.hashes(shard_number, messages))
+            if len(hashes):
+                hashes = hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
+                self._keep(np.stack([hashes, np.full(len(hashes), position)]))
             return
-        hashes = np.sort(self.hashes(shard_number, messages))
-        if len(hashes):
-            hashes = hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
-            self._recent.append(np.stack([hashes, np.full(len(hashes), position)]))
-            self.recent_rows += len(hashes)
-        if len(self._recent) >= 32 and self._recent[-32].size < 16 * self._recent[-1].size:
-            self._recent[-32:] = [_by_hash(np.concatenate(self._recent[-32:], axis=1))]
+        if keys is not None:  # Copied, as it may be a view of a mapped file.
+            missing = None if keys.missing is None else keys.missing.copy()
+            self._waiting.append((shard_number, position, Values(keys.data.copy(), keys.offsets.copy(), missing)))
+        if index_keys is not None:
+            self._waiting_lines.append((shard_number, position, index_keys.data.tobytes()))
+        if max(len(self._waiting), len(self._waiting_lines)) >= _MAX_WAITING:
+            self._settle()
 
     @staticmethod
     def hashes(shard_number: int, messages: Messages) -> Table:
@@ -119,6 +131,7 @@ class KeyIndex:
 
     def find(self, shard_number: int, key: bytes) -> list[int]:
         """Positions of records that may hold the key, and may have been replaced since."""
+        self._settle()
         keys = Values.from_list([key])
         wanted = self.hashes(shard_number, Messages(keys, keys))[0]
         positions = []
@@ -130,15 +143,45 @@ class KeyIndex:
 
     def tables_near(self, position: int) -> list[Table]:
         """Those that may have rows of the record at `position`."""
+        self._settle()
         return [
             *(run.table for run in self.runs.runs if run.positions[0] <= position <= run.positions[1]),
             *self._recent,
         ]
 
     def spill(self) -> None:
+        self._settle()
         if self._recent:
             self.runs.add(np.concatenate(self._recent, axis=1))
             self._recent, self.recent_rows = [], 0
+
+    def _settle(self) -> None:
+        if self._waiting:
+            numbers, positions, parts = zip(*self._waiting, strict=True)
+            keys = Values.concat(parts)
+            self._keep(_rows(keys, ~keys.is_missing(), numbers, positions, list(map(len, parts))))
+        if self._waiting_lines:
+            numbers, positions, texts = zip(*self._waiting_lines, strict=True)
+            keys = Values.from_lines(b"".join(texts))
+            self._keep(_rows(keys, keys.lengths() > 0, numbers, positions, [text.count(b"\n") for text in texts]))
+        self._waiting, self._waiting_lines = [], []
+
+    def _keep(self, table: Table) -> None:
+        if table.size:
+            self._recent.append(table)
+            self.recent_rows += table.shape[1]
+        if len(self._recent) >= 32 and self._recent[-32].size < 16 * self._recent[-1].size:
+            self._recent[-32:] = [_by_hash(np.concatenate(self._recent[-32:], axis=1))]
+
+
+def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequence[int], counts: list[int]) -> Table:
+    """Sorted, and without repeats. Each record has so many of the keys."""
+    hashes = keys.hashes().view(np.int64) + np.repeat(numbers, counts)
+    table = np.stack([hashes, np.repeat(positions, counts)])[:, wanted]
+    table = table.take(table[0].argsort(kind="stable"), axis=1)
+    is_new = np.ones(table.shape[1], np.bool_)
+    is_new[1:] = (table[:, 1:] != table[:, :-1]).any(axis=0)
+    return table.compress(is_new, axis=1)
 
 
 def _by_hash(table: Table) -> Table:
