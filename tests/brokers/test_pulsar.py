@@ -154,6 +154,15 @@ def test_an_older_run_in_the_same_process_is_fenced(end):
         assert values(store, topic) == [b"new"]
 
 
+def test_a_writer_that_has_ended_keeps_no_copy_out(end):
+    topic = end.topic()
+    with end.store() as first, end.store() as second:
+        first.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        first.end_writer(topic, "job/1")
+        second.write(topic, Messages.of(["b"]), stamp=Stamp("job/1", 2, 2))
+        assert values(second, topic) == [b"a", b"b"]
+
+
 def new_namespace(end, **policies):
     namespace = f"public/n{secrets.token_hex(4)}"
     end.broker.admin("PUT", f"namespaces/{namespace}", {"replication_clusters": ["standalone"], **policies})

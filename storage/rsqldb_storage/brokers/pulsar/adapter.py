@@ -15,7 +15,7 @@ from rsqldb_storage.brokers.pulsar.ledgers import UNUSED, Ledgers
 from rsqldb_storage.brokers.pulsar.options import Options
 from rsqldb_storage.brokers.pulsar.reading import IdleReaders, Reader, committed_end
 from rsqldb_storage.brokers.pulsar.subscriptions import Subscriptions, is_group
-from rsqldb_storage.brokers.pulsar.writing import JobLocks, TopicWriter
+from rsqldb_storage.brokers.pulsar.writing import JobLocks, TopicWriter, job_of
 from rsqldb_storage.errors import AccessError, ExpiredError, FencedError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
@@ -75,9 +75,8 @@ class PulsarBroker:
 
     def delete_topic(self, topic: str) -> None:
         partitions = self._partitions(topic)
-        for key in [key for key in self._writers if key[0] == topic]:
-            self._writers.pop(key).close()
-        self._locks.release(partitions[0])
+        for _, writer in [key for key in list(self._writers) if key[0] == topic]:
+            self.end_writer(topic, writer)
         for partition in partitions:
             self._readers.close(partition)
         self._admin.call("DELETE", f"{topic}{'' if partitions == [topic] else '/partitions'}?force=true")
@@ -127,7 +126,7 @@ class PulsarBroker:
             if stamp is not None:
                 if stamp.epoch < writer.epoch:
                     raise FencedError(f"a newer run of this job is writing to '{topic}' on {self._where}")
-                writer.epoch = stamp.epoch
+                writer.epoch, writer.locked_partition = stamp.epoch, partitions[0]
                 self._locks.hold(partitions[0], stamp.writer)
                 if not writer.is_open and self._options.exactly_once:
                     self._require_deduplication(topic, partitions[0])
@@ -136,6 +135,16 @@ class PulsarBroker:
             except BaseException:
                 writer.close()
                 raise
+
+    def end_writer(self, topic: str, writer: str | None) -> None:
+        """Lets another copy of its job write, unless the job has a further sink on the topic."""
+        if (ended := self._writers.pop((topic, writer), None)) is None:
+            return
+        with ended.lock:
+            ended.close()
+        jobs = {job_of(name) for other_topic, name in list(self._writers) if name and other_topic == topic}
+        if writer and ended.locked_partition and job_of(writer) not in jobs:
+            self._locks.release(ended.locked_partition, writer)
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
         raise SettingError(f"{self._where} cannot hold a job's own topics")

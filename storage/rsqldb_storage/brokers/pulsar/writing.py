@@ -80,6 +80,7 @@ class TopicWriter:
     def __init__(self, client: Client, writer: str | None) -> None:
         self.lock = threading.Lock()
         self.epoch = 0
+        self.locked_partition: str | None = None
         self._client, self._writer = client, writer
         self._producers: dict[str, Producer] = {}
         self._writes = 0
@@ -123,7 +124,7 @@ class JobLocks:
         self._held: dict[tuple[str, str], Any] = {}
 
     def hold(self, partition: str, writer: str) -> None:
-        job = writer.rpartition("/")[0] or writer
+        job = job_of(writer)
         with self._lock:
             if (held := self._held.get((partition, job))) is not None and held.is_connected():
                 return
@@ -131,10 +132,14 @@ class JobLocks:
                 discard(self._held.pop((partition, job)))
             self._held[partition, job] = _open(self._client, partition, f"rsqldb-lock-{job}", writer)
 
-    def release(self, partition: str) -> None:
+    def release(self, partition: str, writer: str) -> None:
         with self._lock:
-            for key in [key for key in self._held if key[0] == partition]:
-                discard(self._held.pop(key))
+            if (held := self._held.pop((partition, job_of(writer)), None)) is not None:
+                discard(held)
+
+
+def job_of(writer: str) -> str:
+    return writer.rpartition("/")[0] or writer
 
 
 def _open(client: Client, partition: str, name: str | None, writer: str | None) -> Any:
