@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def server(*options: str) -> Iterator[httpx.Client]:
             process.wait()
 
 
-def follower_of(leader: httpx.Client):
+def follower_of(leader: httpx.Client) -> AbstractContextManager[httpx.Client]:
     return server("--follow-leader", str(leader.base_url))
 
 

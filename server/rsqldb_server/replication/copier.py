@@ -12,6 +12,8 @@ from rsqldb_storage.errors import Error
 from rsqldb_storage.replication.following import Follower
 
 _RETRY_S = 0.2
+_GATHERING_S = 0.02
+"""Where no write waits for the follower, it lets a few gather, and spares the leader a request for each."""
 
 
 class Copier:
@@ -98,6 +100,8 @@ class Copier:
             self.position, self.leader_position = self._follower.confirmed, answer.end
             self.heard_s, self.fault = time.monotonic(), None
             self._progress.notify_all()
+        if not answer.is_synchronous and self.position == answer.end:
+            self._stopping.wait(_GATHERING_S)
 
     def _reload(self, changed_topics: set[str]) -> None:
         database, scripts = self._service.database, self._service.scripts

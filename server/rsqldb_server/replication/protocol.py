@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from ipaddress import ip_address
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgpack
@@ -59,6 +60,7 @@ def answer_from(fields: Mapping[str, Any]) -> Answer:
 
 
 def located(url: Any, host: str) -> Any:
-    """The URL of a server that listens on all addresses, with the one at which it was met."""
+    """A caller's URL with the address that it called from, in place of one that means nothing on this machine."""
+    vague = r"0\.0\.0\.0|\[::\]|" if ip_address(host).is_loopback else r"0\.0\.0\.0|\[::1?\]|127\.[\d.]+|localhost|"
     spelt = f"[{host}]" if ":" in host else host
-    return re.sub(r"//(0\.0\.0\.0|\[::\]|):", f"//{spelt}:", url, count=1) if isinstance(url, str) else url
+    return re.sub(f"//({vague}):", f"//{spelt}:", url, count=1) if isinstance(url, str) else url
