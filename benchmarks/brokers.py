@@ -43,7 +43,7 @@ def install_quix(environments: Path) -> str:
     python, done = environments / "quix/bin/python", environments / "quix/installed"
     if not done.exists():
         subprocess.run(["uv", "venv", "-q", "--allow-existing", "-p", "3.11", environments / "quix"], check=True)
-        install = ["uv", "pip", "install", "-q", "--compile-bytecode", "-p", python, "quixstreams==3.28.*"]
+        install = ["uv", "pip", "install", "-q", "--compile-bytecode", "-p", str(python), "quixstreams==3.28.*"]
         subprocess.run(install, check=True)
         done.touch()
     return str(python)

@@ -71,7 +71,7 @@ class Homes:
         sinks = (write.table for write in planner.unpack(record.plan).writes if write.table)
         sink = next((table for table in sinks if (kind := broker_options.kind_of(table)) and kind.keeps_jobs), None)
         # The tables were checked against the sender's rights when the job was stored.
-        return sink and self._brokers.store_of(sink, None)
+        return None if sink is None else self._brokers.store_of(sink, None)
 
 
 def _plans(store: BrokerStore) -> Journal[tuple[str, str]]:

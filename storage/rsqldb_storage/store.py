@@ -196,6 +196,9 @@ class Store:
         """What a job's sink is called in its stamps."""
         return writer
 
+    def end_writer(self, topic: str, writer: str) -> None:
+        """The run of a job that wrote under this name has ended."""
+
     def is_taken_over(self, topic: str, writer: str) -> bool:
         """Whether another process has written under a later epoch than this one has. None can, to a data folder."""
         return False

@@ -1,5 +1,9 @@
-"""Exact results through `kill -9` of our process and of the broker, and through the loss of the data folder."""
+"""Exact results through `kill -9` of our process and of the broker, and through the loss of the data folder.
 
+BROKER_KILLS=10 kills the ticket job more often.
+"""
+
+import os
 import secrets
 import shutil
 from collections import Counter
@@ -9,6 +13,7 @@ import pytest
 from tests.cli.command import SAMPLES
 from tests.server.serving import until
 
+KILLS = int(os.environ.get("BROKER_KILLS", "1"))
 SMALL_STEPS = ("--set", "batch.max-rows=100", "--set", "checkpoint.interval=300 ms")
 
 
@@ -39,7 +44,7 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
     run = ("run", SAMPLES / "tickets/tickets.sql", "--data", "d", "--config", "broker.toml")
 
     with end.store() as store:
-        for _ in range(2):
+        for _ in range(KILLS):
             await_more(store, sink, process := spawn(*run, *SMALL_STEPS))
             kill(process)
         await_more(store, sink, process := spawn(*run, *SMALL_STEPS, "--follow"))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,7 +17,7 @@ from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
-from rsqldb_storage.errors import AccessError, ExpiredError, SettingError, UnknownTopicError
+from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Bounds, Store
@@ -270,6 +271,11 @@ class TopicSink(Sink):
 
     def flush(self) -> None:
         self._appender.flush()
+
+    def close(self) -> None:
+        if self._appender.writer is not None:
+            with suppress(Error):  # A worker's store may be out of reach by now.
+                self._store.end_writer(self._topic, self._appender.writer.name)
 
 
 class Appender:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from rsqldb_storage.adapter import Bounds, Page
 from rsqldb_storage.messages import Messages, Stamp
@@ -106,6 +106,14 @@ class Broker(Protocol):
         """Those that may have offsets in the topic."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class HoldsWriters(Protocol):
+    """A broker that keeps other copies of a job out for as long as its writer is connected."""
+
+    def end_writer(self, topic: str, writer: str) -> None:
+        """It never waits for the broker."""
 
 
 def _difference(start: int, end: int) -> int:

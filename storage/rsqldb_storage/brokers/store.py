@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from rsqldb_storage import routing
 from rsqldb_storage.adapter import Bounds, Page
 from rsqldb_storage.brokers import names
+from rsqldb_storage.brokers.broker import HoldsWriters
 from rsqldb_storage.brokers.polling import Poller
 from rsqldb_storage.brokers.target import Target
 from rsqldb_storage.catalog import Topic
@@ -158,6 +159,11 @@ class BrokerStore(Store):
     def writer_name(self, topic: str, job: str, writer: str) -> str:
         """Copies of a job that keep their step logs apart can know one another only by its name."""
         return writer if self.keeps_jobs or not job else f"{self._namespace} {job}/{writer}"
+
+    @_unless_local
+    def end_writer(self, topic: str, writer: str) -> None:
+        if isinstance(self._broker, HoldsWriters):
+            self._broker.end_writer(self._name(topic), writer)
 
     def is_taken_over(self, topic: str, writer: str) -> bool:
         own = self._epochs.get((topic, writer))

@@ -17,7 +17,14 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    OffsetSpec,
+    ResourceType,
+)
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from rsqldb_storage.brokers.kafka.clients import Clients
@@ -76,11 +83,19 @@ class Admin:
     def trim(self, topic: str, partition: int, offset: int) -> None:
         self._call(f"trim topic '{topic}'", "delete_records", [TopicPartition(topic, partition, offset)])
 
-    def offsets(self, topic: str, partitions: range, *specs: Any) -> list[list[int]]:
+    def firsts_and_ends(self, topic: str, partitions: int) -> list[list[int]]:
+        specs = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        return self._offsets(topic, range(partitions), *specs)
+
+    def offset_for_time(self, topic: str, partition: int, time_ms: int) -> int | None:
+        [[offset]] = self._offsets(topic, range(partition, partition + 1), OffsetSpec.for_timestamp(max(time_ms, 0)))
+        return None if offset < 0 else offset
+
+    def _offsets(self, topic: str, partitions: range, *specs: Any) -> list[list[int]]:
         """For each `OffsetSpec`, that of each partition among committed messages. They are asked for side by side."""
 
         def ask(admin: Any) -> dict[Any, Any]:
-            futures = {}
+            futures: dict[Any, Any] = {}
             for rank, spec in enumerate(specs):
                 asked = {TopicPartition(topic, partition): spec for partition in partitions}
                 answers = admin.list_offsets(

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 from confluent_kafka import TopicPartition
-from confluent_kafka.admin import OffsetSpec
 
 from rsqldb_storage import routing
 from rsqldb_storage.adapter import Bounds, Page
@@ -89,10 +88,10 @@ class KafkaBroker:
 
     def bounds(self, topic: str) -> list[Bounds]:
         self._readers.close_unused()
-        partitions = range(self._known(topic).config.shards)
+        partitions = self._known(topic).config.shards
         written_s, written = self._unseen.get(topic, (0.0, {}))
         while True:
-            firsts, ends = self._admin.offsets(topic, partitions, OffsetSpec.earliest(), OffsetSpec.latest())
+            firsts, ends = self._admin.firsts_and_ends(topic, partitions)
             if time.monotonic() - written_s > _MARKERS_S or all(ends[at] >= end for at, end in written.items()):
                 return [Bounds(first, max(first, end)) for first, end in zip(firsts, ends, strict=True)]
             time.sleep(0.002)
@@ -122,8 +121,8 @@ class KafkaBroker:
 
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
         end_offset = self.bounds(topic)[shard].next_offset
-        [[offset]] = self._admin.offsets(topic, range(shard, shard + 1), OffsetSpec.for_timestamp(max(time_ms, 0)))
-        return end_offset if offset < 0 else offset
+        offset = self._admin.offset_for_time(topic, shard, time_ms)
+        return end_offset if offset is None else offset
 
     def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
         described = self._known(topic)
@@ -134,7 +133,8 @@ class KafkaBroker:
             parts = {shard or 0: messages}
         else:
             keyless = (next(self._turns) if stamp is None else stamp.sequence) % count
-            parts = routing.split(messages, messages.keys and partitions_of(messages.keys, count), keyless)
+            by_key = None if messages.keys is None else partitions_of(messages.keys, count)
+            parts = routing.split(messages, by_key, keyless)
         writer = self._writer(topic, stamp and stamp.writer)
         with self._using(topic, "write to"):
             written = writer.write(described, parts, stamp)
