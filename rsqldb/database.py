@@ -17,12 +17,15 @@ from rsqldb.file_access import FileAccess
 from rsqldb.functions.python.known import KnownFunctions
 from rsqldb.jobs.roster import Roster
 from rsqldb.journal import Journal
+from rsqldb.options import topic_of
 from rsqldb.relations import Table
 from rsqldb.settings import Settings
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobHome
 from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.state.disk import StateDisk
+from rsqldb_storage.brokers.names import check_topic_name
+from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messaging.groups import Progress
 from rsqldb_storage.opening import open_store
@@ -74,8 +77,10 @@ class Database:
         )
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
-        """Refuse a table whose broker has no address, or is out of bounds for whoever sent the SQL."""
+        """Refuse a table whose broker has no address, is out of bounds for the sender, or cannot have its topic."""
         self.brokers.target_of(table, access)
+        if isinstance(self.store, BrokerStore) and table.view_key is None and (topic := topic_of(table)):
+            check_topic_name(self.store.target.kind, topic)
 
     def group_progress(self) -> list[Progress]:
         """For listings that must answer while a job waits for its broker. There is then none."""

@@ -15,6 +15,7 @@ from rsqldb.execution import work
 from rsqldb.execution.rehearsal import Rehearsal
 from rsqldb.relations import Table, View
 from rsqldb.syntax import statements as s
+from rsqldb_storage.errors import SettingError
 
 
 def create_table(rehearsal: Rehearsal, statement: s.CreateTable, sql: SqlText) -> None:
@@ -121,8 +122,8 @@ def _check(rehearsal: Rehearsal, table: Table, place: Place) -> None:
     check_table(table, place)
     try:
         rehearsal.database.check_reach(table, rehearsal.session.files)
-    except SqlError as fault:
-        raise SqlError(fault.reason, place) from None
+    except (SqlError, SettingError) as fault:
+        raise SqlError(str(fault), place) from None
 
 
 def _check_name(name: SqlText) -> None:

@@ -173,9 +173,14 @@ class Values:
             one = (one ^ (one >> 27)) * 0x94D049BB133111EB & _WORD
             return np.array([one ^ (one >> 31)], np.uint64)
         starts = self.offsets[:-1]
-        places = np.arange(len(self.data)) - np.repeat(starts, self.offsets[1:] - starts)
-        powers = np.cumprod(np.full(int(self.lengths().max()) + 1, _HASH_BASE, np.uint64))
-        mixed: NDArray[np.uint64] = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)
+        sizes = self.offsets[1:] - starts
+        powers = np.cumprod(np.full(int(sizes.max()), _HASH_BASE, np.uint64))
+        mixed: NDArray[np.uint64]
+        if len(powers) * len(self) == len(self.data):  # All of one length, as IDs are.
+            mixed = np.einsum("ij,j->i", self.data.reshape(len(self), -1), powers) + powers.sum()
+        else:
+            places = np.arange(len(self.data)) - np.repeat(starts, sizes)
+            mixed = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)
         mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
         mixed ^= mixed >> 31

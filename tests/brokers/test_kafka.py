@@ -3,6 +3,7 @@
 import json
 import random
 import secrets
+import subprocess
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
@@ -72,6 +73,17 @@ def test_only_committed_messages_are_read_in_any_compression(end):
             until(lambda reached=reached: store.bounds(topic, 0).next_offset == reached)
         assert everything(store, topic, max_messages=1).values.to_list() == expected
         assert store.read(topic, 0, 8)[1] == 10
+
+
+def test_odd_headers_do_not_stop_a_reader(end):
+    topic = end.topic()
+    producer = Producer(end.settings())
+    producer.produce(topic, b"1", headers=[("a", b"\xff"), ("b", None), ("c", b"1"), ("c", b"2")])
+    assert not producer.flush(60)
+    sent = subprocess.run([b"kcat", "-b", end.broker.address, "-Pt", topic, "-H", b"\xff=v"], input=b"2", timeout=60)
+    assert sent.returncode == 0
+    with end.store() as store:
+        assert everything(store, topic).headers.to_list() == ['{"a":"\ufffd","b":null,"c":"2"}'.encode(), None]
 
 
 def test_a_write_that_a_slow_broker_leaves_in_doubt_lands_once(end):

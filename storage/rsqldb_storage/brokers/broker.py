@@ -110,7 +110,7 @@ class Broker(Protocol):
 
 @runtime_checkable
 class HoldsWriters(Protocol):
-    """A broker that keeps other copies of a job out for as long as its writer is connected."""
+    """A broker that holds something for each writer, such as a connection or a lock against other copies of its job."""
 
     def end_writer(self, topic: str, writer: str) -> None:
         """It never waits for the broker."""

@@ -24,6 +24,10 @@ def topic_name(kind: BrokerKind, namespace: str, topic: str) -> str:
     return topic
 
 
+def is_possible(kind: BrokerKind, topic: str) -> bool:
+    return topic.startswith("sys.") or (OWN_PREFIX not in topic and bool(re.fullmatch(kind.topic_pattern, topic)))
+
+
 def check_topic_name(kind: BrokerKind, topic: str) -> None:
     if OWN_PREFIX in topic:
         raise SettingError(f"{topic}: topics with {OWN_PREFIX} in their names belong to the database")

@@ -98,7 +98,7 @@ class BrokerStore(Store):
 
     @_unless_local
     def has_topic(self, name: str) -> bool:
-        return self._find(name) is not None
+        return names.is_possible(self._kind, name) and self._find(name) is not None
 
     def topics(self, *, internal: bool = False) -> list[Topic]:
         """Of the internal topics on the broker, only those that this process has used."""

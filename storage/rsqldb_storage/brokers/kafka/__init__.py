@@ -16,7 +16,7 @@ KIND = BrokerKind(
     _connect,
     address_option="properties.bootstrap.servers",
     options=(properties.PREFIX,),
-    topic_pattern=r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}",
+    topic_pattern=r"[A-Za-z0-9._-]{1,249}",
     group_pattern=r"[ -~]{1,249}",
     is_for_guests=properties.is_for_guests,
     has_tags=True,

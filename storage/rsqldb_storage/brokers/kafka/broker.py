@@ -146,6 +146,12 @@ class KafkaBroker:
         with self._using(topic, "begin transactions on"):
             return self._writer(topic, writer).take_over(self._known(topic))
 
+    def end_writer(self, topic: str, writer: str) -> None:
+        with self._lock:
+            ended = self._writers.pop((topic, writer), None)
+        if ended is not None:
+            ended.close()
+
     def trim(self, topic: str, shard: int, offset: int) -> None:
         self._admin.trim(topic, shard, offset)
 

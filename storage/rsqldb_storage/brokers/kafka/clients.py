@@ -89,7 +89,9 @@ class Clients:
 
     def silence(self) -> BrokerDownError:
         error = self._trouble_since(time.monotonic() - 4 * self.link.timeout_s)
-        cause = "" if error is None else f": {_gist(error)}"
+        cause = (
+            "; it is slow, or wants another 'properties.security.protocol'" if error is None else f": {_gist(error)}"
+        )
         return BrokerDownError(f"{self.place} has not answered for {self.link.timeout_s:g} s{cause}")
 
     def explain(self, error: Any, doing: str) -> StorageError:

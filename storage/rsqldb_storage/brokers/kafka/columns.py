@@ -31,8 +31,8 @@ def to_columns(records: Sequence[Any], lean: bool) -> Messages:
         return Messages(values, keys, offsets=offsets)
     times = np.fromiter(map(itemgetter(1), map(Message.timestamp, records)), np.int64, count)
     tags = headers = index_keys = None
-    if any(map(Message.headers, records)):
-        tags, headers, index_keys = map(_column, zip(*map(_from_headers, map(Message.headers, records)), strict=True))
+    if any(found := _headers(records)):
+        tags, headers, index_keys = map(_column, zip(*map(_from_headers, found), strict=True))
     return Messages(values, keys, tags, headers, index_keys, times, offsets)
 
 
@@ -66,6 +66,18 @@ def partitions_of(keys: Values, count: int) -> Integers:
 
 def _column(items: Sequence[bytes | None]) -> Values | None:
     return None if items.count(None) == len(items) else Values.from_list(items)
+
+
+def _headers(records: Sequence[Any]) -> list[Any]:
+    """The client fails on a name that is not UTF-8, and must not be asked again. Such a message then has none."""
+    found: list[Any] = []
+    asking = map(Message.headers, records)
+    while len(found) < len(records):
+        try:
+            found.extend(asking)
+        except (SystemError, UnicodeDecodeError):
+            found.append(None)
+    return found
 
 
 def _from_headers(headers: Any) -> tuple[bytes | None, bytes | None, bytes | None]:
