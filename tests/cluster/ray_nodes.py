@@ -3,11 +3,18 @@
 By default Ray reports usage, probes the clouds' metadata addresses, and finds its own address by way of a public one.
 """
 
+import secrets
 import sys
 from pathlib import Path
 
 PORT = 6379
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_memory_monitor_refresh_ms": "0"}
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
 """For every process that joins. Told that it is no cluster, a process takes loopback where it would look further."""
 
 _START = """

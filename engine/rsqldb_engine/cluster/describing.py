@@ -19,7 +19,7 @@ def describe_stages(topology: Topology, workers: int, label: Callable[[str], str
         joined = [at for stage in stages if near.intersection(stage) for at in stage]
         stages = [*(stage for stage in stages if not near.intersection(stage)), sorted([*joined, place])]
     lines = []
-    for number, stage in enumerate(stages, 1):
+    for number, stage in enumerate(sorted(stages), 1):
         nodes = ", ".join(f"[{place}]" for place in stage)
         lines.append(f"Stage {number}, {_where(placements[stage[-1]].where, workers)}: {nodes}")
         for place in stage:

@@ -56,7 +56,7 @@ class Elastic:
         """From any thread. New workers start while the job goes on; if they cannot, it stays as it is."""
         added = range(self._workers + 1, scaling.workers + 1)
         try:
-            if added:
+            if added and scaling.workers > self._scaling.workers:
                 self._agency(scaling).seal(scaling.recipe())
                 self._crew.muster(dict.fromkeys(added, self._agency(scaling)), self._stop.is_set)
         except Exception:
@@ -121,7 +121,8 @@ class Elastic:
     def _move(self, old: Layout, workers: int) -> Layout:
         new = next_layout(old, workers, self._build())._replace(before=old)
         self._muster(new)  # Once the move is recorded, it has to be made.
-        if not old.workers and not read_log(self._home.store, self._job)[0].has_state:
+        mark, steps = read_log(self._home.store, self._job)
+        if not (old.workers or mark.has_state or steps):
             new = new._replace(before=None)
         self._record(new)
         return self._finish_move(new) if new.before else new
@@ -167,7 +168,8 @@ class Elastic:
             member: self._agency(scaling) if member <= scaling.workers else self._threads
             for member in range(1, layout.workers + 1)
         }
-        return self._crew.muster(agencies, self._stop.is_set)
+        self._crew.keep_only(max(layout.workers, scaling.workers))
+        return self._crew.muster(agencies, lambda: self._stop.is_set() or self._scaling.workers < scaling.workers)
 
     def _agency(self, scaling: Scaling) -> Agency:
         if scaling.address not in self._agencies:

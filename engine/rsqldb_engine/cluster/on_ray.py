@@ -1,6 +1,7 @@
 """Workers as Ray actors. Ray places them, notices their death and starts them again."""
 
 import logging
+import os
 import socket
 import threading
 from concurrent.futures import Future, wait
@@ -11,9 +12,11 @@ from rsqldb_engine.cluster import sealing
 from rsqldb_engine.cluster.crew import Hand
 from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
 from rsqldb_engine.errors import JobError
+from rsqldb_engine.pool import Pool
 from rsqldb_engine.runtime.options import Recipe
 from rsqldb_storage.errors import UnavailableError
 
+os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It would take SIGTERM for a crash.
 try:
     import ray
     from ray import cloudpickle
@@ -35,7 +38,12 @@ class RayCluster:
 
     def hire(self) -> Hand:
         self._join()
-        options = {"num_cpus": 1, "max_restarts": -1, "max_concurrency": MOST_CALLS, "scheduling_strategy": "SPREAD"}
+        options: dict[str, Any] = {
+            "num_cpus": 1,
+            "max_restarts": -1,
+            "max_concurrency": MOST_CALLS,
+            "scheduling_strategy": "SPREAD",
+        }
         return _Actor(ray.remote(**options)(Worker).remote())
 
     def own_host(self) -> str:
@@ -59,7 +67,8 @@ def _init(address: str | None) -> str:
     if address != "auto":
         _knock(address)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with Pool(1) as aside:  # On the main thread, Ray would take over SIGTERM.
+            aside.submit(ray.init, address, log_to_driver=False, logging_level=logging.ERROR).result()
     except (OSError, RuntimeError, ValueError) as fault:
         raise UnavailableError(f"cannot join the Ray cluster at {address}: {fault}") from None
     return address
@@ -83,6 +92,8 @@ class _Actor:
         self._handle = handle
 
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        if not ray.is_initialized():  # The call would start a cluster of its own.
+            raise UnavailableError("this process has left its Ray cluster")
         # A ping waits for a restart. Any other call belongs to a run that the restarted worker does not know.
         remote = getattr(self._handle, method).options(max_task_retries=-1 if method == "ping" else 0)
         answer: Future[Any] = Future()

@@ -98,7 +98,9 @@ def _place_operator(spread: Spread, inputs: Sequence[Whereabouts], needs: Needs,
     parts = tuple(frozenset(side[place] for side in whole) for place in range(len(places)))
     where = Whereabouts(workers="all", parted_by=parts) if places else _AT_FIRST
     shuffles = (
-        None if _is_parted_by(rows, key) else Shuffle(rows, where, key, spread.combine is not None)
+        None
+        if _is_parted_by(rows, key) and not spread.hear_latest
+        else Shuffle(rows, where, key, spread.combine is not None)
         for rows, key in zip(inputs, keys, strict=True)
     )
     return Placement(where, tuple(shuffles), keys)

@@ -9,6 +9,7 @@ from typing import Any, cast
 from rsqldb_engine.cluster import wire
 from rsqldb_engine.cluster.gateway import Entrance, GatewayStore
 from rsqldb_engine.cluster.handover import Handover
+from rsqldb_engine.cluster.scratch import scratch_folder
 from rsqldb_engine.cluster.task import Brief, Standing, Task
 from rsqldb_engine.runtime.options import JobHome, Recipe
 from rsqldb_engine.runtime.rejects import RejectsTopic
@@ -24,7 +25,8 @@ class Worker:
     """Its methods are called from several threads. Each call but `ping` and `quit` names the run that it belongs to."""
 
     def __init__(self) -> None:
-        self._disk = StateDisk()
+        self._folder = ExitStack()
+        self._disk = StateDisk(self._folder.enter_context(scratch_folder()))
         self._entrance: Entrance | None = None
         self._stores: list[GatewayStore] = []
         """The first holds the job's own topics, and the last the database's. Mostly they are one."""
@@ -38,7 +40,8 @@ class Worker:
 
     def quit(self) -> None:
         self._leave()
-        self._disk.close()
+        with self._folder:
+            self._disk.close()
 
     def call(self, entrance: Entrance, method: str, *arguments: Any) -> tuple[Any, wire.Fault | None]:
         """Errors are given as values, as not all of them could be rebuilt from their arguments."""

@@ -1,5 +1,6 @@
 """A job in a thread of its own: waiting for input, stopping, and starting again after a passing fault."""
 
+import atexit
 import logging
 import threading
 import time
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 30.0
 RETRIES_WITHOUT_FOLLOWING = 5
+LAST_PATIENCE_S = 5.0
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -127,8 +129,17 @@ class Job:
     def _open(self) -> Run:
         home, scaling = self._home, self._scaling
         if home and scaling and (self._elastic or scaling.workers or has_layout(home.store, self.name)):
-            return self._make_elastic().open(**self._run_arguments)
+            run = self._make_elastic().open(**self._run_arguments)
+            # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
+            atexit.unregister(self._end)
+            atexit.register(self._end)
+            return run
         return self._open_alone()
+
+    def _end(self) -> None:
+        self.catch_up(LAST_PATIENCE_S)
+        self.stop()
+        self.wait()
 
     def _open_alone(self) -> Run:
         return Run(
@@ -150,6 +161,7 @@ class Job:
             error = RuntimeError(f"job '{self.name}' broke down: {raised}")
             error.__cause__ = raised
         if self._elastic is not None:
+            atexit.unregister(self._end)
             self._elastic.close()
         with self._changed:
             self._report = replace(self._report, status=status, error=error)

@@ -129,7 +129,8 @@ def test_files_are_read_and_written_by_the_jobs_own_process(tmp_path):
         db.execute(f"""
             SET 'parallelism' = 3;
             CREATE TABLE t (k INT) WITH ('connector' = 'filesystem', 'path' = '{tmp_path}/in.jsonl');
-            CREATE TABLE o WITH ('connector' = 'filesystem', 'path' = '{tmp_path}/out.jsonl') AS SELECT DISTINCT k FROM t
+            CREATE TABLE o WITH ('connector' = 'filesystem', 'path' = '{tmp_path}/out.jsonl')
+                AS SELECT DISTINCT k FROM t
         """)
     assert sorted(json.loads(line)["k"] for line in (tmp_path / "out.jsonl").read_text().splitlines()) == [*range(7)]
 

@@ -1,0 +1,91 @@
+"""Where a topology is cut, and that the order which a result counts on survives it."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+import rsqldb
+from rsqldb_engine.runtime.layout import KEY_GROUPS, rebalanced
+
+TABLES = """
+    CREATE TABLE t (a BIGINT, b BIGINT, v BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts);
+    CREATE TABLE u (k BIGINT, w BIGINT, PRIMARY KEY (k) NOT ENFORCED);
+    CREATE TABLE f (k BIGINT) WITH ('connector' = 'filesystem', 'path' = 'f.jsonl', 'format' = 'json');
+    CREATE TABLE o (x BIGINT, y BIGINT) WITH ('format' = 'debezium-json');
+    CREATE TABLE latest (x BIGINT, y BIGINT, PRIMARY KEY (x) NOT ENFORCED);
+"""
+FIRST_OF_A = (
+    "(SELECT * FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY a ORDER BY PROCTIME()) AS n FROM t) WHERE n = 1)"
+)
+RUNNING = "(SELECT *, SUM(v) OVER (PARTITION BY a ORDER BY ts) AS total FROM t)"
+
+
+def shuffles(insert):
+    with rsqldb.connect() as db:
+        ((plan,),) = db.query(f"{TABLES} SET 'parallelism' = 4; EXPLAIN INSERT INTO {insert}")
+    return [line.split("] ")[-1] for line in plan.split("== Stages ==")[1].splitlines() if "<-" in line]
+
+
+@pytest.mark.parametrize(
+    ("insert", "wanted"),
+    [
+        ("o SELECT a, b FROM t WHERE v > 1", []),
+        ("latest SELECT a, b FROM t", ["shuffled by a"]),
+        ("latest SELECT a, SUM(v) FROM t GROUP BY a", ["aggregated, then shuffled by a"]),
+        ("o SELECT a, COUNT(DISTINCT v) FROM t GROUP BY a", ["shuffled by a"]),
+        ("o SELECT COUNT(*), SUM(v) FROM t", ["aggregated, then gathered"]),
+        ("o SELECT k, COUNT(*) FROM u GROUP BY k", ["shuffled by k"]),
+        ("o SELECT a, SUM(w) FROM t JOIN u ON a = k GROUP BY a", ["shuffled by k", "shuffled by a"]),
+        (
+            "o SELECT k, SUM(v) FROM t LEFT JOIN u ON a = k GROUP BY k",
+            ["shuffled by k", "shuffled by a", "aggregated, then shuffled by k"],
+        ),
+        (
+            "o SELECT a, w FROM t JOIN u FOR SYSTEM_TIME AS OF PROCTIME() ON a = k",
+            ["shuffled by k", "broadcast while it is small, or else shuffled by the join's key"],
+        ),
+        ("o SELECT k, k FROM f", []),
+    ],
+)
+def test_shuffles(insert, wanted):
+    assert Counter(shuffles(insert)) == Counter(wanted)
+
+
+@pytest.mark.parametrize(
+    "insert",
+    [
+        f"latest SELECT b, v FROM {FIRST_OF_A}",
+        f"latest SELECT b, total FROM {RUNNING}",
+        f"latest SELECT b, LAST_VALUE(total) FROM {RUNNING} GROUP BY b",
+        "latest SELECT w, FIRST_VALUE(k) FROM u GROUP BY w",
+        "latest SELECT w, k FROM u",
+        "latest SELECT b, MAX(v) FROM t GROUP BY a, b, TUMBLE(ts, INTERVAL '1' SECOND)",
+        "latest SELECT b, w FROM t JOIN u FOR SYSTEM_TIME AS OF PROCTIME() ON a = k",
+    ],
+)
+def test_order_across_keys_is_that_of_one_process(insert):
+    def result(workers):
+        random = Random(1)
+        with rsqldb.connect() as db:
+            db.execute(TABLES)
+            db.produce("u", [{"k": random.randrange(60), "w": random.randrange(5)} for _ in range(200)])
+            rows = ({"a": random.randrange(60), "b": random.randrange(5), "v": n, "ts": n * 400} for n in range(200))
+            db.produce("t", list(rows))
+            db.execute(f"SET 'parallelism' = {workers}; INSERT INTO {insert}")
+            return sorted(db.query("SELECT * FROM latest"))
+
+    assert len(alone := result(0)) == 5
+    assert result(3) == alone
+
+
+@pytest.mark.parametrize("items", [1, 4, 7, KEY_GROUPS])
+def test_as_few_are_moved_as_can_be(items):
+    owners, before, random = rebalanced([0] * items, 1), 1, Random(items)
+    for workers in (3, 2, *(random.randint(1, 256) for _ in range(20))):
+        new = rebalanced(owners, workers)
+        loads = [new.count(worker) for worker in range(1, workers + 1)]
+        moves = [pair for pair in zip(owners, new, strict=True) if pair[0] != pair[1]]
+        assert max(loads) - min(loads) <= 1 and sum(loads) == items and new[0] == 1
+        assert all(taker > before if workers > before else giver > workers for giver, taker in moves)
+        owners, before = new, workers
