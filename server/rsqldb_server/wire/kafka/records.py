@@ -60,8 +60,9 @@ def _decode_one_by_one(records: bytes, count: int) -> Messages:
         value, at = varints.read_bytes(records, at)
         if at >= end or offset_delta != number:
             raise ValueError(_WRONG)
-        labels = (None, None, None) if records[at:end] == _NO_HEADERS else headers.from_wire(records[at:end])
-        rows.append((value, key, *labels, time_delta))
+        section = records[at:end]
+        tag, texts, index_keys = (None, None, None) if section == _NO_HEADERS else headers.from_wire(section)
+        rows.append((value, key, tag, texts, index_keys, time_delta))
     if end != len(records):
         raise ValueError(_WRONG)
     return messages_of(rows)

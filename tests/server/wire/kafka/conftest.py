@@ -10,7 +10,7 @@ from tools.brokers.broker import PASSWORD, USER
 
 @pytest.fixture(scope="package")
 def ours(tmp_path_factory):
-    with wired(tmp_path_factory.mktemp("open"), "kafka") as api:
+    with wired(tmp_path_factory.mktemp("open"), "kafka", "mqtt") as api:
         api.address = f"127.0.0.1:{api.ports['kafka']}"
         yield api
 

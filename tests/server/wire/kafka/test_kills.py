@@ -28,22 +28,24 @@ def restart(tmp_path):
 
 
 def test_an_idempotent_producer_and_its_group_lose_and_repeat_nothing(restart):
+    def start_sending(numbers):
+        for number in numbers:
+            producer.produce("t", b"%d" % number, on_delivery=lambda error, _: outcomes.append(error))
+        until(lambda: producer.poll(0.001) is not None and len(outcomes) > numbers.start)
+
     address, count, outcomes = f"127.0.0.1:{restart()}", 12_000, []
-    producer = clients.producer(address, {"enable.idempotence": True, "batch.num.messages": 20})
+    producer = clients.producer(address, {"enable.idempotence": True, "batch.num.messages": 10})
     clients.create(address, "t")
     with clients.consumer(address, "g") as member:
         member.subscribe(["t"])
-        for number in range(count):
-            producer.produce("t", b"%d" % number, on_delivery=lambda error, _: outcomes.append(error))
+        start_sending(range(100))
         clients.take(member, 100)
         member.commit(offsets=[TopicPartition("t", 0, 100, "a note")], asynchronous=False)
-        restart()
-        producer.poll(0)
-        before = len(outcomes)
-        until(lambda: producer.poll(0.001) or len(outcomes) == count)
-        restart()
-        assert producer.flush(60) == 0
-        assert before < count and outcomes == [None] * count
+        for numbers in (range(100, count // 2), range(count // 2, count)):
+            start_sending(numbers)
+            restart()
+            assert producer.flush(60) == 0
+        assert outcomes == [None] * count
         (committed,) = member.committed([TopicPartition("t", 0)], clients.TIMEOUT_S)
         assert (committed.offset, committed.metadata) == (100, "a note")
         until(lambda: count - 1 in [message.offset() for message in member.consume(count, 0.05)])

@@ -1,9 +1,13 @@
-"""Kafka's clients share topics and groups with SQL, HTTP and the commands."""
+"""Kafka's clients share topics and groups with SQL, HTTP, MQTT and the commands."""
 
 import json
 
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+
 from rsqldb_storage import lookup
 from tests.server.wire.kafka.clients import consumer, read, send, take
+from tests.server.wire.mqtt.clients import Paho
 
 
 def test_sql_reads_what_a_producer_sent_and_a_consumer_reads_the_result(ours):
@@ -41,3 +45,17 @@ def test_a_group_reads_what_came_over_http_from_where_it_was_put(ours, name):
 def test_a_message_is_found_by_the_keys_in_its_header(ours, name):
     send(ours.address, name, [{"value": "sent", "headers": {"rsqldb.keys": "order-7\nuser-3"}}])
     assert [found.messages.values[0] for found in lookup.by_key(ours.store, name, "user-3")] == [b"sent"]
+
+
+def test_to_and_from_mqtt(ours, name):
+    properties = Properties(PacketTypes.PUBLISH)
+    properties.UserProperty = pairs = [("unit", "°C"), ("rsqldb.tag", "indoor")]
+    with Paho(ours) as sensor:
+        sensor.publish(f"{name}/17/temp", "21.5", properties=properties)
+        (message,) = read(ours.address, name, 1)
+        assert (message.key().decode(), message.value()) == (f"{name}/17/temp", b"21.5")
+        assert message.headers() == [(header, text.encode()) for header, text in pairs]
+        sensor.subscribe(f"{name}/+/valve")
+        send(ours.address, name, [{"key": f"{name}/17/valve", "value": "open", "headers": pairs}])
+        (order,) = sensor.take(1)
+        assert (order.topic, order.payload, order.properties.UserProperty) == (f"{name}/17/valve", b"open", pairs)
