@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
+from rsqldb_engine.runtime.step_log import StepLog
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messages import Messages, Stamp
 from tests.brokers.ends import Note
@@ -96,6 +97,19 @@ def test_a_write_that_a_slow_broker_leaves_in_doubt_lands_once(end):
             hasty.write(topic, step, stamp=Stamp("w", 1, 2))
         until(lambda: tries(lambda: hasty.write(topic, step, stamp=Stamp("w", 1, 2)) is not None))
     assert sorted(note.value for note in end.receive(topic)) == [b"a", b"a", b"b", b"b", b"c", b"c", b"d", b"d"]
+
+
+def test_epochs_go_on_rising_once_kafka_has_forgotten_a_resting_job(end):
+    def groups():
+        return {group.group_id for group in end.admin.list_consumer_groups().result(60).valid}
+
+    before, job = groups(), secrets.token_hex(4)
+    with end.store() as store:
+        epochs = [StepLog(store, job).epoch for _ in range(3)]
+    [writer] = groups() - before
+    end.admin.delete_consumer_groups([writer])[writer].result(60)
+    with end.store() as store:
+        assert StepLog(store, job).epoch > max(epochs)
 
 
 def tries(action):

@@ -96,7 +96,8 @@ class StepLog:
         self.job_id = hashlib.sha256(f"{topic.id} {job}".encode()).hexdigest()[:16]
         """Differs when the job is forgotten and made again."""
         last = store.last_stamp(self._topic, 0, _WRITER)
-        self.epoch = 1 if last is None else last.epoch + 1
+        # A broker may forget a writer that rests. Each epoch has logged an opening, so none is above the log's end.
+        self.epoch = 1 + (store.bounds(self._topic, 0).next_offset if last is None else last.epoch)
         self._entries = 0
         self._lock = threading.Lock()
         self._append("opening", None, flush=True)
