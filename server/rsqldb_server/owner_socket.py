@@ -27,6 +27,9 @@ def reachable(database: Database) -> AbstractContextManager[None]:
 
         return Service(database, ServerSettings())
 
+    if database.folder is not None and database.store.keeps_jobs:
+        ready = service()  # Its records are on the broker, which may be down by the time that somebody asks why.
+        return answering_owner(database.folder, lambda: ready)
     return nullcontext() if database.folder is None else answering_owner(database.folder, service)
 
 
