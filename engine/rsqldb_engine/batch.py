@@ -8,7 +8,11 @@ then its additions in order.
 Columns carry generated names. Those that start with an underscore are the engine's own.
 """
 
+import numpy as np
 import polars as pl
+
+# Polars binds numpy at its first use, and fails if two threads get there at once, as do jobs that resume together.
+pl.Series(np.zeros(0))
 
 WEIGHT = "_weight"
 WEIGHT_TYPE = pl.Int8
