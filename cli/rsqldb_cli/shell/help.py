@@ -35,6 +35,7 @@ EXPLAIN JOB name;                     shows where a job's rows stop, and why""",
 EXPLAIN JOB name;
 STOP JOB name [WITH DRAIN];
 RESUME JOB name;
+ALTER JOB name SET ('parallelism' = n);
 REWIND JOB name TO EARLIEST | OFFSET n | TIMESTAMP 'time' [CONFIRM];
 REPLAY REJECTS FOR JOB name;
 DROP JOB name;
