@@ -56,7 +56,7 @@ class Groups:
                 for shard, offsets in enumerate(committed):
                     first_offset, next_offset = self._store.bounds(topic.name, shard)
                     offset = offsets.get(group, first_offset)
-                    lag = next_offset - max(offset, first_offset)
+                    lag = self._store.distance(topic.name, max(offset, first_offset), next_offset)
                     rows.append(Progress(group, topic.name, shard, offset, next_offset, lag, owners.get(shard)))
         return sorted(rows)
 

@@ -1,10 +1,12 @@
-"""A batch send as rows. Its messages nearly always have the same properties, and are then converted by the column.
+"""A batch send, for the store. Where its messages have the same properties, as is usual, it goes by the column.
 
 The codec's array operations would cost more than all else for the few dozen messages that a batch often has.
 """
 
 import struct
-from itertools import repeat
+from itertools import chain, repeat
+
+import numpy as np
 
 from rsqldb_server.wire.rocketmq import mapping
 from rsqldb_server.wire.rocketmq.mapping import Note
@@ -13,17 +15,18 @@ from rsqldb_storage.brokers.rocketmq.codec.batches import OVERHEAD_BYTES
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
 from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, MAX_BYTES, TAGS
 from rsqldb_storage.brokers.rocketmq.codec.splicing import is_utf8
+from rsqldb_storage.messages import Messages, Values
 
 _MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.
 _FRONT = struct.Struct(">I8xiI")  # The size, the flag and the body's size.
 _PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 
-def to_rows(batch: bytes, note: Note, time_ms: int) -> list[Row]:
+def convert(batch: bytes, note: Note, time_ms: int) -> Messages | list[Row]:
     bodies, texts, flags = _cut(batch)
     notes = {flag: Note(note.born_ms, flag, note.reconsume_times).text() for flag in set(flags)}
     if len(notes) == 1 and all(bodies) and (columns := _columns(texts)):
-        return _rows(bodies, columns, notes[flags[0]], time_ms)
+        return _messages(bodies, columns, notes[flags[0]], time_ms)
     return [
         mapping.to_row(body, text.decode(errors="replace"), notes[flag], time_ms)
         for body, text, flag in zip(bodies, texts, flags, strict=True)
@@ -64,14 +67,21 @@ def _columns(texts: list[bytes]) -> dict[bytes, list[bytes]] | None:
     return {name: values[number::count] for number, name in enumerate(names[:count])}
 
 
-def _rows(bodies: list[bytes], columns: dict[bytes, list[bytes]], note: str, time_ms: int) -> list[Row]:
-    absent = [None] * len(bodies)
+def _messages(bodies: list[bytes], columns: dict[bytes, list[bytes]], note: str, time_ms: int) -> Messages:
     keys, tags = columns.pop(KEYS.encode(), None), columns.pop(TAGS.encode(), None)
     columns.pop(b"WAIT", None)
     columns[mapping.NOTE.encode()] = [note.encode()] * len(bodies)
-    pattern = b"{" + b",".join(b'"' + name.replace(b"%", b"%%") + b'":"%b"' for name in columns) + b"}"
-    headers = map(pattern.__mod__, zip(*columns.values(), strict=True))
-    unique_keys = columns.get(mapping.UNIQUE_KEY.encode(), absent)
-    has_several = keys and b" " in b"".join(keys)
-    index_keys = map(mapping.index_keys_of, keys or absent, unique_keys) if has_several else unique_keys
-    return list(zip(bodies, keys or absent, tags or absent, headers, index_keys, repeat(time_ms), strict=False))
+    pattern = b"{" + b",".join(b'"' + name.replace(b"%", b"%%") + b'":"%b"' for name in columns) + b"}\n"
+    headers = Values.from_lines(pattern * len(bodies) % tuple(chain.from_iterable(zip(*columns.values(), strict=True))))
+    unique_keys = columns.get(mapping.UNIQUE_KEY.encode())
+    if keys and b" " in b"".join(keys):
+        index_keys: Values | None = Values.from_list(map(mapping.index_keys_of, keys, unique_keys or repeat(None)))
+    else:
+        index_keys = _lines(unique_keys)
+    ends = np.cumsum(np.fromiter(chain([-1], map(len, bodies)), np.int64, len(bodies) + 1) + 1)
+    values = Values(np.frombuffer(b"\n".join([*bodies, b""]), np.uint8), ends)
+    return Messages(values, _lines(keys), _lines(tags), headers, index_keys, np.full(len(bodies), time_ms))
+
+
+def _lines(items: list[bytes] | None) -> Values | None:
+    return None if items is None else Values.from_lines(b"\n".join([*items, b""]))

@@ -129,9 +129,9 @@ def consumer_connections(call: Call) -> Command:
 
 
 def producer_connections(call: Call) -> Command:
-    topic, name = call.topic(Right.WRITE), call.request.text("producerGroup")
+    name = call.request.text("producerGroup")
     producers = call.peer.presence.producers.get(call.scope.stored(name), {}).values()
-    if not (able := [producer for producer in producers if producer.scope.may(Right.WRITE, topic)]):
+    if not (able := [producer for producer in producers if _may_inspect(call, producer)]):
         raise RefusalError(Reply.SYSTEM_ERROR, f"no producer of the group '{name}' is connected")
     return call.json({"connectionSet": _connections(able)})
 
@@ -142,13 +142,17 @@ async def running_info(call: Call) -> Command:
     member = next((member for member in _members(call) if member.id == client_id), None)
     if member is None:
         raise RefusalError(Reply.CONSUMER_NOT_ONLINE, f"the consumer '{client_id}' is not connected")
-    if member.scope.rights is not call.scope.rights and not call.scope.rights.is_admin:
+    if not _may_inspect(call, member):
         raise RefusalError(Reply.NO_PERMISSION, f"the consumer '{client_id}' is another user's")
     fields = call.request.fields | {"consumerGroup": member.group_name}
     for secret in (signatures.ACCESS_KEY, signatures.SIGNATURE):
         fields.pop(secret, None)
     reply = await member.peer.ask(call.request.code, fields)
     return call.request.reply(reply.code, reply.fields, reply.body, reply.remark)
+
+
+def _may_inspect(call: Call, client: Client) -> bool:
+    return client.scope.rights is call.scope.rights or call.scope.rights.is_admin
 
 
 def _members(call: Call) -> list[Client]:

@@ -33,7 +33,6 @@ class Peer(Connection):
         self.presence = presence
         self.login_frame_bytes = _FIRST_FRAME_BYTES
         self._handlers, self._ip = handlers, ip
-        self._frames = frames.FrameReader(port.settings.max_frame_bytes)
         self._scope: Scope | None = None
         self._namespace = ""
         self._reading = asyncio.Lock()
@@ -49,16 +48,17 @@ class Peer(Connection):
         self.id_pattern = self.packed_address.hex().upper() + "%016X,"
 
     def handle(self, frame: bytes) -> None:
-        for command in self._frames.feed(frame):
-            if not command.is_reply:
-                try:
-                    outcome: Command | Exception | None = self._dispatch(command)
-                except Exception as fault:
-                    outcome = fault
-                if outcome is not None:
-                    answer(self, command, outcome)
-            elif (asked := self._asked.get(command.opaque)) and not asked.done():
+        command = frames.decode(frame)
+        if command.is_reply:
+            if (asked := self._asked.get(command.opaque)) and not asked.done():
                 asked.set_result(command)
+            return
+        try:
+            outcome: Command | Exception | None = self._dispatch(command)
+        except Exception as fault:
+            outcome = fault
+        if outcome is not None:
+            answer(self, command, outcome)
 
     def closed(self) -> None:
         self.presence.forget(self)

@@ -35,7 +35,8 @@ async def pull(call: Call) -> Command:
             if (moved_to := progress.take_move(call, group, topic, shard)) not in (None, offset):
                 return await call.peer.read(partial(_moved, call, topic, shard, moved_to))
             reply = await call.peer.read(partial(_read, call, topic, shard, offset, tags))
-            if reply.code != Reply.PULL_NOT_FOUND or not await arrivals.wait(deadline_s - loop.time()):
+            left_s = deadline_s - loop.time()
+            if reply.code != Reply.PULL_NOT_FOUND or left_s <= 0 or not await arrivals.wait(left_s):
                 return reply
 
 

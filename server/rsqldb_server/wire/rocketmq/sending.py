@@ -42,25 +42,22 @@ def send(call: Call) -> None:
     request = call.request
     topic, shard = call.scope.topic(request.text("b"), Right.WRITE), max(request.integer("e"), 0)
     note = Note(request.integer("g"), request.integer("h", 0), request.integer("j", 0))
-    text = request.fields.get("i", "")
+    is_batch = request.fields.get("m") == "true"
+    text = "" if is_batch else request.fields.get("i", "")
     try:
-        if request.fields.get("m") == "true":
-            rows, text = batching.to_rows(request.body, note, call.store.clock()), ""
-        else:
-            rows = [_row(call, text, note)]
+        content = batching.convert(request.body, note, call.store.clock()) if is_batch else [_row(call, text, note)]
     except MalformedError as fault:
         raise RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) from None
     own = group_of_topic(topic)
     if own and own[0] == RETRY and note.reconsume_times > request.integer("l", _MAX_RETRIES):
         topic, shard, text = topic_of_group(DEAD_LETTERS, own[1]), 0, ""
-    if not call.store.has_topic(topic) and (
-        own or call.is_still_to_come(topic) or call.peer.port.settings.auto_create_topics
-    ):
-        call.peer.port.gatherer.run(partial(_create, call, topic), partial(_created, call))
-    is_special = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
-    if not (is_special and _keep_pending(call, topic, shard, rows, properties.parse(text))):
-        request.body = b""
-        call.peer.port.gatherer.write(topic, shard, rows, partial(_acknowledge, call, topic, shard, len(rows)))
+    port = call.peer.port
+    if not call.store.has_topic(topic) and (own or port.settings.auto_create_topics or call.is_still_to_come(topic)):
+        port.gatherer.run(partial(_create, call, topic), partial(_created, call))
+    may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
+    if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
+        request.body, request.fields = b"", {}  # The gatherer counts only the messages against its limit.
+        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
 
 
 def send_back(call: Call) -> None:
@@ -110,9 +107,8 @@ def _created(call: Call, outcome: str | Exception) -> None:
         call.request.flag |= ONE_WAY
 
 
-def _keep_pending(call: Call, topic: str, shard: int, rows: list[Row], found: Mapping[str, str]) -> bool:
+def _keep_pending(call: Call, topic: str, shard: int, messages: Messages, found: Mapping[str, str]) -> bool:
     """False if it is neither a half message nor due later."""
-    messages = _untimed(rows)
     if found.get(transactions.MARK, "").lower() == "true" and not group_of_topic(topic):
         transactions.prepare(call, topic, shard, messages, found)
         return True
@@ -146,9 +142,9 @@ def _level_ms(call: Call, level: int) -> int:
     return round(1000 * levels_s[min(max(level, 1), len(levels_s)) - 1])
 
 
-def _untimed(rows: list[Row]) -> Messages:
+def _untimed(content: Messages | list[Row]) -> Messages:
     """They get their time as they reach their topic."""
-    return replace(messages_of(rows), times=None)
+    return replace(messages_of(content) if isinstance(content, list) else content, times=None)
 
 
 def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | Exception) -> None:

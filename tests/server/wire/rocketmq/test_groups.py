@@ -95,3 +95,10 @@ def test_a_pull_past_the_end_goes_back_to_what_the_group_has_committed(client):
     assert client.pull("shorter", 9, expect=Reply.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "0"
     client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="readers", topic="shorter", queueId=0, commitOffset=1)
     assert client.pull("shorter", 9, expect=Reply.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "1"
+
+
+def test_deleting_a_group_forgets_its_offsets(server, client):
+    client.send("forgotten", b"x")
+    client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="past", topic="forgotten", queueId=0, commitOffset=1)
+    client.call(Request.DELETE_SUBSCRIPTIONGROUP, groupName="past", cleanOffset=True)
+    assert server.store.committed_offsets("forgotten", 0) == {}

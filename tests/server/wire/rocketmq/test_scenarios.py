@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import trustme
 
-from tests.server.wire.serving import WiredProcess
+from tests.broker_fixtures import require_jars
+from tests.server.wire.serving import WiredProcess, wired
 from tools.brokers import java
 from tools.brokers.broker import PASSWORD, USER
 
@@ -44,3 +46,15 @@ def verdicts(secure_rocketmq, tmp_path_factory):
 def test_scenario(verdicts, scenario, server):
     if (verdict := verdicts[server, scenario]) != "ok":
         pytest.fail(verdict, pytrace=False)
+
+
+@pytest.mark.brokers
+def test_the_java_client_over_tls_finds_the_advertised_host(tmp_path):
+    require_jars("rocketmq")
+    trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    config = '[server]\ntls_cert = "both.pem"\nadvertised_host = "localhost"'
+    with wired(tmp_path, "rocketmq", config=config) as ours:
+        main, address = "org.apache.rocketmq.tools.command.MQAdminStartup", f"127.0.0.1:{ours.ports['rocketmq']}"
+        command = ["sendMessage", "-n", address, "-t", "sealed", "-p", "hush"]
+        assert "SEND_OK" in java.run("rocketmq", main, *command, flags=["-Dtls.enable=true"])
+        assert ours.store.read("sealed", 0, 0).messages.values[0] == b"hush"

@@ -10,6 +10,7 @@ import pytest
 from paho.mqtt import publish
 
 from rsqldb_server.wire.rocketmq import batching, mapping
+from rsqldb_server.wire.rows import rows_of
 from rsqldb_storage import lookup
 from rsqldb_storage.brokers.rocketmq.codec import batches, stored
 from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
@@ -113,8 +114,9 @@ def test_a_batch_by_the_column_is_as_its_messages_one_by_one():
             "\2".join(f"{name}\1{choose(values)}" for name in choose([shape] * 9 + [shape[::-1]])) + ending
             for _ in "abc"
         ]
-        bodies = [choose([b"body"] * 20 + [b""]) for _ in texts]
-        rows = batching.to_rows(batches.encode(Values.from_list(bodies), Values.from_list(texts)), note, 7)
+        bodies = [choose([b"body", b"two\nlines"] * 10 + [b""]) for _ in texts]
+        content = batching.convert(batches.encode(Values.from_list(bodies), Values.from_list(texts)), note, 7)
+        rows = content if isinstance(content, list) else rows_of(content)
         for row, body, text in zip(rows, bodies, texts, strict=True):
             alone = mapping.to_row(body, text, note.text(), 7)
             assert (*row[:3], json.loads(row[3]), *row[4:]) == (*alone[:3], json.loads(alone[3]), *alone[4:])

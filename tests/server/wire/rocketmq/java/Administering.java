@@ -40,6 +40,23 @@ class Administering extends Steps {
         expect(to, "consumerProgress -g postmen", "(?m)^mail +\\S+ +0 +3 +1 +2 (?s).*Diff Total: 2");
     }
 
+    public static void groupsAndTheirClients(Target to) throws Exception {
+        expect(to, "updateTopic -c DefaultCluster -t desk -r 1 -w 1 -o true", "orderConf");
+        await("its route", () -> to.admin.examineTopicRouteInfo("desk") != null);
+        to.topic("%RETRY%porters", 1);
+        expect(to, "updateSubGroup -c DefaultCluster -g porters", "success");
+        expect(to, "sendMessage -t desk -p ring", "SEND_OK");
+        expect(to, "printMsg -t desk", "BODY: ring");
+        DefaultMQPushConsumer consumer = to.pushConsumer("porters", "desk", "*");
+        List<MessageExt> received = Target.collect(consumer);
+        await("the ring", () -> received.size() == 1);
+        expect(to, "consumerStatus -g porters -i " + consumer.buildMQClientId(), "(?s)#Consumer Offset#.*desk");
+        await("a heartbeat", () -> to.admin.examineProducerConnectionInfo("CLIENT_INNER_PRODUCER", "desk") != null);
+        expect(to, "producerConnection -g CLIENT_INNER_PRODUCER -t desk", consumer.getInstanceName() + " ");
+        consumer.shutdown();
+        expect(to, "deleteSubGroup -c DefaultCluster -g porters -r true", "delete subscription group \\[porters\\]");
+    }
+
     public static void findingMessages(Target to) throws Exception {
         String topic = to.topic("lost", 2);
         to.producer.send(new Message(topic, "hat", "other", "a hat".getBytes()));
@@ -69,6 +86,14 @@ class Administering extends Steps {
         consumer.shutdown();
     }
 
+    private static class Mqadmin extends MQAdminStartup {
+        /** Some commands would keep their client, and so their server, from the last run. */
+        static void runAfresh(String[] words) {
+            SUB_COMMANDS.clear();
+            main0(words, Target.ROOT);
+        }
+    }
+
     /** One at a time, as mqadmin takes its server from a system property and prints to the process's streams. */
     private static synchronized void expect(Target to, String command, String pattern) {
         ByteArrayOutputStream printed = new ByteArrayOutputStream();
@@ -76,7 +101,7 @@ class Administering extends Steps {
         System.setOut(capture);
         System.setErr(capture);
         try {
-            MQAdminStartup.main0((command + " -n " + to.address).split(" "), Target.ROOT);
+            Mqadmin.runAfresh((command + " -n " + to.address).split(" "));
         } finally {
             System.setOut(out);
             System.setErr(err);

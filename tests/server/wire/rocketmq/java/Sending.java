@@ -108,8 +108,12 @@ class Sending extends Steps {
         producer.sendMessageInTransaction(message(topic, "no, late"), LocalTransactionState.UNKNOW);
         producer.sendMessageInTransaction(message(topic, "yes"), LocalTransactionState.COMMIT_MESSAGE);
         producer.sendMessageInTransaction(message(topic, "yes, late"), LocalTransactionState.UNKNOW);
-        same(List.of("yes", "yes, late"), sorted(to.read(topic, 2)).stream().distinct().toList());
-        check(checked.contains("no, late") && Collections.frequency(checked, "yes, late") >= 2, "checks: " + checked);
+        DefaultMQPushConsumer consumer = to.pushConsumer("auditors", topic, "*");
+        List<MessageExt> received = Target.collect(consumer);
+        await("the late commit", () -> bodies(received).containsAll(List.of("yes", "yes, late")) && checked.contains("no, late"));
+        same(Set.of("yes", "yes, late"), Set.copyOf(bodies(received)));  // RocketMQ may commit twice.
+        check(Collections.frequency(checked, "yes, late") >= 2, "checks: " + checked);
+        consumer.shutdown();
         producer.shutdown();
     }
 }
