@@ -189,6 +189,20 @@ def test_a_token_with_the_rights_to_produce_and_consume_is_enough(end):
             assert wrong.get("token", "?") not in str(refusal.value)
 
 
+def test_tls_a_full_name_and_a_token_that_only_the_client_refuses(end):
+    topic = f"persistent://{new_namespace(end)}/t"
+    urls = dict(zip(("service-url", "admin-url"), end.broker.tls_urls, strict=True))
+    with end.store(**urls, token=token(), **{"tls.ca-file": str(end.broker.ca_file)}) as store:
+        store.create_topic(topic)
+        store.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        assert values(store, topic) == [b"a"]
+    with end.store(**urls) as store, pytest.raises(AccessError, match="certificate that is not trusted"):
+        store.has_topic(topic)
+    wrong = token(key=b"another key" * 4)  # The admin API takes it for no token, which public/default allows.
+    with end.store(token=wrong, timeout="2 s") as store, pytest.raises(BrokerDownError, match="wrong 'token'"):
+        store.write(end.topic(), Messages.of(["a"]))
+
+
 def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, monkeypatch):
     options = {"token": token(), "pulsar.namespace": new_namespace(end, deduplicationEnabled=False)}
     end.broker.admin("PUT", f"persistent/{options['pulsar.namespace']}/theirs")

@@ -50,6 +50,10 @@ class Broker:
     def client_ports(self) -> list[int]:
         raise NotImplementedError
 
+    @property
+    def ca_file(self) -> Path:
+        return self.folder / "ca.pem"
+
     def _start(self) -> None:
         raise NotImplementedError
 
@@ -93,6 +97,23 @@ class Broker:
         )
         (self.folder / file).write_text("".join(lines))
         return self.folder / file
+
+    def _certificate(self) -> Path:
+        """A file with the broker's key and certificate, which `ca_file` vouches for. A .crt has the latter alone."""
+        import trustme
+        from cryptography.hazmat.primitives import serialization
+
+        path = self.folder / "broker.pem"
+        if not path.exists():
+            authority = trustme.CA()
+            authority.cert_pem.write_to_path(str(self.ca_file))
+            issued = authority.issue_cert(HOST, "localhost", key_type=trustme.KeyType.RSA)
+            key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None).private_bytes(
+                serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            )
+            issued.cert_chain_pems[0].write_to_path(str(path.with_suffix(".crt")))
+            path.write_bytes(key + issued.cert_chain_pems[0].bytes())
+        return path
 
     def _launch(self, main: str, *arguments: object, flags: Sequence[str] = ()) -> None:
         flags = [f"-Duser.home={self.folder}", f"-Djava.io.tmpdir={self.folder}", *flags]

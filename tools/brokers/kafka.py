@@ -1,7 +1,5 @@
 """Kafka: one process that is both broker and controller."""
 
-from pathlib import Path
-
 from tools.brokers import java
 from tools.brokers.broker import HOST, PASSWORD, USER, Broker
 
@@ -22,10 +20,6 @@ class Kafka(Broker):
     @property
     def secure_address(self) -> str:
         return f"{HOST}:{self.port + 2}"
-
-    @property
-    def ca_file(self) -> Path:
-        return self.folder / "ca.pem"
 
     def tool(self, name: str, *arguments: object) -> str:
         """What a tool prints: `TopicCommand` or `consumer.group.ConsumerGroupCommand`, say."""
@@ -75,18 +69,3 @@ class Kafka(Broker):
                 "ssl.keystore.location": self._certificate(),
             }
         return settings
-
-    def _certificate(self) -> Path:
-        import trustme
-        from cryptography.hazmat.primitives import serialization
-
-        path = self.folder / "broker.pem"
-        if not path.exists():
-            authority = trustme.CA()
-            authority.cert_pem.write_to_path(str(self.ca_file))
-            issued = authority.issue_cert(HOST, "localhost", key_type=trustme.KeyType.RSA)
-            key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None).private_bytes(
-                serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-            )
-            path.write_bytes(key + issued.cert_chain_pems[0].bytes())
-        return path

@@ -41,6 +41,11 @@ class Pulsar(Broker):
     def admin_url(self) -> str:
         return f"http://{HOST}:{self._admin_port}"
 
+    @property
+    def tls_urls(self) -> tuple[str, str]:
+        """If `secure`: the service's and the admin API's."""
+        return f"pulsar+ssl://{HOST}:{self.port + 2}", f"https://{HOST}:{self.port + 3}"
+
     def admin(self, method: str, path: str, body: object = None) -> Any:
         """Calls the REST API that pulsar-admin calls. `path` is what follows /admin/v2/."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token()}"}
@@ -87,6 +92,10 @@ class Pulsar(Broker):
             }
         if self.secure:
             settings |= {
+                "brokerServicePortTls": self.port + 2,
+                "webServicePortTls": self.port + 3,
+                "tlsCertificateFilePath": self._certificate().with_suffix(".crt"),
+                "tlsKeyFilePath": self._certificate(),
                 "authenticationEnabled": True,
                 "authenticationProviders": "org.apache.pulsar.broker.authentication.AuthenticationProviderToken",
                 "tokenSecretKey": f"data:;base64,{base64.b64encode(_TOKEN_KEY).decode()}",

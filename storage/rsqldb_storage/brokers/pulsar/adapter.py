@@ -218,7 +218,7 @@ class PulsarBroker:
             if time.monotonic() > deadline:
                 raise SettingError(
                     f"topic '{topic}' on {self._where} has deduplication off, so a crash could repeat messages; run "
-                    f"pulsar-admin namespaces set-deduplication {self._options.namespace} --enable, "
+                    f"pulsar-admin namespaces set-deduplication {self._options.split(topic)[0]} --enable, "
                     "or set 'sink.delivery-guarantee' = 'at-least-once'"
                 )
             time.sleep(0.1)

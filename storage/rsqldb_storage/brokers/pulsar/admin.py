@@ -27,7 +27,8 @@ class Admin:
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         """`path` starts with the name of a topic or a partition, or is empty for the namespace."""
-        url = f"{self._options.admin_url}/admin/v2/persistent/{self._options.namespace}/{path}".rstrip("/")
+        namespace, path = self._options.split(path)
+        url = f"{self._options.admin_url}/admin/v2/persistent/{namespace}/{path}".rstrip("/")
         where = f"Pulsar's admin API at {self._options.admin_url}"
         try:
             reply = self._follow(method, httpx.URL(url), body)
@@ -36,7 +37,7 @@ class Admin:
                 raise AccessError(f"{where} has a certificate that is not trusted; see 'tls.ca-file'") from None
             raise BrokerDownError(f"{where} ('admin-url') does not answer: {error}") from None
         if not reply.is_success:
-            raise self._refusal(where, path.partition("/")[0].partition("?")[0], reply)
+            raise self._refusal(where, namespace, path.partition("/")[0].partition("?")[0], reply)
         try:
             return reply.json() if reply.content else None
         except ValueError:
@@ -54,20 +55,20 @@ class Admin:
             url = reply.next_request.url
         return reply
 
-    def _refusal(self, where: str, topic: str, reply: httpx.Response) -> Exception:
+    def _refusal(self, where: str, namespace: str, topic: str, reply: httpx.Response) -> Exception:
         try:
             reason = str(reply.json()["reason"]).strip()[:300]
         except (ValueError, KeyError, TypeError):
             reason = f"{reply.status_code} {reply.reason_phrase}"
             if reply.status_code == 404:  # Which says nothing about the topic.
                 return BrokerDownError(f"{where} is still starting, or 'admin-url' is wrong: {reason}")
-        subject = f"'{self._options.namespace}/{topic}'"
+        subject = f"'{namespace}/{topic}'"
         match reply.status_code:
             case 401 | 403:
                 advice = "the 'token' is wrong, or lacks a right" if self._options.token else "set 'token'"
                 return AccessError(f"{where} refuses access to {subject}: {advice} ({reason})")
             case 404 if reason.startswith(("Namespace", "Tenant", "Policies")):
-                return SettingError(f"{where} has no namespace '{self._options.namespace}'; see 'pulsar.namespace'")
+                return SettingError(f"{where} has no namespace '{namespace}'")
             case 404:
                 return UnknownTopicError(f"{where} does not have {subject}: {reason}")
             case 409:

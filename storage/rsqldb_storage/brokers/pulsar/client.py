@@ -67,6 +67,8 @@ class Client:
         if result in _LASTING_FAULTS:
             kind, cause = _LASTING_FAULTS[result]
             return kind(f"{where} refuses '{partition}': {cause}")
+        if self.options.token and result in ("Timeout", "ConnectError"):
+            result += "; a wrong 'token' looks the same to its client"  # The broker just closes the connection.
         return BrokerDownError(f"{where} does not serve '{partition}' now: {result}")
 
     def close(self) -> None:
@@ -76,7 +78,7 @@ class Client:
             native.shutdown()
 
     def _full_name(self, partition: str) -> str:
-        return f"persistent://{self.options.namespace}/{partition}"
+        return "persistent://{}/{}".format(*self.options.split(partition))
 
     def _connected(self) -> Any:
         with self._lock:

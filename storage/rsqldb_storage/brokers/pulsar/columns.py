@@ -35,7 +35,8 @@ def to_columns(received: Sequence[Any]) -> Messages:
     keys = [_key(key, each.pop(_KEY_ENCODING, None)) for key, each in zip(keys, properties, strict=True)]
     tags, index_keys = ([each.pop(name, None) for each in properties] for name in (_TAG, _INDEX_KEYS))
     headers = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) if each else None for each in properties]
-    return Messages(Values.from_list(values), *map(_column, (keys, tags, headers, index_keys)), times, places)
+    texts = _column(keys), _column(tags), _column(headers), _column(index_keys)
+    return Messages(Values.from_list(values), *texts, times, places)
 
 
 def to_builders(messages: Messages, sequence_id: int | None) -> list[Any]:

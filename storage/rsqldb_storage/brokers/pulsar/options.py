@@ -26,6 +26,13 @@ class Options:
     exactly_once: bool
     timeout_s: float
 
+    def split(self, topic: str) -> tuple[str, str]:
+        """The namespace of a short or a full name, and the rest of it."""
+        if not topic.startswith("persistent://"):
+            return self.namespace, topic
+        tenant, namespace, rest = topic.removeprefix("persistent://").split("/", 2)
+        return f"{tenant}/{namespace}", rest
+
     @staticmethod
     def of(link: Link) -> "Options":
         given = {name: value.strip() for name, value in link.options.items()}
