@@ -20,7 +20,8 @@ RANDOM = "_random"
 """A UInt64 column of random bits, the same when a step is replayed, which a formula with `reads_random` may read."""
 
 _FAILED = "_failed"
-_AS_WRITTEN = pl.QueryOptFlags.none()
+_AS_WRITTEN = pl.QueryOptFlags.none(simplify_expression=True)
+"""As in a frame's own methods. Without simplifying, a negated literal gets the wrong type."""
 
 
 @dataclass(frozen=True, eq=False)
