@@ -190,17 +190,15 @@ def ray_node(folder: Path) -> Iterator[int]:
 
 
 def print_speeds(bench: Bench, names: list[str], rounds: int) -> dict[str, Measure]:
-    print("| query | one worker s | two s | ratio | target | CPU s, one | CPU s, two | skew |\n|---|" + "--:|" * 7)
+    print("| query | one worker s | two s | ratio | CPU s, one | two | skew | target ratio |\n|---|" + "--:|" * 7)
     measures = {}
     for name in names:
         trials = [[bench.measure(name, workers) for workers in (1, 2)] for _ in range(rounds)]
         one, two = (min(each, key=lambda measure: measure.seconds) for each in zip(*trials, strict=True))
         ratio, measures[name] = one.seconds / two.seconds, two
-        processor = " | ".join(f"{each.workers_s + each.leader_s:.2f}" for each in (one, two))
+        figures = [one.seconds, two.seconds, ratio, *(each.workers_s + each.leader_s for each in (one, two)), two.skew]
         verdict = f"{TARGET}{'' if ratio >= TARGET else ' MISSED'}"
-        print(
-            f"| {name} | {one.seconds:.2f} | {two.seconds:.2f} | {ratio:.2f} | {verdict} | {processor} | {two.skew:.2f} |"
-        )
+        print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} | {verdict} |")
     return measures
 
 
@@ -220,7 +218,7 @@ def print_estimates(measures: dict[str, Measure]) -> None:
 
 
 def limits(two: Measure, workers: int) -> list[tuple[float, str]]:
-    """Two workers send half their rows, and n all but one in n. The leader's work goes by the bytes that it passes on."""
+    """Two workers send half their rows, and n all but one in n. The leader's work goes by the bytes that pass it."""
     shuffled = two.shuffled_bytes * 2 * (workers - 1) / workers
     growth = (two.input_bytes + 2 * shuffled) / (two.input_bytes + 2 * two.shuffled_bytes)
     return [

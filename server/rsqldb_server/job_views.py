@@ -26,7 +26,7 @@ def find(database: Database, name: str) -> JobRecord:
 def lags(database: Database) -> dict[str, int]:
     """By the offsets that jobs have committed, which serves for those that are not running."""
     totals: dict[str, int] = {}
-    for row in database.store.groups.describe():
+    for row in database.group_progress():
         totals[row.group] = totals.get(row.group, 0) + row.lag
     return totals
 

@@ -21,6 +21,7 @@ _METHODS = frozenset(
     (
         *("topic", "has_topic", "create_topic", "drop_topic", "bounds", "shard_bounds", "distance", "offset_for_time"),
         *("read", "read_by_key", "write", "flush", "trim", "last_stamp", "writer_name", "group_offsets"),
+        "end_writer",
     )
 )
 _SECRET_BYTES = 32

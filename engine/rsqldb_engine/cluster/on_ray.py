@@ -8,7 +8,6 @@ from concurrent.futures import Future, wait
 from typing import Any
 from urllib.parse import urlsplit
 
-from rsqldb_engine.cluster import sealing
 from rsqldb_engine.cluster.crew import Hand
 from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
 from rsqldb_engine.errors import JobError
@@ -19,7 +18,8 @@ from rsqldb_storage.errors import UnavailableError
 os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It would take SIGTERM for a crash.
 try:
     import ray
-    from ray import cloudpickle
+
+    from rsqldb_engine.cluster.sealing import sealed
 except ImportError:
     raise JobError("a job with workers needs Ray: pip install 'rsqldb[ray]'") from None
 
@@ -51,7 +51,7 @@ class RayCluster:
         return str(ray.util.get_node_ip_address())
 
     def seal(self, recipe: Recipe) -> Recipe:
-        return sealing.sealed(recipe, cloudpickle)
+        return sealed(recipe)
 
     def _join(self) -> None:
         with _lock:

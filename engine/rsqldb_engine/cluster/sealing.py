@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 
+import cloudpickle
+
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.runtime.options import Recipe
 from rsqldb_engine.topology import Topology
@@ -19,11 +21,11 @@ _OWN_PACKAGES = ("rsqldb", "rsqldb_cli", "rsqldb_engine", "rsqldb_server", "rsql
 _lock = threading.Lock()
 
 
-def sealed(recipe: Recipe, cloudpickle: ModuleType) -> Recipe:
+def sealed(recipe: Recipe) -> Recipe:
     """Code of installed packages goes by its name, and all other code whole, as workers do not have its files."""
     with _lock, ExitStack() as registered:
         for name, module in sys.modules.copy().items():
-            if _is_users(name, module) and name not in cloudpickle.cloudpickle.list_registry_pickle_by_value():
+            if _is_users(name, module) and name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         try:

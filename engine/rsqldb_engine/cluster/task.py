@@ -161,5 +161,9 @@ class Task(Run):
         committer.shuffler = self._flow.shuffler
         return committer
 
+    def _writing_as(self, job: str) -> str:
+        """A broker may admit one process under a job's name, and would take the other workers for copies of the job."""
+        return job if self._brief.member <= 1 else f"{job} #{self._brief.member}"
+
     def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:
         super()._open_outlet(self._brief.job, sinks, log)

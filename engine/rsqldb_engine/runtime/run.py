@@ -180,9 +180,10 @@ class Run:
 
     def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:
         """The first sink takes the rejects."""
+        job = self._writing_as(name)
         for rank, sink in enumerate(sinks):
             self._opened.callback(sink.close)
-            sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, name))
+            sink.open(None if log is None else Writer(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job))
         committer, interval_s = None, self._options.checkpoint_interval_s
         if log is not None:
             committer = self._make_committer(log, sinks)
@@ -190,6 +191,9 @@ class Run:
                 committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake, self._counted
             )
         self._outlet = Outlet(name, self._dataflow, sinks[0], committer, self._options)
+
+    def _writing_as(self, job: str) -> str:
+        return job
 
     def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> Dataflow:
         return Dataflow(topology, self._state.scope, seed)

@@ -14,8 +14,9 @@ from rsqldb_storage.store import Store
 from tests.engine.cluster.stepping import IS_LONG, ElasticStepper
 from tests.sql.sandbox import Sandbox
 
-QUERY = "SELECT kinds, COUNT(*), SUM(n) FROM (SELECT COUNT(*) AS n, COUNT(DISTINCT v) AS kinds FROM t GROUP BY k) GROUP BY kinds"
-STRIDE = 1 if IS_LONG else 7
+QUERY = """SELECT kinds, COUNT(*), SUM(n)
+    FROM (SELECT COUNT(*) AS n, COUNT(DISTINCT v) AS kinds FROM t GROUP BY k) GROUP BY kinds"""
+STRIDE = 1 if IS_LONG else 13
 
 
 class Outage:

@@ -18,8 +18,7 @@ CLICK = {"user": int, "n": int, "at": datetime}
 
 @pytest.fixture(autouse=True)
 def functions_are_sent(monkeypatch):
-    cloudpickle = pytest.importorskip("ray.cloudpickle")
-    monkeypatch.setattr(Threads, "seal", lambda self, recipe: sealing.sealed(recipe, cloudpickle))
+    monkeypatch.setattr(Threads, "seal", lambda self, recipe: sealing.sealed(recipe))
 
 
 def clicks(first, count=40):
