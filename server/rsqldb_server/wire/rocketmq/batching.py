@@ -62,7 +62,7 @@ def _columns(texts: list[bytes]) -> dict[bytes, list[bytes]] | None:
     names, values = parts[::2], parts[1::2]
     if not all(parts) or names != names[:count] * len(texts) or whole.count(b"\2\n") != len(texts):
         return None
-    if any(name.startswith((PRIVATE_MARK.encode(), mapping.ESCAPED.encode())) for name in names[:count]):
+    if any(name.startswith(PRIVATE_MARK) or name in mapping.ESCAPES for name in map(bytes.decode, names[:count])):
         return None
     return {name: values[number::count] for number, name in enumerate(names[:count])}
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic_core import from_json, to_json
 
 from rsqldb_server.wire.rocketmq import positions
-from rsqldb_server.wire.rows import PRIVATE_MARK, Row, rows_of
+from rsqldb_server.wire.rows import PRIVATE_MARK, Row
 from rsqldb_storage.brokers.rocketmq.codec import properties, stored
 from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, TAGS
 from rsqldb_storage.messages import Messages, Values
@@ -14,7 +14,7 @@ from rsqldb_storage.store import Topic
 
 UNIQUE_KEY = "UNIQ_KEY"
 NOTE = PRIVATE_MARK + "rocketmq"
-ESCAPED = "RSQLDB_"
+ESCAPES = ("RSQLDB_KEY_HEX", "RSQLDB_TAG_HEX", "RSQLDB_EMPTY")
 _LEFT_OUT = "RSQLDB_LEFT_OUT"
 _TRACING = b"MSG_REGION\1DefaultRegion\2TRACE_ON\1true\2"  # A consumer traces only messages that have these.
 
@@ -46,9 +46,9 @@ def to_row(body: bytes, text: str, note: str, time_ms: int) -> Row:
     key = found.pop(KEYS, "").encode() or None
     tag = found.pop(TAGS, "").encode() or None
     found.pop("WAIT", None)
-    if ESCAPED in text:
-        value, key, tag, headers, *_ = _unescaped(body, text)
-        found = headers_of(headers)
+    if "RSQLDB_" in text:
+        key_hex, tag_hex, is_empty = (found.pop(name, None) for name in ESCAPES)
+        value, key, tag = body if is_empty else value, _from_hex(key_hex, key), _from_hex(tag_hex, tag)
     if PRIVATE_MARK in text:
         found = {name: item for name, item in found.items() if not name.startswith(PRIVATE_MARK)}
     found[NOTE] = note
@@ -102,9 +102,11 @@ def encode_at(name: str, shard: int, messages: Messages, packed_address: bytes, 
     )
 
 
-def _unescaped(body: bytes, text: str) -> Row:
-    times = np.zeros(1, np.int64)
-    return rows_of(properties.to_messages(Values.from_list([body]), Values.from_list([text]), times))[0]
+def _from_hex(code: str | None, otherwise: bytes | None) -> bytes | None:
+    try:
+        return otherwise if code is None else bytes.fromhex(code.removeprefix("0x"))
+    except ValueError:
+        return otherwise
 
 
 def _properties(headers: dict[str, str], key_and_tag: bytes | None) -> bytes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rsqldb_server.wire.rocketmq import transactions
 from rsqldb_server.wire.rocketmq.scope import RefusalError, Scope
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rsqldb_server.wire.rocketmq.calls import Call
     from rsqldb_server.wire.rocketmq.members import Consumer
     from rsqldb_server.wire.rocketmq.peer import Peer
+    from rsqldb_storage.messaging.pending import HalfMessages
 
 _SILENCE_S, _LOCK_S = 120, 60  # As RocketMQ has them. Clients renew after 30 and 20.
 _MAX_GROUPS = 1024
@@ -136,5 +138,5 @@ class Presence:
         for member in self.members(group):
             member.peer.tell(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": member.group_name})
 
-    def _set_checker(self, group: str, checker: Any) -> None:
+    def _set_checker(self, group: str, checker: Callable[[HalfMessages], None] | None) -> None:
         self._port.gatherer.run(partial(self._port.store.pending.on_check, group, checker), lambda _: None)

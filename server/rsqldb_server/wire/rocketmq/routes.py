@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 from rsqldb_server.wire.rocketmq.scope import RefusalError
 from rsqldb_storage.brokers.rocketmq.codec import bodies, signatures
-from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply
+from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply, Request
 from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.brokers.rocketmq.routes import ID_SHIFT
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.rocketmq.calls import Call
@@ -24,7 +26,12 @@ def route(call: Call) -> Command:
         return _route(call.peer, call.request, 1)
     if not call.scope.may(None, topic):
         return to_the_refusal(call.peer, call.request)
-    return _route(call.peer, call.request, len(call.shards(topic)))
+    if call.is_still_to_come(topic):
+        return _route(call.peer, call.request, 1)
+    known = call.store.topic(topic)
+    # RSQLDB's own client tells a topic from an earlier one of its name by the bits that RocketMQ leaves unused.
+    topic_id = 1 + crc32(known.id.encode()) % (1 << 27)
+    return _route(call.peer, call.request, known.config.shards, flag=topic_id << ID_SHIFT)
 
 
 def to_the_refusal(peer: Peer, request: Command) -> Command:
@@ -51,11 +58,13 @@ def order_of_queues(call: Call) -> Command:
     """`updateTopic -o` pins the order of a topic's queues over several brokers. With one, it cannot change."""
     if call.request.text("namespace") != "ORDER_TOPIC_CONFIG":
         raise RefusalError(Reply.REQUEST_CODE_NOT_SUPPORTED, "RSQLDB's name server keeps no keys and values")
-    return call.success(value=f"{BROKER}:{len(call.shards(call.scope.topic(call.request.text('key'), None)))}")
+    topic = call.scope.topic(call.request.text("key"), None)
+    is_asked = call.request.code == Request.GET_KV_CONFIG
+    return call.success(value=f"{BROKER}:{len(call.shards(topic))}" if is_asked else None)
 
 
-def _route(peer: Peer, request: Command, count: int, perm: int = READABLE | WRITABLE) -> Command:
-    queues = {"brokerName": BROKER, "readQueueNums": count, "writeQueueNums": count, "perm": perm, "topicSysFlag": 0}
+def _route(peer: Peer, request: Command, count: int, perm: int = READABLE | WRITABLE, flag: int = 0) -> Command:
+    queues = {"brokerName": BROKER, "readQueueNums": count, "writeQueueNums": count, "perm": perm, "topicSysFlag": flag}
     body = {"brokerDatas": [_broker(peer)], "queueDatas": [queues], "filterServerTable": {}}
     return request.reply(body=bodies.dumps(body))
 

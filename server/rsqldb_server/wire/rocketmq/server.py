@@ -31,6 +31,7 @@ _HANDLERS: dict[int, Handler] = {
     Request.GET_BROKER_RUNTIME_INFO: routes.runtime_info,
     Request.GET_KV_CONFIG: _on_a_thread(routes.order_of_queues),
     Request.PUT_KV_CONFIG: _on_a_thread(routes.order_of_queues),
+    Request.DELETE_KV_CONFIG: _on_a_thread(routes.order_of_queues),
     Request.SEND_MESSAGE: sending.send_with_long_names,
     Request.SEND_MESSAGE_V2: sending.send,
     Request.SEND_BATCH_MESSAGE: sending.send,

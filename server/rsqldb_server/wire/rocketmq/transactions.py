@@ -21,6 +21,7 @@ from rsqldb_storage.messaging.pending import HalfMessages, NobodyToAskError
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.rocketmq.calls import Call
+    from rsqldb_server.wire.rocketmq.peer import Peer
     from rsqldb_server.wire.rocketmq.presence import Client
 
 MARK = "TRAN_MSG"
@@ -72,7 +73,7 @@ def end(call: Call) -> None:
     call.in_turn(decide)
 
 
-def check(producers: Mapping[object, Client], half: HalfMessages) -> None:
+def check(producers: Mapping[Peer, Client], half: HalfMessages) -> None:
     """On the store's thread. The answer comes later, as a request to `end`."""
     able = [one for one in list(producers.values()) if one.scope.may(Right.WRITE, half.topic) and one.peer.is_writable]
     if not able:

@@ -12,7 +12,7 @@ from paho.mqtt import publish
 from rsqldb_server.wire.rocketmq import batching, mapping
 from rsqldb_server.wire.rows import rows_of
 from rsqldb_storage import lookup
-from rsqldb_storage.brokers.rocketmq.codec import batches, stored
+from rsqldb_storage.brokers.rocketmq.codec import batches, properties, stored
 from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
 from rsqldb_storage.messages import Messages, Values
 from tests.server.wire.rocketmq.client import Client, Message, messages_in
@@ -81,6 +81,15 @@ def test_what_properties_cannot_hold_stops_no_queue(server, client):
     client.send("odd", b"", {"RSQLDB_KEY_HEX": "0xff01", "$mqtt.retain": "1"})
     again = server.store.read("odd", 0, 4).messages
     assert (again.keys[0], again.values[0], b"mqtt" in again.headers[0]) == (b"\xff\1", None, False)
+
+
+def test_odd_keys_tags_and_values_come_in_as_they_went_out(server, client):
+    written = Messages.of([b"", None, b"x"], keys=[b"", b"\xff", None], tags=[b"\1", None, b""])
+    client.send_batch("escaped", zip(written.values.to_list(), properties.of_messages(written).to_list(), strict=True))
+    read = server.store.read("escaped", 0, 0).messages
+    assert [column.to_list() for column in read.text_columns[:3]] == [
+        column.to_list() for column in written.text_columns[:3]
+    ]
 
 
 def test_a_message_from_elsewhere_keeps_its_id_through_retries(server, client):
