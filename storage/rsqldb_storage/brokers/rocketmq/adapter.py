@@ -120,6 +120,9 @@ class RocketMQ:
         self._unseen |= {route.queues[at]: (span.stop, time.monotonic()) for at, span in offsets.items()}
         return offsets
 
+    def end_writer(self, topic: str, writer: str) -> None:
+        self._writing.release((topic, writer))
+
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
         queue, name = self._routes.queue(topic, shard), short_name(writer)
         ledger = self._writing.ledger(self._routes.get(topic), queue, writer)

@@ -21,7 +21,7 @@ from rsqldb_storage.brokers.rocketmq import sends
 from rsqldb_storage.brokers.rocketmq.client import Client
 from rsqldb_storage.brokers.rocketmq.groups import Groups
 from rsqldb_storage.brokers.rocketmq.pulls import Pulled, Puller
-from rsqldb_storage.brokers.rocketmq.routes import TRIM_NOTE, Route
+from rsqldb_storage.brokers.rocketmq.routes import Route
 from rsqldb_storage.brokers.rocketmq.stamps import Label, labelled_runs, short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.errors import DamageError, ExpiredError, StorageError, UnknownTopicError
@@ -57,8 +57,8 @@ class OwnTopic:
 
     def bounds(self, stored: Bounds) -> Bounds:
         """`stored` are those of what the broker still has."""
-        notes = self._groups.offsets(self._queue.address, self._client.group, self._queue.topic, [TRIM_NOTE])
-        first = notes.get(TRIM_NOTE, 0)
+        trims = self._groups.offsets(self._queue.address, self._client.group, self._queue.topic, [0])
+        first = trims.get(0, 0)
         if first > stored.next_offset:  # The broker has lost its latest messages.
             first = stored.first_offset
         if first < stored.first_offset:
@@ -69,7 +69,7 @@ class OwnTopic:
         return Bounds(first, stored.next_offset)
 
     def trim(self, offset: int) -> None:
-        self._groups.commit(self._queue.address, self._client.group, self._queue.topic, {TRIM_NOTE: offset})
+        self._groups.commit(self._queue.address, self._client.group, self._queue.topic, {0: offset})
 
     def read(self, offset: int, stop: int, max_messages: int, max_bytes: int) -> Page:
         if offset == 0 and not self._copy.made_ms:

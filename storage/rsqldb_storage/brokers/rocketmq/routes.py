@@ -23,7 +23,7 @@ ID_SHIFT = 3  # A topic that we create has an id in its sysFlag, above RocketMQ'
 COMPACT = 4
 _FRESH_S = 1.0
 _NOTES = 1 << 30  # From here up, the shard of each queue. Just below, notes on the whole topic.
-_ID_NOTE, _BROKERS_NOTE, TRIM_NOTE = _NOTES - 1, _NOTES - 2, _NOTES - 3
+_ID_NOTE, _BROKERS_NOTE = _NOTES - 1, _NOTES - 2
 
 
 class Queue(NamedTuple):

@@ -35,14 +35,14 @@ class _Writers:
 class Writing:
     def __init__(self, client: Client, puller: Puller, topics: Topics) -> None:
         self._client, self._puller, self._topics = client, puller, topics
-        self._writers: dict[str, _Writers] = {}
+        self._writers: dict[tuple[str, str, str], _Writers] = {}  # By topic, writer and the topic's id.
         self._keyless_writes = 0
 
     def write(self, route: Route, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
         if stamp is None:
             self._keyless_writes += 1
             return self._send(route, self._split(route, messages, shard, self._keyless_writes - 1), None, {})
-        writers = self._writers.setdefault(_key(route, stamp.writer), _Writers())
+        writers = self._writers.setdefault((route.queues[0].topic, stamp.writer, route.id), _Writers())
         if not writers.by_broker and len(self._writers) > _MAX_OPEN_WRITERS:
             self.release()
         try:
@@ -59,12 +59,12 @@ class Writing:
         """That of the queue's broker."""
         place = Queue(f"{self._client.own_prefix}-writers", queue.broker, queue.address, 0)
         self._topics.create_on(place.address, place.topic)
-        return Ledger(self._client, self._puller, place, _key(route, writer))
+        return Ledger(self._client, self._puller, place, short_name(f"{queue.topic} {route.id} {writer}"))
 
-    def release(self) -> None:
-        """Give up the leases that are not in use just now. A later write claims its own again."""
-        for writers in list(self._writers.values()):
-            if writers.lock.acquire(blocking=False):
+    def release(self, only: tuple[str, str] | None = None) -> None:
+        """Give up the leases that are not in use just now, or one topic's and writer's. A write claims again."""
+        for key, writers in list(self._writers.items()):
+            if only in (None, key[:2]) and writers.lock.acquire(blocking=False):
                 for writer in writers.by_broker.values():
                     writer.release()
                 writers.lock.release()
@@ -123,7 +123,3 @@ class Writing:
                     offsets |= (written := deliver(lease.exchange))
                 writers[broker].wrote(label.sequence, {route.queues[s].id: span.stop for s, span in written.items()})
         return offsets
-
-
-def _key(route: Route, writer: str) -> str:
-    return short_name(f"{route.queues[0].topic} {route.id} {writer}")

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rsqldb_storage.brokers.rocketmq.codec import frames
 from rsqldb_storage.brokers.rocketmq.sends import java_shards
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
+from tests.cli.command import Command
 from tests.cluster.network import wait_until
 from tests.storage.brokers.rocketmq.access import new_topic, read_shards, values
 from tools.brokers import java
@@ -124,3 +126,36 @@ def test_credentials(secure_rocketmq, connect):
         with pytest.raises(AccessError, match=cause) as caught:
             connect(secure_rocketmq.address, **options).bounds(topic)
         assert "wrong-secret" not in str(caught.value)
+
+
+def add_user(adapter, address, name, rights):
+    """What `mqadmin createUser` and `createAcl` ask, without two more JVMs."""
+    entries = [{"resource": on, "actions": actions.split(), "decision": "Allow"} for on, actions in rights.items()]
+    user = {"username": name, "password": PASSWORD, "userType": "Normal"}
+    acl = {"subject": f"User:{name}", "policies": [{"policyType": "Custom", "entries": entries}]}
+    adapter._client.call(address, frames.Command(3001, {"username": name}, json.dumps(user).encode()))
+    adapter._client.call(address, frames.Command(3006, {"subject": acl["subject"]}, json.dumps(acl).encode()))
+
+
+def test_a_job_runs_with_the_documented_rights(secure_rocketmq, connect, tmp_path, monkeypatch):
+    admin = connect(secure_rocketmq.address, access_key=USER, secret_key=PASSWORD)
+    source, sink, forbidden = new_topic(admin, 2), new_topic(admin), new_topic(admin)
+    admin.write(source, Messages.of(['{"n": 1}', '{"n": 2}']), None, None)
+    topics = {source: "Sub Get", sink: "Pub Sub Get", "rsqldb-sys-*": "Pub Sub Get Create Delete"}
+    rights = {f"Topic:{name}": actions for name, actions in topics.items()}
+    rights |= {"Group:totals": "Sub Get", "Group:rsqldb-sys-client": "Sub Get"}
+    add_user(admin, secure_rocketmq.broker_address, "modest", rights)
+    monkeypatch.setenv("ROCKETMQ_SECRET", PASSWORD)
+    options = f"""'connector' = 'rocketmq', 'name-server' = '{secure_rocketmq.address}',
+        'access-key' = 'modest', 'secret-key' = '${{env:ROCKETMQ_SECRET}}'"""
+    (tmp_path / "job.sql").write_text(f"""
+        CREATE TABLE numbers (n INT) WITH ({options}, 'topic' = '{source}');
+        CREATE TABLE totals (k INT PRIMARY KEY NOT ENFORCED, total BIGINT) WITH ({options}, 'topic' = '{sink}');
+        INSERT INTO totals SELECT n % 1, SUM(n) FROM numbers GROUP BY n % 1;
+    """)
+    done = Command(tmp_path)("run", "job.sql", "--data", "data")
+    assert (done.status, "warning" in done.err) == (0, False), done.err
+    assert values(admin, sink) == [b'{"k":0,"total":3}']
+    assert sum(admin.group_offsets("totals", source).values()) == 2
+    with pytest.raises(AccessError, match=f"'modest' for topic '{forbidden}'.*no permission"):
+        connect(secure_rocketmq.address, access_key="modest", secret_key=PASSWORD).bounds(forbidden)
