@@ -61,6 +61,8 @@ class Where(NamedTuple):
 
 def where(data: Path | None, url: str | None, config: Path | None, *, create: bool = False) -> Where:
     """Without `create`, the data folder must exist."""
+    if url is None and os.environ.get("RSQLDB_BROKER"):  # The broker has the topics, so no folder need exist.
+        return Where(data, None, config)
     if (data is None) == (url is None):
         raise typer.BadParameter("give one of --data and --url")
     if data is not None and not create and not (data / "store").is_dir():

@@ -81,7 +81,7 @@ class _Database(Collector):
         store, labels = self._database.store, ["group", "topic", "shard"]
         lag = GaugeMetricFamily("rsqldb_group_lag_messages", "Messages that wait for the group.", labels=labels)
         delay = GaugeMetricFamily("rsqldb_group_delay_seconds", "The age of the first of them.", labels=labels)
-        for row in store.groups.describe():
+        for row in self._database.group_progress():
             if row.topic.startswith("sys."):
                 continue
             age_s = 0.0
