@@ -7,9 +7,9 @@ from enum import IntFlag
 from functools import lru_cache
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from rsqldb_engine.connectors.subtopics import root_of
+from rsqldb_engine.connectors.subtopics import is_filter, root_of
 
 NAMESPACE_MARK = "%"
 """Between a namespace and a name, as RocketMQ's clients write it."""
@@ -36,6 +36,14 @@ class User(BaseModel):
     groups: tuple[str, ...] | None = None
     namespace: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
 
+    @field_validator("topics")
+    @classmethod
+    def _refuse_filters(cls, topics: Mapping[str, Access]) -> Mapping[str, Access]:
+        """One would match no name, and so forbid nothing."""
+        for pattern in filter(is_filter, topics):
+            raise ValueError(f"{pattern!r} is an MQTT filter: write * for any text, in place of + and #")
+        return topics
+
 
 class Rights:
     """Checks take stored names: pass a client's name through `stored` first."""
@@ -48,7 +56,7 @@ class Rights:
         rules = {pattern: (_compile(pattern), _GRANTS[user.topics[pattern]]) for pattern in by_exactness}
         self._topics = [rule for pattern, rule in rules.items() if root_of(pattern) == pattern]
         self._subtopics = [rule for pattern, rule in rules.items() if root_of(pattern) != pattern]
-        self._parts = [(_compile(root_of(p)), grant) for p, (_, grant) in rules.items() if root_of(p) != p]
+        self._parts = [(_compile(_holders(p)), grant) for p, (_, grant) in rules.items() if root_of(p) != p]
         groups = user.groups if user.groups is not None else ["*"] * (self._access == "full")
         self._groups = [_compile(pattern) for pattern in groups]
         self._granted = lru_cache(4096)(self._look_up)
@@ -76,6 +84,10 @@ class Rights:
         """The reverse. None for what lies outside the namespace."""
         return stored.removeprefix(self.prefix) if stored.startswith(self.prefix) else None
 
+    def told(self, fault: Exception) -> str:
+        """Its message, less a hint that may name a topic of others."""
+        return str(fault) if self.reads_all else str(fault).partition("; did you mean")[0]
+
     def _look_up(self, topic: str) -> int:
         name = self.shown(topic)
         if name is None or topic.startswith("sys."):
@@ -86,6 +98,9 @@ class Rights:
             return next((grant for pattern, grant in self._subtopics if pattern.fullmatch(name)), granted)
         for pattern, grant in self._parts:  # A whole topic gives no more than any name within it does.
             if pattern.fullmatch(name):
+                granted &= grant
+        if not name:  # MQTT keeps all of a namespace's names that start with a slash in this one topic.
+            for _, grant in (*self._topics, *self._subtopics):
                 granted &= grant
         return granted
 
@@ -113,6 +128,12 @@ class Users:
     def with_token(self, token: bytes) -> Rights | None:
         known = (rights for rights in self._by_name.values() if hmac.compare_digest(token, rights.token.encode()))
         return next(known, self.anonymous)
+
+
+def _holders(pattern: str) -> str:
+    """A pattern for the topics that may hold a name that it matches. A `*` can stand for slashes too."""
+    start, star, _ = root_of(pattern).partition("*")
+    return start + star
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

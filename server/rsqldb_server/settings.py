@@ -102,4 +102,4 @@ def _checked(model: type[Model], section: object, where: str) -> Model:
         key = str(fault["loc"][0]) if fault["loc"] else "as a whole"
         if fault["type"] == "extra_forbidden":
             raise ConfigError(f"{where} has no setting {key}{near_miss(key, model.model_fields)}") from None
-        raise ConfigError(f"{where} {key}: {fault['msg']}") from None
+        raise ConfigError(f"{where} {key}: {fault['msg'].removeprefix('Value error, ')}") from None

@@ -45,6 +45,17 @@ def test_a_name_within_a_topic_has_its_rights_and_a_whole_topic_no_more_than_its
     assert not ann.reads_all and not ann.is_admin
 
 
+def test_no_topic_gives_away_a_name_that_is_forbidden():
+    assert not rights(access="full", topics={"*secret/*": "none"}).may(Right.READ, "home")  # It has home/secret/a.
+    ann = rights(access="full", topics={"a*b/c": "none", "/safe": "none"}, namespace="acme")
+    assert [name for name in ("a", "b", "", "/door") if ann.may(Right.READ, f"acme%{name}")] == ["b", "/door"]
+
+
+def test_a_filter_in_place_of_a_pattern_is_refused():
+    with pytest.raises(rsqldb.Error, match=r"\[users.ann\] topics: 'safe/#' is an MQTT filter: write \*"):
+        read_settings(Config(users={"ann": {"token": "t", "topics": {"safe/#": "none"}}}), {})
+
+
 def test_groups_and_namespaces():
     assert rights(access="full").may_use_group("any") and not rights(access="read").may_use_group("any")
     ann = rights(access="full", groups=["bill*"], namespace="acme")
