@@ -97,9 +97,7 @@ class Connection(asyncio.Protocol):
         self._holds -= 1
         if not self._holds and self.is_open and not self.transport.is_closing():
             self._heard_s = self.port.loop.time()
-            self.transport.resume_reading()
-            if self._buffer:
-                self.port.loop.call_soon(self.data_received, b"")
+            self.port.loop.call_soon(self._go_on) if self._buffer else self.transport.resume_reading()
 
     def close(self) -> None:
         """After sending what is unsent."""
@@ -181,6 +179,12 @@ class Connection(asyncio.Protocol):
             self._buffer += memoryview(data)[start:]
             if self._holds:  # Only now, so that a client that waits quietly is still seen to leave.
                 self.transport.pause_reading()
+
+    def _go_on(self) -> None:
+        """The frames that waited come first: reading on may find the connection's end, which would drop them."""
+        self.data_received(b"")
+        if self.is_open and not (self._holds and self._buffer) and not self.transport.is_closing():
+            self.transport.resume_reading()
 
     def _handle_frames(self, data: bytes) -> int:
         start = self._needed_bytes = 0

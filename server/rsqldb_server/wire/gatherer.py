@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from rsqldb_server.faults import log
 from rsqldb_server.wire.rows import Row, messages_of
-from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.errors import Error, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 
@@ -164,19 +164,24 @@ class Gatherer:
         by_engine: dict[str, set[str]] = {}
         for name in {topic for request in requests for topic in request.topics}:
             try:
-                topic = store.topic(name)
-            except Error:
+                if store.flushes_at_once(topic := store.topic(name)):
+                    by_engine.setdefault(topic.engine, set()).add(name)
+            except UnknownTopicError:
                 continue  # It was dropped, with its messages.
-            if store.flushes_at_once(topic):
-                by_engine.setdefault(topic.engine, set()).add(name)
+            except Exception as fault:
+                _fail(requests, {name}, fault)
         for names in by_engine.values():
             try:
                 store.flush(names)
             except Exception as fault:
-                _noted(fault)
-                for request in requests:
-                    if not names.isdisjoint(request.topics):
-                        request.result = fault
+                _fail(requests, names, fault)
+
+
+def _fail(requests: list[_Request], topics: set[str], fault: Exception) -> None:
+    _noted(fault)
+    for request in requests:
+        if not topics.isdisjoint(request.topics):
+            request.result = fault
 
 
 def _join(requests: list[_Request]) -> Messages:

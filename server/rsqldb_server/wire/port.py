@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
@@ -11,6 +12,8 @@ from rsqldb_server.wire.arrivals import Arrivals
 from rsqldb_server.wire.connection import LOGIN_TIMEOUT_S, Connection
 from rsqldb_server.wire.gatherer import Gatherer
 
+MAX_AUTO_TOPICS = 10_000
+"""Each new topic rewrites the list of them all, while every producer waits."""
 _CHECK_INTERVAL_S = 0.25
 
 
@@ -24,6 +27,18 @@ class Port:
         self.number: int = listener.getsockname()[1]
         self.connections: set[Connection] = set()
         self._listener = listener
+        self._full_until_s = 0.0
+
+    def refusal_to_create(self) -> str | None:
+        """Why a producer's first message cannot create its topic, if it cannot. From any thread."""
+        if not self.settings.auto_create_topics:
+            return "create it first (auto_create_topics)"
+        now_s = time.monotonic()
+        if now_s >= self._full_until_s:
+            if len(self.store.topics()) < MAX_AUTO_TOPICS:
+                return None
+            self._full_until_s = now_s + _CHECK_INTERVAL_S
+        return f"create it first, as there are {MAX_AUTO_TOPICS:,} topics already"
 
     def advertised(self, local_host: str) -> tuple[str, int]:
         """Unless the settings say otherwise, the address at which the client has just found the server."""

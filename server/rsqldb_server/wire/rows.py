@@ -28,6 +28,11 @@ def unpack_headers(packed: bytes | None) -> dict[str, str]:
     return json.loads(packed) if packed else {}
 
 
+def size_bytes_of(row: Row) -> int:
+    """As a topic's `max_message_bytes` counts."""
+    return sum(len(text or b"") for text in row[:5])
+
+
 def messages_of(rows: Sequence[Row]) -> Messages:
     values, keys, tags, headers, index_keys, times = zip(*rows, strict=True)
     return Messages(

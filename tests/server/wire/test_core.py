@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rsqldb_server.wire.connection import Connection, MalformedError
+from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tests.server.serving import until
@@ -88,6 +89,17 @@ def test_nothing_is_acknowledged_before_its_flush(serve, monkeypatch):
         assert file.readline() == b"waiting\n"
         allowed.set()
         assert file.readline() == b"0\n"
+
+
+def test_nothing_is_acknowledged_if_its_flush_policy_cannot_be_had(serve, monkeypatch):
+    def fail(topic):
+        raise UnavailableError("the broker is down")
+
+    with serve() as api:
+        with monkeypatch.context() as broken:
+            broken.setattr(api.store, "topic", fail)
+            assert client(api, b"a").readline() == b"the broker is down\n"
+        assert client(api, b"b").readline() == b"1\n"
 
 
 def test_a_message_that_is_too_large_fails_alone(serve):

@@ -18,6 +18,7 @@ from rsqldb_server.wire.mqtt.outflow import MAX_IN_FLIGHT, Flight
 from rsqldb_server.wire.mqtt.publishing import RefusalError
 from rsqldb_server.wire.mqtt.sessions import Session, Will
 from rsqldb_server.wire.port import Port
+from rsqldb_server.wire.rows import size_bytes_of
 from rsqldb_storage.errors import Error, SettingError
 
 _MAX_ALIASES = 64
@@ -101,7 +102,8 @@ class Client(Connection):
 
     def _reason(self, fault: Exception) -> str | None:
         is_told = self._wants_reasons and isinstance(fault, Error) and self._max_packet_bytes > 2048
-        return str(fault)[:_MAX_REASON_CHARACTERS].replace("\0", "") if is_told else None
+        text = self.rights.told(fault) if self.rights else str(fault)
+        return text[:_MAX_REASON_CHARACTERS].replace("\0", "") if is_told else None
 
     def _connect(self, frame: bytes) -> None:
         version = codec.version_of(frame)
@@ -125,7 +127,8 @@ class Client(Connection):
             will = Will(last.topic, row_of(last, route.key, {}, 0), last.retain, last.will_delay_interval)
             self.hub.publisher.check(route, will.row, will.retain)
         client_id = packet.client_id or secrets.token_hex(11)
-        self.session, is_present = self.hub.session_for(rights, client_id, packet.clean_start)
+        will_bytes = (size_bytes_of(will.row) if will else 0) if packet.session_expiry_interval else None
+        self.session, is_present = self.hub.session_for(rights, client_id, packet.clean_start, will_bytes)
         self.session.enter(self, packet.session_expiry_interval, will)
         self.rights = rights
         self.hold()
@@ -173,7 +176,7 @@ class Client(Connection):
         try:
             route = publisher.route(session.rights, name)
             row = row_of(packet, route.key, notes, self.hub.clock())
-            publisher.check(route, row, packet.retain)
+            exists = publisher.check(route, row, packet.retain, is_noted=receipt is not None)
         except RefusalError as refusal:
             if not qos or self.version < 5:
                 self.hold()  # It will be closed, and nothing after this may be stored.
@@ -182,6 +185,9 @@ class Client(Connection):
         if qos == 2:
             session.received.add(packet_id)
         publisher.publish(route, row, packet.retain, done, receipt)
+        if not exists:  # One new topic at a time, so that the other producers have their turns between.
+            self.hold()
+            self.hub.writer.after_earlier_writes(lambda _: self.release())
 
     def _name_of(self, packet: mqtt5.PublishPacket) -> str:
         name, alias = packet.topic, packet.topic_alias

@@ -6,12 +6,12 @@ import mqtt5
 from mqtt5 import ConnAckReasonCode, QoS
 
 from rsqldb_server.wire.connection import MalformedError
+from rsqldb_server.wire.mqtt.fields import CONNECT, PUBLISH, SUBSCRIBE, UNSUBSCRIBE, Fields, vet
 
 QOS = (QoS.AT_MOST_ONCE, QoS.AT_LEAST_ONCE, QoS.EXACTLY_ONCE)
 PUBACK, PUBREC, PUBREL, PUBCOMP = b"\x40\x02", b"\x50\x02", b"\x62\x02", b"\x70\x02"
 """With a packet's identifier after it, each is a whole packet in both versions."""
 
-_CONNECT, _PUBLISH, _SUBSCRIBE, _UNSUBSCRIBE = 0x10, 0x30, 0x82, 0xA2
 _PLAIN_BYTES = {0x40: 4, 0x50: 4, 0x62: 4, 0x70: 4, 0xC0: 2, 0xE0: 2}
 """The packets of 3.1.1 that version 5 reads as they are."""
 _VERSIONS = {(b"MQIsdp", 3), (b"MQTT", 4), (b"MQTT", 5)}
@@ -39,9 +39,9 @@ def frame_bytes(data: bytes, start: int) -> int | None:
 
 def version_of(frame: bytes) -> int | None:
     """Of a connection's first packet: 3 for MQTT 3.1, 4 for 3.1.1, 5, or None for a version that is not known."""
-    if frame[0] != _CONNECT:
+    if frame[0] != CONNECT:
         raise MalformedError("the first packet is not an MQTT CONNECT")
-    fields = _Fields(frame)
+    fields = Fields(frame)
     name, level, flags = fields.binary(), fields.number(1), fields.number(1)
     if (name, level) not in _VERSIONS:
         return None
@@ -52,15 +52,13 @@ def version_of(frame: bytes) -> int | None:
 
 def read(frame: bytes, version: int) -> Any:
     try:
-        if version == 5 or _PLAIN_BYTES.get(frame[0]) == len(frame):
-            return mqtt5.read(memoryview(frame))[0]
-        return _read_old(frame)
+        if _PLAIN_BYTES.get(frame[0]) != len(frame):
+            if version < 5:
+                return _read_old(frame)
+            vet(frame)
+        return mqtt5.read(memoryview(frame))[0]
     except (ValueError, IndexError) as fault:
         raise MalformedError(f"a packet of type {frame[0] >> 4} is malformed: {fault}") from None
-    except BaseException as fault:
-        if type(fault).__name__ != "PanicException":  # How `mqtt5` meets text that is not UTF-8. It cannot be imported.
-            raise
-        raise MalformedError(f"a packet of type {frame[0] >> 4} has text that is not UTF-8") from None
 
 
 def write(packet: Any, version: int) -> bytes:
@@ -86,7 +84,7 @@ def write(packet: Any, version: int) -> bytes:
 def old_publish(name: str, payload: bytes, qos: int, retain: bool, packet_id: int | None, duplicate: bool) -> bytes:
     spelled = name.encode()
     body = b"".join((len(spelled).to_bytes(2), spelled, packet_id.to_bytes(2) if packet_id else b"", payload))
-    return _framed(_PUBLISH | duplicate << 3 | qos << 1 | retain, body)
+    return _framed(PUBLISH | duplicate << 3 | qos << 1 | retain, body)
 
 
 def _framed(first: int, body: bytes) -> bytes:
@@ -97,59 +95,24 @@ def _framed(first: int, body: bytes) -> bytes:
     return bytes([*header, length]) + body
 
 
-class _Fields:
-    """What follows a packet's length."""
-
-    def __init__(self, frame: bytes) -> None:
-        self._frame, self._at = frame, 2
-        while frame[self._at - 1] & 0x80:
-            self._at += 1
-
-    @property
-    def are_left(self) -> bool:
-        return self._at < len(self._frame)
-
-    def take(self, count: int) -> bytes:
-        self._at += count
-        if self._at > len(self._frame):
-            raise MalformedError(f"a packet of type {self._frame[0] >> 4} ends too soon")
-        return self._frame[self._at - count : self._at]
-
-    def number(self, size: int) -> int:
-        return int.from_bytes(self.take(size))
-
-    def binary(self) -> bytes:
-        return self.take(int.from_bytes(self.take(2)))
-
-    def text(self) -> str:
-        return self.binary().decode()
-
-    def rest(self) -> bytes:
-        return self._frame[self._at :]
-
-
 def _read_old(frame: bytes) -> Any:
-    first, fields = frame[0], _Fields(frame)
-    if first & 0xF0 == _PUBLISH:
+    first, fields = frame[0], Fields(frame)
+    if first & 0xF0 == PUBLISH:
         name, qos = fields.text(), first >> 1 & 3
         packet_id = fields.number(2) if qos else None
         return mqtt5.PublishPacket(name, fields.rest(), qos=QOS[qos], retain=bool(first & 1), packet_id=packet_id)
-    if first == _CONNECT:
+    if first == CONNECT:
         return _old_connect(fields)
-    if first not in (_SUBSCRIBE, _UNSUBSCRIBE):
+    if first not in (SUBSCRIBE, UNSUBSCRIBE):
         raise ValueError("its flags or its length are wrong, or no client sends it")
     packet_id = fields.number(2)
-    wanted: list[Any] = []
-    while fields.are_left:
-        pattern = fields.text()
-        if first == _SUBSCRIBE:
-            wanted.append(mqtt5.TopicFilter(pattern, max_qos=QOS[fields.number(1)], retain_as_published=False))
-        else:
-            wanted.append(pattern)
-    return (mqtt5.SubscribePacket if first == _SUBSCRIBE else mqtt5.UnsubscribePacket)(packet_id, wanted)
+    if first == UNSUBSCRIBE:
+        return mqtt5.UnsubscribePacket(packet_id, [pattern for pattern, _ in fields.filters(0)])
+    wanted = [mqtt5.TopicFilter(each, max_qos=QOS[qos], retain_as_published=False) for each, qos in fields.filters(1)]
+    return mqtt5.SubscribePacket(packet_id, wanted)
 
 
-def _old_connect(fields: _Fields) -> mqtt5.ConnectPacket:
+def _old_connect(fields: Fields) -> mqtt5.ConnectPacket:
     _, _, flags, keep_alive_s = fields.binary(), fields.number(1), fields.number(1), fields.number(2)
     client_id, will = fields.text(), None
     if flags & 0x04:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from rsqldb_server.faults import log
 from rsqldb_server.wire.mqtt.message import is_name, message_of, name_of
-from rsqldb_server.wire.mqtt.subscriptions import Subscription, Tree
+from rsqldb_server.wire.mqtt.subscriptions import Reach, Subscription, Tree
 from rsqldb_server.wire.port import Port
 from rsqldb_server.wire.rows import Row, rows_of
 from rsqldb_storage.errors import Error, ExpiredError, UnknownTopicError
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _PAGE_MESSAGES, _PAGE_BYTES = 1000, 256 << 10
 _LISTING_INTERVAL_S = 0.2
-_RETRY_S = 1.0
+RETRY_S = 1.0
+_OFFERS_IN_A_TURN = 2000
 
 Lane = tuple[str, int]
 """A topic's id and a shard."""
@@ -53,11 +54,11 @@ class Feeds:
         self._is_stale = asyncio.Event()
         self._has_shrunk = False
 
-    def ends(self, subscriptions: Sequence[Subscription] | None) -> list[Feed]:
-        """The topics that they reach, or all, and where those end now. It blocks."""
+    def ends(self, reach: Reach | None) -> list[Feed]:
+        """The topics that it has, or all, and where those end now. It blocks."""
         found = []
         for topic in filter(lambda topic: is_name(topic.name), self._store.topics()):
-            if subscriptions is None or any(each.matches(topic.name, or_below=True) for each in subscriptions):
+            if reach is None or reach.has(topic.name):
                 with suppress(UnknownTopicError):
                     bounds = [self._store.bounds(topic.name, shard) for shard in range(topic.config.shards)]
                     found.append(Feed(topic, [each.next_offset for each in bounds]))
@@ -65,11 +66,9 @@ class Feeds:
 
     def subscribe(self, owner: Outflow, subscription: Subscription, ends: Iterable[Feed]) -> None:
         for end in ends:
-            if subscription.matches(end.topic.name, or_below=True):
-                if end.topic.id not in self.by_id:
-                    # If an earlier filter reaches it, it is new, and all its messages are due.
-                    self.open(Feed(end.topic, [] if self.tree.reaches(end.topic.name) else [*end.heads]))
-                subscription.since.setdefault(end.topic.id, end.heads)
+            if end.topic.id not in self.by_id:
+                # If an earlier filter reaches it, it is new, and all its messages are due.
+                self.open(Feed(end.topic, [] if self.tree.reaches(end.topic.name) else [*end.heads]))
         self.tree.add(owner, subscription)
         self._listed = set()
 
@@ -77,10 +76,11 @@ class Feeds:
         self.tree.remove(owner, subscription)
         self._has_shrunk = True
 
-    def lanes(self, subscriptions: Sequence[Subscription]) -> Iterator[tuple[Lane, int]]:
+    def lanes(self, subscriptions: Iterable[Subscription]) -> Iterator[tuple[Lane, int]]:
         """Those that they reach, with their heads."""
+        reach = Reach(subscriptions)
         for topic_id, feed in self.by_id.items():
-            if any(each.matches(feed.topic.name, or_below=True) for each in subscriptions):
+            if reach.has(feed.topic.name):
                 yield from (((topic_id, shard), head) for shard, head in enumerate(feed.heads))
 
     def open(self, feed: Feed) -> None:
@@ -138,22 +138,26 @@ class Feeds:
                     return
                 except Error as fault:
                     log.warning("mqtt: the subscribers of '%s' wait: %s", feed.topic.name, fault)
-                    await asyncio.sleep(_RETRY_S)
+                    await asyncio.sleep(RETRY_S)
                     continue
                 for shard, page in pages.items():
                     feed.heads += [0] * (shard + 1 - len(feed.heads))
-                    self._offer(feed.topic, shard, page)
-                    feed.heads[shard] = page.next_offset
+                    await self._offer(feed, shard, page)
                 if not is_more:
                     await arrivals.wait()
 
-    def _offer(self, topic: Topic, shard: int, page: Page) -> None:
-        lane, matching = (topic.id, shard), self.tree.matching
+    async def _offer(self, feed: Feed, shard: int, page: Page) -> None:
+        """In turns, as a page for a thousand subscribers would keep every connection waiting for seconds."""
+        lane, topic, matching, offers = (feed.topic.id, shard), feed.topic.name, self.tree.matching, 0
         for offset, row in page.rows:
-            if found := matching(name := name_of(topic.name, row[1])):
+            if found := matching(name := name_of(topic, row[1])):
                 message = message_of(name, row)
                 for owner, subscriptions in found.items():
                     owner.offer(lane, offset, message, subscriptions)
+                if (offers := offers + len(found)) >= _OFFERS_IN_A_TURN:
+                    feed.heads[shard], offers = offset + 1, 0
+                    await asyncio.sleep(0)
+        feed.heads[shard] = page.next_offset
 
 
 def _news(store: Store, topic: Topic, heads: list[int]) -> tuple[dict[int, Page], bool]:

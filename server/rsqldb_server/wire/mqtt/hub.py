@@ -1,12 +1,14 @@
 """All that MQTT's connections share."""
 
 import secrets
+from collections import defaultdict
 from typing import Any
 
 from mqtt5 import ConnAckReasonCode, DisconnectReasonCode
 
 from rsqldb_server.rights import Rights
 from rsqldb_server.wire.mqtt import state
+from rsqldb_server.wire.mqtt.allowance import SESSION_BYTES, Allowance
 from rsqldb_server.wire.mqtt.feeds import Feed, Feeds
 from rsqldb_server.wire.mqtt.publishing import Publisher, RefusalError
 from rsqldb_server.wire.mqtt.retained import Retained
@@ -14,7 +16,6 @@ from rsqldb_server.wire.mqtt.sessions import Session
 from rsqldb_server.wire.port import Port
 from rsqldb_storage.errors import Error
 
-MAX_SESSIONS = 100_000
 _RETRY_S = 0.5
 
 
@@ -23,15 +24,18 @@ class Hub:
         self.loop, self.clock, self._users = port.loop, port.store.clock, port.users
         self.feeds = Feeds(port)
         self.writer = state.Writer(port, self.feeds.look_again)
-        self.retained = Retained(self.writer, retained)
+        self.retained = Retained(self.writer, retained, self.clock)
         self.publisher = Publisher(port, self.writer, self.retained)
+        self.allowances: defaultdict[str | None, Allowance] = defaultdict(Allowance)
         self.is_stopping = False
         self.obstacle: Exception | None = Error("the server is starting")
         self._sessions: dict[tuple[str | None, str], Session] = {}
         """By user too, so that nobody gets another's messages by taking their client's identifier."""
 
-    def session_for(self, rights: Rights, client_id: str, is_clean: bool) -> tuple[Session, bool]:
-        """And whether it is an earlier one."""
+    def session_for(
+        self, rights: Rights, client_id: str, is_clean: bool, will_bytes: int | None
+    ) -> tuple[Session, bool]:
+        """And whether it is an earlier one. `will_bytes` is None unless it is to be kept: the others always fit."""
         if self.obstacle:
             raise RefusalError(ConnAckReasonCode.SERVER_UNAVAILABLE, str(self.obstacle))
         key = rights.name, client_id
@@ -39,14 +43,16 @@ class Hub:
             reason = "another client has connected with its identifier"
             session.client.fail(RefusalError(DisconnectReasonCode.SESSION_TAKEN_OVER, reason))
             session.client.leave()
-        if session := self._sessions.get(key):
-            if not is_clean:
-                return session, True
-            session.end()
-        if len(self._sessions) >= MAX_SESSIONS:
-            raise RefusalError(ConnAckReasonCode.QUOTA_EXCEEDED, f"there are {MAX_SESSIONS:,} sessions already")
-        session = self._sessions[key] = Session(self, secrets.token_hex(8), rights, client_id)
-        return session, False
+        if is_clean and key in self._sessions:
+            self._sessions[key].end()
+        earlier = self._sessions.get(key)
+        if will_bytes is not None:
+            growth_bytes = will_bytes - earlier.will_bytes if earlier else will_bytes + SESSION_BYTES
+            if growth_bytes > 0 and not self.allowances[rights.name].has_room(growth_bytes):
+                raise RefusalError(ConnAckReasonCode.QUOTA_EXCEEDED, "this user's sessions have no room for more")
+        if not earlier:
+            self._sessions[key] = Session(self, secrets.token_hex(8), rights, client_id)
+        return self._sessions[key], bool(earlier)
 
     def forget(self, session: Session) -> None:
         del self._sessions[session.rights.name, session.client_id]
@@ -92,7 +98,7 @@ class Hub:
             session.leave()
 
     def stop(self) -> None:
-        self.is_stopping = True
+        self.is_stopping, self.obstacle = True, Error("the server is stopping")
         for session in [*self._sessions.values()]:
             session.stop_timers()
             if session.client:

@@ -12,6 +12,8 @@ from rsqldb_server.wire.rows import INDEX_KEYS_HEADER, PRIVATE_MARK, TAG_HEADER,
 MAX_NAME_CHARACTERS = 1024
 ORIGIN, RECEIPT = "$mqtt.origin", "$mqtt.receipt"
 _QOS, _RETAIN, _EXPIRY, _UTF8 = "$mqtt.qos", "$mqtt.retain", "$mqtt.expiry", "$mqtt.utf8"
+EXPIRY_MARK = _EXPIRY.encode()
+"""In the packed headers of every message that can expire."""
 _CORRELATION, _PAIRS = "$mqtt.correlation", "$mqtt.properties"
 _TEXTS = {"content_type": "$mqtt.content-type", "response_topic": "$mqtt.response-topic"}
 _PLAIN_HEADERS = [pack_headers({_QOS: str(qos)}) for qos in range(3)]

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rsqldb_server.faults import log
 from rsqldb_server.rights import Right
 from rsqldb_server.wire.mqtt.codec import PUBREL
-from rsqldb_server.wire.mqtt.feeds import Lane
+from rsqldb_server.wire.mqtt.feeds import RETRY_S, Lane
 from rsqldb_server.wire.mqtt.message import Message, message_of, name_of
 from rsqldb_server.wire.mqtt.subscriptions import Subscription
-from rsqldb_server.wire.rows import Row
+from rsqldb_storage.errors import Error
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.mqtt.client import Client
@@ -48,6 +49,8 @@ class Outflow:
         self._last_id = 0
         self._unsent: set[int] = set()
         self._missed_until: dict[Lane, int] = {}
+        self._unreadable: set[Lane] = set()
+        """Those that are behind, and rest a while so that the others go on."""
         self._outbox: list[bytes] = []
         self._withheld_bytes = 0
         self._is_paused = False
@@ -56,7 +59,7 @@ class Outflow:
     def attach(self, client: Client) -> None:
         self._client, self._unsent, self._is_paused = client, set(self.flights), False
         self._outbox, self._withheld_bytes = [], 0
-        self._missed_until = dict(self._feeds.lanes([*self._session.subscriptions.values()]))
+        self._missed_until = dict(self._feeds.lanes(self._session.subscriptions.values()))
         client.spawn(self._pump(client))
 
     def detach(self) -> None:
@@ -95,16 +98,16 @@ class Outflow:
         return True
 
     def snapshot(self) -> dict[str, Any]:
-        cursors = dict(self._feeds.lanes([*self._session.subscriptions.values()])) | self.behind
+        cursors = dict(self._feeds.lanes(self._session.subscriptions.values())) | self.behind
         flights = [[at, f.place, f.qos, f.retain, f.identifiers, f.is_released] for at, f in self.flights.items()]
         return {"cursors": [[*lane, at] for lane, at in cursors.items()], "flights": flights, "owed": self.owed}
 
     def restore(self, record: dict[str, Any]) -> None:
         cursors = {(topic_id, shard): offset for topic_id, shard, offset in record["cursors"]}
-        lanes = self._feeds.lanes([*self._session.subscriptions.values()])
+        lanes = self._feeds.lanes(self._session.subscriptions.values())
         self.behind = {lane: cursors.get(lane, 0) for lane, head in lanes if cursors.get(lane, 0) < head}
         self.flights = {packet_id: Flight(*fields) for packet_id, *fields in record["flights"]}
-        self.owed = record["owed"]
+        self.owed = {each: name for each, name in record["owed"].items() if each in self._session.subscriptions}
 
     def _has_room(self) -> bool:
         client = self._client
@@ -128,11 +131,20 @@ class Outflow:
             await self._room()
             if self.owed:
                 await self._send_retained(next(iter(self.owed)))
-            elif self.behind:
-                await self._catch_up(next(iter(self.behind)))
+            elif lane := next((each for each in self.behind if each not in self._unreadable), None):
+                try:
+                    await self._catch_up(lane)
+                except Error as fault:
+                    log.warning("mqtt: some messages to the client %r wait: %s", self._session.client_id, fault)
+                    self._unreadable.add(lane)
+                    asyncio.get_running_loop().call_later(RETRY_S, self._try_again, lane)
             else:
                 self._changed.clear()
                 await self._changed.wait()
+
+    def _try_again(self, lane: Lane) -> None:
+        self._unreadable.discard(lane)
+        self._changed.set()
 
     async def _resend(self, client: Client) -> None:
         """In the first order, under the same identifiers [MQTT-4.4.0-1]."""
@@ -162,16 +174,21 @@ class Outflow:
         return message if message and self._session.rights.may(Right.READ, message.name) else None
 
     async def _send_retained(self, pattern: str) -> None:
-        subscription, sent = self._session.subscriptions[pattern], self.owed[pattern]
-        due: list[tuple[str, Row]] = self._session.hub.retained.matching(subscription, after=sent)
-        while due:
+        """A page of them, after which the other connections have their turn."""
+        subscription, retained = self._session.subscriptions[pattern], self._session.hub.retained
+        due, last = retained.matching(subscription, after=self.owed[pattern])
+        for name in due:
             await self._room()
             if self._session.subscriptions.get(pattern) is not subscription:
                 return
-            name, row = due.pop()
             self.owed[pattern] = name
-            self._send(name, message_of(name, row), [subscription], 0)
-        del self.owed[pattern]
+            if message := retained.get(name):
+                self._send(name, message, [subscription], 0)
+        if last is None:
+            del self.owed[pattern]
+        else:
+            self.owed[pattern] = last
+        await asyncio.sleep(0)
 
     async def _catch_up(self, lane: Lane) -> None:
         """By one page, after which the lane goes to the back."""
@@ -183,7 +200,7 @@ class Outflow:
                 if self.owed:
                     return
                 self.behind[lane] = offset + 1
-                if subscriptions := self._feeds.tree.matching(name := name_of(feed.topic.name, row[1])).get(self):
+                if subscriptions := self._feeds.tree.matching_of(self, name := name_of(feed.topic.name, row[1])):
                     self._take(lane, offset, message_of(name, row), subscriptions)
         del self.behind[lane]
         if feed and page.next_offset < feed.head(lane[1]):

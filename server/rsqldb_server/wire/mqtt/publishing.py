@@ -12,7 +12,7 @@ from rsqldb_server.wire.mqtt.message import MAX_NAME_CHARACTERS, RECEIPT, is_nam
 from rsqldb_server.wire.mqtt.retained import Retained
 from rsqldb_server.wire.mqtt.state import Done, Writer
 from rsqldb_server.wire.port import Port
-from rsqldb_server.wire.rows import Row
+from rsqldb_server.wire.rows import Row, size_bytes_of
 from rsqldb_storage.errors import Error, ExpiredError
 from rsqldb_storage.settings import TopicConfig, check_name
 from rsqldb_storage.store import Store
@@ -35,21 +35,23 @@ class Route(NamedTuple):
 
 class Publisher:
     def __init__(self, port: Port, writer: Writer, retained: Retained) -> None:
-        self._store, self._settings, self._writer, self._retained = port.store, port.settings, writer, retained
+        self._store, self._port, self._writer, self._retained = port.store, port, writer, retained
         self.route = lru_cache(1 << 14)(_route)
 
-    def check(self, route: Route, row: Row, retain: bool) -> None:
+    def check(self, route: Route, row: Row, retain: bool, *, is_noted: bool = True) -> bool:
+        """Whether its topic exists. The store checks a size in time, unless the message `is_noted` elsewhere first."""
         exists = self._store.has_topic(route.topic)
-        if not (exists or self._settings.auto_create_topics):
-            raise RefusalError(PubAckReasonCode.TOPIC_NAME_INVALID, f"there is no topic '{route.topic}'")
-        if not retain:
-            return
+        if not exists and (refusal := self._port.refusal_to_create()):
+            raise RefusalError(PubAckReasonCode.TOPIC_NAME_INVALID, f"there is no topic '{route.topic}': {refusal}")
+        if not (retain or is_noted):
+            return exists
         limit_bytes = (self._store.topic(route.topic).config if exists else TopicConfig()).max_message_bytes
-        if sum(len(text or b"") for text in row[:5]) > limit_bytes:
+        if size_bytes_of(row) > limit_bytes:
             reason = f"the topic '{route.topic}' takes messages of at most {limit_bytes} bytes (max_message_bytes)"
             raise RefusalError(PubAckReasonCode.QUOTA_EXCEEDED, reason)
-        if not self._retained.has_room(route.name, row):
+        if retain and not self._retained.has_room(route.name, row):
             raise RefusalError(PubAckReasonCode.QUOTA_EXCEEDED, "there is no room for more retained messages")
+        return exists
 
     def publish(self, route: Route, row: Row, retain: bool, done: Done, receipt: tuple[str, str] | None = None) -> None:
         """A `receipt` is a name to keep, and the mark in the row's headers that it stands for.

@@ -19,11 +19,12 @@ async def serve(port: Port) -> AsyncIterator[None]:
     hub.start(records, receipts, await asyncio.to_thread(hub.feeds.ends, None) if records["session"] else [])
     del records
     await port.gatherer.result_of(lambda: None)
-    feeding = port.loop.create_task(hub.feeds.run())
+    tasks = [port.loop.create_task(work) for work in (hub.feeds.run(), hub.retained.sweep())]
     try:
         async with port.accepting(lambda: Client(port, hub)):
             yield
             hub.stop()
     finally:
-        feeding.cancel()
-        await asyncio.wait([feeding])
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

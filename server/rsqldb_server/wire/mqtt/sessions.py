@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rsqldb_server.faults import log
 from rsqldb_server.rights import Rights
+from rsqldb_server.wire.mqtt import allowance
 from rsqldb_server.wire.mqtt.codec import NEVER_EXPIRES_S
 from rsqldb_server.wire.mqtt.feeds import Feed
 from rsqldb_server.wire.mqtt.outflow import Outflow
 from rsqldb_server.wire.mqtt.state import Done, ignore
 from rsqldb_server.wire.mqtt.subscriptions import Subscription
-from rsqldb_server.wire.rows import Row
+from rsqldb_server.wire.rows import Row, size_bytes_of
 from rsqldb_storage.errors import Error
 
 if TYPE_CHECKING:
@@ -44,11 +45,15 @@ class Session:
         self._is_stored = self._has_ended = False
         self._timers: list[asyncio.TimerHandle] = []
         self._saving: asyncio.TimerHandle | None = None
+        self._allowance = hub.allowances[rights.name]
+        self._used_bytes = self.will_bytes = 0
+        self._use(allowance.SESSION_BYTES + len(client_id))
 
     def enter(self, client: Client, expiry_s: int, will: Will | None) -> None:
         """A will that was waiting for its delay is forgotten [MQTT-3.1.3-9]."""
         self.stop_timers()
         self.client, self.expiry_s, self.will, self._left_ms = client, expiry_s, will, None
+        self._count_will()
 
     def leave(self) -> None:
         self.client, self._left_ms = None, self._left_ms or self.hub.clock()
@@ -75,6 +80,7 @@ class Session:
         self.hub.forget(self)
         for pattern in [*self.subscriptions]:
             self.unsubscribe(pattern)
+        self._use(-self._used_bytes)
         if self._is_stored:
             for packet_id in self.received:
                 self.hub.writer.keep("receipt", self.receipt_name(packet_id), None)
@@ -83,10 +89,16 @@ class Session:
         else:
             self.save()
 
+    def has_room(self, size_bytes: int) -> bool:
+        return self._used_bytes + size_bytes <= allowance.MAX_SESSION_BYTES and self._allowance.has_room(size_bytes)
+
     def subscribe(self, subscription: Subscription, ends: list[Feed]) -> None:
+        """`ends` are of the topics that it reaches."""
         if old := self.subscriptions.get(subscription.pattern):
             subscription.since = old.since  # No message is lost in the change [MQTT-3.8.4-4].
             ends = []
+        else:
+            self._use(subscription.size_bytes)
         self.subscriptions[subscription.pattern] = subscription
         self.has_no_local |= subscription.no_local
         self.hub.feeds.subscribe(self.outflow, subscription, ends)
@@ -95,6 +107,7 @@ class Session:
         if subscription := self.subscriptions.pop(pattern, None):
             self.hub.feeds.unsubscribe(self.outflow, subscription)
             self.outflow.owed.pop(pattern, None)
+            self._use(-subscription.size_bytes)
         return subscription is not None
 
     def receipt_name(self, packet_id: int) -> str:
@@ -124,9 +137,20 @@ class Session:
         """All but the outflow, which needs the feeds."""
         self.expiry_s, self._left_ms, self._is_stored = record["expiry_s"], record["left_ms"], True
         self.will = record["will"] and Will(*record["will"])
+        self._count_will()
         for fields in record["subscriptions"]:
             if (subscription := Subscription(*fields)).prefix == self.rights.prefix:
                 self.subscribe(subscription, [])
+
+    def _use(self, size_bytes: int) -> None:
+        self._used_bytes += size_bytes
+        self._allowance.used_bytes += size_bytes
+
+    def _count_will(self) -> None:
+        """It counts until the next one, or the session's end."""
+        size_bytes = size_bytes_of(self.will.row) if self.will else 0
+        self._use(size_bytes - self.will_bytes)
+        self.will_bytes = size_bytes
 
     def _snapshot(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """What outlasts the process beside the messages: sessions, receipts and retained messages, in one compacted topic."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rsqldb_server.wire.port import Port
@@ -23,7 +24,8 @@ def ignore(result: object) -> None:
 class Writer:
     def __init__(self, port: Port, on_creation: Callable[[], None]) -> None:
         self._store, self._gatherer, self._on_creation = port.store, port.gatherer, on_creation
-        self._being_created: set[str] = set()
+        self._being_created: dict[str, list[Exception]] = {}
+        """Each with the fault that its creation met, if any."""
 
     def keep(self, kind: str, name: str, record: object, done: Done = ignore) -> None:
         """None deletes it."""
@@ -31,8 +33,10 @@ class Writer:
         self.append(TOPIC, (value, f"{kind}/{name}".encode(), None, None, None, self._store.clock()), done)
 
     def append(self, topic: str, row: Row, done: Done) -> None:
-        if not self._store.has_topic(topic) and topic not in self._being_created:
-            self._create(topic)
+        if not self._store.has_topic(topic):
+            if topic not in self._being_created:
+                self._create(topic)
+            done = partial(_tell_cause, self._being_created[topic], done)
         self._gatherer.write(topic, None, [row], done)
 
     def after_earlier_writes(self, done: Done) -> None:
@@ -40,12 +44,18 @@ class Writer:
 
     def _create(self, topic: str) -> None:
         def created(result: object) -> None:
-            self._being_created.remove(topic)
+            faults = self._being_created.pop(topic)
+            if isinstance(result, Exception):
+                faults.append(result)
             self._on_creation()
 
-        self._being_created.add(topic)
+        self._being_created[topic] = []
         config = _CONFIG if topic == TOPIC else None
         self._gatherer.run(lambda: self._store.create_topic(topic, config, exist_ok=True), created)
+
+
+def _tell_cause(faults: list[Exception], done: Done, result: object) -> None:
+    done(faults[0] if faults and isinstance(result, Exception) else result)
 
 
 def load(store: Store) -> dict[str, dict[str, Any]]:

@@ -14,7 +14,7 @@ from rsqldb_server.wire.connection import MalformedError
 from rsqldb_server.wire.mqtt.feeds import Feed
 from rsqldb_server.wire.mqtt.message import MAX_NAME_CHARACTERS
 from rsqldb_server.wire.mqtt.sessions import Session
-from rsqldb_server.wire.mqtt.subscriptions import Subscription
+from rsqldb_server.wire.mqtt.subscriptions import Reach, Subscription
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.mqtt.client import Client
@@ -25,26 +25,25 @@ MAX_SUBSCRIPTIONS = 10_000
 def subscribe(client: Client, session: Session, packet: mqtt5.SubscribePacket) -> None:
     """They begin where the topics end once all that was published before is stored."""
     filters = packet.topic_filters
-    if not (packet.packet_id and 0 < len(filters) <= MAX_SUBSCRIPTIONS) or packet.subscription_id == 0:
-        raise MalformedError(f"a SUBSCRIBE needs its identifier, and 1 to {MAX_SUBSCRIPTIONS:,} filters")
-    codes, granted, patterns = [], [], set(session.subscriptions)
-    for each in filters:
-        if (code := _refusal(session, each.pattern, patterns)) is None:
+    if not (packet.packet_id and filters) or packet.subscription_id == 0:
+        raise MalformedError("a SUBSCRIBE needs its identifier and a filter")
+    codes, granted = [], {}
+    for place, each in enumerate(filters):
+        if (code := _refusal(session, each.pattern)) is None:
             code = SubAckReasonCode(int(each.max_qos))
             options = int(each.max_qos), each.no_local, each.retain_as_published, packet.subscription_id
-            granted.append((Subscription(each.pattern, session.rights.prefix, *options, {}), each.retain_handling))
-            patterns.add(each.pattern)
+            granted[place] = Subscription(each.pattern, session.rights.prefix, *options, {})
         codes.append(code)
 
     def begin(ends: list[Feed] | Exception) -> None:
         if isinstance(ends, Exception):
             client.fail(ends)
         elif session.client is client:
-            for subscription, handling in granted:
-                is_new = subscription.pattern not in session.subscriptions
-                session.subscribe(subscription, ends)
-                if handling == RetainHandling.SEND_ALWAYS or (is_new and handling != RetainHandling.SEND_NEVER):
-                    session.outflow.owed[subscription.pattern] = ""
+            by_first_level, is_full = _by_first_level(ends, session.rights.prefix), False
+            for place, subscription in granted.items():
+                near = ends if is_filter(subscription.levels[0]) else by_first_level.get(subscription.levels[0], [])
+                if is_full or not _add(session, subscription, filters[place].retain_handling, near):
+                    codes[place], is_full = SubAckReasonCode.QUOTA_EXCEEDED, True
             session.outflow.pause(True)
             session.save(acknowledge)
 
@@ -55,7 +54,7 @@ def subscribe(client: Client, session: Session, packet: mqtt5.SubscribePacket) -
             client.release()
 
     client.hold()
-    client.port.gatherer.run(partial(client.hub.feeds.ends, [subscription for subscription, _ in granted]), begin)
+    client.port.gatherer.run(partial(client.hub.feeds.ends, Reach(granted.values())), begin)
 
 
 def unsubscribe(client: Client, session: Session, packet: mqtt5.UnsubscribePacket) -> None:
@@ -66,7 +65,27 @@ def unsubscribe(client: Client, session: Session, packet: mqtt5.UnsubscribePacke
     session.save(partial(client.reply_if, mqtt5.UnsubAckPacket(packet.packet_id, codes)))
 
 
-def _refusal(session: Session, pattern: str, patterns: set[str]) -> SubAckReasonCode | None:
+def _by_first_level(ends: list[Feed], prefix: str) -> dict[str, list[Feed]]:
+    found: dict[str, list[Feed]] = {}
+    for end in ends:
+        found.setdefault(end.topic.name.removeprefix(prefix).partition("/")[0], []).append(end)
+    return found
+
+
+def _add(session: Session, subscription: Subscription, handling: RetainHandling, ends: list[Feed]) -> bool:
+    """False if there is no room."""
+    reached = [end for end in ends if subscription.matches(end.topic.name, or_below=True)]
+    subscription.since = {end.topic.id: end.heads for end in reached}
+    is_new = subscription.pattern not in session.subscriptions
+    if is_new and not (len(session.subscriptions) < MAX_SUBSCRIPTIONS and session.has_room(subscription.size_bytes)):
+        return False
+    session.subscribe(subscription, reached)
+    if handling == RetainHandling.SEND_ALWAYS or (is_new and handling != RetainHandling.SEND_NEVER):
+        session.outflow.owed[subscription.pattern] = ""
+    return True
+
+
+def _refusal(session: Session, pattern: str) -> SubAckReasonCode | None:
     """A filter that starts with a wildcard is granted, and brings what the user may read."""
     if len(pattern) > MAX_NAME_CHARACTERS or not is_well_formed(pattern):
         return SubAckReasonCode.TOPIC_FILTER_INVALID
@@ -74,6 +93,4 @@ def _refusal(session: Session, pattern: str, patterns: set[str]) -> SubAckReason
         return SubAckReasonCode.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED
     if not (is_filter(root_of(pattern)) or session.rights.may(Right.READ, session.rights.prefix + pattern)):
         return SubAckReasonCode.NOT_AUTHORIZED
-    if len(patterns) >= MAX_SUBSCRIPTIONS and pattern not in patterns:
-        return SubAckReasonCode.QUOTA_EXCEEDED
     return None

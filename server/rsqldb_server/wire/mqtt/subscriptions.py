@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 from rsqldb_server.rights import NAMESPACE_MARK
+from rsqldb_server.wire.mqtt.allowance import LEVEL_BYTES, SUBSCRIPTION_BYTES, TOPIC_BYTES
 
 Owner = TypeVar("Owner")
 
@@ -26,6 +28,10 @@ class Subscription:
     @cached_property
     def levels(self) -> list[str]:
         return self.pattern.split("/")
+
+    @property
+    def size_bytes(self) -> int:
+        return SUBSCRIPTION_BYTES + len(self.pattern) + LEVEL_BYTES * len(self.levels) + TOPIC_BYTES * len(self.since)
 
     @property
     def fields(self) -> list[object]:
@@ -58,6 +64,23 @@ class Subscription:
         return shard >= len(ends) or offset >= ends[shard]
 
 
+class Reach:
+    """Which of one session's filters may match within a topic, without trying each on every topic."""
+
+    def __init__(self, subscriptions: Iterable[Subscription]) -> None:
+        self._prefix = ""
+        self._by_first_level: dict[str, list[Subscription]] = {}
+        for each in subscriptions:
+            self._prefix = each.prefix
+            self._by_first_level.setdefault(each.levels[0], []).append(each)
+
+    def has(self, topic: str) -> bool:
+        if not topic.startswith(self._prefix):
+            return False
+        levels = (topic.removeprefix(self._prefix).partition("/")[0], "+", "#")
+        return any(each.matches(topic, or_below=True) for at in levels for each in self._by_first_level.get(at, ()))
+
+
 @dataclass
 class _Node(Generic[Owner]):
     children: dict[str, _Node[Owner]] = field(default_factory=dict)
@@ -69,7 +92,8 @@ class Tree(Generic[Owner]):
 
     def __init__(self) -> None:
         self._root: _Node[Owner] = _Node()
-        self.matching = lru_cache(1 << 14)(self._matching)
+        self._subscribers = lru_cache(1 << 14)(self._find_subscribers)
+        """It holds the nodes' own tables: a copy for each name would grow as names times subscribers."""
 
     @property
     def is_empty(self) -> bool:
@@ -80,7 +104,7 @@ class Tree(Generic[Owner]):
         for level in (subscription.prefix, *subscription.levels):
             node = node.children.setdefault(level, _Node())
         node.subscribed[owner] = subscription
-        self.matching.cache_clear()
+        self._subscribers.cache_clear()
 
     def remove(self, owner: Owner, subscription: Subscription) -> None:
         levels, path = [subscription.prefix, *subscription.levels], [self._root]
@@ -90,19 +114,26 @@ class Tree(Generic[Owner]):
         while levels and not (path[-1].subscribed or path[-1].children):
             path.pop()
             del path[-1].children[levels.pop()]
-        self.matching.cache_clear()
+        self._subscribers.cache_clear()
 
     def reaches(self, topic: str) -> bool:
         """Whether any filter may match a name within it."""
         return any(self._walk(topic))
 
-    def _matching(self, name: str) -> dict[Owner, list[Subscription]]:
-        passed, ends = self._walk(name)
+    def matching(self, name: str) -> dict[Owner, list[Subscription]]:
         found: dict[Owner, list[Subscription]] = {}
-        for node in (*passed, *ends, *(end.children["#"] for end in ends if "#" in end.children)):
-            for owner, subscription in node.subscribed.items():
+        for subscribed in self._subscribers(name):
+            for owner, subscription in subscribed.items():
                 found.setdefault(owner, []).append(subscription)
         return found
+
+    def matching_of(self, owner: Owner, name: str) -> list[Subscription]:
+        return [subscribed[owner] for subscribed in self._subscribers(name) if owner in subscribed]
+
+    def _find_subscribers(self, name: str) -> list[Mapping[Owner, Subscription]]:
+        passed, ends = self._walk(name)
+        nodes = (*passed, *ends, *(end.children["#"] for end in ends if "#" in end.children))
+        return [node.subscribed for node in nodes if node.subscribed]
 
     def _walk(self, name: str) -> tuple[list[_Node[Owner]], list[_Node[Owner]]]:
         """The nodes of `#` on the way, and those at which the name ends: as a whole, and within its namespace."""

@@ -13,11 +13,9 @@ from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.protocols import Piece
 from rsqldb_server.wire.connection import MalformedError
 from rsqldb_server.wire.mqtt import codec
-from rsqldb_server.wire.mqtt.subscriptions import Subscription, Tree
+from rsqldb_server.wire.mqtt.subscriptions import Reach, Subscription, Tree
 from rsqldb_storage.messages import Messages
 from tests.server.wire.mqtt.clients import Raw, publish
-
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # See codec.read.
 
 WILL = mqtt5.Will("t/w", payload=b"x", qos=QoS(1), user_properties=[("a", "b")], will_delay_interval=0)
 SOUND = {
@@ -61,7 +59,7 @@ def damaged(chance, frame):
 
 
 @pytest.mark.parametrize("version", SOUND)
-def test_a_damaged_packet_is_read_or_called_malformed(version):
+def test_a_damaged_packet_is_read_or_called_malformed(version, capfd):
     chance, outcomes = random.Random(version), set()
     for frame in SOUND[version]:
         codec.read(frame, version)
@@ -75,6 +73,7 @@ def test_a_damaged_packet_is_read_or_called_malformed(version):
         except MalformedError:
             outcomes.add(MalformedError)
     assert {MalformedError, mqtt5.ConnectPacket, mqtt5.PublishPacket, mqtt5.SubscribePacket} <= outcomes
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("version", SOUND)
@@ -109,6 +108,7 @@ def test_filters_match_as_in_paho():
         assert [name for name in names if tree.matching(name)] == expected
         assert [name for name in names if subscription.matches(name)] == expected
         assert all(tree.reaches(name) == subscription.matches(name, or_below=True) for name in names)
+        assert all(tree.reaches(name) == Reach([subscription]).has(name) for name in names)
         assert all(tree.reaches(subtopics.root_of(name)) for name in expected)
         root = subtopics.root_of(pattern)
         if not subtopics.is_filter(root):
