@@ -72,6 +72,7 @@ class Process(Operator):
             self._arrived = rows.hstack([pl.Series(TIME, np.full(rows.height, step.now_us)).cast(TIMESTAMP)])
         else:
             self._waiting.insert(project(rows, list(self.schema)))
+            self._hear_latest(int(integers(rows, TIME).max()))  # While they wait, they may move to several workers.
         return None
 
     def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:

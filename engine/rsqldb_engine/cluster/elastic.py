@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -57,8 +58,10 @@ class Elastic:
         added = range(self._workers + 1, scaling.workers + 1)
         try:
             if added and scaling.workers > self._scaling.workers:
-                self._agency(scaling).seal(scaling.recipe())
-                self._crew.muster(dict.fromkeys(added, self._agency(scaling)), self._stop.is_set)
+                agency = self._agency(scaling)
+                recipe = agency.seal(scaling.recipe())
+                hands = self._crew.muster(dict.fromkeys(added, agency), self._stop.is_set)
+                wait([hand.ask("warm_up", recipe) for hand in hands.values()], scaling.silence_s)
         except Exception:
             self._crew.keep_only(max(self._workers, self._scaling.workers))
             raise

@@ -1,5 +1,6 @@
 """Workers as Ray actors. Ray places them, notices their death and starts them again."""
 
+import importlib
 import logging
 import os
 import socket
@@ -25,6 +26,8 @@ except ImportError:
 
 _KNOCK_S = 5.0
 _QUIT_S = 5.0
+_LOADED_LATE = ("pyarrow.compute", "rocksdict")
+"""By a process that may not need them. A worker will, and all others would wait for it in the middle of a step."""
 
 _lock = threading.Lock()
 _joined: list[str] = []
@@ -44,7 +47,7 @@ class RayCluster:
             "max_concurrency": MOST_CALLS,
             "scheduling_strategy": "SPREAD",
         }
-        return _Actor(ray.remote(**options)(Worker).remote())
+        return _Actor(ray.remote(**options)(_ActorWorker).remote())
 
     def own_host(self) -> str:
         self._join()
@@ -85,6 +88,13 @@ def _knock(address: str) -> None:
         raise JobError(f"a Ray address is HOST:PORT, such as 10.0.0.5:6379, or auto; not '{address}'") from None
     except OSError as fault:
         raise UnavailableError(f"no Ray cluster answers at {address}: {fault.strerror or fault}") from None
+
+
+class _ActorWorker(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        for name in _LOADED_LATE:
+            importlib.import_module(name)
 
 
 class _Actor:

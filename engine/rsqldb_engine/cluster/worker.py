@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 from rsqldb_engine.cluster import wire
@@ -22,7 +22,7 @@ MOST_CALLS = 8
 
 
 class Worker:
-    """Its methods are called from several threads. Each call but `ping` and `quit` names the run that it belongs to."""
+    """Its methods are called from several threads. A `call` names the run that it belongs to."""
 
     def __init__(self) -> None:
         self._folder = ExitStack()
@@ -37,6 +37,11 @@ class Worker:
 
     def ping(self) -> None:
         return
+
+    def warm_up(self, recipe: Recipe) -> None:
+        """Load the code that the job needs, so that the job need not stand still for that."""
+        with ExitStack() as opened, suppress(Error):  # Its run will meet the same fault, and report it.
+            recipe(cast(Store, None), opened)
 
     def quit(self) -> None:
         self._leave()

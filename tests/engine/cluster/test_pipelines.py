@@ -64,6 +64,7 @@ def results(folder, counts):
     with pipeline:
         for round, workers in enumerate(counts):
             pipeline.produce("clicks", clicks(round * 40))
+            pipeline.catch_up()
             pipeline.rescale(workers)
     pipeline.run(drain=True)
     folded = pipeline.from_topic("folded", {"user": int, "value": int}).collect()

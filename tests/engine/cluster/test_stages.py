@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 import rsqldb
+from rsqldb_engine.cluster import assigning
 from rsqldb_engine.runtime.layout import KEY_GROUPS, rebalanced
 
 TABLES = """
@@ -89,3 +90,18 @@ def test_as_few_are_moved_as_can_be(items):
         assert max(loads) - min(loads) <= 1 and sum(loads) == items and new[0] == 1
         assert all(taker > before if workers > before else giver > workers for giver, taker in moves)
         owners, before = new, workers
+
+
+def test_a_large_table_is_not_copied(monkeypatch):
+    def table_rows_kept():
+        with rsqldb.connect() as db:
+            db.execute(TABLES)
+            db.produce("u", [{"k": k, "w": k} for k in range(50)])
+            db.execute(
+                "SET 'parallelism' = 3; INSERT INTO o SELECT a, w FROM t JOIN u FOR SYSTEM_TIME AS OF PROCTIME() ON a = k"
+            )
+            return db._line.session.database.jobs.report("o").nodes[-2].state_rows
+
+    assert table_rows_kept() == 150
+    monkeypatch.setattr(assigning, "SMALL_MESSAGES", 49)
+    assert table_rows_kept() == 50
