@@ -19,7 +19,7 @@ from rsqldb_server.replication.forwarding import Forward, Forwarder
 from rsqldb_server.replication.steering import steer
 from rsqldb_server.routes import health, java, jobs, messages, replication, sql, store, topics
 from rsqldb_server.service import Service
-from rsqldb_storage.errors import Error
+from rsqldb_storage.errors import Error, UnknownTopicError
 
 _CONSOLE = Path(__file__).with_name("console") / "static"
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -67,6 +67,8 @@ async def _refuse(request: Request, fault: Exception) -> Response:
     elif isinstance(fault, HTTPException):
         headers = dict(fault.headers or {})
         fault = Refused(fault.status_code, f"{request.method} {request.scope['path']}: {fault.detail}")
+    elif isinstance(fault, UnknownTopicError) and (rights := request.scope["caller"].rights):
+        fault = UnknownTopicError(rights.told(fault))
     reply = fault_reply(request.scope["path"], fault)
     reply.headers.update(headers)
     return reply
