@@ -54,6 +54,7 @@ def _hear(role: Role, ask: Ask) -> None:
         return
     if role.rejoined_at is None and ask.confirmed and segments.flushed - ask.confirmed <= STRETCH_BYTES:
         role.rejoined_at = 2**63  # Writes wait from here on, so that none slips in behind the position taken next.
-        role.rejoined_at = segments.flushed
+        role.rejoined_at = segments.end
+        role.log.flush()
     if role.rejoined_at is not None and ask.confirmed >= role.rejoined_at:
         role.change(lambda standing: standing._replace(is_alone=False))

@@ -25,6 +25,7 @@ FILE_NAME = "replication"
 TOPICS_SHARD = "0"
 """Its last message is the list of topics, which so reaches followers in its order with all else."""
 
+_FAR_BEHIND_BYTES = 64 << 20
 _GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb promote`"
 
 
@@ -108,6 +109,16 @@ class Role:
             self.check_leads()
             if waited and self.waits:
                 raise NoFollowerError(f"no follower has confirmed a write, which may or may not last; {_GO_ON_ALONE}")
+
+    def confirm_read(self) -> None:
+        """After a read by a client that would go on at the same offsets on another leader.
+
+        Reads must not stop with the follower, so one that is away or far behind is not waited for.
+        """
+        if self.leads and self.waits and self.log.segments.end - self.quorum.confirmed < _FAR_BEHIND_BYTES:
+            with suppress(UnavailableError):
+                self.log.flush()
+                self.confirm()
 
     @contextmanager
     def changing_topics(self) -> Iterator[None]:
