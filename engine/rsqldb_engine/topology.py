@@ -75,6 +75,10 @@ class SinkNode:
 Node = SourceNode | OperatorNode | SinkNode
 
 
+def inputs_of(node: Node) -> tuple[int, ...]:
+    return node.inputs if isinstance(node, OperatorNode) else (node.input,) if isinstance(node, SinkNode) else ()
+
+
 @dataclass(frozen=True)
 class Topology:
     nodes: tuple[Node, ...]

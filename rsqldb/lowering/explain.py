@@ -14,7 +14,7 @@ from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.topics import TopicSource
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_engine.formula import Formula
-from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode
+from rsqldb_engine.topology import EventTime, OperatorNode, inputs_of
 from rsqldb_storage.store import Store
 
 
@@ -41,7 +41,7 @@ class _Unconnected:
 def describe_topology(outputs: Outputs, zone: str, ttl_us: int | None) -> str:
     lines = []
     for place, node in enumerate(lower_outputs(outputs, _Unconnected(), zone, ttl_us).nodes):
-        inputs = node.inputs if isinstance(node, OperatorNode) else (node.input,) if isinstance(node, SinkNode) else ()
+        inputs = inputs_of(node)
         lines.append(f"[{place}] {node.label}" + " <- " * bool(inputs) + ", ".join(f"[{source}]" for source in inputs))
         if isinstance(node, OperatorNode):
             lines.append(f"      keeps {node.state}")

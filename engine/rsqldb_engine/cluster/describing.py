@@ -3,16 +3,13 @@
 from collections.abc import Callable
 
 from rsqldb_engine.cluster.stages import Placement, Shuffle, Whereabouts, cut
-from rsqldb_engine.topology import OperatorNode, SinkNode, Topology
+from rsqldb_engine.topology import Topology, inputs_of
 
 
 def describe_stages(topology: Topology, workers: int, label: Callable[[str], str]) -> str:
     """A stage is the nodes that no shuffle parts. `label` gives the name by which the user knows a column."""
     placements = cut(topology, range(len(topology.nodes)))
-    inputs = [
-        node.inputs if isinstance(node, OperatorNode) else (node.input,) if isinstance(node, SinkNode) else ()
-        for node in topology.nodes
-    ]
+    inputs = list(map(inputs_of, topology.nodes))
     stages: list[list[int]] = []
     for place, placement in enumerate(placements):
         near = {source for source, shuffle in zip(inputs[place], placement.shuffles, strict=True) if shuffle is None}

@@ -52,6 +52,7 @@ class Elastic:
         self._agencies: dict[str | None, Agency] = {}
         self._workers = 0
         """Those of the run that is open."""
+        self._epoch = 0
 
     def aim(self, scaling: Scaling) -> None:
         """From any thread. New workers start while the job goes on; if they cannot, it stays as it is."""

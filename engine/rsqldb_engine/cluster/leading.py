@@ -23,7 +23,7 @@ from rsqldb_engine.runtime.cursor import Cursor, Progress
 from rsqldb_engine.runtime.dataflow import Outcome
 from rsqldb_engine.runtime.feed import Feed
 from rsqldb_engine.runtime.intake import Input
-from rsqldb_engine.runtime.layout import Layout, shuffle_topic
+from rsqldb_engine.runtime.layout import Layout
 from rsqldb_engine.runtime.options import JobHome, JobOptions
 from rsqldb_engine.runtime.outlet import REASONS_REPORTED
 from rsqldb_engine.runtime.record import StepRecord
@@ -62,11 +62,12 @@ class _LeadingFlow(SharedFlow):
 
 
 class _LeadingCommitter(ShuffleCommitter):
-    shift: Shift
-    flow: _LeadingFlow
-    shuffled: Callable[[], list[int]]
-    """Where in each shard the parcels of the steps so far end."""
-    trim: Callable[[int, int], None]
+    def __init__(self, *arguments: Any, shift: Shift, flow: _LeadingFlow, is_replaying: Callable[[], bool]) -> None:
+        super().__init__(*arguments)
+        self._shift = shift
+        self._flow = flow
+        self._is_replaying = is_replaying
+        self._covered: list[int] = []
 
     def log_step(self, record: StepRecord) -> None:
         super().commit_step(record, (), logged=False)
@@ -77,15 +78,15 @@ class _LeadingCommitter(ShuffleCommitter):
         super().commit_step(record, output, logged=True)
 
     def snapshot(self, progress: Progress) -> Snapshot:
-        self.flow.hear(self.shift.ask("begin_checkpoint"))
-        self._covered = self.shuffled()
+        self._flow.hear(self._shift.ask("begin_checkpoint"))
+        # During a replay, the topic already holds parcels of later steps.
+        self._covered = [] if self._is_replaying() else self._shuffler.ends()
         return super().snapshot(progress)
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
-        self.shift.ask("end_checkpoint").wait()
+        self._shift.ask("end_checkpoint").wait()
         super().commit_checkpoint(snapshot, progress, tally)
-        for shard, offset in enumerate(self._covered):
-            self.trim(shard, offset)
+        self._shuffler.trim(self._covered)
 
 
 class LeadingRun(Run):
@@ -160,10 +161,8 @@ class LeadingRun(Run):
         return DelegatedFeed(node, rank, cursor, self._options, self._job, self._layout, self._shift)
 
     def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
-        committer = self._committer = _LeadingCommitter(log, [n.source for n in self._sources], sinks, self._state)
-        topic = shuffle_topic(self._job)
-        committer.shift, committer.flow, committer.shuffler = self._shift, self._flow, self._flow.shuffler
-        # During a replay, the topic already holds parcels of later steps.
-        committer.shuffled = lambda: [] if self.replaying else [b.next_offset for b in self._store.shard_bounds(topic)]
-        committer.trim = lambda shard, offset: self._store.trim(topic, shard, offset)
-        return committer
+        parts = log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler
+        self._committer = _LeadingCommitter(
+            *parts, shift=self._shift, flow=self._flow, is_replaying=lambda: self.replaying
+        )
+        return self._committer

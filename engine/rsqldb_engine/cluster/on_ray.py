@@ -51,7 +51,7 @@ class RayCluster:
 
     def own_host(self) -> str:
         self._join()
-        return str(ray.util.get_node_ip_address())
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def seal(self, recipe: Recipe) -> Recipe:
         return sealed(recipe)

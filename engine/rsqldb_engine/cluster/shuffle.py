@@ -81,6 +81,13 @@ class Shuffler:
         self.received_rows += sum(parcel.rows.height for parcel in got if parcel.rows is not None)
         return got
 
+    def ends(self) -> list[int]:
+        return [bounds.next_offset for bounds in self._store.shard_bounds(self._topic)]
+
+    def trim(self, ends: Sequence[int]) -> None:
+        for shard, offset in enumerate(ends):
+            self._store.trim(self._topic, shard, offset)
+
     def flush(self) -> None:
         self._store.flush([self._topic])
 

@@ -12,7 +12,7 @@ from rsqldb_engine.cluster.flow import SharedFlow
 from rsqldb_engine.cluster.shuffle import Shuffler
 from rsqldb_engine.cluster.stages import Placement
 from rsqldb_engine.connectors.elsewhere import SinkElsewhere
-from rsqldb_engine.connectors.protocols import Rows, Sink, Writer
+from rsqldb_engine.connectors.protocols import Rows, Sink, Source, Writer
 from rsqldb_engine.runtime.commit import Committer
 from rsqldb_engine.runtime.cursor import Cursor, Progress
 from rsqldb_engine.runtime.intake import Input
@@ -23,6 +23,7 @@ from rsqldb_engine.runtime.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.run import Run
 from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
 
 
@@ -62,11 +63,15 @@ def for_member(topology: Topology, placements: Sequence[Placement], member: int,
 class ShuffleCommitter(Committer):
     """Others may replay a step that this member's checkpoint covers, and then need what it sent."""
 
-    shuffler: Shuffler
+    def __init__(
+        self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState, shuffler: Shuffler
+    ) -> None:
+        super().__init__(log, sources, sinks, state)
+        self._shuffler = shuffler
 
     def flush_steps(self) -> None:
         super().flush_steps()
-        self.shuffler.flush()
+        self._shuffler.flush()
 
 
 class Task(Run):
@@ -157,9 +162,7 @@ class Task(Run):
         return WorkerFeed(node, rank, cursor, self._options, None)
 
     def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
-        committer = ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state)
-        committer.shuffler = self._flow.shuffler
-        return committer
+        return ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler)
 
     def _writing_as(self, job: str) -> str:
         """A broker may admit one process under a job's name, and would take the other workers for copies of the job."""

@@ -97,9 +97,8 @@ def test_a_large_table_is_not_copied(monkeypatch):
         with rsqldb.connect() as db:
             db.execute(TABLES)
             db.produce("u", [{"k": k, "w": k} for k in range(50)])
-            db.execute(
-                "SET 'parallelism' = 3; INSERT INTO o SELECT a, w FROM t JOIN u FOR SYSTEM_TIME AS OF PROCTIME() ON a = k"
-            )
+            db.execute("SET 'parallelism' = 3")
+            db.execute("INSERT INTO o SELECT a, w FROM t JOIN u FOR SYSTEM_TIME AS OF PROCTIME() ON a = k")
             return db._line.session.database.jobs.report("o").nodes[-2].state_rows
 
     assert table_rows_kept() == 150

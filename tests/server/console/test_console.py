@@ -1,5 +1,6 @@
 from playwright.sync_api import expect
 
+from rsqldb_engine.cluster.crew import Threads
 from tests.server.serving import served, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -119,3 +120,13 @@ def test_it_asks_for_a_token_and_tells_when_the_server_is_gone(tmp_path, page):
         expect(page.get_by_role("alert")).to_contain_text("may only read")
     page.get_by_role("link", name="Jobs").click()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
+
+
+def test_a_job_shows_its_workers(api, page, monkeypatch):
+    monkeypatch.setattr("rsqldb_engine.cluster.elastic.agency_at", lambda address: Threads())
+    monkeypatch.setenv("RAY_ADDRESS", "unused:1")
+    api.submit("CREATE TOPIC t WITH ('shards' = '3'); CREATE TABLE t (k INT); INSERT INTO t VALUES (1), (2)")
+    api.submit("SET 'parallelism' = 2; CREATE TABLE o AS SELECT DISTINCT k FROM t")
+    page.goto(f"{api.url}/#/jobs/o")
+    expect(page.get_by_role("heading", name="Workers, with a skew of")).to_be_visible()
+    expect(page.get_by_role("region", name="Workers").locator("td:nth-child(2)")).to_have_text(["t 0, t 2", "t 1"])
