@@ -74,6 +74,7 @@ class _Calls:
         page = self._store.read(
             topic, shard, offset, max_messages=max_messages, max_bytes=most_bytes, end_offset=end_offset, tags=tags
         )
+        self._store.role.confirm_read()
         return wire.messages_to_plain(page.messages), int(page.next_offset)
 
     def read_by_key(self, topic: Topic, shard: Count, key: bytes, most: Count) -> object:
@@ -94,6 +95,8 @@ class _Calls:
     def write(
         self, topic: Topic, messages: list[Any], shard: Count | None, flush: bool | None, stamp: Stamp | None = None
     ) -> object:
+        if self._store.role.is_replicated:  # The flush that the client puts off might come to another leader.
+            flush = flush or None
         written = self._store.write(topic, wire.messages_from_plain(messages), shard=shard, stamp=stamp, flush=flush)
         return {at: (offsets.start, offsets.stop) for at, offsets in written.items()}
 
