@@ -52,6 +52,10 @@ def decode(batch: bytes, unpacker: Unpacker, now_ms: int) -> tuple[Messages, Pro
     return messages, Producer(*producer)
 
 
+def is_compressed(batch: bytes) -> bool:
+    return len(batch) > HEADER_BYTES and bool(_CHECKED.unpack_from(batch, _FRONT.size)[0] & _CODEC_BITS)
+
+
 def encode(messages: Messages, first_offset: int, next_offset: int, max_bytes: int) -> tuple[bytes, int]:
     """One batch for the offsets in this range, or for as many as fit, but for one message at least; and where it ends.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from rsqldb_server.wire.kafka.codes import Code, RefusedError, fault
 from rsqldb_server.wire.kafka.commit_notes import CommitNotes
 from rsqldb_server.wire.kafka.frames import Fields, Reply, Request
 from rsqldb_server.wire.kafka.group import Group
+from rsqldb_server.wire.kafka.member import Allowance
 from rsqldb_server.wire.kafka.producers import Producers
 from rsqldb_server.wire.port import Port
 from rsqldb_storage.errors import Error, SettingError
@@ -25,6 +27,7 @@ class Broker:
     producers: Producers
     notes: CommitNotes
     groups: dict[str, Group] = field(default_factory=dict)  # Those that have members, by stored name.
+    allowances: dict[str | None, Allowance] = field(default_factory=lambda: defaultdict(Allowance))  # By user.
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,8 @@ class Call:
 
     def topic(self, name: str, right: Right | None, partition: int = 0) -> Topic:
         stored = self.allowed(name, right)
-        if not self.store.has_topic(
-            stored
-        ):  # The store's own message may suggest a name that is not the user's to see.
+        # The store's own message may suggest a name that is not the user's to see.
+        if not self.store.has_topic(stored):
             raise RefusedError(Code.UNKNOWN_TOPIC_OR_PARTITION, f"there is no topic '{name}'")
         topic = self.store.topic(stored)
         if not 0 <= partition < topic.config.shards:
@@ -91,7 +93,11 @@ def attempt(action: Callable[..., Reply | None], *arguments: object) -> Reply:
 
 
 def for_each_partition(topics: Fields, action: Callable[[str, Fields], Reply | None]) -> list[Reply]:
-    def outcome(name: str, partition: Fields) -> Reply:
-        return {"partition_index": partition.partition_index, **attempt(action, name, partition)}
-
-    return [{"name": t.name, "partitions": [outcome(t.name, partition) for partition in t.partitions]} for t in topics]
+    """Once each, however often it is named, so that a short request cannot ask for endless work. The last counts."""
+    asked: dict[str, dict[int, Fields]] = {}
+    for topic in topics:
+        asked.setdefault(topic.name, {}).update((part.partition_index, part) for part in topic.partitions)
+    return [
+        {"name": name, "partitions": [{"partition_index": n, **attempt(action, name, p)} for n, p in parts.items()]}
+        for name, parts in asked.items()
+    ]

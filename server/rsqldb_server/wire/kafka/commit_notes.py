@@ -34,6 +34,8 @@ class CommitNotes:
                 self._store.create_topic(TOPIC, TopicConfig(compact=True), exist_ok=True)
                 self._store.write(TOPIC, Messages.of([note], keys=[key]), flush=False)
                 self._loaded()[key] = note
+                if note is None:
+                    del self._loaded()[key]
 
     def _loaded(self) -> dict[bytes | None, bytes | None]:
         if self._notes is None:
@@ -43,5 +45,5 @@ class CommitNotes:
                 messages, offset = self._store.read(TOPIC, 0, offset)
                 if messages.keys is not None:
                     notes.update(zip(messages.keys.to_list(), messages.values.to_list(), strict=True))
-            self._notes = notes
+            self._notes = {key: note for key, note in notes.items() if note is not None}
         return self._notes

@@ -20,12 +20,8 @@ _NUMBERS = {
 }
 _COMPRESSIONS = {"producer": None, "uncompressed": "none", "lz4": "lz4", "zstd": "zstd"}
 _FIXED = {"message.timestamp.type": "CreateTime", "min.insync.replicas": "1", "min.compaction.lag.ms": "0"}
-_IGNORED = (
-    "segment.bytes",
-    "segment.ms",
-    "segment.index.bytes",
-    "min.cleanable.dirty.ratio",
-)  # They tune Kafka's files.
+# They tune Kafka's files.
+_IGNORED = ("segment.bytes", "segment.ms", "segment.index.bytes", "min.cleanable.dirty.ratio")
 _TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 _SET_FOR_TOPIC, _DEFAULT = 1, 5
 _SET, _DELETE = 0, 1
@@ -62,7 +58,8 @@ def describe_configs(call: Call) -> Reply:
         wanted = resource.configuration_keys
         return {"configs": [entry for entry in entries if not wanted or entry["name"] in wanted]}
 
-    return {"results": [{**vars(resource), **attempt(describe, resource)} for resource in call.body.resources]}
+    resources = {(resource.resource_type, resource.resource_name): resource for resource in call.body.resources}
+    return {"results": [{**vars(resource), **attempt(describe, resource)} for resource in resources.values()]}
 
 
 def alter_configs(call: Call) -> Reply:

@@ -11,37 +11,23 @@ import asyncio
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.frames import Fields, Reply
+from rsqldb_server.wire.kafka.member import Allowance, Member, joined_bytes
 
 MAX_MEMBERS = 1000
 
 
-@dataclass(eq=False)
-class Member:
-    id: str
-    instance_id: str | None  # Set by a static member, which keeps its partitions while it restarts.
-    client_id: str
-    client_host: str
-    session_timeout_s: float = 0
-    rebalance_timeout_s: float = 0
-    protocols: dict[str, bytes] = field(default_factory=dict)  # Best first. None yet while it only has its ID.
-    assignment: bytes = b""
-    waiting: asyncio.Future[Reply] | None = None  # For the answer to its join or, in the second half, its sync.
-    expiry: asyncio.TimerHandle | None = None
-
-
 class Group:
-    def __init__(self, on_empty: Callable[[], object]) -> None:
+    def __init__(self, allowance: Allowance, on_empty: Callable[[], object]) -> None:
         self.state: Literal["Empty", "PreparingRebalance", "CompletingRebalance", "Stable"] = "Empty"
         self.members: dict[str, Member] = {}
         self.protocol_type = self.protocol = self._leader_id = ""
         self._generation = 0
         self._deadline: asyncio.TimerHandle | None = None
-        self._on_empty = on_empty
+        self._allowance, self._on_empty = allowance, on_empty
 
     async def join(self, request: Fields, client_id: str, client_host: str, *, id_first: bool) -> Reply:
         """With `id_first`, a newcomer only gets its ID, so that a join that it repeats leaves no ghost behind."""
@@ -49,8 +35,13 @@ class Group:
         former = None if request.member_id else self._static(request.group_instance_id)
         member = self._member(request.member_id, request.group_instance_id) if request.member_id else former
         self._check_protocols(request.protocol_type, protocols, member)
+        if member is None and len(self.members) >= MAX_MEMBERS:
+            raise RefusedError(Code.GROUP_MAX_SIZE_REACHED)
+        size_bytes = joined_bytes(protocols, client_id, request.group_instance_id, request.protocol_type)
+        self._allowance.use(size_bytes - (member.joined_bytes if member else 0))
         if member is None or former is not None:
             member = self._admit(Member(_new_id(client_id), request.group_instance_id, client_id, client_host), former)
+        member.joined_bytes = size_bytes
         member.session_timeout_s = request.session_timeout_ms / 1000
         member.rebalance_timeout_s = max(request.rebalance_timeout_ms, 0) / 1000 or member.session_timeout_s
         self._keep_alive(member)
@@ -70,24 +61,17 @@ class Group:
 
     async def sync(self, request: Fields) -> Reply:
         member = self._current(request.member_id, request.group_instance_id, request.generation_id)
-        if request.protocol_type not in (None, self.protocol_type) or request.protocol_name not in (
-            None,
-            self.protocol,
-        ):
+        is_other_type = request.protocol_type not in (None, self.protocol_type)
+        if is_other_type or request.protocol_name not in (None, self.protocol):
             raise RefusedError(Code.INCONSISTENT_GROUP_PROTOCOL)
         if self.state == "PreparingRebalance":
             raise RefusedError(Code.REBALANCE_IN_PROGRESS)
         if self.state == "Stable":
             return self._synced(member)
-        answer = self._wait(member)
-        if member.id == self._leader_id:
-            assignments = {entry.member_id: entry.assignment for entry in request.assignments}
-            self.state = "Stable"
-            self._set_deadline(None)
-            for other in self.active():
-                other.assignment = assignments.get(other.id, b"")
-                self._answer(other, self._synced(other))
-        return await answer
+        if member.id != self._leader_id:
+            return await self._wait(member)
+        self._assign({entry.member_id: entry.assignment for entry in request.assignments})
+        return self._synced(member)
 
     def heartbeat(self, request: Fields) -> None:
         self._current(request.member_id, request.group_instance_id, request.generation_id)
@@ -139,8 +123,6 @@ class Group:
         if former is not None:
             member.assignment = former.assignment
             self._drop(former, Code.FENCED_INSTANCE_ID)
-        if len(self.members) >= MAX_MEMBERS:
-            raise RefusedError(Code.GROUP_MAX_SIZE_REACHED)
         self.members[member.id] = member
         return member
 
@@ -173,6 +155,15 @@ class Group:
             self._set_deadline(max(member.rebalance_timeout_s for member in members))
             for member in members:
                 self._answer(member, self._joined(member))
+
+    def _assign(self, assignments: dict[str, bytes]) -> None:
+        shares = {member: assignments.get(member.id, b"") for member in self.active()}
+        self._allowance.use(sum(len(share) - len(member.assignment) for member, share in shares.items()))
+        self.state = "Stable"
+        self._set_deadline(None)
+        for member, share in shares.items():
+            member.assignment = share
+            self._answer(member, self._synced(member))
 
     def _joined(self, member: Member) -> Reply:
         members = [
@@ -209,9 +200,8 @@ class Group:
         member.expiry = asyncio.get_running_loop().call_later(member.session_timeout_s, self._expire, member)
 
     def _expire(self, member: Member) -> None:
-        if (
-            member.waiting is None
-        ):  # One that waits for us cannot send heartbeats. Its time starts anew with the answer.
+        """One that waits for us cannot send heartbeats. Its time starts anew with the answer."""
+        if member.waiting is None:
             self._remove([member])
 
     def _set_deadline(self, timeout_s: float | None) -> None:
@@ -226,6 +216,7 @@ class Group:
     def _remove(self, members: list[Member]) -> None:
         for member in members:
             self._drop(member, Code.UNKNOWN_MEMBER_ID)
+            self._allowance.use(-member.joined_bytes - len(member.assignment))
         if any(member.protocols for member in members):
             self._prepare()
             self._complete_if_all_joined()

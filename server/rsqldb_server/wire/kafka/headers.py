@@ -14,6 +14,8 @@ from rsqldb_server.wire.rows import INDEX_KEYS_HEADER, PRIVATE_MARK, TAG_HEADER,
 
 TAG, INDEX_KEYS, EXACT = TAG_HEADER.encode(), INDEX_KEYS_HEADER.encode(), PRIVATE_MARK + "kafka.headers"
 
+MAX_HEADERS = 10_000  # Of a record. One can take two bytes, and next to nothing if it is compressed.
+
 Pairs: TypeAlias = list[tuple[bytes, bytes | None]]
 
 
@@ -79,6 +81,8 @@ def parse(section: bytes) -> Pairs:
     pairs: Pairs = []
     try:
         count, at = varints.read(section, 0)
+        if count > MAX_HEADERS:
+            raise ValueError(f"a record may have {MAX_HEADERS} headers, and one has {count}")
         for _ in range(count):
             name, at = varints.read_bytes(section, at)
             value, at = varints.read_bytes(section, at)

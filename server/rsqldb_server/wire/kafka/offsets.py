@@ -1,7 +1,8 @@
 """Groups' committed offsets. They are the store's own, which every protocol and command shares."""
 
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeAlias
 
 from rsqldb_server.rights import Right
 from rsqldb_server.wire.kafka import commit_notes
@@ -15,6 +16,9 @@ from rsqldb_storage.store import Store, Topic
 CONSUMER = "consumer"
 MAX_NOTE_CHARACTERS = 4096
 _NO_OFFSET = -1
+
+Places: TypeAlias = dict[str, list[tuple[Topic, int]]]
+"""By group, the shards in which it has an offset."""
 
 
 async def commit(call: Call) -> Reply:
@@ -34,10 +38,11 @@ async def commit(call: Call) -> Reply:
 
 
 def fetch(call: Call) -> Reply:
+    committed = cache(partial(groups_with_offsets, call.store))
     if call.request.version < 8:
-        return _fetch_group(call, call.body)
+        return _fetch_group(call, call.body, committed)
     groups = {asked.group_id: asked for asked in call.body.groups}
-    return {"groups": [{"group_id": name, **attempt(_fetch_group, call, asked)} for name, asked in groups.items()]}
+    return {"groups": [{"group_id": n, **attempt(_fetch_group, call, asked, committed)} for n, asked in groups.items()]}
 
 
 async def delete(call: Call) -> Reply:
@@ -59,7 +64,7 @@ async def delete(call: Call) -> Reply:
 
 
 async def delete_groups(call: Call) -> Reply:
-    def forget(shown: str, places: dict[str, list[tuple[Topic, int]]]) -> None:
+    def forget(shown: str, places: Places) -> None:
         name = call.group_name(shown)
         if name in call.broker.groups:
             raise RefusedError(Code.NON_EMPTY_GROUP)
@@ -77,9 +82,8 @@ async def delete_groups(call: Call) -> Reply:
     return {"results": await _stored(call, forget_all, touched)}
 
 
-def groups_with_offsets(store: Store) -> dict[str, list[tuple[Topic, int]]]:
-    """With the shards in which each has one."""
-    places: dict[str, list[tuple[Topic, int]]] = {}
+def groups_with_offsets(store: Store) -> Places:
+    places: Places = {}
     for topic in store.topics():
         for shard in range(topic.config.shards):
             for group in store.committed_offsets(topic.name, shard):
@@ -87,7 +91,7 @@ def groups_with_offsets(store: Store) -> dict[str, list[tuple[Topic, int]]]:
     return places
 
 
-def _fetch_group(call: Call, asked: Fields) -> Reply:
+def _fetch_group(call: Call, asked: Fields, committed: Callable[[], Places]) -> Reply:
     def look_up(topic_name: str, shard: int) -> Reply:
         stored = call.allowed(topic_name, None)
         topic = call.store.topic(stored) if call.store.has_topic(stored) else None
@@ -100,16 +104,13 @@ def _fetch_group(call: Call, asked: Fields) -> Reply:
         return {"partition_index": shard, "committed_offset": _NO_OFFSET, **attempt(look_up, topic_name, shard)}
 
     name = call.group_name(asked.group_id)
-    topics = _committed_topics(call, name) if asked.topics is None else asked.topics
-    return {
-        "topics": [{"name": t.name, "partitions": [outcome(t.name, n) for n in t.partition_indexes]} for t in topics]
-    }
-
-
-def _committed_topics(call: Call, group: str) -> Iterator[Fields]:
-    for name, topic in call.visible_topics().items():
-        if shards := [n for n in range(topic.config.shards) if group in call.store.committed_offsets(topic.name, n)]:
-            yield SimpleNamespace(name=name, partition_indexes=shards)
+    wanted: dict[str, dict[int, None]] = {}  # Each once, as an answer can be a thousand times as long as its question.
+    for topic, shard in committed().get(name, ()) if asked.topics is None else ():
+        if call.rights.sees(topic.name):
+            wanted.setdefault(call.rights.shown(topic.name) or "", {})[shard] = None
+    for named in asked.topics or ():
+        wanted.setdefault(named.name, {}).update(dict.fromkeys(named.partition_indexes))
+    return {"topics": [{"name": t, "partitions": [outcome(t, n) for n in shards]} for t, shards in wanted.items()]}
 
 
 def _put(call: Call, group: str, topic: Topic, shard: int, offset: int | None, note: str) -> None:

@@ -22,6 +22,8 @@ from rsqldb_storage.errors import Error
 _MECHANISM = "PLAIN"
 _MECHANISMS: Reply = {"mechanisms": [_MECHANISM]}  # A handshake lists them even when it fails.
 _LOGIN_FRAME_BYTES = 16 << 10
+# Of one connection at a time. Their size does not tell how long all other producers will wait for them.
+MAX_COMPRESSED_REQUESTS = 32
 _BEFORE_LOGIN = ("ApiVersions", "SaslHandshake", "SaslAuthenticate")
 
 
@@ -39,7 +41,7 @@ class KafkaConnection(Connection):
         super().__init__(broker.port)
         self.login_frame_bytes = _LOGIN_FRAME_BYTES
         self._broker = broker
-        self._productions = 0
+        self._productions = self._compressed = 0
         self._login_step: Literal["handshake", "token", "bare token", "done"] = "handshake"
 
     def handle(self, frame: bytes) -> None:
@@ -66,12 +68,20 @@ class KafkaConnection(Connection):
     def _produce(self, request: Request, size_bytes: int) -> None:
         production = Production(self._call(request))
         self._productions += 1
+        if production.is_compressed:
+            self._compressed += 1
+            if self._compressed == MAX_COMPRESSED_REQUESTS:
+                self.hold()
         self.port.gatherer.run(
             production.store, partial(self._stored, request, production), production.topics, size_bytes
         )
 
     def _stored(self, request: Request, production: Production, result: Reply | Exception) -> None:
         self._productions -= 1
+        if production.is_compressed:
+            if self._compressed == MAX_COMPRESSED_REQUESTS:
+                self.release()
+            self._compressed -= 1
         reply = production.failure(result) if isinstance(result, Error) else result
         if isinstance(reply, Exception):
             self.fail(reply)

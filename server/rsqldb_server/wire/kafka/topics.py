@@ -22,8 +22,8 @@ def metadata(call: Call) -> Reply:
         topics = [{"name": name, **_layout(topic)} for name, topic in call.visible_topics().items()]
     else:
         topics = [
-            {"name": name or "", "topic_id": topic_id, **attempt(_look_up, call, name, topic_id)}
-            for name, topic_id in dict.fromkeys(_identity(entry) for entry in asked)
+            {"name": name or "", "topic_id": topic_id, **attempt(_look_up, call, name)}
+            for name, topic_id in _identities(call, asked)
         ]
     return {"brokers": [call.node], "cluster_id": _CLUSTER_ID, "controller_id": NODE_ID, "topics": topics}
 
@@ -58,13 +58,11 @@ def create_partitions(call: Call) -> Reply:
 
 
 def delete_topics(call: Call) -> Reply:
-    def delete(name: str | None, topic_id: uuid.UUID | None) -> Reply:
-        name = _name_by_id(call, topic_id) if name is None else name
-        call.store.drop_topic(call.topic(name, Right.MANAGE).name)
-        return {"name": name}
+    def delete(name: str | None) -> None:
+        call.store.drop_topic(call.topic(_known(name), Right.MANAGE).name)
 
-    asked = [*((name, None) for name in call.body.topic_names), *map(_identity, call.body.topics)]
-    return {"responses": [{"name": name, "topic_id": id_, **attempt(delete, name, id_)} for name, id_ in asked]}
+    asked = [*((name, None) for name in call.body.topic_names), *_identities(call, call.body.topics)]
+    return {"responses": [{"name": name, "topic_id": id_, **attempt(delete, name)} for name, id_ in asked]}
 
 
 def delete_records(call: Call) -> Reply:
@@ -81,20 +79,30 @@ def delete_records(call: Call) -> Reply:
     return {"topics": for_each_partition(call.body.topics, trim)}
 
 
-def _identity(entry: Fields) -> tuple[str | None, uuid.UUID | None]:
-    """A name or an ID. Java asks for an ID with an empty name."""
-    return (None, entry.topic_id) if entry.topic_id and not entry.name else (entry.name or "", None)
+def _identities(call: Call, entries: Fields) -> list[tuple[str | None, uuid.UUID | None]]:
+    """Each topic once: its name, or None for an unknown ID, and its ID if it was asked for by that.
+
+    Java asks for an ID with an empty name.
+    """
+    asked = dict.fromkeys((entry.name or "", None if entry.name else entry.topic_id) for entry in entries)
+    names = {_id(topic): name for name, topic in call.visible_topics().items()} if any(i for _, i in asked) else {}
+    return [(names.get(topic_id) if topic_id else name, topic_id) for name, topic_id in asked]
 
 
-def _look_up(call: Call, name: str | None, topic_id: uuid.UUID | None) -> Reply:
-    name = _name_by_id(call, topic_id) if name is None else name
-    stored = call.allowed(name, None)
+def _known(name: str | None) -> str:
+    if name is None:
+        raise RefusedError(Code.UNKNOWN_TOPIC_ID)
+    return name
+
+
+def _look_up(call: Call, name: str | None) -> Reply:
+    stored = call.allowed(name := _known(name), None)
     if not call.store.has_topic(stored):
         _check_name(name)
-        may_create = call.broker.port.settings.auto_create_topics and call.rights.may(Right.WRITE, stored)
-        if may_create and call.body.allow_auto_topic_creation:
+        is_wanted = call.body.allow_auto_topic_creation and call.rights.may(Right.WRITE, stored)
+        if is_wanted and not call.broker.port.refusal_to_create():
             call.store.create_topic(stored, exist_ok=True)
-    return {"name": name, **_layout(call.topic(name, None))}
+    return _layout(call.topic(name, None))
 
 
 def _layout(topic: Topic) -> Reply:
@@ -104,13 +112,6 @@ def _layout(topic: Topic) -> Reply:
 
 def _id(topic: Topic) -> uuid.UUID:
     return uuid.uuid5(uuid.NAMESPACE_OID, topic.id)
-
-
-def _name_by_id(call: Call, topic_id: uuid.UUID | None) -> str:
-    for name, topic in call.visible_topics().items():
-        if _id(topic) == topic_id:
-            return name
-    raise RefusedError(Code.UNKNOWN_TOPIC_ID)
 
 
 def _check_name(name: str) -> None:

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
+from rsqldb_storage.settings import TopicConfig
+from tests.server.wire.kafka import raw
 from tests.server.wire.serving import wired
 from tools.brokers.broker import PASSWORD, USER
 
@@ -36,3 +38,15 @@ def broker(request):
 def name():
     """For a topic or group that no other test has."""
     return f"wire-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def client(ours):
+    with raw.Client(ours.ports["kafka"]) as client:
+        yield client
+
+
+@pytest.fixture
+def topic(ours, name):
+    ours.store.create_topic(name, TopicConfig(shards=2))
+    return name

@@ -10,9 +10,9 @@ from kafka.record.memory_records import MemoryRecords
 TIME_MS = 1_700_000_000_000
 
 
-def batch(records, producer=(-1, -1, -1)):
+def batch(records, producer=(-1, -1, -1), codec=0):
     """Each record is a value, or (time, key, value, headers). A producer is its ID, epoch and first sequence."""
-    builder = DefaultRecordBatchBuilder(2, 0, False, *producer, batch_size=1 << 30)
+    builder = DefaultRecordBatchBuilder(2, codec, False, *producer, batch_size=1 << 30)
     for offset, record in enumerate(records):
         builder.append(offset, *(record if isinstance(record, tuple) else (TIME_MS, None, record, [])))
     return bytes(builder.build())

@@ -8,14 +8,17 @@ from kafka.protocol.consumer import (
     HeartbeatRequest,
     JoinGroupRequest,
     JoinGroupResponse,
+    LeaveGroupRequest,
     OffsetCommitRequest,
     SyncGroupRequest,
     SyncGroupResponse,
 )
 
+from rsqldb_server.wire.kafka import member as members
 from rsqldb_server.wire.kafka.codes import Code
 from tests.server.serving import until
 from tests.server.wire.kafka import raw
+from tests.server.wire.serving import wired
 
 
 class Member:
@@ -122,3 +125,24 @@ def test_a_static_member_takes_over_without_a_round_and_fences_the_old_one(membe
 def test_a_group_without_members_or_offsets_is_forgotten(member, name):
     client = member(session_ms=300).alone().client
     until(lambda: client.ask(DescribeGroupsRequest(groups=[name]), 0).groups[0].group_state == "Dead")
+
+
+def test_a_users_groups_take_bounded_memory_and_give_it_back(tmp_path, monkeypatch):
+    def join(group, size_bytes):
+        one = Member(client, group, instance="one")
+        one.wishes["protocols"] = [("range", bytes(size_bytes))]
+        return one, one.start_join().joined().error_code
+
+    def assign(one, size_bytes):
+        shares = [(one.who["member_id"], bytes(size_bytes))]
+        return client.ask(SyncGroupRequest(**one.who, generation_id=one.generation, assignments=shares), 3).error_code
+
+    monkeypatch.setattr(members, "MAX_USER_BYTES", 100_000)
+    with wired(tmp_path, "kafka") as api, raw.Client(api.ports["kafka"]) as client:
+        for _ in range(3):
+            first, code = join("first", 40_000)
+            assert (code, assign(first, 60_000), assign(first, 40_000)) == (0, Code.GROUP_MAX_SIZE_REACHED, 0)
+            assert join("second", 40_000)[1] == Code.GROUP_MAX_SIZE_REACHED
+            heir, code = join("first", 40_000)
+            assert code == 0
+            assert client.ask(LeaveGroupRequest(group_id="first", member_id=heir.who["member_id"]), 0).error_code == 0

@@ -26,18 +26,6 @@ from tests.server.wire.serving import wired
 OUT_OF_ORDER = (Code.OUT_OF_ORDER_SEQUENCE_NUMBER, -1)
 
 
-@pytest.fixture
-def client(ours):
-    with raw.Client(ours.ports["kafka"]) as client:
-        yield client
-
-
-@pytest.fixture
-def topic(ours, name):
-    ours.store.create_topic(name, TopicConfig(shards=2))
-    return name
-
-
 def values(partition):
     return [record[3] for record in raw.records_of(partition.records)]
 

@@ -99,6 +99,7 @@ def test_records_that_a_topic_does_not_take(broker, name):
     create(broker.address, name, config={"cleanup.policy": "compact", "max.message.bytes": "1000"})
     assert send(broker.address, name, [b"no key"]) == ["INVALID_RECORD"]
     assert send(broker.address, name, [{"key": b"k", "value": bytes(2000)}]) == ["MSG_SIZE_TOO_LARGE"]
+    assert send(broker.address, name, [{"key": b"k", "timestamp": time.time_ns() // 1000}]) == ["INVALID_TIMESTAMP"]
     assert send(broker.address, name, [{"key": b"k", "value": b"fine"}]) == [0]
 
 
