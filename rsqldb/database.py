@@ -1,5 +1,6 @@
 """One database: its store, catalog and jobs. Many sessions may share it."""
 
+import shutil
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -114,7 +115,10 @@ class Database:
     def job_home(self) -> JobHome:
         with self._lock:
             if self._home is None:
-                folder = self.folder or Path(self._opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
+                if (folder := self.folder) is None:
+                    # At exit, a TemporaryDirectory would remove itself before a connection that is still open closes.
+                    folder = Path(tempfile.mkdtemp(prefix="rsqldb-"))
+                    self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
                 disk = StateDisk(folder / STATE_FOLDER)
                 self._opened.callback(disk.close)
                 self._home = JobHome(self.store, disk)

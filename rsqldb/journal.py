@@ -42,12 +42,17 @@ class Journal(Generic[T]):
         """All of them or none. None deletes. What is not `lasting` holds for this process alone."""
         with self._lock:
             changes = {key: record for key, record in changes.items() if record != self.records.get(key)}
-            if changes and lasting and self._store is not None:
+            store = self._store if changes and lasting else None
+            if store is not None:
                 config = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES)
-                self._store.create_topic(self._topic, config, exist_ok=True)
+                store.create_topic(self._topic, config, exist_ok=True)
                 values = [None if record is None else _pack(record) for record in changes.values()]
-                self._store.write(self._topic, Messages.of(values, changes), flush=True)
-            self.records = {key: record for key, record in {**self.records, **changes}.items() if record is not None}
+                store.write(self._topic, Messages.of(values, changes), flush=False)
+            try:
+                if store is not None:
+                    store.flush([self._topic])
+            finally:  # What no follower has confirmed is in the topic all the same.
+                self.records = {key: kept for key, kept in {**self.records, **changes}.items() if kept is not None}
 
     def _latest(self, store: Store) -> dict[str, bytes | None]:
         latest: dict[str, bytes | None] = {}

@@ -176,8 +176,10 @@ class Store:
             except StorageError:
                 self._watchers.wake(topic)
                 raise
-        self._settle(known, flush)
-        self._watchers.wake(topic)
+        try:
+            self._settle(known, flush)
+        finally:  # What no follower has confirmed can be read all the same.
+            self._watchers.wake(topic)
         return written
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
