@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 LOGIN_FRAME_BYTES = 256 << 10
 LOGIN_TIMEOUT_S = 10.0
 _MAX_TASKS = 4096
+_FRAMES_IN_A_TURN = 2000
+"""The event loop would read megabytes from one busy connection before it looked at the next."""
 _PAUSE_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 64 << 20
 
@@ -38,8 +40,10 @@ class Connection(asyncio.Protocol):
         self.login_timeout_s = LOGIN_TIMEOUT_S
         self.idle_timeout_s = port.settings.idle_timeout_s
         self.is_open = False
+        self._has_left = False
+        """The client has gone, and some of its frames are still to be handled."""
         self._buffer = bytearray()
-        self._needed_bytes = self._unsent_bytes = self._holds = 0
+        self._needed_bytes = self._unsent_bytes = self._holds = self._frames = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._writable = asyncio.Event()
         self._opened_s = self._heard_s = self._stalled_s = port.loop.time()
@@ -60,12 +64,17 @@ class Connection(asyncio.Protocol):
 
     def send(self, data: bytes) -> None:
         """Never waits. Before making a large reply, `await writable()`."""
-        if not self.is_open or self.transport.is_closing():  # A broken connection is reported a moment later.
+        if not self._is_connected:
             return
         if not self._writable.is_set() and self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self.abort("it reads too little of what it asks for")
         else:
             self.transport.write(data)
+
+    @property
+    def _is_connected(self) -> bool:
+        """A broken connection is reported a moment after its transport knows."""
+        return self.is_open and not self._has_left and not self.transport.is_closing()
 
     @property
     def is_writable(self) -> bool:
@@ -95,21 +104,21 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         self._holds -= 1
-        if not self._holds and self.is_open and not self.transport.is_closing():
+        if not self._holds and self.is_open:
             self._heard_s = self.port.loop.time()
-            self.port.loop.call_soon(self._go_on) if self._buffer else self.transport.resume_reading()
+            self.port.loop.call_soon(self._go_on) if self._buffer else self._read_on()
 
     def close(self) -> None:
         """After sending what is unsent."""
         if self.is_open:
             self.is_open, self._stalled_s = False, self.port.loop.time()
-            self.transport.close()
+            self.port.loop.call_soon(self._end) if self._has_left else self.transport.close()
 
     def abort(self, reason: str | None = None) -> None:
         if reason and self.is_open:
             log.info("%s: closed the connection from %s: %s", self.port.name, self.peer[0], reason)
         self.is_open = False
-        self.transport.abort()
+        self.port.loop.call_soon(self._end) if self._has_left else self.transport.abort()
 
     def fail(self, fault: Exception) -> None:
         if self.is_open:
@@ -120,7 +129,10 @@ class Connection(asyncio.Protocol):
             self.close()
 
     def check_times(self, now_s: float) -> None:
-        if not (self.is_open and self._writable.is_set()):
+        if self._has_left:
+            if now_s - self._heard_s > self.port.settings.stall_timeout_s:
+                self.abort()
+        elif not (self.is_open and self._writable.is_set()):
             unsent_bytes = self.transport.get_write_buffer_size()
             if unsent_bytes < self._unsent_bytes:
                 self._stalled_s = now_s
@@ -146,6 +158,14 @@ class Connection(asyncio.Protocol):
             self.port.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """TLS reports an end even while reading is paused."""
+        if self.is_open and self._buffer and self._writable.is_set():
+            self._has_left = True
+            self._go_on()
+        else:
+            self._end()
+
+    def _end(self) -> None:
         self.is_open = False
         self._buffer.clear()
         self.cancel_tasks()
@@ -177,13 +197,16 @@ class Connection(asyncio.Protocol):
             return
         if start < len(data) and self.is_open:
             self._buffer += memoryview(data)[start:]
-            if self._holds:  # Only now, so that a client that waits quietly is still seen to leave.
+            if self._holds and self._is_connected:  # Only now, so that a client that waits quietly is seen to leave.
                 self.transport.pause_reading()
 
     def _go_on(self) -> None:
-        """The frames that waited come first: reading on may find the connection's end, which would drop them."""
         self.data_received(b"")
-        if self.is_open and not (self._holds and self._buffer) and not self.transport.is_closing():
+        if not (self._holds and self._buffer):
+            self._end() if self._has_left else self._read_on()
+
+    def _read_on(self) -> None:
+        if self._is_connected:
             self.transport.resume_reading()
 
     def _handle_frames(self, data: bytes) -> int:
@@ -205,6 +228,10 @@ class Connection(asyncio.Protocol):
             else:
                 start += size
                 self.handle(data[start - size : start])
+                self._frames += 1
+                if self._frames % _FRAMES_IN_A_TURN == 0:
+                    self.hold()
+                    self.port.loop.call_soon(self.release)
         return start
 
     def _reap(self, task: asyncio.Task[None]) -> None:

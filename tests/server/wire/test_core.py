@@ -110,6 +110,21 @@ def test_a_message_that_is_too_large_fails_alone(serve):
         assert b"max_message_bytes" in second
 
 
+def test_a_busy_connection_takes_turns_with_the_others(serve, monkeypatch):
+    handled, seen_by_others = [], []
+
+    def handle(self, frame):
+        if not handled:
+            self.port.loop.call_soon(lambda: seen_by_others.append(len(handled)))
+        handled.append(frame)
+
+    monkeypatch.setattr(Storing, "handle", handle)
+    with serve() as api:
+        client(api, *[b""] * 10_000).close()
+        until(lambda: len(handled) == 10_000)
+    assert seen_by_others[0] <= 2000
+
+
 def test_a_frame_may_come_byte_by_byte(serve):
     with serve() as api:
         file = client(api)

@@ -1,7 +1,11 @@
 """What one client, or one failing topic, can do to the others."""
 
+import socket
+import ssl
+
 import mqtt5
 import pytest
+import trustme
 from mqtt5 import ConnAckReasonCode, DisconnectReasonCode, PubAckReasonCode, QoS, SubAckReasonCode
 
 from rsqldb_server.wire import port
@@ -46,6 +50,20 @@ def test_all_that_a_client_sent_before_it_left_is_stored(server):
         pass
     assert Raw(server, "p").publish("d", b"") == PubAckReasonCode.SUCCESS
     assert [topic.name for topic in server.store.topics()] == [*"abcd"]
+
+
+def test_that_holds_for_tls_whose_end_comes_with_the_last_frames(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    authority.configure_trust(context)
+    with wired(tmp_path, "mqtt", tls_cert=tmp_path / "server.pem") as server:
+        client = Raw(server)
+        client.socket = context.wrap_socket(client.socket, server_hostname="127.0.0.1")
+        client.ask(mqtt5.ConnectPacket("c"))
+        client.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        client.send(*(publish(name, b"", 0) for name in "abc"), mqtt5.DisconnectPacket())
+        client.socket.unwrap().close()
+        until(lambda: [topic.name for topic in server.store.topics()] == [*"abc"])
 
 
 def test_a_user_with_too_many_sessions_shuts_nobody_out(tmp_path, monkeypatch):
