@@ -99,3 +99,4 @@ def test_http_keeps_to_them(tmp_path):
         assert api.produce("orders", {"v": 2})["topic"] == "acme%orders"
         assert api.get("/topics/orders/messages") == '{"v": 2}\n'
         api.post("/query", "SELECT * FROM trap", 403)
+        assert api.get("/topics/secret/messages", 404)["error"]["message"] == "there is no topic 'acme%secret'"

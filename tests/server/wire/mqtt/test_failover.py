@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from mqtt5 import ConnAckReasonCode
 
+from tests.server.replication.conftest import start  # noqa: F401
 from tests.server.serving import until
-from tests.server.test_replication import start  # noqa: F401
 from tests.server.wire.mqtt.clients import Raw
 from tests.storage.servers import free_port
 
