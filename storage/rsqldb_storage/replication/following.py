@@ -2,12 +2,13 @@
 
 What readers see, and what a promotion keeps, is always the leader's log as it once was. Past a part that the leader's
 clean-up has removed, that is so again only once the entries that stand in for it have come. Until then, bytes are
-stored but not applied, and a restart cuts them off.
+stored but not applied, and a promotion cuts them off.
 """
 
 from __future__ import annotations
 
 from rsqldb_storage.engines.commitlog import copying
+from rsqldb_storage.engines.commitlog.unapplied import Unapplied
 from rsqldb_storage.replication.errors import MismatchError, NotLeaderError
 from rsqldb_storage.replication.exchange import Answer, Ask
 from rsqldb_storage.replication.role import TOPICS_SHARD
@@ -23,8 +24,7 @@ class Follower:
         self._store, self._role, self._log, self._url = store, store.role, store.role.log, url
         self.must_reopen = False
         """The log has to be cut back, which is done as the store opens."""
-        self.confirmed = self._log.segments.end
-        self._whole_from = 0
+        self.confirmed = self._log.contents.position
         self._released: list[list[int]] = []
         self._shards = self._list_shards()
 
@@ -41,7 +41,7 @@ class Follower:
             raise MismatchError(f"this folder holds a copy of another database than that of {leader}")
         if answer.epoch < standing.epoch:
             raise NotLeaderError(f"{leader} led epoch {answer.epoch}, and epoch {standing.epoch} has begun")
-        cut_at = standing.cut_at if answer.terms is None else self._agree(answer, leader)
+        cut_at = None if answer.terms is None else self._agree(answer, leader)
         self._role.change(
             lambda old: old._replace(
                 database=answer.database,
@@ -52,6 +52,7 @@ class Follower:
                 cut_at=cut_at,
             ).with_peers(leader, *answer.peers)
         )
+        self.must_reopen = cut_at is not None
         return set() if answer.terms is not None else self._copy(answer)
 
     def _agree(self, answer: Answer, leader: str) -> int | None:
@@ -60,33 +61,30 @@ class Follower:
         epoch, agreed = parting(standing.terms, answer.terms or ())
         if log.contents.position <= agreed:
             # Another leader may never send what would make unapplied bytes whole.
-            self.must_reopen = standing.cut_at is not None and (answer.epoch > epoch or self._whole_from > agreed)
-            return standing.cut_at
+            mark = log.unapplied
+            is_in_vain = mark and (answer.epoch > epoch or max(mark.whole_from, log.segments.end) > agreed)
+            return log.contents.position if is_in_vain else None
         if epoch == answer.epoch:
             raise MismatchError(
                 f"{leader} has lost writes that this follower has, as after a restore from a backup; "
                 "promote this follower to keep them, or give it an empty folder"
             )
-        cut_at = set_aside(self._store, agreed)
-        self.must_reopen = True
-        return cut_at
+        return set_aside(self._store, agreed)
 
     def _copy(self, answer: Answer) -> set[str]:
-        log, role, stretch = self._log, self._role, answer.stretch
+        log, stretch = self._log, answer.stretch
         entries = copying.entries_of(stretch)
         if entries and (stretch.start > log.segments.end or not log.segments.end):
-            self._whole_from = answer.end
-            role.change(lambda old: old._replace(cut_at=log.contents.position))
-        is_applied = role.standing.cut_at is None and log.contents.position == log.segments.end
+            log.locked(lambda: log.mark_unapplied(Unapplied(log.contents.position, answer.end)))
+        is_applied = log.unapplied is None and log.contents.position == log.segments.end
         if entries:
             log.locked(lambda: copying.append(log, stretch, entries if is_applied else None))
         log.flush()
-        if log.segments.end == self.confirmed or log.segments.end < self._whole_from:
+        if log.segments.end == self.confirmed or (log.unapplied and log.segments.end < log.unapplied.whole_from):
             return set()
         numbers = {framed.entry.shard_number for framed in entries}
         if not (is_applied and stretch.start == self.confirmed):
-            role.change(lambda old: old._replace(cut_at=None))
-            log.locked(lambda: log.contents.replay(log.segments))
+            log.locked(lambda: log.mark_unapplied(None))
             numbers = {*self._shards, *log.contents.states}
         changed = self._show(numbers)
         if self._released != log.contents.removed:

@@ -29,6 +29,11 @@ class Quorum:
             self.confirmed = max(self.confirmed, confirmed)
             self._changed.notify_all()
 
+    def forget_followers(self) -> None:
+        with self._changed:
+            self.followers = {}
+            self._changed.notify_all()
+
     def present(self) -> dict[str, int]:
         since_s = time.monotonic() - self.timeout_s
         return {url: heard.confirmed for url, heard in self.followers.items() if heard.at_s > since_s}

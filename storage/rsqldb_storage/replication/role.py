@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -70,11 +71,7 @@ class Role:
         with suppress(FileNotFoundError):
             self.standing, self.is_replicated = Standing.unpack(self.disk.map(path), path), True
             self.opened_as_leader = self.standing.is_leader
-        if self.standing.cut_at is not None:
-            from rsqldb_storage.engines.commitlog.copying import cut_back
-
-            cut_back(self.disk, self.folder / ENGINE, self.standing.cut_at)
-            self.change(lambda standing: standing._replace(cut_at=None))
+        self._cut_log(self.folder / ENGINE)
         yield
         if self.is_replicated:
             self._watch_log()
@@ -175,16 +172,14 @@ class Role:
     def check_promotable(self) -> None:
         if not self.is_replicated:
             raise MismatchError("this database is not replicated, so there is nothing to promote")
-        if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.segments.end):
+        if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.contents.position):
             raise MismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
 
     def promote(self) -> None:
         """A follower becomes the leader of a new epoch. Either way, it waits for no follower until one catches up."""
         self.check_promotable()
         self.rejoined_at = None
-        self.change(
-            lambda old: old._replace(is_leader=True, is_alone=True, epoch=old.epoch + (not old.is_leader), leader=None)
-        )
+        self.change(lambda old: old.promoted(time.time_ns()))
 
     def adopt_topics(self) -> None:
         """The log's list is the truth, and the catalog's file a copy of it."""
@@ -207,6 +202,16 @@ class Role:
             with suppress(UnavailableError):  # The list counts from here on, and older ones can go the next time.
                 self.adapter.trim(TOPICS_SHARD, offsets.start if offsets else 0)
             self.adapter.flush()
+
+    def _cut_log(self, folder: Path) -> None:
+        """Only a follower can still get what makes the unapplied part of a log count."""
+        from rsqldb_storage.engines.commitlog import copying, unapplied
+
+        if self.standing.cut_at is not None:
+            copying.cut_back(self.disk, folder, self.standing.cut_at)
+            self.change(lambda standing: standing._replace(cut_at=None))
+        elif self.standing.is_leader and (mark := unapplied.load(self.disk, folder)):
+            copying.cut_back(self.disk, folder, mark.start)
 
     def _open_term(self) -> None:
         try:

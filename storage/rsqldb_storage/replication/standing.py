@@ -32,6 +32,7 @@ class Standing(NamedTuple):
     peers: Sequence[str] = ()
     told_to_follow: str | None = None  # The last such setting. Given again, it undoes no promotion since.
     cut_at: int | None = None  # The log past here does not count, and is cut off when the store next opens.
+    promoted_ns: int = 0  # By the wall clock. Of two that were promoted to one epoch, the later leads.
 
     def packed(self) -> bytes:
         return metadata.pack(self._asdict())
@@ -40,6 +41,11 @@ class Standing(NamedTuple):
     def unpack(data: Buffer, place: object) -> Standing:
         fields = metadata.unpack(data, place)
         return Standing(**fields | {"terms": terms_from(fields["terms"])})
+
+    def promoted(self, now_ns: int) -> Standing:
+        if self.is_leader:
+            return self._replace(is_alone=True)
+        return self._replace(is_leader=True, is_alone=True, epoch=self.epoch + 1, leader=None, promoted_ns=now_ns)
 
     def with_new_term(self, end: int) -> Standing:
         earlier = [term for term in self.terms if term.start < end]

@@ -83,6 +83,54 @@ def test_without_a_follower_writes_are_refused_until_a_command_says_otherwise(pa
     assert values(follower.store, "t") == [b"1", b"2"]
 
 
+def test_a_leader_is_alone_until_the_follower_has_even_what_was_not_flushed(pair):
+    leader, follower = pair
+    make_synchronous(leader)
+    leader.role.promote()
+    write(leader, "2", flush=False)
+    while leader.role.standing.is_alone:
+        had = values(follower.store, "t")
+        follower.fetch(leader)
+    assert had == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("power_cut", [False, True])
+def test_a_first_copy_goes_on_after_a_crash_and_shows_nothing_until_it_is_whole(pair, power_cut):
+    leader, _ = pair
+    for number in range(30):
+        write(leader, str(number) * 200)
+    new = Copy("c").follow(leader)
+    while (stored := new.follower.ask().position) < 8000:
+        new.fetch(leader, max_bytes=500)
+    new.disk = new.disk.restart(power_cut=power_cut)
+    new.open()
+    assert new.follower.ask().position >= (stored - 4096 if power_cut else stored)
+    assert (new.store.topics(), new.follower.confirmed) == ([], 0)
+    with pytest.raises(MismatchError, match="no whole copy"):
+        new.promote()
+    new.catch_up(leader)
+    assert values(new.store, "t") == values(leader.store, "t")
+    assert new.store.verify() == []
+
+
+def test_a_promotion_drops_what_a_follower_has_stored_past_a_gap(pair):
+    leader, follower = pair
+    leader.store.create_topic("gone")
+    for _ in range(10):
+        write(leader, "x" * 2000, topic="gone")
+    write(leader, "2")
+    leader.store.drop_topic("gone")
+    leader.store.clean()
+    while follower.role.log.unapplied is None:
+        assert not follower.fetch(leader, max_bytes=1)
+    follower.reopen()
+    assert follower.role.log.unapplied is not None
+    follower.promote()
+    write(follower, "own")
+    follower.reopen()
+    assert values(follower.store, "t") == [b"1", b"own"]
+
+
 def test_a_leader_that_hears_of_a_higher_epoch_is_fenced_for_good(pair):
     old, new = pair
     other = Copy("c").follow(old)

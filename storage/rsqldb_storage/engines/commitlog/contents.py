@@ -100,13 +100,13 @@ class Contents:
         self.queue.runs.load(checkpoint["queue"])
         self.keys.runs.load(checkpoint["keys"])
 
-    def replay(self, segments: Segments) -> None:
-        """Apply the rest of the log, and cut off its torn tail."""
+    def replay(self, segments: Segments, until: int | None = None) -> None:
+        """Apply the rest of the log, or of its part below `until`, and cut off its torn tail."""
         durable = max(segments.flushed, segments.starts[-1], self.position)
         if segments.end < durable:
             raise DamageError(f"damage at {segments.place(segments.end)}: {durable - segments.end} bytes are missing")
         for start, end in segments.ranges():
-            for group in read_range(segments, max(start, self.position), end):
+            for group in read_range(segments, max(start, self.position), end if until is None else min(end, until)):
                 if isinstance(group, int):
                     self._cut_or_refuse(segments, max(start, self.position), group, durable)
                     continue
@@ -114,7 +114,7 @@ class Contents:
                     self.apply(framed)
                 if self._is_spill_due():
                     self.spill()
-        self.position = segments.end
+        self.position = segments.end if until is None else until
         self._check_no_gaps(segments)
 
     @staticmethod
@@ -134,7 +134,7 @@ class Contents:
     def _check_no_gaps(self, segments: Segments) -> None:
         reached = 0
         for start, end in sorted([*segments.ranges(), *((start, end) for start, end in self.removed)]):
-            if start > reached:
+            if reached < start <= self.position:
                 raise DamageError(
                     f"damage before {segments.place(start).path}: positions {reached} to {start} of the log are missing"
                 )

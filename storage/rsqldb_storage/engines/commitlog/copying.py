@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rsqldb_storage.disk import Buffer, Disk
-from rsqldb_storage.engines.commitlog import upkeep
+from rsqldb_storage.engines.commitlog import unapplied, upkeep
 from rsqldb_storage.engines.commitlog.contents import Contents
 from rsqldb_storage.engines.commitlog.entries import Framed, Kind, group_end, read_range
 from rsqldb_storage.engines.commitlog.log import CommitLog
@@ -101,3 +101,4 @@ def cut_back(disk: Disk, folder: Path, position: int) -> None:
         disk.remove(folder / "index" / "checkpoint")
     disk.sync_folder(folder / "index")
     cut_files(disk, folder / "log", position)
+    unapplied.save(disk, folder, None)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from rsqldb_storage.adapter import ShardState
 from rsqldb_storage.disk import Disk, Reader, explain
-from rsqldb_storage.engines.commitlog import upkeep
+from rsqldb_storage.engines.commitlog import unapplied, upkeep
 from rsqldb_storage.engines.commitlog.contents import Contents
 from rsqldb_storage.engines.commitlog.entries import Entry, Kind, frame
 from rsqldb_storage.engines.commitlog.runs import LostIndexError
@@ -154,14 +154,27 @@ class CommitLog(Shelf):
     def rebuild(self, cause: LostIndexError) -> None:
         logger.warning("Rebuilding the indexes from the log: %s.", cause)
         contents = Contents(self._disk, self._folder / "index")
-        contents.replay(self.segments)
+        self._replay(contents)
         self.contents = contents
+
+    def mark_unapplied(self, mark: unapplied.Unapplied | None) -> None:
+        """Without a mark, all that is stored is applied."""
+        unapplied.save(self._disk, self._folder, mark)
+        self.unapplied = mark
+        self._replay(self.contents)
+
+    def _replay(self, contents: Contents) -> None:
+        contents.replay(self.segments, self.unapplied.start if self.unapplied else None)
 
     def _recover(self) -> None:
         self.contents = Contents(self._disk, self._folder / "index")
+        self._disk.sync_folder(self._folder)  # After a kill, the mark's last change may not be durable yet.
+        self.unapplied = unapplied.load(self._disk, self._folder)
+        if self.unapplied:  # No replay will find a torn tail there.
+            self.segments.cut(max(self.segments.flushed, self.segments.starts[-1], self.unapplied.start))
         try:
             self.contents.load()
-            self.contents.replay(self.segments)
+            self._replay(self.contents)
         except LostIndexError as error:
             self.rebuild(error)
         self.segments.flush()  # After a kill, what was replayed may be in the page cache alone.
