@@ -43,3 +43,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The data folder's disk is {{ $value | humanizePercentage }} full."
+  - name: rsqldb-replication
+    rules:
+      - alert: RsqldbReplicationDown
+        expr: rsqldb_replication_connected == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not hear from its leader, or from any follower."
+      - alert: RsqldbLeaderAlone
+        expr: rsqldb_replication_mode{mode="alone"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} acknowledges writes that no follower has."
+      - alert: RsqldbReplicationLag
+        expr: rsqldb_replication_lag_bytes > 100e6 and deriv(rsqldb_replication_lag_bytes[10m]) >= 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A follower is {{ $value | humanize1024 }}B behind, and not catching up."

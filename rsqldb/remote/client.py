@@ -35,6 +35,8 @@ _TIMEOUT_WITH_CHOICE = httpx.Timeout(None, connect=2)
 _TIMEOUT_IF_REPEATABLE = httpx.Timeout(30, connect=2)
 """So that a server that hangs is left. It is longer than a server waits for messages."""
 _ROUND_PAUSE_S = 0.25
+_GATEWAY_FAULTS = (502, 503, 504)
+"""From a proxy whose server is down, or a server at its limit of connections."""
 
 
 class NotFoundError(Error):
@@ -118,6 +120,8 @@ class Client:
             fault = fault_from(response.json()["error"])
         except (ValueError, KeyError, TypeError):
             status = f"{response.status_code} {response.reason_phrase}"
+            if response.status_code in _GATEWAY_FAULTS:
+                raise UnavailableError(f"{self._name(url)} answered {status}") from None
             fault = Error(f"{self._name(url)} answered {status}; is it an RSQLDB server of this version?")
         raise UntouchedError(str(fault)) if UNTOUCHED_HEADER in response.headers else fault
 

@@ -7,16 +7,20 @@ from rsqldb_storage.replication.role import Role
 
 def greeting_of(role: Role, url: str) -> Greeting:
     standing = role.standing
-    return Greeting(url, standing.database, standing.epoch, url if standing.is_leader else standing.leader)
+    leader = url if standing.is_leader else standing.leader
+    return Greeting(url, standing.database, standing.epoch, leader, standing.promoted_ns)
 
 
-def heed(role: Role, other: Greeting) -> None:
+def heed(role: Role, other: Greeting) -> bool:
+    """True if this server has led until now, and the other knows of its successor."""
     standing = role.standing
     if other.database is None or other.database != standing.database:
-        return
-    if other.epoch > standing.epoch:
-        if standing.is_leader:
-            log.warning("epoch %d has begun elsewhere, so this server stops leading and follows", other.epoch)
-        role.follow(other.leader, other.epoch)
-    elif other.epoch == standing.epoch and standing.is_leader and other.leader == other.url:
-        log.error("%s was promoted too; restart one of the two with --follow-leader and the other's URL", other.url)
+        return False
+    # A follower that never heard of its leader's promotion is promoted to the same epoch.
+    is_rival = standing.is_leader and other.epoch == standing.epoch and other.leader == other.url
+    if other.epoch <= standing.epoch and not (is_rival and other.promoted_ns > standing.promoted_ns):
+        return False
+    if standing.is_leader:
+        log.warning("epoch %d has begun elsewhere, so this server stops leading and follows", other.epoch)
+    role.follow(other.leader, other.epoch)
+    return standing.is_leader

@@ -34,7 +34,7 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
     if config.storage.storage_type not in (None, "commitlog") or config.storage.broker:
         raise ConfigError("only the commit log is replicated, and this database is set to keep its topics elsewhere")
     url = own_url(settings, url)
-    with Store(data, config.storage, background=False) as store, closing(Peers(settings)) as peers:
+    with Store(data, config.storage, background=False) as store, closing(Peers(settings, store.role)) as peers:
         role = store.role
         if settings.follow_leader not in (None, role.standing.told_to_follow):
             _begin_following(role, peers, url, str(settings.follow_leader))
@@ -65,7 +65,8 @@ def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
                 f"cannot follow {leader}: it is at epoch {other.epoch}, and this leads {standing.epoch}"
             )
     role.follow(urls[0])
-    role.change(lambda old: old._replace(told_to_follow=leaders).with_peers(*urls))
+    # The leader tells of the others again, and an earlier URL may have been a mistake.
+    role.change(lambda old: old._replace(told_to_follow=leaders, peers=()).with_peers(*urls))
 
 
 def _look_for_a_newer_leader(role: Role, peers: Peers, url: str) -> None:

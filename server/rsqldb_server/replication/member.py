@@ -11,6 +11,7 @@ from rsqldb_server.replication.greeting import greeting_of, heed
 from rsqldb_server.replication.joining import own_url
 from rsqldb_server.replication.peers import Peers
 from rsqldb_server.replication.protocol import Greeting
+from rsqldb_server.replication.stalled_jobs import restart_stalled_jobs
 from rsqldb_server.service import Service
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.replication import leading
@@ -19,6 +20,8 @@ from rsqldb_storage.replication.exchange import Answer, Ask
 from rsqldb_storage.waking import Alarm
 
 _GREETING_INTERVAL_S = 0.5
+_RESUMING_INTERVAL_S = 1.0
+_STOPPING_PATIENCE_S = 5.0
 
 
 class Member:
@@ -31,11 +34,12 @@ class Member:
         self.role.quorum.timeout_s = service.settings.replication_timeout_s
         self.has_new_role = threading.Event()
         self.has_resumed = threading.Event()
-        self._peers = Peers(service.settings)
+        self._peers = Peers(service.settings, self.role)
         self.copier = None if self.role.leads else Copier(service, self._peers, self.url, self.has_new_role.set)
         self.forwarded = self._seen_forwarded = 0
         """Rises whenever the leader may have written for a client of this server."""
         self._ungreeted = set(self.role.standing.peers)
+        self._warned_of: set[str] = set()
         self._promoting = threading.Lock()
         self._greeter = Alarm("greeting the other servers", self._greet, enabled=True)
         self._resumer = Alarm("resuming the jobs", self._resume, enabled=True)
@@ -44,6 +48,7 @@ class Member:
         if self.copier:
             self.copier.start()
             return self
+        self._service.at_stop.add(self._stop_jobs)
         if self.role.waits:
             log.info("replication is synchronous, so writes and jobs wait for a follower")
         else:
@@ -57,6 +62,8 @@ class Member:
     def __exit__(self, *_: object) -> None:
         if self.copier:
             self.copier.stop()
+        self.role.quorum.forget_followers()  # The port is closed, so none will confirm anything.
+        self._stop_jobs()  # Any that the resumer has started since, and may be waiting for.
         self._greeter.stop()
         self._resumer.stop()
         self._peers.close()
@@ -78,7 +85,8 @@ class Member:
 
     def greet(self, other: Greeting) -> Greeting:
         self._check_kept()
-        heed(self.role, other)
+        if heed(self.role, other):
+            self.has_new_role.set()
         self._reopen_if_fenced()
         return greeting_of(self.role, self.url)
 
@@ -118,9 +126,19 @@ class Member:
                 self.copier.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
             self._seen_forwarded = forwarded
 
+    def _stop_jobs(self) -> None:
+        """While a follower can still fetch, and confirm their last checkpoints."""
+        if self.role.standing.is_synchronous:
+            self.role.quorum.timeout_s = min(self.role.quorum.timeout_s, _STOPPING_PATIENCE_S)
+            self._service.database.jobs.close()
+            with suppress(Error):
+                self._service.database.store.flush()
+
     def _check_kept(self) -> None:
         if not self._is_kept:
             raise MismatchError("the leader has no data folder, so it cannot be followed")
+        if self._service.database.store.config.broker:
+            raise MismatchError("the leader keeps its topics on an outside broker, so it cannot be followed")
 
     def _reopen_if_fenced(self) -> None:
         """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""
@@ -128,19 +146,26 @@ class Member:
         if self.role.opened_as_leader and not standing.is_leader and standing.epoch > standing.terms[-1].epoch:
             self.has_new_role.set()
 
-    def _resume(self) -> None:
-        if self.role.leads and not (self.has_resumed.is_set() or self._service.scripts.stopping):
+    def _resume(self) -> float | None:
+        if not self.role.leads or self._service.scripts.stopping:
+            return None
+        if not self.has_resumed.is_set():
             self._service.resume()
             self.has_resumed.set()
+        elif self.role.quorum.present() or not self.role.waits:
+            restart_stalled_jobs(self._service.database)
+        return _RESUMING_INTERVAL_S if self.role.standing.is_synchronous else None
 
     def _greet(self) -> float | None:
         """Until each has answered. So a former leader is fenced as soon as it can be reached."""
         for peer in self._ungreeted.copy():
+            if self._service.scripts.stopping:
+                return None
             try:
                 self.greet(self._peers.greet(peer, greeting_of(self.role, self.url)))
-            except UnavailableError:
-                continue
+                self._ungreeted.discard(peer)
             except Error as fault:
-                log.warning("cannot tell %s who leads: %s", peer, fault)
-            self._ungreeted.discard(peer)
+                if not (isinstance(fault, UnavailableError) or peer in self._warned_of):
+                    log.warning("cannot tell %s who leads: %s", peer, fault)
+                    self._warned_of.add(peer)
         return _GREETING_INTERVAL_S if self._ungreeted else None

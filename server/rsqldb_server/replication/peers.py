@@ -1,7 +1,11 @@
 """Calls to the other servers of the database."""
 
+import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
+
+import httpx
 
 from rsqldb.remote.address import TOKEN_VARIABLE, Address
 from rsqldb.remote.client import Client
@@ -9,7 +13,9 @@ from rsqldb_server.replication import protocol
 from rsqldb_server.replication.protocol import Greeting
 from rsqldb_server.rights import Rights
 from rsqldb_server.settings import ServerSettings
+from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.role import Role
 
 GREETING_TIMEOUT_S = 2.0
 
@@ -21,8 +27,11 @@ def token_of(settings: ServerSettings) -> str | None:
 
 
 class Peers:
-    def __init__(self, settings: ServerSettings) -> None:
-        self._token = token_of(settings)
+    def __init__(self, settings: ServerSettings, role: Role) -> None:
+        self._token, self._role = token_of(settings), role
+        named = settings.follow_leader or role.standing.told_to_follow
+        self._named = Address.of(named).urls if named else []
+        self._proven: set[str] = set()
         self._timeout_s = settings.replication_timeout_s + protocol.POLL_S
         self._clients: dict[str, Client] = {}
 
@@ -45,5 +54,26 @@ class Peers:
     def _call(self, url: str, route: str, fields: Mapping[str, Any], timeout_s: float) -> dict[str, Any]:
         client = self._clients.get(url) or self._clients.setdefault(url, Client(Address(url, self._token)))
         body, headers = protocol.pack(fields), {"content-type": protocol.MEDIA_TYPE}
-        reply = client.request("POST", f"/replication/{route}", content=body, headers=headers, timeout=timeout_s)
+        try:
+            if self._token and url not in self._named and url not in self._proven:
+                with client.reporting():
+                    self._demand_proof(url)
+            reply = client.request("POST", f"/replication/{route}", content=body, headers=headers, timeout=timeout_s)
+        except Error:
+            self._proven.discard(url)
+            raise
         return protocol.unpack(reply.content)
+
+    def _demand_proof(self, url: str) -> None:
+        """Before the token goes to an address that was only learnt, and may be somebody else's by now."""
+        challenge, database = secrets.token_hex(16), self._role.standing.database
+        with self._tokenless.stream("GET", url + protocol.PROOF_PATH, params={"challenge": challenge}) as reply:
+            proof = reply.headers.get(protocol.PROOF_HEADER)
+        if database is None or proof != protocol.proof(database, challenge):
+            raise UnavailableError(f"what answers at {url} is no server of this database")
+        self._proven.add(url)
+
+    @cached_property
+    def _tokenless(self) -> httpx.Client:
+        """It keeps no connection, so it needs no closing."""
+        return httpx.Client(timeout=GREETING_TIMEOUT_S, limits=httpx.Limits(max_keepalive_connections=0))

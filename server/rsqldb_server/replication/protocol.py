@@ -1,5 +1,6 @@
 """What the servers of one database send each other: a version and a map, in msgpack."""
 
+import hmac
 import re
 from collections.abc import Mapping
 from ipaddress import ip_address
@@ -15,6 +16,7 @@ from rsqldb_storage.replication.standing import terms_from
 
 VERSION = 1
 MEDIA_TYPE = "application/vnd.rsqldb.replication+msgpack"
+PROOF_PATH, PROOF_HEADER = "/health/proof", "rsqldb-proof"
 POLL_S = 1.0
 """How long a leader keeps a follower waiting when there is nothing new."""
 
@@ -28,6 +30,7 @@ class Greeting(NamedTuple):
     database: str | None
     epoch: Annotated[int, Field(ge=0, lt=2**62)]
     leader: str | None  # Its own URL, if it leads.
+    promoted_ns: int = 0
 
 
 ASK, GREETING = TypeAdapter(Ask), TypeAdapter(Greeting)
@@ -57,6 +60,11 @@ def read(shape: TypeAdapter[T], fields: Mapping[str, Any]) -> T:
 def answer_from(fields: Mapping[str, Any]) -> Answer:
     terms = fields["terms"] and terms_from(fields["terms"])
     return Answer(**{**fields, "terms": terms, "stretch": Stretch(*fields["stretch"])})
+
+
+def proof(database: str, challenge: str) -> str:
+    """That a server is one of this database's, whose id only they know."""
+    return hmac.new(database.encode(), challenge.encode(errors="replace"), "sha256").hexdigest()
 
 
 def located(url: Any, host: str) -> Any:

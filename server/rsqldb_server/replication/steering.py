@@ -1,7 +1,8 @@
 """Which requests a replicated server answers itself. The store has the last word: this only spares it refusals."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import msgpack
 from fastapi import Request
@@ -51,6 +52,8 @@ def steer_script(service: Service, visit: Visit, script: Script, request: Reques
     forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
     if writes:
         _steer_write(member, forward)
+        with _before_anything():  # What the script finds done already, it acknowledges without a write.
+            member.role.confirm()
     elif not member.role.leads:
         if visit in twins or not _has_copy(member):
             forward.pins = not is_trial and any(map(_changes_session, script.statements))
@@ -69,12 +72,18 @@ def _takes_writes(member: Member) -> bool:
 def _steer_write(member: Member, forward: Forward) -> None:
     if not member.role.leads:
         raise forward
-    try:
+    with _before_anything():
         member.role.check_writable()
-    except UnavailableError as fault:
-        raise Untouched(str(fault)) from None
     if not member.has_resumed.wait(member.role.quorum.timeout_s):
         raise Untouched("the server is still resuming its jobs")
+
+
+@contextmanager
+def _before_anything() -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as fault:
+        raise Untouched(str(fault)) from None
 
 
 def _steer_read(service: Service, member: Member, request: Request) -> None:

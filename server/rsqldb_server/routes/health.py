@@ -6,6 +6,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from rsqldb_server import models
 from rsqldb_server.faults import Refused
 from rsqldb_server.metrics import registry_of
+from rsqldb_server.replication import protocol
 from rsqldb_server.replication.status import Replication, ReplicationMetrics, details_of
 from rsqldb_server.routes.inputs import TheService, replies_as
 
@@ -38,6 +39,14 @@ def ready(service: TheService) -> Health:
     if status and not status.position:
         raise Refused(503, "the server is still making its first copy")
     return Health(replication=status)
+
+
+@router.get(protocol.PROOF_PATH, include_in_schema=False)
+async def prove(service: TheService, challenge: str) -> Response:
+    """For the database's other servers, before they send their token."""
+    if (database := service.database.store.role.standing.database) is None:
+        raise Refused(404, "this database is not replicated")
+    return Response(status_code=204, headers={protocol.PROOF_HEADER: protocol.proof(database, challenge)})
 
 
 @router.get("/metrics", response_class=Response, responses=replies_as("text/plain"))

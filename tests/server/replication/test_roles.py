@@ -1,90 +1,21 @@
-"""Leaders and followers in this process, over real HTTP."""
+"""Following, forwarding and promotion."""
 
-import threading
-from concurrent.futures import Future
-from contextlib import ExitStack
+import re
+from pathlib import Path
 
-import httpx
 import msgpack
 import pytest
 import trustme
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import rsqldb
 from rsqldb.remote.client import Client
-from rsqldb_server.replication.roles import serve_in_each_role
 from rsqldb_storage.errors import UnavailableError
-from tests.server.serving import Api, until
+from tests.server.replication.nodes import COUNTING
+from tests.server.serving import until
 
-COUNTING = """
-    CREATE TABLE t (k STRING, v INT);
-    CREATE TABLE totals AS SELECT k, SUM(v) AS total FROM t GROUP BY k
-"""
-
-
-class Node(Api):
-    """A server that goes through its roles on a thread, as the command does."""
-
-    def __init__(self, data, config, flags):
-        self.data, self._stopping, opened = data, False, Future()
-
-        def run(server):
-            self.service = server.service
-            if not opened.done():
-                opened.set_result(server)
-            return not self._stopping and server.service.member.has_new_role.wait() and not self._stopping
-
-        def live():
-            try:
-                serve_in_each_role(data, config, {"port": 0, "replication_timeout_s": 2, **flags}, run)
-            except Exception as fault:
-                opened.set_exception(fault)
-
-        self._thread = threading.Thread(target=live, daemon=True)
-        self._thread.start()
-        super().__init__(opened.result().url, opened.result().service)
-        self.port = int(self.url.rpartition(":")[2])
-
-    def status(self):
-        try:
-            return self.http.get("/health").json().get("replication", {})
-        except httpx.TransportError:
-            return {}
-
-    def wait_until(self, **wanted):
-        until(lambda: wanted.items() <= self.status().items())
-        return self
-
-    def lines(self, topic):
-        return self.get(f"/topics/{topic}/messages").splitlines()
-
-    def stop(self):
-        self._stopping = True
-        self.service.member.has_new_role.set()
-        self._thread.join()
-        self.http.close()
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    monkeypatch.setattr("rsqldb_server.replication.protocol.POLL_S", 0.1)
-    with ExitStack() as running:
-
-        def start(name, config=None, **flags):
-            if config:
-                (tmp_path / f"{name}.toml").write_text(config)
-            node = Node(tmp_path / name, config and tmp_path / f"{name}.toml", flags)
-            running.callback(node.stop)
-            return node
-
-        yield start
-
-
-@pytest.fixture
-def pair(start):
-    leader = start("a", replication="sync")
-    follower = start("b", follow_leader=leader.url).wait_until(connected=True)
-    return leader.wait_until(connected=True, lag_bytes=0), follower
+ALERTS = Path(__file__).parents[3] / "server/alerts.yml"
 
 
 def test_a_follower_forwards_writes_and_reads_them_back_itself(pair, command):
@@ -157,6 +88,39 @@ def test_a_former_leader_learns_of_its_successor_before_it_answers_anyone(start,
     assert command("consume", "t", "--data", kept).out == '"only here"\n'
 
 
+def test_of_two_that_were_promoted_to_one_epoch_the_later_leads(start, command):
+    old = start("a")
+    first, second = (start(name, follow_leader=old.url).wait_until(connected=True) for name in "bc")
+    old.produce("t", 1)
+    for each in (first, second):
+        until(lambda each=each: each.status()["position"] == old.status()["position"])
+    for each in (old, first, second):
+        each.stop()
+    for each in (first, second):
+        assert command("promote", "--data", each.data).out == "the leader, in epoch 2\n"
+        command("produce", "t", "--data", each.data, stdin=each.data.name)
+    first, second = start("b", port=first.port), start("c", port=second.port)
+    first.wait_until(role="follower", connected=True)
+    until(lambda: first.lines("t") == ["1", "c"])
+    assert second.status()["role"] == "leader"
+    (kept,) = (first.data / "diverged").iterdir()
+    assert command("consume", "t", "--data", kept).out == "b\n"
+
+
+def test_a_promotion_that_was_cut_short_after_the_handover_can_be_given_again(start, command):
+    old = start("a")
+    new = start("b", follow_leader=old.url).wait_until(connected=True)
+    old.produce("t", 1)
+    assert new.service.member.copier.take_over()
+    new.stop()
+    old.post("/topics/t/messages", "2", 503)
+    new = start("b", port=new.port)
+    assert "did not answer" not in command("promote", "--url", new.url).err
+    new.produce("t", 3)
+    until(lambda: old.status().get("connected") and old.status().get("position") == new.status()["position"])
+    assert old.lines("t") == ["1", "3"]
+
+
 def test_a_follower_catches_up_across_clean_up_and_can_then_run_the_jobs(start, command):
     config = "message_storage = {commitlog = {segment_bytes = 8192}}"
     old = start("a", config)
@@ -184,8 +148,8 @@ def test_a_follower_catches_up_across_clean_up_and_can_then_run_the_jobs(start, 
 def test_synchronous_replication_never_falls_back_by_itself(pair, start, command):
     leader, follower = pair
     leader.submit(COUNTING)
-    follower.stop()
     leader.stop()
+    follower.stop()
     assert "no follower" in command("produce", "t", "--data", leader.data, stdin="{}").err
     assert "only its leader" in command("produce", "t", "--data", follower.data, stdin="{}").err
     leader = start("a", port=leader.port)
@@ -202,6 +166,8 @@ def test_synchronous_replication_never_falls_back_by_itself(pair, start, command
     samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
     assert samples["rsqldb_replication_role", "follower"] == samples["rsqldb_replication_epoch",] == 1
     assert samples["rsqldb_replication_connected",] == 1 and ("rsqldb_replication_lag_bytes",) in samples
+    rules = yaml.safe_load(ALERTS.read_text())["groups"][1]["rules"]
+    assert {name for rule in rules for name in re.findall(r"rsqldb_\w+", rule["expr"])} <= {key[0] for key in samples}
 
 
 def test_a_write_whose_reply_is_lost_is_sent_again_and_stored_once(pair, monkeypatch):

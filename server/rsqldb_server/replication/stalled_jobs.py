@@ -1,0 +1,21 @@
+"""Jobs that read to an end give up on a fault that lasts, but a follower's absence should only hold them up."""
+
+from rsqldb.database import Database
+from rsqldb_server.faults import log
+from rsqldb_server.sessions import Visit
+from rsqldb_storage.errors import Error
+from rsqldb_storage.replication.errors import NoFollowerError
+
+
+def restart_stalled_jobs(database: Database) -> None:
+    """Not INSERT ... VALUES, whose sender may have sent it again."""
+    jobs = database.jobs
+    for name in jobs.records.keys() - jobs.running().keys():
+        record, report = jobs.records.get(name), jobs.report(name)
+        if record is None or record.once or record.state not in ("active", "failed"):
+            continue
+        if report.status == "failed" and isinstance(report.error, NoFollowerError):
+            try:
+                Visit(database, None, {}).session.run_job(record, background=True)
+            except Error as fault:
+                log.warning("%s could not go on: %s", record.label, fault)

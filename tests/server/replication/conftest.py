@@ -1,0 +1,26 @@
+import pytest
+
+from tests.server.replication.nodes import Node
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr("rsqldb_server.replication.protocol.POLL_S", 0.1)
+    nodes = []
+
+    def start(name, config=None, **flags):
+        if config:
+            (tmp_path / f"{name}.toml").write_text(config)
+        nodes.append(Node(tmp_path / name, config and tmp_path / f"{name}.toml", flags))
+        return nodes[-1]
+
+    yield start
+    for node in sorted(nodes, key=lambda node: not node.service.member.role.leads):  # A leader waits for its follower.
+        node.stop()
+
+
+@pytest.fixture
+def pair(start):
+    leader = start("a", replication="sync")
+    follower = start("b", follow_leader=leader.url).wait_until(connected=True)
+    return leader.wait_until(connected=True, lag_bytes=0), follower
