@@ -181,7 +181,8 @@ def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequenc
     table = table.take(table[0].argsort(kind="stable"), axis=1)
     is_new = np.ones(table.shape[1], np.bool_)
     is_new[1:] = (table[:, 1:] != table[:, :-1]).any(axis=0)
-    return table.compress(is_new, axis=1)
+    distinct: Table = table.compress(is_new, axis=1)
+    return distinct
 
 
 def _by_hash(table: Table) -> Table:
