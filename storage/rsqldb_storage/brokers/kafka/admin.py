@@ -31,6 +31,7 @@ from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.errors import AccessError, BrokerDownError, UnknownTopicError
 
 _LOOK_S = 0.1
+_GLANCE_S = 0.5
 
 
 class Admin:
@@ -39,10 +40,11 @@ class Admin:
         self._timeout_s = clients.link.timeout_s
         self._lock = threading.Lock()
         self._client: Any = None
+        self._has_coordinator = False
 
     def close(self) -> None:
         """Calls under way keep their client. The next makes a new one, which knows nothing that is out of date."""
-        self._client = None
+        self._client, self._has_coordinator = None, False
 
     def topics(self) -> list[str]:
         self._ask("describe its cluster", lambda admin: {"": admin.describe_cluster(request_timeout=self._timeout_s)})
@@ -118,12 +120,14 @@ class Admin:
 
     def group_offsets(self, group: str, *, stable: bool = False) -> list[Any]:
         """In all topics."""
+        self._await_coordinator(group)
         asked = [ConsumerGroupTopicPartitions(group)]
         doing = f"give the offsets of group '{group}'"
         [found] = self._call(doing, "list_consumer_group_offsets", asked, require_stable=stable)
         return [place for place in self._checked(doing, found.topic_partitions or []) if place.offset >= 0]
 
     def commit(self, group: str, places: list[TopicPartition]) -> None:
+        self._await_coordinator(group)
         doing = f"commit the offsets of group '{group}'"
         [answer] = self._call(doing, "alter_consumer_group_offsets", [ConsumerGroupTopicPartitions(group, places)])
         self._checked(doing, answer.topic_partitions)
@@ -131,6 +135,20 @@ class Admin:
     def delete_group(self, group: str) -> None:
         doing = f"delete group '{group}'"
         self._call(doing, "delete_consumer_groups", [group], harmless=KafkaError.GROUP_ID_NOT_FOUND)
+
+    def _await_coordinator(self, group: str) -> None:
+        """A new cluster has none until it is asked. The client would wait out its time, and not ask again."""
+        deadline_s = time.monotonic() + self._timeout_s / 2
+        while not self._has_coordinator and time.monotonic() < deadline_s:
+            admin, asked = self._connected(), [ConsumerGroupTopicPartitions(group)]
+            try:
+                admin.list_consumer_group_offsets(asked, request_timeout=_GLANCE_S)[group].result(2 * _GLANCE_S)
+            except KafkaException as fault:
+                self._has_coordinator = fault.args[0].code() != KafkaError._TIMED_OUT
+            except TimeoutError:
+                continue
+            else:
+                self._has_coordinator = True
 
     def _checked(self, doing: str, places: list[Any]) -> list[Any]:
         for place in places:
