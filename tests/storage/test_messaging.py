@@ -3,11 +3,13 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from rsqldb_storage.errors import FencedError, SettingError
-from rsqldb_storage.messages import Messages
+from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.messaging import pending
 from rsqldb_storage.messaging.members import MemberConfig
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
@@ -87,6 +89,14 @@ def test_a_failing_message_is_retried_in_place_then_becomes_a_dead_letter(store,
     assert json.loads(letter.headers[0]) == {"origin-topic": "t", "origin-shard": "0", "origin-offset": "1"}
 
 
+@pytest.mark.parametrize("headers", ["no JSON", "[1]"])
+def test_a_message_with_odd_headers_becomes_a_dead_letter_too(store, headers):
+    store.write("t", Messages(Values.from_list("a"), headers=Values.from_list([headers])))
+    member = store.groups.join("g", "t", MemberConfig(max_attempts=1))
+    member.retry(member.poll())
+    assert (values(store, "g.dead-letter"), member.poll()) == ([b"a"], None)
+
+
 def test_a_group_is_reset_to_an_offset_or_a_time(store, clock):
     for value in "abc":
         clock.now_ms += 10
@@ -153,6 +163,21 @@ def test_delayed_messages_appear_when_due_even_across_a_restart(store, open_stor
     store.tick()
     store.clean()
     assert (values(store, "t"), values(store, "sys.pending")) == ([b"a", b"b", b"c"], [])
+
+
+def test_many_that_are_due_at_once_hold_up_no_other_producer(store, clock, monkeypatch):
+    def pause(_):
+        other.submit(store.pending.delay, "t", Messages.of("z"), clock() + 1).result(30)
+        delivered.append(store.bounds("t", 0).next_offset)
+
+    delivered = []
+    for value in "abcde":
+        store.pending.delay("t", Messages.of(value), clock(), shard=0)
+    monkeypatch.setattr(pending, "_AT_A_TIME", 2)
+    monkeypatch.setattr(pending, "time", SimpleNamespace(sleep=pause))
+    with ThreadPoolExecutor() as other:
+        store.tick()
+    assert (delivered, b"".join(values(store, "t"))) == ([2, 4], b"abcde")
 
 
 def test_a_delayed_message_wakes_a_sleeping_member():

@@ -10,6 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Self
@@ -58,9 +59,9 @@ class _Retry:
     due_ms: int
 
 
-def dead_letter_topic(store: Store, owner: str) -> str:
+def dead_letter_topic(store: Store, name: str) -> str:
     config = TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES)
-    return store.create_topic(f"{owner}.dead-letter", config, exist_ok=True).name
+    return store.create_topic(name, config, exist_ok=True).name
 
 
 class Member:
@@ -226,10 +227,11 @@ class Subscription:
         return None
 
     def _give_up(self, failed: Messages, shard: int, offset: int) -> None:
-        headers = json.loads((failed.headers and failed.headers[0]) or "{}")
-        headers |= {"origin-topic": self.topic.name, "origin-shard": str(shard), "origin-offset": str(offset)}
+        headers = {"origin-topic": self.topic.name, "origin-shard": str(shard), "origin-offset": str(offset)}
+        with suppress(ValueError, TypeError):  # Any bytes can be stored there, and they must not stop the shard.
+            headers = json.loads((failed.headers and failed.headers[0]) or "{}") | headers
         letter = replace(failed, headers=Values.from_list([json.dumps(headers, ensure_ascii=False)]))
-        self._store.write(dead_letter_topic(self._store, self._group), letter, flush=True)
+        self._store.write(dead_letter_topic(self._store, f"{self._group}.dead-letter"), letter, flush=True)
 
     def _offset(self, shard: int) -> int:
         committed = self._store.committed_offsets(self.topic.name, shard).get(self._group)

@@ -10,25 +10,28 @@ import heapq
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from rsqldb_storage import metadata, records, routing
+from rsqldb_storage import metadata, routing
 from rsqldb_storage.errors import SettingError, StorageError, UnavailableError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messaging import pending_journal
 from rsqldb_storage.messaging.members import dead_letter_topic
-from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig, check_name, check_number
+from rsqldb_storage.messaging.pending_journal import JOURNAL, RELEASE, Entry
+from rsqldb_storage.settings import check_name, check_number
 from rsqldb_storage.waking import Alarm
 
 if TYPE_CHECKING:
     from rsqldb_storage.store import Store
 
+__all__ = ["JOURNAL", "HalfMessages", "NobodyToAskError", "Pending"]
+
 logger = logging.getLogger("rsqldb.storage")
 
-JOURNAL = "sys.pending"
-_RELEASE = "release "
 _RETRY_MS = 1000
+_AT_A_TIME = 256  # Then those who wait for the lock get a turn, and with them all that waits for them.
 _LONGEST_SLEEP_S = 60.0  # Due times go by the wall clock, which can be set.
 
 
@@ -42,25 +45,19 @@ class NobodyToAskError(StorageError):
     """A checker raises it when the producer is out of reach. That does not count as a check."""
 
 
-@dataclass
-class _Entry:
-    offset: int  # In the journal, which has the messages.
-    topic: str
-    shard: int | None
-    producer: str | None  # None for delayed messages.
-    due_ms: int  # When to deliver, or when to check back.
-    check_interval_ms: int
-    checks_left: int
+class _Checker(NamedTuple):
+    ask: Callable[[HalfMessages], bool | None]
+    undecided: Callable[[str], str] | None
 
 
 class Pending:
     def __init__(self, store: Store, background: bool) -> None:
         self._store = store
         self._lock = threading.RLock()
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         self._due: list[tuple[int, int, str]] = []  # A heap of due time, offset and id.
         self._released: dict[str, int] = {}  # The offsets of the releases that are not yet finished, in order.
-        self._checkers: dict[str, Callable[[HalfMessages], bool | None]] = {}
+        self._checkers: dict[str, _Checker] = {}
         self._is_loaded = False
         self._alarm = Alarm("delayed delivery", self.deliver, background)
 
@@ -72,7 +69,7 @@ class Pending:
         `caller_flushes` promises to flush the topic as its policy asks, which may then serve for many calls.
         """
         check_number("the time of delivery", due_ms, -(2**62))
-        self._add(_Entry(0, topic, shard, None, due_ms, 0, 0), messages, caller_flushes)
+        self._add(Entry(0, topic, shard, None, due_ms, 0, 0), messages, caller_flushes)
 
     def prepare(
         self,
@@ -94,7 +91,7 @@ class Pending:
         check_number("check_interval_ms", check_interval_ms, 1)
         check_number("max_checks", max_checks, 1)
         due_ms = self._store.clock() + check_interval_ms
-        entry = _Entry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks)
+        entry = Entry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks)
         return self._add(entry, messages, caller_flushes)
 
     def owner(self, transaction_id: str) -> tuple[str, str]:
@@ -118,12 +115,21 @@ class Pending:
                 raise SettingError(f"the transaction {transaction_id} has been committed")
             self._forget(transaction_id, flush=None)
 
-    def on_check(self, producer: str, checker: Callable[[HalfMessages], bool | None] | None) -> None:
-        """Set who answers for a producer: True commits, False rolls back, None is unknown. Till then none is asked."""
+    def on_check(
+        self,
+        producer: str,
+        checker: Callable[[HalfMessages], bool | None] | None,
+        *,
+        undecided: Callable[[str], str] | None = None,
+    ) -> None:
+        """Set who answers for a producer: True commits, False rolls back, None is unknown. Till then none is asked.
+
+        `undecided` names, given their topic, another place for messages than `PRODUCER.dead-letter`.
+        """
         with self._lock:
             self._checkers.pop(producer, None)
             if checker is not None:
-                self._checkers[producer] = checker
+                self._checkers[producer] = _Checker(checker, undecided)
 
     def transactions(self) -> list[HalfMessages]:
         """Those that are open."""
@@ -135,17 +141,16 @@ class Pending:
     def deliver(self) -> float | None:
         """Deliver and check what is due. Gives the seconds until more is."""
         now_ms = self._store.clock()
-        while (check := self._deliver_until_a_check(now_ms)) is not None:
-            self._check(*check)
+        faults: dict[str, StorageError] = {}
+        while True:
+            may_be_more = all(self._take_next(now_ms) for _ in range(_AT_A_TIME))
+            self._finish_all(faults)
+            if not may_be_more:
+                break
+            time.sleep(0.001)
+        for fault in faults.values():
+            raise fault
         with self._lock:
-            fault = None
-            for topic in dict.fromkeys(self._entries[key].topic for key in self._released):
-                try:
-                    self._finish(topic)
-                except StorageError as error:  # One engine that is down must not hold up other topics.
-                    fault = error
-            if fault is not None:
-                raise fault
             return min((self._due[0][0] - self._store.clock()) / 1000, _LONGEST_SLEEP_S) if self._due else None
 
     def start(self) -> None:
@@ -160,50 +165,58 @@ class Pending:
     def stop(self) -> None:
         self._alarm.stop()
 
-    def _add(self, entry: _Entry, messages: Messages, caller_flushes: bool) -> str:
+    def _add(self, entry: Entry, messages: Messages, caller_flushes: bool) -> str:
         topic = self._store.topic(entry.topic)
         routing.check_sizes(topic, messages)
         if entry.shard is not None:
             routing.check_shard(topic, entry.shard)
-        span = records.Span(0, len(messages), 0, 0)
-        fields = vars(entry) | {
-            "timed": messages.times is not None,
-            "record": records.encode(span, messages, "none").joined(),
-        }
+        packed = pending_journal.pack(entry, messages)
         key = f"{secrets.randbits(63):016x}{secrets.randbits(63):016x}"  # It fits two signed longs, for RocketMQ.
         with self._lock:
             self._load()
-            config = TopicConfig(compact=True, tombstone_retention_ms=0, max_message_bytes=MAX_MESSAGE_BYTES)
-            if self._store.folder is not None:  # Durable and at hand, whatever the default engine.
-                config = replace(config, storage_type="commitlog")
-            journal = self._store.create_topic(JOURNAL, config, exist_ok=True)
+            journal = pending_journal.create(self._store)
             is_covered = caller_flushes and journal.engine == topic.engine
             flush = self._store.flushes_at_once(topic) and not is_covered
-            entry.offset = self._journal([key], [metadata.pack(fields)], flush)
+            entry.offset = self._journal([key], [packed], flush)
             self._remember(key, entry)
         self._alarm.set(min((entry.due_ms - self._store.clock()) / 1000, _LONGEST_SLEEP_S))
         return key
 
-    def _deliver_until_a_check(self, now_ms: int) -> tuple[Callable[[HalfMessages], bool | None], HalfMessages] | None:
+    def _take_next(self, now_ms: int) -> bool:
+        """Release or check the first that is due. False if none is."""
         with self._lock:
             self._load()
-            while self._due and self._due[0][0] <= now_ms:
-                key = self._due[0][2]
-                entry = self._entries.get(key) if key not in self._released else None
-                if entry is not None and entry.producer is None:
-                    self._release(key)
-                heapq.heappop(self._due)
-                if entry is not None and entry.producer is not None:
-                    entry.due_ms = now_ms + entry.check_interval_ms
-                    self._remember(key, entry)
-                    if entry.producer in self._checkers:
-                        return self._checkers[entry.producer], self._half(key)
-        return None
+            if not self._due or self._due[0][0] > now_ms:
+                return False
+            key = self._due[0][2]
+            entry = self._entries.get(key) if key not in self._released else None
+            if entry is not None and entry.producer is None:
+                self._release(key)
+            heapq.heappop(self._due)
+            if entry is None or entry.producer is None:
+                return True
+            entry.due_ms = now_ms + entry.check_interval_ms
+            self._remember(key, entry)
+            if (checker := self._checkers.get(entry.producer)) is None:
+                return True
+            half = self._half(key)
+        self._check(checker, half)
+        return True
 
-    def _check(self, checker: Callable[[HalfMessages], bool | None], half: HalfMessages) -> None:
+    def _finish_all(self, faults: dict[str, StorageError]) -> None:
+        """One engine that is down must not hold up other topics."""
+        with self._lock:
+            for topic in dict.fromkeys(self._entries[key].topic for key in self._released):
+                try:
+                    if topic not in faults:
+                        self._finish(topic)
+                except StorageError as error:
+                    faults[topic] = error
+
+    def _check(self, checker: _Checker, half: HalfMessages) -> None:
         key = half.transaction_id
         try:
-            verdict = checker(half)
+            verdict = checker.ask(half)
         except NobodyToAskError:
             return
         except Exception as error:
@@ -219,13 +232,14 @@ class Pending:
             elif verdict is not None:
                 self._forget(key, flush=None)
             elif entry.checks_left <= 0:
-                dead_letters = dead_letter_topic(self._store, entry.producer or "")
+                name = checker.undecided(entry.topic) if checker.undecided else f"{entry.producer}.dead-letter"
+                dead_letters = dead_letter_topic(self._store, name)
                 logger.warning("Transaction %s was never decided; its messages go to '%s'.", key, dead_letters)
                 self._release(key, dead_letters)
 
     def _release(self, key: str, instead_to: str | None = None) -> None:
         if key not in self._released:
-            self._released[key] = self._journal([_RELEASE + key], [metadata.pack(instead_to)], flush=False)
+            self._released[key] = self._journal([RELEASE + key], [metadata.pack(instead_to)], flush=False)
             if instead_to is not None:
                 self._entries[key].topic, self._entries[key].shard = instead_to, None
 
@@ -249,7 +263,7 @@ class Pending:
             self._forget(key, flush=False)
 
     def _forget(self, key: str, flush: bool | None) -> None:
-        self._journal([key, _RELEASE + key], [None, None], flush)
+        self._journal([key, RELEASE + key], [None, None], flush)
         del self._entries[key]
         self._released.pop(key, None)
 
@@ -261,19 +275,13 @@ class Pending:
             self._alarm.set(_RETRY_MS / 1000)
             raise
 
-    def _remember(self, key: str, entry: _Entry) -> None:
+    def _remember(self, key: str, entry: Entry) -> None:
         self._entries[key] = entry
         heapq.heappush(self._due, (entry.due_ms, entry.offset, key))
 
     def _half(self, key: str) -> HalfMessages:
         entry = self._entries[key]
-        value = self._store.read(JOURNAL, 0, entry.offset, end_offset=entry.offset + 1).messages.values[0]
-        fields = metadata.unpack(value or b"", JOURNAL)
-        kept = records.decode([records.check(fields["record"], JOURNAL)])
-        times = kept.times if fields["timed"] else None
-        return HalfMessages(
-            key, entry.topic, Messages(kept.values, kept.keys, kept.tags, kept.headers, kept.index_keys, times)
-        )
+        return HalfMessages(key, entry.topic, pending_journal.messages_of(self._store, entry))
 
     def _check_open(self, transaction_id: str) -> None:
         self._load()
@@ -284,27 +292,6 @@ class Pending:
     def _load(self) -> None:
         if self._is_loaded or not self._store.has_topic(JOURNAL):
             return
-        self._entries, self._released, self._due = {}, {}, []
-        offset, end_offset = self._store.bounds(JOURNAL, 0)
-        while offset < end_offset:
-            messages, offset = self._store.read(JOURNAL, 0, offset)
-            keys = messages.keys.to_list() if messages.keys else []
-            assert messages.offsets is not None
-            for key, value, at in zip(keys, messages.values.to_list(), messages.offsets.tolist(), strict=True):
-                self._replay((key or b"").decode(), value, at)
+        self._entries, self._released = pending_journal.load(self._store)
         self._due = sorted((entry.due_ms, entry.offset, key) for key, entry in self._entries.items())
         self._is_loaded = True
-
-    def _replay(self, key: str, value: bytes | None, offset: int) -> None:
-        entry_key = key.removeprefix(_RELEASE)
-        if value is None:
-            self._entries.pop(entry_key, None)
-            self._released.pop(entry_key, None)
-        elif entry_key == key:
-            fields = metadata.unpack(value, JOURNAL)
-            del fields["record"], fields["timed"]
-            self._entries[key] = _Entry(**fields | {"offset": offset})
-        elif entry_key in self._entries:
-            self._released[entry_key] = offset
-            if (instead_to := metadata.unpack(value, JOURNAL)) is not None:
-                self._entries[entry_key].topic, self._entries[entry_key].shard = instead_to, None
