@@ -80,4 +80,6 @@ def code_of(error: errors.Error, bad_setting: Code = Code.INVALID_REQUEST) -> Co
 
 def fault(error: errors.Error, bad_setting: Code = Code.INVALID_REQUEST) -> dict[str, object]:
     """The fields in which a reply tells of it."""
-    return {"error_code": code_of(error, bad_setting), "error_message": str(error)[:1000]}
+    # A near miss may be a topic that this user must not see.
+    told = str(error).partition("; did you mean")[0] if isinstance(error, errors.UnknownTopicError) else str(error)
+    return {"error_code": code_of(error, bad_setting), "error_message": told[:1000]}

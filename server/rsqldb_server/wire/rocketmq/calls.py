@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_MAX_JSON_BYTES = 1 << 20  # It is read on the event loop.
+
 
 class Call:
     """A handler gives its reply, or None if it will `answer` later."""
@@ -47,6 +49,8 @@ class Call:
         return own[0] == RETRY if own else topic.rpartition(NAMESPACE_MARK)[2] == TRACES
 
     def body(self, model: type[Model]) -> Model:
+        if len(self.request.body) > _MAX_JSON_BYTES:
+            raise MalformedError(f"the body of this request may have {_MAX_JSON_BYTES} bytes at most")
         try:
             return model.model_validate_json(self.request.body)
         except ValidationError as faults:

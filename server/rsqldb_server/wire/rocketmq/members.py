@@ -15,7 +15,6 @@ from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
 from rsqldb_storage.brokers.rocketmq.codec.frames import Command
 
 _Name = Annotated[str, Field(max_length=512)]
-_MAX_HEARTBEAT_BYTES = 1 << 20
 
 
 class _Body(BaseModel):
@@ -71,8 +70,6 @@ class _Locks(_Body):
 
 
 def heartbeat(call: Call) -> Command:
-    if len(call.request.body) > _MAX_HEARTBEAT_BYTES:
-        raise RefusalError(Reply.INVALID_PARAMETER, f"a heartbeat may have {_MAX_HEARTBEAT_BYTES} bytes at most")
     beat, presence = call.body(_Heartbeat), call.peer.presence
     for producer in beat.producer_data_set or ():
         presence.add_producer(call, producer.group_name, beat.client_id)
@@ -170,8 +167,10 @@ def _connections(clients: list[Client]) -> list[dict[str, Any]]:
 
 
 def _queues(call: Call, asked: _Locks) -> Iterator[tuple[_Queue, tuple[str, str, int]]]:
+    """A client goes on naming a topic that was deleted. That must not cost it the locks of its other topics."""
     group = call.scope.group(asked.consumer_group)
     for queue in asked.mq_set:
         topic = call.scope.topic(queue.topic, Right.READ)
-        if queue.queue_id in call.shards(topic):
+        exists = call.store.has_topic(topic) or call.is_still_to_come(topic)
+        if exists and queue.queue_id in call.shards(topic):
             yield queue, (group, topic, queue.queue_id)

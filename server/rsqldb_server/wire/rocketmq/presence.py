@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _SILENCE_S, _LOCK_S = 120, 60  # As RocketMQ has them. Clients renew after 30 and 20.
 _MAX_GROUPS = 1024
+MAX_SUBSCRIPTION_BYTES = 1 << 20  # Of one connection, as JSON: what one heartbeat can hold.
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Client:
     version: int
     heard_s: float
     consumer: Consumer | None = None
+    consumer_bytes: int = 0
     tags: dict[str, tuple[int, str]] = field(default_factory=dict)  # By topic: the filter's version and text.
     moves: dict[tuple[str, int], int] = field(default_factory=dict)  # Offsets of a reset that it has yet to hear of.
     polls: set[Arrivals] = field(default_factory=set)
@@ -47,6 +49,7 @@ class Presence:
         self.consumers: dict[str, dict[Peer, Client]] = {}
         self.producers: dict[str, dict[Peer, Client]] = {}
         self._group_counts: Counter[Peer] = Counter()
+        self._subscription_bytes: Counter[Peer] = Counter()
         self._locks: dict[tuple[str, str, int], tuple[str, float]] = {}  # The holder's id, and until when.
 
     def members(self, group: str) -> list[Client]:
@@ -56,13 +59,23 @@ class Presence:
         return self.consumers.get(group, {}).get(peer)
 
     def add_consumer(self, call: Call, group: str, client_id: str, consumer: Consumer) -> Client:
-        for other in self.members(group):
+        known, others = self.member(group, call.peer), self.members(group)
+        size_bytes = len(consumer.model_dump_json(exclude_unset=True))
+        more_bytes = size_bytes - (known.consumer_bytes if known else 0)
+        if self._subscription_bytes[call.peer] + more_bytes > MAX_SUBSCRIPTION_BYTES:
+            text = f"the subscriptions of one connection may have {MAX_SUBSCRIPTION_BYTES} bytes at most"
+            raise RefusalError(Reply.SYSTEM_BUSY, text)
+        for other in others:
             if other.id == client_id and other.peer is not call.peer:  # It has connected anew.
                 self.remove_consumer(group, other.peer)
-        known = self.member(group, call.peer)
         is_changed = known is None or known.id != client_id or known.consumer != consumer
         client = self._add(self.consumers, group, call, consumer.group_name)
-        client.id, client.consumer = client_id, consumer
+        client.id, client.consumer, client.consumer_bytes = client_id, consumer, size_bytes
+        self._subscription_bytes[call.peer] += more_bytes
+        if known is None:  # A reset that is under way holds for whoever takes its queues.
+            for other in others:
+                if other.id == client_id or not consumer.is_broadcast:
+                    client.moves |= other.moves
         if is_changed:
             self._call_for_rebalancing(group)
         return client
@@ -94,7 +107,7 @@ class Presence:
                 self.remove_consumer(group, peer)
             for group in list(self.producers):
                 self.remove_producer(group, peer)
-            del self._group_counts[peer]
+            del self._group_counts[peer], self._subscription_bytes[peer]
 
     def lock(self, queue: tuple[str, str, int], client_id: str) -> bool:
         """`queue` is the group, topic and shard."""
@@ -127,8 +140,9 @@ class Presence:
         return client
 
     def _remove(self, groups: dict[str, dict[Peer, Client]], group: str, peer: Peer) -> bool:
-        if groups.get(group, {}).pop(peer, None) is None:
+        if (client := groups.get(group, {}).pop(peer, None)) is None:
             return False
+        self._subscription_bytes[peer] -= client.consumer_bytes
         self._group_counts[peer] -= 1
         if not groups[group]:
             del groups[group]
@@ -139,4 +153,5 @@ class Presence:
             member.peer.tell(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": member.group_name})
 
     def _set_checker(self, group: str, checker: Callable[[HalfMessages], None] | None) -> None:
-        self._port.gatherer.run(partial(self._port.store.pending.on_check, group, checker), lambda _: None)
+        on_check = partial(self._port.store.pending.on_check, group, checker, undecided=transactions.undecided_topic)
+        self._port.gatherer.run(on_check, lambda _: None)

@@ -123,7 +123,9 @@ def take_move(call: Call, group: str, topic: str, shard: int) -> int | None:
 def of_group(call: Call) -> Command:
     group, table = call.group(), {}
     named = call.request.fields.get("topicList") or call.request.fields.get("topic")
-    topics = [call.scope.topic(name, Right.READ) for name in named.split(";")] if named else _topics_read(call, group)
+    topics = (
+        [call.scope.topic(name, Right.READ) for name in {*named.split(";")}] if named else _topics_read(call, group)
+    )
     for topic in filter(call.store.has_topic, topics):
         for shard in call.shards(topic):
             first, end = call.store.bounds(topic, shard)

@@ -13,6 +13,7 @@ from rsqldb_storage.errors import ExpiredError
 
 _MAX_MESSAGES, _MAX_BYTES = 4096, 1 << 20
 _LONGEST_WAIT_S = 60
+_MAX_TAGS = 256  # Each takes a pass over what is read.
 
 
 async def pull(call: Call) -> Command:
@@ -47,8 +48,8 @@ def _filter(call: Call, member: Client | None, topic: str) -> str | None:
 
 
 def _tags(text: str | None) -> str | None:
-    """RocketMQ allows more in a filter than the store does. What is odd is left to the client."""
-    tags = [tag.strip() for tag in (text or "").split("||") if tag.strip()]
+    """RocketMQ allows more in a filter than the store does. What is odd, or long, is left to the client."""
+    tags = [tag.strip() for tag in (text or "").split("||", _MAX_TAGS - 1) if tag.strip()]
     return None if any(tag == "*" or "|" in tag for tag in tags) else "||".join(tags) or None
 
 

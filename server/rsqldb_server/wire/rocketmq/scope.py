@@ -64,11 +64,11 @@ class Scope:
 
     def may(self, right: Right | None, topic: str) -> bool:
         """Who may use a group may read and write its topics."""
-        if not topic.startswith(self._prefix):
+        own = group_of_topic(topic)
+        if not (topic.startswith(self.rights.prefix) and (own[1] if own else topic).startswith(self._prefix)):
             return False
         if self.rights.sees(topic) if right is None else self.rights.may(right, topic):
             return True
-        own = group_of_topic(topic)
         return own is not None and right is not Right.MANAGE and self.rights.may_use_group(own[1])
 
     def sees_group(self, group: str) -> bool:

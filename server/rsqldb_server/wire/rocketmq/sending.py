@@ -52,7 +52,8 @@ def send(call: Call) -> None:
     if own and own[0] == RETRY and note.reconsume_times > request.integer("l", _MAX_RETRIES):
         topic, shard, text = topic_of_group(DEAD_LETTERS, own[1]), 0, ""
     port = call.peer.port
-    if not call.store.has_topic(topic) and (own or port.settings.auto_create_topics or call.is_still_to_come(topic)):
+    if not call.store.has_topic(topic):
+        _check_may_create(call, topic)
         port.gatherer.run(partial(_create, call, topic), partial(_created, call))
     may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
     if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
@@ -95,7 +96,14 @@ def _row(call: Call, text: str, note: Note) -> Row:
     return mapping.to_row(body, text, note.text(), call.store.clock())
 
 
+def _check_may_create(call: Call, topic: str) -> None:
+    is_expected = group_of_topic(topic) or call.is_still_to_come(topic)
+    if not (is_expected or call.store.has_topic(topic)) and (refusal := call.peer.port.refusal_to_create()):
+        raise RefusalError(Reply.TOPIC_NOT_EXIST, f"there is no topic '{call.scope.shown_topic(topic)}': {refusal}")
+
+
 def _create(call: Call, topic: str) -> str:
+    _check_may_create(call, topic)  # Only now have the sends before it made their topics.
     # A group's topics take whatever it has read.
     config = TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES) if group_of_topic(topic) else None
     return call.store.create_topic(topic, config, exist_ok=True).name

@@ -99,5 +99,10 @@ def check(producers: Mapping[Peer, Client], half: HalfMessages) -> None:
     peer.port.loop.call_soon_threadsafe(peer.tell, Request.CHECK_TRANSACTION_STATE, fields, body)
 
 
+def undecided_topic(topic: str) -> str:
+    """Not named after the producer's group, which a client chooses freely: it could then write where it may not."""
+    return f"{topic[:245]}-undecided"
+
+
 def _numbers(transaction: str) -> list[int]:
     return [int.from_bytes(bytes.fromhex(half), "big", signed=True) for half in (transaction[:16], transaction[16:])]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from rsqldb_server.wire import port
 from rsqldb_storage.brokers.rocketmq.codec import batches
 from rsqldb_storage.brokers.rocketmq.codec.codes import TRANSACTION_COMMIT, Reply, Request
 from rsqldb_storage.errors import UnavailableError
@@ -106,6 +107,16 @@ def test_refusals_name_their_cause_and_keep_the_connection(server, client):
     ]:
         assert (reply.code, cause in reply.remark) == (code, True), reply
     assert server.store.bounds("small", 0).next_offset == 0
+
+
+def test_sends_that_come_together_create_only_so_many_topics(server, client, monkeypatch):
+    monkeypatch.setattr(port, "MAX_AUTO_TOPICS", len(server.store.topics()) + 2)
+    monkeypatch.setattr(port, "_CHECK_INTERVAL_S", 0)
+    sent = dict(client.frame(Request.SEND_MESSAGE_V2, b"x", **sending(f"burst-{n}")) for n in range(4))
+    client.socket.sendall(b"".join(sent.values()))
+    replies = list(map(client.reply_to, sent))
+    assert [reply.code for reply in replies] == [0, 0, Reply.TOPIC_NOT_EXIST, Reply.TOPIC_NOT_EXIST]
+    assert "topics already" in replies[-1].remark
 
 
 def sound_requests(client):

@@ -2,6 +2,7 @@
 
 import time
 
+from rsqldb_server.wire.rocketmq.presence import MAX_SUBSCRIPTION_BYTES
 from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_COMMITS, TRANSACTION_COMMIT, Reply, Request
 from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY
 from tests.server.serving import until
@@ -66,6 +67,7 @@ def test_the_filter_of_the_heartbeat_is_applied_unless_it_is_out_of_date(client)
     assert [message.body for message in client.read("tagged", sysFlag=0, subVersion=1)] == [b"b"]
     assert [message.body for message in client.read("tagged", sysFlag=0, subVersion=2)] == [b"a", b"b"]
     assert client.pull("tagged", subscription="c", expect=Reply.PULL_RETRY_IMMEDIATELY).fields["nextBeginOffset"] == "2"
+    assert len(client.read("tagged", subscription="b" + "||c" * 1000)) == 2
     client.pull("tagged", 2, suspendTimeoutMillis=10, expect=Reply.PULL_NOT_FOUND)
 
 
@@ -85,8 +87,9 @@ def test_a_transaction_waits_for_a_producer_and_is_committed_once(server, client
 
 def test_a_transaction_that_is_never_decided_becomes_a_dead_letter(server, client):
     client.prepare("limbo", b"half", group="silent")
-    until(lambda: server.store.has_topic("silent.dead-letter"))
-    assert [message.body for message in client.read("silent.dead-letter")] == [b"half"]
+    until(lambda: server.store.has_topic("limbo-undecided"))
+    assert [message.body for message in client.read("limbo-undecided")] == [b"half"]
+    assert not [topic for topic in server.store.topics() if topic.name.startswith("silent")]
     assert server.store.bounds("limbo", 0).next_offset == 0
 
 
@@ -102,3 +105,30 @@ def test_deleting_a_group_forgets_its_offsets(server, client):
     client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="past", topic="forgotten", queueId=0, commitOffset=1)
     client.call(Request.DELETE_SUBSCRIPTIONGROUP, groupName="past", cleanOffset=True)
     assert server.store.committed_offsets("forgotten", 0) == {}
+
+
+def test_a_deleted_topic_costs_no_lock_of_another(client):
+    client.create("kept")
+    mq_set = [{"topic": topic, "brokerName": "rsqldb", "queueId": 0} for topic in ("deleted", "kept")]
+    held = client.json(Request.LOCK_BATCH_MQ, {"consumerGroup": "g", "clientId": "ann", "mqSet": mq_set})
+    assert held["lockOKMQSet"] == mq_set[1:]
+
+
+def test_a_reset_that_a_newcomer_has_followed_is_not_repeated(server, client):
+    client.send_batch("handed", [(b"a", ""), (b"b", "")])
+    client.join("old", "handed")
+    client.call(Request.INVOKE_BROKER_TO_RESET_OFFSET, group="readers", topic="handed", timestamp=0)
+    with Client(server) as newcomer:
+        newcomer.join("new", "handed")
+        assert len(newcomer.read("handed")) == 2
+    client.pull("handed", 2, sysFlag=0, expect=Reply.PULL_NOT_FOUND)
+
+
+def test_a_connections_subscriptions_take_bounded_memory(client):
+    tags = "x" * (MAX_SUBSCRIPTION_BYTES * 2 // 3)
+    for _ in range(2):
+        client.join("one", "t", group="first", tags=tags)
+    client.join("one", "t", group="second", tags=tags, expect=Reply.SYSTEM_BUSY)
+    client.call(Request.UNREGISTER_CLIENT, consumerGroup="first")
+    client.join("one", "t", group="second", tags=tags)
+    assert "at most" in client.call(Request.LOCK_BATCH_MQ, bytes(2 << 20), Reply.INVALID_PARAMETER).remark

@@ -94,11 +94,12 @@ def test_a_check_back_goes_only_to_who_may_write_the_topic(server):
     with Client(server, "guest") as guest:
         guest.call(Request.HEART_BEAT, {"clientID": "spy", "producerDataSet": [{"groupName": "tills"}]})
         with Client(server, "root") as owner:
-            owner.prepare("secrets", b"hush", group="tills")
+            owner.create("takings")
+            owner.prepare("takings", b"hush", group="tills")
         guest.socket.settimeout(1)
         with pytest.raises(TimeoutError):
             guest.told(Request.CHECK_TRANSACTION_STATE)
-    assert not server.store.has_topic("tills.dead-letter")
+    assert not server.store.has_topic("takings-undecided")
 
 
 def test_the_three_ways_into_a_namespace_meet(server, root):
@@ -121,3 +122,13 @@ def test_the_three_ways_into_a_namespace_meet(server, root):
         assert listed == ["%DLQ%books", "RMQ_SYS_TRACE_TOPIC", "sales"]
         north.join("n", "sales", group="books")
         south.call(Request.GET_CONSUMER_LIST_BY_GROUP, consumerGroup="books", expect=Reply.CONSUMER_NOT_ONLINE)
+
+
+def test_a_tenants_client_can_name_a_namespace_of_its_own(server):
+    with Client(server, "north", ns="test") as inner, Client(server, "north") as outer:
+        inner.create("trials")
+        position = position_of(inner.send("trials", b"x"))
+        inner.join("n", "%RETRY%books", group="books")
+        inner.call(Request.CONSUMER_SEND_MSG_BACK, group="books", offset=position, delayLevel=0, originTopic="trials")
+        assert inner.read("%RETRY%books")[0].properties["RETRY_TOPIC"] == "trials"
+        outer.pull("%RETRY%books", sysFlag=0, expect=Reply.PULL_NOT_FOUND)
