@@ -13,7 +13,8 @@ SMALL_BYTES = 64 << 20
 
 
 def next_layout(old: Layout, workers: int, topology: Topology) -> Layout:
-    new = Layout(old.life, old.version + 1, workers, rebalanced(old.groups, workers))
+    hired = (*old.hired, *[old.version + 1] * workers)[:workers]
+    new = Layout(old.life, old.version + 1, workers, rebalanced(old.groups, workers), hired=hired)
     if not workers:
         return new
     places = stateful_places(topology)

@@ -133,14 +133,14 @@ class Elastic:
 
     def _finish_move(self, layout: Layout) -> Layout:
         assert layout.before is not None
-        store, pairs = self._home.store, moves(layout)
+        store, old, pairs = self._home.store, layout.before, moves(layout)
         with closing(self._shift(layout)) as shift:
             if not layout.gained:
                 self._hand_over(layout, {taker for _, taker in pairs}, shift)
                 self._record(layout := layout._replace(gained=True))
             givers = {giver for giver, _ in pairs}
             self._hand_over(layout, {giver for giver in givers if giver <= layout.workers}, shift)
-        drop_workers(store, self._job, layout, [giver for giver in givers if giver > layout.workers])
+        drop_workers(store, self._job, old, [giver for giver in givers if giver > layout.workers])
         self._record(layout := layout._replace(before=None, gained=False))
         return layout
 

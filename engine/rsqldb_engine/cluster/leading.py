@@ -112,7 +112,7 @@ class LeadingRun(Run):
         own = for_member(topology, self._placements, LEADER, layout.workers)
         with ExitStack() as undo:
             undo.callback(shift.close)
-            create_shuffle_topic(home.store, name, layout.workers)
+            create_shuffle_topic(home.store, name, layout)
             super().__init__(name, own, options, rejects=rejects, home=home, **others)
             undo.callback(self.close)
             briefs = {member: (Brief(name, member, layout, options, rejects.topic),) for member in layout.owners}

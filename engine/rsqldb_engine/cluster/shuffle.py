@@ -15,7 +15,7 @@ import polars as pl
 from rsqldb_engine.cluster.gateway import await_page
 from rsqldb_engine.cluster.stages import Shuffle
 from rsqldb_engine.connectors.protocols import Writer
-from rsqldb_engine.runtime.layout import KEY_GROUPS, Layout, shuffle_topic
+from rsqldb_engine.runtime.layout import KEY_GROUPS, MOST_WORKERS, Layout
 from rsqldb_engine.runtime.step_log import pack, unpack
 from rsqldb_engine.state.arrays import Indices, gather
 from rsqldb_engine.state.hashing import hash_rows
@@ -26,7 +26,7 @@ from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 from rsqldb_storage.values import NEWLINE
 
-_SHUFFLE_BITS = 12
+_MOST_SHUFFLES = 1 << 14
 
 
 class Parcel(NamedTuple):
@@ -42,8 +42,9 @@ def key_groups(rows: pl.DataFrame, key: Sequence[str]) -> Indices:
     return groups
 
 
-def create_shuffle_topic(store: Store, job: str, workers: int) -> None:
-    store.create_topic(shuffle_topic(job), TopicConfig(shards=workers + 1, compression="none"), exist_ok=True)
+def create_shuffle_topic(store: Store, job: str, layout: Layout) -> None:
+    config = TopicConfig(shards=layout.workers + 1, compression="none")
+    store.create_topic(layout.shuffle_topic(job), config, exist_ok=True)
 
 
 class Shuffler:
@@ -58,7 +59,7 @@ class Shuffler:
         self.sent_bytes = self.received_rows = 0
         self._store = store
         self._job = job
-        self._topic = shuffle_topic(job)
+        self._topic = layout.shuffle_topic(job)
         self._owners = np.array(layout.groups, np.int16)
         self._writer = writer
         self._check = check
@@ -105,7 +106,9 @@ class Shuffler:
         values = _in_parts(buffer.getbuffer())
         label = step, number, self.member, 0 if parcel.rows is None else parcel.rows.height, *parcel[1:]
         keys = [pack("parcel", (left, *label)) for left in reversed(range(len(values)))]
-        stamp = Stamp(self._writer.name, self._writer.epoch, (step << _SHUFFLE_BITS) + number)
+        # It rises from one receiver to the next, as a broker may keep a writer's number for a whole topic.
+        sequence = (step * _MOST_SHUFFLES + number) * (MOST_WORKERS + 1) + receiver
+        stamp = Stamp(self._writer.name, self._writer.epoch, sequence)
         self._store.write(
             self._topic, Messages(values, Values.from_list(keys)), shard=receiver, stamp=stamp, flush=False
         )

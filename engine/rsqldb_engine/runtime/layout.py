@@ -25,6 +25,8 @@ class Layout(NamedTuple):
     """By a stateful operator's rank, the columns by which its state is parted."""
     copied: tuple[int, ...] = ()
     """The ranks of the lookups whose whole table every worker has."""
+    hired: tuple[int, ...] = ()
+    """For each worker, the version that brought it."""
     before: "Layout | None" = None
     """The one that it replaces, for as long as state is on the move."""
     gained: bool = False
@@ -41,7 +43,11 @@ class Layout(NamedTuple):
 
     def task(self, job: str, member: int) -> str:
         """The name under which a member keeps its step log and its state."""
-        return f"{job}.{self.life}.worker-{member}" if member else job
+        return f"{job}.{self.life}-{self.hired[member - 1]}.worker-{member}" if member else job
+
+    def shuffle_topic(self, job: str) -> str:
+        """No name is used twice, as a broker takes its time to drop a topic."""
+        return internal_topic("shuffle", f"{job}.{self.life}-{self.version}")
 
 
 def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
@@ -58,10 +64,6 @@ def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
             room[owner] -= 1
     vacancies = iter([worker for worker in sorted(room) for _ in range(room[worker])])
     return tuple(owner or next(vacancies) for owner in kept)
-
-
-def shuffle_topic(job: str) -> str:
-    return internal_topic("shuffle", job)
 
 
 def read_layout(store: Store, job: str) -> Layout:
@@ -92,13 +94,14 @@ def drop_workers(store: Store, job: str, layout: Layout, members: Sequence[int])
     for name in (layout.task(job, member) for member in members if member):
         store.drop_topic(log_topic(name), missing_ok=True)
         store.drop_topic(internal_topic("state", name), missing_ok=True)
-    store.drop_topic(shuffle_topic(job), missing_ok=True)
+    store.drop_topic(layout.shuffle_topic(job), missing_ok=True)
 
 
 def forget_layout(store: Store, job: str) -> None:
     if has_layout(store, job):
         layout = read_layout(store, job)
-        drop_workers(store, job, layout, [*layout.owners, *(layout.before or layout).owners])
+        for each in filter(None, (layout, layout.before)):
+            drop_workers(store, job, each, each.owners)
         store.drop_topic(_topic(job))
 
 

@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 from rsqldb_engine.cluster.gateway import Gateway, GatewayStore
+from rsqldb_engine.runtime.layout import read_layout
 from rsqldb_storage.errors import ExpiredError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
@@ -71,9 +72,10 @@ def test_shuffled_rows_are_trimmed_once_checkpointed(tmp_path):
         stepper, store = ElasticStepper(sandbox, sandbox.plan(QUERY)), sandbox.database.store
         feed(sandbox, 1)
         stepper.run(2, crash=True)
-        assert all(first < end for first, end in store.shard_bounds("sys.shuffle.query"))
+        topic = read_layout(store, "query").shuffle_topic("query")
+        assert all(first < end for first, end in store.shard_bounds(topic))
         stepper.run(2)
-        assert all(0 < first == end for first, end in store.shard_bounds("sys.shuffle.query"))
+        assert all(0 < first == end for first, end in store.shard_bounds(topic))
 
 
 @pytest.fixture

@@ -1,0 +1,40 @@
+"""Jobs with workers whose topics are on a broker."""
+
+import secrets
+
+import pytest
+
+import rsqldb
+from tests.engine.cluster.conftest import workers_are_threads  # noqa: F401
+
+ROWS = [{"k": n % 6, "n": n} for n in range(30)]
+
+
+def test_workers_read_and_write_its_tables(end, tmp_path):
+    source, sink = end.topic(3), end.topic(2)
+    end.send_rows(source, ROWS[:20], shards=3)
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(f"""
+            CREATE TABLE a (k INT, n INT) WITH ({end.table_options(source)});
+            CREATE TABLE b (k INT, n INT) WITH ({end.table_options(sink, namespace=secrets.token_hex(4))});
+            SET 'parallelism' = 2;
+            INSERT INTO b SELECT DISTINCT k, n FROM a;
+            ALTER JOB b SET ('parallelism' = 3);
+        """)
+        end.send_rows(source, ROWS, shards=3)
+        db.execute("STOP JOB b WITH DRAIN")
+    assert sorted(end.rows(sink)) == sorted(tuple(row.values()) for row in ROWS)
+
+
+def test_a_whole_database_on_it(end, tmp_path):
+    if not end.target.kind.keeps_jobs:
+        pytest.skip("it cannot hold a database")
+    (config := tmp_path / "rsqldb.toml").write_text(end.config())
+    source, sink = end.topic(2), end.topic()
+    with rsqldb.connect(config=config) as db:
+        db.execute(f"CREATE TABLE {source} (k INT, n INT); CREATE TABLE {sink} (k INT); SET 'parallelism' = 2")
+        end.send_rows(source, ROWS[:4], shards=2)
+        db.execute(f"INSERT INTO {sink} SELECT DISTINCT k FROM {source}; ALTER JOB {sink} SET ('parallelism' = 0)")
+        end.send_rows(source, ROWS, shards=2)
+        db.execute(f"STOP JOB {sink} WITH DRAIN")
+    assert sorted(end.rows(sink)) == [(k,) for k in range(6)]
