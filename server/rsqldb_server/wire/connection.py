@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
 LOGIN_FRAME_BYTES = 256 << 10
 LOGIN_TIMEOUT_S = 10.0
 _MAX_TASKS = 4096
-_FRAMES_IN_A_TURN = 2000
-"""The event loop would read megabytes from one busy connection before it looked at the next."""
+_FRAMES_IN_A_TURN, _TURN_S = 2000, 0.05
+"""The event loop would read megabytes from one busy connection before it looked at the next. A short frame can be slow
+too, if it is compressed."""
 _PAUSE_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 64 << 20
 
@@ -212,6 +214,7 @@ class Connection(asyncio.Protocol):
     def _handle_frames(self, data: bytes) -> int:
         start = self._needed_bytes = 0
         gatherer, most_bytes = self.port.gatherer, self.port.settings.max_frame_bytes
+        turn_ends_s = time.monotonic() + _TURN_S
         while start < len(data) and self.is_open and not self._holds:
             if gatherer.is_full:
                 self.hold()
@@ -229,7 +232,7 @@ class Connection(asyncio.Protocol):
                 start += size
                 self.handle(data[start - size : start])
                 self._frames += 1
-                if self._frames % _FRAMES_IN_A_TURN == 0:
+                if self._frames % _FRAMES_IN_A_TURN == 0 or time.monotonic() > turn_ends_s:
                     self.hold()
                     self.port.loop.call_soon(self.release)
         return start

@@ -164,7 +164,8 @@ class Gatherer:
         by_engine: dict[str, set[str]] = {}
         for name in {topic for request in requests for topic in request.topics}:
             try:
-                if store.flushes_at_once(topic := store.topic(name)):
+                # Asked first, as the error for a missing topic searches all the others for a near miss.
+                if store.has_topic(name) and store.flushes_at_once(topic := store.topic(name)):
                     by_engine.setdefault(topic.engine, set()).add(name)
             except UnknownTopicError:
                 continue  # It was dropped, with its messages.

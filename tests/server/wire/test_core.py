@@ -3,6 +3,7 @@
 import socket
 import sys
 import threading
+import time
 from contextlib import asynccontextmanager, contextmanager
 from types import SimpleNamespace
 
@@ -110,19 +111,21 @@ def test_a_message_that_is_too_large_fails_alone(serve):
         assert b"max_message_bytes" in second
 
 
-def test_a_busy_connection_takes_turns_with_the_others(serve, monkeypatch):
+@pytest.mark.parametrize(("first_takes_s", "most_frames"), [(0, 2000), (0.06, 1)])
+def test_a_busy_connection_takes_turns_with_the_others(serve, monkeypatch, first_takes_s, most_frames):
     handled, seen_by_others = [], []
 
     def handle(self, frame):
         if not handled:
             self.port.loop.call_soon(lambda: seen_by_others.append(len(handled)))
+            time.sleep(first_takes_s)
         handled.append(frame)
 
     monkeypatch.setattr(Storing, "handle", handle)
     with serve() as api:
         client(api, *[b""] * 10_000).close()
         until(lambda: len(handled) == 10_000)
-    assert seen_by_others[0] <= 2000
+    assert seen_by_others[0] <= most_frames
 
 
 def test_a_frame_may_come_byte_by_byte(serve):

@@ -4,14 +4,17 @@ import uuid
 
 import pytest
 from kafka.protocol.admin import DescribeConfigsRequest
-from kafka.protocol.consumer import ListOffsetsRequest, OffsetFetchRequest
+from kafka.protocol.consumer import ListOffsetsRequest, OffsetCommitRequest, OffsetFetchRequest
 from kafka.protocol.metadata import MetadataRequest
 from kafka.protocol.producer import ProduceResponse
 
 from rsqldb_server.wire import port
 from rsqldb_server.wire.kafka import headers, producing, server
-from rsqldb_server.wire.kafka.codes import Code
+from rsqldb_server.wire.kafka.codes import Code, fault
+from rsqldb_storage import catalog
+from rsqldb_storage.errors import UnknownTopicError
 from tests.server.wire.kafka import raw
+from tests.server.wire.serving import wired
 
 GZIP = 1
 
@@ -22,6 +25,19 @@ def test_what_is_named_many_times_is_answered_once(client, topic):
     for topics in (committed, ends):
         assert [[partition.partition_index for partition in one.partitions] for one in topics] == [[0, 1]]
     assert len(client.ask(DescribeConfigsRequest(resources=[(2, topic, None)] * 9), 1).results) == 1
+
+
+def test_a_commit_does_not_search_all_topics(tmp_path, monkeypatch):
+    with wired(tmp_path, "kafka") as api, raw.Client(api.ports["kafka"]) as client:
+        api.store.create_topic("t")
+        monkeypatch.setattr(catalog, "near_miss", lambda name, _: searched.append(name) or "")
+        searched, request = [], OffsetCommitRequest(group_id="g", topics=[("t", [(0, 1, -1, "")])])
+        assert client.ask(request, 7).topics[0].partitions[0].error_code == 0
+        assert searched == []
+
+
+def test_a_fault_suggests_no_other_topic():
+    assert fault(UnknownTopicError("there is no topic 'a'; did you mean 'b'?"))["error_message"].endswith("'a'")
 
 
 def test_topics_are_found_by_id(client, topic):
