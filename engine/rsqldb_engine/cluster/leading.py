@@ -15,7 +15,7 @@ from rsqldb_engine.cluster.crew import Answers, Shift
 from rsqldb_engine.cluster.feeds import DelegatedFeed
 from rsqldb_engine.cluster.flow import SharedFlow
 from rsqldb_engine.cluster.reporting import added_up, worker_reports
-from rsqldb_engine.cluster.shuffle import Shuffler, create_shuffle_topic
+from rsqldb_engine.cluster.shuffle import Shuffler, create_shuffle_topics
 from rsqldb_engine.cluster.task import Brief, ShuffleCommitter, Standing, for_member
 from rsqldb_engine.connectors.protocols import Rows, Sink, Writer
 from rsqldb_engine.runtime.commit import Committer, Output
@@ -112,7 +112,7 @@ class LeadingRun(Run):
         own = for_member(topology, self._placements, LEADER, layout.workers)
         with ExitStack() as undo:
             undo.callback(shift.close)
-            create_shuffle_topic(home.store, name, layout)
+            create_shuffle_topics(home.store, name, layout)
             super().__init__(name, own, options, rejects=rejects, home=home, **others)
             undo.callback(self.close)
             briefs = {member: (Brief(name, member, layout, options, rejects.topic),) for member in layout.owners}

@@ -1,4 +1,4 @@
-"""Rows on their way between members: a topic with a shard for each receiver.
+"""Rows on their way between members: a topic for each receiver.
 
 In each step, a sender writes one parcel for each shuffle and receiver, even an empty one. Parcels stay until every
 member has a checkpoint past their step, so one that replays finds them again, and those that it sends are dropped.
@@ -15,7 +15,7 @@ import polars as pl
 from rsqldb_engine.cluster.gateway import await_page
 from rsqldb_engine.cluster.stages import Shuffle
 from rsqldb_engine.connectors.protocols import Writer
-from rsqldb_engine.runtime.layout import KEY_GROUPS, MOST_WORKERS, Layout
+from rsqldb_engine.runtime.layout import KEY_GROUPS, Layout
 from rsqldb_engine.runtime.step_log import pack, unpack
 from rsqldb_engine.state.arrays import Indices, gather
 from rsqldb_engine.state.hashing import hash_rows
@@ -42,9 +42,9 @@ def key_groups(rows: pl.DataFrame, key: Sequence[str]) -> Indices:
     return groups
 
 
-def create_shuffle_topic(store: Store, job: str, layout: Layout) -> None:
-    config = TopicConfig(shards=layout.workers + 1, compression="none")
-    store.create_topic(layout.shuffle_topic(job), config, exist_ok=True)
+def create_shuffle_topics(store: Store, job: str, layout: Layout) -> None:
+    for topic in layout.shuffle_topics(job):
+        store.create_topic(topic, TopicConfig(compression="none"), exist_ok=True)
 
 
 class Shuffler:
@@ -59,7 +59,7 @@ class Shuffler:
         self.sent_bytes = self.received_rows = 0
         self._store = store
         self._job = job
-        self._topic = layout.shuffle_topic(job)
+        self._topics = layout.shuffle_topics(job)
         self._owners = np.array(layout.groups, np.int16)
         self._writer = writer
         self._check = check
@@ -83,14 +83,14 @@ class Shuffler:
         return got
 
     def ends(self) -> list[int]:
-        return [bounds.next_offset for bounds in self._store.shard_bounds(self._topic)]
+        return [self._store.bounds(topic, 0).next_offset for topic in self._topics]
 
     def trim(self, ends: Sequence[int]) -> None:
-        for shard, offset in enumerate(ends):
-            self._store.trim(self._topic, shard, offset)
+        for topic, offset in zip(self._topics, ends, strict=False):
+            self._store.trim(topic, 0, offset)
 
     def flush(self) -> None:
-        self._store.flush([self._topic])
+        self._store.flush(self._topics)
 
     def _parted(self, rows: pl.DataFrame | None, shuffle: Shuffle, to: list[int]) -> dict[int, pl.DataFrame | None]:
         if rows is None or not shuffle.key or len(to) == 1:
@@ -106,11 +106,9 @@ class Shuffler:
         values = _in_parts(buffer.getbuffer())
         label = step, number, self.member, 0 if parcel.rows is None else parcel.rows.height, *parcel[1:]
         keys = [pack("parcel", (left, *label)) for left in reversed(range(len(values)))]
-        # It rises from one receiver to the next, as a broker may keep a writer's number for a whole topic.
-        sequence = (step * _MOST_SHUFFLES + number) * (MOST_WORKERS + 1) + receiver
-        stamp = Stamp(self._writer.name, self._writer.epoch, sequence)
+        stamp = Stamp(self._writer.name, self._writer.epoch, step * _MOST_SHUFFLES + number)
         self._store.write(
-            self._topic, Messages(values, Values.from_list(keys)), shard=receiver, stamp=stamp, flush=False
+            self._topics[receiver], Messages(values, Values.from_list(keys)), shard=0, stamp=stamp, flush=False
         )
         self.sent_bytes += len(values.data)
 
@@ -122,7 +120,7 @@ class Shuffler:
         return Parcel(pl.read_ipc_stream(data) if data else pl.DataFrame(height=height) if height else None, *times)
 
     def _fetch(self, first_step: int) -> None:
-        messages, self._offset = await_page(self._store, self._topic, self.member, self._offset)
+        messages, self._offset = await_page(self._store, self._topics[self.member], 0, self._offset)
         data, edges = messages.values.data.data, messages.values.offsets.tolist()
         for place, key in enumerate(() if messages.keys is None else messages.keys.to_list()):
             _, (parts_left, step, number, sender, *facts) = unpack(key or b"", self._job)

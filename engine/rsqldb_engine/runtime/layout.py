@@ -45,9 +45,9 @@ class Layout(NamedTuple):
         """The name under which a member keeps its step log and its state."""
         return f"{job}.{self.life}-{self.hired[member - 1]}.worker-{member}" if member else job
 
-    def shuffle_topic(self, job: str) -> str:
-        """No name is used twice, as a broker takes its time to drop a topic."""
-        return internal_topic("shuffle", f"{job}.{self.life}-{self.version}")
+    def shuffle_topics(self, job: str) -> list[str]:
+        """One for each member to receive in. No name is used twice, as a broker takes its time to drop a topic."""
+        return [internal_topic("shuffle", f"{job}.{self.life}-{self.version}.{at}") for at in range(self.workers + 1)]
 
 
 def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
@@ -94,7 +94,8 @@ def drop_workers(store: Store, job: str, layout: Layout, members: Sequence[int])
     for name in (layout.task(job, member) for member in members if member):
         store.drop_topic(log_topic(name), missing_ok=True)
         store.drop_topic(internal_topic("state", name), missing_ok=True)
-    store.drop_topic(layout.shuffle_topic(job), missing_ok=True)
+    for topic in layout.shuffle_topics(job):
+        store.drop_topic(topic, missing_ok=True)
 
 
 def forget_layout(store: Store, job: str) -> None:

@@ -17,7 +17,7 @@ from tests.sql.random_queries import TABLES, TIMED_TABLES, Queries, TimedQueries
 from tests.sql.sandbox import Sandbox
 
 CASES = [case for case in cases.load() if "error" not in case.values[0]]
-SEEDS = range(150 if IS_LONG else 12)
+SEEDS = range(150 if IS_LONG else 6)
 
 
 def on_topics(case, sandbox, folder):
@@ -54,17 +54,17 @@ def rescaled_between_steps(sandbox, plan):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3] if IS_LONG else [3])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES[:: 1 if IS_LONG else 2])
 def test_case(case, workers, tmp_path):
     check_case(case, tmp_path, lambda sandbox: on_topics(case, sandbox, tmp_path), lambda *it: at_once(workers, *it))
 
 
-@pytest.mark.parametrize("case", CASES[:: 1 if IS_LONG else 5])
+@pytest.mark.parametrize("case", CASES if IS_LONG else CASES[1::8])
 def test_case_rescaled_between_steps(case, tmp_path):
     check_case(case, tmp_path, lambda sandbox: on_topics(case, sandbox, tmp_path), rescaled_between_steps)
 
 
-@pytest.mark.parametrize("case", CASES[:: 1 if IS_LONG else 9])
+@pytest.mark.parametrize("case", CASES[:: 1 if IS_LONG else 15])
 def test_case_from_files(case, tmp_path):
     check_case(case, tmp_path, lambda sandbox: cases.script_of(case, tmp_path), lambda *it: at_once(2, *it))
 

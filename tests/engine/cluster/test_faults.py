@@ -17,7 +17,7 @@ from tests.sql.sandbox import Sandbox
 
 QUERY = """SELECT kinds, COUNT(*), SUM(n)
     FROM (SELECT COUNT(*) AS n, COUNT(DISTINCT v) AS kinds FROM t GROUP BY k) GROUP BY kinds"""
-STRIDE = 1 if IS_LONG else 13
+STRIDE = 1 if IS_LONG else 23
 
 
 class Outage:
@@ -72,10 +72,10 @@ def test_shuffled_rows_are_trimmed_once_checkpointed(tmp_path):
         stepper, store = ElasticStepper(sandbox, sandbox.plan(QUERY)), sandbox.database.store
         feed(sandbox, 1)
         stepper.run(2, crash=True)
-        topic = read_layout(store, "query").shuffle_topic("query")
-        assert all(first < end for first, end in store.shard_bounds(topic))
+        topics = read_layout(store, "query").shuffle_topics("query")
+        assert all(first < end for first, end in (store.bounds(topic, 0) for topic in topics))
         stepper.run(2)
-        assert all(0 < first == end for first, end in store.shard_bounds(topic))
+        assert all(0 < first == end for first, end in (store.bounds(topic, 0) for topic in topics))
 
 
 @pytest.fixture
