@@ -22,8 +22,8 @@ LINKS_PER_PIECE = 16
 
 _Names = dict[type[exp.Expr], str]
 _ARITHMETIC: _Names = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "mod", exp.DPipe: "||"}
-_COMPARISONS: _Names = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
-_COMPARISONS |= {exp.NullSafeEQ: "is_not_distinct_from", exp.NullSafeNEQ: "is_distinct_from"}
+COMPARISONS: _Names = {exp.EQ: "=", exp.NEQ: "<>", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
+_COMPARISONS = COMPARISONS | {exp.NullSafeEQ: "is_not_distinct_from", exp.NullSafeNEQ: "is_distinct_from"}
 _MATCHES: _Names = {exp.Like: "like", exp.ILike: "ilike", exp.SimilarTo: "similar_to", exp.RegexpLike: "regexp"}
 KEYWORD_FORMS = ("array", "map", "floor_to", "ceil_to", "is_json")
 _BARE_FUNCTIONS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp", "pi")

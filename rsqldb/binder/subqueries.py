@@ -9,6 +9,7 @@ from rsqldb import types
 from rsqldb.binder.aggregates import BoundCall
 from rsqldb.binder.decorrelate import has_one_row, join_one_row, join_subquery
 from rsqldb.binder.expressions import ExpressionBinder
+from rsqldb.binder.scalars import COMPARISONS
 from rsqldb.binder.scope import Relation
 from rsqldb.errors import SqlError
 from rsqldb.expressions import FALSE, TRUE, Column, Expression, Literal, all_of, columns_of, conjuncts
@@ -17,14 +18,6 @@ from rsqldb.plan.graph import compute, extend, new_column, where
 from rsqldb.plan.lineage import free_columns
 from rsqldb.plan.nodes import Aggregate, Node
 
-COMPARISONS: dict[type[exp.Expr], str] = {
-    exp.EQ: "=",
-    exp.NEQ: "<>",
-    exp.LT: "<",
-    exp.LTE: "<=",
-    exp.GT: ">",
-    exp.GTE: ">=",
-}
 OPPOSITES = {"=": "<>", "<>": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 UNKNOWN = Literal(None, types.BOOLEAN)
 

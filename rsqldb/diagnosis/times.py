@@ -9,7 +9,6 @@ from rsqldb.catalog.describing import quoted_name, quoted_text
 from rsqldb.diagnosis import words
 from rsqldb.diagnosis.evidence import Evidence, Input, Stage
 from rsqldb.diagnosis.model import Finding
-from rsqldb.diagnosis.words import DAY_US, SECOND_US
 from rsqldb.expressions import Column, columns_of
 from rsqldb.functions import call
 from rsqldb.jobs.run import counted
@@ -18,6 +17,7 @@ from rsqldb.plan.times import time_columns
 from rsqldb_engine.connectors.protocols import Shard
 from rsqldb_engine.operators.drop_late import LATE, WORST_LATENESS_US
 from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Horizon
+from rsqldb_engine.zones import DAY_US, SECOND_US
 
 _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)
 """From 1985 to 2103. As milliseconds, they fall in the first weeks of 1970."""

@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb.redaction import hide_secrets
+from rsqldb_engine.zones import DAY_US, SECOND_US
 
-SECOND_US = 1_000_000
-DAY_US = 86_400 * SECOND_US
 SHOWN_VALUES = 5
 _SHOWN_CHARACTERS = 60
 _UNITS = (("DAY", "d", DAY_US), ("HOUR", "h", 3600 * SECOND_US), ("MINUTE", "min", 60 * SECOND_US))

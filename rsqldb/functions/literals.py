@@ -82,10 +82,12 @@ def to_polars(literal: Literal) -> pl.Expr:
 
 
 def to_series(values: list[Any], type_: SqlType) -> pl.Series:
-    """A column from the values of literals, none of them NULL."""
+    """A column from the values of literals."""
+    if type_.kind == Kind.DECIMAL:
+        values = [None if value is None else Decimal(str(value)) for value in values]
     if type_.kind == Kind.TIME:
         return (pl.Series(values, dtype=pl.Int64) * 1000).cast(pl.Time)
-    return pl.Series(values).cast(type_.dtype)
+    return pl.Series(values, dtype=type_.dtype)
 
 
 def from_polars(values: pl.Series, type_: SqlType) -> list[Literal]:

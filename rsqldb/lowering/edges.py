@@ -1,18 +1,16 @@
 """Sources and sinks."""
 
-from decimal import Decimal
-
 import polars as pl
 
 from rsqldb import broker_options
 from rsqldb.endpoints import Endpoints, Read, Write
 from rsqldb.expressions import Expression, Literal
-from rsqldb.functions import call, compile_formula
+from rsqldb.functions import call, compile_formula, literals
 from rsqldb.lowering.builder import Builder, Stream, name_of
 from rsqldb.plan.changes import is_updating, unique_keys
 from rsqldb.plan.describe import describe
 from rsqldb.plan.nodes import Output, Scan, Values
-from rsqldb.types import Kind, SqlType
+from rsqldb.types import SqlType
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.ordering import SortKey
@@ -49,12 +47,7 @@ def lower_values(node: Values, builder: Builder) -> Stream:
 
 
 def _series(cells: tuple[Literal, ...], type: SqlType) -> pl.Series:
-    values = [cell.value for cell in cells]
-    if type.kind == Kind.DECIMAL:
-        return pl.Series([None if value is None else Decimal(str(value)) for value in values], dtype=type.dtype)
-    if type.kind == Kind.TIME:
-        return (pl.Series(values, dtype=pl.Int64) * 1000).cast(type.dtype)
-    return pl.Series(values, dtype=type.dtype)
+    return literals.to_series([cell.value for cell in cells], type)
 
 
 def write_of(output: Output, zone: str) -> Write:

@@ -11,7 +11,7 @@ import pytest
 
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import native, registry
-from rsqldb_engine.formats.json import members
+from rsqldb_engine.formats.json import members, parser
 from rsqldb_engine.formats.spans import line_ends
 from rsqldb_storage.values import Values
 from tests.engine.formats.decoding import decode, reading, uncompiled
@@ -123,3 +123,14 @@ def test_nothing_past_the_buffer_is_read(tmp_path):
         data[:] = list(whole[:length].encode() + b"\n")
         assert line_ends(data, 0, len(data), ord("\n")).tolist() == [len(data)]
         assert decoder.decode(Values(data, np.array([0, len(data)]))).frame.height == (length == len(whole))
+
+
+def test_a_large_input_says_once_that_the_scanner_is_missing(caplog):
+    messages = [json.dumps({"a": "x" * (3 << 20)})]
+    decode({"a": pl.String}, messages)
+    uncompiled({"a": pl.String}, ["{}"])
+    assert not caplog.records
+    parser._warn_once.cache_clear()
+    for _ in range(2):
+        uncompiled({"a": pl.String}, messages)
+    assert ["no C compiler" in message for message in caplog.messages] == [True]
