@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -31,7 +32,18 @@ from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.errors import AccessError, BrokerDownError, UnknownTopicError
 
 _LOOK_S = 0.1
-_GLANCE_S = 0.5
+_BURIAL_S = 2.0
+
+
+def _bury(grave: list[Any]) -> None:
+    """librdkafka can hang for good as it destroys an admin client whose request has timed out.
+
+    So the last reference is dropped here, on a thread that nobody waits for, once calls and tracebacks have let go.
+    """
+    time.sleep(_BURIAL_S)
+    while sys.getrefcount(grave[0]) > 2:  # The list's, and the argument's.
+        time.sleep(_BURIAL_S)
+    grave.clear()
 
 
 class Admin:
@@ -40,11 +52,13 @@ class Admin:
         self._timeout_s = clients.link.timeout_s
         self._lock = threading.Lock()
         self._client: Any = None
-        self._has_coordinator = False
 
     def close(self) -> None:
         """Calls under way keep their client. The next makes a new one, which knows nothing that is out of date."""
-        self._client, self._has_coordinator = None, False
+        with self._lock:
+            client, self._client = self._client, None
+        if client is not None:
+            threading.Thread(target=_bury, args=[[client]], name="rsqldb Kafka client's end", daemon=True).start()
 
     def topics(self) -> list[str]:
         self._ask("describe its cluster", lambda admin: {"": admin.describe_cluster(request_timeout=self._timeout_s)})
@@ -118,48 +132,21 @@ class Admin:
         )
         return [group.group_id for group in listed.valid]
 
-    def group_offsets(self, group: str, *, stable: bool = False) -> list[Any]:
-        """In all topics."""
-        self._await_coordinator(group)
+    def topics_of_group(self, group: str) -> set[str]:
+        """Only for a group that `groups` has just given, whose coordinator is therefore up."""
         asked = [ConsumerGroupTopicPartitions(group)]
-        doing = f"give the offsets of group '{group}'"
-        [found] = self._call(doing, "list_consumer_group_offsets", asked, require_stable=stable)
-        return [place for place in self._checked(doing, found.topic_partitions or []) if place.offset >= 0]
-
-    def commit(self, group: str, places: list[TopicPartition]) -> None:
-        self._await_coordinator(group)
-        doing = f"commit the offsets of group '{group}'"
-        [answer] = self._call(doing, "alter_consumer_group_offsets", [ConsumerGroupTopicPartitions(group, places)])
-        self._checked(doing, answer.topic_partitions)
+        [found] = self._call(f"give the offsets of group '{group}'", "list_consumer_group_offsets", asked)
+        return {place.topic for place in found.topic_partitions or () if place.offset >= 0}
 
     def delete_group(self, group: str) -> None:
         doing = f"delete group '{group}'"
         self._call(doing, "delete_consumer_groups", [group], harmless=KafkaError.GROUP_ID_NOT_FOUND)
 
-    def _await_coordinator(self, group: str) -> None:
-        """A new cluster has none until it is asked. The client would wait out its time, and not ask again."""
-        deadline_s = time.monotonic() + self._timeout_s / 2
-        while not self._has_coordinator and time.monotonic() < deadline_s:
-            admin, asked = self._connected(), [ConsumerGroupTopicPartitions(group)]
-            try:
-                admin.list_consumer_group_offsets(asked, request_timeout=_GLANCE_S)[group].result(2 * _GLANCE_S)
-            except KafkaException as fault:
-                self._has_coordinator = fault.args[0].code() != KafkaError._TIMED_OUT
-            except TimeoutError:
-                continue
-            else:
-                self._has_coordinator = True
-
-    def _checked(self, doing: str, places: list[Any]) -> list[Any]:
-        for place in places:
-            if place.error is not None:
-                raise self._clients.explain(place.error, doing)
-        return places
-
     def _connected(self) -> Any:
         with self._lock:
-            client = self._client = self._clients.make(AdminClient) if self._client is None else self._client
-            return client
+            if self._client is None:
+                self._client = self._clients.make(AdminClient)
+            return self._client
 
     def _call(self, doing: str, method: str, subject: Any, harmless: int | None = None, **named: Any) -> list[Any]:
         named["request_timeout"] = self._timeout_s
@@ -178,7 +165,6 @@ class Admin:
             if not isinstance(error, BrokerDownError):
                 raise error
             if time.monotonic() + pause_s > began_s + self._timeout_s:
-                self.close()
                 raise error
             time.sleep(pause_s)
             pause_s = min(pause_s * 2, 0.5)

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from confluent_kafka import TopicPartition
-
 from rsqldb_storage import routing
 from rsqldb_storage.adapter import Bounds, Page
 from rsqldb_storage.brokers.broker import Description, Link
@@ -19,6 +17,7 @@ from rsqldb_storage.brokers.kafka import topic_settings
 from rsqldb_storage.brokers.kafka.admin import Admin
 from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.brokers.kafka.columns import partitions_of
+from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, Readers
 from rsqldb_storage.brokers.kafka.writer import PlainWriter, StampedWriter
 from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, UnknownTopicError
@@ -36,6 +35,7 @@ class KafkaBroker:
         self._link = link
         self._clients = Clients(link)
         self._admin = Admin(self._clients)
+        self._offsets = GroupOffsets(self._clients)
         self._readers = Readers(self._clients)
         self._lock = threading.Lock()
         self._writers: dict[tuple[str, str | None], PlainWriter] = {}
@@ -158,13 +158,17 @@ class KafkaBroker:
     def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
         """The client can forget only a whole group, so offsets stay while the group has others."""
         self._groups = None
-        if places := [TopicPartition(topic, at, offset) for at, offset in offsets.items() if offset is not None]:
-            self._admin.commit(group, places)
-        elif all(place.topic == topic and place.partition in offsets for place in self._admin.group_offsets(group)):
-            self._admin.delete_group(group)
+        if kept := {shard: offset for shard, offset in offsets.items() if offset is not None}:
+            with self._using(topic, "commit offsets in"):
+                self._offsets.commit(group, topic, kept)
+        elif group in self._admin.groups() and self._admin.topics_of_group(group) == {topic}:
+            has_others = self.group_offsets(group, topic).keys() - offsets.keys()
+            if not has_others:
+                self._admin.delete_group(group)
 
     def group_offsets(self, group: str, topic: str) -> dict[int, int]:
-        return {place.partition: place.offset for place in self._admin.group_offsets(group) if place.topic == topic}
+        places = self._offsets.fetch(group, topic, self._known(topic).config.shards)
+        return {place.partition: place.offset for place in places}
 
     def groups(self, topic: str) -> list[str]:
         known = self._groups
@@ -172,14 +176,14 @@ class KafkaBroker:
             by_topic: dict[str, list[str]] = {}
             for group in self._admin.groups():
                 with suppress(AccessError):
-                    places = [] if group.startswith(self._link.own_prefix) else self._admin.group_offsets(group)
-                    for name in {place.topic for place in places}:
+                    for name in () if group.startswith(self._link.own_prefix) else self._admin.topics_of_group(group):
                         by_topic.setdefault(name, []).append(group)
             known = self._groups = time.monotonic(), by_topic
         return known[1].get(topic, [])
 
     def close(self) -> None:
         self._readers.close()
+        self._offsets.close()
         with self._lock:
             self._writers = {}
         self._admin.close()
@@ -203,7 +207,7 @@ class KafkaBroker:
 
     def _writer(self, topic: str, name: str | None) -> PlainWriter:
         def notes(group: str) -> list[Any]:
-            return [place for place in self._admin.group_offsets(group, stable=True) if place.topic == topic]
+            return self._offsets.fetch(group, topic, 1)
 
         with self._lock:
             if (topic, name) not in self._writers:
@@ -219,6 +223,7 @@ class KafkaBroker:
         self._described.pop(topic, None)
         self._unseen.pop(topic, None)
         self._readers.close(topic=topic)
+        self._offsets.close()
         self._admin.close()
         with self._lock:
             self._writers = {key: writer for key, writer in self._writers.items() if key[0] != topic}
