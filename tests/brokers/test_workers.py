@@ -6,6 +6,9 @@ import pytest
 
 import rsqldb
 from tests.engine.cluster.conftest import workers_are_threads  # noqa: F401
+from tests.engine.cluster.stepping import IS_LONG
+
+pytestmark = pytest.mark.skipif(not IS_LONG, reason="RSQLDB_LONG_TESTS=1 runs it")
 
 ROWS = [{"k": n % 6, "n": n} for n in range(30)]
 
