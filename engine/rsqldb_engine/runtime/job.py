@@ -57,6 +57,7 @@ class Job:
         self._stop = threading.Event()
         self._changed = threading.Condition()
         self._over = False
+        self._has_begun = False  # Until then, a silent broker may as well be a wrong address.
         self._caught_up_ns = 0
         self._run: Run | None = None
         self._report = JobReport()
@@ -177,8 +178,8 @@ class Job:
                     check_still_ours(self._home.store, self.name)
                 return self._attempt()
             except UnavailableError as error:
-                failures = 1 if time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1
-                is_patient = self._options.mode == "follow" or isinstance(error, BrokerDownError)
+                failures = 1 if self._has_begun and time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1
+                is_patient = self._options.mode == "follow" or (self._has_begun and isinstance(error, BrokerDownError))
                 if self._home is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
                     raise
                 pause_s = min(FIRST_RETRY_S * 2 ** min(failures - 1, 20), LONGEST_RETRY_S)
@@ -212,6 +213,7 @@ class Job:
             if self._stop.is_set() or (self._elastic and self._elastic.is_due(run)):
                 return
             stepped = run.step()
+            self._has_begun = True
             if run.caught_up_ns > self._caught_up_ns and not run.finished:
                 with self._changed:
                     self._caught_up_ns = run.caught_up_ns

@@ -6,7 +6,7 @@ import pytest
 
 from rsqldb_engine.errors import RejectError
 from rsqldb_engine.runtime import job as job_module
-from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.errors import BrokerDownError, UnavailableError
 from tests.engine.runtime.rig import Spy, at, eventually, values
 
 
@@ -69,6 +69,19 @@ def test_a_job_that_is_not_following_gives_up(rig, monkeypatch):
     rig.produce("in", values(2))
     with pytest.raises(UnavailableError):
         rig.job(lambda: rig.chain(rig.source(), Flaky(faults))).run()
+
+
+def test_a_job_waits_only_for_a_broker_that_has_answered(rig, monkeypatch):
+    def unreachable():
+        raise BrokerDownError("nobody is there")
+
+    monkeypatch.setattr(job_module, "FIRST_RETRY_S", 0.0001)
+    with pytest.raises(BrokerDownError):
+        rig.job(unreachable).run()
+    faults = [BrokerDownError("it is down")] * 8
+    rig.produce("in", values(*range(100, 200), 2))
+    rig.job(lambda: rig.chain(rig.source(), Flaky(faults)), max_rows=20).run()
+    assert (len(rig.read("out", "v")), faults) == (101, [])
 
 
 def test_a_failing_job_leaves_the_others_running(rig):
