@@ -170,9 +170,14 @@ class Reader:
         if not behind:
             return b"", False
         shard, end = behind[0], self._ends[behind[0]]
-        limits = {"max_messages": self._left or _PAGE_BYTES, "max_bytes": _PAGE_BYTES, "end_offset": end}
         messages, self._offsets[shard] = self._store.read(
-            self._name, shard, self._offsets[shard], tags=self._tags, **limits
+            self._name,
+            shard,
+            self._offsets[shard],
+            max_messages=self._left or _PAGE_BYTES,
+            max_bytes=_PAGE_BYTES,
+            end_offset=end,
+            tags=self._tags,
         )
         if follow:
             self._ends[shard] = self._ends.pop(shard)

@@ -175,13 +175,12 @@ class Values:
         starts = self.offsets[:-1]
         sizes = self.offsets[1:] - starts
         powers = np.cumprod(np.full(int(sizes.max()), _HASH_BASE, np.uint64))
-        mixed: NDArray[np.uint64]
         if len(powers) * len(self) == len(self.data):  # All of one length, as IDs are.
-            mixed = np.einsum("ij,j->i", self.data.reshape(len(self), -1), powers) + powers.sum()
+            sums = np.einsum("ij,j->i", self.data.reshape(len(self), -1), powers) + powers.sum()
         else:
             places = np.arange(len(self.data)) - np.repeat(starts, sizes)
-            mixed = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)
-        mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+            sums = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)
+        mixed: NDArray[np.uint64] = (sums ^ (sums >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
         mixed ^= mixed >> 31
         return mixed

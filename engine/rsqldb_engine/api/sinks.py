@@ -44,7 +44,7 @@ def ending(
     flow: Flow, label: str, sink: Callable[[Store], Sink], logic: object = None, *, topic: Writing | None = None
 ) -> Node:
     """Only a `topic` can be written by workers."""
-    columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic and topic.key
+    columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic.key if topic else None
 
     def build(sink: Callable[[Store], Sink], building: Building, inputs: tuple[int, ...]) -> int:
         return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key))
