@@ -105,7 +105,7 @@ class Shift:
     """Some workers' time on one run, or on one move. When it is closed, they can no longer reach the topics."""
 
     def __init__(
-        self, crew: Crew, hands: Mapping[int, Hand], stores: Sequence[Store], host: str, silence_s: float
+        self, crew: Crew, hands: Mapping[int, Hand], stores: Sequence[Store], host: str, silence_s: Callable[[], float]
     ) -> None:
         self._crew = crew
         self._hands = hands
@@ -137,12 +137,12 @@ class Shift:
         """A worker that is merely busy still answers a ping."""
         if self._fault is not None:
             raise self._fault
-        now_s = time.monotonic()
+        now_s, silence_s = time.monotonic(), self._silence_s()
         asked_s, ping = pings.setdefault(member, (now_s, _ANSWERED))
         if ping.done() and now_s - asked_s > _GLANCE_S:
             pings[member] = now_s, self._hands[member].ask("ping")
-        elif not ping.done() and now_s - asked_s > self._silence_s:
-            self.fail(UnavailableError(f"worker {member} has been silent for {self._silence_s:g} s, and is replaced"))
+        elif not ping.done() and now_s - asked_s > silence_s:
+            self.fail(UnavailableError(f"worker {member} has been silent for {silence_s:g} s, and is replaced"))
             self._crew.dismiss(member, gently=False)
 
 

@@ -63,7 +63,7 @@ class Elastic:
                 recipe = agency.seal(scaling.recipe())
                 hands = self._crew.muster(dict.fromkeys(added, agency), self._stop.is_set)
                 wait([hand.ask("warm_up", recipe) for hand in hands.values()], scaling.silence_s)
-        except Exception:
+        except BaseException:  # After Ctrl-C too, or they would take CPUs as soon as Ray has any.
             self._crew.keep_only(max(self._workers, self._scaling.workers))
             raise
         self._scaling = scaling
@@ -159,7 +159,8 @@ class Elastic:
         agency = self._agency(scaling) if scaling.workers and hands else self._threads
         stores = list(dict.fromkeys([self._home.store, self._rejects.store]))
         with ExitStack() as undo:
-            shift = undo.enter_context(closing(Shift(self._crew, hands, stores, agency.own_host(), scaling.silence_s)))
+            shift = Shift(self._crew, hands, stores, agency.own_host(), lambda: self._scaling.silence_s)
+            undo.callback(shift.close)
             if hands:
                 shift.join(agency.seal(scaling.recipe()))
             undo.pop_all()

@@ -8,6 +8,7 @@ import hmac
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -61,12 +62,14 @@ class Gateway:
             raise UnavailableError(f"cannot listen for workers at {host}: {fault.strerror}") from None
         self.entrance = Entrance(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES), len(stores))
         self._serving: dict[socket.socket, threading.Thread] = {}
+        self._writers: set[tuple[int, str, str]] = set()
+        """The store, topic and name of each that a worker has opened."""
         self._lock = threading.Lock()
         self._closed = False
         threading.Thread(target=self._accept, name="gateway", daemon=True).start()
 
     def close(self) -> None:
-        """Once it returns, no call of a worker's is under way."""
+        """Once it returns, no call of a worker's is under way, and a broker holds none of their writers."""
         with self._lock:
             self._closed, serving = True, dict(self._serving)
         for connection in (self._listener, *serving):
@@ -74,17 +77,24 @@ class Gateway:
         self._listener.close()
         for thread in serving.values():
             thread.join()
+        writers, self._writers = self._writers, set()
+        for number, topic, writer in writers:
+            with suppress(Error):  # The run may be ending because the broker is down.
+                self._stores[number].end_writer(topic, writer)
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
+        while not self._closed:
+            try:
                 connection, _ = self._listener.accept()
-                with self._lock:
-                    if self._closed:
-                        return connection.close()
-                    thread = threading.Thread(target=self._serve, args=[connection], name="gateway", daemon=True)
-                    self._serving[connection] = thread
-                    thread.start()
+            except OSError:  # As for want of file descriptors. A worker would wait in the port's queue for ever.
+                time.sleep(_POLL_S)
+                continue
+            with self._lock:
+                if self._closed:
+                    return connection.close()
+                thread = threading.Thread(target=self._serve, args=[connection], name="gateway", daemon=True)
+                self._serving[connection] = thread
+                thread.start()
         return None
 
     def _serve(self, connection: socket.socket) -> None:
@@ -108,7 +118,10 @@ class Gateway:
                 return await_page(self._stores[number], *arguments), None
             if method not in _METHODS:
                 raise Error(f"a worker asked the store for {method}; do all nodes have the same release of RSQLDB?")
-            return getattr(self._stores[number], method)(*arguments, **named), None
+            result = getattr(self._stores[number], method)(*arguments, **named)
+            if method == "writer_name":
+                self._writers.add((number, arguments[0], result))
+            return result, None
         except Error as error:
             return None, wire.to_fault(error)
 

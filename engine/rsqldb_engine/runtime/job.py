@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -59,6 +60,7 @@ class Job:
         self._over = False
         self._has_begun = False  # Until then, a silent broker may as well be a wrong address.
         self._caught_up_ns = 0
+        self._running_since_s = math.inf
         self._run: Run | None = None
         self._report = JobReport()
 
@@ -172,13 +174,17 @@ class Job:
     def _run_with_retries(self) -> Status:
         failures = 0
         while True:
-            began_s = time.monotonic()
+            self._running_since_s = math.inf  # Time spent in vain on opening, as for workers, forgives no failure.
             try:
                 if failures and self._home is not None:
                     check_still_ours(self._home.store, self.name)
                 return self._attempt()
             except UnavailableError as error:
-                failures = 1 if self._has_begun and time.monotonic() - began_s > LONGEST_RETRY_S else failures + 1
+                failures = (
+                    1
+                    if self._has_begun and time.monotonic() - self._running_since_s > LONGEST_RETRY_S
+                    else failures + 1
+                )
                 is_patient = self._options.mode == "follow" or (self._has_begun and isinstance(error, BrokerDownError))
                 if self._home is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
                     raise
@@ -194,7 +200,7 @@ class Job:
         self._before_move = JobReport()
         while True:
             with self._open() as run:
-                self._run = run
+                self._run, self._running_since_s = run, min(self._running_since_s, time.monotonic())
                 try:
                     with self._changed:
                         self._report = replace(self._report, status="running", error=None)

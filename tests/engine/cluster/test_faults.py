@@ -2,6 +2,7 @@
 
 import socket
 from collections import Counter
+from contextlib import closing
 from itertools import count
 
 import pytest
@@ -111,3 +112,16 @@ def test_the_gateway_wants_its_secret_and_passes_errors_on(store):
     assert expired.value.first_offset == 1 and worker.topic("t") == store.topic("t")
     for end in (stranger, worker, gateway):
         end.close()
+
+
+def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
+    accept, faults = socket.socket.accept, [ConnectionAbortedError()]
+
+    def failing_once(listener):
+        if faults:
+            raise faults.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing_once)
+    with closing(Gateway([store], "127.0.0.1")) as gateway, closing(GatewayStore(gateway.entrance, 0)) as worker:
+        assert worker.has_topic("t") and not faults
