@@ -6,6 +6,7 @@ from typing import Any
 from rsqldb import quantities as q
 from rsqldb.errors import Place, SqlError
 from rsqldb.relations import Table
+from rsqldb_engine.formats import registry
 from rsqldb_storage.brokers import BROKERS, names, target
 from rsqldb_storage.brokers.broker import BrokerKind
 from rsqldb_storage.errors import SettingError
@@ -13,23 +14,29 @@ from rsqldb_storage.errors import SettingError
 UPSERT_KAFKA = "upsert-kafka"
 OFFSET_RESET = "properties.auto.offset.reset"
 CONNECTORS = (*BROKERS, UPSERT_KAFKA)
+ONE_TOPIC_ADVICE = "create a table for each, and a view with UNION ALL"
 
 _ALWAYS_EXACT = q.one_of("exactly-once", "at-least-once", "none")
 READERS: dict[str, Callable[[str], Any]] = {
     "key.format": q.one_of("json", "raw"),
     "key.fields": str,
+    "key.fields-prefix": str,
     "value.fields-include": q.one_of("all", "except_key"),
     OFFSET_RESET: q.one_of("earliest", "latest"),
     # Flink's scripts carry these. They change nothing.
     "sink.delivery-guarantee": _ALWAYS_EXACT,
     "sink.semantic": _ALWAYS_EXACT,
     "sink.transactional-id-prefix": str,
-    "sink.partitioner": q.one_of("default", "fixed"),
+    "sink.partitioner": q.one_of("default", "fixed", "round-robin"),
+    "sink.transaction-naming-strategy": str,
     "sink.parallelism": q.whole_number,
+    "scan.parallelism": q.whole_number,
     "sink.buffer-flush.max-rows": q.whole_number,
     "sink.buffer-flush.interval": str,
     "scan.topic-partition-discovery.interval": str,
     "key.json.ignore-parse-errors": q.boolean,
+    "key.json.fail-on-missing-field": q.one_of("false"),
+    "key.json.timestamp-format.standard": str,
 }
 
 
@@ -72,6 +79,14 @@ def key_columns(table: Table) -> tuple[str, ...]:
     return tuple(declared.get(name.casefold(), name) for name in given)
 
 
+def key_format(table: Table) -> str:
+    return table.options.get("key.format", "json").strip().lower()
+
+
+def name_in_key(table: Table, column: str) -> str:
+    return column.removeprefix(table.options.get("key.fields-prefix", ""))
+
+
 def leaves_out_key(table: Table) -> bool:
     return table.options.get("value.fields-include", "").strip().lower() == "except_key"
 
@@ -79,6 +94,10 @@ def leaves_out_key(table: Table) -> bool:
 def check(table: Table, place: Place) -> None:
     if (kind := kind_of(table)) is None:
         return
+    if ";" in table.options.get("topic", ""):
+        raise SqlError(f"a table reads one topic; {ONE_TOPIC_ADVICE}", place)
+    if names.OWN_PREFIX in table.options.get("group", ""):
+        raise SqlError(f"groups with {names.OWN_PREFIX} in their names belong to the database", place)
     try:
         names.check_topic_name(kind, table.options.get("topic", table.name))
         target.timeout_s(table.options.get("timeout", target.DEFAULT_TIMEOUT))
@@ -109,8 +128,11 @@ def _fault_of_key(table: Table) -> str | None:
         return "the primary key is the message's key, so 'key.fields' cannot name other columns"
     if any(column.metadata == "key" and not column.virtual for column in table.columns):
         return "the key is written from its fields, so a column of the metadata 'key' must be VIRTUAL"
-    if len(key) > 1 and table.options.get("key.format", "").strip().lower() == "raw":
+    if len(key) > 1 and key_format(table) == "raw":
         return "'key.format' = 'raw' is for a key of one column; use 'json'"
-    if leaves_out_key(table) and (table.options.get("format", "json") != "json" or len(key) == len(physical)):
-        return "'value.fields-include' = 'EXCEPT_KEY' needs the format 'json', and a column besides the key"
+    if leaves_out_key(table) and (registry.is_changelog(table.options) or len(key) == len(physical)):
+        return "'value.fields-include' = 'EXCEPT_KEY' needs a column besides the key, and a format that is no changelog"
+    prefix = table.options.get("key.fields-prefix", "")
+    if prefix and not (leaves_out_key(table) and all(name.startswith(prefix) and name != prefix for name in key)):
+        return f"'key.fields-prefix' needs 'value.fields-include' = 'EXCEPT_KEY', and key columns that start {prefix}"
     return None

@@ -20,6 +20,12 @@ _OTHER_NAMES = {
     "properties.group.id": "group",
     "scan.watermark.idle-timeout": "watermark.idle-timeout",
 }
+_NO_REGISTRY = "no registry is asked; give the messages' schema in 'avro-confluent.schema'"
+_FLINKS_ALONE = {
+    "topic-pattern": f"a table reads one topic; {broker_options.ONE_TOPIC_ADVICE}",
+    "avro-confluent.url": _NO_REGISTRY,
+    "avro-confluent.schema-registry.url": _NO_REGISTRY,
+}
 _ANY_CASE = ("connector", "format")
 
 Reader = Callable[[str], Any]
@@ -54,7 +60,7 @@ _EVENT_TIME: dict[str, Reader] = {
     "watermark.quiet-timeout": q.duration_us,
     "watermark.max-ahead": q.duration_us,
 }
-_READERS = _TOPIC | _EVENT_TIME | broker_options.READERS
+_READERS = _TOPIC | _EVENT_TIME | broker_options.READERS | {"json.fail-on-missing-field": q.one_of("false")}
 
 
 def connector_of(table: Table) -> str:
@@ -207,6 +213,8 @@ def _known(table: Table) -> set[str]:
 
 
 def _unknown(key: str, table: Table, known: set[str]) -> str:
+    if key in _FLINKS_ALONE:
+        return f"there is no option '{key}': {_FLINKS_ALONE[key]}"
     connectors = [other for other in CONNECTORS if other in ("kafka", *_OWN_CONNECTORS)]
     homes = [("connector", other) for other in connectors] + [("format", other) for other in registry.FORMATS]
     for option, value in homes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import polars as pl
 
@@ -143,7 +144,7 @@ def check_table(table: Table, place: Place) -> None:
         f"c{number}": column for number, column in enumerate(table.columns) if column.type and not column.metadata
     }
     builders: dict[str, Callable[[Reading], object]] = {
-        "topic": decoder,
+        "topic": partial(key_fields.decoder, table),
         "filesystem": FileSource,
         "datagen": DatagenSource,
     }

@@ -9,11 +9,12 @@ from rsqldb import broker_options
 from rsqldb.relations import Table
 from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.formats import registry
-from rsqldb_engine.formats.keys import parse_keys
-from rsqldb_engine.formats.parsed import first_faults
+from rsqldb_engine.formats.json.parser import JsonParser
+from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, Decoder, Encoded, Encoder, Reading, Writing
-from rsqldb_engine.formats.spelling import Spelling
-from rsqldb_storage.values import Values
+from rsqldb_engine.formats.raw import RawParser
+from rsqldb_engine.formats.spelling import Spelling, overlay
+from rsqldb_storage.values import Integers, Values
 
 
 def encoder(table: Table, writing: Writing) -> Encoder:
@@ -22,9 +23,11 @@ def encoder(table: Table, writing: Writing) -> Encoder:
 
 
 def decoder(table: Table, reading: Reading) -> Decoder:
-    key = broker_options.key_columns(table) if broker_options.leaves_out_key(table) else ()
-    is_wanted = any(field.name in key for field in reading.fields)
-    return _KeyedDecoder(reading, key) if is_wanted else registry.decoder(reading)
+    key = broker_options.key_columns(table)
+    has_deletes = reading.key and reading.deleted and not registry.is_changelog(reading.options)
+    if broker_options.leaves_out_key(table) or (key and has_deletes and broker_options.key_format(table) == "raw"):
+        return _KeyedDecoder(table, reading, key)
+    return registry.decoder(reading)
 
 
 class _KeyedEncoder:
@@ -32,10 +35,11 @@ class _KeyedEncoder:
         # Where the values leave the key out, this one only orders the changes.
         options = {} if broker_options.leaves_out_key(table) else writing.options
         self._whole = registry.encoder(replace(writing, options=options))
-        key_format = table.options.get("key.format", "json").strip().lower()
-        self._key = registry.encoder(
-            Writing({n: writing.columns[n] for n in key}, {"format": key_format}, writing.zone)
-        )
+        key_format = broker_options.key_format(table)
+        self._key_names = {name: broker_options.name_in_key(table, name) for name in key}
+        key_types = {new: writing.columns[old] for old, new in self._key_names.items()}
+        self._key = registry.encoder(Writing(key_types, {"format": key_format}, writing.zone))
+        self._null_is_no_key = key_format == "raw" and not table.primary_key
         self._rest = None
         if broker_options.leaves_out_key(table):
             rest = {name: dtype for name, dtype in writing.columns.items() if name not in key}
@@ -46,7 +50,7 @@ class _KeyedEncoder:
         encoded = self._whole.encode(frame)
         rows = pl.DataFrame([frame[name] for name in self._names])
         rows = rows if encoded.rows is None else rows[encoded.rows]
-        messages = replace(encoded.messages, keys=self._key.encode(rows).messages.values)
+        messages = replace(encoded.messages, keys=self._keys(rows))
         if self._rest is not None:  # Deletes come first.
             deletes = int(messages.values.is_missing().sum())
             rest = self._rest.encode(rows.slice(deletes))
@@ -55,20 +59,62 @@ class _KeyedEncoder:
             return Encoded(messages, encoded.rows, faults)
         return Encoded(messages, encoded.rows, encoded.faults)
 
+    def _keys(self, rows: pl.DataFrame) -> Values:
+        columns = [rows[old].alias(new) for old, new in self._key_names.items()]
+        keys = self._key.encode(pl.DataFrame(columns)).messages.values
+        if self._null_is_no_key and columns[0].has_nulls():
+            return replace(keys, missing=columns[0].is_null().to_numpy())
+        return keys
+
 
 class _KeyedDecoder:
-    def __init__(self, reading: Reading, key: tuple[str, ...]) -> None:
-        self._values = registry.decoder(reading)
-        fields = tuple(field for field in reading.fields if field.name in key)
-        self._fields, self._spelling = fields, Spelling.of(reading.options, reading.zone)
+    """The key's columns come from the key: in deletes and, where the values leave them out, in all rows."""
+
+    def __init__(self, table: Table, reading: Reading, key: tuple[str, ...]) -> None:
+        self._is_left_out = broker_options.leaves_out_key(table)
+        left_out = key if self._is_left_out else ()
+        rest = tuple(field for field in reading.fields if field.name not in left_out)
+        names = tuple(name for name in reading.names if name not in left_out)
+        self._values = registry.decoder(Reading(rest, names, reading.options, reading.zone))
+        self._deleted = reading.deleted
+        self._columns = [field.column for field in reading.fields] + ([reading.deleted] if reading.deleted else [])
+        self._fields = [
+            replace(field, name=broker_options.name_in_key(table, field.name))
+            for field in reading.fields
+            if field.name in key
+        ]
+        spelling = Spelling.of(reading.options, reading.zone)
+        is_raw = self._fields and broker_options.key_format(table) == "raw"
+        self._keys: Parser = RawParser(self._fields[0], spelling) if is_raw else JsonParser(self._fields, spelling)
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:
-        decoded = self._values.decode(values, keys)
-        parsed = parse_keys(keys or Values.repeat(None, len(values)), self._fields, self._spelling)
-        index = np.arange(len(values)) if decoded.index is None else decoded.index.to_numpy()
-        frame = decoded.frame.with_columns(parsed.frame[index])
-        if (faults := first_faults(parsed.faults)) is None:
-            return Decoded(frame, decoded.index, decoded.faults)
+        decoded, keys = self._values.decode(values), keys or Values.repeat(None, len(values))
+        frame, index = decoded.frame, np.arange(len(values)) if decoded.index is None else decoded.index.to_numpy()
+        is_from_key = np.full(len(index), self._is_left_out)
+        if self._deleted is not None:
+            is_delete = (values.lengths() == 0) & (keys.lengths() > 0)
+            is_delete[index] = False
+            frame, index = _with_deletes(frame, index, is_delete.nonzero()[0], self._deleted)
+            is_from_key = is_delete[index] | self._is_left_out
+        if not (self._fields if self._is_left_out else is_from_key.any()):
+            return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
+        owners = index[is_from_key]
+        parsed = parse_in_blocks(self._keys, keys if len(owners) == len(keys) else keys.take(owners), self._fields)
+        marks = pl.Series(is_from_key)
+        columns = (new if self._is_left_out else overlay(frame[new.name], marks, new) for new in parsed.frame)
+        frame = frame.with_columns(columns).select(self._columns)
+        if (faults := first_faults(moved(parsed.faults, owners))) is None:
+            return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
         kept = ~np.isin(index, faults[INDEX].to_numpy())
         faults = first_faults([each for each in (decoded.faults, faults) if each is not None])
         return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), faults)
+
+
+def _with_deletes(rows: pl.DataFrame, index: Integers, deletes: Integers, mark: str) -> tuple[pl.DataFrame, Integers]:
+    """A row of NULLs for each delete, all in the order of their messages."""
+    rows = pl.DataFrame([*rows, pl.Series(mark, np.zeros(len(index), np.bool_))])
+    if not len(deletes):
+        return rows, index
+    index = np.concatenate((index, deletes))
+    order = index.argsort()
+    return pl.concat([rows, rows.clear(len(deletes)).with_columns(pl.lit(True).alias(mark))])[order], index[order]

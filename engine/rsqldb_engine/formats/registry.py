@@ -57,10 +57,14 @@ def _only_in_files(_: Reading | Writing) -> NoReturn:
 
 
 # Flink's scripts carry these. Every spelling of a time is read, and a broken message is always set aside.
-_JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors"})
+_JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors", "encode.decimal-as-plain-number"})
 
 _FORMATS = {
-    "json": _Format(_json_decoder, _json_encoder, TIME_OPTIONS | {f"json.{name}" for name in _JSON_OPTIONS}),
+    "json": _Format(
+        _json_decoder,
+        _json_encoder,
+        TIME_OPTIONS | {f"json.{name}" for name in (*_JSON_OPTIONS, "fail-on-missing-field")},
+    ),
     "csv": _Format(
         _csv_decoder, lambda writing: RowEncoder(CsvWriter(writing), writing), TIME_OPTIONS | dialect.OPTIONS
     ),

@@ -18,12 +18,16 @@ _JAVA_NAMES = {
 _WITHOUT_EFFECT = (
     *("enable.auto.commit", "auto.commit.interval.ms", "allow.auto.create.topics", "max.poll.records"),
     *("buffer.memory", "max.request.size", "max.block.ms", "ssl.truststore.type", "ssl.keystore.type"),
+    *("key.serializer", "value.serializer", "key.deserializer", "value.deserializer", "client.id.prefix"),
+    *("partition.discovery.interval.ms", "flink.partition-discovery.interval-millis", "default.api.timeout.ms"),
+    *("commit.offsets.on.checkpoint", "register.consumer.metrics", "register.producer.metrics", "zookeeper.connect"),
+    *("partition.assignment.strategy", "receive.buffer.bytes", "send.buffer.bytes"),
 )
 """Flink's scripts carry these. They tune what is done in another way here."""
 _FIXED = {"isolation.level": ("read_committed",), "acks": ("all", "-1"), "enable.idempotence": ("true",)}
 _OURS = (
     *("transactional.id", "group.id", "auto.offset.reset", "enable.partition.eof", "metadata.broker.list"),
-    *("request.required.acks", "delivery.report.only.error"),
+    *("request.required.acks", "delivery.report.only.error", "default.topic.config", "logger"),
 )
 _FOR_GUESTS = frozenset(
     {
@@ -61,7 +65,7 @@ def client_settings(options: Mapping[str, str]) -> dict[str, str]:
 
 def _check(given: Mapping[str, str]) -> None:
     for name, value in given.items():
-        if name in _OURS:
+        if name in _OURS or name.endswith("_cb"):
             raise SettingError(f"'{PREFIX}{name}' cannot be set here: the connector sets it")
         if name in _FIXED and value.lower() not in _FIXED[name]:
             raise SettingError(f"'{PREFIX}{name}' is always '{_FIXED[name][0]}', which exact results depend on")
