@@ -1,6 +1,8 @@
 """The arguments that several commands share."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -8,6 +10,8 @@ from typing import Annotated, NamedTuple
 import typer
 
 from rsqldb_storage.errors import Error
+
+_BROKER_VARIABLE = "RSQLDB_BROKER"
 
 
 class OutputFormat(StrEnum):
@@ -26,9 +30,22 @@ Config = Annotated[
 ]
 
 
-def _choose_broker(url: str | None) -> None:
+@contextmanager
+def _on_broker(url: str) -> Iterator[None]:
+    before = os.environ.get(_BROKER_VARIABLE)
+    os.environ[_BROKER_VARIABLE] = url
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_BROKER_VARIABLE]
+        else:
+            os.environ[_BROKER_VARIABLE] = before
+
+
+def _choose_broker(context: typer.Context, url: str | None) -> None:
     if url is not None:
-        os.environ["RSQLDB_BROKER"] = url
+        context.with_resource(_on_broker(url))
 
 
 Broker = Annotated[
@@ -61,13 +78,19 @@ class Where(NamedTuple):
 
 def where(data: Path | None, url: str | None, config: Path | None, *, create: bool = False) -> Where:
     """Without `create`, the data folder must exist."""
-    if url is None and os.environ.get("RSQLDB_BROKER"):  # The broker has the topics, so no folder need exist.
+    if url is None and _has_broker(config):  # The broker has the topics, so no folder need exist.
         return Where(data, None, config)
     if (data is None) == (url is None):
         raise typer.BadParameter("give one of --data and --url")
     if data is not None and not create and not (data / "store").is_dir():
         raise Error(f"{data} is not a data folder")
     return Where(data, url, config)
+
+
+def _has_broker(config: Path | None) -> bool:
+    from rsqldb.config import load_config
+
+    return bool(os.environ.get(_BROKER_VARIABLE) or load_config(config, None).storage.broker)
 
 
 def run_statement(sql: str, place: Where, format: OutputFormat = OutputFormat.TABLE, /, **texts: object) -> None:

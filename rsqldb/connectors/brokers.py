@@ -1,5 +1,6 @@
 """The outside brokers that a database's tables name, and which of them a server's users may reach."""
 
+import re
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,6 +12,9 @@ from rsqldb.relations import Table
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.brokers.target import FROM_ENVIRONMENT, Target
 from rsqldb_storage.settings import StoreConfig
+
+_PASSWORD = re.compile(r"sasl\.(password|jaas)")
+_GUARDS_PASSWORD = re.compile(r"security\.protocol|sasl\.mechanism|ssl\.(ca|truststore)")
 
 
 class Brokers:
@@ -31,7 +35,7 @@ class Brokers:
             raise SqlError(f"{table.name} needs '{kind.address_option}': the address of {kind.title}, as host:port")
         is_usual = not own.address or own.url == usual.url
         if access is not None and access.confined:
-            self._confine(table, own, is_usual)
+            self._confine(table, own, usual if is_usual else None)
         return Target(kind, {**usual.options, **own.options, **_address(usual)}) if is_usual else own
 
     def store_of(self, table: Table, access: FileAccess | None) -> BrokerStore | None:
@@ -46,7 +50,8 @@ class Brokers:
     def close(self) -> None:
         self._opened.close()
 
-    def _confine(self, table: Table, own: Target, is_usual: bool) -> None:
+    def _confine(self, table: Table, own: Target, usual: Target | None) -> None:
+        """`usual` is the config's broker, if the table means that one."""
         kind = own.kind
         advice = f"set it under [message_storage.{kind.name}] in the server's config file"
         for key, text in own.options.items():
@@ -54,11 +59,18 @@ class Brokers:
                 raise SqlError(f"'{key}' of {table.name} may not read this server's environment; {advice}")
             if key == "namespace" or not (key in (kind.address_option, "timeout") or kind.is_for_guests(key)):
                 raise SqlError(f"SQL that is sent to a server may not set '{key}', as {table.name} does; {advice}")
-        if not is_usual and own.url not in (Target.of_url(url).url for url in self._config.allowed_brokers):
+            if usual and _exposes_password(usual, key, text):
+                raise SqlError(f"'{key}' of {table.name} would change how this server sends its password; {advice}")
+        if usual is None and own.url not in (Target.of_url(url).url for url in self._config.allowed_brokers):
             raise SqlError(
                 f"this server may not reach the broker of {table.name}; "
                 f'its config file needs allowed_brokers = ["{own.url}"] under [message_storage]'
             )
+
+
+def _exposes_password(usual: Target, key: str, text: str) -> bool:
+    is_changed = text.lower() != usual.options.get(key, "").lower()
+    return bool(is_changed and _GUARDS_PASSWORD.search(key) and any(map(_PASSWORD.search, usual.options)))
 
 
 def _address(target: Target) -> Mapping[str, str]:

@@ -176,7 +176,7 @@ class Values:
         sizes = self.offsets[1:] - starts
         powers = np.cumprod(np.full(int(sizes.max()), _HASH_BASE, np.uint64))
         if len(powers) * len(self) == len(self.data):  # All of one length, as IDs are.
-            sums = np.einsum("ij,j->i", self.data.reshape(len(self), -1), powers) + powers.sum()
+            sums: NDArray[Any] = np.einsum("ij,j->i", self.data.reshape(len(self), -1), powers) + powers.sum()
         else:
             places = np.arange(len(self.data)) - np.repeat(starts, sizes)
             sums = np.add.reduceat(powers[places] * (self.data + np.uint16(1)), starts)

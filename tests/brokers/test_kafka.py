@@ -125,7 +125,8 @@ def test_flinks_tables_run_as_they_are(end, command):
     options = f"""
         'connector' = 'upsert-kafka', 'properties.bootstrap.servers' = '{end.broker.address}',
         'properties.group.id' = 'g', 'key.format' = 'json', 'value.format' = 'json',
-        'value.json.ignore-parse-errors' = 'true'"""
+        'value.json.ignore-parse-errors' = 'true', 'value.json.fail-on-missing-field' = 'false',
+        'key.json.fail-on-missing-field' = 'false', 'properties.partition.discovery.interval.ms' = '10000'"""
     outcome = command.run(
         f"""
         SET 'batch.max-rows' = '1';
@@ -201,6 +202,8 @@ def test_a_server_and_the_commands_work_on_the_brokers_topics(end, command, tmp_
         assert listed == [("kafka", 3, 7_200_000)]
         assert api.get("/jobs")[0]["status"] == "running"
 
+    (tmp_path / "broker.toml").write_text(end.config())
+    assert sorted(command("consume", topic, "--config", "broker.toml").rows) == [(1,), (2,)]
     monkeypatch.setenv("RSQLDB_BROKER", end.url)
     assert command("produce", topic, "--data", "e", stdin=json.dumps({"n": 4})).status == 0
     assert sorted(command("consume", topic, "--data", "e").rows) == sorted(end.rows(topic)) == [(1,), (2,), (4,)]

@@ -78,7 +78,8 @@ class Target:
     def url(self) -> str:
         """The same however the address is spelt."""
         hosts = re.findall(r"[^\s,;]+", (self.address or "").lower())
-        return f"{self.kind.name}://{','.join(sorted(host.rpartition('://')[2].rstrip('/') for host in hosts))}"
+        bare = sorted(re.sub(r"^[a-z_+]+://", "", host).rstrip("/") for host in hosts)
+        return f"{self.kind.name}://{','.join(bare)}"
 
     def connect(self) -> Broker:
         kind = self.kind

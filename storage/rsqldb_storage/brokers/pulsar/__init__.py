@@ -3,18 +3,14 @@
 from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
 from rsqldb_storage.brokers.pulsar import offsets
 from rsqldb_storage.brokers.pulsar.options import OPTIONS, Options
-from rsqldb_storage.errors import SettingError
 
 _NAME = r"[A-Za-z0-9_=:-][A-Za-z0-9_=:.-]*"
 
 
 def _connect(link: Link) -> Broker:
-    options = Options.of(link)
-    try:
-        from rsqldb_storage.brokers.pulsar.adapter import PulsarBroker
-    except ModuleNotFoundError as error:
-        raise SettingError(f"Pulsar needs the package {error.name}: pip install 'rsqldb[pulsar]'") from None
-    return PulsarBroker(options)
+    from rsqldb_storage.brokers.pulsar.adapter import PulsarBroker
+
+    return PulsarBroker(Options.of(link))
 
 
 KIND = BrokerKind(
