@@ -72,8 +72,8 @@ class Gateway:
         """Once it returns, no call of a worker's is under way, and a broker holds none of their writers."""
         with self._lock:
             self._closed, serving = True, dict(self._serving)
-        for connection in (self._listener, *serving):
-            _hang_up(connection)
+            for connection in (self._listener, *serving):
+                _hang_up(connection)
         self._listener.close()
         for thread in serving.values():
             thread.join()
@@ -99,7 +99,7 @@ class Gateway:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with connection, suppress(OSError):
+            with suppress(OSError):
                 connection.settimeout(_GREETING_S)
                 if hmac.compare_digest(wire.receive_bytes(connection, _SECRET_BYTES), self.entrance.secret):
                     connection.settimeout(None)
@@ -107,7 +107,7 @@ class Gateway:
                     while (request := wire.receive(connection)) and not self._closed:
                         wire.send(connection, self._answer(*request))
         finally:
-            with self._lock:
+            with self._lock, connection:
                 del self._serving[connection]
 
     def _answer(
@@ -133,7 +133,8 @@ class GatewayStore:
         self._number = number
         self._entrance = entrance
         self._idle: list[socket.socket] = []
-        self._all: list[socket.socket] = []
+        self._busy: set[socket.socket] = set()
+        self._lock = threading.Lock()
         self._closed = False
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -154,29 +155,48 @@ class GatewayStore:
             return str(connection.getsockname()[0])
 
     def close(self) -> None:
-        """Calls that are under way fail."""
-        self._closed = True
-        for connection in self._all:
-            _hang_up(connection)
-            connection.close()
+        """Calls that are under way fail. Each closes its own socket, or it could go on with the number of another."""
+        with self._lock:
+            self._closed = True
+            for connection in self._busy:
+                _hang_up(connection)
+            while self._idle:
+                self._idle.pop().close()
 
     @contextmanager
     def _connection(self) -> Iterator[socket.socket]:
-        host, port, secret, _ = self._entrance
         try:
+            with self._lock:
+                idle = self._idle.pop() if self._idle else None
+            connection, is_sound = idle or self._connect(), False
             try:
-                connection = self._idle.pop()
-            except IndexError:
-                self._all.append(connection := socket.create_connection((host, port), _GREETING_S))
-                connection.settimeout(None)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(secret)
-            if self._closed:
-                connection.close()
-            yield connection
+                with self._lock:
+                    if self._closed:
+                        raise ConnectionAbortedError("its run has ended")
+                    self._busy.add(connection)
+                yield connection
+                is_sound = True
+            finally:
+                self._put_back(connection, is_sound)
         except OSError as fault:
+            host, port = self._entrance[:2]
             raise UnavailableError(f"a worker cannot reach its job at {host}, port {port}: {fault}") from None
-        self._idle.append(connection)
+
+    def _connect(self) -> socket.socket:
+        connection = socket.create_connection(self._entrance[:2], _GREETING_S)
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):  # The call that follows meets the same fault, and closes it.
+            connection.sendall(self._entrance.secret)
+        return connection
+
+    def _put_back(self, connection: socket.socket, is_sound: bool) -> None:
+        with self._lock:
+            self._busy.discard(connection)
+            if is_sound and not self._closed:
+                self._idle.append(connection)
+            else:
+                connection.close()
 
 
 def _hang_up(connection: socket.socket) -> None:

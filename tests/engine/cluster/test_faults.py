@@ -2,12 +2,13 @@
 
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
 
 import pytest
 
-from rsqldb_engine.cluster.gateway import Gateway, GatewayStore
+from rsqldb_engine.cluster.gateway import Entrance, Gateway, GatewayStore
 from rsqldb_engine.runtime.layout import read_layout
 from rsqldb_storage.errors import ExpiredError, UnavailableError
 from rsqldb_storage.messages import Messages
@@ -125,3 +126,13 @@ def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
     monkeypatch.setattr(socket.socket, "accept", failing_once)
     with closing(Gateway([store], "127.0.0.1")) as gateway, closing(GatewayStore(gateway.entrance, 0)) as worker:
         assert worker.has_topic("t") and not faults
+
+
+def test_closing_a_workers_store_ends_the_call_that_waits():
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor(1) as pool:
+        worker = GatewayStore(Entrance(*mute.getsockname(), b"secret", 1), 0)
+        call = pool.submit(worker.has_topic, "t")
+        with mute.accept()[0] as connection:
+            assert connection.recv(7, socket.MSG_WAITALL).startswith(b"secret")
+            worker.close()
+            assert isinstance(call.exception(30), UnavailableError)
