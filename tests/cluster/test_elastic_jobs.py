@@ -16,7 +16,7 @@ import httpx
 import pytest
 
 import rsqldb
-from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.errors import Error
 from tests.cli.command import COMMAND
 from tests.cluster import ray_nodes
 from tests.cluster.network import Network, wait_until
@@ -91,10 +91,10 @@ class Cluster:
             assert node.poll() is None, node.output()
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+@pytest.fixture
+def cluster(tmp_path):
     pytest.importorskip("ray")
-    with tempfile.TemporaryDirectory(prefix="ray") as temporary, Network(tmp_path_factory.mktemp("hosts")) as network:
+    with tempfile.TemporaryDirectory(prefix="ray") as temporary, Network(tmp_path) as network:
         yield Cluster(network, temporary)
 
 
@@ -169,14 +169,13 @@ class Trial:
         with self.feeding:
             self.cluster.server.kill()
             self.cluster.start_server()
-            with suppress(UnavailableError):  # It finds that its connection is gone.
+            with suppress(Error):  # It is told once that its session is gone.
                 self.db.query("SELECT 1")
         self.goes_on(workers)
 
 
 @contextmanager
 def trial_on(cluster, workers):
-    cluster.restore()
     with rsqldb.connect(cluster.url, token=TOKEN) as db:
         trial, done = Trial(cluster, db, workers), threading.Event()
         feeder = threading.Thread(target=trial.feed_until, args=[done])
