@@ -8,7 +8,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from suite import command
+from suite import QUERIES, command
+
+WARM_UP = "q4"
+"""It brings the libraries and the events into the file cache, as Flink's warm-up does for Flink."""
 
 
 class Cost(NamedTuple):
@@ -34,6 +37,7 @@ class Stopwatch:
 
     def __init__(self, data: Path) -> None:
         self._data = data
+        self._run(discarded(QUERIES[WARM_UP]))
         self._start_up_s = min(self._run("").seconds for _ in range(3))
 
     def measure(self, sql: str, *settings: str) -> Cost:
