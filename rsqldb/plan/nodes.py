@@ -5,10 +5,10 @@ a query means; fields that have a default are filled in by the optimizer.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal as OneOf
 
 from rsqldb.expressions import Column, Expression, Literal, PythonFunction, columns_of
+from rsqldb.plan.caching import cached
 from rsqldb.relations import Table, TableColumn
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import Windows
@@ -97,7 +97,7 @@ class Node:
         """The columns that it reads for its own work."""
         return set()
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         return (*(column for node in self.inputs for column in node.columns), *self.adds)
 
@@ -162,7 +162,7 @@ class Project(Unary):
     def uses(self) -> set[Column]:
         return columns_of(*(expression for _, expression in self.outputs))
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         return tuple(column for column, _ in self.outputs)
 
@@ -179,7 +179,7 @@ class Changes(Unary):
     def uses(self) -> set[Column]:
         return {*self.key, self.deleted}
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         return present(*(column for column in self.input.columns if column != self.deleted), self.arrival)
 
@@ -210,7 +210,7 @@ class Union(Node):
     def inputs(self) -> tuple[Node, ...]:
         return self.branches
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         return self.outputs
 
@@ -289,7 +289,7 @@ class Aggregate(Unary):
         of_calls = {column for call in self.calls for column in call.uses}
         return {*self.keys, *of_calls, *(self.windowing.uses if self.windowing else ())}
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         bounds = self.windowing.bounds if self.windowing else ()
         return (*self.keys, *bounds, *(call.output for call in self.calls))
@@ -389,7 +389,7 @@ class Join(Binary):
     def adds(self) -> Columns:
         return present(self.mark)
 
-    @cached_property
+    @cached
     def columns(self) -> Columns:
         gives_right = self.kind not in ("semi", "anti", "mark")
         return (*self.left.columns, *(self.right.columns if gives_right else ()), *self.adds)
