@@ -70,7 +70,9 @@ public class RocketMQJava {
             batches.computeIfAbsent(queue, unused -> new ArrayList<>()).add(message);
         }
         for (Map.Entry<MessageQueue, List<Message>> batch : batches.entrySet()) {
-            producer.send(batch.getValue(), batch.getKey());
+            long end = producer.send(batch.getValue(), batch.getKey()).getQueueOffset() + batch.getValue().size();
+            // The broker builds its queues a moment after it has acknowledged a send.
+            while (admin.maxOffset(batch.getKey()) < end) Thread.sleep(2);
         }
     }
 

@@ -111,6 +111,8 @@ class Lease:
         ledger.append(self.claim)
         self._reminded_s = time.monotonic()
         if others := ledger.holders - {self.claim.holder}:
+            # The broker's list can lose a producer that came as another left. After this, that one checks first.
+            time.sleep(_CHECK_EVERY_S)
             while time.monotonic() < self._reminded_s + _TAKEOVER_S and self._may_be_connected(others):
                 time.sleep(0.05)
             ledger.append()

@@ -102,6 +102,17 @@ def test_a_second_copy_takes_over_from_one_that_is_writing(rocketmq, connect):
     assert values(second, topic) == [str(step).encode() for step in range(1, steps)]
 
 
+def test_a_holder_that_the_broker_does_not_list_is_fenced_too(rocketmq, connect, monkeypatch):
+    monkeypatch.setattr(leases.Lease, "_may_be_connected", lambda lease, holders: False)
+    old, new = connect(rocketmq.address), connect(rocketmq.address)
+    topic = new_topic(old)
+    old.write(topic, Messages.of(["a"]), 0, Stamp("w", 1, 1))
+    new.write(topic, Messages.of(["b"]), 0, Stamp("w", 2, 2))
+    with pytest.raises(FencedError):
+        old.write(topic, Messages.of(["stale"]), 0, Stamp("w", 1, 2))
+    assert values(new, topic) == [b"a", b"b"]
+
+
 def test_what_a_frozen_process_adds_to_an_own_topic_is_not_read(rocketmq, connect, monkeypatch):
     monkeypatch.setattr(leases, "_TAKEOVER_S", 0)
     old, new = connect(rocketmq.address), connect(rocketmq.address)

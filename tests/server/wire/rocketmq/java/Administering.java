@@ -33,6 +33,9 @@ class Administering extends Steps {
         List<MessageExt> received = Target.collect(consumer);
         await("all", () -> received.size() == 3);
         expect(to, "consumerConnection -g postmen", consumer.getInstanceName() + " (?s).*mail +\\*.*CLUSTERING");
+        // A broker lists only the topics on which the group has committed, which the client does every few seconds.
+        await("a commit", () -> to.admin.examineConsumeStats("postmen").getOffsetTable().keySet().stream()
+            .anyMatch(queue -> queue.getTopic().equals(topic)));
         expect(to, "consumerProgress -g postmen -s true", "(?m)^mail +\\S+ +0 +3 +\\d +\\d+\\.\\d+\\.");
         consumer.shutdown();
         await("its offset", () -> to.admin.examineConsumeStats("postmen", topic).computeTotalDiff() == 0);
