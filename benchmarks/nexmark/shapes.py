@@ -15,6 +15,7 @@ from measuring import Stopwatch, discarded, process_cost
 from suite import QUERIES, RSQLDB, TABLES
 
 SMALL_BATCH_ROWS = 20_000
+TOPIC_ROUNDS = 3
 MEMORY_LIMIT = "state.memory-limit=1 GiB"
 BOUNDED_STATE = {"q0", "q1", "q2", "q5", "q7", "q8", "q10", "q11", "q12", "q13", "q14", "q21", "q22"}
 TOPIC_TABLES = re.sub(r"WITH \(.*?\);", ";", TABLES)
@@ -90,7 +91,7 @@ def trickle(data: Path, names: list[str]) -> None:
 
 
 def topics(data: Path, names: list[str]) -> None:
-    """Whole processes on both sides, each less its start-up."""
+    """Whole processes on both sides, each less its start-up. They take turns, and the best round of each counts."""
     bids = str(data / "bid.jsonl")
     plain_start_s = min(process_cost([sys.executable, "-c", "import polars"]).seconds for _ in range(3))
     with tempfile.TemporaryDirectory() as folder:
@@ -104,8 +105,13 @@ def topics(data: Path, names: list[str]) -> None:
         start_s = min(ours("") for _ in range(3))
         for name in names or PLAIN:
             source = PLAIN_SCRIPT.format(columns=PLAIN[name][0], step=PLAIN[name][1])
-            plain = process_cost([sys.executable, "-c", source, bids, f"{folder}/plain.jsonl"]).seconds - plain_start_s
-            share = plain / (ours(f"CREATE TABLE out_{name} AS {QUERIES[name]};") - start_s)
+            plain_call = [sys.executable, "-c", source, bids, f"{folder}/plain.jsonl"]
+            rounds = [
+                (process_cost(plain_call).seconds, ours(f"CREATE TABLE out_{name}_{number} AS {QUERIES[name]};"))
+                for number in range(TOPIC_ROUNDS)
+            ]
+            plain_s, our_s = map(min, zip(*rounds, strict=True))
+            share = (plain_s - plain_start_s) / (our_s - start_s)
             print(f"{name:4} {share:4.0%} of plain Polars's speed (target 80%){verdict(share >= 0.8)}", flush=True)
 
 
