@@ -11,6 +11,7 @@ from tools.brokers.pulsar import Pulsar
 from tools.brokers.rocketmq import RocketMQ
 
 _GROUPS = {"rocketmq": "rocketmq", "secure_rocketmq": "rocketmq", "kafka": "kafka", "pulsar": "pulsar"}
+_ORDER = ["rocketmq", "kafka", "pulsar"]
 _ROCKETMQ_SETTINGS = {
     "transactionCheckInterval": 1000,
     "transactionTimeOut": 1000,
@@ -71,3 +72,16 @@ def pytest_collection_modifyitems(items):
         if group := next((_GROUPS[name] for name in names if name in _GROUPS), None):
             item.add_marker(pytest.mark.brokers)
             item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=_turn)
+
+
+def _turn(item):
+    """Brokers come last, the slowest first, as even an idle one takes a fifth of a core until the tests end.
+
+    Each is killed last of all: a standalone Pulsar can come back with its bookie's registration flapping for good.
+    """
+    if not item.get_closest_marker("brokers"):
+        return 0, not item.get_closest_marker("cluster")
+    group = item.get_closest_marker("xdist_group")
+    rank = _ORDER.index(group.args[0]) if group and group.args[0] in _ORDER else -1
+    return 2 + rank, item.path.name == "test_kills.py"

@@ -53,7 +53,7 @@ def demo() -> None:
 
 def test(*arguments: str) -> None:
     set_up("[dev]")
-    run("pytest", "--quiet", "--numprocesses", "auto", "--dist", "loadgroup", *arguments)
+    run("pytest", "--quiet", "--numprocesses", "auto", "--dist", "loadgroup", "--no-loadscope-reorder", *arguments)
 
 
 def lint() -> None:

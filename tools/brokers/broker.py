@@ -1,5 +1,6 @@
 """What the three brokers share: their processes, ports and folder."""
 
+import os
 import random
 import signal
 import socket
@@ -83,6 +84,7 @@ class Broker:
             for process in self.processes.values():
                 process.send_signal(signal.SIGSTOP)
                 stack.callback(process.send_signal, signal.SIGCONT)
+                os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)  # Its threads stop one by one.
             yield
 
     def __enter__(self) -> Self:
