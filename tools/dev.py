@@ -53,6 +53,8 @@ def demo() -> None:
 
 def test(*arguments: str) -> None:
     set_up("[dev]")
+    # Tests start hundreds of processes, which would each compile the source where Python may not write its cache.
+    run("python", "-m", "compileall", "-q", "cli", "server", "rsqldb", "engine", "storage")
     run("pytest", "--quiet", "--numprocesses", "auto", "--dist", "loadgroup", "--no-loadscope-reorder", *arguments)
 
 
