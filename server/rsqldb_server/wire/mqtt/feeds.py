@@ -95,7 +95,8 @@ class Feeds:
         try:
             while True:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._is_stale.wait(), _LISTING_INTERVAL_S)
+                    async with asyncio.timeout(_LISTING_INTERVAL_S):
+                        await self._is_stale.wait()
                 self._is_stale.clear()
                 if not self.tree.is_empty:
                     with suppress(Error):

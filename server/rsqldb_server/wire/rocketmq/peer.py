@@ -91,7 +91,8 @@ class Peer(Connection):
         opaque = self._request(code, fields, body, 0)
         self._asked[opaque] = self.port.loop.create_future()
         try:
-            return await asyncio.wait_for(self._asked[opaque], _ASK_TIMEOUT_S)
+            async with asyncio.timeout(_ASK_TIMEOUT_S):
+                return await self._asked[opaque]
         except TimeoutError:
             raise RefusalError(Reply.SYSTEM_ERROR, f"the client did not answer in {_ASK_TIMEOUT_S} s") from None
         finally:

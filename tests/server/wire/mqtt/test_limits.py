@@ -1,7 +1,9 @@
 """What one client, or one failing topic, can do to the others."""
 
+import asyncio
 import socket
 import ssl
+from types import SimpleNamespace
 
 import mqtt5
 import pytest
@@ -181,3 +183,20 @@ def test_a_session_outlasts_a_change_of_its_users_namespace(tmp_path):
         client.receive()
     with wired(tmp_path, "mqtt", config=USERS + '\nnamespace = "acme"') as server:
         assert Raw(server, "c", **BOB, **KEPT).publish("t", b"") == PubAckReasonCode.SUCCESS
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_the_server_stops_though_a_topic_was_made_a_moment_before(server, turns):
+    async def stops():
+        loop = asyncio.get_running_loop()
+        watching = feeds.Feeds(SimpleNamespace(store=server.store, loop=loop))
+        task = loop.create_task(watching.run())
+        await asyncio.sleep(0.01)
+        watching.look_again()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=2)
+        return task.cancelled()
+
+    assert asyncio.run(stops())
