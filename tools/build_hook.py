@@ -1,4 +1,4 @@
-"""Compiles the scanner when a wheel is built. Without a C compiler the wheel still works, and decodes more slowly."""
+"""Compiles the loops over bytes when a wheel is built. Without a C compiler the wheel still works, more slowly."""
 
 import os
 import shlex
@@ -9,19 +9,19 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = "engine/rsqldb_engine/formats/native/scanner.c"
-LIBRARY = "engine/rsqldb_engine/formats/native/libscanner.so"
+SOURCES = "engine/rsqldb_engine/formats/native/scanner.c", "engine/rsqldb_engine/formats/native/encoder.c"
+LIBRARY = "engine/rsqldb_engine/formats/native/libnative.so"
 
 
-class ScannerHook(BuildHookInterface[Any]):
+class NativeHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compiler = shlex.split(os.environ.get("CC", "cc"))
         # A running process may have the old library mapped, so the new one takes its name and leaves its bytes.
         draft = Path(self.root, f"{LIBRARY}.{os.getpid()}")
         try:
-            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", draft, SOURCE], cwd=self.root, check=True)
+            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", draft, *SOURCES], cwd=self.root, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"The scanner was not compiled, so JSON will be decoded more slowly: {error}")
+            self.app.display_warning(f"Nothing was compiled, so JSON will be read and written more slowly: {error}")
             Path(self.root, LIBRARY).unlink(missing_ok=True)
             return
         draft.replace(Path(self.root, LIBRARY))

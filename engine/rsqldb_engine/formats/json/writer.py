@@ -1,11 +1,15 @@
 """Rows as JSON objects."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import polars as pl
 
+from rsqldb_engine.formats import native
+from rsqldb_engine.formats.json.objects import Kind, join_objects
 from rsqldb_engine.formats.spans import values_of
+from rsqldb_engine.formats.times import as_local
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
 from rsqldb_storage.values import Values
@@ -20,23 +24,39 @@ class JsonWriter:
         self._columns = dict(columns)
         values = {name: (pl.nth(number), dtype) for number, (name, dtype) in enumerate(columns.items())}
         self._object = json_object(values, zone)
-        self._floats = [name for name, dtype in columns.items() if dtype.is_float()]
-        self._is_plain = bool(columns) and not any(
-            dtype.is_nested() or dtype.is_decimal() for dtype in columns.values()
-        )
-        self._spelt = [
-            to_text(value, dtype, zone).alias(name) if dtype.is_temporal() or dtype == pl.Binary else value
-            for name, (value, dtype) in values.items()
-        ]
+        self._openings = [np.frombuffer(opening.encode(), np.uint8) for opening in _openings(columns)]
+        preparations = {name: _preparation(value, dtype, zone) for name, (value, dtype) in values.items()}
+        self._kinds = [kind for kind, _ in preparations.values()]
+        self._prepared = [value.alias(name) for name, (_, value) in preparations.items() if value is not None]
 
     def write(self, frame: pl.DataFrame) -> Values:
-        if not self._columns:
+        if not self._columns or not frame.height:
             return Values.repeat("{}", frame.height)
         frame = frame if frame.columns == list(self._columns) else pl.DataFrame([frame[name] for name in self._columns])
-        # Polars's own writer is the quickest, but it quotes decimals and turns NaN into null.
-        if not self._is_plain or not all(frame[name].is_finite().all() for name in self._floats):
-            return lines(frame.select(self._object))
-        return lines(frame.select(pl.struct(self._spelt).struct.json_encode()))
+        if native.library is not None and frame.dtypes == list(self._columns.values()):
+            prepared = frame.with_columns(self._prepared) if self._prepared else frame
+            if (values := join_objects(self._openings, self._kinds, prepared.get_columns())) is not None:
+                return values
+        return lines(frame.select(self._object))
+
+
+def _preparation(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> tuple[Kind, pl.Expr | None]:
+    """How the compiled encoder takes a column, and what it gets if that is not the column itself."""
+    if dtype == pl.String:
+        return Kind.STRING, None
+    if dtype in (pl.Int8, pl.Int16, pl.Int32, pl.Int64):
+        return Kind.INTEGER, None
+    if dtype.is_float():
+        return Kind.FLOAT, value.cast(pl.String)
+    if not isinstance(dtype, pl.Datetime) or dtype.time_unit != "us":
+        return Kind.SPELT, json_text(value, dtype, zone)
+    if dtype.time_zone is None:
+        return Kind.TIMESTAMP, None
+    return (Kind.INSTANT, None) if zone is None else (Kind.TIMESTAMP, as_local(value.to_physical(), zone))
+
+
+def _openings(names: Iterable[str]) -> list[str]:
+    return [("," if number else "{") + json.dumps(name, ensure_ascii=False) + ":" for number, name in enumerate(names)]
 
 
 def lines(texts: pl.DataFrame) -> Values:
@@ -48,9 +68,8 @@ def lines(texts: pl.DataFrame) -> Values:
 
 def json_object(members: Mapping[str, tuple[pl.Expr, pl.DataType]], zone: str | None) -> pl.Expr:
     parts = []
-    for number, (name, (value, dtype)) in enumerate(members.items()):
-        opening = pl.lit(("," if number else "{") + json.dumps(name, ensure_ascii=False) + ":")
-        parts += [opening, json_text(value, dtype, zone).fill_null("null")]
+    for opening, (value, dtype) in zip(_openings(members), members.values(), strict=True):
+        parts += [pl.lit(opening), json_text(value, dtype, zone).fill_null("null")]
     return pl.concat_str(*parts, pl.lit("}")) if parts else pl.lit("{}")
 
 

@@ -1,4 +1,4 @@
-"""The compiled scanner, which an installation has if a C compiler was at hand."""
+"""The compiled scanner and encoder, which an installation has if a C compiler was at hand."""
 
 import ctypes
 from pathlib import Path
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_PATH = Path(__file__).with_name("libscanner.so")
+_PATH = Path(__file__).with_name("libnative.so")
 
 library = ctypes.CDLL(str(_PATH)) if _PATH.exists() else None
 
 
 def call(name: str, *arguments: NDArray[Any] | int) -> int:
-    """A function of `scanner.c`. It runs without the interpreter's lock."""
+    """A function of the C files. It runs without the interpreter's lock."""
     assert library is not None
     result: int = getattr(library, name)(*map(_as_word, arguments))
     return result

@@ -1,0 +1,84 @@
+"""The compiled encoder gives what the expressions give, byte for byte."""
+
+import json
+import random
+import shutil
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+import pytest
+
+from rsqldb_engine.formats import native
+from rsqldb_engine.formats.json import writer
+from rsqldb_engine.formats.json.writer import JsonWriter
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the encoder needs a C compiler")
+
+FIRST_US, LAST_US = -62135596800 * 10**6, 253402300800 * 10**6 - 1
+LETTERS = [*map(chr, range(36)), *'\\"/\x7fé价😀\u2028', *"abc" * 10]
+
+
+def random_frame(rng, rows):
+    def column(make, dtype):
+        return pl.Series([None if rng.random() < 0.1 else make() for _ in range(rows)], dtype=dtype)
+
+    def time_us():
+        unit_us = rng.choice([1, 1000, 10**6, 86400 * 10**6])
+        return rng.randrange(FIRST_US + 10**12, LAST_US - 10**12) // unit_us * unit_us
+
+    floats = [float("nan"), float("inf"), -float("inf"), -0.0, 1e20, 1e-7, 0.1]
+    return pl.DataFrame(
+        {
+            "self": column(lambda: rng.choice([-(2**63), 2**63 - 1, 0, rng.randint(-999, 999)]), pl.Int64),
+            'a "b"\n价': column(lambda: rng.randint(-128, 127), pl.Int8),
+            "^.*$": column(lambda: rng.choice(floats), pl.Float64),
+            "single": column(lambda: rng.choice(floats), pl.Float32),
+            "text": column(lambda: "".join(rng.choices(LETTERS, k=rng.choice([0, 1, 12, 13, 300]))), pl.String),
+            "plain": column(lambda: "x" * rng.randrange(30), pl.String),
+            "controls": column(lambda: "\x01" * rng.randrange(300), pl.String),
+            "none": column(lambda: None, pl.String),
+            "local": column(time_us, pl.Int64).cast(pl.Datetime("us")),
+            "instant": column(time_us, pl.Int64).cast(pl.Datetime("us", "UTC")),
+            "price": column(lambda: Decimal(rng.randint(-(10**9), 10**9)) / 100, pl.Decimal(20, 2)),
+            "flag": column(lambda: rng.random() < 0.5, pl.Boolean),
+            "list": column(lambda: ["a\n", None], pl.List(pl.String)),
+            "null": column(lambda: None, pl.Null),
+        }
+    )
+
+
+def compiled(frame, zone=None):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(writer, "lines")
+        return JsonWriter(frame.schema, zone).write(frame).to_list()
+
+
+def uncompiled(frame, zone=None):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "library", None)
+        return JsonWriter(frame.schema, zone).write(frame).to_list()
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Asia/Shanghai"])
+def test_random_rows_whole_sliced_and_in_chunks(zone):
+    frame = random_frame(random.Random(zone or ""), 700)
+    for part in (frame, frame[3:], frame[11:12], frame[:0], frame[5:40].vstack(frame[100:203])):
+        assert compiled(part, zone) == uncompiled(part, zone)
+    assert [json.loads(line)["text"] for line in compiled(frame, zone)] == frame["text"].to_list()
+
+
+def test_every_day_of_four_centuries_and_both_ends():
+    days = np.arange(-25_567, 121_000) * 86400 * 10**6
+    frame = pl.DataFrame({"t": np.array([*days, FIRST_US, LAST_US])}).cast(pl.Datetime("us"))
+    lines = compiled(frame)
+    assert lines == uncompiled(frame)
+    assert lines[1000] == f'{{"t":"{datetime(1900, 1, 1) + timedelta(1000)}.000"}}'.encode()
+    assert lines[-2:] == [b'{"t":"0001-01-01 00:00:00.000"}', b'{"t":"9999-12-31 23:59:59.999999"}']
+
+
+@pytest.mark.parametrize("time_us", [FIRST_US - 1, LAST_US + 1])
+def test_other_years_are_left_to_the_expressions(time_us):
+    frame = pl.DataFrame({"t": [0, time_us]}).cast(pl.Datetime("us"))
+    assert JsonWriter(frame.schema, None).write(frame).to_list() == uncompiled(frame)
