@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 from crc32c import crc32c
 
 from rsqldb_server.wire.kafka import records
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
+from rsqldb_storage.disk import Buffer
 from rsqldb_storage.messages import Messages
 
 MAX_RECORDS = 1_000_000  # In a batch: the most that librdkafka can be set to send.
@@ -28,7 +31,15 @@ class Producer(NamedTuple):
     first_sequence: int
 
 
-def decode(batch: bytes, unpacker: Unpacker, now_ms: int) -> tuple[Messages, Producer]:
+class Batch(NamedTuple):
+    """Its header has been checked, but not its records."""
+
+    body: records.Body
+    first_time_ms: int
+    producer: Producer
+
+
+def unpack(batch: bytes, unpacker: Unpacker) -> Batch:
     """What a producer sends for one partition: exactly one batch. Raises RefusedError."""
     _check_front(batch)
     attributes, last_delta, first_time_ms, _, *producer, count = _CHECKED.unpack_from(batch, _FRONT.size)
@@ -41,27 +52,33 @@ def decode(batch: bytes, unpacker: Unpacker, now_ms: int) -> tuple[Messages, Pro
     body = batch[HEADER_BYTES:]
     if attributes & _CODEC_BITS:
         body = unpacker.unpack(attributes & _CODEC_BITS, body)
+    return Batch(records.Body(body, count), first_time_ms, Producer(*producer))
+
+
+def decode(batches: Sequence[Batch], now_ms: int) -> Messages:
+    """The messages of them all, end to end. Raises RefusedError if any is malformed."""
     try:
-        messages = records.decode(body, count)
+        messages = records.decode([batch.body for batch in batches])
     except ValueError as error:
         raise RefusedError(Code.INVALID_RECORD, f"the batch is malformed: {error}") from None
     times = messages.times
     assert times is not None
-    times += first_time_ms
+    times += np.array([batch.first_time_ms for batch in batches]).repeat([batch.body.length for batch in batches])
     times[times == _NO_TIME] = now_ms
-    return messages, Producer(*producer)
+    return messages
 
 
 def is_compressed(batch: bytes) -> bool:
     return len(batch) > HEADER_BYTES and bool(_CHECKED.unpack_from(batch, _FRONT.size)[0] & _CODEC_BITS)
 
 
-def encode(messages: Messages, first_offset: int, next_offset: int, max_bytes: int) -> tuple[bytes, int]:
+def encode(messages: Messages, first_offset: int, next_offset: int, max_bytes: int) -> tuple[list[Buffer], int]:
     """One batch for the offsets in this range, or for as many as fit, but for one message at least; and where it ends.
 
-    Offsets without a message count too, as after compaction in Kafka, so that a consumer moves past them.
+    Offsets without a message count too, as after compaction in Kafka, so that a consumer moves past them. The batch
+    comes in parts, which are copied only once, into the reply.
     """
-    body: Any = b""
+    body: Buffer = b""
     count, first_time_ms, max_time_ms = 0, _NO_TIME, _NO_TIME
     if len(messages):
         assert messages.offsets is not None and messages.times is not None
@@ -70,11 +87,11 @@ def encode(messages: Messages, first_offset: int, next_offset: int, max_bytes: i
         count = max(1, int(ends.searchsorted(max_bytes - HEADER_BYTES, "right")))
         if count < len(messages):
             next_offset = int(messages.offsets[count])
-        body, max_time_ms = data[: ends[count - 1]], int(messages.times[:count].max())
+        body, max_time_ms = data[: ends[count - 1]].data, int(messages.times[:count].max())
     checked = _CHECKED.pack(0, next_offset - first_offset - 1, first_time_ms, max_time_ms, -1, -1, -1, count)
     length = HEADER_BYTES - _UNCOUNTED_BYTES + len(body)
     front = _FRONT.pack(first_offset, length, -1, _MAGIC, crc32c(body, crc32c(checked)))
-    return b"".join([front, checked, body]), next_offset
+    return [front, checked, body], next_offset
 
 
 def _check_front(batch: bytes) -> None:

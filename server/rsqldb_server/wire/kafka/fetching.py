@@ -10,6 +10,7 @@ from rsqldb_server.wire.kafka import batches
 from rsqldb_server.wire.kafka.call import Call, for_each_partition
 from rsqldb_server.wire.kafka.codes import Code, RefusedError, code_of
 from rsqldb_server.wire.kafka.frames import Fields, Reply
+from rsqldb_storage.disk import Buffer
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Bounds
 
@@ -28,7 +29,7 @@ class _Partition:
     room_bytes: int
     bounds: Bounds = _UNKNOWN
     code: Code = Code.NONE
-    batches: list[bytes] = field(default_factory=list)
+    batches: list[Buffer] = field(default_factory=list)
 
     def reply(self) -> Reply:
         return {
@@ -37,7 +38,7 @@ class _Partition:
             "high_watermark": self.bounds.next_offset,
             "last_stable_offset": self.bounds.next_offset,
             "log_start_offset": self.bounds.first_offset,
-            "records": b"".join(self.batches),
+            "records": self.batches,
         }
 
 
@@ -87,11 +88,12 @@ class _Fetch:
             end_offset=min(next_offset, offset + _MAX_OFFSET_DELTA),
         )
         batch, end_offset = batches.encode(page.messages, offset, page.next_offset, room_bytes)
+        size_bytes = sum(map(len, batch))
         # The first message of a reply goes out however large it is, or its consumer would be stuck.
-        if len(batch) <= room_bytes or not self._size_bytes:
-            partition.batches.append(batch)
-            partition.offset, partition.room_bytes = end_offset, partition.room_bytes - len(batch)
-        self._size_bytes += len(batch)  # Also one that is left out, so that the limit bounds the work as well.
+        if size_bytes <= room_bytes or not self._size_bytes:
+            partition.batches += batch
+            partition.offset, partition.room_bytes = end_offset, partition.room_bytes - size_bytes
+        self._size_bytes += size_bytes  # Also one that is left out, so that the limit bounds the work as well.
 
 
 async def fetch(call: Call) -> Reply:

@@ -155,13 +155,20 @@ def _skip_tags(layout: Schema, reader: _Reader) -> None:
 def _encode(layout: Schema, reply: Mapping[str, Any], parts: list[bytes]) -> None:
     for field, inner in layout.fields:
         value = reply.get(field.name, layout.defaults[field.name])
-        if inner is None or (value is None and field.is_array()):
+        if type(value) is list and field.type_str == "records":  # In parts, as they are large.
+            parts += [_length(layout, sum(map(len, value))), *value]
+        elif inner is None or (value is None and field.is_array()):
             parts.append(field.encode(value, layout.version, layout.is_flexible))
         elif field.is_array():
-            parts.append(UnsignedVarInt32.encode(len(value) + 1) if layout.is_flexible else Int32.encode(len(value)))
+            parts.append(_length(layout, len(value)))
             for entry in value:
                 _encode(inner, entry, parts)
         else:
             parts.append(b"\xff")  # The only lone structures are optional, and no reply of ours has one.
     if layout.is_flexible:
         parts.append(b"\0")
+
+
+def _length(layout: Schema, length: int) -> bytes:
+    written: bytes = UnsignedVarInt32.encode(length + 1) if layout.is_flexible else Int32.encode(length)
+    return written

@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import repeat
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,111 +11,140 @@ from rsqldb_server.wire.kafka import headers, pieces, varints
 from rsqldb_server.wire.kafka.pieces import Piece
 from rsqldb_server.wire.rows import PRIVATE_MARK
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Bytes, Integers
+from rsqldb_storage.values import Integers
 
-_QUOTE, _BACKSLASH, _SPACE = b'"\\ '
+Places: TypeAlias = dict[bytes, tuple[Integers, Integers]]
+"""By a header's name, where its value starts in each record, and its length."""
+
+_QUOTE = ord('"')
+_PLAIN_BYTES = bytes(byte for byte in range(ord(" "), 256) if byte not in b'"\\')  # JSON has them just as they are.
 _TEXT = r'"[^"\\]*"'
 _PLAIN_OBJECT = rf"^(\{{{_TEXT}:{_TEXT}(,{_TEXT}:{_TEXT})*\}})?\n$"
+_MAX_NAME_BYTES, _MAX_TEXT_BYTES = 2**13 - 1, 2**20 - 1  # Their lengths fit over `{"` and `":"`.
 _ROWS_FOR_A_HEADER = 8  # With fewer, a loop over the records is quicker than one over the headers.
 
 
 def from_wire(records: bytes, starts: Integers, ends: Integers) -> list[Values | None]:
-    """Tags, headers and index keys, from where each record has its headers. Raises ValueError."""
+    """Tags, headers and index keys, from where each of the padded records has its headers.
+
+    Raises IndexError or ValueError.
+    """
     first = headers.parse(records[starts[0] : ends[0]])
     if 0 < len(first) * _ROWS_FOR_A_HEADER <= len(starts):
-        columns = _same_names([name for name, _ in first], np.frombuffer(records, np.uint8), starts, ends)
-        if columns is not None and (labels := _plain_labels(columns)) is not None:
+        places = _same_names([name for name, _ in first], records, starts, ends)
+        if places is not None and (labels := _plain_labels(records, places)) is not None:
             return labels
     convert = cache(headers.from_wire)
     rows = [convert(records[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
     return [None if column.count(None) == len(rows) else Values.from_list(column) for column in zip(*rows, strict=True)]
 
 
-def to_wire(messages: Messages) -> Piece | None:
-    """Each record's count of headers, and its headers. None if there are none at all."""
-    columns = tags, objects, index_keys = messages.tags, messages.headers, messages.index_keys
-    if all(column is None for column in columns):
-        return None
-    if objects is not None and not _are_plain_objects(objects):
-        lists = [repeat(None, len(messages)) if column is None else column.to_list() for column in columns]
-        return pieces.bare(Values.from_list(map(cache(headers.to_wire), *lists)))
-    parts, counts = ([], np.zeros(len(messages), np.int64)) if objects is None else _entries(objects)
-    for name, column in ((headers.TAG, tags), (headers.INDEX_KEYS, index_keys)):
+def to_wire(messages: Messages) -> tuple[Integers, list[Piece]]:
+    """Each record's count of headers, and the pieces of its headers."""
+    counts: Integers = np.zeros(len(messages), np.int64)
+    parts: list[Piece] = []
+    if messages.headers is not None:
+        if (entries := _entries(messages.headers)) is None:
+            return _one_by_one(messages)
+        counts, parts = entries
+    for name, column in ((headers.TAG, messages.tags), (headers.INDEX_KEYS, messages.index_keys)):
         if column is not None:
             parts.append(_named(name, column))
             counts += ~column.is_missing()
-    return pieces.join(_numbers(counts), *parts)
+    return counts, parts
 
 
-def _same_names(names: list[bytes], data: Bytes, starts: Integers, ends: Integers) -> dict[bytes, Values] | None:
-    """The values by name, if every record has just these, each once and not null."""
-    places, at, lead = {}, starts, varints.write(len(names))
+def _same_names(names: list[bytes], records: bytes, starts: Integers, ends: Integers) -> Places | None:
+    """If every record has just these headers, each once and not null."""
+    reader, places, at, lead = varints.Reader(records), {}, starts, varints.write(len(names))
     for name in names:
         lead += varints.write(len(name)) + name
-        if np.count_nonzero(at + len(lead) >= ends):
+        after = at + len(lead)
+        if np.count_nonzero(after >= ends):
             return None
-        if data[at[:, None] + np.arange(len(lead))].tobytes() != lead * len(at):
+        windows = np.ndarray(len(records) - len(lead), f"V{len(lead)}", records, strides=(1,))
+        if windows[at].tobytes() != lead * len(at):
             return None
-        lengths, at = varints.read_column(data, at + len(lead))
+        lengths, at = reader.read(after)
         if np.count_nonzero(lengths < 0):
             return None
         places[name], at, lead = (at, lengths), at + lengths, b""
-    if len(places) < len(names) or np.count_nonzero(at != ends):
-        return None
-    padded = np.append(data, np.uint8(0))
-    return {name: pieces.cut(padded, *place) for name, place in places.items()}
+    return None if len(places) < len(names) or np.count_nonzero(at != ends) else places
 
 
-def _plain_labels(columns: dict[bytes, Values]) -> list[Values | None] | None:
-    tags, index_keys = columns.pop(headers.TAG, None), columns.pop(headers.INDEX_KEYS, None)
-    if not columns:
+def _plain_labels(records: bytes, places: Places) -> list[Values | None] | None:
+    data = np.frombuffer(records, np.uint8)
+    tags, index_keys = (
+        pieces.cut(data, *places.pop(name)) if name in places else None for name in (headers.TAG, headers.INDEX_KEYS)
+    )
+    if not places:
         return [tags, None, index_keys]
-    if any(name.startswith(PRIVATE_MARK.encode()) for name in columns):
-        return None
-    if not _is_plain_text(Values.concat([Values.from_list(columns), *columns.values()])):
+    if any(name.startswith(PRIVATE_MARK.encode()) for name in places):
         return None
     parts: list[Piece | bytes] = []
-    for name, column in columns.items():
-        parts += [b'%s"%s":"' % (b'",' if parts else b"{", name), pieces.bare(column)]
-    return [tags, Values(*pieces.buffers(pieces.join(*parts, b'"}\n'))), index_keys]
+    for name, (at, lengths) in places.items():
+        parts += [b'%s"%s":"' % (b'",' if parts else b"{", name), pieces.stretches(data, at, at + lengths)]
+    objects = Values(*pieces.buffers(pieces.join(*parts, b'"}\n')))
+    return [tags, objects, index_keys] if _need_no_escapes(objects, len(places)) else None
 
 
-def _is_plain_text(column: Values) -> bool:
-    """Whether JSON has each value just as it is."""
-    data = column.data
-    if np.count_nonzero((data < _SPACE) | (data == _QUOTE) | (data == _BACKSLASH)) != len(column):  # Its newlines.
+def _need_no_escapes(objects: Values, entries_each: int) -> bool:
+    """Whether they are UTF-8, with no byte that JSON escapes but their own quotes and newlines."""
+    text = objects.data.tobytes()
+    if len(text.translate(None, _PLAIN_BYTES)) != len(objects) * (4 * entries_each + 1):
         return False
-    text = data.tobytes()
-    return text.decode(errors="ignore").encode() == text
+    return text.isascii() or text.decode(errors="ignore").encode() == text
 
 
-def _are_plain_objects(objects: Values) -> bool:
-    matches = pc.match_substring_regex(pieces.piece(objects.data, objects.offsets), _PLAIN_OBJECT)
-    return not matches.false_count and headers.EXACT.encode() not in objects.data.tobytes()
+def _one_by_one(messages: Messages) -> tuple[Integers, list[Piece]]:
+    columns = messages.tags, messages.headers, messages.index_keys
+    lists = [repeat(None, len(messages)) if column is None else column.to_list() for column in columns]
+    counts, entries = zip(*map(cache(headers.to_wire), *lists), strict=True)
+    return np.array(counts, np.int64), [pieces.bare(Values.from_list(entries))]
 
 
-def _entries(objects: Values) -> tuple[list[Piece], Integers]:
-    """Each plain object's entries as headers, and how many they are. Such an entry has exactly four quotes."""
+def _entries(objects: Values) -> tuple[Integers, list[Piece]] | None:
+    """How many public entries each object has, and those as headers. None unless all the objects are plain.
+
+    A plain entry has exactly four quotes. Each text's length is written over the punctuation before it.
+    """
+    if pc.match_substring_regex(pieces.lines(objects), _PLAIN_OBJECT).false_count:
+        return None
     quotes = np.flatnonzero(objects.data == _QUOTE).reshape(-1, 4)
-    quotes = quotes[objects.data[quotes[:, 0] + 1] != ord(PRIVATE_MARK)]
-    firsts = quotes[:, 0].searchsorted(objects.offsets)
+    if np.count_nonzero(is_private := objects.data[quotes[:, 0] + 1] == ord(PRIVATE_MARK)):
+        if headers.EXACT.encode() in objects.data.tobytes():
+            return None
+        quotes = quotes[~is_private]
     if not len(quotes):
-        return [], np.diff(firsts)
-    parts = []
-    for opening, closing in ((quotes[:, 0], quotes[:, 1]), (quotes[:, 2], quotes[:, 3])):
-        parts += [_numbers(closing - opening - 1), pieces.stretches(objects.data, opening + 1, closing)]
-    data, bounds = pieces.buffers(pieces.join(*parts))
-    return [pieces.piece(data, bounds[firsts])], np.diff(firsts)
+        return np.zeros(len(objects), np.int64), []
+    opening, closing = quotes.reshape(-1, 2).T
+    lengths = closing - opening - 1
+    if lengths[0::2].max() > _MAX_NAME_BYTES or lengths[1::2].max() > _MAX_TEXT_BYTES:
+        return None
+    data, written = objects.data.copy(), varints.column(lengths)
+    starts = opening + 1 - written.sizes
+    for place, (digits, used) in enumerate(zip(written.digits, written.used, strict=True)):
+        which = slice(None) if used is None else used
+        data[starts[which] + place] = digits[which]
+    data, bounds = pieces.buffers(pieces.stretches(data, starts, closing))
+    firsts = _first_entries(quotes[:, 0], objects.offsets)
+    return np.diff(firsts), [pieces.piece(data, bounds[2 * firsts])]
+
+
+def _first_entries(starts: Integers, offsets: Integers) -> Integers:
+    """For each object, and for the end, how many entries start before it."""
+    each, rest = divmod(len(starts), len(offsets) - 1)
+    # Mostly all have as many, which is quicker to check than to search.
+    if each and not rest and (starts[::each] >= offsets[:-1]).all() and (starts[each - 1 :: each] < offsets[1:]).all():
+        return np.arange(0, len(starts) + 1, each)
+    return starts.searchsorted(offsets)
 
 
 def _named(name: bytes, column: Values) -> Piece:
     """A header for each value, and nothing where it is missing."""
-    whole = pieces.join(varints.write(len(name)) + name, _numbers(column.lengths()), pieces.bare(column))
+    lengths = varints.interleave([varints.column(column.lengths())])
+    whole = pieces.join(varints.write(len(name)) + name, lengths, pieces.bare(column))
     if column.missing is None:
         return whole
     data, bounds = pieces.buffers(whole)
     return pieces.stretches(data, bounds[:-1], np.where(column.missing, bounds[:-1], bounds[1:]))
-
-
-def _numbers(numbers: Integers) -> Piece:
-    return varints.interleave([varints.Column(numbers)])

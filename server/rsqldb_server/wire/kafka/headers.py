@@ -31,13 +31,15 @@ def from_wire(section: bytes) -> Labels:
     tag, index_keys = _pop(pairs, TAG), _pop(pairs, INDEX_KEYS)
     texts = _as_text(pairs)
     if _as_pairs(texts) != pairs:
-        texts[EXACT] = base64.b64encode(_join(pairs)).decode()
+        texts[EXACT] = base64.b64encode(varints.write(len(pairs)) + _join(pairs)).decode()
     return Labels(tag, pack_headers(texts), index_keys)
 
 
-def to_wire(tag: bytes | None, headers: bytes | None, index_keys: bytes | None) -> bytes:
+def to_wire(tag: bytes | None, headers: bytes | None, index_keys: bytes | None) -> tuple[int, bytes]:
+    """How many headers the record has, and those."""
     pairs = _stored_pairs(headers) if headers else []
-    return _join(pairs + [(name, text) for name, text in ((TAG, tag), (INDEX_KEYS, index_keys)) if text is not None])
+    pairs += [(name, text) for name, text in ((TAG, tag), (INDEX_KEYS, index_keys)) if text is not None]
+    return len(pairs), _join(pairs)
 
 
 def _stored_pairs(headers: bytes) -> Pairs:
@@ -97,7 +99,7 @@ def parse(section: bytes) -> Pairs:
 
 
 def _join(pairs: Pairs) -> bytes:
-    parts = [varints.write(len(pairs))]
+    parts = []
     for name, value in pairs:
         parts += [varints.write(len(name)), name, varints.write(-1 if value is None else len(value)), value or b""]
     return b"".join(parts)

@@ -6,9 +6,11 @@ A shard stores where each producer stands together with its batch, as a stamp.
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from rsqldb_server.wire.kafka.batches import Producer
+from rsqldb_server.wire.kafka.batches import Batch, Producer
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.store import Store, Topic
@@ -46,10 +48,15 @@ class Producers:
         self._store = store
         self._by_topic_id: dict[str, dict[int, Recent]] = {}
 
-    def append(self, topic: Topic, shard: int, messages: Messages, producer: Producer) -> int:
-        """Without a flush. Gives the first offset."""
+    def append(self, topic: Topic, shard: int, batches: Sequence[Batch], messages: Messages) -> list[int]:
+        """The messages of batches that each `follows` the one before, without a flush. Gives each one's first offset.
+
+        Several are refused, with nothing stored, unless all of them are new and due.
+        """
+        producer, lengths = batches[0].producer, [batch.body.length for batch in batches[:-1]]
         if producer.id < 0:
-            return self._store.write(topic.name, messages, shard=shard, flush=False)[shard].start
+            written = self._store.write(topic.name, messages, shard=shard, flush=False)
+            return list(accumulate(lengths, initial=written[shard].start))
         if producer.epoch < 0 or producer.first_sequence < 0:
             raise RefusedError(Code.INVALID_RECORD, "a batch with a producer ID needs an epoch and a sequence")
         recent, writer = self._recent(topic, shard), f"{_PREFIX}{producer.id}"
@@ -57,15 +64,17 @@ class Producers:
         stored = _after(last and Stored.of(last), producer, len(messages))
         if stored is None:
             for sent, offset in recent.get(writer, ()):
-                if sent == producer:
-                    return offset
+                if sent == producer and len(batches) == 1:
+                    return [offset]
             raise RefusedError(Code.DUPLICATE_SEQUENCE_NUMBER)  # To clients, a success without an offset.
         if last is None:
             self._make_room(topic, shard, recent)
-        offsets = self._store.write(topic.name, messages, shard=shard, stamp=stored.stamp(writer), flush=False)[shard]
-        recent.setdefault(writer, deque(maxlen=_MAX_IN_FLIGHT)).append((producer, offsets.start))
+        written = self._store.write(topic.name, messages, shard=shard, stamp=stored.stamp(writer), flush=False)
+        offsets = list(accumulate(lengths, initial=written[shard].start))
+        latest = recent.setdefault(writer, deque(maxlen=_MAX_IN_FLIGHT))
+        latest.extend(zip([batch.producer for batch in batches], offsets, strict=True))
         recent.move_to_end(writer)
-        return offsets.start
+        return offsets
 
     def _recent(self, topic: Topic, shard: int) -> Recent:
         if topic.id not in self._by_topic_id:
@@ -81,6 +90,14 @@ class Producers:
             self._store.forget_writers(topic.name, shard, silent)
             for writer in silent:
                 recent.pop(writer, None)
+
+
+def follows(batch: Batch, before: Batch) -> bool:
+    """Whether storing the two as one comes to the same as storing one after the other."""
+    producer_id, epoch, first = before.producer
+    if producer_id < 0:
+        return batch.producer.id < 0
+    return batch.producer == (producer_id, epoch, (first + before.body.length) % _WRAP)
 
 
 def _after(stored: Stored | None, producer: Producer, count: int) -> Stored | None:

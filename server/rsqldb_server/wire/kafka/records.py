@@ -1,8 +1,12 @@
 """The records of a batch.
 
 A record is: length, attributes, time delta, offset delta, key length, key, value length, value, headers. All its
-numbers are varints. Only finding where records start needs a loop; each field is then read for all of them at once.
+numbers are varints. Only finding where records start needs a loop; each field is then read for all of them at once,
+also across batches, since the calls to numpy take longer than their work on one batch.
 """
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,31 +20,45 @@ _NO_HEADERS = b"\0"
 _WRONG = "a record's lengths or offset are wrong"
 
 
-def decode(records: bytes, count: int) -> Messages:
+class Body(NamedTuple):
+    """What follows a batch's header, unpacked."""
+
+    records: bytes
+    length: int  # In records.
+
+
+def decode(bodies: Sequence[Body]) -> Messages:
     """With time deltas for times. Raises ValueError."""
     try:
-        return _decode_one_by_one(records, count) if count <= FEW else _decode_in_columns(records, count)
+        if sum(body.length for body in bodies) > FEW:
+            return _decode_in_columns(bodies)
+        return messages_of([row for body in bodies for row in _rows(*body)])
     except IndexError:
         raise ValueError("its records run past its end") from None
 
 
 def encode(messages: Messages, offset_deltas: Integers, time_deltas: Integers) -> tuple[Bytes, Integers]:
-    """The records end to end, and where each ends."""
+    """The records end to end, and where each ends.
+
+    Keys and values are copied with their newlines, each of which then becomes the first byte of the next number.
+    """
     count, keys, values = len(messages), messages.keys, messages.values
+    header_counts, header_pieces = header_columns.to_wire(messages)
     key_lengths = np.full(count, -1) if keys is None else _wire_lengths(keys)
-    numbers = (np.zeros(count, np.int64), time_deltas, offset_deltas, key_lengths, _wire_lengths(values))
-    *front, value_lengths = columns = [varints.Column(column) for column in numbers]
-    sections = header_columns.to_wire(messages)
-    lengths = values.lengths() + sum(column.sizes for column in columns) + (0 if keys is None else keys.lengths())
-    front.insert(0, varints.Column(lengths + (1 if sections is None else np.diff(pieces.buffers(sections)[1]))))
+    numbers = (np.zeros(count, np.int64), time_deltas, offset_deltas, key_lengths, _wire_lengths(values), header_counts)
+    *front, value_lengths, counts = map(varints.column, numbers)
     if keys is None:
-        parts = [varints.interleave([*front, value_lengths])]
+        front, middle = [*front, value_lengths], []
     else:
-        parts = [varints.interleave(front), pieces.bare(keys), varints.interleave([value_lengths])]
-    parts += [pieces.piece(values.data, values.offsets)] if sections is None else [pieces.bare(values), sections]
-    data, bounds = pieces.buffers(pieces.join(*parts))
-    if sections is None:
-        data[bounds[1:] - 1] = 0  # The value's newline stands where the count of headers belongs.
+        middle = [pieces.lines(keys), *varints.tail(value_lengths)]
+    back = [*varints.tail(counts), *header_pieces]
+    rest = [*middle, pieces.lines(values), *back]
+    lengths = pieces.sizes(rest) + sum(column.sizes for column in front)
+    start = varints.interleave([varints.column(lengths), *front])
+    data, bounds = pieces.buffers(pieces.join(start, *rest))
+    if keys is not None:
+        data[bounds[:-1] + pieces.sizes([start]) + keys.lengths()] = value_lengths.digits[0]
+    data[bounds[1:] - 1 - (pieces.sizes(back) if back else 0)] = counts.digits[0]
     return data, bounds[1:]
 
 
@@ -48,8 +66,7 @@ def _wire_lengths(column: Values) -> Integers:
     return column.lengths() if column.missing is None else np.where(column.missing, -1, column.lengths())
 
 
-def _decode_one_by_one(records: bytes, count: int) -> Messages:
-    rows: list[Row] = []
+def _rows(records: bytes, count: int) -> Iterator[Row]:
     end = 0
     for number in range(count):
         length, at = varints.read(records, end)
@@ -62,43 +79,48 @@ def _decode_one_by_one(records: bytes, count: int) -> Messages:
             raise ValueError(_WRONG)
         section = records[at:end]
         tag, texts, index_keys = (None, None, None) if section == _NO_HEADERS else headers.from_wire(section)
-        rows.append((value, key, tag, texts, index_keys, time_delta))
+        yield value, key, tag, texts, index_keys, time_delta
     if end != len(records):
         raise ValueError(_WRONG)
-    return messages_of(rows)
 
 
-def _decode_in_columns(records: bytes, count: int) -> Messages:
-    data, bounds = np.frombuffer(records, np.uint8), _record_bounds(records, count)
+def _decode_in_columns(bodies: Sequence[Body]) -> Messages:
+    records = b"".join([*(body.records for body in bodies), varints.PADDING])
+    data, reader, bounds = np.frombuffer(records, np.uint8), varints.Reader(records), _record_bounds(bodies)
     ends = bounds[1:]
-    lengths, at = varints.read_column(data, bounds[:-1])
+    lengths, at = reader.read(bounds[:-1])
     is_wrong = at + lengths != ends
-    times, at = varints.read_column(data, at + 1, varints.LONG_BYTES)
-    offset_deltas, at = varints.read_column(data, at)
-    key_lengths, keys_at = varints.read_column(data, at)
-    key_ends = keys_at + np.maximum(key_lengths, 0)
-    value_lengths, values_at = varints.read_column(data, key_ends)
+    times, at = reader.read(at + 1, varints.LONG_BYTES)
+    offset_deltas, at = reader.read(at)
+    is_wrong |= offset_deltas != np.concatenate([np.arange(body.length) for body in bodies])
+    key_lengths, keys_at = reader.read(at)
+    has_keys = key_lengths.max() >= 0
+    value_lengths, values_at = reader.read(keys_at + np.maximum(key_lengths, 0) if has_keys else keys_at)
     value_ends = values_at + np.maximum(value_lengths, 0)
-    if np.count_nonzero(is_wrong | (value_ends >= ends) | (offset_deltas != np.arange(count))):
+    if np.count_nonzero(is_wrong | (value_ends >= ends)):
         raise ValueError(_WRONG)
-    keys = pieces.cut(data, keys_at, key_lengths) if np.count_nonzero(key_lengths >= 0) else None
+    keys = pieces.cut(data, keys_at, key_lengths) if has_keys else None
     labels: list[Values | None] = [None, None, None]
     if np.count_nonzero(data[value_ends]) or np.count_nonzero(value_ends + 1 != ends):
         labels = header_columns.from_wire(records, value_ends, ends)
     return Messages(pieces.cut(data, values_at, value_lengths), keys, labels[0], labels[1], labels[2], times)
 
 
-def _record_bounds(records: bytes, count: int) -> Integers:
-    bounds, at = [0], 0
-    for _ in range(count):
-        if (low := records[at]) < 128:
-            at += 1 + (low >> 1)
-        elif (high := records[at + 1]) < 128:
-            at += (low >> 1) + (high << 6) - 62  # Two for the length itself, less the flag in `low`.
-        else:
-            doubled, at = varints.read_unsigned(records, at)
-            at += doubled >> 1
-        bounds.append(at)
-    if at != len(records):
-        raise ValueError(_WRONG)
-    return np.array(bounds, np.int64)
+def _record_bounds(bodies: Sequence[Body]) -> Integers:
+    """With the bodies end to end. Each must end with its own last record."""
+    sizes = [0]
+    for records, count in bodies:
+        at = 0
+        for _ in range(count):
+            if (low := records[at]) < 128:
+                size = 1 + (low >> 1)
+            elif (high := records[at + 1]) < 128:
+                size = (low >> 1) + (high << 6) - 62  # Two for the length itself, less the flag in `low`.
+            else:
+                doubled, after = varints.read_unsigned(records, at)
+                size = after - at + (doubled >> 1)
+            at += size
+            sizes.append(size)
+        if at != len(records):
+            raise ValueError(_WRONG)
+    return np.fromiter(sizes, np.int64, len(sizes)).cumsum()

@@ -15,7 +15,7 @@ from rsqldb_server.wire.kafka.codes import Code, RefusedError, fault
 from rsqldb_server.wire.kafka.commit_notes import CommitNotes
 from rsqldb_server.wire.kafka.frames import Reply, Request, decode_request, encode_reply
 from rsqldb_server.wire.kafka.producers import Producers
-from rsqldb_server.wire.kafka.producing import Production, first_fault
+from rsqldb_server.wire.kafka.producing import Backlog, Production
 from rsqldb_server.wire.port import Port
 from rsqldb_storage.errors import Error
 
@@ -35,12 +35,13 @@ async def serve(port: Port) -> AsyncIterator[None]:
 
 
 class KafkaConnection(Connection):
-    """Produce requests overlap, so that they share a flush. Any other waits for them, and holds up those after it."""
+    """Produce requests overlap, to share a write and a flush. Any other waits for them, and holds up those after it."""
 
     def __init__(self, broker: Broker) -> None:
         super().__init__(broker.port)
         self.login_frame_bytes = _LOGIN_FRAME_BYTES
         self._broker = broker
+        self._backlog = Backlog(broker)
         self._productions = self._compressed = 0
         self._login_step: Literal["handshake", "token", "bare token", "done"] = "handshake"
 
@@ -72,22 +73,23 @@ class KafkaConnection(Connection):
             self._compressed += 1
             if self._compressed == MAX_COMPRESSED_REQUESTS:
                 self.hold()
-        self.port.gatherer.run(
-            production.store, partial(self._stored, request, production), production.topics, size_bytes
-        )
+        self._backlog.add(production)
+        store, done = partial(self._backlog.store, production), partial(self._stored, request, production)
+        self.port.gatherer.run(store, done, production.topics, size_bytes)
 
-    def _stored(self, request: Request, production: Production, result: Reply | Exception) -> None:
+    def _stored(self, request: Request, production: Production, error: Exception | None) -> None:
         self._productions -= 1
         if production.is_compressed:
             if self._compressed == MAX_COMPRESSED_REQUESTS:
                 self.release()
             self._compressed -= 1
-        reply = production.failure(result) if isinstance(result, Error) else result
-        if isinstance(reply, Exception):
-            self.fail(reply)
+        if isinstance(error, Error):
+            production.fail(error)
+        if error and not isinstance(error, Error):
+            self.fail(error)
         elif request.body.acks != 0:
-            self.send(encode_reply(request, reply))
-        elif reason := first_fault(reply):  # A producer that wants no replies can be told in no other way.
+            self.send(encode_reply(request, production.reply()))
+        elif reason := production.first_fault():  # A producer that wants no replies can be told in no other way.
             self.fail(Error(reason))
 
     async def _answer(self, request: Request) -> None:

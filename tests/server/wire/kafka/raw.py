@@ -1,7 +1,9 @@
 """Kafka's protocol by hand, with kafka-python's encoders, for what no well-behaved client would send."""
 
 import socket
+import struct
 
+from crc32c import crc32c
 from kafka.protocol.consumer import FetchRequest, FetchResponse
 from kafka.protocol.producer import ProduceRequest, ProduceResponse
 from kafka.record.default_records import DefaultRecordBatchBuilder
@@ -16,6 +18,12 @@ def batch(records, producer=(-1, -1, -1), codec=0):
     for offset, record in enumerate(records):
         builder.append(offset, *(record if isinstance(record, tuple) else (TIME_MS, None, record, [])))
     return bytes(builder.build())
+
+
+def resealed(batch, records=None, codec=0):
+    """With other records, and a length and CRC that fit."""
+    checked = bytes([0, batch[22] | codec]) + batch[23:61] + (batch[61:] if records is None else records)
+    return struct.pack(">qiibI", 0, len(checked) + 9, -1, 2, crc32c(checked)) + checked
 
 
 def records_of(data):

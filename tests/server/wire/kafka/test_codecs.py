@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from crc32c import crc32c
 from kafka.protocol.admin import CreateTopicsRequest
 from kafka.protocol.consumer import JoinGroupRequest
 from kafka.protocol.metadata import MetadataRequest
@@ -17,6 +16,7 @@ from rsqldb_server.wire.kafka import apis, batches, frames, headers, varints
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
 from rsqldb_server.wire.kafka.records import _record_bounds
+from rsqldb_server.wire.rows import pack_headers
 from rsqldb_storage.messages import Messages, Values
 from tests.server.wire.kafka import raw
 
@@ -27,19 +27,13 @@ ODD_TEXTS = [None, b"\xff", b'"', b"\\", b"a\nb", b"\xe6\x9d"]
 
 
 def decoded(batch, limit_bytes=1 << 20):
-    return batches.decode(batch, Unpacker(limit_bytes), now_ms=5)[0]
+    return batches.decode([batches.unpack(batch, Unpacker(limit_bytes))], now_ms=5)
 
 
 def fetched(messages, max_bytes=1 << 30):
     times = np.zeros(len(messages), np.int64) if messages.times is None else messages.times
     stored = replace(messages, times=times, offsets=np.arange(len(messages)))
-    return raw.records_of(batches.encode(stored, 0, len(messages), max_bytes)[0])
-
-
-def resealed(batch, records=None, codec=0):
-    """With other records, and a length and CRC that fit."""
-    checked = bytes([0, batch[22] | codec]) + batch[23:61] + (batch[61:] if records is None else records)
-    return struct.pack(">qiibI", 0, len(checked) + 9, -1, 2, crc32c(checked)) + checked
+    return raw.records_of(b"".join(batches.encode(stored, 0, len(messages), max_bytes)[0]))
 
 
 def random_records(rng):
@@ -108,6 +102,30 @@ def test_headers_that_were_written_in_another_way(stored, shown):
     assert [record[4] for record in fetched(messages)] == [shown, [("rsqldb.tag", b"t")]]
 
 
+@pytest.mark.parametrize("name_bytes", [0, 63, 64, 8191, 8192])
+@pytest.mark.parametrize("text_bytes", [0, 64, 8191, 8192, 2**20 - 1, 2**20])
+def test_plain_headers_of_any_length_are_fetched(name_bytes, text_bytes):
+    objects = [{"n" * name_bytes: "t" * text_bytes, "a": ""}, {}, {"b": "1"}]
+    messages = Messages(Values.repeat("v", 3), headers=Values.from_list(map(pack_headers, objects)))
+    assert [record[4] for record in fetched(messages)] == [[(k, v.encode()) for k, v in o.items()] for o in objects]
+
+
+@pytest.mark.parametrize("count", [63, 64, 200])
+def test_a_count_of_headers_may_take_two_bytes(count):
+    records = [(1, b"k", b"v", [(f"h{n}", b"x") for n in range(length)]) for length in (count, 1)]
+    assert [record[1:] for record in fetched(decoded(raw.batch(records)))] == records
+
+
+def test_varints_in_columns_are_those_written_singly():
+    edges = [sign * 2**bits + step for bits in range(63) for sign in (1, -1) for step in (-1, 0)]
+    for numbers in [*([number] for number in edges), *(edges[:stop] for stop in range(2, 250, 7)), [-(2**63), 0]]:
+        singly = [varints.write(number) for number in numbers]
+        assert varints.interleave([varints.column(np.array(numbers))]).to_pylist() == singly
+        bounds = np.cumsum([0, *map(len, singly)])
+        found, ends = varints.Reader(b"".join(singly) + varints.PADDING).read(bounds[:-1], varints.LONG_BYTES)
+        assert (found.tolist(), ends.tolist()) == (numbers, bounds[1:].tolist())
+
+
 def test_headers_that_json_cannot_hold_are_still_readable():
     record = (1, None, b"v", [("a", b"1"), ("a", b"2"), ("raw", b"\xff"), ("null", None)])
     texts = json.loads(decoded(raw.batch([record])).headers[0])
@@ -127,10 +145,13 @@ def test_a_reply_is_cut_to_its_room_but_has_one_record():
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_batch_that_unpacks_past_the_limit_is_refused(codec):
     plain = raw.batch([bytes(600_000)])
-    batch, unpacker = resealed(plain, pa.compress(plain[61:], codec, asbytes=True), CODECS[codec]), Unpacker(1 << 20)
-    assert batches.decode(batch, unpacker, 0)[0].values[0] == bytes(600_000)
+    batch, unpacker = (
+        raw.resealed(plain, pa.compress(plain[61:], codec, asbytes=True), CODECS[codec]),
+        Unpacker(1 << 20),
+    )
+    assert batches.decode([batches.unpack(batch, unpacker)], 0).values[0] == bytes(600_000)
     with pytest.raises(RefusedError) as raised:
-        batches.decode(batch, unpacker, 0)
+        batches.unpack(batch, unpacker)
     assert raised.value.code == Code.MESSAGE_TOO_LARGE
 
 
@@ -144,13 +165,13 @@ def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them(few, monkey
     ]
     for _ in range(4000):
         sample = rng.choice(samples)
-        batch = resealed(sample, mutated(rng, sample[61:]))
+        batch = raw.resealed(sample, mutated(rng, sample[61:]))
         try:
             messages = decoded(batch)
         except RefusedError:
             continue
         records = batch[61:]
-        starts = _record_bounds(records, len(messages))[:-1].tolist()
+        starts = _record_bounds([(records, len(messages))])[:-1].tolist()
         if any(records[varints.read(records, start)[1]] > 127 for start in starts):
             continue  # The oracle reads a record's byte of attributes as a varint.
         assert [record[2:] for record in fetched(messages)] == [record[2:] for record in raw.records_of(batch)]
@@ -161,10 +182,10 @@ def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them(few, monkey
 @pytest.mark.parametrize("codec", CODECS)
 def test_fuzzed_compression_and_batch_headers_raise_nothing_else(codec):
     rng, plain, refused = random.Random(2), raw.batch([b"text " * 30] * 5), 0
-    packed = resealed(plain, pa.compress(plain[61:], codec, asbytes=True), CODECS[codec])
+    packed = raw.resealed(plain, pa.compress(plain[61:], codec, asbytes=True), CODECS[codec])
     for _ in range(1000):
         try:
-            decoded(rng.choice([resealed, bytes])(mutated(rng, packed)))
+            decoded(rng.choice([raw.resealed, bytes])(mutated(rng, packed)))
         except RefusedError:
             refused += 1
     assert refused > 500

@@ -69,12 +69,12 @@ def test_a_time_that_sql_cannot_hold_is_refused(client, topic, time_ms):
 
 
 def test_other_producers_wait_for_only_a_few_compressed_requests(ours, client, topic, monkeypatch):
-    def store(production):
+    def add_to(production, appender):
         rounds.append(ours.store.flushes[0])
-        return real_store(production)
+        return real_add_to(production, appender)
 
-    real_store, rounds, count = producing.Production.store, [], 3 * server.MAX_COMPRESSED_REQUESTS + 1
-    monkeypatch.setattr(producing.Production, "store", store)
+    real_add_to, rounds, count = producing.Production.add_to, [], 3 * server.MAX_COMPRESSED_REQUESTS + 1
+    monkeypatch.setattr(producing.Production, "add_to", add_to)
     client.socket.sendall(raw.frame(raw.produce_request(topic, raw.batch([bytes(999)], codec=GZIP)), 8) * count)
     replies = [client.reply(ProduceResponse, 8).responses[0].partition_responses[0] for _ in range(count)]
     assert [reply.base_offset for reply in replies] == list(range(count))
