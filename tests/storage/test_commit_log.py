@@ -1,6 +1,7 @@
 """The commit log's files: damage, lost indexes, freed segments and shared flushes."""
 
 import os
+import random
 import shutil
 import sys
 import threading
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from rsqldb_storage.disk import LocalDisk
+from rsqldb_storage.engines.commitlog.indexes import KeyIndex
 from rsqldb_storage.errors import DamageError, StorageError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
@@ -179,3 +182,20 @@ def test_reading_does_not_keep_the_log_resident(open_store):
     while offset < 100_000:
         offset = store.read("t", 0, offset).next_offset
         assert mapped_bytes() - before < 40 << 20
+
+
+def test_the_key_index_has_one_row_for_each_key_of_a_record_whenever_it_is_asked(tmp_path):
+    rng, index, positions = random.Random(1), KeyIndex(LocalDisk(), tmp_path), {}
+    for position in range(600):
+        keys = [b"%d" % rng.randrange(10**6) for _ in range(rng.choice([1, 1, 30, 6000 if position % 50 == 0 else 2]))]
+        keys += rng.choice([[], [], [None], [b"often"] * 3])
+        index.add(7, Messages.of(keys, keys), position)
+        for key in set(keys) - {None}:
+            positions.setdefault(key, []).append(position)
+        if position > 300 and position % 3 == 0:
+            for key in (keys[0], b"often"):
+                assert sorted(index.find(7, key)) == positions[key]
+        if position in (200, 250, 550):
+            index.spill()
+    index.spill()
+    assert sum(table.shape[1] for table in index.runs.tables()) == sum(map(len, positions.values()))

@@ -20,14 +20,14 @@ from rsqldb_storage.values import Mask
 
 # The columns of the queue index: the shard's number, the fields of a Span, and the record's position.
 SHARD, START, END, STORED_MS, MAX_TIME_MS, SIZE_BYTES, POSITION = range(7)
-_FEW_MESSAGES, _FEW_BYTES, _MAX_WAITING = 128, 16 << 10, 128
+_FEW_BYTES, _MAX_WAITING, _MAX_WAITING_BYTES = 32 << 10, 128, 128 << 10
 
 
 class QueueIndex:
     """For each shard, one row for each record. A newer row replaces the older ones that its span covers."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:
-        self.runs = Runs(disk, folder, ".queue", _newest_in_order)
+        self.runs = Runs(disk, folder, ".queue", _newest_in_order, _newest_in_order)
         self._recent: dict[int, SpanList[int]] = {}
 
     def add(self, shard_number: int, span: Span, position: int) -> None:
@@ -101,17 +101,18 @@ class KeyIndex:
     """Rows of a key's hash, plus its shard's number, and the position of a record that holds the key."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:
-        self.runs = Runs(disk, folder, ".keys", _by_hash)
+        self.runs = Runs(disk, folder, ".keys", _by_hash, _merged_by_hash)
         self._recent: list[Table] = []  # Each sorted, and merged like runs, so that a look-up scans none.
+        self._unsorted: list[Table] = []  # Until a look-up, as most rows meet none before they are spilled.
         self._waiting: list[tuple[int, int, Values]] = []  # The shard's number, the position, and keys.
         self._waiting_lines: list[tuple[int, int, bytes]] = []  # The same for index keys.
-        self.recent_rows = 0
+        self._waiting_bytes = self.recent_rows = 0
 
     def add(self, shard_number: int, messages: Messages, position: int) -> None:
         """Hashing a few keys costs more than the rest of their write, so those of small records are hashed together."""
         keys, index_keys = messages.keys, messages.index_keys
         key_bytes = (0 if keys is None else len(keys.data)) + (0 if index_keys is None else len(index_keys.data))
-        if len(messages) > _FEW_MESSAGES or key_bytes > _FEW_BYTES:
+        if key_bytes > _FEW_BYTES:
             hashes = np.sort(self.hashes(shard_number, messages))
             if len(hashes):
                 hashes = hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
@@ -122,8 +123,12 @@ class KeyIndex:
             self._waiting.append((shard_number, position, Values(keys.data.copy(), keys.offsets.copy(), missing)))
         if index_keys is not None:
             self._waiting_lines.append((shard_number, position, index_keys.data.tobytes()))
-        if max(len(self._waiting), len(self._waiting_lines)) >= _MAX_WAITING:
-            self._settle()
+        self._waiting_bytes += key_bytes
+        if (
+            self._waiting_bytes > _MAX_WAITING_BYTES
+            or max(len(self._waiting), len(self._waiting_lines)) >= _MAX_WAITING
+        ):
+            self._hash_waiting()
 
     @staticmethod
     def hashes(shard_number: int, messages: Messages) -> Table:
@@ -150,12 +155,20 @@ class KeyIndex:
         ]
 
     def spill(self) -> None:
-        self._settle()
-        if self._recent:
-            self.runs.add(np.concatenate(self._recent, axis=1))
-            self._recent, self.recent_rows = [], 0
+        self._hash_waiting()
+        if self.recent_rows:
+            self.runs.add(np.concatenate([*self._recent, *self._unsorted], axis=1))
+            self._recent, self._unsorted, self.recent_rows = [], [], 0
 
     def _settle(self) -> None:
+        self._hash_waiting()
+        if self._unsorted:
+            self._recent.append(_by_hash(np.concatenate(self._unsorted, axis=1)))
+            self._unsorted = []
+            if len(self._recent) >= 32 and self._recent[-32].size < 16 * self._recent[-1].size:
+                self._recent[-32:] = [_merged_by_hash(np.concatenate(self._recent[-32:], axis=1))]
+
+    def _hash_waiting(self) -> None:
         if self._waiting:
             numbers, positions, parts = zip(*self._waiting, strict=True)
             keys = Values.concat(parts)
@@ -164,21 +177,23 @@ class KeyIndex:
             numbers, positions, texts = zip(*self._waiting_lines, strict=True)
             keys = Values.from_lines(b"".join(texts))
             self._keep(_rows(keys, keys.lengths() > 0, numbers, positions, [text.count(b"\n") for text in texts]))
-        self._waiting, self._waiting_lines = [], []
+        self._waiting, self._waiting_lines, self._waiting_bytes = [], [], 0
 
     def _keep(self, table: Table) -> None:
         if table.size:
-            self._recent.append(table)
+            self._unsorted.append(table)
             self.recent_rows += table.shape[1]
-        if len(self._recent) >= 32 and self._recent[-32].size < 16 * self._recent[-1].size:
-            self._recent[-32:] = [_by_hash(np.concatenate(self._recent[-32:], axis=1))]
 
 
 def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequence[int], counts: list[int]) -> Table:
-    """Sorted, and without repeats. Each record has so many of the keys."""
-    hashes = keys.hashes().view(np.int64) + np.repeat(numbers, counts)
-    table = np.stack([hashes, np.repeat(positions, counts)])[:, wanted]
-    table = table.take(table[0].argsort(kind="stable"), axis=1)
+    """Without repeats. Each record has so many of the keys."""
+    table: Table = np.stack([keys.hashes().view(np.int64) + np.repeat(numbers, counts), np.repeat(positions, counts)])
+    if not wanted.all():
+        table = table.compress(wanted, axis=1)
+    pairs = np.sort(table[0] ^ table[1])  # Ten times as quick as sorting the rows.
+    if (pairs[1:] != pairs[:-1]).all():
+        return table
+    table = _merged_by_hash(table)
     is_new = np.ones(table.shape[1], np.bool_)
     is_new[1:] = (table[:, 1:] != table[:, :-1]).any(axis=0)
     distinct: Table = table.compress(is_new, axis=1)
@@ -187,4 +202,10 @@ def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequenc
 
 def _by_hash(table: Table) -> Table:
     ordered: Table = table.take(table[0].argsort(), axis=1)
+    return ordered
+
+
+def _merged_by_hash(table: Table) -> Table:
+    """A stable sort, which is also the quickest where the table consists of sorted stretches."""
+    ordered: Table = table.take(table[0].argsort(kind="stable"), axis=1)
     return ordered

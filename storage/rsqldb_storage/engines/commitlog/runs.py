@@ -59,8 +59,11 @@ class Run:
 class Runs:
     """Oldest first. Files that are no longer needed stay until the next checkpoint, as the last still names them."""
 
-    def __init__(self, disk: Disk, folder: Path, suffix: str, order: Callable[[Table], Table]) -> None:
-        self._disk, self._folder, self._suffix, self._order = disk, folder, suffix, order
+    def __init__(
+        self, disk: Disk, folder: Path, suffix: str, order: Callable[[Table], Table], merge: Callable[[Table], Table]
+    ) -> None:
+        """`merge` orders a table that is made of ordered ones."""
+        self._disk, self._folder, self._suffix, self._order, self._merge = disk, folder, suffix, order, merge
         self.runs: list[Run] = []
         numbers = [name.removesuffix(suffix) for name in disk.names(folder)]
         self._last_number = max((int(number) for number in numbers if number.isdecimal()), default=0)
@@ -80,7 +83,7 @@ class Runs:
             kept -= 1
             tables.insert(0, self.runs[kept].table)
             size_bytes += self.runs[kept].size_bytes
-        merged = tables[0] if len(tables) == 1 else self._order(np.concatenate(tables, axis=1))
+        merged = tables[0] if len(tables) == 1 else self._merge(np.concatenate(tables, axis=1))
         self.runs[kept:] = [self._write(merged)]
 
     def forget(self, start: int, end: int) -> None:
