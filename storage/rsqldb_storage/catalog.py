@@ -141,6 +141,9 @@ class Catalog:
                     self._adapters[engine] = self._open(engine)
         return self._adapters[engine]
 
+    def opened(self, engine: str) -> Adapter | None:
+        return self._adapters.get(engine)
+
     def open_adapters(self) -> list[Adapter]:
         return list(self._adapters.values())
 
@@ -149,6 +152,9 @@ class Catalog:
 
     def has(self, name: str) -> bool:
         return name in self._slots
+
+    def find(self, name: str) -> Slot | None:
+        return self._slots.get(name)
 
     def slot(self, name: str) -> Slot:
         slot = self._slots.get(name)

@@ -62,9 +62,11 @@ class LocalFile:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def write(self, position: int, buffers: Sequence[Buffer]) -> None:
-        left = [buffer for buffer in buffers if len(buffer)]
+        left = list(filter(len, buffers))
         while left:
             written = os.pwritev(self.descriptor, left[:_MAX_BUFFERS_PER_CALL], position)
+            if written == sum(map(len, left)):
+                return
             position += written
             while left and written >= len(left[0]):
                 written -= len(left.pop(0))

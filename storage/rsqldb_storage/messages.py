@@ -39,10 +39,13 @@ class Messages:
     offsets: Integers | None = None  # Set in what is read: rising, with gaps after compaction. A write ignores them.
 
     def __post_init__(self) -> None:
-        count = len(self.values)
-        for column in (self.keys, self.tags, self.headers, self.index_keys, self.times, self.offsets):
-            if column is not None and len(column) != count:
-                raise SettingError(f"a batch of {count} messages has a column of {len(column)} entries")
+        count = len(self)
+        for column in (self.keys, self.tags, self.headers, self.index_keys):
+            if column is not None and len(column.offsets) - 1 != count:
+                raise _uneven(count, len(column))
+        for numbers in (self.times, self.offsets):
+            if numbers is not None and len(numbers) != count:
+                raise _uneven(count, len(numbers))
 
     @staticmethod
     def of(
@@ -90,7 +93,11 @@ class Messages:
 
     @property
     def size_bytes(self) -> int:
-        return sum(len(column.data) for column in self.text_columns if column is not None)
+        size_bytes = len(self.values.data)
+        for column in (self.keys, self.tags, self.headers, self.index_keys):
+            if column is not None:
+                size_bytes += len(column.data)
+        return size_bytes
 
     def byte_offsets(self) -> Integers:
         """For each message, and for the end, how many bytes the messages before it take in all columns."""
@@ -111,3 +118,7 @@ class Messages:
         keys, tags, headers, index_keys = (None if c is None else select(c) for c in self.text_columns[1:])
         times, offsets = (None if column is None else column[rows] for column in (self.times, self.offsets))
         return Messages(select(self.values), keys, tags, headers, index_keys, times, offsets)
+
+
+def _uneven(count: int, entries: int) -> SettingError:
+    return SettingError(f"a batch of {count} messages has a column of {entries} entries")

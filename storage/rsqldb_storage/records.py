@@ -19,6 +19,7 @@ from rsqldb_storage.settings import Compression
 from rsqldb_storage.values import Bytes, Integers
 
 BATCH_BYTES = 1 << 20  # A larger write becomes several records, so that reading a little of it stays cheap.
+_JOINED_BYTES = 32 << 10  # Up to here, one copy costs less than a CRC and a buffer for each section.
 
 HEADER = struct.Struct("<IBBHIIqqqq")  # CRC, version, codec, flags, count, payload bytes, then the span.
 HEADER_BYTES = HEADER.size
@@ -26,6 +27,7 @@ _SPAN = struct.Struct("<5q")
 _CODECS: tuple[Compression, ...] = ("none", "lz4", "zstd")
 HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
 _END = struct.Struct("<I")
+_TIME = struct.Struct("<q")
 _ENDS = np.dtype("<u4")
 _INTEGERS = np.dtype("<i8")
 
@@ -85,9 +87,11 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
     if messages.offsets is not None and len(messages) != span.end - span.start:
         flags |= HAS_OFFSETS
         payload.append(_raw(messages.offsets, _INTEGERS))
-    if messages.times is not None and (messages.times != span.stored_ms).any():
-        flags |= _HAS_TIMES
-        payload.append(_raw(messages.times, _INTEGERS))
+    if messages.times is not None:
+        times = _raw(messages.times, _INTEGERS)
+        if times != _TIME.pack(span.stored_ms) * len(messages.times):
+            flags |= _HAS_TIMES
+            payload.append(times)
     for number, column in enumerate(messages.text_columns):
         if column is not None:
             flags |= 1 << 2 * number
@@ -98,6 +102,8 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
     payload_bytes = sum(map(len, payload))
     if compression != "none":
         payload = [_codec(compression).compress(b"".join(payload), asbytes=True)]
+    elif payload_bytes <= _JOINED_BYTES:
+        payload = [b"".join(payload)]
     header = HEADER.pack(0, VERSION, _CODECS.index(compression), flags, len(messages), payload_bytes, *span[:4])[4:]
     crc = crc32(header)
     for buffer in payload:

@@ -39,7 +39,10 @@ class Values:
         data = np.frombuffer(buffer, np.uint8)
         if len(data) and data[-1] != NEWLINE:
             data = np.append(data, np.uint8(NEWLINE))
-        return Values(data, np.concatenate(([0], np.flatnonzero(data == NEWLINE) + 1)))
+        ends = (data == NEWLINE).nonzero()[0]
+        offsets = np.zeros(len(ends) + 1, np.int64)
+        np.add(ends, 1, out=offsets[1:])
+        return Values(data, offsets)
 
     @staticmethod
     def from_list(items: Iterable[bytes | str | None]) -> Values:

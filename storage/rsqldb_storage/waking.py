@@ -89,7 +89,9 @@ class Alarm:
 
     def set(self, delay_s: float) -> None:
         """Run the task after this delay at the latest."""
-        due_s = time.monotonic() + delay_s
+        due_s, set_s = time.monotonic() + delay_s, self._due_s
+        if set_s is not None and set_s <= due_s:  # The run that is due has not begun yet.
+            return
         with self._changed:
             if self._enabled and (self._due_s is None or due_s < self._due_s):
                 self._due_s = due_s

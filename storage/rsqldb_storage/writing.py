@@ -11,6 +11,7 @@ from rsqldb_storage.adapter import Adapter
 from rsqldb_storage.catalog import Catalog, Topic
 from rsqldb_storage.cleaner import Cleaner
 from rsqldb_storage.disk import Disk
+from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import StorageError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.reading import ReadableStore
@@ -55,7 +56,7 @@ class WritableStore(ReadableStore):
             if adapter.is_local:
                 self._cleaner.check_room()
             self._cleaner.note_write(adapter, known)
-            for engine in {self.topic(name).engine for name in after} - {known.engine}:
+            for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
                 self._catalog.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
             try:
@@ -70,6 +71,33 @@ class WritableStore(ReadableStore):
         finally:  # What no follower has confirmed can be read all the same.
             self._watchers.wake(topic)
         return written
+
+    def without_waiting(self, topic: str, shard: int | None, size_bytes: int, write: Callable[[], None]) -> bool:
+        """For an event loop. Calls `write`, which appends about so many bytes to the shard, and gives True, if that
+        will wait for no flush, follower, server or other thread. Otherwise it does nothing.
+        """
+        slot = self._catalog.find(topic)
+        if slot is None:
+            return False
+        known = slot.topic
+        adapter = self._catalog.opened(known.engine)
+        if not isinstance(adapter, ShelfAdapter) or self.flushes_at_once(known) or known.config.compact:
+            return False  # The first write to a compacted topic looks at all its shards.
+        if not (known.config.shards == 1 if shard is None else 0 <= shard < known.config.shards):
+            return False
+        held = []
+        try:
+            for lock in (slot.lock, *adapter.append_locks(known.shard_name(shard or 0))):
+                if not lock.acquire(blocking=False):
+                    return False
+                held.append(lock)
+            if slot.topic is not known or slot.is_dropped or not adapter.shelf.appends_at_once(size_bytes):
+                return False
+            write()
+            return True
+        finally:
+            for lock in held:
+                lock.release()
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
         """Make everything durable that has been written to these topics, or to all."""

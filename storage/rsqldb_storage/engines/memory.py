@@ -33,6 +33,9 @@ class MemoryShelf(Shelf):
         kept.drop_before(state.first_offset)
         self._states[shard] = state
 
+    def appends_at_once(self, size_bytes: int) -> bool:
+        return True
+
     def delete(self, shard: str) -> None:
         self._states.pop(shard, None)
         self._records.pop(shard, None)

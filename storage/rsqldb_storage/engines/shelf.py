@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import accumulate
@@ -18,6 +19,7 @@ class Shelf(ABC):
     """Each change is atomic. Calls for one shard come one at a time; calls for different shards may overlap."""
 
     is_local = False
+    locks: tuple[threading.RLock, ...] = ()  # Those that `append` takes. Needed only for `appends_at_once`.
 
     @abstractmethod
     def shards(self) -> list[str]: ...
@@ -51,6 +53,10 @@ class Shelf(ABC):
     def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
         """A `save` whose state follows from the records and the stamp, for an engine that would rather store those."""
         self.save(shard, state, records)
+
+    def appends_at_once(self, size_bytes: int) -> bool:
+        """Asked under `locks`: whether a `load`, and an append of this size, would wait for neither disk nor server."""
+        return False
 
     def spans_with_key(self, shard: str, key: bytes) -> list[Span] | None:
         """From a key index: the records that may hold the key, each once. None makes the adapter scan."""

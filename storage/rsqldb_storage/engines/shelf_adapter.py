@@ -87,13 +87,18 @@ class ShelfAdapter:
                     return None
             records, now_ms = [], self._clock()
             for part in _split(messages):
-                max_time_ms = max(state.max_time_ms, now_ms if part.times is None else int(part.times.max()))
+                latest_ms = now_ms if part.times is None else part.times.item(part.times.argmax())  # `max` is slower.
+                max_time_ms = max(state.max_time_ms, int(latest_ms))
                 span = Span(state.next_offset, state.next_offset + len(part), now_ms, max_time_ms)
                 records.append(encode(span, part, compression))
                 state = state.after(records[-1].span, stamp)
             if records:
                 self._append(shard, state, records, stamp)
             return range(before.next_offset, state.next_offset)
+
+    def append_locks(self, shard: str) -> tuple[threading.RLock, ...]:
+        """All that an append takes, in their order."""
+        return self._lock(shard), *self.shelf.locks
 
     def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
         taken: list[Checked] = []

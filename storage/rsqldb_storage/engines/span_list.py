@@ -20,6 +20,10 @@ class SpanList(Generic[Item]):
 
     def put(self, span: Span, item: Item) -> list[Item]:
         """Gives the items that the new one covers, and so replaces."""
+        if not self.spans or self.spans[-1].end <= span.start:
+            self.spans.append(span)
+            self.items.append(item)
+            return []
         low, high = self._index(span.start), self._index(span.end)
         replaced = self.items[low:high]
         self.spans[low:high], self.items[low:high] = [span], [item]

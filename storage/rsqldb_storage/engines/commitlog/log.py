@@ -34,6 +34,7 @@ class CommitLog(Shelf):
     def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
         self._disk, self._folder = disk, folder
         self._lock = threading.RLock()
+        self.locks = (self._lock,)
         self.check_leads: Callable[[], None] = lambda: None
         """Raises where the log is a copy of another, and so may get no entries of its own."""
         self._reclaimer = upkeep.Reclaimer(self)
@@ -61,6 +62,10 @@ class CommitLog(Shelf):
     def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
         number = self.contents.numbers[shard]
         self.locked(lambda: self.write([Entry(Kind.APPEND, number, stamp, record) for record in records]))
+
+    def appends_at_once(self, size_bytes: int) -> bool:
+        """A checkpoint and a new segment each begin with a flush. Any other append only fills the page cache."""
+        return not self.contents.is_checkpoint_due() and self.segments.has_room(size_bytes)
 
     def delete(self, shard: str) -> None:
         if shard in self.contents.numbers:

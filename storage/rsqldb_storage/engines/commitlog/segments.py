@@ -77,8 +77,11 @@ class Segments:
             self._readers[start] = self._disk.reader(self._paths[start])
         return self._readers[start], Place(self._paths[start], position - start)
 
+    def has_room(self, size_bytes: int) -> bool:
+        return self.end - self.starts[-1] + size_bytes <= self.segment_bytes
+
     def make_room(self, size_bytes: int) -> None:
-        if self.end - self.starts[-1] + size_bytes > self.segment_bytes:
+        if not self.has_room(size_bytes):
             self.roll()
 
     def append(self, buffers: Sequence[Buffer], size_bytes: int) -> None:
