@@ -19,6 +19,7 @@ _MAX_TASKS = 4096
 _FRAMES_IN_A_TURN, _TURN_S = 2000, 0.05
 """The event loop would read megabytes from one busy connection before it looked at the next. A short frame can be slow
 too, if it is compressed."""
+_JOINED_BYTES = 64 << 10
 _PAUSE_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 64 << 20
 
@@ -45,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._has_left = False
         """The client has gone, and some of its frames are still to be handled."""
         self._buffer = bytearray()
+        self._acknowledgements = bytearray()
         self._needed_bytes = self._unsent_bytes = self._holds = self._frames = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._writable = asyncio.Event()
@@ -65,7 +67,26 @@ class Connection(asyncio.Protocol):
         """The last chance to tell the client why it is being closed."""
 
     def send(self, data: bytes) -> None:
-        """Never waits. Before making a large reply, `await writable()`."""
+        """Never waits. Before making a large reply, `await writable()`.
+
+        The acknowledgements of one round go out together, as a system call costs more than making one.
+        """
+        after_round = self.port.gatherer.after_round
+        if after_round is None:
+            self._write(data)
+            return
+        if not self._acknowledgements:
+            after_round.append(self._send_acknowledgements)
+        self._acknowledgements += data
+        if len(self._acknowledgements) >= _JOINED_BYTES:
+            self._send_acknowledgements()
+
+    def _send_acknowledgements(self) -> None:
+        if self._acknowledgements:
+            data, self._acknowledgements = bytes(self._acknowledgements), bytearray()
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
         if not self._is_connected:
             return
         if not self._writable.is_set() and self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
@@ -112,11 +133,13 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """After sending what is unsent."""
+        self._send_acknowledgements()
         if self.is_open:
             self.is_open, self._stalled_s = False, self.port.loop.time()
             self.port.loop.call_soon(self._end) if self._has_left else self.transport.close()
 
     def abort(self, reason: str | None = None) -> None:
+        self._send_acknowledgements()
         if reason and self.is_open:
             log.info("%s: closed the connection from %s: %s", self.port.name, self.peer[0], reason)
         self.is_open = False

@@ -1,9 +1,15 @@
-"""Joins what arrives on all connections into batches, and stores them on one thread, with one flush for many."""
+"""Joins what arrives on all connections into batches, and stores them in turn, with one flush for many.
+
+A thread of its own does whatever may wait. Other writes stay on the event loop, as the way to a thread and back, and
+sharing the interpreter with it, cost more than they do.
+"""
 
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 from rsqldb_server.faults import log
@@ -15,8 +21,12 @@ from rsqldb_storage.store import Store
 T = TypeVar("T")
 
 _FULL_BYTES = 32 << 20
+_ON_LOOP_BYTES = 4 << 20
+"""A larger round would keep the connections waiting."""
 _ROW_BYTES = 256
 """About what Python takes to hold a row, beside its texts."""
+_MESSAGE_BYTES = 48
+"""And what columns take for a message: its time, and where each text ends."""
 
 
 class _Request:
@@ -34,26 +44,36 @@ class Gatherer:
 
     def __init__(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
         self._store, self._loop = store, loop
+        self.after_round: list[Callable[[], None]] | None = None
+        """A list only while a round's `done`s are being called. What is added to it is called after the last."""
         self._gathered: list[_Request] = []
         self._gathered_bytes = self._storing_bytes = 0
         self._is_busy = False
         self._awaiting_room: list[Callable[[], None]] = []
-        self._rounds: queue.SimpleQueue[list[_Request] | None] = queue.SimpleQueue()
+        self._rounds: queue.SimpleQueue[tuple[list[_Request], list[_Request]] | None] = queue.SimpleQueue()
+        """Each with all its requests, and those of them that are still to be stored."""
         self._thread = threading.Thread(target=self._work, name="rsqldb gatherer", daemon=True)
         self._thread.start()
 
     def write(
-        self, topic: str, shard: int | None, messages: list[Row] | Messages, done: Callable[[int | Exception], None]
+        self,
+        topic: str,
+        shard: int | None,
+        messages: list[Row] | Messages,
+        done: Callable[[int | Exception], None],
+        size_bytes: int | None = None,
     ) -> None:
         """Append at least one message to a topic that exists. The result is the first one's offset.
 
-        Without `shard`, each key picks its own, and the result means nothing.
+        Without `shard`, each key picks its own, and the result means nothing. `size_bytes` spares measuring many rows.
         """
-        if isinstance(messages, list):
+        if not isinstance(messages, list):
+            self._gathered_bytes += messages.size_bytes + _MESSAGE_BYTES * len(messages) + _ROW_BYTES
+        elif size_bytes is not None:
+            self._gathered_bytes += size_bytes + _ROW_BYTES * len(messages)
+        else:
             for value, key, _, headers, _, _ in messages:
                 self._gathered_bytes += len(value or b"") + len(key or b"") + len(headers or b"") + _ROW_BYTES
-        else:
-            self._gathered_bytes += messages.size_bytes + _ROW_BYTES
         self._add(_Request((topic,), shard, messages, done))
 
     def run(
@@ -101,54 +121,74 @@ class Gatherer:
         requests, self._gathered = self._gathered, []
         self._storing_bytes, self._gathered_bytes = self._gathered_bytes, 0
         self._is_busy = bool(requests)
-        if requests:
-            self._rounds.put(requests)
+        if not requests:
+            return
+        if waiting := self._write_on_loop(requests):
+            self._rounds.put((requests, waiting))
+            return
+        self._acknowledge(requests)
+        self._is_busy = bool(self._gathered)
+        if self._is_busy:
+            self._loop.call_soon(self._hand_over)
+
+    def _write_on_loop(self, requests: list[_Request]) -> list[_Request]:
+        """Gives the requests that are left: all from the first write that would wait."""
+        if self._storing_bytes > _ON_LOOP_BYTES or any(callable(request.content) for request in requests):
+            return requests
+        writes = _joined(requests)
+        for number, (topic, shard, joined) in enumerate(writes):
+            write = partial(self._write, topic, shard, joined)
+            if not self._store.without_waiting(topic, shard, 2 * self._storing_bytes, write):
+                return [request for *_, left in writes[number:] for request in left] if number else requests
+        return []
 
     def _finish(self, requests: list[_Request]) -> None:
+        self._acknowledge(requests)
+        self._hand_over()
+
+    def _acknowledge(self, requests: list[_Request]) -> None:
+        self._storing_bytes = 0
+        endings: list[Callable[[], None]] = []
+        self.after_round = endings
         for request in requests:
             try:
                 request.done(request.result)
-            except Exception:
+            except BaseException:
                 log.exception("an acknowledgement failed")
-        self._hand_over()
+        self.after_round = None
+        for ending in endings:
+            ending()
         waiting, self._awaiting_room = self._awaiting_room, []
         for resume in waiting:
             self._loop.call_soon(resume)
 
     def _work(self) -> None:
-        while requests := self._rounds.get():
-            self._store_all(requests)
-            self._flush(requests)
+        while handed := self._rounds.get():
+            requests, waiting = handed
+            self._store_all(waiting)
+            self._flush(waiting)
             self._loop.call_soon_threadsafe(self._finish, requests)
 
     def _store_all(self, requests: list[_Request]) -> None:
-        """Writes are joined by topic and shard, but never across an action."""
-        joined: dict[tuple[Collection[str], int | None], list[_Request]] = {}
-        for request in requests:
-            if callable(request.content):
-                self._write_joined(joined)
+        """Writes are never joined across an action."""
+        for is_action, stretch in groupby(requests, lambda request: callable(request.content)):
+            if not is_action:
+                for write in _joined(stretch):
+                    self._write(*write)
+                continue
+            for request in stretch:
                 try:
                     request.result = request.content()
-                except Exception as fault:
+                except BaseException as fault:
                     request.result = _noted(fault)
-            else:
-                joined.setdefault((request.topics, request.shard), []).append(request)
-        self._write_joined(joined)
-
-    def _write_joined(self, joined: dict[tuple[Collection[str], int | None], list[_Request]]) -> None:
-        """The server's own topics go first, so that a note about a message is never behind the message."""
-        writes = [(topic, shard, requests) for ((topic,), shard), requests in joined.items()]
-        for write in sorted(writes, key=lambda write: not write[0].startswith("sys.")):
-            self._write(*write)
-        joined.clear()
 
     def _write(self, topic: str, shard: int | None, requests: list[_Request]) -> None:
         try:
-            written = self._store.write(topic, _join(requests), shard=shard, flush=False)
-        except Exception as fault:
+            written = self._store.write(topic, _messages_in(requests), shard=shard, flush=False)
+        except BaseException as raised:
+            fault = _noted(raised)
             # One message that is too large must not fail its neighbours. Nothing was stored.
             is_divisible = isinstance(fault, SettingError) and len(requests) > 1
-            _noted(fault)
             for request in requests:
                 request.result = fault
                 if is_divisible:
@@ -169,23 +209,32 @@ class Gatherer:
                     by_engine.setdefault(topic.engine, set()).add(name)
             except UnknownTopicError:
                 continue  # It was dropped, with its messages.
-            except Exception as fault:
+            except BaseException as fault:
                 _fail(requests, {name}, fault)
         for names in by_engine.values():
             try:
                 store.flush(names)
-            except Exception as fault:
+            except BaseException as fault:
                 _fail(requests, names, fault)
 
 
-def _fail(requests: list[_Request], topics: set[str], fault: Exception) -> None:
-    _noted(fault)
+def _fail(requests: list[_Request], topics: set[str], raised: BaseException) -> None:
+    fault = _noted(raised)
     for request in requests:
         if not topics.isdisjoint(request.topics):
             request.result = fault
 
 
-def _join(requests: list[_Request]) -> Messages:
+def _joined(requests: Iterable[_Request]) -> list[tuple[str, int | None, list[_Request]]]:
+    """By topic and shard. The server's own topics go first, so that a note about a message is never behind it."""
+    joined: dict[tuple[Collection[str], int | None], list[_Request]] = {}
+    for request in requests:
+        joined.setdefault((request.topics, request.shard), []).append(request)
+    writes = [(topic, shard, requests) for ((topic,), shard), requests in joined.items()]
+    return sorted(writes, key=lambda write: not write[0].startswith("sys."))
+
+
+def _messages_in(requests: list[_Request]) -> Messages:
     parts: list[Any] = []
     for request in requests:
         if not isinstance(request.content, list):
@@ -198,7 +247,8 @@ def _join(requests: list[_Request]) -> Messages:
     return batches[0] if len(batches) == 1 else Messages.concat(batches)
 
 
-def _noted(fault: Exception) -> Exception:
+def _noted(fault: BaseException) -> Exception:
+    """A panic in a Rust library is no Exception. It must fail its request, and not end the thread."""
     if not isinstance(fault, Error):
         log.error("storing failed", exc_info=fault)
-    return fault
+    return fault if isinstance(fault, Exception) else RuntimeError(f"storing broke down: {fault}")

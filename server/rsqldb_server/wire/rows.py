@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.values import Integers, Mask
 
 Row: TypeAlias = tuple[bytes | None, bytes | None, bytes | None, bytes | None, bytes | None, int]
 """Value, key, tag, headers, index keys, and the time in epoch milliseconds. A plain tuple, as there are millions."""
@@ -34,15 +35,28 @@ def size_bytes_of(row: Row) -> int:
 
 
 def messages_of(rows: Sequence[Row]) -> Messages:
-    values, keys, tags, headers, index_keys, times = zip(*rows, strict=True)
-    return Messages(
-        _column(values) or Values.repeat(None, len(rows)),
-        _column(keys),
-        _column(tags),
-        _column(headers),
-        _column(index_keys),
-        np.array(times, np.int64),
-    )
+    """The offsets of all the columns are found together, as each call of numpy costs as much as dozens of rows."""
+    count = len(rows)
+    if count == 1:
+        return _lone_message(rows[0])
+    *columns, times = zip(*rows, strict=True)
+    kept: list[tuple[int, bytes, Mask | None]] = []
+    sizes: list[int] = []
+    for number, items in enumerate(columns):
+        absent = 0 if all(items) else items.count(None)
+        if absent < count or not number:
+            texts = [item or b"" for item in items] if absent else items
+            missing = np.array([item is None for item in items]) if absent else None
+            kept.append((number, b"\n".join([*texts, b""]), missing))
+            sizes.append(0)
+            sizes += map(len, texts)
+    offsets = np.add.accumulate(np.fromiter(sizes, np.int64, len(sizes)).reshape(len(kept), -1), axis=1)
+    offsets += np.arange(count + 1)  # The newlines.
+    made: list[Any] = [None] * len(columns)
+    for row, (number, data, missing) in enumerate(kept):
+        made[number] = Values(np.frombuffer(data, np.uint8), offsets[row], missing)
+    values, keys, tags, headers, index_keys = made
+    return Messages(values, keys, tags, headers, index_keys, np.fromiter(times, np.int64, count))
 
 
 def rows_of(messages: Messages) -> list[Row]:
@@ -53,11 +67,17 @@ def rows_of(messages: Messages) -> list[Row]:
     return list(zip(values, keys, tags, headers, index_keys, messages.times.tolist(), strict=True))
 
 
-def _column(items: tuple[bytes | None, ...]) -> Values | None:
-    absent = items.count(None)
-    if absent == len(items):
-        return None
-    present = [item or b"" for item in items]
-    offsets = np.array([0, *accumulate([len(item) + 1 for item in present])], np.int64)
-    missing = np.array([item is None for item in items]) if absent else None
-    return Values(np.frombuffer(b"\n".join([*present, b""]), np.uint8), offsets, missing)
+def _lone_message(row: Row) -> Messages:
+    keys, tags, headers, index_keys = [None if text is None else _lone_text(text) for text in row[1:5]]
+    values = Values.repeat(None, 1) if row[0] is None else _lone_text(row[0])
+    return Messages(values, keys, tags, headers, index_keys, np.array(row[5:], np.int64))
+
+
+def _lone_text(text: bytes) -> Values:
+    return Values(np.frombuffer(text + b"\n", np.uint8), _lone_offsets(len(text)))
+
+
+@lru_cache(1024)
+def _lone_offsets(size_bytes: int) -> Integers:
+    """Shared, as nobody changes a column's buffers."""
+    return np.array([0, size_bytes + 1], np.int64)

@@ -1,5 +1,6 @@
 """What the wire protocols share, through a small protocol of the test's own: each frame is a message to store."""
 
+import random
 import socket
 import sys
 import threading
@@ -10,11 +11,14 @@ from types import SimpleNamespace
 import pytest
 
 from rsqldb_server.wire.connection import Connection, MalformedError
-from rsqldb_storage.errors import UnavailableError
+from rsqldb_server.wire.rows import messages_of, rows_of
+from rsqldb_storage.errors import UnavailableError, UnknownTopicError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tests.server.serving import until
 from tests.server.wire.serving import wired
+
+ASYNCHRONOUS = '[message_storage]\nflush = "async"'
 
 
 class Storing(Connection):
@@ -24,6 +28,8 @@ class Storing(Connection):
                 raise MalformedError("as asked")
             case b"flood":
                 self.send(bytes(1 << 20))
+            case b"last":
+                self.port.gatherer.write("t", 0, [(b"last", None, None, None, None, 0)], lambda _: self.close())
             case b"wait":
                 self.spawn(self.wait())
             case value:
@@ -101,6 +107,86 @@ def test_nothing_is_acknowledged_if_its_flush_policy_cannot_be_had(serve, monkey
             broken.setattr(api.store, "topic", fail)
             assert client(api, b"a").readline() == b"the broker is down\n"
         assert client(api, b"b").readline() == b"1\n"
+
+
+def threads_of_writes(api, monkeypatch):
+    threads, write = [], api.store.write
+    monkeypatch.setattr(
+        api.store, "write", lambda *a, **k: threads.append(threading.current_thread().name) or write(*a, **k)
+    )
+    return threads
+
+
+@pytest.mark.parametrize(("config", "thread"), [(None, "rsqldb gatherer"), (ASYNCHRONOUS, "rsqldb wire")])
+def test_only_a_write_that_needs_no_flush_is_made_on_the_event_loop(serve, monkeypatch, config, thread):
+    with serve(config) as api:
+        threads = threads_of_writes(api, monkeypatch)
+        assert client(api, b"a").readline() == b"0\n"
+        assert threads == [thread]
+
+
+def test_a_write_that_has_to_wait_holds_up_later_writes_and_nothing_else(serve):
+    with serve(ASYNCHRONOUS) as api:
+        file = client(api)
+        with api.store._catalog.using("t"):
+            for value in (b"a", b"b"):
+                send(file, value, b"wait")
+                assert file.readline() == b"waiting\n"
+        send(file, b"c")
+        lines = [file.readline() for _ in range(5)]
+        assert [line for line in lines if line != b"True\n"] == [b"0\n", b"1\n", b"2\n"]
+        assert api.store.read("t", 0, 0).messages.values.to_list() == [b"a", b"b", b"c"]
+
+
+def test_a_round_whose_topics_differ_in_policy_stores_each_message_once(serve):
+    with serve(ASYNCHRONOUS) as api:
+        api.store.create_topic("flushed", TopicConfig(flush="sync"))
+        results, before = [], api.store.flushes[0]
+
+        def write():
+            for topic in ("t", "flushed", "t", "missing"):
+                api.port.gatherer.write(
+                    topic, 0, Messages.of(["x"]), lambda r: results.append((r, api.store.flushes[0]))
+                )
+
+        api.port.loop.call_soon_threadsafe(write)
+        until(lambda: len(results) == 4)
+        assert [result for result, _ in results[:3]] == [0, 0, 1]
+        assert isinstance(results[3][0], UnknownTopicError)
+        assert results[1][1] > before
+        assert [api.store.bounds(topic, 0).next_offset for topic in ("t", "flushed")] == [2, 1]
+
+
+def test_the_acknowledgements_of_a_round_go_out_together_and_before_a_close(serve, monkeypatch):
+    written, write = [], Storing._write
+    monkeypatch.setattr(Storing, "_write", lambda self, data: (written.append(data), write(self, data)))
+    monkeypatch.setattr("rsqldb_server.wire.connection._TURN_S", 60)
+    with serve() as api:
+        assert client(api, b"a", b"b", b"c", b"last").read() == b"0\n1\n2\n"
+    assert written == [b"0\n1\n2\n"]
+
+
+@pytest.mark.parametrize(("config", "method"), [(None, "write"), (None, "flush"), (ASYNCHRONOUS, "write")])
+def test_a_panic_fails_its_write_alone(serve, monkeypatch, config, method):
+    class Panic(BaseException):
+        pass
+
+    def panic(*_, **__):
+        raise Panic("in Rust")
+
+    with serve(config) as api:
+        with monkeypatch.context() as broken:
+            broken.setattr(api.store, method, panic)
+            assert client(api, b"a").readline() == b"storing broke down: in Rust\n"
+        assert client(api, b"b").readline().strip().isdigit()
+
+
+def test_rows_become_columns_and_back():
+    choose = random.Random(1).choice
+    for _ in range(300):
+        kinds = [choose([[None], [b"a", b"two\nlines"], [b"a", b"", None]]) for _ in range(5)]
+        rows = [(*map(choose, kinds), choose([-1, 2**40])) for _ in range(choose([1, 2, 9]))]
+        assert rows_of(messages_of(rows)) == rows
 
 
 def test_a_message_that_is_too_large_fails_alone(serve):

@@ -45,7 +45,7 @@ class Peer(Connection):
         host, number = self.advertised
         self.address = f"{host}:{number}"
         self.packed_address = ids.pack_host(self._ip or (transport.get_extra_info("sockname") or ["::"])[0], number)
-        self.id_pattern = self.packed_address.hex().upper() + "%016X,"
+        self.id_prefix = self.packed_address.hex().upper()
 
     def handle(self, frame: bytes) -> None:
         command = frames.decode(frame)

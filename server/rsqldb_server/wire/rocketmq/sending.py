@@ -57,8 +57,9 @@ def send(call: Call) -> None:
         port.gatherer.run(partial(_create, call, topic), partial(_created, call))
     may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
     if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
+        size_bytes = len(request.body) if is_batch else None
         request.body, request.fields = b"", {}  # The gatherer counts only the messages against its limit.
-        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
+        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)), size_bytes)
 
 
 def send_back(call: Call) -> None:
@@ -150,9 +151,9 @@ def _level_ms(call: Call, level: int) -> int:
     return round(1000 * levels_s[min(max(level, 1), len(levels_s)) - 1])
 
 
-def _untimed(content: Messages | list[Row]) -> Messages:
+def _untimed(rows: list[Row]) -> Messages:
     """They get their time as they reach their topic."""
-    return replace(messages_of(content) if isinstance(content, list) else content, times=None)
+    return replace(messages_of(rows), times=None)
 
 
 def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | Exception) -> None:
@@ -164,9 +165,16 @@ def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | E
         call.answer(RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault)
         return
     request, peer = call.request, call.peer
-    message_ids = (peer.id_pattern * count % tuple(range(first, first + count)))[:-1]
+    message_ids = _message_ids(peer.id_prefix, first, count)
     if request.is_binary or request.is_one_way:
         call.answer(call.success(msgId=message_ids, queueId=shard, queueOffset=offset))
     else:
         header = (_ACKNOWLEDGEMENT % (message_ids, shard, offset, request.opaque)).encode()
         peer.send(_pack_lengths(4 + len(header), len(header)) + header)
+
+
+def _message_ids(prefix: str, first_position: int, count: int) -> str:
+    if count == 1:
+        return f"{prefix}{first_position:016X}"
+    packed = struct.pack(f">{count}Q", *range(first_position, first_position + count))
+    return prefix + packed.hex(",", 8).upper().replace(",", "," + prefix)

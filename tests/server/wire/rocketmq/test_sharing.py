@@ -10,7 +10,6 @@ import pytest
 from paho.mqtt import publish
 
 from rsqldb_server.wire.rocketmq import batching, mapping
-from rsqldb_server.wire.rows import rows_of
 from rsqldb_storage import lookup
 from rsqldb_storage.brokers.rocketmq.codec import batches, properties, stored
 from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
@@ -115,7 +114,7 @@ def test_the_long_form_of_a_send_in_either_kind_of_header(server, binary):
 def test_a_batch_by_the_column_is_as_its_messages_one_by_one():
     choose = random.Random(1).choice
     names = ["KEYS", "TAGS", "WAIT", "UNIQ_KEY", "a%b", "é", "$x", "RSQLDB_EMPTY", ""]
-    values = ["v", "two words", "%s", "€"] * 9 + ["", '"', "\\", "\n", "\1", "\2"]
+    values = ["v", "two words", "%s", "€"] * 9 + ["", '"', "\\", "\n", "\1", "\2", "\2\n"]
     note = mapping.Note(5)
     for _ in range(1000):
         shape, ending = [choose(names) for _ in range(choose(range(4)))], choose(["", "\2"])
@@ -124,8 +123,7 @@ def test_a_batch_by_the_column_is_as_its_messages_one_by_one():
             for _ in "abc"
         ]
         bodies = [choose([b"body", b"two\nlines"] * 10 + [b""]) for _ in texts]
-        content = batching.convert(batches.encode(Values.from_list(bodies), Values.from_list(texts)), note, 7)
-        rows = content if isinstance(content, list) else rows_of(content)
+        rows = batching.convert(batches.encode(Values.from_list(bodies), Values.from_list(texts)), note, 7)
         for row, body, text in zip(rows, bodies, texts, strict=True):
             alone = mapping.to_row(body, text, note.text(), 7)
             assert (*row[:3], json.loads(row[3]), *row[4:]) == (*alone[:3], json.loads(alone[3]), *alone[4:])
@@ -138,3 +136,12 @@ def test_an_expired_offset_is_moved_on(server, client):
     client.call(
         Request.QUERY_CONSUMER_OFFSET, expect=Reply.QUERY_NOT_FOUND, consumerGroup="new", topic="trimmed", queueId=0
     )
+
+
+def test_each_id_in_the_reply_to_a_batch_leads_to_its_message(client):
+    bodies = [b"%d" % number for number in range(20)]
+    each = client.send_batch("ids", [(body, "") for body in bodies]).fields["msgId"].split(",")
+    alone = client.send("ids", b"alone").fields["msgId"]
+    assert {(one[:-16], one.upper() == one) for one in each} == {(alone[:-16], True)}
+    found = [client.call(Request.VIEW_MESSAGE_BY_ID, offset=int(one[-16:], 16)) for one in (*each, alone)]
+    assert [messages_in(reply)[0].body for reply in found] == [*bodies, b"alone"]
