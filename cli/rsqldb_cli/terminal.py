@@ -6,8 +6,13 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TextIO
+
+from rsqldb_storage.errors import Error
 
 CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 """What could drive a terminal or turn its text around. Tabs and newlines cannot."""
@@ -15,6 +20,8 @@ CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _PROGRESS_DELAY_S = 1.0
 _PROGRESS_INTERVAL_S = 0.2
 _BAR_CELLS = 20
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NUDGE_INTERVAL_S = 0.1
 
 _screen = threading.RLock()
 _pipe = threading.Lock()
@@ -32,7 +39,7 @@ def inert(text: str) -> str:
 def say(text: str) -> None:
     with _screen:
         _draw("")
-        print(inert(text), file=sys.stderr, flush=True)
+        _write_to_stderr(f"{inert(text)}\n")
 
 
 def write(data: bytes | memoryview) -> None:
@@ -46,8 +53,11 @@ def write(data: bytes | memoryview) -> None:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would flush again as it exits.
+        _give_up(sys.stdout)
         raise OutputClosed from None
+    except OSError as fault:
+        _give_up(sys.stdout)
+        raise Error(f"cannot write to standard output: {fault.strerror}") from None
 
 
 def route_logs() -> None:
@@ -64,15 +74,33 @@ def stop_on_signals() -> None:
 
     Call it after importing Polars, whose own handler would break off a job in the middle of a step.
     """
-    numbers = (signal.SIGINT, signal.SIGTERM)
 
     def interrupt(*_: object) -> None:
-        for number in numbers:
+        for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         raise KeyboardInterrupt
 
-    for number in numbers:
+    for number in _STOP_SIGNALS:
         signal.signal(number, interrupt)
+    _wake_on_signals()
+
+
+@cache
+def _wake_on_signals() -> None:
+    """Handlers run on the main thread, which sleeps on if another thread took the signal, as one may after Ctrl-Z."""
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    signal.signal(signal.SIGURG, lambda *_: None)
+    main_thread = threading.get_ident()
+
+    def nudge() -> None:
+        while True:
+            if os.read(heard, 1)[0] in _STOP_SIGNALS:
+                time.sleep(_NUDGE_INTERVAL_S)
+                signal.pthread_kill(main_thread, signal.SIGURG)
+
+    threading.Thread(target=nudge, name="rsqldb signals", daemon=True).start()
 
 
 @contextmanager
@@ -113,5 +141,20 @@ def _draw(line: str) -> None:
     with _screen:
         if line or _progress_cells:
             line = line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
-            print(f"\r{' ' * _progress_cells}\r{line}", end="", file=sys.stderr, flush=True)
+            _write_to_stderr(f"\r{' ' * _progress_cells}\r{line}")
             _progress_cells = len(line)
+
+
+def _write_to_stderr(text: str) -> None:
+    """Jobs and a server's threads must go on when nobody reads their log, or its disk is full."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        _give_up(sys.stderr)
+    except OSError:
+        pass
+
+
+def _give_up(stream: TextIO) -> None:
+    """Or Python would flush it again as it exits, and fail."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from rsqldb.audience import Audience
 from rsqldb.jobs.record import JobRecord
@@ -118,14 +119,15 @@ class Run:
         except Exception as fault:
             self.fault = self._explained(fault)
         try:
-            self.tell()
-            settle(self)
-        except Exception as fault:
-            self.fault = self.fault or fault
-        finally:
+            for step in (self.tell, partial(settle, self)):  # A query's reader waits for `settle`, whatever fails.
+                try:
+                    step()
+                except Exception as fault:
+                    self.fault = self.fault or fault
             with self._lock:
                 if self.fault and self._detached:
                     self.audience.warn(_in_full(self.fault))
+        finally:
             self._ended.set()
 
     def _explained(self, fault: Exception) -> Exception:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.cli.command import COMMAND, SAMPLES, Outcome
 from tests.cli.test_jobs import COPY, DETAILS, rows
+from tests.server.serving import until
 
 ENDLESS = "CREATE TABLE g (v INT) WITH ('connector' = 'datagen', 'number-of-rows' = '999999999');"
 
@@ -108,3 +109,32 @@ def test_the_wheel_runs_the_ticket_job_outside_the_checkout(tmp_path):
     call(command, "run", "tickets.sql", "--data", "d")
     printed = call(command, "consume", "purchase_detail_sink", "--data", "d")
     assert Outcome(0, printed, "").rows == [*DETAILS, ("t6", "Bodil", 6)]
+
+
+def test_a_signal_that_another_thread_takes_ends_the_command(rsqldb):
+    """Linux gives a signal that is sent to a thread's id to that thread, as it may any signal after Ctrl-Z."""
+    rsqldb.produce("t", *rows(1))
+    with rsqldb.spawn("consume", "t", "--data", "d", "--follow") as process:
+        try:
+            process.stdout.readline()
+            until(lambda: ") S " in Path(f"/proc/{process.pid}/stat").read_text())
+            threads = (int(task.name) for task in Path(f"/proc/{process.pid}/task").iterdir())
+            os.kill(min(thread for thread in threads if thread != process.pid), signal.SIGTERM)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_warnings_that_nobody_reads_hold_up_nothing(rsqldb):
+    (rsqldb.folder / "bad.sql").write_text("SELECT 6 / v AS x FROM (VALUES (0), (2)) AS t (v)")
+    with rsqldb.spawn("run", "bad.sql", "--format", "csv") as process:
+        process.stderr.close()
+        assert (process.stdout.read(), process.wait()) == ("x\n3\n", 0)
+
+
+def test_a_full_disk_under_an_endless_result_is_a_fault(rsqldb):
+    script = "CREATE TABLE t (v INT); INSERT INTO t VALUES (1); SELECT * FROM t EMIT CHANGES"
+    (rsqldb.folder / "follow.sql").write_text(script)
+    with Path("/dev/full").open("w") as full, rsqldb.spawn("run", "follow.sql", "--follow", stdout=full) as process:
+        assert process.stderr.read() == "error: cannot write to standard output: No space left on device\n"
+    assert process.returncode == 1
