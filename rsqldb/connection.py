@@ -2,7 +2,6 @@
 
 import logging
 import os
-import weakref
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rsqldb.audience import Audience
+from rsqldb.dropping import close_when_dropped
 from rsqldb.errors import SqlError
 from rsqldb.line import GIVES_ROWS, Follow, Line, Script
 from rsqldb.marks import Code
@@ -65,7 +65,7 @@ class Connection:
 
     def __init__(self, line: Line) -> None:
         self._line = line
-        self._close = weakref.finalize(self, line.close)
+        self._closer = close_when_dropped(self, line.close)
 
     def execute(self, sql: str, variables: Mapping[str, object] | None = None) -> Result | None:
         """Check a script whole, then run it. Gives the rows of the last statement that has any.
@@ -121,7 +121,8 @@ class Connection:
 
     def close(self) -> None:
         """Stop the jobs cleanly, and let go of the data folder. A server's jobs go on."""
-        self._close()
+        if self._closer.detach():
+            self._line.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,7 +131,7 @@ class Connection:
         self.close()
 
     def _open_line(self) -> Line:
-        if not self._close.alive:
+        if not self._closer.alive:
             raise Error("the connection is closed")
         return self._line
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import polars as pl
 
+from rsqldb.dropping import close_when_dropped
 from rsqldb.results.feed import Feed, frame_of
 
 
@@ -72,7 +73,7 @@ class Subscription:
     def __init__(self, feed: Feed, connection: object) -> None:
         self._feed = feed
         self._connection = connection  # It would close if nothing referred to it.
-        self._closed = False
+        self._closer = close_when_dropped(self, feed.close)
         row = _row_class(feed.shape.columns)
         self._changes = (Change(values[0], row(values[1:])) for frame in feed.changes() for values in frame.iter_rows())
 
@@ -80,20 +81,17 @@ class Subscription:
         return self
 
     def __next__(self) -> Change:
-        if self._closed:
+        if not self._closer.alive:
             raise StopIteration
         return next(self._changes)
 
     def close(self) -> None:
         """May be called from any thread."""
-        self._closed = True
+        self._closer.detach()
         self._feed.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
         self.close()

@@ -17,6 +17,7 @@ from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
 from rsqldb_engine.runtime.report import JobReport
 
 _TELL_EVERY_S = 5.0
+_GLANCE_S = 0.25
 
 _log = logging.getLogger("rsqldb")
 
@@ -97,7 +98,8 @@ class Running:
     def wait(self) -> Report:
         """Raises what made it fail. Ctrl-C stops it cleanly before it is passed on."""
         try:
-            self._over.wait()
+            while not self._over.wait(_GLANCE_S):  # A signal that another thread took would not end a single wait.
+                pass
         except BaseException:
             self.halt()
             raise
@@ -119,10 +121,11 @@ class Running:
         self._over.wait()
 
     def end(self) -> None:
-        """Halt it; if it runs alone, only once it has handled the input so far."""
+        """Halt it; if it runs alone, only once it has handled the input so far, or waits to try again."""
         if self._alone:
             self._workspace.catch_up_writers()
-            self.job.catch_up()
+            while self.job.report().status != "retrying" and not self.job.catch_up(_TELL_EVERY_S):
+                pass
         self.halt()
 
     def _watch(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 
@@ -43,9 +44,9 @@ class _Tap(Sink):
         self._running.wait()
         return None
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool = True) -> None:
         assert self._running is not None
-        self._running.halt()
+        self._running.halt() if wait else self._running.ask_to_stop()
 
 
 def collect(flow: Flow, start: Start) -> pl.DataFrame:
@@ -63,12 +64,12 @@ def collect(flow: Flow, start: Start) -> pl.DataFrame:
 
 def iterate(flow: Flow, start: Start) -> Iterator[Record]:
     changes = as_changes(flow)
-    tap = _Tap(flow, start)
+    tap, reader = _Tap(flow, start), threading.current_thread()
     try:
         while (batch := tap.take()) is not None:
             yield from records_of(changes(batch))
     finally:
-        tap.stop()
+        tap.stop(wait=threading.current_thread() is reader)  # The garbage collector may end it on the job's own.
 
 
 async def iterate_async(flow: Flow, start: Start) -> AsyncIterator[Record]:

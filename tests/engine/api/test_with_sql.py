@@ -1,3 +1,4 @@
+import threading
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -5,6 +6,7 @@ import polars as pl
 import pytest
 
 import rsqldb
+from rsqldb_storage.errors import UnavailableError
 
 TUMBLED = """SELECT window_time, SUM(v) AS v FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' SECOND))
     GROUP BY window_start, window_end, window_time"""
@@ -86,3 +88,24 @@ def test_closing_the_connection_lets_its_pipelines_finish(db):
 def test_mistakes(db, query, time, message):
     with pytest.raises(rsqldb.Error, match=message):
         db.pipeline().from_sql(query, time=time)
+
+
+def test_closing_waits_for_no_pipeline_that_cannot_write(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        failed.set()
+        raise UnavailableError("the disk is full")
+
+    failed = threading.Event()
+    monkeypatch.setattr("rsqldb_engine.api.running._TELL_EVERY_S", 0.02)
+    monkeypatch.setattr("rsqldb_engine.connectors.topics.TopicSink.write", fail)
+    with rsqldb.connect(tmp_path) as db:
+        pipeline = db.pipeline()
+        pipeline.from_topic("in", {"v": int}).to_topic("out")
+        pipeline.produce("in", [{"v": 1}])
+        pipeline.start()
+        failed.wait()
+    monkeypatch.undo()
+    with rsqldb.connect(tmp_path) as db:
+        pipeline = db.pipeline()
+        pipeline.from_topic("in", {"v": int}).to_topic("out")
+        assert pipeline.run().written == 1

@@ -1,5 +1,7 @@
 """The Python API."""
 
+import gc
+import logging
 import pickle
 import random
 import threading
@@ -145,3 +147,47 @@ def test_changes_add_up_to_the_final_result(monkeypatch, key):
         frames.append(pl.DataFrame(changes, {"k": pl.Int64, "^v$": pl.Int64, WEIGHT: pl.Int8}, orient="row"))
         result = feed.Feed(Write(None, {"k": BIGINT, "^v$": BIGINT}, True, key, "UTC"), frames).result()
         assert Counter(row for frame in result for row in frame.rows()) == Counter(live)
+
+
+@pytest.mark.parametrize("dropped", ["subscription", "connection", "loop"])
+def test_what_is_dropped_may_be_collected_on_the_thread_that_it_waits_for(dropped):
+    is_dropped, is_collected = threading.Event(), threading.Event()
+
+    def collecting(v: int) -> int:
+        if v:
+            is_dropped.wait()
+            gc.collect()
+            is_collected.set()
+        return v
+
+    db = rsqldb.connect()
+    db.function(collecting)
+    db.execute(f"{TABLE} INSERT INTO t VALUES ('a', 0)")
+    if dropped == "subscription":
+        cycle = [db.subscribe("SELECT collecting(v) FROM t")]
+    elif dropped == "loop":
+        cycle = [iter(db.pipeline().from_sql("SELECT collecting(v) AS v FROM t"))]
+        next(cycle[0])
+    else:
+        cycle = [db, db.execute("CREATE TABLE o AS SELECT collecting(v) AS v FROM t")]
+    db.produce("t", [{"v": 1}])
+    cycle.append(cycle)
+    gc.disable()
+    try:
+        del db, cycle
+        is_dropped.set()
+        assert is_collected.wait(60)
+    finally:
+        gc.enable()
+    for thread in threading.enumerate():
+        if thread.name == "rsqldb closing":
+            thread.join()
+
+
+def test_a_query_ends_though_its_warning_cannot_be_given(db, monkeypatch):
+    def fail(*_):
+        raise OSError("the log is full")
+
+    monkeypatch.setattr(logging.getLogger("rsqldb"), "warning", fail)
+    with pytest.raises(OSError, match="the log is full"):
+        db.query("SELECT 6 / v FROM (VALUES (0), (2)) AS t (v)")
