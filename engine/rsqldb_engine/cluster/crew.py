@@ -1,5 +1,6 @@
 """A job's workers as its leader knows them: hiring them, calling them, and noticing that one has fallen silent."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ from rsqldb_storage.store import Store
 
 HIRING_PATIENCE_S = 60.0
 _GLANCE_S = 0.25
+
+_log = logging.getLogger("rsqldb.jobs")
 
 
 class Hand(Protocol):
@@ -95,10 +98,14 @@ class Crew:
                 self.dismiss(member)
 
     def dismiss(self, member: int, *, gently: bool = True) -> None:
+        """It never fails, as the other workers must go too, and the job must come to its end."""
         with self._lock:
             hired = self._hands.pop(member, None)
-        if hired:
-            hired[1].dismiss(gently=gently)
+        try:
+            if hired:
+                hired[1].dismiss(gently=gently)
+        except Exception as fault:
+            _log.warning("worker %d did not leave cleanly: %s", member, fault)
 
 
 class Shift:

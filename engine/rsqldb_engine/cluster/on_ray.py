@@ -124,4 +124,5 @@ def _pass_on(call: Future[Any], answer: Future[Any]) -> None:
     elif isinstance(fault, ray.exceptions.RayTaskError):
         answer.set_exception(fault)
     else:
-        answer.set_exception(UnavailableError(f"a worker was lost: {str(fault).strip().splitlines()[-1]}"))
+        cause = str(fault).strip().rpartition("\n")[2] or type(fault).__name__
+        answer.set_exception(UnavailableError(f"a worker was lost: {cause}"))

@@ -11,6 +11,7 @@ from rsqldb_engine.runtime import job
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.store import Store
 from tests.engine.cluster.test_jobs import COUNTING, feed, totals
+from tests.server.serving import until
 
 
 class Hand(crew.ThreadHand):
@@ -73,7 +74,7 @@ def test_a_running_job_takes_a_new_timeout_and_replaces_a_silent_worker(cluster,
         db.execute("ALTER JOB totals SET ('worker.timeout' = '0.5 s')")
         cluster.hired[1].is_silent = True
         feed(db)
-        assert totals(db) == {6: 10}
+        until(lambda: totals(db) == {6: 10})  # A query does not wait for a job that is retrying.
     assert "has been silent for 0.5 s" in caplog.text
 
 
@@ -84,3 +85,16 @@ def test_the_writers_of_workers_end_with_their_run(monkeypatch):
     with rsqldb.connect() as db:
         db.execute("SET 'parallelism' = 2;" + COUNTING + "STOP JOB totals")
         assert len({writer for topic, writer in ended if topic == "totals"}) == 2
+
+
+def test_a_job_ends_though_a_worker_cannot_be_dismissed(cluster, monkeypatch, caplog):
+    def fail(worker):
+        leave(worker)
+        raise OSError("its disk is gone")
+
+    leave = crew.Worker.quit
+    monkeypatch.setattr(crew.Worker, "quit", fail)
+    with rsqldb.connect() as db:
+        db.execute("SET 'parallelism' = 2;" + COUNTING + "STOP JOB totals")
+    assert [hand.is_dismissed for hand in cluster.hired] == [True] * 2
+    assert "its disk is gone" in caplog.text
