@@ -14,6 +14,12 @@ HEARTBEAT_S = 15.0
 _PIECE_BYTES = 256 << 10
 
 
+async def until_gone(receive: Receive) -> None:
+    """Returns once the client has left."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Bell:
     """Any thread wakes one task."""
 
@@ -52,11 +58,7 @@ class Flow(Response):
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def until_gone() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        sending, gone = asyncio.create_task(self._send_all(send)), asyncio.create_task(until_gone())
+        sending, gone = asyncio.create_task(self._send_all(send)), asyncio.create_task(until_gone(receive))
         try:
             await asyncio.wait([sending, gone], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():

@@ -16,6 +16,7 @@ from rsqldb.types import SqlType
 from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_server import events
 from rsqldb_server.faults import Refused
+from rsqldb_server.flowing import until_gone
 from rsqldb_server.service import log_fault
 from rsqldb_server.settings import ServerSettings
 
@@ -67,12 +68,7 @@ class Outcome:
 
     async def wait(self, request: Request, patience_s: float | None = None) -> bool:
         """Whether the script has ended; raises its fault. If not, or if the client has left, its queries are ended."""
-
-        async def until_gone() -> None:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-
-        ended, gone = asyncio.wrap_future(self._ended), asyncio.create_task(until_gone())
+        ended, gone = asyncio.wrap_future(self._ended), asyncio.create_task(until_gone(request.receive))
         either: list[asyncio.Future[Any]] = [ended, gone]
         await asyncio.wait(either, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()

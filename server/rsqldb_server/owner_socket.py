@@ -72,10 +72,11 @@ def _answered(listener: socket.socket, get_service: Callable[[], Service]) -> It
         if ended.fileno() not in dict(waiting.poll()):
             from rsqldb_server.listening import answering
 
-            service = get_service()
-            with answering(service, listener, owner=True):
-                ended.recv(1)
-                service.stop()
+            with listener:  # After a fault too, or those who come would wait in its queue for ever.
+                service = get_service()
+                with answering(service, listener, owner=True):
+                    ended.recv(1)
+                    service.stop()
 
     thread = threading.Thread(target=answer, name="rsqldb socket", daemon=True)
     thread.start()

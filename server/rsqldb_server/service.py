@@ -1,6 +1,7 @@
 """A database as the routes and wire protocols share it."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from rsqldb_server.replication.member import Member
 
 _UPKEEP_INTERVAL_S = 5.0
+_STOPPING_INTERVAL_S = 0.01
 
 
 class Service:
@@ -70,8 +72,10 @@ class Service:
             except BaseException as raised:
                 fault = raised
             self._leave_place()
-            end(fault)
-            del self._running[thread]
+            try:
+                end(fault)
+            finally:
+                del self._running[thread]
 
         begin(accepted)
         thread = threading.Thread(target=run, name="rsqldb script", daemon=True)
@@ -90,7 +94,7 @@ class Service:
         visit, jobs = Visit(self.database, None, {}), self.database.jobs
         for record in jobs.records.values():
             try:
-                if record.state == "active":
+                if record.state == "active" and not self.scripts.stopping:
                     run = jobs.start(record, "drain" if record.bounded and not record.paced else "follow", visit.relay)
                     if record.once or not run.detach():  # Values must be in before their script can come again.
                         run.finish()
@@ -101,6 +105,8 @@ class Service:
                 visit = Visit(self.database, left.files, left.settings)
                 self.start(visit, without_queries(left.order), lambda feed: feed.close(), lambda *_: None, log_fault)
             except Error as fault:
+                if self.scripts.stopping:  # It is left for the next start.
+                    return
                 log.warning("a script that was cut short could not go on: %s", fault)
             self.scripts.unfinished.write({key: None})
 
@@ -115,7 +121,7 @@ class Service:
             for visit in running.values():
                 visit.session.close()
             self.database.jobs.close()
-            next(iter(running)).join(0.1)
+            time.sleep(_STOPPING_INTERVAL_S)  # No join, as a thread is listed before it has started.
 
     def _take_place(self) -> None:
         with self._lock:
