@@ -33,7 +33,7 @@ def test_changes_come_as_they_happen_until_the_stream_is_deleted(api):
 
 
 def test_a_client_that_comes_back_misses_and_repeats_nothing(tmp_path):
-    with served(tmp_path, resume_timeout_s=2) as api:
+    with served(tmp_path, resume_timeout_s=600) as api:
         api.submit(f"{TABLE} INSERT INTO t VALUES (1)")
         with events(api, sql=FOLLOW, resumable=True) as stream:
             path, first = f"/{next(stream)['stream']}", next_of(stream, "rows")
@@ -43,6 +43,9 @@ def test_a_client_that_comes_back_misses_and_repeats_nothing(tmp_path):
         with events(api, path, after=first["id"]) as stream:
             assert [next_of(stream, "rows")["rows"] for _ in range(2)] == [[{"v": 2}], [{"v": 3}]]
         api.get(f"/streams{path}", 410, after=99)
+        api.service.streams._settings = api.service.settings.model_copy(update={"resume_timeout_s": 0.05})
+        with events(api, path, after=first["id"]):
+            assert api.service.queries == 1
         until(lambda: not api.service.queries)
         api.get(f"/streams{path}", 404)
 

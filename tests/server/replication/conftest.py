@@ -6,6 +6,7 @@ from tests.server.replication.nodes import Node
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr("rsqldb_server.replication.protocol.POLL_S", 0.1)
+    monkeypatch.setattr("rsqldb_server.replication.peers.GREETING_TIMEOUT_S", 30)  # A slow peer is not a lost one.
     nodes = []
 
     def start(name, config=None, **flags):

@@ -21,9 +21,10 @@ class Node(Api):
         self.data, self._stopping, opened = data, False, Future()
 
         def run(server):
-            self.service = server.service
-            if not opened.done():
+            if not opened.done():  # On this thread, as the next role may come before the test's goes on.
+                Api.__init__(self, server.url, server.service)
                 opened.set_result(server)
+            self.service = server.service
             return not self._stopping and server.service.member.has_new_role.wait() and not self._stopping
 
         def live():
@@ -34,7 +35,7 @@ class Node(Api):
 
         self._thread = threading.Thread(target=live, daemon=True)
         self._thread.start()
-        super().__init__(opened.result().url, opened.result().service)
+        self.ports = opened.result().wire_ports
         self.port = int(self.url.rpartition(":")[2])
 
     def status(self):

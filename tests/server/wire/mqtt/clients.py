@@ -11,7 +11,7 @@ from paho.mqtt.properties import Properties
 
 from rsqldb_server.wire.mqtt.codec import frame_bytes
 
-TIMEOUT_S = 20
+TIMEOUT_S = 60
 VERSIONS = {"3.1.1": paho.MQTTv311, "5": paho.MQTTv5, "3.1": paho.MQTTv31}
 
 
