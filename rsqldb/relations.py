@@ -16,7 +16,7 @@ class TableColumn:
     """None for a computed column, whose expression decides."""
     computed: SqlText | None = None
     metadata: str | None = None
-    """One of key, tag, shard, offset, time and headers."""
+    """One of key, tag, shard, offset, time, headers and topic."""
     virtual: bool = False
     """A metadata column that is read and never written."""
     not_null: bool = False

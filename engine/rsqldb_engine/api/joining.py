@@ -55,7 +55,7 @@ class _Pair:
         types = [[side.flow.fields[key] for key in side.keys] for side in (left, right)]
         if types[0] != types[1] or not left.keys:
             raise PipelineError(f"a join needs keys of the same types on both sides, not {types[0]} and {types[1]}")
-        self._one, self._other, self._timed, self._keeps_time = left, right, timed, keeps_time
+        self._one, self._other, self._timed = left, right, timed
         ours = (left.flow if timed or keeps_time else replace(left.flow, time=None)).schema
         self._theirs = (right.flow if timed else replace(right.flow, time=None)).schema
         self.left = Side(ours, list(map(column, left.keys)), left.flow.updating)
