@@ -9,8 +9,8 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCES = "engine/rsqldb_engine/formats/native/scanner.c", "engine/rsqldb_engine/formats/native/encoder.c"
-LIBRARY = "engine/rsqldb_engine/formats/native/libnative.so"
+FOLDER = "engine/rsqldb_engine/native"
+LIBRARY = f"{FOLDER}/libnative.so"
 
 
 class NativeHook(BuildHookInterface[Any]):
@@ -18,8 +18,9 @@ class NativeHook(BuildHookInterface[Any]):
         compiler = shlex.split(os.environ.get("CC", "cc"))
         # A running process may have the old library mapped, so the new one takes its name and leaves its bytes.
         draft = Path(self.root, f"{LIBRARY}.{os.getpid()}")
+        sources = sorted(Path(self.root, FOLDER).glob("*.c"))
         try:
-            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", draft, *SOURCES], cwd=self.root, check=True)
+            subprocess.run([*compiler, "-O2", "-shared", "-fPIC", "-o", draft, *sources], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"Nothing was compiled, so JSON will be read and written more slowly: {error}")
             Path(self.root, LIBRARY).unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_storage.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
@@ -41,14 +41,15 @@ class Spans:
         return self.ends > self.starts
 
 
-def cut(data: Bytes, spans: Spans, present: Mask | None = None) -> Any:
-    """A copy of each span, which must be UTF-8, as an Arrow array of strings: null where it is not `present`."""
+def cut(data: Bytes, spans: Spans, present: Mask | None = None, *, binary: bool = False) -> Any:
+    """A copy of each span, as an Arrow array: null where it is not `present`. Unless `binary`, each must be UTF-8."""
     count = len(spans)
     bounds = np.zeros(2 * count + 1, np.int64)
     bounds[0:-1:2], bounds[1::2] = spans.starts, spans.ends
     # Every other string of this array is a span. Those in between, whose bounds mean nothing, are never looked at.
     bounds[-1] = len(data)
-    strings = pa.Array.from_buffers(pa.large_string(), 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+    kind = pa.large_binary() if binary else pa.large_string()
+    strings = pa.Array.from_buffers(kind, 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
     valid = None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
     return strings.take(pa.Array.from_buffers(pa.int64(), count, [valid, pa.py_buffer(np.arange(0, 2 * count, 2))]))
 

@@ -163,13 +163,15 @@ class Job:
         except BaseException as raised:  # Such as a panic in Polars, which no caller should take for an interrupt.
             error = RuntimeError(f"job '{self.name}' broke down: {raised}")
             error.__cause__ = raised
-        if self._elastic is not None:
-            atexit.unregister(self._end)
-            self._elastic.close()
-        with self._changed:
-            self._report = replace(self._report, status=status, error=error)
-            self._over = True
-            self._changed.notify_all()
+        try:
+            if self._elastic is not None:
+                atexit.unregister(self._end)
+                self._elastic.close()
+        finally:
+            with self._changed:
+                self._report = replace(self._report, status=status, error=error)
+                self._over = True
+                self._changed.notify_all()
 
     def _run_with_retries(self) -> Status:
         failures = 0

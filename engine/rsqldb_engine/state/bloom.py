@@ -1,14 +1,15 @@
-"""The Bloom filter of a run on disk, over its keys' hashes.
+"""The Bloom filter of a run, over its keys' hashes.
 
-A false hit costs reading a block, and one batch may ask for 100,000 keys, so it is made for at most one false hit in
-10,000. A key sets six bits in each of two nearby words. These follow its hash's leading bits, so that sorted hashes
-go through the filter from front to back.
+On disk a false hit costs reading a block, and one batch may ask for 100,000 keys, so it is made for at most one false
+hit in 10,000. A key sets six bits in each of two nearby words. These follow its hash's leading bits, so that sorted
+hashes go through the filter from front to back.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from rsqldb_engine import native
 from rsqldb_engine.state.arrays import Indices
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
 
@@ -48,6 +49,9 @@ def empty(keys: int, run_bytes: int) -> Hashes:
 
 
 def add(words: Hashes, hashes: Hashes) -> None:
+    if native.library is not None:
+        native.call("add_to_filter", words, len(words), hashes, len(hashes), _PATTERNS)
+        return
     marks = Marks.of(hashes)
     first = (marks.places * len(words)) >> _PLACE_BITS
     np.bitwise_or.at(words, first, marks.first_bits)

@@ -15,6 +15,8 @@ SMALL_ROWS = 1 << 14
 LARGE_ROWS = 1 << 18
 CHUNK_BYTES = 1 << 20
 """How much of each run a streaming merge holds."""
+_MOST_WAITING = 96
+"""So many runs merge even if nothing has searched them."""
 
 
 def tidy(runs: list[Run], home: Home, index: Index) -> None:
@@ -50,17 +52,25 @@ def _due(runs: Sequence[Run], home: Home) -> slice | None:
 
 
 def _due_among(runs: Sequence[Run], start: int, stop: int, most_bytes: float) -> slice | None:
-    oldest, newer_rows, size_bytes = stop, 0, 0
+    oldest, newer_rows, size_bytes, unpaid_bytes = stop, 0, 0, 0
     for place in reversed(range(start, stop)):
         run = runs[place]
         if 2 * run.size_bytes > most_bytes or size_bytes + run.size_bytes > most_bytes:
             break
         size_bytes += run.size_bytes
-        # Past half the greatest size, this is the runs' last chance to merge.
-        if _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes:
+        unpaid_bytes += _unpaid_bytes(run)
+        # Past half the greatest size, this is the last chance to merge in memory, which counts once runs are spilled.
+        is_last_chance = start > 0 and 2 * size_bytes > most_bytes
+        if is_last_chance or (_outweighed(run, newer_rows) and (unpaid_bytes <= 0 or stop - place >= _MOST_WAITING)):
             oldest = place
         newer_rows += run.live.count
     return slice(oldest, stop) if stop - oldest > 1 else None
+
+
+def _unpaid_bytes(run: Run) -> int:
+    """A checkpoint writes merged rows again, so that waits until searching them apart has cost as much."""
+    is_dear = run.file.checkpointed and run.resident is not None and len(run) > SMALL_ROWS
+    return is_dear * run.size_bytes - run.effort
 
 
 def _outweighed(run: Run, newer_rows: int) -> bool:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from rsqldb_engine.state import bloom
 from rsqldb_engine.state.arrays import Indices, Keys
 from rsqldb_engine.state.block import Block, joined_block
 from rsqldb_engine.state.cache import BlockCache
 from rsqldb_engine.state.hashing import Hashes
-from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.index import Index, Ranges
 from rsqldb_engine.state.liveness import Liveness, Page
-from rsqldb_engine.state.presence import Presence
 from rsqldb_engine.state.run_file import RunFile
 from rsqldb_engine.state.shelf import Shelf
 
 _SAMPLES_PER_BLOCK = 64
 _MANY_PROBES = 256
-_ROWS_PER_SEARCH = 100
+_ROWS_PER_SEARCH = 30
 """Filtering so many rows costs about as much as one search in a large run."""
 
 
@@ -56,10 +56,12 @@ class Run:
         self.floors: dict[str, int] = {}
         self.heat = 0.0
         """How many of its rows were written or found lately."""
+        self.effort = 0
+        """What searching it has cost, in probes. One takes about as long as merging a byte and writing it again."""
         self.block_reads = 0
         """Since it went cold."""
         self._probes = 0
-        self._presence: Presence | None = None
+        self._filter: Hashes | None = None
         self._spans: dict[str, tuple[int, int]] = {}
 
     @staticmethod
@@ -100,7 +102,7 @@ class Run:
     def spill(self) -> None:
         assert self.resident is not None
         self.file.write_block(self.resident)
-        self.resident = self._presence = None
+        self.resident = self._filter = None
         self.block_reads = self._probes = 0
 
     def load(self) -> None:
@@ -147,11 +149,15 @@ class Run:
         self.block_reads += 1
         return self._home.cache.get(self.file, number)
 
-    def sift(self, hashes: Hashes | None) -> Indices | None:
-        """Which of the hashes a resident run may have, once enough probes have come to pay for a filter."""
-        if hashes is None or len(hashes) < _MANY_PROBES or self.resident is None:
+    def sift(self, ranges: Ranges) -> Indices | None:
+        """Which of the ranges a resident run may have rows in, once enough probes have come to pay for a filter."""
+        if ranges.hashes is None or len(ranges.low) < _MANY_PROBES or self.resident is None:
             return None
-        self._probes += len(hashes)
-        if self._presence is None and self._probes * _ROWS_PER_SEARCH > len(self):
-            self._presence = Presence(self.file.index.hashes_in(self.resident.keys))
-        return None if self._presence is None else self._presence.passing(hashes)
+        if self._filter is None:
+            self._probes += len(ranges.low)
+            if self._probes * _ROWS_PER_SEARCH < len(self):
+                return None
+            self._filter = bloom.empty(len(self), 0)
+            bloom.add(self._filter, self.file.index.hashes_in(self.resident.keys))
+        assert ranges.marks is not None
+        return bloom.passing(self._filter, ranges.marks)

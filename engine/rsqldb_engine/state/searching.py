@@ -17,6 +17,9 @@ from rsqldb_engine.state.texts import unpinned
 _PINNED_BLOCKS = 16
 """Rows keep the block that they came from in memory, so they are copied once they come from so many."""
 
+_PROBES_PER_VISIT = 5000
+"""The fixed cost of searching a run."""
+
 
 class Hits(NamedTuple):
     rows: pl.DataFrame
@@ -44,16 +47,19 @@ def count(run: Run, ranges: Ranges) -> Indices:
 
 def search(run: Run, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
     """The live rows in the ranges, each range's in the run's order. With a limit, there may be more than needed."""
+    run.effort += len(ranges.low) + _PROBES_PER_VISIT
     if run.resident is None:
         groups = _groups(_search_cold(run, ranges, columns), backwards=ranges.from_end)
         yield from reversed(list(groups)) if ranges.from_end else groups
-    elif hits := _search_block(run, 0, run.resident, ranges, run.sift(ranges.hashes), columns):
+    elif hits := _search_block(run, 0, run.resident, ranges, run.sift(ranges), columns):
         yield hits
 
 
 def _search_block(
     run: Run, start: int, block: Block, ranges: Ranges, wanted: Indices | None, columns: Sequence[str] | None
 ) -> Hits | None:
+    if wanted is not None and not len(wanted):
+        return None
     alive, first = run.live.mask[start : start + len(block)], max(0, run.live.first - start)
     owners, rows = block.search(ranges if wanted is None else ranges.take(wanted), alive, run.floors, first)
     if not len(rows):

@@ -4,7 +4,8 @@ from unittest import mock
 
 import polars as pl
 
-from rsqldb_engine.formats import native, registry
+from rsqldb_engine import native
+from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import Field, Reading, Writing
 from rsqldb_storage.values import Values
 

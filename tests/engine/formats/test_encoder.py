@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_engine.formats.json import writer
 from rsqldb_engine.formats.json.writer import JsonWriter
 

@@ -9,8 +9,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+from rsqldb_engine import native
 from rsqldb_engine.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.formats import native, registry
+from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json import members, parser
 from rsqldb_engine.formats.spans import line_ends
 from rsqldb_storage.values import Values

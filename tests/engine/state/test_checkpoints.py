@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.errors import JobError
-from rsqldb_engine.state import manifest
+from rsqldb_engine.state import manifest, merging
 from rsqldb_engine.state.disk import StateDisk
 from rsqldb_engine.state.job import JobState, drop_state
 from rsqldb_engine.state.mirror import Mirror
@@ -311,3 +311,30 @@ def test_state_of_another_shape_is_refused(disk, store):
     Counter(disk, store).run(1)
     with pytest.raises(JobError, match="does not fit"):
         JobState("job", disk=disk).scope(0).collection("rows", ["step"])
+
+
+def test_runs_that_a_checkpoint_has_merge_once_searching_them_has_cost_as_much(disk, store):
+    job, rows = Counter(disk, store), merging.SMALL_ROWS + 1
+
+    def grow():
+        start = len(job.rows)
+        job.rows.insert(pl.DataFrame({"k": np.arange(start, start + rows)}))
+        job.save()
+
+    for _ in range(12):
+        grow()
+    assert len(job.rows.runs) == 12
+    for _ in range(20):
+        assert len(job.rows.find(pl.DataFrame({"k": np.arange(0, 12 * rows, 12)}))) == rows
+    grow()
+    assert len(job.rows.runs) == 1
+
+
+def test_runs_that_nothing_searches_do_not_pile_up_for_ever(disk, store, miniature, monkeypatch):
+    monkeypatch.setattr(merging, "_MOST_WAITING", 10)
+    job, counts = Counter(disk, store), []
+    for start in range(0, 2000, 50):
+        job.rows.insert(pl.DataFrame({"k": np.arange(start, start + 50)}))
+        job.save()
+        counts.append(len(job.rows.runs))
+    assert 9 <= max(counts) < 20

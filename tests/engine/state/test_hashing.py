@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from rsqldb_engine import native
 from rsqldb_engine.state import bloom
 from rsqldb_engine.state.hashing import hash_rows, mix
 from tests.engine.state.model import VALUES
@@ -66,7 +67,9 @@ def test_columns_do_not_cancel_each_other():
     assert len(set(hash_rows(pairs, ["a", "b"]).tolist())) == 6
 
 
-def test_a_bloom_filter_passes_its_keys_and_few_others():
+@pytest.mark.parametrize("library", [native.library, None], ids=["compiled", "not compiled"])
+def test_a_bloom_filter_passes_its_keys_and_few_others(library, monkeypatch):
+    monkeypatch.setattr(native, "library", library)
     keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(11)
     words = bloom.empty(2000, 0)
     bloom.add(words, keys[:2000])

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_engine.formats.json.grammar import OBJECT, Verdict, faults_of, find_items
 from rsqldb_engine.formats.json.text import texts
 from rsqldb_engine.formats.parsed import Faults, moved

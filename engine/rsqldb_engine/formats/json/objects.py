@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_storage.values import Bytes, Values
 
 _VALUE_BYTES = len('"9999-12-31 23:59:59.999999Z"')

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.parsed import Faults, Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field

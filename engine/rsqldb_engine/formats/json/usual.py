@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_engine.formats.spans import Spans
 from rsqldb_engine.formats.spelling import UNITS_NS, Spelling
 from rsqldb_engine.formats.times import as_instant, as_local

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats import native
+from rsqldb_engine import native
 from rsqldb_engine.formats.json.objects import Kind, join_objects
 from rsqldb_engine.formats.spans import values_of
 from rsqldb_engine.formats.times import as_local

@@ -162,7 +162,7 @@ static Place skip_container(Place at, Bounds bounds, int64_t depth_left) {
 
 /* ---- Members of objects ---- */
 
-/* As `Verdict` in json/grammar.py. */
+/* As `Verdict` in formats/json/grammar.py. */
 enum { SOUND, BLANK, UNCLOSED, TOO_DEEP, UNBALANCED, INVALID, OTHER_KIND, UNDECIDED };
 
 /* Why a document is no sound object. */
@@ -267,7 +267,7 @@ void find_members(Place data, int64_t size, const int64_t *starts, const int64_t
 
 /* ---- Values in their usual spellings. A span holds one JSON value or nothing. Rarer spellings are left unread. ---- */
 
-/* As `Reading` in json/usual.py. Each reader gives those that it met, as a set of bits. */
+/* As `Reading` in formats/json/usual.py. Each reader gives those that it met, as a set of bits. */
 enum { ABSENT, READ, INSTANT, UNREAD };
 
 typedef struct {

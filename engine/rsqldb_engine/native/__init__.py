@@ -1,4 +1,4 @@
-"""The compiled scanner and encoder, which an installation has if a C compiler was at hand."""
+"""The compiled loops, which an installation has if a C compiler was at hand."""
 
 import ctypes
 from pathlib import Path
@@ -23,5 +23,5 @@ def _as_word(argument: NDArray[Any] | int) -> ctypes.c_void_p | ctypes.c_int64:
     if not isinstance(argument, np.ndarray):
         return ctypes.c_int64(argument)
     assert argument.flags.c_contiguous
-    assert argument.dtype in (np.uint8, np.int64)
+    assert argument.dtype in (np.uint8, np.int64, np.uint64)
     return ctypes.c_void_p(argument.ctypes.data)

@@ -5,7 +5,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* As `Kind` in json/objects.py. A SPELT value is JSON already. */
+/* As `Kind` in formats/json/objects.py. A SPELT value is JSON already. */
 enum { SPELT, STRING, FLOAT, INTEGER, TIMESTAMP, INSTANT };
 
 typedef struct {
