@@ -1,6 +1,8 @@
 """Members that fall silent, come late or are replaced."""
 
+import asyncio
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from kafka.protocol.admin import DescribeGroupsRequest
@@ -14,6 +16,7 @@ from kafka.protocol.consumer import (
     SyncGroupResponse,
 )
 
+from rsqldb_server.wire.kafka import group as groups
 from rsqldb_server.wire.kafka import member as members
 from rsqldb_server.wire.kafka.codes import Code
 from tests.server.serving import until
@@ -66,6 +69,43 @@ class Member:
         return self.start_join().joined()
 
 
+class Clock:
+    """Stands in for the groups' event loop, so that their time passes only when a test says so."""
+
+    def __init__(self):
+        self._now_s, self._timers, self._futures, self._loop = 0, [], [], None
+
+    def call_later(self, delay_s, action, *arguments):
+        self._loop = asyncio.get_running_loop()
+        timer = asyncio.Handle(action, arguments, self._loop)
+        self._timers.append((self._now_s + delay_s, timer, action, arguments))
+        return timer
+
+    def create_future(self):
+        self._futures.append(asyncio.get_running_loop().create_future())
+        return self._futures[-1]
+
+    def has_waiting_member(self):
+        return not all(future.done() for future in self._futures)
+
+    def advance(self, seconds):
+        async def run_due():
+            self._now_s += seconds
+            for due_s, timer, action, arguments in sorted(self._timers, key=lambda entry: entry[0]):
+                if due_s <= self._now_s and not timer.cancelled():
+                    timer.cancel()
+                    action(*arguments)
+
+        asyncio.run_coroutine_threadsafe(run_due(), self._loop).result()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(groups, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+    return clock
+
+
 @pytest.fixture
 def member(ours, name):
     ours.store.create_topic(name)
@@ -73,12 +113,15 @@ def member(ours, name):
         yield lambda **options: Member(stack.enter_context(raw.Client(ours.ports["kafka"])), name, **options)
 
 
-def test_a_silent_member_is_dropped_and_cannot_commit(member, name):
+def test_a_silent_member_is_dropped_and_cannot_commit(member, name, clock):
     steady = member().alone()
     silent = member(session_ms=500).start_join()
     assert len(steady.follow().members) == 2
     silent.joined()
     assert steady.start_sync(steady, silent).synced() == b"0"
+    clock.advance(0.4)
+    assert steady.heartbeat() == Code.NONE
+    clock.advance(0.2)
     assert len(steady.follow().members) == 1
     assert silent.commit(name) == Code.UNKNOWN_MEMBER_ID
     assert steady.commit(name) == Code.REBALANCE_IN_PROGRESS
@@ -88,22 +131,27 @@ def test_a_silent_member_is_dropped_and_cannot_commit(member, name):
     assert steady.commit(name) == Code.ILLEGAL_GENERATION
 
 
-def test_a_round_goes_on_without_a_member_that_does_not_join(member, name):
+def test_a_round_goes_on_without_a_member_that_does_not_join(member, name, clock):
     busy = member(rebalance_ms=600).alone()
     newcomer = member(session_ms=300, rebalance_ms=600).start_join()
     until(lambda: busy.heartbeat() == Code.REBALANCE_IN_PROGRESS)
+    clock.advance(0.5)
     assert busy.commit(name) == Code.NONE
+    clock.advance(0.2)
     reply = newcomer.joined()
     assert [entry.member_id for entry in reply.members] == [reply.leader] == [reply.member_id]
     assert busy.heartbeat() == Code.UNKNOWN_MEMBER_ID
 
 
-def test_a_leader_that_never_assigns_is_replaced(member):
+def test_a_leader_that_never_assigns_is_replaced(member, clock):
     leader = member(rebalance_ms=500).alone()
     follower = member(rebalance_ms=500).start_join()
     leader.follow()
     follower.joined()
-    assert follower.start_sync().synced() == Code.REBALANCE_IN_PROGRESS
+    follower.start_sync()
+    until(clock.has_waiting_member)
+    clock.advance(0.6)
+    assert follower.synced() == Code.REBALANCE_IN_PROGRESS
     follower.alone()
 
 
@@ -123,8 +171,9 @@ def test_a_static_member_takes_over_without_a_round_and_fences_the_old_one(membe
 
 
 def test_a_group_without_members_or_offsets_is_forgotten(member, name):
-    client = member(session_ms=300).alone().client
-    until(lambda: client.ask(DescribeGroupsRequest(groups=[name]), 0).groups[0].group_state == "Dead")
+    only = member(session_ms=100, instance="one")  # Static, so that it joins with one request.
+    assert only.start_join().joined().error_code == Code.NONE
+    until(lambda: only.client.ask(DescribeGroupsRequest(groups=[name]), 0).groups[0].group_state == "Dead")
 
 
 def test_a_users_groups_take_bounded_memory_and_give_it_back(tmp_path, monkeypatch):
