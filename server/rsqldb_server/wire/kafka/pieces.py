@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rsqldb_engine.formats import spans
 from rsqldb_storage.values import NEWLINE, Bytes, Integers, Values
 
 Piece: TypeAlias = Any
 """An Arrow array of binaries, with an entry for each record."""
 
-_SHORT_BYTES = 256
+_SHORT_BYTES = 256  # Only such constants are kept, as a header's name is a client's text.
 
 
 def piece(data: Bytes, bounds: Integers) -> Piece:
@@ -40,11 +41,8 @@ def buffers(made: Piece) -> tuple[Bytes, Integers]:
 
 
 def stretches(data: Bytes, starts: Integers, ends: Integers) -> Piece:
-    """There is at least one. They must be in order, and within the data."""
-    bounds = np.empty(2 * len(starts), np.int64)
-    bounds[0::2], bounds[1::2] = starts, ends
-    places = pa.Array.from_buffers(pa.int64(), len(starts), [None, pa.py_buffer(np.arange(0, len(bounds), 2))])
-    return pc.call_function("array_take", [piece(data, bounds), places])
+    """They must be within the data."""
+    return spans.cut(data, spans.Spans(starts, ends), binary=True)
 
 
 def cut(data: Bytes, starts: Integers, lengths: Integers) -> Values:

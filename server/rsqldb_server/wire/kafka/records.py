@@ -86,7 +86,7 @@ def _rows(records: bytes, count: int) -> Iterator[Row]:
 
 def _decode_in_columns(bodies: Sequence[Body]) -> Messages:
     records = b"".join([*(body.records for body in bodies), varints.PADDING])
-    data, reader, bounds = np.frombuffer(records, np.uint8), varints.Reader(records), _record_bounds(bodies)
+    data, reader, bounds = np.frombuffer(records, np.uint8), varints.Reader(records), _record_bounds(records, bodies)
     ends = bounds[1:]
     lengths, at = reader.read(bounds[:-1])
     is_wrong = at + lengths != ends
@@ -106,21 +106,18 @@ def _decode_in_columns(bodies: Sequence[Body]) -> Messages:
     return Messages(pieces.cut(data, values_at, value_lengths), keys, labels[0], labels[1], labels[2], times)
 
 
-def _record_bounds(bodies: Sequence[Body]) -> Integers:
-    """With the bodies end to end. Each must end with its own last record."""
-    sizes = [0]
-    for records, count in bodies:
-        at = 0
-        for _ in range(count):
-            if (low := records[at]) < 128:
-                size = 1 + (low >> 1)
-            elif (high := records[at + 1]) < 128:
-                size = (low >> 1) + (high << 6) - 62  # Two for the length itself, less the flag in `low`.
-            else:
-                doubled, after = varints.read_unsigned(records, at)
-                size = after - at + (doubled >> 1)
-            at += size
-            sizes.append(size)
-        if at != len(records):
+def _record_bounds(records: bytes, bodies: Sequence[Body]) -> Integers:
+    """In the bodies end to end, each of which must end with its own last record."""
+    bounds, at, end, sizes = [0], 0, 0, varints.FIELD_BYTES
+    for body in bodies:
+        bounds += [
+            at := at + (sizes[records[at]][records[at + 1]] or _long_size(records, at)) for _ in range(body.length)
+        ]
+        if at != (end := end + len(body.records)):
             raise ValueError(_WRONG)
-    return np.fromiter(sizes, np.int64, len(sizes)).cumsum()
+    return np.fromiter(bounds, np.int64, len(bounds))
+
+
+def _long_size(records: bytes, start: int) -> int:
+    length, at = varints.read(records, start)
+    return at - start + max(length, 0)

@@ -57,6 +57,10 @@ def _short_varints() -> tuple[Integers, Integers]:
 
 
 _SHORT_NUMBERS, _SHORT_SIZES = _short_varints()
+FIELD_BYTES: list[list[int]] = (
+    ((_SHORT_SIZES + _SHORT_NUMBERS.clip(0)) * (_SHORT_SIZES > 0)).reshape(256, 256).T.tolist()
+)
+"""By a length's first and second byte, its size with that of what it counts. 0 if it has a third byte."""
 
 
 class Reader:

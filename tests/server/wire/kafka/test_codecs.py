@@ -15,7 +15,7 @@ from kafka.protocol.metadata import MetadataRequest
 from rsqldb_server.wire.kafka import apis, batches, frames, headers, varints
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
-from rsqldb_server.wire.kafka.records import _record_bounds
+from rsqldb_server.wire.kafka.records import Body, _record_bounds
 from rsqldb_server.wire.rows import pack_headers
 from rsqldb_storage.messages import Messages, Values
 from tests.server.wire.kafka import raw
@@ -171,7 +171,7 @@ def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them(few, monkey
         except RefusedError:
             continue
         records = batch[61:]
-        starts = _record_bounds([(records, len(messages))])[:-1].tolist()
+        starts = _record_bounds(records, [Body(records, len(messages))])[:-1].tolist()
         if any(records[varints.read(records, start)[1]] > 127 for start in starts):
             continue  # The oracle reads a record's byte of attributes as a varint.
         assert [record[2:] for record in fetched(messages)] == [record[2:] for record in raw.records_of(batch)]
