@@ -9,16 +9,18 @@ import queue
 import threading
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import groupby
-from typing import Any, TypeVar
+from itertools import chain, groupby
+from typing import Any, TypeAlias, TypeVar
 
 from rsqldb_server.faults import log
+from rsqldb_server.wire.lines import Lines, messages_of_lines
 from rsqldb_server.wire.rows import Row, messages_of
 from rsqldb_storage.errors import Error, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 
 T = TypeVar("T")
+Content: TypeAlias = list[Row] | Lines | Messages
 
 _FULL_BYTES = 32 << 20
 _ON_LOOP_BYTES = 4 << 20
@@ -55,22 +57,13 @@ class Gatherer:
         self._thread = threading.Thread(target=self._work, name="rsqldb gatherer", daemon=True)
         self._thread.start()
 
-    def write(
-        self,
-        topic: str,
-        shard: int | None,
-        messages: list[Row] | Messages,
-        done: Callable[[int | Exception], None],
-        size_bytes: int | None = None,
-    ) -> None:
+    def write(self, topic: str, shard: int | None, messages: Content, done: Callable[[int | Exception], None]) -> None:
         """Append at least one message to a topic that exists. The result is the first one's offset.
 
-        Without `shard`, each key picks its own, and the result means nothing. `size_bytes` spares measuring many rows.
+        Without `shard`, each key picks its own, and the result means nothing.
         """
         if not isinstance(messages, list):
             self._gathered_bytes += messages.size_bytes + _MESSAGE_BYTES * len(messages) + _ROW_BYTES
-        elif size_bytes is not None:
-            self._gathered_bytes += size_bytes + _ROW_BYTES * len(messages)
         else:
             for value, key, _, headers, _, _ in messages:
                 self._gathered_bytes += len(value or b"") + len(key or b"") + len(headers or b"") + _ROW_BYTES
@@ -184,7 +177,8 @@ class Gatherer:
 
     def _write(self, topic: str, shard: int | None, requests: list[_Request]) -> None:
         try:
-            written = self._store.write(topic, _messages_in(requests), shard=shard, flush=False)
+            messages = messages_in([request.content for request in requests])
+            written = self._store.write(topic, messages, shard=shard, flush=False)
         except BaseException as raised:
             fault = _noted(raised)
             # One message that is too large must not fail its neighbours. Nothing was stored.
@@ -234,16 +228,15 @@ def _joined(requests: Iterable[_Request]) -> list[tuple[str, int | None, list[_R
     return sorted(writes, key=lambda write: not write[0].startswith("sys."))
 
 
-def _messages_in(requests: list[_Request]) -> Messages:
-    parts: list[Any] = []
-    for request in requests:
-        if not isinstance(request.content, list):
-            parts.append(request.content)
-        elif parts and isinstance(parts[-1], list):
-            parts[-1] += request.content
+def messages_in(contents: list[Content]) -> Messages:
+    """Neighbours of one kind are converted together."""
+    batches: list[Messages] = []
+    for kind, alike in groupby(contents, lambda part: part.shape if isinstance(part, Lines) else type(part)):
+        parts: list[Any] = list(alike)
+        if kind is Messages:
+            batches += parts
         else:
-            parts.append([*request.content])
-    batches = [messages_of(part) if isinstance(part, list) else part for part in parts]
+            batches.append(messages_of([*chain.from_iterable(parts)]) if kind is list else messages_of_lines(parts))
     return batches[0] if len(batches) == 1 else Messages.concat(batches)
 
 

@@ -1,11 +1,13 @@
-"""A batch send, as rows. Where its messages have the same properties, as is usual, they are read by the column.
+"""A batch send, for the store. Where its messages have the same properties, as is usual, it goes by the column.
 
 The codec's array operations would cost more than all else for the few dozen messages that a batch often has.
 """
 
 import struct
+from dataclasses import replace
 from itertools import repeat
 
+from rsqldb_server.wire.lines import Lines, messages_of_lines
 from rsqldb_server.wire.rocketmq import mapping
 from rsqldb_server.wire.rocketmq.mapping import Note
 from rsqldb_server.wire.rows import PRIVATE_MARK, Row
@@ -13,6 +15,7 @@ from rsqldb_storage.brokers.rocketmq.codec.batches import OVERHEAD_BYTES
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
 from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, MAX_BYTES, TAGS
 from rsqldb_storage.brokers.rocketmq.codec.splicing import is_utf8
+from rsqldb_storage.messages import Messages, Values
 
 _MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.
 _FRONT = struct.Struct(">I8xiI")  # The size, the flag and the body's size.
@@ -21,11 +24,11 @@ _KEYS, _TAGS, _NOTE, _UNIQUE_KEY = (name.encode() for name in (KEYS, TAGS, mappi
 _NEED_CARE = tuple(name.encode() for name in (PRIVATE_MARK, *mapping.ESCAPES))
 
 
-def convert(batch: bytes, note: Note, time_ms: int) -> list[Row]:
+def convert(batch: bytes, note: Note, time_ms: int) -> Lines | Messages | list[Row]:
     bodies, texts, flags = _cut(batch)
     notes = {flag: Note(note.born_ms, flag, note.reconsume_times).text() for flag in set(flags)}
     if len(notes) == 1 and all(bodies) and (columns := _columns(texts)):
-        return _rows(bodies, columns, notes[flags[0]], time_ms)
+        return _by_column(bodies, columns, notes[flags[0]], time_ms, len(batch))
     return [
         mapping.to_row(body, text.decode(errors="replace"), notes[flag], time_ms)
         for body, text, flag in zip(bodies, texts, flags, strict=True)
@@ -71,16 +74,24 @@ def _columns(texts: list[bytes]) -> dict[bytes, list[bytes]] | None:
     return columns
 
 
-def _rows(bodies: list[bytes], columns: dict[bytes, list[bytes]], note: str, time_ms: int) -> list[Row]:
-    absent = repeat(None)
-    keys, tags, unique_keys = columns.pop(_KEYS, None), columns.pop(_TAGS, absent), columns.get(_UNIQUE_KEY, absent)
+def _by_column(
+    bodies: list[bytes], columns: dict[bytes, list[bytes]], note: str, time_ms: int, size_bytes: int
+) -> Lines | Messages:
+    keys, tags, unique_keys = columns.pop(_KEYS, None), columns.pop(_TAGS, None), columns.get(_UNIQUE_KEY)
     columns.pop(b"WAIT", None)
-    index_keys = map(mapping.index_keys_of, keys, unique_keys) if keys and b" " in b"".join(keys) else unique_keys
-    headers = _headers(columns, note, len(bodies))
-    return list(zip(bodies, keys or absent, tags, headers, index_keys, repeat(time_ms), strict=False))
+    key_lines, headers = _lines(keys), _headers(columns, note, len(bodies))
+    lines = Lines(bodies, (key_lines, _lines(tags), headers, _lines(unique_keys)), time_ms, size_bytes + len(headers))
+    if keys and key_lines and b" " in key_lines:  # Then a message has several lines of index keys.
+        index_keys = Values.from_list(map(mapping.index_keys_of, keys, unique_keys or repeat(None)))
+        return replace(messages_of_lines([lines]), index_keys=index_keys)
+    return lines
 
 
-def _headers(columns: dict[bytes, list[bytes]], note: str, count: int) -> list[bytes]:
+def _lines(items: list[bytes] | None) -> bytes | None:
+    return None if items is None else b"\n".join(items) + b"\n"
+
+
+def _headers(columns: dict[bytes, list[bytes]], note: str, count: int) -> bytes:
     pieces, before = [], b'{"'
     for name in columns:
         pieces += [before + name + b'":"', b""]
@@ -90,4 +101,4 @@ def _headers(columns: dict[bytes, list[bytes]], note: str, count: int) -> list[b
     pieces *= count
     for number, values in enumerate(columns.values()):
         pieces[2 * number + 1 :: step] = values
-    return b"".join(pieces).split(b"\n")[:-1]
+    return b"".join(pieces)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from rsqldb_server.rights import Right
+from rsqldb_server.wire.gatherer import Content, messages_in
 from rsqldb_server.wire.rocketmq import batching, finding, mapping, positions, transactions
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.mapping import UNIQUE_KEY, Note
 from rsqldb_server.wire.rocketmq.scope import DEAD_LETTERS, RETRY, RefusalError, group_of_topic, topic_of_group
-from rsqldb_server.wire.rows import Row, messages_of, rows_of
+from rsqldb_server.wire.rows import Row, rows_of
 from rsqldb_storage.brokers.rocketmq.codec import compression, ids, properties
 from rsqldb_storage.brokers.rocketmq.codec.codes import SEND_FIELDS, Reply
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
@@ -57,9 +58,8 @@ def send(call: Call) -> None:
         port.gatherer.run(partial(_create, call, topic), partial(_created, call))
     may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
     if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
-        size_bytes = len(request.body) if is_batch else None
         request.body, request.fields = b"", {}  # The gatherer counts only the messages against its limit.
-        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)), size_bytes)
+        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
 
 
 def send_back(call: Call) -> None:
@@ -151,9 +151,9 @@ def _level_ms(call: Call, level: int) -> int:
     return round(1000 * levels_s[min(max(level, 1), len(levels_s)) - 1])
 
 
-def _untimed(rows: list[Row]) -> Messages:
+def _untimed(content: Content) -> Messages:
     """They get their time as they reach their topic."""
-    return replace(messages_of(rows), times=None)
+    return replace(messages_in([content]), times=None)
 
 
 def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | Exception) -> None:

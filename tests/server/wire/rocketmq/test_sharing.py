@@ -9,7 +9,10 @@ import pyarrow as pa
 import pytest
 from paho.mqtt import publish
 
+from rsqldb_server.wire.gatherer import messages_in as messages_in_round
+from rsqldb_server.wire.lines import Lines
 from rsqldb_server.wire.rocketmq import batching, mapping
+from rsqldb_server.wire.rows import rows_of
 from rsqldb_storage import lookup
 from rsqldb_storage.brokers.rocketmq.codec import batches, properties, stored
 from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
@@ -116,17 +119,21 @@ def test_a_batch_by_the_column_is_as_its_messages_one_by_one():
     names = ["KEYS", "TAGS", "WAIT", "UNIQ_KEY", "a%b", "é", "$x", "RSQLDB_EMPTY", ""]
     values = ["v", "two words", "%s", "€"] * 9 + ["", '"', "\\", "\n", "\1", "\2", "\2\n"]
     note = mapping.Note(5)
-    for _ in range(1000):
+    contents, expected = [], []
+    for time_ms in range(1000):
         shape, ending = [choose(names) for _ in range(choose(range(4)))], choose(["", "\2"])
         texts = [
             "\2".join(f"{name}\1{choose(values)}" for name in choose([shape] * 9 + [shape[::-1]])) + ending
             for _ in "abc"
         ]
         bodies = [choose([b"body", b"two\nlines"] * 10 + [b""]) for _ in texts]
-        rows = batching.convert(batches.encode(Values.from_list(bodies), Values.from_list(texts)), note, 7)
-        for row, body, text in zip(rows, bodies, texts, strict=True):
-            alone = mapping.to_row(body, text, note.text(), 7)
-            assert (*row[:3], json.loads(row[3]), *row[4:]) == (*alone[:3], json.loads(alone[3]), *alone[4:])
+        batch = batches.encode(Values.from_list(bodies), Values.from_list(texts))
+        for number in range(choose([1, 2])):
+            contents.append(batching.convert(batch, note, time_ms + number))
+            expected += [mapping.to_row(*one, note.text(), time_ms + number) for one in zip(bodies, texts, strict=True)]
+    assert set(map(type, contents)) == {list, Lines, Messages}
+    for row, alone in zip(rows_of(messages_in_round(contents)), expected, strict=True):
+        assert (*row[:3], json.loads(row[3]), *row[4:]) == (*alone[:3], json.loads(alone[3]), *alone[4:])
 
 
 def test_an_expired_offset_is_moved_on(server, client):
