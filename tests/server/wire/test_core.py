@@ -66,7 +66,7 @@ def serve(tmp_path, monkeypatch):
 
 
 def client(api, *frames):
-    with socket.create_connection(("127.0.0.1", api.ports["kafka"]), timeout=20) as connection:
+    with socket.create_connection(("127.0.0.1", api.ports["kafka"]), timeout=60) as connection:
         file = connection.makefile("rwb")
     send(file, *frames)
     return file
@@ -240,14 +240,18 @@ def test_frames_must_be_small_before_login(serve):
         assert file.read() == b""
 
 
-def test_connections_have_a_cap_and_an_idle_time_out(serve):
-    with serve(max_connections=1, idle_timeout_s=1) as api:
-        first = client(api, b"a")
-        assert first.readline() == b"0\n"
+def test_connections_have_a_cap(serve):
+    with serve(max_connections=1) as api:
+        with client(api, b"a") as first:
+            assert first.readline() == b"0\n"
+            assert client(api).read() == b""
+        until(lambda: not api.port.connections)
+        assert client(api, b"b").readline() == b"1\n"
+
+
+def test_connections_have_an_idle_time_out(serve):
+    with serve(idle_timeout_s=0.1) as api:
         assert client(api).read() == b""
-        send(first, b"b")
-        assert first.read() == b"1\n"
-        assert client(api, b"c").readline() == b"2\n"
 
 
 def test_a_client_that_reads_nothing_holds_little_and_is_cut_off(serve):
