@@ -78,7 +78,7 @@ def pytest_collection_modifyitems(items):
 def _turn(item):
     """Brokers come last, the slowest first, as even an idle one takes a fifth of a core until the tests end.
 
-    Each is killed last of all: a standalone Pulsar can come back with its bookie's registration flapping for good.
+    Each is killed last of all, which spares its other tests a JVM that has yet to warm up.
     """
     if not item.get_closest_marker("brokers"):
         return 0, not item.get_closest_marker("cluster")

@@ -1,4 +1,4 @@
-"""Fetches and starts real brokers. It needs Linux, Java 17 or later, Maven and iproute2."""
+"""Fetches and starts real brokers. It needs Linux, a JDK 17 or later, Maven and iproute2."""
 
 import argparse
 import asyncio

@@ -117,9 +117,9 @@ class Broker:
             path.write_bytes(key + issued.cert_chain_pems[0].bytes())
         return path
 
-    def _launch(self, main: str, *arguments: object, flags: Sequence[str] = ()) -> None:
+    def _launch(self, main: str, *arguments: object, flags: Sequence[str] = (), sources: Sequence[Path] = ()) -> None:
         flags = [f"-Duser.home={self.folder}", f"-Djava.io.tmpdir={self.folder}", *flags]
-        command = java.command(self.name, main, *arguments, cheap=self.cheap, flags=flags)
+        command = java.command(self.name, main, *arguments, sources=sources, cheap=self.cheap, flags=flags)
         with self._log(main).open("wb") as log:
             self.processes[main] = subprocess.Popen(
                 command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log

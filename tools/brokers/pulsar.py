@@ -4,11 +4,12 @@ import base64
 import hmac
 import json
 import urllib.request
+from pathlib import Path
 from typing import Any
 
 from tools.brokers.broker import HOST, PASSWORD, USER, Broker
 
-_STANDALONE = "org.apache.pulsar.PulsarStandaloneStarter"
+_STANDALONE = Path(__file__).with_name("SweptStandalone.java")
 _TOKEN_KEY = PASSWORD.encode() * 3  # At least 256 bits.
 
 
@@ -56,8 +57,10 @@ class Pulsar(Broker):
 
     def _start(self) -> None:
         config = self._write_config("standalone.conf", self._broker_settings() | self.settings)
-        places = ["--metadata-dir", self.folder / "metadata", "--bookkeeper-dir", self.folder / "bookkeeper"]
-        self._launch(_STANDALONE, "--config", config, "--no-functions-worker", "--no-stream-storage", *places)
+        metadata = self.folder / "metadata"
+        options = ["--config", config, "--no-functions-worker", "--no-stream-storage", "--metadata-dir", metadata]
+        options += ["--bookkeeper-dir", self.folder / "bookkeeper", "--bookkeeper-port", self.port + 4]
+        self._launch(_STANDALONE.stem, f"rocksdb://{metadata}", *options, sources=[_STANDALONE])
         self._wait_until(lambda: "public/default" in self.admin("GET", "namespaces/public"))
         if self.secure:
             self.admin("POST", "namespaces/public/default/permissions/anonymous", ["produce", "consume"])
@@ -70,6 +73,7 @@ class Pulsar(Broker):
             "brokerServicePort": self.port,
             "webServicePort": self._admin_port,
             "allowLoopback": True,
+            "allowEphemeralPorts": True,  # Despite its name, this is what makes the bookie keep to the port given.
             "managedLedgerDefaultEnsembleSize": 1,
             "managedLedgerDefaultWriteQuorum": 1,
             "managedLedgerDefaultAckQuorum": 1,
