@@ -149,6 +149,37 @@ def test_unions_names_and_blocks():
         assert [unpacked(schema, message)["u"] for message in written] == values
 
 
+EVENTS = ["null", record("made", id="int"), record("named", id="int", who="string"), record("gone", why="string")]
+
+
+@pytest.mark.parametrize(
+    ("union", "column", "expected"),
+    [
+        (["null", "string", "double", "long"], pl.Series([1, None], dtype=pl.Int32), [1, None]),
+        (["boolean", "long"], pl.Series([1, 5], dtype=pl.Int16), [1, 5]),
+        (["string", "int", "double"], pl.Series([2.0], dtype=pl.Float32), [2.0]),
+        (["string", "int"], pl.Series([7, 2**40]), [7, str(2**40)]),
+        (EVENTS, pl.Series([{"id": 1}, None]), [{"id": 1}, None]),
+        (EVENTS, pl.Series([{"id": 1, "who": "a"}]), [{"id": 1, "who": "a"}]),
+        (EVENTS, pl.Series([{"why": "b"}]), [{"why": "b"}]),
+        (
+            EVENTS,
+            pl.Series(['{"id":1,"who":"a"}', None, '{"id":2}', '{"why":"b"}']),
+            [{"id": 1, "who": "a"}, None, {"id": 2}, {"why": "b"}],
+        ),
+    ],
+)
+def test_a_value_takes_the_branch_that_keeps_it_as_it_is(union, column, expected):
+    schema = record(u=union)
+    written = encode(column.to_frame("u"), options(schema)).values.to_list()
+    assert repr([unpacked(schema, message)["u"] for message in written]) == repr(expected)
+
+
+def test_a_column_fills_one_of_two_fields_that_differ_in_case():
+    schema = record(A=["null", "int"], a="int")
+    assert unpacked(schema, encode(pl.DataFrame({"a": [1]}), options(schema)).values[0]) == {"A": None, "a": 1}
+
+
 def test_a_schema_that_is_no_record_is_the_one_column():
     assert decode({"s": pl.String}, [b"\x04hi"], options("string")) == [("hi",)]
 

@@ -55,7 +55,7 @@ class AvroEncoder:
         return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
 
     def _fields(self, record: Type, rows: pl.DataFrame, prefix: str) -> _Written:
-        lowered = {name.lower(): name for name in rows.columns}
+        lowered = {name.lower(): name for name in rows.columns if name not in record.names}
         sources = [name if name in rows.columns else lowered.get(name.lower()) for name in record.names]
         if unknown := [name for name in rows.columns if name not in sources]:
             raise FormatError(f"The Avro schema has no field for the column {prefix}{unknown[0]}.")
@@ -103,11 +103,8 @@ class AvroEncoder:
         return pieces.chosen([pieces.constant(b"", 1), written], rows), faults + moved(found, np.flatnonzero(~absent))
 
     def _branches(self, union: Type, column: pl.Series, place: str) -> _Written:
-        """A value takes the branch of its own type if it fits there, and otherwise the first that it fits."""
-        ranked = sorted(
-            enumerate(union.members),
-            key=lambda pair: (pair[1].kind != "null", pair[1].dtype.base_type() != column.dtype.base_type()),
-        )
+        """A value takes the branch nearest to its own type if it fits there, and otherwise the next that it fits."""
+        ranked = _ranked(union, column.dtype)
         order, left = np.zeros(len(column), np.int64), np.arange(len(column))
         parts: list[Pieces] = []
         faults: Faults = []
@@ -116,8 +113,9 @@ class AvroEncoder:
                 rows, left = column.is_null().arg_true().to_numpy(), left[column.is_not_null().to_numpy()]
                 written = pieces.constant(b"", len(rows))
             else:
-                written, found = self._write(branch, column if len(left) == len(column) else column.gather(left), place)
-                rows, faults = left, moved(found, left)
+                values = column if len(left) == len(column) else column.gather(left)
+                written, found = self._write(branch, values, place)
+                rows, faults = left, moved(found + _of_other_records(union, branch, values, place), left)
                 left = left[:0] if (first := first_faults(faults)) is None else first[INDEX].to_numpy()
             order[rows] = np.arange(len(rows)) + sum(map(len, parts))
             parts.append(pieces.joined(pieces.numbers(np.full(len(rows), number)), written))
@@ -156,6 +154,36 @@ class AvroEncoder:
         ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))
         owners = np.arange(len(counts)).repeat(counts)
         return pieces.joined(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
+
+
+def _ranked(union: Type, dtype: pl.DataType) -> list[tuple[int, Type]]:
+    """The branches to try, with their numbers. Of the records, a ROW tries the smallest that have all its fields."""
+    branches = list(enumerate(union.members))
+    if isinstance(dtype, pl.Struct):
+        names = {field.name.lower() for field in dtype.fields}
+        records = {number: branch for number, branch in branches if branch.kind == "record"}
+        if sizes := {n: len(each.names) for n, each in records.items() if names <= set(map(str.lower, each.names))}:
+            least = min(sizes.values())
+            branches = [(n, branch) for n, branch in branches if n not in records or sizes.get(n) == least]
+
+    def distance(branch: Type) -> tuple[bool, ...]:
+        held = branch.dtype
+        as_number = (not held.is_numeric(), held.is_integer() != dtype.is_integer()) if dtype.is_numeric() else ()
+        return branch.kind != "null", held.base_type() != dtype.base_type(), *as_number
+
+    return sorted(branches, key=lambda pair: distance(pair[1]))
+
+
+def _of_other_records(union: Type, branch: Type, column: pl.Series, place: str) -> Faults:
+    """JSON text does not fit a record that would drop a field which another record of the union has."""
+    if branch.kind != "record" or column.dtype != pl.String:
+        return []
+    faults: Faults = []
+    for name in sorted({name for other in union.members if other.kind == "record" for name in other.names}):
+        if name not in branch.names and name.isidentifier():
+            has_it = column.str.json_path_match(f"$['{name}']").is_not_null().to_numpy()
+            faults += faults_at(has_it, f"column {place}: the value fits no record of the Avro union")
+    return faults
 
 
 def _integers(type_: Type, column: pl.Series, place: str) -> _Written:
