@@ -74,7 +74,7 @@ class RocketMQ:
         unseen = {queue: write for queue in queues if (write := self._unseen.get(queue))}
         for _ in self._client.attempts("does not yet show what it has stored"):
             by_address = {address: self._puller.bounds(address, topic) for address in {q.address for q in queues}}
-            found = {queue: by_address[queue.address].get(queue.id, Bounds(0, 0)) for queue in queues}
+            found = {q: by_address[q.address].get(q.id) or self._puller.bounds_of_unlisted(q) for q in queues}
             # A write that is older and still not there was lost with the broker's machine.
             recent_s = time.monotonic() - _VISIBLE_WITHIN_S
             if all(found[queue].next_offset >= end or at_s < recent_s for queue, (end, at_s) in unseen.items()):

@@ -55,6 +55,12 @@ class Puller:
     def bounds_of(self, queue: Queue) -> Bounds:
         return self.bounds(queue.address, queue.topic).get(queue.id, Bounds(0, 0))
 
+    def bounds_of_unlisted(self, queue: Queue) -> Bounds:
+        """Brokers before 5.3 leave a queue that is only read, as while a topic shrinks, out of `bounds`."""
+        codes = Request.GET_MIN_OFFSET, Request.GET_MAX_OFFSET
+        asked = [request(code, topic=queue.topic, queueId=queue.id) for code in codes]
+        return Bounds(*(reply.integer("offset") for reply in self._client.call_all(queue.address, asked)))
+
     def read(self, queue: Queue, offset: int, stop: int, max_bytes: int = _WAVE_BYTES, lean: bool = False) -> Pulled:
         """From `offset`, at least one step towards `stop`. If `lean`, without headers."""
         parts: list[bytes] = []

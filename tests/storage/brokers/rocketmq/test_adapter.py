@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from rsqldb_storage.brokers.rocketmq.codec import frames
+from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.sends import java_shards
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp, Values
@@ -63,6 +64,14 @@ def test_mqadmin_shows_our_lag_and_can_add_queues(rocketmq, connect):
     rocketmq.mqadmin("updateTopic", "-c", rocketmq.cluster, "-t", topic, "-r", 3, "-w", 3)
     wait_until(lambda: adapter.describe(topic).config.shards == 3, "the new queues")
     assert connect(rocketmq.address).describe(topic).id == before.id != ""
+
+
+def test_a_queue_that_an_older_broker_leaves_out_of_its_list_is_read(rocketmq, connect, monkeypatch):
+    adapter, bounds = connect(rocketmq.address), Puller.bounds
+    topic = new_topic(adapter, 2)
+    adapter.write(topic, Messages.of("abc"), 1, None)
+    monkeypatch.setattr(Puller, "bounds", lambda *asked: {0: bounds(*asked)[0]})
+    assert adapter.bounds(topic) == [(0, 0), (0, 3)]
 
 
 def test_messages_of_any_sizes_come_in_order(rocketmq, connect):
