@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+from confluent_kafka import OFFSET_BEGINNING, Consumer, IsolationLevel, KafkaError, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.brokers.ends import End, Note
 from tests.server.serving import until
@@ -38,7 +38,16 @@ class OfficialEnd(End):
             producer.produce(topic, note.value, note.key, -1 if note.shard is None else note.shard, headers=headers)
         assert not producer.flush(60)
 
+    def ends(self, topic, isolation):
+        asked = {TopicPartition(topic, shard): OffsetSpec.latest() for shard in range(self.shards(topic))}
+        answers = self.admin.list_offsets(asked, isolation_level=isolation)
+        return [answers[place].result(60).offset for place in asked]
+
     def receive(self, topic):
+        """A commit is answered before the partitions hear of it, so this waits until no transaction is open."""
+        until(
+            lambda: self.ends(topic, IsolationLevel.READ_COMMITTED) == self.ends(topic, IsolationLevel.READ_UNCOMMITTED)
+        )
         consumer = Consumer(
             self.settings(group_id="end", enable_auto_commit=False, enable_partition_eof=True, fetch_wait_max_ms=10)
         )

@@ -3,17 +3,21 @@
 import json
 import random
 import secrets
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
 from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_storage.brokers.kafka.writer import StampedWriter
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messages import Messages, Stamp
 from tests.brokers.ends import Note
 from tests.brokers.kafka_end import OfficialEnd
-from tests.brokers.test_store import everything
+from tests.brokers.test_store import everything, tries
 from tests.server.serving import served, until
 from tools.brokers import java
 from tools.brokers.broker import PASSWORD, USER
@@ -99,6 +103,25 @@ def test_a_write_that_a_slow_broker_leaves_in_doubt_lands_once(end):
     assert sorted(note.value for note in end.receive(topic)) == [b"a", b"a", b"b", b"b", b"c", b"c", b"d", b"d"]
 
 
+def test_a_broker_that_falls_silent_within_a_transaction_is_given_up_in_time(end, monkeypatch):
+    topic, stamp, send = end.topic(), Stamp("w", 1, 1), StampedWriter._send
+    with end.store(timeout="1 s") as store, ThreadPoolExecutor() as pool:
+        with ExitStack() as stack, monkeypatch.context() as patch:
+            pauses = []
+
+            def send_and_pause(*given, **named):
+                written = send(*given, **named)
+                pauses.append(stack.enter_context(end.broker.paused()))
+                return written
+
+            patch.setattr(StampedWriter, "_send", send_and_pause)
+            while not pauses:
+                fault = pool.submit(store.write, topic, Messages.of(["a"]), stamp=stamp).exception(30)
+                assert isinstance(fault, BrokerDownError)
+        until(lambda: tries(lambda: store.write(topic, Messages.of(["a"]), stamp=stamp) is not None))
+    assert [note.value for note in end.receive(topic)] == [b"a"]
+
+
 def test_epochs_go_on_rising_once_kafka_has_forgotten_a_resting_job(end):
     def groups():
         return {group.group_id for group in end.admin.list_consumer_groups().result(60).valid}
@@ -112,11 +135,17 @@ def test_epochs_go_on_rising_once_kafka_has_forgotten_a_resting_job(end):
         assert StepLog(store, job).epoch > max(epochs)
 
 
-def tries(action):
-    try:
-        return action()
-    except BrokerDownError:
-        return False
+def test_groups_are_listed_and_deleted_in_a_process_that_may_abort(end):
+    topic, group = end.topic(), secrets.token_hex(4)
+    with end.store() as store:
+        store.commit_offsets(group, topic, {0: 0})
+        assert store.committed_offsets(topic, 0) == {group: 0}
+        apart = store._broker._group_admin
+        apart._process.send_signal(signal.SIGKILL)
+        until(lambda: tries(lambda: store.commit_offsets(group, topic, {0: None}) is None))
+        assert store.committed_offsets(topic, 0) == {}
+        process = apart._process
+    assert process.poll() is not None
 
 
 def test_flinks_tables_run_as_they_are(end, command):

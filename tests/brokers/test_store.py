@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from rsqldb_storage.errors import FencedError, SettingError, UnknownTopicError
+from rsqldb_storage.errors import BrokerDownError, FencedError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
 from tests.brokers.ends import Note
@@ -22,6 +22,13 @@ def everything(store, topic, **limits):
             parts.append(messages)
             offset = reached
     return Messages.concat(parts)
+
+
+def tries(action):
+    try:
+        return action()
+    except BrokerDownError:
+        return False
 
 
 def test_reading_by_pages_by_time_and_by_key_and_waking(end):

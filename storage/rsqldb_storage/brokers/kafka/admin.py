@@ -132,13 +132,14 @@ class Admin:
         )
         return [group.group_id for group in listed.valid]
 
-    def topics_of_group(self, group: str) -> set[str]:
-        """Only for a group that `groups` has just given, whose coordinator is therefore up."""
+    def topics_of_group(self, group: str) -> list[str]:
+        """It can abort the process: call it through `GroupAdmin`."""
         asked = [ConsumerGroupTopicPartitions(group)]
         [found] = self._call(f"give the offsets of group '{group}'", "list_consumer_group_offsets", asked)
-        return {place.topic for place in found.topic_partitions or () if place.offset >= 0}
+        return sorted({place.topic for place in found.topic_partitions or () if place.offset >= 0})
 
     def delete_group(self, group: str) -> None:
+        """It can abort the process: call it through `GroupAdmin`."""
         doing = f"delete group '{group}'"
         self._call(doing, "delete_consumer_groups", [group], harmless=KafkaError.GROUP_ID_NOT_FOUND)
 

@@ -17,6 +17,7 @@ from rsqldb_storage.brokers.kafka import topic_settings
 from rsqldb_storage.brokers.kafka.admin import Admin
 from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.brokers.kafka.columns import partitions_of
+from rsqldb_storage.brokers.kafka.group_admin import GroupAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, Readers
 from rsqldb_storage.brokers.kafka.writer import PlainWriter, StampedWriter
@@ -35,6 +36,7 @@ class KafkaBroker:
         self._link = link
         self._clients = Clients(link)
         self._admin = Admin(self._clients)
+        self._group_admin = GroupAdmin(link)
         self._offsets = GroupOffsets(self._clients)
         self._readers = Readers(self._clients)
         self._lock = threading.Lock()
@@ -161,10 +163,10 @@ class KafkaBroker:
         if kept := {shard: offset for shard, offset in offsets.items() if offset is not None}:
             with self._using(topic, "commit offsets in"):
                 self._offsets.commit(group, topic, kept)
-        elif group in self._admin.groups() and self._admin.topics_of_group(group) == {topic}:
+        elif group in self._admin.groups() and self._group_admin.topics_of(group) == [topic]:
             has_others = self.group_offsets(group, topic).keys() - offsets.keys()
             if not has_others:
-                self._admin.delete_group(group)
+                self._group_admin.delete(group)
 
     def group_offsets(self, group: str, topic: str) -> dict[int, int]:
         places = self._offsets.fetch(group, topic, self._known(topic).config.shards)
@@ -176,7 +178,7 @@ class KafkaBroker:
             by_topic: dict[str, list[str]] = {}
             for group in self._admin.groups():
                 with suppress(AccessError):
-                    for name in () if group.startswith(self._link.own_prefix) else self._admin.topics_of_group(group):
+                    for name in () if group.startswith(self._link.own_prefix) else self._group_admin.topics_of(group):
                         by_topic.setdefault(name, []).append(group)
             known = self._groups = time.monotonic(), by_topic
         return known[1].get(topic, [])
@@ -187,6 +189,7 @@ class KafkaBroker:
         with self._lock:
             self._writers = {}
         self._admin.close()
+        self._group_admin.close()
 
     @contextmanager
     def _using(self, topic: str, verb: str) -> Iterator[None]:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import repeat
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -202,7 +203,31 @@ class StampedWriter(PlainWriter):
             self._offset = written[0].stop + 1  # Past the marker, so that the group shows no lag.
         note = f"{_NOTE_VERSION} {stamp.epoch} {stamp.sequence} {self._signature}"
         place = TopicPartition(self._topic, 0, self._offset, note)
-        producer.send_offsets_to_transaction([place], self._membership, timeout_s)
+        self._add_note(place)
         producer.commit_transaction(timeout_s)
         self._last, self._is_own = stamp, True
         return written
+
+    def _add_note(self, place: Any) -> None:
+        """librdkafka outlasts the time that it is given while the coordinator is away, so another thread waits.
+
+        A call that is given up commits nothing, and the next producer aborts its transaction.
+        """
+        producer, membership, timeout_s = self._producer, self._membership, self._clients.link.timeout_s
+        faults: SimpleQueue[Exception | None] = SimpleQueue()
+
+        def add() -> None:
+            try:
+                faults.put(producer.send_offsets_to_transaction([place], membership, timeout_s))
+            except Exception as fault:
+                faults.put(fault)
+
+        threading.Thread(target=add, name="rsqldb Kafka note", daemon=True).start()
+        try:
+            fault = faults.get(timeout=timeout_s)
+        except Empty:
+            raise self._clients.silence() from None
+        if isinstance(fault, KafkaException) and fault.args[0].code() == KafkaError._UNSUPPORTED_FEATURE:
+            raise self._clients.silence()  # A connection that has just dropped seems to support nothing.
+        if fault is not None:
+            raise fault
