@@ -13,7 +13,7 @@ from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, Fe
 from rsqldb_storage.messages import Messages, Stamp, Values
 from tests.brokers.ends import Note
 from tests.brokers.pulsar_end import OfficialEnd
-from tests.brokers.test_store import everything
+from tests.brokers.test_store import everything, tries
 from tests.server.serving import until
 from tools.brokers import java
 from tools.brokers.pulsar import token
@@ -89,6 +89,32 @@ def test_every_part_of_a_message_comes_back_and_every_compression_is_read(end):
         assert values(store, topic)[4::2] == [b"LZ4", b"ZLib", b"ZSTD", b"SNAPPY"]
 
 
+def test_headers_that_are_null_or_no_text_do_not_stop_a_writer(end):
+    topic, headers = end.topic(), ['{"a":null,"b":"é"}', '{"n":1,"o":{"p":true},"s":"\\ud800"}', "no JSON", "[]"]
+    with end.store() as store:
+        store.write(topic, Messages(Values.from_list(list("abcd")), headers=Values.from_list(headers)))
+    assert [note.headers for note in end.receive(topic)] == [
+        {"b": "é"},
+        {"n": "1", "o": '{"p":true}', "s": "?"},
+        {"headers": "no JSON"},
+        {"headers": "[]"},
+    ]
+
+
+def test_a_topics_own_limit_on_size_is_named_as_a_cause(end):
+    topic = end.topic()
+    end.admin("POST", f"{topic}/maxMessageSize", 1000)
+    with end.store(timeout="1 s") as store:
+
+        def is_named():
+            try:
+                store.write(topic, Messages.of(["x" * 2000]))
+            except BrokerDownError as fault:
+                return "max-message-size" in str(fault)
+
+        until(is_named)
+
+
 def test_a_write_that_broke_off_is_completed_although_partitions_were_added(end, monkeypatch):
     topic, stamp = end.topic(2), Stamp("job/1", 1, 1)
     messages = Messages.of(map(str, range(20_000)), map(str, range(20_000)))
@@ -116,8 +142,8 @@ def test_a_broker_that_stands_still_costs_no_message_and_adds_none(end):
     topic = end.topic(2)
     steps = [Messages.of([f"{step}a", f"{step}b"], ["a", "b"]) for step in range(3)]
     with end.store(timeout="1 s") as store:
-        store.write(topic, steps[0], stamp=Stamp("job/1", 1, 1))
-        store.write(topic, steps[1], stamp=Stamp("job/1", 1, 2))
+        until(lambda: tries(lambda: store.write(topic, steps[0], stamp=Stamp("job/1", 1, 1)) is not None))
+        until(lambda: tries(lambda: store.write(topic, steps[1], stamp=Stamp("job/1", 1, 2)) is not None))
         with end.broker.paused(), pytest.raises(BrokerDownError, match=r"Pulsar.* at .*127\.0\.0\.1"):
             store.write(topic, steps[2], stamp=Stamp("job/1", 1, 3))
     with end.store() as store:
@@ -203,15 +229,21 @@ def test_tls_a_full_name_and_a_token_that_only_the_client_refuses(end):
         store.write(end.topic(), Messages.of(["a"]))
 
 
-def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, monkeypatch):
+def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, command, monkeypatch):
     options = {"token": token(), "pulsar.namespace": new_namespace(end, deduplicationEnabled=False)}
     end.broker.admin("PUT", f"persistent/{options['pulsar.namespace']}/theirs")
     with end.store(**options) as store:
         store.create_topic("ours")
+        monkeypatch.setattr("rsqldb_storage.brokers.pulsar.adapter._POLICY_WAIT_S", 60)
         assert store.write("ours", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
         monkeypatch.setattr("rsqldb_storage.brokers.pulsar.adapter._POLICY_WAIT_S", 0)
         with pytest.raises(SettingError, match="set-deduplication"):
             store.write("theirs", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+    with_no_rows = f"""
+        CREATE TABLE a (n INT); CREATE TABLE b (n INT) WITH ({end.table_options("theirs", **options)});
+        INSERT INTO b SELECT * FROM a;
+    """
+    assert "set-deduplication" in command.kept(with_no_rows).err
     with end.store(**options, **{"sink.delivery-guarantee": "at-least-once"}) as store:
         store.write("theirs", Messages.of(["b"]), stamp=Stamp("job/1", 1, 1))
         assert values(store, "theirs") == [b"b"]

@@ -116,6 +116,14 @@ class HoldsWriters(Protocol):
         """It never waits for the broker."""
 
 
+@runtime_checkable
+class ChecksSinks(Protocol):
+    """A broker on which only some topics can take stamped writes."""
+
+    def check_sink(self, topic: str) -> None:
+        """Raises SettingError if this one cannot."""
+
+
 def _difference(start: int, end: int) -> int:
     return end - start
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from rsqldb_storage import routing
 from rsqldb_storage.adapter import Bounds, Page
 from rsqldb_storage.brokers import names
-from rsqldb_storage.brokers.broker import HoldsWriters
+from rsqldb_storage.brokers.broker import ChecksSinks, HoldsWriters
 from rsqldb_storage.brokers.polling import Poller
 from rsqldb_storage.brokers.target import Target
 from rsqldb_storage.catalog import Topic
@@ -152,12 +152,22 @@ class BrokerStore(Store):
         finally:
             self._watchers.wake(topic)
 
+    @_unless_local
+    def without_waiting(self, topic: str, shard: int | None, size_bytes: int, write: Callable[[], None]) -> bool:
+        """The folder may have a topic of this name too, but the write would go to the broker."""
+        return False
+
     def flush(self, topics: Iterable[str] | None = None) -> None:
         super().flush(None if topics is None else filter(self.is_local, topics))
 
     @_unless_local
     def writer_name(self, topic: str, job: str, writer: str) -> str:
-        """Copies of a job that keep their step logs apart can know one another only by its name."""
+        """Copies of a job that keep their step logs apart can know one another only by its name.
+
+        A job asks as it starts, so a topic that could not take its writes is refused here, before any row is read.
+        """
+        if isinstance(self._broker, ChecksSinks):
+            self._broker.check_sink(self._name(topic))
         return writer if self.keeps_jobs or not job else f"{self._namespace} {job}/{writer}"
 
     @_unless_local

@@ -118,6 +118,11 @@ class PulsarBroker:
         found = self._admin.call("GET", f"{partition}/messageid/{max(time_ms, 0)}")
         return end if found is None else min(max(ids.of_entry(found["ledgerId"], max(found["entryId"], 0)), first), end)
 
+    def check_sink(self, topic: str) -> None:
+        if self._options.exactly_once:
+            with suppress(UnknownTopicError):  # A partition that nobody has used yet. A write checks again.
+                self._require_deduplication(topic, self._partition(topic, 0))
+
     def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
         partitions = self._partitions(topic)
         name = None if stamp is None else stamp.writer

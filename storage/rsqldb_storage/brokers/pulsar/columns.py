@@ -17,6 +17,7 @@ _TAG = "rsqldb.tag"
 _INDEX_KEYS = "rsqldb.keys"
 # A key that is not text, or is empty, travels as base64, as the Java client's `keyBytes` does. This says so.
 _KEY_ENCODING = "rsqldb.key-encoding"
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def to_columns(received: Sequence[Any]) -> Messages:
@@ -34,7 +35,7 @@ def to_columns(received: Sequence[Any]) -> Messages:
     properties = [each if isinstance(each, dict) else {} for each in properties]
     keys = [_key(key, each.pop(_KEY_ENCODING, None)) for key, each in zip(keys, properties, strict=True)]
     tags, index_keys = ([each.pop(name, None) for each in properties] for name in (_TAG, _INDEX_KEYS))
-    headers = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) if each else None for each in properties]
+    headers = [_to_json(each) if each else None for each in properties]
     texts = _column(keys), _column(tags), _column(headers), _column(index_keys)
     return Messages(Values.from_list(values), *texts, times, places)
 
@@ -51,7 +52,7 @@ def to_builders(messages: Messages, sequence_id: int | None) -> list[Any]:
         if not key or text != key:
             builder.property(_KEY_ENCODING, "base64")
     for builder, headers in _present(builders, messages.headers):
-        builder.properties(json.loads(headers))
+        builder.properties(_properties(headers))
     for name, column in ((_TAG, messages.tags), (_INDEX_KEYS, messages.index_keys)):
         for builder, text in _present(builders, column):
             builder.property(name, text.decode(errors="replace"))
@@ -80,6 +81,19 @@ def partitions_of(keys: Values, count: int) -> Integers:
     terms = factors.astype(np.uint32)[np.repeat(ends - 1, sizes) - np.arange(len(units))] * units
     hashes = np.add.reduceat(terms, ends - sizes, dtype=np.uint32)
     return (hashes & 0x7FFFFFFF).astype(np.int64) % count
+
+
+def _properties(headers: bytes) -> dict[bytes, bytes]:
+    """Properties are text, and none is NULL. A column of text may hold anything, which is then one property."""
+    try:
+        found = json.loads(headers).items()
+    except (ValueError, AttributeError, RecursionError):
+        found = {"headers": headers.decode(errors="replace")}.items()
+    return {_encoded(name): _encoded(value) for name, value in found if value is not None}
+
+
+def _encoded(value: object) -> bytes:
+    return (value if isinstance(value, str) else _to_json(value)).encode(errors="replace")
 
 
 def _offsets(received: Sequence[Any]) -> Integers:

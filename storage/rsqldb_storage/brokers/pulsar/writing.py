@@ -65,7 +65,9 @@ class Producer:
         try:
             result, message_id = self._receipts.get(timeout=self._client.options.timeout_s)
         except Empty:
-            raise self._client.fault(self._partition, "a write is not confirmed") from None
+            # Told that a batch is refused, the client connects anew and sends it again, without a word.
+            doubt = f"a max-message-size policy that refuses a batch of up to {_BATCH_BYTES >> 10} KiB looks the same"
+            raise self._client.fault(self._partition, f"a write is not confirmed; {doubt}") from None
         if result != _pulsar.Result.Ok:
             raise self._client.fault(self._partition, result.name)
         if message_id.entry_id() >= 0:  # A repeat has no id.
