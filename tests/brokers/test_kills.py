@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -17,15 +18,26 @@ KILLS = int(os.environ.get("BROKER_KILLS", "1"))
 SMALL_STEPS = ("--set", "batch.max-rows=100", "--set", "checkpoint.interval=300 ms")
 
 
-def await_more(store, topic, process):
-    """Until the job has written to the topic once more."""
+class Sink:
+    """Each run gets new input, and is awaited by rows that only this input can give.
 
-    def ends():
+    So it does not matter how far the run before it got, nor when that one's last write lands.
+    """
+
+    def __init__(self, store, topic):
+        self._store, self._topic = store, topic
+        self._reached, self._rows = {}, 0
+
+    def await_more_than(self, rows, process):
+        until(lambda: self._count(process) > rows)
+
+    def _count(self, process):
         assert process.poll() is None, process.stderr.read()
-        return store.has_topic(topic) and [first < end and end for first, end in store.shard_bounds(topic)]
-
-    before = ends()
-    until(lambda: (now := ends()) and any(now) and now != before)
+        for shard, (first, end) in enumerate(self._store.shard_bounds(self._topic)):
+            while (offset := max(first, self._reached.get(shard, 0))) < end:
+                messages, self._reached[shard] = self._store.read(self._topic, shard, offset, end_offset=end)
+                self._rows += len(messages)
+        return self._rows
 
 
 def kill(process):
@@ -39,15 +51,16 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
         end.create(topic, shards)
     end.send_rows(users, [{"user_id": f"u{n}", "user_name": f"Name {n}"} for n in range(50)])
     bought = [{"ticket_id": f"t{n}", "user_id": f"u{n % 50}", "event_time": n} for n in range(6000)]
-    end.send_rows(purchases, bought[:5000], shards=2)
     (command.folder / "broker.toml").write_text(end.config(timeout="3 s"))
     run = ("run", SAMPLES / "tickets/tickets.sql", "--data", "d", "--config", "broker.toml")
 
     with end.store() as store:
-        for _ in range(KILLS):
-            await_more(store, sink, process := spawn(*run, *SMALL_STEPS))
-            kill(process)
-        await_more(store, sink, process := spawn(*run, *SMALL_STEPS, "--follow"))
+        written, cuts = Sink(store, sink), [5000 * number // (KILLS + 1) for number in range(KILLS + 2)]
+        for start, stop in pairwise(cuts):
+            end.send_rows(purchases, bought[start:stop], shards=2)
+            written.await_more_than(start, process := spawn(*run, *SMALL_STEPS, "--follow"))
+            if stop < 5000:
+                kill(process)
     end.broker.kill()
     try:
         until(lambda: "waits for its broker" in command.kept(f"EXPLAIN JOB '{sink}'").out)
@@ -61,6 +74,10 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
 
     assert sorted(end.rows(sink)) == sorted((f"t{n}", f"Name {n % 50}", n) for n in range(6000))
     assert end.lag(sink, purchases) == 0
+
+
+def counts(events):
+    return Counter((event["k"], event["ts"] // 60_000 % 60) for event in events)
 
 
 @pytest.mark.parametrize("way", ["connector", "database"])
@@ -82,15 +99,16 @@ def test_a_windowed_job_goes_on_from_an_empty_folder_and_fences_its_earlier_copy
     """
     (command.folder / "job.sql").write_text(script)
     events = [{"k": n % 7, "ts": 1_800_000_000_000 + n * 700} for n in range(4000)]
-    end.send_rows(source, events[:3000], shards=2)
-    run = ("run", "job.sql", "--config", "broker.toml")
+    end.send_rows(source, events[:2000], shards=2)
+    run, following = ("run", "job.sql", "--config", "broker.toml"), (*SMALL_STEPS, "--follow")
 
     with end.store() as store:
-        await_more(store, sink, process := spawn(*run, "--data", "d", *SMALL_STEPS, "--follow"))
-        await_more(store, sink, process)
+        written = Sink(store, sink)
+        written.await_more_than(len(counts(events[:600])), process := spawn(*run, "--data", "d", *following))
         kill(process)
         shutil.rmtree(command.folder / "d")
-        await_more(store, sink, first := spawn(*run, "--data", "d", *SMALL_STEPS, "--follow"))
+        end.send_rows(source, events[2000:3000], shards=2)
+        written.await_more_than(len(counts(events[:2000])), first := spawn(*run, "--data", "d", *following))
     second = command(*run, "--data", "other")
     assert second.status == 0, second.err
     end.send_rows(source, events[3000:], shards=2)
@@ -102,5 +120,4 @@ def test_a_windowed_job_goes_on_from_an_empty_folder_and_fences_its_earlier_copy
     (command.folder / "job.sql").write_text(script)
     last = command(*run, "--data", "last", "--drain")
     assert last.status == 0, last.err
-    counts = Counter((event["k"], event["ts"] // 60_000 % 60) for event in events)
-    assert sorted(end.rows(sink)) == sorted((*window, count) for window, count in counts.items())
+    assert sorted(end.rows(sink)) == sorted((*window, count) for window, count in counts(events).items())
