@@ -102,7 +102,7 @@ def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFram
 
 def _with_clock_and_random(formula: Formula, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
     if formula.reads_clock:
-        frame = frame.with_columns(pl.lit(step.now_us, pl.Int64).cast(INSTANT).alias(NOW))
+        frame = frame.hstack([pl.Series(NOW, np.full(frame.height, step.now_us)).cast(INSTANT)])
     if formula.reads_random:
         # The names set apart the formulas of one step.
         seed = [step.seed % 2**64, step.number, zlib.crc32(" ".join(formula.names).encode())]

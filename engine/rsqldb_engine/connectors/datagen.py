@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from rsqldb_engine.batch import INSTANT
 from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Source
 from rsqldb_engine.formats.options import choice, duration_ms, flag, whole_number
-from rsqldb_engine.formats.parsed import frame_of
 from rsqldb_engine.formats.protocols import FormatError, Reading
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.types import instance
+from rsqldb_engine.state.arrays import frame_of
 
 _FIELD_OPTIONS = ("kind", "min", "max", "max-past", "length", "var-len", "start", "end", "null-rate")
 _TICK_US = 100_000

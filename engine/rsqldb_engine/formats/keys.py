@@ -10,11 +10,12 @@ from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.json.writer import json_object
-from rsqldb_engine.formats.parsed import Parsed, faults_at, frame_of
+from rsqldb_engine.formats.parsed import Parsed, faults_at
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import cut, values_of, without_carriage_returns
 from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.to_text import to_text
+from rsqldb_engine.state.arrays import frame_of
 from rsqldb_storage.values import Values
 
 

@@ -7,10 +7,11 @@ import polars as pl
 
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, frame_of, nulls
+from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import readable, values_of
 from rsqldb_engine.formats.spelling import Spelling, computed
+from rsqldb_engine.state.arrays import frame_of
 
 
 def stored_names(fields: Sequence[Field], stored: Sequence[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.times import time_hint
 from rsqldb_engine.pool import Pool
+from rsqldb_engine.state.arrays import frame_of
 from rsqldb_engine.step import REASON
 from rsqldb_storage.values import Bytes, Integers, Mask, Values
 
@@ -93,10 +94,6 @@ def parse_in_blocks(parse_block: Parser, values: Values, fields: Sequence[Field]
     ]
     frame = pl.concat([part.frame for part in parts], rechunk=True) if fields else pl.DataFrame(height=len(blank))
     return Parsed(frame, blank, faults)
-
-
-def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
-    return pl.DataFrame(columns) if columns else pl.DataFrame(height=height)
 
 
 def nulls(dtype: pl.DataType, count: int, name: str = "") -> pl.Series:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _PATH = Path(__file__).with_name("libnative.so")
+_TYPES = frozenset(map(np.dtype, (np.uint8, np.int64, np.uint64)))
 
 library = ctypes.CDLL(str(_PATH)) if _PATH.exists() else None
 
@@ -23,5 +24,5 @@ def _as_word(argument: NDArray[Any] | int) -> ctypes.c_void_p | ctypes.c_int64:
     if not isinstance(argument, np.ndarray):
         return ctypes.c_int64(argument)
     assert argument.flags.c_contiguous
-    assert argument.dtype in (np.uint8, np.int64, np.uint64)
+    assert argument.dtype in _TYPES
     return ctypes.c_void_p(argument.ctypes.data)

@@ -37,7 +37,7 @@ def marked(
             hidden.append(pl.Series(SHARD_WATERMARK, before))
     if node.mark_origin:
         hidden.append(pl.Series(ORIGIN, _message_numbers(rows) + (rank << ORIGIN_INDEX_BITS)))
-    return replace(rows, frame=pl.DataFrame([*rows.frame.get_columns(), *hidden])) if hidden else rows
+    return replace(rows, frame=rows.frame.hstack(hidden)) if hidden else rows
 
 
 def _message_numbers(rows: Rows) -> NDArray[np.int64]:

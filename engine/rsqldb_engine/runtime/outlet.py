@@ -15,6 +15,7 @@ from rsqldb_engine.runtime.intake import Input
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.reject_limit import RejectLimit
 from rsqldb_engine.runtime.reject_records import RejectRecords, explain
+from rsqldb_engine.state.arrays import frame_of
 from rsqldb_engine.step import Rejected, Step
 from rsqldb_engine.topology import SinkNode
 
@@ -111,4 +112,4 @@ class _Columns:
         columns = [frame.get_column(source).alias(name) for name, source in self._sources.items()]
         if WEIGHT in frame.columns:
             columns.append(frame.get_column(WEIGHT))
-        return pl.DataFrame(columns) if columns else pl.DataFrame(height=frame.height)
+        return frame_of(columns, frame.height)

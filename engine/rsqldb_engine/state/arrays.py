@@ -15,7 +15,6 @@ Keys = NDArray[Any]
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
-_MANY_COLUMNS = 4
 
 
 def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
@@ -23,11 +22,18 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     if len(rows) <= 1 or (len(rows) < _FEW and _are_consecutive(rows)):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     indices = pl.Series(rows.astype(np.uint32))
-    if not frame.width or (len(rows) < _FEW and frame.width >= _MANY_COLUMNS):
-        return frame.rechunk()[indices]
-    # Column by column, Polars stays on this thread, and does not queue behind a decoder for its pool. Gathering from
+    # Column by column, Polars stays on this thread, and does not wait for its pool to wake or come free. Gathering from
     # several chunks would copy every text.
-    return pl.DataFrame([column.rechunk()[indices] for column in frame.get_columns()])
+    columns = [(each if each.n_chunks() == 1 else each.rechunk())[indices] for each in frame.get_columns()]
+    return frame_of(columns, len(rows))
+
+
+def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
+    """`pl.DataFrame(columns)`, at a third of its fixed cost. The height serves if there are none."""
+    if not columns:
+        return pl.DataFrame(height=height)
+    first = columns[0].to_frame()
+    return first.hstack(list(columns[1:]), in_place=True) if len(columns) > 1 else first
 
 
 def _are_consecutive(rows: NDArray[Any]) -> bool:
@@ -36,9 +42,7 @@ def _are_consecutive(rows: NDArray[Any]) -> bool:
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     """`frame.select(columns)`, without a query's fixed cost, and with the same height if there are none."""
-    if not columns:
-        return pl.DataFrame(height=frame.height)
-    return pl.DataFrame([frame.get_column(name) for name in columns])
+    return frame_of([frame.get_column(name) for name in columns], frame.height)
 
 
 def stack(frames: list[pl.DataFrame]) -> pl.DataFrame:

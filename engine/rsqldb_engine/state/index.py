@@ -90,6 +90,10 @@ class Index:
 
     def exact_places(self, columns: Sequence[pl.Series]) -> list[Floats]:
         """Places for the values of all the columns, which are equal only where the values are."""
+        if columns[0].dtype.is_float() and not any(column.has_nulls() for column in columns):
+            floats = [column.to_numpy().astype(np.float64) for column in columns]
+            if not any(np.isnan(each).any() for each in floats):
+                return list(map(self._directed, floats, columns))
         approximate = [_approximate(column) for column in columns]
         if not all(map(_is_exact, columns, approximate)):
             ranks = physical(pl.concat(columns, how="vertical").rank("dense")).astype(np.float64)

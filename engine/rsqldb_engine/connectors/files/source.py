@@ -15,9 +15,10 @@ from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import INDEX, Piece, Rows, Shard, Source
 from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats.options import duration_ms
-from rsqldb_engine.formats.parsed import frame_of, nulls
+from rsqldb_engine.formats.parsed import nulls
 from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading
 from rsqldb_engine.formats.registry import format_name
+from rsqldb_engine.state.arrays import frame_of
 from rsqldb_storage.values import Values
 
 MONITOR_OPTION = "source.monitor-interval"

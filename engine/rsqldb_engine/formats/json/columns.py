@@ -11,11 +11,12 @@ from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.text import texts
 from rsqldb_engine.formats.json.usual import read_usual
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, frame_of, misfit, moved, nulls
+from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.types import instance
+from rsqldb_engine.state.arrays import frame_of
 from rsqldb_storage.values import Bytes, Integers, Mask
 
 

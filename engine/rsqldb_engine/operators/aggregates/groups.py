@@ -33,7 +33,7 @@ class Groups:
     @classmethod
     def of(cls, keys: Sequence[pl.Series | Indices], height: int) -> Self:
         """Rows with equal keys, NULL being equal to NULL, numbered in the order in which they first appear."""
-        varying = [key for key in keys if height > 1 and not _constant(key)]
+        varying = [key for key in map(_as_numbers, keys) if not _constant(key)] if height > 1 else []
         if not varying:
             return cls(np.zeros(height, np.int64), min(height, 1), np.zeros(min(height, 1), np.int64))
         leaders, numbers = _leaders(varying), np.arange(height)
@@ -113,15 +113,14 @@ def differs(old: Iterable[pl.Series], new: Iterable[pl.Series], height: int) -> 
 
 
 def _constant(key: pl.Series | Indices) -> bool:
-    """A cheap test for text that is the same throughout, as a batch's day is."""
-    if isinstance(key, np.ndarray) or key.dtype != pl.String or key.has_nulls():
+    """A cheap test for a key that is the same throughout, as a batch's day or window is."""
+    if not isinstance(key, np.ndarray) and (key.dtype != pl.String or key.has_nulls()):
         return False
     return bool(key[0] == key[-1] == key[len(key) // 2] and (key == key[0]).all())
 
 
-def _leaders(keys: Sequence[pl.Series | Indices]) -> Array:
+def _leaders(columns: Sequence[pl.Series | Indices]) -> Array:
     """The first row with each row's keys. Hashes propose it, and the keys themselves confirm it."""
-    columns = [_as_numbers(key) for key in keys]
     hashes = _words(columns[0]) * _SCRAMBLE
     for column in columns[1:]:
         hashes ^= _words(column)
@@ -129,7 +128,7 @@ def _leaders(keys: Sequence[pl.Series | Indices]) -> Array:
     leaders = _first_equal(hashes)
     if (len(columns) == 1 and isinstance(columns[0], np.ndarray)) or all(_follows(key, leaders) for key in columns):
         return leaders
-    frame = pl.DataFrame([pl.Series(str(place), key) for place, key in enumerate(keys)])
+    frame = pl.DataFrame([pl.Series(str(place), key) for place, key in enumerate(columns)])
     return frame.with_row_index(_ROW).select(pl.col(_ROW).first().over(frame.columns)).to_series().to_numpy()
 
 

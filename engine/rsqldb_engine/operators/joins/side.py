@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Mask
+from rsqldb_engine.state.arrays import Mask, frame_of
 from rsqldb_engine.time import Horizon
 
 JoinKind = Literal["inner", "left", "right", "full", "semi", "anti", "mark"]
@@ -32,7 +32,7 @@ class Side:
     def probes_for(self, other: "Side", rows: pl.DataFrame) -> pl.DataFrame:
         """The rows' keys, under the other side's names."""
         keys = [rows.get_column(ours).alias(theirs) for ours, theirs in zip(self.keys, other.keys, strict=True)]
-        return pl.DataFrame(keys or None, height=rows.height)
+        return frame_of(keys, rows.height)
 
     def can_match(self, rows: pl.DataFrame, null_safe: Sequence[bool] = ()) -> Mask:
         """False where a key is NULL, unless that key is compared null-safely."""
