@@ -17,6 +17,7 @@ from rsqldb_engine.errors import GapError
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
+from rsqldb_storage.brokers.refusals import refusals
 from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
@@ -250,21 +251,26 @@ class TopicSink(Sink):
         messages = encoded.messages
         if self._tag is not None:
             messages = replace(messages, tags=Values.repeat(self._tag, len(messages)))
-        limit = self._appender.max_message_bytes
-        if self._metadata or messages.size_bytes > limit or encoded.faults is not None:
-            rows = frame if encoded.rows is None else frame[encoded.rows]
-            messages = with_metadata(messages, rows, self._metadata)
+        rows = frame[encoded.rows] if self._metadata and encoded.rows is not None else frame
+        messages = with_metadata(messages, rows, self._metadata)
+        if (faults := self._faults(messages, encoded.faults)) is not None:
+            rows, fits = frame if encoded.rows is None else frame[encoded.rows], faults.is_null()
             labels = {name: name for name in frame.columns if name != WEIGHT}
-            if encoded.faults is not None:
-                fits = encoded.faults.is_null()
-                step.reject(rows.filter(~fits), pl.lit(encoded.faults.drop_nulls()), labels)
-                rows, messages = rows.filter(fits), messages.filter(fits.to_numpy())
-            if (too_large := np.diff(messages.byte_offsets()) > limit).any():
-                reason = f"its message is larger than the {limit} bytes that topic '{self._appender.topic}' allows"
-                step.reject(rows.filter(pl.Series(too_large)), reason, labels)
-                messages = messages.filter(~too_large)
+            step.reject(rows.filter(~fits), pl.lit(faults.drop_nulls()), labels)
+            messages = messages.filter(fits.to_numpy())
         # Changes with no key must stay in one shard, or a reader could meet a removal before its row.
         return _Outgoing(messages, 0 if messages.keys is None and WEIGHT in frame.columns else None)
+
+    def _faults(self, messages: Messages, faults: pl.Series | None) -> pl.Series | None:
+        """Why each message cannot be written, beside the encoder's own `faults`. None if all can."""
+        config = self._store.topic(self._topic).config
+        reasons, limit = refusals(config.storage_type, messages), config.max_message_bytes
+        if messages.size_bytes > limit and (too_large := np.diff(messages.byte_offsets()) > limit).any():
+            reasons[f"its message is larger than the {limit} bytes that topic '{self._topic}' allows"] = too_large
+        if not reasons:
+            return faults
+        found = [pl.when(pl.Series(refused)).then(pl.lit(reason)) for reason, refused in reasons.items()]
+        return pl.select(pl.coalesce(found if faults is None else [pl.lit(faults), *found])).to_series()
 
     def write(self, encoded: _Outgoing, sequence: int) -> None:
         self._appender.append(encoded.messages, sequence, encoded.shard)
@@ -286,10 +292,6 @@ class Appender:
         self.writer: Writer | None = None
         self._store = store
         self._config = config
-
-    @property
-    def max_message_bytes(self) -> int:
-        return self._store.topic(self.topic).config.max_message_bytes
 
     def medium(self) -> object:
         return medium_of(self._store, self.topic)

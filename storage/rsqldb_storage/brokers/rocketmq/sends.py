@@ -17,10 +17,11 @@ from rsqldb_storage.brokers.rocketmq.routes import Queue
 from rsqldb_storage.brokers.rocketmq.stamps import STAMP, TIME, Label
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Integers
+from rsqldb_storage.values import Integers, Mask
 
 # The broker adds properties to a batch's messages, and does not check that they still fit.
 _MAX_PROPERTY_BYTES = properties.MAX_BYTES - 512
+_ROW_PROPERTY_BYTES = _MAX_PROPERTY_BYTES - len(f"{TIME}\1{-(2**63)}\2")
 # Some releases hold a batch to their limit as it is stored, and the reply has an id for each of its messages.
 _BATCH_BYTES, _STORED_EXTRA_BYTES = 4 << 20, 256
 _ROUND_BYTES = 8 << 20
@@ -69,6 +70,21 @@ def to_sends(client: Client, queue: Queue, messages: Messages, label: Label | No
         Send(request(Request.SEND_BATCH_MESSAGE, body[ends[start] : ends[stop]], **fields), stop - start)
         for start, stop in cuts(stored_ends, min(max_bytes, _BATCH_BYTES))
     ]
+
+
+def unfit(messages: Messages) -> dict[str, Mask]:
+    """The messages whose key, tag and headers cannot become properties, by the reason."""
+    malformed = properties.malformed(messages)
+    too_long = np.zeros(len(messages), np.bool_)
+    # No byte becomes more than two, so most batches need not be converted.
+    texts = (column for column in (messages.keys, messages.tags, messages.headers) if column is not None)
+    if 2 * sum(column.lengths().max(initial=0) for column in texts) + 100 > _ROW_PROPERTY_BYTES:
+        too_long[~malformed] = properties.of_messages(messages.filter(~malformed)).lengths() > _ROW_PROPERTY_BYTES
+    reasons = {
+        "RocketMQ takes only headers that are a JSON object, without the characters U+0001 and U+0002": malformed,
+        f"its key, tag and headers take more than the {_ROW_PROPERTY_BYTES} bytes that RocketMQ allows": too_long,
+    }
+    return {reason: refused for reason, refused in reasons.items() if refused.any()}
 
 
 def deliver(

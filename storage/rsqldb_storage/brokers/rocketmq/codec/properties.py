@@ -7,7 +7,8 @@ cannot hold (an empty or binary key or tag, an empty value) travels in propertie
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
 from rsqldb_storage.brokers.rocketmq.codec.splicing import Stretches, is_utf8, read_at, weave, weave_values
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.values import Integers, Mask, Values
+
+T = TypeVar("T")
 
 KEYS, TAGS = "KEYS", "TAGS"
 MAX_BYTES = 32767
@@ -26,8 +29,12 @@ _PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 def parse(text: str) -> dict[str, str]:
     """One message's properties. Like RocketMQ, it passes over one that lacks a name or a value."""
-    pairs = (entry.partition("\1") for entry in text.split("\2"))
-    return {name: value for name, _, value in pairs if name and value}
+    found = {}
+    for entry in text.split("\2"):
+        name, _, value = entry.partition("\1")
+        if name and value:
+            found[name] = value
+    return found
 
 
 def to_text(properties: Mapping[str, str]) -> str:
@@ -127,6 +134,21 @@ def of_messages(messages: Messages) -> Values:
     if (is_empty := (messages.values.lengths() == 0) & ~messages.values.is_missing()).any():
         parts.append(Stretches.constant(to_text({_EMPTY: "true"}).encode(), is_empty))
     return weave_values(parts) if parts and count else Values.repeat(b"", count)
+
+
+def malformed(messages: Messages) -> Mask:
+    """Those for which `of_messages` would raise."""
+    if messages.headers is None or _converts(_of_headers, messages.headers):
+        return np.zeros(len(messages), np.bool_)
+    return np.array([not _converts(_of_object, item) for item in messages.headers.to_list()])
+
+
+def _converts(convert: Callable[[T], object], headers: T) -> bool:
+    try:
+        convert(headers)
+    except MalformedError:
+        return False
+    return True
 
 
 def _to_json(text: bytes) -> str | None:
