@@ -95,7 +95,7 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
     for number, column in enumerate(messages.text_columns):
         if column is not None:
             flags |= 1 << 2 * number
-            payload += [_raw(column.offsets, _ENDS), column.data.data]
+            payload += column.offsets.astype(_ENDS).tobytes(), column.data.data
             if column.missing is not None:
                 flags |= 2 << 2 * number
                 payload.append(_raw(column.missing, np.uint8))

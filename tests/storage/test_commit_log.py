@@ -189,6 +189,7 @@ def test_the_key_index_has_one_row_for_each_key_of_a_record_whenever_it_is_asked
     for position in range(600):
         keys = [b"%d" % rng.randrange(10**6) for _ in range(rng.choice([1, 1, 30, 6000 if position % 50 == 0 else 2]))]
         keys += rng.choice([[], [], [None], [b"often"] * 3])
+        keys = rng.choice([keys] * 9 + [[b""], [b"two\nlines"], [b"ends\n"]])
         index.add(7, Messages.of(keys, keys), position)
         for key in set(keys) - {None}:
             positions.setdefault(key, []).append(position)

@@ -39,6 +39,9 @@ class _Request:
         self.result: Any = None
 
 
+_Write: TypeAlias = tuple[str, int | None, list[_Request]]  # The topic, the shard, and what is joined for it.
+
+
 class Gatherer:
     """Call it on the event loop. Each `done` is called there too, in the order of the requests, once what was asked is
     stored under its topic's flush policy. It gets the result, or else the exception.
@@ -126,8 +129,11 @@ class Gatherer:
 
     def _write_on_loop(self, requests: list[_Request]) -> list[_Request]:
         """Gives the requests that are left: all from the first write that would wait."""
-        if self._storing_bytes > _ON_LOOP_BYTES or any(callable(request.content) for request in requests):
+        if self._storing_bytes > _ON_LOOP_BYTES:
             return requests
+        for request in requests:
+            if callable(request.content):
+                return requests
         writes = _joined(requests)
         for number, (topic, shard, joined) in enumerate(writes):
             write = partial(self._write, topic, shard, joined)
@@ -219,17 +225,22 @@ def _fail(requests: list[_Request], topics: set[str], raised: BaseException) -> 
             request.result = fault
 
 
-def _joined(requests: Iterable[_Request]) -> list[tuple[str, int | None, list[_Request]]]:
+def _joined(requests: Iterable[_Request]) -> list[_Write]:
     """By topic and shard. The server's own topics go first, so that a note about a message is never behind it."""
     joined: dict[tuple[Collection[str], int | None], list[_Request]] = {}
     for request in requests:
         joined.setdefault((request.topics, request.shard), []).append(request)
-    writes = [(topic, shard, requests) for ((topic,), shard), requests in joined.items()]
-    return sorted(writes, key=lambda write: not write[0].startswith("sys."))
+    own: list[_Write] = []
+    others: list[_Write] = []
+    for ((topic,), shard), alike in joined.items():
+        (own if topic.startswith("sys.") else others).append((topic, shard, alike))
+    return own + others
 
 
 def messages_in(contents: list[Content]) -> Messages:
     """Neighbours of one kind are converted together."""
+    if len(contents) == 1 and isinstance(contents[0], list):
+        return messages_of(contents[0])
     batches: list[Messages] = []
     for kind, alike in groupby(contents, lambda part: part.shape if isinstance(part, Lines) else type(part)):
         parts: list[Any] = list(alike)

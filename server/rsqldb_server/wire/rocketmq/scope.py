@@ -39,12 +39,16 @@ class Scope:
     def __init__(self, rights: Rights, namespace: str) -> None:
         self.rights = rights
         self._prefix = rights.stored(namespace + NAMESPACE_MARK if namespace else "")
+        self._last_allowed: tuple[str, Right | None, str] | None = None  # A producer asks the same with each message.
 
     def topic(self, name: str, right: Right | None) -> str:
         """With None, any right will do."""
+        if (last := self._last_allowed) and last[0] == name and last[1] is right:
+            return last[2]
         topic = self.stored_topic(name)
         if not self.may(right, topic):
             raise self._denial(f"{'see' if right is None else _VERBS[right]} the topic '{name}'")
+        self._last_allowed = name, right, topic
         return topic
 
     def group(self, name: str) -> str:

@@ -118,11 +118,14 @@ class KeyIndex:
                 hashes = hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
                 self._keep(np.stack([hashes, np.full(len(hashes), position)]))
             return
-        if keys is not None:  # Copied, as it may be a view of a mapped file.
+        lines = b"" if index_keys is None else index_keys.data.tobytes()
+        if keys is not None and (line := _lone_line(keys)):
+            lines += line
+        elif keys is not None:  # Copied, as it may be a view of a mapped file.
             missing = None if keys.missing is None else keys.missing.copy()
             self._waiting.append((shard_number, position, Values(keys.data.copy(), keys.offsets.copy(), missing)))
-        if index_keys is not None:
-            self._waiting_lines.append((shard_number, position, index_keys.data.tobytes()))
+        if lines:
+            self._waiting_lines.append((shard_number, position, lines))
         self._waiting_bytes += key_bytes
         if (
             self._waiting_bytes > _MAX_WAITING_BYTES
@@ -183,6 +186,12 @@ class KeyIndex:
         if table.size:
             self._unsorted.append(table)
             self.recent_rows += table.shape[1]
+
+
+def _lone_line(keys: Values) -> bytes | None:
+    """A lone key that is one line, and not empty, can go with the index keys, which need no arrays while they wait."""
+    line = keys.data.tobytes() if len(keys.offsets) == 2 else b""
+    return line if 0 < line.find(b"\n") == len(line) - 1 else None
 
 
 def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequence[int], counts: list[int]) -> Table:

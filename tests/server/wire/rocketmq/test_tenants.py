@@ -132,3 +132,11 @@ def test_a_tenants_client_can_name_a_namespace_of_its_own(server):
         inner.call(Request.CONSUMER_SEND_MSG_BACK, group="books", offset=position, delayLevel=0, originTopic="trials")
         assert inner.read("%RETRY%books")[0].properties["RETRY_TOPIC"] == "trials"
         outer.pull("%RETRY%books", sysFlag=0, expect=Reply.PULL_NOT_FOUND)
+
+
+def test_a_right_that_was_just_used_gives_no_other(server):
+    server.store.create_topic("lobby", exist_ok=True)
+    with Client(server, "guest") as guest:
+        guest.send("lobby", b"x")
+        guest.call(Request.DELETE_TOPIC_IN_BROKER, topic="lobby", expect=Reply.NO_PERMISSION)
+        guest.send("secrets", b"x", expect=Reply.NO_PERMISSION)

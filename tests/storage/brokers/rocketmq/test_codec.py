@@ -161,3 +161,12 @@ def test_damaged_bytes_raise_nothing_but_the_one_error(sound, decode):
             decode(bytes(data))
             decoded += 1
     assert decoded < 800
+
+
+def test_a_json_header_may_have_only_white_space_around_it():
+    def frame(header):
+        return (4 + len(header)).to_bytes(4, "big") + len(header).to_bytes(4, "big") + header
+
+    assert frames.decode(frame(b' {"code":7}\r\n')).code == 7
+    with pytest.raises(MalformedError, match="something follows"):
+        frames.decode(frame(b'{"code":7} {}'))

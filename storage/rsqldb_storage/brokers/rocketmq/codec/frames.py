@@ -163,7 +163,10 @@ def _json_header(command: Command) -> bytes:
 
 
 def _from_json(text: bytes, body: bytes) -> Command:
-    header = _parse_json(text.decode())
+    whole = text.decode().strip(" \t\r\n")
+    header, end = _parse_json(whole)
+    if end < len(whole):
+        raise ValueError("something follows its JSON")
     if type(header) is not dict or "code" not in header:
         raise ValueError("it is no JSON object with a code")
     code, opaque, flag, version = (
@@ -188,4 +191,4 @@ def _from_json(text: bytes, body: bytes) -> Command:
 
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
-_parse_json = json.JSONDecoder(strict=False).decode
+_parse_json = json.JSONDecoder(strict=False).raw_decode
