@@ -68,8 +68,11 @@ def _due_among(runs: Sequence[Run], start: int, stop: int, most_bytes: float) ->
 
 
 def _unpaid_bytes(run: Run) -> int:
-    """A checkpoint writes merged rows again, so that waits until searching them apart has cost as much."""
-    is_dear = run.file.checkpointed and run.resident is not None and len(run) > SMALL_ROWS
+    """Rows that are on disk must be written again, so merging them waits until searching them has cost as much."""
+    if run.resident is None:
+        is_dear = run.size_bytes > 4 * CHUNK_BYTES
+    else:
+        is_dear = run.file.checkpointed and len(run) > SMALL_ROWS
     return is_dear * run.size_bytes - run.effort
 
 

@@ -18,6 +18,8 @@ from rsqldb_engine.state.shelf import Shelf
 
 _SAMPLES_PER_BLOCK = 64
 _MANY_PROBES = 256
+_PROBES_PER_BLOCK = 50_000
+"""The cost of reading one."""
 _ROWS_PER_SEARCH = 30
 """Filtering so many rows costs about as much as one search in a large run."""
 
@@ -147,6 +149,7 @@ class Run:
 
     def cold_block(self, number: int) -> Block:
         self.block_reads += 1
+        self.effort += _PROBES_PER_BLOCK
         return self._home.cache.get(self.file, number)
 
     def sift(self, ranges: Ranges) -> Indices | None:
