@@ -49,8 +49,6 @@ class Values:
         items = list(items)
         with suppress(TypeError):  # Plain bytes, as clients of brokers give them, need no loop.
             data = np.frombuffer(b"\n".join([*cast(list[bytes], items), b""]), np.uint8)
-            if len(lines := Values.from_lines(data)) == len(items):
-                return lines
             sizes = np.fromiter(map(len, cast(list[bytes], items)), np.int64, len(items))
             return Values(data, np.concatenate(([0], np.cumsum(sizes + 1))))
         encoded = [item.encode() if isinstance(item, str) else item or b"" for item in items]

@@ -59,9 +59,9 @@ def _due_among(runs: Sequence[Run], start: int, stop: int, most_bytes: float) ->
             break
         size_bytes += run.size_bytes
         unpaid_bytes += _unpaid_bytes(run)
-        # Past half the greatest size, this is the last chance to merge in memory, which counts once runs are spilled.
-        is_last_chance = start > 0 and 2 * size_bytes > most_bytes
-        if is_last_chance or (_outweighed(run, newer_rows) and (unpaid_bytes <= 0 or stop - place >= _MOST_WAITING)):
+        # Past half the greatest size, this is the runs' last chance to merge in memory.
+        is_due = _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes
+        if is_due and (unpaid_bytes <= 0 or stop - place >= _MOST_WAITING):
             oldest = place
         newer_rows += run.live.count
     return slice(oldest, stop) if stop - oldest > 1 else None

@@ -338,3 +338,11 @@ def test_runs_that_nothing_searches_do_not_pile_up_for_ever(disk, store, miniatu
         job.save()
         counts.append(len(job.rows.runs))
     assert 9 <= max(counts) < 20
+
+
+def test_a_small_early_spill_does_not_draw_large_ones_into_a_merge(disk, store, miniature):
+    job = Counter(disk, store, limit=1)
+    for number, rows in enumerate([1000, 20_000, 20_000, 20_000, 10]):
+        job.state.begin_step(number)
+        job.rows.insert(pl.DataFrame({"k": np.arange(rows) + number * 20_000}))
+    assert [len(run) for run in job.rows.runs if run.resident is None] == [1000, 20_000, 20_000, 20_000]
