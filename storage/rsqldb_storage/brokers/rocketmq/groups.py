@@ -21,16 +21,22 @@ class Groups:
         return {id_: reply.integer("offset") for id_, reply in replies if reply.code == Reply.SUCCESS}
 
     def commit(self, address: str, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
-        """The broker takes a negative offset for none."""
+        """The broker takes a negative offset for none.
+
+        One goes ahead of the rest: of a group's first commits for a topic, those that the broker has at once can each
+        start its table anew.
+        """
         fields = {"consumerGroup": group, "topic": topic}
         asked = [
             request(Request.UPDATE_CONSUMER_OFFSET, b"", queueId=id_, commitOffset=-1 if at is None else at, **fields)
             for id_, at in offsets.items()
         ]
-        replies = self._client.call_all(address, asked, [Reply.SUBSCRIPTION_GROUP_NOT_EXIST])
-        if any(reply.code != Reply.SUCCESS for reply in replies):
+        first, *rest = asked
+        if self._client.call(address, first, [Reply.SUBSCRIPTION_GROUP_NOT_EXIST]).code != Reply.SUCCESS:
             self._introduce(address, group)
-            self._client.call_all(address, asked)
+            self._client.call(address, first)
+        if rest:
+            self._client.call_all(address, rest)
 
     def of_topic(self, address: str, topic: str) -> set[str]:
         reply = self._client.call(address, request(Request.QUERY_TOPIC_CONSUME_BY_WHO, topic=topic))

@@ -141,7 +141,10 @@ class Routes:
 
     def _numbered(self, topic: str, shares: Sequence[Share]) -> Route:
         used = [share for share in shares if share.queues]
-        notes = {share.broker: self._notes(topic, share) for share in used}
+        notes: dict[str, dict[int, int]] = {}
+        # Until it is read twice alike, as another process may be writing them just now.
+        while notes != (notes := {share.broker: self._notes(topic, share) for share in used}):
+            pass
         self._check_all_are_up(topic, used, max((note.get(_BROKERS_NOTE, 0) for note in notes.values()), default=1))
         queues = [Queue(topic, share.broker, share.address, id_) for share in used for id_ in range(share.queues)]
         # `mqadmin updateTopic` clears the flag, and a crash takes a note that is under 5 s old; so it is in both.
@@ -150,12 +153,12 @@ class Routes:
         shards = {queue: shard for shard, queue in enumerate(ordered)}
         if any(notes[queue.broker].get(_NOTES + queue.id, shard) != shard for queue, shard in shards.items()):
             topic_id += 1  # Queues were taken away and others move up, so that offsets by shard no longer hold.
-        for share in used:
-            wanted = {_NOTES + queue.id: shard for queue, shard in shards.items() if queue.broker == share.broker}
-            wanted |= {_ID_NOTE: topic_id, _BROKERS_NOTE: len(used)}
-            if wanted != notes[share.broker]:
-                with suppress(AccessError, SettingError):
-                    self._groups.commit(share.address, self._client.group, topic, wanted)
+        # One by one, in the order of the shards: whoever finds only the first few then numbers the rest as we do.
+        wanted = [(share, *note) for share in used for note in ((_ID_NOTE, topic_id), (_BROKERS_NOTE, len(used)))]
+        with suppress(AccessError, SettingError):
+            for place, id_, value in (*wanted, *((queue, _NOTES + queue.id, shard) for queue, shard in shards.items())):
+                if notes[place.broker].get(id_) != value:
+                    self._groups.commit(place.address, self._client.group, topic, {id_: value})
         limits = {share.broker: share.writable_queues for share in used}
         writable = [shards[queue] for queue in queues if queue.id < limits[queue.broker]]
         return Route(shares, f"{topic_id:x}" if topic_id else "", ordered, writable)
