@@ -53,11 +53,22 @@ def test_an_idempotent_producer_with_each_compression(broker, name, compression)
     assert [message.value() for message in read(broker.address, name, 3000)] == values
 
 
-@pytest.mark.parametrize("acks", ["0", "1", "all"])
+@pytest.mark.parametrize("acks", ["1", "all"])
 def test_a_first_write_creates_its_topic(broker, name, acks):
-    offsets = send(broker.address, name, [b"a", b"b"], {"acks": acks})
-    assert offsets == ([None, None] if acks == "0" else [0, 1])
+    assert send(broker.address, name, [b"a", b"b"], {"acks": acks}) == [0, 1]
     assert [message.value() for message in read(broker.address, name, 2)] == [b"a", b"b"]
+
+
+def test_a_write_that_wants_no_answer(broker, name):
+    # Kafka announces a new topic a moment before it takes writes for it, and drops those that it cannot ask for again.
+    assert send(broker.address, name, [b"a"]) == [0]
+    assert send(broker.address, name, [b"b", b"c"], {"acks": "0"}) == [None, None]
+    assert [message.value() for message in read(broker.address, name, 3)] == [b"a", b"b", b"c"]
+
+
+def test_a_first_write_that_wants_no_answer_creates_its_topic_here(ours, name):
+    assert send(ours.address, name, [b"a", b"b"], {"acks": "0"}) == [None, None]
+    assert [message.value() for message in read(ours.address, name, 2)] == [b"a", b"b"]
 
 
 def test_reading_from_the_middle_with_less_room_than_a_message(broker, name):
