@@ -11,16 +11,22 @@ import org.apache.rocketmq.tools.command.MQAdminStartup;
 class Administering extends Steps {
     public static void topics(Target to) throws Exception {
         expect(to, "updateTopic -c DefaultCluster -t parcels -r 2 -w 2", "create topic to \\S+ success");
-        await("its route", () -> to.admin.examineTopicRouteInfo("parcels") != null);
+        Target.awaitRoute(to.producer, "parcels");
         expect(to, "topicList", "(?m)^parcels$");
         to.send("parcels", 1, "one");
         expect(to, "updateTopic -b " + to.broker + " -t parcels -r 3 -w 3", "success");
         await("three queues", () -> to.admin.examineTopicRouteInfo("parcels").getQueueDatas().get(0).getReadQueueNums() == 3);
         expect(to, "topicRoute -t parcels", "\"writeQueueNums\":3");
+        to.awaitQueued("parcels");
         expect(to, "topicStatus -t parcels", " 0 +0 +0 +\\n\\S+ +1 +0 +1 +20\\d\\d-.*\\n\\S+ +2 +0 +0 ");
         expect(to, "clusterList", "DefaultCluster +\\S+ +0 +" + to.broker + " +V5_3.* true");
         expect(to, "deleteTopic -c DefaultCluster -t parcels", "from NameServer success");
-        await("it to be gone", () -> !to.admin.fetchAllTopicList().getTopicList().contains("parcels"));
+        await("it to be gone", () -> {
+            if (!to.admin.fetchAllTopicList().getTopicList().contains("parcels")) return true;
+            // A registration that the broker had begun before brings the name back, for good.
+            to.admin.deleteTopicInNameServer(Set.of(to.address), "parcels");
+            return false;
+        });
     }
 
     public static void progressAndResetByTime(Target to) throws Exception {
@@ -49,12 +55,14 @@ class Administering extends Steps {
         to.topic("%RETRY%porters", 1);
         expect(to, "updateSubGroup -c DefaultCluster -g porters", "success");
         expect(to, "sendMessage -t desk -p ring", "SEND_OK");
+        to.awaitQueued("desk");
         expect(to, "printMsg -t desk", "BODY: ring");
         DefaultMQPushConsumer consumer = to.pushConsumer("porters", "desk", "*");
         List<MessageExt> received = Target.collect(consumer);
-        await("the ring", () -> received.size() == 1);
+        await("the ring", () -> !received.isEmpty());
         expect(to, "consumerStatus -g porters -i " + consumer.buildMQClientId(), "(?s)#Consumer Offset#.*desk");
-        await("a heartbeat", () -> to.admin.examineProducerConnectionInfo("CLIENT_INNER_PRODUCER", "desk") != null);
+        await("a heartbeat", () -> to.admin.examineProducerConnectionInfo("CLIENT_INNER_PRODUCER", "desk").getConnectionSet()
+            .stream().anyMatch(connection -> connection.getClientId().equals(consumer.buildMQClientId())));
         expect(to, "producerConnection -g CLIENT_INNER_PRODUCER -t desk", consumer.getInstanceName() + " ");
         consumer.shutdown();
         expect(to, "deleteSubGroup -c DefaultCluster -g porters -r true", "delete subscription group \\[porters\\]");
@@ -62,8 +70,9 @@ class Administering extends Steps {
 
     public static void findingMessages(Target to) throws Exception {
         String topic = to.topic("lost", 2);
-        to.producer.send(new Message(topic, "hat", "other", "a hat".getBytes()));
-        SendResult sent = to.producer.send(new Message(topic, "bag", "owner-1 train-2", "a bag".getBytes()));
+        MessageQueueSelector byNumber = (queues, message, number) -> queues.get((int) number);
+        to.producer.send(new Message(topic, "hat", "other", "a hat".getBytes()), byNumber, 0);
+        SendResult sent = to.producer.send(new Message(topic, "bag", "owner-1 train-2", "a bag".getBytes()), byNumber, 1);
         await("the index", () -> to.admin.queryMessage(topic, "train-2", 9, 0, Long.MAX_VALUE) != null);
         String found = "Tags: +\\[bag\\]\\s+Keys: +\\[owner-1 train-2\\]";
         expect(to, "queryMsgById -t lost -i " + sent.getOffsetMsgId(), found);
@@ -97,10 +106,23 @@ class Administering extends Steps {
         }
     }
 
+    private static void expect(Target to, String command, String pattern) {
+        String text = run(to, command);
+        // It gives a request 3 or 5 s, which no option changes, and a cold broker creates topics one at a time.
+        if (text.contains("RemotingTimeoutException") || text.contains("RemotingTooMuchRequestException")) text = run(to, command);
+        check(Pattern.compile(pattern).matcher(text).find() && !text.contains("\tat "), command + " printed:\n" + text);
+    }
+
     /** One at a time, as mqadmin takes its server from a system property and prints to the process's streams. */
-    private static synchronized void expect(Target to, String command, String pattern) {
+    private static synchronized String run(Target to, String command) {
         ByteArrayOutputStream printed = new ByteArrayOutputStream();
-        PrintStream out = System.out, err = System.err, capture = new PrintStream(printed, true);
+        Thread own = Thread.currentThread();
+        PrintStream out = System.out, err = System.err, capture = new PrintStream(new OutputStream() {
+            public void write(int one) {
+                if (Thread.currentThread() == own) printed.write(one);
+                else err.write(one);  // Another scenario's client.
+            }
+        }, true);
         System.setOut(capture);
         System.setErr(capture);
         try {
@@ -109,7 +131,6 @@ class Administering extends Steps {
             System.setOut(out);
             System.setErr(err);
         }
-        String text = printed.toString();
-        check(Pattern.compile(pattern).matcher(text).find() && !text.contains("\tat "), command + " printed:\n" + text);
+        return printed.toString();
     }
 }

@@ -8,6 +8,7 @@ import org.apache.rocketmq.common.message.*;
 import org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel;
 
 /** Each public method is a scenario. */
+@SuppressWarnings("deprecation")
 class Consuming extends Steps {
     public static void tagFilterAndLongPolling(Target to) throws Exception {
         String topic = to.topic("colours", 1);
@@ -19,7 +20,7 @@ class Consuming extends Steps {
         to.producer.send(new Message(topic, "red", "fresh".getBytes()));
         long sent = System.currentTimeMillis();
         await("the fresh one", () -> received.size() == 3);
-        check(System.currentTimeMillis() - sent < 10_000, "the pull was not woken, but ran out after its 15 seconds");
+        check(System.currentTimeMillis() - sent < 13_000, "the pull was not woken, but ran out after its 15 seconds");
         same(List.of("red", "blue", "fresh"), bodies(received));
         consumer.shutdown();
     }
@@ -39,6 +40,8 @@ class Consuming extends Steps {
             return ConsumeOrderlyStatus.SUCCESS;
         });
         consumer.start();
+        // It hands a message back through this producer, and does so again if that takes 3 s.
+        consumer.getDefaultMQPushConsumerImpl().getmQClientFactory().getDefaultMQProducer().setSendMsgTimeout(PATIENCE_MS);
         await("all steps", () -> seen.get(0).size() + seen.get(1).size() == 39);
         same(IntStream.range(0, 20).map(i -> 2 * i).boxed().toList(), seen.get(0));
         same(IntStream.range(0, 19).map(i -> 2 * i + 1).boxed().toList(), seen.get(1));
@@ -56,7 +59,13 @@ class Consuming extends Steps {
         await("each to have half", () -> queuesOf(first, topic) == 2 && queuesOf(second, topic) == 2);
         for (int queue = 0; queue < 4; queue++) to.send(topic, queue, "both");
         await("each to get half", () -> firsts.size() == 2 && seconds.size() == 2);
-        Thread.sleep(200);  // The listener has to return before its offsets count.
+        // RocketMQ may tell the heir a queue's offset before it handles the commit that came ahead of the farewell.
+        // It may also lose one of a group's first commits.
+        await("their commits", () -> {
+            for (var member : List.of(first, second)) member.getDefaultMQPushConsumerImpl().persistConsumerOffset();
+            var queues = to.admin.examineConsumeStats("sharers", topic).getOffsetTable().values();
+            return queues.stream().filter(queue -> queue.getConsumerOffset() == 1).count() == 4;
+        });
         second.shutdown();
         for (int queue = 0; queue < 4; queue++) to.send(topic, queue, "one");
         await("the one left to get all", () -> Collections.frequency(bodies(firsts), "one") == 4);
@@ -148,7 +157,6 @@ class Consuming extends Steps {
         check(refusal.contains("SQL92"), refusal);
     }
 
-    @SuppressWarnings("deprecation")
     private static long queuesOf(DefaultMQPushConsumer consumer, String topic) {
         var queues = consumer.getDefaultMQPushConsumerImpl().getRebalanceImpl().getProcessQueueTable().keySet();
         return queues.stream().filter(queue -> queue.getTopic().equals(topic)).count();

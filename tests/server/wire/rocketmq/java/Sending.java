@@ -103,7 +103,11 @@ class Sending extends Steps {
                 return isFirstCheck ? LocalTransactionState.UNKNOW : LocalTransactionState.COMMIT_MESSAGE;
             }
         });
-        to.start(producer);
+        Target.awaitRoute(to.start(producer), topic);
+        // RocketMQ uses up the checks of a producer that it has not heard from. A heartbeat that is due before the
+        // client knows a broker goes nowhere, and the next comes 30 s later.
+        await("a heartbeat", () -> producer.getDefaultMQProducerImpl().getMqClientFactory().sendHeartbeatToAllBrokerWithLock()
+            && to.admin.examineProducerConnectionInfo("dealers", topic) != null);
         producer.sendMessageInTransaction(message(topic, "no"), LocalTransactionState.ROLLBACK_MESSAGE);
         producer.sendMessageInTransaction(message(topic, "no, late"), LocalTransactionState.UNKNOW);
         producer.sendMessageInTransaction(message(topic, "yes"), LocalTransactionState.COMMIT_MESSAGE);

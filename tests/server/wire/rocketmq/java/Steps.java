@@ -5,6 +5,8 @@ import org.apache.rocketmq.common.message.*;
 
 /** What scenarios are written in. */
 class Steps {
+    static final int PATIENCE_MS = 30_000;
+
     /** Gives a time that lies strictly between what came before and what comes after. */
     static long pause() throws InterruptedException {
         Thread.sleep(5);
@@ -51,9 +53,10 @@ class Steps {
         throw new AssertionError("it was not refused");
     }
 
+    /** For long, as a client that misses a moment tries again only after 20 or 30 seconds. */
     static void await(String what, Callable<Boolean> condition) throws Exception {
         Exception last = null;
-        for (long end = System.currentTimeMillis() + 60_000; System.currentTimeMillis() < end; Thread.sleep(50)) {
+        for (long end = System.currentTimeMillis() + 120_000; System.currentTimeMillis() < end; Thread.sleep(50)) {
             try {
                 if (condition.call()) return;
             } catch (Exception notYet) {

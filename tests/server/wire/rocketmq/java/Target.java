@@ -19,7 +19,7 @@ class Target extends Steps {
     private static final AtomicInteger instances = new AtomicInteger();
 
     final String address, broker;
-    final DefaultMQAdminExt admin = new DefaultMQAdminExt(ROOT, 20_000);
+    final DefaultMQAdminExt admin = new DefaultMQAdminExt(ROOT, PATIENCE_MS);
     final DefaultMQProducer producer;
 
     Target(String address) throws Exception {
@@ -38,20 +38,36 @@ class Target extends Steps {
     <T extends ClientConfig> T aim(T client) {
         client.setNamesrvAddr(address);
         client.setInstanceName("client" + instances.incrementAndGet());
-        client.setMqClientApiTimeout(20_000);
+        client.setMqClientApiTimeout(PATIENCE_MS);
         return client;
     }
 
     <T extends DefaultMQProducer> T start(T producer) throws Exception {
-        producer.setSendMsgTimeout(20_000);
+        producer.setSendMsgTimeout(PATIENCE_MS);
         aim(producer).start();
         return producer;
     }
 
     String topic(String name, int queues) throws Exception {
         admin.createAndUpdateTopicConfig(broker, new TopicConfig(name, queues, queues));
-        await("a route to " + name, () -> admin.examineTopicRouteInfo(name) != null);
+        awaitRoute(producer, name);
         return name;
+    }
+
+    /** A send would wait only 3 s for the other threads' look-ups, and then take the topic for one that is missing. */
+    @SuppressWarnings("deprecation")
+    static void awaitRoute(DefaultMQProducer producer, String topic) throws Exception {
+        var inside = producer.getDefaultMQProducerImpl();
+        await("a route to " + topic, () -> {
+            inside.getMqClientFactory().updateTopicRouteInfoFromNameServer(topic);
+            return inside.getTopicPublishInfoTable().containsKey(topic);
+        });
+    }
+
+    /** RocketMQ puts a message in its queue only after it has acknowledged it. */
+    void awaitQueued(String topic) throws Exception {
+        await("a message in " + topic, () -> admin.examineTopicStats(topic).getOffsetTable().values().stream()
+            .anyMatch(queue -> queue.getMaxOffset() > 0));
     }
 
     DefaultMQPushConsumer pushConsumer(String group, String topic, String tags) throws Exception {
@@ -61,6 +77,7 @@ class Target extends Steps {
     DefaultMQPushConsumer prepare(DefaultMQPushConsumer consumer, String topic, String tags) throws Exception {
         aim(consumer).setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.setConsumeThreadMin(1);
+        consumer.setAwaitTerminationMillisWhenShutdown(PATIENCE_MS);  // A message counts once its listener has returned.
         consumer.subscribe(topic, tags);
         return consumer;
     }

@@ -46,7 +46,7 @@ class Tenants extends Steps {
         office.shutdown();
         board.shutdown();
 
-        DefaultMQAdminExt admin = to.aim(new DefaultMQAdminExt(CLERK, 20_000));
+        DefaultMQAdminExt admin = to.aim(new DefaultMQAdminExt(CLERK, PATIENCE_MS));
         admin.start();
         expectDenial(refusal(() -> {
             admin.deleteTopicInBroker(Set.of(to.broker), "outbox");
