@@ -15,7 +15,7 @@ import polars as pl
 from rsqldb_engine.api import changes, sending, sinks, sources
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, Node
-from rsqldb_engine.api.running import Report, Running, on_termination
+from rsqldb_engine.api.running import Report, Running
 from rsqldb_engine.api.sources import Options, Timing, declared
 from rsqldb_engine.api.stream import KeyedStream, Stream
 from rsqldb_engine.api.workspace import REJECTS_TOPIC, Workspace, workspace_at
@@ -151,13 +151,11 @@ class Pipeline:
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")
         mode: Mode = "follow" if follow else "catch-up" if self._workspace.kept and not drain else "drain"
-        running = self._start(mode, alone=False)
-        with on_termination(running.ask_to_stop):
-            return running.wait()
+        return self._prepare(mode, alone=False).run()
 
     def start(self) -> None:
         """Follow the input on other threads, until `stop`. `with` and `async with` start and stop it too."""
-        self._start("follow", alone=True)
+        self._start()
 
     def catch_up(self) -> Report:
         """Wait until it has handled all the input that there is now. Raises what has made it fail."""
@@ -203,8 +201,7 @@ class Pipeline:
             running.wait()
 
     async def __aenter__(self) -> Self:
-        start = partial(self._start, "follow", alone=True, loop=asyncio.get_running_loop())
-        starting = asyncio.ensure_future(asyncio.to_thread(start))
+        starting = asyncio.ensure_future(asyncio.to_thread(self._start, asyncio.get_running_loop()))
         try:
             await asyncio.shield(starting)
         except BaseException as fault:
@@ -252,7 +249,10 @@ class Pipeline:
         if self._running is not None and not self._running.over:
             raise PipelineError(f"{self._job} is running already; stop it first")
 
-    def _start(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> Running:
+    def _start(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._prepare("follow", alone=True, loop=loop).start()
+
+    def _prepare(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> Running:
         self._require_idle()
         self._loop = loop
         if not self._ends:
@@ -261,7 +261,7 @@ class Pipeline:
         self._running = Running(
             self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone, scaling=self._scaling
         )
-        return self._running.start()
+        return self._running
 
     def _settle(self, home: JobHome) -> None:
         # Taken once, since a variable that a function names may change as it runs.

@@ -34,7 +34,7 @@ class Report:
 
 
 @contextmanager
-def on_termination(stop: Callable[[], None]) -> Iterator[None]:
+def _on_termination(stop: Callable[[], None]) -> Iterator[None]:
     """Have SIGTERM call `stop`, unless the program has its own plans for that signal."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -83,9 +83,20 @@ class Running:
 
     def start(self) -> "Running":
         """Apart from making it, so that its owner has it before the first callback asks for it."""
-        self.job.start()
-        threading.Thread(target=self._watch, name=f"{self.job.name} watcher", daemon=True).start()
+        try:  # Ctrl-C must not leave one without the other, or `halt` would wait for ever.
+            threading.Thread(target=self._watch, name=f"{self.job.name} watcher", daemon=True).start()
+        finally:
+            self.job.start()
         return self
+
+    def run(self) -> Report:
+        """Start it and wait. From its first step on, SIGTERM and Ctrl-C stop it cleanly."""
+        with _on_termination(self.ask_to_stop):
+            try:
+                return self.start().wait()
+            except BaseException:
+                self.ask_to_stop()
+                raise
 
     @property
     def over(self) -> bool:

@@ -251,11 +251,18 @@ def test_a_tally_that_a_function_keeps_is_no_change(tmp_path):
     assert calls == [1, 2]
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "exit"])
-def test_a_program_that_ends_stops_cleanly(tmp_path, ending):
+@pytest.mark.parametrize(
+    ("ending", "while_starting"),
+    [("SIGTERM", False), ("SIGTERM", True), ("SIGINT", False), ("SIGINT", True), ("exit", False)],
+)
+def test_a_program_that_ends_stops_cleanly(tmp_path, ending, while_starting):
     program = f"""
-import os, signal
+import os, signal, threading
 from rsqldb_engine import Pipeline
+from rsqldb_engine.runtime.job import Job
+sent, start = threading.Event(), Job.start
+if {while_starting}:
+    Job.start = lambda job: (start(job), sent.wait())
 pipeline = Pipeline("main", "data")
 stream = pipeline.from_topic("in", {{"v": int}})
 pipeline.produce("in", [{{"v": 1}}])
@@ -263,7 +270,7 @@ if {ending!r} == "exit":
     stream.for_each(print)
     pipeline.start()
 else:
-    stream.for_each(lambda record: (print(record), os.kill(os.getpid(), signal.{ending})))
+    stream.for_each(lambda record: (print(record), os.kill(os.getpid(), signal.{ending}), sent.set()))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     pipeline.run(follow=True)
 """
