@@ -121,7 +121,7 @@ class Member:
     def catch_up(self) -> None:
         """Wait until this follower has what it has forwarded, unless the leader is out of reach."""
         forwarded, leader = self.forwarded, self.role.standing.leader
-        if self.copier and self.copier.is_in_touch and leader:
+        if self.copier and self.copier.fault is None and leader:  # Also before its first fetch has been answered.
             with suppress(Error):
                 self.copier.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
             self._seen_forwarded = forwarded

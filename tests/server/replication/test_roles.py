@@ -1,6 +1,7 @@
 """Following, forwarding and promotion."""
 
 import re
+import threading
 from pathlib import Path
 
 import msgpack
@@ -11,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rsqldb
 from rsqldb.remote.client import Client
+from rsqldb_server.replication.peers import Peers
 from rsqldb_storage.errors import UnavailableError
 from tests.server.replication.nodes import COUNTING
 from tests.server.serving import until
@@ -41,6 +43,20 @@ def test_a_follower_forwards_writes_and_reads_them_back_itself(pair, command):
             db.produce("t", [{"k": "a", "v": 1}])
 
 
+def test_a_follower_reads_back_what_it_forwards_even_before_it_has_heard_from_its_leader(start, monkeypatch):
+    leader = start("a")
+    leader.produce("t", 1)
+    follower = start("b", follow_leader=leader.url)
+    until(lambda: follower.status()["position"] == leader.status().get("position"))
+    follower.stop()
+    is_needed, fetch, settle = threading.Event(), Peers.fetch, Peers.settle
+    monkeypatch.setattr(Peers, "fetch", lambda *given: is_needed.wait() and fetch(*given))
+    monkeypatch.setattr(Peers, "settle", lambda *given: is_needed.set() or settle(*given))
+    follower = start("b")
+    follower.produce("t", 2)
+    assert follower.lines("t") == ["1", "2"]
+
+
 def test_a_session_on_a_follower_keeps_its_settings_and_temporary_tables(pair):
     _, follower = pair
     with rsqldb.connect(follower.url) as db:
@@ -56,6 +72,7 @@ def test_a_planned_change_of_leader_loses_nothing_even_if_replication_is_asynchr
     old = start("a")
     old.submit(COUNTING)
     new = start("b", follow_leader=old.url).wait_until(connected=True, mode="async")
+    until(lambda: new.status()["position"])
     with rsqldb.connect([old.url, new.url]) as db:
         db.produce("t", [{"k": "a", "v": 1}])
         assert list(db.query("SELECT * FROM totals")) == [("a", 1)]
@@ -65,7 +82,9 @@ def test_a_planned_change_of_leader_loses_nothing_even_if_replication_is_asynchr
         assert new.query("SELECT * FROM totals") == [("a", 3)]
         assert command("promote", "--url", old.url).out == "the leader, in epoch 3\n"
         db.produce("t", [{"k": "a", "v": 4}])
-        assert list(db.query("SELECT * FROM totals")) == [("a", 7)]
+        new.wait_until(role="follower", epoch=3, connected=True)
+        assert old.query("SELECT * FROM totals") == [("a", 7)]
+        until(lambda: list(db.query("SELECT * FROM totals")) == [("a", 7)])  # It may be at the follower by now.
     assert not (old.data / "diverged").exists() and not (new.data / "diverged").exists()
 
 
