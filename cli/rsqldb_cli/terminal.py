@@ -82,15 +82,22 @@ def stop_on_signals() -> None:
 
     for number in _STOP_SIGNALS:
         signal.signal(number, interrupt)
-    _wake_on_signals()
+    wake_on_signals()
+
+
+def wake_on_signals() -> None:
+    """Handlers run on the main thread, which sleeps on if another thread took the signal, as one may after Ctrl-Z.
+
+    An event loop on the main thread, such as a prompt's, sees to this itself, and undoes it when it ends.
+    """
+    signal.set_wakeup_fd(_start_nudging())
 
 
 @cache
-def _wake_on_signals() -> None:
-    """Handlers run on the main thread, which sleeps on if another thread took the signal, as one may after Ctrl-Z."""
+def _start_nudging() -> int:
+    """Gives the descriptor to which the numbers of signals must be written."""
     heard, told = os.pipe()
     os.set_blocking(told, False)
-    signal.set_wakeup_fd(told)
     signal.signal(signal.SIGURG, lambda *_: None)
     main_thread = threading.get_ident()
 
@@ -101,6 +108,7 @@ def _wake_on_signals() -> None:
                 signal.pthread_kill(main_thread, signal.SIGURG)
 
     threading.Thread(target=nudge, name="rsqldb signals", daemon=True).start()
+    return told
 
 
 @contextmanager

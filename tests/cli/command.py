@@ -4,9 +4,11 @@ import gc
 import io
 import json
 import logging
+import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,14 @@ from rsqldb_cli.main import main
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 COMMAND = [sys.executable, "-m", "rsqldb_cli"]
+
+
+def signal_another_thread(process, number):
+    """Once the main one sleeps. Linux gives a signal for a thread's id to that thread, as it may any after Ctrl-Z."""
+    while ") S " not in Path(f"/proc/{process.pid}/stat").read_text():
+        time.sleep(0.02)
+    threads = [int(task.name) for task in Path(f"/proc/{process.pid}/task").iterdir()]
+    os.kill(threads[1], number)  # They are listed by age, and the oldest last as long as the process.
 
 
 @dataclass

@@ -10,9 +10,8 @@ import sys
 import venv
 from pathlib import Path
 
-from tests.cli.command import COMMAND, SAMPLES, Outcome
+from tests.cli.command import COMMAND, SAMPLES, Outcome, signal_another_thread
 from tests.cli.test_jobs import COPY, DETAILS, rows
-from tests.server.serving import until
 
 ENDLESS = "CREATE TABLE g (v INT) WITH ('connector' = 'datagen', 'number-of-rows' = '999999999');"
 
@@ -112,15 +111,23 @@ def test_the_wheel_runs_the_ticket_job_outside_the_checkout(tmp_path):
 
 
 def test_a_signal_that_another_thread_takes_ends_the_command(rsqldb):
-    """Linux gives a signal that is sent to a thread's id to that thread, as it may any signal after Ctrl-Z."""
     rsqldb.produce("t", *rows(1))
     with rsqldb.spawn("consume", "t", "--data", "d", "--follow") as process:
         try:
             process.stdout.readline()
-            until(lambda: ") S " in Path(f"/proc/{process.pid}/stat").read_text())
-            threads = (int(task.name) for task in Path(f"/proc/{process.pid}/task").iterdir())
-            os.kill(min(thread for thread in threads if thread != process.pid), signal.SIGTERM)
+            signal_another_thread(process, signal.SIGTERM)
             assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def test_a_signal_that_another_thread_takes_ends_a_piped_shell(rsqldb):
+    with rsqldb.spawn("shell", "--format", "csv", stdin=subprocess.PIPE) as process:
+        try:
+            print("CREATE TABLE t (v INT); SELECT COUNT(*) FROM t EMIT CHANGES;", file=process.stdin, flush=True)
+            read_until(process.stdout, "0")
+            signal_another_thread(process, signal.SIGTERM)
+            assert process.wait(60) == 130
         finally:
             process.kill()
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
@@ -28,6 +29,7 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
     """Gives the exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Polars' own would break off a job's step.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(running.INTERRUPTED))
+    terminal.wake_on_signals()
     interactive = sys.stdin.isatty()
     settings = {"table.dml-sync": "false"} if interactive else None  # Piped statements count on one another's work.
     with ExitStack() as opened:
@@ -69,8 +71,7 @@ def _converse(interpreter: Interpreter) -> None:
             draft, interpreter.draft, text = interpreter.draft, "", ""
             try:
                 interpreter.tell_news()
-                with patch_stdout():  # What jobs say appears above the prompt.
-                    text = prompt.prompt(default=draft)
+                text = _ask(prompt, draft)
                 interpreter.take(text, "<input>")
             except KeyboardInterrupt:
                 if text:
@@ -81,6 +82,14 @@ def _converse(interpreter: Interpreter) -> None:
                 if not fault.filename:
                     raise
                 terminal.say(f"error: {fault.filename}: {fault.strerror}")
+
+
+def _ask(prompt: PromptSession[str], draft: str) -> str:
+    try:
+        with patch_stdout():  # What jobs say appears above the prompt.
+            return prompt.prompt(default=draft)
+    finally:
+        terminal.wake_on_signals()
 
 
 def _read_pipe(interpreter: Interpreter) -> None:

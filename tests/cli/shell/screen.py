@@ -20,6 +20,9 @@ class Screen:
     def __init__(self, folder, *arguments):
         self._keyboard, device = os.openpty()
         fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
+        modes = termios.tcgetattr(device)
+        modes[3] &= ~termios.ECHO  # Or a late answer to "where is the cursor?" would show between two prompts.
+        termios.tcsetattr(device, termios.TCSANOW, modes)
         self.process = subprocess.Popen(
             ["setsid", "--ctty", *COMMAND, *arguments],
             cwd=folder,

@@ -1,8 +1,9 @@
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.cli.command import Command
+from tests.cli.command import Command, signal_another_thread
 from tests.cli.shell.screen import CTRL_C, CTRL_D, CTRL_R, UP, Screen
 from tests.server.serving import served
 
@@ -85,11 +86,15 @@ def test_a_live_table_changes_in_place_until_ctrl_c(shell, second_terminal):
     assert "42" in shell.run("SELECT 6 * 7;")
 
 
-def test_ctrl_c_ends_a_printed_changelog(shell):
+@pytest.mark.parametrize("taken_by_another_thread", [False, True])
+def test_ctrl_c_ends_a_printed_changelog(shell, taken_by_another_thread):
     shell.run("\\changelog on")
     shell.type("SELECT COUNT(*) FROM payments EMIT CHANGES;\r")
     shell.expect("+I")
-    shell.type(CTRL_C)
+    if taken_by_another_thread:
+        signal_another_thread(shell.process, signal.SIGINT)
+    else:
+        shell.type(CTRL_C)
     assert "interrupted" in shell.await_prompt()
     shell.run("\\changelog off")
     assert "42" in shell.run("SELECT 6 * 7;")
