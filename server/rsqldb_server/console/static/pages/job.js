@@ -39,8 +39,12 @@ export function jobPage(signal, name) {
     update(head, heading(name, badge(seen.job.status), actions(seen.job, act)));
     update(body, figures(seen), workers(seen.job), html("div", { class: "columns" }, drawing(seen), html("div", { class: "stack" }, details(seen))));
   };
+  let [asked, shown] = [0, 0];
   const refresh = async () => {
+    const turn = ++asked;
     const job = await get(route);
+    if (turn < shown) return; // A slow poll must not undo what Stop or Resume has shown since.
+    shown = turn;
     seen.job = job;
     seen.read = rates.record("read", job.messages_read);
     seen.written = rates.record("written", job.rows_written);
