@@ -117,8 +117,8 @@ class Process:
 
     def kill(self):
         self.signal(signal.SIGKILL)
-        self.wake_parent()
-        self.wait()
+        # nsenter may be only just about to stop, after a pause.
+        wait_until(lambda: self.wake_parent() or self.poll() is not None, "a killed command to end")
 
 
 class Host:

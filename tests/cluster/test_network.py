@@ -16,12 +16,13 @@ server = socket.create_server(("", 7000))
 while True:
     server.accept()[0].send(b"!")
 """
-CALLER = "import socket, sys; assert socket.create_connection((sys.argv[1], 7000), 0.5).recv(1)"
+CALLER = "import socket, sys; assert socket.create_connection((sys.argv[1], 7000), float(sys.argv[2])).recv(1)"
 
 
-def greets(host):
+def greets(host, timeout_s=0.3):
+    """A short time-out can only show that it does not."""
     try:
-        with socket.create_connection((host.address, 7000), 0.3) as connection:
+        with socket.create_connection((host.address, 7000), timeout_s) as connection:
             return connection.recv(1) == b"!"
     except OSError:
         return False
@@ -38,10 +39,10 @@ def test_a_cut_parts_two_hosts_until_it_is_mended(network):
     start_greeter(a)
     assert b.run("ip", "route").stdout.split()[:3] == ["10.77.0.0/24", "dev", "eth0"]
     network.cut(a)
-    assert "timed out" in b.run(sys.executable, "-S", "-c", CALLER, a.address, check=False).stderr
-    assert greets(a)
+    assert "timed out" in b.run(sys.executable, "-S", "-c", CALLER, a.address, 0.5, check=False).stderr
+    assert greets(a, 60)
     network.mend(a)
-    b.run(sys.executable, "-S", "-c", CALLER, a.address)
+    b.run(sys.executable, "-S", "-c", CALLER, a.address, 60)
 
 
 def test_a_host_pauses_dies_and_boots_again(network):

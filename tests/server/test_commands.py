@@ -40,7 +40,7 @@ def test_the_ticket_job_goes_on_exactly_after_kills(tmp_path):
                 server.produce("user_info_topic", {"user_id": "u", "user_name": "Ann"})
             if round < 2:
                 (buyer := threading.Thread(target=buy, args=[server])).start()
-                until(lambda: server.get("/jobs")[0]["rows_written"] > 50)
+                until(lambda: any(job["rows_written"] > 50 for job in server.get("/jobs")))
                 server.process.kill()
                 buyer.join()
                 continue

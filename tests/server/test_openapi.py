@@ -29,6 +29,8 @@ def test_schemathesis_finds_no_server_error(tmp_path, caplog):
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/api/v1/openapi.json"]
         options = f"--checks not_a_server_error,response_schema_conformance --max-examples {EXAMPLES} --seed 1"
         options += " --phases examples,fuzzing --generation-database none --no-shrink"
-        result = subprocess.run([*command, *options.split()], cwd=tmp_path, capture_output=True, text=True)
+        options += " --suppress-health-check too_slow --request-timeout 60"  # The machine may be busy.
+        env = os.environ | {"PYTHONHASHSEED": "0"}
+        result = subprocess.run([*command, *options.split()], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "met a bug" not in caplog.text

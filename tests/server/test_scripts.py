@@ -8,7 +8,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.command import SAMPLES
-from tests.server.serving import served, until
+from tests.server.serving import served
 
 TABLE = "CREATE TABLE t (k STRING, v INT);"
 JOB = f"{TABLE} CREATE TABLE o AS SELECT k, 10 / v AS x FROM t WHERE v < ${{most}};"
@@ -104,7 +104,7 @@ def test_health_and_the_metrics_that_the_alert_rules_need(api):
         CREATE TABLE o AS SELECT COUNT(*) AS n FROM t GROUP BY TUMBLE(ts, INTERVAL '1' SECOND)
     """)
     api.produce("t", {"ts": 5000}, {"ts": "never"})
-    until(lambda: api.get("/jobs/o")["rejected"])
+    assert api.query("SELECT * FROM o") == []  # It waits for the job.
     api.call("PUT", "/topics/t/groups/g", json={"offset": "earliest"})
     families = text_string_to_metric_families(api.http.get("/metrics").text)
     samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}

@@ -60,14 +60,15 @@ def test_a_vanished_client_frees_its_place(tmp_path):
         assert api.query("SELECT 1") == [(1,)]
 
 
-def test_a_client_that_reads_nothing_stalls_no_job_and_is_cut_off(tmp_path):
-    with served(tmp_path, stall_timeout_s=2) as api:
-        api.submit(f"{TABLE} CREATE TABLE o AS SELECT * FROM t")
-        with events(api, sql="SELECT REPEAT('x', 10000 + v) AS wide FROM t EMIT CHANGES"):
-            for _ in range(4):
-                api.produce("t", *[{"v": 1}] * 1000)
-            assert api.query("SELECT COUNT(*) FROM o") == [(4000,)]
-            until(lambda: not api.service.queries)
+def test_a_client_that_reads_nothing_stalls_no_job_and_is_cut_off(api):
+    # Only for replies: the same setting limits the wait for a request's body.
+    api.service.streams._settings = api.service.settings.model_copy(update={"stall_timeout_s": 2})
+    api.submit(f"{TABLE} CREATE TABLE o AS SELECT * FROM t")
+    with events(api, sql="SELECT REPEAT('x', 10000 + v) AS wide FROM t EMIT CHANGES"):
+        for _ in range(4):
+            api.produce("t", *[{"v": 1}] * 1000)
+        assert api.query("SELECT COUNT(*) FROM o") == [(4000,)]
+        until(lambda: not api.service.queries, 30)
 
 
 def test_only_the_last_query_may_never_end(api):

@@ -100,10 +100,17 @@ def test_paths_that_cannot_be_written(tmp_path):
 
 def test_a_killed_job_writes_each_row_once(tmp_path):
     (tmp_path / "in.jsonl").write_text("".join(f'{{"v": {n}}}\n' for n in range(3000)))
+    (tmp_path / "gate.py").write_text(  # So that the job cannot finish before it is killed.
+        "import os, time\n"
+        "def held(v: int) -> int:\n"
+        "    while v == 2999 and not os.path.exists('open'):\n"
+        "        time.sleep(0.02)\n"
+        "    return v\n"
+    )
     (tmp_path / "job.sql").write_text(
         "CREATE TABLE numbers (v BIGINT) WITH ('connector' = 'filesystem', 'path' = 'in.jsonl');"
         "CREATE TABLE copied (v BIGINT) WITH ('connector' = 'filesystem', 'path' = 'out.csv', 'format' = 'csv');"
-        "INSERT INTO copied SELECT v FROM numbers"
+        "CREATE FUNCTION held AS 'gate.held'; INSERT INTO copied SELECT held(v) FROM numbers"
     )
     command = [Path(sys.executable).with_name("rsqldb"), "run", "job.sql", "--data", "d", "--set", "batch.max-rows=25"]
     out = tmp_path / "out.csv"
@@ -113,5 +120,6 @@ def test_a_killed_job_writes_each_row_once(tmp_path):
                 time.sleep(0.001)
             job.kill()
         assert job.returncode == -signal.SIGKILL
+    (tmp_path / "open").touch()
     subprocess.run(command, cwd=tmp_path, check=True)
     assert written(out, "csv") == list(range(3000))

@@ -106,7 +106,8 @@ def test_a_changed_file_is_reported(tmp_path, numbers, message):
         drain(file_source(tmp_path, V), positions)
 
 
-def test_a_watched_file_wakes_the_job_and_keeps_back_half_a_line(tmp_path):
+def test_a_watched_file_wakes_the_job_and_keeps_back_half_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("rsqldb_engine.connectors.files.source._SETTLED_SECONDS", 3600)
     source, woken = file_source(tmp_path, V, {"source.monitor-interval": "10 ms"}), threading.Event()
     stop = source.watch(woken.set)
     (tmp_path / "a").write_text('{"v": 1}\n{"v": 2}')

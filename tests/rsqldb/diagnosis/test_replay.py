@@ -13,7 +13,10 @@ REPLAY = "REPLAY REJECTS FOR JOB o;"
 SHARES = "CREATE TABLE t (id INT, v INT); CREATE TABLE o AS SELECT id, 100 / {} AS share FROM t;"
 STANDING = "SELECT `offset` FROM sys.rejects WHERE job = 'o' ORDER BY 1"
 KILLED = """
-import os, signal, sys, threading, rsqldb
+import itertools, os, signal, sys, threading, rsqldb
+from rsqldb_engine.connectors.topics import TopicSink
+write, writes = TopicSink.write, itertools.count()  # However late the kill comes, the replay is not over.
+TopicSink.write = lambda *given: write(*given) if next(writes) < 100 else threading.Event().wait()
 db = rsqldb.connect(sys.argv[1])
 changes = db.subscribe("SELECT * FROM o")
 threading.Thread(target=lambda: (next(changes), os.kill(os.getpid(), signal.SIGKILL))).start()

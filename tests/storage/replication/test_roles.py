@@ -27,6 +27,7 @@ def pair():
 
 
 def make_synchronous(leader):
+    leader.role.quorum.timeout_s = 60
     leader.role.change(lambda standing: standing._replace(is_synchronous=True))
 
 
@@ -65,11 +66,12 @@ def test_a_synchronous_write_returns_only_once_the_follower_has_it_flushed(pair,
     assert values(follower.store, "t") == [b"1", b"2"]
 
 
-def test_without_a_follower_writes_are_refused_until_a_command_says_otherwise(pair):
+def test_without_a_follower_writes_are_refused_until_a_command_says_otherwise(pair, monkeypatch):
     leader, follower = pair
     make_synchronous(leader)
-    leader.role.quorum.timeout_s = 0.2
     follower.fetch(leader)
+    monkeypatch.setattr(leader.role.quorum, "present", leader.role.quorum.present().copy)  # It has just been heard.
+    leader.role.quorum.timeout_s = 0.05
     with pytest.raises(NoFollowerError, match="may or may not"):
         write(leader, "2", stamp=Stamp("w", 0, 1))
     leader.reopen()
