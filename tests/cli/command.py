@@ -24,8 +24,9 @@ def signal_another_thread(process, number):
     """Once the main one sleeps. Linux gives a signal for a thread's id to that thread, as it may any after Ctrl-Z."""
     while ") S " not in Path(f"/proc/{process.pid}/stat").read_text():
         time.sleep(0.02)
-    threads = [int(task.name) for task in Path(f"/proc/{process.pid}/task").iterdir()]
-    os.kill(threads[1], number)  # They are listed by age, and the oldest last as long as the process.
+    _, *threads = Path(f"/proc/{process.pid}/task").iterdir()  # The oldest come first, and last to the end.
+    willing = (thread for thread in threads if f"SigBlk:\t{'0' * 16}" in (thread / "status").read_text())
+    os.kill(int(next(willing).name), number)
 
 
 @dataclass
