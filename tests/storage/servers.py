@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 REMOTE_ENGINES = ("mysql", "redis", "s3")
@@ -25,17 +26,21 @@ def find(*names):
     raise MissingServerError(f"{names[0]} is not installed: run tools/servers.sh")
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+@contextmanager
+def reserved_port():
+    """A server that sets SO_REUSEADDR can listen on it. While none does, Linux still gives it to nobody else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 class Server:
     """`settings` is the engine's table in the config file. It can be killed and started again on the same data."""
 
     def __init__(self, engine, folder):
-        self.folder, self.port, self.process = Path(folder), free_port(), None
+        self._reservation = ExitStack()
+        self.folder, self.port, self.process = Path(folder), self._reservation.enter_context(reserved_port()), None
         self.environment = {"PATH": _PATH, "HOME": str(folder)}
         {"mysql": self._mariadb, "redis": self._redis, "s3": self._minio}[engine]()
 
@@ -104,3 +109,4 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+        self._reservation.close()

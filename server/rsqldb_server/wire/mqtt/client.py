@@ -15,7 +15,7 @@ from rsqldb_server.wire.mqtt import codec, subscribing
 from rsqldb_server.wire.mqtt.hub import Hub
 from rsqldb_server.wire.mqtt.message import ORIGIN, RECEIPT, Message, is_name, row_of
 from rsqldb_server.wire.mqtt.outflow import MAX_IN_FLIGHT, Flight
-from rsqldb_server.wire.mqtt.publishing import RefusalError
+from rsqldb_server.wire.mqtt.publishing import Receipt, RefusalError, confirmed
 from rsqldb_server.wire.mqtt.sessions import Session, Will
 from rsqldb_server.wire.port import Port
 from rsqldb_server.wire.rows import size_bytes_of
@@ -156,7 +156,7 @@ class Client(Connection):
         session.outflow.attach(self)
         self.release()
 
-    def _publish(self, session: Session, packet: mqtt5.PublishPacket) -> None:
+    def _publish(self, session: Session, packet: mqtt5.PublishPacket, stored_as: Receipt | None = None) -> None:
         name, packet_id, qos, publisher = (
             self._name_of(packet),
             packet.packet_id or 0,
@@ -168,15 +168,17 @@ class Client(Connection):
         if qos == 2 and packet_id in session.received:
             self.hub.writer.after_earlier_writes(partial(self._acknowledge_repeat, session, packet_id))
             return
+        if qos == 2 and packet_id in session.unacknowledged:
+            self._publish_after_fault(session, packet, packet_id)
+            return
         done = partial(self._acknowledge, session, qos, packet_id)
         notes, receipt = {ORIGIN: session.uid} if session.has_no_local else {}, None
         if qos == 2 and session.expiry_s:
             notes[RECEIPT] = secrets.token_hex(8)
-            receipt = session.receipt_name(packet_id), notes[RECEIPT]
         try:
             route = publisher.route(session.rights, name)
             row = row_of(packet, route.key, notes, self.hub.clock())
-            exists = publisher.check(route, row, packet.retain, is_noted=receipt is not None)
+            exists = publisher.check(route, row, packet.retain, is_noted=RECEIPT in notes)
         except RefusalError as refusal:
             if not qos or self.version < 5:
                 self.hold()  # It will be closed, and nothing after this may be stored.
@@ -184,10 +186,31 @@ class Client(Connection):
             return
         if qos == 2:
             session.received.add(packet_id)
-        publisher.publish(route, row, packet.retain, done, receipt)
+        if RECEIPT in notes:
+            session.unacknowledged[packet_id] = stored_as or Receipt(route.topic, row[5], notes[RECEIPT])
+            receipt = session.receipt_name(packet_id), session.unacknowledged[packet_id]
+        publisher.publish(route, row, packet.retain, done, receipt, stored_as is not None)
         if not exists:  # One new topic at a time, so that the other producers have their turns between.
             self.hold()
             self.hub.writer.after_earlier_writes(lambda _: self.release())
+
+    def _publish_after_fault(self, session: Session, packet: mqtt5.PublishPacket, packet_id: int) -> None:
+        """The first try may have stored it, and failed only to flush it. Then its topic is just flushed again."""
+        receipt = session.unacknowledged[packet_id]
+
+        def go_on(found: set[str] | Exception) -> None:
+            if isinstance(found, Exception):
+                self.fail(found)
+            elif session.client is self:
+                session.unacknowledged.pop(packet_id, None)
+                try:
+                    self._publish(session, packet, receipt if found else None)
+                except Error as fault:
+                    self.fail(fault)
+                self.release()
+
+        self.hold()
+        self.port.gatherer.run(partial(confirmed, self.port.store, {"": receipt}), go_on, [receipt.topic])
 
     def _name_of(self, packet: mqtt5.PublishPacket) -> str:
         name, alias = packet.topic, packet.topic_alias
@@ -199,6 +222,8 @@ class Client(Connection):
         return self._aliases[alias]
 
     def _acknowledge(self, session: Session, qos: int, packet_id: int, result: object) -> None:
+        if qos == 2 and (isinstance(result, RefusalError | SettingError) or not isinstance(result, Exception)):
+            session.unacknowledged.pop(packet_id, None)
         if not isinstance(result, Exception):
             if qos:
                 self.send((codec.PUBACK if qos == 1 else codec.PUBREC) + packet_id.to_bytes(2))

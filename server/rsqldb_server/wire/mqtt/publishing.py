@@ -33,6 +33,15 @@ class Route(NamedTuple):
     key: bytes | None
 
 
+class Receipt(NamedTuple):
+    """How to find a message of QoS 2 again."""
+
+    topic: str
+    time_ms: int
+    mark: str
+    """In its headers."""
+
+
 class Publisher:
     def __init__(self, port: Port, writer: Writer, retained: Retained) -> None:
         self._store, self._port, self._writer, self._retained = port.store, port, writer, retained
@@ -53,22 +62,32 @@ class Publisher:
             raise RefusalError(PubAckReasonCode.QUOTA_EXCEEDED, "there is no room for more retained messages")
         return exists
 
-    def publish(self, route: Route, row: Row, retain: bool, done: Done, receipt: tuple[str, str] | None = None) -> None:
-        """A `receipt` is a name to keep, and the mark in the row's headers that it stands for.
+    def publish(
+        self,
+        route: Route,
+        row: Row,
+        retain: bool,
+        done: Done,
+        receipt: tuple[str, Receipt] | None = None,
+        is_stored: bool = False,
+    ) -> None:
+        """A `receipt` is kept under its name, before the message, so that `confirmed` can tell a repeat after a kill.
 
-        It is stored before the message. So after a kill, `confirmed` can tell whether a repeat is one.
+        Of a message that `is_stored` already, only the receipt and the retained copy are written.
         """
         if not (retain or receipt):
             self._writer.append(route.topic, row, done)
             return
         results: list[object] = []
         if receipt:
-            self._writer.keep("receipt", receipt[0], [route.topic, row[5], receipt[1]], results.append)
+            self._writer.keep("receipt", *receipt, results.append)
         if retain:
             self._retained.put(route.name, row, results.append)
-        self._writer.append(
-            route.topic, row, lambda result: done(next((r for r in results if isinstance(r, Exception)), result))
-        )
+
+        def finish(result: object) -> None:
+            done(next((each for each in results if isinstance(each, Exception)), result))
+
+        self._writer.after_earlier_writes(finish) if is_stored else self._writer.append(route.topic, row, finish)
 
 
 def confirmed(store: Store, receipts: Mapping[str, Any]) -> set[str]:

@@ -11,6 +11,7 @@ from rsqldb_server.wire.mqtt import allowance
 from rsqldb_server.wire.mqtt.codec import NEVER_EXPIRES_S
 from rsqldb_server.wire.mqtt.feeds import Feed
 from rsqldb_server.wire.mqtt.outflow import Outflow
+from rsqldb_server.wire.mqtt.publishing import Receipt
 from rsqldb_server.wire.mqtt.state import Done, ignore
 from rsqldb_server.wire.mqtt.subscriptions import Subscription
 from rsqldb_server.wire.rows import Row, size_bytes_of
@@ -40,6 +41,8 @@ class Session:
         self.has_no_local = False
         self.received: set[int] = set()
         """The identifiers of QoS 2 messages that have come, until the client releases them."""
+        self.unacknowledged: dict[int, Receipt] = {}
+        """Of those messages. One that is left after a failed write may stand for a message that was stored."""
         self.outflow = Outflow(self)
         self._left_ms: int | None = None
         self._is_stored = self._has_ended = False
@@ -82,7 +85,7 @@ class Session:
             self.unsubscribe(pattern)
         self._use(-self._used_bytes)
         if self._is_stored:
-            for packet_id in self.received:
+            for packet_id in {*self.received, *self.unacknowledged}:
                 self.hub.writer.keep("receipt", self.receipt_name(packet_id), None)
         if self.will:
             self._publish_will()

@@ -4,12 +4,15 @@ import random
 import time
 
 import mqtt5
+import pytest
 from mqtt5 import QoS
 
+from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.store import Store
 from tests.server.serving import until
 from tests.server.wire.mqtt.clients import Paho, Raw, publish
 from tests.server.wire.serving import WiredProcess, wired
+from tests.storage.servers import reserved_port
 
 KEPT = {"session_expiry_interval": 3600}
 
@@ -54,9 +57,42 @@ def test_a_receipt_whose_message_was_not_stored_hides_no_repeat(tmp_path, monkey
         assert server.store.read("t", 0, 0).messages.values.to_list() == [b"a"]
 
 
-def test_qos_2_is_exactly_once_from_end_to_end_through_kills_under_load(tmp_path):
+@pytest.mark.parametrize("failing", ["write", "flush"])
+def test_qos_2_is_stored_once_though_its_first_tries_fail(tmp_path, monkeypatch, failing):
+    def fail(topics, *arguments, **options):
+        if topics == "t" or (failing == "flush" and "t" in topics):
+            raise UnavailableError("the disk is full")
+        return real(topics, *arguments, **options)
+
+    def send(packet):
+        return Raw(server, "writer", **KEPT).ask(packet)
+
+    repeat = publish("t", b"a", 2, 1, retain=True, duplicate=True)
+    with wired(tmp_path, "mqtt") as server:
+        real = getattr(server.store, failing)
+        with monkeypatch.context() as broken:
+            broken.setattr(server.store, failing, fail)
+            assert [send(repeat).reason_str for _ in range(2)] == ["the disk is full"] * 2
+        writer = Raw(server, "writer", **KEPT)
+        assert writer.ask(repeat, publish("t", b"b", 1, 2)) == mqtt5.PubRecPacket(1)
+        assert writer.receive() == mqtt5.PubAckPacket(2)
+        reader = Raw(server, "reader")
+        reader.subscribe("t", 0)
+        assert reader.receive() == publish("t", b"a", 0, retain=True)
+    with wired(tmp_path, "mqtt") as server:
+        assert send(repeat) == mqtt5.PubRecPacket(1)
+        assert server.store.read("t", 0, 0).messages.values.to_list() == [b"a", b"b"]
+
+
+@pytest.fixture
+def ports():
+    with reserved_port() as port:
+        yield {"mqtt": port}
+
+
+def test_qos_2_is_exactly_once_from_end_to_end_through_kills_under_load(tmp_path, ports):
     count, chance = 1500, random.Random(7)
-    server = WiredProcess(tmp_path, "mqtt")
+    server = WiredProcess(tmp_path, ports=ports)
     try:
         with (
             Paho(server, "exact", "3.1.1", keep=True) as exact,
@@ -66,11 +102,13 @@ def test_qos_2_is_exactly_once_from_end_to_end_through_kills_under_load(tmp_path
             exact.subscribe("t/+", 2)
             lenient.subscribe("t/+", 1)
             sent = [writer.client.publish(f"t/{number % 7}", str(number), 2) for number in range(count)]
-            for progress in (200, 700):
-                until(sent[progress].is_published)
+            for progress in (200, 500):
+                # Counted from here, as paho publishes again what it has released if it is cut off while it resumes.
+                awaited = [one for one in sent if not one.is_published()][:progress]
+                until((awaited or sent)[-1].is_published)
                 time.sleep(chance.random() / 50)
                 server.__exit__()
-                server = WiredProcess(tmp_path, ports=server.ports)
+                server = WiredProcess(tmp_path, ports=ports)
                 for client in (exact, lenient, writer):
                     client.reconnect()
             until(sent[-1].is_published)
