@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import shutil
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -138,8 +139,8 @@ class LocalDisk:
             os.close(descriptor)
 
     def usage(self, folder: Path) -> tuple[int, int]:
-        stats = os.statvfs(folder)
-        return (stats.f_blocks - stats.f_bfree) * stats.f_frsize, stats.f_bavail * stats.f_frsize
+        usage = shutil.disk_usage(folder)
+        return usage.used, usage.free
 
     def lock(self, path: Path) -> File:
         import fcntl

@@ -14,6 +14,9 @@ from rsqldb_storage.values import Integers, Mask, Values
 
 __all__ = ["Messages", "Stamp", "Values"]
 
+PLAIN_IN_JSON = bytes(byte for byte in range(ord(" "), 256) if byte not in b'"\\')
+"""The bytes that need no escape in the JSON of a message's headers."""
+
 
 class Stamp(NamedTuple):
     """Makes a write safe to repeat. A shard drops a write whose `sequence` is not above the writer's last.

@@ -50,7 +50,9 @@ class Values:
         with suppress(TypeError):  # Plain bytes, as clients of brokers give them, need no loop.
             data = np.frombuffer(b"\n".join([*cast(list[bytes], items), b""]), np.uint8)
             sizes = np.fromiter(map(len, cast(list[bytes], items)), np.int64, len(items))
-            return Values(data, np.concatenate(([0], np.cumsum(sizes + 1))))
+            offsets = np.zeros(len(items) + 1, np.int64)
+            np.add.accumulate(sizes + 1, out=offsets[1:])
+            return Values(data, offsets)
         encoded = [item.encode() if isinstance(item, str) else item or b"" for item in items]
         offsets = np.cumsum([0, *(len(item) + 1 for item in encoded)], dtype=np.int64)
         missing = np.array([item is None for item in items]) if None in items else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -27,14 +28,8 @@ class Lines:
 
 def messages_of_lines(parts: Sequence[Lines]) -> Messages:
     """The parts must have one shape."""
-    texts = [b""]
-    times = np.empty(sum(map(len, parts)), np.int64)
-    for part in parts:
-        times[len(texts) - 1 : len(texts) - 1 + len(part)] = part.time_ms
-        texts += part.values
-    offsets = np.add.accumulate(np.fromiter(map(len, texts), np.int64, len(texts)))
-    offsets += np.arange(len(texts))  # The newlines.
-    values = Values(np.frombuffer(b"\n".join([*texts[1:], b""]), np.uint8), offsets)
+    values = Values.from_list(chain.from_iterable(part.values for part in parts))
+    times = np.array([part.time_ms for part in parts], np.int64).repeat([*map(len, parts)])
     keys, tags, headers, index_keys = [
         Values.from_lines(b"".join(column)) if column[0] else None
         for column in zip(*[part.columns for part in parts], strict=True)

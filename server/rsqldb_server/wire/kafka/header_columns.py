@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 from rsqldb_server.wire.kafka import headers, pieces, varints
 from rsqldb_server.wire.kafka.pieces import Piece
 from rsqldb_server.wire.rows import PRIVATE_MARK
-from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.messages import PLAIN_IN_JSON, Messages, Values
 from rsqldb_storage.values import Integers
 
 Places: TypeAlias = dict[bytes, tuple[Integers, Integers]]
 """By a header's name, where its value starts in each record, and its length."""
 
 _QUOTE = ord('"')
-_PLAIN_BYTES = bytes(byte for byte in range(ord(" "), 256) if byte not in b'"\\')  # JSON has them just as they are.
 _TEXT = r'"[^"\\]*"'
 _PLAIN_OBJECT = rf"^(\{{{_TEXT}:{_TEXT}(,{_TEXT}:{_TEXT})*\}})?\n$"
 _MAX_NAME_BYTES, _MAX_TEXT_BYTES = 2**13 - 1, 2**20 - 1  # Their lengths fit over `{"` and `":"`.
@@ -91,7 +90,7 @@ def _plain_labels(records: bytes, places: Places) -> list[Values | None] | None:
 def _need_no_escapes(objects: Values, entries_each: int) -> bool:
     """Whether they are UTF-8, with no byte that JSON escapes but their own quotes and newlines."""
     text = objects.data.tobytes()
-    if len(text.translate(None, _PLAIN_BYTES)) != len(objects) * (4 * entries_each + 1):
+    if len(text.translate(None, PLAIN_IN_JSON)) != len(objects) * (4 * entries_each + 1):
         return False
     return text.isascii() or text.decode(errors="ignore").encode() == text
 

@@ -15,11 +15,10 @@ from rsqldb_storage.brokers.rocketmq.codec.batches import OVERHEAD_BYTES
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
 from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, MAX_BYTES, TAGS
 from rsqldb_storage.brokers.rocketmq.codec.splicing import is_utf8
-from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.messages import PLAIN_IN_JSON, Messages, Values
 
 _MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.
 _FRONT = struct.Struct(">I8xiI")  # The size, the flag and the body's size.
-_PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 _KEYS, _TAGS, _NOTE, _UNIQUE_KEY = (name.encode() for name in (KEYS, TAGS, mapping.NOTE, mapping.UNIQUE_KEY))
 _NEED_CARE = tuple(name.encode() for name in (PRIVATE_MARK, *mapping.ESCAPES))
 
@@ -58,7 +57,7 @@ def _columns(texts: list[bytes]) -> dict[bytes, list[bytes]] | None:
     """Each property's values, if all messages have the same properties in the same order, and none needs care."""
     ending = b"\n\2" if texts[0].endswith(b"\2") else b"\2\n\2"  # Clients differ.
     whole, count, width = ending.join([*texts, b""]), len(texts), texts[0].count(1)
-    if whole.translate(None, _PLAIN_IN_JSON) != (b"\1\2" * width + b"\n\2") * count or not is_utf8(whole):
+    if whole.translate(None, PLAIN_IN_JSON) != (b"\1\2" * width + b"\n\2") * count or not is_utf8(whole):
         return None
     parts = whole.replace(b"\2", b"\1").split(b"\1")  # For each message: name, value, name, value, and a newline.
     parts.pop()
