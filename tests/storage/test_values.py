@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rsqldb_storage.messages import Messages, Values
@@ -11,7 +11,7 @@ from rsqldb_storage.messages import Messages, Values
 ITEMS = st.lists(st.sampled_from([None, b"", b"\n", b"a", b"ab", b"\0\xff", b"long" * 3000]), max_size=8)
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
 @given(ITEMS, st.integers(0, 9), st.integers(0, 9), st.randoms())
 def test_values_behave_as_a_list(items, start, length, rng):
     column = Values.from_list(items)

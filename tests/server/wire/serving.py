@@ -21,7 +21,7 @@ def wired(folder, *protocols, config=None, **flags):
 
 
 class WiredProcess(Process):
-    """`rsqldb serve`, until `kill` or the end of a `with`. Give `ports` of an earlier one to take its place."""
+    """`rsqldb serve`, until `kill` or the end of a `with`. `ports` are by protocol, and by default any."""
 
     def __init__(self, folder, *protocols, config="", ports=None):
         ports = ports or dict.fromkeys(protocols, 0)

@@ -255,10 +255,11 @@ def test_connections_have_an_idle_time_out(serve):
 
 
 def test_a_client_that_reads_nothing_holds_little_and_is_cut_off(serve):
-    with serve(stall_timeout_s=1) as api, client(api, *[b"flood"] * 1000):
+    with serve(stall_timeout_s=3600) as api, client(api, *[b"flood"] * 1000):
         (connection,) = until(api.port.connections.copy)
         until(lambda: not connection.is_writable)
         assert connection.transport.get_write_buffer_size() < 4 << 20
+        api.port.settings = api.port.settings.model_copy(update={"stall_timeout_s": 0.1})
         until(lambda: not api.port.connections)
 
 

@@ -84,7 +84,9 @@ def test_a_kept_session_gets_what_it_missed_but_for_qos_0(server, version):
         assert not client.is_resumed
         client.subscribe("t/#")
     with Paho(server) as publisher:
+        publisher.subscribe("t/lost", 0)
         publisher.publish("t/lost", "x", 0)
+        publisher.take(1)  # So it has been offered to all, and is not still on its way.
         for number in range(300):
             publisher.client.publish("t/a", str(number), 1)
         publisher.publish("t/a", "last", 1)

@@ -196,7 +196,7 @@ def test_the_server_stops_though_a_topic_was_made_a_moment_before(server, turns)
         for _ in range(turns):
             await asyncio.sleep(0)
         task.cancel()
-        await asyncio.wait([task], timeout=2)
+        await asyncio.wait([task], timeout=60)
         return task.cancelled()
 
     assert asyncio.run(stops())

@@ -101,8 +101,9 @@ def test_messages_sessions_and_silent_clients_expire_and_wills_wait(server):
         return mqtt5.Will(f"wills/{name}", will_delay_interval=delay_s)
 
     Raw(server, "polite", will=will("polite", 0)).leave()
-    Raw(server, "back", will=will("back", 1), **KEPT).close()
-    back = Raw(server, "back", **KEPT)
+    gone = Raw(server, "back", will=will("back", 1), **KEPT)
+    back = Raw(server, "back", **KEPT)  # It ends the other connection, and so is back in time on any machine.
+    gone.close()
     back.subscribe("t", 1)
     back.leave()
     publisher.publish("t", b"stale", message_expiry_interval=1)
@@ -200,7 +201,10 @@ def test_a_topic_may_be_trimmed_grown_and_made_again_under_its_subscribers(serve
     store.create_topic("t")
     client.subscribe("t", 1)
     client.leave()
+    witness = Raw(server, "w")
+    witness.subscribe("t", 0)
     store.write("t", Messages.of(["gone", "left"]))
+    assert witness.receive().payload == b"gone"  # So it has been offered to all, and is not still on its way.
     store.trim("t", 0, 1)
     client = Raw(server, "c", **KEPT)
     assert client.receive().payload == b"left"

@@ -24,6 +24,21 @@ def client(server):
         yield connected
 
 
+@pytest.fixture
+def let_checks_pass(server, monkeypatch):
+    """Stops the store's clock, as a transaction's checks would be used up within a second. This moves it on."""
+    now_ms = server.store.clock()
+    monkeypatch.setattr(server.store, "clock", lambda: now_ms)
+
+    def let_pass(count):
+        nonlocal now_ms
+        for _ in range(count):
+            now_ms += round(1000 * server.service.settings.rocketmq_check_interval_s)
+            server.store.pending.deliver()
+
+    return let_pass
+
+
 @pytest.fixture(autouse=True)
 def _no_request_fails_inside(caplog):
     yield

@@ -124,6 +124,8 @@ def sound_requests(client):
     position = int(client.send("fuzzed", b"x", {"KEYS": "k"}).fields["msgId"][-16:], 16)
     fields = pulling("fuzzed") | sending("fuzzed", {"KEYS": "k", "DELAY": "1", "TIMER_DELAY_MS": "1"})
     fields |= client.prepare("fuzzed", b"x") | {"offset": position, "suspendTimeoutMillis": 0, "sysFlag": 5}
+    for name in ("offset", "commitLogOffset", "tranStateTableOffset"):  # Their random lengths would undo the seed.
+        fields[name] = f"{int(fields[name]):020}"
     fields |= {"group": "g", "groupName": "g", "key": "k", "clientId": "c", "namespace": "ORDER_TOPIC_CONFIG", "ns": ""}
     fields |= dict.fromkeys(["timestamp", "beginTimestamp", "bornTimestamp", "commitOffset", "delayLevel", "j", "l"], 0)
     fields |= {"endTimestamp": 2**62, "maxNum": 9, "writeQueueNums": 2, "commitOrRollback": 8, "maxMsgBytes": 99}

@@ -1,7 +1,5 @@
 """Members, locks, resets and check-backs, in the orders of events that a real client makes hard to bring about."""
 
-import time
-
 from rsqldb_server.wire.rocketmq.presence import MAX_SUBSCRIPTION_BYTES
 from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_COMMITS, TRANSACTION_COMMIT, Reply, Request
 from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY
@@ -46,6 +44,15 @@ def test_a_commit_on_the_way_out_counts(server, client):
     until(lambda: server.store.committed_offsets("parting", 0) == {"g": 1})
 
 
+def test_the_next_holder_of_a_queue_gets_a_commit_that_was_not_waited_for(server, client):
+    client.send("passed-on", b"x")
+    queue = {"consumerGroup": "relay", "topic": "passed-on", "queueId": 0}
+    with Client(server) as leaving:
+        leaving.post(Request.UPDATE_CONSUMER_OFFSET, header_flag=ONE_WAY, commitOffset=1, **queue)
+        leaving.call(Request.UNREGISTER_CLIENT, consumerGroup="relay")
+    assert client.call(Request.QUERY_CONSUMER_OFFSET, **queue).fields["offset"] == "1"
+
+
 def test_a_reset_wakes_the_pull_and_outlasts_an_old_commit(server, client):
     client.send_batch("again", [(b"a", ""), (b"b", "")])
     client.join("one", "again")
@@ -71,11 +78,14 @@ def test_the_filter_of_the_heartbeat_is_applied_unless_it_is_out_of_date(client)
     client.pull("tagged", 2, suspendTimeoutMillis=10, expect=Reply.PULL_NOT_FOUND)
 
 
-def test_a_transaction_waits_for_a_producer_and_is_committed_once(server, client):
+def test_a_transaction_waits_for_a_producer_and_is_committed_once(server, client, let_checks_pass):
     with Client(server) as gone:
         gone.prepare("orders", b"half", group="tills")
-    time.sleep(1)  # For more checks than a transaction has.
+    until(lambda: client.call(Request.GET_PRODUCER_CONNECTION_LIST, expect=None, producerGroup="tills").code)
+    let_checks_pass(20)  # More than a transaction has.
     client.call(Request.HEART_BEAT, {"clientID": "heir", "producerDataSet": [{"groupName": "tills"}]})
+    client.send("after-heartbeat", b"x")  # The store is told of a producer in turn with the writes.
+    let_checks_pass(1)
     check = client.told(Request.CHECK_TRANSACTION_STATE)
     assert messages_in(check)[0].body == b"half"
     verdict = check.fields | {"commitOrRollback": TRANSACTION_COMMIT}

@@ -90,13 +90,16 @@ def test_names_and_routes_give_nothing_away(server, root):
     root.call(Request.GET_ROUTEINFO_BY_TOPIC, topic="TBW102", expect=Reply.TOPIC_NOT_EXIST)
 
 
-def test_a_check_back_goes_only_to_who_may_write_the_topic(server):
+def test_a_check_back_goes_only_to_who_may_write_the_topic(server, let_checks_pass):
     with Client(server, "guest") as guest:
         guest.call(Request.HEART_BEAT, {"clientID": "spy", "producerDataSet": [{"groupName": "tills"}]})
         with Client(server, "root") as owner:
             owner.create("takings")
             owner.prepare("takings", b"hush", group="tills")
-        guest.socket.settimeout(1)
+            owner.call(Request.UNREGISTER_CLIENT, producerGroup="tills")
+        let_checks_pass(20)  # More than a transaction has.
+        guest.call(Request.GET_BROKER_CLUSTER_INFO)  # What the guest was told has come before this reply.
+        guest.socket.settimeout(0.01)
         with pytest.raises(TimeoutError):
             guest.told(Request.CHECK_TRANSACTION_STATE)
     assert not server.store.has_topic("takings-undecided")
