@@ -39,4 +39,6 @@ def _how(shuffle: Shuffle, label: Callable[[str], str]) -> str:
     if shuffle.key is None and not shuffle.receivers.leader:
         return "broadcast while it is small, or else shuffled by the join's key"
     way = f"shuffled by {', '.join(map(label, shuffle.key))}" if shuffle.key else "gathered"
-    return f"aggregated, then {way}" if shuffle.combines else way
+    if shuffle.combines:
+        return f"aggregated, then {way}"
+    return f"cut to the top rows, then {way}" if shuffle.thins else way

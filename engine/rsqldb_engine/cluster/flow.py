@@ -6,13 +6,14 @@ import polars as pl
 
 from rsqldb_engine.batch import ORIGIN
 from rsqldb_engine.cluster.shuffle import Parcel, Shuffler
+from rsqldb_engine.cluster.spreads import spreads_of
 from rsqldb_engine.cluster.stages import Placement, Shuffle
 from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.runtime.dataflow import Dataflow, Station
 from rsqldb_engine.state.arrays import physical, project
 from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.time import NO_WATERMARK
-from rsqldb_engine.topology import OperatorNode, Topology
+from rsqldb_engine.topology import Topology
 
 
 class SharedFlow(Dataflow):
@@ -24,7 +25,7 @@ class SharedFlow(Dataflow):
         placements: Sequence[Placement],
         shuffler: Shuffler,
     ) -> None:
-        self._spreads = [n.operator.spread() if isinstance(n, OperatorNode) else Spread() for n in topology.nodes]
+        self._spreads = spreads_of(topology)
         super().__init__(topology, scope, seed)
         self.shuffler = shuffler
         inputs = [(place, side) for place, each in enumerate(placements) for side, it in enumerate(each.shuffles) if it]
@@ -46,7 +47,9 @@ class SharedFlow(Dataflow):
         self, place: int, side: int, shuffle: Shuffle, rows: pl.DataFrame | None, step: int
     ) -> pl.DataFrame | None:
         spread, before = self._spreads[place], self.stations[self.stations[place].inputs[side]]
-        own = _parcel(rows, before, spread)
+        workers = self.shuffler.workers
+        travels = len({*shuffle.senders.members(workers), *shuffle.receivers.members(workers)}) > 1
+        own = _parcel(rows, before, spread, (spread.combine or spread.thin) if travels else None)
         parcels = self.shuffler.exchange(step, self._numbers[place, side], shuffle, own)
         if not parcels:
             return None
@@ -57,13 +60,15 @@ class SharedFlow(Dataflow):
         return _together([parcel.rows for parcel in parcels if parcel.rows is not None])
 
 
-def _parcel(rows: pl.DataFrame | None, sender: Station, spread: Spread) -> Parcel:
+def _parcel(
+    rows: pl.DataFrame | None, sender: Station, spread: Spread, lessen: Callable[[pl.DataFrame], pl.DataFrame] | None
+) -> Parcel:
     if rows is None:
         return Parcel(None, sender.watermark_us)
     latest_us = int(physical(rows.get_column(spread.hear_latest[0])).max()) if spread.hear_latest else NO_WATERMARK
     # An origin names a message that only its reader has.
-    rows = spread.combine(rows) if spread.combine else project(rows, [name for name in rows.columns if name != ORIGIN])
-    return Parcel(rows, sender.watermark_us, latest_us)
+    rows = project(rows, [name for name in rows.columns if name != ORIGIN])
+    return Parcel(lessen(rows) if lessen else rows, sender.watermark_us, latest_us)
 
 
 def _together(parts: list[pl.DataFrame]) -> pl.DataFrame | None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from rsqldb_engine.cluster import LEADER
 from rsqldb_engine.cluster.needs import Needs, needs_of, sink_key, usable_keys
+from rsqldb_engine.cluster.spreads import spreads_of
 from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.runtime.dataflow import is_stateful
 from rsqldb_engine.topology import OperatorNode, SinkNode, SourceNode, Topology
@@ -37,6 +38,7 @@ class Shuffle:
     key: tuple[str, ...] | None
     """None: every receiver gets every row."""
     combines: bool = False
+    thins: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def cut(topology: Topology, copied_tables: Collection[int]) -> list[Placement]:
     """A placement for each node. `copied_tables` are the places of the lookups whose table is small."""
     placements: list[Placement] = []
     outputs: list[Whereabouts] = []
-    for place, (node, needs) in enumerate(zip(topology.nodes, needs_of(topology), strict=True)):
+    nodes = zip(topology.nodes, spreads_of(topology), needs_of(topology), strict=True)
+    for place, (node, spread, needs) in enumerate(nodes):
         if isinstance(node, SourceNode):
             output = _ANYWHERE if node.shared else _AT_LEADER
             placement = Placement(output)
@@ -62,7 +65,6 @@ def cut(topology: Topology, copied_tables: Collection[int]) -> list[Placement]:
             placement = _place_sink(node, outputs[node.input])
             output = placement.where
         else:
-            spread = node.operator.spread()
             placement = _place_operator(spread, [outputs[at] for at in node.inputs], needs, place in copied_tables)
             output = _renamed(placement.where, spread)
         placements.append(placement)
@@ -100,7 +102,7 @@ def _place_operator(spread: Spread, inputs: Sequence[Whereabouts], needs: Needs,
     shuffles = (
         None
         if _is_parted_by(rows, key) and not spread.hear_latest
-        else Shuffle(rows, where, key, spread.combine is not None)
+        else Shuffle(rows, where, key, spread.combine is not None, spread.thin is not None)
         for rows, key in zip(inputs, keys, strict=True)
     )
     return Placement(where, tuple(shuffles), keys)

@@ -37,11 +37,15 @@ class Spread:
     """The order of its output does not depend on the batches, so a reader may count on it."""
     arrival: str | None = None
     """A new column that numbers the rows as they came."""
+    only_numbers: bool = False
+    """It adds that column to every row, and does nothing else."""
     sorts_by: Collection[str] = ()
     """The columns by which it compares one key's rows."""
     numbering: Numbering | None = None
     combine: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     """Makes fewer rows of a batch, which have the same effect when it takes them."""
+    thin: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    """Leaves out rows of a batch that would have no effect, whatever other rows come."""
     table: int | None = None
     """An input that may be copied to every worker, whereupon the other needs no key."""
     hear_latest: tuple[str, Callable[[int], None]] | None = None

@@ -37,7 +37,10 @@ class Stamp(Operator):
     def spread(self) -> Spread:
         made = () if self.formula is None else self.formula.names
         keys = [list(self.schema)] if self.updating or self.arrival else None
-        return Spread(keys=keys, made=made, keeps_order=not self.updating, arrival=self.arrival)
+        only_numbers = not self.updating and self.formula is None
+        return Spread(
+            keys=keys, made=made, keeps_order=not self.updating, arrival=self.arrival, only_numbers=only_numbers
+        )
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

@@ -31,6 +31,8 @@ from rsqldb_engine.time import Closing
 
 _SEEN = "_seen"
 _MOST_ROWS = 2**62
+_WORTH_RANKING = 0.25
+"""The share of a batch that must be beyond the limit, for ranking it twice to cost less than shuffling it whole."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -83,6 +85,7 @@ class TopN(Operator):
             in_order=[0] if self.first_wins else [],
             keeps_order=self.first_wins or (self.closing is not None and not self.closing.early),
             sorts_by=[key.column for key in self.order],
+            thin=None if self.updating or self.first_wins else self._contenders,
         )
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
@@ -120,6 +123,15 @@ class TopN(Operator):
 
     def open_until_us(self) -> int | None:
         return None if self.closing is None else self.closing.horizon.open_until_us(self._top.highest())
+
+    def _contenders(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """A row that ranks beyond the limit within its batch does so among all rows."""
+        groups = Groups.by(rows, self._key)
+        surplus = (np.bincount(groups.ids) - self._limit).clip(0).sum()
+        if surplus < _WORTH_RANKING * rows.height:
+            return rows
+        standings = arrange(rows, groups.ids, self._order, self.ranking, self._limit)
+        return gather(rows, np.sort(standings.positions[standings.ranks() <= self._limit]))
 
     def _admit(self, rows: pl.DataFrame, groups: Groups, partitions: pl.DataFrame, counts: Found) -> pl.DataFrame:
         """Pass the rows that come while their partition still has room."""

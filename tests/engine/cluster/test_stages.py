@@ -22,6 +22,10 @@ FIRST_OF_A = (
 RUNNING = "(SELECT *, SUM(v) OVER (PARTITION BY a ORDER BY ts) AS total FROM t)"
 
 
+def top_two(ranking):
+    return f"(SELECT *, {ranking}() OVER (PARTITION BY a ORDER BY b DESC) AS place FROM t) WHERE place <= 2"
+
+
 def shuffles(insert):
     with rsqldb.connect() as db:
         ((plan,),) = db.query(f"{TABLES} SET 'parallelism' = 4; EXPLAIN INSERT INTO {insert}")
@@ -47,6 +51,9 @@ def shuffles(insert):
             ["shuffled by k", "broadcast while it is small, or else shuffled by the join's key"],
         ),
         ("o SELECT k, k FROM f", []),
+        (f"o SELECT a, v FROM {top_two('RANK')}", ["cut to the top rows, then shuffled by a"]),
+        (f"o SELECT a, v FROM {top_two('ROW_NUMBER')}", ["cut to the top rows, then shuffled by a"]),
+        (f"o SELECT a, v FROM {FIRST_OF_A}", ["shuffled by a"]),
     ],
 )
 def test_shuffles(insert, wanted):
@@ -78,6 +85,25 @@ def test_order_across_keys_is_that_of_one_process(insert):
 
     assert len(alone := result(0)) == 5
     assert result(3) == alone
+
+
+@pytest.mark.parametrize("ranking", ["ROW_NUMBER", "RANK", "DENSE_RANK"])
+def test_only_rows_that_may_reach_the_top_are_shuffled(ranking):
+    def result(workers):
+        random = Random(1)
+        with rsqldb.connect() as db:
+            db.execute(f"CREATE TOPIC t WITH ('shards' = '3'); {TABLES}")
+            rows = (
+                {"a": random.randrange(5), "b": random.choice((None, *range(20))), "v": n, "ts": n} for n in range(900)
+            )
+            db.produce("t", list(rows), key="v" if ranking != "ROW_NUMBER" else "a")  # Ties go by arrival.
+            db.execute(f"SET 'parallelism' = {workers}; INSERT INTO o SELECT v, place FROM {top_two(ranking)}")
+            report = db._line.session.database.jobs.report("o")
+            return sorted(db.query("SELECT * FROM o")), sum(worker.rows_received for worker in report.workers)
+
+    (alone, _), (spread, shuffled_rows) = result(0), result(3)
+    assert spread == alone
+    assert 10 <= len(alone) <= shuffled_rows < 300
 
 
 @pytest.mark.parametrize("items", [1, 4, 7, KEY_GROUPS])
