@@ -12,7 +12,8 @@ from rsqldb.functions import call, cast, fold, literals
 from rsqldb.functions.calls import is_callable_by_name, unknown_function
 from rsqldb.functions.compiler import CHAIN, PREVIOUS
 from rsqldb.syntax.call_parser import WRITTEN_TYPE
-from rsqldb.syntax.scalar_parser import TYPED_LITERAL, place_of
+from rsqldb.syntax.literal_parser import TYPED_LITERAL
+from rsqldb.syntax.scalar_parser import place_of
 from rsqldb.syntax.type_names import WrittenType
 
 MAX_DEPTH = 140

@@ -8,13 +8,10 @@ from sqlglot import exp
 from sqlglot.tokenizer_core import Token, TokenType
 
 from rsqldb.errors import Place, SqlError, SqlText
-from rsqldb.syntax.call_parser import CallParser
+from rsqldb.syntax.literal_parser import LiteralParser
 from rsqldb.syntax.tokens import MAX_NESTING, tokenize, too_deep
 
 Item = TypeVar("Item")
-
-TYPED_LITERAL = "typed_literal"
-"""The key in `meta` that marks a cast written as DATE '...' or the like."""
 
 # How tightly operators hold their operands.
 _OR, _AND, _NOT, _IS, _COMPARISON, _RANGE, _CONCATENATION, _SUM, _PRODUCT, _SIGN = range(10)
@@ -45,15 +42,13 @@ _RANGES = {TokenType.BETWEEN, TokenType.IN, TokenType.OVERLAPS, *_MATCHES}
 _QUANTIFIERS = {TokenType.EXISTS: exp.Exists, TokenType.ANY: exp.Any, TokenType.SOME: exp.Any, TokenType.ALL: exp.All}
 _QUERY_STARTS = (TokenType.SELECT, TokenType.WITH, TokenType.VALUES)
 _GROUPINGS = (TokenType.CUBE, TokenType.ROLLUP, TokenType.GROUPING_SETS)
-_TYPED_TEXT = ("DATE", "TIME", "TIMESTAMP", "TIMESTAMP_LTZ", "TIMESTAMPTZ")
-_INTERVAL_UNIT = re.compile(r"(?i)(YEAR|QUARTER|MONTH|WEEK|DAY|HOUR|MINUTE|(MILLI|MICRO)?SECOND)S?")
 _COLUMN_PARTS = ("this", "table", "db", "catalog")
 
 
-class ScalarParser(CallParser):
+class ScalarParser(LiteralParser):
     """Takes over sqlglot's expressions, which hold many dialects' forms, and leaves it the clauses of queries."""
 
-    FUNC_TOKENS: ClassVar = {*CallParser.FUNC_TOKENS, TokenType.ROW, TokenType.LEFT, TokenType.RIGHT}
+    FUNC_TOKENS: ClassVar = {*LiteralParser.FUNC_TOKENS, TokenType.ROW, TokenType.LEFT, TokenType.RIGHT}
     _depth = 0
 
     def raise_error(self, message: str, token: Token | None = None) -> NoReturn:
@@ -199,64 +194,6 @@ class ScalarParser(CallParser):
         if following == TokenType.L_PAREN:
             return self._parse_function_call()
         return self._column() if kind in self.ID_VAR_TOKENS or kind == TokenType.IDENTIFIER else None
-
-    def _literal(self) -> exp.Expr | None:
-        token, following = self._curr, self._next
-        if self._match_set((TokenType.STRING, TokenType.NATIONAL_STRING)):
-            return exp.Literal.string(token.text)
-        if self._match(TokenType.NUMBER):
-            if self._curr.token_type == TokenType.VAR and self._curr.start == token.end + 1:
-                self.refuse(f"{token.text}{self._curr.text} is not a number", token)
-            return exp.Literal(this=token.text, is_string=False)
-        if self._match_pair(TokenType.DOT, TokenType.NUMBER):
-            return exp.Literal(this=f"0.{following.text}", is_string=False)
-        if self._match(TokenType.NULL):
-            return exp.Null()
-        if self._match_set((TokenType.TRUE, TokenType.FALSE)):
-            return exp.Boolean(this=token.token_type == TokenType.TRUE)
-        if token.token_type == TokenType.INTERVAL:
-            return self._interval()
-        if token.token_type != TokenType.VAR:
-            return None
-        if following.token_type == TokenType.STRING and following.start == token.end + 1 and self._accept("X"):
-            self._advance()
-            return exp.HexString(this=following.text)
-        if token.text.upper() in _TYPED_TEXT and (following.token_type == TokenType.STRING or self._zone_follows()):
-            to = self._type_name()
-            literal = exp.Cast(this=self._literal() or self.expected("a quoted time"), to=to)
-            literal.meta[TYPED_LITERAL] = True
-            return literal
-        return None
-
-    def _zone_follows(self) -> bool:
-        words = [token.text.upper() for token in self._tokens[self._index + 1 : self._index + 3]]
-        return words in (["WITH", "LOCAL"], ["WITH", "TIME"])
-
-    def _interval(self) -> exp.Expr | None:
-        """The unit is one word, two joined by TO, or absent where the text has it, as in INTERVAL '5 seconds'."""
-        starts = (TokenType.STRING, TokenType.NUMBER, TokenType.L_PAREN)
-        after = self._tokens[self._index + 2 : self._index + 4]
-        is_signed = self._next.token_type in (TokenType.DASH, TokenType.PLUS) and len(after) == 2
-        has_unit = any(_INTERVAL_UNIT.fullmatch(token.text) for token in after[is_signed : is_signed + 1])
-        if self._next.token_type not in starts and not (
-            has_unit and (is_signed or self._next.token_type == TokenType.VAR)
-        ):
-            return None
-        self._advance()
-        amount = self._operand(_SIGN)
-        unit = self._interval_unit()
-        if unit and self._accept("TO"):
-            unit += f" TO {self._interval_unit() or self.expected('a unit of time')}"
-        return exp.Interval(this=amount, unit=unit and exp.Var(this=unit))
-
-    def _interval_unit(self) -> str | None:
-        unit = _INTERVAL_UNIT.fullmatch(self._curr.text) if self._curr.token_type == TokenType.VAR else None
-        if unit is None:
-            return None
-        self._advance()
-        if self._match_pair(TokenType.L_PAREN, TokenType.NUMBER):
-            self.expect(")")
-        return unit[1].upper()
 
     def _case(self) -> exp.Expr:
         subject = None if self._curr.token_type == TokenType.WHEN else self._value()

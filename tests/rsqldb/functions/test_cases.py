@@ -18,7 +18,7 @@ from rsqldb.expressions import Column, Literal
 from rsqldb.functions import can_fail, fold, show
 from rsqldb.functions.literals import to_polars
 from rsqldb.functions.registry import FUNCTIONS
-from rsqldb.syntax.scalar_parser import TYPED_LITERAL
+from rsqldb.syntax.literal_parser import TYPED_LITERAL
 from tests.rsqldb.functions.harness import TableBinder, bind, checked
 
 FILES = sorted(Path(__file__).with_name("cases").glob("*.txt"))
