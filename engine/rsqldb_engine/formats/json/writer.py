@@ -12,6 +12,7 @@ from rsqldb_engine.formats.spans import values_of
 from rsqldb_engine.formats.times import as_local
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
+from rsqldb_engine.state.arrays import project
 from rsqldb_storage.values import Values
 
 _FEW_ROWS = 500
@@ -32,7 +33,7 @@ class JsonWriter:
     def write(self, frame: pl.DataFrame) -> Values:
         if not self._columns or not frame.height:
             return Values.repeat("{}", frame.height)
-        frame = frame if frame.columns == list(self._columns) else pl.DataFrame([frame[name] for name in self._columns])
+        frame = frame if frame.columns == list(self._columns) else project(frame, list(self._columns))
         if native.library is not None and frame.dtypes == list(self._columns.values()):
             prepared = frame.with_columns(self._prepared) if self._prepared else frame
             if (values := join_objects(self._openings, self._kinds, prepared.get_columns())) is not None:
