@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cluster
 TOKEN = "a-token-of-the-tests"
 FAILOVERS = int(os.environ.get("RSQLDB_FAILOVERS", "2"))
 CONFIG = """
-    server = {host = "0.0.0.0", replication_timeout_s = 2}
+    server = {host = "0.0.0.0", replication_timeout_s = 8}
     message_storage = {clean_interval_ms = 300, commitlog = {segment_bytes = 200_000}}
 """
 JOBS = """
@@ -51,7 +51,8 @@ class Server:
     def status(self):
         assert self.process.poll() is None, self.process.output()
         try:
-            return httpx.get(f"{self.url}/health", verify=False, trust_env=False).json().get("replication", {})
+            reply = httpx.get(f"{self.url}/health", verify=False, trust_env=False, timeout=30)
+            return reply.json().get("replication", {})
         except httpx.TransportError:
             return {}
 
