@@ -18,6 +18,7 @@ import org.apache.kafka.common.utils.Exit;
 /** Runs Kafka's Java client and tools against an address, and prints what each scenario saw. */
 public class Scenarios {
     static final Duration BRIEFLY = Duration.ofMillis(10);
+    static final String PATIENCE_MS = "30000";
     static String address, secureAddress, caFile, user, password;
     static Admin admin;
 
@@ -165,14 +166,14 @@ public class Scenarios {
         String groups = "consumer.group.ConsumerGroupCommand";
         List<Object> seen = new ArrayList<>();
         seen.add(tool("TopicCommand", "--create", "--topic", name, "--config", "retention.ms=60000"));
-        until(() -> admin.listTopics().names().get().contains(name));
+        awaitLeaders(name, 1);
         seen.add(tool("TopicCommand", "--describe", "--topic", name).matches(".*PartitionCount: 1 .*retention.ms=60000.*"));
         System.setIn(new ByteArrayInputStream("one\ntwo\n".getBytes()));
-        tool("ConsoleProducer", "--topic", name);
+        tool("ConsoleProducer", "--topic", name, "--request-timeout-ms", PATIENCE_MS);
         seen.add(tool("consumer.ConsoleConsumer", "--topic", name, "--group", name, "--from-beginning", "--max-messages", "2"));
         seen.add(tool("GetOffsetShell", "--topic", name));
-        tool(groups, "--group", name, "--topic", name, "--reset-offsets", "--shift-by", "-1", "--execute");
-        seen.add(tool(groups, "--group", name, "--describe").replaceFirst(".*CLIENT-ID ", ""));
+        tool(groups, "--timeout", PATIENCE_MS, "--group", name, "--topic", name, "--reset-offsets", "--shift-by", "-1", "--execute");
+        seen.add(tool(groups, "--timeout", PATIENCE_MS, "--group", name, "--describe").replaceFirst(".*CLIENT-ID ", ""));
         return seen;
     }
 
@@ -193,8 +194,16 @@ public class Scenarios {
 
     static TopicPartition create(String name, int partitions) throws Exception {
         admin.createTopics(List.of(new NewTopic(name, partitions, (short) 1))).all().get();
-        until(() -> admin.listTopics().names().get().contains(name));
+        awaitLeaders(name, partitions);
         return new TopicPartition(name, 0);
+    }
+
+    /** Kafka lists a topic before it takes writes for it. The admin client asks again until a leader answers. */
+    static void awaitLeaders(String name, int partitions) throws Exception {
+        until(() -> admin.listTopics().names().get().contains(name));
+        for (int number = 0; number < partitions; number++) {
+            admin.listOffsets(Map.of(new TopicPartition(name, number), OffsetSpec.latest())).all().get();
+        }
     }
 
     static int settle(List<KafkaConsumer<String, String>> members, int share) throws Exception {
@@ -215,7 +224,7 @@ public class Scenarios {
     }
 
     static void until(Callable<Boolean> condition) throws Exception {
-        long deadline = System.currentTimeMillis() + 30_000;
+        long deadline = System.currentTimeMillis() + 60_000;
         while (!condition.call()) {
             if (System.currentTimeMillis() > deadline) {
                 throw new IllegalStateException("it never happened");
@@ -231,6 +240,7 @@ public class Scenarios {
         var settings = settings(changes);
         settings.putAll(Map.of(
                 "auto.offset.reset", "earliest", "enable.auto.commit", false, "heartbeat.interval.ms", 50, "fetch.max.wait.ms", 20));
+        settings.put("session.timeout.ms", 120_000);  // So that no scenario mistakes a member's expiry for its leaving.
         return new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer());
     }
 

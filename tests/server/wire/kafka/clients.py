@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 import pytest
 from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from tests.server.serving import until
 
-TIMEOUT_S = 30
+TIMEOUT_S = 60
 _QUICK = {"log_level": 0, "retry.backoff.ms": 20, "reconnect.backoff.ms": 20, "reconnect.backoff.max.ms": 100}
+_NOT_YET = {"NOT_LEADER_FOR_PARTITION", "LEADER_NOT_AVAILABLE", "UNKNOWN_TOPIC_OR_PART", "OFFSET_NOT_AVAILABLE"}
+_NOT_YET |= {"NOT_COORDINATOR", "COORDINATOR_NOT_AVAILABLE", "COORDINATOR_LOAD_IN_PROGRESS"}
 
 
 def login(user, password):
@@ -40,6 +42,7 @@ def consumer(address, group="nobody", settings=None):
         "check.crcs": True,
         "fetch.wait.max.ms": 20,
         "heartbeat.interval.ms": 50,
+        "session.timeout.ms": 2000 * TIMEOUT_S,  # So that no test mistakes a member's expiry for its leaving.
     }
     client = Consumer({"bootstrap.servers": address, **_QUICK, **defaults, **(settings or {})})
     try:
@@ -60,15 +63,37 @@ def refusal(action):
     return raised.value.args[0].name()
 
 
+def once_ready(action):
+    """Kafka announces a leader or a coordinator a moment before it serves, and librdkafka passes some refusals on."""
+
+    def works():
+        try:
+            action()
+        except KafkaException as refused:
+            if refused.args[0].name() not in _NOT_YET:
+                raise
+            return False
+        return True
+
+    until(works)
+
+
 def create(address, topic, partitions=1, config=None, settings=None):
+    """Returns once it takes writes. Before, a producer's second batch could overtake a first that was refused."""
     client = admin(address, settings)
     result(client.create_topics([NewTopic(topic, partitions, 1, config=config or {})]))
     until(lambda: topic in client.list_topics(timeout=TIMEOUT_S).topics)
+    ends = {TopicPartition(topic, number): OffsetSpec.latest() for number in range(partitions)}
+    once_ready(lambda: [end.result(TIMEOUT_S) for end in client.list_offsets(ends).values()])
 
 
 def send(address, topic, records, settings=None):
     """Each record is a value, or the arguments of `produce`. Gives each one's offset, or the name of its error."""
-    client, outcomes = producer(address, settings), {}
+    return deliver(producer(address, settings), topic, records)
+
+
+def deliver(client, topic, records):
+    outcomes = {}
     for number, record in enumerate(records):
 
         def delivered(error, message, number=number):
@@ -96,7 +121,8 @@ def read(address, topic, count, partition=0, offset=0, settings=None):
 
 
 def kcat(address, *arguments, text=None):
-    command = ["kcat", "-b", address, "-X", "fetch.wait.max.ms=20", "-X", "check.crcs=true", *arguments]
+    settings = ["-m", str(TIMEOUT_S), "-X", "fetch.wait.max.ms=20", "-X", "check.crcs=true"]
+    command = ["kcat", "-b", address, *settings, *arguments]
     done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", timeout=TIMEOUT_S)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -10,6 +10,7 @@ from rsqldb_server.wire.kafka.codes import Code
 from tests.server.serving import until
 from tests.server.wire.kafka import clients, raw
 from tests.server.wire.serving import WiredProcess
+from tests.storage.servers import reserved_port
 
 
 @pytest.fixture
@@ -20,10 +21,10 @@ def restart(tmp_path):
     def restart():
         if servers:
             servers[-1].kill()
-        servers.append(stack.enter_context(WiredProcess(tmp_path, "kafka", ports=servers and servers[-1].ports)))
-        return servers[-1].ports["kafka"]
+        servers.append(stack.enter_context(WiredProcess(tmp_path, "kafka", ports={"kafka": port})))
+        return port
 
-    with ExitStack() as stack:
+    with reserved_port() as port, ExitStack() as stack:
         yield restart
 
 

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from tests.isolation import skip_or_fail
 from tests.server.serving import until
 from tests.server.wire.kafka import clients
-from tests.server.wire.kafka.clients import TIMEOUT_S, consumer, create, read, refusal, result, send, take
+from tests.server.wire.kafka.clients import TIMEOUT_S, consumer, create, deliver, read, refusal, result, send, take
 from tools.brokers.broker import PASSWORD, USER
 
 pytestmark = pytest.mark.brokers
@@ -55,19 +55,22 @@ def test_an_idempotent_producer_with_each_compression(broker, name, compression)
 
 @pytest.mark.parametrize("acks", ["1", "all"])
 def test_a_first_write_creates_its_topic(broker, name, acks):
-    assert send(broker.address, name, [b"a", b"b"], {"acks": acks}) == [0, 1]
+    # One by one: Kafka may refuse the first at first, and the second would then overtake it.
+    assert [send(broker.address, name, [value], {"acks": acks}) for value in (b"a", b"b")] == [[0], [1]]
     assert [message.value() for message in read(broker.address, name, 2)] == [b"a", b"b"]
 
 
 def test_a_write_that_wants_no_answer(broker, name):
     # Kafka announces a new topic a moment before it takes writes for it, and drops those that it cannot ask for again.
     assert send(broker.address, name, [b"a"]) == [0]
-    assert send(broker.address, name, [b"b", b"c"], {"acks": "0"}) == [None, None]
+    client = clients.producer(broker.address, {"acks": "0"})  # It stays, as a reset connection can lose what is unread.
+    assert deliver(client, name, [b"b", b"c"]) == [None, None]
     assert [message.value() for message in read(broker.address, name, 3)] == [b"a", b"b", b"c"]
 
 
 def test_a_first_write_that_wants_no_answer_creates_its_topic_here(ours, name):
-    assert send(ours.address, name, [b"a", b"b"], {"acks": "0"}) == [None, None]
+    client = clients.producer(ours.address, {"acks": "0"})
+    assert deliver(client, name, [b"a", b"b"]) == [None, None]
     assert [message.value() for message in read(ours.address, name, 2)] == [b"a", b"b"]
 
 
@@ -81,7 +84,8 @@ def test_reading_from_the_middle_with_less_room_than_a_message(broker, name):
 
 def test_a_long_poll_ends_when_a_message_arrives(broker, name):
     create(broker.address, name)
-    with consumer(broker.address, settings={"fetch.wait.max.ms": 50_000}) as client:
+    settings = {"fetch.wait.max.ms": 2000 * TIMEOUT_S, "socket.timeout.ms": 3000 * TIMEOUT_S}
+    with consumer(broker.address, settings=settings) as client:
         client.assign([TopicPartition(name, 0, 0)])
         assert client.poll(0.3) is None
         send(broker.address, name, [b"now"])
@@ -118,6 +122,7 @@ def test_a_group_goes_on_from_its_committed_offset(broker, name):
     create(broker.address, name)
     send(broker.address, name, [b"a", b"b", b"c"])
     with consumer(broker.address, name) as client:
+        clients.once_ready(lambda: client.committed([TopicPartition(name, 0)], TIMEOUT_S))
         assert client.committed([TopicPartition(name, 0)], TIMEOUT_S)[0].offset == OFFSET_INVALID
         client.subscribe([name])
         take(client, 2)
@@ -155,7 +160,7 @@ def test_a_static_member_comes_back_without_waiting_for_its_old_session(broker, 
     create(broker.address, name)
     send(broker.address, name, [b"a"])
     for _ in range(2):
-        with consumer(broker.address, name, {"group.instance.id": "one", "session.timeout.ms": 120_000}) as client:
+        with consumer(broker.address, name, {"group.instance.id": "one"}) as client:
             client.subscribe([name])
             assert take(client, 1)[0].value() == b"a"
 
@@ -169,6 +174,10 @@ def test_describing_moving_and_deleting_a_group(broker, name):
         listed = result(client.list_consumer_group_offsets([ConsumerGroupTopicPartitions(name)]))
         return [(partition.topic, partition.offset) for partition in listed.topic_partitions]
 
+    def is_listed_as_empty():
+        empty = client.list_consumer_groups(states={ConsumerGroupState.EMPTY}).result(TIMEOUT_S).valid
+        return name in [group.group_id for group in empty]
+
     with consumer(broker.address, name, {"client.id": "reader"}) as member:
         member.subscribe([name])
         member.commit(take(member, 2)[-1], asynchronous=False)
@@ -179,8 +188,7 @@ def test_describing_moving_and_deleting_a_group(broker, name):
         (refused,) = result(client.alter_consumer_group_offsets(to_start)).topic_partitions
         assert refused.error.name() == "UNKNOWN_MEMBER_ID"
     assert offsets() == [(name, 2)]
-    empty = client.list_consumer_groups(states={ConsumerGroupState.EMPTY}).result(TIMEOUT_S).valid
-    assert name in [group.group_id for group in empty]
+    until(is_listed_as_empty)  # A consumer that closes waits only so long for the answer to its leaving.
     result(client.alter_consumer_group_offsets(to_start))
     assert offsets() == [(name, 0)]
     result(client.delete_consumer_groups([name]))
@@ -235,7 +243,7 @@ def test_logging_in_over_tls(broker, name):
     assert read(broker.secure_address, name, 1, settings=settings)[0].value() == b"secret"
     wrong = clients.producer(broker.secure_address, settings | {"sasl.password": "no", "error_cb": errors.append})
     wrong.produce(name, b"forged")
-    until(lambda: wrong.poll(0.01) or errors)
+    until(lambda: wrong.poll(0.01) is not None and errors)
     assert errors[0].name() == "_AUTHENTICATION"
     wrong.purge()
 
