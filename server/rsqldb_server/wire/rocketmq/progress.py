@@ -40,7 +40,9 @@ def offset_for_time(call: Call) -> Command:
 
 def earliest_time(call: Call) -> Command:
     topic, shard = _queue(call)
-    return call.success(timestamp=time_at(call, topic, shard, call.store.bounds(topic, shard).first_offset) or -1)
+    first, end = call.store.bounds(topic, shard)
+    # Of a queue that is not empty, -1 would say that its first messages are being deleted.
+    return call.success(timestamp=max(time_at(call, topic, shard, first), 0) if first < end else -1)
 
 
 def time_at(call: Call, topic: str, shard: int, offset: int) -> int:

@@ -5,6 +5,7 @@ import random
 import zlib
 
 import confluent_kafka
+import numpy as np
 import pyarrow as pa
 import pytest
 from paho.mqtt import publish
@@ -152,3 +153,15 @@ def test_each_id_in_the_reply_to_a_batch_leads_to_its_message(client):
     assert {(one[:-16], one.upper() == one) for one in each} == {(alone[:-16], True)}
     found = [client.call(Request.VIEW_MESSAGE_BY_ID, offset=int(one[-16:], 16)) for one in (*each, alone)]
     assert [messages_in(reply)[0].body for reply in found] == [*bodies, b"alone"]
+
+
+def test_only_an_empty_queue_has_no_earliest_time(server, client):
+    def earliest():
+        return client.call(Request.GET_EARLIEST_MSG_STORETIME, topic="dated", queueId=0).fields["timestamp"]
+
+    client.create("dated")
+    assert earliest() == "-1"
+    server.store.write("dated", Messages(Values.from_list("ab"), times=np.array([0, 7])))
+    assert earliest() == "0"
+    server.store.trim("dated", 0, 1)
+    assert earliest() == "7"
