@@ -103,13 +103,13 @@ class Trial:
 
     def __init__(self, cluster, db, workers):
         self.cluster, self.db, self.story = cluster, db, Story(next(cluster.names))
-        self.feeding = threading.Lock()
+        self.feeding, self.count = threading.Lock(), workers
         db.execute("CREATE FUNCTION IF NOT EXISTS tripled AS 'rules.tripled'")
         self.story.define(db)
         self.story.feed(db)
         settings = f"SET 'parallelism' = {workers}; SET 'worker.timeout' = '5 s'; SET 'checkpoint.interval' = '2 s';"
         db.execute(settings + self.story.job)
-        self.goes_on(workers)
+        self.goes_on()
 
     def feed_until(self, done):
         while not done.wait(0.4):
@@ -117,23 +117,25 @@ class Trial:
                 self.story.feed(self.db)
 
     def workers(self):
-        return self.cluster.job(self.story.name)["workers"]
+        """The job has none for a moment if it starts anew, as when a stalled machine makes a worker fall silent."""
+        return wait_until(lambda: self.cluster.job(self.story.name)["workers"], "workers", PATIENCE_S)
 
-    def goes_on(self, workers, without=None):
-        """Wait until so many workers have had rows, in a run that the lost one has no part in."""
+    def goes_on(self, without=None):
+        """Wait until all its workers have had rows, in a run that the lost one has no part in."""
 
         def works():
             job = self.cluster.job(self.story.name)
             assert job["status"] in ("running", "retrying"), job["error"]
             busy = [each["place"] for each in job["workers"] if each["rows_received"]]
-            return job["status"] == "running" and len(busy) == workers and without not in busy
+            return job["status"] == "running" and len(busy) == self.count and without not in busy
 
-        wait_until(works, f"{workers} workers", PATIENCE_S)
+        wait_until(works, f"{self.count} workers", PATIENCE_S)
 
     def rescale(self, workers):
         self.db.execute(f"ALTER JOB {self.story.name} SET ('parallelism' = {workers})")
-        assert len(self.workers()) == workers
-        self.goes_on(workers)
+        self.count = workers
+        assert len(self.workers() if workers else self.cluster.job(self.story.name)["workers"]) == workers
+        self.goes_on()
 
     def victim(self):
         """The last worker's place, host and process."""
@@ -142,36 +144,35 @@ class Trial:
         return place, next(host for host in self.cluster.nodes if host.address == address), int(process)
 
     def kill_worker(self):
-        workers, (place, host, process) = len(self.workers()), self.victim()
+        place, host, process = self.victim()
         host.signal(process, signal.SIGKILL)
-        self.goes_on(workers, without=place)
+        self.goes_on(without=place)
 
     def pause_worker(self):
-        workers, (place, host, process) = len(self.workers()), self.victim()
+        place, host, process = self.victim()
         host.signal(process, signal.SIGSTOP)
-        self.goes_on(workers, without=place)
+        self.goes_on(without=place)
         host.run("sh", "-c", f"kill -CONT {process}", check=False)  # Ray may have ended it meanwhile.
 
     def kill_node(self):
-        workers, (place, host, _) = len(self.workers()), self.victim()
+        place, host, _ = self.victim()
         self.cluster.lose(host).kill()
-        self.goes_on(workers, without=place)
+        self.goes_on(without=place)
 
     def cut_link(self):
         """Its workers live on behind the cut, and get through again once others have their keys."""
-        workers, (place, host, _) = len(self.workers()), self.victim()
+        place, host, _ = self.victim()
         self.cluster.network.cut(self.cluster.lose(host))
-        self.goes_on(workers, without=place)
+        self.goes_on(without=place)
         self.cluster.network.mend(host)
 
     def kill_server(self):
-        workers = len(self.workers())
         with self.feeding:
             self.cluster.server.kill()
             self.cluster.start_server()
             with suppress(Error):  # It is told once that its session is gone.
                 self.db.query("SELECT 1")
-        self.goes_on(workers)
+        self.goes_on()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from tests.rsqldb.product.test_connection import (  # noqa: F401
     test_wrong_calls,
 )
 from tests.server.serving import served, until
+from tests.storage.servers import reserved_port
 
 
 @pytest.fixture
@@ -45,14 +46,20 @@ def test_maps_rows_nulls_and_order_cross_the_wire(db):
         assert list(db.query(sql)) == list(embedded.query(sql))
 
 
-def test_a_restart_is_told_only_to_a_connection_that_lost_something(tmp_path):
-    with served(tmp_path) as api:
+@pytest.fixture
+def port():
+    with reserved_port() as port:
+        yield port
+
+
+def test_a_restart_is_told_only_to_a_connection_that_lost_something(tmp_path, port):
+    with served(tmp_path, port=port) as api:
         plain, zoned = rsqldb.connect(api.url), rsqldb.connect(api.url)
         zoned.execute("SET 'table.local-time-zone' = 'Asia/Tokyo'")
         changes = plain.subscribe("SELECT * FROM sys.rejects")
     with pytest.raises(rsqldb.Error, match="stopping"):
         next(changes)
-    with served(tmp_path, port=int(api.url.rpartition(":")[2])), plain, zoned:
+    with served(tmp_path, port=port), plain, zoned:
         assert list(plain.query("SELECT 1")) == [(1,)]
         with pytest.raises(rsqldb.Error, match="SET"):
             zoned.query("SELECT 1")

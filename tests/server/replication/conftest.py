@@ -1,23 +1,28 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.server.replication.nodes import Node
+from tests.storage.servers import reserved_port
 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.setattr("rsqldb_server.replication.protocol.POLL_S", 0.1)
     monkeypatch.setattr("rsqldb_server.replication.peers.GREETING_TIMEOUT_S", 30)  # A slow peer is not a lost one.
-    nodes = []
+    nodes, ports = [], ExitStack()
 
     def start(name, config=None, **flags):
         if config:
             (tmp_path / f"{name}.toml").write_text(config)
+        flags.setdefault("port", ports.enter_context(reserved_port()))  # A node comes back on it, in any role.
         nodes.append(Node(tmp_path / name, config and tmp_path / f"{name}.toml", flags))
         return nodes[-1]
 
     yield start
     for node in sorted(nodes, key=lambda node: not node.service.member.role.leads):  # A leader waits for its follower.
         node.stop()
+    ports.close()
 
 
 @pytest.fixture
