@@ -256,6 +256,38 @@ def test_a_field_with_no_column_gets_its_default():
     assert unpacked(schema, message) == defaults | {"a": 1, "absent": None, "b": b"\xff", "day": date(1970, 1, 4)}
 
 
+def test_a_default_may_have_logical_types_and_bytes_deep_inside():
+    day, cents = logical("int", "date"), logical("bytes", "decimal", precision=4, scale=2)
+    inner = record("inner", at=logical("long", "timestamp-millis"), price=["null", cents], raw="bytes")
+    inner["fields"].append({"name": "day", "type": day, "default": 1})
+    types = {"r": inner, "l": array(day), "m": {"type": "map", "values": day}, "none": array(day)}
+    defaults = {"r": {"at": 1000, "price": "\xff", "raw": "\xfe"}, "l": [0, 2], "m": {"k": 3}, "none": []}
+    schema = record("outer", a="int")
+    schema["fields"] += [{"name": name, "type": types[name], "default": defaults[name]} for name in defaults]
+    [message] = encode(pl.DataFrame({"a": [1]}), options(schema)).values.to_list()
+    at, days = datetime(1970, 1, 1, 0, 0, 1, tzinfo=UTC), [date(1970, 1, number) for number in range(1, 5)]
+    assert unpacked(schema, message) == {
+        "a": 1,
+        "r": {"at": at, "price": Decimal("-0.01"), "raw": b"\xfe", "day": days[1]},
+        "l": [days[0], days[2]],
+        "m": {"k": days[3]},
+        "none": [],
+    }
+
+
+@pytest.mark.parametrize("header", [b"", b"\0\0\0\0\7"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_union_of_null_and_a_record_has_the_records_columns(header, order):
+    schema, row = ["null", record(a="int", s="string")][::order], {"a": 1, "s": "x"}
+    given = options(schema) | ({"format": "avro-confluent", "avro-confluent.schema-id": "7"} if header else {})
+    [message] = encode(pl.DataFrame([row]), given).values.to_list()
+    assert message == header + packed(schema, row)
+    columns = {"a": pl.Int32, "s": pl.String}
+    assert decode(columns, [header + packed(schema, None), message], given) == decode(columns, [b"", message], given)
+    assert decode(columns, [message], given) == [(1, "x")]
+    assert "neither null nor the record" in decode(columns, [header + b"\4\2\2x"], given)[0]
+
+
 def doubling(times):
     fields = {"f0": record("t0", a="int")}
     return record(**fields, **{f"f{n}": record(f"t{n}", a=f"t{n - 1}", b=f"t{n - 1}") for n in range(1, times)})

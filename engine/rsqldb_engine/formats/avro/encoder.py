@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -35,6 +37,7 @@ class AvroEncoder:
         if framing.is_confluent and framing.schema_id is None:
             raise FormatError(f"To write 'avro-confluent', set '{ID_OPTION}' to the schema's id in your registry.")
         self._header = (framing.schema_id or 0).to_bytes(5) if framing.is_confluent else b""
+        self._header += b"" if framing.branch is None else _number(framing.branch)
         self._record, self._names = framing.record, list(writing.columns)
         self._spelling = Spelling.of(writing.options, writing.zone)
         self._changes = RowEncoder(_Placeholders(), writing)
@@ -70,18 +73,32 @@ class AvroEncoder:
         return pieces.joined(*columns), faults
 
     def _default(self, record: Type, name: str, member: Type, prefix: str) -> bytes:
-        """A default is JSON, with a character for each byte, and with no regard to logical types."""
-        value = record.defaults.get(name)
-        branches = member.members if member.kind == "union" else (member,)
-        for number, branch in enumerate(branches):
-            column = pl.Series([value if isinstance(value, str | None) else json.dumps(value)], dtype=pl.String)
-            if isinstance(value, str) and branch.kind in ("bytes", "fixed"):
-                column = pl.Series([value.encode("latin-1", "replace")])
-            written, faults = self._write(replace(branch, logical=None), column, name)
-            if not faults:
-                choice = pieces.numbers(np.array([number]))[0].as_py() if member.kind == "union" else b""
-                return bytes(choice + written[0].as_py())
-        raise FormatError(f"The field {prefix}{name} of the Avro schema has no column, and no valid default.")
+        if (written := self._of_json(member, record.defaults.get(name))) is None:
+            raise FormatError(f"The field {prefix}{name} of the Avro schema has no column, and no valid default.")
+        return written
+
+    def _of_json(self, type_: Type, value: Any) -> bytes | None:
+        """None if it does not fit. A default has a character for each byte, and no regard to logical types."""
+        parts: list[bytes | None]
+        match type_.kind, value:
+            case "union", _:
+                tries = ((number, self._of_json(branch, value)) for number, branch in enumerate(type_.members))
+                return next((_number(number) + written for number, written in tries if written is not None), None)
+            case "record", dict():
+                given = {**type_.defaults, **value}
+                parts = list(map(self._of_json, type_.members, map(given.get, type_.names)))
+            case "array", [_, *_]:
+                parts = [_number(len(value)), *(self._of_json(type_.members[0], item) for item in value), _number(0)]
+            case "map", dict() if value:
+                entries = (map(self._of_json, (STRING, type_.members[0]), entry) for entry in value.items())
+                parts = [_number(len(value)), *chain.from_iterable(entries), _number(0)]
+            case _:
+                column = pl.Series([value if isinstance(value, str | None) else json.dumps(value)], dtype=pl.String)
+                if isinstance(value, str) and type_.kind in ("bytes", "fixed"):
+                    column = pl.Series([value.encode("latin-1", "replace")])
+                written, faults = self._write(replace(type_, logical=None), column, "")
+                return None if faults else bytes(written[0].as_py())
+        return None if None in parts else b"".join(filter(None, parts))
 
     def _write(self, type_: Type, column: pl.Series, place: str) -> _Written:
         if type_.kind == "union":
@@ -154,6 +171,10 @@ class AvroEncoder:
         ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))
         owners = np.arange(len(counts)).repeat(counts)
         return pieces.joined(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
+
+
+def _number(value: int) -> bytes:
+    return bytes(pieces.numbers(np.array([value]))[0].as_py())
 
 
 def _ranked(union: Type, dtype: pl.DataType) -> list[tuple[int, Type]]:

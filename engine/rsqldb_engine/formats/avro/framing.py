@@ -19,6 +19,8 @@ class Framing:
     record: Type
     is_confluent: bool
     schema_id: int | None
+    branch: int | None
+    """If the schema is a union of null and the record, as Flink makes them, the record's place in it."""
 
     @staticmethod
     def of(options: Mapping[str, str], columns: Mapping[str, pl.DataType]) -> "Framing":
@@ -28,9 +30,12 @@ class Framing:
         if len(given) > 1:
             raise FormatError(f"Give '{SCHEMA_OPTIONS[0]}' or '{SCHEMA_OPTIONS[1]}', not both.")
         record = schema.parse(given[0] if given else schema.derive(columns, (), Spelling.of(options, "UTC").unit))
+        kinds, branch = [member.kind for member in record.members], None
+        if record.kind == "union" and sorted(kinds) == ["null", "record"] and len(columns) != 1:
+            record = record.members[branch := kinds.index("record")]
         if record.kind != "record":
             if len(columns) != 1:
                 raise FormatError(f"An Avro schema that is no record needs a table of one column, not {len(columns)}.")
             record = Type("record", (record,), tuple(columns))
         schema_id = whole_number(options, ID_OPTION, 0, most=2**31 - 1) if ID_OPTION in options else None
-        return Framing(record, options["format"].lower() == "avro-confluent", schema_id)
+        return Framing(record, options["format"].lower() == "avro-confluent", schema_id, branch)

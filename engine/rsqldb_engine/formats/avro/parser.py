@@ -24,6 +24,9 @@ class AvroParser:
 
     def parse(self, values: Values) -> Parsed:
         walk, record, blank = Walk(values), self._framing.record, values.lengths() == 0
+        if (branch := self._framing.branch) is not None:  # The union's null is no row either.
+            size = 1 + HEADER_BYTES * self._framing.is_confluent
+            blank |= (values.lengths() == size) & (walk.data.take(walk.ends - 1, mode="clip") == 2 * (1 - branch))
         starts, sound, faults = self._find_fields(walk, values.offsets[:-1], ~blank)
         messages = np.flatnonzero(sound)
         stored = {}
@@ -42,6 +45,10 @@ class AvroParser:
         """Where each field starts in each message, and which messages hold just one record."""
         record, messages = self._framing.record, np.arange(len(firsts))
         at, sound, faults = self._unframe(walk, firsts, filled) if self._framing.is_confluent else (firsts, filled, [])
+        if (branch := self._framing.branch) is not None:
+            others = sound & (walk.data.take(at, mode="clip") != 2 * branch)
+            faults += self._misfits(walk, firsts, others, "is neither null nor the record of the Avro schema")
+            at, sound = at + 1, sound & ~others
         starts = []
         for name, member in zip(record.names, record.members, strict=True):
             starts.append(at)
