@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from rsqldb_storage.adapter import Bounds, Page
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
+from rsqldb_storage.values import Mask
 
 
 class Link(NamedTuple):
@@ -146,4 +147,6 @@ class BrokerKind:
     keeps_jobs: bool = True
     """It can hold the database's own topics. If not, they stay in the data folder, and `last_stamp`, `trim` and
     empty writes are never asked of it."""
+    refusals: Callable[[Messages], dict[str, Mask]] = lambda messages: {}
+    """Which of the messages it cannot hold, whatever their size, for each reason. No message has two."""
     distance: Callable[[int, int], int] = _difference  # Roughly how many messages lie between two offsets.

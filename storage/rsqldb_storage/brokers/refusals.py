@@ -1,13 +1,10 @@
-"""Messages that a kind of broker cannot hold, whatever their size. A sink sets them aside, rather than stop."""
+"""Messages that a topic's storage cannot hold, whatever their size. A sink sets them aside, rather than stop."""
 
+from rsqldb_storage.brokers import BROKERS
+from rsqldb_storage.brokers.target import kind_named
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.values import Mask
 
 
 def refusals(storage_type: str | None, messages: Messages) -> dict[str, Mask]:
-    """Which of them, for each reason. No message has two."""
-    if storage_type != "rocketmq" or (messages.keys is None and messages.tags is None and messages.headers is None):
-        return {}
-    from rsqldb_storage.brokers.rocketmq.sends import unfit
-
-    return unfit(messages)
+    return kind_named(storage_type).refusals(messages) if storage_type in BROKERS else {}

@@ -1,12 +1,22 @@
 """RocketMQ, through a remoting client of our own."""
 
 from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.values import Mask
 
 
 def _connect(link: Link) -> Broker:
     from rsqldb_storage.brokers.rocketmq.adapter import RocketMQ
 
     return RocketMQ(link)
+
+
+def _refusals(messages: Messages) -> dict[str, Mask]:
+    if messages.keys is None and messages.tags is None and messages.headers is None:
+        return {}
+    from rsqldb_storage.brokers.rocketmq.sends import unfit
+
+    return unfit(messages)
 
 
 KIND = BrokerKind(
@@ -18,4 +28,5 @@ KIND = BrokerKind(
     topic_pattern=r"[%|a-zA-Z0-9_-]{1,127}",
     group_pattern=r"[%|a-zA-Z0-9_-]{1,120}",  # Its retry topic is named after it, with seven more characters.
     has_tags=True,
+    refusals=_refusals,
 )
