@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from rsqldb_storage.brokers.rocketmq.stamps import short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.brokers.rocketmq.writers import own_runs
 from rsqldb_storage.brokers.rocketmq.writing import Writing
-from rsqldb_storage.errors import ExpiredError, SettingError
+from rsqldb_storage.errors import ExpiredError, SettingError, StorageError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
 
@@ -64,22 +65,15 @@ class RocketMQ:
             self._topics.grow(topic, new.shards)
 
     def delete_topic(self, topic: str) -> None:
+        self._await_writes(topic)  # Or the broker would begin the queues again, and spoil the next topic of this name.
         self._topics.delete(topic)
         if self._is_own(topic):
             self._topics.delete(helper_topic(self._client, topic))
         self._unseen = {queue: end for queue, end in list(self._unseen.items()) if queue.topic != topic}
 
     def bounds(self, topic: str) -> list[Bounds]:
-        queues = self._routes.get(topic).queues
-        unseen = {queue: write for queue in queues if (write := self._unseen.get(queue))}
-        for _ in self._client.attempts("does not yet show what it has stored"):
-            by_address = {address: self._puller.bounds(address, topic) for address in {q.address for q in queues}}
-            found = {q: by_address[q.address].get(q.id) or self._puller.bounds_of_unlisted(q) for q in queues}
-            # A write that is older and still not there was lost with the broker's machine.
-            recent_s = time.monotonic() - _VISIBLE_WITHIN_S
-            if all(found[queue].next_offset >= end or at_s < recent_s for queue, (end, at_s) in unseen.items()):
-                break
-        return [self._keeper.topic(topic).bounds(found[queues[0]])] if self._is_own(topic) else list(found.values())
+        stored = self._stored_bounds(topic)
+        return [self._keeper.topic(topic).bounds(stored[0])] if self._is_own(topic) else stored
 
     def read(
         self,
@@ -157,7 +151,27 @@ class RocketMQ:
     def close(self) -> None:
         self._keeper.stop()
         self._writing.release()
+        with suppress(StorageError):  # So that whatever runs next can read what was written here.
+            for topic in {queue.topic for queue in list(self._unseen)}:
+                self._await_writes(topic)
+        self._unseen = {}
         self._client.close()
+
+    def _stored_bounds(self, topic: str) -> list[Bounds]:
+        """Once they cover our own writes."""
+        queues = self._routes.get(topic).queues
+        unseen = {queue: write for queue in queues if (write := self._unseen.get(queue))}
+        for _ in self._client.attempts("does not yet show what it has stored"):
+            by_address = {address: self._puller.bounds(address, topic) for address in {q.address for q in queues}}
+            found = {q: by_address[q.address].get(q.id) or self._puller.bounds_of_unlisted(q) for q in queues}
+            if all(found[queue].next_offset >= end or not _is_recent(at_s) for queue, (end, at_s) in unseen.items()):
+                break
+        return list(found.values())
+
+    def _await_writes(self, topic: str) -> None:
+        if any(queue.topic == topic and _is_recent(at_s) for queue, (_, at_s) in list(self._unseen.items())):
+            with suppress(UnknownTopicError):
+                self._stored_bounds(topic)
 
     def _is_own(self, topic: str) -> bool:
         return topic.startswith(self._client.own_prefix)
@@ -169,6 +183,11 @@ class RocketMQ:
                     f"topic '{topic}' cannot have its own {name}: RocketMQ at {self._client.address} keeps all "
                     "messages alike, for its fileReservedTime"
                 )
+
+
+def _is_recent(written_s: float) -> bool:
+    """A write that is older and still not there was lost with the broker's machine."""
+    return time.monotonic() - written_s < _VISIBLE_WITHIN_S
 
 
 def _within(page: Page, max_bytes: int) -> Page:

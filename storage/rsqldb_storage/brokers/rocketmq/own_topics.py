@@ -51,9 +51,7 @@ class OwnTopic:
         self._queue = route.queues[0]
         self._helper = self._queue._replace(topic=helper_topic(client, self._queue.topic))
         self._copy = Copy(route.id)
-        self._epochs: dict[
-            tuple[str, int], int
-        ] = {}  # For a writer and an epoch, the first offset that it was seen at.
+        self._epochs: dict[tuple[str, int], int] = {}  # The first offset that each writer and epoch was seen at.
 
     def bounds(self, stored: Bounds) -> Bounds:
         """`stored` are those of what the broker still has."""
@@ -107,7 +105,10 @@ class OwnTopic:
             places.append(self._append(Messages.of([records.encode(span, messages, "none").joined()])))
             ends.append(span.end)
         copy = Copy(self.route.id, made_ms, first, end, tuple(ends), tuple(places), labels)
-        self._append(Messages.of([msgpack.packb([_VERSION, copy])], tags=[_INDEX_TAG]))
+        place = self._append(Messages.of([msgpack.packb([_VERSION, copy])], tags=[_INDEX_TAG]))
+        for _ in self._client.attempts("does not yet show what it has stored"):
+            if self._puller.bounds_of(self._helper).next_offset > place:
+                break
         self._copy = copy
 
     def _survey(self, first: int, end: int) -> tuple[tuple[Label, ...], Integers]:

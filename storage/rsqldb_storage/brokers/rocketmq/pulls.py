@@ -69,7 +69,10 @@ class Puller:
             for body, reached in self._wave(queue, at, stop, min(max_bytes - size_bytes, _WAVE_BYTES)):
                 parts.append(body)
                 at, size_bytes = reached, size_bytes + len(body)
-        return _decoded(b"".join(parts), offset, min(at, stop), lean)
+        pulled = _decoded(b"".join(parts), offset, min(at, stop), lean)
+        if len(pulled.messages) < pulled.next_offset - offset:
+            self._check_gap(queue, offset)
+        return pulled
 
     def stored_ms(self, queue: Queue, offset: int) -> int:
         reply = self._client.call(queue.address, self._pull(queue, offset, offset + 1), _NO_MESSAGES)
@@ -109,6 +112,18 @@ class Puller:
         if full:  # A few short replies, as at the end of one of the broker's files, are no reason to change.
             self._strides[queue] = min(full) if len(full) > 1 + len(starts) // 8 else full[-1]
 
+    def _check_gap(self, queue: Queue, offset: int) -> None:
+        """Compaction leaves gaps. So does a pull, without a word, if the broker has just deleted an expired file.
+
+        It corrects the queue's first offset some seconds later. Until then, the first message has no time.
+        """
+        asked = request(Request.GET_EARLIEST_MSG_STORETIME, topic=queue.topic, queueId=queue.id)
+        is_expiring = self._client.call(queue.address, asked).integer("timestamp") == -1
+        if offset < (first := self.bounds_of(queue).first_offset):
+            raise ExpiredError(queue.topic, queue.id, offset, first)
+        if is_expiring:
+            raise self._not_now(queue, offset, "MESSAGE_WAS_REMOVING")
+
     def _pull(self, queue: Queue, offset: int, stop: int) -> Command:
         fields = {
             "consumerGroup": self._client.group,
@@ -132,11 +147,14 @@ class Puller:
         # Offsets that are being deleted are no gap to pass over: soon they are known to have expired.
         is_gap = reply.code == Reply.PULL_RETRY_IMMEDIATELY and reply.remark != "MESSAGE_WAS_REMOVING"
         if next_offset <= offset or not (reply.code == Reply.SUCCESS or is_gap):
-            raise BrokerDownError(
-                f"RocketMQ at {self._client.address} cannot give offset {offset} of topic '{queue.topic}', "
-                f"queue {queue.id} of {queue.broker}, just now ({reply.remark})"
-            )
+            raise self._not_now(queue, offset, reply.remark)
         return next_offset
+
+    def _not_now(self, queue: Queue, offset: int, remark: str) -> BrokerDownError:
+        return BrokerDownError(
+            f"RocketMQ at {self._client.address} cannot give offset {offset} of topic '{queue.topic}', "
+            f"queue {queue.id} of {queue.broker}, just now ({remark})"
+        )
 
 
 def _decoded(body: bytes, offset: int, stop: int, lean: bool) -> Pulled:

@@ -93,9 +93,9 @@ class Routes:
             if known is None:
                 raise
             shares = []
-        if not shares and known is not None and any(self.is_on(share.address, topic) for share in known.shares):
-            shares = list(known.shares)  # The name server is down, or has just started.
-        if not shares:
+        if not shares and known is not None:
+            shares = list(known.shares)  # The name server may be down, or have just started.
+        if not any(self._may_be_on(share.address, topic) for share in shares):
             self.forget(topic)
             return None
         route = known if known is not None and known.shares == shares else self._numbered(topic, shares)
@@ -134,6 +134,13 @@ class Routes:
         reply = self._client.call(address, request(Request.GET_TOPIC_CONFIG, topic=topic), [Reply.TOPIC_NOT_EXIST])
         return reply.code == Reply.SUCCESS
 
+    def _may_be_on(self, address: str, topic: str) -> bool:
+        """A name server lists a deleted topic for good, if a broker's regular report was on its way at the time."""
+        try:
+            return self.is_on(address, topic)
+        except (AccessError, SettingError):  # A user who may only write cannot ask.
+            return True
+
     def _master(self, broker: Mapping[str, Any]) -> str:
         if "0" not in broker["brokerAddrs"]:
             raise BrokerDownError(f"broker {broker['brokerName']} of RocketMQ at {self._client.address} has no master")
@@ -154,9 +161,11 @@ class Routes:
         if any(notes[queue.broker].get(_NOTES + queue.id, shard) != shard for queue, shard in shards.items()):
             topic_id += 1  # Queues were taken away and others move up, so that offsets by shard no longer hold.
         # One by one, in the order of the shards: whoever finds only the first few then numbers the rest as we do.
-        wanted = [(share, *note) for share in used for note in ((_ID_NOTE, topic_id), (_BROKERS_NOTE, len(used)))]
+        wanted: list[tuple[Share | Queue, int, int]] = [(share, _ID_NOTE, topic_id) for share in used]
+        wanted += [(share, _BROKERS_NOTE, len(used)) for share in used]
+        wanted += [(queue, _NOTES + queue.id, shard) for queue, shard in shards.items()]
         with suppress(AccessError, SettingError):
-            for place, id_, value in (*wanted, *((queue, _NOTES + queue.id, shard) for queue, shard in shards.items())):
+            for place, id_, value in wanted:
                 if notes[place.broker].get(id_) != value:
                     self._groups.commit(place.address, self._client.group, topic, {id_: value})
         limits = {share.broker: share.writable_queues for share in used}

@@ -1,6 +1,7 @@
 import java.nio.charset.StandardCharsets;
 import java.util.*;
 import org.apache.rocketmq.client.consumer.*;
+import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.*;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.compression.CompressionType;
@@ -24,6 +25,7 @@ public class Official {
         TransactionMQProducer producer = new TransactionMQProducer("official");
         producer.setNamesrvAddr(address);
         producer.setSendMsgTimeout(60_000);
+        producer.setMqClientApiTimeout(60_000);
         producer.setTransactionListener(new TransactionListener() {
             public LocalTransactionState executeLocalTransaction(Message message, Object outcome) {
                 return (LocalTransactionState) outcome;
@@ -54,7 +56,9 @@ public class Official {
     static void read(String address, String topic) throws Exception {
         DefaultMQPullConsumer consumer = new DefaultMQPullConsumer("official");
         consumer.setNamesrvAddr(address);
+        consumer.setConsumerPullTimeoutMillis(60_000);
         consumer.start();
+        MQClientManager.getInstance().getOrCreateMQClientInstance(consumer).getMQAdminImpl().setTimeoutMillis(60_000);
         for (MessageQueue queue : consumer.fetchSubscribeMessageQueues(topic)) {
             List<MessageExt> found = consumer.pull(queue, "wanted", 0, 32).getMsgFoundList();
             for (MessageExt message : found == null ? List.<MessageExt>of() : found) {

@@ -21,6 +21,11 @@ def new_topic(adapter, shards=1, *, own=False, compact=False):
     return topic
 
 
+def await_queues(adapter, topic):
+    """Until others can read the adapter's writes too. The broker builds its queues after it has acknowledged them."""
+    adapter.bounds(topic)
+
+
 def read_shards(adapter, topic, max_messages=1 << 20):
     shards = []
     for shard, (offset, end) in enumerate(adapter.bounds(topic)):

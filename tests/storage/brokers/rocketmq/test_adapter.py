@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rsqldb_storage.adapter import Bounds
+from rsqldb_storage.brokers.rocketmq.client import request
 from rsqldb_storage.brokers.rocketmq.codec import frames
+from rsqldb_storage.brokers.rocketmq.codec.codes import Request
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.sends import java_shards
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
@@ -15,7 +18,7 @@ from rsqldb_storage.messages import Messages, Stamp, Values
 from rsqldb_storage.settings import TopicConfig
 from tests.cli.command import Command
 from tests.cluster.network import wait_until
-from tests.storage.brokers.rocketmq.access import new_topic, read_shards, values
+from tests.storage.brokers.rocketmq.access import await_queues, new_topic, read_shards, values
 from tools.brokers import java
 from tools.brokers.broker import PASSWORD, USER
 
@@ -25,6 +28,7 @@ def test_we_and_the_java_client_read_each_other(rocketmq, connect):
     theirs, ours = new_topic(adapter, 7), new_topic(adapter, 2)
     written = Messages.of(["one", None, "other"], ["a b", "c", "d"], ["wanted", "wanted", "unwanted"])
     adapter.write(ours, replace(written, headers=Values.repeat('{"h":"v"}', 3)), None, Stamp("w", 1, 1))
+    await_queues(adapter, ours)
     source = Path(__file__).with_name("Official.java")
     printed = java.run("rocketmq", "Official", rocketmq.address, theirs, ours, sources=[source])
     assert sorted(re.findall(r"^read\|(.*)", printed, re.MULTILINE)) == ["a b|one|v", "c|none|v"]
@@ -58,6 +62,7 @@ def test_mqadmin_shows_our_lag_and_can_add_queues(rocketmq, connect):
     before = adapter.describe(topic)
     adapter.write(topic, Messages.of("abcde"), None, None)
     adapter.commit_offsets(f"job-{topic}", topic, {0: 2})
+    await_queues(adapter, topic)
     assert re.search(
         rf"{topic}\s+broker-a\s+0\s+5\s+2\s+3\s", rocketmq.mqadmin("consumerProgress", "-g", f"job-{topic}")
     )
@@ -112,6 +117,25 @@ def test_a_write_does_not_bring_back_a_deleted_topic(rocketmq, connect):
     assert adapter.describe(topic) is None
 
 
+def test_a_topic_that_only_the_name_server_still_lists_is_gone_and_can_be_made_again(rocketmq, connect):
+    adapter = connect(rocketmq.address)
+    before = adapter.describe(topic := new_topic(adapter))
+    adapter._client.call(rocketmq.broker_address, request(Request.DELETE_TOPIC_IN_BROKER, topic=topic))
+    assert adapter.describe(topic) is connect(rocketmq.address).describe(topic) is None
+    adapter.create_topic(topic, TopicConfig())
+    assert adapter.describe(topic).id != before.id
+
+
+@pytest.mark.parametrize("ending", ["close", "delete"])
+def test_the_end_waits_until_the_broker_has_built_its_queues(rocketmq, connect, monkeypatch, ending):
+    adapter, bounds, late = connect(rocketmq.address), Puller.bounds, [{0: Bounds(0, 0)}] * 3
+    topic = new_topic(adapter)
+    adapter.write(topic, Messages.of("a"), None, None)
+    monkeypatch.setattr(Puller, "bounds", lambda *asked: late.pop() if late and topic in asked else bounds(*asked))
+    adapter.close() if ending == "close" else adapter.delete_topic(topic)
+    assert not late
+
+
 def test_any_name_server_that_answers_will_do(rocketmq, connect):
     unused = f"127.0.0.1:{rocketmq.port + 9}"
     assert new_topic(connect(f"{unused};{rocketmq.address}")) in connect(rocketmq.address).topics()
@@ -150,12 +174,13 @@ def test_a_job_runs_with_the_documented_rights(secure_rocketmq, connect, tmp_pat
     admin = connect(secure_rocketmq.address, access_key=USER, secret_key=PASSWORD)
     source, sink, forbidden = new_topic(admin, 2), new_topic(admin), new_topic(admin)
     admin.write(source, Messages.of(['{"n": 1}', '{"n": 2}']), None, None)
+    await_queues(admin, source)
     topics = {source: "Sub Get", sink: "Pub Sub Get", "rsqldb-sys-*": "Pub Sub Get Create Delete"}
     rights = {f"Topic:{name}": actions for name, actions in topics.items()}
     rights |= {"Group:totals": "Sub Get", "Group:rsqldb-sys-client": "Sub Get"}
     add_user(admin, secure_rocketmq.broker_address, "modest", rights)
     monkeypatch.setenv("ROCKETMQ_SECRET", PASSWORD)
-    options = f"""'connector' = 'rocketmq', 'name-server' = '{secure_rocketmq.address}',
+    options = f"""'connector' = 'rocketmq', 'name-server' = '{secure_rocketmq.address}', 'timeout' = '30 s',
         'access-key' = 'modest', 'secret-key' = '${{env:ROCKETMQ_SECRET}}'"""
     (tmp_path / "job.sql").write_text(f"""
         CREATE TABLE numbers (n INT) WITH ({options}, 'topic' = '{source}');

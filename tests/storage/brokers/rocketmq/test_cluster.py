@@ -2,12 +2,14 @@
 
 import pytest
 
+from rsqldb_storage.brokers.names import OWN_PREFIX
 from rsqldb_storage.brokers.rocketmq import own_topics
 from rsqldb_storage.errors import BrokerDownError, DamageError, ExpiredError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
 from tests.cluster.network import wait_until
-from tests.storage.brokers.rocketmq.access import new_topic, read_shards, values
+from tests.engine.cluster.stepping import IS_LONG
+from tests.storage.brokers.rocketmq.access import await_queues, new_topic, read_shards, values
 from tools.brokers.rocketmq import RocketMQ
 
 pytestmark = [pytest.mark.brokers, pytest.mark.xdist_group("rocketmq")]
@@ -35,8 +37,10 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
     adapter.trim(log, 0, 2)
     large = b"x" * (adapter.describe(state).config.max_message_bytes - 2)
     adapter.write(state, Messages.of(["old", "gone", large, "new", None], [b"\0", "b", "c", b"\0", "b"]), 0, None)
-    uncopied = new_topic(adapter, own=True)
+    uncopied = f"{OWN_PREFIX}other-topic"  # In a namespace that the adapter's own thread does not look after.
+    adapter.create_topic(uncopied, TopicConfig())
     adapter.write(uncopied, Messages.of("a"), 0, None)
+    await_queues(adapter, uncopied)
     monkeypatch.setattr(own_topics, "_DELETES_KEPT_MS", 0)
     for filler in ([b"x"], [large] * 4):  # After the second, the broker is in its next file. So a copy is copied.
         adapter.write(users, Messages.of(filler), 0, None)
@@ -61,10 +65,30 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
         adapter.read(users, 0, 0, 4, 10, 1 << 20)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="RSQLDB_LONG_TESTS=1 runs it: the broker deletes nothing in its first minute")
+def test_a_pull_that_meets_the_deletion_of_a_file_skips_nothing_unnoticed(start_broker, connect):
+    always = ";".join(f"{hour:02}" for hour in range(24))
+    broker = start_broker(RocketMQ, settings={"fileReservedTime": 0, "deleteWhen": always})
+    adapter = connect(broker.address)
+    topic = new_topic(adapter)
+    adapter.write(topic, Messages.of([b"x" * (3 << 20)] * 6), 0, None)  # The last is in the second file.
+    await_queues(adapter, topic)
+
+    def has_expired():
+        try:
+            assert adapter.read(topic, 0, 4, 6, 2, 8 << 20).messages.offsets[0] == 4
+        except (BrokerDownError, ExpiredError) as fault:
+            return isinstance(fault, ExpiredError)
+
+    wait_until(has_expired, "the first file to expire", 200)
+    broker.kill()
+
+
 def test_shards_keep_their_numbers_as_brokers_come_and_go(cluster, start_broker, connect):
     adapter = connect(cluster.address)
     topic = new_topic(adapter, 2)
     adapter.write(topic, Messages.of("a"), 1, None)
+    await_queues(adapter, topic)
     second = start_broker(SecondBroker, settings={"namesrvAddr": cluster.address})
     adapter._topics.create_on(second.broker_address, topic, 2)
     wait_until(lambda: adapter.describe(topic).config.shards == 4, "the second broker's queues")

@@ -1,5 +1,5 @@
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -61,16 +61,18 @@ def test_or_by_another_after_other_writers_and_with_more_queues_and_in_another_o
 
 
 def test_a_send_that_timed_out_on_a_frozen_broker_is_not_repeated(rocketmq, connect, monkeypatch):
-    topic = new_topic(connect(rocketmq.address))
-    adapter, exchange = connect(rocketmq.address, timeout_s=2), Connection.exchange
+    adapter, exchange = connect(rocketmq.address), Connection.exchange
+    topic = new_topic(adapter)
 
     def freezing(connection, asked):
         if asked[0].fields.get("b") != topic:
             return exchange(connection, asked)
-        with rocketmq.paused():
+        with rocketmq.paused(), ExitStack() as stack:
+            stack.callback(connection._socket.settimeout, connection._socket.gettimeout())
+            connection._socket.settimeout(0.5)  # For this send alone.
             return exchange(connection, asked)
 
-    with monkeypatch.context() as patch, pytest.raises(BrokerDownError, match="has not answered for 2 s"):
+    with monkeypatch.context() as patch, pytest.raises(BrokerDownError, match="has not answered for"):
         patch.setattr(Connection, "exchange", freezing)
         adapter.write(topic, STEP, None, Stamp("w", 1, 1))
     assert adapter.write(topic, STEP, None, Stamp("w", 1, 1)) == {}

@@ -14,7 +14,7 @@ import numpy as np
 
 from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
 from rsqldb_storage.brokers.rocketmq.codec.splicing import Stretches, is_utf8, read_at, weave, weave_values
-from rsqldb_storage.messages import Messages
+from rsqldb_storage.messages import PLAIN_IN_JSON, Messages
 from rsqldb_storage.values import Integers, Mask, Values
 
 T = TypeVar("T")
@@ -24,7 +24,6 @@ MAX_BYTES = 32767
 _HEX = {KEYS: "RSQLDB_KEY_HEX", TAGS: "RSQLDB_TAG_HEX"}
 _EMPTY = "RSQLDB_EMPTY"
 _NOT_HEADERS = (KEYS, TAGS, "WAIT", _EMPTY, *_HEX.values())
-_PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 
 def parse(text: str) -> dict[str, str]:
@@ -80,7 +79,7 @@ class Entries:
         data = Stretches(self._data, self._starts[kept], sizes).joined()
         row_sizes = np.bincount(rows, sizes, self._count).astype(np.int64)
         text = data.tobytes()
-        if text.translate(None, _PLAIN_IN_JSON) != b"\1\2" * len(kept) or not is_utf8(text):
+        if text.translate(None, PLAIN_IN_JSON) != b"\1\2" * len(kept) or not is_utf8(text):
             ends = np.cumsum(row_sizes)
             return Values.from_list(_to_json(text[end - size : end]) for end, size in zip(ends, row_sizes, strict=True))
         has_any = row_sizes > 0
