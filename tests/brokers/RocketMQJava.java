@@ -1,7 +1,9 @@
 import com.alibaba.fastjson.*;
 import java.io.*;
 import java.util.*;
+import org.apache.rocketmq.client.ClientConfig;
 import org.apache.rocketmq.client.consumer.*;
+import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.*;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.TopicConfig;
@@ -19,9 +21,14 @@ public class RocketMQJava {
         consumer.setNamesrvAddr(arguments[0]);
         admin.setNamesrvAddr(arguments[0]);
         producer.setSendMsgTimeout(60_000);
+        consumer.setConsumerPullTimeoutMillis(60_000);
+        for (ClientConfig client : List.of(producer, consumer, admin)) client.setMqClientApiTimeout(60_000);
         producer.start();
         consumer.start();
         admin.start();
+        for (ClientConfig client : List.of(producer, admin)) {
+            MQClientManager.getInstance().getOrCreateMQClientInstance(client).getMQAdminImpl().setTimeoutMillis(60_000);
+        }
         BufferedReader orders = new BufferedReader(new InputStreamReader(System.in));
         PrintStream answers = new PrintStream(System.out, true, "UTF-8");
         for (String line; (line = orders.readLine()) != null; ) {

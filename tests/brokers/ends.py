@@ -27,8 +27,8 @@ class End:
 
     @property
     def options(self):
-        """What a table needs besides the address, such as a token."""
-        return {}
+        """What a table needs besides the address, such as a token. On a busy machine, a JVM can rest for seconds."""
+        return {"timeout": "30 s"}
 
     def create(self, topic, shards):
         raise NotImplementedError

@@ -2,7 +2,15 @@
 
 from functools import cached_property
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, IsolationLevel, KafkaError, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.brokers.ends import End, Note
@@ -20,23 +28,31 @@ class OfficialEnd(End):
 
     def create(self, topic, shards, **settings):
         self.admin.create_topics([NewTopic(topic, shards, config=settings)])[topic].result(60)
-        until(lambda: self.shards(topic) == shards)
+        until(lambda: self.served_shards(topic) == shards)
 
     def grow(self, topic, shards):
         self.admin.create_partitions([NewPartitions(topic, shards)])[topic].result(60)
-        until(lambda: self.shards(topic) == shards)
+        until(lambda: self.served_shards(topic) == shards)
+
+    def served_shards(self, topic):
+        """A broker names a partition before it serves it. One that refuses a first batch may store the second."""
+        try:
+            return self.shards(topic) and len(self.ends(topic, IsolationLevel.READ_UNCOMMITTED))
+        except KafkaException:
+            return 0
 
     def shards(self, topic):
         return len(self.admin.list_topics(topic, 60).topics[topic].partitions)
 
     def send(self, topic, notes, compression="zstd"):
         settings = self.settings(partitioner="murmur2_random", compression_type=compression, enable_idempotence=True)
-        producer = Producer(settings)
+        producer, faults = Producer(settings | {"on_delivery": lambda fault, _: faults.append(fault)}), []
         producer.list_topics(topic, 60)
         for note in notes:
             headers = (note.headers or {}) | ({"rsqldb.tag": note.tag} if note.tag else {})
             producer.produce(topic, note.value, note.key, -1 if note.shard is None else note.shard, headers=headers)
-        assert not producer.flush(60)
+        producer.flush(60)
+        assert faults == [None] * len(notes)
 
     def ends(self, topic, isolation):
         asked = {TopicPartition(topic, shard): OffsetSpec.latest() for shard in range(self.shards(topic))}

@@ -11,7 +11,7 @@ from tests.brokers.ends import End, Note
 class OfficialEnd(End):
     @property
     def options(self):
-        return {"admin-url": self.broker.admin_url}
+        return super().options | {"admin-url": self.broker.admin_url}
 
     def client(self):
         return closing(pulsar.Client(self.url, logger=pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)))

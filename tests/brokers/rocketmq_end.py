@@ -3,7 +3,7 @@
 import json
 import subprocess
 from base64 import b64decode, b64encode
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from tests.brokers.ends import End, Note
@@ -40,10 +40,17 @@ class OfficialEnd(End):
         self.ask("send", topic, notes=list(map(plain, notes)))
 
     def receive(self, topic):
+        self.send(self._barrier, [Note(b"x")])
         return [
             Note(value and b64decode(value), key and key.encode(), tag, users_headers(headers), shard)
             for value, key, tag, headers, shard in self.ask("receive", topic)
         ]
+
+    @cached_property
+    def _barrier(self):
+        """The broker builds all queues from one log: once a message here can be read, so can all that came before."""
+        self.create("barrier", 1)
+        return "barrier"
 
     def lag(self, group, topic):
         return self.ask("lag", topic, group=group)

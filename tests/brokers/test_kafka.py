@@ -1,5 +1,6 @@
 """What is Kafka's own: transactions, its clients' ways, Flink's options, SASL and TLS."""
 
+import itertools
 import json
 import random
 import secrets
@@ -9,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import KafkaError, Producer, TopicPartition
 
 from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_storage.brokers.kafka.admin import Admin
+from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.writer import StampedWriter
-from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.errors import BrokerDownError, FencedError
 from rsqldb_storage.messages import Messages, Stamp
 from tests.brokers.ends import Note
 from tests.brokers.kafka_end import OfficialEnd
@@ -122,6 +125,54 @@ def test_a_broker_that_falls_silent_within_a_transaction_is_given_up_in_time(end
     assert [note.value for note in end.receive(topic)] == [b"a"]
 
 
+def test_a_run_that_is_fenced_gives_way_to_a_later_one_that_has_yet_to_write(end, monkeypatch):
+    topic, begin, begun = end.topic(), StampedWriter._begin, []
+    monkeypatch.setattr("rsqldb_storage.brokers.kafka.writer._GIVE_WAY_S", 60)
+    with end.store() as earlier, end.store() as later, ThreadPoolExecutor() as pool:
+        earlier.write(topic, Messages.of(["a"]), stamp=Stamp("w", 1, 1))
+        later.last_stamp(topic, 0, "w")
+        monkeypatch.setattr(StampedWriter, "_begin", lambda *given: begun.append(begin(*given)))
+        stale = pool.submit(earlier.write, topic, Messages.of(["stale"]), stamp=Stamp("w", 1, 2))
+        until(lambda: earlier._broker._writers[topic, "w"]._producer is None or stale.done())
+        later.write(topic, Messages.of(["b"]), stamp=Stamp("w", 2, 2))
+        assert isinstance(stale.exception(60), FencedError)
+    assert not begun
+    assert [note.value for note in end.receive(topic)] == [b"a", b"b"]
+
+
+def test_but_it_goes_on_if_an_earlier_one_has_fenced_it(end):
+    topic = end.topic()
+    with end.store() as earlier, end.store(timeout="1 s") as later:
+        until(lambda: tries(lambda: later.write(topic, Messages.of(["a"]), stamp=Stamp("w", 2, 1)) is not None))
+        with pytest.raises(FencedError):
+            earlier.write(topic, Messages.of(["stale"]), stamp=Stamp("w", 1, 2))
+        until(lambda: tries(lambda: later.write(topic, Messages.of(["b"]), stamp=Stamp("w", 2, 2)) is not None))
+    assert [note.value for note in end.receive(topic)] == [b"a", b"b"]
+
+
+def test_a_commit_that_is_slow_to_reach_its_partition_is_waited_for(end, monkeypatch):
+    topic, ask, late = end.topic(), Admin.firsts_and_ends, [[[0], [0]]] * 3
+    monkeypatch.setattr("rsqldb_storage.brokers.kafka.broker._MARKERS_S", 0)
+    with end.store() as store:
+        store.write(topic, Messages.of(["a"]), stamp=Stamp("w", 1, 1))
+        monkeypatch.setattr(Admin, "firsts_and_ends", lambda *given: late.pop() if late else ask(*given))
+        assert store.bounds(topic, 0) == (0, 2)
+
+
+def test_a_coordinator_that_is_still_loading_is_asked_again(end, monkeypatch):
+    topic, checked, is_loading = end.topic(), GroupOffsets._checked, itertools.cycle([True, False])
+
+    def loading_at_first(offsets, doing, places):
+        if next(is_loading):
+            raise offsets._clients.explain(KafkaError(KafkaError.COORDINATOR_LOAD_IN_PROGRESS), doing)
+        return checked(offsets, doing, places)
+
+    monkeypatch.setattr(GroupOffsets, "_checked", loading_at_first)
+    with end.store() as store:
+        store.commit_offsets(topic, topic, {0: 0})
+        assert store.group_offsets(topic, topic) == {0: 0}
+
+
 def test_epochs_go_on_rising_once_kafka_has_forgotten_a_resting_job(end):
     def groups():
         return {group.group_id for group in end.admin.list_consumer_groups().result(60).valid}
@@ -153,7 +204,7 @@ def test_flinks_tables_run_as_they_are(end, command):
     end.send(source, [Note(b'{"n":1}', b'{"k":"a"}'), Note(b'{"n":2}', b'{"k":"b"}'), Note(None, b'{"k":"a"}')])
     options = f"""
         'connector' = 'upsert-kafka', 'properties.bootstrap.servers' = '{end.broker.address}',
-        'properties.group.id' = 'g', 'key.format' = 'json', 'value.format' = 'json',
+        'timeout' = '30 s', 'properties.group.id' = 'g', 'key.format' = 'json', 'value.format' = 'json',
         'value.json.ignore-parse-errors' = 'true', 'value.json.fail-on-missing-field' = 'false',
         'key.json.fail-on-missing-field' = 'false', 'properties.partition.discovery.interval.ms' = '10000'"""
     outcome = command.run(
@@ -184,7 +235,7 @@ def test_sasl_over_tls_with_a_secret_from_the_environment(end, command, monkeypa
         trust = f"'properties.ssl.truststore.location' = '{ca_file}'," if ca_file else ""
         script = f"""
             CREATE TABLE a (n INT) WITH (
-                'connector' = 'kafka', 'topic' = '{topic}', {trust}
+                'connector' = 'kafka', 'topic' = '{topic}', 'timeout' = '30 s', {trust}
                 'properties.bootstrap.servers' = '{end.broker.secure_address}',
                 'properties.security.protocol' = 'SASL_SSL', 'properties.sasl.mechanism' = 'PLAIN',
                 'properties.sasl.jaas.config' =

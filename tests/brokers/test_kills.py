@@ -16,6 +16,9 @@ from tests.server.serving import until
 
 KILLS = int(os.environ.get("BROKER_KILLS", "1"))
 SMALL_STEPS = ("--set", "batch.max-rows=100", "--set", "checkpoint.interval=300 ms")
+PATIENCE_S = 180  # For a process to start, or to get over a broker that just has, on a busy machine.
+
+pytestmark = pytest.mark.timeout(600)
 
 
 class Sink:
@@ -29,7 +32,7 @@ class Sink:
         self._reached, self._rows = {}, 0
 
     def await_more_than(self, rows, process):
-        until(lambda: self._count(process) > rows)
+        until(lambda: self._count(process) > rows, PATIENCE_S)
 
     def _count(self, process):
         assert process.poll() is None, process.stderr.read()
@@ -51,7 +54,7 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
         end.create(topic, shards)
     end.send_rows(users, [{"user_id": f"u{n}", "user_name": f"Name {n}"} for n in range(50)])
     bought = [{"ticket_id": f"t{n}", "user_id": f"u{n % 50}", "event_time": n} for n in range(6000)]
-    (command.folder / "broker.toml").write_text(end.config(timeout="3 s"))
+    (config := command.folder / "broker.toml").write_text(end.config(timeout="10 s"))  # It is waited out once.
     run = ("run", SAMPLES / "tickets/tickets.sql", "--data", "d", "--config", "broker.toml")
 
     with end.store() as store:
@@ -63,14 +66,16 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
                 kill(process)
     end.broker.kill()
     try:
-        until(lambda: "waits for its broker" in command.kept(f"EXPLAIN JOB '{sink}'").out)
+        until(lambda: "waits for its broker" in command.kept(f"EXPLAIN JOB '{sink}'").out, PATIENCE_S)
     finally:
         end.broker.start()
     end.send_rows(purchases, bought[5000:], shards=2)
-    until(lambda: command.kept("SELECT status FROM sys.jobs").rows == [("running",)])
+    until(lambda: command.kept("SELECT status FROM sys.jobs").rows == [("running",)], PATIENCE_S)
     process.terminate()
-    assert process.wait(60) == 0, process.stderr.read()
-    assert command(*run).status == 0
+    assert process.wait(PATIENCE_S) == 0, process.stderr.read()
+    config.write_text(config.read_text().replace('"10 s"', '"60 s"'))
+    last = command(*run)
+    assert last.status == 0, last.err
 
     assert sorted(end.rows(sink)) == sorted((f"t{n}", f"Name {n % 50}", n) for n in range(6000))
     assert end.lag(sink, purchases) == 0
@@ -112,7 +117,7 @@ def test_a_windowed_job_goes_on_from_an_empty_folder_and_fences_its_earlier_copy
     second = command(*run, "--data", "other")
     assert second.status == 0, second.err
     end.send_rows(source, events[3000:], shards=2)
-    assert first.wait(60) == 1
+    assert first.wait(PATIENCE_S) == 1
     assert "job counts failed" in first.stderr.read()
 
     (command.folder / "job.sql").write_text(script.replace("COUNT(*)", "SUM(k)"))

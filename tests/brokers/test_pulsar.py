@@ -3,17 +3,21 @@
 import json
 import secrets
 import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import _pulsar
 import numpy as np
 import pytest
 
 from rsqldb_storage.brokers.pulsar import offsets, writing
+from rsqldb_storage.brokers.pulsar.client import Client
 from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, FencedError, SettingError, StorageError
 from rsqldb_storage.messages import Messages, Stamp, Values
 from tests.brokers.ends import Note
 from tests.brokers.pulsar_end import OfficialEnd
-from tests.brokers.test_store import everything, tries
+from tests.brokers.test_store import everything, outage, tries
 from tests.server.serving import until
 from tools.brokers import java
 from tools.brokers.pulsar import token
@@ -59,7 +63,7 @@ def test_a_key_goes_where_the_java_client_sends_it(end, in_java):
 
 def test_only_committed_transactions_are_read(end, in_java):
     topic = end.topic()
-    with end.store(timeout="10 s") as store:
+    with end.store() as store:
         in_java(f"key {topic} plain", "begin", f"add {topic} aborted", "abort")
         assert values(store, topic) == [b"plain"]
         in_java("begin", f"add {topic} committed", "commit", "begin", f"add {topic} open", f"key {topic} behind")
@@ -105,14 +109,7 @@ def test_a_topics_own_limit_on_size_is_named_as_a_cause(end):
     topic = end.topic()
     end.admin("POST", f"{topic}/maxMessageSize", 1000)
     with end.store(timeout="1 s") as store:
-
-        def is_named():
-            try:
-                store.write(topic, Messages.of(["x" * 2000]))
-            except BrokerDownError as fault:
-                return "max-message-size" in str(fault)
-
-        until(is_named)
+        until(lambda: "max-message-size" in outage(lambda: store.write(topic, Messages.of(["x" * 2000]))))
 
 
 def test_a_write_that_broke_off_is_completed_although_partitions_were_added(end, monkeypatch):
@@ -151,7 +148,8 @@ def test_a_broker_that_stands_still_costs_no_message_and_adds_none(end):
     assert sorted(note.value for note in end.receive(topic)) == [b"0a", b"0b", b"1a", b"1b", b"2a", b"2b"]
 
 
-def test_a_copy_of_a_job_in_another_folder_writes_nothing(end, command, spawn):
+def test_a_copy_of_a_job_in_another_folder_writes_nothing(end, command, spawn, monkeypatch):
+    monkeypatch.setattr(writing, "_BUSY_WAIT_S", 0.3)
     source, sink = end.topic(), end.topic(2)
     end.send_rows(source, [{"n": 1}])
     (command.folder / "job.sql").write_text(
@@ -185,6 +183,25 @@ def test_a_writer_that_has_ended_keeps_no_copy_out(end):
     with end.store() as first, end.store() as second:
         first.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
         first.end_writer(topic, "job/1")
+        second.write(topic, Messages.of(["b"]), stamp=Stamp("job/1", 2, 2))
+        assert values(second, topic) == [b"a", b"b"]
+
+
+def test_a_slow_refusal_does_not_use_up_the_wait_for_an_earlier_producer_to_go(end, monkeypatch):
+    topic, producer, clock_s = end.topic(), Client.producer, [0]
+    with end.store() as first, end.store() as second:
+
+        def slowly_refused(*asked):
+            try:
+                return producer(*asked)
+            except _pulsar.ProducerBusy:
+                clock_s[0] = 60
+                first.end_writer(topic, "job/1")
+                raise
+
+        first.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        monkeypatch.setattr(Client, "producer", slowly_refused)
+        monkeypatch.setattr(writing, "time", SimpleNamespace(monotonic=lambda: clock_s[0], sleep=time.sleep))
         second.write(topic, Messages.of(["b"]), stamp=Stamp("job/1", 2, 2))
         assert values(second, topic) == [b"a", b"b"]
 
@@ -225,8 +242,10 @@ def test_tls_a_full_name_and_a_token_that_only_the_client_refuses(end):
     with end.store(**urls) as store, pytest.raises(AccessError, match="certificate that is not trusted"):
         store.has_topic(topic)
     wrong = token(key=b"another key" * 4)  # The admin API takes it for no token, which public/default allows.
-    with end.store(token=wrong, timeout="2 s") as store, pytest.raises(BrokerDownError, match="wrong 'token'"):
-        store.write(end.topic(), Messages.of(["a"]))
+    topic = end.topic()
+    with end.store(token=wrong, timeout="2 s") as store:  # A slow admin API may use up that time first.
+        until(lambda: "wrong 'token'" in outage(lambda: store.write(topic, Messages.of(["a"]))))
+    assert end.receive(topic) == []
 
 
 def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, command, monkeypatch):
@@ -234,9 +253,8 @@ def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, comman
     end.broker.admin("PUT", f"persistent/{options['pulsar.namespace']}/theirs")
     with end.store(**options) as store:
         store.create_topic("ours")
-        monkeypatch.setattr("rsqldb_storage.brokers.pulsar.adapter._POLICY_WAIT_S", 60)
-        assert store.write("ours", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
         monkeypatch.setattr("rsqldb_storage.brokers.pulsar.adapter._POLICY_WAIT_S", 0)
+        assert store.write("ours", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
         with pytest.raises(SettingError, match="set-deduplication"):
             store.write("theirs", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
     with_no_rows = f"""

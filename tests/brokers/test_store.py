@@ -31,6 +31,15 @@ def tries(action):
         return False
 
 
+def outage(action):
+    """What it says of a broker that is down, if anything."""
+    try:
+        action()
+    except BrokerDownError as fault:
+        return str(fault)
+    return ""
+
+
 def test_reading_by_pages_by_time_and_by_key_and_waking(end):
     topic = end.topic()
     notes = [Note(b"%d" % number, b"k%d" % (number % 7)) for number in range(300)]

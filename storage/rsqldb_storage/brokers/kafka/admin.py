@@ -154,21 +154,18 @@ class Admin:
         return self._ask(doing, lambda admin: getattr(admin, method)(subject, **named), harmless)
 
     def _ask(self, doing: str, ask: Callable[[Any], Mapping[Any, Any]], harmless: int | None = None) -> list[Any]:
-        """The admin client does not retry, as when a leader or a coordinator moves."""
-        began_s, pause_s = time.monotonic(), 0.01
-        while True:
+        """The admin client does not retry."""
+        began_s = time.monotonic()
+
+        def once() -> list[Any]:
             try:
                 return self._await(ask, began_s)
             except KafkaException as fault:
                 if fault.args[0].code() == harmless:
                     return []
-                error = self._clients.explain(fault.args[0], doing)
-            if not isinstance(error, BrokerDownError):
-                raise error
-            if time.monotonic() + pause_s > began_s + self._timeout_s:
-                raise error
-            time.sleep(pause_s)
-            pause_s = min(pause_s * 2, 0.5)
+                raise self._clients.explain(fault.args[0], doing) from None
+
+        return self._clients.persist(once)
 
     def _await(self, ask: Callable[[Any], Mapping[Any, Any]], began_s: float) -> list[Any]:
         admin = self._connected()

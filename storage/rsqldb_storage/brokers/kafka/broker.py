@@ -21,14 +21,14 @@ from rsqldb_storage.brokers.kafka.group_admin import GroupAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, Readers
 from rsqldb_storage.brokers.kafka.writer import PlainWriter, StampedWriter
-from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, UnknownTopicError
+from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, StorageError, UnknownTopicError
 from rsqldb_storage.messages import Messages, Stamp
 from rsqldb_storage.settings import TopicConfig
 
 _SETTINGS_FRESH_S = 30.0
 _GROUPS_FRESH_S = 2.0
 _MARKERS_S = 1.0
-"""How long to wait for our own messages to show. A commit is answered before the partitions hear of it."""
+"""How long to wait for our own messages to show, if another's transaction holds them back. It may have just ended."""
 
 
 class KafkaBroker:
@@ -42,7 +42,7 @@ class KafkaBroker:
         self._lock = threading.Lock()
         self._writers: dict[tuple[str, str | None], PlainWriter] = {}
         self._described: dict[str, tuple[float, Description]] = {}
-        self._unseen: dict[str, tuple[float, dict[int, int]]] = {}  # When our last write ended, and where.
+        self._unseen: dict[str, tuple[float, dict[int, range]]] = {}  # When our last write ended, and its offsets.
         self._groups: tuple[float, dict[str, list[str]]] | None = None
         self._turns = itertools.count()
 
@@ -73,6 +73,7 @@ class KafkaBroker:
         settings = topic_settings.of_own(config) if is_own else topic_settings.changes(TopicConfig(), config)
         self._admin.create(topic, config.shards, settings)
         self._await(lambda: self.describe(topic) is not None)
+        self._await_leaders(topic, self._known(topic).config.shards)
 
     def alter_topic(self, topic: str, old: TopicConfig, new: TopicConfig) -> None:
         if settings := topic_settings.changes(old, new):
@@ -81,6 +82,7 @@ class KafkaBroker:
         if new.shards > old.shards:
             self._admin.add_partitions(topic, new.shards)
             self._await(lambda: (self._admin.describe(topic) or ("", 0))[1] >= new.shards)
+            self._await_leaders(topic, new.shards)
         self._described.pop(topic, None)
 
     def delete_topic(self, topic: str) -> None:
@@ -94,7 +96,7 @@ class KafkaBroker:
         written_s, written = self._unseen.get(topic, (0.0, {}))
         while True:
             firsts, ends = self._admin.firsts_and_ends(topic, partitions)
-            if time.monotonic() - written_s > _MARKERS_S or all(ends[at] >= end for at, end in written.items()):
+            if time.monotonic() - written_s >= self._patience_s(written, ends):
                 return [Bounds(first, max(first, end)) for first, end in zip(firsts, ends, strict=True)]
             time.sleep(0.002)
 
@@ -141,7 +143,7 @@ class KafkaBroker:
         with self._using(topic, "write to"):
             written = writer.write(described, parts, stamp)
         if stamp is not None and written:
-            self._unseen[topic] = time.monotonic(), {at: offsets.stop for at, offsets in written.items()}
+            self._unseen[topic] = time.monotonic(), written
         return written
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
@@ -184,6 +186,11 @@ class KafkaBroker:
         return known[1].get(topic, [])
 
     def close(self) -> None:
+        with suppress(StorageError):  # So that whatever runs next can read what was written here.
+            for topic, (written_s, _) in list(self._unseen.items()):
+                if time.monotonic() - written_s < self._link.timeout_s:
+                    self.bounds(topic)
+        self._unseen = {}
         self._readers.close()
         self._offsets.close()
         with self._lock:
@@ -230,6 +237,16 @@ class KafkaBroker:
         self._admin.close()
         with self._lock:
             self._writers = {key: writer for key, writer in self._writers.items() if key[0] != topic}
+
+    def _patience_s(self, written: Mapping[int, range], ends: list[int]) -> float:
+        """For a write to show. A commit is answered before the partitions hear of it, and they end where it starts."""
+        if any(ends[at] == offsets.start for at, offsets in written.items()):
+            return self._link.timeout_s
+        return _MARKERS_S if any(ends[at] < offsets.stop for at, offsets in written.items()) else 0.0
+
+    def _await_leaders(self, topic: str, partitions: int) -> None:
+        """A broker names a partition before it serves it. One that refuses a first batch may store the second."""
+        self._clients.persist(lambda: self._admin.firsts_and_ends(topic, partitions))
 
     def _await(self, has_shown: Callable[[], bool]) -> None:
         """The controller answers before the brokers know."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from rsqldb_storage.brokers.kafka.properties import client_settings
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, StorageError, UnknownTopicError
 
 Client = TypeVar("Client")
+Answer = TypeVar("Answer")
 
 _NOWHERE = logging.Logger("librdkafka")  # What matters of its log also comes as an error, and is raised.
 _NOWHERE.addHandler(logging.NullHandler())
@@ -107,6 +108,18 @@ class Clients:
             return SettingError(text)
         is_silence = code in (KafkaError._TIMED_OUT, KafkaError._TIMED_OUT_QUEUE, KafkaError._MSG_TIMED_OUT)
         return self.silence() if is_silence else BrokerDownError(text)
+
+    def persist(self, ask: Callable[[], Answer]) -> Answer:
+        """Asks again after a fault that passes, as when a leader or a coordinator moves, until the time is up."""
+        deadline_s, pause_s = time.monotonic() + self.link.timeout_s, 0.01
+        while True:
+            try:
+                return ask()
+            except BrokerDownError:
+                if time.monotonic() + pause_s > deadline_s:
+                    raise
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 2, 0.5)
 
     @contextmanager
     def explaining(self, doing: str) -> Iterator[None]:

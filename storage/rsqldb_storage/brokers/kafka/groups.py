@@ -20,6 +20,8 @@ _POLL_S = 0.002
 
 
 class GroupOffsets:
+    """A coordinator refuses all until it has loaded its groups, and the consumer gives up within milliseconds."""
+
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self._lock = threading.Lock()
@@ -27,13 +29,25 @@ class GroupOffsets:
 
     def fetch(self, group: str, topic: str, partitions: int) -> list[Any]:
         """Those that it has, once no transaction is about to change them."""
+        return self._clients.persist(lambda: self._fetch(group, topic, partitions))
+
+    def commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
+        self._clients.persist(lambda: self._commit(group, topic, offsets))
+
+    def close(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, {}
+        for consumer, _ in idle.values():
+            consumer.close()
+
+    def _fetch(self, group: str, topic: str, partitions: int) -> list[Any]:
         doing = f"give the offsets of group '{group}'"
         with self._consumer(group, topic, doing) as (consumer, _):
             asked = [TopicPartition(topic, partition) for partition in range(partitions)]
             places = self._checked(doing, consumer.committed(asked, self._clients.link.timeout_s))
         return [place for place in places if place.offset >= 0]
 
-    def commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
+    def _commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
         """A commit that waits for its answer has no time limit, so this one does the waiting."""
         doing, began_s = f"commit the offsets of group '{group}'", time.monotonic()
         with self._consumer(group, topic, doing) as (consumer, answers):
@@ -46,12 +60,6 @@ class GroupOffsets:
             if error is not None:
                 raise self._clients.explain(error, doing)
             self._checked(doing, places)
-
-    def close(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, {}
-        for consumer, _ in idle.values():
-            consumer.close()
 
     def _checked(self, doing: str, places: list[Any]) -> list[Any]:
         for place in places:

@@ -29,6 +29,7 @@ FRAMING_BYTES = 256
 """Room, within a topic's max.message.bytes, for the headers of a batch and of its one record."""
 
 _NOTE_VERSION = 1
+_GIVE_WAY_S, _LOOK_EVERY_S = 5.0, 0.1
 _TAKEN_OVER = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 
 
@@ -144,7 +145,21 @@ class StampedWriter(PlainWriter):
                 if not self._was_fenced(fault.args[0]):
                     raise
             # Kafka lets in whoever started last, who may be an older run. The stamps decide.
+            self._give_way(stamp)
             return self._try(described, parts, stamp, was_fenced=True)
+
+    def _give_way(self, stamp: Stamp) -> None:
+        """A run that has written lets the other show its stamp, or the two could keep fencing each other."""
+        deadline_s = time.monotonic() + min(_GIVE_WAY_S, self._clients.link.timeout_s)
+        while self._is_own and self._last and self._last.epoch == stamp.epoch and time.monotonic() < deadline_s:
+            time.sleep(_LOOK_EVERY_S)
+            self._read_last()
+        self._check_is_latest(stamp, was_fenced=True)
+
+    def _check_is_latest(self, stamp: Stamp, *, was_fenced: bool) -> None:
+        last = self._last
+        if last and (last.epoch > stamp.epoch or (was_fenced and last.epoch == stamp.epoch and not self._is_own)):
+            raise FencedError(f"a later run of the same job writes to topic '{self._topic}' now")
 
     def _was_fenced(self, error: Any) -> bool:
         return error.code() in _TAKEN_OVER or "fenced" in error.str().lower() or error.code() == KafkaError._FATAL
@@ -155,11 +170,9 @@ class StampedWriter(PlainWriter):
         try:
             if described != self._made_for:
                 self._begin(described)
-            if (last := self._last) is not None:
-                if last.epoch > stamp.epoch or (was_fenced and last.epoch == stamp.epoch and not self._is_own):
-                    raise FencedError(f"a later run of the same job writes to topic '{self._topic}' now")
-                if last.sequence >= stamp.sequence:
-                    return {}
+            self._check_is_latest(stamp, was_fenced=was_fenced)
+            if self._last is not None and self._last.sequence >= stamp.sequence:
+                return {}
             return self._commit(parts, stamp)
         except BaseException:
             self.close()

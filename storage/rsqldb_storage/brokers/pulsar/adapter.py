@@ -38,6 +38,7 @@ class PulsarBroker:
         self._writers: dict[tuple[str, str | None], TopicWriter] = {}
         self._known_partitions: dict[str, tuple[float, list[str]]] = {}
         self._settled_ends: dict[str, int] = {}
+        self._deduplicated: set[str] = set()  # The topics for which it was turned on from here.
 
     def topics(self) -> list[str]:
         full_names = self._admin.call("GET", "") + self._admin.call("GET", "partitioned")
@@ -58,6 +59,7 @@ class PulsarBroker:
             return
         with suppress(AccessError, SettingError):  # The broker may have it on anyway. A write checks.
             self._admin.call("POST", f"{topic}/deduplicationEnabled", True)
+            self._deduplicated.add(topic)
         if (config.retention_ms, config.retention_bytes) != (None, None):
             self._set_retention(topic, config)
 
@@ -218,7 +220,7 @@ class PulsarBroker:
         return self._admin.call("GET", f"{partition}/stats?excludePublishers=true&excludeConsumers=true")
 
     def _require_deduplication(self, topic: str, partition: str) -> None:
-        deadline = time.monotonic() + _POLICY_WAIT_S
+        deadline = time.monotonic() + _POLICY_WAIT_S + self._options.timeout_s * (topic in self._deduplicated)
         while self._stats(partition)["deduplicationStatus"] != "Enabled":
             if time.monotonic() > deadline:
                 raise SettingError(

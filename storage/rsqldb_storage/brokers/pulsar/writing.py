@@ -26,7 +26,7 @@ from rsqldb_storage.routing import split
 _NAME = "rsqldb-1-{}"
 _BATCH_BITS, _COUNT_BITS = 16, 10
 _BATCH_MESSAGES, _BATCH_BYTES = 4000, 512 << 10
-_BUSY_WAIT_S = 2  # The broker may not yet have noticed that a killed process is gone.
+_BUSY_WAIT_S = 5  # The broker may not yet have noticed that a killed process is gone.
 
 
 class Producer:
@@ -145,13 +145,14 @@ def job_of(writer: str) -> str:
 
 
 def _open(client: Client, partition: str, name: str | None, writer: str | None) -> Any:
-    deadline = time.monotonic() + _BUSY_WAIT_S
+    deadline = None
     while True:
         try:
             return client.producer(partition, name)
         except _pulsar.ProducerBusy:
             if writer is None:
                 raise
+            deadline = deadline or time.monotonic() + _BUSY_WAIT_S  # From its first answer, however long that took.
             if time.monotonic() > deadline:
                 raise FencedError(
                     f"another copy of this job is writing to '{partition}' on Pulsar at {client.options.service_url} "
