@@ -43,7 +43,9 @@ class Broker:
         self.folder = Path(folder).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.secure, self.sync_flush, self.cheap, self.settings = secure, sync_flush, cheap, dict(settings or {})
-        self.port = port or _free_ports()
+        if not port:
+            self._claim = _claim_ports()
+        self.port: int = port or self._claim.getsockname()[1]
         self.address = f"{HOST}:{self.port}"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -142,11 +144,16 @@ class Broker:
         raise RuntimeError(f"{self.name} did not start:\n{logs}")
 
 
-def _free_ports() -> int:
-    """The first of ten. They are below those of outgoing connections, which could take them during a restart."""
+def _claim_ports() -> socket.socket:
+    """A UDP socket on the first of ten free ports, which keeps other brokers off them while this one starts or is down.
+
+    They are below those of outgoing connections, which could take them too.
+    """
     while True:
         first = random.SystemRandom().randrange(20_000, 32_000, 10)
         with suppress(OSError), ExitStack() as stack:
             for port in range(first, first + 10):
                 stack.enter_context(socket.create_server((HOST, port)))
-            return first
+            claim = socket.socket(type=socket.SOCK_DGRAM)
+            claim.bind((HOST, first))
+            return claim

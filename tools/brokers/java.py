@@ -19,6 +19,7 @@ _FLAGS = [
     "--add-opens=java.management/sun.management=ALL-UNNAMED",
     "-Djava.net.preferIPv4Stack=true",
     "-Dfile.encoding=UTF-8",
+    "-Dcom.rocketmq.remoting.client.connect.timeout=60000",  # A cold JVM on a busy machine needs more than 3 s.
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 ]
 

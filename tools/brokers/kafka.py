@@ -55,8 +55,6 @@ class Kafka(Broker):
                 "log.segment.bytes": 16 << 20,
                 "log.index.size.max.bytes": 1 << 18,
                 "log.cleaner.dedupe.buffer.size": 4 << 20,
-                # After a kill, the broker can register again only once its old session has run out.
-                "broker.session.timeout.ms": 4000,
                 "broker.heartbeat.interval.ms": 500,
             }
         if self.sync_flush:

@@ -61,7 +61,8 @@ class Pulsar(Broker):
         options = ["--config", config, "--no-functions-worker", "--no-stream-storage", "--metadata-dir", metadata]
         options += ["--bookkeeper-dir", self.folder / "bookkeeper", "--bookkeeper-port", self.port + 4]
         self._launch(_STANDALONE.stem, f"rocksdb://{metadata}", *options, sources=[_STANDALONE])
-        self._wait_until(lambda: "public/default" in self.admin("GET", "namespaces/public"))
+        # The last thing that it makes, after public/default, is the topic of its transactions' coordinator.
+        self._wait_until(lambda: self.admin("GET", "persistent/pulsar/system/partitioned?includeSystemTopic=true"))
         if self.secure:
             self.admin("POST", "namespaces/public/default/permissions/anonymous", ["produce", "consume"])
 

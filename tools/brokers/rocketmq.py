@@ -85,6 +85,8 @@ class RocketMQ(Broker):
                 "maxIndexNum": 400_000,
                 # On a busy machine the broker would otherwise turn away requests that have waited 200 ms.
                 "brokerFastFailureEnable": False,
+                "osPageCacheBusyTimeOutMills": 60_000,  # And all sends, while one has taken a second.
+                "cleanFileForciblyEnable": False,  # On a disk that is 85% full, it would delete what tests still need.
             }
         if self.secure:
             settings |= {
