@@ -68,19 +68,21 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
 @pytest.mark.skipif(not IS_LONG, reason="RSQLDB_LONG_TESTS=1 runs it: the broker deletes nothing in its first minute")
 def test_a_pull_that_meets_the_deletion_of_a_file_skips_nothing_unnoticed(start_broker, connect):
     always = ";".join(f"{hour:02}" for hour in range(24))
-    broker = start_broker(RocketMQ, settings={"fileReservedTime": 0, "deleteWhen": always})
+    # So the second file goes well after the broker has corrected its queues, which it does every ten seconds.
+    settings = {"fileReservedTime": 0, "deleteWhen": always, "deleteCommitLogFilesInterval": 2000}
+    broker = start_broker(RocketMQ, settings=settings)
     adapter = connect(broker.address)
     topic = new_topic(adapter)
-    adapter.write(topic, Messages.of([b"x" * (3 << 20)] * 6), 0, None)  # The last is in the second file.
+    adapter.write(topic, Messages.of([b"x" * (3 << 20)] * 11), 0, None)  # Five fill a file.
     await_queues(adapter, topic)
 
     def has_expired():
         try:
-            assert adapter.read(topic, 0, 4, 6, 2, 8 << 20).messages.offsets[0] == 4
+            assert adapter.read(topic, 0, 9, 11, 2, 8 << 20).messages.offsets[0] == 9
         except (BrokerDownError, ExpiredError) as fault:
             return isinstance(fault, ExpiredError)
 
-    wait_until(has_expired, "the first file to expire", 200)
+    wait_until(has_expired, "the second file to expire", 200)
     broker.kill()
 
 
