@@ -26,7 +26,9 @@ def _copy(column: pl.Series) -> pl.Series | None:
         tight = sum(buffer.size for buffer in buffers) < 1.5 * column.estimated_size() + _SLACK_BYTES
         if tight and len(buffers) < 32 + len(column) // 512:
             return None
-    elif not dtype.is_nested():
+        # The oldest level has no views, so this puts the texts end to end in one buffer, which Polars then takes over.
+        return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
+    if not dtype.is_nested():
         return None
     encoded = column.to_frame().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest())
     return pl.read_ipc_stream(encoded.getvalue()).to_series().rechunk()
