@@ -28,6 +28,14 @@ _KNOCK_S = 5.0
 _QUIT_S = 5.0
 _LOADED_LATE = ("pyarrow.compute", "rocksdict")
 """By a process that may not need them. A worker will, and all others would wait for it in the middle of a step."""
+_ALLOCATORS = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "_RJEM_MALLOC_CONF": "narenas:1,oversize_threshold:0,dirty_decay_ms:5000",
+}
+"""For glibc and for Polars's jemalloc: let each step use the memory that the last has freed, on whichever of Ray's
+threads. Faulting in fresh pages takes a fifth of a worker's time otherwise."""
 
 _lock = threading.Lock()
 _joined: list[str] = []
@@ -46,6 +54,7 @@ class RayCluster:
             "max_restarts": -1,
             "max_concurrency": MOST_CALLS,
             "scheduling_strategy": "SPREAD",
+            "runtime_env": {"env_vars": _ALLOCATORS},
         }
         return _Actor(ray.remote(**options)(_ActorWorker).remote())
 
