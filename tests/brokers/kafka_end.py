@@ -15,6 +15,7 @@ from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSp
 
 from tests.brokers.ends import End, Note
 from tests.server.serving import until
+from tests.server.wire.kafka.clients import once_ready
 
 
 class OfficialEnd(End):
@@ -84,7 +85,8 @@ class OfficialEnd(End):
 
     def lag(self, group, topic):
         consumer = Consumer(self.settings(group_id=group, enable_auto_commit=False))
-        places = consumer.committed([TopicPartition(topic, shard) for shard in range(self.shards(topic))], 60)
+        asked = [TopicPartition(topic, shard) for shard in range(self.shards(topic))]
+        places = once_ready(lambda: consumer.committed(asked, 60))
         lag = sum(consumer.get_watermark_offsets(place, 60)[1] - max(place.offset, 0) for place in places)
         consumer.close()
         return lag

@@ -12,8 +12,6 @@ from tests.server.serving import until
 
 TIMEOUT_S = 60
 _QUICK = {"log_level": 0, "retry.backoff.ms": 20, "reconnect.backoff.ms": 20, "reconnect.backoff.max.ms": 100}
-_NOT_YET = {"NOT_LEADER_FOR_PARTITION", "LEADER_NOT_AVAILABLE", "UNKNOWN_TOPIC_OR_PART", "OFFSET_NOT_AVAILABLE"}
-_NOT_YET |= {"NOT_COORDINATOR", "COORDINATOR_NOT_AVAILABLE", "COORDINATOR_LOAD_IN_PROGRESS"}
 
 
 def login(user, password):
@@ -64,18 +62,18 @@ def refusal(action):
 
 
 def once_ready(action):
-    """Kafka announces a leader or a coordinator a moment before it serves, and librdkafka passes some refusals on."""
+    """Kafka announces a leader or a coordinator a moment before it serves, and librdkafka passes the refusals on.
 
-    def works():
+    Which refusal comes depends on how far the broker has got, so only one that lasts counts.
+    """
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while True:
         try:
-            action()
-        except KafkaException as refused:
-            if refused.args[0].name() not in _NOT_YET:
+            return action()
+        except KafkaException:
+            if time.monotonic() > deadline_s:
                 raise
-            return False
-        return True
-
-    until(works)
+        time.sleep(0.02)
 
 
 def create(address, topic, partitions=1, config=None, settings=None):
