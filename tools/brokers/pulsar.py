@@ -85,6 +85,9 @@ class Pulsar(Broker):
             "defaultRetentionTimeInMinutes": -1,
             "defaultRetentionSizeInMB": -1,
             "brokerDeleteInactiveTopicsEnabled": False,
+            # A restart may trim the compacted snapshots of transactions under the broker's own reader. It then stalls
+            # topics for 30 s and drops their clients. Zero turns off compaction that nobody has asked for.
+            "brokerServiceCompactionMonitorIntervalInSeconds": 0,
             "journalSyncData": self.sync_flush is not False,
             "diskUsageThreshold": 0.999,
             "diskUsageWarnThreshold": 0.99,
