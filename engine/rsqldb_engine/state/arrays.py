@@ -21,11 +21,8 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
     """`frame[rows]`, at a fraction of its fixed cost. A few consecutive rows are a slice; others are a copy."""
     if len(rows) <= 1 or (len(rows) < _FEW and _are_consecutive(rows)):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
-    indices = pl.Series(rows.astype(np.uint32))
-    # Column by column, Polars stays on this thread, and does not wait for its pool to wake or come free. Gathering from
-    # several chunks would copy every text.
-    columns = [(each if each.n_chunks() == 1 else each.rechunk())[indices] for each in frame.get_columns()]
-    return frame_of(columns, len(rows))
+    # As one struct, the columns take one call, and Polars does not wait for its pool to wake or come free.
+    return frame.to_struct()[pl.Series(rows.astype(np.uint32))].struct.unnest()
 
 
 def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
