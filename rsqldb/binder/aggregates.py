@@ -11,7 +11,7 @@ from rsqldb.binder.expressions import IS_AN_AGGREGATE, ExpressionBinder, Forbidd
 from rsqldb.binder.python import python_call
 from rsqldb.errors import SqlError
 from rsqldb.expressions import Column, Expression, Literal, PythonFunction, all_of
-from rsqldb.functions import call, can_fail, cast
+from rsqldb.functions import call, can_fail, cast, is_volatile
 from rsqldb.plan.graph import compute
 from rsqldb.plan.nodes import FOLLOW_ORDER, AggregateCall, Node, Sort
 from rsqldb.types import Kind, SqlType
@@ -165,19 +165,22 @@ class BoundCall:
     skip_nulls: bool = True
     python: PythonFunction | None = None
 
-    def planned(self, node: Node, output: Column) -> tuple[Node, AggregateCall]:
-        node, argument = _computed(node, self.argument)
-        node, filter = _computed(node, self.filter)
+    def planned(self, node: Node, output: Column, known: dict[Expression, Column]) -> tuple[Node, AggregateCall]:
+        """`known` collects what one operator's calls compute. Calls that read one column share their state."""
+        node, argument = _computed(node, self.argument, known)
+        node, filter = _computed(node, self.filter, known)
         node, order = with_sorts(node, self.order)
         return node, AggregateCall(
             self.function, output, argument, self.distinct, filter, order, self.separator, self.skip_nulls, self.python
         )
 
 
-def _computed(node: Node, value: Expression | None) -> tuple[Node, Column | None]:
+def _computed(node: Node, value: Expression | None, known: dict[Expression, Column]) -> tuple[Node, Column | None]:
     if value is None:
         return node, None
-    node, (column,) = compute(node, [value])
+    node, (column,) = compute(node, [known.get(value, value)])
+    if not is_volatile(value):
+        known[value] = column
     return node, column
 
 

@@ -115,8 +115,9 @@ class Grouping:
         keys = tuple(self._keys.values())
         node = extend(node, ((column, value) for value, column in self._keys.items()))
         calls = []
+        known: dict[Expression, Column] = {}
         for bound, output in self._calls.items():
-            node, planned = bound.planned(node, output)
+            node, planned = bound.planned(node, output, known)
             calls.append(planned)
         bounds = self._bounds if self._reads_window_time else self._bounds[:2]
         outputs = (*keys, *bounds, *self._calls.values(), *self._masks.values())

@@ -106,8 +106,9 @@ def _over(node: Node, partitioning: _Partitioning, calls: Sequence[tuple[_Call, 
     node, partition = compute(node, partitioning.partition, "partition")
     node, order = with_sorts(node, partitioning.order)
     planned = []
+    known: dict[Expression, Column] = {}
     for call, output in calls:
-        node, aggregate = call.bound.planned(node, output)
+        node, aggregate = call.bound.planned(node, output, known)
         node, default = compute(node, [call.default] if call.default else [], "default")
         shared = {field.name: getattr(aggregate, field.name) for field in fields(aggregate)}
         # With no order all rows are peers, so the default frame is the whole partition.

@@ -94,7 +94,8 @@ class Subqueries:
         if not has_one_row(inner):
             count, only = new_column(types.BIGINT, "rows"), new_column(value.type, value.label)
             picked = BoundCall("first_value" if value.type.members else "max", value.type, value)
-            calls = (BoundCall("count", types.BIGINT).planned(inner, count)[1], picked.planned(inner, only)[1])
+            counted = BoundCall("count", types.BIGINT)
+            calls = (counted.planned(inner, count, {})[1], picked.planned(inner, only, {})[1])
             inner, checked = Aggregate(inner, (), calls), call("single_row", count, only)
         self._later(node, inner, binder, lambda outer: extend(join_one_row(outer, inner), [(result, checked)]))
         return result

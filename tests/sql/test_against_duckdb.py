@@ -120,3 +120,21 @@ def test_query_on_event_time(seed, tmp_path):
         assert Counter(stepper.result().rows()) == world.answer(theirs)
         assert sandbox.rejects() == []
         assert early or above or not stepper.plan.writes[0].updating
+
+
+@pytest.mark.parametrize("table", ["a", "changes"])
+@pytest.mark.parametrize(("over", "grouped"), [("", "GROUP BY k"), ("OVER (PARTITION BY k)", "")])
+def test_calls_that_share_arguments_and_filters(table, over, grouped, tmp_path):
+    calls = [
+        f"{name}({distinct}v + k) {condition} {over}"
+        for name, distinct in (("COUNT", "DISTINCT "), ("SUM", "DISTINCT "), ("SUM", ""), ("MIN", ""))
+        for condition in ("", "FILTER (WHERE v > 1)", "FILTER (WHERE s <> 'p')")
+    ]
+    sql = f"SELECT k, {', '.join(calls)}, BOOL_OR(v > 1) FILTER (WHERE v > 1) {over} FROM {table} {grouped}"
+    with Sandbox(tmp_path) as sandbox:
+        world, stepper = World(Random(0), sandbox), start(0, sandbox, sql)
+        for _ in range(12):
+            world.change([table])
+            stepper.settle()
+            assert Counter(stepper.result().rows()) == world.answer(sql)
+        stepper.close()

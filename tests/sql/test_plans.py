@@ -12,6 +12,7 @@ import pytest
 from rsqldb import planner
 from rsqldb.optimizer import PASSES
 from rsqldb.plan.describe import describe_plan
+from rsqldb.plan.graph import nodes_of
 from rsqldb.plan.stored import nodes_to_plain
 from tests.sql.sandbox import Sandbox
 
@@ -57,6 +58,23 @@ def test_pass(name, sandbox):
 def test_a_query_always_gets_the_same_columns(sandbox):
     sql = "SELECT item, COUNT(DISTINCT price + 1) FROM bids GROUP BY item"
     assert nodes_to_plain(sandbox.plan(sql).outputs) == nodes_to_plain(sandbox.plan(sql).outputs)
+
+
+@pytest.mark.parametrize(
+    ("calls", "arguments", "filters"),
+    [
+        ("COUNT(DISTINCT LOWER(note)), COUNT(DISTINCT LOWER(note)) FILTER (WHERE price > 1)", 1, 1),
+        ("SUM(price * 2) FILTER (WHERE price > 1), COUNT(*) FILTER (WHERE price > 1)", 1, 1),
+        ("SUM(price * 2) OVER (ORDER BY ts), MAX(price * 2) OVER (ORDER BY ts)", 1, 0),
+        ("SUM(price * 2), MAX(price * 3)", 2, 0),
+        ("MIN(RAND()) FILTER (WHERE RAND() > 0.5), MAX(RAND()) FILTER (WHERE RAND() > 0.5)", 2, 2),
+    ],
+)
+def test_calls_read_one_column_for_equal_expressions_unless_random(calls, arguments, filters, sandbox):
+    nodes = nodes_of(sandbox.plan(f"SELECT {calls} FROM bids").outputs)
+    planned = [call for node in nodes for call in getattr(node, "calls", ())]
+    assert len({call.argument for call in planned} - {None}) == arguments
+    assert len({call.filter for call in planned} - {None}) == filters
 
 
 def test_explain_says_what_each_operator_keeps(sandbox):
