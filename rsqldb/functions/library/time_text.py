@@ -51,7 +51,7 @@ def _each_once(pattern: str, ticks: pl.Series) -> pl.Series:
     """A batch's times mostly lie close together, and can then be looked up by their distance from the first."""
     first, last = ticks.min(), ticks.max()
     if isinstance(first, int) and isinstance(last, int) and last - first < min(len(ticks), _MOST_KEPT_TEXTS):
-        return _texts_between(pattern, first, last).gather(ticks - first)
+        return _texts_between(pattern, first, last)[(ticks - first).cast(pl.UInt32)]  # `gather` would run a query.
     distinct = ticks.unique().sort()
     return _texts(pattern, distinct).gather(distinct.search_sorted(ticks))
 
