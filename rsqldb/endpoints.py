@@ -7,12 +7,15 @@ from typing import Any, Protocol
 import polars as pl
 
 from rsqldb.expressions import PythonFunction
+from rsqldb.records import stored
 from rsqldb.relations import Table, TableColumn
 from rsqldb.types import SqlType
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.formula import Formula
 from rsqldb_engine.ordering import SortKey
 from rsqldb_engine.topology import EventTime
+
+stored("SortKey")(SortKey)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Read:
     """Values of a materialized view's key. Other rows may be left out."""
 
 
+@stored("Write")
 @dataclass(frozen=True)
 class Write:
     table: Table | None

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from rsqldb.records import stored
 from rsqldb.redaction import hide_secrets, hide_secrets_of
 from rsqldb_storage.errors import Error
 
 SHOWN_LINE_CHARACTERS = 160
 
 
+@stored("Place")
 @dataclass(frozen=True)
 class Place:
     """A character of a script."""
@@ -36,6 +38,7 @@ class Place:
         return f"  {shown.rstrip()}\n  {' ' * (column - 1 - skipped)}^"
 
 
+@stored("SqlText")
 @dataclass(frozen=True)
 class SqlText:
     """A piece of a script, such as a query or an expression, that still knows where it stood."""

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from typing import Literal as OneOf
 
+from rsqldb.records import stored
 from rsqldb.types import BOOLEAN, SqlType
 
 
+@stored("Column")
 @dataclass(frozen=True)
 class Column:
     """A column of a plan. Its id is unique in the whole plan, so moving an expression never renumbers it."""
@@ -23,6 +25,7 @@ class Column:
         return f"c{self.id}"
 
 
+@stored("Literal")
 @dataclass(frozen=True)
 class Literal:
     value: bool | int | float | str | bytes | None
@@ -31,6 +34,7 @@ class Literal:
     type: SqlType
 
 
+@stored("Call")
 @dataclass(frozen=True)
 class Call:
     """A function of the registry. Operators, casts and CASE are functions too."""
@@ -44,6 +48,7 @@ PythonKind = OneOf["row", "batch", "table", "aggregate"]
 PythonRole = OneOf["call", "add", "result"]
 
 
+@stored("PythonParameter")
 @dataclass(frozen=True)
 class PythonParameter:
     name: str
@@ -54,6 +59,7 @@ class PythonParameter:
     repeats: bool = False
 
 
+@stored("PythonFunction")
 @dataclass(frozen=True)
 class PythonFunction:
     """A user's function, as a plan knows it."""
@@ -78,6 +84,7 @@ class PythonFunction:
         return [index for index in range(count) if not self.parameter(index).takes_null]
 
 
+@stored("PythonCall")
 @dataclass(frozen=True)
 class PythonCall(Call):
     python: PythonFunction

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rsqldb.errors import SqlError
+from rsqldb.records import stored
 from rsqldb.relations import Table
 from rsqldb_engine.connectors.files.listing import is_within, list_files, path_of
 
 
+@stored("FileAccess")
 @dataclass(frozen=True)
 class FileAccess:
     folder: str | None = None

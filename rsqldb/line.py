@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
+from rsqldb.records import stored
 from rsqldb.remote.address import Address, locate
 from rsqldb.syntax import statements as s
 
@@ -26,6 +27,7 @@ READING = (*GIVES_ROWS, s.Set, s.Reset)
 """The statements that change nothing outside their session."""
 
 
+@stored("Script")
 @dataclass(frozen=True)
 class Script:
     """SQL, and how its sender wants it run."""

@@ -1,21 +1,51 @@
-"""Frozen dataclasses as plain msgpack values, and back. Only the classes that the caller names are ever built."""
+"""Serializes frozen dataclasses and enums as plain msgpack values.
 
-from collections.abc import Iterable, Mapping
+Each class is stored under an explicit tag, so that renaming it, or one of its fields, changes no stored byte. Reading
+builds only the classes that the caller names.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 CLASS = "$"
 _MAPPING, _SET = "mapping", "set"
 
 
+class StoredForm(NamedTuple):
+    """The names under which a class is stored."""
+
+    tag: str
+    names: Mapping[str, str]
+    """The stored name of each field or enum member, by its name in Python."""
+
+
+STORED_FORMS: dict[type, StoredForm] = {}
+
+
+def stored(tag: str, /, **stored_names: str) -> Callable[[T], T]:
+    """Gives a class its tag. The keywords name the fields or members that are stored under another name."""
+
+    def register(kind: Any) -> Any:
+        own = list(kind.__members__) if issubclass(kind, Enum) else [field.name for field in fields(kind)]
+        STORED_FORMS[kind] = StoredForm(tag, {name: name for name in own} | stored_names)
+        return kind
+
+    return register
+
+
 def to_plain(value: Any) -> Any:
     """Fields that hold their default are left out, so a field added later reads as its default from older data."""
     if isinstance(value, Enum):
-        return {CLASS: type(value).__name__, "name": value.name}
+        tag, names = STORED_FORMS[type(value)]
+        return {CLASS: tag, "name": names[value.name]}
     if is_dataclass(value):
+        tag, names = STORED_FORMS[type(value)]
         given = [f.name for f in fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
-        return {CLASS: type(value).__name__} | {name: to_plain(getattr(value, name)) for name in given}
+        return {CLASS: tag} | {names[name]: to_plain(getattr(value, name)) for name in given}
     if isinstance(value, Mapping):
         return {CLASS: _MAPPING, "items": [[to_plain(key), to_plain(item)] for key, item in value.items()]}
     if isinstance(value, frozenset):
@@ -26,7 +56,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(data: Any, classes: Iterable[type]) -> Any:
-    known = {kind.__name__: kind for kind in classes}
+    known = {STORED_FORMS[kind].tag: kind for kind in classes}
 
     def build(part: Any) -> Any:
         if isinstance(part, list | tuple):
@@ -38,8 +68,9 @@ def from_plain(data: Any, classes: Iterable[type]) -> Any:
         if part[CLASS] == _SET:
             return frozenset(build(part["items"]))
         kind = known[part[CLASS]]
+        own = {stored_name: name for name, stored_name in STORED_FORMS[kind].names.items()}
         if issubclass(kind, Enum):
-            return kind[part["name"]]
-        return kind(**{name: build(item) for name, item in part.items() if name != CLASS})
+            return kind[own[part["name"]]]
+        return kind(**{own[name]: build(item) for name, item in part.items() if name != CLASS})
 
     return build(data)

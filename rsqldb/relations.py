@@ -6,9 +6,11 @@ from typing import Protocol
 
 from rsqldb.errors import SqlText
 from rsqldb.expressions import PythonFunction
+from rsqldb.records import stored
 from rsqldb.types import SqlType
 
 
+@stored("TableColumn")
 @dataclass(frozen=True)
 class TableColumn:
     name: str
@@ -23,12 +25,14 @@ class TableColumn:
     comment: str | None = None
 
 
+@stored("Watermark")
 @dataclass(frozen=True)
 class Watermark:
     column: str
     expression: SqlText
 
 
+@stored("Table")
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -45,6 +49,7 @@ class Table:
     """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""
 
 
+@stored("View")
 @dataclass(frozen=True)
 class View:
     name: str

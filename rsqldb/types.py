@@ -6,12 +6,14 @@ from enum import StrEnum
 
 import polars as pl
 
+from rsqldb.records import stored
 from rsqldb_engine.batch import INSTANT
 from rsqldb_engine.batch import TIMESTAMP as TIMESTAMP_DTYPE
 
 MAX_DECIMAL_DIGITS = 38
 
 
+@stored("Kind")
 class Kind(StrEnum):
     NULL = "NULL"
     BOOLEAN = "BOOLEAN"
@@ -35,6 +37,7 @@ class Kind(StrEnum):
     ROW = "ROW"
 
 
+@stored("SqlType")
 @dataclass(frozen=True)
 class SqlType:
     kind: Kind

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from rsqldb.catalog import system
 from rsqldb.errors import Place, SqlError, SqlText, near_miss
+from rsqldb.records import stored
 from rsqldb.relations import Table, TableColumn, View, Watermark
 from rsqldb.syntax.lexer import fingerprint
 from rsqldb.types import Kind, SqlType
@@ -12,6 +13,7 @@ from rsqldb.types import Kind, SqlType
 Relation = Table | View
 
 
+@stored("Entry")
 @dataclass(frozen=True)
 class Entry:
     relation: Relation

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rsqldb.file_access import FileAccess
+from rsqldb.records import stored
 
 State = Literal["active", "stopped", "finished", "failed", "paused"]
 """An active job is meant to go on, whether or not a process runs it just now."""
 
 
+@stored("JobRecord")
 @dataclass(frozen=True)
 class JobRecord:
     name: str

@@ -1,4 +1,4 @@
-"""The nodes of a plan. They are plain data, and a job stores them: rename nothing, and give new fields a default.
+"""The nodes of a plan. They are plain data, and a job stores them, so a new field needs a default.
 
 A plan is a graph. A node that several others read is the same object, and is computed once. The binder writes what
 a query means; fields that have a default are filled in by the optimizer.
@@ -9,6 +9,7 @@ from typing import Literal as OneOf
 
 from rsqldb.expressions import Column, Expression, Literal, PythonFunction, columns_of
 from rsqldb.plan.caching import cached
+from rsqldb.records import stored
 from rsqldb.relations import Table, TableColumn
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import Windows
@@ -18,11 +19,15 @@ JoinKind = OneOf["inner", "left", "right", "full", "semi", "anti", "mark"]
 FOLLOW_ORDER = ("first_value", "last_value", "listagg", "array_agg")
 """The aggregates whose result depends on the order of their rows."""
 
+stored("Horizon")(Horizon)
+stored("Windows")(Windows)
+
 
 def present(*columns: Column | None) -> Columns:
     return tuple(column for column in columns if column is not None)
 
 
+@stored("Sort")
 @dataclass(frozen=True)
 class Sort:
     column: Column
@@ -30,6 +35,7 @@ class Sort:
     nulls_last: bool = False
 
 
+@stored("Timing")
 @dataclass(frozen=True)
 class Timing:
     """A time column by which an operator closes and frees what it holds."""
@@ -40,6 +46,7 @@ class Timing:
     """This is the first such operator on its path, so it rejects the late rows."""
 
 
+@stored("GroupClosing")
 @dataclass(frozen=True)
 class GroupClosing:
     """A key that is a window's bound: its group is complete once the horizon has passed it."""
@@ -49,6 +56,7 @@ class GroupClosing:
     early: bool
 
 
+@stored("AggregateCall")
 @dataclass(frozen=True)
 class AggregateCall:
     function: str
@@ -67,6 +75,7 @@ class AggregateCall:
         return present(self.argument, self.filter, *(sort.column for sort in self.order))
 
 
+@stored("OverCall")
 @dataclass(frozen=True)
 class OverCall(AggregateCall):
     unit: OneOf["rows", "range"] = "range"
@@ -81,6 +90,7 @@ class OverCall(AggregateCall):
         return present(*super().uses, self.default)
 
 
+@stored("Node")
 @dataclass(frozen=True, eq=False)
 class Node:
     @property
@@ -111,6 +121,7 @@ class Unary(Node):
         return (self.input,)
 
 
+@stored("EventTime")
 @dataclass(frozen=True)
 class EventTime:
     """A source's event time and watermark, as timestamps computed from its columns."""
@@ -119,6 +130,7 @@ class EventTime:
     watermark: Expression
 
 
+@stored("Scan")
 @dataclass(frozen=True, eq=False)
 class Scan(Node):
     table: Table
@@ -135,6 +147,7 @@ class Scan(Node):
         return present(*(column for column, _ in self.fields), self.deleted)
 
 
+@stored("Values")
 @dataclass(frozen=True, eq=False)
 class Values(Node):
     outputs: Columns
@@ -145,6 +158,7 @@ class Values(Node):
         return self.outputs
 
 
+@stored("Filter")
 @dataclass(frozen=True, eq=False)
 class Filter(Unary):
     condition: Expression
@@ -154,6 +168,7 @@ class Filter(Unary):
         return columns_of(self.condition)
 
 
+@stored("Project")
 @dataclass(frozen=True, eq=False)
 class Project(Unary):
     outputs: tuple[tuple[Column, Expression], ...]
@@ -167,6 +182,7 @@ class Project(Unary):
         return tuple(column for column, _ in self.outputs)
 
 
+@stored("Changes")
 @dataclass(frozen=True, eq=False)
 class Changes(Unary):
     """Turns messages into an updating table: by key as upserts or, with no key, by whole rows."""
@@ -184,6 +200,7 @@ class Changes(Unary):
         return present(*(column for column in self.input.columns if column != self.deleted), self.arrival)
 
 
+@stored("Stamp")
 @dataclass(frozen=True, eq=False)
 class Stamp(Unary):
     """Adds values that cannot be computed again from the row: its number by arrival, the clock, random numbers."""
@@ -200,6 +217,7 @@ class Stamp(Unary):
         return columns_of(*(expression for _, expression in self.outputs))
 
 
+@stored("Union")
 @dataclass(frozen=True, eq=False)
 class Union(Node):
     branches: tuple[Node, ...]
@@ -215,6 +233,7 @@ class Union(Node):
         return self.outputs
 
 
+@stored("Unnest")
 @dataclass(frozen=True, eq=False)
 class Unnest(Unary):
     array: Column
@@ -232,6 +251,7 @@ class Unnest(Unary):
         return {self.array}
 
 
+@stored("Sessions")
 @dataclass(frozen=True)
 class Sessions:
     keys: Columns
@@ -239,6 +259,7 @@ class Sessions:
     zone: str | None
 
 
+@stored("Windowing")
 @dataclass(frozen=True)
 class Windowing:
     """How rows get their windows, and the columns for a window's start, end and own time."""
@@ -261,6 +282,7 @@ class Windowing:
         return {self.time, *(self.shape.keys if isinstance(self.shape, Sessions) else ())}
 
 
+@stored("Window")
 @dataclass(frozen=True, eq=False)
 class Window(Unary):
     """Each row once for each window that holds it."""
@@ -276,6 +298,7 @@ class Window(Unary):
         return self.windowing.uses
 
 
+@stored("Aggregate")
 @dataclass(frozen=True, eq=False)
 class Aggregate(Unary):
     keys: Columns
@@ -295,6 +318,7 @@ class Aggregate(Unary):
         return (*self.keys, *bounds, *(call.output for call in self.calls))
 
 
+@stored("Over")
 @dataclass(frozen=True, eq=False)
 class Over(Unary):
     partition: Columns
@@ -318,6 +342,7 @@ class Over(Unary):
         return any(call.function in whole_partition or call.end is None or call.end > 0 for call in self.calls)
 
 
+@stored("TopN")
 @dataclass(frozen=True, eq=False)
 class TopN(Unary):
     partition: Columns
@@ -344,6 +369,7 @@ class TopN(Unary):
         return self.ranking == "row_number" and not (self.order or self.ties or self.newest_first)
 
 
+@stored("JoinKey")
 @dataclass(frozen=True)
 class JoinKey:
     left: Column
@@ -351,6 +377,7 @@ class JoinKey:
     null_safe: bool = False
 
 
+@stored("Interval")
 @dataclass(frozen=True)
 class Interval:
     """The right time lies between the left time plus `lower_us` and the left time plus `upper_us`."""
@@ -380,6 +407,7 @@ class Binary(Node):
         return {*columns_of(self.condition), *(side for key in self.keys for side in (key.left, key.right)), *times}
 
 
+@stored("Join")
 @dataclass(frozen=True, eq=False)
 class Join(Binary):
     mark: Column | None = None
@@ -395,6 +423,7 @@ class Join(Binary):
         return (*self.left.columns, *(self.right.columns if gives_right else ()), *self.adds)
 
 
+@stored("LookupJoin")
 @dataclass(frozen=True, eq=False)
 class LookupJoin(Binary):
     """Each left row meets the right table as it is when the row is processed."""
@@ -403,6 +432,7 @@ class LookupJoin(Binary):
     """The table only appends, and its latest row for the join key counts."""
 
 
+@stored("VersionJoin")
 @dataclass(frozen=True, eq=False, kw_only=True)
 class VersionJoin(Binary):
     """Each left row meets the version of its time. The optimizer turns the right table into its versions."""
@@ -415,6 +445,7 @@ class VersionJoin(Binary):
         return {*super().uses, *present(self.as_of, self.deleted)}
 
 
+@stored("Output")
 @dataclass(frozen=True, eq=False)
 class Output(Unary):
     table: Table | None

@@ -1,7 +1,7 @@
 """Plans as plain values, for storing and for comparing."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rsqldb import expressions, relations, types
@@ -11,7 +11,7 @@ from rsqldb.plan import nodes
 from rsqldb.plan.changes import is_updating
 from rsqldb.plan.graph import Outputs, nodes_of, with_inputs
 from rsqldb.plan.state import state_of
-from rsqldb.records import from_plain, to_plain
+from rsqldb.records import STORED_FORMS, from_plain, to_plain
 from rsqldb_engine.time import Horizon
 from rsqldb_engine.windows import Windows
 
@@ -20,7 +20,7 @@ CLASSES: tuple[type, ...] = (
         kind
         for module in (nodes, expressions)
         for kind in vars(module).values()
-        if isinstance(kind, type) and is_dataclass(kind)
+        if isinstance(kind, type) and kind in STORED_FORMS
     ),
     *(types.Kind, types.SqlType, relations.Table, relations.TableColumn, Horizon, Windows),
 )

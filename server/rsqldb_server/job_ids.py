@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rsqldb import quantities
 from rsqldb.errors import SqlText
 from rsqldb.line import PlannedJob
+from rsqldb.records import stored
 from rsqldb.redaction import hide_secrets
 from rsqldb.syntax import statements as s
 from rsqldb.syntax.lexer import fingerprint
@@ -14,6 +15,7 @@ from rsqldb.syntax.lexer import fingerprint
 _LONGEST_ID = 150
 
 
+@stored("Submitted")
 @dataclass(frozen=True)
 class Submitted:
     sql: str

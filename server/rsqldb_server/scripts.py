@@ -15,6 +15,7 @@ from rsqldb.execution.session import Session
 from rsqldb.file_access import FileAccess
 from rsqldb.journal import Journal
 from rsqldb.line import READING, Script
+from rsqldb.records import stored
 from rsqldb.relations import Table
 from rsqldb.results.feed import Feed
 from rsqldb.syntax import statements as s
@@ -30,6 +31,7 @@ _NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand)
 """Done a second time, these could undo what has happened since the first."""
 
 
+@stored("Order")
 @dataclass(frozen=True)
 class Order:
     script: Script
@@ -39,6 +41,7 @@ class Order:
     """Each statement is listed under an id, and a SELECT is a job."""
 
 
+@stored("Unfinished")
 @dataclass(frozen=True)
 class Unfinished:
     order: Order

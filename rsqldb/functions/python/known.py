@@ -9,10 +9,12 @@ from rsqldb.expressions import PythonFunction
 from rsqldb.functions.python import modules
 from rsqldb.functions.python.declaring import declare, usage
 from rsqldb.journal import Journal
+from rsqldb.records import stored
 from rsqldb_engine.errors import JobError
 from rsqldb_storage.store import Store
 
 
+@stored("Created")
 @dataclass(frozen=True)
 class Created:
     """What CREATE FUNCTION keeps. The types are read from the code whenever a query is planned."""
