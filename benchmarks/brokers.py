@@ -21,8 +21,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from rsqldb_storage.brokers.address import BrokerAddress
 from rsqldb_storage.brokers.store import BrokerStore
-from rsqldb_storage.brokers.target import Target
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tools.brokers import namespace
@@ -129,8 +129,8 @@ def race_on(name: str, races: list[str], scale: float, quix_python: str) -> bool
         lines = [f'[message_storage]\nbroker = "{url}"\n[message_storage.{name}]']
         (folder / "broker.toml").write_text("\n".join(lines + [f'{key} = "{text}"' for key, text in options.items()]))
         ours: list[object] = [sys.executable, "-m", "rsqldb_cli", "run", "--data", "data", "--config", "broker.toml"]
-        target, met = Target.of_url(url), True
-        with BrokerStore(Target(target.kind, {**target.options, **options})) as store:
+        target, met = BrokerAddress.of_url(url), True
+        with BrokerStore(BrokerAddress(target.kind, {**target.options, **options})) as store:
             # A new broker makes its own topics, and compiles its code, at first use.
             timed(f"(warming {name} up)", [*ours, JOBS / "warm_up.sql"], folder, 0)
             if name in races:

@@ -7,7 +7,7 @@ from rsqldb import quantities as q
 from rsqldb.errors import Place, SqlError
 from rsqldb.relations import Table
 from rsqldb_engine.formats import registry
-from rsqldb_storage.brokers import BROKERS, names, target
+from rsqldb_storage.brokers import BROKERS, address, names
 from rsqldb_storage.brokers.broker import BrokerKind
 from rsqldb_storage.errors import SettingError
 
@@ -42,7 +42,7 @@ READERS: dict[str, Callable[[str], Any]] = {
 
 def kind_of(table: Table) -> BrokerKind | None:
     connector = table.options.get("connector")
-    return target.kind_named(connector.removeprefix("upsert-")) if connector in CONNECTORS else None
+    return address.kind_named(connector.removeprefix("upsert-")) if connector in CONNECTORS else None
 
 
 def connection_options(table: Table) -> dict[str, str]:
@@ -50,7 +50,7 @@ def connection_options(table: Table) -> dict[str, str]:
     if (kind := kind_of(table)) is None:
         return {}
     given = table.options.items()
-    return {key: text for key, text in given if key != OFFSET_RESET and target.is_option(kind, key)}
+    return {key: text for key, text in given if key != OFFSET_RESET and address.is_option(kind, key)}
 
 
 def without_login(table: Table) -> Mapping[str, str]:
@@ -67,7 +67,7 @@ def known(table: Table) -> set[str]:
     if (kind := kind_of(table)) is None:
         return set()
     own = (option for option in kind.options if not option.endswith("."))
-    return {*READERS, *target.COMMON_OPTIONS, kind.address_option, *own, *connection_options(table)}
+    return {*READERS, *address.COMMON_OPTIONS, kind.address_option, *own, *connection_options(table)}
 
 
 def key_columns(table: Table) -> tuple[str, ...]:
@@ -100,7 +100,7 @@ def check(table: Table, place: Place) -> None:
         raise SqlError(f"groups with {names.OWN_PREFIX} in their names belong to the database", place)
     try:
         names.check_topic_name(kind, table.options.get("topic", table.name))
-        target.timeout_s(table.options.get("timeout", target.DEFAULT_TIMEOUT))
+        address.timeout_s(table.options.get("timeout", address.DEFAULT_TIMEOUT))
         if "${" not in (namespace := table.options.get("namespace", names.DEFAULT_NAMESPACE)):
             names.check_namespace(namespace)
     except SettingError as fault:

@@ -28,7 +28,7 @@ from rsqldb_engine.state.disk import StateDisk
 from rsqldb_storage.brokers.names import check_topic_name
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError
-from rsqldb_storage.messaging.groups import Progress
+from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store
 from rsqldb_storage.store import Store
 
@@ -83,7 +83,7 @@ class Database:
         if isinstance(self.store, BrokerStore) and table.view_key is None and (topic := topic_of(table)):
             check_topic_name(self.store.target.kind, topic)
 
-    def group_progress(self) -> list[Progress]:
+    def group_progress(self) -> list[GroupProgress]:
         """For listings that must answer while a job waits for its broker. There is then none."""
         reports = (run.job.report() for run in self.jobs.running().values())
         is_down = any(report.status == "retrying" and isinstance(report.error, BrokerDownError) for report in reports)

@@ -45,10 +45,10 @@ def on_pulsar(address: str, source: str, sink: str, shards: int, count: int) -> 
 
 def on_rocketmq(address: str, source: str, sink: str, shards: int, count: int) -> None:
     """The client is our own, and works on batches."""
-    from rsqldb_storage.brokers.target import Target
+    from rsqldb_storage.brokers.address import BrokerAddress
     from rsqldb_storage.messages import Messages
 
-    broker = Target.of_url(f"rocketmq://{address}").connect()
+    broker = BrokerAddress.of_url(f"rocketmq://{address}").connect()
     for shard, (offset, end_offset) in enumerate(broker.bounds(source)[:shards]):
         while offset < end_offset:
             messages, offset = broker.read(source, shard, offset, end_offset, 100_000, 16 << 20, True)

@@ -9,8 +9,8 @@ from rsqldb import broker_options
 from rsqldb.errors import SqlError
 from rsqldb.file_access import FileAccess
 from rsqldb.relations import Table
+from rsqldb_storage.brokers.address import FROM_ENVIRONMENT, BrokerAddress
 from rsqldb_storage.brokers.store import BrokerStore
-from rsqldb_storage.brokers.target import FROM_ENVIRONMENT, Target
 from rsqldb_storage.settings import StoreConfig
 
 _PASSWORD = re.compile(r"sasl\.(password|jaas)")
@@ -26,17 +26,20 @@ class Brokers:
         self._stores: dict[object, BrokerStore] = {}
         self._opened = ExitStack()
 
-    def target_of(self, table: Table, access: FileAccess | None) -> Target | None:
+    def target_of(self, table: Table, access: FileAccess | None) -> BrokerAddress | None:
         """The config's options go only to the config's broker, so that no table can send its secrets elsewhere."""
         if (kind := broker_options.kind_of(table)) is None:
             return None
-        own, usual = Target(kind, broker_options.connection_options(table)), Target.configured(kind.name, self._config)
+        own, usual = (
+            BrokerAddress(kind, broker_options.connection_options(table)),
+            BrokerAddress.configured(kind.name, self._config),
+        )
         if not (own.address or usual.address):
             raise SqlError(f"{table.name} needs '{kind.address_option}': the address of {kind.title}, as host:port")
         is_usual = not own.address or own.url == usual.url
         if access is not None and access.confined:
             self._confine(table, own, usual if is_usual else None)
-        return Target(kind, {**usual.options, **own.options, **_address(usual)}) if is_usual else own
+        return BrokerAddress(kind, {**usual.options, **own.options, **_address(usual)}) if is_usual else own
 
     def store_of(self, table: Table, access: FileAccess | None) -> BrokerStore | None:
         if (target := self.target_of(table, access)) is None:
@@ -50,7 +53,7 @@ class Brokers:
     def close(self) -> None:
         self._opened.close()
 
-    def _confine(self, table: Table, own: Target, usual: Target | None) -> None:
+    def _confine(self, table: Table, own: BrokerAddress, usual: BrokerAddress | None) -> None:
         """`usual` is the config's broker, if the table means that one."""
         kind = own.kind
         advice = f"set it under [message_storage.{kind.name}] in the server's config file"
@@ -61,17 +64,17 @@ class Brokers:
                 raise SqlError(f"SQL that is sent to a server may not set '{key}', as {table.name} does; {advice}")
             if usual and _exposes_password(usual, key, text):
                 raise SqlError(f"'{key}' of {table.name} would change how this server sends its password; {advice}")
-        if usual is None and own.url not in (Target.of_url(url).url for url in self._config.allowed_brokers):
+        if usual is None and own.url not in (BrokerAddress.of_url(url).url for url in self._config.allowed_brokers):
             raise SqlError(
                 f"this server may not reach the broker of {table.name}; "
                 f'its config file needs allowed_brokers = ["{own.url}"] under [message_storage]'
             )
 
 
-def _exposes_password(usual: Target, key: str, text: str) -> bool:
+def _exposes_password(usual: BrokerAddress, key: str, text: str) -> bool:
     is_changed = text.lower() != usual.options.get(key, "").lower()
     return bool(is_changed and _GUARDS_PASSWORD.search(key) and any(map(_PASSWORD.search, usual.options)))
 
 
-def _address(target: Target) -> Mapping[str, str]:
+def _address(target: BrokerAddress) -> Mapping[str, str]:
     return {target.kind.address_option: target.address or ""}

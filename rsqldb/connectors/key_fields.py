@@ -14,7 +14,7 @@ from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_b
 from rsqldb_engine.formats.protocols import Decoded, Decoder, Encoded, Encoder, Reading, Writing
 from rsqldb_engine.formats.raw import RawParser
 from rsqldb_engine.formats.spelling import Spelling, overlay
-from rsqldb_storage.values import Integers, Values
+from rsqldb_storage.format.values import Integers, Values
 
 
 def encoder(table: Table, writing: Writing) -> Encoder:

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rsqldb_storage.engines.retries import WRITER_PREFIX
-from rsqldb_storage.messages import Stamp
+from rsqldb_storage.messages import ProducerSequence
 
 
 class Stamps:
     """A writer has one write under way at a time, as a later number would make an earlier one pass for a repeat."""
 
     def __init__(self) -> None:
-        self._idle: list[Stamp] = []
+        self._idle: list[ProducerSequence] = []
 
     @contextmanager
-    def next(self) -> Iterator[Stamp]:
+    def next(self) -> Iterator[ProducerSequence]:
         try:
             last = self._idle.pop()
         except IndexError:  # The sequence picks the shard of keyless messages, so writers start at different ones.
-            last = Stamp(WRITER_PREFIX + secrets.token_hex(8), 0, secrets.randbelow(1 << 16))
-        stamp = Stamp(last.writer, max(last.epoch, time.time_ns() // 1_000_000), last.sequence + 1)
+            last = ProducerSequence(WRITER_PREFIX + secrets.token_hex(8), 0, secrets.randbelow(1 << 16))
+        stamp = ProducerSequence(last.writer, max(last.epoch, time.time_ns() // 1_000_000), last.sequence + 1)
         try:
             yield stamp
         finally:

@@ -11,7 +11,7 @@ from rsqldb.remote import wire
 from rsqldb.remote.client import Client
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.messaging.pending import HalfMessages
-from rsqldb_storage.store import Bounds, Page, Topic
+from rsqldb_storage.store import Bounds, FetchResult, Topic
 
 _REQUEST_BYTES = 12 << 20
 _OFFSET_BYTES = 8
@@ -76,9 +76,9 @@ class RemoteStore:
         for topic in topics:
             self.call("flush", topic=topic)
 
-    def read(self, topic: str, shard: int, offset: int, **limits: int | str | None) -> Page:
+    def read(self, topic: str, shard: int, offset: int, **limits: int | str | None) -> FetchResult:
         messages, next_offset = self.call("read", topic=topic, shard=shard, offset=offset, **limits)
-        return Page(wire.messages_from_plain(messages), next_offset)
+        return FetchResult(wire.messages_from_plain(messages), next_offset)
 
     def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:
         return wire.messages_from_plain(self.call("read_by_key", topic=topic, shard=shard, key=key, most=max_messages))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rsqldb_storage.catalog import Topic
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.format.values import NEWLINE
+from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.values import NEWLINE
 
 MEDIA_TYPE = "application/vnd.rsqldb.v1+msgpack"
 FOLDER_HEADER = "rsqldb-working-folder"

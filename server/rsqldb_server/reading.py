@@ -13,9 +13,10 @@ from rsqldb_server import events
 from rsqldb_server.faults import Refused
 from rsqldb_server.flowing import HEARTBEAT_S, Bell
 from rsqldb_server.service import Service
-from rsqldb_storage import lookup, routing
+from rsqldb_storage import lookup
 from rsqldb_storage.errors import ExpiredError
-from rsqldb_storage.matching import parse_tags
+from rsqldb_storage.format.matching import parse_tags
+from rsqldb_storage.local import routing
 from rsqldb_storage.messages import Messages, Values
 
 Offsets = Mapping[int | None, int]

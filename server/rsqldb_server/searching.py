@@ -10,7 +10,7 @@ from rsqldb_server import models
 from rsqldb_server.faults import Refused
 from rsqldb_server.reading import frame_of
 from rsqldb_storage import lookup
-from rsqldb_storage.matching import has_tag, parse_tags
+from rsqldb_storage.format.matching import has_tag, parse_tags
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 

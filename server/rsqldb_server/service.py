@@ -14,8 +14,8 @@ from rsqldb_server.scripts import Accepted, Order, Scripts, without_queries
 from rsqldb_server.sessions import Listener, Sessions, Visit
 from rsqldb_server.settings import ServerSettings
 from rsqldb_server.streams import Streams
+from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import Error
-from rsqldb_storage.waking import Alarm
 
 if TYPE_CHECKING:
     from rsqldb_server.replication.member import Member
@@ -39,7 +39,7 @@ class Service:
         self._lock = threading.Lock()
         self._running: dict[threading.Thread, Visit] = {}
         self._places_taken = 0
-        self._upkeep = Alarm("server upkeep", self._keep_up, enabled=True)
+        self._upkeep = ScheduledTask("server upkeep", self._keep_up, enabled=True)
         self._upkeep.set(_UPKEEP_INTERVAL_S)
 
     @property

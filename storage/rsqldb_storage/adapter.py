@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from rsqldb_storage import metadata
-from rsqldb_storage.disk import Disk
-from rsqldb_storage.messages import Messages, Stamp
-from rsqldb_storage.records import Batch, Span
+from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.format import metadata
+from rsqldb_storage.format.records import RecordBatch, Span
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import Compression
 
 
@@ -32,7 +32,7 @@ class ShardState(NamedTuple):
     def unpack(data: bytes, place: str) -> ShardState:
         return ShardState.from_list(metadata.unpack(data, place))
 
-    def after(self, span: Span, stamp: Stamp | None) -> ShardState:
+    def after(self, span: Span, stamp: ProducerSequence | None) -> ShardState:
         """The state once a record has been appended."""
         writers = self.writers if stamp is None else {**self.writers, stamp.writer: (stamp.epoch, stamp.sequence)}
         size_bytes = self.size_bytes + span.size_bytes
@@ -44,12 +44,12 @@ class Bounds(NamedTuple):
     next_offset: int
 
 
-class Page(NamedTuple):
+class FetchResult(NamedTuple):
     messages: Messages  # With times and offsets. It may be empty though `next_offset` moved, as over a gap.
     next_offset: int  # Where to read next.
 
 
-class Surroundings(NamedTuple):
+class EngineContext(NamedTuple):
     """What an engine is opened with, beside its own settings."""
 
     folder: Path | None  # The engine's own, which may not exist yet. None where the store is in memory.
@@ -76,16 +76,16 @@ class Adapter(Protocol):
     def state(self, shard: str) -> ShardState: ...
 
     def append(
-        self, shard: str, messages: Messages, stamp: Stamp | None = None, compression: Compression = "none"
+        self, shard: str, messages: Messages, stamp: ProducerSequence | None = None, compression: Compression = "none"
     ) -> range | None:
         """Gives the messages' offsets, or None for a repeated stamp. An older epoch raises FencedError."""
 
-    def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
         """From `offset`, or the first offset if that is higher. At least one message, if there is one."""
 
     def read_by_tag(
         self, shard: str, tags: list[bytes], offset: int, end_offset: int, max_messages: int, max_bytes: int
-    ) -> Page:
+    ) -> FetchResult:
         """As `read`, less the messages that have none of the tags."""
 
     def read_by_key(self, shard: str, key: bytes, max_messages: int) -> Messages:
@@ -106,10 +106,10 @@ class Adapter(Protocol):
     def compact(self, shard: str, end_offset: int, deletes_before_ms: int, compression: Compression = "none") -> None:
         """Among the messages below `end_offset`, keep each key's latest, unless that is an old delete."""
 
-    def export(self, shard: str, offset: int) -> Batch | None:
+    def export(self, shard: str, offset: int) -> RecordBatch | None:
         """The batch that holds `offset`, from there on, for another engine to `adopt`. None at the end."""
 
-    def adopt(self, shard: str, batch: Batch, compression: Compression = "none") -> None:
+    def adopt(self, shard: str, batch: RecordBatch, compression: Compression = "none") -> None:
         """Append a batch with its own offsets and times."""
 
     def adopt_state(self, shard: str, state: ShardState) -> None:

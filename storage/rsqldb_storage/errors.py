@@ -41,7 +41,7 @@ class FencedError(StorageError):
     """A newer epoch of the same writer has written, so this one must stop."""
 
 
-class DamageError(StorageError):
+class CorruptionError(StorageError):
     """Stored bytes are not what was written. The text gives the place."""
 
 

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.values import Integers, Mask, Values
+from rsqldb_storage.format.values import Integers, Mask, Values
 
-__all__ = ["Messages", "Stamp", "Values"]
+__all__ = ["Messages", "ProducerSequence", "Values"]
 
 PLAIN_IN_JSON = bytes(byte for byte in range(ord(" "), 256) if byte not in b'"\\')
 """The bytes that need no escape in the JSON of a message's headers."""
 
 
-class Stamp(NamedTuple):
+class ProducerSequence(NamedTuple):
     """Makes a write safe to repeat. A shard drops a write whose `sequence` is not above the writer's last.
 
     Sequences go on across epochs and may skip numbers. A shard refuses an `epoch` older than the last it has seen.

@@ -16,7 +16,7 @@ def open_store(folder: Path | None, config: StoreConfig | None) -> Store:
     config = replace(config, broker=os.environ.get(BROKER_VARIABLE) or config.broker)
     if config.broker is None:
         return Store(folder, config)
+    from rsqldb_storage.brokers.address import BrokerAddress
     from rsqldb_storage.brokers.store import BrokerStore
-    from rsqldb_storage.brokers.target import Target
 
-    return BrokerStore(Target.configured(Target.of_url(config.broker).kind.name, config), folder, config)
+    return BrokerStore(BrokerAddress.configured(BrokerAddress.of_url(config.broker).kind.name, config), folder, config)

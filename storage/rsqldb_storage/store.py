@@ -11,20 +11,20 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
-from rsqldb_storage import altering
-from rsqldb_storage.adapter import Bounds, Page
-from rsqldb_storage.catalog import Topic
-from rsqldb_storage.cleaner import HOLD_PREFIX, holds_of
-from rsqldb_storage.disk import Disk, LocalDisk, explain
+from rsqldb_storage.adapter import Bounds, FetchResult
+from rsqldb_storage.common.disk import Disk, LocalDisk, explain
+from rsqldb_storage.common.notify import ScheduledTask, Watch
 from rsqldb_storage.engines import check_engine_name
+from rsqldb_storage.local import altering
+from rsqldb_storage.local.cleaner import HOLD_PREFIX, holds_of
+from rsqldb_storage.local.reading import check_read
+from rsqldb_storage.local.topic_registry import Topic
+from rsqldb_storage.local.writing import WritableStore
 from rsqldb_storage.messaging.groups import Groups
-from rsqldb_storage.messaging.pending import Pending
-from rsqldb_storage.reading import check_read
+from rsqldb_storage.messaging.pending import DelayedMessages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
-from rsqldb_storage.waking import Alarm, Watch
-from rsqldb_storage.writing import WritableStore
 
-__all__ = ["Bounds", "Page", "Store", "Topic", "Watch", "check_read"]
+__all__ = ["Bounds", "FetchResult", "Store", "Topic", "Watch", "check_read"]
 
 
 def wall_clock_ms() -> int:
@@ -51,7 +51,7 @@ class Store(WritableStore):
             None if folder is None else Path(folder).absolute(), config or StoreConfig(), disk, clock, background
         )
         self.groups = Groups(self)
-        self.pending = Pending(self, background)
+        self.pending = DelayedMessages(self, background)
         with ExitStack() as closing:
             if self.folder is not None:
                 try:
@@ -64,7 +64,7 @@ class Store(WritableStore):
                     raise explain(error, self.folder) from error
             else:
                 closing.callback(self._catalog.close)
-            cleaning = Alarm("clean-up", self._cleaner.tick, background)
+            cleaning = ScheduledTask("clean-up", self._cleaner.tick, background)
             if background and self.folder is not None:
                 closing.callback(self._cleaner.close)
             for stop in (self._flusher.stop, cleaning.stop, self.pending.stop):

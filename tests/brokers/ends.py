@@ -7,8 +7,8 @@ import json
 import secrets
 from typing import NamedTuple
 
+from rsqldb_storage.brokers.address import BrokerAddress
 from rsqldb_storage.brokers.store import BrokerStore
-from rsqldb_storage.brokers.target import Target
 
 
 class Note(NamedTuple):
@@ -54,11 +54,11 @@ class End:
 
     @property
     def target(self):
-        bare = Target.of_url(self.url)
-        return Target(bare.kind, {**bare.options, **self.options})
+        bare = BrokerAddress.of_url(self.url)
+        return BrokerAddress(bare.kind, {**bare.options, **self.options})
 
     def store(self, **options):
-        return BrokerStore(Target(self.target.kind, {**self.target.options, **options}))
+        return BrokerStore(BrokerAddress(self.target.kind, {**self.target.options, **options}))
 
     def topic(self, shards=1):
         """A new one."""

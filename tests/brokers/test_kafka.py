@@ -13,11 +13,11 @@ import pytest
 from confluent_kafka import KafkaError, Producer, TopicPartition
 
 from rsqldb_engine.runtime.step_log import StepLog
-from rsqldb_storage.brokers.kafka.admin import Admin
+from rsqldb_storage.brokers.kafka.admin import KafkaAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
-from rsqldb_storage.brokers.kafka.writer import StampedWriter
+from rsqldb_storage.brokers.kafka.writer import TransactionalWriter
 from rsqldb_storage.errors import BrokerDownError, FencedError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from tests.brokers.ends import Note
 from tests.brokers.kafka_end import OfficialEnd
 from tests.brokers.test_store import everything, tries
@@ -99,15 +99,15 @@ def test_a_write_that_a_slow_broker_leaves_in_doubt_lands_once(end):
     step = Messages.of(["a", "b", "c", "d"], ["1", "2", "3", "4"])
     with end.store(timeout="1 s") as hasty, end.store() as patient:
         patient.topic(topic)
-        until(lambda: tries(lambda: hasty.write(topic, step, stamp=Stamp("w", 1, 1)) is not None))
+        until(lambda: tries(lambda: hasty.write(topic, step, stamp=ProducerSequence("w", 1, 1)) is not None))
         with end.broker.paused(), pytest.raises(BrokerDownError, match="has not answered for 1 s"):
-            hasty.write(topic, step, stamp=Stamp("w", 1, 2))
-        until(lambda: tries(lambda: hasty.write(topic, step, stamp=Stamp("w", 1, 2)) is not None))
+            hasty.write(topic, step, stamp=ProducerSequence("w", 1, 2))
+        until(lambda: tries(lambda: hasty.write(topic, step, stamp=ProducerSequence("w", 1, 2)) is not None))
     assert sorted(note.value for note in end.receive(topic)) == [b"a", b"a", b"b", b"b", b"c", b"c", b"d", b"d"]
 
 
 def test_a_broker_that_falls_silent_within_a_transaction_is_given_up_in_time(end, monkeypatch):
-    topic, stamp, send = end.topic(), Stamp("w", 1, 1), StampedWriter._send
+    topic, stamp, send = end.topic(), ProducerSequence("w", 1, 1), TransactionalWriter._send
     with end.store(timeout="1 s") as store, ThreadPoolExecutor() as pool:
         with ExitStack() as stack, monkeypatch.context() as patch:
             pauses = []
@@ -117,7 +117,7 @@ def test_a_broker_that_falls_silent_within_a_transaction_is_given_up_in_time(end
                 pauses.append(stack.enter_context(end.broker.paused()))
                 return written
 
-            patch.setattr(StampedWriter, "_send", send_and_pause)
+            patch.setattr(TransactionalWriter, "_send", send_and_pause)
             while not pauses:
                 fault = pool.submit(store.write, topic, Messages.of(["a"]), stamp=stamp).exception(30)
                 assert isinstance(fault, BrokerDownError)
@@ -126,15 +126,15 @@ def test_a_broker_that_falls_silent_within_a_transaction_is_given_up_in_time(end
 
 
 def test_a_run_that_is_fenced_gives_way_to_a_later_one_that_has_yet_to_write(end, monkeypatch):
-    topic, begin, begun = end.topic(), StampedWriter._begin, []
+    topic, begin, begun = end.topic(), TransactionalWriter._begin, []
     monkeypatch.setattr("rsqldb_storage.brokers.kafka.writer._GIVE_WAY_S", 60)
     with end.store() as earlier, end.store() as later, ThreadPoolExecutor() as pool:
-        earlier.write(topic, Messages.of(["a"]), stamp=Stamp("w", 1, 1))
+        earlier.write(topic, Messages.of(["a"]), stamp=ProducerSequence("w", 1, 1))
         later.last_stamp(topic, 0, "w")
-        monkeypatch.setattr(StampedWriter, "_begin", lambda *given: begun.append(begin(*given)))
-        stale = pool.submit(earlier.write, topic, Messages.of(["stale"]), stamp=Stamp("w", 1, 2))
+        monkeypatch.setattr(TransactionalWriter, "_begin", lambda *given: begun.append(begin(*given)))
+        stale = pool.submit(earlier.write, topic, Messages.of(["stale"]), stamp=ProducerSequence("w", 1, 2))
         until(lambda: earlier._broker._writers[topic, "w"]._producer is None or stale.done())
-        later.write(topic, Messages.of(["b"]), stamp=Stamp("w", 2, 2))
+        later.write(topic, Messages.of(["b"]), stamp=ProducerSequence("w", 2, 2))
         assert isinstance(stale.exception(60), FencedError)
     assert not begun
     assert [note.value for note in end.receive(topic)] == [b"a", b"b"]
@@ -143,19 +143,23 @@ def test_a_run_that_is_fenced_gives_way_to_a_later_one_that_has_yet_to_write(end
 def test_but_it_goes_on_if_an_earlier_one_has_fenced_it(end):
     topic = end.topic()
     with end.store() as earlier, end.store(timeout="1 s") as later:
-        until(lambda: tries(lambda: later.write(topic, Messages.of(["a"]), stamp=Stamp("w", 2, 1)) is not None))
+        until(
+            lambda: tries(lambda: later.write(topic, Messages.of(["a"]), stamp=ProducerSequence("w", 2, 1)) is not None)
+        )
         with pytest.raises(FencedError):
-            earlier.write(topic, Messages.of(["stale"]), stamp=Stamp("w", 1, 2))
-        until(lambda: tries(lambda: later.write(topic, Messages.of(["b"]), stamp=Stamp("w", 2, 2)) is not None))
+            earlier.write(topic, Messages.of(["stale"]), stamp=ProducerSequence("w", 1, 2))
+        until(
+            lambda: tries(lambda: later.write(topic, Messages.of(["b"]), stamp=ProducerSequence("w", 2, 2)) is not None)
+        )
     assert [note.value for note in end.receive(topic)] == [b"a", b"b"]
 
 
 def test_a_commit_that_is_slow_to_reach_its_partition_is_waited_for(end, monkeypatch):
-    topic, ask, late = end.topic(), Admin.firsts_and_ends, [[[0], [0]]] * 3
+    topic, ask, late = end.topic(), KafkaAdmin.firsts_and_ends, [[[0], [0]]] * 3
     monkeypatch.setattr("rsqldb_storage.brokers.kafka.broker._MARKERS_S", 0)
     with end.store() as store:
-        store.write(topic, Messages.of(["a"]), stamp=Stamp("w", 1, 1))
-        monkeypatch.setattr(Admin, "firsts_and_ends", lambda *given: late.pop() if late else ask(*given))
+        store.write(topic, Messages.of(["a"]), stamp=ProducerSequence("w", 1, 1))
+        monkeypatch.setattr(KafkaAdmin, "firsts_and_ends", lambda *given: late.pop() if late else ask(*given))
         assert store.bounds(topic, 0) == (0, 2)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from rsqldb_storage.brokers.pulsar import offsets, writing
-from rsqldb_storage.brokers.pulsar.client import Client
+from rsqldb_storage.brokers.pulsar.client import PulsarClient
 from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, FencedError, SettingError, StorageError
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from tests.brokers.ends import Note
 from tests.brokers.pulsar_end import OfficialEnd
 from tests.brokers.test_store import everything, outage, tries
@@ -113,9 +113,9 @@ def test_a_topics_own_limit_on_size_is_named_as_a_cause(end):
 
 
 def test_a_write_that_broke_off_is_completed_although_partitions_were_added(end, monkeypatch):
-    topic, stamp = end.topic(2), Stamp("job/1", 1, 1)
+    topic, stamp = end.topic(2), ProducerSequence("job/1", 1, 1)
     messages = Messages.of(map(str, range(20_000)), map(str, range(20_000)))
-    send, sent = writing.Producer.send, []
+    send, sent = writing.PulsarProducer.send, []
 
     def send_three(producer, *batch):
         if len(sent) == 3:
@@ -124,14 +124,14 @@ def test_a_write_that_broke_off_is_completed_although_partitions_were_added(end,
         sent.append(send(producer, *batch))
 
     with end.store() as store, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writing.Producer, "send", send_three)
+        patch.setattr(writing.PulsarProducer, "send", send_three)
         store.write(topic, messages, stamp=stamp)
     end.grow(topic, 3)
     with end.store() as store:
         assert 0 < len(values(store, topic)) < len(messages)
         store.write(topic, messages, stamp=stamp._replace(epoch=2))
         assert store.write(topic, messages, stamp=stamp._replace(epoch=2)) == {}
-        assert set(store.write(topic, messages.slice(0, 50), stamp=Stamp("job/1", 2, 2))) == {0, 1, 2}
+        assert set(store.write(topic, messages.slice(0, 50), stamp=ProducerSequence("job/1", 2, 2))) == {0, 1, 2}
     assert sorted(int(note.value) for note in end.receive(topic)) == sorted([*range(20_000), *range(50)])
 
 
@@ -139,12 +139,12 @@ def test_a_broker_that_stands_still_costs_no_message_and_adds_none(end):
     topic = end.topic(2)
     steps = [Messages.of([f"{step}a", f"{step}b"], ["a", "b"]) for step in range(3)]
     with end.store(timeout="1 s") as store:
-        until(lambda: tries(lambda: store.write(topic, steps[0], stamp=Stamp("job/1", 1, 1)) is not None))
-        until(lambda: tries(lambda: store.write(topic, steps[1], stamp=Stamp("job/1", 1, 2)) is not None))
+        until(lambda: tries(lambda: store.write(topic, steps[0], stamp=ProducerSequence("job/1", 1, 1)) is not None))
+        until(lambda: tries(lambda: store.write(topic, steps[1], stamp=ProducerSequence("job/1", 1, 2)) is not None))
         with end.broker.paused(), pytest.raises(BrokerDownError, match=r"Pulsar.* at .*127\.0\.0\.1"):
-            store.write(topic, steps[2], stamp=Stamp("job/1", 1, 3))
+            store.write(topic, steps[2], stamp=ProducerSequence("job/1", 1, 3))
     with end.store() as store:
-        store.write(topic, steps[2], stamp=Stamp("job/1", 2, 3))
+        store.write(topic, steps[2], stamp=ProducerSequence("job/1", 2, 3))
     assert sorted(note.value for note in end.receive(topic)) == [b"0a", b"0b", b"1a", b"1b", b"2a", b"2b"]
 
 
@@ -172,23 +172,23 @@ def test_a_copy_of_a_job_in_another_folder_writes_nothing(end, command, spawn, m
 def test_an_older_run_in_the_same_process_is_fenced(end):
     topic = end.topic()
     with end.store() as store:
-        store.write(topic, Messages.of(["new"]), stamp=Stamp("job/1", 2, 1))
+        store.write(topic, Messages.of(["new"]), stamp=ProducerSequence("job/1", 2, 1))
         with pytest.raises(FencedError):
-            store.write(topic, Messages.of(["old"]), stamp=Stamp("job/1", 1, 2))
+            store.write(topic, Messages.of(["old"]), stamp=ProducerSequence("job/1", 1, 2))
         assert values(store, topic) == [b"new"]
 
 
 def test_a_writer_that_has_ended_keeps_no_copy_out(end):
     topic = end.topic()
     with end.store() as first, end.store() as second:
-        first.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        first.write(topic, Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
         first.end_writer(topic, "job/1")
-        second.write(topic, Messages.of(["b"]), stamp=Stamp("job/1", 2, 2))
+        second.write(topic, Messages.of(["b"]), stamp=ProducerSequence("job/1", 2, 2))
         assert values(second, topic) == [b"a", b"b"]
 
 
 def test_a_slow_refusal_does_not_use_up_the_wait_for_an_earlier_producer_to_go(end, monkeypatch):
-    topic, producer, clock_s = end.topic(), Client.producer, [0]
+    topic, producer, clock_s = end.topic(), PulsarClient.producer, [0]
     with end.store() as first, end.store() as second:
 
         def slowly_refused(*asked):
@@ -199,10 +199,10 @@ def test_a_slow_refusal_does_not_use_up_the_wait_for_an_earlier_producer_to_go(e
                 first.end_writer(topic, "job/1")
                 raise
 
-        first.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
-        monkeypatch.setattr(Client, "producer", slowly_refused)
+        first.write(topic, Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
+        monkeypatch.setattr(PulsarClient, "producer", slowly_refused)
         monkeypatch.setattr(writing, "time", SimpleNamespace(monotonic=lambda: clock_s[0], sleep=time.sleep))
-        second.write(topic, Messages.of(["b"]), stamp=Stamp("job/1", 2, 2))
+        second.write(topic, Messages.of(["b"]), stamp=ProducerSequence("job/1", 2, 2))
         assert values(second, topic) == [b"a", b"b"]
 
 
@@ -217,7 +217,7 @@ def test_a_token_with_the_rights_to_produce_and_consume_is_enough(end):
     end.broker.admin("POST", f"namespaces/{namespace}/permissions/worker", ["produce", "consume"])
     end.broker.admin("PUT", f"persistent/{namespace}/unpartitioned")
     with end.store(token=token("worker"), **{"pulsar.namespace": namespace}) as store:
-        store.write("unpartitioned", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        store.write("unpartitioned", Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
         assert values(store, "unpartitioned") == [b"a"]
         first, reached = store.bounds("unpartitioned", 0)
         store.commit_offsets("g", "unpartitioned", {0: reached})
@@ -237,7 +237,7 @@ def test_tls_a_full_name_and_a_token_that_only_the_client_refuses(end):
     urls = dict(zip(("service-url", "admin-url"), end.broker.tls_urls, strict=True))
     with end.store(**urls, token=token(), **{"tls.ca-file": str(end.broker.ca_file)}) as store:
         store.create_topic(topic)
-        store.write(topic, Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        store.write(topic, Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
         assert values(store, topic) == [b"a"]
     with end.store(**urls) as store, pytest.raises(AccessError, match="certificate that is not trusted"):
         store.has_topic(topic)
@@ -254,16 +254,16 @@ def test_without_deduplication_a_job_is_refused_unless_it_may_repeat(end, comman
     with end.store(**options) as store:
         store.create_topic("ours")
         monkeypatch.setattr("rsqldb_storage.brokers.pulsar.adapter._POLICY_WAIT_S", 0)
-        assert store.write("ours", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+        assert store.write("ours", Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
         with pytest.raises(SettingError, match="set-deduplication"):
-            store.write("theirs", Messages.of(["a"]), stamp=Stamp("job/1", 1, 1))
+            store.write("theirs", Messages.of(["a"]), stamp=ProducerSequence("job/1", 1, 1))
     with_no_rows = f"""
         CREATE TABLE a (n INT); CREATE TABLE b (n INT) WITH ({end.table_options("theirs", **options)});
         INSERT INTO b SELECT * FROM a;
     """
     assert "set-deduplication" in command.kept(with_no_rows).err
     with end.store(**options, **{"sink.delivery-guarantee": "at-least-once"}) as store:
-        store.write("theirs", Messages.of(["b"]), stamp=Stamp("job/1", 1, 1))
+        store.write("theirs", Messages.of(["b"]), stamp=ProducerSequence("job/1", 1, 1))
         assert values(store, "theirs") == [b"b"]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rsqldb_storage.brokers.rocketmq.groups import Groups
+from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
 from tests.brokers.ends import Note
 from tests.brokers.rocketmq_end import OfficialEnd
 from tests.server.serving import until
@@ -37,7 +37,7 @@ def test_a_groups_first_commits_all_stay(rocketmq):
 
 
 def test_a_topic_is_numbered_alike_however_far_the_first_to_see_it_got(rocketmq, monkeypatch):
-    end, commit = OfficialEnd(rocketmq), Groups.commit
+    end, commit = OfficialEnd(rocketmq), ConsumerOffsets.commit
     topic = end.topic(3)
     end.send(topic, [Note(b"%d" % shard, shard=shard) for shard in range(3)])
 
@@ -45,7 +45,7 @@ def test_a_topic_is_numbered_alike_however_far_the_first_to_see_it_got(rocketmq,
         commit(*arguments)
         raise SystemExit
 
-    monkeypatch.setattr(Groups, "commit", commit_and_die)
+    monkeypatch.setattr(ConsumerOffsets, "commit", commit_and_die)
     for _ in range(5):  # The topic's id, the number of its brokers, and the shard of each queue.
         with end.store() as store, pytest.raises(SystemExit):
             store.topic(topic)

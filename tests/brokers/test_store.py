@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rsqldb_storage.errors import BrokerDownError, FencedError, SettingError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from tests.brokers.ends import Note
 
@@ -68,15 +68,15 @@ def test_a_stamped_write_lands_once_and_an_older_epoch_is_fenced(end):
         return Messages.of([f"{number}-{at}" for at in range(20)], [f"key {at}" for at in range(20)])
 
     with end.store() as first, end.store() as second, end.store() as third:
-        first.write(topic, step(1), stamp=Stamp(writer, 1, 1))
-        first.write(topic, step(2), stamp=Stamp(writer, 1, 2))
+        first.write(topic, step(1), stamp=ProducerSequence(writer, 1, 1))
+        first.write(topic, step(2), stamp=ProducerSequence(writer, 1, 2))
         if not first.keeps_jobs:  # There, the first copy stays and a second is refused.
             first.close()
         for number in (1, 2, 4):
-            second.write(topic, step(number), stamp=Stamp(writer, 2, number))
+            second.write(topic, step(number), stamp=ProducerSequence(writer, 2, number))
         with pytest.raises(FencedError):
-            (first if first.keeps_jobs else third).write(topic, step(3), stamp=Stamp(writer, 1, 3))
-        second.write(topic, step(5), stamp=Stamp(writer, 2, 5))
+            (first if first.keeps_jobs else third).write(topic, step(3), stamp=ProducerSequence(writer, 1, 3))
+        second.write(topic, step(5), stamp=ProducerSequence(writer, 2, 5))
     written = [value for number in (1, 2, 4, 5) for value in step(number).values.to_list()]
     assert sorted(note.value for note in end.receive(topic)) == sorted(written)
 
@@ -86,12 +86,12 @@ def test_the_databases_own_topics_keep_any_bytes_and_stay_apart_by_namespace(end
     values, keys = [b"\0\n\xff" * 170_000, b"", None], [b"\xff\0 a", b"b", b"\xff\0 a"]
     with end.store(namespace=namespace) as store, end.store(namespace=f"other{namespace}") as other:
         made = store.create_topic(name, TopicConfig(compact=True))
-        offsets = store.write(name, Messages.of(values, keys), stamp=Stamp("w", 1, 1))
-        store.write(name, Messages.of([]), shard=0, stamp=Stamp("w", 2, 2))
+        offsets = store.write(name, Messages.of(values, keys), stamp=ProducerSequence("w", 1, 1))
+        store.write(name, Messages.of([]), shard=0, stamp=ProducerSequence("w", 2, 2))
         found = everything(store, name)
         assert (found.values.to_list(), found.keys.to_list()) == (values, keys)
         assert found.offsets[0] == offsets[0].start
-        assert store.last_stamp(name, 0, "w") == Stamp("w", 2, 2)
+        assert store.last_stamp(name, 0, "w") == ProducerSequence("w", 2, 2)
         assert not other.has_topic(name)
         assert not any("sys" in topic.name for topic in store.topics())
 

@@ -9,7 +9,8 @@ import rsqldb
 from rsqldb import journal
 from rsqldb_engine.runtime import step_log
 from rsqldb_engine.state import disk
-from rsqldb_storage import lookup, metadata
+from rsqldb_storage import lookup
+from rsqldb_storage.format import metadata
 from rsqldb_storage.store import Store
 from tests.compatibility import story
 from tests.compatibility.python_jobs import Spread, pipeline_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from tests.storage.reading import read_all, rows
 
@@ -31,7 +31,7 @@ class Shard:
     messages: list = field(default_factory=list)
     first: int = 0
     next: int = 0
-    stamp: Stamp | None = None
+    stamp: ProducerSequence | None = None
     committed: dict = field(default_factory=dict)
     hold: int | None = None
 
@@ -63,7 +63,7 @@ class Model:
         values = [rng.choice([None, b"", rng.randbytes(rng.randrange(200))]) for _ in keys]
         tags, times = rng.choices([None, b"x", b"y"], k=count), [shard.next + rng.randrange(-9, 30) for _ in keys]
         last = shard.stamp.sequence if shard.stamp else 0
-        stamp = rng.choice([None, Stamp("w", 1, last + rng.randrange(-1, 3))])
+        stamp = rng.choice([None, ProducerSequence("w", 1, last + rng.randrange(-1, 3))])
         is_repeat = stamp and shard.stamp and stamp.sequence <= last
         offsets = range(shard.next, shard.next + count)
         if not is_repeat:

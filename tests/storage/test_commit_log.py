@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rsqldb_storage.disk import LocalDisk
+from rsqldb_storage.common.disk import LocalDisk
 from rsqldb_storage.engines.commitlog.indexes import KeyIndex
-from rsqldb_storage.errors import DamageError, StorageError
+from rsqldb_storage.errors import CorruptionError, StorageError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -60,13 +60,13 @@ def test_damage_is_reported_with_its_place_and_never_cut(files, open_store, numb
     damaged = path.read_bytes()
     store = open_store(CONFIG)
     assert store.read("t", 0, 0, end_offset=number).messages.values.to_list() == WRITTEN[:number]
-    with pytest.raises(DamageError, match=rf"topic 't', shard 0: damage at byte \d+ of {path}"):
+    with pytest.raises(CorruptionError, match=rf"topic 't', shard 0: damage at byte \d+ of {path}"):
         store.read("t", 0, 0)
     assert [str(path) in fault for fault in store.verify()] == [True, True]
     assert f"topic 't', shard 0, offset {number}" in store.verify()[1]
     store.close()
     shutil.rmtree(files / "index")
-    with pytest.raises(DamageError, match=rf"byte \d+ of {path}"):
+    with pytest.raises(CorruptionError, match=rf"byte \d+ of {path}"):
         open_store(CONFIG)
     assert path.read_bytes() == damaged
 
@@ -84,7 +84,7 @@ def test_verify_sees_a_flip_in_any_byte_of_an_entry(files, open_store):
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: os.truncate(path, 100)])
 def test_a_missing_or_shortened_segment_is_refused(files, open_store, which, harm):
     harm(segments(files)[which])
-    with pytest.raises(DamageError, match="missing"):
+    with pytest.raises(CorruptionError, match="missing"):
         open_store(CONFIG)
 
 
@@ -104,7 +104,7 @@ def test_lost_indexes_are_rebuilt(files, open_store, caplog, pattern, harm):
 
 def test_a_lost_list_of_topics_is_not_taken_for_an_empty_store(files, open_store):
     (files.parent / "topics").unlink()
-    with pytest.raises(DamageError, match="the list of topics"):
+    with pytest.raises(CorruptionError, match="the list of topics"):
         open_store(CONFIG)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from rsqldb_storage import lookup
-from rsqldb_storage.adapter import Surroundings
-from rsqldb_storage.disk import LocalDisk
+from rsqldb_storage.adapter import EngineContext
+from rsqldb_storage.common.disk import LocalDisk
 from rsqldb_storage.engines import open_engine
 from rsqldb_storage.errors import ExpiredError, FencedError, SettingError
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from tests.storage.model import Model
 from tests.storage.reading import read_all, rows, values
@@ -36,7 +36,7 @@ def numbered(start, stop):
 
 
 def test_shards_are_created_listed_and_deleted(engine, store_config, tmp_path, clock):
-    surroundings = Surroundings(tmp_path, LocalDisk(), clock)
+    surroundings = EngineContext(tmp_path, LocalDisk(), clock)
     adapter = open_engine(engine, surroundings, store_config.engines.get(engine, {}))
     for shard in ("ab-1", "ab-10"):
         adapter.create_shard(shard)
@@ -101,7 +101,7 @@ def test_read_by_tag_key_and_time(store):
 
 def test_stamps_and_offsets_outlast_the_messages(store, restarted, clock):
     store.alter_topic("t", retention_ms=1000)
-    assert store.write("t", numbered(0, 2), stamp=Stamp("w", 1, 7)) == {0: range(2)}
+    assert store.write("t", numbered(0, 2), stamp=ProducerSequence("w", 1, 7)) == {0: range(2)}
     store.commit_offsets("g", "t", {0: 1})
     clock.now_ms += 1001
     store.clean()
@@ -110,11 +110,11 @@ def test_stamps_and_offsets_outlast_the_messages(store, restarted, clock):
     assert store.committed_offsets("t", 0) == {"g": 1}
     with pytest.raises(ExpiredError, match="offsets 1 to 1 of topic 't', shard 0"):
         store.read("t", 0, 1)
-    assert store.write("t", numbered(0, 2), stamp=Stamp("w", 2, 7)) == {}
+    assert store.write("t", numbered(0, 2), stamp=ProducerSequence("w", 2, 7)) == {}
     with pytest.raises(FencedError):
-        store.write("t", numbered(2, 3), stamp=Stamp("w", 1, 8))
-    assert store.write("t", numbered(2, 3), stamp=Stamp("w", 2, 8)) == {0: range(2, 3)}
-    assert store.last_stamp("t", 0, "w") == Stamp("w", 2, 8)
+        store.write("t", numbered(2, 3), stamp=ProducerSequence("w", 1, 8))
+    assert store.write("t", numbered(2, 3), stamp=ProducerSequence("w", 2, 8)) == {0: range(2, 3)}
+    assert store.last_stamp("t", 0, "w") == ProducerSequence("w", 2, 8)
 
 
 def test_expiry_by_size_keeps_the_newest(store):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from rsqldb_storage.errors import FolderInUseError, StorageError, UnavailableError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
 from tests.storage.fixtures import DURABLE_ENGINES
@@ -98,13 +98,13 @@ def test_writing_resumes_after_a_server_was_down(open_store, store_config, serve
     servers(engine).kill()
     try:
         with pytest.raises(UnavailableError, match=f"{servers(engine).port} is not available"):
-            store.write("t", Messages.of(["during"]), stamp=Stamp("w", 1, 1))
+            store.write("t", Messages.of(["during"]), stamp=ProducerSequence("w", 1, 1))
         with pytest.raises(UnavailableError), Store(config=store_config) as other:
             other.create_topic("t")
         store.create_topic("local", TopicConfig(storage_type="commitlog"))
     finally:
         servers(engine).start()
-    store.write("t", Messages.of(["during"]), stamp=Stamp("w", 1, 1))
+    store.write("t", Messages.of(["during"]), stamp=ProducerSequence("w", 1, 1))
     servers(engine).kill()
     servers(engine).start()
     store.write("t", Messages.of(["after"]))

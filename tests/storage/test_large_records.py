@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from rsqldb_storage.errors import DamageError
+from rsqldb_storage.errors import CorruptionError
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -58,5 +58,5 @@ def test_damage_is_reported_by_the_process_that_wrote_and_read_the_record(tmp_pa
             at = file.read().index(b"xxxx")
             file.seek(at - 50 if harm == "header" else at + 5000)
             file.truncate() if harm == "cut" else file.write(b"\xff")
-        with pytest.raises(DamageError, match=r"damage at byte \d+ of .*\.log"):
+        with pytest.raises(CorruptionError, match=r"damage at byte \d+ of .*\.log"):
             store.read("t", 0, 0)

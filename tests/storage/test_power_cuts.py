@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 
-from rsqldb_storage.engines.commitlog import contents, segments
+from rsqldb_storage.engines.commitlog import log_state, segments
 from rsqldb_storage.errors import UnavailableError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
 from tests.storage.model import Model
@@ -22,7 +22,7 @@ CONFIG = StoreConfig(engines={"commitlog": {"segment_bytes": 4096}})
 
 @pytest.fixture(autouse=True)
 def frequent_checkpoints(monkeypatch):
-    monkeypatch.setattr(contents, "_CHECKPOINT_ENTRIES", 7)
+    monkeypatch.setattr(log_state, "_CHECKPOINT_ENTRIES", 7)
 
 
 def start(disk, clock=None, config=CONFIG):
@@ -108,7 +108,7 @@ def test_a_stamped_write_over_shards_can_be_repeated_even_after_shards_were_adde
     keys = [str(number) for number in range(30)]
 
     def write(store, _=None):
-        store.write("t", Messages.of(keys, keys), stamp=Stamp("job", 1, 1))
+        store.write("t", Messages.of(keys, keys), stamp=ProducerSequence("job", 1, 1))
 
     for store in every_crash(lambda store: store.create_topic("t", TopicConfig(shards=3)), write):
         store.alter_topic("t", shards=5)

@@ -15,7 +15,7 @@ from rsqldb_storage.errors import (
     UnavailableError,
     UnknownTopicError,
 )
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import DAY_MS, StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
 from tests.storage.reading import read_all, values
@@ -60,7 +60,11 @@ def test_a_key_keeps_to_one_shard_in_order(open_store):
     shards = [read_all(store, "t", shard) for shard in range(4)]
     assert all(shards) and sum(len({key for _, key, _ in shard}) for shard in shards) == 50
     assert all(shard == sorted(shard, key=lambda row: int(row[2])) for shard in shards)
-    assert [list(store.write("t", Messages.of("xy"), stamp=Stamp("w", 1, n))) for n in (5, 6, 5)] == [[1], [2], []]
+    assert [list(store.write("t", Messages.of("xy"), stamp=ProducerSequence("w", 1, n))) for n in (5, 6, 5)] == [
+        [1],
+        [2],
+        [],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +159,7 @@ def test_migration_keeps_everything_there_and_back(open_store, store_config, eng
     store = open_store(store_config)
     home = "memory" if engine == "commitlog" else "commitlog"
     topic = store.create_topic("t", TopicConfig(storage_type=home, compact=True, shards=2))
-    store.write("t", Messages.of("abcde", "ijkjl"), shard=0, stamp=Stamp("w", 2, 9))
+    store.write("t", Messages.of("abcde", "ijkjl"), shard=0, stamp=ProducerSequence("w", 2, 9))
     store.write("t", Messages.of("f"), shard=1)
     store.clean()
     store.trim("t", 0, 1)
@@ -165,7 +169,10 @@ def test_migration_keeps_everything_there_and_back(open_store, store_config, eng
         assert store.alter_topic("t", storage_type=target, strategy="migrate").engine == target
         assert read_all(store, "t") == [(2, b"k", b"c"), (3, b"j", b"d"), (4, b"l", b"e")]
         assert [store.bounds("t", 0), store.bounds("t", 1)] == [(1, 5), (1, 1)]
-        assert (store.last_stamp("t", 0, "w"), store.committed_offsets("t", 0)) == (Stamp("w", 2, 9), {"g": 3})
+        assert (store.last_stamp("t", 0, "w"), store.committed_offsets("t", 0)) == (
+            ProducerSequence("w", 2, 9),
+            {"g": 3},
+        )
         assert lookup.by_id(store, lookup.message_id(topic, 0, 3)).messages.values[0] == b"d"
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rsqldb_storage.engines.commitlog import contents
+from rsqldb_storage.engines.commitlog import log_state
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -51,7 +51,7 @@ def test_none_is_made_while_another_thread_has_the_topic_the_shard_or_the_log(st
 
 
 def test_none_begins_a_segment_or_a_checkpoint(store, monkeypatch):
-    monkeypatch.setattr(contents, "_CHECKPOINT_ENTRIES", 40)
+    monkeypatch.setattr(log_state, "_CHECKPOINT_ENTRIES", 40)
     segments, made = store.role.log.segments, 0
     for _ in range(100):
         flushed = segments.flushed

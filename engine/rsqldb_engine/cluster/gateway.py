@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from rsqldb_engine.cluster import wire
 from rsqldb_storage.errors import Error, ExpiredError, UnavailableError
-from rsqldb_storage.store import Page, Store
+from rsqldb_storage.store import FetchResult, Store
 
 _METHODS = frozenset(
     (
@@ -37,10 +37,10 @@ class Entrance(NamedTuple):
     stores: int
 
 
-def await_page(store: Store, topic: str, shard: int, offset: int) -> Page:
+def await_page(store: Store, topic: str, shard: int, offset: int) -> FetchResult:
     """What a shard still has from an offset on. It waits a moment for the first message, and may then give none."""
     if isinstance(store, GatewayStore):
-        page: Page = store.call("await_page", topic, shard, offset)
+        page: FetchResult = store.call("await_page", topic, shard, offset)
         return page
     with store.watch([topic]) as watch:
         while True:

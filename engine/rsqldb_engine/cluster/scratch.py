@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from rsqldb_storage.disk import LocalDisk
+from rsqldb_storage.common.disk import LocalDisk
 from rsqldb_storage.errors import Error
 
 _PREFIX = "rsqldb-worker-"

@@ -21,10 +21,10 @@ from rsqldb_engine.state.arrays import Indices, gather
 from rsqldb_engine.state.hashing import hash_rows
 from rsqldb_engine.state.shelf import PART_BYTES
 from rsqldb_engine.time import NO_WATERMARK
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.format.values import NEWLINE
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
-from rsqldb_storage.values import NEWLINE
 
 _MOST_SHUFFLES = 1 << 14
 
@@ -106,7 +106,7 @@ class Shuffler:
         values = _in_parts(buffer.getbuffer())
         label = step, number, self.member, 0 if parcel.rows is None else parcel.rows.height, *parcel[1:]
         keys = [pack("parcel", (left, *label)) for left in reversed(range(len(values)))]
-        stamp = Stamp(self._writer.name, self._writer.epoch, step * _MOST_SHUFFLES + number)
+        stamp = ProducerSequence(self._writer.name, self._writer.epoch, step * _MOST_SHUFFLES + number)
         self._store.write(
             self._topics[receiver], Messages(values, Values.from_list(keys)), shard=0, stamp=stamp, flush=False
         )

@@ -9,14 +9,15 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from rsqldb_storage.catalog import Growth
 from rsqldb_storage.errors import Error
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.local.topic_registry import ShardExpansion
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Bounds, Page, Topic
+from rsqldb_storage.store import Bounds, FetchResult, Topic
 
 _RECORDS: Mapping[str, Any] = {
-    kind.__name__: kind for kind in (Bounds, Growth, Messages, Page, Stamp, Topic, TopicConfig, Values, range)
+    kind.__name__: kind
+    for kind in (Bounds, ShardExpansion, Messages, FetchResult, ProducerSequence, Topic, TopicConfig, Values, range)
 }
 _LENGTH_BYTES = 4
 _JOINED_BYTES = 1 << 16

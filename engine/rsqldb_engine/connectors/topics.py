@@ -19,7 +19,7 @@ from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.step import Step
 from rsqldb_storage.brokers.refusals import refusals
 from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Bounds, Store
 
@@ -302,7 +302,7 @@ class Appender:
 
     def append(self, messages: Messages, sequence: int, shard: int | None = None) -> None:
         if len(messages):
-            stamp = None if self.writer is None else Stamp(self.writer.name, self.writer.epoch, sequence)
+            stamp = None if self.writer is None else ProducerSequence(self.writer.name, self.writer.epoch, sequence)
             self._store.write(self.topic, messages, shard=shard, stamp=stamp)
 
     def flush(self) -> None:

@@ -18,8 +18,8 @@ from rsqldb_engine.formats.protocols import Decoded, Encoded, Field, Reading, Wr
 from rsqldb_engine.formats.spans import Spans, cut, without_carriage_returns
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.upserts import key_writer
+from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Mask
 
 SCHEMA_OPTION = "debezium-json.schema-include"
 

@@ -16,7 +16,7 @@ from rsqldb_engine.formats.spans import cut, values_of, without_carriage_returns
 from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.state.arrays import frame_of
-from rsqldb_storage.values import Values
+from rsqldb_storage.format.values import Values
 
 
 class KeyWriter:

@@ -15,7 +15,7 @@ from rsqldb_engine.formats.times import time_hint
 from rsqldb_engine.pool import Pool
 from rsqldb_engine.state.arrays import frame_of
 from rsqldb_engine.step import REASON
-from rsqldb_storage.values import Bytes, Integers, Mask, Values
+from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
 
 Faults = list[pl.DataFrame]
 """Frames of `INDEX` and `REASON`. Of a message's several faults, the first counts."""

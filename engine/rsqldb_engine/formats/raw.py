@@ -11,7 +11,7 @@ from rsqldb_engine.formats.parsed import Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
 from rsqldb_engine.formats.spans import Spans, cut, values_of
 from rsqldb_engine.formats.spelling import Spelling
-from rsqldb_storage.values import Values
+from rsqldb_storage.format.values import Values
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rsqldb_engine.runtime.step_log import internal_topic, log_topic, pack, unpack
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.store import Store
 
 KEY_GROUPS = 1024
@@ -85,7 +85,7 @@ def write_layout(store: Store, job: str, layout: Layout, epoch: int) -> None:
     topic = _topic(job)
     store.create_topic(topic, exist_ok=True)
     last = store.last_stamp(topic, 0, "layout")
-    stamp = Stamp("layout", epoch, 1 if last is None else last.sequence + 1)
+    stamp = ProducerSequence("layout", epoch, 1 if last is None else last.sequence + 1)
     store.trim(topic, 0, store.write(topic, Messages.of([pack("layout", layout)]), stamp=stamp, flush=True)[0].start)
 
 

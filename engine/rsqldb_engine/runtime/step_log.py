@@ -16,7 +16,7 @@ from rsqldb_engine.errors import JobError
 from rsqldb_engine.runtime.cursor import Progress
 from rsqldb_engine.runtime.record import StepRecord
 from rsqldb_storage.errors import FencedError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 from rsqldb_storage.store import Store
 
@@ -129,7 +129,7 @@ class StepLog:
 
     def _append(self, kind: str, content: Any, *, flush: bool) -> int:
         # The epoch leads the sequence, so that the entry of a newer run never passes for a repeat.
-        stamp = Stamp(_WRITER, self.epoch, (self.epoch << _ENTRY_BITS) + self._entries)
+        stamp = ProducerSequence(_WRITER, self.epoch, (self.epoch << _ENTRY_BITS) + self._entries)
         self._entries += 1
         try:
             offsets = self._store.write(self._topic, Messages.of([pack(kind, content)]), stamp=stamp, flush=flush)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rsqldb_engine.errors import JobError
 from rsqldb_engine.state.shelf import ID_BYTES, Items, Shelf, part_key
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 
@@ -64,7 +64,7 @@ class Mirror:
     def fence(self) -> None:
         """Stop earlier runs of the job, which could still delete what this one is about to restore."""
         if self._epoch is not None and self._store.has_topic(self._topic):
-            stamp = Stamp(_WRITER, self._epoch, self._last_sequence() + 1)
+            stamp = ProducerSequence(_WRITER, self._epoch, self._last_sequence() + 1)
             self._store.write(self._topic, Messages.of([]), shard=0, stamp=stamp, flush=False)
 
     def tail(self) -> Tail:
@@ -127,5 +127,5 @@ class Mirror:
             self._store.create_topic(self._topic, config, exist_ok=True)
             self._sequence = self._last_sequence()
         self._sequence += 1
-        stamp = None if self._epoch is None else Stamp(_WRITER, self._epoch, self._sequence)
+        stamp = None if self._epoch is None else ProducerSequence(_WRITER, self._epoch, self._sequence)
         self._store.write(self._topic, Messages.of(values, keys), shard=0, stamp=stamp, flush=flush)

@@ -12,7 +12,7 @@ from rsqldb_server.replication.greeting import greeting_of, heed
 from rsqldb_server.replication.peers import Peers
 from rsqldb_server.settings import ServerSettings
 from rsqldb_storage.errors import Error, UnavailableError
-from rsqldb_storage.replication.errors import MismatchError
+from rsqldb_storage.replication.errors import ReplicaMismatchError
 from rsqldb_storage.replication.role import FILE_NAME, Role
 from rsqldb_storage.store import Store
 
@@ -59,9 +59,11 @@ def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
         except Error as fault:
             raise Error(f"cannot follow {leader}: {fault}") from None
         if standing.database not in (None, other.database):
-            raise MismatchError(f"cannot follow {leader}: this folder holds another database; give it an empty one")
+            raise ReplicaMismatchError(
+                f"cannot follow {leader}: this folder holds another database; give it an empty one"
+            )
         if standing.is_leader and other.epoch < standing.epoch:
-            raise MismatchError(
+            raise ReplicaMismatchError(
                 f"cannot follow {leader}: it is at epoch {other.epoch}, and this leads {standing.epoch}"
             )
     role.follow(urls[0])

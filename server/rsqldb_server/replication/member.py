@@ -13,11 +13,11 @@ from rsqldb_server.replication.peers import Peers
 from rsqldb_server.replication.protocol import Greeting
 from rsqldb_server.replication.stalled_jobs import restart_stalled_jobs
 from rsqldb_server.service import Service
+from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.replication import leading
-from rsqldb_storage.replication.errors import MismatchError, NotLeaderError
-from rsqldb_storage.replication.exchange import Answer, Ask
-from rsqldb_storage.waking import Alarm
+from rsqldb_storage.replication.errors import NotLeaderError, ReplicaMismatchError
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 _GREETING_INTERVAL_S = 0.5
 _RESUMING_INTERVAL_S = 1.0
@@ -41,8 +41,8 @@ class Member:
         self._ungreeted = set(self.role.standing.peers)
         self._warned_of: set[str] = set()
         self._promoting = threading.Lock()
-        self._greeter = Alarm("greeting the other servers", self._greet, enabled=True)
-        self._resumer = Alarm("resuming the jobs", self._resume, enabled=True)
+        self._greeter = ScheduledTask("greeting the other servers", self._greet, enabled=True)
+        self._resumer = ScheduledTask("resuming the jobs", self._resume, enabled=True)
 
     def __enter__(self) -> Self:
         if self.copier:
@@ -68,7 +68,7 @@ class Member:
         self._resumer.stop()
         self._peers.close()
 
-    def answer(self, ask: Ask) -> Answer:
+    def answer(self, ask: FetchRequest) -> FetchResponse:
         self._check_kept()
         was_alone, was_present = self.role.standing.is_alone, ask.url in self.role.quorum.present()
         try:
@@ -136,9 +136,9 @@ class Member:
 
     def _check_kept(self) -> None:
         if not self._is_kept:
-            raise MismatchError("the leader has no data folder, so it cannot be followed")
+            raise ReplicaMismatchError("the leader has no data folder, so it cannot be followed")
         if self._service.database.store.config.broker:
-            raise MismatchError("the leader keeps its topics on an outside broker, so it cannot be followed")
+            raise ReplicaMismatchError("the leader keeps its topics on an outside broker, so it cannot be followed")
 
     def _reopen_if_fenced(self) -> None:
         """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""

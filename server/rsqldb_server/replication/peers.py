@@ -14,7 +14,7 @@ from rsqldb_server.replication.protocol import Greeting
 from rsqldb_server.rights import Rights
 from rsqldb_server.settings import ServerSettings
 from rsqldb_storage.errors import Error, UnavailableError
-from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 from rsqldb_storage.replication.role import Role
 
 GREETING_TIMEOUT_S = 2.0
@@ -35,7 +35,7 @@ class Peers:
         self._timeout_s = settings.replication_timeout_s + protocol.POLL_S
         self._clients: dict[str, Client] = {}
 
-    def fetch(self, url: str, ask: Ask) -> Answer:
+    def fetch(self, url: str, ask: FetchRequest) -> FetchResponse:
         timeout_s = GREETING_TIMEOUT_S if ask.takes_over else self._timeout_s
         return protocol.answer_from(self._call(url, "fetch", ask._asdict(), timeout_s))
 

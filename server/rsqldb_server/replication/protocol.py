@@ -9,10 +9,10 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgpack
 from pydantic import Field, TypeAdapter
 
-from rsqldb_storage.engines.commitlog.copying import Stretch
-from rsqldb_storage.replication.errors import MismatchError
-from rsqldb_storage.replication.exchange import Answer, Ask
-from rsqldb_storage.replication.standing import terms_from
+from rsqldb_storage.engines.commitlog.copying import LogRange
+from rsqldb_storage.replication.errors import ReplicaMismatchError
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
+from rsqldb_storage.replication.replica_state import terms_from
 
 VERSION = 1
 MEDIA_TYPE = "application/vnd.rsqldb.replication+msgpack"
@@ -33,7 +33,7 @@ class Greeting(NamedTuple):
     promoted_ns: int = 0
 
 
-ASK, GREETING = TypeAdapter(Ask), TypeAdapter(Greeting)
+ASK, GREETING = TypeAdapter(FetchRequest), TypeAdapter(Greeting)
 
 
 def pack(fields: Mapping[str, Any]) -> bytes:
@@ -46,20 +46,22 @@ def unpack(data: bytes) -> dict[str, Any]:
         if version == VERSION:
             return dict(fields)
     except (ValueError, TypeError):
-        raise MismatchError("this is no message of replication") from None
-    raise MismatchError(f"one server speaks version {version!r:.20} of replication, the other {VERSION}: upgrade both")
+        raise ReplicaMismatchError("this is no message of replication") from None
+    raise ReplicaMismatchError(
+        f"one server speaks version {version!r:.20} of replication, the other {VERSION}: upgrade both"
+    )
 
 
 def read(shape: TypeAdapter[T], fields: Mapping[str, Any]) -> T:
     try:
         return shape.validate_python(fields)
     except ValueError:
-        raise MismatchError("a message of replication is malformed") from None
+        raise ReplicaMismatchError("a message of replication is malformed") from None
 
 
-def answer_from(fields: Mapping[str, Any]) -> Answer:
+def answer_from(fields: Mapping[str, Any]) -> FetchResponse:
     terms = fields["terms"] and terms_from(fields["terms"])
-    return Answer(**{**fields, "terms": terms, "stretch": Stretch(*fields["stretch"])})
+    return FetchResponse(**{**fields, "terms": terms, "stretch": LogRange(*fields["stretch"])})
 
 
 def proof(database: str, challenge: str) -> str:

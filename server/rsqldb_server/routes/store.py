@@ -20,7 +20,7 @@ from rsqldb_server.reading import changes_of
 from rsqldb_server.routes.inputs import Payload, TheCaller, TheService
 from rsqldb_server.routes.topics import check_group
 from rsqldb_server.service import Service
-from rsqldb_storage.messages import Stamp
+from rsqldb_storage.messages import ProducerSequence
 
 router = APIRouter(include_in_schema=False)
 
@@ -93,7 +93,12 @@ class _Calls:
         return wire.topic_to_plain(self._store.create_topic(topic, exist_ok=exist_ok))
 
     def write(
-        self, topic: Topic, messages: list[Any], shard: Count | None, flush: bool | None, stamp: Stamp | None = None
+        self,
+        topic: Topic,
+        messages: list[Any],
+        shard: Count | None,
+        flush: bool | None,
+        stamp: ProducerSequence | None = None,
     ) -> object:
         if self._store.role.is_replicated:  # The flush that the client puts off might come to another leader.
             flush = flush or None

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rsqldb_storage.format.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Integers, Mask
 
 Row: TypeAlias = tuple[bytes | None, bytes | None, bytes | None, bytes | None, bytes | None, int]
 """Value, key, tag, headers, index keys, and the time in epoch milliseconds. A plain tuple, as there are millions."""

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from rsqldb_storage.adapter import Bounds, Page
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.adapter import Bounds, FetchResult
+from rsqldb_storage.format.values import Mask
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.values import Mask
 
 
-class Link(NamedTuple):
+class BrokerConfig(NamedTuple):
     """What a broker is opened with."""
 
     address: str  # As the user gave it: `host:port`, or several of them.
@@ -24,7 +24,7 @@ class Link(NamedTuple):
     timeout_s: float  # The longest that a call may go without progress.
 
 
-class Description(NamedTuple):
+class TopicMetadata(NamedTuple):
     id: str
     """Must differ once `delete_topic` and `create_topic` have made the topic again: a job's writers are named after
     that of its step log. Where a broker has no ids, it may be empty for a topic that somebody else made."""
@@ -38,7 +38,7 @@ class Broker(Protocol):
     Values, keys, tags, headers and times come back as they were written, be they binary, empty or missing, and are
     the plain ones of the broker, as its other clients know them.
 
-    No call waits longer than `Link.timeout_s` without progress. It then raises BrokerDownError, and a later call
+    No call waits longer than `BrokerConfig.timeout_s` without progress. It then raises BrokerDownError, and a later call
     connects anew. A topic that is not there raises UnknownTopicError, and refused credentials raise AccessError.
     What the broker cannot do raises SettingError. Every text names the broker's address, and never a secret.
     """
@@ -46,7 +46,7 @@ class Broker(Protocol):
     def topics(self) -> list[str]:
         """Without the broker's own."""
 
-    def describe(self, topic: str) -> Description | None:
+    def describe(self, topic: str) -> TopicMetadata | None:
         """None if there is no such topic. It must not create one. The store keeps the answer for a second."""
 
     def create_topic(self, topic: str, config: TopicConfig) -> None:
@@ -72,7 +72,7 @@ class Broker(Protocol):
         max_messages: int,
         max_bytes: int,
         lean: bool = False,
-    ) -> Page:
+    ) -> FetchResult:
         """Committed messages from `offset` and below `end_offset`, which is at most an end that `bounds` gave.
 
         The page always moves on, be it only over a gap, and `next_offset` is at most `end_offset`. Reads mostly follow
@@ -83,7 +83,9 @@ class Broker(Protocol):
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
         """The first offset whose time is at least `time_ms`, or else the shard's end."""
 
-    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, topic: str, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         """Gives, by shard, the offsets from the first message's to past the last's. See `routing.split`.
 
         A stamped write that is repeated, by any process and after any fault, adds just what is not there yet, and a
@@ -91,7 +93,7 @@ class Broker(Protocol):
         Only on the database's own topics can `messages` be empty: that raises the epoch, and readers see nothing.
         """
 
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         """Asked only of the database's own topics, by a writer that is about to take over, so it may fence."""
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
@@ -135,7 +137,7 @@ class BrokerKind:
 
     name: str  # The connector, the extra, and the scheme in `kafka://host:9092`.
     title: str  # For messages.
-    connect: Callable[[Link], Broker]
+    connect: Callable[[BrokerConfig], Broker]
     """Checks the options, raising SettingError, and reaches nothing outside until the first call."""
     address_option: str
     options: tuple[str, ...]  # In lower case. One that ends in a dot stands for all that start so.

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from rsqldb_storage.common.notify import Watchers
 from rsqldb_storage.errors import Error
-from rsqldb_storage.waking import Watchers
 
 _SHORTEST_PAUSE_S = 0.01
 _LONGEST_PAUSE_S = 0.2

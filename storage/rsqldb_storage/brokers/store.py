@@ -10,20 +10,20 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from rsqldb_storage import routing
-from rsqldb_storage.adapter import Bounds, Page
+from rsqldb_storage.adapter import Bounds, FetchResult
 from rsqldb_storage.brokers import names
+from rsqldb_storage.brokers.address import BrokerAddress
 from rsqldb_storage.brokers.broker import ChecksSinks, HoldsWriters
 from rsqldb_storage.brokers.polling import Poller
-from rsqldb_storage.brokers.target import Target
-from rsqldb_storage.catalog import Topic
+from rsqldb_storage.common.notify import Watch
 from rsqldb_storage.errors import AccessError, ExpiredError, SettingError, TopicExistsError, UnknownTopicError
-from rsqldb_storage.matching import has_key, has_tag, parse_tags
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.format.matching import has_key, has_tag, parse_tags
+from rsqldb_storage.local import routing
+from rsqldb_storage.local.topic_registry import Topic
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.messaging.pending import JOURNAL
 from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number, near_miss
 from rsqldb_storage.store import Store, check_read
-from rsqldb_storage.waking import Watch
 
 _FRESH_S = 1.0
 """For how long what the broker said of a topic is taken as true."""
@@ -49,7 +49,9 @@ class BrokerStore(Store):
     The folder holds delayed messages and, where the broker cannot keep them, the database's own topics.
     """
 
-    def __init__(self, target: Target, folder: Path | str | None = None, config: StoreConfig | None = None) -> None:
+    def __init__(
+        self, target: BrokerAddress, folder: Path | str | None = None, config: StoreConfig | None = None
+    ) -> None:
         self.target, self._kind, self._namespace = target, target.kind, target.namespace
         self._broker = target.connect()
         self._described: dict[str, tuple[float, Topic]] = {}
@@ -134,7 +136,7 @@ class BrokerStore(Store):
         messages: Messages,
         *,
         shard: int | None = None,
-        stamp: Stamp | None = None,
+        stamp: ProducerSequence | None = None,
         flush: bool | None = None,
         after: Iterable[str] = (),
     ) -> dict[int, range]:
@@ -181,7 +183,7 @@ class BrokerStore(Store):
         return own is not None and last is not None and last.epoch > own
 
     @_unless_local
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         return self._broker.last_stamp(self._name(topic), shard, writer)
 
     @_unless_local
@@ -201,20 +203,20 @@ class BrokerStore(Store):
         end_offset: int | None = None,
         tags: str | None = None,
         lean: bool = False,
-    ) -> Page:
+    ) -> FetchResult:
         """A given `end_offset` must not lie past the shard's end."""
         check_read(offset, max_messages, max_bytes)
         wanted = parse_tags(tags)
         routing.check_shard(self.topic(topic), shard)
         end_offset = self.bounds(topic, shard).next_offset if end_offset is None else end_offset
         if offset >= end_offset:
-            return Page(Messages.concat([]), offset)
+            return FetchResult(Messages.concat([]), offset)
         try:
             limits = max_messages, max_bytes, lean and wanted is None
             messages, reached = self._broker.read(self._name(topic), shard, offset, end_offset, *limits)
         except ExpiredError as error:
             raise ExpiredError(topic, shard, offset, error.first_offset) from None
-        return Page(messages if wanted is None else messages.filter(has_tag(messages, wanted)), reached)
+        return FetchResult(messages if wanted is None else messages.filter(has_tag(messages, wanted)), reached)
 
     @_unless_local
     def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
-from rsqldb_storage.adapter import Adapter, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext
 from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import check_known
@@ -29,7 +29,7 @@ def check_engine_name(name: str) -> None:
         check_known("storage_type", name, [*BUILT_IN, *_added()])
 
 
-def open_engine(name: str, surroundings: Surroundings, settings: Mapping[str, Any]) -> Adapter:
+def open_engine(name: str, surroundings: EngineContext, settings: Mapping[str, Any]) -> Adapter:
     opener = _opener(name)
     parameters = list(inspect.signature(opener).parameters.values())[1:]
     section = f"[message_storage.{name}]"

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from rsqldb_storage.format.records import BATCH_BYTES, RecordBatch, Span
+from rsqldb_storage.format.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.records import BATCH_BYTES, Batch, Span
-from rsqldb_storage.values import Integers, Mask
 
 _FOLD_KEYS = 1 << 18
 _MERGE_WINDOW_MS = 60_000  # A record has one age, so only messages of about the same age share one.
 
 
-def stale_offsets(batches: Iterable[Batch], end_offset: int, deletes_before_ms: int) -> Integers:
+def stale_offsets(batches: Iterable[RecordBatch], end_offset: int, deletes_before_ms: int) -> Integers:
     """In order: the messages below `end_offset` that a later one there replaces, and the old deletes."""
     keys: list[Values] = []
     offsets: list[Integers] = []
@@ -44,9 +44,9 @@ def stale_offsets(batches: Iterable[Batch], end_offset: int, deletes_before_ms: 
     return np.sort(np.concatenate(stale))
 
 
-def rewrites(batches: Iterable[Batch], stale: Integers) -> Iterator[tuple[Span, Messages]]:
+def rewrites(batches: Iterable[RecordBatch], stale: Integers) -> Iterator[tuple[Span, Messages]]:
     """In order: what is left of neighbouring records, to be stored as one in their place."""
-    group: list[Batch] = []
+    group: list[RecordBatch] = []
     changed, size_bytes, stored_ms = False, 0, None
     for batch in batches:
         low, high = stale.searchsorted([batch.span.start, batch.span.end])
@@ -58,9 +58,9 @@ def rewrites(batches: Iterable[Batch], stale: Integers) -> Iterator[tuple[Span, 
             group, changed, size_bytes, stored_ms = [], False, 0, None
         changed |= bool(group) or len(left) < len(batch.messages)
         if group and not len(left):
-            group[-1] = Batch(_joined(group[-1].span, batch.span), group[-1].messages)
+            group[-1] = RecordBatch(_joined(group[-1].span, batch.span), group[-1].messages)
             continue
-        group.append(Batch(batch.span, left))
+        group.append(RecordBatch(batch.span, left))
         size_bytes += left.size_bytes
         if stored_ms is None and len(left):
             stored_ms = batch.span.stored_ms
@@ -72,7 +72,7 @@ def _joined(first: Span, last: Span) -> Span:
     return Span(first.start, last.end, first.stored_ms, last.max_time_ms)
 
 
-def _merged(group: list[Batch]) -> tuple[Span, Messages]:
+def _merged(group: list[RecordBatch]) -> tuple[Span, Messages]:
     span = _joined(group[0].span, group[-1].span)._replace(stored_ms=max(batch.span.stored_ms for batch in group))
     return span, Messages.concat([batch.messages for batch in group])
 

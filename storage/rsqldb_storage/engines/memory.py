@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.engines.span_list import SpanList
-from rsqldb_storage.records import Checked, Record, Span, check
+from rsqldb_storage.format.records import Checked, Record, Span, check
 
 
-def open_engine(surroundings: Surroundings) -> Adapter:
+def open_engine(surroundings: EngineContext) -> Adapter:
     return ShelfAdapter(MemoryShelf(), surroundings.clock)
 
 

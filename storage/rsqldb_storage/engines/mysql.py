@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import pymysql
 
-from rsqldb_storage import metadata
-from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf, one_reply
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import StorageError, UnavailableError
-from rsqldb_storage.records import Checked, Record, Span, check
+from rsqldb_storage.format import metadata
+from rsqldb_storage.format.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 Result = TypeVar("Result")
@@ -34,7 +34,7 @@ _TABLES = (
 
 
 def open_engine(
-    surroundings: Surroundings,
+    surroundings: EngineContext,
     *,
     host: str,
     user: str,

@@ -11,12 +11,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from rsqldb_storage import metadata
-from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf, one_reply
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Checked, Record, Span, check
+from rsqldb_storage.format import metadata
+from rsqldb_storage.format.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 logger = logging.getLogger("rsqldb.storage")
@@ -44,7 +44,7 @@ return 1
 """
 
 
-def open_engine(surroundings: Surroundings, *, url: str, prefix: str = "rsqldb", timeout_s: int = 30) -> Adapter:
+def open_engine(surroundings: EngineContext, *, url: str, prefix: str = "rsqldb", timeout_s: int = 30) -> Adapter:
     check_number("timeout_s", timeout_s, 1, 3600)
     try:
         client = redis.Redis.from_url(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rsqldb_storage.messages import Stamp
+from rsqldb_storage.messages import ProducerSequence
 
 WRITER_PREFIX = "client "
 """Such a writer's epoch is the time of its last write, in epoch milliseconds."""
@@ -11,7 +11,7 @@ _KEPT_MS = 600_000
 _KEPT_WRITERS = 32  # However old they seem, as a client's clock can be wrong.
 
 
-def idle_writers(writers: Mapping[str, tuple[int, int]], stamp: Stamp, now_ms: int) -> set[str]:
+def idle_writers(writers: Mapping[str, tuple[int, int]], stamp: ProducerSequence, now_ms: int) -> set[str]:
     """Those to forget as this stamp comes in."""
     if stamp.writer in writers or not stamp.writer.startswith(WRITER_PREFIX):
         return set()

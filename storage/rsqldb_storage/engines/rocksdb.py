@@ -11,15 +11,15 @@ from typing import Any
 
 from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
 
-from rsqldb_storage import metadata
-from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
-from rsqldb_storage.errors import DamageError, SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Checked, Record, Span, check
+from rsqldb_storage.errors import CorruptionError, SettingError, StorageError, UnavailableError
+from rsqldb_storage.format import metadata
+from rsqldb_storage.format.records import Checked, Record, Span, check
 
 
-def open_engine(surroundings: Surroundings) -> Adapter:
+def open_engine(surroundings: EngineContext) -> Adapter:
     if surroundings.folder is None:
         raise SettingError("the rocksdb engine needs a data folder")
     surroundings.disk.make_folder(surroundings.folder)
@@ -130,7 +130,7 @@ class RocksShelf(Shelf):
                     raise
                 text = f"RocksDB in {self._folder}: {error}"
                 if "IO error" not in text:
-                    raise (DamageError if "Corruption" in text else StorageError)(text) from error
+                    raise (CorruptionError if "Corruption" in text else StorageError)(text) from error
                 failed, self._db = self._db, None
                 with suppress(Exception):
                     failed.close()

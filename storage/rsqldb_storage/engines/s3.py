@@ -17,13 +17,13 @@ from typing import Any
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from rsqldb_storage import metadata
-from rsqldb_storage.adapter import Adapter, ShardState, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.engines.span_list import SpanList
-from rsqldb_storage.errors import DamageError, SettingError, StorageError, UnavailableError
-from rsqldb_storage.records import Checked, Record, Span, check
+from rsqldb_storage.errors import CorruptionError, SettingError, StorageError, UnavailableError
+from rsqldb_storage.format import metadata
+from rsqldb_storage.format.records import Checked, Record, Span, check
 from rsqldb_storage.settings import check_number
 
 _REFUSALS = re.compile(
@@ -32,7 +32,7 @@ _REFUSALS = re.compile(
 
 
 def open_engine(
-    surroundings: Surroundings,
+    surroundings: EngineContext,
     *,
     bucket: str,
     endpoint: str | None = None,
@@ -163,14 +163,14 @@ class S3Shelf(Shelf):
             if refusal or isinstance(error, PermissionDeniedError | UnauthenticatedError):
                 raise StorageError(f"{self._place} refused: {refusal[0] if refusal else _summary(error)}") from error
             if isinstance(error, FileNotFoundError):
-                raise DamageError(f"{self._place} has lost an object: {_summary(error)}") from error
+                raise CorruptionError(f"{self._place} has lost an object: {_summary(error)}") from error
             raise UnavailableError(f"{self._place} is not available: {_summary(error)}") from error
 
 
 def _parse(path: str) -> tuple[int, Span, str]:
     numbers = re.fullmatch(r"(\d+)_(\d+)_(\d+)_(\d+)_(-?\d+)_(\d+)", path.rpartition("/")[2])
     if numbers is None:
-        raise DamageError(f"the object {path} does not belong among a shard's records")
+        raise CorruptionError(f"the object {path} does not belong among a shard's records")
     revision, *span = map(int, numbers.groups())
     return revision, Span(*span), path
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from rsqldb_storage.adapter import ShardState
-from rsqldb_storage.engines.landing import Landing
-from rsqldb_storage.messages import Stamp
-from rsqldb_storage.records import Checked, Record, Span
+from rsqldb_storage.engines.read_buffer import ReadBuffer
+from rsqldb_storage.format.records import Checked, Record, Span
+from rsqldb_storage.messages import ProducerSequence
 
 _REPLY_BYTES = 4 << 20
 
@@ -46,11 +46,11 @@ class Shelf(ABC):
     def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         """The records of those spans, checked one by one, for the caller may stop early."""
 
-    def landed_records(self, shard: str, offset: int, limit: int, landing: Landing) -> Iterator[Checked]:
+    def landed_records(self, shard: str, offset: int, limit: int, landing: ReadBuffer) -> Iterator[Checked]:
         """`records` for a page, which an engine that has them in files may read through the page's `landing`."""
         return self.records(shard, offset, limit)
 
-    def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+    def append(self, shard: str, state: ShardState, records: list[Record], stamp: ProducerSequence | None) -> None:
         """A `save` whose state follows from the records and the stamp, for an engine that would rather store those."""
         self.save(shard, state, records)
 

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from rsqldb_storage.adapter import Page, ShardState
+from rsqldb_storage.adapter import FetchResult, ShardState
 from rsqldb_storage.engines import compaction, retries
-from rsqldb_storage.engines.landing import Landing
+from rsqldb_storage.engines.read_buffer import ReadBuffer
 from rsqldb_storage.engines.shelf import Shelf
-from rsqldb_storage.errors import DamageError, FencedError, StorageError
-from rsqldb_storage.matching import has_key, has_tag
-from rsqldb_storage.messages import Messages, Stamp
-from rsqldb_storage.records import BATCH_BYTES, Batch, Checked, Record, Span, decode, encode
+from rsqldb_storage.errors import CorruptionError, FencedError, StorageError
+from rsqldb_storage.format.matching import has_key, has_tag
+from rsqldb_storage.format.records import BATCH_BYTES, Checked, Record, RecordBatch, Span, decode, encode
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import Compression
 
 Item = TypeVar("Item")
@@ -67,7 +67,7 @@ class ShelfAdapter:
             self._shards[shard].state = None
 
     def append(
-        self, shard: str, messages: Messages, stamp: Stamp | None = None, compression: Compression = "none"
+        self, shard: str, messages: Messages, stamp: ProducerSequence | None = None, compression: Compression = "none"
     ) -> range | None:
         with self._lock(shard):
             before = state = self.state(shard)
@@ -100,13 +100,13 @@ class ShelfAdapter:
         """All that an append takes, in their order."""
         return self._lock(shard), *self.shelf.locks
 
-    def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
         taken: list[Checked] = []
         count = size_bytes = 0
         with self._lock(shard):
             state = self.state(shard)
             offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
-            landing = Landing(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
+            landing = ReadBuffer(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
             fetch = partial(self.shelf.landed_records, shard, landing=landing)
             for record in _walk(fetch, attrgetter("span"), offset, end_offset):
                 length = record.length if taken else record.length_from(offset)
@@ -115,14 +115,14 @@ class ShelfAdapter:
                 if count >= max_messages or size_bytes >= max_bytes:
                     break
         messages = decode(taken, values=landing.values_of(taken))
-        page = Page(messages, min(taken[-1].span.end, end_offset) if taken else offset)
+        page = FetchResult(messages, min(taken[-1].span.end, end_offset) if taken else offset)
         return _cut(page, offset, max_messages, max_bytes)
 
     def read_by_tag(
         self, shard: str, tags: list[bytes], offset: int, end_offset: int, max_messages: int, max_bytes: int
-    ) -> Page:
+    ) -> FetchResult:
         messages, next_offset = self.read(shard, offset, end_offset, max_messages, max_bytes)
-        return Page(messages.filter(has_tag(messages, tags)), next_offset)
+        return FetchResult(messages.filter(has_tag(messages, tags)), next_offset)
 
     def read_by_key(self, shard: str, key: bytes, max_messages: int) -> Messages:
         with self._lock(shard):
@@ -169,7 +169,7 @@ class ShelfAdapter:
                 if not is_old and excess_bytes <= 0:
                     return max(span.start, state.first_offset)
                 if not is_old and excess_bytes < span.size_bytes:
-                    batch = Batch(span, decode([next(self._records(shard, span.start, span.end))]))
+                    batch = RecordBatch(span, decode([next(self._records(shard, span.start, span.end))]))
                     before = batch.messages.byte_offsets()
                     count = bisect_left(before, int(before[-1]) * excess_bytes / span.size_bytes)
                     return max(int(np.append(batch.offsets, span.end)[count]), state.first_offset)
@@ -199,15 +199,15 @@ class ShelfAdapter:
                     size_bytes = state.size_bytes + record.span.size_bytes - sum(old.size_bytes for old in replaced)
                     self._save(shard, state._replace(size_bytes=size_bytes), [record])
 
-    def export(self, shard: str, offset: int) -> Batch | None:
+    def export(self, shard: str, offset: int) -> RecordBatch | None:
         with self._lock(shard):
             state = self.state(shard)
             offset = max(offset, state.first_offset)
             for span, messages in self._scan(shard, offset, state.next_offset):
-                return Batch(span._replace(start=offset), messages)
+                return RecordBatch(span._replace(start=offset), messages)
         return None
 
-    def adopt(self, shard: str, batch: Batch, compression: Compression = "none") -> None:
+    def adopt(self, shard: str, batch: RecordBatch, compression: Compression = "none") -> None:
         with self._lock(shard):
             if batch.span.start > self.state(shard).next_offset:  # The source was trimmed.
                 self.trim(shard, batch.span.start)
@@ -248,7 +248,7 @@ class ShelfAdapter:
         self.shelf.save(shard, state, records or [])
         self._shards[shard].state = state
 
-    def _append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+    def _append(self, shard: str, state: ShardState, records: list[Record], stamp: ProducerSequence | None) -> None:
         self._shards[shard].state = None
         self.shelf.append(shard, state, records, stamp)
         self._shards[shard].state = state
@@ -259,7 +259,7 @@ class ShelfAdapter:
     def _records(self, shard: str, offset: int, end_offset: int) -> Iterator[Checked]:
         return _walk(partial(self.shelf.records, shard), attrgetter("span"), offset, end_offset)
 
-    def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[Batch]:
+    def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[RecordBatch]:
         """Batches less their trimmed messages. The shard is locked for one at a time, so that writes go on."""
         while offset < end_offset:
             with self._lock(shard):
@@ -267,7 +267,7 @@ class ShelfAdapter:
                 record = next(self._records(shard, offset, end_offset), None)
             if record is None:
                 return
-            yield Batch(record.span, Batch(record.span, decode([record], borrow=True)).from_offset(offset))
+            yield RecordBatch(record.span, RecordBatch(record.span, decode([record], borrow=True)).from_offset(offset))
             offset = record.span.end
 
 
@@ -286,11 +286,11 @@ def _walk(
             if (offset := span.end) >= end_offset:
                 return
         if offset == asked:
-            raise DamageError(f"the batch of messages at offset {offset} is missing from the engine")
+            raise CorruptionError(f"the batch of messages at offset {offset} is missing from the engine")
         limit = min(8 * limit, 32)
 
 
-def _cut(page: Page, offset: int, max_messages: int, max_bytes: int) -> Page:
+def _cut(page: FetchResult, offset: int, max_messages: int, max_bytes: int) -> FetchResult:
     messages, offsets = page.messages, page.messages.offsets
     assert offsets is not None
     low, high = offsets.searchsorted([offset, page.next_offset]).tolist()
@@ -298,7 +298,7 @@ def _cut(page: Page, offset: int, max_messages: int, max_bytes: int) -> Page:
     if messages.size_bytes > max_bytes:
         before = messages.byte_offsets()
         stop = min(stop, max(low + 1, int(before.searchsorted(before[low] + max_bytes, "right")) - 1))
-    return Page(messages.slice(low, stop), int(offsets[stop]) if stop < high else page.next_offset)
+    return FetchResult(messages.slice(low, stop), int(offsets[stop]) if stop < high else page.next_offset)
 
 
 def _split(messages: Messages) -> Iterator[Messages]:

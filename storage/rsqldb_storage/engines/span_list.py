@@ -6,7 +6,7 @@ from bisect import bisect_right
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from rsqldb_storage.records import Span
+from rsqldb_storage.format.records import Span
 
 Item = TypeVar("Item")
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rsqldb_storage.store import Store
 
 
-class Progress(NamedTuple):
+class GroupProgress(NamedTuple):
     group: str
     topic: str
     shard: int
@@ -45,7 +45,7 @@ class Groups:
                 self.reset(group, topic, offset=start)
             return subscription.add(config or MemberConfig())
 
-    def describe(self) -> list[Progress]:
+    def describe(self) -> list[GroupProgress]:
         """A row for each shard of each topic that each group reads."""
         rows = []
         for topic in self._store.topics(internal=True):
@@ -57,7 +57,7 @@ class Groups:
                     first_offset, next_offset = self._store.bounds(topic.name, shard)
                     offset = offsets.get(group, first_offset)
                     lag = self._store.distance(topic.name, max(offset, first_offset), next_offset)
-                    rows.append(Progress(group, topic.name, shard, offset, next_offset, lag, owners.get(shard)))
+                    rows.append(GroupProgress(group, topic.name, shard, offset, next_offset, lag, owners.get(shard)))
         return sorted(rows)
 
     def reset(

@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Self
 
-from rsqldb_storage.catalog import Topic
 from rsqldb_storage.errors import ExpiredError, FencedError, SettingError, UnknownTopicError
-from rsqldb_storage.matching import parse_tags
+from rsqldb_storage.format.matching import parse_tags
+from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig, check_number
 

@@ -14,19 +14,20 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rsqldb_storage import metadata, routing
+from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import SettingError, StorageError, UnavailableError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.format import metadata
+from rsqldb_storage.local import routing
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.messaging import pending_journal
 from rsqldb_storage.messaging.members import dead_letter_topic
-from rsqldb_storage.messaging.pending_journal import JOURNAL, RELEASE, Entry
+from rsqldb_storage.messaging.pending_journal import JOURNAL, RELEASE, PendingEntry
 from rsqldb_storage.settings import check_name, check_number
-from rsqldb_storage.waking import Alarm
 
 if TYPE_CHECKING:
     from rsqldb_storage.store import Store
 
-__all__ = ["JOURNAL", "HalfMessages", "NobodyToAskError", "Pending"]
+__all__ = ["JOURNAL", "DelayedMessages", "HalfMessages", "ProducerUnreachableError"]
 
 logger = logging.getLogger("rsqldb.storage")
 
@@ -41,7 +42,7 @@ class HalfMessages(NamedTuple):
     messages: Messages
 
 
-class NobodyToAskError(StorageError):
+class ProducerUnreachableError(StorageError):
     """A checker raises it when the producer is out of reach. That does not count as a check."""
 
 
@@ -50,16 +51,16 @@ class _Checker(NamedTuple):
     undecided: Callable[[str], str] | None
 
 
-class Pending:
+class DelayedMessages:
     def __init__(self, store: Store, background: bool) -> None:
         self._store = store
         self._lock = threading.RLock()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, PendingEntry] = {}
         self._due: list[tuple[int, int, str]] = []  # A heap of due time, offset and id.
         self._released: dict[str, int] = {}  # The offsets of the releases that are not yet finished, in order.
         self._checkers: dict[str, _Checker] = {}
         self._is_loaded = False
-        self._alarm = Alarm("delayed delivery", self.deliver, background)
+        self._alarm = ScheduledTask("delayed delivery", self.deliver, background)
 
     def delay(
         self, topic: str, messages: Messages, due_ms: int, *, shard: int | None = None, caller_flushes: bool = False
@@ -69,7 +70,7 @@ class Pending:
         `caller_flushes` promises to flush the topic as its policy asks, which may then serve for many calls.
         """
         check_number("the time of delivery", due_ms, -(2**62))
-        self._add(Entry(0, topic, shard, None, due_ms, 0, 0), messages, caller_flushes)
+        self._add(PendingEntry(0, topic, shard, None, due_ms, 0, 0), messages, caller_flushes)
 
     def prepare(
         self,
@@ -91,7 +92,7 @@ class Pending:
         check_number("check_interval_ms", check_interval_ms, 1)
         check_number("max_checks", max_checks, 1)
         due_ms = self._store.clock() + check_interval_ms
-        entry = Entry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks)
+        entry = PendingEntry(0, topic, shard, producer, due_ms, check_interval_ms, max_checks)
         return self._add(entry, messages, caller_flushes)
 
     def owner(self, transaction_id: str) -> tuple[str, str]:
@@ -165,7 +166,7 @@ class Pending:
     def stop(self) -> None:
         self._alarm.stop()
 
-    def _add(self, entry: Entry, messages: Messages, caller_flushes: bool) -> str:
+    def _add(self, entry: PendingEntry, messages: Messages, caller_flushes: bool) -> str:
         topic = self._store.topic(entry.topic)
         routing.check_sizes(topic, messages)
         if entry.shard is not None:
@@ -217,7 +218,7 @@ class Pending:
         key = half.transaction_id
         try:
             verdict = checker.ask(half)
-        except NobodyToAskError:
+        except ProducerUnreachableError:
             return
         except Exception as error:
             logger.warning("The check of transaction %s failed: %r.", key, error)
@@ -249,7 +250,7 @@ class Pending:
         writer = f"{JOURNAL} {self._store.topic(JOURNAL).id}"
         try:
             for key in keys:
-                stamp, shard = Stamp(writer, 0, self._released[key]), self._entries[key].shard
+                stamp, shard = ProducerSequence(writer, 0, self._released[key]), self._entries[key].shard
                 messages = self._half(key).messages
                 try:
                     self._store.write(topic, messages, shard=shard, stamp=stamp, flush=False, after=[JOURNAL])
@@ -275,7 +276,7 @@ class Pending:
             self._alarm.set(_RETRY_MS / 1000)
             raise
 
-    def _remember(self, key: str, entry: Entry) -> None:
+    def _remember(self, key: str, entry: PendingEntry) -> None:
         self._entries[key] = entry
         heapq.heappush(self._due, (entry.due_ms, entry.offset, key))
 

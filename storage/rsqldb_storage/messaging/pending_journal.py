@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from rsqldb_storage import metadata, records
+from rsqldb_storage.format import metadata, records
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 
@@ -17,7 +17,7 @@ RELEASE = "release "  # Before its entry's key.
 
 
 @dataclass
-class Entry:
+class PendingEntry:
     offset: int  # In the journal, which has the messages.
     topic: str
     shard: int | None
@@ -34,12 +34,12 @@ def create(store: Store) -> Topic:
     return store.create_topic(JOURNAL, config, exist_ok=True)
 
 
-def pack(entry: Entry, messages: Messages) -> bytes:
+def pack(entry: PendingEntry, messages: Messages) -> bytes:
     record = records.encode(records.Span(0, len(messages), 0, 0), messages, "none").joined()
     return metadata.pack(vars(entry) | {"timed": messages.times is not None, "record": record})
 
 
-def messages_of(store: Store, entry: Entry) -> Messages:
+def messages_of(store: Store, entry: PendingEntry) -> Messages:
     value = store.read(JOURNAL, 0, entry.offset, end_offset=entry.offset + 1).messages.values[0]
     fields = metadata.unpack(value or b"", JOURNAL)
     kept = records.decode([records.check(fields["record"], JOURNAL)])
@@ -47,9 +47,9 @@ def messages_of(store: Store, entry: Entry) -> Messages:
     return Messages(kept.values, kept.keys, kept.tags, kept.headers, kept.index_keys, times)
 
 
-def load(store: Store) -> tuple[dict[str, Entry], dict[str, int]]:
+def load(store: Store) -> tuple[dict[str, PendingEntry], dict[str, int]]:
     """By key: the entries, and the offsets of their releases, in order."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, PendingEntry] = {}
     released: dict[str, int] = {}
     offset, end_offset = store.bounds(JOURNAL, 0)
     while offset < end_offset:
@@ -61,7 +61,9 @@ def load(store: Store) -> tuple[dict[str, Entry], dict[str, int]]:
     return entries, released
 
 
-def _replay(entries: dict[str, Entry], released: dict[str, int], key: str, value: bytes | None, offset: int) -> None:
+def _replay(
+    entries: dict[str, PendingEntry], released: dict[str, int], key: str, value: bytes | None, offset: int
+) -> None:
     entry_key = key.removeprefix(RELEASE)
     if value is None:
         entries.pop(entry_key, None)
@@ -69,7 +71,7 @@ def _replay(entries: dict[str, Entry], released: dict[str, int], key: str, value
     elif entry_key == key:
         fields = metadata.unpack(value, JOURNAL)
         del fields["record"], fields["timed"]
-        entries[key] = Entry(**fields | {"offset": offset})
+        entries[key] = PendingEntry(**fields | {"offset": offset})
     elif entry_key in entries:
         released[entry_key] = offset
         if (instead_to := metadata.unpack(value, JOURNAL)) is not None:

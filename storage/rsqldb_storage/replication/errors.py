@@ -11,5 +11,5 @@ class NoFollowerError(UnavailableError):
     """Replication is synchronous, and no follower confirms writes."""
 
 
-class MismatchError(StorageError):
+class ReplicaMismatchError(StorageError):
     """This store cannot be copied, or not to or from that one. Trying again will not help."""

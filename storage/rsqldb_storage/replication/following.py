@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from rsqldb_storage.engines.commitlog import copying
 from rsqldb_storage.engines.commitlog.unapplied import Unapplied
-from rsqldb_storage.replication.errors import MismatchError, NotLeaderError
-from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.replication.divergence import set_aside
+from rsqldb_storage.replication.errors import NotLeaderError, ReplicaMismatchError
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
+from rsqldb_storage.replication.replica_state import parting
 from rsqldb_storage.replication.role import TOPICS_SHARD
-from rsqldb_storage.replication.setting_aside import set_aside
-from rsqldb_storage.replication.standing import parting
 from rsqldb_storage.store import Store
 
 
@@ -28,17 +28,17 @@ class Follower:
         self._released: list[list[int]] = []
         self._shards = self._list_shards()
 
-    def ask(self, *, takes_over: bool = False) -> Ask:
+    def ask(self, *, takes_over: bool = False) -> FetchRequest:
         standing = self._role.standing
         term = standing.terms[-1].id if standing.terms else None
         position = self._log.segments.end
-        return Ask(self._url, standing.database, standing.epoch, term, position, self.confirmed, takes_over)
+        return FetchRequest(self._url, standing.database, standing.epoch, term, position, self.confirmed, takes_over)
 
-    def take(self, answer: Answer, leader: str) -> set[str]:
+    def take(self, answer: FetchResponse, leader: str) -> set[str]:
         """Gives the topics that have changed."""
         standing = self._role.standing
         if standing.database not in (None, answer.database):
-            raise MismatchError(f"this folder holds a copy of another database than that of {leader}")
+            raise ReplicaMismatchError(f"this folder holds a copy of another database than that of {leader}")
         if answer.epoch < standing.epoch:
             raise NotLeaderError(f"{leader} led epoch {answer.epoch}, and epoch {standing.epoch} has begun")
         cut_at = None if answer.terms is None else self._agree(answer, leader)
@@ -55,7 +55,7 @@ class Follower:
         self.must_reopen = cut_at is not None
         return set() if answer.terms is not None else self._copy(answer)
 
-    def _agree(self, answer: Answer, leader: str) -> int | None:
+    def _agree(self, answer: FetchResponse, leader: str) -> int | None:
         """Where to cut the log, so that it is a beginning of this leader's."""
         standing, log = self._role.standing, self._log
         epoch, agreed = parting(standing.terms, answer.terms or ())
@@ -65,13 +65,13 @@ class Follower:
             is_in_vain = mark and (answer.epoch > epoch or max(mark.whole_from, log.segments.end) > agreed)
             return log.contents.position if is_in_vain else None
         if epoch == answer.epoch:
-            raise MismatchError(
+            raise ReplicaMismatchError(
                 f"{leader} has lost writes that this follower has, as after a restore from a backup; "
                 "promote this follower to keep them, or give it an empty folder"
             )
         return set_aside(self._store, agreed)
 
-    def _copy(self, answer: Answer) -> set[str]:
+    def _copy(self, answer: FetchResponse) -> set[str]:
         log, stretch = self._log, answer.stretch
         entries = copying.entries_of(stretch)
         if entries and (stretch.start > log.segments.end or not log.segments.end):

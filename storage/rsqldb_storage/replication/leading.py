@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from rsqldb_storage.engines.commitlog.copying import Stretch, stretch_from
-from rsqldb_storage.replication.errors import MismatchError
-from rsqldb_storage.replication.exchange import Answer, Ask
+from rsqldb_storage.engines.commitlog.copying import LogRange, stretch_from
+from rsqldb_storage.replication.errors import ReplicaMismatchError
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 from rsqldb_storage.replication.role import Role
 
 STRETCH_BYTES = 4 << 20
 
 
-def answer(role: Role, ask: Ask, wait_s: float = 0, max_bytes: int = STRETCH_BYTES) -> Answer:
+def answer(role: Role, ask: FetchRequest, wait_s: float = 0, max_bytes: int = STRETCH_BYTES) -> FetchResponse:
     """Waits up to `wait_s` for something to send."""
     if ask.database not in (None, role.standing.database) and role.standing.database is not None:
-        raise MismatchError("the follower's folder holds a copy of another database; give it an empty one")
+        raise ReplicaMismatchError("the follower's folder holds a copy of another database; give it an empty one")
     if ask.database is not None and not role.is_replicated:
-        raise MismatchError("the follower's folder holds a copy of a database, and the leader's is not that one")
+        raise ReplicaMismatchError("the follower's folder holds a copy of a database, and the leader's is not that one")
     role.begin_leading()
     if role.leads and ask.epoch > role.standing.epoch:
         role.follow(None, ask.epoch)
@@ -26,7 +26,7 @@ def answer(role: Role, ask: Ask, wait_s: float = 0, max_bytes: int = STRETCH_BYT
     else:
         role.check_leads()
     role.change(lambda standing: standing.with_peers(ask.url))
-    log, stretch = role.log, Stretch(ask.position, 0, b"")
+    log, stretch = role.log, LogRange(ask.position, 0, b"")
     if is_current:
         _hear(role, ask)
         role.quorum.wait(lambda: log.segments.flushed > ask.position or not role.leads, wait_s)
@@ -35,7 +35,7 @@ def answer(role: Role, ask: Ask, wait_s: float = 0, max_bytes: int = STRETCH_BYT
     assert standing.database is not None
     peers = [url for url in standing.peers if url != ask.url]
     terms = None if is_current else standing.terms
-    return Answer(
+    return FetchResponse(
         standing.database,
         standing.terms[-1].epoch,
         standing.is_synchronous,
@@ -46,7 +46,7 @@ def answer(role: Role, ask: Ask, wait_s: float = 0, max_bytes: int = STRETCH_BYT
     )
 
 
-def _hear(role: Role, ask: Ask) -> None:
+def _hear(role: Role, ask: FetchRequest) -> None:
     """A leader that was alone first waits again, and says so once the follower has all that it did not wait for."""
     segments = role.log.segments
     role.quorum.hear(ask.url, min(ask.confirmed, segments.flushed))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Heard(NamedTuple):
+class FollowerProgress(NamedTuple):
     confirmed: int
     at_s: float
 
@@ -19,13 +19,13 @@ class Quorum:
     def __init__(self) -> None:
         self.timeout_s = 5.0
         """How long a write waits for a follower, and how long a silent one counts as present."""
-        self.followers: dict[str, Heard] = {}
+        self.followers: dict[str, FollowerProgress] = {}
         self.confirmed = 0
         self._changed = threading.Condition()
 
     def hear(self, url: str, confirmed: int) -> None:
         with self._changed:
-            self.followers = {**self.followers, url: Heard(confirmed, time.monotonic())}
+            self.followers = {**self.followers, url: FollowerProgress(confirmed, time.monotonic())}
             self.confirmed = max(self.confirmed, confirmed)
             self._changed.notify_all()
 

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from rsqldb_storage.catalog import Catalog, Topic, new_id
-from rsqldb_storage.disk import Disk, explain, write_file
+from rsqldb_storage.common.disk import Disk, explain, write_file
 from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.local.topic_registry import Topic, TopicRegistry, new_id
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.replication.errors import MismatchError, NoFollowerError, NotLeaderError
+from rsqldb_storage.replication.errors import NoFollowerError, NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.replication.quorum import Quorum
-from rsqldb_storage.replication.standing import Standing
+from rsqldb_storage.replication.replica_state import ReplicaState
 
 if TYPE_CHECKING:
     from rsqldb_storage.engines.commitlog.log import CommitLog
@@ -33,11 +33,11 @@ _GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb pr
 class Role:
     """A store takes up a new role when it is next opened. Until then, it takes no writes."""
 
-    def __init__(self, folder: Path | None, catalog: Catalog, disk: Disk, wake: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path | None, catalog: TopicRegistry, disk: Disk, wake: Callable[[str], None]) -> None:
         """`folder` is the store's own. `wake` tells readers of a topic's change."""
         self.folder, self.catalog, self.disk, self.wake = folder, catalog, disk, wake
         self.is_replicated = False
-        self.standing = Standing(is_leader=True)
+        self.standing = ReplicaState(is_leader=True)
         self.opened_as_leader = True
         self.quorum = Quorum()
         self.rejoined_at: int | None = None
@@ -69,7 +69,7 @@ class Role:
         assert self.folder is not None
         path = self.folder / FILE_NAME
         with suppress(FileNotFoundError):
-            self.standing, self.is_replicated = Standing.unpack(self.disk.map(path), path), True
+            self.standing, self.is_replicated = ReplicaState.unpack(self.disk.map(path), path), True
             self.opened_as_leader = self.standing.is_leader
         self._cut_log(self.folder / ENGINE)
         yield
@@ -123,7 +123,7 @@ class Role:
         yield
         self.confirm()
 
-    def change(self, edit: Callable[[Standing], Standing]) -> None:
+    def change(self, edit: Callable[[ReplicaState], ReplicaState]) -> None:
         assert self.folder is not None
         with self._lock:
             if (standing := edit(self.standing)) != self.standing:
@@ -144,7 +144,7 @@ class Role:
             try:
                 self._watch_log()
                 self.catalog.save()
-                self.change(lambda _: Standing(new_id(), is_leader=True, epoch=1).with_new_term(0))
+                self.change(lambda _: ReplicaState(new_id(), is_leader=True, epoch=1).with_new_term(0))
             except BaseException:
                 self.is_replicated = False
                 raise
@@ -154,13 +154,13 @@ class Role:
         if not self.is_replicated:
             self._check_copyable()
             if self.catalog.topics():
-                raise MismatchError(
+                raise ReplicaMismatchError(
                     f"{self.folder} holds topics that came from no leader, and a follower starts with an empty folder"
                 )
-            self.change(lambda _: Standing(cut_at=0))
+            self.change(lambda _: ReplicaState(cut_at=0))
             self.is_replicated = True
 
-        def following(old: Standing) -> Standing:
+        def following(old: ReplicaState) -> ReplicaState:
             return old._replace(is_leader=False, is_alone=False, epoch=max(old.epoch, epoch), leader=leader)
 
         try:
@@ -171,9 +171,9 @@ class Role:
 
     def check_promotable(self) -> None:
         if not self.is_replicated:
-            raise MismatchError("this database is not replicated, so there is nothing to promote")
+            raise ReplicaMismatchError("this database is not replicated, so there is nothing to promote")
         if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.contents.position):
-            raise MismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
+            raise ReplicaMismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
 
     def promote(self) -> None:
         """A follower becomes the leader of a new epoch. Either way, it waits for no follower until one catches up."""
@@ -225,7 +225,7 @@ class Role:
 
     def _check_copyable(self) -> None:
         if self.folder is None or self.catalog.default_engine != ENGINE:
-            raise MismatchError(
+            raise ReplicaMismatchError(
                 f"only the commit log is replicated, and this database's storage_type is {self.catalog.default_engine}"
             )
         _check_engines(self.catalog.topics())
@@ -234,7 +234,7 @@ class Role:
 def _check_engines(topics: Iterable[Topic]) -> None:
     for topic in topics:
         if topic.engine != ENGINE:
-            raise MismatchError(
+            raise ReplicaMismatchError(
                 f"only the commit log is replicated, so topic '{topic.name}' of a replicated database cannot be on "
                 f"{topic.engine}; its storage_type must be '{ENGINE}'"
             )

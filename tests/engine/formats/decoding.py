@@ -7,7 +7,7 @@ import polars as pl
 from rsqldb_engine import native
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import Field, Reading, Writing
-from rsqldb_storage.values import Values
+from rsqldb_storage.format.values import Values
 
 
 def reading(columns, options=None, wanted=None, **more):

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rsqldb_storage.engines.retries import WRITER_PREFIX
-from rsqldb_storage.errors import DamageError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.errors import CorruptionError
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.replication import leading
-from rsqldb_storage.replication.errors import MismatchError, NoFollowerError, NotLeaderError
+from rsqldb_storage.replication.errors import NoFollowerError, NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.settings import TopicConfig
 from tests.storage.reading import values
 from tests.storage.replication.copies import Copy
@@ -73,12 +73,12 @@ def test_without_a_follower_writes_are_refused_until_a_command_says_otherwise(pa
     monkeypatch.setattr(leader.role.quorum, "present", leader.role.quorum.present().copy)  # It has just been heard.
     leader.role.quorum.timeout_s = 0.05
     with pytest.raises(NoFollowerError, match="may or may not"):
-        write(leader, "2", stamp=Stamp("w", 0, 1))
+        write(leader, "2", stamp=ProducerSequence("w", 0, 1))
     leader.reopen()
     with pytest.raises(NoFollowerError, match="refused"):
         write(leader, "3")
     leader.role.promote()
-    assert write(leader, "2", stamp=Stamp("w", 0, 1)) == {}
+    assert write(leader, "2", stamp=ProducerSequence("w", 0, 1)) == {}
     assert (leader.role.standing.epoch, leader.role.waits) == (1, False)
     follower.catch_up(leader)
     assert leader.role.waits and not leader.role.standing.is_alone
@@ -108,7 +108,7 @@ def test_a_first_copy_goes_on_after_a_crash_and_shows_nothing_until_it_is_whole(
     new.open()
     assert new.follower.ask().position >= (stored - 4096 if power_cut else stored)
     assert (new.store.topics(), new.follower.confirmed) == ([], 0)
-    with pytest.raises(MismatchError, match="no whole copy"):
+    with pytest.raises(ReplicaMismatchError, match="no whole copy"):
         new.promote()
     new.catch_up(leader)
     assert values(new.store, "t") == values(leader.store, "t")
@@ -180,7 +180,7 @@ def test_a_follower_keeps_what_a_restored_leader_has_lost(pair):
         leader.disk.files[path].data[:] = data
     leader.open()
     write(leader, "other", "and longer")
-    with pytest.raises(MismatchError, match="restore from a backup"):
+    with pytest.raises(ReplicaMismatchError, match="restore from a backup"):
         follower.catch_up(leader)
     assert values(follower.store, "t") == [b"1", b"2"]
 
@@ -200,27 +200,27 @@ def test_other_data_and_other_databases_are_refused(pair):
     leader, follower = pair
     other = Copy("c")
     other.store.create_topic("own")
-    with pytest.raises(MismatchError, match="empty folder"):
+    with pytest.raises(ReplicaMismatchError, match="empty folder"):
         other.follow(leader)
-    with pytest.raises(MismatchError, match="not that one"):
+    with pytest.raises(ReplicaMismatchError, match="not that one"):
         follower.fetch(other)
     other.role.begin_leading()
-    with pytest.raises(MismatchError, match="another database"):
+    with pytest.raises(ReplicaMismatchError, match="another database"):
         follower.fetch(other)
-    with pytest.raises(MismatchError, match="no whole copy"):
+    with pytest.raises(ReplicaMismatchError, match="no whole copy"):
         Copy("d").follow(leader).promote()
 
 
 def test_topics_on_other_engines_are_refused(pair):
     leader, _ = pair
-    with pytest.raises(MismatchError, match=r"topic 'm' .* memory"):
+    with pytest.raises(ReplicaMismatchError, match=r"topic 'm' .* memory"):
         leader.store.create_topic("m", TopicConfig(storage_type="memory"))
-    with pytest.raises(MismatchError, match=r"topic 't' .* memory"):
+    with pytest.raises(ReplicaMismatchError, match=r"topic 't' .* memory"):
         leader.store.alter_topic("t", storage_type="memory", strategy="migrate")
     assert values(leader.store, "t") == [b"1"]
     mixed = Copy("c")
     mixed.store.create_topic("m", TopicConfig(storage_type="memory"))
-    with pytest.raises(MismatchError, match="topic 'm'"):
+    with pytest.raises(ReplicaMismatchError, match="topic 'm'"):
         Copy("d").follow(mixed).fetch(mixed)
     assert not mixed.role.is_replicated
 
@@ -230,7 +230,7 @@ def test_bytes_that_were_damaged_on_the_way_are_not_stored(pair):
     write(leader, "2")
     answer = leading.answer(leader.role, follower.follower.ask())
     damaged = answer.stretch._replace(data=bytes(answer.stretch.data)[:-2] + b"3\n")
-    with pytest.raises(DamageError, match="leader's log"):
+    with pytest.raises(CorruptionError, match="leader's log"):
         follower.follower.take(answer._replace(stretch=damaged), "a")
     follower.catch_up(leader)
     assert values(follower.store, "t") == [b"1", b"2"]
@@ -238,11 +238,11 @@ def test_bytes_that_were_damaged_on_the_way_are_not_stored(pair):
 
 def test_a_shard_forgets_clients_that_have_long_gone(pair):
     leader, _ = pair
-    write(leader, "x", stamp=Stamp("job", 1, 1))
+    write(leader, "x", stamp=ProducerSequence("job", 1, 1))
     for number in range(100):
         leader.clock.now_ms += 60_000
-        stamp = Stamp(f"{WRITER_PREFIX}{number}", leader.clock(), 1)
+        stamp = ProducerSequence(f"{WRITER_PREFIX}{number}", leader.clock(), 1)
         write(leader, "x", stamp=stamp)
     leader.reopen()
-    assert write(leader, "x", stamp=stamp) == write(leader, "x", stamp=Stamp("job", 1, 1)) == {}
+    assert write(leader, "x", stamp=stamp) == write(leader, "x", stamp=ProducerSequence("job", 1, 1)) == {}
     assert len(leader.store.writers("t", 0)) < 40

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from rsqldb_storage.engines.commitlog import contents
+from rsqldb_storage.engines.commitlog import log_state
 from tests.storage.model import Model
 from tests.storage.reading import values
 from tests.storage.replication.copies import Copy
@@ -127,7 +127,7 @@ class Simulation:
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_followers_are_always_the_leader_as_it_once_was(seed, monkeypatch):
-    monkeypatch.setattr(contents, "_CHECKPOINT_ENTRIES", 7)
+    monkeypatch.setattr(log_state, "_CHECKPOINT_ENTRIES", 7)
     world = Simulation(seed)
     for action in world.rng.choices([world.write, world.copy, world.crash_leader, world.fail_over], [4, 8, 1, 2], k=50):
         action()

@@ -16,7 +16,7 @@ import msgpack
 
 from rsqldb_engine.connectors.protocols import Writer
 from rsqldb_engine.errors import JobError
-from rsqldb_storage.disk import LocalDisk
+from rsqldb_storage.common.disk import LocalDisk
 
 VERSION = 1
 

@@ -21,8 +21,8 @@ from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading, Writing
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.formats.spelling import Spelling
-from rsqldb_storage.disk import LocalDisk
-from rsqldb_storage.values import Integers
+from rsqldb_storage.common.disk import LocalDisk
+from rsqldb_storage.format.values import Integers
 
 _CHECKED_BYTES = 4096
 

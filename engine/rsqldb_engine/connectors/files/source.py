@@ -19,7 +19,7 @@ from rsqldb_engine.formats.parsed import nulls
 from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading
 from rsqldb_engine.formats.registry import format_name
 from rsqldb_engine.state.arrays import frame_of
-from rsqldb_storage.values import Values
+from rsqldb_storage.format.values import Values
 
 MONITOR_OPTION = "source.monitor-interval"
 

@@ -19,7 +19,7 @@ from rsqldb_engine.formats.protocols import Encoded, Field, FormatError, Writing
 from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.upserts import RowEncoder
 from rsqldb_engine.step import REASON
-from rsqldb_storage.values import Values
+from rsqldb_storage.format.values import Values
 
 _Written = tuple[Pieces, Faults]
 

@@ -13,7 +13,7 @@ from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut, without_byte_order_marks
 from rsqldb_engine.formats.spelling import Spelling, computed, overlay
 from rsqldb_engine.state.arrays import frame_of
-from rsqldb_storage.values import Mask, Values
+from rsqldb_storage.format.values import Mask, Values
 
 _CELL = pl.first()
 _NO_VALUE = ["", "NULL", "null", "\\N"]

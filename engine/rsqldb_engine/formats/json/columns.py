@@ -17,7 +17,7 @@ from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.types import instance
 from rsqldb_engine.state.arrays import frame_of
-from rsqldb_storage.values import Bytes, Integers, Mask
+from rsqldb_storage.format.values import Bytes, Integers, Mask
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rsqldb_engine import native
 from rsqldb_engine.formats.spans import Spans
 from rsqldb_engine.formats.spelling import UNITS_NS, Spelling
 from rsqldb_engine.formats.times import as_instant, as_local
-from rsqldb_storage.values import Bytes, Mask
+from rsqldb_storage.format.values import Bytes, Mask
 
 
 class Reading(IntEnum):

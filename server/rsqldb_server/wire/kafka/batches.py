@@ -12,7 +12,7 @@ from crc32c import crc32c
 from rsqldb_server.wire.kafka import records
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
 from rsqldb_server.wire.kafka.compression import Unpacker
-from rsqldb_storage.disk import Buffer
+from rsqldb_storage.common.disk import Buffer
 from rsqldb_storage.messages import Messages
 
 MAX_RECORDS = 1_000_000  # In a batch: the most that librdkafka can be set to send.

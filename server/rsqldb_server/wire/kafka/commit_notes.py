@@ -4,7 +4,7 @@ import threading
 
 import msgpack
 
-from rsqldb_storage import metadata
+from rsqldb_storage.format import metadata
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store, Topic

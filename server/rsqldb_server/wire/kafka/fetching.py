@@ -10,7 +10,7 @@ from rsqldb_server.wire.kafka import batches
 from rsqldb_server.wire.kafka.call import Call, for_each_partition
 from rsqldb_server.wire.kafka.codes import Code, RefusedError, code_of
 from rsqldb_server.wire.kafka.frames import Fields, Reply
-from rsqldb_storage.disk import Buffer
+from rsqldb_storage.common.disk import Buffer
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Bounds
 

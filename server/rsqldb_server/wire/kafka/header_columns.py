@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from rsqldb_server.wire.kafka import headers, pieces, varints
 from rsqldb_server.wire.kafka.pieces import Piece
 from rsqldb_server.wire.rows import PRIVATE_MARK
+from rsqldb_storage.format.values import Integers
 from rsqldb_storage.messages import PLAIN_IN_JSON, Messages, Values
-from rsqldb_storage.values import Integers
 
 Places: TypeAlias = dict[bytes, tuple[Integers, Integers]]
 """By a header's name, where its value starts in each record, and its length."""

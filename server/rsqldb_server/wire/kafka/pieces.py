@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rsqldb_engine.formats import spans
-from rsqldb_storage.values import NEWLINE, Bytes, Integers, Values
+from rsqldb_storage.format.values import NEWLINE, Bytes, Integers, Values
 
 Piece: TypeAlias = Any
 """An Arrow array of binaries, with an entry for each record."""

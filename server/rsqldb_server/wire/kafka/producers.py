@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from rsqldb_server.wire.kafka.batches import Batch, Producer
 from rsqldb_server.wire.kafka.codes import Code, RefusedError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.store import Store, Topic
 
 MAX_PRODUCERS = 1000  # That a shard remembers. Each run of a client is a new one.
@@ -33,12 +33,12 @@ class Stored(NamedTuple):
     end: int
 
     @staticmethod
-    def of(stamp: Stamp) -> Stored:
+    def of(stamp: ProducerSequence) -> Stored:
         return Stored(*divmod(stamp.epoch, _WRAP), stamp.sequence % _EPOCH_STRIDE)
 
-    def stamp(self, writer: str) -> Stamp:
+    def stamp(self, writer: str) -> ProducerSequence:
         """Both of its numbers may only rise, while sequences start again with each epoch."""
-        return Stamp(writer, self.epoch * _WRAP + self.start, self.epoch * _EPOCH_STRIDE + self.end)
+        return ProducerSequence(writer, self.epoch * _WRAP + self.start, self.epoch * _EPOCH_STRIDE + self.end)
 
 
 class Producers:

@@ -12,8 +12,8 @@ import numpy as np
 
 from rsqldb_server.wire.kafka import header_columns, headers, pieces, varints
 from rsqldb_server.wire.rows import Row, messages_of
+from rsqldb_storage.format.values import Bytes, Integers
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Bytes, Integers
 
 FEW = 32  # Up to so many records, a loop takes less time than the calls to numpy.
 _NO_HEADERS = b"\0"

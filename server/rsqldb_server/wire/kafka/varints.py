@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rsqldb_server.wire.kafka.pieces import Piece, piece
-from rsqldb_storage.values import Bytes, Integers, Mask
+from rsqldb_storage.format.values import Bytes, Integers, Mask
 
 INT_BYTES, LONG_BYTES = 5, 10
 PADDING = b"\0"  # Must follow what a Reader reads, as it takes two bytes at a time.

@@ -6,7 +6,7 @@ from typing import Any
 
 from rsqldb_server.wire.port import Port
 from rsqldb_server.wire.rows import Row, rows_of
-from rsqldb_storage import metadata
+from rsqldb_storage.format import metadata
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 from rsqldb_storage.store import Store
 

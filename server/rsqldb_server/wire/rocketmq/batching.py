@@ -11,10 +11,10 @@ from rsqldb_server.wire.lines import Lines, messages_of_lines
 from rsqldb_server.wire.rocketmq import mapping
 from rsqldb_server.wire.rocketmq.mapping import Note
 from rsqldb_server.wire.rows import PRIVATE_MARK, Row
-from rsqldb_storage.brokers.rocketmq.codec.batches import OVERHEAD_BYTES
-from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, MAX_BYTES, TAGS
-from rsqldb_storage.brokers.rocketmq.codec.splicing import is_utf8
+from rsqldb_storage.codecs.rocketmq.batches import OVERHEAD_BYTES
+from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.properties import KEYS, MAX_BYTES, TAGS
+from rsqldb_storage.codecs.rocketmq.splicing import is_utf8
 from rsqldb_storage.messages import PLAIN_IN_JSON, Messages, Values
 
 _MAX_BATCH_BYTES = 8 << 20  # Twice what RocketMQ takes. Tiny messages swell tenfold as rows.

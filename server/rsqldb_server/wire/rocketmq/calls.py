@@ -10,10 +10,10 @@ from pydantic import BaseModel, ValidationError
 from rsqldb_server.faults import log
 from rsqldb_server.rights import NAMESPACE_MARK, Right
 from rsqldb_server.wire.rocketmq.scope import RETRY, TRACES, RefusalError, Scope, group_of_topic
-from rsqldb_storage.brokers.rocketmq.codec import bodies, frames
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
-from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import bodies, frames
+from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
+from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import Error, SettingError, UnavailableError, UnknownTopicError
 
 if TYPE_CHECKING:
@@ -58,10 +58,10 @@ class Call:
             raise MalformedError(f"the body, at {'.'.join(map(str, fault['loc']))!r}: {fault['msg']}") from None
 
     def success(self, **fields: object) -> Command:
-        return self.request.reply(Reply.SUCCESS, fields)
+        return self.request.reply(ResponseCode.SUCCESS, fields)
 
     def json(self, body: Mapping[Any, Any]) -> Command:
-        return self.request.reply(Reply.SUCCESS, body=bodies.dumps(body))
+        return self.request.reply(ResponseCode.SUCCESS, body=bodies.dumps(body))
 
     def answer(self, outcome: Command | Exception) -> None:
         answer(self.peer, self.request, outcome)
@@ -76,20 +76,20 @@ def answer(peer: Peer, request: Command, outcome: Command | Exception) -> None:
     reply = _refusal(request, outcome) if isinstance(outcome, Exception) else outcome
     if not request.is_one_way:
         peer.send(frames.encode(reply))
-    elif reply.code != Reply.SUCCESS:
+    elif reply.code != ResponseCode.SUCCESS:
         log.debug("rocketmq: a one-way request from %s failed: %s", peer.peer[0], reply.remark)
 
 
 def _refusal(request: Command, fault: Exception) -> Command:
-    code, text = Reply.SYSTEM_ERROR, str(fault)
+    code, text = ResponseCode.SYSTEM_ERROR, str(fault)
     if isinstance(fault, RefusalError):
         code = fault.code
     elif isinstance(fault, UnknownTopicError):  # Its near miss may be a name that this user must not see.
-        code, text = Reply.TOPIC_NOT_EXIST, text.partition("; did you mean")[0]
+        code, text = ResponseCode.TOPIC_NOT_EXIST, text.partition("; did you mean")[0]
     elif isinstance(fault, SettingError | MalformedError):
-        code = Reply.INVALID_PARAMETER
+        code = ResponseCode.INVALID_PARAMETER
     elif isinstance(fault, UnavailableError):
-        code = Reply.SERVICE_NOT_AVAILABLE
+        code = ResponseCode.SERVICE_NOT_AVAILABLE
     elif not isinstance(fault, Error):
         log.error("rocketmq: request %d failed", request.code, exc_info=fault)
         text = "the server failed; its log has the cause"

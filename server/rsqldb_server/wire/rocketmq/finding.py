@@ -7,8 +7,8 @@ from rsqldb_server.rights import Right
 from rsqldb_server.wire.rocketmq import mapping, positions
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.scope import RefusalError
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.lookup import Found
 from rsqldb_storage.messages import Messages
 
@@ -24,7 +24,7 @@ def at_position(call: Call, position: int, named: list[str]) -> Found:
             messages = call.store.read(topic.name, shard, offset, end_offset=offset + 1).messages
             if len(messages):
                 return Found(topic, shard, messages)
-    raise RefusalError(Reply.NO_MESSAGE, "no topic that this user may read has a message with that ID")
+    raise RefusalError(ResponseCode.NO_MESSAGE, "no topic that this user may read has a message with that ID")
 
 
 def by_id(call: Call) -> Command:
@@ -47,8 +47,8 @@ def by_key(call: Call) -> Command:
             latest.pop()
     fields = {"indexLastUpdateTimestamp": call.store.clock(), "indexLastUpdatePhyoffset": 0}
     if not latest:
-        return request.reply(Reply.QUERY_NOT_FOUND, fields, remark="no message of that time has that key")
-    return request.reply(Reply.SUCCESS, fields, b"".join(encoded for _, encoded in latest))
+        return request.reply(ResponseCode.QUERY_NOT_FOUND, fields, remark="no message of that time has that key")
+    return request.reply(ResponseCode.SUCCESS, fields, b"".join(encoded for _, encoded in latest))
 
 
 def _matches(call: Call, topic: str, shard: int, count: int) -> Iterator[tuple[int, Messages]]:

@@ -7,8 +7,8 @@ from pydantic_core import from_json, to_json
 
 from rsqldb_server.wire.rocketmq import positions
 from rsqldb_server.wire.rows import PRIVATE_MARK, Row
-from rsqldb_storage.brokers.rocketmq.codec import properties, stored
-from rsqldb_storage.brokers.rocketmq.codec.properties import KEYS, TAGS
+from rsqldb_storage.codecs.rocketmq import properties, stored
+from rsqldb_storage.codecs.rocketmq.properties import KEYS, TAGS
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.store import Topic
 

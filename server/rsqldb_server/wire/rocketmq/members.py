@@ -10,9 +10,9 @@ from rsqldb_server.rights import Right
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.presence import Client
 from rsqldb_server.wire.rocketmq.scope import RefusalError
-from rsqldb_storage.brokers.rocketmq.codec import signatures
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import signatures
+from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 
 _Name = Annotated[str, Field(max_length=512)]
 
@@ -97,7 +97,7 @@ def check_subscription(call: Call) -> Command:
 def check_filter_kind(kind: str | None) -> None:
     if kind and kind != "TAG":
         text = f"RSQLDB filters by TAG, not by {kind}: let a SQL job write the wanted messages to a topic"
-        raise RefusalError(Reply.SUBSCRIPTION_PARSE_FAILED, text)
+        raise RefusalError(ResponseCode.SUBSCRIPTION_PARSE_FAILED, text)
 
 
 def member_ids(call: Call) -> Command:
@@ -129,7 +129,7 @@ def producer_connections(call: Call) -> Command:
     name = call.request.text("producerGroup")
     producers = call.peer.presence.producers.get(call.scope.stored(name), {}).values()
     if not (able := [producer for producer in producers if _may_inspect(call, producer)]):
-        raise RefusalError(Reply.SYSTEM_ERROR, f"no producer of the group '{name}' is connected")
+        raise RefusalError(ResponseCode.SYSTEM_ERROR, f"no producer of the group '{name}' is connected")
     return call.json({"connectionSet": _connections(able)})
 
 
@@ -138,9 +138,9 @@ async def running_info(call: Call) -> Command:
     client_id = call.request.text("clientId")
     member = next((member for member in _members(call) if member.id == client_id), None)
     if member is None:
-        raise RefusalError(Reply.CONSUMER_NOT_ONLINE, f"the consumer '{client_id}' is not connected")
+        raise RefusalError(ResponseCode.CONSUMER_NOT_ONLINE, f"the consumer '{client_id}' is not connected")
     if not _may_inspect(call, member):
-        raise RefusalError(Reply.NO_PERMISSION, f"the consumer '{client_id}' is another user's")
+        raise RefusalError(ResponseCode.NO_PERMISSION, f"the consumer '{client_id}' is another user's")
     fields = call.request.fields | {"consumerGroup": member.group_name}
     for secret in (signatures.ACCESS_KEY, signatures.SIGNATURE):
         fields.pop(secret, None)
@@ -155,7 +155,7 @@ def _may_inspect(call: Call, client: Client) -> bool:
 def _members(call: Call) -> list[Client]:
     if not (members := call.peer.presence.members(call.group())):
         name = call.request.text("consumerGroup")
-        raise RefusalError(Reply.CONSUMER_NOT_ONLINE, f"no consumer of the group '{name}' is connected")
+        raise RefusalError(ResponseCode.CONSUMER_NOT_ONLINE, f"no consumer of the group '{name}' is connected")
     return members
 
 

@@ -11,9 +11,9 @@ from rsqldb_server.wire.connection import Connection
 from rsqldb_server.wire.rocketmq import routes
 from rsqldb_server.wire.rocketmq.calls import Call, answer
 from rsqldb_server.wire.rocketmq.scope import RefusalError, Scope
-from rsqldb_storage.brokers.rocketmq.codec import frames, ids, signatures
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import frames, ids, signatures
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.port import Port
@@ -84,7 +84,7 @@ class Peer(Connection):
             await self.writable()
             return await asyncio.to_thread(reader)
 
-    def tell(self, code: Request, fields: Mapping[str, object], body: bytes = b"") -> None:
+    def tell(self, code: RequestCode, fields: Mapping[str, object], body: bytes = b"") -> None:
         self._request(code, frames.as_fields(fields), body, frames.ONE_WAY)
 
     async def ask(self, code: int, fields: dict[str, str], body: bytes = b"") -> Command:
@@ -94,7 +94,7 @@ class Peer(Connection):
             async with asyncio.timeout(_ASK_TIMEOUT_S):
                 return await self._asked[opaque]
         except TimeoutError:
-            raise RefusalError(Reply.SYSTEM_ERROR, f"the client did not answer in {_ASK_TIMEOUT_S} s") from None
+            raise RefusalError(ResponseCode.SYSTEM_ERROR, f"the client did not answer in {_ASK_TIMEOUT_S} s") from None
         finally:
             del self._asked[opaque]
 
@@ -107,11 +107,13 @@ class Peer(Connection):
         try:
             scope = self._scope_of(request)
         except RefusalError:
-            if request.code == Request.GET_ROUTEINFO_BY_TOPIC:
+            if request.code == RequestCode.GET_ROUTEINFO_BY_TOPIC:
                 return routes.to_the_refusal(self, request)
             raise
         if (handler := self._handlers.get(request.code)) is None:
-            raise RefusalError(Reply.REQUEST_CODE_NOT_SUPPORTED, f"RSQLDB does not support the request {request.code}")
+            raise RefusalError(
+                ResponseCode.REQUEST_CODE_NOT_SUPPORTED, f"RSQLDB does not support the request {request.code}"
+            )
         return handler(Call(self, request, scope))
 
     def _scope_of(self, request: Command) -> Scope:
@@ -119,10 +121,10 @@ class Peer(Connection):
         rights = users.anonymous
         if rights is None:
             if signatures.ACCESS_KEY not in fields:
-                raise RefusalError(Reply.NO_PERMISSION, "this server needs an access key and a secret")
+                raise RefusalError(ResponseCode.NO_PERMISSION, "this server needs an access key and a secret")
             rights = users.named(fields[signatures.ACCESS_KEY])
             if not signatures.is_signed_with(request, rights.token if rights else "-") or rights is None:
-                raise RefusalError(Reply.NO_PERMISSION, "the access key or its secret is wrong")
+                raise RefusalError(ResponseCode.NO_PERMISSION, "the access key or its secret is wrong")
         namespace = fields.get("ns", "")
         if self._scope is None or rights is not self.rights or namespace != self._namespace:
             self.rights, self._namespace, self._scope = rights, namespace, Scope(rights, namespace)

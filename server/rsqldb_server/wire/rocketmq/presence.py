@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from rsqldb_server.wire.rocketmq import transactions
 from rsqldb_server.wire.rocketmq.scope import RefusalError, Scope
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
 from rsqldb_storage.settings import check_name
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Presence:
         more_bytes = size_bytes - (known.consumer_bytes if known else 0)
         if self._subscription_bytes[call.peer] + more_bytes > MAX_SUBSCRIPTION_BYTES:
             text = f"the subscriptions of one connection may have {MAX_SUBSCRIPTION_BYTES} bytes at most"
-            raise RefusalError(Reply.SYSTEM_BUSY, text)
+            raise RefusalError(ResponseCode.SYSTEM_BUSY, text)
         for other in others:
             if other.id == client_id and other.peer is not call.peer:  # It has connected anew.
                 self.remove_consumer(group, other.peer)
@@ -84,7 +84,7 @@ class Presence:
         """Gives the group's stored name. It needs no right: a check-back goes only to who may write its topic."""
         check_name("producer group", group := call.scope.stored(name))
         if group.startswith("sys."):
-            raise RefusalError(Reply.NO_PERMISSION, "names that start with 'sys.' are reserved")
+            raise RefusalError(ResponseCode.NO_PERMISSION, "names that start with 'sys.' are reserved")
         is_new = group not in self.producers
         client = self._add(self.producers, group, call, name)
         client.id = client_id or client.id
@@ -132,7 +132,7 @@ class Presence:
         peer = call.peer
         if peer not in groups.get(group, {}):
             if self._group_counts[peer] >= _MAX_GROUPS:
-                raise RefusalError(Reply.SYSTEM_BUSY, f"one connection may be in {_MAX_GROUPS} groups at most")
+                raise RefusalError(ResponseCode.SYSTEM_BUSY, f"one connection may be in {_MAX_GROUPS} groups at most")
             self._group_counts[peer] += 1
             groups.setdefault(group, {})[peer] = Client(peer, call.scope, name, "", call.request.version, 0)
         client = groups[group][peer]
@@ -150,7 +150,7 @@ class Presence:
 
     def _call_for_rebalancing(self, group: str) -> None:
         for member in self.members(group):
-            member.peer.tell(Request.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": member.group_name})
+            member.peer.tell(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": member.group_name})
 
     def _set_checker(self, group: str, checker: Callable[[HalfMessages], None] | None) -> None:
         on_check = partial(self._port.store.pending.on_check, group, checker, undecided=transactions.undecided_topic)

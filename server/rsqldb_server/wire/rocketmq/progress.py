@@ -6,10 +6,10 @@ from rsqldb_server.rights import Right
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.routes import BROKER
 from rsqldb_server.wire.rocketmq.scope import RefusalError
-from rsqldb_storage.brokers.rocketmq.codec import bodies
-from rsqldb_storage.brokers.rocketmq.codec.bodies import Key
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import bodies
+from rsqldb_storage.codecs.rocketmq.bodies import Key
+from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import ExpiredError
 from rsqldb_storage.store import Bounds
 
@@ -68,7 +68,7 @@ def committed(call: Call) -> None:
         )
         if is_young and call.request.fields.get("setZeroIfNotFound") != "false":
             return call.success(offset=0)
-        return call.request.reply(Reply.QUERY_NOT_FOUND, remark="the group has no offset in this queue")
+        return call.request.reply(ResponseCode.QUERY_NOT_FOUND, remark="the group has no offset in this queue")
 
     call.in_turn(look_up)  # After what the queue's last holder has committed.
 
@@ -160,7 +160,7 @@ def create_group(call: Call) -> Command:
     call.scope.group(str(config.get("groupName", "")))
     if config.get("consumeEnable") is False:
         raise RefusalError(
-            Reply.INVALID_PARAMETER, "RSQLDB cannot switch a group off: take away its users' right to it"
+            ResponseCode.INVALID_PARAMETER, "RSQLDB cannot switch a group off: take away its users' right to it"
         )
     return call.success()
 
@@ -186,7 +186,7 @@ def _commit(call: Call, group: str, topic: str, shard: int) -> Command:
     offset = call.request.integer("commitOffset")
     if offset >= 0 and not call.is_still_to_come(topic):
         if offset > (end := call.store.bounds(topic, shard).next_offset):
-            raise RefusalError(Reply.INVALID_PARAMETER, f"offset {offset} is past the end of the queue, {end}")
+            raise RefusalError(ResponseCode.INVALID_PARAMETER, f"offset {offset} is past the end of the queue, {end}")
         if offset != call.store.committed_offsets(topic, shard).get(group):
             call.store.commit_offsets(group, topic, {shard: offset}, flush=False)
     return call.success()

@@ -7,8 +7,8 @@ from rsqldb_server.rights import Right
 from rsqldb_server.wire.rocketmq import mapping, members, progress
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.presence import Client
-from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_COMMITS, PULL_HAS_SUBSCRIPTION, PULL_WAITS, Reply
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq.codes import PULL_COMMITS, PULL_HAS_SUBSCRIPTION, PULL_WAITS, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import ExpiredError
 
 _MAX_MESSAGES, _MAX_BYTES = 4096, 1 << 20
@@ -37,7 +37,7 @@ async def pull(call: Call) -> Command:
                 return await call.peer.read(partial(_moved, call, topic, shard, moved_to))
             reply = await call.peer.read(partial(_read, call, topic, shard, offset, tags))
             left_s = deadline_s - loop.time()
-            if reply.code != Reply.PULL_NOT_FOUND or left_s <= 0 or not await arrivals.wait(left_s):
+            if reply.code != ResponseCode.PULL_NOT_FOUND or left_s <= 0 or not await arrivals.wait(left_s):
                 return reply
 
 
@@ -56,13 +56,13 @@ def _tags(text: str | None) -> str | None:
 def _read(call: Call, topic: str, shard: int, offset: int, tags: str | None) -> Command:
     first_offset, next_offset = bounds = progress.bounds(call, topic, shard)
     if offset == next_offset:
-        return _reply(call, Reply.PULL_NOT_FOUND, offset, bounds)
+        return _reply(call, ResponseCode.PULL_NOT_FOUND, offset, bounds)
     if offset < first_offset:
-        return _reply(call, Reply.PULL_OFFSET_MOVED, first_offset, bounds)
+        return _reply(call, ResponseCode.PULL_OFFSET_MOVED, first_offset, bounds)
     if offset > next_offset:  # The topic was made anew, or lost its unflushed end. Going to the end would skip some.
         committed = {} if first_offset == next_offset else call.store.committed_offsets(topic, shard)
         offset = min(max(committed.get(call.group(), 0), first_offset), next_offset)
-        return _reply(call, Reply.PULL_OFFSET_MOVED, offset, bounds)
+        return _reply(call, ResponseCode.PULL_OFFSET_MOVED, offset, bounds)
     max_messages = min(max(call.request.integer("maxMsgNums"), 1), _MAX_MESSAGES)
     max_bytes = min(call.request.integer("maxMsgBytes", 0) % 2**63 or _MAX_BYTES, _MAX_BYTES)
     try:
@@ -70,18 +70,18 @@ def _read(call: Call, topic: str, shard: int, offset: int, tags: str | None) -> 
             topic, shard, offset, max_messages=max_messages, max_bytes=max_bytes, end_offset=next_offset, tags=tags
         )
     except ExpiredError as expired:
-        return _reply(call, Reply.PULL_OFFSET_MOVED, expired.first_offset, bounds)
+        return _reply(call, ResponseCode.PULL_OFFSET_MOVED, expired.first_offset, bounds)
     if not len(messages):
-        return _reply(call, Reply.PULL_RETRY_IMMEDIATELY, offset, bounds)
+        return _reply(call, ResponseCode.PULL_RETRY_IMMEDIATELY, offset, bounds)
     name, address = call.request.text("topic"), call.peer.packed_address
     body = mapping.encode(name, call.store.topic(topic), shard, messages, address)
-    return _reply(call, Reply.SUCCESS, offset, bounds, body)
+    return _reply(call, ResponseCode.SUCCESS, offset, bounds, body)
 
 
 def _moved(call: Call, topic: str, shard: int, offset: int) -> Command:
-    return _reply(call, Reply.PULL_OFFSET_MOVED, offset, progress.bounds(call, topic, shard))
+    return _reply(call, ResponseCode.PULL_OFFSET_MOVED, offset, progress.bounds(call, topic, shard))
 
 
-def _reply(call: Call, code: Reply, offset: int, bounds: tuple[int, int], body: bytes = b"") -> Command:
+def _reply(call: Call, code: ResponseCode, offset: int, bounds: tuple[int, int], body: bytes = b"") -> Command:
     fields = {"suggestWhichBrokerId": 0, "nextBeginOffset": offset, "minOffset": bounds[0], "maxOffset": bounds[1]}
     return call.request.reply(code, fields, body)

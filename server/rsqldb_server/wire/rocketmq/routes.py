@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from rsqldb_server.wire.rocketmq.scope import RefusalError
-from rsqldb_storage.brokers.rocketmq.codec import bodies, signatures
-from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
 from rsqldb_storage.brokers.rocketmq.routes import ID_SHIFT
+from rsqldb_storage.codecs.rocketmq import bodies, signatures
+from rsqldb_storage.codecs.rocketmq.codes import READABLE, WRITABLE, RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.rocketmq.calls import Call
@@ -57,9 +57,9 @@ def runtime_info(call: Call) -> Command:
 def order_of_queues(call: Call) -> Command:
     """`updateTopic -o` pins the order of a topic's queues over several brokers. With one, it cannot change."""
     if call.request.text("namespace") != "ORDER_TOPIC_CONFIG":
-        raise RefusalError(Reply.REQUEST_CODE_NOT_SUPPORTED, "RSQLDB's name server keeps no keys and values")
+        raise RefusalError(ResponseCode.REQUEST_CODE_NOT_SUPPORTED, "RSQLDB's name server keeps no keys and values")
     topic = call.scope.topic(call.request.text("key"), None)
-    is_asked = call.request.code == Request.GET_KV_CONFIG
+    is_asked = call.request.code == RequestCode.GET_KV_CONFIG
     return call.success(value=f"{BROKER}:{len(call.shards(topic))}" if is_asked else None)
 
 

@@ -3,7 +3,7 @@
 import re
 
 from rsqldb_server.rights import NAMESPACE_MARK, Right, Rights
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply
+from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
 from rsqldb_storage.errors import Error
 from rsqldb_storage.settings import check_name
 
@@ -16,7 +16,7 @@ _VERBS = {Right.READ: "read", Right.WRITE: "write to", Right.MANAGE: "manage"}
 class RefusalError(Error):
     """It is answered with its code, and the connection stays open."""
 
-    def __init__(self, code: Reply, text: str) -> None:
+    def __init__(self, code: ResponseCode, text: str) -> None:
         super().__init__(text)
         self.code = code
 
@@ -87,4 +87,4 @@ class Scope:
 
     def _denial(self, what: str) -> RefusalError:
         who = f"the user '{self.rights.name}'" if self.rights.name else "a client"
-        return RefusalError(Reply.NO_PERMISSION, f"{who} may not {what}")
+        return RefusalError(ResponseCode.NO_PERMISSION, f"{who} may not {what}")

@@ -12,10 +12,10 @@ from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.mapping import UNIQUE_KEY, Note
 from rsqldb_server.wire.rocketmq.scope import DEAD_LETTERS, RETRY, RefusalError, group_of_topic, topic_of_group
 from rsqldb_server.wire.rows import Row, rows_of
-from rsqldb_storage.brokers.rocketmq.codec import compression, ids, properties
-from rsqldb_storage.brokers.rocketmq.codec.codes import SEND_FIELDS, Reply
-from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.frames import ONE_WAY, REPLY, VERSION, Command
+from rsqldb_storage.codecs.rocketmq import compression, ids, properties
+from rsqldb_storage.codecs.rocketmq.codes import SEND_FIELDS, ResponseCode
+from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.frames import ONE_WAY, REPLY, VERSION, Command
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
@@ -48,7 +48,7 @@ def send(call: Call) -> None:
     try:
         content = batching.convert(request.body, note, call.store.clock()) if is_batch else [_row(call, text, note)]
     except MalformedError as fault:
-        raise RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) from None
+        raise RefusalError(ResponseCode.MESSAGE_ILLEGAL, str(fault)) from None
     own = group_of_topic(topic)
     if own and own[0] == RETRY and note.reconsume_times > request.integer("l", _MAX_RETRIES):
         topic, shard, text = topic_of_group(DEAD_LETTERS, own[1]), 0, ""
@@ -100,7 +100,9 @@ def _row(call: Call, text: str, note: Note) -> Row:
 def _check_may_create(call: Call, topic: str) -> None:
     is_expected = group_of_topic(topic) or call.is_still_to_come(topic)
     if not (is_expected or call.store.has_topic(topic)) and (refusal := call.peer.port.refusal_to_create()):
-        raise RefusalError(Reply.TOPIC_NOT_EXIST, f"there is no topic '{call.scope.shown_topic(topic)}': {refusal}")
+        raise RefusalError(
+            ResponseCode.TOPIC_NOT_EXIST, f"there is no topic '{call.scope.shown_topic(topic)}': {refusal}"
+        )
 
 
 def _create(call: Call, topic: str) -> str:
@@ -142,7 +144,9 @@ def _due_ms(call: Call, found: Mapping[str, str]) -> int:
             if name in found:
                 return now_ms + unit_ms * int(found[name]) if unit_ms else int(found[name])
     except ValueError:
-        raise RefusalError(Reply.MESSAGE_ILLEGAL, "a delay or a time of delivery must be a whole number") from None
+        raise RefusalError(
+            ResponseCode.MESSAGE_ILLEGAL, "a delay or a time of delivery must be a whole number"
+        ) from None
     return 0
 
 
@@ -162,7 +166,9 @@ def _acknowledge(call: Call, topic: str, shard: int, count: int, offset: int | E
             raise offset
         first = positions.of_offset_zero(call.store.topic(topic), shard) + offset
     except Exception as fault:
-        call.answer(RefusalError(Reply.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault)
+        call.answer(
+            RefusalError(ResponseCode.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault
+        )
         return
     request, peer = call.request, call.peer
     message_ids = _message_ids(peer.id_prefix, first, count)

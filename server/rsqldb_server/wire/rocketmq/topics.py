@@ -5,9 +5,9 @@ from rsqldb_server.wire.rocketmq import progress
 from rsqldb_server.wire.rocketmq.calls import Call
 from rsqldb_server.wire.rocketmq.routes import BROKER
 from rsqldb_server.wire.rocketmq.scope import RETRY, RefusalError
-from rsqldb_storage.brokers.rocketmq.codec.bodies import Key
-from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq.bodies import Key
+from rsqldb_storage.codecs.rocketmq.codes import READABLE, WRITABLE, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.settings import TopicConfig
 
 _COMPACTED = "+cleanup.policy=COMPACTION"
@@ -16,7 +16,9 @@ _COMPACTED = "+cleanup.policy=COMPACTION"
 def create_or_expand(call: Call) -> Command:
     topic, shards = call.topic(Right.MANAGE), call.request.integer("writeQueueNums")
     if call.request.integer("perm", READABLE | WRITABLE) & (READABLE | WRITABLE) != READABLE | WRITABLE:
-        raise RefusalError(Reply.INVALID_PARAMETER, "a topic's perm must be 6: in RSQLDB, rights belong to users")
+        raise RefusalError(
+            ResponseCode.INVALID_PARAMETER, "a topic's perm must be 6: in RSQLDB, rights belong to users"
+        )
     compact = _COMPACTED in call.request.fields.get("attributes", "").split(",")
     config = call.store.create_topic(topic, TopicConfig(shards=shards, compact=compact), exist_ok=True).config
     if config.shards != shards or (compact and not config.compact):

@@ -13,11 +13,11 @@ from rsqldb_server.rights import Right
 from rsqldb_server.wire.rocketmq import mapping
 from rsqldb_server.wire.rocketmq.routes import BROKER
 from rsqldb_server.wire.rocketmq.scope import RefusalError
-from rsqldb_storage.brokers.rocketmq.codec import ids
-from rsqldb_storage.brokers.rocketmq.codec.codes import TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import ids
+from rsqldb_storage.codecs.rocketmq.codes import TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.messaging.pending import HalfMessages, NobodyToAskError
+from rsqldb_storage.messaging.pending import HalfMessages, ProducerUnreachableError
 
 if TYPE_CHECKING:
     from rsqldb_server.wire.rocketmq.calls import Call
@@ -63,7 +63,9 @@ def end(call: Call) -> None:
     def decide() -> Command:
         producer, topic = pending.owner(transaction)
         if producer != call.scope.stored(request.text("producerGroup")) or not call.scope.may(Right.WRITE, topic):
-            raise RefusalError(Reply.NO_PERMISSION, "the transaction is another producer group's, or another user's")
+            raise RefusalError(
+                ResponseCode.NO_PERMISSION, "the transaction is another producer group's, or another user's"
+            )
         if verdict == TRANSACTION_COMMIT:
             pending.commit(transaction)
         elif verdict == TRANSACTION_ROLLBACK:
@@ -77,7 +79,7 @@ def check(producers: Mapping[Peer, Client], half: HalfMessages) -> None:
     """On the store's thread. The answer comes later, as a request to `end`."""
     able = [one for one in list(producers.values()) if one.scope.may(Right.WRITE, half.topic) and one.peer.is_writable]
     if not able:
-        raise NobodyToAskError
+        raise ProducerUnreachableError
     producer, first = random.choice(able), half.messages.slice(0, 1)
     peer, (position, offset) = producer.peer, _numbers(half.transaction_id)
     # A client finds its producer by this property, and names differ with where the namespace was set.
@@ -96,7 +98,7 @@ def check(producers: Mapping[Peer, Client], half: HalfMessages) -> None:
         "offsetMsgId": ids.message_id(peer.packed_address, position),
     }
     body = mapping.encode_at(name, 0, first, peer.packed_address, position)
-    peer.port.loop.call_soon_threadsafe(peer.tell, Request.CHECK_TRANSACTION_STATE, fields, body)
+    peer.port.loop.call_soon_threadsafe(peer.tell, RequestCode.CHECK_TRANSACTION_STATE, fields, body)
 
 
 def undecided_topic(topic: str) -> str:

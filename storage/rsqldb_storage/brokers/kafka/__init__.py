@@ -1,10 +1,10 @@
 """Kafka, through confluent-kafka."""
 
-from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.kafka import properties
 
 
-def _connect(link: Link) -> Broker:
+def _connect(link: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.kafka.broker import KafkaBroker
 
     return KafkaBroker(link)

@@ -46,7 +46,7 @@ def _bury(grave: list[Any]) -> None:
     grave.clear()
 
 
-class Admin:
+class KafkaAdmin:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self._timeout_s = clients.link.timeout_s

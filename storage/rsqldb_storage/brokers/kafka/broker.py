@@ -10,19 +10,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from rsqldb_storage import routing
-from rsqldb_storage.adapter import Bounds, Page
-from rsqldb_storage.brokers.broker import Description, Link
+from rsqldb_storage.adapter import Bounds, FetchResult
+from rsqldb_storage.brokers.broker import BrokerConfig, TopicMetadata
 from rsqldb_storage.brokers.kafka import topic_settings
-from rsqldb_storage.brokers.kafka.admin import Admin
+from rsqldb_storage.brokers.kafka.admin import KafkaAdmin
 from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.brokers.kafka.columns import partitions_of
 from rsqldb_storage.brokers.kafka.group_admin import GroupAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
-from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, Readers
-from rsqldb_storage.brokers.kafka.writer import PlainWriter, StampedWriter
+from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, PartitionReaders
+from rsqldb_storage.brokers.kafka.writer import PlainWriter, TransactionalWriter
 from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, StorageError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.local import routing
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 
 _SETTINGS_FRESH_S = 30.0
@@ -32,16 +32,16 @@ _MARKERS_S = 1.0
 
 
 class KafkaBroker:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: BrokerConfig) -> None:
         self._link = link
         self._clients = Clients(link)
-        self._admin = Admin(self._clients)
+        self._admin = KafkaAdmin(self._clients)
         self._group_admin = GroupAdmin(link)
         self._offsets = GroupOffsets(self._clients)
-        self._readers = Readers(self._clients)
+        self._readers = PartitionReaders(self._clients)
         self._lock = threading.Lock()
         self._writers: dict[tuple[str, str | None], PlainWriter] = {}
-        self._described: dict[str, tuple[float, Description]] = {}
+        self._described: dict[str, tuple[float, TopicMetadata]] = {}
         self._unseen: dict[str, tuple[float, dict[int, range]]] = {}  # When our last write ended, and its offsets.
         self._groups: tuple[float, dict[str, list[str]]] | None = None
         self._turns = itertools.count()
@@ -49,7 +49,7 @@ class KafkaBroker:
     def topics(self) -> list[str]:
         return [name for name in self._admin.topics() if not name.startswith("__")]
 
-    def describe(self, topic: str) -> Description | None:
+    def describe(self, topic: str) -> TopicMetadata | None:
         asked_s, known = self._described.get(topic, (0.0, None))
         found = self._admin.describe(topic)
         if known is not None and (found is None or found[0] != known.id):
@@ -64,7 +64,7 @@ class KafkaBroker:
                 return None
         else:
             config = known.config
-        described = Description(found[0], replace(config, shards=found[1]))
+        described = TopicMetadata(found[0], replace(config, shards=found[1]))
         self._described[topic] = asked_s, described
         return described
 
@@ -109,7 +109,7 @@ class KafkaBroker:
         max_messages: int,
         max_bytes: int,
         lean: bool = False,
-    ) -> Page:
+    ) -> FetchResult:
         partition = topic, self._known(topic).id, shard
         try:
             with self._using(topic, "read"), self._readers.near(partition, offset) as reader:
@@ -128,7 +128,9 @@ class KafkaBroker:
         offset = self._admin.offset_for_time(topic, shard, time_ms)
         return end_offset if offset is None else offset
 
-    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, topic: str, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         described = self._known(topic)
         count = described.config.shards
         if not len(messages):
@@ -146,7 +148,7 @@ class KafkaBroker:
             self._unseen[topic] = time.monotonic(), written
         return written
 
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         with self._using(topic, "begin transactions on"):
             return self._writer(topic, writer).take_over(self._known(topic))
 
@@ -208,7 +210,7 @@ class KafkaBroker:
                 raise
             raise BrokerDownError(str(error)) from None
 
-    def _known(self, topic: str) -> Description:
+    def _known(self, topic: str) -> TopicMetadata:
         """As the store last saw it."""
         described = self._described.get(topic, (0.0, None))[1] or self.describe(topic)
         if described is None:
@@ -224,7 +226,7 @@ class KafkaBroker:
                 self._writers[topic, name] = (
                     PlainWriter(self._clients, topic)
                     if name is None
-                    else StampedWriter(self._clients, topic, name, notes)
+                    else TransactionalWriter(self._clients, topic, name, notes)
                 )
             return self._writers[topic, name]
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from rsqldb_storage.brokers.broker import Link
+from rsqldb_storage.brokers.broker import BrokerConfig
 from rsqldb_storage.brokers.kafka.properties import client_settings
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, StorageError, UnknownTopicError
 
@@ -55,7 +55,7 @@ _CONNECTION_LOST = re.compile("transport failure|timed out|disconnected|reset by
 
 
 class Clients:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: BrokerConfig) -> None:
         self.link = link
         self.place = f"Kafka at {link.address}"
         self._given = client_settings(link.options)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from confluent_kafka import Message
 
+from rsqldb_storage.format.values import Integers
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Integers
 
 TAG_HEADER = "rsqldb.tag"
 INDEX_KEYS_HEADER = "rsqldb.keys"

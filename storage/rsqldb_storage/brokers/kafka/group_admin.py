@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Any
 
 from rsqldb_storage import errors
-from rsqldb_storage.brokers.broker import Link
-from rsqldb_storage.brokers.kafka.admin import Admin
+from rsqldb_storage.brokers.broker import BrokerConfig
+from rsqldb_storage.brokers.kafka.admin import KafkaAdmin
 from rsqldb_storage.brokers.kafka.clients import Clients
 
 _START_S = 20.0
@@ -25,7 +25,7 @@ _START_S = 20.0
 class GroupAdmin:
     """The process starts at the first call, and ends with a fault, with `close` or with this one."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: BrokerConfig) -> None:
         self._link = link
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -94,7 +94,7 @@ def _serve() -> None:
     for line in sys.stdin:
         link, method, group = json.loads(line)
         try:
-            admin = admin or Admin(Clients(Link(*link)))
+            admin = admin or KafkaAdmin(Clients(BrokerConfig(*link)))
             reply = [None, getattr(admin, method)(group)]
         except errors.StorageError as error:
             reply = [type(error).__name__, str(error)]

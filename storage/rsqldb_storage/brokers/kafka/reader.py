@@ -10,7 +10,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from rsqldb_storage.adapter import Page
+from rsqldb_storage.adapter import FetchResult
 from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.brokers.kafka.columns import CHUNK_MESSAGES, to_columns
 from rsqldb_storage.messages import Messages
@@ -42,7 +42,7 @@ class OutOfRangeError(Exception):
     """The partition does not have the offset."""
 
 
-class Reader:
+class PartitionReader:
     """A consumer at one place of one partition. It joins no group, though the client wants a name for one."""
 
     def __init__(self, clients: Clients) -> None:
@@ -57,7 +57,7 @@ class Reader:
 
     def read(
         self, partition: Partition, offset: int, end_offset: int, max_messages: int, max_bytes: int, lean: bool
-    ) -> Page:
+    ) -> FetchResult:
         if (partition, offset, lean) != (self.partition, self.offset, self._is_lean):
             self._is_lean = lean
             self._consumer.assign([TopicPartition(partition[0], partition[2], offset)])
@@ -74,16 +74,16 @@ class Reader:
     def close(self) -> None:
         self._consumer.close()
 
-    def _cut(self, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def _cut(self, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
         ahead = self._ahead[0] if len(self._ahead) == 1 else Messages.concat(self._ahead)
         assert ahead.offsets is not None
         fitting = max(int(ahead.byte_offsets().searchsorted(max_bytes, "right")) - 1, 1)
         count = min(int(ahead.offsets.searchsorted(end_offset)), max_messages, fitting)
         if count == len(ahead):
             self._ahead = []
-            return Page(ahead, min(self._fetched, end_offset))
+            return FetchResult(ahead, min(self._fetched, end_offset))
         self._ahead = [ahead.slice(count, len(ahead))]
-        return Page(ahead.slice(0, count), min(int(ahead.offsets[count]), end_offset))
+        return FetchResult(ahead.slice(0, count), min(int(ahead.offsets[count]), end_offset))
 
     def _fetch(self, end_offset: int) -> Messages | None:
         """Move `_fetched` on. None where only markers of transactions, aborted messages or a gap were passed."""
@@ -121,17 +121,17 @@ class Reader:
         return [record for record in records if not record.error()]
 
 
-class Readers:
+class PartitionReaders:
     """Those that are not in use, each left where it stopped, as the next read most likely goes on from there."""
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self._lock = threading.Lock()
-        self._idle: list[Reader] = []
+        self._idle: list[PartitionReader] = []
 
     @contextmanager
-    def near(self, partition: Partition, offset: int) -> Iterator[Reader]:
-        reader = self._take(partition, offset) or Reader(self._clients)
+    def near(self, partition: Partition, offset: int) -> Iterator[PartitionReader]:
+        reader = self._take(partition, offset) or PartitionReader(self._clients)
         try:
             yield reader
         except BaseException:
@@ -151,7 +151,7 @@ class Readers:
     def close_unused(self) -> None:
         self.close(unused_s=_UNUSED_S)
 
-    def _take(self, partition: Partition, offset: int) -> Reader | None:
+    def _take(self, partition: Partition, offset: int) -> PartitionReader | None:
         """A partition may have two, so that a look at it does not disturb a job's reading."""
         with self._lock:
             same = [reader for reader in self._idle if reader.partition == partition]

@@ -19,11 +19,11 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
-from rsqldb_storage.brokers.broker import Description
+from rsqldb_storage.brokers.broker import TopicMetadata
 from rsqldb_storage.brokers.kafka.clients import Clients
 from rsqldb_storage.brokers.kafka.columns import CHUNK_MESSAGES, headers_of
 from rsqldb_storage.errors import FencedError, StorageError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 
 FRAMING_BYTES = 256
 """Room, within a topic's max.message.bytes, for the headers of a batch and of its one record."""
@@ -40,9 +40,11 @@ class PlainWriter:
         self._clients, self._topic = clients, topic
         self._lock = threading.Lock()
         self._producer: Any = None
-        self._made_for: Description | None = None
+        self._made_for: TopicMetadata | None = None
 
-    def write(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, described: TopicMetadata, parts: Mapping[int, Messages], stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         with self._lock:
             try:
                 if described != self._made_for:
@@ -52,7 +54,7 @@ class PlainWriter:
                 self.close()
                 raise
 
-    def take_over(self, described: Description) -> Stamp | None:
+    def take_over(self, described: TopicMetadata) -> ProducerSequence | None:
         """Fence the writer's other producers, and give its last stamp."""
         return None
 
@@ -62,7 +64,7 @@ class PlainWriter:
             producer.purge()
             producer.poll(0)
 
-    def _start(self, described: Description, more: Mapping[str, Any]) -> None:
+    def _start(self, described: TopicMetadata, more: Mapping[str, Any]) -> None:
         """A producer learns late of new partitions and limits, so one is made for each state of the topic."""
         self.close()
         limit_bytes = described.config.max_message_bytes + FRAMING_BYTES
@@ -117,7 +119,7 @@ class PlainWriter:
                 raise self._clients.silence()
 
 
-class StampedWriter(PlainWriter):
+class TransactionalWriter(PlainWriter):
     """A write is whole or not there, across all partitions."""
 
     def __init__(self, clients: Clients, topic: str, writer: str, notes: Callable[[str], list[Any]]) -> None:
@@ -127,16 +129,18 @@ class StampedWriter(PlainWriter):
         self._signature = secrets.token_hex(4)
         self._group = ""
         self._membership = b""
-        self._last: Stamp | None = None
+        self._last: ProducerSequence | None = None
         self._is_own = False
         self._offset = 0
 
-    def take_over(self, described: Description) -> Stamp | None:
+    def take_over(self, described: TopicMetadata) -> ProducerSequence | None:
         with self._lock:
             self._begin(described)
             return self._last
 
-    def write(self, described: Description, parts: Mapping[int, Messages], stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, described: TopicMetadata, parts: Mapping[int, Messages], stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         assert stamp is not None
         with self._lock:
             try:
@@ -148,7 +152,7 @@ class StampedWriter(PlainWriter):
             self._give_way(stamp)
             return self._try(described, parts, stamp, was_fenced=True)
 
-    def _give_way(self, stamp: Stamp) -> None:
+    def _give_way(self, stamp: ProducerSequence) -> None:
         """A run that has written lets the other show its stamp, or the two could keep fencing each other."""
         deadline_s = time.monotonic() + min(_GIVE_WAY_S, self._clients.link.timeout_s)
         while self._is_own and self._last and self._last.epoch == stamp.epoch and time.monotonic() < deadline_s:
@@ -156,7 +160,7 @@ class StampedWriter(PlainWriter):
             self._read_last()
         self._check_is_latest(stamp, was_fenced=True)
 
-    def _check_is_latest(self, stamp: Stamp, *, was_fenced: bool) -> None:
+    def _check_is_latest(self, stamp: ProducerSequence, *, was_fenced: bool) -> None:
         last = self._last
         if last and (last.epoch > stamp.epoch or (was_fenced and last.epoch == stamp.epoch and not self._is_own)):
             raise FencedError(f"a later run of the same job writes to topic '{self._topic}' now")
@@ -165,7 +169,7 @@ class StampedWriter(PlainWriter):
         return error.code() in _TAKEN_OVER or "fenced" in error.str().lower() or error.code() == KafkaError._FATAL
 
     def _try(
-        self, described: Description, parts: Mapping[int, Messages], stamp: Stamp, *, was_fenced: bool
+        self, described: TopicMetadata, parts: Mapping[int, Messages], stamp: ProducerSequence, *, was_fenced: bool
     ) -> dict[int, range]:
         try:
             if described != self._made_for:
@@ -178,7 +182,7 @@ class StampedWriter(PlainWriter):
             self.close()
             raise
 
-    def _begin(self, described: Description) -> None:
+    def _begin(self, described: TopicMetadata) -> None:
         digest = hashlib.sha256(f"{self._topic} {described.id} {self._writer}".encode()).hexdigest()[:20]
         self._group = f"{self._clients.link.own_prefix}writer-{digest}"
         self._start(described, {"transactional.id": self._group})
@@ -198,10 +202,10 @@ class StampedWriter(PlainWriter):
             version, *fields = (found.metadata or "").split()
             if int(version) > _NOTE_VERSION:
                 raise StorageError(f"topic '{self._topic}' was written by a newer release: upgrade rsqldb")
-            self._last, self._offset = Stamp(self._writer, int(fields[0]), int(fields[1])), found.offset
+            self._last, self._offset = ProducerSequence(self._writer, int(fields[0]), int(fields[1])), found.offset
             self._is_own = fields[2] == self._signature
 
-    def _commit(self, parts: Mapping[int, Messages], stamp: Stamp) -> dict[int, range]:
+    def _commit(self, parts: Mapping[int, Messages], stamp: ProducerSequence) -> dict[int, range]:
         producer, timeout_s = self._producer, self._clients.link.timeout_s
         producer.begin_transaction()
         try:

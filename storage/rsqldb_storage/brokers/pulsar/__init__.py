@@ -1,13 +1,13 @@
 """Pulsar, through pulsar-client for messages and the admin API for what that client cannot ask."""
 
-from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.pulsar import offsets
 from rsqldb_storage.brokers.pulsar.options import OPTIONS, Options
 
 _NAME = r"[A-Za-z0-9_=:-][A-Za-z0-9_=:.-]*"
 
 
-def _connect(link: Link) -> Broker:
+def _connect(link: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.pulsar.adapter import PulsarBroker
 
     return PulsarBroker(Options.of(link))

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from rsqldb_storage.adapter import Bounds, Page
-from rsqldb_storage.brokers.broker import Description
+from rsqldb_storage.adapter import Bounds, FetchResult
+from rsqldb_storage.brokers.broker import TopicMetadata
 from rsqldb_storage.brokers.pulsar import offsets as ids
-from rsqldb_storage.brokers.pulsar.admin import Admin, ConflictError
-from rsqldb_storage.brokers.pulsar.client import Client
+from rsqldb_storage.brokers.pulsar.admin import ConflictError, PulsarAdmin
+from rsqldb_storage.brokers.pulsar.client import PulsarClient
 from rsqldb_storage.brokers.pulsar.ledgers import UNUSED, Ledgers
 from rsqldb_storage.brokers.pulsar.options import Options
-from rsqldb_storage.brokers.pulsar.reading import IdleReaders, Reader, committed_end
+from rsqldb_storage.brokers.pulsar.reading import IdleReaders, PulsarReader, committed_end
 from rsqldb_storage.brokers.pulsar.subscriptions import Subscriptions, is_group
 from rsqldb_storage.brokers.pulsar.writing import JobLocks, TopicWriter, job_of
 from rsqldb_storage.errors import AccessError, ExpiredError, FencedError, SettingError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 
 # The broker's default, less room for a message's metadata. Only a super user could ask for the true limit.
@@ -30,8 +30,8 @@ class PulsarBroker:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._where = f"Pulsar at {options.service_url}"
-        self._admin = Admin(options)
-        self._client = Client(options)
+        self._admin = PulsarAdmin(options)
+        self._client = PulsarClient(options)
         self._subscriptions = Subscriptions(self._admin)
         self._readers = IdleReaders()
         self._locks = JobLocks(self._client)
@@ -45,10 +45,10 @@ class PulsarBroker:
         names = {re.sub(r"-partition-[0-9]+$", "", name.rpartition("/")[2]) for name in full_names}
         return sorted(name for name in names if not name.startswith("__"))
 
-    def describe(self, topic: str) -> Description | None:
+    def describe(self, topic: str) -> TopicMetadata | None:
         self._known_partitions.pop(topic, None)
         try:
-            return Description("", TopicConfig(len(self._partitions(topic)), max_message_bytes=_MAX_MESSAGE_BYTES))
+            return TopicMetadata("", TopicConfig(len(self._partitions(topic)), max_message_bytes=_MAX_MESSAGE_BYTES))
         except UnknownTopicError:
             return None
 
@@ -96,10 +96,10 @@ class PulsarBroker:
         max_messages: int,
         max_bytes: int,
         lean: bool = False,
-    ) -> Page:
+    ) -> FetchResult:
         partition = self._partition(topic, shard)
         with self._client.faults(partition):
-            reader = self._readers.take(partition, offset) or Reader(self._client, partition, offset)
+            reader = self._readers.take(partition, offset) or PulsarReader(self._client, partition, offset)
             try:
                 page = reader.read(end_offset, max_messages, max_bytes, lambda: self._is_settled(partition))
                 # A reader passes over deleted ledgers without a word.
@@ -125,7 +125,9 @@ class PulsarBroker:
             with suppress(UnknownTopicError):  # A partition that nobody has used yet. A write checks again.
                 self._require_deduplication(topic, self._partition(topic, 0))
 
-    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, topic: str, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         partitions = self._partitions(topic)
         name = None if stamp is None else stamp.writer
         writer = self._writers.setdefault((topic, name), TopicWriter(self._client, name))
@@ -153,7 +155,7 @@ class PulsarBroker:
         if writer and ended.locked_partition and job_of(writer) not in jobs:
             self._locks.release(ended.locked_partition, writer)
 
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         raise SettingError(f"{self._where} cannot hold a job's own topics")
 
     def trim(self, topic: str, shard: int, offset: int) -> None:

@@ -15,7 +15,7 @@ class ConflictError(SettingError):
     """What was to be made is there already."""
 
 
-class Admin:
+class PulsarAdmin:
     def __init__(self, options: Options) -> None:
         self._options = options
         try:

@@ -26,7 +26,7 @@ _LASTING_FAULTS = {
 }
 
 
-class Client:
+class PulsarClient:
     """Opens readers and producers, each on one partition."""
 
     def __init__(self, options: Options) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from _pulsar import Message, MessageBuilder, MessageId
 
 from rsqldb_storage.brokers.pulsar import offsets
+from rsqldb_storage.format.values import Integers
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Integers
 
 _SAMPLE_EVERY = 24
 _TAG = "rsqldb.tag"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rsqldb_storage.brokers.broker import Link
+from rsqldb_storage.brokers.broker import BrokerConfig
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import check_choice
 
@@ -34,7 +34,7 @@ class Options:
         return f"{tenant}/{namespace}", rest
 
     @staticmethod
-    def of(link: Link) -> "Options":
+    def of(link: BrokerConfig) -> "Options":
         given = {name: value.strip() for name, value in link.options.items()}
         if not (service := _SERVICE_URL.fullmatch(link.address.strip())):
             raise SettingError("'service-url' must be like pulsar://host:6650 or pulsar+ssl://host:6651")

@@ -10,9 +10,9 @@ from typing import Any
 import _pulsar
 import numpy as np
 
-from rsqldb_storage.adapter import Page
+from rsqldb_storage.adapter import FetchResult
 from rsqldb_storage.brokers.pulsar import offsets
-from rsqldb_storage.brokers.pulsar.client import Client, discard
+from rsqldb_storage.brokers.pulsar.client import PulsarClient, discard
 from rsqldb_storage.brokers.pulsar.columns import to_columns
 from rsqldb_storage.messages import Messages, Values
 
@@ -23,8 +23,8 @@ _READERS_OF_A_PARTITION = 8
 _NOTHING = Messages(Values.from_list([]), times=np.zeros(0, np.int64), offsets=np.zeros(0, np.int64))
 
 
-class Reader:
-    def __init__(self, client: Client, partition: str, offset: int) -> None:
+class PulsarReader:
+    def __init__(self, client: PulsarClient, partition: str, offset: int) -> None:
         self.partition, self.offset = partition, offset
         self._client = client
         self._native = client.reader(partition, _message_id(offset), _QUEUE_MESSAGES)
@@ -32,7 +32,7 @@ class Reader:
         self._fetched_to = offset
         self._message_bytes = 0
 
-    def read(self, end_offset: int, max_messages: int, max_bytes: int, is_settled: Callable[[], bool]) -> Page:
+    def read(self, end_offset: int, max_messages: int, max_bytes: int, is_settled: Callable[[], bool]) -> FetchResult:
         """`is_settled` tells that no open transaction holds messages back."""
         parts, count, size_bytes = [self._ahead], len(self._ahead), self._ahead.size_bytes
         deadline = time.monotonic() + self._client.options.timeout_s
@@ -76,7 +76,7 @@ class Reader:
             is_settled() and not self._native.has_message_available()
         )
 
-    def _page(self, messages: Messages, end_offset: int, max_messages: int, max_bytes: int) -> Page:
+    def _page(self, messages: Messages, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
         assert messages.offsets is not None
         before_end = int(messages.offsets.searchsorted(end_offset))
         fitting = max(int(messages.byte_offsets().searchsorted(max_bytes, "right")) - 1, 1)
@@ -84,7 +84,7 @@ class Reader:
         is_complete = count == before_end and self._fetched_to >= end_offset
         self.offset = end_offset if is_complete else int(messages.offsets[count - 1]) + 1
         self._ahead = messages.slice(count, len(messages))
-        return Page(messages.slice(0, count), self.offset)
+        return FetchResult(messages.slice(0, count), self.offset)
 
 
 class IdleReaders:
@@ -92,9 +92,9 @@ class IdleReaders:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._readers: dict[str, list[Reader]] = {}
+        self._readers: dict[str, list[PulsarReader]] = {}
 
-    def take(self, partition: str, offset: int) -> Reader | None:
+    def take(self, partition: str, offset: int) -> PulsarReader | None:
         with self._lock:
             readers = self._readers.get(partition, [])
             if (reader := next((each for each in readers if each.offset == offset), None)) is None:
@@ -105,7 +105,7 @@ class IdleReaders:
         reader.close()
         return None
 
-    def put(self, reader: Reader) -> None:
+    def put(self, reader: PulsarReader) -> None:
         with self._lock:
             readers = self._readers.setdefault(reader.partition, [])
             readers.append(reader)
@@ -118,7 +118,7 @@ class IdleReaders:
                 reader.close()
 
 
-def committed_end(client: Client, partition: str, known_end: int) -> int:
+def committed_end(client: PulsarClient, partition: str, known_end: int) -> int:
     """Past the last message that readers are given. The client tells it only by reading that message."""
     with ExitStack() as stack:
         stack.callback(discard, probe := client.reader(partition, _message_id(known_end), 1))

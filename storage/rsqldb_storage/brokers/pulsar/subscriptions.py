@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from rsqldb_storage.brokers.pulsar import offsets
-from rsqldb_storage.brokers.pulsar.admin import Admin, ConflictError
+from rsqldb_storage.brokers.pulsar.admin import ConflictError, PulsarAdmin
 from rsqldb_storage.errors import UnknownTopicError
 
 # Once a ledger is deleted, nothing tells whether a reader had reached its end. So a second subscription stays one
@@ -16,7 +16,7 @@ def is_group(subscription: str) -> bool:
 
 
 class Subscriptions:
-    def __init__(self, admin: Admin) -> None:
+    def __init__(self, admin: PulsarAdmin) -> None:
         self._admin = admin
         self._committed: dict[tuple[str, str], int] = {}
 

@@ -15,11 +15,11 @@ from typing import Any
 import _pulsar
 
 from rsqldb_storage.brokers.pulsar import offsets
-from rsqldb_storage.brokers.pulsar.client import Client, discard
+from rsqldb_storage.brokers.pulsar.client import PulsarClient, discard
 from rsqldb_storage.brokers.pulsar.columns import partitions_of, to_builders
 from rsqldb_storage.errors import FencedError, SettingError
-from rsqldb_storage.messages import Messages, Stamp
-from rsqldb_storage.routing import split
+from rsqldb_storage.local.routing import split
+from rsqldb_storage.messages import Messages, ProducerSequence
 
 # A sequence id is the stamp's sequence, the batch's number, and the low bits of the number of partitions. Brokers
 # remember ids, so a change to their layout or to the size of batches needs a new version in the producers' names.
@@ -29,10 +29,10 @@ _BATCH_MESSAGES, _BATCH_BYTES = 4000, 512 << 10
 _BUSY_WAIT_S = 5  # The broker may not yet have noticed that a killed process is gone.
 
 
-class Producer:
+class PulsarProducer:
     """One partition's."""
 
-    def __init__(self, client: Client, partition: str, writer: str | None) -> None:
+    def __init__(self, client: PulsarClient, partition: str, writer: str | None) -> None:
         self._client, self._partition = client, partition
         self._native = _open(client, partition, writer and _NAME.format(writer), writer)
         self._receipts: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
@@ -79,12 +79,12 @@ class Producer:
 class TopicWriter:
     """Hold `lock` to use it. After a fault it must be closed, and a new one asks the broker how far it got."""
 
-    def __init__(self, client: Client, writer: str | None) -> None:
+    def __init__(self, client: PulsarClient, writer: str | None) -> None:
         self.lock = threading.Lock()
         self.epoch = 0
         self.locked_partition: str | None = None
         self._client, self._writer = client, writer
-        self._producers: dict[str, Producer] = {}
+        self._producers: dict[str, PulsarProducer] = {}
         self._writes = 0
 
     @property
@@ -92,11 +92,11 @@ class TopicWriter:
         return bool(self._producers)
 
     def write(
-        self, partitions: Sequence[str], messages: Messages, shard: int | None, stamp: Stamp | None
+        self, partitions: Sequence[str], messages: Messages, shard: int | None, stamp: ProducerSequence | None
     ) -> dict[int, range]:
         for partition in partitions:
             if partition not in self._producers:
-                self._producers[partition] = Producer(self._client, partition, self._writer)
+                self._producers[partition] = PulsarProducer(self._client, partition, self._writer)
         producers = [self._producers[partition] for partition in partitions]
         count = len(partitions) if stamp is None else _count_when_begun(producers, stamp)
         if count is None:
@@ -120,7 +120,7 @@ class TopicWriter:
 class JobLocks:
     """A partition takes one producer of a name. So one that is named after a job keeps a copy of the job out."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: PulsarClient) -> None:
         self._client = client
         self._lock = threading.Lock()
         self._held: dict[tuple[str, str], Any] = {}
@@ -144,7 +144,7 @@ def job_of(writer: str) -> str:
     return writer.rpartition("/")[0] or writer
 
 
-def _open(client: Client, partition: str, name: str | None, writer: str | None) -> Any:
+def _open(client: PulsarClient, partition: str, name: str | None, writer: str | None) -> Any:
     deadline = None
     while True:
         try:
@@ -161,7 +161,7 @@ def _open(client: Client, partition: str, name: str | None, writer: str | None) 
             time.sleep(0.1)
 
 
-def _count_when_begun(producers: Sequence[Producer], stamp: Stamp) -> int | None:
+def _count_when_begun(producers: Sequence[PulsarProducer], stamp: ProducerSequence) -> int | None:
     """Among how many partitions the write is shared: if it is a repeat, as many as at first. None if it is done."""
     last_id = max(producer.last_sequence_id for producer in producers)
     last_sequence = last_id >> (_BATCH_BITS + _COUNT_BITS)
@@ -170,7 +170,7 @@ def _count_when_begun(producers: Sequence[Producer], stamp: Stamp) -> int | None
     return len(producers) if stamp.sequence > last_sequence else None
 
 
-def _sequence_id(stamp: Stamp, number: int, count: int) -> int:
+def _sequence_id(stamp: ProducerSequence, number: int, count: int) -> int:
     if number >> _BATCH_BITS:
         raise SettingError(f"one write to a partition of Pulsar can have at most {1 << _BATCH_BITS:,} batches")
     return (stamp.sequence << _BATCH_BITS | number) << _COUNT_BITS | count % (1 << _COUNT_BITS)

@@ -1,11 +1,11 @@
 """RocketMQ, through a remoting client of our own."""
 
-from rsqldb_storage.brokers.broker import Broker, BrokerKind, Link
+from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
+from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.values import Mask
 
 
-def _connect(link: Link) -> Broker:
+def _connect(link: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.rocketmq.adapter import RocketMQ
 
     return RocketMQ(link)

@@ -8,21 +8,21 @@ from contextlib import suppress
 
 import numpy as np
 
-from rsqldb_storage.adapter import Bounds, Page
-from rsqldb_storage.brokers.broker import Description, Link
-from rsqldb_storage.brokers.rocketmq.client import Client, request
-from rsqldb_storage.brokers.rocketmq.codec.codes import Request
-from rsqldb_storage.brokers.rocketmq.groups import Groups
-from rsqldb_storage.brokers.rocketmq.keeper import Keeper
-from rsqldb_storage.brokers.rocketmq.own_topics import helper_topic
+from rsqldb_storage.adapter import Bounds, FetchResult
+from rsqldb_storage.brokers.broker import BrokerConfig, TopicMetadata
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
+from rsqldb_storage.brokers.rocketmq.internal_topics import helper_topic
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
+from rsqldb_storage.brokers.rocketmq.refresher import InternalTopicRefresher
 from rsqldb_storage.brokers.rocketmq.routes import Queue, Routes
-from rsqldb_storage.brokers.rocketmq.stamps import short_name
+from rsqldb_storage.brokers.rocketmq.sequence_header import short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.brokers.rocketmq.writers import own_runs
-from rsqldb_storage.brokers.rocketmq.writing import Writing
+from rsqldb_storage.brokers.rocketmq.writing import TopicWrites
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.errors import ExpiredError, SettingError, StorageError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 
 _OVERHEAD_BYTES = 1024  # Of a send's limit, for the layout and the names of properties.
@@ -30,19 +30,19 @@ _VISIBLE_WITHIN_S = 10.0
 
 
 class RocketMQ:
-    def __init__(self, link: Link) -> None:
-        self._client = client = Client(link)
-        self._groups, self._puller = Groups(client), Puller(client)
+    def __init__(self, link: BrokerConfig) -> None:
+        self._client = client = RemotingClient(link)
+        self._groups, self._puller = ConsumerOffsets(client), Puller(client)
         self._routes = Routes(client, self._groups)
         self._topics = Topics(client, self._routes, link.options.get("cluster"))
-        self._writing = Writing(client, self._puller, self._topics)
-        self._keeper = Keeper(client, self._puller, self._groups, self._routes, self._topics)
+        self._writing = TopicWrites(client, self._puller, self._topics)
+        self._keeper = InternalTopicRefresher(client, self._puller, self._groups, self._routes, self._topics)
         self._unseen: dict[Queue, tuple[int, float]] = {}  # The end and time of a write that `bounds` must show.
 
     def topics(self) -> list[str]:
         return self._topics.names()
 
-    def describe(self, topic: str) -> Description | None:
+    def describe(self, topic: str) -> TopicMetadata | None:
         if (route := self._routes.find(topic)) is None:
             return None
         send_bytes, retention_ms = map(min, zip(*map(self._topics.limits, route.by_address()), strict=True))
@@ -52,7 +52,7 @@ class RocketMQ:
             retention_ms=None if self._is_own(topic) else retention_ms,
             max_message_bytes=max(1, send_bytes - _OVERHEAD_BYTES),
         )
-        return Description(route.id, config)
+        return TopicMetadata(route.id, config)
 
     def create_topic(self, topic: str, config: TopicConfig) -> None:
         if not self._is_own(topic):
@@ -84,7 +84,7 @@ class RocketMQ:
         max_messages: int,
         max_bytes: int,
         lean: bool = False,
-    ) -> Page:
+    ) -> FetchResult:
         queue = self._routes.queue(topic, shard)
         try:
             if self._is_own(topic):
@@ -92,12 +92,12 @@ class RocketMQ:
             pulled = self._puller.read(queue, offset, min(end_offset, offset + max_messages), max_bytes, lean)
         except ExpiredError as error:
             raise ExpiredError(topic, shard, offset, error.first_offset) from None
-        return _within(Page(pulled.messages, pulled.next_offset), max_bytes)
+        return _within(FetchResult(pulled.messages, pulled.next_offset), max_bytes)
 
     def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
         """The broker searches by when it stored a message, which is no earlier than when it was made."""
         queue, (first, end) = self._routes.queue(topic, shard), self.bounds(topic)[shard]
-        asked = request(Request.SEARCH_OFFSET_BY_TIMESTAMP, topic=topic, queueId=queue.id, timestamp=time_ms)
+        asked = request(RequestCode.SEARCH_OFFSET_BY_TIMESTAMP, topic=topic, queueId=queue.id, timestamp=time_ms)
         offset, reach = max(first, self._client.call(queue.address, asked).integer("offset")), 32
         while offset < end:
             messages, offset = self.read(topic, shard, offset, end, reach, 8 << 20)
@@ -106,7 +106,9 @@ class RocketMQ:
                 return int(messages.offsets[np.argmax(messages.times >= time_ms)])
         return end
 
-    def write(self, topic: str, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, topic: str, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         if shard is not None:
             self._routes.queue(topic, shard)
         route = self._routes.get(topic)
@@ -117,15 +119,15 @@ class RocketMQ:
     def end_writer(self, topic: str, writer: str) -> None:
         self._writing.release((topic, writer))
 
-    def last_stamp(self, topic: str, shard: int, writer: str) -> Stamp | None:
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         queue, name = self._routes.queue(topic, shard), short_name(writer)
         ledger = self._writing.ledger(self._routes.get(topic), queue, writer)
         ledger.append()
         labels = (label for label, _ in own_runs(self._puller, queue, self._puller.bounds_of(queue), name))
         label = next(labels, None) or (self._keeper.topic(topic).kept_label(name) if self._is_own(topic) else None)
         if label is None:  # A run may have claimed an epoch and died before it wrote.
-            return None if ledger.claim is None else Stamp(writer, ledger.claim.epoch, 0)
-        return Stamp(writer, max(label.epoch, ledger.claim.epoch if ledger.claim else 0), label.sequence)
+            return None if ledger.claim is None else ProducerSequence(writer, ledger.claim.epoch, 0)
+        return ProducerSequence(writer, max(label.epoch, ledger.claim.epoch if ledger.claim else 0), label.sequence)
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         if not self._is_own(topic):
@@ -190,9 +192,9 @@ def _is_recent(written_s: float) -> bool:
     return time.monotonic() - written_s < _VISIBLE_WITHIN_S
 
 
-def _within(page: Page, max_bytes: int) -> Page:
+def _within(page: FetchResult, max_bytes: int) -> FetchResult:
     messages = page.messages
     if messages.size_bytes <= max_bytes or messages.offsets is None:
         return page
     count = max(1, int(messages.byte_offsets().searchsorted(max_bytes, "right")) - 1)
-    return page if count >= len(messages) else Page(messages.slice(0, count), int(messages.offsets[count]))
+    return page if count >= len(messages) else FetchResult(messages.slice(0, count), int(messages.offsets[count]))

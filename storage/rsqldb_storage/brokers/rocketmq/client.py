@@ -7,35 +7,38 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from rsqldb_storage.brokers.broker import Link
-from rsqldb_storage.brokers.rocketmq.codec import signatures
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command, as_fields
-from rsqldb_storage.brokers.rocketmq.connection import Connection, split_address
+from rsqldb_storage.brokers.broker import BrokerConfig
+from rsqldb_storage.brokers.rocketmq.connection import BrokerConnection, split_address
+from rsqldb_storage.codecs.rocketmq import signatures
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command, as_fields
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, StorageError, UnknownTopicError
 
-TURNED_AWAY = (Reply.SYSTEM_BUSY, Reply.FLOW_CONTROL)  # The broker has done nothing, and may be asked again.
+TURNED_AWAY = (
+    ResponseCode.SYSTEM_BUSY,
+    ResponseCode.FLOW_CONTROL,
+)  # The broker has done nothing, and may be asked again.
 _PASSING = (
     *TURNED_AWAY,
-    Reply.SYSTEM_ERROR,
-    Reply.SERVICE_NOT_AVAILABLE,
-    Reply.FLUSH_DISK_TIMEOUT,
-    Reply.FLUSH_SLAVE_TIMEOUT,
-    Reply.SLAVE_NOT_AVAILABLE,
-    Reply.NOT_LEADER_FOR_QUEUE,
-    Reply.GO_AWAY,
+    ResponseCode.SYSTEM_ERROR,
+    ResponseCode.SERVICE_NOT_AVAILABLE,
+    ResponseCode.FLUSH_DISK_TIMEOUT,
+    ResponseCode.FLUSH_SLAVE_TIMEOUT,
+    ResponseCode.SLAVE_NOT_AVAILABLE,
+    ResponseCode.NOT_LEADER_FOR_QUEUE,
+    ResponseCode.GO_AWAY,
 )
-_CODE_NAMES = {code.value: code.name for code in Reply}
+_CODE_NAMES = {code.value: code.name for code in ResponseCode}
 
 
-def request(code: Request, body: bytes = b"", **fields: object) -> Command:
+def request(code: RequestCode, body: bytes = b"", **fields: object) -> Command:
     return Command(code, as_fields(fields), body)
 
 
-class Client:
+class RemotingClient:
     """Thread-safe: each exchange has a connection to itself."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: BrokerConfig) -> None:
         self.address, self.timeout_s = link.address, link.timeout_s
         self.own_prefix = link.own_prefix
         self.group = f"{link.own_prefix}client"  # In whose name it pulls and sends.
@@ -43,7 +46,7 @@ class Client:
         for address in self._name_servers:
             split_address(address)
         self._credentials = _credentials(link.options)
-        self._idle: defaultdict[str, deque[Connection]] = defaultdict(deque)
+        self._idle: defaultdict[str, deque[BrokerConnection]] = defaultdict(deque)
 
     def call(self, address: str, asked: Command, allowed: Sequence[int] = ()) -> Command:
         return self.call_all(address, [asked], allowed)[0]
@@ -76,10 +79,10 @@ class Client:
     def name_servers(self) -> Sequence[str]:
         return self._name_servers
 
-    def connect(self, address: str) -> Connection:
-        return Connection(address, self.timeout_s)
+    def connect(self, address: str) -> BrokerConnection:
+        return BrokerConnection(address, self.timeout_s)
 
-    def exchange(self, connection: Connection, asked: Sequence[Command]) -> list[Command]:
+    def exchange(self, connection: BrokerConnection, asked: Sequence[Command]) -> list[Command]:
         if self._credentials is not None:
             for command in asked:
                 signatures.sign(command, *self._credentials)
@@ -89,7 +92,7 @@ class Client:
         self, address: str, asked: Sequence[Command], replies: list[Command], allowed: Sequence[int] = ()
     ) -> list[Command]:
         for command, reply in zip(asked, replies, strict=True):
-            if reply.code != Reply.SUCCESS and reply.code not in allowed:
+            if reply.code != ResponseCode.SUCCESS and reply.code not in allowed:
                 raise self._refusal(address, command, reply)
         return replies
 
@@ -110,7 +113,7 @@ class Client:
             for connection in list(connections):
                 connection.close()
 
-    def _take(self, address: str) -> Connection:
+    def _take(self, address: str) -> BrokerConnection:
         while True:
             try:
                 connection = self._idle[address].pop()
@@ -121,7 +124,7 @@ class Client:
             connection.close()
         return self.connect(address)
 
-    def _ask_while_busy(self, connection: Connection, asked: Sequence[Command]) -> list[Command]:
+    def _ask_while_busy(self, connection: BrokerConnection, asked: Sequence[Command]) -> list[Command]:
         replies, waiting = list(asked), list(range(len(asked)))
         for _ in self.attempts("is still too busy"):
             for place, reply in zip(waiting, self.exchange(connection, [asked[p] for p in waiting]), strict=True):
@@ -136,15 +139,19 @@ class Client:
         broker = f"RocketMQ at {self.address}" + ("" if address == self.address else f" (server {address})")
         about = f" for topic '{topic}'" if topic else ""
         match reply.code:
-            case Reply.TOPIC_NOT_EXIST:
+            case ResponseCode.TOPIC_NOT_EXIST:
                 return UnknownTopicError(f"{broker} has no topic '{topic}'")
-            case Reply.SUBSCRIPTION_GROUP_NOT_EXIST:
+            case ResponseCode.SUBSCRIPTION_GROUP_NOT_EXIST:
                 return SettingError(f"{broker} has no group '{group}'; create it with mqadmin updateSubGroup")
-            case Reply.REQUEST_CODE_NOT_SUPPORTED if address in self._name_servers:
+            case ResponseCode.REQUEST_CODE_NOT_SUPPORTED if address in self._name_servers:
                 return SettingError(f"{address} is not a name server of RocketMQ, whose port is usually 9876: {said}")
-            case Reply.NO_PERMISSION if said.startswith("the broker["):  # It is closed for a while, as for upkeep.
+            case ResponseCode.NO_PERMISSION if said.startswith(
+                "the broker["
+            ):  # It is closed for a while, as for upkeep.
                 return BrokerDownError(f"{broker} is not serving: {said}")
-            case code if code == Reply.NO_PERMISSION or "AclException" in said:  # ACL 1.0 has no code of its own.
+            case code if (
+                code == ResponseCode.NO_PERMISSION or "AclException" in said
+            ):  # ACL 1.0 has no code of its own.
                 who = f"the access key '{self._credentials[0]}'" if self._credentials else "a client with no access key"
                 hint = "check 'access-key', 'secret-key' and the user's rights"
                 return AccessError(f"{broker} refused {who}{about}: {said.rstrip('.')}; {hint}")

@@ -8,9 +8,9 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rsqldb_storage.brokers.rocketmq.codec import frames
-from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.codecs.rocketmq import frames
+from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import BrokerDownError, SettingError
 
 _RECEIVE_BYTES = 1 << 18
@@ -24,7 +24,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-class Connection:
+class BrokerConnection:
     def __init__(self, address: str, timeout_s: float) -> None:
         self.address = address
         self._timeout_s = timeout_s

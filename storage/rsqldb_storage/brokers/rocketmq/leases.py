@@ -19,12 +19,12 @@ from typing import NamedTuple
 import msgpack
 
 from rsqldb_storage.brokers.rocketmq import sends
-from rsqldb_storage.brokers.rocketmq.client import Client, request
-from rsqldb_storage.brokers.rocketmq.codec import bodies
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.routes import Queue
+from rsqldb_storage.codecs.rocketmq import bodies
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import FencedError, StorageError
 from rsqldb_storage.messages import Messages
 
@@ -42,10 +42,10 @@ class Claim(NamedTuple):
     is_reminder: bool = False
 
 
-class Ledger:
+class LeaseLog:
     """What the ledger of one broker says under one key."""
 
-    def __init__(self, client: Client, puller: Puller, queue: Queue, key: str) -> None:
+    def __init__(self, client: RemotingClient, puller: Puller, queue: Queue, key: str) -> None:
         self._client, self._puller, self._key = client, puller, key
         self.queue = queue
         self.claim: Claim | None = None
@@ -81,12 +81,12 @@ class Ledger:
                 self.claim = claim
 
 
-class DisplacedError(FencedError):
+class LeaseLostError(FencedError):
     """Another process has claimed the same epoch. It may be claimed back, but what it wrote must be read first."""
 
 
 class Lease:
-    def __init__(self, client: Client, ledger: Ledger, what: str) -> None:
+    def __init__(self, client: RemotingClient, ledger: LeaseLog, what: str) -> None:
         """`what` names the writer and the topic, for errors."""
         self._client, self._ledger, self._what = client, ledger, what
         self.connection = client.connect(ledger.queue.address)
@@ -137,7 +137,7 @@ class Lease:
             self._reminded_s = began_s
         if not self._holds():
             is_same_epoch = self._ledger.claim is None or self._ledger.claim.epoch == self.claim.epoch
-            raise self._fenced(DisplacedError if is_same_epoch else FencedError)
+            raise self._fenced(LeaseLostError if is_same_epoch else FencedError)
         self._checked_s = began_s
 
     def _holds(self) -> bool:
@@ -147,14 +147,14 @@ class Lease:
         self._beaten_s = time.monotonic()
         producers = [{"groupName": self._client.group}]
         beat = {"clientID": self.claim.holder, "producerDataSet": producers, "consumerDataSet": []}
-        asked = [request(Request.HEART_BEAT, bodies.dumps(beat))]
+        asked = [request(RequestCode.HEART_BEAT, bodies.dumps(beat))]
         self._client.checked(self.connection.address, asked, self._client.exchange(self.connection, asked))
 
     def _may_be_connected(self, holders: set[str]) -> bool:
         """A broker that does not list us either may be keeping no list, or keeping it from us."""
-        asked = request(Request.GET_PRODUCER_CONNECTION_LIST, producerGroup=self._client.group)
-        reply = self._client.call(self.connection.address, asked, list(Reply))
-        listed = bodies.loads(reply.body)["connectionSet"] if reply.code == Reply.SUCCESS else []
+        asked = request(RequestCode.GET_PRODUCER_CONNECTION_LIST, producerGroup=self._client.group)
+        reply = self._client.call(self.connection.address, asked, list(ResponseCode))
+        listed = bodies.loads(reply.body)["connectionSet"] if reply.code == ResponseCode.SUCCESS else []
         connected = {connection["clientId"] for connection in listed}
         return self.claim.holder not in connected or bool(holders & connected)
 

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from rsqldb_storage.adapter import Bounds
-from rsqldb_storage.brokers.rocketmq.client import Client, request
-from rsqldb_storage.brokers.rocketmq.codec import bodies, properties, stored
-from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_HAS_SUBSCRIPTION, Reply, Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import Queue
-from rsqldb_storage.brokers.rocketmq.stamps import STAMP, TIME
+from rsqldb_storage.brokers.rocketmq.sequence_header import STAMP, TIME
+from rsqldb_storage.codecs.rocketmq import bodies, properties, stored
+from rsqldb_storage.codecs.rocketmq.codes import PULL_HAS_SUBSCRIPTION, RequestCode, ResponseCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import BrokerDownError, ExpiredError
 from rsqldb_storage.messages import Messages, Values
 
 _PULLS_AT_ONCE = 128
 _MOST_PER_PULL = 4096
 _WAVE_BYTES = 8 << 20
-_NO_MESSAGES = (Reply.PULL_NOT_FOUND, Reply.PULL_RETRY_IMMEDIATELY, Reply.PULL_OFFSET_MOVED)
+_NO_MESSAGES = (ResponseCode.PULL_NOT_FOUND, ResponseCode.PULL_RETRY_IMMEDIATELY, ResponseCode.PULL_OFFSET_MOVED)
 _NOT_HEADERS = (
     *(STAMP, TIME, "UNIQ_KEY", "CLUSTER", "MSG_REGION", "TRACE_ON", "__CRC32#", "__BORNHOST", "BORN_TIMESTAMP"),
     *("DELAY", "REAL_TOPIC", "REAL_QID", "TRAN_MSG", "PGROUP", "__transactionId__", "TRANSACTION_CHECK_TIMES"),
@@ -42,13 +42,13 @@ class Pulled(NamedTuple):
 
 
 class Puller:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: RemotingClient) -> None:
         self._client = client
         self._strides: dict[Queue, tuple[int, int]] = {}  # The messages and bytes that a pull of it last gave.
 
     def bounds(self, address: str, topic: str) -> dict[int, Bounds]:
         """By queue id. The broker builds its queues a moment after it has acknowledged a write."""
-        reply = self._client.call(address, request(Request.GET_TOPIC_STATS_INFO, topic=topic))
+        reply = self._client.call(address, request(RequestCode.GET_TOPIC_STATS_INFO, topic=topic))
         table = bodies.loads(reply.body)["offsetTable"]
         return {queue.queue_id: Bounds(ends["minOffset"], ends["maxOffset"]) for queue, ends in table.items()}
 
@@ -57,7 +57,7 @@ class Puller:
 
     def bounds_of_unlisted(self, queue: Queue) -> Bounds:
         """Brokers before 5.3 leave a queue that is only read, as while a topic shrinks, out of `bounds`."""
-        codes = Request.GET_MIN_OFFSET, Request.GET_MAX_OFFSET
+        codes = RequestCode.GET_MIN_OFFSET, RequestCode.GET_MAX_OFFSET
         asked = [request(code, topic=queue.topic, queueId=queue.id) for code in codes]
         return Bounds(*(reply.integer("offset") for reply in self._client.call_all(queue.address, asked)))
 
@@ -117,7 +117,7 @@ class Puller:
 
         It corrects the queue's first offset some seconds later. Until then, the first message has no time.
         """
-        asked = request(Request.GET_EARLIEST_MSG_STORETIME, topic=queue.topic, queueId=queue.id)
+        asked = request(RequestCode.GET_EARLIEST_MSG_STORETIME, topic=queue.topic, queueId=queue.id)
         is_expiring = self._client.call(queue.address, asked).integer("timestamp") == -1
         if offset < (first := self.bounds_of(queue).first_offset):
             raise ExpiredError(queue.topic, queue.id, offset, first)
@@ -138,15 +138,15 @@ class Puller:
             "subVersion": "0",
             "expressionType": "TAG",
         }
-        return Command(Request.PULL_MESSAGE, fields)
+        return Command(RequestCode.PULL_MESSAGE, fields)
 
     def _next_offset(self, queue: Queue, offset: int, reply: Command) -> int:
         next_offset, first = reply.integer("nextBeginOffset"), reply.integer("minOffset")
         if offset < first:
             raise ExpiredError(queue.topic, queue.id, offset, first)
         # Offsets that are being deleted are no gap to pass over: soon they are known to have expired.
-        is_gap = reply.code == Reply.PULL_RETRY_IMMEDIATELY and reply.remark != "MESSAGE_WAS_REMOVING"
-        if next_offset <= offset or not (reply.code == Reply.SUCCESS or is_gap):
+        is_gap = reply.code == ResponseCode.PULL_RETRY_IMMEDIATELY and reply.remark != "MESSAGE_WAS_REMOVING"
+        if next_offset <= offset or not (reply.code == ResponseCode.SUCCESS or is_gap):
             raise self._not_now(queue, offset, reply.remark)
         return next_offset
 

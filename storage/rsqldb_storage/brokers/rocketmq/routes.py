@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rsqldb_storage.brokers.rocketmq.client import Client, request
-from rsqldb_storage.brokers.rocketmq.codec import bodies
-from rsqldb_storage.brokers.rocketmq.codec.codes import WRITABLE, Reply, Request
-from rsqldb_storage.brokers.rocketmq.groups import Groups
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
+from rsqldb_storage.codecs.rocketmq import bodies
+from rsqldb_storage.codecs.rocketmq.codes import WRITABLE, RequestCode, ResponseCode
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
 
 ID_SHIFT = 3  # A topic that we create has an id in its sysFlag, above RocketMQ's two bits and one for compaction.
@@ -33,7 +33,7 @@ class Queue(NamedTuple):
     id: int
 
 
-class Share(NamedTuple):
+class BrokerQueues(NamedTuple):
     """What one broker has of a topic."""
 
     broker: str
@@ -44,8 +44,8 @@ class Share(NamedTuple):
 
 
 @dataclass
-class Route:
-    shares: Sequence[Share]
+class TopicRoute:
+    shares: Sequence[BrokerQueues]
     id: str
     queues: Sequence[Queue]  # By shard.
     writable: Sequence[int]  # Shards, in the order of the Java client's list.
@@ -63,12 +63,12 @@ class Route:
 
 
 class Routes:
-    def __init__(self, client: Client, groups: Groups) -> None:
+    def __init__(self, client: RemotingClient, groups: ConsumerOffsets) -> None:
         self._client = client
         self._groups = groups
-        self._known: dict[str, Route] = {}
+        self._known: dict[str, TopicRoute] = {}
 
-    def get(self, topic: str) -> Route:
+    def get(self, topic: str) -> TopicRoute:
         route = self._known.get(topic)
         if route is None or time.monotonic() - route.asked_s > _FRESH_S:
             route = self.find(topic)
@@ -82,7 +82,7 @@ class Routes:
             raise SettingError(f"topic '{topic}' has no shard {shard}: its last is {len(queues) - 1}")
         return queues[shard]
 
-    def find(self, topic: str) -> Route | None:
+    def find(self, topic: str) -> TopicRoute | None:
         """Freshly asked. None only if the topic is truly not there, and not because its broker is down."""
         known = self._known.get(topic)
         try:
@@ -106,11 +106,11 @@ class Routes:
     def forget(self, topic: str) -> None:
         self._known.pop(topic, None)
 
-    def shares(self, topic: str) -> list[Share]:
+    def shares(self, topic: str) -> list[BrokerQueues]:
         """What the name server says, in the order of the brokers' names."""
-        asked = request(Request.GET_ROUTEINFO_BY_TOPIC, topic=topic)
-        reply = self._client.ask_name_server(asked, [Reply.TOPIC_NOT_EXIST])
-        if reply.code == Reply.TOPIC_NOT_EXIST:
+        asked = request(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=topic)
+        reply = self._client.ask_name_server(asked, [ResponseCode.TOPIC_NOT_EXIST])
+        if reply.code == ResponseCode.TOPIC_NOT_EXIST:
             return []
         route = bodies.loads(reply.body)
         if route.get("topicQueueMappingByBroker"):
@@ -120,7 +120,7 @@ class Routes:
 
     def masters(self, cluster: str | None = None) -> dict[str, str]:
         """The address of each broker by its name. There is at least one."""
-        info = bodies.loads(self._client.ask_name_server(request(Request.GET_BROKER_CLUSTER_INFO)).body)
+        info = bodies.loads(self._client.ask_name_server(request(RequestCode.GET_BROKER_CLUSTER_INFO)).body)
         if not (brokers := list((info.get("brokerAddrTable") or {}).values())):
             raise BrokerDownError(
                 f"the name server of RocketMQ at {self._client.address} knows of no broker that is up"
@@ -131,8 +131,10 @@ class Routes:
         return dict(sorted((broker["brokerName"], self._master(broker)) for broker in chosen))
 
     def is_on(self, address: str, topic: str) -> bool:
-        reply = self._client.call(address, request(Request.GET_TOPIC_CONFIG, topic=topic), [Reply.TOPIC_NOT_EXIST])
-        return reply.code == Reply.SUCCESS
+        reply = self._client.call(
+            address, request(RequestCode.GET_TOPIC_CONFIG, topic=topic), [ResponseCode.TOPIC_NOT_EXIST]
+        )
+        return reply.code == ResponseCode.SUCCESS
 
     def _may_be_on(self, address: str, topic: str) -> bool:
         """A name server lists a deleted topic for good, if a broker's regular report was on its way at the time."""
@@ -146,7 +148,7 @@ class Routes:
             raise BrokerDownError(f"broker {broker['brokerName']} of RocketMQ at {self._client.address} has no master")
         return str(broker["brokerAddrs"]["0"])
 
-    def _numbered(self, topic: str, shares: Sequence[Share]) -> Route:
+    def _numbered(self, topic: str, shares: Sequence[BrokerQueues]) -> TopicRoute:
         used = [share for share in shares if share.queues]
         notes: dict[str, dict[int, int]] = {}
         # Until it is read twice alike, as another process may be writing them just now.
@@ -161,7 +163,7 @@ class Routes:
         if any(notes[queue.broker].get(_NOTES + queue.id, shard) != shard for queue, shard in shards.items()):
             topic_id += 1  # Queues were taken away and others move up, so that offsets by shard no longer hold.
         # One by one, in the order of the shards: whoever finds only the first few then numbers the rest as we do.
-        wanted: list[tuple[Share | Queue, int, int]] = [(share, _ID_NOTE, topic_id) for share in used]
+        wanted: list[tuple[BrokerQueues | Queue, int, int]] = [(share, _ID_NOTE, topic_id) for share in used]
         wanted += [(share, _BROKERS_NOTE, len(used)) for share in used]
         wanted += [(queue, _NOTES + queue.id, shard) for queue, shard in shards.items()]
         with suppress(AccessError, SettingError):
@@ -170,9 +172,9 @@ class Routes:
                     self._groups.commit(place.address, self._client.group, topic, {id_: value})
         limits = {share.broker: share.writable_queues for share in used}
         writable = [shards[queue] for queue in queues if queue.id < limits[queue.broker]]
-        return Route(shares, f"{topic_id:x}" if topic_id else "", ordered, writable)
+        return TopicRoute(shares, f"{topic_id:x}" if topic_id else "", ordered, writable)
 
-    def _notes(self, topic: str, share: Share) -> dict[int, int]:
+    def _notes(self, topic: str, share: BrokerQueues) -> dict[int, int]:
         """A user who may only write has none, and no offsets to keep either."""
         ids = [_ID_NOTE, _BROKERS_NOTE, *range(_NOTES, _NOTES + share.queues)]
         try:
@@ -180,7 +182,7 @@ class Routes:
         except (AccessError, SettingError):
             return {}
 
-    def _check_all_are_up(self, topic: str, used: Sequence[Share], expected: int) -> None:
+    def _check_all_are_up(self, topic: str, used: Sequence[BrokerQueues], expected: int) -> None:
         if len(used) < expected or not used:
             up = ", ".join(share.broker for share in used) or "none"
             raise BrokerDownError(
@@ -188,6 +190,6 @@ class Routes:
             )
 
 
-def _share(part: Mapping[str, Any], address: str) -> Share:
+def _share(part: Mapping[str, Any], address: str) -> BrokerQueues:
     writable = part["writeQueueNums"] if part["perm"] & WRITABLE else 0
-    return Share(part["brokerName"], address, part["readQueueNums"], writable, part.get("topicSysFlag", 0))
+    return BrokerQueues(part["brokerName"], address, part["readQueueNums"], writable, part.get("topicSysFlag", 0))

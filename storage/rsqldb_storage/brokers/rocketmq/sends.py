@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsqldb_storage.brokers.rocketmq.client import TURNED_AWAY, Client, request
-from rsqldb_storage.brokers.rocketmq.codec import batches, properties
-from rsqldb_storage.brokers.rocketmq.codec.codes import Request
-from rsqldb_storage.brokers.rocketmq.codec.frames import Command
-from rsqldb_storage.brokers.rocketmq.codec.splicing import Stretches, is_utf8, weave_values
+from rsqldb_storage.brokers.rocketmq.client import TURNED_AWAY, RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import Queue
-from rsqldb_storage.brokers.rocketmq.stamps import STAMP, TIME, Label
+from rsqldb_storage.brokers.rocketmq.sequence_header import STAMP, TIME, SequenceHeader
+from rsqldb_storage.codecs.rocketmq import batches, properties
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode
+from rsqldb_storage.codecs.rocketmq.frames import Command
+from rsqldb_storage.codecs.rocketmq.splicing import ByteRanges, is_utf8, weave_values
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.format.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.values import Integers, Mask
 
 # The broker adds properties to a batch's messages, and does not check that they still fit.
 _MAX_PROPERTY_BYTES = properties.MAX_BYTES - 512
@@ -51,7 +51,9 @@ def java_shards(keys: Values, count: int) -> Integers:
     return shards
 
 
-def to_sends(client: Client, queue: Queue, messages: Messages, label: Label | None, max_bytes: int) -> list[Send]:
+def to_sends(
+    client: RemotingClient, queue: Queue, messages: Messages, label: SequenceHeader | None, max_bytes: int
+) -> list[Send]:
     """Batches of at most `max_bytes`. The broker gives a batch's own properties to each of its messages."""
     texts, born_ms = properties.of_messages(messages), time.time_ns() // 1_000_000
     if messages.times is not None:
@@ -67,7 +69,7 @@ def to_sends(client: Client, queue: Queue, messages: Messages, label: Label | No
     body, ends = batches.encode(messages.values, texts), np.concatenate(([0], np.cumsum(sizes)))
     stored_ends = ends + (_STORED_EXTRA_BYTES + len(queue.topic) + len(shared)) * np.arange(len(ends))
     return [
-        Send(request(Request.SEND_BATCH_MESSAGE, body[ends[start] : ends[stop]], **fields), stop - start)
+        Send(request(RequestCode.SEND_BATCH_MESSAGE, body[ends[start] : ends[stop]], **fields), stop - start)
         for start, stop in cuts(stored_ends, min(max_bytes, _BATCH_BYTES))
     ]
 
@@ -88,7 +90,7 @@ def unfit(messages: Messages) -> dict[str, Mask]:
 
 
 def deliver(
-    client: Client,
+    client: RemotingClient,
     address: str,
     sends: Mapping[int, Sequence[Send]],
     exchange: Callable[[list[Command]], list[Command]],
@@ -114,7 +116,7 @@ def deliver(
     return offsets
 
 
-def append(client: Client, queue: Queue, message: Messages, max_bytes: int) -> int:
+def append(client: RemotingClient, queue: Queue, message: Messages, max_bytes: int) -> int:
     """Gives its offset."""
     batch = to_sends(client, queue, message, None, max_bytes)
     return deliver(client, queue.address, {0: batch}, lambda asked: client.call_all(queue.address, asked))[0].start
@@ -134,11 +136,11 @@ def _with_times(texts: Values, times: Integers) -> Values:
 
     numbers = pa.Array.from_buffers(pa.int64(), len(times), [None, pa.py_buffer(np.ascontiguousarray(times))])
     digits, every = Values.from_arrow(numbers.cast(pa.string())), np.ones(len(times), np.bool_)
-    name, end = Stretches.constant(f"{TIME}\1".encode(), every), Stretches.constant(b"\2", every)
-    return weave_values([Stretches.of(texts), name, Stretches.of(digits), end])
+    name, end = ByteRanges.constant(f"{TIME}\1".encode(), every), ByteRanges.constant(b"\2", every)
+    return weave_values([ByteRanges.of(texts), name, ByteRanges.of(digits), end])
 
 
-def _check_size(client: Client, queue: Queue, what: str, size_bytes: int, max_bytes: int) -> None:
+def _check_size(client: RemotingClient, queue: Queue, what: str, size_bytes: int, max_bytes: int) -> None:
     if size_bytes > max_bytes:
         raise SettingError(
             f"a message for topic '{queue.topic}' is too large: its {what} {size_bytes} bytes, "

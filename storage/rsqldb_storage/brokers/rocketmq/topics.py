@@ -7,10 +7,10 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
-from rsqldb_storage.brokers.rocketmq.client import Client, request
-from rsqldb_storage.brokers.rocketmq.codec import bodies
-from rsqldb_storage.brokers.rocketmq.codec.codes import READABLE, WRITABLE, Reply, Request
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import COMPACT, ID_SHIFT, Routes
+from rsqldb_storage.codecs.rocketmq import bodies
+from rsqldb_storage.codecs.rocketmq.codes import READABLE, WRITABLE, RequestCode, ResponseCode
 from rsqldb_storage.errors import BrokerDownError
 
 _MAX_SEND_BYTES = 15 << 20  # Whatever the broker allows, a frame must stay under 16 MiB.
@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
 
 class Topics:
-    def __init__(self, client: Client, routes: Routes, cluster: str | None) -> None:
+    def __init__(self, client: RemotingClient, routes: Routes, cluster: str | None) -> None:
         self._client = client
         self._routes = routes
         self._cluster = cluster
@@ -37,7 +37,7 @@ class Topics:
         self._routes.masters()
         info, listed = (
             bodies.loads(self._client.ask_name_server(request(code)).body)
-            for code in (Request.GET_BROKER_CLUSTER_INFO, Request.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)
+            for code in (RequestCode.GET_BROKER_CLUSTER_INFO, RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)
         )
         names = set(listed["topicList"]) - {*info["brokerAddrTable"], *info["clusterAddrTable"]}
         helpers = f"{self._client.own_prefix}-"
@@ -46,7 +46,7 @@ class Topics:
     def limits(self, address: str) -> Limits:
         """RocketMQ's defaults, for a user who may not see the broker's settings."""
         if address not in self._limits:
-            reply = self._client.call(address, request(Request.GET_BROKER_CONFIG), list(Reply))
+            reply = self._client.call(address, request(RequestCode.GET_BROKER_CONFIG), list(ResponseCode))
             found = dict(re.findall(rb"^(maxMessageSize|fileReservedTime)=(\d+)", reply.body, re.MULTILINE))
             send_bytes = min(int(found.get(b"maxMessageSize", Limits().send_bytes)), _MAX_SEND_BYTES)
             hours = found.get(b"fileReservedTime")
@@ -84,15 +84,15 @@ class Topics:
     def delete(self, topic: str) -> None:
         route = self._routes.find(topic)
         for share in route.shares if route else ():
-            self._client.call(share.address, request(Request.DELETE_TOPIC_IN_BROKER, topic=topic))
+            self._client.call(share.address, request(RequestCode.DELETE_TOPIC_IN_BROKER, topic=topic))
         for address in self._client.name_servers if route else ():
             with suppress(BrokerDownError):  # One that starts again learns all anew from the brokers.
-                self._client.call(address, request(Request.DELETE_TOPIC_IN_NAMESRV, topic=topic))
+                self._client.call(address, request(RequestCode.DELETE_TOPIC_IN_NAMESRV, topic=topic))
         self._routes.forget(topic)
 
     def _put(self, address: str, topic: str, queues: int, sys_flag: int) -> None:
         asked = request(
-            Request.UPDATE_AND_CREATE_TOPIC,
+            RequestCode.UPDATE_AND_CREATE_TOPIC,
             topic=topic,
             defaultTopic="TBW102",
             readQueueNums=queues,

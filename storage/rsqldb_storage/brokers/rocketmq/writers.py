@@ -10,18 +10,18 @@ from contextlib import contextmanager
 import numpy as np
 
 from rsqldb_storage.adapter import Bounds
-from rsqldb_storage.brokers.rocketmq.client import Client
-from rsqldb_storage.brokers.rocketmq.leases import Lease, Ledger
+from rsqldb_storage.brokers.rocketmq.client import RemotingClient
+from rsqldb_storage.brokers.rocketmq.leases import Lease, LeaseLog
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.routes import Queue
-from rsqldb_storage.brokers.rocketmq.stamps import Label, labelled_runs
+from rsqldb_storage.brokers.rocketmq.sequence_header import SequenceHeader, labelled_runs
 from rsqldb_storage.errors import BrokerDownError, FencedError
 from rsqldb_storage.messages import Messages
 
 _SETTLE_S = 0.5  # A broker still carries out the requests of a connection that broke, unless they wait over 200 ms.
 
 
-def own_runs(puller: Puller, queue: Queue, bounds: Bounds, writer: str) -> Iterator[tuple[Label, Messages]]:
+def own_runs(puller: Puller, queue: Queue, bounds: Bounds, writer: str) -> Iterator[tuple[SequenceHeader, Messages]]:
     """A writer's messages, from the last run of them backwards."""
     for pages in puller.backwards(queue, *bounds):
         for page in reversed(pages):
@@ -30,10 +30,10 @@ def own_runs(puller: Puller, queue: Queue, bounds: Bounds, writer: str) -> Itera
                     yield label, page.messages.slice(start, stop)
 
 
-class Writer:
+class IdempotentWriter:
     """One writer's dealings with one topic's queues on one broker."""
 
-    def __init__(self, client: Client, puller: Puller, name: str) -> None:
+    def __init__(self, client: RemotingClient, puller: Puller, name: str) -> None:
         self._client, self._puller, self._name = client, puller, name
         self.lease: Lease | None = None
         self._in_doubt = False
@@ -45,7 +45,7 @@ class Writer:
             return False
         return lease.connection.address == address and lease.connection.is_ready()
 
-    def open(self, ledger: Ledger, queues: Sequence[Queue], epoch: int, what: str) -> None:
+    def open(self, ledger: LeaseLog, queues: Sequence[Queue], epoch: int, what: str) -> None:
         self._settle(ledger.queue.address)
         topic, address = queues[0].topic, queues[0].address
         ends = {id_: bounds.next_offset for id_, bounds in self._puller.bounds(address, topic).items()}
@@ -69,7 +69,7 @@ class Writer:
     def last_sequence(self, queue: Queue) -> int:
         return self._last.get(queue.id, (-1, 0))[0]
 
-    def landed(self, queue: Queue, sequence: int) -> Iterator[tuple[Label, Messages]]:
+    def landed(self, queue: Queue, sequence: int) -> Iterator[tuple[SequenceHeader, Messages]]:
         """What the queue has of its last write, if that has this sequence."""
         if self.lease is not None and self.last_sequence(queue) == sequence:
             for _ in self._client.attempts("does not yet show what it has stored"):
@@ -123,7 +123,7 @@ class Writer:
         return None
 
 
-def still_missing(messages: Messages, landed: Sequence[tuple[Label, Messages]]) -> Messages:
+def still_missing(messages: Messages, landed: Sequence[tuple[SequenceHeader, Messages]]) -> Messages:
     """The part of a repeated write that has not landed.
 
     Messages are told by content, as a replay may order them otherwise, or find more queues. The loop is over one

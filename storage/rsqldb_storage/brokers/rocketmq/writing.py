@@ -9,17 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from rsqldb_storage import routing
 from rsqldb_storage.brokers.rocketmq import sends
-from rsqldb_storage.brokers.rocketmq.client import TURNED_AWAY, Client
-from rsqldb_storage.brokers.rocketmq.leases import DisplacedError, Ledger
+from rsqldb_storage.brokers.rocketmq.client import TURNED_AWAY, RemotingClient
+from rsqldb_storage.brokers.rocketmq.leases import LeaseLog, LeaseLostError
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
-from rsqldb_storage.brokers.rocketmq.routes import Queue, Route
-from rsqldb_storage.brokers.rocketmq.stamps import Label, short_name
+from rsqldb_storage.brokers.rocketmq.routes import Queue, TopicRoute
+from rsqldb_storage.brokers.rocketmq.sequence_header import SequenceHeader, short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
-from rsqldb_storage.brokers.rocketmq.writers import Writer, still_missing
+from rsqldb_storage.brokers.rocketmq.writers import IdempotentWriter, still_missing
 from rsqldb_storage.errors import BrokerDownError, FencedError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.local import routing
+from rsqldb_storage.messages import Messages, ProducerSequence
 
 _MAX_OPEN_WRITERS = 256
 
@@ -29,16 +29,18 @@ class _Writers:
     """One writer of one topic, on each of its brokers."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    by_broker: dict[str, Writer] = field(default_factory=dict)
+    by_broker: dict[str, IdempotentWriter] = field(default_factory=dict)
 
 
-class Writing:
-    def __init__(self, client: Client, puller: Puller, topics: Topics) -> None:
+class TopicWrites:
+    def __init__(self, client: RemotingClient, puller: Puller, topics: Topics) -> None:
         self._client, self._puller, self._topics = client, puller, topics
         self._writers: dict[tuple[str, str, str], _Writers] = {}  # By topic, writer and the topic's id.
         self._keyless_writes = 0
 
-    def write(self, route: Route, messages: Messages, shard: int | None, stamp: Stamp | None) -> dict[int, range]:
+    def write(
+        self, route: TopicRoute, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    ) -> dict[int, range]:
         if stamp is None:
             self._keyless_writes += 1
             return self._send(route, self._split(route, messages, shard, self._keyless_writes - 1), None, {})
@@ -49,17 +51,17 @@ class Writing:
             with writers.lock:
                 try:
                     return self._write_stamped(route, messages, shard, stamp, writers.by_broker)
-                except DisplacedError:
+                except LeaseLostError:
                     return self._write_stamped(route, messages, shard, stamp, writers.by_broker)
         except FencedError:
             self.release()  # The run that has taken over need not then wait for our other leases to end.
             raise
 
-    def ledger(self, route: Route, queue: Queue, writer: str) -> Ledger:
+    def ledger(self, route: TopicRoute, queue: Queue, writer: str) -> LeaseLog:
         """That of the queue's broker."""
         place = Queue(f"{self._client.own_prefix}-writers", queue.broker, queue.address, 0)
         self._topics.create_on(place.address, place.topic)
-        return Ledger(self._client, self._puller, place, short_name(f"{queue.topic} {route.id} {writer}"))
+        return LeaseLog(self._client, self._puller, place, short_name(f"{queue.topic} {route.id} {writer}"))
 
     def release(self, only: tuple[str, str] | None = None) -> None:
         """Give up the leases that are not in use just now, or one topic's and writer's. A write claims again."""
@@ -70,12 +72,17 @@ class Writing:
                 writers.lock.release()
 
     def _write_stamped(
-        self, route: Route, messages: Messages, shard: int | None, stamp: Stamp, writers: dict[str, Writer]
+        self,
+        route: TopicRoute,
+        messages: Messages,
+        shard: int | None,
+        stamp: ProducerSequence,
+        writers: dict[str, IdempotentWriter],
     ) -> dict[int, range]:
-        label = Label(short_name(stamp.writer), stamp.epoch, stamp.sequence, len(messages))
+        label = SequenceHeader(short_name(stamp.writer), stamp.epoch, stamp.sequence, len(messages))
         for address, by_shard in route.by_address().items():
             queues = list(by_shard.values())
-            writer = writers.setdefault(queues[0].broker, Writer(self._client, self._puller, label.writer))
+            writer = writers.setdefault(queues[0].broker, IdempotentWriter(self._client, self._puller, label.writer))
             if not writer.is_ready(stamp.epoch, address):
                 what = f"the writer '{stamp.writer}' of topic '{queues[0].topic}'"
                 writer.open(self.ledger(route, queues[0], stamp.writer), queues, stamp.epoch, what)
@@ -92,7 +99,7 @@ class Writing:
             return {}
         return self._send(route, self._split(route, messages, shard, stamp.sequence), label, writers)
 
-    def _split(self, route: Route, messages: Messages, shard: int | None, turn: int) -> dict[int, Messages]:
+    def _split(self, route: TopicRoute, messages: Messages, shard: int | None, turn: int) -> dict[int, Messages]:
         if not len(messages):
             return {}
         if shard is not None:
@@ -105,7 +112,11 @@ class Writing:
         return routing.split(messages, key_shards, route.writable[turn % count])
 
     def _send(
-        self, route: Route, parts: Mapping[int, Messages], label: Label | None, writers: Mapping[str, Writer]
+        self,
+        route: TopicRoute,
+        parts: Mapping[int, Messages],
+        label: SequenceHeader | None,
+        writers: Mapping[str, IdempotentWriter],
     ) -> dict[int, range]:
         """All of it is encoded first, so that a message that is too large keeps the others from being stored."""
         by_broker: dict[tuple[str, str], dict[int, list[sends.Send]]] = {}

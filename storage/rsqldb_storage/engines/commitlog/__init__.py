@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from rsqldb_storage.adapter import Adapter, Surroundings
+from rsqldb_storage.adapter import Adapter, EngineContext
 from rsqldb_storage.engines.commitlog.log import CommitLog
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import check_number
 
 
-def open_engine(surroundings: Surroundings, *, segment_bytes: int = 1 << 30) -> Adapter:
+def open_engine(surroundings: EngineContext, *, segment_bytes: int = 1 << 30) -> Adapter:
     if surroundings.folder is None:
         raise SettingError("the commitlog engine needs a data folder")
     check_number("segment_bytes", segment_bytes, 1024)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from rsqldb_storage.disk import Buffer, Disk
-from rsqldb_storage.engines.commitlog import unapplied, upkeep
-from rsqldb_storage.engines.commitlog.contents import Contents
-from rsqldb_storage.engines.commitlog.entries import Framed, Kind, group_end, read_range
+from rsqldb_storage.common.disk import Buffer, Disk
+from rsqldb_storage.engines.commitlog import segment_cleaner, unapplied
+from rsqldb_storage.engines.commitlog.entries import EntryKind, Framed, group_end, read_range
+from rsqldb_storage.engines.commitlog.index_files import LostIndexError
 from rsqldb_storage.engines.commitlog.log import CommitLog
-from rsqldb_storage.engines.commitlog.runs import LostIndexError
+from rsqldb_storage.engines.commitlog.log_state import LogState
 from rsqldb_storage.engines.commitlog.segments import cut_files
-from rsqldb_storage.errors import DamageError
+from rsqldb_storage.errors import CorruptionError
 
 
-class Stretch(NamedTuple):
+class LogRange(NamedTuple):
     """Whole groups of entries, from one segment."""
 
     start: int
@@ -29,27 +29,27 @@ class Stretch(NamedTuple):
         return f"position {position} of the leader's log"
 
 
-def stretch_from(log: CommitLog, position: int, max_bytes: int) -> Stretch:
+def stretch_from(log: CommitLog, position: int, max_bytes: int) -> LogRange:
     """Only flushed bytes, which no crash can take back. It starts later where clean-up has removed the position."""
     segments = log.segments
     for segment_start, segment_end in segments.ranges():
         start, end = max(position, segment_start), min(segment_end, segments.flushed)
         if start < end:
             end = end if end - start <= max_bytes else min(end, group_end(segments, start, start + max_bytes))
-            return Stretch(start, segment_start, segments.view(start, end - start))
-    return Stretch(position, 0, b"")
+            return LogRange(start, segment_start, segments.view(start, end - start))
+    return LogRange(position, 0, b"")
 
 
-def entries_of(stretch: Stretch) -> list[Framed]:
+def entries_of(stretch: LogRange) -> list[Framed]:
     entries = []
     for group in read_range(stretch, stretch.start, stretch.start + len(stretch.data)):
         if isinstance(group, int):
-            raise DamageError(f"damage at {stretch.place(group)}: an entry does not match its CRC")
+            raise CorruptionError(f"damage at {stretch.place(group)}: an entry does not match its CRC")
         entries += group
     return entries
 
 
-def append(log: CommitLog, stretch: Stretch, entries: list[Framed] | None) -> None:
+def append(log: CommitLog, stretch: LogRange, entries: list[Framed] | None) -> None:
     """Without its `entries`, the stretch is stored but not applied: readers do not see it until a replay."""
     if log.contents.is_checkpoint_due():
         log.checkpoint()
@@ -64,7 +64,7 @@ def release_removed(log: CommitLog) -> None:
     """Delete the segments that the other log's clean-up has removed."""
     for start, end in log.segments.ranges()[:-1]:
         if any(low <= start and end <= high for low, high in log.contents.removed):
-            upkeep.release(log, start, end)
+            segment_cleaner.release(log, start, end)
 
 
 def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
@@ -78,12 +78,12 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
     for start, end in log.segments.ranges():
         for group in read_range(log.segments, max(start, position), min(end, log.contents.position)):
             if isinstance(group, int):
-                raise DamageError(f"damage at {log.segments.place(group)}: an entry does not match its CRC")
+                raise CorruptionError(f"damage at {log.segments.place(group)}: an entry does not match its CRC")
             for (kind, number, _, record), _, _ in group:
-                can_cut &= kind != Kind.SNAPSHOT
+                can_cut &= kind != EntryKind.SNAPSHOT
                 if record is not None:
                     stored[number] = min(stored.get(number, record.span.start), record.span.start)
-                    if kind == Kind.APPEND:
+                    if kind == EntryKind.APPEND:
                         appended.setdefault(number, record.span.start)
     return appended if can_cut else stored, can_cut
 
@@ -91,7 +91,7 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
 def cut_back(disk: Disk, folder: Path, position: int) -> None:
     """For a log that is not open. After a crash, do it again."""
     disk.make_folder(folder / "log")
-    contents = Contents(disk, folder / "index")
+    contents = LogState(disk, folder / "index")
     try:
         contents.load()
         is_stale = contents.position > position

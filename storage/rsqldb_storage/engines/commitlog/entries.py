@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import msgpack
 from zlib_ng.zlib_ng import crc32
 
-from rsqldb_storage import records
-from rsqldb_storage.disk import Buffer
-from rsqldb_storage.metadata import VERSION, check_version
-from rsqldb_storage.records import Record
+from rsqldb_storage.common.disk import Buffer
+from rsqldb_storage.format import records
+from rsqldb_storage.format.metadata import VERSION, check_version
+from rsqldb_storage.format.records import Record
 
 _HEADER = struct.Struct("<IBB?xqqII")  # CRC, version, kind, more follow, position, shard, note bytes, record bytes.
 
 
-class Kind(IntEnum):
+class EntryKind(IntEnum):
     APPEND = 1  # The note is the stamp, if any.
     SAVE = 2  # The note is the shard's name and state. A record, if any, replaces those that it covers.
     MOVE = 3  # A live record, copied forward.
@@ -26,15 +26,15 @@ class Kind(IntEnum):
     SNAPSHOT = 5  # The note has every shard's state, and the ranges of the log that are removed.
 
 
-class Entry(NamedTuple):
-    kind: Kind
+class LogEntry(NamedTuple):
+    kind: EntryKind
     shard_number: int  # The position at which the shard was created, which no other can have.
     note: Any
     record: Record | None = None
 
 
 class Framed(NamedTuple):
-    entry: Entry
+    entry: LogEntry
     record_position: int
     end: int
 
@@ -46,7 +46,7 @@ class LogBytes(Protocol):
     def place(self, position: int) -> object: ...
 
 
-def frame(entries: list[Entry], position: int) -> tuple[list[Buffer], list[Framed]]:
+def frame(entries: list[LogEntry], position: int) -> tuple[list[Buffer], list[Framed]]:
     """The bytes of entries that count only together, for a write at `position`."""
     buffers: list[Buffer] = []
     framed = []
@@ -87,7 +87,7 @@ def read_group(segments: LogBytes, position: int) -> list[Framed] | int:
             record = records.reuse(body, place)
         note = msgpack.unpackb(head[_HEADER.size :]) if note_bytes else None
         position = record_position + record_bytes
-        group.append(Framed(Entry(Kind(kind), shard_number, note, record), record_position, position))
+        group.append(Framed(LogEntry(EntryKind(kind), shard_number, note, record), record_position, position))
         if not more:
             return group
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rsqldb_storage.disk import Disk
-from rsqldb_storage.engines.commitlog.runs import Run, Runs, Table
+from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.engines.commitlog.index_files import IndexFile, IndexFiles, Table
 from rsqldb_storage.engines.span_list import SpanList
-from rsqldb_storage.matching import key_hashes
+from rsqldb_storage.format.matching import key_hashes
+from rsqldb_storage.format.records import Span
+from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.records import Span
-from rsqldb_storage.values import Mask
 
 # The columns of the queue index: the shard's number, the fields of a Span, and the record's position.
 SHARD, START, END, STORED_MS, MAX_TIME_MS, SIZE_BYTES, POSITION = range(7)
@@ -27,7 +27,7 @@ class QueueIndex:
     """For each shard, one row for each record. A newer row replaces the older ones that its span covers."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:
-        self.runs = Runs(disk, folder, ".queue", _newest_in_order, _newest_in_order)
+        self.runs = IndexFiles(disk, folder, ".queue", _newest_in_order, _newest_in_order)
         self._recent: dict[int, SpanList[int]] = {}
 
     def add(self, shard_number: int, span: Span, position: int) -> None:
@@ -81,7 +81,7 @@ class QueueIndex:
         return np.array(rows, np.int64).reshape(-1, POSITION + 1).T
 
 
-def _rows_after(run: Run, shard_number: int, offset: int) -> Table:
+def _rows_after(run: IndexFile, shard_number: int, offset: int) -> Table:
     table = run.table
     low, high = table[SHARD].searchsorted([shard_number, shard_number + 1]).tolist()
     return table[:, low + table[END, low:high].searchsorted(offset, "right") : high]
@@ -101,7 +101,7 @@ class KeyIndex:
     """Rows of a key's hash, plus its shard's number, and the position of a record that holds the key."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:
-        self.runs = Runs(disk, folder, ".keys", _by_hash, _merged_by_hash)
+        self.runs = IndexFiles(disk, folder, ".keys", _by_hash, _merged_by_hash)
         self._recent: list[Table] = []  # Each sorted, and merged like runs, so that a look-up scans none.
         self._unsorted: list[Table] = []  # Until a look-up, as most rows meet none before they are spilled.
         self._waiting: list[tuple[int, int, Values]] = []  # The shard's number, the position, and keys.

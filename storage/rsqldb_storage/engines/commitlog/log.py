@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from rsqldb_storage.adapter import ShardState
-from rsqldb_storage.disk import Disk, Reader, explain
-from rsqldb_storage.engines.commitlog import unapplied, upkeep
-from rsqldb_storage.engines.commitlog.contents import Contents
-from rsqldb_storage.engines.commitlog.entries import Entry, Kind, frame
-from rsqldb_storage.engines.commitlog.runs import LostIndexError
-from rsqldb_storage.engines.commitlog.segments import Place, Segments
-from rsqldb_storage.engines.landing import Landing
+from rsqldb_storage.common.disk import Disk, FileReader, explain
+from rsqldb_storage.engines.commitlog import segment_cleaner, unapplied
+from rsqldb_storage.engines.commitlog.entries import EntryKind, LogEntry, frame
+from rsqldb_storage.engines.commitlog.index_files import LostIndexError
+from rsqldb_storage.engines.commitlog.log_state import LogState
+from rsqldb_storage.engines.commitlog.segments import SegmentPosition, Segments
+from rsqldb_storage.engines.read_buffer import ReadBuffer
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import UnavailableError, UnknownTopicError
-from rsqldb_storage.messages import Stamp
-from rsqldb_storage.records import HEADER_BYTES, Checked, Record, Span, check, span_of
+from rsqldb_storage.format.records import HEADER_BYTES, Checked, Record, Span, check, span_of
+from rsqldb_storage.messages import ProducerSequence
 
 logger = logging.getLogger("rsqldb.storage")
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class CommitLog(Shelf):
         self.locks = (self._lock,)
         self.check_leads: Callable[[], None] = lambda: None
         """Raises where the log is a copy of another, and so may get no entries of its own."""
-        self._reclaimer = upkeep.Reclaimer(self)
+        self._reclaimer = segment_cleaner.SegmentCleaner(self)
         self.segments = Segments(disk, folder / "log", segment_bytes)
         try:
             self._recover()
@@ -52,16 +52,16 @@ class CommitLog(Shelf):
         return self.locked(lambda: self.contents.states.get(self.contents.numbers.get(shard, -1)))
 
     def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
-        def entries() -> list[Entry]:
+        def entries() -> list[LogEntry]:
             number = self.contents.numbers.get(shard, self.segments.end)
-            bare = Entry(Kind.SAVE, number, (shard, state))
+            bare = LogEntry(EntryKind.SAVE, number, (shard, state))
             return [bare._replace(record=record) for record in records] or [bare]
 
         self.locked(lambda: self.write(entries()))
 
-    def append(self, shard: str, state: ShardState, records: list[Record], stamp: Stamp | None) -> None:
+    def append(self, shard: str, state: ShardState, records: list[Record], stamp: ProducerSequence | None) -> None:
         number = self.contents.numbers[shard]
-        self.locked(lambda: self.write([Entry(Kind.APPEND, number, stamp, record) for record in records]))
+        self.locked(lambda: self.write([LogEntry(EntryKind.APPEND, number, stamp, record) for record in records]))
 
     def appends_at_once(self, size_bytes: int) -> bool:
         """A checkpoint and a new segment each begin with a flush. Any other append only fills the page cache."""
@@ -69,20 +69,20 @@ class CommitLog(Shelf):
 
     def delete(self, shard: str) -> None:
         if shard in self.contents.numbers:
-            self.locked(lambda: self.write([Entry(Kind.DELETE, self.contents.numbers[shard], shard)]))
+            self.locked(lambda: self.write([LogEntry(EntryKind.DELETE, self.contents.numbers[shard], shard)]))
 
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
         return [span for span, _ in self.locked(lambda: self._find(shard, offset, limit))]
 
     def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
-        def views() -> list[tuple[memoryview, Place]]:
+        def views() -> list[tuple[memoryview, SegmentPosition]]:
             rows = self._find(shard, offset, limit)
             return [(self.segments.view(at, span.size_bytes), self.segments.place(at)) for span, at in rows]
 
         return (check(view, place) for view, place in self.locked(views))
 
-    def landed_records(self, shard: str, offset: int, limit: int, landing: Landing) -> Iterator[Checked]:
-        def large() -> list[tuple[Span, Reader, Place]]:
+    def landed_records(self, shard: str, offset: int, limit: int, landing: ReadBuffer) -> Iterator[Checked]:
+        def large() -> list[tuple[Span, FileReader, SegmentPosition]]:
             rows = self._find(shard, offset, limit)
             if sum(span.size_bytes for span, _ in rows) < _LARGE_BYTES * len(rows):
                 return []
@@ -111,7 +111,7 @@ class CommitLog(Shelf):
         self._reclaimer.run(thorough)
 
     def verify(self) -> list[str]:
-        return self.locked(lambda: upkeep.verify(self.segments, self.contents))
+        return self.locked(lambda: segment_cleaner.verify(self.segments, self.contents))
 
     def flush(self) -> None:
         try:
@@ -139,7 +139,7 @@ class CommitLog(Shelf):
             except OSError as error:
                 raise explain(error, self._folder) from error
 
-    def write(self, entries: list[Entry]) -> None:
+    def write(self, entries: list[LogEntry]) -> None:
         self.check_leads()
         if self.contents.is_checkpoint_due():  # Before the write, so that a fault here leaves it undone.
             self.checkpoint()
@@ -158,7 +158,7 @@ class CommitLog(Shelf):
 
     def rebuild(self, cause: LostIndexError) -> None:
         logger.warning("Rebuilding the indexes from the log: %s.", cause)
-        contents = Contents(self._disk, self._folder / "index")
+        contents = LogState(self._disk, self._folder / "index")
         self._replay(contents)
         self.contents = contents
 
@@ -168,11 +168,11 @@ class CommitLog(Shelf):
         self.unapplied = mark
         self._replay(self.contents)
 
-    def _replay(self, contents: Contents) -> None:
+    def _replay(self, contents: LogState) -> None:
         contents.replay(self.segments, self.unapplied.start if self.unapplied else None)
 
     def _recover(self) -> None:
-        self.contents = Contents(self._disk, self._folder / "index")
+        self.contents = LogState(self._disk, self._folder / "index")
         self._disk.sync_folder(self._folder)  # After a kill, the mark's last change may not be durable yet.
         self.unapplied = unapplied.load(self._disk, self._folder)
         if self.unapplied:  # No replay will find a torn tail there.

@@ -10,16 +10,16 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rsqldb_storage import metadata
-from rsqldb_storage.disk import Buffer, Disk, Reader
-from rsqldb_storage.errors import DamageError, StorageError
+from rsqldb_storage.common.disk import Buffer, Disk, FileReader
+from rsqldb_storage.errors import CorruptionError, StorageError
+from rsqldb_storage.format import metadata
 
 _NAME = re.compile(r"\d{20}\.log")
 _MAPPED_BYTES = 16 << 20  # Mappings are let go after this much reading, which bounds resident memory.
 _READ_AROUND_BYTES = 16 << 10  # The kernel maps pages near the ones that are read.
 
 
-class Place(NamedTuple):
+class SegmentPosition(NamedTuple):
     path: Path
     byte: int
 
@@ -46,14 +46,14 @@ class Segments:
         self._failure: OSError | None = None
         self._maps: dict[int, memoryview] = {}
         self._mapped_bytes = 0
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, FileReader] = {}
 
     def ranges(self) -> list[tuple[int, int]]:
         return [(start, self._ends[start]) for start in self.starts]
 
-    def place(self, position: int) -> Place:
+    def place(self, position: int) -> SegmentPosition:
         start = self._start_of(position)
-        return Place(self._paths[start], position - start)
+        return SegmentPosition(self._paths[start], position - start)
 
     def view(self, position: int, size_bytes: int) -> memoryview:
         """Shorter than asked where the segment ends first, and empty where there is no segment."""
@@ -69,13 +69,13 @@ class Segments:
             mapped = self._maps[start] = self._disk.map(self._paths[start])
         return mapped[position - start : stop - start]
 
-    def reader(self, position: int) -> tuple[Reader, Place]:
+    def reader(self, position: int) -> tuple[FileReader, SegmentPosition]:
         start = self._start_of(position)
         if start not in self._readers:
             if len(self._readers) > 16:
                 self._readers = {}
             self._readers[start] = self._disk.reader(self._paths[start])
-        return self._readers[start], Place(self._paths[start], position - start)
+        return self._readers[start], SegmentPosition(self._paths[start], position - start)
 
     def has_room(self, size_bytes: int) -> bool:
         return self.end - self.starts[-1] + size_bytes <= self.segment_bytes
@@ -169,7 +169,7 @@ class Segments:
         path = self._folder / "flushed"
         try:
             return int.from_bytes(metadata.unpack(self._disk.map(path), path), "little")
-        except DamageError:  # New, or torn by a power cut.
+        except CorruptionError:  # New, or torn by a power cut.
             return 0
 
     def _start_of(self, position: int) -> int:

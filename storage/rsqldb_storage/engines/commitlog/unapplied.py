@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from rsqldb_storage import metadata
-from rsqldb_storage.disk import Disk, write_file
+from rsqldb_storage.common.disk import Disk, write_file
+from rsqldb_storage.format import metadata
 
 _FILE_NAME = "unapplied"
 

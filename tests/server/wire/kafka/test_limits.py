@@ -11,8 +11,8 @@ from kafka.protocol.producer import ProduceResponse
 from rsqldb_server.wire import port
 from rsqldb_server.wire.kafka import headers, producing, server
 from rsqldb_server.wire.kafka.codes import Code, fault
-from rsqldb_storage import catalog
 from rsqldb_storage.errors import UnknownTopicError
+from rsqldb_storage.local import topic_registry
 from tests.server.wire.kafka import raw
 from tests.server.wire.serving import wired
 
@@ -30,7 +30,7 @@ def test_what_is_named_many_times_is_answered_once(client, topic):
 def test_a_commit_does_not_search_all_topics(tmp_path, monkeypatch):
     with wired(tmp_path, "kafka") as api, raw.Client(api.ports["kafka"]) as client:
         api.store.create_topic("t")
-        monkeypatch.setattr(catalog, "near_miss", lambda name, _: searched.append(name) or "")
+        monkeypatch.setattr(topic_registry, "near_miss", lambda name, _: searched.append(name) or "")
         searched, request = [], OffsetCommitRequest(group_id="g", topics=[("t", [(0, 1, -1, "")])])
         assert client.ask(request, 7).topics[0].partitions[0].error_code == 0
         assert searched == []

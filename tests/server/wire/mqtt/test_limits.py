@@ -12,7 +12,7 @@ from mqtt5 import ConnAckReasonCode, DisconnectReasonCode, PubAckReasonCode, QoS
 
 from rsqldb_server.wire import port
 from rsqldb_server.wire.mqtt import allowance, feeds, fields, retained, state
-from rsqldb_storage.errors import DamageError, UnavailableError
+from rsqldb_storage.errors import CorruptionError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tests.server.serving import until
@@ -150,7 +150,7 @@ def test_a_topic_that_cannot_be_read_holds_up_no_other(server, monkeypatch):
 
     def damaged(topic, *arguments, **options):
         if topic == "bad":
-            raise DamageError("a CRC does not match")
+            raise CorruptionError("a CRC does not match")
         return read(topic, *arguments, **options)
 
     with monkeypatch.context() as broken:

@@ -4,9 +4,9 @@ import itertools
 import socket
 from typing import NamedTuple
 
-from rsqldb_storage.brokers.rocketmq.codec import batches, bodies, frames, properties, signatures, stored
-from rsqldb_storage.brokers.rocketmq.codec.codes import PULL_HAS_SUBSCRIPTION, PULL_WAITS, Request
-from rsqldb_storage.values import Values
+from rsqldb_storage.codecs.rocketmq import batches, bodies, frames, properties, signatures, stored
+from rsqldb_storage.codecs.rocketmq.codes import PULL_HAS_SUBSCRIPTION, PULL_WAITS, RequestCode
+from rsqldb_storage.format.values import Values
 
 
 class Message(NamedTuple):
@@ -63,17 +63,17 @@ class Client:
         return bodies.loads(self.call(code, body, **fields).body)
 
     def create(self, topic, queues=1, **fields):
-        return self.call(Request.UPDATE_AND_CREATE_TOPIC, topic=topic, writeQueueNums=queues, **fields)
+        return self.call(RequestCode.UPDATE_AND_CREATE_TOPIC, topic=topic, writeQueueNums=queues, **fields)
 
     def send(self, topic, body, named=None, **fields):
-        return self.call(Request.SEND_MESSAGE_V2, body, **sending(topic, named) | fields)
+        return self.call(RequestCode.SEND_MESSAGE_V2, body, **sending(topic, named) | fields)
 
     def send_batch(self, topic, messages, **fields):
         body = batches.encode(*map(Values.from_list, zip(*messages, strict=True)))
-        return self.call(Request.SEND_BATCH_MESSAGE, body, **sending(topic) | {"m": True} | fields)
+        return self.call(RequestCode.SEND_BATCH_MESSAGE, body, **sending(topic) | {"m": True} | fields)
 
     def pull(self, topic, offset=0, **fields):
-        return self.call(Request.PULL_MESSAGE, **pulling(topic, offset) | fields)
+        return self.call(RequestCode.PULL_MESSAGE, **pulling(topic, offset) | fields)
 
     def read(self, topic, offset=0, **fields):
         return messages_in(self.pull(topic, offset, **fields))
@@ -81,7 +81,7 @@ class Client:
     def join(self, name, topic, group="readers", model="CLUSTERING", tags="*", expect=0):
         subscription = {"topic": topic, "subString": tags, "subVersion": 1}
         consumer = {"groupName": group, "messageModel": model, "subscriptionDataSet": [subscription]}
-        return self.call(Request.HEART_BEAT, {"clientID": name, "consumerDataSet": [consumer]}, expect)
+        return self.call(RequestCode.HEART_BEAT, {"clientID": name, "consumerDataSet": [consumer]}, expect)
 
     def prepare(self, topic, body, group="shop"):
         """Gives the fields with which to end the transaction."""

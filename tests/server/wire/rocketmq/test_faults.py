@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from rsqldb_server.wire import port
-from rsqldb_storage.brokers.rocketmq.codec import batches
-from rsqldb_storage.brokers.rocketmq.codec.codes import TRANSACTION_COMMIT, Reply, Request
+from rsqldb_storage.codecs.rocketmq import batches
+from rsqldb_storage.codecs.rocketmq.codes import TRANSACTION_COMMIT, RequestCode, ResponseCode
 from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.format.values import Values
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.values import Values
 from tests.server.serving import until
 from tests.server.wire.rocketmq.client import Client, pulling, sending
 from tests.server.wire.serving import WiredProcess
@@ -38,7 +38,7 @@ def test_kill_loses_nothing_that_was_acknowledged(tmp_path):
             sender.start()
         until(lambda: len(acknowledged) > 100)
         half = client.prepare("waiting", b"half")
-        client.call(Request.UPDATE_CONSUMER_OFFSET, consumerGroup="g", topic="steady", queueId=0, commitOffset=7)
+        client.call(RequestCode.UPDATE_CONSUMER_OFFSET, consumerGroup="g", topic="steady", queueId=0, commitOffset=7)
         client.send("waiting", b"late", {"TIMER_DELAY_MS": "500"})
         first.kill()
         for sender in senders:
@@ -49,11 +49,13 @@ def test_kill_loses_nothing_that_was_acknowledged(tmp_path):
             kept += [message.body for message in client.read("steady", len(kept), sysFlag=0)]
         assert {offset: kept[offset] for offset in acknowledged} == acknowledged
         assert (
-            client.call(Request.QUERY_CONSUMER_OFFSET, consumerGroup="g", topic="steady", queueId=0).fields["offset"]
+            client.call(RequestCode.QUERY_CONSUMER_OFFSET, consumerGroup="g", topic="steady", queueId=0).fields[
+                "offset"
+            ]
             == "7"
         )
         assert client.read("waiting")[0].body == b"late"
-        client.call(Request.END_TRANSACTION, commitOrRollback=TRANSACTION_COMMIT, **half)
+        client.call(RequestCode.END_TRANSACTION, commitOrRollback=TRANSACTION_COMMIT, **half)
         assert [message.body for message in client.read("waiting")] == [b"late", b"half"]
 
 
@@ -64,7 +66,7 @@ def test_a_send_is_not_acknowledged_unless_its_flush_works(server, client, monke
 
     client.create("unflushed")
     monkeypatch.setattr(server.store, "_flush", fail)
-    assert client.send("unflushed", b"x", named, expect=Reply.SERVICE_NOT_AVAILABLE).remark == "the disk is full"
+    assert client.send("unflushed", b"x", named, expect=ResponseCode.SERVICE_NOT_AVAILABLE).remark == "the disk is full"
 
 
 def test_a_stalled_consumer_holds_little_memory(tmp_path):
@@ -78,7 +80,7 @@ def test_a_stalled_consumer_holds_little_memory(tmp_path):
         stalled.socket.settimeout(1)
         with suppress(TimeoutError):
             for _ in range(5000):
-                stalled.post(Request.PULL_MESSAGE, **pulling("large"), padding="x" * 20_000)
+                stalled.post(RequestCode.PULL_MESSAGE, **pulling("large"), padding="x" * 20_000)
         assert other.read("large")[0].body == bytes(1 << 20)
         time.sleep(0.5)
         assert held_bytes() - before_bytes < 100 << 20
@@ -87,23 +89,23 @@ def test_a_stalled_consumer_holds_little_memory(tmp_path):
 def test_refusals_name_their_cause_and_keep_the_connection(server, client):
     server.store.create_topic("small", TopicConfig(shards=2, max_message_bytes=1000))
     for reply, code, cause in [
-        (client.call(200050, expect=None), Reply.REQUEST_CODE_NOT_SUPPORTED, "200050"),
-        (client.call(Request.SEND_MESSAGE_V2, expect=None), Reply.INVALID_PARAMETER, "lacks the field"),
-        (client.send("small", bytes(2000), expect=None), Reply.MESSAGE_ILLEGAL, "max_message_bytes"),
-        (client.send("small", b"x", e=2, expect=None), Reply.MESSAGE_ILLEGAL, "no shard 2"),
-        (client.send("small", b"x", f=0x301, expect=None), Reply.MESSAGE_ILLEGAL, "zlib"),
+        (client.call(200050, expect=None), ResponseCode.REQUEST_CODE_NOT_SUPPORTED, "200050"),
+        (client.call(RequestCode.SEND_MESSAGE_V2, expect=None), ResponseCode.INVALID_PARAMETER, "lacks the field"),
+        (client.send("small", bytes(2000), expect=None), ResponseCode.MESSAGE_ILLEGAL, "max_message_bytes"),
+        (client.send("small", b"x", e=2, expect=None), ResponseCode.MESSAGE_ILLEGAL, "no shard 2"),
+        (client.send("small", b"x", f=0x301, expect=None), ResponseCode.MESSAGE_ILLEGAL, "zlib"),
         (
             client.send("small", zlib.compress(bytes(20 << 20)), f=0x301, expect=None),
-            Reply.MESSAGE_ILLEGAL,
+            ResponseCode.MESSAGE_ILLEGAL,
             "more than",
         ),
-        (client.send("small", b"x", {"DELAY": "soon"}, expect=None), Reply.MESSAGE_ILLEGAL, "whole number"),
-        (client.send("small", BATCH[:-1], m=True, expect=None), Reply.MESSAGE_ILLEGAL, "do not add up"),
-        (client.send("a\nb", b"x", expect=None), Reply.INVALID_PARAMETER, "printable"),
-        (client.create("small", 1, expect=None), Reply.INVALID_PARAMETER, "shards"),
-        (client.create("small", 2, perm=4, expect=None), Reply.INVALID_PARAMETER, "perm"),
-        (client.pull("smal", expect=None), Reply.TOPIC_NOT_EXIST, "'smal'"),
-        (client.pull("small", expressionType="SQL92", expect=None), Reply.SUBSCRIPTION_PARSE_FAILED, "SQL92"),
+        (client.send("small", b"x", {"DELAY": "soon"}, expect=None), ResponseCode.MESSAGE_ILLEGAL, "whole number"),
+        (client.send("small", BATCH[:-1], m=True, expect=None), ResponseCode.MESSAGE_ILLEGAL, "do not add up"),
+        (client.send("a\nb", b"x", expect=None), ResponseCode.INVALID_PARAMETER, "printable"),
+        (client.create("small", 1, expect=None), ResponseCode.INVALID_PARAMETER, "shards"),
+        (client.create("small", 2, perm=4, expect=None), ResponseCode.INVALID_PARAMETER, "perm"),
+        (client.pull("smal", expect=None), ResponseCode.TOPIC_NOT_EXIST, "'smal'"),
+        (client.pull("small", expressionType="SQL92", expect=None), ResponseCode.SUBSCRIPTION_PARSE_FAILED, "SQL92"),
     ]:
         assert (reply.code, cause in reply.remark) == (code, True), reply
     assert server.store.bounds("small", 0).next_offset == 0
@@ -112,10 +114,10 @@ def test_refusals_name_their_cause_and_keep_the_connection(server, client):
 def test_sends_that_come_together_create_only_so_many_topics(server, client, monkeypatch):
     monkeypatch.setattr(port, "MAX_AUTO_TOPICS", len(server.store.topics()) + 2)
     monkeypatch.setattr(port, "_CHECK_INTERVAL_S", 0)
-    sent = dict(client.frame(Request.SEND_MESSAGE_V2, b"x", **sending(f"burst-{n}")) for n in range(4))
+    sent = dict(client.frame(RequestCode.SEND_MESSAGE_V2, b"x", **sending(f"burst-{n}")) for n in range(4))
     client.socket.sendall(b"".join(sent.values()))
     replies = list(map(client.reply_to, sent))
-    assert [reply.code for reply in replies] == [0, 0, Reply.TOPIC_NOT_EXIST, Reply.TOPIC_NOT_EXIST]
+    assert [reply.code for reply in replies] == [0, 0, ResponseCode.TOPIC_NOT_EXIST, ResponseCode.TOPIC_NOT_EXIST]
     assert "topics already" in replies[-1].remark
 
 
@@ -133,8 +135,10 @@ def sound_requests(client):
     body = f"""{{"clientID":"c","clientId":"c","consumerGroup":"g","groupName":"g","mqSet":[{queue}],
         "subscriptionData":{subscription},"producerDataSet":[{{"groupName":"p"}}],
         "consumerDataSet":[{{"groupName":"readers","subscriptionDataSet":[{subscription}]}}]}}""".encode()
-    skipped = (Request.DELETE_TOPIC_IN_BROKER, Request.GET_CONSUMER_RUNNING_INFO)
-    return [(code, fields, body) for code in Request if code not in skipped] + [(320, fields | {"m": True}, BATCH)] * 5
+    skipped = (RequestCode.DELETE_TOPIC_IN_BROKER, RequestCode.GET_CONSUMER_RUNNING_INFO)
+    return [(code, fields, body) for code in RequestCode if code not in skipped] + [
+        (320, fields | {"m": True}, BATCH)
+    ] * 5
 
 
 def damaged(data, chance):
@@ -165,7 +169,7 @@ def test_fuzzed_frames_close_their_own_connection_at_most(server, client):
             rest = damaged(frame[4:], chance)
             sender.socket.sendall(len(rest).to_bytes(4, "big") + rest)
             try:
-                sender.call(Request.GET_BROKER_CLUSTER_INFO)
+                sender.call(RequestCode.GET_BROKER_CLUSTER_INFO)
             except ConnectionError:
                 closed += 1
     assert 50 < closed < 400

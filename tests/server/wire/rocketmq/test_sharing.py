@@ -15,8 +15,8 @@ from rsqldb_server.wire.lines import Lines
 from rsqldb_server.wire.rocketmq import batching, mapping
 from rsqldb_server.wire.rows import rows_of
 from rsqldb_storage import lookup
-from rsqldb_storage.brokers.rocketmq.codec import batches, properties, stored
-from rsqldb_storage.brokers.rocketmq.codec.codes import Reply, Request
+from rsqldb_storage.codecs.rocketmq import batches, properties, stored
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
 from rsqldb_storage.messages import Messages, Values
 from tests.server.wire.rocketmq.client import Client, Message, messages_in
 
@@ -60,7 +60,7 @@ def test_keys_tags_and_headers_to_and_from_kafka(server, client):
     consumer.close()
     assert (record.value(), record.key()) == (b"ours", b"k")
     assert dict(record.headers()) == {"rsqldb.tag": b"red", "city": "Zürich".encode()}
-    offset = client.call(Request.QUERY_CONSUMER_OFFSET, consumerGroup="mixers", topic="mixed", queueId=0)
+    offset = client.call(RequestCode.QUERY_CONSUMER_OFFSET, consumerGroup="mixers", topic="mixed", queueId=0)
     assert offset.fields["offset"] == "1"
 
 
@@ -98,18 +98,18 @@ def test_odd_keys_tags_and_values_come_in_as_they_went_out(server, client):
 def test_a_message_from_elsewhere_keeps_its_id_through_retries(server, client):
     server.produce("plain", {"n": 1})
     position = int.from_bytes(client.pull("plain").body[28:36], "big")
-    client.call(Request.CONSUMER_SEND_MSG_BACK, group="readers", offset=position, delayLevel=0, originTopic="plain")
+    client.call(RequestCode.CONSUMER_SEND_MSG_BACK, group="readers", offset=position, delayLevel=0, originTopic="plain")
     (again,) = client.read("%RETRY%readers")
     assert again.properties["RETRY_TOPIC"] == "plain"
     assert int(again.properties["UNIQ_KEY"][-16:], 16) == position
-    assert messages_in(client.call(Request.VIEW_MESSAGE_BY_ID, offset=position))[0].body == again.body
+    assert messages_in(client.call(RequestCode.VIEW_MESSAGE_BY_ID, offset=position))[0].body == again.body
 
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_the_long_form_of_a_send_in_either_kind_of_header(server, binary):
     with Client(server, binary=binary) as client:
         fields = {"topic": f"long-{binary}", "queueId": 0, "bornTimestamp": 99, "properties": "TAGS\1a"}
-        assert client.call(Request.SEND_MESSAGE, b"x", **fields).is_binary == binary
+        assert client.call(RequestCode.SEND_MESSAGE, b"x", **fields).is_binary == binary
         reply = client.pull(f"long-{binary}")
     assert messages_in(reply) == [Message(b"x", {"TAGS": "a"})]
     assert stored.decode(reply.body).born_ms.tolist() == [99]
@@ -140,9 +140,13 @@ def test_a_batch_by_the_column_is_as_its_messages_one_by_one():
 def test_an_expired_offset_is_moved_on(server, client):
     client.send_batch("trimmed", [(b"a", ""), (b"b", ""), (b"c", "")])
     server.store.trim("trimmed", 0, 2)
-    assert client.pull("trimmed", 0, expect=Reply.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "2"
+    assert client.pull("trimmed", 0, expect=ResponseCode.PULL_OFFSET_MOVED).fields["nextBeginOffset"] == "2"
     client.call(
-        Request.QUERY_CONSUMER_OFFSET, expect=Reply.QUERY_NOT_FOUND, consumerGroup="new", topic="trimmed", queueId=0
+        RequestCode.QUERY_CONSUMER_OFFSET,
+        expect=ResponseCode.QUERY_NOT_FOUND,
+        consumerGroup="new",
+        topic="trimmed",
+        queueId=0,
     )
 
 
@@ -151,13 +155,13 @@ def test_each_id_in_the_reply_to_a_batch_leads_to_its_message(client):
     each = client.send_batch("ids", [(body, "") for body in bodies]).fields["msgId"].split(",")
     alone = client.send("ids", b"alone").fields["msgId"]
     assert {(one[:-16], one.upper() == one) for one in each} == {(alone[:-16], True)}
-    found = [client.call(Request.VIEW_MESSAGE_BY_ID, offset=int(one[-16:], 16)) for one in (*each, alone)]
+    found = [client.call(RequestCode.VIEW_MESSAGE_BY_ID, offset=int(one[-16:], 16)) for one in (*each, alone)]
     assert [messages_in(reply)[0].body for reply in found] == [*bodies, b"alone"]
 
 
 def test_only_an_empty_queue_has_no_earliest_time(server, client):
     def earliest():
-        return client.call(Request.GET_EARLIEST_MSG_STORETIME, topic="dated", queueId=0).fields["timestamp"]
+        return client.call(RequestCode.GET_EARLIEST_MSG_STORETIME, topic="dated", queueId=0).fields["timestamp"]
 
     client.create("dated")
     assert earliest() == "-1"

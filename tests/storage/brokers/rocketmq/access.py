@@ -2,7 +2,7 @@
 
 import secrets
 
-from rsqldb_storage.brokers.broker import Link
+from rsqldb_storage.brokers.broker import BrokerConfig
 from rsqldb_storage.brokers.names import OWN_PREFIX
 from rsqldb_storage.brokers.rocketmq import KIND
 from rsqldb_storage.messages import Messages
@@ -11,7 +11,7 @@ from rsqldb_storage.settings import TopicConfig
 
 def open_adapter(address, timeout_s=30, **options):
     return KIND.connect(
-        Link(address, {name.replace("_", "-"): v for name, v in options.items()}, OWN_PREFIX, timeout_s)
+        BrokerConfig(address, {name.replace("_", "-"): v for name, v in options.items()}, OWN_PREFIX, timeout_s)
     )
 
 

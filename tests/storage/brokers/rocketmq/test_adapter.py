@@ -9,12 +9,12 @@ import pytest
 
 from rsqldb_storage.adapter import Bounds
 from rsqldb_storage.brokers.rocketmq.client import request
-from rsqldb_storage.brokers.rocketmq.codec import frames
-from rsqldb_storage.brokers.rocketmq.codec.codes import Request
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.sends import java_shards
+from rsqldb_storage.codecs.rocketmq import frames
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
-from rsqldb_storage.messages import Messages, Stamp, Values
+from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from tests.cli.command import Command
 from tests.cluster.network import wait_until
@@ -27,7 +27,7 @@ def test_we_and_the_java_client_read_each_other(rocketmq, connect):
     adapter = connect(rocketmq.address)
     theirs, ours = new_topic(adapter, 7), new_topic(adapter, 2)
     written = Messages.of(["one", None, "other"], ["a b", "c", "d"], ["wanted", "wanted", "unwanted"])
-    adapter.write(ours, replace(written, headers=Values.repeat('{"h":"v"}', 3)), None, Stamp("w", 1, 1))
+    adapter.write(ours, replace(written, headers=Values.repeat('{"h":"v"}', 3)), None, ProducerSequence("w", 1, 1))
     await_queues(adapter, ours)
     source = Path(__file__).with_name("Official.java")
     printed = java.run("rocketmq", "Official", rocketmq.address, theirs, ours, sources=[source])
@@ -101,7 +101,7 @@ def test_what_cannot_be_written_is_named_and_nothing_is_stored(rocketmq, connect
         adapter.write(topic, Messages.of(["small", "small"], ["a", "k" * 32_700]), None, None)
     assert values(adapter, topic) == []
     largest = b"x" * (adapter.describe(topic).config.max_message_bytes - 1)
-    adapter.write(topic, Messages.of([largest]), None, Stamp("w", 1, 1))
+    adapter.write(topic, Messages.of([largest]), None, ProducerSequence("w", 1, 1))
     assert values(adapter, topic) == [largest]
     with pytest.raises(SettingError, match="fileReservedTime"):
         adapter.create_topic("brief", TopicConfig(retention_ms=5))
@@ -120,7 +120,7 @@ def test_a_write_does_not_bring_back_a_deleted_topic(rocketmq, connect):
 def test_a_topic_that_only_the_name_server_still_lists_is_gone_and_can_be_made_again(rocketmq, connect):
     adapter = connect(rocketmq.address)
     before = adapter.describe(topic := new_topic(adapter))
-    adapter._client.call(rocketmq.broker_address, request(Request.DELETE_TOPIC_IN_BROKER, topic=topic))
+    adapter._client.call(rocketmq.broker_address, request(RequestCode.DELETE_TOPIC_IN_BROKER, topic=topic))
     assert adapter.describe(topic) is connect(rocketmq.address).describe(topic) is None
     adapter.create_topic(topic, TopicConfig())
     assert adapter.describe(topic).id != before.id
@@ -148,7 +148,7 @@ def test_any_name_server_that_answers_will_do(rocketmq, connect):
 def test_credentials(secure_rocketmq, connect):
     adapter = connect(secure_rocketmq.address, access_key=USER, secret_key=PASSWORD)
     topic = new_topic(adapter)
-    adapter.write(topic, Messages.of("a", "é"), None, Stamp("w", 1, 1))
+    adapter.write(topic, Messages.of("a", "é"), None, ProducerSequence("w", 1, 1))
     adapter.commit_offsets("group", topic, {0: 1})
     assert values(adapter, topic) == [b"a"]
     for options, cause in [

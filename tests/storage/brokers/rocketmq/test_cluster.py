@@ -3,9 +3,9 @@
 import pytest
 
 from rsqldb_storage.brokers.names import OWN_PREFIX
-from rsqldb_storage.brokers.rocketmq import own_topics
-from rsqldb_storage.errors import BrokerDownError, DamageError, ExpiredError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.brokers.rocketmq import internal_topics
+from rsqldb_storage.errors import BrokerDownError, CorruptionError, ExpiredError
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from tests.cluster.network import wait_until
 from tests.engine.cluster.stepping import IS_LONG
@@ -33,7 +33,7 @@ def cluster(start_broker):
 def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch):
     adapter = connect(cluster.address)
     users, log, state = new_topic(adapter), new_topic(adapter, own=True), new_topic(adapter, own=True, compact=True)
-    adapter.write(log, Messages.of("abcd"), 0, Stamp("w", 3, 8))
+    adapter.write(log, Messages.of("abcd"), 0, ProducerSequence("w", 3, 8))
     adapter.trim(log, 0, 2)
     large = b"x" * (adapter.describe(state).config.max_message_bytes - 2)
     adapter.write(state, Messages.of(["old", "gone", large, "new", None], [b"\0", "b", "c", b"\0", "b"]), 0, None)
@@ -41,11 +41,11 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
     adapter.create_topic(uncopied, TopicConfig())
     adapter.write(uncopied, Messages.of("a"), 0, None)
     await_queues(adapter, uncopied)
-    monkeypatch.setattr(own_topics, "_DELETES_KEPT_MS", 0)
+    monkeypatch.setattr(internal_topics, "_DELETES_KEPT_MS", 0)
     for filler in ([b"x"], [large] * 4):  # After the second, the broker is in its next file. So a copy is copied.
         adapter.write(users, Messages.of(filler), 0, None)
         with monkeypatch.context() as patch:
-            patch.setattr(own_topics, "_COPIES_PER_RETENTION", 10**12)
+            patch.setattr(internal_topics, "_COPIES_PER_RETENTION", 10**12)
             for topic in (log, state):
                 adapter._keeper.copy_what_is_due(topic)
     adapter.write(state, Messages.of(["later"], ["d"]), 0, None)
@@ -58,8 +58,8 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
     (found,) = read_shards(adapter, state, 1)
     assert (found.values.to_list(), found.offsets.tolist()) == ([large, b"new", b"later"], [2, 3, 5])
     assert values(adapter, log) == [b"c", b"d"]
-    assert adapter.last_stamp(log, 0, "w") == Stamp("w", 3, 8)
-    with pytest.raises(DamageError, match="fileReservedTime"):
+    assert adapter.last_stamp(log, 0, "w") == ProducerSequence("w", 3, 8)
+    with pytest.raises(CorruptionError, match="fileReservedTime"):
         adapter.bounds(uncopied)
     with pytest.raises(ExpiredError, match="have expired"):
         adapter.read(users, 0, 0, 4, 10, 1 << 20)
@@ -99,7 +99,7 @@ def test_shards_keep_their_numbers_as_brokers_come_and_go(cluster, start_broker,
     assert [len(shard) for shard in read_shards(other, topic)] == [0, 1, 0, 0, 0, 0]
 
     # "f" hashes to 102, so Java takes the first of six queues in the order of their brokers' names.
-    assert other.write(topic, Messages.of("v", "f"), None, Stamp("w", 1, 1)) == {2: range(1)}
+    assert other.write(topic, Messages.of("v", "f"), None, ProducerSequence("w", 1, 1)) == {2: range(1)}
     own = new_topic(adapter, own=True)
     second.kill()
     wait_until(lambda: len(adapter._routes.shares(topic)) == 1, "the name server to notice")

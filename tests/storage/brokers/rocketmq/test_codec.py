@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rsqldb_storage.brokers.rocketmq.codec import batches, bodies, compression, frames, ids, properties, stored
-from rsqldb_storage.brokers.rocketmq.codec import signatures as acl
-from rsqldb_storage.brokers.rocketmq.codec.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq import batches, bodies, compression, frames, ids, properties, stored
+from rsqldb_storage.codecs.rocketmq import signatures as acl
+from rsqldb_storage.codecs.rocketmq.errors import MalformedError
 from rsqldb_storage.messages import Messages, Values
 
 PLAIN, ODD = ["a", "b", ":", ",", " ", "{", "}", "é"], ['"', "\\", "\n", "\0"]

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from rsqldb_storage.brokers.rocketmq import leases, sends
-from rsqldb_storage.brokers.rocketmq.codec.codes import Request
-from rsqldb_storage.brokers.rocketmq.connection import Connection
+from rsqldb_storage.brokers.rocketmq.connection import BrokerConnection
+from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.errors import BrokerDownError, FencedError
-from rsqldb_storage.messages import Messages, Stamp
+from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from tests.storage.brokers.rocketmq.access import new_topic, values
 
@@ -19,11 +19,11 @@ ROWS = sorted(STEP.values.to_list())
 @contextmanager
 def breaking_after(rounds, topic):
     """Small batches, and a connection that breaks just after so many rounds of them were stored."""
-    exchange, sent = Connection.exchange, []
+    exchange, sent = BrokerConnection.exchange, []
 
     def breaking(connection, asked):
         replies = exchange(connection, asked)
-        if asked[0].code == Request.SEND_BATCH_MESSAGE and asked[0].fields["b"] == topic:
+        if asked[0].code == RequestCode.SEND_BATCH_MESSAGE and asked[0].fields["b"] == topic:
             sent.append(asked)
             if len(sent) == rounds:
                 connection.close()
@@ -31,7 +31,7 @@ def breaking_after(rounds, topic):
         return replies
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(BrokerDownError, match="reply was lost"):
-        patch.setattr(Connection, "exchange", breaking)
+        patch.setattr(BrokerConnection, "exchange", breaking)
         patch.setattr(sends, "_BATCH_BYTES", 6000)
         yield
 
@@ -40,28 +40,28 @@ def test_a_write_that_landed_in_part_is_finished_by_its_own_process(rocketmq, co
     adapter = connect(rocketmq.address)
     topic = new_topic(adapter, 3)
     with breaking_after(2, topic):
-        adapter.write(topic, STEP, None, Stamp("w", 1, 1))
-    assert adapter.write(topic, STEP, None, Stamp("w", 1, 1))
-    assert adapter.write(topic, STEP, None, Stamp("w", 1, 1)) == {}
+        adapter.write(topic, STEP, None, ProducerSequence("w", 1, 1))
+    assert adapter.write(topic, STEP, None, ProducerSequence("w", 1, 1))
+    assert adapter.write(topic, STEP, None, ProducerSequence("w", 1, 1)) == {}
     assert sorted(values(adapter, topic)) == ROWS
 
 
 def test_or_by_another_after_other_writers_and_with_more_queues_and_in_another_order(rocketmq, connect):
     first, second = connect(rocketmq.address), connect(rocketmq.address)
     topic = new_topic(first, 2)
-    first.write(topic, Messages.of(["earlier"], ["k"]), None, Stamp("w", 1, 1))
+    first.write(topic, Messages.of(["earlier"], ["k"]), None, ProducerSequence("w", 1, 1))
     with breaking_after(3, topic):
-        first.write(topic, STEP, None, Stamp("w", 1, 2))
-    second.write(topic, STEP, None, Stamp("other", 7, 9))
+        first.write(topic, STEP, None, ProducerSequence("w", 1, 2))
+    second.write(topic, STEP, None, ProducerSequence("other", 7, 9))
     second.write(topic, STEP, None, None)
     second.alter_topic(topic, TopicConfig(shards=2), TopicConfig(shards=5))
-    assert second.write(topic, Messages.of(["earlier"], ["k"]), None, Stamp("w", 2, 1)) == {}
-    second.write(topic, STEP.take(np.arange(200)[::-1]), None, Stamp("w", 2, 2))
+    assert second.write(topic, Messages.of(["earlier"], ["k"]), None, ProducerSequence("w", 2, 1)) == {}
+    second.write(topic, STEP.take(np.arange(200)[::-1]), None, ProducerSequence("w", 2, 2))
     assert sorted(values(second, topic)) == sorted([b"earlier", *ROWS * 3])
 
 
 def test_a_send_that_timed_out_on_a_frozen_broker_is_not_repeated(rocketmq, connect, monkeypatch):
-    adapter, exchange = connect(rocketmq.address), Connection.exchange
+    adapter, exchange = connect(rocketmq.address), BrokerConnection.exchange
     topic = new_topic(adapter)
 
     def freezing(connection, asked):
@@ -73,9 +73,9 @@ def test_a_send_that_timed_out_on_a_frozen_broker_is_not_repeated(rocketmq, conn
             return exchange(connection, asked)
 
     with monkeypatch.context() as patch, pytest.raises(BrokerDownError, match="has not answered for"):
-        patch.setattr(Connection, "exchange", freezing)
-        adapter.write(topic, STEP, None, Stamp("w", 1, 1))
-    assert adapter.write(topic, STEP, None, Stamp("w", 1, 1)) == {}
+        patch.setattr(BrokerConnection, "exchange", freezing)
+        adapter.write(topic, STEP, None, ProducerSequence("w", 1, 1))
+    assert adapter.write(topic, STEP, None, ProducerSequence("w", 1, 1)) == {}
     assert sorted(values(adapter, topic)) == ROWS
 
 
@@ -84,7 +84,7 @@ def test_a_second_copy_takes_over_from_one_that_is_writing(rocketmq, connect):
 
     def write_steps(adapter, epoch, steps):
         for step in range(1, steps):
-            adapter.write(topic, Messages.of([str(step)]), None, Stamp("w", epoch, step))
+            adapter.write(topic, Messages.of([str(step)]), None, ProducerSequence("w", epoch, step))
             started.set()
 
     def first_copy():
@@ -108,10 +108,10 @@ def test_a_holder_that_the_broker_does_not_list_is_fenced_too(rocketmq, connect,
     monkeypatch.setattr(leases.Lease, "_may_be_connected", lambda lease, holders: False)
     old, new = connect(rocketmq.address), connect(rocketmq.address)
     topic = new_topic(old)
-    old.write(topic, Messages.of(["a"]), 0, Stamp("w", 1, 1))
-    new.write(topic, Messages.of(["b"]), 0, Stamp("w", 2, 2))
+    old.write(topic, Messages.of(["a"]), 0, ProducerSequence("w", 1, 1))
+    new.write(topic, Messages.of(["b"]), 0, ProducerSequence("w", 2, 2))
     with pytest.raises(FencedError):
-        old.write(topic, Messages.of(["stale"]), 0, Stamp("w", 1, 2))
+        old.write(topic, Messages.of(["stale"]), 0, ProducerSequence("w", 1, 2))
     assert values(new, topic) == [b"a", b"b"]
 
 
@@ -122,5 +122,5 @@ def test_what_a_frozen_process_adds_to_an_own_topic_is_not_read(rocketmq, connec
     monkeypatch.setattr(leases.Lease, "check", lambda lease: None)
     monkeypatch.setattr(leases, "_GOOD_S", float("inf"))
     for adapter, value, stamp in [(old, "a", (1, 1)), (new, "b", (2, 2)), (old, "stale", (1, 2)), (new, "c", (2, 3))]:
-        assert adapter.write(topic, Messages.of([value]), 0, Stamp("w", *stamp))
+        assert adapter.write(topic, Messages.of([value]), 0, ProducerSequence("w", *stamp))
     assert values(new, topic) == [b"a", b"b", b"c"]

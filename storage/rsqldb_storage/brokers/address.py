@@ -1,0 +1,106 @@
+"""Which broker is meant, and how to reach it: from a table's options, the config file or a URL."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+
+from rsqldb_storage.brokers import BROKERS
+from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
+from rsqldb_storage.brokers.names import DEFAULT_NAMESPACE, OWN_PREFIX, check_namespace
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.settings import StoreConfig, near_miss
+
+COMMON_OPTIONS = ("namespace", "timeout")
+FROM_ENVIRONMENT = re.compile(r"\$\{env:([^}]*)\}")
+DEFAULT_TIMEOUT = "10 s"
+
+
+def kind_named(name: str) -> BrokerKind:
+    kind: BrokerKind = import_module(f"rsqldb_storage.brokers.{name}").KIND
+    return kind
+
+
+def is_option(kind: BrokerKind, key: str) -> bool:
+    """Whether it says how to reach a broker of this kind."""
+    if key == kind.address_option or key in COMMON_OPTIONS:
+        return True
+    return any(key.startswith(known) if known.endswith(".") else key == known for known in kind.options)
+
+
+def timeout_s(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d{1,4})\s*(s|min)(?:ec|econd|ute)?s?\s*", text.lower())
+    if not found or not int(found[1]):
+        raise SettingError(f"'timeout' must be some seconds or minutes, such as '30 s', not '{text}'")
+    return int(found[1]) * (60 if found[2] == "min" else 1)
+
+
+@dataclass(frozen=True)
+class BrokerAddress:
+    kind: BrokerKind
+    options: Mapping[str, str] = field(repr=False)
+    """As written, so they may hold secrets or name them."""
+
+    @staticmethod
+    def of_url(url: str) -> BrokerAddress:
+        scheme, _, address = url.strip().partition("://")
+        name = scheme.lower().partition("+")[0]
+        if name not in BROKERS or not address or "@" in address:
+            examples = "rocketmq://localhost:9876, kafka://localhost:9092 or pulsar://localhost:6650"
+            raise SettingError(f"a broker is given as {examples}, not as {url.rpartition('@')[2]!r}")
+        kind = kind_named(name)
+        return BrokerAddress(
+            kind, {kind.address_option: address.rstrip("/") if scheme.lower() == name else url.strip()}
+        )
+
+    @staticmethod
+    def configured(name: str, config: StoreConfig) -> BrokerAddress:
+        """What the config says of the database's usual broker of a kind. It may lack an address."""
+        kind, options = kind_named(name), dict(config.brokers.get(name, {}))
+        for key in options:
+            if not is_option(kind, key):
+                advice = near_miss(key, [kind.address_option, *COMMON_OPTIONS, *kind.options])
+                raise SettingError(f"[message_storage.{name}] has no setting {key}{advice}")
+        if config.broker and (whole := BrokerAddress.of_url(config.broker)).kind is kind:
+            options |= whole.options
+        return BrokerAddress(kind, options)
+
+    @property
+    def address(self) -> str | None:
+        return self.options.get(self.kind.address_option)
+
+    @property
+    def namespace(self) -> str:
+        return check_namespace(_filled("namespace", self.options.get("namespace", DEFAULT_NAMESPACE)))
+
+    @property
+    def url(self) -> str:
+        """The same however the address is spelt."""
+        hosts = re.findall(r"[^\s,;]+", (self.address or "").lower())
+        bare = sorted(re.sub(r"^[a-z_+]+://", "", host).rstrip("/") for host in hosts)
+        return f"{self.kind.name}://{','.join(bare)}"
+
+    def connect(self) -> Broker:
+        kind = self.kind
+        options = {key: _filled(key, value) for key, value in self.options.items()}
+        address, patience = options.pop(kind.address_option, "").strip(), options.pop("timeout", DEFAULT_TIMEOUT)
+        options.pop("namespace", None)
+        if not address:
+            raise SettingError(f"{kind.title} needs its address, in '{kind.address_option}'")
+        try:
+            return kind.connect(BrokerConfig(address, options, OWN_PREFIX, timeout_s(patience)))
+        except ModuleNotFoundError as error:
+            extra = f"pip install 'rsqldb[{kind.name}]'"
+            raise SettingError(f"{kind.title} needs the package {error.name}: {extra}") from None
+
+
+def _filled(key: str, text: str) -> str:
+    def value(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise SettingError(f"'{key}' needs the environment variable {found[1]}, which is not set")
+        return os.environ[found[1]]
+
+    return FROM_ENVIRONMENT.sub(value, text)

@@ -1,0 +1,1 @@
+"""Wire formats that both a broker client and the server use."""

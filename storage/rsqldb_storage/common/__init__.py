@@ -1,0 +1,1 @@
+"""What every layer of storage uses: files, notifications and scheduling."""

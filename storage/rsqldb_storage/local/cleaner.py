@@ -1,0 +1,196 @@
+"""Retention, compaction and the watch on the disk."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from rsqldb_storage.adapter import Adapter, ShardState
+from rsqldb_storage.common.disk import Disk, explain
+from rsqldb_storage.errors import StorageError, UnavailableError
+from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
+from rsqldb_storage.settings import DAY_MS, StoreConfig
+
+logger = logging.getLogger("rsqldb.storage")
+
+HOLD_PREFIX = "hold\n"  # Holds are kept as groups' offsets, under names that no group can have.
+
+_NOTICE_RATIO = 0.8  # A holder is warned when its input has used this much of the retention.
+_COMPACT_GROWTH = 1.5
+_SMALL_BITS = 16  # A shard under 64 KiB is not worth compacting as the store closes, nor ever if it is our own.
+_SHED_RATIO = 0.8  # What is kept of a shard in each round of dropping unexpired messages.
+
+
+def holds_of(state: ShardState) -> dict[str, int]:
+    return {name.removeprefix(HOLD_PREFIX): at for name, at in state.groups.items() if name.startswith(HOLD_PREFIX)}
+
+
+class Cleaner:
+    def __init__(
+        self, catalog: TopicRegistry, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
+    ) -> None:
+        self._catalog, self._folder, self._config, self._disk, self._clock = catalog, folder, config, disk, clock
+        self._lock = threading.Lock()
+        self._compacted_bytes: dict[str, int] = {}  # Each shard's size after its last compaction.
+        self._found_bytes: dict[str, list[int]] = {}  # By compacted topic's place: its shards before the first write.
+        self._thorough_ms = clock()
+        self._warned: set[object] = set()  # What the last pass warned of, which this one need not repeat.
+        self._warning: set[object] = set()
+        self.is_stopping = False
+
+    def check_room(self) -> None:
+        if self._is_full():
+            raise UnavailableError(
+                f"the disk of {self._folder} is {self._usage()[0]:.0%} full, so writes are refused; "
+                "they resume once there is room"
+            )
+
+    def note_write(self, adapter: Adapter, topic: Topic) -> None:
+        if topic.config.compact and topic.place not in self._found_bytes:
+            self._found_bytes[topic.place] = [adapter.state(shard).size_bytes for shard in topic.shard_names()]
+
+    def close(self) -> None:
+        """Processes that all end before their first regular pass must still compact.
+
+        None knows a shard's size after its last compaction, so the one that takes it past a power of two does it.
+        """
+        for topic in self._catalog.topics():
+            if not topic.config.compact or not self._is_the_hour():
+                continue
+            for shard, found_bytes in zip(topic.shard_names(), self._found_bytes.get(topic.place, ()), strict=False):
+                if found_bytes and shard not in self._compacted_bytes:
+                    try:
+                        adapter = self._catalog.adapter(topic.engine)
+                        if adapter.state(shard).size_bytes.bit_length() > max(found_bytes.bit_length(), _SMALL_BITS):
+                            self._compact(adapter, topic, shard, thorough=True)
+                    except StorageError as fault:
+                        logger.warning("Topic '%s' will be compacted later: %s.", topic.name, fault)
+                        break
+
+    def tick(self, *, brief: bool = False) -> float:
+        """The regular pass. Gives the seconds until the next.
+
+        A command may end before the first, so a store opens with a `brief` one, which leaves out compaction.
+        """
+        now_ms, ratio = self._clock(), self._usage()[0]
+        is_pressed = ratio >= self._config.disk_warn_ratio or self._is_full()
+        if is_pressed:
+            self._warn("disk", f"The disk of {self._folder} is {ratio:.0%} full. Clearing what has expired.")
+        if is_pressed or self._is_the_hour():
+            is_new_pressure = is_pressed and "disk" not in self._warned and not brief
+            thorough = is_new_pressure or self._is_full() or now_ms - self._thorough_ms >= DAY_MS
+            for fault in self.clean(thorough=thorough, wait=False, compact=not brief):
+                self._warn(str(fault), f"Clean-up will be tried again: {fault}.")
+        self._warned, self._warning = self._warning, set()
+        return self._config.clean_interval_ms / 1000
+
+    def clean(self, *, thorough: bool, wait: bool, compact: bool = True) -> list[StorageError]:
+        """One topic's fault does not stop the others. Without `wait`, a topic that is migrating is passed over."""
+        faults: list[StorageError] = []
+
+        def attempt(action: Callable[..., None], *arguments: object) -> None:
+            try:
+                if not self.is_stopping:
+                    action(*arguments)
+            except StorageError as error:
+                faults.append(error)
+
+        with self._lock:
+            if thorough:
+                self._thorough_ms = self._clock()
+            self._catalog.sweep()
+            for topic in self._catalog.topics():
+                attempt(self._clean_topic, topic.name, thorough, wait, compact)
+            for adapter in self._catalog.open_adapters():
+                attempt(adapter.reclaim, thorough)
+            if self._config.drop_unexpired_when_full:
+                attempt(self._shed)
+        return faults
+
+    def _clean_topic(self, name: str, thorough: bool, wait: bool, compact: bool) -> None:
+        slot = self._catalog.slot(name) if self._catalog.has(name) else None
+        if slot is None or not slot.upkeep_lock.acquire(blocking=wait):
+            return
+        try:
+            topic, config = slot.topic, slot.topic.config
+            for shard in range(0 if slot.is_dropped else config.shards):
+                if config.retention_ms is not None or config.retention_bytes is not None:
+                    self._expire(self._catalog.adapter(topic.engine), topic, shard)
+                if compact and config.compact and not self.is_stopping:
+                    self._compact(self._catalog.adapter(topic.engine), topic, topic.shard_name(shard), thorough)
+        finally:
+            slot.upkeep_lock.release()
+
+    def _expire(self, adapter: Adapter, topic: Topic, shard: int) -> None:
+        name, (age_ms, size_bytes) = topic.shard_name(shard), (topic.config.retention_ms, topic.config.retention_bytes)
+
+        def expiry_offset(ratio: float) -> int:
+            before_ms = None if age_ms is None else self._clock() - int(age_ms * ratio)
+            return adapter.expiry_offset(name, before_ms, None if size_bytes is None else int(size_bytes * ratio))
+
+        state, offset = adapter.state(name), expiry_offset(1)
+        for holder, held in holds_of(state).items():
+            where = f"topic '{topic.name}', shard {shard}, from offset {held}, which '{holder}' still needs"
+            if held < offset:
+                self._warn((name, holder, "now"), f"Retention is taking messages of {where}.")
+            elif held < expiry_offset(_NOTICE_RATIO):
+                self._warn((name, holder, "soon"), f"Retention will soon take messages of {where}.")
+        self._trim(adapter, topic, shard, offset)
+
+    def _compact(self, adapter: Adapter, topic: Topic, shard: str, thorough: bool) -> None:
+        state = adapter.state(shard)
+        least_bytes = max(_COMPACT_GROWTH * self._compacted_bytes.get(shard, 0), topic.internal << _SMALL_BITS)
+        if thorough or state.size_bytes > least_bytes:
+            end_offset = min([state.next_offset, *holds_of(state).values()])
+            deletes_before_ms = self._clock() - topic.config.tombstone_retention_ms + 1
+            adapter.compact(shard, end_offset, deletes_before_ms, topic.config.compression or self._config.compression)
+            self._compacted_bytes[shard] = adapter.state(shard).size_bytes
+
+    def _shed(self) -> None:
+        """Drop the oldest messages of the largest plain shard, again and again, until writes are taken."""
+        while self._is_full() and not self.is_stopping:
+            shards = [
+                (adapter.state(topic.shard_name(shard)).size_bytes, topic.name, shard, topic)
+                for topic in self._catalog.topics()
+                if not topic.internal and not topic.config.compact
+                if (adapter := self._catalog.adapter(topic.engine)).is_local
+                for shard in range(topic.config.shards)
+            ]
+            if not any(size_bytes for size_bytes, *_ in shards):
+                return
+            size_bytes, _, shard, topic = max(shards)
+            adapter, name = self._catalog.adapter(topic.engine), topic.shard_name(shard)
+            offset = adapter.expiry_offset(name, None, int(size_bytes * _SHED_RATIO))
+            logger.warning(
+                "The disk is full: dropping topic '%s', shard %d, below offset %d.", topic.name, shard, offset
+            )
+            self._trim(adapter, topic, shard, max(offset, adapter.state(name).first_offset + 1))
+            adapter.reclaim(True)
+
+    def _trim(self, adapter: Adapter, topic: Topic, shard: int, offset: int) -> None:
+        with self._catalog.using(topic.name):  # A read checks the first offset and reads under this lock.
+            adapter.trim(topic.shard_name(shard), offset)
+
+    def _warn(self, subject: object, text: str) -> None:
+        if subject not in self._warned:
+            logger.warning("%s", text)
+        self._warning.add(subject)
+
+    def _is_the_hour(self) -> bool:
+        return self._config.clean_hour in (None, self._clock() % DAY_MS // 3_600_000)
+
+    def _is_full(self) -> bool:
+        ratio, free_bytes = self._usage()
+        limit = self._config.disk_full_ratio
+        return ratio >= 0.98 and free_bytes < 1 << 30 if limit is None else ratio >= limit
+
+    def _usage(self) -> tuple[float, int]:
+        if self._folder is None:
+            return 0.0, 0
+        try:
+            used_bytes, free_bytes = self._disk.usage(self._folder)
+        except OSError as error:
+            raise explain(error, self._folder) from error
+        return used_bytes / max(1, used_bytes + free_bytes), free_bytes

@@ -1,0 +1,125 @@
+"""The part of the store that changes nothing: finding topics, and reading their shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rsqldb_storage.adapter import Adapter, Bounds, FetchResult, ShardState
+from rsqldb_storage.common.notify import Watch, Watchers
+from rsqldb_storage.errors import CorruptionError, ExpiredError, SettingError, StorageError
+from rsqldb_storage.format.matching import parse_tags
+from rsqldb_storage.local import routing
+from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import check_number
+
+
+def check_read(offset: int, max_messages: int, max_bytes: int) -> None:
+    if offset < 0 or max_messages < 1 or max_bytes < 1:
+        raise SettingError(f"cannot read {max_messages} messages or {max_bytes} bytes from offset {offset}")
+
+
+class ReadableStore:
+    def __init__(self, catalog: TopicRegistry) -> None:
+        self._catalog = catalog
+        self._watchers = Watchers()
+
+    def topic(self, name: str) -> Topic:
+        return self._catalog.slot(name).topic
+
+    def has_topic(self, name: str) -> bool:
+        return self._catalog.has(name)
+
+    def topics(self, *, internal: bool = False) -> list[Topic]:
+        """By name. Those whose names start with `sys.` are internal, and listed only on request."""
+        return sorted(topic for topic in self._catalog.topics() if internal or not topic.internal)
+
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        *,
+        max_messages: int = 1 << 20,
+        max_bytes: int = 8 << 20,
+        end_offset: int | None = None,
+        tags: str | None = None,
+        lean: bool = False,
+    ) -> FetchResult:
+        """Messages from `offset` and below `end_offset`; at least one if there is one, however large. Never waits.
+
+        `tags` is a filter such as "a || b". An offset below the shard's first raises ExpiredError. A `lean` reader
+        needs only values, keys and offsets, and the rest may be left out.
+        """
+        check_read(offset, max_messages, max_bytes)
+        wanted = parse_tags(tags)
+        with self._shard(topic, shard) as (adapter, name):
+            state = adapter.state(name)
+            end_offset = state.next_offset if end_offset is None else end_offset
+            if offset < min(state.first_offset, end_offset):
+                raise ExpiredError(topic, shard, offset, state.first_offset)
+            if offset >= end_offset:
+                return FetchResult(Messages.concat([]), offset)
+            if wanted is None:
+                return adapter.read(name, offset, end_offset, max_messages, max_bytes)
+            return adapter.read_by_tag(name, wanted, offset, end_offset, max_messages, max_bytes)
+
+    def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:
+        """The latest messages that have it as their key or as one of their index keys, oldest first."""
+        check_number("max_messages", max_messages, 1)
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.read_by_key(name, key, max_messages)
+
+    def bounds(self, topic: str, shard: int) -> Bounds:
+        state = self._state(topic, shard)
+        return Bounds(state.first_offset, state.next_offset)
+
+    def shard_bounds(self, topic: str) -> list[Bounds]:
+        return [self.bounds(topic, shard) for shard in range(self.topic(topic).config.shards)]
+
+    def distance(self, topic: str, start: int, end: int) -> int:
+        """Roughly how many messages lie between two offsets of a shard."""
+        return end - start
+
+    def size_bytes(self, topic: str, shard: int) -> int:
+        return self._state(topic, shard).size_bytes
+
+    def offset_for_time(self, topic: str, shard: int, time_ms: int) -> int:
+        """The first offset whose time is at least `time_ms`, or else the next offset."""
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.offset_for_time(name, min(max(time_ms, -(2**63)), 2**63 - 1))
+
+    def watch(self, topics: Iterable[str], on_change: Callable[[], None] | None = None) -> Watch:
+        """Wakes when one of the topics is written, altered, created or dropped. They need not exist yet.
+
+        `on_change` is called too, on the writer's thread, so it must be quick and must not raise.
+        """
+        return Watch(self._watchers, topics, on_change)
+
+    def verify(self) -> list[str]:
+        """Check every CRC and index. Gives one line for each fault. A lost index is rebuilt, with a warning."""
+        labels: dict[str, dict[str, str]] = {}
+        for topic in sorted(self._catalog.topics()):
+            for shard, name in enumerate(topic.shard_names()):
+                labels.setdefault(topic.engine, {})[name] = f"topic '{topic.name}', shard {shard}"
+        faults = []
+        for engine, shards in labels.items():
+            try:
+                faults += self._catalog.adapter(engine).verify(shards)
+            except StorageError as error:
+                faults.append(str(error))
+        return faults
+
+    def _state(self, topic: str, shard: int) -> ShardState:
+        with self._shard(topic, shard) as (adapter, name):
+            return adapter.state(name)
+
+    @contextmanager
+    def _shard(self, topic: str, shard: int) -> Iterator[tuple[Adapter, str]]:
+        with self._catalog.using(topic) as slot:
+            routing.check_shard(slot.topic, shard)
+            try:
+                yield self._catalog.adapter(slot.topic.engine), slot.topic.shard_name(shard)
+            except CorruptionError as error:
+                raise CorruptionError(f"topic '{topic}', shard {shard}: {error}") from None

@@ -1,0 +1,159 @@
+"""The part of the store that appends messages, once for each stamp, and makes them durable."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from rsqldb_storage.adapter import Adapter
+from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.common.notify import ScheduledTask
+from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
+from rsqldb_storage.errors import StorageError
+from rsqldb_storage.local import routing
+from rsqldb_storage.local.cleaner import Cleaner
+from rsqldb_storage.local.reading import ReadableStore
+from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
+from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.replication.role import Role
+from rsqldb_storage.settings import StoreConfig
+
+
+class WritableStore(ReadableStore):
+    def __init__(
+        self, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int], background: bool
+    ) -> None:
+        super().__init__(TopicRegistry(folder and folder / "store", config, disk, clock))
+        self.folder, self.config, self.clock = folder, config, clock
+        self.flushes = (0, 0.0)
+        """How many there have been, and the seconds that they took. Threads that race may lose one."""
+        self.role = Role(folder and folder / "store", self._catalog, disk, self._watchers.wake)
+        self._cleaner = Cleaner(self._catalog, folder, config, disk, clock)
+        self._flusher = ScheduledTask("flushing", self.flush, background)
+
+    def write(
+        self,
+        topic: str,
+        messages: Messages,
+        *,
+        shard: int | None = None,
+        stamp: ProducerSequence | None = None,
+        flush: bool | None = None,
+        after: Iterable[str] = (),
+    ) -> dict[int, range]:
+        """Append to a topic that exists. Gives the offsets by shard; a shard that dropped a repeat is left out.
+
+        Without `shard`, a key's hash picks it, and keyless messages go together to one. Each shard takes its part whole
+        or not at all, so after a fault, repeat a stamped write whole. `flush`: None follows the topic. `after`: topics
+        whose messages so far must be durable no later than this write, which is free where they share its engine.
+        """
+        self.role.check_writable()
+        written = {}
+        with self._catalog.using(topic) as slot:
+            known, adapter = slot.topic, self._catalog.adapter(slot.topic.engine)
+            routing.check_sizes(known, messages)
+            if adapter.is_local:
+                self._cleaner.check_room()
+            self._cleaner.note_write(adapter, known)
+            for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
+                self._catalog.adapter(engine).flush()
+            compression = known.config.compression or self.config.compression
+            try:
+                for number, part in routing.route(slot, messages, shard, stamp).items():
+                    if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
+                        written[number] = offsets
+            except StorageError:
+                self._watchers.wake(topic)
+                raise
+        try:
+            self._settle(known, flush)
+        finally:  # What no follower has confirmed can be read all the same.
+            self._watchers.wake(topic)
+        return written
+
+    def without_waiting(self, topic: str, shard: int | None, size_bytes: int, write: Callable[[], None]) -> bool:
+        """For an event loop. Calls `write`, which appends about so many bytes to the shard, and gives True, if that
+        will wait for no flush, follower, server or other thread. Otherwise it does nothing.
+        """
+        slot = self._catalog.find(topic)
+        if slot is None:
+            return False
+        known = slot.topic
+        adapter = self._catalog.opened(known.engine)
+        if not isinstance(adapter, ShelfAdapter) or self.flushes_at_once(known) or known.config.compact:
+            return False  # The first write to a compacted topic looks at all its shards.
+        if not (known.config.shards == 1 if shard is None else 0 <= shard < known.config.shards):
+            return False
+        held = []
+        try:
+            for lock in (slot.lock, *adapter.append_locks(known.shard_name(shard or 0))):
+                if not lock.acquire(blocking=False):
+                    return False
+                held.append(lock)
+            if slot.topic is not known or slot.is_dropped or not adapter.shelf.appends_at_once(size_bytes):
+                return False
+            write()
+            return True
+        finally:
+            for lock in held:
+                lock.release()
+
+    def flush(self, topics: Iterable[str] | None = None) -> None:
+        """Make everything durable that has been written to these topics, or to all."""
+        adapters = self._catalog.open_adapters()
+        if topics is not None:
+            adapters = [self._catalog.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
+        for adapter in adapters:
+            self._flush(adapter)
+
+    def flushes_at_once(self, topic: Topic) -> bool:
+        """Whether a write to it is flushed before it is acknowledged, unless the write itself says otherwise."""
+        return (topic.config.flush or self.config.flush) == "sync" or self.role.waits
+
+    def has_room(self) -> bool:
+        """False while the disk is so full that writes are refused."""
+        try:
+            self._cleaner.check_room()
+        except StorageError:
+            return False
+        return True
+
+    def writer_name(self, topic: str, job: str, writer: str) -> str:
+        """What a job's sink is called in its stamps."""
+        return writer
+
+    def end_writer(self, topic: str, writer: str) -> None:
+        """The run of a job that wrote under this name has ended."""
+
+    def is_taken_over(self, topic: str, writer: str) -> bool:
+        """Whether another process has written under a later epoch than this one has. None can, to a data folder."""
+        return False
+
+    def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
+        last = self._state(topic, shard).writers.get(writer)
+        return None if last is None else ProducerSequence(writer, *last)
+
+    def writers(self, topic: str, shard: int) -> list[str]:
+        """Those whose last stamp the shard keeps, in the order in which they first wrote."""
+        return list(self._state(topic, shard).writers)
+
+    def forget_writers(self, topic: str, shard: int, writers: Iterable[str]) -> None:
+        """For writers that have gone for good: a write that one of them repeats would be stored again."""
+        gone = set(writers)
+        with self._shard(topic, shard) as (adapter, name):
+            state = adapter.state(name)
+            kept = {writer: last for writer, last in state.writers.items() if writer not in gone}
+            adapter.adopt_state(name, state._replace(writers=kept))
+
+    def _flush(self, adapter: Adapter) -> None:
+        began_s = time.perf_counter()
+        adapter.flush()
+        self.flushes = self.flushes[0] + 1, self.flushes[1] + time.perf_counter() - began_s
+        self.role.confirm()
+
+    def _settle(self, topic: Topic, flush: bool | None) -> None:
+        if flush or (flush is None and self.flushes_at_once(topic)):
+            self._flush(self._catalog.adapter(topic.engine))
+        elif topic.engine != "memory":
+            self._flusher.set(self.config.flush_interval_ms / 1000)
