@@ -39,7 +39,7 @@ from rsqldb.execution.rehearsal import Request
 from rsqldb.execution.session import Session
 from rsqldb.jobs.scaling import scaling_of
 from rsqldb.syntax.script import parse_script
-from rsqldb_engine.cluster.elastic import Elastic
+from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_storage.messages import Messages, Values
@@ -124,13 +124,15 @@ class Bench:
             run.close()
 
     @contextmanager
-    def _job(self, name: str, workers: int) -> Iterator[Elastic]:
+    def _job(self, name: str, workers: int) -> Iterator[Rescaler]:
         database, jobs = self._database, self._database.jobs
         self._execute(f"SET 'parallelism' = {workers}; {discarded(QUERIES[name])}")
         record = jobs.records["discard"]
         self._scaling = scaling_of(record, partial(database.endpoints, self._session.settings), database.store)
         build, home = partial(jobs.topology, record), database.job_home()
-        job = Elastic(record.name, build, JobOptions("drain"), self._scaling, database.rejects, home, threading.Event())
+        job = Rescaler(
+            record.name, build, JobOptions("drain"), self._scaling, database.rejects, home, threading.Event()
+        )
         with closing(job):
             yield job
         self._execute("DROP JOB discard; DROP TABLE discard")

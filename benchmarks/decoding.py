@@ -21,7 +21,7 @@ import polars as pl
 import pyarrow.json
 
 from rsqldb_engine.formats import registry
-from rsqldb_engine.formats.protocols import Field, Reading
+from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_storage.format.values import Values
 
 COLUMNS: dict[str, pl.DataType] = {
@@ -74,7 +74,7 @@ def batches(lines: pl.Series) -> list[bytes]:
 
 
 def ours(parts: list[bytes], columns: dict[str, pl.DataType]) -> Callable[[], int]:
-    decoder = registry.decoder(Reading(tuple(Field(name, name, dtype) for name, dtype in columns.items())))
+    decoder = registry.decoder(DecodeOptions(tuple(Field(name, name, dtype) for name, dtype in columns.items())))
     return lambda: sum(decoder.decode(Values.from_lines(part)).frame.height for part in parts)
 
 

@@ -17,7 +17,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import TIMESTAMP, WEIGHT, WEIGHT_TYPE
+from rsqldb_engine.core.arrays import Indices
+from rsqldb_engine.core.batch import TIMESTAMP, WEIGHT, WEIGHT_TYPE
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import Trigger, WatermarkLag
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
@@ -28,19 +33,14 @@ from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
-from rsqldb_engine.operators.joins.version import VersionJoin
+from rsqldb_engine.operators.joins.temporal import TemporalJoin
+from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
-from rsqldb_engine.operators.stamp import Stamp
 from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Closing, Horizon
-from rsqldb_engine.windows import Windows
 
 TARGET = 3.0
 SMALL_ROWS = 50_000
@@ -114,7 +114,7 @@ def calls(*functions: str, distinct: bool = False) -> list[AggregateCall]:
 
 
 def aggregate(
-    calls: list[AggregateCall], *, updating: bool = False, closing: Closing | None = None, one_key: bool = False
+    calls: list[AggregateCall], *, updating: bool = False, closing: Trigger | None = None, one_key: bool = False
 ) -> Case:
     keys = ["key", *([closing.column] if closing else [])]
     options: dict[str, Any] = {"keys": keys, "calls": calls, "updating": updating, "closing": closing}
@@ -128,7 +128,7 @@ def top(*order: str, updating: bool = False, one_key: bool = False, **changed: A
     return Case(lambda: TopN(schema=SCHEMA, order=keys, updating=updating, **options), 1, updating, one_key)
 
 
-def over(start: int | None, horizon: Horizon | None, *, one_key: bool = False) -> Case:
+def over(start: int | None, horizon: WatermarkLag | None, *, one_key: bool = False) -> Case:
     call = OverCall(function="sum", argument="value", output="sum", dtype=pl.Int64(), frame=Frame("rows", start, 0))
     options: dict[str, Any] = {"partition": ["key"], "order": [SortKey("time")], "ties": [], "calls": [call]}
     options |= {"updating": horizon is None, "horizon": horizon, "ttl_us": None, "labels": {}}
@@ -137,8 +137,8 @@ def over(start: int | None, horizon: Horizon | None, *, one_key: bool = False) -
 
 def sides(names: tuple[str, str], updating: bool = False) -> dict[str, Any]:
     return {
-        names[0]: Side(SCHEMA, ["key"], updating, "time", Horizon()),
-        names[1]: Side(OTHER, ["other_key"], False, "other_time", Horizon()),
+        names[0]: Side(SCHEMA, ["key"], updating, "time", WatermarkLag()),
+        names[1]: Side(OTHER, ["other_key"], False, "other_time", WatermarkLag()),
         "condition": None,
         "outputs": [*SCHEMA, *OTHER],
         "labels": {},
@@ -156,10 +156,10 @@ def interval_join(kind: Any) -> Case:
 
 
 TEMPORAL = sides(("probe", "table"))
-BOUNDS: dict[str, Any] = {"schema": SCHEMA, "keys": ["key"], "time": "time", "horizon": Horizon()}
+BOUNDS: dict[str, Any] = {"schema": SCHEMA, "keys": ["key"], "time": "time", "horizon": WatermarkLag()}
 BOUNDS |= {"start": "start", "end": "end", "stamp": None}
 SESSIONS: dict[str, Any] = {**BOUNDS, "gap_us": 100, "early": False, "zone": None}
-WINDOW = Closing("window", Horizon())
+WINDOW = Trigger("window", WatermarkLag())
 
 CASES = {
     "aggregate": aggregate(calls("count", "sum", "max")),
@@ -169,13 +169,13 @@ CASES = {
     "hopping window": Case(lambda: PaneAggregate(calls=calls("sum"), windows=Windows(3000, 1000), labels={}, **BOUNDS)),
     "session aggregate": Case(lambda: SessionAggregate(calls=calls("sum"), labels={}, **SESSIONS)),
     "session rows": Case(lambda: AssignSessions(updating=False, **SESSIONS)),
-    "over, by event time": over(None, Horizon()),
+    "over, by event time": over(None, WatermarkLag()),
     "over, updating, one key": over(-3, None, one_key=True),
     "inner join": join("inner"),
     "full join, updating, one key": join("full", updating=True, one_key=True),
     "left interval join": interval_join("left"),
     "lookup join": Case(lambda: LookupJoin(kind="inner", latest_only=True, ttl_us=None, **TEMPORAL), 2),
-    "event-time temporal join": Case(lambda: VersionJoin(kind="inner", deleted=None, **TEMPORAL), 2),
+    "event-time temporal join": Case(lambda: TemporalJoin(kind="inner", deleted=None, **TEMPORAL), 2),
     "top-N": top("value", "time"),
     "top-N, updating, one key": top("value", "time", updating=True, one_key=True),
     "window top-N": top("value", "time", partition=["key", "window"], closing=WINDOW),
@@ -183,7 +183,8 @@ CASES = {
     "upserts": Case(lambda: Upsert(schema=SCHEMA, key=["key"], deleted="gone", arrival=None, ttl_us=None)),
     "changelog": Case(lambda: Changelog(schema=SCHEMA, deleted="gone", arrival=None, labels={})),
     "arrival numbers, updating": Case(
-        lambda: Stamp(schema=SCHEMA, updating=True, arrival="arrival", formula=None, labels={}), updating=True
+        lambda: MaterializeNonDeterministic(schema=SCHEMA, updating=True, arrival="arrival", formula=None, labels={}),
+        updating=True,
     ),
 }
 

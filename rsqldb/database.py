@@ -22,9 +22,9 @@ from rsqldb.options import topic_of
 from rsqldb.relations import Table
 from rsqldb.settings import Settings
 from rsqldb_engine.connectors.protocols import Sink
-from rsqldb_engine.runtime.options import JobHome
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_storage.brokers.names import check_topic_name
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError
@@ -39,7 +39,7 @@ class Database:
     def __init__(self, folder: Path | None = None, config_file: Path | None = None, store: Store | None = None) -> None:
         """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
         self.folder = folder
-        self._home: JobHome | None = None
+        self._home: CheckpointStorage | None = None
         self._lock = threading.Lock()
         with ExitStack() as opened:
             config = load_config(config_file, folder)
@@ -112,14 +112,14 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def job_home(self) -> JobHome:
+    def job_home(self) -> CheckpointStorage:
         with self._lock:
             if self._home is None:
                 if (folder := self.folder) is None:
                     # At exit, a TemporaryDirectory would remove itself before a connection that is still open closes.
                     folder = Path(tempfile.mkdtemp(prefix="rsqldb-"))
                     self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
-                disk = StateDisk(folder / STATE_FOLDER)
+                disk = RocksDbBackend(folder / STATE_FOLDER)
                 self._opened.callback(disk.close)
-                self._home = JobHome(self.store, disk)
+                self._home = CheckpointStorage(self.store, disk)
             return self._home

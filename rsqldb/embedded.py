@@ -13,7 +13,7 @@ from rsqldb.execution.script import rehearse
 from rsqldb.execution.session import Session
 from rsqldb.line import PlannedJob, Script
 from rsqldb.results.feed import Feed
-from rsqldb_engine.api.workspace import Opened, Workspace
+from rsqldb_engine.api.environment import Environment, OpenEnvironment
 
 
 class EmbeddedLine:
@@ -21,7 +21,7 @@ class EmbeddedLine:
 
     def __init__(self, database: Database, audience: Audience, settings: Mapping[str, str] | None = None) -> None:
         self.store = database.store
-        self.workspace = Workspace(partial(_opened, database), database.kept, database.jobs.catch_up)
+        self.workspace = Environment(partial(_opened, database), database.kept, database.jobs.catch_up)
         """For the pipelines of the functional API."""
         try:
             self.session = Session(database, audience, "follow", settings)
@@ -48,5 +48,5 @@ class EmbeddedLine:
 
 
 @contextmanager
-def _opened(database: Database) -> Iterator[Opened]:
-    yield Opened(database.store, database.job_home() if database.kept else None)
+def _opened(database: Database) -> Iterator[OpenEnvironment]:
+    yield OpenEnvironment(database.store, database.job_home() if database.kept else None)

@@ -11,8 +11,8 @@ from rsqldb.records import stored
 from rsqldb.relations import Table, TableColumn
 from rsqldb.types import SqlType
 from rsqldb_engine.connectors.protocols import Sink, Source
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.topology import EventTime
 
 stored("SortKey")(SortKey)
@@ -48,7 +48,7 @@ class Write:
 class Endpoints(Protocol):
     def source(self, read: Read) -> Source: ...
 
-    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         """Complete a table's event time from its `watermark.*` options."""
 
     def sink(self, write: Write) -> Sink: ...

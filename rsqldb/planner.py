@@ -29,7 +29,7 @@ from rsqldb.records import to_plain
 from rsqldb.relations import Functions, Relations, Table, View
 from rsqldb.syntax.lexer import fingerprint
 from rsqldb.types import SqlType
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error
 

@@ -19,9 +19,9 @@ from rsqldb.catalog.catalog import Catalog
 from rsqldb.connectors.endpoints import physical_columns
 from rsqldb.connectors.format_options import format_options
 from rsqldb.relations import Table
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.keys import KeyWriter
-from rsqldb_engine.formats.protocols import Field, Reading, Writing
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 from rsqldb_engine.formats.registry import decoder, encoder, format_name
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
@@ -76,7 +76,7 @@ class Destination:
         """Spelled as a job would spell them. A message in which the fields cannot be read gets no key."""
         dtypes = {name: self.columns.get(name, pl.String()) for name in names}
         fields = tuple(Field(name, name, dtype) for name, dtype in dtypes.items())
-        decoded = decoder(Reading(fields, tuple(self.columns or names), self._options, self.zone)).decode(values)
+        decoded = decoder(DecodeOptions(fields, tuple(self.columns or names), self._options, self.zone)).decode(values)
         known = ~decoded.frame.select(pl.all_horizontal(pl.all().is_null())).to_series().to_numpy()
         messages = np.arange(len(values)) if decoded.index is None else decoded.index.to_numpy()
         rows = np.full(len(values), decoded.frame.height)
@@ -107,7 +107,7 @@ class Destination:
             given = {column.name.casefold(): column for column in frame}
             absent = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
             frame = pl.DataFrame([given.get(name.casefold(), absent).alias(name) for name in self.columns])
-        encoded = encoder(Writing(frame.schema, self._options, self.zone)).encode(frame)
+        encoded = encoder(EncodeOptions(frame.schema, self._options, self.zone)).encode(frame)
         if encoded.faults is not None:
             row = encoded.faults.is_not_null().arg_true()[0]
             raise Error(f"the row {frame.row(row)} cannot be written: {encoded.faults[row]}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rsqldb import quantities as q
 from rsqldb.errors import Place, SqlError, near_miss
-from rsqldb_engine.runtime.layout import MOST_WORKERS
+from rsqldb_engine.runtime.checkpoint.assignment import MOST_WORKERS
 
 
 class Setting(NamedTuple):

@@ -23,18 +23,18 @@ from rsqldb.syntax import statements as s
 from rsqldb.syntax.script import parse_script
 from rsqldb_engine.api import sources
 from rsqldb_engine.api.digest import digest
+from rsqldb_engine.api.environment import Environment
 from rsqldb_engine.api.errors import unknown
-from rsqldb_engine.api.graph import Build, Building, Flow, Node, column
+from rsqldb_engine.api.graph import Build, PipelineBuilder, StreamInfo, StreamNode, column
 from rsqldb_engine.api.pipeline import Pipeline
 from rsqldb_engine.api.stream import Stream
-from rsqldb_engine.api.workspace import Workspace
 from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.compute import Compute
-from rsqldb_engine.runtime.options import Recipe
+from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_engine.topology import OperatorNode, SinkNode, Topology
-from rsqldb_engine.windows import Windows
 
 if TYPE_CHECKING:
     from rsqldb.connection import Connection
@@ -69,7 +69,7 @@ class SqlPipeline(Pipeline):
             if time not in fields:
                 raise unknown("column", time, fields)
             plan, timing = _with_event_time(plan, time)
-        flow = Flow(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
+        flow = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
         flow = replace(flow, key=write.key) if write.updating else flow
         if time is not None and timing is not None:
             flow = sources.timed(flow, time, lag_us=timing.horizon.lag_us, judged=not timing.judge)
@@ -88,7 +88,7 @@ class SqlPipeline(Pipeline):
         )
         stream.to_topic(self._line.destination(name).topic, format=format)
 
-    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Workspace:
+    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
         return self._line.workspace
 
     def _plan(self, query: str) -> planner.Plan:
@@ -106,25 +106,27 @@ class SqlPipeline(Pipeline):
             self._session.audience.warn(warning)
         return plan
 
-    def _node(self, plan: planner.Plan) -> Node:
+    def _node(self, plan: planner.Plan) -> StreamNode:
         database, settings = self._session.database, self._session.settings
         endpoints, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
 
-        def build(building: Building, inputs: tuple[int, ...]) -> int:
+        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
             return _add_query(planner.lower(plan, endpoints), fields, building)
 
         def for_workers() -> Build:
             return partial(_build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store), fields)
 
-        return Node((), build, digest(state_signature(plan.outputs)), (plan.meaning,), for_workers=for_workers)
+        return StreamNode((), build, digest(state_signature(plan.outputs)), (plan.meaning,), for_workers=for_workers)
 
 
-def _build_on_worker(recipe: Recipe, fields: list[str], building: Building, inputs: tuple[int, ...]) -> int:
+def _build_on_worker(
+    recipe: TopologyFactory, fields: list[str], building: PipelineBuilder, inputs: tuple[int, ...]
+) -> int:
     assert building.opened is not None
     return _add_query(recipe(building.store, building.opened), fields, building)
 
 
-def _add_query(query: Topology, fields: list[str], building: Building) -> int:
+def _add_query(query: Topology, fields: list[str], building: PipelineBuilder) -> int:
     first = len(building.nodes)
     *nodes, result = query.nodes
     assert isinstance(result, SinkNode)
@@ -132,8 +134,8 @@ def _add_query(query: Topology, fields: list[str], building: Building) -> int:
         if isinstance(node, OperatorNode):
             node = replace(node, inputs=tuple(first + place for place in node.inputs))
         building.add(node)
-    outputs = Formula(tuple(result.columns[name].alias(column(name)) for name in fields))
-    naming = Compute(condition=None, outputs=outputs, keep=(), labels={})
+    outputs = CompiledExpressions(tuple(result.columns[name].alias(column(name)) for name in fields))
+    naming = Calc(condition=None, outputs=outputs, keep=(), labels={})
     return building.add(OperatorNode("the query's result", naming, (first + result.input,)))
 
 

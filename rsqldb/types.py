@@ -7,8 +7,8 @@ from enum import StrEnum
 import polars as pl
 
 from rsqldb.records import stored
-from rsqldb_engine.batch import INSTANT
-from rsqldb_engine.batch import TIMESTAMP as TIMESTAMP_DTYPE
+from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.batch import TIMESTAMP as TIMESTAMP_DTYPE
 
 MAX_DECIMAL_DIGITS = 38
 

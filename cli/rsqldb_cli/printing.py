@@ -11,7 +11,7 @@ from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.tables import table_lines
 from rsqldb_engine.formats.changes import OP
 from rsqldb_engine.formats.csv.encoder import header_line
-from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 
 _ROWS_PER_WRITE = 100_000
@@ -47,7 +47,7 @@ class Printer:
     ) -> Iterable[bytes | memoryview]:
         is_csv = self._format == OutputFormat.CSV
         dtypes = {name: type_.dtype for name, type_ in columns.items()}
-        writing = Writing(dtypes, {"format": "csv" if is_csv else "json"}, zone, for_people=True)
+        writing = EncodeOptions(dtypes, {"format": "csv" if is_csv else "json"}, zone, for_people=True)
         if is_csv:
             yield header_line(writing)
         encode = encoder(writing).encode

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rsqldb_engine.api.context import Context
     from rsqldb_engine.api.functions import per_batch, per_record
+    from rsqldb_engine.api.handle import Report
     from rsqldb_engine.api.pipeline import Pipeline
-    from rsqldb_engine.api.running import Report
     from rsqldb_engine.api.stream import KeyedStream, Stream, WindowedStream
     from rsqldb_storage.errors import Error
 
@@ -27,7 +27,7 @@ _HOMES = {
     "Context": ".api.context",
     "Error": "rsqldb_storage.errors",
     "Pipeline": ".api.pipeline",
-    "Report": ".api.running",
+    "Report": ".api.handle",
     **dict.fromkeys(("KeyedStream", "Stream", "WindowedStream"), ".api.stream"),
     **dict.fromkeys(("per_batch", "per_record"), ".api.functions"),
 }

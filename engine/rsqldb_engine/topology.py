@@ -8,7 +8,7 @@ import polars as pl
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.topics import TopicSink, TopicSource
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.operators.operator import Operator
 
 
@@ -16,9 +16,9 @@ from rsqldb_engine.operators.operator import Operator
 class EventTime:
     """How a source's watermark follows its rows."""
 
-    watermark: Formula
+    watermark: CompiledExpressions
     """One Int64 output: the watermark that a row allows its shard. Null, or a failed row, allows none."""
-    time: Formula
+    time: CompiledExpressions
     """One Int64 output: the row's event time."""
     mark_rows: bool = True
     """Attach `SHARD_WATERMARK`."""

@@ -15,7 +15,7 @@ from rsqldb.functions import call, cast
 from rsqldb.plan.graph import compute, new_column
 from rsqldb.plan.nodes import Node, Sessions, Window, Windowing
 from rsqldb.types import Kind
-from rsqldb_engine.windows import Windows
+from rsqldb_engine.core.windows import Windows
 
 MOST_WINDOWS_PER_ROW = 100_000
 LONGEST_WINDOW_US = 100 * 366 * 86_400_000_000

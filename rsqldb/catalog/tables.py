@@ -9,7 +9,7 @@ from rsqldb.planner import QueryShape
 from rsqldb.relations import Table, TableColumn, Watermark
 from rsqldb.syntax import statements as s
 from rsqldb.syntax.type_names import parse_type
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
 
 MAX_COLUMNS = 2_000
 

@@ -31,11 +31,11 @@ from rsqldb_engine.connectors.keyed import KeyedTopicSource
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.keys import KeyWriter
-from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.registry import decoder
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.runtime.rejects import RejectsTopic, rejects_source
+from rsqldb_engine.runtime.output.rejects import RejectsTopic, rejects_source
 from rsqldb_engine.topology import EventTime
 from rsqldb_storage.store import Store
 
@@ -82,7 +82,7 @@ class TableEndpoints:
             is_outside=options.outside_topic_of(table) is not None,
         )
 
-    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         idle_us = options.value_of(table, "watermark.idle-timeout")
         return EventTime(
             watermark,
@@ -131,11 +131,13 @@ def physical_columns(table: Table) -> dict[str, SqlType]:
     return {column.name: column.type for column in table.columns if column.type and not column.metadata}
 
 
-def writing_of(write: Write) -> Writing:
+def writing_of(write: Write) -> EncodeOptions:
     assert write.table is not None
     physical = physical_columns(write.table)
     columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
-    return Writing(columns, format_options(write.table), write.zone, write.updating, write.table.view_key or write.key)
+    return EncodeOptions(
+        columns, format_options(write.table), write.zone, write.updating, write.table.view_key or write.key
+    )
 
 
 def check_table(table: Table, place: Place) -> None:
@@ -143,7 +145,7 @@ def check_table(table: Table, place: Place) -> None:
     columns: Mapping[str, TableColumn] = {
         f"c{number}": column for number, column in enumerate(table.columns) if column.type and not column.metadata
     }
-    builders: dict[str, Callable[[Reading], object]] = {
+    builders: dict[str, Callable[[DecodeOptions], object]] = {
         "topic": partial(key_fields.decoder, table),
         "filesystem": FileSource,
         "datagen": DatagenSource,
@@ -153,27 +155,27 @@ def check_table(table: Table, place: Place) -> None:
         if build := builders.get("topic" if options.has_messages(table) else options.connector_of(table)):
             build(reading)
         elif options.connector_of(table) == "print":
-            PrintSink(Writing({each.name: each.dtype for each in reading.fields}, table.options))
+            PrintSink(EncodeOptions({each.name: each.dtype for each in reading.fields}, table.options))
     except FormatError as fault:
         raise SqlError(str(fault), place) from None
 
 
-def _reading(read: Read) -> Reading:
+def _reading(read: Read) -> DecodeOptions:
     table = read.table
     fields = tuple(Field(c.name, name, c.type.dtype) for name, c in read.columns.items() if c.type and not c.metadata)
     names = tuple(physical_columns(table))
-    return Reading(fields, names, format_options(table), read.zone, table.primary_key, read.deleted)
+    return DecodeOptions(fields, names, format_options(table), read.zone, table.primary_key, read.deleted)
 
 
-def _scan_place(table: Table, side: str, zone: str) -> topics.Place | None:
+def _scan_place(table: Table, side: str, zone: str) -> topics.StartupMode | None:
     mode = options.value_of(table, f"{side}.mode")
     if mode == "offset":
         by_shard = options.value_of(table, f"{side}.specific-offsets")
-        return topics.Place("offset", by_shard or options.value_of(table, f"{side}.offset"))
+        return topics.StartupMode("offset", by_shard or options.value_of(table, f"{side}.offset"))
     if mode == "timestamp":
         text = table.options.get(f"{side}.timestamp") or table.options[f"{side}.timestamp-millis"]
-        return topics.Place("time", q.instant_us(text.strip(), zone))
+        return topics.StartupMode("time", q.instant_us(text.strip(), zone))
     if mode == "group-offsets":
         is_late = options.value_of(table, OFFSET_RESET) == "latest"
-        return topics.Place("group-or-latest" if is_late else "group")
-    return topics.Place(mode) if mode in ("earliest", "latest") else None
+        return topics.StartupMode("group-or-latest" if is_late else "group")
+    return topics.StartupMode(mode) if mode in ("earliest", "latest") else None

@@ -14,8 +14,8 @@ from rsqldb.errors import Place, SqlError
 from rsqldb.jobs.record import JobRecord
 from rsqldb.journal import Journal
 from rsqldb.plan.stored import state_signature
-from rsqldb_engine.runtime import history
-from rsqldb_engine.runtime.options import JobHome
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.brokers.store import BrokerStore
 
@@ -23,12 +23,12 @@ _PLANS = "sys.plans"
 
 
 class Homes:
-    def __init__(self, own: Callable[[], JobHome], brokers: Brokers | None) -> None:
+    def __init__(self, own: Callable[[], CheckpointStorage], brokers: Brokers | None) -> None:
         """`own` is the database's. Without `brokers`, every job is kept there."""
         self._own = own
         self._brokers = brokers
 
-    def of(self, record: JobRecord) -> JobHome:
+    def of(self, record: JobRecord) -> CheckpointStorage:
         store = self.store_of(record)
         return self._own() if store is None else replace(self._own(), store=store)
 
@@ -62,7 +62,7 @@ class Homes:
     def forget(self, record: JobRecord, inputs: Topology | None) -> None:
         if (store := self.store_of(record)) is not None:
             _plans(store).write({record.name: None})
-        history.forget(record.name, inputs, self.of(record))
+        job_reset.forget(record.name, inputs, self.of(record))
 
     def store_of(self, record: JobRecord) -> BrokerStore | None:
         """None where it is kept in the database's own store."""

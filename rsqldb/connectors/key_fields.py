@@ -11,18 +11,18 @@ from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_blocks
-from rsqldb_engine.formats.protocols import Decoded, Decoder, Encoded, Encoder, Reading, Writing
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Decoder, Encoded, EncodeOptions, Encoder
 from rsqldb_engine.formats.raw import RawParser
-from rsqldb_engine.formats.spelling import Spelling, overlay
+from rsqldb_engine.formats.value_format import ValueFormat, overlay
 from rsqldb_storage.format.values import Integers, Values
 
 
-def encoder(table: Table, writing: Writing) -> Encoder:
+def encoder(table: Table, writing: EncodeOptions) -> Encoder:
     key = broker_options.key_columns(table)
     return _KeyedEncoder(table, writing, key) if key else registry.encoder(writing)
 
 
-def decoder(table: Table, reading: Reading) -> Decoder:
+def decoder(table: Table, reading: DecodeOptions) -> Decoder:
     key = broker_options.key_columns(table)
     has_deletes = reading.key and reading.deleted and not registry.is_changelog(reading.options)
     if broker_options.leaves_out_key(table) or (key and has_deletes and broker_options.key_format(table) == "raw"):
@@ -31,19 +31,19 @@ def decoder(table: Table, reading: Reading) -> Decoder:
 
 
 class _KeyedEncoder:
-    def __init__(self, table: Table, writing: Writing, key: tuple[str, ...]) -> None:
+    def __init__(self, table: Table, writing: EncodeOptions, key: tuple[str, ...]) -> None:
         # Where the values leave the key out, this one only orders the changes.
         options = {} if broker_options.leaves_out_key(table) else writing.options
         self._whole = registry.encoder(replace(writing, options=options))
         key_format = broker_options.key_format(table)
         self._key_names = {name: broker_options.name_in_key(table, name) for name in key}
         key_types = {new: writing.columns[old] for old, new in self._key_names.items()}
-        self._key = registry.encoder(Writing(key_types, {"format": key_format}, writing.zone))
+        self._key = registry.encoder(EncodeOptions(key_types, {"format": key_format}, writing.zone))
         self._null_is_no_key = key_format == "raw" and not table.primary_key
         self._rest = None
         if broker_options.leaves_out_key(table):
             rest = {name: dtype for name, dtype in writing.columns.items() if name not in key}
-            self._rest = registry.encoder(Writing(rest, writing.options, writing.zone))
+            self._rest = registry.encoder(EncodeOptions(rest, writing.options, writing.zone))
         self._names = list(writing.columns)
 
     def encode(self, frame: pl.DataFrame) -> Encoded:
@@ -70,12 +70,12 @@ class _KeyedEncoder:
 class _KeyedDecoder:
     """The key's columns come from the key: in deletes and, where the values leave them out, in all rows."""
 
-    def __init__(self, table: Table, reading: Reading, key: tuple[str, ...]) -> None:
+    def __init__(self, table: Table, reading: DecodeOptions, key: tuple[str, ...]) -> None:
         self._is_left_out = broker_options.leaves_out_key(table)
         left_out = key if self._is_left_out else ()
         rest = tuple(field for field in reading.fields if field.name not in left_out)
         names = tuple(name for name in reading.names if name not in left_out)
-        self._values = registry.decoder(Reading(rest, names, reading.options, reading.zone))
+        self._values = registry.decoder(DecodeOptions(rest, names, reading.options, reading.zone))
         self._deleted = reading.deleted
         self._columns = [field.column for field in reading.fields] + ([reading.deleted] if reading.deleted else [])
         self._fields = [
@@ -83,7 +83,7 @@ class _KeyedDecoder:
             for field in reading.fields
             if field.name in key
         ]
-        spelling = Spelling.of(reading.options, reading.zone)
+        spelling = ValueFormat.of(reading.options, reading.zone)
         is_raw = self._fields and broker_options.key_format(table) == "raw"
         self._keys: Parser = RawParser(self._fields[0], spelling) if is_raw else JsonParser(self._fields, spelling)
 

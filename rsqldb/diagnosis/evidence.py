@@ -19,7 +19,7 @@ from rsqldb.plan.graph import nodes_of
 from rsqldb.settings import Settings
 from rsqldb_engine import topology
 from rsqldb_engine.connectors.protocols import Shard
-from rsqldb_engine.runtime.cursor import Cursor
+from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.report import NodeReport
 
 
@@ -56,7 +56,7 @@ class Input:
     stage: Stage
     scan: nodes.Scan
     node: topology.SourceNode
-    cursor: Cursor
+    cursor: SourceOffsets
 
     @cached_property
     def sample(self) -> Sample:

@@ -7,8 +7,8 @@ from typing import Any
 
 from rsqldb.diagnosis import words
 from rsqldb.jobs.run import counted
+from rsqldb_engine.core.time import END_OF_TIME
 from rsqldb_engine.runtime.report import NodeReport
-from rsqldb_engine.time import END_OF_TIME
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode
 
 _LINE_CHARACTERS = 110

@@ -17,8 +17,8 @@ from rsqldb.plan.changes import is_updating
 from rsqldb.plan.state import state_of
 from rsqldb.types import STRING
 from rsqldb_engine.operators.drop_late import LATE
-from rsqldb_engine.runtime.reject_records import explain
-from rsqldb_engine.runtime.rejects import latest_rejects
+from rsqldb_engine.runtime.output.reject_records import explain
+from rsqldb_engine.runtime.output.rejects import latest_rejects
 
 LEAST_GROWING_ROWS = 10_000
 _LEAST_GROWTH_RATIO = 0.25

@@ -15,15 +15,15 @@ from rsqldb.expressions import Expression
 from rsqldb.plan.graph import new_column
 from rsqldb.plan.nodes import Node, Output, Project, Scan
 from rsqldb.relations import Table
-from rsqldb_engine.batch import WEIGHT
-from rsqldb_engine.connectors.protocols import Piece, Position, Rows, Shard, Sink, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard, Sink, Source
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.connectors.topics import TopicSource
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.runtime.cursor import Cursor
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.runtime.run import Run
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.task import StreamTask
 from rsqldb_engine.topology import EventTime
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
@@ -41,7 +41,7 @@ _TRIAL_SECONDS = 5.0
 @dataclass(frozen=True)
 class Sample:
     frame: pl.DataFrame
-    rows: Rows | None = None
+    rows: DecodedBatch | None = None
     whole: bool = False
     """It is all that the job has read."""
 
@@ -54,7 +54,7 @@ class Sample:
         return self.rows.describe(pl.int_range(self.frame.height, eager=True) if index is None else index)
 
 
-def take_sample(scan: Scan, source: Source, cursor: Cursor) -> Sample:
+def take_sample(scan: Scan, source: Source, cursor: SourceOffsets) -> Sample:
     """A topic's latest messages that the job has read, or a file's first. Input that is gone gives none."""
     empty = Sample(pl.DataFrame(schema={column.name: column.type.dtype for column in scan.columns}))
     try:
@@ -70,7 +70,7 @@ def take_sample(scan: Scan, source: Source, cursor: Cursor) -> Sample:
     return Sample(rows.frame, rows, len(shards) == len(stretches) and all(whole for _, whole in taken))
 
 
-def _stretches(source: Source, cursor: Cursor) -> dict[Shard, tuple[Position, Position]]:
+def _stretches(source: Source, cursor: SourceOffsets) -> dict[Shard, tuple[Position, Position]]:
     """What the job has read of each shard or, if that is nothing, what it will."""
     if read := {shard: (at.origin, at.position) for shard, at in cursor.shards.items() if at.origin != at.position}:
         return read
@@ -78,11 +78,11 @@ def _stretches(source: Source, cursor: Cursor) -> dict[Shard, tuple[Position, Po
     return {shard: (starts[shard], end) for shard, end in source.ends().items() if shard in starts}
 
 
-def _take(source: Source, shard: Shard, start: Position, until: Position, sharing: int) -> tuple[list[Piece], bool]:
+def _take(source: Source, shard: Shard, start: Position, until: Position, sharing: int) -> tuple[list[RawBatch], bool]:
     rows, size_bytes, position = SAMPLE_MESSAGES // sharing, SAMPLE_BYTES // sharing, start
     if isinstance(source, TopicSource):
         position = source.locate(shard, offset=max(start[1], until[1] - rows))
-    from_start, pieces = position == start, list[Piece]()
+    from_start, pieces = position == start, list[RawBatch]()
     while rows > 0 and size_bytes > 0 and len(pieces) < _MOST_PIECES:
         if (piece := source.read(shard, position, until, rows, size_bytes)) is None:
             return pieces, from_start
@@ -111,7 +111,7 @@ def trial(
         topology = planner.lower(replace(plan, outputs=(output,)), stand_ins)
         with (
             Store(background=False) as nowhere,
-            Run("trial", topology, options, rejects=RejectsTopic(nowhere, "sys.rejects")) as run,
+            StreamTask("trial", topology, options, rejects=RejectsTopic(nowhere, "sys.rejects")) as run,
         ):
             while not run.finished and collected.rows.height < _TRIAL_ROWS and time.monotonic() < deadline_s:
                 run.step()
@@ -136,8 +136,8 @@ class _StandIns(TableEndpoints):
     def source(self, read: Read) -> Source:
         return RowsSource(self.frames[read.table.name, *read.columns])
 
-    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
-        return EventTime(Formula((pl.lit(None, pl.Int64).alias("_time"),)), time, idle_timeout_us=None)
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
+        return EventTime(CompiledExpressions((pl.lit(None, pl.Int64).alias("_time"),)), time, idle_timeout_us=None)
 
     def sink(self, write: Write) -> Sink:
         assert self.result is not None

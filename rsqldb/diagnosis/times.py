@@ -15,9 +15,9 @@ from rsqldb.jobs.run import counted
 from rsqldb.plan import nodes
 from rsqldb.plan.times import time_columns
 from rsqldb_engine.connectors.protocols import Shard
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
+from rsqldb_engine.core.zones import DAY_US, SECOND_US
 from rsqldb_engine.operators.drop_late import LATE, WORST_LATENESS_US
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Horizon
-from rsqldb_engine.zones import DAY_US, SECOND_US
 
 _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)
 """From 1985 to 2103. As milliseconds, they fall in the first weeks of 1970."""
@@ -204,7 +204,7 @@ def _drain(evidence: Evidence) -> str:
     return f"close all windows for good, with --drain or STOP JOB {quoted_text(evidence.record.name)} WITH DRAIN."
 
 
-def _waiting(evidence: Evidence) -> Iterator[tuple[Stage, Horizon, int]]:
+def _waiting(evidence: Evidence) -> Iterator[tuple[Stage, WatermarkLag, int]]:
     """The operators that hold rows until time moves on, each with the lag that is usual for it."""
     for stage in evidence.stages:
         if stage.counted.watermark_us == END_OF_TIME or not (stage.counted.state_rows or stage.stops_rows):

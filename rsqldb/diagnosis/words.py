@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb.redaction import hide_secrets
-from rsqldb_engine.zones import DAY_US, SECOND_US
+from rsqldb_engine.core.zones import DAY_US, SECOND_US
 
 SHOWN_VALUES = 5
 _SHOWN_CHARACTERS = 60

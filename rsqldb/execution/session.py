@@ -16,10 +16,10 @@ from rsqldb.jobs.run import Run, job_options
 from rsqldb.results.channel import Channel
 from rsqldb.results.feed import Feed
 from rsqldb.settings import Settings, no_effect, setting_key
-from rsqldb_engine.errors import JobError
-from rsqldb_engine.runtime.job import Job
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import Mode
-from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_storage.store import Store
 
 _GLANCE_S = 1.0
@@ -85,7 +85,7 @@ class Session:
         """For values that no later run needs to know of."""
         settings = Settings(record.settings)
         build = partial(planner.lower, plan, self.database.endpoints(settings, self.files))
-        job = Job(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
+        job = JobRunner(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
         run = Run(job, record.label, self.audience, lambda run: None)
         run.start()
         run.finish()
@@ -97,7 +97,7 @@ class Session:
         channel = Channel()
         endpoints = self.database.endpoints(settings, self.files, [self._rejects], channel)
         options = job_options(settings, "follow" if follow else "drain")
-        job = Job("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
+        job = JobRunner("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
         run = Run(job, label, self.audience, lambda run: channel.end())
 
         def frames() -> Iterator[pl.DataFrame]:

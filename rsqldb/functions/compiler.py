@@ -11,7 +11,7 @@ from rsqldb.expressions import Call, Column, Expression, Literal, PythonCall, ca
 from rsqldb.functions import literals
 from rsqldb.functions.registry import FUNCTIONS
 from rsqldb.functions.site import Fault, Site, Stages, any_fault, first_reason
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.core.expressions import CompiledExpressions
 
 CHAIN, PREVIOUS = "chain", "previous"
 """A long run of operators is kept shallow as a chain of pieces, each of which reads the previous piece's value."""
@@ -140,12 +140,12 @@ def _leaf(expression: Column | Literal) -> _Value:
     return _Value(literals.to_polars(expression), is_literal=True)
 
 
-def compile_formula(outputs: Mapping[str, Expression]) -> Formula:
+def compile_formula(outputs: Mapping[str, Expression]) -> CompiledExpressions:
     compiler = _Compiler()
     values = {name: compiler.value(expression) for name, expression in outputs.items()}
     columns = tuple(compiler.output(value).alias(name) for name, value in values.items())
     faults = list(dict.fromkeys(fault for value in values.values() for fault in value.faults))
-    return Formula(
+    return CompiledExpressions(
         outputs=columns,
         failed=compiler.output(_Value(any_fault(faults))) if faults else None,
         reason=first_reason(faults) if faults else None,
@@ -166,7 +166,7 @@ def evaluate(expression: Expression, frame: pl.DataFrame) -> pl.DataFrame:
 
 
 @lru_cache(maxsize=256)
-def _formula_of(expression: Expression) -> Formula:
+def _formula_of(expression: Expression) -> CompiledExpressions:
     return compile_formula({VALUE: expression})
 
 

@@ -11,7 +11,7 @@ from rsqldb.errors import SqlError
 from rsqldb.functions.java_regex import literally
 from rsqldb.functions.site import Site
 from rsqldb.functions.times import DAY_US, MICROSECONDS, SECOND_US
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
 
 ZONE_LETTERS = "XxZ"
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb.expressions import Call, Literal
 from rsqldb.types import SqlType
-from rsqldb_engine.formula import RANDOM
+from rsqldb_engine.core.expressions import RANDOM
 
 SHOWN_CHARACTERS = 100
 

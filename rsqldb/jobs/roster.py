@@ -16,11 +16,11 @@ from rsqldb.jobs.run import Run, counted, options_of
 from rsqldb.jobs.scaling import scaling_of
 from rsqldb.journal import Journal
 from rsqldb.settings import Settings
-from rsqldb_engine.errors import JobError, PauseError
-from rsqldb_engine.runtime import history
-from rsqldb_engine.runtime.job import Job
-from rsqldb_engine.runtime.options import Mode, Scaling
-from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.core.errors import JobError, PauseError
+from rsqldb_engine.jobs.runner import JobRunner
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.options import Mode, ParallelismConfig
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import FencedError
@@ -119,7 +119,7 @@ class Roster:
         with self._lock:
             with suppress(JobError):
                 self.make_whole(name)
-            history.release_input(name, self._inputs_to_release(self.records[name]))
+            job_reset.release_input(name, self._inputs_to_release(self.records[name]))
 
     def remove(self, name: str) -> None:
         with self._lock:
@@ -139,9 +139,11 @@ class Roster:
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
                 self.make_whole(name)
             home = self._homes.of(self.records[name])
-            rewind = history.plan_rewind(name, self.topology(self.records[name]), home, time_us=time_us, offset=offset)
+            rewind = job_reset.plan_rewind(
+                name, self.topology(self.records[name]), home, time_us=time_us, offset=offset
+            )
             if confirmed:
-                history.rewind(name, home, rewind)
+                job_reset.rewind(name, home, rewind)
             return list(rewind.description)
 
     def catch_up(self) -> None:
@@ -174,14 +176,16 @@ class Roster:
         """No file is opened for that, so a path that has come to be out of bounds must not keep the job."""
         return self.topology(replace(record, files=None))
 
-    def _job(self, record: JobRecord, mode: Mode) -> Job:
+    def _job(self, record: JobRecord, mode: Mode) -> JobRunner:
         scaling, build = self._scaling(record), partial(self.topology, record, to_run=True)
         home = self._homes.of(record) if self.has_history(record) or scaling.workers else None
         if home and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
             self._homes.forget(record, None)
-        return Job(record.name, build, options_of(record, mode), rejects=self._rejects, home=home, scaling=scaling)
+        return JobRunner(
+            record.name, build, options_of(record, mode), rejects=self._rejects, home=home, scaling=scaling
+        )
 
-    def _scaling(self, record: JobRecord) -> Scaling:
+    def _scaling(self, record: JobRecord) -> ParallelismConfig:
         return scaling_of(
             record, partial(self._endpoints, Settings(record.settings), record.files), self._rejects.store
         )
@@ -190,7 +194,7 @@ class Roster:
         if record.pending == "afresh" and self.has_history(record):
             self._homes.forget(record, None)
         elif record.pending == "rebuild":
-            history.rebuild(record.name, self._homes.of(record))
+            job_reset.rebuild(record.name, self._homes.of(record))
         if record.pending:
             self._homes.claim(record)
         record = replace(record, pending=None)

@@ -9,8 +9,8 @@ from functools import partial
 from rsqldb.audience import Audience
 from rsqldb.jobs.record import JobRecord
 from rsqldb.settings import Settings
-from rsqldb_engine.errors import GapError, JobError, PauseError
-from rsqldb_engine.runtime.job import Job
+from rsqldb_engine.core.errors import DataLossError, JobError, PauseError
+from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import JobOptions, Mode
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_storage.errors import Error
@@ -48,7 +48,7 @@ def _in_full(fault: Exception) -> str:
 
 
 class Run:
-    def __init__(self, job: Job, label: str, audience: Audience, settle: Callable[["Run"], None]) -> None:
+    def __init__(self, job: JobRunner, label: str, audience: Audience, settle: Callable[["Run"], None]) -> None:
         """`settle` is called on the run's thread when the job has ended, for whatever reason."""
         self.job = job
         self.label = label
@@ -133,7 +133,9 @@ class Run:
     def _explained(self, fault: Exception) -> Exception:
         if not isinstance(fault, Error):
             return fault
-        advice = "\nTo go on without those messages: SET 'on-expired' = 'skip'" if isinstance(fault, GapError) else ""
+        advice = (
+            "\nTo go on without those messages: SET 'on-expired' = 'skip'" if isinstance(fault, DataLossError) else ""
+        )
         explained = JobError(
             f"{self.label} {'is paused' if isinstance(fault, PauseError) else 'failed'}: {fault}{advice}"
         )

@@ -20,10 +20,10 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.relations import Table
 from rsqldb.settings import Settings
 from rsqldb_engine.connectors.blackhole import BlackholeSink
-from rsqldb_engine.connectors.elsewhere import SinkElsewhere, SourceElsewhere
 from rsqldb_engine.connectors.protocols import Sink, Source
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, Recipe, Scaling
+from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, ParallelismConfig, TopologyFactory
 from rsqldb_engine.topology import EventTime, Topology
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
@@ -42,13 +42,15 @@ def check_scaling(settings: Settings, place: Place, *, trusted: bool) -> None:
         raise SqlError(f"a job with 'parallelism' needs a Ray cluster; {advice} {ADDRESS_VARIABLE}", place)
 
 
-def scaling_of(record: JobRecord, endpoints: Callable[[], Endpoints], store: Store) -> Scaling:
+def scaling_of(record: JobRecord, endpoints: Callable[[], Endpoints], store: Store) -> ParallelismConfig:
     settings = Settings(record.settings)
     workers, silence_s = 0 if record.once else settings["parallelism"], settings["worker.timeout"] / 1e6
-    return Scaling(lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s)
+    return ParallelismConfig(
+        lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s
+    )
 
 
-def recipe_of(plan: bytes, settings: Settings, endpoints: Endpoints, store: Store) -> Recipe:
+def recipe_of(plan: bytes, settings: Settings, endpoints: Endpoints, store: Store) -> TopologyFactory:
     """The code of Python functions goes along, as workers may not have their files."""
     codes = {function.name: endpoints.code(function) for function in functions_of(planner.unpack(plan).outputs)}
     return partial(_build, plan, settings, codes, store.config)
@@ -73,15 +75,15 @@ class WorkerEndpoints:
     codes: Mapping[str, Any]
 
     def source(self, read: Read) -> Source:
-        return self.topics.source(read) if options.has_messages(read.table) else SourceElsewhere()
+        return self.topics.source(read) if options.has_messages(read.table) else RemoteSourceStub()
 
-    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         return self.topics.event_time(table, watermark, time)
 
     def sink(self, write: Write) -> Sink:
         if write.table and options.connector_of(write.table) == "blackhole":
             return BlackholeSink()
-        return self.topics.sink(write) if write.table and options.has_messages(write.table) else SinkElsewhere()
+        return self.topics.sink(write) if write.table and options.has_messages(write.table) else RemoteSinkStub()
 
     def code(self, function: PythonFunction) -> Any:
         return self.codes[function.name]

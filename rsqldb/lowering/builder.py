@@ -12,12 +12,12 @@ from rsqldb.plan.describe import describe
 from rsqldb.plan.nodes import Columns, GroupClosing, Node, Sort, Timing
 from rsqldb.plan.state import state_of
 from rsqldb_engine import topology
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.time import Trigger
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.time import Closing
-from rsqldb_engine.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -88,16 +88,16 @@ def sort_keys(order: Iterable[Sort]) -> tuple[SortKey, ...]:
     return tuple(SortKey(sort.column.name, sort.descending, sort.nulls_last) for sort in firsts.values())
 
 
-def closing_of(closing: GroupClosing | None) -> Closing | None:
-    return None if closing is None else Closing(closing.column.name, closing.horizon, closing.early)
+def closing_of(closing: GroupClosing | None) -> Trigger | None:
+    return None if closing is None else Trigger(closing.column.name, closing.horizon, closing.early)
 
 
-def formula(outputs: Iterable[tuple[Column, Expression]]) -> Formula | None:
+def formula(outputs: Iterable[tuple[Column, Expression]]) -> CompiledExpressions | None:
     values = {column.name: value for column, value in outputs}
     return compile_formula(values) if values else None
 
 
-def condition_of(condition: Expression) -> Formula | None:
+def condition_of(condition: Expression) -> CompiledExpressions | None:
     parts = conjuncts(condition)
     if len(parts) > 1 and can_fail(condition):
         # A row that one part leaves out by being NULL cannot fail in another.

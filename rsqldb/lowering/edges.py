@@ -12,8 +12,8 @@ from rsqldb.plan.describe import describe
 from rsqldb.plan.nodes import Output, Scan, Values
 from rsqldb.types import SqlType
 from rsqldb_engine.connectors.rows import RowsSource
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.topology import SinkNode, SourceNode
 
 
@@ -35,7 +35,7 @@ def _keys(node: Scan) -> pl.DataFrame | None:
     return pl.DataFrame({name: _series(values, values[0].type) for name, values in columns})
 
 
-def _microseconds(time: Expression) -> Formula:
+def _microseconds(time: Expression) -> CompiledExpressions:
     return compile_formula({"_time": call("epoch_micros", call("try", time))})
 
 

@@ -9,11 +9,11 @@ from rsqldb.lowering.topology import lower_outputs
 from rsqldb.plan.graph import Outputs, nodes_of
 from rsqldb.relations import Table
 from rsqldb_engine.connectors.blackhole import BlackholeSink
-from rsqldb_engine.connectors.elsewhere import SinkElsewhere, SourceElsewhere
 from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
 from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import Decoder
-from rsqldb_engine.formula import Formula
 from rsqldb_engine.topology import EventTime, OperatorNode, inputs_of
 from rsqldb_storage.store import Store
 
@@ -24,15 +24,15 @@ class _Unconnected:
     def source(self, read: Read) -> Source:
         if options.has_messages(read.table):
             return TopicSource(cast(Store, None), read.table.name, cast(Decoder, None))
-        return SourceElsewhere()
+        return RemoteSourceStub()
 
-    def event_time(self, table: Table, watermark: Formula, time: Formula) -> EventTime:
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         return EventTime(watermark, time)
 
     def sink(self, write: Write) -> Sink:
         table = write.table
         is_shared = table and (options.has_messages(table) or options.connector_of(table) == "blackhole")
-        return BlackholeSink() if is_shared else SinkElsewhere()
+        return BlackholeSink() if is_shared else RemoteSinkStub()
 
     def code(self, function: PythonFunction) -> None:
         return None
@@ -49,7 +49,7 @@ def describe_topology(outputs: Outputs, zone: str, ttl_us: int | None) -> str:
 
 
 def describe_stages(outputs: Outputs, zone: str, ttl_us: int | None, workers: int) -> str:
-    from rsqldb_engine.cluster import describing  # Most jobs never leave their process.
+    from rsqldb_engine.cluster.planning import explain  # Most jobs never leave their process.
 
     labels = {column.name: column.label for node in nodes_of(outputs) for column in node.columns}
-    return describing.describe_stages(lower_outputs(outputs, _Unconnected(), zone, ttl_us), workers, labels.__getitem__)
+    return explain.describe_stages(lower_outputs(outputs, _Unconnected(), zone, ttl_us), workers, labels.__getitem__)

@@ -9,7 +9,7 @@ from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
-from rsqldb_engine.operators.joins.version import VersionJoin
+from rsqldb_engine.operators.joins.temporal import TemporalJoin
 from rsqldb_engine.operators.operator import Operator
 
 
@@ -30,7 +30,7 @@ def lower_join(node: nodes.Binary, left: Stream, right: Stream, needed: nodes.Co
     if isinstance(node, nodes.LookupJoin):
         operator = LookupJoin(probe=one, table=other, latest_only=node.latest_only, ttl_us=builder.ttl_us, **shared)
     elif isinstance(node, nodes.VersionJoin):
-        operator = VersionJoin(probe=one, table=other, deleted=name_of(node.deleted), **shared)
+        operator = TemporalJoin(probe=one, table=other, deleted=name_of(node.deleted), **shared)
     else:
         assert isinstance(node, nodes.Join)
         shared |= {"left": one, "right": other, "null_safe": [key.null_safe for key in node.keys]}

@@ -4,9 +4,9 @@ from rsqldb.lowering.builder import Builder, Stream, condition_of, formula, labe
 from rsqldb.plan import nodes
 from rsqldb.plan.changes import is_updating
 from rsqldb.plan.describe import describe
+from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.changelog import Changelog
-from rsqldb_engine.operators.compute import Compute
-from rsqldb_engine.operators.stamp import Stamp
+from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.unnest import Unnest
 from rsqldb_engine.operators.upsert import Upsert
@@ -14,7 +14,7 @@ from rsqldb_engine.operators.upsert import Upsert
 
 def lower_filter(node: nodes.Filter, stream: Stream, builder: Builder) -> Stream:
     shown = labels(stream.columns)
-    operator = Compute(condition=condition_of(node.condition), outputs=None, keep=names(stream.columns), labels=shown)
+    operator = Calc(condition=condition_of(node.condition), outputs=None, keep=names(stream.columns), labels=shown)
     return builder.operator(node, operator, stream, columns=stream.columns)
 
 
@@ -23,7 +23,7 @@ def lower_project(node: nodes.Project, below: nodes.Filter | None, stream: Strea
     kept = [column for column, value in node.outputs if column == value]
     if below is None and len(kept) == len(node.outputs) == len(stream.columns):
         return stream
-    operator = Compute(
+    operator = Calc(
         condition=condition_of(below.condition) if below else None,
         outputs=formula((column, value) for column, value in node.outputs if column != value),
         keep=names(kept),
@@ -45,7 +45,7 @@ def lower_changes(node: nodes.Changes, stream: Stream, builder: Builder) -> Stre
 
 
 def lower_stamp(node: nodes.Stamp, stream: Stream, builder: Builder) -> Stream:
-    operator = Stamp(
+    operator = MaterializeNonDeterministic(
         schema=stream.schema,
         updating=stream.updating,
         arrival=name_of(node.arrival),

@@ -32,7 +32,7 @@ from rsqldb.plan.nodes import (
     Window,
 )
 from rsqldb.plan.times import shifted_column, time_columns
-from rsqldb_engine.time import Horizon
+from rsqldb_engine.core.time import WatermarkLag
 
 SECOND_US = 1_000_000
 MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
@@ -62,7 +62,7 @@ def _timed(node: Node) -> Node:
 def _timing(node: Node, column: Column) -> Timing | None:
     if time := time_columns(node).get(column):
         return Timing(column, time.horizon, judge=False)
-    return Timing(column, Horizon(), judge=True) if not is_updating(node) and is_event_time(node, column) else None
+    return Timing(column, WatermarkLag(), judge=True) if not is_updating(node) and is_event_time(node, column) else None
 
 
 def _window_timing(node: Window) -> Timing | None:

@@ -11,15 +11,15 @@ from rsqldb.expressions import Column, Expression, Literal, PythonFunction, colu
 from rsqldb.plan.caching import cached
 from rsqldb.records import stored
 from rsqldb.relations import Table, TableColumn
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Windows
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import Windows
 
 Columns = tuple[Column, ...]
 JoinKind = OneOf["inner", "left", "right", "full", "semi", "anti", "mark"]
 FOLLOW_ORDER = ("first_value", "last_value", "listagg", "array_agg")
 """The aggregates whose result depends on the order of their rows."""
 
-stored("Horizon")(Horizon)
+stored("Horizon")(WatermarkLag)
 stored("Windows")(Windows)
 
 
@@ -41,7 +41,7 @@ class Timing:
     """A time column by which an operator closes and frees what it holds."""
 
     column: Column
-    horizon: Horizon
+    horizon: WatermarkLag
     judge: bool
     """This is the first such operator on its path, so it rejects the late rows."""
 
@@ -52,7 +52,7 @@ class GroupClosing:
     """A key that is a window's bound: its group is complete once the horizon has passed it."""
 
     column: Column
-    horizon: Horizon
+    horizon: WatermarkLag
     early: bool
 
 

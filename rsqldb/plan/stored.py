@@ -12,8 +12,8 @@ from rsqldb.plan.changes import is_updating
 from rsqldb.plan.graph import Outputs, nodes_of, with_inputs
 from rsqldb.plan.state import state_of
 from rsqldb.records import STORED_FORMS, from_plain, to_plain
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Windows
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import Windows
 
 CLASSES: tuple[type, ...] = (
     *(
@@ -22,7 +22,7 @@ CLASSES: tuple[type, ...] = (
         for kind in vars(module).values()
         if isinstance(kind, type) and kind in STORED_FORMS
     ),
-    *(types.Kind, types.SqlType, relations.Table, relations.TableColumn, Horizon, Windows),
+    *(types.Kind, types.SqlType, relations.Table, relations.TableColumn, WatermarkLag, Windows),
 )
 _NO_INPUT = nodes.Node()
 

@@ -30,15 +30,15 @@ from rsqldb.plan.nodes import (
     Windowing,
 )
 from rsqldb.types import Kind
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import STAMP_BEFORE_END_US
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import STAMP_BEFORE_END_US
 
 MILLISECOND_US = 1000
 
 
 @dataclass(frozen=True)
 class Time:
-    horizon: Horizon
+    horizon: WatermarkLag
     window: Windowing | None = None
     """The windows whose bound it is."""
     grain_us: int = 1
@@ -98,9 +98,9 @@ def shifted_column(value: Expression) -> tuple[Column, int] | None:
 def _of_value(value: Expression, below: Times) -> Time | None:
     match without_time_casts(value, exact=True):
         case Call("proctime"):
-            return Time(Horizon(processing_time=True))
+            return Time(WatermarkLag(processing_time=True))
         case Call("cast", (Call("proctime"), Literal(str(zone)))) if value.type.kind == Kind.TIMESTAMP:
-            return Time(Horizon(processing_time=True, zone=zone))
+            return Time(WatermarkLag(processing_time=True, zone=zone))
         case Call("sized", (whole, Literal(int(digits)), _)) if digits >= MILLISECOND_DIGITS:
             time = _of_value(whole, below)
             return time and (time.delayed(MILLISECOND_US - 1) if time.grain_us % MILLISECOND_US else time)

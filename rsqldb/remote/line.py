@@ -20,7 +20,7 @@ from rsqldb.remote.address import Address
 from rsqldb.remote.client import Client, NotFoundError, fault_from, pairs
 from rsqldb.remote.store import RemoteStore
 from rsqldb.results.feed import Feed
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_storage.errors import Error, UnavailableError
 
 T = TypeVar("T")

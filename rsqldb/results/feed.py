@@ -8,9 +8,9 @@ import polars as pl
 from rsqldb.endpoints import Write
 from rsqldb.errors import SqlError
 from rsqldb.types import SqlType
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import sort
 from rsqldb_engine.formats.changes import OP, label_changes
-from rsqldb_engine.ordering import sort
 
 NOT_IN_ORDER = "this query never ends, so its rows come as they happen and not in the order of ORDER BY"
 

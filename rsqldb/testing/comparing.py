@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from rsqldb.errors import near_miss
 from rsqldb.results.feed import Feed
 from rsqldb.types import Kind, SqlType
-from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 from rsqldb_storage.errors import Error
 
@@ -33,7 +33,7 @@ def check_rows(what: str, expected: Sequence[str], feed: Feed) -> None:
     """In any order, unless the query has one."""
     shape = feed.shape
     dtypes = {name: type_.dtype for name, type_ in shape.columns.items()}
-    encode = encoder(Writing(dtypes, {"format": "json"}, shape.zone, for_people=True)).encode
+    encode = encoder(EncodeOptions(dtypes, {"format": "json"}, shape.zone, for_people=True)).encode
     messages = (message for frame in feed.result() for message in encode(frame).messages.values.to_list())
     found = [message.decode().strip() for message in messages if message]
     wanted, got = ([_row(line, shape.columns, shape.zone) for line in lines] for lines in (expected, found))

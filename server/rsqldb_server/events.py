@@ -13,7 +13,7 @@ from rsqldb.remote import wire
 from rsqldb.results.feed import Feed
 from rsqldb.types import STRING, SqlType
 from rsqldb_engine.formats.changes import OP
-from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 
 JSON_LINES = "application/x-ndjson"
@@ -34,11 +34,13 @@ class Spelling:
     """From a feed, and whether its changes are wanted."""
 
 
-def writing_for_people(columns: Mapping[str, SqlType], zone: str, format: str) -> Writing:
-    return Writing({name: type_.dtype for name, type_ in columns.items()}, {"format": format}, zone, for_people=True)
+def writing_for_people(columns: Mapping[str, SqlType], zone: str, format: str) -> EncodeOptions:
+    return EncodeOptions(
+        {name: type_.dtype for name, type_ in columns.items()}, {"format": format}, zone, for_people=True
+    )
 
 
-def line_writer(writing: Writing) -> Callable[[pl.DataFrame], bytes]:
+def line_writer(writing: EncodeOptions) -> Callable[[pl.DataFrame], bytes]:
     encode = encoder(writing).encode
     return lambda frame: encode(frame).messages.values.data.tobytes()
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from rsqldb_engine.connectors.topics import TopicSource
-from rsqldb_engine.runtime.commit import Committer
-from rsqldb_engine.runtime.step_log import Mark
+from rsqldb_engine.runtime.checkpoint.committer import Committer
+from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord
 from rsqldb_storage.errors import Error
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.simulation import scenario_name, simulate
@@ -41,7 +41,7 @@ def checkpoint_before_its_output(monkeypatch):
 
 def trimming_before_the_checkpoint(monkeypatch):
     def broken(self, snapshot, progress, tally):
-        self._log.add_mark(Mark(self._log.mark.generation, progress, has_state=True))
+        self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True))
         self._state.write(snapshot)
 
     monkeypatch.setattr(Committer, "commit_checkpoint", broken)

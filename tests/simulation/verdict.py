@@ -4,10 +4,10 @@ import json
 from collections import Counter
 
 from rsqldb import planner
-from rsqldb_engine.runtime.options import JobHome, JobOptions
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.task import StreamTask
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 from tests.simulation.scenarios import INPUTS
@@ -64,7 +64,9 @@ def check_same_table(topic, found, expected):
 def run_undisturbed(scenario, store_of_input, fresh):
     endpoints = Endpoints(scenario, lambda topic: store_of_input(topic) if topic in INPUTS else fresh, lambda _: fresh)
     for job, plan in scenario.plans.items():
-        with Run(job, planner.lower(plan, endpoints), JobOptions("drain"), rejects=RejectsTopic(fresh, REJECTS)) as run:
+        with StreamTask(
+            job, planner.lower(plan, endpoints), JobOptions("drain"), rejects=RejectsTopic(fresh, REJECTS)
+        ) as run:
             while not run.finished:
                 run.step()
 
@@ -85,9 +87,9 @@ def check_against_step_log(world):
             log = StepLog(fresh, job)
             for record in world.steps[job]:
                 log.add_step(record)
-            home, options = JobHome(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
+            home, options = CheckpointStorage(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
             topology = planner.lower(plan, endpoints)
-            with Run(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
+            with StreamTask(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
                 while run.replaying:
                     run.step()
             assert messages(world.store_of(job), job) == messages(fresh, job), f"{job} is not what its steps dictate"

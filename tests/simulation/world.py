@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from rsqldb import planner
 from rsqldb.connectors.endpoints import TableEndpoints
 from rsqldb.settings import Settings
-from rsqldb_engine.runtime.options import JobHome, JobOptions
-from rsqldb_engine.runtime.record import StepRecord
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.runtime.step_log import log_topic, unpack
+from rsqldb_engine.runtime.checkpoint.step_log import log_topic, unpack
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.step_record import StepRecord
+from rsqldb_engine.runtime.task import StreamTask
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -118,12 +118,12 @@ class World:
             checkpoint_interval_s=self.rng.choice([0, 1, 3, 1000]),
             memory_limit_bytes=self.rng.choice([None, None, None, 1]),
         )
-        return Run(
+        return StreamTask(
             job,
             planner.lower(self.scenario.plans[job], Endpoints(self.scenario, self.store_of, self.store_of)),
             options,
             rejects=RejectsTopic(self.store_of(REJECTS), REJECTS),
-            home=JobHome(self._stores["/home"], self._state_disk),
+            home=CheckpointStorage(self._stores["/home"], self._state_disk),
             clock=lambda: self.clock.now_ms * 1000,
         )
 

@@ -14,11 +14,11 @@ from rsqldb.execution.rehearsal import Request
 from rsqldb.execution.session import Session
 from rsqldb.results.feed import Feed
 from rsqldb.syntax.script import parse_script
-from rsqldb_engine.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.connectors.protocols import Sink
-from rsqldb_engine.runtime.options import JobHome, JobOptions
-from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import OperatorNode
 from rsqldb_storage.messages import Messages
 
@@ -83,7 +83,7 @@ class Sandbox:
         self.database = Database()
         self.listener = Listener()
         self.session = Session(self.database, self.listener, "drain")
-        self.disk = StateDisk(folder / "state")
+        self.disk = RocksDbBackend(folder / "state")
 
     def __enter__(self):
         return self
@@ -166,5 +166,5 @@ class Stepper:
         for place, node in enumerate(lowered.nodes):
             if isinstance(node, OperatorNode):
                 watch(node.operator, self._tables.setdefault(place, Table(node.label)))
-        options, home = JobOptions(mode=mode, **self.options), JobHome(database.store, self.sandbox.disk)
-        return Run(self.name, lowered, options, rejects=database.rejects, home=home)
+        options, home = JobOptions(mode=mode, **self.options), CheckpointStorage(database.store, self.sandbox.disk)
+        return StreamTask(self.name, lowered, options, rejects=database.rejects, home=home)

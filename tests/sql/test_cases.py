@@ -18,7 +18,7 @@ import pytest
 
 from rsqldb import SqlError
 from rsqldb.syntax.script import parse_script
-from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 from tests.sql.sandbox import Sandbox, Stepper
 
@@ -65,7 +65,7 @@ def script_of(case, folder):
 
 
 def printed(frame, zone):
-    lines = encoder(Writing(dict(frame.schema), {"format": "json"}, zone, for_people=True)).encode(frame)
+    lines = encoder(EncodeOptions(dict(frame.schema), {"format": "json"}, zone, for_people=True)).encode(frame)
     return parse_rows(b"\n".join(lines.messages.values.to_list()).decode())
 
 

@@ -14,7 +14,7 @@ from rsqldb.jobs.run import counted
 from rsqldb.results.feed import Feed
 from rsqldb.types import STRING
 from rsqldb_cli.tables import table_lines
-from rsqldb_engine.ordering import sort
+from rsqldb_engine.core.ordering import sort
 
 _REDRAW_INTERVAL_S = 0.2
 _LINES_AROUND_ROWS = 5

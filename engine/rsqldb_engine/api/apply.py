@@ -7,11 +7,11 @@ import polars as pl
 
 from rsqldb_engine.api.calling import Called
 from rsqldb_engine.api.functions import Calculation, shown
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import hidden_columns, where
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -22,8 +22,8 @@ class Apply(Operator):
     keep: Sequence[str]
     labels: Mapping[str, str]
 
-    def spread(self) -> Spread:
-        return Spread(made=list(self.outputs))
+    def spread(self) -> Distribution:
+        return Distribution(made=list(self.outputs))
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

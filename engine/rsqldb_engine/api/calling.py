@@ -9,7 +9,7 @@ import polars as pl
 
 from rsqldb_engine.api.columns import column_of
 from rsqldb_engine.api.types import engine_type
-from rsqldb_engine.state.arrays import Mask
+from rsqldb_engine.core.arrays import Mask
 
 FAULTS = (Exception, pl.exceptions.PanicException)
 

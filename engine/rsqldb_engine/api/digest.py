@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from rsqldb_engine.api.functions import Function
+from rsqldb_engine.api.functions import UserFunction
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, Decimal, date, time, timedelta, Enum, pl.DataType, type(...))
 
@@ -34,7 +34,7 @@ def _parts(value: object, seen: set[FunctionType]) -> Iterator[str]:
     match value:
         case pl.Expr():
             yield _expression(value)
-        case Function():
+        case UserFunction():
             yield from _parts((value.call, value.batched), seen)
         case partial():
             arguments = (*value.args, *value.keywords.values())

@@ -10,17 +10,17 @@ import polars as pl
 
 from rsqldb_engine.api.apply import accepted, reject
 from rsqldb_engine.api.calling import FAULTS, bisect, convert, reason_for
-from rsqldb_engine.api.functions import Function, records_of, shown
+from rsqldb_engine.api.functions import UserFunction, records_of, shown
 from rsqldb_engine.api.packing import packer, unpack
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import gather, project, stable_order
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import Trigger
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import one_batch, weighted, where
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Closing
 
 _PACKED = "_packed"
 
@@ -36,12 +36,12 @@ class Fold(Operator):
     """
 
     keys: Sequence[str]
-    function: Function
+    function: UserFunction
     initial: bytes | None
     """Packed. With None, a group's first record is its accumulator."""
     output: str
     dtype: pl.DataType
-    closing: Closing | None
+    closing: Trigger | None
     labels: Mapping[str, str]
 
     def open(self, state: StateScope) -> None:
@@ -51,13 +51,13 @@ class Fold(Operator):
             others = [key for key in self.keys if key != self.closing.column]
             self._groups = state.collection("groups", others, SortKey(self.closing.column), order_first=True)
 
-    def spread(self) -> Spread:
-        return Spread(keys=[self.keys], made=[self.output], in_order=[0], keeps_order=self.closing is not None)
+    def spread(self) -> Distribution:
+        return Distribution(keys=[self.keys], made=[self.output], in_order=[0], keeps_order=self.closing is not None)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
-        groups = Groups.by(rows, self.keys)
+        groups = GroupIndex.by(rows, self.keys)
         keys = gather(project(rows, self.keys), groups.first)
         found = self._groups.find(keys)
         before: Accumulators = [None] * groups.count
@@ -86,7 +86,7 @@ class Fold(Operator):
     def open_until_us(self) -> int | None:
         return None if self.closing is None else self.closing.horizon.open_until_us(self._groups.highest())
 
-    def _fold_records(self, frame: pl.DataFrame, groups: Groups, packed: Accumulators) -> dict[int, str]:
+    def _fold_records(self, frame: pl.DataFrame, groups: GroupIndex, packed: Accumulators) -> dict[int, str]:
         function, pack, faults = self.function.call, packer(), {}
         live: dict[int, Any] = {}
         for place, (group, record) in enumerate(zip(groups.ids.tolist(), records_of(frame), strict=True)):
@@ -102,7 +102,7 @@ class Fold(Operator):
                 live.pop(group, None)
         return faults
 
-    def _fold_batches(self, frame: pl.DataFrame, groups: Groups, packed: Accumulators) -> dict[int, str]:
+    def _fold_batches(self, frame: pl.DataFrame, groups: GroupIndex, packed: Accumulators) -> dict[int, str]:
         order, pack = stable_order(groups.ids), packer()
         frame, sizes = gather(frame, order), np.bincount(groups.ids)
         function: Callable[[Any, pl.DataFrame], Any] = self.function.call

@@ -19,7 +19,7 @@ _RECORDS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
-class Function:
+class UserFunction:
     """Made by `per_record` and `per_batch`."""
 
     call: Callable[..., Any]
@@ -27,27 +27,27 @@ class Function:
     batched: bool = False
 
 
-Calculator = pl.Expr | Function | Callable[[Record], Any]
+Calculator = pl.Expr | UserFunction | Callable[[Record], Any]
 
 
-def per_record(function: Callable[..., Any], returns: Any) -> Function:
+def per_record(function: Callable[..., Any], returns: Any) -> UserFunction:
     """Give the type of a function's result, where it has no annotation for it, as a lambda has not."""
-    return Function(function, returns)
+    return UserFunction(function, returns)
 
 
-def per_batch(function: Callable[..., Any], returns: Any = None) -> Function:
+def per_batch(function: Callable[..., Any], returns: Any = None) -> UserFunction:
     """Have a function take many records at once, as a Polars frame. `returns` is the type of one record's result."""
-    return Function(function, returns, batched=True)
+    return UserFunction(function, returns, batched=True)
 
 
-def as_function(given: object) -> Function:
-    function = given if isinstance(given, Function) else Function(given)  # type: ignore[arg-type]
+def as_function(given: object) -> UserFunction:
+    function = given if isinstance(given, UserFunction) else UserFunction(given)  # type: ignore[arg-type]
     if not callable(function.call):
         raise PipelineError(f"a function is needed here, not a {type(function.call).__name__}")
     return function
 
 
-def plain_function(given: object) -> Function:
+def plain_function(given: object) -> UserFunction:
     """One that operators can call."""
     function = as_function(given)
     if iscoroutinefunction(function.call):
@@ -55,7 +55,7 @@ def plain_function(given: object) -> Function:
     return function
 
 
-def result_type(function: Function, *others: Function) -> pl.DataType:
+def result_type(function: UserFunction, *others: UserFunction) -> pl.DataType:
     """That of the first function which declares one."""
     for each in (function, *others):
         declared = annotated_result(each.call) if each.returns is None else each.returns
@@ -97,7 +97,7 @@ def condition(given: Calculator, fields: Fields) -> Calculation:
         return test
     function = plain_function(given)
     call = function.call
-    return _of_function(function if function.batched else Function(lambda r: bool(call(r))), pl.Boolean(), function)
+    return _of_function(function if function.batched else UserFunction(lambda r: bool(call(r))), pl.Boolean(), function)
 
 
 def records_of(frame: pl.DataFrame) -> Iterator[Record]:
@@ -111,7 +111,7 @@ def shown(rows: pl.DataFrame, labels: Mapping[str, str]) -> pl.DataFrame:
     return pl.DataFrame([rows.get_column(column).alias(name) for column, name in labels.items()])
 
 
-def _of_function(function: Function, dtype: pl.DataType, given: Function) -> Calculation:
+def _of_function(function: UserFunction, dtype: pl.DataType, given: UserFunction) -> Calculation:
     if function.batched:
         return Calculation(dtype, lambda frame: call_batch(function.call, frame, dtype), given)
     return Calculation(dtype, lambda frame: call_each(function.call, records_of(frame), dtype), given)

@@ -13,14 +13,14 @@ import polars as pl
 from rsqldb_engine import topology
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.types import Fields
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.formats.options import duration_ms
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Windows
 from rsqldb_storage.store import Store
 
 TIME = "time"
@@ -46,7 +46,7 @@ def length_us(name: str, length: Duration, *, least_us: int = 0) -> int:
 
 
 @dataclass
-class Building:
+class PipelineBuilder:
     """A topology under construction."""
 
     store: Store
@@ -59,12 +59,12 @@ class Building:
         return len(self.nodes) - 1
 
 
-Build = Callable[[Building, tuple[int, ...]], int]
+Build = Callable[[PipelineBuilder, tuple[int, ...]], int]
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    inputs: tuple["Node", ...]
+class StreamNode:
+    inputs: tuple["StreamNode", ...]
     build: Build
     """Given its inputs' places, adds its part of the topology, and gives the place of its output."""
     shape: str | None = None
@@ -77,9 +77,9 @@ class Node:
     """Gives what workers get in place of `build`, where that holds something that stays in the program."""
 
 
-def nodes_of(ends: Iterable[Node]) -> list[Node]:
+def nodes_of(ends: Iterable[StreamNode]) -> list[StreamNode]:
     """All that feeds the ends, each after its inputs. The order decides under which rank state is stored."""
-    ordered: dict[Node, None] = {}
+    ordered: dict[StreamNode, None] = {}
     pending = list(ends)[::-1]
     while pending:
         if waiting := [node for node in pending[-1].inputs if node not in ordered]:
@@ -89,11 +89,11 @@ def nodes_of(ends: Iterable[Node]) -> list[Node]:
     return list(ordered)
 
 
-def build_topology(ends: Sequence[Node], store: Store, opened: ExitStack | None = None) -> topology.Topology:
-    nodes, building = nodes_of(ends), Building(store, opened)
+def build_topology(ends: Sequence[StreamNode], store: Store, opened: ExitStack | None = None) -> topology.Topology:
+    nodes, building = nodes_of(ends), PipelineBuilder(store, opened)
     lookups = [node.inputs for node in nodes if node.looked_up]
     tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}
-    places: dict[Node, int] = {}
+    places: dict[StreamNode, int] = {}
     for node in nodes:
         first = len(building.nodes)
         places[node] = node.build(building, tuple(places[source] for source in node.inputs))
@@ -104,7 +104,7 @@ def build_topology(ends: Sequence[Node], store: Store, opened: ExitStack | None 
 
 
 @dataclass(frozen=True)
-class Time:
+class StreamTime:
     """What is known of `TIME`."""
 
     dtype: pl.DataType
@@ -114,17 +114,17 @@ class Time:
     """Late records have been rejected."""
 
     @property
-    def horizon(self) -> Horizon:
-        return Horizon(self.lag_us)
+    def horizon(self) -> WatermarkLag:
+        return WatermarkLag(self.lag_us)
 
 
 @dataclass(frozen=True)
-class Flow:
+class StreamInfo:
     """A node's output."""
 
-    node: Node
+    node: StreamNode
     fields: Fields
-    time: Time | None = None
+    time: StreamTime | None = None
     updating: bool = False
     key: tuple[str, ...] | None = None
     """For an updating flow: fields that no two records share at a time."""
@@ -149,25 +149,27 @@ class Flow:
         self,
         label: str,
         operator: Callable[[], Operator],
-        *others: "Flow",
+        *others: "StreamInfo",
         keeps: object = None,
         logic: Iterable[object] = (),
-    ) -> "Flow":
+    ) -> "StreamInfo":
         """Through one more operator. `keeps` describes the layout of its state, if it has any."""
 
-        def build(building: Building, inputs: tuple[int, ...]) -> int:
+        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
             return building.add(topology.OperatorNode(label, operator(), inputs))
 
         inputs = tuple(flow.node for flow in (self, *others))
-        return replace(self, node=Node(inputs, build, None if keeps is None else f"{label} {keeps}", (label, *logic)))
+        return replace(
+            self, node=StreamNode(inputs, build, None if keeps is None else f"{label} {keeps}", (label, *logic))
+        )
 
-    def derive(self, label: str, outputs: Mapping[str, pl.Expr], keep: Iterable[str] = ()) -> "Flow":
+    def derive(self, label: str, outputs: Mapping[str, pl.Expr], keep: Iterable[str] = ()) -> "StreamInfo":
         """Columns by expressions of the engine's own, which cannot fail."""
-        formula = Formula(tuple(value.alias(name) for name, value in outputs.items())) if outputs else None
+        formula = CompiledExpressions(tuple(value.alias(name) for name, value in outputs.items())) if outputs else None
         kept = [name for name in keep if name not in outputs]
-        return self.then(label, lambda: Compute(condition=None, outputs=formula, keep=kept, labels={}))
+        return self.then(label, lambda: Calc(condition=None, outputs=formula, keep=kept, labels={}))
 
-    def timely(self, purpose: str, windows: Windows | None = None) -> tuple["Flow", Time]:
+    def timely(self, purpose: str, windows: Windows | None = None) -> tuple["StreamInfo", StreamTime]:
         """Less the records that are late or have no time."""
         self.require_appending(purpose)
         if self.time is None:

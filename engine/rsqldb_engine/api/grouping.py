@@ -11,12 +11,14 @@ import polars as pl
 from rsqldb_engine.api.aggregates import Summary
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.fold import Fold
-from rsqldb_engine.api.functions import Function, plain_function, result_type
-from rsqldb_engine.api.graph import TIME, Flow, Time, column
+from rsqldb_engine.api.functions import UserFunction, plain_function, result_type
+from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
 from rsqldb_engine.api.process import Process
 from rsqldb_engine.api.records import applied
 from rsqldb_engine.api.types import Fields, fields_of
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.time import Trigger, WatermarkLag
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.formats.types import instance
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
@@ -25,31 +27,29 @@ from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
 from rsqldb_engine.operators.assign_sessions import AssignSessions
 from rsqldb_engine.operators.assign_windows import AssignWindows
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.time import Closing, Horizon
-from rsqldb_engine.windows import Windows
 
 _START, _END, _RESULT = "start", "end", "result"
 _BOUNDS = ("window_start", "window_end")
 
 
 @dataclass(frozen=True)
-class Sessions:
+class SessionWindows:
     gap_us: int
 
 
 @dataclass(frozen=True)
-class Grouping:
-    flow: Flow
+class KeyGrouping:
+    flow: StreamInfo
     keys: tuple[str, ...]
-    windows: Windows | Sessions | None = None
+    windows: Windows | SessionWindows | None = None
 
-    def windowed(self, windows: Windows | Sessions) -> "Grouping":
+    def windowed(self, windows: Windows | SessionWindows) -> "KeyGrouping":
         if taken := set(_BOUNDS) & set(self.keys):
             raise PipelineError(f"the key {min(taken)} has the name of a window's bound; rename it with select")
         flow, _ = self.flow.timely("a window", windows if isinstance(windows, Windows) else None)
-        return Grouping(flow, self.keys, windows)
+        return KeyGrouping(flow, self.keys, windows)
 
-    def summarized(self, summaries: Mapping[str, Summary]) -> Flow:
+    def summarized(self, summaries: Mapping[str, Summary]) -> StreamInfo:
         if taken := summaries.keys() & self._own_fields.keys():
             raise PipelineError(f"the result already has a field {min(taken)}; give the aggregate another name")
         arguments = {f"argument{n}": each.argument for n, each in enumerate(summaries.values()) if each.argument}
@@ -63,7 +63,7 @@ class Grouping:
         flow = flow.then("aggregate", operator, keeps=keeps, logic=fields)
         return self._results(flow, {name: pl.col(column(name)) for name in fields}, fields)
 
-    def folded(self, function: Function, initial: bytes | None, dtype: pl.DataType) -> Flow:
+    def folded(self, function: UserFunction, initial: bytes | None, dtype: pl.DataType) -> StreamInfo:
         self.flow.require_appending("a function that adds records up")
         flow, keys, closing = self._assigned(self.flow, self.flow.schema)
         fold = partial(Fold, keys=keys, function=function, initial=initial, closing=closing, labels=self.flow.labels)
@@ -71,7 +71,7 @@ class Grouping:
         flow = flow.then("fold", partial(fold, output=_RESULT, dtype=dtype), keeps=keeps, logic=[function, initial])
         return self._results(flow, *self._spread(dtype))
 
-    def processed(self, on_record: object, on_timer: object) -> Flow:
+    def processed(self, on_record: object, on_timer: object) -> StreamInfo:
         functions = [plain_function(each) for each in (on_record, on_timer) if each is not None]
         if not self.keys or any(function.batched for function in functions):
             raise PipelineError("process needs a key, and functions that take one record")
@@ -86,7 +86,7 @@ class Grouping:
             keys=self._columns,
             on_record=functions[0].call,
             on_timer=None if on_timer is None else functions[1].call,
-            horizon=time.horizon if time else Horizon(processing_time=True),
+            horizon=time.horizon if time else WatermarkLag(processing_time=True),
             epoch=datetime(1970, 1, 1, tzinfo=None if time and time.dtype == TIMESTAMP else UTC),
             output=_RESULT,
             dtype=instance(results.inner),
@@ -97,14 +97,14 @@ class Grouping:
         values, fields = self._spread(instance(results.inner))
         kept = [*self._columns, *([TIME] if time else [])]
         flow = flow.derive("results", {column(name): value for name, value in values.items()}, kept)
-        return Flow(flow.node, {**self._own_fields, **fields}, time)
+        return StreamInfo(flow.node, {**self._own_fields, **fields}, time)
 
     @property
     def _columns(self) -> list[str]:
         return list(map(column, self.keys))
 
     @property
-    def _time(self) -> Time:
+    def _time(self) -> StreamTime:
         assert self.flow.time is not None
         return self.flow.time
 
@@ -118,18 +118,22 @@ class Grouping:
         match self.windows:
             case Windows(size_us, step_us, offset_us):
                 return self.keys, schema, (size_us, step_us, offset_us)
-            case Sessions(gap_us):
+            case SessionWindows(gap_us):
                 return self.keys, schema, gap_us
         return self.keys, schema, self.flow.updating
 
     def _aggregate(
-        self, flow: Flow, schema: dict[str, pl.DataType], calls: Sequence[AggregateCall], labels: Mapping[str, str]
-    ) -> tuple[Flow, Callable[[], Operator]]:
+        self,
+        flow: StreamInfo,
+        schema: dict[str, pl.DataType],
+        calls: Sequence[AggregateCall],
+        labels: Mapping[str, str],
+    ) -> tuple[StreamInfo, Callable[[], Operator]]:
         """The operator, and the flow that it takes."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
         if self.windows and all(call.combinable for call in calls):
             fused: dict[str, Any] = shared | {"time": TIME, "horizon": self._time.horizon, "end": _END, "stamp": None}
-            if isinstance(self.windows, Sessions):
+            if isinstance(self.windows, SessionWindows):
                 gap_us = self.windows.gap_us
                 return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
             if not self.windows.tumbling:
@@ -138,21 +142,23 @@ class Grouping:
         shared |= {"keys": keys, "schema": dict.fromkeys(keys, TIMESTAMP) | schema}
         return flow, partial(Aggregate, **shared, updating=flow.updating, closing=closing, ttl_us=None)
 
-    def _assigned(self, flow: Flow, schema: Mapping[str, pl.DataType]) -> tuple[Flow, list[str], Closing | None]:
+    def _assigned(
+        self, flow: StreamInfo, schema: Mapping[str, pl.DataType]
+    ) -> tuple[StreamInfo, list[str], Trigger | None]:
         """Each record with its windows' bounds; the columns that make a group; and when a group is complete."""
         if self.windows is None:
             return flow, self._columns, None
         shared: dict[str, Any] = {"time": TIME, "end": _END, "stamp": None}
-        if isinstance(self.windows, Sessions):
+        if isinstance(self.windows, SessionWindows):
             horizon = self._time.horizon
             shared |= {"schema": schema, "keys": self._columns, "gap_us": self.windows.gap_us, "horizon": horizon}
             assign = partial(AssignSessions, **shared, early=False, updating=False, zone=None, start=_START)
             flow = flow.then("sessions", assign, keeps=self._layout(schema))
-            return flow, [*self._columns, _START, _END], Closing(_END, horizon)
+            return flow, [*self._columns, _START, _END], Trigger(_END, horizon)
         keep = [name for name in schema if name != TIME]
         flow = flow.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
         # A window is complete once the watermark is at its end, not only when it is past it.
-        return flow, [*self._columns, _END], Closing(_END, Horizon(self._time.lag_us - 1))
+        return flow, [*self._columns, _END], Trigger(_END, WatermarkLag(self._time.lag_us - 1))
 
     def _spread(self, dtype: pl.DataType) -> tuple[dict[str, pl.Expr], Fields]:
         """A record's fields, or any other value as `value`. The key and the bounds stay what they are."""
@@ -164,15 +170,15 @@ class Grouping:
         values = {name: pl.col(_RESULT).struct[n] for n, name in enumerate(fields) if name not in self._own_fields}
         return values, {name: fields[name] for name in values}
 
-    def _results(self, flow: Flow, values: Mapping[str, pl.Expr], fields: Fields) -> Flow:
+    def _results(self, flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
         outputs, fields = {column(name): value for name, value in values.items()}, {**self._own_fields, **fields}
         if self.windows is None:
-            return Flow(flow.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
+            return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
         end, time = pl.col(_END).cast(pl.Int64), self._time
-        if isinstance(self.windows, Sessions):
+        if isinstance(self.windows, SessionWindows):
             start, time = pl.col(_START), replace(time, lag_us=time.lag_us + 1)
         else:
             start = end - self.windows.size_us
         outputs |= {column(name): bound.cast(time.dtype) for name, bound in zip(_BOUNDS, (start, end), strict=True)}
         outputs[TIME] = (end - 1).cast(TIMESTAMP)
-        return Flow(flow.derive("results", outputs, self._columns).node, fields, time)
+        return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, time)

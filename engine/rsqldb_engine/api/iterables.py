@@ -13,10 +13,10 @@ from rsqldb_engine.api.calling import Called, call_batch, convert, reason_for
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import column
 from rsqldb_engine.api.types import Fields
-from rsqldb_engine.connectors.protocols import INDEX, Piece, Rows, Shard, Source
-from rsqldb_engine.errors import GapError, JobError
-from rsqldb_engine.runtime.run import system_clock
-from rsqldb_engine.step import REASON
+from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.core.errors import DataLossError, JobError
+from rsqldb_engine.core.step import REASON
+from rsqldb_engine.runtime.task import system_clock
 
 Records = Sequence[Any] | pl.DataFrame
 Emit = Callable[[Any], None]
@@ -44,14 +44,14 @@ class ListSource(Source):
 
     def read(
         self, shard: Shard, start: tuple[int, int], until: tuple[int, int], max_rows: int, max_bytes: int
-    ) -> Piece | None:
+    ) -> RawBatch | None:
         if start[0] > len(self._records) or self._position(start[0]) != start:
             text = f"the list does not start with the {start[0]} records that the pipeline has read of it before"
-            raise GapError(f"{text}; give the pipeline a new name, or produce the records to a topic", until)
+            raise DataLossError(f"{text}; give the pipeline a new name, or produce the records to a topic", until)
         count = min(until[0] - start[0], max_rows)
-        return Piece(shard, self._position(start[0] + count), count, 0, start[0]) if count > 0 else None
+        return RawBatch(shard, self._position(start[0] + count), count, 0, start[0]) if count > 0 else None
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         start = pieces[0].payload
         return _rows(self._records[start : pieces[-1].end[0]], start, self._fields)
 
@@ -93,14 +93,14 @@ class CallbackSource(Source):
     def wake_at_us(self) -> int | None:
         return None if self._ended else system_clock() + _POLL_US
 
-    def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:
         records = [self._waiting.popleft() for _ in range(min(until - start, max_rows))]
         self._taken += len(records)
         with self._room:
             self._room.notify_all()
-        return Piece(shard, self._taken, len(records), 0, records) if records else None
+        return RawBatch(shard, self._taken, len(records), 0, records) if records else None
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         records = [record for piece in pieces for record in piece.payload]
         return _rows(records, pieces[-1].end - len(records), self._fields)
 
@@ -128,7 +128,7 @@ class CallbackSource(Source):
             self._fault = fault
 
 
-def _rows(records: Records, start: int, fields: Fields) -> Rows:
+def _rows(records: Records, start: int, fields: Fields) -> DecodedBatch:
     dtype = pl.Struct(fields)
     if isinstance(records, pl.DataFrame):
         called = call_batch(lambda frame: frame, records, dtype)
@@ -145,6 +145,8 @@ def _rows(records: Records, start: int, fields: Fields) -> Rows:
         return pl.DataFrame({"offset": index + start, "message": messages}).with_columns(shard=pl.lit(None, pl.String))
 
     if not called.faults:
-        return Rows(frame, describe)
+        return DecodedBatch(frame, describe)
     faults = pl.DataFrame({INDEX: np.flatnonzero(called.failed), REASON: called.reasons})
-    return Rows(frame.filter(pl.Series(~called.failed)), describe, pl.Series(np.flatnonzero(~called.failed)), faults)
+    return DecodedBatch(
+        frame.filter(pl.Series(~called.failed)), describe, pl.Series(np.flatnonzero(~called.failed)), faults
+    )

@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from rsqldb_engine.api.errors import PipelineError, unknown
-from rsqldb_engine.api.graph import TIME, Flow, Time, column
-from rsqldb_engine.api.grouping import Grouping
+from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
+from rsqldb_engine.api.grouping import KeyGrouping
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
@@ -18,7 +18,7 @@ _KINDS = ("inner", "left", "right", "full")
 _SUFFIX = "_right"
 
 
-def joined(left: Grouping, right: Grouping, how: str, within_us: int | None) -> Flow:
+def joined(left: KeyGrouping, right: KeyGrouping, how: str, within_us: int | None) -> StreamInfo:
     if how not in _KINDS:
         raise unknown("kind of join", how, _KINDS)
     shared: dict[str, Any] = {"kind": how, "null_safe": [False] * len(left.keys), "mark": None}
@@ -33,10 +33,10 @@ def joined(left: Grouping, right: Grouping, how: str, within_us: int | None) -> 
     flow = pair.through(f"join within {within_us}", partial(IntervalJoin, **shared, **pair.arguments), how)
     # A record with no partner is written only once that is sure.
     lag_us = max(one_time.lag_us, other_time.lag_us) + (0 if how == "inner" else within_us)
-    return replace(flow, time=Time(one_time.dtype, lag_us, judged=True))
+    return replace(flow, time=StreamTime(one_time.dtype, lag_us, judged=True))
 
 
-def looked_up(probes: Grouping, table: Grouping, how: str) -> Flow:
+def looked_up(probes: KeyGrouping, table: KeyGrouping, how: str) -> StreamInfo:
     if how not in _KINDS[:2]:
         raise unknown("kind of lookup", how, _KINDS[:2])
     pair = _Pair(probes, table, timed=False, keeps_time=probes.flow.time is not None)
@@ -51,7 +51,7 @@ def _right(name: str) -> str:
 class _Pair:
     """The two sides, with no column name in common, and the fields that come of them."""
 
-    def __init__(self, left: Grouping, right: Grouping, *, timed: bool, keeps_time: bool = False) -> None:
+    def __init__(self, left: KeyGrouping, right: KeyGrouping, *, timed: bool, keeps_time: bool = False) -> None:
         types = [[side.flow.fields[key] for key in side.keys] for side in (left, right)]
         if types[0] != types[1] or not left.keys:
             raise PipelineError(f"a join needs keys of the same types on both sides, not {types[0]} and {types[1]}")
@@ -68,7 +68,7 @@ class _Pair:
         labels = left.flow.labels | {_right(column(old)): new for new, old in self._added.items()}
         self.arguments: dict[str, Any] = {"condition": None, "outputs": [*ours, *theirs], "labels": labels}
 
-    def through(self, label: str, operator: Any, how: str) -> Flow:
+    def through(self, label: str, operator: Any, how: str) -> StreamInfo:
         one, other = self._one.flow, self._other.flow
         renamed = other.derive("right side", {_right(name): pl.col(name) for name in self._theirs})
         keeps = how, [(side.schema, side.keys, side.updating) for side in (self.left, self.right)]

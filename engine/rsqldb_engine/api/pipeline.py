@@ -12,16 +12,16 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 import polars as pl
 
-from rsqldb_engine.api import changes, sending, sinks, sources
+from rsqldb_engine.api import sending, sinks, sources, upgrade_policy
+from rsqldb_engine.api.environment import REJECTS_TOPIC, Environment, workspace_at
 from rsqldb_engine.api.errors import PipelineError, unknown
-from rsqldb_engine.api.graph import Duration, Node
-from rsqldb_engine.api.running import Report, Running
-from rsqldb_engine.api.sources import Options, Timing, declared
+from rsqldb_engine.api.graph import Duration, StreamNode
+from rsqldb_engine.api.handle import PipelineHandle, Report
+from rsqldb_engine.api.sources import Options, SourceTime, declared
 from rsqldb_engine.api.stream import KeyedStream, Stream
-from rsqldb_engine.api.workspace import REJECTS_TOPIC, Workspace, workspace_at
-from rsqldb_engine.runtime import rejects
-from rsqldb_engine.runtime.layout import MOST_WORKERS
-from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, JobHome, JobOptions, Mode, Scaling
+from rsqldb_engine.runtime.checkpoint.assignment import MOST_WORKERS
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig
+from rsqldb_engine.runtime.output import rejects
 
 S = TypeVar("S", bound=Stream | KeyedStream)
 
@@ -41,7 +41,7 @@ class Pipeline:
         name: str = "main",
         folder: str | os.PathLike[str] | None = None,
         *,
-        on_change: changes.OnChange = "refuse",
+        on_change: upgrade_policy.OnChange = "refuse",
         on_error: Literal["reject", "fail"] = "reject",
         max_rows: int | None = None,
         parallelism: int = 0,
@@ -55,7 +55,7 @@ class Pipeline:
         """
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,150}", name):
             raise PipelineError(f"a pipeline's name has 1 to 150 letters, digits, '.', '_' and '-', unlike {name!r}")
-        for value, choices in ((on_change, get_args(changes.OnChange)), (on_error, ("reject", "fail"))):
+        for value, choices in ((on_change, get_args(upgrade_policy.OnChange)), (on_error, ("reject", "fail"))):
             if value not in choices:
                 raise unknown("choice", value, choices)
         if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 1):
@@ -64,11 +64,11 @@ class Pipeline:
         self._on_change = on_change
         self._options = JobOptions(max_rows=max_rows or JobOptions.max_rows, fail_on_reject=on_error == "fail")
         self._workspace = self._workspace_at(folder)
-        self._ends: list[Node] = []
+        self._ends: list[StreamNode] = []
         self._ray_address = ray_address
         self._scaling = self._scaled_to(parallelism)
-        self._identity: changes.Identity | None = None
-        self._running: Running | None = None
+        self._identity: upgrade_policy.PipelineFingerprint | None = None
+        self._running: PipelineHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def from_topic(
@@ -86,7 +86,7 @@ class Pipeline:
 
         `metadata` names fields that come from a message's key, tag, shard, offset, time or headers.
         """
-        timing = Timing(time, delay)
+        timing = SourceTime(time, delay)
         return Stream(self, sources.of_topic(topic, declared(schema), timing, format, metadata or {}, options))
 
     def from_file(
@@ -100,7 +100,7 @@ class Pipeline:
         options: Options | None = None,
     ) -> Stream:
         """The records of a file, a folder or a glob. The name's ending tells the format."""
-        return Stream(self, sources.of_file(path, declared(schema), Timing(time, delay), format, options))
+        return Stream(self, sources.of_file(path, declared(schema), SourceTime(time, delay), format, options))
 
     def from_iterable(
         self,
@@ -114,7 +114,7 @@ class Pipeline:
         records = sources.records_in(records)
         if not sources.is_listed(records):
             self._require_not_kept("an iterable other than a list or a frame")
-        return Stream(self, sources.of_iterable(records, schema, Timing(time, delay)))
+        return Stream(self, sources.of_iterable(records, schema, SourceTime(time, delay)))
 
     def from_callback(
         self,
@@ -128,7 +128,7 @@ class Pipeline:
         self._require_not_kept("a callback")
         if not callable(feed) or iscoroutinefunction(feed):
             raise PipelineError("from_callback takes a plain function; from async code, produce() to a topic")
-        return Stream(self, sources.of_callback(feed, declared(schema), Timing(time, delay)))
+        return Stream(self, sources.of_callback(feed, declared(schema), SourceTime(time, delay)))
 
     def produce(self, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
         """Append records to a topic as JSON, or text and bytes as they are, and give their number. From any thread."""
@@ -183,7 +183,7 @@ class Pipeline:
             raise PipelineError(f"{self._job} is running; stop it first")
         with self._workspace.use() as opened:
             if opened.home is not None:
-                changes.forget(self._job, opened.home)
+                upgrade_policy.forget(self._job, opened.home)
 
     def __enter__(self) -> Self:
         self.start()
@@ -217,16 +217,16 @@ class Pipeline:
         finally:
             self._started().ask_to_stop()
 
-    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Workspace:
+    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
         return workspace_at(None if folder is None else Path(folder))
 
-    def _scaled_to(self, workers: int) -> Scaling:
+    def _scaled_to(self, workers: int) -> ParallelismConfig:
         if not isinstance(workers, int) or not 0 <= workers <= MOST_WORKERS:
             raise PipelineError(f"parallelism must be a whole number from 0 to {MOST_WORKERS}, not {workers!r}")
         if workers and not self._workspace.kept:
             raise PipelineError("a pipeline with workers needs a data folder, as they may have to start again")
         address = self._ray_address or os.environ.get(ADDRESS_VARIABLE) or None
-        return Scaling(partial(sending.recipe_of, self._ends), workers, address)
+        return ParallelismConfig(partial(sending.recipe_of, self._ends), workers, address)
 
     def _require_not_kept(self, source: str) -> None:
         if self._workspace.kept:
@@ -240,7 +240,7 @@ class Pipeline:
             raise PipelineError(f"the other side must be a {kind.__name__} of the same pipeline")
         return stream
 
-    def _add(self, end: Node) -> None:
+    def _add(self, end: StreamNode) -> None:
         self._require_idle()
         self._ends.append(end)
         self._identity = None
@@ -252,31 +252,31 @@ class Pipeline:
     def _start(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._prepare("follow", alone=True, loop=loop).start()
 
-    def _prepare(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> Running:
+    def _prepare(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> PipelineHandle:
         self._require_idle()
         self._loop = loop
         if not self._ends:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
         options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None
-        self._running = Running(
+        self._running = PipelineHandle(
             self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone, scaling=self._scaling
         )
         return self._running
 
-    def _settle(self, home: JobHome) -> None:
+    def _settle(self, home: CheckpointStorage) -> None:
         # Taken once, since a variable that a function names may change as it runs.
-        self._identity = self._identity or changes.Identity.of(self._ends)
-        changes.settle(self._job, self._identity, home, self._on_change)
+        self._identity = self._identity or upgrade_policy.PipelineFingerprint.of(self._ends)
+        upgrade_policy.settle(self._job, self._identity, home, self._on_change)
 
-    def _start_reading(self, mode: Mode, end: Node) -> Running:
-        return Running(self._job, [end], self._workspace, replace(self._options, mode=mode)).start()
+    def _start_reading(self, mode: Mode, end: StreamNode) -> PipelineHandle:
+        return PipelineHandle(self._job, [end], self._workspace, replace(self._options, mode=mode)).start()
 
-    def _started(self) -> Running:
+    def _started(self) -> PipelineHandle:
         if self._running is None:
             raise PipelineError(f"{self._job} has not been started")
         return self._running
 
-    def _awaitable(self) -> Running:
+    def _awaitable(self) -> PipelineHandle:
         """The run, unless waiting for it here could be waiting for oneself."""
         running = self._started()
         if not running.over and (sinks.in_callback.get() or (self._loop and self._loop is asyncio._get_running_loop())):

@@ -15,16 +15,16 @@ from rsqldb_engine.api.context import Context
 from rsqldb_engine.api.functions import records_of, shown
 from rsqldb_engine.api.graph import TIME
 from rsqldb_engine.api.packing import packer, unpack
-from rsqldb_engine.batch import TIMESTAMP
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import gather, project, stack
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import integers
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, project, stack
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Horizon
 
 Handler = Callable[[Any, Context], Any]
 
@@ -46,7 +46,7 @@ class Process(Operator):
     keys: Sequence[str]
     on_record: Handler
     on_timer: Handler | None
-    horizon: Horizon
+    horizon: WatermarkLag
     epoch: datetime
     """With a zone if the user's times have one."""
     output: str
@@ -61,9 +61,9 @@ class Process(Operator):
         self._latest_us = state.value("latest_us", NO_WATERMARK)
         self._arrived: pl.DataFrame | None = None
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         latest = None if self.horizon.processing_time else (TIME, self._hear_latest)
-        return Spread(keys=[self.keys], made=[TIME, self.output], in_order=[0], hear_latest=latest)
+        return Distribution(keys=[self.keys], made=[TIME, self.output], in_order=[0], hear_latest=latest)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
@@ -84,7 +84,7 @@ class Process(Operator):
         wanted = [project(part, [*self.keys]) for part in (rows, ringing.rows) if part is not None and part.height]
         if not wanted:
             return None
-        groups = Groups.by(both := stack(wanted), self.keys)
+        groups = GroupIndex.by(both := stack(wanted), self.keys)
         keys = gather(both, groups.first)
         turn = self._load(keys)
         if rows is not None:

@@ -8,11 +8,11 @@ import polars as pl
 from rsqldb_engine.api.apply import Apply
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.functions import Calculation, Calculator, calculation, condition
-from rsqldb_engine.api.graph import TIME, Flow, Time, column
+from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
 from rsqldb_engine.api.types import Fields, fields_of
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.unnest import Unnest
 
@@ -20,18 +20,20 @@ _VALUE = "value"
 _ELEMENT = "element"
 
 
-def applied(flow: Flow, label: str, outputs: Mapping[str, Calculation], keep: Sequence[str] | None = None) -> Flow:
+def applied(
+    flow: StreamInfo, label: str, outputs: Mapping[str, Calculation], keep: Sequence[str] | None = None
+) -> StreamInfo:
     """With further columns, which are no fields."""
     kept, labels = list(flow.schema) if keep is None else keep, flow.labels
     logic = [each.given for each in outputs.values()]
     return flow.then(label, lambda: Apply(outputs=outputs, keep=kept, labels=labels), logic=logic)
 
 
-def filtered(flow: Flow, test: Calculator) -> Flow:
+def filtered(flow: StreamInfo, test: Calculator) -> StreamInfo:
     return _where(applied(flow, "filter", {_VALUE: condition(test, flow.fields)}), pl.col(_VALUE))
 
 
-def branched(flow: Flow, tests: Sequence[Calculator]) -> list[Flow]:
+def branched(flow: StreamInfo, tests: Sequence[Calculator]) -> list[StreamInfo]:
     branches = []
     for test in tests:
         tested = applied(flow, "branch", {_VALUE: condition(test, flow.fields)})
@@ -40,7 +42,7 @@ def branched(flow: Flow, tests: Sequence[Calculator]) -> list[Flow]:
     return [*branches, flow]
 
 
-def mapped(flow: Flow, unnamed: Sequence[Calculator], named: Mapping[str, Calculator]) -> Flow:
+def mapped(flow: StreamInfo, unnamed: Sequence[Calculator], named: Mapping[str, Calculator]) -> StreamInfo:
     outputs: dict[str, Calculation] = {}
     values: dict[str, pl.Expr] = {}
     fields: dict[str, pl.DataType] = {}
@@ -52,7 +54,7 @@ def mapped(flow: Flow, unnamed: Sequence[Calculator], named: Mapping[str, Calcul
     return _with_fields(applied(flow, "map", outputs), values, fields) if outputs else flow
 
 
-def flat_mapped(flow: Flow, name: str | None, given: Calculator) -> Flow:
+def flat_mapped(flow: StreamInfo, name: str | None, given: Calculator) -> StreamInfo:
     lists = calculation(given, flow.fields)
     if not isinstance(lists.dtype, pl.List):
         raise PipelineError(f"flat_map needs a list for each record, but gets the type {lists.dtype}")
@@ -64,7 +66,7 @@ def flat_mapped(flow: Flow, name: str | None, given: Calculator) -> Flow:
     return replace(_with_fields(flat, values, fields), key=None)
 
 
-def selected(flow: Flow, names: Mapping[str, str]) -> Flow:
+def selected(flow: StreamInfo, names: Mapping[str, str]) -> StreamInfo:
     """`names` gives the old name for each new one."""
     if not names:
         raise PipelineError("select needs at least one field")
@@ -78,22 +80,22 @@ def selected(flow: Flow, names: Mapping[str, str]) -> Flow:
     )
 
 
-def united(flows: Sequence[Flow]) -> Flow:
+def united(flows: Sequence[StreamInfo]) -> StreamInfo:
     first, *others = flows
     for other in others:
         if dict(other.fields) != dict(first.fields):
             raise PipelineError(f"a union needs the same fields in each stream, not {first.fields} and {other.fields}")
     updating, times, time = any(flow.updating for flow in flows), [flow.time for flow in flows if flow.time], None
     if len(times) == len(flows):
-        time = Time(times[0].dtype, max(each.lag_us for each in times), all(each.judged for each in times))
+        time = StreamTime(times[0].dtype, max(each.lag_us for each in times), all(each.judged for each in times))
     columns = list(replace(first, time=time).schema)
     node = first.then("union", lambda: Union(columns=columns, updating=updating), *others).node
-    return Flow(node, first.fields, time, updating)
+    return StreamInfo(node, first.fields, time, updating)
 
 
-def _where(flow: Flow, test: pl.Expr) -> Flow:
-    formula, keep = Formula((test,)), list(flow.schema)
-    return flow.then("where", lambda: Compute(condition=formula, outputs=None, keep=keep, labels={}), logic=[test])
+def _where(flow: StreamInfo, test: pl.Expr) -> StreamInfo:
+    formula, keep = CompiledExpressions((test,)), list(flow.schema)
+    return flow.then("where", lambda: Calc(condition=formula, outputs=None, keep=keep, labels={}), logic=[test])
 
 
 def _name_of(given: Calculator | str) -> str | None:
@@ -112,7 +114,7 @@ def _spread(source: str, name: str | None, dtype: pl.DataType) -> tuple[dict[str
     return {each: pl.col(source).struct[place] for place, each in enumerate(fields)}, fields
 
 
-def _with_fields(flow: Flow, values: Mapping[str, pl.Expr], fields: Fields) -> Flow:
+def _with_fields(flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
     derived = flow.derive(f"set {dict(fields)}", {column(name): value for name, value in values.items()}, flow.schema)
     return replace(
         derived, fields={**flow.fields, **fields}, key=None if fields.keys() & (flow.key or ()) else flow.key

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from rsqldb_engine.api.graph import Node, build_topology, nodes_of
-from rsqldb_engine.runtime.options import Recipe
+from rsqldb_engine.api.graph import StreamNode, build_topology, nodes_of
+from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.store import Store
 
 
-def recipe_of(ends: Sequence[Node]) -> Recipe:
+def recipe_of(ends: Sequence[StreamNode]) -> TopologyFactory:
     """Without the lists, files and callbacks that stay in the program."""
-    sent: dict[Node, Node] = {}
+    sent: dict[StreamNode, StreamNode] = {}
     for node in nodes_of(ends):
         build = node.for_workers() if node.for_workers else node.build
-        sent[node] = Node(tuple(sent[source] for source in node.inputs), build, looked_up=node.looked_up)
+        sent[node] = StreamNode(tuple(sent[source] for source in node.inputs), build, looked_up=node.looked_up)
     return partial(_build, [sent[end] for end in ends])
 
 
-def _build(ends: Sequence[Node], store: Store, opened: ExitStack) -> Topology:
+def _build(ends: Sequence[StreamNode], store: Store, opened: ExitStack) -> Topology:
     return build_topology(ends, store, opened)

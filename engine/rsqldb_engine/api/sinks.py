@@ -19,17 +19,17 @@ from rsqldb_engine.api.apply import reject
 from rsqldb_engine.api.calling import FAULTS, bisect, reason_for
 from rsqldb_engine.api.columns import as_record
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.api.functions import Function, records_of
-from rsqldb_engine.api.graph import Building, Flow, Node, column
+from rsqldb_engine.api.functions import UserFunction, records_of
+from rsqldb_engine.api.graph import PipelineBuilder, StreamInfo, StreamNode, column
 from rsqldb_engine.api.sources import Options, check_topic, checked_options, declared, file_options
-from rsqldb_engine.connectors.elsewhere import SinkElsewhere
 from rsqldb_engine.connectors.files import FileSink
 from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.connectors.stubs import RemoteSinkStub
 from rsqldb_engine.connectors.topics import TopicSink
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.changes import OP, label_changes
-from rsqldb_engine.formats.protocols import Writing
-from rsqldb_engine.step import Step
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.topology import SinkNode
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
@@ -41,24 +41,31 @@ _MESSAGES_A_WRITE = 10_000
 
 
 def ending(
-    flow: Flow, label: str, sink: Callable[[Store], Sink], logic: object = None, *, topic: Writing | None = None
-) -> Node:
+    flow: StreamInfo,
+    label: str,
+    sink: Callable[[Store], Sink],
+    logic: object = None,
+    *,
+    topic: EncodeOptions | None = None,
+) -> StreamNode:
     """Only a `topic` can be written by workers."""
     columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic.key if topic else None
 
-    def build(sink: Callable[[Store], Sink], building: Building, inputs: tuple[int, ...]) -> int:
+    def build(sink: Callable[[Store], Sink], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
         return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key))
 
-    for_workers = None if topic else lambda: partial(build, lambda store: SinkElsewhere())
-    return Node((flow.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
+    for_workers = None if topic else lambda: partial(build, lambda store: RemoteSinkStub())
+    return StreamNode((flow.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
 
 
-def to_topic(flow: Flow, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None) -> Node:
+def to_topic(
+    flow: StreamInfo, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None
+) -> StreamNode:
     check_topic(topic)
     names = (key,) if isinstance(key, str) else None if key is None else tuple(key)
     flow.columns(names or ())
     given = checked_options(options, format, ["tag"])
-    writing = Writing(flow.fields, given, updating=flow.updating, key=flow.key if names is None else names)
+    writing = EncodeOptions(flow.fields, given, updating=flow.updating, key=flow.key if names is None else names)
     if flow.updating and writing.key is None and not registry.is_changelog(given):
         raise PipelineError("this stream takes records back and has no key; give key=, or format='debezium-json'")
     encoder = registry.encoder(writing)
@@ -72,14 +79,14 @@ def to_topic(flow: Flow, topic: str, key: str | Sequence[str] | None, format: st
     )
 
 
-def to_file(flow: Flow, path: str | os.PathLike[str], format: str | None, options: Options | None) -> Node:
+def to_file(flow: StreamInfo, path: str | os.PathLike[str], format: str | None, options: Options | None) -> StreamNode:
     given = file_options(path, format, options)
-    writing = Writing(flow.fields, given, updating=flow.updating, key=flow.key)
+    writing = EncodeOptions(flow.fields, given, updating=flow.updating, key=flow.key)
     FileSink(writing)  # It checks its options.
     return ending(flow, f"file {given['path']}", lambda store: FileSink(writing), sorted(given.items()))
 
 
-def as_changes(flow: Flow) -> Callable[[pl.DataFrame], pl.DataFrame]:
+def as_changes(flow: StreamInfo) -> Callable[[pl.DataFrame], pl.DataFrame]:
     """How a program gets the flow's batches: with `OP` if it is updating."""
     if flow.updating and OP in flow.fields:
         raise PipelineError(f"{OP} tells the kind of each change, so a field cannot have that name; rename it")
@@ -89,7 +96,9 @@ def as_changes(flow: Flow) -> Callable[[pl.DataFrame], pl.DataFrame]:
 class CallbackSink(Sink):
     """It calls while encoding, the last moment at which a record can be rejected. A replayed step calls again."""
 
-    def __init__(self, flow: Flow, function: Function, loop: Callable[[], asyncio.AbstractEventLoop | None]) -> None:
+    def __init__(
+        self, flow: StreamInfo, function: UserFunction, loop: Callable[[], asyncio.AbstractEventLoop | None]
+    ) -> None:
         """`loop` gives the event loop of the application, if there is one."""
         self._changes = as_changes(flow)
         self._function = function
@@ -136,7 +145,7 @@ def produce(store: Store, topic: str, records: Iterable[Any] | pl.DataFrame) -> 
     store.create_topic(topic, exist_ok=True)
     if isinstance(records, pl.DataFrame):
         fields = declared(records.schema)
-        encoder = registry.encoder(Writing(fields))
+        encoder = registry.encoder(EncodeOptions(fields))
         for part in records.cast(pl.Schema(fields)).iter_slices(_MESSAGES_A_WRITE):
             store.write(topic, encoder.encode(part).messages)
         return records.height

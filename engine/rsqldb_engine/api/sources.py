@@ -12,19 +12,28 @@ import polars as pl
 from rsqldb_engine.api.calling import FAULTS, reason_for
 from rsqldb_engine.api.columns import as_record
 from rsqldb_engine.api.errors import PipelineError, unknown
-from rsqldb_engine.api.graph import TIME, Building, Duration, Flow, Node, Time, column, length_us
+from rsqldb_engine.api.graph import (
+    TIME,
+    Duration,
+    PipelineBuilder,
+    StreamInfo,
+    StreamNode,
+    StreamTime,
+    column,
+    length_us,
+)
 from rsqldb_engine.api.iterables import CallbackSource, Emit, ListSource
 from rsqldb_engine.api.types import Fields, dtype_of, fields_of
-from rsqldb_engine.batch import TIMESTAMP
-from rsqldb_engine.connectors.elsewhere import SourceElsewhere
 from rsqldb_engine.connectors.files import FileSource
 from rsqldb_engine.connectors.files.source import MONITOR_OPTION
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import Source
+from rsqldb_engine.connectors.stubs import RemoteSourceStub
 from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats import registry
-from rsqldb_engine.formats.protocols import Field, Reading
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_engine.topology import EventTime, SourceNode
 from rsqldb_storage.settings import check_name
 from rsqldb_storage.store import Store
@@ -39,7 +48,7 @@ _FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".txt": "raw", ".log"
 
 
 @dataclass(frozen=True)
-class Timing:
+class SourceTime:
     field: str | None
     delay: Duration
 
@@ -69,8 +78,8 @@ def file_options(
 
 
 def of_topic(
-    topic: str, fields: Fields, timing: Timing, format: str, metadata: Mapping[str, str], options: Options | None
-) -> Flow:
+    topic: str, fields: Fields, timing: SourceTime, format: str, metadata: Mapping[str, str], options: Options | None
+) -> StreamInfo:
     check_topic(topic)
     for name, kind in metadata.items():
         if name not in fields or kind not in _METADATA:
@@ -93,8 +102,8 @@ def of_topic(
 
 
 def of_file(
-    path: str | os.PathLike[str], fields: Fields, timing: Timing, format: str | None, options: Options | None
-) -> Flow:
+    path: str | os.PathLike[str], fields: Fields, timing: SourceTime, format: str | None, options: Options | None
+) -> StreamInfo:
     given = file_options(path, format, options, [*_WATERMARK_OPTIONS, MONITOR_OPTION])
     reading = _reading(fields, given)
     FileSource(reading)  # It checks its options.
@@ -121,7 +130,7 @@ def is_listed(records: object) -> bool:
     return isinstance(records, list | tuple | pl.DataFrame)
 
 
-def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Timing) -> Flow:
+def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: SourceTime) -> StreamInfo:
     if isinstance(records, list | tuple | pl.DataFrame):
         fields = declared(_inferred(records) if schema is None else schema)
         if isinstance(records, pl.DataFrame) and (missing := fields.keys() - records.columns):
@@ -137,14 +146,16 @@ def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Timi
     return of_callback(feed, declared(schema), timing)
 
 
-def of_callback(feed: Callable[[Emit], object], fields: Fields, timing: Timing) -> Flow:
+def of_callback(feed: Callable[[Emit], object], fields: Fields, timing: SourceTime) -> StreamInfo:
     return _flow("callback", lambda store: CallbackSource(feed, fields), fields, timing, {})
 
 
-def timed(flow: Flow, field: str, *, lag_us: int = 0, judged: bool = False) -> Flow:
+def timed(flow: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False) -> StreamInfo:
     """With `TIME` from a field that the watermark follows."""
     outputs = {TIME: _time_us(flow.fields, field).cast(TIMESTAMP)}
-    return replace(flow.derive(f"time {field}", outputs, flow.schema), time=Time(flow.fields[field], lag_us, judged))
+    return replace(
+        flow.derive(f"time {field}", outputs, flow.schema), time=StreamTime(flow.fields[field], lag_us, judged)
+    )
 
 
 def _inferred(records: Sequence[Any] | pl.DataFrame) -> Fields:
@@ -156,32 +167,34 @@ def _inferred(records: Sequence[Any] | pl.DataFrame) -> Fields:
         raise PipelineError(f"give a schema, as the records do not show one: {reason_for(fault)}") from None
 
 
-def _reading(fields: Fields, options: Options) -> Reading:
+def _reading(fields: Fields, options: Options) -> DecodeOptions:
     if registry.is_changelog(options):
         raise PipelineError("a stream of changes is read through SQL: declare a table, and use from_sql")
-    return Reading(tuple(Field(name, column(name), dtype) for name, dtype in fields.items()), tuple(fields), options)
+    return DecodeOptions(
+        tuple(Field(name, column(name), dtype) for name, dtype in fields.items()), tuple(fields), options
+    )
 
 
 def _flow(
     label: str,
     source: Callable[[Store], Source],
     fields: Fields,
-    timing: Timing,
+    timing: SourceTime,
     options: Options,
     *,
     is_topic: bool = False,
-) -> Flow:
+) -> StreamInfo:
     delay_us = length_us("delay", timing.delay)
     if delay_us and timing.field is None:
         raise PipelineError("delay= needs time=, the field that holds each record's time")
     event_time = None if timing.field is None else _event_time(_time_us(fields, timing.field), delay_us, options)
 
-    def build(source: Callable[[Store], Source], building: Building, inputs: tuple[int, ...]) -> int:
+    def build(source: Callable[[Store], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
         return building.add(SourceNode(label, source(building.store), event_time))
 
-    for_workers = None if is_topic else lambda: partial(build, lambda store: SourceElsewhere())
+    for_workers = None if is_topic else lambda: partial(build, lambda store: RemoteSourceStub())
     logic = dict(fields), delay_us, sorted(options.items())
-    flow = Flow(Node((), partial(build, source), label, logic, for_workers=for_workers), fields)
+    flow = StreamInfo(StreamNode((), partial(build, source), label, logic, for_workers=for_workers), fields)
     return flow if timing.field is None else timed(flow, timing.field)
 
 
@@ -198,7 +211,7 @@ def _time_us(fields: Fields, field: str) -> pl.Expr:
 
 def _event_time(time_us: pl.Expr, delay_us: int, options: Options) -> EventTime:
     lengths_us = {name: length_us(name, options[name]) for name in _WATERMARK_OPTIONS if name in options}
-    usual = EventTime(Formula((time_us - delay_us,)), Formula((time_us,)))
+    usual = EventTime(CompiledExpressions((time_us - delay_us,)), CompiledExpressions((time_us,)))
     idle_us = lengths_us.get(_IDLE, usual.idle_timeout_us) or None
     return replace(
         usual, idle_timeout_us=idle_us, quiet_close_us=lengths_us.get(_QUIET), max_ahead_us=lengths_us.get(_AHEAD)

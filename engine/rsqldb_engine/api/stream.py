@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import polars as pl
 
-from rsqldb_engine.api import aggregates, joining, records, sinks, tap
+from rsqldb_engine.api import aggregates, collect_sink, joining, records, sinks
 from rsqldb_engine.api.context import Context
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.api.functions import Calculator, Function, Record, as_function, plain_function, result_type
-from rsqldb_engine.api.graph import Duration, Flow, length_us
-from rsqldb_engine.api.grouping import Grouping, Sessions
+from rsqldb_engine.api.functions import Calculator, Record, UserFunction, as_function, plain_function, result_type
+from rsqldb_engine.api.graph import Duration, StreamInfo, length_us
+from rsqldb_engine.api.grouping import KeyGrouping, SessionWindows
 from rsqldb_engine.api.packing import packer
 from rsqldb_engine.api.sources import Options
-from rsqldb_engine.windows import Windows
+from rsqldb_engine.core.windows import Windows
 
 if TYPE_CHECKING:
     from rsqldb_engine.api.pipeline import Pipeline
@@ -27,7 +27,7 @@ MOST_WINDOWS_A_RECORD = 100_000
 class Stream:
     """Records with the same fields. Made by a pipeline's `from_` methods."""
 
-    def __init__(self, pipeline: "Pipeline", flow: Flow) -> None:
+    def __init__(self, pipeline: "Pipeline", flow: StreamInfo) -> None:
         self._pipeline = pipeline
         self._flow = flow
 
@@ -70,7 +70,7 @@ class Stream:
             raise PipelineError("key_by takes the names of fields; a computed key needs a name, as in key_by(name=f)")
         self._flow.columns(fields)
         keys = tuple(dict.fromkeys([*fields, *computed]))
-        return KeyedStream(self._pipeline, Grouping(records.mapped(self._flow, (), computed), keys))
+        return KeyedStream(self._pipeline, KeyGrouping(records.mapped(self._flow, (), computed), keys))
 
     def to_topic(
         self,
@@ -89,33 +89,33 @@ class Stream:
         """Append each record exactly once to a file or a folder. The name's ending tells the format."""
         self._pipeline._add(sinks.to_file(self._flow, path, format, options))
 
-    def for_each(self, function: Callable[[Record], object] | Function, /) -> None:
+    def for_each(self, function: Callable[[Record], object] | UserFunction, /) -> None:
         """Call a function, which may be async, with each record. After a crash it may get the last ones again."""
         sink = sinks.CallbackSink(self._flow, as_function(function), lambda: self._pipeline._loop)
         self._pipeline._add(sinks.ending(self._flow, "callback", lambda store: sink))
 
     def collect(self) -> pl.DataFrame:
         """Run just this stream over the input so far, from its start, and give the final result. Nothing is kept."""
-        return tap.collect(self._flow, partial(self._pipeline._start_reading, "drain"))
+        return collect_sink.collect(self._flow, partial(self._pipeline._start_reading, "drain"))
 
     def __iter__(self) -> Iterator[Record]:
         """As `collect`, but gives records as they come, and follows topics until the loop is left."""
-        return tap.iterate(self._flow, partial(self._pipeline._start_reading, "follow"))
+        return collect_sink.iterate(self._flow, partial(self._pipeline._start_reading, "follow"))
 
     def __aiter__(self) -> AsyncIterator[Record]:
-        return tap.iterate_async(self._flow, partial(self._pipeline._start_reading, "follow"))
+        return collect_sink.iterate_async(self._flow, partial(self._pipeline._start_reading, "follow"))
 
     def __repr__(self) -> str:
         return f"Stream({', '.join(f'{name}: {dtype}' for name, dtype in self._flow.fields.items())})"
 
-    def _then(self, flow: Flow) -> "Stream":
+    def _then(self, flow: StreamInfo) -> "Stream":
         return Stream(self._pipeline, flow)
 
 
 class Groups:
     """What can be computed of groups of records."""
 
-    def __init__(self, pipeline: "Pipeline", grouping: Grouping) -> None:
+    def __init__(self, pipeline: "Pipeline", grouping: KeyGrouping) -> None:
         self._pipeline = pipeline
         self._grouping = grouping
 
@@ -146,7 +146,7 @@ class Groups:
     def aggregate(self, /, **aggregates: pl.Expr) -> Stream: ...
 
     @overload
-    def aggregate(self, initial: Any, function: Callable[[Any, Record], Any] | Function, /) -> Stream: ...
+    def aggregate(self, initial: Any, function: Callable[[Any, Record], Any] | UserFunction, /) -> Stream: ...
 
     def aggregate(self, /, *fold: Any, **named: pl.Expr) -> Stream:
         """Named aggregates, such as `total=pl.col("amount").sum()`; or an initial value and `function(so_far, record)`.
@@ -191,7 +191,9 @@ class KeyedStream(Groups):
 
     def session(self, gap: Duration) -> WindowedStream:
         """Windows that end when a key has had no record for longer than `gap`."""
-        return WindowedStream(self._pipeline, self._grouping.windowed(Sessions(length_us("gap", gap, least_us=1))))
+        return WindowedStream(
+            self._pipeline, self._grouping.windowed(SessionWindows(length_us("gap", gap, least_us=1)))
+        )
 
     def join(
         self,
@@ -212,8 +214,8 @@ class KeyedStream(Groups):
 
     def process(
         self,
-        on_record: Callable[[Record, Context], Any] | Function,
-        on_timer: Callable[[str, Context], Any] | Function | None = None,
+        on_record: Callable[[Record, Context], Any] | UserFunction,
+        on_timer: Callable[[str, Context], Any] | UserFunction | None = None,
     ) -> Stream:
         """Call `on_record(record, context)` and `on_timer(name, context)` in the order of time. Both yield results.
 

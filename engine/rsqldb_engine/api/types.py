@@ -14,7 +14,7 @@ from typing import Any
 import polars as pl
 
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.types import instance
 
 Fields = Mapping[str, pl.DataType]

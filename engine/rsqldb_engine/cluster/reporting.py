@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from rsqldb_engine.cluster.task import Standing
-from rsqldb_engine.runtime import tally
-from rsqldb_engine.runtime.layout import Layout
+from rsqldb_engine.cluster.task import TaskStatus
+from rsqldb_engine.runtime import metrics
+from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.report import NodeReport, SourceReport, WorkerReport
 
 
 def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport]]) -> list[NodeReport]:
     """The leader counts every message that is taken, whoever reads it."""
-    totals = reduce(tally.added_up, [*workers, leader])
+    totals = reduce(metrics.added_up, [*workers, leader])
     return [
         replace(
             total,
@@ -25,7 +25,7 @@ def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport
 
 
 def worker_reports(
-    layout: Layout, standings: Mapping[int, Standing], sources: Mapping[int, SourceReport]
+    layout: Assignment, standings: Mapping[int, TaskStatus], sources: Mapping[int, SourceReport]
 ) -> tuple[WorkerReport, ...]:
     """`sources` are those that workers read, by rank."""
     reports = []

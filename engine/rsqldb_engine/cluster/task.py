@@ -6,36 +6,36 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rsqldb_engine.cluster.assigning import placements_of
-from rsqldb_engine.cluster.feeds import Errand, Haul, WorkerFeed
-from rsqldb_engine.cluster.flow import SharedFlow
-from rsqldb_engine.cluster.shuffle import Shuffler
-from rsqldb_engine.cluster.stages import Placement
-from rsqldb_engine.connectors.elsewhere import SinkElsewhere
-from rsqldb_engine.connectors.protocols import Rows, Sink, Source, Writer
-from rsqldb_engine.runtime.commit import Committer
-from rsqldb_engine.runtime.cursor import Cursor, Progress
-from rsqldb_engine.runtime.intake import Input
-from rsqldb_engine.runtime.layout import Layout
-from rsqldb_engine.runtime.options import JobHome, JobOptions
-from rsqldb_engine.runtime.record import StepRecord
-from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.cluster.dataflow import ExchangeDataflow
+from rsqldb_engine.cluster.exchange import TopicExchange
+from rsqldb_engine.cluster.planning.assignments import placements_of
+from rsqldb_engine.cluster.planning.stages import Placement
+from rsqldb_engine.cluster.source_readers import ReadRequest, ReadResult, WorkerSourceReader
+from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, Sink, Source
+from rsqldb_engine.connectors.stubs import RemoteSinkStub
+from rsqldb_engine.runtime.checkpoint.assignment import Assignment
+from rsqldb_engine.runtime.checkpoint.committer import Committer
+from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
+from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import NodeReport
-from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.runtime.step_log import StepLog
+from rsqldb_engine.runtime.step_record import StepRecord
+from rsqldb_engine.runtime.task import StreamTask
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
 
 
-class Brief(NamedTuple):
+class TaskDescriptor(NamedTuple):
     job: str
     member: int
-    layout: Layout
+    layout: Assignment
     options: JobOptions
     rejects_topic: str
 
 
-class Standing(NamedTuple):
+class TaskStatus(NamedTuple):
     """How a task stands, as each of its answers tells."""
 
     place: str
@@ -52,7 +52,7 @@ class Standing(NamedTuple):
 def for_member(topology: Topology, placements: Sequence[Placement], member: int, workers: int) -> Topology:
     """Without the sinks that are written elsewhere."""
     nodes = (
-        replace(node, sink=SinkElsewhere())
+        replace(node, sink=RemoteSinkStub())
         if isinstance(node, SinkNode) and member not in placement.where.members(workers)
         else node
         for node, placement in zip(topology.nodes, placements, strict=True)
@@ -64,7 +64,7 @@ class ShuffleCommitter(Committer):
     """Others may replay a step that this member's checkpoint covers, and then need what it sent."""
 
     def __init__(
-        self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState, shuffler: Shuffler
+        self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState, shuffler: TopicExchange
     ) -> None:
         super().__init__(log, sources, sinks, state)
         self._shuffler = shuffler
@@ -74,14 +74,16 @@ class ShuffleCommitter(Committer):
         self._shuffler.flush()
 
 
-class Task(Run):
-    def __init__(self, brief: Brief, topology: Topology, rejects: RejectsTopic, home: JobHome, where: str) -> None:
+class WorkerTask(StreamTask):
+    def __init__(
+        self, brief: TaskDescriptor, topology: Topology, rejects: RejectsTopic, home: CheckpointStorage, where: str
+    ) -> None:
         self._where = where
         self._brief = brief
         self._home = home
         self._began_s = time.process_time()
         self._placements = placements_of(brief.layout, topology)
-        self._staged: dict[tuple[int, int], Rows | None] = {}
+        self._staged: dict[tuple[int, int], DecodedBatch | None] = {}
         super().__init__(
             brief.layout.task(brief.job, brief.member),
             for_member(topology, self._placements, brief.member, brief.layout.workers),
@@ -93,29 +95,31 @@ class Task(Run):
         self._last_logged = max((record.number for record in self._logged), default=0)
         self._left_open = self._dataflow.holds_rows_back()
 
-    def read(self, errand: Errand) -> Haul:
+    def read(self, errand: ReadRequest) -> ReadResult:
         """It may come while the step before runs."""
         feed = self._feeds[errand.rank]
-        assert isinstance(feed, WorkerFeed)
+        assert isinstance(feed, WorkerSourceReader)
         self._staged[errand.step, errand.rank], haul = feed.serve(errand)
         return haul
 
-    def run(self, record: StepRecord, behind: bool) -> Standing:
+    def run(self, record: StepRecord, behind: bool) -> TaskStatus:
         rows = [self._staged.pop((record.number, rank), None) for rank in range(len(self._feeds))]
         if record.number > self._start.step:  # Its checkpoint may be a later one than the leader's.
             own, names = self._own_part(record), (cursor.name for cursor in self._start.cursors)
-            progress = Progress(record.number, record.now_us, tuple(map(Cursor, names)))
+            progress = Progress(record.number, record.now_us, tuple(map(SourceOffsets, names)))
             messages = own.messages or record.messages
-            self._run(Input(own, rows, progress, record.number <= self._last_logged, behind, judged_messages=messages))
+            self._run(
+                MicroBatch(own, rows, progress, record.number <= self._last_logged, behind, judged_messages=messages)
+            )
         return self.standing()
 
-    def settle(self) -> Standing:
+    def settle(self) -> TaskStatus:
         """Finish writing."""
         self._writer.wait()
         self._left_open = self._dataflow.holds_rows_back()
         return self.standing()
 
-    def begin_checkpoint(self) -> Standing:
+    def begin_checkpoint(self) -> TaskStatus:
         standing = self.settle()
         assert self._checkpointer is not None
         self._checkpointer.start(self._clock())
@@ -125,9 +129,9 @@ class Task(Run):
         """It may come while later steps run."""
         self._saver.wait()
 
-    def standing(self) -> Standing:
+    def standing(self) -> TaskStatus:
         floors = zip(self._flow.floors_us, self._start.cursors, strict=True)
-        return Standing(
+        return TaskStatus(
             self._where,
             [station.report() for station in self._flow.stations],
             self._outlet.reasons,
@@ -150,16 +154,16 @@ class Task(Run):
         )
         return record._replace(moves=tuple(moves), redo=None)
 
-    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> SharedFlow:
+    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> ExchangeDataflow:
         assert log is not None
         job, member, layout, *_ = self._brief
-        shuffler = Shuffler(self._home.store, job, layout, member, Writer(log.job_id, log.epoch), lambda: None)
+        shuffler = TopicExchange(self._home.store, job, layout, member, ProducerId(log.job_id, log.epoch), lambda: None)
         self._start = start._replace(cursors=tuple(cursor.copy() for cursor in start.cursors))
-        self._flow = SharedFlow(topology, self._state.scope, seed, self._placements, shuffler)
+        self._flow = ExchangeDataflow(topology, self._state.scope, seed, self._placements, shuffler)
         return self._flow
 
-    def _make_feed(self, node: SourceNode, rank: int, cursor: Cursor, holder: str | None) -> WorkerFeed:
-        return WorkerFeed(node, rank, cursor, self._options, None)
+    def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> WorkerSourceReader:
+        return WorkerSourceReader(node, rank, cursor, self._options, None)
 
     def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
         return ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler)

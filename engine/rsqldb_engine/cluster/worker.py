@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
-from rsqldb_engine.cluster import wire
-from rsqldb_engine.cluster.gateway import Entrance, GatewayStore
-from rsqldb_engine.cluster.handover import Handover
-from rsqldb_engine.cluster.scratch import scratch_folder
-from rsqldb_engine.cluster.task import Brief, Standing, Task
-from rsqldb_engine.runtime.options import JobHome, Recipe
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.cluster.providers.scratch import scratch_folder
+from rsqldb_engine.cluster.rpc import codec
+from rsqldb_engine.cluster.rpc.store import RpcEndpoint, StoreRpcClient
+from rsqldb_engine.cluster.state_migration import StateMigration
+from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, WorkerTask
+from rsqldb_engine.runtime.options import CheckpointStorage, TopologyFactory
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 
@@ -26,19 +26,19 @@ class Worker:
 
     def __init__(self) -> None:
         self._folder = ExitStack()
-        self._disk = StateDisk(self._folder.enter_context(scratch_folder()))
-        self._entrance: Entrance | None = None
-        self._stores: list[GatewayStore] = []
+        self._disk = RocksDbBackend(self._folder.enter_context(scratch_folder()))
+        self._entrance: RpcEndpoint | None = None
+        self._stores: list[StoreRpcClient] = []
         """The first holds the job's own topics, and the last the database's. Mostly they are one."""
         self._opened = ExitStack()
-        self._task: Task | None = None
+        self._task: WorkerTask | None = None
         self._calls = 0
         self._changed = threading.Condition()
 
     def ping(self) -> None:
         return
 
-    def warm_up(self, recipe: Recipe) -> None:
+    def warm_up(self, recipe: TopologyFactory) -> None:
         """Load the code that the job needs, so that the job need not stand still for that."""
         with ExitStack() as opened, suppress(Error):  # Its run will meet the same fault, and report it.
             recipe(cast(Store, None), opened)
@@ -48,7 +48,7 @@ class Worker:
         with self._folder:
             self._disk.close()
 
-    def call(self, entrance: Entrance, method: str, *arguments: Any) -> tuple[Any, wire.Fault | None]:
+    def call(self, entrance: RpcEndpoint, method: str, *arguments: Any) -> tuple[Any, codec.Fault | None]:
         """Errors are given as values, as not all of them could be rebuilt from their arguments."""
         try:
             if method == "join":
@@ -65,16 +65,19 @@ class Worker:
                     self._calls -= 1
                     self._changed.notify_all()
         except Error as error:
-            return None, wire.to_fault(error)
+            return None, codec.to_fault(error)
 
     def _method(self, name: str) -> Callable[..., Any]:
         own: dict[str, Callable[..., Any]] = {"open": self._open, "hand_over": self._hand_over}
         return own.get(name) or getattr(self._task, name)
 
-    def _join(self, entrance: Entrance, recipe: Recipe) -> None:
+    def _join(self, entrance: RpcEndpoint, recipe: TopologyFactory) -> None:
         self._leave()
-        self._stores = [GatewayStore(entrance, number) for number in range(entrance.stores)]
-        self._home, self._database = JobHome(cast(Store, self._stores[0]), self._disk), cast(Store, self._stores[-1])
+        self._stores = [StoreRpcClient(entrance, number) for number in range(entrance.stores)]
+        self._home, self._database = (
+            CheckpointStorage(cast(Store, self._stores[0]), self._disk),
+            cast(Store, self._stores[-1]),
+        )
         self._recipe, self._entrance = recipe, entrance
 
     def _leave(self) -> None:
@@ -86,17 +89,17 @@ class Worker:
             self._task = None
             self._opened.close()
 
-    def _open(self, brief: Brief) -> Standing:
+    def _open(self, brief: TaskDescriptor) -> TaskStatus:
         rejects = RejectsTopic(self._database, brief.rejects_topic)
         topology, where = (
             self._recipe(self._database, self._opened),
             f"{self._stores[0].own_host()}, process {os.getpid()}",
         )
-        self._task = Task(brief, topology, rejects, self._home, where)
+        self._task = WorkerTask(brief, topology, rejects, self._home, where)
         self._opened.callback(self._task.close)
         return self._task.standing()
 
-    def _hand_over(self, brief: Brief) -> None:
+    def _hand_over(self, brief: TaskDescriptor) -> None:
         topology, limit_bytes = self._recipe(self._database, self._opened), brief.options.memory_limit_bytes
-        handover = Handover(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
+        handover = StateMigration(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
         (handover.shed if brief.layout.gained else handover.gain)()

@@ -4,13 +4,13 @@ import sys
 
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.changes import OP, label_changes
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.options import flag
-from rsqldb_engine.formats.protocols import Writing
-from rsqldb_engine.step import Step
+from rsqldb_engine.formats.protocols import EncodeOptions
 
 OPTIONS = frozenset({"print-identifier", "standard-error"})
 
@@ -19,7 +19,7 @@ _VISIBLE = {chr(code): repr(chr(code))[1:-1] for code in (*range(32), *range(127
 
 
 class PrintSink(Sink):
-    def __init__(self, writing: Writing) -> None:
+    def __init__(self, writing: EncodeOptions) -> None:
         self._aliases = {name: f"column{number}" for number, name in enumerate(writing.columns)} | {WEIGHT: WEIGHT}
         self._key = writing.key and [self._aliases[name] for name in writing.key]
         self._to_standard_error = flag(writing.options, "standard-error")

@@ -14,13 +14,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.batch import INSTANT
-from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.formats.options import choice, duration_ms, flag, whole_number
-from rsqldb_engine.formats.protocols import FormatError, Reading
+from rsqldb_engine.formats.protocols import DecodeOptions, FormatError
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.types import instance
-from rsqldb_engine.state.arrays import frame_of
 
 _FIELD_OPTIONS = ("kind", "min", "max", "max-past", "length", "var-len", "start", "end", "null-rate")
 _TICK_US = 100_000
@@ -42,7 +42,7 @@ class DatagenSource(Source):
     name = "datagen"
     unit = "rows"
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: DecodeOptions) -> None:
         options = reading.options
         self._reading = reading
         self._rate = whole_number(options, "rows-per-second", 10_000, least=1)
@@ -68,18 +68,18 @@ class DatagenSource(Source):
         tick_us = self._tick_us()
         return None if (self._first_row or 0) + self._due(tick_us) >= self._total else tick_us + _TICK_US
 
-    def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> RawBatch | None:
         if len(until) > 2 and self._first_row is None:
             self._first_row = start[0]
         count = min(self.backlog(shard, start, until), max_rows, max(int(max_bytes // self._row_bytes), 1))
         if count <= 0:
             return None
-        return Piece(shard, (start[0] + count, until[1]), count, int(count * self._row_bytes), start[0])
+        return RawBatch(shard, (start[0] + count, until[1]), count, int(count * self._row_bytes), start[0])
 
     def backlog(self, shard: Shard, start: Place, until: Place) -> int:
         return min(until[0] + ((self._first_row or 0) if len(until) > 2 else 0), self._total) - start[0]
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         frames = [self._rows(piece.payload, piece.count, piece.end[1]) for piece in pieces]
         frame = pl.concat(frames) if frames[0].width else pl.DataFrame(height=sum(piece.count for piece in pieces))
 
@@ -87,7 +87,7 @@ class DatagenSource(Source):
             unknown = pl.lit(None, pl.String)
             return pl.select(shard=unknown, offset=index + pieces[0].payload + 1, message=unknown)
 
-        return Rows(frame, describe)
+        return DecodedBatch(frame, describe)
 
     def _tick_us(self) -> int:
         """The time, in ticks from the first look, so that a job takes a step for each tick and not for each row."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rsqldb_engine.connectors.protocols import Piece, Shard
+from rsqldb_engine.connectors.protocols import RawBatch, Shard
 from rsqldb_engine.connectors.topics import TopicPosition, TopicSource
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_storage.messages import Messages
@@ -18,13 +18,13 @@ class KeyedTopicSource(TopicSource):
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
-    ) -> Piece | None:
+    ) -> RawBatch | None:
         if start != self.beginning(shard) or start[0] != until[0] or start[1] >= until[1]:
             return super().read(shard, start, until, max_rows, max_bytes)
         messages = Messages.concat([self._latest(int(shard), key, until[1]) for key in self._keys])
         assert messages.offsets is not None
         messages = messages.take(messages.offsets.argsort())
-        return Piece(shard, until, len(messages), messages.size_bytes, messages)
+        return RawBatch(shard, until, len(messages), messages.size_bytes, messages)
 
     def _latest(self, shard: int, key: bytes, end_offset: int) -> Messages:
         """The key may have been written again since the reader saw the topic's end."""

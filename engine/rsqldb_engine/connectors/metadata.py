@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.batch import INSTANT
 from rsqldb_engine.connectors.subtopics import names_of
+from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages, Values
 

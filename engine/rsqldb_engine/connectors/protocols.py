@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import polars as pl
 
-from rsqldb_engine.errors import JobError
-from rsqldb_engine.step import Step
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.step import Step
 
 Shard = int | str
 """A part of a source that keeps its order and has its own watermark."""
@@ -20,7 +20,7 @@ INDEX = "_index"
 
 
 @dataclass(frozen=True)
-class Piece:
+class RawBatch:
     """Consecutive messages of one shard, not yet decoded."""
 
     shard: Shard
@@ -33,7 +33,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Rows:
+class DecodedBatch:
     """Decoded pieces. Their messages are numbered from 0, piece after piece."""
 
     frame: pl.DataFrame
@@ -62,7 +62,7 @@ class Source(Protocol):
     def ends(self) -> Mapping[Shard, Position]:
         """Every shard there is now, with its present end. Only `read` interprets it, as `until`."""
 
-    def read(self, shard: Shard, start: Position, until: Position, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, shard: Shard, start: Position, until: Position, max_rows: int, max_bytes: int) -> RawBatch | None:
         """The next messages, within the limits but at least one, or None if there is none before `until`.
 
         `until` comes from `ends`, or is the end of an earlier piece: to replay a step, the loop reads from where the
@@ -70,7 +70,7 @@ class Source(Protocol):
         messages at `start` are gone.
         """
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         """Called off the operators' thread, with at least one message. A shard's pieces are adjacent and in order."""
 
     def backlog(self, shard: Shard, start: Position, until: Position) -> int:
@@ -122,7 +122,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Writer:
+class ProducerId:
     """Who writes, for a sink that must not take the same output twice."""
 
     name: str
@@ -134,7 +134,7 @@ class Writer:
 
 
 class Sink(Protocol):
-    def open(self, writer: Writer | None) -> None:
+    def open(self, writer: ProducerId | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""
         return
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
 
 
 class RowsSource(Source):
@@ -20,18 +20,18 @@ class RowsSource(Source):
     def ends(self) -> Mapping[Shard, int]:
         return {0: self._frame.height}
 
-    def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:
         count = min(until - start, max_rows)
-        return Piece(shard, start + count, count, 0, start) if count > 0 else None
+        return RawBatch(shard, start + count, count, 0, start) if count > 0 else None
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         start = pieces[0].payload
 
         def describe(index: pl.Series) -> pl.DataFrame:
             unknown = pl.lit(None, pl.String)
             return pl.select(shard=unknown, offset=index + start + 1, message=unknown)
 
-        return Rows(self._frame.slice(start, pieces[-1].end - start), describe)
+        return DecodedBatch(self._frame.slice(start, pieces[-1].end - start), describe)
 
     def backlog(self, shard: Shard, start: int, until: int) -> int:
         return until - start

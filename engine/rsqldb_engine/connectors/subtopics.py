@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import Piece
+from rsqldb_engine.connectors.protocols import RawBatch
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages
 
@@ -37,7 +37,7 @@ def names_of(topic: str, messages: Messages) -> pl.Series:
     return pl.select(pl.when(is_name).then(key).otherwise(pl.lit(topic))).to_series()
 
 
-def matching(piece: Piece, topic_filter: str) -> Piece:
+def matching(piece: RawBatch, topic_filter: str) -> RawBatch:
     """The piece, less the messages whose names the filter does not match."""
     messages: Messages = piece.payload
     matches = names_of(root_of(topic_filter), messages).str.contains(_pattern(topic_filter))

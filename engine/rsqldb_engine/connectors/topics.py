@@ -9,21 +9,21 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.metadata import Metadata, read_metadata, with_metadata
-from rsqldb_engine.connectors.protocols import Piece, Rows, Shard, Sink, Source, Writer
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.errors import DataLossError
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
-from rsqldb_engine.step import Step
 from rsqldb_storage.brokers.refusals import refusals
 from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Bounds, Store
 
-__all__ = ["Appender", "Metadata", "Place", "TopicSink", "TopicSource", "medium_of"]
+__all__ = ["Appender", "Metadata", "StartupMode", "TopicSink", "TopicSource", "medium_of"]
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -32,7 +32,7 @@ TopicPosition = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Place:
+class StartupMode:
     """Where in each shard a job starts or ends."""
 
     kind: Literal["earliest", "latest", "offset", "time", "group", "group-or-latest"] = "earliest"
@@ -55,8 +55,8 @@ class TopicSource(Source):
         decoder: Decoder,
         *,
         metadata: Mapping[str, Metadata] | None = None,
-        start: Place | None = None,
-        end: Place | None = None,
+        start: StartupMode | None = None,
+        end: StartupMode | None = None,
         tags: str | None = None,
         topic_filter: str | None = None,
         group: str | None = None,
@@ -71,8 +71,8 @@ class TopicSource(Source):
         self._store = store
         self._decoder = decoder
         self._metadata = metadata or {}
-        self._start = start or Place("earliest")
-        self._end = end or Place("latest")
+        self._start = start or StartupMode("earliest")
+        self._end = end or StartupMode("latest")
         self._tags = tags
         self._filter = topic_filter
 
@@ -80,29 +80,29 @@ class TopicSource(Source):
         return medium_of(self._store, self.name)
 
     def starts(self) -> Mapping[Shard, TopicPosition]:
-        return self._positions(self._start, otherwise=Place("earliest"))
+        return self._positions(self._start, otherwise=StartupMode("earliest"))
 
     def ends(self) -> Mapping[Shard, TopicPosition]:
-        return self._positions(self._end, otherwise=Place("latest"))
+        return self._positions(self._end, otherwise=StartupMode("latest"))
 
     def beginning(self, shard: Shard) -> TopicPosition:
         return self._store.topic(self.name).id, self._store.bounds(self.name, int(shard)).first_offset
 
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> TopicPosition:
-        place = Place("offset", offset or 0) if time_us is None else Place("time", time_us)
+        place = StartupMode("offset", offset or 0) if time_us is None else StartupMode("time", time_us)
         bounds = self._store.bounds(self.name, int(shard))
         return self._store.topic(self.name).id, max(self._offset(int(shard), place, bounds), bounds.first_offset)
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
-    ) -> Piece | None:
+    ) -> RawBatch | None:
         topic = self._store.topic(self.name)
         if start[0] != topic.id and topic.config.storage_type == "memory":
             start = self.beginning(shard)  # Each process finds such a topic empty, as is expected of it.
         topic_id, offset = start
         if topic_id != topic.id:
             text = f"topic '{self.name}' was dropped and made again after the job read shard {shard} to offset {offset}"
-            raise GapError(text, self.beginning(shard) if until[0] != topic_id else until)
+            raise DataLossError(text, self.beginning(shard) if until[0] != topic_id else until)
         if until[0] != topic_id:
             return None
         if offset >= until[1]:
@@ -120,14 +120,14 @@ class TopicSource(Source):
                 lean=not self._metadata,
             )
         except ExpiredError as error:
-            raise GapError(str(error), (topic_id, min(error.first_offset, until[1]))) from None
+            raise DataLossError(str(error), (topic_id, min(error.first_offset, until[1]))) from None
         if page.next_offset <= offset:
             return None
         end = topic_id, min(page.next_offset, until[1])
-        piece = Piece(shard, end, len(page.messages), page.messages.size_bytes, page.messages)
+        piece = RawBatch(shard, end, len(page.messages), page.messages.size_bytes, page.messages)
         return subtopics.matching(piece, self._filter) if self._filter else piece
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         messages: Messages = pieces[0].payload if len(pieces) == 1 else Messages.concat([p.payload for p in pieces])
         shards, counts = [piece.shard for piece in pieces], [piece.count for piece in pieces]
         decoded = self._decoder.decode(messages.values, messages.keys)
@@ -142,7 +142,7 @@ class TopicSource(Source):
             shard = pl.Series(np.repeat(shards, counts)[places]).cast(pl.String)
             return pl.DataFrame({"shard": shard, "offset": chosen.offsets, "message": readable(chosen.values)})
 
-        return Rows(frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(frame, describe, decoded.index, decoded.faults)
 
     def backlog(self, shard: Shard, start: TopicPosition, until: TopicPosition) -> int:
         return self._store.distance(self.name, start[1] if start[0] == until[0] else 0, until[1])
@@ -184,9 +184,9 @@ class TopicSource(Source):
         next_offset = self._store.bounds(self.name, shard).next_offset
         if position[1] > next_offset:
             text = f"topic '{self.name}', shard {shard}, ends at offset {next_offset}, but the job is at {position[1]}"
-            raise GapError(text, self.beginning(shard))
+            raise DataLossError(text, self.beginning(shard))
 
-    def _positions(self, place: Place, otherwise: Place) -> dict[Shard, TopicPosition]:
+    def _positions(self, place: StartupMode, otherwise: StartupMode) -> dict[Shard, TopicPosition]:
         if not self._is_outside and not self._store.has_topic(self.name):
             return {}
         try:
@@ -196,18 +196,20 @@ class TopicSource(Source):
                 raise
             return {}
         if place.kind.startswith("group"):
-            otherwise = Place("earliest" if place.kind == "group" else "latest")
-            place = Place("offset", self._store.group_offsets(str(self._group), self.name))
+            otherwise = StartupMode("earliest" if place.kind == "group" else "latest")
+            place = StartupMode("offset", self._store.group_offsets(str(self._group), self.name))
         places = dict.fromkeys(range(len(bounds)), place)
         if isinstance(by_shard := place.value, Mapping):
-            places = {shard: Place("offset", by_shard[shard]) if shard in by_shard else otherwise for shard in places}
+            places = {
+                shard: StartupMode("offset", by_shard[shard]) if shard in by_shard else otherwise for shard in places
+            }
         return {shard: (topic_id, self._offset(shard, at, bounds[shard])) for shard, at in places.items()}
 
-    def _offset(self, shard: int, place: Place, bounds: Bounds) -> int:
+    def _offset(self, shard: int, place: StartupMode, bounds: Bounds) -> int:
         match place:
-            case Place("time", int(time_us)):
+            case StartupMode("time", int(time_us)):
                 return self._store.offset_for_time(self.name, shard, -(-time_us // 1000))
-            case Place("offset", int(offset)):
+            case StartupMode("offset", int(offset)):
                 return min(offset, bounds.next_offset)
         return bounds.first_offset if place.kind == "earliest" else bounds.next_offset
 
@@ -240,7 +242,7 @@ class TopicSink(Sink):
     def medium(self) -> object:
         return self._appender.medium()
 
-    def open(self, writer: Writer | None) -> None:
+    def open(self, writer: ProducerId | None) -> None:
         self._appender.create()
         self._appender.writer = writer and replace(
             writer, name=self._store.writer_name(self._topic, writer.job, writer.name)
@@ -289,7 +291,7 @@ class Appender:
 
     def __init__(self, store: Store, topic: str, config: TopicConfig | None = None) -> None:
         self.topic = topic
-        self.writer: Writer | None = None
+        self.writer: ProducerId | None = None
         self._store = store
         self._config = config
 

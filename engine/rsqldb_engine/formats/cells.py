@@ -5,14 +5,14 @@ import polars as pl
 
 from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.json.columns import ColumnReader
-from rsqldb_engine.formats.json.grammar import ARRAY, find_items
 from rsqldb_engine.formats.json.parser import open_documents
+from rsqldb_engine.formats.json.tokenizer import ARRAY, find_items
 from rsqldb_engine.formats.parsed import Faults, faults_at, misfit, nulls
 from rsqldb_engine.formats.spans import Spans, values_of
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.value_format import ValueFormat
 
 
-def read_cells(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place: str) -> tuple[pl.Series, Faults]:
+def read_cells(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat, place: str) -> tuple[pl.Series, Faults]:
     if dtype.is_nested():
         return _read_nested(text, dtype, spelling, place)
     column = read_text(text, dtype, spelling)
@@ -22,7 +22,7 @@ def read_cells(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place: s
     return column, faults_at(unread.to_numpy(), misfit(place, "'" + text.filter(unread) + "'", dtype, spelling))
 
 
-def _read_nested(text: pl.Series, dtype: pl.DataType, spelling: Spelling, place: str) -> tuple[pl.Series, Faults]:
+def _read_nested(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat, place: str) -> tuple[pl.Series, Faults]:
     """In brackets, a cell that holds one JSON value is a valid array of one element."""
     if text.null_count() == len(text):
         return nulls(dtype, len(text)), []

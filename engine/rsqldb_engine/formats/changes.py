@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
 
 OP = "_op"
 ROW = "_row"

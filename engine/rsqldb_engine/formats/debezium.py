@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
 from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.formats.changes import AFTER, BEFORE, DELETE, OP, ROW, order_changes
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
@@ -14,10 +14,10 @@ from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.json.writer import JsonWriter, lines
 from rsqldb_engine.formats.options import flag
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, parse_in_blocks
-from rsqldb_engine.formats.protocols import Decoded, Encoded, Field, Reading, Writing
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, EncodeOptions, Field
 from rsqldb_engine.formats.spans import Spans, cut, without_carriage_returns
-from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.upserts import key_writer
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages, Values
 
@@ -28,13 +28,13 @@ _NO_BEFORE = "the change has no 'before' row; in PostgreSQL, set the table's REP
 
 
 class DebeziumDecoder:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: DecodeOptions) -> None:
         flag(reading.options, SCHEMA_OPTION)  # Each message shows whether it has the envelope.
         self._reading = reading
         self._before = [Field(each.name, f"_before{n}", each.dtype) for n, each in enumerate(reading.fields)]
         key = [(self._before[reading.fields.index(each)].column, each.column) for each in reading.key_fields()]
         self._parser = _EventParser(
-            reading, self._before, key, Spelling.of(reading.options, reading.zone, epoch_days=True)
+            reading, self._before, key, ValueFormat.of(reading.options, reading.zone, epoch_days=True)
         )
         flags = [Field(name, name, pl.Boolean()) for name in (_REMOVES, _ADDS)]
         self._event_fields = [*self._before, *reading.fields, *flags]
@@ -54,11 +54,11 @@ class DebeziumDecoder:
 class _EventParser:
     """Gives a row for each event: its two rows side by side, and which of them count."""
 
-    reading: Reading
+    reading: DecodeOptions
     before: list[Field]
     key: list[tuple[str, str]]
     """Each key column's name before and after."""
-    spelling: Spelling
+    spelling: ValueFormat
 
     def parse(self, values: Values) -> Parsed:
         data, documents, faults = open_documents(values)
@@ -108,7 +108,7 @@ def _only(spans: Spans, where: Mask) -> Spans:
 
 
 class DebeziumEncoder:
-    def __init__(self, writing: Writing) -> None:
+    def __init__(self, writing: EncodeOptions) -> None:
         self._writer = JsonWriter(writing.columns, writing.shown_zone)
         self._key = writing.key
         self._key_writer = key_writer(writing)

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 import polars as pl
 
 from rsqldb_engine.formats import times
-from rsqldb_engine.formats.spelling import Attempt, Spelling, computed, first_reading
+from rsqldb_engine.formats.value_format import Attempt, ValueFormat, computed, first_reading
 
 _TEXT = pl.first()
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -13,11 +13,11 @@ _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("
 
 def from_text(text: pl.Expr, dtype: pl.DataType, zone: str = "UTC") -> pl.Expr:
     """For casts to any type that is not nested. An integer's text must be a whole number, and bytes are base64."""
-    read = partial(read_text, dtype=dtype, spelling=Spelling(zone))
+    read = partial(read_text, dtype=dtype, spelling=ValueFormat(zone))
     return text.cast(pl.String).map_batches(read, return_dtype=dtype, is_elementwise=True)
 
 
-def read_text(text: pl.Series, dtype: pl.DataType, spelling: Spelling) -> pl.Series:
+def read_text(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat) -> pl.Series:
     match dtype:
         case pl.String():
             return text
@@ -35,7 +35,7 @@ def read_text(text: pl.Series, dtype: pl.DataType, spelling: Spelling) -> pl.Ser
 
 
 @lru_cache(maxsize=256)
-def _attempts(dtype: pl.DataType, spelling: Spelling) -> list[Attempt]:
+def _attempts(dtype: pl.DataType, spelling: ValueFormat) -> list[Attempt]:
     trimmed = _TEXT.str.strip_chars()
     attempts: list[Attempt | pl.Expr]
     match dtype:
@@ -80,7 +80,7 @@ def _decimal(text: pl.Expr, dtype: pl.Decimal) -> pl.Expr:
     return nudged.cast(dtype, strict=False)
 
 
-def _epoch_ms(spelling: Spelling, text: pl.Series) -> pl.Series:
+def _epoch_ms(spelling: ValueFormat, text: pl.Series) -> pl.Series:
     written = computed(text, pl.when(_TEXT.cast(pl.Float64, strict=False).is_null()).then(_TEXT.str.strip_chars()))
     written = computed(written, pl.when(_TEXT.str.contains(r"^.+[-/: ]")).then(_TEXT))
     return read_text(written, pl.Datetime("us", "UTC"), spelling).to_physical() // 1000

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
@@ -13,9 +14,8 @@ from rsqldb_engine.formats.json.writer import json_object
 from rsqldb_engine.formats.parsed import Parsed, faults_at
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import cut, values_of, without_carriage_returns
-from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.to_text import to_text
-from rsqldb_engine.state.arrays import frame_of
+from rsqldb_engine.formats.value_format import ValueFormat, overlay
 from rsqldb_storage.format.values import Values
 
 
@@ -48,7 +48,7 @@ class KeyWriter:
         return values_of(keys)
 
 
-def parse_keys(keys: Values, fields: Sequence[Field], spelling: Spelling) -> Parsed:
+def parse_keys(keys: Values, fields: Sequence[Field], spelling: ValueFormat) -> Parsed:
     data, documents, faults = open_documents(keys)
     members = find_members(data, documents, tuple(field.name for field in fields))
     named = np.logical_and.reduce([spans.is_filled() for spans in members.values])

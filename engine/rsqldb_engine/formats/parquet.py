@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import readable, values_of
-from rsqldb_engine.formats.spelling import Spelling, computed
-from rsqldb_engine.state.arrays import frame_of
+from rsqldb_engine.formats.value_format import ValueFormat, computed
 
 
 def stored_names(fields: Sequence[Field], stored: Sequence[str]) -> dict[str, str]:
@@ -21,7 +21,7 @@ def stored_names(fields: Sequence[Field], stored: Sequence[str]) -> dict[str, st
     return {name: name if name in stored else lowered[name.lower()] for name in matched}
 
 
-def convert(stored: Mapping[str, pl.Series], height: int, fields: Sequence[Field], spelling: Spelling) -> Parsed:
+def convert(stored: Mapping[str, pl.Series], height: int, fields: Sequence[Field], spelling: ValueFormat) -> Parsed:
     """`stored` has the file's columns under the fields' names."""
     columns, faults = [], []
     for field in fields:
@@ -31,7 +31,7 @@ def convert(stored: Mapping[str, pl.Series], height: int, fields: Sequence[Field
     return Parsed(frame_of(columns, height), np.zeros(height, np.bool_), faults)
 
 
-def _column(stored: pl.Series, field: Field, spelling: Spelling) -> tuple[pl.Series, Faults]:
+def _column(stored: pl.Series, field: Field, spelling: ValueFormat) -> tuple[pl.Series, Faults]:
     """A value of another type goes through its text, so that it converts, or fails, as in any other format."""
     if stored.dtype == field.dtype:
         return stored, []

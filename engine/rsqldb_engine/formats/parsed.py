@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.step import REASON
+from rsqldb_engine.core.thread_pool import ThreadPool
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Field
 from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf8
-from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.times import time_hint
-from rsqldb_engine.pool import Pool
-from rsqldb_engine.state.arrays import frame_of
-from rsqldb_engine.step import REASON
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
 
 Faults = list[pl.DataFrame]
@@ -29,7 +29,7 @@ np.empty(4 * BLOCK_BYTES, np.uint8)
 
 # numpy lets go of the interpreter's lock in each pass, so a few threads do parse blocks side by side.
 _THREADS = min(pl.thread_pool_size(), 4)
-_PARSERS = Pool(_THREADS, "parser")
+_PARSERS = ThreadPool(_THREADS, "parser")
 _LEAST_SHARE_BYTES = 1 << 20
 
 _SHOWN_CHARACTERS = 60
@@ -119,7 +119,7 @@ def first_faults(faults: Faults) -> pl.DataFrame | None:
     return pl.concat(faults).unique(INDEX, keep="first", maintain_order=True).sort(INDEX)
 
 
-def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: Spelling) -> pl.Series:
+def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: ValueFormat) -> pl.Series:
     """Why each text is no value of the type."""
     value = pl.first().fill_null("")
     shown = pl.when(value.str.len_chars() > _SHOWN_CHARACTERS).then(value.str.head(_SHOWN_CHARACTERS) + "...")

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import polars as pl
 
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.core.errors import JobError
 from rsqldb_storage.messages import Messages, Values
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -27,7 +27,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DecodeOptions:
     """What to decode."""
 
     fields: tuple[Field, ...]
@@ -52,7 +52,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Writing:
+class EncodeOptions:
     """What to encode."""
 
     columns: Mapping[str, pl.DataType]

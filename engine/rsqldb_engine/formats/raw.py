@@ -8,21 +8,21 @@ import polars as pl
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Parsed, set_aside_invalid_text
-from rsqldb_engine.formats.protocols import Field, FormatError, Reading, Writing
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.spans import Spans, cut, values_of
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Values
 
 
 @dataclass(frozen=True)
 class RawParser:
     field: Field | None
-    spelling: Spelling
+    spelling: ValueFormat
 
     @staticmethod
-    def of(reading: Reading) -> "RawParser":
+    def of(reading: DecodeOptions) -> "RawParser":
         _require_one(reading.names or [""])
-        return RawParser(reading.fields[0] if reading.fields else None, Spelling.of(reading.options, reading.zone))
+        return RawParser(reading.fields[0] if reading.fields else None, ValueFormat.of(reading.options, reading.zone))
 
     def parse(self, values: Values) -> Parsed:
         missing = values.is_missing()
@@ -38,7 +38,7 @@ class RawParser:
 
 
 class RawWriter:
-    def __init__(self, writing: Writing) -> None:
+    def __init__(self, writing: EncodeOptions) -> None:
         _require_one(writing.columns)
         [(self._name, dtype)] = writing.columns.items()
         self._text = pl.first() if dtype == pl.Binary else plain_text(pl.first(), dtype, writing.shown_zone)

@@ -14,45 +14,45 @@ from rsqldb_engine.formats.debezium import SCHEMA_OPTION, DebeziumDecoder, Debez
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
-from rsqldb_engine.formats.protocols import Decoder, Encoder, FormatError, Reading, Writing
+from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder, FormatError
 from rsqldb_engine.formats.raw import RawParser, RawWriter
-from rsqldb_engine.formats.spelling import TIME_OPTIONS, Spelling
 from rsqldb_engine.formats.upserts import RowDecoder, RowEncoder
+from rsqldb_engine.formats.value_format import TIME_OPTIONS, ValueFormat
 
 
 @dataclass(frozen=True)
 class _Format:
-    decoder: Callable[[Reading], Decoder]
-    encoder: Callable[[Writing], Encoder]
+    decoder: Callable[[DecodeOptions], Decoder]
+    encoder: Callable[[EncodeOptions], Encoder]
     options: frozenset[str]
 
 
-def _json_decoder(reading: Reading) -> Decoder:
-    return RowDecoder(JsonParser(reading.fields, Spelling.of(reading.options, reading.zone)), reading)
+def _json_decoder(reading: DecodeOptions) -> Decoder:
+    return RowDecoder(JsonParser(reading.fields, ValueFormat.of(reading.options, reading.zone)), reading)
 
 
-def _json_encoder(writing: Writing) -> Encoder:
+def _json_encoder(writing: EncodeOptions) -> Encoder:
     return RowEncoder(JsonWriter(writing.columns, writing.shown_zone), writing)
 
 
-def _csv_decoder(reading: Reading) -> Decoder:
+def _csv_decoder(reading: DecodeOptions) -> Decoder:
     cells = dialect.Dialect.of(reading.options, reading.names)
     return RowDecoder(CsvParser(reading.fields, cells, reading.options, reading.zone), reading)
 
 
-def _avro_decoder(reading: Reading) -> Decoder:
+def _avro_decoder(reading: DecodeOptions) -> Decoder:
     from rsqldb_engine.formats.avro.parser import AvroParser
 
     return RowDecoder(AvroParser(reading), reading)
 
 
-def _avro_encoder(writing: Writing) -> Encoder:
+def _avro_encoder(writing: EncodeOptions) -> Encoder:
     from rsqldb_engine.formats.avro.encoder import AvroEncoder
 
     return AvroEncoder(writing)
 
 
-def _only_in_files(_: Reading | Writing) -> NoReturn:
+def _only_in_files(_: DecodeOptions | EncodeOptions) -> NoReturn:
     raise FormatError("The format 'parquet' is for files; set 'connector' = 'filesystem'.")
 
 
@@ -108,12 +108,12 @@ def with_schema(
         return options
     from rsqldb_engine.formats.avro.schema import derive
 
-    return {**options, SCHEMA_OPTIONS[0]: derive(columns, not_null, Spelling.of(options, "UTC").unit)}
+    return {**options, SCHEMA_OPTIONS[0]: derive(columns, not_null, ValueFormat.of(options, "UTC").unit)}
 
 
-def decoder(reading: Reading) -> Decoder:
+def decoder(reading: DecodeOptions) -> Decoder:
     return _FORMATS[format_name(reading.options)].decoder(reading)
 
 
-def encoder(writing: Writing) -> Encoder:
+def encoder(writing: EncodeOptions) -> Encoder:
     return _FORMATS[format_name(writing.options)].encoder(writing)

@@ -4,9 +4,9 @@ from functools import lru_cache, partial
 
 import polars as pl
 
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.formats.spelling import UNITS_NS, Attempt, Spelling, computed, first_reading
-from rsqldb_engine.zones import DAY_US
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.zones import DAY_US
+from rsqldb_engine.formats.value_format import UNITS_NS, Attempt, ValueFormat, computed, first_reading
 
 _YEAR_1_US, _YEAR_1000_US, _YEAR_10000_US = -719_162 * DAY_US, -354_285 * DAY_US, 2_932_897 * DAY_US
 _MONTHS = "january february march april may june july august september october november december"
@@ -32,16 +32,16 @@ _TEXT = pl.first()
 _TRIED_FIRST = 32
 
 
-def read_timestamps(text: pl.Series, spelling: Spelling, *, instants: bool) -> pl.Series:
+def read_timestamps(text: pl.Series, spelling: ValueFormat, *, instants: bool) -> pl.Series:
     """As instants, or as local times. The session's zone converts whichever are of the other kind."""
     return first_reading(text, _timestamp_attempts(spelling, instants)).cast(INSTANT if instants else TIMESTAMP)
 
 
-def read_dates(text: pl.Series, spelling: Spelling) -> pl.Series:
+def read_dates(text: pl.Series, spelling: ValueFormat) -> pl.Series:
     return first_reading(text, _date_attempts(spelling)).cast(pl.Date)
 
 
-def read_times(text: pl.Series, spelling: Spelling) -> pl.Series:
+def read_times(text: pl.Series, spelling: ValueFormat) -> pl.Series:
     parts = computed(text, _groups(_CLOCK + "z?")).struct.unnest()
     time_ns = parts.select(pl.when(pl.col("h").is_not_null()).then(_clock_us() * 1000)).to_series()
     if spelling.in_message:
@@ -52,7 +52,7 @@ def read_times(text: pl.Series, spelling: Spelling) -> pl.Series:
     return time_ns.cast(pl.Time)
 
 
-def read_durations(text: pl.Series, spelling: Spelling) -> pl.Series:
+def read_durations(text: pl.Series, spelling: ValueFormat) -> pl.Series:
     """As they are written, `+1 02:03:04.000`; in a message, also as a number."""
     pattern = r"(?<sign>[+-])?(?:(?<d>[0-9]{1,8}) )?" + _CLOCK
     sign = pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
@@ -63,7 +63,7 @@ def read_durations(text: pl.Series, spelling: Spelling) -> pl.Series:
     return lengths_us.cast(pl.Duration("us"))
 
 
-def time_hint(text: pl.Expr, spelling: Spelling) -> pl.Expr:
+def time_hint(text: pl.Expr, spelling: ValueFormat) -> pl.Expr:
     """What to do about a date that could not be read; null where there is no advice."""
     unordered = text.str.contains(r"^\s*(0?[1-9]|1[0-2])[-/](0?[1-9]|1[0-2])[-/][0-9]{4}\b")
     return (
@@ -94,7 +94,7 @@ def as_local(instant_us: pl.Expr, zone: str) -> pl.Expr:
 
 
 @lru_cache(maxsize=64)
-def _timestamp_attempts(spelling: Spelling, instants: bool) -> list[Attempt]:
+def _timestamp_attempts(spelling: ValueFormat, instants: bool) -> list[Attempt]:
     from_local = as_instant(_TEXT, spelling.zone) if instants else _TEXT
     from_instant = _TEXT if instants else as_local(_TEXT, spelling.zone)
 
@@ -135,7 +135,7 @@ def _timestamp_attempts(spelling: Spelling, instants: bool) -> list[Attempt]:
 
 
 @lru_cache(maxsize=64)
-def _date_attempts(spelling: Spelling) -> list[Attempt]:
+def _date_attempts(spelling: ValueFormat) -> list[Attempt]:
     def iso(text: pl.Series) -> pl.Series:
         days = text.str.to_date("%Y-%m-%d", strict=False).to_physical().cast(pl.Int64)
         return _within(days, _YEAR_1000_US // DAY_US, _YEAR_10000_US // DAY_US - 1)
@@ -176,7 +176,7 @@ def _uniform(zone: str | None, text: pl.Series) -> pl.Series:
     return pl.Series(dtype=pl.Int64).clear(len(text))
 
 
-def _patterns(spelling: Spelling) -> list[str]:
+def _patterns(spelling: ValueFormat) -> list[str]:
     return [_YEAR_FIRST, _COMPACT, _YEAR_LAST, _DAY_THEN_NAME, _NAME_THEN_DAY] if spelling.in_message else [_YEAR_FIRST]
 
 
@@ -215,7 +215,7 @@ def _clock_us() -> pl.Expr:
     return pl.when(valid).then(((hour * 60 + minute) * 60 + second) * 1_000_000 + fraction_us)
 
 
-def _written(pattern: str, spelling: Spelling, text: pl.Series) -> pl.DataFrame:
+def _written(pattern: str, spelling: ValueFormat, text: pl.Series) -> pl.DataFrame:
     """`local_us`, the time as it is written, and `offset_us` where the text gives one."""
     parts = computed(text, _groups(pattern)).struct.unnest()
     if parts["y"].null_count() == len(text):

@@ -4,9 +4,9 @@ from functools import partial
 
 import polars as pl
 
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.formats.times import as_local
-from rsqldb_engine.zones import DAY_US
 
 
 def to_text(value: pl.Expr, dtype: pl.DataType, zone: str | None = "UTC") -> pl.Expr:

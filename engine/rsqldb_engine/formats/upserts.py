@@ -5,12 +5,12 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.formats.changes import BEFORE, DELETE, OP, ROW, order_changes
 from rsqldb_engine.formats.keys import KeyWriter, parse_keys
 from rsqldb_engine.formats.parsed import Parsed, Parser, moved, parse_in_blocks
-from rsqldb_engine.formats.protocols import Decoded, Encoded, FormatError, Reading, Writing
-from rsqldb_engine.formats.spelling import Spelling, overlay
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, EncodeOptions, FormatError
+from rsqldb_engine.formats.value_format import ValueFormat, overlay
 from rsqldb_storage.messages import Messages, Values
 
 
@@ -19,11 +19,11 @@ class RowWriter(Protocol):
 
 
 class RowDecoder:
-    def __init__(self, parser: Parser, reading: Reading) -> None:
+    def __init__(self, parser: Parser, reading: DecodeOptions) -> None:
         self._parser = parser
         self._reading = reading
         self._key = reading.key_fields()
-        self._spelling = Spelling.of(reading.options, reading.zone)
+        self._spelling = ValueFormat.of(reading.options, reading.zone)
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:
         parsed = parse_in_blocks(self._parser, values, self._reading.fields)
@@ -44,7 +44,7 @@ class RowDecoder:
 
 
 class RowEncoder:
-    def __init__(self, writer: RowWriter, writing: Writing) -> None:
+    def __init__(self, writer: RowWriter, writing: EncodeOptions) -> None:
         if writing.updating and writing.key is None:
             raise FormatError("An updating result needs a PRIMARY KEY on its table, or 'format' = 'debezium-json'.")
         self._writer = writer
@@ -66,5 +66,5 @@ class RowEncoder:
         return None if self._key_writer is None else self._key_writer.write(frame)
 
 
-def key_writer(writing: Writing) -> KeyWriter | None:
+def key_writer(writing: EncodeOptions) -> KeyWriter | None:
     return None if writing.key is None else KeyWriter({name: writing.columns[name] for name in writing.key})

@@ -6,19 +6,26 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.arrays import gather, physical, project
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import WindowBounds
 from rsqldb_engine.operators.aggregates.changes import apply_batch, as_changes
 from rsqldb_engine.operators.aggregates.groups import differs
-from rsqldb_engine.operators.aggregates.open_sessions import END, START, Merged, OpenSessions, bounds_of, merge_spans
+from rsqldb_engine.operators.aggregates.open_sessions import (
+    END,
+    START,
+    MergedSessions,
+    OpenSessions,
+    bounds_of,
+    merge_spans,
+)
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, physical, project
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Bounds
 
 
 class AssignSessions(Operator):
@@ -36,7 +43,7 @@ class AssignSessions(Operator):
         keys: Sequence[str],
         time: str,
         gap_us: int,
-        horizon: Horizon | None,
+        horizon: WatermarkLag | None,
         early: bool,
         updating: bool,
         zone: str | None,
@@ -52,14 +59,14 @@ class AssignSessions(Operator):
         self._writes_at_once = early or horizon is None
         self._input = [*schema, WEIGHT] if updating else list(schema)
         self._made = [name for name in (start, end, stamp) if name]
-        self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
+        self._bounds = partial(bounds_of, bounds=WindowBounds(start, end, stamp), zone=zone, time_type=schema[time])
 
     def open(self, state: StateScope) -> None:
         self._open = OpenSessions(state, self._keys, {key: self._schema[key] for key in self._keys}, self._horizon)
         self._rows = state.collection("rows", self._keys, SortKey(self._time), schema=self._schema)
 
-    def spread(self) -> Spread:
-        return Spread(keys=[self._keys], made=self._made, keeps_order=not self._writes_at_once)
+    def spread(self) -> Distribution:
+        return Distribution(keys=[self._keys], made=self._made, keeps_order=not self._writes_at_once)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
@@ -107,9 +114,9 @@ class AssignSessions(Operator):
         removals, additions = np.delete(np.arange(len(found)), staying[same]), np.delete(np.arange(rows.height), same)
         return as_changes(both, removals, len(found) + additions)
 
-    def _sessions_of(self, rows: pl.DataFrame) -> Merged:
+    def _sessions_of(self, rows: pl.DataFrame) -> MergedSessions:
         times = physical(rows[self._time])
         return merge_spans(project(rows, self._keys), times, times + self._gap_us)
 
-    def _rows_in(self, sessions: pl.DataFrame) -> Found:
+    def _rows_in(self, sessions: pl.DataFrame) -> ProbeResult:
         return self._rows.find(sessions, low=sessions[START], high=sessions[END])

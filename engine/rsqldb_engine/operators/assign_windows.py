@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from rsqldb_engine.batch import ORIGIN, WEIGHT
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.batch import ORIGIN, WEIGHT
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.windows import WindowBounds, Windows
 from rsqldb_engine.operators.aggregates.groups import spread
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.step import Step
-from rsqldb_engine.windows import Bounds, Windows
 
 
 class AssignWindows(Operator):
@@ -23,10 +23,10 @@ class AssignWindows(Operator):
         self._windows = windows
         self._keep = keep
         self._made = [name for name in (start, end, stamp) if name]
-        self._bounds = Bounds(start, end, stamp)
+        self._bounds = WindowBounds(start, end, stamp)
 
-    def spread(self) -> Spread:
-        return Spread(made=self._made)
+    def spread(self) -> Distribution:
+        return Distribution(made=self._made)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

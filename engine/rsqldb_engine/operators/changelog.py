@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_order
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
+from rsqldb_engine.operators.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
 from rsqldb_engine.operators.frames import (
     count_in,
     one_batch,
@@ -17,12 +21,8 @@ from rsqldb_engine.operators.frames import (
     where,
     with_column,
 )
-from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,11 +41,11 @@ class Changelog(Operator):
     labels: Mapping[str, str]
 
     def open(self, state: StateScope) -> None:
-        self._ledger = Ledger(state, list(self.schema))
-        self._serials = Serials(state)
+        self._ledger = EmittedRows(state, list(self.schema))
+        self._serials = SequenceGenerator(state)
 
-    def spread(self) -> Spread:
-        return Spread(keys=[list(self.schema)], in_order=[0], keeps_order=False, arrival=self.arrival)
+    def spread(self) -> Distribution:
+        return Distribution(keys=[list(self.schema)], in_order=[0], keeps_order=False, arrival=self.arrival)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
@@ -62,7 +62,7 @@ class Changelog(Operator):
 
     def _delete(self, messages: pl.DataFrame, deletes: Mask, step: Step) -> tuple[pl.DataFrame | None, Mask]:
         """Apply the deletes. Return the removals of earlier steps' rows, and which of this batch's rows are left."""
-        groups = Groups.by(messages, list(self.schema))
+        groups = GroupIndex.by(messages, list(self.schema))
         wanted = count_in(groups, deletes)
         (asking,) = wanted.nonzero()
         stored = self._ledger.entries.find(gather(messages, groups.first[asking]), first=wanted[asking])
@@ -86,7 +86,7 @@ class Changelog(Operator):
         return weighted(removed, -1), adds
 
 
-def _overdrawn(groups: Groups, deletes: Mask, held: Indices) -> Mask:
+def _overdrawn(groups: GroupIndex, deletes: Mask, held: Indices) -> Mask:
     """The deletes that find their row's balance at zero: those that take its running sum to a new low below zero."""
     order = stable_order(groups.ids)
     ids, moves = groups.ids[order], np.where(deletes[order], -1, 1)

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import SHARD_WATERMARK, TIMESTAMP
+from rsqldb_engine.core.arrays import Mask, gather, physical
+from rsqldb_engine.core.batch import SHARD_WATERMARK, TIMESTAMP
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import NO_WATERMARK
+from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.core.zones import SECOND_US, Times, least_local_times, local_times
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Mask, gather, physical
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import NO_WATERMARK
-from rsqldb_engine.windows import Windows
-from rsqldb_engine.zones import SECOND_US, Times, least_local_times, local_times
 
 LATE = "late"
 """The count of late rows."""
@@ -33,8 +33,8 @@ class DropLate(Operator):
         self._judge = judge
         self._labels = labels
 
-    def spread(self) -> Spread:
-        return Spread()
+    def spread(self) -> Distribution:
+        return Distribution()
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

@@ -7,17 +7,17 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
-from rsqldb_engine.operators.aggregates.groups import Groups, differs
-from rsqldb_engine.state.arrays import Indices, Mask, gather, stable_order, stack
+from rsqldb_engine.core.arrays import Indices, Mask, gather, stable_order, stack
+from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, differs
 
 
-def count_in(groups: Groups, chosen: Mask) -> Indices:
+def count_in(groups: GroupIndex, chosen: Mask) -> Indices:
     """How many of each group's rows are chosen."""
     return np.bincount(groups.ids[chosen], minlength=groups.count)
 
 
-def places_in(groups: Groups, chosen: Mask) -> Indices:
+def places_in(groups: GroupIndex, chosen: Mask) -> Indices:
     """For each chosen row, how many chosen rows of its group come before it. It is 0 for the others."""
     (rows,) = chosen.nonzero()
     rows = rows[stable_order(groups.ids[rows])]
@@ -26,7 +26,7 @@ def places_in(groups: Groups, chosen: Mask) -> Indices:
     return places
 
 
-def last_rows(groups: Groups) -> Indices:
+def last_rows(groups: GroupIndex) -> Indices:
     return groups.reduce(np.maximum, np.arange(len(groups.ids)), 0)
 
 
@@ -89,7 +89,7 @@ def uncancelled(changes: pl.DataFrame) -> Mask:
     added = weights_of(changes) > 0
     if added.all() or not added.any():
         return np.ones(changes.height, np.bool_)
-    groups = Groups.by(changes, [name for name in changes.columns if name != WEIGHT])
+    groups = GroupIndex.by(changes, [name for name in changes.columns if name != WEIGHT])
     cancelled = np.minimum(count_in(groups, added), count_in(groups, ~added))
     if not cancelled.any():
         return np.ones(changes.height, np.bool_)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.step import Step
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
 
 if TYPE_CHECKING:
     from rsqldb_engine.state.scope import StateScope
@@ -24,7 +24,7 @@ class Operator:
     def open(self, state: "StateScope") -> None:
         """Name the state, which comes back as the last checkpoint had it."""
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         """How several workers may share its work. It is asked before `open`."""
         raise NotImplementedError
 

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_order
+from rsqldb_engine.core.ordering import SortKey, sort
 from rsqldb_engine.operators.frames import integers, places_within, same_rows, starts_of_runs, with_column
-from rsqldb_engine.ordering import SortKey, sort
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.state.index import Index
 
 Ranking = Literal["row_number", "rank", "dense_rank"]
@@ -19,7 +19,7 @@ _POSITION = "_position"
 
 
 @dataclass(frozen=True)
-class Standings:
+class RankedRows:
     """Rows by partition and then in order."""
 
     ranking: Ranking
@@ -29,8 +29,8 @@ class Standings:
     peers: Indices
     """A number that rises from row to row, except between rows that share a rank."""
 
-    def filter(self, chosen: Mask) -> "Standings":
-        return Standings(self.ranking, self.positions[chosen], self.partitions[chosen], self.peers[chosen])
+    def filter(self, chosen: Mask) -> "RankedRows":
+        return RankedRows(self.ranking, self.positions[chosen], self.partitions[chosen], self.peers[chosen])
 
     def ranks(self) -> Indices:
         places = places_within(self.partitions)
@@ -45,7 +45,7 @@ class Standings:
 
 def arrange(
     rows: pl.DataFrame, partitions: Indices, order: Sequence[SortKey], ranking: Ranking, limit: int, sure: int = 0
-) -> Standings:
+) -> RankedRows:
     """Sort rows whose partitions are numbered. Only the order's columns are read.
 
     Rows that rank beyond `limit` may be left out, except for the first `sure` rows of the frame.
@@ -63,14 +63,14 @@ def arrange(
         positions[tied] = integers(ties, _POSITION)
         if ranking != "row_number":
             starts[tied[1:]] |= ~same_rows(ties.slice(1), ties.slice(0, len(tied) - 1), keys.columns)
-    return Standings(ranking, positions, rough.partitions, starts.cumsum())
+    return RankedRows(ranking, positions, rough.partitions, starts.cumsum())
 
 
-def _by_first_column(keys: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> Standings:
+def _by_first_column(keys: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> RankedRows:
     """A quick sort by one float for each row. It settles most rows; those that it leaves as peers may not be."""
     places = np.zeros(len(partitions), np.complex128)
     places.real = partitions
     if order and keys.height > 1:
         places.imag = Index((), order[0], order_first=False).places(keys.to_series())
     positions = stable_order(places)
-    return Standings("rank", positions, partitions[positions], starts_of_runs(places[positions]).cumsum())
+    return RankedRows("rank", positions, partitions[positions], starts_of_runs(places[positions]).cumsum())

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import Indices, gather, project
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
 from rsqldb_engine.operators.frames import last_rows
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.scope import StateScope
 
 
@@ -41,7 +41,7 @@ class Timers:
         if not len(due):
             return None
         self._times.delete(due)
-        groups = Groups.by(due.rows, self._key)
+        groups = GroupIndex.by(due.rows, self._key)
         firsts, lasts = gather(due.rows, groups.first), gather(due.rows, last_rows(groups))
         return Due(firsts, firsts.get_column(self._time), lasts.get_column(self._time), np.bincount(groups.ids))
 

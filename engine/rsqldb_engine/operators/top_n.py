@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import Indices, gather, project, stack
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import Trigger
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import (
     hidden_columns,
     integers,
@@ -20,14 +25,9 @@ from rsqldb_engine.operators.frames import (
 )
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.ranking import Ranking, arrange
-from rsqldb_engine.operators.sorted_bag import SortedBag
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, project, stack
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.operators.sorted_multiset import SortedMultiset
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Closing
 
 _SEEN = "_seen"
 _MOST_ROWS = 2**62
@@ -52,7 +52,7 @@ class TopN(Operator):
     rank: str | None
     """A new column for the rank."""
     updating: bool
-    closing: Closing | None
+    closing: Trigger | None
     first_wins: bool
     """The input is append-only and ranks by arrival. Rows then pass at once, hidden columns and all, and for good."""
     ttl_us: int | None
@@ -66,7 +66,7 @@ class TopN(Operator):
         if self.first_wins:
             stored = {**{name: self.schema[name] for name in self._key}, _SEEN: pl.Int64()}
         elif self.updating:
-            self._all = SortedBag(state, self.schema, self._key, self._order, self.ranking, self.ttl_us)
+            self._all = SortedMultiset(state, self.schema, self._key, self._order, self.ranking, self.ttl_us)
             stored |= {} if self.rank is None else {self.rank: pl.Int64()}
         time = None if self.closing is None else SortKey(self.closing.column)
         self._top = state.collection(
@@ -78,8 +78,8 @@ class TopN(Operator):
             ttl_us=None if self._waits else self.ttl_us,
         )
 
-    def spread(self) -> Spread:
-        return Spread(
+    def spread(self) -> Distribution:
+        return Distribution(
             keys=[list(dict.fromkeys(self.partition))],
             made=[self.rank] if self.rank else [],
             in_order=[0] if self.first_wins else [],
@@ -91,7 +91,7 @@ class TopN(Operator):
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
-        groups = Groups.by(rows, self._key)
+        groups = GroupIndex.by(rows, self._key)
         partitions = gather(project(rows, self._key), groups.first)
         top = self._top.find(partitions)
         if self.first_wins:
@@ -114,7 +114,7 @@ class TopN(Operator):
         if not len(closed):
             return None
         self._top.delete(closed)
-        return self._winners(closed.rows, Groups.by(closed.rows, self._key).ids)
+        return self._winners(closed.rows, GroupIndex.by(closed.rows, self._key).ids)
 
     def wake_at_us(self) -> int | None:
         if self.closing is None or not self._waits or not self.closing.horizon.processing_time:
@@ -126,14 +126,16 @@ class TopN(Operator):
 
     def _contenders(self, rows: pl.DataFrame) -> pl.DataFrame:
         """A row that ranks beyond the limit within its batch does so among all rows."""
-        groups = Groups.by(rows, self._key)
+        groups = GroupIndex.by(rows, self._key)
         surplus = (np.bincount(groups.ids) - self._limit).clip(0).sum()
         if surplus < _WORTH_RANKING * rows.height:
             return rows
         standings = arrange(rows, groups.ids, self._order, self.ranking, self._limit)
         return gather(rows, np.sort(standings.positions[standings.ranks() <= self._limit]))
 
-    def _admit(self, rows: pl.DataFrame, groups: Groups, partitions: pl.DataFrame, counts: Found) -> pl.DataFrame:
+    def _admit(
+        self, rows: pl.DataFrame, groups: GroupIndex, partitions: pl.DataFrame, counts: ProbeResult
+    ) -> pl.DataFrame:
         """Pass the rows that come while their partition still has room."""
         seen = np.zeros(groups.count, np.int64)
         seen[counts.probe] = integers(counts.rows, _SEEN)
@@ -144,7 +146,7 @@ class TopN(Operator):
         (shown,) = (ranks <= self._limit).nonzero()
         return self._ranked(gather(project(rows, [*self.schema, *hidden_columns(rows)]), shown), ranks[shown])
 
-    def _challenge(self, rows: pl.DataFrame, groups: Groups, top: Found) -> pl.DataFrame | None:
+    def _challenge(self, rows: pl.DataFrame, groups: GroupIndex, top: ProbeResult) -> pl.DataFrame | None:
         """Rank new rows together with the top rows so far, which are all that could still count."""
         rows = stack([top.rows, rows]) if len(top) else rows
         partitions = np.concatenate([top.probe, groups.ids])
@@ -168,7 +170,7 @@ class TopN(Operator):
         removals = self._ranked(gather(top.rows, standings.positions[removed]), old_ranks[removed])
         return one_batch([weighted(removals, -1), weighted(self._ranked(additions, ranks[added]), 1)])
 
-    def _refill(self, partitions: pl.DataFrame, written: Found) -> pl.DataFrame:
+    def _refill(self, partitions: pl.DataFrame, written: ProbeResult) -> pl.DataFrame:
         """Read the partitions' top rows afresh, and give the difference from what was written."""
         candidates, owners = self._all.leading(partitions, self._limit)
         winners = self._winners(project(candidates, list(self.schema)), owners)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.arrays import project
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import hidden_columns, weighted
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import project
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -21,8 +21,8 @@ class Union(Operator):
     updating: bool
     """Whether the output is, as it must be if any input is."""
 
-    def spread(self) -> Spread:
-        return Spread()
+    def spread(self) -> Distribution:
+        return Distribution()
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         parts = [project(rows, [*self.columns, *hidden_columns(rows)]) for rows in batches if rows is not None]

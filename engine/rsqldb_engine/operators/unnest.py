@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import hidden_columns, places_within
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -27,8 +27,8 @@ class Unnest(Operator):
     fields: bool
     """The element's fields, or the entry's key and value, become the `elements` columns."""
 
-    def spread(self) -> Spread:
-        return Spread(made=[*self.elements, *filter(None, [self.ordinal])])
+    def spread(self) -> Distribution:
+        return Distribution(made=[*self.elements, *filter(None, [self.ordinal])])
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches

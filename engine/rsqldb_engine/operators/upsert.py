@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
+from rsqldb_engine.operators.emitted_rows import SequenceGenerator
 from rsqldb_engine.operators.frames import (
     last_rows,
     one_batch,
@@ -15,12 +19,8 @@ from rsqldb_engine.operators.frames import (
     where,
     with_column,
 )
-from rsqldb_engine.operators.ledger import Serials
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import gather, project
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,16 +41,16 @@ class Upsert(Operator):
     def open(self, state: StateScope) -> None:
         stored = {**self.schema, **({} if self.arrival is None else {self.arrival: pl.Int64()})}
         self._latest = state.collection("latest", self.key, schema=stored, ttl_us=self.ttl_us)
-        self._serials = Serials(state)
+        self._serials = SequenceGenerator(state)
 
-    def spread(self) -> Spread:
-        return Spread(keys=[self.key], in_order=[0], keeps_order=False, arrival=self.arrival)
+    def spread(self) -> Distribution:
+        return Distribution(keys=[self.key], in_order=[0], keeps_order=False, arrival=self.arrival)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
         last = np.zeros(messages.height, np.bool_)
-        last[last_rows(Groups.by(messages, self.key))] = True
+        last[last_rows(GroupIndex.by(messages, self.key))] = True
         rows = project(messages, list(self.schema))
         if self.arrival is not None:
             rows = with_column(rows, self.arrival, self._serials.take(rows.height))

@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import Rows
-from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.connectors.protocols import DecodedBatch
+from rsqldb_engine.core.step import Rejected, Step
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
+from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.union import Union
-from rsqldb_engine.runtime.record import StepRecord
 from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Rejected, Step
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode, SourceNode, Topology
 
-_ONE_FOR_ONE = (Compute, DropLate, Union)
+_ONE_FOR_ONE = (Calc, DropLate, Union)
 """These make at most one row of each, and keep nothing."""
 
 
 @dataclass(eq=False)
-class Station:
+class OperatorInstance:
     """A node, and what has gone through it in this run."""
 
     node: Node
     inputs: Sequence[int]
-    clocks: Sequence["Station"]
+    clocks: Sequence["OperatorInstance"]
     """The inputs that its watermark follows."""
     sources: frozenset[int]
     """The sources, by rank, that its watermark follows."""
@@ -61,18 +61,18 @@ class Station:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutput:
     frames: Sequence[pl.DataFrame | None]
     """For each sink."""
-    rejected: Sequence[tuple[Station, Sequence[Rejected]]]
+    rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
 
 
 class Dataflow:
     def __init__(self, topology: Topology, scope: Callable[[int], StateScope], seed: int) -> None:
         """`scope` gives the state that is stored under a rank."""
-        self.stations: list[Station] = []
-        self.sources: list[Station] = []
-        self.sinks: list[Station] = []
+        self.stations: list[OperatorInstance] = []
+        self.sources: list[OperatorInstance] = []
+        self.sinks: list[OperatorInstance] = []
         self._seed = seed
         self._stateful = 0
         for node in topology.nodes:
@@ -96,11 +96,11 @@ class Dataflow:
         waiting = (s.node for s in self.stations if not s.ended)
         return any(isinstance(node, OperatorNode) and node.operator.open_until_us() is not None for node in waiting)
 
-    def run(self, record: StepRecord, rows: Sequence[Rows | None]) -> Outcome:
+    def run(self, record: StepRecord, rows: Sequence[DecodedBatch | None]) -> StepOutput:
         frames: dict[int, pl.DataFrame | None] = {}
         read = iter(zip(record.moves, rows, strict=True))
         outputs: list[pl.DataFrame | None] = []
-        rejected: list[tuple[Station, Sequence[Rejected]]] = []
+        rejected: list[tuple[OperatorInstance, Sequence[Rejected]]] = []
         for place, station in enumerate(self.stations):
             node = station.node
             if isinstance(node, SourceNode):
@@ -126,7 +126,7 @@ class Dataflow:
             if step.rejected:
                 rejected.append((station, step.rejected))
         self._raise_floors()
-        return Outcome(outputs, rejected)
+        return StepOutput(outputs, rejected)
 
     def reports(self) -> Sequence[NodeReport]:
         return [station.report() for station in self.stations]
@@ -140,17 +140,17 @@ class Dataflow:
         """What a node gets of its inputs' batches. On several workers, this is where they are shuffled."""
         return batches
 
-    def _station(self, node: Node, scope: Callable[[int], StateScope]) -> Station:
+    def _station(self, node: Node, scope: Callable[[int], StateScope]) -> OperatorInstance:
         if isinstance(node, SourceNode):
-            self.sources.append(Station(node, (), (), frozenset([len(self.sources)])))
+            self.sources.append(OperatorInstance(node, (), (), frozenset([len(self.sources)])))
             return self.sources[-1]
         if isinstance(node, SinkNode):
             before = self.stations[node.input]
-            self.sinks.append(Station(node, (node.input,), (before,), before.sources))
+            self.sinks.append(OperatorInstance(node, (node.input,), (before,), before.sources))
             return self.sinks[-1]
         followed = node.operator.watermark_inputs or range(len(node.inputs))
         clocks = [self.stations[node.inputs[place]] for place in followed]
-        station = Station(node, node.inputs, clocks, frozenset().union(*(clock.sources for clock in clocks)))
+        station = OperatorInstance(node, node.inputs, clocks, frozenset().union(*(clock.sources for clock in clocks)))
         if is_stateful(node):
             station.scope = scope(self._stateful)
             node.operator.open(station.scope)
@@ -176,14 +176,14 @@ def is_stateful(node: OperatorNode) -> bool:
     return type(node.operator).open is not Operator.open
 
 
-def _follow_clocks(station: Station) -> None:
+def _follow_clocks(station: OperatorInstance) -> None:
     running = [clock.watermark_us for clock in station.clocks if not clock.ended]
     station.ended = not running
     station.watermark_us = min(running) if running else max(clock.watermark_us for clock in station.clocks)
 
 
 def _operate(
-    station: Station, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
+    station: OperatorInstance, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
 ) -> pl.DataFrame | None:
     operator = node.operator
     taken = operator.take(batches, step) if any(batch is not None for batch in batches) else None
@@ -197,7 +197,7 @@ def _operate(
     return pl.concat([taken, closed], how="vertical" if taken.columns == closed.columns else "diagonal")
 
 
-def _counted(station: Station, frame: pl.DataFrame | None) -> pl.DataFrame | None:
+def _counted(station: OperatorInstance, frame: pl.DataFrame | None) -> pl.DataFrame | None:
     if frame is None or not frame.height:
         return None
     station.rows_out += frame.height

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.store import Store
 
@@ -33,25 +33,25 @@ class JobOptions:
 
 
 @dataclass(frozen=True)
-class JobHome:
+class CheckpointStorage:
     """Where a job that outlasts its process is kept."""
 
     store: Store
     """Holds its step log and the mirror of its state."""
-    state_disk: StateDisk
+    state_disk: RocksDbBackend
     """Shared by all jobs. It can be rebuilt from the store."""
 
 
 ADDRESS_VARIABLE = "RAY_ADDRESS"
 
-Recipe = Callable[[Store, ExitStack], Topology]
+TopologyFactory = Callable[[Store, ExitStack], Topology]
 """Builds a job's topology in a worker's process, to which it is sent. The stack closes what it opens."""
 
 
-class Scaling(NamedTuple):
+class ParallelismConfig(NamedTuple):
     """Where a kept job is to run."""
 
-    recipe: Callable[[], Recipe]
+    recipe: Callable[[], TopologyFactory]
     workers: int = 0
     """With none, in its own process."""
     address: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rsqldb_engine.connectors.protocols import Shard
-from rsqldb_engine.runtime.cursor import Cursor
+from rsqldb_engine.runtime.offsets import SourceOffsets
 
 Status = Literal["starting", "running", "retrying", "finished", "stopped", "failed"]
 
@@ -75,7 +75,7 @@ class JobReport:
     """What the user should hear of, such as input that was skipped."""
     earlier: tuple[NodeReport, ...] = ()
     """What the nodes had counted in earlier runs."""
-    cursors: tuple[Cursor, ...] = ()
+    cursors: tuple[SourceOffsets, ...] = ()
     redone: int = 0
     """How many rejected messages it has taken again."""
     checkpoints: tuple[int, float] = (0, 0.0)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.state.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
+from rsqldb_engine.core.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
 from rsqldb_engine.state.index import Ranges, TooManyRows
 from rsqldb_engine.state.texts import VIEW_BYTES, is_text, unpinned
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rsqldb_engine import native
-from rsqldb_engine.state.arrays import Indices
+from rsqldb_engine.core.arrays import Indices
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
 
 _LEAST_BITS_PER_KEY, _MOST_BITS_PER_KEY = 24, 64
@@ -29,7 +29,7 @@ def _three_bit_patterns() -> Hashes:
 _PATTERNS = _three_bit_patterns()
 
 
-class Marks(NamedTuple):
+class BloomProbe(NamedTuple):
     """What some hashes look like in a filter of any size."""
 
     places: Indices
@@ -37,9 +37,9 @@ class Marks(NamedTuple):
     random: Indices
 
     @staticmethod
-    def of(hashes: Hashes) -> "Marks":
+    def of(hashes: Hashes) -> "BloomProbe":
         random = mix(hashes).view(np.int64)
-        return Marks(hashes.view(np.int64) >> (HASH_BITS - _PLACE_BITS), _six_bits(random), random >> 24)
+        return BloomProbe(hashes.view(np.int64) >> (HASH_BITS - _PLACE_BITS), _six_bits(random), random >> 24)
 
 
 def empty(keys: int, run_bytes: int) -> Hashes:
@@ -52,13 +52,13 @@ def add(words: Hashes, hashes: Hashes) -> None:
     if native.library is not None:
         native.call("add_to_filter", words, len(words), hashes, len(hashes), _PATTERNS)
         return
-    marks = Marks.of(hashes)
+    marks = BloomProbe.of(hashes)
     first = (marks.places * len(words)) >> _PLACE_BITS
     np.bitwise_or.at(words, first, marks.first_bits)
     np.bitwise_or.at(words, *_second(first, marks.random))
 
 
-def passing(words: Hashes, marks: Marks) -> Indices:
+def might_contain(words: Hashes, marks: BloomProbe) -> Indices:
     """Which of the hashes may have been added."""
     first = (marks.places * len(words)) >> _PLACE_BITS
     (passed,) = (words[first] & marks.first_bits == marks.first_bits).nonzero()

@@ -11,7 +11,7 @@ import polars as pl
 import polars_hash
 from numpy.typing import NDArray
 
-from rsqldb_engine.state.arrays import expand, physical
+from rsqldb_engine.core.arrays import expand, physical
 
 Hashes = NDArray[np.uint64]
 

@@ -12,9 +12,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Floats, Indices, Keys, physical
-from rsqldb_engine.state.bloom import Marks
+from rsqldb_engine.core.arrays import Floats, Indices, Keys, physical
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.state.bloom import BloomProbe
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, hash_rows
 
 EXACT_INTEGERS = 2.0**53
@@ -43,8 +43,8 @@ class Ranges:
     """Give up, with `TooManyRows`, if they hold more."""
 
     @cached_property
-    def marks(self) -> Marks | None:
-        return None if self.hashes is None else Marks.of(self.hashes)
+    def marks(self) -> BloomProbe | None:
+        return None if self.hashes is None else BloomProbe.of(self.hashes)
 
     def take(self, which: Indices) -> "Ranges":
         low = self.low[which]

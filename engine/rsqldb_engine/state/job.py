@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 from rsqldb_engine.state.cache import BlockCache
-from rsqldb_engine.state.checkpoints import Checkpoints, Snapshot
-from rsqldb_engine.state.disk import StateDisk
-from rsqldb_engine.state.mirror import Mirror
-from rsqldb_engine.state.residence import settle
-from rsqldb_engine.state.run import Home
+from rsqldb_engine.state.checkpoint.changelog import StateChangelog
+from rsqldb_engine.state.checkpoint.checkpoints import Checkpoints, Snapshot
+from rsqldb_engine.state.checkpoint.local_store import LocalStateStore
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.state.shelf import Shelf
+from rsqldb_engine.state.sorted_run import SpillContext
+from rsqldb_engine.state.spill_policy import settle
 
 _MOST_CACHE_BYTES = 32 << 20
 
@@ -30,16 +30,16 @@ class JobState:
         self,
         name: str,
         *,
-        disk: StateDisk | None = None,
-        mirror: Mirror | None = None,
+        disk: RocksDbBackend | None = None,
+        mirror: StateChangelog | None = None,
         memory_limit_bytes: int | None = None,
     ) -> None:
-        self._temporary = StateDisk()
-        shelf = Shelf(disk or self._temporary, name)
+        self._temporary = RocksDbBackend()
+        shelf = LocalStateStore(disk or self._temporary, name)
         cache_bytes = min(
             _MOST_CACHE_BYTES, _MOST_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8
         )
-        self._home = Home(shelf, BlockCache(cache_bytes), memory_limit_bytes)
+        self._home = SpillContext(shelf, BlockCache(cache_bytes), memory_limit_bytes)
         self._checkpoints = Checkpoints(name, shelf, mirror)
         manifest = self._checkpoints.recover() if disk or mirror else None
         self.metadata: Any = None if manifest is None else manifest.metadata
@@ -81,9 +81,9 @@ class JobState:
         self._temporary.close()
 
 
-def drop_state(name: str, disk: StateDisk | None, mirror: Mirror | None) -> None:
+def drop_state(name: str, disk: RocksDbBackend | None, mirror: StateChangelog | None) -> None:
     """Remove all that a job which is not running has stored. If this is cut short, the state is whole or gone."""
     if disk is not None:
-        Shelf(disk, name).clear()
+        LocalStateStore(disk, name).clear()
     if mirror is not None:
         mirror.drop()

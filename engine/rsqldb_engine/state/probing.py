@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, project, stable_order
 from rsqldb_engine.state import searching
-from rsqldb_engine.state.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, project, stable_order
 from rsqldb_engine.state.index import Index, Ranges, TooManyRows
-from rsqldb_engine.state.run import Run
+from rsqldb_engine.state.sorted_run import SortedRun
 
 ROW_BITS = 40
 """An address is a run's place in its collection, followed by this many bits for the row's place in the run."""
@@ -25,7 +25,7 @@ class Candidates:
     keys: Keys
 
 
-def collect(runs: Sequence[Run], ranges: Ranges, columns: list[str] | None) -> Candidates | None:
+def collect(runs: Sequence[SortedRun], ranges: Ranges, columns: list[str] | None) -> Candidates | None:
     # Searching in the order of the keys is several times faster, as neighbouring searches share cache lines.
     order = stable_order(ranges.low) if len(ranges.low) > 1 else np.zeros(1, np.int64)
     ranges = ranges.take(order)

@@ -10,12 +10,12 @@ import numpy as np
 import polars as pl
 from zlib_ng.zlib_ng import crc32
 
+from rsqldb_engine.core.arrays import Indices, Keys, expand
 from rsqldb_engine.state import bloom
-from rsqldb_engine.state.arrays import Indices, Keys, expand
 from rsqldb_engine.state.block import Block
+from rsqldb_engine.state.checkpoint.local_store import BlobWriter, Copy, Items, LocalStateStore
 from rsqldb_engine.state.hashing import Hashes
 from rsqldb_engine.state.index import Index, Ranges
-from rsqldb_engine.state.shelf import Copy, Draft, Items, Shelf
 
 BLOCK_BYTES = 256 << 10
 _BLOOM_ROWS = 1 << 14
@@ -36,7 +36,7 @@ class Directory:
 
     def blocks_for(self, ranges: Ranges) -> tuple[Indices, Indices]:
         """Each pair of a range and a block that may hold rows of it."""
-        wanted = np.arange(len(ranges.low)) if ranges.marks is None else bloom.passing(self.words, ranges.marks)
+        wanted = np.arange(len(ranges.low)) if ranges.marks is None else bloom.might_contain(self.words, ranges.marks)
         firsts = self.last_keys.searchsorted(ranges.low[wanted])
         stops = self.first_keys.searchsorted(ranges.high[wanted], "right")
         owners, blocks = expand(firsts, np.maximum(stops - firsts, 0))
@@ -55,7 +55,7 @@ class Directory:
 class RunFile:
     """One item: the blocks, then the directory. Whichever needs it first, a checkpoint or a spill, writes it."""
 
-    def __init__(self, shelf: Shelf, index: Index) -> None:
+    def __init__(self, shelf: LocalStateStore, index: Index) -> None:
         self._shelf = shelf
         self.index = index
         self._lock = threading.Lock()
@@ -96,7 +96,7 @@ class RunFile:
         with self._lock:
             if self.parts:
                 return False
-            draft = Draft(self._shelf, copy)
+            draft = BlobWriter(self._shelf, copy)
             try:
                 if directory := self._write_blocks(draft, chunks, bloom.empty(most_rows, most_bytes)):
                     self.id, self._directory_part = draft.id, draft.parts
@@ -107,7 +107,7 @@ class RunFile:
                     self._shelf.delete(draft.items)
             return True
 
-    def _write_blocks(self, draft: Draft, chunks: Iterable[Block], words: Hashes) -> Directory | None:
+    def _write_blocks(self, draft: BlobWriter, chunks: Iterable[Block], words: Hashes) -> Directory | None:
         edges, rows, parts, checksums = [], [0], [0], []
         for chunk in chunks:
             for start in range(0, len(chunk), _BLOOM_ROWS):

@@ -7,13 +7,13 @@ import msgpack
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.state.cache import BlockCache
-from rsqldb_engine.state.collection import Collection
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.checkpoint.local_store import LocalStateStore
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.index import Index
-from rsqldb_engine.state.run import Home, Run
-from rsqldb_engine.state.shelf import Shelf
+from rsqldb_engine.state.indexed_state import IndexedState
+from rsqldb_engine.state.sorted_run import SortedRun, SpillContext
 
 T = TypeVar("T")
 
@@ -35,21 +35,21 @@ class Value(Generic[T]):
 
 
 class StateScope:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: SpillContext) -> None:
         self._home = home
-        self._collections: dict[str, Collection] = {}
+        self._collections: dict[str, IndexedState] = {}
         self._cells: dict[str, Any] = {}
 
     @classmethod
     def in_memory(cls) -> "StateScope":
         """A scope that belongs to no job."""
-        return cls(Home(Shelf(StateDisk(), ""), BlockCache(0), None))
+        return cls(SpillContext(LocalStateStore(RocksDbBackend(), ""), BlockCache(0), None))
 
     @classmethod
-    def restore(cls, home: Home, record: dict[str, Any]) -> "StateScope":
+    def restore(cls, home: SpillContext, record: dict[str, Any]) -> "StateScope":
         scope = cls(home)
         scope._cells = msgpack.unpackb(record["values"], strict_map_key=False)
-        scope._collections = {name: Collection.restore(home, each) for name, each in record["collections"].items()}
+        scope._collections = {name: IndexedState.restore(home, each) for name, each in record["collections"].items()}
         return scope
 
     def snapshot(self) -> dict[str, Any]:
@@ -65,14 +65,14 @@ class StateScope:
         order_first: bool = False,
         schema: Mapping[str, pl.DataType] | None = None,
         ttl_us: int | None = None,
-    ) -> Collection:
+    ) -> IndexedState:
         """Rows indexed by `key` and then `order`, or with `order_first` the other way round, as timers need.
 
         With `ttl_us`, a row is gone once it was inserted longer ago than that, by the steps' clock.
         """
         index = Index(tuple(key), order, order_first)
         if name not in self._collections:
-            self._collections[name] = Collection(self._home, index, ttl_us)
+            self._collections[name] = IndexedState(self._home, index, ttl_us)
         self._collections[name].declare(index, schema, ttl_us)
         return self._collections[name]
 
@@ -80,10 +80,10 @@ class StateScope:
         return Value(self._cells, name, default)
 
     @property
-    def collections(self) -> Mapping[str, Collection]:
+    def collections(self) -> Mapping[str, IndexedState]:
         return self._collections
 
-    def like(self, name: str, model: Collection) -> Collection:
+    def like(self, name: str, model: IndexedState) -> IndexedState:
         """Its collection of that name, which is made like another scope's if it has none."""
         return self._collections.setdefault(name, model.emptied(self._home))
 
@@ -97,7 +97,7 @@ class StateScope:
         for collection in self._collections.values():
             collection.begin_step(now_us)
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[SortedRun]:
         for collection in self._collections.values():
             yield from collection.runs
 

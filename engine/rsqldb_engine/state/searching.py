@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.state.arrays import Indices, Keys, gather, project, stable_order, stack
+from rsqldb_engine.core.arrays import Indices, Keys, gather, project, stable_order, stack
 from rsqldb_engine.state.block import Block
 from rsqldb_engine.state.index import Ranges
-from rsqldb_engine.state.run import Run
+from rsqldb_engine.state.sorted_run import SortedRun
 from rsqldb_engine.state.texts import unpinned
 
 _PINNED_BLOCKS = 16
@@ -36,7 +36,7 @@ def joined(pieces: Sequence[Hits]) -> Hits:
     return Hits(stack(list(frames)), np.concatenate(owners), np.concatenate(positions), np.concatenate(keys))
 
 
-def count(run: Run, ranges: Ranges) -> Indices:
+def count(run: SortedRun, ranges: Ranges) -> Indices:
     """At least as many as the rows in each range."""
     counts = np.zeros(len(ranges.low), np.int64)
     for _, block, owners in _visits(run, ranges):
@@ -45,7 +45,7 @@ def count(run: Run, ranges: Ranges) -> Indices:
     return np.maximum(counts, 0)
 
 
-def search(run: Run, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
+def search(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
     """The live rows in the ranges, each range's in the run's order. With a limit, there may be more than needed."""
     run.effort += len(ranges.low) + _PROBES_PER_VISIT
     if run.resident is None:
@@ -56,7 +56,7 @@ def search(run: Run, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[
 
 
 def _search_block(
-    run: Run, start: int, block: Block, ranges: Ranges, wanted: Indices | None, columns: Sequence[str] | None
+    run: SortedRun, start: int, block: Block, ranges: Ranges, wanted: Indices | None, columns: Sequence[str] | None
 ) -> Hits | None:
     if wanted is not None and not len(wanted):
         return None
@@ -69,7 +69,7 @@ def _search_block(
     return Hits(frame, owners if wanted is None else wanted[owners], rows + start, block.keys[rows])
 
 
-def _search_cold(run: Run, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
+def _search_cold(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
     if ranges.limit is not None:
         ranges = replace(ranges, low=ranges.low.copy(), high=ranges.high.copy())
     for start, block, wanted in _visits(run, ranges):
@@ -85,7 +85,7 @@ def _groups(pieces: Iterator[Hits], backwards: bool) -> Iterator[Hits]:
         yield hits if len(group) == 1 else hits._replace(rows=unpinned(hits.rows.rechunk()))
 
 
-def _visits(run: Run, ranges: Ranges) -> Iterator[tuple[int, Block, Indices]]:
+def _visits(run: SortedRun, ranges: Ranges) -> Iterator[tuple[int, Block, Indices]]:
     """The blocks that the ranges meet, each with its start and those ranges, which the caller may shrink meanwhile."""
     if run.resident is not None:
         yield 0, run.resident, np.arange(len(ranges.low))

@@ -19,8 +19,8 @@ from rsqldb.functions.registry import function, register, shorthand
 from rsqldb.functions.site import Site
 from rsqldb.functions.times import DAY_US, MICROSECONDS, MONTHS, SECOND_US
 from rsqldb.types import SqlType
-from rsqldb_engine.batch import TIMESTAMP
-from rsqldb_engine.formula import NOW
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.expressions import NOW
 
 _CALENDAR_FIELDS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
     "MILLENNIUM": lambda time: time.dt.millennium(),

@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from rsqldb_engine.api.packing import packer, unpack
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.core.errors import JobError
 
 FORMAT = 1
 

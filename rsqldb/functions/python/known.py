@@ -10,7 +10,7 @@ from rsqldb.functions.python import modules
 from rsqldb.functions.python.declaring import declare, usage
 from rsqldb.journal import Journal
 from rsqldb.records import stored
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.core.errors import JobError
 from rsqldb_storage.store import Store
 
 

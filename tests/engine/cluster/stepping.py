@@ -6,9 +6,9 @@ from functools import partial
 
 from rsqldb import planner
 from rsqldb.jobs.scaling import recipe_of
-from rsqldb_engine.cluster.elastic import Elastic
+from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.connectors.protocols import Sink
-from rsqldb_engine.runtime.options import JobHome, JobOptions, Scaling
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
 from tests.sql.sandbox import Stepper, Table
 
 IS_LONG = bool(os.environ.get("RSQLDB_LONG_TESTS"))
@@ -37,9 +37,11 @@ class ElasticStepper(Stepper):
         database, settings = self.sandbox.database, self.sandbox.session.settings
         endpoints = database.endpoints(settings, result=self.sink)
         recipe = partial(recipe_of, planner.pack(self.plan), settings, endpoints, database.store)
-        build, home = partial(planner.lower, self.plan, endpoints), JobHome(database.store, self.sandbox.disk)
+        build, home = partial(planner.lower, self.plan, endpoints), CheckpointStorage(database.store, self.sandbox.disk)
         options = JobOptions(mode=mode, checkpoint_interval_s=1e6, **self.options)
-        job = Elastic(self.name, build, options, Scaling(recipe, workers), database.rejects, home, threading.Event())
+        job = Rescaler(
+            self.name, build, options, ParallelismConfig(recipe, workers), database.rejects, home, threading.Event()
+        )
         try:
             with job.open() as run:
                 taken = 0

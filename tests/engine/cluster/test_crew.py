@@ -6,15 +6,15 @@ import pytest
 
 import rsqldb
 from rsqldb_engine import Pipeline
-from rsqldb_engine.cluster import crew, elastic
-from rsqldb_engine.runtime import job
+from rsqldb_engine.cluster import rescale, worker_pool
+from rsqldb_engine.jobs import runner
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.store import Store
 from tests.engine.cluster.test_jobs import COUNTING, feed, totals
 from tests.server.serving import until
 
 
-class Hand(crew.ThreadHand):
+class Hand(worker_pool.LocalWorkerHandle):
     is_silent = is_dismissed = False
 
     def ask(self, method, *arguments):
@@ -25,7 +25,7 @@ class Hand(crew.ThreadHand):
         super().dismiss(gently=gently)
 
 
-class Cluster(crew.Threads):
+class Cluster(worker_pool.LocalWorkerProvider):
     def __init__(self):
         self.hired, self.has_room = [], True
 
@@ -38,14 +38,14 @@ class Cluster(crew.Threads):
 @pytest.fixture
 def cluster(monkeypatch):
     cluster = Cluster()
-    monkeypatch.setattr(elastic, "agency_at", lambda address: cluster)
-    monkeypatch.setattr(crew, "_GLANCE_S", 0.02)
+    monkeypatch.setattr(rescale, "agency_at", lambda address: cluster)
+    monkeypatch.setattr(worker_pool, "_GLANCE_S", 0.02)
     return cluster
 
 
 def test_a_run_with_no_room_for_its_workers_gives_up(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "HIRING_PATIENCE_S", 0.02)
-    monkeypatch.setattr(job, "LONGEST_RETRY_S", 0.01)  # The wait for workers is the longer, as in real life.
+    monkeypatch.setattr(worker_pool, "HIRING_PATIENCE_S", 0.02)
+    monkeypatch.setattr(runner, "LONGEST_RETRY_S", 0.01)  # The wait for workers is the longer, as in real life.
     cluster.has_room = False
     pipeline = Pipeline("p", tmp_path, parallelism=1)
     pipeline.from_topic("t", {"k": int}).to_topic("o")
@@ -60,7 +60,7 @@ def test_an_interrupted_rescale_leaves_no_worker_waiting(cluster, monkeypatch):
 
     with rsqldb.connect() as db:
         db.execute(COUNTING)
-        monkeypatch.setattr(crew, "wait", interrupted)
+        monkeypatch.setattr(worker_pool, "wait", interrupted)
         with pytest.raises(KeyboardInterrupt):
             db.execute("ALTER JOB totals SET ('parallelism' = 2)")
         assert [hand.is_dismissed for hand in cluster.hired] == [True] * 2
@@ -92,8 +92,8 @@ def test_a_job_ends_though_a_worker_cannot_be_dismissed(cluster, monkeypatch, ca
         leave(worker)
         raise OSError("its disk is gone")
 
-    leave = crew.Worker.quit
-    monkeypatch.setattr(crew.Worker, "quit", fail)
+    leave = worker_pool.Worker.quit
+    monkeypatch.setattr(worker_pool.Worker, "quit", fail)
     with rsqldb.connect() as db:
         db.execute("SET 'parallelism' = 2;" + COUNTING + "STOP JOB totals")
     assert [hand.is_dismissed for hand in cluster.hired] == [True] * 2

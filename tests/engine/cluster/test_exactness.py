@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from rsqldb.syntax.script import parse_script
-from rsqldb_engine.cluster import assigning
+from rsqldb_engine.cluster.planning import assignments
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tests.engine.cluster.stepping import IS_LONG, ElasticStepper
@@ -78,7 +78,7 @@ def sharded_world(random, sandbox, monkeypatch):
         store.create_topic(topic, exist_ok=True),
         store.write(topic, Messages.of(values, keys=keys)),
     )
-    monkeypatch.setattr(assigning, "SMALL_MESSAGES", random.choice((-1, 1000)))
+    monkeypatch.setattr(assignments, "SMALL_MESSAGES", random.choice((-1, 1000)))
     return against_duckdb.World(random, sandbox)
 
 

@@ -8,8 +8,8 @@ from itertools import count
 
 import pytest
 
-from rsqldb_engine.cluster.gateway import Entrance, Gateway, GatewayStore
-from rsqldb_engine.runtime.layout import read_layout
+from rsqldb_engine.cluster.rpc.store import RpcEndpoint, StoreRpcClient, StoreRpcServer
+from rsqldb_engine.runtime.checkpoint.assignment import read_layout
 from rsqldb_storage.errors import ExpiredError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
@@ -88,8 +88,8 @@ def store():
 
 
 def test_a_worker_that_wakes_after_its_run_can_write_nothing(store):
-    gateway = Gateway([store], "127.0.0.1")
-    worker = GatewayStore(gateway.entrance, 0)
+    gateway = StoreRpcServer([store], "127.0.0.1")
+    worker = StoreRpcClient(gateway.entrance, 0)
     assert worker.write("t", Messages.of(["a", None], keys=["k", "l"])) == {0: range(2)}
     gateway.close()
     for _ in range(2):  # On the connection that it had, and on a new one.
@@ -100,9 +100,9 @@ def test_a_worker_that_wakes_after_its_run_can_write_nothing(store):
 
 
 def test_the_gateway_wants_its_secret_and_passes_errors_on(store):
-    gateway = Gateway([store], "127.0.0.1")
+    gateway = StoreRpcServer([store], "127.0.0.1")
     stranger, worker = (
-        GatewayStore(gateway.entrance._replace(secret=it), 0) for it in (bytes(32), gateway.entrance.secret)
+        StoreRpcClient(gateway.entrance._replace(secret=it), 0) for it in (bytes(32), gateway.entrance.secret)
     )
     with pytest.raises(UnavailableError), socket.create_connection(gateway.entrance[:2]):
         stranger.write("t", Messages.of(["b"]))
@@ -124,13 +124,16 @@ def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
         return accept(listener)
 
     monkeypatch.setattr(socket.socket, "accept", failing_once)
-    with closing(Gateway([store], "127.0.0.1")) as gateway, closing(GatewayStore(gateway.entrance, 0)) as worker:
+    with (
+        closing(StoreRpcServer([store], "127.0.0.1")) as gateway,
+        closing(StoreRpcClient(gateway.entrance, 0)) as worker,
+    ):
         assert worker.has_topic("t") and not faults
 
 
 def test_closing_a_workers_store_ends_the_call_that_waits():
     with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor(1) as pool:
-        worker = GatewayStore(Entrance(*mute.getsockname(), b"secret", 1), 0)
+        worker = StoreRpcClient(RpcEndpoint(*mute.getsockname(), b"secret", 1), 0)
         call = pool.submit(worker.has_topic, "t")
         with mute.accept()[0] as connection:
             assert connection.recv(7, socket.MSG_WAITALL).startswith(b"secret")

@@ -8,7 +8,7 @@ import pytest
 
 import rsqldb
 from rsqldb import SqlError
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.core.errors import JobError
 from tests.engine.cluster.every_operator import Story, tripled
 from tests.server.serving import served
 

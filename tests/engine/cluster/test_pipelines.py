@@ -10,15 +10,15 @@ import pytest
 
 import rsqldb
 from rsqldb_engine import Context, Error, Pipeline
-from rsqldb_engine.cluster import sealing
-from rsqldb_engine.cluster.crew import Threads
+from rsqldb_engine.cluster.providers import pickling
+from rsqldb_engine.cluster.worker_pool import LocalWorkerProvider
 
 CLICK = {"user": int, "n": int, "at": datetime}
 
 
 @pytest.fixture(autouse=True)
 def functions_are_sent(monkeypatch):
-    monkeypatch.setattr(Threads, "seal", lambda self, recipe: sealing.sealed(recipe))
+    monkeypatch.setattr(LocalWorkerProvider, "seal", lambda self, recipe: pickling.sealed(recipe))
 
 
 def clicks(first, count=40):

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 import rsqldb
-from rsqldb_engine.cluster import assigning
-from rsqldb_engine.runtime.layout import KEY_GROUPS, rebalanced
+from rsqldb_engine.cluster.planning import assignments
+from rsqldb_engine.runtime.checkpoint.assignment import KEY_GROUPS, rebalanced
 
 TABLES = """
     CREATE TABLE t (a BIGINT, b BIGINT, v BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts);
@@ -128,5 +128,5 @@ def test_a_large_table_is_not_copied(monkeypatch):
             return db._line.session.database.jobs.report("o").nodes[-2].state_rows
 
     assert table_rows_kept() == 150
-    monkeypatch.setattr(assigning, "SMALL_MESSAGES", 49)
+    monkeypatch.setattr(assignments, "SMALL_MESSAGES", 49)
     assert table_rows_kept() == 50

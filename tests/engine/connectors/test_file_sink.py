@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.connectors.files import FileSink
-from rsqldb_engine.connectors.protocols import Writer
-from rsqldb_engine.errors import JobError
-from rsqldb_engine.formats.protocols import FormatError, Writing
-from rsqldb_engine.step import Step
+from rsqldb_engine.connectors.protocols import ProducerId
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.formats.protocols import EncodeOptions, FormatError
 from tests.engine.formats.files import drain, file_source
 from tests.engine.formats.test_json import EVERY_TYPE
 
@@ -21,8 +21,8 @@ V = {"v": pl.Int64()}
 
 
 def opened(path, name="json", writer="w", epoch=1, columns=V):
-    sink = FileSink(Writing(columns, {"path": str(path), "format": name}))
-    sink.open(writer and Writer(writer, epoch))
+    sink = FileSink(EncodeOptions(columns, {"path": str(path), "format": name}))
+    sink.open(writer and ProducerId(writer, epoch))
     return sink
 
 

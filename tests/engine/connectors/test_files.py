@@ -6,10 +6,10 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import TIMESTAMP
 from rsqldb_engine.connectors.files import FileSource
 from rsqldb_engine.connectors.metadata import Metadata
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, FormatError
 from tests.engine.formats.decoding import reading
 from tests.engine.formats.files import drain, file_source, read_file
@@ -102,7 +102,7 @@ def test_a_changed_file_is_reported(tmp_path, numbers, message):
     write(tmp_path / "a", 1, 2)
     drain(file_source(tmp_path, V), positions := {})
     write(tmp_path / "a", *numbers)
-    with pytest.raises(GapError, match=message):
+    with pytest.raises(DataLossError, match=message):
         drain(file_source(tmp_path, V), positions)
 
 

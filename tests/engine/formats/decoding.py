@@ -6,13 +6,13 @@ import polars as pl
 
 from rsqldb_engine import native
 from rsqldb_engine.formats import registry
-from rsqldb_engine.formats.protocols import Field, Reading, Writing
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 from rsqldb_storage.format.values import Values
 
 
 def reading(columns, options=None, wanted=None, **more):
     fields = tuple(Field(name, name, pl.Schema(columns)[name]) for name in (columns if wanted is None else wanted))
-    return Reading(fields, tuple(columns), options or {}, **more)
+    return DecodeOptions(fields, tuple(columns), options or {}, **more)
 
 
 def decode(columns, messages, options=None, keys=None, **more):
@@ -31,7 +31,7 @@ def decode(columns, messages, options=None, keys=None, **more):
 
 def encode(frame, options=None, **more):
     columns = {name: dtype for name, dtype in frame.schema.items() if name != "_weight"}
-    writing = Writing(columns, options or {}, updating="_weight" in frame.columns, **more)
+    writing = EncodeOptions(columns, options or {}, updating="_weight" in frame.columns, **more)
     return registry.encoder(writing).encode(frame).messages
 
 

@@ -10,11 +10,11 @@ import fastavro
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.avro import schema as schemas
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS
-from rsqldb_engine.formats.protocols import FormatError, Writing
+from rsqldb_engine.formats.protocols import EncodeOptions, FormatError
 from rsqldb_storage.format.values import Values
 from tests.engine.formats.decoding import decode, encode, reading
 
@@ -45,7 +45,7 @@ def unpacked(schema, message):
 
 
 def encoded(frame, given):
-    return registry.encoder(Writing(frame.schema, given)).encode(frame)
+    return registry.encoder(EncodeOptions(frame.schema, given)).encode(frame)
 
 
 def random_type(chance, depth):

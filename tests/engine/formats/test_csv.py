@@ -7,7 +7,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.formats.protocols import FormatError
 from tests.engine.formats.decoding import decode, encode, texts
 from tests.engine.formats.files import read_file

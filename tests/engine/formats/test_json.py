@@ -6,7 +6,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import parsed
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, MAX_NESTING
 from tests.engine.formats.decoding import decode, encode, texts, uncompiled

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from rsqldb_engine import native
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json import members, parser
 from rsqldb_engine.formats.spans import line_ends

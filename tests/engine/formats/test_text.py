@@ -4,12 +4,12 @@ from datetime import UTC, date, datetime, time
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.from_text import from_text, read_text
-from rsqldb_engine.formats.spelling import Spelling
 from rsqldb_engine.formats.to_text import to_text
+from rsqldb_engine.formats.value_format import ValueFormat
 
-IN_MESSAGE = Spelling.of({}, "UTC")
+IN_MESSAGE = ValueFormat.of({}, "UTC")
 
 
 def cast(text, dtype, zone="UTC"):
@@ -55,7 +55,7 @@ def test_what_is_no_timestamp(text):
     ("unit", "text"), [("s", "1.5"), ("seconds", "1.5"), ("ms", "1500"), ("us", "1500000"), ("ns", "1500000999")]
 )
 def test_units(unit, text):
-    times = read_text(pl.Series([text]), TIMESTAMP, Spelling.of({"timestamp.unit": unit}, "UTC"))
+    times = read_text(pl.Series([text]), TIMESTAMP, ValueFormat.of({"timestamp.unit": unit}, "UTC"))
     assert times.item() == datetime(1970, 1, 1, 0, 0, 1, 500_000)
 
 
@@ -68,9 +68,9 @@ def test_a_time_reads_the_same_alone_and_among_others():
         texts.append(
             text[:at] + rng.choice(["", "0", "6", "9", ".", "Z", "+01:00"]) + text[at + rng.choice([0, 1, 30]) :]
         )
-    together = read_text(pl.Series(texts), TIMESTAMP, Spelling()).to_physical()
+    together = read_text(pl.Series(texts), TIMESTAMP, ValueFormat()).to_physical()
     assert 50 < together.null_count() < 250
-    assert [read_text(pl.Series([text]), TIMESTAMP, Spelling()).to_physical().item() for text in texts] == list(
+    assert [read_text(pl.Series([text]), TIMESTAMP, ValueFormat()).to_physical().item() for text in texts] == list(
         together
     )
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT, WEIGHT_TYPE
+from rsqldb_engine.core.batch import WEIGHT, WEIGHT_TYPE
+from rsqldb_engine.core.step import REASON, Step
+from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import REASON, Step
-from rsqldb_engine.time import NO_WATERMARK
 
 BATCH_SIZES = (1, 3, 12, 40)
 

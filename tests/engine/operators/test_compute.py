@@ -2,23 +2,23 @@ from collections import Counter
 
 import polars as pl
 
-from rsqldb_engine.batch import ORIGIN
-from rsqldb_engine.formula import RANDOM, Formula
-from rsqldb_engine.operators.compute import Compute
-from rsqldb_engine.step import REASON, Step
+from rsqldb_engine.core.batch import ORIGIN
+from rsqldb_engine.core.expressions import RANDOM, CompiledExpressions
+from rsqldb_engine.core.step import REASON, Step
+from rsqldb_engine.operators.calc import Calc
 from tests.engine.operators.change_streams import Driver, frame
 
 SCHEMA = {"n": pl.Int64()}
 N = pl.col("n")
-SHARE = Formula(((12 // N).alias("share"),), failed=N.eq_missing(0), reason=pl.lit("division by zero"))
+SHARE = CompiledExpressions(((12 // N).alias("share"),), failed=N.eq_missing(0), reason=pl.lit("division by zero"))
 
 
 def compute(condition=None, outputs=None, keep=("n",)):
-    return Compute(condition=condition, outputs=outputs, keep=keep, labels={"n": "n"})
+    return Calc(condition=condition, outputs=outputs, keep=keep, labels={"n": "n"})
 
 
 def test_a_row_that_the_condition_drops_cannot_fail():
-    run = Driver(compute(Formula(((N > 0).alias("holds"),)), SHARE), ["n", "share"], updating=False)
+    run = Driver(compute(CompiledExpressions(((N > 0).alias("holds"),)), SHARE), ["n", "share"], updating=False)
     assert run.step(frame(SCHEMA, [(3,), (0,), (None,), (4,)])) == [((3, 4), 1), ((4, 3), 1)]
     assert not run.rejects
 
@@ -32,7 +32,7 @@ def test_removing_a_failed_row_withdraws_its_reject():
 
 
 def test_a_row_whose_condition_fails_is_rejected_with_its_origin():
-    condition = Formula((pl.lit(True).alias("holds"),), failed=N == 0, reason=pl.format("{} is bad", N))
+    condition = CompiledExpressions((pl.lit(True).alias("holds"),), failed=N == 0, reason=pl.format("{} is bad", N))
     step = Step(0, 0)
     output = compute(condition).take([pl.DataFrame({"n": [1, 0], ORIGIN: [5, 6]})], step)
     assert output.to_dicts() == [{"n": 1, ORIGIN: 5}]
@@ -42,12 +42,15 @@ def test_a_row_whose_condition_fails_is_rejected_with_its_origin():
 def test_rows_are_still_counted_with_constant_outputs_or_none():
     rows = frame(SCHEMA, [(1,), (2,)])
     assert compute(keep=()).take([rows], Step(0, 0)).shape == (2, 0)
-    assert compute(outputs=Formula((pl.lit(7).alias("c"),)), keep=()).take([rows], Step(0, 0)).rows() == [(7,), (7,)]
+    assert compute(outputs=CompiledExpressions((pl.lit(7).alias("c"),)), keep=()).take([rows], Step(0, 0)).rows() == [
+        (7,),
+        (7,),
+    ]
 
 
 def test_random_bits_repeat_only_when_a_step_is_replayed():
     def draw(number, seed=0, name="bits"):
-        formula = Formula((pl.col(RANDOM).alias(name),), reads_random=True)
+        formula = CompiledExpressions((pl.col(RANDOM).alias(name),), reads_random=True)
         return compute(outputs=formula).take([frame(SCHEMA, [(1,), (1,)])], Step(number, 0, seed))[name].to_list()
 
     assert draw(1) == draw(1)

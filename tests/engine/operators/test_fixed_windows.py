@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT, ORIGIN, SHARD_WATERMARK, TIMESTAMP, WEIGHT
+from rsqldb_engine.core.batch import INSTANT, ORIGIN, SHARD_WATERMARK, TIMESTAMP, WEIGHT
+from rsqldb_engine.core.step import REASON, Step
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.assign_windows import AssignWindows
 from rsqldb_engine.operators.drop_late import LATE, WORST_LATENESS_US, DropLate
-from rsqldb_engine.step import REASON, Step
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Horizon
-from rsqldb_engine.windows import Windows
 
 SECOND = 1_000_000
 HOUR = 3600 * SECOND
@@ -72,7 +72,7 @@ def test_windows_over_instants_follow_the_zone(instant_us, size_us, until, close
     rows = assign(pl.DataFrame({"t": pl.Series([instant_us]).cast(INSTANT)}), Windows(size_us, size_us, zone=ZONE))
     stamp = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=closes_us - 1000)
     assert rows.row(0)[1:] == (until - timedelta(microseconds=size_us), until, stamp)
-    assert Horizon(-1, zone=ZONE).open_until_us(rows["until"].to_physical().item()) == closes_us
+    assert WatermarkLag(-1, zone=ZONE).open_until_us(rows["until"].to_physical().item()) == closes_us
 
 
 @pytest.mark.parametrize("windows", [*SHAPES, None])
@@ -109,6 +109,6 @@ def test_a_window_of_a_repeated_hour_stays_open_for_its_second_time():
 def test_a_threshold_is_the_least_local_time_to_come(change_us):
     instants = pl.Series(range(change_us - 30 * HOUR, change_us + 3 * HOUR, HOUR // 4))
     local = instants.cast(INSTANT).dt.convert_time_zone(ZONE).dt.replace_time_zone(None).to_physical()
-    horizon = Horizon(lag_us=5, zone=ZONE)
+    horizon = WatermarkLag(lag_us=5, zone=ZONE)
     assert [horizon.threshold(instant, 0) + 5 for instant in instants] == local.cum_min(reverse=True).to_list()
     assert [horizon.threshold(end, 0) for end in (NO_WATERMARK, END_OF_TIME)] == [NO_WATERMARK, END_OF_TIME]

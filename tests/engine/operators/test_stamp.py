@@ -4,13 +4,13 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import ORIGIN
-from rsqldb_engine.formula import NOW, RANDOM, Formula
-from rsqldb_engine.operators.stamp import Stamp
+from rsqldb_engine.core.batch import ORIGIN
+from rsqldb_engine.core.expressions import NOW, RANDOM, CompiledExpressions
+from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from tests.engine.operators.change_streams import BATCH_SIZES, Changes, Driver, frame
 
 SCHEMA = {"value": pl.Int64()}
-FORMULA = Formula(
+FORMULA = CompiledExpressions(
     (pl.col(NOW).cast(pl.Int64).alias("at"), pl.col(RANDOM).alias("bits")),
     failed=pl.col(RANDOM) % 4 == 0,
     reason=pl.format("bad luck: {}", RANDOM),
@@ -23,7 +23,9 @@ FORMULA = Formula(
 @pytest.mark.parametrize("updating", [False, True])
 def test_a_removal_gets_its_rows_values_or_withdraws_its_reject(updating, size):
     random = Random(size)
-    stamp = Stamp(schema=SCHEMA, updating=updating, arrival="arrival", formula=FORMULA, labels={"value": "value"})
+    stamp = MaterializeNonDeterministic(
+        schema=SCHEMA, updating=updating, arrival="arrival", formula=FORMULA, labels={"value": "value"}
+    )
     run = Driver(stamp, ["value", "at", "bits", "arrival"], updating=updating)
     rows = Changes(random, SCHEMA, lambda: (random.choice([1, 2, 3, None]),), updating)
     for now_us in range(20):
@@ -35,7 +37,7 @@ def test_a_removal_gets_its_rows_values_or_withdraws_its_reject(updating, size):
 
 
 def test_numbers_an_append_only_input_and_passes_its_origin():
-    stamp = Stamp(schema=SCHEMA, updating=False, arrival="arrival", formula=None, labels={})
+    stamp = MaterializeNonDeterministic(schema=SCHEMA, updating=False, arrival="arrival", formula=None, labels={})
     run = Driver(stamp, ["value", ORIGIN, "arrival"], updating=False)
     for _ in range(2):
         run.step(frame({**SCHEMA, ORIGIN: pl.Int64()}, [(7, 0), (8, 1)]))

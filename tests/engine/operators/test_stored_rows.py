@@ -8,18 +8,18 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.changelog import Changelog
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
-from rsqldb_engine.operators.stamp import Stamp
+from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState
-from rsqldb_engine.step import Step
 
 VALUES = {
     "float": pl.Series([float("nan"), float("inf"), 1e308, -1.5, None]),
@@ -45,7 +45,7 @@ def build(name, dtype):
     if name == "lookup":
         return LookupJoin(kind="left", probe=sides[0], table=sides[1], latest_only=False, **joined)
     if name == "stamp":
-        return Stamp(schema=schema, updating=True, arrival="arrival", formula=None, labels={})
+        return MaterializeNonDeterministic(schema=schema, updating=True, arrival="arrival", formula=None, labels={})
     if name == "upsert":
         return Upsert(schema=schema, key=["k"], deleted="gone", arrival=None, ttl_us=None)
     if name == "changelog":
@@ -106,7 +106,7 @@ def test_removing_all_rows_takes_back_just_what_was_written(name, kind):
 @pytest.mark.parametrize("kind", ["text", "map"])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_restore_before_every_step_changes_neither_rows_nor_their_order(name, kind, tmp_path):
-    disk = StateDisk(tmp_path)
+    disk = RocksDbBackend(tmp_path)
     try:
         assert run(name, VALUES[kind], disk) == run(name, VALUES[kind])
     finally:

@@ -5,10 +5,10 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import SHARD_WATERMARK
+from rsqldb_engine.core.batch import SHARD_WATERMARK
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.time import END_OF_TIME, Trigger, WatermarkLag
 from rsqldb_engine.operators.top_n import TopN
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.time import END_OF_TIME, Closing, Horizon
 from tests.engine.operators.change_streams import BATCH_SIZES, Changes, Driver, frame
 
 SCHEMA = {"part": pl.Int64(), "score": pl.Float64(), "name": pl.String(), "id": pl.Int64()}
@@ -109,7 +109,7 @@ def test_the_first_rows_carry_their_watermark():
 def test_a_partition_closes_and_is_freed(early, seed):
     random, watermark_us = Random(seed), 0
     options = random_options(random, RANKINGS[seed % 3]) | {"partition": ["part"]}
-    run = driver(closing=Closing("part", Horizon(), early), output_updating=early, **options)
+    run = driver(closing=Trigger("part", WatermarkLag(), early), output_updating=early, **options)
     rows = stream(random, False, lambda: watermark_us + random.randint(0, 3))
     for _ in range(10):
         batch = rows.batch(12)
@@ -122,7 +122,9 @@ def test_a_partition_closes_and_is_freed(early, seed):
 
 
 def test_a_partition_closes_by_the_clock():
-    run = driver(closing=Closing("part", Horizon(processing_time=True)), order=[SortKey("id")], output_updating=False)
+    run = driver(
+        closing=Trigger("part", WatermarkLag(processing_time=True)), order=[SortKey("id")], output_updating=False
+    )
     run.step(frame(SCHEMA, [(10, 0.0, "a", 2), (10, 0.0, "b", 1)]), now_us=5)
     assert run.step(None, now_us=run.operator.wake_at_us()) == [((10, 0.0, "b", 1), 1)]
 

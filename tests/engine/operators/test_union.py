@@ -1,8 +1,8 @@
 import polars as pl
 
-from rsqldb_engine.batch import ORIGIN, WEIGHT
+from rsqldb_engine.core.batch import ORIGIN, WEIGHT
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.union import Union
-from rsqldb_engine.step import Step
 from tests.engine.operators.change_streams import frame
 
 

@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.unnest import Unnest
-from rsqldb_engine.step import Step
 
 
 def unnest(arrays, elements=("element",), *, outer=False, fields=False):

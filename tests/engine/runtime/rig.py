@@ -6,25 +6,25 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb_engine.batch import TIMESTAMP
 from rsqldb_engine.connectors.topics import TopicSink, TopicSource
-from rsqldb_engine.formats.protocols import Field, Reading, Writing
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.time import Trigger, WatermarkLag
+from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 from rsqldb_engine.formats.registry import decoder, encoder
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.assign_windows import AssignWindows
-from rsqldb_engine.operators.compute import Compute
+from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.runtime.job import Job
-from rsqldb_engine.runtime.options import JobHome, JobOptions
-from rsqldb_engine.runtime.rejects import RejectsTopic
-from rsqldb_engine.runtime.run import Run
-from rsqldb_engine.state.disk import StateDisk
-from rsqldb_engine.time import Closing, Horizon
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode, SourceNode, Topology
-from rsqldb_engine.windows import Windows
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 
@@ -35,7 +35,7 @@ JSON = {"format": "json"}
 
 
 def event_time(**options):
-    time_us = Formula(((pl.col("t") * SECOND).alias("us"),))
+    time_us = CompiledExpressions(((pl.col("t") * SECOND).alias("us"),))
     return EventTime(time_us, time_us, **options)
 
 
@@ -56,8 +56,8 @@ def eventually(condition):
 
 def hundred_divided_by_v(keep=()):
     quotient = (100 // pl.col("v")).alias("v")
-    formula = Formula((quotient,), failed=pl.col("v").eq_missing(0), reason=pl.lit("division by zero"))
-    return Compute(condition=None, outputs=formula, keep=keep, labels=LABELS)
+    formula = CompiledExpressions((quotient,), failed=pl.col("v").eq_missing(0), reason=pl.lit("division by zero"))
+    return Calc(condition=None, outputs=formula, keep=keep, labels=LABELS)
 
 
 class Spy(Operator):
@@ -79,7 +79,7 @@ class Rig:
     def __init__(self, store, folder):
         self.store = store
         self.state_folder = folder / "state"
-        self.home = JobHome(store, StateDisk(self.state_folder))
+        self.home = CheckpointStorage(store, RocksDbBackend(self.state_folder))
         self.rejects = RejectsTopic(store, "sys.rejects")
         self.now_us = 1000 * SECOND
 
@@ -105,13 +105,15 @@ class Rig:
         return [tuple(row[field] for field in fields) for row in rows] if fields else rows
 
     def source(self, topic="in", event_time=None, backlog_first=False, **options):
-        reading = Reading(tuple(Field(name, name, dtype) for name, dtype in COLUMNS.items()), tuple(COLUMNS), JSON)
+        reading = DecodeOptions(
+            tuple(Field(name, name, dtype) for name, dtype in COLUMNS.items()), tuple(COLUMNS), JSON
+        )
         source = TopicSource(self.store, topic, decoder(reading), **options)
         return SourceNode(topic, source, event_time, backlog_first=backlog_first)
 
     def sink(self, place, columns=COLUMNS, topic="out", metadata=None, **writing):
         written = {name: dtype for name, dtype in columns.items() if name not in (metadata or {})}
-        sink = TopicSink(self.store, topic, encoder(Writing(written, JSON, **writing)), metadata=metadata)
+        sink = TopicSink(self.store, topic, encoder(EncodeOptions(written, JSON, **writing)), metadata=metadata)
         return SinkNode(topic, sink, place, {name: pl.col(name) for name in columns})
 
     def chain(self, source, *operators, columns=COLUMNS, **sink):
@@ -125,11 +127,11 @@ class Rig:
         """The rows in each ten seconds, as `start` in seconds and `n`."""
         windows = Windows(10 * SECOND, 10 * SECOND)
         time_us = pl.col("_now").dt.epoch("us") if processing_time else pl.col("t") * SECOND
-        stamp = Formula((time_us.cast(TIMESTAMP).alias("ts"),), reads_clock=processing_time)
-        seconds = Formula(((pl.col("end").dt.epoch("s") - 10).alias("start"),))
+        stamp = CompiledExpressions((time_us.cast(TIMESTAMP).alias("ts"),), reads_clock=processing_time)
+        seconds = CompiledExpressions(((pl.col("end").dt.epoch("s") - 10).alias("start"),))
         return self.chain(
             self.source(event_time=None if processing_time else event_time(**time_options)),
-            Compute(condition=None, outputs=stamp, keep=(), labels={}),
+            Calc(condition=None, outputs=stamp, keep=(), labels={}),
             DropLate(time="ts", windows=windows, judge=not processing_time, labels={}),
             AssignWindows(time="ts", windows=windows, keep=(), start=None, end="end", stamp=None),
             Aggregate(
@@ -137,11 +139,11 @@ class Rig:
                 keys=("end",),
                 calls=(AggregateCall(function="count", argument=None, output="n", dtype=pl.Int64()),),
                 updating=False,
-                closing=Closing("end", Horizon(lag_us=-1, processing_time=processing_time)),
+                closing=Trigger("end", WatermarkLag(lag_us=-1, processing_time=processing_time)),
                 ttl_us=None,
                 labels={},
             ),
-            Compute(condition=None, outputs=seconds, keep=("n",), labels={}),
+            Calc(condition=None, outputs=seconds, keep=("n",), labels={}),
             columns={"start": pl.Int64(), "n": pl.Int64()},
         )
 
@@ -150,7 +152,9 @@ class Rig:
 
     def open(self, topology, kept=True, **options):
         home = self.home if kept else None
-        return Run("job", topology, JobOptions(**options), rejects=self.rejects, home=home, clock=lambda: self.now_us)
+        return StreamTask(
+            "job", topology, JobOptions(**options), rejects=self.rejects, home=home, clock=lambda: self.now_us
+        )
 
     def run(self, topology, crash=False, **options):
         with self.open(topology, **options) as run:
@@ -164,4 +168,4 @@ class Rig:
             pass
 
     def job(self, build, name="job", kept=True, **options):
-        return Job(name, build, JobOptions(**options), rejects=self.rejects, home=self.home if kept else None)
+        return JobRunner(name, build, JobOptions(**options), rejects=self.rejects, home=self.home if kept else None)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_storage.store import Store
 from tests.engine.runtime.rig import Rig, at, values
 from tests.storage.fixtures import DURABLE_ENGINES
@@ -45,7 +45,7 @@ def test_a_topic_in_memory_is_read_anew_in_each_process(tmp_path):
         rig.run(rig.copy(), crash=True)
     with process(tmp_path) as rig:
         rig.produce("in", values(4))
-        with pytest.raises(GapError):
+        with pytest.raises(DataLossError):
             rig.run(rig.copy())
         rig.run(rig.copy(), skip_expired=True)
         assert rig.read("out", "v") == [1, 2, 3, 4]

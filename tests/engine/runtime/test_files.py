@@ -5,9 +5,9 @@ import json
 import pytest
 
 from rsqldb_engine.connectors.files import FileSource
-from rsqldb_engine.errors import JobError
-from rsqldb_engine.formats.protocols import Field, Reading
-from rsqldb_engine.runtime import history
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.formats.protocols import DecodeOptions, Field
+from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.topology import SourceNode, Topology
 from tests.engine.runtime.rig import COLUMNS, at, event_time
 
@@ -20,7 +20,7 @@ def append(path, rows):
 
 def windowed_count(rig, folder):
     fields = tuple(Field(name, name, dtype) for name, dtype in COLUMNS.items())
-    source = FileSource(Reading(fields, tuple(COLUMNS), {"format": "json", "path": str(folder)}))
+    source = FileSource(DecodeOptions(fields, tuple(COLUMNS), {"format": "json", "path": str(folder)}))
     return Topology((SourceNode("files", source, event_time()), *rig.windowed_count().nodes[1:]))
 
 
@@ -48,8 +48,8 @@ def test_a_job_over_files_can_be_rewound_to_their_beginning_only(rig, tmp_path):
     topology = windowed_count(rig, tmp_path / "in")
     rig.run(topology)
     with pytest.raises(JobError, match="only from its beginning"):
-        history.plan_rewind("job", topology, rig.home, offset=1)
-    history.rewind("job", rig.home, history.plan_rewind("job", topology, rig.home, offset=0))
+        job_reset.plan_rewind("job", topology, rig.home, offset=1)
+    job_reset.rewind("job", rig.home, job_reset.plan_rewind("job", topology, rig.home, offset=0))
     rig.run(windowed_count(rig, tmp_path / "in"))
     assert rig.windows() == [(0, 2), (0, 2)]
 

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from rsqldb_engine.errors import RejectError
-from rsqldb_engine.runtime import job as job_module
+from rsqldb_engine.core.errors import RejectError
+from rsqldb_engine.jobs import runner as job_module
 from rsqldb_storage.errors import BrokerDownError, UnavailableError
 from tests.engine.runtime.rig import Spy, at, eventually, values
 

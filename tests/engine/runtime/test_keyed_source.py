@@ -1,14 +1,14 @@
 import polars as pl
 
 from rsqldb_engine.connectors.keyed import KeyedTopicSource
-from rsqldb_engine.formats.protocols import Field, Reading
+from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_engine.formats.registry import decoder
 from rsqldb_storage.messages import Values
 from tests.engine.runtime.rig import values
 
 
 def test_a_key_that_is_written_after_the_end_was_seen_gives_its_earlier_message(rig):
-    source = KeyedTopicSource(rig.store, "in", decoder(Reading((Field("v", "v", pl.Int64()),))), [b"a", b"c"])
+    source = KeyedTopicSource(rig.store, "in", decoder(DecodeOptions((Field("v", "v", pl.Int64()),))), [b"a", b"c"])
     rig.produce("in", values(1, 2, 3), keys=Values.from_list(["a", "a", "b"]))
     end = source.ends()[0]
     rig.produce("in", values(*range(4, 11)), keys=Values.from_list(["a"] * 6 + ["c"]))

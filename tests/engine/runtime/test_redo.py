@@ -11,10 +11,10 @@ import pytest
 
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.compute import Compute
-from rsqldb_engine.runtime import history
-from rsqldb_engine.runtime.options import JobHome
-from rsqldb_engine.runtime.rejects import RejectsTopic
+from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
 from tests.engine.runtime.rig import Rig, hundred_divided_by_v
@@ -31,16 +31,17 @@ class Machine(Rig):
 
     def boot(self):
         self.store = Store("/data", StoreConfig(flush="async"), disk=self.disk, background=False)
-        self.home, self.rejects = JobHome(self.store, self.state_disk), RejectsTopic(self.store, "sys.rejects")
+        self.home, self.rejects = (
+            CheckpointStorage(self.store, self.state_disk),
+            RejectsTopic(self.store, "sys.rejects"),
+        )
 
     def reboot(self, power_cut):
         self.disk, self.state_disk = self.disk.restart(power_cut=power_cut), self.state_disk.restart(self.rng)
         self.boot()
 
     def count(self, mended):
-        first = (
-            Compute(condition=None, outputs=None, keep=("k",), labels={}) if mended else hundred_divided_by_v(("k",))
-        )
+        first = Calc(condition=None, outputs=None, keep=("k",), labels={}) if mended else hundred_divided_by_v(("k",))
         call = AggregateCall(function="count", argument=None, output="n", dtype=pl.Int64())
         counting = Aggregate(
             schema={"k": pl.String()}, keys=("k",), calls=(call,), updating=False, closing=None, ttl_us=None, labels={}
@@ -60,7 +61,7 @@ def test_a_crash_at_any_write_neither_loses_nor_repeats_a_message(rebuild, power
         machine.produce("in", [*ROWS, "broken"])
         machine.run(machine.count(mended=False))
         if rebuild:
-            history.rebuild("job", machine.home)
+            job_reset.rebuild("job", machine.home)
         options = {"redo_until": machine.rejects.next_offset, "max_rows": 2, "checkpoint_interval_s": interval_s}
         machine.disk.crash_after(crash_at)
         crashed = True

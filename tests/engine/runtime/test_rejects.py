@@ -4,10 +4,10 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.connectors.rows import RowsSource
-from rsqldb_engine.errors import RejectError
+from rsqldb_engine.core.errors import RejectError
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.runtime.rejects import RejectsTopic, rejects_source
+from rsqldb_engine.runtime.output.rejects import RejectsTopic, rejects_source
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
 from rsqldb_storage.store import Store
 from tests.engine.runtime.rig import Rig, Spy, hundred_divided_by_v, values

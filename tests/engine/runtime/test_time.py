@@ -2,9 +2,9 @@
 
 import pytest
 
-from rsqldb_engine.batch import SHARD_WATERMARK
-from rsqldb_engine.connectors.topics import Place
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK
+from rsqldb_engine.connectors.topics import StartupMode
+from rsqldb_engine.core.batch import SHARD_WATERMARK
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.topology import OperatorNode, Topology
 from tests.engine.runtime.rig import SECOND, Spy, at, event_time
 
@@ -110,7 +110,7 @@ def test_an_idle_source_rises_with_the_one_that_it_meets(rig):
 def test_the_end_of_one_input_leaves_the_watermark_to_the_other(rig):
     rig.produce("ending", at(1))
     rig.produce("in", at(40))
-    sources = rig.source("ending", event_time(), end=Place("latest")), rig.source("in", event_time())
+    sources = rig.source("ending", event_time(), end=StartupMode("latest")), rig.source("in", event_time())
     report = rig.run(Topology((*sources, OperatorNode("spy", Spy(), (0, 1)))))
     assert [node.watermark_us for node in report.nodes] == [END_OF_TIME, 40 * SECOND, 40 * SECOND]
 

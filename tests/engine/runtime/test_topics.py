@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT
-from rsqldb_engine.connectors.topics import Metadata, Place
-from rsqldb_engine.errors import GapError
-from rsqldb_engine.time import END_OF_TIME
+from rsqldb_engine.connectors.topics import Metadata, StartupMode
+from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.errors import DataLossError
+from rsqldb_engine.core.time import END_OF_TIME
 from rsqldb_storage.messages import Values
 from tests.engine.runtime.rig import COLUMNS, Spy, values
 
@@ -19,11 +19,11 @@ HEADERS = pl.Map(pl.String, pl.String)
 @pytest.mark.parametrize(
     ("start", "expected"),
     [
-        (Place("earliest"), [0, 1, 2, 3]),
-        (Place("latest"), [3]),
-        (Place("offset", 2), [2, 3]),
-        (Place("offset", {0: 1}), [1, 2, 3]),
-        (Place("time", 1_000_001), [1, 2, 3]),
+        (StartupMode("earliest"), [0, 1, 2, 3]),
+        (StartupMode("latest"), [3]),
+        (StartupMode("offset", 2), [2, 3]),
+        (StartupMode("offset", {0: 1}), [1, 2, 3]),
+        (StartupMode("time", 1_000_001), [1, 2, 3]),
     ],
 )
 @pytest.mark.parametrize("crash", [False, True])
@@ -37,7 +37,7 @@ def test_only_the_first_run_looks_at_where_to_start(rig, start, expected, crash)
 
 def test_a_bounded_topic_ends_even_a_following_job(rig):
     rig.produce("in", values(0, 1, 2))
-    with rig.open(rig.chain(rig.source(end=Place("offset", 2)), spy := Spy()), mode="follow") as run:
+    with rig.open(rig.chain(rig.source(end=StartupMode("offset", 2)), spy := Spy()), mode="follow") as run:
         rig.settle(run)
         assert run.finished
     assert (rig.read("out", "v"), spy.watermarks[-1]) == ([0, 1], END_OF_TIME)
@@ -52,7 +52,7 @@ def test_a_tag_filter_passes_over_other_messages(rig, max_rows):
 
 
 def test_new_topics_and_shards_are_read_from_their_beginning(rig):
-    with rig.open(rig.copy(start=Place("latest")), mode="follow") as run:
+    with rig.open(rig.copy(start=StartupMode("latest")), mode="follow") as run:
         rig.settle(run)
         rig.produce("in", values(1))
         rig.settle(run)
@@ -78,7 +78,7 @@ def test_expired_input_stops_the_job_until_it_is_told_to_skip(rig):
     rig.produce("in", values(1, 2, 3))
     rig.store.trim("in", 0, 3)
     for _ in range(2):
-        with pytest.raises(GapError, match="offsets 1 to 2 of topic 'in', shard 0"):
+        with pytest.raises(DataLossError, match="offsets 1 to 2 of topic 'in', shard 0"):
             rig.run(rig.copy())
     (note,) = rig.run(rig.copy(), skip_expired=True, crash=True).notes
     assert "offsets 1 to 2" in note
@@ -91,7 +91,7 @@ def test_a_topic_that_was_made_again_is_not_taken_for_the_old_one(rig):
     rig.run(rig.copy())
     rig.store.drop_topic("in")
     rig.produce("in", values(1, 2))
-    with pytest.raises(GapError, match="dropped and made again"):
+    with pytest.raises(DataLossError, match="dropped and made again"):
         rig.run(rig.copy())
     rig.run(rig.copy(), skip_expired=True)
     assert rig.read("out", "v") == [0, 1, 2]

@@ -8,7 +8,7 @@ from decimal import Decimal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.ordering import SortKey
 
 LONG = "https://example.org/" + "x" * 50
 VALUES = {

@@ -5,8 +5,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import INSTANT
-from rsqldb_engine.state.arrays import gather
+from rsqldb_engine.core.arrays import gather
+from rsqldb_engine.core.batch import INSTANT
 
 COLUMNS = [
     pl.Series("", [1, None, -3], pl.Int8),

@@ -11,11 +11,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.errors import JobError
-from rsqldb_engine.state import manifest, merging
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.state import compaction
+from rsqldb_engine.state.checkpoint import manifest
+from rsqldb_engine.state.checkpoint.changelog import StateChangelog
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState, drop_state
-from rsqldb_engine.state.mirror import Mirror
 from rsqldb_storage.errors import FencedError, UnavailableError
 from rsqldb_storage.store import Store
 
@@ -32,7 +33,7 @@ class Counter:
     """A job that keeps, for each key, the number of the step that wrote it last."""
 
     def __init__(self, disk, store, limit=None, name="job", epoch=None):
-        mirror = Mirror(store, f"sys.state.{name}", epoch)
+        mirror = StateChangelog(store, f"sys.state.{name}", epoch)
         self.state = JobState(name, disk=disk, mirror=mirror, memory_limit_bytes=limit)
         self.rows = self.state.scope(0).collection("rows", ["k"])
         self.steps = self.state.scope(0).value("steps", 0)
@@ -181,7 +182,7 @@ def test_steps_go_on_while_another_thread_writes(disk, store, miniature):
 
 KILLED = """
 import sys
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.checkpoint.rocksdb import StateDisk
 from rsqldb_storage.store import Store
 from tests.engine.state.test_checkpoints import Counter
 job = Counter(StateDisk(sys.argv[1] + "/state"), Store(sys.argv[1]), limit=1)
@@ -245,7 +246,7 @@ def test_a_restart_reads_only_the_blocks_that_are_asked_for(disk, store, monkeyp
 
 def test_state_that_no_operator_opens_is_carried_along(disk, store):
     Counter(disk, store).run(3)
-    untouched = JobState("job", disk=disk, mirror=Mirror(store, TOPIC))
+    untouched = JobState("job", disk=disk, mirror=StateChangelog(store, TOPIC))
     untouched.write(untouched.snapshot(untouched.metadata))
     Counter(disk, store).check(3)
 
@@ -253,7 +254,7 @@ def test_state_that_no_operator_opens_is_carried_along(disk, store):
 def test_jobs_share_a_disk_and_are_dropped_alone(disk, store):
     for steps, name in enumerate(["job", "jo", "jobp"], 1):
         Counter(disk, store, name=name).run(steps)
-    drop_state("job", disk, Mirror(store, TOPIC))
+    drop_state("job", disk, StateChangelog(store, TOPIC))
     assert not store.has_topic(TOPIC)
     assert Counter(disk, store).state.metadata is None
     Counter(disk, store, name="jo").check(2)
@@ -262,7 +263,7 @@ def test_jobs_share_a_disk_and_are_dropped_alone(disk, store):
 
 def test_an_earlier_run_of_the_job_is_fenced_off(disk, store, tmp_path):
     old = Counter(disk, store, epoch=1).run(2)
-    other = StateDisk(tmp_path / "elsewhere")
+    other = RocksDbBackend(tmp_path / "elsewhere")
     new = Counter(other, store, epoch=2)
     with pytest.raises(FencedError):
         old.run(1)
@@ -314,7 +315,7 @@ def test_state_of_another_shape_is_refused(disk, store):
 
 
 def test_runs_that_a_checkpoint_has_merge_once_searching_them_has_cost_as_much(disk, store):
-    job, rows = Counter(disk, store), merging.SMALL_ROWS + 1
+    job, rows = Counter(disk, store), compaction.SMALL_ROWS + 1
 
     def grow():
         start = len(job.rows)
@@ -331,7 +332,7 @@ def test_runs_that_a_checkpoint_has_merge_once_searching_them_has_cost_as_much(d
 
 
 def test_runs_that_nothing_searches_do_not_pile_up_for_ever(disk, store, miniature, monkeypatch):
-    monkeypatch.setattr(merging, "_MOST_WAITING", 10)
+    monkeypatch.setattr(compaction, "_MOST_WAITING", 10)
     job, counts = Counter(disk, store), []
     for start in range(0, 2000, 50):
         job.rows.insert(pl.DataFrame({"k": np.arange(start, start + 50)}))

@@ -73,7 +73,7 @@ def test_a_bloom_filter_passes_its_keys_and_few_others(library, monkeypatch):
     keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(11)
     words = bloom.empty(2000, 0)
     bloom.add(words, keys[:2000])
-    passed = bloom.passing(words, bloom.Marks.of(keys))
+    passed = bloom.might_contain(words, bloom.BloomProbe.of(keys))
     assert passed[:2000].tolist() == list(range(2000))
     assert len(passed) - 2000 < 200
     assert int(words.sum()) % 2**32 == 806433619  # Filters are stored, too.

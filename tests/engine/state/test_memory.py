@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.ordering import SortKey
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.state import block
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.job import JobState

@@ -1,6 +1,6 @@
 import polars as pl
 
-from rsqldb_engine.ordering import SortKey, sort, sorted_by
+from rsqldb_engine.core.ordering import SortKey, sort, sorted_by
 
 ROWS = pl.DataFrame({"a": [1, None, 2, 1, 2], "b": ["x", "y", None, "x", "z"], "n": range(5)})
 

@@ -10,7 +10,7 @@ import pytest
 from rsqldb import types
 from rsqldb.functions import call, can_fail, common_type, compile_formula, fold, is_volatile, literals, show
 from rsqldb.functions.reference import listed_functions, reference_page
-from rsqldb_engine.formula import NOW, RANDOM
+from rsqldb_engine.core.expressions import NOW, RANDOM
 from tests.rsqldb.functions.harness import bind, checked, run
 
 DECLARED = "a INT, b BIGINT, d DECIMAL(10, 2), x DOUBLE, s STRING, ts TIMESTAMP"

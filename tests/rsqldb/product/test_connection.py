@@ -17,7 +17,7 @@ import rsqldb
 from rsqldb.endpoints import Write
 from rsqldb.results import feed
 from rsqldb.types import BIGINT
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
 
 TABLE = "CREATE TABLE t (k STRING, v INT);"
 TYPED = {

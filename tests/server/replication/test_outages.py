@@ -65,7 +65,7 @@ def test_an_unconfirmed_message_wakes_its_readers(pair):
 
 def test_a_job_over_a_file_goes_on_by_itself_after_a_long_outage(pair, tmp_path, command, monkeypatch):
     leader, follower = pair
-    monkeypatch.setattr("rsqldb_engine.runtime.job.RETRIES_WITHOUT_FOLLOWING", 0)
+    monkeypatch.setattr("rsqldb_engine.jobs.runner.RETRIES_WITHOUT_FOLLOWING", 0)
     (tmp_path / "in.jsonl").write_text("".join(f'{{"v": {number}}}\n' for number in range(100)))
     store = leader.service.database.store
     write, outage = store.write, []

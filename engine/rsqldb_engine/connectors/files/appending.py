@@ -14,15 +14,15 @@ from typing import BinaryIO
 
 import msgpack
 
-from rsqldb_engine.connectors.protocols import Writer
-from rsqldb_engine.errors import JobError
+from rsqldb_engine.connectors.protocols import ProducerId
+from rsqldb_engine.core.errors import JobError
 from rsqldb_storage.common.disk import LocalDisk
 
 VERSION = 1
 
 
 @dataclass
-class _Ledger:
+class _CommitFile:
     writers: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Each writer's epoch and last sequence number."""
     attempt: tuple[str, int, int, int] | None = None
@@ -36,10 +36,10 @@ class AppendedFile:
         self.path = path
         self._header = header
         self._ledger_path = path.with_name(f".{path.name}.rsqldb")
-        self._writer: Writer | None = None
+        self._writer: ProducerId | None = None
         self._disk = LocalDisk()
 
-    def open(self, writer: Writer | None) -> None:
+    def open(self, writer: ProducerId | None) -> None:
         self._writer = writer
         self._disk.make_folder(self.path.parent)
         with self._locked() as (file, ledger):
@@ -71,14 +71,14 @@ class AppendedFile:
             return self._header
         return b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
 
-    def _last_sequence(self, ledger: _Ledger, writer: Writer) -> int:
+    def _last_sequence(self, ledger: _CommitFile, writer: ProducerId) -> int:
         epoch, sequence = ledger.writers.get(writer.name, (writer.epoch, -1))
         if epoch > writer.epoch:
             raise JobError(f"A later run of this job has taken over writing {self.path}.")
         return sequence
 
     @contextmanager
-    def _locked(self) -> Iterator[tuple[BinaryIO, _Ledger]]:
+    def _locked(self) -> Iterator[tuple[BinaryIO, _CommitFile]]:
         with self.path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             ledger = self._load()
@@ -87,18 +87,18 @@ class AppendedFile:
                 self._save(ledger)
             yield file, ledger
 
-    def _load(self) -> _Ledger:
+    def _load(self) -> _CommitFile:
         try:
             version, *contents = msgpack.unpackb(self._ledger_path.read_bytes(), use_list=False)
             if version > VERSION:
                 raise JobError(f"{self._ledger_path} has format {version}, from a newer release. Upgrade RSQLDB.")
-            return _Ledger(*contents)
+            return _CommitFile(*contents)
         except FileNotFoundError:
-            return _Ledger()
+            return _CommitFile()
         except (ValueError, TypeError):
             raise JobError(f"{self._ledger_path} is damaged; without it, rows may be written twice.") from None
 
-    def _save(self, ledger: _Ledger) -> None:
+    def _save(self, ledger: _CommitFile) -> None:
         unfinished = self._ledger_path.with_suffix(".unfinished")
         with unfinished.open("wb") as file:
             file.write(msgpack.packb((VERSION, *astuple(ledger))))
@@ -108,7 +108,7 @@ class AppendedFile:
         self._disk.sync_folder(self.path.parent)
 
 
-def _settle(file: BinaryIO, ledger: _Ledger) -> None:
+def _settle(file: BinaryIO, ledger: _CommitFile) -> None:
     """Make the last attempt durable if it is whole, and otherwise take it back."""
     assert ledger.attempt is not None
     writer, sequence, start, end = ledger.attempt

@@ -11,13 +11,13 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import Piece
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.connectors.protocols import RawBatch
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.csv.dialect import Dialect, find_header
 from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.csv.rows import MAX_BROKEN_ROW_BYTES, row_bounds
-from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Decoder, FormatError, Reading
+from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, DecodeOptions, Decoder, FormatError
 from rsqldb_engine.formats.spans import (
     Spans,
     cut,
@@ -82,7 +82,7 @@ class _Shape:
 class LineFiles:
     unit = "bytes"
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: DecodeOptions) -> None:
         self._reading = reading
         self._format = registry.format_name(reading.options)
         self._decoder = registry.decoder(reading)
@@ -96,7 +96,7 @@ class LineFiles:
             start = file.seek(max(status.st_size - _HEAD_BYTES, 0))
             return start + file.read(status.st_size - start).rfind(b"\n") + 1
 
-    def read(self, name: str, start: Place, until: int, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, name: str, start: Place, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:
         with open(name, "rb", buffering=0) as file:  # noqa: PTH123
             _require_unchanged(name, file, start, until)
             byte, line, _ = start
@@ -109,11 +109,11 @@ class LineFiles:
             end = min(byte + int(offsets[-1]), until)
             place = (end, line + int(bounds[-1]) - int(end < byte + offsets[-1]), _checksum(file, end))
         if above > 0:
-            return Piece(name, place, 0, end - byte, None)
+            return RawBatch(name, place, 0, end - byte, None)
         values = Values(lines.data[: offsets[-1]], offsets)
         if self._format == "raw":
             values = _bare_lines(values, first=not byte)
-        return Piece(name, place, len(values), end - byte, Lines(values, bounds[:-1] + (line + 1), shape.decoder))
+        return RawBatch(name, place, len(values), end - byte, Lines(values, bounds[:-1] + (line + 1), shape.decoder))
 
     def _find_shape(self, name: str, head: bytes) -> _Shape:
         for marks, problem in _OTHER_CONTENTS.items():
@@ -188,8 +188,10 @@ def _require_unchanged(name: str, file: BinaryIO, start: Place, until: int) -> N
     byte, line, checksum = start
     size = os.fstat(file.fileno()).st_size
     if size < byte:
-        raise GapError(f"{name} has shrunk to {size:,} bytes since the job read {byte:,} of it", BEGINNING)
+        raise DataLossError(f"{name} has shrunk to {size:,} bytes since the job read {byte:,} of it", BEGINNING)
     if _checksum(file, byte) != checksum:
-        raise GapError(f"{name} was replaced or changed since the job read it up to line {max(line, 1):,}", BEGINNING)
+        raise DataLossError(
+            f"{name} was replaced or changed since the job read it up to line {max(line, 1):,}", BEGINNING
+        )
     if size < until:
         raise FormatError(f"{name} has shrunk from {until:,} to {size:,} bytes while the job was reading it.")

@@ -14,13 +14,13 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.connectors.files.lines import BEGINNING, Place
-from rsqldb_engine.connectors.protocols import Piece, Writer
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.connectors.protocols import ProducerId, RawBatch
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.parquet import convert, stored_names
-from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading, Writing
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, EncodeOptions, FormatError
 from rsqldb_engine.formats.spans import readable
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.disk import LocalDisk
 from rsqldb_storage.format.values import Integers
 
@@ -32,7 +32,7 @@ class ParquetRows:
     name: str
     numbers: Integers
     """Of the rows, from 1."""
-    reading: Reading
+    reading: DecodeOptions
 
     def decode(self) -> Decoded:
         fields, count = self.reading.fields, len(self.numbers)
@@ -40,7 +40,7 @@ class ParquetRows:
             rows = self._rows()
             names = stored_names(fields, rows.collect_schema().names())
             wanted = rows.select(pl.selectors.by_name(set(names.values()))).collect()
-        spelling = Spelling.of(self.reading.options, self.reading.zone)
+        spelling = ValueFormat.of(self.reading.options, self.reading.zone)
         decoded = convert({name: wanted[stored] for name, stored in names.items()}, count, fields, spelling).decoded()
         if self.reading.deleted is None:
             return decoded
@@ -59,8 +59,8 @@ class ParquetRows:
 class ParquetFiles:
     unit = "rows"
 
-    def __init__(self, reading: Reading) -> None:
-        Spelling.of(reading.options, reading.zone)
+    def __init__(self, reading: DecodeOptions) -> None:
+        ValueFormat.of(reading.options, reading.zone)
         self._reading = reading
         self._count = lru_cache(maxsize=1 << 16)(_count_rows)
 
@@ -73,34 +73,34 @@ class ParquetFiles:
                 return 0
             raise
 
-    def read(self, name: str, start: Place, until: int, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, name: str, start: Place, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:
         with Path(name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             checksum = zlib.crc32(os.pread(file.fileno(), _CHECKED_BYTES, max(size - _CHECKED_BYTES, 0)), size % 2**32)
         row = start[0]
         if row and start[2] != checksum:
-            raise GapError(f"{name} was replaced since the job read it up to row {row:,}", BEGINNING)
+            raise DataLossError(f"{name} was replaced since the job read it up to row {row:,}", BEGINNING)
         if row >= until:
             return None
         row_bytes = size // until + 1
         count = min(until - row, max_rows, max(max_bytes // row_bytes, 1))
         rows = ParquetRows(name, np.arange(row + 1, row + count + 1), self._reading)
-        return Piece(name, (row + count, 0, checksum), count, count * row_bytes, rows)
+        return RawBatch(name, (row + count, 0, checksum), count, count * row_bytes, rows)
 
 
 class ParquetFolder:
     """A step's file is named after its writer and number, and appears whole, so writing it again changes nothing."""
 
-    def __init__(self, folder: Path, writing: Writing) -> None:
+    def __init__(self, folder: Path, writing: EncodeOptions) -> None:
         if writing.updating:
             raise FormatError("An updating result cannot be written as Parquet; use 'format' = 'debezium-json'.")
         self.path = folder
         self._names = list(writing.columns)
-        self._writer = Writer(secrets.token_hex(8), 0)
+        self._writer = ProducerId(secrets.token_hex(8), 0)
         self._is_kept = False
         self._disk = LocalDisk()
 
-    def open(self, writer: Writer | None) -> None:
+    def open(self, writer: ProducerId | None) -> None:
         self._writer, self._is_kept = writer or self._writer, writer is not None
         self._disk.make_folder(self.path)
 

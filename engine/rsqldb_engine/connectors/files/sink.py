@@ -11,19 +11,19 @@ import polars as pl
 from rsqldb_engine.connectors.files.appending import AppendedFile
 from rsqldb_engine.connectors.files.listing import is_glob, path_of
 from rsqldb_engine.connectors.files.parquet import ParquetFolder
-from rsqldb_engine.connectors.protocols import Sink, Writer
+from rsqldb_engine.connectors.protocols import ProducerId, Sink
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.options import flag
-from rsqldb_engine.formats.protocols import FormatError, Writing
-from rsqldb_engine.step import Step
+from rsqldb_engine.formats.protocols import EncodeOptions, FormatError
 from rsqldb_storage.errors import UnavailableError
 
 _SUFFIXES = {"csv": ".csv", "raw": ".txt"}
 
 
 class FileSink(Sink):
-    def __init__(self, writing: Writing) -> None:
+    def __init__(self, writing: EncodeOptions) -> None:
         path, name = path_of(writing.options), registry.format_name(writing.options)
         if is_glob(path):
             raise FormatError(f"{path} is a glob, which can be read but not written; name a file or a folder.")
@@ -43,7 +43,7 @@ class FileSink(Sink):
             self._target = AppendedFile(_file_at(path, writing))
             self._encode = lambda frame: encoder.encode(frame).messages.values.data.data
 
-    def open(self, writer: Writer | None) -> None:
+    def open(self, writer: ProducerId | None) -> None:
         with self._reporting():
             self._target.open(writer)
 
@@ -69,7 +69,7 @@ class FileSink(Sink):
             raise fault(f"{self._target.path} cannot be written: {cause or error}.") from None
 
 
-def _file_at(path: Path, writing: Writing) -> Path:
+def _file_at(path: Path, writing: EncodeOptions) -> Path:
     """A new path is a file if its name has an ending such as `.csv`, and otherwise a folder."""
     if not path.is_dir() and (path.exists() or (path.suffix and not writing.options["path"].endswith("/"))):
         return path

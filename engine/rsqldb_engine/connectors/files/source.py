@@ -12,13 +12,13 @@ from rsqldb_engine.connectors.files.lines import BEGINNING, LineFiles, Lines, Pl
 from rsqldb_engine.connectors.files.listing import is_within, list_files, path_of, poll, require_files
 from rsqldb_engine.connectors.files.parquet import ParquetFiles, ParquetRows
 from rsqldb_engine.connectors.metadata import Metadata
-from rsqldb_engine.connectors.protocols import INDEX, Piece, Rows, Shard, Source
-from rsqldb_engine.errors import GapError
+from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.formats.parsed import nulls
-from rsqldb_engine.formats.protocols import Decoded, FormatError, Reading
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, FormatError
 from rsqldb_engine.formats.registry import format_name
-from rsqldb_engine.state.arrays import frame_of
 from rsqldb_storage.format.values import Values
 
 MONITOR_OPTION = "source.monitor-interval"
@@ -30,7 +30,7 @@ _SETTLED_SECONDS = 2
 
 class FileSource(Source):
     def __init__(
-        self, reading: Reading, metadata: Mapping[str, Metadata] | None = None, within: str | None = None
+        self, reading: DecodeOptions, metadata: Mapping[str, Metadata] | None = None, within: str | None = None
     ) -> None:
         """With `within`, it reads no file outside that folder, wherever links come to lead."""
         self._within = within
@@ -63,17 +63,17 @@ class FileSource(Source):
     def beginning(self, shard: Shard) -> Place:
         return BEGINNING
 
-    def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> Piece | None:
+    def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> RawBatch | None:
         with self._reporting():
             try:
                 return self._files.read(str(shard), start, until[0], max_rows, max_bytes)
             except FileNotFoundError:
-                raise GapError(f"{shard} was removed before the job had read it all", until) from None
-            except GapError as gap:
+                raise DataLossError(f"{shard} was removed before the job had read it all", until) from None
+            except DataLossError as gap:
                 is_replay = until[1] >= 0
-                raise GapError(str(gap), until if is_replay else gap.resume) from None
+                raise DataLossError(str(gap), until if is_replay else gap.resume) from None
 
-    def decode(self, pieces: Sequence[Piece]) -> Rows:
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
         pieces = [piece for piece in pieces if piece.count]
         parts: list[Lines | ParquetRows] = [piece.payload for piece in pieces]
         decoded = _decode(parts)
@@ -94,7 +94,7 @@ class FileSource(Source):
         frame = decoded.frame
         if self._metadata:
             frame = frame_of([*frame, *self._metadata_columns(locate(decoded.index))], frame.height)
-        return Rows(frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(frame, describe, decoded.index, decoded.faults)
 
     def backlog(self, shard: Shard, start: Place, until: Place) -> int:
         return until[0] - start[0]

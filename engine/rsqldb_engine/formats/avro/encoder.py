@@ -9,16 +9,16 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.avro import ID_OPTION, pieces
 from rsqldb_engine.formats.avro.framing import Framing
 from rsqldb_engine.formats.avro.pieces import Pieces
 from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.parquet import convert
 from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved, nulls
-from rsqldb_engine.formats.protocols import Encoded, Field, FormatError, Writing
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.protocols import Encoded, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.upserts import RowEncoder
-from rsqldb_engine.step import REASON
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Values
 
 _Written = tuple[Pieces, Faults]
@@ -32,14 +32,14 @@ class _Placeholders:
 class AvroEncoder:
     """Unlike text, a schema can refuse a row: for a NULL in a field that has none, say."""
 
-    def __init__(self, writing: Writing) -> None:
+    def __init__(self, writing: EncodeOptions) -> None:
         framing = Framing.of(writing.options, writing.columns)
         if framing.is_confluent and framing.schema_id is None:
             raise FormatError(f"To write 'avro-confluent', set '{ID_OPTION}' to the schema's id in your registry.")
         self._header = (framing.schema_id or 0).to_bytes(5) if framing.is_confluent else b""
         self._header += b"" if framing.branch is None else _number(framing.branch)
         self._record, self._names = framing.record, list(writing.columns)
-        self._spelling = Spelling.of(writing.options, writing.zone)
+        self._spelling = ValueFormat.of(writing.options, writing.zone)
         self._changes = RowEncoder(_Placeholders(), writing)
         self._fields(self._record, pl.DataFrame(schema=writing.columns), "")  # Finds the names that do not match.
 

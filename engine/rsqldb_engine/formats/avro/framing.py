@@ -9,7 +9,7 @@ from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS, schema
 from rsqldb_engine.formats.avro.schema import Type
 from rsqldb_engine.formats.options import whole_number
 from rsqldb_engine.formats.protocols import FormatError
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.value_format import ValueFormat
 
 HEADER_BYTES = 5
 
@@ -29,7 +29,7 @@ class Framing:
         given = [options[name] for name in SCHEMA_OPTIONS if name in options]
         if len(given) > 1:
             raise FormatError(f"Give '{SCHEMA_OPTIONS[0]}' or '{SCHEMA_OPTIONS[1]}', not both.")
-        record = schema.parse(given[0] if given else schema.derive(columns, (), Spelling.of(options, "UTC").unit))
+        record = schema.parse(given[0] if given else schema.derive(columns, (), ValueFormat.of(options, "UTC").unit))
         kinds, branch = [member.kind for member in record.members], None
         if record.kind == "union" and sorted(kinds) == ["null", "record"] and len(columns) != 1:
             record = record.members[branch := kinds.index("record")]

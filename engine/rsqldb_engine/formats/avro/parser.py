@@ -9,17 +9,17 @@ from rsqldb_engine.formats.avro.framing import HEADER_BYTES, Framing
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS, Walk
 from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, moved
-from rsqldb_engine.formats.protocols import Reading
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.protocols import DecodeOptions
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Integers, Mask, Values
 
 
 class AvroParser:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: DecodeOptions) -> None:
         dtypes = {field.name: field.dtype for field in reading.fields}
         self._framing = Framing.of(reading.options, {name: dtypes.get(name, pl.Null()) for name in reading.names})
         self._fields = reading.fields
-        self._spelling = Spelling.of(reading.options, reading.zone)
+        self._spelling = ValueFormat.of(reading.options, reading.zone)
         self._wanted = stored_names(reading.fields, self._framing.record.names)
 
     def parse(self, values: Values) -> Parsed:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import polars as pl
 
-from rsqldb_engine.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.protocols import FormatError
 from rsqldb_engine.formats.types import instance
 

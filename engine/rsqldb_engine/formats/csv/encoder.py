@@ -6,7 +6,7 @@ import polars as pl
 
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.protocols import Writing
+from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.spans import values_of
 from rsqldb_storage.format.values import Values
 
@@ -14,7 +14,7 @@ _SIGNED_NUMBER = r"^[+-][0-9]*\.?[0-9]+$"
 
 
 class CsvWriter:
-    def __init__(self, writing: Writing, *, in_file: bool = False) -> None:
+    def __init__(self, writing: EncodeOptions, *, in_file: bool = False) -> None:
         self._names = list(writing.columns)
         self._dialect = Dialect.of(writing.options, self._names, in_file=in_file or writing.for_people)
         self._cells = [
@@ -59,6 +59,6 @@ class CsvWriter:
         return pl.when(needs_quotes).then(quoted).otherwise(text)
 
 
-def header_line(writing: Writing) -> bytes:
+def header_line(writing: EncodeOptions) -> bytes:
     """The columns' names, with the newline."""
     return CsvWriter(writing).header()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
+from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.csv import numbers
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
@@ -11,8 +12,7 @@ from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, nulls, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut, without_byte_order_marks
-from rsqldb_engine.formats.spelling import Spelling, computed, overlay
-from rsqldb_engine.state.arrays import frame_of
+from rsqldb_engine.formats.value_format import ValueFormat, computed, overlay
 from rsqldb_storage.format.values import Mask, Values
 
 _CELL = pl.first()
@@ -27,7 +27,7 @@ class CsvParser:
     def __init__(self, fields: Sequence[Field], dialect: Dialect, options: Mapping[str, str], zone: str) -> None:
         self._fields = fields
         self._dialect = dialect
-        self._spelling = Spelling.of(options, zone)
+        self._spelling = ValueFormat.of(options, zone)
         self._has_unit = "timestamp.unit" in options
 
     def parse(self, values: Values) -> Parsed:

@@ -6,24 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.from_text import read_text
-from rsqldb_engine.formats.json.grammar import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
+from rsqldb_engine.formats.json.native_reader import read_usual
 from rsqldb_engine.formats.json.text import texts
-from rsqldb_engine.formats.json.usual import read_usual
+from rsqldb_engine.formats.json.tokenizer import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.spelling import Spelling, overlay
 from rsqldb_engine.formats.types import instance
-from rsqldb_engine.state.arrays import frame_of
+from rsqldb_engine.formats.value_format import ValueFormat, overlay
 from rsqldb_storage.format.values import Bytes, Integers, Mask
 
 
 @dataclass(frozen=True)
 class ColumnReader:
     data: Bytes
-    spelling: Spelling
+    spelling: ValueFormat
 
     def rows(self, objects: Spans, fields: Sequence[Field], within: str = "") -> Parsed:
         members = find_members(self.data, objects, tuple(field.name for field in fields))

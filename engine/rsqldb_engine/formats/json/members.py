@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine import native
-from rsqldb_engine.formats.json.grammar import OBJECT, Verdict, faults_of, find_items
 from rsqldb_engine.formats.json.text import texts
+from rsqldb_engine.formats.json.tokenizer import OBJECT, ParseStatus, faults_of, find_items
 from rsqldb_engine.formats.parsed import Faults, moved
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.spans import Spans, cut
@@ -33,7 +33,7 @@ def find_members(data: Bytes, documents: Spans, names: tuple[str, ...]) -> Membe
     wanted, count = _wanted(names), len(documents)
     starts, ends = np.zeros((2, len(names), count), np.int64)
     values = [Spans(*bounds) for bounds in zip(starts, ends, strict=True)]
-    verdicts = np.full(count, Verdict.SOUND if native.library else Verdict.UNDECIDED, np.uint8)
+    verdicts = np.full(count, ParseStatus.SOUND if native.library else ParseStatus.UNDECIDED, np.uint8)
     if native.library:
         spelled, meanings = wanted.spellings
         native.call(
@@ -42,8 +42,8 @@ def find_members(data: Bytes, documents: Spans, names: tuple[str, ...]) -> Membe
             *(spelled.data, spelled.offsets, meanings, len(spelled), len(names)),
             *(np.zeros(len(names), np.int64), starts, ends, verdicts),
         )
-    blank, faults = verdicts == Verdict.BLANK, faults_of(verdicts)
-    if not len(left := (verdicts == Verdict.UNDECIDED).nonzero()[0]):
+    blank, faults = verdicts == ParseStatus.BLANK, faults_of(verdicts)
+    if not len(left := (verdicts == ParseStatus.UNDECIDED).nonzero()[0]):
         return Members(values, blank, faults)
     items = find_items(data, documents[left], OBJECT)
     blank[left] = items.blank

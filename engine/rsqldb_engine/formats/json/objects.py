@@ -15,7 +15,7 @@ _VALUE_BYTES = len('"9999-12-31 23:59:59.999999Z"')
 _ESCAPE_BYTES = len("\\u0000") - 1
 
 
-class Kind(IntEnum):
+class ValueKind(IntEnum):
     SPELT = 0
     """Texts that are JSON already."""
     STRING = 1
@@ -27,11 +27,11 @@ class Kind(IntEnum):
     """A timestamp that ends in `Z`."""
 
 
-def join_objects(openings: Sequence[Bytes], kinds: Sequence[Kind], columns: Sequence[pl.Series]) -> Values | None:
+def join_objects(openings: Sequence[Bytes], kinds: Sequence[ValueKind], columns: Sequence[pl.Series]) -> Values | None:
     """Each column follows its opening. None if a time lies outside the years 1 to 9999."""
     rows = len(columns[0])
     arrays = [
-        (column if kind <= Kind.FLOAT else column.cast(pl.Int64)).to_arrow(compat_level=pl.CompatLevel.oldest())
+        (column if kind <= ValueKind.FLOAT else column.cast(pl.Int64)).to_arrow(compat_level=pl.CompatLevel.oldest())
         for column, kind in zip(columns, kinds, strict=True)
     ]
     layouts, escapes = np.zeros((len(arrays), 7), np.int64), np.zeros(len(arrays), np.int64)
@@ -39,9 +39,9 @@ def join_objects(openings: Sequence[Bytes], kinds: Sequence[Kind], columns: Sequ
     for place, (opening, kind, array) in enumerate(zip(openings, kinds, arrays, strict=True)):
         validity, values, text = (0 if buffer is None else buffer.address for buffer in [*array.buffers(), None][:3])
         layouts[place] = kind, opening.ctypes.data, len(opening), validity, array.offset, values, text
-        room_bytes += rows * (len(opening) + (len("null") if kind <= Kind.STRING else _VALUE_BYTES))
-        if kind <= Kind.FLOAT and len(letters := _letters(array)):
-            if kind == Kind.STRING:
+        room_bytes += rows * (len(opening) + (len("null") if kind <= ValueKind.STRING else _VALUE_BYTES))
+        if kind <= ValueKind.FLOAT and len(letters := _letters(array)):
+            if kind == ValueKind.STRING:
                 native.call("count_escapes", letters, len(letters), escapes[place:])
             room_bytes += len(letters) + _ESCAPE_BYTES * int(escapes[place])
     data, offsets = np.empty(room_bytes, np.uint8), np.zeros(rows + 1, np.int64)

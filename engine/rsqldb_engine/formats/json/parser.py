@@ -12,7 +12,7 @@ from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.parsed import Faults, Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, is_ascii, without_byte_order_marks
-from rsqldb_engine.formats.spelling import Spelling
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.format.values import Bytes, Values
 
 _NOTICEABLE_BYTES = 2 << 20
@@ -21,7 +21,7 @@ _NOTICEABLE_BYTES = 2 << 20
 @dataclass(frozen=True)
 class JsonParser:
     fields: Sequence[Field]
-    spelling: Spelling
+    spelling: ValueFormat
 
     def parse(self, values: Values) -> Parsed:
         if native.library is None and len(values.data) > _NOTICEABLE_BYTES:

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine import native
-from rsqldb_engine.formats.json.objects import Kind, join_objects
+from rsqldb_engine.core.arrays import project
+from rsqldb_engine.formats.json.objects import ValueKind, join_objects
 from rsqldb_engine.formats.spans import values_of
 from rsqldb_engine.formats.times import as_local
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
-from rsqldb_engine.state.arrays import project
 from rsqldb_storage.format.values import Values
 
 _FEW_ROWS = 500
@@ -41,19 +41,19 @@ class JsonWriter:
         return lines(frame.select(self._object))
 
 
-def _preparation(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> tuple[Kind, pl.Expr | None]:
+def _preparation(value: pl.Expr, dtype: pl.DataType, zone: str | None) -> tuple[ValueKind, pl.Expr | None]:
     """How the compiled encoder takes a column, and what it gets if that is not the column itself."""
     if dtype == pl.String:
-        return Kind.STRING, None
+        return ValueKind.STRING, None
     if dtype in (pl.Int8, pl.Int16, pl.Int32, pl.Int64):
-        return Kind.INTEGER, None
+        return ValueKind.INTEGER, None
     if dtype.is_float():
-        return Kind.FLOAT, value.cast(pl.String)
+        return ValueKind.FLOAT, value.cast(pl.String)
     if not isinstance(dtype, pl.Datetime) or dtype.time_unit != "us":
-        return Kind.SPELT, json_text(value, dtype, zone)
+        return ValueKind.SPELT, json_text(value, dtype, zone)
     if dtype.time_zone is None:
-        return Kind.TIMESTAMP, None
-    return (Kind.INSTANT, None) if zone is None else (Kind.TIMESTAMP, as_local(value.to_physical(), zone))
+        return ValueKind.TIMESTAMP, None
+    return (ValueKind.INSTANT, None) if zone is None else (ValueKind.TIMESTAMP, as_local(value.to_physical(), zone))
 
 
 def _openings(names: Iterable[str]) -> list[str]:

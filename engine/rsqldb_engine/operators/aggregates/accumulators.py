@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, expand
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, take_or_null
-from rsqldb_engine.operators.aggregates.partials import Column, Rows, State, as_array, as_series
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, take_or_null
+from rsqldb_engine.operators.aggregates.partials import Column, GroupedRows, State, as_array, as_series
 from rsqldb_engine.operators.frames import starts_of_runs
-from rsqldb_engine.state.arrays import Indices, Mask, expand
-from rsqldb_engine.step import Step
 
 Columns = dict[str, Column]
 
@@ -26,7 +26,7 @@ _FEW_PER_RANGE = 6
 
 
 @dataclass(frozen=True)
-class Answers:
+class AggResults:
     columns: list[pl.Series]
     """One for each call. An answer that overflows is NULL."""
     overflows: dict[str, Mask]
@@ -44,7 +44,7 @@ class Accumulators:
             call.recipe(pl.Null() if call.argument is None else schema[call.argument], updating=updating)
             for call in calls
         ]
-        no_rows = Rows(pl.DataFrame(schema=schema))
+        no_rows = GroupedRows(pl.DataFrame(schema=schema))
         partials = dict.fromkeys(partial for recipe in self._recipes for partial in recipe.partials)
         self._names = {
             partial: [f"{prefix}{place}_{part}" for part in range(len(partial.lift(no_rows)))]
@@ -52,31 +52,31 @@ class Accumulators:
         }
         self.schema = {name: as_series(column).dtype for name, column in self.lift(no_rows).items()}
 
-    def lift(self, rows: Rows) -> Columns:
+    def lift(self, rows: GroupedRows) -> Columns:
         """The partial results of each row by itself."""
         return self._named(partial.lift(rows) for partial in self._names)
 
-    def lift_unless_combined(self, rows: Rows) -> Columns:
+    def lift_unless_combined(self, rows: GroupedRows) -> Columns:
         """Rows that were combined before a shuffle are partial results already."""
         return self.read(rows.frame) if COMBINED in rows.frame else self.lift(rows)
 
-    def combined(self, rows: Rows, groups: Groups) -> list[pl.Series]:
+    def combined(self, rows: GroupedRows, groups: GroupIndex) -> list[pl.Series]:
         marks = pl.Series(COMBINED, np.ones(groups.count, np.bool_))
         return [*to_series(self.merge(self.lift(rows), groups)), marks]
 
     def read(self, frame: pl.DataFrame) -> Columns:
         return {name: frame.get_column(name) for name in self.schema}
 
-    def merge(self, columns: Columns, groups: Groups) -> Columns:
+    def merge(self, columns: Columns, groups: GroupIndex) -> Columns:
         return self._named(partial.merge(_state(columns, names), groups) for partial, names in self._names.items())
 
-    def add(self, stored: pl.DataFrame, stored_ids: Indices, columns: Columns, groups: Groups) -> Columns:
+    def add(self, stored: pl.DataFrame, stored_ids: Indices, columns: Columns, groups: GroupIndex) -> Columns:
         """Merge stored partial results, which belong to the groups `stored_ids`, with later ones."""
         if not len(stored_ids):
             return self.merge(columns, groups)
         if len(groups.ids) > _MANY_ROWS:
-            columns, groups = self.merge(columns, groups), Groups(np.arange(groups.count), groups.count)
-        everyone = Groups(np.concatenate([stored_ids, groups.ids]), groups.count)
+            columns, groups = self.merge(columns, groups), GroupIndex(np.arange(groups.count), groups.count)
+        everyone = GroupIndex(np.concatenate([stored_ids, groups.ids]), groups.count)
         return self.merge(concat([self.read(stored), columns]), everyone)
 
     def merge_ranges(self, columns: Columns, starts: Indices, ends: Indices) -> Columns:
@@ -88,7 +88,7 @@ class Accumulators:
         if sizes.sum() > _FEW_PER_RANGE * len(sizes) + int(ends.max(initial=0)) + 1024:
             return self._merge_by_halves(columns, starts, starts + sizes)
         ranges, members = expand(starts, sizes)
-        return self.merge(select_rows(columns, members), Groups(ranges, len(starts)))
+        return self.merge(select_rows(columns, members), GroupIndex(ranges, len(starts)))
 
     def accumulate(self, columns: Columns, begins: Mask) -> Columns:
         """For each row, the merge from the start of its run through itself."""
@@ -99,19 +99,19 @@ class Accumulators:
         # Accumulate pairs. That serves the second of each pair; the first adds itself to the pair before.
         leads = (rows - starts) & 1 == 0
         pairs = np.cumsum(leads) - 1
-        by_pair = self.accumulate(self.merge(columns, Groups(pairs, int(pairs[-1]) + 1)), begins[leads])
+        by_pair = self.accumulate(self.merge(columns, GroupIndex(pairs, int(pairs[-1]) + 1)), begins[leads])
         (later,), (leaders,) = (~begins).nonzero(), leads.nonzero()
         parts = concat([select_rows(by_pair, (pairs - leads)[later]), select_rows(columns, leaders)])
-        return self.merge(parts, Groups(np.concatenate([later, leaders]), len(rows)))
+        return self.merge(parts, GroupIndex(np.concatenate([later, leaders]), len(rows)))
 
-    def finish(self, columns: Columns) -> Answers:
+    def finish(self, columns: Columns) -> AggResults:
         outputs, overflows = [], {}
         for call, recipe in zip(self._calls, self._recipes, strict=True):
             answer = recipe.finish(*(_state(columns, self._names[partial]) for partial in recipe.partials))
             outputs.append(answer.values.cast(call.dtype).alias(call.output))
             if answer.overflowed is not None:
                 overflows[call.output] = answer.overflowed
-        return Answers(outputs, overflows)
+        return AggResults(outputs, overflows)
 
     def _merge_by_halves(self, columns: Columns, starts: Indices, ends: Indices) -> Columns:
         """A segment tree: a range takes at most one node from each end of each level. Nothing is ever subtracted."""
@@ -124,10 +124,10 @@ class Accumulators:
             odd_start, odd_end = np.flatnonzero(starts & 1), np.flatnonzero(ends & 1)
             left.append((select_rows(columns, starts[odd_start]), ranges[odd_start]))
             right.append((select_rows(columns, ends[odd_end] - 1), ranges[odd_end]))
-            columns = self.merge(columns, Groups(np.arange(height) >> 1, (height + 1) >> 1))
+            columns = self.merge(columns, GroupIndex(np.arange(height) >> 1, (height + 1) >> 1))
             starts, ends, height = (starts + 1) >> 1, ends >> 1, (height + 1) >> 1
         nodes, owners = zip(*left, *reversed(right), strict=True)
-        return self.merge(concat(nodes), Groups(np.concatenate(owners), count))
+        return self.merge(concat(nodes), GroupIndex(np.concatenate(owners), count))
 
     def _named(self, states: Iterator[State]) -> Columns:
         return {

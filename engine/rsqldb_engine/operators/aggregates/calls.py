@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.functions import FUNCTIONS, Function, Recipe
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.operators.aggregates.functions import FUNCTIONS, AggDefinition, AggFunction
 from rsqldb_engine.operators.aggregates.partials import Argument, Merge
-from rsqldb_engine.ordering import SortKey
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class AggregateCall:
     """What the function `merge` does."""
 
     @property
-    def definition(self) -> Function:
+    def definition(self) -> AggFunction:
         return FUNCTIONS[self.function]
 
     @property
@@ -45,6 +45,6 @@ class AggregateCall:
     def takes_nulls(self) -> bool:
         return self.definition.may_take_nulls and not self.skip_nulls
 
-    def recipe(self, argument_type: pl.DataType, *, updating: bool) -> Recipe:
+    def recipe(self, argument_type: pl.DataType, *, updating: bool) -> AggDefinition:
         argument = Argument(self.argument, argument_type, self.filter, self.takes_nulls, updating)
         return self.definition.recipe(argument, self)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_order
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.accumulators import reject_overflows
-from rsqldb_engine.operators.aggregates.groups import Groups, differs, take_or_null
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, differs, take_or_null
 from rsqldb_engine.operators.frames import places_within
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project, stable_order
-from rsqldb_engine.step import Step
 
 
 def as_changes(rows: pl.DataFrame, removed: Indices, added: Indices) -> pl.DataFrame:
@@ -57,7 +57,7 @@ def apply_batch(stored: pl.DataFrame, batch: pl.DataFrame) -> tuple[Mask, pl.Dat
     rows, adds = project(batch, names), batch[WEIGHT].to_numpy() > 0
     if adds.all():
         return removed, rows
-    equal = Groups.by(project(stored, names).vstack(gather(rows, np.flatnonzero(~adds))), names)
+    equal = GroupIndex.by(project(stored, names).vstack(gather(rows, np.flatnonzero(~adds))), names)
     ids, removals = equal.ids[: stored.height], np.bincount(equal.ids[stored.height :], minlength=equal.count)
     candidates = np.flatnonzero(removals[ids])
     candidates = candidates[stable_order(ids[candidates])]

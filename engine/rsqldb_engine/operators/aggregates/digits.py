@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from rsqldb_engine.operators.aggregates.groups import Array, Groups, spread
-from rsqldb_engine.state.arrays import Indices
+from rsqldb_engine.core.arrays import Indices
+from rsqldb_engine.operators.aggregates.groups import Array, GroupIndex, spread
 
 _BITS = 28
 _HALF = 2 ** (_BITS - 1)
@@ -55,7 +55,7 @@ class Digits:
         packed = (self.values << _POWER_BITS) | (self.powers + _POWER_BIAS)
         return pl.Series(pa.LargeListArray.from_arrays(self._offsets(), packed))
 
-    def sum(self, groups: Groups) -> "Digits":
+    def sum(self, groups: GroupIndex) -> "Digits":
         """Each group's sum, in the one form that its value has."""
         return _normal(groups.ids[self.owners], self.powers, self.values, groups.count)
 
@@ -73,7 +73,7 @@ class Digits:
 
     def divided_by(self, divisors: Array) -> Array:
         """The quotients as floats, which may be finite where the numbers themselves are too large."""
-        groups = Groups(self.owners, self.count)
+        groups = GroupIndex(self.owners, self.count)
         top = groups.reduce(np.maximum, self.powers, -_POWER_BIAS)
         with np.errstate(all="ignore"):
             scaled = groups.sum(np.ldexp(self.values.astype(np.float64), _BITS * (self.powers - top[self.owners])))
@@ -88,7 +88,7 @@ def _normal(owners: Indices, powers: Indices, values: Indices, count: int) -> Di
     """Add up terms, and carry so that each digit is within half the base of zero."""
     if not len(owners):
         return Digits(owners, powers, values, count)
-    lowest = Groups(owners, count).reduce(np.minimum, powers, _POWER_BIAS)
+    lowest = GroupIndex(owners, count).reduce(np.minimum, powers, _POWER_BIAS)
     places = powers - lowest[owners]
     table = np.zeros((int(places.max()) + 1 + _CARRY_PLACES, count), np.int64)
     np.add.at(table.reshape(-1), places * count + owners, values)

@@ -12,50 +12,50 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Mask
 from rsqldb_engine.operators.aggregates import limbs
 from rsqldb_engine.operators.aggregates.digits import Digits
 from rsqldb_engine.operators.aggregates.groups import Array
 from rsqldb_engine.operators.aggregates.partials import (
     Argument,
     Column,
-    Count,
-    Edge,
-    ExactFloatSum,
-    ExtremeNumber,
-    ExtremeValue,
-    FloatSum,
-    Infinities,
-    Listing,
-    Merged,
+    CountAcc,
+    ExactFloatSumAcc,
+    FirstLastAcc,
+    FloatSumAcc,
+    InfinitiesAcc,
+    IntegerSumAcc,
+    ListAcc,
+    MinMaxNumberAcc,
+    MinMaxValueAcc,
     Partial,
-    Spread,
     State,
-    WholeSum,
+    UserAcc,
+    VarianceAcc,
     as_array,
     as_series,
 )
-from rsqldb_engine.state.arrays import Mask
 
 if TYPE_CHECKING:
     from rsqldb_engine.operators.aggregates.calls import AggregateCall
 
 
 @dataclass(frozen=True)
-class Answer:
+class AggResult:
     values: pl.Series
     overflowed: Mask | None = None
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AggDefinition:
     partials: tuple[Partial, ...]
-    finish: Callable[..., Answer]
+    finish: Callable[..., AggResult]
     """Takes the state of each partial."""
 
 
 @dataclass(frozen=True)
-class Function:
-    recipe: Callable[[Argument, "AggregateCall"], Recipe]
+class AggFunction:
+    recipe: Callable[[Argument, "AggregateCall"], AggDefinition]
     reads: Literal["totals", "extreme", "edge", "sequence", "all"] = "totals"
     """What it needs of a group's rows. Only totals can take a row back; for the others, the operator keeps the rows.
 
@@ -67,32 +67,34 @@ class Function:
     may_take_nulls: bool = False
 
 
-def _count(argument: Argument, call: "AggregateCall") -> Recipe:
-    return Recipe((Count(argument),), lambda count: Answer(as_series(count[0])))
+def _count(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    return AggDefinition((CountAcc(argument),), lambda count: AggResult(as_series(count[0])))
 
 
-def _sum(argument: Argument, call: "AggregateCall", *, mean: bool) -> Recipe:
+def _sum(argument: Argument, call: "AggregateCall", *, mean: bool) -> AggDefinition:
     if not argument.dtype.is_float():
-        return Recipe((Count(argument), WholeSum(argument)), partial(_finish_whole_sum, argument, call.dtype, mean))
+        return AggDefinition(
+            (CountAcc(argument), IntegerSumAcc(argument)), partial(_finish_whole_sum, argument, call.dtype, mean)
+        )
 
     def divisors(count: State) -> Array:
         return np.maximum(as_array(count[0]), 1) if mean else np.ones(1)
 
-    def rounded(count: State, total: State) -> Answer:
+    def rounded(count: State, total: State) -> AggResult:
         return _null_unless(as_array(count[0]) > 0, as_array(total[0]) / divisors(count))
 
-    def exact(count: State, total: State, infinities: State) -> Answer:
+    def exact(count: State, total: State, infinities: State) -> AggResult:
         values = Digits.unpack(as_series(total[0])).divided_by(divisors(count))
         up, down = (as_array(counts) > 0 for counts in infinities)
         values[up], values[down], values[up & down] = np.inf, -np.inf, np.nan
         return _null_unless(as_array(count[0]) > 0, values)
 
     if argument.updating:
-        return Recipe((Count(argument), ExactFloatSum(argument), Infinities(argument)), exact)
-    return Recipe((Count(argument), FloatSum(argument)), rounded)
+        return AggDefinition((CountAcc(argument), ExactFloatSumAcc(argument), InfinitiesAcc(argument)), exact)
+    return AggDefinition((CountAcc(argument), FloatSumAcc(argument)), rounded)
 
 
-def _finish_whole_sum(argument: Argument, dtype: pl.DataType, mean: bool, count: State, total: State) -> Answer:
+def _finish_whole_sum(argument: Argument, dtype: pl.DataType, mean: bool, count: State, total: State) -> AggResult:
     present, counts = as_array(count[0]) > 0, np.maximum(as_array(count[0]), 1)
     whole, overflowed = limbs.join([as_array(limb) for limb in total])
     scale = argument.dtype.scale if isinstance(argument.dtype, pl.Decimal) else 0
@@ -102,18 +104,18 @@ def _finish_whole_sum(argument: Argument, dtype: pl.DataType, mean: bool, count:
         values = limbs.to_type(whole, scale, counts if mean else None, dtype)
     if values.has_nulls():
         overflowed = overflowed | values.is_null().to_numpy()
-    return Answer(_null_unless(present & ~overflowed, values).values, overflowed & present)
+    return AggResult(_null_unless(present & ~overflowed, values).values, overflowed & present)
 
 
-def _variance(argument: Argument, call: "AggregateCall", *, sample: bool, root: bool) -> Recipe:
-    def finish(counts: Array, variances: Array) -> Answer:
+def _variance(argument: Argument, call: "AggregateCall", *, sample: bool, root: bool) -> AggDefinition:
+    def finish(counts: Array, variances: Array) -> AggResult:
         return _null_unless(counts > sample, np.sqrt(np.maximum(variances, 0)) if root else variances)
 
-    def rounded(spread: State) -> Answer:
+    def rounded(spread: State) -> AggResult:
         counts = as_array(spread[0])
         return finish(counts, as_array(spread[-1]) / np.maximum(counts - sample, 1))
 
-    def exact(count: State, total: State, squares: State, infinities: State) -> Answer:
+    def exact(count: State, total: State, squares: State, infinities: State) -> AggResult:
         counts, sums = as_array(count[0]).astype(np.float64), Digits.unpack(as_series(total[0]))
         scaled = Digits.of_floats(counts).times(Digits.unpack(as_series(squares[0]))).minus(sums.times(sums))
         variances = scaled.divided_by(np.maximum(counts * (counts - sample), 1))
@@ -121,59 +123,59 @@ def _variance(argument: Argument, call: "AggregateCall", *, sample: bool, root: 
         return finish(counts, variances)
 
     if argument.updating:
-        sums = ExactFloatSum(argument), ExactFloatSum(argument, squares=True)
-        return Recipe((Count(argument), *sums, Infinities(argument)), exact)
-    return Recipe((Spread(argument),), rounded)
+        sums = ExactFloatSumAcc(argument), ExactFloatSumAcc(argument, squares=True)
+        return AggDefinition((CountAcc(argument), *sums, InfinitiesAcc(argument)), exact)
+    return AggDefinition((VarianceAcc(argument),), rounded)
 
 
-def _extreme(argument: Argument, call: "AggregateCall", *, greatest: bool) -> Recipe:
+def _extreme(argument: Argument, call: "AggregateCall", *, greatest: bool) -> AggDefinition:
     dtype = argument.dtype
     if dtype.is_integer() or dtype.is_float() or dtype.is_temporal():
-        partials = Count(argument), ExtremeNumber(argument, greatest)
-        return Recipe(partials, lambda count, best: _null_unless(as_array(count[0]) > 0, best[0]))
-    return Recipe((ExtremeValue(argument, greatest),), lambda best: Answer(as_series(best[0])))
+        partials = CountAcc(argument), MinMaxNumberAcc(argument, greatest)
+        return AggDefinition(partials, lambda count, best: _null_unless(as_array(count[0]) > 0, best[0]))
+    return AggDefinition((MinMaxValueAcc(argument, greatest),), lambda best: AggResult(as_series(best[0])))
 
 
-def _edge(argument: Argument, call: "AggregateCall", *, last: bool) -> Recipe:
-    return Recipe((Edge(argument, tuple(call.order), last),), lambda edge: Answer(as_series(edge[1])))
+def _edge(argument: Argument, call: "AggregateCall", *, last: bool) -> AggDefinition:
+    return AggDefinition((FirstLastAcc(argument, tuple(call.order), last),), lambda edge: AggResult(as_series(edge[1])))
 
 
-def _array_agg(argument: Argument, call: "AggregateCall") -> Recipe:
-    return Recipe((Listing(argument),), lambda lists: Answer(as_series(lists[0])))
+def _array_agg(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    return AggDefinition((ListAcc(argument),), lambda lists: AggResult(as_series(lists[0])))
 
 
-def _listagg(argument: Argument, call: "AggregateCall") -> Recipe:
-    def finish(lists: State) -> Answer:
-        return Answer(as_series(lists[0]).cast(pl.List(pl.String)).list.join(call.separator))
+def _listagg(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    def finish(lists: State) -> AggResult:
+        return AggResult(as_series(lists[0]).cast(pl.List(pl.String)).list.join(call.separator))
 
-    return Recipe((Listing(argument),), finish)
+    return AggDefinition((ListAcc(argument),), finish)
 
 
-def _merge(argument: Argument, call: "AggregateCall") -> Recipe:
+def _merge(argument: Argument, call: "AggregateCall") -> AggDefinition:
     assert call.merge is not None
-    return Recipe((Merged(argument, call.merge),), lambda merged: Answer(as_series(merged[0])))
+    return AggDefinition((UserAcc(argument, call.merge),), lambda merged: AggResult(as_series(merged[0])))
 
 
-def _null_unless(present: Mask, values: Column) -> Answer:
+def _null_unless(present: Mask, values: Column) -> AggResult:
     series = as_series(values)
-    return Answer(
+    return AggResult(
         series if present.all() else series.zip_with(pl.Series(present), pl.Series([None], dtype=series.dtype))
     )
 
 
-FUNCTIONS: Mapping[str, Function] = {
-    "count": Function(_count),
-    "sum": Function(partial(_sum, mean=False)),
-    "avg": Function(partial(_sum, mean=True)),
-    "var_pop": Function(partial(_variance, sample=False, root=False)),
-    "var_samp": Function(partial(_variance, sample=True, root=False)),
-    "stddev_pop": Function(partial(_variance, sample=False, root=True)),
-    "stddev_samp": Function(partial(_variance, sample=True, root=True)),
-    "min": Function(partial(_extreme, greatest=False), "extreme"),
-    "max": Function(partial(_extreme, greatest=True), "extreme", from_end=True),
-    "first_value": Function(partial(_edge, last=False), "edge", may_take_nulls=True),
-    "last_value": Function(partial(_edge, last=True), "edge", from_end=True, may_take_nulls=True),
-    "array_agg": Function(_array_agg, "sequence", may_take_nulls=True),
-    "listagg": Function(_listagg, "sequence"),
-    "merge": Function(_merge, "all"),
+FUNCTIONS: Mapping[str, AggFunction] = {
+    "count": AggFunction(_count),
+    "sum": AggFunction(partial(_sum, mean=False)),
+    "avg": AggFunction(partial(_sum, mean=True)),
+    "var_pop": AggFunction(partial(_variance, sample=False, root=False)),
+    "var_samp": AggFunction(partial(_variance, sample=True, root=False)),
+    "stddev_pop": AggFunction(partial(_variance, sample=False, root=True)),
+    "stddev_samp": AggFunction(partial(_variance, sample=True, root=True)),
+    "min": AggFunction(partial(_extreme, greatest=False), "extreme"),
+    "max": AggFunction(partial(_extreme, greatest=True), "extreme", from_end=True),
+    "first_value": AggFunction(partial(_edge, last=False), "edge", may_take_nulls=True),
+    "last_value": AggFunction(partial(_edge, last=True), "edge", from_end=True, may_take_nulls=True),
+    "array_agg": AggFunction(_array_agg, "sequence", may_take_nulls=True),
+    "listagg": AggFunction(_listagg, "sequence"),
+    "merge": AggFunction(_merge, "all"),
 }

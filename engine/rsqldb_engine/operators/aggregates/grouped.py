@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
-from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Answers, reject_overflows, to_series
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import Trigger
+from rsqldb_engine.operators.aggregates.accumulators import Accumulators, AggResults, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
 from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, OrderedValues, Selection, Touched
-from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.distribution import Distribution, Numbering
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Numbering, Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Closing
 
 _SIZE = "_size"
 
@@ -42,7 +42,7 @@ class Aggregate(Operator):
         keys: Sequence[str],
         calls: Sequence[AggregateCall],
         updating: bool,
-        closing: Closing | None,
+        closing: Trigger | None,
         ttl_us: int | None,
         labels: Mapping[str, str],
     ) -> None:
@@ -69,8 +69,8 @@ class Aggregate(Operator):
         self._members = [values.open(state, self._ttl_us) for values in sides]
         self._groups_ever = state.value("groups_ever", 0)
 
-    def spread(self) -> Spread:
-        return Spread(
+    def spread(self) -> Distribution:
+        return Distribution(
             keys=[self._keys],
             made=[call.output for call in self._calls],
             in_order=[0] if any(call.function == "merge" for call in self._calls) else [],
@@ -84,14 +84,14 @@ class Aggregate(Operator):
         (batch,) = batches
         assert batch is not None
         signs = batch.get_column(WEIGHT).to_numpy().astype(np.int64) if self._updating else None
-        groups = Groups.by(batch, self._keys) if self._keys else Groups(np.zeros(batch.height, np.int64), 1)
+        groups = GroupIndex.by(batch, self._keys) if self._keys else GroupIndex(np.zeros(batch.height, np.int64), 1)
         keys = gather(project(batch, self._keys), groups.first) if self._keys else pl.DataFrame(height=1)
         found = self._groups.find(keys)
         first_number = self._groups_ever.get()
         self._groups_ever.set(first_number + groups.count)
         if not self._calls and not self._updating:
             return self._take_distinct(keys, found)
-        after = self._apply(Rows(batch, signs), groups, keys, found, first_number)
+        after = self._apply(GroupedRows(batch, signs), groups, keys, found, first_number)
         may_empty = self._updating and self._keys
         alive = after.get_column(_SIZE).to_numpy() > 0 if may_empty else np.ones(groups.count, np.bool_)
         self._groups.delete(found)
@@ -134,14 +134,14 @@ class Aggregate(Operator):
     def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
         """A row for each group. Its weight is the sum of its rows'."""
         signs = batch.get_column(WEIGHT).to_numpy().astype(np.int64) if self._updating else None
-        groups = Groups.by(batch, self._keys)
+        groups = GroupIndex.by(batch, self._keys)
         columns = [
             *gather(project(batch, self._keys), groups.first),
-            *self._running.combined(Rows(batch, signs), groups),
+            *self._running.combined(GroupedRows(batch, signs), groups),
         ]
         return pl.DataFrame(columns if signs is None else [*columns, pl.Series(WEIGHT, groups.sum(signs))])
 
-    def _take_distinct(self, keys: pl.DataFrame, found: Found) -> pl.DataFrame | None:
+    def _take_distinct(self, keys: pl.DataFrame, found: ProbeResult) -> pl.DataFrame | None:
         new = np.ones(keys.height, np.bool_)
         new[found.probe] = False
         unseen = gather(keys, np.flatnonzero(new))
@@ -149,7 +149,9 @@ class Aggregate(Operator):
         self._groups.insert(unseen if self._keys else pl.Series(_SIZE, np.ones(unseen.height)).to_frame())
         return unseen if self._writes_at_once else None
 
-    def _apply(self, rows: Rows, groups: Groups, keys: pl.DataFrame, found: Found, first_number: int) -> pl.DataFrame:
+    def _apply(
+        self, rows: GroupedRows, groups: GroupIndex, keys: pl.DataFrame, found: ProbeResult, first_number: int
+    ) -> pl.DataFrame:
         """The state of the batch's groups after it."""
         columns = self._running.add(found.rows, found.probe, self._running.lift_unless_combined(rows), groups)
         if len(found) and any(dtype.is_float() or dtype.is_nested() for dtype in keys.dtypes):
@@ -178,12 +180,12 @@ class Aggregate(Operator):
     def _ordered_answers(self, groups: pl.DataFrame) -> list[pl.Series]:
         return [answer for ordered in self._ordered for answer in ordered.answers(groups)]
 
-    def _answers(self, groups: pl.DataFrame) -> Answers:
+    def _answers(self, groups: pl.DataFrame) -> AggResults:
         """The answers for rows of state that already have those of the ordered values."""
         parts = [accumulators.finish(accumulators.read(groups)) for accumulators in self._accumulators]
         computed = {column.name: column for part in parts for column in part.columns}
         columns = [computed[call.output] if call.output in computed else groups[call.output] for call in self._calls]
-        return Answers(columns, {output: mask for part in parts for output, mask in part.overflows.items()})
+        return AggResults(columns, {output: mask for part in parts for output, mask in part.overflows.items()})
 
     def _write_closed(self, groups: pl.DataFrame, step: Step) -> pl.DataFrame:
         answers = self._answers(groups.hstack(self._ordered_answers(groups)))

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.ordering import SortKey, sort
-from rsqldb_engine.state.arrays import Indices, Mask, expand, is_sorted, project, stable_order
+from rsqldb_engine.core.arrays import Indices, Mask, expand, is_sorted, project, stable_order
+from rsqldb_engine.core.ordering import SortKey, sort
 from rsqldb_engine.state.hashing import hash_rows, mix
 
 Array = NDArray[Any]
@@ -23,7 +23,7 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Groups:
+class GroupIndex:
     """Which of `count` groups each row is in. A group may be empty."""
 
     ids: Indices

@@ -9,7 +9,7 @@ from decimal import Decimal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.state.arrays import Indices, Mask, physical
+from rsqldb_engine.core.arrays import Indices, Mask, physical
 
 _BITS = 32
 _LOW = 2**_BITS - 1

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, gather, project
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, take_or_null
-from rsqldb_engine.operators.aggregates.partials import Argument, Rows
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, project
-from rsqldb_engine.state.collection import Collection
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices, take_or_null
+from rsqldb_engine.operators.aggregates.partials import Argument, GroupedRows
+from rsqldb_engine.state.indexed_state import IndexedState
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
 
 NUMBER = "_number"
@@ -30,7 +30,7 @@ _SEEN = "_seen"
 class Touched:
     """The groups of a batch, with what the state had of them."""
 
-    groups: Groups
+    groups: GroupIndex
     identities: pl.DataFrame
     """Each group's `NUMBER`, and its closing time if it has one."""
     stored: pl.DataFrame
@@ -63,15 +63,15 @@ class DistinctValues:
         self._packed = not updating and len(self._bits) < 64
         """Where nothing is removed, a bit does for a count."""
 
-    def open(self, state: StateScope, ttl_us: int | None) -> Collection:
+    def open(self, state: StateScope, ttl_us: int | None) -> IndexedState:
         self._values = state.collection(self._name, [NUMBER, self._column], ttl_us=ttl_us)
         return self._values
 
-    def add(self, rows: Rows, touched: Touched) -> Columns:
+    def add(self, rows: GroupedRows, touched: Touched) -> Columns:
         """Take a batch, and return its groups' new partial results."""
         values = rows.frame.get_column(self._column)
-        pairs = Groups.of([touched.groups.ids, values], len(values))
-        owners = Groups(touched.groups.ids[pairs.first], touched.groups.count)
+        pairs = GroupIndex.of([touched.groups.ids, values], len(values))
+        owners = GroupIndex(touched.groups.ids[pairs.first], touched.groups.count)
         entries = touched.identify(gather(values.to_frame(), pairs.first), owners.ids)
         found = self._values.find(entries, columns=[_SEEN] if self._packed else list(self._arguments))
         before = self._stored_counts(found, pairs.count)
@@ -84,11 +84,11 @@ class DistinctValues:
             self._values.insert(gather(entries, kept).hstack(self._to_store(after.take(kept, axis=1))))
         columns: Columns = {}
         for signs, accumulators in zip(np.sign(after) - np.sign(before), self.accumulators, strict=True):
-            lifted = accumulators.lift(Rows(entries, signs))
+            lifted = accumulators.lift(GroupedRows(entries, signs))
             columns |= accumulators.add(touched.stored, touched.stored_ids, lifted, owners)
         return columns
 
-    def _stored_counts(self, found: Found, count: int) -> Indices:
+    def _stored_counts(self, found: ProbeResult, count: int) -> Indices:
         """A row for each filter, and a column for each value."""
         counts = np.zeros((len(self._arguments), count), np.int64)
         if len(found):
@@ -139,11 +139,11 @@ class OrderedValues:
             (call, Accumulators([replace(call, filter=None, order=())], schema, updating=False)) for call in calls
         ]
 
-    def open(self, state: StateScope, ttl_us: int | None) -> Collection:
+    def open(self, state: StateScope, ttl_us: int | None) -> IndexedState:
         self._values = state.collection(self._name, [NUMBER], self._selection.order[0], ttl_us=ttl_us)
         return self._values
 
-    def add(self, rows: Rows, touched: Touched) -> None:
+    def add(self, rows: GroupedRows, touched: Touched) -> None:
         weights = rows.weights(self._selection.argument)
         counted = np.flatnonzero(weights)
         values = gather(project(rows.frame, self._columns), counted)
@@ -156,12 +156,12 @@ class OrderedValues:
 
     def _with_stored_copies(self, entries: pl.DataFrame) -> pl.DataFrame:
         """Take out the stored entries that these equal, and return the sums. A much repeated value is one entry."""
-        probes = gather(entries, Groups.by(entries, [NUMBER, self._columns[0]]).first)
+        probes = gather(entries, GroupIndex.by(entries, [NUMBER, self._columns[0]]).first)
         place = probes.get_column(self._columns[0])
         found = self._values.find(probes, at=place)
         self._values.delete(found)
         both = found.rows.vstack(entries) if len(found) else entries
-        equal = Groups.by(both, [NUMBER, *self._columns])
+        equal = GroupIndex.by(both, [NUMBER, *self._columns])
         copies = equal.sum(both.get_column(_COPIES).to_numpy())
         left = gather(both, equal.first[copies > 0])
         return left.replace_column(left.width - 1, pl.Series(_COPIES, copies[copies > 0]))
@@ -173,8 +173,8 @@ class OrderedValues:
         rows, ids = found.rows if len(found) else self._no_values, found.probe
         wanted = sort_indices(rows, self._selection.order, ids) if len(self._columns) > 1 else np.arange(len(ids))
         if call.once_each:
-            wanted = wanted[Groups.of([ids[wanted], take_or_null(rows[self._value], wanted)], len(ids)).first]
+            wanted = wanted[GroupIndex.of([ids[wanted], take_or_null(rows[self._value], wanted)], len(ids)).first]
         elif whole:
             wanted = np.repeat(wanted, rows.get_column(_COPIES).to_numpy()[wanted])
-        lifted = accumulators.lift(Rows(gather(rows, wanted)))
-        return accumulators.finish(accumulators.merge(lifted, Groups(ids[wanted], identities.height))).columns[0]
+        lifted = accumulators.lift(GroupedRows(gather(rows, wanted)))
+        return accumulators.finish(accumulators.merge(lifted, GroupIndex(ids[wanted], identities.height))).columns[0]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups, order_by
+from rsqldb_engine.core.arrays import Indices, gather, project
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import WindowBounds
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, order_by
 from rsqldb_engine.operators.frames import starts_of_runs
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, project
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Bounds
 
 START = "_start"
 END = "_end"
@@ -21,17 +21,17 @@ END = "_end"
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedSessions:
     """Spans of time, merged where they touch."""
 
-    groups: Groups
+    groups: GroupIndex
     """The session that each span is in."""
     sessions: pl.DataFrame
     """The keys, `START` and `END` of each."""
 
 
-def merge_spans(keys: pl.DataFrame, starts: Indices, ends: Indices) -> Merged:
-    owners = Groups.by(keys, keys.columns).ids
+def merge_spans(keys: pl.DataFrame, starts: Indices, ends: Indices) -> MergedSessions:
+    owners = GroupIndex.by(keys, keys.columns).ids
     order = order_by([owners, starts])
     # With its ends sorted too, an owner's spans part exactly where a start is after the end before it.
     same_lengths = (ends - starts == ends[:1] - starts[:1]).all()
@@ -42,10 +42,12 @@ def merge_spans(keys: pl.DataFrame, starts: Indices, ends: Indices) -> Merged:
     ids[order] = np.cumsum(begins) - 1
     first, last = order[begins], np.roll(begins, -1)
     sessions = gather(keys, first).hstack([pl.Series(START, starts[first]), pl.Series(END, sorted_ends[last])])
-    return Merged(Groups(ids, len(first)), sessions)
+    return MergedSessions(GroupIndex(ids, len(first)), sessions)
 
 
-def bounds_of(sessions: pl.DataFrame, bounds: Bounds, zone: str | None, time_type: pl.DataType) -> list[pl.Series]:
+def bounds_of(
+    sessions: pl.DataFrame, bounds: WindowBounds, zone: str | None, time_type: pl.DataType
+) -> list[pl.Series]:
     return bounds.of_sessions(sessions[START].to_numpy(), sessions[END].to_numpy(), zone, time_type)
 
 
@@ -53,7 +55,7 @@ class OpenSessions:
     """Keeps a row for each session, with any further columns, and a timer for its end if it can close."""
 
     def __init__(
-        self, state: StateScope, keys: Sequence[str], schema: Mapping[str, pl.DataType], horizon: Horizon | None
+        self, state: StateScope, keys: Sequence[str], schema: Mapping[str, pl.DataType], horizon: WatermarkLag | None
     ) -> None:
         """`schema` has the keys, then the further columns."""
         self._keys = list(keys)
@@ -68,7 +70,7 @@ class OpenSessions:
         beyond = self._sessions.find(spans, low=spans[END] + 1, first=1)
         beyond = beyond.filter(beyond.rows[START].to_numpy() <= spans[END].to_numpy()[beyond.probe])
         addresses = np.concatenate([within.addresses, beyond.addresses])
-        sessions = gather(within.rows.vstack(beyond.rows), Groups.of([addresses], len(addresses)).first)
+        sessions = gather(within.rows.vstack(beyond.rows), GroupIndex.of([addresses], len(addresses)).first)
         self._sessions.delete(within)
         self._sessions.delete(beyond)
         if self._horizon is not None:

@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, gather, project, stable_order
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import NO_WATERMARK, WatermarkLag
+from rsqldb_engine.core.windows import WindowBounds, Windows
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices, spread
-from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices, spread
+from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import starts_of_runs, where
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, gather, project, stable_order
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import NO_WATERMARK, Horizon
-from rsqldb_engine.windows import Bounds, Windows
 
 _NEXT_END = "_next_end"
 _LAST_END = "_last_end"
@@ -39,7 +39,7 @@ class PaneAggregate(Operator):
         keys: Sequence[str],
         calls: Sequence[AggregateCall],
         time: str,
-        horizon: Horizon,
+        horizon: WatermarkLag,
         windows: Windows,
         start: str | None,
         end: str | None,
@@ -53,7 +53,7 @@ class PaneAggregate(Operator):
         self._windows = windows
         self._calls = calls
         self._made = [*(call.output for call in calls), *filter(None, (start, end, stamp))]
-        self._bounds = Bounds(start, end, stamp)
+        self._bounds = WindowBounds(start, end, stamp)
         self._labels = labels
         if windows.zone is not None:
             horizon = replace(horizon, lag_us=0, zone=windows.zone, instant_lag_us=horizon.lag_us)
@@ -64,9 +64,9 @@ class PaneAggregate(Operator):
         self._panes = state.collection("panes", [*self._keys, _LAST_END], SortKey(_NEXT_END), order_first=True)
         self._latest_end = state.value("latest_end", NO_WATERMARK)
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         sorts_by = [key.column for call in self._calls for key in call.order]
-        return Spread(keys=[self._keys], made=self._made, sorts_by=sorts_by, combine=self._combine)
+        return Distribution(keys=[self._keys], made=self._made, sorts_by=sorts_by, combine=self._combine)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
@@ -76,7 +76,7 @@ class PaneAggregate(Operator):
         batch = batch.hstack([pl.Series(_NEXT_END, next_end), pl.Series(_LAST_END, last_end)])
         batch = where(batch, next_end <= last_end)
         self._latest_end.set(int(batch[_LAST_END].to_numpy().max(initial=self._latest_end.get())))
-        self._store(batch, self._accumulators.lift_unless_combined(Rows(batch)))
+        self._store(batch, self._accumulators.lift_unless_combined(GroupedRows(batch)))
         return None
 
     def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
@@ -104,13 +104,13 @@ class PaneAggregate(Operator):
         """A row for each pane, with the time of its first."""
         times = self._windows.local(batch[self._time])
         ends = self._windows.first_end(times), self._windows.last_end(times)
-        groups = Groups.of([*project(batch, self._keys), *ends], batch.height)
+        groups = GroupIndex.of([*project(batch, self._keys), *ends], batch.height)
         panes = gather(project(batch, list(dict.fromkeys([*self._keys, self._time]))), groups.first)
-        return panes.hstack(self._accumulators.combined(Rows(batch), groups))
+        return panes.hstack(self._accumulators.combined(GroupedRows(batch), groups))
 
     def _store(self, rows: pl.DataFrame, partials: Columns) -> None:
         names = [*self._keys, _LAST_END, _NEXT_END]
-        groups = Groups.by(rows, names)
+        groups = GroupIndex.by(rows, names)
         panes = gather(project(rows, names), groups.first)
         found = self._panes.find(panes)
         self._panes.delete(found)
@@ -119,7 +119,7 @@ class PaneAggregate(Operator):
     def _write(self, panes: pl.DataFrame, next_end: Indices, until: Indices, step: Step) -> pl.DataFrame:
         """Write the windows from each pane's `next_end` to its `until`."""
         step_us = self._windows.step_us
-        ids = Groups.by(panes, self._keys).ids
+        ids = GroupIndex.by(panes, self._keys).ids
         order = sort_indices(panes, [SortKey(_NEXT_END), SortKey(_LAST_END)], ids)
         panes, ids, next_end, until = gather(panes, order), ids[order], next_end[order], until[order]
         # A window's panes now stand together. The first of them brings it in; `joins_at` finds the last.

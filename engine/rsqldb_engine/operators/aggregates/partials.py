@@ -12,11 +12,11 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, gather, physical
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates import limbs
 from rsqldb_engine.operators.aggregates.digits import Digits
-from rsqldb_engine.operators.aggregates.groups import Array, Groups, sort_indices, take_or_null
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather, physical
+from rsqldb_engine.operators.aggregates.groups import Array, GroupIndex, sort_indices, take_or_null
 
 Column = Array | pl.Series
 State = tuple[Column, ...]
@@ -45,7 +45,7 @@ class Argument:
 
 
 @dataclass
-class Rows:
+class GroupedRows:
     """The rows that partials are lifted from."""
 
     frame: pl.DataFrame
@@ -88,83 +88,83 @@ def is_true(flags: pl.Series) -> Mask:
 class Partial(Protocol):
     """It must be hashable, and equal to another that computes the same."""
 
-    def lift(self, rows: Rows) -> State: ...
+    def lift(self, rows: GroupedRows) -> State: ...
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         """Within a group, the partial results come in their order. An empty group gets that of no rows."""
 
 
 @dataclass(frozen=True)
-class Count:
+class CountAcc:
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         return (rows.weights(self.argument),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         return (groups.sum(as_array(state[0])),)
 
 
 @dataclass(frozen=True)
-class WholeSum:
+class IntegerSumAcc:
     """The exact sum of integers, or of decimals without their point."""
 
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         parts = limbs.split(rows.values(self.argument))
         return tuple(parts if rows.all_once(self.argument) else (part * rows.weights(self.argument) for part in parts))
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         return tuple(limbs.carry([groups.sum(as_array(limb)) for limb in state]))
 
 
 @dataclass(frozen=True)
-class FloatSum:
+class FloatSumAcc:
     """A rounded sum, for rows that are never removed."""
 
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         return (rows.floats(self.argument),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         return (groups.sum(as_array(state[0])),)
 
 
 @dataclass(frozen=True)
-class ExactFloatSum:
+class ExactFloatSumAcc:
     """The sum of the finite values or their squares, without rounding, so that a removed row leaves no trace."""
 
     argument: Argument
     squares: bool = False
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         values = rows.floats(self.argument)
         values = np.where(np.isfinite(values), values, 0.0)
         signed = Digits.of_floats(values * rows.weights(self.argument))
         return ((signed.times(Digits.of_floats(values)) if self.squares else signed).pack(),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         return (Digits.unpack(as_series(state[0])).sum(groups).pack(),)
 
 
 @dataclass(frozen=True)
-class Infinities:
+class InfinitiesAcc:
     """How many values are infinite, upwards and downwards. NaN counts as both, since it is their sum."""
 
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         values, weights = rows.floats(self.argument), rows.weights(self.argument)
         return weights * ~(values < np.inf), weights * ~(values > -np.inf)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         return tuple(groups.sum(as_array(count)) for count in state)
 
 
 @dataclass(frozen=True)
-class Spread:
+class VarianceAcc:
     """The count, one of the values, the mean's distance from that, and the squared distances from the mean.
 
     Only differences between values are ever rounded, so a large mean costs no precision. Rows are never removed.
@@ -172,11 +172,11 @@ class Spread:
 
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         zeros = np.zeros(rows.frame.height)
         return rows.weights(self.argument), rows.floats(self.argument), zeros, zeros
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         counts, anchors, shifts, squares = map(as_array, state)
         count = groups.sum(counts)
         anchor = groups.reduce(np.maximum, np.where(counts > 0, anchors, -np.inf), -np.inf)
@@ -187,19 +187,19 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class ExtremeNumber:
+class MinMaxNumberAcc:
     """The least or greatest of some numbers or times. NaN is the greatest float. Of no rows it means nothing."""
 
     argument: Argument
     greatest: bool
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         numbers = physical(rows.values(self.argument))
         if rows.all_once(self.argument):
             return (numbers,)
         return (np.where(rows.weights(self.argument) != 0, numbers, self._identity(numbers)),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         numbers = as_array(state[0])
         least = np.fmin if numbers.dtype.kind == "f" else np.minimum
         return (groups.reduce(np.maximum if self.greatest else least, numbers, self._identity(numbers)),)
@@ -212,23 +212,23 @@ class ExtremeNumber:
 
 
 @dataclass(frozen=True)
-class ExtremeValue:
+class MinMaxValueAcc:
     """The least or greatest of values of any other type. Only the distinct ones are sorted."""
 
     argument: Argument
     greatest: bool
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         values = rows.values(self.argument)
         if self.argument.filter is None:
             return (values,)
         return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         values = as_series(state[0]).rechunk()
         if groups.count == len(values) == 1:
             return state
-        equal = Groups.of([values], len(values))
+        equal = GroupIndex.of([values], len(values))
         distinct = take_or_null(values, equal.first)
         best_first = np.arange(equal.count)
         if equal.count > 1:
@@ -240,59 +240,59 @@ class ExtremeValue:
 
 
 @dataclass(frozen=True)
-class Edge:
+class FirstLastAcc:
     """The first or last value by an order, or by the rows' own if that is empty: whether any, its value, its place."""
 
     argument: Argument
     order: tuple[SortKey, ...]
     last: bool
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         places = (rows.frame.get_column(key.column) for key in self.order)
         return rows.weights(self.argument) != 0, rows.values(self.argument), *places
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         candidates = np.flatnonzero(as_array(state[0]))
         if self.order:
             places = {key.column: as_series(place) for key, place in zip(self.order, state[2:], strict=True)}
             candidates = candidates[sort_indices(gather(pl.DataFrame(places), candidates), self.order)]
         if not self.last:
             candidates = candidates[::-1]
-        winners = Groups(groups.ids[candidates], groups.count).reduce(np.maximum, np.arange(len(candidates)), -1)
+        winners = GroupIndex(groups.ids[candidates], groups.count).reduce(np.maximum, np.arange(len(candidates)), -1)
         chosen = np.append(candidates, -1)[winners]
         return chosen >= 0, *(take_or_null(as_series(column), chosen) for column in state[1:])
 
 
 @dataclass(frozen=True)
-class Listing:
+class ListAcc:
     """All the values as a list, in the rows' order; NULL for none."""
 
     argument: Argument
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         counted = np.flatnonzero(rows.weights(self.argument))
         values = take_or_null(rows.values(self.argument), counted)
-        return (_lists(values, Groups(counted, rows.frame.height)),)
+        return (_lists(values, GroupIndex(counted, rows.frame.height)),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         lists = as_series(state[0])
         ids = np.repeat(groups.ids, lists.list.len().fill_null(0).to_numpy())
         values = lists.explode(empty_as_null=False, keep_nulls=False)
-        return (_lists(values, Groups(ids, groups.count)),)
+        return (_lists(values, GroupIndex(ids, groups.count)),)
 
 
 @dataclass(frozen=True)
-class Merged:
+class UserAcc:
     """Accumulators in bytes, which only a user's code can merge; NULL for none."""
 
     argument: Argument
     combine: Merge
 
-    def lift(self, rows: Rows) -> State:
+    def lift(self, rows: GroupedRows) -> State:
         values = rows.values(self.argument)
         return (take_or_null(values, np.where(rows.weights(self.argument) != 0, np.arange(len(values)), -1)),)
 
-    def merge(self, state: State, groups: Groups) -> State:
+    def merge(self, state: State, groups: GroupIndex) -> State:
         members: list[list[bytes]] = [[] for _ in range(groups.count)]
         for group, value in zip(groups.ids.tolist(), as_series(state[0]).to_list(), strict=True):
             if value is not None:
@@ -301,7 +301,7 @@ class Merged:
         return (pl.Series(merged, dtype=pl.Binary),)
 
 
-def _lists(values: pl.Series, groups: Groups) -> pl.Series:
+def _lists(values: pl.Series, groups: GroupIndex) -> pl.Series:
     """Each group's values; NULL for an empty one."""
     ids, results = pl.DataFrame({"id": groups.ids, "value": values}).group_by("id").agg("value")
     places = np.full(groups.count, -1)

@@ -6,19 +6,19 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Answers, reject_overflows, to_series
+from rsqldb_engine.core.arrays import Indices, physical, project
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import WindowBounds
+from rsqldb_engine.operators.aggregates.accumulators import Accumulators, AggResults, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
 from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, bounds_of, merge_spans
-from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Indices, physical, project
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Bounds
 
 
 class SessionAggregate(Operator):
@@ -35,7 +35,7 @@ class SessionAggregate(Operator):
         calls: Sequence[AggregateCall],
         time: str,
         gap_us: int,
-        horizon: Horizon | None,
+        horizon: WatermarkLag | None,
         early: bool,
         zone: str | None,
         start: str | None,
@@ -52,15 +52,15 @@ class SessionAggregate(Operator):
         self._early = early or horizon is None
         self._calls = calls
         self._made = [*(call.output for call in calls), *filter(None, (start, end, stamp))]
-        self._bounds = partial(bounds_of, bounds=Bounds(start, end, stamp), zone=zone, time_type=schema[time])
+        self._bounds = partial(bounds_of, bounds=WindowBounds(start, end, stamp), zone=zone, time_type=schema[time])
         self._labels = labels
 
     def open(self, state: StateScope) -> None:
         self._open = OpenSessions(state, self._keys, self._schema, self._horizon)
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         sorts_by = [key.column for call in self._calls for key in call.order]
-        return Spread(keys=[self._keys], made=self._made, keeps_order=not self._early, sorts_by=sorts_by)
+        return Distribution(keys=[self._keys], made=self._made, keeps_order=not self._early, sorts_by=sorts_by)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
@@ -71,8 +71,8 @@ class SessionAggregate(Operator):
         spans = project(before, fresh.sessions.columns).vstack(fresh.sessions)
         merged = merge_spans(project(spans, self._keys), spans[START].to_numpy(), spans[END].to_numpy())
         successors, of_fresh = np.split(merged.groups.ids, [before.height])
-        groups = Groups(of_fresh[fresh.groups.ids], merged.groups.count)
-        partials = self._accumulators.add(before, successors, self._accumulators.lift(Rows(batch)), groups)
+        groups = GroupIndex(of_fresh[fresh.groups.ids], merged.groups.count)
+        partials = self._accumulators.add(before, successors, self._accumulators.lift(GroupedRows(batch)), groups)
         after = merged.sessions.hstack(to_series(partials))
         self._open.insert(after)
         return self._write_changes(before, after, successors, step) if self._early else None
@@ -92,9 +92,9 @@ class SessionAggregate(Operator):
     def open_until_us(self) -> int | None:
         return self._open.open_until_us()
 
-    def _answers(self, sessions: pl.DataFrame) -> Answers:
+    def _answers(self, sessions: pl.DataFrame) -> AggResults:
         answers = self._accumulators.finish(self._accumulators.read(sessions))
-        return Answers([*answers.columns, *self._bounds(sessions)], answers.overflows)
+        return AggResults([*answers.columns, *self._bounds(sessions)], answers.overflows)
 
     def _write_changes(
         self, before: pl.DataFrame, after: pl.DataFrame, successors: Indices, step: Step

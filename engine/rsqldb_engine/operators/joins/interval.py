@@ -6,21 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import Mask, gather, project
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import integers, one_batch, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.search import Tally, find_in_slices
+from rsqldb_engine.operators.joins.search import MatchCounts, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
 from rsqldb_engine.operators.timers import Timers
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Mask, gather, project
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope, Value
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK
 
 _MATCHED = "_matched"
 
@@ -74,7 +74,7 @@ class IntervalJoin(Operator):
     null_safe: Sequence[bool]
     lower_us: int
     upper_us: int
-    condition: Formula | None
+    condition: CompiledExpressions | None
     outputs: Sequence[str]
     mark: str | None
     labels: Mapping[str, str]
@@ -88,7 +88,7 @@ class IntervalJoin(Operator):
         self._forgets_matched = not (pairing.gives_pairs or pairing.may_fail)
         self._any_will_do = not pairing.gives_pairs and self.condition is None
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         return spread_of(self.kind, self.left, self.right)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
@@ -129,9 +129,9 @@ class IntervalJoin(Operator):
             yield self._lone(where(rows, ~possible), matched=False)
         rows = where(rows, possible)
         if self._any_will_do and own.timers is None:
-            rows = gather(rows, Groups.by(rows, [*own.side.keys, own.time]).first)
+            rows = gather(rows, GroupIndex.by(rows, [*own.side.keys, own.time]).first)
         matched = np.zeros(rows.height, np.bool_)
-        firsts = Tally()
+        firsts = MatchCounts()
         for candidates in self._candidates(own, other, rows):
             found = self._pairing.matches(rows, candidates, step)
             matched[found.probe] = True
@@ -148,14 +148,14 @@ class IntervalJoin(Operator):
                 rows, matched = where(rows, ~matched), matched[~matched]
         own.hold(rows, matched)
 
-    def _candidates(self, own: _Input, other: _Input, rows: pl.DataFrame) -> Iterator[Found]:
+    def _candidates(self, own: _Input, other: _Input, rows: pl.DataFrame) -> Iterator[ProbeResult]:
         probes, times = own.side.probes_for(other.side, rows), integers(rows, own.time)
         low, high = pl.Series(times + own.from_us), pl.Series(times + own.to_us)
         if self._any_will_do and own.timers is not None:
             return iter([other.held.find(probes, low=low, high=high, first=1)])
         return find_in_slices(other.held, probes, low, high)
 
-    def _settle(self, side: _Input, found: Found) -> pl.DataFrame | None:
+    def _settle(self, side: _Input, found: ProbeResult) -> pl.DataFrame | None:
         """Note that stored rows have found their first partner."""
         side.held.delete(found)
         rows = project(found.rows, list(side.side.schema))
@@ -170,5 +170,5 @@ class IntervalJoin(Operator):
         return self._pairing.lone(rows, marks) if self._pairing.shows(marks).all() else None
 
 
-def _unmatched(found: Found) -> Found:
+def _unmatched(found: ProbeResult) -> ProbeResult:
     return found.filter(~found.rows.get_column(_MATCHED))

@@ -7,10 +7,13 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.batch import SHARD_WATERMARK
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.aggregates.groups import Groups
-from rsqldb_engine.operators.bag import Bag
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.batch import SHARD_WATERMARK
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution, Numbering
+from rsqldb_engine.operators.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
 from rsqldb_engine.operators.frames import (
     last_rows,
     one_batch,
@@ -22,14 +25,11 @@ from rsqldb_engine.operators.frames import (
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
 from rsqldb_engine.operators.joins.side import Side, spread_of
-from rsqldb_engine.operators.ledger import SERIAL, Ledger, Serials
+from rsqldb_engine.operators.multiset import MultisetState
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Numbering, Spread
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.state.collection import Collection
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.state.indexed_state import IndexedState
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,7 +45,7 @@ class LookupJoin(Operator):
     table: Side
     latest_only: bool
     """The table is append-only, and only its last row for each key counts."""
-    condition: Formula | None
+    condition: CompiledExpressions | None
     outputs: Sequence[str]
     ttl_us: int | None
     labels: Mapping[str, str]
@@ -56,17 +56,17 @@ class LookupJoin(Operator):
         self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
         self._bag = None
         if self.table.updating:
-            self._bag = Bag(state, "table", self.table.schema, self.table.keys, ttl_us=self.ttl_us)
+            self._bag = MultisetState(state, "table", self.table.schema, self.table.keys, ttl_us=self.ttl_us)
             self._rows = self._bag.entries
         else:
             self._rows = state.collection("table", self.table.keys, schema=self.table.schema, ttl_us=self.ttl_us)
         if self.probe.updating:
-            self._serials = Serials(state)
-            self._probes = Ledger(state, list(self.probe.schema), self.ttl_us)
+            self._serials = SequenceGenerator(state)
+            self._probes = EmittedRows(state, list(self.probe.schema), self.ttl_us)
             self._written = state.collection("written", [SERIAL], ttl_us=self.ttl_us)
             self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         spread = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
         if self.probe.updating:
             return replace(spread, numbering=Numbering("ledger", SERIAL, "next_serial"))
@@ -93,11 +93,11 @@ class LookupJoin(Operator):
             self._bag.write(self._bag.plan(rows, weights_of(rows)))
             return
         if self.latest_only:
-            rows = gather(rows, last_rows(Groups.by(rows, self.table.keys)))
+            rows = gather(rows, last_rows(GroupIndex.by(rows, self.table.keys)))
             self._rows.delete(self._rows.find(rows, columns=[]))
         self._rows.insert(rows)
 
-    def _look_up(self, probes: pl.DataFrame, step: Step) -> tuple[Found, Found | None]:
+    def _look_up(self, probes: pl.DataFrame, step: Step) -> tuple[ProbeResult, ProbeResult | None]:
         """The probes' matches, one for each copy, and the pairs whose condition fails. The table has no NULL keys."""
         keys = self.probe.probes_for(self.table, probes)
         # Slices bound memory only where a condition thins the pairs out.
@@ -133,7 +133,7 @@ class LookupJoin(Operator):
         return weighted(project(written.rows, self.outputs), -1) if len(written) else None
 
 
-def _take_out(collection: Collection, probes: pl.DataFrame) -> Found:
+def _take_out(collection: IndexedState, probes: pl.DataFrame) -> ProbeResult:
     found = collection.find(probes)
     collection.delete(found)
     return found

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formula import Formula, evaluate
-from rsqldb_engine.operators.bag import COPIES
+from rsqldb_engine.core.arrays import Indices, Mask, gather, project
+from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
+from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.operators.frames import repeated, with_column
 from rsqldb_engine.operators.joins.search import copies_of
 from rsqldb_engine.operators.joins.side import JoinKind, Side
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project
-from rsqldb_engine.state.found import Found
-from rsqldb_engine.step import REASON, Step
+from rsqldb_engine.operators.multiset import COPIES
+from rsqldb_engine.state.probe_result import ProbeResult
 
 
 class Pairing:
@@ -23,7 +23,7 @@ class Pairing:
         self,
         kind: JoinKind,
         sides: tuple[Side, Side],
-        condition: Formula | None,
+        condition: CompiledExpressions | None,
         outputs: Sequence[str],
         labels: Mapping[str, str],
         mark: str | None = None,
@@ -40,7 +40,7 @@ class Pairing:
         """For each side, whether its rows appear without a partner."""
         self.may_fail = condition is not None and condition.failed is not None
 
-    def test(self, probes: pl.DataFrame, found: Found, step: Step) -> tuple[Found, Found | None]:
+    def test(self, probes: pl.DataFrame, found: ProbeResult, step: Step) -> tuple[ProbeResult, ProbeResult | None]:
         """The pairs that meet the condition, and any for which it fails, whose rows are whole pairs with `REASON`."""
         if self._condition is None or not len(found):
             return found, None
@@ -52,7 +52,7 @@ class Pairing:
         rows = side_by_side(probes, failed, list(self._schema)).hstack(notes)
         return found.filter(result.verdict()), replace(failed, rows=rows)
 
-    def matches(self, probes: pl.DataFrame, found: Found, step: Step) -> Found:
+    def matches(self, probes: pl.DataFrame, found: ProbeResult, step: Step) -> ProbeResult:
         """The pairs that meet the condition. Those for which it fails are rejected, once for each copy."""
         passed, failed = self.test(probes, found, step)
         if failed is not None:
@@ -63,11 +63,11 @@ class Pairing:
         rows = repeated(project(failures, [*self._schema, REASON]), copies, updating=updating)
         step.reject(rows, pl.col(REASON), self._labels)
 
-    def pairs(self, probes: pl.DataFrame, found: Found) -> pl.DataFrame:
+    def pairs(self, probes: pl.DataFrame, found: ProbeResult) -> pl.DataFrame:
         return side_by_side(probes, found, self._outputs)
 
     def pairs_or_pads(
-        self, probes: pl.DataFrame, found: Found, step: Step, carried: Sequence[str] = ()
+        self, probes: pl.DataFrame, found: ProbeResult, step: Step, carried: Sequence[str] = ()
     ) -> pl.DataFrame:
         """For a temporal join: the output, in the probes' order and with their `carried` columns."""
         names = [*self._outputs, *carried]
@@ -100,7 +100,7 @@ class Pairing:
         return rows if self._mark is None else with_column(rows, self._mark, matched)
 
 
-def side_by_side(probes: pl.DataFrame, found: Found, names: Sequence[str]) -> pl.DataFrame:
+def side_by_side(probes: pl.DataFrame, found: ProbeResult, names: Sequence[str]) -> pl.DataFrame:
     """The named columns of each found row and its probe."""
     own = probes.columns
     left = project(probes, [name for name in names if name in own])

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formula import Formula
-from rsqldb_engine.operators.bag import Bag, Change
+from rsqldb_engine.core.arrays import Indices, Mask, project
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.frames import integers, one_batch, repeated, uncancelled, weights_of, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.search import Tally, copies_of, find_in_slices
+from rsqldb_engine.operators.joins.search import MatchCounts, copies_of, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
+from rsqldb_engine.operators.multiset import MultisetChange, MultisetState
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Indices, Mask, project
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 _MATCHES = "_matches"
 """How many partners a stored row has. Where they cannot leave, it is only kept up until it is above zero."""
@@ -35,19 +35,19 @@ class _Input:
         notes = [_MATCHES] if gives_lone else []
         self._bag = None
         if side.updating or as_set:
-            self._bag = Bag(state, name, side.schema, side.keys, notes=notes, ttl_us=ttl_us)
+            self._bag = MultisetState(state, name, side.schema, side.keys, notes=notes, ttl_us=ttl_us)
             self.held = self._bag.entries
         else:
             stored = {**side.schema, **dict.fromkeys(notes, pl.Int64())}
             self.held = state.collection(name, side.keys, schema=stored, ttl_us=ttl_us)
 
-    def plan(self, rows: pl.DataFrame) -> Change:
+    def plan(self, rows: pl.DataFrame) -> MultisetChange:
         weights = weights_of(rows)
         if self._bag is not None:
             return self._bag.plan(rows, weights)
-        return Change(project(rows, list(self.side.schema)), np.zeros_like(weights), weights)
+        return MultisetChange(project(rows, list(self.side.schema)), np.zeros_like(weights), weights)
 
-    def write(self, change: Change, matches: Indices, *, unmatched_only: bool) -> None:
+    def write(self, change: MultisetChange, matches: Indices, *, unmatched_only: bool) -> None:
         notes = [pl.Series(_MATCHES, matches)] if self.gives_lone else []
         if self._bag is not None:
             self._bag.write(change, notes)
@@ -74,7 +74,7 @@ class Join(Operator):
     left: Side
     right: Side
     null_safe: Sequence[bool]
-    condition: Formula | None
+    condition: CompiledExpressions | None
     outputs: Sequence[str]
     mark: str | None
     ttl_us: int | None
@@ -95,7 +95,7 @@ class Join(Operator):
         self._updating = self._removes or self.kind not in ("inner", "semi")
         self._forgets_matched = not (pairing.gives_pairs or self._removes or pairing.may_fail)
 
-    def spread(self) -> Spread:
+    def spread(self) -> Distribution:
         return spread_of(self.kind, self.left, self.right)
 
     def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
@@ -130,14 +130,14 @@ class Join(Operator):
             self._give_change(change, was_matched, matches > 0, output)
         own.write(change, matches, unmatched_only=self._forgets_matched)
 
-    def _meet(self, own: _Input, other: _Input, change: Change, output: _Output, step: Step) -> Indices:
+    def _meet(self, own: _Input, other: _Input, change: MultisetChange, output: _Output, step: Step) -> Indices:
         """Pair the changed rows with the other side's, and return how many partners each has."""
         rows, weights = change.rows, change.after - change.before
         if own.as_set:
             weights = np.sign(change.after) - np.sign(change.before)
             rows, weights = where(rows, weights != 0), weights[weights != 0]
         matches = np.zeros(rows.height, np.int64)
-        gains = Tally()
+        gains = MatchCounts()
         for candidates in find_in_slices(other.held, own.side.probes_for(other.side, rows)):
             found, failed = self._pairing.test(rows, candidates, step)
             if failed is not None:
@@ -158,7 +158,7 @@ class Join(Operator):
         self._recount(other, gains, output)
         return matches
 
-    def _recount(self, side: _Input, gains: Tally, output: _Output) -> None:
+    def _recount(self, side: _Input, gains: MatchCounts, output: _Output) -> None:
         """Store the new numbers of partners, and tell of the rows that have found their first or lost their last."""
         if gains.found is None:
             return
@@ -166,13 +166,13 @@ class Join(Operator):
         before = integers(found.rows, _MATCHES)
         after = before + gains.sums[gains.sums != 0]
         copies = copies_of(found)
-        self._give_change(Change(found.rows, copies, copies), before > 0, after > 0, output)
+        self._give_change(MultisetChange(found.rows, copies, copies), before > 0, after > 0, output)
         side.held.delete(found)
         if not self._forgets_matched:
             others = [name for name in found.rows.columns if name != _MATCHES]
             side.held.insert(with_column(project(found.rows, others), _MATCHES, after))
 
-    def _give_change(self, change: Change, was_matched: Mask, matched: Mask, output: _Output) -> None:
+    def _give_change(self, change: MultisetChange, was_matched: Mask, matched: Mask, output: _Output) -> None:
         flipped = was_matched != matched
         self._give_lone(change.rows, was_matched, -change.before * flipped, output)
         self._give_lone(change.rows, matched, change.after - change.before * ~flipped, output)

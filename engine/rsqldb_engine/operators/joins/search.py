@@ -6,20 +6,20 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.bag import COPIES
+from rsqldb_engine.core.arrays import NO_INDICES, Indices, gather, stack
 from rsqldb_engine.operators.frames import integers, starts_of_runs
-from rsqldb_engine.state.arrays import NO_INDICES, Indices, gather, stack
-from rsqldb_engine.state.collection import Collection
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.operators.multiset import COPIES
 from rsqldb_engine.state.index import TooManyRows
+from rsqldb_engine.state.indexed_state import IndexedState
+from rsqldb_engine.state.probe_result import ProbeResult
 
 MOST_PAIRS = 500_000
 """About so many pairs are looked at together, however many a batch meets."""
 
 
 def find_in_slices(
-    held: Collection, probes: pl.DataFrame, low: pl.Series | None = None, high: pl.Series | None = None
-) -> Iterator[Found]:
+    held: IndexedState, probes: pl.DataFrame, low: pl.Series | None = None, high: pl.Series | None = None
+) -> Iterator[ProbeResult]:
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
     try:
         return iter([held.find(probes, low=low, high=high, most_rows=MOST_PAIRS)])
@@ -27,7 +27,9 @@ def find_in_slices(
         return _slices(held, probes, low, high)
 
 
-def _slices(held: Collection, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None) -> Iterator[Found]:
+def _slices(
+    held: IndexedState, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None
+) -> Iterator[ProbeResult]:
     counts = held.count(probes, low=low, high=high)
     (useful,) = counts.nonzero()
     (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MOST_PAIRS).nonzero()
@@ -37,7 +39,7 @@ def _slices(held: Collection, probes: pl.DataFrame, low: pl.Series | None, high:
         yield replace(found, probe=part[found.probe])
 
 
-def end_to_end(parts: Sequence[Found]) -> Found:
+def end_to_end(parts: Sequence[ProbeResult]) -> ProbeResult:
     if len(parts) == 1:
         return parts[0]
     return replace(
@@ -48,18 +50,18 @@ def end_to_end(parts: Sequence[Found]) -> Found:
     )
 
 
-def copies_of(found: Found) -> Indices:
+def copies_of(found: ProbeResult) -> Indices:
     return integers(found.rows, COPIES) if COPIES in found.rows.columns else np.ones(len(found), np.int64)
 
 
-class Tally:
+class MatchCounts:
     """Sums a number for each stored row that the slices of a search meet, in the order in which they first do."""
 
     def __init__(self) -> None:
-        self.found: Found | None = None
+        self.found: ProbeResult | None = None
         self.sums = NO_INDICES
 
-    def add(self, found: Found, amounts: Indices) -> None:
+    def add(self, found: ProbeResult, amounts: Indices) -> None:
         if not len(found):
             return
         if self.found is not None:

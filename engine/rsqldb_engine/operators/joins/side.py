@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.state.arrays import Mask, frame_of
-from rsqldb_engine.time import Horizon
+from rsqldb_engine.core.arrays import Mask, frame_of
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.operators.distribution import Distribution
 
 JoinKind = Literal["inner", "left", "right", "full", "semi", "anti", "mark"]
 """A semi, anti or mark join gives left rows alone: those with a match, those without, or all with a Boolean for it."""
@@ -23,7 +23,7 @@ class Side:
     keys: Sequence[str]
     updating: bool = False
     time: str | None = None
-    horizon: Horizon | None = None
+    horizon: WatermarkLag | None = None
 
     def __post_init__(self) -> None:
         if len(set(self.keys)) < len(self.keys):
@@ -43,12 +43,14 @@ class Side:
                 possible &= key.is_not_null().to_numpy()
         return possible
 
-    def clock(self) -> tuple[str, Horizon]:
+    def clock(self) -> tuple[str, WatermarkLag]:
         """The time column and its horizon, for a join that needs them."""
         assert self.time is not None and self.horizon is not None
         return self.time, self.horizon
 
 
-def spread_of(kind: JoinKind, left: Side, right: Side) -> Spread:
+def spread_of(kind: JoinKind, left: Side, right: Side) -> Distribution:
     padded = {"inner": (), "right": (0,), "full": (0, 1)}.get(kind, (1,))
-    return Spread(keys=[left.keys, right.keys], inputs=[left.schema, right.schema], padded=padded, keeps_order=False)
+    return Distribution(
+        keys=[left.keys, right.keys], inputs=[left.schema, right.schema], padded=padded, keeps_order=False
+    )

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.accumulators import Answers, reject_overflows, to_series
-from rsqldb_engine.operators.aggregates.groups import Groups, sort_indices
+from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.aggregates.accumulators import AggResults, reject_overflows, to_series
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices
 from rsqldb_engine.operators.aggregates.partials import is_true
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.functions import WindowFunction
 from rsqldb_engine.operators.over.history import History
 from rsqldb_engine.operators.over.sliding import Sliding, slides
-from rsqldb_engine.operators.over.stretches import Arrangement, Stretches
-from rsqldb_engine.state.arrays import gather, project
-from rsqldb_engine.state.collection import Collection
+from rsqldb_engine.operators.over.sorted_ranges import Arrangement, SortedRanges
+from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 
 class Appending:
@@ -34,7 +34,7 @@ class Appending:
     ) -> None:
         self._arrangement = arrangement
         self._labels = labels
-        self._seen: dict[str, tuple[OverCall, list[str], Collection]] = {}
+        self._seen: dict[str, tuple[OverCall, list[str], IndexedState]] = {}
         self._outputs = [call.output for call in calls]
         sliding = list(filter(slides, calls))
         self._sliding = [
@@ -69,10 +69,10 @@ class Appending:
         if not context.rows and not context.all_before:
             self._history.rows.expire(self._arrangement.order[0].column, threshold - int(context.distance))
 
-    def _from_history(self, rows: pl.DataFrame) -> Answers:
+    def _from_history(self, rows: pl.DataFrame) -> AggResults:
         added = rows.hstack([self._first_sights(rows, flag) for flag in self._seen])
-        found = self._history.rows.find(gather(rows, Groups.by(rows, self._arrangement.partition).first))
-        stretches = Stretches.of(found.rows, added, self._arrangement)
+        found = self._history.rows.find(gather(rows, GroupIndex.by(rows, self._arrangement.partition).first))
+        stretches = SortedRanges.of(found.rows, added, self._arrangement)
         seeds = stretches.seeds(~stretches.added, self._running)
         places = np.empty_like(stretches.sources)
         places[stretches.sources] = stretches.layout.places
@@ -86,7 +86,7 @@ class Appending:
         needed = np.logical_or.reduce([function.still_needed(stretches.layout) for function in self._functions])[places]
         self._history.rows.delete(found.filter(~needed[: len(found)]))
         self._history.insert(gather(added, np.flatnonzero(needed[len(found) :])))
-        return Answers(answers, overflows)
+        return AggResults(answers, overflows)
 
     def _first_sights(self, rows: pl.DataFrame, flag: str) -> pl.Series:
         call, key, seen = self._seen[flag]
@@ -94,7 +94,7 @@ class Appending:
         if call.filter is not None:
             order = order[is_true(rows[call.filter])[order]]
         values = gather(project(rows, key), order)
-        first = Groups.by(values, key).first
+        first = GroupIndex.by(values, key).first
         unseen = np.delete(first, seen.find(gather(values, first), columns=[]).probe)
         seen.insert(gather(values, unseen))
         flags = np.zeros(rows.height, np.bool_)

@@ -33,7 +33,7 @@ WHOLE_PARTITION = Frame("rows", None, None)
 
 
 @dataclass(frozen=True)
-class Context:
+class FrameReach:
     """Which stored rows are needed around a change: those within a distance by value, and some more beyond them."""
 
     distance: float = 0
@@ -41,8 +41,8 @@ class Context:
     all_before: bool = False
     all_after: bool = False
 
-    def __or__(self, other: "Context") -> "Context":
-        return Context(
+    def __or__(self, other: "FrameReach") -> "FrameReach":
+        return FrameReach(
             max(self.distance, other.distance),
             max(self.rows, other.rows),
             self.all_before or other.all_before,
@@ -115,13 +115,13 @@ class OverCall:
         return self.function in ("row_number", "rank", "dense_rank")
 
     @property
-    def context(self) -> Context:
+    def context(self) -> FrameReach:
         """Enough to compute again every row that a change reaches."""
         reach = self.reach
         nearest = self.frame.end if self.frame.end is not None and self.framed else 0
         behind = -min(nearest, 0) if reach.start is None else -reach.start
         width = behind + (reach.end or 0)
-        return Context(
+        return FrameReach(
             distance=width if reach.unit == "range" else 0,
             rows=int(min(width, ALL_ROWS) if reach.unit == "rows" else 0) + self.resumes,
             all_before=reach.end is None or (reach.start is None and not self.resumes),

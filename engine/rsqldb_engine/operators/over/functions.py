@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, stable_order
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, concat, select_rows
-from rsqldb_engine.operators.aggregates.functions import Answer
-from rsqldb_engine.operators.aggregates.groups import Groups, spread, take_or_null
-from rsqldb_engine.operators.aggregates.partials import Argument, Rows, as_array
+from rsqldb_engine.operators.aggregates.functions import AggResult
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, spread, take_or_null
+from rsqldb_engine.operators.aggregates.partials import Argument, GroupedRows, as_array
 from rsqldb_engine.operators.over.calls import Frame, OverCall
-from rsqldb_engine.operators.over.layout import Layout
-from rsqldb_engine.state.arrays import Indices, Mask, stable_order
+from rsqldb_engine.operators.over.layout import FrameLayout
 
 _PAIRS_AT_ONCE = 1_000_000
 """Bounds the memory in which the members of frames are listed."""
@@ -38,7 +38,7 @@ class WindowFunction:
         self._accumulators = Accumulators(calls, schema, updating=False, prefix=prefix)
         self.running_schema = (self._accumulators.schema or {prefix: pl.Int64()}) if self._resumes else {}
 
-    def compute(self, layout: Layout, seeds: Seeds, wanted: Indices) -> tuple[Answer, Columns]:
+    def compute(self, layout: FrameLayout, seeds: Seeds, wanted: Indices) -> tuple[AggResult, Columns]:
         """The answers and the running values of the rows at `wanted`."""
         running: Columns = {}
         if self._aggregate is None:
@@ -46,7 +46,7 @@ class WindowFunction:
                 values, running = self._rank(layout, seeds)
             else:
                 values = WINDOW_FUNCTIONS[self.call.function](self.call, layout)
-            return Answer(take_or_null(values, wanted).cast(self.call.dtype)), select_rows(running, wanted)
+            return AggResult(take_or_null(values, wanted).cast(self.call.dtype)), select_rows(running, wanted)
         accumulators = self._accumulators
         starts, ends = (bounds[wanted] for bounds in layout.frames(self.call.frame))
         if self._aggregate.once_each:
@@ -55,11 +55,11 @@ class WindowFunction:
             running = self._accumulate(layout, seeds)
             merged = accumulators.merge_ranges(running, np.maximum(ends - 1, starts), ends)
         else:
-            merged = accumulators.merge_ranges(accumulators.lift(Rows(layout.rows)), starts, ends)
+            merged = accumulators.merge_ranges(accumulators.lift(GroupedRows(layout.rows)), starts, ends)
         answers = accumulators.finish(merged)
-        return Answer(answers.columns[0], answers.overflows.get(self.call.output)), select_rows(running, wanted)
+        return AggResult(answers.columns[0], answers.overflows.get(self.call.output)), select_rows(running, wanted)
 
-    def still_needed(self, layout: Layout) -> Mask:
+    def still_needed(self, layout: FrameLayout) -> Mask:
         """The rows that it needs for rows that follow all of these."""
         call, context, (first, end) = self.call, self.call.context, layout.partition
         oldest = end
@@ -77,7 +77,7 @@ class WindowFunction:
         recent |= (eligible > 0) & (place < call.offset)
         return recent
 
-    def _rank(self, layout: Layout, seeds: Seeds) -> tuple[pl.Series, Columns]:
+    def _rank(self, layout: FrameLayout, seeds: Seeds) -> tuple[pl.Series, Columns]:
         (name,) = self.running_schema
         first = np.maximum.accumulate(layout.places * _begins(layout, seeds))
         counts = np.cumsum(layout.begins_peers) if self.call.function == "dense_rank" else layout.places
@@ -86,56 +86,56 @@ class WindowFunction:
         running = counts - counts[first] + initial[first]
         return pl.Series(running[layout.peers[0]] if self.call.function == "rank" else running), {name: running}
 
-    def _accumulate(self, layout: Layout, seeds: Seeds) -> Columns:
+    def _accumulate(self, layout: FrameLayout, seeds: Seeds) -> Columns:
         accumulators, sources = self._accumulators, layout.places.copy()
         sources[seeds.places] = len(sources) + np.arange(len(seeds.places))
-        lifted = concat([accumulators.lift(Rows(layout.rows)), accumulators.read(seeds.rows)])
+        lifted = concat([accumulators.lift(GroupedRows(layout.rows)), accumulators.read(seeds.rows)])
         return accumulators.accumulate(select_rows(lifted, sources), _begins(layout, seeds))
 
-    def _merge_distinct(self, layout: Layout, starts: Indices, ends: Indices) -> Columns:
+    def _merge_distinct(self, layout: FrameLayout, starts: Indices, ends: Indices) -> Columns:
         """A row counts in a frame if no equal value stands before it there."""
         assert self.call.argument is not None
         accumulators = self._accumulators
-        ids = Groups.of([layout.rows[self.call.argument], _eligible(self.call, layout)], len(layout.places)).ids
+        ids = GroupIndex.of([layout.rows[self.call.argument], _eligible(self.call, layout)], len(layout.places)).ids
         order = stable_order(ids)
         previous = np.full(len(ids), -1)
         previous[order[1:]] = np.where(ids[order[1:]] == ids[order[:-1]], order[:-1], -1)
         if self.call.frame.start is None:
-            firsts = Rows(layout.rows, (previous < layout.partition[0]).astype(np.int64))
+            firsts = GroupedRows(layout.rows, (previous < layout.partition[0]).astype(np.int64))
             return accumulators.merge_ranges(accumulators.lift(firsts), starts, ends)
-        lifted, parts = accumulators.lift(Rows(layout.rows)), []
+        lifted, parts = accumulators.lift(GroupedRows(layout.rows)), []
         for some in np.array_split(np.arange(len(starts)), (ends - starts).sum() // _PAIRS_AT_ONCE + 1):
             frames, nth = spread(ends[some] - starts[some])
             members = starts[some][frames] + nth
             first = previous[members] < members - nth
-            parts.append(accumulators.merge(select_rows(lifted, members[first]), Groups(frames[first], len(some))))
+            parts.append(accumulators.merge(select_rows(lifted, members[first]), GroupIndex(frames[first], len(some))))
         return concat(parts)
 
 
-def _begins(layout: Layout, seeds: Seeds) -> Mask:
+def _begins(layout: FrameLayout, seeds: Seeds) -> Mask:
     begins = layout.begins_partition.copy()
     begins[seeds.places] = True
     return begins
 
 
-def _eligible(call: OverCall, layout: Layout) -> Indices:
+def _eligible(call: OverCall, layout: FrameLayout) -> Indices:
     """One for each row that the call's filter and its rule for NULLs let through, and zero for the others."""
     assert call.argument is not None
     argument = Argument(call.argument, layout.rows[call.argument].dtype, call.filter, not call.skip_nulls)
-    return Rows(layout.rows).weights(argument)
+    return GroupedRows(layout.rows).weights(argument)
 
 
-def _percent_rank(call: OverCall, layout: Layout) -> pl.Series:
+def _percent_rank(call: OverCall, layout: FrameLayout) -> pl.Series:
     first, end = layout.partition
     return pl.Series((layout.peers[0] - first) / np.maximum(end - first - 1, 1))
 
 
-def _cume_dist(call: OverCall, layout: Layout) -> pl.Series:
+def _cume_dist(call: OverCall, layout: FrameLayout) -> pl.Series:
     first, end = layout.partition
     return pl.Series((layout.peers[1] - first) / (end - first))
 
 
-def _ntile(call: OverCall, layout: Layout) -> pl.Series:
+def _ntile(call: OverCall, layout: FrameLayout) -> pl.Series:
     first, end = layout.partition
     small, large_tiles = np.divmod(end - first, call.offset)
     place = layout.places - first
@@ -143,7 +143,7 @@ def _ntile(call: OverCall, layout: Layout) -> pl.Series:
     return pl.Series(1 + np.where(in_large, place // (small + 1), (place - large_tiles) // np.maximum(small, 1)))
 
 
-def _nth(call: OverCall, layout: Layout, starts: Indices, ends: Indices, nth: int) -> Indices:
+def _nth(call: OverCall, layout: FrameLayout, starts: Indices, ends: Indices, nth: int) -> Indices:
     """Where each span's nth eligible row is, counting from 1, or back from -1; -1 where it has too few."""
     eligible = _eligible(call, layout)
     before = np.append(0, np.cumsum(eligible))
@@ -152,12 +152,12 @@ def _nth(call: OverCall, layout: Layout, starts: Indices, ends: Indices, nth: in
     return np.append(np.flatnonzero(eligible), -1)[np.where(inside, ranks, -1)]
 
 
-def _nth_value(call: OverCall, layout: Layout) -> pl.Series:
+def _nth_value(call: OverCall, layout: FrameLayout) -> pl.Series:
     assert call.argument is not None
     return take_or_null(layout.rows[call.argument], _nth(call, layout, *layout.frames(call.frame), call.offset))
 
 
-def _neighbour(call: OverCall, layout: Layout, *, direction: int) -> pl.Series:
+def _neighbour(call: OverCall, layout: FrameLayout, *, direction: int) -> pl.Series:
     assert call.argument is not None
     shift, places, (first, end) = direction * call.offset, layout.places, layout.partition
     values = layout.rows[call.argument].cast(call.dtype)
@@ -170,7 +170,7 @@ def _neighbour(call: OverCall, layout: Layout, *, direction: int) -> pl.Series:
     return take_or_null(with_defaults, np.where(sources < 0, len(places) + places, sources))
 
 
-WINDOW_FUNCTIONS: Mapping[str, Callable[[OverCall, Layout], pl.Series]] = {
+WINDOW_FUNCTIONS: Mapping[str, Callable[[OverCall, FrameLayout], pl.Series]] = {
     "percent_rank": _percent_rank,
     "cume_dist": _cume_dist,
     "ntile": _ntile,

@@ -7,15 +7,15 @@ from operator import or_
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.core.arrays import Floats, Mask, gather, project
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
 from rsqldb_engine.operators.frames import starts_of_runs
-from rsqldb_engine.operators.over.calls import ALL_ROWS, Context, OverCall
+from rsqldb_engine.operators.over.calls import ALL_ROWS, FrameReach, OverCall
 from rsqldb_engine.operators.over.layout import in_units
-from rsqldb_engine.operators.over.stretches import Arrangement
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Floats, Mask, gather, project
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.operators.over.sorted_ranges import Arrangement
 from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
 
 PLACE = "_place"
@@ -36,7 +36,7 @@ class History:
         ttl_us: int | None,
     ) -> None:
         self._partition = arrangement.partition
-        self.context = reduce(or_, (call.context for call in calls), Context())
+        self.context = reduce(or_, (call.context for call in calls), FrameReach())
         # With no order all rows are peers, which a range must find together.
         order = arrangement.total_order if all(call.reach.unit == "rows" for call in calls) else arrangement.order
         self._leading = order[0] if order else None
@@ -47,9 +47,9 @@ class History:
     def insert(self, rows: pl.DataFrame) -> None:
         self.rows.insert(rows.hstack([pl.Series(PLACE, self._places(rows))]))
 
-    def around(self, changes: pl.DataFrame) -> Found:
+    def around(self, changes: pl.DataFrame) -> ProbeResult:
         """The stored rows within the context of any of some rows, each once."""
-        context, partitions = self.context, Groups.by(changes, self._partition)
+        context, partitions = self.context, GroupIndex.by(changes, self._partition)
         keys = project(changes, self._partition)
         if context.all_before and context.all_after:
             return self.rows.find(gather(keys, partitions.first))
@@ -78,7 +78,7 @@ class History:
         high = np.full(len(places), np.inf) if self.context.all_after else places + distance
         return low, high
 
-    def _with_neighbours(self, probes: pl.DataFrame, low: Floats, high: Floats, begins: Mask) -> Found:
+    def _with_neighbours(self, probes: pl.DataFrame, low: Floats, high: Floats, begins: Mask) -> ProbeResult:
         count, rows = len(low), self.context.rows
         before = np.where(begins, -np.inf, np.nextafter(np.roll(high, 1), np.inf))
         behind = self.rows.find(probes, low=pl.Series(before), high=pl.Series(np.nextafter(low, -np.inf)), last=rows)
@@ -87,7 +87,7 @@ class History:
         else:
             # What lies behind the next stretch has been found.
             reached = np.minimum(
-                low, Groups(behind.probe, count).reduce(np.minimum, behind.rows[PLACE].to_numpy(), np.inf)
+                low, GroupIndex(behind.probe, count).reduce(np.minimum, behind.rows[PLACE].to_numpy(), np.inf)
             )
             after = np.where(np.roll(begins, -1), np.inf, np.nextafter(np.roll(reached, -1), -np.inf))
             onward = self.rows.find(
@@ -97,4 +97,4 @@ class History:
                 first=np.repeat([ALL_ROWS, rows], count),
             )
         probe, addresses = np.append(behind.probe, onward.probe % count), np.append(behind.addresses, onward.addresses)
-        return Found(behind.rows.vstack(onward.rows), probe, addresses, onward.generation)
+        return ProbeResult(behind.rows.vstack(onward.rows), probe, addresses, onward.generation)

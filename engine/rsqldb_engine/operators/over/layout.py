@@ -8,12 +8,12 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, gather, physical, project
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.operators.aggregates.groups import Array, differs
 from rsqldb_engine.operators.frames import starts_of_runs
 from rsqldb_engine.operators.over.calls import Frame
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather, physical, project
-from rsqldb_engine.zones import DAY_US
 
 Spans = tuple[Indices, Indices]
 """For each row, a first row and the one after a last."""
@@ -21,7 +21,7 @@ Spans = tuple[Indices, Indices]
 _INT64 = np.iinfo(np.int64)
 
 
-class Layout:
+class FrameLayout:
     """Rows sorted by the ascending numbers of their partitions, and then by `order`."""
 
     def __init__(self, rows: pl.DataFrame, partitions: Indices, order: Sequence[SortKey]) -> None:
@@ -47,8 +47,8 @@ class Layout:
     def peers(self) -> Spans:
         return _runs(self.begins_peers)
 
-    def only(self, places: Indices) -> "Layout":
-        return Layout(gather(self.rows, places), self._partitions[places], self._order)
+    def only(self, places: Indices) -> "FrameLayout":
+        return FrameLayout(gather(self.rows, places), self._partitions[places], self._order)
 
     def frames(self, frame: Frame) -> Spans:
         starts = self._bound(frame, frame.start, side=0)

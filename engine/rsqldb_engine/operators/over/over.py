@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import polars as pl
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.arrays import project
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import END_OF_TIME, WatermarkLag
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.appending import Appending
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.revising import Revising
-from rsqldb_engine.operators.over.stretches import Arrangement
-from rsqldb_engine.operators.spread import Spread
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import project
+from rsqldb_engine.operators.over.sorted_ranges import Arrangement
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
-from rsqldb_engine.time import END_OF_TIME, Horizon
 
 
 class Over(Operator):
@@ -37,7 +37,7 @@ class Over(Operator):
         ties: Sequence[SortKey],
         calls: Sequence[OverCall],
         updating: bool,
-        horizon: Horizon | None,
+        horizon: WatermarkLag | None,
         ttl_us: int | None,
         labels: Mapping[str, str],
     ) -> None:
@@ -58,8 +58,8 @@ class Over(Operator):
             time = SortKey(self._arrangement.order[0].column)
             self._waiting = state.collection("waiting", [], time, order_first=True, schema=self._schema)
 
-    def spread(self) -> Spread:
-        return Spread(
+    def spread(self) -> Distribution:
+        return Distribution(
             keys=[self._arrangement.partition],
             made=[call.output for call in self._calls],
             keeps_order=self._horizon is not None,

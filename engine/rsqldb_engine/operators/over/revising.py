@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, gather, project
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.accumulators import to_series
 from rsqldb_engine.operators.aggregates.changes import apply_batch, unchanged, write_changes
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.functions import Seeds, WindowFunction
 from rsqldb_engine.operators.over.history import History
-from rsqldb_engine.operators.over.stretches import Arrangement, Stretches
-from rsqldb_engine.state.arrays import Indices, Mask, gather, project
+from rsqldb_engine.operators.over.sorted_ranges import Arrangement, SortedRanges
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import Step
 
 
 class Revising:
@@ -42,7 +42,7 @@ class Revising:
     def take(self, batch: pl.DataFrame, step: Step) -> pl.DataFrame:
         found = self._history.around(batch)
         removed, added = apply_batch(found.rows, batch)
-        after, sources = self._revise(Stretches.of(found.rows, added, self._arrangement), removed)
+        after, sources = self._revise(SortedRanges.of(found.rows, added, self._arrangement), removed)
         (successors,) = (sources < len(found)).nonzero()
         replaced, (gone,) = sources[successors], removed.nonzero()
         self._history.rows.delete(found.take(np.append(gone, replaced)))
@@ -54,7 +54,7 @@ class Revising:
         rows = project(both, [*self._inputs, *self._outputs])
         return write_changes(rows, overflows, np.append(gone, replaced[~same]), additions, self._labels, step)
 
-    def _revise(self, everyone: Stretches, removed: Mask) -> tuple[pl.DataFrame, Indices]:
+    def _revise(self, everyone: SortedRanges, removed: Mask) -> tuple[pl.DataFrame, Indices]:
         """The rows that a change reaches, as they are to be stored, and their sources."""
         gone = np.append(removed, False)[np.minimum(everyone.sources, len(removed))]
         (staying,) = (~gone).nonzero()
@@ -74,7 +74,7 @@ class Revising:
 
 
 def _columns(
-    function: WindowFunction, rows: Stretches, seeds: Seeds, revised: Indices, reached: Mask
+    function: WindowFunction, rows: SortedRanges, seeds: Seeds, revised: Indices, reached: Mask
 ) -> list[pl.Series]:
     """What is stored of one function. A row that it does not reach may lack its context here, and keeps what it has."""
     answer, running = function.compute(rows.layout, seeds, revised[reached])

@@ -12,25 +12,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from rsqldb_engine.core.arrays import Indices, Mask, gather, physical, project, stack
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.operators.aggregates.accumulators import (
     Accumulators,
-    Answers,
+    AggResults,
     Columns,
     concat,
     select_rows,
     to_series,
 )
-from rsqldb_engine.operators.aggregates.groups import Groups, order_by, sort_indices
-from rsqldb_engine.operators.aggregates.partials import Rows
+from rsqldb_engine.operators.aggregates.groups import GroupIndex, order_by, sort_indices
+from rsqldb_engine.operators.aggregates.partials import GroupedRows
 from rsqldb_engine.operators.frames import places_within, starts_of_runs
 from rsqldb_engine.operators.over.calls import ALL_ROWS, Frame, OverCall
-from rsqldb_engine.operators.over.layout import Layout
-from rsqldb_engine.operators.over.stretches import Arrangement
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.arrays import Indices, Mask, gather, physical, project, stack
-from rsqldb_engine.state.found import Found
+from rsqldb_engine.operators.over.layout import FrameLayout
+from rsqldb_engine.operators.over.sorted_ranges import Arrangement
+from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.time import NO_WATERMARK
 
 _AT = "_at"
 """Int64: a row's time or, for a frame of rows, its number in the partition."""
@@ -87,14 +87,14 @@ class Sliding:
         stored = {**keys, _AT: pl.Int64(), _FRONT: pl.Boolean(), **self._own.schema, **self._links.schema}
         self._rows = state.collection(name, arrangement.partition, SortKey(_AT), schema=stored, ttl_us=ttl_us)
 
-    def take(self, rows: pl.DataFrame) -> Answers:
+    def take(self, rows: pl.DataFrame) -> AggResults:
         """The answers, in the order of `rows`."""
-        partitions = Groups.by(rows, self._arrangement.partition)
+        partitions = GroupIndex.by(rows, self._arrangement.partition)
         keys = gather(project(rows, self._arrangement.partition), partitions.first)
         order = sort_indices(rows, self._arrangement.total_order, partitions.ids)
         queues = self._queues(keys, gather(rows, order), partitions.ids[order])
         self._store(keys, queues)
-        layout = Layout(pl.Series(_AT, queues.at).to_frame(), queues.owners, [SortKey(_AT)])
+        layout = FrameLayout(pl.Series(_AT, queues.at).to_frame(), queues.owners, [SortKey(_AT)])
         starts, ends = layout.frames(Frame("range", -self._length, 0))
         wanted = np.empty_like(order)
         wanted[order] = np.flatnonzero(queues.added)
@@ -109,13 +109,13 @@ class Sliding:
         """Line up sorted new rows behind the stored ones. Those that leave or will be stored anew are deleted."""
         newest = _one_each(self._rows.find(keys, last=1), last=True)
         at = self._positions(rows, ids, newest, keys.height)
-        stays_from = Groups(ids, keys.height).reduce(np.maximum, at, NO_WATERMARK) - self._length
+        stays_from = GroupIndex(ids, keys.height).reduce(np.maximum, at, NO_WATERMARK) - self._length
         whole, linked, turning = self._read(keys, stays_from, newest)
         for found in whole:
             self._rows.delete(found)
         singles, links = (stack([found.rows for found in some]) for some in (whole, linked))
         as_own = dict(zip(self._own.schema, self._links.read(links).values(), strict=True))
-        values = concat([self._own.read(singles), as_own, self._own.lift(Rows(rows))])
+        values = concat([self._own.read(singles), as_own, self._own.lift(GroupedRows(rows))])
         owners = np.concatenate([*(found.probe for found in (*whole, *linked)), ids])
         at = np.concatenate([singles[_AT].to_numpy(), links[_AT].to_numpy(), at])
         sources, stored = order_by([owners]), singles.height + links.height
@@ -136,14 +136,16 @@ class Sliding:
         columns.update(zip(self._links.schema, links.values(), strict=True))
         self._rows.insert(gather(keys, owners).hstack(to_series(columns)))
 
-    def _positions(self, rows: pl.DataFrame, ids: Indices, newest: Found, count: int) -> Indices:
+    def _positions(self, rows: pl.DataFrame, ids: Indices, newest: ProbeResult, count: int) -> Indices:
         if self._by_time:
             return physical(rows[self._arrangement.order[0].column])
         following = np.zeros(count, np.int64)
         following[newest.probe] = newest.rows[_AT].to_numpy() + 1
         return following[ids] + places_within(ids)
 
-    def _read(self, keys: pl.DataFrame, stays_from: Indices, newest: Found) -> tuple[list[Found], list[Found], Mask]:
+    def _read(
+        self, keys: pl.DataFrame, stays_from: Indices, newest: ProbeResult
+    ) -> tuple[list[ProbeResult], list[ProbeResult], Mask]:
         """The rows that count for themselves, those whose links count, and the partitions that get a new front."""
         leaving = self._rows.find(keys, high=pl.Series(stays_from - 1))
         oldest = _one_each(self._rows.find(keys, low=pl.Series(stays_from), first=1), last=False)
@@ -156,7 +158,7 @@ class Sliding:
         return [leaving, replace(staying, probe=unlinked[staying.probe])], [oldest.filter(in_front), back], turning
 
 
-def _one_each(found: Found, *, last: bool) -> Found:
+def _one_each(found: ProbeResult, *, last: bool) -> ProbeResult:
     """The first or last of the rows that tie for a probe."""
     firsts = starts_of_runs(found.probe)
     return found.filter(np.roll(firsts, -1) if last else firsts)

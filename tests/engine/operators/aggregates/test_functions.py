@@ -10,7 +10,7 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from tests.engine.operators.aggregates.trial import Trial

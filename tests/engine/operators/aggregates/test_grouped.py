@@ -4,10 +4,10 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, Trigger, WatermarkLag
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.time import END_OF_TIME, NO_WATERMARK, Closing, Horizon
 from tests.engine.operators.aggregates.trial import SCHEMA, Trial, call_sql, random_calls, random_changes, random_stream
 
 COUNT = AggregateCall(function="count", argument=None, output="rows", dtype=pl.Int64())
@@ -49,7 +49,7 @@ def test_groups_close_when_the_threshold_passes_them(seed):
     random = Random(seed)
     keys, early = random.choice([["t"], ["k", "t"]]), seed % 3 == 0
     calls = random_calls(random) if seed % 8 else []
-    trial = aggregate(keys, calls, closing=Closing("t", Horizon(), early))
+    trial = aggregate(keys, calls, closing=Trigger("t", WatermarkLag(), early))
     for batch, watermark, rows in random_stream(random):
         trial.step(batch, watermark)
         trial.check(query(keys, calls, "true" if early else f"epoch_us(t) < {watermark}"), rows)
@@ -59,7 +59,7 @@ def test_groups_close_when_the_threshold_passes_them(seed):
 
 
 def test_processing_time_groups_close_by_the_clock():
-    trial = aggregate(["t"], [COUNT], closing=Closing("t", Horizon(lag_us=-1, processing_time=True)))
+    trial = aggregate(["t"], [COUNT], closing=Trigger("t", WatermarkLag(lag_us=-1, processing_time=True)))
     trial.step(pl.DataFrame({"t": pl.Series([10, 10, 20]).cast(SCHEMA["t"])}), now=3)
     assert (trial.operator.wake_at_us(), trial.operator.open_until_us()) == (10, NO_WATERMARK)
     assert trial.step(now=9) == []

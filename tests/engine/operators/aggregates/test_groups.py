@@ -3,7 +3,7 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.operators.aggregates.groups import Groups
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
 
 DOMAINS = [
     [7],
@@ -29,6 +29,6 @@ def test_groups_are_numbered_as_they_first_appear(seed):
         columns = [random.choices(domain, k=height) for domain in random.sample(DOMAINS, random.randint(1, 3))]
         numbers = {}
         expected = [numbers.setdefault(key, len(numbers)) for key in zip(*columns, strict=True)]
-        groups = Groups.of([pl.Series(column) for column in columns], height)
+        groups = GroupIndex.of([pl.Series(column) for column in columns], height)
         assert (groups.ids.tolist(), groups.count) == (expected, len(numbers))
         assert groups.first.tolist() == [expected.index(number) for number in range(len(numbers))]

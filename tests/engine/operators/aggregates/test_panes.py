@@ -2,10 +2,10 @@ from random import Random
 
 import pytest
 
-from rsqldb_engine.batch import INSTANT
+from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.time import WatermarkLag
+from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
-from rsqldb_engine.time import Horizon
-from rsqldb_engine.windows import Windows
 from tests.engine.operators.aggregates.trial import SCHEMA, SECOND, Trial, call_sql, random_calls, random_stream
 
 SHAPES = [(10, 2, False), (7, 3, False), (2, 5, False), (4, 4, False), (60, 1, False), (12, 3, True), (60, 1, True)]
@@ -15,7 +15,7 @@ QUARTER = 900 * SECOND
 def panes(keys, calls, windows, schema=SCHEMA, horizon=None):
     names = {"time": "t", "start": "since", "end": "until", "stamp": None, "labels": {}}
     operator = PaneAggregate(
-        schema=schema, keys=keys, calls=calls, horizon=horizon or Horizon(), windows=windows, **names
+        schema=schema, keys=keys, calls=calls, horizon=horizon or WatermarkLag(), windows=windows, **names
     )
     return Trial(operator, updating=False)
 
@@ -53,7 +53,7 @@ def test_each_window_is_written_when_the_watermark_reaches_its_end(seed):
 def test_no_window_is_written_twice_when_the_clocks_change(change_us, lag_us):
     windows, schema = Windows(2 * QUARTER, QUARTER, zone="Europe/Berlin"), {**SCHEMA, "t": INSTANT}
     calls = random_calls(Random(1), combinable=True)
-    trial = panes([], calls, windows, schema, Horizon(lag_us))
+    trial = panes([], calls, windows, schema, WatermarkLag(lag_us))
     stream = list(random_stream(Random(5), start_us=change_us - 6 * QUARTER, tick_us=QUARTER // 15, steps=30))
     rows = stream[-1][2]
     for batch, watermark, _ in stream:

@@ -2,9 +2,9 @@ from random import Random
 
 import pytest
 
+from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
 from rsqldb_engine.operators.assign_sessions import AssignSessions
-from rsqldb_engine.time import Horizon
 from tests.engine.operators.aggregates.trial import (
     SCHEMA,
     SECOND,
@@ -49,7 +49,7 @@ def test_sessions_are_aggregated(seed):
     random, early = Random(seed), seed % 2 == 0
     (keys, gap_us), calls = random_shape(random), random_calls(random, combinable=True)
     operator = SessionAggregate(
-        keys=keys, calls=calls, gap_us=gap_us, horizon=Horizon(), early=early, labels={}, **NAMES
+        keys=keys, calls=calls, gap_us=gap_us, horizon=WatermarkLag(), early=early, labels={}, **NAMES
     )
     columns = ", ".join([*keys, *map(call_sql, calls), "since, until"])
     follow(
@@ -64,7 +64,7 @@ def test_sessions_are_aggregated(seed):
 def test_rows_get_the_bounds_of_their_session(seed):
     random, early = Random(seed), seed % 2 == 0
     keys, gap_us = random_shape(random)
-    operator = AssignSessions(keys=keys, gap_us=gap_us, horizon=Horizon(), early=early, updating=False, **NAMES)
+    operator = AssignSessions(keys=keys, gap_us=gap_us, horizon=WatermarkLag(), early=early, updating=False, **NAMES)
     follow(Trial(operator, updating=early), random, f"FROM {with_sessions(keys, gap_us)}", early=early)
 
 

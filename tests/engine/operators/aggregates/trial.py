@@ -8,14 +8,14 @@ from decimal import Decimal
 import duckdb
 import polars as pl
 
-from rsqldb_engine.batch import TIMESTAMP, WEIGHT
+from rsqldb_engine.core.batch import TIMESTAMP, WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import REASON, Step
+from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.disk import StateDisk
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.step import REASON, Step
-from rsqldb_engine.time import NO_WATERMARK
 
 SECOND = 1_000_000
 SCHEMA = {
@@ -54,7 +54,7 @@ class Trial:
 
     def restore_at_every_step(self, folder):
         """From now on, run from a checkpoint, with no memory to keep rows in."""
-        self._disk = StateDisk(folder)
+        self._disk = RocksDbBackend(folder)
         self._job = JobState("trial", disk=self._disk, memory_limit_bytes=1)
         return self
 

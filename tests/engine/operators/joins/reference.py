@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from rsqldb_engine.formula import Formula
+from rsqldb_engine.core.expressions import CompiledExpressions
 
 KINDS = ("inner", "left", "right", "full", "semi", "anti", "mark")
 FAILURE = "the values add up to 5"
@@ -14,8 +14,8 @@ MICROSECOND = timedelta(microseconds=1)
 _AT_MOST = ((pl.col("lv") <= pl.col("rv")).alias("holds"),)
 CONDITIONS = {
     "none": None,
-    "plain": Formula(_AT_MOST),
-    "failing": Formula(
+    "plain": CompiledExpressions(_AT_MOST),
+    "failing": CompiledExpressions(
         _AT_MOST,
         stages=(((pl.col("lv") + pl.col("rv")).alias("total"),),),
         failed=pl.col("total").eq_missing(5),

@@ -3,10 +3,10 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.time import END_OF_TIME, WatermarkLag
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.side import Side
-from rsqldb_engine.time import END_OF_TIME, Horizon
 from tests.engine.operators.change_streams import Changes, Driver, frame
 from tests.engine.operators.joins import reference
 
@@ -51,7 +51,7 @@ def check(random, kind, condition, size, lower_us, upper_us):
 
     left = Changes(random, LEFT, lambda: make_row(lags_us[0]), False)
     right = Changes(random, RIGHT, lambda: make_row(lags_us[1]), False)
-    run = driver(kind, lower_us, upper_us, [Horizon(lag_us) for lag_us in lags_us], condition, null_safe)
+    run = driver(kind, lower_us, upper_us, [WatermarkLag(lag_us) for lag_us in lags_us], condition, null_safe)
     for _ in range(8):
         batches = left.batch(size), right.batch(size)
         watermark_us += random.randint(0, 4)
@@ -63,7 +63,7 @@ def check(random, kind, condition, size, lower_us, upper_us):
 
 
 def test_tells_of_an_absence_just_when_no_partner_can_come():
-    run = driver("left", 0, 10, [Horizon(), Horizon()])
+    run = driver("left", 0, 10, [WatermarkLag(), WatermarkLag()])
     order = ("a", 1, reference.moment(100))
     assert run.step(frame(LEFT, [order]), None, watermark_us=110) == []
     assert run.operator.open_until_us() == 111
@@ -71,7 +71,7 @@ def test_tells_of_an_absence_just_when_no_partner_can_come():
 
 
 def test_tells_of_an_absence_by_the_clock():
-    run = driver("anti", 0, 10, [Horizon(processing_time=True)] * 2)
+    run = driver("anti", 0, 10, [WatermarkLag(processing_time=True)] * 2)
     order = ("a", 1, reference.moment(100))
     run.step(frame(LEFT, [order]), None, now_us=100)
     assert run.operator.wake_at_us() == 111
@@ -81,7 +81,7 @@ def test_tells_of_an_absence_by_the_clock():
 
 
 def test_goes_on_after_the_end_of_time():
-    run = driver("inner", 0, 10, [Horizon(), Horizon()])
+    run = driver("inner", 0, 10, [WatermarkLag(), WatermarkLag()])
     run.step(frame(LEFT, [("a", 1, reference.moment(100))]), None, watermark_us=END_OF_TIME)
     run.step(frame(LEFT, [("a", 2, reference.moment(200))]), None, watermark_us=200)
     assert len(run.step(None, frame(RIGHT, [("a", 3, reference.moment(205))]), watermark_us=205)) == 1

@@ -4,7 +4,7 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import SHARD_WATERMARK, WEIGHT
+from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.side import Side
 from tests.engine.operators.change_streams import BATCH_SIZES, Changes, Driver, frame

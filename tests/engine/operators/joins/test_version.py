@@ -4,10 +4,10 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import TIMESTAMP
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.time import END_OF_TIME, WatermarkLag
 from rsqldb_engine.operators.joins.side import Side
-from rsqldb_engine.operators.joins.version import VersionJoin
-from rsqldb_engine.time import END_OF_TIME, Horizon
+from rsqldb_engine.operators.joins.temporal import TemporalJoin
 from tests.engine.operators.change_streams import BATCH_SIZES, Changes, Driver, frame
 from tests.engine.operators.joins import reference
 from tests.engine.operators.joins.reference import moment
@@ -18,10 +18,10 @@ VERSIONS = {**TABLE, "gone": pl.Boolean()}
 
 
 def driver(kind, condition="none", lags_us=(0, 0)):
-    join = VersionJoin(
+    join = TemporalJoin(
         kind=kind,
-        probe=Side(PROBE, ["lk"], time="lt", horizon=Horizon(lags_us[0])),
-        table=Side(VERSIONS, ["rk"], time="rt", horizon=Horizon(lags_us[1])),
+        probe=Side(PROBE, ["lk"], time="lt", horizon=WatermarkLag(lags_us[0])),
+        table=Side(VERSIONS, ["rk"], time="rt", horizon=WatermarkLag(lags_us[1])),
         deleted="gone",
         condition=reference.CONDITIONS[condition],
         outputs=[*PROBE, *TABLE],

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.batch import WEIGHT
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.time import END_OF_TIME, WatermarkLag
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
-from rsqldb_engine.ordering import SortKey
-from rsqldb_engine.state.collection import Collection
-from rsqldb_engine.time import END_OF_TIME, Horizon
+from rsqldb_engine.state.indexed_state import IndexedState
 from tests.engine.operators.aggregates.trial import (
     ORDERED,
     SCHEMA,
@@ -125,7 +125,7 @@ def test_on_event_time_rows_are_written_once_the_watermark_has_passed(seed):
     random, order = Random(seed), [SortKey("t")]
     calls = [random_over_call(random, f"out{n}", order, looks_ahead=False) for n in range(random.choice([1, 1, 2, 3]))]
     partition = random.choice([[], ["k"]])
-    trial = over(calls, order, partition=partition, horizon=Horizon())
+    trial = over(calls, order, partition=partition, horizon=WatermarkLag())
     for batch, watermark, rows in random_stream(random, steps=7):
         trial.step(batch, watermark)
         assert len(trial.rows) == (frame_of(rows)["t"].cast(pl.Int64) < watermark).sum()
@@ -143,14 +143,14 @@ def numbers(values, **columns):
 
 @pytest.fixture
 def rows_found(monkeypatch):
-    counts, find = [], Collection.find
+    counts, find = [], IndexedState.find
 
     def counted(*arguments, **options):
         found = find(*arguments, **options)
         counts.append(len(found))
         return found
 
-    monkeypatch.setattr(Collection, "find", counted)
+    monkeypatch.setattr(IndexedState, "find", counted)
     return counts
 
 
@@ -183,7 +183,7 @@ def test_a_change_in_a_large_partition_reads_only_its_neighbours(call, added, ro
 )
 @pytest.mark.parametrize("processing_time", [False, True])
 def test_on_time_only_what_frames_reach_is_kept(call, processing_time):
-    trial = over([call], [SortKey("n")], schema={"n": pl.Int64()}, ties=[], horizon=Horizon(0, processing_time))
+    trial = over([call], [SortKey("n")], schema={"n": pl.Int64()}, ties=[], horizon=WatermarkLag(0, processing_time))
     for start in range(0, 500, 100):
         assert len(trial.step(numbers(range(start, start + 100)), start + 100, now=start + 99)) == 100
     assert trial.state.rows <= 4
@@ -210,7 +210,7 @@ def test_long_sliding_frames_read_each_row_a_few_times(seed, rows_found):
     functions = ["sum", "min", "count"] + ["first_value"] * (unit == "rows")
     calls = [replace(total(Frame(unit, -length, 0), function), output=function) for function in functions]
     rows = [(n // 3, n, random.choice([0] * 20 + [1, 1, 2]), random.choice([None, n, 7 - n])) for n in range(1500)]
-    trial = over(calls, [SortKey("t")], partition=["j"], schema=schema, horizon=Horizon())
+    trial = over(calls, [SortKey("t")], partition=["j"], schema=schema, horizon=WatermarkLag())
     for start, end in pairwise([0, *sorted(random.sample(range(1500), 30)), 1500]):
         trial.step(frame_of(rows[start:end], schema), end // 3)
     order = "t, id" if unit == "rows" else "t"

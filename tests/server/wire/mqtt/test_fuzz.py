@@ -10,7 +10,7 @@ from mqtt5 import QoS
 from paho.mqtt.client import topic_matches_sub
 
 from rsqldb_engine.connectors import subtopics
-from rsqldb_engine.connectors.protocols import Piece
+from rsqldb_engine.connectors.protocols import RawBatch
 from rsqldb_server.wire.connection import MalformedError
 from rsqldb_server.wire.mqtt import codec
 from rsqldb_server.wire.mqtt.subscriptions import Reach, Subscription, Tree
@@ -113,7 +113,7 @@ def test_filters_match_as_in_paho():
         root = subtopics.root_of(pattern)
         if not subtopics.is_filter(root):
             within = [name for name in names if subtopics.root_of(name) == root]
-            piece = Piece(0, 0, len(within), 0, Messages.of(within, within))
+            piece = RawBatch(0, 0, len(within), 0, Messages.of(within, within))
             found = subtopics.matching(piece, pattern).payload.values.to_list()
             assert found == [name.encode() for name in expected if name in within]
         tree.remove("owner", subscription)

@@ -1,0 +1,109 @@
+"""The topics and the state that pipelines work on."""
+
+import threading
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.opening import open_store
+from rsqldb_storage.settings import StoreConfig
+from rsqldb_storage.store import Store
+
+if TYPE_CHECKING:
+    from rsqldb_engine.api.handle import PipelineHandle
+
+REJECTS_TOPIC = "sys.rejects"
+
+
+@dataclass(frozen=True)
+class OpenEnvironment:
+    store: Store
+    home: CheckpointStorage | None
+    """None where nothing is kept."""
+
+    @property
+    def rejects(self) -> RejectsTopic:
+        return RejectsTopic(self.store, REJECTS_TOPIC)
+
+
+@dataclass(eq=False)
+class Environment:
+    """Open only while something uses it, so a pipeline that is not running holds no folder and needs no closing."""
+
+    open: Callable[[], AbstractContextManager[OpenEnvironment]]
+    kept: bool
+    catch_up_writers: Callable[[], None] = lambda: None
+    """Waits for the other jobs that write its topics."""
+    runs: "dict[object, PipelineHandle]" = field(default_factory=dict)
+    """One that is kept stands under its name."""
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._closing = ExitStack()
+        self._closed = False
+
+    def close(self) -> None:
+        """For whoever is about to close the store."""
+        self._closed = True
+        for running in list(self.runs.values()):
+            running.end()
+
+    @contextmanager
+    def use(self) -> Iterator[OpenEnvironment]:
+        with self._lock:
+            if self._closed:
+                raise PipelineError("the connection is closed")
+            if not self._users:
+                self._opened = self._closing.enter_context(self.open())
+            self._users += 1
+        try:
+            yield self._opened
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._closing.close()
+
+
+_folders: WeakValueDictionary[Path, Environment] = WeakValueDictionary()
+_folders_lock = threading.Lock()
+
+
+def workspace_at(folder: Path | None) -> Environment:
+    """The pipelines of a process share a folder, which only one store may hold."""
+    if folder is None:
+        opened = OpenEnvironment(Store(background=False), None)
+        return Environment(lambda: nullcontext(opened), kept=False)
+    folder = folder.resolve()
+    with _folders_lock:
+        return _folders.setdefault(folder, Environment(partial(_open_folder, folder), kept=True))
+
+
+@contextmanager
+def _open_folder(folder: Path) -> Iterator[OpenEnvironment]:
+    with open_store(folder, _store_config(folder / "rsqldb.toml")) as store:
+        disk = RocksDbBackend(folder / "state")
+        try:
+            yield OpenEnvironment(store, CheckpointStorage(store, disk))
+        finally:
+            disk.close()
+
+
+def _store_config(file: Path) -> StoreConfig | None:
+    if not file.is_file():
+        return None
+    try:
+        return StoreConfig.from_mapping(tomllib.loads(file.read_text("utf-8-sig")).get("message_storage", {}))
+    except (OSError, ValueError, SettingError) as fault:
+        raise PipelineError(f"{file}: {fault}") from None

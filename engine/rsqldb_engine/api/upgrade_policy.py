@@ -1,0 +1,82 @@
+"""Telling whether a kept pipeline is still the one that made its state, and what to do if it is not."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from rsqldb_engine.api.digest import digest
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.api.graph import StreamNode, nodes_of
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.checkpoint.step_log import internal_topic, pack, unpack
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.store import Store
+
+OnChange = Literal["refuse", "keep", "rebuild", "afresh"]
+
+
+class PipelineFingerprint(NamedTuple):
+    shape: str
+    """Its sources, its sinks and the layout of its state."""
+    logic: str
+
+    @staticmethod
+    def of(ends: Sequence[StreamNode]) -> "PipelineFingerprint":
+        places = {node: place for place, node in enumerate(nodes_of(ends))}
+        logic = [([places[source] for source in node.inputs], node.logic) for node in places]
+        return PipelineFingerprint(digest([node.shape for node in places if node.shape]), digest(logic))
+
+
+def settle(job: str, identity: PipelineFingerprint, home: CheckpointStorage, choice: OnChange) -> None:
+    """The new identity is stored last, so after a crash in between the choice is simply made again."""
+    topic = internal_topic("pipeline", job)
+    known = _stored(home.store, topic, job)
+    if known == identity:
+        return
+    if known is not None:
+        if choice == "refuse" or (choice == "keep" and known.shape != identity.shape):
+            raise PipelineError(_refusal(job, can_keep=known.shape == identity.shape))
+        if choice == "rebuild":
+            _release_input(home.store, job)
+            job_reset.rebuild(job, home)
+        elif choice == "afresh":
+            forget(job, home)
+    home.store.create_topic(topic, exist_ok=True)
+    offsets = home.store.write(topic, Messages.of([pack("identity", identity)]), flush=True)
+    home.store.trim(topic, 0, offsets[0].start)
+
+
+def forget(job: str, home: CheckpointStorage) -> None:
+    _release_input(home.store, job)
+    job_reset.forget(job, None, home)
+    home.store.drop_topic(internal_topic("pipeline", job), missing_ok=True)
+
+
+def _stored(store: Store, topic: str, job: str) -> PipelineFingerprint | None:
+    end = store.bounds(topic, 0).next_offset if store.has_topic(topic) else 0
+    if not end:
+        return None
+    (value,) = store.read(topic, 0, end - 1).messages.values.to_list()
+    return PipelineFingerprint(*unpack(value or b"", job)[1])
+
+
+def _release_input(store: Store, job: str) -> None:
+    """The old pipeline cannot be built any more, so its sources are known only by the holds that they have."""
+    for topic in store.topics():
+        holders = {holder for shard in range(topic.config.shards) for holder in store.holds(topic.name, shard)}
+        for holder in holders:
+            if holder.startswith(f"job {job}, source "):
+                store.release(holder, topic.name)
+                store.commit_offsets(job, topic.name, dict.fromkeys(range(topic.config.shards)))
+
+
+def _refusal(job: str, *, can_keep: bool) -> str:
+    keep = "go on with its state and positions" if can_keep else "not possible: its sources, state or sinks changed"
+    return (
+        f"{job} was started with other steps, functions or options than it has now.\n"
+        "Choose what becomes of it with on_change=:\n"
+        f"  'keep'     {keep}\n"
+        "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
+        "  'afresh'   read its input again, and write all output again\n"
+        "If this is another pipeline, give it its own name"
+    )

@@ -1,0 +1,73 @@
+"""Drawing up the layout that follows another."""
+
+from collections.abc import Iterator
+
+from rsqldb_engine.cluster.planning.stages import Placement, cut, stateful_places
+from rsqldb_engine.connectors.protocols import Source
+from rsqldb_engine.runtime.checkpoint.assignment import Assignment, rebalanced
+from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
+
+SMALL_MESSAGES = 1_000_000
+SMALL_BYTES = 64 << 20
+"""A table that is looked up is copied to every worker, if it is no larger when the job leaves its own process."""
+
+
+def next_layout(old: Assignment, workers: int, topology: Topology) -> Assignment:
+    hired = (*old.hired, *[old.version + 1] * workers)[:workers]
+    new = Assignment(old.life, old.version + 1, workers, rebalanced(old.groups, workers), hired=hired)
+    if not workers:
+        return new
+    places = stateful_places(topology)
+    if old.workers:
+        copied = old.copied
+    else:
+        placements = cut(topology, [place for place in places if _has_small_table(topology, place)])
+        copied = tuple(rank for rank, place in enumerate(places) if _copies_table(placements[place]))
+    new = new._replace(copied=copied)
+    sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
+    readers = old if old.workers else new
+    shards = {
+        rank: rebalanced([readers.reader_of(rank, shard) for shard in range(len(node.source.ends()))], workers)
+        for rank, node in enumerate(sources)
+        if node.shared
+    }
+    return new._replace(shards=shards, keys=_keys(new, topology))
+
+
+def placements_of(layout: Assignment, topology: Topology) -> list[Placement]:
+    return cut(topology, [place for rank, place in enumerate(stateful_places(topology)) if rank in layout.copied])
+
+
+def still_fits(layout: Assignment, topology: Topology) -> bool:
+    """Changed SQL that keeps its state may yet need it parted in another way."""
+    return not layout.workers or layout.keys == _keys(layout, topology)
+
+
+def _keys(layout: Assignment, topology: Topology) -> tuple[tuple[tuple[str, ...], ...] | None, ...]:
+    placements = placements_of(layout, topology)
+    return tuple(placements[place].keys for place in stateful_places(topology))
+
+
+def _copies_table(placement: Placement) -> bool:
+    return placement.keys is None and any(placement.shuffles)
+
+
+def _has_small_table(topology: Topology, place: int) -> bool:
+    node = topology.nodes[place]
+    assert isinstance(node, OperatorNode)
+    table = node.operator.spread().table
+    return table is not None and all(map(_is_small, _sources_of(topology, node.inputs[table])))
+
+
+def _sources_of(topology: Topology, place: int) -> Iterator[Source]:
+    wanted = {place}
+    for at, node in reversed(list(enumerate(topology.nodes))):
+        if at in wanted and isinstance(node, SourceNode):
+            yield node.source
+        elif at in wanted and isinstance(node, OperatorNode):
+            wanted.update(node.inputs)
+
+
+def _is_small(source: Source) -> bool:
+    size = sum(source.backlog(shard, source.beginning(shard), end) for shard, end in source.ends().items())
+    return size <= (SMALL_BYTES if source.unit == "bytes" else SMALL_MESSAGES)

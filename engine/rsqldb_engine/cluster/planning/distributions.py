@@ -1,0 +1,31 @@
+"""What each node of a topology asks of a shuffle before it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.core.arrays import project
+from rsqldb_engine.operators.distribution import Distribution
+from rsqldb_engine.operators.frames import with_column
+from rsqldb_engine.topology import OperatorNode, Topology, inputs_of
+
+
+def spreads_of(topology: Topology) -> list[Distribution]:
+    """Rows are numbered after their shuffle, so a node that only does that thins them for its one reader."""
+    spreads = [node.operator.spread() if isinstance(node, OperatorNode) else Distribution() for node in topology.nodes]
+    readers = Counter(source for node in topology.nodes for source in inputs_of(node))
+    for node, spread in zip(topology.nodes, spreads, strict=True):
+        for source in inputs_of(node):
+            before = spreads[source]
+            if spread.thin and before.only_numbers and before.arrival and readers[source] == 1:
+                spreads[source] = replace(before, thin=partial(_thin_unnumbered, spread.thin, before.arrival))
+    return spreads
+
+
+def _thin_unnumbered(thin: Callable[[pl.DataFrame], pl.DataFrame], arrival: str, rows: pl.DataFrame) -> pl.DataFrame:
+    """A shuffle keeps one sender's rows in order, so their places compare as their numbers will."""
+    return project(thin(with_column(rows, arrival, np.arange(rows.height))), rows.columns)

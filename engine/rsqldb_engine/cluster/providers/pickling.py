@@ -1,0 +1,49 @@
+"""A recipe on its way to workers, with the user's code in it. Ray sends all arguments so; none of it is stored."""
+
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+
+import cloudpickle
+
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.runtime.options import TopologyFactory
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.store import Store
+
+_OWN_PACKAGES = ("rsqldb", "rsqldb_cli", "rsqldb_engine", "rsqldb_server", "rsqldb_storage")
+
+_lock = threading.Lock()
+
+
+def sealed(recipe: TopologyFactory) -> TopologyFactory:
+    """Code of installed packages goes by its name, and all other code whole, as workers do not have its files."""
+    with _lock, ExitStack() as registered:
+        for name, module in sys.modules.copy().items():
+            if _is_users(name, module) and name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return partial(_unsealed, cloudpickle.dumps(recipe))
+        except Exception as fault:  # Any object's own code may refuse.
+            raise JobError(f"the job's functions cannot be sent to its workers: {fault}") from None
+
+
+def _is_users(name: str, module: object) -> bool:
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
+    is_source = isinstance(file, str) and file.endswith(".py") and not file.startswith(installed)
+    return is_source and name.partition(".")[0] not in _OWN_PACKAGES
+
+
+def _unsealed(data: bytes, store: Store, opened: ExitStack) -> Topology:
+    try:
+        recipe: TopologyFactory = pickle.loads(data)
+    except (ImportError, AttributeError) as fault:
+        raise JobError(f"a worker lacks code that the job needs; install it on every node: {fault}") from None
+    return recipe(store, opened)

@@ -1,0 +1,1 @@
+"""The RPC by which workers reach the coordinator's store."""

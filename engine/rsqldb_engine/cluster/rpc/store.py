@@ -1,0 +1,206 @@
+"""The way from workers to the topics: a port of the leader's, for one run of one job.
+
+Only who has the run's secret gets in, and the port closes with the run. So a worker that was given up for dead can
+write nothing when it wakes.
+"""
+
+import hmac
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from rsqldb_engine.cluster.rpc import codec
+from rsqldb_storage.errors import Error, ExpiredError, UnavailableError
+from rsqldb_storage.store import FetchResult, Store
+
+_METHODS = frozenset(
+    (
+        *("topic", "has_topic", "create_topic", "drop_topic", "bounds", "shard_bounds", "distance", "offset_for_time"),
+        *("read", "read_by_key", "write", "flush", "trim", "last_stamp", "writer_name", "group_offsets"),
+        "end_writer",
+    )
+)
+_SECRET_BYTES = 32
+_GREETING_S = 10.0
+_POLL_S = 0.2
+
+
+class RpcEndpoint(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+    stores: int
+
+
+def await_page(store: Store, topic: str, shard: int, offset: int) -> FetchResult:
+    """What a shard still has from an offset on. It waits a moment for the first message, and may then give none."""
+    if isinstance(store, StoreRpcClient):
+        page: FetchResult = store.call("await_page", topic, shard, offset)
+        return page
+    with store.watch([topic]) as watch:
+        while True:
+            try:
+                page = store.read(topic, shard, offset, max_bytes=32 << 20)
+            except ExpiredError as trimmed:
+                offset = trimmed.first_offset
+                continue
+            if page.next_offset > offset or not watch.wait(_POLL_S):
+                return page
+
+
+class StoreRpcServer:
+    def __init__(self, stores: Sequence[Store], host: str) -> None:
+        self._stores = stores
+        try:
+            self._listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        except OSError as fault:
+            raise UnavailableError(f"cannot listen for workers at {host}: {fault.strerror}") from None
+        self.entrance = RpcEndpoint(
+            host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES), len(stores)
+        )
+        self._serving: dict[socket.socket, threading.Thread] = {}
+        self._writers: set[tuple[int, str, str]] = set()
+        """The store, topic and name of each that a worker has opened."""
+        self._lock = threading.Lock()
+        self._closed = False
+        threading.Thread(target=self._accept, name="gateway", daemon=True).start()
+
+    def close(self) -> None:
+        """Once it returns, no call of a worker's is under way, and a broker holds none of their writers."""
+        with self._lock:
+            self._closed, serving = True, dict(self._serving)
+            for connection in (self._listener, *serving):
+                _hang_up(connection)
+        self._listener.close()
+        for thread in serving.values():
+            thread.join()
+        writers, self._writers = self._writers, set()
+        for number, topic, writer in writers:
+            with suppress(Error):  # The run may be ending because the broker is down.
+                self._stores[number].end_writer(topic, writer)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:  # As for want of file descriptors. A worker would wait in the port's queue for ever.
+                time.sleep(_POLL_S)
+                continue
+            with self._lock:
+                if self._closed:
+                    return connection.close()
+                thread = threading.Thread(target=self._serve, args=[connection], name="gateway", daemon=True)
+                self._serving[connection] = thread
+                thread.start()
+        return None
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with suppress(OSError):
+                connection.settimeout(_GREETING_S)
+                if hmac.compare_digest(codec.receive_bytes(connection, _SECRET_BYTES), self.entrance.secret):
+                    connection.settimeout(None)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    while (request := codec.receive(connection)) and not self._closed:
+                        codec.send(connection, self._answer(*request))
+        finally:
+            with self._lock, connection:
+                del self._serving[connection]
+
+    def _answer(
+        self, number: int, method: str, arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[Any, codec.Fault | None]:
+        try:
+            if method == "await_page":
+                return await_page(self._stores[number], *arguments), None
+            if method not in _METHODS:
+                raise Error(f"a worker asked the store for {method}; do all nodes have the same release of RSQLDB?")
+            result = getattr(self._stores[number], method)(*arguments, **named)
+            if method == "writer_name":
+                self._writers.add((number, arguments[0], result))
+            return result, None
+        except Error as error:
+            return None, codec.to_fault(error)
+
+
+class StoreRpcClient:
+    """One of the leader's stores, as a worker sees it. Each call has a connection to itself."""
+
+    def __init__(self, entrance: RpcEndpoint, number: int) -> None:
+        self._number = number
+        self._entrance = entrance
+        self._idle: list[socket.socket] = []
+        self._busy: set[socket.socket] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method not in _METHODS:
+            raise AttributeError(method)
+        return partial(self.call, method)
+
+    def call(self, method: str, /, *arguments: Any, **named: Any) -> Any:
+        with self._connection() as connection:
+            codec.send(connection, (self._number, method, arguments, named))
+            result, fault = codec.receive(connection)
+        if fault is not None:
+            raise codec.from_fault(fault)
+        return result
+
+    def own_host(self) -> str:
+        with self._connection() as connection:
+            return str(connection.getsockname()[0])
+
+    def close(self) -> None:
+        """Calls that are under way fail. Each closes its own socket, or it could go on with the number of another."""
+        with self._lock:
+            self._closed = True
+            for connection in self._busy:
+                _hang_up(connection)
+            while self._idle:
+                self._idle.pop().close()
+
+    @contextmanager
+    def _connection(self) -> Iterator[socket.socket]:
+        try:
+            with self._lock:
+                idle = self._idle.pop() if self._idle else None
+            connection, is_sound = idle or self._connect(), False
+            try:
+                with self._lock:
+                    if self._closed:
+                        raise ConnectionAbortedError("its run has ended")
+                    self._busy.add(connection)
+                yield connection
+                is_sound = True
+            finally:
+                self._put_back(connection, is_sound)
+        except OSError as fault:
+            host, port = self._entrance[:2]
+            raise UnavailableError(f"a worker cannot reach its job at {host}, port {port}: {fault}") from None
+
+    def _connect(self) -> socket.socket:
+        connection = socket.create_connection(self._entrance[:2], _GREETING_S)
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):  # The call that follows meets the same fault, and closes it.
+            connection.sendall(self._entrance.secret)
+        return connection
+
+    def _put_back(self, connection: socket.socket, is_sound: bool) -> None:
+        with self._lock:
+            self._busy.discard(connection)
+            if is_sound and not self._closed:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

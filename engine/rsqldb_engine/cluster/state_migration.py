@@ -1,0 +1,157 @@
+"""Moving state to its new owners, between two steps, when every member has a checkpoint of the same one.
+
+First those who gain key groups read them from the old owners' compact topics, and take a checkpoint. Only then do the
+old owners let go. Nobody both gains and gives, and either half can be done again, so a crash at any point is safe.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.cluster.exchange import key_groups
+from rsqldb_engine.cluster.planning.stages import stateful_places
+from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
+from rsqldb_engine.operators.distribution import Numbering
+from rsqldb_engine.operators.frames import integers, where
+from rsqldb_engine.runtime.checkpoint.assignment import Assignment
+from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note, mirror_of, restore
+from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord, StepLog
+from rsqldb_engine.runtime.offsets import Progress
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.state.job import JobState
+from rsqldb_engine.state.scope import StateScope
+from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
+
+_OWN_RANK = -1
+"""Of a scope that belongs to no operator."""
+_PORTION_BYTES = 32 << 20
+
+Test = Callable[[pl.DataFrame], Mask]
+
+
+def moves(layout: Assignment) -> set[tuple[int, int]]:
+    """Who gives to whom."""
+    assert layout.before is not None
+    return {pair for pair in zip(layout.before.groups, layout.groups, strict=True) if pair[0] != pair[1]}
+
+
+class StateMigration:
+    """One member's part."""
+
+    def __init__(
+        self,
+        job: str,
+        topology: Topology,
+        home: CheckpointStorage,
+        layout: Assignment,
+        member: int,
+        memory_limit_bytes: int | None,
+    ) -> None:
+        assert layout.before is not None
+        self._job = job
+        self._home = home
+        self._new, self._old = layout, layout.before
+        self._member = member
+        self._limit_bytes = memory_limit_bytes
+        self._source_names = [node.source.name for node in topology.nodes if isinstance(node, SourceNode)]
+        nodes = [topology.nodes[place] for place in stateful_places(topology)]
+        self._numberings = [node.operator.spread().numbering for node in nodes if isinstance(node, OperatorNode)]
+        self._copied = {*self._new.copied, *self._old.copied}
+
+    def gain(self) -> None:
+        givers = {giver for giver, taker in moves(self._new) if taker == self._member}
+        table_giver = None if self._member in self._old.owners or not self._copied else min(givers)
+        with self._own_state() as state:
+            version = state.scope(_OWN_RANK).value("layout", 0)
+            for giver in sorted(givers) if version.get() < self._new.version else ():
+                name = self._old.task(self._job, giver)
+                with closing(JobState(name, mirror=mirror_of(self._home, name))) as theirs:
+                    for rank in range(len(self._numberings)):
+                        if rank not in self._copied or giver == table_giver:
+                            self._take(rank, theirs.scope(rank), state)
+            version.set(self._new.version)
+
+    def shed(self) -> None:
+        with self._own_state() as state:
+            for rank, numbering in enumerate(self._numberings):
+                scope, is_own = state.scope(rank), partial(self._is_own, rank)
+                test = partial(_by_number, numbering, _numbers(scope, numbering, is_own), is_own)
+                for name, collection in scope.collections.items():
+                    collection.keep_only(is_own if numbering and name == numbering.collection else test)
+
+    @contextmanager
+    def _own_state(self) -> Iterator[JobState]:
+        name = self._new.task(self._job, self._member)
+        log = StepLog(self._home.store, name)
+        state, progress = restore(name, self._home, log, self._source_names, self._limit_bytes)
+        with closing(state):
+            yield state
+            state.begin_step(0)  # It frees what was shed.
+            _checkpoint(state, log, progress)
+
+    def _take(self, rank: int, theirs: StateScope, state: JobState) -> None:
+        """Each member has numbered its rows by itself, so those that come get new numbers, in their old order."""
+        ours, numbering, is_own = state.scope(rank), self._numberings[rank], partial(self._is_own, rank)
+        ours.raise_values(theirs)
+        numbers, first_number = _numbers(theirs, numbering, is_own), 0
+        if numbering:
+            counter = ours.value(numbering.counter, 0)
+            first_number = counter.get()
+            counter.set(first_number + len(numbers))
+        for name, collection in theirs.collections.items():
+            test = (
+                is_own
+                if numbering and name == numbering.collection
+                else partial(_by_number, numbering, numbers, is_own)
+            )
+            for rows in _in_portions(where(rows, test(rows)) for rows in collection.stored()):
+                if numbering and numbering.column in rows:
+                    renumbered = numbers.searchsorted(integers(rows, numbering.column)) + first_number
+                    rows = rows.with_columns(pl.Series(numbering.column, renumbered))
+                ours.like(name, collection).absorb(rows)
+                state.begin_step(0)  # It keeps to the memory limit.
+
+    def _is_own(self, rank: int, rows: pl.DataFrame) -> Mask:
+        if self._member not in self._new.owners or rank in self._copied or not self._new.workers:
+            return np.full(rows.height, self._member in self._new.owners)
+        key = next(key for key in self._new.keys[rank] or () if set(key) <= set(rows.columns))
+        own: Mask = np.array(self._new.groups).take(key_groups(rows, key)) == self._member
+        return own
+
+
+def _numbers(scope: StateScope, numbering: Numbering | None, is_own: Test) -> Indices:
+    """Of the numbered rows that the member owns, in order."""
+    if numbering is None or numbering.collection not in scope.collections:
+        return NO_INDICES
+    parts = (
+        integers(rows, numbering.column)[is_own(rows)] for rows in scope.collections[numbering.collection].stored()
+    )
+    return np.sort(np.concatenate([NO_INDICES, *parts]))
+
+
+def _by_number(numbering: Numbering | None, numbers: Indices, otherwise: Test, rows: pl.DataFrame) -> Mask:
+    if numbering is None or numbering.column not in rows:
+        return otherwise(rows)
+    theirs = integers(rows, numbering.column)
+    found: Mask = np.append(numbers, -1)[numbers.searchsorted(theirs)] == theirs
+    return found
+
+
+def _in_portions(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Blocks are small, and each insert sets off merges."""
+    waiting, size_bytes = [], 0.0
+    for rows in (rows for rows in frames if rows.height):
+        waiting.append(rows)
+        if (size_bytes := size_bytes + rows.estimated_size()) >= _PORTION_BYTES:
+            yield stack(waiting)
+            waiting, size_bytes = [], 0
+    if waiting:
+        yield stack(waiting)
+
+
+def _checkpoint(state: JobState, log: StepLog, progress: Progress) -> None:
+    state.write(state.snapshot(checkpoint_note(log, progress)))
+    log.add_mark(CheckpointRecord(log.mark.generation, progress, has_state=True, tally=log.mark.tally))

@@ -1,0 +1,193 @@
+"""A job's workers as its leader knows them: hiring them, calling them, and noticing that one has fallen silent."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any, Protocol
+
+from rsqldb_engine.cluster.rpc import codec
+from rsqldb_engine.cluster.rpc.store import StoreRpcServer
+from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
+from rsqldb_engine.core.thread_pool import ThreadPool
+from rsqldb_engine.runtime.options import TopologyFactory
+from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.store import Store
+
+HIRING_PATIENCE_S = 60.0
+_GLANCE_S = 0.25
+
+_log = logging.getLogger("rsqldb.jobs")
+
+
+class WorkerHandle(Protocol):
+    """One worker, wherever it runs."""
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        """Call a method of `Worker`. If the worker is lost, that ends in `UnavailableError`, or not at all."""
+
+    def dismiss(self, *, gently: bool) -> None: ...
+
+
+class WorkerProvider(Protocol):
+    """Where workers come from."""
+
+    def hire(self) -> WorkerHandle: ...
+
+    def own_host(self) -> str:
+        """The address at which they reach this process."""
+
+    def seal(self, recipe: TopologyFactory) -> TopologyFactory:
+        """The recipe in a form that can be sent to them."""
+
+
+class LocalWorkerHandle:
+    def __init__(self) -> None:
+        self._worker = Worker()
+        self._pool = ThreadPool(MOST_CALLS, "worker")
+
+    def ask(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._pool.submit(getattr(self._worker, method), *arguments)
+
+    def dismiss(self, *, gently: bool) -> None:
+        self._worker.quit()
+        self._pool.shutdown(wait=False)
+
+
+class LocalWorkerProvider:
+    """Workers in this process. They finish the logged steps of those that a job is no longer to have."""
+
+    def hire(self) -> WorkerHandle:
+        return LocalWorkerHandle()
+
+    def own_host(self) -> str:
+        return "127.0.0.1"
+
+    def seal(self, recipe: TopologyFactory) -> TopologyFactory:
+        return recipe
+
+
+class WorkerPool:
+    def __init__(self) -> None:
+        self._hands: dict[int, tuple[WorkerProvider, WorkerHandle]] = {}
+        self._lock = threading.Lock()
+
+    def muster(
+        self, agencies: Mapping[int, WorkerProvider], is_called_off: Callable[[], bool]
+    ) -> dict[int, WorkerHandle]:
+        """These workers, once each answers. Those that it has from the same agency stay."""
+        for member, (agency, _) in self._hands.copy().items():
+            if agencies.get(member, agency) is not agency:
+                self.dismiss(member)
+        with self._lock:
+            self._hands |= {at: (agency, agency.hire()) for at, agency in agencies.items() if at not in self._hands}
+            hands = {member: self._hands[member][1] for member in agencies}
+        pings, deadline_s = {at: hand.ask("ping") for at, hand in hands.items()}, time.monotonic() + HIRING_PATIENCE_S
+        while wait(pings.values(), _GLANCE_S).not_done and time.monotonic() < deadline_s and not is_called_off():
+            pass
+        if absent := [member for member, ping in pings.items() if not ping.done() or ping.exception()]:
+            faults = [ping.exception() for ping in pings.values() if ping.done() and ping.exception()]
+            for member in absent:
+                self.dismiss(member, gently=False)
+            cause = faults[0] if faults else "each needs a free CPU in the Ray cluster"
+            raise UnavailableError(f"{len(absent)} of {len(hands)} workers did not start: {cause}")
+        return hands
+
+    def keep_only(self, workers: int) -> None:
+        for member in self._hands.copy():
+            if member > workers:
+                self.dismiss(member)
+
+    def dismiss(self, member: int, *, gently: bool = True) -> None:
+        """It never fails, as the other workers must go too, and the job must come to its end."""
+        with self._lock:
+            hired = self._hands.pop(member, None)
+        try:
+            if hired:
+                hired[1].dismiss(gently=gently)
+        except Exception as fault:
+            _log.warning("worker %d did not leave cleanly: %s", member, fault)
+
+
+class WorkerSession:
+    """Some workers' time on one run, or on one move. When it is closed, they can no longer reach the topics."""
+
+    def __init__(
+        self,
+        crew: WorkerPool,
+        hands: Mapping[int, WorkerHandle],
+        stores: Sequence[Store],
+        host: str,
+        silence_s: Callable[[], float],
+    ) -> None:
+        self._crew = crew
+        self._hands = hands
+        self._silence_s = silence_s
+        self._gateway = StoreRpcServer(stores, host)
+        self._fault: BaseException | None = None
+
+    def join(self, recipe: TopologyFactory) -> None:
+        self.ask("join", recipe).wait()
+
+    def ask(self, method: str, *arguments: Any) -> "PendingReplies":
+        return self.ask_each(method, dict.fromkeys(self._hands, arguments))
+
+    def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> "PendingReplies":
+        entrance = self._gateway.entrance
+        return PendingReplies(
+            self, {at: self._hands[at].ask("call", entrance, method, *each) for at, each in arguments.items()}
+        )
+
+    def close(self) -> None:
+        self._fault = self._fault or UnavailableError("the run has ended")
+        self._gateway.close()
+
+    def fail(self, fault: BaseException) -> None:
+        """The others may be waiting for the one that failed, so the first fault ends every wait."""
+        self._fault = self._fault or fault
+
+    def check(self, member: int, pings: dict[int, tuple[float, Future[Any]]]) -> None:
+        """A worker that is merely busy still answers a ping."""
+        if self._fault is not None:
+            raise self._fault
+        now_s, silence_s = time.monotonic(), self._silence_s()
+        asked_s, ping = pings.setdefault(member, (now_s, _ANSWERED))
+        if ping.done() and now_s - asked_s > _GLANCE_S:
+            pings[member] = now_s, self._hands[member].ask("ping")
+        elif not ping.done() and now_s - asked_s > silence_s:
+            self.fail(UnavailableError(f"worker {member} has been silent for {silence_s:g} s, and is replaced"))
+            self._crew.dismiss(member, gently=False)
+
+
+_ANSWERED: Future[Any] = Future()
+_ANSWERED.set_result(None)
+
+
+class PendingReplies:
+    def __init__(self, shift: WorkerSession, calls: Mapping[int, Future[Any]]) -> None:
+        self._shift = shift
+        self._results: dict[int, Future[Any]] = {member: Future() for member in calls}
+        self._pings: dict[int, tuple[float, Future[Any]]] = {}
+        for member, call in calls.items():
+            call.add_done_callback(lambda call, member=member: self._note(member, call))  # type: ignore[misc]
+
+    def check(self) -> None:
+        """Raises if they will not all come."""
+        for member, result in self._results.items():
+            if not result.done() or result.exception():
+                self._shift.check(member, self._pings)
+
+    def wait(self) -> dict[int, Any]:
+        while wait(self._results.values(), _GLANCE_S, FIRST_EXCEPTION).not_done:
+            self.check()
+        self.check()
+        return {member: result.result() for member, result in self._results.items()}
+
+    def _note(self, member: int, call: Future[Any]) -> None:
+        result, fault = (None, None) if call.exception() else call.result()
+        if error := call.exception() or (fault and codec.from_fault(fault)):
+            self._shift.fail(error)
+            self._results[member].set_exception(error)
+        else:
+            self._results[member].set_result(result)

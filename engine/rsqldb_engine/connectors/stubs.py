@@ -1,0 +1,16 @@
+"""What a worker has in place of a file, a callback or the like, which only the job's own process reads or writes."""
+
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.connectors.rows import RowsSource
+
+
+class RemoteSourceStub(RowsSource):
+    def __init__(self) -> None:
+        super().__init__(pl.DataFrame(), "elsewhere")
+
+
+class RemoteSinkStub(Sink):
+    def write(self, encoded: object, sequence: int) -> None:
+        raise AssertionError("rows have reached a sink that another member writes")

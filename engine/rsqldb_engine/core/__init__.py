@@ -1,0 +1,1 @@
+"""What every layer of the engine uses: batches, time, windows, expressions and errors."""

@@ -1,0 +1,1 @@
+"""A job's life cycle: its thread, restarts and rescaling."""

@@ -1,0 +1,230 @@
+"""A job in a thread of its own: waiting for input, stopping, and starting again after a passing fault."""
+
+import atexit
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from rsqldb_engine.runtime import metrics
+from rsqldb_engine.runtime.checkpoint.assignment import has_layout
+from rsqldb_engine.runtime.checkpoint.step_log import check_still_ours
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.report import JobReport, Status
+from rsqldb_engine.runtime.task import Clock, StreamTask, system_clock
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import BrokerDownError, UnavailableError
+
+if TYPE_CHECKING:
+    from rsqldb_engine.cluster.rescale import Rescaler
+
+FIRST_RETRY_S = 0.1
+LONGEST_RETRY_S = 30.0
+RETRIES_WITHOUT_FOLLOWING = 5
+LAST_PATIENCE_S = 5.0
+
+_log = logging.getLogger("rsqldb.jobs")
+
+
+class JobRunner:
+    """`build` gives a fresh topology for each attempt. With no `home` nothing is kept, and so nothing is retried."""
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Topology],
+        options: JobOptions,
+        *,
+        rejects: RejectsTopic,
+        home: CheckpointStorage | None = None,
+        clock: Clock = system_clock,
+        scaling: ParallelismConfig | None = None,
+    ) -> None:
+        self.name = name
+        self._build = build
+        self._options = options
+        self._rejects = rejects
+        self._home = home
+        self._clock = clock
+        self._scaling = scaling
+        self._elastic: Rescaler | None = None
+        self._elastic_lock = threading.Lock()
+        self._before_move = JobReport()
+        self._wake = threading.Event()
+        self._stop = threading.Event()
+        self._changed = threading.Condition()
+        self._over = False
+        self._has_begun = False  # Until then, a silent broker may as well be a wrong address.
+        self._caught_up_ns = 0
+        self._running_since_s = math.inf
+        self._run: StreamTask | None = None
+        self._report = JobReport()
+
+    def run(self) -> JobReport:
+        """Run to the end, and raise what made it fail. Ctrl-C stops it cleanly before it is passed on."""
+        self.start()
+        try:
+            self.wait()
+        except BaseException:
+            self.stop()
+            self.wait()
+            raise
+        if self._report.error is not None:
+            raise self._report.error
+        return self._report
+
+    def start(self) -> None:
+        threading.Thread(target=self._live, name=f"job {self.name}", daemon=True).start()
+
+    def stop(self) -> None:
+        """Ask it to finish its step and take a checkpoint."""
+        self._stop.set()
+        self._wake.set()
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Whether it is over."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._over, timeout_s)
+
+    def catch_up(self, timeout_s: float | None = None) -> bool:
+        """Wait until it has handled all the input that is there now, or is over. False if the time ran out."""
+        asked_ns = time.monotonic_ns()
+        self._wake.set()
+        with self._changed:
+            return self._changed.wait_for(lambda: self._over or self._caught_up_ns >= asked_ns, timeout_s)
+
+    def report(self) -> JobReport:
+        run = self._run
+        return self._report if run is None else metrics.continued(self._before_move, run.report())
+
+    def rescale(self, scaling: ParallelismConfig) -> None:
+        """Move to so many workers, and return once it runs there. It goes on while new ones start."""
+        elastic = self._make_elastic()
+        elastic.aim(scaling)
+        self._wake.set()
+        with self._changed:
+            self._changed.wait_for(lambda: self._over or self._report.status == "retrying" or elastic.has_arrived)
+        if self._over:
+            elastic.close()
+
+    def recover(self) -> None:
+        """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
+        if self._home and self._scaling and has_layout(self._home.store, self.name):
+            self._make_elastic().recover()
+            return
+        with self._open_alone() as run:
+            run.finish_replay()
+
+    def _make_elastic(self) -> "Rescaler":
+        from rsqldb_engine.cluster.rescale import Rescaler  # Most jobs never leave their process.
+
+        assert self._home is not None and self._scaling is not None
+        with self._elastic_lock:
+            self._elastic = self._elastic or Rescaler(
+                self.name, self._build, self._options, self._scaling, self._rejects, self._home, self._stop
+            )
+            return self._elastic
+
+    def _open(self) -> StreamTask:
+        home, scaling = self._home, self._scaling
+        if home and scaling and (self._elastic or scaling.workers or has_layout(home.store, self.name)):
+            run = self._make_elastic().open(**self._run_arguments)
+            # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
+            atexit.unregister(self._end)
+            atexit.register(self._end)
+            return run
+        return self._open_alone()
+
+    def _end(self) -> None:
+        self.catch_up(LAST_PATIENCE_S)
+        self.stop()
+        self.wait()
+
+    def _open_alone(self) -> StreamTask:
+        return StreamTask(
+            self.name, self._build(), self._options, rejects=self._rejects, home=self._home, **self._run_arguments
+        )
+
+    @property
+    def _run_arguments(self) -> dict[str, Any]:
+        return {"clock": self._clock, "threaded": True, "wake": self._wake.set}
+
+    def _live(self) -> None:
+        status: Status = "failed"
+        error = None
+        try:
+            status = self._run_with_retries()
+        except Exception as raised:
+            error = raised
+        except BaseException as raised:  # Such as a panic in Polars, which no caller should take for an interrupt.
+            error = RuntimeError(f"job '{self.name}' broke down: {raised}")
+            error.__cause__ = raised
+        try:
+            if self._elastic is not None:
+                atexit.unregister(self._end)
+                self._elastic.close()
+        finally:
+            with self._changed:
+                self._report = replace(self._report, status=status, error=error)
+                self._over = True
+                self._changed.notify_all()
+
+    def _run_with_retries(self) -> Status:
+        failures = 0
+        while True:
+            self._running_since_s = math.inf  # Time spent in vain on opening, as for workers, forgives no failure.
+            try:
+                if failures and self._home is not None:
+                    check_still_ours(self._home.store, self.name)
+                return self._attempt()
+            except UnavailableError as error:
+                failures = (
+                    1
+                    if self._has_begun and time.monotonic() - self._running_since_s > LONGEST_RETRY_S
+                    else failures + 1
+                )
+                is_patient = self._options.mode == "follow" or (self._has_begun and isinstance(error, BrokerDownError))
+                if self._home is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
+                    raise
+                pause_s = min(FIRST_RETRY_S * 2 ** min(failures - 1, 20), LONGEST_RETRY_S)
+                with self._changed:
+                    self._report = replace(self._report, status="retrying", error=error)
+                    self._changed.notify_all()
+                _log.warning("job '%s' will try again in %.1f s: %s", self.name, pause_s, error)
+                if self._stop.wait(pause_s):
+                    return "stopped"
+
+    def _attempt(self) -> Status:
+        self._before_move = JobReport()
+        while True:
+            with self._open() as run:
+                self._run, self._running_since_s = run, min(self._running_since_s, time.monotonic())
+                try:
+                    with self._changed:
+                        self._report = replace(self._report, status="running", error=None)
+                        self._changed.notify_all()
+                    self._loop(run)
+                    run.checkpoint()
+                finally:
+                    self._report, self._run = self.report(), None
+            if run.finished or self._stop.is_set():
+                return "finished" if run.finished else "stopped"
+            self._before_move = self._report
+
+    def _loop(self, run: StreamTask) -> None:
+        while not run.finished:
+            self._wake.clear()
+            if self._stop.is_set() or (self._elastic and self._elastic.is_due(run)):
+                return
+            stepped = run.step()
+            self._has_begun = True
+            if run.caught_up_ns > self._caught_up_ns and not run.finished:
+                with self._changed:
+                    self._caught_up_ns = run.caught_up_ns
+                    self._changed.notify_all()
+            if not stepped:
+                self._wake.wait(run.wait_s())

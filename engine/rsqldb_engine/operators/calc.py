@@ -1,0 +1,49 @@
+"""Filtering and projection."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from rsqldb_engine.core.arrays import project
+from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.distribution import Distribution
+from rsqldb_engine.operators.frames import hidden_columns
+from rsqldb_engine.operators.operator import Operator
+
+
+@dataclass(kw_only=True, eq=False)
+class Calc(Operator):
+    """Of the rows that meet the condition, gives the `keep` columns and the outputs. It keeps nothing.
+
+    A row that fails is rejected. The outputs are not computed for a row that the condition drops, so it cannot fail
+    there.
+    """
+
+    condition: CompiledExpressions | None
+    outputs: CompiledExpressions | None
+    keep: Sequence[str]
+    labels: Mapping[str, str]
+
+    def spread(self) -> Distribution:
+        if self.outputs is None:
+            return Distribution()
+        named = zip(self.outputs.names, (output.meta.undo_aliases() for output in self.outputs.outputs), strict=True)
+        copies = {name: value.meta.output_name() for name, value in named if value.meta.is_column()}
+        return Distribution(made=self.outputs.names, copies=copies)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (rows,) = batches
+        assert rows is not None
+        if self.condition is not None:
+            tested = evaluate(self.condition, rows, step)
+            tested.reject(step, self.labels)
+            verdict = tested.verdict()
+            if not verdict.any():
+                return None
+            rows = rows if verdict.all() else rows.filter(verdict)
+        keep = [*self.keep, *hidden_columns(rows)]
+        if self.outputs is None:
+            return project(rows, keep)
+        return evaluate(self.outputs, rows, step, keep).accepted(step, self.labels)

@@ -1,0 +1,52 @@
+"""What an operator needs of its rows, if its work is to be spread over several workers."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import polars as pl
+
+
+class Numbering(NamedTuple):
+    """Some collections know a row of another by a number, and not by its key."""
+
+    collection: str
+    column: str
+    counter: str
+    """The value that holds the next number."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distribution:
+    keys: Sequence[Sequence[str]] | None = None
+    """For each input, columns such that rows which differ in one of them never meet. None: no two rows meet.
+
+    Every collection holds one input's, unless it goes by `numbering`. Of several inputs, they match place by place.
+    """
+    padded: Collection[int] = ()
+    """The inputs whose keys may be NULL or missing in the output, whatever they were."""
+    inputs: Sequence[Collection[str]] = ()
+    """Each input's columns, where they differ."""
+    made: Collection[str] = ()
+    """Output columns that do not hold the input's value of that name."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Those of them that hold another input column's value."""
+    in_order: Collection[int] = ()
+    """The inputs in which the order of one key's rows decides the result."""
+    keeps_order: bool = True
+    """The order of its output does not depend on the batches, so a reader may count on it."""
+    arrival: str | None = None
+    """A new column that numbers the rows as they came."""
+    only_numbers: bool = False
+    """It adds that column to every row, and does nothing else."""
+    sorts_by: Collection[str] = ()
+    """The columns by which it compares one key's rows."""
+    numbering: Numbering | None = None
+    combine: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    """Makes fewer rows of a batch, which have the same effect when it takes them."""
+    thin: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    """Leaves out rows of a batch that would have no effect, whatever other rows come."""
+    table: int | None = None
+    """An input that may be copied to every worker, whereupon the other needs no key."""
+    hear_latest: tuple[str, Callable[[int], None]] | None = None
+    """A time column whose greatest value it must be told, whichever worker gets that row."""

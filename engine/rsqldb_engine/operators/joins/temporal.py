@@ -1,0 +1,99 @@
+"""The temporal join in event time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.core.arrays import Mask, gather
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import END_OF_TIME
+from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
+from rsqldb_engine.operators.frames import last_rows, starts_of_runs, where
+from rsqldb_engine.operators.joins.pairing import Pairing
+from rsqldb_engine.operators.joins.side import Side, spread_of
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.timers import Timers
+from rsqldb_engine.state.scope import StateScope
+
+
+@dataclass(kw_only=True, eq=False)
+class TemporalJoin(Operator):
+    """Joins each probe with its key's version of that time: the latest not after it, and of equals the last to come.
+
+    It keeps a probe until the table's time has passed it, and a version until no probe to come can be before the next
+    one. Inputs and output are append-only.
+    """
+
+    kind: Literal["inner", "left"]
+    probe: Side
+    table: Side
+    deleted: str | None
+    """A Boolean column of the table, which is true for a version that says that the key is gone."""
+    condition: CompiledExpressions | None
+    outputs: Sequence[str]
+    labels: Mapping[str, str]
+
+    def open(self, state: StateScope) -> None:
+        self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
+        self._probe_time, self._probe_horizon = self.probe.clock()
+        self._time, self._horizon = self.table.clock()
+        stored = {**self.table.schema, **({} if self.deleted is None else {self.deleted: pl.Boolean()})}
+        self._versions = state.collection("versions", self.table.keys, SortKey(self._time), schema=stored)
+        self._timers = Timers(state, "timers", stored, self.table.keys, self._time)
+        self._waiting = state.collection(
+            "waiting", (), SortKey(self._probe_time), order_first=True, schema=self.probe.schema
+        )
+
+    def spread(self) -> Distribution:
+        return replace(spread_of(self.kind, self.probe, self.table), in_order=[1], keeps_order=True)
+
+    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        probes, versions = batches
+        if probes is not None:
+            self._waiting.insert(probes)
+        if versions is not None:
+            versions = where(versions, self.table.can_match(versions))
+            versions = gather(versions, last_rows(GroupIndex.by(versions, [*self.table.keys, self._time])))
+            times = versions.get_column(self._time)
+            self._versions.delete(self._versions.find(versions, columns=[], at=times))
+            self._versions.insert(versions)
+            self._timers.set(versions)
+        return None
+
+    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        threshold_us = self._horizon.threshold(watermark_us, step.now_us)
+        due = self._waiting.before(threshold_us)
+        self._waiting.delete(due)
+        output = self._join(due.rows, step) if len(due) else None
+        if watermark_us < END_OF_TIME:  # More probes may follow an end, from a lower watermark.
+            self._prune(min(threshold_us, self._probe_horizon.threshold(watermark_us, step.now_us)))
+        return output
+
+    def open_until_us(self) -> int | None:
+        return self._horizon.open_until_us(self._waiting.highest())
+
+    def _join(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame:
+        times = probes.get_column(self._probe_time).cast(pl.Int64)
+        found = self._versions.find(self.probe.probes_for(self.table, probes), high=times, last=1)
+        found = self._pairing.matches(probes, found.filter(~self._are_deleted(found.rows)), step)
+        return self._pairing.pairs_or_pads(probes, found, step)
+
+    def _prune(self, below_us: int) -> None:
+        """Of each key's versions below a time, keep only the last, and not even that if it is a delete."""
+        if (due := self._timers.fire(below_us)) is None:
+            return
+        columns = [] if self.deleted is None else [self.deleted]
+        past = self._versions.find(due.keys, columns=columns, high=due.latest, last=due.counts + 1)
+        last = starts_of_runs(past.probe[::-1])[::-1]
+        self._versions.delete(past.filter(~last | self._are_deleted(past.rows)))
+
+    def _are_deleted(self, versions: pl.DataFrame) -> Mask:
+        if self.deleted is None:
+            return np.zeros(versions.height, np.bool_)
+        return versions.get_column(self.deleted).fill_null(False).to_numpy()

@@ -1,0 +1,1 @@
+"""Exactly-once processing: the step log, checkpoints, the commit order and recovery."""

@@ -1,0 +1,98 @@
+"""How far a job has come in its sources."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from rsqldb_engine.connectors.protocols import Position, Shard
+from rsqldb_engine.core.time import NO_WATERMARK
+from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
+
+
+class ShardOffset(NamedTuple):
+    origin: Position
+    """Where the job first read it."""
+    position: Position
+    heard_us: int
+    """When it last gave a message, or was found."""
+    watermark_us: int = NO_WATERMARK
+    """What its own rows allow. The source's watermark counts in its place where that is higher."""
+
+
+class Backfill(NamedTuple):
+    """The input up to here rebuilds state, and writes nothing."""
+
+    positions: dict[Shard, Position]
+    watermark_us: int
+
+
+@dataclass
+class SourceOffsets:
+    """One source's progress."""
+
+    name: str
+    shards: dict[Shard, ShardOffset] = field(default_factory=dict)
+    watermark_us: int = NO_WATERMARK
+    heard_us: int | None = None
+    """When any shard last gave a message, or the job began. None before its first step."""
+    mute: Backfill | None = None
+
+    @property
+    def positions(self) -> dict[Shard, Position]:
+        return {shard: at.position for shard, at in self.shards.items()}
+
+    def raise_watermark(self, watermark_us: int) -> None:
+        self.watermark_us = max(self.watermark_us, watermark_us)
+
+    def add(self, shard: Shard, position: Position, now_us: int) -> None:
+        self.shards[shard] = ShardOffset(position, position, now_us)
+
+    def move_to(self, shard: Shard, position: Position, messages: int, now_us: int) -> None:
+        at = self.shards[shard]
+        self.shards[shard] = ShardOffset(at.origin, position, now_us if messages else at.heard_us, at.watermark_us)
+        if messages:
+            self.heard_us = now_us
+
+    def follow(self, move: SourceDelta, record: StepRecord) -> None:
+        """Go where a logged step went."""
+        if self.heard_us is None:
+            self.heard_us = record.now_us
+        for shard, position in move.found:
+            self.add(shard, position, record.now_us)
+        for take in move.takes:
+            self.move_to(take.shard, take.end, take.messages, record.now_us)
+        self.raise_watermark(move.watermark_after_us)
+        if record.unmutes:
+            self.mute = None
+
+    def copy(self) -> "SourceOffsets":
+        return replace(self, shards=dict(self.shards))
+
+    def to_plain(self) -> Any:
+        return self.name, self.shards, self.watermark_us, self.heard_us, self.mute
+
+    @staticmethod
+    def from_plain(plain: Any) -> "SourceOffsets":
+        name, shards, watermark_us, heard_us, mute = plain
+        shards = {shard: ShardOffset(*at) for shard, at in shards.items()}
+        return SourceOffsets(name, shards, watermark_us, heard_us, mute and Backfill(*mute))
+
+
+class Progress(NamedTuple):
+    """A job after one of its steps, but for its operators' state."""
+
+    step: int = 0
+    now_us: int = 0
+    cursors: tuple[SourceOffsets, ...] = ()
+    redone: int | None = None
+    """The offset in the rejects topic from which its rejects can be redone."""
+
+    def needs_one_process(self, redo_until: int) -> bool:
+        return any(cursor.mute for cursor in self.cursors) or (self.redone is not None and self.redone < redo_until)
+
+    def to_plain(self) -> Any:
+        return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors], self.redone
+
+    @staticmethod
+    def from_plain(plain: Any) -> "Progress":
+        step, now_us, cursors, redone = plain
+        return Progress(step, now_us, tuple(map(SourceOffsets.from_plain, cursors)), redone)

@@ -1,0 +1,1 @@
+"""Writing a step's output and its rejected rows."""

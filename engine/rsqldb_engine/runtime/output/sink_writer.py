@@ -1,0 +1,117 @@
+"""The end of a step: encoding its output, recording its rejects, and writing both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.errors import RejectError
+from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
+from rsqldb_engine.core.step import Rejected, Step
+from rsqldb_engine.runtime.checkpoint.committer import Committer
+from rsqldb_engine.runtime.dataflow import Dataflow, OperatorInstance, StepOutput
+from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
+from rsqldb_engine.runtime.options import JobOptions
+from rsqldb_engine.runtime.output.reject_limit import RejectLimit
+from rsqldb_engine.runtime.output.reject_records import RejectRecords, explain
+from rsqldb_engine.topology import SinkNode
+
+REASONS_REPORTED = 5
+
+
+class SinkWriter:
+    def __init__(
+        self, job: str, dataflow: Dataflow, rejects: Sink, committer: Committer | None, options: JobOptions
+    ) -> None:
+        self._job = job
+        self._sources = dataflow.sources
+        self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
+        self._rejects = rejects
+        self._committer = committer
+        self._fail_on_reject = options.fail_on_reject
+        self._limit = None if options.max_reject_ratio is None else RejectLimit(options.max_reject_ratio)
+        self.redone = 0
+        self.reasons: tuple[str, ...] = ()
+
+    def deliver(self, taken: MicroBatch, outcome: StepOutput) -> None:
+        record = taken.record
+        output: list[tuple[Sink, Any]] = []
+        rejected = list(outcome.rejected)
+        written = []
+        for (station, sink, columns), frame in zip(self._sinks, outcome.frames, strict=True):
+            if frame is None or record.muted:
+                continue
+            step = Step(record.number, record.now_us, counts=station.counts)
+            output.append((sink, sink.encode(columns.of(frame, step), step)))
+            written.append((station, frame.height - sum(each.rows.height for each in step.rejected)))
+            if step.rejected:
+                rejected.append((station, step.rejected))
+        rejects = [] if record.muted else self._reject(taken, rejected)
+        if taken.withdrawals is not None and taken.withdrawals.height:
+            rejects.insert(0, taken.withdrawals)
+            self.redone += taken.withdrawals.height
+        if rejects:
+            output.append((self._rejects, pl.concat(rejects)))
+        if self._committer is not None:
+            self._committer.commit_step(record, output, logged=taken.replayed)
+        else:
+            for sink, encoded in output:
+                sink.write(encoded, record.number)
+        for station, rows in written:
+            station.rows_out += rows
+
+    def _reject(
+        self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
+    ) -> list[pl.DataFrame]:
+        faults = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
+        if self._limit and taken.withdrawals is None:
+            self._limit.add_step(taken.judged_messages or taken.record.messages)
+        if not faults and not rejected:
+            return []
+        records = RejectRecords(self._job, [cursor.name for cursor in taken.progress.cursors], taken.rows)
+        parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in faults if frame.height]
+        parts += [(station, records.of_node(each, station.whole_messages)) for station, each in rejected]
+        if not any(part.height for _, part in parts):
+            return []
+        rejects = pl.concat(part for _, part in parts)
+        new = rejects.filter(~pl.col("withdrawn"))
+        # A logged step has been accepted already, and some of its output may be out. So has a reject that is redone.
+        if new.height and not taken.replayed and taken.withdrawals is None:
+            self._judge(new)
+        self.reasons += tuple(map(explain, new.head(REASONS_REPORTED - len(self.reasons)).iter_rows(named=True)))
+        for station, part in parts:
+            station.rejected += part.height - 2 * int(part["withdrawn"].sum())
+        return [rejects]
+
+    def _judge(self, new: pl.DataFrame) -> None:
+        if not (self._fail_on_reject or self._limit):
+            return
+        first = explain(new.sort("source", "shard", "offset", maintain_order=True).row(0, named=True))
+        if self._fail_on_reject:
+            raise RejectError(f"{first}\nThe job stopped there because 'on-error' is 'fail'.")
+        if self._limit:
+            self._limit.add_rejects(new.height, first)
+
+
+class _Columns:
+    """What a sink gets of a batch, under the user's names. Most are only renamed, which needs no query."""
+
+    def __init__(self, node: SinkNode) -> None:
+        self._sources: dict[str, str] = {}
+        computed = []
+        for place, (name, column) in enumerate(node.columns.items()):
+            if not column.meta.is_column():
+                computed.append(column := column.alias(f"_sink{place}"))
+            self._sources[name] = column.meta.output_name()
+        self._formula = CompiledExpressions(tuple(computed)) if computed else None
+
+    def of(self, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
+        if self._formula is not None:
+            frame = evaluate(self._formula, frame, step, keep=frame.columns).outputs
+        columns = [frame.get_column(source).alias(name) for name, source in self._sources.items()]
+        if WEIGHT in frame.columns:
+            columns.append(frame.get_column(WEIGHT))
+        return frame_of(columns, frame.height)

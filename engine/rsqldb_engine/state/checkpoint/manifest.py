@@ -1,0 +1,49 @@
+"""What closes a checkpoint. The manifest is an item that names all the others; the head, which is small, names it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import msgpack
+
+from rsqldb_engine.state.checkpoint.local_store import Items, LocalStateStore
+from rsqldb_engine.state.checkpoint.rocksdb import VERSION, check_version
+
+
+@dataclass(frozen=True)
+class Head:
+    manifest_id: bytes
+    manifest_parts: int
+    mirror_offset: int
+    """The manifest, and everything that later checkpoints add, stand in the mirror from here on."""
+
+    @property
+    def items(self) -> Items:
+        return {self.manifest_id: self.manifest_parts}
+
+    def encode(self) -> bytes:
+        encoded: bytes = msgpack.packb({"version": VERSION, **asdict(self)})
+        return encoded
+
+    @staticmethod
+    def decode(encoded: bytes, job: str) -> "Head":
+        record = msgpack.unpackb(encoded)
+        check_version(record.pop("version"), f"the checkpoint of job '{job}'")
+        return Head(**record)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    metadata: Any
+    scopes: dict[int, dict[str, Any]]
+    items: Items
+    replaced: Items
+    """What is deleted from the mirror after this manifest. A crash may come between."""
+
+    def encode(self) -> bytes:
+        encoded: bytes = msgpack.packb(vars(self))
+        return encoded
+
+    @staticmethod
+    def read(shelf: LocalStateStore, head: Head) -> "Manifest":
+        encoded = shelf.read(head.manifest_id, 0, head.manifest_parts)
+        return Manifest(**msgpack.unpackb(encoded, strict_map_key=False))

@@ -1,0 +1,297 @@
+"""The one structure in which operators keep rows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, gather, project
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.state import compaction, probing, searching
+from rsqldb_engine.state.block import sorted_block
+from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
+from rsqldb_engine.state.probe_result import ProbeResult
+from rsqldb_engine.state.sorted_run import SortedRun, SpillContext
+
+WRITTEN = "_written"
+"""Int64: the clock at a row's insert, kept where rows have a time to live."""
+
+Limit = int | NDArray[Any] | None
+
+
+class IndexedState:
+    """A multiset of rows, indexed by key columns and perhaps an order column. A call costs what it touches."""
+
+    def __init__(self, home: SpillContext, index: Index, ttl_us: int | None) -> None:
+        self._home = home
+        self._index = index
+        self._ttl_us = ttl_us
+        self._empty: pl.DataFrame | None = None
+        self.runs: list[SortedRun] = []
+        """The oldest first."""
+        self._generation = 0
+        self._untidy = False
+        self._now_us = 0
+
+    @staticmethod
+    def restore(home: SpillContext, record: dict[str, Any]) -> "IndexedState":
+        order = None if record["order"] is None else SortKey(*record["order"])
+        collection = IndexedState(home, Index(tuple(record["key"]), order, record["order_first"]), record["ttl_us"])
+        if record["schema"] is not None:
+            collection._adopt(pl.read_ipc_stream(record["schema"]).schema)
+        collection._now_us = record["now_us"]
+        collection.runs = [SortedRun.restore(home, collection._index, run) for run in record["runs"]]
+        return collection
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "key": self._index.key,
+            "order": None if self._index.order is None else astuple(self._index.order),
+            "order_first": self._index.order_first,
+            "ttl_us": self._ttl_us,
+            "now_us": self._now_us,
+            "schema": None if self._empty is None else self._empty.write_ipc_stream(None).getvalue(),
+            "runs": [run.snapshot() for run in self.runs],
+        }
+
+    def declare(self, index: Index, schema: Mapping[str, pl.DataType] | None, ttl_us: int | None) -> None:
+        """Take an operator's description, which what was restored must fit."""
+        same_columns = schema is None or self._empty is None or pl.Schema(schema) == self._empty.schema
+        if index != self._index or not same_columns or (ttl_us is None) != (self._ttl_us is None):
+            raise JobError("the job's stored state does not fit its operators; rebuild the state, or start afresh")
+        self._ttl_us = ttl_us
+        if schema is not None:
+            self._adopt(pl.Schema(schema))
+
+    def _adopt(self, schema: pl.Schema) -> None:
+        self._empty = pl.DataFrame(schema=schema)
+        self._index = self._index.for_rows(schema)
+
+    def __len__(self) -> int:
+        """Rows that have expired may still count, so results must not depend on this once any can."""
+        return sum(run.live.count for run in self.runs)
+
+    @property
+    def bytes(self) -> int:
+        return sum(run.size_bytes for run in self.runs)
+
+    def begin_step(self, now_us: int) -> None:
+        self._now_us = max(self._now_us, now_us)
+        if self._ttl_us is not None:
+            self.expire(WRITTEN, self._now_us - self._ttl_us)
+        self._generation += 1
+        if self._untidy:
+            self._untidy = False
+            compaction.tidy(self.runs, self._home, self._index)
+
+    def insert(self, rows: pl.DataFrame) -> None:
+        """Add rows. Columns outside the schema, which is the declared one or else the first insert's, are left out."""
+        if self._empty is None:
+            self._adopt(rows.schema)
+        if not rows.height:
+            return
+        assert self._empty is not None
+        if rows.columns != self._empty.columns:
+            rows = project(rows, self._empty.columns)
+        if rows.dtypes != self._empty.dtypes:
+            rows = rows.cast(self._empty.schema)
+        if self._ttl_us is not None:
+            rows = rows.hstack([pl.Series(WRITTEN, np.full(rows.height, self._now_us))])
+        self._generation += 1
+        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
+
+    def find(
+        self,
+        probes: pl.DataFrame,
+        *,
+        columns: Sequence[str] | None = None,
+        at: pl.Series | None = None,
+        low: pl.Series | None = None,
+        high: pl.Series | None = None,
+        first: Limit = None,
+        last: Limit = None,
+        most_rows: int | None = None,
+    ) -> ProbeResult:
+        """The rows with each probe's key, by probe, then in the collection's order, then as they were inserted.
+
+        NULL equals NULL. `low` and `high` bound the order column's value for each probe, inclusively; NULL counts as
+        the least or the greatest value, as the order has it. `at` is both. `first` or `last` keeps so many rows
+        from that end of the order, and all that tie with the last of them.
+
+        With `order_first`, probes that have the order column match on it too, the only cheap way to find a key.
+
+        With `most_rows`, it raises `TooManyRows` rather than gather more; then `count` helps to cut the probes up.
+        """
+        if not probes.height or not self.runs:
+            return self._nothing(columns)
+        order = self._index.order
+        if at is not None:
+            low = high = at
+        if self._index.order_first and low is None and high is None and order and order.column in probes.columns:
+            low = high = probes.get_column(order.column)
+        low, high = self._as_order_values(low, high)
+        ranges = self._index.ranges(probes, low, high)
+        ranges.most_rows = most_rows
+        if first is not None and last is not None:
+            raise ValueError("give either first or last")
+        if (limit := last if first is None else first) is not None:
+            ranges.limit, ranges.from_end = np.full(probes.height, limit, np.int64), first is None
+        return self._find(probes, ranges, low, high, columns, ranges.limit)
+
+    def _find(
+        self,
+        probes: pl.DataFrame,
+        ranges: Ranges,
+        low: pl.Series | None,
+        high: pl.Series | None,
+        columns: Sequence[str] | None,
+        limit: Indices | None,
+    ) -> ProbeResult:
+        candidates = probing.collect(self.runs, ranges, self._needed(columns))
+        if candidates is None:
+            return self._nothing(columns)
+        keep, places = probing.same_keys(self._index, candidates, probes), None
+        if self._index.order is not None:
+            places, inside = probing.within(self._index, candidates, low, high)
+            keep = probing.both(keep, inside)
+        if ranges.limit is not None and keep is not None and not keep.all():
+            # Rows that only looked right have used up some of the limit.
+            ranges.limit = None
+            return self._find(probes, ranges, low, high, columns, limit)
+        order = probing.canonical(candidates.probe, places, keep)
+        if limit is not None:
+            ties = np.zeros(len(candidates.probe)) if places is None else places
+            order = probing.limited(order, candidates.probe, ties, limit, ranges.from_end)
+        return self._found(candidates, order, columns)
+
+    def count(self, probes: pl.DataFrame, *, low: pl.Series | None = None, high: pl.Series | None = None) -> Indices:
+        """At most how many rows each probe would find, for cutting work into slices. It depends on the layout."""
+        counts = np.zeros(probes.height, np.int64)
+        if probes.height and self.runs:
+            ranges = self._index.ranges(probes, *self._as_order_values(low, high))
+            for run in self.runs:
+                counts += searching.count(run, ranges)
+        return counts
+
+    def before(self, bound: int, *, columns: Sequence[str] | None = None) -> ProbeResult:
+        """With `order_first` on ascending times or integers: the rows whose order value is below `bound`.
+
+        They come by that value, then by their key's hash, then as they were inserted.
+        """
+        assert self._index.order_first and self._index.order is not None
+        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]))
+        candidates = probing.collect(self.runs, ranges, self._needed(columns))
+        if candidates is None:
+            return self._nothing(columns)
+        order = candidates.keys.argsort(kind="stable")
+        if np.abs(candidates.keys.real).max() >= EXACT_INTEGERS:
+            values = candidates.rows.get_column(self._index.order.column).cast(pl.Int64).fill_null(-(2**63)).to_numpy()
+            order = order[values[order].argsort(kind="stable")]
+            order = order[values[order] < bound]
+        return self._found(candidates, order, columns)
+
+    def lowest(self) -> int | None:
+        """With `order_first` on ascending times or integers: the least order value, as an integer."""
+        values = self._extremes(from_end=False)
+        return int(values.min()) if len(values) else None
+
+    def highest(self) -> int | None:
+        values = self._extremes(from_end=True)
+        return int(values.max()) if len(values) else None
+
+    def _extremes(self, from_end: bool) -> Indices:
+        assert self._index.order_first and self._index.order is not None
+        column = self._index.order.column
+        ranges = Ranges(
+            np.array([complex(-1e308, 0)]), np.array([complex(1e308, 0)]), None, np.ones(1, np.int64), from_end
+        )
+        candidates = probing.collect(self.runs, ranges, [column])
+        if candidates is not None and np.abs(places := candidates.keys.real).max() >= EXACT_INTEGERS:
+            # Other values may share the place, under other hashes.
+            place = places.max() if from_end else places.min()
+            ranges = Ranges(np.array([complex(place, 0)]), np.array([complex(place, np.inf)]))
+            candidates = probing.collect(self.runs, ranges, [column])
+        return NO_INDICES if candidates is None else candidates.rows.to_series().cast(pl.Int64).to_numpy()
+
+    def delete(self, found: ProbeResult) -> None:
+        """Remove rows that were found since the last insert. Naming a row twice does no harm."""
+        if not len(found):
+            return
+        if found.generation != self._generation:
+            raise ValueError("these rows were found before the last insert, or in an earlier step")
+        self._untidy = True
+        places = found.addresses >> probing.ROW_BITS
+        for place in np.bincount(places).nonzero()[0].tolist():
+            self.runs[place].live.delete(found.addresses[places == place] - (place << probing.ROW_BITS))
+
+    def expire(self, column: str, below: int) -> None:
+        """Remove the rows whose time or integer in `column` is below `below`. Their memory is freed by and by."""
+        self._untidy = True
+        in_front = self._index.order_first and self._index.order == SortKey(column)
+        for run in self.runs:
+            if column not in run.floors or run.floors[column] < below:
+                run.floors[column] = int(below)
+                if in_front:
+                    run.skip_below(np.array([complex(below, 0)]))
+
+    def scan(self) -> Iterator[pl.DataFrame]:
+        """All rows, in an order that depends on the layout: sort them where it shows."""
+        for run in self.runs:
+            for start, block in run.blocks():
+                rows = run.live_rows(start, block)
+                if len(rows):
+                    yield gather(self._visible(block.frame, None), rows)
+
+    def stored(self) -> Iterator[pl.DataFrame]:
+        """All rows as `absorb` takes them. Those of one key come as they were inserted."""
+        for run in self.runs:
+            for start, block in run.blocks():
+                if len(rows := run.live_rows(start, block)):
+                    yield gather(block.frame, rows)
+
+    def absorb(self, rows: pl.DataFrame) -> None:
+        """Add rows of a collection like this one, which keep what is left of their time to live."""
+        if self._empty is None:
+            self._adopt(self._visible(rows, None).schema)
+        self._generation += 1
+        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
+
+    def keep_only(self, test: Callable[[pl.DataFrame], Mask]) -> None:
+        self._untidy = True
+        for run in self.runs:
+            for start, block in run.blocks():
+                run.live.delete(np.flatnonzero(~test(block.frame)) + start)
+
+    def emptied(self, home: SpillContext) -> "IndexedState":
+        return IndexedState(home, self._index, self._ttl_us)
+
+    def _as_order_values(self, low: pl.Series | None, high: pl.Series | None) -> tuple[pl.Series | None, ...]:
+        if low is None and high is None:
+            return None, None
+        assert self._index.order is not None and self._empty is not None
+        dtype = self._empty.get_column(self._index.order.column).dtype
+        cast = None if low is None else low.cast(dtype)
+        return cast, cast if high is low else None if high is None else high.cast(dtype)
+
+    def _needed(self, columns: Sequence[str] | None) -> list[str] | None:
+        if columns is None:
+            return None
+        order = [self._index.order.column] if self._index.order else []
+        return list(dict.fromkeys([*columns, *self._index.key, *order]))
+
+    def _visible(self, rows: pl.DataFrame, columns: Sequence[str] | None) -> pl.DataFrame:
+        if columns is None and self._ttl_us is not None:
+            columns = [name for name in rows.columns if name != WRITTEN]
+        return rows if columns is None or rows.columns == columns else project(rows, columns)
+
+    def _found(self, candidates: probing.Candidates, order: Indices, columns: Sequence[str] | None) -> ProbeResult:
+        rows = self._visible(candidates.rows, columns)
+        return ProbeResult(gather(rows, order), candidates.probe[order], candidates.addresses[order], self._generation)
+
+    def _nothing(self, columns: Sequence[str] | None) -> ProbeResult:
+        rows = pl.DataFrame() if self._empty is None else self._visible(self._empty, columns)
+        return ProbeResult(rows, NO_INDICES, NO_INDICES, self._generation)
