@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rsqldb.errors import SqlError
-from rsqldb.marks import nondeterministic
+from rsqldb.common.errors import SqlError
+from rsqldb.sql.udf.decorators import nondeterministic
 from rsqldb_storage.errors import Error
 
 if TYPE_CHECKING:
-    from rsqldb.connection import Connection, connect
-    from rsqldb.results.rows import Change, Result, Row, Subscription
+    from rsqldb.client.connection import Connection, connect
+    from rsqldb.client.results import Change, Result, Row, Subscription
 
 __all__ = ["Change", "Connection", "Error", "Result", "Row", "SqlError", "Subscription", "connect", "nondeterministic"]
 
@@ -19,5 +19,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'rsqldb' has no attribute '{name}'")
     return getattr(
-        import_module("rsqldb.connection" if name.lower().startswith("connect") else "rsqldb.results.rows"), name
+        import_module("rsqldb.client.connection" if name.lower().startswith("connect") else "rsqldb.client.results"),
+        name,
     )

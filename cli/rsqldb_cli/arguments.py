@@ -88,7 +88,7 @@ def where(data: Path | None, url: str | None, config: Path | None, *, create: bo
 
 
 def _has_broker(config: Path | None) -> bool:
-    from rsqldb.config import load_config
+    from rsqldb.common.config import load_config
 
     return bool(os.environ.get(_BROKER_VARIABLE) or load_config(config, None).storage.broker)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from rsqldb.results.feed import Feed
-from rsqldb.types import STRING, SqlType
+from rsqldb.common.types import STRING, SqlType
+from rsqldb.results.stream import ResultStream
 from rsqldb_cli import terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.tables import table_lines
@@ -24,7 +24,7 @@ class Printer:
         self._gap = b""
         """What stands between two results."""
 
-    def print(self, feed: Feed) -> None:
+    def print(self, feed: ResultStream) -> None:
         columns, zone = feed.shape.columns, feed.shape.zone
         if (self._changelog and feed.live) or (feed.endless and feed.shape.updating):
             columns, frames = {OP: STRING, **columns}, feed.changes()

@@ -8,7 +8,7 @@ from io import BufferedReader
 
 import numpy as np
 
-from rsqldb import topics
+from rsqldb.catalog import topics
 from rsqldb_cli import stores, terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.errors import Error
@@ -121,7 +121,7 @@ def _messages(store: AnyStore, topic: str, lines: Values, marks: Marks) -> Messa
     if marks.key_separator and len(lines):
         return Messages(*_split(lines, marks.key_separator), tags)
     if marks.key_field and len(lines):
-        from rsqldb.producing import Destination
+        from rsqldb.client.producer import Destination
 
         keys = Destination(store, topic).keys(lines, (marks.key_field,))
         if keyless := int(np.count_nonzero(keys.is_missing() & (lines.lengths() > 0))):
@@ -135,7 +135,7 @@ def _indexed(store: AnyStore, topic: str, messages: Messages, fields: tuple[str,
         return messages
     import pyarrow.compute as pc
 
-    from rsqldb.producing import Destination
+    from rsqldb.client.producer import Destination
 
     columns = [Destination(store, topic).keys(messages.values, (field,)).to_arrow() for field in fields]
     newline = Values.from_list([b"\n"]).to_arrow()[0]

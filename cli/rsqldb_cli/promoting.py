@@ -4,9 +4,9 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rsqldb.config import load_config
-from rsqldb.remote.address import Address, locate
-from rsqldb.remote.client import Client
+from rsqldb.client.http.address import Address, locate
+from rsqldb.client.http.transport import HttpTransport
+from rsqldb.common.config import load_config
 from rsqldb_cli import terminal
 from rsqldb_cli.arguments import Where
 from rsqldb_storage.errors import Error, UnavailableError
@@ -26,7 +26,7 @@ def promote(place: Where) -> None:
 def _promote_server(address: Address) -> None:
     if len(address.urls) > 1:
         raise Error("give the URL of the one server that is to lead")
-    with closing(Client(address)) as client:
+    with closing(HttpTransport(address)) as client:
         done = client.request("POST", "/replication/promote").json()
         mode = _mode_once_it_leads(client)
     if not done["complete"]:
@@ -36,7 +36,7 @@ def _promote_server(address: Address) -> None:
     _tell(done["epoch"], done["was_leader"], mode == "alone")
 
 
-def _mode_once_it_leads(client: Client) -> str:
+def _mode_once_it_leads(client: HttpTransport) -> str:
     deadline_s = time.monotonic() + _RESTART_PATIENCE_S
     while time.monotonic() < deadline_s:
         with suppress(UnavailableError):

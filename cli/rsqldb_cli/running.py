@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from rsqldb.audience import Audience
-from rsqldb.database import Database
-from rsqldb.errors import SqlError
-from rsqldb.execution.rehearsal import Request
-from rsqldb.execution.script import execute
-from rsqldb.execution.session import Session
-from rsqldb.line import Script
-from rsqldb.remote.address import Address, locate
-from rsqldb.results.feed import Feed
+from rsqldb.client.http.address import Address, locate
+from rsqldb.client.sql_client import Script
+from rsqldb.common.errors import SqlError
+from rsqldb.common.listener import SessionListener
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.database import Database
+from rsqldb.session.executor import execute
+from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.session.session import Session
 from rsqldb_cli import terminal
 from rsqldb_cli.arguments import OutputFormat, Where
 from rsqldb_cli.printing import Printer
@@ -43,7 +43,7 @@ def run(
             raise Error(f"another process runs the jobs of {data}; `rsqldb jobs stop --drain` closes a job's windows")
         return run_remotely(address, script, settings, format)
     output = _Output(Printer(format, script.changelog))
-    request = Request(script.statements, output.show, script.follows)
+    request = ScriptRequest(script.statements, output.show, script.follows)
     terminal.stop_on_signals()
     with Database(data, config) as database, _reachable(database) if following else nullcontext():
         session = Session(database, StandardError(), mode, settings, side_by_side=following)
@@ -68,11 +68,11 @@ def run_remotely(
     job_id: str | None = None,
     list_jobs: bool = False,
 ) -> int:
-    from rsqldb.remote.line import RemoteLine
+    from rsqldb.client.http.client import HttpClient
 
     terminal.stop_on_signals()
     output = _Output(Printer(format, script.changelog))
-    with closing(RemoteLine(address, StandardError(), settings)) as line:
+    with closing(HttpClient(address, StandardError(), settings)) as line:
         try:
             for job in line.run(script, output.show, job_id):
                 if not job.once:
@@ -120,7 +120,7 @@ def _follow(session: Session, output: "_Output") -> None:
             session.tell()
 
 
-class StandardError(Audience):
+class StandardError(SessionListener):
     def note(self, text: str) -> None:
         terminal.say(text)
 
@@ -147,7 +147,7 @@ class _Output:
         self._threads: list[threading.Thread] = []
         self._closed = False
 
-    def show(self, feed: Feed) -> None:
+    def show(self, feed: ResultStream) -> None:
         if feed.endless:
             self._threads.append(threading.Thread(target=self._print_aside, args=[feed], daemon=True))
             self._threads[-1].start()
@@ -161,7 +161,7 @@ class _Output:
         for thread in self._threads:
             thread.join()
 
-    def _print(self, feed: Feed) -> None:
+    def _print(self, feed: ResultStream) -> None:
         """A closed pipe ends the queries, but not the script's jobs."""
         try:
             if not self._closed:
@@ -171,7 +171,7 @@ class _Output:
         finally:
             feed.close()
 
-    def _print_aside(self, feed: Feed) -> None:
+    def _print_aside(self, feed: ResultStream) -> None:
         try:
             self._print(feed)
         except Error as fault:

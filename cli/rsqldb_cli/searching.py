@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, cast
 
 import polars as pl
 
-from rsqldb.database import Database
-from rsqldb.endpoints import Write
-from rsqldb.remote.address import locate
-from rsqldb.results.feed import Feed
-from rsqldb.types import STRING, TIMESTAMP
+from rsqldb.client.http.address import locate
+from rsqldb.common.types import STRING, TIMESTAMP
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.database import Database
+from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_cli import stores, terminal
 from rsqldb_cli.arguments import OutputFormat, Where
 from rsqldb_cli.printing import Printer
@@ -36,15 +36,17 @@ def find(where: Where, topic: str, wanted: Wanted, format: OutputFormat) -> None
     with stores.open_store(where) as store:
         # Look-ups only read, and a remote store has all that they call.
         frames = map(_frame, _look_up(cast(Store, store), store.topic(topic).name, wanted))
-        Printer(format, changelog=False).print(Feed(Write(None, _COLUMNS, False, None, "UTC"), frames, live=False))
+        Printer(format, changelog=False).print(
+            ResultStream(SinkSpec(None, _COLUMNS, False, None, "UTC"), frames, live=False)
+        )
 
 
 def reset_group(where: Where, topic: str, group: str, offset: str | None, time: str | None, shard: int | None) -> None:
     place: Any = int(offset) if offset and offset.isdecimal() else offset
     if address := locate(where.data, where.url):
-        from rsqldb.remote.client import Client, segment
+        from rsqldb.client.http.transport import HttpTransport, segment
 
-        with closing(Client(address)) as client:
+        with closing(HttpTransport(address)) as client:
             path, body = (
                 f"/topics/{segment(topic)}/groups/{segment(group)}",
                 {"offset": place, "time": time, "shard": shard},

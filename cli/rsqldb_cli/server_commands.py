@@ -71,7 +71,7 @@ def submit(
     if url is not None and data is not None:
         raise typer.BadParameter("it cannot go with --url", param_hint="--data")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
-    from rsqldb.remote.address import locate
+    from rsqldb.client.http.address import locate
     from rsqldb_cli import stores, submitting
     from rsqldb_storage.errors import Error
 

@@ -7,17 +7,17 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from rsqldb import quantities
-from rsqldb.config import load_config
-from rsqldb.line import Script
-from rsqldb.remote.address import locate
+from rsqldb.client.http.address import locate
+from rsqldb.client.sql_client import Script
+from rsqldb.common import option_types
+from rsqldb.common.config import load_config
 from rsqldb_cli.arguments import Where
 from rsqldb_storage import opening
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
 
 if TYPE_CHECKING:
-    from rsqldb.remote.store import RemoteStore
+    from rsqldb.client.http.store import RemoteStore
 
 AnyStore: TypeAlias = "Store | RemoteStore"
 
@@ -26,15 +26,15 @@ _MAX_CHARACTER_BYTES = 4
 
 def open_store(where: Where) -> AnyStore:
     if address := locate(where.data, where.url):
-        from rsqldb.remote.client import Client
-        from rsqldb.remote.store import RemoteStore
+        from rsqldb.client.http.store import RemoteStore
+        from rsqldb.client.http.transport import HttpTransport
 
-        return RemoteStore(Client(address))
+        return RemoteStore(HttpTransport(address))
     return opening.open_store(where.data, load_config(where.config, where.data).storage)
 
 
 def read_script(path: Path, variables: Mapping[str, str]) -> Script:
-    from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
+    from rsqldb.sql.parser.lexer import MAX_SCRIPT_CHARACTERS
 
     name = "<stdin>" if str(path) == "-" else str(path)
     with open_input(path) as file:
@@ -51,7 +51,7 @@ def open_input(file: Path) -> AbstractContextManager[BufferedReader]:
 
 
 def milliseconds(option: str, time: str) -> int:
-    return quantities.read(option, time, quantities.instant_us) // 1000
+    return option_types.read(option, time, option_types.instant_us) // 1000
 
 
 def chosen_shards(store: AnyStore, topic: str, shard: int | None) -> range:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rsqldb.line import GIVES_ROWS, Script
-from rsqldb.remote.address import Address
-from rsqldb.remote.client import Client, pairs
+from rsqldb.client.http.address import Address
+from rsqldb.client.http.transport import HttpTransport, pairs
+from rsqldb.client.sql_client import GIVES_ROWS, Script
 from rsqldb_cli import terminal
 from rsqldb_cli.arguments import OutputFormat
 
@@ -24,7 +24,7 @@ def submit(
 
         return running.run_remotely(address, script, settings, format, job_id=job_id, list_jobs=True)
     params = {"file": script.file, "var": pairs(script.variables), "set": pairs(settings), "job_id": job_id or ""}
-    client = Client(address)
+    client = HttpTransport(address)
     try:
         choices = {"wait": wait, "dry_run": dry_run}
         told = client.request("POST", "/scripts", content=script.text, params=params | choices).json()

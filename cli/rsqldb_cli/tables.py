@@ -6,8 +6,8 @@ from itertools import chain
 
 import polars as pl
 
-from rsqldb.jobs.run import counted
-from rsqldb.types import SqlType
+from rsqldb.common.types import SqlType
+from rsqldb.jobs.handle import counted
 from rsqldb_engine.formats.json.writer import plain_text
 
 _SAMPLE_ROWS = 100_000

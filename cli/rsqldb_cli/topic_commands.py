@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rsqldb.topics import statement_with_options
+from rsqldb.catalog.topics import statement_with_options
 from rsqldb_cli.arguments import (
     Config,
     Format,

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from rsqldb.catalog import system
-from rsqldb.errors import Place, SqlError, SqlText, near_miss
-from rsqldb.records import stored
-from rsqldb.relations import Table, TableColumn, View, Watermark
-from rsqldb.syntax.lexer import fingerprint
-from rsqldb.types import Kind, SqlType
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.common.serde import stored
+from rsqldb.common.types import SqlType, TypeKind
+from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
+from rsqldb.sql.parser.lexer import fingerprint
 
 Relation = Table | View
 
 
 @stored("Entry")
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     relation: Relation
     needs: frozenset[str] = frozenset()
     """The tables and views that a view reads."""
@@ -25,17 +25,17 @@ class Entry:
     """That of a materialized view."""
 
 
-STORED_CLASSES = (Entry, Table, TableColumn, Watermark, View, SqlType, Kind, SqlText, Place)
+STORED_CLASSES = (CatalogEntry, Table, TableColumn, Watermark, View, SqlType, TypeKind, SqlText, SourceLocation)
 
 
 class Catalog:
     """A copy, in which a script is tried out. A temporary entry hides a lasting one of the same name."""
 
-    def __init__(self, lasting: Mapping[str, Entry], temporary: Mapping[str, Entry]) -> None:
+    def __init__(self, lasting: Mapping[str, CatalogEntry], temporary: Mapping[str, CatalogEntry]) -> None:
         self.lasting = dict(lasting)
         self.temporary = dict(temporary)
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, CatalogEntry]:
         return self.lasting | self.temporary
 
     def find(self, name: str) -> Relation | None:

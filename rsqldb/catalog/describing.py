@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from rsqldb.errors import SqlText
-from rsqldb.redaction import hide_secrets
-from rsqldb.relations import Table, TableColumn, View
-from rsqldb.types import BOOLEAN, STRING, SqlType
+from rsqldb.common.errors import SqlText
+from rsqldb.common.redaction import hide_secrets
+from rsqldb.common.types import BOOLEAN, STRING, SqlType
+from rsqldb.sql.ir.relations import Table, TableColumn, View
 
 COLUMNS = {
     "name": STRING,

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rsqldb import options, types
-from rsqldb.errors import Place, SqlError, SqlText, near_miss
-from rsqldb.planner import QueryShape
-from rsqldb.relations import Table, TableColumn, Watermark
-from rsqldb.syntax import statements as s
-from rsqldb.syntax.type_names import parse_type
+from rsqldb.common import types
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table, TableColumn, Watermark
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.type_names import parse_type
+from rsqldb.sql.planner import QueryShape
 from rsqldb_engine.core.batch import WEIGHT
 
 MAX_COLUMNS = 2_000
@@ -28,7 +29,7 @@ def created(statement: s.CreateTable, like: Table | None, shape: QueryShape | No
         table = _with_query_columns(table, shape)
     for element in sorted(statement.elements, key=lambda element: not isinstance(element, s.Column)):
         table = _put(table, element, modify=_overwrites(statement, element, table, shape))
-    table = options.configured(replace(table, comment=statement.creation.comment), statement.options, name.start)
+    table = table_options.configured(replace(table, comment=statement.creation.comment), statement.options, name.start)
     if shape and shape.updating:
         table = _able_to_update(table, shape, name.start)
     return _checked(table, name.start)
@@ -41,11 +42,11 @@ def materialized(statement: s.CreateMaterializedView, shape: QueryShape) -> Tabl
     return replace(created(s.CreateTable(statement.creation, (), (), None, None), None, shape), view_key=key)
 
 
-def altered(table: Table, change: s.Change, place: Place) -> Table:
+def altered(table: Table, change: s.Change, place: SourceLocation) -> Table:
     given: s.Pairs = ()
     match change:
         case s.RenameTable(name):
-            topic = table.options.get("topic") or options.topic_of(table) or options.outside_topic_of(table)
+            topic = table.options.get("topic") or table_options.topic_of(table) or table_options.outside_topic_of(table)
             table = replace(table, name=name.text, options={**table.options, **({"topic": topic} if topic else {})})
         case s.RenameColumn(old, new):
             table = _renamed(table, _column(table, old).name, new)
@@ -56,15 +57,15 @@ def altered(table: Table, change: s.Change, place: Place) -> Table:
             table = _dropped(table, change, place)
         case s.ChangeOptions(given, removed):
             for key in removed:
-                if options.key_of(key.text) not in table.options:
+                if table_options.key_of(key.text) not in table.options:
                     advice = near_miss(key.text, table.options)
                     raise SqlError(f"{table.name} does not set '{key.text}'{advice}", key.start)
-            gone = {options.key_of(key.text) for key in removed}
+            gone = {table_options.key_of(key.text) for key in removed}
             table = replace(table, options={key: value for key, value in table.options.items() if key not in gone})
-    return _checked(options.configured(table, given, place), place)
+    return _checked(table_options.configured(table, given, place), place)
 
 
-def check_column_names(names: Iterable[str], place: Place) -> None:
+def check_column_names(names: Iterable[str], place: SourceLocation) -> None:
     if WEIGHT in names:
         raise SqlError(f"the column name {WEIGHT} belongs to the engine; choose another", place)
 
@@ -142,7 +143,7 @@ def _renamed(table: Table, old: str, new: SqlText) -> Table:
     return replace(table, columns=columns, primary_key=key)
 
 
-def _dropped(table: Table, drop: s.DropElements, place: Place) -> Table:
+def _dropped(table: Table, drop: s.DropElements, place: SourceLocation) -> Table:
     if (drop.primary_key and not table.primary_key) or (drop.watermark and not table.watermark):
         raise SqlError(f"{table.name} has no {'WATERMARK' if drop.watermark else 'primary key'}", place)
     gone = [_column(table, name) for name in drop.columns]
@@ -170,7 +171,7 @@ def _inherited(like: Table, rules: s.Pairs) -> Table:
         ),
         like.primary_key if "CONSTRAINTS" in kept else (),
         like.watermark if "WATERMARKS" in kept else None,
-        like.options if "OPTIONS" in kept and options.connector_of(like) != options.SYSTEM else {},
+        like.options if "OPTIONS" in kept and table_options.connector_of(like) != table_options.SYSTEM else {},
     )
 
 
@@ -193,19 +194,19 @@ def _with_query_columns(table: Table, shape: QueryShape) -> Table:
     return replace(table, columns=(*table.columns, *columns))
 
 
-def _able_to_update(table: Table, shape: QueryShape, place: Place) -> Table:
+def _able_to_update(table: Table, shape: QueryShape, place: SourceLocation) -> Table:
     """A topic made from an updating query must read back as that query's result."""
-    if table.primary_key or options.update_support(table) != "keyed":
+    if table.primary_key or table_options.update_support(table) != "keyed":
         return table
     if shape.key:
         return replace(table, primary_key=shape.key)
     if "format" in table.options:
         reason = "this query's rows change and have no key; declare a PRIMARY KEY, or use 'format' = 'debezium-json'"
         raise SqlError(reason, place)
-    return options.with_options(table, {"format": "debezium-json"}, place)
+    return table_options.with_options(table, {"format": "debezium-json"}, place)
 
 
-def _checked(table: Table, place: Place) -> Table:
+def _checked(table: Table, place: SourceLocation) -> Table:
     if not table.columns:
         raise SqlError(f"{table.name} needs at least one column", place)
     check_column_names([column.name for column in table.columns], place)
@@ -214,9 +215,9 @@ def _checked(table: Table, place: Place) -> Table:
     for name, user in needed.items():
         if not any(column.name == name for column in table.columns):
             raise SqlError(f"the {user} of {table.name} needs the column {name}", place)
-    connector = options.connector_of(table)
-    offered = _METADATA.get("topic" if options.has_messages(table) else connector, ())
+    connector = table_options.connector_of(table)
+    offered = _METADATA.get("topic" if table_options.has_messages(table) else connector, ())
     for column in table.columns:
-        if column.metadata and column.metadata not in offered and options.is_readable(table):
+        if column.metadata and column.metadata not in offered and table_options.is_readable(table):
             raise SqlError(f"{column.name}: the connector '{connector}' has no metadata '{column.metadata}'", place)
     return table

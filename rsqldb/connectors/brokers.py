@@ -5,10 +5,10 @@ import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from rsqldb import broker_options
-from rsqldb.errors import SqlError
-from rsqldb.file_access import FileAccess
-from rsqldb.relations import Table
+from rsqldb.common.errors import SqlError
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.relations import Table
 from rsqldb_storage.brokers.address import FROM_ENVIRONMENT, BrokerAddress
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.settings import StoreConfig

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from rsqldb import broker_options
-from rsqldb.relations import Table
+from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.formats import registry
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb import broker_options
-from rsqldb.relations import Table
+from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json.parser import JsonParser

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rsqldb.file_access import FileAccess
-from rsqldb.records import stored
+from rsqldb.common.serde import stored
+from rsqldb.connectors.file_access import FileAccess
 
 State = Literal["active", "stopped", "finished", "failed", "paused"]
 """An active job is meant to go on, whether or not a process runs it just now."""

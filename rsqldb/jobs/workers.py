@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from rsqldb.diagnosis import words
-from rsqldb.jobs.run import counted
+from rsqldb.jobs.diagnosis import words
+from rsqldb.jobs.handle import counted
 from rsqldb_engine.runtime.report import JobReport, WorkerReport
 
 

@@ -6,13 +6,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from rsqldb import quantities as q
+from rsqldb.common import option_types as q
 from rsqldb.testing.comparing import MismatchError
-from rsqldb.testing.files import SET_UP, Case, Step, read_text
+from rsqldb.testing.files import SET_UP, Case, CaseStep, read_text
 from rsqldb.testing.job import JobTest
 from rsqldb_storage.errors import Error
 
-Recording = dict[Step, Sequence[str]]
+Recording = dict[CaseStep, Sequence[str]]
 
 
 class CaseError(Error):
@@ -51,7 +51,7 @@ def _set_up(case: Case) -> JobTest:
     return JobTest(case.file.parent / given["script"][-1][0], variables=variables, settings=settings, **start)
 
 
-def _take(job: JobTest, step: Step, folder: Path) -> None:
+def _take(job: JobTest, step: CaseStep, folder: Path) -> None:
     rows = list(step.rows.values())
     match step.word, *step.arguments:
         case "feed", table, "":

@@ -9,14 +9,14 @@ from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from rsqldb.errors import near_miss
-from rsqldb.results.feed import Feed
-from rsqldb.types import Kind, SqlType
+from rsqldb.common.errors import near_miss
+from rsqldb.common.types import SqlType, TypeKind
+from rsqldb.results.stream import ResultStream
 from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 from rsqldb_storage.errors import Error
 
-FLOAT_DIGITS = {Kind.FLOAT: 6, Kind.DOUBLE: 12}
+FLOAT_DIGITS = {TypeKind.FLOAT: 6, TypeKind.DOUBLE: 12}
 MOST_SHOWN_LINES = 20
 
 Row = tuple[Hashable, ...]
@@ -29,7 +29,7 @@ class MismatchError(AssertionError):
         """The lines that would have been right."""
 
 
-def check_rows(what: str, expected: Sequence[str], feed: Feed) -> None:
+def check_rows(what: str, expected: Sequence[str], feed: ResultStream) -> None:
     """In any order, unless the query has one."""
     shape = feed.shape
     dtypes = {name: type_.dtype for name, type_ in shape.columns.items()}
@@ -115,20 +115,20 @@ def _row(line: str, columns: Mapping[str, SqlType], zone: str) -> Row:
 def _value(value: Any, type_: SqlType, zone: str) -> Hashable:
     """Equal for two spellings of one value. One that is not of the type equals nothing that is."""
     kind, members = type_.kind, type_.members
-    if isinstance(value, list) and kind == Kind.ARRAY:
+    if isinstance(value, list) and kind == TypeKind.ARRAY:
         return tuple(_value(item, members[0], zone) for item in value)
-    if isinstance(value, dict) and kind == Kind.MAP:
+    if isinstance(value, dict) and kind == TypeKind.MAP:
         return frozenset((key, _value(item, members[1], zone)) for key, item in value.items())
-    if isinstance(value, dict) and kind == Kind.ROW and value.keys() <= set(type_.names):
+    if isinstance(value, dict) and kind == TypeKind.ROW and value.keys() <= set(type_.names):
         return tuple(_value(value.get(name), member, zone) for name, member in zip(type_.names, members, strict=True))
     if isinstance(value, bool | list | dict):
         return "JSON", repr(value)
     with suppress(ValueError, TypeError, ArithmeticError):
         if type_.is_float:
             return f"{float(value) + 0.0:.{FLOAT_DIGITS[kind]}g}"
-        if kind == Kind.DECIMAL and (number := Decimal(value)).is_finite():
+        if kind == TypeKind.DECIMAL and (number := Decimal(value)).is_finite():
             return number
-        if kind == Kind.TIME:
+        if kind == TypeKind.TIME:
             return time.fromisoformat(value)
         if type_.is_timestamp:
             moment = datetime.fromisoformat(value)

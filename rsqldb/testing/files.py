@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rsqldb.errors import near_miss
+from rsqldb.common.errors import near_miss
 from rsqldb_storage.errors import Error
 
 SUFFIX = ".rsqltest"
@@ -30,7 +30,7 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(eq=False)
-class Step:
+class CaseStep:
     line: int
     word: str
     arguments: tuple[str, ...]
@@ -48,7 +48,7 @@ class Case:
     file: Path
     name: str
     line: int
-    steps: list[Step]
+    steps: list[CaseStep]
     """First those that stand before the file's first case."""
 
 
@@ -72,7 +72,7 @@ def find_files(path: Path) -> list[Path]:
 
 
 def read_cases(file: Path) -> list[Case]:
-    shared: list[Step] = []
+    shared: list[CaseStep] = []
     cases: list[Case] = []
     for step in _steps(file):
         steps = cases[-1].steps if cases else shared
@@ -94,8 +94,8 @@ def read_cases(file: Path) -> list[Case]:
     return cases
 
 
-def _steps(file: Path) -> list[Step]:
-    steps: list[Step] = []
+def _steps(file: Path) -> list[CaseStep]:
+    steps: list[CaseStep] = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
         if not (text := line.strip()) or line.startswith("#"):
             continue
@@ -110,11 +110,11 @@ def _steps(file: Path) -> list[Step]:
             raise Error(f"{file}:{number}: unexpected {first:.40}{advice}")
         if not (parts := re.fullmatch(_FORMS[word][0], "".join(rest), re.IGNORECASE)):
             raise Error(f"{file}:{number}: write it as: {_FORMS[word][1]}")
-        steps.append(Step(number, word, parts.groups("")))
+        steps.append(CaseStep(number, word, parts.groups("")))
     return steps
 
 
-def record(file: Path, found: Mapping[Step, Sequence[str]]) -> None:
+def record(file: Path, found: Mapping[CaseStep, Sequence[str]]) -> None:
     """Put new rows under some steps, and leave every other line as it is."""
     text = file.read_bytes().decode()
     lines, new = _LINE_END.split(text), {step.line: rows for step, rows in found.items()}

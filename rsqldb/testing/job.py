@@ -8,23 +8,25 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from rsqldb import options, planner, producing
-from rsqldb import quantities as q
-from rsqldb.catalog.catalog import Entry
-from rsqldb.errors import near_miss
-from rsqldb.execution import script as scripts
-from rsqldb.execution.function_commands import register
-from rsqldb.execution.rehearsal import Rehearsal, Request
-from rsqldb.relations import Table
-from rsqldb.results.feed import Feed
-from rsqldb.results.rows import Result
-from rsqldb.syntax import statements as s
-from rsqldb.syntax.script import parse_script
+from rsqldb.catalog.catalog import CatalogEntry
+from rsqldb.client import producer
+from rsqldb.client.results import Result
+from rsqldb.common import option_types as q
+from rsqldb.common.errors import near_miss
+from rsqldb.common.types import TypeKind
+from rsqldb.results.stream import ResultStream
+from rsqldb.session import executor as scripts
+from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.statements.functions import register
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.script import parse_script
 from rsqldb.testing import comparing
 from rsqldb.testing.files import read_text
 from rsqldb.testing.memory import in_memory, with_topics_in_memory
 from rsqldb.testing.stepping import SteppedSession, topics_of
-from rsqldb.types import Kind
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Values
 
@@ -56,7 +58,9 @@ class JobTest:
         try:
             for name, code in (functions or {}).items():
                 register(self._session.database, code, name)
-            scripts.execute(self._session, Request(list(map(with_topics_in_memory, statements)), lambda feed: None))
+            scripts.execute(
+                self._session, ScriptRequest(list(map(with_topics_in_memory, statements)), lambda feed: None)
+            )
             self._session.start_jobs()
         except BaseException:
             self._session.close()
@@ -97,7 +101,7 @@ class JobTest:
         for job in jobs:
             for rank, scan in job.scans():
                 if scan.event_time and topics_of([scan.table]) & chosen:
-                    is_instant = scan.event_time.time.type.kind == Kind.TIMESTAMP_LTZ
+                    is_instant = scan.event_time.time.type.kind == TypeKind.TIMESTAMP_LTZ
                     job.run.raise_watermark(rank, _instant_us(time, job.plan.settings.zone if is_instant else "UTC"))
                     moved = True
         if not moved:
@@ -116,7 +120,7 @@ class JobTest:
     def expect(self, sql: str, rows: Any) -> None:
         """Assert that a table, a view or a SELECT has these rows so far, and no others."""
         __tracebackhide__ = True
-        encoded = producing.Destination(self._session.database.store, "").encoded(rows)
+        encoded = producer.Destination(self._session.database.store, "").encoded(rows)
         expected = [line.decode().strip() for values in encoded for line in values.to_list() if line]
         try:
             comparing.check_rows(sql, expected, self._rows(sql))
@@ -145,30 +149,30 @@ class JobTest:
         rejects = self.query("SELECT reason, message FROM sys.rejects")
         return [" ".join(f"{reason} <- {message}".split()) for reason, message in rejects]
 
-    def _rehearsal(self) -> Rehearsal:
+    def _rehearsal(self) -> PreparedScript:
         """Its catalog has each table as its messages lie in memory."""
-        rehearsal = Rehearsal(self._session, Request((), lambda feed: None))
+        rehearsal = PreparedScript(self._session, ScriptRequest((), lambda feed: None))
         writes = (write for job in self._session.jobs for write in job.plan.writes)
         keys = {write.table.name: write.key for write in writes if write.table and write.updating and write.key}
         for key, entry in rehearsal.catalog.entries().items():
             if isinstance(entry.relation, Table):
                 table = in_memory(entry.relation)
                 own_key = table.primary_key or (() if table.changelog else keys.get(table.name) or ())
-                rehearsal.catalog.temporary[key] = Entry(replace(table, primary_key=own_key))
+                rehearsal.catalog.temporary[key] = CatalogEntry(replace(table, primary_key=own_key))
         return rehearsal
 
-    def _destination(self, name: str) -> producing.Destination:
+    def _destination(self, name: str) -> producer.Destination:
         if self._drained:
             raise Error("the input has ended, as the test has drained it")
         catalog, store = self._rehearsal().catalog, self._session.database.store
         tables = [entry.relation for entry in catalog.entries().values() if isinstance(entry.relation, Table)]
         named = [table for table in tables if table.name.casefold() == name.casefold()]
-        if not (found := named or [table for table in tables if options.topic_of(table) == name]):
+        if not (found := named or [table for table in tables if table_options.topic_of(table) == name]):
             raise Error(f"the script has no table or topic {name}{near_miss(name, [table.name for table in tables])}")
         zone = self._session.settings["table.local-time-zone"]
-        return producing.Destination(store, str(options.topic_of(found[0])), found[0], zone)
+        return producer.Destination(store, str(table_options.topic_of(found[0])), found[0], zone)
 
-    def _rows(self, sql: str) -> Feed:
+    def _rows(self, sql: str) -> ResultStream:
         bodies = [statement.body for statement in parse_script(sql if _QUERY.match(sql) else f"SELECT * FROM {sql}")]
         if len(bodies) != 1 or not isinstance(select := bodies[0], s.Select):
             raise Error(f"a test looks at a table, a view or one SELECT, and not at: {sql:.200}")

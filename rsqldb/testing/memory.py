@@ -6,13 +6,13 @@ from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
-from rsqldb import options
-from rsqldb.connectors.endpoints import TableEndpoints
-from rsqldb.database import Database
-from rsqldb.endpoints import Read, Write
-from rsqldb.file_access import FileAccess
-from rsqldb.relations import Table
-from rsqldb.syntax import statements as s
+from rsqldb.connectors.factory import TableConnectorFactory
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.session.database import Database
+from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.parser import statements as s
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.formats import registry
 from rsqldb_storage.store import Store
@@ -21,10 +21,10 @@ _STORAGE_OPTIONS = ("storage_type", "strategy")
 
 
 def in_memory(table: Table) -> Table:
-    connector = options.connector_of(table)
-    if connector in ("topic", options.SYSTEM):
+    connector = table_options.connector_of(table)
+    if connector in ("topic", table_options.SYSTEM):
         return table
-    if not options.is_readable(table):
+    if not table_options.is_readable(table):
         return replace(table, options={"format": "debezium-json"}, changelog=True)
     format_name = registry.format_name(table.options)
     own = () if format_name == "parquet" else ("format", *registry.option_names(format_name))
@@ -43,11 +43,11 @@ def with_topics_in_memory(statement: s.Statement) -> s.Statement:
     return replace(statement, body=replace(body, options=kept))
 
 
-class _MemoryEndpoints(TableEndpoints):
-    def source(self, read: Read) -> Source:
+class _MemoryConnectorFactory(TableConnectorFactory):
+    def source(self, read: ScanSpec) -> Source:
         return super().source(replace(read, table=in_memory(read.table)))
 
-    def sink(self, write: Write) -> Sink:
+    def sink(self, write: SinkSpec) -> Sink:
         return super().sink(replace(write, table=write.table and in_memory(write.table)))
 
 
@@ -58,5 +58,5 @@ class MemoryDatabase(Database):
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
         """No broker is reached from here."""
 
-    def endpoints(self, *arguments: Any, **named: Any) -> TableEndpoints:
-        return _MemoryEndpoints(**vars(super().endpoints(*arguments, **named)))
+    def endpoints(self, *arguments: Any, **named: Any) -> TableConnectorFactory:
+        return _MemoryConnectorFactory(**vars(super().endpoints(*arguments, **named)))

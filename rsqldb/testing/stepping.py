@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from rsqldb import options, planner
-from rsqldb.audience import Audience
-from rsqldb.execution.session import Session
+from rsqldb.common.listener import SessionListener
+from rsqldb.common.settings import Settings
+from rsqldb.jobs.handle import job_options
 from rsqldb.jobs.record import JobRecord
-from rsqldb.jobs.run import job_options
-from rsqldb.plan.describe import describe
-from rsqldb.plan.graph import nodes_of
-from rsqldb.plan.nodes import Scan
-from rsqldb.relations import Table
-from rsqldb.results.feed import Feed
-from rsqldb.settings import Settings
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.session import Session
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.plan.describe import describe
+from rsqldb.sql.ir.plan.graph import nodes_of
+from rsqldb.sql.ir.plan.nodes import Scan
+from rsqldb.sql.ir.relations import Table
 from rsqldb.testing.memory import MemoryDatabase, in_memory
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobOptions, Mode
@@ -27,7 +28,7 @@ from rsqldb_engine.topology import SourceNode, Topology
 from rsqldb_storage.store import Store
 
 
-class _Warnings(Audience):
+class _Warnings(SessionListener):
     def note(self, text: str) -> None:
         pass
 
@@ -64,7 +65,7 @@ class SteppedJob:
 
 
 def topics_of(tables: Iterable[Table]) -> set[str]:
-    return {topic for table in tables if (topic := options.topic_of(in_memory(table)))}
+    return {topic for table in tables if (topic := table_options.topic_of(in_memory(table)))}
 
 
 class SteppedSession(Session):
@@ -84,7 +85,7 @@ class SteppedSession(Session):
         self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
 
     def run_query(
-        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[Feed], None], follow: bool
+        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[ResultStream], None], follow: bool
     ) -> None:
         """A script's own queries write nothing that a test could look at."""
 
@@ -114,13 +115,13 @@ class SteppedSession(Session):
                 node.source.bounded = True
             self.settle()
 
-    def result_of(self, plan: planner.Plan) -> Feed:
+    def result_of(self, plan: planner.Plan) -> ResultStream:
         """The query's own rejects are kept apart from those of the jobs."""
         sink = _Frames()
         topology = planner.lower(plan, self.database.endpoints(self.settings, result=sink))
         with Store(background=False) as apart:
             self._run_through("SELECT", topology, JobOptions("drain"), RejectsTopic(apart, "sys.rejects"))
-        return Feed(plan.writes[0], sink.frames)
+        return ResultStream(plan.writes[0], sink.frames)
 
     def close(self) -> None:
         self._opened.close()

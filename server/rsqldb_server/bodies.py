@@ -5,7 +5,7 @@ import re
 
 import polars as pl
 
-from rsqldb.producing import Destination
+from rsqldb.client.producer import Destination
 from rsqldb_server.faults import Refused
 from rsqldb_server.settings import ServerSettings
 from rsqldb_storage.messages import Values

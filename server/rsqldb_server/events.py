@@ -8,10 +8,10 @@ from typing import Any
 import msgpack
 import polars as pl
 
-from rsqldb.records import to_plain
-from rsqldb.remote import wire
-from rsqldb.results.feed import Feed
-from rsqldb.types import STRING, SqlType
+from rsqldb.client.http import wire
+from rsqldb.common.serde import to_plain
+from rsqldb.common.types import STRING, SqlType
+from rsqldb.results.stream import ResultStream
 from rsqldb_engine.formats.changes import OP
 from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
@@ -30,7 +30,7 @@ class Spelling:
     media_type: str
     event: Callable[[Event, int], bytes]
     heartbeat: bytes
-    result: Callable[[Feed, bool], Iterator[Event]]
+    result: Callable[[ResultStream, bool], Iterator[Event]]
     """From a feed, and whether its changes are wanted."""
 
 
@@ -59,7 +59,7 @@ def _parts(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         yield from frame.iter_slices(max(int(frame.height * _EVENT_BYTES / max(frame.estimated_size(), 1)), 1))
 
 
-def _json_result(feed: Feed, changelog: bool) -> Iterator[Event]:
+def _json_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
     shape = feed.shape
     changes = (changelog and feed.live) or (feed.endless and shape.updating)
     columns, frames = ({OP: STRING, **shape.columns}, feed.changes()) if changes else (shape.columns, feed.result())
@@ -69,7 +69,7 @@ def _json_result(feed: Feed, changelog: bool) -> Iterator[Event]:
     yield from ({"event": "rows", "rows": json_array(write(part))} for part in _parts(frames))
 
 
-def _frames_result(feed: Feed, changelog: bool) -> Iterator[Event]:
+def _frames_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
     """For our own client, which makes a Feed of it again."""
     shape, frames = feed.shape, iter(feed.frames)
     if not (changelog or feed.endless):

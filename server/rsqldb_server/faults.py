@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from rsqldb.errors import SqlError
-from rsqldb.redaction import hide_secrets
-from rsqldb.remote.wire import UNTOUCHED_HEADER
+from rsqldb.client.http.wire import UNTOUCHED_HEADER
+from rsqldb.common.errors import SqlError
+from rsqldb.common.redaction import hide_secrets
 from rsqldb_storage.errors import Error, UnavailableError, UnknownTopicError
 
 log = logging.getLogger("rsqldb.server")

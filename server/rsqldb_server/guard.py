@@ -10,8 +10,8 @@ from urllib.parse import unquote, unquote_to_bytes
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rsqldb.file_access import FileAccess
-from rsqldb.remote.wire import FOLDER_HEADER
+from rsqldb.client.http.wire import FOLDER_HEADER
+from rsqldb.connectors.file_access import FileAccess
 from rsqldb_server.faults import Refused, fault_reply
 from rsqldb_server.rights import Right, Rights, Users
 from rsqldb_server.settings import ServerSettings

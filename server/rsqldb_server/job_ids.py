@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rsqldb import quantities
-from rsqldb.errors import SqlText
-from rsqldb.line import PlannedJob
-from rsqldb.records import stored
-from rsqldb.redaction import hide_secrets
-from rsqldb.syntax import statements as s
-from rsqldb.syntax.lexer import fingerprint
+from rsqldb.client.sql_client import PlannedJob
+from rsqldb.common import option_types
+from rsqldb.common.errors import SqlText
+from rsqldb.common.redaction import hide_secrets
+from rsqldb.common.serde import stored
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.lexer import fingerprint
 
 _LONGEST_ID = 150
 
@@ -29,7 +29,7 @@ class Submitted:
 def ids_of(job_id: str | None, statements: Sequence[s.Statement], select_jobs: bool) -> dict[int, str]:
     """By the statement's place. With no `job_id`, only a SELECT that is to be a job needs one."""
     if job_id:
-        quantities.read("a job id", job_id, _id)
+        option_types.read("a job id", job_id, _id)
         return {at: job_id if len(statements) == 1 else f"{job_id}@{at}" for at in range(len(statements))}
     selects = {at: each for at, each in enumerate(statements) if select_jobs and isinstance(each.body, s.Select)}
     return {at: f"select_{_digest(each)}" for at, each in selects.items()}

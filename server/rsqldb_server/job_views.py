@@ -2,10 +2,10 @@
 
 from dataclasses import asdict
 
-from rsqldb.database import Database
-from rsqldb.errors import near_miss
+from rsqldb.common.errors import near_miss
+from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.record import JobRecord
-from rsqldb.redaction import hide_secrets
+from rsqldb.session.database import Database
 from rsqldb_engine.runtime.report import JobReport, NodeReport, SourceReport
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode
 from rsqldb_server import models

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rsqldb.line import JobChange
+from rsqldb.client.sql_client import JobChange
 
 
 class Fault(BaseModel):

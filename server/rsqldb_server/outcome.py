@@ -11,8 +11,8 @@ from typing import Any
 import polars as pl
 from starlette.requests import Request
 
-from rsqldb.results.feed import Feed, frame_of
-from rsqldb.types import SqlType
+from rsqldb.common.types import SqlType
+from rsqldb.results.stream import ResultStream, frame_of
 from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_server import events
 from rsqldb_server.faults import Refused
@@ -46,14 +46,14 @@ class Outcome:
         self.said: dict[str, list[str]] = {"note": [], "warning": []}
         self._settings = settings
         self._rows = self._bytes = 0
-        self._feed: Feed | None = None
+        self._feed: ResultStream | None = None
         self._abandoned = False
         self._ended: Future[BaseException | None] = Future()
 
     def hear(self, kind: str, text: str) -> None:
         self.said[kind].append(text)
 
-    def show(self, feed: Feed) -> None:
+    def show(self, feed: ResultStream) -> None:
         self._feed = feed
         if self._abandoned:
             return

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rsqldb.remote.address import short_name, socket_path
+from rsqldb.client.http.address import short_name, socket_path
 
 if TYPE_CHECKING:
-    from rsqldb.database import Database
+    from rsqldb.session.database import Database
     from rsqldb_server.service import Service
 
 

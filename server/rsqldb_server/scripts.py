@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from rsqldb.database import Database
-from rsqldb.errors import SqlError
-from rsqldb.execution.rehearsal import Rehearsal, Request
-from rsqldb.execution.script import rehearse
-from rsqldb.execution.session import Session
-from rsqldb.file_access import FileAccess
-from rsqldb.journal import Journal
-from rsqldb.line import READING, Script
-from rsqldb.records import stored
-from rsqldb.relations import Table
-from rsqldb.results.feed import Feed
-from rsqldb.syntax import statements as s
+from rsqldb.client.sql_client import READING, Script
+from rsqldb.common.errors import SqlError
+from rsqldb.common.metadata_table import MetadataTable
+from rsqldb.common.serde import stored
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.database import Database
+from rsqldb.session.executor import rehearse
+from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.session import Session
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.parser import statements as s
 from rsqldb_server import job_ids
 from rsqldb_server.faults import Refused
 from rsqldb_server.job_ids import Submitted
@@ -51,7 +51,7 @@ class Unfinished:
 
 @dataclass(frozen=True)
 class Accepted:
-    rehearsal: Rehearsal
+    rehearsal: PreparedScript
     entries: Mapping[str, Submitted]
     key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
 
@@ -61,13 +61,17 @@ class Scripts:
 
     def __init__(self, database: Database) -> None:
         store = database.store if database.kept else None
-        self.unfinished: Journal[Unfinished] = Journal(store, "sys.scripts", [Unfinished, Order, Script, FileAccess])
-        self.submitted: Journal[Submitted] = Journal(store, "sys.job-ids", [Submitted])
+        self.unfinished: MetadataTable[Unfinished] = MetadataTable(
+            store, "sys.scripts", [Unfinished, Order, Script, FileAccess]
+        )
+        self.submitted: MetadataTable[Submitted] = MetadataTable(store, "sys.job-ids", [Submitted])
         self.stopping = False
         self._claims: dict[str, frozenset[Claim]] = {}
         self._turn = threading.Condition()
 
-    def rehearse(self, session: Session, order: Order, show: Callable[[Feed], None] = lambda feed: None) -> Accepted:
+    def rehearse(
+        self, session: Session, order: Order, show: Callable[[ResultStream], None] = lambda feed: None
+    ) -> Accepted:
         """Changes nothing."""
         script = order.script
         ids = job_ids.ids_of(order.job_id, script.statements, order.java)
@@ -75,7 +79,9 @@ class Scripts:
             job_ids.as_job(each, ids[at]) if order.java and at in ids else each
             for at, each in enumerate(script.statements)
         ]
-        rehearsal = rehearse(session, Request(statements, show, script.follows, script.repeatable, ids, order.start))
+        rehearsal = rehearse(
+            session, ScriptRequest(statements, show, script.follows, script.repeatable, ids, order.start)
+        )
         _check_paths(rehearsal)
         if not (ids or order.java):
             return Accepted(rehearsal, {})
@@ -83,7 +89,7 @@ class Scripts:
         self._check_no_job_is_left_behind(rehearsal, order.job_id)
         return Accepted(rehearsal, entries)
 
-    def accept(self, session: Session, order: Order, show: Callable[[Feed], None]) -> Accepted:
+    def accept(self, session: Session, order: Order, show: Callable[[ResultStream], None]) -> Accepted:
         """`run` must follow."""
         statements = order.script.statements
         changing = [each for each in statements if not is_reading(each) or order.java]
@@ -116,11 +122,11 @@ class Scripts:
     def will_start(self, job: str) -> bool:
         return any(("job", job) in claims for claims in self._claims.copy().values())
 
-    def _claim(self, session: Session, order: Order, show: Callable[[Feed], None]) -> Accepted:
+    def _claim(self, session: Session, order: Order, show: Callable[[ResultStream], None]) -> Accepted:
         deadline_s = time.monotonic() + _TURN_TIMEOUT_S
         with self._turn:
             while True:
-                before = _things(Rehearsal(session, Request((), show)))
+                before = _things(PreparedScript(session, ScriptRequest((), show)))
                 accepted = self.rehearse(session, order, show)
                 after = _things(accepted.rehearsal)
                 claims = frozenset(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
@@ -138,7 +144,7 @@ class Scripts:
                 del self._claims[accepted.key]
                 self._turn.notify_all()
 
-    def _check_no_job_is_left_behind(self, rehearsal: Rehearsal, job_id: str | None) -> None:
+    def _check_no_job_is_left_behind(self, rehearsal: PreparedScript, job_id: str | None) -> None:
         """Ids go by place, so a statement put before a job would otherwise start that job a second time."""
         planned = [job for job in rehearsal.planned if not job.once]
         if not job_id or all(job.change != "new" for job in planned):
@@ -175,7 +181,7 @@ def _is_one_step(statements: Sequence[s.Statement]) -> bool:
     return len(statements) == 1 and not getattr(statements[0].body, "select", None)
 
 
-def _things(rehearsal: Rehearsal) -> dict[Claim, object]:
+def _things(rehearsal: PreparedScript) -> dict[Claim, object]:
     kinds: Mapping[str, Mapping[str, object]] = {
         "table": rehearsal.catalog.lasting,
         "topic": rehearsal.topics,
@@ -184,7 +190,7 @@ def _things(rehearsal: Rehearsal) -> dict[Claim, object]:
     return {(kind, name): thing for kind, things in kinds.items() for name, thing in things.items()}
 
 
-def _check_paths(rehearsal: Rehearsal) -> None:
+def _check_paths(rehearsal: PreparedScript) -> None:
     """A table whose file is out of bounds is refused when it is created, and not only when it is used."""
     known, files = rehearsal.database.catalog.records, rehearsal.session.files
     for name, entry in rehearsal.catalog.entries().items():

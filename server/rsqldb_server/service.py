@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rsqldb.database import Database
-from rsqldb.line import Script
-from rsqldb.results.feed import Feed
+from rsqldb.client.sql_client import Script
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.database import Database
 from rsqldb_server.faults import Refused, described, log
 from rsqldb_server.rights import Users
 from rsqldb_server.scripts import Accepted, Order, Scripts, without_queries
@@ -51,7 +51,7 @@ class Service:
         self,
         visit: Visit,
         order: Order,
-        show: Callable[[Feed], None],
+        show: Callable[[ResultStream], None],
         hear: Listener,
         end: Callable[[BaseException | None], None],
         begin: Callable[[Accepted], None] = lambda accepted: None,

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rsqldb.config import ConfigError, load_config
-from rsqldb.database import Database
+from rsqldb.common.config import ConfigError, load_config
+from rsqldb.session.database import Database
 from rsqldb_server import listening
 from rsqldb_server.owner_socket import answering_owner
 from rsqldb_server.replication.joining import decide_role

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from rsqldb.audience import Audience
-from rsqldb.database import Database
-from rsqldb.execution.session import Session
-from rsqldb.file_access import FileAccess
+from rsqldb.common.listener import SessionListener
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.session.database import Database
+from rsqldb.session.session import Session
 from rsqldb_server.faults import Refused, log
 from rsqldb_server.guard import Caller
 from rsqldb_server.settings import ServerSettings
@@ -22,7 +22,7 @@ Listener = Callable[[str, str], None]
 _MOST_UNHEARD = 100
 
 
-class Relay(Audience):
+class Relay(SessionListener):
     """Tells the log, and the client's script that is running, or else its next."""
 
     def __init__(self) -> None:

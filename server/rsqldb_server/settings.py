@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
-from rsqldb.config import Config, ConfigError
-from rsqldb.errors import near_miss
-from rsqldb.remote.address import TOKEN_VARIABLE
+from rsqldb.client.http.address import TOKEN_VARIABLE
+from rsqldb.common.config import Config, ConfigError
+from rsqldb.common.errors import near_miss
 from rsqldb_server.rights import User
 
 _PATHS = ("files", "tls_cert", "tls_key")

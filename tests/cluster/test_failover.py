@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 import rsqldb
-from rsqldb.remote.address import Address
-from rsqldb.remote.client import Client
-from rsqldb.remote.store import RemoteStore
+from rsqldb.client.http.address import Address
+from rsqldb.client.http.store import RemoteStore
+from rsqldb.client.http.transport import HttpTransport
 from tests.cli.command import COMMAND
 from tests.cluster.network import wait_until
 from tests.storage.reading import values
@@ -63,7 +63,7 @@ class Server:
         return self.host.run(*COMMAND, "promote", "--data", "data")
 
     def messages(self, topic):
-        with RemoteStore(Client(Address.of(self.url))) as store:
+        with RemoteStore(HttpTransport(Address.of(self.url))) as store:
             return values(store, topic)
 
 

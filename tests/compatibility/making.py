@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import rsqldb
-from rsqldb.database import Database
+from rsqldb.session.database import Database
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import rsqldb
-from rsqldb import journal
+from rsqldb.common import metadata_table
 from rsqldb_engine.runtime.checkpoint import step_log
 from rsqldb_engine.state.checkpoint import rocksdb
 from rsqldb_storage import lookup
@@ -62,7 +62,7 @@ def test_its_messages_groups_and_transactions_are_there(folder):
         assert store.committed_offsets("mail", 0) == {"postman": 1}
 
 
-@pytest.mark.parametrize("module", [metadata, journal, step_log, rocksdb], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [metadata, metadata_table, step_log, rocksdb], ids=lambda module: module.__name__)
 def test_a_release_that_is_older_than_a_format_refuses_it(folder, module, monkeypatch):
     monkeypatch.setattr(module, "VERSION", 0)
     with pytest.raises(rsqldb.Error, match=r"format (version )?\d.*reads"), rsqldb.connect(folder) as db:

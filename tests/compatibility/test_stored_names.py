@@ -10,7 +10,7 @@ import pytest
 
 import rsqldb
 import rsqldb_server
-from rsqldb.records import STORED_FORMS, from_plain, stored, to_plain
+from rsqldb.common.serde import STORED_FORMS, from_plain, stored, to_plain
 
 GOLDEN = Path(__file__).with_name("stored_names.txt")
 

@@ -3,7 +3,7 @@
 import pytest
 
 import rsqldb
-from rsqldb.config import Config
+from rsqldb.common.config import Config
 from rsqldb_server.rights import Right, Rights, User
 from rsqldb_server.settings import read_settings
 from tests.server.serving import served

@@ -7,8 +7,8 @@ import pytest
 import trustme
 
 import rsqldb
-from rsqldb.config import Config
-from rsqldb.remote import wire
+from rsqldb.client.http import wire
+from rsqldb.common.config import Config
 from rsqldb_server.settings import read_settings
 from rsqldb_storage.messages import Messages
 from tests.server.serving import served

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from rsqldb.database import Database
-from rsqldb.line import Script
+from rsqldb.client.sql_client import Script
+from rsqldb.session.database import Database
 from rsqldb_server.owner_socket import answering_owner
 from rsqldb_server.scripts import Order, Unfinished
 from rsqldb_server.sessions import Visit

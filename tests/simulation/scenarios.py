@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from rsqldb import planner
-from rsqldb.errors import SqlText
-from rsqldb.relations import Table, TableColumn, Watermark
-from rsqldb.syntax.type_names import parse_type
+from rsqldb.common.errors import SqlText
+from rsqldb.sql import planner
+from rsqldb.sql.ir.relations import Table, TableColumn, Watermark
+from rsqldb.sql.parser.type_names import parse_type
 
 
 def table(name, columns, **more):

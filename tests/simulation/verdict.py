@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from rsqldb import planner
+from rsqldb.sql import planner
 from rsqldb_engine.runtime.checkpoint.step_log import StepLog
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic

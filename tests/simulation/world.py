@@ -4,9 +4,9 @@ import json
 import random
 from contextlib import ExitStack, contextmanager
 
-from rsqldb import planner
-from rsqldb.connectors.endpoints import TableEndpoints
-from rsqldb.settings import Settings
+from rsqldb.common.settings import Settings
+from rsqldb.connectors.factory import TableConnectorFactory
+from rsqldb.sql import planner
 from rsqldb_engine.runtime.checkpoint.step_log import log_topic, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
@@ -41,7 +41,7 @@ class Endpoints:
         return self._of(None).code(function)
 
     def _of(self, store):
-        return TableEndpoints(store, self._settings, (), None, None, None)
+        return TableConnectorFactory(store, self._settings, (), None, None, None)
 
 
 class WatchedStore(Store):

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb import planner
-from rsqldb.audience import Audience
 from rsqldb.catalog.catalog import Catalog
-from rsqldb.database import Database
-from rsqldb.execution import script
-from rsqldb.execution.rehearsal import Request
-from rsqldb.execution.session import Session
-from rsqldb.results.feed import Feed
-from rsqldb.syntax.script import parse_script
+from rsqldb.common.listener import SessionListener
+from rsqldb.results.stream import ResultStream
+from rsqldb.session import executor
+from rsqldb.session.database import Database
+from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.session.session import Session
+from rsqldb.sql import planner
+from rsqldb.sql.parser.script import parse_script
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
@@ -23,7 +23,7 @@ from rsqldb_engine.topology import OperatorNode
 from rsqldb_storage.messages import Messages
 
 
-class Listener(Audience):
+class Listener(SessionListener):
     def __init__(self):
         self.said = []
 
@@ -97,7 +97,7 @@ class Sandbox:
         """The frames of the last result."""
         results = []
         statements = parse_script(statements) if isinstance(statements, str) else statements
-        script.execute(self.session, Request(statements, lambda feed: results.append(list(feed.result()))))
+        executor.execute(self.session, ScriptRequest(statements, lambda feed: results.append(list(feed.result()))))
         return results[-1] if results else None
 
     def produce(self, topic, values, keys=None):
@@ -154,7 +154,7 @@ class Stepper:
             assert {name: frame.schema[name] for name in write.columns} == {
                 n: t.dtype for n, t in write.columns.items()
             }
-        frames = list(Feed(replace(write, key=None), self.sink.frames).result())
+        frames = list(ResultStream(replace(write, key=None), self.sink.frames).result())
         rows = pl.concat(frames) if frames else pl.DataFrame(schema={n: t.dtype for n, t in write.columns.items()})
         if write.key is not None:
             assert (rows.select(write.key).n_unique() if write.key else min(rows.height, 1)) == rows.height, write.key

@@ -12,7 +12,7 @@ from random import Random
 import duckdb
 import pytest
 
-from rsqldb import planner
+from rsqldb.sql import planner
 from tests.sql.random_queries import TABLES, TIMED_TABLES, Queries, TimedQueries, spellings
 from tests.sql.sandbox import Sandbox, Stepper
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from rsqldb import SqlError
-from rsqldb.syntax.script import parse_script
+from rsqldb.sql.parser.script import parse_script
 from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 from tests.sql.sandbox import Sandbox, Stepper

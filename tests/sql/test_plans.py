@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from rsqldb import planner
-from rsqldb.optimizer import PASSES
-from rsqldb.plan.describe import describe_plan
-from rsqldb.plan.graph import nodes_of
-from rsqldb.plan.stored import nodes_to_plain
+from rsqldb.sql import planner
+from rsqldb.sql.ir.plan.describe import describe_plan
+from rsqldb.sql.ir.plan.graph import nodes_of
+from rsqldb.sql.ir.plan.stored import nodes_to_plain
+from rsqldb.sql.optimizer import PASSES
 from tests.sql.sandbox import Sandbox
 
 FOLDER = Path(__file__).parent / "plans"

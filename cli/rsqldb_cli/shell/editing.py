@@ -14,7 +14,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.lexers import Lexer
 from prompt_toolkit.styles import Style
 
-from rsqldb.redaction import hide_secrets
+from rsqldb.common.redaction import hide_secrets
 from rsqldb_cli.shell import words
 from rsqldb_cli.shell.completion import SqlCompleter
 from rsqldb_cli.shell.names import Names

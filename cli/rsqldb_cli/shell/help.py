@@ -1,6 +1,6 @@
 """What `\\help` says."""
 
-from rsqldb.errors import near_miss
+from rsqldb.common.errors import near_miss
 from rsqldb_cli.shell.names import Names
 from rsqldb_storage.errors import Error
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from rsqldb.embedded import EmbeddedLine
-from rsqldb.errors import near_miss
-from rsqldb.line import Line, PlannedJob, Script
-from rsqldb.results.feed import NOT_IN_ORDER, Feed
+from rsqldb.client.embedded import EmbeddedClient
+from rsqldb.client.sql_client import PlannedJob, Script, SqlClient
+from rsqldb.common.errors import near_miss
+from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
 from rsqldb_cli import running, stores, terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.printing import Printer
@@ -31,7 +31,7 @@ class ShellAudience(running.StandardError):
 
 
 class Interpreter:
-    def __init__(self, line: Line, format: OutputFormat, *, interactive: bool) -> None:
+    def __init__(self, line: SqlClient, format: OutputFormat, *, interactive: bool) -> None:
         self.names = Names(line)
         self.draft = ""
         """What the next prompt starts with."""
@@ -42,7 +42,7 @@ class Interpreter:
 
     def tell_news(self) -> None:
         """Such as jobs' rejects. A server tells them with the next script."""
-        if isinstance(self._line, EmbeddedLine):
+        if isinstance(self._line, EmbeddedClient):
             self._line.session.tell()
 
     def take(self, text: str, file: str) -> None:
@@ -80,10 +80,10 @@ class Interpreter:
                 raise Error(f"there is no command {name}{advice}")
 
     def _run(self, script: Script) -> None:
-        printer, results = Printer(self._format, self._changelog), list[Feed]()
+        printer, results = Printer(self._format, self._changelog), list[ResultStream]()
         with ExitStack() as queries:
 
-            def show(feed: Feed) -> None:
+            def show(feed: ResultStream) -> None:
                 queries.callback(feed.close)
                 results.append(feed)
                 if not feed.endless:

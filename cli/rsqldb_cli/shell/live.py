@@ -10,9 +10,9 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 from prompt_toolkit.patch_stdout import patch_stdout
 
-from rsqldb.jobs.run import counted
-from rsqldb.results.feed import Feed
-from rsqldb.types import STRING
+from rsqldb.common.types import STRING
+from rsqldb.jobs.handle import counted
+from rsqldb.results.stream import ResultStream
 from rsqldb_cli.tables import table_lines
 from rsqldb_engine.core.ordering import sort
 
@@ -21,7 +21,7 @@ _LINES_AROUND_ROWS = 5
 _MOST_SCREEN_ROWS = 1000
 
 
-def watch(feed: Feed) -> None:
+def watch(feed: ResultStream) -> None:
     """Until Ctrl-C, or the query's end. The last table stays on the screen."""
     rows = _Rows(feed)
     keys = KeyBindings()
@@ -50,7 +50,7 @@ def _leave() -> None:
 class _Rows:
     """The result so far. Of one that only grows, just the rows that can come on the screen are kept."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: ResultStream) -> None:
         self.shape = feed.shape
         self.ended = False
         self.fault: Exception | None = None
@@ -93,7 +93,7 @@ class _Rows:
         if not self.shape.updating:
             return self._showable(pl.concat(self._frames)).rechunk()
         with_weights = replace(self.shape, columns=dict.fromkeys(first.columns, STRING), order=())
-        return pl.concat([first.clear(), *Feed(with_weights, self._frames).result()])
+        return pl.concat([first.clear(), *ResultStream(with_weights, self._frames).result()])
 
 
 def _screen(rows: _Rows) -> StyleAndTextTuples:

@@ -11,11 +11,11 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import patch_stdout
 
-from rsqldb.embedded import EmbeddedLine
-from rsqldb.jobs.roster import Roster
-from rsqldb.line import open_line
-from rsqldb.redaction import hide_secrets
-from rsqldb.syntax.lexer import MAX_SCRIPT_CHARACTERS
+from rsqldb.client.embedded import EmbeddedClient
+from rsqldb.client.sql_client import open_client
+from rsqldb.common.redaction import hide_secrets
+from rsqldb.jobs.controller import JobController
+from rsqldb.sql.parser.lexer import MAX_SCRIPT_CHARACTERS
 from rsqldb_cli import running, terminal
 from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.shell import words
@@ -33,11 +33,11 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
     interactive = sys.stdin.isatty()
     settings = {"table.dml-sync": "false"} if interactive else None  # Piped statements count on one another's work.
     with ExitStack() as opened:
-        line = opened.enter_context(closing(open_line(data, url, ShellAudience(), config=config, settings=settings)))
-        if isinstance(line, EmbeddedLine):
+        line = opened.enter_context(closing(open_client(data, url, ShellAudience(), config=config, settings=settings)))
+        if isinstance(line, EmbeddedClient):
             opened.enter_context(reachable(line.session.database))
         interpreter = Interpreter(line, format, interactive=interactive)
-        embedded = isinstance(line, EmbeddedLine)
+        embedded = isinstance(line, EmbeddedClient)
         try:
             with suppress(EOFError):
                 if interactive:
@@ -45,10 +45,10 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
                     _converse(interpreter)
                 else:
                     _read_pipe(interpreter)
-            if isinstance(line, EmbeddedLine):
+            if isinstance(line, EmbeddedClient):
                 _finish_jobs_that_end(line.session.database.jobs)
         except KeyboardInterrupt:
-            if isinstance(line, EmbeddedLine):
+            if isinstance(line, EmbeddedClient):
                 line.session.database.jobs.close()
             return running.INTERRUPTED
         if embedded and data:
@@ -116,7 +116,7 @@ def _read_pipe(interpreter: Interpreter) -> None:
     take()
 
 
-def _finish_jobs_that_end(jobs: Roster) -> None:
+def _finish_jobs_that_end(jobs: JobController) -> None:
     for name, run in jobs.running().items():
         if (record := jobs.records.get(name)) and record.bounded and not record.paced:
             terminal.say(f"waiting for {run.label} to finish; Ctrl-C stops it")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rsqldb.line import Line, Script
+from rsqldb.client.sql_client import Script, SqlClient
 from rsqldb_cli.shell.words import sql_name
 from rsqldb_storage.errors import Error
 
@@ -14,7 +14,7 @@ _SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.topics")
 class Names:
     """Asks only when it must, and remembers until `forget`."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: SqlClient) -> None:
         self._line = line
         self._answers: dict[str, Rows] = {}
 

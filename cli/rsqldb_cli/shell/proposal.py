@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from rsqldb.catalog.describing import quoted_text
-from rsqldb.errors import near_miss
-from rsqldb.line import Line
+from rsqldb.client.sql_client import SqlClient
+from rsqldb.common.errors import near_miss
 from rsqldb_cli.shell.words import sql_name
 from rsqldb_storage.errors import Error
 
@@ -23,7 +23,7 @@ _TIMES = {
 }
 
 
-def sample(line: Line, topic: str) -> list[bytes]:
+def sample(line: SqlClient, topic: str) -> list[bytes]:
     """The latest values of each shard."""
     store = line.store
     if not store.has_topic(topic):

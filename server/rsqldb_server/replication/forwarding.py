@@ -11,8 +11,8 @@ import httpx
 import msgpack
 from fastapi import Request, Response
 
-from rsqldb.remote.client import WATCHFUL_SOCKET, pairs
-from rsqldb.remote.wire import UNTOUCHED_HEADER
+from rsqldb.client.http.transport import WATCHFUL_SOCKET, pairs
+from rsqldb.client.http.wire import UNTOUCHED_HEADER
 from rsqldb_server.faults import Untouched
 from rsqldb_server.flowing import Flow
 from rsqldb_server.replication.peers import GREETING_TIMEOUT_S, token_of

@@ -4,9 +4,9 @@ import shutil
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rsqldb.config import Config, ConfigError
-from rsqldb.database import STATE_FOLDER
-from rsqldb.remote.address import Address
+from rsqldb.client.http.address import Address
+from rsqldb.common.config import Config, ConfigError
+from rsqldb.session.database import STATE_FOLDER
 from rsqldb_server.faults import log
 from rsqldb_server.replication.greeting import greeting_of, heed
 from rsqldb_server.replication.peers import Peers

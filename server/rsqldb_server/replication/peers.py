@@ -7,8 +7,8 @@ from typing import Any
 
 import httpx
 
-from rsqldb.remote.address import TOKEN_VARIABLE, Address
-from rsqldb.remote.client import Client
+from rsqldb.client.http.address import TOKEN_VARIABLE, Address
+from rsqldb.client.http.transport import HttpTransport
 from rsqldb_server.replication import protocol
 from rsqldb_server.replication.protocol import Greeting
 from rsqldb_server.rights import Rights
@@ -33,7 +33,7 @@ class Peers:
         self._named = Address.of(named).urls if named else []
         self._proven: set[str] = set()
         self._timeout_s = settings.replication_timeout_s + protocol.POLL_S
-        self._clients: dict[str, Client] = {}
+        self._clients: dict[str, HttpTransport] = {}
 
     def fetch(self, url: str, ask: FetchRequest) -> FetchResponse:
         timeout_s = GREETING_TIMEOUT_S if ask.takes_over else self._timeout_s
@@ -52,7 +52,7 @@ class Peers:
             client.close()
 
     def _call(self, url: str, route: str, fields: Mapping[str, Any], timeout_s: float) -> dict[str, Any]:
-        client = self._clients.get(url) or self._clients.setdefault(url, Client(Address(url, self._token)))
+        client = self._clients.get(url) or self._clients.setdefault(url, HttpTransport(Address(url, self._token)))
         body, headers = protocol.pack(fields), {"content-type": protocol.MEDIA_TYPE}
         try:
             if self._token and url not in self._named and url not in self._proven:

@@ -1,6 +1,6 @@
 """Jobs that read to an end give up on a fault that lasts, but a follower's absence should only hold them up."""
 
-from rsqldb.database import Database
+from rsqldb.session.database import Database
 from rsqldb_server.faults import log
 from rsqldb_server.sessions import Visit
 from rsqldb_storage.errors import Error

@@ -8,8 +8,8 @@ import msgpack
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb.line import Script
-from rsqldb.syntax import statements as s
+from rsqldb.client.sql_client import Script
+from rsqldb.sql.parser import statements as s
 from rsqldb_server.faults import Refused, Untouched
 from rsqldb_server.replication.forwarding import Forward, twins
 from rsqldb_server.replication.member import Member

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
 from rsqldb.catalog.catalog import kind_of
-from rsqldb.line import Script
+from rsqldb.client.sql_client import Script
 from rsqldb_server import job_views
 from rsqldb_server.faults import Refused, java_reply
 from rsqldb_server.job_ids import Submitted

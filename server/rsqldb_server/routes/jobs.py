@@ -6,9 +6,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb import options, planner
-from rsqldb.diagnosis import Diagnosis, diagnose
-from rsqldb.line import Script
+from rsqldb.client.sql_client import Script
+from rsqldb.jobs.diagnosis import Diagnosis, diagnose
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
 from rsqldb_server import job_views, models, searching
 from rsqldb_server.faults import Refused
 from rsqldb_server.outcome import Outcome
@@ -104,7 +105,7 @@ def _summary(service: Service, job: str) -> models.Job:
 def _output_topic(service: Service, job: str) -> str:
     record = job_views.find(service.database, job)
     writes = planner.unpack(record.plan).writes if record.plan else ()
-    topics = {topic for write in writes if write.table and (topic := options.topic_of(write.table))}
+    topics = {topic for write in writes if write.table and (topic := table_options.topic_of(write.table))}
     if len(topics) != 1:
         raise Refused(400, f"job {job} writes {len(topics)} topics, not one; read its tables instead")
     return topics.pop()

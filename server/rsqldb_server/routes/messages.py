@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb import producing, quantities
 from rsqldb.catalog.catalog import Catalog
-from rsqldb.topics import check_name
+from rsqldb.catalog.topics import check_name
+from rsqldb.client import producer
+from rsqldb.common import option_types
 from rsqldb_server import bodies, events, models, searching
 from rsqldb_server.faults import Refused
 from rsqldb_server.flowing import Flow
@@ -59,7 +60,7 @@ async def produce(
     database, media_type = service.database, request.headers.get("content-type", "").lower()
 
     def write() -> models.Produced:
-        target = producing.destination(topic, Catalog(database.catalog.records, {}), database.store)
+        target = producer.destination(topic, Catalog(database.catalog.records, {}), database.store)
         request.scope["caller"].require(Right.WRITE, target.topic)  # A table may name another topic.
         messages = target.messages(bodies.values_of(payload, media_type, target, service.settings), key_field, tag)
         if key is not None:
@@ -112,4 +113,4 @@ def _reader(service: Service, topic: str, choice: Choice) -> Reader:
 
 
 def _ms(parameter: str, time: str | None) -> int | None:
-    return None if time is None else quantities.read(parameter, time, quantities.instant_us) // 1000
+    return None if time is None else option_types.read(parameter, time, option_types.instant_us) // 1000

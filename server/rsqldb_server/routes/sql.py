@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb.errors import SqlError
-from rsqldb.execution.rehearsal import Request as ScriptRequest
-from rsqldb.execution.script import rehearse
-from rsqldb.line import GIVES_ROWS, Follow, PlannedJob, Script
-from rsqldb.results.feed import Feed
-from rsqldb.syntax import statements as s
+from rsqldb.client.sql_client import GIVES_ROWS, Follow, PlannedJob, Script
+from rsqldb.common.errors import SqlError
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.executor import rehearse
+from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.sql.parser import statements as s
 from rsqldb_server import events, models
 from rsqldb_server.faults import Refused, described
 from rsqldb_server.guard import Caller
@@ -195,7 +195,7 @@ def _start_stream(sent: Sent, stream: Stream, job_id: str | None) -> None:
         jobs = [job._asdict() for job in rehearsal.planned]
         stream.put({"event": "start", "stream": stream.name, "jobs": jobs, "session_has_state": has_state})
 
-    def show(feed: Feed) -> None:
+    def show(feed: ResultStream) -> None:
         stream.ends_with(feed.close)
         try:
             for event in stream.spelling.result(feed, script.changelog):

@@ -1,4 +1,4 @@
-"""The store's methods for our own client, `rsqldb.remote.store`. They are no part of the public API."""
+"""The store's methods for our own client, `rsqldb.client.http.store`. They are no part of the public API."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -8,11 +8,11 @@ from fastapi import APIRouter, Response
 from pydantic import AfterValidator, Field, ValidationError, validate_call
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb import producing
 from rsqldb.catalog.catalog import Catalog
-from rsqldb.records import to_plain
-from rsqldb.remote import wire
-from rsqldb.topics import check_name
+from rsqldb.catalog.topics import check_name
+from rsqldb.client.producer import destination
+from rsqldb.client.http import wire
+from rsqldb.common.serde import to_plain
 from rsqldb_server.faults import Refused
 from rsqldb_server.flowing import HEARTBEAT_S
 from rsqldb_server.guard import Caller
@@ -86,7 +86,7 @@ class _Calls:
 
     def destination(self, target: str, session: str) -> object:
         own = self._service.sessions.find(self._caller, session).session
-        found = producing.destination(target, Catalog(own.database.catalog.records, own.temporary), self._store)
+        found = destination(target, Catalog(own.database.catalog.records, own.temporary), self._store)
         return found.topic, to_plain(found.table), own.settings["table.local-time-zone"]
 
     def create_topic(self, topic: Topic, exist_ok: bool) -> object:

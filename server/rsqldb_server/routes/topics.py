@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from rsqldb import quantities
 from rsqldb.catalog import system
-from rsqldb.topics import check_name, statement_with_options
+from rsqldb.catalog.topics import check_name, statement_with_options
+from rsqldb.common import option_types
 from rsqldb_server import models
 from rsqldb_server.faults import Refused
 from rsqldb_server.routes.inputs import TheService
@@ -71,7 +71,7 @@ def list_groups(service: TheService) -> list[models.Group]:
 def move_group(service: TheService, topic: str, group: str, place: models.GroupPlace) -> list[models.Group]:
     """Move a consumer group to an offset or a time, creating it if need be."""
     check_group(service, topic, group)
-    time_ms = None if place.time is None else quantities.read("time", place.time, quantities.instant_us) // 1000
+    time_ms = None if place.time is None else option_types.read("time", place.time, option_types.instant_us) // 1000
     moved = service.database.store.groups.reset(group, topic, offset=place.offset, time_ms=time_ms, shard=place.shard)
     return [row for row in list_groups(service) if (row.group, row.topic) == (group, topic) and row.shard in moved]
 
@@ -84,6 +84,6 @@ def delete_group(service: TheService, topic: str, group: str) -> None:
 
 def check_group(service: Service, topic: str, group: str) -> None:
     check_name(topic)
-    quantities.read("a group's name", group, quantities.name)
+    option_types.read("a group's name", group, option_types.name)
     if group in service.database.jobs.records:
         raise Refused(400, f"{group} is a job, whose offsets belong to its state; use `rsqldb jobs rewind`")

@@ -39,9 +39,9 @@ class Broker(Protocol):
     the plain ones of the broker, as its other clients know them.
 
     No call waits longer than `BrokerConfig.timeout_s` without progress. It then raises
-    BrokerDownError, and a later call
-    connects anew. A topic that is not there raises UnknownTopicError, and refused credentials raise AccessError.
-    What the broker cannot do raises SettingError. Every text names the broker's address, and never a secret.
+    BrokerDownError, and a later call connects anew. A topic that is not there raises UnknownTopicError, and refused
+    credentials raise AccessError. What the broker cannot do raises SettingError. Every text names the broker's
+    address, and never a secret.
     """
 
     def topics(self) -> list[str]:

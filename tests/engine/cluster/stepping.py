@@ -4,8 +4,8 @@ import os
 import threading
 from functools import partial
 
-from rsqldb import planner
-from rsqldb.jobs.scaling import recipe_of
+from rsqldb.jobs.parallelism import recipe_of
+from rsqldb.sql import planner
 from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from rsqldb.syntax.script import parse_script
+from rsqldb.sql.parser.script import parse_script
 from rsqldb_engine.cluster.planning import assignments
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

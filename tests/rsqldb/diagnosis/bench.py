@@ -2,17 +2,17 @@
 
 import json
 
-from rsqldb.audience import Audience
-from rsqldb.database import Database
-from rsqldb.diagnosis import diagnose
-from rsqldb.execution import script
-from rsqldb.execution.rehearsal import Request
-from rsqldb.execution.session import Session
-from rsqldb.syntax.script import parse_script
+from rsqldb.common.listener import SessionListener
+from rsqldb.jobs.diagnosis import diagnose
+from rsqldb.session import executor
+from rsqldb.session.database import Database
+from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.session.session import Session
+from rsqldb.sql.parser.script import parse_script
 from rsqldb_storage.messages import Messages
 
 
-class Bench(Audience):
+class Bench(SessionListener):
     def __init__(self, folder):
         self.folder = folder
         self.database = Database(folder)
@@ -31,7 +31,7 @@ class Bench(Audience):
         def show(feed):
             results.append([row for frame in feed.result() for row in frame.rows()])
 
-        script.execute(session, Request(parse_script(sql), show, repeatable=False))
+        executor.execute(session, ScriptRequest(parse_script(sql), show, repeatable=False))
         session.close()
         return results[-1]
 

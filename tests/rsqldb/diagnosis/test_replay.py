@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rsqldb
-from rsqldb.database import Database
+from rsqldb.session.database import Database
 
 REPLAY = "REPLAY REJECTS FOR JOB o;"
 SHARES = "CREATE TABLE t (id INT, v INT); CREATE TABLE o AS SELECT id, 100 / {} AS share FROM t;"

@@ -3,12 +3,12 @@
 import polars as pl
 from sqlglot import exp
 
-from rsqldb.binder.scalars import ScalarBinder
-from rsqldb.errors import SqlText
-from rsqldb.expressions import Column
-from rsqldb.functions.compiler import evaluate
-from rsqldb.syntax.scalar_parser import parse
-from rsqldb.syntax.type_names import parse_type
+from rsqldb.common.errors import SqlText
+from rsqldb.sql.binder.scalars import ScalarBinder
+from rsqldb.sql.functions.compiler import evaluate
+from rsqldb.sql.ir.expressions import Column
+from rsqldb.sql.parser.scalar_parser import parse
+from rsqldb.sql.parser.type_names import parse_type
 
 
 class TableBinder(ScalarBinder):

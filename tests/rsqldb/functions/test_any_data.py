@@ -6,11 +6,11 @@ import random
 import polars as pl
 import pytest
 
-from rsqldb.errors import SqlError
-from rsqldb.expressions import Call
-from rsqldb.expressions import columns_of as read_by
-from rsqldb.functions import call, can_fail, cast, is_strict
-from rsqldb.functions.registry import FUNCTIONS
+from rsqldb.common.errors import SqlError
+from rsqldb.sql.functions import call, can_fail, cast, is_strict
+from rsqldb.sql.functions.registry import FUNCTIONS
+from rsqldb.sql.ir.expressions import Call
+from rsqldb.sql.ir.expressions import columns_of as read_by
 from tests.rsqldb.functions.harness import bind, checked, columns_of
 from tests.rsqldb.functions.samples import DECLARED, sample_frame
 

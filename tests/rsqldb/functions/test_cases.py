@@ -13,12 +13,12 @@ import polars as pl
 import pytest
 from sqlglot import exp
 
-from rsqldb.errors import SqlError
-from rsqldb.expressions import Column, Literal
-from rsqldb.functions import can_fail, fold, show
-from rsqldb.functions.literals import to_polars
-from rsqldb.functions.registry import FUNCTIONS
-from rsqldb.syntax.literal_parser import TYPED_LITERAL
+from rsqldb.common.errors import SqlError
+from rsqldb.sql.functions import can_fail, fold, show
+from rsqldb.sql.functions.literals import to_polars
+from rsqldb.sql.functions.registry import FUNCTIONS
+from rsqldb.sql.ir.expressions import Column, Literal
+from rsqldb.sql.parser.literal_parser import TYPED_LITERAL
 from tests.rsqldb.functions.harness import TableBinder, bind, checked
 
 FILES = sorted(Path(__file__).with_name("cases").glob("*.txt"))

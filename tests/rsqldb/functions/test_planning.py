@@ -7,9 +7,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from rsqldb import types
-from rsqldb.functions import call, can_fail, common_type, compile_formula, fold, is_volatile, literals, show
-from rsqldb.functions.reference import listed_functions, reference_page
+from rsqldb.common import types
+from rsqldb.sql.functions import call, can_fail, common_type, compile_formula, fold, is_volatile, literals, show
+from rsqldb.sql.functions.reference import listed_functions, reference_page
 from rsqldb_engine.core.expressions import NOW, RANDOM
 from tests.rsqldb.functions.harness import bind, checked, run
 
@@ -117,4 +117,6 @@ def test_the_planners_own_functions():
 def test_the_reference_is_current():
     assert len(listed_functions()) >= 120
     page = Path(__file__).parents[3] / "docs" / "functions.md"
-    assert page.read_text("utf-8") == reference_page(), "run: python -m rsqldb.functions.reference > docs/functions.md"
+    assert page.read_text("utf-8") == reference_page(), (
+        "run: python -m rsqldb.sql.functions.reference > docs/functions.md"
+    )

@@ -5,11 +5,11 @@ import polars as pl
 import pytest
 from sqlglot import exp
 
-from rsqldb.errors import Place, SqlError, SqlText
-from rsqldb.functions import fold, show
-from rsqldb.syntax.scalar_parser import parse
-from rsqldb.syntax.tokens import MAX_NESTING
-from rsqldb.syntax.type_names import parse_type
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText
+from rsqldb.sql.functions import fold, show
+from rsqldb.sql.parser.scalar_parser import parse
+from rsqldb.sql.parser.tokens import MAX_NESTING
+from rsqldb.sql.parser.type_names import parse_type
 from tests.rsqldb.functions.harness import TableBinder, bind, run
 
 
@@ -73,7 +73,7 @@ def test_bad_syntax_is_placed(sql, message):
 def test_a_place_counts_from_the_start_of_the_script():
     script = "-- first\nSELECT 1 + UPPER(2)"
     binder = TableBinder("")
-    binder.text = SqlText(script[16:], Place("job.sql", script, 16))
+    binder.text = SqlText(script[16:], SourceLocation("job.sql", script, 16))
     with pytest.raises(SqlError, match=r"job\.sql:2:12: the text of UPPER"):
         binder.bound()
 
@@ -125,7 +125,7 @@ def test_long_expressions_run(sql, values):
 
 
 def test_compiled_sqlglot_is_named():
-    script = "import sqlglot.parser; sqlglot.parser.__file__ = 'parser.so'; import rsqldb.syntax.tokens"
+    script = "import sqlglot.parser; sqlglot.parser.__file__ = 'parser.so'; import rsqldb.sql.parser.tokens"
     assert (
         "pip uninstall sqlglotc"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

@@ -14,9 +14,9 @@ import polars as pl
 import pytest
 
 import rsqldb
-from rsqldb.endpoints import Write
-from rsqldb.results import feed
-from rsqldb.types import BIGINT
+from rsqldb.common.types import BIGINT
+from rsqldb.results import stream
+from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_engine.core.batch import WEIGHT
 
 TABLE = "CREATE TABLE t (k STRING, v INT);"
@@ -133,7 +133,7 @@ def test_wrong_calls(db, call, words):
 
 @pytest.mark.parametrize("key", [None, ("k",), ()])
 def test_changes_add_up_to_the_final_result(monkeypatch, key):
-    monkeypatch.setattr(feed, "_LEAST_ROWS_TO_CONSOLIDATE", 5)
+    monkeypatch.setattr(stream, "_LEAST_ROWS_TO_CONSOLIDATE", 5)
     chance, live, frames = random.Random(1), [], []
     for _ in range(40):
         removed = [live.pop(chance.randrange(len(live))) for _ in range(chance.randint(0, min(len(live), 3)))]
@@ -145,7 +145,7 @@ def test_changes_add_up_to_the_final_result(monkeypatch, key):
                 changes.append((*row, 1))
         chance.shuffle(changes)
         frames.append(pl.DataFrame(changes, {"k": pl.Int64, "^v$": pl.Int64, WEIGHT: pl.Int8}, orient="row"))
-        result = feed.Feed(Write(None, {"k": BIGINT, "^v$": BIGINT}, True, key, "UTC"), frames).result()
+        result = stream.ResultStream(SinkSpec(None, {"k": BIGINT, "^v$": BIGINT}, True, key, "UTC"), frames).result()
         assert Counter(row for frame in result for row in frame.rows()) == Counter(live)
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from rsqldb import SqlError
-from rsqldb.syntax import lexer
-from rsqldb.syntax import statements as s
-from rsqldb.syntax.script import parse_script
+from rsqldb.sql.parser import lexer
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.script import parse_script
 
 
 def kinds(sql):

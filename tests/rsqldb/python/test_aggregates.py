@@ -10,11 +10,11 @@ from decimal import Decimal
 import pytest
 
 import rsqldb
-from rsqldb import planner
-from rsqldb.execution.function_commands import register
-from rsqldb.execution.rehearsal import Rehearsal, Request
-from rsqldb.functions.python.accumulators import Accumulator
-from rsqldb.syntax.script import parse_script
+from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.statements.functions import register
+from rsqldb.sql import planner
+from rsqldb.sql.parser.script import parse_script
+from rsqldb.sql.udf.accumulators import Accumulator
 from tests.sql.sandbox import Sandbox, Stepper
 
 
@@ -66,7 +66,7 @@ def test_against_built_in_aggregates(tmp_path, query):
             CREATE TABLE upserted (id INT PRIMARY KEY, k INT, v INT) WITH ('topic' = 't');
         """)
         sandbox.produce("t", [json.dumps(message) for message in messages])
-        rehearsal = Rehearsal(sandbox.session, Request([], print))
+        rehearsal = PreparedScript(sandbox.session, ScriptRequest([], print))
         plan = planner.plan_select(parse_script(own)[0].body.query, rehearsal.catalog, rehearsal.plan_settings)
         stepper = Stepper(sandbox, plan, restores=True, max_rows=7)
         stepper.settle("drain")

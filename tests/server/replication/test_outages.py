@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from rsqldb.remote.address import Address
-from rsqldb.remote.client import Client
-from rsqldb.remote.store import RemoteStore
+from rsqldb.client.http.address import Address
+from rsqldb.client.http.store import RemoteStore
+from rsqldb.client.http.transport import HttpTransport
 from rsqldb_storage.messages import Messages
 from tests.server.replication.nodes import COUNTING
 from tests.server.serving import until
@@ -31,7 +31,7 @@ def unconfirmed(leader, follower):
 def test_a_client_that_puts_off_its_flush_waits_for_the_follower_and_so_does_a_reader(pair):
     leader, follower = pair
     leader.produce("t", 1)
-    with RemoteStore(Client(Address.of(leader.url))) as store, ThreadPoolExecutor() as pool:
+    with RemoteStore(HttpTransport(Address.of(leader.url))) as store, ThreadPoolExecutor() as pool:
         with held_up(follower):
             writing = pool.submit(store.write, "t", Messages.of(["2"]), flush=False)
             until(lambda: len(leader.lines("t")) == 2)

@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import rsqldb
-from rsqldb.remote.client import Client
+from rsqldb.client.http.transport import HttpTransport
 from rsqldb_server.replication.peers import Peers
 from rsqldb_storage.errors import UnavailableError
 from tests.server.replication.nodes import COUNTING
@@ -191,7 +191,7 @@ def test_synchronous_replication_never_falls_back_by_itself(pair, start, command
 
 def test_a_write_whose_reply_is_lost_is_sent_again_and_stored_once(pair, monkeypatch):
     leader, follower = pair
-    send, lost = Client._send, set()
+    send, lost = HttpTransport._send, set()
 
     def losing_replies(client, url, method, path, stream, parts):
         reply = send(client, url, method, path, stream, parts)
@@ -202,7 +202,7 @@ def test_a_write_whose_reply_is_lost_is_sent_again_and_stored_once(pair, monkeyp
         return reply
 
     leader.submit("CREATE TOPIC t WITH (shards = 3); CREATE TABLE t (v INT)")
-    monkeypatch.setattr(Client, "_send", losing_replies)
+    monkeypatch.setattr(HttpTransport, "_send", losing_replies)
     with rsqldb.connect(f"{leader.url}, {follower.url}") as db:
         for number in range(4):
             db.produce("t", [{"v": number}, {"v": number + 10}], key="v" if number % 2 else None)

@@ -1,0 +1,1 @@
+"""The client side: `connect()`, and the embedded and HTTP clients behind it and the command line."""

@@ -1,0 +1,181 @@
+"""Where SQL and the functional API meet: a query as a stream, and a stream as a table."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from rsqldb.catalog.tables import check_column_names
+from rsqldb.client.embedded import EmbeddedClient
+from rsqldb.common import types
+from rsqldb.common.errors import SqlError
+from rsqldb.jobs.parallelism import recipe_of
+from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.sql import planner
+from rsqldb.sql.ir.plan.graph import new_column, nodes_of
+from rsqldb.sql.ir.plan.lineage import is_event_time
+from rsqldb.sql.ir.plan.nodes import Sink, TimeAttribute, Window, Windowing
+from rsqldb.sql.ir.plan.stored import state_signature
+from rsqldb.sql.optimizer import optimize
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.script import parse_script
+from rsqldb_engine.api import sources
+from rsqldb_engine.api.digest import digest
+from rsqldb_engine.api.environment import Environment
+from rsqldb_engine.api.errors import unknown
+from rsqldb_engine.api.graph import Build, PipelineBuilder, StreamInfo, StreamNode, column
+from rsqldb_engine.api.pipeline import Pipeline
+from rsqldb_engine.api.stream import Stream
+from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.formats.types import instance
+from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.runtime.options import TopologyFactory
+from rsqldb_engine.topology import OperatorNode, SinkNode, Topology
+
+if TYPE_CHECKING:
+    from rsqldb.client.connection import Connection
+
+_DOLLAR = {"dollar": "$"}
+"""How a name's `${` gets past the filling in of variables."""
+_SQL_NAMES = {
+    type_.dtype: str(type_)
+    for type_ in map(types.SqlType, types.TypeKind)
+    if not type_.is_interval and type_.kind not in ("DECIMAL", "ARRAY", "MAP", "ROW")
+}
+
+
+class SqlPipeline(Pipeline):
+    """Made by `Connection.pipeline`. It works on that database's topics, and is kept if the database is."""
+
+    def __init__(self, name: str, connection: "Connection", line: EmbeddedClient, **choices: Any) -> None:
+        self._connection = connection
+        self._line = line
+        self._session = line.session
+        super().__init__(name, None, **choices)
+
+    def from_sql(self, query: str, *, time: str | None = None) -> Stream:
+        """A table or a view by its name, or a SELECT. It runs as part of this pipeline, and shares its checkpoints.
+
+        `time` names the column of event time. By default it is the one that a table's WATERMARK names.
+        """
+        plan = self._plan(query)
+        fields = {name: type_.dtype for name, type_ in plan.writes[0].columns.items()}
+        time, timing = time or _declared_time(plan), None
+        if time is not None:
+            if time not in fields:
+                raise unknown("column", time, fields)
+            plan, timing = _with_event_time(plan, time)
+        flow = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
+        flow = replace(flow, key=write.key) if write.updating else flow
+        if time is not None and timing is not None:
+            flow = sources.timed(flow, time, lag_us=timing.horizon.lag_us, judged=not timing.judge)
+        return Stream(self, flow)
+
+    def create_table(self, name: str, stream: Stream) -> None:
+        """Declare a table with the stream's fields, on a topic of that name, and have the pipeline write to it."""
+        flow = self._own(stream, Stream)._flow
+        self._require_idle()
+        elements = [f"{_quoted(field)} {_sql_type(dtype)}" for field, dtype in flow.fields.items()]
+        if flow.updating and flow.key:
+            elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, flow.key))}) NOT ENFORCED")
+        format = "debezium-json" if flow.updating and not flow.key else "json"
+        self._connection.execute(
+            f"CREATE TABLE {_quoted(name)} ({', '.join(elements)}) WITH ('format' = '{format}')", _DOLLAR
+        )
+        stream.to_topic(self._line.destination(name).topic, format=format)
+
+    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
+        return self._line.workspace
+
+    def _plan(self, query: str) -> planner.Plan:
+        rehearsal = PreparedScript(self._session, ScriptRequest([], lambda feed: None))
+        is_name = rehearsal.catalog.find(query) is not None or re.fullmatch(r"[\w.]+", query)
+        name = query if query.startswith("sys.") else _quoted(query)
+        match parse_script(f"SELECT * FROM {name}" if is_name else query, variables=_DOLLAR):
+            case [s.Statement(body=s.Select() as select)]:
+                catalog, settings = rehearsal.catalog, rehearsal.plan_settings
+                plan = planner.plan_select(select.query, catalog, settings, emit_changes=select.emit_changes)
+            case _:
+                raise SqlError("from_sql() needs the name of a table or a view, or one SELECT")
+        check_column_names(plan.writes[0].columns, select.query.start)
+        for warning in plan.warnings:
+            self._session.audience.warn(warning)
+        return plan
+
+    def _node(self, plan: planner.Plan) -> StreamNode:
+        database, settings = self._session.database, self._session.settings
+        endpoints, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
+
+        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+            return _add_query(planner.lower(plan, endpoints), fields, building)
+
+        def for_workers() -> Build:
+            return partial(_build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store), fields)
+
+        return StreamNode((), build, digest(state_signature(plan.outputs)), (plan.meaning,), for_workers=for_workers)
+
+
+def _build_on_worker(
+    recipe: TopologyFactory, fields: list[str], building: PipelineBuilder, inputs: tuple[int, ...]
+) -> int:
+    assert building.opened is not None
+    return _add_query(recipe(building.store, building.opened), fields, building)
+
+
+def _add_query(query: Topology, fields: list[str], building: PipelineBuilder) -> int:
+    first = len(building.nodes)
+    *nodes, result = query.nodes
+    assert isinstance(result, SinkNode)
+    for node in nodes:
+        if isinstance(node, OperatorNode):
+            node = replace(node, inputs=tuple(first + place for place in node.inputs))
+        building.add(node)
+    outputs = CompiledExpressions(tuple(result.columns[name].alias(column(name)) for name in fields))
+    naming = Calc(condition=None, outputs=outputs, keep=(), labels={})
+    return building.add(OperatorNode("the query's result", naming, (first + result.input,)))
+
+
+def _declared_time(plan: planner.Plan) -> str | None:
+    (output,) = plan.logical
+    times = (name for name, made in output.names if made.type.is_timestamp and is_event_time(output.input, made))
+    return next(times, None)
+
+
+def _with_event_time(plan: planner.Plan, time: str) -> tuple[planner.Plan, TimeAttribute]:
+    """The optimizer keeps a watermark only for a window that uses it. So it is shown one, which never runs."""
+    (output,) = plan.logical
+    made, end = dict(output.names)[time], new_column(types.TIMESTAMP, "window_end")
+    if made.type.is_timestamp:
+        window = Window(output.input, Windowing(made, Windows(1, 1), None, end, None))
+        result, probe = optimize((output, Sink(window, None, (("window_end", end),))))
+        timing = [node for node in nodes_of((probe,)) if isinstance(node, Window)][-1].windowing.timing
+        if timing is not None and not timing.horizon.processing_time and timing.horizon.zone is None:
+            return replace(plan, outputs=(result,)), timing
+    raise SqlError(
+        f"{time} is no event time here: that is a table's time column, or a window's window_time, "
+        "in a result that takes no rows back"
+    )
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``").replace("$", "${dollar}") + "`"
+
+
+def _sql_type(dtype: pl.DataType) -> str:
+    match dtype:
+        case pl.Decimal():
+            return f"DECIMAL({dtype.precision}, {dtype.scale})"
+        case pl.Map():
+            return f"MAP<{_sql_type(instance(dtype.key))}, {_sql_type(instance(dtype.value))}>"
+        case pl.List():
+            return f"ARRAY<{_sql_type(instance(dtype.inner))}>"
+        case pl.Struct():
+            return f"ROW<{', '.join(f'{_quoted(f.name)} {_sql_type(instance(f.dtype))}' for f in dtype.fields)}>"
+    if dtype not in _SQL_NAMES:
+        raise SqlError(f"a table cannot have a column of type {dtype}")
+    return _SQL_NAMES[dtype]

@@ -1,0 +1,97 @@
+"""Results as a Python program gets them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
+
+import polars as pl
+
+from rsqldb.client.finalizer import close_when_dropped
+from rsqldb.results.stream import ResultStream, frame_of
+
+
+class Row(tuple[Any, ...]):
+    """A tuple whose values can also be had by name: `row["total"]`. `dict(row)` works too."""
+
+    __slots__ = ()
+    _places: ClassVar[dict[str, int]]
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._places[key] if isinstance(key, str) else key)
+
+    def keys(self) -> list[str]:
+        return list(self._places)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _row, (self.keys(), tuple(self))
+
+
+def _row_class(columns: Iterable[str]) -> type[Row]:
+    return type("Row", (Row,), {"__slots__": (), "_places": {name: at for at, name in enumerate(columns)}})
+
+
+def _row(columns: list[str], values: tuple[Any, ...]) -> Row:
+    return _row_class(columns)(values)
+
+
+class Change(NamedTuple):
+    op: str
+    """`+I` inserts and `-D` deletes; `-U` and `+U` are the old and the new row of an update."""
+    row: Row
+
+
+class Result:
+    """The final result of a query. Iterate over it for its rows."""
+
+    def __init__(self, feed: ResultStream) -> None:
+        frames = list(feed.result())
+        self._frame = pl.concat(frames) if frames else frame_of(feed.shape.columns, [])
+
+    @property
+    def columns(self) -> list[str]:
+        return self._frame.columns
+
+    def to_polars(self) -> pl.DataFrame:
+        return self._frame.clone()
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table`."""
+        return self._frame.to_arrow()
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(_row_class(self.columns), self._frame.iter_rows())
+
+    def __len__(self) -> int:
+        return self._frame.height
+
+    def __repr__(self) -> str:
+        return repr(self._frame)
+
+
+class Subscription:
+    """The changes to a query's result: first for the data so far, then as more arrives, until it is closed."""
+
+    def __init__(self, feed: ResultStream, connection: object) -> None:
+        self._feed = feed
+        self._connection = connection  # It would close if nothing referred to it.
+        self._closer = close_when_dropped(self, feed.close)
+        row = _row_class(feed.shape.columns)
+        self._changes = (Change(values[0], row(values[1:])) for frame in feed.changes() for values in frame.iter_rows())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Change:
+        if not self._closer.alive:
+            raise StopIteration
+        return next(self._changes)
+
+    def close(self) -> None:
+        """May be called from any thread."""
+        self._closer.detach()
+        self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

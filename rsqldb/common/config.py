@@ -1,0 +1,66 @@
+"""The config file."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rsqldb.common.errors import near_miss
+from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.settings import StoreConfig
+
+FILE_NAME = "rsqldb.toml"
+_SECTIONS = ("message_storage", "functions", "server", "users")
+
+
+class ConfigError(Error):
+    """The config file cannot be used."""
+
+
+@dataclass(frozen=True)
+class Config:
+    storage: StoreConfig = field(default_factory=StoreConfig)
+    server: Mapping[str, Any] = field(default_factory=dict)
+    """As written, like `users`. The server checks both."""
+    users: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    file: Path | None = None
+    function_modules: tuple[str, ...] = ()
+    """The modules and packages from which a server may load Python functions."""
+
+
+def load_config(file: Path | None, folder: Path | None) -> Config:
+    """From the file that is named, or else from the data folder's own, if it has one."""
+    if file is None:
+        if folder is None or not (folder / FILE_NAME).exists():
+            return Config()
+        file = folder / FILE_NAME
+    try:
+        sections = tomllib.loads(file.read_text("utf-8-sig"))
+        for name, section in sections.items():
+            if name not in _SECTIONS or not isinstance(section, dict):
+                advice = near_miss(name, _SECTIONS) or f"; the sections are {', '.join(_SECTIONS)}"
+                raise SettingError(f"{name} is not a section of the config file{advice}")
+        storage = StoreConfig.from_mapping(sections.get("message_storage", {}))
+        return Config(
+            storage,
+            sections.get("server", {}),
+            sections.get("users", {}),
+            file,
+            _function_modules(sections.get("functions", {})),
+        )
+    except OSError as fault:
+        raise ConfigError(f"cannot read the config file {file}: {fault.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as fault:
+        raise ConfigError(f"{file}: {fault}") from None
+
+
+def _function_modules(section: Mapping[str, Any]) -> tuple[str, ...]:
+    for key in section.keys() - {"modules"}:
+        raise SettingError(f"[functions] has no setting {key}; it takes modules")
+    modules = section.get("modules", [])
+    if not (
+        isinstance(modules, list) and all(part.isidentifier() for name in modules for part in str(name).split("."))
+    ):
+        raise SettingError('[functions] modules must be a list of names, such as ["pricing", "shop.rules"]')
+    return tuple(map(str, modules))

@@ -1,0 +1,76 @@
+"""Records by name, kept in a compacted topic, so that they are as durable as the messages and travel with them."""
+
+import threading
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import msgpack
+
+from rsqldb.common.serde import from_plain, to_plain
+from rsqldb_storage.errors import Error
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
+from rsqldb_storage.store import Store
+
+T = TypeVar("T")
+
+VERSION = 1
+
+
+class NewerFormatError(Error):
+    """The data folder was written by a later release."""
+
+
+class MetadataTable(Generic[T]):
+    def __init__(self, store: Store | None, topic: str, classes: Iterable[type]) -> None:
+        """Without a store, nothing is kept."""
+        self._store = store
+        self._topic = topic
+        self._classes = tuple(classes)
+        self._lock = threading.Lock()
+        self.records: Mapping[str, T] = {}
+        """Never changed in place, so a reader on any thread has a snapshot."""
+        self.reload()
+
+    def reload(self, changed_topics: Container[str] | None = None) -> None:
+        """On a follower, the topic changes by itself."""
+        store, is_changed = self._store, changed_topics is None or self._topic in changed_topics
+        if store is not None and is_changed and store.has_topic(self._topic):
+            self.records = {key: self._unpack(value) for key, value in self._latest(store).items() if value}
+
+    def write(self, changes: Mapping[str, T | None], *, lasting: bool = True) -> None:
+        """All of them or none. None deletes. What is not `lasting` holds for this process alone."""
+        with self._lock:
+            changes = {key: record for key, record in changes.items() if record != self.records.get(key)}
+            store = self._store if changes and lasting else None
+            if store is not None:
+                config = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES)
+                store.create_topic(self._topic, config, exist_ok=True)
+                values = [None if record is None else _pack(record) for record in changes.values()]
+                store.write(self._topic, Messages.of(values, changes), flush=False)
+            try:
+                if store is not None:
+                    store.flush([self._topic])
+            finally:  # What no follower has confirmed is in the topic all the same.
+                self.records = {key: kept for key, kept in {**self.records, **changes}.items() if kept is not None}
+
+    def _latest(self, store: Store) -> dict[str, bytes | None]:
+        latest: dict[str, bytes | None] = {}
+        offset, end = store.bounds(self._topic, 0)
+        while offset < end:
+            messages, offset = store.read(self._topic, 0, offset, end_offset=end)
+            keys = messages.keys.to_list() if messages.keys else []
+            latest |= {key.decode(): value for key, value in zip(keys, messages.values.to_list(), strict=True) if key}
+        return latest
+
+    def _unpack(self, value: bytes) -> Any:
+        version, plain = msgpack.unpackb(value)
+        if version > VERSION:
+            raise NewerFormatError(
+                f"{self._topic} has format version {version}, and this release reads up to {VERSION}; upgrade rsqldb"
+            )
+        return from_plain(plain, self._classes)
+
+
+def _pack(record: object) -> bytes:
+    return bytes(msgpack.packb([VERSION, to_plain(record)]))

@@ -1,0 +1,87 @@
+"""Where each job keeps its step log and the mirror of its state.
+
+One that works on brokers alone keeps them on its sink's, and so needs nothing of the data folder. The broker then also
+has a digest of the job's plan, by which a database that has never seen the job knows whether it may go on with it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from hashlib import sha256
+
+from rsqldb.common.errors import SourceLocation, SqlError
+from rsqldb.common.metadata_table import MetadataTable
+from rsqldb.connectors.brokers import Brokers
+from rsqldb.jobs.record import JobRecord
+from rsqldb.sql import planner
+from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.plan.stored import state_signature
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.brokers.store import BrokerStore
+
+_PLANS = "sys.plans"
+
+
+class CheckpointStorageResolver:
+    def __init__(self, own: Callable[[], CheckpointStorage], brokers: Brokers | None) -> None:
+        """`own` is the database's. Without `brokers`, every job is kept there."""
+        self._own = own
+        self._brokers = brokers
+
+    def of(self, record: JobRecord) -> CheckpointStorage:
+        store = self.store_of(record)
+        return self._own() if store is None else replace(self._own(), store=store)
+
+    def is_same(self, old: JobRecord, new: JobRecord) -> bool:
+        places = [store and (store.target.url, store.target.namespace) for store in map(self.store_of, (old, new))]
+        return places[0] == places[1]
+
+    def meet(self, record: JobRecord, on_change: str, place: SourceLocation) -> JobRecord:
+        """For a job that this database has never had. Gives it with what must be done to a broker's history of it."""
+        store = self.store_of(record)
+        if store is None or (found := _plans(store).records.get(record.name)) is None:
+            return record
+        is_same, can_keep = (old == new for old, new in zip(found, _digests(record), strict=True))
+        if is_same or (on_change == "keep" and can_keep):
+            return replace(record, pending="keep")
+        if on_change in ("rebuild", "afresh"):
+            return replace(record, pending="rebuild" if on_change == "rebuild" else "afresh")
+        choices = "'keep', 'rebuild' or 'afresh'" if can_keep else "'rebuild' or 'afresh'"
+        raise SqlError(
+            f"{store.target.kind.title} at {store.target.address} has a job {record.name} with other SQL, tables or "
+            f"settings.\nIf this is to take its place, SET 'pipeline.on-change' to {choices}.\n"
+            "If this is another job, give it its own name with SET 'pipeline.name', or its sink another 'namespace'",
+            place,
+        )
+
+    def claim(self, record: JobRecord) -> None:
+        """Once what was pending is done: the history is now that of this plan."""
+        if (store := self.store_of(record)) is not None:
+            _plans(store).write({record.name: _digests(record)})
+
+    def forget(self, record: JobRecord, inputs: Topology | None) -> None:
+        if (store := self.store_of(record)) is not None:
+            _plans(store).write({record.name: None})
+        job_reset.forget(record.name, inputs, self.of(record))
+
+    def store_of(self, record: JobRecord) -> BrokerStore | None:
+        """None where it is kept in the database's own store."""
+        if self._brokers is None or not record.on_brokers or record.topics or record.once:
+            return None
+        sinks = (write.table for write in planner.unpack(record.plan).writes if write.table)
+        sink = next((table for table in sinks if (kind := broker_options.kind_of(table)) and kind.keeps_jobs), None)
+        # The tables were checked against the sender's rights when the job was stored.
+        return None if sink is None else self._brokers.store_of(sink, None)
+
+
+def _plans(store: BrokerStore) -> MetadataTable[tuple[str, str]]:
+    return MetadataTable(store, _PLANS, ())
+
+
+def _digests(record: JobRecord) -> tuple[str, str]:
+    """Of what it computes, and of what it keeps."""
+    plan = planner.unpack(record.plan)
+    return plan.meaning, sha256(
+        repr([plan.settings.zone, plan.settings.state_ttl_us, state_signature(plan.outputs)]).encode()
+    ).hexdigest()

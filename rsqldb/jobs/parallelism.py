@@ -1,0 +1,92 @@
+"""A job's workers: the settings that ask for them, and what they are sent."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rsqldb.common.errors import SourceLocation, SqlError
+from rsqldb.common.settings import Settings
+from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.factory import TableConnectorFactory
+from rsqldb.jobs.record import JobRecord
+from rsqldb.sql import planner
+from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.expressions import PythonFunction
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.udf.catalog import FunctionCatalog
+from rsqldb.sql.udf.linking import functions_of
+from rsqldb_engine.connectors.blackhole import BlackholeSink
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, ParallelismConfig, TopologyFactory
+from rsqldb_engine.topology import EventTime, Topology
+from rsqldb_storage.settings import StoreConfig
+from rsqldb_storage.store import Store
+
+SCALING_SETTINGS = ("parallelism", "ray.address", "worker.timeout")
+
+
+def check_scaling(settings: Settings, place: SourceLocation, *, trusted: bool) -> None:
+    """Whoever runs a Ray cluster can run code in every process that joins it."""
+    if settings["ray.address"] and not trusted:
+        raise SqlError(
+            f"SQL that is sent to a server may not set 'ray.address'; start it with {ADDRESS_VARIABLE}", place
+        )
+    if settings["parallelism"] and not (_address(settings) or "ray" in sys.modules):
+        advice = "SET 'ray.address' = 'HOST:6379', or set" if trusted else "start the server with"
+        raise SqlError(f"a job with 'parallelism' needs a Ray cluster; {advice} {ADDRESS_VARIABLE}", place)
+
+
+def scaling_of(record: JobRecord, endpoints: Callable[[], ConnectorFactory], store: Store) -> ParallelismConfig:
+    settings = Settings(record.settings)
+    workers, silence_s = 0 if record.once else settings["parallelism"], settings["worker.timeout"] / 1e6
+    return ParallelismConfig(
+        lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s
+    )
+
+
+def recipe_of(plan: bytes, settings: Settings, endpoints: ConnectorFactory, store: Store) -> TopologyFactory:
+    """The code of Python functions goes along, as workers may not have their files."""
+    codes = {function.name: endpoints.code(function) for function in functions_of(planner.unpack(plan).outputs)}
+    return partial(_build, plan, settings, codes, store.config)
+
+
+def _address(settings: Settings) -> str | None:
+    return settings["ray.address"] or os.environ.get(ADDRESS_VARIABLE) or None
+
+
+def _build(
+    plan: bytes, settings: Settings, codes: Mapping[str, Any], config: StoreConfig, store: Store, opened: ExitStack
+) -> Topology:
+    brokers = Brokers(config)
+    opened.callback(brokers.close)
+    tables = TableConnectorFactory(
+        store, settings, (), FunctionCatalog(None, ()), lambda table: (), None, brokers=brokers
+    )
+    return planner.lower(planner.unpack(plan), WorkerConnectorFactory(tables, codes))
+
+
+@dataclass(frozen=True)
+class WorkerConnectorFactory:
+    topics: ConnectorFactory
+    codes: Mapping[str, Any]
+
+    def source(self, read: ScanSpec) -> Source:
+        return self.topics.source(read) if table_options.has_messages(read.table) else RemoteSourceStub()
+
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
+        return self.topics.event_time(table, watermark, time)
+
+    def sink(self, write: SinkSpec) -> Sink:
+        if write.table and table_options.connector_of(write.table) == "blackhole":
+            return BlackholeSink()
+        return self.topics.sink(write) if write.table and table_options.has_messages(write.table) else RemoteSinkStub()
+
+    def code(self, function: PythonFunction) -> Any:
+        return self.codes[function.name]

@@ -1,0 +1,36 @@
+"""How far a job has come, whether it runs now, ran in this process or ran in an earlier one."""
+
+from collections.abc import Sequence
+
+from rsqldb.jobs.record import JobRecord
+from rsqldb.session.database import Database
+from rsqldb_engine.connectors.protocols import Shard, Source
+from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.metrics import added_up
+from rsqldb_engine.runtime.offsets import SourceOffsets
+from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import Error
+
+
+def job_progress(
+    database: Database, record: JobRecord, topology: Topology
+) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
+    """What each node has counted since the job began, and each source's cursor."""
+    jobs = database.jobs
+    report = jobs.report(record.name)
+    is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
+    if is_current and (record.name in jobs.running() or record.error or not jobs.has_history(record)):
+        return added_up(report.earlier, report.nodes), report.cursors
+    return job_reset.standing(database.homes.store_of(record) or database.store, record.name, topology)
+
+
+def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:
+    """In the source's unit. Input that cannot be reached counts as none."""
+    try:
+        ends = source.ends()
+        starts = source.starts() if cursor.heard_us is None else {shard: source.beginning(shard) for shard in ends}
+        positions = {**starts, **cursor.positions}
+        return {shard: max(source.backlog(shard, positions.get(shard, end), end), 0) for shard, end in ends.items()}
+    except Error:
+        return {}

@@ -1,0 +1,125 @@
+"""One database: its store, catalog and jobs. Many sessions may share it."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from rsqldb.catalog import system
+from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry
+from rsqldb.common.config import load_config
+from rsqldb.common.metadata_table import MetadataTable
+from rsqldb.common.settings import Settings
+from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.factory import TableConnectorFactory
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
+from rsqldb.jobs.controller import JobController
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.ir.table_options import topic_of
+from rsqldb.sql.udf.catalog import FunctionCatalog
+from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_storage.brokers.names import check_topic_name
+from rsqldb_storage.brokers.store import BrokerStore
+from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.messaging.groups import GroupProgress
+from rsqldb_storage.opening import open_store
+from rsqldb_storage.store import Store
+
+STATE_FOLDER = "state"
+
+
+class Database:
+    def __init__(self, folder: Path | None = None, config_file: Path | None = None, store: Store | None = None) -> None:
+        """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
+        self.folder = folder
+        self._home: CheckpointStorage | None = None
+        self._lock = threading.Lock()
+        with ExitStack() as opened:
+            config = load_config(config_file, folder)
+            self.store = opened.enter_context(store or open_store(folder, config.storage))
+            self.brokers = Brokers(self.store.config)
+            opened.callback(self.brokers.close)
+            has_jobs_outside = self.kept and not self.store.keeps_jobs
+            self.homes = CheckpointStorageResolver(self.job_home, self.brokers if has_jobs_outside else None)
+            lasting = self.store if self.kept else None
+            self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, "sys.catalog", STORED_CLASSES)
+            self.functions = FunctionCatalog(lasting, config.function_modules)
+            self.rejects = RejectsTopic(self.store, "sys.rejects")
+            self.jobs = JobController(lasting, self.homes, self.rejects, self.endpoints)
+            self._opened = opened.pop_all()
+
+    @property
+    def kept(self) -> bool:
+        return self.folder is not None or self.store.keeps_jobs
+
+    def endpoints(
+        self,
+        settings: Settings,
+        files: FileAccess | None = None,
+        rejects: Sequence[RejectsTopic] = (),
+        result: Sink | None = None,
+    ) -> TableConnectorFactory:
+        return TableConnectorFactory(
+            self.store,
+            settings,
+            (self.rejects, *rejects),
+            self.functions,
+            self.system_rows,
+            result,
+            files or FileAccess(),
+            self.brokers,
+        )
+
+    def check_reach(self, table: Table, access: FileAccess | None) -> None:
+        """Refuse a table whose broker has no address, is out of bounds for the sender, or cannot have its topic."""
+        self.brokers.target_of(table, access)
+        if isinstance(self.store, BrokerStore) and table.view_key is None and (topic := topic_of(table)):
+            check_topic_name(self.store.target.kind, topic)
+
+    def group_progress(self) -> list[GroupProgress]:
+        """For listings that must answer while a job waits for its broker. There is then none."""
+        reports = (run.job.report() for run in self.jobs.running().values())
+        is_down = any(report.status == "retrying" and isinstance(report.error, BrokerDownError) for report in reports)
+        with suppress(BrokerDownError):
+            return [] if is_down and self.store.config.broker else self.store.groups.describe()
+        return []
+
+    def system_rows(self, table: Table) -> list[tuple[object, ...]]:
+        if table.name == system.TOPICS.name:
+            return system.topic_rows(self.store)
+        if table.name == system.GROUPS.name:
+            return system.group_rows(self.store)
+        return [
+            (job.name, self.jobs.status(job), ", ".join(job.reads), ", ".join(job.writes), job.error, job.sql)
+            for job in self.jobs.records.values()
+            if not (job.once and job.state == "finished")
+        ]
+
+    def close(self) -> None:
+        with self._opened:
+            self.jobs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def job_home(self) -> CheckpointStorage:
+        with self._lock:
+            if self._home is None:
+                if (folder := self.folder) is None:
+                    # At exit, a TemporaryDirectory would remove itself before a connection that is still open closes.
+                    folder = Path(tempfile.mkdtemp(prefix="rsqldb-"))
+                    self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
+                disk = RocksDbBackend(folder / STATE_FOLDER)
+                self._opened.callback(disk.close)
+                self._home = CheckpointStorage(self.store, disk)
+            return self._home

@@ -1,0 +1,196 @@
+"""CREATE, ALTER and DROP of tables and views."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from rsqldb.catalog import tables
+from rsqldb.catalog.catalog import CatalogEntry, Relation, detached, kind_of, same_definition
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.common import option_types as q
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText
+from rsqldb.connectors.factory import check_table
+from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.statements import dml
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table, View
+from rsqldb.sql.parser import statements as s
+from rsqldb_storage.errors import SettingError
+
+
+def create_table(rehearsal: PreparedScript, statement: s.CreateTable, sql: SqlText) -> None:
+    name, select = statement.creation.name, statement.select
+    like = rehearsal.catalog.table(statement.like.table) if statement.like else None
+    shape = None
+    if select:
+        shape = planner.shape_of(
+            select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
+        )
+    if shape and name.text.casefold() in folded(shape):
+        raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
+    table = tables.created(statement, like, shape)
+    _check(rehearsal, table, name.start)
+    existed = name.text.casefold() in _scope(rehearsal, statement.creation.temporary)
+    if _create(rehearsal, statement.creation, CatalogEntry(table)) and select and shape:
+        columns = tuple(SqlText(column, name.start) for column in shape.columns)
+        fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
+        if topic := table_options.topic_of(table):
+            is_new = not any(topic in job.topics and not job.once for job in rehearsal.database.jobs.records.values())
+            if is_new and not (existed and statement.creation.if_absent):
+                rehearsal.later(partial(_warn_of_old_messages, rehearsal, table, topic))
+        dml.insert(rehearsal, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
+
+
+def create_view(rehearsal: PreparedScript, statement: s.CreateView) -> None:
+    name, names = statement.creation.name, [column.text for column in statement.columns]
+    shape = planner.shape_of(statement.query, rehearsal.catalog, rehearsal.plan_settings)
+    check_view(statement.creation, statement.columns, shape)
+    passing = folded(shape) & rehearsal.catalog.temporary.keys()
+    if passing and rehearsal.database.kept and not statement.creation.temporary:
+        rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
+    view = View(name.text, tuple(names), statement.query, statement.creation.comment)
+    _create(rehearsal, statement.creation, CatalogEntry(view, folded(shape)))
+
+
+def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.QueryShape) -> None:
+    if creation.name.text.casefold() in folded(shape) and not creation.if_absent:
+        raise SqlError(f"the view {creation.name.text} cannot read itself", creation.name.start)
+    if columns and not len(shape.columns) == len(columns) == len({column.text.casefold() for column in columns}):
+        reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
+        raise SqlError(reason, columns[0].start)
+
+
+def alter_table(rehearsal: PreparedScript, statement: s.AlterTable) -> None:
+    name = statement.name
+    if statement.if_present and not rehearsal.catalog.find(name.text):
+        return
+    old = rehearsal.catalog.table(name)
+    if old.view_key is not None:
+        raise SqlError(f"{old.name} is a materialized view; use CREATE OR REPLACE MATERIALIZED VIEW", name.start)
+    temporary, entry = _entry(rehearsal, name)
+    table = tables.altered(old, statement.change, name.start)
+    _check(rehearsal, table, name.start)
+    changes: dict[str, CatalogEntry | None] = {name.text.casefold(): None}
+    if isinstance(statement.change, s.RenameTable):
+        _check_rename(rehearsal, old, table, statement.change.name)
+    changes[table.name.casefold()] = CatalogEntry(detached(table), created_as=entry.created_as or old)
+    define(rehearsal, changes, temporary)
+
+
+def drop(rehearsal: PreparedScript, statement: s.DropRelation) -> None:
+    name, key = statement.name, statement.name.text.casefold()
+    if statement.if_present and key not in (
+        rehearsal.catalog.temporary if statement.temporary else rehearsal.catalog.entries()
+    ):
+        return
+    relation = rehearsal.catalog.relation(name)
+    temporary, _ = _entry(rehearsal, name)
+    if kind_of(relation) != statement.kind:
+        raise SqlError(f"{relation.name} is a {kind_of(relation)}; use DROP {kind_of(relation).upper()}", name.start)
+    if statement.temporary and not temporary:
+        raise SqlError(f"{relation.name} is not temporary", name.start)
+    rehearsal.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
+    if views := rehearsal.catalog.views_over(key):
+        rehearsal.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
+    define(rehearsal, {key: None}, temporary)
+
+
+def _warn_of_old_messages(rehearsal: PreparedScript, table: Table, topic: str) -> None:
+    store = rehearsal.database.store
+    if store.has_topic(topic) and any(first < end for first, end in store.shard_bounds(topic)):
+        advice = f"DROP TOPIC {quoted_text(topic)} deletes them"
+        rehearsal.session.audience.warn(f"{table.name} also holds the messages that its topic had before; {advice}")
+
+
+def folded(shape: planner.QueryShape) -> frozenset[str]:
+    return frozenset(name.casefold() for name in shape.relations)
+
+
+def _scope(rehearsal: PreparedScript, temporary: bool) -> dict[str, CatalogEntry]:
+    return rehearsal.catalog.temporary if temporary else rehearsal.catalog.lasting
+
+
+def _entry(rehearsal: PreparedScript, name: SqlText) -> tuple[bool, CatalogEntry]:
+    key = name.text.casefold()
+    if not (entry := rehearsal.catalog.entries().get(key)):
+        raise SqlError(f"{name.text} belongs to the database, and cannot be changed", name.start)
+    return key in rehearsal.catalog.temporary, entry
+
+
+def _check(rehearsal: PreparedScript, table: Table, place: SourceLocation) -> None:
+    planner.column_types(table, rehearsal.plan_settings)
+    check_table(table, place)
+    try:
+        rehearsal.database.check_reach(table, rehearsal.session.files)
+    except (SqlError, SettingError) as fault:
+        raise SqlError(str(fault), place) from None
+
+
+def _check_name(name: SqlText) -> None:
+    q.read("a name", name.text, q.name, name.start)
+    if "." in name.text:
+        raise SqlError("catalogs and databases are not supported, so a name has no dot", name.start)
+
+
+def _check_rename(rehearsal: PreparedScript, old: Table, new: Table, name: SqlText) -> None:
+    _check_name(name)
+    taken = rehearsal.catalog.find(new.name)
+    if taken and taken is not old and not same_definition(taken, new):
+        raise SqlError(f"there is a {kind_of(taken)} {taken.name} already", name.start)
+    if views := rehearsal.catalog.views_over(old.name):
+        rehearsal.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
+
+
+def check_creation(creation: s.Creation) -> None:
+    _check_name(creation.name)
+    if creation.replace and creation.if_absent:
+        raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", creation.name.start)
+
+
+def _create(rehearsal: PreparedScript, creation: s.Creation, entry: CatalogEntry) -> bool:
+    """Whether the name now stands for this definition."""
+    check_creation(creation)
+    key, new = creation.name.text.casefold(), entry.relation
+    if old := _scope(rehearsal, creation.temporary).get(key):
+        if same_definition(old.relation, new):
+            return True
+        # A script that created and altered a table does both again; one that only created it leaves it altered.
+        repeated = bool(old.created_as and same_definition(old.created_as, new))
+        if repeated and key not in rehearsal.altered_tables and not creation.replace:
+            return True
+        if not repeated and not may_replace(rehearsal, creation, old.relation, new):
+            return False
+    define(rehearsal, {key: replace(entry, relation=detached(new))}, creation.temporary)
+    return True
+
+
+def may_replace(rehearsal: PreparedScript, creation: s.Creation, old: Relation, new: Relation) -> bool:
+    if creation.if_absent:
+        rehearsal.note(f"{old.name} exists with another definition, which stays")
+        return False
+    if kind_of(old) != kind_of(new):
+        raise SqlError(f"there is a {kind_of(old)} {old.name} already", creation.name.start)
+    if creation.replace or rehearsal.settings["pipeline.on-change"] != "refuse":
+        return True
+    key = old.name.casefold()
+    advice = "use CREATE OR REPLACE"
+    if users := [job.name for job in rehearsal.jobs.values() if key in job.relations and not (job.once or job.view)]:
+        advice = f"as job {users[0]} uses it, choose with SET 'pipeline.on-change' = 'keep', 'rebuild' or 'afresh'"
+    raise SqlError(f"the {kind_of(old)} {old.name} exists with another definition; {advice}", creation.name.start)
+
+
+def define(rehearsal: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
+    _apply(_scope(rehearsal, temporary), changes)
+    if temporary:
+        rehearsal.later(partial(_apply, rehearsal.session.temporary, changes))
+    else:
+        rehearsal.later(partial(rehearsal.database.catalog.write, changes))
+
+
+def _apply(entries: dict[str, CatalogEntry], changes: Mapping[str, CatalogEntry | None]) -> None:
+    for key, entry in changes.items():
+        if entry:
+            entries[key] = entry
+        else:
+            entries.pop(key, None)

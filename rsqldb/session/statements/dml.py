@@ -1,0 +1,253 @@
+"""SELECT, INSERT and EXPLAIN, and which job an INSERT is."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.catalog.tables import check_column_names
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.common.redaction import hide_secrets
+from rsqldb.common.types import STRING
+from rsqldb.jobs.parallelism import check_scaling
+from rsqldb.jobs.record import JobRecord
+from rsqldb.results.stream import NOT_IN_ORDER
+from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.session import Session
+from rsqldb.session.statements import view_jobs
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb.sql.parser.type_names import parse_type
+from rsqldb_engine.connectors.subtopics import root_of
+from rsqldb_storage.settings import TopicConfig
+
+
+def select(rehearsal: PreparedScript, statement: s.Select) -> None:
+    plan = _plan(rehearsal, statement)
+    follow = rehearsal.request.follows(statement)
+    _warn(rehearsal, plan, follow)
+    if follow and plan.writes[0].order:
+        rehearsal.warn(NOT_IN_ORDER)
+    place = statement.query.start
+    check_column_names(plan.writes[0].columns, place)
+    label = f"the query at {place.file}:{place.line_and_column()[0]}"
+    rehearsal.later(
+        partial(rehearsal.session.run_query, plan, rehearsal.settings, label, rehearsal.request.show, follow)
+    )
+
+
+def explain(rehearsal: PreparedScript, statement: s.Explain) -> None:
+    plan = _plan(rehearsal, statement.work)
+    for warning in plan.warnings:
+        rehearsal.warn(warning)
+    rehearsal.show(
+        {"plan": STRING},
+        [[planner.explain(plan, rehearsal.settings["parallelism"] if isinstance(statement.work, s.Inserts) else 0)]],
+        verbatim=True,
+    )
+
+
+def insert(
+    rehearsal: PreparedScript,
+    statement: s.Inserts,
+    sql: SqlText,
+    only_if_known: bool = False,
+    renew_view: Callable[[], None] | None = None,
+) -> None:
+    """With `only_if_known`, it can go on with a job, but starts no new one.
+
+    The INSERT that fills a materialized view has `renew_view`, which is called if its job is new or has changed.
+    """
+    plan = _plan(rehearsal, statement, fills_view=renew_view is not None)
+    record = _record(rehearsal, plan, sql)
+    if record.view and record.once:
+        raise SqlError("a materialized view must read a table; for constants, use CREATE VIEW", sql.start)
+    if not record.once:
+        check_scaling(rehearsal.settings, sql.start, trusted=rehearsal.session.trusted)
+    old = rehearsal.jobs.get(record.name)
+    if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
+        return
+    _warn(rehearsal, plan, rehearsal.session.mode == "follow")
+    for write in plan.writes:
+        if write.table and (topic := table_options.topic_of(write.table)):
+            rehearsal.topics.setdefault(topic, TopicConfig())
+            if topic in map(table_options.topic_of, plan.tables):
+                rehearsal.warn(
+                    f"{record.label} reads the topic {topic}, which it writes, so it will read its own output"
+                )
+    if old and not rehearsal.database.jobs.has_history(old) and old.state != "active":
+        old = None
+    if record.once and not (rehearsal.database.kept and rehearsal.request.repeatable):
+        rehearsal.later(partial(rehearsal.session.insert_values, record, plan))
+        return
+    is_same = old and (record.once or planner.same_meaning(planner.unpack(old.plan), plan))
+    rehearsal.plan_job(record, "unchanged" if is_same else "changed" if old else "new", sql)
+    if old and old.once and old.state == "finished":
+        rehearsal.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
+        return
+    if old and is_same:
+        if rehearsal.request.start is False:
+            return
+        if old.state == "stopped" and not rehearsal.request.start:
+            rehearsal.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
+            return
+        record = replace(old, settings=record.settings)
+    elif renew_view:
+        renew_view()
+    elif old:
+        record = _changed(rehearsal, old, record, plan, sql)
+    elif record.name not in rehearsal.database.jobs.records:
+        record = rehearsal.database.homes.meet(record, rehearsal.settings["pipeline.on-change"], sql.start)
+    if rehearsal.request.start is False:
+        rehearsal.jobs[record.name] = stopped = replace(record, state="stopped")
+        rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
+        return
+    rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
+    rehearsal.later(partial(_run_job, rehearsal.session, record, in_background(rehearsal, record, sql.start)))
+
+
+def in_background(rehearsal: PreparedScript, record: JobRecord, place: SourceLocation) -> bool:
+    """Only the job of a script's last statement, as a later one may count on its work."""
+    is_last = place.offset >= rehearsal.request.statements[-1].text.start.offset
+    may_go_on = rehearsal.session.mode == "follow" and not record.once
+    return may_go_on and is_last and not rehearsal.settings["table.dml-sync"]
+
+
+def _run_job(session: Session, record: JobRecord, background: bool) -> None:
+    """Say why it wrote nothing, unless it merely has no new input, or has just begun to wait for some."""
+    session.run_job(record, background=background)
+    database = session.database
+    report = database.jobs.report(record.name)
+    is_busy = background and any(source.backlog for source in report.sources)
+    if record.once or report.rows_written or report.error or is_busy:
+        return
+    has_read = any(source.done for source in report.sources)
+    never_fed = all(at.origin == at.position for cursor in report.cursors for at in cursor.shards.values())
+    if has_read or (never_fed and report.status == "finished" and not record.view):
+        from rsqldb.jobs.diagnosis import diagnose  # A job that writes does not even wait for this to load.
+
+        if (stored := database.jobs.records.get(record.name)) and (diagnosis := diagnose(database, stored)).findings:
+            session.audience.note(diagnosis.text())
+
+
+def _plan(rehearsal: PreparedScript, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
+    plan = _planned(rehearsal, work, fills_view)
+    files = rehearsal.session.files
+    # So that a path or a broker out of bounds refuses the whole script.
+    for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
+        rehearsal.database.check_reach(table, files)
+        if files:
+            files.resolved(table)
+    return plan
+
+
+def _planned(rehearsal: PreparedScript, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
+    catalog, settings = rehearsal.catalog, rehearsal.plan_settings
+    if isinstance(work, s.Select):
+        return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
+    inserts = [
+        planner.Insert(_target(rehearsal, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
+        for each in work.inserts
+    ]
+    return planner.plan_inserts(inserts, catalog, settings)
+
+
+def _target(rehearsal: PreparedScript, statement: s.InsertInto, fills_view: bool) -> Table:
+    table = rehearsal.catalog.table(statement.table)
+    if table.view_key is not None and not fills_view:
+        raise SqlError(f"{table.name} is a materialized view, which only its own job writes", statement.table.start)
+    if not table_options.is_writable(table):
+        raise SqlError(f"{table.name} can only be read", statement.table.start)
+    declared = {column.name.casefold(): column.type for column in table.columns}
+    for name, written in zip(statement.columns, statement.column_types, strict=True):
+        if written and (type_ := declared.get(name.text.casefold())) and parse_type(written) != type_:
+            raise SqlError(f"the column {name.text} of {table.name} is of type {type_}", written.start)
+    return table_options.configured(table, statement.hint, statement.table.start) if statement.hint else table
+
+
+def _warn(rehearsal: PreparedScript, plan: planner.Plan, follow: bool) -> None:
+    for warning in plan.warnings:
+        rehearsal.warn(warning)
+    for table in plan.tables:
+        if table_options.is_paced(table) and not table_options.is_bounded(table) and not follow:
+            rehearsal.note(
+                f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
+            )
+    rehearsal.later(partial(view_jobs.bring_up_to_date, rehearsal.session, plan.tables))
+    rehearsal.later(partial(_warn_of_missing_topics, rehearsal, plan.tables))
+
+
+def _warn_of_missing_topics(rehearsal: PreparedScript, tables: Sequence[Table]) -> None:
+    store = rehearsal.database.store
+    for topic in sorted({topic for table in tables if (topic := table_options.topic_of(table))}):
+        if not store.has_topic(topic):
+            advice = near_miss(topic, [other.name for other in store.topics()])
+            if store.has_topic(root_of(topic)):
+                advice = f"; to read what MQTT clients publish under that name, use 'topic' = '{topic}/#'"
+            rehearsal.session.audience.note(f"nothing has been written to the topic {topic} yet{advice}")
+
+
+def _record(rehearsal: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRecord:
+    sinks = [write.table for write in plan.writes if write.table]
+    tables = [*plan.tables, *sinks]
+    topics_end = not rehearsal.database.kept and rehearsal.session.mode != "follow"
+    view = sinks[0].view_key is not None
+    return JobRecord(
+        name=sinks[0].name if view else _name(rehearsal, plan, sinks, sql),
+        sql=hide_secrets(sql.text),
+        plan=planner.pack(plan),
+        reads=tuple(dict.fromkeys(table.name for table in plan.tables)),
+        writes=tuple(dict.fromkeys(table.name for table in sinks)),
+        relations=frozenset(name.casefold() for name in (*plan.relations, *(table.name for table in tables))),
+        topics=frozenset(topic for table in tables if (topic := table_options.topic_of(table))),
+        bounded=all(topics_end or table_options.is_bounded(table) for table in plan.tables),
+        paced=any(map(table_options.is_paced, plan.tables)),
+        settings=rehearsal.settings.for_a_job(),
+        pending="afresh",
+        files=rehearsal.session.files,
+        view=view,
+        on_brokers=any(map(table_options.outside_topic_of, tables)),
+    )
+
+
+def _name(rehearsal: PreparedScript, plan: planner.Plan, sinks: Sequence[Table], sql: SqlText) -> str:
+    """Values are known by what they are and where they go, and leave the places of other writers alone."""
+    name = "+".join(dict.fromkeys(table.name for table in sinks))[:150]
+    if plan.tables:
+        name = rehearsal.settings["pipeline.name"] or rehearsal.job_id(sql) or name
+    else:
+        homes = [table_options.location_of(table) for table in sinks]
+        homes += filter(None, [rehearsal.job_id(sql)])
+        digest = hashlib.sha256(repr([fingerprint(sql.text), homes]).encode(errors="replace")).hexdigest()[:16]
+        name = f"{name}:{digest}"
+    rehearsal.writers[name] += 1
+    return name if rehearsal.writers[name] == 1 else f"{name}-{rehearsal.writers[name]}"
+
+
+def _changed(rehearsal: PreparedScript, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
+    if old.view:
+        raise SqlError(f"job {old.name} keeps a materialized view; give this one another 'pipeline.name'", sql.start)
+    choice = rehearsal.settings["pipeline.on-change"]
+    can_keep = planner.same_state(planner.unpack(old.plan), plan)
+    if choice == "refuse" or (choice == "keep" and not can_keep):
+        keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
+        raise SqlError(
+            f"job {old.name} was started with other SQL, tables, views or settings.\n"
+            "Choose what becomes of it with SET 'pipeline.on-change':\n"
+            f"  'keep'     {keep}\n"
+            "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
+            "  'afresh'   read its input again, and write all output again\n"
+            "If this is another job, give it its own name with SET 'pipeline.name'",
+            sql.start,
+        )
+    if choice != "afresh" and not rehearsal.database.homes.is_same(old, new):
+        reason = f"job {old.name} would keep its state on another broker than before, so it can only start 'afresh'"
+        raise SqlError(reason, sql.start)
+    jobs = rehearsal.database.jobs
+    rehearsal.later(partial({"keep": jobs.make_whole, "rebuild": jobs.let_go, "afresh": jobs.remove}[choice], old.name))
+    rehearsal.note(f"job {old.name} has changed, and goes on as '{choice}' says")
+    return replace(new, pending=(old.pending or choice) if choice == "keep" else choice)

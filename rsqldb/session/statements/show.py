@@ -1,0 +1,71 @@
+"""SHOW and DESCRIBE."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from rsqldb.catalog import describing, system
+from rsqldb.catalog.catalog import Relation, kind_of
+from rsqldb.common.settings import SETTINGS
+from rsqldb.common.types import STRING, SqlType
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.statements import functions
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import View
+from rsqldb.sql.parser import statements as s
+
+Rows = Sequence[Sequence[object]]
+
+
+def show(rehearsal: PreparedScript, statement: s.Show) -> None:
+    def deliver(columns: Mapping[str, SqlType], rows: Rows) -> None:
+        chosen = [row[: len(columns)] for row in rows if _matches(str(row[0]), statement.pattern)]
+        rehearsal.request.show(ResultStream.of(columns, chosen))
+
+    if table := system.TABLES.get(f"sys.{statement.listing.lower()}"):
+        columns = {name: type_ for name, type_ in system.columns_of(table).items() if name != "sql"}
+        rehearsal.later(lambda: deliver(columns, rehearsal.database.system_rows(table)))
+    else:
+        names, rows = _listing(rehearsal, statement.listing)
+        rehearsal.later(lambda: deliver(dict.fromkeys(names, STRING), rows))
+
+
+def describe(rehearsal: PreparedScript, statement: s.Describe) -> None:
+    relation = rehearsal.catalog.relation(statement.name)
+    if statement.as_sql:
+        entry = rehearsal.catalog.entries().get(relation.name.casefold())
+        text = describing.create_statement(relation, entry.query if entry else None)
+        rehearsal.show({"statement": STRING}, [[text]], verbatim=True)
+        return
+    if isinstance(relation, View):
+        types = planner.shape_of(relation.query, rehearsal.catalog, rehearsal.plan_settings).columns
+    else:
+        types = planner.column_types(relation, rehearsal.plan_settings)
+    rehearsal.show(describing.COLUMNS, describing.described(relation, types))
+
+
+def _listing(rehearsal: PreparedScript, listing: str) -> tuple[Sequence[str], Rows]:
+    if listing == "SETTINGS":
+        return ("key", "value"), [(key, rehearsal.settings.text(key)) for key in SETTINGS]
+    if listing == "FUNCTIONS":
+        return ("name", "signature", "description"), functions.listed(rehearsal)
+    relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
+    if listing == "VIEWS":
+        return ("name",), [(relation.name,) for relation in relations if kind_of(relation) != "table"]
+    return ("name", "kind", "location"), [(each.name, *_kind_and_location(each)) for each in relations]
+
+
+def _kind_and_location(relation: Relation) -> tuple[str, str | None]:
+    if isinstance(relation, View) or relation.view_key is not None:
+        return kind_of(relation), None
+    return table_options.connector_of(relation), table_options.location_of(relation)
+
+
+def _matches(name: str, pattern: str | None) -> bool:
+    """As LIKE, in any letter case."""
+    if pattern is None:
+        return True
+    glob = re.sub(r"[*?[]", r"[\g<0>]", pattern).replace("%", "*").replace("_", "?")
+    return fnmatchcase(name.casefold(), glob.casefold())

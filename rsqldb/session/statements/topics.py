@@ -1,0 +1,85 @@
+"""CREATE, ALTER, DROP and DESCRIBE TOPIC."""
+
+from dataclasses import replace
+from functools import partial
+
+from rsqldb.catalog import topics
+from rsqldb.common.errors import SqlError, near_miss
+from rsqldb.common.types import BIGINT, INT
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.database import Database
+from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.sql.parser import statements as s
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.settings import TopicConfig
+from rsqldb_storage.store import Store
+
+
+def rehearse(rehearsal: PreparedScript, command: s.TopicCommand) -> None:
+    name, place = command.name.text, command.name.start
+    topics.check_name(name, place)
+    try:
+        if isinstance(command, s.CreateTopic):
+            _create(rehearsal, command)
+        elif name not in rehearsal.topics:
+            if not (isinstance(command, s.DropTopic) and command.if_present):
+                raise SqlError(f"there is no topic {name}{near_miss(name, rehearsal.topics)}", place)
+        elif isinstance(command, s.AlterTopic):
+            _alter(rehearsal, command)
+        elif isinstance(command, s.DropTopic):
+            _drop(rehearsal, command)
+        else:
+            rehearsal.later(lambda: rehearsal.request.show(_shards(rehearsal.database.store, name)))
+    except SettingError as fault:
+        raise SqlError(str(fault), place) from None
+
+
+def _shards(store: Store, name: str) -> ResultStream:
+    shards = range(store.topic(name).config.shards)
+    columns = {"shard": INT, "first_offset": BIGINT, "next_offset": BIGINT, "bytes": BIGINT}
+    return ResultStream.of(
+        columns, [(shard, *store.bounds(name, shard), store.size_bytes(name, shard)) for shard in shards]
+    )
+
+
+def _create(rehearsal: PreparedScript, command: s.CreateTopic) -> None:
+    name, given = command.name.text, topics.read_options(command.options, altering=False)
+    config = rehearsal.database.store.check_config(TopicConfig(**given))
+    if old := rehearsal.topics.get(name):
+        repeated = replace(old, **given) == old or name in rehearsal.altered_topics
+        if not (repeated or command.if_absent):
+            raise SqlError(f"the topic {name} exists with other options; use ALTER TOPIC", command.name.start)
+        return
+    rehearsal.topics[name] = config
+    rehearsal.later(partial(rehearsal.database.store.create_topic, name, config, exist_ok=True))
+
+
+def _alter(rehearsal: PreparedScript, command: s.AlterTopic) -> None:
+    name, given = command.name.text, topics.read_options(command.options, altering=True)
+    strategy, old = given.pop("strategy", None), rehearsal.topics[name]
+    new = rehearsal.database.store.check_config(replace(old, **given))
+    if new.shards < old.shards:
+        raise SettingError(f"the topic {name} has {old.shards} shards, and their number can only grow")
+    if new.storage_type != old.storage_type and not strategy:
+        raise SettingError("a change of 'storage_type' needs 'strategy': 'migrate' the messages, or 'drop' them")
+    if strategy and "storage_type" not in given:
+        raise SettingError("'strategy' goes with a change of 'storage_type'")
+    rehearsal.topics[name] = new
+    if new != old:
+        rehearsal.later(partial(rehearsal.database.store.alter_topic, name, strategy=strategy, **given))
+
+
+def _drop(rehearsal: PreparedScript, command: s.DropTopic) -> None:
+    name = command.name.text
+    rehearsal.refuse_if_needed(f"the topic {name}", lambda job: name in job.topics, command.name.start)
+    del rehearsal.topics[name]
+    rehearsal.jobs = {key: job for key, job in rehearsal.jobs.items() if name not in job.topics}
+    rehearsal.later(partial(_drop_with_its_jobs, rehearsal.database, name))
+
+
+def _drop_with_its_jobs(database: Database, name: str) -> None:
+    """The finished jobs that used it are forgotten, so that their script can fill it again."""
+    for job in database.jobs.records.values():
+        if name in job.topics:
+            database.jobs.remove(job.name)
+    database.store.drop_topic(name, missing_ok=True)

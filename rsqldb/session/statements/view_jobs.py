@@ -1,0 +1,58 @@
+"""The jobs of materialized views."""
+
+from collections.abc import Iterable, Mapping
+
+from rsqldb.catalog.describing import quoted_text
+from rsqldb.jobs.progress import job_progress, unread
+from rsqldb.jobs.record import JobRecord
+from rsqldb.session.session import Session
+from rsqldb.sql import planner
+from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.topology import SourceNode
+from rsqldb_storage.settings import TopicConfig
+from rsqldb_storage.store import Store
+
+
+def job_of(records: Mapping[str, JobRecord], view: Table) -> JobRecord | None:
+    return next((job for job in records.values() if job.view and job.name.casefold() == view.name.casefold()), None)
+
+
+def empty(store: Store, view: Table) -> None:
+    topic = str(table_options.topic_of(view))
+    store.drop_topic(topic, missing_ok=True)
+    store.create_topic(topic, TopicConfig(compact=bool(view.primary_key)))
+
+
+def bring_up_to_date(session: Session, tables: Iterable[Table]) -> bool:
+    """Run the jobs of those that are views, where nothing runs them and they have input. Whether any ran."""
+    views = {table.name: table for table in tables if table.view_key is not None}
+    return any([_bring_up_to_date(session, view) for view in views.values()])  # noqa: C419  All must run.
+
+
+def _bring_up_to_date(session: Session, view: Table) -> bool:
+    jobs = session.database.jobs
+    record = job_of(jobs.records, view)
+    if record is None or record.state not in ("active", "finished"):
+        why = f"is {record.state}; see EXPLAIN JOB {quoted_text(record.name)}" if record else "is gone; CREATE it again"
+        session.audience.warn(f"the view {view.name} may be out of date, as its job {why}")
+        return False
+    if record.name in jobs.running():
+        return False
+    if not bring_up_to_date(session, planner.unpack(record.plan).tables) and not _has_input(session, record):
+        return False
+    if not jobs.has_history(record):
+        empty(session.database.store, view)
+    session.run_job(record, "follow" if session.mode == "follow" else "catch-up")
+    return True
+
+
+def _has_input(session: Session, record: JobRecord) -> bool:
+    """After a kill, also steps whose output may not have been written."""
+    database = session.database
+    if record.state == "active" and (session.mode == "follow" or not database.jobs.report(record.name).steps):
+        return True
+    topology = database.jobs.topology(record)
+    sources = [node.source for node in topology.nodes if isinstance(node, SourceNode)]
+    _, cursors = job_progress(database, record, topology)
+    return any(any(unread(*pair).values()) for pair in zip(sources, cursors, strict=True))

@@ -1,0 +1,56 @@
+"""What a plan asks of the world: the tables that it reads and the places that it writes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import polars as pl
+
+from rsqldb.common.serde import stored
+from rsqldb.common.types import SqlType
+from rsqldb.sql.ir.expressions import PythonFunction
+from rsqldb.sql.ir.relations import Table, TableColumn
+from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.topology import EventTime
+
+stored("SortKey")(SortKey)
+
+
+@dataclass(frozen=True)
+class ScanSpec:
+    table: Table
+    columns: Mapping[str, TableColumn]
+    """The physical and metadata columns to decode, each under the engine's name for it. There may be none."""
+    deleted: str | None
+    """For upserts and changelogs, the name of a BOOLEAN column that marks the rows which a message takes back."""
+    zone: str
+    keys: pl.DataFrame | None = None
+    """Values of a materialized view's key. Other rows may be left out."""
+
+
+@stored("Write")
+@dataclass(frozen=True)
+class SinkSpec:
+    table: Table | None
+    """None for the result of a SELECT."""
+    columns: Mapping[str, SqlType]
+    """By the user's names. For a table: its physical and writable metadata columns, in its order and of its types."""
+    updating: bool
+    key: tuple[str, ...] | None
+    """Columns that no two rows share at a time; for a table with a primary key, that key. Empty: at most one row."""
+    zone: str
+    order: tuple[SortKey, ...] = ()
+    """How to sort a SELECT's final result. These columns reach the sink beside `columns`, and are not shown."""
+
+
+class ConnectorFactory(Protocol):
+    def source(self, read: ScanSpec) -> Source: ...
+
+    def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
+        """Complete a table's event time from its `watermark.*` options."""
+
+    def sink(self, write: SinkSpec) -> Sink: ...
+
+    def code(self, function: PythonFunction) -> Any: ...

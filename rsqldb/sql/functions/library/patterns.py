@@ -1,0 +1,133 @@
+"""Patterns
+
+Regular expressions are Java's, without lookaround, backreferences, atomic groups and possessive quantifiers, so that
+matching takes linear time. A pattern may be a column; each of its distinct values is then compiled.
+"""
+
+import re
+
+import polars as pl
+
+from rsqldb.common.errors import SqlError
+from rsqldb.sql.functions.java_regex import from_java, from_like, from_similar, group_count, like_translations
+from rsqldb.sql.functions.kernel_context import KernelContext
+from rsqldb.sql.functions.registry import function
+
+_PLAIN_LIKE = re.compile(r"(%?)([^%_]*)(%?)")
+
+
+def _escape(site: KernelContext) -> str:
+    escape: str | None = site.constant(2)
+    if escape is not None and len(escape) != 1:
+        raise SqlError(f"ESCAPE takes one character, not '{escape}'")
+    return escape or ""
+
+
+def _is_like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, flags: str) -> pl.Expr:
+    written, escape = site.constant(1), _escape(site)
+    if written is None:
+        regex = pattern.str.replace_many(like_translations(escape), leftmost=True)
+        return text.str.contains(f"{flags}(?s)^" + regex + "$", strict=False)
+    plain = _PLAIN_LIKE.fullmatch(written)
+    if plain is None or escape or flags:
+        return text.str.contains(flags + from_like(written, escape))
+    open_start, part, open_end = plain.groups()
+    if open_start:
+        return text.str.contains(part, literal=True) if open_end else text.str.ends_with(part)
+    return text.str.starts_with(part) if open_end else text == part
+
+
+@function(
+    "like(text TEXT, pattern STRING, escape STRING?) BOOLEAN",
+    "Whether it matches, where `%` is any characters and `_` is one. There is no default escape character.",
+    constant=("escape",),
+    syntax="text [NOT] LIKE pattern [ESCAPE character]",
+)
+def _like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _is_like(site, text, pattern, "")
+
+
+@function(
+    "ilike(text TEXT, pattern STRING, escape STRING?) BOOLEAN",
+    "The same, in any letter case.",
+    constant=("escape",),
+    syntax="text [NOT] ILIKE pattern [ESCAPE character]",
+)
+def _ilike(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _is_like(site, text, pattern, "(?i)")
+
+
+@function(
+    "similar_to(text STRING, pattern STRING, escape STRING?) BOOLEAN",
+    "Like LIKE, but also with alternatives, repetition, groups and character classes.",
+    constant=("escape",),
+    per_value=("pattern",),
+    syntax="text [NOT] SIMILAR TO pattern [ESCAPE character]",
+)
+def _similar_to(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return text.str.contains(from_similar(site.constant(1), _escape(site)))
+
+
+@function(
+    "REGEXP(text STRING, pattern STRING) BOOLEAN",
+    "Whether any part matches. Also written `text RLIKE pattern`.",
+    per_value=("pattern",),
+    aliases=("REGEXP_LIKE",),
+)
+def _regexp(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return text.str.contains(from_java(site.constant(1)))
+
+
+def _regex_and_group(site: KernelContext) -> tuple[str, int]:
+    regex, group = from_java(site.constant(1)), site.constant(2)
+    if not 0 <= group <= group_count(regex):
+        raise SqlError(f"the pattern '{site.constant(1)}' has no group {group}")
+    return regex, group
+
+
+@function(
+    "REGEXP_EXTRACT(text STRING, pattern STRING, group INTEGER = 0) STRING",
+    "A group of the first match, or NULL. Group 0 is the whole match.",
+    per_value=("pattern", "group"),
+    aliases=("REGEXP_SUBSTR",),
+)
+def _regexp_extract(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return text.str.extract(*_regex_and_group(site))
+
+
+@function(
+    "REGEXP_EXTRACT_ALL(text STRING, pattern STRING, group INTEGER = 1) ARRAY<STRING>",
+    "That group of every match.",
+    per_value=("pattern", "group"),
+)
+def _regexp_extract_all(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    regex, group = _regex_and_group(site)
+    if group == 0:
+        return text.str.extract_all(regex)
+    # Polars finds only whole matches, so each group is fenced off in place, by a code point reserved for such use.
+    fence = "\ufdd0"
+    site.fail(text.str.contains(fence, literal=True), "the text holds the noncharacter U+FDD0")
+    return text.str.replace_all(regex, f"{fence}${{{group}}}{fence}").str.split(fence).list.gather_every(2, offset=1)
+
+
+@function(
+    "REGEXP_REPLACE(text STRING, pattern STRING, replacement STRING) STRING",
+    "With every match replaced. As in Flink, the replacement is plain text.",
+    per_value=("pattern",),
+)
+def _regexp_replace(site: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> pl.Expr:
+    plain = replacement.fill_null("").str.replace_all("$", "$$", literal=True)
+    return pl.when(replacement.is_not_null()).then(text.str.replace_all(from_java(site.constant(1)), plain))
+
+
+@function("REGEXP_COUNT(text STRING, pattern STRING) INT", "The number of matches.", per_value=("pattern",))
+def _regexp_count(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return text.str.count_matches(from_java(site.constant(1))).cast(pl.Int32)
+
+
+@function(
+    "REGEXP_INSTR(text STRING, pattern STRING) INT", "Where the first match starts, or 0.", per_value=("pattern",)
+)
+def _regexp_instr(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    position = text.str.find(from_java(site.constant(1))).cast(pl.Int32) + 1
+    return pl.when(text.is_not_null()).then(position.fill_null(0))

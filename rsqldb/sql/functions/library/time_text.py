@@ -1,0 +1,174 @@
+"""Times as text and as numbers
+
+Patterns are Java's, with English names: `yyyy`, `MM`, `MMM`, `dd`, `D`, `EEE`, `HH`, `hh`, `a`, `mm`, `ss`, `SSS`, `Q`,
+`w`, `XXX` and `Z`, and other text in single quotes. A zone is a name such as `'Europe/Paris'`, or an offset such as
+`'+08:00'`. Text that does not match its pattern gives NULL.
+"""
+
+from functools import lru_cache, partial
+
+import polars as pl
+
+from rsqldb.common import types
+from rsqldb.common.errors import SqlError
+from rsqldb.common.types import SqlType
+from rsqldb.sql.functions import java_time, literals, times
+from rsqldb.sql.functions.calls import TypeContext
+from rsqldb.sql.functions.coercion import cast
+from rsqldb.sql.functions.folding import fold
+from rsqldb.sql.functions.kernel_context import KernelContext
+from rsqldb.sql.functions.registry import function, shorthand
+from rsqldb.sql.ir.expressions import Expression, Literal
+
+_PLAIN = "yyyy-MM-dd HH:mm:ss"
+_MICROSECOND_DIGITS = 6
+_MOST_KEPT_TEXTS = 4096
+
+
+def _formatting(request: TypeContext, time: Expression, pattern: Expression) -> Expression:
+    return request.typed(types.STRING, time, pattern, literals.string(request.zone))
+
+
+@function(
+    "DATE_FORMAT(time TIMEPOINT, pattern STRING) STRING",
+    "The time as text.",
+    rule=_formatting,
+    per_value=("pattern",),
+)
+def _date_format(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    pattern, zone = site.constant(1), site.constant(2)
+    time_us, is_instant = times.micros(time, site.types[0]), site.types[0] == types.TIMESTAMP_LTZ
+    local_us = times.to_local(time_us, zone) if is_instant else time_us
+    if not java_time.letters_of(pattern).isdisjoint(java_time.ZONE_LETTERS):
+        local_us = site.keep(local_us)
+        offset_us = site.keep(local_us - (time_us if is_instant else times.to_instant(local_us, zone)))
+        return java_time.written(local_us, offset_us, pattern)
+    ticks = local_us // java_time.grain_us(pattern)
+    return ticks.map_batches(partial(_each_once, pattern), pl.String, is_elementwise=True)
+
+
+def _each_once(pattern: str, ticks: pl.Series) -> pl.Series:
+    """A batch's times mostly lie close together, and can then be looked up by their distance from the first."""
+    first, last = ticks.min(), ticks.max()
+    if isinstance(first, int) and isinstance(last, int) and last - first < min(len(ticks), _MOST_KEPT_TEXTS):
+        return _texts_between(pattern, first, last)[(ticks - first).cast(pl.UInt32)]  # `gather` would run a query.
+    distinct = ticks.unique().sort()
+    return _texts(pattern, distinct).gather(distinct.search_sorted(ticks))
+
+
+@lru_cache(maxsize=32)
+def _texts_between(pattern: str, first: int, last: int) -> pl.Series:
+    return _texts(pattern, pl.int_range(first, last + 1, eager=True))
+
+
+def _texts(pattern: str, ticks: pl.Series) -> pl.Series:
+    local_us = pl.first() * java_time.grain_us(pattern)
+    return ticks.to_frame().select(java_time.written(local_us, pl.lit(0), pattern)).to_series()
+
+
+@function(
+    "read_time(text STRING, pattern STRING, to ANY, zone STRING) to",
+    "A time from text.",
+    per_value=("pattern",),
+    strict=False,
+    internal=True,
+)
+def _read_time(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    if site.constant(1) is None:
+        return pl.lit(None, site.type.dtype)
+    time_us, offset_us = java_time.read(site, text, site.constant(1), whole=site.type == types.TIMESTAMP)
+    if site.type == types.TIMESTAMP_LTZ:
+        time_us = times.to_instant(site.keep(time_us), site.constant(3)) if offset_us is None else time_us - offset_us
+    return times.from_micros(time_us.clip(times.FIRST_US, times.LAST_US), site.type)
+
+
+def _read(request: TypeContext, text: Expression, pattern: Expression | None, to: SqlType, zone: str) -> Expression:
+    if pattern is None:
+        return cast(text, to, zone, function="try_cast")
+    return request.call("read_time", text, pattern, Literal(None, to), literals.string(zone))
+
+
+@shorthand("TO_DATE(text STRING, pattern STRING?) DATE", "The date that the text starts with.")
+def _to_date(request: TypeContext, text: Expression, pattern: Expression | None = None) -> Expression:
+    return _read(request, text, pattern, types.DATE, request.zone)
+
+
+@shorthand("TO_TIMESTAMP(text STRING, pattern STRING?) TIMESTAMP", "The time that the text gives.")
+def _to_timestamp(request: TypeContext, text: Expression, pattern: Expression | None = None) -> Expression:
+    # Flink reads the standard form here even where it has a fraction that the pattern lacks.
+    is_plain = pattern is not None and fold(pattern) == literals.string(_PLAIN)
+    return _read(request, text, None if is_plain else pattern, types.TIMESTAMP, request.zone)
+
+
+def _instant(request: TypeContext, value: Expression, *more: Expression) -> Expression:
+    if value.type != types.STRING:
+        precision = fold(more[0]) if more else literals.integer(3)
+        if len(more) > 1 or not (value.type.is_numeric or value.type == types.NULL):
+            raise request.mismatch(value.type, *(other.type for other in more))
+        if not (isinstance(precision, Literal) and precision.type.is_integer and precision.value in range(10)):
+            raise SqlError("the precision of TO_TIMESTAMP_LTZ is a constant: 0 for seconds, 3 for milliseconds")
+        return request.typed(types.TIMESTAMP_LTZ, value, precision)
+    zone = fold(more[1]) if len(more) > 1 else literals.string("UTC")
+    if not isinstance(zone, Literal) or not isinstance(zone.value, str):
+        raise SqlError("the zone of TO_TIMESTAMP_LTZ must be a constant string")
+    return _read(request, value, more[0] if more else None, types.TIMESTAMP_LTZ, zone.value)
+
+
+@function(
+    "TO_TIMESTAMP_LTZ(value ANY, precision ANY?, zone STRING?) TIMESTAMP_LTZ",
+    "The instant so many seconds (precision 0) or milliseconds (3, the default) after 1970, or that a text gives.",
+    rule=_instant,
+    syntax="TO_TIMESTAMP_LTZ(number [, precision]), TO_TIMESTAMP_LTZ(text [, pattern [, zone]])",
+)
+def _to_timestamp_ltz(site: KernelContext, number: pl.Expr, _: pl.Expr) -> pl.Expr:
+    given, shift = site.types[0], _MICROSECOND_DIGITS - site.constant(1)
+    if given.is_float:
+        time_us = (number.cast(pl.Float64) * 10.0**shift).round().fill_nan(2.0**62).clip(-(2.0**62), 2.0**62)
+        return times.from_micros(times.in_range(site, time_us.cast(pl.Int64)), site.type)
+    shift -= given.scale
+    ticks = number.cast(pl.Int64) if given.is_integer else number.to_physical()
+    if shift < 0:
+        ticks = ticks // pl.lit(10 ** min(-shift, types.MAX_DECIMAL_DIGITS), pl.Int128)
+    ticks = ticks if given.is_integer and shift >= 0 else ticks.clip(-(2**62), 2**62).cast(pl.Int64)
+    return times.from_micros(times.in_range(site, ticks, 10 ** max(shift, 0)), site.type)
+
+
+@shorthand(
+    "FROM_UNIXTIME(seconds NUMBER, pattern STRING = 'yyyy-MM-dd HH:mm:ss') STRING", "Seconds since 1970 as local time."
+)
+def _from_unixtime(request: TypeContext, seconds: Expression, pattern: Expression) -> Expression:
+    instant = request.call("to_timestamp_ltz", request.cast(seconds, types.BIGINT), literals.integer(0))
+    return request.call("date_format", instant, pattern)
+
+
+@shorthand(
+    "UNIX_TIMESTAMP(time ANY?, pattern STRING?) BIGINT",
+    "Seconds since 1970: of now, of a timestamp, or of text in the session's zone.",
+)
+def _unix_timestamp(
+    request: TypeContext, time: Expression | None = None, pattern: Expression | None = None
+) -> Expression:
+    time = time or request.call("current_timestamp")
+    if time.type == types.STRING or pattern is not None:
+        time = _read(request, time, pattern, types.TIMESTAMP_LTZ, request.zone)
+    if time.type.is_numeric:
+        raise request.mismatch(time.type)
+    return request.call("extract", literals.string("EPOCH"), request.cast(time, types.TIMESTAMP_LTZ))
+
+
+def _zone_change(request: TypeContext, time: Expression, *zones: Expression) -> Expression:
+    if time.type != types.STRING:
+        return request.typed(types.TIMESTAMP, request.cast(time, types.TIMESTAMP), *zones)
+    moved = request.call("convert_tz", request.call("to_timestamp", time), *zones)
+    return request.call("date_format", moved, literals.string(_PLAIN))
+
+
+@function(
+    "CONVERT_TZ(time ANY, from_zone STRING, to_zone STRING) time",
+    "What the clocks of one zone show when those of another show this time, given as text or as a timestamp.",
+    rule=_zone_change,
+    per_value=("from_zone", "to_zone"),
+)
+def _convert_tz(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    local_us = times.to_local(times.to_instant(time.to_physical(), site.constant(1)), site.constant(2))
+    return times.from_micros(local_us.clip(times.FIRST_US, times.LAST_US), site.type)

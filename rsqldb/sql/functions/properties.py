@@ -1,0 +1,23 @@
+"""What the optimizer may assume of an expression."""
+
+from functools import lru_cache
+
+from rsqldb.sql.functions.compiler import compile_formula
+from rsqldb.sql.functions.registry import FUNCTIONS
+from rsqldb.sql.ir.expressions import Call, Expression, walk
+
+
+@lru_cache(maxsize=1024)
+def can_fail(expression: Expression) -> bool:
+    """Whether any row could fail. The kernels themselves are asked, so the answer cannot drift from them."""
+    return isinstance(expression, Call) and compile_formula({"value": expression}).failed is not None
+
+
+def is_volatile(expression: Expression) -> bool:
+    """Whether it reads the clock or draws random numbers."""
+    return any(isinstance(part, Call) and FUNCTIONS[part.function].volatile for part in walk(expression))
+
+
+def is_strict(call: Call) -> bool:
+    """Whether any NULL argument makes the result NULL."""
+    return FUNCTIONS[call.function].strict

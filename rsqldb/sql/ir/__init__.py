@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, table definitions and plans, all as plain data."""

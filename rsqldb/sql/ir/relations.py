@@ -1,0 +1,77 @@
+"""Tables and views as they are declared: plain data, kept in the catalog and inside stored plans."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rsqldb.common.errors import SqlText
+from rsqldb.common.serde import stored
+from rsqldb.common.types import SqlType
+from rsqldb.sql.ir.expressions import PythonFunction
+
+
+@stored("TableColumn")
+@dataclass(frozen=True)
+class TableColumn:
+    name: str
+    type: SqlType | None
+    """None for a computed column, whose expression decides."""
+    computed: SqlText | None = None
+    metadata: str | None = None
+    """One of key, tag, shard, offset, time, headers and topic."""
+    virtual: bool = False
+    """A metadata column that is read and never written."""
+    not_null: bool = False
+    comment: str | None = None
+
+
+@stored("Watermark")
+@dataclass(frozen=True)
+class Watermark:
+    column: str
+    expression: SqlText
+
+
+@stored("Table")
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[TableColumn, ...]
+    primary_key: tuple[str, ...] = ()
+    """Spelled as the columns are."""
+    watermark: Watermark | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Checked, and under their canonical keys."""
+    changelog: bool = False
+    """Its messages can take rows back even without a primary key, as those of `debezium-json` do."""
+    comment: str | None = None
+    view_key: tuple[str, ...] | None = None
+    """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""
+
+
+@stored("View")
+@dataclass(frozen=True)
+class View:
+    name: str
+    column_names: tuple[str, ...]
+    """Empty where the query names them."""
+    query: SqlText
+    comment: str | None = None
+
+
+class Functions(Protocol):
+    """What the planner asks about Python functions."""
+
+    def find(self, name: str) -> PythonFunction | None:
+        """By a name in any letter case."""
+
+    def names(self) -> Iterable[str]: ...
+
+
+class Relations(Protocol):
+    """What the planner asks of a catalog."""
+
+    def find(self, name: str) -> Table | View | None:
+        """By a name in any letter case, such as `orders` or `sys.rejects`."""
+
+    def names(self) -> Iterable[str]: ...

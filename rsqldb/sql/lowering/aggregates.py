@@ -1,0 +1,131 @@
+"""Windows, aggregates, window functions and top-N."""
+
+from typing import Any
+
+from rsqldb.sql.ir.plan import nodes
+from rsqldb.sql.ir.plan.changes import is_updating
+from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, closing_of, labels, name_of, names, sort_keys
+from rsqldb.sql.udf.accumulators import Accumulator
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.grouped import Aggregate
+from rsqldb_engine.operators.aggregates.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.assign_sessions import AssignSessions
+from rsqldb_engine.operators.assign_windows import AssignWindows
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.over.calls import Frame, OverCall
+from rsqldb_engine.operators.over.over import Over
+from rsqldb_engine.operators.top_n import TopN
+
+
+def _timely(windowing: nodes.Windowing, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    if windowing.timing and not windowing.timing.judge:
+        return stream
+    windows = None if isinstance(windowing.shape, nodes.SessionWindows) else windowing.shape
+    return builder.timely(stream, windowing.time, windowing.timing, windows)
+
+
+def _window_columns(windowing: nodes.Windowing) -> dict[str, Any]:
+    bounds = {"start": windowing.start, "end": windowing.end, "stamp": windowing.stamp}
+    return {"time": windowing.time.name} | {role: name_of(column) for role, column in bounds.items()}
+
+
+def _session_arguments(windowing: nodes.Windowing, sessions: nodes.SessionWindows) -> dict[str, Any]:
+    horizon = windowing.timing and windowing.timing.horizon
+    return {"gap_us": sessions.gap_us, "zone": sessions.zone, "horizon": horizon, "early": windowing.early}
+
+
+def lower_window(
+    node: nodes.Window, stream: LoweredNode, needed: nodes.Columns, builder: TopologyBuilder
+) -> LoweredNode:
+    windowing, shape = node.windowing, node.windowing.shape
+    stream = _timely(windowing, stream, builder)
+    if isinstance(shape, nodes.SessionWindows):
+        arguments = _window_columns(windowing) | _session_arguments(windowing, shape)
+        sessions = AssignSessions(schema=stream.schema, keys=names(shape.keys), updating=stream.updating, **arguments)
+        return builder.operator(node, sessions, stream)
+    kept = [column for column in stream.columns if column in needed]
+    operator = AssignWindows(windows=shape, keep=names(kept), **_window_columns(windowing))
+    return builder.operator(node, operator, stream, columns=(*kept, *node.adds))
+
+
+def _call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
+    return {
+        "function": call.function,
+        "argument": name_of(call.argument),
+        "output": call.output.name,
+        "dtype": call.output.type.dtype,
+        "distinct": call.distinct,
+        "filter": name_of(call.filter),
+        "separator": call.separator,
+        "skip_nulls": call.skip_nulls,
+        "merge": Accumulator(call.python.code).merge if call.python else None,
+    }
+
+
+def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    shared: dict[str, Any] = {
+        "schema": {column.name: column.type.dtype for column in stream.columns if column in node.uses},
+        "keys": names(node.keys),
+        "calls": [AggregateCall(**_call_arguments(call), order=sort_keys(call.order)) for call in node.calls],
+        "labels": labels(node.columns),
+    }
+    windowing = node.windowing
+    if windowing is None:
+        operator = Aggregate(
+            **shared, updating=stream.updating, closing=closing_of(node.closing), ttl_us=builder.ttl_us
+        )
+        return builder.operator(node, operator, stream)
+    assert windowing.timing is not None
+    fused: Operator
+    if isinstance(windowing.shape, nodes.SessionWindows):
+        fused = SessionAggregate(
+            **shared, **_window_columns(windowing), **_session_arguments(windowing, windowing.shape)
+        )
+    else:
+        horizon = windowing.timing.horizon
+        fused = PaneAggregate(**shared, **_window_columns(windowing), horizon=horizon, windows=windowing.shape)
+    return builder.operator(node, fused, _timely(windowing, stream, builder))
+
+
+def lower_over(node: nodes.Over, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    stream = builder.judged(stream, node.timing)
+    if not node.calls:
+        return stream
+    calls = [
+        OverCall(
+            **_call_arguments(call),
+            frame=Frame(call.unit, call.start, call.end),
+            offset=call.offset,
+            default=name_of(call.default),
+        )
+        for call in node.calls
+    ]
+    operator = Over(
+        schema=stream.schema,
+        partition=names(node.partition),
+        order=sort_keys(node.order),
+        ties=sort_keys(node.order + node.ties)[len(node.order) :],
+        calls=calls,
+        updating=stream.updating,
+        horizon=node.timing.horizon if node.timing and not is_updating(node) else None,
+        ttl_us=builder.ttl_us,
+        labels=labels(node.columns),
+    )
+    return builder.operator(node, operator, stream)
+
+
+def lower_top_n(node: nodes.TopN, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    operator = TopN(
+        schema=stream.schema,
+        partition=names(node.partition),
+        order=sort_keys(node.order + node.ties),
+        ranking=node.ranking,
+        limit=node.limit,
+        rank=name_of(node.rank),
+        updating=stream.updating,
+        closing=closing_of(node.closing),
+        first_wins=node.first_wins,
+        ttl_us=builder.ttl_us,
+    )
+    return builder.operator(node, operator, stream)

@@ -1,0 +1,88 @@
+"""Sources and sinks."""
+
+import polars as pl
+
+from rsqldb.common.types import SqlType
+from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
+from rsqldb.sql.functions import call, compile_formula, literals
+from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.expressions import Expression, Literal
+from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
+from rsqldb.sql.ir.plan.describe import describe
+from rsqldb.sql.ir.plan.nodes import ConstantRows, Scan, Sink
+from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, name_of
+from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.topology import SinkNode, SourceNode
+
+
+def lower_scan(node: Scan, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str) -> LoweredNode:
+    columns = {column.name: declared for column, declared in node.fields}
+    read = ScanSpec(node.table, columns, name_of(node.deleted), zone, _keys(node))
+    key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
+    event_time = None
+    if times := node.event_time:
+        event_time = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up, key=key)
+    return LoweredNode(builder.add(source), node.columns, updating=False)
+
+
+def _keys(node: Scan) -> pl.DataFrame | None:
+    if not node.keys:
+        return None
+    columns = zip(node.table.view_key or (), zip(*node.keys, strict=True), strict=True)
+    return pl.DataFrame({name: _series(values, values[0].type) for name, values in columns})
+
+
+def _microseconds(time: Expression) -> CompiledExpressions:
+    return compile_formula({"_time": call("epoch_micros", call("try", time))})
+
+
+def lower_values(node: ConstantRows, builder: TopologyBuilder) -> LoweredNode:
+    cells = zip(*node.rows, strict=True)
+    columns = {column.name: _series(values, column.type) for column, values in zip(node.outputs, cells, strict=True)}
+    rows = RowsSource(pl.DataFrame(columns or {"row": [True] * len(node.rows)}))
+    return LoweredNode(builder.add(SourceNode(describe(node), rows, mark_origin=False)), node.columns, updating=False)
+
+
+def _series(cells: tuple[Literal, ...], type: SqlType) -> pl.Series:
+    return literals.to_series([cell.value for cell in cells], type)
+
+
+def write_of(output: Sink, zone: str) -> SinkSpec:
+    columns = {name: column.type for name, column in output.names}
+    order = tuple(SortKey(_sort_name(n), sort.descending, sort.nulls_last) for n, sort in enumerate(output.order))
+    return SinkSpec(output.table, columns, is_updating(output), _key(output), zone, order)
+
+
+def _key(output: Sink) -> tuple[str, ...] | None:
+    if output.table and output.table.primary_key:
+        return output.table.primary_key
+    names = {column: name for name, column in reversed(output.names)}
+    key = next((key for key in unique_keys(output) if key <= names.keys()), None)
+    return (
+        None if key is None else tuple(name for name, column in output.names if column in key and names[column] == name)
+    )
+
+
+def _sort_name(number: int) -> str:
+    return f"_sort{number}"
+
+
+def lower_output(
+    node: Sink, stream: LoweredNode, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str
+) -> None:
+    named = [*node.names, *((_sort_name(number), sort.column) for number, sort in enumerate(node.order))]
+    columns = {name: pl.col(column.name) for name, column in named}
+    write = write_of(node, zone)
+    builder.add(SinkNode(describe(node), endpoints.sink(write), stream.place, columns, _message_key(write)))
+
+
+def _message_key(write: SinkSpec) -> tuple[str, ...] | None:
+    """The columns that a message's key is made of."""
+    if (table := write.table) is None:
+        return None
+    given = tuple(column.name for column in table.columns if column.metadata == "key" and column.name in write.columns)
+    is_keyed = table.primary_key or write.updating
+    return given or broker_options.key_columns(table) or (write.key if is_keyed else None)

@@ -1,0 +1,49 @@
+"""Joins."""
+
+from typing import Any
+
+from rsqldb.sql.ir.expressions import Column
+from rsqldb.sql.ir.plan import nodes
+from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names
+from rsqldb_engine.operators.joins.interval import IntervalJoin
+from rsqldb_engine.operators.joins.lookup import LookupJoin
+from rsqldb_engine.operators.joins.regular import Join
+from rsqldb_engine.operators.joins.side import Side
+from rsqldb_engine.operators.joins.temporal import TemporalJoin
+from rsqldb_engine.operators.operator import Operator
+
+
+def lower_join(
+    node: nodes.Binary, left: LoweredNode, right: LoweredNode, needed: nodes.Columns, builder: TopologyBuilder
+) -> LoweredNode:
+    interval = node.interval
+    left_time, right_time = (interval.left, interval.right) if interval else (None, None)
+    left, right = builder.judged(left, left_time), builder.judged(right, right_time)
+    one = _side(left, [key.left for key in node.keys], left_time)
+    other = _side(right, [key.right for key in node.keys], right_time)
+    given = tuple(column for column in needed if column not in node.adds)
+    shared: dict[str, Any] = {
+        "kind": node.kind,
+        "condition": condition_of(node.condition),
+        "outputs": names(given),
+        "labels": labels(left.columns + right.columns),
+    }
+    operator: Operator
+    if isinstance(node, nodes.LookupJoin):
+        operator = LookupJoin(probe=one, table=other, latest_only=node.latest_only, ttl_us=builder.ttl_us, **shared)
+    elif isinstance(node, nodes.TemporalJoin):
+        operator = TemporalJoin(probe=one, table=other, deleted=name_of(node.deleted), **shared)
+    else:
+        assert isinstance(node, nodes.Join)
+        shared |= {"left": one, "right": other, "null_safe": [key.null_safe for key in node.keys]}
+        shared["mark"] = name_of(node.mark)
+        if interval:
+            operator = IntervalJoin(**shared, lower_us=interval.lower_us, upper_us=interval.upper_us)
+        else:
+            operator = Join(**shared, ttl_us=builder.ttl_us)
+    return builder.operator(node, operator, left, right, columns=given + node.adds)
+
+
+def _side(stream: LoweredNode, keys: list[Column], timing: nodes.TimeAttribute | None) -> Side:
+    time, horizon = (timing.column.name, timing.horizon) if timing else (None, None)
+    return Side(schema=stream.schema, keys=names(keys), updating=stream.updating, time=time, horizon=horizon)

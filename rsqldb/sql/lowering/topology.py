@@ -1,0 +1,58 @@
+"""Each node of a plan becomes its operator."""
+
+from rsqldb.sql.connector_factory import ConnectorFactory
+from rsqldb.sql.ir.plan import nodes
+from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, shared_nodes
+from rsqldb.sql.lowering import aggregates, calc, connectors, joins
+from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
+from rsqldb.sql.optimizer.prune_columns import needed_columns
+from rsqldb_engine.topology import Topology
+
+
+def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us: int | None) -> Topology:
+    builder, needed, every = TopologyBuilder(ttl_us), needed_columns(outputs), nodes_of(outputs)
+    beneath_projections = {node.input for node in every if isinstance(node, nodes.Project)} - shared_nodes(outputs)
+    fused = {node for node in beneath_projections if isinstance(node, nodes.Filter)}
+    streams: dict[nodes.Node, LoweredNode] = {}
+    for node in every:
+        inputs = [streams[source] for source in node.inputs]
+        if node in fused:
+            streams[node] = inputs[0]
+        elif isinstance(node, nodes.Scan):
+            streams[node] = connectors.lower_scan(node, builder, endpoints, zone)
+        elif isinstance(node, nodes.Sink):
+            connectors.lower_output(node, inputs[0], builder, endpoints, zone)
+        elif isinstance(node, nodes.Project):
+            below = node.input if isinstance(node.input, nodes.Filter) and node.input in fused else None
+            streams[node] = calc.lower_project(node, below, inputs[0], builder)
+        else:
+            streams[node] = _operator(node, inputs, tuple(c for c in node.columns if c in needed[node]), builder)
+    return Topology(tuple(builder.nodes))
+
+
+def _operator(
+    node: nodes.Node, inputs: list[LoweredNode], needed: nodes.Columns, builder: TopologyBuilder
+) -> LoweredNode:
+    match node:
+        case nodes.ConstantRows():
+            return connectors.lower_values(node, builder)
+        case nodes.Filter():
+            return calc.lower_filter(node, inputs[0], builder)
+        case nodes.ChangelogNormalize():
+            return calc.lower_changes(node, inputs[0], builder)
+        case nodes.MaterializeNonDeterministic():
+            return calc.lower_stamp(node, inputs[0], builder)
+        case nodes.Union():
+            return calc.lower_union(node, inputs, builder)
+        case nodes.Unnest():
+            return calc.lower_unnest(node, inputs[0], needed, builder)
+        case nodes.Window():
+            return aggregates.lower_window(node, inputs[0], needed, builder)
+        case nodes.Aggregate():
+            return aggregates.lower_aggregate(node, inputs[0], builder)
+        case nodes.Over():
+            return aggregates.lower_over(node, inputs[0], builder)
+        case nodes.TopN():
+            return aggregates.lower_top_n(node, inputs[0], builder)
+    assert isinstance(node, nodes.Binary)
+    return joins.lower_join(node, inputs[0], inputs[1], needed, builder)

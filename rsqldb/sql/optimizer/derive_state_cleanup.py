@@ -1,0 +1,157 @@
+"""Let operators close and free what time has passed, and so write each result once.
+
+    Aggregate by window_start, window_end      =>     Aggregate by window_start, window_end, closed by window_end
+      Window by ts                                      Window by ts, rejects late rows
+
+An operator for which no time column qualifies stays as it is: it drops no row, and keeps its result up to date.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import gcd
+
+from rsqldb.sql.ir.expressions import Call, Column, Expression, all_of, conjuncts
+from rsqldb.sql.ir.plan.changes import is_updating
+from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, rebuild, transform
+from rsqldb.sql.ir.plan.lineage import at_sources, is_event_time
+from rsqldb.sql.ir.plan.nodes import (
+    Aggregate,
+    Binary,
+    Columns,
+    Interval,
+    Join,
+    Node,
+    Over,
+    Scan,
+    SessionWindows,
+    TemporalJoin,
+    TimeAttribute,
+    TopN,
+    Window,
+    WindowTrigger,
+)
+from rsqldb.sql.ir.plan.times import shifted_column, time_columns
+from rsqldb.sql.optimizer.versions import as_regular_join, versions_of
+from rsqldb_engine.core.time import WatermarkLag
+
+SECOND_US = 1_000_000
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
+
+
+def derive_state_cleanup(outputs: Sinks) -> Sinks:
+    return _without_unused_watermarks(transform(outputs, _timed))
+
+
+def _timed(node: Node) -> Node:
+    match node:
+        case Window():
+            return replace(node, windowing=replace(node.windowing, timing=_window_timing(node)))
+        case Aggregate():
+            return replace(node, closing=_closing(node.input, node.keys))
+        case TopN(first_wins=False):
+            return replace(node, closing=_closing(node.input, node.partition))
+        case Over(order=(first, *_)) if not first.descending:
+            return replace(node, timing=_timing(node.input, first.column))
+        case Join():
+            return _interval_join(node)
+        case TemporalJoin():
+            return _version_join(node)
+    return node
+
+
+def _timing(node: Node, column: Column) -> TimeAttribute | None:
+    if time := time_columns(node).get(column):
+        return TimeAttribute(column, time.horizon, judge=False)
+    return (
+        TimeAttribute(column, WatermarkLag(), judge=True)
+        if not is_updating(node) and is_event_time(node, column)
+        else None
+    )
+
+
+def _window_timing(node: Window) -> TimeAttribute | None:
+    shape, column = node.windowing.shape, node.windowing.time
+    timing = _timing(node.input, column)
+    if timing is None or timing.judge or isinstance(shape, SessionWindows):
+        return timing
+    # Times and window ends on one grid: a window that can still get a row ends a whole grid step above that row.
+    grain_us = gcd(time_columns(node.input)[column].grain_us, shape.pane_us, shape.offset_us)
+    grain_us = gcd(grain_us, SECOND_US) if shape.zone else grain_us
+    return replace(timing, horizon=replace(timing.horizon, lag_us=timing.horizon.lag_us - grain_us + 1))
+
+
+def _closing(node: Node, keys: Columns) -> WindowTrigger | None:
+    times = time_columns(node)
+    bounds = [(key, time.horizon, time.window) for key in keys if (time := times.get(key)) and time.window]
+    if not bounds:
+        return None
+    column, horizon, window = min(bounds, key=lambda bound: bound[1].lag_us)
+    return WindowTrigger(column, horizon, window.early)
+
+
+def _interval_join(node: Join) -> Join:
+    """Free a join's rows where its condition bounds one side's time, from both ends, by the other's."""
+    predicates = conjuncts(node.condition)
+    bounds = [(None, key.left, key.right, 0, 0) for key in node.keys if not key.null_safe]
+    ranges = [*bounds, *(bound for predicate in predicates for bound in _time_bounds(predicate, node))]
+    intervals = []
+    for pair in dict.fromkeys((left, right) for _, left, right, _, _ in ranges):
+        lower = [low for _, left, right, low, _ in ranges if (left, right) == pair and low is not None]
+        upper = [high for _, left, right, _, high in ranges if (left, right) == pair and high is not None]
+        left_time, right_time = _timing(node.left, pair[0]), _timing(node.right, pair[1])
+        if lower and upper and left_time and right_time and _same_clock(left_time, right_time):
+            intervals.append(Interval(left_time, right_time, max(lower), min(upper)))
+    if not intervals:
+        return node
+    interval = min(intervals, key=lambda found: found.left.horizon.lag_us + found.upper_us - found.lower_us)
+    checked = {part for part, *pair, _, _ in ranges if pair == [interval.left.column, interval.right.column]}
+    return replace(node, interval=interval, condition=all_of(part for part in predicates if part not in checked))
+
+
+def _time_bounds(
+    predicate: Expression, node: Binary
+) -> Iterator[tuple[Expression | None, Column, Column, int | None, int | None]]:
+    """The least and greatest value that a comparison allows for a right time less a left time."""
+    if not (isinstance(predicate, Call) and predicate.function in MIRRORED):
+        return
+    first, second = map(shifted_column, predicate.arguments)
+    for test, right, left in ((predicate.function, first, second), (MIRRORED[predicate.function], second, first)):
+        if left and right and left[0] in node.left.columns and right[0] in node.right.columns:
+            distance_us = left[1] - right[1]
+            lower_us = distance_us + (test == ">") if test in (">", ">=", "=") else None
+            upper_us = distance_us - (test == "<") if test in ("<", "<=", "=") else None
+            yield predicate, left[0], right[0], lower_us, upper_us
+
+
+def _same_clock(left: TimeAttribute, right: TimeAttribute) -> bool:
+    return left.horizon.processing_time == right.horizon.processing_time
+
+
+def _version_join(node: TemporalJoin) -> Node:
+    versions = versions_of(node)
+    left_time, right_time = _timing(node.left, node.as_of), _timing(versions.node, versions.time)
+    if left_time and right_time and node.as_of.type == versions.time.type:
+        join = versions.join
+        return replace(join, right=versions.node, deleted=versions.deleted, interval=Interval(left_time, right_time))
+    return as_regular_join(versions)
+
+
+def _judged_inputs(node: Node) -> Iterator[tuple[Node, TimeAttribute | None]]:
+    match node:
+        case Window():
+            yield node.input, node.windowing.timing
+        case Over():
+            yield node.input, node.timing
+        case Binary(interval=Interval(left, right)):
+            yield from ((node.left, left), (node.right, right))
+
+
+def _without_unused_watermarks(outputs: Sinks) -> Sinks:
+    """So that a query which never asks for the time neither decodes it nor rejects rows for it."""
+    judged = [(side, time) for node in nodes_of(outputs) for side, time in _judged_inputs(node) if time and time.judge]
+    timed = {scan for side, time in judged for scan, _ in at_sources(side, time.column) or ()}
+
+    def without(before: Node, node: Node) -> Node:
+        return replace(node, event_time=None) if isinstance(node, Scan) and before not in timed else node
+
+    return rebuild(outputs, without)

@@ -1,0 +1,65 @@
+"""Give a total order to operators whose result depends on one, so that it does not depend on batching.
+
+TopN 3 by price        =>     TopN 3 by price, then arrival
+  Scan t                        Stamp arrival
+                                  Scan t
+"""
+
+from dataclasses import replace
+
+from rsqldb.common.types import BIGINT
+from rsqldb.sql.ir.plan.changes import arrival, is_updating, unique_keys
+from rsqldb.sql.ir.plan.graph import Sinks, new_column, transform
+from rsqldb.sql.ir.plan.lineage import is_processing_time
+from rsqldb.sql.ir.plan.nodes import (
+    FOLLOW_ORDER,
+    Aggregate,
+    MaterializeNonDeterministic,
+    Node,
+    Over,
+    OverCall,
+    Sort,
+    TopN,
+)
+
+
+def deterministic_order(outputs: Sinks) -> Sinks:
+    return transform(outputs, _settled)
+
+
+def _settled(node: Node) -> Node:
+    match node:
+        case TopN(ranking="row_number") if is_updating(node.input) or not node.first_wins:
+            source, ties = _by_arrival(node.input, any_order=bool(node.order))
+            return replace(node, input=source, ties=tuple(replace(tie, descending=node.newest_first) for tie in ties))
+        case Over():
+            source, ties = _by_arrival(node.input, any_order=bool(node.order))
+            if len(node.order) == 1 and is_processing_time(node.input, node.order[0].column):
+                ties = tuple(replace(tie, descending=node.order[0].descending) for tie in ties)
+                node = replace(node, calls=tuple(map(_without_peers, node.calls)))
+            return replace(node, input=source, ties=ties)
+        case Aggregate() if any(call.function in FOLLOW_ORDER for call in node.calls):
+            source, ties = _by_arrival(node.input, any_order=False)
+            calls = (replace(c, order=c.order + ties) if c.function in FOLLOW_ORDER else c for c in node.calls)
+            return replace(node, input=source, calls=tuple(calls))
+    return node
+
+
+def _without_peers(call: OverCall) -> OverCall:
+    """The rows of a batch share a processing time, though one came after the other."""
+    if call.function in ("rank", "dense_rank"):
+        return replace(call, function="row_number")
+    return replace(call, unit="rows") if call.start is None and call.end == 0 else call
+
+
+def _by_arrival(node: Node, *, any_order: bool) -> tuple[Node, tuple[Sort, ...]]:
+    columns = arrival(node)
+    # Rows from a join or an aggregate have no order to keep, and numbering them would mean storing them once more.
+    if not columns and any_order and is_updating(node):
+        keys = (key for key in unique_keys(node) if key and not any(column.type.members for column in key))
+        key = next(keys, ())
+        columns = tuple(column for column in node.columns if column in key)
+    if not columns:
+        number = new_column(BIGINT, "arrival")
+        node, columns = MaterializeNonDeterministic(node, number), (number,)
+    return node, tuple(map(Sort, columns))

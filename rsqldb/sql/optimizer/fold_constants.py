@@ -1,0 +1,11 @@
+"""Compute once what is the same for every row.
+
+Filter price > 2 * 50 AND TRUE   =>   Filter price > 100
+"""
+
+from rsqldb.sql.functions import fold
+from rsqldb.sql.ir.plan.graph import Sinks, map_expressions, transform
+
+
+def fold_constants(outputs: Sinks) -> Sinks:
+    return transform(outputs, lambda node: map_expressions(node, fold))

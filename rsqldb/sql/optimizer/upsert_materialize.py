@@ -1,0 +1,32 @@
+"""Where a key must name one row and several rows may have it, the latest counts.
+
+    Output to a table with PRIMARY KEY (k)         Output
+      an updating result, not unique by k     =>     TopN 1 for each k, newest first
+
+The same goes for a table without a key that is looked up by the join's key.
+"""
+
+from dataclasses import replace
+
+from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
+from rsqldb.sql.ir.plan.graph import Sinks, transform
+from rsqldb.sql.ir.plan.nodes import Columns, LookupJoin, Node, Sink, TopN
+
+
+def upsert_materialize(outputs: Sinks) -> Sinks:
+    return transform(outputs, _with_latest)
+
+
+def _with_latest(node: Node) -> Node:
+    if isinstance(node, Sink) and node.primary_key and is_updating(node.input):
+        if not any(key <= set(node.primary_key) for key in unique_keys(node.input)):
+            return replace(node, input=_latest(node.input, node.primary_key))
+    elif isinstance(node, LookupJoin) and not unique_keys(node.right):
+        if not is_updating(node.right):
+            return replace(node, latest_only=True)
+        return replace(node, right=_latest(node.right, tuple(key.right for key in node.keys)))
+    return node
+
+
+def _latest(node: Node, key: Columns) -> TopN:
+    return TopN(node, tuple(dict.fromkeys(key)), (), "row_number", 1, None, newest_first=True)

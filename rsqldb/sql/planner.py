@@ -1,0 +1,223 @@
+"""The way of a query: text, syntax tree, typed logical plan, optimized plan, topology."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import Any
+
+import msgpack
+
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText
+from rsqldb.common.serde import to_plain
+from rsqldb.common.types import SqlType
+from rsqldb.sql.binder.context import BinderState, QueryContext
+from rsqldb.sql.binder.outputs import bind_insert, bind_result
+from rsqldb.sql.binder.queries import bind_query
+from rsqldb.sql.binder.tables import bind_table
+from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
+from rsqldb.sql.ir.plan.changes import first_to_update
+from rsqldb.sql.ir.plan.describe import describe, describe_plan
+from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
+from rsqldb.sql.ir.plan.nodes import Scan, Sink
+from rsqldb.sql.ir.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
+from rsqldb.sql.ir.relations import Functions, Relations, Table, View
+from rsqldb.sql.ir.table_options import update_support
+from rsqldb.sql.lowering.connectors import write_of
+from rsqldb.sql.lowering.explain import describe_stages, describe_topology
+from rsqldb.sql.lowering.topology import lower_outputs
+from rsqldb.sql.optimizer import optimize
+from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb.sql.udf.linking import link
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.topology import Topology
+from rsqldb_storage.errors import Error
+
+PLAN_FORMAT = 1
+MOST_PLAN_DEPTH = 250
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    zone: str = "UTC"
+    state_ttl_us: int | None = None
+    functions: Functions | None = field(default=None, compare=False)
+    """Not stored."""
+
+
+@dataclass(frozen=True)
+class Insert:
+    table: Table
+    columns: tuple[SqlText, ...]
+    query: SqlText
+    emit_changes: bool = False
+
+
+@dataclass(frozen=True)
+class QueryShape:
+    columns: Mapping[str, SqlType]
+    key: tuple[str, ...] | None
+    updating: bool
+    relations: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An optimized plan, complete in itself: it needs no catalog to run."""
+
+    outputs: Sinks
+    settings: PlanSettings
+    relations: frozenset[str]
+    """The tables and views that its queries name."""
+    meaning: str
+    """A digest of its SQL, their definitions and the settings. It does not depend on the binder or the optimizer."""
+    warnings: tuple[str, ...] = ()
+    logical: Sinks = field(default=(), compare=False)
+    """Not stored."""
+
+    @property
+    def writes(self) -> tuple[SinkSpec, ...]:
+        return tuple(write_of(output, self.settings.zone) for output in self.outputs)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(node.table for node in nodes_of(self.outputs) if isinstance(node, Scan))
+
+
+def plan_select(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> Plan:
+    job = BinderState(relations, settings.zone, bind_query, settings.functions)
+    with _faults_at(query.place()):
+        return _plan((bind_result(QueryContext(job, query, emit_changes)),), job, settings, [query, emit_changes])
+
+
+def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
+    job = BinderState(relations, settings.zone, bind_query, settings.functions)
+    with _faults_at(inserts[0].query.place()):
+        logical = tuple(
+            bind_insert(one.table, one.columns, QueryContext(job, one.query, one.emit_changes)) for one in inserts
+        )
+        plan = _plan(logical, job, settings, [[one.table, one.columns, one.query, one.emit_changes] for one in inserts])
+    for insert, output, write in zip(inserts, plan.outputs, plan.writes, strict=True):
+        _check_updates_fit(insert, output, write)
+    return plan
+
+
+def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: list[Any]) -> Plan:
+    depths: dict[Any, int] = {}
+    for node in nodes_of(logical):
+        depths[node] = 1 + max((depths[source] for source in node.inputs), default=0)
+    if max(depths.values()) > MOST_PLAN_DEPTH:
+        raise RecursionError
+    definitions: list[Any] = [job.used[name] for name in sorted(job.used)]
+    definitions += [to_plain(replace(function, folder=None)) for _, function in sorted(job.used_functions.items())]
+    meaning = sha256(
+        msgpack.packb(_essence([statements, definitions, settings.zone, settings.state_ttl_us]))
+    ).hexdigest()
+    return Plan(optimize(logical), settings, frozenset(job.used), meaning, tuple(job.warnings), logical)
+
+
+@contextmanager
+def _faults_at(place: SourceLocation) -> Iterator[None]:
+    try:
+        yield
+    except SqlError as error:
+        error.place = error.place or place
+        raise
+    except RecursionError:
+        raise SqlError(
+            f"a query may stack at most {MOST_PLAN_DEPTH} operators; split it into several jobs", place
+        ) from None
+
+
+def _essence(value: Any) -> Any:
+    match value:
+        case SqlText():
+            return fingerprint(value.text)
+        case View():
+            return _essence([value.column_names, value.query])
+        case Table():
+            columns = [
+                [c.name, c.type and str(c.type), c.computed, c.metadata, c.virtual, c.not_null] for c in value.columns
+            ]
+            watermark = value.watermark and [value.watermark.column, value.watermark.expression]
+            return _essence([columns, value.primary_key, watermark, sorted(value.options.items())])
+        case list() | tuple():
+            return list(map(_essence, value))
+    return value
+
+
+def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
+    support = update_support(insert.table)
+    if not write.updating or support == "any" or (support == "keyed" and write.key is not None):
+        return
+    fix = "give it 'format' = 'debezium-json'"
+    lack = "a file only appends" if support == "none" else "it has no key by which a row could be replaced"
+    raise SqlError(
+        f"this result takes back rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
+        f" cannot follow, as {lack}; {fix if support == 'none' else f'give it a PRIMARY KEY, or {fix}'}",
+        insert.query.place(),
+    )
+
+
+def shape_of(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> QueryShape:
+    plan = plan_select(query, relations, settings, emit_changes=emit_changes)
+    (write,) = plan.writes
+    return QueryShape(write.columns, write.key, write.updating, plan.relations)
+
+
+class _NoRelations:
+    def find(self, name: str) -> None:
+        return None
+
+    def names(self) -> list[str]:
+        return []
+
+
+def column_types(table: Table, settings: PlanSettings) -> Mapping[str, SqlType]:
+    """Also checks the table's computed columns and its watermark."""
+    context = QueryContext(BinderState(_NoRelations(), settings.zone, bind_query, settings.functions), SqlText.of(""))
+    return {field.name: field.column.type for field in bind_table(table, context).fields}
+
+
+def explain(plan: Plan, workers: int = 0) -> str:
+    lowered = plan.outputs, plan.settings.zone, plan.settings.state_ttl_us
+    parts = {
+        "Logical plan": describe_plan(plan.logical),
+        "Optimized plan": describe_plan(plan.outputs),
+        "Topology": describe_topology(*lowered),
+        "Stages": describe_stages(*lowered, workers) if workers else "",
+    }
+    return "\n\n".join(f"== {title} ==\n{text}" for title, text in parts.items() if text)
+
+
+def lower(plan: Plan, endpoints: ConnectorFactory, *, to_run: bool = True) -> Topology:
+    """A job that lacks a Python function cannot run, but can be looked at, set back and dropped."""
+    try:
+        outputs = link(plan.outputs, endpoints.code)
+    except JobError:
+        if to_run:
+            raise
+        outputs = plan.outputs
+    return lower_outputs(outputs, endpoints, plan.settings.zone, plan.settings.state_ttl_us)
+
+
+def pack(plan: Plan) -> bytes:
+    settings = [plan.settings.zone, plan.settings.state_ttl_us]
+    stored = {"settings": settings, "relations": sorted(plan.relations), "meaning": plan.meaning}
+    return bytes(msgpack.packb({"version": PLAN_FORMAT, **stored, "nodes": nodes_to_plain(plan.outputs)}))
+
+
+def unpack(data: bytes) -> Plan:
+    stored = msgpack.unpackb(data)
+    if stored["version"] > PLAN_FORMAT:
+        raise Error(f"this job's plan has format {stored['version']}, written by a newer RSQLDB; upgrade to run it")
+    outputs = outputs_from_plain(stored["nodes"])
+    return Plan(outputs, PlanSettings(*stored["settings"]), frozenset(stored["relations"]), stored["meaning"])
+
+
+def same_meaning(old: Plan, new: Plan) -> bool:
+    return old.meaning == new.meaning
+
+
+def same_state(old: Plan, new: Plan) -> bool:
+    return old.settings == new.settings and state_signature(old.outputs) == state_signature(new.outputs)
