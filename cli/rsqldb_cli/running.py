@@ -96,7 +96,7 @@ def run_one(sql: str, variables: Mapping[str, str], where: Where, format: Output
 
 
 def _reachable(database: Database) -> AbstractContextManager[None]:
-    from rsqldb_server.owner_socket import reachable
+    from rsqldb_server.http.unix_socket import reachable
 
     return reachable(database)
 

@@ -17,7 +17,7 @@ _LONGEST_ID = 150
 
 @stored("Submitted")
 @dataclass(frozen=True)
-class Submitted:
+class JobIdEntry:
     sql: str
     job: str | None = None
     relation: str | None = None
@@ -46,13 +46,13 @@ def as_job(statement: s.Statement, job_id: str) -> s.Statement:
 
 def submitted(
     statements: Sequence[s.Statement], ids: Mapping[int, str], jobs: Sequence[PlannedJob], stopped: bool
-) -> dict[str, Submitted]:
+) -> dict[str, JobIdEntry]:
     """In the script's order. A statement with no id goes by its job's name, or else by a digest."""
     names = {job.statement: job.name for job in jobs}
     entries = {}
     for at, statement in enumerate(statements):
         creation = getattr(statement.body, "creation", None)
-        entry = Submitted(hide_secrets(statement.text.text), names.get(at), creation and creation.name.text, stopped)
+        entry = JobIdEntry(hide_secrets(statement.text.text), names.get(at), creation and creation.name.text, stopped)
         entries[ids.get(at) or names.get(at) or _digest(statement)] = entry
     return entries
 

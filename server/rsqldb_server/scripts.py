@@ -20,8 +20,8 @@ from rsqldb.session.session import Session
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb_server import job_ids
-from rsqldb_server.faults import Refused
-from rsqldb_server.job_ids import Submitted
+from rsqldb_server.errors import HttpError
+from rsqldb_server.job_ids import JobIdEntry
 
 Claim = tuple[str, str]
 """A kind of thing and its name."""
@@ -33,7 +33,7 @@ _NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand)
 
 @stored("Order")
 @dataclass(frozen=True)
-class Order:
+class AcceptedRequest:
     script: Script
     job_id: str | None = None
     start: bool | None = None
@@ -43,35 +43,35 @@ class Order:
 
 @stored("Unfinished")
 @dataclass(frozen=True)
-class Unfinished:
-    order: Order
+class PendingScript:
+    order: AcceptedRequest
     settings: Mapping[str, str]
     files: FileAccess | None
 
 
 @dataclass(frozen=True)
-class Accepted:
+class AcceptedScript:
     rehearsal: PreparedScript
-    entries: Mapping[str, Submitted]
+    entries: Mapping[str, JobIdEntry]
     key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
 
 
-class Scripts:
+class ScriptExecutor:
     """A script claims the tables, topics and jobs that it changes; another that needs one of them waits its turn."""
 
     def __init__(self, database: Database) -> None:
         store = database.store if database.kept else None
-        self.unfinished: MetadataTable[Unfinished] = MetadataTable(
-            store, "sys.scripts", [Unfinished, Order, Script, FileAccess]
+        self.unfinished: MetadataTable[PendingScript] = MetadataTable(
+            store, "sys.scripts", [PendingScript, AcceptedRequest, Script, FileAccess]
         )
-        self.submitted: MetadataTable[Submitted] = MetadataTable(store, "sys.job-ids", [Submitted])
+        self.submitted: MetadataTable[JobIdEntry] = MetadataTable(store, "sys.job-ids", [JobIdEntry])
         self.stopping = False
         self._claims: dict[str, frozenset[Claim]] = {}
         self._turn = threading.Condition()
 
     def rehearse(
-        self, session: Session, order: Order, show: Callable[[ResultStream], None] = lambda feed: None
-    ) -> Accepted:
+        self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None] = lambda feed: None
+    ) -> AcceptedScript:
         """Changes nothing."""
         script = order.script
         ids = job_ids.ids_of(order.job_id, script.statements, order.java)
@@ -84,12 +84,12 @@ class Scripts:
         )
         _check_paths(rehearsal)
         if not (ids or order.java):
-            return Accepted(rehearsal, {})
+            return AcceptedScript(rehearsal, {})
         entries = job_ids.submitted(statements, ids, rehearsal.planned, order.start is False)
         self._check_no_job_is_left_behind(rehearsal, order.job_id)
-        return Accepted(rehearsal, entries)
+        return AcceptedScript(rehearsal, entries)
 
-    def accept(self, session: Session, order: Order, show: Callable[[ResultStream], None]) -> Accepted:
+    def accept(self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None]) -> AcceptedScript:
         """`run` must follow."""
         statements = order.script.statements
         changing = [each for each in statements if not is_reading(each) or order.java]
@@ -99,18 +99,18 @@ class Scripts:
         try:
             repeatable = order.script.repeatable and not any(isinstance(e.body, _NOT_TO_REPEAT) for e in changing)
             if repeatable and not session.temporary and not _is_one_step(changing):
-                self.unfinished.write({accepted.key: Unfinished(order, session.settings.given, session.files)})
+                self.unfinished.write({accepted.key: PendingScript(order, session.settings.given, session.files)})
         except BaseException:
             self._release(accepted)
             raise
         return accepted
 
-    def run(self, accepted: Accepted) -> None:
+    def run(self, accepted: AcceptedScript) -> None:
         try:
             self.submitted.write(accepted.entries)
             for action in accepted.rehearsal.actions:
                 if self.stopping:
-                    raise Refused(503, "the server is stopping")
+                    raise HttpError(503, "the server is stopping")
                 action()
         finally:
             try:
@@ -122,7 +122,7 @@ class Scripts:
     def will_start(self, job: str) -> bool:
         return any(("job", job) in claims for claims in self._claims.copy().values())
 
-    def _claim(self, session: Session, order: Order, show: Callable[[ResultStream], None]) -> Accepted:
+    def _claim(self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None]) -> AcceptedScript:
         deadline_s = time.monotonic() + _TURN_TIMEOUT_S
         with self._turn:
             while True:
@@ -136,9 +136,11 @@ class Scripts:
                     return accepted
                 if not self._turn.wait(deadline_s - time.monotonic()):
                     kind, name = min(taken)
-                    raise Refused(409, f"an earlier script is still at work on the {kind} {name}; send this one later")
+                    raise HttpError(
+                        409, f"an earlier script is still at work on the {kind} {name}; send this one later"
+                    )
 
-    def _release(self, accepted: Accepted) -> None:
+    def _release(self, accepted: AcceptedScript) -> None:
         if accepted.key in self._claims:
             with self._turn:
                 del self._claims[accepted.key]
@@ -163,7 +165,7 @@ def is_reading(statement: s.Statement) -> bool:
     return isinstance(statement.body, READING)
 
 
-def dry_run(scripts: Scripts, session: Session, order: Order) -> tuple[Accepted, list[str]]:
+def dry_run(scripts: ScriptExecutor, session: Session, order: AcceptedRequest) -> tuple[AcceptedScript, list[str]]:
     """With warnings. A script that is refused only because jobs have changed still says which."""
     try:
         return scripts.rehearse(session, order), []
@@ -173,7 +175,7 @@ def dry_run(scripts: Scripts, session: Session, order: Order) -> tuple[Accepted,
         return scripts.rehearse(lenient, order), [f"as it stands, the script would be refused: {refusal}"]
 
 
-def without_queries(order: Order) -> Order:
+def without_queries(order: AcceptedRequest) -> AcceptedRequest:
     return replace(order, script=replace(order.script, follow="none"))
 
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from rsqldb.client.sql_client import Script
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
-from rsqldb_server.faults import Refused, described, log
-from rsqldb_server.rights import Users
-from rsqldb_server.scripts import Accepted, Order, Scripts, without_queries
-from rsqldb_server.sessions import Listener, Sessions, Visit
-from rsqldb_server.settings import ServerSettings
-from rsqldb_server.streams import Streams
+from rsqldb_server.auth import Users
+from rsqldb_server.config import ServerSettings
+from rsqldb_server.errors import HttpError, described, log
+from rsqldb_server.http.event_streams import EventStreams
+from rsqldb_server.http.sessions import ClientSession, ClientSessions, Listener
+from rsqldb_server.scripts import AcceptedRequest, AcceptedScript, ScriptExecutor, without_queries
 from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import Error
 
 if TYPE_CHECKING:
-    from rsqldb_server.replication.member import Member
+    from rsqldb_server.replication.replica import Replica
 
 _UPKEEP_INTERVAL_S = 5.0
 _STOPPING_INTERVAL_S = 0.01
@@ -29,15 +29,15 @@ class Service:
         self.database = database
         self.settings = settings
         self.users = Users(settings.users)
-        self.sessions = Sessions(database, settings)
-        self.scripts = Scripts(database)
-        self.streams = Streams(settings)
-        self.member: Member | None = None
+        self.sessions = ClientSessions(database, settings)
+        self.scripts = ScriptExecutor(database)
+        self.streams = EventStreams(settings)
+        self.member: Replica | None = None
         """A server's part in replication."""
         self.at_stop: set[Callable[[], None]] = set()
         """Wakes the requests that wait for messages."""
         self._lock = threading.Lock()
-        self._running: dict[threading.Thread, Visit] = {}
+        self._running: dict[threading.Thread, ClientSession] = {}
         self._places_taken = 0
         self._upkeep = ScheduledTask("server upkeep", self._keep_up, enabled=True)
         self._upkeep.set(_UPKEEP_INTERVAL_S)
@@ -49,13 +49,13 @@ class Service:
 
     def start(
         self,
-        visit: Visit,
-        order: Order,
+        visit: ClientSession,
+        order: AcceptedRequest,
         show: Callable[[ResultStream], None],
         hear: Listener,
         end: Callable[[BaseException | None], None],
-        begin: Callable[[Accepted], None] = lambda accepted: None,
-    ) -> Accepted:
+        begin: Callable[[AcceptedScript], None] = lambda accepted: None,
+    ) -> AcceptedScript:
         """Accept a script, or raise. It runs on a thread of its own, whatever becomes of its sender."""
         self._take_place()
         try:
@@ -85,13 +85,13 @@ class Service:
 
     def execute(self, sql: str, **variables: str) -> None:
         """Run a statement of the server's own making. It needs no place, so that a busy server can be managed."""
-        visit = Visit(self.database, None, {})
-        order = Order(Script(sql, "<request>", variables))
+        visit = ClientSession(self.database, None, {})
+        order = AcceptedRequest(Script(sql, "<request>", variables))
         self.scripts.run(self.scripts.accept(visit.session, order, lambda feed: feed.close()))
 
     def resume(self) -> None:
         """Go on with the jobs and scripts that the last process left."""
-        visit, jobs = Visit(self.database, None, {}), self.database.jobs
+        visit, jobs = ClientSession(self.database, None, {}), self.database.jobs
         for record in jobs.records.values():
             try:
                 if record.state == "active" and not self.scripts.stopping:
@@ -102,7 +102,7 @@ class Service:
                 log.warning("%s could not go on: %s", record.label, fault)
         for key, left in sorted(self.scripts.unfinished.records.items()):
             try:
-                visit = Visit(self.database, left.files, left.settings)
+                visit = ClientSession(self.database, left.files, left.settings)
                 self.start(visit, without_queries(left.order), lambda feed: feed.close(), lambda *_: None, log_fault)
             except Error as fault:
                 if self.scripts.stopping:  # It is left for the next start.
@@ -126,9 +126,9 @@ class Service:
     def _take_place(self) -> None:
         with self._lock:
             if self.scripts.stopping:
-                raise Refused(503, "the server is stopping")
+                raise HttpError(503, "the server is stopping")
             if self._places_taken >= self.settings.max_queries:
-                raise Refused(429, f"{self._places_taken} queries are running, and no more may (max_queries)")
+                raise HttpError(429, f"{self._places_taken} queries are running, and no more may (max_queries)")
             self._places_taken += 1
 
     def _leave_place(self) -> None:

@@ -14,8 +14,8 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.brokers.ends import End, Note
+from tests.server.protocols.kafka.clients import once_ready
 from tests.server.serving import until
-from tests.server.wire.kafka.clients import once_ready
 
 
 class OfficialEnd(End):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from rsqldb_server.serving import serving
+from rsqldb_server.server import serving
 from tests.cli.command import COMMAND
 
 

@@ -4,8 +4,8 @@ import pytest
 
 import rsqldb
 from rsqldb.common.config import Config
-from rsqldb_server.rights import Right, Rights, User
-from rsqldb_server.settings import read_settings
+from rsqldb_server.auth import Right, Rights, User
+from rsqldb_server.config import read_settings
 from tests.server.serving import served
 
 USERS = """

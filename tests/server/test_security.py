@@ -9,7 +9,7 @@ import trustme
 import rsqldb
 from rsqldb.client.http import wire
 from rsqldb.common.config import Config
-from rsqldb_server.settings import read_settings
+from rsqldb_server.config import read_settings
 from rsqldb_storage.messages import Messages
 from tests.server.serving import served
 

@@ -21,7 +21,7 @@ from rsqldb_cli.arguments import OutputFormat
 from rsqldb_cli.shell import words
 from rsqldb_cli.shell.editing import open_prompt
 from rsqldb_cli.shell.interpreter import Interpreter, ShellAudience
-from rsqldb_server.owner_socket import reachable
+from rsqldb_server.http.unix_socket import reachable
 from rsqldb_storage.errors import Error
 
 

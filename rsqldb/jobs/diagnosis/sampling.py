@@ -12,8 +12,8 @@ from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.sql import planner
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.expressions import Expression
-from rsqldb.sql.ir.plan.graph import new_column
 from rsqldb.sql.ir.plan import nodes
+from rsqldb.sql.ir.plan.graph import new_column
 from rsqldb.sql.ir.plan.nodes import Node, Project, Scan
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard, Sink, Source

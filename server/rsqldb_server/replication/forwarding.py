@@ -13,18 +13,18 @@ from fastapi import Request, Response
 
 from rsqldb.client.http.transport import WATCHFUL_SOCKET, pairs
 from rsqldb.client.http.wire import UNTOUCHED_HEADER
-from rsqldb_server.faults import Untouched
-from rsqldb_server.flowing import Flow
+from rsqldb_server.errors import RetriableHttpError
+from rsqldb_server.http.sessions import ClientSession
+from rsqldb_server.http.streaming import StreamingReply
 from rsqldb_server.replication.peers import GREETING_TIMEOUT_S, token_of
 from rsqldb_server.service import Service
-from rsqldb_server.sessions import Visit
 from rsqldb_storage.errors import UnavailableError
 
 _FORWARDED_HEADER = "rsqldb-forwarded"
 _REQUEST_HEADERS = ("authorization", "content-type", "last-event-id")
 _REPLY_HEADERS = ("content-type", "retry-after", "www-authenticate", UNTOUCHED_HEADER)
 
-twins: WeakKeyDictionary[Visit, str] = WeakKeyDictionary()
+twins: WeakKeyDictionary[ClientSession, str] = WeakKeyDictionary()
 """The sessions that have moved to the leader, as a forwarded script has changed them, with their names there."""
 
 
@@ -33,7 +33,7 @@ class Forward(Exception):
     """Raised before a route has done anything."""
 
     writes: bool
-    visit: Visit | None = None
+    visit: ClientSession | None = None
     pins: bool = False
     """The script changes its session, which must then stay with the leader."""
 
@@ -61,7 +61,7 @@ class Forwarder:
         assert member is not None
         leader = member.role.standing.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
-            raise Untouched("this server does not lead, and the leader is not known")
+            raise RetriableHttpError("this server does not lead, and the leader is not known")
         if member.copier and member.copier.fault:  # A leader that hangs would keep the request for ever.
             raise _out_of_reach(leader)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
@@ -87,10 +87,10 @@ class Forwarder:
         passing = f"{leader}/api/v1/sessions/{twin}" if twin and forward.visit and forward.visit not in twins else None
         chunks = self._chunks(reply, forward.writes, leader, passing)
         if reply.status_code == 200 and "content-length" not in reply.headers:
-            return Flow(chunks, reply.headers.get("content-type", ""), self._service.settings.stall_timeout_s)
+            return StreamingReply(chunks, reply.headers.get("content-type", ""), self._service.settings.stall_timeout_s)
         return _whole(reply, b"".join([chunk async for chunk in chunks]))
 
-    async def _twin(self, visit: Visit, pins: bool, leader: str, headers: dict[str, str]) -> str:
+    async def _twin(self, visit: ClientSession, pins: bool, leader: str, headers: dict[str, str]) -> str:
         """A session at the leader that is like this one."""
         if visit in twins:
             return twins[visit]
@@ -131,8 +131,10 @@ def _whole(reply: httpx.Response, body: bytes | None = None) -> Response:
     return Response(reply.content if body is None else body, reply.status_code, headers)
 
 
-def _out_of_reach(leader: str) -> Untouched:
-    return Untouched(f"this server is out of touch with its leader, {leader}; `rsqldb promote` makes this one lead")
+def _out_of_reach(leader: str) -> RetriableHttpError:
+    return RetriableHttpError(
+        f"this server is out of touch with its leader, {leader}; `rsqldb promote` makes this one lead"
+    )
 
 
 @contextmanager

@@ -9,10 +9,10 @@ import httpx
 
 from rsqldb.client.http.address import TOKEN_VARIABLE, Address
 from rsqldb.client.http.transport import HttpTransport
+from rsqldb_server.auth import Rights
+from rsqldb_server.config import ServerSettings
 from rsqldb_server.replication import protocol
-from rsqldb_server.replication.protocol import Greeting
-from rsqldb_server.rights import Rights
-from rsqldb_server.settings import ServerSettings
+from rsqldb_server.replication.protocol import Handshake
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 from rsqldb_storage.replication.role import Role
@@ -39,7 +39,7 @@ class Peers:
         timeout_s = GREETING_TIMEOUT_S if ask.takes_over else self._timeout_s
         return protocol.answer_from(self._call(url, "fetch", ask._asdict(), timeout_s))
 
-    def greet(self, url: str, greeting: Greeting) -> Greeting:
+    def greet(self, url: str, greeting: Handshake) -> Handshake:
         other = protocol.read(protocol.GREETING, self._call(url, "greet", greeting._asdict(), GREETING_TIMEOUT_S))
         return other._replace(url=url, leader=url if other.leader == other.url else other.leader)
 

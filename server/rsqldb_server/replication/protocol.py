@@ -23,7 +23,7 @@ POLL_S = 1.0
 T = TypeVar("T")
 
 
-class Greeting(NamedTuple):
+class Handshake(NamedTuple):
     """How a server stands. Of two that greet each other, one with a lower epoch follows."""
 
     url: str
@@ -33,7 +33,7 @@ class Greeting(NamedTuple):
     promoted_ns: int = 0
 
 
-ASK, GREETING = TypeAdapter(FetchRequest), TypeAdapter(Greeting)
+ASK, GREETING = TypeAdapter(FetchRequest), TypeAdapter(Handshake)
 
 
 def pack(fields: Mapping[str, Any]) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rsqldb_server.serving import Server, serving
+from rsqldb_server.server import Server, serving
 
 
 def serve_in_each_role(

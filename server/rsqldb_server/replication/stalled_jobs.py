@@ -1,8 +1,8 @@
 """Jobs that read to an end give up on a fault that lasts, but a follower's absence should only hold them up."""
 
 from rsqldb.session.database import Database
-from rsqldb_server.faults import log
-from rsqldb_server.sessions import Visit
+from rsqldb_server.errors import log
+from rsqldb_server.http.sessions import ClientSession
 from rsqldb_storage.errors import Error
 from rsqldb_storage.replication.errors import NoFollowerError
 
@@ -16,6 +16,6 @@ def restart_stalled_jobs(database: Database) -> None:
             continue
         if report.status == "failed" and isinstance(report.error, NoFollowerError):
             try:
-                Visit(database, None, {}).session.run_job(record, background=True)
+                ClientSession(database, None, {}).session.run_job(record, background=True)
             except Error as fault:
                 log.warning("%s could not go on: %s", record.label, fault)

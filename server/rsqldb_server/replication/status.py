@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
-from rsqldb_server.replication.member import Member
+from rsqldb_server.replication.replica import Replica
 
 
 class Replication(BaseModel):
@@ -29,7 +29,7 @@ class ReplicationDetails(Replication):
     fault: str | None = Field(description="Why it cannot follow.")
 
 
-def details_of(member: Member | None) -> ReplicationDetails | None:
+def details_of(member: Replica | None) -> ReplicationDetails | None:
     if member is None or not member.role.is_replicated:
         return None
     role, standing, copier = member.role, member.role.standing, member.copier

@@ -1,7 +1,7 @@
 """Our client on our own server, which is how one database writes to another."""
 
 from tests.cli.command import Command
-from tests.server.wire.serving import wired
+from tests.server.protocols.serving import wired
 from tests.storage.brokers.rocketmq.access import new_topic, values
 
 SCRIPT = "CREATE TABLE numbers (n INT); CREATE TABLE twice (n INT); INSERT INTO twice SELECT 2 * n FROM numbers;"

@@ -1,0 +1,90 @@
+"""All that a script gives, gathered for a reply in one piece."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from starlette.requests import Request
+
+from rsqldb.common.types import SqlType
+from rsqldb.results.stream import ResultStream, frame_of
+from rsqldb_engine.formats.csv.encoder import header_line
+from rsqldb_server.config import ServerSettings
+from rsqldb_server.errors import HttpError
+from rsqldb_server.http import events
+from rsqldb_server.http.streaming import until_gone
+from rsqldb_server.service import log_fault
+
+MEDIA_TYPES = {"json": "application/json", "jsonl": events.JSON_LINES, "csv": "text/csv", "arrow": events.ARROW}
+
+
+@dataclass(frozen=True)
+class BufferedTable:
+    columns: Mapping[str, SqlType]
+    zone: str
+    frame: pl.DataFrame
+
+    def spelt(self, format: str) -> bytes:
+        if format == "arrow":
+            return self.frame.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
+        writing = events.writing_for_people(self.columns, self.zone, "csv" if format == "csv" else "json")
+        lines = events.line_writer(writing)(self.frame) if self.frame.height else b""
+        if format == "json":
+            columns = json.dumps(events.described_columns(self.columns)).encode()
+            return b'{"columns":%b,"rows":%b}' % (columns, events.json_array(lines))
+        return header_line(writing) + lines if format == "csv" else lines
+
+
+class BufferedResult:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.tables: list[BufferedTable] = []
+        self.said: dict[str, list[str]] = {"note": [], "warning": []}
+        self._settings = settings
+        self._rows = self._bytes = 0
+        self._feed: ResultStream | None = None
+        self._abandoned = False
+        self._ended: Future[BaseException | None] = Future()
+
+    def hear(self, kind: str, text: str) -> None:
+        self.said[kind].append(text)
+
+    def show(self, feed: ResultStream) -> None:
+        self._feed = feed
+        if self._abandoned:
+            return
+        frames = [self._counted(frame) for frame in feed.result()] or [frame_of(feed.shape.columns, [])]
+        if not self._abandoned:
+            self.tables.append(BufferedTable(feed.shape.columns, feed.shape.zone, pl.concat(frames)))
+
+    def end(self, fault: BaseException | None) -> None:
+        if self._abandoned:
+            log_fault(fault)
+        self._ended.set_result(fault)
+
+    async def wait(self, request: Request, patience_s: float | None = None) -> bool:
+        """Whether the script has ended; raises its fault. If not, or if the client has left, its queries are ended."""
+        ended, gone = asyncio.wrap_future(self._ended), asyncio.create_task(until_gone(request.receive))
+        either: list[asyncio.Future[Any]] = [ended, gone]
+        await asyncio.wait(either, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
+        gone.cancel()
+        if not ended.done():
+            self._abandoned = True
+            if self._feed:
+                threading.Thread(target=self._feed.close, daemon=True).start()
+            return False
+        if fault := ended.result():
+            raise fault if isinstance(fault, Exception) else RuntimeError(fault)
+        return True
+
+    def _counted(self, frame: pl.DataFrame) -> pl.DataFrame:
+        self._rows, self._bytes = self._rows + frame.height, self._bytes + int(frame.estimated_size())
+        rows, size_bytes = self._settings.max_result_rows, self._settings.max_result_bytes
+        if self._rows > rows or self._bytes > size_bytes:
+            limit = f"{rows:,} rows (max_result_rows) and {size_bytes:,} bytes (max_result_bytes)"
+            raise HttpError(413, f"a reply in one piece holds at most {limit}; add a LIMIT, or use /api/v1/streams")
+        return frame

@@ -1,0 +1,103 @@
+"""Results as events, and how each format spells an event."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgpack
+import polars as pl
+
+from rsqldb.client.http import wire
+from rsqldb.common.serde import to_plain
+from rsqldb.common.types import STRING, SqlType
+from rsqldb.results.stream import ResultStream
+from rsqldb_engine.formats.changes import OP
+from rsqldb_engine.formats.protocols import EncodeOptions
+from rsqldb_engine.formats.registry import encoder
+
+JSON_LINES = "application/x-ndjson"
+SERVER_SENT_EVENTS = "text/event-stream"
+ARROW = "application/vnd.apache.arrow.stream"
+
+Event = Mapping[str, Any]
+
+_EVENT_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class EventEncoder:
+    media_type: str
+    event: Callable[[Event, int], bytes]
+    heartbeat: bytes
+    result: Callable[[ResultStream, bool], Iterator[Event]]
+    """From a feed, and whether its changes are wanted."""
+
+
+def writing_for_people(columns: Mapping[str, SqlType], zone: str, format: str) -> EncodeOptions:
+    return EncodeOptions(
+        {name: type_.dtype for name, type_ in columns.items()}, {"format": format}, zone, for_people=True
+    )
+
+
+def line_writer(writing: EncodeOptions) -> Callable[[pl.DataFrame], bytes]:
+    encode = encoder(writing).encode
+    return lambda frame: encode(frame).messages.values.data.tobytes()
+
+
+def json_array(lines: bytes) -> bytes:
+    """Rows are never parsed on the way, so their numbers stay exact."""
+    return b"[" + lines[:-1].replace(b"\n", b",") + b"]"
+
+
+def described_columns(columns: Mapping[str, SqlType]) -> list[dict[str, str]]:
+    return [{"name": name, "type": str(type_)} for name, type_ in columns.items()]
+
+
+def _parts(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    for frame in frames:
+        yield from frame.iter_slices(max(int(frame.height * _EVENT_BYTES / max(frame.estimated_size(), 1)), 1))
+
+
+def _json_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
+    shape = feed.shape
+    changes = (changelog and feed.live) or (feed.endless and shape.updating)
+    columns, frames = ({OP: STRING, **shape.columns}, feed.changes()) if changes else (shape.columns, feed.result())
+    traits = {"changes": changes, "key": shape.key, "endless": feed.endless, "verbatim": feed.verbatim}
+    yield {"event": "columns", "columns": described_columns(columns), **traits}
+    write = line_writer(writing_for_people(columns, shape.zone, "json"))
+    yield from ({"event": "rows", "rows": json_array(write(part))} for part in _parts(frames))
+
+
+def _frames_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
+    """For our own client, which makes a Feed of it again."""
+    shape, frames = feed.shape, iter(feed.frames)
+    if not (changelog or feed.endless):
+        shape, frames = replace(shape, updating=False, order=()), feed.result()
+    traits = {"live": feed.live, "endless": feed.endless, "verbatim": feed.verbatim}
+    yield {"event": "columns", "shape": to_plain(shape), **traits}
+    # Changes stay in their steps, within which an update's two rows are paired.
+    for frame in frames if shape.updating else _parts(frames):
+        yield {"event": "rows", "arrow": frame.write_ipc_stream(None).getvalue()}
+
+
+def _json(event: Event, number: int) -> bytes:
+    if event["event"] == "rows":
+        return b'{"event":"rows","id":%d,"rows":%b}' % (number, event["rows"])
+    return json.dumps({"event": event["event"], "id": number, **event}, separators=(",", ":")).encode()
+
+
+SPELLINGS = {
+    "jsonl": EventEncoder(
+        JSON_LINES, lambda event, n: _json(event, n) + b"\n", b'{"event":"heartbeat"}\n', _json_result
+    ),
+    "sse": EventEncoder(
+        SERVER_SENT_EVENTS, lambda event, n: b"id: %d\ndata: %b\n\n" % (n, _json(event, n)), b":\n\n", _json_result
+    ),
+    "frames": EventEncoder(
+        wire.MEDIA_TYPE,
+        lambda event, n: msgpack.packb(event, unicode_errors="replace"),
+        msgpack.packb({"event": "heartbeat"}),
+        _frames_result,
+    ),
+}

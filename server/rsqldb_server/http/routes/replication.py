@@ -1,0 +1,78 @@
+"""How a server stands, its promotion, and what the servers of one database call on each other."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import anyio
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, Field
+
+from rsqldb_server.errors import HttpError
+from rsqldb_server.http.routes.inputs import TheService
+from rsqldb_server.replication import protocol
+from rsqldb_server.replication.replica import Replica
+from rsqldb_server.replication.status import ReplicationDetails, details_of
+
+router = APIRouter(prefix="/replication", tags=["replication"])
+
+
+class Promotion(BaseModel):
+    epoch: int
+    complete: bool = Field(description="The leader has handed over its whole log, or this server was the leader.")
+    was_leader: bool
+    lag_bytes: int = Field(description="How far it was behind when it last heard from the leader.")
+
+
+async def _member(service: TheService) -> Replica:
+    if service.member is None:
+        raise HttpError(400, "this process is no server, so it takes no part in replication")
+    return service.member
+
+
+TheMember = Annotated[Replica, Depends(_member)]
+
+
+@router.get("")
+def status(member: TheMember) -> ReplicationDetails:
+    if (details := details_of(member)) is None:
+        raise HttpError(404, "this database is not replicated")
+    return details
+
+
+@router.post("/promote")
+def promote(member: TheMember) -> Promotion:
+    """A follower becomes the leader of a new epoch, and restarts. A leader goes on alone until a follower is back."""
+    was_leader, complete = member.role.leads, member.promote()
+    lag_bytes = 0 if complete else status(member).lag_bytes
+    return Promotion(epoch=member.role.standing.epoch, complete=complete, was_leader=was_leader, lag_bytes=lag_bytes)
+
+
+@router.post("/fetch", include_in_schema=False)
+async def fetch(request: Request) -> Response:
+    member, ask = await _member(request.app.state.service), protocol.read(protocol.ASK, _fields(request))
+    return await _reply(lambda: member.answer(ask)._asdict())
+
+
+@router.post("/greet", include_in_schema=False)
+async def greet(request: Request, member: TheMember) -> Response:
+    other = protocol.read(protocol.GREETING, _fields(request))
+    return await _reply(lambda: member.greet(other)._asdict())
+
+
+@router.post("/settle", include_in_schema=False)
+async def settle(request: Request, member: TheMember) -> Response:
+    _fields(request)
+    return await _reply(lambda: {"position": member.settle()})
+
+
+async def _reply(work: Callable[[], Mapping[str, Any]]) -> Response:
+    """Not on the common threads, which may all be taken by writes that wait for this very follower."""
+    body = await anyio.to_thread.run_sync(lambda: protocol.pack(work()), limiter=anyio.CapacityLimiter(1))
+    return Response(body, media_type=protocol.MEDIA_TYPE)
+
+
+def _fields(request: Request) -> dict[str, Any]:
+    fields = protocol.unpack(request.scope["body"])
+    if request.client and request.client.host:
+        fields |= {key: protocol.located(fields[key], request.client.host) for key in fields.keys() & {"url", "leader"}}
+    return fields

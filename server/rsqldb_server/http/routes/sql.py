@@ -1,0 +1,229 @@
+"""Scripts, queries and their streams."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from rsqldb.client.sql_client import GIVES_ROWS, Follow, PlannedJob, Script
+from rsqldb.common.errors import SqlError
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.executor import rehearse
+from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.sql.parser import statements as s
+from rsqldb_server.errors import HttpError, described
+from rsqldb_server.http import events, models
+from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
+from rsqldb_server.http.event_streams import EventStream
+from rsqldb_server.http.middleware import Principal
+from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
+from rsqldb_server.http.sessions import ClientSession
+from rsqldb_server.replication.routing import steer_script
+from rsqldb_server.scripts import AcceptedRequest, AcceptedScript, dry_run, is_reading
+from rsqldb_server.service import Service, log_fault
+
+router = APIRouter(tags=["sql"])
+
+PATIENCE_S = 5.0
+_STREAMED = replies_as(events.JSON_LINES, events.SERVER_SENT_EVENTS, events.SPELLINGS["frames"].media_type)
+
+
+@dataclass(frozen=True)
+class SqlRequest:
+    service: Service
+    caller: Principal
+    visit: ClientSession
+    script: Script
+
+    def check_rights(self, job_id: str | None) -> None:
+        if job_id or not all(map(is_reading, self.script.statements)):
+            self.caller.require_write()
+
+
+def _sent(
+    request: Request,
+    service: TheService,
+    caller: TheCaller,
+    sql: Sql,
+    session: str | None = None,
+    var: Annotated[list[str] | None, Query(description="NAME=VALUE, for ${NAME}.")] = None,
+    settings: Settings = None,
+    file: Annotated[str, Query(description="The script's name in messages.", max_length=4096)] = "<sql>",
+    repeatable: Annotated[bool, Query(description="Skip the INSERT ... VALUES that have finished.")] = True,
+) -> SqlRequest:
+    script = Script(sql, file, pairs(var, "var"), "none", repeatable=repeatable)
+    visit = service.sessions.find(caller, session, pairs(settings, "set"))
+    steer_script(service, visit, script, request)
+    return SqlRequest(service, caller, visit, script)
+
+
+TheScript = Annotated[SqlRequest, Depends(_sent)]
+JobId = Annotated[str | None, Query(description="Names the jobs: J for one statement, J@0, J@1, ... for several.")]
+
+
+@router.post(
+    "/scripts", openapi_extra=SQL_BODY, response_model=models.Submission, responses={202: {"model": models.Submission}}
+)
+async def submit(
+    request: Request, sent: TheScript, job_id: JobId = None, wait: bool = False, dry_run: bool = False
+) -> Response:
+    """Check a script whole, then run it. Without `wait`, one that takes long and gives no rows goes on alone."""
+    if dry_run:
+        return Response(
+            (await run_in_threadpool(validate, sent, job_id)).model_dump_json(), media_type="application/json"
+        )
+    outcome, accepted = await start(sent, AcceptedRequest(sent.script, job_id))
+    done = await outcome.wait(request, None if wait or _gives_rows(sent.script) else PATIENCE_S)
+    jobs = [_job(sent.service, job) for job in accepted.rehearsal.planned if not job.once]
+    told = {"done": done, "jobs": [job.model_dump() for job in jobs]}
+    told |= {"notes": outcome.said["note"], "warnings": outcome.said["warning"]}
+    results = await run_in_threadpool(lambda: b",".join(table.spelt("json") for table in outcome.tables))
+    body = b'%b,"results":[%b]}' % (json.dumps(told).encode()[:-1], results)
+    return Response(body, 200 if done else 202, media_type="application/json")
+
+
+@router.post("/validate", openapi_extra=SQL_BODY)
+def validate(sent: TheScript, job_id: JobId = None) -> models.Submission:
+    """Check a script, and list its jobs as new, changed or unchanged. Nothing is run."""
+    sent.check_rights(job_id)
+    accepted, warnings = dry_run(sent.service.scripts, sent.visit.session, AcceptedRequest(sent.script, job_id))
+    jobs = [_job(sent.service, job) for job in accepted.rehearsal.planned if not job.once]
+    return models.Submission(
+        done=True, jobs=jobs, notes=[], warnings=warnings + accepted.rehearsal.warnings, results=[]
+    )
+
+
+@router.post("/explain", openapi_extra=SQL_BODY)
+def explain(sent: TheScript) -> models.Plan:
+    """The plans of a script's queries and INSERTs. Nothing is run."""
+    sent.check_rights(None)
+    statements = [
+        replace(each, body=s.Explain(each.body)) if isinstance(each.body, s.Select | s.Inserts) else each
+        for each in sent.script.statements
+    ]
+    rehearsal = rehearse(sent.visit.session, ScriptRequest(statements, lambda feed: None))
+    plans = [feed for feed in rehearsal.shown if list(feed.shape.columns) == ["plan"]]
+    if not plans:
+        raise SqlError("the script has no SELECT or INSERT to explain")
+    text = "\n\n".join(frame.item() for feed in plans for frame in feed.result())
+    return models.Plan(plan=text, warnings=rehearsal.warnings)
+
+
+@router.post("/query", openapi_extra=SQL_BODY, response_model=models.Rows, responses=replies_as(*MEDIA_TYPES.values()))
+async def query(
+    request: Request, sent: TheScript, format: Literal["json", "jsonl", "csv", "arrow"] = "json"
+) -> Response:
+    """The rows of a script's last result, for the data so far."""
+    if not await run_in_threadpool(_gives_rows, sent.script):
+        raise SqlError("a query needs a statement that gives rows; /api/v1/scripts takes any")
+    outcome, _ = await start(sent, AcceptedRequest(sent.script))
+    if not await outcome.wait(request):
+        raise HttpError(400, "the client has left")
+    return Response(await run_in_threadpool(outcome.tables[-1].spelt, format), media_type=MEDIA_TYPES[format])
+
+
+@router.post("/streams", openapi_extra=SQL_BODY, response_class=Response, responses=_STREAMED)
+async def open_stream(
+    sent: TheScript,
+    follow: Annotated[Follow, Query(description="Which queries go on: those with EMIT CHANGES, all or none.")] = "emit",
+    changelog: bool = False,
+    resumable: bool = False,
+    job_id: JobId = None,
+    format: Annotated[Literal["jsonl", "sse", "frames"], Query(description="`frames` is our own client's.")] = "jsonl",
+) -> Response:
+    """Run a script, and tell its notes and rows as events."""
+    if resumable:
+        sent.service.streams.check_room()
+    stream = EventStream(sent.caller.user, events.SPELLINGS[format], resumable)
+    sent = replace(sent, script=replace(sent.script, follow=follow, changelog=changelog))
+    await run_in_threadpool(_start_stream, sent, stream, job_id)
+    return sent.service.streams.reply(stream)
+
+
+@router.get("/streams/{stream}", response_class=Response, responses=_STREAMED)
+async def resume_stream(
+    service: TheService,
+    caller: TheCaller,
+    stream: str,
+    after: Annotated[int, Query(description="The last event that was received.")] = 0,
+    last_event_id: Annotated[int | None, Header()] = None,
+) -> Response:
+    """Go on with a resumable stream."""
+    found = service.streams.find(caller, stream)
+    return service.streams.reply(found, after if last_event_id is None else last_event_id)
+
+
+@router.delete("/streams/{stream}", status_code=204)
+async def close_stream(service: TheService, caller: TheCaller, stream: str) -> None:
+    """End a stream's query."""
+    service.streams.close(service.streams.find(caller, stream))
+
+
+@router.post("/sessions", status_code=201)
+def open_session(service: TheService, caller: TheCaller, settings: Settings = None) -> models.Opened:
+    """A session keeps settings and temporary tables from one script to the next."""
+    return models.Opened(session=service.sessions.open(caller, pairs(settings, "set")))
+
+
+@router.delete("/sessions/{session}", status_code=204)
+def close_session(service: TheService, caller: TheCaller, session: str) -> None:
+    service.sessions.close(caller, session)
+
+
+async def start(sent: SqlRequest, order: AcceptedRequest) -> tuple[BufferedResult, AcceptedScript]:
+    outcome = BufferedResult(sent.service.settings)
+
+    def accept() -> AcceptedScript:
+        sent.check_rights(order.job_id)
+        return sent.service.start(sent.visit, order, outcome.show, outcome.hear, outcome.end)
+
+    return outcome, await run_in_threadpool(accept)
+
+
+def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> None:
+    sent.check_rights(job_id)
+    script = sent.script
+    for statement in script.statements[:-1]:
+        if isinstance(statement.body, s.Select) and script.follows(statement.body):
+            raise SqlError("on a server, a query that never ends must be its script's last", statement.text.start)
+
+    def begin(accepted: AcceptedScript) -> None:
+        rehearsal = accepted.rehearsal
+        has_state = bool(rehearsal.catalog.temporary) or rehearsal.settings != rehearsal.session.first_settings
+        jobs = [job._asdict() for job in rehearsal.planned]
+        stream.put({"event": "start", "stream": stream.name, "jobs": jobs, "session_has_state": has_state})
+
+    def show(feed: ResultStream) -> None:
+        stream.ends_with(feed.close)
+        try:
+            for event in stream.spelling.result(feed, script.changelog):
+                if not stream.wait_for_room():
+                    return
+                stream.put(event)
+            stream.put({"event": "end"})
+        finally:
+            stream.ends_with(lambda: None)
+            feed.close()
+
+    def end(fault: BaseException | None) -> None:
+        if stream.closed:
+            log_fault(fault)
+        else:
+            stream.put({"event": "error", "error": described(fault)} if fault else {"event": "done"}, last=True)
+
+    def hear(kind: str, text: str) -> None:
+        stream.put({"event": kind, "text": text})
+
+    sent.service.start(sent.visit, AcceptedRequest(script, job_id), show, hear, end, begin)
+
+
+def _gives_rows(script: Script) -> bool:
+    return any(isinstance(statement.body, GIVES_ROWS) for statement in script.statements)
+
+
+def _job(service: Service, job: PlannedJob) -> models.ScriptJob:
+    record = service.database.jobs.records.get(job.name)
+    status, error = (service.database.jobs.status(record), record.error) if record else (None, None)
+    return models.ScriptJob(name=job.name, change=job.change, status=status, error=error)

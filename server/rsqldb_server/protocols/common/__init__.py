@@ -1,0 +1,1 @@
+"""What all wire protocols share: framing, limits, group commit and long polls."""

@@ -1,0 +1,81 @@
+"""What a protocol is given: its socket, and all that the protocols share."""
+
+import asyncio
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from rsqldb_server.protocols.common.connection import LOGIN_TIMEOUT_S, FramedConnection
+from rsqldb_server.protocols.common.group_commit import GroupCommitter
+from rsqldb_server.protocols.common.long_poll import LongPoll
+from rsqldb_server.service import Service
+
+MAX_AUTO_TOPICS = 10_000
+"""Each new topic rewrites the list of them all, while every producer waits."""
+_CHECK_INTERVAL_S = 0.25
+
+
+class Listener:
+    """All protocols run on one event loop. Whatever may block, as the store can, goes through `asyncio.to_thread`."""
+
+    def __init__(self, name: str, listener: socket.socket, service: Service, gatherer: GroupCommitter) -> None:
+        self.name, self.service, self.gatherer = name, service, gatherer
+        self.settings, self.users, self.store = service.settings, service.users, service.database.store
+        self.loop = asyncio.get_running_loop()
+        self.number: int = listener.getsockname()[1]
+        self.connections: set[FramedConnection] = set()
+        self._listener = listener
+        self._full_until_s = 0.0
+
+    def refusal_to_create(self) -> str | None:
+        """Why a producer's first message cannot create its topic, if it cannot. From any thread."""
+        if not self.settings.auto_create_topics:
+            return "create it first (auto_create_topics)"
+        now_s = time.monotonic()
+        if now_s >= self._full_until_s:
+            if len(self.store.topics()) < MAX_AUTO_TOPICS:
+                return None
+            self._full_until_s = now_s + _CHECK_INTERVAL_S
+        return f"create it first, as there are {MAX_AUTO_TOPICS:,} topics already"
+
+    def advertised(self, local_host: str) -> tuple[str, int]:
+        """Unless the settings say otherwise, the address at which the client has just found the server."""
+        ports = {str(name): number for name, number in self.settings.advertised_ports.items()}
+        return self.settings.advertised_host or local_host, ports.get(self.name, self.number)
+
+    def arrivals(self, topics: Iterable[str]) -> LongPoll:
+        return LongPoll(self.store, topics)
+
+    @asynccontextmanager
+    async def accepting(self, connect: Callable[[], FramedConnection]) -> AsyncIterator[None]:
+        """On leaving, every connection has been closed."""
+        tls = self._tls()
+        server = await self.loop.create_server(
+            connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=LOGIN_TIMEOUT_S if tls else None
+        )
+        checking = self.loop.create_task(self._check_times())
+        try:
+            yield
+        finally:
+            checking.cancel()
+            server.close()
+            while self.connections:
+                for connection in self.connections.copy():
+                    connection.abort()
+                await asyncio.sleep(0)
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if not self.settings.tls_cert or self.name in self.settings.plaintext:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.settings.tls_cert, self.settings.tls_key)
+        return context
+
+    async def _check_times(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+            now_s = self.loop.time()
+            for connection in self.connections.copy():
+                connection.check_times(now_s)

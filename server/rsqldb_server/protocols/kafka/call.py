@@ -1,0 +1,103 @@
+"""What a request is answered from: who asks, with which rights, and what all connections share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rsqldb_server.auth import Right, Rights
+from rsqldb_server.protocols.common.listener import Listener
+from rsqldb_server.protocols.kafka.codes import Code, RefusedError, fault
+from rsqldb_server.protocols.kafka.frames import Fields, KafkaRequest, Reply
+from rsqldb_server.protocols.kafka.group import GroupCoordinator
+from rsqldb_server.protocols.kafka.member import MemberQuota
+from rsqldb_server.protocols.kafka.offset_metadata import OffsetMetadataStore
+from rsqldb_server.protocols.kafka.producers import Producers
+from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.settings import check_name
+from rsqldb_storage.store import Store, Topic
+
+NODE_ID = 0
+
+
+@dataclass(frozen=True)
+class BrokerState:
+    port: Listener
+    producers: Producers
+    notes: OffsetMetadataStore
+    groups: dict[str, GroupCoordinator] = field(default_factory=dict)  # Those that have members, by stored name.
+    allowances: dict[str | None, MemberQuota] = field(default_factory=lambda: defaultdict(MemberQuota))  # By user.
+
+
+@dataclass(frozen=True)
+class KafkaCall:
+    """Its methods take names as the client writes them, and raise RefusedError."""
+
+    broker: BrokerState
+    request: KafkaRequest
+    rights: Rights
+    client_host: str
+    advertised: tuple[str, int]
+
+    @property
+    def body(self) -> Fields:
+        return self.request.body
+
+    @property
+    def store(self) -> Store:
+        return self.broker.port.store
+
+    @property
+    def node(self) -> Reply:
+        return {"node_id": NODE_ID, "host": self.advertised[0], "port": self.advertised[1]}
+
+    def allowed(self, name: str, right: Right | None) -> str:
+        """The topic's stored name. Without `right`, any will do."""
+        stored = self.rights.stored(name)
+        if not (self.rights.sees(stored) if right is None else self.rights.may(right, stored)):
+            raise RefusedError(Code.TOPIC_AUTHORIZATION_FAILED, f"you may not do this with the topic '{name}'")
+        return stored
+
+    def topic(self, name: str, right: Right | None, partition: int = 0) -> Topic:
+        stored = self.allowed(name, right)
+        # The store's own message may suggest a name that is not the user's to see.
+        if not self.store.has_topic(stored):
+            raise RefusedError(Code.UNKNOWN_TOPIC_OR_PARTITION, f"there is no topic '{name}'")
+        topic = self.store.topic(stored)
+        if not 0 <= partition < topic.config.shards:
+            raise RefusedError(Code.UNKNOWN_TOPIC_OR_PARTITION, f"the topic '{name}' has no partition {partition}")
+        return topic
+
+    def visible_topics(self) -> dict[str, Topic]:
+        return {self.rights.shown(t.name) or "": t for t in self.store.topics() if self.rights.sees(t.name)}
+
+    def group_name(self, name: str) -> str:
+        """As it is stored."""
+        stored = self.rights.stored(name)
+        if not self.rights.may_use_group(stored):
+            raise RefusedError(Code.GROUP_AUTHORIZATION_FAILED, f"you may not use the group '{name}'")
+        try:
+            check_name("group", name and stored)
+        except SettingError as error:
+            raise RefusedError(Code.INVALID_GROUP_ID, str(error)) from None
+        return stored
+
+
+def attempt(action: Callable[..., Reply | None], *arguments: object) -> Reply:
+    """One part of a request, which fails alone."""
+    try:
+        return action(*arguments) or {}
+    except Error as error:
+        return fault(error)
+
+
+def for_each_partition(topics: Fields, action: Callable[[str, Fields], Reply | None]) -> list[Reply]:
+    """Once each, however often it is named, so that a short request cannot ask for endless work. The last counts."""
+    asked: dict[str, dict[int, Fields]] = {}
+    for topic in topics:
+        asked.setdefault(topic.name, {}).update((part.partition_index, part) for part in topic.partitions)
+    return [
+        {"name": name, "partitions": [{"partition_index": n, **attempt(action, name, p)} for n, p in parts.items()]}
+        for name, parts in asked.items()
+    ]

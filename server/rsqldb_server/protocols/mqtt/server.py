@@ -1,0 +1,30 @@
+"""MQTT as a part of the server."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rsqldb_server.protocols.common.listener import Listener
+from rsqldb_server.protocols.mqtt import state
+from rsqldb_server.protocols.mqtt.broker import MqttBroker
+from rsqldb_server.protocols.mqtt.connection import MqttConnection
+from rsqldb_server.protocols.mqtt.publishing import confirmed
+
+
+@asynccontextmanager
+async def serve(port: Listener) -> AsyncIterator[None]:
+    records = await asyncio.to_thread(state.load, port.store)
+    receipts = await asyncio.to_thread(confirmed, port.store, records["receipt"])
+    hub = MqttBroker(port, records.pop("retained"))
+    hub.start(records, receipts, await asyncio.to_thread(hub.feeds.ends, None) if records["session"] else [])
+    del records
+    await port.gatherer.result_of(lambda: None)
+    tasks = [port.loop.create_task(work) for work in (hub.feeds.run(), hub.retained.sweep())]
+    try:
+        async with port.accepting(lambda: MqttConnection(port, hub)):
+            yield
+            hub.stop()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,75 @@
+"""What outlasts the process beside the messages: sessions, receipts and retained messages, in one compacted topic."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from rsqldb_server.protocols.common.listener import Listener
+from rsqldb_server.protocols.common.rows import Row, rows_of
+from rsqldb_storage.format import metadata
+from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
+from rsqldb_storage.store import Store
+
+TOPIC = "sys.mqtt"
+_CONFIG = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES, tombstone_retention_ms=60_000)
+
+Done = Callable[[Any], None]
+"""It gets an exception if the write failed."""
+
+
+def ignore(result: object) -> None:
+    """For a write that nobody waits for."""
+
+
+class StateWriter:
+    def __init__(self, port: Listener, on_creation: Callable[[], None]) -> None:
+        self._store, self._gatherer, self._on_creation = port.store, port.gatherer, on_creation
+        self._being_created: dict[str, list[Exception]] = {}
+        """Each with the fault that its creation met, if any."""
+
+    def keep(self, kind: str, name: str, record: object, done: Done = ignore) -> None:
+        """None deletes it."""
+        value = None if record is None else metadata.pack(record)
+        self.append(TOPIC, (value, f"{kind}/{name}".encode(), None, None, None, self._store.clock()), done)
+
+    def append(self, topic: str, row: Row, done: Done) -> None:
+        if not self._store.has_topic(topic):
+            if topic not in self._being_created:
+                self._create(topic)
+            done = partial(_tell_cause, self._being_created[topic], done)
+        self._gatherer.write(topic, None, [row], done)
+
+    def after_earlier_writes(self, done: Done) -> None:
+        self._gatherer.run(lambda: None, done)
+
+    def _create(self, topic: str) -> None:
+        def created(result: object) -> None:
+            faults = self._being_created.pop(topic)
+            if isinstance(result, Exception):
+                faults.append(result)
+            self._on_creation()
+
+        self._being_created[topic] = []
+        config = _CONFIG if topic == TOPIC else None
+        self._gatherer.run(lambda: self._store.create_topic(topic, config, exist_ok=True), created)
+
+
+def _tell_cause(faults: list[Exception], done: Done, result: object) -> None:
+    done(faults[0] if faults and isinstance(result, Exception) else result)
+
+
+def load(store: Store) -> dict[str, dict[str, Any]]:
+    """By kind and name."""
+    latest: dict[bytes | None, bytes] = {}
+    offset, end = store.bounds(TOPIC, 0) if store.has_topic(TOPIC) else (0, 0)
+    while offset < end:
+        messages, offset = store.read(TOPIC, 0, offset)
+        for value, key, *_ in rows_of(messages):
+            latest.pop(key, None)
+            if value is not None:
+                latest[key] = value
+    records: dict[str, dict[str, Any]] = {"session": {}, "receipt": {}, "retained": {}}
+    for key, value in latest.items():
+        kind, _, name = (key or b"").decode().partition("/")
+        records[kind][name] = metadata.unpack(value, TOPIC)
+    return records

@@ -1,0 +1,109 @@
+"""A follower's thread, which fetches the leader's log for as long as it lives."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rsqldb_server.errors import log
+from rsqldb_server.replication.peers import Peers
+from rsqldb_server.service import Service
+from rsqldb_storage.errors import Error
+from rsqldb_storage.replication.following import Follower
+
+_RETRY_S = 0.2
+_GATHERING_S = 0.02
+"""Where no write waits for the follower, it lets a few gather, and spares the leader a request for each."""
+
+
+class ReplicaFetcher:
+    def __init__(self, service: Service, peers: Peers, url: str, reopen: Callable[[], None]) -> None:
+        self._service, self._peers, self._reopen = service, peers, reopen
+        self._role = service.database.store.role
+        self._follower = Follower(service.database.store, url)
+        self.position = self._follower.confirmed
+        """Up to where readers see the log."""
+        self.leader_position = 0
+        self.heard_s: float | None = None
+        self.fault: str | None = None
+        self._logged: set[str] = set()
+        self._taking = threading.Lock()
+        self._progress = threading.Condition()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rsqldb follower", daemon=True)
+
+    @property
+    def is_in_touch(self) -> bool:
+        return self.heard_s is not None and self.fault is None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """A fetch that is under way is not waited for, and its answer not taken."""
+        with self._taking:
+            self._stopping.set()
+
+    def take_over(self) -> bool:
+        """Stop following. True if the leader was there to stop writing, and to hand over the rest of its log."""
+        self.stop()
+        leader, follower = self._role.standing.leader, self._follower
+        with suppress(Error):
+            while leader and not follower.must_reopen:
+                answer = self._peers.fetch(leader, follower.ask(takes_over=True))
+                follower.take(answer, leader)
+                self.position, self.leader_position = follower.confirmed, answer.end
+                if answer.terms is None and not answer.stretch.data:
+                    return True
+        return False
+
+    def wait_for(self, position: int, timeout_s: float) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: self.position >= position, timeout_s)
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            standing, faults = self._role.standing, []
+            for leader in filter(None, dict.fromkeys([standing.leader, *standing.peers])):
+                if (fault := self._follow(leader)) is not None:
+                    faults.append(fault)
+                    self.fault = faults[0]
+            self._stopping.wait(_RETRY_S)
+
+    def _follow(self, leader: str) -> str | None:
+        """Gives what ended it."""
+        try:
+            while not self._stopping.is_set():
+                self._copy_once(leader)
+        except Exception as fault:
+            if str(fault) not in self._logged and not self._stopping.is_set():
+                log.warning("cannot follow %s for now: %s", leader, fault, exc_info=not isinstance(fault, Error))
+                self._logged.add(str(fault))
+            return str(fault)
+        return None
+
+    def _copy_once(self, leader: str) -> None:
+        answer = self._peers.fetch(leader, self._follower.ask())
+        with self._taking:
+            if self._stopping.is_set():
+                return
+            changed = self._follower.take(answer, leader)
+            if self._follower.must_reopen:
+                self._stopping.set()
+                self._reopen()
+                return
+            self._reload(changed)
+        if not self.is_in_touch:
+            log.info("following %s in epoch %d", leader, answer.epoch)
+            self._logged.clear()
+        with self._progress:
+            self.position, self.leader_position = self._follower.confirmed, answer.end
+            self.heard_s, self.fault = time.monotonic(), None
+            self._progress.notify_all()
+        if not answer.is_synchronous and self.position == answer.end:
+            self._stopping.wait(_GATHERING_S)
+
+    def _reload(self, changed_topics: set[str]) -> None:
+        database, scripts = self._service.database, self._service.scripts
+        for journal in (database.catalog, database.functions.created, database.jobs.journal, scripts.submitted):
+            journal.reload(changed_topics)

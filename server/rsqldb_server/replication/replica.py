@@ -1,0 +1,171 @@
+"""A running server's part in replication. One that stands alone is a leader that no follower has come to yet."""
+
+import threading
+from contextlib import suppress
+from typing import Self
+
+from rsqldb_server.errors import log
+from rsqldb_server.replication import protocol
+from rsqldb_server.replication.bootstrap import own_url
+from rsqldb_server.replication.fetcher import ReplicaFetcher
+from rsqldb_server.replication.handshake import greeting_of, heed
+from rsqldb_server.replication.peers import Peers
+from rsqldb_server.replication.protocol import Handshake
+from rsqldb_server.replication.stalled_jobs import restart_stalled_jobs
+from rsqldb_server.service import Service
+from rsqldb_storage.common.notify import ScheduledTask
+from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.replication import leading
+from rsqldb_storage.replication.errors import NotLeaderError, ReplicaMismatchError
+from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
+
+_GREETING_INTERVAL_S = 0.5
+_RESUMING_INTERVAL_S = 1.0
+_STOPPING_PATIENCE_S = 5.0
+
+
+class Replica:
+    """Entering it resumes the jobs or starts to follow. For another role, the whole server is opened anew."""
+
+    def __init__(self, service: Service, url: str, *, is_kept: bool) -> None:
+        self._service, self._is_kept = service, is_kept
+        self.url = own_url(service.settings, url)
+        self.role = service.database.store.role
+        self.role.quorum.timeout_s = service.settings.replication_timeout_s
+        self.has_new_role = threading.Event()
+        self.has_resumed = threading.Event()
+        self._peers = Peers(service.settings, self.role)
+        self.copier = None if self.role.leads else ReplicaFetcher(service, self._peers, self.url, self.has_new_role.set)
+        self.forwarded = self._seen_forwarded = 0
+        """Rises whenever the leader may have written for a client of this server."""
+        self._ungreeted = set(self.role.standing.peers)
+        self._warned_of: set[str] = set()
+        self._promoting = threading.Lock()
+        self._greeter = ScheduledTask("greeting the other servers", self._greet, enabled=True)
+        self._resumer = ScheduledTask("resuming the jobs", self._resume, enabled=True)
+
+    def __enter__(self) -> Self:
+        if self.copier:
+            self.copier.start()
+            return self
+        self._service.at_stop.add(self._stop_jobs)
+        if self.role.waits:
+            log.info("replication is synchronous, so writes and jobs wait for a follower")
+        else:
+            if self.role.standing.is_synchronous:
+                log.warning("this server leads alone: until a follower has caught up, no write waits for one")
+            self._resume()
+        if self._ungreeted:
+            self._greeter.set(0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.copier:
+            self.copier.stop()
+        self.role.quorum.forget_followers()  # The port is closed, so none will confirm anything.
+        self._stop_jobs()  # Any that the resumer has started since, and may be waiting for.
+        self._greeter.stop()
+        self._resumer.stop()
+        self._peers.close()
+
+    def answer(self, ask: FetchRequest) -> FetchResponse:
+        self._check_kept()
+        was_alone, was_present = self.role.standing.is_alone, ask.url in self.role.quorum.present()
+        try:
+            answer = leading.answer(self.role, ask, protocol.POLL_S if was_present else 0)
+        finally:
+            self._reopen_if_fenced()
+        if answer.terms is None and not was_present:
+            log.info("%s follows this server", ask.url)
+            self._ungreeted.discard(ask.url)
+            self._resumer.set(0)
+        if was_alone and self.role.leads and self.role.waits and not self.role.standing.is_alone:
+            log.info("a follower has caught up, so replication is synchronous again")
+        return answer
+
+    def greet(self, other: Handshake) -> Handshake:
+        self._check_kept()
+        if heed(self.role, other):
+            self.has_new_role.set()
+        self._reopen_if_fenced()
+        return greeting_of(self.role, self.url)
+
+    def settle(self) -> int:
+        self.role.check_leads()
+        self._service.database.jobs.catch_up()
+        self.role.log.flush()
+        return self.role.log.segments.flushed
+
+    def promote(self) -> bool:
+        """True if no acknowledged write can be missing, as this server led already or the leader has handed over."""
+        with self._promoting:
+            if self.role.leads:
+                self.role.promote()
+                self._resumer.set(0)
+                return True
+            if self.has_new_role.is_set():
+                raise NotLeaderError("this server is changing its role just now; try again")
+            self.role.check_promotable()
+            try:
+                is_whole = self.copier is None or self.copier.take_over()
+                self.role.promote()
+            finally:
+                self.has_new_role.set()
+            log.warning("this server is promoted, and leads epoch %d", self.role.standing.epoch)
+            return is_whole
+
+    @property
+    def owes_reads(self) -> bool:
+        return self.forwarded != self._seen_forwarded
+
+    def catch_up(self) -> None:
+        """Wait until this follower has what it has forwarded, unless the leader is out of reach."""
+        forwarded, leader = self.forwarded, self.role.standing.leader
+        if self.copier and self.copier.fault is None and leader:  # Also before its first fetch has been answered.
+            with suppress(Error):
+                self.copier.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
+            self._seen_forwarded = forwarded
+
+    def _stop_jobs(self) -> None:
+        """While a follower can still fetch, and confirm their last checkpoints."""
+        if self.role.standing.is_synchronous:
+            self.role.quorum.timeout_s = min(self.role.quorum.timeout_s, _STOPPING_PATIENCE_S)
+            self._service.database.jobs.close()
+            with suppress(Error):
+                self._service.database.store.flush()
+
+    def _check_kept(self) -> None:
+        if not self._is_kept:
+            raise ReplicaMismatchError("the leader has no data folder, so it cannot be followed")
+        if self._service.database.store.config.broker:
+            raise ReplicaMismatchError("the leader keeps its topics on an outside broker, so it cannot be followed")
+
+    def _reopen_if_fenced(self) -> None:
+        """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""
+        standing = self.role.standing
+        if self.role.opened_as_leader and not standing.is_leader and standing.epoch > standing.terms[-1].epoch:
+            self.has_new_role.set()
+
+    def _resume(self) -> float | None:
+        if not self.role.leads or self._service.scripts.stopping:
+            return None
+        if not self.has_resumed.is_set():
+            self._service.resume()
+            self.has_resumed.set()
+        elif self.role.quorum.present() or not self.role.waits:
+            restart_stalled_jobs(self._service.database)
+        return _RESUMING_INTERVAL_S if self.role.standing.is_synchronous else None
+
+    def _greet(self) -> float | None:
+        """Until each has answered. So a former leader is fenced as soon as it can be reached."""
+        for peer in self._ungreeted.copy():
+            if self._service.scripts.stopping:
+                return None
+            try:
+                self.greet(self._peers.greet(peer, greeting_of(self.role, self.url)))
+                self._ungreeted.discard(peer)
+            except Error as fault:
+                if not (isinstance(fault, UnavailableError) or peer in self._warned_of):
+                    log.warning("cannot tell %s who leads: %s", peer, fault)
+                    self._warned_of.add(peer)
+        return _GREETING_INTERVAL_S if self._ungreeted else None

@@ -1,0 +1,115 @@
+"""Which requests a replicated server answers itself. The store has the last word: this only spares it refusals."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgpack
+from fastapi import Request
+from starlette.concurrency import run_in_threadpool
+
+from rsqldb.client.sql_client import Script
+from rsqldb.sql.parser import statements as s
+from rsqldb_server.errors import HttpError, RetriableHttpError
+from rsqldb_server.http.sessions import ClientSession
+from rsqldb_server.replication.forwarding import Forward, twins
+from rsqldb_server.replication.replica import Replica
+from rsqldb_server.scripts import is_reading
+from rsqldb_server.service import Service
+from rsqldb_storage.errors import UnavailableError
+
+_OF_SCRIPTS = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions(/.*)?)")
+_STORE_READS = re.compile(
+    r"/api/v1/store/(topics?|bounds|ends|offset_for_time|committed_offsets|read(_by_key)?|wait|destination|verify)"
+)
+
+
+async def steer(request: Request) -> None:
+    """For every route of the API. Scripts are steered once they are parsed."""
+    service: Service = request.app.state.service
+    member, path = service.member, request.scope["path"]
+    if member is None or not member.role.is_replicated or _OF_SCRIPTS.fullmatch(path):
+        return
+    if path.startswith("/api/v1/streams/"):
+        if not member.role.leads:
+            _forward_unless_known(service, request, path.rpartition("/")[2])
+    elif not (request.method in ("GET", "HEAD") or _STORE_READS.fullmatch(path) or path.startswith("/rsqldb/query")):
+        if not _takes_writes(member):
+            await run_in_threadpool(_steer_write, member, Forward(writes=True))
+    elif not member.role.leads:
+        _steer_read(service, member, request)
+        if member.owes_reads:
+            await run_in_threadpool(member.catch_up)
+
+
+def steer_script(service: Service, visit: ClientSession, script: Script, request: Request) -> None:
+    member = service.member
+    if member is None or not member.role.is_replicated:
+        return
+    is_trial = request.scope["path"].endswith(("/validate", "/explain"))
+    is_job = bool(request.query_params.get("job_id"))
+    writes = not is_trial and (is_job or not all(map(is_reading, script.statements)))
+    forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
+    if writes:
+        _steer_write(member, forward)
+        with _before_anything():  # What the script finds done already, it acknowledges without a write.
+            member.role.confirm()
+    elif not member.role.leads:
+        if visit in twins or not _has_copy(member):
+            forward.pins = not is_trial and any(map(_changes_session, script.statements))
+            raise forward
+        if member.owes_reads:
+            member.catch_up()
+
+
+def _takes_writes(member: Replica) -> bool:
+    with suppress(UnavailableError):
+        member.role.check_writable()
+        return member.has_resumed.is_set()
+    return False
+
+
+def _steer_write(member: Replica, forward: Forward) -> None:
+    if not member.role.leads:
+        raise forward
+    with _before_anything():
+        member.role.check_writable()
+    if not member.has_resumed.wait(member.role.quorum.timeout_s):
+        raise RetriableHttpError("the server is still resuming its jobs")
+
+
+@contextmanager
+def _before_anything() -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as fault:
+        raise RetriableHttpError(str(fault)) from None
+
+
+def _steer_read(service: Service, member: Replica, request: Request) -> None:
+    path, arguments = request.scope["path"], {}
+    if _STORE_READS.fullmatch(path):
+        with suppress(ValueError, TypeError):  # The route says what is wrong.
+            arguments = dict(msgpack.unpackb(request.scope["body"]))
+    session = arguments.get("session")
+    visit = service.sessions.find(request.scope["caller"], session) if isinstance(session, str) else None
+    is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and member.copier and member.copier.is_in_touch
+    is_internal = str(arguments.get("topic")).startswith("sys.")
+    if is_of_jobs or is_internal or (visit and visit in twins) or not _has_copy(member):
+        raise Forward(writes=False, visit=visit)
+
+
+def _forward_unless_known(service: Service, request: Request, stream: str) -> None:
+    try:
+        service.streams.find(request.scope["caller"], stream)
+    except HttpError:
+        raise Forward(writes=False) from None
+
+
+def _has_copy(member: Replica) -> bool:
+    return member.copier is not None and member.copier.position > 0
+
+
+def _changes_session(statement: s.Statement) -> bool:
+    body = statement.body
+    return isinstance(body, s.Set | s.Reset) or getattr(getattr(body, "creation", body), "temporary", False)

@@ -1,0 +1,64 @@
+"""A whole server, from opening its database to closing it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rsqldb.common.config import ConfigError, load_config
+from rsqldb.session.database import Database
+from rsqldb_server.config import ServerSettings, read_settings
+from rsqldb_server.http import listening
+from rsqldb_server.http.unix_socket import answering_owner
+from rsqldb_server.replication.bootstrap import decide_role
+from rsqldb_server.replication.replica import Replica
+from rsqldb_server.service import Service
+
+
+class Server(NamedTuple):
+    url: str
+    service: Service
+    wire_ports: Mapping[str, int]
+
+
+@contextmanager
+def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any]) -> Iterator[Server]:
+    """`flags` are fields of `ServerSettings`. Without `data`, a temporary folder serves.
+
+    Each protocol is a context that answers for the one service; a wire protocol takes its place beside HTTP's.
+    """
+    config = load_config(config_file, data)
+    settings = read_settings(config, flags)
+    listening.check_tls(settings)
+    _check_files(settings, data, config_file)
+    with ExitStack() as opened:
+        listener = opened.enter_context(listening.bind(settings, settings.port))
+        wires = {name: opened.enter_context(listening.bind(settings, at)) for name, at in settings.wire_ports.items()}
+        url = listening.url_of(listener, settings)
+        decide_role(data, config, settings, url)
+        folder = data or Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
+        service = Service(opened.enter_context(Database(folder, config_file)), settings)
+        opened.callback(service.stop)
+        service.database.functions.confined = True
+        service.member = opened.enter_context(Replica(service, url, is_kept=data is not None))  # It resumes the jobs.
+        opened.enter_context(answering_owner(folder, lambda: service))
+        opened.enter_context(listening.answering(service, listener))
+        if wires:
+            from rsqldb_server.protocols import event_loop
+
+            opened.enter_context(event_loop.answering(service, wires))
+        try:
+            yield Server(url, service, {name: wire.getsockname()[1] for name, wire in wires.items()})
+        finally:
+            service.stop()
+
+
+def _check_files(settings: ServerSettings, data: Path | None, config_file: Path | None) -> None:
+    if settings.files is None:
+        return
+    if not settings.files.is_dir():
+        raise ConfigError(f"the files folder {settings.files} is not a folder")
+    for private in (data, config_file, settings.tls_key or settings.tls_cert):
+        if private and private.resolve().is_relative_to(settings.files.resolve()):
+            raise ConfigError(f"the files folder {settings.files} holds {private}, which SQL must not reach")

@@ -1,0 +1,28 @@
+"""Sessions and retained messages move with the leader."""
+
+from contextlib import closing
+
+from mqtt5 import ConnAckReasonCode
+
+from tests.server.protocols.mqtt.clients import Raw
+from tests.server.replication.conftest import start  # noqa: F401
+from tests.server.serving import until
+
+KEPT = {"session_expiry_interval": 3600}
+
+
+def test_a_follower_refuses_clients_until_it_is_promoted(start, command):  # noqa: F811
+    leader = start("a", replication="sync", mqtt_port=0)
+    follower = start("b", follow_leader=leader.url, mqtt_port=0).wait_until(connected=True)
+    until(lambda: Raw(leader, "").accepted.reason_code == ConnAckReasonCode.SUCCESS)
+    with closing(Raw(leader, "c", **KEPT)) as client:
+        client.subscribe("t/+", 1)
+    Raw(leader, "p").publish("t/a", b"kept", retain=True)
+    assert Raw(follower, "c", **KEPT).accepted.reason_code == ConnAckReasonCode.SERVER_UNAVAILABLE
+    leader.stop()
+    assert command("promote", "--url", follower.url).status == 0
+    follower.wait_until(role="leader")
+    assert Raw(follower, "c", **KEPT).receive().payload == b"kept"
+    fresh = Raw(follower, "new")
+    fresh.subscribe("#", 0)
+    assert fresh.receive().retain

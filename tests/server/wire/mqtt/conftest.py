@@ -1,9 +1,0 @@
-import pytest
-
-from tests.server.wire.serving import wired
-
-
-@pytest.fixture
-def server(tmp_path):
-    with wired(tmp_path, "mqtt") as api:
-        yield api
