@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli import job_commands, server_commands, terminal, topic_commands, transaction_commands
-from rsqldb_cli.arguments import (
+from rsqldb_cli.commands import jobs, server, topics, transactions
+from rsqldb_cli.options import (
     Broker,
     Config,
     Data,
@@ -24,6 +24,7 @@ from rsqldb_cli.arguments import (
     pairs,
     where,
 )
+from rsqldb_cli.output import terminal
 from rsqldb_cli.shell.command import shell
 from rsqldb_storage.errors import Error
 
@@ -35,10 +36,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(shell)
-app.add_typer(server_commands.app)
-app.add_typer(topic_commands.app, name="topic")
-app.add_typer(transaction_commands.app, name="transactions")
-app.add_typer(job_commands.app, name="jobs")
+app.add_typer(server.app)
+app.add_typer(topics.app, name="topic")
+app.add_typer(transactions.app, name="transactions")
+app.add_typer(jobs.app, name="jobs")
 
 Text = str | None
 
@@ -98,7 +99,8 @@ def run(
     if follow and drain:
         raise typer.BadParameter("it cannot go with --drain", param_hint="--follow")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
-    from rsqldb_cli import running, stores
+    from rsqldb_cli import stores
+    from rsqldb_cli.commands import run as running
 
     text = replace(stores.read_script(script, filled), changelog=changelog)
     mode: running.Mode = "follow" if follow else "drain" if drain else "catch-up"
@@ -139,10 +141,11 @@ def produce(
         raise typer.BadParameter("a delayed message has no offset yet", param_hint="--offsets")
     if transaction and (offsets or deliver_at is not None):
         raise typer.BadParameter("it cannot go with --offsets or --deliver-at", param_hint="--transaction")
-    from rsqldb_cli import producing, stores
+    from rsqldb_cli import stores
+    from rsqldb_cli.commands import produce as producing
 
     due_ms = None if deliver_at is None else stores.milliseconds("--deliver-at", deliver_at)
-    marks = producing.Marks(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
+    marks = producing.MessageAttributes(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
     with stores.open_input(file) as lines, stores.open_store(where(data, url, config, create=True)) as store:
         if transaction:
             producing.prepare(store, topic, lines, marks)
@@ -172,9 +175,10 @@ def consume(
     """Print the value of each message of a topic on a line."""
     if offset is not None and since is not None:
         raise typer.BadParameter("it cannot go with --since", param_hint="--offset")
-    from rsqldb_cli import consuming, stores
+    from rsqldb_cli import stores
+    from rsqldb_cli.commands import consume as consuming
 
-    choice = consuming.Choice(offset, since, group, shard, key, tag, limit)
+    choice = consuming.MessageFilter(offset, since, group, shard, key, tag, limit)
     with stores.open_store(where(data, url, config)) as store:
         consuming.consume(store, topic, choice, consuming.Shown(show_offsets, show_keys, show_tags), follow)
 
@@ -185,7 +189,7 @@ def test(
     record: Annotated[bool, typer.Option("--record", help="Write what the jobs give as what is expected.")] = False,
 ) -> None:
     """Run tests of job scripts, in memory."""
-    from rsqldb_cli import testing
+    from rsqldb_cli.commands import test as testing
 
     raise typer.Exit(testing.run_tests(paths, record))
 

@@ -11,7 +11,7 @@ from rsqldb.client.http.address import locate
 from rsqldb.client.sql_client import Script
 from rsqldb.common import option_types
 from rsqldb.common.config import load_config
-from rsqldb_cli.arguments import Where
+from rsqldb_cli.options import Target
 from rsqldb_storage import opening
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
@@ -24,7 +24,7 @@ AnyStore: TypeAlias = "Store | RemoteStore"
 _MAX_CHARACTER_BYTES = 4
 
 
-def open_store(where: Where) -> AnyStore:
+def open_store(where: Target) -> AnyStore:
     if address := locate(where.data, where.url):
         from rsqldb.client.http.store import RemoteStore
         from rsqldb.client.http.transport import HttpTransport

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from rsqldb_cli import producing
+from rsqldb_cli.commands import produce
 
 DATA = ("--data", "d")
 
@@ -11,7 +11,7 @@ DATA = ("--data", "d")
 @pytest.mark.parametrize("block_bytes", [1, 5, 1 << 20])
 @pytest.mark.parametrize("text", ["é\n\nb\r c\nd\n", "\ufeffé\r\n\r\nb\r c\r\nd"])
 def test_lines_come_back_however_they_were_saved(rsqldb, monkeypatch, text, block_bytes):
-    monkeypatch.setattr(producing, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(produce, "_BLOCK_BYTES", block_bytes)
     assert rsqldb("produce", "t", *DATA, stdin=text).err == "produced 4 messages to t\n"
     assert rsqldb("consume", "t", *DATA).out == "é\n\nb\r c\nd\n"
 

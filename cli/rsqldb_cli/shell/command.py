@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.arguments import Config, Format, OutputFormat, Url
+from rsqldb_cli.options import Config, Format, OutputFormat, Url
 
 
 def shell(

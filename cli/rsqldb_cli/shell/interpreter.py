@@ -12,9 +12,11 @@ from rsqldb.client.embedded import EmbeddedClient
 from rsqldb.client.sql_client import PlannedJob, Script, SqlClient
 from rsqldb.common.errors import near_miss
 from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
-from rsqldb_cli import running, stores, terminal
-from rsqldb_cli.arguments import OutputFormat
-from rsqldb_cli.printing import Printer
+from rsqldb_cli import stores
+from rsqldb_cli.commands import run
+from rsqldb_cli.options import OutputFormat
+from rsqldb_cli.output import terminal
+from rsqldb_cli.output.printing import Printer
 from rsqldb_cli.shell import help, live, proposal, words
 from rsqldb_cli.shell.completion import bare_or_quoted
 from rsqldb_cli.shell.names import Names
@@ -24,7 +26,7 @@ _PEEKED_MESSAGES = 5
 _PEEKED_CHARACTERS = 300
 
 
-class ShellAudience(running.StandardError):
+class ShellListener(run.StderrListener):
     def warn(self, text: str) -> None:
         if text != NOT_IN_ORDER:  # A live table is sorted, so the interpreter says this where it holds.
             super().warn(text)

@@ -13,7 +13,7 @@ from prompt_toolkit.patch_stdout import patch_stdout
 from rsqldb.common.types import STRING
 from rsqldb.jobs.handle import counted
 from rsqldb.results.stream import ResultStream
-from rsqldb_cli.tables import table_lines
+from rsqldb_cli.output.tables import table_lines
 from rsqldb_engine.core.ordering import sort
 
 _REDRAW_INTERVAL_S = 0.2

@@ -16,11 +16,12 @@ from rsqldb.client.sql_client import open_client
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.controller import JobController
 from rsqldb.sql.parser.lexer import MAX_SCRIPT_CHARACTERS
-from rsqldb_cli import running, terminal
-from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.commands import run as running
+from rsqldb_cli.options import OutputFormat
+from rsqldb_cli.output import terminal
 from rsqldb_cli.shell import words
 from rsqldb_cli.shell.editing import open_prompt
-from rsqldb_cli.shell.interpreter import Interpreter, ShellAudience
+from rsqldb_cli.shell.interpreter import Interpreter, ShellListener
 from rsqldb_server.http.unix_socket import reachable
 from rsqldb_storage.errors import Error
 
@@ -33,7 +34,7 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
     interactive = sys.stdin.isatty()
     settings = {"table.dml-sync": "false"} if interactive else None  # Piped statements count on one another's work.
     with ExitStack() as opened:
-        line = opened.enter_context(closing(open_client(data, url, ShellAudience(), config=config, settings=settings)))
+        line = opened.enter_context(closing(open_client(data, url, ShellListener(), config=config, settings=settings)))
         if isinstance(line, EmbeddedClient):
             opened.enter_context(reachable(line.session.database))
         interpreter = Interpreter(line, format, interactive=interactive)

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.arguments import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs, where
+from rsqldb_cli.options import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs, where
 
 app = typer.Typer()
 
 USUAL_URL = "http://127.0.0.1:8080"
 
 
-class Replication(StrEnum):
+class ReplicationMode(StrEnum):
     SYNC = "sync"
     ASYNC = "async"
 
@@ -32,13 +32,13 @@ def serve(
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond loopback with no tokens.")] = False,
     follow_leader: Annotated[str | None, typer.Option(metavar="URL", help="Keep a copy of this server.")] = None,
     replication: Annotated[
-        Replication | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
+        ReplicationMode | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
     ] = None,
     config: Config = None,
     broker: Broker = None,
 ) -> None:
     """Keep jobs running, and serve the HTTP API and the console."""
-    from rsqldb_cli import serving
+    from rsqldb_cli.commands import serve as serving
 
     flags = {"host": host, "port": port, "files": files, "tls_cert": tls_cert, "tls_key": tls_key}
     flags |= {"rocketmq_port": rocketmq_port, "kafka_port": kafka_port, "mqtt_port": mqtt_port}
@@ -50,7 +50,7 @@ def serve(
 def promote(url: Url = None, data: MaybeData = None, config: Config = None) -> None:
     """Make a follower the leader, or let a leader go on without its follower."""
     place = where(data, url, config)
-    from rsqldb_cli import promoting
+    from rsqldb_cli.commands import promote as promoting
 
     promoting.promote(place)
 
@@ -72,7 +72,8 @@ def submit(
         raise typer.BadParameter("it cannot go with --url", param_hint="--data")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
     from rsqldb.client.http.address import locate
-    from rsqldb_cli import stores, submitting
+    from rsqldb_cli import stores
+    from rsqldb_cli.commands import submit as submitting
     from rsqldb_storage.errors import Error
 
     text = stores.read_script(script, filled)

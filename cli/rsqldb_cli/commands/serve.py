@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rsqldb_cli import terminal
+from rsqldb_cli.output import terminal
 from rsqldb_server.replication.roles import serve_in_each_role
 from rsqldb_server.server import Server
 

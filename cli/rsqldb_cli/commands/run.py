@@ -16,9 +16,9 @@ from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
 from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
-from rsqldb_cli import terminal
-from rsqldb_cli.arguments import OutputFormat, Where
-from rsqldb_cli.printing import Printer
+from rsqldb_cli.options import OutputFormat, Target
+from rsqldb_cli.output import terminal
+from rsqldb_cli.output.printing import Printer
 from rsqldb_engine.runtime.options import Mode as Mode
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_storage.errors import Error
@@ -46,7 +46,7 @@ def run(
     request = ScriptRequest(script.statements, output.show, script.follows)
     terminal.stop_on_signals()
     with Database(data, config) as database, _reachable(database) if following else nullcontext():
-        session = Session(database, StandardError(), mode, settings, side_by_side=following)
+        session = Session(database, StderrListener(), mode, settings, side_by_side=following)
         try:
             execute(session, request)
             _follow(session, output)
@@ -72,7 +72,7 @@ def run_remotely(
 
     terminal.stop_on_signals()
     output = _Output(Printer(format, script.changelog))
-    with closing(HttpClient(address, StandardError(), settings)) as line:
+    with closing(HttpClient(address, StderrListener(), settings)) as line:
         try:
             for job in line.run(script, output.show, job_id):
                 if not job.once:
@@ -84,7 +84,7 @@ def run_remotely(
     return int(output.failed)
 
 
-def run_one(sql: str, variables: Mapping[str, str], where: Where, format: OutputFormat) -> int:
+def run_one(sql: str, variables: Mapping[str, str], where: Target, format: OutputFormat) -> int:
     """For a statement made of a command's arguments, whose faults have no place in any script."""
     script = Script(sql, variables=variables, follow="none")
     try:
@@ -120,7 +120,7 @@ def _follow(session: Session, output: "_Output") -> None:
             session.tell()
 
 
-class StandardError(SessionListener):
+class StderrListener(SessionListener):
     def note(self, text: str) -> None:
         terminal.say(text)
 

@@ -7,7 +7,7 @@ from textwrap import indent
 
 from rsqldb.testing import files
 from rsqldb.testing.cases import Recording, run_case
-from rsqldb_cli import terminal
+from rsqldb_cli.output import terminal
 from rsqldb_storage.errors import Error
 
 

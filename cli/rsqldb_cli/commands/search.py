@@ -12,9 +12,10 @@ from rsqldb.common.types import STRING, TIMESTAMP
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.sql.connector_factory import SinkSpec
-from rsqldb_cli import stores, terminal
-from rsqldb_cli.arguments import OutputFormat, Where
-from rsqldb_cli.printing import Printer
+from rsqldb_cli import stores
+from rsqldb_cli.options import OutputFormat, Target
+from rsqldb_cli.output import terminal
+from rsqldb_cli.output.printing import Printer
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage import lookup
 from rsqldb_storage.errors import Error
@@ -25,14 +26,14 @@ _COLUMNS = {"id": STRING, "time": TIMESTAMP, "key": STRING, "tag": STRING, "head
 _NO_LIMIT = 2**62
 
 
-class Wanted(NamedTuple):
+class SearchQuery(NamedTuple):
     message_id: str | None
     key: str | None
     since: str | None
     until: str | None
 
 
-def find(where: Where, topic: str, wanted: Wanted, format: OutputFormat) -> None:
+def find(where: Target, topic: str, wanted: SearchQuery, format: OutputFormat) -> None:
     with stores.open_store(where) as store:
         # Look-ups only read, and a remote store has all that they call.
         frames = map(_frame, _look_up(cast(Store, store), store.topic(topic).name, wanted))
@@ -41,7 +42,7 @@ def find(where: Where, topic: str, wanted: Wanted, format: OutputFormat) -> None
         )
 
 
-def reset_group(where: Where, topic: str, group: str, offset: str | None, time: str | None, shard: int | None) -> None:
+def reset_group(where: Target, topic: str, group: str, offset: str | None, time: str | None, shard: int | None) -> None:
     place: Any = int(offset) if offset and offset.isdecimal() else offset
     if address := locate(where.data, where.url):
         from rsqldb.client.http.transport import HttpTransport, segment
@@ -63,7 +64,7 @@ def reset_group(where: Where, topic: str, group: str, offset: str | None, time: 
         terminal.say(f"group {group} goes on at offset {at} of shard {number}")
 
 
-def _look_up(store: Store, topic: str, wanted: Wanted) -> Iterable[lookup.Found]:
+def _look_up(store: Store, topic: str, wanted: SearchQuery) -> Iterable[lookup.Found]:
     if wanted.message_id is not None:
         found = lookup.by_id(store, wanted.message_id)
         if found.topic.name != topic:

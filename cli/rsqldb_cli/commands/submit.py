@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.transport import HttpTransport, pairs
 from rsqldb.client.sql_client import GIVES_ROWS, Script
-from rsqldb_cli import terminal
-from rsqldb_cli.arguments import OutputFormat
+from rsqldb_cli.options import OutputFormat
+from rsqldb_cli.output import terminal
 
 
 def submit(
@@ -20,9 +20,9 @@ def submit(
 ) -> int:
     """Gives the exit status."""
     if not dry_run and any(isinstance(statement.body, GIVES_ROWS) for statement in script.statements):
-        from rsqldb_cli import running
+        from rsqldb_cli.commands import run
 
-        return running.run_remotely(address, script, settings, format, job_id=job_id, list_jobs=True)
+        return run.run_remotely(address, script, settings, format, job_id=job_id, list_jobs=True)
     params = {"file": script.file, "var": pairs(script.variables), "set": pairs(settings), "job_id": job_id or ""}
     client = HttpTransport(address)
     try:

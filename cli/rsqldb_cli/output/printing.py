@@ -6,9 +6,9 @@ import polars as pl
 
 from rsqldb.common.types import STRING, SqlType
 from rsqldb.results.stream import ResultStream
-from rsqldb_cli import terminal
-from rsqldb_cli.arguments import OutputFormat
-from rsqldb_cli.tables import table_lines
+from rsqldb_cli.options import OutputFormat
+from rsqldb_cli.output import terminal
+from rsqldb_cli.output.tables import table_lines
 from rsqldb_engine.formats.changes import OP
 from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_engine.formats.protocols import EncodeOptions

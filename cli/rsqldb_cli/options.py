@@ -68,7 +68,7 @@ def pairs(given: list[str] | None, option: str) -> dict[str, str]:
     return dict(text.split("=", 1) for text in given or ())
 
 
-class Where(NamedTuple):
+class Target(NamedTuple):
     """The database that a command is for."""
 
     data: Path | None
@@ -76,15 +76,15 @@ class Where(NamedTuple):
     config: Path | None
 
 
-def where(data: Path | None, url: str | None, config: Path | None, *, create: bool = False) -> Where:
+def where(data: Path | None, url: str | None, config: Path | None, *, create: bool = False) -> Target:
     """Without `create`, the data folder must exist."""
     if url is None and _has_broker(config):  # The broker has the topics, so no folder need exist.
-        return Where(data, None, config)
+        return Target(data, None, config)
     if (data is None) == (url is None):
         raise typer.BadParameter("give one of --data and --url")
     if data is not None and not create and not (data / "store").is_dir():
         raise Error(f"{data} is not a data folder")
-    return Where(data, url, config)
+    return Target(data, url, config)
 
 
 def _has_broker(config: Path | None) -> bool:
@@ -93,8 +93,8 @@ def _has_broker(config: Path | None) -> bool:
     return bool(os.environ.get(_BROKER_VARIABLE) or load_config(config, None).storage.broker)
 
 
-def run_statement(sql: str, place: Where, format: OutputFormat = OutputFormat.TABLE, /, **texts: object) -> None:
+def run_statement(sql: str, place: Target, format: OutputFormat = OutputFormat.TABLE, /, **texts: object) -> None:
     """`texts` fill in the statement's variables."""
-    from rsqldb_cli import running
+    from rsqldb_cli.commands import run
 
-    raise typer.Exit(running.run_one(sql, {name: str(text) for name, text in texts.items()}, place, format))
+    raise typer.Exit(run.run_one(sql, {name: str(text) for name, text in texts.items()}, place, format))

@@ -9,7 +9,8 @@ from io import BufferedReader
 import numpy as np
 
 from rsqldb.catalog import topics
-from rsqldb_cli import stores, terminal
+from rsqldb_cli import stores
+from rsqldb_cli.output import terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
@@ -21,7 +22,7 @@ _PRODUCER = "rsqldb-produce"
 
 
 @dataclass(frozen=True)
-class Marks:
+class MessageAttributes:
     """What messages get besides their value."""
 
     key: str | None
@@ -38,7 +39,7 @@ class _BadLine(Exception):
         self.index, self.reason = index, reason
 
 
-def produce(store: AnyStore, topic: str, file: BufferedReader, marks: Marks, print_offsets: bool) -> None:
+def produce(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAttributes, print_offsets: bool) -> None:
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
     stores.chosen_shards(store, topic, marks.shard)
@@ -61,7 +62,7 @@ def produce(store: AnyStore, topic: str, file: BufferedReader, marks: Marks, pri
         terminal.say(f"produced {count:,} message{'' if count == 1 else 's'} to {topic}")
 
 
-def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: Marks) -> None:
+def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAttributes) -> None:
     """All the lines become one transaction, or none does."""
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
@@ -78,7 +79,9 @@ def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: Marks) -> 
     terminal.write(f"{transaction_id}\n".encode())
 
 
-def _write(store: AnyStore, topic: str, messages: Messages, marks: Marks, flush: bool | None) -> dict[int, range]:
+def _write(
+    store: AnyStore, topic: str, messages: Messages, marks: MessageAttributes, flush: bool | None
+) -> dict[int, range]:
     if marks.due_ms is None:
         return store.write(topic, messages, shard=marks.shard, flush=flush)
     store.pending.delay(topic, messages, marks.due_ms, shard=marks.shard)
@@ -104,7 +107,7 @@ def _blocks(file: BufferedReader, limit_bytes: int) -> Iterator[Values]:
 
 
 def _good_start(
-    store: AnyStore, topic: str, lines: Values, marks: Marks, limit_bytes: int
+    store: AnyStore, topic: str, lines: Values, marks: MessageAttributes, limit_bytes: int
 ) -> tuple[Messages, _BadLine | None]:
     """The messages of the lines before the first bad one."""
     try:
@@ -116,7 +119,7 @@ def _good_start(
         return messages, earlier or bad
 
 
-def _messages(store: AnyStore, topic: str, lines: Values, marks: Marks) -> Messages:
+def _messages(store: AnyStore, topic: str, lines: Values, marks: MessageAttributes) -> Messages:
     tags = None if marks.tag is None else Values.repeat(os.fsencode(marks.tag), len(lines))
     if marks.key_separator and len(lines):
         return Messages(*_split(lines, marks.key_separator), tags)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli import terminal
-from rsqldb_cli.arguments import Config, MaybeData, Url, where
+from rsqldb_cli.options import Config, MaybeData, Url, where
+from rsqldb_cli.output import terminal
 
 app = typer.Typer(help="List, commit and roll back transactional messages.", no_args_is_help=True)
 

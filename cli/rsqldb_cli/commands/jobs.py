@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.arguments import Config, Format, MaybeData, OutputFormat, Url, run_statement, where
+from rsqldb_cli.options import Config, Format, MaybeData, OutputFormat, Url, run_statement, where
 
 app = typer.Typer(invoke_without_command=True)
 

@@ -5,17 +5,7 @@ from typing import Annotated
 import typer
 
 from rsqldb.catalog.topics import statement_with_options
-from rsqldb_cli.arguments import (
-    Config,
-    Format,
-    MaybeData,
-    OutputFormat,
-    Topic,
-    Url,
-    pairs,
-    run_statement,
-    where,
-)
+from rsqldb_cli.options import Config, Format, MaybeData, OutputFormat, Topic, Url, pairs, run_statement, where
 
 app = typer.Typer(help="List, create, change, drop and search topics.", no_args_is_help=True)
 
@@ -86,9 +76,9 @@ def reset(
     """Move a consumer group to an offset or a time."""
     if (offset is None) == (time is None):
         raise typer.BadParameter("give one of --offset and --time")
-    from rsqldb_cli import searching
+    from rsqldb_cli.commands import search
 
-    searching.reset_group(where(data, url, config), topic, group, offset, time, shard)
+    search.reset_group(where(data, url, config), topic, group, offset, time, shard)
 
 
 @app.command()
@@ -106,6 +96,6 @@ def find(
     """Look messages up by ID, key or time, and show all of each."""
     if sum(given is not None for given in (message_id, key, since or until)) != 1:
         raise typer.BadParameter("give --id, or --key, or a range with --since and --until")
-    from rsqldb_cli import searching
+    from rsqldb_cli.commands import search
 
-    searching.find(where(data, url, config), topic, searching.Wanted(message_id, key, since, until), format)
+    search.find(where(data, url, config), topic, search.SearchQuery(message_id, key, since, until), format)

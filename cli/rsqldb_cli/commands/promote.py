@@ -7,8 +7,8 @@ from pathlib import Path
 from rsqldb.client.http.address import Address, locate
 from rsqldb.client.http.transport import HttpTransport
 from rsqldb.common.config import load_config
-from rsqldb_cli import terminal
-from rsqldb_cli.arguments import Where
+from rsqldb_cli.options import Target
+from rsqldb_cli.output import terminal
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 
@@ -16,7 +16,7 @@ _RESTART_PATIENCE_S = 120
 _ALONE = "until a follower has caught up, writes are acknowledged without one"
 
 
-def promote(place: Where) -> None:
+def promote(place: Target) -> None:
     if address := locate(place.data, place.url):
         _promote_server(address)
     elif place.data:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rsqldb_cli import stores, terminal
+from rsqldb_cli import stores
+from rsqldb_cli.output import terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.messages import Messages, Values
 
 
 @dataclass(frozen=True)
-class Choice:
+class MessageFilter:
     """Which messages."""
 
     offset: int | None
@@ -29,7 +30,7 @@ class Shown(NamedTuple):
     tags: bool
 
 
-def consume(store: AnyStore, topic: str, choice: Choice, shown: Shown, follow: bool) -> None:
+def consume(store: AnyStore, topic: str, choice: MessageFilter, shown: Shown, follow: bool) -> None:
     terminal.stop_on_signals()
     left = choice.limit
     try:
@@ -49,7 +50,7 @@ def consume(store: AnyStore, topic: str, choice: Choice, shown: Shown, follow: b
             raise
 
 
-def _pages(store: AnyStore, topic: str, choice: Choice, follow: bool) -> Iterator[tuple[int, Messages, int]]:
+def _pages(store: AnyStore, topic: str, choice: MessageFilter, follow: bool) -> Iterator[tuple[int, Messages, int]]:
     offsets: dict[int, int] = {}
     with store.watch([topic]) as watch:
         while True:
@@ -65,7 +66,7 @@ def _pages(store: AnyStore, topic: str, choice: Choice, follow: bool) -> Iterato
             watch.wait()
 
 
-def _start(store: AnyStore, topic: str, shard: int, choice: Choice) -> int:
+def _start(store: AnyStore, topic: str, shard: int, choice: MessageFilter) -> int:
     if choice.offset is not None:
         return choice.offset
     if choice.since is not None:

@@ -1,0 +1,1 @@
+"""Printing results and progress to a terminal or a pipe."""
