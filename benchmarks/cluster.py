@@ -68,10 +68,10 @@ class Measure:
 
 
 class Quiet(SessionListener):
-    def note(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         return
 
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         print(text, file=sys.stderr)
 
 

@@ -100,8 +100,8 @@ def mean_step_ms(case: Case, size: int) -> float:
         started = time.process_time()
         state.begin_step(number)
         step = Step(number, number)
-        operator.take(batches, step)
-        operator.advance(watermark_us, step)
+        operator.process_batch(batches, step)
+        operator.on_watermark(watermark_us, step)
         seconds.append(time.process_time() - started)
     return 1000 * sum(seconds[-STEPS:]) / STEPS
 
@@ -128,11 +128,11 @@ def top(*order: str, updating: bool = False, one_key: bool = False, **changed: A
     return Case(lambda: TopN(schema=SCHEMA, order=keys, updating=updating, **options), 1, updating, one_key)
 
 
-def over(start: int | None, horizon: WatermarkLag | None, *, one_key: bool = False) -> Case:
+def over(start: int | None, watermark_lag: WatermarkLag | None, *, one_key: bool = False) -> Case:
     call = OverCall(function="sum", argument="value", output="sum", dtype=pl.Int64(), frame=Frame("rows", start, 0))
     options: dict[str, Any] = {"partition": ["key"], "order": [SortKey("time")], "ties": [], "calls": [call]}
-    options |= {"updating": horizon is None, "horizon": horizon, "ttl_us": None, "labels": {}}
-    return Case(lambda: Over(schema=SCHEMA, **options), 1, horizon is None, one_key)
+    options |= {"updating": watermark_lag is None, "watermark_lag": watermark_lag, "ttl_us": None, "labels": {}}
+    return Case(lambda: Over(schema=SCHEMA, **options), 1, watermark_lag is None, one_key)
 
 
 def sides(names: tuple[str, str], updating: bool = False) -> dict[str, Any]:
@@ -156,7 +156,7 @@ def interval_join(kind: Any) -> Case:
 
 
 TEMPORAL = sides(("probe", "table"))
-BOUNDS: dict[str, Any] = {"schema": SCHEMA, "keys": ["key"], "time": "time", "horizon": WatermarkLag()}
+BOUNDS: dict[str, Any] = {"schema": SCHEMA, "keys": ["key"], "time": "time", "watermark_lag": WatermarkLag()}
 BOUNDS |= {"start": "start", "end": "end", "stamp": None}
 SESSIONS: dict[str, Any] = {**BOUNDS, "gap_us": 100, "early": False, "zone": None}
 WINDOW = Trigger("window", WatermarkLag())

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 JOB = Path(__file__).parents[1] / "samples/tickets/tickets.sql"
 RSQLDB = [sys.executable, "-m", "rsqldb_cli"]
-MOST_TIME_RATIO = 2.0
-MOST_PEAK_MIB = 600
-MOST_PEAK_RATIO = 1.15
+MAX_TIME_RATIO = 2.0
+MAX_PEAK_MIB = 600
+MAX_PEAK_RATIO = 1.15
 
 # Both run in a process of their own, as a child's peak memory starts at its parent's.
 GENERATE = """
@@ -92,9 +92,9 @@ def main() -> int:
     fifth, _ = race(given.purchases // 5, given.users, given.rounds)
     ours, plain = race(given.purchases, given.users, given.rounds)
     figures = [
-        ("time against plain Polars", ours.seconds / plain.seconds, MOST_TIME_RATIO),
-        ("peak MiB", ours.peak_mib, MOST_PEAK_MIB),
-        ("peak against a fifth of the purchases", ours.peak_mib / fifth.peak_mib, MOST_PEAK_RATIO),
+        ("time against plain Polars", ours.seconds / plain.seconds, MAX_TIME_RATIO),
+        ("peak MiB", ours.peak_mib, MAX_PEAK_MIB),
+        ("peak against a fifth of the purchases", ours.peak_mib / fifth.peak_mib, MAX_PEAK_RATIO),
     ]
     for name, value, most in figures:
         print(f"{name:38} {value:7.2f}   target: at most {most}{'' if value <= most else '   MISSED'}")

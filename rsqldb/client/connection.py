@@ -25,10 +25,10 @@ _log = logging.getLogger("rsqldb")
 
 
 class _Log(SessionListener):
-    def note(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         _log.info("%s", text)
 
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         _log.warning("%s", text)
 
 

@@ -10,7 +10,7 @@ from rsqldb.client.sql_client import PlannedJob, Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
-from rsqldb.session.executor import rehearse
+from rsqldb.session.executor import prepare
 from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
 from rsqldb_engine.api.environment import Environment, OpenEnvironment
@@ -20,22 +20,22 @@ class EmbeddedClient:
     """It closes the database when it is closed."""
 
     def __init__(
-        self, database: Database, audience: SessionListener, settings: Mapping[str, str] | None = None
+        self, database: Database, listener: SessionListener, settings: Mapping[str, str] | None = None
     ) -> None:
         self.store = database.store
         self.workspace = Environment(partial(_opened, database), database.kept, database.jobs.catch_up)
         """For the pipelines of the functional API."""
         try:
-            self.session = Session(database, audience, "follow", settings)
+            self.session = Session(database, listener, "follow", settings)
         except BaseException:
             database.close()
             raise
 
     def run(self, script: Script, show: Callable[[ResultStream], None]) -> list[PlannedJob]:
-        rehearsal = rehearse(self.session, ScriptRequest(script.statements, show, script.follows, script.repeatable))
-        for action in rehearsal.actions:
+        prepared = prepare(self.session, ScriptRequest(script.statements, show, script.follows, script.repeatable))
+        for action in prepared.actions:
             action()
-        return rehearsal.planned
+        return prepared.planned
 
     def destination(self, target: str) -> producer.Destination:
         catalog = Catalog(self.session.database.catalog.records, self.session.temporary)

@@ -73,7 +73,7 @@ class SqlPipeline(Pipeline):
         flow = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
         flow = replace(flow, key=write.key) if write.updating else flow
         if time is not None and timing is not None:
-            flow = sources.timed(flow, time, lag_us=timing.horizon.lag_us, judged=not timing.judge)
+            flow = sources.timed(flow, time, lag_us=timing.watermark_lag.lag_us, judged=not timing.drops_late)
         return Stream(self, flow)
 
     def create_table(self, name: str, stream: Stream) -> None:
@@ -93,18 +93,18 @@ class SqlPipeline(Pipeline):
         return self._line.workspace
 
     def _plan(self, query: str) -> planner.Plan:
-        rehearsal = PreparedScript(self._session, ScriptRequest([], lambda feed: None))
-        is_name = rehearsal.catalog.find(query) is not None or re.fullmatch(r"[\w.]+", query)
+        prepared = PreparedScript(self._session, ScriptRequest([], lambda feed: None))
+        is_name = prepared.catalog.find(query) is not None or re.fullmatch(r"[\w.]+", query)
         name = query if query.startswith("sys.") else _quoted(query)
         match parse_script(f"SELECT * FROM {name}" if is_name else query, variables=_DOLLAR):
             case [s.Statement(body=s.Select() as select)]:
-                catalog, settings = rehearsal.catalog, rehearsal.plan_settings
+                catalog, settings = prepared.catalog, prepared.plan_settings
                 plan = planner.plan_select(select.query, catalog, settings, emit_changes=select.emit_changes)
             case _:
                 raise SqlError("from_sql() needs the name of a table or a view, or one SELECT")
         check_column_names(plan.writes[0].columns, select.query.start)
         for warning in plan.warnings:
-            self._session.audience.warn(warning)
+            self._session.listener.on_warning(warning)
         return plan
 
     def _node(self, plan: planner.Plan) -> StreamNode:
@@ -117,7 +117,9 @@ class SqlPipeline(Pipeline):
         def for_workers() -> Build:
             return partial(_build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store), fields)
 
-        return StreamNode((), build, digest(state_signature(plan.outputs)), (plan.meaning,), for_workers=for_workers)
+        return StreamNode(
+            (), build, digest(state_signature(plan.outputs)), (plan.fingerprint,), for_workers=for_workers
+        )
 
 
 def _build_on_worker(
@@ -154,7 +156,7 @@ def _with_event_time(plan: planner.Plan, time: str) -> tuple[planner.Plan, TimeA
         window = Window(output.input, Windowing(made, Windows(1, 1), None, end, None))
         result, probe = optimize((output, Sink(window, None, (("window_end", end),))))
         timing = [node for node in nodes_of((probe,)) if isinstance(node, Window)][-1].windowing.timing
-        if timing is not None and not timing.horizon.processing_time and timing.horizon.zone is None:
+        if timing is not None and not timing.watermark_lag.processing_time and timing.watermark_lag.zone is None:
             return replace(plan, outputs=(result,)), timing
     raise SqlError(
         f"{time} is no event time here: that is a table's time column, or a window's window_time, "

@@ -84,7 +84,7 @@ class SqlClient(Protocol):
 def open_client(
     data: Path | None,
     url: str | None,
-    audience: SessionListener,
+    listener: SessionListener,
     *,
     config: Path | None = None,
     settings: Mapping[str, str] | None = None,
@@ -94,8 +94,8 @@ def open_client(
     if address:
         from rsqldb.client.http.client import HttpClient
 
-        return HttpClient(address, audience, settings)
+        return HttpClient(address, listener, settings)
     from rsqldb.client.embedded import EmbeddedClient
     from rsqldb.session.database import Database
 
-    return EmbeddedClient(Database(data, config), audience, settings)
+    return EmbeddedClient(Database(data, config), listener, settings)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, near_miss
-from rsqldb_engine.runtime.checkpoint.assignment import MOST_WORKERS
+from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
 
 
 class Setting(NamedTuple):
@@ -15,8 +15,8 @@ class Setting(NamedTuple):
 
 
 def _workers(text: str) -> int:
-    if (workers := q.whole_number(text)) > MOST_WORKERS:
-        raise ValueError(f"a number of workers, from 0 to {MOST_WORKERS}")
+    if (workers := q.whole_number(text)) > MAX_WORKERS:
+        raise ValueError(f"a number of workers, from 0 to {MAX_WORKERS}")
     return workers
 
 

@@ -60,7 +60,7 @@ class Brokers:
         for key, text in own.options.items():
             if FROM_ENVIRONMENT.search(text):
                 raise SqlError(f"'{key}' of {table.name} may not read this server's environment; {advice}")
-            if key == "namespace" or not (key in (kind.address_option, "timeout") or kind.is_for_guests(key)):
+            if key == "namespace" or not (key in (kind.address_option, "timeout") or kind.allowed_for_untrusted(key)):
                 raise SqlError(f"SQL that is sent to a server may not set '{key}', as {table.name} does; {advice}")
             if usual and _exposes_password(usual, key, text):
                 raise SqlError(f"'{key}' of {table.name} would change how this server sends its password; {advice}")

@@ -37,7 +37,7 @@ class CheckpointStorageResolver:
         places = [store and (store.target.url, store.target.namespace) for store in map(self.store_of, (old, new))]
         return places[0] == places[1]
 
-    def meet(self, record: JobRecord, on_change: str, place: SourceLocation) -> JobRecord:
+    def adopt(self, record: JobRecord, on_change: str, place: SourceLocation) -> JobRecord:
         """For a job that this database has never had. Gives it with what must be done to a broker's history of it."""
         store = self.store_of(record)
         if store is None or (found := _plans(store).records.get(record.name)) is None:
@@ -55,7 +55,7 @@ class CheckpointStorageResolver:
             place,
         )
 
-    def claim(self, record: JobRecord) -> None:
+    def register(self, record: JobRecord) -> None:
         """Once what was pending is done: the history is now that of this plan."""
         if (store := self.store_of(record)) is not None:
             _plans(store).write({record.name: _digests(record)})
@@ -67,7 +67,7 @@ class CheckpointStorageResolver:
 
     def store_of(self, record: JobRecord) -> BrokerStore | None:
         """None where it is kept in the database's own store."""
-        if self._brokers is None or not record.on_brokers or record.topics or record.once:
+        if self._brokers is None or not record.on_brokers or record.topics or record.is_insert_values:
             return None
         sinks = (write.table for write in planner.unpack(record.plan).writes if write.table)
         sink = next((table for table in sinks if (kind := broker_options.kind_of(table)) and kind.keeps_jobs), None)
@@ -82,6 +82,6 @@ def _plans(store: BrokerStore) -> MetadataTable[tuple[str, str]]:
 def _digests(record: JobRecord) -> tuple[str, str]:
     """Of what it computes, and of what it keeps."""
     plan = planner.unpack(record.plan)
-    return plan.meaning, sha256(
+    return plan.fingerprint, sha256(
         repr([plan.settings.zone, plan.settings.state_ttl_us, state_signature(plan.outputs)]).encode()
     ).hexdigest()

@@ -31,7 +31,7 @@ class JobController:
     def __init__(
         self,
         store: Store | None,
-        homes: CheckpointStorageResolver,
+        checkpoint_storage: CheckpointStorageResolver,
         rejects: RejectsTopic,
         endpoints: Callable[[Settings, FileAccess | None], ConnectorFactory],
     ) -> None:
@@ -39,7 +39,7 @@ class JobController:
         self._journal: MetadataTable[JobRecord] = MetadataTable(store, "sys.jobs", [JobRecord, FileAccess])
         self._kept = store is not None
         self._is_shared = store is not None and store.keeps_jobs
-        self._homes = homes
+        self._checkpoint_storage = checkpoint_storage
         self._rejects = rejects
         self._endpoints = endpoints
         self._runs: dict[str, JobHandle] = {}
@@ -71,20 +71,22 @@ class JobController:
         """A job that runs straight through and is not kept needs no checkpoints, unless it may wait for a broker."""
         return self._kept or not record.bounded or record.on_brokers
 
-    def start(self, record: JobRecord, mode: Mode, audience: SessionListener) -> JobHandle:
+    def start(self, record: JobRecord, mode: Mode, listener: SessionListener) -> JobHandle:
         """Store the record and run the job, unless it is running."""
         with self._lock:
             if run := self.running().get(record.name):
                 return run
             record = replace(record, state="active", error=None)
             self.store(record)
-            record = self._settle_history(record)
-            run = JobHandle(self._job(record, mode), record.label, audience, lambda run: self._settle(record, run))
+            record = self._apply_pending_upgrade(record)
+            run = JobHandle(
+                self._job(record, mode), record.label, listener, lambda run: self._on_terminated(record, run)
+            )
             self._runs[record.name] = run
             run.start()
             return run
 
-    def halt(self, name: str) -> None:
+    def cancel(self, name: str) -> None:
         """End its run, if it has one. It stays active."""
         if run := self._runs.pop(name, None):
             run.halt()
@@ -92,7 +94,7 @@ class JobController:
 
     def stop(self, name: str) -> None:
         with self._lock:
-            self.halt(name)
+            self.cancel(name)
             if self.records[name].state != "finished":
                 self.store(replace(self.records[name], state="stopped"))
 
@@ -106,30 +108,30 @@ class JobController:
         if run and run.job.wait(0):
             run.finish()
 
-    def make_whole(self, name: str) -> None:
+    def replay_step_log(self, name: str) -> None:
         """Halt it, and finish the steps that a crash has left in its log, as only its present plan can."""
         with self._lock:
-            self.halt(name)
+            self.cancel(name)
             record = self.records[name]
             if self.has_history(record) and record.plan:
-                self._job(self._settle_history(record), "catch-up").recover()
+                self._job(self._apply_pending_upgrade(record), "catch-up").recover()
 
-    def let_go(self, name: str) -> None:
+    def release_sources(self, name: str) -> None:
         """Prepare for a plan that may read other tables."""
         with self._lock:
             with suppress(JobError):
-                self.make_whole(name)
+                self.replay_step_log(name)
             job_reset.release_input(name, self._inputs_to_release(self.records[name]))
 
     def remove(self, name: str) -> None:
         with self._lock:
-            self.halt(name)
+            self.cancel(name)
             record = self.records[name]
             self._journal.write({name: None})
             self._halted.pop(name, None)
             if self.has_history(record):
-                self._homes.forget(record, self._inputs_to_release(record) if record.plan else None)
-                store = self._homes.of(record).store
+                self._checkpoint_storage.forget(record, self._inputs_to_release(record) if record.plan else None)
+                store = self._checkpoint_storage.of(record).store
                 for topic in filter(store.has_topic, record.topics):
                     store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
 
@@ -137,8 +139,8 @@ class JobController:
         """Says what the job would read and write again and, once `confirmed`, sets it back."""
         with self._lock:
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
-                self.make_whole(name)
-            home = self._homes.of(self.records[name])
+                self.replay_step_log(name)
+            home = self._checkpoint_storage.of(self.records[name])
             rewind = job_reset.plan_rewind(
                 name, self.topology(self.records[name]), home, time_us=time_us, offset=offset
             )
@@ -156,7 +158,7 @@ class JobController:
             if written == [run.job.report().rows_written for run in runs]:
                 break
         for run in runs:
-            run.tell()
+            run.emit_warnings()
 
     def close(self) -> None:
         runs = self.running().values()
@@ -178,9 +180,9 @@ class JobController:
 
     def _job(self, record: JobRecord, mode: Mode) -> JobRunner:
         scaling, build = self._scaling(record), partial(self.topology, record, to_run=True)
-        home = self._homes.of(record) if self.has_history(record) or scaling.workers else None
+        home = self._checkpoint_storage.of(record) if self.has_history(record) or scaling.workers else None
         if home and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
-            self._homes.forget(record, None)
+            self._checkpoint_storage.forget(record, None)
         return JobRunner(
             record.name, build, options_of(record, mode), rejects=self._rejects, home=home, scaling=scaling
         )
@@ -190,18 +192,18 @@ class JobController:
             record, partial(self._endpoints, Settings(record.settings), record.files), self._rejects.store
         )
 
-    def _settle_history(self, record: JobRecord) -> JobRecord:
+    def _apply_pending_upgrade(self, record: JobRecord) -> JobRecord:
         if record.pending == "afresh" and self.has_history(record):
-            self._homes.forget(record, None)
+            self._checkpoint_storage.forget(record, None)
         elif record.pending == "rebuild":
-            job_reset.rebuild(record.name, self._homes.of(record))
+            job_reset.rebuild(record.name, self._checkpoint_storage.of(record))
         if record.pending:
-            self._homes.claim(record)
+            self._checkpoint_storage.register(record)
         record = replace(record, pending=None)
         self.store(record)
         return record
 
-    def _settle(self, record: JobRecord, run: JobHandle) -> None:
+    def _on_terminated(self, record: JobRecord, run: JobHandle) -> None:
         report = run.job.report()
         record = replace(record, settings=self.records.get(record.name, record).settings)  # It may have been altered.
         finished = report.status == "finished"
@@ -212,16 +214,16 @@ class JobController:
                 self.journal.write({record.name: replace(record, state="failed", error=str(cause))}, lasting=False)
                 return
             self.store(replace(record, state="paused" if isinstance(cause, PauseError) else "failed", error=str(cause)))
-        elif finished and record.once:
+        elif finished and record.is_insert_values:
             self.store(replace(record, state="finished", plan=b"", sql=""))
-            self._homes.forget(record, None)
+            self._checkpoint_storage.forget(record, None)
         else:
             if finished and record.bounded:
                 self.store(replace(record, state="finished"))
             verb = "wrote" if finished else "stopped after writing"
-            run.audience.note(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
+            run.listener.on_notice(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
         if finished and report.left_open:
-            run.audience.note(
+            run.listener.on_notice(
                 f"{run.label} leaves its windows open, as a kept topic has no end; "
                 "later messages will close them, or --drain closes them for good"
             )

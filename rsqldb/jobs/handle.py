@@ -15,7 +15,7 @@ from rsqldb_engine.runtime.options import JobOptions, Mode
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_storage.errors import Error
 
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 
 
 def job_options(settings: Settings, mode: Mode) -> JobOptions:
@@ -34,8 +34,8 @@ def job_options(settings: Settings, mode: Mode) -> JobOptions:
 def options_of(record: JobRecord, mode: Mode) -> JobOptions:
     """With those that mean nothing to a bare query."""
     settings = Settings(record.settings)
-    ratio = None if record.once else settings["on-error.max-ratio"]
-    return replace(job_options(settings, mode), max_reject_ratio=ratio, redo_until=record.redo_until)
+    ratio = None if record.is_insert_values else settings["on-error.max-ratio"]
+    return replace(job_options(settings, mode), max_reject_ratio=ratio, replay_until=record.replay_until)
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,12 +49,12 @@ def _in_full(fault: Exception) -> str:
 
 class JobHandle:
     def __init__(
-        self, job: JobRunner, label: str, audience: SessionListener, settle: Callable[["JobHandle"], None]
+        self, job: JobRunner, label: str, listener: SessionListener, settle: Callable[["JobHandle"], None]
     ) -> None:
         """`settle` is called on the run's thread when the job has ended, for whatever reason."""
         self.job = job
         self.label = label
-        self.audience = audience
+        self.listener = listener
         self.fault: Exception | None = None
         self._detached = False
         self._told = JobReport()
@@ -90,30 +90,30 @@ class JobHandle:
 
     def catch_up(self) -> None:
         """A job that waits to try again is not waited for."""
-        while self.job.report().status != "retrying" and not self.job.catch_up(_PATIENCE_S):
+        while self.job.report().status != "retrying" and not self.job.catch_up(_TIMEOUT_S):
             pass
         if self.job.wait(0):
             self.wait()
 
-    def glance(self, timeout_s: float, *, to_the_end: bool) -> None:
+    def wait_briefly(self, timeout_s: float, *, to_the_end: bool) -> None:
         """Wait a while for it to end, or to handle the input so far."""
         (self.job.wait if to_the_end else self.job.catch_up)(timeout_s)
-        self.tell()
+        self.emit_warnings()
 
-    def tell(self) -> None:
+    def emit_warnings(self) -> None:
         """Say what has happened since the last time."""
         with self._lock:
             now, told = self.job.report(), self._told
             self._told = now
             for note in now.notes[len(told.notes) :]:
-                self.audience.warn(f"{self.label}: {note}")
+                self.listener.on_warning(f"{self.label}: {note}")
             if (rejected := now.rejected - told.rejected) > 0:
                 reasons = "".join(f"\n  {reason}" for reason in now.reject_reasons[len(told.reject_reasons) :])
-                self.audience.warn(
+                self.listener.on_warning(
                     f"{self.label} rejected {counted(rejected, 'row')}; see SELECT * FROM sys.rejects{reasons}"
                 )
             if (unmatched := now.count("unmatched") - told.count("unmatched")) > 0:
-                self.audience.warn(f"{self.label}: {counted(unmatched, 'row')} found no match in a temporal join")
+                self.listener.on_warning(f"{self.label}: {counted(unmatched, 'row')} found no match in a temporal join")
 
     def _work(self, settle: Callable[["JobHandle"], None]) -> None:
         try:
@@ -121,14 +121,17 @@ class JobHandle:
         except Exception as fault:
             self.fault = self._explained(fault)
         try:
-            for step in (self.tell, partial(settle, self)):  # A query's reader waits for `settle`, whatever fails.
+            for step in (
+                self.emit_warnings,
+                partial(settle, self),
+            ):  # A query's reader waits for `settle`, whatever fails.
                 try:
                     step()
                 except Exception as fault:
                     self.fault = self.fault or fault
             with self._lock:
                 if self.fault and self._detached:
-                    self.audience.warn(_in_full(self.fault))
+                    self.listener.on_warning(_in_full(self.fault))
         finally:
             self._ended.set()
 

@@ -45,7 +45,7 @@ def check_scaling(settings: Settings, place: SourceLocation, *, trusted: bool) -
 
 def scaling_of(record: JobRecord, endpoints: Callable[[], ConnectorFactory], store: Store) -> ParallelismConfig:
     settings = Settings(record.settings)
-    workers, silence_s = 0 if record.once else settings["parallelism"], settings["worker.timeout"] / 1e6
+    workers, silence_s = 0 if record.is_insert_values else settings["parallelism"], settings["worker.timeout"] / 1e6
     return ParallelismConfig(
         lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s
     )

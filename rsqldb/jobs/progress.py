@@ -22,14 +22,18 @@ def job_progress(
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
     if is_current and (record.name in jobs.running() or record.error or not jobs.has_history(record)):
         return added_up(report.earlier, report.nodes), report.cursors
-    return job_reset.standing(database.homes.store_of(record) or database.store, record.name, topology)
+    return job_reset.standing(database.checkpoint_storage.store_of(record) or database.store, record.name, topology)
 
 
 def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:
     """In the source's unit. Input that cannot be reached counts as none."""
     try:
-        ends = source.ends()
-        starts = source.starts() if cursor.heard_us is None else {shard: source.beginning(shard) for shard in ends}
+        ends = source.end_offsets()
+        starts = (
+            source.start_offsets()
+            if cursor.last_activity_us is None
+            else {shard: source.earliest_offset(shard) for shard in ends}
+        )
         positions = {**starts, **cursor.positions}
         return {shard: max(source.backlog(shard, positions.get(shard, end), end), 0) for shard, end in ends.items()}
     except Error:

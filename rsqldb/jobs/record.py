@@ -11,7 +11,7 @@ State = Literal["active", "stopped", "finished", "failed", "paused"]
 """An active job is meant to go on, whether or not a process runs it just now."""
 
 
-@stored("JobRecord")
+@stored("JobRecord", rate_limited="paced", replay_until="redo_until")
 @dataclass(frozen=True)
 class JobRecord:
     name: str
@@ -25,7 +25,7 @@ class JobRecord:
     topics: frozenset[str]
     bounded: bool
     """All its input comes to an end."""
-    paced: bool = False
+    rate_limited: bool = False
     """Some of its input comes by the clock, so that even a bounded job takes its time."""
     settings: Mapping[str, str] = field(default_factory=dict)
     state: State = "active"
@@ -36,16 +36,16 @@ class JobRecord:
     """Those of whoever sent it to a server."""
     view: bool = False
     """It keeps the materialized view of its name."""
-    redo_until: int = 0
+    replay_until: int = 0
     """The offset in the rejects topic up to which it was told to replay its rejects."""
     on_brokers: bool = False
     """Some of its tables name an outside broker. Their topics are not among `topics`."""
 
     @property
-    def once(self) -> bool:
+    def is_insert_values(self) -> bool:
         """An INSERT ... VALUES."""
         return not self.reads
 
     @property
     def label(self) -> str:
-        return f"the INSERT into {', '.join(self.writes)}" if self.once else f"job {self.name}"
+        return f"the INSERT into {', '.join(self.writes)}" if self.is_insert_values else f"job {self.name}"

@@ -47,12 +47,14 @@ class Database:
             self.brokers = Brokers(self.store.config)
             opened.callback(self.brokers.close)
             has_jobs_outside = self.kept and not self.store.keeps_jobs
-            self.homes = CheckpointStorageResolver(self.job_home, self.brokers if has_jobs_outside else None)
+            self.checkpoint_storage = CheckpointStorageResolver(
+                self.job_home, self.brokers if has_jobs_outside else None
+            )
             lasting = self.store if self.kept else None
             self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, "sys.catalog", STORED_CLASSES)
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
-            self.jobs = JobController(lasting, self.homes, self.rejects, self.endpoints)
+            self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints)
             self._opened = opened.pop_all()
 
     @property
@@ -99,7 +101,7 @@ class Database:
         return [
             (job.name, self.jobs.status(job), ", ".join(job.reads), ", ".join(job.writes), job.error, job.sql)
             for job in self.jobs.records.values()
-            if not (job.once and job.state == "finished")
+            if not (job.is_insert_values and job.state == "finished")
         ]
 
     def close(self) -> None:

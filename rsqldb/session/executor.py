@@ -9,67 +9,67 @@ from rsqldb.sql.parser import statements as s
 
 
 def execute(session: Session, request: ScriptRequest) -> None:
-    for action in rehearse(session, request).actions:
+    for action in prepare(session, request).actions:
         action()
 
 
-def rehearse(session: Session, request: ScriptRequest) -> PreparedScript:
+def prepare(session: Session, request: ScriptRequest) -> PreparedScript:
     """Changes nothing."""
-    rehearsal = PreparedScript(session, request)
+    prepared = PreparedScript(session, request)
     for statement in request.statements:
         try:
-            _rehearse(rehearsal, statement)
+            _prepare(prepared, statement)
         except SqlError as fault:
             raise fault if fault.place else SqlError(fault.reason, statement.text.start) from None
-    return rehearsal
+    return prepared
 
 
-def _rehearse(rehearsal: PreparedScript, statement: s.Statement) -> None:
+def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
     match body := statement.body:
         case s.Select():
-            dml.select(rehearsal, body)
+            dml.select(prepared, body)
         case s.Inserts():
-            dml.insert(rehearsal, body, statement.text)
+            dml.insert(prepared, body, statement.text)
         case s.Explain():
-            dml.explain(rehearsal, body)
+            dml.explain(prepared, body)
         case s.CreateTable():
-            ddl.create_table(rehearsal, body, statement.text)
+            ddl.create_table(prepared, body, statement.text)
         case s.CreateView():
-            ddl.create_view(rehearsal, body)
+            ddl.create_view(prepared, body)
         case s.CreateMaterializedView():
-            views.create(rehearsal, body, statement.text)
+            views.create(prepared, body, statement.text)
         case s.DropRelation(kind="materialized view"):
-            views.drop(rehearsal, body)
+            views.drop(prepared, body)
         case s.AlterTable():
-            ddl.alter_table(rehearsal, body)
+            ddl.alter_table(prepared, body)
         case s.DropRelation():
-            ddl.drop(rehearsal, body)
+            ddl.drop(prepared, body)
         case s.CreateFunction():
-            functions.create(rehearsal, body)
+            functions.create(prepared, body)
         case s.DropFunction():
-            functions.drop(rehearsal, body)
+            functions.drop(prepared, body)
         case s.Show():
-            show.show(rehearsal, body)
+            show.show(prepared, body)
         case s.Describe():
-            show.describe(rehearsal, body)
+            show.describe(prepared, body)
         case s.CreateTopic() | s.AlterTopic() | s.DropTopic() | s.DescribeTopic():
-            topics.rehearse(rehearsal, body)
+            topics.prepare(prepared, body)
         case _ if isinstance(body, s.JobCommand):
-            jobs.rehearse(rehearsal, body)
+            jobs.prepare(prepared, body)
         case s.Set() | s.Reset():
-            rehearsal.settings = settings = _changed_settings(rehearsal, body)
-            rehearsal.later(lambda: setattr(rehearsal.session, "settings", settings))
+            prepared.settings = settings = _changed_settings(prepared, body)
+            prepared.defer(lambda: setattr(prepared.session, "settings", settings))
 
 
-def _changed_settings(rehearsal: PreparedScript, change: s.Set | s.Reset) -> Settings:
+def _changed_settings(prepared: PreparedScript, change: s.Set | s.Reset) -> Settings:
     """RESET goes back to what the session began with."""
-    first = rehearsal.session.first_settings
+    first = prepared.session.first_settings
     if change.key is None:
         return first
     key = setting_key(change.key.text, change.key.start)
     if key is None:
-        rehearsal.note(no_effect(change.key.text))
-        return rehearsal.settings
+        prepared.note(no_effect(change.key.text))
+        return prepared.settings
     if isinstance(change, s.Reset):
-        return rehearsal.settings.changed(key, first.given.get(key))
-    return rehearsal.settings.changed(key, change.value.text, change.value.start)
+        return prepared.settings.changed(key, first.given.get(key))
+    return prepared.settings.changed(key, change.value.text, change.value.start)

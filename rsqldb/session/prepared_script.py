@@ -72,23 +72,25 @@ class PreparedScript:
         return self.request.job_ids.get(self._places.get(sql.start.offset, -1))
 
     def plan_job(self, record: JobRecord, change: JobChange, sql: SqlText) -> None:
-        self.planned.append(PlannedJob(record.name, change, self._places.get(sql.start.offset, -1), record.once))
+        self.planned.append(
+            PlannedJob(record.name, change, self._places.get(sql.start.offset, -1), record.is_insert_values)
+        )
 
-    def later(self, action: Callable[[], object]) -> None:
+    def defer(self, action: Callable[[], object]) -> None:
         self.actions.append(action)
 
     def note(self, text: str) -> None:
-        self.later(partial(self.session.audience.note, text))
+        self.defer(partial(self.session.listener.on_notice, text))
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
-        self.later(partial(self.session.audience.warn, text))
+        self.defer(partial(self.session.listener.on_warning, text))
 
     def show(self, columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]], verbatim: bool = False) -> None:
         self.shown.append(feed := ResultStream.of(columns, rows, verbatim))
-        self.later(partial(self.request.show, feed))
+        self.defer(partial(self.request.show, feed))
 
     def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: SourceLocation) -> None:
         for job in self.jobs.values():
-            if job.state != "finished" and not job.once and needs(job):
+            if job.state != "finished" and not job.is_insert_values and needs(job):
                 raise SqlError(f"job {job.name} needs {what}; DROP JOB {quoted_text(job.name)} first", place)

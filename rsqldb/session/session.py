@@ -22,7 +22,7 @@ from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_storage.store import Store
 
-_GLANCE_S = 1.0
+_POLL_INTERVAL_S = 1.0
 """Long enough for a small job to finish, or a broken one to fail, before it is left to itself."""
 
 
@@ -32,7 +32,7 @@ class Session:
     def __init__(
         self,
         database: Database,
-        audience: SessionListener,
+        listener: SessionListener,
         mode: Mode,
         settings: Mapping[str, str] | None = None,
         *,
@@ -44,7 +44,7 @@ class Session:
         With `side_by_side`, a script waits for no job that goes by the clock, and goes on past one that fails.
         """
         self.database = database
-        self.audience = audience
+        self.listener = listener
         self.mode = mode
         self.files = files
         self.temporary: dict[str, CatalogEntry] = {}
@@ -60,16 +60,16 @@ class Session:
     def run_job(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> None:
         """Returns once the job has handled the input that there is or, with `background`, after a moment."""
         mode = mode or self.mode
-        if record.bounded and not (record.paced and (self._side_by_side or background)):
+        if record.bounded and not (record.rate_limited and (self._side_by_side or background)):
             self.database.jobs.catch_up()
             mode = "drain"
-        run = self.database.jobs.start(record, mode, self.audience)
-        with self.audience.watching(run.label, run.job.report):
+        run = self.database.jobs.start(record, mode, self.listener)
+        with self.listener.on_progress(run.label, run.job.report):
             if background:
-                run.glance(_GLANCE_S, to_the_end=mode == "drain")
+                run.wait_briefly(_POLL_INTERVAL_S, to_the_end=mode == "drain")
             elif mode == "follow":
                 run.catch_up()
-                run.tell()
+                run.emit_warnings()
             try:
                 if not (background or mode == "follow") or not run.detach():
                     run.finish()
@@ -77,7 +77,7 @@ class Session:
             except JobError as fault:
                 if not self._side_by_side:
                     raise
-                self.audience.warn(str(fault))
+                self.listener.on_warning(str(fault))
         if run not in self.runs:
             self.runs.append(run)
 
@@ -86,7 +86,7 @@ class Session:
         settings = Settings(record.settings)
         build = partial(planner.lower, plan, self.database.endpoints(settings, self.files))
         job = JobRunner(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
-        run = JobHandle(job, record.label, self.audience, lambda run: None)
+        run = JobHandle(job, record.label, self.listener, lambda run: None)
         run.start()
         run.finish()
 
@@ -98,7 +98,7 @@ class Session:
         endpoints = self.database.endpoints(settings, self.files, [self._rejects], channel)
         options = job_options(settings, "follow" if follow else "drain")
         job = JobRunner("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
-        run = JobHandle(job, label, self.audience, lambda run: channel.end())
+        run = JobHandle(job, label, self.listener, lambda run: channel.end())
 
         def frames() -> Iterator[pl.DataFrame]:
             yield from channel
@@ -112,7 +112,7 @@ class Session:
             show(feed)
             return
         try:
-            with self.audience.watching(run.label, job.report):
+            with self.listener.on_progress(run.label, job.report):
                 show(feed)
         finally:
             feed.close()
@@ -120,7 +120,7 @@ class Session:
     def tell(self) -> None:
         """Have all that it left running say what has happened since the last time."""
         for run in (*self.runs, *self._queries.copy()):
-            run.tell()
+            run.emit_warnings()
 
     def close(self) -> None:
         """Ends its queries. Jobs belong to the database, and go on."""
@@ -144,5 +144,5 @@ class Session:
             if key := setting_key(spelling):
                 settings = settings.changed(key, text)
             else:
-                self.audience.note(no_effect(spelling))
+                self.listener.on_notice(no_effect(spelling))
         return settings

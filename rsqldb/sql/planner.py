@@ -34,7 +34,7 @@ from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error
 
 PLAN_FORMAT = 1
-MOST_PLAN_DEPTH = 250
+MAX_PLAN_DEPTH = 250
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Plan:
     settings: PlanSettings
     relations: frozenset[str]
     """The tables and views that its queries name."""
-    meaning: str
+    fingerprint: str
     """A digest of its SQL, their definitions and the settings. It does not depend on the binder or the optimizer."""
     warnings: tuple[str, ...] = ()
     logical: Sinks = field(default=(), compare=False)
@@ -106,12 +106,12 @@ def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: 
     depths: dict[Any, int] = {}
     for node in nodes_of(logical):
         depths[node] = 1 + max((depths[source] for source in node.inputs), default=0)
-    if max(depths.values()) > MOST_PLAN_DEPTH:
+    if max(depths.values()) > MAX_PLAN_DEPTH:
         raise RecursionError
     definitions: list[Any] = [job.used[name] for name in sorted(job.used)]
     definitions += [to_plain(replace(function, folder=None)) for _, function in sorted(job.used_functions.items())]
     meaning = sha256(
-        msgpack.packb(_essence([statements, definitions, settings.zone, settings.state_ttl_us]))
+        msgpack.packb(_canonical_form([statements, definitions, settings.zone, settings.state_ttl_us]))
     ).hexdigest()
     return Plan(optimize(logical), settings, frozenset(job.used), meaning, tuple(job.warnings), logical)
 
@@ -125,24 +125,24 @@ def _faults_at(place: SourceLocation) -> Iterator[None]:
         raise
     except RecursionError:
         raise SqlError(
-            f"a query may stack at most {MOST_PLAN_DEPTH} operators; split it into several jobs", place
+            f"a query may stack at most {MAX_PLAN_DEPTH} operators; split it into several jobs", place
         ) from None
 
 
-def _essence(value: Any) -> Any:
+def _canonical_form(value: Any) -> Any:
     match value:
         case SqlText():
             return fingerprint(value.text)
         case View():
-            return _essence([value.column_names, value.query])
+            return _canonical_form([value.column_names, value.query])
         case Table():
             columns = [
                 [c.name, c.type and str(c.type), c.computed, c.metadata, c.virtual, c.not_null] for c in value.columns
             ]
             watermark = value.watermark and [value.watermark.column, value.watermark.expression]
-            return _essence([columns, value.primary_key, watermark, sorted(value.options.items())])
+            return _canonical_form([columns, value.primary_key, watermark, sorted(value.options.items())])
         case list() | tuple():
-            return list(map(_essence, value))
+            return list(map(_canonical_form, value))
     return value
 
 
@@ -203,7 +203,7 @@ def lower(plan: Plan, endpoints: ConnectorFactory, *, to_run: bool = True) -> To
 
 def pack(plan: Plan) -> bytes:
     settings = [plan.settings.zone, plan.settings.state_ttl_us]
-    stored = {"settings": settings, "relations": sorted(plan.relations), "meaning": plan.meaning}
+    stored = {"settings": settings, "relations": sorted(plan.relations), "meaning": plan.fingerprint}
     return bytes(msgpack.packb({"version": PLAN_FORMAT, **stored, "nodes": nodes_to_plain(plan.outputs)}))
 
 
@@ -216,7 +216,7 @@ def unpack(data: bytes) -> Plan:
 
 
 def same_meaning(old: Plan, new: Plan) -> bool:
-    return old.meaning == new.meaning
+    return old.fingerprint == new.fingerprint
 
 
 def same_state(old: Plan, new: Plan) -> bool:

@@ -17,7 +17,7 @@ from rsqldb_engine.formats.registry import encoder
 from rsqldb_storage.errors import Error
 
 FLOAT_DIGITS = {TypeKind.FLOAT: 6, TypeKind.DOUBLE: 12}
-MOST_SHOWN_LINES = 20
+MAX_SHOWN_LINES = 20
 
 Row = tuple[Hashable, ...]
 
@@ -77,8 +77,8 @@ def _diff(what: str, missing: Sequence[str], extra: Sequence[str], expected: int
 
 
 def _marked(mark: str, lines: Sequence[str]) -> list[str]:
-    more = [f"  {mark} and {len(lines) - MOST_SHOWN_LINES:,} more"] * (len(lines) > MOST_SHOWN_LINES)
-    return [*(f"  {mark} {line}" for line in lines[:MOST_SHOWN_LINES]), *more]
+    more = [f"  {mark} and {len(lines) - MAX_SHOWN_LINES:,} more"] * (len(lines) > MAX_SHOWN_LINES)
+    return [*(f"  {mark} {line}" for line in lines[:MAX_SHOWN_LINES]), *more]
 
 
 def _differing(names: Sequence[str], missing: Sequence[Row], extra: Sequence[Row]) -> str:

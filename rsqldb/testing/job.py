@@ -149,22 +149,22 @@ class JobTest:
         rejects = self.query("SELECT reason, message FROM sys.rejects")
         return [" ".join(f"{reason} <- {message}".split()) for reason, message in rejects]
 
-    def _rehearsal(self) -> PreparedScript:
+    def _prepared(self) -> PreparedScript:
         """Its catalog has each table as its messages lie in memory."""
-        rehearsal = PreparedScript(self._session, ScriptRequest((), lambda feed: None))
+        prepared = PreparedScript(self._session, ScriptRequest((), lambda feed: None))
         writes = (write for job in self._session.jobs for write in job.plan.writes)
         keys = {write.table.name: write.key for write in writes if write.table and write.updating and write.key}
-        for key, entry in rehearsal.catalog.entries().items():
+        for key, entry in prepared.catalog.entries().items():
             if isinstance(entry.relation, Table):
                 table = in_memory(entry.relation)
                 own_key = table.primary_key or (() if table.changelog else keys.get(table.name) or ())
-                rehearsal.catalog.temporary[key] = CatalogEntry(replace(table, primary_key=own_key))
-        return rehearsal
+                prepared.catalog.temporary[key] = CatalogEntry(replace(table, primary_key=own_key))
+        return prepared
 
     def _destination(self, name: str) -> producer.Destination:
         if self._drained:
             raise Error("the input has ended, as the test has drained it")
-        catalog, store = self._rehearsal().catalog, self._session.database.store
+        catalog, store = self._prepared().catalog, self._session.database.store
         tables = [entry.relation for entry in catalog.entries().values() if isinstance(entry.relation, Table)]
         named = [table for table in tables if table.name.casefold() == name.casefold()]
         if not (found := named or [table for table in tables if table_options.topic_of(table) == name]):
@@ -176,9 +176,9 @@ class JobTest:
         bodies = [statement.body for statement in parse_script(sql if _QUERY.match(sql) else f"SELECT * FROM {sql}")]
         if len(bodies) != 1 or not isinstance(select := bodies[0], s.Select):
             raise Error(f"a test looks at a table, a view or one SELECT, and not at: {sql:.200}")
-        rehearsal = self._rehearsal()
+        prepared = self._prepared()
         plan = planner.plan_select(
-            select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
+            select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes
         )
         return self._session.result_of(plan)
 

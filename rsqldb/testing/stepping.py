@@ -29,10 +29,10 @@ from rsqldb_storage.store import Store
 
 
 class _Warnings(SessionListener):
-    def note(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         pass
 
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         logging.getLogger("rsqldb").warning("%s", text)
 
 

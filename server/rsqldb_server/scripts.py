@@ -14,7 +14,7 @@ from rsqldb.common.serde import stored
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
-from rsqldb.session.executor import rehearse
+from rsqldb.session.executor import prepare
 from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
 from rsqldb.session.session import Session
 from rsqldb.sql.ir.relations import Table
@@ -51,7 +51,7 @@ class PendingScript:
 
 @dataclass(frozen=True)
 class AcceptedScript:
-    rehearsal: PreparedScript
+    prepared: PreparedScript
     entries: Mapping[str, JobIdEntry]
     key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
 
@@ -69,7 +69,7 @@ class ScriptExecutor:
         self._claims: dict[str, frozenset[Claim]] = {}
         self._turn = threading.Condition()
 
-    def rehearse(
+    def prepare(
         self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None] = lambda feed: None
     ) -> AcceptedScript:
         """Changes nothing."""
@@ -79,22 +79,22 @@ class ScriptExecutor:
             job_ids.as_job(each, ids[at]) if order.java and at in ids else each
             for at, each in enumerate(script.statements)
         ]
-        rehearsal = rehearse(
+        prepared = prepare(
             session, ScriptRequest(statements, show, script.follows, script.repeatable, ids, order.start)
         )
-        _check_paths(rehearsal)
+        _check_paths(prepared)
         if not (ids or order.java):
-            return AcceptedScript(rehearsal, {})
-        entries = job_ids.submitted(statements, ids, rehearsal.planned, order.start is False)
-        self._check_no_job_is_left_behind(rehearsal, order.job_id)
-        return AcceptedScript(rehearsal, entries)
+            return AcceptedScript(prepared, {})
+        entries = job_ids.submitted(statements, ids, prepared.planned, order.start is False)
+        self._check_no_job_is_left_behind(prepared, order.job_id)
+        return AcceptedScript(prepared, entries)
 
     def accept(self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None]) -> AcceptedScript:
         """`run` must follow."""
         statements = order.script.statements
         changing = [each for each in statements if not is_reading(each) or order.java]
         if all(isinstance(each.body, s.StopJob | s.DropJob) for each in changing):  # A job can be ended at any time.
-            return self.rehearse(session, order, show)
+            return self.prepare(session, order, show)
         accepted = self._claim(session, order, show)
         try:
             repeatable = order.script.repeatable and not any(isinstance(e.body, _NOT_TO_REPEAT) for e in changing)
@@ -108,7 +108,7 @@ class ScriptExecutor:
     def run(self, accepted: AcceptedScript) -> None:
         try:
             self.submitted.write(accepted.entries)
-            for action in accepted.rehearsal.actions:
+            for action in accepted.prepared.actions:
                 if self.stopping:
                     raise HttpError(503, "the server is stopping")
                 action()
@@ -127,10 +127,10 @@ class ScriptExecutor:
         with self._turn:
             while True:
                 before = _things(PreparedScript(session, ScriptRequest((), show)))
-                accepted = self.rehearse(session, order, show)
-                after = _things(accepted.rehearsal)
+                accepted = self.prepare(session, order, show)
+                after = _things(accepted.prepared)
                 claims = frozenset(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
-                claims |= {("job", job.name) for job in accepted.rehearsal.planned}
+                claims |= {("job", job.name) for job in accepted.prepared.planned}
                 if not (taken := claims & frozenset().union(*self._claims.values())):
                     self._claims[accepted.key] = claims
                     return accepted
@@ -146,15 +146,15 @@ class ScriptExecutor:
                 del self._claims[accepted.key]
                 self._turn.notify_all()
 
-    def _check_no_job_is_left_behind(self, rehearsal: PreparedScript, job_id: str | None) -> None:
+    def _check_no_job_is_left_behind(self, prepared: PreparedScript, job_id: str | None) -> None:
         """Ids go by place, so a statement put before a job would otherwise start that job a second time."""
-        planned = [job for job in rehearsal.planned if not job.once]
+        planned = [job for job in prepared.planned if not job.once]
         if not job_id or all(job.change != "new" for job in planned):
             return
         names = {job.name for job in planned}
         for name, entry in self.submitted.records.items():
-            old = rehearsal.jobs.get(entry.job or "")
-            if job_id in (name, name.rpartition("@")[0]) and old and not old.once and old.name not in names:
+            old = prepared.jobs.get(entry.job or "")
+            if job_id in (name, name.rpartition("@")[0]) and old and not old.is_insert_values and old.name not in names:
                 raise SqlError(
                     f"job {old.name} came from an earlier script with the id {job_id}, and this one has no job in its "
                     "place; remove that job first, or use another id"
@@ -168,11 +168,11 @@ def is_reading(statement: s.Statement) -> bool:
 def dry_run(scripts: ScriptExecutor, session: Session, order: AcceptedRequest) -> tuple[AcceptedScript, list[str]]:
     """With warnings. A script that is refused only because jobs have changed still says which."""
     try:
-        return scripts.rehearse(session, order), []
+        return scripts.prepare(session, order), []
     except SqlError as refusal:
         lenient = copy(session)
         lenient.settings = lenient.first_settings = session.settings.changed("pipeline.on-change", "rebuild")
-        return scripts.rehearse(lenient, order), [f"as it stands, the script would be refused: {refusal}"]
+        return scripts.prepare(lenient, order), [f"as it stands, the script would be refused: {refusal}"]
 
 
 def without_queries(order: AcceptedRequest) -> AcceptedRequest:
@@ -183,18 +183,18 @@ def _is_one_step(statements: Sequence[s.Statement]) -> bool:
     return len(statements) == 1 and not getattr(statements[0].body, "select", None)
 
 
-def _things(rehearsal: PreparedScript) -> dict[Claim, object]:
+def _things(prepared: PreparedScript) -> dict[Claim, object]:
     kinds: Mapping[str, Mapping[str, object]] = {
-        "table": rehearsal.catalog.lasting,
-        "topic": rehearsal.topics,
-        "job": rehearsal.jobs,
+        "table": prepared.catalog.lasting,
+        "topic": prepared.topics,
+        "job": prepared.jobs,
     }
     return {(kind, name): thing for kind, things in kinds.items() for name, thing in things.items()}
 
 
-def _check_paths(rehearsal: PreparedScript) -> None:
+def _check_paths(prepared: PreparedScript) -> None:
     """A table whose file is out of bounds is refused when it is created, and not only when it is used."""
-    known, files = rehearsal.database.catalog.records, rehearsal.session.files
-    for name, entry in rehearsal.catalog.entries().items():
+    known, files = prepared.database.catalog.records, prepared.session.files
+    for name, entry in prepared.catalog.entries().items():
         if files and entry is not known.get(name) and isinstance(entry.relation, Table):
             files.resolved(entry.relation)

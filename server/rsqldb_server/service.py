@@ -95,8 +95,12 @@ class Service:
         for record in jobs.records.values():
             try:
                 if record.state == "active" and not self.scripts.stopping:
-                    run = jobs.start(record, "drain" if record.bounded and not record.paced else "follow", visit.relay)
-                    if record.once or not run.detach():  # Values must be in before their script can come again.
+                    run = jobs.start(
+                        record, "drain" if record.bounded and not record.rate_limited else "follow", visit.relay
+                    )
+                    if (
+                        record.is_insert_values or not run.detach()
+                    ):  # Values must be in before their script can come again.
                         run.finish()
             except Error as fault:
                 log.warning("%s could not go on: %s", record.label, fault)
@@ -138,7 +142,7 @@ class Service:
     def _keep_up(self) -> float:
         self.sessions.expire()
         for run in self.database.jobs.running().values():
-            run.tell()
+            run.emit_warnings()
         for visit in self._running.copy().values():
             visit.session.tell()
         return _UPKEEP_INTERVAL_S

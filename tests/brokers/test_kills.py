@@ -16,7 +16,7 @@ from tests.server.serving import until
 
 KILLS = int(os.environ.get("BROKER_KILLS", "1"))
 SMALL_STEPS = ("--set", "batch.max-rows=100", "--set", "checkpoint.interval=300 ms")
-PATIENCE_S = 180  # For a process to start, or to get over a broker that just has, on a busy machine.
+TIMEOUT_S = 180  # For a process to start, or to get over a broker that just has, on a busy machine.
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -32,7 +32,7 @@ class Sink:
         self._reached, self._rows = {}, 0
 
     def await_more_than(self, rows, process):
-        until(lambda: self._count(process) > rows, PATIENCE_S)
+        until(lambda: self._count(process) > rows, TIMEOUT_S)
 
     def _count(self, process):
         assert process.poll() is None, process.stderr.read()
@@ -66,13 +66,13 @@ def test_the_ticket_job_stays_exact(end, command, spawn):
                 kill(process)
     end.broker.kill()
     try:
-        until(lambda: "waits for its broker" in command.kept(f"EXPLAIN JOB '{sink}'").out, PATIENCE_S)
+        until(lambda: "waits for its broker" in command.kept(f"EXPLAIN JOB '{sink}'").out, TIMEOUT_S)
     finally:
         end.broker.start()
     end.send_rows(purchases, bought[5000:], shards=2)
-    until(lambda: command.kept("SELECT status FROM sys.jobs").rows == [("running",)], PATIENCE_S)
+    until(lambda: command.kept("SELECT status FROM sys.jobs").rows == [("running",)], TIMEOUT_S)
     process.terminate()
-    assert process.wait(PATIENCE_S) == 0, process.stderr.read()
+    assert process.wait(TIMEOUT_S) == 0, process.stderr.read()
     config.write_text(config.read_text().replace('"10 s"', '"60 s"'))
     last = command(*run)
     assert last.status == 0, last.err
@@ -117,7 +117,7 @@ def test_a_windowed_job_goes_on_from_an_empty_folder_and_fences_its_earlier_copy
     second = command(*run, "--data", "other")
     assert second.status == 0, second.err
     end.send_rows(source, events[3000:], shards=2)
-    assert first.wait(PATIENCE_S) == 1
+    assert first.wait(TIMEOUT_S) == 1
     assert "job counts failed" in first.stderr.read()
 
     (command.folder / "job.sql").write_text(script.replace("COUNT(*)", "SUM(k)"))

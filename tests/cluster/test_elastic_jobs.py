@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ray"), pytest.mark.t
 long_form = pytest.mark.skipif(not os.environ.get("RSQLDB_LONG_TESTS"), reason="RSQLDB_LONG_TESTS=1 runs it")
 
 TOKEN = "a-token-of-the-tests"
-PATIENCE_S = 240
+TIMEOUT_S = 240
 CONFIG = 'server = {host = "0.0.0.0"}\nfunctions = {modules = ["rules"]}'
 RAY = ray_nodes.QUIET | {
     "RAY_health_check_initial_delay_ms": "0",
@@ -55,7 +55,7 @@ class Cluster:
     def start_server(self):
         env = RAY | {"RSQLDB_TOKEN": TOKEN, "RAY_ADDRESS": f"{self.head.address}:{ray_nodes.PORT}", "PYTHONPATH": "."}
         self.server = self.head.start(*COMMAND, "serve", "--data", "data", "--config", "server.toml", env=env)
-        wait_until(lambda: "serving" in self.server.output(), "the server", PATIENCE_S)
+        wait_until(lambda: "serving" in self.server.output(), "the server", TIMEOUT_S)
 
     def restore(self):
         """Start the nodes anew that a test has lost."""
@@ -87,7 +87,7 @@ class Cluster:
 
     def _wait_for(self, *nodes):
         for node in nodes:
-            wait_until(lambda node=node: "Ray runtime started" in node.output() or node.poll(), "Ray", PATIENCE_S)
+            wait_until(lambda node=node: "Ray runtime started" in node.output() or node.poll(), "Ray", TIMEOUT_S)
             assert node.poll() is None, node.output()
 
 
@@ -118,7 +118,7 @@ class Trial:
 
     def workers(self):
         """The job has none for a moment if it starts anew, as when a stalled machine makes a worker fall silent."""
-        return wait_until(lambda: self.cluster.job(self.story.name)["workers"], "workers", PATIENCE_S)
+        return wait_until(lambda: self.cluster.job(self.story.name)["workers"], "workers", TIMEOUT_S)
 
     def goes_on(self, without=None):
         """Wait until all its workers have had rows, in a run that the lost one has no part in."""
@@ -129,7 +129,7 @@ class Trial:
             busy = [each["place"] for each in job["workers"] if each["rows_received"]]
             return job["status"] == "running" and len(busy) == self.count and without not in busy
 
-        wait_until(works, f"{self.count} workers", PATIENCE_S)
+        wait_until(works, f"{self.count} workers", TIMEOUT_S)
 
     def rescale(self, workers):
         self.db.execute(f"ALTER JOB {self.story.name} SET ('parallelism' = {workers})")

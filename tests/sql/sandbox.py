@@ -27,10 +27,10 @@ class Listener(SessionListener):
     def __init__(self):
         self.said = []
 
-    def note(self, text):
+    def on_notice(self, text):
         self.said.append(text)
 
-    def warn(self, text):
+    def on_warning(self, text):
         self.said.append(text)
 
 

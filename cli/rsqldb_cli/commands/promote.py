@@ -12,7 +12,7 @@ from rsqldb_cli.output import terminal
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 
-_RESTART_PATIENCE_S = 120
+_RESTART_TIMEOUT_S = 120
 _ALONE = "until a follower has caught up, writes are acknowledged without one"
 
 
@@ -37,13 +37,13 @@ def _promote_server(address: Address) -> None:
 
 
 def _mode_once_it_leads(client: HttpTransport) -> str:
-    deadline_s = time.monotonic() + _RESTART_PATIENCE_S
+    deadline_s = time.monotonic() + _RESTART_TIMEOUT_S
     while time.monotonic() < deadline_s:
         with suppress(UnavailableError):
             if (status := client.request("GET", "/replication").json())["role"] == "leader":
                 return str(status["mode"])
         time.sleep(0.05)
-    raise Error(f"the server is promoted, but does not answer as the leader after {_RESTART_PATIENCE_S} s; see its log")
+    raise Error(f"the server is promoted, but does not answer as the leader after {_RESTART_TIMEOUT_S} s; see its log")
 
 
 def _promote_folder(data: Path, config: Path | None) -> None:

@@ -121,13 +121,13 @@ def _follow(session: Session, output: "_Output") -> None:
 
 
 class StderrListener(SessionListener):
-    def note(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         terminal.say(text)
 
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         terminal.say(f"warning: {text}")
 
-    def watching(self, label: str, report: Callable[[], JobReport]) -> AbstractContextManager[object]:
+    def on_progress(self, label: str, report: Callable[[], JobReport]) -> AbstractContextManager[object]:
         return terminal.working(label, lambda: _progress(report()))
 
 

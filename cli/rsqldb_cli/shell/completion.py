@@ -15,7 +15,7 @@ Offers = Mapping[str, str]
 """Each with a few words about it."""
 
 _BEFORE_A_TABLE = ("FROM", "JOIN", "INTO", "TABLE", "VIEW", "DESCRIBE")
-_MOST_TABLES_GUESSED = 20
+_MAX_TABLES_GUESSED = 20
 
 
 class SqlCompleter(Completer):
@@ -66,7 +66,7 @@ class SqlCompleter(Completer):
         keywords = _in_case_of(typed, dict.fromkeys(sorted(words.KEYWORDS | words.TYPES), "keyword"))
         if previous in ("", ";", "SHOW", "CREATE", "DROP", "ALTER", "EMIT", "EXPLAIN"):
             return typed, keywords
-        guessed = tables.values() or [name for name in self._names.tables() if "." not in name][:_MOST_TABLES_GUESSED]
+        guessed = tables.values() or [name for name in self._names.tables() if "." not in name][:_MAX_TABLES_GUESSED]
         columns = {name: type_ for table in guessed for name, type_ in self._names.columns(table).items()}
         functions = {name: signature for name, signature, _ in self._names.functions()}
         return typed, columns | keywords | _in_case_of(typed, functions) | columns

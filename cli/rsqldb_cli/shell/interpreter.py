@@ -27,9 +27,9 @@ _PEEKED_CHARACTERS = 300
 
 
 class ShellListener(run.StderrListener):
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         if text != NOT_IN_ORDER:  # A live table is sorted, so the interpreter says this where it holds.
-            super().warn(text)
+            super().on_warning(text)
 
 
 class Interpreter:

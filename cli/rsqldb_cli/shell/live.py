@@ -18,7 +18,7 @@ from rsqldb_engine.core.ordering import sort
 
 _REDRAW_INTERVAL_S = 0.2
 _LINES_AROUND_ROWS = 5
-_MOST_SCREEN_ROWS = 1000
+_MAX_SCREEN_ROWS = 1000
 
 
 def watch(feed: ResultStream) -> None:
@@ -86,7 +86,7 @@ class _Rows:
 
     def _showable(self, rows: pl.DataFrame) -> pl.DataFrame:
         order = self.shape.order
-        return sort(rows, order).head(_MOST_SCREEN_ROWS) if order else rows.tail(_MOST_SCREEN_ROWS)
+        return sort(rows, order).head(_MAX_SCREEN_ROWS) if order else rows.tail(_MAX_SCREEN_ROWS)
 
     def _merged(self) -> pl.DataFrame:
         first = self._frames[0]

@@ -42,7 +42,9 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
         try:
             with suppress(EOFError):
                 if interactive:
-                    terminal.say(f"RSQLDB {version('rsqldb')}, {_whereabouts(data, url, embedded)}. \\help tells more.")
+                    terminal.say(
+                        f"RSQLDB {version('rsqldb')}, {_partitioning(data, url, embedded)}. \\help tells more."
+                    )
                     _converse(interpreter)
                 else:
                     _read_pipe(interpreter)
@@ -57,7 +59,7 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
     return 0
 
 
-def _whereabouts(data: Path | None, url: str | None, embedded: bool) -> str:
+def _partitioning(data: Path | None, url: str | None, embedded: bool) -> str:
     if url:
         return f"connected to {hide_secrets(url)}"
     if data:
@@ -119,7 +121,7 @@ def _read_pipe(interpreter: Interpreter) -> None:
 
 def _finish_jobs_that_end(jobs: JobController) -> None:
     for name, run in jobs.running().items():
-        if (record := jobs.records.get(name)) and record.bounded and not record.paced:
+        if (record := jobs.records.get(name)) and record.bounded and not record.rate_limited:
             terminal.say(f"waiting for {run.label} to finish; Ctrl-C stops it")
             run.wait()
 

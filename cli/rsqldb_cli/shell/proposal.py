@@ -15,7 +15,7 @@ from rsqldb_storage.errors import Error
 _SAMPLE_MESSAGES = 1000
 _SAMPLE_BYTES = 4 << 20
 _DEEPEST_TYPE = 4
-_MOST_FIELDS = 200
+_MAX_FIELDS = 200
 _TIMES = {
     "DATE": r"\d{4}-\d\d-\d\d",
     "TIMESTAMP(3)": r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*",
@@ -48,7 +48,7 @@ def propose(topic: str, values: Sequence[bytes]) -> str:
     else:
         rows = objects
     fields = _fields(rows)
-    columns = {name: _type(found, 1) for name, found in list(fields.items())[:_MOST_FIELDS] if _can_be_named(name)}
+    columns = {name: _type(found, 1) for name, found in list(fields.items())[:_MAX_FIELDS] if _can_be_named(name)}
     if not columns or len(objects) * 2 < len(values):
         columns, options["format"] = {"line": "STRING"}, "raw"
     else:
@@ -101,7 +101,7 @@ def _type(values: Sequence[Any], depth: int) -> str:
         return f"ARRAY<{_type([item for items in values for item in items], depth + 1)}>"
     if kinds == {dict} and depth < _DEEPEST_TYPE:
         fields = _fields(values)
-        if 0 < len(fields) <= _MOST_FIELDS and all(map(_can_be_named, fields)):
+        if 0 < len(fields) <= _MAX_FIELDS and all(map(_can_be_named, fields)):
             return f"ROW<{', '.join(f'{sql_name(name)} {_type(found, depth + 1)}' for name, found in fields.items())}>"
     return "STRING"
 

@@ -22,10 +22,10 @@ class Apply(Operator):
     keep: Sequence[str]
     labels: Mapping[str, str]
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(made=list(self.outputs))
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         for name, calculation in self.outputs.items():

@@ -18,7 +18,7 @@ from rsqldb_engine.operators.frames import uncancelled, where
 
 Start = Callable[[StreamNode], PipelineHandle]
 
-_PATIENCE_S = 0.02
+_TIMEOUT_S = 0.02
 
 
 class _CollectSink(Sink):
@@ -32,7 +32,7 @@ class _CollectSink(Sink):
     def write(self, encoded: pl.DataFrame, sequence: int) -> None:
         while not (self._running and self._running.stopping):
             with suppress(queue.Full):
-                return self._batches.put(encoded, timeout=_PATIENCE_S)
+                return self._batches.put(encoded, timeout=_TIMEOUT_S)
         return None
 
     def take(self) -> pl.DataFrame | None:
@@ -40,7 +40,7 @@ class _CollectSink(Sink):
         assert self._running is not None
         while not (self._running.over and self._batches.empty()):
             with suppress(queue.Empty):
-                return self._batches.get(timeout=_PATIENCE_S)
+                return self._batches.get(timeout=_TIMEOUT_S)
         self._running.wait()
         return None
 

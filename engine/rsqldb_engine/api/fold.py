@@ -51,10 +51,10 @@ class Fold(Operator):
             others = [key for key in self.keys if key != self.closing.column]
             self._groups = state.collection("groups", others, SortKey(self.closing.column), order_first=True)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(keys=[self.keys], made=[self.output], in_order=[0], keeps_order=self.closing is not None)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         groups = GroupIndex.by(rows, self.keys)
@@ -76,15 +76,15 @@ class Fold(Operator):
         changes = one_batch([weighted(old.rows, -1) if len(old) else None, weighted(new, 1)])
         return None if changes is None else self._results(changes, step)
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         if self.closing is None:
             return None
-        closed = self._groups.before(self.closing.horizon.threshold(watermark_us, step.now_us))
+        closed = self._groups.before(self.closing.watermark_lag.threshold(watermark_us, step.now_us))
         self._groups.delete(closed)
         return self._results(closed.rows, step) if len(closed) else None
 
-    def open_until_us(self) -> int | None:
-        return None if self.closing is None else self.closing.horizon.open_until_us(self._groups.highest())
+    def latest_timer_us(self) -> int | None:
+        return None if self.closing is None else self.closing.watermark_lag.latest_timer_us(self._groups.highest())
 
     def _fold_records(self, frame: pl.DataFrame, groups: GroupIndex, packed: Accumulators) -> dict[int, str]:
         function, pack, faults = self.function.call, packer(), {}

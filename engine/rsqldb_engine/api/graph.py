@@ -114,7 +114,7 @@ class StreamTime:
     """Late records have been rejected."""
 
     @property
-    def horizon(self) -> WatermarkLag:
+    def watermark_lag(self) -> WatermarkLag:
         return WatermarkLag(self.lag_us)
 
 

@@ -86,7 +86,7 @@ class KeyGrouping:
             keys=self._columns,
             on_record=functions[0].call,
             on_timer=None if on_timer is None else functions[1].call,
-            horizon=time.horizon if time else WatermarkLag(processing_time=True),
+            watermark_lag=time.watermark_lag if time else WatermarkLag(processing_time=True),
             epoch=datetime(1970, 1, 1, tzinfo=None if time and time.dtype == TIMESTAMP else UTC),
             output=_RESULT,
             dtype=instance(results.inner),
@@ -132,7 +132,12 @@ class KeyGrouping:
         """The operator, and the flow that it takes."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
         if self.windows and all(call.combinable for call in calls):
-            fused: dict[str, Any] = shared | {"time": TIME, "horizon": self._time.horizon, "end": _END, "stamp": None}
+            fused: dict[str, Any] = shared | {
+                "time": TIME,
+                "watermark_lag": self._time.watermark_lag,
+                "end": _END,
+                "stamp": None,
+            }
             if isinstance(self.windows, SessionWindows):
                 gap_us = self.windows.gap_us
                 return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
@@ -150,11 +155,16 @@ class KeyGrouping:
             return flow, self._columns, None
         shared: dict[str, Any] = {"time": TIME, "end": _END, "stamp": None}
         if isinstance(self.windows, SessionWindows):
-            horizon = self._time.horizon
-            shared |= {"schema": schema, "keys": self._columns, "gap_us": self.windows.gap_us, "horizon": horizon}
+            watermark_lag = self._time.watermark_lag
+            shared |= {
+                "schema": schema,
+                "keys": self._columns,
+                "gap_us": self.windows.gap_us,
+                "watermark_lag": watermark_lag,
+            }
             assign = partial(AssignSessions, **shared, early=False, updating=False, zone=None, start=_START)
             flow = flow.then("sessions", assign, keeps=self._layout(schema))
-            return flow, [*self._columns, _START, _END], Trigger(_END, horizon)
+            return flow, [*self._columns, _START, _END], Trigger(_END, watermark_lag)
         keep = [name for name in schema if name != TIME]
         flow = flow.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
         # A window is complete once the watermark is at its end, not only when it is past it.

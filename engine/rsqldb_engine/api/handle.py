@@ -17,7 +17,7 @@ from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, Paralle
 from rsqldb_engine.runtime.report import JobReport
 
 _TELL_EVERY_S = 5.0
-_GLANCE_S = 0.25
+_POLL_INTERVAL_S = 0.25
 
 _log = logging.getLogger("rsqldb")
 
@@ -109,7 +109,9 @@ class PipelineHandle:
     def wait(self) -> Report:
         """Raises what made it fail. Ctrl-C stops it cleanly before it is passed on."""
         try:
-            while not self._over.wait(_GLANCE_S):  # A signal that another thread took would not end a single wait.
+            while not self._over.wait(
+                _POLL_INTERVAL_S
+            ):  # A signal that another thread took would not end a single wait.
                 pass
         except BaseException:
             self.halt()

@@ -21,7 +21,7 @@ from rsqldb_engine.runtime.task import system_clock
 Records = Sequence[Any] | pl.DataFrame
 Emit = Callable[[Any], None]
 
-MOST_WAITING = 50_000
+MAX_WAITING = 50_000
 """Records that a callback has given and the job has not taken. At this many, the callback waits."""
 _POLL_US = 10_000
 
@@ -36,10 +36,10 @@ class ListSource(Source):
         self._records = records
         self._fields = fields
 
-    def starts(self) -> Mapping[Shard, tuple[int, int]]:
+    def start_offsets(self) -> Mapping[Shard, tuple[int, int]]:
         return {0: self._position(0)}
 
-    def ends(self) -> Mapping[Shard, tuple[int, int]]:
+    def end_offsets(self) -> Mapping[Shard, tuple[int, int]]:
         return {0: self._position(len(self._records))}
 
     def read(
@@ -81,11 +81,11 @@ class CallbackSource(Source):
         self._fault: BaseException | None = None
         self._thread = threading.Thread(target=self._run, args=[feed], name="pipeline input", daemon=True)
 
-    def starts(self) -> Mapping[Shard, int]:
+    def start_offsets(self) -> Mapping[Shard, int]:
         self._thread.start()
         return {0: 0}
 
-    def ends(self) -> Mapping[Shard, int]:
+    def end_offsets(self) -> Mapping[Shard, int]:
         if self._fault is not None and not self._waiting:
             raise JobError(f"the source of the records raised {reason_for(self._fault)}") from self._fault
         return {0: self._taken + len(self._waiting)}
@@ -113,9 +113,9 @@ class CallbackSource(Source):
             self._room.notify_all()
 
     def _emit(self, record: Any) -> None:
-        if len(self._waiting) >= MOST_WAITING:
+        if len(self._waiting) >= MAX_WAITING:
             with self._room:
-                self._room.wait_for(lambda: self._closed or len(self._waiting) < MOST_WAITING)
+                self._room.wait_for(lambda: self._closed or len(self._waiting) < MAX_WAITING)
         if self._closed or self._ended:
             raise PipelineError("the pipeline takes no more records: it has stopped, or its callback has returned")
         self._waiting.append(record.copy() if type(record) is dict else record)  # Callers like to reuse their dict.

@@ -62,8 +62,8 @@ class _Pair:
         theirs = {_right(name): dtype for name, dtype in self._theirs.items()}
         self.right = Side(theirs, [_right(column(key)) for key in right.keys], right.flow.updating)
         if timed and left.flow.time and right.flow.time:
-            self.left = replace(self.left, time=TIME, horizon=left.flow.time.horizon)
-            self.right = replace(self.right, time=_right(TIME), horizon=right.flow.time.horizon)
+            self.left = replace(self.left, time=TIME, watermark_lag=left.flow.time.watermark_lag)
+            self.right = replace(self.right, time=_right(TIME), watermark_lag=right.flow.time.watermark_lag)
         self._added = self._added_fields()
         labels = left.flow.labels | {_right(column(old)): new for new, old in self._added.items()}
         self.arguments: dict[str, Any] = {"condition": None, "outputs": [*ours, *theirs], "labels": labels}

@@ -19,7 +19,7 @@ from rsqldb_engine.api.graph import Duration, StreamNode
 from rsqldb_engine.api.handle import PipelineHandle, Report
 from rsqldb_engine.api.sources import Options, SourceTime, declared
 from rsqldb_engine.api.stream import KeyedStream, Stream
-from rsqldb_engine.runtime.checkpoint.assignment import MOST_WORKERS
+from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig
 from rsqldb_engine.runtime.output import rejects
 
@@ -221,8 +221,8 @@ class Pipeline:
         return workspace_at(None if folder is None else Path(folder))
 
     def _scaled_to(self, workers: int) -> ParallelismConfig:
-        if not isinstance(workers, int) or not 0 <= workers <= MOST_WORKERS:
-            raise PipelineError(f"parallelism must be a whole number from 0 to {MOST_WORKERS}, not {workers!r}")
+        if not isinstance(workers, int) or not 0 <= workers <= MAX_WORKERS:
+            raise PipelineError(f"parallelism must be a whole number from 0 to {MAX_WORKERS}, not {workers!r}")
         if workers and not self._workspace.kept:
             raise PipelineError("a pipeline with workers needs a data folder, as they may have to start again")
         address = self._ray_address or os.environ.get(ADDRESS_VARIABLE) or None

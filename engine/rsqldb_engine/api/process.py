@@ -46,7 +46,7 @@ class Process(Operator):
     keys: Sequence[str]
     on_record: Handler
     on_timer: Handler | None
-    horizon: WatermarkLag
+    watermark_lag: WatermarkLag
     epoch: datetime
     """With a zone if the user's times have one."""
     output: str
@@ -61,22 +61,22 @@ class Process(Operator):
         self._latest_us = state.value("latest_us", NO_WATERMARK)
         self._arrived: pl.DataFrame | None = None
 
-    def spread(self) -> Distribution:
-        latest = None if self.horizon.processing_time else (TIME, self._hear_latest)
+    def required_distribution(self) -> Distribution:
+        latest = None if self.watermark_lag.processing_time else (TIME, self._hear_latest)
         return Distribution(keys=[self.keys], made=[TIME, self.output], in_order=[0], hear_latest=latest)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
-        if self.horizon.processing_time:
+        if self.watermark_lag.processing_time:
             self._arrived = rows.hstack([pl.Series(TIME, np.full(rows.height, step.now_us)).cast(TIMESTAMP)])
         else:
             self._waiting.insert(project(rows, list(self.schema)))
             self._hear_latest(int(integers(rows, TIME).max()))  # While they wait, they may move to several workers.
         return None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
-        threshold_us = self.horizon.threshold(watermark_us, step.now_us)
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        threshold_us = self.watermark_lag.threshold(watermark_us, step.now_us)
         # A record at the threshold need not wait: all that can still come is after it, by time or by arrival.
         ready, ringing = self._waiting.before(threshold_us + 1), self._alarms.before(threshold_us)
         rows, self._arrived = ready.rows if len(ready) else self._arrived, None
@@ -93,17 +93,17 @@ class Process(Operator):
             faults = turn.take(groups.ids[: rows.height].tolist(), times, records_of(shown(rows, self.labels)))
             reject(rows, faults, self.labels, step)
         # Smaller batches would have fired the timers up to the last watermark before the input ended.
-        last_us = max(self._latest_us.get(), self.horizon.threshold(step.watermark_us, step.now_us))
+        last_us = max(self._latest_us.get(), self.watermark_lag.threshold(step.watermark_us, step.now_us))
         turn.fire(threshold_us, last_us if threshold_us == END_OF_TIME else END_OF_TIME)
         self._store(keys, turn)
         return self._outputs(keys, turn, step)
 
     def wake_at_us(self) -> int | None:
-        return self.horizon.wake_at_us(self._alarms.lowest()) if self.horizon.processing_time else None
+        return self.watermark_lag.wake_at_us(self._alarms.lowest()) if self.watermark_lag.processing_time else None
 
-    def open_until_us(self) -> int | None:
+    def latest_timer_us(self) -> int | None:
         times = [at_us for at_us in (self._waiting.highest(), self._alarms.highest()) if at_us is not None]
-        return self.horizon.open_until_us(max(times, default=None))
+        return self.watermark_lag.latest_timer_us(max(times, default=None))
 
     def _hear_latest(self, time_us: int) -> None:
         self._latest_us.set(max(self._latest_us.get(), time_us))

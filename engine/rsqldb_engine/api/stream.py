@@ -21,7 +21,7 @@ from rsqldb_engine.core.windows import Windows
 if TYPE_CHECKING:
     from rsqldb_engine.api.pipeline import Pipeline
 
-MOST_WINDOWS_A_RECORD = 100_000
+MAX_WINDOWS_A_RECORD = 100_000
 
 
 class Stream:
@@ -184,8 +184,8 @@ class KeyedStream(Groups):
     def hop(self, size: Duration, *, every: Duration, offset: Duration = "0 s") -> WindowedStream:
         """Windows of one size, of which one starts `every` so often."""
         windows = Windows(length_us("size", size, least_us=1), length_us("every", every, least_us=1))
-        if windows.most_per_row > MOST_WINDOWS_A_RECORD:
-            raise PipelineError(f"a record may be in at most {MOST_WINDOWS_A_RECORD:,} windows; make every= longer")
+        if windows.most_per_row > MAX_WINDOWS_A_RECORD:
+            raise PipelineError(f"a record may be in at most {MAX_WINDOWS_A_RECORD:,} windows; make every= longer")
         windows = replace(windows, offset_us=length_us("offset", offset))
         return WindowedStream(self._pipeline, self._grouping.windowed(windows))
 

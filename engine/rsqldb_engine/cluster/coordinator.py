@@ -73,20 +73,20 @@ class _CoordinatorCommitter(ShuffleCommitter):
 
     def log_step(self, record: StepRecord) -> None:
         super().commit_step(record, (), logged=False)
-        if self._log.medium() is None:
+        if self._log.durability_domain() is None:
             self._log.flush()
 
     def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
         super().commit_step(record, output, logged=True)
 
     def snapshot(self, progress: Progress) -> Snapshot:
-        self._flow.hear(self._shift.ask("begin_checkpoint"))
+        self._flow.hear(self._shift.call_all("begin_checkpoint"))
         # During a replay, the topic already holds parcels of later steps.
         self._covered = [] if self._is_replaying() else self._shuffler.ends()
         return super().snapshot(progress)
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
-        self._shift.ask("end_checkpoint").wait()
+        self._shift.call_all("end_checkpoint").wait()
         super().commit_checkpoint(snapshot, progress, tally)
         self._shuffler.trim(self._covered)
 
@@ -137,7 +137,7 @@ class Coordinator(StreamTask):
     def _run(self, taken: MicroBatch) -> None:
         if not taken.replayed:
             self._committer.log_step(taken.record)
-        self._flow.answers, self._unsettled = self._shift.ask("run", taken.record, taken.behind), taken.behind
+        self._flow.answers, self._unsettled = self._shift.call_all("run", taken.record, taken.behind), taken.behind
         # A step is logged before its rejects are known, so being logged does not mean that they were accepted.
         super()._run(replace(taken, replayed=False))
         if taken.replayed:
@@ -146,7 +146,7 @@ class Coordinator(StreamTask):
     def _finish_writing(self) -> None:
         super()._finish_writing()
         if self._unsettled:
-            self._flow.hear(self._shift.ask("settle"))
+            self._flow.hear(self._shift.call_all("settle"))
             self._unsettled = False
 
     def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> ExchangeDataflow:

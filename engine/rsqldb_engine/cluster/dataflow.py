@@ -31,9 +31,9 @@ class ExchangeDataflow(Dataflow):
         inputs = [(place, side) for place, each in enumerate(placements) for side, it in enumerate(each.shuffles) if it]
         self._numbers = {name: number for number, name in enumerate(inputs)}
         self._placements = placements
-        for station, placement in zip(self.stations, placements, strict=True):
+        for instance, placement in zip(self.instances, placements, strict=True):
             # Without rows of its own, an aggregate with no key would still write one.
-            station.absent = placement.keys is not None and shuffler.member not in placement.where.members(
+            instance.absent = placement.keys is not None and shuffler.member not in placement.where.members(
                 shuffler.workers
             )
 
@@ -46,10 +46,10 @@ class ExchangeDataflow(Dataflow):
     def _cross(
         self, place: int, side: int, shuffle: Shuffle, rows: pl.DataFrame | None, step: int
     ) -> pl.DataFrame | None:
-        spread, before = self._spreads[place], self.stations[self.stations[place].inputs[side]]
+        spread, before = self._spreads[place], self.instances[self.instances[place].inputs[side]]
         workers = self.shuffler.workers
         travels = len({*shuffle.senders.members(workers), *shuffle.receivers.members(workers)}) > 1
-        own = _parcel(rows, before, spread, (spread.combine or spread.thin) if travels else None)
+        own = _parcel(rows, before, spread, (spread.local_aggregate or spread.prefilter) if travels else None)
         parcels = self.shuffler.exchange(step, self._numbers[place, side], shuffle, own)
         if not parcels:
             return None

@@ -26,7 +26,7 @@ from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 
-_MOST_SHUFFLES = 1 << 14
+_MAX_SHUFFLES = 1 << 14
 
 
 class ShuffleBlock(NamedTuple):
@@ -106,7 +106,7 @@ class TopicExchange:
         values = _in_parts(buffer.getbuffer())
         label = step, number, self.member, 0 if parcel.rows is None else parcel.rows.height, *parcel[1:]
         keys = [pack("parcel", (left, *label)) for left in reversed(range(len(values)))]
-        stamp = ProducerSequence(self._writer.name, self._writer.epoch, step * _MOST_SHUFFLES + number)
+        stamp = ProducerSequence(self._writer.name, self._writer.epoch, step * _MAX_SHUFFLES + number)
         self._store.write(
             self._topics[receiver], Messages(values, Values.from_list(keys)), shard=0, stamp=stamp, flush=False
         )

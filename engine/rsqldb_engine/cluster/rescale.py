@@ -33,7 +33,7 @@ from rsqldb_engine.runtime.task import StreamTask
 from rsqldb_engine.topology import Topology
 
 
-def agency_at(address: str | None) -> WorkerProvider:
+def provider_at(address: str | None) -> WorkerProvider:
     from rsqldb_engine.cluster.providers.ray import RayCluster  # Ray takes a while to load, and may be missing.
 
     return RayCluster(address)
@@ -59,24 +59,24 @@ class Rescaler:
         self._rejects = rejects
         self._home = home
         self._stop = stop
-        self._crew = WorkerPool()
+        self._worker_pool = WorkerPool()
         self._threads = LocalWorkerProvider()
         self._agencies: dict[str | None, WorkerProvider] = {}
         self._workers = 0
         """Those of the run that is open."""
         self._epoch = 0
 
-    def aim(self, scaling: ParallelismConfig) -> None:
+    def set_target(self, scaling: ParallelismConfig) -> None:
         """From any thread. New workers start while the job goes on; if they cannot, it stays as it is."""
         added = range(self._workers + 1, scaling.workers + 1)
         try:
             if added and scaling.workers > self._scaling.workers:
-                agency = self._agency(scaling)
-                recipe = agency.seal(scaling.recipe())
-                hands = self._crew.muster(dict.fromkeys(added, agency), self._stop.is_set)
+                provider = self._provider(scaling)
+                recipe = provider.serialize(scaling.recipe())
+                hands = self._worker_pool.ensure_started(dict.fromkeys(added, provider), self._stop.is_set)
                 wait([hand.ask("warm_up", recipe) for hand in hands.values()], scaling.silence_s)
         except BaseException:  # After Ctrl-C too, or they would take CPUs as soon as Ray has any.
-            self._crew.keep_only(max(self._workers, self._scaling.workers))
+            self._worker_pool.keep_only(max(self._workers, self._scaling.workers))
             raise
         self._scaling = scaling
 
@@ -90,14 +90,14 @@ class Rescaler:
 
     def open(self, **arguments: Any) -> StreamTask:
         log, layout = self._standing()
-        wanted = 0 if log.mark.progress.needs_one_process(self._options.redo_until) else self._scaling.workers
+        wanted = 0 if log.mark.progress.needs_one_process(self._options.replay_until) else self._scaling.workers
         fits = still_fits(layout, self._build())
         if layout.workers != wanted or not fits:
             if log.steps:
                 self._replay(layout, self._options)
             layout = layout if fits else self._move(layout, 0)
             layout = layout if layout.workers == wanted else self._move(layout, wanted)
-        self._crew.keep_only(max(wanted, self._scaling.workers))
+        self._worker_pool.keep_only(max(wanted, self._scaling.workers))
         run = self._open(layout, self._options, **arguments)
         self._workers = wanted
         return run
@@ -111,7 +111,7 @@ class Rescaler:
                 self._replay(layout, replace(self._options, fail_on_reject=False, max_reject_ratio=None))
 
     def close(self) -> None:
-        self._crew.keep_only(0)
+        self._worker_pool.keep_only(0)
 
     def _standing(self) -> tuple[StepLog, Assignment]:
         """With any move finished that a crash has cut short."""
@@ -136,7 +136,7 @@ class Rescaler:
 
     def _move(self, old: Assignment, workers: int) -> Assignment:
         new = next_layout(old, workers, self._build())._replace(before=old)
-        self._muster(new)  # Once the move is recorded, it has to be made.
+        self._ensure_started(new)  # Once the move is recorded, it has to be made.
         mark, steps = read_log(self._home.store, self._job)
         if not (old.workers or mark.has_state or steps):
             new = new._replace(before=None)
@@ -158,10 +158,10 @@ class Rescaler:
 
     def _hand_over(self, layout: Assignment, members: set[int], shift: WorkerSession) -> None:
         if LEADER in members:
-            handover = StateMigration(
+            migration = StateMigration(
                 self._job, self._build(), self._home, layout, LEADER, self._options.memory_limit_bytes
             )
-            (handover.shed if layout.gained else handover.gain)()
+            (migration.drop_groups if layout.gained else migration.import_groups)()
         briefs = {
             at: (TaskDescriptor(self._job, at, layout, self._options, self._rejects.topic),)
             for at in members - {LEADER}
@@ -172,28 +172,32 @@ class Rescaler:
         write_layout(self._home.store, self._job, layout, self._epoch)
 
     def _shift(self, layout: Assignment) -> WorkerSession:
-        hands, scaling = self._muster(layout), self._scaling
-        agency = self._agency(scaling) if scaling.workers and hands else self._threads
+        hands, scaling = self._ensure_started(layout), self._scaling
+        provider = self._provider(scaling) if scaling.workers and hands else self._threads
         stores = list(dict.fromkeys([self._home.store, self._rejects.store]))
         with ExitStack() as undo:
-            shift = WorkerSession(self._crew, hands, stores, agency.own_host(), lambda: self._scaling.silence_s)
+            shift = WorkerSession(
+                self._worker_pool, hands, stores, provider.own_host(), lambda: self._scaling.silence_s
+            )
             undo.callback(shift.close)
             if hands:
-                shift.join(agency.seal(scaling.recipe()))
+                shift.join(provider.serialize(scaling.recipe()))
             undo.pop_all()
         return shift
 
-    def _muster(self, layout: Assignment) -> dict[int, WorkerHandle]:
+    def _ensure_started(self, layout: Assignment) -> dict[int, WorkerHandle]:
         """Threads stand in for the workers that it is no longer to have, for which the cluster may have no room."""
         scaling = self._scaling
         agencies = {
-            member: self._agency(scaling) if member <= scaling.workers else self._threads
+            member: self._provider(scaling) if member <= scaling.workers else self._threads
             for member in range(1, layout.workers + 1)
         }
-        self._crew.keep_only(max(layout.workers, scaling.workers))
-        return self._crew.muster(agencies, lambda: self._stop.is_set() or self._scaling.workers < scaling.workers)
+        self._worker_pool.keep_only(max(layout.workers, scaling.workers))
+        return self._worker_pool.ensure_started(
+            agencies, lambda: self._stop.is_set() or self._scaling.workers < scaling.workers
+        )
 
-    def _agency(self, scaling: ParallelismConfig) -> WorkerProvider:
+    def _provider(self, scaling: ParallelismConfig) -> WorkerProvider:
         if scaling.address not in self._agencies:
-            self._agencies[scaling.address] = agency_at(scaling.address)
+            self._agencies[scaling.address] = provider_at(scaling.address)
         return self._agencies[scaling.address]

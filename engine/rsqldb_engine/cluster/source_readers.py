@@ -26,7 +26,7 @@ class ReadRequest(NamedTuple):
     now_us: int
     cursor: SourceOffsets
     """With that worker's shards only."""
-    floor_us: int
+    min_watermark_us: int
     limits: Mapping[Shard, Position]
     takes: tuple[OffsetRange, ...]
     """In place of limits, what a logged step took."""
@@ -42,14 +42,14 @@ class ReadResult(NamedTuple):
 
 
 class WorkerSourceReader(SourceReader):
-    def serve(self, errand: ReadRequest) -> tuple[DecodedBatch | None, ReadResult]:
-        self.cursor, self._watermark_before_us = errand.cursor, errand.floor_us
+    def serve(self, read_request: ReadRequest) -> tuple[DecodedBatch | None, ReadResult]:
+        self.cursor, self._watermark_before_us = read_request.cursor, read_request.min_watermark_us
         self._takes, self._reached, self.notes = [], {}, []
-        step = Step(errand.step, errand.now_us)
-        if errand.takes:
-            rows = self._read_again(errand.takes, errand.floor_us, step, muted=False)
+        step = Step(read_request.step, read_request.now_us)
+        if read_request.takes:
+            rows = self._read_again(read_request.takes, read_request.min_watermark_us, step, muted=False)
         else:
-            rows = self._read_within(errand.limits, step)
+            rows = self._read_within(read_request.limits, step)
         return rows, ReadResult(self._takes, self.cursor.shards, self._reached, self.notes)
 
 
@@ -69,25 +69,27 @@ class RemoteSourceReader(SourceReader):
         self._shift = shift
 
     def _read_within(self, limits: Mapping[Shard, Position], step: Step) -> None:
-        errands = {
-            worker: self._errand(shards, self._watermark_before_us, step)._replace(
+        read_requests = {
+            worker: self._read_request(shards, self._watermark_before_us, step)._replace(
                 limits={s: limits[s] for s in shards}
             )
             for worker, shards in self._by_reader(limits).items()
         }
-        for take in self._send(errands):
+        for take in self._send(read_requests):
             self._takes.append(take)
             self._count(take)
             if take.messages:
-                self.cursor.heard_us = step.now_us
+                self.cursor.last_activity_us = step.now_us
 
-    def _read_again(self, takes: Iterable[OffsetRange], floor_us: int, step: Step, *, muted: bool) -> None:
+    def _read_again(self, takes: Iterable[OffsetRange], min_watermark_us: int, step: Step, *, muted: bool) -> None:
         by_shard = {take.shard: take for take in takes}
-        errands = {
-            worker: self._errand(shards, floor_us, step)._replace(takes=tuple(by_shard[shard] for shard in shards))
+        read_requests = {
+            worker: self._read_request(shards, min_watermark_us, step)._replace(
+                takes=tuple(by_shard[shard] for shard in shards)
+            )
             for worker, shards in self._by_reader(by_shard).items()
         }
-        self._send(errands)
+        self._send(read_requests)
         for take in by_shard.values():
             self._count(take)
 
@@ -97,16 +99,16 @@ class RemoteSourceReader(SourceReader):
             readers[self._layout.reader_of(self._rank, int(shard))].append(shard)
         return readers
 
-    def _errand(self, shards: list[Shard], floor_us: int, step: Step) -> ReadRequest:
+    def _read_request(self, shards: list[Shard], min_watermark_us: int, step: Step) -> ReadRequest:
         cursor = replace(self.cursor, shards={shard: self.cursor.shards[shard] for shard in shards})
-        return ReadRequest(self._rank, step.number, step.now_us, cursor, floor_us, {}, ())
+        return ReadRequest(self._rank, step.number, step.now_us, cursor, min_watermark_us, {}, ())
 
-    def _send(self, errands: Mapping[int, ReadRequest]) -> list[OffsetRange]:
-        hauls: list[ReadResult] = list(
-            self._shift.ask_each("read", {at: (it,) for at, it in errands.items()}).wait().values()
+    def _send(self, read_requests: Mapping[int, ReadRequest]) -> list[OffsetRange]:
+        read_results: list[ReadResult] = list(
+            self._shift.ask_each("read", {at: (it,) for at, it in read_requests.items()}).wait().values()
         )
-        for haul in hauls:
-            self.cursor.shards |= haul.shards
-            self._reached |= haul.reached
-            self.notes += haul.notes
-        return [take for haul in hauls for take in haul.takes]
+        for read_result in read_results:
+            self.cursor.shards |= read_result.shards
+            self._reached |= read_result.reached
+            self.notes += read_result.notes
+        return [take for read_result in read_results for take in read_result.takes]

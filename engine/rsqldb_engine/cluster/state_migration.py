@@ -58,10 +58,12 @@ class StateMigration:
         self._limit_bytes = memory_limit_bytes
         self._source_names = [node.source.name for node in topology.nodes if isinstance(node, SourceNode)]
         nodes = [topology.nodes[place] for place in stateful_places(topology)]
-        self._numberings = [node.operator.spread().numbering for node in nodes if isinstance(node, OperatorNode)]
+        self._numberings = [
+            node.operator.required_distribution().numbering for node in nodes if isinstance(node, OperatorNode)
+        ]
         self._copied = {*self._new.copied, *self._old.copied}
 
-    def gain(self) -> None:
+    def import_groups(self) -> None:
         givers = {giver for giver, taker in moves(self._new) if taker == self._member}
         table_giver = None if self._member in self._old.owners or not self._copied else min(givers)
         with self._own_state() as state:
@@ -74,7 +76,7 @@ class StateMigration:
                             self._take(rank, theirs.scope(rank), state)
             version.set(self._new.version)
 
-    def shed(self) -> None:
+    def drop_groups(self) -> None:
         with self._own_state() as state:
             for rank, numbering in enumerate(self._numberings):
                 scope, is_own = state.scope(rank), partial(self._is_own, rank)

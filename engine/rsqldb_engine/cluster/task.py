@@ -95,12 +95,12 @@ class WorkerTask(StreamTask):
         self._last_logged = max((record.number for record in self._logged), default=0)
         self._left_open = self._dataflow.holds_rows_back()
 
-    def read(self, errand: ReadRequest) -> ReadResult:
+    def read(self, read_request: ReadRequest) -> ReadResult:
         """It may come while the step before runs."""
-        feed = self._feeds[errand.rank]
+        feed = self._feeds[read_request.rank]
         assert isinstance(feed, WorkerSourceReader)
-        self._staged[errand.step, errand.rank], haul = feed.serve(errand)
-        return haul
+        self._staged[read_request.step, read_request.rank], read_result = feed.serve(read_request)
+        return read_result
 
     def run(self, record: StepRecord, behind: bool) -> TaskStatus:
         rows = [self._staged.pop((record.number, rank), None) for rank in range(len(self._feeds))]
@@ -133,9 +133,9 @@ class WorkerTask(StreamTask):
         floors = zip(self._flow.floors_us, self._start.cursors, strict=True)
         return TaskStatus(
             self._where,
-            [station.report() for station in self._flow.stations],
-            self._outlet.reasons,
-            [max(floor_us, cursor.watermark_us) for floor_us, cursor in floors],
+            [instance.report() for instance in self._flow.instances],
+            self._sink_writer.reasons,
+            [max(min_watermark_us, cursor.watermark_us) for min_watermark_us, cursor in floors],
             self._flow.wake_at_us(),
             self._left_open,
             self._flow.shuffler.received_rows,

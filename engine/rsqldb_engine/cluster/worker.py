@@ -17,7 +17,7 @@ from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 
-MOST_CALLS = 8
+MAX_CALLS = 8
 """At one time: a read, a step, a checkpoint and a ping, and as many of a run that was given up."""
 
 
@@ -101,5 +101,5 @@ class Worker:
 
     def _hand_over(self, brief: TaskDescriptor) -> None:
         topology, limit_bytes = self._recipe(self._database, self._opened), brief.options.memory_limit_bytes
-        handover = StateMigration(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
-        (handover.shed if brief.layout.gained else handover.gain)()
+        migration = StateMigration(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
+        (migration.drop_groups if brief.layout.gained else migration.import_groups)()

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 
 from rsqldb_engine.cluster.rpc import codec
 from rsqldb_engine.cluster.rpc.store import StoreRpcServer
-from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
+from rsqldb_engine.cluster.worker import MAX_CALLS, Worker
 from rsqldb_engine.core.thread_pool import ThreadPool
 from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.store import Store
 
-HIRING_PATIENCE_S = 60.0
-_GLANCE_S = 0.25
+HIRING_TIMEOUT_S = 60.0
+_POLL_INTERVAL_S = 0.25
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -27,30 +27,30 @@ class WorkerHandle(Protocol):
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         """Call a method of `Worker`. If the worker is lost, that ends in `UnavailableError`, or not at all."""
 
-    def dismiss(self, *, gently: bool) -> None: ...
+    def stop_worker(self, *, gently: bool) -> None: ...
 
 
 class WorkerProvider(Protocol):
     """Where workers come from."""
 
-    def hire(self) -> WorkerHandle: ...
+    def start_worker(self) -> WorkerHandle: ...
 
     def own_host(self) -> str:
         """The address at which they reach this process."""
 
-    def seal(self, recipe: TopologyFactory) -> TopologyFactory:
+    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
         """The recipe in a form that can be sent to them."""
 
 
 class LocalWorkerHandle:
     def __init__(self) -> None:
         self._worker = Worker()
-        self._pool = ThreadPool(MOST_CALLS, "worker")
+        self._pool = ThreadPool(MAX_CALLS, "worker")
 
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         return self._pool.submit(getattr(self._worker, method), *arguments)
 
-    def dismiss(self, *, gently: bool) -> None:
+    def stop_worker(self, *, gently: bool) -> None:
         self._worker.quit()
         self._pool.shutdown(wait=False)
 
@@ -58,13 +58,13 @@ class LocalWorkerHandle:
 class LocalWorkerProvider:
     """Workers in this process. They finish the logged steps of those that a job is no longer to have."""
 
-    def hire(self) -> WorkerHandle:
+    def start_worker(self) -> WorkerHandle:
         return LocalWorkerHandle()
 
     def own_host(self) -> str:
         return "127.0.0.1"
 
-    def seal(self, recipe: TopologyFactory) -> TopologyFactory:
+    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
         return recipe
 
 
@@ -73,23 +73,25 @@ class WorkerPool:
         self._hands: dict[int, tuple[WorkerProvider, WorkerHandle]] = {}
         self._lock = threading.Lock()
 
-    def muster(
+    def ensure_started(
         self, agencies: Mapping[int, WorkerProvider], is_called_off: Callable[[], bool]
     ) -> dict[int, WorkerHandle]:
         """These workers, once each answers. Those that it has from the same agency stay."""
-        for member, (agency, _) in self._hands.copy().items():
-            if agencies.get(member, agency) is not agency:
-                self.dismiss(member)
+        for member, (provider, _) in self._hands.copy().items():
+            if agencies.get(member, provider) is not provider:
+                self.stop_worker(member)
         with self._lock:
-            self._hands |= {at: (agency, agency.hire()) for at, agency in agencies.items() if at not in self._hands}
+            self._hands |= {
+                at: (provider, provider.start_worker()) for at, provider in agencies.items() if at not in self._hands
+            }
             hands = {member: self._hands[member][1] for member in agencies}
-        pings, deadline_s = {at: hand.ask("ping") for at, hand in hands.items()}, time.monotonic() + HIRING_PATIENCE_S
-        while wait(pings.values(), _GLANCE_S).not_done and time.monotonic() < deadline_s and not is_called_off():
+        pings, deadline_s = {at: hand.ask("ping") for at, hand in hands.items()}, time.monotonic() + HIRING_TIMEOUT_S
+        while wait(pings.values(), _POLL_INTERVAL_S).not_done and time.monotonic() < deadline_s and not is_called_off():
             pass
         if absent := [member for member, ping in pings.items() if not ping.done() or ping.exception()]:
             faults = [ping.exception() for ping in pings.values() if ping.done() and ping.exception()]
             for member in absent:
-                self.dismiss(member, gently=False)
+                self.stop_worker(member, gently=False)
             cause = faults[0] if faults else "each needs a free CPU in the Ray cluster"
             raise UnavailableError(f"{len(absent)} of {len(hands)} workers did not start: {cause}")
         return hands
@@ -97,15 +99,15 @@ class WorkerPool:
     def keep_only(self, workers: int) -> None:
         for member in self._hands.copy():
             if member > workers:
-                self.dismiss(member)
+                self.stop_worker(member)
 
-    def dismiss(self, member: int, *, gently: bool = True) -> None:
+    def stop_worker(self, member: int, *, gently: bool = True) -> None:
         """It never fails, as the other workers must go too, and the job must come to its end."""
         with self._lock:
             hired = self._hands.pop(member, None)
         try:
             if hired:
-                hired[1].dismiss(gently=gently)
+                hired[1].stop_worker(gently=gently)
         except Exception as fault:
             _log.warning("worker %d did not leave cleanly: %s", member, fault)
 
@@ -115,22 +117,22 @@ class WorkerSession:
 
     def __init__(
         self,
-        crew: WorkerPool,
+        worker_pool: WorkerPool,
         hands: Mapping[int, WorkerHandle],
         stores: Sequence[Store],
         host: str,
         silence_s: Callable[[], float],
     ) -> None:
-        self._crew = crew
+        self._worker_pool = worker_pool
         self._hands = hands
         self._silence_s = silence_s
         self._gateway = StoreRpcServer(stores, host)
         self._fault: BaseException | None = None
 
     def join(self, recipe: TopologyFactory) -> None:
-        self.ask("join", recipe).wait()
+        self.call_all("join", recipe).wait()
 
-    def ask(self, method: str, *arguments: Any) -> "PendingReplies":
+    def call_all(self, method: str, *arguments: Any) -> "PendingReplies":
         return self.ask_each(method, dict.fromkeys(self._hands, arguments))
 
     def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> "PendingReplies":
@@ -153,11 +155,11 @@ class WorkerSession:
             raise self._fault
         now_s, silence_s = time.monotonic(), self._silence_s()
         asked_s, ping = pings.setdefault(member, (now_s, _ANSWERED))
-        if ping.done() and now_s - asked_s > _GLANCE_S:
+        if ping.done() and now_s - asked_s > _POLL_INTERVAL_S:
             pings[member] = now_s, self._hands[member].ask("ping")
         elif not ping.done() and now_s - asked_s > silence_s:
             self.fail(UnavailableError(f"worker {member} has been silent for {silence_s:g} s, and is replaced"))
-            self._crew.dismiss(member, gently=False)
+            self._worker_pool.stop_worker(member, gently=False)
 
 
 _ANSWERED: Future[Any] = Future()
@@ -179,7 +181,7 @@ class PendingReplies:
                 self._shift.check(member, self._pings)
 
     def wait(self) -> dict[int, Any]:
-        while wait(self._results.values(), _GLANCE_S, FIRST_EXCEPTION).not_done:
+        while wait(self._results.values(), _POLL_INTERVAL_S, FIRST_EXCEPTION).not_done:
             self.check()
         self.check()
         return {member: result.result() for member, result in self._results.items()}

@@ -57,10 +57,10 @@ class DatagenSource(Source):
         self._first_row: int | None = None
         self._row_bytes = max(self._rows(0, 1, 0).estimated_size(), 8)  # This also checks the options.
 
-    def starts(self) -> Mapping[Shard, Place]:
+    def start_offsets(self) -> Mapping[Shard, Place]:
         return {0: (0, 0)}
 
-    def ends(self) -> Mapping[Shard, Place]:
+    def end_offsets(self) -> Mapping[Shard, Place]:
         tick_us = self._tick_us()
         return {0: (self._due(tick_us), tick_us, 1)}
 

@@ -19,7 +19,7 @@ class KeyedTopicSource(TopicSource):
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
     ) -> RawBatch | None:
-        if start != self.beginning(shard) or start[0] != until[0] or start[1] >= until[1]:
+        if start != self.earliest_offset(shard) or start[0] != until[0] or start[1] >= until[1]:
             return super().read(shard, start, until, max_rows, max_bytes)
         messages = Messages.concat([self._latest(int(shard), key, until[1]) for key in self._keys])
         assert messages.offsets is not None

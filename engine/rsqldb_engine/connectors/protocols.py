@@ -56,10 +56,10 @@ class Source(Protocol):
     unit: str = "messages"
     """What `backlog` counts."""
 
-    def starts(self) -> Mapping[Shard, Position]:
+    def start_offsets(self) -> Mapping[Shard, Position]:
         """Every shard there is now, with the place where a new job starts to read it."""
 
-    def ends(self) -> Mapping[Shard, Position]:
+    def end_offsets(self) -> Mapping[Shard, Position]:
         """Every shard there is now, with its present end. Only `read` interprets it, as `until`."""
 
     def read(self, shard: Shard, start: Position, until: Position, max_rows: int, max_bytes: int) -> RawBatch | None:
@@ -76,9 +76,9 @@ class Source(Protocol):
     def backlog(self, shard: Shard, start: Position, until: Position) -> int:
         """Roughly how much lies between two places, in `unit`."""
 
-    def beginning(self, shard: Shard) -> Position:
+    def earliest_offset(self, shard: Shard) -> Position:
         """Where to start in a shard that appeared after the job began."""
-        return self.starts()[shard]
+        return self.start_offsets()[shard]
 
     def barriers(self) -> Sequence[Mapping[Shard, Position]]:
         """Sets of places, in order. All that comes before one set is read before anything after it."""
@@ -98,10 +98,10 @@ class Source(Protocol):
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> Position:
         """The place before the first message at or after a time or an offset."""
         if offset == 0:
-            return self.beginning(shard)
+            return self.earliest_offset(shard)
         raise JobError(f"{self.name} cannot be read from a time or an offset, only from its beginning.")
 
-    def medium(self) -> object:
+    def durability_domain(self) -> object:
         """The commit log that holds it, if any. Writes to one medium become durable in their order."""
         return None
 
@@ -109,7 +109,7 @@ class Source(Protocol):
         """Make all that has been read durable."""
         return
 
-    def keep(self, job: str, rank: int, positions: Mapping[Shard, Position] | None) -> None:
+    def commit_offsets(self, job: str, rank: int, positions: Mapping[Shard, Position] | None) -> None:
         """In these shards, a job may still need all that follows these places. None: it needs nothing of any shard.
 
         `rank` tells the job's sources apart.
@@ -148,7 +148,7 @@ class Sink(Protocol):
         Sequence numbers rise, with gaps. After a crash the last ones come again, with the same rows.
         """
 
-    def medium(self) -> object:
+    def durability_domain(self) -> object:
         """As for a source."""
         return None
 

@@ -14,10 +14,10 @@ class RowsSource(Source):
         self.name = name
         self._frame = frame
 
-    def starts(self) -> Mapping[Shard, int]:
+    def start_offsets(self) -> Mapping[Shard, int]:
         return {0: 0}
 
-    def ends(self) -> Mapping[Shard, int]:
+    def end_offsets(self) -> Mapping[Shard, int]:
         return {0: self._frame.height}
 
     def read(self, shard: Shard, start: int, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:

@@ -76,16 +76,16 @@ class TopicSource(Source):
         self._tags = tags
         self._filter = topic_filter
 
-    def medium(self) -> object:
+    def durability_domain(self) -> object:
         return medium_of(self._store, self.name)
 
-    def starts(self) -> Mapping[Shard, TopicPosition]:
+    def start_offsets(self) -> Mapping[Shard, TopicPosition]:
         return self._positions(self._start, otherwise=StartupMode("earliest"))
 
-    def ends(self) -> Mapping[Shard, TopicPosition]:
+    def end_offsets(self) -> Mapping[Shard, TopicPosition]:
         return self._positions(self._end, otherwise=StartupMode("latest"))
 
-    def beginning(self, shard: Shard) -> TopicPosition:
+    def earliest_offset(self, shard: Shard) -> TopicPosition:
         return self._store.topic(self.name).id, self._store.bounds(self.name, int(shard)).first_offset
 
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> TopicPosition:
@@ -98,11 +98,11 @@ class TopicSource(Source):
     ) -> RawBatch | None:
         topic = self._store.topic(self.name)
         if start[0] != topic.id and topic.config.storage_type == "memory":
-            start = self.beginning(shard)  # Each process finds such a topic empty, as is expected of it.
+            start = self.earliest_offset(shard)  # Each process finds such a topic empty, as is expected of it.
         topic_id, offset = start
         if topic_id != topic.id:
             text = f"topic '{self.name}' was dropped and made again after the job read shard {shard} to offset {offset}"
-            raise DataLossError(text, self.beginning(shard) if until[0] != topic_id else until)
+            raise DataLossError(text, self.earliest_offset(shard) if until[0] != topic_id else until)
         if until[0] != topic_id:
             return None
         if offset >= until[1]:
@@ -161,7 +161,7 @@ class TopicSource(Source):
         if not self._is_outside and self._store.has_topic(self.name):
             self._store.flush([self.name])
 
-    def keep(self, job: str, rank: int, positions: Mapping[Shard, TopicPosition] | None) -> None:
+    def commit_offsets(self, job: str, rank: int, positions: Mapping[Shard, TopicPosition] | None) -> None:
         if (positions is None and self._is_outside) or not self._store.has_topic(self.name):
             return
         holder = f"job {job[:200]}, source {rank + 1}"
@@ -184,7 +184,7 @@ class TopicSource(Source):
         next_offset = self._store.bounds(self.name, shard).next_offset
         if position[1] > next_offset:
             text = f"topic '{self.name}', shard {shard}, ends at offset {next_offset}, but the job is at {position[1]}"
-            raise DataLossError(text, self.beginning(shard))
+            raise DataLossError(text, self.earliest_offset(shard))
 
     def _positions(self, place: StartupMode, otherwise: StartupMode) -> dict[Shard, TopicPosition]:
         if not self._is_outside and not self._store.has_topic(self.name):
@@ -239,8 +239,8 @@ class TopicSink(Sink):
         self._metadata = metadata or {}
         self._appender = Appender(store, topic)
 
-    def medium(self) -> object:
-        return self._appender.medium()
+    def durability_domain(self) -> object:
+        return self._appender.durability_domain()
 
     def open(self, writer: ProducerId | None) -> None:
         self._appender.create()
@@ -295,7 +295,7 @@ class Appender:
         self._store = store
         self._config = config
 
-    def medium(self) -> object:
+    def durability_domain(self) -> object:
         return medium_of(self._store, self.topic)
 
     def create(self) -> None:

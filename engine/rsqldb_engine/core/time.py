@@ -45,8 +45,8 @@ class WatermarkLag:
         """The first processing time at which `value_us` is below the threshold; None if the clock has no say."""
         return self._passes_at_us(value_us) if value_us is not None and self.processing_time else None
 
-    def open_until_us(self, value_us: int | None) -> int | None:
-        """The least watermark at which `value_us` is below the threshold, as `Operator.open_until_us` gives it."""
+    def latest_timer_us(self, value_us: int | None) -> int | None:
+        """The least watermark at which `value_us` is below the threshold, as `Operator.latest_timer_us` gives it."""
         if value_us is None:
             return None
         return NO_WATERMARK if self.processing_time else self._passes_at_us(value_us)
@@ -64,6 +64,6 @@ class Trigger:
     """Says when a group is complete: once `column`, one of its keys, is below the horizon's threshold."""
 
     column: str
-    horizon: WatermarkLag
+    watermark_lag: WatermarkLag
     early: bool = False
     """Write each change at once, as an updating output, and not the final result alone."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 30.0
 RETRIES_WITHOUT_FOLLOWING = 5
-LAST_PATIENCE_S = 5.0
+LAST_TIMEOUT_S = 5.0
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -104,7 +104,7 @@ class JobRunner:
     def rescale(self, scaling: ParallelismConfig) -> None:
         """Move to so many workers, and return once it runs there. It goes on while new ones start."""
         elastic = self._make_elastic()
-        elastic.aim(scaling)
+        elastic.set_target(scaling)
         self._wake.set()
         with self._changed:
             self._changed.wait_for(lambda: self._over or self._report.status == "retrying" or elastic.has_arrived)
@@ -140,7 +140,7 @@ class JobRunner:
         return self._open_alone()
 
     def _end(self) -> None:
-        self.catch_up(LAST_PATIENCE_S)
+        self.catch_up(LAST_TIMEOUT_S)
         self.stop()
         self.wait()
 

@@ -43,7 +43,7 @@ class AssignSessions(Operator):
         keys: Sequence[str],
         time: str,
         gap_us: int,
-        horizon: WatermarkLag | None,
+        watermark_lag: WatermarkLag | None,
         early: bool,
         updating: bool,
         zone: str | None,
@@ -55,20 +55,22 @@ class AssignSessions(Operator):
         self._keys = list(keys)
         self._time = time
         self._gap_us = gap_us
-        self._horizon = horizon
-        self._writes_at_once = early or horizon is None
+        self._watermark_lag = watermark_lag
+        self._writes_at_once = early or watermark_lag is None
         self._input = [*schema, WEIGHT] if updating else list(schema)
         self._made = [name for name in (start, end, stamp) if name]
         self._bounds = partial(bounds_of, bounds=WindowBounds(start, end, stamp), zone=zone, time_type=schema[time])
 
     def open(self, state: StateScope) -> None:
-        self._open = OpenSessions(state, self._keys, {key: self._schema[key] for key in self._keys}, self._horizon)
+        self._open = OpenSessions(
+            state, self._keys, {key: self._schema[key] for key in self._keys}, self._watermark_lag
+        )
         self._rows = state.collection("rows", self._keys, SortKey(self._time), schema=self._schema)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(keys=[self._keys], made=self._made, keeps_order=not self._writes_at_once)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
         batch = project(batch, self._input)
@@ -83,7 +85,7 @@ class AssignSessions(Operator):
         self._rows.insert(batch)
         return None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         closed = self._open.remove_closed(watermark_us, step)
         if closed is None:
             return None
@@ -94,8 +96,8 @@ class AssignSessions(Operator):
     def wake_at_us(self) -> int | None:
         return self._open.wake_at_us()
 
-    def open_until_us(self) -> int | None:
-        return self._open.open_until_us()
+    def latest_timer_us(self) -> int | None:
+        return self._open.latest_timer_us()
 
     def _redraw(self, before: pl.DataFrame, batch: pl.DataFrame) -> pl.DataFrame:
         """Divide the rows of the touched sessions afresh, since a removal may split one."""

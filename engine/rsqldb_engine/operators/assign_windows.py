@@ -25,10 +25,10 @@ class AssignWindows(Operator):
         self._made = [name for name in (start, end, stamp) if name]
         self._bounds = WindowBounds(start, end, stamp)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(made=self._made)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         windows, times = self._windows, rows.get_column(self._time)

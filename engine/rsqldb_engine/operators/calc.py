@@ -26,14 +26,14 @@ class Calc(Operator):
     keep: Sequence[str]
     labels: Mapping[str, str]
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         if self.outputs is None:
             return Distribution()
         named = zip(self.outputs.names, (output.meta.undo_aliases() for output in self.outputs.outputs), strict=True)
         copies = {name: value.meta.output_name() for name, value in named if value.meta.is_column()}
         return Distribution(made=self.outputs.names, copies=copies)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         if self.condition is not None:

@@ -44,10 +44,10 @@ class Changelog(Operator):
         self._ledger = EmittedRows(state, list(self.schema))
         self._serials = SequenceGenerator(state)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(keys=[list(self.schema)], in_order=[0], keeps_order=False, arrival=self.arrival)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
         rows = project(messages, list(self.schema))

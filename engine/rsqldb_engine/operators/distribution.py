@@ -42,9 +42,9 @@ class Distribution:
     sorts_by: Collection[str] = ()
     """The columns by which it compares one key's rows."""
     numbering: Numbering | None = None
-    combine: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    local_aggregate: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     """Makes fewer rows of a batch, which have the same effect when it takes them."""
-    thin: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    prefilter: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     """Leaves out rows of a batch that would have no effect, whatever other rows come."""
     table: int | None = None
     """An input that may be copied to every worker, whereupon the other needs no key."""

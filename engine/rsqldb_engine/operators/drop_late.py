@@ -33,10 +33,10 @@ class DropLate(Operator):
         self._judge = judge
         self._labels = labels
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution()
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         times = rows.get_column(self._time)

@@ -34,7 +34,7 @@ class MaterializeNonDeterministic(Operator):
         if self.updating:
             self._ledger = EmittedRows(state, list(self.schema))
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         made = () if self.formula is None else self.formula.names
         keys = [list(self.schema)] if self.updating or self.arrival else None
         only_numbers = not self.updating and self.formula is None
@@ -42,7 +42,7 @@ class MaterializeNonDeterministic(Operator):
             keys=keys, made=made, keeps_order=not self.updating, arrival=self.arrival, only_numbers=only_numbers
         )
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         if not self.updating:

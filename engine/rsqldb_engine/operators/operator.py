@@ -24,15 +24,15 @@ class Operator:
     def open(self, state: "StateScope") -> None:
         """Name the state, which comes back as the last checkpoint had it."""
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         """How several workers may share its work. It is asked before `open`."""
         raise NotImplementedError
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         """Take this step's batch of each input. At least one has rows; the others are None."""
         raise NotImplementedError
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         """Close what the watermark or the clock has passed. Called in every step, after `take`.
 
         What it returns follows what `take` returned, as one batch.
@@ -43,7 +43,7 @@ class Operator:
         """The processing time at which a step is due even if no input comes."""
         return None
 
-    def open_until_us(self) -> int | None:
+    def latest_timer_us(self) -> int | None:
         """The least watermark that would write or free all that waits on time here. None if nothing does.
 
         For processing time it is `NO_WATERMARK`. After `END_OF_TIME`, a job that gets more input goes on from a

@@ -30,7 +30,7 @@ from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
 
 _SEEN = "_seen"
-_MOST_ROWS = 2**62
+_MAX_ROWS = 2**62
 _WORTH_RANKING = 0.25
 """The share of a batch that must be beyond the limit, for ranking it twice to cost less than shuffling it whole."""
 
@@ -58,7 +58,7 @@ class TopN(Operator):
     ttl_us: int | None
 
     def open(self, state: StateScope) -> None:
-        self._limit = min(self.limit, _MOST_ROWS)
+        self._limit = min(self.limit, _MAX_ROWS)
         self._key = list(dict.fromkeys(self.partition))
         self._order = _deciding(self.order, self._key)
         self._waits = self.closing is not None and not self.closing.early and not self.first_wins
@@ -78,17 +78,17 @@ class TopN(Operator):
             ttl_us=None if self._waits else self.ttl_us,
         )
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(
             keys=[list(dict.fromkeys(self.partition))],
             made=[self.rank] if self.rank else [],
             in_order=[0] if self.first_wins else [],
             keeps_order=self.first_wins or (self.closing is not None and not self.closing.early),
             sorts_by=[key.column for key in self.order],
-            thin=None if self.updating or self.first_wins else self._contenders,
+            prefilter=None if self.updating or self.first_wins else self._contenders,
         )
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         groups = GroupIndex.by(rows, self._key)
@@ -101,10 +101,10 @@ class TopN(Operator):
             return self._refill(partitions, top)
         return self._challenge(project(rows, list(self.schema)), groups, top)
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         if self.closing is None:
             return None
-        threshold_us = self.closing.horizon.threshold(watermark_us, step.now_us)
+        threshold_us = self.closing.watermark_lag.threshold(watermark_us, step.now_us)
         if not self._waits:
             self._top.expire(self.closing.column, threshold_us)
             if self.updating:
@@ -117,12 +117,12 @@ class TopN(Operator):
         return self._winners(closed.rows, GroupIndex.by(closed.rows, self._key).ids)
 
     def wake_at_us(self) -> int | None:
-        if self.closing is None or not self._waits or not self.closing.horizon.processing_time:
+        if self.closing is None or not self._waits or not self.closing.watermark_lag.processing_time:
             return None
-        return self.closing.horizon.wake_at_us(self._top.lowest())
+        return self.closing.watermark_lag.wake_at_us(self._top.lowest())
 
-    def open_until_us(self) -> int | None:
-        return None if self.closing is None else self.closing.horizon.open_until_us(self._top.highest())
+    def latest_timer_us(self) -> int | None:
+        return None if self.closing is None else self.closing.watermark_lag.latest_timer_us(self._top.highest())
 
     def _contenders(self, rows: pl.DataFrame) -> pl.DataFrame:
         """A row that ranks beyond the limit within its batch does so among all rows."""
@@ -140,7 +140,7 @@ class TopN(Operator):
         seen = np.zeros(groups.count, np.int64)
         seen[counts.probe] = integers(counts.rows, _SEEN)
         ranks = seen[groups.ids] + places_in(groups, np.ones(rows.height, np.bool_)) + 1
-        written = seen < (self._limit if self.ttl_us is None else _MOST_ROWS)
+        written = seen < (self._limit if self.ttl_us is None else _MAX_ROWS)
         self._top.delete(counts.filter(written[counts.probe]))
         self._top.insert(where(with_column(partitions, _SEEN, seen + np.bincount(groups.ids)), written))
         (shown,) = (ranks <= self._limit).nonzero()

@@ -21,10 +21,10 @@ class Union(Operator):
     updating: bool
     """Whether the output is, as it must be if any input is."""
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution()
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         parts = [project(rows, [*self.columns, *hidden_columns(rows)]) for rows in batches if rows is not None]
         if self.updating:
             parts = [rows if WEIGHT in rows.columns else weighted(rows, 1) for rows in parts]

@@ -27,10 +27,10 @@ class Unnest(Operator):
     fields: bool
     """The element's fields, or the entry's key and value, become the `elements` columns."""
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(made=[*self.elements, *filter(None, [self.ordinal])])
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (rows,) = batches
         assert rows is not None
         arrays = rows.get_column(self.array)

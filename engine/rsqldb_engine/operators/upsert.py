@@ -43,10 +43,10 @@ class Upsert(Operator):
         self._latest = state.collection("latest", self.key, schema=stored, ttl_us=self.ttl_us)
         self._serials = SequenceGenerator(state)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(keys=[self.key], in_order=[0], keeps_order=False, arrival=self.arrival)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
         last = np.zeros(messages.height, np.bool_)

@@ -70,22 +70,22 @@ class StepOutput:
 class Dataflow:
     def __init__(self, topology: Topology, scope: Callable[[int], StateScope], seed: int) -> None:
         """`scope` gives the state that is stored under a rank."""
-        self.stations: list[OperatorInstance] = []
+        self.instances: list[OperatorInstance] = []
         self.sources: list[OperatorInstance] = []
         self.sinks: list[OperatorInstance] = []
         self._seed = seed
         self._stateful = 0
         for node in topology.nodes:
-            self.stations.append(self._station(node, scope))
-        self._operators = [s.node.operator for s in self.stations if isinstance(s.node, OperatorNode)]
-        self._last_reader = {read: place for place, station in enumerate(self.stations) for read in station.inputs}
+            self.instances.append(self._instance(node, scope))
+        self._operators = [s.node.operator for s in self.instances if isinstance(s.node, OperatorNode)]
+        self._last_reader = {read: place for place, instance in enumerate(self.instances) for read in instance.inputs}
         self._find_whole_messages()
         self.floors_us = [NO_WATERMARK] * len(self.sources)
         """For each source that has ended, the watermark below which what it feeds has closed for good."""
 
     @property
-    def meetings(self) -> list[list[int]]:
-        shared = {s.sources for s in self.stations if len(s.sources) > 1}
+    def alignment_groups(self) -> list[list[int]]:
+        shared = {s.sources for s in self.instances if len(s.sources) > 1}
         return sorted(map(sorted, shared))
 
     def wake_at_us(self) -> int | None:
@@ -93,82 +93,82 @@ class Dataflow:
         return min((at_us for at_us in times if at_us is not None), default=None)
 
     def holds_rows_back(self) -> bool:
-        waiting = (s.node for s in self.stations if not s.ended)
-        return any(isinstance(node, OperatorNode) and node.operator.open_until_us() is not None for node in waiting)
+        waiting = (s.node for s in self.instances if not s.ended)
+        return any(isinstance(node, OperatorNode) and node.operator.latest_timer_us() is not None for node in waiting)
 
     def run(self, record: StepRecord, rows: Sequence[DecodedBatch | None]) -> StepOutput:
         frames: dict[int, pl.DataFrame | None] = {}
         read = iter(zip(record.moves, rows, strict=True))
         outputs: list[pl.DataFrame | None] = []
         rejected: list[tuple[OperatorInstance, Sequence[Rejected]]] = []
-        for place, station in enumerate(self.stations):
-            node = station.node
+        for place, instance in enumerate(self.instances):
+            node = instance.node
             if isinstance(node, SourceNode):
                 move, loaded = next(read)
-                station.watermark_us, station.ended = move.watermark_after_us, move.ended
-                station.rows_in += sum(take.messages for take in move.takes)
+                instance.watermark_us, instance.ended = move.watermark_after_us, move.ended
+                instance.rows_in += sum(take.messages for take in move.takes)
                 if record.redo and record.redo.messages:
-                    station.rows_in += record.redo.messages[self.sources.index(station)]
-                frames[place] = _counted(station, loaded.frame if loaded else None)
+                    instance.rows_in += record.redo.messages[self.sources.index(instance)]
+                frames[place] = _counted(instance, loaded.frame if loaded else None)
                 continue
-            batches = self._arrive(place, [frames[source] for source in station.inputs], record.number)
-            for source in station.inputs:
+            batches = self._arrive(place, [frames[source] for source in instance.inputs], record.number)
+            for source in instance.inputs:
                 if self._last_reader[source] == place:
                     frames.pop(source, None)
-            station.rows_in += sum(batch.height for batch in batches if batch is not None)
-            _follow_clocks(station)
+            instance.rows_in += sum(batch.height for batch in batches if batch is not None)
+            _follow_clocks(instance)
             if isinstance(node, SinkNode):
                 outputs.append(batches[0])
                 continue
-            step = Step(record.number, record.now_us, self._seed + place, counts=station.counts)
-            step.watermark_us = station.watermark_us
-            frames[place] = None if station.absent else _counted(station, _operate(station, node, batches, step))
+            step = Step(record.number, record.now_us, self._seed + place, counts=instance.counts)
+            step.watermark_us = instance.watermark_us
+            frames[place] = None if instance.absent else _counted(instance, _operate(instance, node, batches, step))
             if step.rejected:
-                rejected.append((station, step.rejected))
+                rejected.append((instance, step.rejected))
         self._raise_floors()
         return StepOutput(outputs, rejected)
 
     def reports(self) -> Sequence[NodeReport]:
-        return [station.report() for station in self.stations]
+        return [instance.report() for instance in self.instances]
 
     def measure_state(self) -> None:
-        for station in self.stations:
-            if station.scope is not None:
-                station.state_size = station.scope.rows, station.scope.size_bytes
+        for instance in self.instances:
+            if instance.scope is not None:
+                instance.state_size = instance.scope.rows, instance.scope.size_bytes
 
     def _arrive(self, place: int, batches: list[pl.DataFrame | None], step: int) -> list[pl.DataFrame | None]:
         """What a node gets of its inputs' batches. On several workers, this is where they are shuffled."""
         return batches
 
-    def _station(self, node: Node, scope: Callable[[int], StateScope]) -> OperatorInstance:
+    def _instance(self, node: Node, scope: Callable[[int], StateScope]) -> OperatorInstance:
         if isinstance(node, SourceNode):
             self.sources.append(OperatorInstance(node, (), (), frozenset([len(self.sources)])))
             return self.sources[-1]
         if isinstance(node, SinkNode):
-            before = self.stations[node.input]
+            before = self.instances[node.input]
             self.sinks.append(OperatorInstance(node, (node.input,), (before,), before.sources))
             return self.sinks[-1]
         followed = node.operator.watermark_inputs or range(len(node.inputs))
-        clocks = [self.stations[node.inputs[place]] for place in followed]
-        station = OperatorInstance(node, node.inputs, clocks, frozenset().union(*(clock.sources for clock in clocks)))
+        clocks = [self.instances[node.inputs[place]] for place in followed]
+        instance = OperatorInstance(node, node.inputs, clocks, frozenset().union(*(clock.sources for clock in clocks)))
         if is_stateful(node):
-            station.scope = scope(self._stateful)
-            node.operator.open(station.scope)
+            instance.scope = scope(self._stateful)
+            node.operator.open(instance.scope)
             self._stateful += 1
-        return station
+        return instance
 
     def _find_whole_messages(self) -> None:
-        readers = Counter(read for station in self.stations for read in station.inputs)
+        readers = Counter(read for instance in self.instances for read in instance.inputs)
         passes_them: list[bool] = []
-        for station in self.stations:
-            station.whole_messages = all(passes_them[read] and readers[read] == 1 for read in station.inputs)
-            copies = isinstance(station.node, OperatorNode) and not isinstance(station.node.operator, _ONE_FOR_ONE)
-            passes_them.append(station.whole_messages and not copies)
+        for instance in self.instances:
+            instance.whole_messages = all(passes_them[read] and readers[read] == 1 for read in instance.inputs)
+            copies = isinstance(instance.node, OperatorNode) and not isinstance(instance.node.operator, _ONE_FOR_ONE)
+            passes_them.append(instance.whole_messages and not copies)
 
     def _raise_floors(self) -> None:
         for rank, source in enumerate(self.sources):
             if source.ended:
-                reached_us = max(station.watermark_us for station in self.stations if rank in station.sources)
+                reached_us = max(instance.watermark_us for instance in self.instances if rank in instance.sources)
                 self.floors_us[rank] = max(self.floors_us[rank], min(reached_us, END_OF_TIME - 1))
 
 
@@ -176,20 +176,20 @@ def is_stateful(node: OperatorNode) -> bool:
     return type(node.operator).open is not Operator.open
 
 
-def _follow_clocks(station: OperatorInstance) -> None:
-    running = [clock.watermark_us for clock in station.clocks if not clock.ended]
-    station.ended = not running
-    station.watermark_us = min(running) if running else max(clock.watermark_us for clock in station.clocks)
+def _follow_clocks(instance: OperatorInstance) -> None:
+    running = [clock.watermark_us for clock in instance.clocks if not clock.ended]
+    instance.ended = not running
+    instance.watermark_us = min(running) if running else max(clock.watermark_us for clock in instance.clocks)
 
 
 def _operate(
-    station: OperatorInstance, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
+    instance: OperatorInstance, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
 ) -> pl.DataFrame | None:
     operator = node.operator
-    taken = operator.take(batches, step) if any(batch is not None for batch in batches) else None
-    if station.ended and (open_until_us := operator.open_until_us()) is not None:
-        station.watermark_us = max(station.watermark_us, open_until_us)
-    closed = operator.advance(END_OF_TIME if station.ended else station.watermark_us, step)
+    taken = operator.process_batch(batches, step) if any(batch is not None for batch in batches) else None
+    if instance.ended and (latest_timer_us := operator.latest_timer_us()) is not None:
+        instance.watermark_us = max(instance.watermark_us, latest_timer_us)
+    closed = operator.on_watermark(END_OF_TIME if instance.ended else instance.watermark_us, step)
     if closed is None or not closed.height:
         return taken
     if taken is None or not taken.height:
@@ -197,8 +197,8 @@ def _operate(
     return pl.concat([taken, closed], how="vertical" if taken.columns == closed.columns else "diagonal")
 
 
-def _counted(station: OperatorInstance, frame: pl.DataFrame | None) -> pl.DataFrame | None:
+def _counted(instance: OperatorInstance, frame: pl.DataFrame | None) -> pl.DataFrame | None:
     if frame is None or not frame.height:
         return None
-    station.rows_out += frame.height
+    instance.rows_out += frame.height
     return frame

@@ -12,7 +12,7 @@ class ShardOffset(NamedTuple):
     origin: Position
     """Where the job first read it."""
     position: Position
-    heard_us: int
+    last_activity_us: int
     """When it last gave a message, or was found."""
     watermark_us: int = NO_WATERMARK
     """What its own rows allow. The source's watermark counts in its place where that is higher."""
@@ -32,7 +32,7 @@ class SourceOffsets:
     name: str
     shards: dict[Shard, ShardOffset] = field(default_factory=dict)
     watermark_us: int = NO_WATERMARK
-    heard_us: int | None = None
+    last_activity_us: int | None = None
     """When any shard last gave a message, or the job began. None before its first step."""
     mute: Backfill | None = None
 
@@ -48,14 +48,16 @@ class SourceOffsets:
 
     def move_to(self, shard: Shard, position: Position, messages: int, now_us: int) -> None:
         at = self.shards[shard]
-        self.shards[shard] = ShardOffset(at.origin, position, now_us if messages else at.heard_us, at.watermark_us)
+        self.shards[shard] = ShardOffset(
+            at.origin, position, now_us if messages else at.last_activity_us, at.watermark_us
+        )
         if messages:
-            self.heard_us = now_us
+            self.last_activity_us = now_us
 
     def follow(self, move: SourceDelta, record: StepRecord) -> None:
         """Go where a logged step went."""
-        if self.heard_us is None:
-            self.heard_us = record.now_us
+        if self.last_activity_us is None:
+            self.last_activity_us = record.now_us
         for shard, position in move.found:
             self.add(shard, position, record.now_us)
         for take in move.takes:
@@ -68,7 +70,7 @@ class SourceOffsets:
         return replace(self, shards=dict(self.shards))
 
     def to_plain(self) -> Any:
-        return self.name, self.shards, self.watermark_us, self.heard_us, self.mute
+        return self.name, self.shards, self.watermark_us, self.last_activity_us, self.mute
 
     @staticmethod
     def from_plain(plain: Any) -> "SourceOffsets":
@@ -86,8 +88,8 @@ class Progress(NamedTuple):
     redone: int | None = None
     """The offset in the rejects topic from which its rejects can be redone."""
 
-    def needs_one_process(self, redo_until: int) -> bool:
-        return any(cursor.mute for cursor in self.cursors) or (self.redone is not None and self.redone < redo_until)
+    def needs_one_process(self, replay_until: int) -> bool:
+        return any(cursor.mute for cursor in self.cursors) or (self.redone is not None and self.redone < replay_until)
 
     def to_plain(self) -> Any:
         return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors], self.redone

@@ -23,7 +23,7 @@ class JobOptions:
     fail_on_reject: bool = False
     max_reject_ratio: float | None = None
     """It stops before a step that would take its rejects past this share of its latest messages."""
-    redo_until: int = 0
+    replay_until: int = 0
     """Its rejects below this offset of the rejects topic are given to it again, unless they have been."""
     skip_expired: bool = False
     """Go on past input that expired before the job could read it."""

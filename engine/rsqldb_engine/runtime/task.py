@@ -82,7 +82,7 @@ class StreamTask:
         taken = self._next()
         if taken is None:
             self._finish_writing()
-            self.caught_up_ns = self._intake.looked_at_ns
+            self.caught_up_ns = self._scheduler.looked_at_ns
         else:
             self._run(taken)
         if self._checkpointer is not None:
@@ -96,7 +96,7 @@ class StreamTask:
     @property
     def needs_one_process(self) -> bool:
         """It has yet to rebuild its state or to take its rejects again, which workers do not do."""
-        return self._progress.needs_one_process(self._options.redo_until)
+        return self._progress.needs_one_process(self._options.replay_until)
 
     def finish_replay(self) -> None:
         while self.replaying:
@@ -105,11 +105,11 @@ class StreamTask:
 
     def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
         """It takes effect in the next step."""
-        self._feeds[source_rank].promised_us = watermark_us
+        self._feeds[source_rank].external_watermark_us = watermark_us
 
     def wait_s(self) -> float | None:
         """After a `step` that found nothing: how long until the clock alone gives it something to do."""
-        times = [self._dataflow.wake_at_us(), self._intake.wake_at_us(self._left_open)]
+        times = [self._dataflow.wake_at_us(), self._scheduler.wake_at_us(self._left_open)]
         if self._checkpointer is not None:
             times.append(self._checkpointer.due_us())
         first_us = min((at_us for at_us in times if at_us is not None), default=None)
@@ -130,11 +130,11 @@ class StreamTask:
             tuple(self._dataflow.reports()),
             tuple(feed.report() for feed in self._feeds),
             self._left_open,
-            self._outlet.reasons,
+            self._sink_writer.reasons,
             tuple(note for feed in self._feeds for note in feed.notes),
             earlier=self._earlier,
             cursors=tuple(feed.cursor.copy() for feed in self._feeds),
-            redone=self._outlet.redone,
+            redone=self._sink_writer.redone,
             checkpoints=self._checkpointer.taken if self._checkpointer else (0, 0.0),
         )
 
@@ -171,8 +171,10 @@ class StreamTask:
     def _open_intake(self, start: Progress, seed: int, holder: str | None, rejects: RejectsTopic) -> None:
         sources = enumerate(zip(self._sources, start.cursors, strict=True))
         self._feeds = [self._make_feed(node, rank, cursor, holder) for rank, (node, cursor) in sources]
-        redoer = None if holder is None else RejectReplayer(holder, rejects, self._feeds, self._options, start.redone)
-        self._intake = BatchScheduler(self._feeds, self._dataflow.meetings, start, self._options.mode, seed, redoer)
+        replayer = None if holder is None else RejectReplayer(holder, rejects, self._feeds, self._options, start.redone)
+        self._scheduler = BatchScheduler(
+            self._feeds, self._dataflow.alignment_groups, start, self._options.mode, seed, replayer
+        )
         for feed in self._feeds:
             feed.hold(feed.cursor.positions)
             if self._wake is not None and self._options.mode == "follow" and not feed.source.bounded:
@@ -190,7 +192,7 @@ class StreamTask:
             self._checkpointer = Checkpointer(
                 committer, self._feeds, self._writer, self._saver, interval_s, self._clock(), self._wake, self._counted
             )
-        self._outlet = SinkWriter(name, self._dataflow, sinks[0], committer, self._options)
+        self._sink_writer = SinkWriter(name, self._dataflow, sinks[0], committer, self._options)
 
     def _writing_as(self, job: str) -> str:
         return job
@@ -212,13 +214,13 @@ class StreamTask:
 
     def _next(self) -> MicroBatch | None:
         if self._logged:
-            return self._intake.replay(self._logged.popleft())
+            return self._scheduler.replay(self._logged.popleft())
         taken = self._reader.wait()
         if taken is None:
             now_us, due_us = self._clock(), self._dataflow.wake_at_us()
-            taken = self._intake.next(now_us, due=due_us is not None and due_us <= now_us)
+            taken = self._scheduler.next(now_us, due=due_us is not None and due_us <= now_us)
         if taken is not None and taken.behind and self._reader.threaded:
-            self._reader.start(lambda: self._intake.next(self._clock()))
+            self._reader.start(lambda: self._scheduler.next(self._clock()))
         return taken
 
     def _run(self, taken: MicroBatch) -> None:
@@ -230,11 +232,11 @@ class StreamTask:
         if self._closes_by_clock:
             self._left_open = self._dataflow.holds_rows_back()
         if taken.behind:
-            self._writer.start(partial(self._outlet.deliver, taken, outcome))
+            self._writer.start(partial(self._sink_writer.write, taken, outcome))
         else:  # A trickle is not worth the hop to another thread.
             self._writer.wait()
-            self._outlet.deliver(taken, outcome)
-            self.caught_up_ns = self._intake.looked_at_ns
+            self._sink_writer.write(taken, outcome)
+            self.caught_up_ns = self._scheduler.looked_at_ns
         self._steps += 1
         self._progress = taken.progress
         if self._checkpointer is not None:
@@ -244,5 +246,5 @@ class StreamTask:
 
     def _raise_floors(self, cursors: Sequence[SourceOffsets]) -> None:
         """Keep closed what the end of a source has closed, should it get more input in a later run."""
-        for cursor, floor_us in zip(cursors, self._dataflow.floors_us, strict=True):
-            cursor.raise_watermark(floor_us)
+        for cursor, min_watermark_us in zip(cursors, self._dataflow.floors_us, strict=True):
+            cursor.raise_watermark(min_watermark_us)

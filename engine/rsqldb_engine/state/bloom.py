@@ -13,7 +13,7 @@ from rsqldb_engine import native
 from rsqldb_engine.core.arrays import Indices
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
 
-_LEAST_BITS_PER_KEY, _MOST_BITS_PER_KEY = 24, 64
+_LEAST_BITS_PER_KEY, _MAX_BITS_PER_KEY = 24, 64
 _SHARE_OF_RUN = 1 / 64
 _NEIGHBOURS = 64
 _PLACE_BITS = 30
@@ -44,7 +44,7 @@ class BloomProbe(NamedTuple):
 
 def empty(keys: int, run_bytes: int) -> Hashes:
     """Wide rows can afford a larger filter, and need one, as they make for more runs."""
-    bits = min(max(int(8 * run_bytes * _SHARE_OF_RUN), keys * _LEAST_BITS_PER_KEY), keys * _MOST_BITS_PER_KEY)
+    bits = min(max(int(8 * run_bytes * _SHARE_OF_RUN), keys * _LEAST_BITS_PER_KEY), keys * _MAX_BITS_PER_KEY)
     return np.zeros((bits // (64 * _NEIGHBOURS) + 1) * _NEIGHBOURS, np.uint64)
 
 

@@ -15,7 +15,7 @@ SMALL_ROWS = 1 << 14
 LARGE_ROWS = 1 << 18
 CHUNK_BYTES = 1 << 20
 """How much of each run a streaming merge holds."""
-_MOST_WAITING = 96
+_MAX_WAITING = 96
 """So many runs merge even if nothing has searched them."""
 
 
@@ -61,7 +61,7 @@ def _due_among(runs: Sequence[SortedRun], start: int, stop: int, most_bytes: flo
         unpaid_bytes += _unpaid_bytes(run)
         # Past half the greatest size, this is the runs' last chance to merge in memory.
         is_due = _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes
-        if is_due and (unpaid_bytes <= 0 or stop - place >= _MOST_WAITING):
+        if is_due and (unpaid_bytes <= 0 or stop - place >= _MAX_WAITING):
             oldest = place
         newer_rows += run.live.count
     return slice(oldest, stop) if stop - oldest > 1 else None

@@ -11,7 +11,7 @@ from rsqldb_engine.state.scope import StateScope
 from rsqldb_engine.state.sorted_run import SpillContext
 from rsqldb_engine.state.spill_policy import settle
 
-_MOST_CACHE_BYTES = 32 << 20
+_MAX_CACHE_BYTES = 32 << 20
 
 
 class StateSize(NamedTuple):
@@ -36,9 +36,7 @@ class JobState:
     ) -> None:
         self._temporary = RocksDbBackend()
         shelf = LocalStateStore(disk or self._temporary, name)
-        cache_bytes = min(
-            _MOST_CACHE_BYTES, _MOST_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8
-        )
+        cache_bytes = min(_MAX_CACHE_BYTES, _MAX_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8)
         self._home = SpillContext(shelf, BlockCache(cache_bytes), memory_limit_bytes)
         self._checkpoints = Checkpoints(name, shelf, mirror)
         manifest = self._checkpoints.recover() if disk or mirror else None

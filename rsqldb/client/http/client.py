@@ -28,10 +28,10 @@ Event = Mapping[str, Any]
 
 
 class HttpClient:
-    def __init__(self, address: Address, audience: SessionListener, settings: Mapping[str, str] | None = None) -> None:
+    def __init__(self, address: Address, listener: SessionListener, settings: Mapping[str, str] | None = None) -> None:
         self._client = HttpTransport(address)
         self.store = RemoteStore(self._client)
-        self._audience = audience
+        self._listener = listener
         self._settings = settings
         self._lock = threading.Lock()
         self._replies: set[_Reply] = set()
@@ -39,7 +39,7 @@ class HttpClient:
         self._session = self._open_session()
 
     def run(self, script: Script, show: Callable[[ResultStream], None], job_id: str | None = None) -> list[PlannedJob]:
-        reply = _Reply(self._client, self._in_session(partial(self._send, script, job_id)), self._audience)
+        reply = _Reply(self._client, self._in_session(partial(self._send, script, job_id)), self._listener)
         try:
             for event in reply.events:
                 if event["event"] == "start":
@@ -103,13 +103,13 @@ class HttpClient:
 class _Reply:
     """The events of one script."""
 
-    def __init__(self, client: HttpTransport, response: httpx.Response, audience: SessionListener) -> None:
+    def __init__(self, client: HttpTransport, response: httpx.Response, listener: SessionListener) -> None:
         self.stream = ""
         self.closed = False
         self._client = client
         self._response = response
         self._reading = threading.Lock()
-        self.events = self._events(audience)
+        self.events = self._events(listener)
 
     def feed(self, event: Event) -> ResultStream:
         shape = from_plain(event["shape"], (SinkSpec, SortKey, *STORED_CLASSES))
@@ -136,7 +136,7 @@ class _Reply:
                 return
             yield pl.read_ipc_stream(event["arrow"])
 
-    def _events(self, audience: SessionListener) -> Iterator[Event]:
+    def _events(self, listener: SessionListener) -> Iterator[Event]:
         unpacker, chunks = msgpack.Unpacker(max_buffer_size=0), self._response.iter_bytes()
         try:
             while chunk := self._read(chunks):
@@ -144,7 +144,7 @@ class _Reply:
                 for event in unpacker:
                     match event["event"]:
                         case "note" | "warning":
-                            (audience.note if event["event"] == "note" else audience.warn)(event["text"])
+                            (listener.on_notice if event["event"] == "note" else listener.on_warning)(event["text"])
                         case "error" if not self.closed:
                             raise fault_from(event["error"])
                         case "done":

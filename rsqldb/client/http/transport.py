@@ -18,7 +18,7 @@ from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.redaction import hide_secrets
 from rsqldb_storage.errors import Error, UnavailableError
 
-FAILOVER_PATIENCE_S = 60.0
+FAILOVER_TIMEOUT_S = 60.0
 WATCHFUL_SOCKET = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     *(
@@ -87,7 +87,7 @@ class HttpTransport:
                     if not (repeatable or method == "GET" or isinstance(fault, RetriableError)):
                         raise UnavailableError(f"{fault}; it may have been done, so it was not sent again") from None
                     faults.append(str(fault))
-            deadline_s = deadline_s or time.monotonic() + FAILOVER_PATIENCE_S
+            deadline_s = deadline_s or time.monotonic() + FAILOVER_TIMEOUT_S
             if not self._has_connected or time.monotonic() > deadline_s:
                 raise UnavailableError("; ".join(faults))
             time.sleep(_ROUND_PAUSE_S)

@@ -18,9 +18,9 @@ from rsqldb_storage.errors import AccessError
 from rsqldb_storage.store import Store
 
 _PARSED_MESSAGES = 200
-_MOST_TOPICS = 1_000
-_MOST_FIELDS = 2_000
-_MOST_DEPTH = 3
+_MAX_TOPICS = 1_000
+_MAX_FIELDS = 2_000
+_MAX_DEPTH = 3
 _LEAST_LIKENESS = 0.75
 
 Path = tuple[str, ...]
@@ -48,7 +48,7 @@ def _of_topic(store: Store, read: SourceEvidence, topic: str) -> Iterator[Findin
         advice = f"EXPLAIN JOB {quoted_text(table.name)} says why."
         yield Finding("empty-topic", place, f"The view {table.name} has no rows.", advice)
     elif not messages:
-        filled = [other.name for other in store.topics()[:_MOST_TOPICS] if _messages_in(store, other.name)]
+        filled = [other.name for other in store.topics()[:_MAX_TOPICS] if _messages_in(store, other.name)]
         meant = near_miss(topic, filled)
         problem = f"The topic {topic} {'is empty' if store.has_topic(topic) else 'does not exist'}{meant or '.'}"
         advice = f"Produce to it, or set the 'topic' of {table.name}, in which letter case counts."
@@ -110,11 +110,11 @@ def _paths_in(messages: Iterable[str], changelog: bool) -> list[Path]:
         with suppress(ValueError, RecursionError, AttributeError):
             row = json.loads(message)
             paths |= dict.fromkeys(_paths(row.get("payload", row).get("after") if changelog else row, ()))
-    return sorted(paths, key=len)[:_MOST_FIELDS]
+    return sorted(paths, key=len)[:_MAX_FIELDS]
 
 
 def _paths(value: object, above: Path) -> Iterator[Path]:
-    if isinstance(value, dict) and len(above) < _MOST_DEPTH:
+    if isinstance(value, dict) and len(above) < _MAX_DEPTH:
         for name, member in value.items():
             yield (*above, name)
             yield from _paths(member, (*above, name))

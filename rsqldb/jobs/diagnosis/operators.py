@@ -23,7 +23,7 @@ from rsqldb_engine.runtime.output.rejects import latest_rejects
 LEAST_GROWING_ROWS = 10_000
 _LEAST_GROWTH_RATIO = 0.25
 """State that holds this much of all its input has keys that do not come again."""
-_MOST_TRIED_CONDITIONS = 8
+_MAX_TRIED_CONDITIONS = 8
 
 
 def rejects(evidence: Evidence) -> Iterator[Finding]:
@@ -62,7 +62,7 @@ def empty_filters(evidence: Evidence) -> Iterator[Finding]:
         if not isinstance(node, nodes.Filter) or not stage.stops_rows or stage.rejects_all:
             continue
         problem = f"The filter passes none of its {counted(stage.counted.rows_in, 'row')}."
-        parts = conjuncts(node.condition)[:_MOST_TRIED_CONDITIONS]
+        parts = conjuncts(node.condition)[:_MAX_TRIED_CONDITIONS]
         barren = (part for part in parts if not evidence.values(nodes.Filter(node.input, part), [TRUE]).height)
         culprit = parts[0] if len(parts) == 1 else next(barren, None)
         if culprit is None:

@@ -31,8 +31,8 @@ from rsqldb_storage.store import Store
 
 SAMPLE_MESSAGES = 10_000
 SAMPLE_BYTES = 16 << 20
-_MOST_SHARDS = 64
-_MOST_PIECES = 16
+_MAX_SHARDS = 64
+_MAX_PIECES = 16
 _TRIAL_STEP_ROWS = 1_000
 """Small steps let the limits below stop a join that multiplies its rows."""
 _TRIAL_ROWS = 100_000
@@ -61,7 +61,7 @@ def take_sample(scan: Scan, source: Source, cursor: SourceOffsets) -> Sample:
     try:
         with closing(source):
             stretches = _stretches(source, cursor)
-            shards = list(stretches)[:_MOST_SHARDS]
+            shards = list(stretches)[:_MAX_SHARDS]
             taken = [_take(source, shard, *stretches[shard], len(shards)) for shard in shards]
             if not (pieces := [piece for pieces, _ in taken for piece in pieces if piece.count]):
                 return empty
@@ -75,8 +75,8 @@ def _stretches(source: Source, cursor: SourceOffsets) -> dict[Shard, tuple[Posit
     """What the job has read of each shard or, if that is nothing, what it will."""
     if read := {shard: (at.origin, at.position) for shard, at in cursor.shards.items() if at.origin != at.position}:
         return read
-    starts = source.starts() | cursor.positions  # type: ignore[operator]
-    return {shard: (starts[shard], end) for shard, end in source.ends().items() if shard in starts}
+    starts = source.start_offsets() | cursor.positions  # type: ignore[operator]
+    return {shard: (starts[shard], end) for shard, end in source.end_offsets().items() if shard in starts}
 
 
 def _take(source: Source, shard: Shard, start: Position, until: Position, sharing: int) -> tuple[list[RawBatch], bool]:
@@ -84,7 +84,7 @@ def _take(source: Source, shard: Shard, start: Position, until: Position, sharin
     if isinstance(source, TopicSource):
         position = source.locate(shard, offset=max(start[1], until[1] - rows))
     from_start, pieces = position == start, list[RawBatch]()
-    while rows > 0 and size_bytes > 0 and len(pieces) < _MOST_PIECES:
+    while rows > 0 and size_bytes > 0 and len(pieces) < _MAX_PIECES:
         if (piece := source.read(shard, position, until, rows, size_bytes)) is None:
             return pieces, from_start
         pieces.append(piece)

@@ -146,11 +146,11 @@ def _watermarks(read: SourceEvidence) -> dict[Shard, int]:
 
 def idle_shards(evidence: Evidence) -> Iterator[Finding]:
     told: set[SourceEvidence] = set()
-    for stage, horizon, span_us in _waiting(evidence):
+    for stage, watermark_lag, span_us in _waiting(evidence):
         timed = [each for each in evidence.inputs_of(stage) if each.scan.event_time]
         lead_us = max((mark for each in timed for mark in _watermarks(each).values()), default=NO_WATERMARK)
         reached_us = NO_WATERMARK if stage.counted.watermark_us is None else stage.counted.watermark_us
-        if horizon.processing_time or lead_us - reached_us < span_us:
+        if watermark_lag.processing_time or lead_us - reached_us < span_us:
             continue
         for each in timed:
             marks = _watermarks(each)
@@ -181,12 +181,12 @@ def _idle_shard(
 
 
 def open_windows(evidence: Evidence) -> Iterator[Finding]:
-    for stage, horizon, _ in _waiting(evidence):
+    for stage, watermark_lag, _ in _waiting(evidence):
         # A join that is silent may as well have closed all its rows, and found a match for each.
         if not stage.stops_rows or stage.starved or isinstance(stage.planned, nodes.Join) or evidence.explained(stage):
             continue
         problem = f"Nothing has closed here yet, so it holds what it made of {counted(stage.counted.rows_in, 'row')}"
-        if horizon.processing_time:
+        if watermark_lag.processing_time:
             problem += " until the clock passes the end of their window."
             advice = f"Keep the job running, or {_drain(evidence)}"
         else:
@@ -210,20 +210,22 @@ def _waiting(evidence: Evidence) -> Iterator[tuple[Stage, WatermarkLag, int]]:
         if stage.counted.watermark_us == END_OF_TIME or not (stage.counted.state_rows or stage.stops_rows):
             continue
         match stage.planned:
-            case nodes.Aggregate(windowing=nodes.Windowing(timing=nodes.TimeAttribute(horizon=horizon)) as windowing):
-                yield stage, horizon, _length_us(windowing)
+            case nodes.Aggregate(
+                windowing=nodes.Windowing(timing=nodes.TimeAttribute(watermark_lag=watermark_lag)) as windowing
+            ):
+                yield stage, watermark_lag, _length_us(windowing)
             case nodes.Window(windowing=nodes.Windowing(shape=nodes.SessionWindows(gap_us=gap_us), timing=timing)) if (
                 timing
             ):
-                yield stage, timing.horizon, gap_us
+                yield stage, timing.watermark_lag, gap_us
             case nodes.Aggregate(closing=closing) | nodes.TopN(closing=closing) if closing and not closing.early:
-                yield stage, closing.horizon, _window_length_us(stage.planned.input, closing.column)
-            case nodes.Over(timing=nodes.TimeAttribute(horizon=horizon)):
-                yield stage, horizon, _USUAL_LAG_US
+                yield stage, closing.watermark_lag, _window_length_us(stage.planned.input, closing.column)
+            case nodes.Over(timing=nodes.TimeAttribute(watermark_lag=watermark_lag)):
+                yield stage, watermark_lag, _USUAL_LAG_US
             case nodes.TemporalJoin(interval=nodes.Interval() as interval):
-                yield stage, interval.left.horizon, _USUAL_LAG_US
+                yield stage, interval.left.watermark_lag, _USUAL_LAG_US
             case nodes.Join(kind=kind, interval=nodes.Interval() as interval) if kind not in ("inner", "semi"):
-                yield stage, interval.left.horizon, max(interval.upper_us - interval.lower_us, _USUAL_LAG_US)
+                yield stage, interval.left.watermark_lag, max(interval.upper_us - interval.lower_us, _USUAL_LAG_US)
 
 
 def _window_length_us(node: nodes.Node, bound: Column) -> int:

@@ -19,38 +19,40 @@ from rsqldb.sql.parser import statements as s
 from rsqldb_storage.errors import SettingError
 
 
-def create_table(rehearsal: PreparedScript, statement: s.CreateTable, sql: SqlText) -> None:
+def create_table(prepared: PreparedScript, statement: s.CreateTable, sql: SqlText) -> None:
     name, select = statement.creation.name, statement.select
-    like = rehearsal.catalog.table(statement.like.table) if statement.like else None
+    like = prepared.catalog.table(statement.like.table) if statement.like else None
     shape = None
     if select:
         shape = planner.shape_of(
-            select.query, rehearsal.catalog, rehearsal.plan_settings, emit_changes=select.emit_changes
+            select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes
         )
     if shape and name.text.casefold() in folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
     table = tables.created(statement, like, shape)
-    _check(rehearsal, table, name.start)
-    existed = name.text.casefold() in _scope(rehearsal, statement.creation.temporary)
-    if _create(rehearsal, statement.creation, CatalogEntry(table)) and select and shape:
+    _check(prepared, table, name.start)
+    existed = name.text.casefold() in _scope(prepared, statement.creation.temporary)
+    if _create(prepared, statement.creation, CatalogEntry(table)) and select and shape:
         columns = tuple(SqlText(column, name.start) for column in shape.columns)
         fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
         if topic := table_options.topic_of(table):
-            is_new = not any(topic in job.topics and not job.once for job in rehearsal.database.jobs.records.values())
+            is_new = not any(
+                topic in job.topics and not job.is_insert_values for job in prepared.database.jobs.records.values()
+            )
             if is_new and not (existed and statement.creation.if_absent):
-                rehearsal.later(partial(_warn_of_old_messages, rehearsal, table, topic))
-        dml.insert(rehearsal, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
+                prepared.defer(partial(_warn_of_old_messages, prepared, table, topic))
+        dml.insert(prepared, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
 
 
-def create_view(rehearsal: PreparedScript, statement: s.CreateView) -> None:
+def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
     name, names = statement.creation.name, [column.text for column in statement.columns]
-    shape = planner.shape_of(statement.query, rehearsal.catalog, rehearsal.plan_settings)
+    shape = planner.shape_of(statement.query, prepared.catalog, prepared.plan_settings)
     check_view(statement.creation, statement.columns, shape)
-    passing = folded(shape) & rehearsal.catalog.temporary.keys()
-    if passing and rehearsal.database.kept and not statement.creation.temporary:
-        rehearsal.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
+    passing = folded(shape) & prepared.catalog.temporary.keys()
+    if passing and prepared.database.kept and not statement.creation.temporary:
+        prepared.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
     view = View(name.text, tuple(names), statement.query, statement.creation.comment)
-    _create(rehearsal, statement.creation, CatalogEntry(view, folded(shape)))
+    _create(prepared, statement.creation, CatalogEntry(view, folded(shape)))
 
 
 def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.QueryShape) -> None:
@@ -61,68 +63,70 @@ def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.
         raise SqlError(reason, columns[0].start)
 
 
-def alter_table(rehearsal: PreparedScript, statement: s.AlterTable) -> None:
+def alter_table(prepared: PreparedScript, statement: s.AlterTable) -> None:
     name = statement.name
-    if statement.if_present and not rehearsal.catalog.find(name.text):
+    if statement.if_present and not prepared.catalog.find(name.text):
         return
-    old = rehearsal.catalog.table(name)
+    old = prepared.catalog.table(name)
     if old.view_key is not None:
         raise SqlError(f"{old.name} is a materialized view; use CREATE OR REPLACE MATERIALIZED VIEW", name.start)
-    temporary, entry = _entry(rehearsal, name)
+    temporary, entry = _entry(prepared, name)
     table = tables.altered(old, statement.change, name.start)
-    _check(rehearsal, table, name.start)
+    _check(prepared, table, name.start)
     changes: dict[str, CatalogEntry | None] = {name.text.casefold(): None}
     if isinstance(statement.change, s.RenameTable):
-        _check_rename(rehearsal, old, table, statement.change.name)
+        _check_rename(prepared, old, table, statement.change.name)
     changes[table.name.casefold()] = CatalogEntry(detached(table), created_as=entry.created_as or old)
-    define(rehearsal, changes, temporary)
+    define(prepared, changes, temporary)
 
 
-def drop(rehearsal: PreparedScript, statement: s.DropRelation) -> None:
+def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:
     name, key = statement.name, statement.name.text.casefold()
     if statement.if_present and key not in (
-        rehearsal.catalog.temporary if statement.temporary else rehearsal.catalog.entries()
+        prepared.catalog.temporary if statement.temporary else prepared.catalog.entries()
     ):
         return
-    relation = rehearsal.catalog.relation(name)
-    temporary, _ = _entry(rehearsal, name)
+    relation = prepared.catalog.relation(name)
+    temporary, _ = _entry(prepared, name)
     if kind_of(relation) != statement.kind:
         raise SqlError(f"{relation.name} is a {kind_of(relation)}; use DROP {kind_of(relation).upper()}", name.start)
     if statement.temporary and not temporary:
         raise SqlError(f"{relation.name} is not temporary", name.start)
-    rehearsal.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
-    if views := rehearsal.catalog.views_over(key):
-        rehearsal.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
-    define(rehearsal, {key: None}, temporary)
+    prepared.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
+    if views := prepared.catalog.views_over(key):
+        prepared.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
+    define(prepared, {key: None}, temporary)
 
 
-def _warn_of_old_messages(rehearsal: PreparedScript, table: Table, topic: str) -> None:
-    store = rehearsal.database.store
+def _warn_of_old_messages(prepared: PreparedScript, table: Table, topic: str) -> None:
+    store = prepared.database.store
     if store.has_topic(topic) and any(first < end for first, end in store.shard_bounds(topic)):
         advice = f"DROP TOPIC {quoted_text(topic)} deletes them"
-        rehearsal.session.audience.warn(f"{table.name} also holds the messages that its topic had before; {advice}")
+        prepared.session.listener.on_warning(
+            f"{table.name} also holds the messages that its topic had before; {advice}"
+        )
 
 
 def folded(shape: planner.QueryShape) -> frozenset[str]:
     return frozenset(name.casefold() for name in shape.relations)
 
 
-def _scope(rehearsal: PreparedScript, temporary: bool) -> dict[str, CatalogEntry]:
-    return rehearsal.catalog.temporary if temporary else rehearsal.catalog.lasting
+def _scope(prepared: PreparedScript, temporary: bool) -> dict[str, CatalogEntry]:
+    return prepared.catalog.temporary if temporary else prepared.catalog.lasting
 
 
-def _entry(rehearsal: PreparedScript, name: SqlText) -> tuple[bool, CatalogEntry]:
+def _entry(prepared: PreparedScript, name: SqlText) -> tuple[bool, CatalogEntry]:
     key = name.text.casefold()
-    if not (entry := rehearsal.catalog.entries().get(key)):
+    if not (entry := prepared.catalog.entries().get(key)):
         raise SqlError(f"{name.text} belongs to the database, and cannot be changed", name.start)
-    return key in rehearsal.catalog.temporary, entry
+    return key in prepared.catalog.temporary, entry
 
 
-def _check(rehearsal: PreparedScript, table: Table, place: SourceLocation) -> None:
-    planner.column_types(table, rehearsal.plan_settings)
+def _check(prepared: PreparedScript, table: Table, place: SourceLocation) -> None:
+    planner.column_types(table, prepared.plan_settings)
     check_table(table, place)
     try:
-        rehearsal.database.check_reach(table, rehearsal.session.files)
+        prepared.database.check_reach(table, prepared.session.files)
     except (SqlError, SettingError) as fault:
         raise SqlError(str(fault), place) from None
 
@@ -133,13 +137,13 @@ def _check_name(name: SqlText) -> None:
         raise SqlError("catalogs and databases are not supported, so a name has no dot", name.start)
 
 
-def _check_rename(rehearsal: PreparedScript, old: Table, new: Table, name: SqlText) -> None:
+def _check_rename(prepared: PreparedScript, old: Table, new: Table, name: SqlText) -> None:
     _check_name(name)
-    taken = rehearsal.catalog.find(new.name)
+    taken = prepared.catalog.find(new.name)
     if taken and taken is not old and not same_definition(taken, new):
         raise SqlError(f"there is a {kind_of(taken)} {taken.name} already", name.start)
-    if views := rehearsal.catalog.views_over(old.name):
-        rehearsal.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
+    if views := prepared.catalog.views_over(old.name):
+        prepared.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
 
 
 def check_creation(creation: s.Creation) -> None:
@@ -148,44 +152,46 @@ def check_creation(creation: s.Creation) -> None:
         raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", creation.name.start)
 
 
-def _create(rehearsal: PreparedScript, creation: s.Creation, entry: CatalogEntry) -> bool:
+def _create(prepared: PreparedScript, creation: s.Creation, entry: CatalogEntry) -> bool:
     """Whether the name now stands for this definition."""
     check_creation(creation)
     key, new = creation.name.text.casefold(), entry.relation
-    if old := _scope(rehearsal, creation.temporary).get(key):
+    if old := _scope(prepared, creation.temporary).get(key):
         if same_definition(old.relation, new):
             return True
         # A script that created and altered a table does both again; one that only created it leaves it altered.
         repeated = bool(old.created_as and same_definition(old.created_as, new))
-        if repeated and key not in rehearsal.altered_tables and not creation.replace:
+        if repeated and key not in prepared.altered_tables and not creation.replace:
             return True
-        if not repeated and not may_replace(rehearsal, creation, old.relation, new):
+        if not repeated and not may_replace(prepared, creation, old.relation, new):
             return False
-    define(rehearsal, {key: replace(entry, relation=detached(new))}, creation.temporary)
+    define(prepared, {key: replace(entry, relation=detached(new))}, creation.temporary)
     return True
 
 
-def may_replace(rehearsal: PreparedScript, creation: s.Creation, old: Relation, new: Relation) -> bool:
+def may_replace(prepared: PreparedScript, creation: s.Creation, old: Relation, new: Relation) -> bool:
     if creation.if_absent:
-        rehearsal.note(f"{old.name} exists with another definition, which stays")
+        prepared.note(f"{old.name} exists with another definition, which stays")
         return False
     if kind_of(old) != kind_of(new):
         raise SqlError(f"there is a {kind_of(old)} {old.name} already", creation.name.start)
-    if creation.replace or rehearsal.settings["pipeline.on-change"] != "refuse":
+    if creation.replace or prepared.settings["pipeline.on-change"] != "refuse":
         return True
     key = old.name.casefold()
     advice = "use CREATE OR REPLACE"
-    if users := [job.name for job in rehearsal.jobs.values() if key in job.relations and not (job.once or job.view)]:
+    if users := [
+        job.name for job in prepared.jobs.values() if key in job.relations and not (job.is_insert_values or job.view)
+    ]:
         advice = f"as job {users[0]} uses it, choose with SET 'pipeline.on-change' = 'keep', 'rebuild' or 'afresh'"
     raise SqlError(f"the {kind_of(old)} {old.name} exists with another definition; {advice}", creation.name.start)
 
 
-def define(rehearsal: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
-    _apply(_scope(rehearsal, temporary), changes)
+def define(prepared: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
+    _apply(_scope(prepared, temporary), changes)
     if temporary:
-        rehearsal.later(partial(_apply, rehearsal.session.temporary, changes))
+        prepared.defer(partial(_apply, prepared.session.temporary, changes))
     else:
-        rehearsal.later(partial(rehearsal.database.catalog.write, changes))
+        prepared.defer(partial(prepared.database.catalog.write, changes))
 
 
 def _apply(entries: dict[str, CatalogEntry], changes: Mapping[str, CatalogEntry | None]) -> None:

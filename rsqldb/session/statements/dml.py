@@ -26,33 +26,31 @@ from rsqldb_engine.connectors.subtopics import root_of
 from rsqldb_storage.settings import TopicConfig
 
 
-def select(rehearsal: PreparedScript, statement: s.Select) -> None:
-    plan = _plan(rehearsal, statement)
-    follow = rehearsal.request.follows(statement)
-    _warn(rehearsal, plan, follow)
+def select(prepared: PreparedScript, statement: s.Select) -> None:
+    plan = _plan(prepared, statement)
+    follow = prepared.request.follows(statement)
+    _warn(prepared, plan, follow)
     if follow and plan.writes[0].order:
-        rehearsal.warn(NOT_IN_ORDER)
+        prepared.warn(NOT_IN_ORDER)
     place = statement.query.start
     check_column_names(plan.writes[0].columns, place)
     label = f"the query at {place.file}:{place.line_and_column()[0]}"
-    rehearsal.later(
-        partial(rehearsal.session.run_query, plan, rehearsal.settings, label, rehearsal.request.show, follow)
-    )
+    prepared.defer(partial(prepared.session.run_query, plan, prepared.settings, label, prepared.request.show, follow))
 
 
-def explain(rehearsal: PreparedScript, statement: s.Explain) -> None:
-    plan = _plan(rehearsal, statement.work)
+def explain(prepared: PreparedScript, statement: s.Explain) -> None:
+    plan = _plan(prepared, statement.work)
     for warning in plan.warnings:
-        rehearsal.warn(warning)
-    rehearsal.show(
+        prepared.warn(warning)
+    prepared.show(
         {"plan": STRING},
-        [[planner.explain(plan, rehearsal.settings["parallelism"] if isinstance(statement.work, s.Inserts) else 0)]],
+        [[planner.explain(plan, prepared.settings["parallelism"] if isinstance(statement.work, s.Inserts) else 0)]],
         verbatim=True,
     )
 
 
 def insert(
-    rehearsal: PreparedScript,
+    prepared: PreparedScript,
     statement: s.Inserts,
     sql: SqlText,
     only_if_known: bool = False,
@@ -62,59 +60,59 @@ def insert(
 
     The INSERT that fills a materialized view has `renew_view`, which is called if its job is new or has changed.
     """
-    plan = _plan(rehearsal, statement, fills_view=renew_view is not None)
-    record = _record(rehearsal, plan, sql)
-    if record.view and record.once:
+    plan = _plan(prepared, statement, fills_view=renew_view is not None)
+    record = _record(prepared, plan, sql)
+    if record.view and record.is_insert_values:
         raise SqlError("a materialized view must read a table; for constants, use CREATE VIEW", sql.start)
-    if not record.once:
-        check_scaling(rehearsal.settings, sql.start, trusted=rehearsal.session.trusted)
-    old = rehearsal.jobs.get(record.name)
-    if only_if_known and not (old and rehearsal.database.jobs.has_history(old)):
+    if not record.is_insert_values:
+        check_scaling(prepared.settings, sql.start, trusted=prepared.session.trusted)
+    old = prepared.jobs.get(record.name)
+    if only_if_known and not (old and prepared.database.jobs.has_history(old)):
         return
-    _warn(rehearsal, plan, rehearsal.session.mode == "follow")
+    _warn(prepared, plan, prepared.session.mode == "follow")
     for write in plan.writes:
         if write.table and (topic := table_options.topic_of(write.table)):
-            rehearsal.topics.setdefault(topic, TopicConfig())
+            prepared.topics.setdefault(topic, TopicConfig())
             if topic in map(table_options.topic_of, plan.tables):
-                rehearsal.warn(
+                prepared.warn(
                     f"{record.label} reads the topic {topic}, which it writes, so it will read its own output"
                 )
-    if old and not rehearsal.database.jobs.has_history(old) and old.state != "active":
+    if old and not prepared.database.jobs.has_history(old) and old.state != "active":
         old = None
-    if record.once and not (rehearsal.database.kept and rehearsal.request.repeatable):
-        rehearsal.later(partial(rehearsal.session.insert_values, record, plan))
+    if record.is_insert_values and not (prepared.database.kept and prepared.request.repeatable):
+        prepared.defer(partial(prepared.session.insert_values, record, plan))
         return
-    is_same = old and (record.once or planner.same_meaning(planner.unpack(old.plan), plan))
-    rehearsal.plan_job(record, "unchanged" if is_same else "changed" if old else "new", sql)
-    if old and old.once and old.state == "finished":
-        rehearsal.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
+    is_same = old and (record.is_insert_values or planner.same_meaning(planner.unpack(old.plan), plan))
+    prepared.plan_job(record, "unchanged" if is_same else "changed" if old else "new", sql)
+    if old and old.is_insert_values and old.state == "finished":
+        prepared.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
         return
     if old and is_same:
-        if rehearsal.request.start is False:
+        if prepared.request.start is False:
             return
-        if old.state == "stopped" and not rehearsal.request.start:
-            rehearsal.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
+        if old.state == "stopped" and not prepared.request.start:
+            prepared.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
             return
         record = replace(old, settings=record.settings)
     elif renew_view:
         renew_view()
     elif old:
-        record = _changed(rehearsal, old, record, plan, sql)
-    elif record.name not in rehearsal.database.jobs.records:
-        record = rehearsal.database.homes.meet(record, rehearsal.settings["pipeline.on-change"], sql.start)
-    if rehearsal.request.start is False:
-        rehearsal.jobs[record.name] = stopped = replace(record, state="stopped")
-        rehearsal.later(partial(rehearsal.database.jobs.store, stopped))
+        record = _changed(prepared, old, record, plan, sql)
+    elif record.name not in prepared.database.jobs.records:
+        record = prepared.database.checkpoint_storage.adopt(record, prepared.settings["pipeline.on-change"], sql.start)
+    if prepared.request.start is False:
+        prepared.jobs[record.name] = stopped = replace(record, state="stopped")
+        prepared.defer(partial(prepared.database.jobs.store, stopped))
         return
-    rehearsal.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
-    rehearsal.later(partial(_run_job, rehearsal.session, record, in_background(rehearsal, record, sql.start)))
+    prepared.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
+    prepared.defer(partial(_run_job, prepared.session, record, in_background(prepared, record, sql.start)))
 
 
-def in_background(rehearsal: PreparedScript, record: JobRecord, place: SourceLocation) -> bool:
+def in_background(prepared: PreparedScript, record: JobRecord, place: SourceLocation) -> bool:
     """Only the job of a script's last statement, as a later one may count on its work."""
-    is_last = place.offset >= rehearsal.request.statements[-1].text.start.offset
-    may_go_on = rehearsal.session.mode == "follow" and not record.once
-    return may_go_on and is_last and not rehearsal.settings["table.dml-sync"]
+    is_last = place.offset >= prepared.request.statements[-1].text.start.offset
+    may_go_on = prepared.session.mode == "follow" and not record.is_insert_values
+    return may_go_on and is_last and not prepared.settings["table.dml-sync"]
 
 
 def _run_job(session: Session, record: JobRecord, background: bool) -> None:
@@ -123,7 +121,7 @@ def _run_job(session: Session, record: JobRecord, background: bool) -> None:
     database = session.database
     report = database.jobs.report(record.name)
     is_busy = background and any(source.backlog for source in report.sources)
-    if record.once or report.rows_written or report.error or is_busy:
+    if record.is_insert_values or report.rows_written or report.error or is_busy:
         return
     has_read = any(source.done for source in report.sources)
     never_fed = all(at.origin == at.position for cursor in report.cursors for at in cursor.shards.values())
@@ -131,33 +129,33 @@ def _run_job(session: Session, record: JobRecord, background: bool) -> None:
         from rsqldb.jobs.diagnosis import diagnose  # A job that writes does not even wait for this to load.
 
         if (stored := database.jobs.records.get(record.name)) and (diagnosis := diagnose(database, stored)).findings:
-            session.audience.note(diagnosis.text())
+            session.listener.on_notice(diagnosis.text())
 
 
-def _plan(rehearsal: PreparedScript, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
-    plan = _planned(rehearsal, work, fills_view)
-    files = rehearsal.session.files
+def _plan(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
+    plan = _planned(prepared, work, fills_view)
+    files = prepared.session.files
     # So that a path or a broker out of bounds refuses the whole script.
     for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
-        rehearsal.database.check_reach(table, files)
+        prepared.database.check_reach(table, files)
         if files:
             files.resolved(table)
     return plan
 
 
-def _planned(rehearsal: PreparedScript, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
-    catalog, settings = rehearsal.catalog, rehearsal.plan_settings
+def _planned(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
+    catalog, settings = prepared.catalog, prepared.plan_settings
     if isinstance(work, s.Select):
         return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
     inserts = [
-        planner.Insert(_target(rehearsal, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
+        planner.Insert(_target(prepared, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
         for each in work.inserts
     ]
     return planner.plan_inserts(inserts, catalog, settings)
 
 
-def _target(rehearsal: PreparedScript, statement: s.InsertInto, fills_view: bool) -> Table:
-    table = rehearsal.catalog.table(statement.table)
+def _target(prepared: PreparedScript, statement: s.InsertInto, fills_view: bool) -> Table:
+    table = prepared.catalog.table(statement.table)
     if table.view_key is not None and not fills_view:
         raise SqlError(f"{table.name} is a materialized view, which only its own job writes", statement.table.start)
     if not table_options.is_writable(table):
@@ -169,35 +167,35 @@ def _target(rehearsal: PreparedScript, statement: s.InsertInto, fills_view: bool
     return table_options.configured(table, statement.hint, statement.table.start) if statement.hint else table
 
 
-def _warn(rehearsal: PreparedScript, plan: planner.Plan, follow: bool) -> None:
+def _warn(prepared: PreparedScript, plan: planner.Plan, follow: bool) -> None:
     for warning in plan.warnings:
-        rehearsal.warn(warning)
+        prepared.warn(warning)
     for table in plan.tables:
         if table_options.is_paced(table) and not table_options.is_bounded(table) and not follow:
-            rehearsal.note(
+            prepared.note(
                 f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
             )
-    rehearsal.later(partial(view_jobs.bring_up_to_date, rehearsal.session, plan.tables))
-    rehearsal.later(partial(_warn_of_missing_topics, rehearsal, plan.tables))
+    prepared.defer(partial(view_jobs.bring_up_to_date, prepared.session, plan.tables))
+    prepared.defer(partial(_warn_of_missing_topics, prepared, plan.tables))
 
 
-def _warn_of_missing_topics(rehearsal: PreparedScript, tables: Sequence[Table]) -> None:
-    store = rehearsal.database.store
+def _warn_of_missing_topics(prepared: PreparedScript, tables: Sequence[Table]) -> None:
+    store = prepared.database.store
     for topic in sorted({topic for table in tables if (topic := table_options.topic_of(table))}):
         if not store.has_topic(topic):
             advice = near_miss(topic, [other.name for other in store.topics()])
             if store.has_topic(root_of(topic)):
                 advice = f"; to read what MQTT clients publish under that name, use 'topic' = '{topic}/#'"
-            rehearsal.session.audience.note(f"nothing has been written to the topic {topic} yet{advice}")
+            prepared.session.listener.on_notice(f"nothing has been written to the topic {topic} yet{advice}")
 
 
-def _record(rehearsal: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRecord:
+def _record(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRecord:
     sinks = [write.table for write in plan.writes if write.table]
     tables = [*plan.tables, *sinks]
-    topics_end = not rehearsal.database.kept and rehearsal.session.mode != "follow"
+    topics_end = not prepared.database.kept and prepared.session.mode != "follow"
     view = sinks[0].view_key is not None
     return JobRecord(
-        name=sinks[0].name if view else _name(rehearsal, plan, sinks, sql),
+        name=sinks[0].name if view else _name(prepared, plan, sinks, sql),
         sql=hide_secrets(sql.text),
         plan=planner.pack(plan),
         reads=tuple(dict.fromkeys(table.name for table in plan.tables)),
@@ -205,33 +203,35 @@ def _record(rehearsal: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobR
         relations=frozenset(name.casefold() for name in (*plan.relations, *(table.name for table in tables))),
         topics=frozenset(topic for table in tables if (topic := table_options.topic_of(table))),
         bounded=all(topics_end or table_options.is_bounded(table) for table in plan.tables),
-        paced=any(map(table_options.is_paced, plan.tables)),
-        settings=rehearsal.settings.for_a_job(),
+        rate_limited=any(map(table_options.is_paced, plan.tables)),
+        settings=prepared.settings.for_a_job(),
         pending="afresh",
-        files=rehearsal.session.files,
+        files=prepared.session.files,
         view=view,
         on_brokers=any(map(table_options.outside_topic_of, tables)),
     )
 
 
-def _name(rehearsal: PreparedScript, plan: planner.Plan, sinks: Sequence[Table], sql: SqlText) -> str:
+def _name(prepared: PreparedScript, plan: planner.Plan, sinks: Sequence[Table], sql: SqlText) -> str:
     """Values are known by what they are and where they go, and leave the places of other writers alone."""
     name = "+".join(dict.fromkeys(table.name for table in sinks))[:150]
     if plan.tables:
-        name = rehearsal.settings["pipeline.name"] or rehearsal.job_id(sql) or name
+        name = prepared.settings["pipeline.name"] or prepared.job_id(sql) or name
     else:
-        homes = [table_options.location_of(table) for table in sinks]
-        homes += filter(None, [rehearsal.job_id(sql)])
-        digest = hashlib.sha256(repr([fingerprint(sql.text), homes]).encode(errors="replace")).hexdigest()[:16]
+        checkpoint_storage = [table_options.location_of(table) for table in sinks]
+        checkpoint_storage += filter(None, [prepared.job_id(sql)])
+        digest = hashlib.sha256(repr([fingerprint(sql.text), checkpoint_storage]).encode(errors="replace")).hexdigest()[
+            :16
+        ]
         name = f"{name}:{digest}"
-    rehearsal.writers[name] += 1
-    return name if rehearsal.writers[name] == 1 else f"{name}-{rehearsal.writers[name]}"
+    prepared.writers[name] += 1
+    return name if prepared.writers[name] == 1 else f"{name}-{prepared.writers[name]}"
 
 
-def _changed(rehearsal: PreparedScript, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
+def _changed(prepared: PreparedScript, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
     if old.view:
         raise SqlError(f"job {old.name} keeps a materialized view; give this one another 'pipeline.name'", sql.start)
-    choice = rehearsal.settings["pipeline.on-change"]
+    choice = prepared.settings["pipeline.on-change"]
     can_keep = planner.same_state(planner.unpack(old.plan), plan)
     if choice == "refuse" or (choice == "keep" and not can_keep):
         keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
@@ -244,10 +244,14 @@ def _changed(rehearsal: PreparedScript, old: JobRecord, new: JobRecord, plan: pl
             "If this is another job, give it its own name with SET 'pipeline.name'",
             sql.start,
         )
-    if choice != "afresh" and not rehearsal.database.homes.is_same(old, new):
+    if choice != "afresh" and not prepared.database.checkpoint_storage.is_same(old, new):
         reason = f"job {old.name} would keep its state on another broker than before, so it can only start 'afresh'"
         raise SqlError(reason, sql.start)
-    jobs = rehearsal.database.jobs
-    rehearsal.later(partial({"keep": jobs.make_whole, "rebuild": jobs.let_go, "afresh": jobs.remove}[choice], old.name))
-    rehearsal.note(f"job {old.name} has changed, and goes on as '{choice}' says")
+    jobs = prepared.database.jobs
+    prepared.defer(
+        partial(
+            {"keep": jobs.replay_step_log, "rebuild": jobs.release_sources, "afresh": jobs.remove}[choice], old.name
+        )
+    )
+    prepared.note(f"job {old.name} has changed, and goes on as '{choice}' says")
     return replace(new, pending=(old.pending or choice) if choice == "keep" else choice)

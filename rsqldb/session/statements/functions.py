@@ -19,20 +19,20 @@ from rsqldb.sql.udf.modules import folder_with
 _KINDS = {"row": "function", "batch": "function over batches", "table": "table function", "aggregate": "aggregate"}
 
 
-def create(rehearsal: PreparedScript, statement: s.CreateFunction) -> None:
+def create(prepared: PreparedScript, statement: s.CreateFunction) -> None:
     creation, name = statement.creation, statement.creation.name
     if statement.language and statement.language.text.upper() != "PYTHON":
         raise SqlError(f"functions are written in PYTHON, not in {statement.language.text}", statement.language.start)
     if creation.replace and creation.if_absent:
         raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", name.start)
     check_function_name(name.text, name.start)
-    old = _scope(rehearsal, creation.temporary).get(name.text.casefold())
+    old = _scope(prepared, creation.temporary).get(name.text.casefold())
     if old and old.path != statement.path.text and not creation.replace:
         if creation.if_absent:
-            rehearsal.note(f"the function {old.name} exists as '{old.path}', which stays")
+            prepared.note(f"the function {old.name} exists as '{old.path}', which stays")
             return
         raise SqlError(f"the function {old.name} exists as '{old.path}'; use CREATE OR REPLACE", name.start)
-    _define(rehearsal, name.text.casefold(), _found(rehearsal, statement), creation.temporary)
+    _define(prepared, name.text.casefold(), _found(prepared, statement), creation.temporary)
 
 
 def register(database: Database, code: object, name: str | None = None) -> None:
@@ -43,29 +43,29 @@ def register(database: Database, code: object, name: str | None = None) -> None:
     database.functions.register(declare(name, code))
 
 
-def drop(rehearsal: PreparedScript, statement: s.DropFunction) -> None:
+def drop(prepared: PreparedScript, statement: s.DropFunction) -> None:
     name, key = statement.name, statement.name.text.casefold()
-    temporary = statement.temporary or key in rehearsal.functions.temporary
-    if key not in _scope(rehearsal, temporary):
-        if key in rehearsal.database.functions.registered:
+    temporary = statement.temporary or key in prepared.functions.temporary
+    if key not in _scope(prepared, temporary):
+        if key in prepared.database.functions.registered:
             raise SqlError(f"{name.text} was registered by the program, and lasts as long as it", name.start)
         if statement.if_present:
             return
-        advice = near_miss(key, rehearsal.functions.names())
+        advice = near_miss(key, prepared.functions.names())
         raise SqlError(f"there is no {'temporary ' * temporary}Python function {name.text}{advice}", name.start)
-    rehearsal.refuse_if_needed(f"the function {name.text}", partial(_calls, key), name.start)
-    _define(rehearsal, key, None, temporary)
+    prepared.refuse_if_needed(f"the function {name.text}", partial(_calls, key), name.start)
+    _define(prepared, key, None, temporary)
 
 
-def listed(rehearsal: PreparedScript) -> list[Listed]:
+def listed(prepared: PreparedScript) -> list[Listed]:
     """The built-in ones too, but for those that are hidden."""
-    own = [_listed(rehearsal, name) for name in rehearsal.functions.names()]
+    own = [_listed(prepared, name) for name in prepared.functions.names()]
     return sorted({entry.name: entry for entry in (*listed_functions(), *own)}.values())
 
 
-def _listed(rehearsal: PreparedScript, name: str) -> Listed:
+def _listed(prepared: PreparedScript, name: str) -> Listed:
     try:
-        function = rehearsal.functions.find(name)
+        function = prepared.functions.find(name)
     except SqlError as fault:
         return Listed(name.upper(), "", f"A Python function that is missing: {fault.reason}")
     assert function is not None
@@ -74,13 +74,13 @@ def _listed(rehearsal: PreparedScript, name: str) -> Listed:
     return Listed(name.upper(), usage(function), f"A Python {_KINDS[function.kind]}, {origin}.{volatile}")
 
 
-def _found(rehearsal: PreparedScript, statement: s.CreateFunction) -> CatalogFunction:
-    path, trusted = statement.path, rehearsal.session.trusted
+def _found(prepared: PreparedScript, statement: s.CreateFunction) -> CatalogFunction:
+    path, trusted = statement.path, prepared.session.trusted
     # A sender over the network names its script as it likes, and may be able to write into the working folder.
     folders = [Path(path.start.file).absolute().parent, Path.cwd()] if trusted else []
     try:
         created = CatalogFunction(statement.creation.name.text, path.text, folder_with(path.text, folders))
-        rehearsal.database.functions.load(created, trusted=trusted)
+        prepared.database.functions.load(created, trusted=trusted)
     except SqlError as fault:
         raise SqlError(fault.reason, path.start) from None
     return created
@@ -90,16 +90,16 @@ def _calls(key: str, job: JobRecord) -> bool:
     return any(function.name.casefold() == key for function in functions_of(planner.unpack(job.plan).outputs))
 
 
-def _scope(rehearsal: PreparedScript, temporary: bool) -> dict[str, CatalogFunction]:
-    return rehearsal.functions.temporary if temporary else rehearsal.functions.lasting
+def _scope(prepared: PreparedScript, temporary: bool) -> dict[str, CatalogFunction]:
+    return prepared.functions.temporary if temporary else prepared.functions.lasting
 
 
-def _define(rehearsal: PreparedScript, key: str, created: CatalogFunction | None, temporary: bool) -> None:
-    _put(_scope(rehearsal, temporary), key, created)
+def _define(prepared: PreparedScript, key: str, created: CatalogFunction | None, temporary: bool) -> None:
+    _put(_scope(prepared, temporary), key, created)
     if temporary:
-        rehearsal.later(partial(_put, rehearsal.session.temporary_functions, key, created))
+        prepared.defer(partial(_put, prepared.session.temporary_functions, key, created))
     else:
-        rehearsal.later(partial(rehearsal.database.functions.created.write, {key: created}))
+        prepared.defer(partial(prepared.database.functions.created.write, {key: created}))
 
 
 def _put(functions: dict[str, CatalogFunction], key: str, created: CatalogFunction | None) -> None:

@@ -19,39 +19,39 @@ from rsqldb.sql.parser import statements as s
 Rows = Sequence[Sequence[object]]
 
 
-def show(rehearsal: PreparedScript, statement: s.Show) -> None:
+def show(prepared: PreparedScript, statement: s.Show) -> None:
     def deliver(columns: Mapping[str, SqlType], rows: Rows) -> None:
         chosen = [row[: len(columns)] for row in rows if _matches(str(row[0]), statement.pattern)]
-        rehearsal.request.show(ResultStream.of(columns, chosen))
+        prepared.request.show(ResultStream.of(columns, chosen))
 
     if table := system.TABLES.get(f"sys.{statement.listing.lower()}"):
         columns = {name: type_ for name, type_ in system.columns_of(table).items() if name != "sql"}
-        rehearsal.later(lambda: deliver(columns, rehearsal.database.system_rows(table)))
+        prepared.defer(lambda: deliver(columns, prepared.database.system_rows(table)))
     else:
-        names, rows = _listing(rehearsal, statement.listing)
-        rehearsal.later(lambda: deliver(dict.fromkeys(names, STRING), rows))
+        names, rows = _listing(prepared, statement.listing)
+        prepared.defer(lambda: deliver(dict.fromkeys(names, STRING), rows))
 
 
-def describe(rehearsal: PreparedScript, statement: s.Describe) -> None:
-    relation = rehearsal.catalog.relation(statement.name)
+def describe(prepared: PreparedScript, statement: s.Describe) -> None:
+    relation = prepared.catalog.relation(statement.name)
     if statement.as_sql:
-        entry = rehearsal.catalog.entries().get(relation.name.casefold())
+        entry = prepared.catalog.entries().get(relation.name.casefold())
         text = describing.create_statement(relation, entry.query if entry else None)
-        rehearsal.show({"statement": STRING}, [[text]], verbatim=True)
+        prepared.show({"statement": STRING}, [[text]], verbatim=True)
         return
     if isinstance(relation, View):
-        types = planner.shape_of(relation.query, rehearsal.catalog, rehearsal.plan_settings).columns
+        types = planner.shape_of(relation.query, prepared.catalog, prepared.plan_settings).columns
     else:
-        types = planner.column_types(relation, rehearsal.plan_settings)
-    rehearsal.show(describing.COLUMNS, describing.described(relation, types))
+        types = planner.column_types(relation, prepared.plan_settings)
+    prepared.show(describing.COLUMNS, describing.described(relation, types))
 
 
-def _listing(rehearsal: PreparedScript, listing: str) -> tuple[Sequence[str], Rows]:
+def _listing(prepared: PreparedScript, listing: str) -> tuple[Sequence[str], Rows]:
     if listing == "SETTINGS":
-        return ("key", "value"), [(key, rehearsal.settings.text(key)) for key in SETTINGS]
+        return ("key", "value"), [(key, prepared.settings.text(key)) for key in SETTINGS]
     if listing == "FUNCTIONS":
-        return ("name", "signature", "description"), functions.listed(rehearsal)
-    relations = [entry.relation for _, entry in sorted(rehearsal.catalog.entries().items())]
+        return ("name", "signature", "description"), functions.listed(prepared)
+    relations = [entry.relation for _, entry in sorted(prepared.catalog.entries().items())]
     if listing == "VIEWS":
         return ("name",), [(relation.name,) for relation in relations if kind_of(relation) != "table"]
     return ("name", "kind", "location"), [(each.name, *_kind_and_location(each)) for each in relations]

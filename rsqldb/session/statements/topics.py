@@ -15,21 +15,21 @@ from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 
 
-def rehearse(rehearsal: PreparedScript, command: s.TopicCommand) -> None:
+def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
     name, place = command.name.text, command.name.start
     topics.check_name(name, place)
     try:
         if isinstance(command, s.CreateTopic):
-            _create(rehearsal, command)
-        elif name not in rehearsal.topics:
+            _create(prepared, command)
+        elif name not in prepared.topics:
             if not (isinstance(command, s.DropTopic) and command.if_present):
-                raise SqlError(f"there is no topic {name}{near_miss(name, rehearsal.topics)}", place)
+                raise SqlError(f"there is no topic {name}{near_miss(name, prepared.topics)}", place)
         elif isinstance(command, s.AlterTopic):
-            _alter(rehearsal, command)
+            _alter(prepared, command)
         elif isinstance(command, s.DropTopic):
-            _drop(rehearsal, command)
+            _drop(prepared, command)
         else:
-            rehearsal.later(lambda: rehearsal.request.show(_shards(rehearsal.database.store, name)))
+            prepared.defer(lambda: prepared.request.show(_shards(prepared.database.store, name)))
     except SettingError as fault:
         raise SqlError(str(fault), place) from None
 
@@ -42,39 +42,39 @@ def _shards(store: Store, name: str) -> ResultStream:
     )
 
 
-def _create(rehearsal: PreparedScript, command: s.CreateTopic) -> None:
+def _create(prepared: PreparedScript, command: s.CreateTopic) -> None:
     name, given = command.name.text, topics.read_options(command.options, altering=False)
-    config = rehearsal.database.store.check_config(TopicConfig(**given))
-    if old := rehearsal.topics.get(name):
-        repeated = replace(old, **given) == old or name in rehearsal.altered_topics
+    config = prepared.database.store.check_config(TopicConfig(**given))
+    if old := prepared.topics.get(name):
+        repeated = replace(old, **given) == old or name in prepared.altered_topics
         if not (repeated or command.if_absent):
             raise SqlError(f"the topic {name} exists with other options; use ALTER TOPIC", command.name.start)
         return
-    rehearsal.topics[name] = config
-    rehearsal.later(partial(rehearsal.database.store.create_topic, name, config, exist_ok=True))
+    prepared.topics[name] = config
+    prepared.defer(partial(prepared.database.store.create_topic, name, config, exist_ok=True))
 
 
-def _alter(rehearsal: PreparedScript, command: s.AlterTopic) -> None:
+def _alter(prepared: PreparedScript, command: s.AlterTopic) -> None:
     name, given = command.name.text, topics.read_options(command.options, altering=True)
-    strategy, old = given.pop("strategy", None), rehearsal.topics[name]
-    new = rehearsal.database.store.check_config(replace(old, **given))
+    strategy, old = given.pop("strategy", None), prepared.topics[name]
+    new = prepared.database.store.check_config(replace(old, **given))
     if new.shards < old.shards:
         raise SettingError(f"the topic {name} has {old.shards} shards, and their number can only grow")
     if new.storage_type != old.storage_type and not strategy:
         raise SettingError("a change of 'storage_type' needs 'strategy': 'migrate' the messages, or 'drop' them")
     if strategy and "storage_type" not in given:
         raise SettingError("'strategy' goes with a change of 'storage_type'")
-    rehearsal.topics[name] = new
+    prepared.topics[name] = new
     if new != old:
-        rehearsal.later(partial(rehearsal.database.store.alter_topic, name, strategy=strategy, **given))
+        prepared.defer(partial(prepared.database.store.alter_topic, name, strategy=strategy, **given))
 
 
-def _drop(rehearsal: PreparedScript, command: s.DropTopic) -> None:
+def _drop(prepared: PreparedScript, command: s.DropTopic) -> None:
     name = command.name.text
-    rehearsal.refuse_if_needed(f"the topic {name}", lambda job: name in job.topics, command.name.start)
-    del rehearsal.topics[name]
-    rehearsal.jobs = {key: job for key, job in rehearsal.jobs.items() if name not in job.topics}
-    rehearsal.later(partial(_drop_with_its_jobs, rehearsal.database, name))
+    prepared.refuse_if_needed(f"the topic {name}", lambda job: name in job.topics, command.name.start)
+    del prepared.topics[name]
+    prepared.jobs = {key: job for key, job in prepared.jobs.items() if name not in job.topics}
+    prepared.defer(partial(_drop_with_its_jobs, prepared.database, name))
 
 
 def _drop_with_its_jobs(database: Database, name: str) -> None:

@@ -35,7 +35,7 @@ def _bring_up_to_date(session: Session, view: Table) -> bool:
     record = job_of(jobs.records, view)
     if record is None or record.state not in ("active", "finished"):
         why = f"is {record.state}; see EXPLAIN JOB {quoted_text(record.name)}" if record else "is gone; CREATE it again"
-        session.audience.warn(f"the view {view.name} may be out of date, as its job {why}")
+        session.listener.on_warning(f"the view {view.name} may be out of date, as its job {why}")
         return False
     if record.name in jobs.running():
         return False

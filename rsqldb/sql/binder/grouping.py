@@ -16,7 +16,7 @@ from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns
 from rsqldb.sql.ir.plan.graph import extend, new_column, select
 from rsqldb.sql.ir.plan.nodes import Aggregate, Node, Union
 
-MOST_GROUPING_SETS = 256
+MAX_GROUPING_SETS = 256
 KeySet = tuple[Column, ...]
 
 
@@ -162,9 +162,9 @@ def _joined(sets: Iterable[KeySet]) -> KeySet:
 
 
 def _limited(sets: Iterable[KeySet]) -> list[KeySet]:
-    listed = list(islice(sets, MOST_GROUPING_SETS + 1))
-    if len(listed) > MOST_GROUPING_SETS:
-        raise SqlError(f"a query may have at most {MOST_GROUPING_SETS} grouping sets")
+    listed = list(islice(sets, MAX_GROUPING_SETS + 1))
+    if len(listed) > MAX_GROUPING_SETS:
+        raise SqlError(f"a query may have at most {MAX_GROUPING_SETS} grouping sets")
     return listed
 
 

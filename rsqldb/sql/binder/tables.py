@@ -22,7 +22,7 @@ from rsqldb.sql.ir.table_options import is_readable, with_options
 from rsqldb.sql.parser.queries import parse_expression, parse_query
 from rsqldb.sql.parser.scalar_parser import place_of
 
-MOST_NESTED_VIEWS = 32
+MAX_NESTED_VIEWS = 32
 
 
 def bind_name(node: exp.Table, context: QueryContext) -> Relation:
@@ -57,8 +57,8 @@ def bind_named_query(query: NamedQuery, looked_up: bool) -> Relation:
 def _bind_view(view: View, context: QueryContext) -> Relation:
     if view.name in context.views:
         raise SqlError(f"the view {view.name} reads itself")
-    if len(context.views) >= MOST_NESTED_VIEWS:
-        raise SqlError(f"views may be nested at most {MOST_NESTED_VIEWS} deep")
+    if len(context.views) >= MAX_NESTED_VIEWS:
+        raise SqlError(f"views may be nested at most {MAX_NESTED_VIEWS} deep")
     within = replace(context, text=view.query, named_queries={}, outer=None, views=(*context.views, view.name))
     return within.query(parse_query(view.query)).named(view.name, view.column_names)
 

@@ -17,7 +17,7 @@ from rsqldb.sql.ir.plan.graph import compute, new_column
 from rsqldb.sql.ir.plan.nodes import Node, SessionWindows, Window, Windowing
 from rsqldb_engine.core.windows import Windows
 
-MOST_WINDOWS_PER_ROW = 100_000
+MAX_WINDOWS_PER_ROW = 100_000
 LONGEST_WINDOW_US = 100 * 366 * 86_400_000_000
 
 LENGTHS = {"tumble": ("size",), "hop": ("slide", "size"), "cumulate": ("step", "size"), "session": ("gap",)}
@@ -73,8 +73,8 @@ def window_call(kind: str, arguments: Sequence[exp.Expr], binder: ExpressionBind
     lengths = tuple(given[: len(names)])
     if kind == "cumulate" and lengths[1] % lengths[0]:
         raise SqlError("the size of a cumulating window must be a multiple of its step")
-    if lengths[-1] > lengths[0] * MOST_WINDOWS_PER_ROW:
-        raise SqlError(f"a row may lie in at most {MOST_WINDOWS_PER_ROW:,} windows; make the {names[0]} longer")
+    if lengths[-1] > lengths[0] * MAX_WINDOWS_PER_ROW:
+        raise SqlError(f"a row may lie in at most {MAX_WINDOWS_PER_ROW:,} windows; make the {names[0]} longer")
     return WindowCall(kind, time, lengths, *given[len(names) :])
 
 

@@ -217,8 +217,10 @@ def _unknown(key: str, table: Table, known: set[str]) -> str:
     if key in _FLINKS_ALONE:
         return f"there is no option '{key}': {_FLINKS_ALONE[key]}"
     connectors = [other for other in CONNECTORS if other in ("kafka", *_OWN_CONNECTORS)]
-    homes = [("connector", other) for other in connectors] + [("format", other) for other in registry.FORMATS]
-    for option, value in homes:
+    checkpoint_storage = [("connector", other) for other in connectors] + [
+        ("format", other) for other in registry.FORMATS
+    ]
+    for option, value in checkpoint_storage:
         if key in _known(replace(table, options={**table.options, option: value})):
             return f"the option '{key}' does not apply to this table; it goes with '{option}' = '{value}'"
     advice = near_miss(key, [*known, *_OTHER_NAMES]) or f"; this table takes {', '.join(sorted(known))}"

@@ -19,7 +19,7 @@ from rsqldb_engine.operators.top_n import TopN
 
 
 def _timely(windowing: nodes.Windowing, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
-    if windowing.timing and not windowing.timing.judge:
+    if windowing.timing and not windowing.timing.drops_late:
         return stream
     windows = None if isinstance(windowing.shape, nodes.SessionWindows) else windowing.shape
     return builder.timely(stream, windowing.time, windowing.timing, windows)
@@ -31,8 +31,8 @@ def _window_columns(windowing: nodes.Windowing) -> dict[str, Any]:
 
 
 def _session_arguments(windowing: nodes.Windowing, sessions: nodes.SessionWindows) -> dict[str, Any]:
-    horizon = windowing.timing and windowing.timing.horizon
-    return {"gap_us": sessions.gap_us, "zone": sessions.zone, "horizon": horizon, "early": windowing.early}
+    watermark_lag = windowing.timing and windowing.timing.watermark_lag
+    return {"gap_us": sessions.gap_us, "zone": sessions.zone, "watermark_lag": watermark_lag, "early": windowing.early}
 
 
 def lower_window(
@@ -83,8 +83,10 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
             **shared, **_window_columns(windowing), **_session_arguments(windowing, windowing.shape)
         )
     else:
-        horizon = windowing.timing.horizon
-        fused = PaneAggregate(**shared, **_window_columns(windowing), horizon=horizon, windows=windowing.shape)
+        watermark_lag = windowing.timing.watermark_lag
+        fused = PaneAggregate(
+            **shared, **_window_columns(windowing), watermark_lag=watermark_lag, windows=windowing.shape
+        )
     return builder.operator(node, fused, _timely(windowing, stream, builder))
 
 
@@ -108,7 +110,7 @@ def lower_over(node: nodes.Over, stream: LoweredNode, builder: TopologyBuilder) 
         ties=sort_keys(node.order + node.ties)[len(node.order) :],
         calls=calls,
         updating=stream.updating,
-        horizon=node.timing.horizon if node.timing and not is_updating(node) else None,
+        watermark_lag=node.timing.watermark_lag if node.timing and not is_updating(node) else None,
         ttl_us=builder.ttl_us,
         labels=labels(node.columns),
     )

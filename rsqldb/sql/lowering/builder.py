@@ -58,7 +58,7 @@ class TopologyBuilder:
         self, stream: LoweredNode, time: Column, timing: TimeAttribute | None, windows: Windows | None = None
     ) -> LoweredNode:
         """The stream less its rows without a time and, where this is the operator to judge them, its late ones."""
-        judge = timing is not None and timing.judge
+        judge = timing is not None and timing.drops_late
         operator = DropLate(time=time.name, windows=windows, judge=judge, labels=labels(stream.columns))
         label = (
             f"Reject rows that are late or have no {time.label}" if judge else f"Reject rows that have no {time.label}"
@@ -68,7 +68,7 @@ class TopologyBuilder:
         )
 
     def judged(self, stream: LoweredNode, timing: TimeAttribute | None) -> LoweredNode:
-        return self.timely(stream, timing.column, timing) if timing and timing.judge else stream
+        return self.timely(stream, timing.column, timing) if timing and timing.drops_late else stream
 
 
 def names(columns: Iterable[Column]) -> list[str]:
@@ -96,7 +96,7 @@ def sort_keys(order: Iterable[Sort]) -> tuple[SortKey, ...]:
 
 
 def closing_of(closing: WindowTrigger | None) -> Trigger | None:
-    return None if closing is None else Trigger(closing.column.name, closing.horizon, closing.early)
+    return None if closing is None else Trigger(closing.column.name, closing.watermark_lag, closing.early)
 
 
 def formula(outputs: Iterable[tuple[Column, Expression]]) -> CompiledExpressions | None:

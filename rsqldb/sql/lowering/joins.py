@@ -45,5 +45,7 @@ def lower_join(
 
 
 def _side(stream: LoweredNode, keys: list[Column], timing: nodes.TimeAttribute | None) -> Side:
-    time, horizon = (timing.column.name, timing.horizon) if timing else (None, None)
-    return Side(schema=stream.schema, keys=names(keys), updating=stream.updating, time=time, horizon=horizon)
+    time, watermark_lag = (timing.column.name, timing.watermark_lag) if timing else (None, None)
+    return Side(
+        schema=stream.schema, keys=names(keys), updating=stream.updating, time=time, watermark_lag=watermark_lag
+    )

@@ -61,9 +61,9 @@ def _timed(node: Node) -> Node:
 
 def _timing(node: Node, column: Column) -> TimeAttribute | None:
     if time := time_columns(node).get(column):
-        return TimeAttribute(column, time.horizon, judge=False)
+        return TimeAttribute(column, time.watermark_lag, drops_late=False)
     return (
-        TimeAttribute(column, WatermarkLag(), judge=True)
+        TimeAttribute(column, WatermarkLag(), drops_late=True)
         if not is_updating(node) and is_event_time(node, column)
         else None
     )
@@ -72,21 +72,23 @@ def _timing(node: Node, column: Column) -> TimeAttribute | None:
 def _window_timing(node: Window) -> TimeAttribute | None:
     shape, column = node.windowing.shape, node.windowing.time
     timing = _timing(node.input, column)
-    if timing is None or timing.judge or isinstance(shape, SessionWindows):
+    if timing is None or timing.drops_late or isinstance(shape, SessionWindows):
         return timing
     # Times and window ends on one grid: a window that can still get a row ends a whole grid step above that row.
     grain_us = gcd(time_columns(node.input)[column].grain_us, shape.pane_us, shape.offset_us)
     grain_us = gcd(grain_us, SECOND_US) if shape.zone else grain_us
-    return replace(timing, horizon=replace(timing.horizon, lag_us=timing.horizon.lag_us - grain_us + 1))
+    return replace(
+        timing, watermark_lag=replace(timing.watermark_lag, lag_us=timing.watermark_lag.lag_us - grain_us + 1)
+    )
 
 
 def _closing(node: Node, keys: Columns) -> WindowTrigger | None:
     times = time_columns(node)
-    bounds = [(key, time.horizon, time.window) for key in keys if (time := times.get(key)) and time.window]
+    bounds = [(key, time.watermark_lag, time.window) for key in keys if (time := times.get(key)) and time.window]
     if not bounds:
         return None
-    column, horizon, window = min(bounds, key=lambda bound: bound[1].lag_us)
-    return WindowTrigger(column, horizon, window.early)
+    column, watermark_lag, window = min(bounds, key=lambda bound: bound[1].lag_us)
+    return WindowTrigger(column, watermark_lag, window.early)
 
 
 def _interval_join(node: Join) -> Join:
@@ -103,7 +105,7 @@ def _interval_join(node: Join) -> Join:
             intervals.append(Interval(left_time, right_time, max(lower), min(upper)))
     if not intervals:
         return node
-    interval = min(intervals, key=lambda found: found.left.horizon.lag_us + found.upper_us - found.lower_us)
+    interval = min(intervals, key=lambda found: found.left.watermark_lag.lag_us + found.upper_us - found.lower_us)
     checked = {part for part, *pair, _, _ in ranges if pair == [interval.left.column, interval.right.column]}
     return replace(node, interval=interval, condition=all_of(part for part in predicates if part not in checked))
 
@@ -124,7 +126,7 @@ def _time_bounds(
 
 
 def _same_clock(left: TimeAttribute, right: TimeAttribute) -> bool:
-    return left.horizon.processing_time == right.horizon.processing_time
+    return left.watermark_lag.processing_time == right.watermark_lag.processing_time
 
 
 def _version_join(node: TemporalJoin) -> Node:
@@ -148,7 +150,9 @@ def _judged_inputs(node: Node) -> Iterator[tuple[Node, TimeAttribute | None]]:
 
 def _without_unused_watermarks(outputs: Sinks) -> Sinks:
     """So that a query which never asks for the time neither decodes it nor rejects rows for it."""
-    judged = [(side, time) for node in nodes_of(outputs) for side, time in _judged_inputs(node) if time and time.judge]
+    judged = [
+        (side, time) for node in nodes_of(outputs) for side, time in _judged_inputs(node) if time and time.drops_late
+    ]
     timed = {scan for side, time in judged for scan, _ in at_sources(side, time.column) or ()}
 
     def without(before: Node, node: Node) -> Node:

@@ -17,7 +17,7 @@ from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, conjunc
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, rebuild, shared_nodes
 from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, Filter, Node, Project, Scan
 
-MOST_KEYS = 1_000
+MAX_KEYS = 1_000
 
 Keys = tuple[tuple[Literal, ...], ...]
 
@@ -53,7 +53,7 @@ def _keys(scan: Scan, condition: Expression) -> Keys:
         min(filter(None, (_values(columns[name], part) for part in conjuncts(condition))), key=len, default=[])
         for name in scan.table.view_key or ()
     ]
-    return tuple(product(*choices)) if prod(map(len, choices)) <= MOST_KEYS else ()
+    return tuple(product(*choices)) if prod(map(len, choices)) <= MAX_KEYS else ()
 
 
 def _values(column: Column, test: Expression) -> list[Literal]:

@@ -31,7 +31,7 @@ from rsqldb.sql.ir.plan.nodes import (
 )
 
 Predicates = list[Expression]
-MOST_INLINED_PARTS = 100
+MAX_INLINED_PARTS = 100
 """A predicate takes a copy of each computed value that it passes, which through many views would grow exponentially."""
 
 
@@ -96,7 +96,7 @@ def _passes(predicate: Expression, node: Node) -> bool:
             computed = [value for column, value in node.outputs if column in read and isinstance(value, Call)]
             if any(can_fail(value) or is_volatile(value) for value in computed):
                 return False
-            if computed and len(list(walk(substitute(predicate, dict(node.outputs))))) > MOST_INLINED_PARTS:
+            if computed and len(list(walk(substitute(predicate, dict(node.outputs))))) > MAX_INLINED_PARTS:
                 return False
             # Computing a value twice pays only where a join then keeps less.
             return not computed or any(isinstance(below, Binary) for below in nodes_of([node]))

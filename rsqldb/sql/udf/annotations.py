@@ -25,7 +25,7 @@ _PLAIN: dict[Any, SqlType] = {
     datetime: types.TIMESTAMP,
     timedelta: types.INTERVAL,
 }
-_MOST_DEPTH = 16
+_MAX_DEPTH = 16
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
@@ -59,8 +59,8 @@ def sql_type(hint: Any, *, is_argument: bool, depth: int = 0) -> SqlType:
     def member(inner: Any) -> SqlType:
         return sql_type(inner, is_argument=is_argument, depth=depth + 1)
 
-    if depth > _MOST_DEPTH:
-        raise SqlError(f"a type may be nested at most {_MOST_DEPTH} deep")
+    if depth > _MAX_DEPTH:
+        raise SqlError(f"a type may be nested at most {_MAX_DEPTH} deep")
     hint = without_none(hint)
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:

@@ -14,7 +14,7 @@ from rsqldb_storage.errors import Error
 
 
 def listed(database: Database) -> list[JobRecord]:
-    return [job for job in database.jobs.records.values() if not (job.once and job.state == "finished")]
+    return [job for job in database.jobs.records.values() if not (job.is_insert_values and job.state == "finished")]
 
 
 def find(database: Database, name: str) -> JobRecord:

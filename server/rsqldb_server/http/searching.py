@@ -15,7 +15,7 @@ from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 
 _PAGE_OFFSETS = 4096
-_MOST_BY_KEY = 100_000
+_MAX_BY_KEY = 100_000
 
 
 class SearchQuery(NamedTuple):
@@ -69,7 +69,7 @@ def _candidates(store: Store, name: str, shard: int, wanted: SearchQuery) -> Ite
             yield found.messages
     elif wanted.key is not None:
         is_filtered = (wanted.tags, wanted.since_ms, wanted.until_ms) != (None, None, None)
-        most = _MOST_BY_KEY if is_filtered else wanted.limit
+        most = _MAX_BY_KEY if is_filtered else wanted.limit
         if len(messages := store.read_by_key(name, shard, wanted.key.encode(), max_messages=most)):
             yield messages
     else:

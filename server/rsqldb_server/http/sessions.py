@@ -19,7 +19,7 @@ from rsqldb_server.http.middleware import Principal
 Listener = Callable[[str, str], None]
 """Takes `note` or `warning`, and the text. It must not wait, as jobs call it."""
 
-_MOST_UNHEARD = 100
+_MAX_UNHEARD = 100
 
 
 class NoticeBuffer(SessionListener):
@@ -27,17 +27,17 @@ class NoticeBuffer(SessionListener):
 
     def __init__(self) -> None:
         self._listeners: dict[int, Listener] = {}
-        self._unheard: deque[tuple[str, str]] = deque(maxlen=_MOST_UNHEARD)
+        self._unheard: deque[tuple[str, str]] = deque(maxlen=_MAX_UNHEARD)
         self._lock = threading.Lock()
 
     @property
     def is_heard(self) -> bool:
         return bool(self._listeners)
 
-    def note(self, text: str) -> None:
+    def on_notice(self, text: str) -> None:
         self._tell("note", text)
 
-    def warn(self, text: str) -> None:
+    def on_warning(self, text: str) -> None:
         self._tell("warning", text)
 
     @contextmanager

@@ -22,11 +22,11 @@ def answering(service: Service, listeners: Mapping[str, socket.socket]) -> Itera
     opened = AsyncExitStack()
 
     async def start() -> None:
-        gatherer = GroupCommitter(service.database.store, loop)
+        group_committer = GroupCommitter(service.database.store, loop)
         opened.push_async_callback(loop.shutdown_default_executor)
-        opened.push_async_callback(gatherer.close)
+        opened.push_async_callback(group_committer.close)
         for name, serve in protocols.items():
-            await opened.enter_async_context(serve(Listener(name, listeners[name], service, gatherer)))
+            await opened.enter_async_context(serve(Listener(name, listeners[name], service, group_committer)))
 
     loop: asyncio.AbstractEventLoop = _load("uvloop").new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="rsqldb wire", daemon=True)

@@ -62,7 +62,7 @@ class Forwarder:
         leader = member.role.standing.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
             raise RetriableHttpError("this server does not lead, and the leader is not known")
-        if member.copier and member.copier.fault:  # A leader that hangs would keep the request for ever.
+        if member.fetcher and member.fetcher.fault:  # A leader that hangs would keep the request for ever.
             raise _out_of_reach(leader)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
         headers |= {_FORWARDED_HEADER: "1", **({"authorization": f"Bearer {self._token}"} if self._token else {})}

@@ -21,7 +21,7 @@ from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 _GREETING_INTERVAL_S = 0.5
 _RESUMING_INTERVAL_S = 1.0
-_STOPPING_PATIENCE_S = 5.0
+_STOPPING_TIMEOUT_S = 5.0
 
 
 class Replica:
@@ -35,7 +35,9 @@ class Replica:
         self.has_new_role = threading.Event()
         self.has_resumed = threading.Event()
         self._peers = Peers(service.settings, self.role)
-        self.copier = None if self.role.leads else ReplicaFetcher(service, self._peers, self.url, self.has_new_role.set)
+        self.fetcher = (
+            None if self.role.leads else ReplicaFetcher(service, self._peers, self.url, self.has_new_role.set)
+        )
         self.forwarded = self._seen_forwarded = 0
         """Rises whenever the leader may have written for a client of this server."""
         self._ungreeted = set(self.role.standing.peers)
@@ -45,8 +47,8 @@ class Replica:
         self._resumer = ScheduledTask("resuming the jobs", self._resume, enabled=True)
 
     def __enter__(self) -> Self:
-        if self.copier:
-            self.copier.start()
+        if self.fetcher:
+            self.fetcher.start()
             return self
         self._service.at_stop.add(self._stop_jobs)
         if self.role.waits:
@@ -60,8 +62,8 @@ class Replica:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.copier:
-            self.copier.stop()
+        if self.fetcher:
+            self.fetcher.stop()
         self.role.quorum.forget_followers()  # The port is closed, so none will confirm anything.
         self._stop_jobs()  # Any that the resumer has started since, and may be waiting for.
         self._greeter.stop()
@@ -107,7 +109,7 @@ class Replica:
                 raise NotLeaderError("this server is changing its role just now; try again")
             self.role.check_promotable()
             try:
-                is_whole = self.copier is None or self.copier.take_over()
+                is_whole = self.fetcher is None or self.fetcher.take_over()
                 self.role.promote()
             finally:
                 self.has_new_role.set()
@@ -121,15 +123,15 @@ class Replica:
     def catch_up(self) -> None:
         """Wait until this follower has what it has forwarded, unless the leader is out of reach."""
         forwarded, leader = self.forwarded, self.role.standing.leader
-        if self.copier and self.copier.fault is None and leader:  # Also before its first fetch has been answered.
+        if self.fetcher and self.fetcher.fault is None and leader:  # Also before its first fetch has been answered.
             with suppress(Error):
-                self.copier.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
+                self.fetcher.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
             self._seen_forwarded = forwarded
 
     def _stop_jobs(self) -> None:
         """While a follower can still fetch, and confirm their last checkpoints."""
         if self.role.standing.is_synchronous:
-            self.role.quorum.timeout_s = min(self.role.quorum.timeout_s, _STOPPING_PATIENCE_S)
+            self.role.quorum.timeout_s = min(self.role.quorum.timeout_s, _STOPPING_TIMEOUT_S)
             self._service.database.jobs.close()
             with suppress(Error):
                 self._service.database.store.flush()

@@ -93,7 +93,7 @@ def _steer_read(service: Service, member: Replica, request: Request) -> None:
             arguments = dict(msgpack.unpackb(request.scope["body"]))
     session = arguments.get("session")
     visit = service.sessions.find(request.scope["caller"], session) if isinstance(session, str) else None
-    is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and member.copier and member.copier.is_in_touch
+    is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and member.fetcher and member.fetcher.is_in_touch
     is_internal = str(arguments.get("topic")).startswith("sys.")
     if is_of_jobs or is_internal or (visit and visit in twins) or not _has_copy(member):
         raise Forward(writes=False, visit=visit)
@@ -107,7 +107,7 @@ def _forward_unless_known(service: Service, request: Request, stream: str) -> No
 
 
 def _has_copy(member: Replica) -> bool:
-    return member.copier is not None and member.copier.position > 0
+    return member.fetcher is not None and member.fetcher.position > 0
 
 
 def _changes_session(statement: s.Statement) -> bool:

@@ -12,7 +12,7 @@ def restart_stalled_jobs(database: Database) -> None:
     jobs = database.jobs
     for name in jobs.records.keys() - jobs.running().keys():
         record, report = jobs.records.get(name), jobs.report(name)
-        if record is None or record.once or record.state not in ("active", "failed"):
+        if record is None or record.is_insert_values or record.state not in ("active", "failed"):
             continue
         if report.status == "failed" and isinstance(report.error, NoFollowerError):
             try:

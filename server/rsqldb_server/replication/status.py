@@ -32,11 +32,11 @@ class ReplicationDetails(Replication):
 def details_of(member: Replica | None) -> ReplicationDetails | None:
     if member is None or not member.role.is_replicated:
         return None
-    role, standing, copier = member.role, member.role.standing, member.copier
+    role, standing, fetcher = member.role, member.role.standing, member.fetcher
     followers = role.quorum.present() if role.leads else {}
-    if copier:
-        position, heard_s = copier.position, copier.heard_s
-        lag_bytes = copier.leader_position - position
+    if fetcher:
+        position, heard_s = fetcher.position, fetcher.heard_s
+        lag_bytes = fetcher.leader_position - position
     else:
         position = role.log.segments.end
         heard_s = max((heard.at_s for heard in role.quorum.followers.values()), default=None)
@@ -47,11 +47,11 @@ def details_of(member: Replica | None) -> ReplicationDetails | None:
         mode="async" if not standing.is_synchronous else "alone" if standing.is_alone else "sync",
         position=position,
         lag_bytes=max(lag_bytes, 0),
-        connected=copier.is_in_touch if copier else bool(followers),
+        connected=fetcher.is_in_touch if fetcher else bool(followers),
         silence_s=None if heard_s is None else round(time.monotonic() - heard_s, 3),
         leader=member.url if role.leads else standing.leader,
         followers=followers,
-        fault=copier.fault if copier else None,
+        fault=fetcher.fault if fetcher else None,
     )
 
 

@@ -144,7 +144,7 @@ class BrokerKind:
     options: tuple[str, ...]  # In lower case. One that ends in a dot stands for all that start so.
     topic_pattern: str  # A regular expression for the names that it allows. Ours use letters, digits, `_` and `-`.
     group_pattern: str  # The same for groups.
-    is_for_guests: Callable[[str], bool] = lambda option: True
+    allowed_for_untrusted: Callable[[str], bool] = lambda option: True
     """Whether SQL that is sent to a server may set the option: not if it names a file, a program or another host."""
     has_tags: bool = False
     keeps_jobs: bool = True

@@ -9,8 +9,8 @@ from rsqldb_storage.common.disk import Buffer
 from rsqldb_storage.format import metadata
 from rsqldb_storage.local.topic_registry import new_id
 
-_MOST_TERMS = 1000
-_MOST_PEERS = 8
+_MAX_TERMS = 1000
+_MAX_PEERS = 8
 
 
 class Term(NamedTuple):
@@ -49,11 +49,11 @@ class ReplicaState(NamedTuple):
 
     def with_new_term(self, end: int) -> ReplicaState:
         earlier = [term for term in self.terms if term.start < end]
-        return self._replace(terms=[*earlier, Term(new_id(), self.epoch, end if earlier else 0)][-_MOST_TERMS:])
+        return self._replace(terms=[*earlier, Term(new_id(), self.epoch, end if earlier else 0)][-_MAX_TERMS:])
 
     def with_peers(self, *urls: str | None) -> ReplicaState:
         new = [url for url in dict.fromkeys(urls) if url and url not in self.peers]
-        return self._replace(peers=[*self.peers, *new][-_MOST_PEERS:]) if new else self
+        return self._replace(peers=[*self.peers, *new][-_MAX_PEERS:]) if new else self
 
 
 def terms_from(plain: Sequence[Any]) -> list[Term]:

@@ -111,9 +111,9 @@ def test_fields_may_have_any_name(pipeline):
 
 def test_branch_and_union(pipeline):
     stream = pipeline.from_iterable([{"v": v} for v in (1, 20, None, 300)])
-    large, medium, rest = stream.branch(pl.col("v") > 100, pl.col("v") > 10)
-    assert [each.collect()["v"].to_list() for each in (large, medium, rest)] == [[300], [20], [1, None]]
-    assert rows(large.union(medium, rest)) == rows(stream)
+    large, durability_domain, rest = stream.branch(pl.col("v") > 100, pl.col("v") > 10)
+    assert [each.collect()["v"].to_list() for each in (large, durability_domain, rest)] == [[300], [20], [1, None]]
+    assert rows(large.union(durability_domain, rest)) == rows(stream)
 
 
 def fixed(size, every, offset=0):

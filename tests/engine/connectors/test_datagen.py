@@ -19,7 +19,7 @@ def source(columns, options, **more):
 def test_a_replay_gives_the_same_rows_of_every_type():
     columns = {**EVERY_TYPE.schema, "big": pl.Int64, "wide": pl.Decimal(38, 0), "double": pl.Float64}
     first, second = source(columns, FAST), source(columns, FAST)
-    piece = first.read(0, (0, 0), first.ends()[0], 50, 1 << 20)
+    piece = first.read(0, (0, 0), first.end_offsets()[0], 50, 1 << 20)
     frame = first.decode([piece]).frame
     assert (frame.schema, sum(frame.null_count().row(0)), frame["big"].n_unique()) == (pl.Schema(columns), 0, 50)
     start = second.read(0, (0, 0), piece.end, 20, 1 << 20)

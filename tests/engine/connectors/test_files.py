@@ -52,7 +52,7 @@ def test_folders_and_globs(tmp_path, path, numbers):
 )
 def test_a_missing_path_is_named(tmp_path, path, message):
     with pytest.raises(FormatError, match=message):
-        file_source(tmp_path / path, V).starts()
+        file_source(tmp_path / path, V).start_offsets()
 
 
 @pytest.mark.parametrize(("content", "message"), [("{}".encode("utf-16"), "UTF-16"), (b"\x1f\x8b\x08", "compressed")])
@@ -70,8 +70,8 @@ def test_pieces_of_several_files_are_decoded_together(tmp_path, name, wanted):
     options = {"path": str(tmp_path), "format": name}
     source = FileSource(reading(V, options, wanted), {"line": Metadata("offset", pl.Int64())})
     pieces = []
-    for shard, end in source.ends().items():
-        start = source.beginning(shard)
+    for shard, end in source.end_offsets().items():
+        start = source.earliest_offset(shard)
         while piece := source.read(shard, start, end, 10, 1000):
             pieces.append(piece)
             start = piece.end

@@ -14,8 +14,8 @@ def drain(source, positions=None, max_rows=1 << 20, max_bytes=1 << 24):
     """The rows and the rejects (line, reason, message) from `positions` on, which it moves to the ends."""
     positions = {} if positions is None else positions
     rows, rejects = [], []
-    for shard, until in source.ends().items():
-        start = positions.get(shard) or source.beginning(shard)
+    for shard, until in source.end_offsets().items():
+        start = positions.get(shard) or source.earliest_offset(shard)
         while piece := source.read(shard, start, until, max_rows, max_bytes):
             assert piece.count <= max_rows
             assert replayed_count(source, shard, start, piece) == piece.count

@@ -54,9 +54,9 @@ class Driver:
         """Return the step's changes, as pairs of a row and its weight."""
         step = Step(len(self.log), now_us)
         self.state.begin_step(now_us)
-        taken = self.operator.take(batches, step) if any(batch is not None for batch in batches) else None
+        taken = self.operator.process_batch(batches, step) if any(batch is not None for batch in batches) else None
         changes = []
-        for output in (taken, self.operator.advance(watermark_us, step)):
+        for output in (taken, self.operator.on_watermark(watermark_us, step)):
             if output is not None and output.height:
                 assert sorted(output.columns) == sorted([*self.columns, *([WEIGHT] if self.updating else [])])
                 changes += _changes(output, self.columns)

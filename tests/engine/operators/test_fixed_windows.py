@@ -35,13 +35,13 @@ def windows_of(time, windows):
 
 def assign(rows, windows, keep=("t",)):
     operator = AssignWindows(time="t", windows=windows, keep=keep, start="since", end="until", stamp="stamp")
-    return operator.take([rows], Step(0, 0))
+    return operator.process_batch([rows], Step(0, 0))
 
 
 def judge(times, watermarks, windows, dtype=TIMESTAMP):
     step = Step(0, 0)
     rows = pl.DataFrame({"t": pl.Series(times, dtype=pl.Int64).cast(dtype), SHARD_WATERMARK: watermarks})
-    kept = DropLate(time="t", windows=windows, judge=True, labels={"t": "placed"}).take([rows], step)
+    kept = DropLate(time="t", windows=windows, judge=True, labels={"t": "placed"}).process_batch([rows], step)
     assert kept.columns == ["t"]
     return kept["t"].to_physical().to_list(), step
 
@@ -72,7 +72,7 @@ def test_windows_over_instants_follow_the_zone(instant_us, size_us, until, close
     rows = assign(pl.DataFrame({"t": pl.Series([instant_us]).cast(INSTANT)}), Windows(size_us, size_us, zone=ZONE))
     stamp = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=closes_us - 1000)
     assert rows.row(0)[1:] == (until - timedelta(microseconds=size_us), until, stamp)
-    assert WatermarkLag(-1, zone=ZONE).open_until_us(rows["until"].to_physical().item()) == closes_us
+    assert WatermarkLag(-1, zone=ZONE).latest_timer_us(rows["until"].to_physical().item()) == closes_us
 
 
 @pytest.mark.parametrize("windows", [*SHAPES, None])
@@ -109,6 +109,6 @@ def test_a_window_of_a_repeated_hour_stays_open_for_its_second_time():
 def test_a_threshold_is_the_least_local_time_to_come(change_us):
     instants = pl.Series(range(change_us - 30 * HOUR, change_us + 3 * HOUR, HOUR // 4))
     local = instants.cast(INSTANT).dt.convert_time_zone(ZONE).dt.replace_time_zone(None).to_physical()
-    horizon = WatermarkLag(lag_us=5, zone=ZONE)
-    assert [horizon.threshold(instant, 0) + 5 for instant in instants] == local.cum_min(reverse=True).to_list()
-    assert [horizon.threshold(end, 0) for end in (NO_WATERMARK, END_OF_TIME)] == [NO_WATERMARK, END_OF_TIME]
+    watermark_lag = WatermarkLag(lag_us=5, zone=ZONE)
+    assert [watermark_lag.threshold(instant, 0) + 5 for instant in instants] == local.cum_min(reverse=True).to_list()
+    assert [watermark_lag.threshold(end, 0) for end in (NO_WATERMARK, END_OF_TIME)] == [NO_WATERMARK, END_OF_TIME]

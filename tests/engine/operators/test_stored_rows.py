@@ -76,7 +76,7 @@ def run(name, values, disk=None):
             operator = build(name, values.dtype)
             operator.open(state.scope(0))
         state.begin_step(number)
-        output = operator.take(batches, Step(number, number))
+        output = operator.process_batch(batches, Step(number, number))
         log.append(
             [] if output is None else list(zip(map(repr, output.drop(WEIGHT).rows()), output[WEIGHT], strict=True))
         )

@@ -116,7 +116,7 @@ def test_a_partition_closes_and_is_freed(early, seed):
         watermark_us += random.randint(0, 2)
         run.step(batch, watermark_us=watermark_us)
         assert run.result == expected([row for row in rows.rows if early or row[0] < watermark_us], run.operator)
-    run.step(None, watermark_us=run.operator.open_until_us() or END_OF_TIME)
+    run.step(None, watermark_us=run.operator.latest_timer_us() or END_OF_TIME)
     assert run.result == expected(rows.rows, run.operator)
     assert run.rows_held("top") == 0
 

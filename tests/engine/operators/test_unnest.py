@@ -9,7 +9,7 @@ from rsqldb_engine.operators.unnest import Unnest
 def unnest(arrays, elements=("element",), *, outer=False, fields=False):
     operator = Unnest(array="array", keep=["id"], elements=elements, ordinal="place", outer=outer, fields=fields)
     rows = pl.DataFrame({"id": range(len(arrays)), "array": arrays, WEIGHT: -1})
-    output = operator.take([rows], Step(0, 0))
+    output = operator.process_batch([rows], Step(0, 0))
     assert output[WEIGHT].to_list() == [-1] * output.height
     return output.select("id", *elements, "place").rows()
 

@@ -67,11 +67,11 @@ class Spy(Operator):
         self.batches = []
         self.watermarks = []
 
-    def take(self, batches, step):
+    def process_batch(self, batches, step):
         self.batches.append(batches)
         return batches[0]
 
-    def advance(self, watermark_us, step):
+    def on_watermark(self, watermark_us, step):
         self.watermarks.append(watermark_us)
 
 

@@ -17,7 +17,7 @@ class Flaky(Spy):
         super().__init__()
         self.faults = faults
 
-    def take(self, batches, step):
+    def process_batch(self, batches, step):
         if self.faults and 2 in batches[0]["v"]:
             raise self.faults.pop()
         return batches[0]

@@ -62,7 +62,7 @@ def test_a_crash_at_any_write_neither_loses_nor_repeats_a_message(rebuild, power
         machine.run(machine.count(mended=False))
         if rebuild:
             job_reset.rebuild("job", machine.home)
-        options = {"redo_until": machine.rejects.next_offset, "max_rows": 2, "checkpoint_interval_s": interval_s}
+        options = {"replay_until": machine.rejects.next_offset, "max_rows": 2, "checkpoint_interval_s": interval_s}
         machine.disk.crash_after(crash_at)
         crashed = True
         with suppress(Crash):

@@ -107,7 +107,7 @@ def test_a_sparse_source_does_not_run_ahead_of_a_dense_one(rig):
 
 
 def test_a_following_source_waits_for_a_silent_one_until_that_is_idle(rig, monkeypatch):
-    monkeypatch.setattr(batch_scheduler, "MOST_LEAD_ROWS", 20)
+    monkeypatch.setattr(batch_scheduler, "MAX_LEAD_ROWS", 20)
     rig.produce("fast", at(*range(100)))
     rig.produce("slow", at(0))
     topology = two_inputs(rig.source("fast", event_time()), rig.source("slow", event_time()), Spy())

@@ -332,7 +332,7 @@ def test_runs_that_a_checkpoint_has_merge_once_searching_them_has_cost_as_much(d
 
 
 def test_runs_that_nothing_searches_do_not_pile_up_for_ever(disk, store, miniature, monkeypatch):
-    monkeypatch.setattr(compaction, "_MOST_WAITING", 10)
+    monkeypatch.setattr(compaction, "_MAX_WAITING", 10)
     job, counts = Counter(disk, store), []
     for start in range(0, 2000, 50):
         job.rows.insert(pl.DataFrame({"k": np.arange(start, start + 50)}))

@@ -18,10 +18,10 @@ class Bench(SessionListener):
         self.database = Database(folder)
         self.said = []
 
-    def note(self, text):
+    def on_notice(self, text):
         self.said.append(text)
 
-    warn = note
+    on_warning = on_notice
 
     def run(self, sql, mode="catch-up"):
         """The rows of the last result. `said` has what this script said."""

@@ -66,8 +66,8 @@ def test_against_built_in_aggregates(tmp_path, query):
             CREATE TABLE upserted (id INT PRIMARY KEY, k INT, v INT) WITH ('topic' = 't');
         """)
         sandbox.produce("t", [json.dumps(message) for message in messages])
-        rehearsal = PreparedScript(sandbox.session, ScriptRequest([], print))
-        plan = planner.plan_select(parse_script(own)[0].body.query, rehearsal.catalog, rehearsal.plan_settings)
+        prepared = PreparedScript(sandbox.session, ScriptRequest([], print))
+        plan = planner.plan_select(parse_script(own)[0].body.query, prepared.catalog, prepared.plan_settings)
         stepper = Stepper(sandbox, plan, restores=True, max_rows=7)
         stepper.settle("drain")
         expected = Counter(row for frame in sandbox.execute(built_in) for row in frame.rows())

@@ -123,7 +123,7 @@ def test_it_asks_for_a_token_and_tells_when_the_server_is_gone(tmp_path, page):
 
 
 def test_a_job_shows_its_workers(api, page, monkeypatch):
-    monkeypatch.setattr("rsqldb_engine.cluster.rescale.agency_at", lambda address: LocalWorkerProvider())
+    monkeypatch.setattr("rsqldb_engine.cluster.rescale.provider_at", lambda address: LocalWorkerProvider())
     monkeypatch.setenv("RAY_ADDRESS", "unused:1")
     api.submit("CREATE TOPIC t WITH ('shards' = '3'); CREATE TABLE t (k INT); INSERT INTO t VALUES (1), (2)")
     api.submit("SET 'parallelism' = 2; CREATE TABLE o AS SELECT DISTINCT k FROM t")

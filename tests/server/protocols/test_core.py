@@ -29,11 +29,11 @@ class Storing(FramedConnection):
             case b"flood":
                 self.send(bytes(1 << 20))
             case b"last":
-                self.port.gatherer.write("t", 0, [(b"last", None, None, None, None, 0)], lambda _: self.close())
+                self.port.group_committer.write("t", 0, [(b"last", None, None, None, None, 0)], lambda _: self.close())
             case b"wait":
                 self.spawn(self.wait())
             case value:
-                self.port.gatherer.write("t", 0, [(value, None, None, None, None, 0)], self.acknowledge)
+                self.port.group_committer.write("t", 0, [(value, None, None, None, None, 0)], self.acknowledge)
 
     def acknowledge(self, result):
         self.send(f"{result}\n".encode())
@@ -145,7 +145,7 @@ def test_a_round_whose_topics_differ_in_policy_stores_each_message_once(serve):
 
         def write():
             for topic in ("t", "flushed", "t", "missing"):
-                api.port.gatherer.write(
+                api.port.group_committer.write(
                     topic, 0, Messages.of(["x"]), lambda r: results.append((r, api.store.flushes[0]))
                 )
 

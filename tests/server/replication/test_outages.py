@@ -15,7 +15,7 @@ from tests.server.serving import until
 
 def held_up(follower):
     """It takes in nothing, and so confirms nothing."""
-    return follower.service.member.copier._taking
+    return follower.service.member.fetcher._taking
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def test_a_job_over_a_file_goes_on_by_itself_after_a_long_outage(pair, tmp_path,
 
 def test_a_leader_that_is_stopped_has_its_jobs_last_checkpoints_confirmed(pair, caplog, monkeypatch):
     leader, follower = pair
-    monkeypatch.setattr("rsqldb_server.replication.replica._STOPPING_PATIENCE_S", 60)
+    monkeypatch.setattr("rsqldb_server.replication.replica._STOPPING_TIMEOUT_S", 60)
     leader.submit(f"SET 'checkpoint.interval' = '1 h'; {COUNTING}")
     leader.produce("t", {"k": "a", "v": 1})
     assert leader.query("SELECT * FROM totals") == [("a", 1)]

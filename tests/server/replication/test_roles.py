@@ -130,7 +130,7 @@ def test_a_promotion_that_was_cut_short_after_the_handover_can_be_given_again(st
     old = start("a")
     new = start("b", follow_leader=old.url).wait_until(connected=True)
     old.produce("t", 1)
-    assert new.service.member.copier.take_over()
+    assert new.service.member.fetcher.take_over()
     new.stop()
     old.post("/topics/t/messages", "2", 503)
     new = start("b", port=new.port)

@@ -27,7 +27,7 @@ def next_layout(old: Assignment, workers: int, topology: Topology) -> Assignment
     sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
     readers = old if old.workers else new
     shards = {
-        rank: rebalanced([readers.reader_of(rank, shard) for shard in range(len(node.source.ends()))], workers)
+        rank: rebalanced([readers.reader_of(rank, shard) for shard in range(len(node.source.end_offsets()))], workers)
         for rank, node in enumerate(sources)
         if node.shared
     }
@@ -55,7 +55,7 @@ def _copies_table(placement: Placement) -> bool:
 def _has_small_table(topology: Topology, place: int) -> bool:
     node = topology.nodes[place]
     assert isinstance(node, OperatorNode)
-    table = node.operator.spread().table
+    table = node.operator.required_distribution().table
     return table is not None and all(map(_is_small, _sources_of(topology, node.inputs[table])))
 
 
@@ -69,5 +69,5 @@ def _sources_of(topology: Topology, place: int) -> Iterator[Source]:
 
 
 def _is_small(source: Source) -> bool:
-    size = sum(source.backlog(shard, source.beginning(shard), end) for shard, end in source.ends().items())
+    size = sum(source.backlog(shard, source.earliest_offset(shard), end) for shard, end in source.end_offsets().items())
     return size <= (SMALL_BYTES if source.unit == "bytes" else SMALL_MESSAGES)

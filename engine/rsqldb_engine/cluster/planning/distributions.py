@@ -16,13 +16,16 @@ from rsqldb_engine.topology import OperatorNode, Topology, inputs_of
 
 def spreads_of(topology: Topology) -> list[Distribution]:
     """Rows are numbered after their shuffle, so a node that only does that thins them for its one reader."""
-    spreads = [node.operator.spread() if isinstance(node, OperatorNode) else Distribution() for node in topology.nodes]
+    spreads = [
+        node.operator.required_distribution() if isinstance(node, OperatorNode) else Distribution()
+        for node in topology.nodes
+    ]
     readers = Counter(source for node in topology.nodes for source in inputs_of(node))
     for node, spread in zip(topology.nodes, spreads, strict=True):
         for source in inputs_of(node):
             before = spreads[source]
-            if spread.thin and before.only_numbers and before.arrival and readers[source] == 1:
-                spreads[source] = replace(before, thin=partial(_thin_unnumbered, spread.thin, before.arrival))
+            if spread.prefilter and before.only_numbers and before.arrival and readers[source] == 1:
+                spreads[source] = replace(before, prefilter=partial(_thin_unnumbered, spread.prefilter, before.arrival))
     return spreads
 
 

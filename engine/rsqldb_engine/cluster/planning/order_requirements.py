@@ -34,7 +34,7 @@ def needs_of(topology: Topology) -> list[OrderRequirement]:
         if isinstance(node, SinkNode) and (key := sink_key(node)) is not None:
             needs[node.input].keep_order(key)
         elif isinstance(node, OperatorNode):
-            spread = node.operator.spread()
+            spread = node.operator.required_distribution()
             for side, source in enumerate(node.inputs):
                 _pass_back(spread, side, needs[place], needs[source])
     return needs

@@ -104,7 +104,7 @@ def _place_operator(
     shuffles = (
         None
         if _is_parted_by(rows, key) and not spread.hear_latest
-        else Shuffle(rows, where, key, spread.combine is not None, spread.thin is not None)
+        else Shuffle(rows, where, key, spread.local_aggregate is not None, spread.prefilter is not None)
         for rows, key in zip(inputs, keys, strict=True)
     )
     return Placement(where, tuple(shuffles), keys)

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 from urllib.parse import urlsplit
 
-from rsqldb_engine.cluster.worker import MOST_CALLS, Worker
+from rsqldb_engine.cluster.worker import MAX_CALLS, Worker
 from rsqldb_engine.cluster.worker_pool import WorkerHandle
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.thread_pool import ThreadPool
@@ -47,12 +47,12 @@ class RayCluster:
         """With no address, the program must have joined a cluster itself."""
         self._address = address
 
-    def hire(self) -> WorkerHandle:
+    def start_worker(self) -> WorkerHandle:
         self._join()
         options: dict[str, Any] = {
             "num_cpus": 1,
             "max_restarts": -1,
-            "max_concurrency": MOST_CALLS,
+            "max_concurrency": MAX_CALLS,
             "scheduling_strategy": "SPREAD",
             "runtime_env": {"env_vars": _ALLOCATORS},
         }
@@ -62,7 +62,7 @@ class RayCluster:
         self._join()
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
-    def seal(self, recipe: TopologyFactory) -> TopologyFactory:
+    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
         return sealed(recipe)
 
     def _join(self) -> None:
@@ -119,7 +119,7 @@ class _Actor:
         remote.remote(*arguments).future().add_done_callback(lambda call: _pass_on(call, answer))
         return answer
 
-    def dismiss(self, *, gently: bool) -> None:
+    def stop_worker(self, *, gently: bool) -> None:
         if ray.is_initialized():
             if gently:
                 wait([self.ask("quit")], _QUIT_S)

@@ -42,12 +42,12 @@ class FileSource(Source):
         self.bounded = MONITOR_OPTION not in reading.options
         self.name, self.unit = str(self._path), self._files.unit
 
-    def starts(self) -> Mapping[Shard, Place]:
+    def start_offsets(self) -> Mapping[Shard, Place]:
         with self._reporting():
             require_files(self._path, may_be_none=not self.bounded)
             return dict.fromkeys(self._listed(), BEGINNING)
 
-    def ends(self) -> Mapping[Shard, Place]:
+    def end_offsets(self) -> Mapping[Shard, Place]:
         """An end holds the time of the last change, so that even a replacement of the same size is looked at."""
         ends: dict[Shard, Place] = {}
         with self._reporting():
@@ -60,7 +60,7 @@ class FileSource(Source):
                     ends[name] = self._files.length(name, status, being_written=fresh), -1, status.st_mtime_ns
         return ends
 
-    def beginning(self, shard: Shard) -> Place:
+    def earliest_offset(self, shard: Shard) -> Place:
         return BEGINNING
 
     def read(self, shard: Shard, start: Place, until: Place, max_rows: int, max_bytes: int) -> RawBatch | None:
@@ -103,7 +103,7 @@ class FileSource(Source):
         if self.bounded:
             return lambda: None
         self._is_followed = True
-        return poll(self.ends, wake, self._poll_seconds)
+        return poll(self.end_offsets, wake, self._poll_seconds)
 
     def _listed(self) -> dict[str, os.stat_result]:
         files = list_files(self._path)

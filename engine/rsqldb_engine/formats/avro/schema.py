@@ -13,8 +13,8 @@ from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.protocols import FormatError
 from rsqldb_engine.formats.types import instance
 
-_MOST_TYPES, _MOST_DEPTH = 10_000, 50
-_MOST_DIGITS = 38
+_MAX_TYPES, _MAX_DEPTH = 10_000, 50
+_MAX_DIGITS = 38
 _PRIMITIVES: dict[str, pl.DataType] = {
     "null": pl.Null(),
     "boolean": pl.Boolean(),
@@ -86,8 +86,8 @@ def parse(text: str) -> Type:
         raise FormatError(f"The Avro schema is not JSON: {error}.") from None
     except RecursionError:
         record = None
-    if record is None or record.extent[0] > _MOST_TYPES or record.extent[1] > _MOST_DEPTH:
-        raise FormatError(f"An Avro schema may have up to {_MOST_TYPES:,} types, nested up to {_MOST_DEPTH} deep.")
+    if record is None or record.extent[0] > _MAX_TYPES or record.extent[1] > _MAX_DEPTH:
+        raise FormatError(f"An Avro schema may have up to {_MAX_TYPES:,} types, nested up to {_MAX_DEPTH} deep.")
     return record
 
 
@@ -146,9 +146,9 @@ def _with_logical_type(plain: Type, schema: dict[str, Any], place: str) -> Type:
         case {"logicalType": "decimal", "precision": int(precision), "scale": int(scale)} if (
             plain.kind in ("bytes", "fixed") and precision > 0 and 0 <= scale <= precision
         ):
-            if scale > _MOST_DIGITS:
-                _refuse(place, f"a decimal may have up to {_MOST_DIGITS} digits")
-            return replace(plain, logical="decimal", digits=(min(precision, _MOST_DIGITS), scale))
+            if scale > _MAX_DIGITS:
+                _refuse(place, f"a decimal may have up to {_MAX_DIGITS} digits")
+            return replace(plain, logical="decimal", digits=(min(precision, _MAX_DIGITS), scale))
     return plain
 
 

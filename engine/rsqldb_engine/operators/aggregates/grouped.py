@@ -69,7 +69,7 @@ class Aggregate(Operator):
         self._members = [values.open(state, self._ttl_us) for values in sides]
         self._groups_ever = state.value("groups_ever", 0)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(
             keys=[self._keys],
             made=[call.output for call in self._calls],
@@ -77,10 +77,10 @@ class Aggregate(Operator):
             keeps_order=not self._writes_at_once or not (self._calls or self._updating),
             sorts_by=[key.column for call in self._calls for key in call.order],
             numbering=Numbering("groups", NUMBER, "groups_ever") if self._numbered else None,
-            combine=None if self._numbered else self._combine,
+            local_aggregate=None if self._numbered else self._combine,
         )
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
         signs = batch.get_column(WEIGHT).to_numpy().astype(np.int64) if self._updating else None
@@ -108,12 +108,12 @@ class Aggregate(Operator):
         removed, added = np.flatnonzero(~same), len(found) + np.flatnonzero(alive)
         return write_changes(rows, answers.overflows, removed, added, self._labels, step)
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         if not self._keys and not self._groups_ever.get():
-            return self.take([pl.DataFrame(schema={**self._input_schema, WEIGHT: pl.Int8})], step)
+            return self.process_batch([pl.DataFrame(schema={**self._input_schema, WEIGHT: pl.Int8})], step)
         if self._closing is None:
             return None
-        threshold = self._closing.horizon.threshold(watermark_us, step.now_us)
+        threshold = self._closing.watermark_lag.threshold(watermark_us, step.now_us)
         found = self._groups.before(threshold)
         if not len(found):
             return None
@@ -124,12 +124,12 @@ class Aggregate(Operator):
         return output
 
     def wake_at_us(self) -> int | None:
-        if self._closing is None or not self._closing.horizon.processing_time:
+        if self._closing is None or not self._closing.watermark_lag.processing_time:
             return None
-        return self._closing.horizon.wake_at_us(self._groups.lowest())
+        return self._closing.watermark_lag.wake_at_us(self._groups.lowest())
 
-    def open_until_us(self) -> int | None:
-        return None if self._closing is None else self._closing.horizon.open_until_us(self._groups.highest())
+    def latest_timer_us(self) -> int | None:
+        return None if self._closing is None else self._closing.watermark_lag.latest_timer_us(self._groups.highest())
 
     def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
         """A row for each group. Its weight is the sum of its rows'."""

@@ -55,11 +55,15 @@ class OpenSessions:
     """Keeps a row for each session, with any further columns, and a timer for its end if it can close."""
 
     def __init__(
-        self, state: StateScope, keys: Sequence[str], schema: Mapping[str, pl.DataType], horizon: WatermarkLag | None
+        self,
+        state: StateScope,
+        keys: Sequence[str],
+        schema: Mapping[str, pl.DataType],
+        watermark_lag: WatermarkLag | None,
     ) -> None:
         """`schema` has the keys, then the further columns."""
         self._keys = list(keys)
-        self._horizon = horizon
+        self._watermark_lag = watermark_lag
         bounded = {**{key: schema[key] for key in keys}, START: pl.Int64(), END: pl.Int64()}
         self._sessions = state.collection("sessions", keys, SortKey(END), schema={**bounded, **schema})
         self._timers = state.collection("timers", keys, SortKey(END), order_first=True)
@@ -73,20 +77,20 @@ class OpenSessions:
         sessions = gather(within.rows.vstack(beyond.rows), GroupIndex.of([addresses], len(addresses)).first)
         self._sessions.delete(within)
         self._sessions.delete(beyond)
-        if self._horizon is not None:
+        if self._watermark_lag is not None:
             self._timers.delete(self._timers.find(sessions))
         return sessions
 
     def insert(self, sessions: pl.DataFrame) -> None:
         self._sessions.insert(sessions)
-        if self._horizon is not None:
+        if self._watermark_lag is not None:
             self._timers.insert(project(sessions, [*self._keys, END]))
 
     def remove_closed(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         """Take out the sessions that no row can join any more, the earliest end first."""
-        if self._horizon is None:
+        if self._watermark_lag is None:
             return None
-        due = self._timers.before(self._horizon.threshold(watermark_us, step.now_us))
+        due = self._timers.before(self._watermark_lag.threshold(watermark_us, step.now_us))
         if not len(due):
             return None
         closed = self._sessions.find(due.rows, at=due.rows[END])
@@ -95,9 +99,9 @@ class OpenSessions:
         return closed.rows
 
     def wake_at_us(self) -> int | None:
-        if self._horizon is None or not self._horizon.processing_time:
+        if self._watermark_lag is None or not self._watermark_lag.processing_time:
             return None
-        return self._horizon.wake_at_us(self._timers.lowest())
+        return self._watermark_lag.wake_at_us(self._timers.lowest())
 
-    def open_until_us(self) -> int | None:
-        return None if self._horizon is None else self._horizon.open_until_us(self._timers.highest())
+    def latest_timer_us(self) -> int | None:
+        return None if self._watermark_lag is None else self._watermark_lag.latest_timer_us(self._timers.highest())

@@ -39,7 +39,7 @@ class PaneAggregate(Operator):
         keys: Sequence[str],
         calls: Sequence[AggregateCall],
         time: str,
-        horizon: WatermarkLag,
+        watermark_lag: WatermarkLag,
         windows: Windows,
         start: str | None,
         end: str | None,
@@ -56,19 +56,19 @@ class PaneAggregate(Operator):
         self._bounds = WindowBounds(start, end, stamp)
         self._labels = labels
         if windows.zone is not None:
-            horizon = replace(horizon, lag_us=0, zone=windows.zone, instant_lag_us=horizon.lag_us)
-        self._ends = replace(horizon, lag_us=horizon.lag_us - 1)
+            watermark_lag = replace(watermark_lag, lag_us=0, zone=windows.zone, instant_lag_us=watermark_lag.lag_us)
+        self._ends = replace(watermark_lag, lag_us=watermark_lag.lag_us - 1)
         """The horizon of the windows' ends."""
 
     def open(self, state: StateScope) -> None:
         self._panes = state.collection("panes", [*self._keys, _LAST_END], SortKey(_NEXT_END), order_first=True)
         self._latest_end = state.value("latest_end", NO_WATERMARK)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         sorts_by = [key.column for call in self._calls for key in call.order]
-        return Distribution(keys=[self._keys], made=self._made, sorts_by=sorts_by, combine=self._combine)
+        return Distribution(keys=[self._keys], made=self._made, sorts_by=sorts_by, local_aggregate=self._combine)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
         times = self._windows.local(batch[self._time])
@@ -79,7 +79,7 @@ class PaneAggregate(Operator):
         self._store(batch, self._accumulators.lift_unless_combined(GroupedRows(batch)))
         return None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         threshold = self._ends.threshold(watermark_us, step.now_us)
         found = self._panes.before(threshold)
         if not len(found):
@@ -97,8 +97,8 @@ class PaneAggregate(Operator):
     def wake_at_us(self) -> int | None:
         return self._ends.wake_at_us(self._panes.lowest()) if self._ends.processing_time else None
 
-    def open_until_us(self) -> int | None:
-        return None if self._panes.lowest() is None else self._ends.open_until_us(self._latest_end.get())
+    def latest_timer_us(self) -> int | None:
+        return None if self._panes.lowest() is None else self._ends.latest_timer_us(self._latest_end.get())
 
     def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
         """A row for each pane, with the time of its first."""

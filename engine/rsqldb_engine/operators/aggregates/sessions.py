@@ -35,7 +35,7 @@ class SessionAggregate(Operator):
         calls: Sequence[AggregateCall],
         time: str,
         gap_us: int,
-        horizon: WatermarkLag | None,
+        watermark_lag: WatermarkLag | None,
         early: bool,
         zone: str | None,
         start: str | None,
@@ -48,21 +48,21 @@ class SessionAggregate(Operator):
         self._schema = {**{key: schema[key] for key in keys}, **self._accumulators.schema}
         self._time = time
         self._gap_us = gap_us
-        self._horizon = horizon
-        self._early = early or horizon is None
+        self._watermark_lag = watermark_lag
+        self._early = early or watermark_lag is None
         self._calls = calls
         self._made = [*(call.output for call in calls), *filter(None, (start, end, stamp))]
         self._bounds = partial(bounds_of, bounds=WindowBounds(start, end, stamp), zone=zone, time_type=schema[time])
         self._labels = labels
 
     def open(self, state: StateScope) -> None:
-        self._open = OpenSessions(state, self._keys, self._schema, self._horizon)
+        self._open = OpenSessions(state, self._keys, self._schema, self._watermark_lag)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         sorts_by = [key.column for call in self._calls for key in call.order]
         return Distribution(keys=[self._keys], made=self._made, keeps_order=not self._early, sorts_by=sorts_by)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
         times = physical(batch[self._time])
@@ -77,7 +77,7 @@ class SessionAggregate(Operator):
         self._open.insert(after)
         return self._write_changes(before, after, successors, step) if self._early else None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         closed = self._open.remove_closed(watermark_us, step)
         if closed is None or self._early:
             return None
@@ -89,8 +89,8 @@ class SessionAggregate(Operator):
     def wake_at_us(self) -> int | None:
         return self._open.wake_at_us()
 
-    def open_until_us(self) -> int | None:
-        return self._open.open_until_us()
+    def latest_timer_us(self) -> int | None:
+        return self._open.latest_timer_us()
 
     def _answers(self, sessions: pl.DataFrame) -> AggResults:
         answers = self._accumulators.finish(self._accumulators.read(sessions))

@@ -30,7 +30,7 @@ class _Input:
 
     def __init__(self, state: StateScope, name: str, side: Side, reach_us: tuple[int, int], gives_lone: bool) -> None:
         self.side = side
-        self.time, self.horizon = side.clock()
+        self.time, self.watermark_lag = side.clock()
         self.from_us, self.to_us = reach_us
         stored = {**side.schema, **({_MATCHED: pl.Boolean()} if gives_lone else {})}
         self.held = state.collection(name, side.keys, SortKey(self.time), schema=stored)
@@ -88,20 +88,20 @@ class IntervalJoin(Operator):
         self._forgets_matched = not (pairing.gives_pairs or pairing.may_fail)
         self._any_will_do = not pairing.gives_pairs and self.condition is None
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return spread_of(self.kind, self.left, self.right)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         output: list[pl.DataFrame | None] = []
         for (own, other), rows in reversed(list(zip(self._roles, batches, strict=True))):
             if rows is not None:
                 output.extend(self._apply(own, other, project(rows, list(own.side.schema)), step))
         return one_batch(output)
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         output = []
         for own, other in self._roles:
-            threshold_us = other.horizon.threshold(watermark_us, step.now_us)
+            threshold_us = other.watermark_lag.threshold(watermark_us, step.now_us)
             if threshold_us > NO_WATERMARK and own.latest_us.get() is not None:
                 below_us = END_OF_TIME if threshold_us >= END_OF_TIME else threshold_us - own.to_us
                 output.append(self._lone(own.release(below_us), matched=False))
@@ -109,15 +109,17 @@ class IntervalJoin(Operator):
 
     def wake_at_us(self) -> int | None:
         times = [
-            other.horizon.wake_at_us(earliest_us + own.to_us)
+            other.watermark_lag.wake_at_us(earliest_us + own.to_us)
             for own, other in self._roles
-            if other.horizon.processing_time and own.timers and (earliest_us := own.timers.earliest_us()) is not None
+            if other.watermark_lag.processing_time
+            and own.timers
+            and (earliest_us := own.timers.earliest_us()) is not None
         ]
         return min((time for time in times if time is not None), default=None)
 
-    def open_until_us(self) -> int | None:
+    def latest_timer_us(self) -> int | None:
         times = [
-            other.horizon.open_until_us(latest_us + own.to_us)
+            other.watermark_lag.latest_timer_us(latest_us + own.to_us)
             for own, other in self._roles
             if (latest_us := own.latest_us.get()) is not None
         ]

@@ -66,13 +66,13 @@ class LookupJoin(Operator):
             self._written = state.collection("written", [SERIAL], ttl_us=self.ttl_us)
             self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         spread = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
         if self.probe.updating:
             return replace(spread, numbering=Numbering("ledger", SERIAL, "next_serial"))
         return replace(spread, keeps_order=True, table=1)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, changes = batches
         if changes is not None:
             self._change_table(where(changes, self.table.can_match(changes)))

@@ -95,10 +95,10 @@ class Join(Operator):
         self._updating = self._removes or self.kind not in ("inner", "semi")
         self._forgets_matched = not (pairing.gives_pairs or self._removes or pairing.may_fail)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return spread_of(self.kind, self.left, self.right)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         # One side's removals, all of the other's changes, then the first side's additions: in this order no pair is
         # made and unmade in one step, and a new outer row meets its new partner before it would be padded.
         outer = 1 if self.kind == "right" else 0

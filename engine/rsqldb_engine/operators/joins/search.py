@@ -13,7 +13,7 @@ from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.probe_result import ProbeResult
 
-MOST_PAIRS = 500_000
+MAX_PAIRS = 500_000
 """About so many pairs are looked at together, however many a batch meets."""
 
 
@@ -22,7 +22,7 @@ def find_in_slices(
 ) -> Iterator[ProbeResult]:
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
     try:
-        return iter([held.find(probes, low=low, high=high, most_rows=MOST_PAIRS)])
+        return iter([held.find(probes, low=low, high=high, most_rows=MAX_PAIRS)])
     except TooManyRows:
         return _slices(held, probes, low, high)
 
@@ -32,7 +32,7 @@ def _slices(
 ) -> Iterator[ProbeResult]:
     counts = held.count(probes, low=low, high=high)
     (useful,) = counts.nonzero()
-    (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MOST_PAIRS).nonzero()
+    (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MAX_PAIRS).nonzero()
     for part in np.split(useful, starts[1:]):
         bounds = [None if bound is None else bound.gather(part) for bound in (low, high)]
         found = held.find(gather(probes, part), low=bounds[0], high=bounds[1])

@@ -23,7 +23,7 @@ class Side:
     keys: Sequence[str]
     updating: bool = False
     time: str | None = None
-    horizon: WatermarkLag | None = None
+    watermark_lag: WatermarkLag | None = None
 
     def __post_init__(self) -> None:
         if len(set(self.keys)) < len(self.keys):
@@ -45,8 +45,8 @@ class Side:
 
     def clock(self) -> tuple[str, WatermarkLag]:
         """The time column and its horizon, for a join that needs them."""
-        assert self.time is not None and self.horizon is not None
-        return self.time, self.horizon
+        assert self.time is not None and self.watermark_lag is not None
+        return self.time, self.watermark_lag
 
 
 def spread_of(kind: JoinKind, left: Side, right: Side) -> Distribution:

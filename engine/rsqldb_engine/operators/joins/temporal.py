@@ -42,7 +42,7 @@ class TemporalJoin(Operator):
     def open(self, state: StateScope) -> None:
         self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
         self._probe_time, self._probe_horizon = self.probe.clock()
-        self._time, self._horizon = self.table.clock()
+        self._time, self._watermark_lag = self.table.clock()
         stored = {**self.table.schema, **({} if self.deleted is None else {self.deleted: pl.Boolean()})}
         self._versions = state.collection("versions", self.table.keys, SortKey(self._time), schema=stored)
         self._timers = Timers(state, "timers", stored, self.table.keys, self._time)
@@ -50,10 +50,10 @@ class TemporalJoin(Operator):
             "waiting", (), SortKey(self._probe_time), order_first=True, schema=self.probe.schema
         )
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return replace(spread_of(self.kind, self.probe, self.table), in_order=[1], keeps_order=True)
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, versions = batches
         if probes is not None:
             self._waiting.insert(probes)
@@ -66,8 +66,8 @@ class TemporalJoin(Operator):
             self._timers.set(versions)
         return None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
-        threshold_us = self._horizon.threshold(watermark_us, step.now_us)
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        threshold_us = self._watermark_lag.threshold(watermark_us, step.now_us)
         due = self._waiting.before(threshold_us)
         self._waiting.delete(due)
         output = self._join(due.rows, step) if len(due) else None
@@ -75,8 +75,8 @@ class TemporalJoin(Operator):
             self._prune(min(threshold_us, self._probe_horizon.threshold(watermark_us, step.now_us)))
         return output
 
-    def open_until_us(self) -> int | None:
-        return self._horizon.open_until_us(self._waiting.highest())
+    def latest_timer_us(self) -> int | None:
+        return self._watermark_lag.latest_timer_us(self._waiting.highest())
 
     def _join(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame:
         times = probes.get_column(self._probe_time).cast(pl.Int64)

@@ -37,7 +37,7 @@ class Over(Operator):
         ties: Sequence[SortKey],
         calls: Sequence[OverCall],
         updating: bool,
-        horizon: WatermarkLag | None,
+        watermark_lag: WatermarkLag | None,
         ttl_us: int | None,
         labels: Mapping[str, str],
     ) -> None:
@@ -45,42 +45,42 @@ class Over(Operator):
         self._input = [*schema, WEIGHT] if updating else list(schema)
         self._arrangement = Arrangement(partition, order, ties)
         self._calls = calls
-        self._horizon = horizon
+        self._watermark_lag = watermark_lag
         self._ttl_us = ttl_us
         self._labels = labels
 
     def open(self, state: StateScope) -> None:
         arguments = state, self._schema, self._arrangement, self._calls, self._ttl_us, self._labels
-        if self._horizon is None:
+        if self._watermark_lag is None:
             self._revising = Revising(*arguments)
         else:
             self._appending = Appending(*arguments)
             time = SortKey(self._arrangement.order[0].column)
             self._waiting = state.collection("waiting", [], time, order_first=True, schema=self._schema)
 
-    def spread(self) -> Distribution:
+    def required_distribution(self) -> Distribution:
         return Distribution(
             keys=[self._arrangement.partition],
             made=[call.output for call in self._calls],
-            keeps_order=self._horizon is not None,
+            keeps_order=self._watermark_lag is not None,
             sorts_by=[key.column for key in self._arrangement.total_order],
         )
 
-    def take(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (batch,) = batches
         assert batch is not None
         batch = project(batch, self._input)
-        if self._horizon is None:
+        if self._watermark_lag is None:
             return self._revising.take(batch, step)
-        if self._horizon.processing_time:
+        if self._watermark_lag.processing_time:
             return self._appending.take(batch, step)
         self._waiting.insert(batch)
         return None
 
-    def advance(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
-        if self._horizon is None:
+    def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
+        if self._watermark_lag is None:
             return None
-        threshold = self._horizon.threshold(watermark_us, step.now_us)
+        threshold = self._watermark_lag.threshold(watermark_us, step.now_us)
         due = self._waiting.before(threshold)
         self._waiting.delete(due)
         output = self._appending.take(due.rows, step) if len(due) else None
@@ -89,5 +89,5 @@ class Over(Operator):
             self._appending.advance(threshold)
         return output
 
-    def open_until_us(self) -> int | None:
-        return None if self._horizon is None else self._horizon.open_until_us(self._waiting.highest())
+    def latest_timer_us(self) -> int | None:
+        return None if self._watermark_lag is None else self._watermark_lag.latest_timer_us(self._waiting.highest())

@@ -8,7 +8,7 @@ from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.store import Store
 
 KEY_GROUPS = 1024
-MOST_WORKERS = 256
+MAX_WORKERS = 256
 
 
 class Assignment(NamedTuple):

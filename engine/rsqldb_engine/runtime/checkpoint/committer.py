@@ -26,15 +26,19 @@ class Committer:
         self._state = state
 
     def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
-        medium = self._log.medium()
+        durability_domain = self._log.durability_domain()
         if not logged:
             for source, move in zip(self._sources, record.moves, strict=True):
-                if (move.takes or move.found) and (medium is None or source.medium() is not medium):
+                if (move.takes or move.found) and (
+                    durability_domain is None or source.durability_domain() is not durability_domain
+                ):
                     source.flush()
             self._log.add_step(record)
         # Where a job starts to read, as from the latest message, is decided once and for all.
         starts = any(move.found for move in record.moves)
-        if starts or any(medium is None or sink.medium() is not medium for sink, _ in output):
+        if starts or any(
+            durability_domain is None or sink.durability_domain() is not durability_domain for sink, _ in output
+        ):
             self._log.flush()
         for sink, encoded in output:
             sink.write(encoded, record.number)

@@ -38,7 +38,7 @@ def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> Non
 def release_input(name: str, topology: Topology) -> None:
     """Let go of the input that a topology's sources keep for the job. A run takes hold of what it needs again."""
     for rank, node in enumerate(_sources(topology)):
-        node.source.keep(name, rank, None)
+        node.source.commit_offsets(name, rank, None)
 
 
 def rebuild(name: str, home: CheckpointStorage) -> None:
@@ -75,7 +75,7 @@ def plan_rewind(
         }
         shards = {s: ShardOffset(origins[s], origins[s] if stateful else points[s], reached.now_us) for s in points}
         mute = Backfill(points, NO_WATERMARK) if stateful else None
-        cursors.append(SourceOffsets(source.name, shards, heard_us=cursor.heard_us, mute=mute))
+        cursors.append(SourceOffsets(source.name, shards, last_activity_us=cursor.last_activity_us, mute=mute))
     if stateful:
         lines.append("The state is rebuilt from the earlier input first. Windows open at that point are written again.")
     return Rewind(tuple(lines), reached._replace(cursors=tuple(cursors), redone=None))
@@ -117,13 +117,13 @@ def _reached(name: str, home: CheckpointStorage) -> Progress:
 
 
 def _from_origins(cursor: SourceOffsets, mute: Backfill) -> SourceOffsets:
-    shards = {shard: ShardOffset(at.origin, at.origin, at.heard_us) for shard, at in cursor.shards.items()}
-    return SourceOffsets(cursor.name, shards, heard_us=cursor.heard_us, mute=mute)
+    shards = {shard: ShardOffset(at.origin, at.origin, at.last_activity_us) for shard, at in cursor.shards.items()}
+    return SourceOffsets(cursor.name, shards, last_activity_us=cursor.last_activity_us, mute=mute)
 
 
 def _origin(source: Source, shard: Shard, origin: Position, point: Position, lines: list[str]) -> Position:
     """Where to read from, to rebuild the state at a point."""
-    first = source.beginning(shard)
+    first = source.earliest_offset(shard)
     if (gone := source.backlog(shard, origin, first)) > 0:
         lines.append(f"{source.name}, shard {shard}: {gone} {source.unit} have expired, and no longer count.")
         origin = first

@@ -106,7 +106,7 @@ class StepLog:
         """Those that the log held when it was opened."""
         self._offsets = deque((record.number, offset) for offset, record in steps)
 
-    def medium(self) -> object:
+    def durability_domain(self) -> object:
         return medium_of(self._store, self._topic)
 
     def add_step(self, record: StepRecord) -> None:

@@ -15,7 +15,7 @@ from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
 
-MOST_LEAD_ROWS = 1_000_000
+MAX_LEAD_ROWS = 1_000_000
 """How far a following job reads a source beyond the watermark of another that it meets."""
 
 
@@ -44,7 +44,7 @@ class WatermarkDrift:
         self._stretches: deque[list[int]] = deque(maxlen=200)
 
     def add(self, watermark_us: int, rows: int) -> None:
-        if self._stretches and self._stretches[-1][1] < MOST_LEAD_ROWS // 100:
+        if self._stretches and self._stretches[-1][1] < MAX_LEAD_ROWS // 100:
             self._stretches[-1][1] += rows
         else:
             self._stretches.append([watermark_us, rows])
@@ -57,25 +57,28 @@ class BatchScheduler:
     def __init__(
         self,
         feeds: Sequence[SourceReader],
-        meetings: Sequence[Sequence[int]],
+        alignment_groups: Sequence[Sequence[int]],
         start: Progress,
         mode: Mode,
         seed: int,
-        redoer: RejectReplayer | None,
+        replayer: RejectReplayer | None,
     ) -> None:
-        """`meetings` are the sets of sources, by rank, that share the watermark of some operator."""
+        """`alignment_groups` are the sets of sources, by rank, that share the watermark of some operator."""
         self._feeds = feeds
         self._tables = [feed for feed in feeds if feed.node.backlog_first]
         self._streams = [feed for feed in feeds if not feed.node.backlog_first]
-        self._meetings = [[feeds[rank] for rank in ranks if feeds[rank].node.event_time] for ranks in meetings]
+        self._alignment_groups = [
+            [feeds[rank] for rank in ranks if feeds[rank].node.event_time] for ranks in alignment_groups
+        ]
         self._peers = {
-            feed: {peer for meeting in self._meetings if feed in meeting for peer in meeting} - {feed} for feed in feeds
+            feed: {peer for meeting in self._alignment_groups if feed in meeting for peer in meeting} - {feed}
+            for feed in feeds
         }
         self._leads = {feed: WatermarkDrift() for feed in feeds}
         self._number, self._now_us = start.step, start.now_us
         self._mode = mode
         self._seed = seed
-        self._redoer = redoer
+        self._replayer = replayer
         self._ended: list[bool] | None = None
         self._looked_at_us = 0
         self.looked_at_ns = 0
@@ -85,7 +88,7 @@ class BatchScheduler:
         self._number, self._now_us = record.number, record.now_us
         step = Step(record.number, record.now_us, self._seed)
         rows = [feed.replay(move, record, step) for feed, move in zip(self._feeds, record.moves, strict=True)]
-        if record.redo and self._redoer and (redone := self._redoer.take_again(record.redo, step)):
+        if record.redo and self._replayer and (redone := self._replayer.take_again(record.redo, step)):
             return MicroBatch(record, redone.rows, self._progress(), replayed=True, withdrawals=redone.withdrawals)
         return MicroBatch(record, rows, self._progress(), replayed=True)
 
@@ -94,9 +97,9 @@ class BatchScheduler:
         self._now_us = now_us = max(now_us, self._now_us)
         self._look(now_us)
         muted = any(feed.cursor.mute for feed in self._feeds)
-        if self._redoer and self._redoer.waiting and not muted and not any(table.waiting for table in self._tables):
-            return self._redo(self._redoer)
-        redoes = self._redoer is not None and self._redoer.waiting
+        if self._replayer and self._replayer.waiting and not muted and not any(table.waiting for table in self._tables):
+            return self._redo(self._replayer)
+        redoes = self._replayer is not None and self._replayer.waiting
         rows = self._read(Step(self._number + 1, now_us, self._seed), muted, streams=muted or not redoes)
         unmutes = muted and not any(feed.waiting for feed in self._feeds if feed.cursor.mute)
         self._move_watermarks(muted, unmutes)
@@ -111,7 +114,9 @@ class BatchScheduler:
         self._number += 1
         if unmutes:
             self._unmute()
-        record = StepRecord(self._number, now_us, moves, muted, unmutes, self._redoer.begin() if self._redoer else None)
+        record = StepRecord(
+            self._number, now_us, moves, muted, unmutes, self._replayer.begin() if self._replayer else None
+        )
         behind = muted or redoes or any(feed.waiting for feed in self._feeds)
         return MicroBatch(record, rows, self._progress(), behind=behind, last=last)
 
@@ -119,12 +124,12 @@ class BatchScheduler:
         times = (feed.wake_at_us(self._looked_at_us, windows_open) for feed in self._feeds)
         return min((at_us for at_us in times if at_us is not None), default=None)
 
-    def _redo(self, redoer: RejectReplayer) -> MicroBatch:
+    def _redo(self, replayer: RejectReplayer) -> MicroBatch:
         """It comes before new input, and closes nothing, so that no more of its rows are late than must be."""
         self._number += 1
         for feed in self._feeds:
             feed.skip()
-        redone = redoer.take(Step(self._number, self._now_us, self._seed))
+        redone = replayer.take(Step(self._number, self._now_us, self._seed))
         moves = tuple(feed.finish_move()._replace(ended=False) for feed in self._feeds)
         self._ended = None
         record = StepRecord(self._number, self._now_us, moves, redo=redone.redo)
@@ -132,7 +137,7 @@ class BatchScheduler:
 
     def _progress(self) -> Progress:
         cursors = tuple(feed.cursor.copy() for feed in self._feeds)
-        return Progress(self._number, self._now_us, cursors, self._redoer.position if self._redoer else None)
+        return Progress(self._number, self._now_us, cursors, self._replayer.position if self._replayer else None)
 
     def _is_caught_up(self) -> bool:
         return not any(feed.waiting or feed.growing for feed in self._feeds)
@@ -167,7 +172,7 @@ class BatchScheduler:
             if peer.waiting and (peer.cursor.mute or not muted):
                 return True
             awaited = self._mode == "follow" and not muted and _will_speak_or_idle(peer)
-            if awaited and self._leads[feed].rows_beyond(peer.cursor.watermark_us) >= MOST_LEAD_ROWS:
+            if awaited and self._leads[feed].rows_beyond(peer.cursor.watermark_us) >= MAX_LEAD_ROWS:
                 return True
         return False
 
@@ -176,7 +181,7 @@ class BatchScheduler:
             feed.move_watermark(self._looked_at_us)
             if unmutes and feed.cursor.mute:
                 feed.cursor.raise_watermark(feed.cursor.mute.watermark_us)
-        for meeting in () if muted else self._meetings:
+        for meeting in () if muted else self._alignment_groups:
             if idle := [feed for feed in meeting if feed.idle]:
                 active = (feed.cursor.watermark_us for feed in meeting if not feed.idle and not feed.ended)
                 level_us = min(active, default=max(feed.cursor.watermark_us for feed in meeting))

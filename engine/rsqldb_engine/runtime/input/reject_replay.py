@@ -19,7 +19,7 @@ from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.input.watermarks import marked
 from rsqldb_engine.runtime.options import JobOptions
-from rsqldb_engine.runtime.output.reject_records import MOST_MESSAGE_CHARS, readers_of
+from rsqldb_engine.runtime.output.reject_records import MAX_MESSAGE_CHARS, readers_of
 from rsqldb_engine.runtime.output.rejects import RejectsTopic, read_rejects
 from rsqldb_engine.runtime.step_record import RejectReplay
 
@@ -59,7 +59,7 @@ class RejectReplayer:
 
     @property
     def waiting(self) -> bool:
-        return self.position is not None and self.position < self._options.redo_until
+        return self.position is not None and self.position < self._options.replay_until
 
     def begin(self) -> RejectReplay | None:
         """Earlier rejects under the job's name are of input that it has yet to read."""
@@ -70,7 +70,7 @@ class RejectReplayer:
 
     def take(self, step: Step) -> ReplayedRejects:
         assert self.position is not None
-        records, end = next(self._records(self.position, self._options.redo_until, self._options.max_rows))
+        records, end = next(self._records(self.position, self._options.replay_until, self._options.max_rows))
         return self._redo(self.position, end, records, step)
 
     def take_again(self, redo: RejectReplay, step: Step) -> ReplayedRejects | None:
@@ -142,7 +142,7 @@ def _fetch(feed: SourceReader, shard: Shard, wanted: pl.DataFrame, until: Positi
     for piece in _pieces(feed.source, shard, offsets[0], until):
         rows = feed.source.decode([piece])
         described = rows.describe(pl.int_range(piece.count, eager=True))
-        is_same = pl.col("message").is_null() | (pl.col("message").str.head(MOST_MESSAGE_CHARS) == pl.col("rejected"))
+        is_same = pl.col("message").is_null() | (pl.col("message").str.head(MAX_MESSAGE_CHARS) == pl.col("rejected"))
         messages.append(described.join(texts, on="offset", maintain_order="left").filter(is_same).drop("rejected"))
         is_wanted = pl.col(_OFFSET).is_in(messages[-1]["offset"].implode())
         placed = pl.DataFrame([*rows.frame, described["offset"].gather(_index_of(rows)).alias(_OFFSET)])
@@ -169,7 +169,7 @@ def _pieces(source: Source, shard: Shard, offset: int, until: Position) -> Itera
     try:
         position = source.locate(shard, offset=offset)
     except JobError:  # A file finds a line only from its beginning.
-        position = source.beginning(shard)
+        position = source.earliest_offset(shard)
     with suppress(DataLossError):
         while position != until and (piece := source.read(shard, position, until, _FETCHED_ROWS, _FETCHED_BYTES)):
             position = piece.end

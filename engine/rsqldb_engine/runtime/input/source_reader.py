@@ -15,7 +15,7 @@ from rsqldb_engine.runtime.step_record import OffsetRange, SourceDelta, StepReco
 from rsqldb_engine.topology import SourceNode
 
 LEAST_SHARE_ROWS = 1024
-MOST_PIECES = 256
+MAX_PIECES = 256
 """Of one shard in one step. It bounds the search through messages that a tag filter drops."""
 QUIET_TICK_US = 250_000
 
@@ -48,7 +48,7 @@ class SourceReader:
         self.idle = False
         self.sift_rebuilt: Callable[[DecodedBatch], DecodedBatch] | None = None
         """Picks the rows that count, of input that only rebuilds state."""
-        self.promised_us = NO_WATERMARK
+        self.external_watermark_us = NO_WATERMARK
         """A watermark that was set from outside, as a test of a job does."""
 
     @property
@@ -71,7 +71,7 @@ class SourceReader:
         if not first and self.source.bounded and not self.growing:
             return
         self._grows_at_us = self.source.wake_at_us()
-        self._ends = self.source.ends()
+        self._ends = self.source.end_offsets()
         if first or self.source.bounded or self._options.mode == "follow":
             self._targets = self._ends
             self._find_shards(now_us)
@@ -110,7 +110,7 @@ class SourceReader:
         holding = self.waiting if self._closes else [shard for shard in cursor.shards if shard not in self._idle]
         highest_us = max((at.watermark_us for at in cursor.shards.values()), default=NO_WATERMARK)
         cursor.raise_watermark(min((cursor.shards[shard].watermark_us for shard in holding), default=highest_us))
-        cursor.raise_watermark(self.promised_us)
+        cursor.raise_watermark(self.external_watermark_us)
         quiet_us = self._quiet_us(now_us)
         if event_time.quiet_close_us is not None and quiet_us is not None and quiet_us >= event_time.quiet_close_us:
             cursor.raise_watermark(highest_us + quiet_us if highest_us > NO_WATERMARK else NO_WATERMARK)
@@ -131,10 +131,10 @@ class SourceReader:
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
         times = [] if self._grows_at_us is None else [self._grows_at_us]
-        event_time, heard_us = self.node.event_time, self.cursor.heard_us
+        event_time, heard_us = self.node.event_time, self.cursor.last_activity_us
         if event_time and heard_us is not None and not self.ended:
             if event_time.idle_timeout_us is not None and not self.idle:
-                heard = (at.heard_us for shard, at in self.cursor.shards.items() if shard not in self._idle)
+                heard = (at.last_activity_us for shard, at in self.cursor.shards.items() if shard not in self._idle)
                 idle_at = (at_us + event_time.idle_timeout_us for at_us in (*heard, heard_us))
                 times += [at_us for at_us in idle_at if at_us > now_us]
             if event_time.quiet_close_us is not None and windows_open:
@@ -146,7 +146,7 @@ class SourceReader:
         with self._held_lock:
             moved = {shard: at for shard, at in positions.items() if self._held.get(shard) != at}
             if self._holder is not None and moved:
-                self.source.keep(self._holder, self._rank, moved)
+                self.source.commit_offsets(self._holder, self._rank, moved)
                 self._held |= moved
 
     def report(self) -> SourceReport:
@@ -183,33 +183,37 @@ class SourceReader:
         return self._load(pieces, self._watermark_before_us, step, muted=self.cursor.mute is not None)
 
     def _read_again(
-        self, takes: Sequence[OffsetRange], floor_us: int, step: Step, *, muted: bool
+        self, takes: Sequence[OffsetRange], min_watermark_us: int, step: Step, *, muted: bool
     ) -> DecodedBatch | None:
-        return self._load([piece for take in takes for piece in self._take_again(take)], floor_us, step, muted=muted)
+        return self._load(
+            [piece for take in takes for piece in self._take_again(take)], min_watermark_us, step, muted=muted
+        )
 
-    def _load(self, pieces: Sequence[RawBatch], floor_us: int, step: Step, *, muted: bool) -> DecodedBatch | None:
+    def _load(
+        self, pieces: Sequence[RawBatch], min_watermark_us: int, step: Step, *, muted: bool
+    ) -> DecodedBatch | None:
         if not (pieces := [piece for piece in pieces if piece.count]):
             return None
         rows = self.source.decode(pieces)
         if muted and self.sift_rebuilt and rows.frame.height:
             rows = self.sift_rebuilt(rows)
-        return marked(self.node, self._rank, rows, pieces, self.cursor, floor_us, step)
+        return marked(self.node, self._rank, rows, pieces, self.cursor, min_watermark_us, step)
 
     def _has_reached(self, shard: Shard, end: Position) -> bool:
         return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)
 
     def _find_shards(self, now_us: int) -> None:
         cursor = self.cursor
-        starts = self.source.starts() if cursor.heard_us is None else {}
+        starts = self.source.start_offsets() if cursor.last_activity_us is None else {}
         new = [shard for shard in self._targets if shard not in cursor.shards]
-        found = {shard: starts[shard] if shard in starts else self.source.beginning(shard) for shard in new}
+        found = {shard: starts[shard] if shard in starts else self.source.earliest_offset(shard) for shard in new}
         for shard, position in found.items():
             cursor.add(shard, position, now_us)
         self._found += found.items()
         if found:
             self.hold(found)
-        if cursor.heard_us is None:
-            cursor.heard_us = now_us
+        if cursor.last_activity_us is None:
+            cursor.last_activity_us = now_us
 
     def _limits_at_barrier(self) -> dict[Shard, Position]:
         """How far each shard may be read in this step."""
@@ -228,13 +232,13 @@ class SourceReader:
         shards = self.cursor.shards
         if self.node.event_time:
             return sorted(waiting, key=lambda shard: shards[shard].watermark_us)
-        return waiting if self.source.bounded else sorted(waiting, key=lambda shard: shards[shard].heard_us)
+        return waiting if self.source.bounded else sorted(waiting, key=lambda shard: shards[shard].last_activity_us)
 
     def _take(self, shard: Shard, until: Position, max_rows: int, max_bytes: int, now_us: int) -> list[RawBatch]:
         start = position = self.cursor.shards[shard].position
         pieces: list[RawBatch] = []
         rows = size_bytes = 0
-        while position != until and rows < max_rows and size_bytes <= max_bytes * 3 // 4 and len(pieces) < MOST_PIECES:
+        while position != until and rows < max_rows and size_bytes <= max_bytes * 3 // 4 and len(pieces) < MAX_PIECES:
             try:
                 piece = self.source.read(shard, position, until, max_rows - rows, max(max_bytes - size_bytes, 1))
             except DataLossError as gap:
@@ -287,7 +291,7 @@ class SourceReader:
 
     def _quiet_us(self, now_us: int) -> int | None:
         """For how long no shard has had a message."""
-        heard_us = self.cursor.heard_us
+        heard_us = self.cursor.last_activity_us
         if heard_us is None or self.cursor.mute or not all(map(self._is_caught_up, self.cursor.shards)):
             return None
         return now_us - heard_us
@@ -295,7 +299,7 @@ class SourceReader:
     def _find_idle(self, timeout_us: int | None, now_us: int) -> None:
         if timeout_us is None:
             return
-        quiet = (shard for shard, at in self.cursor.shards.items() if now_us - at.heard_us >= timeout_us)
+        quiet = (shard for shard, at in self.cursor.shards.items() if now_us - at.last_activity_us >= timeout_us)
         self._idle = set(filter(self._is_caught_up, quiet))
         quiet_us = self._quiet_us(now_us) if len(self._idle) == len(self.cursor.shards) else None
         self.idle = quiet_us is not None and quiet_us >= timeout_us

@@ -27,10 +27,10 @@ def marked(
     rows: DecodedBatch,
     pieces: Sequence[RawBatch],
     cursor: SourceOffsets,
-    floor_us: int,
+    min_watermark_us: int,
     step: Step,
 ) -> DecodedBatch:
-    """Also moves the cursor's shard watermarks past the rows. None of those starts below `floor_us`."""
+    """Also moves the cursor's shard watermarks past the rows. None of those starts below `min_watermark_us`."""
     event_time = node.event_time
     if event_time and event_time.max_ahead_us is not None and rows.frame.height:
         rows = _without_far_future(rows, event_time, step.now_us + event_time.max_ahead_us, step)
@@ -38,7 +38,9 @@ def marked(
         return rows
     hidden = []
     if event_time:
-        before = _follow_watermarks(_times(event_time.watermark, rows.frame, step), rows, pieces, cursor, floor_us)
+        before = _follow_watermarks(
+            _times(event_time.watermark, rows.frame, step), rows, pieces, cursor, min_watermark_us
+        )
         if event_time.mark_rows:
             hidden.append(pl.Series(SHARD_WATERMARK, before))
     if node.mark_origin:
@@ -61,7 +63,7 @@ def _times(formula: CompiledExpressions, frame: pl.DataFrame, step: Step) -> Tim
 
 
 def _follow_watermarks(
-    allowed: Times, rows: DecodedBatch, pieces: Sequence[RawBatch], cursor: SourceOffsets, floor_us: int
+    allowed: Times, rows: DecodedBatch, pieces: Sequence[RawBatch], cursor: SourceOffsets, min_watermark_us: int
 ) -> Times:
     """The watermark of each row's shard just before the row."""
     ends = np.cumsum([piece.count for piece in pieces])
@@ -73,7 +75,7 @@ def _follow_watermarks(
         if end > start:
             at = cursor.shards[piece.shard]
             marks = before[start:end]
-            marks[0] = max(at.watermark_us, floor_us)
+            marks[0] = max(at.watermark_us, min_watermark_us)
             marks[1:] = allowed[start : end - 1]
             np.maximum.accumulate(marks, out=marks)
             highest = max(at.watermark_us, int(allowed[start:end].max()))

@@ -13,8 +13,8 @@ from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.runtime.input.watermarks import ORIGIN_INDEX_BITS
 from rsqldb_engine.runtime.output.rejects import FIELDS
 
-MOST_REASON_CHARS = 2000
-MOST_MESSAGE_CHARS = 8 << 20
+MAX_REASON_CHARS = 2000
+MAX_MESSAGE_CHARS = 8 << 20
 """With each character escaped in six bytes, a record still fits the decoder's limit."""
 
 
@@ -72,7 +72,7 @@ class RejectRecords:
         missing = (pl.lit(defaults.get(name), dtype).alias(name) for name, dtype in FIELDS.items() if name not in known)
         records = known.with_columns(missing).select(pl.col(name).cast(dtype) for name, dtype in FIELDS.items())
         return records.with_columns(
-            pl.col("reason").str.head(MOST_REASON_CHARS), pl.col("message").str.head(MOST_MESSAGE_CHARS)
+            pl.col("reason").str.head(MAX_REASON_CHARS), pl.col("message").str.head(MAX_MESSAGE_CHARS)
         )
 
 

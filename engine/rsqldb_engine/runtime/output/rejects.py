@@ -53,8 +53,8 @@ class RejectsSink(Sink):
         self._appender.create()
         self._appender.append(Messages(Values.from_lines(encoded.write_ndjson().encode())), sequence, shard=0)
 
-    def medium(self) -> object:
-        return self._appender.medium()
+    def durability_domain(self) -> object:
+        return self._appender.durability_domain()
 
     def flush(self) -> None:
         self._appender.flush()
@@ -94,11 +94,11 @@ class _RejectsSource(Source):
     def __init__(self, topics: Sequence[TopicSource]) -> None:
         self._topics = topics
 
-    def starts(self) -> Mapping[Shard, TopicPosition]:
-        return {place: at for place, topic in enumerate(self._topics) for at in topic.starts().values()}
+    def start_offsets(self) -> Mapping[Shard, TopicPosition]:
+        return {place: at for place, topic in enumerate(self._topics) for at in topic.start_offsets().values()}
 
-    def ends(self) -> Mapping[Shard, TopicPosition]:
-        return {place: at for place, topic in enumerate(self._topics) for at in topic.ends().values()}
+    def end_offsets(self) -> Mapping[Shard, TopicPosition]:
+        return {place: at for place, topic in enumerate(self._topics) for at in topic.end_offsets().values()}
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int

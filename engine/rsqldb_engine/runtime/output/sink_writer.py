@@ -36,19 +36,19 @@ class SinkWriter:
         self.redone = 0
         self.reasons: tuple[str, ...] = ()
 
-    def deliver(self, taken: MicroBatch, outcome: StepOutput) -> None:
+    def write(self, taken: MicroBatch, outcome: StepOutput) -> None:
         record = taken.record
         output: list[tuple[Sink, Any]] = []
         rejected = list(outcome.rejected)
         written = []
-        for (station, sink, columns), frame in zip(self._sinks, outcome.frames, strict=True):
+        for (instance, sink, columns), frame in zip(self._sinks, outcome.frames, strict=True):
             if frame is None or record.muted:
                 continue
-            step = Step(record.number, record.now_us, counts=station.counts)
+            step = Step(record.number, record.now_us, counts=instance.counts)
             output.append((sink, sink.encode(columns.of(frame, step), step)))
-            written.append((station, frame.height - sum(each.rows.height for each in step.rejected)))
+            written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
-                rejected.append((station, step.rejected))
+                rejected.append((instance, step.rejected))
         rejects = [] if record.muted else self._reject(taken, rejected)
         if taken.withdrawals is not None and taken.withdrawals.height:
             rejects.insert(0, taken.withdrawals)
@@ -60,8 +60,8 @@ class SinkWriter:
         else:
             for sink, encoded in output:
                 sink.write(encoded, record.number)
-        for station, rows in written:
-            station.rows_out += rows
+        for instance, rows in written:
+            instance.rows_out += rows
 
     def _reject(
         self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
@@ -73,20 +73,20 @@ class SinkWriter:
             return []
         records = RejectRecords(self._job, [cursor.name for cursor in taken.progress.cursors], taken.rows)
         parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in faults if frame.height]
-        parts += [(station, records.of_node(each, station.whole_messages)) for station, each in rejected]
+        parts += [(instance, records.of_node(each, instance.whole_messages)) for instance, each in rejected]
         if not any(part.height for _, part in parts):
             return []
         rejects = pl.concat(part for _, part in parts)
         new = rejects.filter(~pl.col("withdrawn"))
         # A logged step has been accepted already, and some of its output may be out. So has a reject that is redone.
         if new.height and not taken.replayed and taken.withdrawals is None:
-            self._judge(new)
+            self._enforce_error_policy(new)
         self.reasons += tuple(map(explain, new.head(REASONS_REPORTED - len(self.reasons)).iter_rows(named=True)))
-        for station, part in parts:
-            station.rejected += part.height - 2 * int(part["withdrawn"].sum())
+        for instance, part in parts:
+            instance.rejected += part.height - 2 * int(part["withdrawn"].sum())
         return [rejects]
 
-    def _judge(self, new: pl.DataFrame) -> None:
+    def _enforce_error_policy(self, new: pl.DataFrame) -> None:
         if not (self._fail_on_reject or self._limit):
             return
         first = explain(new.sort("source", "shard", "offset", maintain_order=True).row(0, named=True))

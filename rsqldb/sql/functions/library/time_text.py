@@ -22,7 +22,7 @@ from rsqldb.sql.ir.expressions import Expression, Literal
 
 _PLAIN = "yyyy-MM-dd HH:mm:ss"
 _MICROSECOND_DIGITS = 6
-_MOST_KEPT_TEXTS = 4096
+_MAX_KEPT_TEXTS = 4096
 
 
 def _formatting(request: TypeContext, time: Expression, pattern: Expression) -> Expression:
@@ -50,7 +50,7 @@ def _date_format(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
 def _each_once(pattern: str, ticks: pl.Series) -> pl.Series:
     """A batch's times mostly lie close together, and can then be looked up by their distance from the first."""
     first, last = ticks.min(), ticks.max()
-    if isinstance(first, int) and isinstance(last, int) and last - first < min(len(ticks), _MOST_KEPT_TEXTS):
+    if isinstance(first, int) and isinstance(last, int) and last - first < min(len(ticks), _MAX_KEPT_TEXTS):
         return _texts_between(pattern, first, last)[(ticks - first).cast(pl.UInt32)]  # `gather` would run a query.
     distinct = ticks.unique().sort()
     return _texts(pattern, distinct).gather(distinct.search_sorted(ticks))

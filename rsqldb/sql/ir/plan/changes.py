@@ -28,7 +28,7 @@ from rsqldb.sql.ir.plan.nodes import (
 )
 
 Key = frozenset[Column]
-MOST_KEYS = 16
+MAX_KEYS = 16
 
 
 @derived
@@ -62,7 +62,7 @@ def unique_keys(node: Node) -> tuple[Key, ...]:
     """Sets of columns on which no two rows agree at a time, the smallest first."""
     columns = set(node.columns)
     keys = [key for key in dict.fromkeys(_keys(node)) if key <= columns]
-    return tuple(sorted((key for key in keys if not any(other < key for other in keys)), key=len)[:MOST_KEYS])
+    return tuple(sorted((key for key in keys if not any(other < key for other in keys)), key=len)[:MAX_KEYS])
 
 
 def _keys(node: Node) -> Iterable[Key]:

@@ -115,9 +115,9 @@ def _timing(timing: nodes.TimeAttribute | None) -> str | None:
         return None
     return (
         "on processing time"
-        if timing.horizon.processing_time
+        if timing.watermark_lag.processing_time
         else "rejects late rows"
-        if timing.judge
+        if timing.drops_late
         else "on event time"
     )
 
@@ -150,6 +150,6 @@ def _join(node: nodes.Binary) -> tuple[str | None, ...]:
         return what, f"as of {node.as_of.label}", _timing(node.interval.left if node.interval else None)
     if interval := node.interval:
         distance = f"{interval.right.column.label} - {interval.left.column.label}"
-        judged = interval.left if interval.left.judge else interval.right
+        judged = interval.left if interval.left.drops_late else interval.right
         return what, f"{distance} from {_length(interval.lower_us)} to {_length(interval.upper_us)}", _timing(judged)
     return (what,)

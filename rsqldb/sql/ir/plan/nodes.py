@@ -35,24 +35,24 @@ class Sort:
     nulls_last: bool = False
 
 
-@stored("Timing")
+@stored("Timing", watermark_lag="horizon", drops_late="judge")
 @dataclass(frozen=True)
 class TimeAttribute:
     """A time column by which an operator closes and frees what it holds."""
 
     column: Column
-    horizon: WatermarkLag
-    judge: bool
+    watermark_lag: WatermarkLag
+    drops_late: bool
     """This is the first such operator on its path, so it rejects the late rows."""
 
 
-@stored("GroupClosing")
+@stored("GroupClosing", watermark_lag="horizon")
 @dataclass(frozen=True)
 class WindowTrigger:
     """A key that is a window's bound: its group is complete once the horizon has passed it."""
 
     column: Column
-    horizon: WatermarkLag
+    watermark_lag: WatermarkLag
     early: bool
 
 

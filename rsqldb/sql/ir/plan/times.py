@@ -38,14 +38,14 @@ MILLISECOND_US = 1000
 
 @dataclass(frozen=True)
 class TimeColumn:
-    horizon: WatermarkLag
+    watermark_lag: WatermarkLag
     window: Windowing | None = None
     """The windows whose bound it is."""
     grain_us: int = 1
     """Every value is a multiple of this."""
 
     def delayed(self, by_us: int) -> "TimeColumn":
-        return replace(self, horizon=replace(self.horizon, lag_us=self.horizon.lag_us + by_us))
+        return replace(self, watermark_lag=replace(self.watermark_lag, lag_us=self.watermark_lag.lag_us + by_us))
 
 
 Times = Mapping[Column, TimeColumn]
@@ -72,11 +72,11 @@ def _times(node: Node) -> Times:
         case Aggregate(closing=WindowTrigger(column)) | TopN(closing=WindowTrigger(column)):
             return _held_until(time_columns(node.input), column)
         case Over(timing=TimeAttribute() as timing):
-            return _of_held_rows(node.input, timing, timing.horizon.lag_us)
+            return _of_held_rows(node.input, timing, timing.watermark_lag.lag_us)
         case LookupJoin():
             return time_columns(node.left)
         case TemporalJoin(interval=Interval() as interval):
-            return _of_held_rows(node.left, interval.left, interval.right.horizon.lag_us)
+            return _of_held_rows(node.left, interval.left, interval.right.watermark_lag.lag_us)
         case Join(interval=Interval() as interval):
             return _of_interval_join(node, interval)
     return {}
@@ -108,31 +108,35 @@ def _of_value(value: Expression, below: Times) -> TimeColumn | None:
     if shifted is None or shifted[0] not in below:
         return None
     column, shift_us = shifted
-    return TimeColumn(below[column].delayed(-shift_us).horizon) if shift_us else below[column]
+    return TimeColumn(below[column].delayed(-shift_us).watermark_lag) if shift_us else below[column]
 
 
 def _of_all_branches(node: Union, column: Column) -> TimeColumn | None:
     times = [time for branch in node.branches if (time := time_columns(branch).get(column))]
-    if len(times) < len(node.branches) or len({replace(time.horizon, lag_us=0) for time in times}) > 1:
+    if len(times) < len(node.branches) or len({replace(time.watermark_lag, lag_us=0) for time in times}) > 1:
         return None
-    slowest = max(times, key=lambda time: time.horizon.lag_us)
+    slowest = max(times, key=lambda time: time.watermark_lag.lag_us)
     window = slowest.window if all(time.window for time in times) else None
-    return TimeColumn(slowest.horizon, window, gcd(*(time.grain_us for time in times)))
+    return TimeColumn(slowest.watermark_lag, window, gcd(*(time.grain_us for time in times)))
 
 
 def _of_bounds(windowing: Windowing) -> Times:
     if windowing.timing is None:
         return {}
-    shape, horizon = windowing.shape, windowing.timing.horizon
-    local = replace(horizon, lag_us=0, zone=shape.zone, instant_lag_us=horizon.lag_us) if shape.zone else horizon
+    shape, watermark_lag = windowing.shape, windowing.timing.watermark_lag
+    local = (
+        replace(watermark_lag, lag_us=0, zone=shape.zone, instant_lag_us=watermark_lag.lag_us)
+        if shape.zone
+        else watermark_lag
+    )
     if isinstance(shape, SessionWindows):
         times = {
             windowing.end: TimeColumn(local, windowing),
-            windowing.stamp: TimeColumn(horizon, windowing).delayed(STAMP_BEFORE_END_US),
+            windowing.stamp: TimeColumn(watermark_lag, windowing).delayed(STAMP_BEFORE_END_US),
         }
     else:  # A window that is still open ends above the watermark, not just at it.
         grain_us = gcd(shape.pane_us, shape.offset_us)
-        stamp = TimeColumn(horizon, windowing, gcd(grain_us, STAMP_BEFORE_END_US))
+        stamp = TimeColumn(watermark_lag, windowing, gcd(grain_us, STAMP_BEFORE_END_US))
         times = {
             windowing.end: TimeColumn(local, windowing, grain_us).delayed(-1),
             windowing.stamp: stamp.delayed(STAMP_BEFORE_END_US - 1),
@@ -150,15 +154,17 @@ def _held_until(times: Times, column: Column) -> Times:
 def _of_held_rows(side: Node, timing: TimeAttribute, lag_us: int) -> Times:
     """The times of rows that are held until their time is this far below the watermark."""
     times = (
-        {timing.column: TimeColumn(timing.horizon)} if timing.judge else _held_until(time_columns(side), timing.column)
+        {timing.column: TimeColumn(timing.watermark_lag)}
+        if timing.drops_late
+        else _held_until(time_columns(side), timing.column)
     )
-    return {column: time.delayed(max(lag_us - timing.horizon.lag_us, 0)) for column, time in times.items()}
+    return {column: time.delayed(max(lag_us - timing.watermark_lag.lag_us, 0)) for column, time in times.items()}
 
 
 def _of_interval_join(node: Binary, interval: Interval) -> Times:
     times: dict[Column, TimeColumn] = {}
     if node.kind not in ("right", "full"):  # A padded side's time can be NULL.
-        times |= _of_held_rows(node.left, interval.left, interval.right.horizon.lag_us + interval.upper_us)
+        times |= _of_held_rows(node.left, interval.left, interval.right.watermark_lag.lag_us + interval.upper_us)
     if node.kind in ("inner", "right"):
-        times |= _of_held_rows(node.right, interval.right, interval.left.horizon.lag_us - interval.lower_us)
+        times |= _of_held_rows(node.right, interval.right, interval.left.watermark_lag.lag_us - interval.lower_us)
     return times

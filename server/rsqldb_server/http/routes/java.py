@@ -44,9 +44,9 @@ async def submit(
         raise HttpError(400, "the body holds no SQL")
     sent = sql.SqlRequest(service, caller, service.sessions.find(caller, None), Script(text, follow="none"))
     outcome, accepted = await sql.start(sent, AcceptedRequest(sent.script, job_id or None, start_job, java=True))
-    await outcome.wait(request, sql.PATIENCE_S)
+    await outcome.wait(request, sql.TIMEOUT_S)
     records = service.database.jobs.records
-    for job in accepted.rehearsal.planned:
+    for job in accepted.prepared.planned:
         if (record := records.get(job.name)) and record.state in ("failed", "paused") and start_job:
             raise HttpError(400, f"the script is stored, but {record.label} has {record.state}: {record.error}")
     return _success(list(accepted.entries))
@@ -125,7 +125,7 @@ def _entry(service: Service, job_id: str) -> JobIdEntry:
 def _is_job(service: Service, entry: JobIdEntry) -> bool:
     """Values that are in are no longer one."""
     record = service.database.jobs.records.get(entry.job or "")
-    return not (record and record.once and record.state == "finished")
+    return not (record and record.is_insert_values and record.state == "finished")
 
 
 def _status(service: Service, entry: JobIdEntry) -> str:

@@ -15,7 +15,7 @@ from rsqldb_server.http import job_views, models, searching
 from rsqldb_server.http.buffered_result import BufferedResult
 from rsqldb_server.http.routes import messages
 from rsqldb_server.http.routes.inputs import TheService
-from rsqldb_server.http.routes.sql import PATIENCE_S
+from rsqldb_server.http.routes.sql import TIMEOUT_S
 from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.scripts import AcceptedRequest
 from rsqldb_server.service import Service
@@ -57,7 +57,7 @@ async def resume_job(request: Request, service: TheService, job: str, skip_expir
     script = Script("RESUME JOB '${job}'" + " SKIP EXPIRED" * skip_expired, "<request>", {"job": job})
     outcome, visit = BufferedResult(service.settings), ClientSession(service.database, None, {})
     await run_in_threadpool(service.start, visit, AcceptedRequest(script), outcome.show, outcome.hear, outcome.end)
-    await outcome.wait(request, PATIENCE_S)
+    await outcome.wait(request, TIMEOUT_S)
     return await run_in_threadpool(_summary, service, job)
 
 

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from rsqldb.client.sql_client import GIVES_ROWS, Follow, PlannedJob, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.results.stream import ResultStream
-from rsqldb.session.executor import rehearse
+from rsqldb.session.executor import prepare
 from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.sql.parser import statements as s
 from rsqldb_server.errors import HttpError, described
@@ -26,7 +26,7 @@ from rsqldb_server.service import Service, log_fault
 
 router = APIRouter(tags=["sql"])
 
-PATIENCE_S = 5.0
+TIMEOUT_S = 5.0
 _STREAMED = replies_as(events.JSON_LINES, events.SERVER_SENT_EVENTS, events.SPELLINGS["frames"].media_type)
 
 
@@ -75,8 +75,8 @@ async def submit(
             (await run_in_threadpool(validate, sent, job_id)).model_dump_json(), media_type="application/json"
         )
     outcome, accepted = await start(sent, AcceptedRequest(sent.script, job_id))
-    done = await outcome.wait(request, None if wait or _gives_rows(sent.script) else PATIENCE_S)
-    jobs = [_job(sent.service, job) for job in accepted.rehearsal.planned if not job.once]
+    done = await outcome.wait(request, None if wait or _gives_rows(sent.script) else TIMEOUT_S)
+    jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
     told = {"done": done, "jobs": [job.model_dump() for job in jobs]}
     told |= {"notes": outcome.said["note"], "warnings": outcome.said["warning"]}
     results = await run_in_threadpool(lambda: b",".join(table.spelt("json") for table in outcome.tables))
@@ -89,10 +89,8 @@ def validate(sent: TheScript, job_id: JobId = None) -> models.Submission:
     """Check a script, and list its jobs as new, changed or unchanged. Nothing is run."""
     sent.check_rights(job_id)
     accepted, warnings = dry_run(sent.service.scripts, sent.visit.session, AcceptedRequest(sent.script, job_id))
-    jobs = [_job(sent.service, job) for job in accepted.rehearsal.planned if not job.once]
-    return models.Submission(
-        done=True, jobs=jobs, notes=[], warnings=warnings + accepted.rehearsal.warnings, results=[]
-    )
+    jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
+    return models.Submission(done=True, jobs=jobs, notes=[], warnings=warnings + accepted.prepared.warnings, results=[])
 
 
 @router.post("/explain", openapi_extra=SQL_BODY)
@@ -103,12 +101,12 @@ def explain(sent: TheScript) -> models.Plan:
         replace(each, body=s.Explain(each.body)) if isinstance(each.body, s.Select | s.Inserts) else each
         for each in sent.script.statements
     ]
-    rehearsal = rehearse(sent.visit.session, ScriptRequest(statements, lambda feed: None))
-    plans = [feed for feed in rehearsal.shown if list(feed.shape.columns) == ["plan"]]
+    prepared = prepare(sent.visit.session, ScriptRequest(statements, lambda feed: None))
+    plans = [feed for feed in prepared.shown if list(feed.shape.columns) == ["plan"]]
     if not plans:
         raise SqlError("the script has no SELECT or INSERT to explain")
     text = "\n\n".join(frame.item() for feed in plans for frame in feed.result())
-    return models.Plan(plan=text, warnings=rehearsal.warnings)
+    return models.Plan(plan=text, warnings=prepared.warnings)
 
 
 @router.post("/query", openapi_extra=SQL_BODY, response_model=models.Rows, responses=replies_as(*MEDIA_TYPES.values()))
@@ -190,9 +188,9 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
             raise SqlError("on a server, a query that never ends must be its script's last", statement.text.start)
 
     def begin(accepted: AcceptedScript) -> None:
-        rehearsal = accepted.rehearsal
-        has_state = bool(rehearsal.catalog.temporary) or rehearsal.settings != rehearsal.session.first_settings
-        jobs = [job._asdict() for job in rehearsal.planned]
+        prepared = accepted.prepared
+        has_state = bool(prepared.catalog.temporary) or prepared.settings != prepared.session.first_settings
+        jobs = [job._asdict() for job in prepared.planned]
         stream.put({"event": "start", "stream": stream.name, "jobs": jobs, "session_has_state": has_state})
 
     def show(feed: ResultStream) -> None:

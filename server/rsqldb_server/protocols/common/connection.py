@@ -57,7 +57,7 @@ class FramedConnection(asyncio.Protocol):
         return 4 + int.from_bytes(data[start : start + 4], "big") if len(data) - start >= 4 else None
 
     def handle(self, frame: bytes) -> None:
-        """A whole frame, with its length. It must not block: see `spawn`, and the port's `gatherer`."""
+        """A whole frame, with its length. It must not block: see `spawn`, and the port's `group_committer`."""
         raise NotImplementedError
 
     def closed(self) -> None:
@@ -71,7 +71,7 @@ class FramedConnection(asyncio.Protocol):
 
         The acknowledgements of one round go out together, as a system call costs more than making one.
         """
-        after_round = self.port.gatherer.after_round
+        after_round = self.port.group_committer.after_round
         if after_round is None:
             self._write(data)
             return
@@ -236,12 +236,12 @@ class FramedConnection(asyncio.Protocol):
 
     def _handle_frames(self, data: bytes) -> int:
         start = self._needed_bytes = 0
-        gatherer, most_bytes = self.port.gatherer, self.port.settings.max_frame_bytes
+        group_committer, most_bytes = self.port.group_committer, self.port.settings.max_frame_bytes
         turn_ends_s = time.monotonic() + _TURN_S
         while start < len(data) and self.is_open and not self._holds:
-            if gatherer.is_full:
+            if group_committer.is_full:
                 self.hold()
-                gatherer.when_room(self.release)
+                group_committer.when_room(self.release)
             elif (size := self.frame_bytes(data, start)) is None:
                 break
             elif size > most_bytes:

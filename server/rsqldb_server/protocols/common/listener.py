@@ -20,8 +20,8 @@ _CHECK_INTERVAL_S = 0.25
 class Listener:
     """All protocols run on one event loop. Whatever may block, as the store can, goes through `asyncio.to_thread`."""
 
-    def __init__(self, name: str, listener: socket.socket, service: Service, gatherer: GroupCommitter) -> None:
-        self.name, self.service, self.gatherer = name, service, gatherer
+    def __init__(self, name: str, listener: socket.socket, service: Service, group_committer: GroupCommitter) -> None:
+        self.name, self.service, self.group_committer = name, service, group_committer
         self.settings, self.users, self.store = service.settings, service.users, service.database.store
         self.loop = asyncio.get_running_loop()
         self.number: int = listener.getsockname()[1]

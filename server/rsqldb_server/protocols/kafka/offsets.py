@@ -125,7 +125,7 @@ async def _stored(call: KafkaCall, action: Callable[[], list[Reply]], topics: li
     """The action may add to `topics`, which are flushed after it."""
     topics.append(offset_metadata.TOPIC)
     try:
-        return await call.broker.port.gatherer.result_of(action, topics)
+        return await call.broker.port.group_committer.result_of(action, topics)
     except UnavailableError as error:  # In a group's requests, this is the code at which clients try again.
         raise RefusedError(Code.COORDINATOR_NOT_AVAILABLE, str(error)) from None
 

@@ -75,7 +75,7 @@ class KafkaConnection(FramedConnection):
                 self.hold()
         self._backlog.add(production)
         store, done = partial(self._backlog.store, production), partial(self._stored, request, production)
-        self.port.gatherer.run(store, done, production.topics, size_bytes)
+        self.port.group_committer.run(store, done, production.topics, size_bytes)
 
     def _stored(self, request: KafkaRequest, production: PendingProduce, error: Exception | None) -> None:
         self._productions -= 1
@@ -94,7 +94,7 @@ class KafkaConnection(FramedConnection):
 
     async def _answer(self, request: KafkaRequest) -> None:
         if self._productions:
-            await self.port.gatherer.result_of(lambda: None)
+            await self.port.group_committer.result_of(lambda: None)
         await self.writable()
         if request.api == "ApiVersions" and not apis.is_supported(request):
             self.send(

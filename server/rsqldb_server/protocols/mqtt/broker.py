@@ -94,7 +94,7 @@ class MqttBroker:
             else:
                 self.writer.keep("receipt", name, None)
         for uid, session in by_uid.items():
-            session.outflow.restore(records["session"][uid])
+            session.outbound_queue.restore(records["session"][uid])
             session.leave()
 
     def stop(self) -> None:

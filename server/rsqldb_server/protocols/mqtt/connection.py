@@ -92,7 +92,7 @@ class MqttConnection(FramedConnection):
     def resume_writing(self) -> None:
         super().resume_writing()
         if self.session:
-            self.session.outflow.wake()
+            self.session.outbound_queue.wake()
 
     def refuse(self, fault: Exception) -> None:
         code, reason = _code_of(fault), self._reason(fault)
@@ -155,7 +155,7 @@ class MqttConnection(FramedConnection):
         )
         self.reply(acceptance)
         self._is_accepted = True
-        session.outflow.attach(self)
+        session.outbound_queue.attach(self)
         self.release()
 
     def _publish(self, session: MqttSession, packet: mqtt5.PublishPacket, stored_as: Receipt | None = None) -> None:
@@ -212,7 +212,7 @@ class MqttConnection(FramedConnection):
                 self.release()
 
         self.hold()
-        self.port.gatherer.run(partial(confirmed, self.port.store, {"": receipt}), go_on, [receipt.topic])
+        self.port.group_committer.run(partial(confirmed, self.port.store, {"": receipt}), go_on, [receipt.topic])
 
     def _name_of(self, packet: mqtt5.PublishPacket) -> str:
         name, alias = packet.topic, packet.topic_alias
@@ -261,8 +261,8 @@ class MqttConnection(FramedConnection):
 
     def _received(self, session: MqttSession, packet: mqtt5.PubRecPacket) -> None:
         if int(packet.reason_code) >= int(mqtt5.PubRecReasonCode.UNSPECIFIED_ERROR):
-            session.outflow.settle(packet.packet_id, 2)
-        elif not session.outflow.release(packet.packet_id):
+            session.outbound_queue.settle(packet.packet_id, 2)
+        elif not session.outbound_queue.release(packet.packet_id):
             self.reply(mqtt5.PubRelPacket(packet.packet_id, reason_code=mqtt5.PubRelReasonCode.PACKET_ID_NOT_FOUND))
 
     def _disconnect(self, session: MqttSession, packet: mqtt5.DisconnectPacket) -> None:
@@ -276,10 +276,10 @@ class MqttConnection(FramedConnection):
 
     _ANSWERS: ClassVar[dict[type, Callable[[MqttConnection, MqttSession, Any], None]]] = {
         mqtt5.PublishPacket: _publish,
-        mqtt5.PubAckPacket: lambda _, session, packet: session.outflow.settle(packet.packet_id, 1),
+        mqtt5.PubAckPacket: lambda _, session, packet: session.outbound_queue.settle(packet.packet_id, 1),
         mqtt5.PubRecPacket: _received,
         mqtt5.PubRelPacket: _released,
-        mqtt5.PubCompPacket: lambda _, session, packet: session.outflow.settle(packet.packet_id, 2),
+        mqtt5.PubCompPacket: lambda _, session, packet: session.outbound_queue.settle(packet.packet_id, 2),
         mqtt5.SubscribePacket: subscribing.subscribe,
         mqtt5.UnsubscribePacket: subscribing.unsubscribe,
         mqtt5.PingReqPacket: lambda client, session, packet: client.send(mqtt5.PingRespPacket().write()),

@@ -18,7 +18,7 @@ async def serve(port: Listener) -> AsyncIterator[None]:
     hub = MqttBroker(port, records.pop("retained"))
     hub.start(records, receipts, await asyncio.to_thread(hub.feeds.ends, None) if records["session"] else [])
     del records
-    await port.gatherer.result_of(lambda: None)
+    await port.group_committer.result_of(lambda: None)
     tasks = [port.loop.create_task(work) for work in (hub.feeds.run(), hub.retained.sweep())]
     try:
         async with port.accepting(lambda: MqttConnection(port, hub)):

@@ -43,7 +43,7 @@ class MqttSession:
         """The identifiers of QoS 2 messages that have come, until the client releases them."""
         self.unacknowledged: dict[int, Receipt] = {}
         """Of those messages. One that is left after a failed write may stand for a message that was stored."""
-        self.outflow = OutboundQueue(self)
+        self.outbound_queue = OutboundQueue(self)
         self._left_ms: int | None = None
         self._is_stored = self._has_ended = False
         self._timers: list[asyncio.TimerHandle] = []
@@ -60,7 +60,7 @@ class MqttSession:
 
     def leave(self) -> None:
         self.client, self._left_ms = None, self._left_ms or self.hub.clock()
-        self.outflow.detach()
+        self.outbound_queue.detach()
         if self.hub.is_stopping:  # Wills and expiry wait for the next start, as they do after a kill.
             self._left_ms = None
             self.save()
@@ -104,12 +104,12 @@ class MqttSession:
             self._use(subscription.size_bytes)
         self.subscriptions[subscription.pattern] = subscription
         self.has_no_local |= subscription.no_local
-        self.hub.feeds.subscribe(self.outflow, subscription, ends)
+        self.hub.feeds.subscribe(self.outbound_queue, subscription, ends)
 
     def unsubscribe(self, pattern: str) -> bool:
         if subscription := self.subscriptions.pop(pattern, None):
-            self.hub.feeds.unsubscribe(self.outflow, subscription)
-            self.outflow.owed.pop(pattern, None)
+            self.hub.feeds.unsubscribe(self.outbound_queue, subscription)
+            self.outbound_queue.owed.pop(pattern, None)
             self._use(-subscription.size_bytes)
         return subscription is not None
 
@@ -163,7 +163,7 @@ class MqttSession:
             "left_ms": self._left_ms,
             "will": self.will,
             "subscriptions": [each.fields for each in self.subscriptions.values()],
-            **self.outflow.snapshot(),
+            **self.outbound_queue.snapshot(),
         }
 
     def _publish_will(self) -> None:

@@ -23,7 +23,7 @@ def ignore(result: object) -> None:
 
 class StateWriter:
     def __init__(self, port: Listener, on_creation: Callable[[], None]) -> None:
-        self._store, self._gatherer, self._on_creation = port.store, port.gatherer, on_creation
+        self._store, self._group_committer, self._on_creation = port.store, port.group_committer, on_creation
         self._being_created: dict[str, list[Exception]] = {}
         """Each with the fault that its creation met, if any."""
 
@@ -37,10 +37,10 @@ class StateWriter:
             if topic not in self._being_created:
                 self._create(topic)
             done = partial(_tell_cause, self._being_created[topic], done)
-        self._gatherer.write(topic, None, [row], done)
+        self._group_committer.write(topic, None, [row], done)
 
     def after_earlier_writes(self, done: Done) -> None:
-        self._gatherer.run(lambda: None, done)
+        self._group_committer.run(lambda: None, done)
 
     def _create(self, topic: str) -> None:
         def created(result: object) -> None:
@@ -51,7 +51,7 @@ class StateWriter:
 
         self._being_created[topic] = []
         config = _CONFIG if topic == TOPIC else None
-        self._gatherer.run(lambda: self._store.create_topic(topic, config, exist_ok=True), created)
+        self._group_committer.run(lambda: self._store.create_topic(topic, config, exist_ok=True), created)
 
 
 def _tell_cause(faults: list[Exception], done: Done, result: object) -> None:

@@ -44,17 +44,17 @@ def subscribe(client: MqttConnection, session: MqttSession, packet: mqtt5.Subscr
                 near = ends if is_filter(subscription.levels[0]) else by_first_level.get(subscription.levels[0], [])
                 if is_full or not _add(session, subscription, filters[place].retain_handling, near):
                     codes[place], is_full = SubAckReasonCode.QUOTA_EXCEEDED, True
-            session.outflow.pause(True)
+            session.outbound_queue.pause(True)
             session.save(acknowledge)
 
     def acknowledge(result: object) -> None:
         client.reply_if(mqtt5.SubAckPacket(packet.packet_id, codes), result)
         if session.client is client:
-            session.outflow.pause(False)
+            session.outbound_queue.pause(False)
             client.release()
 
     client.hold()
-    client.port.gatherer.run(partial(client.hub.feeds.ends, FilterIndex(granted.values())), begin)
+    client.port.group_committer.run(partial(client.hub.feeds.ends, FilterIndex(granted.values())), begin)
 
 
 def unsubscribe(client: MqttConnection, session: MqttSession, packet: mqtt5.UnsubscribePacket) -> None:
@@ -83,7 +83,7 @@ def _add(
         return False
     session.subscribe(subscription, reached)
     if handling == RetainHandling.SEND_ALWAYS or (is_new and handling != RetainHandling.SEND_NEVER):
-        session.outflow.owed[subscription.pattern] = ""
+        session.outbound_queue.owed[subscription.pattern] = ""
     return True
 
 

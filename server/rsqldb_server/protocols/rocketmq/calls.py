@@ -69,7 +69,7 @@ class RemotingCall:
     def in_turn(self, action: Callable[[], Command], topics: Collection[str] = (), size_bytes: int = 0) -> None:
         """On the storing thread, in the order of arrival, even if the client leaves. `topics` are flushed first."""
         size_bytes += len(self.request.body) + sum(map(len, self.request.fields.values()))
-        self.peer.port.gatherer.run(action, self.answer, topics, size_bytes)
+        self.peer.port.group_committer.run(action, self.answer, topics, size_bytes)
 
 
 def answer(peer: RemotingConnection, request: Command, outcome: Command | Exception) -> None:

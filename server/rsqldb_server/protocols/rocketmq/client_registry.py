@@ -158,4 +158,4 @@ class ClientRegistry:
 
     def _set_checker(self, group: str, checker: Callable[[HalfMessages], None] | None) -> None:
         on_check = partial(self._port.store.pending.on_check, group, checker, undecided=transactions.undecided_topic)
-        self._port.gatherer.run(on_check, lambda _: None)
+        self._port.group_committer.run(on_check, lambda _: None)

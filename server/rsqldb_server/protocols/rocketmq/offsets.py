@@ -85,7 +85,7 @@ def commit_in_passing(call: RemotingCall, group: str, topic: str, shard: int) ->
     """For the offset that rides on a pull. Nobody is told of it, so it waits for no flush."""
     if not _awaits_move(call, group, topic, shard):
         size_bytes = len(call.request.body) + sum(map(len, call.request.fields.values()))
-        call.peer.port.gatherer.run(partial(_commit, call, group, topic, shard), lambda _: None, (), size_bytes)
+        call.peer.port.group_committer.run(partial(_commit, call, group, topic, shard), lambda _: None, (), size_bytes)
 
 
 async def reset(call: RemotingCall) -> Command:
@@ -100,14 +100,14 @@ async def reset(call: RemotingCall) -> Command:
             return call.store.groups.reset(group, topic, offset="latest", shard=shard if shard >= 0 else None)
         return call.store.groups.reset(group, topic, time_ms=time_ms, shard=shard if shard >= 0 else None)
 
-    gatherer = call.peer.port.gatherer
-    offsets = await gatherer.result_of(resolve)
+    group_committer = call.peer.port.group_committer
+    offsets = await group_committer.result_of(resolve)
     for member in call.peer.presence.members(group):
         member.moves |= {(topic, number): moved_to for number, moved_to in offsets.items()}
         for poll in member.polls:
             poll.wake()
     # Again, as a member may have committed while the first was under way.
-    await gatherer.result_of(partial(call.store.commit_offsets, group, topic, offsets, flush=False), [topic])
+    await group_committer.result_of(partial(call.store.commit_offsets, group, topic, offsets, flush=False), [topic])
     return call.json({"offsetTable": {Key(request.text("topic"), BROKER, n): at for n, at in offsets.items()}})
 
 

@@ -55,11 +55,11 @@ def send(call: RemotingCall) -> None:
     port = call.peer.port
     if not call.store.has_topic(topic):
         _check_may_create(call, topic)
-        port.gatherer.run(partial(_create, call, topic), partial(_created, call))
+        port.group_committer.run(partial(_create, call, topic), partial(_created, call))
     may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
     if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
         request.body, request.fields = b"", {}  # The gatherer counts only the messages against its limit.
-        port.gatherer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
+        port.group_committer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
 
 
 def send_back(call: RemotingCall) -> None:

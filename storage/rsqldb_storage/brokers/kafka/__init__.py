@@ -18,6 +18,6 @@ KIND = BrokerKind(
     options=(properties.PREFIX,),
     topic_pattern=r"[A-Za-z0-9._-]{1,249}",
     group_pattern=r"[ -~]{1,249}",
-    is_for_guests=properties.is_for_guests,
+    allowed_for_untrusted=properties.allowed_for_untrusted,
     has_tags=True,
 )

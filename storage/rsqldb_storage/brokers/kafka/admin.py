@@ -35,7 +35,7 @@ _LOOK_S = 0.1
 _BURIAL_S = 2.0
 
 
-def _bury(grave: list[Any]) -> None:
+def _destroy_later(grave: list[Any]) -> None:
     """librdkafka can hang for good as it destroys an admin client whose request has timed out.
 
     So the last reference is dropped here, on a thread that nobody waits for, once calls and tracebacks have let go.
@@ -58,7 +58,9 @@ class KafkaAdmin:
         with self._lock:
             client, self._client = self._client, None
         if client is not None:
-            threading.Thread(target=_bury, args=[[client]], name="rsqldb Kafka client's end", daemon=True).start()
+            threading.Thread(
+                target=_destroy_later, args=[[client]], name="rsqldb Kafka client's end", daemon=True
+            ).start()
 
     def topics(self) -> list[str]:
         self._ask("describe its cluster", lambda admin: {"": admin.describe_cluster(request_timeout=self._timeout_s)})

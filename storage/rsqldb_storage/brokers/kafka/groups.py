@@ -15,7 +15,7 @@ from confluent_kafka import Consumer, TopicPartition
 
 from rsqldb_storage.brokers.kafka.clients import Clients
 
-_MOST_IDLE = 16
+_MAX_IDLE = 16
 _POLL_S = 0.002
 
 
@@ -82,7 +82,7 @@ class GroupOffsets:
             raise
         with self._lock:
             is_own = group.startswith(self._clients.link.own_prefix)  # A writer asks once.
-            if not is_own and group not in self._idle and len(self._idle) < _MOST_IDLE:
+            if not is_own and group not in self._idle and len(self._idle) < _MAX_IDLE:
                 self._idle[group] = consumer, answers
                 return
         consumer.close()

@@ -39,7 +39,7 @@ _FOR_GUESTS = frozenset(
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
 
-def is_for_guests(option: str) -> bool:
+def allowed_for_untrusted(option: str) -> bool:
     """Others name files, programs and hosts, or weaken the checks on a broker."""
     name = option.removeprefix(PREFIX)
     return _JAVA_NAMES.get(name, name) in _FOR_GUESTS

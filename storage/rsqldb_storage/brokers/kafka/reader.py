@@ -18,7 +18,7 @@ from rsqldb_storage.messages import Messages
 Partition = tuple[str, str, int]
 """A topic's name and id, and a partition's number."""
 
-_MOST_READERS = 32
+_MAX_READERS = 32
 _UNUSED_S = 30.0
 _WAIT_S = 0.02
 
@@ -157,6 +157,6 @@ class PartitionReaders:
             same = [reader for reader in self._idle if reader.partition == partition]
             is_own = partition[0].startswith(self._clients.link.own_prefix)
             fit = [reader for reader in same if reader.offset == offset] or (same if is_own or same[1:] else [])
-            if chosen := next(iter(fit or self._idle[_MOST_READERS - 1 :]), None):
+            if chosen := next(iter(fit or self._idle[_MAX_READERS - 1 :]), None):
                 self._idle.remove(chosen)
             return chosen

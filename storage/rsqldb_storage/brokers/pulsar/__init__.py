@@ -21,7 +21,7 @@ KIND = BrokerKind(
     options=OPTIONS,
     topic_pattern=f"(?:persistent://{_NAME}/{_NAME}/)?{_NAME}",
     group_pattern=_NAME,
-    is_for_guests=lambda option: option not in ("admin-url", "tls.ca-file"),
+    allowed_for_untrusted=lambda option: option not in ("admin-url", "tls.ca-file"),
     keeps_jobs=False,
     distance=offsets.distance,
 )

@@ -8,7 +8,7 @@ import httpx
 from rsqldb_storage.brokers.pulsar.options import Options
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError
 
-_MOST_REDIRECTS = 8
+_MAX_REDIRECTS = 8
 
 
 class ConflictError(SettingError):
@@ -48,7 +48,7 @@ class PulsarAdmin:
 
     def _follow(self, method: str, url: httpx.URL, body: object) -> httpx.Response:
         """A broker refers to the one that owns the topic. httpx would leave the token behind on the way there."""
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             reply = self._http.request(method, url, json=body)
             if reply.next_request is None or reply.next_request.url.scheme not in ("https", url.scheme):
                 break

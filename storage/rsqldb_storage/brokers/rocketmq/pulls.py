@@ -19,7 +19,7 @@ from rsqldb_storage.errors import BrokerDownError, ExpiredError
 from rsqldb_storage.messages import Messages, Values
 
 _PULLS_AT_ONCE = 128
-_MOST_PER_PULL = 4096
+_MAX_PER_PULL = 4096
 _WAVE_BYTES = 8 << 20
 _NO_MESSAGES = (ResponseCode.PULL_NOT_FOUND, ResponseCode.PULL_RETRY_IMMEDIATELY, ResponseCode.PULL_OFFSET_MOVED)
 _NOT_HEADERS = (
@@ -97,7 +97,7 @@ class Puller:
         """Bodies that follow one another, each with the offset after it."""
         stride, stride_bytes = self._strides.get(queue, (1, _WAVE_BYTES))
         starts = range(at, stop, stride)[: max(1, min(max_bytes // stride_bytes, _PULLS_AT_ONCE))]
-        ends = [*starts[1:], min(stop, starts[-1] + _MOST_PER_PULL)]  # The last finds out if pulls now give more.
+        ends = [*starts[1:], min(stop, starts[-1] + _MAX_PER_PULL)]  # The last finds out if pulls now give more.
         asked = [self._pull(queue, start, end) for start, end in zip(starts, ends, strict=True)]
         replies = self._client.call_all(queue.address, asked, _NO_MESSAGES)
         full = []
@@ -108,7 +108,7 @@ class Puller:
             if at == start:  # Or else it lay in a gap.
                 yield reply.body, (at := self._next_offset(queue, start, reply))
                 if at < end or at - start > stride:
-                    full.append((min(at - start, _MOST_PER_PULL), len(reply.body) + 1))
+                    full.append((min(at - start, _MAX_PER_PULL), len(reply.body) + 1))
         if full:  # A few short replies, as at the end of one of the broker's files, are no reason to change.
             self._strides[queue] = min(full) if len(full) > 1 + len(starts) // 8 else full[-1]
 

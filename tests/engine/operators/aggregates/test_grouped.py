@@ -53,15 +53,15 @@ def test_groups_close_when_the_threshold_passes_them(seed):
     for batch, watermark, rows in random_stream(random):
         trial.step(batch, watermark)
         trial.check(query(keys, calls, "true" if early else f"epoch_us(t) < {watermark}"), rows)
-    trial.step(watermark=trial.operator.open_until_us() or watermark)
+    trial.step(watermark=trial.operator.latest_timer_us() or watermark)
     trial.check(query(keys, calls), rows)
-    assert trial.operator.open_until_us() is None
+    assert trial.operator.latest_timer_us() is None
 
 
 def test_processing_time_groups_close_by_the_clock():
     trial = aggregate(["t"], [COUNT], closing=Trigger("t", WatermarkLag(lag_us=-1, processing_time=True)))
     trial.step(pl.DataFrame({"t": pl.Series([10, 10, 20]).cast(SCHEMA["t"])}), now=3)
-    assert (trial.operator.wake_at_us(), trial.operator.open_until_us()) == (10, NO_WATERMARK)
+    assert (trial.operator.wake_at_us(), trial.operator.latest_timer_us()) == (10, NO_WATERMARK)
     assert trial.step(now=9) == []
     assert trial.step(now=10) == [((datetime.datetime(1970, 1, 1, microsecond=10), 2), 1)]
     assert len(trial.step(watermark=END_OF_TIME, now=11)) == 1

@@ -12,10 +12,10 @@ SHAPES = [(10, 2, False), (7, 3, False), (2, 5, False), (4, 4, False), (60, 1, F
 QUARTER = 900 * SECOND
 
 
-def panes(keys, calls, windows, schema=SCHEMA, horizon=None):
+def panes(keys, calls, windows, schema=SCHEMA, watermark_lag=None):
     names = {"time": "t", "start": "since", "end": "until", "stamp": None, "labels": {}}
     operator = PaneAggregate(
-        schema=schema, keys=keys, calls=calls, horizon=horizon or WatermarkLag(), windows=windows, **names
+        schema=schema, keys=keys, calls=calls, watermark_lag=watermark_lag or WatermarkLag(), windows=windows, **names
     )
     return Trial(operator, updating=False)
 
@@ -43,7 +43,7 @@ def test_each_window_is_written_when_the_watermark_reaches_its_end(seed):
     for batch, watermark, rows in random_stream(random):
         assert trial.step(batch, watermark) == twin.step(batch, watermark)
         trial.check(query(keys, calls, windows, 0, closed=f"e <= {watermark}"), rows)
-    trial.step(watermark=trial.operator.open_until_us() or watermark)
+    trial.step(watermark=trial.operator.latest_timer_us() or watermark)
     trial.check(query(keys, calls, windows, 0), rows)
     assert trial.state.rows == 0
 
@@ -59,5 +59,5 @@ def test_no_window_is_written_twice_when_the_clocks_change(change_us, lag_us):
     for batch, watermark, _ in stream:
         trial.step(batch.cast({"t": INSTANT}), watermark + lag_us)
     assert watermark > change_us + 4 * QUARTER
-    trial.step(watermark=trial.operator.open_until_us() or watermark)
+    trial.step(watermark=trial.operator.latest_timer_us() or watermark)
     trial.check(query([], calls, windows, change_us, "epoch_us(timezone('Europe/Berlin', t))"), rows, schema)

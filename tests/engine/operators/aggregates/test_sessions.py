@@ -35,7 +35,7 @@ def follow(trial, random, query, *, early):
     for batch, watermark, rows in random_stream(random):
         trial.step(batch, watermark)
         trial.check(f"FROM ({query}) WHERE {early} OR epoch_us(until) < {watermark}", rows)
-    trial.step(watermark=trial.operator.open_until_us() or watermark)
+    trial.step(watermark=trial.operator.latest_timer_us() or watermark)
     trial.check(query, rows)
     assert trial.state.rows == 0
 
@@ -49,7 +49,7 @@ def test_sessions_are_aggregated(seed):
     random, early = Random(seed), seed % 2 == 0
     (keys, gap_us), calls = random_shape(random), random_calls(random, combinable=True)
     operator = SessionAggregate(
-        keys=keys, calls=calls, gap_us=gap_us, horizon=WatermarkLag(), early=early, labels={}, **NAMES
+        keys=keys, calls=calls, gap_us=gap_us, watermark_lag=WatermarkLag(), early=early, labels={}, **NAMES
     )
     columns = ", ".join([*keys, *map(call_sql, calls), "since, until"])
     follow(
@@ -64,7 +64,9 @@ def test_sessions_are_aggregated(seed):
 def test_rows_get_the_bounds_of_their_session(seed):
     random, early = Random(seed), seed % 2 == 0
     keys, gap_us = random_shape(random)
-    operator = AssignSessions(keys=keys, gap_us=gap_us, horizon=WatermarkLag(), early=early, updating=False, **NAMES)
+    operator = AssignSessions(
+        keys=keys, gap_us=gap_us, watermark_lag=WatermarkLag(), early=early, updating=False, **NAMES
+    )
     follow(Trial(operator, updating=early), random, f"FROM {with_sessions(keys, gap_us)}", early=early)
 
 
@@ -73,7 +75,7 @@ def test_removals_shrink_and_split_sessions(seed):
     random = Random(seed)
     keys, gap_us = random_shape(random)
     trial = Trial(
-        AssignSessions(keys=keys, gap_us=gap_us, horizon=None, early=False, updating=True, **NAMES), updating=True
+        AssignSessions(keys=keys, gap_us=gap_us, watermark_lag=None, early=False, updating=True, **NAMES), updating=True
     )
     for batch, rows in random_changes(random, updating=True):
         trial.step(batch.vstack(batch))

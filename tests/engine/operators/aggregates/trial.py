@@ -68,8 +68,8 @@ class Trial:
             self.state = self._job.scope(0)
             self.operator.open(self.state)
             self._job.begin_step(now)
-        taken = self.operator.take([batch], step) if batch is not None and batch.height else None
-        outputs = [frame for frame in (taken, self.operator.advance(watermark, step)) if frame is not None]
+        taken = self.operator.process_batch([batch], step) if batch is not None and batch.height else None
+        outputs = [frame for frame in (taken, self.operator.on_watermark(watermark, step)) if frame is not None]
         assert all((WEIGHT in frame) == self.updating for frame in outputs)
         changes = [change for frame in outputs for change in _changes(frame, self.columns)]
         _apply(self.written, changes)

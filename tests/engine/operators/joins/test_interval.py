@@ -14,12 +14,12 @@ LEFT = {"lk": pl.String(), "lv": pl.Int64(), "lt": TIMESTAMP}
 RIGHT = {"rk": pl.String(), "rv": pl.Int64(), "rt": TIMESTAMP}
 
 
-def driver(kind, lower_us, upper_us, horizons, condition="none", null_safe=False):
+def driver(kind, lower_us, upper_us, watermark_lags, condition="none", null_safe=False):
     outputs = reference.output_columns(kind, LEFT, RIGHT)
     join = IntervalJoin(
         kind=kind,
-        left=Side(LEFT, ["lk"], time="lt", horizon=horizons[0]),
-        right=Side(RIGHT, ["rk"], time="rt", horizon=horizons[1]),
+        left=Side(LEFT, ["lk"], time="lt", watermark_lag=watermark_lags[0]),
+        right=Side(RIGHT, ["rk"], time="rt", watermark_lag=watermark_lags[1]),
         null_safe=[null_safe],
         lower_us=lower_us,
         upper_us=upper_us,
@@ -56,17 +56,17 @@ def check(random, kind, condition, size, lower_us, upper_us):
         batches = left.batch(size), right.batch(size)
         watermark_us += random.randint(0, 4)
         run.step(*batches, watermark_us=watermark_us)
-    run.step(None, None, watermark_us=random.choice([END_OF_TIME, run.operator.open_until_us() or END_OF_TIME]))
+    run.step(None, None, watermark_us=random.choice([END_OF_TIME, run.operator.latest_timer_us() or END_OF_TIME]))
     assert (run.result, run.rejects) == reference.join(kind, left.rows, right.rows, meet, condition, len(RIGHT))
     assert run.rows_held("left", "right") == 0
-    assert run.operator.open_until_us() is None
+    assert run.operator.latest_timer_us() is None
 
 
 def test_tells_of_an_absence_just_when_no_partner_can_come():
     run = driver("left", 0, 10, [WatermarkLag(), WatermarkLag()])
     order = ("a", 1, reference.moment(100))
     assert run.step(frame(LEFT, [order]), None, watermark_us=110) == []
-    assert run.operator.open_until_us() == 111
+    assert run.operator.latest_timer_us() == 111
     assert run.step(None, None, watermark_us=111) == [((*order, None, None, None), 1)]
 
 

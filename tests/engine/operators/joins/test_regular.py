@@ -63,7 +63,7 @@ def test_equals_nested_loops_after_every_step(kind, updating, condition):
 def test_slices_do_not_show_in_the_output_or_its_order(kind, monkeypatch):
     logs = []
     for most_pairs in (10**6, 7):
-        monkeypatch.setattr(search, "MOST_PAIRS", most_pairs)
+        monkeypatch.setattr(search, "MAX_PAIRS", most_pairs)
         left, right = streams(Random(1), (True, True))
         run = driver(kind, (True, True), "failing")
         for _ in range(8):

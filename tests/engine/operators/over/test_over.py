@@ -30,10 +30,10 @@ UNITS = {"t": SECOND, "id": 20, "j": 0.5, "x": 0.25, "d": 0.25}
 RANKS = ["row_number", "rank", "dense_rank"]
 
 
-def over(calls, order, *, partition=(), schema=SCHEMA, ties=TIES, updating=False, horizon=None, ttl_us=None):
-    arguments = {"updating": updating, "horizon": horizon, "ttl_us": ttl_us, "labels": {}}
+def over(calls, order, *, partition=(), schema=SCHEMA, ties=TIES, updating=False, watermark_lag=None, ttl_us=None):
+    arguments = {"updating": updating, "watermark_lag": watermark_lag, "ttl_us": ttl_us, "labels": {}}
     operator = Over(schema=schema, partition=partition, order=order, ties=ties, calls=calls, **arguments)
-    return Trial(operator, updating=horizon is None)
+    return Trial(operator, updating=watermark_lag is None)
 
 
 def random_frame(random, order, looks_ahead):
@@ -125,7 +125,7 @@ def test_on_event_time_rows_are_written_once_the_watermark_has_passed(seed):
     random, order = Random(seed), [SortKey("t")]
     calls = [random_over_call(random, f"out{n}", order, looks_ahead=False) for n in range(random.choice([1, 1, 2, 3]))]
     partition = random.choice([[], ["k"]])
-    trial = over(calls, order, partition=partition, horizon=WatermarkLag())
+    trial = over(calls, order, partition=partition, watermark_lag=WatermarkLag())
     for batch, watermark, rows in random_stream(random, steps=7):
         trial.step(batch, watermark)
         assert len(trial.rows) == (frame_of(rows)["t"].cast(pl.Int64) < watermark).sum()
@@ -183,7 +183,9 @@ def test_a_change_in_a_large_partition_reads_only_its_neighbours(call, added, ro
 )
 @pytest.mark.parametrize("processing_time", [False, True])
 def test_on_time_only_what_frames_reach_is_kept(call, processing_time):
-    trial = over([call], [SortKey("n")], schema={"n": pl.Int64()}, ties=[], horizon=WatermarkLag(0, processing_time))
+    trial = over(
+        [call], [SortKey("n")], schema={"n": pl.Int64()}, ties=[], watermark_lag=WatermarkLag(0, processing_time)
+    )
     for start in range(0, 500, 100):
         assert len(trial.step(numbers(range(start, start + 100)), start + 100, now=start + 99)) == 100
     assert trial.state.rows <= 4
@@ -210,7 +212,7 @@ def test_long_sliding_frames_read_each_row_a_few_times(seed, rows_found):
     functions = ["sum", "min", "count"] + ["first_value"] * (unit == "rows")
     calls = [replace(total(Frame(unit, -length, 0), function), output=function) for function in functions]
     rows = [(n // 3, n, random.choice([0] * 20 + [1, 1, 2]), random.choice([None, n, 7 - n])) for n in range(1500)]
-    trial = over(calls, [SortKey("t")], partition=["j"], schema=schema, horizon=WatermarkLag())
+    trial = over(calls, [SortKey("t")], partition=["j"], schema=schema, watermark_lag=WatermarkLag())
     for start, end in pairwise([0, *sorted(random.sample(range(1500), 30)), 1500]):
         trial.step(frame_of(rows[start:end], schema), end // 3)
     order = "t, id" if unit == "rows" else "t"

@@ -28,7 +28,7 @@ groups = ["office"]
 """
 
 # By default a client gives a connection 3 s to open, and leaves its groups for 30 s if one request is slow.
-PATIENCE = [f"-Dcom.rocketmq.remoting.client.{it}" for it in ("connect.timeout=60000", "closeSocketIfTimeout=false")]
+TIMEOUT = [f"-Dcom.rocketmq.remoting.client.{it}" for it in ("connect.timeout=60000", "closeSocketIfTimeout=false")]
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.timeout(600)
 def verdicts(secure_rocketmq, tmp_path_factory):
     with WiredProcess(tmp_path_factory.mktemp("ours"), "rocketmq", config=CONFIG) as ours:
         servers = {secure_rocketmq.address: "rocketmq", f"127.0.0.1:{ours.ports['rocketmq']}": "rsqldb"}
-        flags = [*PATIENCE, f"-Denrol={secure_rocketmq.address}", f"-Duser.home={ours.log.parent}"]
+        flags = [*TIMEOUT, f"-Denrol={secure_rocketmq.address}", f"-Duser.home={ours.log.parent}"]
         printed = java.run("rocketmq", "Scenarios", *servers, sources=SOURCES, flags=flags, timeout_s=500)
         assert "Traceback" not in ours.log.read_text()
     lines = re.findall(r"(?m)^(127\S+) (\w+) (.*)", printed)
@@ -58,5 +58,5 @@ def test_the_java_client_over_tls_finds_the_advertised_host(tmp_path):
     config = '[server]\ntls_cert = "both.pem"\nadvertised_host = "localhost"'
     with wired(tmp_path, "rocketmq", config=config) as ours:
         command = ["SendOne", f"127.0.0.1:{ours.ports['rocketmq']}", "sealed", "hush"]
-        assert "SEND_OK" in java.run("rocketmq", *command, sources=SOURCES, flags=[*PATIENCE, "-Dtls.enable=true"])
+        assert "SEND_OK" in java.run("rocketmq", *command, sources=SOURCES, flags=[*TIMEOUT, "-Dtls.enable=true"])
         assert ours.store.read("sealed", 0, 0).messages.values[0] == b"hush"

@@ -34,15 +34,17 @@ def test_removing_a_failed_row_withdraws_its_reject():
 def test_a_row_whose_condition_fails_is_rejected_with_its_origin():
     condition = CompiledExpressions((pl.lit(True).alias("holds"),), failed=N == 0, reason=pl.format("{} is bad", N))
     step = Step(0, 0)
-    output = compute(condition).take([pl.DataFrame({"n": [1, 0], ORIGIN: [5, 6]})], step)
+    output = compute(condition).process_batch([pl.DataFrame({"n": [1, 0], ORIGIN: [5, 6]})], step)
     assert output.to_dicts() == [{"n": 1, ORIGIN: 5}]
     assert step.rejected[0].rows.to_dicts() == [{"n": 0, ORIGIN: 6, REASON: "0 is bad"}]
 
 
 def test_rows_are_still_counted_with_constant_outputs_or_none():
     rows = frame(SCHEMA, [(1,), (2,)])
-    assert compute(keep=()).take([rows], Step(0, 0)).shape == (2, 0)
-    assert compute(outputs=CompiledExpressions((pl.lit(7).alias("c"),)), keep=()).take([rows], Step(0, 0)).rows() == [
+    assert compute(keep=()).process_batch([rows], Step(0, 0)).shape == (2, 0)
+    assert compute(outputs=CompiledExpressions((pl.lit(7).alias("c"),)), keep=()).process_batch(
+        [rows], Step(0, 0)
+    ).rows() == [
         (7,),
         (7,),
     ]
@@ -51,7 +53,9 @@ def test_rows_are_still_counted_with_constant_outputs_or_none():
 def test_random_bits_repeat_only_when_a_step_is_replayed():
     def draw(number, seed=0, name="bits"):
         formula = CompiledExpressions((pl.col(RANDOM).alias(name),), reads_random=True)
-        return compute(outputs=formula).take([frame(SCHEMA, [(1,), (1,)])], Step(number, 0, seed))[name].to_list()
+        return (
+            compute(outputs=formula).process_batch([frame(SCHEMA, [(1,), (1,)])], Step(number, 0, seed))[name].to_list()
+        )
 
     assert draw(1) == draw(1)
     assert len({*draw(1), *draw(2), *draw(1, seed=1), *draw(1, name="others")}) == 8

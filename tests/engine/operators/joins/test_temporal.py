@@ -20,8 +20,8 @@ VERSIONS = {**TABLE, "gone": pl.Boolean()}
 def driver(kind, condition="none", lags_us=(0, 0)):
     join = TemporalJoin(
         kind=kind,
-        probe=Side(PROBE, ["lk"], time="lt", horizon=WatermarkLag(lags_us[0])),
-        table=Side(VERSIONS, ["rk"], time="rt", horizon=WatermarkLag(lags_us[1])),
+        probe=Side(PROBE, ["lk"], time="lt", watermark_lag=WatermarkLag(lags_us[0])),
+        table=Side(VERSIONS, ["rk"], time="rt", watermark_lag=WatermarkLag(lags_us[1])),
         deleted="gone",
         condition=reference.CONDITIONS[condition],
         outputs=[*PROBE, *TABLE],
@@ -70,7 +70,7 @@ def test_versions_outlast_the_end_of_time():
     run = driver("inner")
     versions = frame(VERSIONS, [("a", 1, moment(10), False), ("a", 2, moment(50), False)])
     run.step(frame(PROBE, [("a", 0, moment(20))]), versions, watermark_us=20)
-    assert run.operator.open_until_us() == 21
+    assert run.operator.latest_timer_us() == 21
     assert len(run.step(None, None, watermark_us=END_OF_TIME)) == 1
     changes = run.step(frame(PROBE, [("a", 0, moment(30))]), None, watermark_us=31)
     assert changes == [(("a", 0, moment(30), "a", 1, moment(10)), 1)]

@@ -20,16 +20,16 @@ class Hand(worker_pool.LocalWorkerHandle):
     def ask(self, method, *arguments):
         return Future() if self.is_silent else super().ask(method, *arguments)
 
-    def dismiss(self, *, gently):
+    def stop_worker(self, *, gently):
         self.is_dismissed = True
-        super().dismiss(gently=gently)
+        super().stop_worker(gently=gently)
 
 
 class Cluster(worker_pool.LocalWorkerProvider):
     def __init__(self):
         self.hired, self.has_room = [], True
 
-    def hire(self):
+    def start_worker(self):
         self.hired.append(hand := Hand())
         hand.is_silent = not self.has_room
         return hand
@@ -38,13 +38,13 @@ class Cluster(worker_pool.LocalWorkerProvider):
 @pytest.fixture
 def cluster(monkeypatch):
     cluster = Cluster()
-    monkeypatch.setattr(rescale, "agency_at", lambda address: cluster)
-    monkeypatch.setattr(worker_pool, "_GLANCE_S", 0.02)
+    monkeypatch.setattr(rescale, "provider_at", lambda address: cluster)
+    monkeypatch.setattr(worker_pool, "_POLL_INTERVAL_S", 0.02)
     return cluster
 
 
 def test_a_run_with_no_room_for_its_workers_gives_up(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_pool, "HIRING_PATIENCE_S", 0.02)
+    monkeypatch.setattr(worker_pool, "HIRING_TIMEOUT_S", 0.02)
     monkeypatch.setattr(runner, "LONGEST_RETRY_S", 0.01)  # The wait for workers is the longer, as in real life.
     cluster.has_room = False
     pipeline = Pipeline("p", tmp_path, parallelism=1)
