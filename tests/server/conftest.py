@@ -13,7 +13,7 @@ def no_token(monkeypatch):
 def patient(monkeypatch):
     """On a busy machine, a small script could be left to go on alone."""
     for routes in ("sql", "jobs"):
-        monkeypatch.setattr(f"rsqldb_server.routes.{routes}.TIMEOUT_S", 60)
+        monkeypatch.setattr(f"rsqldb_server.http.routes.{routes}.TIMEOUT_S", 60)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ class Table:
 
 def watch(operator, table):
     """Have all that the operator writes in a step applied to the table."""
-    take, advance, frames = operator.take, operator.advance, []
+    take, advance, frames = operator.process_batch, operator.on_watermark, []
 
     def taking(batches, step):
         frames.append(take(batches, step))

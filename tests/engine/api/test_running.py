@@ -259,10 +259,10 @@ def test_a_program_that_ends_stops_cleanly(tmp_path, ending, while_starting):
     program = f"""
 import os, signal, threading
 from rsqldb_engine import Pipeline
-from rsqldb_engine.runtime.job import Job
-sent, start = threading.Event(), Job.start
+from rsqldb_engine.jobs.runner import JobRunner
+sent, start = threading.Event(), JobRunner.start
 if {while_starting}:
-    Job.start = lambda job: (start(job), sent.wait())
+    JobRunner.start = lambda job: (start(job), sent.wait())
 pipeline = Pipeline("main", "data")
 stream = pipeline.from_topic("in", {{"v": int}})
 pipeline.produce("in", [{{"v": 1}}])

@@ -182,10 +182,10 @@ def test_steps_go_on_while_another_thread_writes(disk, store, miniature):
 
 KILLED = """
 import sys
-from rsqldb_engine.state.checkpoint.rocksdb import StateDisk
+from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_storage.store import Store
 from tests.engine.state.test_checkpoints import Counter
-job = Counter(StateDisk(sys.argv[1] + "/state"), Store(sys.argv[1]), limit=1)
+job = Counter(RocksDbBackend(sys.argv[1] + "/state"), Store(sys.argv[1]), limit=1)
 while True:
     print(job.run(1).steps.get(), flush=True)
 """

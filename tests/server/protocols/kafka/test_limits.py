@@ -73,8 +73,8 @@ def test_other_producers_wait_for_only_a_few_compressed_requests(ours, client, t
         rounds.append(ours.store.flushes[0])
         return real_add_to(production, appender)
 
-    real_add_to, rounds, count = producing.ProduceRequest.add_to, [], 3 * server.MAX_COMPRESSED_REQUESTS + 1
-    monkeypatch.setattr(producing.ProduceRequest, "add_to", add_to)
+    real_add_to, rounds, count = producing.PendingProduce.add_to, [], 3 * server.MAX_COMPRESSED_REQUESTS + 1
+    monkeypatch.setattr(producing.PendingProduce, "add_to", add_to)
     client.socket.sendall(raw.frame(raw.produce_request(topic, raw.batch([bytes(999)], codec=GZIP)), 8) * count)
     replies = [client.reply(ProduceResponse, 8).responses[0].partition_responses[0] for _ in range(count)]
     assert [reply.base_offset for reply in replies] == list(range(count))
