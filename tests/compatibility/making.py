@@ -1,6 +1,6 @@
-"""Makes this release's data folder, for later releases to finish. A published release's folder is never made again.
+"""Makes this release's two kept data folders, for later releases to finish: `python -m tests.compatibility`.
 
-python -m tests.compatibility
+One is written by `connect()` and one by a server. An archive that exists is never written again.
 """
 
 import multiprocessing
@@ -16,11 +16,11 @@ from rsqldb.session.database import Database
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
-from tests.compatibility import story
+from tests.compatibility import server_making, story
 from tests.compatibility.python_jobs import Spread, pipeline_of
 
 HERE = Path(__file__).parent
-STATELESS = {"AssignWindows", "Compute", "DropLate", "Union", "Unnest"}
+STATELESS = {"AssignWindows", "Calc", "DropLate", "Union", "Unnest"}
 
 
 def produce(db, part):
@@ -68,23 +68,37 @@ def check_operators(folder):
 
 
 def remove_traces(folder):
-    """Of this machine: the process's id, and RocksDB's notes for people."""
-    for path in [folder / "lock", *folder.rglob("LOG*")]:
+    """Removes what tells of this machine: the process's id, the server's socket, and RocksDB's text logs."""
+    for path in [folder / "lock", *folder.rglob("LOG*"), *filter(Path.is_socket, folder.iterdir())]:
         path.unlink()
     for path in filter(Path.is_file, folder.rglob("*")):
-        if any(os.fsencode(place) in path.read_bytes() for place in (folder.parent, HERE.parents[1])):
+        if any(os.fsencode(place) in path.read_bytes() for place in (folder.parent, HERE.parents[1], sys.prefix)):
             sys.exit(f"{path.relative_to(folder)} holds an absolute path")
 
 
-def main():
+def write_embedded_folder(parent):
+    folder = parent / "data"
+    run_to_a_checkpoint(folder)
+    dying = multiprocessing.get_context("spawn").Process(target=run_on_and_die, args=(folder,))
+    dying.start()
+    dying.join()
+    if dying.exitcode:
+        sys.exit(dying.exitcode)
+    check_operators(folder)
+    return folder
+
+
+def keep(archive, write_folder):
+    if archive.exists():
+        print(f"{archive} exists, and stays as it is. Delete it first only if its version was never released.")
+        return
     with tempfile.TemporaryDirectory() as parent:
-        folder = Path(parent, "data")
-        run_to_a_checkpoint(folder)
-        dying = multiprocessing.get_context("spawn").Process(target=run_on_and_die, args=(folder,))
-        dying.start()
-        dying.join()
-        if dying.exitcode:
-            sys.exit(dying.exitcode)
-        check_operators(folder)
+        folder = write_folder(Path(parent))
         remove_traces(folder)
-        print(shutil.make_archive(str(HERE / "folders" / version("rsqldb")), "zip", folder))
+        print(shutil.make_archive(str(archive.with_suffix("")), "zip", folder))
+
+
+def main():
+    name = f"{version('rsqldb')}.zip"
+    keep(HERE / "folders" / name, write_embedded_folder)
+    keep(HERE / "server_folders" / name, server_making.write_folder)
