@@ -1,10 +1,12 @@
 """Servers with wire protocols on: in this process, which is quick, or as a process that can be killed."""
 
+import gc
 import re
 from contextlib import contextmanager
 
+from rsqldb_server.protocols.common.connection import FramedConnection
 from rsqldb_server.server import serving
-from tests.server.serving import Api, Process
+from tests.server.serving import Api, Process, until
 
 
 @contextmanager
@@ -18,6 +20,21 @@ def wired(folder, *protocols, config=None, **flags):
         api.ports, api.store = server.wire_ports, server.service.database.store
         with api.http:
             yield api
+
+
+def server_side(client_socket):
+    """The connection object that answers this socket, in a server of this process."""
+
+    def find():
+        connections = (each for each in gc.get_objects() if FramedConnection in type(each).__mro__)
+        return next((each for each in connections if each.is_open and each.peer == client_socket.getsockname()), None)
+
+    return until(find)
+
+
+def until_stalled(connection):
+    """Waits until the server has replies that it cannot send, and has stopped reading requests."""
+    until(lambda: not connection.is_writable and not connection.transport.is_reading())
 
 
 class WiredProcess(Process):

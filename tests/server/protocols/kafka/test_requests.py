@@ -20,7 +20,7 @@ from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from tests.server.protocols.kafka import clients, raw
-from tests.server.protocols.serving import wired
+from tests.server.protocols.serving import server_side, until_stalled, wired
 from tests.server.serving import until
 
 OUT_OF_ORDER = (Code.OUT_OF_ORDER_SEQUENCE_NUMBER, -1)
@@ -148,16 +148,18 @@ def test_consumers_pass_the_gaps_of_a_compacted_topic(ours, name):
 
 def test_a_consumer_that_stops_reading_holds_one_reply(ours, client, topic):
     ours.store.write(topic, Messages.of([bytes(1 << 20)] * 20), shard=0)
+    connection = server_side(client.socket)
     tracemalloc.start()
     try:
         client.socket.sendall(raw.frame(raw.fetch_request(topic, {0: 0}, partition_bytes=1 << 30), 4) * 100)
-        time.sleep(0.7)
+        until_stalled(connection)
         gc.collect()
         held_bytes, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held_bytes < 6 * fetching.MAX_REPLY_BYTES
-    assert len(values(client.reply(FetchResponse, 4).responses[0].partitions[0])) == 7
+    assert 1 << 20 < held_bytes < 6 * fetching.MAX_REPLY_BYTES
+    for _ in range(10):  # More than the ceiling has room for: the requests were waiting, and were not dropped.
+        assert len(values(client.reply(FetchResponse, 4).responses[0].partitions[0])) == 7
 
 
 @pytest.mark.parametrize(

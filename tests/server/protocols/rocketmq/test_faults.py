@@ -1,12 +1,10 @@
 """Kills, bad input and clients that stall."""
 
 import random
-import re
 import threading
-import time
+import tracemalloc
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +15,7 @@ from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.format.values import Values
 from rsqldb_storage.settings import TopicConfig
 from tests.server.protocols.rocketmq.client import Client, pulling, sending
-from tests.server.protocols.serving import WiredProcess
+from tests.server.protocols.serving import WiredProcess, server_side, until_stalled
 from tests.server.serving import until
 
 BATCH = batches.encode(Values.from_list(["one", "two"]), Values.from_list(["KEYS\1a\2", "KEYS\1b\2"]))
@@ -69,21 +67,27 @@ def test_a_send_is_not_acknowledged_unless_its_flush_works(server, client, monke
     assert client.send("unflushed", b"x", named, expect=ResponseCode.SERVICE_NOT_AVAILABLE).remark == "the disk is full"
 
 
-def test_a_stalled_consumer_holds_little_memory(tmp_path):
-    def held_bytes():
-        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
-
-    with WiredProcess(tmp_path, "rocketmq") as server, Client(server) as stalled, Client(server) as other:
+def test_a_stalled_consumer_holds_little_memory(server):
+    with Client(server) as stalled, Client(server) as other:
         other.send("large", bytes(1 << 20))
-        other.pull("large")
-        before_bytes = held_bytes()
+        connection, pulls = server_side(stalled.socket), []
         stalled.socket.settimeout(1)
-        with suppress(TimeoutError):
-            for _ in range(5000):
-                stalled.post(RequestCode.PULL_MESSAGE, **pulling("large"), padding="x" * 20_000)
+        tracemalloc.start()
+        try:
+            while len(pulls) < 5000:
+                try:
+                    pulls.append(stalled.post(RequestCode.PULL_MESSAGE, **pulling("large"), padding="x" * 20_000))
+                except TimeoutError:
+                    break
+            until_stalled(connection)
+            held_bytes, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert 100 < len(pulls) < 5000  # Each asks for 1 MiB.
+        assert 1 << 20 < held_bytes < 50 << 20
         assert other.read("large")[0].body == bytes(1 << 20)
-        time.sleep(0.5)
-        assert held_bytes() - before_bytes < 100 << 20
+        stalled.socket.settimeout(60)
+        assert all(len(stalled.reply_to(pull).body) > 1 << 20 for pull in pulls[:100])
 
 
 def test_refusals_name_their_cause_and_keep_the_connection(server, client):
