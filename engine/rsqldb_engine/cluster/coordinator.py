@@ -13,8 +13,8 @@ from rsqldb_engine.cluster import LEADER
 from rsqldb_engine.cluster.dataflow import ExchangeDataflow
 from rsqldb_engine.cluster.exchange import TopicExchange, create_shuffle_topics
 from rsqldb_engine.cluster.planning.assignments import placements_of
+from rsqldb_engine.cluster.remote_fetcher import RemoteShardFetcher
 from rsqldb_engine.cluster.reporting import added_up, worker_reports
-from rsqldb_engine.cluster.source_readers import RemoteSourceReader
 from rsqldb_engine.cluster.task import ShuffleCommitter, TaskDescriptor, TaskStatus, for_member
 from rsqldb_engine.cluster.worker_pool import PendingReplies, WorkerSession
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, Sink
@@ -162,7 +162,9 @@ class Coordinator(StreamTask):
     def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> SourceReader:
         if not node.shared:
             return super()._make_feed(node, rank, cursor, holder)
-        return RemoteSourceReader(node, rank, cursor, self._options, self._job, self._layout, self._shift)
+        return SourceReader(
+            node, rank, cursor, self._options, self._job, RemoteShardFetcher(rank, self._layout, self._shift)
+        )
 
     def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
         parts = log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler

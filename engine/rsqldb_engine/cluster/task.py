@@ -10,13 +10,14 @@ from rsqldb_engine.cluster.dataflow import ExchangeDataflow
 from rsqldb_engine.cluster.exchange import TopicExchange
 from rsqldb_engine.cluster.planning.assignments import placements_of
 from rsqldb_engine.cluster.planning.stages import Placement
-from rsqldb_engine.cluster.source_readers import ReadRequest, ReadResult, WorkerSourceReader
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, Sink, Source
 from rsqldb_engine.connectors.stubs import RemoteSinkStub
 from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.checkpoint.step_log import StepLog
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
+from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ReadResult
+from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
@@ -95,12 +96,11 @@ class WorkerTask(StreamTask):
         self._last_logged = max((record.number for record in self._logged), default=0)
         self._left_open = self._dataflow.holds_rows_back()
 
-    def read(self, read_request: ReadRequest) -> ReadResult:
+    def read(self, rank: int, request: ReadRequest) -> ReadResult:
         """It may come while the step before runs."""
-        feed = self._feeds[read_request.rank]
-        assert isinstance(feed, WorkerSourceReader)
-        self._staged[read_request.step, read_request.rank], read_result = feed.serve(read_request)
-        return read_result
+        fetcher = LocalShardFetcher(self._sources[rank], rank, self._options)
+        self._staged[request.step.number, rank], result = fetcher.fetch(request)
+        return result
 
     def run(self, record: StepRecord, behind: bool) -> TaskStatus:
         rows = [self._staged.pop((record.number, rank), None) for rank in range(len(self._feeds))]
@@ -162,8 +162,8 @@ class WorkerTask(StreamTask):
         self._flow = ExchangeDataflow(topology, self._state.scope, seed, self._placements, shuffler)
         return self._flow
 
-    def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> WorkerSourceReader:
-        return WorkerSourceReader(node, rank, cursor, self._options, None)
+    def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> SourceReader:
+        return SourceReader(node, rank, cursor, self._options, None)
 
     def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
         return ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler)

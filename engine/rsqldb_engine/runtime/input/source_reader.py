@@ -1,28 +1,30 @@
 """One source as a job reads it: what there is, what to take next, and what that says about time."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard
-from rsqldb_engine.core.errors import DataLossError
+from rsqldb_engine.connectors.protocols import DecodedBatch, Position, Shard
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import NO_WATERMARK
-from rsqldb_engine.runtime.input.watermarks import marked
+from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ShardFetcher
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.report import ShardReport, SourceReport
 from rsqldb_engine.runtime.step_record import OffsetRange, SourceDelta, StepRecord
 from rsqldb_engine.topology import SourceNode
 
-LEAST_SHARE_ROWS = 1024
-MAX_PIECES = 256
-"""Of one shard in one step. It bounds the search through messages that a tag filter drops."""
 QUIET_TICK_US = 250_000
 
 
 class SourceReader:
     def __init__(
-        self, node: SourceNode, rank: int, cursor: SourceOffsets, options: JobOptions, holder: str | None
+        self,
+        node: SourceNode,
+        rank: int,
+        cursor: SourceOffsets,
+        options: JobOptions,
+        holder: str | None,
+        fetcher: ShardFetcher | None = None,
     ) -> None:
         """`holder` is the job's name, if the job is kept and so may need its input again."""
         self.node = node
@@ -32,6 +34,7 @@ class SourceReader:
         self._rank = rank
         self._options = options
         self._holder = holder
+        self._fetcher = fetcher or LocalShardFetcher(node, rank, options)
         self._held: dict[Shard, Position] = {}
         self._held_lock = threading.Lock()
         self._ends: Mapping[Shard, Position] | None = None
@@ -85,7 +88,11 @@ class SourceReader:
         self._watermark_before_us = self.cursor.watermark_us
         if not self.waiting:
             return None
-        rows = self._read_within(self._limits_at_barrier(), step)
+        request = ReadRequest(step, self.cursor, self._watermark_before_us, self._limits_at_barrier())
+        rows, takes = self._fetch(request, muted=self.cursor.mute is not None)
+        self._takes += takes
+        if any(take.messages for take in takes):
+            self.cursor.last_activity_us = step.now_us
         self.aim()
         return rows
 
@@ -126,7 +133,9 @@ class SourceReader:
         muted = self.cursor.mute is not None
         self.cursor.follow(move, record)
         self.hold(dict(move.found))
-        return self._read_again(move.takes, move.watermark_before_us, step, muted=muted)
+        if not move.takes:
+            return None
+        return self._fetch(ReadRequest(step, self.cursor, move.watermark_before_us, {}, move.takes), muted=muted)[0]
 
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
@@ -166,38 +175,15 @@ class SourceReader:
     def _limits(self) -> Mapping[Shard, Position]:
         return self._targets if self.cursor.mute is None else self.cursor.mute.positions
 
-    def _read_within(self, limits: Mapping[Shard, Position], step: Step) -> DecodedBatch | None:
-        rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
-        # Under event time, only the shards that lag are read, so that they keep close to one another.
-        sharing = (len(limits) + 1) // 2 if self.node.event_time else 1
-        share_rows, share_bytes = max(rows_left // sharing, LEAST_SHARE_ROWS), max(bytes_left // sharing, 1 << 16)
-        pieces: list[RawBatch] = []
-        for shard in self._reading_order(list(limits)):
-            most_rows, most_bytes = min(share_rows, rows_left), min(share_bytes, bytes_left)
-            taken = self._take(shard, limits[shard], most_rows, most_bytes, step.now_us)
-            pieces += taken
-            rows_left -= sum(piece.count for piece in taken)
-            bytes_left -= sum(piece.size_bytes for piece in taken)
-            if rows_left <= 0 or bytes_left <= self._options.max_bytes // 8:
-                break
-        return self._load(pieces, self._watermark_before_us, step, muted=self.cursor.mute is not None)
-
-    def _read_again(
-        self, takes: Sequence[OffsetRange], min_watermark_us: int, step: Step, *, muted: bool
-    ) -> DecodedBatch | None:
-        return self._load(
-            [piece for take in takes for piece in self._take_again(take)], min_watermark_us, step, muted=muted
-        )
-
-    def _load(
-        self, pieces: Sequence[RawBatch], min_watermark_us: int, step: Step, *, muted: bool
-    ) -> DecodedBatch | None:
-        if not (pieces := [piece for piece in pieces if piece.count]):
-            return None
-        rows = self.source.decode(pieces)
-        if muted and self.sift_rebuilt and rows.frame.height:
-            rows = self.sift_rebuilt(rows)
-        return marked(self.node, self._rank, rows, pieces, self.cursor, min_watermark_us, step)
+    def _fetch(self, request: ReadRequest, *, muted: bool) -> tuple[DecodedBatch | None, list[OffsetRange]]:
+        rows, result = self._fetcher.fetch(request._replace(sift=self.sift_rebuilt) if muted else request)
+        self.cursor.shards |= result.shards
+        self._reached |= result.reached
+        self.notes += result.notes
+        for take in result.takes:
+            self._messages += take.messages
+            self._done += max(self.source.backlog(take.shard, take.start, take.end), 0)
+        return rows, result.takes
 
     def _has_reached(self, shard: Shard, end: Position) -> bool:
         return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)
@@ -227,63 +213,6 @@ class SourceReader:
             if before := {shard: at for shard, at in before.items() if not self._has_reached(shard, at)}:
                 return before
         return limits
-
-    def _reading_order(self, waiting: list[Shard]) -> list[Shard]:
-        shards = self.cursor.shards
-        if self.node.event_time:
-            return sorted(waiting, key=lambda shard: shards[shard].watermark_us)
-        return waiting if self.source.bounded else sorted(waiting, key=lambda shard: shards[shard].last_activity_us)
-
-    def _take(self, shard: Shard, until: Position, max_rows: int, max_bytes: int, now_us: int) -> list[RawBatch]:
-        start = position = self.cursor.shards[shard].position
-        pieces: list[RawBatch] = []
-        rows = size_bytes = 0
-        while position != until and rows < max_rows and size_bytes <= max_bytes * 3 // 4 and len(pieces) < MAX_PIECES:
-            try:
-                piece = self.source.read(shard, position, until, max_rows - rows, max(max_bytes - size_bytes, 1))
-            except DataLossError as gap:
-                if pieces:
-                    break
-                start = position = self._past(gap)
-                continue
-            if piece is None:
-                self._reached[shard] = until
-                break
-            pieces.append(piece)
-            position, rows, size_bytes = piece.end, rows + piece.count, size_bytes + piece.size_bytes
-        if pieces or position != self.cursor.shards[shard].position:
-            self._takes.append(OffsetRange(shard, start, position, rows))
-            self._count(self._takes[-1])
-            self.cursor.move_to(shard, position, rows, now_us)
-        return pieces
-
-    def _take_again(self, take: OffsetRange) -> list[RawBatch]:
-        pieces, position = [], take.start
-        while position != take.end:
-            try:
-                piece = self.source.read(take.shard, position, take.end, max(take.messages, 1), 1 << 30)
-            except DataLossError as gap:
-                position = self._past(gap)
-                continue
-            if piece is None:
-                break
-            pieces.append(piece)
-            position = piece.end
-        if (messages := sum(piece.count for piece in pieces)) != take.messages:
-            text = f"{self.source.name} has changed: where the job read {take.messages} messages, there are {messages}"
-            self._past(DataLossError(text, take.end))
-        self._count(take)
-        return pieces
-
-    def _count(self, take: OffsetRange) -> None:
-        self._messages += take.messages
-        self._done += max(self.source.backlog(take.shard, take.start, take.end), 0)
-
-    def _past(self, gap: DataLossError) -> Position:
-        if not self._options.skip_expired:
-            raise gap
-        self.notes.append(f"Skipped input: {gap}")
-        return gap.resume
 
     def _is_caught_up(self, shard: Shard) -> bool:
         ends = self._ends or {}
