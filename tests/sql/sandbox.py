@@ -67,7 +67,7 @@ def watch(operator, table):
         frames.clear()
         return closed
 
-    vars(operator).update(take=taking, advance=advancing)
+    vars(operator).update(process_batch=taking, on_watermark=advancing)
 
 
 class Collected(Sink):
