@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TypeVar
-from zoneinfo import ZoneInfo, available_timezones
 
 from rsqldb.common.errors import SourceLocation, SqlError, near_miss
+from rsqldb_engine.core.zones import zone_info, zone_names
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ def instant_us(text: str, zone: str = "UTC") -> int:
         moment = datetime.fromisoformat(text)
     except ValueError:
         raise ValueError("a time such as '2025-01-31 08:00:00', or epoch milliseconds") from None
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(zone))
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=zone_info(zone))
     return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
 
@@ -118,7 +118,7 @@ def time_zone(text: str) -> str:
         text = f"Etc/GMT{-int(offset[1] + offset[2]):+}"
     if text == "UTC":
         return text
-    known = {zone.casefold(): zone for zone in available_timezones() - {"localtime", "Factory"}}
+    known = {zone.casefold(): zone for zone in zone_names()}
     if text.casefold() not in known:
         raise ValueError(f"a time zone such as 'Europe/Paris' or 'GMT+08:00'{near_miss(text, known.values())}")
     return known[text.casefold()]

@@ -7,11 +7,11 @@ from contextlib import suppress
 from datetime import datetime, time
 from decimal import Decimal
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from rsqldb.common.errors import near_miss
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.results.stream import ResultStream
+from rsqldb_engine.core.zones import zone_info
 from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.formats.registry import encoder
 from rsqldb_storage.errors import Error
@@ -132,6 +132,6 @@ def _value(value: Any, type_: SqlType, zone: str) -> Hashable:
             return time.fromisoformat(value)
         if type_.is_timestamp:
             moment = datetime.fromisoformat(value)
-            return moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None) if moment.tzinfo else moment
+            return moment.astimezone(zone_info(zone)).replace(tzinfo=None) if moment.tzinfo else moment
     plain: Hashable = value
     return plain

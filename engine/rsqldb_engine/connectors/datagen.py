@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
 from rsqldb_engine.core.arrays import frame_of
-from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
+from rsqldb_engine.core.zones import local_times
 from rsqldb_engine.formats.options import choice, duration_ms, flag, whole_number
 from rsqldb_engine.formats.protocols import DecodeOptions, FormatError
 from rsqldb_engine.formats.spans import Spans, cut
@@ -148,7 +149,7 @@ class _Column:
             case pl.Datetime() | pl.Date() | pl.Time():
                 past_ms = (bits % np.uint64(duration_ms(self.options, f"{self.prefix}.max-past") + 1)).astype(np.int64)
                 instants = pl.Series((now_us // 1000 - past_ms) * 1000).cast(INSTANT)
-                local = instants.dt.convert_time_zone(self.zone).dt.replace_time_zone(None)
+                local = pl.Series(local_times(instants.to_physical().to_numpy(), self.zone)).cast(TIMESTAMP)
                 return instants if dtype == INSTANT else local.cast(dtype)
             case pl.Duration():
                 return pl.Series((bits % np.uint64(86_400_000)).astype(np.int64) * 1000).cast(dtype)

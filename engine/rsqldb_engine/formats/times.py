@@ -1,11 +1,12 @@
 """Dates and times from text, in the many ways that producers and people spell them."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import polars as pl
 
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.core.zones import DAY_US
+from rsqldb_engine.core.zones import DAY_US, Times, first_instants, local_times
 from rsqldb_engine.formats.value_format import UNITS_NS, Attempt, ValueFormat, computed, first_reading
 
 _YEAR_1_US, _YEAR_1000_US, _YEAR_10000_US = -719_162 * DAY_US, -354_285 * DAY_US, 2_932_897 * DAY_US
@@ -78,19 +79,24 @@ def time_hint(text: pl.Expr, spelling: ValueFormat) -> pl.Expr:
 
 def as_instant(local_us: pl.Expr, zone: str) -> pl.Expr:
     """A time that the clocks repeat is the earlier; one that they skip keeps the offset from before the change."""
-    if zone == "UTC":
-        return local_us
-
-    def convert(times_us: pl.Expr) -> pl.Expr:
-        return times_us.cast(TIMESTAMP).dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
-
-    return pl.coalesce(convert(local_us).to_physical(), convert(local_us - DAY_US).to_physical() + DAY_US)
+    return _in_zone(first_instants, local_us, zone)
 
 
 def as_local(instant_us: pl.Expr, zone: str) -> pl.Expr:
+    return _in_zone(local_times, instant_us, zone)
+
+
+def _in_zone(convert: Callable[[Times, str], Times], time_us: pl.Expr, zone: str) -> pl.Expr:
     if zone == "UTC":
-        return instant_us
-    return instant_us.cast(INSTANT).dt.convert_time_zone(zone).dt.replace_time_zone(None).to_physical()
+        return time_us
+    return time_us.cast(pl.Int64).map_batches(partial(_converted, convert, zone), pl.Int64, is_elementwise=True)
+
+
+def _converted(convert: Callable[[Times, str], Times], zone: str, times_us: pl.Series) -> pl.Series:
+    if not times_us.has_nulls():
+        return pl.Series(times_us.name, convert(times_us.to_numpy(), zone))
+    filled = times_us.fill_null(times_us.max() or 0).to_numpy()
+    return times_us + pl.Series(convert(filled, zone) - filled)
 
 
 @lru_cache(maxsize=64)

@@ -11,6 +11,7 @@ from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.zones import DAY_US as DAY_US
 from rsqldb_engine.core.zones import SECOND_US as SECOND_US
+from rsqldb_engine.core.zones import zone_names
 from rsqldb_engine.formats.times import as_instant, as_local
 
 FIRST_US, LAST_US = -719_162 * DAY_US, 2_932_897 * DAY_US - 1
@@ -86,12 +87,10 @@ def to_instant(local_us: pl.Expr, zone: str) -> pl.Expr:
 
 @lru_cache(maxsize=1024)
 def _find_zone(name: str) -> str | int:
-    """A name that Polars knows, or a fixed offset in microseconds."""
+    """A name in the time zone database, or a fixed offset in microseconds."""
     if offset := _OFFSET.fullmatch(name):
         return int(f"{offset[1]}1") * (int(offset[2]) * 60 + int(offset[3] or 0)) * MICROSECONDS["MINUTE"]
     known = _JAVA_ZONES.get(name, name)
-    try:
-        pl.Series([0], dtype=TIMESTAMP).dt.replace_time_zone(known or "?").dt.hour()
-    except pl.exceptions.PolarsError:
-        raise SqlError(f"unknown time zone '{name}'; write it like 'Europe/Paris' or '+08:00'") from None
+    if known not in zone_names():
+        raise SqlError(f"unknown time zone '{name}'; write it like 'Europe/Paris' or '+08:00'")
     return known
