@@ -1,8 +1,8 @@
 """The tables that describe the database itself."""
 
+from rsqldb.common.connector_registry import SYSTEM
 from rsqldb.common.types import BIGINT, BOOLEAN, INT, STRING, SqlType
 from rsqldb.sql.ir.relations import Table, TableColumn
-from rsqldb.sql.ir.table_options import SYSTEM
 from rsqldb_storage.store import Store
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rsqldb.common import types
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import METADATA, connector_name, descriptor_of
 from rsqldb.sql.ir.relations import Table, TableColumn, Watermark
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.type_names import parse_type
@@ -15,7 +16,6 @@ from rsqldb_engine.core.batch import WEIGHT
 MAX_COLUMNS = 2_000
 
 _METADATA_NAMES = {"timestamp": "time", "partition": "shard", "tags": "tag"}
-_METADATA = {"topic": ("key", "tag", "shard", "offset", "time", "headers", "topic"), "filesystem": ("shard", "offset")}
 _READ_ONLY_METADATA = ("shard", "offset", "topic")
 _LIKE_PARTS = ("ALL", "CONSTRAINTS", "GENERATED", "METADATA", "OPTIONS", "WATERMARKS")
 
@@ -46,8 +46,8 @@ def altered(table: Table, change: s.Change, place: SourceLocation) -> Table:
     given: s.Pairs = ()
     match change:
         case s.RenameTable(name):
-            topic = table.options.get("topic") or table_options.topic_of(table) or table_options.outside_topic_of(table)
-            table = replace(table, name=name.text, options={**table.options, **({"topic": topic} if topic else {})})
+            options = {**table.options, **descriptor_of(table).options_on_rename(table)}
+            table = replace(table, name=name.text, options=options)
         case s.RenameColumn(old, new):
             table = _renamed(table, _column(table, old).name, new)
         case s.PutElements(elements, modify):
@@ -127,8 +127,8 @@ def _declared(column: s.Column) -> TableColumn:
     metadata = None
     if column.metadata:
         metadata = _METADATA_NAMES.get(column.metadata.text.lower(), column.metadata.text.lower())
-        if metadata not in (known := _METADATA["topic"]):
-            advice = near_miss(metadata, known) or f"; there are {', '.join(known)}"
+        if metadata not in METADATA:
+            advice = near_miss(metadata, METADATA) or f"; there are {', '.join(METADATA)}"
             raise SqlError(f"there is no metadata '{column.metadata.text}'{advice}", column.metadata.start)
     type_ = parse_type(column.type) if column.type else None
     virtual = column.virtual or metadata in _READ_ONLY_METADATA
@@ -171,7 +171,7 @@ def _inherited(like: Table, rules: s.Pairs) -> Table:
         ),
         like.primary_key if "CONSTRAINTS" in kept else (),
         like.watermark if "WATERMARKS" in kept else None,
-        like.options if "OPTIONS" in kept and table_options.connector_of(like) != table_options.SYSTEM else {},
+        like.options if "OPTIONS" in kept and not table_options.is_system(like) else {},
     )
 
 
@@ -215,8 +215,8 @@ def _checked(table: Table, place: SourceLocation) -> Table:
     for name, user in needed.items():
         if not any(column.name == name for column in table.columns):
             raise SqlError(f"the {user} of {table.name} needs the column {name}", place)
-    connector = table_options.connector_of(table)
-    offered = _METADATA.get("topic" if table_options.has_messages(table) else connector, ())
+    connector = connector_name(table)
+    offered = descriptor_of(table).metadata
     for column in table.columns:
         if column.metadata and column.metadata not in offered and table_options.is_readable(table):
             raise SqlError(f"{column.name}: the connector '{connector}' has no metadata '{column.metadata}'", place)

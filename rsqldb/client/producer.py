@@ -16,8 +16,8 @@ import polars.selectors as cs
 
 from rsqldb.catalog import topics
 from rsqldb.catalog.catalog import Catalog
-from rsqldb.connectors.factory import physical_columns
-from rsqldb.connectors.format_options import format_options
+from rsqldb.connectors.common.format_options import format_options, physical_columns
+from rsqldb.connectors.topic import mqtt_filter_of, tag_of
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
@@ -61,10 +61,10 @@ class Destination:
 
     def messages(self, values: Values, key_field: str | None, tag: str | None) -> Messages:
         """By default, with the table's primary key and its tag."""
-        tag = tag or (table_options.tag_of(self.table) if self.table else None)
+        tag = tag or (tag_of(self.table) if self.table else None)
         primary_key = self.table.primary_key if self.table and not self.table.changelog else ()
         names = (key_field,) if key_field else primary_key
-        if self.table and table_options.filter_of(self.table) and not key_field:  # The key is what the filter matches.
+        if self.table and mqtt_filter_of(self.table) and not key_field:  # The key is what the filter matches.
             names = tuple(column.name for column in self.table.columns if column.metadata == "topic")[:1]
             if not names:
                 raise Error(
@@ -120,7 +120,7 @@ def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") ->
     found = catalog.find(name)
     topic = table_options.topic_of(found) if isinstance(found, Table) and found.view_key is None else None
     if isinstance(found, Table) and topic and (topic == name or not store.has_topic(name)):
-        return Destination(store, topic, None if table_options.filter_of(found) and topic == name else found, zone)
+        return Destination(store, topic, None if mqtt_filter_of(found) and topic == name else found, zone)
     if found and not store.has_topic(name):
         raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")
     topics.check_name(name)

@@ -1,1 +1,1 @@
-"""What a table's options mean: its sources and sinks."""
+"""Connectors: each declares the options and capabilities of its tables, and builds their sources and sinks."""

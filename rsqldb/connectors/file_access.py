@@ -18,8 +18,8 @@ class FileAccess:
     """To that folder. With none, no file is reached."""
 
     def resolved(self, table: Table) -> Table:
-        """The table with its path as this process must open it."""
-        if table.options.get("connector") != "filesystem" or self == FileAccess():
+        """A file table, with its path as this process must open it."""
+        if self == FileAccess():
             return table
         if self.folder is None:
             raise SqlError(f"{table.name} is a file table, and this server has no files folder; start it with --files")

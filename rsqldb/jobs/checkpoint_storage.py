@@ -10,10 +10,10 @@ from hashlib import sha256
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.metadata_table import MetadataTable
-from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.common.brokers import Brokers, kind_of
 from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
-from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.plan.stored import state_signature
 from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
@@ -70,7 +70,8 @@ class CheckpointStorageResolver:
         if self._brokers is None or not record.on_brokers or record.topics or record.is_insert_values:
             return None
         sinks = (write.table for write in planner.unpack(record.plan).writes if write.table)
-        sink = next((table for table in sinks if (kind := broker_options.kind_of(table)) and kind.keeps_jobs), None)
+        on_brokers = (table for table in sinks if descriptor_of(table).broker_topic(table))
+        sink = next((table for table in on_brokers if kind_of(table).keeps_jobs), None)
         # The tables were checked against the sender's rights when the job was stored.
         return None if sink is None else self._brokers.store_of(sink, None)
 

@@ -10,17 +10,16 @@ from typing import Any
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.settings import Settings
-from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.common.brokers import Brokers
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
-from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import PythonFunction
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb.sql.udf.linking import functions_of
-from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
 from rsqldb_engine.core.expressions import CompiledExpressions
@@ -78,15 +77,14 @@ class WorkerConnectorFactory:
     codes: Mapping[str, Any]
 
     def source(self, read: ScanSpec) -> Source:
-        return self.topics.source(read) if table_options.has_messages(read.table) else RemoteSourceStub()
+        return self.topics.source(read) if descriptor_of(read.table).runs_on_workers else RemoteSourceStub()
 
     def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         return self.topics.event_time(table, watermark, time)
 
     def sink(self, write: SinkSpec) -> Sink:
-        if write.table and table_options.connector_of(write.table) == "blackhole":
-            return BlackholeSink()
-        return self.topics.sink(write) if write.table and table_options.has_messages(write.table) else RemoteSinkStub()
+        is_local = write.table and descriptor_of(write.table).runs_on_workers
+        return self.topics.sink(write) if is_local else RemoteSinkStub()
 
     def code(self, function: PythonFunction) -> Any:
         return self.codes[function.name]

@@ -13,20 +13,18 @@ from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry
 from rsqldb.common.config import load_config
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
-from rsqldb.connectors.brokers import Brokers
+from rsqldb.connectors.common.brokers import Brokers
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.connectors.file_access import FileAccess
+from rsqldb.connectors.spi import connector_of
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.controller import JobController
 from rsqldb.sql.ir.relations import Table
-from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
-from rsqldb_storage.brokers.names import check_topic_name
-from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store
@@ -80,10 +78,8 @@ class Database:
         )
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
-        """Refuse a table whose broker has no address, is out of bounds for the sender, or cannot have its topic."""
-        self.brokers.target_of(table, access)
-        if isinstance(self.store, BrokerStore) and table.view_key is None and (topic := topic_of(table)):
-            check_topic_name(self.store.target.kind, topic)
+        """Refuse a table that names a file, broker or host which the sender may not reach."""
+        connector_of(table).check_access(table, self.endpoints(Settings(), access).context)
 
     def group_progress(self) -> list[GroupProgress]:
         """For listings that must answer while a job waits for its broker. There is then none."""

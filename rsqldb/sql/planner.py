@@ -16,6 +16,7 @@ from rsqldb.sql.binder.outputs import bind_insert, bind_result
 from rsqldb.sql.binder.queries import bind_query
 from rsqldb.sql.binder.tables import bind_table
 from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.plan.changes import first_to_update
 from rsqldb.sql.ir.plan.describe import describe, describe_plan
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
@@ -150,11 +151,15 @@ def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
     support = update_support(insert.table)
     if not write.updating or support == "any" or (support == "keyed" and write.key is not None):
         return
-    fix = "give it 'format' = 'debezium-json'"
-    lack = "a file only appends" if support == "none" else "it has no key by which a row could be replaced"
+    fixes = ["give it a PRIMARY KEY"] if support == "keyed" else []
+    lack = "it has no key by which a row could be replaced"
+    if descriptor_of(insert.table).has_format:
+        fixes.append("give it 'format' = 'debezium-json'")
+    if support == "none":
+        lack = "a file only appends" if "path" in insert.table.options else "its connector only appends"
     raise SqlError(
         f"this result takes back rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
-        f" cannot follow, as {lack}; {fix if support == 'none' else f'give it a PRIMARY KEY, or {fix}'}",
+        f" cannot follow, as {lack}; {', or '.join(fixes) or 'write to a table that takes updates'}",
         insert.query.place(),
     )
 

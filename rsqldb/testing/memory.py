@@ -6,11 +6,13 @@ from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
+from rsqldb.common import connector_registry
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.session.database import Database
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import connector_name
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb_engine.connectors.protocols import Sink, Source
@@ -21,8 +23,8 @@ _STORAGE_OPTIONS = ("storage_type", "strategy")
 
 
 def in_memory(table: Table) -> Table:
-    connector = table_options.connector_of(table)
-    if connector in ("topic", table_options.SYSTEM):
+    """The table as a topic in memory, unless its rows are this database's own already."""
+    if connector_name(table) in (connector_registry.DEFAULT, connector_registry.SYSTEM):
         return table
     if not table_options.is_readable(table):
         return replace(table, options={"format": "debezium-json"}, changelog=True)
@@ -56,7 +58,7 @@ class MemoryDatabase(Database):
         super().__init__(store=Store(clock=lambda: clock_us() // 1000, background=False))
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
-        """No broker is reached from here."""
+        """Nothing is reached from here."""
 
     def endpoints(self, *arguments: Any, **named: Any) -> TableConnectorFactory:
         return _MemoryConnectorFactory(**vars(super().endpoints(*arguments, **named)))

@@ -17,7 +17,6 @@ from rsqldb.session.database import Database
 from rsqldb.session.executor import prepare
 from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
 from rsqldb.session.session import Session
-from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb_server import job_ids
 from rsqldb_server.errors import HttpError
@@ -82,7 +81,6 @@ class ScriptExecutor:
         prepared = prepare(
             session, ScriptRequest(statements, show, script.follows, script.repeatable, ids, order.start)
         )
-        _check_paths(prepared)
         if not (ids or order.java):
             return AcceptedScript(prepared, {})
         entries = job_ids.submitted(statements, ids, prepared.planned, order.start is False)
@@ -190,11 +188,3 @@ def _things(prepared: PreparedScript) -> dict[Claim, object]:
         "job": prepared.jobs,
     }
     return {(kind, name): thing for kind, things in kinds.items() for name, thing in things.items()}
-
-
-def _check_paths(prepared: PreparedScript) -> None:
-    """A table whose file is out of bounds is refused when it is created, and not only when it is used."""
-    known, files = prepared.database.catalog.records, prepared.session.files
-    for name, entry in prepared.catalog.entries().items():
-        if files and entry is not known.get(name) and isinstance(entry.relation, Table):
-            files.resolved(entry.relation)

@@ -13,6 +13,7 @@ from rsqldb.jobs.diagnosis.evidence import Evidence, SourceEvidence
 from rsqldb.jobs.diagnosis.model import Finding
 from rsqldb.jobs.handle import counted
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb_engine.formats.registry import format_name
 from rsqldb_storage.errors import AccessError
 from rsqldb_storage.store import Store
@@ -30,14 +31,17 @@ def nothing_read(evidence: Evidence) -> Iterator[Finding]:
     for each in evidence.inputs:
         if each.stage.counted.rows_in or each.sample.rows is not None or any(each.unread.values()):
             continue
-        if topic := table_options.topic_of(each.scan.table):
+        table = each.scan.table
+        connector = descriptor_of(table)
+        if topic := connector.topic(table):
             yield from _of_topic(evidence.database.store, each, topic)
-        elif store := evidence.database.brokers.store_of(each.scan.table, evidence.record.files):
+        elif topic := connector.broker_topic(table):
+            store = evidence.database.brokers.store_of(table, evidence.record.files)
             with suppress(AccessError):  # The job has failed for that, and says so.
-                yield from _of_topic(store, each, str(table_options.outside_topic_of(each.scan.table)))
-        elif table_options.connector_of(each.scan.table) == "filesystem" and evidence.status != "failed":
-            problem = f"There are no rows in {each.scan.table.options['path']}."
-            yield Finding("empty-file", each.stage.place, problem, f"Check the 'path' of {each.scan.table.name}.")
+                yield from _of_topic(store, each, topic)
+        elif "path" in table.options and evidence.status != "failed":
+            problem = f"There are no rows in {table.options['path']}."
+            yield Finding("empty-file", each.stage.place, problem, f"Check the 'path' of {table.name}.")
 
 
 def _of_topic(store: Store, read: SourceEvidence, topic: str) -> Iterator[Finding]:
@@ -73,8 +77,7 @@ def _messages_in(store: Store, topic: str) -> int:
 def null_columns(evidence: Evidence) -> Iterator[Finding]:
     for each in evidence.inputs:
         table = each.scan.table
-        has_format = table_options.has_messages(table) or table_options.connector_of(table) == "filesystem"
-        if not has_format or "json" not in format_name(table.options):
+        if not descriptor_of(table).has_format or "json" not in format_name(table.options):
             continue
         frame = each.sample.frame
         read = {declared.name: frame[column.name] for column, declared in each.scan.fields if not declared.metadata}

@@ -18,6 +18,7 @@ from rsqldb.session.session import Session
 from rsqldb.session.statements import view_jobs
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
@@ -138,8 +139,6 @@ def _plan(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool
     # So that a path or a broker out of bounds refuses the whole script.
     for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
         prepared.database.check_reach(table, files)
-        if files:
-            files.resolved(table)
     return plan
 
 
@@ -171,7 +170,7 @@ def _warn(prepared: PreparedScript, plan: planner.Plan, follow: bool) -> None:
     for warning in plan.warnings:
         prepared.warn(warning)
     for table in plan.tables:
-        if table_options.is_paced(table) and not table_options.is_bounded(table) and not follow:
+        if descriptor_of(table).rate_limited and not table_options.is_bounded(table) and not follow:
             prepared.note(
                 f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
             )
@@ -203,12 +202,12 @@ def _record(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRe
         relations=frozenset(name.casefold() for name in (*plan.relations, *(table.name for table in tables))),
         topics=frozenset(topic for table in tables if (topic := table_options.topic_of(table))),
         bounded=all(topics_end or table_options.is_bounded(table) for table in plan.tables),
-        rate_limited=any(map(table_options.is_paced, plan.tables)),
+        rate_limited=any(descriptor_of(table).rate_limited for table in plan.tables),
         settings=prepared.settings.for_a_job(),
         pending="afresh",
         files=prepared.session.files,
         view=view,
-        on_brokers=any(map(table_options.outside_topic_of, tables)),
+        on_brokers=any(descriptor_of(table).broker_topic(table) for table in tables),
     )
 
 
@@ -218,11 +217,9 @@ def _name(prepared: PreparedScript, plan: planner.Plan, sinks: Sequence[Table], 
     if plan.tables:
         name = prepared.settings["pipeline.name"] or prepared.job_id(sql) or name
     else:
-        checkpoint_storage = [table_options.location_of(table) for table in sinks]
-        checkpoint_storage += filter(None, [prepared.job_id(sql)])
-        digest = hashlib.sha256(repr([fingerprint(sql.text), checkpoint_storage]).encode(errors="replace")).hexdigest()[
-            :16
-        ]
+        locations = [descriptor_of(table).location(table) for table in sinks]
+        locations += filter(None, [prepared.job_id(sql)])
+        digest = hashlib.sha256(repr([fingerprint(sql.text), locations]).encode(errors="replace")).hexdigest()[:16]
         name = f"{name}:{digest}"
     prepared.writers[name] += 1
     return name if prepared.writers[name] == 1 else f"{name}-{prepared.writers[name]}"

@@ -12,7 +12,7 @@ from rsqldb.results.stream import ResultStream
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import functions
 from rsqldb.sql import planner
-from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import connector_name, descriptor_of
 from rsqldb.sql.ir.relations import View
 from rsqldb.sql.parser import statements as s
 
@@ -60,7 +60,7 @@ def _listing(prepared: PreparedScript, listing: str) -> tuple[Sequence[str], Row
 def _kind_and_location(relation: Relation) -> tuple[str, str | None]:
     if isinstance(relation, View) or relation.view_key is not None:
         return kind_of(relation), None
-    return table_options.connector_of(relation), table_options.location_of(relation)
+    return connector_name(relation), descriptor_of(relation).location(relation)
 
 
 def _matches(name: str, pattern: str | None) -> bool:

@@ -5,7 +5,7 @@ import polars as pl
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
 from rsqldb.sql.functions import call, compile_formula, literals
-from rsqldb.sql.ir import broker_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
 from rsqldb.sql.ir.plan.describe import describe
@@ -85,4 +85,4 @@ def _message_key(write: SinkSpec) -> tuple[str, ...] | None:
         return None
     given = tuple(column.name for column in table.columns if column.metadata == "key" and column.name in write.columns)
     is_keyed = table.primary_key or write.updating
-    return given or broker_options.key_columns(table) or (write.key if is_keyed else None)
+    return given or descriptor_of(table).message_key(table) or (write.key if is_keyed else None)

@@ -3,7 +3,7 @@
 from typing import cast
 
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
-from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import PythonFunction
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
 from rsqldb.sql.ir.relations import Table
@@ -22,7 +22,7 @@ class _Unconnected:
     """Stands in for the tables, which explaining must not touch."""
 
     def source(self, read: ScanSpec) -> Source:
-        if table_options.has_messages(read.table):
+        if descriptor_of(read.table).runs_on_workers:
             return TopicSource(cast(Store, None), read.table.name, cast(Decoder, None))
         return RemoteSourceStub()
 
@@ -30,9 +30,7 @@ class _Unconnected:
         return EventTime(watermark, time)
 
     def sink(self, write: SinkSpec) -> Sink:
-        table = write.table
-        is_shared = table and (table_options.has_messages(table) or table_options.connector_of(table) == "blackhole")
-        return BlackholeSink() if is_shared else RemoteSinkStub()
+        return BlackholeSink() if write.table and descriptor_of(write.table).runs_on_workers else RemoteSinkStub()
 
     def code(self, function: PythonFunction) -> None:
         return None

@@ -1,13 +1,13 @@
 """Plans as plain values, for storing and for comparing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from rsqldb.common import types
 from rsqldb.common.serde import STORED_FORMS, from_plain, to_plain
 from rsqldb.sql.ir import expressions, relations
-from rsqldb.sql.ir.broker_options import without_login
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import TRUE
 from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.changes import is_updating
@@ -57,9 +57,13 @@ def state_signature(outputs: Sinks) -> list[Any]:
 
     def without_filter(node: nodes.Node) -> nodes.Node:
         if isinstance(node, nodes.Scan):
-            return replace(node, table=replace(node.table, options=without_login(node.table)))
+            return replace(node, table=replace(node.table, options=_identity_options(node.table)))
         return replace(node, condition=TRUE) if isinstance(node, nodes.Filter) and not is_updating(node) else node
 
     tables = [node.table for node in every if isinstance(node, nodes.Scan)]
-    sources = [[to_plain(without_login(table)), table.name] for table in tables]
+    sources = [[to_plain(_identity_options(table)), table.name] for table in tables]
     return [sources, nodes_to_plain(filter(state_of, every), without_filter)]
+
+
+def _identity_options(table: relations.Table) -> Mapping[str, str]:
+    return descriptor_of(table).identity_options(table)

@@ -7,14 +7,27 @@ from contextlib import ExitStack
 
 from rsqldb.common.errors import SqlError
 from rsqldb.connectors.file_access import FileAccess
-from rsqldb.sql.ir import broker_options
 from rsqldb.sql.ir.relations import Table
-from rsqldb_storage.brokers.address import FROM_ENVIRONMENT, BrokerAddress
+from rsqldb_storage.brokers.address import FROM_ENVIRONMENT, BrokerAddress, is_option, kind_named
+from rsqldb_storage.brokers.broker import BrokerKind
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.settings import StoreConfig
 
+OFFSET_RESET = "properties.auto.offset.reset"
+
 _PASSWORD = re.compile(r"sasl\.(password|jaas)")
 _GUARDS_PASSWORD = re.compile(r"security\.protocol|sasl\.mechanism|ssl\.(ca|truststore)")
+
+
+def kind_of(table: Table) -> BrokerKind:
+    """For a table on an outside broker."""
+    return kind_named(table.options["connector"].removeprefix("upsert-"))
+
+
+def connection_options(table: Table) -> dict[str, str]:
+    """The options that say how to reach the table's broker."""
+    kind = kind_of(table)
+    return {key: text for key, text in table.options.items() if key != OFFSET_RESET and is_option(kind, key)}
 
 
 class Brokers:
@@ -26,12 +39,11 @@ class Brokers:
         self._stores: dict[object, BrokerStore] = {}
         self._opened = ExitStack()
 
-    def target_of(self, table: Table, access: FileAccess | None) -> BrokerAddress | None:
+    def target_of(self, table: Table, access: FileAccess | None) -> BrokerAddress:
         """The config's options go only to the config's broker, so that no table can send its secrets elsewhere."""
-        if (kind := broker_options.kind_of(table)) is None:
-            return None
+        kind = kind_of(table)
         own, usual = (
-            BrokerAddress(kind, broker_options.connection_options(table)),
+            BrokerAddress(kind, connection_options(table)),
             BrokerAddress.configured(kind.name, self._config),
         )
         if not (own.address or usual.address):
@@ -41,9 +53,8 @@ class Brokers:
             self._confine(table, own, usual if is_usual else None)
         return BrokerAddress(kind, {**usual.options, **own.options, **_address(usual)}) if is_usual else own
 
-    def store_of(self, table: Table, access: FileAccess | None) -> BrokerStore | None:
-        if (target := self.target_of(table, access)) is None:
-            return None
+    def store_of(self, table: Table, access: FileAccess | None) -> BrokerStore:
+        target = self.target_of(table, access)
         key = target.kind.name, frozenset(target.options.items())
         with self._lock:
             if key not in self._stores:

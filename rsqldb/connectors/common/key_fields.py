@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb.sql.ir import broker_options
+from rsqldb.connectors.common.format_options import key_columns, key_format, leaves_out_key, name_in_key
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.formats import registry
@@ -18,14 +18,14 @@ from rsqldb_storage.format.values import Integers, Values
 
 
 def encoder(table: Table, writing: EncodeOptions) -> Encoder:
-    key = broker_options.key_columns(table)
+    key = key_columns(table)
     return _KeyedEncoder(table, writing, key) if key else registry.encoder(writing)
 
 
 def decoder(table: Table, reading: DecodeOptions) -> Decoder:
-    key = broker_options.key_columns(table)
+    key = key_columns(table)
     has_deletes = reading.key and reading.deleted and not registry.is_changelog(reading.options)
-    if broker_options.leaves_out_key(table) or (key and has_deletes and broker_options.key_format(table) == "raw"):
+    if leaves_out_key(table) or (key and has_deletes and key_format(table) == "raw"):
         return _KeyedDecoder(table, reading, key)
     return registry.decoder(reading)
 
@@ -33,15 +33,15 @@ def decoder(table: Table, reading: DecodeOptions) -> Decoder:
 class _KeyedEncoder:
     def __init__(self, table: Table, writing: EncodeOptions, key: tuple[str, ...]) -> None:
         # Where the values leave the key out, this one only orders the changes.
-        options = {} if broker_options.leaves_out_key(table) else writing.options
+        options = {} if leaves_out_key(table) else writing.options
         self._whole = registry.encoder(replace(writing, options=options))
-        key_format = broker_options.key_format(table)
-        self._key_names = {name: broker_options.name_in_key(table, name) for name in key}
+        format_name = key_format(table)
+        self._key_names = {name: name_in_key(table, name) for name in key}
         key_types = {new: writing.columns[old] for old, new in self._key_names.items()}
-        self._key = registry.encoder(EncodeOptions(key_types, {"format": key_format}, writing.zone))
-        self._null_is_no_key = key_format == "raw" and not table.primary_key
+        self._key = registry.encoder(EncodeOptions(key_types, {"format": format_name}, writing.zone))
+        self._null_is_no_key = format_name == "raw" and not table.primary_key
         self._rest = None
-        if broker_options.leaves_out_key(table):
+        if leaves_out_key(table):
             rest = {name: dtype for name, dtype in writing.columns.items() if name not in key}
             self._rest = registry.encoder(EncodeOptions(rest, writing.options, writing.zone))
         self._names = list(writing.columns)
@@ -71,7 +71,7 @@ class _KeyedDecoder:
     """The key's columns come from the key: in deletes and, where the values leave them out, in all rows."""
 
     def __init__(self, table: Table, reading: DecodeOptions, key: tuple[str, ...]) -> None:
-        self._is_left_out = broker_options.leaves_out_key(table)
+        self._is_left_out = leaves_out_key(table)
         left_out = key if self._is_left_out else ()
         rest = tuple(field for field in reading.fields if field.name not in left_out)
         names = tuple(name for name in reading.names if name not in left_out)
@@ -79,12 +79,10 @@ class _KeyedDecoder:
         self._deleted = reading.deleted
         self._columns = [field.column for field in reading.fields] + ([reading.deleted] if reading.deleted else [])
         self._fields = [
-            replace(field, name=broker_options.name_in_key(table, field.name))
-            for field in reading.fields
-            if field.name in key
+            replace(field, name=name_in_key(table, field.name)) for field in reading.fields if field.name in key
         ]
         spelling = ValueFormat.of(reading.options, reading.zone)
-        is_raw = self._fields and broker_options.key_format(table) == "raw"
+        is_raw = self._fields and key_format(table) == "raw"
         self._keys: Parser = RawParser(self._fields[0], spelling) if is_raw else JsonParser(self._fields, spelling)
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:

@@ -1,0 +1,69 @@
+"""The options with which a table's messages are read and written."""
+
+from collections.abc import Mapping
+
+from rsqldb.common.types import SqlType
+from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
+from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.connectors.metadata import Metadata
+from rsqldb_engine.formats import registry
+from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
+
+
+def format_options(table: Table) -> Mapping[str, str]:
+    """A format that needs a schema gets one from all the table's columns, whichever of them a query uses."""
+    left_out = key_columns(table) if leaves_out_key(table) else ()
+    columns = [each for each in table.columns if not each.metadata and each.name not in left_out]
+    dtypes = {each.name: each.type.dtype for each in columns if each.type}
+    not_null = {each.name for each in columns if each.not_null} | set(table.primary_key)
+    return registry.with_schema(table.options, dtypes, not_null)
+
+
+def physical_columns(table: Table) -> dict[str, SqlType]:
+    return {column.name: column.type for column in table.columns if column.type and not column.metadata}
+
+
+def metadata_columns(scan: ScanSpec) -> dict[str, Metadata]:
+    return {name: Metadata(c.metadata, c.type.dtype) for name, c in scan.columns.items() if c.metadata and c.type}
+
+
+def full_scan(table: Table) -> ScanSpec:
+    """A scan of every physical column. Building its decoder checks the format's options."""
+    columns = {f"c{at}": column for at, column in enumerate(table.columns) if column.type and not column.metadata}
+    return ScanSpec(table, columns, "deleted" if table.changelog or table.primary_key else None, "UTC")
+
+
+def decode_options(scan: ScanSpec) -> DecodeOptions:
+    table = scan.table
+    fields = tuple(Field(c.name, name, c.type.dtype) for name, c in scan.columns.items() if c.type and not c.metadata)
+    names = tuple(physical_columns(table))
+    return DecodeOptions(fields, names, format_options(table), scan.zone, table.primary_key, scan.deleted)
+
+
+def encode_options(write: SinkSpec) -> EncodeOptions:
+    assert write.table is not None
+    physical = physical_columns(write.table)
+    columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
+    key = write.table.view_key or write.key
+    return EncodeOptions(columns, format_options(write.table), write.zone, write.updating, key)
+
+
+def key_columns(table: Table) -> tuple[str, ...]:
+    """The columns that make up a message's key, where the table says how to write it."""
+    if "key.fields" not in table.options:
+        return table.primary_key if "key.format" in table.options else ()
+    declared = {column.name.casefold(): column.name for column in table.columns if column.type and not column.metadata}
+    given = [name.strip() for name in table.options["key.fields"].replace(",", ";").split(";")]
+    return tuple(declared.get(name.casefold(), name) for name in given)
+
+
+def key_format(table: Table) -> str:
+    return table.options.get("key.format", "json").strip().lower()
+
+
+def name_in_key(table: Table, column: str) -> str:
+    return column.removeprefix(table.options.get("key.fields-prefix", ""))
+
+
+def leaves_out_key(table: Table) -> bool:
+    return table.options.get("value.fields-include", "").strip().lower() == "except_key"

@@ -1,0 +1,83 @@
+"""The interface that every connector implements, ours and those of other packages. See docs/connectors.md."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rsqldb.common import connector_registry
+from rsqldb.common.errors import SqlError
+from rsqldb.connectors.common.brokers import Brokers
+from rsqldb.connectors.file_access import FileAccess
+from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
+from rsqldb.sql.ir.connector_descriptor import ConnectorDescriptor, OptionLocations, OptionParser, connector_name
+from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
+from rsqldb_engine.core.step import Step
+from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_storage.store import Store
+
+__all__ = [
+    "Connector",
+    "ConnectorContext",
+    "DecodedBatch",
+    "OptionLocations",
+    "OptionParser",
+    "ProducerId",
+    "RawBatch",
+    "ScanSpec",
+    "Shard",
+    "Sink",
+    "SinkSpec",
+    "Source",
+    "Step",
+    "Table",
+    "connector_of",
+]
+
+
+@dataclass(frozen=True)
+class ConnectorContext:
+    """What the database gives to a connector."""
+
+    store: Store
+    files: FileAccess
+    brokers: Brokers | None
+    rejects: Sequence[RejectsTopic]
+    system_rows: Callable[[Table], Sequence[Sequence[object]]]
+
+    @property
+    def trusted(self) -> bool:
+        """False for SQL that was sent to a server, which may reach only what the server's config allows."""
+        return not self.files.confined
+
+
+class Connector(ConnectorDescriptor):
+    """A kind of table. A subclass declares its options and capabilities, and builds its source, its sink or both.
+
+    Sources and sinks are also built just to plan a job, so they open their connections at first use.
+    """
+
+    def validate(self, table: Table) -> None:
+        """Raise `SqlError` or `FormatError` if the columns do not suit the options. It touches nothing outside."""
+
+    def check_access(self, table: Table, context: ConnectorContext) -> None:
+        """Raise `SqlError` if whoever sent the SQL may not reach what the table names.
+
+        By default, SQL that is sent to a server may not use the connector at all.
+        """
+        if not context.trusted:
+            raise SqlError(f"SQL that is sent to a server may not use the connector '{connector_name(table)}'")
+
+    def source(self, scan: ScanSpec, context: ConnectorContext) -> Source:
+        """Called only if the connector is `readable`."""
+        raise NotImplementedError
+
+    def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:
+        """Called only if the connector is `writable`."""
+        raise NotImplementedError
+
+
+def connector_of(table: Table) -> Connector:
+    connector: Connector | None = connector_registry.find(name := connector_name(table))
+    if connector is None:
+        raise SqlError(f"{table.name} needs the connector '{name}', and no installed package has it")
+    return connector
