@@ -22,7 +22,7 @@ import pyarrow.json
 
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 COLUMNS: dict[str, pl.DataType] = {
     "auction": pl.Int64(),

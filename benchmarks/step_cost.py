@@ -27,7 +27,6 @@ from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
 from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
-from rsqldb_engine.operators.assign_sessions import AssignSessions
 from rsqldb_engine.operators.changelog import Changelog
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
@@ -40,6 +39,7 @@ from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
 from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
+from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.state.scope import StateScope
 
 TARGET = 3.0

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.commands import jobs, server, topics, transactions
+from rsqldb_cli.apps import jobs, server, topics, transactions
 from rsqldb_cli.options import (
     Broker,
     Config,
@@ -100,11 +100,12 @@ def run(
         raise typer.BadParameter("it cannot go with --drain", param_hint="--follow")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
     from rsqldb_cli import stores
-    from rsqldb_cli.commands import run as running
+    from rsqldb_cli.commands.run import run
+    from rsqldb_engine.runtime.options import Mode
 
     text = replace(stores.read_script(script, filled), changelog=changelog)
-    mode: running.Mode = "follow" if follow else "drain" if drain else "catch-up"
-    raise typer.Exit(running.run(text, data, config, mode, given, format))
+    mode: Mode = "follow" if follow else "drain" if drain else "catch-up"
+    raise typer.Exit(run(text, data, config, mode, given, format))
 
 
 @app.command()
@@ -142,15 +143,15 @@ def produce(
     if transaction and (offsets or deliver_at is not None):
         raise typer.BadParameter("it cannot go with --offsets or --deliver-at", param_hint="--transaction")
     from rsqldb_cli import stores
-    from rsqldb_cli.commands import produce as producing
+    from rsqldb_cli.commands.produce import MessageAttributes, prepare, produce
 
     due_ms = None if deliver_at is None else stores.milliseconds("--deliver-at", deliver_at)
-    marks = producing.MessageAttributes(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
+    marks = MessageAttributes(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
     with stores.open_input(file) as lines, stores.open_store(where(data, url, config, create=True)) as store:
         if transaction:
-            producing.prepare(store, topic, lines, marks)
+            prepare(store, topic, lines, marks)
         else:
-            producing.produce(store, topic, lines, marks, offsets)
+            produce(store, topic, lines, marks, offsets)
 
 
 @app.command()
@@ -176,11 +177,11 @@ def consume(
     if offset is not None and since is not None:
         raise typer.BadParameter("it cannot go with --since", param_hint="--offset")
     from rsqldb_cli import stores
-    from rsqldb_cli.commands import consume as consuming
+    from rsqldb_cli.commands.consume import MessageFilter, Shown, consume
 
-    choice = consuming.MessageFilter(offset, since, group, shard, key, tag, limit)
+    choice = MessageFilter(offset, since, group, shard, key, tag, limit)
     with stores.open_store(where(data, url, config)) as store:
-        consuming.consume(store, topic, choice, consuming.Shown(show_offsets, show_keys, show_tags), follow)
+        consume(store, topic, choice, Shown(show_offsets, show_keys, show_tags), follow)
 
 
 @app.command()
@@ -189,9 +190,9 @@ def test(
     record: Annotated[bool, typer.Option("--record", help="Write what the jobs give as what is expected.")] = False,
 ) -> None:
     """Run tests of job scripts, in memory."""
-    from rsqldb_cli.commands import test as testing
+    from rsqldb_cli.commands.test import run_tests
 
-    raise typer.Exit(testing.run_tests(paths, record))
+    raise typer.Exit(run_tests(paths, record))
 
 
 @app.command()

@@ -91,10 +91,3 @@ def _has_broker(config: Path | None) -> bool:
     from rsqldb.common.config import load_config
 
     return bool(os.environ.get(_BROKER_VARIABLE) or load_config(config, None).storage.broker)
-
-
-def run_statement(sql: str, place: Target, format: OutputFormat = OutputFormat.TABLE, /, **texts: object) -> None:
-    """`texts` fill in the statement's variables."""
-    from rsqldb_cli.commands import run
-
-    raise typer.Exit(run.run_one(sql, {name: str(text) for name, text in texts.items()}, place, format))

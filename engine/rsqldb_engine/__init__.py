@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rsqldb_engine.api.context import Context
-    from rsqldb_engine.api.functions import per_batch, per_record
     from rsqldb_engine.api.handle import Report
     from rsqldb_engine.api.pipeline import Pipeline
     from rsqldb_engine.api.stream import KeyedStream, Stream, WindowedStream
+    from rsqldb_engine.api.udf.context import Context
+    from rsqldb_engine.api.udf.functions import per_batch, per_record
     from rsqldb_storage.errors import Error
 
 __all__ = [
@@ -23,18 +23,18 @@ __all__ = [
     "per_record",
 ]
 
-_HOMES = {
-    "Context": ".api.context",
+_MODULES = {
+    "Context": ".api.udf.context",
     "Error": "rsqldb_storage.errors",
     "Pipeline": ".api.pipeline",
     "Report": ".api.handle",
     **dict.fromkeys(("KeyedStream", "Stream", "WindowedStream"), ".api.stream"),
-    **dict.fromkeys(("per_batch", "per_record"), ".api.functions"),
+    **dict.fromkeys(("per_batch", "per_record"), ".api.udf.functions"),
 }
 
 
 def __getattr__(name: str) -> Any:
     """Polars is loaded at first use."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'rsqldb_engine' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)

@@ -22,13 +22,13 @@ from rsqldb.sql.ir.plan.stored import state_signature
 from rsqldb.sql.optimizer import optimize
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.script import parse_script
-from rsqldb_engine.api import sources
-from rsqldb_engine.api.digest import digest
 from rsqldb_engine.api.environment import Environment
 from rsqldb_engine.api.errors import unknown
 from rsqldb_engine.api.graph import Build, PipelineBuilder, StreamInfo, StreamNode, column
+from rsqldb_engine.api.io import sources
 from rsqldb_engine.api.pipeline import Pipeline
 from rsqldb_engine.api.stream import Stream
+from rsqldb_engine.api.udf.digest import digest
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.windows import Windows

@@ -24,7 +24,7 @@ from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store

@@ -11,10 +11,10 @@ import msgpack
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.serde import to_plain
 from rsqldb.common.types import SqlType
+from rsqldb.sql.binder.clauses.tables import bind_table
 from rsqldb.sql.binder.context import BinderState, QueryContext
 from rsqldb.sql.binder.outputs import bind_insert, bind_result
 from rsqldb.sql.binder.queries import bind_query
-from rsqldb.sql.binder.tables import bind_table
 from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.plan.changes import first_to_update

@@ -54,3 +54,15 @@ class ExpiredError(StorageError):
             f"the first that is left is {first_offset}"
         )
         self.topic, self.shard, self.offset, self.first_offset = topic, shard, offset, first_offset
+
+
+class NotLeaderError(UnavailableError):
+    """Only the leader takes writes."""
+
+
+class NoFollowerError(UnavailableError):
+    """Replication is synchronous, and no follower confirms writes."""
+
+
+class ReplicaMismatchError(StorageError):
+    """This store cannot be copied, or not to or from that one. Trying again will not help."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rsqldb_storage.common.values import Integers, Mask, Values
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.format.values import Integers, Mask, Values
 
 __all__ = ["Messages", "ProducerSequence", "Values"]
 
@@ -125,3 +125,18 @@ class Messages:
 
 def _uneven(count: int, entries: int) -> SettingError:
     return SettingError(f"a batch of {count} messages has a column of {entries} entries")
+
+
+WRITER_PREFIX = "client "
+"""Begins the writer name of a client that retries. Its epoch is the time of its last write, in epoch milliseconds."""
+
+_KEPT_MS = 600_000
+_KEPT_WRITERS = 32  # However old they seem, as a client's clock can be wrong.
+
+
+def idle_writers(writers: Mapping[str, tuple[int, int]], stamp: ProducerSequence, now_ms: int) -> set[str]:
+    """The client writers that a shard forgets when this write arrives, since clients come and go."""
+    if stamp.writer in writers or not stamp.writer.startswith(WRITER_PREFIX):
+        return set()
+    by_time = sorted((epoch, name) for name, (epoch, _) in writers.items() if name.startswith(WRITER_PREFIX))
+    return {name for epoch, name in by_time[:-_KEPT_WRITERS] if epoch < now_ms - _KEPT_MS}

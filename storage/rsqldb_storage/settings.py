@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Literal, TypeAlias
 
-from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.errors import SettingError
 
 Flush: TypeAlias = Literal["sync", "async"]
@@ -15,6 +14,7 @@ Compression: TypeAlias = Literal["none", "lz4", "zstd"]
 
 MAX_SHARDS = 10_000
 MAX_MESSAGE_BYTES = 256 << 20
+BROKERS = ("rocketmq", "kafka", "pulsar")  # Each is a package in `rsqldb_storage.brokers`.
 DAY_MS = 86_400_000
 
 

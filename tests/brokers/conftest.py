@@ -2,7 +2,7 @@ from importlib import import_module
 
 import pytest
 
-from rsqldb_storage.brokers import BROKERS
+from rsqldb_storage.settings import BROKERS
 from tests.cli.command import Command
 
 

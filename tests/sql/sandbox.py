@@ -18,7 +18,7 @@ from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.task import StreamTask
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import OperatorNode
 from rsqldb_storage.messages import Messages
 

@@ -1,1 +1,1 @@
-"""One module for each command or group of commands."""
+"""What the commands do. `main.py` and `apps/` declare their options."""

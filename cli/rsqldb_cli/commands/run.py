@@ -19,7 +19,7 @@ from rsqldb.session.session import Session
 from rsqldb_cli.options import OutputFormat, Target
 from rsqldb_cli.output import terminal
 from rsqldb_cli.output.printing import Printer
-from rsqldb_engine.runtime.options import Mode as Mode
+from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_storage.errors import Error
 

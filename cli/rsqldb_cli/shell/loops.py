@@ -16,7 +16,7 @@ from rsqldb.client.sql_client import open_client
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.controller import JobController
 from rsqldb.sql.parser.lexer import MAX_SCRIPT_CHARACTERS
-from rsqldb_cli.commands import run as running
+from rsqldb_cli.commands.run import INTERRUPTED
 from rsqldb_cli.options import OutputFormat
 from rsqldb_cli.output import terminal
 from rsqldb_cli.shell import words
@@ -29,7 +29,7 @@ from rsqldb_storage.errors import Error
 def run_shell(data: Path | None, url: str | None, config: Path | None, format: OutputFormat) -> int:
     """Gives the exit status."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Polars' own would break off a job's step.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(running.INTERRUPTED))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
     terminal.wake_on_signals()
     interactive = sys.stdin.isatty()
     settings = {"table.dml-sync": "false"} if interactive else None  # Piped statements count on one another's work.
@@ -53,7 +53,7 @@ def run_shell(data: Path | None, url: str | None, config: Path | None, format: O
         except KeyboardInterrupt:
             if isinstance(line, EmbeddedClient):
                 line.session.database.jobs.close()
-            return running.INTERRUPTED
+            return INTERRUPTED
         if embedded and data:
             _tell_of_stopping_jobs(interpreter)
     return 0

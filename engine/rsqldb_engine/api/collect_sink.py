@@ -8,13 +8,13 @@ from contextlib import suppress
 
 import polars as pl
 
-from rsqldb_engine.api.functions import Record, records_of
 from rsqldb_engine.api.graph import StreamInfo, StreamNode
 from rsqldb_engine.api.handle import PipelineHandle
-from rsqldb_engine.api.sinks import as_changes, ending
+from rsqldb_engine.api.io.sinks import as_changes, ending
+from rsqldb_engine.api.udf.functions import Record, records_of
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.batch import WEIGHT
-from rsqldb_engine.operators.frames import uncancelled, where
+from rsqldb_engine.operators.common.frames import uncancelled, where
 
 Start = Callable[[StreamNode], PipelineHandle]
 

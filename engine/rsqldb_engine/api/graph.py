@@ -12,15 +12,15 @@ import polars as pl
 
 from rsqldb_engine import topology
 from rsqldb_engine.api.errors import PipelineError, unknown
-from rsqldb_engine.api.types import Fields
+from rsqldb_engine.api.udf.types import Fields
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.operators.calc import Calc
-from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_storage.store import Store
 
 TIME = "time"

@@ -12,12 +12,13 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 import polars as pl
 
-from rsqldb_engine.api import sending, sinks, sources, upgrade_policy
+from rsqldb_engine.api import sending, upgrade_policy
 from rsqldb_engine.api.environment import REJECTS_TOPIC, Environment, workspace_at
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, StreamNode
 from rsqldb_engine.api.handle import PipelineHandle, Report
-from rsqldb_engine.api.sources import Options, SourceTime, declared
+from rsqldb_engine.api.io import sinks, sources
+from rsqldb_engine.api.io.sources import Options, SourceTime, declared
 from rsqldb_engine.api.stream import KeyedStream, Stream
 from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import polars as pl
 
-from rsqldb_engine.api import aggregates, collect_sink, joining, records, sinks
-from rsqldb_engine.api.context import Context
+from rsqldb_engine.api import collect_sink
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.api.functions import Calculator, Record, UserFunction, as_function, plain_function, result_type
 from rsqldb_engine.api.graph import Duration, StreamInfo, length_us
-from rsqldb_engine.api.grouping import KeyGrouping, SessionWindows
-from rsqldb_engine.api.packing import packer
-from rsqldb_engine.api.sources import Options
+from rsqldb_engine.api.io import sinks
+from rsqldb_engine.api.io.sources import Options
+from rsqldb_engine.api.transforms import aggregates, joining, records
+from rsqldb_engine.api.transforms.grouping import KeyGrouping, SessionWindows
+from rsqldb_engine.api.udf.context import Context
+from rsqldb_engine.api.udf.functions import Calculator, Record, UserFunction, as_function, plain_function, result_type
+from rsqldb_engine.api.udf.packing import packer
 from rsqldb_engine.core.windows import Windows
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from rsqldb_engine.api.digest import digest
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import StreamNode, nodes_of
+from rsqldb_engine.api.udf.digest import digest
 from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.checkpoint.step_log import internal_topic, pack, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage

@@ -19,9 +19,9 @@ from rsqldb_engine.core.arrays import Indices, gather
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime.checkpoint.assignment import KEY_GROUPS, Assignment
 from rsqldb_engine.runtime.checkpoint.step_log import pack, unpack
-from rsqldb_engine.state.checkpoint.local_store import PART_BYTES
+from rsqldb_engine.state.backend.local_store import PART_BYTES
 from rsqldb_engine.state.hashing import hash_rows
-from rsqldb_storage.format.values import NEWLINE
+from rsqldb_storage.common.values import NEWLINE
 from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store

@@ -14,8 +14,8 @@ import polars as pl
 from rsqldb_engine.cluster.exchange import key_groups
 from rsqldb_engine.cluster.planning.stages import stateful_places
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
+from rsqldb_engine.operators.common.frames import integers, where
 from rsqldb_engine.operators.distribution import Numbering
-from rsqldb_engine.operators.frames import integers, where
 from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note, mirror_of, restore
 from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord, StepLog

@@ -13,7 +13,7 @@ from rsqldb_engine.cluster.state_migration import StateMigration
 from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, WorkerTask
 from rsqldb_engine.runtime.options import CheckpointStorage, TopologyFactory
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 

@@ -17,7 +17,7 @@ from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.spans import readable
-from rsqldb_storage.brokers.refusals import refusals
+from rsqldb_storage.brokers.address import refusals
 from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence, Values
 from rsqldb_storage.settings import TopicConfig

@@ -18,7 +18,7 @@ from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, Enc
 from rsqldb_engine.formats.spans import Spans, cut, without_carriage_returns
 from rsqldb_engine.formats.upserts import key_writer
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.format.values import Mask
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.messages import Messages, Values
 
 SCHEMA_OPTION = "debezium-json.schema-include"

@@ -16,7 +16,7 @@ from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import cut, values_of, without_carriage_returns
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.value_format import ValueFormat, overlay
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 
 class KeyWriter:

@@ -15,7 +15,7 @@ from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Field
 from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf8
 from rsqldb_engine.formats.times import time_hint
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
+from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 Faults = list[pl.DataFrame]
 """Frames of `INDEX` and `REASON`. Of a message's several faults, the first counts."""

@@ -11,7 +11,7 @@ from rsqldb_engine.formats.parsed import Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.spans import Spans, cut, values_of
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 
 @dataclass(frozen=True)

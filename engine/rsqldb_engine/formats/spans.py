@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rsqldb_engine import native
-from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
+from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
 

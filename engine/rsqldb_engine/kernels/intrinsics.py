@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from rsqldb_engine.kernels.jit import Compiled, Out, checks_bounds
-from rsqldb_storage.format.values import Bytes
+from rsqldb_storage.common.values import Bytes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

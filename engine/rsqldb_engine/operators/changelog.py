@@ -8,10 +8,8 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_order
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
-from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
-from rsqldb_engine.operators.frames import (
+from rsqldb_engine.operators.common.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
+from rsqldb_engine.operators.common.frames import (
     count_in,
     one_batch,
     places_in,
@@ -21,6 +19,8 @@ from rsqldb_engine.operators.frames import (
     where,
     with_column,
 )
+from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 

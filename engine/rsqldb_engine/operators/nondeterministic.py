@@ -8,9 +8,9 @@ import polars as pl
 from rsqldb_engine.core.arrays import project
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import REASON, Step
+from rsqldb_engine.operators.common.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
+from rsqldb_engine.operators.common.frames import hidden_columns, one_batch, weighted, weights_of, where, with_column
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
-from rsqldb_engine.operators.frames import hidden_columns, one_batch, weighted, weights_of, where, with_column
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 

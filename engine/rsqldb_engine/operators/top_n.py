@@ -10,9 +10,7 @@ from rsqldb_engine.core.arrays import Indices, gather, project, stack
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import Trigger
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
-from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import (
+from rsqldb_engine.operators.common.frames import (
     hidden_columns,
     integers,
     one_batch,
@@ -23,9 +21,11 @@ from rsqldb_engine.operators.frames import (
     where,
     with_column,
 )
+from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.ranking import Ranking, arrange
+from rsqldb_engine.operators.common.sorted_multiset import SortedMultiset
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.ranking import Ranking, arrange
-from rsqldb_engine.operators.sorted_multiset import SortedMultiset
 from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
 

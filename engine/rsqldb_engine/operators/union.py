@@ -8,8 +8,8 @@ import polars as pl
 from rsqldb_engine.core.arrays import project
 from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.common.frames import hidden_columns, weighted
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import hidden_columns, weighted
 from rsqldb_engine.operators.operator import Operator
 
 

@@ -8,8 +8,8 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import gather, project
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.common.frames import hidden_columns, places_within
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import hidden_columns, places_within
 from rsqldb_engine.operators.operator import Operator
 
 

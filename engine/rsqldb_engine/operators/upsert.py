@@ -8,17 +8,10 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import gather, project
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.common.emitted_rows import SequenceGenerator
+from rsqldb_engine.operators.common.frames import last_rows, one_batch, same_rows, weighted, where, with_column
+from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.emitted_rows import SequenceGenerator
-from rsqldb_engine.operators.frames import (
-    last_rows,
-    one_batch,
-    same_rows,
-    weighted,
-    where,
-    with_column,
-)
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 

@@ -10,9 +10,9 @@ from rsqldb_engine.connectors.protocols import DecodedBatch
 from rsqldb_engine.core.step import Rejected, Step
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.operators.calc import Calc
-from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.union import Union
+from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.state.scope import StateScope

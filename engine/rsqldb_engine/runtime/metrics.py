@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rsqldb_engine.operators.drop_late import WORST_LATENESS_US
+from rsqldb_engine.operators.windows.drop_late import WORST_LATENESS_US
 from rsqldb_engine.runtime.report import JobReport, NodeReport
 from rsqldb_engine.topology import Node, SinkNode, SourceNode
 

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, gather, project
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.state import compaction, probing, searching
-from rsqldb_engine.state.block import sorted_block
+from rsqldb_engine.state import probing
 from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
 from rsqldb_engine.state.probe_result import ProbeResult
-from rsqldb_engine.state.sorted_run import SortedRun, SpillContext
+from rsqldb_engine.state.runs import compaction, searching
+from rsqldb_engine.state.runs.block import sorted_block
+from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 
 WRITTEN = "_written"
 """Int64: the clock at a row's insert, kept where rows have a time to live."""

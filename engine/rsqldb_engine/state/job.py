@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from rsqldb_engine.state.cache import BlockCache
+from rsqldb_engine.state.backend.local_store import LocalStateStore
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
 from rsqldb_engine.state.checkpoint.checkpoints import Checkpoints, Snapshot
-from rsqldb_engine.state.checkpoint.local_store import LocalStateStore
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.runs.cache import BlockCache
+from rsqldb_engine.state.runs.sorted_run import SpillContext
+from rsqldb_engine.state.runs.spill_policy import settle
 from rsqldb_engine.state.scope import StateScope
-from rsqldb_engine.state.sorted_run import SpillContext
-from rsqldb_engine.state.spill_policy import settle
 
 _MAX_CACHE_BYTES = 32 << 20
 

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, project, stable_order
-from rsqldb_engine.state import searching
 from rsqldb_engine.state.index import Index, Ranges, TooManyRows
-from rsqldb_engine.state.sorted_run import SortedRun
+from rsqldb_engine.state.runs import searching
+from rsqldb_engine.state.runs.sorted_run import SortedRun
 
 ROW_BITS = 40
 """An address is a run's place in its collection, followed by this many bits for the row's place in the run."""

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.state.cache import BlockCache
-from rsqldb_engine.state.checkpoint.local_store import LocalStateStore
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.local_store import LocalStateStore
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.index import Index
 from rsqldb_engine.state.indexed_state import IndexedState
-from rsqldb_engine.state.sorted_run import SortedRun, SpillContext
+from rsqldb_engine.state.runs.cache import BlockCache
+from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 
 T = TypeVar("T")
 

@@ -5,8 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rsqldb_storage.engines.retries import WRITER_PREFIX
-from rsqldb_storage.messages import ProducerSequence
+from rsqldb_storage.messages import WRITER_PREFIX, ProducerSequence
 
 
 class ProducerSequences:

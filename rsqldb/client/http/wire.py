@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from rsqldb_storage.common.values import NEWLINE
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.format.values import NEWLINE
 from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import TopicConfig

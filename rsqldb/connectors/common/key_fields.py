@@ -14,7 +14,7 @@ from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_b
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Decoder, Encoded, EncodeOptions, Encoder
 from rsqldb_engine.formats.raw import RawParser
 from rsqldb_engine.formats.value_format import ValueFormat, overlay
-from rsqldb_storage.format.values import Integers, Values
+from rsqldb_storage.common.values import Integers, Values
 
 
 def encoder(table: Table, writing: EncodeOptions) -> Encoder:

@@ -16,7 +16,7 @@ from rsqldb.sql.ir.expressions import TRUE, columns_of, conjuncts
 from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.state import state_of
-from rsqldb_engine.operators.drop_late import LATE
+from rsqldb_engine.operators.windows.drop_late import LATE
 from rsqldb_engine.runtime.output.reject_records import explain
 from rsqldb_engine.runtime.output.rejects import latest_rejects
 

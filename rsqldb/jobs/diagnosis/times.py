@@ -17,7 +17,7 @@ from rsqldb.sql.ir.plan.times import time_columns
 from rsqldb_engine.connectors.protocols import Shard
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
 from rsqldb_engine.core.zones import DAY_US, SECOND_US
-from rsqldb_engine.operators.drop_late import LATE, WORST_LATENESS_US
+from rsqldb_engine.operators.windows.drop_late import LATE, WORST_LATENESS_US
 
 _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)
 """From 1985 to 2103. As milliseconds, they fall in the first weeks of 1970."""

@@ -8,7 +8,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
-from rsqldb.sql.binder.plain import check_function_name
+from rsqldb.sql.binder.exprs.plain import check_function_name
 from rsqldb.sql.functions.reference import Listed, listed_functions
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.udf.catalog import CatalogFunction

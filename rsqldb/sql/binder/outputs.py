@@ -8,10 +8,10 @@ from sqlglot import exp
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError, SqlText, near_miss
+from rsqldb.sql.binder.clauses.tables import as_stored, required
+from rsqldb.sql.binder.clauses.values import bind_values
 from rsqldb.sql.binder.context import QueryContext
 from rsqldb.sql.binder.scope import Relation
-from rsqldb.sql.binder.tables import as_stored, required
-from rsqldb.sql.binder.values import bind_values
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb.sql.ir.plan.graph import compute

@@ -7,15 +7,15 @@ from sqlglot import exp
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
-from rsqldb.sql.binder.aggregates import with_sorts
+from rsqldb.sql.binder.clauses.ordering import bind_order, limited
+from rsqldb.sql.binder.clauses.select import bind_select
+from rsqldb.sql.binder.clauses.tables import bind_named_query
+from rsqldb.sql.binder.clauses.values import bind_values, one_type
 from rsqldb.sql.binder.context import NamedQuery, QueryContext
-from rsqldb.sql.binder.expressions import ExpressionBinder
-from rsqldb.sql.binder.ordering import bind_order, limited
-from rsqldb.sql.binder.plain import ROW_BY_ROW
+from rsqldb.sql.binder.exprs.aggregates import with_sorts
+from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
+from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
-from rsqldb.sql.binder.select import bind_select
-from rsqldb.sql.binder.tables import bind_named_query
-from rsqldb.sql.binder.values import bind_values, one_type
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Literal, all_of
 from rsqldb.sql.ir.plan.graph import compute, extend, new_column, rename

@@ -10,12 +10,12 @@ from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
 from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
-from rsqldb_engine.operators.assign_sessions import AssignSessions
-from rsqldb_engine.operators.assign_windows import AssignWindows
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
 from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
+from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 
 
 def _timely(windowing: nodes.Windowing, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:

@@ -16,8 +16,8 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.time import Trigger
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.windows.drop_late import DropLate
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from rsqldb_engine.api.packing import packer, unpack
+from rsqldb_engine.api.udf.packing import packer, unpack
 from rsqldb_engine.core.errors import JobError
 
 FORMAT = 1

@@ -12,8 +12,8 @@ from rsqldb.sql.functions.kernel_context import KernelContext, any_fault
 from rsqldb.sql.ir.expressions import PythonCall
 from rsqldb.sql.udf.accumulators import Accumulator
 from rsqldb.sql.udf.results import fit_to, needs_fitting
-from rsqldb_engine.api.calling import Called, call_batch, call_each
-from rsqldb_engine.operators.aggregates.groups import take_or_null
+from rsqldb_engine.api.udf.calling import Called, call_batch, call_each
+from rsqldb_engine.operators.common.groups import take_or_null
 
 _VALUE, _REASON = "value", "reason"
 

@@ -14,8 +14,8 @@ from rsqldb_server.config import ServerSettings
 from rsqldb_server.replication import protocol
 from rsqldb_server.replication.protocol import Handshake
 from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.local.role import Role
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
-from rsqldb_storage.replication.role import Role
 
 GREETING_TIMEOUT_S = 2.0
 

@@ -10,9 +10,9 @@ import msgpack
 from pydantic import Field, TypeAdapter
 
 from rsqldb_storage.engines.commitlog.copying import LogRange
-from rsqldb_storage.replication.errors import ReplicaMismatchError
+from rsqldb_storage.errors import ReplicaMismatchError
+from rsqldb_storage.local.replica_state import terms_from
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
-from rsqldb_storage.replication.replica_state import terms_from
 
 VERSION = 1
 MEDIA_TYPE = "application/vnd.rsqldb.replication+msgpack"

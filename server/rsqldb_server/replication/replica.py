@@ -14,9 +14,8 @@ from rsqldb_server.replication.protocol import Handshake
 from rsqldb_server.replication.stalled_jobs import restart_stalled_jobs
 from rsqldb_server.service import Service
 from rsqldb_storage.common.notify import ScheduledTask
-from rsqldb_storage.errors import Error, UnavailableError
+from rsqldb_storage.errors import Error, NotLeaderError, ReplicaMismatchError, UnavailableError
 from rsqldb_storage.replication import leading
-from rsqldb_storage.replication.errors import NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 _GREETING_INTERVAL_S = 0.5

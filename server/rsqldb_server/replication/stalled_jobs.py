@@ -3,8 +3,7 @@
 from rsqldb.session.database import Database
 from rsqldb_server.errors import log
 from rsqldb_server.http.sessions import ClientSession
-from rsqldb_storage.errors import Error
-from rsqldb_storage.replication.errors import NoFollowerError
+from rsqldb_storage.errors import Error, NoFollowerError
 
 
 def restart_stalled_jobs(database: Database) -> None:

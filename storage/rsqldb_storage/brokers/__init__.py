@@ -1,4 +1,1 @@
-"""Outside brokers as stores. Each implements `broker.Broker`; what they share is written once, above that."""
-
-BROKERS = ("rocketmq", "kafka", "pulsar")
-"""Each is a package here."""
+"""Outside brokers as stores. Each implements `broker.Broker`, and `store.py` builds a whole store on that."""

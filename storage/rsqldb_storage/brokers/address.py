@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 
-from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.names import DEFAULT_NAMESPACE, OWN_PREFIX, check_namespace
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.settings import StoreConfig, near_miss
+from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import BROKERS, StoreConfig, near_miss
 
 COMMON_OPTIONS = ("namespace", "timeout")
 FROM_ENVIRONMENT = re.compile(r"\$\{env:([^}]*)\}")
@@ -104,3 +105,8 @@ def _filled(key: str, text: str) -> str:
         return os.environ[found[1]]
 
     return FROM_ENVIRONMENT.sub(value, text)
+
+
+def refusals(storage_type: str | None, messages: Messages) -> dict[str, Mask]:
+    """The messages that this kind of storage cannot hold at any size, by reason. A sink rejects them and goes on."""
+    return kind_named(storage_type).refusals(messages) if storage_type in BROKERS else {}

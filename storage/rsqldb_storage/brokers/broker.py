@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from rsqldb_storage.adapter import Bounds, FetchResult
-from rsqldb_storage.format.values import Mask
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 

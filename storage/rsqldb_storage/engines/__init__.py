@@ -11,9 +11,8 @@ from importlib import import_module
 from typing import Any
 
 from rsqldb_storage.adapter import Adapter, EngineContext
-from rsqldb_storage.brokers import BROKERS
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.settings import check_known
+from rsqldb_storage.settings import BROKERS, check_known
 
 ENTRY_POINT_GROUP = "rsqldb.storage_engines"
 BUILT_IN = ("memory", "commitlog", "rocksdb", "mysql", "redis", "s3")

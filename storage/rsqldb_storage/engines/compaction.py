@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from rsqldb_storage.common.values import Integers, Mask
 from rsqldb_storage.format.records import BATCH_BYTES, RecordBatch, Span
-from rsqldb_storage.format.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
 
 _FOLD_KEYS = 1 << 18

@@ -6,9 +6,9 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rsqldb_storage.common.disk import FileReader
+from rsqldb_storage.common.values import Bytes
 from rsqldb_storage.format.metadata import VERSION
 from rsqldb_storage.format.records import HAS_OFFSETS, HEADER, HEADER_BYTES, Checked, Span, check, sections, values_at
-from rsqldb_storage.format.values import Bytes
 
 
 class ReadBuffer:

@@ -13,13 +13,13 @@ from typing import TypeVar
 import numpy as np
 
 from rsqldb_storage.adapter import FetchResult, ShardState
-from rsqldb_storage.engines import compaction, retries
+from rsqldb_storage.engines import compaction
 from rsqldb_storage.engines.read_buffer import ReadBuffer
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.errors import CorruptionError, FencedError, StorageError
 from rsqldb_storage.format.matching import has_key, has_tag
 from rsqldb_storage.format.records import BATCH_BYTES, Checked, Record, RecordBatch, Span, decode, encode
-from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.messages import Messages, ProducerSequence, idle_writers
 from rsqldb_storage.settings import Compression
 
 Item = TypeVar("Item")
@@ -71,7 +71,7 @@ class ShelfAdapter:
     ) -> range | None:
         with self._lock(shard):
             before = state = self.state(shard)
-            if stamp is not None and (idle := retries.idle_writers(state.writers, stamp, self._clock())):
+            if stamp is not None and (idle := idle_writers(state.writers, stamp, self._clock())):
                 state = state._replace(writers={name: at for name, at in state.writers.items() if name not in idle})
                 self._save(shard, state)
             if stamp is not None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages, Values
 
 

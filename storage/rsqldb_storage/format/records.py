@@ -12,9 +12,9 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from rsqldb_storage.common.disk import Buffer
+from rsqldb_storage.common.values import Bytes, Integers
 from rsqldb_storage.errors import CorruptionError
 from rsqldb_storage.format.metadata import VERSION, check_version
-from rsqldb_storage.format.values import Bytes, Integers
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import Compression
 

@@ -14,9 +14,9 @@ from rsqldb_storage.errors import StorageError
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.cleaner import Cleaner
 from rsqldb_storage.local.reading import ReadableStore
+from rsqldb_storage.local.role import Role
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
 from rsqldb_storage.messages import Messages, ProducerSequence
-from rsqldb_storage.replication.role import Role
 from rsqldb_storage.settings import StoreConfig
 
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from rsqldb_storage.engines.commitlog import copying
 from rsqldb_storage.engines.commitlog.unapplied import Unapplied
+from rsqldb_storage.errors import NotLeaderError, ReplicaMismatchError
+from rsqldb_storage.local.replica_state import parting
+from rsqldb_storage.local.role import TOPICS_SHARD
 from rsqldb_storage.replication.divergence import set_aside
-from rsqldb_storage.replication.errors import NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
-from rsqldb_storage.replication.replica_state import parting
-from rsqldb_storage.replication.role import TOPICS_SHARD
 from rsqldb_storage.store import Store
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from rsqldb_storage.engines.commitlog.copying import LogRange, stretch_from
-from rsqldb_storage.replication.errors import ReplicaMismatchError
+from rsqldb_storage.errors import ReplicaMismatchError
+from rsqldb_storage.local.role import Role
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
-from rsqldb_storage.replication.role import Role
 
 STRETCH_BYTES = 4 << 20
 

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.api.calling import call_batch, call_each, convert
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.api.types import dtype_of
+from rsqldb_engine.api.udf.calling import call_batch, call_each, convert
+from rsqldb_engine.api.udf.types import dtype_of
 
 
 class Typed(TypedDict):

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from rsqldb_engine import Pipeline, per_record
-from rsqldb_engine.api.packing import packer, unpack
+from rsqldb_engine.api.udf.packing import packer, unpack
 
 START = datetime(2025, 1, 1)
 TEN_S = timedelta(seconds=10)

@@ -7,7 +7,7 @@ import polars as pl
 from rsqldb_engine import native
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 
 def reading(columns, options=None, wanted=None, **more):

@@ -15,7 +15,7 @@ from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.avro import schema as schemas
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS
 from rsqldb_engine.formats.protocols import EncodeOptions, FormatError
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 from tests.engine.formats.decoding import decode, encode, reading
 
 

@@ -14,7 +14,7 @@ from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json import members, parser
 from rsqldb_engine.formats.spans import line_ends
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 from tests.engine.formats.decoding import decode, reading, uncompiled
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the scanner needs a C compiler")

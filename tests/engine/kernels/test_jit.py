@@ -17,7 +17,7 @@ from rsqldb_engine.kernels.intrinsics import (
     trailing_zeros,
     word_at,
 )
-from rsqldb_storage.format.values import Bytes, Integers
+from rsqldb_storage.common.values import Bytes, Integers
 
 
 @subroutine
@@ -52,7 +52,7 @@ import numpy as np
 from constants import STEP
 from rsqldb_engine.kernels import kernel
 from rsqldb_engine.kernels.intrinsics import word_at
-from rsqldb_storage.format.values import Bytes
+from rsqldb_storage.common.values import Bytes
 
 @kernel
 def read(data: Bytes, at: int) -> int:

@@ -9,8 +9,8 @@ from rsqldb_engine.core.batch import INSTANT, ORIGIN, SHARD_WATERMARK, TIMESTAMP
 from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.operators.assign_windows import AssignWindows
-from rsqldb_engine.operators.drop_late import LATE, WORST_LATENESS_US, DropLate
+from rsqldb_engine.operators.windows.assign_windows import AssignWindows
+from rsqldb_engine.operators.windows.drop_late import LATE, WORST_LATENESS_US, DropLate
 
 SECOND = 1_000_000
 HOUR = 3600 * SECOND

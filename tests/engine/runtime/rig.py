@@ -16,14 +16,14 @@ from rsqldb_engine.formats.registry import decoder, encoder
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.assign_windows import AssignWindows
 from rsqldb_engine.operators.calc import Calc
-from rsqldb_engine.operators.drop_late import DropLate
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.windows.assign_windows import AssignWindows
+from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.task import StreamTask
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode, SourceNode, Topology
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

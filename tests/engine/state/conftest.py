@@ -1,9 +1,9 @@
 import pytest
 
 from rsqldb_engine.core import arrays
-from rsqldb_engine.state import block, compaction, deletion_vector, run_file, searching, sorted_run
-from rsqldb_engine.state.checkpoint import local_store
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend import local_store
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
+from rsqldb_engine.state.runs import block, compaction, deletion_vector, run_file, searching, sorted_run
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.core.errors import JobError
-from rsqldb_engine.state import compaction
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.checkpoint import manifest
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState, drop_state
+from rsqldb_engine.state.runs import compaction
 from rsqldb_storage.errors import FencedError, UnavailableError
 from rsqldb_storage.store import Store
 
@@ -182,7 +182,7 @@ def test_steps_go_on_while_another_thread_writes(disk, store, miniature):
 
 KILLED = """
 import sys
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.store import Store
 from tests.engine.state.test_checkpoints import Counter
 job = Counter(RocksDbBackend(sys.argv[1] + "/state"), Store(sys.argv[1]), limit=1)

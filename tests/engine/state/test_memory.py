@@ -7,10 +7,10 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.state import block
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.job import JobState
-from rsqldb_engine.state.run_file import RunFile
+from rsqldb_engine.state.runs import block
+from rsqldb_engine.state.runs.run_file import RunFile
 from rsqldb_engine.state.scope import StateScope
 
 

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from rsqldb_engine.state.texts import unpinned
+from rsqldb_engine.state.runs.texts import unpinned
 
 
 def held_bytes(texts):

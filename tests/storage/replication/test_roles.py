@@ -2,11 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rsqldb_storage.engines.retries import WRITER_PREFIX
-from rsqldb_storage.errors import CorruptionError
-from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.errors import CorruptionError, NoFollowerError, NotLeaderError, ReplicaMismatchError
+from rsqldb_storage.messages import WRITER_PREFIX, Messages, ProducerSequence
 from rsqldb_storage.replication import leading
-from rsqldb_storage.replication.errors import NoFollowerError, NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.settings import TopicConfig
 from tests.storage.reading import values
 from tests.storage.replication.copies import Copy

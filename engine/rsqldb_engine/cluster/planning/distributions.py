@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import project
+from rsqldb_engine.operators.common.frames import with_column
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import with_column
 from rsqldb_engine.topology import OperatorNode, Topology, inputs_of
 
 

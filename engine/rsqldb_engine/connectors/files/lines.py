@@ -27,7 +27,7 @@ from rsqldb_engine.formats.spans import (
     without_carriage_returns,
 )
 from rsqldb_engine.formats.upserts import RowDecoder
-from rsqldb_storage.format.values import NEWLINE, Bytes, Integers, Values
+from rsqldb_storage.common.values import NEWLINE, Bytes, Integers, Values
 
 Place = tuple[int, int, int]
 """The bytes that have been read, the line ends among them, and a checksum by which a replaced file is noticed."""

@@ -22,7 +22,7 @@ from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, EncodeOption
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.disk import LocalDisk
-from rsqldb_storage.format.values import Integers
+from rsqldb_storage.common.values import Integers
 
 _CHECKED_BYTES = 4096
 

@@ -19,7 +19,7 @@ from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.formats.parsed import nulls
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, FormatError
 from rsqldb_engine.formats.registry import format_name
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 MONITOR_OPTION = "source.monitor-interval"
 

@@ -13,7 +13,7 @@ from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Faults, faults_at, moved, nulls
 from rsqldb_engine.formats.spans import Spans, cut, readable, values_of
 from rsqldb_engine.formats.value_format import computed
-from rsqldb_storage.format.values import Integers, Mask
+from rsqldb_storage.common.values import Integers, Mask
 
 _FIRST_US, _LAST_US = -62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1  # The years 1 to 9999.
 _DECIMAL_BYTES = 16

@@ -19,7 +19,7 @@ from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved,
 from rsqldb_engine.formats.protocols import Encoded, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.upserts import RowEncoder
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 _Written = tuple[Pieces, Faults]
 

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rsqldb_storage.format.values import Bytes, Integers, Mask
+from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 Pieces = Any
 _DECIMAL_BYTES = 16

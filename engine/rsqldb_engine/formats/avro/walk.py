@@ -4,7 +4,7 @@ import numpy as np
 
 from rsqldb_engine.formats.avro.schema import STRING, Type
 from rsqldb_engine.formats.spans import ranges
-from rsqldb_storage.format.values import Bytes, Integers, Values
+from rsqldb_storage.common.values import Bytes, Integers, Values
 
 MAX_ITEMS = 65_536
 """In all of a message's arrays and maps. Each takes a turn of a loop, unless all are of one size."""

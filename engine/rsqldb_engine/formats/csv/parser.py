@@ -13,7 +13,7 @@ from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, null
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut, without_byte_order_marks
 from rsqldb_engine.formats.value_format import ValueFormat, computed, overlay
-from rsqldb_storage.format.values import Mask, Values
+from rsqldb_storage.common.values import Mask, Values
 
 _CELL = pl.first()
 _NO_VALUE = ["", "NULL", "null", "\\N"]

@@ -5,7 +5,7 @@ import polars as pl
 
 from rsqldb_engine.formats.csv.dialect import Dialect
 from rsqldb_engine.formats.spans import readable
-from rsqldb_storage.format.values import Integers, Values
+from rsqldb_storage.common.values import Integers, Values
 
 MAX_BROKEN_ROW_BYTES = 4 << 20
 """A quote that is still open after this much is taken for a mistake."""

@@ -17,7 +17,7 @@ from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.types import instance
 from rsqldb_engine.formats.value_format import ValueFormat, overlay
-from rsqldb_storage.format.values import Bytes, Integers, Mask
+from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.formats.json.text import QUOTE
 from rsqldb_engine.formats.spans import Spans, cut, places_of
-from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
+from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 _BACKSLASH = ord("\\")
 _PADDING = bytes(16)

@@ -14,7 +14,7 @@ from rsqldb_engine.formats.json.tokenizer import OBJECT, ParseStatus, faults_of,
 from rsqldb_engine.formats.parsed import Faults, moved
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_storage.format.values import Bytes, Integers, Mask, Values
+from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 _MAX_LEARNED_NAMES = 1024
 _MAX_LEARNED_BYTES = 256

@@ -12,7 +12,7 @@ from rsqldb_engine import native
 from rsqldb_engine.formats.spans import Spans
 from rsqldb_engine.formats.times import as_instant, as_local
 from rsqldb_engine.formats.value_format import UNITS_NS, ValueFormat
-from rsqldb_storage.format.values import Bytes, Mask
+from rsqldb_storage.common.values import Bytes, Mask
 
 
 class NativeColumn(IntEnum):

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine import native
-from rsqldb_storage.format.values import Bytes, Values
+from rsqldb_storage.common.values import Bytes, Values
 
 _VALUE_BYTES = len('"9999-12-31 23:59:59.999999Z"')
 """The most that a number or a time takes."""

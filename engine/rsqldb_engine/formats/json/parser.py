@@ -13,7 +13,7 @@ from rsqldb_engine.formats.parsed import Faults, Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, is_ascii, without_byte_order_marks
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.format.values import Bytes, Values
+from rsqldb_storage.common.values import Bytes, Values
 
 _NOTICEABLE_BYTES = 2 << 20
 

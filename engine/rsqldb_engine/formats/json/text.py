@@ -4,7 +4,7 @@ import polars as pl
 
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.value_format import computed, overlay
-from rsqldb_storage.format.values import Bytes, Mask
+from rsqldb_storage.common.values import Bytes, Mask
 
 QUOTE = ord('"')
 

@@ -10,7 +10,7 @@ from rsqldb_engine.formats.json.lexed import Lexed
 from rsqldb_engine.formats.parsed import Faults, faults_at
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.spans import Spans, ranges
-from rsqldb_storage.format.values import Bytes, Integers, Mask
+from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 # The kinds of token. Those from OBJECT on give a document its structure; NAME and the array's comma need context.
 _SPACE, _BARE, _STRING, _NAME, _COLON, OBJECT, ARRAY, _OBJECT_END, _ARRAY_END, _COMMA, _ARRAY_COMMA, END = range(12)

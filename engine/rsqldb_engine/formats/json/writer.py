@@ -13,7 +13,7 @@ from rsqldb_engine.formats.spans import values_of
 from rsqldb_engine.formats.times import as_local
 from rsqldb_engine.formats.to_text import to_text
 from rsqldb_engine.formats.types import instance
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 _FEW_ROWS = 500
 """Arrow's kernels take longer to start than so many rows take without them."""

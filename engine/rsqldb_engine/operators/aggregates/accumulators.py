@@ -9,9 +9,9 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, Mask, expand
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Column, GroupedRows, State, as_array, as_series
-from rsqldb_engine.operators.frames import starts_of_runs
+from rsqldb_engine.operators.common.frames import starts_of_runs
+from rsqldb_engine.operators.common.groups import GroupIndex, take_or_null
 
 Columns = dict[str, Column]
 

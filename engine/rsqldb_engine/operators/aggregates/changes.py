@@ -9,8 +9,8 @@ from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_ord
 from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.accumulators import reject_overflows
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, differs, take_or_null
-from rsqldb_engine.operators.frames import places_within
+from rsqldb_engine.operators.common.frames import places_within
+from rsqldb_engine.operators.common.groups import GroupIndex, differs, take_or_null
 
 
 def as_changes(rows: pl.DataFrame, removed: Indices, added: Indices) -> pl.DataFrame:

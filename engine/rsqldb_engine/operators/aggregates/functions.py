@@ -13,9 +13,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import Mask
-from rsqldb_engine.operators.aggregates import limbs
-from rsqldb_engine.operators.aggregates.digits import Digits
-from rsqldb_engine.operators.aggregates.groups import Array
+from rsqldb_engine.operators.aggregates.exact_sums import limbs
+from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
 from rsqldb_engine.operators.aggregates.partials import (
     Argument,
     Column,
@@ -35,6 +34,7 @@ from rsqldb_engine.operators.aggregates.partials import (
     as_array,
     as_series,
 )
+from rsqldb_engine.operators.common.groups import Array
 
 if TYPE_CHECKING:
     from rsqldb_engine.operators.aggregates.calls import AggregateCall

@@ -14,9 +14,9 @@ from rsqldb_engine.core.time import Trigger
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, AggResults, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
 from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, OrderedValues, Selection, Touched
 from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.distribution import Distribution, Numbering
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.probe_result import ProbeResult

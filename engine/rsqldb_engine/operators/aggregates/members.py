@@ -13,8 +13,8 @@ from rsqldb_engine.core.arrays import Indices, gather, project
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Argument, GroupedRows
+from rsqldb_engine.operators.common.groups import GroupIndex, sort_indices, take_or_null
 from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope

@@ -11,8 +11,8 @@ from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import WindowBounds
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, order_by
-from rsqldb_engine.operators.frames import starts_of_runs
+from rsqldb_engine.operators.common.frames import starts_of_runs
+from rsqldb_engine.operators.common.groups import GroupIndex, order_by
 from rsqldb_engine.state.scope import StateScope
 
 START = "_start"

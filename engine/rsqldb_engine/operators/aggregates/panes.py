@@ -13,10 +13,10 @@ from rsqldb_engine.core.time import NO_WATERMARK, WatermarkLag
 from rsqldb_engine.core.windows import WindowBounds, Windows
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices, spread
 from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.common.frames import starts_of_runs, where
+from rsqldb_engine.operators.common.groups import GroupIndex, sort_indices, spread
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import starts_of_runs, where
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 

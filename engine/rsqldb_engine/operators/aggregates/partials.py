@@ -14,9 +14,9 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Mask, gather, physical
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.operators.aggregates import limbs
-from rsqldb_engine.operators.aggregates.digits import Digits
-from rsqldb_engine.operators.aggregates.groups import Array, GroupIndex, sort_indices, take_or_null
+from rsqldb_engine.operators.aggregates.exact_sums import limbs
+from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
+from rsqldb_engine.operators.common.groups import Array, GroupIndex, sort_indices, take_or_null
 
 Column = Array | pl.Series
 State = tuple[Column, ...]

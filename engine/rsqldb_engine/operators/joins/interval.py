@@ -11,14 +11,14 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.common.frames import integers, one_batch, where, with_column
+from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import integers, one_batch, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import MatchCounts, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.timers import Timers
 from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope, Value
 

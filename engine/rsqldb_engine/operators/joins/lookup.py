@@ -11,21 +11,14 @@ from rsqldb_engine.core.arrays import gather, project
 from rsqldb_engine.core.batch import SHARD_WATERMARK
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.common.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
+from rsqldb_engine.operators.common.frames import last_rows, one_batch, weighted, weights_of, where, with_column
+from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.multiset import MultisetState
 from rsqldb_engine.operators.distribution import Distribution, Numbering
-from rsqldb_engine.operators.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
-from rsqldb_engine.operators.frames import (
-    last_rows,
-    one_batch,
-    weighted,
-    weights_of,
-    where,
-    with_column,
-)
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
 from rsqldb_engine.operators.joins.side import Side, spread_of
-from rsqldb_engine.operators.multiset import MultisetState
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.probe_result import ProbeResult

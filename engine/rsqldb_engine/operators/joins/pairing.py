@@ -9,10 +9,10 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, Mask, gather, project
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import REASON, Step
-from rsqldb_engine.operators.frames import repeated, with_column
+from rsqldb_engine.operators.common.frames import repeated, with_column
+from rsqldb_engine.operators.common.multiset import COPIES
 from rsqldb_engine.operators.joins.search import copies_of
 from rsqldb_engine.operators.joins.side import JoinKind, Side
-from rsqldb_engine.operators.multiset import COPIES
 from rsqldb_engine.state.probe_result import ProbeResult
 
 

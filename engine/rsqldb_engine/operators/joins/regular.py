@@ -9,12 +9,20 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, Mask, project
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.operators.common.frames import (
+    integers,
+    one_batch,
+    repeated,
+    uncancelled,
+    weights_of,
+    where,
+    with_column,
+)
+from rsqldb_engine.operators.common.multiset import MultisetChange, MultisetState
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import integers, one_batch, repeated, uncancelled, weights_of, where, with_column
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import MatchCounts, copies_of, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
-from rsqldb_engine.operators.multiset import MultisetChange, MultisetState
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 

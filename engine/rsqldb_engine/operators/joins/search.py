@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, gather, stack
-from rsqldb_engine.operators.frames import integers, starts_of_runs
-from rsqldb_engine.operators.multiset import COPIES
+from rsqldb_engine.operators.common.frames import integers, starts_of_runs
+from rsqldb_engine.operators.common.multiset import COPIES
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.probe_result import ProbeResult

@@ -12,13 +12,13 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import END_OF_TIME
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.common.frames import last_rows, starts_of_runs, where
+from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.operators.frames import last_rows, starts_of_runs, where
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.side import Side, spread_of
 from rsqldb_engine.operators.operator import Operator
-from rsqldb_engine.operators.timers import Timers
 from rsqldb_engine.state.scope import StateScope
 
 

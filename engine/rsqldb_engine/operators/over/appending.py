@@ -9,8 +9,8 @@ import polars as pl
 from rsqldb_engine.core.arrays import gather, project
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.accumulators import AggResults, reject_overflows, to_series
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices
 from rsqldb_engine.operators.aggregates.partials import is_true
+from rsqldb_engine.operators.common.groups import GroupIndex, sort_indices
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.over.functions import WindowFunction
 from rsqldb_engine.operators.over.history import History

@@ -10,8 +10,8 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, Mask, stable_order
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, concat, select_rows
 from rsqldb_engine.operators.aggregates.functions import AggResult
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, spread, take_or_null
 from rsqldb_engine.operators.aggregates.partials import Argument, GroupedRows, as_array
+from rsqldb_engine.operators.common.groups import GroupIndex, spread, take_or_null
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.layout import FrameLayout
 

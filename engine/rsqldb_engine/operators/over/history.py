@@ -9,8 +9,8 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import Floats, Mask, gather, project
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
-from rsqldb_engine.operators.frames import starts_of_runs
+from rsqldb_engine.operators.common.frames import starts_of_runs
+from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.over.calls import ALL_ROWS, FrameReach, OverCall
 from rsqldb_engine.operators.over.layout import in_units
 from rsqldb_engine.operators.over.sorted_ranges import Arrangement

@@ -11,8 +11,8 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, Mask, gather, physical, project
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.zones import DAY_US
-from rsqldb_engine.operators.aggregates.groups import Array, differs
-from rsqldb_engine.operators.frames import starts_of_runs
+from rsqldb_engine.operators.common.frames import starts_of_runs
+from rsqldb_engine.operators.common.groups import Array, differs
 from rsqldb_engine.operators.over.calls import Frame
 
 Spans = tuple[Indices, Indices]

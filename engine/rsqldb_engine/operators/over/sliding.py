@@ -23,9 +23,9 @@ from rsqldb_engine.operators.aggregates.accumulators import (
     select_rows,
     to_series,
 )
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, order_by, sort_indices
 from rsqldb_engine.operators.aggregates.partials import GroupedRows
-from rsqldb_engine.operators.frames import places_within, starts_of_runs
+from rsqldb_engine.operators.common.frames import places_within, starts_of_runs
+from rsqldb_engine.operators.common.groups import GroupIndex, order_by, sort_indices
 from rsqldb_engine.operators.over.calls import ALL_ROWS, Frame, OverCall
 from rsqldb_engine.operators.over.layout import FrameLayout
 from rsqldb_engine.operators.over.sorted_ranges import Arrangement

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Mask, gather, project
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.operators.aggregates.groups import GroupIndex, sort_indices
+from rsqldb_engine.operators.common.groups import GroupIndex, sort_indices
 from rsqldb_engine.operators.over.functions import Seeds
 from rsqldb_engine.operators.over.layout import FrameLayout
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rsqldb_engine.core.errors import JobError
-from rsqldb_engine.state.checkpoint.local_store import ID_BYTES, Items, LocalStateStore, part_key
+from rsqldb_engine.state.backend.local_store import ID_BYTES, Items, LocalStateStore, part_key
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store

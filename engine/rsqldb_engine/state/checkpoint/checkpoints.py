@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rsqldb_engine.state.backend.local_store import BlobWriter, Items, LocalStateStore
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
-from rsqldb_engine.state.checkpoint.local_store import BlobWriter, Items, LocalStateStore
 from rsqldb_engine.state.checkpoint.manifest import Head, Manifest
-from rsqldb_engine.state.run_file import RunFile
-from rsqldb_engine.state.sorted_run import RunSnapshot
+from rsqldb_engine.state.runs.run_file import RunFile
+from rsqldb_engine.state.runs.sorted_run import RunSnapshot
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgpack
 
-from rsqldb_engine.state.checkpoint.local_store import Items, LocalStateStore
-from rsqldb_engine.state.checkpoint.rocksdb import VERSION, check_version
+from rsqldb_engine.state.backend.local_store import Items, LocalStateStore
+from rsqldb_engine.state.backend.rocksdb import VERSION, check_version
 
 
 @dataclass(frozen=True)

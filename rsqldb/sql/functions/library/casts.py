@@ -8,12 +8,13 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.types import SqlType, TypeKind
-from rsqldb.sql.functions import decimals, literals, times
+from rsqldb.sql.functions import literals
+from rsqldb.sql.functions.algorithms import decimals, times
+from rsqldb.sql.functions.algorithms.to_string import spelt
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.coercion import as_decimal
 from rsqldb.sql.functions.kernel_context import KernelContext, any_fault, fields_of, first_reason, quoted
 from rsqldb.sql.functions.registry import function, shorthand
-from rsqldb.sql.functions.to_string import spelt
 from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb_engine.formats.from_text import from_text
 

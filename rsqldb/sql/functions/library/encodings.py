@@ -10,11 +10,11 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
+from rsqldb.sql.functions.algorithms.java_regex import literally
+from rsqldb.sql.functions.algorithms.to_string import utf8_text
 from rsqldb.sql.functions.calls import TypeContext
-from rsqldb.sql.functions.java_regex import literally
 from rsqldb.sql.functions.kernel_context import KernelContext, quoted
 from rsqldb.sql.functions.registry import function, register, shorthand
-from rsqldb.sql.functions.to_string import utf8_text
 from rsqldb.sql.ir.expressions import Expression, Literal
 
 _SHA2_BITS = (224, 256, 384, 512)

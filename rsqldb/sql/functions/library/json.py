@@ -11,14 +11,15 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
-from rsqldb.sql.functions import json_paths, literals
+from rsqldb.sql.functions import literals
+from rsqldb.sql.functions.algorithms import json_paths
+from rsqldb.sql.functions.algorithms.json_paths import Path, parse_path
+from rsqldb.sql.functions.algorithms.to_string import json_string, json_text
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.folding import fold
-from rsqldb.sql.functions.json_paths import Path, parse_path
 from rsqldb.sql.functions.kernel_context import KernelContext, quoted
 from rsqldb.sql.functions.library.casts import convert
 from rsqldb.sql.functions.registry import function
-from rsqldb.sql.functions.to_string import json_string, json_text
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
 
 _GIVE_JSON = ("json_object", "json_array", "json")

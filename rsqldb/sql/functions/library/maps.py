@@ -9,8 +9,8 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions import literals
+from rsqldb.sql.functions.algorithms.java_regex import from_java, group_count
 from rsqldb.sql.functions.calls import TypeContext
-from rsqldb.sql.functions.java_regex import from_java, group_count
 from rsqldb.sql.functions.kernel_context import KernelContext, fields_of
 from rsqldb.sql.functions.registry import function
 from rsqldb.sql.ir.expressions import Call, Expression, Literal

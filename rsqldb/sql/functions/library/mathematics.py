@@ -12,7 +12,7 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.types import MAX_DECIMAL_DIGITS, SqlType, TypeKind
-from rsqldb.sql.functions import decimals, floats
+from rsqldb.sql.functions.algorithms import decimals, floats
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.coercion import as_decimal
 from rsqldb.sql.functions.kernel_context import KernelContext

@@ -9,7 +9,13 @@ import re
 import polars as pl
 
 from rsqldb.common.errors import SqlError
-from rsqldb.sql.functions.java_regex import from_java, from_like, from_similar, group_count, like_translations
+from rsqldb.sql.functions.algorithms.java_regex import (
+    from_java,
+    from_like,
+    from_similar,
+    group_count,
+    like_translations,
+)
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function
 

@@ -3,7 +3,7 @@
 import polars as pl
 
 from rsqldb.common import types
-from rsqldb.sql.functions import times
+from rsqldb.sql.functions.algorithms import times
 from rsqldb.sql.functions.compiler import CHAIN, PREVIOUS, PYTHON, VOLATILE_PYTHON
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function, register

@@ -12,7 +12,8 @@ import polars as pl
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType
-from rsqldb.sql.functions import java_time, literals, times
+from rsqldb.sql.functions import literals
+from rsqldb.sql.functions.algorithms import java_time, times
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.coercion import cast
 from rsqldb.sql.functions.folding import fold

@@ -13,11 +13,12 @@ import polars as pl
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType
-from rsqldb.sql.functions import literals, times
+from rsqldb.sql.functions import literals
+from rsqldb.sql.functions.algorithms import times
+from rsqldb.sql.functions.algorithms.times import DAY_US, MICROSECONDS, MONTHS, SECOND_US
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function, register, shorthand
-from rsqldb.sql.functions.times import DAY_US, MICROSECONDS, MONTHS, SECOND_US
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import NOW

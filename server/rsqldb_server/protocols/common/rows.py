@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rsqldb_storage.format.values import Integers, Mask
+from rsqldb_storage.common.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
 
 Row: TypeAlias = tuple[bytes | None, bytes | None, bytes | None, bytes | None, bytes | None, int]

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from rsqldb_server.protocols.kafka import configs, fetching, membership, offsets, producing, topics
 from rsqldb_server.protocols.kafka.call import KafkaCall
-from rsqldb_server.protocols.kafka.frames import Fields, KafkaRequest, Reply, Schema, key_of, schema
+from rsqldb_server.protocols.kafka.codec.frames import Fields, KafkaRequest, Reply, Schema, key_of, schema
+from rsqldb_server.protocols.kafka.handlers import configs, fetching, membership, offsets, producing, topics
 
 
 class Api(NamedTuple):

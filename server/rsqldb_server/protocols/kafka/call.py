@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from rsqldb_server.auth import Right, Rights
 from rsqldb_server.protocols.common.listener import Listener
-from rsqldb_server.protocols.kafka.codes import Code, RefusedError, fault
-from rsqldb_server.protocols.kafka.frames import Fields, KafkaRequest, Reply
-from rsqldb_server.protocols.kafka.group import GroupCoordinator
-from rsqldb_server.protocols.kafka.member import MemberQuota
-from rsqldb_server.protocols.kafka.offset_metadata import OffsetMetadataStore
+from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError, fault
+from rsqldb_server.protocols.kafka.codec.frames import Fields, KafkaRequest, Reply
+from rsqldb_server.protocols.kafka.coordinator.group import GroupCoordinator
+from rsqldb_server.protocols.kafka.coordinator.member import MemberQuota
+from rsqldb_server.protocols.kafka.coordinator.offset_metadata import OffsetMetadataStore
 from rsqldb_server.protocols.kafka.producers import Producers
 from rsqldb_storage.errors import Error, SettingError
 from rsqldb_storage.settings import check_name

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from rsqldb_server.protocols.kafka.batches import BatchProducer, KafkaBatch
-from rsqldb_server.protocols.kafka.codes import Code, RefusedError
+from rsqldb_server.protocols.kafka.codec.batches import BatchProducer, KafkaBatch
+from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.store import Store, Topic
 

@@ -12,11 +12,11 @@ from rsqldb_server.protocols.common.connection import FramedConnection, Malforme
 from rsqldb_server.protocols.common.listener import Listener
 from rsqldb_server.protocols.kafka import apis
 from rsqldb_server.protocols.kafka.call import BrokerState, KafkaCall
-from rsqldb_server.protocols.kafka.codes import Code, RefusedError, fault
-from rsqldb_server.protocols.kafka.frames import KafkaRequest, Reply, decode_request, encode_reply
-from rsqldb_server.protocols.kafka.offset_metadata import OffsetMetadataStore
+from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError, fault
+from rsqldb_server.protocols.kafka.codec.frames import KafkaRequest, Reply, decode_request, encode_reply
+from rsqldb_server.protocols.kafka.coordinator.offset_metadata import OffsetMetadataStore
+from rsqldb_server.protocols.kafka.handlers.producing import Backlog, PendingProduce
 from rsqldb_server.protocols.kafka.producers import Producers
-from rsqldb_server.protocols.kafka.producing import Backlog, PendingProduce
 from rsqldb_storage.errors import Error
 
 _MECHANISM = "PLAIN"

@@ -8,10 +8,10 @@ from mqtt5 import ConnAckReasonCode, DisconnectReasonCode
 
 from rsqldb_server.auth import Rights
 from rsqldb_server.protocols.common.listener import Listener
-from rsqldb_server.protocols.mqtt import state
 from rsqldb_server.protocols.mqtt.memory_quota import SESSION_BYTES, MemoryQuota
-from rsqldb_server.protocols.mqtt.publishing import MqttError, Publisher
-from rsqldb_server.protocols.mqtt.retained import Retained
+from rsqldb_server.protocols.mqtt.persistence import state
+from rsqldb_server.protocols.mqtt.persistence.publishing import MqttError, Publisher
+from rsqldb_server.protocols.mqtt.persistence.retained import Retained
 from rsqldb_server.protocols.mqtt.sessions import MqttSession
 from rsqldb_server.protocols.mqtt.topic_tailer import TopicTailer, TopicTailers
 from rsqldb_storage.errors import Error

@@ -13,11 +13,12 @@ from mqtt5 import ConnAckReasonCode, DisconnectReasonCode, PubAckReasonCode
 from rsqldb_server.protocols.common.connection import FramedConnection, FrameSizeError, MalformedError
 from rsqldb_server.protocols.common.listener import Listener
 from rsqldb_server.protocols.common.rows import size_bytes_of
-from rsqldb_server.protocols.mqtt import codec, subscribing
+from rsqldb_server.protocols.mqtt import subscribing
 from rsqldb_server.protocols.mqtt.broker import MqttBroker
-from rsqldb_server.protocols.mqtt.message import ORIGIN, RECEIPT, MqttMessage, is_name, row_of
 from rsqldb_server.protocols.mqtt.outbound_queue import MAX_IN_FLIGHT, InflightMessage
-from rsqldb_server.protocols.mqtt.publishing import MqttError, Receipt, confirmed
+from rsqldb_server.protocols.mqtt.packets import codec
+from rsqldb_server.protocols.mqtt.packets.message import ORIGIN, RECEIPT, MqttMessage, is_name, row_of
+from rsqldb_server.protocols.mqtt.persistence.publishing import MqttError, Receipt, confirmed
 from rsqldb_server.protocols.mqtt.sessions import MqttSession, Will
 from rsqldb_storage.errors import Error, SettingError
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from rsqldb_server.auth import Right
 from rsqldb_server.errors import log
-from rsqldb_server.protocols.mqtt.codec import PUBREL
-from rsqldb_server.protocols.mqtt.message import MqttMessage, message_of, name_of
+from rsqldb_server.protocols.mqtt.packets.codec import PUBREL
+from rsqldb_server.protocols.mqtt.packets.message import MqttMessage, message_of, name_of
 from rsqldb_server.protocols.mqtt.subscriptions import MqttSubscription
 from rsqldb_server.protocols.mqtt.topic_tailer import RETRY_S, Lane
 from rsqldb_storage.errors import Error

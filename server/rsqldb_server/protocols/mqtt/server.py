@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from rsqldb_server.protocols.common.listener import Listener
-from rsqldb_server.protocols.mqtt import state
 from rsqldb_server.protocols.mqtt.broker import MqttBroker
 from rsqldb_server.protocols.mqtt.connection import MqttConnection
-from rsqldb_server.protocols.mqtt.publishing import confirmed
+from rsqldb_server.protocols.mqtt.persistence import state
+from rsqldb_server.protocols.mqtt.persistence.publishing import confirmed
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from mqtt5 import RetainHandling, SubAckReasonCode, UnsubAckReasonCode
 from rsqldb_engine.connectors.subtopics import is_filter, is_well_formed, root_of
 from rsqldb_server.auth import Right
 from rsqldb_server.protocols.common.connection import MalformedError
-from rsqldb_server.protocols.mqtt.message import MAX_NAME_CHARACTERS
+from rsqldb_server.protocols.mqtt.packets.message import MAX_NAME_CHARACTERS
 from rsqldb_server.protocols.mqtt.sessions import MqttSession
 from rsqldb_server.protocols.mqtt.subscriptions import FilterIndex, MqttSubscription
 from rsqldb_server.protocols.mqtt.topic_tailer import TopicTailer

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rsqldb_server.errors import log
 from rsqldb_server.protocols.common.listener import Listener
 from rsqldb_server.protocols.common.rows import Row, rows_of
-from rsqldb_server.protocols.mqtt.message import is_name, message_of, name_of
+from rsqldb_server.protocols.mqtt.packets.message import is_name, message_of, name_of
 from rsqldb_server.protocols.mqtt.subscriptions import FilterIndex, MqttSubscription, Tree
 from rsqldb_storage.errors import Error, ExpiredError, UnknownTopicError
 from rsqldb_storage.store import Store, Topic

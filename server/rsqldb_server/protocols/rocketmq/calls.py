@@ -11,8 +11,7 @@ from rsqldb_server.auth import NAMESPACE_MARK, Right
 from rsqldb_server.errors import log
 from rsqldb_server.protocols.rocketmq.scope import RETRY, TRACES, RemotingError, RequestScope, group_of_topic
 from rsqldb_storage.codecs.rocketmq import bodies, frames
-from rsqldb_storage.codecs.rocketmq.codes import ResponseCode
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError, ResponseCode
 from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.errors import Error, SettingError, UnavailableError, UnknownTopicError
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rsqldb_server.protocols.common.long_poll import LongPoll
     from rsqldb_server.protocols.rocketmq.calls import RemotingCall
     from rsqldb_server.protocols.rocketmq.connection import RemotingConnection
-    from rsqldb_server.protocols.rocketmq.members import ConsumerData
+    from rsqldb_server.protocols.rocketmq.handlers.members import ConsumerData
     from rsqldb_storage.messaging.pending import HalfMessages
 
 _SILENCE_S, _LOCK_S = 120, 60  # As RocketMQ has them. Clients renew after 30 and 20.

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from rsqldb_server.protocols.common.listener import Listener
-from rsqldb_server.protocols.rocketmq import finding, members, offsets, pulling, routes, sending, topics, transactions
+from rsqldb_server.protocols.rocketmq import routes, transactions
 from rsqldb_server.protocols.rocketmq.calls import RemotingCall
 from rsqldb_server.protocols.rocketmq.client_registry import ClientRegistry
 from rsqldb_server.protocols.rocketmq.connection import Handler, RemotingConnection
+from rsqldb_server.protocols.rocketmq.handlers import finding, members, offsets, pulling, sending, topics
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.codecs.rocketmq.frames import Command
 

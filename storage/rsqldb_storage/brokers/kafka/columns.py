@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from confluent_kafka import Message
 
-from rsqldb_storage.format.values import Integers
+from rsqldb_storage.common.values import Integers
 from rsqldb_storage.messages import Messages, Values
 
 TAG_HEADER = "rsqldb.tag"

@@ -9,7 +9,7 @@ import numpy as np
 from _pulsar import Message, MessageBuilder, MessageId
 
 from rsqldb_storage.brokers.pulsar import offsets
-from rsqldb_storage.format.values import Integers
+from rsqldb_storage.common.values import Integers
 from rsqldb_storage.messages import Messages, Values
 
 _SAMPLE_EVERY = 24

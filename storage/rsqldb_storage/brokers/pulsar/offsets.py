@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rsqldb_storage.common.values import Integers
 from rsqldb_storage.errors import StorageError
-from rsqldb_storage.format.values import Integers
 
 ENTRY = 10**4
 LEDGER = 10**11

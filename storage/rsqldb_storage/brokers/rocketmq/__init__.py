@@ -1,7 +1,7 @@
 """RocketMQ, through a remoting client of our own."""
 
 from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
-from rsqldb_storage.format.values import Mask
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.messages import Messages
 
 

@@ -10,16 +10,16 @@ import numpy as np
 
 from rsqldb_storage.adapter import Bounds, FetchResult
 from rsqldb_storage.brokers.broker import BrokerConfig, TopicMetadata
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
 from rsqldb_storage.brokers.rocketmq.internal_topics import helper_topic
+from rsqldb_storage.brokers.rocketmq.producer.writers import own_runs
+from rsqldb_storage.brokers.rocketmq.producer.writing import TopicWrites
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
 from rsqldb_storage.brokers.rocketmq.refresher import InternalTopicRefresher
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import Queue, Routes
 from rsqldb_storage.brokers.rocketmq.sequence_header import short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
-from rsqldb_storage.brokers.rocketmq.writers import own_runs
-from rsqldb_storage.brokers.rocketmq.writing import TopicWrites
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.errors import ExpiredError, SettingError, StorageError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping, Sequence
 
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient, request
 from rsqldb_storage.codecs.rocketmq import bodies
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
 

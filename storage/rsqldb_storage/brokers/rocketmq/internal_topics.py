@@ -17,15 +17,15 @@ import numpy as np
 
 from rsqldb_storage.adapter import Bounds, FetchResult
 from rsqldb_storage.brokers.rocketmq import sends
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient
 from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
 from rsqldb_storage.brokers.rocketmq.pulls import Pulled, Puller
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient
 from rsqldb_storage.brokers.rocketmq.routes import TopicRoute
 from rsqldb_storage.brokers.rocketmq.sequence_header import SequenceHeader, labelled_runs, short_name
 from rsqldb_storage.brokers.rocketmq.topics import Topics
+from rsqldb_storage.common.values import Integers
 from rsqldb_storage.errors import CorruptionError, ExpiredError, StorageError, UnknownTopicError
 from rsqldb_storage.format import records
-from rsqldb_storage.format.values import Integers
 from rsqldb_storage.messages import Messages
 
 _VERSION = 1

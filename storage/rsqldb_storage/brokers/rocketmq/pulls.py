@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rsqldb_storage.adapter import Bounds
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import Queue
 from rsqldb_storage.brokers.rocketmq.sequence_header import STAMP, TIME
 from rsqldb_storage.codecs.rocketmq import bodies, properties, stored

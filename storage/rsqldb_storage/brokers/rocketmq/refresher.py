@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient
 from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
 from rsqldb_storage.brokers.rocketmq.internal_topics import InternalTopic
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient
 from rsqldb_storage.brokers.rocketmq.routes import Routes
 from rsqldb_storage.brokers.rocketmq.topics import Topics
 from rsqldb_storage.errors import BrokerDownError, StorageError, UnknownTopicError

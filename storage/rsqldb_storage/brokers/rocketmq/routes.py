@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.groups import ConsumerOffsets
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient, request
 from rsqldb_storage.codecs.rocketmq import bodies
 from rsqldb_storage.codecs.rocketmq.codes import WRITABLE, RequestCode, ResponseCode
 from rsqldb_storage.errors import AccessError, BrokerDownError, SettingError, UnknownTopicError

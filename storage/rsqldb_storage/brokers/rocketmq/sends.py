@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsqldb_storage.brokers.rocketmq.client import TURNED_AWAY, RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.remoting.client import TURNED_AWAY, RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import Queue
 from rsqldb_storage.brokers.rocketmq.sequence_header import STAMP, TIME, SequenceHeader
 from rsqldb_storage.codecs.rocketmq import batches, properties
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.codecs.rocketmq.frames import Command
 from rsqldb_storage.codecs.rocketmq.splicing import ByteRanges, is_utf8, weave_values
+from rsqldb_storage.common.values import Integers, Mask
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.format.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
 
 # The broker adds properties to a batch's messages, and does not check that they still fit.

@@ -7,7 +7,7 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
-from rsqldb_storage.brokers.rocketmq.client import RemotingClient, request
+from rsqldb_storage.brokers.rocketmq.remoting.client import RemotingClient, request
 from rsqldb_storage.brokers.rocketmq.routes import COMPACT, ID_SHIFT, Routes
 from rsqldb_storage.codecs.rocketmq import bodies
 from rsqldb_storage.codecs.rocketmq.codes import READABLE, WRITABLE, RequestCode, ResponseCode

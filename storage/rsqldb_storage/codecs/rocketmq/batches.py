@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 from rsqldb_storage.codecs.rocketmq.properties import MAX_BYTES
 from rsqldb_storage.codecs.rocketmq.splicing import ByteRanges, read_at, weave
-from rsqldb_storage.format.values import Integers, Values
+from rsqldb_storage.common.values import Integers, Values
 
 _FRONT = np.dtype([("size", ">i4"), ("unused", ">i8"), ("flag", ">i4"), ("body_bytes", ">i4")])
 OVERHEAD_BYTES = _FRONT.itemsize + 2

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _FLAT_OBJECT = rf'\{{(?:[^{{}}"]++|{_STRING})*+\}}'

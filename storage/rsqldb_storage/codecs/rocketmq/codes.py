@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from rsqldb_storage.errors import StorageError
+
 
 class RequestCode(IntEnum):
     SEND_MESSAGE = 10
@@ -115,3 +117,7 @@ SEND_FIELDS = {
     "m": "batch",
     "n": "bname",
 }
+
+
+class MalformedError(StorageError):
+    """Bytes that RocketMQ's protocol does not allow, or that are past a limit."""

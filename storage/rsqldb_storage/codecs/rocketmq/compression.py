@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from rsqldb_storage.codecs.rocketmq.codes import CODEC_BITS, COMPRESSED
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import CODEC_BITS, COMPRESSED, MalformedError
 
 MAX_UNPACKED_BYTES = 64 << 20
 _CODECS = {0: "zlib", 1: "lz4", 2: "zstd", 3: "zlib"}  # Old clients know only zlib, and set no bits.

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 
 VERSION = 479  # How release 5.3.3 numbers itself.
 MAX_FRAME_BYTES = 16 << 20  # What RocketMQ's own peers take.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import re
 
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 
 _ID = re.compile(r"[0-9A-Fa-f]{32}(?:[0-9A-Fa-f]{24})?")
 

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 from rsqldb_storage.codecs.rocketmq.splicing import ByteRanges, is_utf8, read_at, weave, weave_values
-from rsqldb_storage.format.values import Integers, Mask, Values
+from rsqldb_storage.common.values import Integers, Mask, Values
 from rsqldb_storage.messages import PLAIN_IN_JSON, Messages
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rsqldb_storage.format.values import NEWLINE, Bytes, Integers, Mask, Values
+from rsqldb_storage.common.values import NEWLINE, Bytes, Integers, Mask, Values
 
 
 class ByteRanges(NamedTuple):

@@ -10,10 +10,15 @@ from zlib_ng.zlib_ng import crc32
 
 from rsqldb_storage.codecs.rocketmq import batches, compression
 from rsqldb_storage.codecs.rocketmq.batches import check
-from rsqldb_storage.codecs.rocketmq.codes import BORN_HOST_V6, COMPRESSED, NEEDS_UNWRAPPING, STORE_HOST_V6
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import (
+    BORN_HOST_V6,
+    COMPRESSED,
+    NEEDS_UNWRAPPING,
+    STORE_HOST_V6,
+    MalformedError,
+)
 from rsqldb_storage.codecs.rocketmq.splicing import ByteRanges, read_at, weave
-from rsqldb_storage.format.values import Integers, Values
+from rsqldb_storage.common.values import Integers, Values
 
 _MAGIC, _MAGIC_LONG_TOPIC = -626843481, -626843477
 _MIN_BYTES = 91

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.engines.commitlog.index_files import IndexFile, IndexFiles, Table
 from rsqldb_storage.engines.span_list import SpanList
 from rsqldb_storage.format.matching import key_hashes
 from rsqldb_storage.format.records import Span
-from rsqldb_storage.format.values import Mask
 from rsqldb_storage.messages import Messages, Values
 
 # The columns of the queue index: the shard's number, the fields of a Span, and the record's position.

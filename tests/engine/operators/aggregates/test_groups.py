@@ -3,7 +3,7 @@ from random import Random
 import polars as pl
 import pytest
 
-from rsqldb_engine.operators.aggregates.groups import GroupIndex
+from rsqldb_engine.operators.common.groups import GroupIndex
 
 DOMAINS = [
     [7],

@@ -4,7 +4,7 @@ import pytest
 
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
-from rsqldb_engine.operators.assign_sessions import AssignSessions
+from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from tests.engine.operators.aggregates.trial import (
     SCHEMA,
     SECOND,

@@ -13,7 +13,7 @@ from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
-from rsqldb_engine.state.checkpoint.rocksdb import RocksDbBackend
+from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.state.scope import StateScope
 

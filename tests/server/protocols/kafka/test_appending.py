@@ -10,11 +10,12 @@ from kafka.protocol.producer import ProduceRequest
 from rsqldb_server.auth import Rights, User
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.protocols.common.rows import rows_of
-from rsqldb_server.protocols.kafka import appending, batches, frames
 from rsqldb_server.protocols.kafka.call import BrokerState, KafkaCall
-from rsqldb_server.protocols.kafka.codes import Code
+from rsqldb_server.protocols.kafka.codec import batches, frames
+from rsqldb_server.protocols.kafka.codec.codes import Code
+from rsqldb_server.protocols.kafka.handlers import appending
+from rsqldb_server.protocols.kafka.handlers.producing import Backlog, PendingProduce
 from rsqldb_server.protocols.kafka.producers import Producers
-from rsqldb_server.protocols.kafka.producing import Backlog, PendingProduce
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store

@@ -13,10 +13,11 @@ from kafka.protocol.consumer import JoinGroupRequest
 from kafka.protocol.metadata import MetadataRequest
 
 from rsqldb_server.protocols.common.rows import pack_headers
-from rsqldb_server.protocols.kafka import apis, batches, frames, headers, varints
-from rsqldb_server.protocols.kafka.codes import Code, RefusedError
-from rsqldb_server.protocols.kafka.compression import Unpacker
-from rsqldb_server.protocols.kafka.records import Body, _record_bounds
+from rsqldb_server.protocols.kafka import apis
+from rsqldb_server.protocols.kafka.codec import batches, frames, headers, varints
+from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError
+from rsqldb_server.protocols.kafka.codec.compression import Unpacker
+from rsqldb_server.protocols.kafka.codec.records import Body, _record_bounds
 from rsqldb_storage.messages import Messages, Values
 from tests.server.protocols.kafka import raw
 
@@ -157,7 +158,7 @@ def test_a_batch_that_unpacks_past_the_limit_is_refused(codec):
 
 @pytest.mark.parametrize("few", [0, 100], ids=["in columns", "one by one"])
 def test_fuzzed_batches_are_refused_or_read_as_the_oracle_reads_them(few, monkeypatch):
-    monkeypatch.setattr("rsqldb_server.protocols.kafka.records.FEW", few)
+    monkeypatch.setattr("rsqldb_server.protocols.kafka.codec.records.FEW", few)
     rng, taken = random.Random(1), 0
     samples = [
         raw.batch([(n, b"key", b"value", [("h", b"%d" % n)] * count) for n in range(length)])

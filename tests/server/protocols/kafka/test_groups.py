@@ -16,9 +16,9 @@ from kafka.protocol.consumer import (
     SyncGroupResponse,
 )
 
-from rsqldb_server.protocols.kafka import group as groups
-from rsqldb_server.protocols.kafka import member as members
-from rsqldb_server.protocols.kafka.codes import Code
+from rsqldb_server.protocols.kafka.codec.codes import Code
+from rsqldb_server.protocols.kafka.coordinator import group as groups
+from rsqldb_server.protocols.kafka.coordinator import member as members
 from tests.server.protocols.kafka import raw
 from tests.server.protocols.serving import wired
 from tests.server.serving import until

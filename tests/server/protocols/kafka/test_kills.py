@@ -6,7 +6,7 @@ import pytest
 from confluent_kafka import TopicPartition
 from kafka.protocol.metadata import MetadataRequest
 
-from rsqldb_server.protocols.kafka.codes import Code
+from rsqldb_server.protocols.kafka.codec.codes import Code
 from tests.server.protocols.kafka import clients, raw
 from tests.server.protocols.serving import WiredProcess
 from tests.server.serving import until

@@ -9,8 +9,10 @@ from kafka.protocol.metadata import MetadataRequest
 from kafka.protocol.producer import ProduceResponse
 
 from rsqldb_server.protocols.common import listener
-from rsqldb_server.protocols.kafka import headers, producing, server
-from rsqldb_server.protocols.kafka.codes import Code, fault
+from rsqldb_server.protocols.kafka import server
+from rsqldb_server.protocols.kafka.codec import headers
+from rsqldb_server.protocols.kafka.codec.codes import Code, fault
+from rsqldb_server.protocols.kafka.handlers import producing
 from rsqldb_storage.errors import UnknownTopicError
 from rsqldb_storage.local import topic_registry
 from tests.server.protocols.kafka import raw

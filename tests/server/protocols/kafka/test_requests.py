@@ -13,9 +13,11 @@ from kafka.protocol.consumer import FetchResponse, ListOffsetsRequest, ListOffse
 from kafka.protocol.metadata import ApiVersionsRequest, ApiVersionsResponse, MetadataRequest
 from kafka.protocol.producer import ProduceResponse
 
-from rsqldb_server.protocols.kafka import fetching, frames, producers
+from rsqldb_server.protocols.kafka import producers
 from rsqldb_server.protocols.kafka.apis import APIS
-from rsqldb_server.protocols.kafka.codes import Code
+from rsqldb_server.protocols.kafka.codec import frames
+from rsqldb_server.protocols.kafka.codec.codes import Code
+from rsqldb_server.protocols.kafka.handlers import fetching
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

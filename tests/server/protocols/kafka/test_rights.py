@@ -5,7 +5,7 @@ from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from kafka.protocol.metadata import MetadataRequest
 from kafka.protocol.sasl import SaslAuthenticateRequest, SaslHandshakeRequest
 
-from rsqldb_server.protocols.kafka.codes import Code
+from rsqldb_server.protocols.kafka.codec.codes import Code
 from rsqldb_storage.messages import Messages
 from tests.server.protocols.kafka import clients, raw
 from tests.server.protocols.kafka.clients import TIMEOUT_S, consumer, refusal, result, send, take

@@ -9,7 +9,7 @@ from paho.mqtt import client as paho
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
-from rsqldb_server.protocols.mqtt.codec import frame_bytes
+from rsqldb_server.protocols.mqtt.packets.codec import frame_bytes
 
 TIMEOUT_S = 60
 VERSIONS = {"3.1.1": paho.MQTTv311, "5": paho.MQTTv5, "3.1": paho.MQTTv31}

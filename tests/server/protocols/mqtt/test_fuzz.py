@@ -12,7 +12,7 @@ from paho.mqtt.client import topic_matches_sub
 from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.protocols import RawBatch
 from rsqldb_server.protocols.common.connection import MalformedError
-from rsqldb_server.protocols.mqtt import codec
+from rsqldb_server.protocols.mqtt.packets import codec
 from rsqldb_server.protocols.mqtt.subscriptions import FilterIndex, MqttSubscription, Tree
 from rsqldb_storage.messages import Messages
 from tests.server.protocols.mqtt.clients import Raw, publish

@@ -11,7 +11,9 @@ import trustme
 from mqtt5 import ConnAckReasonCode, DisconnectReasonCode, PubAckReasonCode, QoS, SubAckReasonCode
 
 from rsqldb_server.protocols.common import listener
-from rsqldb_server.protocols.mqtt import fields, memory_quota, retained, state, topic_tailer
+from rsqldb_server.protocols.mqtt import memory_quota, topic_tailer
+from rsqldb_server.protocols.mqtt.packets import fields
+from rsqldb_server.protocols.mqtt.persistence import retained, state
 from rsqldb_storage.errors import CorruptionError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

@@ -6,7 +6,7 @@ import mqtt5
 import pytest
 from mqtt5 import ConnAckReasonCode, DisconnectReasonCode, PubAckReasonCode, QoS, RetainHandling, SubAckReasonCode
 
-from rsqldb_server.protocols.mqtt import retained
+from rsqldb_server.protocols.mqtt.persistence import retained
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

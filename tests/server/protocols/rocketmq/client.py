@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rsqldb_storage.codecs.rocketmq import batches, bodies, frames, properties, signatures, stored
 from rsqldb_storage.codecs.rocketmq.codes import PULL_HAS_SUBSCRIPTION, PULL_WAITS, RequestCode
-from rsqldb_storage.format.values import Values
+from rsqldb_storage.common.values import Values
 
 
 class Message(NamedTuple):

@@ -11,8 +11,8 @@ import pytest
 from rsqldb_server.protocols.common import listener
 from rsqldb_storage.codecs.rocketmq import batches
 from rsqldb_storage.codecs.rocketmq.codes import TRANSACTION_COMMIT, RequestCode, ResponseCode
+from rsqldb_storage.common.values import Values
 from rsqldb_storage.errors import UnavailableError
-from rsqldb_storage.format.values import Values
 from rsqldb_storage.settings import TopicConfig
 from tests.server.protocols.rocketmq.client import Client, pulling, sending
 from tests.server.protocols.serving import WiredProcess, server_side, until_stalled

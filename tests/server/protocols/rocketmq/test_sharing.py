@@ -13,7 +13,8 @@ from paho.mqtt import publish
 from rsqldb_server.protocols.common.group_commit import messages_in as messages_in_round
 from rsqldb_server.protocols.common.packed_messages import PackedMessages
 from rsqldb_server.protocols.common.rows import rows_of
-from rsqldb_server.protocols.rocketmq import batching, mapping
+from rsqldb_server.protocols.rocketmq import mapping
+from rsqldb_server.protocols.rocketmq.handlers import batching
 from rsqldb_storage import lookup
 from rsqldb_storage.codecs.rocketmq import batches, properties, stored
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rsqldb_storage.adapter import Bounds
-from rsqldb_storage.brokers.rocketmq.client import request
 from rsqldb_storage.brokers.rocketmq.pulls import Puller
+from rsqldb_storage.brokers.rocketmq.remoting.client import request
 from rsqldb_storage.brokers.rocketmq.sends import java_shards
 from rsqldb_storage.codecs.rocketmq import frames
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode

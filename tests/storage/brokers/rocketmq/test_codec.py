@@ -10,7 +10,7 @@ import pytest
 
 from rsqldb_storage.codecs.rocketmq import batches, bodies, compression, frames, ids, properties, stored
 from rsqldb_storage.codecs.rocketmq import signatures as acl
-from rsqldb_storage.codecs.rocketmq.errors import MalformedError
+from rsqldb_storage.codecs.rocketmq.codes import MalformedError
 from rsqldb_storage.messages import Messages, Values
 
 PLAIN, ODD = ["a", "b", ":", ",", " ", "{", "}", "é"], ['"', "\\", "\n", "\0"]

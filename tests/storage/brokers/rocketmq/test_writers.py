@@ -4,8 +4,9 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from rsqldb_storage.brokers.rocketmq import leases, sends
-from rsqldb_storage.brokers.rocketmq.connection import BrokerConnection
+from rsqldb_storage.brokers.rocketmq import sends
+from rsqldb_storage.brokers.rocketmq.producer import leases
+from rsqldb_storage.brokers.rocketmq.remoting.connection import BrokerConnection
 from rsqldb_storage.codecs.rocketmq.codes import RequestCode
 from rsqldb_storage.errors import BrokerDownError, FencedError
 from rsqldb_storage.messages import Messages, ProducerSequence

@@ -1,0 +1,82 @@
+"""`rsqldb serve`, `rsqldb promote` and `rsqldb submit`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rsqldb_cli.options import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs, where
+
+app = typer.Typer()
+
+USUAL_URL = "http://127.0.0.1:8080"
+
+
+class ReplicationMode(StrEnum):
+    SYNC = "sync"
+    ASYNC = "async"
+
+
+@app.command()
+def serve(
+    data: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep tables, topics, jobs and state here.")] = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 takes a free one.  [default: 8080]")] = None,
+    rocketmq_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer RocketMQ clients.")] = None,
+    kafka_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer Kafka clients.")] = None,
+    mqtt_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer MQTT clients.")] = None,
+    files: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that SQL's file tables reach.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond loopback with no tokens.")] = False,
+    follow_leader: Annotated[str | None, typer.Option(metavar="URL", help="Keep a copy of this server.")] = None,
+    replication: Annotated[
+        ReplicationMode | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
+    ] = None,
+    config: Config = None,
+    broker: Broker = None,
+) -> None:
+    """Keep jobs running, and serve the HTTP API and the console."""
+    from rsqldb_cli.commands.serve import serve
+
+    flags = {"host": host, "port": port, "files": files, "tls_cert": tls_cert, "tls_key": tls_key}
+    flags |= {"rocketmq_port": rocketmq_port, "kafka_port": kafka_port, "mqtt_port": mqtt_port}
+    flags |= {"follow_leader": follow_leader, "replication": replication and replication.value}
+    serve(data, config, {**flags, "no_auth": no_auth or None})
+
+
+@app.command()
+def promote(url: Url = None, data: MaybeData = None, config: Config = None) -> None:
+    """Make a follower the leader, or let a leader go on without its follower."""
+    place = where(data, url, config)
+    from rsqldb_cli.commands.promote import promote
+
+    promote(place)
+
+
+@app.command()
+def submit(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT.sql", help="The script, or - for standard input.")],
+    url: Url = None,
+    data: MaybeData = None,
+    job_id: Annotated[str | None, typer.Option(metavar="ID", help="Name the jobs ID, or ID@0, ID@1, ...")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the jobs have handled the input so far.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list jobs as new, changed or unchanged.")] = False,
+    format: Format = OutputFormat.TABLE,
+    settings: Settings = None,
+    variables: Variables = None,
+) -> None:
+    """Send a SQL script to a server, by default http://127.0.0.1:8080."""
+    if url is not None and data is not None:
+        raise typer.BadParameter("it cannot go with --url", param_hint="--data")
+    given, filled = pairs(settings, "--set"), pairs(variables, "--var")
+    from rsqldb.client.http.address import locate
+    from rsqldb_cli import stores
+    from rsqldb_cli.commands.submit import submit
+    from rsqldb_storage.errors import Error
+
+    text = stores.read_script(script, filled)
+    if (address := locate(data, url or (None if data else USUAL_URL))) is None:
+        raise Error(f"no server has {data} open; `rsqldb run` runs a script without one")
+    raise typer.Exit(submit(address, text, given, job_id, wait, dry_run, format))

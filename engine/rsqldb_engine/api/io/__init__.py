@@ -1,0 +1,1 @@
+"""A pipeline's sources and sinks."""

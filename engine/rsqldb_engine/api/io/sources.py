@@ -1,0 +1,218 @@
+"""Where records come from."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from rsqldb_engine.api.errors import PipelineError, unknown
+from rsqldb_engine.api.graph import (
+    TIME,
+    Duration,
+    PipelineBuilder,
+    StreamInfo,
+    StreamNode,
+    StreamTime,
+    column,
+    length_us,
+)
+from rsqldb_engine.api.io.iterables import CallbackSource, Emit, ListSource
+from rsqldb_engine.api.udf.calling import FAULTS, reason_for
+from rsqldb_engine.api.udf.columns import as_record
+from rsqldb_engine.api.udf.types import Fields, dtype_of, fields_of
+from rsqldb_engine.connectors.files import FileSource
+from rsqldb_engine.connectors.files.source import MONITOR_OPTION
+from rsqldb_engine.connectors.metadata import Metadata
+from rsqldb_engine.connectors.protocols import Source
+from rsqldb_engine.connectors.stubs import RemoteSourceStub
+from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.formats import registry
+from rsqldb_engine.formats.protocols import DecodeOptions, Field
+from rsqldb_engine.topology import EventTime, SourceNode
+from rsqldb_storage.settings import check_name
+from rsqldb_storage.store import Store
+
+Options = Mapping[str, str]
+
+_IDLE, _QUIET, _AHEAD = _WATERMARK_OPTIONS = tuple(
+    f"watermark.{name}" for name in ("idle-timeout", "quiet-timeout", "max-ahead")
+)
+_METADATA = ("key", "tag", "shard", "offset", "time", "headers")
+_FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".txt": "raw", ".log": "raw"}
+
+
+@dataclass(frozen=True)
+class SourceTime:
+    field: str | None
+    delay: Duration
+
+
+def declared(schema: Any) -> Fields:
+    if not (fields := fields_of(dtype_of(schema))):
+        raise PipelineError(f"a schema names at least one field and its type, as {{'word': str}} does, not {schema!r}")
+    return fields
+
+
+def checked_options(options: Options | None, format: str, others: Collection[str] = ()) -> dict[str, str]:
+    """With the format among them."""
+    known = [*registry.option_names(registry.format_name({"format": format})), *others]
+    for name, value in (options or {}).items():
+        if name not in known:
+            raise unknown("option", name, sorted(known))
+        if not isinstance(value, str):
+            raise PipelineError(f"the option {name!r} takes text, as in SQL, not {value!r}")
+    return {**(options or {}), "format": format}
+
+
+def file_options(
+    path: str | os.PathLike[str], format: str | None, options: Options | None, others: Collection[str] = ()
+) -> dict[str, str]:
+    format = format or _FORMAT_BY_SUFFIX.get(Path(path).suffix.lower(), "json")
+    return checked_options(options, format, others) | {"path": os.fspath(path)}
+
+
+def of_topic(
+    topic: str, fields: Fields, timing: SourceTime, format: str, metadata: Mapping[str, str], options: Options | None
+) -> StreamInfo:
+    check_topic(topic)
+    for name, kind in metadata.items():
+        if name not in fields or kind not in _METADATA:
+            raise unknown("field", name, fields) if name not in fields else unknown("metadata", kind, _METADATA)
+    given = checked_options(options, format, [*_WATERMARK_OPTIONS, "tag"])
+    decoder = registry.decoder(_reading({name: fields[name] for name in fields if name not in metadata}, given))
+    wanted = {column(name): Metadata(kind, fields[name]) for name, kind in metadata.items()}
+
+    def source(store: Store) -> Source:
+        return TopicSource(store, topic, decoder, metadata=wanted, tags=given.get("tag"))
+
+    return _flow(
+        f"topic {topic}",
+        source,
+        fields,
+        timing,
+        given | {f"metadata.{n}": k for n, k in metadata.items()},
+        is_topic=True,
+    )
+
+
+def of_file(
+    path: str | os.PathLike[str], fields: Fields, timing: SourceTime, format: str | None, options: Options | None
+) -> StreamInfo:
+    given = file_options(path, format, options, [*_WATERMARK_OPTIONS, MONITOR_OPTION])
+    reading = _reading(fields, given)
+    FileSource(reading)  # It checks its options.
+    return _flow(f"file {given['path']}", lambda store: FileSource(reading), fields, timing, given)
+
+
+def records_in(given: Any) -> Iterable[Any] | pl.DataFrame:
+    """A pandas or Arrow table becomes a Polars frame, as iterating over it would give its columns."""
+    if hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns"):
+        return pl.DataFrame(given)
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise PipelineError(f"records come in a list, another iterable or a frame, not in a {type(given).__name__}")
+    return given
+
+
+def check_topic(topic: object) -> None:
+    if not isinstance(topic, str):
+        raise PipelineError(f"a topic is named by a text, not by {topic!r}")
+    check_name("topic", topic)
+
+
+def is_listed(records: object) -> bool:
+    """Whether it can be read again from any place."""
+    return isinstance(records, list | tuple | pl.DataFrame)
+
+
+def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: SourceTime) -> StreamInfo:
+    if isinstance(records, list | tuple | pl.DataFrame):
+        fields = declared(_inferred(records) if schema is None else schema)
+        if isinstance(records, pl.DataFrame) and (missing := fields.keys() - records.columns):
+            raise unknown("column", min(missing), records.columns)
+        return _flow("list", lambda store: ListSource(records, fields), fields, timing, {})
+    if schema is None:
+        raise PipelineError("give a schema, such as {'word': str}; only a list or a frame shows its own")
+
+    def feed(emit: Emit) -> None:
+        for record in records:
+            emit(record)
+
+    return of_callback(feed, declared(schema), timing)
+
+
+def of_callback(feed: Callable[[Emit], object], fields: Fields, timing: SourceTime) -> StreamInfo:
+    return _flow("callback", lambda store: CallbackSource(feed, fields), fields, timing, {})
+
+
+def timed(flow: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False) -> StreamInfo:
+    """With `TIME` from a field that the watermark follows."""
+    outputs = {TIME: _time_us(flow.fields, field).cast(TIMESTAMP)}
+    return replace(
+        flow.derive(f"time {field}", outputs, flow.schema), time=StreamTime(flow.fields[field], lag_us, judged)
+    )
+
+
+def _inferred(records: Sequence[Any] | pl.DataFrame) -> Fields:
+    if isinstance(records, pl.DataFrame):
+        return records.schema
+    try:
+        return pl.from_dicts(list(map(as_record, records)), infer_schema_length=None).schema
+    except FAULTS as fault:
+        raise PipelineError(f"give a schema, as the records do not show one: {reason_for(fault)}") from None
+
+
+def _reading(fields: Fields, options: Options) -> DecodeOptions:
+    if registry.is_changelog(options):
+        raise PipelineError("a stream of changes is read through SQL: declare a table, and use from_sql")
+    return DecodeOptions(
+        tuple(Field(name, column(name), dtype) for name, dtype in fields.items()), tuple(fields), options
+    )
+
+
+def _flow(
+    label: str,
+    source: Callable[[Store], Source],
+    fields: Fields,
+    timing: SourceTime,
+    options: Options,
+    *,
+    is_topic: bool = False,
+) -> StreamInfo:
+    delay_us = length_us("delay", timing.delay)
+    if delay_us and timing.field is None:
+        raise PipelineError("delay= needs time=, the field that holds each record's time")
+    event_time = None if timing.field is None else _event_time(_time_us(fields, timing.field), delay_us, options)
+
+    def build(source: Callable[[Store], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+        return building.add(SourceNode(label, source(building.store), event_time))
+
+    for_workers = None if is_topic else lambda: partial(build, lambda store: RemoteSourceStub())
+    logic = dict(fields), delay_us, sorted(options.items())
+    flow = StreamInfo(StreamNode((), partial(build, source), label, logic, for_workers=for_workers), fields)
+    return flow if timing.field is None else timed(flow, timing.field)
+
+
+def _time_us(fields: Fields, field: str) -> pl.Expr:
+    if field not in fields:
+        raise unknown("field", field, fields)
+    if not isinstance(fields[field], pl.Datetime):
+        raise PipelineError(
+            f"the time field {field!r} is of type {fields[field]}; declare it as datetime, "
+            "which a topic or a file may spell as ISO 8601 or as epoch milliseconds"
+        )
+    return pl.col(column(field)).cast(pl.Int64)
+
+
+def _event_time(time_us: pl.Expr, delay_us: int, options: Options) -> EventTime:
+    lengths_us = {name: length_us(name, options[name]) for name in _WATERMARK_OPTIONS if name in options}
+    usual = EventTime(CompiledExpressions((time_us - delay_us,)), CompiledExpressions((time_us,)))
+    idle_us = lengths_us.get(_IDLE, usual.idle_timeout_us) or None
+    return replace(
+        usual, idle_timeout_us=idle_us, quiet_close_us=lengths_us.get(_QUIET), max_ahead_us=lengths_us.get(_AHEAD)
+    )

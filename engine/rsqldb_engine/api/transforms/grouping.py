@@ -1,0 +1,194 @@
+"""Steps over the records of a key, or of a key and a window."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
+from rsqldb_engine.api.transforms.aggregates import Summary
+from rsqldb_engine.api.transforms.fold import Fold
+from rsqldb_engine.api.transforms.process import Process
+from rsqldb_engine.api.transforms.records import applied
+from rsqldb_engine.api.udf.functions import UserFunction, plain_function, result_type
+from rsqldb_engine.api.udf.types import Fields, fields_of
+from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.time import Trigger, WatermarkLag
+from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.formats.types import instance
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.grouped import Aggregate
+from rsqldb_engine.operators.aggregates.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
+from rsqldb_engine.operators.windows.assign_windows import AssignWindows
+
+_START, _END, _RESULT = "start", "end", "result"
+_BOUNDS = ("window_start", "window_end")
+
+
+@dataclass(frozen=True)
+class SessionWindows:
+    gap_us: int
+
+
+@dataclass(frozen=True)
+class KeyGrouping:
+    flow: StreamInfo
+    keys: tuple[str, ...]
+    windows: Windows | SessionWindows | None = None
+
+    def windowed(self, windows: Windows | SessionWindows) -> "KeyGrouping":
+        if taken := set(_BOUNDS) & set(self.keys):
+            raise PipelineError(f"the key {min(taken)} has the name of a window's bound; rename it with select")
+        flow, _ = self.flow.timely("a window", windows if isinstance(windows, Windows) else None)
+        return KeyGrouping(flow, self.keys, windows)
+
+    def summarized(self, summaries: Mapping[str, Summary]) -> StreamInfo:
+        if taken := summaries.keys() & self._own_fields.keys():
+            raise PipelineError(f"the result already has a field {min(taken)}; give the aggregate another name")
+        arguments = {f"argument{n}": each.argument for n, each in enumerate(summaries.values()) if each.argument}
+        calls = [each.call(f"argument{n}", column(name)) for n, (name, each) in enumerate(summaries.items())]
+        schema = {name: self.flow.schema[name] for name in (*self._columns, *([TIME] if self.windows else []))}
+        flow = applied(self.flow, "arguments", arguments, list(schema)) if arguments else self.flow
+        schema |= {name: argument.dtype for name, argument in arguments.items()}
+        fields = {name: each.dtype for name, each in summaries.items()}
+        flow, operator = self._aggregate(flow, schema, calls, {column(name): name for name in (*self.keys, *fields)})
+        keeps = self._layout(schema), [(each.function, each.distinct, each.dtype) for each in summaries.values()]
+        flow = flow.then("aggregate", operator, keeps=keeps, logic=fields)
+        return self._results(flow, {name: pl.col(column(name)) for name in fields}, fields)
+
+    def folded(self, function: UserFunction, initial: bytes | None, dtype: pl.DataType) -> StreamInfo:
+        self.flow.require_appending("a function that adds records up")
+        flow, keys, closing = self._assigned(self.flow, self.flow.schema)
+        fold = partial(Fold, keys=keys, function=function, initial=initial, closing=closing, labels=self.flow.labels)
+        keeps = self._layout({name: self.flow.schema[name] for name in self._columns}), dtype
+        flow = flow.then("fold", partial(fold, output=_RESULT, dtype=dtype), keeps=keeps, logic=[function, initial])
+        return self._results(flow, *self._spread(dtype))
+
+    def processed(self, on_record: object, on_timer: object) -> StreamInfo:
+        functions = [plain_function(each) for each in (on_record, on_timer) if each is not None]
+        if not self.keys or any(function.batched for function in functions):
+            raise PipelineError("process needs a key, and functions that take one record")
+        results = result_type(*functions)
+        if not isinstance(results, pl.List):
+            raise PipelineError(f"a function of process gives a list, such as Iterator[T], not the type {results}")
+        self.flow.require_appending("process")
+        flow, time = self.flow.timely("process") if self.flow.time else (self.flow, None)
+        operator = partial(
+            Process,
+            schema=flow.schema,
+            keys=self._columns,
+            on_record=functions[0].call,
+            on_timer=None if on_timer is None else functions[1].call,
+            watermark_lag=time.watermark_lag if time else WatermarkLag(processing_time=True),
+            epoch=datetime(1970, 1, 1, tzinfo=None if time and time.dtype == TIMESTAMP else UTC),
+            output=_RESULT,
+            dtype=instance(results.inner),
+            labels=flow.labels,
+        )
+        keeps = self._layout(flow.schema), on_timer is None
+        flow = flow.then("process", operator, keeps=keeps, logic=[*functions, results])
+        values, fields = self._spread(instance(results.inner))
+        kept = [*self._columns, *([TIME] if time else [])]
+        flow = flow.derive("results", {column(name): value for name, value in values.items()}, kept)
+        return StreamInfo(flow.node, {**self._own_fields, **fields}, time)
+
+    @property
+    def _columns(self) -> list[str]:
+        return list(map(column, self.keys))
+
+    @property
+    def _time(self) -> StreamTime:
+        assert self.flow.time is not None
+        return self.flow.time
+
+    @property
+    def _own_fields(self) -> Fields:
+        """Those that every result starts with."""
+        keys = {name: self.flow.fields[name] for name in self.keys}
+        return keys | dict.fromkeys(_BOUNDS, self._time.dtype) if self.windows else keys
+
+    def _layout(self, schema: Mapping[str, pl.DataType]) -> object:
+        match self.windows:
+            case Windows(size_us, step_us, offset_us):
+                return self.keys, schema, (size_us, step_us, offset_us)
+            case SessionWindows(gap_us):
+                return self.keys, schema, gap_us
+        return self.keys, schema, self.flow.updating
+
+    def _aggregate(
+        self,
+        flow: StreamInfo,
+        schema: dict[str, pl.DataType],
+        calls: Sequence[AggregateCall],
+        labels: Mapping[str, str],
+    ) -> tuple[StreamInfo, Callable[[], Operator]]:
+        """The operator, and the flow that it takes."""
+        shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
+        if self.windows and all(call.combinable for call in calls):
+            fused: dict[str, Any] = shared | {
+                "time": TIME,
+                "watermark_lag": self._time.watermark_lag,
+                "end": _END,
+                "stamp": None,
+            }
+            if isinstance(self.windows, SessionWindows):
+                gap_us = self.windows.gap_us
+                return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
+            if not self.windows.tumbling:
+                return flow, partial(PaneAggregate, **fused, windows=self.windows, start=None)
+        flow, keys, closing = self._assigned(flow, schema)
+        shared |= {"keys": keys, "schema": dict.fromkeys(keys, TIMESTAMP) | schema}
+        return flow, partial(Aggregate, **shared, updating=flow.updating, closing=closing, ttl_us=None)
+
+    def _assigned(
+        self, flow: StreamInfo, schema: Mapping[str, pl.DataType]
+    ) -> tuple[StreamInfo, list[str], Trigger | None]:
+        """Each record with its windows' bounds; the columns that make a group; and when a group is complete."""
+        if self.windows is None:
+            return flow, self._columns, None
+        shared: dict[str, Any] = {"time": TIME, "end": _END, "stamp": None}
+        if isinstance(self.windows, SessionWindows):
+            watermark_lag = self._time.watermark_lag
+            shared |= {
+                "schema": schema,
+                "keys": self._columns,
+                "gap_us": self.windows.gap_us,
+                "watermark_lag": watermark_lag,
+            }
+            assign = partial(AssignSessions, **shared, early=False, updating=False, zone=None, start=_START)
+            flow = flow.then("sessions", assign, keeps=self._layout(schema))
+            return flow, [*self._columns, _START, _END], Trigger(_END, watermark_lag)
+        keep = [name for name in schema if name != TIME]
+        flow = flow.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
+        # A window is complete once the watermark is at its end, not only when it is past it.
+        return flow, [*self._columns, _END], Trigger(_END, WatermarkLag(self._time.lag_us - 1))
+
+    def _spread(self, dtype: pl.DataType) -> tuple[dict[str, pl.Expr], Fields]:
+        """A record's fields, or any other value as `value`. The key and the bounds stay what they are."""
+        fields = fields_of(dtype)
+        if fields is None:
+            if "value" in self.keys:
+                raise PipelineError("the result would be named 'value', as the key is; have the function give a record")
+            return {"value": pl.col(_RESULT)}, {"value": dtype}
+        values = {name: pl.col(_RESULT).struct[n] for n, name in enumerate(fields) if name not in self._own_fields}
+        return values, {name: fields[name] for name in values}
+
+    def _results(self, flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
+        outputs, fields = {column(name): value for name, value in values.items()}, {**self._own_fields, **fields}
+        if self.windows is None:
+            return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
+        end, time = pl.col(_END).cast(pl.Int64), self._time
+        if isinstance(self.windows, SessionWindows):
+            start, time = pl.col(_START), replace(time, lag_us=time.lag_us + 1)
+        else:
+            start = end - self.windows.size_us
+        outputs |= {column(name): bound.cast(time.dtype) for name, bound in zip(_BOUNDS, (start, end), strict=True)}
+        outputs[TIME] = (end - 1).cast(TIMESTAMP)
+        return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, time)

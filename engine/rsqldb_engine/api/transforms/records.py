@@ -1,0 +1,121 @@
+"""Steps that take one record at a time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from rsqldb_engine.api.errors import PipelineError
+from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
+from rsqldb_engine.api.transforms.apply import Apply
+from rsqldb_engine.api.udf.functions import Calculation, Calculator, calculation, condition
+from rsqldb_engine.api.udf.types import Fields, fields_of
+from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.formats.types import instance
+from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.operators.union import Union
+from rsqldb_engine.operators.unnest import Unnest
+
+_VALUE = "value"
+_ELEMENT = "element"
+
+
+def applied(
+    flow: StreamInfo, label: str, outputs: Mapping[str, Calculation], keep: Sequence[str] | None = None
+) -> StreamInfo:
+    """With further columns, which are no fields."""
+    kept, labels = list(flow.schema) if keep is None else keep, flow.labels
+    logic = [each.given for each in outputs.values()]
+    return flow.then(label, lambda: Apply(outputs=outputs, keep=kept, labels=labels), logic=logic)
+
+
+def filtered(flow: StreamInfo, test: Calculator) -> StreamInfo:
+    return _where(applied(flow, "filter", {_VALUE: condition(test, flow.fields)}), pl.col(_VALUE))
+
+
+def branched(flow: StreamInfo, tests: Sequence[Calculator]) -> list[StreamInfo]:
+    branches = []
+    for test in tests:
+        tested = applied(flow, "branch", {_VALUE: condition(test, flow.fields)})
+        branches.append(_where(tested, pl.col(_VALUE)))
+        flow = _where(tested, pl.col(_VALUE).ne_missing(True))
+    return [*branches, flow]
+
+
+def mapped(flow: StreamInfo, unnamed: Sequence[Calculator], named: Mapping[str, Calculator]) -> StreamInfo:
+    outputs: dict[str, Calculation] = {}
+    values: dict[str, pl.Expr] = {}
+    fields: dict[str, pl.DataType] = {}
+    for name, given in (*((_name_of(given), given) for given in unnamed), *named.items()):
+        outputs[result := f"{_VALUE}{len(outputs)}"] = each = calculation(given, flow.fields)
+        new_values, new_fields = _spread(result, name, each.dtype)
+        values |= new_values
+        fields.update(new_fields)
+    return _with_fields(applied(flow, "map", outputs), values, fields) if outputs else flow
+
+
+def flat_mapped(flow: StreamInfo, name: str | None, given: Calculator) -> StreamInfo:
+    lists = calculation(given, flow.fields)
+    if not isinstance(lists.dtype, pl.List):
+        raise PipelineError(f"flat_map needs a list for each record, but gets the type {lists.dtype}")
+    values, fields = _spread(_ELEMENT, name or _name_of(given), instance(lists.dtype.inner))
+    keep = [each for each in flow.schema if each not in map(column, fields)]
+    flat = applied(flow, "flat_map", {_VALUE: lists}, keep).then(
+        "flatten", lambda: Unnest(array=_VALUE, keep=keep, elements=[_ELEMENT], ordinal=None, outer=False, fields=False)
+    )
+    return replace(_with_fields(flat, values, fields), key=None)
+
+
+def selected(flow: StreamInfo, names: Mapping[str, str]) -> StreamInfo:
+    """`names` gives the old name for each new one."""
+    if not names:
+        raise PipelineError("select needs at least one field")
+    values = dict(zip(map(column, names), map(pl.col, flow.columns(names.values())), strict=True))
+    renamed = {old: new for new, old in reversed(list(names.items()))}
+    has_key = flow.key is not None and renamed.keys() >= set(flow.key)
+    return replace(
+        flow.derive(f"select {names}", values, [TIME] if flow.time else []),
+        fields={new: flow.fields[old] for new, old in names.items()},
+        key=tuple(renamed[name] for name in flow.key or ()) if has_key else None,
+    )
+
+
+def united(flows: Sequence[StreamInfo]) -> StreamInfo:
+    first, *others = flows
+    for other in others:
+        if dict(other.fields) != dict(first.fields):
+            raise PipelineError(f"a union needs the same fields in each stream, not {first.fields} and {other.fields}")
+    updating, times, time = any(flow.updating for flow in flows), [flow.time for flow in flows if flow.time], None
+    if len(times) == len(flows):
+        time = StreamTime(times[0].dtype, max(each.lag_us for each in times), all(each.judged for each in times))
+    columns = list(replace(first, time=time).schema)
+    node = first.then("union", lambda: Union(columns=columns, updating=updating), *others).node
+    return StreamInfo(node, first.fields, time, updating)
+
+
+def _where(flow: StreamInfo, test: pl.Expr) -> StreamInfo:
+    formula, keep = CompiledExpressions((test,)), list(flow.schema)
+    return flow.then("where", lambda: Calc(condition=formula, outputs=None, keep=keep, labels={}), logic=[test])
+
+
+def _name_of(given: Calculator | str) -> str | None:
+    if isinstance(given, pl.Expr):
+        return given.meta.output_name(raise_if_undetermined=False)
+    return given if isinstance(given, str) else None
+
+
+def _spread(source: str, name: str | None, dtype: pl.DataType) -> tuple[dict[str, pl.Expr], Fields]:
+    """The fields that a value gives: itself if it has a name, and otherwise those that it has."""
+    if name is not None:
+        return {name: pl.col(source)}, {name: dtype}
+    fields = fields_of(dtype)
+    if fields is None:
+        raise PipelineError(f"a value of type {dtype} needs a name, as in map(name=function); only a record does not")
+    return {each: pl.col(source).struct[place] for place, each in enumerate(fields)}, fields
+
+
+def _with_fields(flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
+    derived = flow.derive(f"set {dict(fields)}", {column(name): value for name, value in values.items()}, flow.schema)
+    return replace(
+        derived, fields={**flow.fields, **fields}, key=None if fields.keys() & (flow.key or ()) else flow.key
+    )

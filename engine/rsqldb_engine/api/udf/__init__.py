@@ -1,0 +1,1 @@
+"""User-defined functions: calling them, typing their results, storing their state and fingerprinting them."""

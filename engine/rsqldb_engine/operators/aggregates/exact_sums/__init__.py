@@ -1,0 +1,1 @@
+"""Sums of integers, decimals and floats without overflow or rounding."""

@@ -1,0 +1,1 @@
+"""Building blocks that several operators share: grouping, ranking, timers and common kinds of state."""

@@ -1,0 +1,1 @@
+"""Operators that assign rows to windows, and the one that drops late rows."""

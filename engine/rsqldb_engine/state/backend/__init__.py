@@ -1,0 +1,1 @@
+"""The local state backend: each job's blobs in one RocksDB database."""

@@ -1,0 +1,170 @@
+"""Rows in the order of their sort keys, and the search among them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.core.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
+from rsqldb_engine.state.index import Ranges, TooManyRows
+from rsqldb_engine.state.runs.texts import VIEW_BYTES, is_text, unpinned
+
+Floors = Mapping[str, int]
+"""Rows with a value below its column's floor have expired."""
+
+_NEVER = np.iinfo(np.int64).max
+_FEW_ROWS = 1024
+
+
+class Block:
+    """Immutable. Which of its rows are deleted is its run's business."""
+
+    def __init__(self, keys: Keys, frame: pl.DataFrame) -> None:
+        self.keys = keys
+        self.frame = frame
+        self._times: dict[str, Indices] = {}
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        # Polars leaves out the views through which it keeps texts.
+        views = sum(map(is_text, self.frame.dtypes)) * len(self) * VIEW_BYTES
+        return int(self.frame.estimated_size()) + views + self.keys.nbytes
+
+    def unpinned(self) -> "Block":
+        return Block(self.keys, unpinned(self.frame))
+
+    def slice(self, start: int, stop: int) -> "Block":
+        return Block(self.keys[start:stop], self.frame.slice(start, stop - start))
+
+    def take(self, rows: Indices) -> "Block":
+        return Block(self.keys[rows], gather(self.frame, rows))
+
+    def times(self, column: str) -> Indices:
+        """A column by which rows expire. NULL never does."""
+        if column not in self._times:
+            self._times[column] = physical(self.frame.get_column(column).cast(pl.Int64)).copy()
+            if self.frame.get_column(column).has_nulls():
+                self._times[column][self.frame.get_column(column).is_null().to_numpy()] = _NEVER
+        return self._times[column]
+
+    def live(self, alive: Mask, floors: Floors) -> Mask:
+        for column, floor in floors.items():
+            alive = alive & (self.times(column) >= floor)
+        return alive
+
+    def search(self, ranges: Ranges, alive: Mask, floors: Floors, first: int) -> tuple[Indices, Indices]:
+        """The live rows in the ranges, from `first` on: for each, which range it is in and its position."""
+
+        def live_rows(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+            owners, rows = expand(starts, stops - starts)
+            live = alive[rows]
+            for column, floor in floors.items():
+                live &= self.times(column)[rows] >= floor
+            return owners[live], rows[live]
+
+        starts = self.keys.searchsorted(ranges.low)
+        if first:
+            np.maximum(starts, first, out=starts)
+        (hits,) = (self.keys.take(starts, mode="clip") <= ranges.high).nonzero()
+        if not len(hits):
+            return hits, hits
+        starts, stops = starts[hits], self._stops(starts[hits], ranges.high[hits])
+        if ranges.limit is not None and (stops - starts > 2 * (limits := ranges.limit[hits])).any():
+            kept, starts, stops = _narrowed(self.keys, alive, starts, stops, limits, ranges.from_end, live_rows)
+            hits = hits[kept]
+        if ranges.most_rows is not None and (stops - starts).sum() > ranges.most_rows:
+            raise TooManyRows
+        owners, rows = live_rows(starts, stops)
+        return hits[owners], rows
+
+    def _stops(self, starts: Indices, highs: Keys) -> Indices:
+        """Where ranges end. Most hold one row, and a look at the next one is cheaper than a search."""
+        if len(starts) < _FEW_ROWS // 16:
+            return np.maximum(self.keys.searchsorted(highs, "right"), starts)
+        stops = np.minimum(starts + 1, len(self))
+        (longer,) = (self.keys.take(stops, mode="clip") <= highs).nonzero()
+        stops[longer] = np.maximum(self.keys.searchsorted(highs[longer], "right"), starts[longer])
+        return stops
+
+
+def _narrowed(
+    keys: Keys,
+    alive: Mask,
+    starts: Indices,
+    stops: Indices,
+    limits: Indices,
+    from_end: bool,
+    live_rows: Callable[[Indices, Indices], tuple[Indices, Indices]],
+) -> tuple[Indices, Indices, Indices]:
+    """The stretches that hold each range's first (or last) so many live rows and their ties: range, start and stop.
+
+    It looks through one window after another, each wider than the last.
+    """
+    stretches = []
+    ranges, needed, reach = np.arange(len(starts)), np.clip(limits, 1, len(keys)), 2
+    while len(ranges):
+        if reach > _FEW_ROWS // 8:
+            deleted = np.array([_deleted_at_end(alive[a:b], from_end) for a, b in zip(starts, stops, strict=True)])
+            starts, stops = (starts, stops - deleted) if from_end else (starts + deleted, stops)
+        widths = np.minimum(needed * reach, stops - starts)
+        lows, highs = (stops - widths, stops) if from_end else (starts, starts + widths)
+        owners, rows = live_rows(lows, highs)
+        counts = np.bincount(owners, minlength=len(ranges))
+        enough, ends = counts >= needed, counts.cumsum()
+        if from_end:
+            lows[enough] = np.maximum(keys.searchsorted(keys[rows[(ends - needed)[enough]]]), starts[enough])
+        else:
+            highs[enough] = keys.searchsorted(keys[rows[(ends - counts + needed - 1)[enough]]], "right")
+        stretches.append((ranges, lows, highs))
+        more = ~enough & (widths < stops - starts)
+        starts, stops = (starts[more], lows[more]) if from_end else (highs[more], stops[more])
+        ranges, needed, reach = ranges[more], (needed - counts)[more], min(reach * 8, len(keys))
+    if len(stretches) == 1:
+        return stretches[0]
+    ranges, lows, highs = map(np.concatenate, zip(*stretches, strict=True))
+    order = np.lexsort((lows, ranges))
+    return ranges[order], lows[order], highs[order]
+
+
+def _deleted_at_end(alive: Mask, from_end: bool) -> int:
+    """How many rows at one end are surely deleted. A key that serves as a queue has very many."""
+    skipped, stride = 0, _FEW_ROWS
+    while stride >= _FEW_ROWS // 16:
+        rest = alive[: len(alive) - skipped] if from_end else alive[skipped:]
+        if stride < len(rest) and not (rest[-stride:] if from_end else rest[:stride]).any():
+            skipped, stride = skipped + stride, stride * 2
+        else:
+            stride //= 4
+    return skipped
+
+
+def joined_block(blocks: Sequence[Block], contiguous: bool = True) -> Block:
+    """Blocks that follow each other in the order, as one."""
+    frame = stack([block.frame for block in blocks])
+    return Block(np.concatenate([block.keys for block in blocks]), _contiguous(frame) if contiguous else frame)
+
+
+def _contiguous(frame: pl.DataFrame) -> pl.DataFrame:
+    """In one chunk, or every gather from it would first copy it whole."""
+    return frame.rechunk() if max(frame.n_chunks("all"), default=1) > 1 else frame
+
+
+def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
+    if len(keys) == 1:
+        return Block(keys, frame)
+    order = stable_order(keys)
+    return Block(keys[order], _contiguous(gather(frame, order)))
+
+
+def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) -> Block:
+    """The live rows of all the blocks. Among equal keys, an earlier block's come first."""
+    keys = np.concatenate([block.keys for block in blocks])
+    rows = np.arange(len(keys)) if live is None else np.concatenate(live).nonzero()[0]
+    if len(rows) < len(keys):
+        keys = keys[rows]
+    order = keys.argsort(kind="stable")
+    return Block(keys[order], _contiguous(gather(stack([block.frame for block in blocks]), rows[order])))

@@ -1,0 +1,155 @@
+"""Which runs to merge, and merging them. Only neighbours merge, so that equal keys stay in the order of insertion."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rsqldb_engine.state.index import Index
+from rsqldb_engine.state.runs.block import Block, joined_block, merged_block
+from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
+
+TINY_ROWS = 256
+"""Runs up to this size merge at once, which costs less than searching them apart."""
+
+SMALL_ROWS = 1 << 14
+LARGE_ROWS = 1 << 18
+CHUNK_BYTES = 1 << 20
+"""How much of each run a streaming merge holds."""
+_MAX_WAITING = 96
+"""So many runs merge even if nothing has searched them."""
+
+
+def tidy(runs: list[SortedRun], home: SpillContext, index: Index) -> None:
+    """Free deleted and expired rows."""
+    for place in reversed(range(len(runs))):
+        if _is_spent(runs[place]):
+            runs.pop(place).discard()
+        elif _is_wasteful(runs[place]):
+            _replace(runs, slice(place, place + 1), home, index)
+
+
+def add(runs: list[SortedRun], block: Block, home: SpillContext, index: Index) -> None:
+    newest = SortedRun.in_memory(home, index, block)
+    runs.append(newest)
+    while (places := _due(runs, home)) is not None:
+        _replace(runs, places, home, index)
+    if runs and runs[-1] is newest:
+        newest.resident = block.unpinned()
+
+
+def _replace(runs: list[SortedRun], places: slice, home: SpillContext, index: Index) -> None:
+    old = runs[places]
+    merged = _merge(old, home, index)
+    runs[places] = [merged] if len(merged) else []
+    for run in old:
+        run.discard()
+
+
+def _due(runs: Sequence[SortedRun], home: SpillContext) -> slice | None:
+    """The next runs to merge, if any. Cold runs merge among themselves, so that recent rows stay in memory."""
+    warm = next((place + 1 for place in reversed(range(len(runs))) if runs[place].resident is None), 0)
+    return _due_among(runs, warm, len(runs), _most_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
+
+
+def _due_among(runs: Sequence[SortedRun], start: int, stop: int, most_bytes: float) -> slice | None:
+    oldest, newer_rows, size_bytes, unpaid_bytes = stop, 0, 0, 0
+    for place in reversed(range(start, stop)):
+        run = runs[place]
+        if 2 * run.size_bytes > most_bytes or size_bytes + run.size_bytes > most_bytes:
+            break
+        size_bytes += run.size_bytes
+        unpaid_bytes += _unpaid_bytes(run)
+        # Past half the greatest size, this is the runs' last chance to merge in memory.
+        is_due = _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes
+        if is_due and (unpaid_bytes <= 0 or stop - place >= _MAX_WAITING):
+            oldest = place
+        newer_rows += run.live.count
+    return slice(oldest, stop) if stop - oldest > 1 else None
+
+
+def _unpaid_bytes(run: SortedRun) -> int:
+    """Rows that are on disk must be written again, so merging them waits until searching them has cost as much."""
+    if run.resident is None:
+        is_dear = run.size_bytes > 4 * CHUNK_BYTES
+    else:
+        is_dear = run.file.checkpointed and len(run) > SMALL_ROWS
+    return is_dear * run.size_bytes - run.effort
+
+
+def _outweighed(run: SortedRun, newer_rows: int) -> bool:
+    """Larger runs wait for more company, since a merge copies them and a checkpoint then writes them again.
+
+    Those that a checkpoint has taken already wait longer, and large cold runs longest:
+    merging them is dearest, and their filters keep most probes away.
+    """
+    rows = run.live.count
+    if run.resident is None and run.size_bytes > 4 * CHUNK_BYTES:
+        return rows * 31 <= newer_rows
+    if run.file.checkpointed and run.size_bytes > 32 * CHUNK_BYTES:
+        return rows * 15 <= newer_rows
+    if rows <= SMALL_ROWS:
+        return rows <= max(TINY_ROWS, newer_rows)
+    return rows * (3 if rows <= LARGE_ROWS else 7) <= newer_rows
+
+
+def _is_wasteful(run: SortedRun) -> bool:
+    """Whether most of it is deleted or expired. Copying the rest then costs no more than those rows did."""
+    if len(run) <= TINY_ROWS:
+        return False
+    return 2 * run.live.count < len(run) or any(run.span(column)[0] < floor for column, floor in run.floors.items())
+
+
+def _is_spent(run: SortedRun) -> bool:
+    return not run.live.count or any(run.span(column)[1] < floor for column, floor in run.floors.items())
+
+
+def _merge(runs: Sequence[SortedRun], home: SpillContext, index: Index) -> SortedRun:
+    blocks = [run.resident for run in runs if run.resident is not None]
+    size_bytes = sum(run.size_bytes for run in runs)
+    if len(blocks) == len(runs) and size_bytes <= _most_resident_bytes(home):
+        live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
+        merged = SortedRun.in_memory(home, index, merged_block(blocks, live).unpinned())
+    else:
+        chunks = _merged_chunks([_live_chunks(run) for run in runs])
+        merged = SortedRun.on_disk(home, index, chunks, sum(run.live.count for run in runs), size_bytes)
+    merged.heat = sum(run.heat for run in runs)
+    return merged
+
+
+def _most_resident_bytes(home: SpillContext) -> float:
+    """A merge in memory needs room for a copy, and its result can leave memory only as a whole."""
+    return float("inf") if home.memory_limit_bytes is None else max(home.memory_limit_bytes // 4, CHUNK_BYTES)
+
+
+def _live_chunks(run: SortedRun) -> Iterator[Block]:
+    chunk_rows = max(1, len(run) * CHUNK_BYTES // run.size_bytes)
+    for start, block in run.blocks():
+        rows = run.live_rows(start, block)
+        for first in range(0, len(rows), chunk_rows):
+            whole = len(rows) == len(block)
+            yield block.slice(first, first + chunk_rows) if whole else block.take(rows[first : first + chunk_rows])
+
+
+def _merged_chunks(sources: list[Iterator[Block]]) -> Iterator[Block]:
+    held: list[Block | None] = [None] * len(sources)
+    while True:
+        held = list(map(_topped_up, held, sources))
+        present = [(place, block) for place, block in enumerate(held) if block is not None]
+        if not present:
+            return
+        # The first source whose rows end lowest may have more with its last key, so later sources keep theirs back.
+        ends = np.concatenate([block.keys[-1:] for _, block in present])
+        lowest = int(ends.argsort(kind="stable")[0])
+        ready = []
+        for rank, (place, block) in enumerate(present):
+            cut = int(block.keys.searchsorted(ends[lowest : lowest + 1], "right" if rank <= lowest else "left")[0])
+            ready.append(block.slice(0, cut))
+            held[place] = block.slice(cut, len(block)) if cut < len(block) else None
+        yield merged_block(ready)
+
+
+def _topped_up(held: Block | None, source: Iterator[Block]) -> Block | None:
+    blocks = [] if held is None else [held]
+    while sum(block.size_bytes for block in blocks) < CHUNK_BYTES and (block := next(source, None)) is not None:
+        blocks.append(block)
+    return joined_block(blocks, contiguous=False) if blocks else None

@@ -1,0 +1,154 @@
+"""A run's rows on disk: blocks in Arrow's IPC format, and a directory of them that stays in memory."""
+
+import io
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import msgpack
+import numpy as np
+import polars as pl
+from zlib_ng.zlib_ng import crc32
+
+from rsqldb_engine.core.arrays import Indices, Keys, expand
+from rsqldb_engine.state import bloom
+from rsqldb_engine.state.backend.local_store import BlobWriter, Copy, Items, LocalStateStore
+from rsqldb_engine.state.hashing import Hashes
+from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.runs.block import Block
+
+BLOCK_BYTES = 256 << 10
+_BLOOM_ROWS = 1 << 14
+"""So many at a time stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Each array of starts has a last entry for the end."""
+
+    first_keys: Keys
+    last_keys: Keys
+    row_starts: Indices
+    part_starts: Indices
+    checksums: Indices
+    words: Hashes
+    """The Bloom filter."""
+
+    def blocks_for(self, ranges: Ranges) -> tuple[Indices, Indices]:
+        """Each pair of a range and a block that may hold rows of it."""
+        wanted = np.arange(len(ranges.low)) if ranges.marks is None else bloom.might_contain(self.words, ranges.marks)
+        firsts = self.last_keys.searchsorted(ranges.low[wanted])
+        stops = self.first_keys.searchsorted(ranges.high[wanted], "right")
+        owners, blocks = expand(firsts, np.maximum(stops - firsts, 0))
+        return wanted[owners], blocks
+
+    def encode(self) -> bytes:
+        arrays = [getattr(self, field.name) for field in fields(self)]
+        encoded: bytes = msgpack.packb([(array.dtype.str, array.tobytes()) for array in arrays])
+        return encoded
+
+    @staticmethod
+    def decode(encoded: bytes) -> "Directory":
+        return Directory(*(np.frombuffer(data, dtype) for dtype, data in msgpack.unpackb(encoded)))
+
+
+class RunFile:
+    """One item: the blocks, then the directory. Whichever needs it first, a checkpoint or a spill, writes it."""
+
+    def __init__(self, shelf: LocalStateStore, index: Index) -> None:
+        self._shelf = shelf
+        self.index = index
+        self._lock = threading.Lock()
+        self._directory: Directory | None = None
+        self.id = b""
+        self.parts = 0
+        """Zero until it is written."""
+        self._directory_part = 0
+        self.checkpointed = False
+        """A snapshot names it, so only a later checkpoint may delete it."""
+
+    @property
+    def items(self) -> Items:
+        return {self.id: self.parts} if self.parts else {}
+
+    @property
+    def directory(self) -> Directory:
+        if self._directory is None:
+            self._directory = Directory.decode(self._shelf.read(self.id, self._directory_part, self.parts))
+        return self._directory
+
+    @property
+    def directory_bytes(self) -> int:
+        return 0 if self._directory is None else self._directory.words.nbytes
+
+    def record(self) -> tuple[bytes, int, int]:
+        return self.id, self._directory_part, self.parts
+
+    def restore(self, record: tuple[bytes, int, int]) -> None:
+        self.id, self._directory_part, self.parts = record
+        self.checkpointed = True
+
+    def write_block(self, block: Block, copy: Copy | None = None) -> bool:
+        return self.write([block], len(block), block.size_bytes, copy)
+
+    def write(self, chunks: Iterable[Block], most_rows: int, most_bytes: int, copy: Copy | None = None) -> bool:
+        """Store the rows, which come in order. False if they were stored already."""
+        with self._lock:
+            if self.parts:
+                return False
+            draft = BlobWriter(self._shelf, copy)
+            try:
+                if directory := self._write_blocks(draft, chunks, bloom.empty(most_rows, most_bytes)):
+                    self.id, self._directory_part = draft.id, draft.parts
+                    draft.append(directory.encode())
+                    self.parts = draft.parts
+            finally:
+                if draft.parts and not self.parts:
+                    self._shelf.delete(draft.items)
+            return True
+
+    def _write_blocks(self, draft: BlobWriter, chunks: Iterable[Block], words: Hashes) -> Directory | None:
+        edges, rows, parts, checksums = [], [0], [0], []
+        for chunk in chunks:
+            for start in range(0, len(chunk), _BLOOM_ROWS):
+                bloom.add(words, self.index.hashes_in(chunk.keys[start : start + _BLOOM_ROWS]))
+            for block in _cut(chunk):
+                data = _encode(block)
+                draft.append(data)
+                edges.append(block.keys[[0, -1]])
+                rows.append(rows[-1] + len(block))
+                parts.append(draft.parts)
+                checksums.append(crc32(data))
+        if not edges:
+            return None
+        keys = np.concatenate(edges)
+        return Directory(keys[::2], keys[1::2], np.array(rows), np.array(parts), np.array(checksums), words)
+
+    def read(self, number: int) -> Block:
+        directory = self.directory
+        start, stop = directory.part_starts[number : number + 2].tolist()
+        data = self._shelf.read(self.id, start, stop, int(directory.checksums[number]))
+        rows, dtype = int(directory.row_starts[number + 1] - directory.row_starts[number]), directory.first_keys.dtype
+        keys = np.frombuffer(data, dtype, offset=len(data) - rows * dtype.itemsize).copy()
+        return Block(keys, pl.read_ipc_stream(data))
+
+    def discard(self) -> None:
+        """Its run is gone."""
+        if self.parts and not self.checkpointed:
+            self._shelf.delete(self.items)
+
+
+def _cut(chunk: Block) -> list[Block]:
+    if not len(chunk):
+        return []
+    count = min(len(chunk), -(-chunk.size_bytes // BLOCK_BYTES))
+    return [chunk.slice(len(chunk) * i // count, len(chunk) * (i + 1) // count) for i in range(count)]
+
+
+def _encode(block: Block) -> bytes:
+    """The frame, and behind the stream's end mark the keys."""
+    buffer = io.BytesIO()
+    # The oldest level has strings with offsets in place of views, which is smaller and quicker both ways.
+    block.frame.write_ipc_stream(buffer, compat_level=pl.CompatLevel.oldest())
+    buffer.write(block.keys.tobytes())
+    return buffer.getvalue()

@@ -1,0 +1,118 @@
+"""Searching one run, resident or cold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.core.arrays import Indices, Keys, gather, project, stable_order, stack
+from rsqldb_engine.state.index import Ranges
+from rsqldb_engine.state.runs.block import Block
+from rsqldb_engine.state.runs.sorted_run import SortedRun
+from rsqldb_engine.state.runs.texts import unpinned
+
+_PINNED_BLOCKS = 16
+"""Rows keep the block that they came from in memory, so they are copied once they come from so many."""
+
+_PROBES_PER_VISIT = 5000
+"""The fixed cost of searching a run."""
+
+
+class Hits(NamedTuple):
+    rows: pl.DataFrame
+    owners: Indices
+    """Which range each row is in."""
+    positions: Indices
+    keys: Keys
+
+
+def joined(pieces: Sequence[Hits]) -> Hits:
+    if len(pieces) == 1:
+        return pieces[0]
+    frames, owners, positions, keys = zip(*pieces, strict=True)
+    return Hits(stack(list(frames)), np.concatenate(owners), np.concatenate(positions), np.concatenate(keys))
+
+
+def count(run: SortedRun, ranges: Ranges) -> Indices:
+    """At least as many as the rows in each range."""
+    counts = np.zeros(len(ranges.low), np.int64)
+    for _, block, owners in _visits(run, ranges):
+        keys = block.keys
+        counts[owners] += keys.searchsorted(ranges.high[owners], "right") - keys.searchsorted(ranges.low[owners])
+    return np.maximum(counts, 0)
+
+
+def search(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
+    """The live rows in the ranges, each range's in the run's order. With a limit, there may be more than needed."""
+    run.effort += len(ranges.low) + _PROBES_PER_VISIT
+    if run.resident is None:
+        groups = _groups(_search_cold(run, ranges, columns), backwards=ranges.from_end)
+        yield from reversed(list(groups)) if ranges.from_end else groups
+    elif hits := _search_block(run, 0, run.resident, ranges, run.sift(ranges), columns):
+        yield hits
+
+
+def _search_block(
+    run: SortedRun, start: int, block: Block, ranges: Ranges, wanted: Indices | None, columns: Sequence[str] | None
+) -> Hits | None:
+    if wanted is not None and not len(wanted):
+        return None
+    alive, first = run.live.mask[start : start + len(block)], max(0, run.live.first - start)
+    owners, rows = block.search(ranges if wanted is None else ranges.take(wanted), alive, run.floors, first)
+    if not len(rows):
+        return None
+    run.heat += len(rows)
+    frame = gather(block.frame if columns is None else project(block.frame, columns), rows)
+    return Hits(frame, owners if wanted is None else wanted[owners], rows + start, block.keys[rows])
+
+
+def _search_cold(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
+    if ranges.limit is not None:
+        ranges = replace(ranges, low=ranges.low.copy(), high=ranges.high.copy())
+    for start, block, wanted in _visits(run, ranges):
+        if hits := _search_block(run, start, block, ranges, wanted, columns):
+            if ranges.limit is not None:
+                _close_satisfied(ranges, ranges.limit, hits)
+            yield hits
+
+
+def _groups(pieces: Iterator[Hits], backwards: bool) -> Iterator[Hits]:
+    while group := list(islice(pieces, _PINNED_BLOCKS)):
+        hits = joined(group[::-1] if backwards else group)
+        yield hits if len(group) == 1 else hits._replace(rows=unpinned(hits.rows.rechunk()))
+
+
+def _visits(run: SortedRun, ranges: Ranges) -> Iterator[tuple[int, Block, Indices]]:
+    """The blocks that the ranges meet, each with its start and those ranges, which the caller may shrink meanwhile."""
+    if run.resident is not None:
+        yield 0, run.resident, np.arange(len(ranges.low))
+        return
+    directory = run.file.directory
+    owners, blocks = directory.blocks_for(ranges)
+    (unspent,) = (directory.row_starts[blocks + 1] > run.live.first).nonzero()
+    if not len(unspent):
+        return
+    order = unspent[stable_order(blocks[unspent])]
+    owners, blocks = owners[order], blocks[order]
+    edges = [0, *(np.flatnonzero(blocks[1:] != blocks[:-1]) + 1).tolist(), len(blocks)]
+    for group in range(len(edges) - 1)[:: -1 if ranges.from_end else 1]:
+        number, wanted = int(blocks[edges[group]]), owners[edges[group] : edges[group + 1]]
+        if ranges.limit is not None:
+            first_key, last_key = directory.first_keys[number : number + 1], directory.last_keys[number : number + 1]
+            wanted = wanted[(ranges.high[wanted] >= first_key) & (ranges.low[wanted] <= last_key)]
+            if not len(wanted) and not (ranges.low <= last_key if ranges.from_end else ranges.high >= first_key).any():
+                return
+        start, stop = directory.row_starts[number : number + 2].tolist()
+        if len(wanted) and run.live.mask[start:stop].any():
+            yield start, run.cold_block(number), wanted
+
+
+def _close_satisfied(ranges: Ranges, limit: Indices, hits: Hits) -> None:
+    """End each range that one block has given enough rows at the furthest of them, so that only ties follow."""
+    owners, firsts, counts = np.unique(hits.owners, return_index=True, return_counts=True)
+    enough = counts >= limit[owners]
+    furthest = firsts if ranges.from_end else firsts + counts - 1
+    (ranges.low if ranges.from_end else ranges.high)[owners[enough]] = hits.keys[furthest[enough]]

@@ -1,0 +1,168 @@
+"""A sorted stretch of a collection, which is either resident, as one block, or cold, with its blocks on disk."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rsqldb_engine.core.arrays import Indices, Keys
+from rsqldb_engine.state import bloom
+from rsqldb_engine.state.backend.local_store import LocalStateStore
+from rsqldb_engine.state.hashing import Hashes
+from rsqldb_engine.state.index import Index, Ranges
+from rsqldb_engine.state.runs.block import Block, joined_block
+from rsqldb_engine.state.runs.cache import BlockCache
+from rsqldb_engine.state.runs.deletion_vector import BitmapPage, DeletionVector
+from rsqldb_engine.state.runs.run_file import RunFile
+
+_SAMPLES_PER_BLOCK = 64
+_MANY_PROBES = 256
+_PROBES_PER_BLOCK = 50_000
+"""The cost of reading one."""
+_ROWS_PER_SEARCH = 30
+"""Filtering so many rows costs about as much as one search in a large run."""
+
+
+@dataclass(frozen=True)
+class SpillContext:
+    """Where a job's runs go when they leave memory."""
+
+    shelf: LocalStateStore
+    cache: BlockCache
+    memory_limit_bytes: int | None
+
+
+@dataclass(frozen=True)
+class RunSnapshot:
+    file: RunFile
+    unwritten: Block | None
+    pages: dict[int, BitmapPage]
+    facts: dict[str, Any]
+
+    def record(self) -> dict[str, Any]:
+        """Once the file is written."""
+        pages = {number: page.id for number, page in self.pages.items()}
+        return {**self.facts, "file": self.file.record(), "pages": pages}
+
+
+class SortedRun:
+    """Its rows never change or move. They can only be marked as deleted, or expire."""
+
+    def __init__(self, home: SpillContext, file: RunFile, rows: int, size_bytes: int) -> None:
+        self._home = home
+        self.file = file
+        self.size_bytes = size_bytes
+        self.resident: Block | None = None
+        self.live = DeletionVector(rows)
+        self.floors: dict[str, int] = {}
+        self.heat = 0.0
+        """How many of its rows were written or found lately."""
+        self.effort = 0
+        """What searching it has cost, in probes. One takes about as long as merging a byte and writing it again."""
+        self.block_reads = 0
+        """Since it went cold."""
+        self._probes = 0
+        self._filter: Hashes | None = None
+        self._spans: dict[str, tuple[int, int]] = {}
+
+    @staticmethod
+    def in_memory(home: SpillContext, index: Index, block: Block) -> "SortedRun":
+        run = SortedRun(home, RunFile(home.shelf, index), len(block), block.size_bytes)
+        run.resident, run.heat = block, len(block)
+        return run
+
+    @staticmethod
+    def on_disk(
+        home: SpillContext, index: Index, chunks: Iterable[Block], most_rows: int, most_bytes: int
+    ) -> "SortedRun":
+        sizes = []
+
+        def measured() -> Iterator[Block]:
+            for chunk in chunks:
+                sizes.append((len(chunk), chunk.size_bytes))
+                yield chunk
+
+        file = RunFile(home.shelf, index)
+        file.write(measured(), most_rows, most_bytes)
+        return SortedRun(home, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
+
+    @staticmethod
+    def restore(home: SpillContext, index: Index, record: dict[str, Any]) -> "SortedRun":
+        run = SortedRun(home, RunFile(home.shelf, index), record["rows"], record["bytes"])
+        run.file.restore(record["file"])
+        run.live.restore(home.shelf, record["pages"])
+        run.floors, run._spans = record["floors"], record["spans"]
+        return run
+
+    def snapshot(self) -> RunSnapshot:
+        self.file.checkpointed = True
+        facts = {"rows": len(self), "bytes": self.size_bytes, "floors": dict(self.floors), "spans": dict(self._spans)}
+        return RunSnapshot(self.file, None if self.file.parts else self.resident, self.live.pages(), facts)
+
+    def __len__(self) -> int:
+        return len(self.live.mask)
+
+    def spill(self) -> None:
+        assert self.resident is not None
+        self.file.write_block(self.resident)
+        self.resident = self._filter = None
+        self.block_reads = self._probes = 0
+
+    def load(self) -> None:
+        self.resident = joined_block([block for _, block in self.blocks()])
+        self._home.cache.forget(self.file)
+
+    def discard(self) -> None:
+        if self.resident is None:
+            self._home.cache.forget(self.file)
+        self.file.discard()
+
+    def blocks(self) -> Iterator[tuple[int, Block]]:
+        """All its rows, deleted ones too, each block with where it begins."""
+        if self.resident is not None:
+            yield 0, self.resident
+        else:
+            for number, start in enumerate(self.file.directory.row_starts[:-1].tolist()):
+                yield start, self.file.read(number)
+
+    def live_rows(self, start: int, block: Block) -> Indices:
+        return np.flatnonzero(block.live(self.live.mask[start : start + len(block)], self.floors))
+
+    def span(self, column: str) -> tuple[int, int]:
+        """About the median of a column by which rows expire, and exactly its greatest value."""
+        if column not in self._spans:
+            samples, greatest = [], []
+            for _, block in self.blocks():
+                times = block.times(column)
+                samples.append(times[:: len(times) // _SAMPLES_PER_BLOCK + 1].copy())
+                greatest.append(int(times.max()))
+            sample = np.sort(np.concatenate(samples))
+            self._spans[column] = int(sample[len(sample) // 2]), max(greatest)
+        return self._spans[column]
+
+    def skip_below(self, key: Keys) -> None:
+        """Note that all rows with a lower sort key have expired."""
+        if self.resident is not None:
+            self.live.skip_to(int(self.resident.keys.searchsorted(key)[0]))
+        else:
+            directory = self.file.directory
+            self.live.skip_to(int(directory.row_starts[directory.last_keys.searchsorted(key)[0]]))
+
+    def cold_block(self, number: int) -> Block:
+        self.block_reads += 1
+        self.effort += _PROBES_PER_BLOCK
+        return self._home.cache.get(self.file, number)
+
+    def sift(self, ranges: Ranges) -> Indices | None:
+        """Which of the ranges a resident run may have rows in, once enough probes have come to pay for a filter."""
+        if ranges.hashes is None or len(ranges.low) < _MANY_PROBES or self.resident is None:
+            return None
+        if self._filter is None:
+            self._probes += len(ranges.low)
+            if self._probes * _ROWS_PER_SEARCH < len(self):
+                return None
+            self._filter = bloom.empty(len(self), 0)
+            bloom.add(self._filter, self.file.index.hashes_in(self.resident.keys))
+        assert ranges.marks is not None
+        return bloom.might_contain(self._filter, ranges.marks)

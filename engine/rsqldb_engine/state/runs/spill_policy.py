@@ -1,0 +1,35 @@
+"""Which of a job's runs stay in memory."""
+
+from collections.abc import Sequence
+
+from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
+
+_COOLING = 0.8
+
+
+def settle(runs: Sequence[SortedRun], home: SpillContext) -> None:
+    """Keep the runs with the most recent use for their size, as far as the limit goes, and spill the others."""
+    if home.memory_limit_bytes is None:
+        for run in runs:
+            if run.resident is None and _worth_loading(run):
+                run.load()
+        return
+    # Masks and filters cannot leave memory. They may crowd out runs, but not all of them, or nothing would be fast.
+    fixed_bytes = home.cache.size_bytes + sum(len(run) + run.file.directory_bytes for run in runs)
+    room_bytes = home.memory_limit_bytes - min(fixed_bytes, home.memory_limit_bytes // 2)
+    coming = []
+    for run in sorted(runs, key=lambda run: (run.heat / run.size_bytes, run.resident is not None), reverse=True):
+        run.heat *= _COOLING
+        if run.size_bytes <= room_bytes and (run.resident is not None or _worth_loading(run)):
+            room_bytes -= run.size_bytes
+            if run.resident is None:
+                coming.append(run)
+        elif run.resident is not None:
+            run.spill()
+    for run in coming:
+        run.load()
+
+
+def _worth_loading(run: SortedRun) -> bool:
+    """Once going through its blocks has cost as much as loading it would."""
+    return run.block_reads > 0 and run.block_reads >= len(run.file.directory.first_keys)

@@ -1,0 +1,1 @@
+"""Binding expressions: scalars, literals, and calls of aggregate, window and Python functions."""

@@ -1,0 +1,1 @@
+"""Algorithms that the functions in `library/` share: decimals, times, patterns, JSON paths and casts to text."""

@@ -1,0 +1,1 @@
+"""Kafka's wire formats: requests, replies, record batches, headers and error codes."""

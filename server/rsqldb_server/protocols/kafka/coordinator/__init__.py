@@ -1,0 +1,1 @@
+"""The group coordinator: members, rebalances and the metadata of committed offsets."""

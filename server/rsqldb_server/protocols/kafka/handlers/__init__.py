@@ -1,0 +1,1 @@
+"""The handlers of Kafka requests, one module for each family. `apis.py` lists them."""

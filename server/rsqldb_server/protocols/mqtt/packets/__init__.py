@@ -1,0 +1,1 @@
+"""MQTT's packets, and how a published message maps to a stored one."""

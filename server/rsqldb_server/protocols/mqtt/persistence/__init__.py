@@ -1,0 +1,1 @@
+"""What the MQTT broker stores: published messages, retained messages and sessions."""

@@ -1,0 +1,1 @@
+"""Exactly-once writes to RocketMQ: leases, idempotent writers and the sends to each broker."""

@@ -1,0 +1,1 @@
+"""The client of RocketMQ's remoting protocol: connections, credentials and retries."""
