@@ -10,4 +10,5 @@ from tests.broker_fixtures import (  # noqa: E402, F401
     secure_rocketmq,
     start_broker,
 )
+from tests.database_fixtures import mariadb, mysql, postgres  # noqa: E402, F401
 from tests.storage.fixtures import engine, servers, store_config  # noqa: E402, F401

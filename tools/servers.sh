@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the servers and clients that the tests start: MinIO from conda-forge, RocketMQ, Kafka and Pulsar with
-# Maven, and the rest from Debian. What is already there is left alone, and nothing is left running.
+# Installs the servers and clients that the tests start: MinIO and MySQL from conda-forge, RocketMQ, Kafka and
+# Pulsar with Maven, and the rest from Debian. What is already there is left alone, and nothing is left running.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,6 +32,21 @@ if ! command -v mosquitto >/dev/null; then
     (cd "$scratch" && apt-get download -qq mosquitto && dpkg-deb --extract mosquitto_*.deb .)
     "${apt_get[@]}" satisfy "$(dpkg-deb --field "$scratch"/mosquitto_*.deb Depends)"
     "${as_root[@]}" install "$scratch/usr/sbin/mosquitto" /usr/local/bin/
+fi
+
+if ! compgen -G '/usr/lib/postgresql/*/bin/postgres' >/dev/null; then
+    "${apt_get[@]}" update
+    "${apt_get[@]}" install postgresql-common
+    # With no cluster, PostgreSQL's system service has nothing to start.
+    echo 'create_main_cluster = false' |
+        "${as_root[@]}" install -D --mode=644 /dev/stdin /etc/postgresql-common/createcluster.d/no-main-cluster.conf
+    "${apt_get[@]}" install postgresql
+fi
+
+# Debian has only MariaDB, whose login and binary log differ from MySQL's.
+mysql_prefix="${XDG_CACHE_HOME:-$HOME/.cache}/rsqldb/mysql"
+if [[ ! -x $mysql_prefix/bin/mysqld ]]; then
+    micromamba create --yes --quiet --prefix "$mysql_prefix" --override-channels --channel conda-forge mysql-server
 fi
 
 if ! command -v minio >/dev/null; then
