@@ -23,7 +23,8 @@ from rsqldb.testing.memory import MemoryDatabase, in_memory
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobOptions, Mode
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.task import Clock, StreamTask
+from rsqldb_engine.runtime.task import StreamTask, open_task
+from rsqldb_engine.runtime.task_context import Clock
 from rsqldb_engine.topology import SourceNode, Topology
 from rsqldb_storage.store import Store
 
@@ -95,7 +96,7 @@ class SteppedSession(Session):
             if record.state == "active":
                 topology = self.database.jobs.topology(record, to_run=True)
                 chosen = job_options(Settings(record.settings), "follow")
-                run = StreamTask(record.name, topology, chosen, rejects=self.database.rejects, clock=self._clock)
+                run = open_task(record.name, topology, chosen, rejects=self.database.rejects, clock=self._clock)
                 sources = tuple(node for node in topology.nodes if isinstance(node, SourceNode))
                 self.jobs.append(SteppedJob(planner.unpack(record.plan), self._opened.enter_context(run), sources))
         self.settle()
@@ -127,6 +128,6 @@ class SteppedSession(Session):
         self._opened.close()
 
     def _run_through(self, name: str, topology: Topology, chosen: JobOptions, rejects: RejectsTopic) -> None:
-        with StreamTask(name, topology, chosen, rejects=rejects, clock=self._clock) as run:
+        with open_task(name, topology, chosen, rejects=rejects, clock=self._clock) as run:
             while not run.finished and run.step():
                 pass

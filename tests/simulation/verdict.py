@@ -7,7 +7,7 @@ from rsqldb.sql import planner
 from rsqldb_engine.runtime.checkpoint.step_log import StepLog
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import open_task
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 from tests.simulation.scenarios import INPUTS
@@ -64,7 +64,7 @@ def check_same_table(topic, found, expected):
 def run_undisturbed(scenario, store_of_input, fresh):
     endpoints = Endpoints(scenario, lambda topic: store_of_input(topic) if topic in INPUTS else fresh, lambda _: fresh)
     for job, plan in scenario.plans.items():
-        with StreamTask(
+        with open_task(
             job, planner.lower(plan, endpoints), JobOptions("drain"), rejects=RejectsTopic(fresh, REJECTS)
         ) as run:
             while not run.finished:
@@ -89,7 +89,7 @@ def check_against_step_log(world):
                 log.add_step(record)
             home, options = CheckpointStorage(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
             topology = planner.lower(plan, endpoints)
-            with StreamTask(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
+            with open_task(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
                 while run.replaying:
                     run.step()
             assert messages(world.store_of(job), job) == messages(fresh, job), f"{job} is not what its steps dictate"

@@ -11,7 +11,7 @@ from rsqldb_engine.runtime.checkpoint.step_log import log_topic, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.step_record import StepRecord
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import open_task
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 from rsqldb_storage.store import Store
@@ -118,7 +118,7 @@ class World:
             checkpoint_interval_s=self.rng.choice([0, 1, 3, 1000]),
             memory_limit_bytes=self.rng.choice([None, None, None, 1]),
         )
-        return StreamTask(
+        return open_task(
             job,
             planner.lower(self.scenario.plans[job], Endpoints(self.scenario, self.store_of, self.store_of)),
             options,

@@ -17,7 +17,7 @@ from rsqldb.sql.parser.script import parse_script
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import open_task
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import OperatorNode
 from rsqldb_storage.messages import Messages
@@ -167,4 +167,4 @@ class Stepper:
             if isinstance(node, OperatorNode):
                 watch(node.operator, self._tables.setdefault(place, Table(node.label)))
         options, home = JobOptions(mode=mode, **self.options), CheckpointStorage(database.store, self.sandbox.disk)
-        return StreamTask(self.name, lowered, options, rejects=database.rejects, home=home)
+        return open_task(self.name, lowered, options, rejects=database.rejects, home=home)

@@ -5,7 +5,7 @@ worker can reach. Workers read their shards, and run the same topology on the ke
 whose keys must meet, each sends the others their rows of the step and waits for its own. So an operator gets, between
 all workers, the very batch that it would get in one process.
 
-Those who take part are numbered: `LEADER` is 0, and workers count from 1.
+Those who take part are numbered: `COORDINATOR` is 0, and workers count from 1.
 """
 
-LEADER = 0
+COORDINATOR = 0

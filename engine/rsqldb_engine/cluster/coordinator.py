@@ -1,174 +1,185 @@
-"""The leader's run of a job that has workers.
+"""The coordinator's side of a job that runs on workers.
 
-It logs each step before any worker runs it. Its checkpoint closes once all of theirs of the same step have, and only
-then are input, step log and shuffled rows let go. So after any fault all can go on from the leader's last checkpoint.
+It logs each step before any worker runs it. Its checkpoint completes once the workers' checkpoints of the same step
+have, and only then are input, step log and shuffled rows released. So after any failure, every task can go on from the
+coordinator's last checkpoint.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from rsqldb_engine.cluster import LEADER
-from rsqldb_engine.cluster.dataflow import ExchangeDataflow
-from rsqldb_engine.cluster.exchange import TopicExchange, create_shuffle_topics
+from rsqldb_engine.cluster import COORDINATOR
+from rsqldb_engine.cluster.exchange import Exchange, TopicExchange, create_shuffle_topics
 from rsqldb_engine.cluster.planning.assignments import placements_of
 from rsqldb_engine.cluster.remote_fetcher import RemoteShardFetcher
 from rsqldb_engine.cluster.reporting import added_up, worker_reports
-from rsqldb_engine.cluster.task import ShuffleCommitter, TaskDescriptor, TaskStatus, for_member
+from rsqldb_engine.cluster.shuffle import KeyGroupShuffler
+from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, topology_for_task
 from rsqldb_engine.cluster.worker_pool import PendingReplies, WorkerSession
-from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, Sink
+from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.checkpoint.committer import Committer, Output
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog
-from rsqldb_engine.runtime.dataflow import StepOutput
+from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
-from rsqldb_engine.runtime.input.source_reader import SourceReader
-from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
+from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.output.sink_writer import REASONS_REPORTED
-from rsqldb_engine.runtime.report import JobReport, NodeReport
+from rsqldb_engine.runtime.output.sink_writer import REASONS_REPORTED, SinkWriter
+from rsqldb_engine.runtime.report import JobReport, SourceReport
 from rsqldb_engine.runtime.step_record import StepRecord
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.step_runner import LocalStepRunner
+from rsqldb_engine.runtime.task import StreamTask, open_input
+from rsqldb_engine.runtime.task_context import TaskContext
 from rsqldb_engine.state.checkpoint.checkpoints import Snapshot
-from rsqldb_engine.topology import SourceNode, Topology
-from rsqldb_storage.store import Store
+from rsqldb_engine.topology import Topology
 
 
-class _CoordinatorDataflow(ExchangeDataflow):
-    standings: dict[int, TaskStatus]
-    answers: PendingReplies
-    """The workers' to the step that is under way."""
+def open_coordinator_task(
+    job: str,
+    topology: Topology,
+    options: JobOptions,
+    assignment: Assignment,
+    session: WorkerSession,
+    *,
+    rejects: RejectsTopic,
+    home: CheckpointStorage,
+    **others: Any,
+) -> StreamTask:
+    """A task whose steps run on the session's workers. It closes the session. `others` go to its `TaskContext`."""
+    with ExitStack() as undo, ExitStack() as undo_first:
+        undo_first.callback(session.close)
+        placements = placements_of(assignment, topology)
+        topology = topology_for_task(topology, placements, COORDINATOR, assignment.workers)
+        create_shuffle_topics(home.store, job, assignment)
+        context = TaskContext(job, topology, options, home=home, **others)
+        undo.callback(context.close)
+        workers = WorkerTasks(session, assignment)
+        exchange = TopicExchange(home.store, job, assignment, COORDINATOR, context.durable_log, workers.check)
+        shuffler = KeyGroupShuffler(topology, placements, assignment, COORDINATOR, exchange)
+        dataflow = Dataflow(topology, context.state.scope, context.seed, shuffler)
+        shared = [rank for rank, node in enumerate(context.sources) if node.shared]
+        fetchers = {rank: RemoteShardFetcher(rank, assignment, session) for rank in shared}
+        readers, scheduler = open_input(context, dataflow, rejects, fetchers.get)
+        sinks = context.open_sinks(rejects, job)
+        committer = CoordinatorCommitter(context, sinks, exchange, workers)
+        local = LocalStepRunner(context, dataflow, SinkWriter(job, dataflow, sinks[0], committer, options))
+        workers.open(job, options, rejects.topic)
+        task = StreamTask(context, readers, scheduler, Coordinator(local, committer, workers, shared), committer)
+        undo_first.pop_all()
+        undo.pop_all()
+    return task
 
-    def run(self, record: StepRecord, rows: Sequence[DecodedBatch | None]) -> StepOutput:
-        outcome = super().run(record, rows)
-        self.hear(self.answers)
-        return outcome
 
-    def hear(self, answers: PendingReplies) -> None:
-        self.standings = answers.wait()
-        theirs = (standing.floors_us for standing in self.standings.values())
-        self.floors_us = list(map(max, self.floors_us, *theirs))
+class WorkerTasks:
+    """The coordinator's view of its workers' tasks: calls to all of them, and the status that each last gave."""
 
-    def wake_at_us(self) -> int | None:
-        return min((each.wake_at_us for each in self.standings.values() if each.wake_at_us is not None), default=None)
+    def __init__(self, session: WorkerSession, assignment: Assignment) -> None:
+        self.session = session
+        self.assignment = assignment
+        self.statuses: dict[int, TaskStatus] = {}
+        self._replies = PendingReplies(session, {})
 
-    def holds_rows_back(self) -> bool:
-        return any(standing.holds_rows_back for standing in self.standings.values())
+    def open(self, job: str, options: JobOptions, rejects_topic: str) -> None:
+        indexes = self.assignment.owners
+        calls = {index: (TaskDescriptor(job, index, self.assignment, options, rejects_topic),) for index in indexes}
+        self.statuses = self.session.ask_each("open", calls).wait()
 
-    def reports(self) -> Sequence[NodeReport]:
-        return added_up(super().reports(), [standing.nodes for standing in self.standings.values()])
+    def start(self, method: str, *arguments: Any) -> None:
+        """Call a method of `WorkerTask` that returns its status."""
+        self._replies = self.session.call_all(method, *arguments)
+
+    def check(self) -> None:
+        """Raises if a worker will not answer the call that is under way."""
+        self._replies.check()
+
+    def wait(self) -> None:
+        self.statuses = self._replies.wait()
 
 
-class _CoordinatorCommitter(ShuffleCommitter):
-    def __init__(
-        self, *arguments: Any, shift: WorkerSession, flow: _CoordinatorDataflow, is_replaying: Callable[[], bool]
-    ) -> None:
-        super().__init__(*arguments)
-        self._shift = shift
-        self._flow = flow
-        self._is_replaying = is_replaying
-        self._covered: list[int] = []
+class CoordinatorCommitter(Committer):
+    """Logs a step before it runs, and makes a checkpoint wait for those of the workers."""
+
+    def __init__(self, context: TaskContext, sinks: Sequence[Sink], exchange: Exchange, workers: WorkerTasks) -> None:
+        super().__init__(context, [*sinks, exchange])
+        self._context = context
+        self._exchange = exchange
+        self._workers = workers
+        self._covered: Sequence[int] = ()
 
     def log_step(self, record: StepRecord) -> None:
         super().commit_step(record, (), logged=False)
-        if self._log.durability_domain() is None:
-            self._log.flush()
+        if self._context.durable_log.durability_domain() is None:
+            self._context.durable_log.flush()
 
     def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
         super().commit_step(record, output, logged=True)
 
     def snapshot(self, progress: Progress) -> Snapshot:
-        self._flow.hear(self._shift.call_all("begin_checkpoint"))
-        # During a replay, the topic already holds parcels of later steps.
-        self._covered = [] if self._is_replaying() else self._shuffler.ends()
+        self._workers.start("begin_checkpoint")
+        self._workers.wait()
+        # During a replay, the exchange already holds blocks of later steps.
+        self._covered = () if self._context.steps_to_replay else self._exchange.positions()
         return super().snapshot(progress)
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
-        self._shift.call_all("end_checkpoint").wait()
+        self._workers.session.call_all("end_checkpoint").wait()
         super().commit_checkpoint(snapshot, progress, tally)
-        self._shuffler.trim(self._covered)
+        self._exchange.release(self._covered)
 
 
-class Coordinator(StreamTask):
+class Coordinator:
+    """The `StepRunner` of a job on workers: it runs each step here and on every worker."""
+
     def __init__(
-        self,
-        name: str,
-        topology: Topology,
-        options: JobOptions,
-        layout: Assignment,
-        shift: WorkerSession,
-        *,
-        rejects: RejectsTopic,
-        home: CheckpointStorage,
-        **others: Any,
+        self, local: LocalStepRunner, committer: CoordinatorCommitter, workers: WorkerTasks, shared: Sequence[int]
     ) -> None:
-        """It takes over the shift."""
-        self._job = name
-        self._store: Store = home.store
-        self._layout = layout
-        self._shift = shift
-        self._placements = placements_of(layout, topology)
-        self._unsettled = False
-        own = for_member(topology, self._placements, LEADER, layout.workers)
-        with ExitStack() as undo:
-            undo.callback(shift.close)
-            create_shuffle_topics(home.store, name, layout)
-            super().__init__(name, own, options, rejects=rejects, home=home, **others)
-            undo.callback(self.close)
-            briefs = {
-                member: (TaskDescriptor(name, member, layout, options, rejects.topic),) for member in layout.owners
-            }
-            self._flow.hear(shift.ask_each("open", briefs))
-            undo.pop_all()
+        """`shared` are the ranks of the sources that workers read."""
+        self._local = local
+        self._committer = committer
+        self._workers = workers
+        self._shared = shared
+        self._workers_are_writing = False
+
+    def run(self, batch: MicroBatch) -> None:
+        if not batch.replayed:
+            self._committer.log_step(batch.record)
+        self._workers.start("run", batch.record, batch.behind)
+        self._workers_are_writing = batch.behind
+        output = self._local.process(batch)
+        self._workers.wait()
+        # A step is logged before its rejects are known, so being logged does not mean that they were accepted.
+        self._local.write(replace(batch, replayed=False), output)
+
+    def finish_writing(self) -> None:
+        self._local.finish_writing()
+        if self._workers_are_writing:
+            self._workers.start("finish_writing")
+            self._workers.wait()
+            self._workers_are_writing = False
+
+    def wake_at_us(self) -> int | None:
+        times = (status.wake_at_us for status in self._workers.statuses.values())
+        return min((at_us for at_us in times if at_us is not None), default=None)
+
+    def holds_rows_back(self) -> bool:
+        return any(status.holds_rows_back for status in self._workers.statuses.values())
+
+    def end_watermarks_us(self) -> Sequence[int]:
+        theirs = (status.end_watermarks_us for status in self._workers.statuses.values())
+        return list(map(max, self._local.end_watermarks_us(), *theirs))
+
+    def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
+        own, statuses = self._local.report(sources), self._workers.statuses
+        reasons = (*own.reject_reasons, *(reason for status in statuses.values() for reason in status.reject_reasons))
+        shared = {rank: source for rank, source in enumerate(sources) if rank in self._shared}
+        return replace(
+            own,
+            nodes=tuple(added_up(own.nodes, [status.nodes for status in statuses.values()])),
+            reject_reasons=reasons[:REASONS_REPORTED],
+            workers=worker_reports(self._workers.assignment, statuses, shared),
+        )
 
     def close(self) -> None:
-        self._shift.close()
-        super().close()
-
-    def report(self) -> JobReport:
-        report, standings = super().report(), self._flow.standings
-        reasons = (*report.reject_reasons, *(reason for each in standings.values() for reason in each.reject_reasons))
-        shared = {rank: report.sources[rank] for rank, node in enumerate(self._sources) if node.shared}
-        workers = worker_reports(self._layout, standings, shared)
-        return replace(report, reject_reasons=reasons[:REASONS_REPORTED], workers=workers)
-
-    def _run(self, taken: MicroBatch) -> None:
-        if not taken.replayed:
-            self._committer.log_step(taken.record)
-        self._flow.answers, self._unsettled = self._shift.call_all("run", taken.record, taken.behind), taken.behind
-        # A step is logged before its rejects are known, so being logged does not mean that they were accepted.
-        super()._run(replace(taken, replayed=False))
-        if taken.replayed:
-            self._raise_floors([feed.cursor for feed in self._feeds])
-
-    def _finish_writing(self) -> None:
-        super()._finish_writing()
-        if self._unsettled:
-            self._flow.hear(self._shift.call_all("settle"))
-            self._unsettled = False
-
-    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> ExchangeDataflow:
-        assert log is not None
-        writer = ProducerId(log.job_id, log.epoch)
-        shuffler = TopicExchange(self._store, self._job, self._layout, LEADER, writer, self._check_workers)
-        self._flow = _CoordinatorDataflow(topology, self._state.scope, seed, self._placements, shuffler)
-        return self._flow
-
-    def _check_workers(self) -> None:
-        self._flow.answers.check()
-
-    def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> SourceReader:
-        if not node.shared:
-            return super()._make_feed(node, rank, cursor, holder)
-        return SourceReader(
-            node, rank, cursor, self._options, self._job, RemoteShardFetcher(rank, self._layout, self._shift)
-        )
-
-    def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
-        parts = log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler
-        self._committer = _CoordinatorCommitter(
-            *parts, shift=self._shift, flow=self._flow, is_replaying=lambda: self.replaying
-        )
-        return self._committer
+        self._workers.session.close()

@@ -38,7 +38,7 @@ def worker_reports(
         ]
         report = WorkerReport(
             member,
-            standing.place,
+            standing.location,
             shards=tuple((name, int(shard.shard)) for name, shard in own),
             key_groups=layout.groups.count(member),
             lag=sum(shard.backlog for _, shard in own),

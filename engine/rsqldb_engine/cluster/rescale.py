@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from rsqldb_engine.cluster import LEADER
-from rsqldb_engine.cluster.coordinator import Coordinator
+from rsqldb_engine.cluster import COORDINATOR
+from rsqldb_engine.cluster.coordinator import open_coordinator_task
 from rsqldb_engine.cluster.planning.assignments import next_layout, still_fits
 from rsqldb_engine.cluster.state_migration import StateMigration, moves
 from rsqldb_engine.cluster.task import TaskDescriptor
@@ -29,7 +29,7 @@ from rsqldb_engine.runtime.checkpoint.assignment import (
 from rsqldb_engine.runtime.checkpoint.step_log import StepLog, read_log
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import StreamTask, open_task
 from rsqldb_engine.topology import Topology
 
 
@@ -127,8 +127,8 @@ class Rescaler:
     def _open(self, layout: Assignment, options: JobOptions, **arguments: Any) -> StreamTask:
         arguments |= {"rejects": self._rejects, "home": self._home}
         if not layout.workers:
-            return StreamTask(self._job, self._build(), options, **arguments)
-        return Coordinator(self._job, self._build(), options, layout, self._shift(layout), **arguments)
+            return open_task(self._job, self._build(), options, **arguments)
+        return open_coordinator_task(self._job, self._build(), options, layout, self._shift(layout), **arguments)
 
     def _replay(self, layout: Assignment, options: JobOptions) -> None:
         with self._open(layout, options) as run:
@@ -157,14 +157,14 @@ class Rescaler:
         return layout
 
     def _hand_over(self, layout: Assignment, members: set[int], shift: WorkerSession) -> None:
-        if LEADER in members:
+        if COORDINATOR in members:
             migration = StateMigration(
-                self._job, self._build(), self._home, layout, LEADER, self._options.memory_limit_bytes
+                self._job, self._build(), self._home, layout, COORDINATOR, self._options.memory_limit_bytes
             )
             (migration.drop_groups if layout.gained else migration.import_groups)()
         briefs = {
             at: (TaskDescriptor(self._job, at, layout, self._options, self._rejects.topic),)
-            for at in members - {LEADER}
+            for at in members - {COORDINATOR}
         }
         shift.ask_each("hand_over", briefs).wait()
 

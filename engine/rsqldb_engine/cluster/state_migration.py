@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.cluster.exchange import key_groups
 from rsqldb_engine.cluster.planning.stages import stateful_places
+from rsqldb_engine.cluster.shuffle import key_groups
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
 from rsqldb_engine.operators.common.frames import integers, where
 from rsqldb_engine.operators.distribution import Numbering

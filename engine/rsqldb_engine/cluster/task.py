@@ -1,48 +1,51 @@
-"""A worker's run of a job. It has its own step log, state and epoch, and takes the steps that the leader names."""
+"""A worker's part of a job. It has its own step log, state and epoch, and runs the steps that the coordinator sends."""
 
-import math
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from rsqldb_engine.cluster.dataflow import ExchangeDataflow
 from rsqldb_engine.cluster.exchange import TopicExchange
 from rsqldb_engine.cluster.planning.assignments import placements_of
 from rsqldb_engine.cluster.planning.stages import Placement
-from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, Sink, Source
+from rsqldb_engine.cluster.shuffle import KeyGroupShuffler
+from rsqldb_engine.connectors.protocols import DecodedBatch
 from rsqldb_engine.connectors.stubs import RemoteSinkStub
 from rsqldb_engine.runtime.checkpoint.assignment import Assignment
+from rsqldb_engine.runtime.checkpoint.checkpointer import Checkpointer
 from rsqldb_engine.runtime.checkpoint.committer import Committer
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ReadResult
-from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.output.sink_writer import SinkWriter
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.step_record import StepRecord
-from rsqldb_engine.runtime.task import StreamTask
-from rsqldb_engine.state.job import JobState
-from rsqldb_engine.topology import SinkNode, SourceNode, Topology
+from rsqldb_engine.runtime.step_runner import LocalStepRunner, keep_closed
+from rsqldb_engine.runtime.task_context import TaskContext
+from rsqldb_engine.topology import SinkNode, Topology
 
 
 class TaskDescriptor(NamedTuple):
+    """What a worker needs to open its task."""
+
     job: str
-    member: int
-    layout: Assignment
+    task_index: int
+    assignment: Assignment
     options: JobOptions
     rejects_topic: str
 
 
 class TaskStatus(NamedTuple):
-    """How a task stands, as each of its answers tells."""
+    """What a worker's task reports in each reply."""
 
-    place: str
+    location: str
     nodes: Sequence[NodeReport]
     reject_reasons: tuple[str, ...]
-    floors_us: Sequence[int]
+    end_watermarks_us: Sequence[int]
     wake_at_us: int | None
     holds_rows_back: bool
     received_rows: int
@@ -50,127 +53,109 @@ class TaskStatus(NamedTuple):
     processor_s: float
 
 
-def for_member(topology: Topology, placements: Sequence[Placement], member: int, workers: int) -> Topology:
-    """Without the sinks that are written elsewhere."""
+def topology_for_task(topology: Topology, placements: Sequence[Placement], task_index: int, workers: int) -> Topology:
+    """The topology with a stub for each sink that other tasks write."""
     nodes = (
         replace(node, sink=RemoteSinkStub())
-        if isinstance(node, SinkNode) and member not in placement.where.members(workers)
+        if isinstance(node, SinkNode) and task_index not in placement.where.members(workers)
         else node
         for node, placement in zip(topology.nodes, placements, strict=True)
     )
     return Topology(tuple(nodes))
 
 
-class ShuffleCommitter(Committer):
-    """Others may replay a step that this member's checkpoint covers, and then need what it sent."""
+class WorkerTask:
+    """The coordinator calls its methods, through `Worker`. It schedules neither steps nor checkpoints itself."""
 
     def __init__(
-        self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState, shuffler: TopicExchange
+        self,
+        descriptor: TaskDescriptor,
+        topology: Topology,
+        rejects: RejectsTopic,
+        home: CheckpointStorage,
+        location: str,
     ) -> None:
-        super().__init__(log, sources, sinks, state)
-        self._shuffler = shuffler
-
-    def flush_steps(self) -> None:
-        super().flush_steps()
-        self._shuffler.flush()
-
-
-class WorkerTask(StreamTask):
-    def __init__(
-        self, brief: TaskDescriptor, topology: Topology, rejects: RejectsTopic, home: CheckpointStorage, where: str
-    ) -> None:
-        self._where = where
-        self._brief = brief
-        self._home = home
+        job, index, assignment, options, _ = self._descriptor = descriptor
+        self._location = location
         self._began_s = time.process_time()
-        self._placements = placements_of(brief.layout, topology)
-        self._staged: dict[tuple[int, int], DecodedBatch | None] = {}
-        super().__init__(
-            brief.layout.task(brief.job, brief.member),
-            for_member(topology, self._placements, brief.member, brief.layout.workers),
-            replace(brief.options, checkpoint_interval_s=math.inf),
-            rejects=rejects,
-            home=home,
-            threaded=True,
-        )
-        self._last_logged = max((record.number for record in self._logged), default=0)
-        self._left_open = self._dataflow.holds_rows_back()
+        placements = placements_of(assignment, topology)
+        topology = topology_for_task(topology, placements, index, assignment.workers)
+        self._context = context = TaskContext(assignment.task(job, index), topology, options, home=home, threaded=True)
+        with ExitStack() as undo:
+            undo.callback(context.close)
+            self._exchange = TopicExchange(home.store, job, assignment, index, context.durable_log)
+            self._shuffler = KeyGroupShuffler(topology, placements, assignment, index, self._exchange)
+            dataflow = Dataflow(topology, context.state.scope, context.seed, self._shuffler)
+            # A broker may admit one process under a job's name, and would take other workers for copies of the job.
+            sinks = context.open_sinks(rejects, job if index <= 1 else f"{job} #{index}")
+            # Other tasks may replay a step that this task's checkpoint covers, and then need what it sent.
+            committer = Committer(context, [*sinks, self._exchange])
+            self._runner = LocalStepRunner(context, dataflow, SinkWriter(job, dataflow, sinks[0], committer, options))
+            self._holds_rows_back = self._runner.holds_rows_back()
+            undo.pop_all()
+        self._checkpointer = Checkpointer(context, committer, dataflow.reports)
+        self._fetchers = [LocalShardFetcher(node, rank, options) for rank, node in enumerate(context.sources)]
+        self._fetched: dict[tuple[int, int], DecodedBatch | None] = {}
+        """By step and source, the rows that wait for their step."""
+        self._last_logged = max((record.number for record in context.steps_to_replay), default=0)
 
     def read(self, rank: int, request: ReadRequest) -> ReadResult:
-        """It may come while the step before runs."""
-        fetcher = LocalShardFetcher(self._sources[rank], rank, self._options)
-        self._staged[request.step.number, rank], result = fetcher.fetch(request)
+        """It may be called while the step before runs."""
+        self._fetched[request.step.number, rank], result = self._fetchers[rank].fetch(request)
         return result
 
     def run(self, record: StepRecord, behind: bool) -> TaskStatus:
-        rows = [self._staged.pop((record.number, rank), None) for rank in range(len(self._feeds))]
-        if record.number > self._start.step:  # Its checkpoint may be a later one than the leader's.
-            own, names = self._own_part(record), (cursor.name for cursor in self._start.cursors)
-            progress = Progress(record.number, record.now_us, tuple(map(SourceOffsets, names)))
+        start = self._context.start
+        rows = [self._fetched.pop((record.number, rank), None) for rank in range(len(self._fetchers))]
+        if record.number > start.step:  # Its checkpoint may be a later one than the coordinator's.
+            own, replayed = self._own_part(record), record.number <= self._last_logged
+            progress = Progress(record.number, record.now_us, tuple(SourceOffsets(at.name) for at in start.cursors))
             messages = own.messages or record.messages
-            self._run(
-                MicroBatch(own, rows, progress, record.number <= self._last_logged, behind, judged_messages=messages)
-            )
-        return self.standing()
+            self._runner.run(MicroBatch(own, rows, progress, replayed, behind, judged_messages=messages))
+            if self._context.closes_by_clock:
+                self._holds_rows_back = self._runner.holds_rows_back()
+            keep_closed(progress.cursors, self._runner)
+            self._checkpointer.unsaved = progress
+        return self.status()
 
-    def settle(self) -> TaskStatus:
-        """Finish writing."""
-        self._writer.wait()
-        self._left_open = self._dataflow.holds_rows_back()
-        return self.standing()
+    def finish_writing(self) -> TaskStatus:
+        self._runner.finish_writing()
+        self._holds_rows_back = self._runner.holds_rows_back()
+        return self.status()
 
     def begin_checkpoint(self) -> TaskStatus:
-        standing = self.settle()
-        assert self._checkpointer is not None
-        self._checkpointer.start(self._clock())
-        return standing
+        status = self.finish_writing()
+        self._checkpointer.start(self._context.clock())
+        return status
 
     def end_checkpoint(self) -> None:
-        """It may come while later steps run."""
-        self._saver.wait()
+        """It may be called while later steps run."""
+        self._checkpointer.wait()
 
-    def standing(self) -> TaskStatus:
-        floors = zip(self._flow.floors_us, self._start.cursors, strict=True)
+    def status(self) -> TaskStatus:
+        report, restored = self._runner.report(), (cursor.watermark_us for cursor in self._context.start.cursors)
         return TaskStatus(
-            self._where,
-            [instance.report() for instance in self._flow.instances],
-            self._sink_writer.reasons,
-            [max(min_watermark_us, cursor.watermark_us) for min_watermark_us, cursor in floors],
-            self._flow.wake_at_us(),
-            self._left_open,
-            self._flow.shuffler.received_rows,
-            self._flow.shuffler.sent_bytes,
+            self._location,
+            report.nodes,
+            report.reject_reasons,
+            list(map(max, self._runner.end_watermarks_us(), restored)),
+            self._runner.wake_at_us(),
+            self._holds_rows_back,
+            self._shuffler.received_rows,
+            self._exchange.sent_bytes,
             time.process_time() - self._began_s,
         )
 
+    def close(self) -> None:
+        self._context.close()
+
     def _own_part(self, record: StepRecord) -> StepRecord:
-        layout, member = self._brief.layout, self._brief.member
+        assignment, index = self._descriptor.assignment, self._descriptor.task_index
         moves = (
             move._replace(
                 found=(),
-                takes=tuple(t for t in move.takes if node.shared and layout.reader_of(rank, int(t.shard)) == member),
+                takes=tuple(t for t in move.takes if node.shared and assignment.reader_of(rank, int(t.shard)) == index),
             )
-            for rank, (node, move) in enumerate(zip(self._sources, record.moves, strict=True))
+            for rank, (node, move) in enumerate(zip(self._context.sources, record.moves, strict=True))
         )
         return record._replace(moves=tuple(moves), redo=None)
-
-    def _make_dataflow(self, topology: Topology, log: StepLog | None, start: Progress, seed: int) -> ExchangeDataflow:
-        assert log is not None
-        job, member, layout, *_ = self._brief
-        shuffler = TopicExchange(self._home.store, job, layout, member, ProducerId(log.job_id, log.epoch), lambda: None)
-        self._start = start._replace(cursors=tuple(cursor.copy() for cursor in start.cursors))
-        self._flow = ExchangeDataflow(topology, self._state.scope, seed, self._placements, shuffler)
-        return self._flow
-
-    def _make_feed(self, node: SourceNode, rank: int, cursor: SourceOffsets, holder: str | None) -> SourceReader:
-        return SourceReader(node, rank, cursor, self._options, None)
-
-    def _make_committer(self, log: StepLog, sinks: Sequence[Sink]) -> Committer:
-        return ShuffleCommitter(log, [node.source for node in self._sources], sinks, self._state, self._flow.shuffler)
-
-    def _writing_as(self, job: str) -> str:
-        """A broker may admit one process under a job's name, and would take the other workers for copies of the job."""
-        return job if self._brief.member <= 1 else f"{job} #{self._brief.member}"
-
-    def _open_outlet(self, name: str, sinks: Sequence[Sink], log: StepLog | None) -> None:
-        super()._open_outlet(self._brief.job, sinks, log)

@@ -97,9 +97,9 @@ class Worker:
         )
         self._task = WorkerTask(brief, topology, rejects, self._home, where)
         self._opened.callback(self._task.close)
-        return self._task.standing()
+        return self._task.status()
 
     def _hand_over(self, brief: TaskDescriptor) -> None:
         topology, limit_bytes = self._recipe(self._database, self._opened), brief.options.memory_limit_bytes
-        migration = StateMigration(brief.job, topology, self._home, brief.layout, brief.member, limit_bytes)
-        (migration.drop_groups if brief.layout.gained else migration.import_groups)()
+        migration = StateMigration(brief.job, topology, self._home, brief.assignment, brief.task_index, limit_bytes)
+        (migration.drop_groups if brief.assignment.gained else migration.import_groups)()

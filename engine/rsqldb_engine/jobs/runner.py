@@ -15,7 +15,8 @@ from rsqldb_engine.runtime.checkpoint.step_log import check_still_ours
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport, Status
-from rsqldb_engine.runtime.task import Clock, StreamTask, system_clock
+from rsqldb_engine.runtime.task import StreamTask, open_task
+from rsqldb_engine.runtime.task_context import Clock, system_clock
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import BrokerDownError, UnavailableError
 
@@ -145,7 +146,7 @@ class JobRunner:
         self.wait()
 
     def _open_alone(self) -> StreamTask:
-        return StreamTask(
+        return open_task(
             self.name, self._build(), self._options, rejects=self._rejects, home=self._home, **self._run_arguments
         )
 

@@ -1,8 +1,9 @@
 """Running one step through a topology's operators."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import polars as pl
 
@@ -67,9 +68,25 @@ class StepOutput:
     rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
 
 
+class Shuffler(Protocol):
+    """Moves rows between the tasks of a job that runs on workers. A node goes by its index in the topology."""
+
+    def runs_here(self, node: int) -> bool: ...
+
+    def shuffle(
+        self, node: int, side: int, upstream: OperatorInstance, rows: pl.DataFrame | None, step: int
+    ) -> pl.DataFrame | None:
+        """Trade this task's rows of one input for those that it owns. It may raise the watermark of `upstream`."""
+
+
 class Dataflow:
-    def __init__(self, topology: Topology, scope: Callable[[int], StateScope], seed: int) -> None:
+    """A topology's operators with their state, which process each step in the topology's order."""
+
+    def __init__(
+        self, topology: Topology, scope: Callable[[int], StateScope], seed: int, shuffler: Shuffler | None = None
+    ) -> None:
         """`scope` gives the state that is stored under a rank."""
+        self._shuffler = shuffler
         self.instances: list[OperatorInstance] = []
         self.sources: list[OperatorInstance] = []
         self.sinks: list[OperatorInstance] = []
@@ -77,10 +94,12 @@ class Dataflow:
         self._stateful = 0
         for node in topology.nodes:
             self.instances.append(self._instance(node, scope))
+        for index, instance in enumerate(self.instances):
+            instance.absent = shuffler is not None and not shuffler.runs_here(index)
         self._operators = [s.node.operator for s in self.instances if isinstance(s.node, OperatorNode)]
         self._last_reader = {read: place for place, instance in enumerate(self.instances) for read in instance.inputs}
         self._find_whole_messages()
-        self.floors_us = [NO_WATERMARK] * len(self.sources)
+        self.end_watermarks_us = [NO_WATERMARK] * len(self.sources)
         """For each source that has ended, the watermark below which what it feeds has closed for good."""
 
     @property
@@ -111,7 +130,7 @@ class Dataflow:
                     instance.rows_in += record.redo.messages[self.sources.index(instance)]
                 frames[place] = _counted(instance, loaded.frame if loaded else None)
                 continue
-            batches = self._arrive(place, [frames[source] for source in instance.inputs], record.number)
+            batches = self._input_batches(place, frames, record.number)
             for source in instance.inputs:
                 if self._last_reader[source] == place:
                     frames.pop(source, None)
@@ -125,7 +144,7 @@ class Dataflow:
             frames[place] = None if instance.absent else _counted(instance, _operate(instance, node, batches, step))
             if step.rejected:
                 rejected.append((instance, step.rejected))
-        self._raise_floors()
+        self._raise_end_watermarks()
         return StepOutput(outputs, rejected)
 
     def reports(self) -> Sequence[NodeReport]:
@@ -136,9 +155,13 @@ class Dataflow:
             if instance.scope is not None:
                 instance.state_size = instance.scope.rows, instance.scope.size_bytes
 
-    def _arrive(self, place: int, batches: list[pl.DataFrame | None], step: int) -> list[pl.DataFrame | None]:
-        """What a node gets of its inputs' batches. On several workers, this is where they are shuffled."""
-        return batches
+    def _input_batches(
+        self, index: int, frames: Mapping[int, pl.DataFrame | None], step: int
+    ) -> list[pl.DataFrame | None]:
+        inputs, shuffler = self.instances[index].inputs, self._shuffler
+        if shuffler is None:
+            return [frames[at] for at in inputs]
+        return [shuffler.shuffle(index, side, self.instances[at], frames[at], step) for side, at in enumerate(inputs)]
 
     def _instance(self, node: Node, scope: Callable[[int], StateScope]) -> OperatorInstance:
         if isinstance(node, SourceNode):
@@ -165,11 +188,11 @@ class Dataflow:
             copies = isinstance(instance.node, OperatorNode) and not isinstance(instance.node.operator, _ONE_FOR_ONE)
             passes_them.append(instance.whole_messages and not copies)
 
-    def _raise_floors(self) -> None:
+    def _raise_end_watermarks(self) -> None:
         for rank, source in enumerate(self.sources):
             if source.ended:
                 reached_us = max(instance.watermark_us for instance in self.instances if rank in instance.sources)
-                self.floors_us[rank] = max(self.floors_us[rank], min(reached_us, END_OF_TIME - 1))
+                self.end_watermarks_us[rank] = max(self.end_watermarks_us[rank], min(reached_us, END_OF_TIME - 1))
 
 
 def is_stateful(node: OperatorNode) -> bool:

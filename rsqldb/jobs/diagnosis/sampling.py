@@ -24,7 +24,7 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import open_task
 from rsqldb_engine.topology import EventTime
 from rsqldb_storage.errors import Error
 from rsqldb_storage.store import Store
@@ -112,7 +112,7 @@ def trial(
         topology = planner.lower(replace(plan, outputs=(output,)), stand_ins)
         with (
             Store(background=False) as nowhere,
-            StreamTask("trial", topology, options, rejects=RejectsTopic(nowhere, "sys.rejects")) as run,
+            open_task("trial", topology, options, rejects=RejectsTopic(nowhere, "sys.rejects")) as run,
         ):
             while not run.finished and collected.rows.height < _TRIAL_ROWS and time.monotonic() < deadline_s:
                 run.step()

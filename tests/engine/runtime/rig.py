@@ -22,7 +22,7 @@ from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.runtime.task import StreamTask
+from rsqldb_engine.runtime.task import open_task
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode, SourceNode, Topology
 from rsqldb_storage.messages import Messages
@@ -152,7 +152,7 @@ class Rig:
 
     def open(self, topology, kept=True, **options):
         home = self.home if kept else None
-        return StreamTask(
+        return open_task(
             "job", topology, JobOptions(**options), rejects=self.rejects, home=home, clock=lambda: self.now_us
         )
 

@@ -16,7 +16,7 @@ from rsqldb_engine.api.udf.types import Fields
 from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard, Source
 from rsqldb_engine.core.errors import DataLossError, JobError
 from rsqldb_engine.core.step import REASON
-from rsqldb_engine.runtime.task import system_clock
+from rsqldb_engine.runtime.task_context import system_clock
 
 Records = Sequence[Any] | pl.DataFrame
 Emit = Callable[[Any], None]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rsqldb_engine.cluster import LEADER
+from rsqldb_engine.cluster import COORDINATOR
 from rsqldb_engine.cluster.planning.distributions import spreads_of
 from rsqldb_engine.cluster.planning.order_requirements import OrderRequirement, needs_of, sink_key, usable_keys
 from rsqldb_engine.operators.distribution import Distribution
@@ -23,7 +23,7 @@ class Partitioning:
 
     def members(self, workers: int) -> list[int]:
         count = {"none": 0, "first": 1, "all": workers}[self.workers]
-        return [*[LEADER] * self.leader, *range(1, count + 1)]
+        return [*[COORDINATOR] * self.leader, *range(1, count + 1)]
 
 
 _AT_LEADER = Partitioning(leader=True)

@@ -1,29 +1,37 @@
 """The order in which things become durable: input, step record, output, checkpoint.
 
-Each may rest on those before it and on nothing after, so whatever a crash leaves can be finished by replaying the
+Each may depend on those before it and on nothing after, so whatever a crash leaves can be finished by replaying the
 step log from the checkpoint. Within one commit log the order of writing is enough; elsewhere it takes a flush.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note
-from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord, StepLog
+from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.step_record import StepRecord
+from rsqldb_engine.runtime.task_context import TaskContext
 from rsqldb_engine.state.checkpoint.checkpoints import Snapshot
-from rsqldb_engine.state.job import JobState
 
 Output = Sequence[tuple[Sink, Any]]
 
 
+class Flushable(Protocol):
+    """A sink, or anything else whose writes a checkpoint must make durable."""
+
+    def flush(self) -> None: ...
+
+
 class Committer:
-    def __init__(self, log: StepLog, sources: Sequence[Source], sinks: Sequence[Sink], state: JobState) -> None:
-        self._log = log
-        self._sources = sources
-        self._sinks = sinks
-        self._state = state
+    """Writes a durable task's steps and checkpoints, in that order."""
+
+    def __init__(self, context: TaskContext, outputs: Sequence[Flushable]) -> None:
+        self._log = context.durable_log
+        self._sources = [node.source for node in context.sources]
+        self._outputs = outputs
+        self._state = context.state
 
     def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
         durability_domain = self._log.durability_domain()
@@ -48,12 +56,12 @@ class Committer:
         return self._state.snapshot(checkpoint_note(self._log, progress))
 
     def flush_steps(self) -> None:
-        """It goes on once the steps that it covers are committed, and before the next is."""
+        """A checkpoint's second part: after the steps that it covers are committed, and before the next one is."""
         self._log.flush()
-        for sink in self._sinks:
-            sink.flush()
+        for output in self._outputs:
+            output.flush()
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
-        """It ends beside later steps."""
+        """A checkpoint's last part, which runs beside later steps."""
         self._state.write(snapshot)
         self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True, tally=tally))

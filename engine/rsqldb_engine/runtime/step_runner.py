@@ -1,0 +1,92 @@
+"""Running one micro-batch: through the operators, then into the sinks."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+from rsqldb_engine.runtime.dataflow import Dataflow, StepOutput
+from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
+from rsqldb_engine.runtime.offsets import SourceOffsets
+from rsqldb_engine.runtime.output.sink_writer import SinkWriter
+from rsqldb_engine.runtime.report import JobReport, SourceReport
+from rsqldb_engine.runtime.task_context import TaskContext
+
+
+class StepRunner(Protocol):
+    """Runs the steps that a task schedules, in this process or together with workers."""
+
+    def run(self, batch: MicroBatch) -> None:
+        """While more input waits, the step's output may still be on its way when this returns."""
+
+    def finish_writing(self) -> None:
+        """Wait until the output of every step is written."""
+
+    def wake_at_us(self) -> int | None:
+        """When the clock alone gives an operator something to do."""
+
+    def holds_rows_back(self) -> bool:
+        """Whether an operator has rows that wait for the watermark."""
+
+    def end_watermarks_us(self) -> Sequence[int]:
+        """For each source that has ended, the watermark below which its end has closed windows for good."""
+
+    def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
+        """The part of the job's report that is about operators, sinks and workers. Safe from any thread."""
+
+    def close(self) -> None: ...
+
+
+def keep_closed(cursors: Sequence[SourceOffsets], runner: StepRunner) -> None:
+    """Raise the sources' watermarks past what their end has closed, in case a later run finds more input."""
+    for cursor, watermark_us in zip(cursors, runner.end_watermarks_us(), strict=True):
+        cursor.raise_watermark(watermark_us)
+
+
+class LocalStepRunner:
+    """Runs this process's operators and sinks."""
+
+    def __init__(self, context: TaskContext, dataflow: Dataflow, sink_writer: SinkWriter) -> None:
+        self._state = context.state
+        self._write_thread = context.write_thread
+        self._dataflow = dataflow
+        self._sink_writer = sink_writer
+
+    def run(self, batch: MicroBatch) -> None:
+        self.write(batch, self.process(batch))
+
+    def process(self, batch: MicroBatch) -> StepOutput:
+        self._state.begin_step(batch.record.now_us)
+        output = self._dataflow.run(batch.record, batch.rows)
+        self._dataflow.measure_state()
+        return output
+
+    def write(self, batch: MicroBatch, output: StepOutput) -> None:
+        if batch.behind:
+            self._write_thread.start(partial(self._sink_writer.write, batch, output))
+        else:  # A trickle is not worth the hop to another thread.
+            self._write_thread.wait()
+            self._sink_writer.write(batch, output)
+
+    def finish_writing(self) -> None:
+        self._write_thread.wait()
+
+    def wake_at_us(self) -> int | None:
+        return self._dataflow.wake_at_us()
+
+    def holds_rows_back(self) -> bool:
+        return self._dataflow.holds_rows_back()
+
+    def end_watermarks_us(self) -> Sequence[int]:
+        return self._dataflow.end_watermarks_us
+
+    def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
+        return JobReport(
+            "running",
+            nodes=tuple(self._dataflow.reports()),
+            sources=tuple(sources),
+            reject_reasons=self._sink_writer.reasons,
+            redone=self._sink_writer.redone,
+        )
+
+    def close(self) -> None:
+        return

@@ -1,0 +1,94 @@
+"""What the parts of one task share: its restored state, its step log, its threads, and what it must close."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from rsqldb_engine.connectors.protocols import ProducerId, Sink
+from rsqldb_engine.core.serial_executor import SerialExecutor
+from rsqldb_engine.runtime import metrics
+from rsqldb_engine.runtime.checkpoint.recovery import restore
+from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
+from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
+from rsqldb_engine.runtime.output.rejects import RejectsSink, RejectsTopic
+from rsqldb_engine.state.job import JobState
+from rsqldb_engine.topology import SinkNode, SourceNode, Topology
+
+Clock = Callable[[], int]
+"""Microseconds since 1970."""
+
+
+def system_clock() -> int:
+    return time.time_ns() // 1000
+
+
+class TaskContext:
+    """Opening it restores the last checkpoint and fences off the task's earlier attempts.
+
+    With no `home` nothing is durable. With `threaded` off, all work is done in the caller's thread, in a fixed order.
+    `wake` is called, from any thread, when the task may have something to do.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        topology: Topology,
+        options: JobOptions,
+        *,
+        home: CheckpointStorage | None = None,
+        clock: Clock = system_clock,
+        threaded: bool = False,
+        wake: Callable[[], None] | None = None,
+    ) -> None:
+        self.name = name
+        self.topology = topology
+        self.options = options
+        self.clock = clock
+        self.threaded = threaded
+        self.wake = wake
+        self.sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
+        self.closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self.sources)
+        """Whether the clock alone can close a window."""
+        self.write_thread: SerialExecutor[None] = SerialExecutor(f"{name} writer", threaded=threaded)
+        self.checkpoint_thread: SerialExecutor[None] = SerialExecutor(f"{name} checkpoint", threaded=threaded)
+        with ExitStack() as opened:
+            for node in self.sources:
+                opened.callback(node.source.close)
+            self.log = log = None if home is None else StepLog(home.store, name)
+            self.state, self.start = self._restore(home)
+            opened.callback(self.state.close)
+            self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
+            self.steps_to_replay = deque(step for step in (log.steps if log else ()) if step.number > self.start.step)
+            self.earlier_counts = metrics.from_plain(log.mark.tally, topology.nodes) if log else ()
+            self.resources = opened.pop_all()
+            """Closed with the task, after its threads have ended."""
+
+    @property
+    def durable_log(self) -> StepLog:
+        """The step log, for the parts that only a task with a `home` has."""
+        assert self.log is not None
+        return self.log
+
+    def open_sinks(self, rejects: RejectsTopic, job: str) -> list[Sink]:
+        """The rejects' sink, then the topology's. `job` is the name under which they write."""
+        log = self.log
+        sinks = [RejectsSink(rejects), *(node.sink for node in self.topology.nodes if isinstance(node, SinkNode))]
+        for rank, sink in enumerate(sinks):
+            self.resources.callback(sink.close)
+            sink.open(None if log is None else ProducerId(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job))
+        return sinks
+
+    def close(self) -> None:
+        with self.resources:
+            self.write_thread.close()
+            self.checkpoint_thread.close()
+
+    def _restore(self, home: CheckpointStorage | None) -> tuple[JobState, Progress]:
+        names, limit_bytes = [node.source.name for node in self.sources], self.options.memory_limit_bytes
+        if home is None or self.log is None:
+            start = Progress(cursors=tuple(map(SourceOffsets, names)))
+            return JobState(self.name, memory_limit_bytes=limit_bytes), start
+        return restore(self.name, home, self.log, names, limit_bytes)
