@@ -1,4 +1,4 @@
-"""The one list of users, and what each may do, over HTTP and every wire protocol."""
+"""Users and their access control lists, for HTTP and every wire protocol."""
 
 import hmac
 import re
@@ -16,6 +16,8 @@ NAMESPACE_MARK = "%"
 
 
 class Right(IntFlag):
+    """A kind of access to a topic."""
+
     READ = 1
     WRITE = 2
     """Includes creating the topic, with default settings, by the first write."""
@@ -28,6 +30,8 @@ _GRANTS = {"none": 0, "read": 1, "write": 2, "read-write": 3, "full": 7}
 
 
 class User(BaseModel):
+    """One user of the config file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
     token: str = Field(pattern=r"^[!-~]+$", repr=False)
     """Also the password, and RocketMQ's secret key."""
@@ -39,14 +43,14 @@ class User(BaseModel):
     @field_validator("topics")
     @classmethod
     def _refuse_filters(cls, topics: Mapping[str, Access]) -> Mapping[str, Access]:
-        """One would match no name, and so forbid nothing."""
+        """Refuses an MQTT filter as a pattern. It would match no name, and so forbid nothing."""
         for pattern in filter(is_filter, topics):
             raise ValueError(f"{pattern!r} is an MQTT filter: write * for any text, in place of + and #")
         return topics
 
 
 class Rights:
-    """Checks take stored names: pass a client's name through `stored` first."""
+    """What one user may do. Checks take stored names: pass a client's name through `stored` first."""
 
     def __init__(self, name: str | None, user: User) -> None:
         self.name, self.token, self.namespace = name, user.token, user.namespace
@@ -68,11 +72,11 @@ class Rights:
         return self._granted(topic) & int(right) != 0
 
     def sees(self, topic: str) -> bool:
-        """Whether to list it."""
+        """Whether the user may see the topic in a list."""
         return self._granted(topic) != 0
 
     def may_use_group(self, group: str) -> bool:
-        """Join it, and move its offsets."""
+        """Whether the user may join the group, and move its offsets."""
         name = self.shown(group)
         return name is not None and not group.startswith("sys.") and any(p.fullmatch(name) for p in self._groups)
 
@@ -81,11 +85,11 @@ class Rights:
         return name if name.startswith(self.prefix) else self.prefix + name
 
     def shown(self, stored: str) -> str | None:
-        """The reverse. None for what lies outside the namespace."""
+        """The reverse of `stored`. None for a name outside the user's namespace."""
         return stored.removeprefix(self.prefix) if stored.startswith(self.prefix) else None
 
     def told(self, fault: Exception) -> str:
-        """Its message, less a hint that may name a topic of others."""
+        """The error's message, without any hint that could name another user's topic."""
         return str(fault) if self.reads_all else str(fault).partition("; did you mean")[0]
 
     def _look_up(self, topic: str) -> int:
@@ -110,6 +114,8 @@ class Rights:
 
 
 class Users:
+    """All users, and how they log in."""
+
     def __init__(self, users: Mapping[str, User]) -> None:
         self._by_name = {name: Rights(name, user) for name, user in users.items()}
         self.anonymous = None if users else Rights(None, User(token="-", access="full"))
@@ -131,13 +137,13 @@ class Users:
 
 
 def _holders(pattern: str) -> str:
-    """A pattern for the topics that may hold a name that it matches. A `*` can stand for slashes too."""
+    """A pattern for the topics that may hold a name that the given pattern matches. A `*` also matches slashes."""
     start, star, _ = root_of(pattern).partition("*")
     return start + star
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    """`*` stands for any text. Each inner piece takes its first place for good, so no name makes matching slow."""
+    """Compiles a pattern in which `*` matches any text. It never backtracks, so no name makes matching slow."""
     first, *rest = map(re.escape, pattern.split("*"))
     inner = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
     return re.compile(f"{first}{inner}.*{rest[-1]}" if rest else first, re.DOTALL)

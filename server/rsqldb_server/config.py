@@ -1,4 +1,4 @@
-"""The config file's `[server]` and `[users]`."""
+"""The server's settings, from the config file's `[server]` and `[users]` and from flags."""
 
 import ipaddress
 import os
@@ -58,7 +58,7 @@ class ServerSettings(BaseModel):
 
     @property
     def wire_ports(self) -> dict[str, int]:
-        """Of the protocols that are on."""
+        """The ports of the protocols that are turned on."""
         return {name: port for name in get_args(WireProtocol) if (port := getattr(self, f"{name}_port")) is not None}
 
     @property
@@ -70,7 +70,7 @@ class ServerSettings(BaseModel):
 
 
 def read_settings(config: Config, flags: Mapping[str, Any]) -> ServerSettings:
-    """Flags go before the file, whose own paths start at its folder."""
+    """Reads the settings. Flags override the file, and the file's paths are relative to its folder."""
     if "users" in config.server:
         raise ConfigError(f"{config.file}: users have sections of their own, such as [users.alice]")
     users = {name: _checked(User, user, f"{config.file}: [users.{name}]") for name, user in config.users.items()}

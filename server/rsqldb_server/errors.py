@@ -1,4 +1,4 @@
-"""Errors as HTTP replies."""
+"""Turns errors into HTTP replies."""
 
 import logging
 from typing import Any
@@ -22,13 +22,17 @@ _JAVA_STATUSES = {
 
 
 class HttpError(Error):
+    """An error with its HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 class RetriableHttpError(HttpError):
-    """A passing fault that came before anything was done, so that any request may be sent again, here or elsewhere."""
+    """A transient error that came before anything was done, so that any request may be sent again, here or
+    elsewhere.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(503, message)

@@ -1,4 +1,4 @@
-"""The ids that the Java RSQLDB gives a script's statements, and what each stands for here."""
+"""The ids that the Java RSQLDB gives a script's statements, and the job or table that each id names here."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ _LONGEST_ID = 150
 @stored("Submitted")
 @dataclass(frozen=True)
 class JobIdEntry:
+    """The stored record of one statement that has an id."""
+
     sql: str
     job: str | None = None
     relation: str | None = None

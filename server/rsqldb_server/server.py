@@ -1,4 +1,4 @@
-"""A whole server, from opening its database to closing it."""
+"""Starts and stops a whole server: its database, HTTP and the wire protocols."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,8 @@ from rsqldb_server.service import Service
 
 
 class Server(NamedTuple):
+    """A running server."""
+
     url: str
     service: Service
     wire_ports: Mapping[str, int]

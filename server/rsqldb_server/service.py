@@ -1,4 +1,4 @@
-"""A database as the routes and wire protocols share it."""
+"""The database and the server's state, which the HTTP routes and the wire protocols share."""
 
 import threading
 import time
@@ -25,6 +25,8 @@ _STOPPING_INTERVAL_S = 0.01
 
 
 class Service:
+    """Runs clients' scripts on one database, and keeps their sessions and streams."""
+
     def __init__(self, database: Database, settings: ServerSettings) -> None:
         self.database = database
         self.settings = settings

@@ -1,1 +1,4 @@
-"""Topics and shards over pluggable storage engines. It knows no schema."""
+"""The storage layer: topics and their shards, over pluggable storage engines and outside brokers.
+
+It knows no schema.
+"""

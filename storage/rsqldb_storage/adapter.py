@@ -1,4 +1,4 @@
-"""The one interface between the store and an engine."""
+"""The interface that a storage engine implements for the store."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from rsqldb_storage.settings import Compression
 
 
 class ShardState(NamedTuple):
-    """What is known of a shard besides its messages. It outlasts them."""
+    """A shard's metadata: its offsets, its writers' last sequences and its groups' offsets.
+
+    It outlasts the messages.
+    """
 
     first_offset: int = 0
     next_offset: int = 0
     size_bytes: int = 0
     max_time_ms: int = -(2**63)
-    writers: Mapping[str, tuple[int, int]] = {}  # The last epoch and sequence of each.
-    groups: Mapping[str, int] = {}  # The offset that each has committed.
+    writers: Mapping[str, tuple[int, int]] = {}  # Each writer's last epoch and sequence.
+    groups: Mapping[str, int] = {}  # Each group's committed offset.
 
     @staticmethod
     def from_list(fields: list[Any]) -> ShardState:
@@ -40,28 +43,33 @@ class ShardState(NamedTuple):
 
 
 class Bounds(NamedTuple):
+    """A shard's first offset, and the offset that its next message gets."""
+
     first_offset: int
     next_offset: int
 
 
 class FetchResult(NamedTuple):
+    """The messages that one read returns."""
+
     messages: Messages  # With times and offsets. It may be empty though `next_offset` moved, as over a gap.
     next_offset: int  # Where to read next.
 
 
 class EngineContext(NamedTuple):
-    """What an engine is opened with, beside its own settings."""
+    """What the store passes to an engine when it opens it, beside the engine's own settings."""
 
-    folder: Path | None  # The engine's own, which may not exist yet. None where the store is in memory.
+    folder: Path | None  # The engine's folder, which may not exist yet. None if the store is in memory.
     disk: Disk
     clock: Callable[[], int]  # Epoch milliseconds.
 
 
 class Adapter(Protocol):
-    """Shards of messages. Thread-safe. A shard's name is made of hex digits and dashes, never of a user's text.
+    """A storage engine: it keeps shards of messages. Thread-safe.
 
-    Each change is atomic, and changes become durable in the order in which they were made, at `flush` at the latest.
-    A server that is down or a full disk raises UnavailableError; what an engine cannot do raises StorageError.
+    A shard's name is made of hex digits and dashes, never of a user's text. Each change is atomic, and changes become
+    durable in the order in which they were made, at `flush` at the latest. A server that is down or a full disk raises
+    UnavailableError; what an engine cannot do raises StorageError.
     """
 
     is_local: bool  # Whether it keeps its data in the data folder, so that the disk limits apply.
@@ -71,7 +79,7 @@ class Adapter(Protocol):
     def list_shards(self) -> list[str]: ...
 
     def delete_shard(self, shard: str) -> None:
-        """No error if it is not there."""
+        """Deletes the shard. A missing shard is no error."""
 
     def state(self, shard: str) -> ShardState: ...
 
@@ -81,21 +89,24 @@ class Adapter(Protocol):
         """Gives the messages' offsets, or None for a repeated stamp. An older epoch raises FencedError."""
 
     def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
-        """From `offset`, or the first offset if that is higher. At least one message, if there is one."""
+        """Reads from `offset`, or from the first offset if that is higher.
+
+        Returns at least one message, if any exists.
+        """
 
     def read_by_tag(
         self, shard: str, tags: list[bytes], offset: int, end_offset: int, max_messages: int, max_bytes: int
     ) -> FetchResult:
-        """As `read`, less the messages that have none of the tags."""
+        """Like `read`, but only the messages that have one of the tags."""
 
     def read_by_key(self, shard: str, key: bytes, max_messages: int) -> Messages:
-        """The latest messages that have it as their key or as one of their index keys, oldest first."""
+        """The latest messages that have `key` as their key or as an index key, oldest first."""
 
     def offset_for_time(self, shard: str, time_ms: int) -> int:
         """The first offset whose time is at least `time_ms`, or else the next offset."""
 
     def commit_offset(self, shard: str, group: str, offset: int | None) -> None:
-        """None forgets the group. `state` fetches what was committed."""
+        """Stores a group's offset, or with None deletes it. `state` returns the committed offsets."""
 
     def expiry_offset(self, shard: str, stored_before_ms: int | None, max_bytes: int | None) -> int:
         """Where to `trim` so as to meet these limits of age and size."""
@@ -113,13 +124,16 @@ class Adapter(Protocol):
         """Append a batch with its own offsets and times."""
 
     def adopt_state(self, shard: str, state: ShardState) -> None:
-        """Take over another shard's writers and groups."""
+        """Copies another shard's writer sequences and group offsets to this one."""
 
     def reclaim(self, thorough: bool) -> None:
-        """Give back the space of deleted messages: where it is cheap or, if `thorough`, most of it."""
+        """Frees the space of deleted messages: only where that is cheap or, if `thorough`, most of it."""
 
     def verify(self, shards: Mapping[str, str]) -> list[str]:
-        """Check these shards, each given with the words to call it by, and the engine's own files. Gives the faults."""
+        """Checks the engine's files and these shards, each given with its name for messages.
+
+        Returns the errors found.
+        """
 
     def flush(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """A fault in the SQL, the data or the surroundings. Its text is complete: show it without a traceback."""
+    """An error in the SQL, the data or the environment. Its text is complete: show it without a traceback."""
 
 
 class StorageError(Error):
@@ -14,7 +14,7 @@ class UnavailableError(StorageError):
 
 
 class BrokerDownError(UnavailableError):
-    """An outside broker does not answer, or not in time. A job waits for it, however long."""
+    """An outside broker does not answer, or not in time. A job waits for it without a time limit."""
 
 
 class AccessError(StorageError):
@@ -42,7 +42,7 @@ class FencedError(StorageError):
 
 
 class CorruptionError(StorageError):
-    """Stored bytes are not what was written. The text gives the place."""
+    """Stored bytes are not what was written. The text gives their location."""
 
 
 class ExpiredError(StorageError):

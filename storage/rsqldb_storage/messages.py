@@ -1,4 +1,4 @@
-"""Messages in columns: what topics take and give."""
+"""Batches of messages in columns, which topics take and return."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ PLAIN_IN_JSON = bytes(byte for byte in range(ord(" "), 256) if byte not in b'"\\
 
 
 class ProducerSequence(NamedTuple):
-    """Makes a write safe to repeat. A shard drops a write whose `sequence` is not above the writer's last.
+    """The stamp of an idempotent write: its writer, epoch and sequence, like those of a Kafka producer.
 
-    Sequences go on across epochs and may skip numbers. A shard refuses an `epoch` older than the last it has seen.
+    A shard drops a write whose `sequence` is not above the writer's last. Sequences go on across epochs and may skip
+    numbers. A shard refuses an `epoch` older than the last it has seen.
     """
 
     writer: str

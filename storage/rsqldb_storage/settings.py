@@ -1,4 +1,4 @@
-"""What can be set for a store and for a topic."""
+"""The settings of a store and of a topic."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ DAY_MS = 86_400_000
 
 @dataclass(frozen=True)
 class TopicConfig:
+    """The settings of one topic."""
+
     shards: int = 1
     storage_type: str | None = None  # None: the store's. A topic that exists always names its engine.
     flush: Flush | None = None  # None: the store's.
@@ -91,7 +93,7 @@ class StoreConfig:
 
 
 def _as_options(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """As a table in SQL has them. TOML nests a key that has dots and no quotes."""
+    """The settings as flat options, like those of a SQL table. TOML nests a key that has dots and no quotes."""
     options: dict[str, str] = {}
     for key, value in table.items():
         if isinstance(value, Mapping):

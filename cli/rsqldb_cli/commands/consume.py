@@ -1,4 +1,4 @@
-"""`rsqldb consume`: messages to lines, a page at a time."""
+"""`rsqldb consume`: prints a topic's messages as lines, a page at a time."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from rsqldb_storage.messages import Messages, Values
 
 @dataclass(frozen=True)
 class MessageFilter:
-    """Which messages."""
+    """Which messages to print."""
 
     offset: int | None
     since: str | None
@@ -25,6 +25,8 @@ class MessageFilter:
 
 
 class Shown(NamedTuple):
+    """What to print beside each value."""
+
     offsets: bool
     keys: bool
     tags: bool

@@ -1,4 +1,4 @@
-"""`rsqldb produce`: lines to messages, a block at a time."""
+"""`rsqldb produce`: appends lines to a topic as messages, a block at a time."""
 
 import codecs
 import os
@@ -23,7 +23,7 @@ _PRODUCER = "rsqldb-produce"
 
 @dataclass(frozen=True)
 class MessageAttributes:
-    """What messages get besides their value."""
+    """The key, tag and other attributes that each message gets beside its value."""
 
     key: str | None
     key_field: str | None
@@ -44,7 +44,8 @@ def produce(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
     stores.chosen_shards(store, topic, marks.shard)
     size_bytes, done_bytes, count = os.fstat(file.fileno()).st_size, 0, 0
-    # A file is flushed once, at its end. Whoever feeds a pipe may be watching, so each of its blocks follows the topic.
+    # A file is flushed once, at its end. A pipe's writer may be watching, so its blocks follow the topic's flush
+    # policy.
     flush = False if size_bytes and not print_offsets else None
     terminal.stop_on_signals()
     try:
@@ -63,7 +64,7 @@ def produce(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
 
 
 def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAttributes) -> None:
-    """All the lines become one transaction, or none does."""
+    """Stores all the lines as one transaction, or none of them."""
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
     parts, count, size_bytes = [], 0, 0
@@ -89,7 +90,7 @@ def _write(
 
 
 def _blocks(file: BufferedReader, limit_bytes: int) -> Iterator[Values]:
-    """Whole lines, as soon as they are there. A line past the limit comes cut short, to be refused."""
+    """Yields whole lines as soon as they arrive. A line past the limit is cut short, to be refused later."""
     rest = file.readline(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
     if rest.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise Error(f"{file.name} is UTF-16; save it as UTF-8")

@@ -1,4 +1,4 @@
-"""`rsqldb promote`."""
+"""`rsqldb promote`: makes a follower the leader, and waits until it leads."""
 
 import time
 from contextlib import closing, suppress

@@ -1,4 +1,4 @@
-"""`rsqldb serve`."""
+"""`rsqldb serve`: runs the server until a signal."""
 
 import gc
 import logging

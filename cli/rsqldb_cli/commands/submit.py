@@ -1,4 +1,4 @@
-"""`rsqldb submit`."""
+"""`rsqldb submit`: sends a script to a server."""
 
 from collections.abc import Mapping
 

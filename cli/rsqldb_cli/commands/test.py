@@ -1,4 +1,4 @@
-"""`rsqldb test`."""
+"""`rsqldb test`: runs `.rsqltest` files, and prints their results."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

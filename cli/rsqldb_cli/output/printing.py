@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Prints query results to standard output."""
 
 from collections.abc import Iterable, Mapping
 
@@ -18,11 +18,13 @@ _ROWS_PER_WRITE = 100_000
 
 
 class Printer:
+    """Prints results in one output format."""
+
     def __init__(self, format: OutputFormat, changelog: bool) -> None:
         self._format = format
         self._changelog = changelog
         self._gap = b""
-        """What stands between two results."""
+        """What is printed between two results."""
 
     def print(self, feed: ResultStream) -> None:
         columns, zone = feed.shape.columns, feed.shape.zone

@@ -15,7 +15,7 @@ from typing import TextIO
 from rsqldb_storage.errors import Error
 
 CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-"""What could drive a terminal or turn its text around. Tabs and newlines cannot."""
+"""The characters that could control a terminal or reverse its text. Tabs and newlines cannot."""
 
 _PROGRESS_DELAY_S = 1.0
 _PROGRESS_INTERVAL_S = 0.2
@@ -43,7 +43,7 @@ def say(text: str) -> None:
 
 
 def write(data: bytes | memoryview) -> None:
-    """To standard output. A terminal gets no control characters; a pipe or a file gets every byte."""
+    """Writes to standard output. A terminal gets no control characters; a pipe or a file gets every byte."""
     on_screen = sys.stdout.isatty()
     try:
         with _screen if on_screen else _pipe:  # A pipe that is not read must not hold up warnings.
@@ -164,5 +164,5 @@ def _write_to_stderr(text: str) -> None:
 
 
 def _give_up(stream: TextIO) -> None:
-    """Or Python would flush it again as it exits, and fail."""
+    """Abandons a broken stream, which Python would otherwise try to flush again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

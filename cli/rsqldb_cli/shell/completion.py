@@ -1,4 +1,4 @@
-"""What Tab offers."""
+"""Tab completion."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from rsqldb_cli.shell.help import COMMANDS, OUTLINES
 from rsqldb_cli.shell.names import Names
 
 Offers = Mapping[str, str]
-"""Each with a few words about it."""
+"""Completions, each with a short description."""
 
 _BEFORE_A_TABLE = ("FROM", "JOIN", "INTO", "TABLE", "VIEW", "DESCRIBE")
 _MAX_TABLES_GUESSED = 20
@@ -82,7 +82,7 @@ class SqlCompleter(Completer):
 
 
 def bare_or_quoted(name: str) -> str:
-    """As a statement on jobs or topics takes it."""
+    """A job's or topic's name, quoted if a statement needs that."""
     return name if name.isidentifier() else quoted_text(name)
 
 

@@ -77,6 +77,8 @@ def _kind(token: re.Match[str]) -> str | None:
 
 
 class _DiscreetHistory(FileHistory):
+    """A history file in which secrets are hidden."""
+
     def store_string(self, string: str) -> None:
         super().store_string(hide_secrets(string))
 

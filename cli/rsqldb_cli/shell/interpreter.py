@@ -1,4 +1,4 @@
-"""Carries out one input: SQL, or a command of the shell's own."""
+"""Executes one input of the shell: SQL, or a backslash command."""
 
 import os
 import re
@@ -33,6 +33,8 @@ class ShellListener(run.StderrListener):
 
 
 class Interpreter:
+    """Executes the shell's inputs on one connection."""
+
     def __init__(self, line: SqlClient, format: OutputFormat, *, interactive: bool) -> None:
         self.names = Names(line)
         self.draft = ""
@@ -43,12 +45,12 @@ class Interpreter:
         self._interactive = interactive
 
     def tell_news(self) -> None:
-        """Such as jobs' rejects. A server tells them with the next script."""
+        """Prints pending notices, such as jobs' rejects. A server sends them with the next script."""
         if isinstance(self._line, EmbeddedClient):
             self._line.session.tell()
 
     def take(self, text: str, file: str) -> None:
-        """Raises EOFError when it is told to quit."""
+        """Executes one input. Raises EOFError when it is told to quit."""
         self.names.forget()
         if (command := words.as_command(text)) is not None:
             self._obey(command)

@@ -1,4 +1,4 @@
-"""What the database has, as the shell's help and completion need it."""
+"""The names of the database's tables, jobs and functions, for the shell's help and completion."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.topics")
 
 
 class Names:
-    """Asks only when it must, and remembers until `forget`."""
+    """A cache of those names. It queries on demand, and remembers until `forget`."""
 
     def __init__(self, line: SqlClient) -> None:
         self._line = line
@@ -22,7 +22,7 @@ class Names:
         self._answers.clear()
 
     def tables(self) -> dict[str, str]:
-        """Each as SQL spells it, with its kind."""
+        """Each table's name as SQL writes it, with its kind."""
         own = {sql_name(name): kind for name, kind, *_ in self._ask("SHOW TABLES")}
         return own | dict.fromkeys(_SYSTEM_TABLES, "system table")
 
@@ -40,7 +40,7 @@ class Names:
         return [row[0] for row in self._ask("SHOW TOPICS")]
 
     def _ask(self, sql: str) -> Rows:
-        """A fault gives nothing: the user's own next statement will meet it and tell it."""
+        """Runs a query. An error gives no rows, as the user's next statement will meet and report it."""
         if sql not in self._answers:
             rows: Rows = []
             try:

@@ -1,4 +1,4 @@
-"""A CREATE TABLE that fits a topic's latest messages."""
+"""Proposes a CREATE TABLE that fits a topic's latest messages."""
 
 import json
 import re
@@ -71,7 +71,7 @@ def _object(value: bytes) -> dict[str, Any] | None:
 
 
 def _fields(objects: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Each field's values, under its first spelling."""
+    """Each field's values, under the letter case in which its name first appeared."""
     spellings: dict[str, str] = {}
     fields: dict[str, list[Any]] = {}
     for each in objects:

@@ -1,4 +1,4 @@
-"""The words of SQL that is still being typed, so that an open quote or comment is no fault."""
+"""A lenient tokenizer for SQL that is still being typed, in which an open quote or comment is no error."""
 
 import re
 from itertools import pairwise
@@ -39,7 +39,7 @@ def as_command(text: str) -> str | None:
 
 
 def is_complete(text: str) -> bool:
-    """SQL is once it ends in a semicolon, outside any statement set."""
+    """Whether the input can run. SQL must end in a semicolon, outside any statement set."""
     words = [token[0].upper() for token in tokens_of(text)]
     if not words or as_command(text) is not None:
         return True

@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""Builds the FastAPI application from the routes."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -53,7 +53,7 @@ def create_app(service: Service, *, owner: bool = False) -> ASGIApp:
 
 
 def _add_console(app: FastAPI) -> None:
-    """File by file, so that an unknown path or method of the API is still told as such."""
+    """Adds the console file by file, so that an unknown path or method of the API still gets its own error."""
     files = StaticFiles(directory=_CONSOLE, html=True, check_dir=False)
     names = (file.relative_to(_CONSOLE).as_posix() for file in _CONSOLE.rglob("*") if file.is_file())
     app.router.routes.extend(Route(f"/{name}", files, methods=["GET"]) for name in ("", *names))

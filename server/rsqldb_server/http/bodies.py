@@ -1,4 +1,4 @@
-"""From a request's body to the values of messages."""
+"""Converts a request's body to message values."""
 
 import codecs
 import re

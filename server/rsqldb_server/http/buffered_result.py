@@ -1,4 +1,4 @@
-"""All that a script gives, gathered for a reply in one piece."""
+"""Collects a script's whole output, for a reply that is not streamed."""
 
 import asyncio
 import json
@@ -25,6 +25,8 @@ MEDIA_TYPES = {"json": "application/json", "jsonl": events.JSON_LINES, "csv": "t
 
 @dataclass(frozen=True)
 class BufferedTable:
+    """The rows of one result."""
+
     columns: Mapping[str, SqlType]
     zone: str
     frame: pl.DataFrame
@@ -41,6 +43,8 @@ class BufferedTable:
 
 
 class BufferedResult:
+    """All the results, notices and warnings of one script."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self.tables: list[BufferedTable] = []
         self.said: dict[str, list[str]] = {"note": [], "warning": []}

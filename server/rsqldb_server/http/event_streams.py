@@ -1,4 +1,4 @@
-"""A script's events, on their way from its thread to a client that may be slow, vanish or come back."""
+"""Buffers a script's events between its thread and a client that may be slow, vanish or reconnect."""
 
 import asyncio
 import secrets
@@ -20,7 +20,7 @@ _REPLAY_BYTES = 16 << 20
 
 
 class EventStream:
-    """Events are numbered from 1."""
+    """The buffer of one script's events, which are numbered from 1."""
 
     def __init__(self, user: str | None, spelling: EventEncoder, resumable: bool) -> None:
         self.name = secrets.token_hex(16)
@@ -28,7 +28,7 @@ class EventStream:
         self.spelling = spelling
         self.resumable = resumable
         self.readers = 0
-        """How many have come so far. Only the last is served."""
+        """How many readers have connected so far. Only the last is served."""
         self.closed = False
         self._changed = threading.Condition()
         self._sent: deque[bytes] = deque()
@@ -99,6 +99,8 @@ class EventStream:
 
 
 class EventStreams:
+    """The server's open event streams, by name."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._open: dict[str, EventStream] = {}
@@ -110,7 +112,7 @@ class EventStreams:
         return stream
 
     def check_room(self) -> None:
-        """Those that have ended and wait for their client to come back hold memory too."""
+        """Refuses a new stream at the limit. Streams that have ended and wait for their client count too."""
         if sum(stream.resumable for stream in self._open.copy().values()) >= self._settings.max_queries:
             raise HttpError(429, f"{self._settings.max_queries} resumable streams are open (max_queries)")
 

@@ -1,4 +1,4 @@
-"""Results as events, and how each format spells an event."""
+"""Encodes results as events, in each streaming format."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -27,11 +27,13 @@ _EVENT_BYTES = 256 << 10
 
 @dataclass(frozen=True)
 class EventEncoder:
+    """How one format encodes events."""
+
     media_type: str
     event: Callable[[Event, int], bytes]
     heartbeat: bytes
     result: Callable[[ResultStream, bool], Iterator[Event]]
-    """From a feed, and whether its changes are wanted."""
+    """Encodes a result stream, as its changes or as its final rows."""
 
 
 def writing_for_people(columns: Mapping[str, SqlType], zone: str, format: str) -> EncodeOptions:
@@ -70,7 +72,7 @@ def _json_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
 
 
 def _frames_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
-    """For our own client, which makes a Feed of it again."""
+    """The binary format for our own client, which makes a `ResultStream` of it again."""
     shape, frames = feed.shape, iter(feed.frames)
     if not (changelog or feed.endless):
         shape, frames = replace(shape, updating=False, order=()), feed.result()

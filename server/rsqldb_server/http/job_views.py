@@ -1,4 +1,4 @@
-"""Jobs as the routes and the metrics tell them."""
+"""Describes jobs for the routes and the metrics."""
 
 from dataclasses import asdict
 
@@ -24,7 +24,7 @@ def find(database: Database, name: str) -> JobRecord:
 
 
 def lags(database: Database) -> dict[str, int]:
-    """By the offsets that jobs have committed, which serves for those that are not running."""
+    """Each job's lag by its committed offsets, which also works for a job that is not running."""
     totals: dict[str, int] = {}
     for row in database.group_progress():
         totals[row.group] = totals.get(row.group, 0) + row.lag
@@ -98,5 +98,5 @@ def _watermark_ms(report: JobReport) -> int | None:
 
 
 def _ms(time_us: int | None) -> int | None:
-    """The ends of time stand for no watermark yet, and for a source that has ended."""
+    """A watermark in milliseconds. The lowest time means no watermark yet, and the highest a source that has ended."""
     return None if time_us is None or abs(time_us) >= 2**61 else int(time_us) // 1000

@@ -1,4 +1,4 @@
-"""Sockets, and the threads that answer HTTP on them."""
+"""Binds the server's sockets, and runs the threads that serve HTTP on them."""
 
 import logging
 import socket

@@ -1,4 +1,4 @@
-"""What Prometheus is told."""
+"""The Prometheus metrics."""
 
 import shutil
 import time

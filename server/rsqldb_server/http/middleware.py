@@ -1,4 +1,4 @@
-"""What every request passes first: who sent it, from which page, and how large it is."""
+"""The middleware that checks every request: its user, its origin and its size."""
 
 import asyncio
 import ipaddress
@@ -18,7 +18,7 @@ from rsqldb_server.errors import HttpError, fault_reply
 
 _NEEDS_TOKEN = re.compile(r"/(api/|rsqldb/|metrics)")
 _READERS_MAY_SEND = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions|store)\b|/rsqldb/query")
-"""These routes look at what is sent before they refuse a reader."""
+"""These routes inspect the request before they refuse a read-only user."""
 _ONE_TOPIC = re.compile(r"/api/v1/topics/([^/]+)/(messages|search)")
 _POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _HEADERS = [
@@ -32,6 +32,8 @@ _HEADERS = [
 
 @dataclass(frozen=True)
 class Principal:
+    """The authenticated caller of a request."""
+
     user: str | None
     may_write: bool
     files: FileAccess
@@ -48,7 +50,10 @@ class Principal:
 
 
 class AuthMiddleware:
-    """Puts the `caller` and the whole `body` into the scope. With `owner`, the socket itself has kept others out."""
+    """Authenticates a request, and puts the `caller` and the whole `body` into its scope.
+
+    With `owner`, every caller is trusted, as the socket's permissions have kept others out.
+    """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, *, owner: bool) -> None:
         self._app = app
@@ -106,7 +111,9 @@ class AuthMiddleware:
         return caller
 
     def _check_host(self, host: str) -> None:
-        """A foreign name can be made to resolve to this server, but a page under that name has no token."""
+        """Guards against DNS rebinding: a foreign name can be made to resolve to this server, but its pages have no
+        token.
+        """
         name = _without_port(host)
         if self._settings.users or name in ("localhost", self._settings.host.lower(), *self._allowed_hosts):
             return

@@ -1,4 +1,4 @@
-"""The JSON that the routes take and give."""
+"""The models of the JSON that the routes take and return."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""Clients' sessions, and where their notes and warnings go."""
+"""The sessions of HTTP clients, and the delivery of their notices and warnings."""
 
 import logging
 import secrets
@@ -23,7 +23,7 @@ _MAX_UNHEARD = 100
 
 
 class NoticeBuffer(SessionListener):
-    """Tells the log, and the client's script that is running, or else its next."""
+    """Sends each notice to the log, and to the client's running script, or else keeps it for the next."""
 
     def __init__(self) -> None:
         self._listeners: dict[int, Listener] = {}
@@ -75,6 +75,8 @@ class ClientSession:
 
 
 class ClientSessions:
+    """The open sessions, by name."""
+
     def __init__(self, database: Database, settings: ServerSettings) -> None:
         self._database = database
         self._settings = settings
@@ -91,7 +93,7 @@ class ClientSessions:
         return name
 
     def find(self, caller: Principal, name: str | None, settings: Mapping[str, str] | None = None) -> ClientSession:
-        """Without a name, one for a single script."""
+        """The session of this name or, with no name, a new one for a single script."""
         if name is None:
             return ClientSession(self._database, caller.files, settings or {})
         if settings:

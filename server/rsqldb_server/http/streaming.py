@@ -1,4 +1,4 @@
-"""Replies that go on for as long as their client stays and reads."""
+"""Streaming HTTP replies, which go on for as long as their client stays and reads."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -21,7 +21,7 @@ async def until_gone(receive: Receive) -> None:
 
 
 class ThreadSafeEvent:
-    """Any thread wakes one task."""
+    """An event that any thread can set, and one asyncio task waits for."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -42,7 +42,7 @@ class ThreadSafeEvent:
 
 
 class StreamingReply(Response):
-    """A fault on the way breaks the connection, so that no client takes a part for the whole."""
+    """A reply that is sent in chunks. An error breaks the connection, so that no client takes a part for the whole."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A topic's messages as a reply, which can follow the topic and be resumed by offset."""
+"""Streams a topic's messages as an HTTP reply, which can follow the topic and be resumed by offset."""
 
 import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ from rsqldb_storage.local import routing
 from rsqldb_storage.messages import Messages, Values
 
 Offsets = Mapping[int | None, int]
-"""By shard. None stands for the shards that are not named."""
+"""Offsets by shard. The key None covers the shards that are not named."""
 
 _PAGE_BYTES = 1 << 20
 _LATEST = -1
@@ -61,7 +61,7 @@ def _json_lines(found: lookup.Found, offsets: Mapping[int, int]) -> bytes:
 
 
 def _sent_events(found: lookup.Found, offsets: Mapping[int, int]) -> bytes:
-    """An event's id is the place after it in all shards."""
+    """The messages as server-sent events. An event's id is the next offset of every shard."""
     others = "".join(f"{shard}:{offset}," for shard, offset in offsets.items() if shard != found.shard)
     start, data = pl.lit(f"id: {others}{found.shard}:"), pl.struct(pl.all()).struct.json_encode()
     event = pl.concat_str(start, pl.col("offset") + 1, pl.lit("\ndata: "), data, pl.lit("\n\n"))
@@ -87,6 +87,8 @@ def _arrow_batch(found: lookup.Found, offsets: Mapping[int, int]) -> bytes:
 
 @dataclass(frozen=True)
 class Format:
+    """How one format encodes messages."""
+
     media_type: str
     spell: Callable[[lookup.Found, Mapping[int, int]], bytes]
     start: Callable[[], bytes] = bytes
@@ -104,7 +106,7 @@ FORMATS = {
 
 @contextmanager
 def changes_of(service: Service, topic: str) -> Iterator[ThreadSafeEvent]:
-    """It also rings when the server stops."""
+    """An event that is set when the topic changes, and when the server stops."""
     bell = ThreadSafeEvent()
     service.at_stop.add(bell.ring)
     try:
@@ -115,7 +117,10 @@ def changes_of(service: Service, topic: str) -> Iterator[ThreadSafeEvent]:
 
 
 class TopicReply:
-    """It holds one page at a time, so a slow client costs nothing more. Building it checks all that was asked."""
+    """Reads a topic for one client, a page at a time, so a slow client costs no more.
+
+    The constructor checks the request.
+    """
 
     def __init__(
         self,

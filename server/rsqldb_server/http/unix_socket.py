@@ -1,4 +1,4 @@
-"""Lets commands reach the process that has a data folder open. HTTP is loaded only once somebody comes."""
+"""The Unix socket by which commands reach the process that has a data folder open. HTTP loads at the first request."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def reachable(database: Database) -> AbstractContextManager[None]:
-    """For a process that is no server."""
+    """Serves the socket in a process that is not a server."""
 
     def service() -> Service:
         from rsqldb_server.config import ServerSettings

@@ -1,1 +1,1 @@
-"""The protocols of other brokers, over the database's own topics. Each has a `server.serve(port)`."""
+"""The Kafka, MQTT and RocketMQ wire protocols, over the database's own topics. Each has a `server.serve(listener)`."""

@@ -1,4 +1,4 @@
-"""The thread on which the wire protocols run."""
+"""The event loop thread on which all wire protocols run."""
 
 import asyncio
 import socket

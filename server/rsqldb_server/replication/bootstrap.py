@@ -1,4 +1,4 @@
-"""Deciding on a server's role, before its database is opened for good and any job runs."""
+"""Decides whether a server starts as leader or follower, before any job runs."""
 
 import shutil
 from contextlib import closing, suppress
@@ -48,7 +48,7 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
 
 
 def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
-    """What is plainly wrong stops the start, and changes nothing. A leader that is down is waited for."""
+    """A clearly wrong setting stops the start, and changes nothing. A leader that is down is waited for."""
     urls, standing = Address.of(leaders).urls, role.standing
     for leader in urls:
         try:

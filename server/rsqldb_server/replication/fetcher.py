@@ -1,4 +1,4 @@
-"""A follower's thread, which fetches the leader's log for as long as it lives."""
+"""The follower's thread that fetches the leader's log."""
 
 import threading
 import time
@@ -17,6 +17,8 @@ _GATHERING_S = 0.02
 
 
 class ReplicaFetcher:
+    """Fetches from the leader in a loop, and applies each response."""
+
     def __init__(self, service: Service, peers: Peers, url: str, reopen: Callable[[], None]) -> None:
         self._service, self._peers, self._reopen = service, peers, reopen
         self._role = service.database.store.role
@@ -40,7 +42,7 @@ class ReplicaFetcher:
         self._thread.start()
 
     def stop(self) -> None:
-        """A fetch that is under way is not waited for, and its answer not taken."""
+        """Stops fetching. A fetch that is under way is not waited for, and its response is dropped."""
         with self._taking:
             self._stopping.set()
 

@@ -1,4 +1,4 @@
-"""Passing a request on to the leader, and its reply back."""
+"""Forwards a follower's request to the leader, and streams its reply back."""
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +30,7 @@ twins: WeakKeyDictionary[ClientSession, str] = WeakKeyDictionary()
 
 @dataclass
 class Forward(Exception):
-    """Raised before a route has done anything."""
+    """Raised by a route, before it has done anything, to have the request forwarded."""
 
     writes: bool
     visit: ClientSession | None = None
@@ -44,7 +44,10 @@ class _Refusal(Exception):
 
 
 class Forwarder:
-    """For one event loop. The leader checks the caller's own token, or at the folder's socket the server's."""
+    """The proxy to the leader.
+
+    For one event loop. The leader checks the caller's own token, or at the folder's socket the server's.
+    """
 
     def __init__(self, service: Service, *, owner: bool) -> None:
         self._service = service
@@ -91,7 +94,7 @@ class Forwarder:
         return _whole(reply, b"".join([chunk async for chunk in chunks]))
 
     async def _twin(self, visit: ClientSession, pins: bool, leader: str, headers: dict[str, str]) -> str:
-        """A session at the leader that is like this one."""
+        """Opens a copy of this session on the leader."""
         if visit in twins:
             return twins[visit]
         settings = {"set": pairs(visit.session.settings.given)}

@@ -1,4 +1,4 @@
-"""How servers learn of a newer leader, which fences the older."""
+"""The handshake by which servers learn of a newer leader, which fences the older one."""
 
 from rsqldb_server.errors import log
 from rsqldb_server.replication.protocol import Handshake
@@ -12,7 +12,10 @@ def greeting_of(role: Role, url: str) -> Handshake:
 
 
 def heed(role: Role, other: Handshake) -> bool:
-    """True if this server has led until now, and the other knows of its successor."""
+    """Applies another server's handshake.
+
+    True if this server has led until now, and the other knows of its successor.
+    """
     standing = role.standing
     if other.database is None or other.database != standing.database:
         return False

@@ -27,6 +27,8 @@ def token_of(settings: ServerSettings) -> str | None:
 
 
 class Peers:
+    """The HTTP client for those calls."""
+
     def __init__(self, settings: ServerSettings, role: Role) -> None:
         self._token, self._role = token_of(settings), role
         named = settings.follow_leader or role.standing.told_to_follow
@@ -44,7 +46,7 @@ class Peers:
         return other._replace(url=url, leader=url if other.leader == other.url else other.leader)
 
     def settle(self, url: str) -> int:
-        """Where the leader's log ends, once its jobs have handled all that was written."""
+        """The end of the leader's log, once its jobs have handled all that was written."""
         return int(self._call(url, "settle", {}, self._timeout_s)["position"])
 
     def close(self) -> None:
@@ -65,7 +67,10 @@ class Peers:
         return protocol.unpack(reply.content)
 
     def _demand_proof(self, url: str) -> None:
-        """Before the token goes to an address that was only learnt, and may be somebody else's by now."""
+        """Makes a server prove that it is ours before it gets the token.
+
+        An address that we learnt may have changed owners.
+        """
         challenge, database = secrets.token_hex(16), self._role.standing.database
         with self._tokenless.stream("GET", url + protocol.PROOF_PATH, params={"challenge": challenge}) as reply:
             proof = reply.headers.get(protocol.PROOF_HEADER)

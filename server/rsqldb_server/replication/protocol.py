@@ -1,4 +1,4 @@
-"""What the servers of one database send each other: a version and a map, in msgpack."""
+"""The messages between the servers of one database: a version and a map, in msgpack."""
 
 import hmac
 import re
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Handshake(NamedTuple):
-    """How a server stands. Of two that greet each other, one with a lower epoch follows."""
+    """A server's role and epoch. When two servers exchange these, the one with the lower epoch follows."""
 
     url: str
     database: str | None
@@ -65,7 +65,7 @@ def answer_from(fields: Mapping[str, Any]) -> FetchResponse:
 
 
 def proof(database: str, challenge: str) -> str:
-    """That a server is one of this database's, whose id only they know."""
+    """The proof that a server belongs to this database, whose id only its servers know."""
     return hmac.new(database.encode(), challenge.encode(errors="replace"), "sha256").hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""A running server's part in replication. One that stands alone is a leader that no follower has come to yet."""
+"""A running server's part in replication. A server that stands alone is a leader that has had no follower yet."""
 
 import threading
 from contextlib import suppress
@@ -24,7 +24,10 @@ _STOPPING_TIMEOUT_S = 5.0
 
 
 class Replica:
-    """Entering it resumes the jobs or starts to follow. For another role, the whole server is opened anew."""
+    """A context that runs the server's replication.
+
+    Entering it resumes the jobs or starts to follow. For another role, the whole server is opened anew.
+    """
 
     def __init__(self, service: Service, url: str, *, is_kept: bool) -> None:
         self._service, self._is_kept = service, is_kept
@@ -158,7 +161,9 @@ class Replica:
         return _RESUMING_INTERVAL_S if self.role.standing.is_synchronous else None
 
     def _greet(self) -> float | None:
-        """Until each has answered. So a former leader is fenced as soon as it can be reached."""
+        """Sends the handshake to each peer until it answers, so a former leader is fenced as soon as it can be
+        reached.
+        """
         for peer in self._ungreeted.copy():
             if self._service.scripts.stopping:
                 return None

@@ -1,4 +1,7 @@
-"""Which requests a replicated server answers itself. The store has the last word: this only spares it refusals."""
+"""Decides which requests a replicated server answers itself, and which it forwards.
+
+The store still checks each write.
+"""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +28,7 @@ _STORE_READS = re.compile(
 
 
 async def steer(request: Request) -> None:
-    """For every route of the API. Scripts are steered once they are parsed."""
+    """The check before every route of the API. Scripts are routed once they are parsed."""
     service: Service = request.app.state.service
     member, path = service.member, request.scope["path"]
     if member is None or not member.role.is_replicated or _OF_SCRIPTS.fullmatch(path):

@@ -1,4 +1,4 @@
-"""Jobs that read to an end give up on a fault that lasts, but a follower's absence should only hold them up."""
+"""Restarts the bounded jobs that gave up while no follower confirmed their writes."""
 
 from rsqldb.session.database import Database
 from rsqldb_server.errors import log
@@ -7,7 +7,7 @@ from rsqldb_storage.errors import Error, NoFollowerError
 
 
 def restart_stalled_jobs(database: Database) -> None:
-    """Not INSERT ... VALUES, whose sender may have sent it again."""
+    """Leaves out INSERT ... VALUES, whose sender may have sent it again."""
     jobs = database.jobs
     for name in jobs.records.keys() - jobs.running().keys():
         record, report = jobs.records.get(name), jobs.report(name)

@@ -1,4 +1,4 @@
-"""Role, epoch and lag, for people and for Prometheus."""
+"""Reports a server's role, epoch and lag, as JSON and as Prometheus metrics."""
 
 import time
 from collections.abc import Iterator

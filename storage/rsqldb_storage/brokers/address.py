@@ -1,4 +1,4 @@
-"""Which broker is meant, and how to reach it: from a table's options, the config file or a URL."""
+"""A broker's address and connection options, from a table's options, the config file or a URL."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def kind_named(name: str) -> BrokerKind:
 
 
 def is_option(kind: BrokerKind, key: str) -> bool:
-    """Whether it says how to reach a broker of this kind."""
+    """Whether the option is a connection option for this kind of broker."""
     if key == kind.address_option or key in COMMON_OPTIONS:
         return True
     return any(key.startswith(known) if known.endswith(".") else key == known for known in kind.options)
@@ -41,9 +41,11 @@ def timeout_s(text: str) -> float:
 
 @dataclass(frozen=True)
 class BrokerAddress:
+    """Which broker to connect to, and with which options."""
+
     kind: BrokerKind
     options: Mapping[str, str] = field(repr=False)
-    """As written, so they may hold secrets or name them."""
+    """As the user wrote them, so they may hold secrets or name them."""
 
     @staticmethod
     def of_url(url: str) -> BrokerAddress:
@@ -59,7 +61,7 @@ class BrokerAddress:
 
     @staticmethod
     def configured(name: str, config: StoreConfig) -> BrokerAddress:
-        """What the config says of the database's usual broker of a kind. It may lack an address."""
+        """The default broker of this kind, from the config file. Its address may be missing."""
         kind, options = kind_named(name), dict(config.brokers.get(name, {}))
         for key in options:
             if not is_option(kind, key):
@@ -79,7 +81,7 @@ class BrokerAddress:
 
     @property
     def url(self) -> str:
-        """The same however the address is spelt."""
+        """A normalized URL, which is the same however the address was written."""
         hosts = re.findall(r"[^\s,;]+", (self.address or "").lower())
         bare = sorted(re.sub(r"^[a-z_+]+://", "", host).rstrip("/") for host in hosts)
         return f"{self.kind.name}://{','.join(bare)}"

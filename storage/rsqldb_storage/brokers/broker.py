@@ -1,4 +1,4 @@
-"""The one interface between a store and an outside broker.
+"""The interface that each outside broker (Kafka, Pulsar, RocketMQ) implements for the store.
 
 The package `rsqldb_storage.brokers.NAME` has a `KIND`, and imports its client only when `KIND.connect` is called.
 """
@@ -16,39 +16,48 @@ from rsqldb_storage.settings import TopicConfig
 
 
 class BrokerConfig(NamedTuple):
-    """What a broker is opened with."""
+    """The settings with which a broker's client is opened."""
 
     address: str  # As the user gave it: `host:port`, or several of them.
-    options: Mapping[str, str]  # The kind's own, with `${env:NAME}` already replaced.
+    options: Mapping[str, str]  # Options of this kind of broker, with `${env:NAME}` already replaced.
     own_prefix: str  # Topics whose names start with it are the database's own. No other client reads or writes them.
     timeout_s: float  # The longest that a call may go without progress.
 
 
 class TopicMetadata(NamedTuple):
+    """What a broker reports about one topic."""
+
     id: str
-    """Must differ once `delete_topic` and `create_topic` have made the topic again: a job's writers are named after
-    that of its step log. Where a broker has no ids, it may be empty for a topic that somebody else made."""
+    """Must differ after the topic is deleted and created again, as a job's writers are named after the id of its step
+    log.
+
+    On a broker without topic ids, it may be empty for a topic that another client created.
+    """
     config: TopicConfig  # At least `shards`, `compact` and `max_message_bytes` are the broker's.
 
 
 class Broker(Protocol):
-    """Thread-safe. Names are the broker's own, and a shard is a partition or a queue, numbered from 0.
+    """A client of one outside broker.
+
+    Thread-safe. Names are the broker's own, and a shard is a partition or a queue, numbered from 0.
 
     Offsets rise within a shard, and may have gaps of any size. What a call has changed is durable when it returns.
-    Values, keys, tags, headers and times come back as they were written, be they binary, empty or missing, and are
-    the plain ones of the broker, as its other clients know them.
+    Values, keys, tags, headers and times come back as they were written, be they binary, empty or missing, and are the
+    plain ones of the broker, as its other clients know them.
 
-    No call waits longer than `BrokerConfig.timeout_s` without progress. It then raises
-    BrokerDownError, and a later call connects anew. A topic that is not there raises UnknownTopicError, and refused
-    credentials raise AccessError. What the broker cannot do raises SettingError. Every text names the broker's
-    address, and never a secret.
+    No call waits longer than `BrokerConfig.timeout_s` without progress. It then raises BrokerDownError, and a later
+    call connects anew. A topic that is not there raises UnknownTopicError, and refused credentials raise AccessError.
+    What the broker cannot do raises SettingError. Every text names the broker's address, and never a secret.
     """
 
     def topics(self) -> list[str]:
-        """Without the broker's own."""
+        """The names of the topics, without the broker's internal ones."""
 
     def describe(self, topic: str) -> TopicMetadata | None:
-        """None if there is no such topic. It must not create one. The store keeps the answer for a second."""
+        """The topic's metadata, or None if it does not exist.
+
+        It must not create it. The store caches this for a second.
+        """
 
     def create_topic(self, topic: str, config: TopicConfig) -> None:
         """No error if it is there. It can be described, written and read on return.
@@ -59,10 +68,10 @@ class Broker(Protocol):
     def alter_topic(self, topic: str, old: TopicConfig, new: TopicConfig) -> None: ...
 
     def delete_topic(self, topic: str) -> None:
-        """With its messages, its groups' offsets and its stamps."""
+        """Deletes the topic with its messages, its groups' offsets and its writers' sequences."""
 
     def bounds(self, topic: str) -> list[Bounds]:
-        """Of every shard, freshly asked. The end is that of what is committed. Readers that wait call it often."""
+        """Each shard's bounds, never cached. The end covers committed messages only. Waiting readers call it often."""
 
     def read(
         self,
@@ -95,29 +104,32 @@ class Broker(Protocol):
         """
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
-        """Asked only of the database's own topics, by a writer that is about to take over, so it may fence."""
+        """A writer's last stamp in an internal topic.
+
+        Only a writer that is taking over calls it, so it may fence others.
+        """
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
-        """From now on `bounds` starts here. It may be forgotten in a crash, and need not free any space."""
+        """Moves the start of `bounds` here. A crash may undo that, and it need not free any space."""
 
     def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
         """The offset that the group reads next in each shard, for the broker's tools to show. None forgets it."""
 
     def group_offsets(self, group: str, topic: str) -> dict[int, int]:
-        """By shard, where the group has committed any."""
+        """The group's committed offsets, by shard."""
 
     def groups(self, topic: str) -> list[str]:
-        """Those that may have offsets in the topic."""
+        """The groups that may have offsets in the topic."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class HoldsWriters(Protocol):
-    """A broker that holds something for each writer, such as a connection or a lock against other copies of its job."""
+    """A broker client that keeps a resource for each writer, such as a connection or a lock for its job."""
 
     def end_writer(self, topic: str, writer: str) -> None:
-        """It never waits for the broker."""
+        """Releases the writer's resources, without waiting for the broker."""
 
 
 @runtime_checkable
@@ -134,10 +146,10 @@ def _difference(start: int, end: int) -> int:
 
 @dataclass(frozen=True)
 class BrokerKind:
-    """What is known of a kind of broker without its client."""
+    """The static description of a kind of broker, which is available without importing its client."""
 
     name: str  # The connector, the extra, and the scheme in `kafka://host:9092`.
-    title: str  # For messages.
+    title: str  # The name that error messages use.
     connect: Callable[[BrokerConfig], Broker]
     """Checks the options, raising SettingError, and reaches nothing outside until the first call."""
     address_option: str
@@ -151,5 +163,5 @@ class BrokerKind:
     """It can hold the database's own topics. If not, they stay in the data folder, and `last_stamp`, `trim` and
     empty writes are never asked of it."""
     refusals: Callable[[Messages], dict[str, Mask]] = lambda messages: {}
-    """Which of the messages it cannot hold, whatever their size, for each reason. No message has two."""
+    """For each reason, the messages that it cannot hold at any size. No message has two reasons."""
     distance: Callable[[int, int], int] = _difference  # Roughly how many messages lie between two offsets.

@@ -1,4 +1,4 @@
-"""What topics and groups are called on a broker. Stored jobs depend on these names, so they can never change."""
+"""The names of our topics and groups on a broker. Stored jobs depend on these names, so they can never change."""
 
 import hashlib
 import re
@@ -40,6 +40,6 @@ def group_name(kind: BrokerKind, group: str) -> str:
 
 
 def _plain(name: str) -> str:
-    """Legal on every broker, and still readable. The hash tells apart names that come out alike."""
+    """A name that is legal on every broker and still readable. A hash tells apart names that would come out alike."""
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_]', '-', name)[:56]}-{digest}"

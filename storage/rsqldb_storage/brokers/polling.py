@@ -1,4 +1,4 @@
-"""Waking readers when other clients write to a broker."""
+"""Wakes our readers when other clients write to a broker."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _PARTING_S = 1.0
 
 
 class Poller:
-    """Asks for the ends of the topics that are watched: often while they move, and less often once they rest."""
+    """Polls the end offsets of watched topics: often while they change, and less often while they do not."""
 
     def __init__(self, watchers: Watchers, ends_of: Callable[[str], object]) -> None:
         self._watchers, self._ends_of = watchers, ends_of
@@ -27,7 +27,7 @@ class Poller:
                 self._thread.start()
 
     def stop(self) -> None:
-        """It does not wait for a broker that is down."""
+        """Stops polling, without waiting for a broker that is down."""
         self._stopping.set()
         if self._thread is not None:
             self._thread.join(_PARTING_S)
@@ -45,7 +45,7 @@ class Poller:
                     pause_s = _SHORTEST_PAUSE_S
 
     def _look(self, topic: str) -> object:
-        """A fault counts as a change, so that the reader meets it too."""
+        """Polls once. An error counts as a change, so that the reader wakes and meets it too."""
         try:
             return self._ends_of(topic)
         except Error as fault:

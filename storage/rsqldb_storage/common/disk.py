@@ -20,6 +20,8 @@ _MAX_BUFFERS_PER_CALL = 1024  # IOV_MAX
 
 
 class File(Protocol):
+    """A file that is open for writing."""
+
     def write(self, position: int, buffers: Sequence[Buffer]) -> None: ...
     def truncate(self, size: int) -> None: ...
     def sync(self) -> None: ...
@@ -27,21 +29,26 @@ class File(Protocol):
 
 
 class FileReader(Protocol):
+    """A file that is open for reading."""
+
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers in turn, with zeros where the file ends first."""
 
 
 class Disk(Protocol):
-    """Faults are OSErrors. Bytes are durable after the file's `sync`, and names after `sync_folder`."""
+    """The file system.
+
+    Errors are OSErrors. Bytes are durable after the file's `sync`, and names after `sync_folder`.
+    """
 
     def open(self, path: Path) -> File:
-        """For writing. The file is created if it is missing."""
+        """Opens a file for writing, and creates it if it is missing."""
 
     def map(self, path: Path) -> memoryview:
-        """The file as it is now, read-only. Its pages leave the process with the last view of it."""
+        """Maps the file as it is now, read-only. It is unmapped when the last view of it is dropped."""
 
     def reader(self, path: Path) -> FileReader:
-        """It keeps the file open for as long as it is referred to."""
+        """Opens a file for reading. It stays open for as long as the reader is referenced."""
 
     def size(self, path: Path) -> int: ...
     def names(self, folder: Path) -> list[str]: ...
@@ -100,6 +107,8 @@ class LocalFileReader:
 
 
 class LocalDisk:
+    """The real file system."""
+
     def open(self, path: Path) -> File:
         return LocalFile(path)
 

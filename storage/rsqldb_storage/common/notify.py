@@ -1,4 +1,4 @@
-"""Sleeping without polling: readers until a topic changes, and background work until it is due."""
+"""Notifications and timers: readers sleep until a topic changes, and background tasks until they are due."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _RETRY_S = 1.0
 
 
 class Watchers:
+    """The registry of `Watch`es, which writers notify."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_topic: dict[str, frozenset[Watch]] = {}
@@ -46,7 +48,10 @@ class Watchers:
 
 
 class Watch:
-    """Read until nothing is left, `wait`, and repeat: no change is missed. Close it, or use it in a `with`."""
+    """A subscription to changes of some topics.
+
+    Read until nothing is left, `wait`, and repeat: no change is missed. Close it, or use it in a `with`.
+    """
 
     def __init__(self, watchers: Watchers, topics: Iterable[str], on_change: Callable[[], None] | None) -> None:
         self._watchers, self.topics, self._on_change = watchers, frozenset(topics), on_change

@@ -1,6 +1,6 @@
 """The storage engines, by name. Other packages add theirs under the entry point group `rsqldb.storage_engines`.
 
-An engine is a function `(surroundings, *, its settings) -> Adapter`.
+An engine is a function `(context: EngineContext, *, its settings) -> Adapter`.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ _MERGE_WINDOW_MS = 60_000  # A record has one age, so only messages of about the
 
 
 def stale_offsets(batches: Iterable[RecordBatch], end_offset: int, deletes_before_ms: int) -> Integers:
-    """In order: the messages below `end_offset` that a later one there replaces, and the old deletes."""
+    """The sorted offsets below `end_offset` of messages that a later one there replaces, and of old deletes."""
     keys: list[Values] = []
     offsets: list[Integers] = []
     stale = [np.zeros(0, np.int64)]
@@ -45,7 +45,9 @@ def stale_offsets(batches: Iterable[RecordBatch], end_offset: int, deletes_befor
 
 
 def rewrites(batches: Iterable[RecordBatch], stale: Integers) -> Iterator[tuple[Span, Messages]]:
-    """In order: what is left of neighbouring records, to be stored as one in their place."""
+    """The surviving messages of neighbouring records, in order, each batch to be stored as one record in their
+    place.
+    """
     group: list[RecordBatch] = []
     changed, size_bytes, stored_ms = False, 0, None
     for batch in batches:

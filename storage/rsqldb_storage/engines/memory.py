@@ -1,4 +1,4 @@
-"""The engine that keeps nothing past the end of the process."""
+"""The in-memory storage engine, which keeps nothing past the end of the process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The engine on MySQL or MariaDB: two tables, and a transaction for each change."""
+"""The storage engine on MySQL or MariaDB: two tables, and a transaction for each change."""
 
 from __future__ import annotations
 

@@ -12,7 +12,10 @@ from rsqldb_storage.format.records import HAS_OFFSETS, HEADER, HEADER_BYTES, Che
 
 
 class ReadBuffer:
-    """One page's records, whose values land end to end. Compressed and compacted ones are read apart."""
+    """The buffer for one read, in which the records' values lie end to end.
+
+    Compressed and compacted ones are read apart.
+    """
 
     def __init__(self, max_messages: int, max_bytes: int) -> None:
         self._max_messages, self._max_bytes = max_messages, max_bytes
@@ -46,7 +49,7 @@ class ReadBuffer:
         return check(whole, place)
 
     def values_of(self, records: list[Checked]) -> Bytes | None:
-        """If these are the records that have landed."""
+        """The values in the buffer, if these are exactly the records that were read into it."""
         if self._space is None or self._records != len(records):
             return None
         return np.frombuffer(self._space[: self._used_bytes], np.uint8)

@@ -1,4 +1,4 @@
-"""The least that an engine has to do: keep records in order. `ShelfAdapter` makes a whole adapter of that."""
+"""The smallest interface for a storage engine. `ShelfAdapter` builds a whole `Adapter` on it."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ _REPLY_BYTES = 4 << 20
 
 
 class Shelf(ABC):
-    """Each change is atomic. Calls for one shard come one at a time; calls for different shards may overlap."""
+    """A record-level storage backend: it keeps each shard's state, and its encoded records in offset order.
+
+    Each change is atomic. Calls for one shard come one at a time; calls for different shards may overlap.
+    """
 
     is_local = False
-    locks: tuple[threading.RLock, ...] = ()  # Those that `append` takes. Needed only for `appends_at_once`.
+    locks: tuple[threading.RLock, ...] = ()  # The locks that `append` takes. Needed only for `appends_at_once`.
 
     @abstractmethod
     def shards(self) -> list[str]: ...
 
     @abstractmethod
     def load(self, shard: str) -> ShardState | None:
-        """Called at a shard's first use, and again after a change that raised."""
+        """Loads a shard's state. Called at the shard's first use, and again after a change that raised."""
 
     @abstractmethod
     def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
@@ -47,7 +50,7 @@ class Shelf(ABC):
         """The records of those spans, checked one by one, for the caller may stop early."""
 
     def landed_records(self, shard: str, offset: int, limit: int, landing: ReadBuffer) -> Iterator[Checked]:
-        """`records` for a page, which an engine that has them in files may read through the page's `landing`."""
+        """Like `records`, but an engine that keeps records in files may read them straight into the given buffer."""
         return self.records(shard, offset, limit)
 
     def append(self, shard: str, state: ShardState, records: list[Record], stamp: ProducerSequence | None) -> None:
@@ -70,7 +73,7 @@ class Shelf(ABC):
         return None
 
     def verify(self) -> list[str]:
-        """Faults that reading every shard would not show."""
+        """Finds errors that reading every shard would not show."""
         return []
 
     def flush(self) -> None:

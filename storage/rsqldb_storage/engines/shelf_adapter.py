@@ -1,4 +1,4 @@
-"""The adapter, written once for all the engines that are shelves of records."""
+"""The `Adapter` for every engine that is a `Shelf`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Shard:
 
 
 class ShelfAdapter:
-    """See `Adapter` for what the methods promise."""
+    """Implements offsets, idempotent writes, searches and compaction on a `Shelf`. See `Adapter` for the contract."""
 
     def __init__(self, shelf: Shelf, clock: Callable[[], int]) -> None:
         self.shelf = shelf
@@ -62,7 +62,7 @@ class ShelfAdapter:
             return state
 
     def forget_state(self, shard: str) -> None:
-        """For a shard that was changed on the shelf itself."""
+        """Drops the cached state of a shard that was changed directly on the shelf."""
         with self._lock(shard):
             self._shards[shard].state = None
 
@@ -97,7 +97,7 @@ class ShelfAdapter:
             return range(before.next_offset, state.next_offset)
 
     def append_locks(self, shard: str) -> tuple[threading.RLock, ...]:
-        """All that an append takes, in their order."""
+        """The locks that an append takes, in their order."""
         return self._lock(shard), *self.shelf.locks
 
     def read(self, shard: str, offset: int, end_offset: int, max_messages: int, max_bytes: int) -> FetchResult:
@@ -260,7 +260,10 @@ class ShelfAdapter:
         return _walk(partial(self.shelf.records, shard), attrgetter("span"), offset, end_offset)
 
     def _scan(self, shard: str, offset: int, end_offset: int) -> Iterator[RecordBatch]:
-        """Batches less their trimmed messages. The shard is locked for one at a time, so that writes go on."""
+        """Yields batches without their trimmed messages.
+
+        The shard is locked for one batch at a time, so writes go on.
+        """
         while offset < end_offset:
             with self._lock(shard):
                 offset = max(offset, self.state(shard).first_offset)
@@ -274,7 +277,7 @@ class ShelfAdapter:
 def _walk(
     fetch: Callable[[int, int], Iterable[Item]], span_of: Callable[[Item], Span], offset: int, end_offset: int
 ) -> Iterator[Item]:
-    """What covers these offsets, fetched in growing portions. A gap is damage."""
+    """Yields the records that cover these offsets, fetched in growing portions. A gap means corruption."""
     limit = 1
     while offset < end_offset:
         asked = offset

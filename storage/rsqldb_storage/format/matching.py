@@ -1,4 +1,4 @@
-"""Which messages have a tag or a key."""
+"""Filters messages by tag or by key."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def has_tag(messages: Messages, tags: list[bytes]) -> Mask:
 
 
 def has_key(messages: Messages, key: bytes) -> Mask:
-    """As its key, or as one of its index keys."""
+    """Which messages have `key` as their key or as an index key."""
     found = np.zeros(len(messages), np.bool_) if messages.keys is None else messages.keys.equals(key)
     if messages.index_keys is not None and key:
         each = Values.from_lines(messages.index_keys.data)

@@ -1,4 +1,4 @@
-"""A stored batch of messages: the one format that all engines keep. See docs/storage-formats.md for its layout."""
+"""A record: a batch of messages in the format that all engines store. See docs/storage-formats.md for its layout."""
 
 from __future__ import annotations
 
@@ -33,12 +33,15 @@ _INTEGERS = np.dtype("<i8")
 
 
 class Span(NamedTuple):
-    """The offsets that a record stands for. A shard's spans follow each other without a gap, whatever was compacted."""
+    """The range of offsets that a record covers.
+
+    A shard's spans follow each other without a gap, even after compaction.
+    """
 
     start: int
     end: int
     stored_ms: int
-    max_time_ms: int  # Of the shard's messages up to here. It never falls, so it can be bisected.
+    max_time_ms: int  # The latest message time in the shard up to here. It never falls, so it can be bisected.
     size_bytes: int = 0
 
     def packed(self) -> bytes:
@@ -52,6 +55,8 @@ class Span(NamedTuple):
 
 
 class RecordBatch(NamedTuple):
+    """Decoded messages, with the span that they cover."""
+
     span: Span
     messages: Messages  # With times and offsets.
 
@@ -70,7 +75,7 @@ class RecordBatch(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A batch on its way to an engine, as buffers, so that the values need not be copied."""
+    """An encoded batch, as a list of buffers, so that the values need not be copied."""
 
     span: Span
     buffers: list[Buffer]
@@ -113,7 +118,7 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
 
 
 def span_of(record: Buffer) -> Span:
-    """Without checking the CRC."""
+    """A record's span, read without checking the CRC."""
     return Span._make((*HEADER.unpack_from(record)[6:], len(record)))
 
 
@@ -122,7 +127,10 @@ def is_whole(record: Buffer) -> bool:
 
 
 class Checked(NamedTuple):
-    """A record whose CRC holds, cut into its sections. They are views of it, until `decode` copies them."""
+    """A record whose CRC has been checked, split into its sections.
+
+    They are views of it, until `decode` copies them.
+    """
 
     span: Span
     length: int  # In messages.
@@ -181,8 +189,8 @@ def sections(
 def decode(records: list[Checked], *, borrow: bool = False, values: Bytes | None = None) -> Messages:
     """The messages of neighbouring records, in one copy, so that they keep no mapped file alive.
 
-    With `borrow`, for messages that are soon let go, a lone record's texts are views of it. `values` has the bytes of
-    the values, if they stand end to end already.
+    With `borrow`, for short-lived messages, a lone record's texts are views of it. `values` has the bytes of the
+    values, if they already lie end to end.
     """
     if not records:
         return Messages.concat([])
@@ -224,7 +232,7 @@ def _column(records: list[Checked], number: int, borrow: bool, joined: Bytes | N
 
 
 def _spread(numbers: list[int], lengths: list[int], dtype: Any = np.int64) -> Any:
-    """Each number, so many times. Numpy's `repeat` goes element by element, which is slower for long stretches."""
+    """Repeats each number by its count. Numpy's `repeat` goes element by element, which is slower for long runs."""
     if sum(lengths) < 256 * len(lengths):
         return np.array(numbers, dtype).repeat(lengths)
     spread, at = np.empty(sum(lengths), dtype), 0

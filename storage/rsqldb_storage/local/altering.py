@@ -16,7 +16,7 @@ _CATCH_UP_ROUNDS = 3
 def alter(
     catalog: TopicRegistry, slot: TopicHandle, changes: dict[str, Any], strategy: str | None, default: Compression
 ) -> None:
-    """The caller holds the slot's upkeep lock."""
+    """Applies changes to a topic. The caller holds the topic handle's upkeep lock."""
     for name in changes:
         check_known("topic setting", name, [field.name for field in fields(TopicConfig)])
     old = slot.topic
@@ -69,7 +69,7 @@ def _grown(adapter: Adapter, old: Topic, config: TopicConfig) -> Topic:
 def _move(
     catalog: TopicRegistry, slot: TopicHandle, moved: Topic, keep_messages: bool, compression: Compression
 ) -> None:
-    """The topic stays on its old engine, whole, until one write of the catalog switches it."""
+    """Migrates the topic. It stays whole on its old engine until one write of the topic registry switches it."""
     source, target = catalog.adapter(slot.topic.engine), catalog.adapter(moved.engine)
     pairs = list(zip(slot.topic.shard_names(), moved.shard_names(), strict=True))
 

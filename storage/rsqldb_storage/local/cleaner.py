@@ -1,4 +1,4 @@
-"""Retention, compaction and the watch on the disk."""
+"""Retention, compaction and the limits on disk usage."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def holds_of(state: ShardState) -> dict[str, int]:
 
 
 class Cleaner:
+    """The background task that expires and compacts topics, and refuses writes when the disk is nearly full."""
+
     def __init__(
         self, catalog: TopicRegistry, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
     ) -> None:
@@ -52,9 +54,9 @@ class Cleaner:
             self._found_bytes[topic.place] = [adapter.state(shard).size_bytes for shard in topic.shard_names()]
 
     def close(self) -> None:
-        """Processes that all end before their first regular pass must still compact.
+        """Compacts on closing, as processes that all end before their first regular pass must still compact.
 
-        None knows a shard's size after its last compaction, so the one that takes it past a power of two does it.
+        None knows a shard's size after its last compaction, so the one that grows it past a power of two compacts it.
         """
         for topic in self._catalog.topics():
             if not topic.config.compact or not self._is_the_hour():
@@ -149,7 +151,7 @@ class Cleaner:
             self._compacted_bytes[shard] = adapter.state(shard).size_bytes
 
     def _shed(self) -> None:
-        """Drop the oldest messages of the largest plain shard, again and again, until writes are taken."""
+        """Drops the oldest messages of the largest uncompacted shard, repeatedly, until there is room for writes."""
         while self._is_full() and not self.is_stopping:
             shards = [
                 (adapter.state(topic.shard_name(shard)).size_bytes, topic.name, shard, topic)

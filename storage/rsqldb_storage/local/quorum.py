@@ -1,4 +1,4 @@
-"""How far each follower has come, and waiting for one."""
+"""Tracks each follower's progress, and lets a write wait for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class FollowerProgress(NamedTuple):
 
 
 class Quorum:
-    """One follower is enough."""
+    """The followers' progress. A write is confirmed once any one follower has it."""
 
     def __init__(self) -> None:
         self.timeout_s = 5.0

@@ -1,4 +1,4 @@
-"""What a replicated store knows of its place among the others, as kept in `store/replication`."""
+"""A replicated store's role, epoch and history of leaders, as kept in `store/replication`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _MAX_PEERS = 8
 
 
 class Term(NamedTuple):
-    """What one leader wrote in one run. Two logs that have a term agree up to its end in the shorter of them."""
+    """The part of the log that one leader wrote in one run.
+
+    Two logs that share a term agree up to its end in the shorter.
+    """
 
     id: str
     epoch: int
@@ -22,16 +25,18 @@ class Term(NamedTuple):
 
 
 class ReplicaState(NamedTuple):
+    """The contents of `store/replication`."""
+
     database: str | None = None  # The same in all copies. None until a new follower has met its leader.
     is_leader: bool = False
-    epoch: int = 0  # The highest that it has heard of.
+    epoch: int = 0  # The highest epoch that it has heard of.
     terms: Sequence[Term] = ()
     is_synchronous: bool = False
     is_alone: bool = False  # By command, it waits for no follower until one has caught up.
     leader: str | None = None
     peers: Sequence[str] = ()
     told_to_follow: str | None = None  # The last such setting. Given again, it undoes no promotion since.
-    cut_at: int | None = None  # The log past here does not count, and is cut off when the store next opens.
+    cut_at: int | None = None  # The log past here is invalid, and is truncated when the store next opens.
     promoted_ns: int = 0  # By the wall clock. Of two that were promoted to one epoch, the later leads.
 
     def packed(self) -> bytes:
@@ -61,7 +66,7 @@ def terms_from(plain: Sequence[Any]) -> list[Term]:
 
 
 def parting(ours: Sequence[Term], theirs: Sequence[Term]) -> tuple[int, int]:
-    """The epoch in which two logs part, and the position up to which they agree."""
+    """The epoch in which two logs diverge, and the position up to which they agree."""
     places = {term.id: at for at, term in enumerate(theirs)}
     for at, term in reversed(list(enumerate(ours))):
         if term.id in places:

@@ -23,14 +23,17 @@ if TYPE_CHECKING:
 ENGINE = "commitlog"
 FILE_NAME = "replication"
 TOPICS_SHARD = "0"
-"""Its last message is the list of topics, which so reaches followers in its order with all else."""
+"""The shard whose last message is the list of topics, so that the list reaches followers in order with other writes."""
 
 _FAR_BEHIND_BYTES = 64 << 20
 _GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb promote`"
 
 
 class Role:
-    """A store takes up a new role when it is next opened. Until then, it takes no writes."""
+    """A store's role in replication: alone, leader or follower.
+
+    A new role takes effect when the store is next opened. Until then, it takes no writes.
+    """
 
     def __init__(self, folder: Path | None, catalog: TopicRegistry, disk: Disk, wake: Callable[[str], None]) -> None:
         """`folder` is the store's own. `wake` tells readers of a topic's change."""
@@ -64,7 +67,7 @@ class Role:
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
-        """Around the loading of the catalog."""
+        """A context for loading the topic registry."""
         assert self.folder is not None
         path = self.folder / FILE_NAME
         with suppress(FileNotFoundError):
@@ -91,7 +94,7 @@ class Role:
             )
 
     def confirm(self) -> None:
-        """After a flush, and before it is acknowledged."""
+        """Waits for a follower. Called after a flush, before the write is acknowledged."""
         if not (self.is_replicated and self.opened_as_leader):
             return
         quorum, flushed, waited = self.quorum, self.log.segments.flushed, self.waits
@@ -107,7 +110,7 @@ class Role:
                 raise NoFollowerError(f"no follower has confirmed a write, which may or may not last; {_GO_ON_ALONE}")
 
     def confirm_read(self) -> None:
-        """After a read by a client that would go on at the same offsets on another leader.
+        """Waits for a follower after a read by a client that would continue at the same offsets on another leader.
 
         Reads must not stop with the follower, so one that is away or far behind is not waited for.
         """
@@ -181,7 +184,7 @@ class Role:
         self.change(lambda old: old.promoted(time.time_ns()))
 
     def adopt_topics(self) -> None:
-        """The log's list is the truth, and the catalog's file a copy of it."""
+        """Takes the list of topics from the log, which is the truth. The registry's file is a copy of it."""
         listed = None
         if self.log.load(TOPICS_SHARD):
             self.adapter.forget_state(TOPICS_SHARD)
@@ -203,7 +206,7 @@ class Role:
             self.adapter.flush()
 
     def _cut_log(self, folder: Path) -> None:
-        """Only a follower can still get what makes the unapplied part of a log count."""
+        """Truncates the log where needed. Only a follower can still receive what completes an unapplied tail."""
         from rsqldb_storage.engines.commitlog import copying, unapplied
 
         if self.standing.cut_at is not None:

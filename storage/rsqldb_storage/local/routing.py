@@ -1,4 +1,4 @@
-"""Which shard each message of a write goes to."""
+"""The partitioner: which shard each message of a write goes to."""
 
 from __future__ import annotations
 

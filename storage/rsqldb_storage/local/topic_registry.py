@@ -1,4 +1,4 @@
-"""Which topics there are, and where each keeps its messages."""
+"""The registry of topics: their settings, and the engine and shards that hold each one's messages."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ logger = logging.getLogger("rsqldb.storage")
 
 
 class ShardExpansion(NamedTuple):
-    """How a topic stood when shards were added."""
+    """A topic's state at the moment when shards were added."""
 
-    next_offsets: list[int]  # Of the shards that it had. A key's messages below these precede those in a new shard.
-    sequences: dict[str, int]  # Each writer's highest. A repeat of such a write is routed as it was then.
+    # The end offsets of the old shards. A key's messages below these precede those in a new shard.
+    next_offsets: list[int]
+    sequences: dict[str, int]  # Each writer's highest sequence. A repeat of such a write is routed as it was then.
 
 
 class Topic(NamedTuple):
+    """A topic's stored definition."""
+
     name: str
     id: str  # Differs when a topic is dropped and created again; survives migration.
     config: TopicConfig
@@ -53,7 +56,7 @@ class Topic(NamedTuple):
 
 @dataclass
 class TopicHandle:
-    """A topic while it exists. `topic` changes only under both locks, taken in this order."""
+    """The locks and the current definition of one topic. `topic` changes only under both locks, taken in this order."""
 
     topic: Topic
     upkeep_lock: threading.RLock = field(default_factory=threading.RLock)  # For long work: cleaning and migrating.
@@ -63,6 +66,8 @@ class TopicHandle:
 
 
 class TopicRegistry:
+    """The list of topics, which is kept in one file, and the open engines."""
+
     def __init__(self, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]) -> None:
         self._folder, self._config, self._disk, self._clock = folder, config, disk, clock
         self.default_engine = config.storage_type or ("memory" if folder is None else "commitlog")
@@ -76,7 +81,7 @@ class TopicRegistry:
         self._drafts: list[Topic] = []  # Shards that a migration is filling. A crash makes leftovers of them.
         self._is_closed = False
         self.saving: Callable[[list[Topic], bytes], AbstractContextManager[None]] = lambda *_: nullcontext()
-        """Around each write of the list of topics."""
+        """A context that is entered around each write of the list of topics."""
 
     def load(self) -> None:
         if self._folder is None:
@@ -132,7 +137,7 @@ class TopicRegistry:
                 stack.callback(adapter.close)
 
     def adapter(self, engine: str) -> Adapter:
-        """Opened at first use, so that a server that is down affects only its own topics."""
+        """An engine's adapter. It is opened at first use, so that a server that is down affects only its own topics."""
         if self._is_closed:
             raise StorageError("the store is closed")
         if engine not in self._adapters:
@@ -165,7 +170,7 @@ class TopicRegistry:
 
     @contextmanager
     def using(self, name: str, *, upkeep: bool = False) -> Iterator[TopicHandle]:
-        """The topic, kept from being changed or dropped meanwhile. Without `upkeep`, reads and writes wait too."""
+        """Locks the topic against being changed or dropped. Without `upkeep`, reads and writes wait too."""
         while True:
             slot = self.slot(name)
             with slot.upkeep_lock if upkeep else slot.lock:
@@ -189,7 +194,7 @@ class TopicRegistry:
             return topic
 
     def update(self, slot: TopicHandle, topic: Topic | None) -> None:
-        """Put `topic` in the slot, or with None drop it. Shards that it no longer uses are left for `sweep`."""
+        """Puts `topic` in the handle, or with None drops it. Shards that it no longer uses are left for `sweep`."""
         with self._lock:
             old = slot.topic
             others = [other for other in self.topics() if other is not old]

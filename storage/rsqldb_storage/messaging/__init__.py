@@ -1,1 +1,1 @@
-"""Consumer groups, delays, transactions and look-ups: written once, above every engine."""
+"""Consumer groups, delayed messages and transactional messages, implemented once for all storage engines."""

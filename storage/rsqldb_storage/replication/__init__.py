@@ -1,1 +1,1 @@
-"""Keeping a copy of a store in another: roles, epochs, and both ends of the copying. It knows no network."""
+"""Leader-follower replication of a store's commit log. The server carries its requests over the network."""

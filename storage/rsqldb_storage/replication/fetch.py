@@ -1,4 +1,4 @@
-"""What a follower asks, and what its leader answers."""
+"""A follower's fetch request, and the leader's response."""
 
 from __future__ import annotations
 

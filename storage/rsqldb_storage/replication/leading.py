@@ -1,4 +1,4 @@
-"""The leader's end: answering a follower."""
+"""The leader's side of replication: answering a follower's fetch."""
 
 from __future__ import annotations
 
@@ -47,7 +47,11 @@ def answer(role: Role, ask: FetchRequest, wait_s: float = 0, max_bytes: int = ST
 
 
 def _hear(role: Role, ask: FetchRequest) -> None:
-    """A leader that was alone first waits again, and says so once the follower has all that it did not wait for."""
+    """Records a follower's progress.
+
+    A leader that was alone first makes writes wait again, and reports that it is synchronous once the follower has all
+    that it did not wait for.
+    """
     segments = role.log.segments
     role.quorum.hear(ask.url, min(ask.confirmed, segments.flushed))
     if not role.standing.is_alone:

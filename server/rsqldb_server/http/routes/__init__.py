@@ -1,1 +1,1 @@
-"""The HTTP routes, one file for each kind of thing."""
+"""The HTTP routes, one module for each kind of resource."""

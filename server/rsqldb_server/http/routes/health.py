@@ -1,4 +1,4 @@
-"""For supervisors and Prometheus."""
+"""The health checks and the metrics route, for supervisors and Prometheus."""
 
 from fastapi import APIRouter, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest

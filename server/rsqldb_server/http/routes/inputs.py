@@ -1,4 +1,4 @@
-"""What several routes take from a request."""
+"""The request parameters and dependencies that several routes share."""
 
 from typing import Annotated, Any
 from urllib.parse import quote, unquote
@@ -15,7 +15,7 @@ LARGEST_NUMBER = 2**62
 
 
 class _Name(Convertor[str]):
-    """One part of a path, in which the guard has left slashes encoded."""
+    """One segment of a path, in which the middleware has left slashes encoded."""
 
     regex = "[^/]+"
 

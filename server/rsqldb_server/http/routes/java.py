@@ -107,7 +107,7 @@ def _success(data: object) -> Reply:
 
 
 def _entries(service: Service) -> dict[str, JobIdEntry]:
-    """Jobs that came another way go by their names."""
+    """The entries by id. A job that was not submitted by these routes is listed under its name."""
     entries = dict(service.scripts.submitted.records)
     known = {entry.job for entry in entries.values()}
     jobs = job_views.listed(service.database)
@@ -123,7 +123,7 @@ def _entry(service: Service, job_id: str) -> JobIdEntry:
 
 
 def _is_job(service: Service, entry: JobIdEntry) -> bool:
-    """Values that are in are no longer one."""
+    """Whether it is a job. An INSERT of values that has finished is not."""
     record = service.database.jobs.records.get(entry.job or "")
     return not (record and record.is_insert_values and record.state == "finished")
 

@@ -1,4 +1,4 @@
-"""Jobs and their rejects."""
+"""The routes for jobs and their rejects."""
 
 import json
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Producing, reading and searching messages."""
+"""The routes for producing, reading and searching messages."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""How a server stands, its promotion, and what the servers of one database call on each other."""
+"""The routes for replication: status, promotion, and the calls between the servers of one database."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any

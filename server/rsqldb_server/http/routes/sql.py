@@ -1,4 +1,4 @@
-"""Scripts, queries and their streams."""
+"""The routes for scripts, queries, their streams and sessions."""
 
 import json
 from dataclasses import dataclass, replace

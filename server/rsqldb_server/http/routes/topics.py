@@ -1,4 +1,4 @@
-"""Topics and consumer groups."""
+"""The routes for topics and consumer groups."""
 
 from fastapi import APIRouter
 

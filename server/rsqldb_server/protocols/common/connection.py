@@ -1,4 +1,4 @@
-"""One client's connection: cutting what it sends into frames, within the server's limits."""
+"""The base of every protocol's client connection: framing, back pressure and time-outs."""
 
 from __future__ import annotations
 
@@ -29,16 +29,16 @@ class MalformedError(Error):
 
 
 class FramedConnection(asyncio.Protocol):
-    """A protocol writes `frame_bytes` and `handle`, and may write `closed` and `refuse`.
+    """One client's connection. A subclass implements `frame_bytes` and `handle`, and optionally `closed` and `refuse`.
 
-    Whatever the first two raise closes this connection alone. Frames wait while the client reads none of its replies,
+    An error in the first two closes this connection alone. Frames wait while the client reads none of its replies,
     while the store is behind, and between `hold` and `release`.
     """
 
     def __init__(self, port: Listener) -> None:
         self.port = port
         self.rights = port.users.anonymous
-        """Set it at login. Until then frames must be small, and time is short."""
+        """Set at login. Until then, frames must be small and the login time-out applies."""
         self.login_frame_bytes = LOGIN_FRAME_BYTES
         self.login_timeout_s = LOGIN_TIMEOUT_S
         self.idle_timeout_s = port.settings.idle_timeout_s
@@ -57,7 +57,10 @@ class FramedConnection(asyncio.Protocol):
         return 4 + int.from_bytes(data[start : start + 4], "big") if len(data) - start >= 4 else None
 
     def handle(self, frame: bytes) -> None:
-        """A whole frame, with its length. It must not block: see `spawn`, and the port's `group_committer`."""
+        """Handles a whole frame, with its length.
+
+        It must not block: see `spawn`, and the listener's `group_committer`.
+        """
         raise NotImplementedError
 
     def closed(self) -> None:
@@ -132,7 +135,7 @@ class FramedConnection(asyncio.Protocol):
             self.port.loop.call_soon(self._go_on) if self._buffer else self._read_on()
 
     def close(self) -> None:
-        """After sending what is unsent."""
+        """Closes the connection, after sending what is buffered."""
         self._send_acknowledgements()
         if self.is_open:
             self.is_open, self._stalled_s = False, self.port.loop.time()

@@ -1,4 +1,4 @@
-"""What a protocol is given: its socket, and all that the protocols share."""
+"""A protocol's listening socket, with the services that all protocols share."""
 
 import asyncio
 import socket
@@ -18,7 +18,10 @@ _CHECK_INTERVAL_S = 0.25
 
 
 class Listener:
-    """All protocols run on one event loop. Whatever may block, as the store can, goes through `asyncio.to_thread`."""
+    """The listener of one wire protocol.
+
+    All protocols run on one event loop. Whatever may block, as the store can, goes through `asyncio.to_thread`.
+    """
 
     def __init__(self, name: str, listener: socket.socket, service: Service, group_committer: GroupCommitter) -> None:
         self.name, self.service, self.group_committer = name, service, group_committer
@@ -50,7 +53,7 @@ class Listener:
 
     @asynccontextmanager
     async def accepting(self, connect: Callable[[], FramedConnection]) -> AsyncIterator[None]:
-        """On leaving, every connection has been closed."""
+        """Accepts connections while the context lasts, and closes them all at its end."""
         tls = self._tls()
         server = await self.loop.create_server(
             connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=LOGIN_TIMEOUT_S if tls else None

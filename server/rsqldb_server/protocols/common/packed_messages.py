@@ -1,4 +1,4 @@
-"""A batch of messages as plain bytes, so that all the batches of a round become the store's columns at one go."""
+"""Message batches as plain bytes, so that a group commit can convert many of them to columns at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from rsqldb_storage.messages import Messages, Values
 
 @dataclass(slots=True)
 class PackedMessages:
-    """Each column but the values has one line for each message, or is None. No text is missing in only some."""
+    """One packed batch.
+
+    Each column but the values has one line for each message, or is None. No text is missing in only some.
+    """
 
     values: list[bytes]
     columns: tuple[bytes | None, bytes | None, bytes | None, bytes | None]  # Keys, tags, headers and index keys.

@@ -1,4 +1,4 @@
-"""Single messages, as wire formats have them, to and from the store's columns."""
+"""Converts between single messages, as wire formats have them, and the store's columns."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,7 @@ def messages_of(rows: Sequence[Row]) -> Messages:
 
 
 def rows_of(messages: Messages) -> list[Row]:
-    """Of messages that were read, and so have times."""
+    """The rows of messages that were read from the store, and so have times."""
     assert messages.times is not None
     absent = [None] * len(messages)
     values, keys, tags, headers, index_keys = (absent if c is None else c.to_list() for c in messages.text_columns)

@@ -1,4 +1,4 @@
-"""The requests that are answered, and how any request is refused whole."""
+"""The table of supported Kafka requests, and the error reply for any request."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -9,10 +9,15 @@ from rsqldb_server.protocols.kafka.handlers import configs, fetching, membership
 
 
 class Api(NamedTuple):
+    """One kind of request: its supported versions and its handler."""
+
     first_version: int
     last_version: int
     answer: Callable[[KafkaCall], Reply | Awaitable[Reply]] | None = None
-    """A coroutine runs on the event loop, and a plain function on a thread. With None, the connection answers."""
+    """The handler. A coroutine runs on the event loop, and a function on a thread.
+
+    With None, the connection answers.
+    """
 
 
 # Most end where the protocol starts to name topics by ID, or adds something that is not here.

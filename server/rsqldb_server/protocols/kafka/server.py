@@ -35,7 +35,10 @@ async def serve(port: Listener) -> AsyncIterator[None]:
 
 
 class KafkaConnection(FramedConnection):
-    """Produce requests overlap, to share a write and a flush. Any other waits for them, and holds up those after it."""
+    """One Kafka client's connection.
+
+    Produce requests overlap, to share a write and a flush. Any other waits for them, and holds up those after it.
+    """
 
     def __init__(self, broker: BrokerState) -> None:
         super().__init__(broker.port)

@@ -1,4 +1,4 @@
-"""All that MQTT's connections share."""
+"""The state that all MQTT connections share."""
 
 import secrets
 from collections import defaultdict
@@ -20,6 +20,8 @@ _RETRY_S = 0.5
 
 
 class MqttBroker:
+    """The MQTT broker: its sessions, subscriptions and retained messages."""
+
     def __init__(self, port: Listener, retained: dict[str, Any]) -> None:
         self.loop, self.clock, self._users = port.loop, port.store.clock, port.users
         self.feeds = TopicTailers(port)
@@ -35,7 +37,7 @@ class MqttBroker:
     def session_for(
         self, rights: Rights, client_id: str, is_clean: bool, will_bytes: int | None
     ) -> tuple[MqttSession, bool]:
-        """And whether it is an earlier one. `will_bytes` is None unless it is to be kept: the others always fit."""
+        """The client's session, and whether it existed before. `will_bytes` is None unless the will is to be stored."""
         if self.obstacle:
             raise MqttError(ConnAckReasonCode.SERVER_UNAVAILABLE, str(self.obstacle))
         key = rights.name, client_id
@@ -74,7 +76,7 @@ class MqttBroker:
         try_writing()
 
     def _restore(self, records: dict[str, dict[str, Any]], receipts: set[str], ends: list[TopicTailer]) -> None:
-        """Every client has gone, so wills and expiry now take their course."""
+        """Restores the stored sessions. Every client has gone, so their wills and expiry timers start now."""
         by_uid = {}
         for uid, record in records["session"].items():
             rights = self._users.named(record["user"])

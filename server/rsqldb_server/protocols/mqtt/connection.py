@@ -257,7 +257,7 @@ class MqttConnection(FramedConnection):
             self.reply(completion)
 
     def reply_if(self, packet: Any, result: object) -> None:
-        """If a write has gone well."""
+        """Replies if the write has succeeded."""
         self.fail(result) if isinstance(result, Exception) else self.reply(packet)
 
     def _received(self, session: MqttSession, packet: mqtt5.PubRecPacket) -> None:

@@ -1,4 +1,4 @@
-"""The memory that sessions may take. Each user has their own share, so that none can shut the others out."""
+"""The quota on sessions' memory. Each user has their own, so that none can shut the others out."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ TOPIC_BYTES = 100
 
 @dataclass
 class MemoryQuota:
-    """One user's."""
+    """One user's quota."""
 
     used_bytes: int = 0
 

@@ -1,6 +1,6 @@
-"""The messages on their way to one session.
+"""Delivers messages to one session.
 
-Nothing is queued. A session that cannot take a message only notes its offset, and later reads on from there itself.
+No message is buffered. A session that cannot take one only notes its offset, and later reads the topic from there.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class InflightMessage:
     """A message that awaits its acknowledgement."""
 
     place: tuple[str, int, int] | str
-    """A lane and an offset, or a retained message's name."""
+    """A topic's shard and an offset, or a retained message's name."""
     qos: int
     retain: bool
     identifiers: list[int]
@@ -39,6 +39,8 @@ class InflightMessage:
 
 
 class OutboundQueue:
+    """One session's deliveries: its position in each shard, and its messages in flight."""
+
     def __init__(self, session: MqttSession) -> None:
         self._session, self._feeds = session, session.hub.feeds
         self.behind: dict[Lane, int] = {}
@@ -50,7 +52,7 @@ class OutboundQueue:
         self._unsent: set[int] = set()
         self._missed_until: dict[Lane, int] = {}
         self._unreadable: set[Lane] = set()
-        """Those that are behind, and rest a while so that the others go on."""
+        """The shards that are behind and could not be read. They pause for a while, so that the others go on."""
         self._outbox: list[bytes] = []
         self._withheld_bytes = 0
         self._is_paused = False
@@ -174,7 +176,7 @@ class OutboundQueue:
         return message if message and self._session.rights.may(Right.READ, message.name) else None
 
     async def _send_retained(self, pattern: str) -> None:
-        """A page of them, after which the other connections have their turn."""
+        """Sends one page of retained messages, after which the other connections have their turn."""
         subscription, retained = self._session.subscriptions[pattern], self._session.hub.retained
         due, last = retained.matching(subscription, after=self.owed[pattern])
         for name in due:
@@ -191,7 +193,7 @@ class OutboundQueue:
         await asyncio.sleep(0)
 
     async def _catch_up(self, lane: Lane) -> None:
-        """By one page, after which the lane goes to the back."""
+        """Sends one page of a shard's backlog, after which that shard goes to the back of the queue."""
         if feed := self._feeds.by_id.get(lane[0]):
             page = await self._feeds.read(feed.topic, lane[1], self.behind[lane], feed.head(lane[1]))
             for offset, row in page.rows:
@@ -215,7 +217,7 @@ class OutboundQueue:
     def _send(
         self, place: tuple[str, int, int] | str, message: MqttMessage, wanted: list[MqttSubscription], least: int
     ) -> None:
-        """Once, however many filters match. What would go with less than the QoS `least` is dropped."""
+        """Sends a message once, however many filters match. It is dropped if its QoS would be below `least`."""
         session, marks = self._session, message.marks
         if marks.origin == session.uid:
             wanted = [each for each in wanted if not each.no_local]

@@ -1,4 +1,4 @@
-"""MQTT as a part of the server."""
+"""Starts and stops the MQTT broker within the server."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -25,6 +25,8 @@ _SAVE_DELAY_S = 1.0
 
 
 class Will(NamedTuple):
+    """The message to publish if a client vanishes."""
+
     name: str
     row: Row
     retain: bool
@@ -32,6 +34,8 @@ class Will(NamedTuple):
 
 
 class MqttSession:
+    """One client's session: its subscriptions, its will and its unfinished exchanges."""
+
     def __init__(self, hub: MqttBroker, uid: str, rights: Rights, client_id: str) -> None:
         self.hub, self.uid, self.rights, self.client_id = hub, uid, rights, client_id
         self.client: MqttConnection | None = None
@@ -117,7 +121,7 @@ class MqttSession:
         return f"{self.uid}/{packet_id}"
 
     def save(self, done: Done = ignore) -> None:
-        """Store it if anything of it should outlast the process. In any case, `done` follows all earlier writes."""
+        """Stores the session if it should outlast the process. In any case, `done` runs after all earlier writes."""
         is_needed = bool(self.will or (self.expiry_s and not self._has_ended))
         if is_needed or self._is_stored:
             self.hub.writer.keep("session", self.uid, self._snapshot() if is_needed else None, done)
@@ -137,7 +141,7 @@ class MqttSession:
             self._timers.pop().cancel()
 
     def restore(self, record: dict[str, Any]) -> None:
-        """All but the outflow, which needs the feeds."""
+        """Restores all but the outbound queue, which needs the topic tailers."""
         self.expiry_s, self._left_ms, self._is_stored = record["expiry_s"], record["left_ms"], True
         self.will = record["will"] and Will(*record["will"])
         self._count_will()

@@ -23,7 +23,7 @@ MAX_SUBSCRIPTIONS = 10_000
 
 
 def subscribe(client: MqttConnection, session: MqttSession, packet: mqtt5.SubscribePacket) -> None:
-    """They begin where the topics end once all that was published before is stored."""
+    """Adds subscriptions. They start at the topics' ends, once all that was published before is stored."""
     filters = packet.topic_filters
     if not (packet.packet_id and filters) or packet.subscription_id == 0:
         raise MalformedError("a SUBSCRIBE needs its identifier and a filter")

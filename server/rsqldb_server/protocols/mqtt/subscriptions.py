@@ -15,6 +15,8 @@ Owner = TypeVar("Owner")
 
 @dataclass(eq=False)
 class MqttSubscription:
+    """One session's subscription to one topic filter."""
+
     pattern: str
     prefix: str
     """That of its owner's namespace, or empty."""
@@ -88,7 +90,7 @@ class _Node(Generic[Owner]):
 
 
 class Tree(Generic[Owner]):
-    """Matching a name costs in proportion to its levels, however many filters there are."""
+    """A trie of topic filters. Matching a name costs in proportion to its levels, however many filters there are."""
 
     def __init__(self) -> None:
         self._root: _Node[Owner] = _Node()

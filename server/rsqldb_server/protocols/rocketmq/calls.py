@@ -1,4 +1,4 @@
-"""One request, while it is being answered."""
+"""The context of one RocketMQ request."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MAX_JSON_BYTES = 1 << 20  # It is read on the event loop.
 
 
 class RemotingCall:
-    """A handler gives its reply, or None if it will `answer` later."""
+    """One request that is being answered. A handler returns its reply, or None if it will `answer` later."""
 
     __slots__ = ("peer", "request", "scope", "store")
 
@@ -41,7 +41,10 @@ class RemotingCall:
         return range(1 if self.is_still_to_come(topic) else self.store.topic(topic).config.shards)
 
     def is_still_to_come(self, topic: str) -> bool:
-        """Clients count on retry topics and the topic of traces. Until its first message, each passes for empty."""
+        """Whether it is a retry or trace topic that does not exist yet.
+
+        Clients count on those, so they read as empty.
+        """
         if self.store.has_topic(topic):
             return False
         own = group_of_topic(topic)
@@ -66,7 +69,10 @@ class RemotingCall:
         answer(self.peer, self.request, outcome)
 
     def in_turn(self, action: Callable[[], Command], topics: Collection[str] = (), size_bytes: int = 0) -> None:
-        """On the storing thread, in the order of arrival, even if the client leaves. `topics` are flushed first."""
+        """Runs an action on the group committer's thread, in arrival order, even if the client leaves.
+
+        It flushes `topics`.
+        """
         size_bytes += len(self.request.body) + sum(map(len, self.request.fields.values()))
         self.peer.port.group_committer.run(action, self.answer, topics, size_bytes)
 

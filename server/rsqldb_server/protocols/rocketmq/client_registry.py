@@ -1,4 +1,4 @@
-"""Who is connected, in which groups, and holding which queues. Clients say it all again after a restart."""
+"""The connected clients, their groups and their queue locks. Clients register again after a restart."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ MAX_SUBSCRIPTION_BYTES = 1 << 20  # Of one connection, as JSON: what one heartbe
 
 @dataclass
 class RegisteredClient:
-    """One connection's part in one group."""
+    """One connection's membership of one group."""
 
     peer: RemotingConnection
     scope: RequestScope
@@ -44,6 +44,8 @@ class RegisteredClient:
 
 
 class ClientRegistry:
+    """The registered producers and consumers, and their queue locks."""
+
     def __init__(self, port: Listener) -> None:
         self._port = port
         self.consumers: dict[str, dict[RemotingConnection, RegisteredClient]] = {}
@@ -101,7 +103,7 @@ class ClientRegistry:
             self._set_checker(group, None)
 
     def forget(self, peer: RemotingConnection) -> None:
-        """Its locks run out by themselves, as it may still be at work on their messages."""
+        """Removes a connection. Its locks expire by themselves, as it may still be at work on their messages."""
         if peer in self._group_counts:
             for group in list(self.consumers):
                 self.remove_consumer(group, peer)

@@ -1,4 +1,4 @@
-"""RocketMQ's messages, to and from the store's. The codec's `properties` has the rules, for whole columns."""
+"""Converts between RocketMQ's messages and the store's. The codec's `properties` has the rules, for whole columns."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ _TRACING = b"MSG_REGION\1DefaultRegion\2TRACE_ON\1true\2"  # A consumer traces o
 
 
 class ExtraProperties(NamedTuple):
-    """What only RocketMQ has. It is stored as a private header."""
+    """The message fields that only RocketMQ has. They are stored as a private header."""
 
     born_ms: int
     flag: int = 0

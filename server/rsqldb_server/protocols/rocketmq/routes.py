@@ -35,7 +35,7 @@ def route(call: RemotingCall) -> Command:
 
 
 def to_the_refusal(peer: RemotingConnection, request: Command) -> Command:
-    """The same route for any name, so that it gives nothing away.
+    """The route for a client that may not log in. It is the same for any name, so that it gives nothing away.
 
     Clients report every refusal by a name server as "no route", but pass on what a broker says. One that signs only
     what it sends to brokers gets no queue to read, rather than the first of several.

@@ -1,4 +1,4 @@
-"""Whom a request comes from: what its names mean in the store, and what it may do with them."""
+"""A request's namespace and rights: what its names mean in the store, and what it may do with them."""
 
 import re
 
@@ -14,7 +14,7 @@ _VERBS = {Right.READ: "read", Right.WRITE: "write to", Right.MANAGE: "manage"}
 
 
 class RemotingError(Error):
-    """It is answered with its code, and the connection stays open."""
+    """An error that is sent as a response code. The connection stays open."""
 
     def __init__(self, code: ResponseCode, text: str) -> None:
         super().__init__(text)
@@ -34,7 +34,10 @@ def group_of_topic(topic: str) -> tuple[str, str] | None:
 
 
 class RequestScope:
-    """`topic` and `group` take a client's name and give the stored one. All else takes stored names."""
+    """One client's namespace and rights.
+
+    `topic` and `group` take a client's name and give the stored one. All else takes stored names.
+    """
 
     def __init__(self, rights: Rights, namespace: str) -> None:
         self.rights = rights
@@ -67,7 +70,7 @@ class RequestScope:
         return self.stored(name)
 
     def may(self, right: Right | None, topic: str) -> bool:
-        """Who may use a group may read and write its topics."""
+        """A user who may use a group may read and write its retry and dead-letter topics."""
         own = group_of_topic(topic)
         if not (topic.startswith(self.rights.prefix) and (own[1] if own else topic).startswith(self._prefix)):
             return False

@@ -1,4 +1,4 @@
-"""Which function answers each request, and where it runs."""
+"""The table of RocketMQ requests: which handler answers each, and on which thread."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""Half messages, their end, and checking back. Clients hand back two numbers: the halves of the store's id."""
+"""Transactional messages: ending a transaction, and checking back. A client's two numbers are the halves of our id."""
 
 from __future__ import annotations
 

@@ -47,6 +47,8 @@ def _destroy_later(grave: list[Any]) -> None:
 
 
 class KafkaAdmin:
+    """Wraps librdkafka's admin client, adding retries and a safe way to close it."""
+
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self._timeout_s = clients.link.timeout_s
@@ -54,7 +56,7 @@ class KafkaAdmin:
         self._client: Any = None
 
     def close(self) -> None:
-        """Calls under way keep their client. The next makes a new one, which knows nothing that is out of date."""
+        """Drops the client. Calls under way keep theirs, and the next call makes a new one with no stale metadata."""
         with self._lock:
             client, self._client = self._client, None
         if client is not None:
@@ -68,7 +70,7 @@ class KafkaAdmin:
             return list(self._connected().list_topics(timeout=self._timeout_s).topics)
 
     def describe(self, topic: str) -> tuple[str, int] | None:
-        """Its id, and how many partitions it has."""
+        """The topic's id and its number of partitions."""
         try:
             [found] = self._call(f"describe topic '{topic}'", "describe_topics", TopicCollection([topic]))
         except UnknownTopicError:
@@ -76,7 +78,7 @@ class KafkaAdmin:
         return str(found.topic_id), len(found.partitions)
 
     def settings(self, topic: str) -> dict[str, str]:
-        """None are known where the user may not see them."""
+        """The topic's settings, or none if the user may not read them."""
         with suppress(AccessError):
             asked = [ConfigResource(ResourceType.TOPIC, topic)]
             [entries] = self._call(f"describe topic '{topic}'", "describe_configs", asked)
@@ -110,7 +112,7 @@ class KafkaAdmin:
         return None if offset < 0 else offset
 
     def _offsets(self, topic: str, partitions: range, *specs: Any) -> list[list[int]]:
-        """For each `OffsetSpec`, that of each partition among committed messages. They are asked for side by side."""
+        """For each `OffsetSpec`, each partition's offset among committed messages. The requests run concurrently."""
 
         def ask(admin: Any) -> dict[Any, Any]:
             futures: dict[Any, Any] = {}
@@ -156,7 +158,7 @@ class KafkaAdmin:
         return self._ask(doing, lambda admin: getattr(admin, method)(subject, **named), harmless)
 
     def _ask(self, doing: str, ask: Callable[[Any], Mapping[Any, Any]], harmless: int | None = None) -> list[Any]:
-        """The admin client does not retry."""
+        """Makes a request and retries it, which the admin client does not do."""
         began_s = time.monotonic()
 
         def once() -> list[Any]:
@@ -173,7 +175,7 @@ class KafkaAdmin:
         admin = self._connected()
         futures = list(ask(admin).values())
         while wait(futures, _LOOK_S).not_done:
-            admin.poll(0)  # It hands over the faults of connections only when asked.
+            admin.poll(0)  # The client reports connection errors only when it is polled.
             self._clients.check_login(began_s)
             if time.monotonic() - began_s > self._timeout_s + _LOOK_S:
                 raise KafkaException(KafkaError(KafkaError._TIMED_OUT))

@@ -1,4 +1,4 @@
-"""Kafka behind the interface of a broker."""
+"""The `Broker` implementation for Kafka."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _MARKERS_S = 1.0
 
 
 class KafkaBroker:
+    """A Kafka cluster as a `Broker`."""
+
     def __init__(self, link: BrokerConfig) -> None:
         self._link = link
         self._clients = Clients(link)
@@ -211,7 +213,7 @@ class KafkaBroker:
             raise BrokerDownError(str(error)) from None
 
     def _known(self, topic: str) -> TopicMetadata:
-        """As the store last saw it."""
+        """The topic's metadata as the store last saw it."""
         described = self._described.get(topic, (0.0, None))[1] or self.describe(topic)
         if described is None:
             raise UnknownTopicError(f"{self._clients.place} has no topic '{topic}'")
@@ -231,7 +233,7 @@ class KafkaBroker:
             return self._writers[topic, name]
 
     def _forget(self, topic: str) -> None:
-        """Clients confuse a topic with an earlier one of its name."""
+        """Drops the topic's clients, which would confuse it with a later topic of the same name."""
         self._described.pop(topic, None)
         self._unseen.pop(topic, None)
         self._readers.close(topic=topic)
@@ -241,17 +243,20 @@ class KafkaBroker:
             self._writers = {key: writer for key, writer in self._writers.items() if key[0] != topic}
 
     def _patience_s(self, written: Mapping[int, range], ends: list[int]) -> float:
-        """For a write to show. A commit is answered before the partitions hear of it, and they end where it starts."""
+        """How long to wait for a write to become visible.
+
+        A commit is acknowledged before the partitions learn of it.
+        """
         if any(ends[at] == offsets.start for at, offsets in written.items()):
             return self._link.timeout_s
         return _MARKERS_S if any(ends[at] < offsets.stop for at, offsets in written.items()) else 0.0
 
     def _await_leaders(self, topic: str, partitions: int) -> None:
-        """A broker names a partition before it serves it. One that refuses a first batch may store the second."""
+        """Waits until each partition has a leader. A broker that refuses a first batch might store the second."""
         self._clients.persist(lambda: self._admin.firsts_and_ends(topic, partitions))
 
     def _await(self, has_shown: Callable[[], bool]) -> None:
-        """The controller answers before the brokers know."""
+        """Waits for a change to reach the brokers, as the controller answers before they know of it."""
         deadline_s = time.monotonic() + self._link.timeout_s
         while not has_shown():
             if time.monotonic() > deadline_s:

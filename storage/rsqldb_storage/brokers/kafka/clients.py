@@ -1,4 +1,4 @@
-"""Making librdkafka's clients, and telling what their faults mean."""
+"""Creates librdkafka clients, and translates their errors into ours."""
 
 from __future__ import annotations
 
@@ -55,6 +55,8 @@ _CONNECTION_LOST = re.compile("transport failure|timed out|disconnected|reset by
 
 
 class Clients:
+    """The factory of the librdkafka clients for one cluster."""
+
     def __init__(self, link: BrokerConfig) -> None:
         self.link = link
         self.place = f"Kafka at {link.address}"
@@ -70,7 +72,7 @@ class Clients:
         *,
         connected: bool = True,
     ) -> Client:
-        """The user's settings go before the `defaults`, and the `fixed` ones before both."""
+        """Makes a client. The user's settings override `defaults`, and `fixed` overrides both."""
         settings = {**_USUAL, **defaults, **self._given, **fixed, "error_cb": self._note}
         if connected:
             settings["bootstrap.servers"] = self.link.address
@@ -80,7 +82,7 @@ class Clients:
             raise SettingError(f"Kafka's client refuses its 'properties': {fault.args[0].str()}") from None
 
     def check_login(self, since_s: float) -> None:
-        """librdkafka would try the same credentials for ever."""
+        """Raises if the broker has refused the credentials, which librdkafka would retry for ever."""
         if (error := self._trouble_since(since_s)) is None:
             return
         if error.code() == KafkaError._AUTHENTICATION and not _CONNECTION_LOST.search(error.str()):
@@ -96,7 +98,10 @@ class Clients:
         return BrokerDownError(f"{self.place} has not answered for {self.link.timeout_s:g} s{cause}")
 
     def explain(self, error: Any, doing: str) -> StorageError:
-        """`doing` completes "could not". Whatever is not known to last is taken to pass."""
+        """Translates a client error.
+
+        `doing` completes "could not". An error is transient unless known to be permanent.
+        """
         code, text = error.code(), f"{self.place} could not {doing}: {error.str()}"
         if code in UNKNOWN_TOPIC:
             return UnknownTopicError(text)
@@ -110,7 +115,7 @@ class Clients:
         return self.silence() if is_silence else BrokerDownError(text)
 
     def persist(self, ask: Callable[[], Answer]) -> Answer:
-        """Asks again after a fault that passes, as when a leader or a coordinator moves, until the time is up."""
+        """Retries after transient errors, as when a leader or a coordinator moves, until the time is up."""
         deadline_s, pause_s = time.monotonic() + self.link.timeout_s, 0.01
         while True:
             try:
@@ -138,5 +143,5 @@ class Clients:
 
 
 def _gist(error: Any) -> str:
-    """Without the broker's name before it and the timings behind, which would make each repeat look new."""
+    """The error's text without the broker's name and the timings, which would make each repeat look new."""
     return re.sub(r"^\S+/(?:bootstrap|-?\d+): | \(after \d+ms in state .*", "", error.str())

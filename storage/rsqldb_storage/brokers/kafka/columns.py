@@ -1,4 +1,4 @@
-"""Between the client's messages and columns. The client works by the message, so the loops are left to `map`."""
+"""Converts between the client's message objects and our columns. `map` runs the loops, as the client has no batches."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def headers_of(messages: Messages) -> Iterable[Headers] | None:
 
 
 def partitions_of(keys: Values, count: int) -> Integers:
-    """As Kafka's Java client chooses them: MurmurHash2, with Kafka's seed, without its sign."""
+    """Each key's partition, as Kafka's Java client chooses it: MurmurHash2, with Kafka's seed, without its sign."""
     factor = np.uint32(0x5BD1E995)
     order = np.argsort(-keys.lengths(), kind="stable")  # Longest first, so that each round works on a prefix.
     lengths, starts = keys.lengths()[order], keys.offsets[:-1][order]
@@ -69,7 +69,7 @@ def _column(items: Sequence[bytes | None]) -> Values | None:
 
 
 def _headers(records: Sequence[Any]) -> list[Any]:
-    """The client fails on a name that is not UTF-8, and must not be asked again. Such a message then has none."""
+    """A message's headers, or none if a name is not UTF-8: the client then fails, and must not be asked again."""
     found: list[Any] = []
     asking = map(Message.headers, records)
     while len(found) < len(records):
@@ -81,7 +81,7 @@ def _headers(records: Sequence[Any]) -> list[Any]:
 
 
 def _from_headers(headers: Any) -> tuple[bytes | None, bytes | None, bytes | None]:
-    """Of a name that is repeated, the last counts."""
+    """If a header's name is repeated, the last value counts."""
     named = dict(headers or ())
     tag, index_keys = named.pop(TAG_HEADER, None), named.pop(INDEX_KEYS_HEADER, None)
     texts = {name: None if value is None else value.decode(errors="replace") for name, value in named.items()}
@@ -94,7 +94,7 @@ def _to_headers(tag: bytes | None, headers: bytes | None, index_keys: bytes | No
 
 
 def _named(headers: bytes) -> Iterable[tuple[str, bytes | None]]:
-    """A column of text may hold anything, which is then one header."""
+    """Our headers as Kafka's. Text that is no JSON object becomes a single header."""
     try:
         texts = json.loads(headers).items()
     except (ValueError, AttributeError, RecursionError):

@@ -23,7 +23,10 @@ _START_S = 20.0
 
 
 class GroupAdmin:
-    """The process starts at the first call, and ends with a fault, with `close` or with this one."""
+    """Runs group admin calls in a child process.
+
+    It starts at the first call, and ends on an error, on `close`, or with its parent.
+    """
 
     def __init__(self, link: BrokerConfig) -> None:
         self._link = link

@@ -1,4 +1,4 @@
-"""The offsets of groups, through consumers that never join them.
+"""Reads and commits the offsets of consumer groups, through consumers that never join them.
 
 The admin client has calls for this, but can hang or abort the process when their coordinator is away.
 """
@@ -20,7 +20,10 @@ _POLL_S = 0.002
 
 
 class GroupOffsets:
-    """A coordinator refuses all until it has loaded its groups, and the consumer gives up within milliseconds."""
+    """The offsets of consumer groups.
+
+    Calls are retried, as a coordinator refuses them until it has loaded its groups.
+    """
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
@@ -28,7 +31,7 @@ class GroupOffsets:
         self._idle: dict[str, tuple[Any, list[Any]]] = {}  # A consumer, and the answers to its commits.
 
     def fetch(self, group: str, topic: str, partitions: int) -> list[Any]:
-        """Those that it has, once no transaction is about to change them."""
+        """The group's committed offsets, once no open transaction is about to change them."""
         return self._clients.persist(lambda: self._fetch(group, topic, partitions))
 
     def commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
@@ -48,7 +51,7 @@ class GroupOffsets:
         return [place for place in places if place.offset >= 0]
 
     def _commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
-        """A commit that waits for its answer has no time limit, so this one does the waiting."""
+        """Commits asynchronously and waits here, because the client's synchronous commit has no time limit."""
         doing, began_s = f"commit the offsets of group '{group}'", time.monotonic()
         with self._consumer(group, topic, doing) as (consumer, answers):
             consumer.commit(offsets=[TopicPartition(topic, *pair) for pair in offsets.items()], asynchronous=True)

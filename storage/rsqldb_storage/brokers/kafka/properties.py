@@ -1,4 +1,4 @@
-"""From `properties.*` options, in the spelling of Kafka's Java client or of librdkafka, to librdkafka's settings."""
+"""Translates `properties.*` options, named as in Kafka's Java client or in librdkafka, to librdkafka's settings."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = (
     *("commit.offsets.on.checkpoint", "register.consumer.metrics", "register.producer.metrics", "zookeeper.connect"),
     *("partition.assignment.strategy", "receive.buffer.bytes", "send.buffer.bytes"),
 )
-"""Flink's scripts carry these. They tune what is done in another way here."""
+"""Accepted and ignored. Flink's scripts carry these, and they tune things that work differently here."""
 _FIXED = {"isolation.level": ("read_committed",), "acks": ("all", "-1"), "enable.idempotence": ("true",)}
 _OURS = (
     *("transactional.id", "group.id", "auto.offset.reset", "enable.partition.eof", "metadata.broker.list"),
@@ -40,7 +40,10 @@ _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
 
 def allowed_for_untrusted(option: str) -> bool:
-    """Others name files, programs and hosts, or weaken the checks on a broker."""
+    """Whether a server's clients may set it.
+
+    Other options name files, programs and hosts, or weaken security checks.
+    """
     name = option.removeprefix(PREFIX)
     return _JAVA_NAMES.get(name, name) in _FOR_GUESTS
 

@@ -43,7 +43,10 @@ class OutOfRangeError(Exception):
 
 
 class PartitionReader:
-    """A consumer at one place of one partition. It joins no group, though the client wants a name for one."""
+    """A consumer that reads one partition from one offset on.
+
+    It joins no group, though the client wants a group name.
+    """
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
@@ -86,7 +89,7 @@ class PartitionReader:
         return FetchResult(ahead.slice(0, count), min(int(ahead.offsets[count]), end_offset))
 
     def _fetch(self, end_offset: int) -> Messages | None:
-        """Move `_fetched` on. None where only markers of transactions, aborted messages or a gap were passed."""
+        """Advances `_fetched`. Returns None if it passed only transaction markers, aborted messages or a gap."""
         began_s, before = time.monotonic(), self._fetched
         while self._fetched == before:
             records = self._consumer.consume(CHUNK_MESSAGES, 0)
@@ -122,7 +125,7 @@ class PartitionReader:
 
 
 class PartitionReaders:
-    """Those that are not in use, each left where it stopped, as the next read most likely goes on from there."""
+    """A pool of idle readers. Each stays at its offset, as the next read most likely continues from there."""
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
@@ -152,7 +155,7 @@ class PartitionReaders:
         self.close(unused_s=_UNUSED_S)
 
     def _take(self, partition: Partition, offset: int) -> PartitionReader | None:
-        """A partition may have two, so that a look at it does not disturb a job's reading."""
+        """Takes a reader from the pool. A partition may have two, so that an ad hoc read does not disturb a job's."""
         with self._lock:
             same = [reader for reader in self._idle if reader.partition == partition]
             is_own = partition[0].startswith(self._clients.link.own_prefix)

@@ -1,4 +1,4 @@
-"""Between a topic's config and Kafka's settings of a topic."""
+"""Converts between our `TopicConfig` and Kafka's topic settings."""
 
 from collections.abc import Mapping
 
@@ -27,7 +27,7 @@ def to_config(settings: Mapping[str, str]) -> TopicConfig:
 
 
 def changes(old: TopicConfig, new: TopicConfig) -> dict[str, str]:
-    """What is not changed stays as it is, or for a new topic as the broker's default."""
+    """The Kafka settings to change. The others keep their value, or for a new topic the broker's default."""
     if new.flush != old.flush:
         raise SettingError("a topic on Kafka has no 'flush': a write waits for all the replicas that are in step")
     before = _settings(old)

@@ -1,7 +1,7 @@
-"""Writing to one topic: plainly, or exactly once in transactions.
+"""Writes to one Kafka topic: at least once, or exactly once in transactions.
 
-A stamp is committed in the transaction of its write, as the note on an offset of a group that stands for the writer.
-That group's name is also the transactional id, so starting a producer ends whatever an earlier one has left open.
+A write's stamp is committed in its transaction, as the metadata of an offset of a group that represents the writer.
+That group's name is also the transactional id, so starting a producer aborts whatever an earlier one left open.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _TAKEN_OVER = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALI
 
 
 class PlainWriter:
-    """A fault may leave part of a write in the topic."""
+    """A producer without transactions. An error may leave part of a write in the topic."""
 
     def __init__(self, clients: Clients, topic: str) -> None:
         self._clients, self._topic = clients, topic
@@ -75,7 +75,10 @@ class PlainWriter:
         self._made_for = described
 
     def _send(self, parts: Mapping[int, Messages], *, checked: bool) -> dict[int, range]:
-        """Reports cost as much as sending. Unless each message is `checked`, only a part's first and last get one."""
+        """Sends the messages.
+
+        Delivery reports are costly, so unless `checked`, only each part's first and last get one.
+        """
         ends: dict[int, list[int]] = {partition: [] for partition in parts}
         outcomes: dict[Any, Any] = {}
 
@@ -120,7 +123,7 @@ class PlainWriter:
 
 
 class TransactionalWriter(PlainWriter):
-    """A write is whole or not there, across all partitions."""
+    """A transactional producer. A write is atomic across all partitions."""
 
     def __init__(self, clients: Clients, topic: str, writer: str, notes: Callable[[str], list[Any]]) -> None:
         """`notes` gives a group's offsets in the topic, once no transaction is about to change them."""
@@ -153,7 +156,7 @@ class TransactionalWriter(PlainWriter):
             return self._try(described, parts, stamp, was_fenced=True)
 
     def _give_way(self, stamp: ProducerSequence) -> None:
-        """A run that has written lets the other show its stamp, or the two could keep fencing each other."""
+        """Backs off so that a rival run can commit its stamp. Otherwise the two could keep fencing each other."""
         deadline_s = time.monotonic() + min(_GIVE_WAY_S, self._clients.link.timeout_s)
         while self._is_own and self._last and self._last.epoch == stamp.epoch and time.monotonic() < deadline_s:
             time.sleep(_LOOK_EVERY_S)
@@ -226,7 +229,8 @@ class TransactionalWriter(PlainWriter):
         return written
 
     def _add_note(self, place: Any) -> None:
-        """librdkafka outlasts the time that it is given while the coordinator is away, so another thread waits.
+        """Adds the stamp to the transaction, on another thread: librdkafka ignores its time-out while the coordinator
+        is away.
 
         A call that is given up commits nothing, and the next producer aborts its transaction.
         """

@@ -1,4 +1,4 @@
-"""Pulsar as a broker of the store."""
+"""The `Broker` implementation for Pulsar."""
 
 import re
 import time
@@ -27,6 +27,8 @@ _POLICY_WAIT_S = 3  # A topic's new policy reaches the broker a moment after it 
 
 
 class PulsarBroker:
+    """A Pulsar cluster as a `Broker`."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._where = f"Pulsar at {options.service_url}"
@@ -38,7 +40,7 @@ class PulsarBroker:
         self._writers: dict[tuple[str, str | None], TopicWriter] = {}
         self._known_partitions: dict[str, tuple[float, list[str]]] = {}
         self._settled_ends: dict[str, int] = {}
-        self._deduplicated: set[str] = set()  # The topics for which it was turned on from here.
+        self._deduplicated: set[str] = set()  # The topics for which this client has turned deduplication on.
 
     def topics(self) -> list[str]:
         full_names = self._admin.call("GET", "") + self._admin.call("GET", "partitioned")
@@ -102,7 +104,7 @@ class PulsarBroker:
             reader = self._readers.take(partition, offset) or PulsarReader(self._client, partition, offset)
             try:
                 page = reader.read(end_offset, max_messages, max_bytes, lambda: self._is_settled(partition))
-                # A reader passes over deleted ledgers without a word.
+                # A reader skips deleted ledgers silently.
                 has_left_ledger = page.next_offset // ids.LEDGER != offset // ids.LEDGER
                 if has_left_ledger and (ledgers := self._ledgers(partition)).has_lost(offset):
                     raise ExpiredError(topic, shard, offset, ledgers.bounds.first_offset)
@@ -184,7 +186,7 @@ class PulsarBroker:
         self._admin.close()
 
     def _partitions(self, topic: str) -> list[str]:
-        """Each is a topic of its own to Pulsar."""
+        """The names of the partitions, each of which Pulsar treats as a topic."""
         asked_at, partitions = self._known_partitions.get(topic, (0, []))
         if not partitions or time.monotonic() - asked_at > _PARTITIONS_KEPT_S:
             if not (count := self._admin.call("GET", f"{topic}/partitions")["partitions"]):

@@ -1,4 +1,7 @@
-"""Pulsar's admin API. But for making and deleting topics, the rights to produce and consume are enough for it."""
+"""A client of Pulsar's admin API.
+
+It needs only the rights to produce and consume, except to create or delete topics.
+"""
 
 import ssl
 from typing import Any
@@ -12,10 +15,12 @@ _MAX_REDIRECTS = 8
 
 
 class ConflictError(SettingError):
-    """What was to be made is there already."""
+    """The thing to be created exists already."""
 
 
 class PulsarAdmin:
+    """Makes the HTTP calls of the admin API."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         try:
@@ -47,7 +52,7 @@ class PulsarAdmin:
         self._http.close()
 
     def _follow(self, method: str, url: httpx.URL, body: object) -> httpx.Response:
-        """A broker refers to the one that owns the topic. httpx would leave the token behind on the way there."""
+        """Follows a redirect to the broker that owns the topic. httpx would drop the token on the way."""
         for _ in range(_MAX_REDIRECTS):
             reply = self._http.request(method, url, json=body)
             if reply.next_request is None or reply.next_request.url.scheme not in ("https", url.scheme):

@@ -1,4 +1,4 @@
-"""pulsar-client's native layer, whose Python wrappers would double the cost of each message, and its errors."""
+"""Wraps pulsar-client's native layer and translates its errors. Its Python layer would double each message's cost."""
 
 import math
 import os
@@ -41,7 +41,7 @@ class PulsarClient:
         return self._connected().create_reader(self._full_name(partition), start, settings)
 
     def producer(self, partition: str, name: str | None) -> Any:
-        """It sends a batch only when told to flush, and tries for ever, so that it never leaves one out."""
+        """Opens a producer that sends a batch only on `flush`, and retries for ever, so that it never skips a batch."""
         settings = _pulsar.ProducerConfiguration()
         if name is not None:
             settings.producer_name(name)

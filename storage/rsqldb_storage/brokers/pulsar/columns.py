@@ -1,4 +1,4 @@
-"""Between the client's messages and columns. The client takes and gives one message at a time."""
+"""Converts between the client's message objects and our columns. The client handles one message at a time."""
 
 import base64
 import json
@@ -69,7 +69,7 @@ def as_text(keys: Values | None) -> Values | None:
 
 
 def partitions_of(keys: Values, count: int) -> Integers:
-    """Where the Java client sends each key by default: by `String.hashCode`, less its sign bit."""
+    """Each key's partition, as the Java client chooses it by default: `String.hashCode`, without its sign bit."""
     text = as_text(keys) or keys
     units = np.frombuffer(text.data.tobytes().decode().encode("utf-16-le"), "<u2")
     # A character's first byte stands for one unit of UTF-16, or for two if three more bytes follow.
@@ -84,7 +84,10 @@ def partitions_of(keys: Values, count: int) -> Integers:
 
 
 def _properties(headers: bytes) -> dict[bytes, bytes]:
-    """Properties are text, and none is NULL. A column of text may hold anything, which is then one property."""
+    """Our headers as Pulsar properties, which are text and never NULL.
+
+    Text that is no JSON object becomes one property.
+    """
     try:
         found = json.loads(headers).items()
     except (ValueError, AttributeError, RecursionError):
@@ -97,7 +100,7 @@ def _encoded(value: object) -> bytes:
 
 
 def _offsets(received: Sequence[Any]) -> Integers:
-    """An id takes four calls to ask for. Those between two in the same batch need no asking."""
+    """The messages' offsets. Reading an id takes four calls, so those within a batch are inferred from its ends."""
 
     def ask(numbers: Integers) -> Integers:
         ids = [received[number].message_id() for number in numbers.tolist()]
@@ -115,7 +118,7 @@ def _offsets(received: Sequence[Any]) -> Integers:
 
 
 def _publish_times(received: Sequence[Any], places: Integers) -> Integers:
-    """A batch has one."""
+    """The messages' publish times. All messages of a batch share one."""
     firsts = np.flatnonzero(np.diff(places // offsets.ENTRY, prepend=-1))
     times = np.array([received[number].publish_timestamp() for number in firsts.tolist()], np.int64)
     return times.repeat(np.diff(firsts, append=len(received)))
@@ -138,7 +141,7 @@ def _key(text: str | bytes, encoding: str | None) -> str | bytes | None:
 
 
 def _read_all(read: Any, received: Sequence[Any]) -> list[Any]:
-    """Some clients put bytes where Pulsar asks for text. The error holds them."""
+    """Some clients put bytes where Pulsar expects text. The decoding error then carries those bytes."""
     results: list[Any] = []
     remaining = iter(received)
     while True:

@@ -1,4 +1,4 @@
-"""What a partition holds. Its entries lie in ledgers, which Pulsar deletes whole and oldest first."""
+"""A partition's BookKeeper ledgers, which hold its entries. Pulsar deletes them whole, oldest first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from rsqldb_storage.brokers.pulsar import offsets
 
 @dataclass(frozen=True)
 class Ledgers:
+    """One partition's ledgers and cursors, from its internal stats."""
+
     bounds: Bounds
     after_last_entry: int  # Known for a while even when the entry has been deleted.
     subscriptions: dict[str, int]  # The offset that each reads next.

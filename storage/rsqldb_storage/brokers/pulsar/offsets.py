@@ -1,4 +1,4 @@
-"""A message's id as one number, in decimal digits: ledger 12, entry 345, place 6 in its batch is 12_0000345_0006.
+"""Maps Pulsar's message ids to offsets, in decimal digits: ledger 12, entry 345, batch index 6 is 12_0000345_0006.
 
 Checkpoints hold these numbers, so their layout can never change.
 """
@@ -22,13 +22,13 @@ def of_entry(ledger: int, entry: int) -> int:
 
 
 def after(position: str) -> int:
-    """Past the entry that Pulsar calls `ledger:entry`. Its entry -1 stands before a ledger's first."""
+    """The offset after the entry `ledger:entry`. Entry -1 comes before a ledger's first."""
     ledger, entry = map(int, position.split(":"))
     return of_entry(ledger, entry + 1)
 
 
 def of_ids(ledgers: Sequence[int], entries: Sequence[int], places: Sequence[int]) -> Integers:
-    """A message that is in no batch has the place -1."""
+    """The offsets for these ids. A message that is in no batch has the batch index -1."""
     parts = np.array([ledgers, entries, places], np.int64).clip(0)
     _check_limits(*parts.max(axis=1).tolist())
     packed: Integers = parts[0] * LEDGER + parts[1] * ENTRY + parts[2]
@@ -40,7 +40,10 @@ def entry_of(offset: int) -> tuple[int, int]:
 
 
 def distance(start: int, end: int) -> int:
-    """In entries, as Pulsar counts a backlog, and at least one. Of several ledgers, only the last is known."""
+    """The distance in entries, as Pulsar counts a backlog, and at least one.
+
+    Across ledgers, only the last one counts.
+    """
     if end < start:
         return -distance(end, start)
     return 0 if end == start else max((end - max(start, end - end % LEDGER)) // ENTRY, 1)

@@ -1,4 +1,4 @@
-"""How to reach a Pulsar cluster."""
+"""The connection options of a Pulsar cluster."""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Reading a partition from an offset, with readers that are kept for the read that follows."""
+"""Reads a partition from an offset, and keeps each reader open for the next read."""
 
 import threading
 import time
@@ -24,6 +24,8 @@ _NOTHING = Messages(Values.from_list([]), times=np.zeros(0, np.int64), offsets=n
 
 
 class PulsarReader:
+    """Reads one partition, moving forward from an offset."""
+
     def __init__(self, client: PulsarClient, partition: str, offset: int) -> None:
         self.partition, self.offset = partition, offset
         self._client = client
@@ -88,7 +90,7 @@ class PulsarReader:
 
 
 class IdleReaders:
-    """Several jobs may read one partition, each at its own offset."""
+    """A pool of idle readers. Several jobs may read one partition, each at its own offset."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -119,7 +121,7 @@ class IdleReaders:
 
 
 def committed_end(client: PulsarClient, partition: str, known_end: int) -> int:
-    """Past the last message that readers are given. The client tells it only by reading that message."""
+    """The offset after the last visible message. The client can tell it only by reading that message."""
     with ExitStack() as stack:
         stack.callback(discard, probe := client.reader(partition, _message_id(known_end), 1))
         if not probe.has_message_available():

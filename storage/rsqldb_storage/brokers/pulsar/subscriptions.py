@@ -1,4 +1,4 @@
-"""A group's offsets as a subscription, whose backlog Pulsar's tools show and whose messages it keeps."""
+"""Stores a group's offsets as a Pulsar subscription, so that Pulsar's tools show its backlog and Pulsar retains it."""
 
 from contextlib import suppress
 
@@ -16,6 +16,8 @@ def is_group(subscription: str) -> bool:
 
 
 class Subscriptions:
+    """Reads and moves the subscriptions that represent our groups."""
+
     def __init__(self, admin: PulsarAdmin) -> None:
         self._admin = admin
         self._committed: dict[tuple[str, str], int] = {}

@@ -30,7 +30,7 @@ _BUSY_WAIT_S = 5  # The broker may not yet have noticed that a killed process is
 
 
 class PulsarProducer:
-    """One partition's."""
+    """The producer for one partition."""
 
     def __init__(self, client: PulsarClient, partition: str, writer: str | None) -> None:
         self._client, self._partition = client, partition
@@ -65,7 +65,7 @@ class PulsarProducer:
         try:
             result, message_id = self._receipts.get(timeout=self._client.options.timeout_s)
         except Empty:
-            # Told that a batch is refused, the client connects anew and sends it again, without a word.
+            # When a batch is refused, the client silently reconnects and sends it again.
             doubt = f"a max-message-size policy that refuses a batch of up to {_BATCH_BYTES >> 10} KiB looks the same"
             raise self._client.fault(self._partition, f"a write is not confirmed; {doubt}") from None
         if result != _pulsar.Result.Ok:
@@ -77,7 +77,10 @@ class PulsarProducer:
 
 
 class TopicWriter:
-    """Hold `lock` to use it. After a fault it must be closed, and a new one asks the broker how far it got."""
+    """The producers for all of a topic's partitions. Hold `lock` to use it.
+
+    After an error it must be closed, and a new one asks the broker how far it got.
+    """
 
     def __init__(self, client: PulsarClient, writer: str | None) -> None:
         self.lock = threading.Lock()
@@ -118,7 +121,10 @@ class TopicWriter:
 
 
 class JobLocks:
-    """A partition takes one producer of a name. So one that is named after a job keeps a copy of the job out."""
+    """Locks that keep a second copy of a job out.
+
+    Each is a producer named after the job: Pulsar allows one for each name.
+    """
 
     def __init__(self, client: PulsarClient) -> None:
         self._client = client
@@ -162,7 +168,7 @@ def _open(client: PulsarClient, partition: str, name: str | None, writer: str | 
 
 
 def _count_when_begun(producers: Sequence[PulsarProducer], stamp: ProducerSequence) -> int | None:
-    """Among how many partitions the write is shared: if it is a repeat, as many as at first. None if it is done."""
+    """The number of partitions that the write is split over; for a repeat, the original number. None if it is done."""
     last_id = max(producer.last_sequence_id for producer in producers)
     last_sequence = last_id >> (_BATCH_BITS + _COUNT_BITS)
     if stamp.sequence == last_sequence:

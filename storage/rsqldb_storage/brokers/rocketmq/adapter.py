@@ -1,4 +1,4 @@
-"""RocketMQ as a `Broker`."""
+"""The `Broker` implementation for RocketMQ."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _VISIBLE_WITHIN_S = 10.0
 
 
 class RocketMQ:
+    """A RocketMQ cluster as a `Broker`."""
+
     def __init__(self, link: BrokerConfig) -> None:
         self._client = client = RemotingClient(link)
         self._groups, self._puller = ConsumerOffsets(client), Puller(client)
@@ -160,7 +162,7 @@ class RocketMQ:
         self._client.close()
 
     def _stored_bounds(self, topic: str) -> list[Bounds]:
-        """Once they cover our own writes."""
+        """The bounds of the queues, once they include our own writes."""
         queues = self._routes.get(topic).queues
         unseen = {queue: write for queue in queues if (write := self._unseen.get(queue))}
         for _ in self._client.attempts("does not yet show what it has stored"):

@@ -11,6 +11,8 @@ from rsqldb_storage.codecs.rocketmq.codes import RequestCode, ResponseCode
 
 
 class ConsumerOffsets:
+    """Reads and commits the offsets of consumer groups."""
+
     def __init__(self, client: RemotingClient) -> None:
         self._client = client
 
@@ -21,10 +23,10 @@ class ConsumerOffsets:
         return {id_: reply.integer("offset") for id_, reply in replies if reply.code == ResponseCode.SUCCESS}
 
     def commit(self, address: str, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
-        """The broker takes a negative offset for none.
+        """Commits the offsets. A negative one means none.
 
-        One goes ahead of the rest: of a group's first commits for a topic, those that the broker has at once can each
-        start its table anew.
+        One is sent before the rest, because a group's first commits for a topic can overwrite one another if the broker
+        handles them at once.
         """
         fields = {"consumerGroup": group, "topic": topic}
         asked = [
@@ -45,7 +47,7 @@ class ConsumerOffsets:
         return set(bodies.loads(reply.body).get("groupList") or ()) - {self._client.group}
 
     def _introduce(self, address: str, group: str) -> None:
-        """A member's heartbeat makes the broker create the group, and the retry topic by which mqadmin finds it."""
+        """Sends a heartbeat, which makes the broker create the group and the retry topic by which mqadmin finds it."""
         member = {
             "groupName": group,
             "consumeType": "CONSUME_ACTIVELY",

@@ -1,8 +1,8 @@
-"""The database's own topics, which must not expire, on a broker that deletes everything after some days.
+"""Keeps the database's internal topics alive on RocketMQ, which deletes all messages after some days.
 
 Well before then, what is still needed of a topic is copied to a helper topic: each key's latest value if it is
-compact, or else all since its trim. A copy keeps the messages' offsets, and reads below its end are served from it,
-so to a reader it is compaction. Any process may make one, at any time; the last that has its index counts.
+compacted, or else all since its trim. A copy keeps the messages' offsets, and reads below its end are served from it,
+so a reader sees it as compaction. Any process may make a copy at any time. The last complete one counts.
 """
 
 from __future__ import annotations
@@ -35,16 +35,20 @@ _DELETES_KEPT_MS = 3_600_000  # For another process that is following the topic.
 
 
 class Copy(NamedTuple):
+    """The index of one copy in the helper topic."""
+
     topic_id: str
     made_ms: int = 0
     first_offset: int = 0
     next_offset: int = 0
     ends: tuple[int, ...] = ()  # Of each of its records, the offset after its last message,
     places: tuple[int, ...] = ()  # and where in the helper topic it is.
-    labels: tuple[SequenceHeader, ...] = ()  # The last of each writer.
+    labels: tuple[SequenceHeader, ...] = ()  # Each writer's last sequence header.
 
 
 class InternalTopic:
+    """One internal topic, read from its latest copy and then from the topic itself."""
+
     def __init__(
         self, client: RemotingClient, puller: Puller, groups: ConsumerOffsets, topics: Topics, route: TopicRoute
     ) -> None:
@@ -56,7 +60,7 @@ class InternalTopic:
         self._epochs: dict[tuple[str, int], int] = {}  # The first offset that each writer and epoch was seen at.
 
     def bounds(self, stored: Bounds) -> Bounds:
-        """`stored` are those of what the broker still has."""
+        """The topic's bounds, including its copy. `stored` are the bounds of what the broker still has."""
         trims = self._groups.offsets(self._queue.address, self._client.group, self._queue.topic, [0])
         first = trims.get(0, 0)
         if first > stored.next_offset:  # The broker has lost its latest messages.
@@ -114,7 +118,7 @@ class InternalTopic:
         self._copy = copy
 
     def _survey(self, first: int, end: int) -> tuple[tuple[SequenceHeader, ...], Integers]:
-        """Each writer's last label and, of a compact topic, the offsets that are still needed."""
+        """Each writer's last sequence header and, for a compacted topic, the offsets that are still needed."""
         copy = self._last_copy()
         labels, recent_ms = {label.writer: label for label in copy.labels}, _now_ms() - _DELETES_KEPT_MS
         latest: dict[bytes | int | None, int] = {}
@@ -139,7 +143,7 @@ class InternalTopic:
         return tuple(labels.values()), np.sort(np.fromiter(latest.values(), np.int64))
 
     def _pieces(self, offset: int, end: int, needed: Integers | None) -> Iterator[Messages]:
-        """Those messages, or all, in pieces that each fit a send."""
+        """The messages at those offsets, or all, in chunks that each fit one send."""
         piece_bytes = min(records.BATCH_BYTES, self._topics.limits(self._queue.address).send_bytes // 2)
         while True:
             if needed is not None:
@@ -154,7 +158,7 @@ class InternalTopic:
                 yield messages.slice(*rows)
 
     def _visible(self, pulled: Pulled) -> Messages:
-        """Without empty writes, and without what a frozen process appended after its successor had begun."""
+        """Filters out empty writes, and what a paused process appended after its successor had begun."""
         messages, keep = pulled.messages, np.ones(len(pulled.messages), np.bool_)
         assert messages.offsets is not None
         for start, stop, label in labelled_runs(pulled.stamps()):

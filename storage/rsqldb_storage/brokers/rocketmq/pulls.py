@@ -1,4 +1,7 @@
-"""Reading a queue. A pull gives 32 messages or fewer, so many are sent at once, for the offsets that should follow."""
+"""Reads RocketMQ queues.
+
+A pull returns at most 32 messages, so many are pipelined for the offsets that should follow.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,8 @@ _NOT_HEADERS = (
 
 
 class Pulled(NamedTuple):
+    """The messages of one read, with their properties."""
+
     messages: Messages  # With times and offsets.
     next_offset: int
     entries: properties.Entries
@@ -42,6 +47,8 @@ class Pulled(NamedTuple):
 
 
 class Puller:
+    """Reads queues and their bounds."""
+
     def __init__(self, client: RemotingClient) -> None:
         self._client = client
         self._strides: dict[Queue, tuple[int, int]] = {}  # The messages and bytes that a pull of it last gave.
@@ -62,7 +69,7 @@ class Puller:
         return Bounds(*(reply.integer("offset") for reply in self._client.call_all(queue.address, asked)))
 
     def read(self, queue: Queue, offset: int, stop: int, max_bytes: int = _WAVE_BYTES, lean: bool = False) -> Pulled:
-        """From `offset`, at least one step towards `stop`. If `lean`, without headers."""
+        """Reads from `offset`, and always advances towards `stop`. If `lean`, it leaves out headers."""
         parts: list[bytes] = []
         at, size_bytes = offset, 0
         while at < stop and (size_bytes < max_bytes or not parts):
@@ -85,7 +92,7 @@ class Puller:
             offset = page.next_offset
 
     def backwards(self, queue: Queue, first: int, stop: int) -> Iterator[list[Pulled]]:
-        """Longer and longer stretches, from the last to the first."""
+        """Reads backwards from the end, in ranges of growing length."""
         reach = 32
         while stop > first:
             start = max(first, stop - reach)
@@ -94,7 +101,7 @@ class Puller:
             stop, reach = start, min(4 * reach, max(32, _WAVE_BYTES * stride // stride_bytes))
 
     def _wave(self, queue: Queue, at: int, stop: int, max_bytes: int) -> Iterator[tuple[bytes, int]]:
-        """Bodies that follow one another, each with the offset after it."""
+        """Sends one round of pulls. Returns consecutive reply bodies, each with the offset after it."""
         stride, stride_bytes = self._strides.get(queue, (1, _WAVE_BYTES))
         starts = range(at, stop, stride)[: max(1, min(max_bytes // stride_bytes, _PULLS_AT_ONCE))]
         ends = [*starts[1:], min(stop, starts[-1] + _MAX_PER_PULL)]  # The last finds out if pulls now give more.
@@ -170,7 +177,7 @@ def _decoded(body: bytes, offset: int, stop: int, lean: bool) -> Pulled:
 
 
 def _times(written: Values | None, born_ms: np.typing.NDArray[np.int64]) -> np.typing.NDArray[np.int64]:
-    """A batch has one time of birth, so messages that we write with times of their own have them in a property."""
+    """The messages' times. A batch has one born time, so our own messages carry their times in a property."""
     if written is not None:
         with suppress(ValueError):
             numbers = written.to_arrow().cast("large_string").cast("int64").buffers()[1]

@@ -1,4 +1,4 @@
-"""Sees to it that the database's own topics are copied forward in time, be their jobs running or not."""
+"""Copies the database's internal topics forward before they expire, whether or not their jobs are running."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class InternalTopicRefresher:
-    """It starts when an own topic is first used, and looks after all those of the same namespace."""
+    """A background task for all internal topics of one namespace. It starts when the first of them is used."""
 
     def __init__(
         self, client: RemotingClient, puller: Puller, groups: ConsumerOffsets, routes: Routes, topics: Topics

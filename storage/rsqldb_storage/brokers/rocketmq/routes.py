@@ -1,8 +1,8 @@
-"""Where a topic's queues are, and which shard each is.
+"""Topic routes: which broker has each queue, and which shard number the queue has.
 
-RocketMQ numbers queues within each broker. A job keeps its offsets by shard, so a queue must keep its number when
-queues or brokers are added, or a broker is down. Brokers have no place for such notes but a group's offsets: ours
-stand there, under queue ids that no topic has. They go when the topic is deleted.
+RocketMQ numbers queues within each broker. A job keeps its offsets by shard, so a queue must keep its shard number when
+queues or brokers are added, or a broker is down. A broker can store such notes only as a group's offsets, so ours are
+stored there, under queue ids that no topic has. They are deleted with the topic.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ _ID_NOTE, _BROKERS_NOTE = _NOTES - 1, _NOTES - 2
 
 
 class Queue(NamedTuple):
+    """One queue on one broker."""
+
     topic: str
     broker: str
     address: str
@@ -34,7 +36,7 @@ class Queue(NamedTuple):
 
 
 class BrokerQueues(NamedTuple):
-    """What one broker has of a topic."""
+    """The queues that one broker has of a topic."""
 
     broker: str
     address: str
@@ -45,6 +47,8 @@ class BrokerQueues(NamedTuple):
 
 @dataclass
 class TopicRoute:
+    """All of a topic's queues, by shard."""
+
     shares: Sequence[BrokerQueues]
     id: str
     queues: Sequence[Queue]  # By shard.
@@ -63,6 +67,8 @@ class TopicRoute:
 
 
 class Routes:
+    """Looks up routes at the name server, and assigns shard numbers to new queues."""
+
     def __init__(self, client: RemotingClient, groups: ConsumerOffsets) -> None:
         self._client = client
         self._groups = groups
@@ -83,7 +89,7 @@ class Routes:
         return queues[shard]
 
     def find(self, topic: str) -> TopicRoute | None:
-        """Freshly asked. None only if the topic is truly not there, and not because its broker is down."""
+        """The route, never cached. None only if the topic does not exist, and not if its broker is down."""
         known = self._known.get(topic)
         try:
             shares = self.shares(topic)
@@ -107,7 +113,7 @@ class Routes:
         self._known.pop(topic, None)
 
     def shares(self, topic: str) -> list[BrokerQueues]:
-        """What the name server says, in the order of the brokers' names."""
+        """Each broker's queues according to the name server, ordered by broker name."""
         asked = request(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=topic)
         reply = self._client.ask_name_server(asked, [ResponseCode.TOPIC_NOT_EXIST])
         if reply.code == ResponseCode.TOPIC_NOT_EXIST:
@@ -175,7 +181,7 @@ class Routes:
         return TopicRoute(shares, f"{topic_id:x}" if topic_id else "", ordered, writable)
 
     def _notes(self, topic: str, share: BrokerQueues) -> dict[int, int]:
-        """A user who may only write has none, and no offsets to keep either."""
+        """Our notes on shard numbers. A user who may only write gets none, and has no offsets to keep either."""
         ids = [_ID_NOTE, _BROKERS_NOTE, *range(_NOTES, _NOTES + share.queues)]
         try:
             return self._groups.offsets(share.address, self._client.group, topic, ids)

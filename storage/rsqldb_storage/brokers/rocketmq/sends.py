@@ -1,4 +1,4 @@
-"""Messages as batch sends, and the queue that each key goes to."""
+"""Encodes messages as batch sends, and picks each key's queue."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _ROUND_BYTES = 8 << 20
 
 
 class Send(NamedTuple):
+    """One encoded batch send."""
+
     command: Command
     length: int  # In messages.
 
@@ -95,7 +97,7 @@ def deliver(
     sends: Mapping[int, Sequence[Send]],
     exchange: Callable[[list[Command]], list[Command]],
 ) -> dict[int, range]:
-    """Each shard's batches in turn, as the broker may swap two that it has at once; the shards side by side."""
+    """Sends each shard's batches one at a time, as the broker may reorder concurrent ones. Shards run concurrently."""
     waiting = {shard: list(batch) for shard, batch in sends.items()}
     offsets: dict[int, range] = {}
     while waiting:
@@ -123,7 +125,7 @@ def append(client: RemotingClient, queue: Queue, message: Messages, max_bytes: i
 
 
 def cuts(ends: Integers, max_bytes: int) -> Iterator[tuple[int, int]]:
-    """Runs of rows of at most `max_bytes`, or of one row. `ends` has the bytes before each row, and the total."""
+    """Row ranges of at most `max_bytes`, or of one row. `ends` has the bytes before each row, and the total."""
     start = 0
     while start < len(ends) - 1:
         stop = max(start + 1, int(ends.searchsorted(ends[start] + max_bytes, "right")) - 1)

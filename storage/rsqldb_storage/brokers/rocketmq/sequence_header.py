@@ -1,4 +1,4 @@
-"""The property that says which write a message is of."""
+"""The message property that names the write that a message belongs to."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ def short_name(text: str) -> str:
 
 
 class SequenceHeader(NamedTuple):
-    """A stamp as each of its messages carries it."""
+    """A write's stamp (writer, epoch and sequence), as each of its messages carries it."""
 
-    writer: str  # Its short name.
+    writer: str  # The writer's short name.
     epoch: int
     sequence: int
     total: int  # The messages of the write, in all queues. A write of none leaves one, which readers pass over.
@@ -31,7 +31,7 @@ class SequenceHeader(NamedTuple):
 
 
 def labelled_runs(stamps: Values | None) -> Iterator[tuple[int, int, SequenceHeader]]:
-    """The first row, the end and the label of each run of messages that have the same one."""
+    """The first row, the end and the header of each run of messages that have the same header."""
     stop = 0
     for text, run in groupby([] if stamps is None else stamps.to_list()):
         start, stop = stop, stop + len(list(run))

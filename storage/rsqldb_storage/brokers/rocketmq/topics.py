@@ -21,11 +21,15 @@ _SYSTEM_TOPIC = re.compile(
 
 
 class Limits(NamedTuple):
+    """A broker's limits."""
+
     send_bytes: int = 4 << 20
     retention_ms: int = 72 * 3_600_000
 
 
 class Topics:
+    """The admin operations on topics."""
+
     def __init__(self, client: RemotingClient, routes: Routes, cluster: str | None) -> None:
         self._client = client
         self._routes = routes
@@ -33,7 +37,7 @@ class Topics:
         self._limits: dict[str, Limits] = {}
 
     def names(self) -> list[str]:
-        """Without RocketMQ's own, among which are one for each broker and cluster, and without our helpers."""
+        """The topics' names, without RocketMQ's internal topics and our helper topics."""
         self._routes.masters()
         info, listed = (
             bodies.loads(self._client.ask_name_server(request(code)).body)
@@ -44,7 +48,7 @@ class Topics:
         return sorted(name for name in names if not _SYSTEM_TOPIC.fullmatch(name) and not name.startswith(helpers))
 
     def limits(self, address: str) -> Limits:
-        """RocketMQ's defaults, for a user who may not see the broker's settings."""
+        """The broker's limits, or RocketMQ's defaults if the user may not read its settings."""
         if address not in self._limits:
             reply = self._client.call(address, request(RequestCode.GET_BROKER_CONFIG), list(ResponseCode))
             found = dict(re.findall(rb"^(maxMessageSize|fileReservedTime)=(\d+)", reply.body, re.MULTILINE))
@@ -54,7 +58,9 @@ class Topics:
         return self._limits[address]
 
     def create(self, topic: str, shards: int, compact: bool) -> None:
-        """Every broker gets it, if only with no queue: so the topic is known to exist while its own broker is down."""
+        """Creates the topic on every broker, on some with no queue, so that it is known while its own broker is
+        down.
+        """
         if self._routes.find(topic) is None:
             addresses = list(self._routes.masters(self._cluster).values())
             sys_flag = (1 + secrets.randbelow(1 << 27)) << ID_SHIFT | (COMPACT if compact else 0)

@@ -1,1 +1,1 @@
-"""The bytes of RocketMQ's remoting protocol, for our client and our server alike. Nothing here does I/O."""
+"""The wire format of RocketMQ's remoting protocol, which our client and our server share. Nothing here does I/O."""

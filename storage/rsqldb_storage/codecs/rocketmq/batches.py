@@ -18,6 +18,8 @@ _size_at = struct.Struct(">i").unpack_from
 
 
 class SendBatch(NamedTuple):
+    """The decoded messages of a batch send, in columns."""
+
     bodies: Values
     properties: Values
     flags: Integers
@@ -54,7 +56,7 @@ def sized_properties(properties: Values) -> list[ByteRanges]:
 
 
 def walk(body: bytes, min_bytes: int) -> Integers:
-    """Where each message begins, and the last ends. Only its size tells where the next one is, hence the loop."""
+    """The start of each message, and the end of the last. It needs a loop, as each size gives the next start."""
     bounds, at, last = [0], 0, len(body) - min_bytes
     while at <= last and (size := _size_at(body, at)[0]) >= min_bytes:
         at += size

@@ -1,4 +1,4 @@
-"""The numbers of requests and replies, and the bits of flags."""
+"""The request codes, response codes and flag bits of the protocol, and the error for bytes that break it."""
 
 from enum import IntEnum
 

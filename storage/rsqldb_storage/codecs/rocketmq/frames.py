@@ -23,6 +23,8 @@ _SHORT, _INT = struct.Struct(">H"), struct.Struct(">I")
 
 @dataclass(slots=True)
 class Command:
+    """A request or a reply. RocketMQ calls it a RemotingCommand."""
+
     code: int
     fields: dict[str, str] = field(default_factory=dict)
     body: bytes = b""

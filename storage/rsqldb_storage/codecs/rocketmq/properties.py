@@ -41,7 +41,7 @@ def to_text(properties: Mapping[str, str]) -> str:
 
 
 class Entries:
-    """Where each property of each message stands."""
+    """An index of a batch's properties: the position of each name and value."""
 
     def __init__(self, properties: Values) -> None:
         self._count = len(properties)
@@ -136,7 +136,7 @@ def of_messages(messages: Messages) -> Values:
 
 
 def malformed(messages: Messages) -> Mask:
-    """Those for which `of_messages` would raise."""
+    """The messages for which `of_messages` would raise."""
     if messages.headers is None or _converts(_of_headers, messages.headers):
         return np.zeros(len(messages), np.bool_)
     return np.array([not _converts(_of_object, item) for item in messages.headers.to_list()])

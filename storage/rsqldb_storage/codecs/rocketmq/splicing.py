@@ -1,4 +1,4 @@
-"""Cuts stretches out of buffers and joins them, for whole columns at a time."""
+"""Cuts byte ranges out of buffers and joins them, a whole column at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rsqldb_storage.common.values import NEWLINE, Bytes, Integers, Mask, Values
 
 
 class ByteRanges(NamedTuple):
-    """One stretch of `data` for each row."""
+    """One range of `data` for each row."""
 
     data: Bytes
     starts: Integers
@@ -37,7 +37,7 @@ class ByteRanges(NamedTuple):
         return Values(self.data, bounds).take(np.arange(0, len(bounds), 2)).data
 
     def to_values(self, missing: Mask | None = None) -> Values:
-        """Each stretch must have a byte after it."""
+        """The ranges as a column. Each range must have a byte after it."""
         data = np.require(self._replace(sizes=self.sizes + 1).joined(), requirements="W")
         offsets = np.concatenate(([0], np.cumsum(self.sizes + 1)))
         data[offsets[1:] - 1] = NEWLINE
@@ -45,7 +45,7 @@ class ByteRanges(NamedTuple):
 
 
 def weave(parts: Sequence[ByteRanges]) -> Bytes:
-    """Row after row, each made of its stretch of every part."""
+    """Concatenates, row after row, each row's range from every part."""
     bases = np.cumsum([0, *(len(part.data) for part in parts)])
     starts = np.stack([part.starts + base for part, base in zip(parts, bases, strict=False)], axis=1)
     sizes = np.stack([part.sizes for part in parts], axis=1)
@@ -58,7 +58,7 @@ def weave_values(parts: Sequence[ByteRanges]) -> Values:
 
 
 def read_at(data: Bytes, places: Integers, dtype: Any) -> Any:
-    """The value of that type at each place, aligned or not. A place out of bounds raises IndexError."""
+    """The value of that type at each position, aligned or not. A position out of bounds raises IndexError."""
     size = np.dtype(dtype).itemsize
     return np.ndarray(max(len(data) - size + 1, 0), dtype, data, strides=(1,))[places]
 

@@ -1,4 +1,4 @@
-"""Messages as a broker stores them, which is how pulls, queries and check-backs carry them."""
+"""The format in which a broker stores messages, and in which pulls, queries and transaction checks carry them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _LEADING = [
 
 
 class StoredMessages(NamedTuple):
+    """Decoded messages of this format, in columns."""
+
     bodies: Values
     properties: Values
     offsets: Integers

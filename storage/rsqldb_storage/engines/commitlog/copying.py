@@ -16,7 +16,7 @@ from rsqldb_storage.errors import CorruptionError
 
 
 class LogRange(NamedTuple):
-    """Whole groups of entries, from one segment."""
+    """A range of the log's bytes: whole groups of entries, from one segment."""
 
     start: int
     segment_start: int
@@ -30,7 +30,10 @@ class LogRange(NamedTuple):
 
 
 def stretch_from(log: CommitLog, position: int, max_bytes: int) -> LogRange:
-    """Only flushed bytes, which no crash can take back. It starts later where clean-up has removed the position."""
+    """The range from a position on.
+
+    It has only flushed bytes, and starts later if clean-up has removed the position.
+    """
     segments = log.segments
     for segment_start, segment_end in segments.ranges():
         start, end = max(position, segment_start), min(segment_end, segments.flushed)
@@ -50,7 +53,7 @@ def entries_of(stretch: LogRange) -> list[Framed]:
 
 
 def append(log: CommitLog, stretch: LogRange, entries: list[Framed] | None) -> None:
-    """Without its `entries`, the stretch is stored but not applied: readers do not see it until a replay."""
+    """Appends a range. Without its `entries`, it is stored but not applied: readers do not see it until a replay."""
     if log.contents.is_checkpoint_due():
         log.checkpoint()
     if stretch.start == stretch.segment_start:
@@ -68,7 +71,7 @@ def release_removed(log: CommitLog) -> None:
 
 
 def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
-    """By shard's number, the first offset that is stored past `position`; and whether the log can be cut there.
+    """By shard number, the first offset that is stored past `position`; and whether the log can be truncated there.
 
     It cannot once clean-up has removed a segment, as the tail may then have the only copy of older messages.
     """
@@ -89,7 +92,7 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
 
 
 def cut_back(disk: Disk, folder: Path, position: int) -> None:
-    """For a log that is not open. After a crash, do it again."""
+    """Truncates a log that is not open. It is safe to repeat after a crash."""
     disk.make_folder(folder / "log")
     contents = LogState(disk, folder / "index")
     try:

@@ -27,6 +27,8 @@ class EntryKind(IntEnum):
 
 
 class LogEntry(NamedTuple):
+    """One entry of the log, before it is framed or after it is read."""
+
     kind: EntryKind
     shard_number: int  # The position at which the shard was created, which no other can have.
     note: Any
@@ -34,20 +36,22 @@ class LogEntry(NamedTuple):
 
 
 class Framed(NamedTuple):
+    """An entry with its location in the log."""
+
     entry: LogEntry
     record_position: int
     end: int
 
 
 class LogBytes(Protocol):
-    """The segments, or a stretch of another server's."""
+    """Where log bytes are read from: our segments, or a range of another server's log."""
 
     def view(self, position: int, size_bytes: int) -> memoryview: ...
     def place(self, position: int) -> object: ...
 
 
 def frame(entries: list[LogEntry], position: int) -> tuple[list[Buffer], list[Framed]]:
-    """The bytes of entries that count only together, for a write at `position`."""
+    """Encodes a group of entries that is atomic, for a write at `position`."""
     buffers: list[Buffer] = []
     framed = []
     for number, entry in enumerate(entries, 1):
@@ -93,7 +97,7 @@ def read_group(segments: LogBytes, position: int) -> list[Framed] | int:
 
 
 def group_end(segments: LogBytes, position: int, at_least: int) -> int:
-    """Where the first group ends that reaches `at_least`. Only headers are read, and nothing is checked."""
+    """The end of the first group that reaches `at_least`. Only headers are read, and nothing is checked."""
     more = False
     while (position < at_least or more) and len(header := segments.view(position, _HEADER.size)) == _HEADER.size:
         _, _, _, more, _, _, note_bytes, record_bytes = _HEADER.unpack(header)
@@ -102,7 +106,7 @@ def group_end(segments: LogBytes, position: int, at_least: int) -> int:
 
 
 def read_range(segments: LogBytes, position: int, end: int) -> Iterator[list[Framed] | int]:
-    """Groups, up to `end` or to a fault, whose position comes last."""
+    """The groups up to `end` or to the first damaged one, and the position at which they stop."""
     while position < end:
         group = read_group(segments, position)
         yield group

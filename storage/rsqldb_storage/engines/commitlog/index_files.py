@@ -1,4 +1,7 @@
-"""An index on disk: immutable files of sorted rows, merged geometrically. Both of the log's indexes are made of it."""
+"""An LSM index on disk: immutable files of sorted rows, with size-tiered compaction.
+
+Both of the log's indexes use it.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,8 @@ class LostIndexError(CorruptionError):
 
 
 class IndexFile:
+    """One immutable file of sorted rows."""
+
     def __init__(self, disk: Disk, folder: Path, name: str, shape: list[int], crc: int, positions: list[int]) -> None:
         self._disk, self.path = disk, folder / name
         self.description = (name, shape, crc, positions)
@@ -57,12 +62,15 @@ class IndexFile:
 
 
 class IndexFiles:
-    """Oldest first. Files that are no longer needed stay until the next checkpoint, as the last still names them."""
+    """The files of one index, oldest first.
+
+    An obsolete file stays until the next checkpoint, as the last still names it.
+    """
 
     def __init__(
         self, disk: Disk, folder: Path, suffix: str, order: Callable[[Table], Table], merge: Callable[[Table], Table]
     ) -> None:
-        """`merge` orders a table that is made of ordered ones."""
+        """`merge` sorts a table that is a concatenation of sorted ones."""
         self._disk, self._folder, self._suffix, self._order, self._merge = disk, folder, suffix, order, merge
         self.runs: list[IndexFile] = []
         numbers = [name.removesuffix(suffix) for name in disk.names(folder)]

@@ -1,4 +1,4 @@
-"""The queue index and the key index. Each holds its newest rows in memory, and the rest in runs."""
+"""The queue index and the key index. Each holds its newest rows in memory, and the rest in index files."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _FEW_BYTES, _MAX_WAITING, _MAX_WAITING_BYTES = 32 << 10, 128, 128 << 10
 
 
 class QueueIndex:
-    """For each shard, one row for each record. A newer row replaces the older ones that its span covers."""
+    """Maps a shard's offsets to log positions, with a row for each record.
+
+    A row replaces older ones that its span covers.
+    """
 
     def __init__(self, disk: Disk, folder: Path) -> None:
         self.runs = IndexFiles(disk, folder, ".queue", _newest_in_order, _newest_in_order)
@@ -98,7 +101,10 @@ def _newest_in_order(table: Table) -> Table:
 
 
 class KeyIndex:
-    """Rows of a key's hash, plus its shard's number, and the position of a record that holds the key."""
+    """Maps keys to log positions.
+
+    A row has a key's hash, its shard's number, and the position of a record with that key.
+    """
 
     def __init__(self, disk: Disk, folder: Path) -> None:
         self.runs = IndexFiles(disk, folder, ".keys", _by_hash, _merged_by_hash)
@@ -150,7 +156,7 @@ class KeyIndex:
         return positions
 
     def tables_near(self, position: int) -> list[Table]:
-        """Those that may have rows of the record at `position`."""
+        """The tables that may have rows for the record at `position`."""
         self._settle()
         return [
             *(run.table for run in self.runs.runs if run.positions[0] <= position <= run.positions[1]),
@@ -195,7 +201,7 @@ def _lone_line(keys: Values) -> bytes | None:
 
 
 def _rows(keys: Values, wanted: Mask, numbers: Sequence[int], positions: Sequence[int], counts: list[int]) -> Table:
-    """Without repeats. Each record has so many of the keys."""
+    """The index rows for these keys, without repeats."""
     table: Table = np.stack([keys.hashes().view(np.int64) + np.repeat(numbers, counts), np.repeat(positions, counts)])
     if not wanted.all():
         table = table.compress(wanted, axis=1)
@@ -215,6 +221,6 @@ def _by_hash(table: Table) -> Table:
 
 
 def _merged_by_hash(table: Table) -> Table:
-    """A stable sort, which is also the quickest where the table consists of sorted stretches."""
+    """A stable sort by hash, which is also the quickest for a table that consists of sorted runs."""
     ordered: Table = table.take(table[0].argsort(kind="stable"), axis=1)
     return ordered

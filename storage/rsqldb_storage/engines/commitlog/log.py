@@ -1,4 +1,4 @@
-"""The commit log as a shelf: appending, reading and recovery."""
+"""The commit log engine: appending, reading and recovery."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _LARGE_BYTES = 32 << 10  # From here on, a system call for each record costs les
 
 
 class CommitLog(Shelf):
+    """The `Shelf` that keeps all shards' records in one append-only log."""
+
     is_local = True
 
     def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
@@ -36,7 +38,7 @@ class CommitLog(Shelf):
         self._lock = threading.RLock()
         self.locks = (self._lock,)
         self.check_leads: Callable[[], None] = lambda: None
-        """Raises where the log is a copy of another, and so may get no entries of its own."""
+        """Raises on a follower, whose log is a copy and may get no entries of its own."""
         self._reclaimer = segment_cleaner.SegmentCleaner(self)
         self.segments = Segments(disk, folder / "log", segment_bytes)
         try:

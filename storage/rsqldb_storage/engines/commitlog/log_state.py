@@ -1,4 +1,4 @@
-"""What the log holds, as the sum of its entries: saved in checkpoints, and recovered from those and the log."""
+"""The state that results from the log's entries. It is saved in checkpoints, and recovered from one plus the log."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _CHECKPOINT_KEYS = 1 << 19
 
 
 class LogState:
+    """Every shard's state, and the two indexes."""
+
     def __init__(self, disk: Disk, folder: Path) -> None:
         self._disk, self._folder = disk, folder
         disk.make_folder(folder)

@@ -1,4 +1,4 @@
-"""Work on the whole log: freeing segments, and checking it."""
+"""Maintenance of the whole log: freeing segments, and verifying it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class SegmentCleaner:
     def run(self, thorough: bool) -> None:
         with self._lock:
             log = self._log
-            # A survey reads the whole queue index, so it waits until enough has died.
+            # A survey reads the whole queue index, so it waits until enough has been deleted.
             if thorough or log.locked(self._dead_bytes) - self._surveyed_dead_bytes >= log.segments.segment_bytes // 8:
                 for start, end, rows in log.locked(partial(self._survey, 0.9 if thorough else 0.5)):
                     for row in rows.T.tolist():

@@ -1,4 +1,4 @@
-"""The log as one run of bytes, kept in files that are named by their first position."""
+"""The log's segment files. Together they are one sequence of bytes, and each is named by its first position."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from rsqldb_storage.errors import CorruptionError, StorageError
 from rsqldb_storage.format import metadata
 
 _NAME = re.compile(r"\d{20}\.log")
-_MAPPED_BYTES = 16 << 20  # Mappings are let go after this much reading, which bounds resident memory.
+_MAPPED_BYTES = 16 << 20  # Mappings are released after this much reading, which bounds resident memory.
 _READ_AROUND_BYTES = 16 << 10  # The kernel maps pages near the ones that are read.
 
 
 class SegmentPosition(NamedTuple):
+    """A position in the log, as a segment and an offset in it."""
+
     path: Path
     byte: int
 
@@ -28,7 +30,7 @@ class SegmentPosition(NamedTuple):
 
 
 class Segments:
-    """The owner serializes all calls but `flush`."""
+    """The segment files of one log. The owner serializes all calls but `flush`."""
 
     def __init__(self, disk: Disk, folder: Path, segment_bytes: int) -> None:
         self._disk, self._folder, self.segment_bytes = disk, folder, segment_bytes
@@ -56,7 +58,10 @@ class Segments:
         return SegmentPosition(self._paths[start], position - start)
 
     def view(self, position: int, size_bytes: int) -> memoryview:
-        """Shorter than asked where the segment ends first, and empty where there is no segment."""
+        """A view of the log's bytes.
+
+        It is shorter than asked if the segment ends first, and empty if there is no segment.
+        """
         start = self._start_of(position)
         stop = min(position + size_bytes, self._ends[start])
         if not start <= position < stop:
@@ -98,7 +103,7 @@ class Segments:
         self.end = self._ends[start] = self.end + size_bytes
 
     def flush(self) -> None:
-        """Writers that wait here share the next flush."""
+        """Flushes the log. Writers that wait here share the next flush."""
         wanted = self.end
         with self._flush_lock:
             if self.flushed < wanted:
@@ -124,7 +129,7 @@ class Segments:
                 raise
 
     def cut(self, position: int) -> None:
-        """Cut the last segment at `position`, durably."""
+        """Truncates the last segment at `position`, durably."""
         self._maps = {}
         self._file.truncate(position - self.starts[-1])
         self.end = self._ends[self.starts[-1]] = position
@@ -177,7 +182,7 @@ class Segments:
 
 
 def cut_files(disk: Disk, folder: Path, position: int) -> None:
-    """Cut a log that is not open, durably. After a crash, do it again."""
+    """Truncates a log that is not open, durably. It is safe to repeat after a crash."""
     starts = _starts_in(disk, folder)
     for start in starts:
         if start > position:

@@ -1,4 +1,4 @@
-"""The mark on a follower's log whose last part is stored, but does not count until more has come."""
+"""A marker file on a follower: the tail of its log is stored, but must not be applied until more has arrived."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _FILE_NAME = "unapplied"
 
 
 class Unapplied(NamedTuple):
+    """The contents of the marker."""
+
     start: int
     whole_from: int  # The position that the log has to reach.
 

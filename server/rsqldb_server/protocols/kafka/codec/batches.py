@@ -26,13 +26,15 @@ _NO_TIME = -1
 
 
 class BatchProducer(NamedTuple):
+    """The producer fields of a batch's header."""
+
     id: int  # Negative if it is not idempotent.
     epoch: int
     first_sequence: int
 
 
 class KafkaBatch(NamedTuple):
-    """Its header has been checked, but not its records."""
+    """A record batch whose header has been checked, but not its records."""
 
     body: records.Body
     first_time_ms: int
@@ -40,7 +42,7 @@ class KafkaBatch(NamedTuple):
 
 
 def unpack(batch: bytes, unpacker: Unpacker) -> KafkaBatch:
-    """What a producer sends for one partition: exactly one batch. Raises RefusedError."""
+    """Parses what a producer sends for one partition: exactly one batch. Raises RefusedError."""
     _check_front(batch)
     attributes, last_delta, first_time_ms, _, *producer, count = _CHECKED.unpack_from(batch, _FRONT.size)
     if attributes & _TRANSACTION_BITS:
@@ -56,7 +58,7 @@ def unpack(batch: bytes, unpacker: Unpacker) -> KafkaBatch:
 
 
 def decode(batches: Sequence[KafkaBatch], now_ms: int) -> Messages:
-    """The messages of them all, end to end. Raises RefusedError if any is malformed."""
+    """The messages of all the batches, in order. Raises RefusedError if any is malformed."""
     try:
         messages = records.decode([batch.body for batch in batches])
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Kafka's error codes, and which of them a fault of ours is."""
+"""Kafka's error codes, and how our errors map to them."""
 
 from enum import IntEnum
 
@@ -79,7 +79,7 @@ def code_of(error: errors.Error, bad_setting: Code = Code.INVALID_REQUEST) -> Co
 
 
 def fault(error: errors.Error, bad_setting: Code = Code.INVALID_REQUEST) -> dict[str, object]:
-    """The fields in which a reply tells of it."""
+    """The error code and message, as fields of a reply."""
     # A near miss may be a topic that this user must not see.
     told = str(error).partition("; did you mean")[0] if isinstance(error, errors.UnknownTopicError) else str(error)
     return {"error_code": code_of(error, bad_setting), "error_message": told[:1000]}

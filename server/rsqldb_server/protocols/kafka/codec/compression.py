@@ -1,4 +1,4 @@
-"""Unpacking a batch's records, up to a limit."""
+"""Decompresses a batch's records, up to a limit."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _XERIAL_HEADER_BYTES = 16
 
 
 class Unpacker:
-    """For the batches of one request, which share the limit."""
+    """Decompresses the batches of one request, which share the limit."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._used_bytes = max_bytes, 0

@@ -1,4 +1,4 @@
-"""`headers` for a whole batch. Plain text goes in columns; a batch with anything else goes record by record."""
+"""Converts a whole batch's record headers at once if they are plain text. Other batches go through `headers.py`."""
 
 from functools import cache
 from itertools import repeat

@@ -20,6 +20,8 @@ Pairs: TypeAlias = list[tuple[bytes, bytes | None]]
 
 
 class RecordHeaders(NamedTuple):
+    """A record's headers as a message's tag, index keys and headers."""
+
     tag: bytes | None
     headers: bytes | None
     index_keys: bytes | None

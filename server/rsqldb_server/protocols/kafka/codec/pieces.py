@@ -1,4 +1,4 @@
-"""Cutting a stretch out of every record, and joining pieces into records, by Arrow's kernels."""
+"""Cuts a byte range out of every record, and joins such pieces into records, with Arrow's kernels."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -41,7 +41,7 @@ def buffers(made: Piece) -> tuple[Bytes, Integers]:
 
 
 def stretches(data: Bytes, starts: Integers, ends: Integers) -> Piece:
-    """They must be within the data."""
+    """The given byte ranges, which must be within the data."""
     return spans.cut(data, spans.Spans(starts, ends), binary=True)
 
 
@@ -59,7 +59,7 @@ def bare(column: Values) -> Piece:
 
 
 def join(*parts: Piece | bytes) -> Piece:
-    """Bytes stand in every record."""
+    """Joins the pieces record by record. A plain `bytes` is repeated in every record."""
     arguments = [_constant(part) if isinstance(part, bytes) else part for part in (*parts, b"")]
     return pc.call_function("binary_join_element_wise", arguments)
 

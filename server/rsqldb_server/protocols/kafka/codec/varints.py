@@ -64,7 +64,7 @@ FIELD_BYTES: list[list[int]] = (
 
 
 class VarintReader:
-    """Reads a number from each of many places."""
+    """Reads a varint at each of many positions."""
 
     def __init__(self, padded: bytes) -> None:
         self._data = np.frombuffer(padded, np.uint8)
@@ -92,10 +92,10 @@ class VarintReader:
 
 
 class VarintColumn(NamedTuple):
-    """Numbers as varints."""
+    """A column of numbers, encoded as varints."""
 
-    digits: list[Bytes]  # By place, each number's byte there.
-    used: list[Mask | None]  # By place, which numbers reach that far. None if all do.
+    digits: list[Bytes]  # For each byte position, each number's byte there.
+    used: list[Mask | None]  # For each byte position, which numbers reach that far. None if all do.
     sizes: Bytes
 
 

@@ -1,8 +1,8 @@
-"""One consumer group's members, and the rounds in which they agree on who reads what.
+"""The group coordinator: one consumer group's members, and the rebalances in which they agree on who reads what.
 
-A round has two halves. All members join; one of them, the leader, is told of the others. All then sync, and get what
-the leader has assigned to them. Everything here runs on the event loop, and none of it outlasts the process: after a
-restart the members are told that they are unknown, and join again.
+A rebalance has two phases. All members join, and one of them, the leader, is told of the others. All then sync, and get
+what the leader has assigned to them. Everything here runs on the event loop, and none of it is stored: after a restart
+the members are told that they are unknown, and join again.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ MAX_MEMBERS = 1000
 
 
 class GroupCoordinator:
+    """The state machine of one consumer group."""
+
     def __init__(self, allowance: MemberQuota, on_empty: Callable[[], object]) -> None:
         self.state: Literal["Empty", "PreparingRebalance", "CompletingRebalance", "Stable"] = "Empty"
         self.members: dict[str, GroupMember] = {}
@@ -30,7 +32,7 @@ class GroupCoordinator:
         self._allowance, self._on_empty = allowance, on_empty
 
     async def join(self, request: Fields, client_id: str, client_host: str, *, id_first: bool) -> Reply:
-        """With `id_first`, a newcomer only gets its ID, so that a join that it repeats leaves no ghost behind."""
+        """With `id_first`, a new member only gets its ID, so that a repeated join leaves no orphaned member behind."""
         protocols = {protocol.name: protocol.metadata for protocol in request.protocols}
         former = None if request.member_id else self._static(request.group_instance_id)
         member = self._member(request.member_id, request.group_instance_id) if request.member_id else former
@@ -85,7 +87,7 @@ class GroupCoordinator:
         self._remove([static or self._member(member_id, instance_id)])
 
     def check_commit(self, member_id: str, instance_id: str | None, generation: int) -> None:
-        """Somebody who is no member may commit only while there are none."""
+        """A client that is not a member may commit only while the group is empty."""
         if generation >= 0 or self.active():
             self._current(member_id, instance_id, generation)
             if self.state == "CompletingRebalance":
@@ -202,12 +204,15 @@ class GroupCoordinator:
         member.expiry = asyncio.get_running_loop().call_later(member.session_timeout_s, self._expire, member)
 
     def _expire(self, member: GroupMember) -> None:
-        """One that waits for us cannot send heartbeats. Its time starts anew with the answer."""
+        """Removes a silent member.
+
+        One that waits for our answer cannot send heartbeats, so its time starts with that answer.
+        """
         if member.waiting is None:
             self._remove([member])
 
     def _set_deadline(self, timeout_s: float | None) -> None:
-        """When half a round has taken too long, it goes on without those who have not turned up."""
+        """When a phase of a rebalance takes too long, it goes on without the members that have not answered."""
         if self._deadline is not None:
             self._deadline.cancel()
         if timeout_s is not None:

@@ -1,4 +1,7 @@
-"""A group's member, and the memory that members may take. They outlast their connections by up to half an hour."""
+"""A consumer group's member, and the quota on members' memory.
+
+Members outlast their connections by up to half an hour.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -22,7 +25,7 @@ class GroupMember:
     protocols: dict[str, bytes] = field(default_factory=dict)  # Best first. Empty while it only has its ID.
     joined_bytes: int = 0
     assignment: bytes = b""
-    waiting: asyncio.Future[Reply] | None = None  # For the answer to its join or, in the second half, its sync.
+    waiting: asyncio.Future[Reply] | None = None  # For the answer to its join or, in the second phase, its sync.
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -33,7 +36,7 @@ def joined_bytes(protocols: Mapping[str, bytes], *names: str | None) -> int:
 
 @dataclass
 class MemberQuota:
-    """For the groups that one user has started, so that no user can shut the others out."""
+    """The memory quota for the groups that one user has started, so that no user can shut the others out."""
 
     used_bytes: int = 0
 

@@ -1,6 +1,6 @@
-"""Storing a connection's batches together: one decode for each topic, and one write for each partition.
+"""Stores a connection's record batches together: one decode for each topic, and one write for each partition.
 
-Whatever is refused together is tried again batch by batch, so each ends as it would have alone.
+If a joint write is refused, its batches are tried again one by one, so each gets the result that it would get alone.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _FIRST_TIME_MS, _LAST_TIME_MS = -62_135_596_800_000, 253_402_300_799_999  # The 
 
 @dataclass(slots=True)
 class PartitionResult:
-    """What a request has for one partition, and what became of it."""
+    """A produce request's batch for one partition, and its result."""
 
     topic: str  # As the client writes it.
     shard: int
@@ -36,7 +36,7 @@ _Entry = tuple[PartitionResult, batches.KafkaBatch]
 
 
 class BatchAppender:
-    """On the gatherer's thread. A batch has its outcome after `store` at the latest."""
+    """Appends batches, on the group committer's thread. Each has its result after `store` at the latest."""
 
     def __init__(self, broker: BrokerState) -> None:
         self._producers, self._store = broker.producers, broker.port.store
@@ -90,7 +90,7 @@ class BatchAppender:
 
 
 def _runs(entries: list[_Entry]) -> Iterator[list[_Entry]]:
-    """Neighbours that one write can store."""
+    """Groups neighbouring batches that one write can store."""
     run = entries[:1]
     for sent, batch in entries[1:]:
         if sent.shard != run[-1][0].shard or not follows(batch, run[-1][1]):

@@ -1,4 +1,4 @@
-"""A topic's settings under Kafka's names."""
+"""DescribeConfigs and AlterConfigs: a topic's settings under Kafka's names."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace

@@ -43,7 +43,7 @@ class _Partition:
 
 
 class _Fetch:
-    """It keeps what it has read while it waits for more."""
+    """One Fetch request. It keeps what it has read while it waits for more."""
 
     def __init__(self, call: KafkaCall) -> None:
         self._call = call
@@ -54,7 +54,7 @@ class _Fetch:
         ]
 
     def read(self) -> bool:
-        """Whether it is time to answer."""
+        """Reads what has arrived, and returns whether it is time to answer."""
         is_due = False
         for _, partitions in self._topics:
             for partition in partitions:

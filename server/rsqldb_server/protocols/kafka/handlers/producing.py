@@ -62,7 +62,7 @@ class PendingProduce:
 
 
 class Backlog:
-    """A connection's requests that wait for the gatherer. The first to get its turn stores them all.
+    """A connection's produce requests that wait for the group committer. The first to get its turn stores them all.
 
     Each of the others is still answered in its own turn, and so after a flush of its own topics.
     """

@@ -115,7 +115,7 @@ def _id(topic: Topic) -> uuid.UUID:
 
 
 def _check_name(name: str) -> None:
-    """For a new topic. One that was made in another way is served whatever its name."""
+    """Checks the name of a new topic. A topic that was created in another way is served whatever its name."""
     if not _LEGAL_NAME.fullmatch(name):
         reason = f"a topic's name must be 1 to 249 ASCII letters, digits, '.', '_' and '-', not {name[:300]!r}"
         raise RefusedError(Code.INVALID_TOPIC_EXCEPTION, reason)

@@ -1,4 +1,4 @@
-"""Packets of either version. `mqtt5` is the codec of version 5, and its classes stand for those of 3.1.1 too."""
+"""Encodes and decodes the packets of MQTT 5 and 3.1.1. The `mqtt5` library's classes represent both."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def read(frame: bytes, version: int) -> Any:
 
 
 def write(packet: Any, version: int) -> bytes:
-    """Any that a server sends, but for PUBLISH. Empty where 3.1.1 has no such packet."""
+    """Encodes any packet that a server sends, except PUBLISH. Empty if 3.1.1 has no such packet."""
     if version == 5:
         return bytes(packet.write())
     match packet:

@@ -1,4 +1,4 @@
-"""The fields of a packet, one after another."""
+"""Reads a packet's fields, one after another."""
 
 from rsqldb_server.protocols.common.connection import MalformedError
 
@@ -16,7 +16,7 @@ _PROPERTY_BYTES = {0x01: 1, 0x02: 4, 0x11: 4, 0x17: 1, 0x18: 4, 0x19: 1, 0x21: 2
 
 
 class Fields:
-    """What follows a packet's length. Its faults are a MalformedError or a ValueError."""
+    """A reader of the bytes after a packet's length. It raises MalformedError or ValueError."""
 
     def __init__(self, frame: bytes) -> None:
         self._frame, self._at = frame, 2
@@ -87,7 +87,7 @@ class Fields:
 
 
 def vet(frame: bytes) -> None:
-    """A packet of version 5, before `mqtt5` reads it: that panics on stderr at bad UTF-8, and limits no count."""
+    """Validates a packet of version 5 before `mqtt5` reads it, as that panics on bad UTF-8 and limits no count."""
     first, fields = frame[0], Fields(frame)
     if first & 0xF0 == PUBLISH:
         fields.text()

@@ -20,6 +20,8 @@ _SWEEP_INTERVAL_S = 0.25
 
 
 class Retained:
+    """The retained messages, by name."""
+
     def __init__(self, writer: StateWriter, records: Mapping[str, Any], clock: Callable[[], int]) -> None:
         self._writer, self._clock = writer, clock
         self._rows: dict[str, Row] = {name: tuple(row) for name, row in records.items()}

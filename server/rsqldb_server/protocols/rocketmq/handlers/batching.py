@@ -1,4 +1,4 @@
-"""A batch send, for the store. Where its messages have the same properties, as is usual, it goes by the column.
+"""Converts a batch send for the store: by columns if its messages have the same properties, as is usual.
 
 The codec's array operations would cost more than all else for the few dozen messages that a batch often has.
 """

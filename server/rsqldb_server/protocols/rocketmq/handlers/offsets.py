@@ -1,4 +1,4 @@
-"""Offsets: those of a queue, and those that groups have reached, which all protocols share."""
+"""The requests on offsets: a queue's bounds, and groups' committed offsets, which all protocols share."""
 
 from functools import partial
 
@@ -82,7 +82,7 @@ def commit(call: RemotingCall) -> Command | None:
 
 
 def commit_in_passing(call: RemotingCall, group: str, topic: str, shard: int) -> None:
-    """For the offset that rides on a pull. Nobody is told of it, so it waits for no flush."""
+    """Commits the offset that comes with a pull. It is not acknowledged, so it waits for no flush."""
     if not _awaits_move(call, group, topic, shard):
         size_bytes = len(call.request.body) + sum(map(len, call.request.fields.values()))
         call.peer.port.group_committer.run(partial(_commit, call, group, topic, shard), lambda _: None, (), size_bytes)
@@ -112,7 +112,9 @@ async def reset(call: RemotingCall) -> Command:
 
 
 def take_move(call: RemotingCall, group: str, topic: str, shard: int) -> int | None:
-    """Where a reset has put the queue, once: for each member of a broadcast, and otherwise for the whole group."""
+    """Takes a queue's pending reset, once for each member of a broadcast group, and otherwise once for the
+    whole group.
+    """
     member = call.peer.presence.member(group, call.peer)
     if member is None or (offset := member.moves.pop((topic, shard), None)) is None:
         return None

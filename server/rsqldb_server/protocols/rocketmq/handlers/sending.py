@@ -119,7 +119,7 @@ def _created(call: RemotingCall, outcome: str | Exception) -> None:
 
 
 def _keep_pending(call: RemotingCall, topic: str, shard: int, messages: Messages, found: Mapping[str, str]) -> bool:
-    """False if it is neither a half message nor due later."""
+    """Stores a half message or a delayed one. False if the message is neither."""
     if found.get(transactions.MARK, "").lower() == "true" and not group_of_topic(topic):
         transactions.prepare(call, topic, shard, messages, found)
         return True

@@ -1,4 +1,4 @@
-"""What mqadmin does with topics. A queue is a shard."""
+"""The admin requests on topics, which mqadmin sends. A queue is a shard."""
 
 from rsqldb_server.auth import Right
 from rsqldb_server.protocols.rocketmq.calls import RemotingCall
@@ -32,7 +32,7 @@ def delete(call: RemotingCall) -> Command:
 
 
 def delete_route(call: RemotingCall) -> Command:
-    """It went with the topic."""
+    """Does nothing, as the route was deleted with the topic."""
     call.topic(Right.MANAGE)
     return call.success()
 

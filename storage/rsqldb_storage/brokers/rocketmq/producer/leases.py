@@ -1,11 +1,11 @@
-"""The right of one writer to write one topic's queues on one broker.
+"""Leases, which give one writer the exclusive right to write a topic's queues on one broker.
 
-RocketMQ has no conditional write, and its queue locks would keep a job waiting for a minute after a crash. So claims
-go to a ledger, a small topic on the same broker, whose order decides: the last claim of the highest epoch holds. A
-holder writes only for `_GOOD_S` after it has seen no later claim, and only on the connection that it claimed with.
-Its successor waits longer than that, unless the broker says that this connection is gone.
+RocketMQ has no conditional write, and its queue locks would keep a job waiting for a minute after a crash. So claims go
+to the lease log, a small topic on the same broker, whose order decides: the last claim of the highest epoch wins. A
+holder writes only for `_GOOD_S` after it has seen no later claim, and only on the connection that it claimed with. Its
+successor waits longer than that, unless the broker says that this connection is gone.
 
-The ledger also serves as a barrier. A broker builds all its queues from one log, in order, so once an entry can be
+The lease log also serves as a barrier. A broker builds all its queues from one log, in order, so once an entry can be
 read, so can everything that the broker had stored before it.
 """
 
@@ -31,11 +31,13 @@ from rsqldb_storage.messages import Messages
 _VERSION = 1
 _CHECK_EVERY_S, _GOOD_S, _TAKEOVER_S = 0.2, 2.0, 3.0
 _HEARTBEAT_EVERY_S = 20.0  # The broker forgets a client after 120 s.
-_REMIND_EVERY_S = 600.0  # So that the claim never expires from the ledger while it is in use.
+_REMIND_EVERY_S = 600.0  # So that the claim never expires from the lease log while it is in use.
 _ENTRY_BYTES = 1 << 20
 
 
 class Claim(NamedTuple):
+    """One entry of the lease log: a client's claim to an epoch."""
+
     holder: str
     epoch: int
     floors: Mapping[int, int]  # By queue id, an offset below which the writer has nothing.
@@ -43,7 +45,7 @@ class Claim(NamedTuple):
 
 
 class LeaseLog:
-    """What the ledger of one broker says under one key."""
+    """The claims under one key in one broker's lease log."""
 
     def __init__(self, client: RemotingClient, puller: Puller, queue: Queue, key: str) -> None:
         self._client, self._puller, self._key = client, puller, key
@@ -54,7 +56,7 @@ class LeaseLog:
         self._offset = 0
 
     def append(self, claim: Claim | None = None) -> None:
-        """Returns once the entry has been read back. With no claim, it is a barrier and no more."""
+        """Appends an entry, and returns once it has been read back. With no claim, the entry is only a barrier."""
         entry = Messages.of([msgpack.packb([_VERSION, claim])], [self._key])
         offset = sends.append(self._client, self.queue, entry, _ENTRY_BYTES)
         for _ in self._client.attempts("does not yet show what it has stored"):
@@ -86,6 +88,8 @@ class LeaseLostError(FencedError):
 
 
 class Lease:
+    """One writer's lease on one topic's queues on one broker."""
+
     def __init__(self, client: RemotingClient, ledger: LeaseLog, what: str) -> None:
         """`what` names the writer and the topic, for errors."""
         self._client, self._ledger, self._what = client, ledger, what
@@ -94,9 +98,9 @@ class Lease:
         self._checked_s = self._beaten_s = self._reminded_s = 0.0
 
     def take(self, epoch: int, ends: Mapping[int, int]) -> None:
-        """On return no earlier holder can write any more, and all that they wrote can be read.
+        """Acquires the lease. On return no earlier holder can write any more, and all that they wrote can be read.
 
-        `ends` are those of the topic's queues a moment ago.
+        `ends` are the recent end offsets of the topic's queues.
         """
         ledger = self._ledger
         self._beat()

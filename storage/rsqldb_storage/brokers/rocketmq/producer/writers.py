@@ -1,4 +1,4 @@
-"""Stamped writes. After any doubt, a writer reads the end of each queue to learn what of its own is there."""
+"""Idempotent writes. When a write's outcome is unknown, the writer reads the end of each queue to see what arrived."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def own_runs(puller: Puller, queue: Queue, bounds: Bounds, writer: str) -> Itera
 
 
 class IdempotentWriter:
-    """One writer's dealings with one topic's queues on one broker."""
+    """One writer's state for one topic's queues on one broker."""
 
     def __init__(self, client: RemotingClient, puller: Puller, name: str) -> None:
         self._client, self._puller, self._name = client, puller, name
@@ -70,7 +70,7 @@ class IdempotentWriter:
         return self._last.get(queue.id, (-1, 0))[0]
 
     def landed(self, queue: Queue, sequence: int) -> Iterator[tuple[SequenceHeader, Messages]]:
-        """What the queue has of its last write, if that has this sequence."""
+        """The messages of the writer's last write in the queue, if that write has this sequence."""
         if self.lease is not None and self.last_sequence(queue) == sequence:
             for _ in self._client.attempts("does not yet show what it has stored"):
                 if (bounds := self._puller.bounds_of(queue)).next_offset >= self._last[queue.id][1]:
@@ -85,7 +85,7 @@ class IdempotentWriter:
 
     @contextmanager
     def sending(self) -> Iterator[Lease]:
-        """After any fault in here, the writer must be opened again."""
+        """A context for sending. After any error in it, the writer must be opened again."""
         assert self.lease is not None
         self._in_doubt = True
         try:
@@ -124,9 +124,9 @@ class IdempotentWriter:
 
 
 def still_missing(messages: Messages, landed: Sequence[tuple[SequenceHeader, Messages]]) -> Messages:
-    """The part of a repeated write that has not landed.
+    """The part of a repeated write that is not stored yet.
 
-    Messages are told by content, as a replay may order them otherwise, or find more queues. The loop is over one
+    Messages are matched by content, as a replay may order them differently, or find more queues. The loop covers one
     write, once after a crash.
     """
     count = sum(len(part) for _, part in landed)

@@ -1,4 +1,4 @@
-"""A write to a topic: what of it is still missing, the queue of each message, and the sends to each broker."""
+"""Carries out a write to a topic: finds what is still missing, picks each message's queue, and sends to each broker."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class _Writers:
 
 
 class TopicWrites:
+    """The write path for all topics of one cluster."""
+
     def __init__(self, client: RemotingClient, puller: Puller, topics: Topics) -> None:
         self._client, self._puller, self._topics = client, puller, topics
         self._writers: dict[tuple[str, str, str], _Writers] = {}  # By topic, writer and the topic's id.
@@ -58,7 +60,7 @@ class TopicWrites:
             raise
 
     def ledger(self, route: TopicRoute, queue: Queue, writer: str) -> LeaseLog:
-        """That of the queue's broker."""
+        """The lease log of the queue's broker."""
         place = Queue(f"{self._client.own_prefix}-writers", queue.broker, queue.address, 0)
         self._topics.create_on(place.address, place.topic)
         return LeaseLog(self._client, self._puller, place, short_name(f"{queue.topic} {route.id} {writer}"))
@@ -118,7 +120,7 @@ class TopicWrites:
         label: SequenceHeader | None,
         writers: Mapping[str, IdempotentWriter],
     ) -> dict[int, range]:
-        """All of it is encoded first, so that a message that is too large keeps the others from being stored."""
+        """Encodes everything before it sends anything, so that a message that is too large fails the whole write."""
         by_broker: dict[tuple[str, str], dict[int, list[sends.Send]]] = {}
         for shard, part in parts.items():
             queue = route.queues[shard]

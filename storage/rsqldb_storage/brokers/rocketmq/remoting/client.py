@@ -1,4 +1,4 @@
-"""Requests to name servers and brokers: connections, credentials, and what a refusal means."""
+"""Sends requests to name servers and brokers: it pools connections, signs requests and translates refusals."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ def request(code: RequestCode, body: bytes = b"", **fields: object) -> Command:
 
 
 class RemotingClient:
-    """Thread-safe: each exchange has a connection to itself."""
+    """A client of the remoting protocol. Thread-safe, as each exchange has a connection to itself."""
 
     def __init__(self, link: BrokerConfig) -> None:
         self.address, self.timeout_s = link.address, link.timeout_s
         self.own_prefix = link.own_prefix
-        self.group = f"{link.own_prefix}client"  # In whose name it pulls and sends.
+        self.group = f"{link.own_prefix}client"  # The group name under which it pulls and sends.
         self._name_servers = re.findall(r"[^;,\s]+", link.address) or [link.address]
         for address in self._name_servers:
             split_address(address)
@@ -52,7 +52,7 @@ class RemotingClient:
         return self.call_all(address, [asked], allowed)[0]
 
     def call_all(self, address: str, asked: Sequence[Command], allowed: Sequence[int] = ()) -> list[Command]:
-        """A reply that is neither a success nor `allowed` raises."""
+        """Sends the requests, and raises for a reply that is neither a success nor `allowed`."""
         connection = self._take(address)
         try:
             replies = self._ask_while_busy(connection, asked)
@@ -63,7 +63,7 @@ class RemotingClient:
         return self.checked(address, asked, replies, allowed)
 
     def ask_name_server(self, asked: Command, allowed: Sequence[int] = ()) -> Command:
-        """The first that answers, which is then asked first next time."""
+        """Asks the name servers in turn. The one that answers is asked first next time."""
         faults = []
         for address in (servers := self._name_servers):
             try:
@@ -97,7 +97,7 @@ class RemotingClient:
         return replies
 
     def attempts(self, trouble: str) -> Iterator[None]:
-        """For a loop that tries until it succeeds. It pauses longer and longer, and raises when the time is up."""
+        """Drives a retry loop with growing pauses, and raises when the time is up."""
         deadline, pause_s = time.monotonic() + self.timeout_s, 0.001
         while True:
             is_last = time.monotonic() > deadline

@@ -25,6 +25,8 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 class BrokerConnection:
+    """One TCP connection, with pipelined requests."""
+
     def __init__(self, address: str, timeout_s: float) -> None:
         self.address = address
         self._timeout_s = timeout_s
@@ -44,7 +46,7 @@ class BrokerConnection:
                 self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def exchange(self, requests: Sequence[Command]) -> list[Command]:
-        """Sends them all before it waits. The broker works on them side by side, in any order."""
+        """Sends all the requests, then waits for their replies. The broker handles them concurrently, in any order."""
         for request in requests:
             request.opaque = next(self._numbers)
         self._unanswered = {request.opaque for request in requests}
