@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 
@@ -16,11 +16,13 @@ from rsqldb.sql.binder.context import BinderState, QueryContext
 from rsqldb.sql.binder.outputs import bind_insert, bind_result
 from rsqldb.sql.binder.queries import bind_query
 from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
+from rsqldb.sql.functions.monotonicity import JUDGE_ONCE
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.plan.changes import first_to_update
+from rsqldb.sql.ir.plan.changes import first_to_update, is_updating
+from rsqldb.sql.ir.plan.clock import uses_clock
 from rsqldb.sql.ir.plan.describe import describe, describe_plan
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
-from rsqldb.sql.ir.plan.nodes import Scan, Sink
+from rsqldb.sql.ir.plan.nodes import Scan, Sink, TemporalFilter
 from rsqldb.sql.ir.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
 from rsqldb.sql.ir.relations import Functions, Relations, Table, View
 from rsqldb.sql.ir.table_options import update_support
@@ -36,6 +38,9 @@ from rsqldb_storage.errors import Error
 
 PLAN_FORMAT = 1
 MAX_PLAN_DEPTH = 250
+
+Use = Literal["answer", "job", "view"]
+"""What a result is for: to be read once, to be written as input comes, or to equal its query at all times."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +90,35 @@ class Plan:
         return tuple(node.table for node in nodes_of(self.outputs) if isinstance(node, Scan))
 
 
-def plan_select(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> Plan:
+def plan_select(
+    query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False, use: Use = "answer"
+) -> Plan:
     job = BinderState(relations, settings.zone, bind_query, settings.functions)
     with _faults_at(query.place()):
-        return _plan((bind_result(QueryContext(job, query, emit_changes)),), job, settings, [query, emit_changes])
+        output = _with_clock(bind_result(QueryContext(job, query, emit_changes)), "view" if emit_changes else use)
+        return _plan((output,), job, settings, [query, emit_changes])
 
 
 def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
     job = BinderState(relations, settings.zone, bind_query, settings.functions)
     with _faults_at(inserts[0].query.place()):
         logical = tuple(
-            bind_insert(one.table, one.columns, QueryContext(job, one.query, one.emit_changes)) for one in inserts
+            _with_clock(
+                bind_insert(one.table, one.columns, QueryContext(job, one.query, one.emit_changes)),
+                "view" if one.emit_changes or one.table.view_key is not None else "job",
+            )
+            for one in inserts
         )
         plan = _plan(logical, job, settings, [[one.table, one.columns, one.query, one.emit_changes] for one in inserts])
     for insert, output, write in zip(inserts, plan.outputs, plan.writes, strict=True):
         _check_updates_fit(insert, output, write)
     return plan
+
+
+def _with_clock(output: Sink, use: Use) -> Sink:
+    """A job that only appends judges each row once, since it could not take one back."""
+    follows = use != "answer" and uses_clock(output) and (use == "view" or is_updating(optimize((output,))[0]))
+    return replace(output, follows_clock=True) if follows else output
 
 
 def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: list[Any]) -> Plan:
@@ -155,6 +173,8 @@ def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
     lack = "it has no key by which a row could be replaced"
     if descriptor_of(insert.table).has_format:
         fixes.append("give it 'format' = 'debezium-json'")
+    if isinstance(first_to_update(output), TemporalFilter):
+        fixes.append(JUDGE_ONCE)
     if support == "none":
         lack = "a file only appends" if "path" in insert.table.options else "its connector only appends"
     raise SqlError(
@@ -164,8 +184,10 @@ def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
     )
 
 
-def shape_of(query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False) -> QueryShape:
-    plan = plan_select(query, relations, settings, emit_changes=emit_changes)
+def shape_of(
+    query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False, use: Use = "answer"
+) -> QueryShape:
+    plan = plan_select(query, relations, settings, emit_changes=emit_changes, use=use)
     (write,) = plan.writes
     return QueryShape(write.columns, write.key, write.updating, plan.relations)
 

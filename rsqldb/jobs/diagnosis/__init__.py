@@ -24,6 +24,7 @@ CHECKS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     times.lateness,
     operators.rejects,
     operators.empty_filters,
+    operators.empty_temporal_filters,
     operators.unmatched_joins,
     times.idle_shards,
     times.open_windows,

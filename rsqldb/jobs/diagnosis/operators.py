@@ -79,6 +79,16 @@ def empty_filters(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("empty-filter", stage.place, problem, advice)
 
 
+def empty_temporal_filters(evidence: Evidence) -> Iterator[Finding]:
+    for stage in evidence.stages:
+        if isinstance(node := stage.planned, nodes.TemporalFilter) and stage.stops_rows and not stage.rejects_all:
+            problem = f"{show(node.condition)} has held for none of {counted(stage.counted.rows_in, 'row')} so far."
+            if waiting := stage.counted.state_rows:
+                problem += f" It holds {counted(waiting, 'row')} that the clock has yet to reach."
+            advice = "Compare the rows' times with the present, and check their time zone and their unit."
+            yield Finding("empty-filter", stage.place, problem, advice)
+
+
 def unmatched_joins(evidence: Evidence) -> Iterator[Finding]:
     for stage in evidence.stages:
         node = stage.planned

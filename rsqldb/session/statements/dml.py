@@ -145,7 +145,8 @@ def _plan(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool
 def _planned(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
     catalog, settings = prepared.catalog, prepared.plan_settings
     if isinstance(work, s.Select):
-        return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes)
+        use: planner.Use = "job" if prepared.request.follows(work) else "answer"
+        return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes, use=use)
     inserts = [
         planner.Insert(_target(prepared, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
         for each in work.inserts

@@ -8,6 +8,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.plan.clock import follows_clock
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.topology import SourceNode
 from rsqldb_storage.settings import TopicConfig
@@ -39,7 +40,8 @@ def _bring_up_to_date(session: Session, view: Table) -> bool:
         return False
     if record.name in jobs.running():
         return False
-    if not bring_up_to_date(session, planner.unpack(record.plan).tables) and not _has_input(session, record):
+    plan = planner.unpack(record.plan)
+    if not (bring_up_to_date(session, plan.tables) or follows_clock(plan.outputs) or _has_input(session, record)):
         return False
     if not jobs.has_history(record):
         empty(session.database.store, view)

@@ -23,7 +23,9 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
         raise SqlError("a materialized view has a job, so it cannot be temporary", name.start)
     if key in prepared.catalog.temporary:
         raise SqlError(f"there is a temporary table or view {name.text} already", name.start)
-    shape = planner.shape_of(select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes)
+    shape = planner.shape_of(
+        select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="view"
+    )
     ddl.check_view(creation, statement.columns, shape)
     table = tables.materialized(statement, shape)
     query = SqlText.of(select.query.text + "\nEMIT CHANGES" * select.emit_changes, f"view {name.text}")

@@ -5,6 +5,7 @@ from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, shared_nodes
 from rsqldb.sql.lowering import aggregates, calc, connectors, joins
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
+from rsqldb.sql.lowering.temporal_filter import lower_temporal_filter
 from rsqldb.sql.optimizer.prune_columns import needed_columns
 from rsqldb_engine.topology import Topology
 
@@ -38,6 +39,8 @@ def _operator(
             return connectors.lower_values(node, builder)
         case nodes.Filter():
             return calc.lower_filter(node, inputs[0], builder)
+        case nodes.TemporalFilter():
+            return lower_temporal_filter(node, inputs[0], builder)
         case nodes.ChangelogNormalize():
             return calc.lower_changes(node, inputs[0], builder)
         case nodes.MaterializeNonDeterministic():

@@ -22,6 +22,7 @@ from rsqldb.sql.ir.plan.nodes import (
     Project,
     Scan,
     Sink,
+    TemporalFilter,
     TopN,
     Union,
     Unnest,
@@ -95,6 +96,9 @@ def _trimmed(node: Node, needed: Needed) -> Node:
                 node.input, kept(node.arrival), tuple(out for out in node.outputs if out[0] in needed)
             )
             return stamp if stamp.adds else node.input
+        case TemporalFilter():
+            timed_filter = replace(node, outputs=tuple(output for output in node.outputs if output[0] in needed))
+            return timed_filter if timed_filter.outputs or node.condition != TRUE else node.input
         case Unnest():
             return replace(node, ordinal=kept(node.ordinal))
         case Window():

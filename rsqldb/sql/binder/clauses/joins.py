@@ -19,6 +19,7 @@ from rsqldb.sql.binder.exprs.windows import as_time, table_function_arguments, w
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, fold, is_volatile
 from rsqldb.sql.ir.expressions import TRUE, Expression, all_of, columns_of
+from rsqldb.sql.ir.plan.clock import clock_on_sides
 from rsqldb.sql.ir.plan.graph import compute, new_column
 from rsqldb.sql.ir.plan.lineage import is_processing_time
 from rsqldb.sql.ir.plan.nodes import ConstantRows, JoinKind, LookupJoin, Node, TemporalJoin, Unnest
@@ -88,10 +89,14 @@ def _joined(left: Relation, join: exp.Expr, context: QueryContext) -> Relation:
     condition, merged = _condition(left, right, join, context, subqueries)
     if kind == "inner":
         node = filtered(join_subquery(left.node, right.node, kind), condition, subqueries)
-    elif is_volatile(condition):
-        raise SqlError("the clock and random numbers are not supported in the ON of an outer, semi or anti join")
     else:
-        node = join_subquery(*subqueries.planned_on_sides(left.node, right.node), kind, condition)
+        *sides, condition = clock_on_sides(*subqueries.planned_on_sides(left.node, right.node), kind, condition)
+        if is_volatile(condition):
+            raise SqlError(
+                "in the ON of an outer, semi or anti join, NOW() can be compared with the columns of one side only;"
+                " compute PROCTIME() and random numbers as columns of a side"
+            )
+        node = join_subquery(sides[0], sides[1], kind, condition)
     return Relation(node, left.fields) if kind in ("semi", "anti") else _both(node, left, right, merged, kind)
 
 

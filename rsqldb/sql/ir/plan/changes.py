@@ -20,6 +20,7 @@ from rsqldb.sql.ir.plan.nodes import (
     Project,
     SessionWindows,
     Sink,
+    TemporalFilter,
     TemporalJoin,
     TopN,
     Unnest,
@@ -35,7 +36,7 @@ MAX_KEYS = 16
 def is_updating(node: Node) -> bool:
     inputs_update = any(map(is_updating, node.inputs))
     match node:
-        case ChangelogNormalize():
+        case ChangelogNormalize() | TemporalFilter():
             return True
         case (
             Window(windowing=Windowing(shape=SessionWindows()) as windowing)
@@ -69,7 +70,7 @@ def _keys(node: Node) -> Iterable[Key]:
     match node:
         case ChangelogNormalize():
             return [frozenset(node.key)] if node.key else []
-        case Filter() | MaterializeNonDeterministic() | Over() | Sink():
+        case Filter() | TemporalFilter() | MaterializeNonDeterministic() | Over() | Sink():
             return unique_keys(node.input)
         case Project():
             copies = _copies(node)
@@ -134,7 +135,7 @@ def _group_keys(node: Aggregate) -> Iterable[Key]:
 
 
 def windowing_below(node: Node) -> Windowing | None:
-    while isinstance(node, Project | Filter | MaterializeNonDeterministic):
+    while isinstance(node, Project | Filter | TemporalFilter | MaterializeNonDeterministic):
         node = node.input
     return node.windowing if isinstance(node, Window) else None
 
@@ -164,7 +165,7 @@ def arrival(node: Node) -> Columns:
     match node:
         case ChangelogNormalize(arrival=Column() as number) | MaterializeNonDeterministic(arrival=Column() as number):
             found = (number,)
-        case Filter() | MaterializeNonDeterministic() | Over() | TopN():
+        case Filter() | TemporalFilter() | MaterializeNonDeterministic() | Over() | TopN():
             found = arrival(node.input)
         case Project():
             copies = {value: column for column, value in node.outputs}

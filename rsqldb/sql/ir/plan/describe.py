@@ -42,6 +42,9 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             return (f"Values ({len(node.rows)} row{'s' * (len(node.rows) != 1)})",)
         case nodes.Filter():
             return (f"Filter {show(node.condition)}",)
+        case nodes.TemporalFilter():
+            parts = [show(node.condition)] * (node.condition != TRUE) + [_assigned(*each) for each in node.outputs]
+            return (f"Temporal filter {', '.join(parts)}",)
         case nodes.Project():
             return (f"Project {_projection(node)}".rstrip(),)
         case nodes.ChangelogNormalize():

@@ -8,7 +8,19 @@ from typing import TypeVar
 
 from rsqldb.common.types import SqlType
 from rsqldb.sql.ir.expressions import Column, Expression, all_of, conjuncts
-from rsqldb.sql.ir.plan.nodes import Binary, Columns, EventTime, Filter, Node, Project, Scan, Sink, Unary, Union
+from rsqldb.sql.ir.plan.nodes import (
+    Binary,
+    Columns,
+    EventTime,
+    Filter,
+    Node,
+    Project,
+    Scan,
+    Sink,
+    TemporalFilter,
+    Unary,
+    Union,
+)
 
 Sinks = tuple[Sink, ...]
 AnyNode = TypeVar("AnyNode", bound=Node)
@@ -72,6 +84,9 @@ def map_expressions(node: Node, change: Callable[[Expression], Expression]) -> N
     match node:
         case Filter() | Binary():
             return replace(node, condition=change(node.condition))
+        case TemporalFilter():
+            outputs = tuple((column, change(value)) for column, value in node.outputs)
+            return replace(node, condition=change(node.condition), outputs=outputs)
         case Project():
             return replace(node, outputs=tuple((column, change(value)) for column, value in node.outputs))
         case Scan(event_time=EventTime(time, watermark)):

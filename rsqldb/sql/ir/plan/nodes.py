@@ -168,6 +168,23 @@ class Filter(Unary):
         return columns_of(self.condition)
 
 
+@stored("TemporalFilter")
+@dataclass(frozen=True, eq=False)
+class TemporalFilter(Unary):
+    """A filter, and further columns, whose comparisons with the clock are kept current by timers."""
+
+    condition: Expression
+    outputs: tuple[tuple[Column, Expression], ...] = ()
+
+    @property
+    def adds(self) -> Columns:
+        return tuple(column for column, _ in self.outputs)
+
+    @property
+    def uses(self) -> set[Column]:
+        return columns_of(self.condition, *(expression for _, expression in self.outputs))
+
+
 @stored("Project")
 @dataclass(frozen=True, eq=False)
 class Project(Unary):
@@ -452,6 +469,8 @@ class Sink(Unary):
     """None for the result of a SELECT."""
     names: tuple[tuple[str, Column], ...]
     order: tuple[Sort, ...] = ()
+    follows_clock: bool = False
+    """Its query's conditions on NOW() hold at all times, and not only when a row comes."""
 
     @property
     def uses(self) -> set[Column]:

@@ -10,6 +10,7 @@ from rsqldb.sql.ir.plan.nodes import (
     Node,
     Over,
     SessionWindows,
+    TemporalFilter,
     TemporalJoin,
     TopN,
     Window,
@@ -29,6 +30,8 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
     match node:
         case ChangelogNormalize():
             return f"each key's latest row; {unbounded}" if node.key else f"every row; {untimed}"
+        case TemporalFilter():
+            return "the rows that have yet to enter or leave; freed when the clock passes them"
         case MaterializeNonDeterministic():
             return f"every row with its stamp; {untimed}" if deletes else "a counter"
         case Window(windowing=Windowing(shape=SessionWindows(), timing=timing)):

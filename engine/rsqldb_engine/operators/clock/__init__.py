@@ -1,0 +1,1 @@
+"""Conditions that change as the clock moves."""
