@@ -6,7 +6,7 @@ from pathlib import Path
 from rsqldb.common.errors import SqlError
 from rsqldb.common.serde import stored
 from rsqldb.sql.ir.relations import Table
-from rsqldb_engine.connectors.files.listing import is_within, list_files, path_of
+from rsqldb_engine.connectors.files.filesystems.local import is_within, list_files, path_of
 
 
 @stored("FileAccess")

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from rsqldb.connectors.common.format_options import decode_options, encode_options, full_scan, metadata_columns
+from rsqldb.connectors.common.format_options import (
+    decode_options,
+    encode_options,
+    full_scan,
+    metadata_columns,
+    physical_columns,
+)
 from rsqldb.connectors.spi import Connector, ConnectorContext, OptionParser, ScanSpec, Sink, SinkSpec, Source, Table
 from rsqldb_engine.connectors import files
 
@@ -32,6 +38,7 @@ class FilesystemConnector(Connector):
     def source(self, scan: ScanSpec, context: ConnectorContext) -> Source:
         access = context.files
         options = decode_options(replace(scan, table=access.resolved(scan.table)))
+        options = replace(options, declared_types=tuple(each.dtype for each in physical_columns(scan.table).values()))
         return files.FileSource(options, metadata_columns(scan), access.folder if access.confined else None)
 
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:

@@ -41,6 +41,15 @@ class DecodeOptions:
     """The names of the primary key's fields, which makes the messages upserts."""
     deleted: str | None = None
     """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
+    declared_types: tuple[pl.DataType, ...] = ()
+    """The types of `declared`, by which CSV tells a header from data."""
+
+    @property
+    def types(self) -> dict[str, pl.DataType]:
+        known = {each.name: each.dtype for each in self.fields} | dict(
+            zip(self.declared, self.declared_types, strict=False)
+        )
+        return {name: known.get(name, pl.String()) for name in self.names}
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def written(path, name="json"):
     return [value for (value,) in rows]
 
 
-@pytest.mark.parametrize("name", ["json", "csv", "raw", "parquet"])
+@pytest.mark.parametrize("name", ["json", "csv", "raw"])
 def test_replayed_steps_are_written_once_and_show_at_once(tmp_path, name):
     write(opened(tmp_path / "out", name), 0, 2)
     assert written(tmp_path / "out", name) == [0, 2]
@@ -87,6 +87,7 @@ def test_every_type_reads_back(tmp_path, name):
     frame = EVERY_TYPE.with_columns(n=pl.int_range(2))
     sink = opened(tmp_path, name, columns=frame.schema)
     sink.write(sink.encode(frame, Step(1, 0)), 1)
+    sink.close()
     assert drain(file_source(tmp_path, frame.schema, {"format": name})) == (frame.rows(), [])
 
 

@@ -55,7 +55,7 @@ def test_a_missing_path_is_named(tmp_path, path, message):
         file_source(tmp_path / path, V).start_offsets()
 
 
-@pytest.mark.parametrize(("content", "message"), [("{}".encode("utf-16"), "UTF-16"), (b"\x1f\x8b\x08", "compressed")])
+@pytest.mark.parametrize(("content", "message"), [("{}".encode("utf-16"), "UTF-16"), (b"\xfd7zXZ\0", "compressed")])
 def test_a_file_that_is_not_text_says_what_it_is(tmp_path, content, message):
     with pytest.raises(FormatError, match=message):
         read_file(tmp_path, content, V)

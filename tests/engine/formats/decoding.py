@@ -12,7 +12,9 @@ from rsqldb_storage.common.values import Values
 
 def reading(columns, options=None, wanted=None, **more):
     fields = tuple(Field(name, name, pl.Schema(columns)[name]) for name in (columns if wanted is None else wanted))
-    return DecodeOptions(fields, tuple(columns), options or {}, **more)
+    return DecodeOptions(
+        fields, tuple(columns), options or {}, declared_types=tuple(pl.Schema(columns).values()), **more
+    )
 
 
 def decode(columns, messages, options=None, keys=None, **more):

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -24,7 +23,8 @@ from rsqldb_engine.api.io.iterables import CallbackSource, Emit, ListSource
 from rsqldb_engine.api.udf.calling import FAULTS, reason_for
 from rsqldb_engine.api.udf.columns import as_record
 from rsqldb_engine.api.udf.types import Fields, dtype_of, fields_of
-from rsqldb_engine.connectors.files import FileSource
+from rsqldb_engine.connectors.files import OPTIONS, FileSource
+from rsqldb_engine.connectors.files.endings import data_ending, format_of
 from rsqldb_engine.connectors.files.source import MONITOR_OPTION
 from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import Source
@@ -44,7 +44,7 @@ _IDLE, _QUIET, _AHEAD = _WATERMARK_OPTIONS = tuple(
     f"watermark.{name}" for name in ("idle-timeout", "quiet-timeout", "max-ahead")
 )
 _METADATA = ("key", "tag", "shard", "offset", "time", "headers")
-_FORMAT_BY_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".txt": "raw", ".log": "raw"}
+_TEXT_ENDINGS = (".txt", ".log")
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,12 @@ def checked_options(options: Options | None, format: str, others: Collection[str
 def file_options(
     path: str | os.PathLike[str], format: str | None, options: Options | None, others: Collection[str] = ()
 ) -> dict[str, str]:
-    format = format or _FORMAT_BY_SUFFIX.get(Path(path).suffix.lower(), "json")
-    return checked_options(options, format, others) | {"path": os.fspath(path)}
+    format = (
+        format or format_of(os.fspath(path)) or ("raw" if data_ending(os.fspath(path)) in _TEXT_ENDINGS else "json")
+    )
+    return checked_options(options, format, [*others, *(OPTIONS - {"path", MONITOR_OPTION})]) | {
+        "path": os.fspath(path)
+    }
 
 
 def of_topic(

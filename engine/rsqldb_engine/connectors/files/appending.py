@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 import msgpack
 
+from rsqldb_engine.connectors.files.streams import codec_of
 from rsqldb_engine.connectors.protocols import ProducerId
 from rsqldb_engine.core.errors import JobError
 from rsqldb_storage.common.disk import LocalDisk
@@ -32,8 +33,9 @@ class _CommitFile:
 class AppendedFile:
     """Several writers, in several processes, may share it."""
 
-    def __init__(self, path: Path, header: bytes = b"") -> None:
+    def __init__(self, path: Path, header: bytes = b"", *, is_compressed: bool = False) -> None:
         self.path = path
+        self._is_compressed = is_compressed
         self._header = header
         self._ledger_path = path.with_name(f".{path.name}.rsqldb")
         self._writer: ProducerId | None = None
@@ -46,8 +48,11 @@ class AppendedFile:
             if writer is not None:
                 ledger.writers[writer.name] = writer.epoch, self._last_sequence(ledger, writer)
                 self._save(ledger)
-            if not file.seek(0, os.SEEK_END):
+            size = file.seek(0, os.SEEK_END)
+            if not size:
                 file.write(self._header)
+            elif self._is_compressed and not codec_of(os.pread(file.fileno(), 4, 0)):
+                raise JobError(f"{self.path} is not compressed, as its ending says, so rows cannot be added to it.")
 
     def write(self, data: memoryview, sequence: int) -> None:
         with self._locked() as (file, ledger):
@@ -69,7 +74,7 @@ class AppendedFile:
     def _opening(self, file: BinaryIO, size: int) -> bytes:
         if not size:
             return self._header
-        return b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
+        return b"" if self._is_compressed or os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
 
     def _last_sequence(self, ledger: _CommitFile, writer: ProducerId) -> int:
         epoch, sequence = ledger.writers.get(writer.name, (writer.epoch, -1))

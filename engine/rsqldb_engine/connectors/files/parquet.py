@@ -1,142 +1,168 @@
-"""Reading Parquet files a range of rows at a time, and writing a file for each step."""
+"""Reading Parquet files a range of rows at a time."""
 
-import io
-import os
-import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
+from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo, FileReader, FileSystem
 from rsqldb_engine.connectors.files.lines import BEGINNING, Place
-from rsqldb_engine.connectors.protocols import ProducerId, RawBatch
+from rsqldb_engine.connectors.protocols import RawBatch
+from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.parquet import convert, stored_names
-from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, EncodeOptions, FormatError
+from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, FormatError
 from rsqldb_engine.formats.spans import readable
 from rsqldb_engine.formats.value_format import ValueFormat
-from rsqldb_storage.common.disk import LocalDisk
 from rsqldb_storage.common.values import Integers
 
 _CHECKED_BYTES = 4096
+_MAX_OPEN_FILES = 64
+
+
+class ParquetFile:
+    """One version of a file. Polars reads it if it is local, and pyarrow, a row group at a time, if it is in S3."""
+
+    def __init__(self, filesystem: FileSystem, file: FileInfo) -> None:
+        self._filesystem, self.file = filesystem, file
+        self._row_group: tuple[object, pl.DataFrame] = None, pl.DataFrame()
+
+    @cached_property
+    def checksum(self) -> int:
+        count = min(self.file.size, _CHECKED_BYTES)
+        return zlib.crc32(self._filesystem.read(self.file, self.file.size - count, count), self.file.size % 2**32)
+
+    @cached_property
+    def schema(self) -> pl.Schema:
+        """INT96 timestamps are read as microseconds, since nanoseconds reach only from 1677 to 2262."""
+        with self._reporting():
+            if not self._filesystem.is_local:
+                return self._arrow_schema()
+            schema = self._scan().collect_schema()
+            if self.int96_columns:
+                in_microseconds = self._arrow_schema()
+                schema.update({name: in_microseconds[name] for name in self.int96_columns})
+            return schema
+
+    @cached_property
+    def int96_columns(self) -> frozenset[str]:
+        """The columns that are or hold timestamps of the type that Spark, Hive and Impala write."""
+        with self._reporting():
+            paths = [leaf.path for leaf in self._arrow.schema if leaf.physical_type == "INT96"]
+            names = self._arrow.schema_arrow.names if paths else ()
+        return frozenset(name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths))
+
+    def count_rows(self) -> int:
+        with self._reporting():
+            return int(self._arrow.metadata.num_rows)
+
+    def rows(self, first: int, count: int, names: Sequence[str]) -> pl.DataFrame:
+        if not names:
+            return pl.DataFrame()
+        with self._reporting():
+            if self._filesystem.is_local:
+                scan = self._scan(self.schema if self.int96_columns else None)
+                return scan.slice(first, count).select(pl.selectors.by_name(names)).collect()
+            parts, start = [], 0
+            for number in range(self._arrow.num_row_groups):
+                end = start + self._arrow.metadata.row_group(number).num_rows
+                if start < first + count and first < end:
+                    parts.append(self._read_row_group(number, names)[max(first - start, 0) : first + count - start])
+                start = end
+            if first + count == start:
+                self._row_group = None, pl.DataFrame()
+            return pl.concat(parts)
+
+    @cached_property
+    def _arrow(self) -> Any:
+        import pyarrow.parquet as pq
+
+        return pq.ParquetFile(FileReader(self._filesystem, self.file), coerce_int96_timestamp_unit="us")
+
+    def _arrow_schema(self) -> pl.Schema:
+        return pl.DataFrame(self._arrow.schema_arrow.empty_table()).schema
+
+    def _scan(self, schema: pl.Schema | None = None) -> pl.LazyFrame:
+        return pl.scan_parquet(self.file.name, glob=False, hive_partitioning=False, schema=schema)
+
+    def _read_row_group(self, number: int, names: Sequence[str]) -> pl.DataFrame:
+        key, rows = self._row_group
+        if key != (number, names):
+            rows = pl.DataFrame(self._arrow.read_row_group(number, names, use_threads=False))
+            self._row_group = (number, names), rows
+        return rows
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, pa.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                raise
+            cause = str(error).partition("\n")[0]
+            raise FormatError(f"{self.file.name} cannot be read as Parquet: {cause}") from None
 
 
 @dataclass(frozen=True)
 class ParquetRows:
-    name: str
+    file: ParquetFile
     numbers: Integers
     """Of the rows, from 1."""
     reading: DecodeOptions
 
     def decode(self) -> Decoded:
         fields, count = self.reading.fields, len(self.numbers)
-        with _reading(self.name):
-            rows = self._rows()
-            names = stored_names(fields, rows.collect_schema().names())
-            wanted = rows.select(pl.selectors.by_name(set(names.values()))).collect()
-        spelling = ValueFormat.of(self.reading.options, self.reading.zone)
-        decoded = convert({name: wanted[stored] for name, stored in names.items()}, count, fields, spelling).decoded()
+        names = stored_names(fields, self.file.schema.names())
+        rows = self.file.rows(int(self.numbers[0]) - 1, count, list(dict.fromkeys(names.values())))
+        columns = {name: rows[stored] for name, stored in names.items()}
+        for field in fields:  # An INT96 names no zone, but its writers count in UTC.
+            is_int96 = names.get(field.name) in self.file.int96_columns and columns[field.name].dtype == TIMESTAMP
+            if is_int96 and field.dtype == INSTANT:
+                columns[field.name] = columns[field.name].cast(INSTANT)
+        decoded = convert(columns, count, fields, ValueFormat.of(self.reading.options, self.reading.zone)).decoded()
         if self.reading.deleted is None:
             return decoded
         marks = pl.repeat(False, decoded.frame.height, eager=True).alias(self.reading.deleted)
         return Decoded(decoded.frame.with_columns(marks), decoded.index, decoded.faults)
 
     def texts(self, places: Integers) -> pl.Series:
-        with _reading(self.name):
-            rows = self._rows().collect()[places]
+        rows = self.file.rows(int(self.numbers[0]) - 1, len(self.numbers), self.file.schema.names())[places]
         return readable(JsonWriter(rows.schema, None).write(rows))
-
-    def _rows(self) -> pl.LazyFrame:
-        return _scan(self.name).slice(int(self.numbers[0]) - 1, len(self.numbers))
 
 
 class ParquetFiles:
     unit = "rows"
 
-    def __init__(self, reading: DecodeOptions) -> None:
+    def __init__(self, filesystem: FileSystem, reading: DecodeOptions) -> None:
         ValueFormat.of(reading.options, reading.zone)
+        self._filesystem = filesystem
         self._reading = reading
-        self._count = lru_cache(maxsize=1 << 16)(_count_rows)
+        self._open = lru_cache(_MAX_OPEN_FILES)(lambda file: ParquetFile(filesystem, file))
+        self._count = lru_cache(1 << 16)(lambda file: self._open(file).count_rows())
 
-    def length(self, name: str, status: os.stat_result, *, being_written: bool) -> int:
+    def length(self, file: FileInfo, *, being_written: bool) -> int:
         """A Parquet file is not readable until it is whole."""
         try:
-            return self._count(name, status.st_size, status.st_mtime_ns)
+            return self._count(file)
         except FormatError:
             if being_written:
                 return 0
             raise
 
-    def read(self, name: str, start: Place, until: int, max_rows: int, max_bytes: int) -> RawBatch | None:
-        with Path(name).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            checksum = zlib.crc32(os.pread(file.fileno(), _CHECKED_BYTES, max(size - _CHECKED_BYTES, 0)), size % 2**32)
-        row = start[0]
-        if row and start[2] != checksum:
+    def read(self, name: str, start: Place, until: Place, max_rows: int, max_bytes: int) -> RawBatch | None:
+        file, row, end = self._open(self._filesystem.info(name)), start[0], until[0]
+        if row and start[2] != file.checksum:
             raise DataLossError(f"{name} was replaced since the job read it up to row {row:,}", BEGINNING)
-        if row >= until:
+        if row >= end:
             return None
-        row_bytes = size // until + 1
-        count = min(until - row, max_rows, max(max_bytes // row_bytes, 1))
-        rows = ParquetRows(name, np.arange(row + 1, row + count + 1), self._reading)
-        return RawBatch(name, (row + count, 0, checksum), count, count * row_bytes, rows)
-
-
-class ParquetFolder:
-    """A step's file is named after its writer and number, and appears whole, so writing it again changes nothing."""
-
-    def __init__(self, folder: Path, writing: EncodeOptions) -> None:
-        if writing.updating:
-            raise FormatError("An updating result cannot be written as Parquet; use 'format' = 'debezium-json'.")
-        self.path = folder
-        self._names = list(writing.columns)
-        self._writer = ProducerId(secrets.token_hex(8), 0)
-        self._is_kept = False
-        self._disk = LocalDisk()
-
-    def open(self, writer: ProducerId | None) -> None:
-        self._writer, self._is_kept = writer or self._writer, writer is not None
-        self._disk.make_folder(self.path)
-
-    def encode(self, frame: pl.DataFrame) -> memoryview:
-        buffer = io.BytesIO()
-        pl.DataFrame([frame[name] for name in self._names]).write_parquet(buffer)
-        return buffer.getbuffer()
-
-    def write(self, data: memoryview, sequence: int) -> None:
-        target = self.path / f"part-{self._writer.name}-{sequence:016d}.parquet"
-        if target.exists():
-            return
-        unfinished = self.path / f".{self._writer.name}.unfinished"
-        with unfinished.open("wb") as file:
-            file.write(data)
-            file.flush()
-            if self._is_kept:
-                os.fsync(file.fileno())
-        unfinished.replace(target)
-
-    def flush(self) -> None:
-        self._disk.sync_folder(self.path)
-
-
-def _scan(name: str) -> pl.LazyFrame:
-    return pl.scan_parquet(name, glob=False, hive_partitioning=False)
-
-
-def _count_rows(name: str, size: int, changed_ns: int) -> int:
-    with _reading(name):
-        return int(_scan(name).select(pl.len()).collect().item())
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        raise FormatError(f"{name} cannot be read as Parquet: {str(error).partition(chr(10))[0]}") from None
+        row_bytes = file.file.size // end + 1
+        count = min(end - row, max_rows, max(max_bytes // row_bytes, 1))
+        rows = ParquetRows(file, np.arange(row + 1, row + count + 1), self._reading)
+        return RawBatch(name, (row + count, 0, file.checksum), count, count * row_bytes, rows)

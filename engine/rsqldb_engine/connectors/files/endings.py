@@ -1,0 +1,30 @@
+"""What a file's name says about its format and compression."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_FORMATS = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"} | dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+
+
+def compression_of(path: str) -> str | None:
+    return _COMPRESSIONS.get(PurePosixPath(path).suffix.lower())
+
+
+def data_ending(path: str) -> str:
+    """The ending before that of the compression: `.csv` for `orders.CSV.gz`."""
+    name = PurePosixPath(path)
+    return PurePosixPath(name.stem if compression_of(path) else name).suffix.lower()
+
+
+def format_of(path: str) -> str | None:
+    return _FORMATS.get(data_ending(path))
+
+
+def implied_options(options: Mapping[str, str]) -> dict[str, str]:
+    """The options that the path's ending gives to a table that has no format."""
+    path = options.get("path", "")
+    if "format" in options or (name := format_of(path)) in (None, "json"):
+        return {}
+    is_tabbed = data_ending(path) == ".tsv" and "csv.field-delimiter" not in options
+    return {"format": str(name), **({"csv.field-delimiter": "\\t"} if is_tabbed else {})}

@@ -1,0 +1,14 @@
+"""Where a table's files are: on this machine, or in an S3 bucket."""
+
+from collections.abc import Mapping
+
+from rsqldb_engine.connectors.files.filesystems import s3
+from rsqldb_engine.connectors.files.filesystems.local import LocalFileSystem, path_of
+from rsqldb_engine.connectors.files.filesystems.protocol import FileSystem
+
+
+def filesystem_of(options: Mapping[str, str]) -> FileSystem:
+    """It checks the options, and touches nothing outside."""
+    if s3.is_s3(options.get("path", "")):
+        return s3.S3FileSystem(options)
+    return LocalFileSystem(path_of(options))
