@@ -1,4 +1,4 @@
-"""Opening what the commands on messages work with. None of it needs Polars."""
+"""Opens the store and the input files for the commands that work on messages. None of it needs Polars."""
 
 import sys
 from collections.abc import Mapping

@@ -14,18 +14,20 @@ _ID = re.compile(r"([0-9a-f]{16})-(\d{1,9})-(\d{1,18})")
 
 
 class Found(NamedTuple):
+    """Messages that a look-up found in one shard."""
+
     topic: Topic
     shard: int
     messages: Messages  # With times and offsets.
 
 
 def message_id(topic: Topic, shard: int, offset: int) -> str:
-    """It holds through compaction and migration, and never comes to mean another message."""
+    """A message's ID. It survives compaction and migration, and is never reused."""
     return f"{topic.id}-{shard}-{offset}"
 
 
 def by_id(store: Store, text: str) -> Found:
-    """Raises, with the reason, where there is no such message."""
+    """The message with this ID. Raises, with the reason, if there is none."""
     parts = _ID.fullmatch(text.strip().lower())
     if parts is None:
         raise SettingError(f"{text!r} is not a message ID, which is like 3f9c2b7a1d04e6f8-0-42")
@@ -42,7 +44,7 @@ def by_id(store: Store, text: str) -> Found:
 
 
 def by_key(store: Store, name: str, key: bytes | str, *, max_messages: int = 1000) -> Iterator[Found]:
-    """In each shard, the latest `max_messages` that have it as their key or as one of their index keys."""
+    """In each shard, the latest `max_messages` that have `key` as their key or as an index key."""
     topic, key = store.topic(name), key.encode() if isinstance(key, str) else key
     for shard in range(topic.config.shards):
         if len(messages := store.read_by_key(name, shard, key, max_messages=max_messages)):

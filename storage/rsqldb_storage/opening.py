@@ -1,4 +1,4 @@
-"""Opening the store that a config asks for."""
+"""Opens the kind of store that a config asks for: local, or on a broker."""
 
 import os
 from dataclasses import replace
@@ -11,7 +11,7 @@ BROKER_VARIABLE = "RSQLDB_BROKER"
 
 
 def open_store(folder: Path | None, config: StoreConfig | None) -> Store:
-    """The environment's broker goes before that of the config."""
+    """Opens the store. A broker in the environment overrides the one in the config."""
     config = config or StoreConfig()
     config = replace(config, broker=os.environ.get(BROKER_VARIABLE) or config.broker)
     if config.broker is None:

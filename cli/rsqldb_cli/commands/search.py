@@ -1,4 +1,4 @@
-"""Places in a topic: the messages that stand there, and moving a group there."""
+"""`rsqldb topic find` and `rsqldb topic reset`: looking messages up, and moving a group's offsets."""
 
 import os
 from collections.abc import Iterable
@@ -27,6 +27,8 @@ _NO_LIMIT = 2**62
 
 
 class SearchQuery(NamedTuple):
+    """What to search for."""
+
     message_id: str | None
     key: str | None
     since: str | None

@@ -1,4 +1,4 @@
-"""A pipeline as its workers get it."""
+"""Prepares a pipeline to be sent to workers."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from rsqldb_storage.store import Store
 
 
 def recipe_of(ends: Sequence[StreamNode]) -> TopologyFactory:
-    """Without the lists, files and callbacks that stay in the program."""
+    """The pipeline's topology factory, without the lists, files and callbacks that stay in the program."""
     sent: dict[StreamNode, StreamNode] = {}
     for node in nodes_of(ends):
         build = node.for_workers() if node.for_workers else node.build

@@ -1,4 +1,4 @@
-"""One report of a job, from those of its members."""
+"""Combines the reports of a job's tasks into one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rsqldb_engine.runtime.report import NodeReport, SourceReport, WorkerReport
 
 
 def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport]]) -> list[NodeReport]:
-    """The leader counts every message that is taken, whoever reads it."""
+    """The sum of the reports. The coordinator counts every message that is read, whichever task reads it."""
     totals = reduce(metrics.added_up, [*workers, leader])
     return [
         replace(

@@ -1,4 +1,4 @@
-"""Bringing a job to the number of workers that it is to have, and opening its runs there."""
+"""Rescales a job to its target number of workers, and opens its task there."""
 
 import threading
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def provider_at(address: str | None) -> WorkerProvider:
 
 
 class Rescaler:
-    """It keeps the workers from one run of the job to the next."""
+    """Opens each attempt of a job with the right parallelism. It keeps the workers from one attempt to the next."""
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class Rescaler:
         self._epoch = 0
 
     def set_target(self, scaling: ParallelismConfig) -> None:
-        """From any thread. New workers start while the job goes on; if they cannot, it stays as it is."""
+        """Sets the target parallelism, from any thread.
+
+        New workers start while the job goes on; if they cannot, nothing changes.
+        """
         added = range(self._workers + 1, scaling.workers + 1)
         try:
             if added and scaling.workers > self._scaling.workers:
@@ -114,7 +117,7 @@ class Rescaler:
         self._worker_pool.keep_only(0)
 
     def _standing(self) -> tuple[StepLog, Assignment]:
-        """With any move finished that a crash has cut short."""
+        """The current assignment, after finishing any migration that a crash has cut short."""
         store = self._home.store
         log, layout = StepLog(store, self._job), read_layout(store, self._job)
         self._epoch = log.epoch

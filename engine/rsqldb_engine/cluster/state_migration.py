@@ -1,7 +1,8 @@
-"""Moving state to its new owners, between two steps, when every member has a checkpoint of the same one.
+"""Moves state to its new owners during a rescale, when every task has a checkpoint of the same step.
 
-First those who gain key groups read them from the old owners' compact topics, and take a checkpoint. Only then do the
-old owners let go. Nobody both gains and gives, and either half can be done again, so a crash at any point is safe.
+First the tasks that gain key groups read them from the old owners' changelog topics, and take a checkpoint. Only then
+do the old owners drop them. No task both gains and gives, and either phase can be repeated, so a crash at any point is
+safe.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -39,7 +40,7 @@ def moves(layout: Assignment) -> set[tuple[int, int]]:
 
 
 class StateMigration:
-    """One member's part."""
+    """One task's part in a migration."""
 
     def __init__(
         self,

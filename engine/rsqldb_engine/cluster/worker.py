@@ -1,4 +1,4 @@
-"""What lives in a worker's process: at most one task, and a state folder that outlasts it."""
+"""The object in a worker's process: it has at most one task, and a state folder that outlasts the task."""
 
 import os
 import threading
@@ -22,7 +22,7 @@ MAX_CALLS = 8
 
 
 class Worker:
-    """Its methods are called from several threads. A `call` names the run that it belongs to."""
+    """A worker's RPC interface. Its methods are called from several threads, and a `call` names its attempt."""
 
     def __init__(self) -> None:
         self._folder = ExitStack()

@@ -1,4 +1,4 @@
-"""A job's workers as its leader knows them: hiring them, calling them, and noticing that one has fallen silent."""
+"""The coordinator's side of its workers: starting them, calling them, and detecting that one has failed."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ _log = logging.getLogger("rsqldb.jobs")
 
 
 class WorkerHandle(Protocol):
-    """One worker, wherever it runs."""
+    """A handle on one worker, wherever it runs."""
 
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         """Call a method of `Worker`. If the worker is lost, that ends in `UnavailableError`, or not at all."""
@@ -31,7 +31,7 @@ class WorkerHandle(Protocol):
 
 
 class WorkerProvider(Protocol):
-    """Where workers come from."""
+    """Starts workers: on Ray, or as threads."""
 
     def start_worker(self) -> WorkerHandle: ...
 
@@ -39,10 +39,12 @@ class WorkerProvider(Protocol):
         """The address at which they reach this process."""
 
     def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
-        """The recipe in a form that can be sent to them."""
+        """The topology factory in a form that can be sent to them."""
 
 
 class LocalWorkerHandle:
+    """A worker that runs on threads of this process."""
+
     def __init__(self) -> None:
         self._worker = Worker()
         self._pool = ThreadPool(MAX_CALLS, "worker")
@@ -69,6 +71,8 @@ class LocalWorkerProvider:
 
 
 class WorkerPool:
+    """A job's workers, which outlast its attempts."""
+
     def __init__(self) -> None:
         self._hands: dict[int, tuple[WorkerProvider, WorkerHandle]] = {}
         self._lock = threading.Lock()
@@ -76,7 +80,7 @@ class WorkerPool:
     def ensure_started(
         self, agencies: Mapping[int, WorkerProvider], is_called_off: Callable[[], bool]
     ) -> dict[int, WorkerHandle]:
-        """These workers, once each answers. Those that it has from the same agency stay."""
+        """Starts these workers, and returns once each answers. Running workers from the same provider stay."""
         for member, (provider, _) in self._hands.copy().items():
             if agencies.get(member, provider) is not provider:
                 self.stop_worker(member)
@@ -113,7 +117,10 @@ class WorkerPool:
 
 
 class WorkerSession:
-    """Some workers' time on one run, or on one move. When it is closed, they can no longer reach the topics."""
+    """The RPC session with some workers for one attempt or one migration.
+
+    Once it is closed, they cannot reach the topics.
+    """
 
     def __init__(
         self,
@@ -167,6 +174,8 @@ _ANSWERED.set_result(None)
 
 
 class PendingReplies:
+    """The replies to a call that was sent to all workers."""
+
     def __init__(self, shift: WorkerSession, calls: Mapping[int, Future[Any]]) -> None:
         self._shift = shift
         self._results: dict[int, Future[Any]] = {member: Future() for member in calls}

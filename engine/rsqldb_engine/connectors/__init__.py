@@ -1,1 +1,1 @@
-"""Where a job's rows come from, and where they go."""
+"""The engine's sources and sinks. `protocols.py` has their interfaces."""

@@ -1,4 +1,4 @@
-"""A source of made-up rows, with the options of Flink's `datagen`.
+"""A source of generated rows, with the options of Flink's `datagen`.
 
 A value depends on its column's name, its row's number and the time that its position records, so a replay repeats it.
 """

@@ -1,4 +1,4 @@
-"""A few keys of a topic in which only a key's latest message counts."""
+"""A source for point look-ups: it reads only a few keys of a topic in which a key's latest message counts."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from rsqldb_storage.store import Store
 
 
 class KeyedTopicSource(TopicSource):
-    """From the beginning, it gives the keys' latest messages and skips the rest. From there on, it gives all."""
+    """Reads the keys' latest messages through the key index, in place of the backlog.
+
+    After that, it reads everything.
+    """
 
     def __init__(self, store: Store, topic: str, decoder: Decoder, keys: Sequence[bytes]) -> None:
         super().__init__(store, topic, decoder)

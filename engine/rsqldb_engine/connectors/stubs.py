@@ -1,4 +1,6 @@
-"""What a worker has in place of a file, a callback or the like, which only the job's own process reads or writes."""
+"""Placeholders on workers for the sources and sinks that only the coordinator can reach, such as files and
+callbacks.
+"""
 
 import polars as pl
 

@@ -1,4 +1,6 @@
-"""MQTT's names within a topic: `sensors/17/temp` is a message of the topic `sensors` with that name as its key."""
+"""MQTT topic names within our topics: `sensors/17/temp` is a message of the topic `sensors` with that name as
+its key.
+"""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Whole-array steps that numpy and Polars lack, or do slowly."""
+"""Array operations that numpy and Polars lack, or do slowly."""
 
 from collections.abc import Sequence
 from typing import Any

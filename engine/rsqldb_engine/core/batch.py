@@ -1,8 +1,8 @@
-"""What flows between operators.
+"""Batches, which flow between operators, and their hidden columns.
 
 A batch is a Polars frame. An append-only stream's batches hold rows in their order of arrival. An updating stream's
-batches also have a `WEIGHT` column, +1 for a row that is added and -1 for one that is removed, and obey one rule:
-**a step removes only rows that earlier steps added.** So an operator may always apply a batch's removals first, and
+batches also have a `WEIGHT` column, +1 for a row that is added and -1 for one that is retracted, and obey one rule: **a
+step retracts only rows that earlier steps added.** So an operator may always apply a batch's retractions first, and
 then its additions in order.
 
 Columns carry generated names. Those that start with an underscore are the engine's own.

@@ -1,4 +1,4 @@
-"""Faults that stop a job."""
+"""The errors that stop a job."""
 
 from rsqldb_storage.errors import Error
 

@@ -1,4 +1,4 @@
-"""Column computations in which single rows may fail."""
+"""Compiled expressions: column computations in which single rows may fail."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ class CompiledExpressions:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """A formula's result for a frame."""
+    """The result of compiled expressions for one frame."""
 
     outputs: pl.DataFrame
     """One row for each of the frame's, failed or not: the columns that were to be kept, then the outputs."""

@@ -8,6 +8,8 @@ import polars as pl
 
 @dataclass(frozen=True)
 class SortKey:
+    """One column of a sort order."""
+
     column: str
     descending: bool = False
     nulls_last: bool = True

@@ -1,4 +1,4 @@
-"""A thread that does one piece of work at a time beside the operators."""
+"""An executor with one thread and no queue, for the work that runs beside the operators."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class SerialExecutor(Generic[T]):
-    """Its queue holds nothing: to start more, the caller waits for the last. That is the job's back-pressure."""
+    """Runs one task at a time. To submit another, the caller waits for the last, which is the job's back pressure."""
 
     def __init__(self, name: str, *, threaded: bool) -> None:
         self.threaded = threaded
@@ -31,7 +31,7 @@ class SerialExecutor(Generic[T]):
         return self._pending
 
     def wait(self) -> T | None:
-        """The result of the work in hand, if any. Its exception is raised here, by every call."""
+        """The result of the current task, if any. Its exception is raised here, by every call."""
         result = None if self._pending is None else self._pending.result()
         self._pending = None
         return result

@@ -1,4 +1,4 @@
-"""What an operator may know of, and tell, the step that it runs in."""
+"""The context of one step (micro-batch), which is passed to every operator hook."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Rejected:
 
 @dataclass
 class Step:
-    """One turn of the loop, as one operator sees it. Replaying a step gives it the same number, clock and seed."""
+    """One step, as one operator sees it. Replaying a step gives it the same number, clock and seed."""
 
     number: int
     now_us: int
@@ -32,7 +32,7 @@ class Step:
     counts: Counter[str] = field(default_factory=Counter)
     """What the job reports of this operator, such as `unmatched` and `late` rows. It goes on from step to step."""
     watermark_us: int = NO_WATERMARK
-    """How far the operator's input has got. Unlike what `advance` is given, it is never `END_OF_TIME`."""
+    """The watermark of the operator's input. Unlike the one that `on_watermark` is given, it is never `END_OF_TIME`."""
 
     def reject(self, rows: pl.DataFrame, reason: str | pl.Expr, labels: Mapping[str, str]) -> None:
         if rows.height:

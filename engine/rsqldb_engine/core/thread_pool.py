@@ -1,4 +1,4 @@
-"""Threads for work that must also get done while the program ends."""
+"""A thread pool that still works while the program exits."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +9,9 @@ T = TypeVar("T")
 
 
 class ThreadPool(ThreadPoolExecutor):
-    """Python's pools refuse work once the main thread has ended, but jobs are closed later. The caller then does it."""
+    """Runs work on the caller's thread once Python's pools refuse it, since jobs are closed after the main
+    thread ends.
+    """
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         try:

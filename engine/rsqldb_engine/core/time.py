@@ -16,7 +16,7 @@ END_OF_TIME = 2**62
 
 @dataclass(frozen=True)
 class WatermarkLag:
-    """The promise that goes with a time column: no row to come has a value below the watermark less `lag_us`.
+    """How far a time column trails the watermark: no row to come has a value below the watermark less `lag_us`.
 
     Operators that hold rows back do not delay the watermark; the planner gives their time columns a lag instead.
     """
@@ -61,7 +61,7 @@ class WatermarkLag:
 
 @dataclass(frozen=True)
 class Trigger:
-    """Says when a group is complete: once `column`, one of its keys, is below the horizon's threshold."""
+    """Says when a group is complete: once `column`, one of its keys, is below the threshold of its `WatermarkLag`."""
 
     column: str
     watermark_lag: WatermarkLag

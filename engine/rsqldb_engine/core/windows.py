@@ -14,7 +14,7 @@ STAMP_BEFORE_END_US = 1000
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows that each hold the times from their start up to, but not with, their end.
+    """A window assigner. Each window holds the times from its start up to, but not including, its end.
 
     One of `size_us` starts every `step_us`; they tumble if the two are equal. If `cumulative`, windows start every
     `size_us`, and one ends after each `step_us` of that.

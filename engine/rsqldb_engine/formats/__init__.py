@@ -1,1 +1,1 @@
-"""Messages to columns, and back."""
+"""The message formats: decoders from messages to columns, and encoders back."""

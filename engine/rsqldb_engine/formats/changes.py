@@ -1,4 +1,4 @@
-"""Weighted rows as the changes that people and other systems know."""
+"""Labels weighted rows with Flink's row kinds: insert, update before, update after and delete."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Values from their text, on whole columns. Text that is no such value gives null; nothing raises."""
+"""Parses whole columns of text into typed values. Invalid text gives null; nothing raises."""
 
 from functools import lru_cache, partial
 

@@ -1,4 +1,4 @@
-"""A row's key as a message's key: one column as its bare text, and otherwise a JSON object."""
+"""Encodes a row's key as a message's key: one column as its bare text, and several as a JSON object."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Reading a table's options, whose values are all text."""
+"""Reads a format's table options, whose values are all text."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""A Parquet file's columns as the declared ones."""
+"""Converts a Parquet file's columns to the declared types."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""A whole message as one column's value: its bytes, or its text."""
+"""The raw format: a whole message is one column's value, as bytes or as text."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

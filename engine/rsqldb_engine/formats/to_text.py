@@ -1,4 +1,4 @@
-"""Values as text, on whole columns."""
+"""Formats whole columns of values as text."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""A job in a thread of its own: waiting for input, stopping, and starting again after a passing fault."""
+"""Runs a job on a thread of its own: waiting for input, stopping, and restarting after a transient error."""
 
 import atexit
 import logging
@@ -32,7 +32,10 @@ _log = logging.getLogger("rsqldb.jobs")
 
 
 class JobRunner:
-    """`build` gives a fresh topology for each attempt. With no `home` nothing is kept, and so nothing is retried."""
+    """Drives a job through its attempts. `build` gives a fresh topology for each.
+
+    Without checkpoint storage nothing is durable, and so nothing is retried.
+    """
 
     def __init__(
         self,

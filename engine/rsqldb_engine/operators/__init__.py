@@ -1,1 +1,1 @@
-"""The operators. Each is a few hooks, which one loop drives."""
+"""The stream operators. Each implements the hooks of `operator.Operator`, which the runtime calls in every step."""

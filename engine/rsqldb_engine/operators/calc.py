@@ -1,4 +1,4 @@
-"""Filtering and projection."""
+"""The operator for filtering and projection."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from rsqldb_engine.operators.operator import Operator
 
 @dataclass(kw_only=True, eq=False)
 class Calc(Operator):
-    """Of the rows that meet the condition, gives the `keep` columns and the outputs. It keeps nothing.
+    """Filters rows by the condition, and gives the `keep` columns and the outputs. It is stateless.
 
     A row that fails is rejected. The outputs are not computed for a row that the condition drops, so it cannot fail
     there.

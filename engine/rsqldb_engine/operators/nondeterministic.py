@@ -1,4 +1,4 @@
-"""Values that depend on when a row came."""
+"""The operator that computes non-deterministic values once, and stores them so that a retraction gets the same."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from rsqldb_engine.state.scope import StateScope
 
 @dataclass(kw_only=True, eq=False)
 class MaterializeNonDeterministic(Operator):
-    """Adds an arrival number, the outputs of a formula that reads the clock or random bits, or both.
+    """Adds an arrival number, the outputs of expressions that read the clock or random bits, or both.
 
     Over an append-only input it keeps a counter. Over an updating one it keeps each row with its values until the row
-    is removed, so that the removal gets the same.
+    is retracted, so that the retraction gets the same.
     """
 
     schema: Mapping[str, pl.DataType]

@@ -1,4 +1,4 @@
-"""The hooks that every operator has."""
+"""The interface of an operator."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,20 +22,20 @@ class Operator:
     """The inputs whose lowest watermark is the operator's own; by default, all of them."""
 
     def open(self, state: "StateScope") -> None:
-        """Name the state, which comes back as the last checkpoint had it."""
+        """Declares the operator's state, which comes back as the last checkpoint had it."""
 
     def required_distribution(self) -> Distribution:
-        """How several workers may share its work. It is asked before `open`."""
+        """How its input must be partitioned among workers. It is called before `open`."""
         raise NotImplementedError
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
-        """Take this step's batch of each input. At least one has rows; the others are None."""
+        """Processes this step's batch of each input. At least one has rows; the others are None."""
         raise NotImplementedError
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
-        """Close what the watermark or the clock has passed. Called in every step, after `take`.
+        """Closes what the watermark or the clock has passed. Called in every step, after `process_batch`.
 
-        What it returns follows what `take` returned, as one batch.
+        What it returns follows what `process_batch` returned, as one batch.
         """
         return None
 

@@ -1,4 +1,4 @@
-"""The first rows of each partition: top-N, deduplication and LIMIT."""
+"""The operator for the first rows of each partition: top-N, deduplication and LIMIT."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

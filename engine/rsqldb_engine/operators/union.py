@@ -1,4 +1,4 @@
-"""UNION ALL."""
+"""The operator for UNION ALL."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""UNNEST."""
+"""The operator for UNNEST."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

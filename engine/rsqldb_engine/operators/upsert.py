@@ -1,4 +1,4 @@
-"""Messages with a primary key, as changes."""
+"""The operator that turns upserts by primary key into an updating stream. Flink calls it ChangelogNormalize."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

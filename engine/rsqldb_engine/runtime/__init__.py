@@ -1,1 +1,1 @@
-"""The loop that drives a topology, and what makes it exact through a crash."""
+"""The runtime: the step loop that drives a topology, and the step log and checkpoints that make it exactly-once."""

@@ -25,7 +25,7 @@ _ONE_FOR_ONE = (Calc, DropLate, Union)
 
 @dataclass(eq=False)
 class OperatorInstance:
-    """A node, and what has gone through it in this run."""
+    """A topology node at run time, with its watermark and its counters."""
 
     node: Node
     inputs: Sequence[int]
@@ -63,6 +63,8 @@ class OperatorInstance:
 
 @dataclass(frozen=True)
 class StepOutput:
+    """What one step gives to the sinks and to the rejects."""
+
     frames: Sequence[pl.DataFrame | None]
     """For each sink."""
     rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]

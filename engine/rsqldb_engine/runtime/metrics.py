@@ -1,4 +1,4 @@
-"""What a job's nodes have counted over all its runs. It is stored with each checkpoint's mark."""
+"""The counters of a job's nodes over all its runs. They are stored with each checkpoint record."""
 
 import zlib
 from collections import Counter

@@ -1,4 +1,4 @@
-"""How a job runs, and where it keeps what outlasts a run."""
+"""The options of a job: how it runs, where its checkpoints are stored, and its parallelism."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -34,10 +34,10 @@ class JobOptions:
 
 @dataclass(frozen=True)
 class CheckpointStorage:
-    """Where a job that outlasts its process is kept."""
+    """Where a durable job's step log and state are stored."""
 
     store: Store
-    """Holds its step log and the mirror of its state."""
+    """Holds its step log and the changelog of its state."""
     state_disk: RocksDbBackend
     """Shared by all jobs. It can be rebuilt from the store."""
 
@@ -49,7 +49,7 @@ TopologyFactory = Callable[[Store, ExitStack], Topology]
 
 
 class ParallelismConfig(NamedTuple):
-    """Where a kept job is to run."""
+    """On how many workers a durable job runs, and on which cluster."""
 
     recipe: Callable[[], TopologyFactory]
     workers: int = 0

@@ -1,4 +1,4 @@
-"""What a job has done in this run."""
+"""A job's report: its status and metrics in this run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

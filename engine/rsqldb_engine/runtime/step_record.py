@@ -1,4 +1,4 @@
-"""What a step takes: all that is needed to run it again exactly."""
+"""The step record: all that is needed to run a step again exactly."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class SourceDelta(NamedTuple):
 
 
 class RejectReplay(NamedTuple):
-    """A stretch of the rejects topic, whose messages a step takes in place of new input."""
+    """A range of the rejects topic, whose messages a step reads in place of new input."""
 
     start: int
     end: int

@@ -1,1 +1,1 @@
-"""What operators remember: indexed collections, in memory and on disk, and their checkpoints."""
+"""Operator state: an LSM tree of rows (`IndexedState`) in memory and on disk, and its checkpoints."""

@@ -1,4 +1,4 @@
-"""The one structure in which operators keep rows."""
+"""The one data structure in which all operators keep rows: an LSM tree of sorted runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple

@@ -1,4 +1,4 @@
-"""All the state of one job."""
+"""All the state of one job, with its memory limit and its snapshots."""
 
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ class StateSize(NamedTuple):
 
 
 class JobState:
-    """Begins as the last checkpoint had it, with its rows still on disk. Only `write` may run on another thread.
+    """The state scopes of a job's operators. Only `write` may run on another thread.
 
-    Without a `disk`, what exceeds the memory limit goes to a temporary one.
+    It begins as the last checkpoint had it, with its rows still on disk. Without a `disk`, what exceeds the memory
+    limit spills to a temporary one.
     """
 
     def __init__(

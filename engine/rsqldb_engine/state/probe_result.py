@@ -1,4 +1,4 @@
-"""The answer to a probe."""
+"""The result of a look-up in indexed state."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ class ProbeResult:
     probe: Indices
     """Which probe each row answers."""
     addresses: Indices
-    """Where each row is, for `Collection.delete`. They hold until the collection's next insert, within the step."""
+    """Where each row is, for `IndexedState.delete`. They are valid until the next insert, within the step."""
     generation: int
 
     def __len__(self) -> int:

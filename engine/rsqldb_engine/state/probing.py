@@ -1,4 +1,4 @@
-"""From what the runs' sort keys suggest to the exact answer, in an order that does not depend on the runs."""
+"""Turns the candidates that sort keys suggest into the exact result, in an order that does not depend on the runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

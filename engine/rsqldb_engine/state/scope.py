@@ -1,4 +1,4 @@
-"""One operator's state."""
+"""The state of one operator: its named indexed states and values."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -84,7 +84,7 @@ class StateScope:
         return self._collections
 
     def like(self, name: str, model: IndexedState) -> IndexedState:
-        """Its collection of that name, which is made like another scope's if it has none."""
+        """Its indexed state of that name. If it has none, one is created like that of another scope."""
         return self._collections.setdefault(name, model.emptied(self._home))
 
     def raise_values(self, other: "StateScope") -> None:

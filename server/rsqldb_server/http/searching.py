@@ -19,6 +19,8 @@ _MAX_BY_KEY = 100_000
 
 
 class SearchQuery(NamedTuple):
+    """What to search for."""
+
     message_id: str | None
     key: str | None
     tags: str | None

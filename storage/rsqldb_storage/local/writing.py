@@ -1,4 +1,4 @@
-"""The part of the store that appends messages, once for each stamp, and makes them durable."""
+"""The write path of the local store: idempotent appends, and flushing."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from rsqldb_storage.settings import StoreConfig
 
 
 class WritableStore(ReadableStore):
+    """The methods of `Store` that append messages and make them durable."""
+
     def __init__(
         self, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int], background: bool
     ) -> None:
         super().__init__(TopicRegistry(folder and folder / "store", config, disk, clock))
         self.folder, self.config, self.clock = folder, config, clock
         self.flushes = (0, 0.0)
-        """How many there have been, and the seconds that they took. Threads that race may lose one."""
+        """The number of flushes, and the seconds that they took. Threads that race may lose a count."""
         self.role = Role(folder and folder / "store", self._catalog, disk, self._watchers.wake)
         self._cleaner = Cleaner(self._catalog, folder, config, disk, clock)
         self._flusher = ScheduledTask("flushing", self.flush, background)
@@ -120,11 +122,11 @@ class WritableStore(ReadableStore):
         return True
 
     def writer_name(self, topic: str, job: str, writer: str) -> str:
-        """What a job's sink is called in its stamps."""
+        """The writer name that a job's sink uses in its stamps."""
         return writer
 
     def end_writer(self, topic: str, writer: str) -> None:
-        """The run of a job that wrote under this name has ended."""
+        """Tells the store that the job that wrote under this name has stopped."""
 
     def is_taken_over(self, topic: str, writer: str) -> bool:
         """Whether another process has written under a later epoch than this one has. None can, to a data folder."""
@@ -135,11 +137,11 @@ class WritableStore(ReadableStore):
         return None if last is None else ProducerSequence(writer, *last)
 
     def writers(self, topic: str, shard: int) -> list[str]:
-        """Those whose last stamp the shard keeps, in the order in which they first wrote."""
+        """The writers whose last stamp the shard keeps, in the order in which they first wrote."""
         return list(self._state(topic, shard).writers)
 
     def forget_writers(self, topic: str, shard: int, writers: Iterable[str]) -> None:
-        """For writers that have gone for good: a write that one of them repeats would be stored again."""
+        """Forgets writers that have gone for good. A write that one of them repeats would be stored again."""
         gone = set(writers)
         with self._shard(topic, shard) as (adapter, name):
             state = adapter.state(name)

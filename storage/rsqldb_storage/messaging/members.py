@@ -1,6 +1,6 @@
-"""The members of a consumer group, and how they share a topic's shards.
+"""The members of a consumer group, and how a topic's shards are assigned to them.
 
-A shard has at most one delivery under way, and changes hands only between deliveries. That keeps each key's order.
+A shard has at most one delivery under way, and is reassigned only between deliveries. That keeps each key's order.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ _LONGEST_BACK_OFF_MS = 600_000
 
 @dataclass(frozen=True)
 class MemberConfig:
+    """The settings of one member of a consumer group."""
+
     tags: str | None = None  # Such as "a || b". Give all members of a group the same.
     prefetch: int = 1000  # The most messages that the member has and has not yet acknowledged.
     max_attempts: int = 16  # Then a message goes to the topic `GROUP.dead-letter`.
@@ -46,6 +48,8 @@ class MemberConfig:
 
 @dataclass(frozen=True, eq=False)
 class Delivery:
+    """Messages of one shard that were handed to a member, and wait for its `ack` or `retry`."""
+
     shard: int
     messages: Messages
     attempt: int  # From 1. A message that is tried again comes alone.
@@ -65,7 +69,10 @@ def dead_letter_topic(store: Store, name: str) -> str:
 
 
 class Member:
-    """Poll, work, then `ack` or `retry`. What is not acknowledged is delivered again, to this member or another."""
+    """One consumer in a group.
+
+    Poll, work, then `ack` or `retry`. What is not acknowledged is delivered again, to this member or another.
+    """
 
     def __init__(self, subscription: Subscription, store: Store, name: str, config: MemberConfig) -> None:
         self._subscription, self.name, self.config = subscription, name, config
@@ -115,7 +122,7 @@ class Member:
 
 
 class Subscription:
-    """One group's reading of one topic. Only its offsets are stored."""
+    """One group's consumption of one topic: its members, deliveries and retries. Only its offsets are stored."""
 
     def __init__(self, store: Store, group: str, topic: Topic) -> None:
         self._store, self._group, self.topic = store, group, topic
@@ -248,7 +255,7 @@ class Subscription:
         return topic
 
     def _live_members(self) -> list[Member]:
-        """Also takes back the deliveries of the others."""
+        """The members that have not timed out. The deliveries of the others are cancelled."""
         now_ms = self._store.clock()
         live = [m for m in self._members if m.is_polling or now_ms - m.seen_ms < m.config.session_timeout_ms]
         self._under_way = {shard: held for shard, held in self._under_way.items() if held[0] in live}

@@ -1,7 +1,8 @@
-"""Messages that are stored but not yet in their topic: delayed ones, and transactions' half messages.
+"""Messages that are stored but not yet in their topic: delayed ones, and the half messages of transactions.
 
-They wait in a compacted topic. Each is delivered exactly once, in three writes: a release to that topic, the messages
-to theirs, stamped with the release's offset, and then deletes of the entry and the release. A restart repeats the rest.
+They wait in a compacted topic, the journal. Each is delivered exactly once, in three writes: a release record to the
+journal; the messages to their topic, stamped with the release's offset; and deletes of the entry and the release. A
+restart repeats the writes that are missing.
 """
 
 from __future__ import annotations
@@ -32,11 +33,13 @@ __all__ = ["JOURNAL", "DelayedMessages", "HalfMessages", "ProducerUnreachableErr
 logger = logging.getLogger("rsqldb.storage")
 
 _RETRY_MS = 1000
-_AT_A_TIME = 256  # Then those who wait for the lock get a turn, and with them all that waits for them.
+_AT_A_TIME = 256  # Then threads that wait for the lock get a turn.
 _LONGEST_SLEEP_S = 60.0  # Due times go by the wall clock, which can be set.
 
 
 class HalfMessages(NamedTuple):
+    """The messages of one open transaction."""
+
     transaction_id: str
     topic: str
     messages: Messages
@@ -52,6 +55,8 @@ class _Checker(NamedTuple):
 
 
 class DelayedMessages:
+    """Holds delayed and transactional messages, and delivers them when they are due or committed."""
+
     def __init__(self, store: Store, background: bool) -> None:
         self._store = store
         self._lock = threading.RLock()
@@ -123,9 +128,11 @@ class DelayedMessages:
         *,
         undecided: Callable[[str], str] | None = None,
     ) -> None:
-        """Set who answers for a producer: True commits, False rolls back, None is unknown. Till then none is asked.
+        """Sets a producer's check callback: True commits, False rolls back, None is unknown.
 
-        `undecided` names, given their topic, another place for messages than `PRODUCER.dead-letter`.
+        Without one, no check is made.
+
+        `undecided` maps a topic to where its undecided messages go, in place of `PRODUCER.dead-letter`.
         """
         with self._lock:
             self._checkers.pop(producer, None)
@@ -133,7 +140,7 @@ class DelayedMessages:
                 self._checkers[producer] = _Checker(checker, undecided)
 
     def transactions(self) -> list[HalfMessages]:
-        """Those that are open."""
+        """The open transactions."""
         with self._lock:
             self._load()
             open_ids = [key for key, entry in self._entries.items() if entry.producer and key not in self._released]
@@ -159,7 +166,7 @@ class DelayedMessages:
             try:
                 delay_s = self.deliver()  # At once, so that even a short-lived reader sees what is overdue.
             except StorageError:
-                delay_s = 0  # The alarm reports the fault, and tries again.
+                delay_s = 0  # The scheduled task reports the error, and tries again.
             if delay_s is not None:
                 self._alarm.set(delay_s)
 
@@ -184,7 +191,7 @@ class DelayedMessages:
         return key
 
     def _take_next(self, now_ms: int) -> bool:
-        """Release or check the first that is due. False if none is."""
+        """Releases or checks the first entry that is due. False if none is."""
         with self._lock:
             self._load()
             if not self._due or self._due[0][0] > now_ms:

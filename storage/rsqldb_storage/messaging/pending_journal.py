@@ -18,7 +18,9 @@ RELEASE = "release "  # Before its entry's key.
 
 @dataclass
 class PendingEntry:
-    offset: int  # In the journal, which has the messages.
+    """One delayed write or open transaction."""
+
+    offset: int  # The offset in the journal, which has the messages.
     topic: str
     shard: int | None
     producer: str | None  # None for delayed messages.

@@ -1,4 +1,4 @@
-"""Keeping the messages that a former leader has and the new one lacks, in a data folder of their own."""
+"""Saves the messages that a former leader has and the new leader lacks, in a data folder of their own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FOLDER_NAME = "diverged"
 
 
 def set_aside(store: Store, position: int) -> int:
-    """Keep the messages past `position`, and give where to cut the log. After a crash, do it again."""
+    """Saves the messages past `position`, and returns where to truncate the log. It is safe to repeat after a crash."""
     role, log = store.role, store.role.log
     assert store.folder is not None
     offsets, can_cut = log.locked(lambda: survey_tail(log, position))

@@ -1,8 +1,8 @@
-"""The follower's end: taking in what the leader sends.
+"""The follower's side of replication: applying what the leader sends.
 
-What readers see, and what a promotion keeps, is always the leader's log as it once was. Past a part that the leader's
-clean-up has removed, that is so again only once the entries that stand in for it have come. Until then, bytes are
-stored but not applied, and a promotion cuts them off.
+What readers see, and what a promotion keeps, is always a past state of the leader's log. After a range that the
+leader's clean-up has removed, that holds again only once the entries that replace the range have arrived. Until then,
+bytes are stored but not applied, and a promotion truncates them.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from rsqldb_storage.store import Store
 
 
 class Follower:
-    """For one thread, and a store that was opened as a follower."""
+    """Applies fetch responses to a store that was opened as a follower. Not thread-safe."""
 
     def __init__(self, store: Store, url: str) -> None:
         self._store, self._role, self._log, self._url = store, store.role, store.role.log, url
         self.must_reopen = False
-        """The log has to be cut back, which is done as the store opens."""
+        """The log has to be truncated, which is done as the store opens."""
         self.confirmed = self._log.contents.position
         self._released: list[list[int]] = []
         self._shards = self._list_shards()
@@ -35,7 +35,7 @@ class Follower:
         return FetchRequest(self._url, standing.database, standing.epoch, term, position, self.confirmed, takes_over)
 
     def take(self, answer: FetchResponse, leader: str) -> set[str]:
-        """Gives the topics that have changed."""
+        """Applies a response, and returns the topics that have changed."""
         standing = self._role.standing
         if standing.database not in (None, answer.database):
             raise ReplicaMismatchError(f"this folder holds a copy of another database than that of {leader}")
@@ -56,7 +56,7 @@ class Follower:
         return set() if answer.terms is not None else self._copy(answer)
 
     def _agree(self, answer: FetchResponse, leader: str) -> int | None:
-        """Where to cut the log, so that it is a beginning of this leader's."""
+        """Where to truncate the log so that it is a prefix of this leader's."""
         standing, log = self._role.standing, self._log
         epoch, agreed = parting(standing.terms, answer.terms or ())
         if log.contents.position <= agreed:

@@ -27,7 +27,10 @@ _POLL_US = 10_000
 
 
 class ListSource(Source):
-    """A position is a count and a checksum of the record before it, which tells a longer list from another one."""
+    """A source over a list.
+
+    A position is a count and the previous record's checksum, which tells a grown list from another.
+    """
 
     name = "a list"
     unit = "rows"
@@ -67,7 +70,7 @@ class ListSource(Source):
 
 
 class CallbackSource(Source):
-    """Runs `feed` on a thread of its own, and ends when that returns. Nothing can be read twice."""
+    """A source that runs `feed` on a thread of its own, and ends when that returns. Nothing can be read twice."""
 
     name = "a callback"
     unit = "rows"

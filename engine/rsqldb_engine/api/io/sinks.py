@@ -1,4 +1,4 @@
-"""Where records go."""
+"""The sinks of the functional API: topics, files and callbacks."""
 
 import asyncio
 import json
@@ -87,14 +87,17 @@ def to_file(flow: StreamInfo, path: str | os.PathLike[str], format: str | None, 
 
 
 def as_changes(flow: StreamInfo) -> Callable[[pl.DataFrame], pl.DataFrame]:
-    """How a program gets the flow's batches: with `OP` if it is updating."""
+    """The stream's batches as a program gets them: with `OP` if it is updating."""
     if flow.updating and OP in flow.fields:
         raise PipelineError(f"{OP} tells the kind of each change, so a field cannot have that name; rename it")
     return lambda frame: label_changes(frame, flow.key) if flow.updating else frame
 
 
 class CallbackSink(Sink):
-    """It calls while encoding, the last moment at which a record can be rejected. A replayed step calls again."""
+    """A sink that calls a function for each record.
+
+    It calls while encoding, the last moment at which a record can be rejected. A replayed step calls again.
+    """
 
     def __init__(
         self, flow: StreamInfo, function: UserFunction, loop: Callable[[], asyncio.AbstractEventLoop | None]

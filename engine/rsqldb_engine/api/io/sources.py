@@ -1,4 +1,4 @@
-"""Where records come from."""
+"""The sources of the functional API: topics, files, iterables and callbacks."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -49,6 +49,8 @@ _TEXT_ENDINGS = (".txt", ".log")
 
 @dataclass(frozen=True)
 class SourceTime:
+    """A source's event time settings."""
+
     field: str | None
     delay: Duration
 
@@ -130,7 +132,7 @@ def check_topic(topic: object) -> None:
 
 
 def is_listed(records: object) -> bool:
-    """Whether it can be read again from any place."""
+    """Whether it can be read again from any position."""
     return isinstance(records, list | tuple | pl.DataFrame)
 
 

@@ -23,6 +23,8 @@ _FUNCTIONS = {
 
 @dataclass(frozen=True)
 class Summary:
+    """One aggregate function with its argument."""
+
     function: str
     argument: Calculation | None
     dtype: pl.DataType

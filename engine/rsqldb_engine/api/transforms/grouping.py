@@ -1,4 +1,4 @@
-"""Steps over the records of a key, or of a key and a window."""
+"""The transformations of keyed streams: aggregates by key or by key and window, and `process`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,11 +34,15 @@ _BOUNDS = ("window_start", "window_end")
 
 @dataclass(frozen=True)
 class SessionWindows:
+    """Session windows with a gap."""
+
     gap_us: int
 
 
 @dataclass(frozen=True)
 class KeyGrouping:
+    """A stream that is grouped by key, and perhaps by window."""
+
     flow: StreamInfo
     keys: tuple[str, ...]
     windows: Windows | SessionWindows | None = None
@@ -129,7 +133,7 @@ class KeyGrouping:
         calls: Sequence[AggregateCall],
         labels: Mapping[str, str],
     ) -> tuple[StreamInfo, Callable[[], Operator]]:
-        """The operator, and the flow that it takes."""
+        """The aggregate operator, and its input stream."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
         if self.windows and all(call.combinable for call in calls):
             fused: dict[str, Any] = shared | {

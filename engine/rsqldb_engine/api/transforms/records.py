@@ -1,4 +1,4 @@
-"""Steps that take one record at a time."""
+"""The stateless transformations: filter, map, flat map and select."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -16,10 +16,12 @@ FAULTS = (Exception, pl.exceptions.PanicException)
 
 @dataclass(frozen=True)
 class Called:
+    """A function's results for a batch, and the rows for which it failed."""
+
     values: pl.Series
     """One for each row; null where it failed."""
     faults: dict[int, str]
-    """The reason for each row that failed, by its place."""
+    """The reason for each row that failed, by its index."""
 
     @property
     def failed(self) -> Mask:

@@ -1,4 +1,7 @@
-"""Python values as a column. Polars alone would guess from the first value, which makes a row depend on its batch."""
+"""Converts Python values to a typed column.
+
+Polars alone would guess from the first value, so a row would depend on its batch.
+"""
 
 import dataclasses
 import reprlib

@@ -1,4 +1,4 @@
-"""What the functions of `process` get beside a record."""
+"""The `Context` that the functions of `process` get beside a record."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any

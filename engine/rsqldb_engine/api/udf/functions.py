@@ -1,4 +1,4 @@
-"""What a step is given: a Polars expression, a function of a batch, or a function of a record."""
+"""The three forms of user function: a Polars expression, a function of a batch, or a function of a record."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _RECORDS_AT_ONCE = 512
 
 @dataclass(frozen=True)
 class UserFunction:
-    """Made by `per_record` and `per_batch`."""
+    """A function with its result type, as `per_record` and `per_batch` make it."""
 
     call: Callable[..., Any]
     returns: Any = None

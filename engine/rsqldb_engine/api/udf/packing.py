@@ -1,4 +1,4 @@
-"""The Python values that users keep as state, as msgpack. Each comes back equal and of the same type."""
+"""Serializes the Python values that users keep as state, as msgpack. Each comes back equal and of the same type."""
 
 from collections import Counter, deque
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Drawing up the layout that follows another."""
+"""Computes a job's next assignment of key groups and shards to workers."""
 
 from collections.abc import Iterator
 
@@ -39,7 +39,10 @@ def placements_of(layout: Assignment, topology: Topology) -> list[Placement]:
 
 
 def still_fits(layout: Assignment, topology: Topology) -> bool:
-    """Changed SQL that keeps its state may yet need it parted in another way."""
+    """Whether the assignment suits the topology.
+
+    Changed SQL that keeps its state may need it partitioned differently.
+    """
     return not layout.workers or layout.keys == _keys(layout, topology)
 
 

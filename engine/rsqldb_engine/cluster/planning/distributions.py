@@ -1,4 +1,4 @@
-"""What each node of a topology asks of a shuffle before it."""
+"""Collects each topology node's required distribution: how its input must be partitioned."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +15,10 @@ from rsqldb_engine.topology import OperatorNode, Topology, inputs_of
 
 
 def spreads_of(topology: Topology) -> list[Distribution]:
-    """Rows are numbered after their shuffle, so a node that only does that thins them for its one reader."""
+    """Each node's distribution.
+
+    Rows are numbered after their shuffle, so a node that only numbers them prefilters for its reader.
+    """
     spreads = [
         node.operator.required_distribution() if isinstance(node, OperatorNode) else Distribution()
         for node in topology.nodes

@@ -1,4 +1,4 @@
-"""The stages of a topology, in words."""
+"""Describes a topology's stages for EXPLAIN."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,10 @@ from rsqldb_engine.topology import Topology, inputs_of
 
 
 def describe_stages(topology: Topology, workers: int, label: Callable[[str], str]) -> str:
-    """A stage is the nodes that no shuffle parts. `label` gives the name by which the user knows a column."""
+    """A stage is a set of nodes with no shuffle between them.
+
+    `label` gives the name by which the user knows a column.
+    """
     placements = cut(topology, range(len(topology.nodes)))
     inputs = list(map(inputs_of, topology.nodes))
     stages: list[list[int]] = []

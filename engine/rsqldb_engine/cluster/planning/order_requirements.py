@@ -1,6 +1,6 @@
-"""Where a result depends on the order of rows, which a shuffle keeps only among those that go the same way.
+"""Finds where a result depends on the order of rows, which a shuffle keeps only between one sender and one receiver.
 
-This works from the sinks back. A need names columns: it concerns only rows that agree in all of them.
+The analysis runs from the sinks back. A requirement names columns: it concerns only rows that agree in all of them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ Columns = frozenset[str]
 
 @dataclass
 class OrderRequirement:
-    """What the readers of a node's output count on."""
+    """The order that the readers of a node's output rely on."""
 
     order: Columns | None = None
     """Rows that agree in these must stay in order."""
@@ -48,7 +48,7 @@ def sink_key(node: SinkNode) -> list[str] | None:
 
 
 def usable_keys(spread: Distribution, needs: OrderRequirement) -> list[int]:
-    """The places of those keys by which an operator's rows may be parted without harm to its readers."""
+    """The indexes of those keys by which an operator's rows may be partitioned without harm to its readers."""
     assert spread.keys is not None
     bounds = [needs.order if spread.keeps_order else None, needs.compared.get(spread.arrival or "")]
     places = set(range(len(spread.keys[0]))).intersection(*(_among(spread, b) for b in bounds if b is not None))

@@ -1,4 +1,4 @@
-"""Cutting a topology where keys must meet."""
+"""Cuts a topology into stages, with a shuffle wherever rows must be co-partitioned by key."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from rsqldb_engine.topology import OperatorNode, SinkNode, SourceNode, Topology
 
 @dataclass(frozen=True)
 class Partitioning:
-    """Who has a stream's rows."""
+    """How a stream's rows are distributed over the tasks."""
 
     leader: bool = False
     workers: Literal["none", "first", "all"] = "none"
@@ -33,6 +33,8 @@ _AT_FIRST = Partitioning(workers="first", parted_by=())
 
 @dataclass(frozen=True)
 class Shuffle:
+    """One repartitioning of a node's input."""
+
     senders: Partitioning
     receivers: Partitioning
     key: tuple[str, ...] | None
@@ -49,11 +51,11 @@ class Placement:
     shuffles: tuple[Shuffle | None, ...] = ()
     """For each input."""
     keys: tuple[tuple[str, ...], ...] | None = None
-    """For each input, the columns by which the operator's state is parted."""
+    """For each input, the columns by which the operator's state is partitioned."""
 
 
 def cut(topology: Topology, copied_tables: Collection[int]) -> list[Placement]:
-    """A placement for each node. `copied_tables` are the places of the lookups whose table is small."""
+    """A placement for each node. `copied_tables` are the indexes of the lookup joins whose table is broadcast."""
     placements: list[Placement] = []
     outputs: list[Partitioning] = []
     nodes = zip(topology.nodes, spreads_of(topology), needs_of(topology), strict=True)
@@ -111,7 +113,7 @@ def _place_operator(
 
 
 def _chosen(keys: Sequence[Sequence[str]], usable: list[int], inputs: Sequence[Partitioning]) -> list[int]:
-    """Some of an operator's keys will do, so it takes those by which an input is parted already."""
+    """Any subset of an operator's keys will do, so it takes those by which an input is partitioned already."""
     for side, rows in zip(keys, inputs, strict=True):
         if found := _agreeing(rows, [side[place] for place in usable]):
             return [usable[place] for place in found]

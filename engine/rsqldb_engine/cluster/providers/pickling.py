@@ -1,4 +1,7 @@
-"""A recipe on its way to workers, with the user's code in it. Ray sends all arguments so; none of it is stored."""
+"""Pickles a topology factory, with the user's code in it, for workers.
+
+Ray sends all arguments so; none of it is stored.
+"""
 
 import pickle
 import site
@@ -22,7 +25,7 @@ _lock = threading.Lock()
 
 
 def sealed(recipe: TopologyFactory) -> TopologyFactory:
-    """Code of installed packages goes by its name, and all other code whole, as workers do not have its files."""
+    """Pickles installed packages' code by name, and all other code by value, as workers do not have its files."""
     with _lock, ExitStack() as registered:
         for name, module in sys.modules.copy().items():
             if _is_users(name, module) and name not in cloudpickle.list_registry_pickle_by_value():

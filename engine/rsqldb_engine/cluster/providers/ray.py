@@ -27,7 +27,7 @@ except ImportError:
 _KNOCK_S = 5.0
 _QUIT_S = 5.0
 _LOADED_LATE = ("pyarrow.compute", "rocksdict")
-"""By a process that may not need them. A worker will, and all others would wait for it in the middle of a step."""
+"""Modules that load lazily. A worker loads them at once, or all others would wait for it in the middle of a step."""
 _ALLOCATORS = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -43,6 +43,8 @@ _joined: list[str] = []
 
 
 class RayCluster:
+    """The `WorkerProvider` that starts Ray actors."""
+
     def __init__(self, address: str | None) -> None:
         """With no address, the program must have joined a cluster itself."""
         self._address = address
@@ -87,7 +89,7 @@ def _init(address: str | None) -> str:
 
 
 def _knock(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Fails quickly if nothing listens at the address. Ray itself would go on trying for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.port or parts.path:

@@ -1,4 +1,4 @@
-"""A worker's folder for state. Workers are often killed, so each clears away what dead ones have left."""
+"""A worker's temporary folder for state. Workers are often killed, so each clears away what dead ones have left."""
 
 import shutil
 import tempfile

@@ -1,4 +1,4 @@
-"""What a worker and its leader's gateway send each other: msgpack, and behind it the arrays as they lie in memory."""
+"""The encoding of the store RPC: msgpack, followed by the arrays as they lie in memory."""
 
 import socket
 from collections.abc import Iterator, Mapping

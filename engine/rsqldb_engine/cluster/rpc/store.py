@@ -1,7 +1,7 @@
-"""The way from workers to the topics: a port of the leader's, for one run of one job.
+"""The RPC by which workers reach the coordinator's store: one port for each attempt of a job.
 
-Only who has the run's secret gets in, and the port closes with the run. So a worker that was given up for dead can
-write nothing when it wakes.
+Only a caller with the attempt's secret gets in, and the port closes with the attempt. So a worker that was given up for
+dead can write nothing when it wakes.
 """
 
 import hmac
@@ -31,6 +31,8 @@ _POLL_S = 0.2
 
 
 class RpcEndpoint(NamedTuple):
+    """The address and the secret of a `StoreRpcServer`."""
+
     host: str
     port: int
     secret: bytes
@@ -54,6 +56,8 @@ def await_page(store: Store, topic: str, shard: int, offset: int) -> FetchResult
 
 
 class StoreRpcServer:
+    """Serves the coordinator's stores to its workers."""
+
     def __init__(self, stores: Sequence[Store], host: str) -> None:
         self._stores = stores
         try:
@@ -129,7 +133,7 @@ class StoreRpcServer:
 
 
 class StoreRpcClient:
-    """One of the leader's stores, as a worker sees it. Each call has a connection to itself."""
+    """One of the coordinator's stores, as a worker sees it. Each call has a connection to itself."""
 
     def __init__(self, entrance: RpcEndpoint, number: int) -> None:
         self._number = number

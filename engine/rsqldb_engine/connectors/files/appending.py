@@ -1,7 +1,7 @@
-"""Appending each step's bytes to one file, exactly once.
+"""Appends each step's bytes to one file, exactly once.
 
-A hidden ledger beside the file has each writer's epoch and last sequence number. An append is entered there before it
-is made, so whoever writes next can tell from the file's size whether it was completed, and take it back if not.
+A hidden commit file beside it has each writer's epoch and last sequence number. An append is recorded there before it
+is made, so the next writer can tell from the file's size whether it was completed, and undo it if not.
 """
 
 import fcntl
@@ -31,7 +31,7 @@ class _CommitFile:
 
 
 class AppendedFile:
-    """Several writers, in several processes, may share it."""
+    """A file that steps are appended to. Several writers, in several processes, may share it."""
 
     def __init__(self, path: Path, header: bytes = b"", *, is_compressed: bool = False) -> None:
         self.path = path
@@ -114,7 +114,7 @@ class AppendedFile:
 
 
 def _settle(file: BinaryIO, ledger: _CommitFile) -> None:
-    """Make the last attempt durable if it is whole, and otherwise take it back."""
+    """Makes the last append durable if it is whole, and otherwise truncates it."""
     assert ledger.attempt is not None
     writer, sequence, start, end = ledger.attempt
     size = file.seek(0, os.SEEK_END)

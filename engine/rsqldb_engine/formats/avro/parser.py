@@ -1,4 +1,4 @@
-"""Messages that each hold one Avro record."""
+"""Parses messages that each hold one Avro record."""
 
 import numpy as np
 import polars as pl

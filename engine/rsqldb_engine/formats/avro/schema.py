@@ -38,6 +38,8 @@ TIMES: dict[str, tuple[str, pl.DataType, int]] = {
 
 @dataclass(frozen=True)
 class Type:
+    """One node of a schema."""
+
     kind: str
     members: tuple["Type", ...] = ()
     """A record's fields, a union's branches, or the one type of an array's or a map's items."""

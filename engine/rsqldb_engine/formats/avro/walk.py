@@ -1,4 +1,4 @@
-"""Finding where values lie, in many messages at once. Nothing in a message is trusted."""
+"""Finds the byte positions of values in many Avro messages at once. Nothing in a message is trusted."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _LONGEST_NUMBER_BYTES = 10
 
 
 class Walk:
-    """Its methods take places in `data`, and beside each the number of the message that it is in."""
+    """A scan over a batch of messages. Its methods take positions in `data`, each with the number of its message."""
 
     def __init__(self, values: Values) -> None:
         self.data: Bytes = values.data
@@ -40,7 +40,7 @@ class Walk:
         return (bits >> np.uint64(1)).view(np.int64) ^ -(bits & np.uint64(1)).view(np.int64), after
 
     def past(self, type_: Type, at: Integers, messages: Integers) -> Integers:
-        """The place after each value: beyond its message's end if it is not sound."""
+        """The position after each value. It is beyond its message's end if the value is not valid."""
         if (width := _width(type_)) is not None or not len(at):
             return at + (width or 0)
         match type_.kind:

@@ -26,6 +26,8 @@ FORMULA = r"'*[=+\-@\t\r]"
 
 @dataclass(frozen=True)
 class Dialect:
+    """The separator, quoting and columns of one CSV input or output."""
+
     names: tuple[str, ...]
     """The declared column that each cell of a row holds, or "" for none."""
     separator: str = ","

@@ -1,4 +1,4 @@
-"""Messages that each hold one row of CSV."""
+"""Parses messages that each hold one row of CSV."""
 
 from collections.abc import Mapping, Sequence
 

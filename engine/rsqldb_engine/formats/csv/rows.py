@@ -1,4 +1,4 @@
-"""Which lines of a file make up one row, because a quoted cell holds line breaks."""
+"""Finds the rows of a CSV file. A row spans several lines if a quoted cell holds line breaks."""
 
 import numpy as np
 import polars as pl

@@ -1,4 +1,4 @@
-"""The partial results of several calls, side by side in named columns."""
+"""The accumulators of several aggregate calls, side by side in named columns."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _FEW_PER_RANGE = 6
 
 @dataclass(frozen=True)
 class AggResults:
+    """The results of the calls for some groups."""
+
     columns: list[pl.Series]
     """One for each call. An answer that overflows is NULL."""
     overflows: dict[str, Mask]

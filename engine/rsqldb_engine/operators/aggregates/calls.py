@@ -1,4 +1,4 @@
-"""One use of an aggregate function."""
+"""One call of an aggregate function, with its arguments and modifiers."""
 
 from dataclasses import dataclass
 

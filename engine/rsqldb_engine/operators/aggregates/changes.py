@@ -1,4 +1,4 @@
-"""Turns groups' answers before and after a step into an updating output."""
+"""Turns groups' results before and after a step into retractions and additions."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,6 +1,6 @@
-"""The aggregate functions. To add one, write its recipe here and list it in `FUNCTIONS`.
+"""The aggregate functions. To add one, write its definition here and list it in `FUNCTIONS`.
 
-A recipe names the partial results that the function needs, and makes the answer from them. Every operator that
+A definition names the accumulators that the function needs, and computes the result from them. Every operator that
 aggregates, `OVER` included, works from that alone.
 """
 
@@ -48,6 +48,8 @@ class AggResult:
 
 @dataclass(frozen=True)
 class AggDefinition:
+    """A function's accumulators, and how to compute its result from them."""
+
     partials: tuple[Partial, ...]
     finish: Callable[..., AggResult]
     """Takes the state of each partial."""
@@ -55,12 +57,14 @@ class AggDefinition:
 
 @dataclass(frozen=True)
 class AggFunction:
+    """One entry of `FUNCTIONS`."""
+
     recipe: Callable[[Argument, "AggregateCall"], AggDefinition]
     reads: Literal["totals", "extreme", "edge", "sequence", "all"] = "totals"
-    """What it needs of a group's rows. Only totals can take a row back; for the others, the operator keeps the rows.
+    """What it needs of a group's rows. Only totals support retraction; for the others, the operator keeps the rows.
 
     An extreme needs the least or greatest value; an edge, the first or last row by the call's order; a sequence, all
-    rows in that order. `all` is for partial results that merge in any order but cannot take a row back.
+    rows in that order. `all` is for accumulators that merge in any order but cannot retract a row.
     """
     from_end: bool = False
     """It is the greatest value, or the last row, that it needs."""

@@ -1,4 +1,4 @@
-"""`GROUP BY`, and tumbling windows, whose bounds are keys like any other."""
+"""The aggregate operator for `GROUP BY`, and for tumbling windows, whose bounds are keys like any other."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,13 +26,13 @@ _SIZE = "_size"
 
 
 class Aggregate(Operator):
-    """Writes the keys and the calls' answers for each group; with no keys, for one group that is always there.
+    """Computes the aggregate calls for each group; with no keys, for one group that always exists.
 
     The output is updating, unless groups close and are not `early`, or it is a `DISTINCT` of an append-only input.
 
-    It keeps a row of partial results for each group. Besides, it keeps the values of `DISTINCT` arguments and of lists
-    and, over an updating input, those of minima, maxima, and first and last values. A group is freed when its last
-    row is removed, when it closes, or when no row has come for `ttl_us`; a value, also `ttl_us` after it was written.
+    Its state is a row of accumulators for each group. It also keeps the values of `DISTINCT` arguments and of lists
+    and, over an updating input, those of minima, maxima, and first and last values. A group is freed when its last row
+    is retracted, when it closes, or when no row has come for `ttl_us`; a value, also `ttl_us` after it was written.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
-"""What a group must remember of its rows, where partial results are not enough.
+"""The state for aggregates that need a group's values and not just an accumulator, such as DISTINCT or a retractable
+MIN.
 
-These collections know a group by a number, which is cheaper to hash and to compare than its keys.
+This state knows a group by a number, which is cheaper to hash and to compare than its keys.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The sessions that have not closed, by key and by end."""
+"""The state of the session windows that have not closed, indexed by key and by end."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Partial results: the few kinds of running value from which all aggregate functions are made.
+"""Accumulators (partial results): the few kinds of running value from which all aggregate functions are made.
 
 A partial result is a tuple of columns. `lift` makes one for each row, and `merge` one for each group of them, so the
 same two steps serve batches, state, panes, sessions and frames. Equal partials are computed once for all their calls.
@@ -34,7 +34,7 @@ def as_series(column: Column, name: str = "") -> pl.Series:
 
 @dataclass(frozen=True)
 class Argument:
-    """What a function reads."""
+    """The argument of an aggregate call."""
 
     column: str | None
     dtype: pl.DataType
@@ -86,7 +86,7 @@ def is_true(flags: pl.Series) -> Mask:
 
 
 class Partial(Protocol):
-    """It must be hashable, and equal to another that computes the same."""
+    """A kind of accumulator. It must be hashable, and equal to another that computes the same."""
 
     def lift(self, rows: GroupedRows) -> State: ...
 

@@ -1,4 +1,4 @@
-"""What was written for each row of an updating stream."""
+"""State that remembers what was emitted for each input row, so that its retraction can emit the same."""
 
 from collections.abc import Sequence
 

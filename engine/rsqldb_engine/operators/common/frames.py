@@ -1,4 +1,4 @@
-"""Steps on whole batches that several operators share."""
+"""Operations on whole batches that several operators share."""
 
 from collections.abc import Collection, Iterable
 from typing import Any

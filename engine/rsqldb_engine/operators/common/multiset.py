@@ -1,4 +1,4 @@
-"""The rows of an updating stream, as they stand."""
+"""State that holds the current rows of an updating stream, as a multiset."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

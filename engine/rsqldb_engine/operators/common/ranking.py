@@ -1,4 +1,4 @@
-"""Ranks within partitions."""
+"""Computes ranks within partitions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _POSITION = "_position"
 
 @dataclass(frozen=True)
 class RankedRows:
-    """Rows by partition and then in order."""
+    """Rows sorted by partition and then by the order, with their peers marked."""
 
     ranking: Ranking
     positions: Indices

@@ -1,4 +1,4 @@
-"""The rows of an updating stream, in the order of several columns."""
+"""State that holds the current rows of an updating stream, sorted by several columns."""
 
 from collections.abc import Mapping, Sequence
 

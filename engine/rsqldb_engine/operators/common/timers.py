@@ -1,4 +1,4 @@
-"""Keys that need attention once a time has passed."""
+"""Timers: keys that an operator must look at again once a time has passed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Due:
 
 
 class Timers:
+    """An operator's timers, kept in its state in the order of their times."""
+
     def __init__(
         self, state: StateScope, name: str, schema: Mapping[str, pl.DataType], key: Sequence[str], time: str
     ) -> None:

@@ -1,1 +1,1 @@
-"""The joins."""
+"""The join operators: regular, interval, temporal and lookup."""

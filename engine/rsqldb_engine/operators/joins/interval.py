@@ -1,4 +1,4 @@
-"""The join of rows that are near each other in time."""
+"""The interval join, which pairs rows that are near each other in time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

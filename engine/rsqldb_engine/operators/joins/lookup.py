@@ -1,4 +1,4 @@
-"""The temporal join in processing time."""
+"""The lookup join: a temporal join in processing time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

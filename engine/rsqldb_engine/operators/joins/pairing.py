@@ -1,4 +1,4 @@
-"""From rows with equal keys to a join's output."""
+"""Builds a join's output from rows with equal keys."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

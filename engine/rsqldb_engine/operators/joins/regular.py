@@ -1,4 +1,4 @@
-"""The join of two streams, either of which may be updating."""
+"""The regular join of two streams, either of which may be updating."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

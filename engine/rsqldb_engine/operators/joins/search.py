@@ -1,4 +1,4 @@
-"""Finding a batch's partners in bounded memory."""
+"""Looks up a batch's join partners in bounded memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

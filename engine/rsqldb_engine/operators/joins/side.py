@@ -17,7 +17,7 @@ JoinKind = Literal["inner", "left", "right", "full", "semi", "anti", "mark"]
 
 @dataclass(frozen=True)
 class Side:
-    """The two sides of a join have no column name in common, and their keys agree in type."""
+    """One input's columns and keys. The two sides have no column name in common, and their keys agree in type."""
 
     schema: Mapping[str, pl.DataType]
     keys: Sequence[str]
@@ -44,7 +44,7 @@ class Side:
         return possible
 
     def clock(self) -> tuple[str, WatermarkLag]:
-        """The time column and its horizon, for a join that needs them."""
+        """The time column and its watermark lag, for a join that needs them."""
         assert self.time is not None and self.watermark_lag is not None
         return self.time, self.watermark_lag
 

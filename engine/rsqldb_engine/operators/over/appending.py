@@ -1,4 +1,4 @@
-"""`OVER` where rows come in their partitions' order and no call looks ahead, so that answers are final."""
+"""`OVER` for rows that arrive in their partitions' order, with no call that looks ahead, so that results are final."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

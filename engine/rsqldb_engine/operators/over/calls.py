@@ -1,4 +1,4 @@
-"""One use of a window function, and which rows its answer depends on."""
+"""One call of a window function, and the rows on which its result depends."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ from rsqldb_engine.operators.aggregates.partials import Merge
 
 @dataclass(frozen=True)
 class Frame:
-    """Offsets from the row: negative before it, None for unbounded. A range of times is in microseconds."""
+    """A window frame, as offsets from the row: negative before it, None for unbounded. Times are in microseconds."""
 
     unit: Literal["rows", "range"]
     start: int | float | None

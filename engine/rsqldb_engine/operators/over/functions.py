@@ -1,4 +1,4 @@
-"""Computes window functions over sorted rows, which may be a stretch from the middle of each partition."""
+"""Computes window functions over sorted rows, which may be a range from the middle of each partition."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The rows that `OVER` keeps, and how to find those around a change."""
+"""The state of `OVER`: its rows, and the search for those around a change."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -25,7 +25,7 @@ _OF_NULL = 1.5e308
 
 
 class History:
-    """Rows by partition and place."""
+    """The stored rows, by partition and position in the order."""
 
     def __init__(
         self,

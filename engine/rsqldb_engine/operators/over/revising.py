@@ -1,4 +1,4 @@
-"""`OVER` where any row may come or go, so that answers are revised."""
+"""`OVER` for input in which any row may be added or retracted, so that results are updated."""
 
 from collections.abc import Mapping, Sequence
 

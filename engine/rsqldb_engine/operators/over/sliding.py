@@ -64,7 +64,7 @@ def slides(call: OverCall) -> bool:
 
 
 class Sliding:
-    """Calls that `slides` accepts, and that share their frame."""
+    """Computes the calls that `slides` accepts and that share one frame."""
 
     def __init__(
         self,

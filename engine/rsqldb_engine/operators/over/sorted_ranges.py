@@ -1,4 +1,4 @@
-"""Stored rows and added ones, sorted together."""
+"""Sorts stored rows and added ones together, for `OVER`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

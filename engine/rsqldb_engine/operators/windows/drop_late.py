@@ -1,4 +1,4 @@
-"""Rejects the rows that an operator on event time cannot place."""
+"""The operator that rejects late rows, and rows with no event time."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Changing where a kept job stands: forgetting it, rebuilding its state, rewinding it. It must not be running."""
+"""Resets a durable job that is not running: forgets it, has it rebuild its state, or rewinds it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from rsqldb_storage.store import Store
 
 @dataclass(frozen=True)
 class Rewind:
+    """A planned rewind."""
+
     description: tuple[str, ...]
     """What will be written again, a sentence a line."""
     start: Progress
@@ -36,7 +38,7 @@ def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> Non
 
 
 def release_input(name: str, topology: Topology) -> None:
-    """Let go of the input that a topology's sources keep for the job. A run takes hold of what it needs again."""
+    """Releases the input that a topology's sources pin for the job. Its next run pins what it needs again."""
     for rank, node in enumerate(_sources(topology)):
         node.source.commit_offsets(name, rank, None)
 
@@ -88,7 +90,7 @@ def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
 
 
 def standing(store: Store, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
-    """What each node had counted at the last checkpoint, and where each source stands after the logged steps."""
+    """Each node's counters at the last checkpoint, and each source's offsets after the logged steps."""
     mark, steps = read_log(store, name)
     cursors = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
     for _, record in steps:

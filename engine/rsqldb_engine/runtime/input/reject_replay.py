@@ -1,7 +1,7 @@
-"""Giving a job the messages that it rejected, once more.
+"""Replays a job's rejected messages.
 
 A job keeps one more position: in the rejects topic. A step that moves it reads the job's rejects there, fetches their
-messages from the sources, and withdraws those rejects with its own output. So each is redone once, through any crash,
+messages from the sources, and withdraws those rejects with its own output. So each is replayed once, through any crash,
 and what is rejected again lies ahead of the position.
 """
 
@@ -92,7 +92,10 @@ class RejectReplayer:
         return records.filter(source=self._feeds[rank].source.name, reader=self._readers[rank])
 
     def _leave_out_of_rebuild(self, position: int) -> None:
-        """What stands rejected is no part of the state, even if it could now be read. It would count twice."""
+        """Rebuilding state skips the messages in `sys.rejects`, even if they could now be read.
+
+        They would count twice.
+        """
         pages = self._records(position, self._rejects.next_offset, _FETCHED_ROWS)
         parts = [records.select("source", "reader", "shard", "offset") for records, _ in pages]
         for rank, feed in enumerate(self._feeds if parts else ()):

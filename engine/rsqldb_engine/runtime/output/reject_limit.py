@@ -1,4 +1,4 @@
-"""How much a job may reject before it pauses."""
+"""Pauses a job when too large a share of its input is rejected."""
 
 from collections import deque
 

@@ -19,7 +19,7 @@ MAX_MESSAGE_CHARS = 8 << 20
 
 
 class RejectRecords:
-    """One step's."""
+    """Builds the reject records of one step."""
 
     def __init__(self, job: str, source_names: Sequence[str], rows: Sequence[DecodedBatch | None]) -> None:
         self._job = job

@@ -32,7 +32,7 @@ _PAGE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class RejectsTopic:
-    """It is created at the first reject, and any number of jobs may share it."""
+    """The dead-letter topic. It is created at the first reject, and any number of jobs may share it."""
 
     store: Store
     topic: str

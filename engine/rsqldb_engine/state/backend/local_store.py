@@ -1,4 +1,6 @@
-"""One job's part of the state database: immutable items, and the head that names its last checkpoint."""
+"""One job's part of the local state database: immutable blobs, called items, and the head that names its last
+checkpoint.
+"""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -32,6 +34,8 @@ def part_key(item: bytes, part: int) -> bytes:
 
 
 class LocalStateStore:
+    """Reads and writes one job's items."""
+
     def __init__(self, disk: RocksDbBackend, job: str) -> None:
         self._disk = disk
         self._job = job
@@ -87,7 +91,7 @@ class LocalStateStore:
 
 
 class BlobWriter:
-    """A new item while it is written."""
+    """Writes a new item, part by part."""
 
     def __init__(self, shelf: LocalStateStore, copy: Copy | None = None) -> None:
         self._shelf = shelf

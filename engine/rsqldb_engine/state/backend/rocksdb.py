@@ -31,10 +31,10 @@ def check_version(version: int, what: str) -> None:
 
 
 class RocksDbBackend:
-    """Thread-safe, and opened at first use. Without a folder, a temporary one serves until `close`.
+    """The local state database. Thread-safe, and opened at first use. Without a folder, it uses a temporary one.
 
-    Writes skip RocksDB's log, as each job's mirror is that already. A crash then loses the latest writes, but always
-    leaves all that came before some point, since memory tables are flushed in order.
+    Writes skip RocksDB's write-ahead log, as each job's changelog topic is one already. A crash then loses the latest
+    writes, but always leaves all that came before some point, since memory tables are flushed in order.
     """
 
     def __init__(self, folder: Path | str | None = None) -> None:
@@ -69,7 +69,7 @@ class RocksDbBackend:
         deletes: Iterable[bytes] = (),
         delete_ranges: Iterable[tuple[bytes, bytes]] = (),
     ) -> None:
-        """All of it or none."""
+        """Writes atomically."""
         import rocksdict
 
         batch = rocksdict.WriteBatch(raw_mode=True)

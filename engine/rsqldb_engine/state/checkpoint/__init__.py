@@ -1,1 +1,1 @@
-"""Where state is checkpointed: a local RocksDB store, and the job's changelog topic that can rebuild it."""
+"""State checkpoints: their manifests, and the changelog topic from which the local store can be rebuilt."""

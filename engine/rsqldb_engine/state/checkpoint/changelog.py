@@ -1,6 +1,7 @@
-"""A job's compact topic, which has a message for each part of each item that its last checkpoint names.
+"""The state changelog: a job's compacted topic, with a message for each part of each item of its last checkpoint.
 
-A head is a message too. Every key is written with one value only, so compaction can take nothing that is still needed.
+A head is a message too. Every key is written with one value only, so compaction can remove nothing that is still
+needed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,13 +22,17 @@ _WRITER = "checkpoints"
 
 @dataclass(frozen=True)
 class Tail:
+    """The end of a changelog."""
+
     head: bytes | None
-    """The last one."""
+    """The last head."""
     strays: Items
-    """What a checkpoint that never closed wrote after it."""
+    """The items that an unfinished checkpoint wrote after it."""
 
 
 class StateChangelog:
+    """Writes and reads one job's changelog topic."""
+
     def __init__(self, store: Store, topic: str, epoch: int | None = None) -> None:
         """With an `epoch`, the topic refuses writes from earlier runs of the job."""
         self._store = store
@@ -41,7 +46,7 @@ class StateChangelog:
         return self._store.bounds(self._topic, 0).next_offset if self._store.has_topic(self._topic) else 0
 
     def put(self, item: bytes, part: int, data: bytes) -> None:
-        """It may wait in a buffer until `drain`."""
+        """Appends one part. It may wait in a buffer until `drain`."""
         self._waiting[part_key(item, part)] = data
         self._waiting_bytes += len(data)
         if self._waiting_bytes >= _WRITE_BYTES:
@@ -88,7 +93,7 @@ class StateChangelog:
         return Tail(None, strays)
 
     def fetch(self, shelf: LocalStateStore, items: Items, likely_offset: int) -> None:
-        """Copy items to the shelf, looking first from `likely_offset` on."""
+        """Copies items to the local store, looking first from `likely_offset` on."""
         missing = {(item, part) for item, parts in items.items() for part in range(parts)}
         first, stop = self._store.bounds(self._topic, 0)
         middle = min(max(first, likely_offset), stop)

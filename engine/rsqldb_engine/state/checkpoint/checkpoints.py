@@ -1,4 +1,4 @@
-"""Writing checkpoints and finding the last one. The order in which things become durable stands here."""
+"""Writes state checkpoints to the local store and the changelog, in a safe order, and recovers the last one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,20 +24,22 @@ class Snapshot:
 
 
 class Checkpoints:
+    """One job's state checkpoints."""
+
     def __init__(self, job: str, shelf: LocalStateStore, mirror: StateChangelog | None) -> None:
         self._job = job
         self._shelf = shelf
         self._mirror = mirror
         self._shelved: dict[bytes, int] = {}
-        """What checkpoints have put on the shelf, or taken over from spills, and not yet deleted."""
+        """The items that checkpoints have put in the local store, or taken over from spills, and not yet deleted."""
         self._sent: dict[bytes, int] = {}
-        """What the mirror may have, in whole or in part."""
+        """The items that the changelog may have, in whole or in part."""
         self._mirrored: set[bytes] = set()
-        """What it surely has."""
+        """The items that the changelog surely has."""
         self._promised: set[RunFile] = set()
 
     def recover(self) -> Manifest | None:
-        """Bring the shelf in line with the mirror, which is the truth wherever it has a checkpoint."""
+        """Brings the local store in line with the changelog, which is the truth wherever it has a checkpoint."""
         encoded = self._shelf.head()
         head = None if encoded is None else Head.decode(encoded, self._job)
         manifest = None if head is None else Manifest.read(self._shelf, head)
@@ -66,7 +68,7 @@ class Checkpoints:
         return manifest
 
     def promise(self, snapshot: Snapshot) -> None:
-        """Take over its files, to delete them in time even if it is never written."""
+        """Takes over a snapshot's files, so that they are deleted in time even if it is never written."""
         self._promised.update(run.file for run in snapshot.runs())
 
     def write(self, snapshot: Snapshot) -> None:
@@ -93,7 +95,7 @@ class Checkpoints:
         self._sent = dict(items)
 
     def _store_runs(self, snapshot: Snapshot) -> Items:
-        """Give the shelf and the mirror what they lack. Nothing refers to that until a head does."""
+        """Writes the runs that the local store and the changelog lack. Nothing refers to them until a head does."""
         items: dict[bytes, int] = {}
         sent = set(self._mirrored)
         for run in snapshot.runs():

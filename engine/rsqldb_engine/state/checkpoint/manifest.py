@@ -1,4 +1,4 @@
-"""What closes a checkpoint. The manifest is an item that names all the others; the head, which is small, names it."""
+"""The manifest, an item that lists all other items of a checkpoint, and the small head that points to it."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,10 +11,12 @@ from rsqldb_engine.state.backend.rocksdb import VERSION, check_version
 
 @dataclass(frozen=True)
 class Head:
+    """The pointer to a checkpoint's manifest. Writing it completes the checkpoint."""
+
     manifest_id: bytes
     manifest_parts: int
     mirror_offset: int
-    """The manifest, and everything that later checkpoints add, stand in the mirror from here on."""
+    """The manifest, and everything that later checkpoints add, are in the changelog from this offset on."""
 
     @property
     def items(self) -> Items:
@@ -37,7 +39,7 @@ class Manifest:
     scopes: dict[int, dict[str, Any]]
     items: Items
     replaced: Items
-    """What is deleted from the mirror after this manifest. A crash may come between."""
+    """The items to delete from the changelog after this manifest. A crash may come between."""
 
     def encode(self) -> bytes:
         encoded: bytes = msgpack.packb(vars(self))

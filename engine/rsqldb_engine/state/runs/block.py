@@ -1,4 +1,4 @@
-"""Rows in the order of their sort keys, and the search among them."""
+"""A block: rows in the order of their sort keys, and the binary search among them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -18,7 +18,7 @@ _FEW_ROWS = 1024
 
 
 class Block:
-    """Immutable. Which of its rows are deleted is its run's business."""
+    """An immutable block of sorted rows. Its run tracks which of them are deleted."""
 
     def __init__(self, keys: Keys, frame: pl.DataFrame) -> None:
         self.keys = keys

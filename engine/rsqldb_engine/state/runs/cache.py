@@ -1,4 +1,4 @@
-"""The blocks of cold runs that were read last."""
+"""A cache of the most recently read blocks of the runs on disk."""
 
 from collections import OrderedDict
 

@@ -1,4 +1,4 @@
-"""Which runs to merge, and merging them. Only neighbours merge, so that equal keys stay in the order of insertion."""
+"""Size-tiered compaction of sorted runs. Only neighbours merge, so that equal keys stay in the order of insertion."""
 
 from collections.abc import Iterator, Sequence
 
@@ -68,7 +68,9 @@ def _due_among(runs: Sequence[SortedRun], start: int, stop: int, most_bytes: flo
 
 
 def _unpaid_bytes(run: SortedRun) -> int:
-    """Rows that are on disk must be written again, so merging them waits until searching them has cost as much."""
+    """Compaction rewrites runs that are on disk, so it waits until the extra look-ups have cost as much as that
+    rewrite.
+    """
     if run.resident is None:
         is_dear = run.size_bytes > 4 * CHUNK_BYTES
     else:
@@ -77,10 +79,10 @@ def _unpaid_bytes(run: SortedRun) -> int:
 
 
 def _outweighed(run: SortedRun, newer_rows: int) -> bool:
-    """Larger runs wait for more company, since a merge copies them and a checkpoint then writes them again.
+    """Larger runs wait for more runs of their size, since a merge copies them and a checkpoint then writes them again.
 
-    Those that a checkpoint has taken already wait longer, and large cold runs longest:
-    merging them is dearest, and their filters keep most probes away.
+    Those that are in a checkpoint already wait longer, and large cold runs longest: merging them costs most, and their
+    Bloom filters keep most probes away.
     """
     rows = run.live.count
     if run.resident is None and run.size_bytes > 4 * CHUNK_BYTES:

@@ -1,4 +1,4 @@
-"""Which rows of a run have not been deleted. It is stored in pages, so that a checkpoint writes only changed ones."""
+"""The bitmap of a run's deleted rows. It is stored in pages, so that a checkpoint writes only changed ones."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ PAGE_ROWS = 1 << 17
 
 @dataclass(frozen=True)
 class BitmapPage:
-    """An item of one part."""
+    """One stored page of the bitmap."""
 
     id: bytes
     bits: bytes

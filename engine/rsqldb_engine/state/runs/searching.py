@@ -1,4 +1,4 @@
-"""Searching one run, resident or cold."""
+"""Searches one sorted run, in memory or on disk."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Which of a job's runs stay in memory."""
+"""Decides which of a job's runs stay in memory, and which spill to disk."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Polars keeps texts as views of shared buffers, so a few rows can keep all the texts of their batch in memory."""
+"""Copies texts out of shared buffers.
+
+Polars keeps them as views, so a few rows can pin all the texts of their batch.
+"""
 
 import polars as pl
 

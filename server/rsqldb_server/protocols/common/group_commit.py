@@ -1,7 +1,7 @@
-"""Joins what arrives on all connections into batches, and stores them in turn, with one flush for many.
+"""Group commit: joins the writes of all connections into batches, and stores each batch with one flush.
 
-A thread of its own does whatever may wait. Other writes stay on the event loop, as the way to a thread and back, and
-sharing the interpreter with it, cost more than they do.
+A thread of its own does whatever may block. Other writes stay on the event loop, as the switch to a thread and back,
+and sharing the interpreter with it, cost more than they do.
 """
 
 import asyncio
@@ -43,8 +43,10 @@ _Write: TypeAlias = tuple[str, int | None, list[_Request]]  # The topic, the sha
 
 
 class GroupCommitter:
-    """Call it on the event loop. Each `done` is called there too, in the order of the requests, once what was asked is
-    stored under its topic's flush policy. It gets the result, or else the exception.
+    """The queue of all connections' writes. Call it on the event loop.
+
+    Each `done` callback runs there too, in the order of the requests, once its write is stored under its topic's flush
+    policy. It gets the result, or else the exception. A round is one batch of requests.
     """
 
     def __init__(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
@@ -79,7 +81,10 @@ class GroupCommitter:
         topics: Collection[str] = (),
         size_bytes: int = 0,
     ) -> None:
-        """Do anything else in its turn, such as a stamped write. It should write to `topics` with `flush=False`."""
+        """Runs any other action in order with the writes, such as a stamped write.
+
+        It should write `topics` with `flush=False`.
+        """
         self._gathered_bytes += size_bytes + _ROW_BYTES
         self._add(_Request(topics, None, action, done))
 
@@ -128,7 +133,10 @@ class GroupCommitter:
             self._loop.call_soon(self._hand_over)
 
     def _write_on_loop(self, requests: list[_Request]) -> list[_Request]:
-        """Gives the requests that are left: all from the first write that would wait."""
+        """Writes what needs no waiting.
+
+        Returns the requests that are left: all from the first write that would wait.
+        """
         if self._storing_bytes > _ON_LOOP_BYTES:
             return requests
         for request in requests:
@@ -226,7 +234,10 @@ def _fail(requests: list[_Request], topics: set[str], raised: BaseException) -> 
 
 
 def _joined(requests: Iterable[_Request]) -> list[_Write]:
-    """By topic and shard. The server's own topics go first, so that a note about a message is never behind it."""
+    """The writes joined by topic and shard.
+
+    Internal topics go first, so that a note about a message is never behind it.
+    """
     joined: dict[tuple[Collection[str], int | None], list[_Request]] = {}
     for request in requests:
         joined.setdefault((request.topics, request.shard), []).append(request)

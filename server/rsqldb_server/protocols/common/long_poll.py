@@ -1,4 +1,4 @@
-"""Waiting on the event loop for topics to change, whoever writes them."""
+"""Long polling: waits on the event loop for topics to change, whoever writes them."""
 
 import asyncio
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from rsqldb_storage.store import Store
 
 
 class LongPoll:
-    """Open it, read, `wait` if there was nothing, and read again: no change is missed. The topics need not exist."""
+    """A wait for new messages.
+
+    Open it, read, `wait` if there was nothing, and read again: no change is missed. The topics need not exist.
+    """
 
     def __init__(self, store: Store, topics: Iterable[str]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -29,7 +32,7 @@ class LongPoll:
         return True
 
     def wake(self) -> None:
-        """From any thread."""
+        """Ends the wait. Any thread may call it."""
         if not self._is_signalled:
             self._is_signalled = True
             with suppress(RuntimeError):  # The loop has closed.

@@ -1,4 +1,4 @@
-"""What a request is answered from: who asks, with which rights, and what all connections share."""
+"""The context of a Kafka request: who sent it, with which rights, and the state that all connections share."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ NODE_ID = 0
 
 @dataclass(frozen=True)
 class BrokerState:
+    """The state that all Kafka connections share."""
+
     port: Listener
     producers: Producers
     notes: OffsetMetadataStore
-    groups: dict[str, GroupCoordinator] = field(default_factory=dict)  # Those that have members, by stored name.
+    groups: dict[str, GroupCoordinator] = field(default_factory=dict)  # The groups that have members, by stored name.
     allowances: dict[str | None, MemberQuota] = field(default_factory=lambda: defaultdict(MemberQuota))  # By user.
 
 
 @dataclass(frozen=True)
 class KafkaCall:
-    """Its methods take names as the client writes them, and raise RefusedError."""
+    """One request with its context. Its methods take names as the client writes them, and raise RefusedError."""
 
     broker: BrokerState
     request: KafkaRequest
@@ -73,7 +75,7 @@ class KafkaCall:
         return {self.rights.shown(t.name) or "": t for t in self.store.topics() if self.rights.sees(t.name)}
 
     def group_name(self, name: str) -> str:
-        """As it is stored."""
+        """The group's stored name."""
         stored = self.rights.stored(name)
         if not self.rights.may_use_group(stored):
             raise RefusedError(Code.GROUP_AUTHORIZATION_FAILED, f"you may not use the group '{name}'")
@@ -85,7 +87,7 @@ class KafkaCall:
 
 
 def attempt(action: Callable[..., Reply | None], *arguments: object) -> Reply:
-    """One part of a request, which fails alone."""
+    """Runs one part of a request, which fails alone."""
     try:
         return action(*arguments) or {}
     except Error as error:
@@ -93,7 +95,7 @@ def attempt(action: Callable[..., Reply | None], *arguments: object) -> Reply:
 
 
 def for_each_partition(topics: Fields, action: Callable[[str, Fields], Reply | None]) -> list[Reply]:
-    """Once each, however often it is named, so that a short request cannot ask for endless work. The last counts."""
+    """Handles each partition once, by its last mention, so that a short request cannot ask for endless work."""
     asked: dict[str, dict[int, Fields]] = {}
     for topic in topics:
         asked.setdefault(topic.name, {}).update((part.partition_index, part) for part in topic.partitions)

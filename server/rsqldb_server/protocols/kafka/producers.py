@@ -1,6 +1,6 @@
 """Idempotent producers: a batch that is sent again is stored once, also after a crash.
 
-A shard stores where each producer stands together with its batch, as a stamp.
+A shard stores each producer's epoch and sequence together with its batch, as a stamp.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ Recent: TypeAlias = OrderedDict[str, deque[tuple[BatchProducer, int]]]
 
 
 class StoredBatch(NamedTuple):
-    """The sequences of a producer's epoch that a shard has. They count on where Kafka's wrap around."""
+    """The range of sequences of a producer's epoch that a shard has. They keep counting where Kafka's wrap around."""
 
     epoch: int
     start: int
@@ -42,7 +42,10 @@ class StoredBatch(NamedTuple):
 
 
 class Producers:
-    """For the gatherer's thread alone, so that nothing comes between checking a batch and writing it."""
+    """The state of idempotent producers.
+
+    Only the group committer's thread uses it, so a check and its write are atomic.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -82,7 +85,7 @@ class Producers:
         return self._by_topic_id.setdefault(topic.id, {}).setdefault(shard, OrderedDict())
 
     def _make_room(self, topic: Topic, shard: int, recent: Recent) -> None:
-        """Forget the tenth that have been silent for longest."""
+        """Forgets the tenth of the producers that have been silent for longest."""
         writers = [writer for writer in self._store.writers(topic.name, shard) if writer.startswith(_PREFIX)]
         if len(writers) >= MAX_PRODUCERS:
             oldest_first = [*(writer for writer in writers if writer not in recent), *recent]

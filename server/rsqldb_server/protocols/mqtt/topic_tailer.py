@@ -29,6 +29,8 @@ Lane = tuple[str, int]
 
 
 class MessagePage(NamedTuple):
+    """The messages of one read."""
+
     rows: Iterable[tuple[int, Row]]
     """With their offsets."""
     next_offset: int
@@ -36,6 +38,8 @@ class MessagePage(NamedTuple):
 
 @dataclass
 class TopicTailer:
+    """The read position in one topic."""
+
     topic: Topic
     heads: list[int]
     """By shard, the offset that is offered next."""
@@ -46,6 +50,8 @@ class TopicTailer:
 
 
 class TopicTailers:
+    """Reads all topics that have subscribers."""
+
     def __init__(self, port: Listener) -> None:
         self.tree: Tree[OutboundQueue] = Tree()
         self.by_id: dict[str, TopicTailer] = {}
@@ -91,7 +97,7 @@ class TopicTailers:
         self._is_stale.set()
 
     async def run(self) -> None:
-        """Open feeds for new topics, and close those that nobody needs."""
+        """Opens tailers for new topics, and closes those that nobody needs."""
         try:
             while True:
                 with suppress(TimeoutError):

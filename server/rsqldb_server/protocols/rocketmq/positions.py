@@ -17,7 +17,7 @@ def of_offset_zero(topic: Topic, shard: int) -> int:
 
 
 def meanings(store: Store, position: int, names: Iterable[str]) -> Iterator[tuple[Topic, int, int]]:
-    """Each topic, shard and offset that it can stand for."""
+    """Each topic, shard and offset that the number can mean."""
     queue, offset = divmod(position, 1 << _OFFSET_BITS)
     for topic in map(store.topic, filter(store.has_topic, names)):
         shard = (queue - crc32(topic.id.encode())) % _QUEUES

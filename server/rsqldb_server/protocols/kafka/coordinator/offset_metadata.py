@@ -1,4 +1,4 @@
-"""The text that a consumer may commit with an offset. The store keeps only the number, so this has a topic."""
+"""The metadata text that a consumer may commit with an offset. The store keeps only the number, so this has a topic."""
 
 import threading
 
@@ -13,7 +13,10 @@ TOPIC = "sys.kafka-commit-notes"
 
 
 class OffsetMetadataStore:
-    """Thread-safe. A note is for one offset, so it lapses when something else moves the group."""
+    """The stored metadata.
+
+    Thread-safe. Each text belongs to one offset, so it lapses when something else moves the group.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -27,7 +30,7 @@ class OffsetMetadataStore:
         return text if noted_offset == offset else ""
 
     def put(self, group: str, topic: Topic, shard: int, offset: int | None, text: str) -> None:
-        """Without a flush."""
+        """Stores the metadata, without a flush."""
         key, note = msgpack.packb([group, topic.id, shard]), metadata.pack([offset, text]) if text else None
         with self._lock:
             if self._loaded().get(key) != note:

@@ -1,4 +1,4 @@
-"""Groups' committed offsets. They are the store's own, which every protocol and command shares."""
+"""The requests on groups' committed offsets. These are the store's offsets, which every protocol and command shares."""
 
 from collections.abc import Callable
 from functools import cache, partial

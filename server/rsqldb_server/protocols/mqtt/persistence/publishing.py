@@ -19,7 +19,7 @@ from rsqldb_storage.store import Store
 
 
 class MqttError(Error):
-    """`code` is a reason code of MQTT 5, which means the same in each kind of packet."""
+    """An error with a reason code of MQTT 5, which means the same in each kind of packet."""
 
     def __init__(self, code: Any, reason: str) -> None:
         super().__init__(reason)
@@ -27,6 +27,8 @@ class MqttError(Error):
 
 
 class Route(NamedTuple):
+    """Where a published message is stored."""
+
     name: str
     """With its namespace."""
     topic: str
@@ -34,15 +36,17 @@ class Route(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """How to find a message of QoS 2 again."""
+    """The record by which a message of QoS 2 can be found again in its topic."""
 
     topic: str
     time_ms: int
     mark: str
-    """In its headers."""
+    """The value that identifies the message in its headers."""
 
 
 class Publisher:
+    """Checks published messages, and writes them to their topics."""
+
     def __init__(self, port: Listener, writer: StateWriter, retained: Retained) -> None:
         self._store, self._port, self._writer, self._retained = port.store, port, writer, retained
         self.route = lru_cache(1 << 14)(_route)
@@ -91,7 +95,7 @@ class Publisher:
 
 
 def confirmed(store: Store, receipts: Mapping[str, Any]) -> set[str]:
-    """The names of those whose message was stored. It blocks."""
+    """The names of the receipts whose message was stored. It blocks."""
     marks_by_topic: dict[str, dict[bytes, str]] = {}
     for name, (topic, _, mark) in receipts.items():
         marks_by_topic.setdefault(topic, {})[f'"{RECEIPT}":"{mark}"'.encode()] = name

@@ -1,4 +1,4 @@
-"""What outlasts the process beside the messages: sessions, receipts and retained messages, in one compacted topic."""
+"""Stores MQTT's sessions, receipts and retained messages in one compacted topic."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,13 +22,15 @@ def ignore(result: object) -> None:
 
 
 class StateWriter:
+    """Writes to that topic through the group committer."""
+
     def __init__(self, port: Listener, on_creation: Callable[[], None]) -> None:
         self._store, self._group_committer, self._on_creation = port.store, port.group_committer, on_creation
         self._being_created: dict[str, list[Exception]] = {}
         """Each with the fault that its creation met, if any."""
 
     def keep(self, kind: str, name: str, record: object, done: Done = ignore) -> None:
-        """None deletes it."""
+        """Stores an entry, or with None deletes it."""
         value = None if record is None else metadata.pack(record)
         self.append(TOPIC, (value, f"{kind}/{name}".encode(), None, None, None, self._store.clock()), done)
 
