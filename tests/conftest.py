@@ -1,6 +1,9 @@
+import os
+
 from tests.isolation import isolate, pytest_runtest_setup  # noqa: F401
 
 isolate()  # Before any import starts a thread.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 
 from tests.broker_fixtures import (  # noqa: E402, F401
     kafka,

@@ -87,6 +87,7 @@ def test_the_wheel_runs_the_ticket_job_outside_the_checkout(tmp_path):
     from hatchling.builders.wheel import WheelBuilder
 
     [wheel] = WheelBuilder(str(SAMPLES.parent)).build(directory=str(tmp_path), versions=["standard"])
+    assert wheel.endswith("-py3-none-any.whl")
     venv.create(tmp_path / "env", with_pip=True)
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/rsqldb"
     work = shutil.copytree(SAMPLES / "tickets", tmp_path / "work")

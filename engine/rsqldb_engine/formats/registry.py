@@ -28,7 +28,7 @@ class _Format:
 
 
 def _json_decoder(reading: DecodeOptions) -> Decoder:
-    return RowDecoder(JsonParser(reading.fields, ValueFormat.of(reading.options, reading.zone)), reading)
+    return RowDecoder(JsonParser(reading.fields, ValueFormat.of(reading.options, reading.zone), reading.names), reading)
 
 
 def _json_encoder(writing: EncodeOptions) -> Encoder:

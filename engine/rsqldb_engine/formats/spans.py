@@ -9,7 +9,8 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rsqldb_engine import native
+from rsqldb_engine.kernels import Out, kernel
+from rsqldb_engine.kernels.intrinsics import VECTOR_BYTES, byte_at, bytes_equal, trailing_zeros
 from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
@@ -68,10 +69,23 @@ def places_of(data: Bytes, byte: int) -> Integers:
 
 def line_ends(data: Bytes, start: int, stop: int, line_end: int) -> Integers:
     """The place after each one from `start` up to `stop`."""
-    if native.library is None:
-        return places_of(data[start:stop], line_end) + (start + 1)
     ends = np.empty(stop - start, np.int64)  # Only the pages that are written take memory.
-    return ends[: native.call("find_line_ends", data, start, stop, line_end, ends)].copy()
+    return ends[: _find_line_ends(data, start, stop, line_end, ends)].copy()
+
+
+@kernel
+def _find_line_ends(data: Bytes, at: int, stop: int, line_end: int, ends: Out[Integers]) -> int:
+    count = 0
+    while at + 2 * VECTOR_BYTES <= stop:
+        found = bytes_equal(data, at, line_end) | bytes_equal(data, at + VECTOR_BYTES, line_end) << VECTOR_BYTES
+        while found:
+            ends[count] = at + trailing_zeros(found) + 1
+            count, found = count + 1, found & found - 1
+        at += 2 * VECTOR_BYTES
+    for last in range(at, stop):
+        ends[count] = last + 1
+        count += byte_at(data, last) == line_end
+    return count
 
 
 def count_within(places: Integers, spans: Spans) -> Integers:
@@ -85,10 +99,19 @@ def is_ascii(data: Bytes) -> bool:
 
 def invalid_utf8(data: Bytes) -> Integers:
     """The places of the bytes that are no part of a character."""
-    if is_ascii(data):
+    if is_ascii(data) or _is_utf8(data):
         return np.zeros(0, np.int64)
     marked = str(data.data, "utf-8", "surrogateescape").encode("utf-8", "replace")
     return np.flatnonzero(np.frombuffer(marked, np.uint8) != data)
+
+
+def _is_utf8(data: Bytes) -> bool:
+    buffers = [None, pa.py_buffer(np.array([0, len(data)])), pa.py_buffer(np.ascontiguousarray(data))]
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def without_byte_order_marks(data: Bytes, spans: Spans) -> Spans:

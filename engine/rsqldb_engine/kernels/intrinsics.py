@@ -53,8 +53,29 @@ class _Emitter:
         builder, vector = self.builder, self.load_vector(array, at)
         first = builder.insert_element(vector.type(None), builder.trunc(byte, self.ir.IntType(8)), self.integer(0, 32))
         splat = builder.shuffle_vector(first, first, self.ir.VectorType(self.ir.IntType(32), VECTOR_BYTES)(None))
-        bits = builder.bitcast(builder.icmp_unsigned(operator, vector, splat), self.ir.IntType(VECTOR_BYTES))
-        return builder.zext(bits, self.ir.IntType(64))
+        return self._bits(builder.icmp_unsigned(operator, vector, splat))
+
+    def differing(self, array: Any, at: Any, other: Any) -> Any:
+        return self._bits(self.builder.icmp_unsigned("!=", self.load_vector(array, at), self.load_vector(array, other)))
+
+    def _bits(self, truths: Any) -> Any:
+        return self.builder.zext(self.builder.bitcast(truths, self.ir.IntType(VECTOR_BYTES)), self.ir.IntType(64))
+
+    def prefetch(self, array: Any, at: Any) -> None:
+        address, small = self.builder.gep(array.data, [at]), self.ir.IntType(32)
+        kind = self.ir.FunctionType(self.ir.VoidType(), [address.type, small, small, small])
+        function = self.cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_all_levels, as_data = small(0), small(3), small(1)
+        self.builder.call(function, [address, for_reading, into_all_levels, as_data])
+
+    def array_at(self, address: Any, size: Any) -> Any:
+        from numba.core import types
+
+        array = self.context.make_array(cast(Any, types).Array(types.uint8, 1, "C", readonly=True))
+        view, one = array(self.context, self.builder), self.integer(1)
+        data = self.builder.inttoptr(address, view.data.type)
+        self.context.populate_array(view, data=data, shape=[size], strides=[one], itemsize=one, meminfo=None)
+        return view._getvalue()
 
     def product_high(self, left: Any, right: Any) -> Any:
         builder, wide = self.builder, self.ir.IntType(128)
@@ -141,6 +162,23 @@ def bytes_equal(data: Bytes, at: int, byte: int) -> int:
 @_intrinsic(lambda e, data, at, byte: e.compare_vector("<", data, at, byte))
 def bytes_below(data: Bytes, at: int, byte: int) -> int:
     """As `bytes_equal`, for the bytes that are less than `byte`."""
+    raise NotImplementedError
+
+
+@_intrinsic(lambda e, data, at, other: e.differing(data, at, other))
+def bytes_differing(data: Bytes, at: int, other: int) -> int:
+    """As `bytes_equal`, for the bytes that differ from those at another position."""
+    raise NotImplementedError
+
+
+@_intrinsic(lambda e, data, at: e.prefetch(data, at))
+def prefetch(data: Bytes, at: int) -> None:
+    """Begin to load a byte into the processor's cache. Any position is harmless."""
+
+
+@_intrinsic(lambda e, address, size: e.array_at(address, size))
+def bytes_at_address(address: int, size: int) -> Bytes:
+    """A buffer that the caller keeps alive. This is how a kernel takes any number of Arrow's buffers."""
     raise NotImplementedError
 
 

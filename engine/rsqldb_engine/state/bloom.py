@@ -5,13 +5,13 @@ hit in 10,000. A key sets six bits in each of two nearby words. These follow its
 hashes go through the filter from front to back.
 """
 
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
-from rsqldb_engine import native
 from rsqldb_engine.core.arrays import Indices
-from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix
+from rsqldb_engine.kernels import Out, kernel, subroutine
+from rsqldb_engine.state.hashing import HASH_BITS, Hashes, mix, mixed
 
 _LEAST_BITS_PER_KEY, _MAX_BITS_PER_KEY = 24, 64
 _SHARE_OF_RUN = 1 / 64
@@ -19,27 +19,12 @@ _NEIGHBOURS = 64
 _PLACE_BITS = 30
 
 
-def _three_bit_patterns() -> Hashes:
-    random, one = mix(np.arange(4096, dtype=np.uint64)), np.uint64(1)
-    first, second, third = (one << ((random >> np.uint64(shift)) & np.uint64(63)) for shift in (0, 6, 12))
-    patterns: Hashes = first | second | third
+@cache
+def _patterns() -> Indices:
+    """Words with three random bits each."""
+    random = mix(np.arange(4096, dtype=np.uint64)).view(np.int64)
+    patterns: Indices = 1 << (random & 63) | 1 << (random >> 6 & 63) | 1 << (random >> 12 & 63)
     return patterns
-
-
-_PATTERNS = _three_bit_patterns()
-
-
-class BloomProbe(NamedTuple):
-    """What some hashes look like in a filter of any size."""
-
-    places: Indices
-    first_bits: Hashes
-    random: Indices
-
-    @staticmethod
-    def of(hashes: Hashes) -> "BloomProbe":
-        random = mix(hashes).view(np.int64)
-        return BloomProbe(hashes.view(np.int64) >> (HASH_BITS - _PLACE_BITS), _six_bits(random), random >> 24)
 
 
 def empty(keys: int, run_bytes: int) -> Hashes:
@@ -49,28 +34,37 @@ def empty(keys: int, run_bytes: int) -> Hashes:
 
 
 def add(words: Hashes, hashes: Hashes) -> None:
-    if native.library is not None:
-        native.call("add_to_filter", words, len(words), hashes, len(hashes), _PATTERNS)
-        return
-    marks = BloomProbe.of(hashes)
-    first = (marks.places * len(words)) >> _PLACE_BITS
-    np.bitwise_or.at(words, first, marks.first_bits)
-    np.bitwise_or.at(words, *_second(first, marks.random))
+    _add(words.view(np.int64), hashes.view(np.int64), _patterns())
 
 
-def might_contain(words: Hashes, marks: BloomProbe) -> Indices:
+def might_contain(words: Hashes, hashes: Hashes) -> Indices:
     """Which of the hashes may have been added."""
-    first = (marks.places * len(words)) >> _PLACE_BITS
-    (passed,) = (words[first] & marks.first_bits == marks.first_bits).nonzero()
-    second, bits = _second(first[passed], marks.random[passed])
-    confirmed: Indices = passed[words[second] & bits == bits]
-    return confirmed
+    passed = np.empty(len(hashes), np.int64)
+    return passed[: _test(words.view(np.int64), hashes.view(np.int64), _patterns(), passed)]
 
 
-def _second(first: Indices, random: Indices) -> tuple[Indices, Hashes]:
-    return first ^ ((random >> 24) & (_NEIGHBOURS - 1)), _six_bits(random)
+@subroutine
+def _marks(hashed: int, size: int, patterns: Indices) -> tuple[int, int, int, int]:
+    """The first word of a hash in a filter of this size, and its bits there; then the second word, and its bits."""
+    random, first = mixed(hashed), (hashed >> HASH_BITS - _PLACE_BITS) * size >> _PLACE_BITS
+    first_bits = patterns[random & 4095] | patterns[random >> 12 & 4095]
+    second_bits = patterns[random >> 24 & 4095] | patterns[random >> 36 & 4095]
+    return first, first_bits, first ^ random >> 48 & _NEIGHBOURS - 1, second_bits
 
 
-def _six_bits(random: Indices) -> Hashes:
-    bits: Hashes = _PATTERNS[random & 4095] | _PATTERNS[(random >> 12) & 4095]
-    return bits
+@kernel
+def _add(words: Out[Indices], hashes: Indices, patterns: Indices) -> None:
+    for row in range(len(hashes)):
+        first, first_bits, second, second_bits = _marks(hashes[row], len(words), patterns)
+        words[first] |= first_bits
+        words[second] |= second_bits
+
+
+@kernel
+def _test(words: Indices, hashes: Indices, patterns: Indices, passed: Out[Indices]) -> int:
+    count = 0
+    for row in range(len(hashes)):
+        first, first_bits, second, second_bits = _marks(hashes[row], len(words), patterns)
+        passed[count] = row
+        count += words[first] & first_bits == first_bits and words[second] & second_bits == second_bits
+    return count

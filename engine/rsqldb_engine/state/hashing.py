@@ -11,7 +11,9 @@ import polars as pl
 import polars_hash
 from numpy.typing import NDArray
 
-from rsqldb_engine.core.arrays import expand, physical
+from rsqldb_engine.core.arrays import Indices, expand, physical
+from rsqldb_engine.kernels import Out, kernel, subroutine
+from rsqldb_engine.kernels.intrinsics import shift_right
 
 Hashes = NDArray[np.uint64]
 
@@ -19,9 +21,9 @@ HASH_BITS = 53
 """How much of a hash state is indexed by: what a float holds exactly."""
 
 _NULL = np.uint64(0x6A09E667F3BCC908)
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+_GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = (
+    word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
 def hash_rows(frame: pl.DataFrame, columns: Sequence[str]) -> Hashes:
@@ -30,21 +32,31 @@ def hash_rows(frame: pl.DataFrame, columns: Sequence[str]) -> Hashes:
 
 
 def mix(words: Hashes) -> Hashes:
+    hashes = np.zeros(len(words), np.int64)
+    _mix_in(hashes, np.ascontiguousarray(words).view(np.int64))
+    return hashes.view(np.uint64)
+
+
+@subroutine
+def mixed(word: int) -> int:
     """SplitMix64's step: a one-to-one scramble."""
-    words = words + _GOLDEN
-    words ^= words >> _SHIFTS[0]
-    words *= _MULTIPLIERS[0]
-    words ^= words >> _SHIFTS[1]
-    words *= _MULTIPLIERS[1]
-    words ^= words >> _SHIFTS[2]
-    return words
+    word += _GOLDEN
+    word = (word ^ shift_right(word, 30)) * _FIRST_FACTOR
+    word = (word ^ shift_right(word, 27)) * _SECOND_FACTOR
+    return word ^ shift_right(word, 31)
+
+
+@kernel
+def _mix_in(hashes: Out[Indices], words: Indices) -> None:
+    for row in range(len(hashes)):
+        hashes[row] = mixed(hashes[row] ^ words[row])
 
 
 def _combine(columns: Sequence[pl.Series], height: int) -> Hashes:
-    hashes = np.zeros(height, np.uint64)
+    hashes = np.zeros(height, np.int64)
     for column in columns:
-        hashes = mix(hashes ^ _words(column))
-    return hashes
+        _mix_in(hashes, _words(column).view(np.int64))
+    return hashes.view(np.uint64)
 
 
 def _words(values: pl.Series) -> Hashes:

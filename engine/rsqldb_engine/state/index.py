@@ -7,14 +7,12 @@ A float holds too little of a text, so under a text order the sort key is bytes:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import Floats, Indices, Keys, physical
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.state.bloom import BloomProbe
 from rsqldb_engine.state.hashing import HASH_BITS, Hashes, hash_rows
 
 EXACT_INTEGERS = 2.0**53
@@ -41,10 +39,6 @@ class Ranges:
     from_end: bool = False
     most_rows: int | None = None
     """Give up, with `TooManyRows`, if they hold more."""
-
-    @cached_property
-    def marks(self) -> BloomProbe | None:
-        return None if self.hashes is None else BloomProbe.of(self.hashes)
 
     def take(self, which: Indices) -> "Ranges":
         low = self.low[which]

@@ -4,8 +4,8 @@ from unittest import mock
 
 import polars as pl
 
-from rsqldb_engine import native
 from rsqldb_engine.formats import registry
+from rsqldb_engine.formats.json import columns as json_columns
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 from rsqldb_storage.common.values import Values
 
@@ -41,7 +41,7 @@ def texts(values):
     return [None if value is None else value.decode() for value in values.to_list()]
 
 
-def uncompiled(*arguments, **more):
-    """As `decode`, in an installation that had no C compiler."""
-    with mock.patch.object(native, "library", None):
+def as_casts(*arguments, **more):
+    """As `decode`, with every value read from its text, as the rarer spellings are."""
+    with mock.patch.object(json_columns, "read_usual", return_value=None):
         return decode(*arguments, **more)

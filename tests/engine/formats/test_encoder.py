@@ -1,8 +1,7 @@
-"""The compiled encoder gives what the expressions give, byte for byte."""
+"""The writer's kernel spells a value as the expressions spell it within a nested value, byte for byte."""
 
 import json
 import random
-import shutil
 from datetime import datetime, timedelta
 from decimal import Decimal
 
@@ -10,11 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine import native
-from rsqldb_engine.formats.json import writer
-from rsqldb_engine.formats.json.writer import JsonWriter
-
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the encoder needs a C compiler")
+from rsqldb_engine.formats.json.writer import JsonWriter, json_object
 
 FIRST_US, LAST_US = -62135596800 * 10**6, 253402300800 * 10**6 - 1
 LETTERS = [*map(chr, range(36)), *'\\"/\x7fé价😀\u2028', *"abc" * 10]
@@ -31,7 +26,10 @@ def random_frame(rng, rows):
     floats = [float("nan"), float("inf"), -float("inf"), -0.0, 1e20, 1e-7, 0.1]
     return pl.DataFrame(
         {
-            "self": column(lambda: rng.choice([-(2**63), 2**63 - 1, 0, rng.randint(-999, 999)]), pl.Int64),
+            "self": column(
+                lambda: rng.choice([-(2**63), 2**63 - 1, 0, rng.randint(-(2**63), 2**63 - 1) >> rng.randrange(64)]),
+                pl.Int64,
+            ),
             'a "b"\n价': column(lambda: rng.randint(-128, 127), pl.Int8),
             "^.*$": column(lambda: rng.choice(floats), pl.Float64),
             "single": column(lambda: rng.choice(floats), pl.Float32),
@@ -49,31 +47,44 @@ def random_frame(rng, rows):
     )
 
 
-def compiled(frame, zone=None):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(writer, "lines")
-        return JsonWriter(frame.schema, zone).write(frame).to_list()
+def written(frame, zone=None, iso=False):
+    return JsonWriter(frame.schema, zone, iso=iso).write(frame).to_list()
 
 
-def uncompiled(frame, zone=None):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "library", None)
-        return JsonWriter(frame.schema, zone).write(frame).to_list()
+def nested(frame, zone=None, iso=False):
+    members = {name: (pl.nth(place), dtype) for place, (name, dtype) in enumerate(frame.schema.items())}
+    return frame.select(json_object(members, zone, iso=iso).cast(pl.Binary)).to_series().to_list()
 
 
 @pytest.mark.parametrize("zone", [None, "UTC", "Asia/Shanghai"])
 def test_random_rows_whole_sliced_and_in_chunks(zone):
     frame = random_frame(random.Random(zone or ""), 700)
     for part in (frame, frame[3:], frame[11:12], frame[:0], frame[5:40].vstack(frame[100:203])):
-        assert compiled(part, zone) == uncompiled(part, zone)
-    assert [json.loads(line)["text"] for line in compiled(frame, zone)] == frame["text"].to_list()
+        assert written(part, zone) == nested(part, zone)
+    assert [json.loads(line)["text"] for line in written(frame, zone)] == frame["text"].to_list()
+
+
+def test_iso_8601_has_a_t():
+    frame = random_frame(random.Random(1), 50)
+    assert written(frame, iso=True) == nested(frame, iso=True)
+    assert written(pl.DataFrame({"t": [datetime(2025, 1, 2)]}), iso=True) == [b'{"t":"2025-01-02T00:00:00.000"}']
+
+
+def test_integers_around_each_power_of_ten():
+    numbers = [sign * (10**power + step) for power in range(19) for step in (-1, 0, 1) for sign in (1, -1)]
+    assert written(pl.DataFrame({"n": numbers})) == [b'{"n":%d}' % number for number in numbers]
+
+
+def test_texts_that_grow_sixfold():
+    texts = ["\x01" * 5000, "", "a" * 100_000, "\x02" * 300_000]
+    assert [json.loads(line)["s"] for line in written(pl.DataFrame({"s": texts}))] == texts
 
 
 def test_every_day_of_four_centuries_and_both_ends():
     days = np.arange(-25_567, 121_000) * 86400 * 10**6
     frame = pl.DataFrame({"t": np.array([*days, FIRST_US, LAST_US])}).cast(pl.Datetime("us"))
-    lines = compiled(frame)
-    assert lines == uncompiled(frame)
+    lines = written(frame)
+    assert lines == nested(frame)
     assert lines[1000] == f'{{"t":"{datetime(1900, 1, 1) + timedelta(1000)}.000"}}'.encode()
     assert lines[-2:] == [b'{"t":"0001-01-01 00:00:00.000"}', b'{"t":"9999-12-31 23:59:59.999999"}']
 
@@ -81,4 +92,4 @@ def test_every_day_of_four_centuries_and_both_ends():
 @pytest.mark.parametrize("time_us", [FIRST_US - 1, LAST_US + 1])
 def test_other_years_are_left_to_the_expressions(time_us):
     frame = pl.DataFrame({"t": [0, time_us]}).cast(pl.Datetime("us"))
-    assert JsonWriter(frame.schema, None).write(frame).to_list() == uncompiled(frame)
+    assert JsonWriter(frame.schema, None).write(frame).to_list() == nested(frame)

@@ -9,16 +9,16 @@ import pytest
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import parsed
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, MAX_NESTING
-from tests.engine.formats.decoding import decode, encode, texts, uncompiled
+from tests.engine.formats.decoding import as_casts, decode, encode, texts
 
 NEW_YEAR = datetime(2025, 1, 1)
 ROW = pl.Struct({"name": pl.String, "n": pl.Int32})
 
 
 def both_ways(columns, message, **more):
-    """A message's result, which must be the same alone, among its like, and without the compiled scanner."""
+    """A message's result, which must be the same alone, among its like, and when read from its text."""
     [alone] = decode(columns, [message], **more)
-    many = decode(columns, [message] * 3, **more) + uncompiled(columns, [message], **more)
+    many = decode(columns, [message] * 3, **more) + as_casts(columns, [message], **more)
     assert set(map(repr, many)) == {repr(alone)}
     return alone
 
@@ -119,7 +119,7 @@ def test_a_broken_message_costs_itself_alone(message, reason, wanted):
 
 
 @pytest.mark.parametrize("extra", [0, 1])
-def test_the_nesting_limit_is_the_same_in_both_passes(extra):
+def test_the_nesting_limit(extra):
     result = both_ways({"v": pl.Int32}, '{"x":' * (MAX_NESTING + extra) + "1" + "}" * (MAX_NESTING + extra))
     assert result == (f"the JSON is nested more than {MAX_NESTING} deep" if extra else (None,))
 
@@ -148,6 +148,13 @@ def test_blanks_marks_and_line_ends():
 )
 def test_names(message, value):
     assert both_ways({"über": pl.Int32}, message) == (value,)
+
+
+@pytest.mark.parametrize("wanted", [["t", "T"], ["t"], ["T"]])
+def test_columns_that_differ_only_in_case_match_exactly(wanted):
+    rows = [{"t": 1, "T": 2}, {"T": 3}, {"t": 4}]
+    results = decode({"t": pl.Int32, "T": pl.Int32}, [json.dumps(row) for row in rows], wanted=wanted)
+    assert results == [tuple(map(row.get, wanted)) for row in rows]
 
 
 def test_times_follow_the_zone_and_the_unit():
@@ -194,7 +201,6 @@ def test_damaged_messages_read_as_python_reads_them_in_any_batch(separators, mon
     assert [decode(columns, [message])[0] for message in messages[:100]] == results[:100]
     monkeypatch.setattr(parsed, "BLOCK_BYTES", 50_000)
     assert decode(columns, messages) == results
-    assert uncompiled(columns, messages) == results
 
 
 EVERY_TYPE = pl.DataFrame(

@@ -1,23 +1,21 @@
-"""The compiled scanner gives what the array operations give."""
+"""Seeded fuzzers for the JSON kernels. Tests run with bounds checks, so a stray index raises."""
 
 import json
 import mmap
 import random
-import shutil
 
 import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine import native
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
-from rsqldb_engine.formats.json import members, parser
-from rsqldb_engine.formats.spans import line_ends
+from rsqldb_engine.formats.json import columns as json_columns
+from rsqldb_engine.formats.json.scalars import read_usual
+from rsqldb_engine.formats.spans import Spans, line_ends
+from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.values import Values
-from tests.engine.formats.decoding import decode, reading, uncompiled
-
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the scanner needs a C compiler")
+from tests.engine.formats.decoding import as_casts, decode, reading
 
 
 def damaged(rng, text, letters):
@@ -27,13 +25,48 @@ def damaged(rng, text, letters):
     return text
 
 
-def differences(columns, messages, *options, **more):
-    both = decode(columns, messages, *options, **more), uncompiled(columns, messages, *options, **more)
-    return [case for case in zip(messages, *both, strict=True) if repr(case[1]) != repr(case[2])][:5]
+class Pairs(list):
+    """An object's members, with any repeats."""
 
 
-def test_it_is_there_where_a_compiler_is():
-    assert native.library is not None, "install the project again"
+def parsed(text):
+    """By Python, with numbers as text."""
+    return json.loads(text, object_pairs_hook=Pairs, parse_int=str, parse_float=str, parse_constant=str, strict=False)
+
+
+def member(pairs, name):
+    exact = [value for given, value in pairs if given == name]
+    return (exact or [value for given, value in pairs if given.lower() == name.lower()] or [None])[-1]
+
+
+def fits(result, value, dtype):
+    if value is None or result is None:
+        return result is value
+    if dtype == pl.String:
+        return result == value if isinstance(value, str) else parsed(result) == value
+    if dtype == pl.List:
+        return len(result) == len(value) and all(fits(*pair, dtype.inner) for pair in zip(result, value, strict=True))
+    if dtype == pl.Map:
+        return result.keys() == dict(value).keys() and all(fits(result[k], dict(value)[k], dtype.value) for k in result)
+    return all(fits(result[field.name], member(value, field.name), field.dtype) for field in dtype.fields)
+
+
+def agrees_with_python(columns, message, result):
+    if not message.strip(" \t\r\n"):
+        return result is None
+    try:
+        pairs = parsed(message)
+    except ValueError as error:
+        return isinstance(result, str) or "escape" in str(error)  # A bad escape matters only in a wanted value.
+    if not isinstance(pairs, Pairs):
+        return "not a JSON object" in result
+    for name, dtype in columns.items():
+        container = list if dtype == pl.List else Pairs
+        if dtype != pl.String and type(member(pairs, name)) not in (container, type(None)):
+            return result.startswith("column")
+    if isinstance(result, str):
+        return "not valid Unicode" in result and "\\ud" in message
+    return all(fits(got, member(pairs, name), columns[name]) for got, name in zip(result, columns, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -50,7 +83,22 @@ def test_damaged_documents(seed):
         'q"',
         "",
     ]
-    values = [0, -0.5, 1e300, 10**17, 10**18, -(10**19), "", "twelve bytes", "thirteen byte", "é\n", '\\"', None, False]
+    values = [
+        0,
+        -0.5,
+        1e300,
+        10**17,
+        10**18,
+        -(10**19),
+        "",
+        "twelve bytes",
+        "thirteen byte",
+        "é\n",
+        "😀" * 9,
+        '\\"',
+        None,
+        False,
+    ]
     values += [float("nan"), float("-inf"), [], {}, [1, [{"a": "]"}], None], {"A": 1, "a": {"b": 2}}, "300", "-7"]
 
     def message():
@@ -60,14 +108,67 @@ def test_damaged_documents(seed):
         return damaged(rng, space + "{" + f",{space}".join(spelled) + "}" + space, '{}[]",: 01.eE+-\\\x00\rnN')
 
     messages = [message() for _ in range(6000)]
-    row = pl.Struct({"a": pl.String, "b": pl.Int8})
+    messages = [each for text in messages for each in [text] * rng.choice([1, 1, 2])]  # A repeat is predicted.
     for columns in (
-        dict.fromkeys(["a", "über", names[5], 'q"'], pl.String),
-        {"a": pl.Int64, "A": pl.Int8},
-        {"B": row, "Über": pl.List(pl.String)},
+        dict.fromkeys(["a", "über", names[5], 'q"', ""], pl.String),
+        {"B": pl.Struct({"a": pl.String, "b": pl.String}), "Über": pl.List(pl.String)},
+        {"a": pl.Map(pl.String, pl.String)},
     ):
-        for _ in range(2):  # The second time, the scanner has been told the names.
-            assert differences(columns, messages) == []
+        results = zip(messages, decode(columns, messages), strict=True)
+        assert [pair for pair in results if not agrees_with_python(columns, *pair)][:5] == []
+
+
+def test_damaged_neighbours_of_one_shape():
+    rng = random.Random(0)
+    whole = json.dumps({"a": 1, "a name that is longer than one vector of bytes": "x", "b": [1, 2], "c": None})
+    messages = [damaged(rng, whole, '{}[]",: ab1\\') for _ in range(5000)]
+    columns = {"a": pl.String, "a name that is longer than one vector of bytes": pl.String, "b": pl.List(pl.String)}
+    results = zip(messages, decode(columns, messages), strict=True)
+    assert [pair for pair in results if not agrees_with_python(columns, *pair)][:5] == []
+
+
+def test_more_members_than_are_predicted():
+    message = json.dumps({f"m{number}": number for number in range(700)})
+    assert decode(dict.fromkeys(["m3", "m511", "m699"], pl.Int32), [message] * 3) == [(3, 511, 699)] * 3
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pl.Int8, pl.Int64, pl.Boolean, pl.Date, *(pl.Decimal(*size) for size in [(2, 2), (5, 0), (12, 3), (38, 18)])],
+    ids=str,
+)
+def test_values_read_as_their_text_does(dtype):
+    rng = random.Random(str(dtype))
+
+    def value():
+        if dtype == pl.Boolean:
+            return rng.choice(["true", "false", "null"])
+        if dtype == pl.Date:
+            return f'"{rng.choice([999, 1900, 2000, 2025]):04}-{rng.randrange(14):02}-{rng.randrange(27, 33):02}"'
+        whole = rng.choice([rng.randrange(10 ** rng.randrange(21)), 10 ** rng.randrange(12) - 1, 2**63 - 1, 2**63, 128])
+        fraction = "." + "".join(rng.choices("0459", k=rng.randint(1, 20)))
+        return rng.choice(["%s", "%s", '"%s"']) % (rng.choice(["", "-"]) + str(whole) + rng.choice(["", fraction]))
+
+    messages = [f'{{"v":{damaged(rng, value(), "0159-.e ")}}}' for _ in range(4000)]
+    results = decode({"v": dtype}, messages)
+    assert sum(isinstance(result, tuple) for result in results) > 50
+    assert results == as_casts({"v": dtype}, messages)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "text"),
+    [
+        (pl.Int64(), "1234567890123456789"),
+        (pl.Decimal(38, 18), "-123.45"),
+        (pl.Boolean(), "false"),
+        (pl.Date(), '"2024-02-29"'),
+        (INSTANT, '"2025-01-01T00:00:00.123456789+01:00"'),
+    ],
+)
+def test_usual_spellings_stay_in_the_kernels(dtype, text):
+    values = Values.from_list([text, "null"])
+    column, unread = read_usual(values.data, Spans.of(values), dtype, ValueFormat())
+    assert (column.dtype, column.null_count(), unread) == (dtype, 1, None)
 
 
 @pytest.mark.parametrize(
@@ -96,18 +197,11 @@ def test_timestamps(dtype, zone, unit):
     decoder = registry.decoder(reading({"t": dtype}, {"timestamp.unit": unit}, zone=zone))
     ours = decoder.decode(Values.from_list(messages))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "library", None)
+        patch.setattr(json_columns, "read_usual", lambda *_: None)
         theirs = decoder.decode(Values.from_list(messages))
     assert 2000 < ours.frame.height < 7000
     assert ours.faults.rows() == theirs.faults.rows()
     assert ours.frame["t"].to_physical().to_list() == theirs.frame["t"].to_physical().to_list()
-
-
-def test_names_in_other_scripts_need_the_slow_pass_once(monkeypatch):
-    columns, message = {"价格": pl.Int32}, json.dumps({"名称": "x", "价格": 3})
-    assert decode(columns, [message]) == [(3,)]
-    monkeypatch.delattr(members, "find_items")
-    assert decode(columns, [message]) == [(3,)]
 
 
 def test_nothing_past_the_buffer_is_read(tmp_path):
@@ -124,14 +218,3 @@ def test_nothing_past_the_buffer_is_read(tmp_path):
         data[:] = list(whole[:length].encode() + b"\n")
         assert line_ends(data, 0, len(data), ord("\n")).tolist() == [len(data)]
         assert decoder.decode(Values(data, np.array([0, len(data)]))).frame.height == (length == len(whole))
-
-
-def test_a_large_input_says_once_that_the_scanner_is_missing(caplog):
-    messages = [json.dumps({"a": "x" * (3 << 20)})]
-    decode({"a": pl.String}, messages)
-    uncompiled({"a": pl.String}, ["{}"])
-    assert not caplog.records
-    parser._warn_once.cache_clear()
-    for _ in range(2):
-        uncompiled({"a": pl.String}, messages)
-    assert ["no C compiler" in message for message in caplog.messages] == [True]

@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine import native
 from rsqldb_engine.state import bloom
 from rsqldb_engine.state.hashing import hash_rows, mix
 from tests.engine.state.model import VALUES
@@ -67,13 +66,11 @@ def test_columns_do_not_cancel_each_other():
     assert len(set(hash_rows(pairs, ["a", "b"]).tolist())) == 6
 
 
-@pytest.mark.parametrize("library", [native.library, None], ids=["compiled", "not compiled"])
-def test_a_bloom_filter_passes_its_keys_and_few_others(library, monkeypatch):
-    monkeypatch.setattr(native, "library", library)
+def test_a_bloom_filter_passes_its_keys_and_few_others():
     keys = mix(np.arange(502_000, dtype=np.uint64)) >> np.uint64(11)
     words = bloom.empty(2000, 0)
     bloom.add(words, keys[:2000])
-    passed = bloom.might_contain(words, bloom.BloomProbe.of(keys))
+    passed = bloom.might_contain(words, keys)
     assert passed[:2000].tolist() == list(range(2000))
     assert len(passed) - 2000 < 200
     assert int(words.sum()) % 2**32 == 806433619  # Filters are stored, too.

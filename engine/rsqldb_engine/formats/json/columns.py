@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.from_text import read_text
+from rsqldb_engine.formats.json.items import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.json.native_reader import read_usual
-from rsqldb_engine.formats.json.text import texts
-from rsqldb_engine.formats.json.tokenizer import ARRAY, OBJECT, find_items
+from rsqldb_engine.formats.json.scalars import read_strings, read_usual
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.spans import Spans, cut
@@ -25,8 +25,9 @@ class ColumnReader:
     data: Bytes
     spelling: ValueFormat
 
-    def rows(self, objects: Spans, fields: Sequence[Field], within: str = "") -> Parsed:
-        members = find_members(self.data, objects, tuple(field.name for field in fields))
+    def rows(self, objects: Spans, fields: Sequence[Field], within: str = "", declared: tuple[str, ...] = ()) -> Parsed:
+        """`declared` is that of `find_members`."""
+        members = find_members(self.data, objects, tuple(field.name for field in fields), declared)
         columns, faults = [], list(members.faults)
         for field, spans in zip(fields, members.values, strict=True):
             column, found = self.column(spans, field.dtype, within + field.name)
@@ -47,11 +48,11 @@ class ColumnReader:
         return overlay(column, pl.Series(unread), rest), moved(faults, unread.nonzero()[0])
 
     def _plain(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
-        present = self.openings(spans)[1]
-        column = read_text(texts(self.data, spans, present), dtype, self.spelling)
-        if len(column) - column.null_count() == np.count_nonzero(present):
+        text, unread = read_strings(self.data, spans)
+        column = read_text(text, dtype, self.spelling)
+        if unread is None and column.null_count() == text.null_count():
             return column, []
-        return column, self._misfits(spans, present & column.is_null().to_numpy(), dtype, place)
+        return column, self._misfits(spans, self.openings(spans)[1] & column.is_null().to_numpy(), dtype, place)
 
     def _nested(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         first_bytes, present = self.openings(spans)
@@ -60,7 +61,7 @@ class ColumnReader:
         misfits = self._misfits(spans, present & ~fitting, dtype, place)
         if not len(rows):
             return nulls(dtype, len(spans)), misfits
-        column, faults = self._containers(spans[rows], dtype, place)
+        column, faults = self._containers(spans if len(rows) == len(spans) else spans[rows], dtype, place)
         return _spread(column, rows, len(spans)), misfits + moved(faults, rows)
 
     def openings(self, spans: Spans) -> tuple[Bytes, Mask]:
@@ -76,15 +77,17 @@ class ColumnReader:
         if isinstance(dtype, pl.List):
             items = find_items(self.data, spans, ARRAY)
             elements, faults = self.column(items.values, instance(dtype.inner), f"{place}[]")
-            return _lists(elements, items.owners, len(spans)), moved(faults, items.owners)
+            return _lists(elements, items.offsets), faults and moved(faults, items.owners)
         assert isinstance(dtype, pl.Map)
         items = find_items(self.data, spans, OBJECT)
         keys, key_faults = self.column(items.names, instance(dtype.key), f"{place} (a key)")
         values, faults = self.column(items.values, instance(dtype.value), f"{place}[]")
-        known = keys.is_not_null()
-        entries = pl.DataFrame({"key": keys, "value": values}).filter(known).to_struct()
-        maps = _lists(entries, items.owners[known.to_numpy()], len(spans)).list.to_map()
-        return maps, moved(key_faults + faults, items.owners)
+        entries, offsets = frame_of([keys.alias("key"), values.alias("value")], len(keys)), items.offsets
+        if keys.has_nulls():
+            known = keys.is_not_null()
+            entries, offsets = entries.filter(known), np.append(0, known.to_numpy().cumsum())[offsets]
+        faults = key_faults + faults
+        return _lists(entries.to_struct(), offsets).list.to_map(), faults and moved(faults, items.owners)
 
     def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
         if not where.any():
@@ -92,12 +95,10 @@ class ColumnReader:
         return faults_at(where, misfit(place, pl.Series(cut(self.data, spans[where])), dtype, self.spelling))
 
 
-def _lists(elements: pl.Series, owners: Integers, count: int) -> pl.Series:
-    grouped = pl.DataFrame({"owner": owners, "elements": elements}).set_sorted("owner")
-    grouped = grouped.group_by("owner", maintain_order=True).agg("elements")
-    places = np.full(count, grouped.height)
-    places[grouped["owner"].to_numpy()] = np.arange(grouped.height)
-    return pl.concat([grouped["elements"], elements.clear().implode()]).gather(places)
+def _lists(elements: pl.Series, offsets: Integers) -> pl.Series:
+    values = elements.to_arrow(compat_level=pl.CompatLevel.newest())
+    buffers = [None, pa.py_buffer(offsets)]
+    return pl.Series(pa.Array.from_buffers(pa.large_list(values.type), len(offsets) - 1, buffers, children=[values]))
 
 
 def _spread(column: pl.Series, rows: Integers, count: int) -> pl.Series:

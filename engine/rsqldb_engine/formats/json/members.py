@@ -1,23 +1,40 @@
 """Finding named members in objects."""
 
-import json
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-import polars as pl
 
-from rsqldb_engine import native
-from rsqldb_engine.formats.json.text import texts
-from rsqldb_engine.formats.json.tokenizer import OBJECT, ParseStatus, faults_of, find_items
-from rsqldb_engine.formats.parsed import Faults, moved
+from rsqldb_engine.formats.json.grammar import (
+    BACKSLASH,
+    BLANK,
+    BROKEN,
+    COMMA,
+    INVALID,
+    OBJECT,
+    OBJECT_END,
+    SOUND,
+    faults_of,
+    new_stack,
+    peek,
+    read_escape,
+    skip_name,
+    skip_space,
+    skip_value,
+)
+from rsqldb_engine.formats.parsed import Faults
 from rsqldb_engine.formats.protocols import MAX_NESTING
-from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
+from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.kernels import Out, kernel, subroutine
+from rsqldb_engine.kernels.intrinsics import VECTOR_BYTES, byte_at, bytes_differing, leading_zeros, trailing_zeros
+from rsqldb_storage.common.values import Bytes, Integers, Mask
 
-_MAX_LEARNED_NAMES = 1024
-_MAX_LEARNED_BYTES = 256
+_UNWANTED = -1
+_CASES = 4
+"""A wanted letter is noted as it is declared, and in three other cases."""
+_RARE_CAPITALS = {"i": "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "ß": "\N{LATIN CAPITAL LETTER SHARP S}"}
+_PREDICTED_MEMBERS = 512
 
 
 @dataclass(frozen=True)
@@ -28,77 +45,139 @@ class Members:
     faults: Faults
 
 
-def find_members(data: Bytes, documents: Spans, names: tuple[str, ...]) -> Members:
-    """A name matches in any letter case. Of several matches the exact one counts, and then the last."""
-    wanted, count = _wanted(names), len(documents)
-    starts, ends = np.zeros((2, len(names), count), np.int64)
-    values = [Spans(*bounds) for bounds in zip(starts, ends, strict=True)]
-    verdicts = np.full(count, ParseStatus.SOUND if native.library else ParseStatus.UNDECIDED, np.uint8)
-    if native.library:
-        spelled, meanings = wanted.spellings
-        native.call(
-            "find_members",
-            *(data, len(data), documents.starts, documents.ends, count, MAX_NESTING),
-            *(spelled.data, spelled.offsets, meanings, len(spelled), len(names)),
-            *(np.zeros(len(names), np.int64), starts, ends, verdicts),
-        )
-    blank, faults = verdicts == ParseStatus.BLANK, faults_of(verdicts)
-    if not len(left := (verdicts == ParseStatus.UNDECIDED).nonzero()[0]):
-        return Members(values, blank, faults)
-    items = find_items(data, documents[left], OBJECT)
-    blank[left] = items.blank
-    if names and len(items.owners):
-        meanings = wanted.meanings(texts(data, items.names))
-        wanted.learn(data, items.names, meanings)
-        for meaning in sorted(np.unique(meanings[meanings >= 0]).tolist(), key=lambda meaning: meaning % 2):
-            chosen = (meanings == meaning).nonzero()[0]
-            values[meaning // 2][left[items.owners[chosen]]] = items.values[chosen]
-    return Members(values, blank, faults + moved(items.faults, left))
+def find_members(data: Bytes, documents: Spans, names: tuple[str, ...], declared: tuple[str, ...] = ()) -> Members:
+    """A name matches in any letter case. Of several matches the exact one counts, and then the last.
+
+    Names that differ only in case match only exactly. `declared` may add names, not wanted here, to that comparison.
+    """
+    letters, bounds = _spellings(names, declared)
+    count = len(documents)
+    found, statuses = np.zeros(2 * len(names) * count, np.int64), np.empty(count, np.uint8)
+    scratch = np.zeros(3 * _PREDICTED_MEMBERS + len(names) + len(letters) // _CASES, np.int64)
+    unsound = _scan(data, documents.starts, documents.ends, letters, bounds, scratch, new_stack(), found, statuses)
+    values = [Spans(*each) for each in found.reshape(len(names), 2, count)]
+    return Members(values, statuses == BLANK, faults_of(data, documents, statuses) if unsound else [])
 
 
-class _Wanted:
-    """Some names. What a given name means is twice the place of its match, plus one if that is exact; or else -1."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = pl.Series(names, dtype=pl.String)
-        self._lowered = _lowered(self._names)
-        self._loosely = [(_spelled(name), 2 * place) for place, name in enumerate(self._lowered)]
-        self._keep({_spelled(name): 2 * place + 1 for place, name in reversed(list(enumerate(names)))})
-
-    def meanings(self, given: pl.Series) -> Integers:
-        distinct = given.unique().drop_nulls()
-        exactly, loosely = _places(distinct, self._names), _places(_lowered(distinct), self._lowered)
-        meanings = (2 * exactly + 1).fill_null(2 * loosely).fill_null(-1)
-        return given.replace_strict(distinct, meanings, default=-1, return_dtype=pl.Int64).to_numpy()
-
-    def learn(self, data: Bytes, given: Spans, meanings: Integers) -> None:
-        """The scanner knows letter case in ASCII alone, and no escapes. It is told the other names as they turn up."""
-        if native.library and (room := _MAX_LEARNED_NAMES - len(self._known)) > 0:
-            names = pl.Series(cut(data, Spans(given.starts + 1, given.ends - 1)))
-            is_news = names.str.contains(r"[^ -~]|\\") & (names.str.len_bytes() <= _MAX_LEARNED_BYTES)
-            news = pl.DataFrame({"name": names, "meaning": meanings}).filter(is_news).unique().head(room)
-            self._keep(self._known | dict(news.iter_rows()))
-
-    def _keep(self, known: dict[str, int]) -> None:
-        pairs = [*self._loosely, *known.items()]
-        self._known = known
-        self.spellings = Values.from_list(name for name, _ in pairs), np.array([code for _, code in pairs], np.int64)
+@lru_cache(maxsize=256)
+def _spellings(names: tuple[str, ...], declared: tuple[str, ...]) -> tuple[Integers, Integers]:
+    """The code points of each letter's cases, and the letter at which each name begins."""
+    namesakes = Counter(name.lower() for name in {*names, *declared})
+    letters: list[int] = []
+    for name in names:
+        for letter in name:
+            lower, upper = letter.lower()[0], letter.upper() if len(letter.upper()) == 1 else letter
+            others = lower + upper + _RARE_CAPITALS.get(lower, letter)
+            letters += map(ord, letter + (others if namesakes[name.lower()] == 1 else letter * 3))
+    return np.array(letters, np.int64), np.cumsum([0, *map(len, names)])
 
 
-_wanted = lru_cache(maxsize=256)(_Wanted)
+@subroutine
+def _match(data: Bytes, at: int, end: int, letters: Integers, bounds: Integers, given: Out[Integers]) -> int:
+    """Twice the place of the wanted name that a name matches, plus one if it does so exactly."""
+    length = 0
+    while at < end:
+        if length == len(given):
+            return _UNWANTED
+        point = byte_at(data, at)
+        if point == BACKSLASH:
+            point, at = read_escape(data, at, end)
+        else:
+            stop = min(at + max(leading_zeros(~(point << 56)), 1), end)
+            point &= 0x7F >> (stop - at - 1)
+            for following in range(at + 1, stop):
+                point = point << 6 | byte_at(data, following) & 0x3F
+            at = stop
+        given[length] = point
+        length += 1
+    match = _UNWANTED
+    for place in range(len(bounds) - 1):
+        if bounds[place + 1] - bounds[place] != length:
+            continue
+        is_exact, same = True, 0
+        while same < length:
+            point, cases = given[same], (bounds[place] + same) * _CASES
+            if point != letters[cases]:
+                is_exact = False
+                if point != letters[cases + 1] and point != letters[cases + 2] and point != letters[cases + 3]:
+                    break
+            same += 1
+        if is_exact:
+            return 2 * place + 1
+        if same == length and match == _UNWANTED:
+            match = 2 * place
+    return match
 
 
-def _spelled(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1]
+@subroutine
+def _repeats(data: Bytes, at: int, earlier: int, size: int) -> bool:
+    """Whether some bytes equal earlier ones. Near the buffer's end, it says no."""
+    while max(at, earlier) + VECTOR_BYTES <= len(data):
+        same = trailing_zeros(bytes_differing(data, at, earlier) | 1 << VECTOR_BYTES)
+        if same >= size or same < VECTOR_BYTES:
+            return same >= size
+        at, earlier, size = at + VECTOR_BYTES, earlier + VECTOR_BYTES, size - VECTOR_BYTES
+    return False
 
 
-def _lowered(names: pl.Series) -> pl.Series:
-    """Letter by letter, which Polars does not do."""
-    import pyarrow.compute as pc
+@kernel
+def _scan(
+    data: Bytes,
+    starts: Integers,
+    ends: Integers,
+    letters: Integers,
+    bounds: Integers,
+    scratch: Out[Integers],
+    stack: Out[Bytes],
+    found: Out[Integers],
+    statuses: Out[Bytes],
+) -> int:
+    """Fills `found` with each name's starts and then its ends, and gives the number of broken documents.
 
-    return pl.Series(pc.utf8_lower(names.to_arrow(compat_level=pl.CompatLevel.oldest())))
-
-
-def _places(given: pl.Series, names: pl.Series) -> pl.Series:
-    first = names.is_first_distinct()
-    return given.replace_strict(names.filter(first), first.arg_true(), default=None, return_dtype=pl.Int64)
+    Most producers write the same members in the same order. So the bytes between two values, such as `, "name": `, are
+    first compared with those at that member of an earlier document, and are parsed only if they differ.
+    """
+    count, names, broken = len(starts), len(bounds) - 1, 0
+    gaps = scratch[: 3 * _PREDICTED_MEMBERS]
+    last_exact = scratch[len(gaps) : len(gaps) + names]
+    given = scratch[len(gaps) + names :]
+    for row in range(count):
+        at, end, member, status = starts[row], ends[row], 0, SOUND
+        while True:
+            gap = np.uint64(3 * min(member, _PREDICTED_MEMBERS - 1))
+            size_at, match_at = gap + np.uint64(1), gap + np.uint64(2)
+            if 0 < gaps[size_at] < end - at and _repeats(data, at, gaps[gap], gaps[size_at]):
+                start = skip_space(data, at + gaps[size_at], end)
+            else:
+                mark = skip_space(data, at, end)
+                if not member and mark >= end:
+                    status = BLANK
+                    break
+                name = skip_space(data, mark + 1, end)
+                if peek(data, mark, end) != (COMMA if member else OBJECT):
+                    at = name if member and peek(data, mark, end) == OBJECT_END else INVALID
+                    break
+                if not member and peek(data, name, end) == OBJECT_END:
+                    at = skip_space(data, name + 1, end)
+                    break
+                name_end, start = skip_name(data, name, end)
+                if start > end:
+                    at = INVALID
+                    break
+                gaps[gap], gaps[size_at] = at, start - at
+                gaps[match_at] = _match(data, name + 1, name_end - 1, letters, bounds, given)
+            at = skip_value(data, start, end, stack, MAX_NESTING - 1)
+            match = gaps[match_at]
+            place = match >> 1
+            if match >= 0 and (match & 1 or last_exact[place] != row + 1):
+                last_exact[np.uint64(place)] = (row + 1) * (match & 1)
+                found[np.uint64(2 * place * count + row)] = start
+                found[np.uint64((2 * place + 1) * count + row)] = at
+            member += 1
+        if status == SOUND and at != end:
+            status = BROKEN
+            broken += 1
+            for place in range(2 * names):
+                found[place * count + row] = 0
+        statuses[row] = status
+    return broken

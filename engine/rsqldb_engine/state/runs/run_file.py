@@ -36,7 +36,7 @@ class Directory:
 
     def blocks_for(self, ranges: Ranges) -> tuple[Indices, Indices]:
         """Each pair of a range and a block that may hold rows of it."""
-        wanted = np.arange(len(ranges.low)) if ranges.marks is None else bloom.might_contain(self.words, ranges.marks)
+        wanted = np.arange(len(ranges.low)) if ranges.hashes is None else bloom.might_contain(self.words, ranges.hashes)
         firsts = self.last_keys.searchsorted(ranges.low[wanted])
         stops = self.first_keys.searchsorted(ranges.high[wanted], "right")
         owners, blocks = expand(firsts, np.maximum(stops - firsts, 0))

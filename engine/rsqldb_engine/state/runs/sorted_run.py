@@ -164,5 +164,4 @@ class SortedRun:
                 return None
             self._filter = bloom.empty(len(self), 0)
             bloom.add(self._filter, self.file.index.hashes_in(self.resident.keys))
-        assert ranges.marks is not None
-        return bloom.might_contain(self._filter, ranges.marks)
+        return bloom.might_contain(self._filter, ranges.hashes)

@@ -1,0 +1,339 @@
+"""Kernels that read strings, and numbers, booleans and times in their usual spellings, straight from their bytes.
+
+A span holds one value, with or without quotes, or nothing. A rarer spelling is left unread, for `formats.from_text`.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from rsqldb_engine.core.zones import DAY_US
+from rsqldb_engine.formats.json.grammar import (
+    BACKSLASH,
+    COLON,
+    FALSE,
+    MINUS,
+    NULL,
+    PLUS,
+    POINT,
+    QUOTE,
+    SPACE,
+    TRUE,
+    ZERO,
+    first_bytes,
+    peek,
+    read_escape,
+    skip_digits,
+)
+from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.formats.times import as_instant, as_local
+from rsqldb_engine.formats.value_format import UNITS_NS, ValueFormat
+from rsqldb_engine.kernels import Out, kernel, subroutine
+from rsqldb_engine.kernels.intrinsics import (
+    VECTOR_BYTES,
+    byte_at,
+    bytes_equal,
+    copy_vector,
+    multiply_high,
+    prefetch,
+    put_byte,
+    shift_right,
+    trailing_zeros,
+    word_at,
+)
+from rsqldb_storage.common.values import Bytes, Integers, Mask
+
+_READ, _INSTANT, _ABSENT, _UNREAD = 1, 2, 4, 8
+"""What became of a value. An instant is a time that tells its offset. A kernel gives the union of those that it met."""
+
+_POWERS = 10 ** np.arange(19)
+_PREFETCHED_ROWS = 16
+_INLINE_BYTES = 12
+"""Arrow's view of a string holds a string of up to this size itself."""
+_DAYS_BEFORE = np.array([0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365])
+_DAYS_TO_1970 = 719_162
+_YEAR_1_US, _YEAR_10000_US = -_DAYS_TO_1970 * DAY_US, 2_932_897 * DAY_US
+_NO_TIME = -(2**63)
+_T, _Z = b"TZ"
+_INTEGER_TYPES = {pl.Int8: np.int8, pl.Int16: np.int16, pl.Int32: np.int32, pl.Int64: np.int64}
+
+
+def read_usual(
+    data: Bytes, spans: Spans, dtype: pl.DataType, spelling: ValueFormat
+) -> tuple[pl.Series, Mask | None] | None:
+    """The column, and the values that are left as nulls for their spelling, if any. None for a type with no kernel."""
+    count, kind = len(spans), type(dtype)
+    readings = np.empty(count, np.uint8)
+    given = data, spans.starts, spans.ends, readings
+    values = np.empty(count * (1 + (kind is pl.Decimal)), np.int64)
+    if kind in _INTEGER_TYPES:
+        narrow = _INTEGER_TYPES[kind]
+        met = _read_integers(*given, (1 << 8 * np.dtype(narrow).itemsize - 1) - 1, values)
+        column = _series(values.astype(narrow, copy=False), readings, met)
+    elif isinstance(dtype, pl.Decimal):
+        met = _read_decimals(*given, dtype.precision, dtype.scale, values)
+        column = _arrow_series(pa.decimal128(dtype.precision, dtype.scale), readings, met, values)
+    elif isinstance(dtype, pl.Datetime) and dtype.time_unit == "us":
+        met = _read_timestamps(*given, UNITS_NS[spelling.unit] // 1000 * spelling.in_message, values)
+        column = _series(values, readings, met)
+        other_kind, convert = (_READ, as_instant) if dtype.time_zone else (_INSTANT, as_local)
+        if spelling.zone != "UTC" and met & other_kind:
+            converted = pl.when(pl.Series(readings == other_kind)).then(convert(pl.first(), spelling.zone))
+            column = column.to_frame().select(converted.otherwise(pl.first())).to_series()
+        column = column.cast(dtype)
+    elif kind is pl.Date:
+        met = _read_dates(*given, values)
+        column = _series(values.astype(np.int32), readings, met).cast(dtype)
+    elif kind is pl.Boolean:
+        met = _read_booleans(*given, values)
+        column = _series(values != 0, readings, met)
+    else:
+        return None
+    return column, readings == _UNREAD if met & _UNREAD else None
+
+
+def read_strings(data: Bytes, spans: Spans) -> tuple[pl.Series, Mask | None]:
+    """The contents of strings, and other values as they are written. Also which have a bad escape, if any do."""
+    text = np.empty(int(spans.ends.sum() - spans.starts.sum()) + VECTOR_BYTES, np.uint8)
+    views, readings = np.empty(2 * len(spans), np.int64), np.empty(len(spans), np.uint8)
+    met, size = _read_strings(data, spans.starts, spans.ends, readings, views, text)
+    buffers = [views, text[:size]] if size else [views]
+    return _arrow_series(pa.string_view(), readings, met, *buffers), readings == _UNREAD if met & _UNREAD else None
+
+
+def _series(values: Any, readings: Bytes, met: int) -> pl.Series:
+    if met < _ABSENT:
+        return pl.Series(values)
+    buffer = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    return _arrow_series(pa.from_numpy_dtype(values.dtype), readings, met, buffer)
+
+
+def _arrow_series(arrow_type: Any, readings: Bytes, met: int, *buffers: Any) -> pl.Series:
+    valid = pa.py_buffer(np.packbits(readings < _ABSENT, bitorder="little")) if met >= _ABSENT else None
+    return pl.Series(pa.Array.from_buffers(arrow_type, len(readings), [valid, *map(pa.py_buffer, buffers)]))
+
+
+@subroutine
+def _open(data: Bytes, starts: Integers, ends: Integers, row: int) -> tuple[int, int, int]:
+    """The bounds of a value within its quotes, and _ABSENT if it is nothing or `null`, or else _UNREAD."""
+    prefetch(data, starts[np.uint64(min(row + _PREFETCHED_ROWS, len(starts) - 1))])
+    at, end = starts[np.uint64(row)], ends[np.uint64(row)]
+    if end <= at or (end - at == 4 and first_bytes(data, at, 4) == NULL):
+        return 0, 0, _ABSENT
+    is_quoted = byte_at(data, at) == QUOTE and end - at > 1 and byte_at(data, end - 1) == QUOTE
+    return at + is_quoted, end - is_quoted, _UNREAD
+
+
+@subroutine
+def _natural(data: Bytes, at: int, end: int) -> int:
+    """The number that up to 19 digits spell, eight at a time. Negative if they are no digits, or it is too large."""
+    if end - at > 19:
+        return -1
+    number, count = 0, (end - at - 1 & 7) + 1
+    while at < end:
+        word = (first_bytes(data, at, count) ^ 0x3030303030303030) << 64 - 8 * count
+        if (word | word + 0x0606060606060606) & ~0x0F0F0F0F0F0F0F0F:
+            return -1
+        word = shift_right(word * (10 << 8 | 1), 8) & 0x00FF00FF00FF00FF
+        word = shift_right(word * (100 << 16 | 1), 16) & 0x0000FFFF0000FFFF
+        number = number * 100_000_000 + shift_right(word * (10_000 << 32 | 1), 32)
+        at, count = at + count, 8
+    return number
+
+
+@kernel
+def _read_integers(
+    data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], most: int, values: Out[Integers]
+) -> int:
+    met = 0
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        is_negative = peek(data, at, end) == MINUS
+        number = _natural(data, at + is_negative, end)
+        if at + is_negative < end and 0 <= number <= most:
+            reading = _READ
+        values[row], readings[row] = -number if is_negative else number, reading
+        met |= reading
+    return met
+
+
+@kernel
+def _read_decimals(
+    data: Bytes,
+    starts: Integers,
+    ends: Integers,
+    readings: Out[Bytes],
+    precision: int,
+    scale: int,
+    words: Out[Integers],
+) -> int:
+    """Into two words each. A half is rounded away from zero."""
+    met = 0
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        is_negative = peek(data, at, end) == MINUS
+        at += is_negative
+        point = skip_digits(data, at, end)
+        low = high = 0
+        if point == end or (peek(data, point, end) == POINT and skip_digits(data, point + 1, end) == end):
+            kept = min(max(end - point - 1, 0), scale)
+            rest = point + 1 + kept
+            if point - at + kept <= 18 and scale - kept <= 18:
+                number = _natural(data, at, point) * _POWERS[kept] + _natural(data, point + 1, rest)
+                number += peek(data, rest, end) >= ZERO + 5
+                digits = precision - scale + kept
+                if digits > 18 or number < _POWERS[digits]:
+                    low, high = number * _POWERS[scale - kept], multiply_high(number, _POWERS[scale - kept])
+                    reading = _READ
+        if is_negative:
+            low, high = -low, ~high + (low == 0)
+        words[2 * row], words[2 * row + 1], readings[row] = low, high, reading
+        met |= reading
+    return met
+
+
+@kernel
+def _read_booleans(data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], values: Out[Integers]) -> int:
+    met = 0
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        word = first_bytes(data, at, min(end - at, 8))
+        if (word == TRUE and end - at == 4) or (word == FALSE and end - at == 5):
+            reading = _READ
+        values[row], readings[row] = word == TRUE, reading
+        met |= reading
+    return met
+
+
+@subroutine
+def _two_digits(data: Bytes, at: int) -> int:
+    """Above any valid number if they are no digits."""
+    tens, ones = byte_at(data, at) - ZERO, byte_at(data, at + 1) - ZERO
+    return tens * 10 + ones if (tens | ones | 9 - tens | 9 - ones) >= 0 else 10_000
+
+
+@subroutine
+def _days(data: Bytes, at: int) -> int:
+    """Of the ten bytes `2025-01-31`, since 1970."""
+    year = _two_digits(data, at) * 100 + _two_digits(data, at + 2)
+    month, day = _two_digits(data, at + 5), _two_digits(data, at + 8)
+    if byte_at(data, at + 4) != MINUS or byte_at(data, at + 7) != MINUS or not (1000 < year < 9999 and 0 < month <= 12):
+        return _NO_TIME
+    is_leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
+    if not 0 < day <= _DAYS_BEFORE[month] - _DAYS_BEFORE[month - 1] + (is_leap and month == 2):
+        return _NO_TIME
+    years = year - 1
+    leap_days = years // 4 - years // 100 + years // 400 + (is_leap and month > 2)
+    days: int = years * 365 + leap_days + _DAYS_BEFORE[month - 1] + day - 1 - _DAYS_TO_1970
+    return days
+
+
+@kernel
+def _read_dates(data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], values: Out[Integers]) -> int:
+    met = 0
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        values[row] = days = _days(data, at) if end - at == 10 else _NO_TIME
+        readings[row] = reading = reading if days == _NO_TIME else _READ
+        met |= reading
+    return met
+
+
+@subroutine
+def _time_of_day(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Of ` 23:59:59`, which is there whole, and a fraction and an offset: the microseconds, and the reading."""
+    hour, minute, second = _two_digits(data, at + 1), _two_digits(data, at + 4), _two_digits(data, at + 7)
+    is_parted = (byte_at(data, at) == SPACE or byte_at(data, at) == _T) and byte_at(data, at + 3) == COLON
+    if not is_parted or byte_at(data, at + 6) != COLON or hour > 23 or minute > 59 or second > 59:
+        return 0, _UNREAD
+    time_us, at = ((hour * 60 + minute) * 60 + second) * 1_000_000, at + 9
+    if peek(data, at, end) == POINT:
+        first, at = at + 1, skip_digits(data, at + 1, end)
+        if at - first > 9:
+            return 0, _UNREAD
+        digits = min(at - first, 6)
+        time_us += _natural(data, first, first + digits) * _POWERS[6 - digits]
+    if at == end:
+        return time_us, _READ
+    sign = byte_at(data, at)
+    if end - at == 1 and sign == _Z:
+        return time_us, _INSTANT
+    if (sign != PLUS and sign != MINUS) or not (end - at == 5 or (end - at == 6 and byte_at(data, at + 3) == COLON)):
+        return 0, _UNREAD
+    hours, minutes = _two_digits(data, at + 1), _two_digits(data, end - 2)
+    offset_us = (hours * 60 + minutes) * 60_000_000
+    return time_us + (offset_us if sign == MINUS else -offset_us), _INSTANT if hours < 24 and minutes < 60 else _UNREAD
+
+
+@kernel
+def _read_timestamps(
+    data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], unit_us: int, values: Out[Integers]
+) -> int:
+    """ISO 8601 with its seconds or, unless `unit_us` is 0, a count of such units since 1970."""
+    met, last_date, days = 0, (0, 0), _NO_TIME
+    least, beyond = _YEAR_1_US // max(unit_us, 1), _YEAR_10000_US // max(unit_us, 1)
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        time_us = 0
+        if end - at >= 19:
+            date = word_at(data, at), word_at(data, at + 2)
+            if date != last_date:
+                last_date, days = date, _days(data, at)
+            if days != _NO_TIME:
+                time_us, reading = _time_of_day(data, at + 10, end)
+                time_us += days * DAY_US
+        elif unit_us:
+            is_negative = peek(data, at, end) == MINUS
+            size = _natural(data, at + is_negative, end)
+            number = -size if is_negative else size
+            if at + is_negative < end and size >= 0 and least <= number < beyond:
+                time_us, reading = number * unit_us, _INSTANT
+        values[row], readings[row] = time_us, reading
+        met |= reading
+    return met
+
+
+@subroutine
+def _put_utf8(text: Out[Bytes], at: int, point: int) -> int:
+    more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
+    put_byte(text, at, point >> 6 * more | (0xFF80 >> more if more else 0))
+    for following in range(1, more + 1):
+        put_byte(text, at + following, 0x80 | point >> 6 * (more - following) & 0x3F)
+    return at + more + 1
+
+
+@kernel
+def _read_strings(
+    data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], views: Out[Integers], text: Out[Bytes]
+) -> tuple[int, int]:
+    """Into Arrow's views. `text` has room for all the spans and one vector. Also gives how much of it is used."""
+    met = used = 0
+    for row in range(len(starts)):
+        at, end, reading = _open(data, starts, ends, row)
+        reading, is_quoted, to = _ABSENT if reading == _ABSENT else _READ, at > starts[row], used
+        while at < end:
+            if at + VECTOR_BYTES <= len(data):
+                copy_vector(text, to, data, at)
+                escapes = bytes_equal(data, at, BACKSLASH) if is_quoted else 0
+                plain = min(trailing_zeros(escapes), VECTOR_BYTES, end - at)
+            else:
+                put_byte(text, to, byte_at(data, at))
+                plain = 0 if is_quoted and byte_at(data, at) == BACKSLASH else 1
+            at, to = at + plain, to + plain
+            if not plain:
+                point, at = read_escape(data, at, end)
+                if point < 0:
+                    reading, to = _UNREAD, used
+                    break
+                to = _put_utf8(text, to, point)
+        size = to - used
+        head = first_bytes(text, used, min(size, 4))
+        if size <= _INLINE_BYTES:
+            tail = first_bytes(text, used + 4, max(size - 4, 0))
+        else:
+            tail, used = used << 32, to
+        views[2 * row], views[2 * row + 1], readings[row] = size | head << 32, tail, reading
+        met |= reading
+    return met, used
