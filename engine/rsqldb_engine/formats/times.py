@@ -233,7 +233,7 @@ def _written(pattern: str, spelling: ValueFormat, text: pl.Series) -> pl.DataFra
     day = pl.format("{}-{}-{}", "y", month, "d").str.to_date("%Y-%m-%d", strict=False).cast(pl.Int64)
     offset_us = (_part("oh") * 60 + _part("om")) * 60_000_000 * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
     return parts.select(
-        local_us=pl.when(_part("oh") < 24).then(day * DAY_US + _clock_us()),
+        local_us=pl.when((_part("oh") < 24) & (_part("y") > 0)).then(day * DAY_US + _clock_us()),
         offset_us=pl.when(pl.col("zone").is_not_null()).then(offset_us),
     )
 
