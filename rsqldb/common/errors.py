@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 from rsqldb.common.redaction import hide_secrets, hide_secrets_of
 from rsqldb.common.serde import stored
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.errors import Error
 
 SHOWN_LINE_CHARACTERS = 160
@@ -72,7 +72,5 @@ class SqlError(Error):
 
 
 def near_miss(name: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the closest known name, or nothing."""
-    spellings = {candidate.casefold(): candidate for candidate in known}
-    close = get_close_matches(name.casefold(), spellings, n=1)
-    return f"; did you mean {spellings[close[0]]}?" if close else ""
+    """`did_you_mean` for SQL, where a name in quotes would be a string."""
+    return did_you_mean(name, known, quote="")

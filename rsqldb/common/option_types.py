@@ -1,27 +1,16 @@
-"""The values of settings and options. Each reader raises ValueError with the words that follow "must be"."""
+"""The types of settings and options. Each is a parser that raises ValueError with the words that follow "must be"."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 from typing import TypeVar
 
 from rsqldb.common.errors import SourceLocation, SqlError, near_miss
 from rsqldb_engine.core.zones import zone_info, zone_names
+from rsqldb_storage.common.quantities import duration_us as duration_us
+from rsqldb_storage.common.quantities import size_bytes as size_bytes
 
 T = TypeVar("T")
-
-_LARGEST = 2**62
-_DURATION_UNITS_US = {
-    **dict.fromkeys(("", "ms", "milli", "millis", "millisecond", "milliseconds"), 1000),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1_000_000),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60_000_000),
-    **dict.fromkeys(("h", "hour", "hours"), 3_600_000_000),
-    **dict.fromkeys(("d", "day", "days"), 86_400_000_000),
-}
-_SIZE_UNITS = {"": 1, "b": 1, "bytes": 1} | {
-    prefix + ending: 1024**power for power, prefix in enumerate("kmgt", 1) for ending in ("", "b", "ib")
-}
 
 
 def read(key: str, text: str, reader: Callable[[str], T], place: SourceLocation | None = None) -> T:
@@ -30,22 +19,6 @@ def read(key: str, text: str, reader: Callable[[str], T], place: SourceLocation 
     except ValueError as wanted:
         described, _, advice = str(wanted).partition(";")
         raise SqlError(f"'{key}' must be {described}, not '{text}'{advice and ';' + advice}", place) from None
-
-
-def _scaled(text: str, units: Mapping[str, int], wanted: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?)\s*([a-z]*)", text.lower())
-    if not found or found[2] not in units or Decimal(found[1]) * units[found[2]] > _LARGEST:
-        raise ValueError(wanted)
-    return int(Decimal(found[1]) * units[found[2]])
-
-
-def duration_us(text: str) -> int:
-    """A bare number counts milliseconds, as in Flink."""
-    return _scaled(text, _DURATION_UNITS_US, "a length of time, such as '500 ms', '30 s' or '7 d'")
-
-
-def size_bytes(text: str) -> int:
-    return _scaled(text, _SIZE_UNITS, "a size, such as '64 KiB' or '2 GiB'")
 
 
 def whole_number(text: str) -> int:
@@ -78,11 +51,11 @@ def above_zero(reader: Callable[[str], int]) -> Callable[[str], int]:
     return positive
 
 
-def one_of(*choices: str, **spellings: str) -> Callable[[str], str]:
-    """`spellings` gives other names for choices, with `_` for `-`."""
+def one_of(*choices: str, **aliases: str) -> Callable[[str], str]:
+    """`aliases` gives other names for choices, with `_` for `-`."""
 
     def choose(text: str) -> str:
-        chosen = spellings.get(text.lower().replace("-", "_"), text.lower())
+        chosen = aliases.get(text.lower().replace("-", "_"), text.lower())
         if chosen not in choices:
             raise ValueError(" or ".join(f"'{choice}'" for choice in choices) + near_miss(text, choices))
         return chosen

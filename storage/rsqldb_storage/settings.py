@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from typing import Any, Literal, TypeAlias
 
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.errors import SettingError
 
 Flush: TypeAlias = Literal["sync", "async"]
@@ -116,16 +116,10 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 def check_known(kind: str, name: str, known: list[str]) -> None:
     if name not in known:
-        raise SettingError(f"unknown {kind} {name!r}{near_miss(name, known)} (known: {', '.join(known) or 'none'})")
+        raise SettingError(f"unknown {kind} {name!r}{did_you_mean(name, known)} (known: {', '.join(known) or 'none'})")
 
 
 def check_name(kind: str, name: str, longest: int = 255) -> None:
     """Names are only ever data, never part of a path or a query, so any printable text will do."""
     if not name.strip() or len(name) > longest or not name.isprintable():
         raise SettingError(f"the name of a {kind} must be 1 to {longest} printable characters, not {name[:300]!r}")
-
-
-def near_miss(name: str, known: list[str]) -> str:
-    by_lower = {other.lower(): other for other in known}
-    close = get_close_matches(str(name).lower(), by_lower, n=1)
-    return f"; did you mean '{by_lower[close[0]]}'?" if close else ""

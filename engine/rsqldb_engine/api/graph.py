@@ -17,10 +17,10 @@ from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.drop_late import DropLate
+from rsqldb_storage.common.quantities import duration_us
 from rsqldb_storage.store import Store
 
 TIME = "time"
@@ -37,7 +37,10 @@ def column(name: str) -> str:
 
 def length_us(name: str, length: Duration, *, least_us: int = 0) -> int:
     if isinstance(length, str) and not length.strip().isdigit():
-        length = timedelta(milliseconds=duration_ms({name: length}, name))
+        try:
+            length = timedelta(microseconds=duration_us(length))
+        except ValueError as wanted:
+            raise PipelineError(f"{name} must be {wanted}, not {length!r}") from None
     if not isinstance(length, timedelta):
         raise PipelineError(f"{name} must be a timedelta or a text such as '5 s' or '1 min', not {length!r}")
     if not timedelta(microseconds=least_us) <= length <= _LONGEST:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 
 from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.names import DEFAULT_NAMESPACE, OWN_PREFIX, check_namespace
+from rsqldb_storage.common.quantities import duration_us
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.common.values import Mask
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.settings import BROKERS, StoreConfig, near_miss
+from rsqldb_storage.settings import BROKERS, StoreConfig
 
 COMMON_OPTIONS = ("namespace", "timeout")
 FROM_ENVIRONMENT = re.compile(r"\$\{env:([^}]*)\}")
@@ -33,10 +36,10 @@ def is_option(kind: BrokerKind, key: str) -> bool:
 
 
 def timeout_s(text: str) -> float:
-    found = re.fullmatch(r"\s*(\d{1,4})\s*(s|min)(?:ec|econd|ute)?s?\s*", text.lower())
-    if not found or not int(found[1]):
-        raise SettingError(f"'timeout' must be some seconds or minutes, such as '30 s', not '{text}'")
-    return int(found[1]) * (60 if found[2] == "min" else 1)
+    with suppress(ValueError):
+        if 1 <= (seconds := duration_us(text) / 1e6) <= 7 * 86_400:
+            return seconds
+    raise SettingError(f"'timeout' must be a length of time from '1 s' to '7 d', such as '30 s', not '{text}'")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class BrokerAddress:
         kind, options = kind_named(name), dict(config.brokers.get(name, {}))
         for key in options:
             if not is_option(kind, key):
-                advice = near_miss(key, [kind.address_option, *COMMON_OPTIONS, *kind.options])
+                advice = did_you_mean(key, [kind.address_option, *COMMON_OPTIONS, *kind.options])
                 raise SettingError(f"[message_storage.{name}] has no setting {key}{advice}")
         if config.broker and (whole := BrokerAddress.of_url(config.broker)).kind is kind:
             options |= whole.options

@@ -16,13 +16,14 @@ from rsqldb_storage.brokers.address import BrokerAddress
 from rsqldb_storage.brokers.broker import ChecksSinks, HoldsWriters
 from rsqldb_storage.brokers.polling import Poller
 from rsqldb_storage.common.notify import Watch
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.errors import AccessError, ExpiredError, SettingError, TopicExistsError, UnknownTopicError
 from rsqldb_storage.format.matching import has_key, has_tag, parse_tags
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.messaging.pending import JOURNAL
-from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number, near_miss
+from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number
 from rsqldb_storage.store import Store, check_read
 
 _FRESH_S = 1.0
@@ -94,7 +95,7 @@ class BrokerStore(Store):
     @_unless_local
     def topic(self, name: str) -> Topic:
         if (topic := self._find(name)) is None:
-            advice = near_miss(name, self._users_topics())
+            advice = did_you_mean(name, self._users_topics())
             raise UnknownTopicError(f"{self._kind.title} at {self.target.address} has no topic '{name}'{advice}")
         return topic
 

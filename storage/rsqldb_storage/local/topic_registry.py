@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 from rsqldb_storage.adapter import Adapter, EngineContext
 from rsqldb_storage.common.disk import Disk, explain, write_file
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.engines import check_engine_name, open_engine
 from rsqldb_storage.errors import CorruptionError, StorageError, TopicExistsError, UnknownTopicError
 from rsqldb_storage.format import metadata
-from rsqldb_storage.settings import StoreConfig, TopicConfig, check_name, near_miss
+from rsqldb_storage.settings import StoreConfig, TopicConfig, check_name
 
 logger = logging.getLogger("rsqldb.storage")
 
@@ -165,7 +166,7 @@ class TopicRegistry:
         slot = self._slots.get(name)
         if slot is None:
             known = [topic.name for topic in self.topics() if not topic.internal]
-            raise UnknownTopicError(f"there is no topic '{name}'{near_miss(name, known)}")
+            raise UnknownTopicError(f"there is no topic '{name}'{did_you_mean(name, known)}")
         return slot
 
     @contextmanager

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messaging.members import Member, MemberConfig, Subscription
-from rsqldb_storage.settings import check_choice, check_name, near_miss
+from rsqldb_storage.settings import check_choice, check_name
 
 if TYPE_CHECKING:
     from rsqldb_storage.store import Store
@@ -86,7 +87,7 @@ class Groups:
         with subscription.lock:
             if not self._has_offsets(group, topic):
                 known = [row.group for row in self.describe() if row.topic == topic]
-                raise SettingError(f"no group '{group}' reads topic '{topic}'{near_miss(group, known)}")
+                raise SettingError(f"no group '{group}' reads topic '{topic}'{did_you_mean(group, known)}")
             if subscription.owner_names():
                 raise SettingError(f"the group '{group}' still has members")
             self._store.commit_offsets(group, topic, dict.fromkeys(range(self._store.topic(topic).config.shards)))

@@ -19,6 +19,7 @@ from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved,
 from rsqldb_engine.formats.protocols import Encoded, EncodeOptions, Field, FormatError
 from rsqldb_engine.formats.upserts import RowEncoder
 from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_storage.common.pieces import join
 from rsqldb_storage.common.values import Values
 
 _Written = tuple[Pieces, Faults]
@@ -50,7 +51,7 @@ class AvroEncoder:
         rows = rows if changes.rows is None else rows[changes.rows.slice(deletes)]
         records, faults = self._fields(self._record, rows, "")
         if self._header:
-            records = pieces.joined(pieces.constant(self._header, len(records)), records)
+            records = join(pieces.constant(self._header, len(records)), records)
         values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
         reasons = None
         if (first := first_faults(faults)) is not None:
@@ -70,7 +71,7 @@ class AvroEncoder:
             else:
                 written = pieces.constant(self._default(record, name, member, prefix), rows.height)
             columns.append(written)
-        return pieces.joined(*columns), faults
+        return join(*columns), faults
 
     def _default(self, record: Type, name: str, member: Type, prefix: str) -> bytes:
         if (written := self._of_json(member, record.defaults.get(name))) is None:
@@ -135,7 +136,7 @@ class AvroEncoder:
                 rows, faults = left, moved(found + _of_other_records(union, branch, values, place), left)
                 left = left[:0] if (first := first_faults(faults)) is None else first[INDEX].to_numpy()
             order[rows] = np.arange(len(rows)) + sum(map(len, parts))
-            parts.append(pieces.joined(pieces.numbers(np.full(len(rows), number)), written))
+            parts.append(join(pieces.numbers(np.full(len(rows), number)), written))
         is_in_order = len(parts[-1]) == len(column)
         return parts[-1] if is_in_order else pieces.chosen(parts, order), faults
 
@@ -165,12 +166,12 @@ class AvroEncoder:
         if type_.kind == "map":
             keys, key_faults = self._write(STRING, items.struct[0], place)
             written, faults = self._write(type_.members[0], items.struct[1], place)
-            written, faults = pieces.joined(keys, written), key_faults + faults
+            written, faults = join(keys, written), key_faults + faults
         else:
             written, faults = self._write(type_.members[0], items, place)
         ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))
         owners = np.arange(len(counts)).repeat(counts)
-        return pieces.joined(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
+        return join(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
 
 
 def _number(value: int) -> bytes:

@@ -7,6 +7,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rsqldb_storage.common import varints
+from rsqldb_storage.common.pieces import join, piece
 from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 Pieces = Any
@@ -26,15 +28,7 @@ def constant(content: bytes, count: int) -> Pieces:
 
 def numbers(values: Integers) -> Pieces:
     """As zigzag varints."""
-    bits = ((values << 1) ^ (values >> 63)).view(np.uint64)
-    width = max(-(-int(bits.max(initial=0)).bit_length() // 7), 1)
-    rows, sizes = np.empty((len(bits), width), np.uint8), np.ones(len(bits), np.int64)
-    for place in range(width):
-        rows[:, place] = bits & np.uint64(0x7F)
-        bits = bits >> np.uint64(7)
-        rows[:, place] |= (more := bits > 0).view(np.uint8) << 7
-        sizes += more
-    return of_rows(rows, sizes if width > 1 else None)
+    return varints.interleave([varints.column(values)]) if len(values) else constant(b"", 0)
 
 
 def decimals(column: pl.Series, size: int | None) -> tuple[Pieces, Mask]:
@@ -52,11 +46,7 @@ def decimals(column: pl.Series, size: int | None) -> tuple[Pieces, Mask]:
 
 
 def with_lengths(pieces: Pieces) -> Pieces:
-    return joined(numbers(pl.Series(pc.binary_length(pieces)).to_numpy()), pieces)
-
-
-def joined(*columns: Pieces) -> Pieces:
-    return pc.binary_join_element_wise(*columns, constant(b"", 1)[0])
+    return join(numbers(pl.Series(pc.binary_length(pieces)).to_numpy()), pieces)
 
 
 def runs(pieces: Pieces, counts: Integers) -> Pieces:
@@ -71,5 +61,4 @@ def chosen(columns: list[Pieces], rows: Integers) -> Pieces:
 
 
 def _pieces(data: Bytes, sizes: Integers) -> Pieces:
-    buffers = [None, pa.py_buffer(np.concatenate(([0], sizes.cumsum()))), pa.py_buffer(np.ascontiguousarray(data))]
-    return pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
+    return piece(np.ascontiguousarray(data), np.concatenate(([0], sizes.cumsum())))

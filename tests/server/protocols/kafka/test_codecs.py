@@ -14,10 +14,11 @@ from kafka.protocol.metadata import MetadataRequest
 
 from rsqldb_server.protocols.common.rows import pack_headers
 from rsqldb_server.protocols.kafka import apis
-from rsqldb_server.protocols.kafka.codec import batches, frames, headers, varints
+from rsqldb_server.protocols.kafka.codec import batches, frames, headers
 from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError
 from rsqldb_server.protocols.kafka.codec.compression import Unpacker
 from rsqldb_server.protocols.kafka.codec.records import Body, _record_bounds
+from rsqldb_storage.common import varints
 from rsqldb_storage.messages import Messages, Values
 from tests.server.protocols.kafka import raw
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError
-from rsqldb_server.protocols.kafka.codec.varints import read_unsigned
+from rsqldb_storage.common.varints import read_unsigned
 
 _CODECS = {1: "gzip", 2: "snappy", 3: "lz4", 4: "zstd"}
 _CHUNK_BYTES = 1 << 18

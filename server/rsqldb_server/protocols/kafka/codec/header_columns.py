@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rsqldb_server.protocols.common.rows import PRIVATE_MARK
-from rsqldb_server.protocols.kafka.codec import headers, pieces, varints
-from rsqldb_server.protocols.kafka.codec.pieces import Piece
+from rsqldb_server.protocols.kafka.codec import headers
+from rsqldb_storage.common import pieces, varints
+from rsqldb_storage.common.pieces import Piece
 from rsqldb_storage.common.values import Integers
 from rsqldb_storage.messages import PLAIN_IN_JSON, Messages, Values
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from rsqldb_server.protocols.common.rows import INDEX_KEYS_HEADER, PRIVATE_MARK, TAG_HEADER, pack_headers
-from rsqldb_server.protocols.kafka.codec import varints
+from rsqldb_storage.common import varints
 
 TAG, INDEX_KEYS, EXACT = TAG_HEADER.encode(), INDEX_KEYS_HEADER.encode(), PRIVATE_MARK + "kafka.headers"
 

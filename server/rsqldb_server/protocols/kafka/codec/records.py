@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rsqldb_server.protocols.common.rows import Row, messages_of
-from rsqldb_server.protocols.kafka.codec import header_columns, headers, pieces, varints
+from rsqldb_server.protocols.kafka.codec import header_columns, headers
+from rsqldb_storage.common import pieces, varints
 from rsqldb_storage.common.values import Bytes, Integers
 from rsqldb_storage.messages import Messages, Values
 

@@ -7,6 +7,7 @@ from mqtt5 import ConnAckReasonCode, QoS
 
 from rsqldb_server.protocols.common.connection import MalformedError
 from rsqldb_server.protocols.mqtt.packets.fields import CONNECT, PUBLISH, SUBSCRIBE, UNSUBSCRIBE, Fields, vet
+from rsqldb_storage.common import varints
 
 QOS = (QoS.AT_MOST_ONCE, QoS.AT_LEAST_ONCE, QoS.EXACTLY_ONCE)
 PUBACK, PUBREC, PUBREL, PUBCOMP = b"\x40\x02", b"\x50\x02", b"\x62\x02", b"\x70\x02"
@@ -27,14 +28,13 @@ NEVER_EXPIRES_S = 0xFFFFFFFF
 
 
 def frame_bytes(data: bytes, start: int) -> int | None:
-    length = 0
-    for place, byte in enumerate(data[start + 1 : start + 5]):
-        length |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return length + place + 2
-    if len(data) - start >= 5:
-        raise MalformedError("a packet's length has more than four bytes")
-    return None
+    try:
+        length, end = varints.read_unsigned(data, start + 1, max_bytes=4)
+    except IndexError:
+        return None
+    except ValueError:
+        raise MalformedError("a packet's length has more than four bytes") from None
+    return end - start + length
 
 
 def version_of(frame: bytes) -> int | None:
@@ -88,11 +88,7 @@ def old_publish(name: str, payload: bytes, qos: int, retain: bool, packet_id: in
 
 
 def _framed(first: int, body: bytes) -> bytes:
-    header, length = [first], len(body)
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length]) + body
+    return bytes([first]) + varints.write_unsigned(len(body)) + body
 
 
 def _read_old(frame: bytes) -> Any:

@@ -1,6 +1,7 @@
 """Reads a packet's fields, one after another."""
 
 from rsqldb_server.protocols.common.connection import MalformedError
+from rsqldb_storage.common import varints
 
 MAX_ITEMS = 10_000
 """Of one packet's filters, or its properties."""
@@ -77,13 +78,11 @@ class Fields:
             raise ValueError("its properties overrun their length")
 
     def _varying_number(self) -> int:
-        number = 0
-        for place in range(4):
-            byte = self.take(1)[0]
-            number |= (byte & 0x7F) << 7 * place
-            if byte < 0x80:
-                return number
-        raise ValueError("a number has more than four bytes")
+        try:
+            number, self._at = varints.read_unsigned(self._frame, self._at, max_bytes=4)
+        except IndexError:
+            raise MalformedError(f"a packet of type {self._frame[0] >> 4} ends too soon") from None
+        return number
 
 
 def vet(frame: bytes) -> None:

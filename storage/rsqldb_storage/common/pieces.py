@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rsqldb_engine.formats import spans
-from rsqldb_storage.common.values import NEWLINE, Bytes, Integers, Values
+from rsqldb_storage.common.values import NEWLINE, Bytes, Integers, Mask, Values
 
 Piece: TypeAlias = Any
 """An Arrow array of binaries, with an entry for each record."""
@@ -40,9 +39,20 @@ def buffers(made: Piece) -> tuple[Bytes, Integers]:
     return np.frombuffer(data, np.uint8, bounds[-1]), bounds
 
 
-def stretches(data: Bytes, starts: Integers, ends: Integers) -> Piece:
-    """The given byte ranges, which must be within the data."""
-    return spans.cut(data, spans.Spans(starts, ends), binary=True)
+def stretches(data: Bytes, starts: Integers, ends: Integers, present: Mask | None = None, *, text: bool = False) -> Any:
+    """A copy of each byte range, which must be within the data, or null where it is not `present`.
+
+    With `text` the result is an array of strings, and each range must be UTF-8.
+    """
+    count = len(starts)
+    bounds = np.zeros(2 * count + 1, np.int64)
+    bounds[0:-1:2], bounds[1::2] = starts, ends
+    # Every other string of this array is a range. Those in between, whose bounds mean nothing, are never looked at.
+    bounds[-1] = len(data)
+    kind = pa.large_string() if text else pa.large_binary()
+    strings = pa.Array.from_buffers(kind, 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+    valid = None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    return strings.take(pa.Array.from_buffers(pa.int64(), count, [valid, pa.py_buffer(np.arange(0, 2 * count, 2))]))
 
 
 def cut(data: Bytes, starts: Integers, lengths: Integers) -> Values:

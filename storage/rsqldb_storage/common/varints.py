@@ -1,4 +1,4 @@
-"""The zigzag varints of records: one at a time, and whole columns of them."""
+"""Varints as Kafka, Avro and MQTT write them, one at a time and in columns. Unless unsigned, they are zigzag."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rsqldb_server.protocols.kafka.codec.pieces import Piece, piece
+from rsqldb_storage.common.pieces import Piece, piece
 from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 INT_BYTES, LONG_BYTES = 5, 10
@@ -42,11 +42,15 @@ def read_bytes(data: bytes, at: int) -> tuple[bytes | None, int]:
 
 @lru_cache(1024)
 def write(number: int) -> bytes:
-    rest, written = (number << 1) ^ (number >> 63), bytearray()
-    while rest > 127:
-        written.append(rest & 127 | 128)
-        rest >>= 7
-    return bytes([*written, rest])
+    return write_unsigned((number << 1) ^ (number >> 63))
+
+
+def write_unsigned(number: int) -> bytes:
+    written = []
+    while number > 127:
+        written.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*written, number])
 
 
 def _short_varints() -> tuple[Integers, Integers]:
