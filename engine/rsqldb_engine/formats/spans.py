@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.kernels import Out, kernel
 from rsqldb_engine.kernels.intrinsics import VECTOR_BYTES, byte_at, bytes_equal, trailing_zeros
+from rsqldb_storage.common import pieces
 from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
@@ -44,23 +45,7 @@ class Spans:
 
 def cut(data: Bytes, spans: Spans, present: Mask | None = None, *, binary: bool = False) -> Any:
     """A copy of each span, as an Arrow array: null where it is not `present`. Unless `binary`, each must be UTF-8."""
-    count = len(spans)
-    bounds = np.zeros(2 * count + 1, np.int64)
-    bounds[0:-1:2], bounds[1::2] = spans.starts, spans.ends
-    # Every other string of this array is a span. Those in between, whose bounds mean nothing, are never looked at.
-    bounds[-1] = len(data)
-    kind = pa.large_binary() if binary else pa.large_string()
-    strings = pa.Array.from_buffers(kind, 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
-    valid = None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
-    return strings.take(pa.Array.from_buffers(pa.int64(), count, [valid, pa.py_buffer(np.arange(0, 2 * count, 2))]))
-
-
-def ranges(starts: Integers, lengths: Integers) -> Integers:
-    """The numbers from each start on, as many as its length, end to end."""
-    ends = lengths.cumsum()
-    numbers: Integers = (starts - ends + lengths).repeat(lengths)
-    numbers += np.arange(len(numbers))
-    return numbers
+    return pieces.stretches(data, spans.starts, spans.ends, present, text=not binary)
 
 
 def places_of(data: Bytes, byte: int) -> Integers:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rsqldb_engine.core.arrays import expand
 from rsqldb_engine.formats.avro.schema import STRING, Type
-from rsqldb_engine.formats.spans import ranges
 from rsqldb_storage.common.values import Bytes, Integers, Values
 
 MAX_ITEMS = 65_536
@@ -81,7 +81,7 @@ class Walk:
                 self._pass_items(item, at, messages, unfinished, counts, found)
                 continue
             if found is not None:
-                steps = ranges(np.zeros_like(counts), counts) * width
+                steps = expand(np.zeros_like(counts), counts)[1] * width
                 found.append((unfinished.repeat(counts), at[unfinished].repeat(counts) + steps))
             at[unfinished] += counts * min(width, 2**31)
         return np.minimum(at, _BROKEN)
