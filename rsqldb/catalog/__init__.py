@@ -1,1 +1,1 @@
-"""Tables and views: how statements define them, and how they are kept."""
+"""The catalog of tables, views and topics, and how DDL statements define them."""

@@ -1,4 +1,4 @@
-"""The tables that describe the database itself."""
+"""The system tables, such as `sys.jobs`, which describe the database itself."""
 
 from rsqldb.common.connector_registry import SYSTEM
 from rsqldb.common.types import BIGINT, BOOLEAN, INT, STRING, SqlType

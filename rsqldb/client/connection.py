@@ -1,4 +1,4 @@
-"""The database as a Python program has it."""
+"""`connect()` and `Connection`: the Python API of the database."""
 
 import logging
 import os

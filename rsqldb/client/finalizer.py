@@ -1,4 +1,4 @@
-"""Closing what a program has let go of without closing it."""
+"""Closes an object that a program has dropped without closing it."""
 
 import threading
 import weakref
@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 
 def close_when_dropped(owner: object, close: Callable[[], None]) -> "weakref.finalize[[], object]":
-    """Or at exit. The garbage collector may run on any thread, also on one that `close` would wait for."""
+    """Closes it when it is collected, or at exit.
+
+    The collector may run on any thread, also one that `close` would wait for.
+    """
     opener = threading.current_thread()
 
     def close_safely() -> None:

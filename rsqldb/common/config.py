@@ -1,4 +1,4 @@
-"""The config file."""
+"""Reads the config file."""
 
 import tomllib
 from collections.abc import Mapping

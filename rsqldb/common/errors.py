@@ -1,4 +1,4 @@
-"""Faults in SQL, with the place where they stand."""
+"""SQL errors, with their location in the script."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ SHOWN_LINE_CHARACTERS = 160
 @stored("Place")
 @dataclass(frozen=True)
 class SourceLocation:
-    """A character of a script."""
+    """A position in a script."""
 
     file: str
     script: str
@@ -41,7 +41,7 @@ class SourceLocation:
 @stored("SqlText")
 @dataclass(frozen=True)
 class SqlText:
-    """A piece of a script, such as a query or an expression, that still knows where it stood."""
+    """A piece of a script, such as a query or an expression, with its location."""
 
     text: str
     start: SourceLocation

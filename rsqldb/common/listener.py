@@ -1,4 +1,4 @@
-"""Whoever runs a script, as the database sees them."""
+"""The callbacks by which the database sends notices and progress to whoever runs a script."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +8,10 @@ from rsqldb_engine.runtime.report import JobReport
 
 
 class SessionListener(Protocol):
-    """Jobs call `note` and `warn` from their own threads, also after their script has ended."""
+    """Receives a session's notices.
+
+    Jobs call `on_notice` and `on_warning` from their own threads, also after their script.
+    """
 
     def on_notice(self, text: str) -> None: ...
 

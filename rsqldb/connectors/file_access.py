@@ -1,4 +1,4 @@
-"""Which files a user's SQL reaches."""
+"""Restricts which files a user's SQL can reach."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

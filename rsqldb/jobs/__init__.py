@@ -1,1 +1,1 @@
-"""Jobs: what is kept of each, and how they are started, stopped and changed."""
+"""SQL jobs: their stored records, and how they are started, stopped and changed."""

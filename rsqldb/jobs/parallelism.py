@@ -1,4 +1,4 @@
-"""A job's workers: the settings that ask for them, and what they are sent."""
+"""Runs a SQL job on workers: checks the parallelism settings, and builds the topology factory that workers get."""
 
 import os
 import sys

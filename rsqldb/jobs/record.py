@@ -1,4 +1,4 @@
-"""What is kept of a job."""
+"""The stored record of a job, in `sys.jobs`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

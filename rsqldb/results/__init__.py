@@ -1,1 +1,1 @@
-"""The rows of a query, on their way to whoever asked."""
+"""Carries a query's rows from its job to the caller."""

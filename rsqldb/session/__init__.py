@@ -1,1 +1,1 @@
-"""Running scripts. Each is rehearsed whole on copies of what it would change, and only then performed."""
+"""Sessions and the execution of scripts. A script is checked whole on a copy of the catalog, and only then run."""

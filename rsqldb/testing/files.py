@@ -1,4 +1,4 @@
-"""Test files: their syntax, and writing recorded rows back. Imports no Polars."""
+"""Parses test files, and writes recorded rows back to them. Imports no Polars."""
 
 import re
 from collections.abc import Mapping, Sequence

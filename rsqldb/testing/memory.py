@@ -1,4 +1,7 @@
-"""A database in which all that lies outside is a topic in memory. Scripts are still planned as they are written."""
+"""A database for tests, in which every outside table is a topic in memory.
+
+Scripts are still planned as they are written.
+"""
 
 import os
 from collections.abc import Callable

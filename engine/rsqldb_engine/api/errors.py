@@ -1,4 +1,4 @@
-"""Faults in how a pipeline is put together or used."""
+"""The error for a pipeline that is built or used wrongly."""
 
 from collections.abc import Iterable
 

@@ -1,6 +1,6 @@
-"""What a pipeline's calls have described, from which each run builds a fresh topology.
+"""The logical graph that a pipeline's calls describe, from which each run builds a fresh topology.
 
-A field `x` is the column `.x`, so that no name of the user's can meet one of the engine's.
+A field `x` is the column `.x`, so that no name of the user's can collide with one of the engine's.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -67,9 +67,11 @@ Build = Callable[[PipelineBuilder, tuple[int, ...]], int]
 
 @dataclass(frozen=True, eq=False)
 class StreamNode:
+    """One node of the logical graph."""
+
     inputs: tuple["StreamNode", ...]
     build: Build
-    """Given its inputs' places, adds its part of the topology, and gives the place of its output."""
+    """Given its inputs' indexes in the topology, adds its own nodes, and returns the index of its output."""
     shape: str | None = None
     """For a node whose state or position is stored: all that must stay as it is for that to be read again."""
     logic: tuple[object, ...] = ()
@@ -81,7 +83,10 @@ class StreamNode:
 
 
 def nodes_of(ends: Iterable[StreamNode]) -> list[StreamNode]:
-    """All that feeds the ends, each after its inputs. The order decides under which rank state is stored."""
+    """Every node that feeds the given ones, each after its inputs.
+
+    The order decides under which rank state is stored.
+    """
     ordered: dict[StreamNode, None] = {}
     pending = list(ends)[::-1]
     while pending:
@@ -108,7 +113,7 @@ def build_topology(ends: Sequence[StreamNode], store: Store, opened: ExitStack |
 
 @dataclass(frozen=True)
 class StreamTime:
-    """What is known of `TIME`."""
+    """What is known about a stream's event time, the column `TIME`."""
 
     dtype: pl.DataType
     """The type in which the user gave it, and gets it back."""
@@ -123,14 +128,14 @@ class StreamTime:
 
 @dataclass(frozen=True)
 class StreamInfo:
-    """A node's output."""
+    """Describes a node's output: its fields, its key, its time, and whether it updates."""
 
     node: StreamNode
     fields: Fields
     time: StreamTime | None = None
     updating: bool = False
     key: tuple[str, ...] | None = None
-    """For an updating flow: fields that no two records share at a time."""
+    """For an updating stream: fields that no two records share at a time."""
 
     @property
     def schema(self) -> dict[str, pl.DataType]:
@@ -156,7 +161,7 @@ class StreamInfo:
         keeps: object = None,
         logic: Iterable[object] = (),
     ) -> "StreamInfo":
-        """Through one more operator. `keeps` describes the layout of its state, if it has any."""
+        """Appends one operator. `keeps` describes the layout of its state, if it has any."""
 
         def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
             return building.add(topology.OperatorNode(label, operator(), inputs))
@@ -173,7 +178,7 @@ class StreamInfo:
         return self.then(label, lambda: Calc(condition=None, outputs=formula, keep=kept, labels={}))
 
     def timely(self, purpose: str, windows: Windows | None = None) -> tuple["StreamInfo", StreamTime]:
-        """Less the records that are late or have no time."""
+        """The stream without the records that are late or have no time."""
         self.require_appending(purpose)
         if self.time is None:
             raise PipelineError(

@@ -1,4 +1,4 @@
-"""Values that stand by themselves as text, in a CSV cell, a key or a raw message."""
+"""Parses values that stand alone as text: in a CSV cell, a key or a raw message."""
 
 import numpy as np
 import polars as pl

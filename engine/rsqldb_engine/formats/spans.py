@@ -1,4 +1,4 @@
-"""Stretches of a byte buffer, and how they become columns."""
+"""Byte ranges of a buffer, and their conversion to columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Dates and times from text, in the many ways that producers and people spell them."""
+"""Parses dates and times from text, in the many formats that producers and people use."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial

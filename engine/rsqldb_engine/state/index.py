@@ -1,8 +1,8 @@
-"""How a collection's rows are sorted, and what to search for.
+"""The sort keys of indexed state, and the key ranges that a search asks for.
 
-A row's sort key is made of floats: 53 bits of its key's hash, and its order value mapped to a *place*. The mapping
-keeps the order but may give different values one place, so whatever a search finds is confirmed on the true columns.
-A float holds too little of a text, so under a text order the sort key is bytes: the hash, and the text's beginning.
+A row's sort key is made of floats: 53 bits of its key's hash, and its order value as a normalized key, or *place*. That
+keeps the order but may give different values one place, so whatever a search finds is confirmed on the true columns. A
+float holds too little of a text, so under a text order the sort key is bytes: the hash, and the text's beginning.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _BEFORE, _PRESENT, _AFTER = range(3)
 
 
 class TooManyRows(Exception):
-    """A search may have more rows than its caller has room for. Whether it is raised depends on the layout."""
+    """A search found more rows than its caller has room for. Whether it is raised depends on the layout of the runs."""
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Ranges:
 
 @dataclass(frozen=True)
 class Index:
+    """The key and order columns of some state. It computes sort keys from them."""
+
     key: tuple[str, ...]
     order: SortKey | None
     order_first: bool

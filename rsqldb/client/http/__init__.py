@@ -1,1 +1,1 @@
-"""A database in another process, reached over HTTP."""
+"""The HTTP client for a database in another process."""

@@ -1,4 +1,4 @@
-"""Where another process answers: at a URL, or at the socket in the data folder that it has open."""
+"""The address of another process: a URL, or the Unix socket in the data folder that it has open."""
 
 import os
 import socket

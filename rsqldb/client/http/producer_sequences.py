@@ -1,4 +1,4 @@
-"""Stamps for a client's writes, so that a shard drops one that is sent again."""
+"""Sequence numbers for a client's writes, so that a shard drops a write that is sent again."""
 
 import secrets
 import time
@@ -9,7 +9,7 @@ from rsqldb_storage.messages import WRITER_PREFIX, ProducerSequence
 
 
 class ProducerSequences:
-    """A writer has one write under way at a time, as a later number would make an earlier one pass for a repeat."""
+    """A pool of writer ids. Each has one write under way at a time, or an earlier write could pass for a repeat."""
 
     def __init__(self) -> None:
         self._idle: list[ProducerSequence] = []

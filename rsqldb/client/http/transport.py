@@ -1,4 +1,4 @@
-"""Requests to a server, or to one of several, with refusals and the network's faults as our own errors."""
+"""Sends HTTP requests to a server, fails over between several, and translates refusals and network errors."""
 
 import os
 import socket

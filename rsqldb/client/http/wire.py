@@ -1,4 +1,4 @@
-"""What only our own client and server say to each other: messages and topics as msgpack values."""
+"""The private encoding between our own client and server: messages and topics as msgpack values."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""All that is known of a job: its plan, what each node has counted, how far it has read, and a sample of that."""
+"""The evidence for a diagnosis: a job's plan, its nodes' counters, its offsets, and a sample of its input."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Reading some of a job's input again, and running part of its plan on that, with no effect on anything."""
+"""Reads a sample of a job's input again, and runs part of its plan on that, with no side effects."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Values, times and lengths as a finding shows them."""
+"""Formats values, times and durations for a finding."""
 
 import re
 from collections.abc import Iterable

@@ -1,1 +1,1 @@
-"""From syntax trees to typed plans."""
+"""The binder: it resolves names and types, and turns syntax trees into logical plans."""

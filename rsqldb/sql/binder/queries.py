@@ -1,4 +1,4 @@
-"""Whole queries: WITH, set operations and what they join."""
+"""Binds whole queries: WITH, set operations and their operands."""
 
 from collections.abc import Sequence
 from dataclasses import replace

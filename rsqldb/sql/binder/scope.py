@@ -1,4 +1,4 @@
-"""The names that a part of a query can see."""
+"""Name resolution: the columns that a part of a query can see."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace

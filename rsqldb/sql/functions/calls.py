@@ -1,4 +1,4 @@
-"""Checking a call against its function's signature."""
+"""Type-checks a call against its function's signature."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ _WANTED = {"TEXT": "a single value", "TIMEPOINT": "a date or a time", "ARRAY<T>"
 
 @dataclass(frozen=True)
 class TypeContext:
-    """What a type rule works with."""
+    """The call that a type rule is checking."""
 
     function: Function
     written: str

@@ -1,4 +1,4 @@
-"""Which types go together, and which can be cast to which."""
+"""Type coercion: which types have a common type, and which can be cast to which."""
 
 from dataclasses import replace
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""From typed expressions to one formula of Polars expressions."""
+"""Compiles typed expressions to Polars expressions, with the conditions under which a row fails."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

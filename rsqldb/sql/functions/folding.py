@@ -1,4 +1,4 @@
-"""Working out at planning time what does not depend on the rows."""
+"""Constant folding: computes at planning time what does not depend on the rows."""
 
 from dataclasses import replace
 

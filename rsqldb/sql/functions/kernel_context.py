@@ -1,4 +1,4 @@
-"""What a kernel knows of its call, and how it says that a row fails."""
+"""The context in which a function's kernel is compiled, through which it says that a row fails."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,15 @@ SHOWN_CHARACTERS = 100
 
 @dataclass(frozen=True, eq=False)
 class RowError:
+    """A condition under which a row fails, with the reason."""
+
     condition: pl.Expr
     """True where the row fails; false or null elsewhere."""
     reason: pl.Expr
 
 
 class Stages:
-    """The intermediate columns of a formula, each in the earliest stage that has all it reads."""
+    """The intermediate columns of compiled expressions, each in the earliest stage that has all it reads."""
 
     def __init__(self) -> None:
         self.stages: list[list[pl.Expr]] = []
@@ -106,7 +108,10 @@ class KernelContext:
         return result
 
     def for_elements(self) -> "KernelContext":
-        """A site for work inside `list.eval`, where nothing can be kept as a column. The caller collects its faults."""
+        """A context for work inside `list.eval`, where nothing can be kept as a column.
+
+        The caller collects its errors.
+        """
         return KernelContext(self.call, _NoStages(), [])
 
     def random_bits(self) -> pl.Expr:

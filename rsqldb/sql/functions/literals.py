@@ -1,4 +1,4 @@
-"""Literals, made from text and Python values, and as Polars expressions."""
+"""Builds literals from text and Python values, and converts them to Polars expressions."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Expressions as text, for EXPLAIN and for messages."""
+"""Prints expressions as text, for EXPLAIN and for messages."""
 
 from datetime import timedelta
 

@@ -16,10 +16,13 @@ import polars as pl
 from rsqldb.sql.ir.expressions import Expression
 
 Kernel = Callable[..., pl.Expr]
-"""Takes a `Site` and the arguments as columns or literals, which cost nothing to use twice. It never raises on data."""
+"""Takes a `KernelContext` and the arguments as columns or literals, which are free to use twice.
+
+It never raises on data.
+"""
 
 Rule = Callable[..., Expression]
-"""Takes a `Request` and the arguments, already fitted to the signature, and gives the typed expression."""
+"""Takes a `TypeContext` and the arguments, already fitted to the signature, and gives the typed expression."""
 
 _SIGNATURE = re.compile(r"(?P<name>\S+?)\((?P<parameters>.*)\) (?P<result>.+)")
 _PARAMETER = re.compile(r"(\w+) ([A-Z_<>]+)(\?|\.\.\.| = ('[^']*'|\w+))?(?:, |$)")
@@ -36,6 +39,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Function:
+    """One scalar function: its signature, type rule, kernel and traits."""
+
     name: str
     parameters: tuple[Parameter, ...]
     result: str

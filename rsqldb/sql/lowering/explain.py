@@ -1,4 +1,4 @@
-"""A topology in words."""
+"""Prints a topology for EXPLAIN."""
 
 from typing import cast
 

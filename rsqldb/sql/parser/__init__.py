@@ -1,1 +1,1 @@
-"""From the text of a script to its statements, and from the text of a query to its syntax tree."""
+"""The parser: it turns a script's text into statements, and a query's text into a syntax tree."""

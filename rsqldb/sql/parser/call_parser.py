@@ -1,4 +1,4 @@
-"""Function calls. Each becomes an `exp.Anonymous`; the standard's keyword forms become plain calls too."""
+"""Parses function calls. Each becomes an `exp.Anonymous`; the standard's keyword forms become plain calls too."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, TypeVar

@@ -1,4 +1,4 @@
-"""The words of a script, and where its statements end."""
+"""The lexer: it splits a script into tokens and statements, and fills in its variables."""
 
 import re
 from collections.abc import Iterator, Mapping

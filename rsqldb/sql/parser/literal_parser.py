@@ -1,4 +1,4 @@
-"""Numbers, text, times and intervals as they are written in an expression."""
+"""Parses the literals of an expression: numbers, text, times and intervals."""
 
 import re
 

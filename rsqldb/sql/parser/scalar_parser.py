@@ -1,4 +1,4 @@
-"""Scalar expressions, as sqlglot trees in which every node knows where it stood."""
+"""Parses scalar expressions into sqlglot trees in which every node has its location."""
 
 import re
 from collections.abc import Callable

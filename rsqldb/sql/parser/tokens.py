@@ -1,4 +1,4 @@
-"""SQL text as sqlglot tokens."""
+"""Tokenizes SQL text for sqlglot."""
 
 import re
 from typing import ClassVar

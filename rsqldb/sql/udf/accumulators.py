@@ -1,4 +1,4 @@
-"""An aggregate's class at work. Its objects travel and are stored as msgpack of their attributes.
+"""Runs a Python aggregate class. Its objects are sent and stored as msgpack of their attributes.
 
 A call is three steps: `add` puts one row into a new object, so that a row that raises fails alone; the operator merges
 the objects of a group; and `result` reads the last one.
@@ -19,7 +19,7 @@ class MergeError(Exception):
 
 
 class Accumulator:
-    """For one thread at a time."""
+    """Calls one aggregate class on packed accumulators. Not thread-safe."""
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind

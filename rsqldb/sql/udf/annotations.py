@@ -1,4 +1,4 @@
-"""From Python's annotations to SQL types."""
+"""Maps Python's annotations to SQL types."""
 
 from collections import abc
 from dataclasses import fields, is_dataclass

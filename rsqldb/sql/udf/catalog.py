@@ -1,4 +1,4 @@
-"""The Python functions of one database."""
+"""The catalog of one database's Python functions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from rsqldb_storage.store import Store
 @stored("Created")
 @dataclass(frozen=True)
 class CatalogFunction:
-    """What CREATE FUNCTION keeps. The types are read from the code whenever a query is planned."""
+    """The stored record of CREATE FUNCTION. The types are read from the code whenever a query is planned."""
 
     name: str
     path: str
@@ -61,7 +61,10 @@ class FunctionCatalog:
 
 
 class SessionFunctions:
-    """A copy, in which a script is tried out. A temporary function hides a registered one, and that a lasting one."""
+    """A session's working copy of the functions.
+
+    A temporary function hides a registered one, and that a persistent one.
+    """
 
     def __init__(self, known: FunctionCatalog, temporary: Mapping[str, CatalogFunction]) -> None:
         self._known = known

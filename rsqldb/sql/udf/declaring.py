@@ -1,4 +1,4 @@
-"""What SQL makes of a Python function or class: its kind, its parameters and its result."""
+"""Derives the SQL declaration of a Python function or class: its kind, its parameters and its result."""
 
 import inspect
 from decimal import Decimal

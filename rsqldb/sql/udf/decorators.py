@@ -1,4 +1,4 @@
-"""What a Python function can say of itself to SQL. Imports no Polars."""
+"""The decorators by which a Python function describes itself to SQL. Imports no Polars."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""Putting the code of Python functions into a plan."""
+"""Links the code of Python functions into a plan, just before it runs."""
 
 from collections.abc import Callable
 from dataclasses import replace

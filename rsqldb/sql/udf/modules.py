@@ -1,4 +1,4 @@
-"""Finding the code behind `module.function`."""
+"""Imports the code behind `module.function`."""
 
 import importlib
 import sys

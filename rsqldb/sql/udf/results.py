@@ -1,4 +1,4 @@
-"""What SQL asks of a function's values beyond their Python class: decimals' digits, time zones, and rows as tuples."""
+"""Converts a Python function's results to their SQL type: decimals' digits, time zones, and rows as tuples."""
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime

@@ -1,4 +1,4 @@
-"""Consumer groups: joining one, its progress, and moving it."""
+"""Consumer groups: joining one, reporting its progress, and resetting its offsets."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ if TYPE_CHECKING:
 
 
 class GroupProgress(NamedTuple):
+    """One group's offset and lag in one shard."""
+
     group: str
     topic: str
     shard: int
     offset: int  # The next that the group reads.
     next_offset: int
-    lag: int  # In offsets, not counting those that have expired.
-    member: str | None  # Who has the shard now.
+    lag: int  # Counted in offsets, without those that have expired.
+    member: str | None  # The member that owns the shard now.
 
 
 class Groups:
+    """The consumer groups of one store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()

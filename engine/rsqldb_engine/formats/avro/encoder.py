@@ -1,4 +1,4 @@
-"""Rows as Avro records."""
+"""Encodes rows as Avro records."""
 
 import json
 from dataclasses import replace
@@ -31,7 +31,7 @@ class _Placeholders:
 
 
 class AvroEncoder:
-    """Unlike text, a schema can refuse a row: for a NULL in a field that has none, say."""
+    """The Avro encoder. Unlike text formats, a schema can refuse a row, as for a NULL in a field that allows none."""
 
     def __init__(self, writing: EncodeOptions) -> None:
         framing = Framing.of(writing.options, writing.columns)

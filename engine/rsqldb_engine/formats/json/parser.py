@@ -1,4 +1,4 @@
-"""Messages that each hold one JSON object."""
+"""Parses messages that each hold one JSON object."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Rows as JSON objects."""
+"""Encodes rows as JSON objects."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -24,7 +24,7 @@ _BLOOM_ROWS = 1 << 14
 
 @dataclass(frozen=True)
 class Directory:
-    """Each array of starts has a last entry for the end."""
+    """The index of a file's blocks. Each array of starts has a last entry for the end."""
 
     first_keys: Keys
     last_keys: Keys
@@ -53,7 +53,10 @@ class Directory:
 
 
 class RunFile:
-    """One item: the blocks, then the directory. Whichever needs it first, a checkpoint or a spill, writes it."""
+    """A run as one stored item: the blocks, then the directory.
+
+    A checkpoint or a spill writes it, whichever comes first.
+    """
 
     def __init__(self, shelf: LocalStateStore, index: Index) -> None:
         self._shelf = shelf

@@ -1,4 +1,4 @@
-"""A sorted stretch of a collection, which is either resident, as one block, or cold, with its blocks on disk."""
+"""A sorted run of indexed state. It is either resident, as one block in memory, or cold, with its blocks on disk."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class RunSnapshot:
 
 
 class SortedRun:
-    """Its rows never change or move. They can only be marked as deleted, or expire."""
+    """An immutable run of sorted rows. Its rows can only be marked as deleted, or expire."""
 
     def __init__(self, home: SpillContext, file: RunFile, rows: int, size_bytes: int) -> None:
         self._home = home

@@ -1,4 +1,4 @@
-"""Joins that stand for subqueries, also for those that read the enclosing query's columns.
+"""Decorrelation: turns subqueries into joins, also those that read the enclosing query's columns.
 
 Most such subqueries only compare those columns in a WHERE; the comparisons are then lifted into the join. Any other
 subquery is computed once for each distinct value of the columns that it reads, and joined back by those values.

@@ -1,4 +1,4 @@
-"""The FROM clause: tables, table functions and their joins."""
+"""Binds the FROM clause: tables, table functions and their joins."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Subqueries in expressions: scalar ones, EXISTS, IN, ANY and ALL."""
+"""Binds subqueries in expressions: scalar ones, EXISTS, IN, ANY and ALL."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +23,8 @@ UNKNOWN = Literal(None, types.BOOLEAN)
 
 
 class Subqueries:
+    """Collects the subqueries of a clause's expressions, and plans a join for each."""
+
     def __init__(self) -> None:
         self._joins: list[tuple[set[Column], Callable[[Node], Node]]] = []
         """What each reads of the query that it stands in, and how it is joined to that."""

@@ -1,4 +1,4 @@
-"""VALUES."""
+"""Binds VALUES."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

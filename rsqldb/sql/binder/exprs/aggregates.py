@@ -1,4 +1,4 @@
-"""Calls of aggregate functions: their syntax and their types."""
+"""Binds calls of aggregate functions: their syntax and their types."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

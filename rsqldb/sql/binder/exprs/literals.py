@@ -1,4 +1,4 @@
-"""The values of literals that are more than a number or a string."""
+"""Parses the literals that are more than a number or a string, such as intervals."""
 
 import re
 from decimal import Decimal

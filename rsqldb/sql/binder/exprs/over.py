@@ -1,4 +1,4 @@
-"""Window functions: calls with OVER."""
+"""Binds window functions: calls with OVER."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -52,6 +52,8 @@ class _Call:
 
 
 class Overs:
+    """Collects a SELECT's window function calls, and plans an `Over` node for each partitioning and order."""
+
     def __init__(self, named: Sequence[exp.Window]) -> None:
         self._named = {window.name.casefold(): window for window in named}
         self._calls: dict[_Partitioning, dict[_Call, Column]] = {}

@@ -1,4 +1,4 @@
-"""What may not stand in an expression that is computed row by row, and what no Python function may be called."""
+"""Refuses aggregates and window functions in row-by-row expressions, and reserves their names."""
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.sql.binder.exprs.aggregates import AGGREGATES, NO_AGGREGATES

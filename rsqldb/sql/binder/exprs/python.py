@@ -1,4 +1,4 @@
-"""Calls of Python functions."""
+"""Binds calls of Python functions."""
 
 from collections.abc import Sequence
 

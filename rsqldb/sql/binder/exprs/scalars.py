@@ -1,4 +1,4 @@
-"""From the syntax of a scalar expression to a typed one."""
+"""Turns the syntax of a scalar expression into a typed expression."""
 
 from collections.abc import Callable, Iterable
 

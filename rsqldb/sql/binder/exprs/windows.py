@@ -1,4 +1,4 @@
-"""Time windows, as table functions and as calls in GROUP BY."""
+"""Binds time windows, as table functions and as calls in GROUP BY."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finding values in JSON text."""
+"""Evaluates JSON paths on columns of JSON text."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Values as the text that Flink's casts and JSON functions give."""
+"""Formats values as the text that Flink's casts and JSON functions give."""
 
 import polars as pl
 
