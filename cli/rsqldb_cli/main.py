@@ -54,11 +54,11 @@ def main() -> None:
         app(prog_name="rsqldb")
     except terminal.OutputClosed:
         pass
-    except Error as fault:
-        terminal.say(f"error: {fault}")
+    except Error as error:
+        terminal.say(f"error: {error}")
         sys.exit(1)
-    except OSError as fault:
-        terminal.say(f"error: {f'{fault.filename}: ' if fault.filename else ''}{fault.strerror or fault}")
+    except OSError as error:
+        terminal.say(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
         sys.exit(1)
     finally:
         gc.freeze()
@@ -146,12 +146,12 @@ def produce(
     from rsqldb_cli.commands.produce import MessageAttributes, prepare, produce
 
     due_ms = None if deliver_at is None else stores.milliseconds("--deliver-at", deliver_at)
-    marks = MessageAttributes(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
+    attributes = MessageAttributes(key, key_field, key_separator, tag, shard, due_ms, tuple(index_fields or ()))
     with stores.open_input(file) as lines, stores.open_store(where(data, url, config, create=True)) as store:
         if transaction:
-            prepare(store, topic, lines, marks)
+            prepare(store, topic, lines, attributes)
         else:
-            produce(store, topic, lines, marks, offsets)
+            produce(store, topic, lines, attributes, offsets)
 
 
 @app.command()
@@ -201,6 +201,6 @@ def verify(data: Data, config: Config = None) -> None:
     from rsqldb_cli import stores
 
     with stores.open_store(where(data, None, config)) as store, terminal.working("verifying", lambda: (0, None, "")):
-        faults = store.verify()
-    terminal.write("".join(f"{terminal.inert(line)}\n" for line in faults or ["no faults found"]).encode())
-    raise typer.Exit(1 if faults else 0)
+        errors = store.verify()
+    terminal.write("".join(f"{terminal.inert(line)}\n" for line in errors or ["no faults found"]).encode())
+    raise typer.Exit(1 if errors else 0)

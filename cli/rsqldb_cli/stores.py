@@ -41,8 +41,8 @@ def read_script(path: Path, variables: Mapping[str, str]) -> Script:
         data = file.read(MAX_SCRIPT_CHARACTERS * _MAX_CHARACTER_BYTES + 1)
     try:
         return Script(data.decode(), name, variables, follow="none")
-    except UnicodeDecodeError as fault:
-        line = data.count(b"\n", 0, fault.start) + 1
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"{name}:{line}: the script is not UTF-8; save it in that encoding") from None
 
 

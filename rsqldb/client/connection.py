@@ -63,9 +63,9 @@ def connect(
 class Connection:
     """Made by `connect()`. Threads may share it."""
 
-    def __init__(self, line: SqlClient) -> None:
-        self._line = line
-        self._closer = close_when_dropped(self, line.close)
+    def __init__(self, client: SqlClient) -> None:
+        self._line = client
+        self._closer = close_when_dropped(self, client.close)
 
     def execute(self, sql: str, variables: Mapping[str, object] | None = None) -> Result | None:
         """Check a script whole, then run it. Gives the rows of the last statement that has any.
@@ -89,7 +89,7 @@ class Connection:
         if [type(statement.body) for statement in script.statements] != [s.Select]:
             raise SqlError("subscribe() needs one SELECT")
         made: list[Subscription] = []
-        self._open_line().run(script, lambda feed: made.append(Subscription(feed, self)))
+        self._open_line().run(script, lambda result_stream: made.append(Subscription(result_stream, self)))
         return made.pop()
 
     def produce(self, target: str, rows: Any, *, key: str | None = None, tag: str | None = None) -> int:
@@ -120,7 +120,7 @@ class Connection:
         return SqlPipeline(name, self, line, **choices)
 
     def close(self) -> None:
-        """Stop the jobs cleanly, and let go of the data folder. A server's jobs go on."""
+        """Stop the jobs cleanly, and release the data folder. A server's jobs go on."""
         if self._closer.detach():
             self._line.close()
 
@@ -139,7 +139,7 @@ class Connection:
         last: deque[Result] = deque(maxlen=1)
         # A program that sends one INSERT ... VALUES means it each time; only a script is the same script again.
         script = script if len(script.statements) > 1 else replace(script, repeatable=False)
-        self._open_line().run(script, lambda feed: last.append(Result(feed)))
+        self._open_line().run(script, lambda result_stream: last.append(Result(result_stream)))
         return last.pop() if last else None
 
 

@@ -49,10 +49,10 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
             file,
             _function_modules(sections.get("functions", {})),
         )
-    except OSError as fault:
-        raise ConfigError(f"cannot read the config file {file}: {fault.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as fault:
-        raise ConfigError(f"{file}: {fault}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {file}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as error:
+        raise ConfigError(f"{file}: {error}") from None
 
 
 def _function_modules(section: Mapping[str, Any]) -> tuple[str, ...]:

@@ -38,5 +38,5 @@ def _stays_inside(path: Path, folder: str) -> bool:
             and is_within(path, folder)
             and all(is_within(name, folder) for name in list_files(path))
         )
-    except OSError as fault:
-        raise SqlError(f"the path cannot be used: {fault.strerror}") from None
+    except OSError as error:
+        raise SqlError(f"the path cannot be used: {error.strerror}") from None

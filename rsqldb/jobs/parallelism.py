@@ -42,17 +42,17 @@ def check_scaling(settings: Settings, place: SourceLocation, *, trusted: bool) -
         raise SqlError(f"a job with 'parallelism' needs a Ray cluster; {advice} {ADDRESS_VARIABLE}", place)
 
 
-def scaling_of(record: JobRecord, endpoints: Callable[[], ConnectorFactory], store: Store) -> ParallelismConfig:
+def scaling_of(record: JobRecord, connectors: Callable[[], ConnectorFactory], store: Store) -> ParallelismConfig:
     settings = Settings(record.settings)
     workers, silence_s = 0 if record.is_insert_values else settings["parallelism"], settings["worker.timeout"] / 1e6
     return ParallelismConfig(
-        lambda: recipe_of(record.plan, settings, endpoints(), store), workers, _address(settings), silence_s
+        lambda: recipe_of(record.plan, settings, connectors(), store), workers, _address(settings), silence_s
     )
 
 
-def recipe_of(plan: bytes, settings: Settings, endpoints: ConnectorFactory, store: Store) -> TopologyFactory:
+def recipe_of(plan: bytes, settings: Settings, connectors: ConnectorFactory, store: Store) -> TopologyFactory:
     """The code of Python functions goes along, as workers may not have their files."""
-    codes = {function.name: endpoints.code(function) for function in functions_of(planner.unpack(plan).outputs)}
+    codes = {function.name: connectors.code(function) for function in functions_of(planner.unpack(plan).outputs)}
     return partial(_build, plan, settings, codes, store.config)
 
 

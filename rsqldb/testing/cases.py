@@ -40,8 +40,8 @@ def _at(case: Case, line: int) -> Iterator[None]:
         yield
     except CaseError:
         raise
-    except (Error, MismatchError) as fault:
-        raise CaseError(f"{case.file}:{line}: {fault}") from None
+    except (Error, MismatchError) as error:
+        raise CaseError(f"{case.file}:{line}: {error}") from None
 
 
 def _set_up(case: Case) -> JobTest:

@@ -55,8 +55,8 @@ class Case:
 def read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
-    except OSError as fault:
-        raise Error(f"cannot read {path}: {fault.strerror}") from None
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise Error(f"{path} is not UTF-8; save it in that encoding") from None
 

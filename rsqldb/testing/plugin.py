@@ -35,8 +35,8 @@ class _File(pytest.File):
     def collect(self) -> list[pytest.Item]:
         try:
             return [_Item.from_parent(self, name=case.name, case=case) for case in read_cases(self.path)]
-        except Error as fault:
-            raise self.CollectError(str(fault)) from None
+        except Error as error:
+            raise self.CollectError(str(error)) from None
 
 
 class _Item(pytest.Item):

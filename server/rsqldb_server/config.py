@@ -97,9 +97,9 @@ def _checked(model: type[Model], section: object, where: str) -> Model:
     """The message never holds the value, which may be a token."""
     try:
         return model.model_validate(section)
-    except ValidationError as faults:
-        fault = faults.errors()[0]
-        key = str(fault["loc"][0]) if fault["loc"] else "as a whole"
-        if fault["type"] == "extra_forbidden":
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = str(error["loc"][0]) if error["loc"] else "as a whole"
+        if error["type"] == "extra_forbidden":
             raise ConfigError(f"{where} has no setting {key}{near_miss(key, model.model_fields)}") from None
-        raise ConfigError(f"{where} {key}: {fault['msg'].removeprefix('Value error, ')}") from None
+        raise ConfigError(f"{where} {key}: {error['msg'].removeprefix('Value error, ')}") from None

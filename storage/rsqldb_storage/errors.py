@@ -10,7 +10,7 @@ class StorageError(Error):
 
 
 class UnavailableError(StorageError):
-    """A passing fault, such as a full disk or a server that is down. The same call may work later."""
+    """A transient error, such as a full disk or a server that is down. The same call may work later."""
 
 
 class BrokerDownError(UnavailableError):

@@ -26,19 +26,19 @@ class Printer:
         self._gap = b""
         """What is printed between two results."""
 
-    def print(self, feed: ResultStream) -> None:
-        columns, zone = feed.shape.columns, feed.shape.zone
-        if (self._changelog and feed.live) or (feed.endless and feed.shape.updating):
-            columns, frames = {OP: STRING, **columns}, feed.changes()
+    def print(self, result_stream: ResultStream) -> None:
+        columns, zone = result_stream.shape.columns, result_stream.shape.zone
+        if (self._changelog and result_stream.live) or (result_stream.endless and result_stream.shape.updating):
+            columns, frames = {OP: STRING, **columns}, result_stream.changes()
         else:
-            frames = feed.result()
+            frames = result_stream.result()
         parts = (part for frame in frames for part in frame.iter_slices(_ROWS_PER_WRITE))
         if self._format != OutputFormat.TABLE:
             pieces = self._encoded(columns, parts, zone)
-        elif feed.verbatim:
+        elif result_stream.verbatim:
             pieces = (terminal.inert(f"{part.item().rstrip()}\n").encode() for part in parts)
         else:
-            pieces = table_lines(columns, parts, zone, feed.endless)
+            pieces = table_lines(columns, parts, zone, result_stream.endless)
         gap, self._gap = self._gap, b"" if self._format == OutputFormat.JSONL else b"\n"
         for piece in pieces:
             terminal.write(gap + bytes(piece) if gap else piece)

@@ -55,9 +55,9 @@ def write(data: bytes | memoryview) -> None:
     except BrokenPipeError:
         _give_up(sys.stdout)
         raise OutputClosed from None
-    except OSError as fault:
+    except OSError as error:
         _give_up(sys.stdout)
-        raise Error(f"cannot write to standard output: {fault.strerror}") from None
+        raise Error(f"cannot write to standard output: {error.strerror}") from None
 
 
 def route_logs() -> None:

@@ -79,12 +79,12 @@ def _converse(interpreter: Interpreter) -> None:
             except KeyboardInterrupt:
                 if text:
                     terminal.say("\ninterrupted")
-            except Error as fault:
-                terminal.say(f"error: {fault}")
-            except OSError as fault:
-                if not fault.filename:
+            except Error as error:
+                terminal.say(f"error: {error}")
+            except OSError as error:
+                if not error.filename:
                     raise
-                terminal.say(f"error: {fault.filename}: {fault.strerror}")
+                terminal.say(f"error: {error.filename}: {error.strerror}")
 
 
 def _ask(prompt: PromptSession[str], draft: str) -> str:
@@ -96,12 +96,12 @@ def _ask(prompt: PromptSession[str], draft: str) -> str:
 
 
 def _read_pipe(interpreter: Interpreter) -> None:
-    """Each statement runs as soon as it is whole, and the first fault ends the shell."""
+    """Each statement runs as soon as it is whole, and the first error ends the shell."""
     lines: list[str] = []
     number = characters = 0
 
     def take() -> None:
-        text = "\n" * (number - len(lines)) + "".join(lines)  # So that a fault names its line of the whole input.
+        text = "\n" * (number - len(lines)) + "".join(lines)  # So that an error names its line of the whole input.
         lines.clear()
         interpreter.take(text, "<stdin>")
 

@@ -14,8 +14,8 @@ _SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.topics")
 class Names:
     """A cache of those names. It queries on demand, and remembers until `forget`."""
 
-    def __init__(self, line: SqlClient) -> None:
-        self._line = line
+    def __init__(self, client: SqlClient) -> None:
+        self._line = client
         self._answers: dict[str, Rows] = {}
 
     def forget(self) -> None:
@@ -44,7 +44,10 @@ class Names:
         if sql not in self._answers:
             rows: Rows = []
             try:
-                self._line.run(Script(sql), lambda feed: rows.extend(r for part in feed.result() for r in part.rows()))
+                self._line.run(
+                    Script(sql),
+                    lambda result_stream: rows.extend(r for part in result_stream.result() for r in part.rows()),
+                )
             except Error:
                 return []
             self._answers[sql] = rows

@@ -31,6 +31,6 @@ def _read_nested(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat, pla
     single = np.bincount(items.owners, minlength=len(text)) == 1
     spans = Spans.empty(len(text))
     spans[single] = items.values[single[items.owners]]
-    column, faults = ColumnReader(data, spelling).column(spans, dtype, place)
+    column, errors = ColumnReader(data, spelling).column(spans, dtype, place)
     unread = text.is_not_null().to_numpy() & ~single
-    return column, faults_at(unread, misfit(place, "'" + text.filter(unread) + "'", dtype, spelling)) + faults
+    return column, faults_at(unread, misfit(place, "'" + text.filter(unread) + "'", dtype, spelling)) + errors

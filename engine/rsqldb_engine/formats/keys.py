@@ -49,20 +49,20 @@ class KeyWriter:
 
 
 def parse_keys(keys: Values, fields: Sequence[Field], spelling: ValueFormat) -> Parsed:
-    data, documents, faults = open_documents(keys)
+    data, documents, errors = open_documents(keys)
     members = find_members(data, documents, tuple(field.name for field in fields))
     named = np.logical_and.reduce([spans.is_filled() for spans in members.values])
     columns = []
     for field, spans in zip(fields, members.values, strict=True):
         column, found = ColumnReader(data, spelling).column(spans, field.dtype, field.name)
         columns.append(column.alias(field.column))
-        faults += found
+        errors += found
     if len(fields) > 1:
         names = ", ".join(field.name for field in fields)
-        faults += faults_at(~named, f"the key of a delete must be a JSON object with {names}")
+        errors += faults_at(~named, f"the key of a delete must be a JSON object with {names}")
     elif not named.all():
         bare = pl.Series(cut(data, without_carriage_returns(data, documents), ~named))
         column, found = read_cells(bare, fields[0].dtype, spelling, fields[0].name)
         columns = [overlay(columns[0], pl.Series(~named), column.filter(~named)).alias(fields[0].column)]
-        faults += found
-    return Parsed(frame_of(columns, len(keys)), np.zeros(len(keys), np.bool_), faults)
+        errors += found
+    return Parsed(frame_of(columns, len(keys)), np.zeros(len(keys), np.bool_), errors)

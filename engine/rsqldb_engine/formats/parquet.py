@@ -23,12 +23,12 @@ def stored_names(fields: Sequence[Field], stored: Sequence[str]) -> dict[str, st
 
 def convert(stored: Mapping[str, pl.Series], height: int, fields: Sequence[Field], spelling: ValueFormat) -> Parsed:
     """`stored` has the file's columns under the fields' names."""
-    columns, faults = [], []
+    columns, errors = [], []
     for field in fields:
         column, found = _column(stored.get(field.name, nulls(field.dtype, height)), field, spelling)
         columns.append(column.alias(field.column))
-        faults += found
-    return Parsed(frame_of(columns, height), np.zeros(height, np.bool_), faults)
+        errors += found
+    return Parsed(frame_of(columns, height), np.zeros(height, np.bool_), errors)
 
 
 def _column(stored: pl.Series, field: Field, spelling: ValueFormat) -> tuple[pl.Series, Faults]:

@@ -30,11 +30,11 @@ class RawParser:
             return Parsed(pl.DataFrame(height=len(values)), missing, [])
         if self.field.dtype == pl.Binary:
             return Parsed(pl.Series(self.field.column, values.to_arrow()).to_frame(), missing, [])
-        spans, faults = set_aside_invalid_text(values.data, Spans.of(values))
+        spans, errors = set_aside_invalid_text(values.data, Spans.of(values))
         present = ~missing if self.field.dtype == pl.String else spans.is_filled()
         text = pl.Series(cut(values.data, spans, present))
         column, found = read_cells(text, self.field.dtype, self.spelling, self.field.name)
-        return Parsed(column.to_frame(self.field.column), missing, faults + found)
+        return Parsed(column.to_frame(self.field.column), missing, errors + found)
 
 
 class RawWriter:

@@ -30,9 +30,9 @@ class MaterializeNonDeterministic(Operator):
     labels: Mapping[str, str]
 
     def open(self, state: StateScope) -> None:
-        self._serials = SequenceGenerator(state)
+        self._sequence = SequenceGenerator(state)
         if self.updating:
-            self._ledger = EmittedRows(state, list(self.schema))
+            self._emitted = EmittedRows(state, list(self.schema))
 
     def required_distribution(self) -> Distribution:
         made = () if self.formula is None else self.formula.names
@@ -49,14 +49,14 @@ class MaterializeNonDeterministic(Operator):
             return self._append(rows, step)
         added = weights_of(rows) > 0
         rows = project(rows, list(self.schema))
-        removals = None if added.all() else self._publish(self._ledger.withdraw(where(rows, ~added)).rows, -1, step)
+        removals = None if added.all() else self._publish(self._emitted.withdraw(where(rows, ~added)).rows, -1, step)
         additions = self._publish(self._enter(where(rows, added), step), 1, step) if added.any() else None
         return one_batch([removals, additions])
 
     def _append(self, rows: pl.DataFrame, step: Step) -> pl.DataFrame:
         keep = [*self.schema, *hidden_columns(rows)]
         if self.arrival is not None:
-            rows = with_column(rows, self.arrival, self._serials.take(rows.height))
+            rows = with_column(rows, self.arrival, self._sequence.take(rows.height))
             keep.append(self.arrival)
         if self.formula is None:
             return project(rows, keep)
@@ -70,8 +70,8 @@ class MaterializeNonDeterministic(Operator):
             if result.failed is not None and result.failures is not None:
                 reasons = reasons.scatter(result.failed.arg_true(), result.failures.get_column(REASON))
             rows = result.outputs.hstack([reasons])
-        serials = self._serials.take(rows.height)
-        self._ledger.add(rows, serials)
+        serials = self._sequence.take(rows.height)
+        self._emitted.add(rows, serials)
         return with_column(rows, SERIAL, serials)
 
     def _publish(self, entries: pl.DataFrame, weight: int, step: Step) -> pl.DataFrame | None:

@@ -130,8 +130,8 @@ class TopN(Operator):
         surplus = (np.bincount(groups.ids) - self._limit).clip(0).sum()
         if surplus < _WORTH_RANKING * rows.height:
             return rows
-        standings = arrange(rows, groups.ids, self._order, self.ranking, self._limit)
-        return gather(rows, np.sort(standings.positions[standings.ranks() <= self._limit]))
+        ranked = arrange(rows, groups.ids, self._order, self.ranking, self._limit)
+        return gather(rows, np.sort(ranked.positions[ranked.ranks() <= self._limit]))
 
     def _admit(
         self, rows: pl.DataFrame, groups: GroupIndex, partitions: pl.DataFrame, counts: ProbeResult
@@ -150,24 +150,24 @@ class TopN(Operator):
         """Rank new rows together with the top rows so far, which are all that could still count."""
         rows = stack([top.rows, rows]) if len(top) else rows
         partitions = np.concatenate([top.probe, groups.ids])
-        standings = arrange(rows, partitions, self._order, self.ranking, self._limit, sure=len(top))
-        ranks = standings.ranks()
-        old = standings.positions < len(top)
+        ranked = arrange(rows, partitions, self._order, self.ranking, self._limit, sure=len(top))
+        ranks = ranked.ranks()
+        old = ranked.positions < len(top)
         kept = ranks <= self._limit
         # With a time to live, a partition's rows are written anew so that they expire together, ranks unchanged.
         rewritten = self.ttl_us is not None
         entering = kept & (~old | rewritten)
-        entered = gather(rows, standings.positions[entering])
-        self._top.delete(top if rewritten else top.take(standings.positions[old & ~kept]))
+        entered = gather(rows, ranked.positions[entering])
+        self._top.delete(top if rewritten else top.take(ranked.positions[old & ~kept]))
         self._top.insert(entered)
         if self._waits:
             return None
         old_ranks = np.zeros(len(ranks), np.int64)
-        old_ranks[old] = standings.filter(old).ranks()
+        old_ranks[old] = ranked.filter(old).ranks()
         stays = old & kept & ((old_ranks == ranks) | (self.rank is None))
         removed, added = old & ~stays, kept & ~stays
-        additions = entered if np.array_equal(added, entering) else gather(rows, standings.positions[added])
-        removals = self._ranked(gather(top.rows, standings.positions[removed]), old_ranks[removed])
+        additions = entered if np.array_equal(added, entering) else gather(rows, ranked.positions[added])
+        removals = self._ranked(gather(top.rows, ranked.positions[removed]), old_ranks[removed])
         return one_batch([weighted(removals, -1), weighted(self._ranked(additions, ranks[added]), 1)])
 
     def _refill(self, partitions: pl.DataFrame, written: ProbeResult) -> pl.DataFrame:
@@ -182,10 +182,10 @@ class TopN(Operator):
         return where(changes, left)
 
     def _winners(self, rows: pl.DataFrame, partitions: Indices) -> pl.DataFrame:
-        standings = arrange(rows, partitions, self._order, self.ranking, self._limit)
-        ranks = standings.ranks()
+        ranked = arrange(rows, partitions, self._order, self.ranking, self._limit)
+        ranks = ranked.ranks()
         shown = ranks <= self._limit
-        return self._ranked(gather(rows, standings.positions[shown]), ranks[shown])
+        return self._ranked(gather(rows, ranked.positions[shown]), ranks[shown])
 
     def _ranked(self, rows: pl.DataFrame, ranks: Indices) -> pl.DataFrame:
         return rows if self.rank is None else with_column(rows, self.rank, ranks)

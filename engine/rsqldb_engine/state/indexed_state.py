@@ -28,7 +28,7 @@ class IndexedState:
     """A multiset of rows, indexed by key columns and perhaps an order column. A call costs what it touches."""
 
     def __init__(self, home: SpillContext, index: Index, ttl_us: int | None) -> None:
-        self._home = home
+        self._spill = home
         self._index = index
         self._ttl_us = ttl_us
         self._empty: pl.DataFrame | None = None
@@ -87,7 +87,7 @@ class IndexedState:
         self._generation += 1
         if self._untidy:
             self._untidy = False
-            compaction.tidy(self.runs, self._home, self._index)
+            compaction.tidy(self.runs, self._spill, self._index)
 
     def insert(self, rows: pl.DataFrame) -> None:
         """Add rows. Columns outside the schema, which is the declared one or else the first insert's, are left out."""
@@ -103,7 +103,7 @@ class IndexedState:
         if self._ttl_us is not None:
             rows = rows.hstack([pl.Series(WRITTEN, np.full(rows.height, self._now_us))])
         self._generation += 1
-        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
+        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._spill, self._index)
 
     def find(
         self,
@@ -259,7 +259,7 @@ class IndexedState:
         if self._empty is None:
             self._adopt(self._visible(rows, None).schema)
         self._generation += 1
-        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._home, self._index)
+        compaction.add(self.runs, sorted_block(self._index.sort_keys(rows), rows), self._spill, self._index)
 
     def keep_only(self, test: Callable[[pl.DataFrame], Mask]) -> None:
         self._untidy = True

@@ -36,26 +36,26 @@ class JobState:
         memory_limit_bytes: int | None = None,
     ) -> None:
         self._temporary = RocksDbBackend()
-        shelf = LocalStateStore(disk or self._temporary, name)
+        local_store = LocalStateStore(disk or self._temporary, name)
         cache_bytes = min(_MAX_CACHE_BYTES, _MAX_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8)
-        self._home = SpillContext(shelf, BlockCache(cache_bytes), memory_limit_bytes)
-        self._checkpoints = Checkpoints(name, shelf, mirror)
+        self._spill = SpillContext(local_store, BlockCache(cache_bytes), memory_limit_bytes)
+        self._checkpoints = Checkpoints(name, local_store, mirror)
         manifest = self._checkpoints.recover() if disk or mirror else None
         self.metadata: Any = None if manifest is None else manifest.metadata
         """What came with the checkpoint that it began from."""
         records = {} if manifest is None else manifest.scopes
-        self._scopes = {rank: StateScope.restore(self._home, record) for rank, record in records.items()}
+        self._scopes = {rank: StateScope.restore(self._spill, record) for rank, record in records.items()}
 
     def scope(self, rank: int) -> StateScope:
         if rank not in self._scopes:
-            self._scopes[rank] = StateScope(self._home)
+            self._scopes[rank] = StateScope(self._spill)
         return self._scopes[rank]
 
     def begin_step(self, now_us: int) -> None:
         """Set the clock, free what has expired, and get back under the memory limit."""
         for scope in self._scopes.values():
             scope.begin_step(now_us)
-        settle([run for scope in self._scopes.values() for run in scope.runs()], self._home)
+        settle([run for scope in self._scopes.values() for run in scope.runs()], self._spill)
 
     def snapshot(self, metadata: Any) -> Snapshot:
         """Between steps, and not while a `write` is under way. It copies no rows. `metadata` must not change later."""

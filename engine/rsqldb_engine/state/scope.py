@@ -36,7 +36,7 @@ class Value(Generic[T]):
 
 class StateScope:
     def __init__(self, home: SpillContext) -> None:
-        self._home = home
+        self._spill = home
         self._collections: dict[str, IndexedState] = {}
         self._cells: dict[str, Any] = {}
 
@@ -72,7 +72,7 @@ class StateScope:
         """
         index = Index(tuple(key), order, order_first)
         if name not in self._collections:
-            self._collections[name] = IndexedState(self._home, index, ttl_us)
+            self._collections[name] = IndexedState(self._spill, index, ttl_us)
         self._collections[name].declare(index, schema, ttl_us)
         return self._collections[name]
 
@@ -85,7 +85,7 @@ class StateScope:
 
     def like(self, name: str, model: IndexedState) -> IndexedState:
         """Its indexed state of that name. If it has none, one is created like that of another scope."""
-        return self._collections.setdefault(name, model.emptied(self._home))
+        return self._collections.setdefault(name, model.emptied(self._spill))
 
     def raise_values(self, other: "StateScope") -> None:
         """Every value is a counter or the latest of some times, so the higher of two serves for both."""

@@ -71,39 +71,39 @@ class HttpTransport:
     def request(
         self, method: str, path: str, *, stream: bool = False, repeatable: bool = False, **parts: Any
     ) -> httpx.Response:
-        """With several servers, a passing fault sends it to the next, unless that could do something twice."""
+        """With several servers, a transient error sends it to the next, unless that could do something twice."""
         if len(self._urls) == 1 or method == "DELETE":  # What is deleted, a session or a stream, is one server's.
             return self._send(self._urls[self._current], method, path, stream, parts)
         if repeatable and not stream:
             parts["timeout"] = _TIMEOUT_IF_REPEATABLE
         deadline_s: float | None = None
         while True:
-            faults, first = [], self._current
+            errors, first = [], self._current
             for turn in range(first, first + len(self._urls)):
                 self._current = at = turn % len(self._urls)
                 try:
                     return self._send(self._urls[at], method, path, stream, parts)
-                except UnavailableError as fault:
-                    if not (repeatable or method == "GET" or isinstance(fault, RetriableError)):
-                        raise UnavailableError(f"{fault}; it may have been done, so it was not sent again") from None
-                    faults.append(str(fault))
+                except UnavailableError as error:
+                    if not (repeatable or method == "GET" or isinstance(error, RetriableError)):
+                        raise UnavailableError(f"{error}; it may have been done, so it was not sent again") from None
+                    errors.append(str(error))
             deadline_s = deadline_s or time.monotonic() + FAILOVER_TIMEOUT_S
             if not self._has_connected or time.monotonic() > deadline_s:
-                raise UnavailableError("; ".join(faults))
+                raise UnavailableError("; ".join(errors))
             time.sleep(_ROUND_PAUSE_S)
 
     @contextmanager
     def reporting(self, url: str | None = None) -> Iterator[None]:
         try:
             yield
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as fault:
-            raise Error(f"{self._name(url)} is not a server's URL, such as http://127.0.0.1:8080: {fault}") from None
-        except UnicodeEncodeError as fault:
-            raise Error(f"text to be sent is not valid Unicode: {fault.reason}") from None
-        except (httpx.ConnectError, httpx.ConnectTimeout) as fault:
-            raise RetriableError(f"cannot reach the server at {self._name(url)}: {fault}") from None
-        except httpx.TransportError as fault:
-            raise UnavailableError(f"the connection to the server at {self._name(url)} broke: {fault}") from None
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+            raise Error(f"{self._name(url)} is not a server's URL, such as http://127.0.0.1:8080: {error}") from None
+        except UnicodeEncodeError as error:
+            raise Error(f"text to be sent is not valid Unicode: {error.reason}") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise RetriableError(f"cannot reach the server at {self._name(url)}: {error}") from None
+        except httpx.TransportError as error:
+            raise UnavailableError(f"the connection to the server at {self._name(url)} broke: {error}") from None
 
     def close(self) -> None:
         with self._opened:
@@ -117,13 +117,13 @@ class HttpTransport:
                 return response
             response.read()
         try:
-            fault = fault_from(response.json()["error"])
+            error = fault_from(response.json()["error"])
         except (ValueError, KeyError, TypeError):
             status = f"{response.status_code} {response.reason_phrase}"
             if response.status_code in _GATEWAY_FAULTS:
                 raise UnavailableError(f"{self._name(url)} answered {status}") from None
-            fault = Error(f"{self._name(url)} answered {status}; is it an RSQLDB server of this version?")
-        raise RetriableError(str(fault)) if UNTOUCHED_HEADER in response.headers else fault
+            error = Error(f"{self._name(url)} answered {status}; is it an RSQLDB server of this version?")
+        raise RetriableError(str(error)) if UNTOUCHED_HEADER in response.headers else error
 
     def _name(self, url: str | None) -> str:
         return str(self._folder or hide_secrets(url or self._urls[self._current]))

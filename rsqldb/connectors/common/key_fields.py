@@ -55,8 +55,8 @@ class _KeyedEncoder:
             deletes = int(messages.values.is_missing().sum())
             rest = self._rest.encode(rows.slice(deletes))
             messages = replace(messages, values=Values.concat([Values.repeat(None, deletes), rest.messages.values]))
-            faults = None if rest.faults is None else pl.concat([rest.faults.clear(deletes), rest.faults])
-            return Encoded(messages, encoded.rows, faults)
+            errors = None if rest.faults is None else pl.concat([rest.faults.clear(deletes), rest.faults])
+            return Encoded(messages, encoded.rows, errors)
         return Encoded(messages, encoded.rows, encoded.faults)
 
     def _keys(self, rows: pl.DataFrame) -> Values:
@@ -101,11 +101,11 @@ class _KeyedDecoder:
         marks = pl.Series(is_from_key)
         columns = (new if self._is_left_out else overlay(frame[new.name], marks, new) for new in parsed.frame)
         frame = frame.with_columns(columns).select(self._columns)
-        if (faults := first_faults(moved(parsed.faults, owners))) is None:
+        if (errors := first_faults(moved(parsed.faults, owners))) is None:
             return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
-        kept = ~np.isin(index, faults[INDEX].to_numpy())
-        faults = first_faults([each for each in (decoded.faults, faults) if each is not None])
-        return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), faults)
+        kept = ~np.isin(index, errors[INDEX].to_numpy())
+        errors = first_faults([each for each in (decoded.faults, errors) if each is not None])
+        return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), errors)
 
 
 def _with_deletes(rows: pl.DataFrame, index: Integers, deletes: Integers, mark: str) -> tuple[pl.DataFrame, Integers]:

@@ -76,7 +76,7 @@ class Evidence:
         self.findings: list[Finding] = []
         """Those of the checks so far."""
         built = database.jobs.topology(record)
-        counted, cursors = job_progress(database, record, built)
+        counted, source_offsets = job_progress(database, record, built)
         self.stages: list[Stage] = []
         for place, (node, planned) in enumerate(zip(built.nodes, _planned_nodes(self.plan, built), strict=True)):
             stage = Stage(place, node, planned, counted[place], [self.stages[at] for at in inputs_of(node)])
@@ -84,8 +84,8 @@ class Evidence:
             self.stages.append(stage)
         sources = [stage for stage in self.stages if not stage.inputs]
         self.inputs = [
-            SourceEvidence(stage, stage.planned, stage.node, cursor)
-            for stage, cursor in zip(sources, cursors, strict=True)
+            SourceEvidence(stage, stage.planned, stage.node, offsets)
+            for stage, offsets in zip(sources, source_offsets, strict=True)
             if isinstance(stage.planned, nodes.Scan) and isinstance(stage.node, topology.SourceNode)
         ]
 
@@ -102,8 +102,8 @@ class Evidence:
         """What these would be for the rows that a node makes of the samples."""
         upstream = set(nodes_of([node]))
         frames = {each.scan: each.sample.frame for each in self.inputs if each.scan in upstream}
-        endpoints = self.database.endpoints(Settings(self.record.settings), self.record.files)
-        return trial(self.plan, node, values, frames, endpoints)
+        connectors = self.database.endpoints(Settings(self.record.settings), self.record.files)
+        return trial(self.plan, node, values, frames, connectors)
 
 
 def _planned_nodes(plan: planner.Plan, built: topology.Topology) -> Iterator[nodes.Node | None]:

@@ -97,7 +97,7 @@ def trial(
     node: Node,
     values: Sequence[Expression],
     samples: Mapping[Scan, pl.DataFrame],
-    endpoints: TableConnectorFactory,
+    connectors: TableConnectorFactory,
 ) -> pl.DataFrame:
     """A column for each value. No row is late in a trial, and all windows close at its end."""
     columns = [new_column(value.type, "value") for value in values]
@@ -105,7 +105,7 @@ def trial(
     output = nodes.Sink(Project(node, tuple(zip(columns, values, strict=True))), None, names)
     collected = _Collected(pl.DataFrame(schema={name: column.type.dtype for name, column in names}))
     frames = {(scan.table.name, *(column.name for column, _ in scan.fields)): rows for scan, rows in samples.items()}
-    given = {field.name: getattr(endpoints, field.name) for field in fields(endpoints)}
+    given = {field.name: getattr(connectors, field.name) for field in fields(connectors)}
     stand_ins = replace(_StandIns(**given, frames=frames), result=collected)
     options, deadline_s = JobOptions("drain", max_rows=_TRIAL_STEP_ROWS), time.monotonic() + _TRIAL_SECONDS
     try:

@@ -53,7 +53,7 @@ def _with_named_queries(node: exp.Expr, context: QueryContext) -> QueryContext:
             raise context.error(f"WITH names {written.alias} twice", written)
         names.add(name)
         query = NamedQuery(written, context)
-        bind_named_query(query, context.looked_up)  # So that a fault shows even where nothing reads it.
+        bind_named_query(query, context.looked_up)  # So that an error shows even where nothing reads it.
         context = replace(context, named_queries={**context.named_queries, name: query})
     return context
 

@@ -103,15 +103,15 @@ class _Compiler:
         known = next((self._known[key] for key in keys if key in self._known), None)
         if known is not None and call.python.deterministic:
             return known
-        site = KernelContext(call, self.stages, [argument.faults for argument in arguments])
+        context = KernelContext(call, self.stages, [argument.faults for argument in arguments])
         columns = [self._column(value, even_literal=True) for value in arguments]
-        result = python_kernel(site, columns, guards[-1].expression if guards else pl.lit(True))
-        self._known[keys[-1]] = _Value(result, site.faults)
+        result = python_kernel(context, columns, guards[-1].expression if guards else pl.lit(True))
+        self._known[keys[-1]] = _Value(result, context.faults)
         return self._known[keys[-1]]
 
     def _apply(self, call: Call, arguments: list[_Value]) -> _Value:
         entry = FUNCTIONS[call.function]
-        site = KernelContext(call, self.stages, [argument.faults for argument in arguments])
+        context = KernelContext(call, self.stages, [argument.faults for argument in arguments])
         # Polars does not stretch a literal in every operation, so the first argument is always a column.
         columns = [self._column(value, even_literal=index == 0) for index, value in enumerate(arguments)]
         varying = tuple(
@@ -120,8 +120,8 @@ class _Compiler:
             if entry.per_value and entry.parameter(index).name in entry.per_value and not isinstance(argument, Literal)
         )
         assert entry.kernel is not None
-        result = _per_value_kernel(site, columns, varying) if varying else entry.kernel(site, *columns)
-        return _Value(result, site.faults)
+        result = _per_value_kernel(context, columns, varying) if varying else entry.kernel(context, *columns)
+        return _Value(result, context.faults)
 
     def _column(self, value: _Value, even_literal: bool) -> pl.Expr:
         if value.is_literal:
@@ -144,11 +144,11 @@ def compile_formula(outputs: Mapping[str, Expression]) -> CompiledExpressions:
     compiler = _Compiler()
     values = {name: compiler.value(expression) for name, expression in outputs.items()}
     columns = tuple(compiler.output(value).alias(name) for name, value in values.items())
-    faults = list(dict.fromkeys(fault for value in values.values() for fault in value.faults))
+    errors = list(dict.fromkeys(error for value in values.values() for error in value.faults))
     return CompiledExpressions(
         outputs=columns,
-        failed=compiler.output(_Value(any_fault(faults))) if faults else None,
-        reason=first_reason(faults) if faults else None,
+        failed=compiler.output(_Value(any_fault(errors))) if errors else None,
+        reason=first_reason(errors) if errors else None,
         stages=tuple(map(tuple, compiler.stages.stages)),
         reads_clock=compiler.stages.reads_clock,
         reads_random=compiler.stages.random_draws > 0,
@@ -170,15 +170,15 @@ def _formula_of(expression: Expression) -> CompiledExpressions:
     return compile_formula({VALUE: expression})
 
 
-def _per_value_kernel(site: KernelContext, columns: list[pl.Expr], varying: tuple[int, ...]) -> pl.Expr:
+def _per_value_kernel(context: KernelContext, columns: list[pl.Expr], varying: tuple[int, ...]) -> pl.Expr:
     parts = tuple(
-        part if isinstance(part, Literal) else Column(i, part.type) for i, part in enumerate(site.call.arguments)
+        part if isinstance(part, Literal) else Column(i, part.type) for i, part in enumerate(context.call.arguments)
     )
     inputs = [column.alias(part.name) for column, part in zip(columns, parts, strict=True) if isinstance(part, Column)]
-    run = partial(_run_per_value, replace(site.call, arguments=parts), varying)
-    dtype = pl.Struct({VALUE: site.type.dtype, REASON: pl.String})
-    outcome = site.keep(pl.map_batches(inputs, run, dtype, is_elementwise=True))
-    site.fail(outcome.struct.field(REASON).is_not_null(), outcome.struct.field(REASON))
+    run = partial(_run_per_value, replace(context.call, arguments=parts), varying)
+    dtype = pl.Struct({VALUE: context.type.dtype, REASON: pl.String})
+    outcome = context.keep(pl.map_batches(inputs, run, dtype, is_elementwise=True))
+    context.fail(outcome.struct.field(REASON).is_not_null(), outcome.struct.field(REASON))
     return outcome.struct.field(VALUE)
 
 

@@ -43,12 +43,12 @@ class Stages:
         return pl.col(name)
 
 
-def any_fault(faults: Sequence[RowError]) -> pl.Expr:
-    return pl.any_horizontal(fault.condition for fault in faults).fill_null(False) if faults else pl.lit(False)
+def any_fault(errors: Sequence[RowError]) -> pl.Expr:
+    return pl.any_horizontal(error.condition for error in errors).fill_null(False) if errors else pl.lit(False)
 
 
-def first_reason(faults: Sequence[RowError]) -> pl.Expr:
-    return pl.coalesce(pl.when(fault.condition).then(fault.reason) for fault in faults)
+def first_reason(errors: Sequence[RowError]) -> pl.Expr:
+    return pl.coalesce(pl.when(error.condition).then(error.reason) for error in errors)
 
 
 def quoted(text: pl.Expr) -> pl.Expr:
@@ -74,8 +74,8 @@ class KernelContext:
 
     @property
     def faults(self) -> list[RowError]:
-        """The arguments' faults and then the call's own, so that the first that holds for a row is the cause."""
-        return list(dict.fromkeys(fault for faults in self._faults for fault in faults))
+        """The arguments' errors and then the call's own, so that the first that holds for a row is the cause."""
+        return list(dict.fromkeys(error for errors in self._faults for error in errors))
 
     def constant(self, index: int) -> Any:
         """An argument's value where it is a literal, or else None."""
@@ -99,7 +99,7 @@ class KernelContext:
 
     def evaluate_only(self, index: int, where: pl.Expr) -> None:
         """Say where SQL would evaluate an argument. Its failures elsewhere do not count."""
-        self._faults[index] = [RowError(fault.condition & where, fault.reason) for fault in self._faults[index]]
+        self._faults[index] = [RowError(error.condition & where, error.reason) for error in self._faults[index]]
 
     def absorb_failures(self, index: int, value: pl.Expr) -> pl.Expr:
         """A value that is NULL where an argument (or, for -1, the call so far) fails, which then fails no row."""

@@ -1,4 +1,4 @@
-"""Store the clock and random values of rows that may be taken back, so that the same row is taken back.
+"""Store the clock and random values of rows that may be retracted, so that the same row is retracted.
 
 Project k, seen = NOW()      =>     Project k, seen = value
   an updating input                   Stamp value = NOW()

@@ -1,4 +1,4 @@
-"""The statements of a script, as plain data. Every name and value is a SqlText, so that a fault can point at it."""
+"""The statements of a script, as plain data. Every name and value is a SqlText, so that an error can point at it."""
 
 from dataclasses import dataclass
 

@@ -39,9 +39,9 @@ class Accumulator:
             return self._store(merged)
         except JobError:
             raise
-        except Exception as fault:
+        except Exception as error:
             return self._pack(
-                [FORMAT, str(fault) if isinstance(fault, MergeError) else f"{type(fault).__name__}: {fault}"]
+                [FORMAT, str(error) if isinstance(error, MergeError) else f"{type(error).__name__}: {error}"]
             )
 
     def result(self, stored: bytes | None) -> Any:

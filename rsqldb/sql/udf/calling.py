@@ -18,18 +18,20 @@ from rsqldb_engine.operators.common.groups import take_or_null
 _VALUE, _REASON = "value", "reason"
 
 
-def python_kernel(site: KernelContext, arguments: Sequence[pl.Expr], reached: pl.Expr) -> pl.Expr:
-    """The function is called only where SQL reaches the call, and its arguments are sound and such as it takes."""
-    call = site.call
+def python_kernel(context: KernelContext, arguments: Sequence[pl.Expr], reached: pl.Expr) -> pl.Expr:
+    """The function is called only where SQL reaches the call, and its arguments are valid and such as it takes."""
+    call = context.call
     assert isinstance(call, PythonCall)
     needed = () if call.role == "result" else call.python.needed(len(arguments))
-    wanted = pl.all_horizontal(reached, ~any_fault(site.faults), *(arguments[index].is_not_null() for index in needed))
-    inputs = [column.alias(f"c{place}") for place, column in enumerate([site.keep(wanted), *arguments])]
+    wanted = pl.all_horizontal(
+        reached, ~any_fault(context.faults), *(arguments[index].is_not_null() for index in needed)
+    )
+    inputs = [column.alias(f"c{place}") for place, column in enumerate([context.keep(wanted), *arguments])]
     dtype = pl.Struct({_VALUE: call.type.dtype, _REASON: pl.String})
     # Not declared elementwise, which would let Polars call it on several threads at once.
-    outcome = site.keep(pl.map_batches(inputs, partial(_run, call), dtype))
+    outcome = context.keep(pl.map_batches(inputs, partial(_run, call), dtype))
     reason = outcome.struct.field(_REASON)
-    site.fail(reason.is_not_null(), f"{call.python.name}: ", reason)
+    context.fail(reason.is_not_null(), f"{call.python.name}: ", reason)
     return outcome.struct.field(_VALUE)
 
 

@@ -48,8 +48,8 @@ class FunctionCatalog:
         try:
             created = planned.path and CatalogFunction(planned.name, planned.path, planned.folder)
             found = self.load(created) if created else self.registered.get(planned.name.casefold())
-        except SqlError as fault:
-            raise JobError(f"{needs}: {fault.reason}") from None
+        except SqlError as error:
+            raise JobError(f"{needs}: {error.reason}") from None
         if found is None:
             raise JobError(f"{needs}, which this program has not registered with Connection.function")
         if _contract(found) != _contract(planned):

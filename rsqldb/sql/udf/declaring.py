@@ -23,8 +23,8 @@ _EMPTY = inspect.Signature.empty
 def declare(name: str, code: Any) -> PythonFunction:
     try:
         kind, parameters, result = _aggregate(code) if inspect.isclass(code) else _function(code)
-    except SqlError as fault:
-        raise SqlError(f"{name} cannot be a SQL function: {fault.reason}") from None
+    except SqlError as error:
+        raise SqlError(f"{name} cannot be a SQL function: {error.reason}") from None
     return PythonFunction(name, kind, parameters, result, is_deterministic(code), code=code)
 
 
@@ -69,8 +69,8 @@ def _signature(code: Any) -> inspect.Signature:
         raise SqlError("it is async")
     try:
         return inspect.signature(code, eval_str=True)
-    except Exception as fault:
-        raise SqlError(f"its annotations cannot be read: {fault}") from None
+    except Exception as error:
+        raise SqlError(f"its annotations cannot be read: {error}") from None
 
 
 def _positional(given: list[inspect.Parameter]) -> list[inspect.Parameter]:
@@ -104,5 +104,5 @@ def _result(hint: Any) -> SqlType:
 def _type_of(what: str, hint: Any, *, is_argument: bool) -> SqlType:
     try:
         return hints.sql_type(hint, is_argument=is_argument)
-    except (SqlError, NameError) as fault:
-        raise SqlError(f"for {what}, {getattr(fault, 'reason', fault)}") from None
+    except (SqlError, NameError) as error:
+        raise SqlError(f"for {what}, {getattr(error, 'reason', error)}") from None

@@ -11,7 +11,7 @@ _MARK = "_rsqldb_nondeterministic"
 def nondeterministic(code: Code) -> Code:
     """Declare that a function may give another value when it is called again with the same arguments.
 
-    Its values are then stored for the rows that can be taken back.
+    Its values are then stored for the rows that can be retracted.
     """
     setattr(code, _MARK, True)
     return code

@@ -43,8 +43,8 @@ def load(path: str, folder: str | None, allowed: Sequence[str] | None) -> Any:
         raise _refusal(path)
     try:
         module = _import(module_name, folder)
-    except (Exception, SystemExit) as fault:
-        raise SqlError(f"cannot import {module_name}: {type(fault).__name__}: {fault}") from None
+    except (Exception, SystemExit) as error:
+        raise SqlError(f"cannot import {module_name}: {type(error).__name__}: {error}") from None
     if not hasattr(module, name):
         raise SqlError(f"the module {module_name} has no {name}{near_miss(name, dir(module))}")
     code = getattr(module, name)

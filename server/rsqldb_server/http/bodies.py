@@ -35,5 +35,5 @@ def _table(body: bytes, settings: ServerSettings) -> pl.DataFrame:
             raise HttpError(413, "this Arrow table is too large once it is unpacked; send it in parts")
         table.validate(full=True)
         return pl.DataFrame(table)
-    except (pa.ArrowException, OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as fault:
-        raise HttpError(400, f"the body is not an Arrow table that can be read: {fault}") from None
+    except (pa.ArrowException, OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise HttpError(400, f"the body is not an Arrow table that can be read: {error}") from None

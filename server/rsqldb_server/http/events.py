@@ -61,22 +61,29 @@ def _parts(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         yield from frame.iter_slices(max(int(frame.height * _EVENT_BYTES / max(frame.estimated_size(), 1)), 1))
 
 
-def _json_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
-    shape = feed.shape
-    changes = (changelog and feed.live) or (feed.endless and shape.updating)
-    columns, frames = ({OP: STRING, **shape.columns}, feed.changes()) if changes else (shape.columns, feed.result())
-    traits = {"changes": changes, "key": shape.key, "endless": feed.endless, "verbatim": feed.verbatim}
+def _json_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:
+    shape = result_stream.shape
+    changes = (changelog and result_stream.live) or (result_stream.endless and shape.updating)
+    columns, frames = (
+        ({OP: STRING, **shape.columns}, result_stream.changes()) if changes else (shape.columns, result_stream.result())
+    )
+    traits = {
+        "changes": changes,
+        "key": shape.key,
+        "endless": result_stream.endless,
+        "verbatim": result_stream.verbatim,
+    }
     yield {"event": "columns", "columns": described_columns(columns), **traits}
     write = line_writer(writing_for_people(columns, shape.zone, "json"))
     yield from ({"event": "rows", "rows": json_array(write(part))} for part in _parts(frames))
 
 
-def _frames_result(feed: ResultStream, changelog: bool) -> Iterator[Event]:
+def _frames_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:
     """The binary format for our own client, which makes a `ResultStream` of it again."""
-    shape, frames = feed.shape, iter(feed.frames)
-    if not (changelog or feed.endless):
-        shape, frames = replace(shape, updating=False, order=()), feed.result()
-    traits = {"live": feed.live, "endless": feed.endless, "verbatim": feed.verbatim}
+    shape, frames = result_stream.shape, iter(result_stream.frames)
+    if not (changelog or result_stream.endless):
+        shape, frames = replace(shape, updating=False, order=()), result_stream.result()
+    traits = {"live": result_stream.live, "endless": result_stream.endless, "verbatim": result_stream.verbatim}
     yield {"event": "columns", "shape": to_plain(shape), **traits}
     # Changes stay in their steps, within which an update's two rows are paired.
     for frame in frames if shape.updating else _parts(frames):

@@ -23,8 +23,8 @@ def bind(settings: ServerSettings, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, port), family=family, backlog=1024)
-    except (OSError, UnicodeError) as fault:
-        reason = str(getattr(fault, "strerror", fault)).partition(" (while")[0]
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise Error(f"cannot listen on {settings.host}, port {port}: {reason}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
     return listener
@@ -39,9 +39,9 @@ def check_tls(settings: ServerSettings) -> None:
     if settings.tls_cert:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        except OSError as fault:
+        except OSError as error:
             files = " and ".join(str(file) for file in (settings.tls_cert, settings.tls_key) if file)
-            raise Error(f"{files}: not a PEM certificate with its unencrypted key ({fault.strerror})") from None
+            raise Error(f"{files}: not a PEM certificate with its unencrypted key ({error.strerror})") from None
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def answering(service: Service, listener: socket.socket, *, owner: bool = False)
         ssl_keyfile=None if owner else settings.tls_key,
     )
     config.load()
-    logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # Faults are logged where they are met.
+    logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # Errors are logged where they are met.
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=[[listener]], name="rsqldb http", daemon=True)
     thread.start()

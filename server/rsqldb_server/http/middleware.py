@@ -83,10 +83,10 @@ class AuthMiddleware:
             scope["body"] = await self._body(headers, receive)
             unread: list[Message] = [{"type": "http.request", "body": scope["body"]}]
             await self._app(scope, receive_again, send_marked)
-        except Exception as fault:
+        except Exception as error:
             if started:
                 raise
-            await fault_reply(scope["path"], fault)(scope, receive, send_marked)
+            await fault_reply(scope["path"], error)(scope, receive, send_marked)
 
     def _caller(self, scope: Scope, headers: Headers) -> Principal:
         if self._owner:

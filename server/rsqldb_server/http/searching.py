@@ -29,15 +29,15 @@ class SearchQuery(NamedTuple):
     limit: int
 
 
-def search(store: Store, name: str, wanted: SearchQuery, most_bytes: int) -> list[models.Message]:
+def search(store: Store, name: str, wanted: SearchQuery, max_bytes: int) -> list[models.Message]:
     topic, frames, size_bytes = store.topic(name), [], 0
     for shard in range(topic.config.shards):
         left = wanted.limit
         for page in _candidates(store, name, shard, wanted):
             matches = _matching(page, wanted)
             matches = matches.slice(max(len(matches) - left, 0), len(matches))
-            if (size_bytes := size_bytes + matches.size_bytes) > most_bytes:
-                raise HttpError(413, f"these messages have more than {most_bytes:,} bytes; lower the limit")
+            if (size_bytes := size_bytes + matches.size_bytes) > max_bytes:
+                raise HttpError(413, f"these messages have more than {max_bytes:,} bytes; lower the limit")
             if len(matches):
                 frames.append(frame_of(lookup.Found(topic, shard, matches)))
             if not (left := left - len(matches)):

@@ -80,16 +80,19 @@ class ClientSessions:
     def __init__(self, database: Database, settings: ServerSettings) -> None:
         self._database = database
         self._settings = settings
-        self._visits: dict[tuple[str | None, str], ClientSession] = {}
+        self._sessions: dict[tuple[str | None, str], ClientSession] = {}
 
     def open(self, caller: Principal, settings: Mapping[str, str]) -> str:
         """At the limit, the session that has been idle longest makes room, as clients may vanish."""
-        visit, name = ClientSession(self._database, caller.files, settings, lasting=True), secrets.token_hex(16)
-        if len(self._visits) >= self._settings.max_sessions:
+        client_session, name = (
+            ClientSession(self._database, caller.files, settings, lasting=True),
+            secrets.token_hex(16),
+        )
+        if len(self._sessions) >= self._settings.max_sessions:
             if not (idle := self._idle()):
                 raise HttpError(429, f"all {self._settings.max_sessions} sessions are busy (max_sessions)")
             self._end(min(idle, key=idle.__getitem__))
-        self._visits[caller.user, name] = visit
+        self._sessions[caller.user, name] = client_session
         return name
 
     def find(self, caller: Principal, name: str | None, settings: Mapping[str, str] | None = None) -> ClientSession:
@@ -98,12 +101,12 @@ class ClientSessions:
             return ClientSession(self._database, caller.files, settings or {})
         if settings:
             raise HttpError(400, "a session takes `set` when it is opened; after that, use SET")
-        if (visit := self._visits.get((caller.user, name))) is None:
+        if (client_session := self._sessions.get((caller.user, name))) is None:
             raise HttpError(
                 404, "there is no such session: it was closed or idle too long, or the server has restarted"
             )
-        visit.used_s = time.monotonic()
-        return visit
+        client_session.used_s = time.monotonic()
+        return client_session
 
     def close(self, caller: Principal, name: str) -> None:
         self.find(caller, name)
@@ -115,8 +118,12 @@ class ClientSessions:
                 self._end(key)
 
     def _idle(self) -> dict[tuple[str | None, str], float]:
-        return {key: visit.used_s for key, visit in self._visits.copy().items() if not visit.relay.is_heard}
+        return {
+            key: client_session.used_s
+            for key, client_session in self._sessions.copy().items()
+            if not client_session.relay.is_heard
+        }
 
     def _end(self, key: tuple[str | None, str]) -> None:
-        if visit := self._visits.pop(key, None):
-            visit.session.close()
+        if client_session := self._sessions.pop(key, None):
+            client_session.session.close()

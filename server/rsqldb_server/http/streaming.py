@@ -65,8 +65,8 @@ class StreamingReply(Response):
                 sending.result()
         except TimeoutError:
             log.warning("a client read nothing for %g s, so its reply was cut off", self._stall_timeout_s)
-        except Error as fault:
-            log.warning("a reply was cut off: %s", fault)
+        except Error as error:
+            log.warning("a reply was cut off: %s", error)
         finally:
             sending.cancel()
             gone.cancel()

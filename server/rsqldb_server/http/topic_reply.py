@@ -107,13 +107,13 @@ FORMATS = {
 @contextmanager
 def changes_of(service: Service, topic: str) -> Iterator[ThreadSafeEvent]:
     """An event that is set when the topic changes, and when the server stops."""
-    bell = ThreadSafeEvent()
-    service.at_stop.add(bell.ring)
+    event = ThreadSafeEvent()
+    service.at_stop.add(event.ring)
     try:
-        with service.database.store.watch([topic], bell.ring):
-            yield bell
+        with service.database.store.watch([topic], event.ring):
+            yield event
     finally:
-        service.at_stop.discard(bell.ring)
+        service.at_stop.discard(event.ring)
 
 
 class TopicReply:
@@ -143,7 +143,7 @@ class TopicReply:
 
     async def chunks(self, format: Format, follow: bool) -> AsyncGenerator[bytes, None]:
         yield format.start()
-        with changes_of(self._service, self._name) as bell:
+        with changes_of(self._service, self._name) as event:
             while self._left != 0:
                 if self._service.scripts.stopping:
                     raise HttpError(503, "the server is stopping")
@@ -151,7 +151,7 @@ class TopicReply:
                 yield chunk
                 if not (is_behind or follow):
                     break
-                if not is_behind and self._left != 0 and not await bell.wait(HEARTBEAT_S):
+                if not is_behind and self._left != 0 and not await event.wait(HEARTBEAT_S):
                     yield format.heartbeat
         yield format.end
 

@@ -40,8 +40,8 @@ def answering_owner(folder: Path, get_service: Callable[[], Service]) -> Iterato
     with ExitStack() as opened:
         try:
             listener = opened.enter_context(_bound(path))
-        except OSError as fault:
-            logging.getLogger("rsqldb.server").warning("other commands cannot reach this process: %s", fault)
+        except OSError as error:
+            logging.getLogger("rsqldb.server").warning("other commands cannot reach this process: %s", error)
         else:
             opened.enter_context(_answered(listener, get_service))
             opened.callback(path.unlink, missing_ok=True)
@@ -72,7 +72,7 @@ def _answered(listener: socket.socket, get_service: Callable[[], Service]) -> It
         if ended.fileno() not in dict(waiting.poll()):
             from rsqldb_server.http.listening import answering
 
-            with listener:  # After a fault too, or those who come would wait in its queue for ever.
+            with listener:  # After an error too, or those who come would wait in its queue for ever.
                 service = get_service()
                 with answering(service, listener, owner=True):
                     ended.recv(1)

@@ -44,5 +44,5 @@ def answering(service: Service, listeners: Mapping[str, socket.socket]) -> Itera
 def _load(module: str) -> ModuleType:
     try:
         return import_module(module)
-    except ModuleNotFoundError as fault:
-        raise Error(f"the wire protocols need {fault.name}: pip install 'rsqldb[protocols]'") from None
+    except ModuleNotFoundError as error:
+        raise Error(f"the wire protocols need {error.name}: pip install 'rsqldb[protocols]'") from None

@@ -44,26 +44,26 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
             with suppress(FileNotFoundError):  # It may be of a history that is dropped. The log has the true state.
                 shutil.rmtree(data / STATE_FOLDER)
         elif settings.replication is not None:
-            role.change(lambda standing: standing._replace(is_synchronous=settings.replication == "sync"))
+            role.change(lambda state: state._replace(is_synchronous=settings.replication == "sync"))
 
 
 def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
     """A clearly wrong setting stops the start, and changes nothing. A leader that is down is waited for."""
-    urls, standing = Address.of(leaders).urls, role.standing
+    urls, state = Address.of(leaders).urls, role.standing
     for leader in urls:
         try:
             other = peers.greet(leader, greeting_of(role, url)._replace(leader=None, epoch=0))
         except UnavailableError:
             continue
-        except Error as fault:
-            raise Error(f"cannot follow {leader}: {fault}") from None
-        if standing.database not in (None, other.database):
+        except Error as error:
+            raise Error(f"cannot follow {leader}: {error}") from None
+        if state.database not in (None, other.database):
             raise ReplicaMismatchError(
                 f"cannot follow {leader}: this folder holds another database; give it an empty one"
             )
-        if standing.is_leader and other.epoch < standing.epoch:
+        if state.is_leader and other.epoch < state.epoch:
             raise ReplicaMismatchError(
-                f"cannot follow {leader}: it is at epoch {other.epoch}, and this leads {standing.epoch}"
+                f"cannot follow {leader}: it is at epoch {other.epoch}, and this leads {state.epoch}"
             )
     role.follow(urls[0])
     # The leader tells of the others again, and an earlier URL may have been a mistake.

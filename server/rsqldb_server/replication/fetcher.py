@@ -65,11 +65,11 @@ class ReplicaFetcher:
 
     def _run(self) -> None:
         while not self._stopping.is_set():
-            standing, faults = self._role.standing, []
-            for leader in filter(None, dict.fromkeys([standing.leader, *standing.peers])):
-                if (fault := self._follow(leader)) is not None:
-                    faults.append(fault)
-                    self.fault = faults[0]
+            state, errors = self._role.standing, []
+            for leader in filter(None, dict.fromkeys([state.leader, *state.peers])):
+                if (error := self._follow(leader)) is not None:
+                    errors.append(error)
+                    self.fault = errors[0]
             self._stopping.wait(_RETRY_S)
 
     def _follow(self, leader: str) -> str | None:
@@ -77,11 +77,11 @@ class ReplicaFetcher:
         try:
             while not self._stopping.is_set():
                 self._copy_once(leader)
-        except Exception as fault:
-            if str(fault) not in self._logged and not self._stopping.is_set():
-                log.warning("cannot follow %s for now: %s", leader, fault, exc_info=not isinstance(fault, Error))
-                self._logged.add(str(fault))
-            return str(fault)
+        except Exception as error:
+            if str(error) not in self._logged and not self._stopping.is_set():
+                log.warning("cannot follow %s for now: %s", leader, error, exc_info=not isinstance(error, Error))
+                self._logged.add(str(error))
+            return str(error)
         return None
 
     def _copy_once(self, leader: str) -> None:

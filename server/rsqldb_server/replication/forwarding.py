@@ -60,12 +60,12 @@ class Forwarder:
         return httpx.AsyncClient(transport=transport, timeout=httpx.Timeout(None, connect=GREETING_TIMEOUT_S))
 
     async def forward(self, request: Request, forward: Forward) -> Response:
-        member = self._service.member
-        assert member is not None
-        leader = member.role.standing.leader
+        replica = self._service.member
+        assert replica is not None
+        leader = replica.role.standing.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
             raise RetriableHttpError("this server does not lead, and the leader is not known")
-        if member.fetcher and member.fetcher.fault:  # A leader that hangs would keep the request for ever.
+        if replica.fetcher and replica.fetcher.fault:  # A leader that hangs would keep the request for ever.
             raise _out_of_reach(leader)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
         headers |= {_FORWARDED_HEADER: "1", **({"authorization": f"Bearer {self._token}"} if self._token else {})}
@@ -110,13 +110,13 @@ class Forwarder:
     async def _chunks(
         self, reply: httpx.Response, writes: bool, leader: str, passing_session: str | None
     ) -> AsyncGenerator[bytes, None]:
-        member = self._service.member
-        assert member is not None
+        replica = self._service.member
+        assert replica is not None
         try:
-            member.forwarded += writes
+            replica.forwarded += writes
             with _reporting(leader):
                 async for chunk in reply.aiter_bytes():
-                    member.forwarded += writes
+                    replica.forwarded += writes
                     yield chunk
         finally:
             await reply.aclose()
@@ -146,5 +146,5 @@ def _reporting(leader: str) -> Iterator[None]:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout):
         raise _out_of_reach(leader) from None
-    except httpx.TransportError as fault:
-        raise UnavailableError(f"the connection to the leader, {leader}, broke: {fault}") from None
+    except httpx.TransportError as error:
+        raise UnavailableError(f"the connection to the leader, {leader}, broke: {error}") from None

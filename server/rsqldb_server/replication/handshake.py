@@ -6,9 +6,9 @@ from rsqldb_storage.local.role import Role
 
 
 def greeting_of(role: Role, url: str) -> Handshake:
-    standing = role.standing
-    leader = url if standing.is_leader else standing.leader
-    return Handshake(url, standing.database, standing.epoch, leader, standing.promoted_ns)
+    state = role.standing
+    leader = url if state.is_leader else state.leader
+    return Handshake(url, state.database, state.epoch, leader, state.promoted_ns)
 
 
 def heed(role: Role, other: Handshake) -> bool:
@@ -16,14 +16,14 @@ def heed(role: Role, other: Handshake) -> bool:
 
     True if this server has led until now, and the other knows of its successor.
     """
-    standing = role.standing
-    if other.database is None or other.database != standing.database:
+    state = role.standing
+    if other.database is None or other.database != state.database:
         return False
     # A follower that never heard of its leader's promotion is promoted to the same epoch.
-    is_rival = standing.is_leader and other.epoch == standing.epoch and other.leader == other.url
-    if other.epoch <= standing.epoch and not (is_rival and other.promoted_ns > standing.promoted_ns):
+    is_rival = state.is_leader and other.epoch == state.epoch and other.leader == other.url
+    if other.epoch <= state.epoch and not (is_rival and other.promoted_ns > state.promoted_ns):
         return False
-    if standing.is_leader:
+    if state.is_leader:
         log.warning("epoch %d has begun elsewhere, so this server stops leading and follows", other.epoch)
     role.follow(other.leader, other.epoch)
-    return standing.is_leader
+    return state.is_leader

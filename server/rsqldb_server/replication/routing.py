@@ -30,54 +30,54 @@ _STORE_READS = re.compile(
 async def steer(request: Request) -> None:
     """The check before every route of the API. Scripts are routed once they are parsed."""
     service: Service = request.app.state.service
-    member, path = service.member, request.scope["path"]
-    if member is None or not member.role.is_replicated or _OF_SCRIPTS.fullmatch(path):
+    replica, path = service.member, request.scope["path"]
+    if replica is None or not replica.role.is_replicated or _OF_SCRIPTS.fullmatch(path):
         return
     if path.startswith("/api/v1/streams/"):
-        if not member.role.leads:
+        if not replica.role.leads:
             _forward_unless_known(service, request, path.rpartition("/")[2])
     elif not (request.method in ("GET", "HEAD") or _STORE_READS.fullmatch(path) or path.startswith("/rsqldb/query")):
-        if not _takes_writes(member):
-            await run_in_threadpool(_steer_write, member, Forward(writes=True))
-    elif not member.role.leads:
-        _steer_read(service, member, request)
-        if member.owes_reads:
-            await run_in_threadpool(member.catch_up)
+        if not _takes_writes(replica):
+            await run_in_threadpool(_steer_write, replica, Forward(writes=True))
+    elif not replica.role.leads:
+        _steer_read(service, replica, request)
+        if replica.owes_reads:
+            await run_in_threadpool(replica.catch_up)
 
 
 def steer_script(service: Service, visit: ClientSession, script: Script, request: Request) -> None:
-    member = service.member
-    if member is None or not member.role.is_replicated:
+    replica = service.member
+    if replica is None or not replica.role.is_replicated:
         return
     is_trial = request.scope["path"].endswith(("/validate", "/explain"))
     is_job = bool(request.query_params.get("job_id"))
     writes = not is_trial and (is_job or not all(map(is_reading, script.statements)))
     forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
     if writes:
-        _steer_write(member, forward)
+        _steer_write(replica, forward)
         with _before_anything():  # What the script finds done already, it acknowledges without a write.
-            member.role.confirm()
-    elif not member.role.leads:
-        if visit in twins or not _has_copy(member):
+            replica.role.confirm()
+    elif not replica.role.leads:
+        if visit in twins or not _has_copy(replica):
             forward.pins = not is_trial and any(map(_changes_session, script.statements))
             raise forward
-        if member.owes_reads:
-            member.catch_up()
+        if replica.owes_reads:
+            replica.catch_up()
 
 
-def _takes_writes(member: Replica) -> bool:
+def _takes_writes(replica: Replica) -> bool:
     with suppress(UnavailableError):
-        member.role.check_writable()
-        return member.has_resumed.is_set()
+        replica.role.check_writable()
+        return replica.has_resumed.is_set()
     return False
 
 
-def _steer_write(member: Replica, forward: Forward) -> None:
-    if not member.role.leads:
+def _steer_write(replica: Replica, forward: Forward) -> None:
+    if not replica.role.leads:
         raise forward
     with _before_anything():
-        member.role.check_writable()
-    if not member.has_resumed.wait(member.role.quorum.timeout_s):
+        replica.role.check_writable()
+    if not replica.has_resumed.wait(replica.role.quorum.timeout_s):
         raise RetriableHttpError("the server is still resuming its jobs")
 
 
@@ -85,21 +85,21 @@ def _steer_write(member: Replica, forward: Forward) -> None:
 def _before_anything() -> Iterator[None]:
     try:
         yield
-    except UnavailableError as fault:
-        raise RetriableHttpError(str(fault)) from None
+    except UnavailableError as error:
+        raise RetriableHttpError(str(error)) from None
 
 
-def _steer_read(service: Service, member: Replica, request: Request) -> None:
+def _steer_read(service: Service, replica: Replica, request: Request) -> None:
     path, arguments = request.scope["path"], {}
     if _STORE_READS.fullmatch(path):
         with suppress(ValueError, TypeError):  # The route says what is wrong.
             arguments = dict(msgpack.unpackb(request.scope["body"]))
     session = arguments.get("session")
-    visit = service.sessions.find(request.scope["caller"], session) if isinstance(session, str) else None
-    is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and member.fetcher and member.fetcher.is_in_touch
+    client_session = service.sessions.find(request.scope["caller"], session) if isinstance(session, str) else None
+    is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and replica.fetcher and replica.fetcher.is_in_touch
     is_internal = str(arguments.get("topic")).startswith("sys.")
-    if is_of_jobs or is_internal or (visit and visit in twins) or not _has_copy(member):
-        raise Forward(writes=False, visit=visit)
+    if is_of_jobs or is_internal or (client_session and client_session in twins) or not _has_copy(replica):
+        raise Forward(writes=False, visit=client_session)
 
 
 def _forward_unless_known(service: Service, request: Request, stream: str) -> None:
@@ -109,8 +109,8 @@ def _forward_unless_known(service: Service, request: Request, stream: str) -> No
         raise Forward(writes=False) from None
 
 
-def _has_copy(member: Replica) -> bool:
-    return member.fetcher is not None and member.fetcher.position > 0
+def _has_copy(replica: Replica) -> bool:
+    return replica.fetcher is not None and replica.fetcher.position > 0
 
 
 def _changes_session(statement: s.Statement) -> bool:

@@ -29,10 +29,10 @@ class ReplicationDetails(Replication):
     fault: str | None = Field(description="Why it cannot follow.")
 
 
-def details_of(member: Replica | None) -> ReplicationDetails | None:
-    if member is None or not member.role.is_replicated:
+def details_of(replica: Replica | None) -> ReplicationDetails | None:
+    if replica is None or not replica.role.is_replicated:
         return None
-    role, standing, fetcher = member.role, member.role.standing, member.fetcher
+    role, state, fetcher = replica.role, replica.role.standing, replica.fetcher
     followers = role.quorum.present() if role.leads else {}
     if fetcher:
         position, heard_s = fetcher.position, fetcher.heard_s
@@ -43,13 +43,13 @@ def details_of(member: Replica | None) -> ReplicationDetails | None:
         lag_bytes = position - role.quorum.confirmed
     return ReplicationDetails(
         role="leader" if role.leads else "follower",
-        epoch=standing.epoch,
-        mode="async" if not standing.is_synchronous else "alone" if standing.is_alone else "sync",
+        epoch=state.epoch,
+        mode="async" if not state.is_synchronous else "alone" if state.is_alone else "sync",
         position=position,
         lag_bytes=max(lag_bytes, 0),
         connected=fetcher.is_in_touch if fetcher else bool(followers),
         silence_s=None if heard_s is None else round(time.monotonic() - heard_s, 3),
-        leader=member.url if role.leads else standing.leader,
+        leader=replica.url if role.leads else state.leader,
         followers=followers,
         fault=fetcher.fault if fetcher else None,
     )

@@ -98,7 +98,7 @@ class Broker(Protocol):
     ) -> dict[int, range]:
         """Gives, by shard, the offsets from the first message's to past the last's. See `routing.split`.
 
-        A stamped write that is repeated, by any process and after any fault, adds just what is not there yet, and a
+        A stamped write that is repeated, by any process and after any error, adds just what is not there yet, and a
         shard that got nothing is left out. Once a writer's epoch has written, an older one raises FencedError.
         Only on the database's own topics can `messages` be empty: that raises the epoch, and readers see nothing.
         """

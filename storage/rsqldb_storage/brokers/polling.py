@@ -48,5 +48,5 @@ class Poller:
         """Polls once. An error counts as a change, so that the reader wakes and meets it too."""
         try:
             return self._ends_of(topic)
-        except Error as fault:
-            return type(fault)
+        except Error as error:
+            return type(error)

@@ -113,14 +113,14 @@ class ScheduledTask:
             self._thread.join()
 
     def _run(self) -> None:
-        last_fault = ""
+        last_error = ""
         while self._sleep_until_due():
             try:
-                delay_s, last_fault = self._task(), ""
+                delay_s, last_error = self._task(), ""
             except Exception as error:
-                if str(error) != last_fault:
+                if str(error) != last_error:
                     logger.warning("Will retry %s: %s.", self._name, error, exc_info=not isinstance(error, Error))
-                delay_s, last_fault = _RETRY_S, str(error)
+                delay_s, last_error = _RETRY_S, str(error)
             if delay_s is not None:
                 self.set(delay_s)
 

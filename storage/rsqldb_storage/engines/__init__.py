@@ -28,7 +28,7 @@ def check_engine_name(name: str) -> None:
         check_known("storage_type", name, [*BUILT_IN, *_added()])
 
 
-def open_engine(name: str, surroundings: EngineContext, settings: Mapping[str, Any]) -> Adapter:
+def open_engine(name: str, context: EngineContext, settings: Mapping[str, Any]) -> Adapter:
     opener = _opener(name)
     parameters = list(inspect.signature(opener).parameters.values())[1:]
     section = f"[message_storage.{name}]"
@@ -41,7 +41,7 @@ def open_engine(name: str, surroundings: EngineContext, settings: Mapping[str, A
             raise SettingError(f"the {name} engine needs `{parameter.name}` under {section} in the config file")
         if parameter.annotation in ("str", "str | None") and not isinstance(value, str | None):
             raise SettingError(f"`{parameter.name}` under {section} must be text in quotes")
-    return opener(surroundings, **settings)
+    return opener(context, **settings)
 
 
 def _opener(name: str) -> Callable[..., Adapter]:

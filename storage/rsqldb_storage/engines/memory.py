@@ -11,8 +11,8 @@ from rsqldb_storage.engines.span_list import SpanList
 from rsqldb_storage.format.records import Checked, Record, Span, check
 
 
-def open_engine(surroundings: EngineContext) -> Adapter:
-    return ShelfAdapter(MemoryShelf(), surroundings.clock)
+def open_engine(context: EngineContext) -> Adapter:
+    return ShelfAdapter(MemoryShelf(), context.clock)
 
 
 class MemoryShelf(Shelf):

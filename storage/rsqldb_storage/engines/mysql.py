@@ -34,7 +34,7 @@ _TABLES = (
 
 
 def open_engine(
-    surroundings: EngineContext,
+    context: EngineContext,
     *,
     host: str,
     user: str,
@@ -52,7 +52,7 @@ def open_engine(
     )
     if ssl_ca is not None:
         options |= {"ssl_ca": ssl_ca, "ssl_verify_cert": True, "ssl_verify_identity": True}
-    return ShelfAdapter(MySqlShelf(options), surroundings.clock)
+    return ShelfAdapter(MySqlShelf(options), context.clock)
 
 
 class MySqlShelf(Shelf):

@@ -44,7 +44,7 @@ return 1
 """
 
 
-def open_engine(surroundings: EngineContext, *, url: str, prefix: str = "rsqldb", timeout_s: int = 30) -> Adapter:
+def open_engine(context: EngineContext, *, url: str, prefix: str = "rsqldb", timeout_s: int = 30) -> Adapter:
     check_number("timeout_s", timeout_s, 1, 3600)
     try:
         client = redis.Redis.from_url(
@@ -52,7 +52,7 @@ def open_engine(surroundings: EngineContext, *, url: str, prefix: str = "rsqldb"
         )
     except ValueError:  # Its text could hold the password.
         raise SettingError("`url` under [message_storage.redis] must be like redis://:PASSWORD@HOST:PORT/0") from None
-    return ShelfAdapter(RedisShelf(client, prefix), surroundings.clock)
+    return ShelfAdapter(RedisShelf(client, prefix), context.clock)
 
 
 class RedisShelf(Shelf):

@@ -19,11 +19,11 @@ from rsqldb_storage.format import metadata
 from rsqldb_storage.format.records import Checked, Record, Span, check
 
 
-def open_engine(surroundings: EngineContext) -> Adapter:
-    if surroundings.folder is None:
+def open_engine(context: EngineContext) -> Adapter:
+    if context.folder is None:
         raise SettingError("the rocksdb engine needs a data folder")
-    surroundings.disk.make_folder(surroundings.folder)
-    return ShelfAdapter(RocksShelf(surroundings.folder), surroundings.clock)
+    context.disk.make_folder(context.folder)
+    return ShelfAdapter(RocksShelf(context.folder), context.clock)
 
 
 class RocksShelf(Shelf):

@@ -32,7 +32,7 @@ _REFUSALS = re.compile(
 
 
 def open_engine(
-    surroundings: EngineContext,
+    context: EngineContext,
     *,
     bucket: str,
     endpoint: str | None = None,
@@ -72,7 +72,7 @@ def open_engine(
         )
     except (BaseError, ValueError) as error:
         raise SettingError(f"[message_storage.s3] is not valid: {_summary(error)}") from None
-    return ShelfAdapter(S3Shelf(client, f"the bucket {bucket} at {endpoint or 'S3'}"), surroundings.clock)
+    return ShelfAdapter(S3Shelf(client, f"the bucket {bucket} at {endpoint or 'S3'}"), context.clock)
 
 
 @dataclass

@@ -14,12 +14,12 @@ _CATCH_UP_ROUNDS = 3
 
 
 def alter(
-    catalog: TopicRegistry, slot: TopicHandle, changes: dict[str, Any], strategy: str | None, default: Compression
+    catalog: TopicRegistry, handle: TopicHandle, changes: dict[str, Any], strategy: str | None, default: Compression
 ) -> None:
     """Applies changes to a topic. The caller holds the topic handle's upkeep lock."""
     for name in changes:
         check_known("topic setting", name, [field.name for field in fields(TopicConfig)])
-    old = slot.topic
+    old = handle.topic
     config = replace(old.config, **changes)
     config = replace(config, storage_type=config.storage_type or catalog.default_engine)
     _check_shards(catalog.adapter(old.engine), old, config)
@@ -31,12 +31,12 @@ def alter(
     if config.storage_type != old.engine:
         moved = old._replace(config=replace(old.config, storage_type=config.storage_type), place=new_id())
         try:
-            _move(catalog, slot, moved, strategy == "migrate", config.compression or default)
+            _move(catalog, handle, moved, strategy == "migrate", config.compression or default)
         finally:
             catalog.sweep()
-    if config != slot.topic.config:
-        with slot.lock:
-            catalog.update(slot, _grown(catalog.adapter(slot.topic.engine), slot.topic, config))
+    if config != handle.topic.config:
+        with handle.lock:
+            catalog.update(handle, _grown(catalog.adapter(handle.topic.engine), handle.topic, config))
 
 
 def _check_shards(adapter: Adapter, old: Topic, config: TopicConfig) -> None:
@@ -67,11 +67,11 @@ def _grown(adapter: Adapter, old: Topic, config: TopicConfig) -> Topic:
 
 
 def _move(
-    catalog: TopicRegistry, slot: TopicHandle, moved: Topic, keep_messages: bool, compression: Compression
+    catalog: TopicRegistry, handle: TopicHandle, moved: Topic, keep_messages: bool, compression: Compression
 ) -> None:
     """Migrates the topic. It stays whole on its old engine until one write of the topic registry switches it."""
-    source, target = catalog.adapter(slot.topic.engine), catalog.adapter(moved.engine)
-    pairs = list(zip(slot.topic.shard_names(), moved.shard_names(), strict=True))
+    source, target = catalog.adapter(handle.topic.engine), catalog.adapter(moved.engine)
+    pairs = list(zip(handle.topic.shard_names(), moved.shard_names(), strict=True))
 
     def catch_up() -> None:
         for old, new in pairs if keep_messages else ():
@@ -82,7 +82,7 @@ def _move(
     with catalog.draft(moved):
         for _ in range(_CATCH_UP_ROUNDS):
             catch_up()
-        with slot.lock:  # Writers wait only for what came in during the last round.
+        with handle.lock:  # Writers wait only for what came in during the last round.
             catch_up()
             for old, new in pairs:
                 state = source.state(old)
@@ -90,4 +90,4 @@ def _move(
                 target.adopt_state(new, state)
             source.flush()  # Other topics' messages that these were written `after` are there.
             target.flush()
-            catalog.update(slot, moved)
+            catalog.update(handle, moved)

@@ -54,8 +54,8 @@ class Role:
     @property
     def waits(self) -> bool:
         """Whether acknowledgements wait for a follower."""
-        standing = self.standing
-        return standing.is_synchronous and (not standing.is_alone or self.rejoined_at is not None)
+        state = self.standing
+        return state.is_synchronous and (not state.is_alone or self.rejoined_at is not None)
 
     @property
     def adapter(self) -> ShelfAdapter:
@@ -128,12 +128,12 @@ class Role:
     def change(self, edit: Callable[[ReplicaState], ReplicaState]) -> None:
         assert self.folder is not None
         with self._lock:
-            if (standing := edit(self.standing)) != self.standing:
+            if (state := edit(self.standing)) != self.standing:
                 try:
-                    write_file(self.disk, self.folder / FILE_NAME, [standing.packed()])
+                    write_file(self.disk, self.folder / FILE_NAME, [state.packed()])
                 except OSError as error:
                     raise explain(error, self.folder) from error
-                self.standing = standing
+                self.standing = state
         self.quorum.wake()
 
     def begin_leading(self) -> None:
@@ -211,13 +211,13 @@ class Role:
 
         if self.standing.cut_at is not None:
             copying.cut_back(self.disk, folder, self.standing.cut_at)
-            self.change(lambda standing: standing._replace(cut_at=None))
+            self.change(lambda state: state._replace(cut_at=None))
         elif self.standing.is_leader and (mark := unapplied.load(self.disk, folder)):
             copying.cut_back(self.disk, folder, mark.start)
 
     def _open_term(self) -> None:
         try:
-            self.change(lambda standing: standing.with_new_term(self.log.segments.end))
+            self.change(lambda state: state.with_new_term(self.log.segments.end))
         except UnavailableError:  # A store on a full disk has to open, to make room. Its last term will do.
             if self.standing.terms[-1].epoch < self.standing.epoch:
                 raise

@@ -65,7 +65,7 @@ class DelayedMessages:
         self._released: dict[str, int] = {}  # The offsets of the releases that are not yet finished, in order.
         self._checkers: dict[str, _Checker] = {}
         self._is_loaded = False
-        self._alarm = ScheduledTask("delayed delivery", self.deliver, background)
+        self._timer = ScheduledTask("delayed delivery", self.deliver, background)
 
     def delay(
         self, topic: str, messages: Messages, due_ms: int, *, shard: int | None = None, caller_flushes: bool = False
@@ -149,15 +149,15 @@ class DelayedMessages:
     def deliver(self) -> float | None:
         """Deliver and check what is due. Gives the seconds until more is."""
         now_ms = self._store.clock()
-        faults: dict[str, StorageError] = {}
+        errors: dict[str, StorageError] = {}
         while True:
             may_be_more = all(self._take_next(now_ms) for _ in range(_AT_A_TIME))
-            self._finish_all(faults)
+            self._finish_all(errors)
             if not may_be_more:
                 break
             time.sleep(0.001)
-        for fault in faults.values():
-            raise fault
+        for error in errors.values():
+            raise error
         with self._lock:
             return min((self._due[0][0] - self._store.clock()) / 1000, _LONGEST_SLEEP_S) if self._due else None
 
@@ -168,10 +168,10 @@ class DelayedMessages:
             except StorageError:
                 delay_s = 0  # The scheduled task reports the error, and tries again.
             if delay_s is not None:
-                self._alarm.set(delay_s)
+                self._timer.set(delay_s)
 
     def stop(self) -> None:
-        self._alarm.stop()
+        self._timer.stop()
 
     def _add(self, entry: PendingEntry, messages: Messages, caller_flushes: bool) -> str:
         topic = self._store.topic(entry.topic)
@@ -187,7 +187,7 @@ class DelayedMessages:
             flush = self._store.flushes_at_once(topic) and not is_covered
             entry.offset = self._journal([key], [packed], flush)
             self._remember(key, entry)
-        self._alarm.set(min((entry.due_ms - self._store.clock()) / 1000, _LONGEST_SLEEP_S))
+        self._timer.set(min((entry.due_ms - self._store.clock()) / 1000, _LONGEST_SLEEP_S))
         return key
 
     def _take_next(self, now_ms: int) -> bool:
@@ -211,15 +211,15 @@ class DelayedMessages:
         self._check(checker, half)
         return True
 
-    def _finish_all(self, faults: dict[str, StorageError]) -> None:
+    def _finish_all(self, errors: dict[str, StorageError]) -> None:
         """One engine that is down must not hold up other topics."""
         with self._lock:
             for topic in dict.fromkeys(self._entries[key].topic for key in self._released):
                 try:
-                    if topic not in faults:
+                    if topic not in errors:
                         self._finish(topic)
                 except StorageError as error:
-                    faults[topic] = error
+                    errors[topic] = error
 
     def _check(self, checker: _Checker, half: HalfMessages) -> None:
         key = half.transaction_id
@@ -265,7 +265,7 @@ class DelayedMessages:
                     logger.warning("Dropped %d delayed or committed messages: %s.", len(messages), error)
             self._store.flush([topic] if self._store.has_topic(topic) else [])
         except UnavailableError:
-            self._alarm.set(_RETRY_MS / 1000)
+            self._timer.set(_RETRY_MS / 1000)
             raise
         for key in keys:
             self._forget(key, flush=False)
@@ -280,7 +280,7 @@ class DelayedMessages:
             return self._store.write(JOURNAL, Messages.of(values, keys), flush=flush)[0].start
         except StorageError:
             self._is_loaded = False  # The write may have been made all the same.
-            self._alarm.set(_RETRY_MS / 1000)
+            self._timer.set(_RETRY_MS / 1000)
             raise
 
     def _remember(self, key: str, entry: PendingEntry) -> None:

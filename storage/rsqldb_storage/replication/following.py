@@ -29,18 +29,18 @@ class Follower:
         self._shards = self._list_shards()
 
     def ask(self, *, takes_over: bool = False) -> FetchRequest:
-        standing = self._role.standing
-        term = standing.terms[-1].id if standing.terms else None
+        state = self._role.standing
+        term = state.terms[-1].id if state.terms else None
         position = self._log.segments.end
-        return FetchRequest(self._url, standing.database, standing.epoch, term, position, self.confirmed, takes_over)
+        return FetchRequest(self._url, state.database, state.epoch, term, position, self.confirmed, takes_over)
 
     def take(self, answer: FetchResponse, leader: str) -> set[str]:
         """Applies a response, and returns the topics that have changed."""
-        standing = self._role.standing
-        if standing.database not in (None, answer.database):
+        state = self._role.standing
+        if state.database not in (None, answer.database):
             raise ReplicaMismatchError(f"this folder holds a copy of another database than that of {leader}")
-        if answer.epoch < standing.epoch:
-            raise NotLeaderError(f"{leader} led epoch {answer.epoch}, and epoch {standing.epoch} has begun")
+        if answer.epoch < state.epoch:
+            raise NotLeaderError(f"{leader} led epoch {answer.epoch}, and epoch {state.epoch} has begun")
         cut_at = None if answer.terms is None else self._agree(answer, leader)
         self._role.change(
             lambda old: old._replace(
@@ -57,8 +57,8 @@ class Follower:
 
     def _agree(self, answer: FetchResponse, leader: str) -> int | None:
         """Where to truncate the log so that it is a prefix of this leader's."""
-        standing, log = self._role.standing, self._log
-        epoch, agreed = parting(standing.terms, answer.terms or ())
+        state, log = self._role.standing, self._log
+        epoch, agreed = parting(state.terms, answer.terms or ())
         if log.contents.position <= agreed:
             # Another leader may never send what would make unapplied bytes whole.
             mark = log.unapplied
@@ -72,18 +72,18 @@ class Follower:
         return set_aside(self._store, agreed)
 
     def _copy(self, answer: FetchResponse) -> set[str]:
-        log, stretch = self._log, answer.stretch
-        entries = copying.entries_of(stretch)
-        if entries and (stretch.start > log.segments.end or not log.segments.end):
+        log, log_range = self._log, answer.stretch
+        entries = copying.entries_of(log_range)
+        if entries and (log_range.start > log.segments.end or not log.segments.end):
             log.locked(lambda: log.mark_unapplied(Unapplied(log.contents.position, answer.end)))
         is_applied = log.unapplied is None and log.contents.position == log.segments.end
         if entries:
-            log.locked(lambda: copying.append(log, stretch, entries if is_applied else None))
+            log.locked(lambda: copying.append(log, log_range, entries if is_applied else None))
         log.flush()
         if log.segments.end == self.confirmed or (log.unapplied and log.segments.end < log.unapplied.whole_from):
             return set()
         numbers = {framed.entry.shard_number for framed in entries}
-        if not (is_applied and stretch.start == self.confirmed):
+        if not (is_applied and log_range.start == self.confirmed):
             log.locked(lambda: log.mark_unapplied(None))
             numbers = {*self._shards, *log.contents.states}
         changed = self._show(numbers)

@@ -25,23 +25,23 @@ def answer(role: Role, ask: FetchRequest, wait_s: float = 0, max_bytes: int = ST
         role.log.locked(role.log.segments.flush)  # Under the lock, so that it comes after any write under way.
     else:
         role.check_leads()
-    role.change(lambda standing: standing.with_peers(ask.url))
-    log, stretch = role.log, LogRange(ask.position, 0, b"")
+    role.change(lambda state: state.with_peers(ask.url))
+    log, log_range = role.log, LogRange(ask.position, 0, b"")
     if is_current:
         _hear(role, ask)
         role.quorum.wait(lambda: log.segments.flushed > ask.position or not role.leads, wait_s)
-        stretch = log.locked(lambda: stretch_from(log, ask.position, max_bytes))
-    standing = role.standing
-    assert standing.database is not None
-    peers = [url for url in standing.peers if url != ask.url]
-    terms = None if is_current else standing.terms
+        log_range = log.locked(lambda: stretch_from(log, ask.position, max_bytes))
+    state = role.standing
+    assert state.database is not None
+    peers = [url for url in state.peers if url != ask.url]
+    terms = None if is_current else state.terms
     return FetchResponse(
-        standing.database,
-        standing.terms[-1].epoch,
-        standing.is_synchronous,
+        state.database,
+        state.terms[-1].epoch,
+        state.is_synchronous,
         peers,
         terms,
-        stretch,
+        log_range,
         log.segments.flushed,
     )
 
@@ -61,4 +61,4 @@ def _hear(role: Role, ask: FetchRequest) -> None:
         role.rejoined_at = segments.end
         role.log.flush()
     if role.rejoined_at is not None and ask.confirmed >= role.rejoined_at:
-        role.change(lambda standing: standing._replace(is_alone=False))
+        role.change(lambda state: state._replace(is_alone=False))

@@ -127,8 +127,8 @@ class CallbackSource(Source):
         try:
             feed(self._emit)
             self._ended = True
-        except BaseException as fault:
-            self._fault = fault
+        except BaseException as error:
+            self._fault = error
 
 
 def _rows(records: Records, start: int, fields: Fields) -> DecodedBatch:

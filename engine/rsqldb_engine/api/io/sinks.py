@@ -126,8 +126,8 @@ class CallbackSink(Sink):
         for place, record in enumerate(records_of(frame)):
             try:
                 self._call(record)
-            except FAULTS as fault:
-                faults[place] = reason_for(fault)
+            except FAULTS as error:
+                faults[place] = reason_for(error)
         return faults
 
     def _call(self, argument: Any) -> None:
@@ -162,8 +162,8 @@ def produce(store: Store, topic: str, records: Iterable[Any] | pl.DataFrame) -> 
 def _message(record: Any) -> str | bytes:
     try:
         return record if isinstance(record, str | bytes) else json.dumps(record, default=_plain, separators=(",", ":"))
-    except (TypeError, ValueError) as fault:
-        raise PipelineError(f"a record cannot be written as JSON: {fault}") from None
+    except (TypeError, ValueError) as error:
+        raise PipelineError(f"a record cannot be written as JSON: {error}") from None
 
 
 def _plain(value: Any) -> Any:

@@ -169,8 +169,8 @@ def _inferred(records: Sequence[Any] | pl.DataFrame) -> Fields:
         return records.schema
     try:
         return pl.from_dicts(list(map(as_record, records)), infer_schema_length=None).schema
-    except FAULTS as fault:
-        raise PipelineError(f"give a schema, as the records do not show one: {reason_for(fault)}") from None
+    except FAULTS as error:
+        raise PipelineError(f"give a schema, as the records do not show one: {reason_for(error)}") from None
 
 
 def _reading(fields: Fields, options: Options) -> DecodeOptions:

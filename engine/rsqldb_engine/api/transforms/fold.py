@@ -97,8 +97,8 @@ class Fold(Operator):
                     stored = packed[group] or self.initial
                     value = record if stored is None else function(unpack(stored), record)
                 packed[group], live[group] = pack(value), value
-            except FAULTS as fault:
-                faults[place] = reason_for(fault)
+            except FAULTS as error:
+                faults[place] = reason_for(error)
                 live.pop(group, None)
         return faults
 

@@ -200,9 +200,9 @@ class _Turn:
             if context._timers and self._on_timer is None:
                 raise ValueError("a timer was set, but process was given no on_timer")
             self.packed[group] = self._pack([context.state, context._timers])
-        except FAULTS as fault:
+        except FAULTS as error:
             self.restore(group, self.packed[group])
-            return reason_for(fault)
+            return reason_for(error)
         self._schedule(group)
         if values:
             self.outputs += [(group, time_us, value) for value in values]

@@ -49,8 +49,8 @@ def call_each(function: Callable[[Any], Any], arguments: Iterable[Any], dtype: p
     for argument in arguments:
         try:
             values.append(listed(function(argument)) if gives_lists else function(argument))
-        except FAULTS as fault:
-            faults[len(values)] = reason_for(fault)
+        except FAULTS as error:
+            faults[len(values)] = reason_for(error)
             values.append(None)
     converted = convert(values, dtype)
     return Called(converted.values, faults | converted.faults)
@@ -84,9 +84,9 @@ def bisect(attempt: Callable[[int, int], object], count: int, start: int = 0) ->
     try:
         attempt(start, count)
         return {}
-    except FAULTS as fault:
+    except FAULTS as error:
         if count <= 1:
-            return {start: reason_for(fault)}
+            return {start: reason_for(error)}
     half = count // 2
     return bisect(attempt, half, start) | bisect(attempt, count - half, start + half)
 

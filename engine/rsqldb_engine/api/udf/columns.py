@@ -68,8 +68,8 @@ def _structs(values: Sequence[Any], dtype: pl.Struct, kinds: set[type]) -> pl.Se
         name = field.name
         try:
             columns.append(column_of([record.get(name) for record in records], instance(field.dtype)).alias(name))
-        except TypeError as fault:
-            raise TypeError(f"{name}: {fault}") from None
+        except TypeError as error:
+            raise TypeError(f"{name}: {error}") from None
     structs = pl.DataFrame(columns).to_struct()
     if NoneType not in kinds:
         return structs

@@ -133,8 +133,8 @@ def _of_expression(expression: pl.Expr, fields: Fields) -> Calculation:
         raise unknown("field", next(missing, expression), fields) from None
     except PipelineError:
         raise
-    except FAULTS as fault:
-        raise PipelineError(f"{expression} cannot be computed: {reason_for(fault)}") from None
+    except FAULTS as error:
+        raise PipelineError(f"{expression} cannot be computed: {reason_for(error)}") from None
     if not is_row_by_row:
         raise PipelineError(
             f"{expression} does not work on one record at a time, so its result would depend on the batch; "

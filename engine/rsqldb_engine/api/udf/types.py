@@ -80,8 +80,8 @@ def annotated_result(function: Callable[..., Any]) -> Any:
 def _hints(owner: object, name: str, namespace: dict[str, Any] | None = None) -> dict[str, Any]:
     try:
         return typing.get_type_hints(owner, namespace, include_extras=True)
-    except (NameError, TypeError, SyntaxError) as fault:
-        raise PipelineError(f"the annotations of {name} cannot be read: {fault}") from None
+    except (NameError, TypeError, SyntaxError) as error:
+        raise PipelineError(f"the annotations of {name} cannot be read: {error}") from None
 
 
 def name_of(function: object) -> str:

@@ -52,8 +52,8 @@ def partition_column(texts: Sequence[str | None], field: Field, value_format: Va
     """Folders' values as a column. Outside a text column, `NULL` and nothing at all are further spellings of NULL."""
     if field.dtype != pl.String:
         texts = [None if text in ("", "NULL", "null") else text for text in texts]
-    column, faults = read_cells(pl.Series(texts, dtype=pl.String), field.dtype, value_format, field.name)
-    return column.alias(field.column), faults
+    column, errors = read_cells(pl.Series(texts, dtype=pl.String), field.dtype, value_format, field.name)
+    return column.alias(field.column), errors
 
 
 def folder_names(frame: pl.DataFrame, keys: Sequence[str], options: Mapping[str, str]) -> pl.Series:

@@ -154,7 +154,7 @@ class FileSource(Source):
             ]
             wanted = self._partition_filter(pl.DataFrame([column for column, _ in converted])).to_list()
             # The rows of a folder whose value is bad are read, so that they are rejected.
-            bad = {at for _, faults in converted for frame in faults for at in frame[INDEX]}
+            bad = {at for _, errors in converted for frame in errors for at in frame[INDEX]}
             self._is_wanted |= {partition: wanted[at] or at in bad for at, partition in enumerate(partitions)}
         return {name: file for name, file in files.items() if self._is_wanted[self._file(name).partition]}
 
@@ -216,12 +216,12 @@ class FileSource(Source):
         columns |= {column.name: column.new_from_index(0, height) for column, _ in converted}
         ordered = [columns.pop(field.column) for field in self._reading.fields]
         frame = frame_of([*ordered, *columns.values()], height)
-        reasons = [f"its folder's {faults[0][REASON][0]}" for _, faults in converted if faults]
+        reasons = [f"its folder's {errors[0][REASON][0]}" for _, errors in converted if errors]
         if not reasons or not height:
             return Decoded(frame, decoded.index, decoded.faults)
         index = np.arange(height) if decoded.index is None else decoded.index.to_numpy()
-        faults = faults_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.faults is None else [decoded.faults])
-        return Decoded(frame.clear(), nulls(pl.Int64(), 0, INDEX), pl.concat(faults).sort(INDEX))
+        errors = faults_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.faults is None else [decoded.faults])
+        return Decoded(frame.clear(), nulls(pl.Int64(), 0, INDEX), pl.concat(errors).sort(INDEX))
 
     def _metadata_columns(self, places: pl.DataFrame) -> Iterator[pl.Series]:
         for name, metadata in self._metadata.items():
@@ -251,15 +251,15 @@ def reporting(path: str) -> Iterator[None]:
 
 
 def _concat(parts: Sequence[Decoded], counts: Sequence[int]) -> Decoded:
-    indexes, faults, before = [], [], 0
+    indexes, errors, before = [], [], 0
     for decoded, count in zip(parts, counts, strict=True):
         indexes.append((pl.int_range(count, eager=True) if decoded.index is None else decoded.index) + before)
         if decoded.faults is not None:
-            faults.append(decoded.faults.with_columns(pl.col(INDEX) + before))
+            errors.append(decoded.faults.with_columns(pl.col(INDEX) + before))
         before += count
     index, frames = pl.concat(indexes), [decoded.frame for decoded in parts]
     frame = pl.concat(frames, rechunk=True) if frames[0].width else pl.DataFrame(height=len(index))
-    return Decoded(frame, index, pl.concat(faults) if faults else None)
+    return Decoded(frame, index, pl.concat(errors) if errors else None)
 
 
 def _poll(look: Callable[[], object], wake: Callable[[], None], interval_seconds: float) -> Callable[[], None]:

@@ -40,7 +40,7 @@ class AvroEncoder:
         self._header = (framing.schema_id or 0).to_bytes(5) if framing.is_confluent else b""
         self._header += b"" if framing.branch is None else _number(framing.branch)
         self._record, self._names = framing.record, list(writing.columns)
-        self._spelling = ValueFormat.of(writing.options, writing.zone)
+        self._value_format = ValueFormat.of(writing.options, writing.zone)
         self._changes = RowEncoder(_Placeholders(), writing)
         self._fields(self._record, pl.DataFrame(schema=writing.columns), "")  # Finds the names that do not match.
 
@@ -49,12 +49,12 @@ class AvroEncoder:
         deletes = int(changes.messages.values.is_missing().sum())  # They come first.
         rows = pl.DataFrame([frame[name] for name in self._names] or None, height=frame.height)
         rows = rows if changes.rows is None else rows[changes.rows.slice(deletes)]
-        records, faults = self._fields(self._record, rows, "")
+        records, errors = self._fields(self._record, rows, "")
         if self._header:
             records = join(pieces.constant(self._header, len(records)), records)
         values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
         reasons = None
-        if (first := first_faults(faults)) is not None:
+        if (first := first_faults(errors)) is not None:
             reasons = nulls(pl.String(), len(values)).scatter(first[INDEX] + deletes, first[REASON])
         return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
 
@@ -63,15 +63,15 @@ class AvroEncoder:
         sources = [name if name in rows.columns else lowered.get(name.lower()) for name in record.names]
         if unknown := [name for name in rows.columns if name not in sources]:
             raise FormatError(f"The Avro schema has no field for the column {prefix}{unknown[0]}.")
-        columns, faults = [pieces.constant(b"", rows.height)], []
+        columns, errors = [pieces.constant(b"", rows.height)], []
         for name, member, source in zip(record.names, record.members, sources, strict=True):
             if source is not None:
                 written, found = self._write(member, rows[source], prefix + name)
-                faults += found
+                errors += found
             else:
                 written = pieces.constant(self._default(record, name, member, prefix), rows.height)
             columns.append(written)
-        return join(*columns), faults
+        return join(*columns), errors
 
     def _default(self, record: Type, name: str, member: Type, prefix: str) -> bytes:
         if (written := self._of_json(member, record.defaults.get(name))) is None:
@@ -97,35 +97,35 @@ class AvroEncoder:
                 column = pl.Series([value if isinstance(value, str | None) else json.dumps(value)], dtype=pl.String)
                 if isinstance(value, str) and type_.kind in ("bytes", "fixed"):
                     column = pl.Series([value.encode("latin-1", "replace")])
-                written, faults = self._write(replace(type_, logical=None), column, "")
-                return None if faults else bytes(written[0].as_py())
+                written, errors = self._write(replace(type_, logical=None), column, "")
+                return None if errors else bytes(written[0].as_py())
         return None if None in parts else b"".join(filter(None, parts))
 
     def _write(self, type_: Type, column: pl.Series, place: str) -> _Written:
         if type_.kind == "union":
             return self._branches(type_, column, place)
         if type_.kind == "null":
-            faults = faults_at(column.is_not_null().to_numpy(), f"column {place}: the Avro schema allows only NULL")
-            return pieces.constant(b"", len(column)), faults
-        faults = []
+            errors = faults_at(column.is_not_null().to_numpy(), f"column {place}: the Avro schema allows only NULL")
+            return pieces.constant(b"", len(column)), errors
+        errors = []
         if not (column.dtype.is_nested() and column.dtype.base_type() == type_.dtype.base_type()):
-            converted = convert({place: column}, len(column), [Field(place, place, type_.dtype)], self._spelling)
-            column, faults = converted.frame.to_series(), converted.faults
+            converted = convert({place: column}, len(column), [Field(place, place, type_.dtype)], self._value_format)
+            column, errors = converted.frame.to_series(), converted.faults
         if not column.has_nulls():
             written, found = self._write_present(type_, column, place)
-            return written, faults + found
+            return written, errors + found
         absent = column.is_null().to_numpy()
         written, found = self._write_present(type_, column.drop_nulls(), place)
-        faults += faults_at(absent, f"column {place}: the Avro schema does not allow NULL")
+        errors += faults_at(absent, f"column {place}: the Avro schema does not allow NULL")
         rows = np.where(absent, 0, (~absent).cumsum())
-        return pieces.chosen([pieces.constant(b"", 1), written], rows), faults + moved(found, np.flatnonzero(~absent))
+        return pieces.chosen([pieces.constant(b"", 1), written], rows), errors + moved(found, np.flatnonzero(~absent))
 
     def _branches(self, union: Type, column: pl.Series, place: str) -> _Written:
         """A value takes the branch nearest to its own type if it fits there, and otherwise the next that it fits."""
         ranked = _ranked(union, column.dtype)
         order, left = np.zeros(len(column), np.int64), np.arange(len(column))
         parts: list[Pieces] = []
-        faults: Faults = []
+        errors: Faults = []
         for number, branch in ranked:
             if branch.kind == "null" and len(ranked) > 1:
                 rows, left = column.is_null().arg_true().to_numpy(), left[column.is_not_null().to_numpy()]
@@ -133,12 +133,12 @@ class AvroEncoder:
             else:
                 values = column if len(left) == len(column) else column.gather(left)
                 written, found = self._write(branch, values, place)
-                rows, faults = left, moved(found + _of_other_records(union, branch, values, place), left)
-                left = left[:0] if (first := first_faults(faults)) is None else first[INDEX].to_numpy()
+                rows, errors = left, moved(found + _of_other_records(union, branch, values, place), left)
+                left = left[:0] if (first := first_faults(errors)) is None else first[INDEX].to_numpy()
             order[rows] = np.arange(len(rows)) + sum(map(len, parts))
             parts.append(join(pieces.numbers(np.full(len(rows), number)), written))
         is_in_order = len(parts[-1]) == len(column)
-        return parts[-1] if is_in_order else pieces.chosen(parts, order), faults
+        return parts[-1] if is_in_order else pieces.chosen(parts, order), errors
 
     def _write_present(self, type_: Type, column: pl.Series, place: str) -> _Written:
         match type_.kind:
@@ -165,13 +165,13 @@ class AvroEncoder:
         items = lists.filter(counts > 0).explode()
         if type_.kind == "map":
             keys, key_faults = self._write(STRING, items.struct[0], place)
-            written, faults = self._write(type_.members[0], items.struct[1], place)
-            written, faults = join(keys, written), key_faults + faults
+            written, errors = self._write(type_.members[0], items.struct[1], place)
+            written, errors = join(keys, written), key_faults + errors
         else:
-            written, faults = self._write(type_.members[0], items, place)
+            written, errors = self._write(type_.members[0], items, place)
         ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))
         owners = np.arange(len(counts)).repeat(counts)
-        return join(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(faults, owners)
+        return join(pieces.numbers(counts), pieces.runs(written, counts), ends), moved(errors, owners)
 
 
 def _number(value: int) -> bytes:
@@ -200,12 +200,12 @@ def _of_other_records(union: Type, branch: Type, column: pl.Series, place: str) 
     """JSON text does not fit a record that would drop a field which another record of the union has."""
     if branch.kind != "record" or column.dtype != pl.String:
         return []
-    faults: Faults = []
+    errors: Faults = []
     for name in sorted({name for other in union.members if other.kind == "record" for name in other.names}):
         if name not in branch.names and name.isidentifier():
             has_it = column.str.json_path_match(f"$['{name}']").is_not_null().to_numpy()
-            faults += faults_at(has_it, f"column {place}: the value fits no record of the Avro union")
-    return faults
+            errors += faults_at(has_it, f"column {place}: the value fits no record of the Avro union")
+    return errors
 
 
 def _integers(type_: Type, column: pl.Series, place: str) -> _Written:
@@ -215,8 +215,8 @@ def _integers(type_: Type, column: pl.Series, place: str) -> _Written:
     held_ns, unit_ns = 1 if column.dtype == pl.Time else 1000, TIMES[type_.logical][2]
     if unit_ns >= held_ns:
         return pieces.numbers(number // (unit_ns // held_ns)), []
-    faults = faults_at(np.abs(number) >= 2**63 // held_ns, f"column {place}: the time is out of range in nanoseconds")
-    return pieces.numbers(number * held_ns), faults
+    errors = faults_at(np.abs(number) >= 2**63 // held_ns, f"column {place}: the time is out of range in nanoseconds")
+    return pieces.numbers(number * held_ns), errors
 
 
 def _bytes(type_: Type, column: pl.Series, place: str) -> _Written:

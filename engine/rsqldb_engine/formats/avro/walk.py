@@ -112,7 +112,7 @@ class Walk:
 
 
 def _width(type_: Type) -> int | None:
-    """In bytes, if all its values have the same and any bytes are sound."""
+    """In bytes, if all its values have the same and any bytes are valid."""
     if type_.kind == "record":
         widths = [_width(member) for member in type_.members]
         return None if None in widths else sum(filter(None, widths))

@@ -27,11 +27,11 @@ class CsvParser:
     def __init__(self, fields: Sequence[Field], dialect: Dialect, options: Mapping[str, str], zone: str) -> None:
         self._fields = fields
         self._dialect = dialect
-        self._spelling = ValueFormat.of(options, zone)
+        self._value_format = ValueFormat.of(options, zone)
         self._has_unit = "timestamp.unit" in options
 
     def parse(self, values: Values) -> Parsed:
-        spans, faults = set_aside_invalid_text(values.data, without_byte_order_marks(values.data, Spans.of(values)))
+        spans, errors = set_aside_invalid_text(values.data, without_byte_order_marks(values.data, Spans.of(values)))
         text = pl.Series(cut(values.data, spans)).str.strip_chars_end("\r\n")
         cells, blank = self._cells(text), self._is_blank(text)
         unsound = self._shape_faults(cells, blank)
@@ -42,10 +42,10 @@ class CsvParser:
             unsound += found
         if unsound and blank.any():
             unsound = [kept for frame in unsound if (kept := frame.filter(~blank[frame[:, 0].to_numpy()])).height]
-        return Parsed(frame_of(columns, len(values)), blank, faults + unsound)
+        return Parsed(frame_of(columns, len(values)), blank, errors + unsound)
 
     def _cells(self, text: pl.Series) -> pl.Series:
-        """Each row's cells, still with their quotes. Null where the quotes are not sound."""
+        """Each row's cells, still with their quotes. Null where the quotes are not valid."""
         dialect = self._dialect
         cells = text.str.split(dialect.separator)
         if not dialect.quote or not (quoted := text.str.contains(dialect.quote, literal=True)).any():
@@ -97,10 +97,10 @@ class CsvParser:
             return self._numbers(text, field)
         if field.dtype != pl.Binary:
             text = _without_nulls(text)
-        column, faults = read_cells(text, field.dtype, self._spelling, field.name)
+        column, errors = read_cells(text, field.dtype, self._value_format, field.name)
         if isinstance(field.dtype, pl.Date | pl.Datetime) and not self._has_unit:
-            faults = self._refuse(text, _CELL.str.contains(_SERIAL_DATE), field, _SERIAL_ADVICE) + faults
-        return column, faults
+            errors = self._refuse(text, _CELL.str.contains(_SERIAL_DATE), field, _SERIAL_ADVICE) + errors
+        return column, errors
 
     def _unquoted(self, cells: pl.Series) -> pl.Series:
         """An empty cell is NULL, and a pair of quotes is the empty string."""
@@ -121,15 +121,15 @@ class CsvParser:
         may_group_by_points = dialect.decimal_separator == "," or dialect.separator == ";"
         unusual = ~text.str.contains("^-?[0-9]+$" if may_group_by_points else r"^-?[0-9]+\.?[0-9]*$").fill_null(True)
         if not unusual.any():
-            return read_cells(text, field.dtype, self._spelling, field.name)
+            return read_cells(text, field.dtype, self._value_format, field.name)
         text = _without_nulls(text)
         plain = overlay(text, unusual, computed(text.filter(unusual), numbers.plain_number(_CELL, dialect)))
-        column = read_text(plain, field.dtype, self._spelling)
-        faults = self._refuse(text, numbers.is_ambiguous(_CELL, dialect), field, numbers.ADVICE)
+        column = read_text(plain, field.dtype, self._value_format)
+        errors = self._refuse(text, numbers.is_ambiguous(_CELL, dialect), field, numbers.ADVICE)
         if field.dtype.is_integer():
-            faults += self._refuse(text, _CELL.str.contains(_ROUNDED), field, _ROUNDED_ADVICE)
+            errors += self._refuse(text, _CELL.str.contains(_ROUNDED), field, _ROUNDED_ADVICE)
         unread = column.is_null() & text.is_not_null()
-        return column, faults + faults_at(unread.to_numpy(), self._misfit(text.filter(unread), field))
+        return column, errors + faults_at(unread.to_numpy(), self._misfit(text.filter(unread), field))
 
     def _refuse(self, text: pl.Series, where: pl.Expr, field: Field, advice: str) -> Faults:
         refused = computed(text, where.fill_null(False))
@@ -138,7 +138,7 @@ class CsvParser:
         return faults_at(refused.to_numpy(), self._misfit(text.filter(refused), field) + f": {advice}")
 
     def _misfit(self, text: pl.Series, field: Field) -> pl.Series:
-        return misfit(field.name, "'" + text + "'", field.dtype, self._spelling)
+        return misfit(field.name, "'" + text + "'", field.dtype, self._value_format)
 
 
 def _without_nulls(text: pl.Series) -> pl.Series:

@@ -28,12 +28,12 @@ class ColumnReader:
     def rows(self, objects: Spans, fields: Sequence[Field], within: str = "", declared: tuple[str, ...] = ()) -> Parsed:
         """`declared` is that of `find_members`."""
         members = find_members(self.data, objects, tuple(field.name for field in fields), declared)
-        columns, faults = [], list(members.faults)
+        columns, errors = [], list(members.faults)
         for field, spans in zip(fields, members.values, strict=True):
             column, found = self.column(spans, field.dtype, within + field.name)
             columns.append(column.alias(field.column))
-            faults += found
-        return Parsed(frame_of(columns, len(objects)), members.blank, faults)
+            errors += found
+        return Parsed(frame_of(columns, len(objects)), members.blank, errors)
 
     def column(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         """The spans hold valid JSON, or are empty."""
@@ -44,8 +44,8 @@ class ColumnReader:
         column, unread = usual
         if unread is None:
             return column, []
-        rest, faults = self._plain(spans[unread], dtype, place)
-        return overlay(column, pl.Series(unread), rest), moved(faults, unread.nonzero()[0])
+        rest, errors = self._plain(spans[unread], dtype, place)
+        return overlay(column, pl.Series(unread), rest), moved(errors, unread.nonzero()[0])
 
     def _plain(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         text, unread = read_strings(self.data, spans)
@@ -61,8 +61,8 @@ class ColumnReader:
         misfits = self._misfits(spans, present & ~fitting, dtype, place)
         if not len(rows):
             return nulls(dtype, len(spans)), misfits
-        column, faults = self._containers(spans if len(rows) == len(spans) else spans[rows], dtype, place)
-        return _spread(column, rows, len(spans)), misfits + moved(faults, rows)
+        column, errors = self._containers(spans if len(rows) == len(spans) else spans[rows], dtype, place)
+        return _spread(column, rows, len(spans)), misfits + moved(errors, rows)
 
     def openings(self, spans: Spans) -> tuple[Bytes, Mask]:
         """Each value's first byte, and whether it is there and not `null`."""
@@ -76,18 +76,18 @@ class ColumnReader:
             return parsed.frame.to_struct(), parsed.faults
         if isinstance(dtype, pl.List):
             items = find_items(self.data, spans, ARRAY)
-            elements, faults = self.column(items.values, instance(dtype.inner), f"{place}[]")
-            return _lists(elements, items.offsets), faults and moved(faults, items.owners)
+            elements, errors = self.column(items.values, instance(dtype.inner), f"{place}[]")
+            return _lists(elements, items.offsets), errors and moved(errors, items.owners)
         assert isinstance(dtype, pl.Map)
         items = find_items(self.data, spans, OBJECT)
         keys, key_faults = self.column(items.names, instance(dtype.key), f"{place} (a key)")
-        values, faults = self.column(items.values, instance(dtype.value), f"{place}[]")
+        values, errors = self.column(items.values, instance(dtype.value), f"{place}[]")
         entries, offsets = frame_of([keys.alias("key"), values.alias("value")], len(keys)), items.offsets
         if keys.has_nulls():
             known = keys.is_not_null()
             entries, offsets = entries.filter(known), np.append(0, known.to_numpy().cumsum())[offsets]
-        faults = key_faults + faults
-        return _lists(entries.to_struct(), offsets).list.to_map(), faults and moved(faults, items.owners)
+        errors = key_faults + errors
+        return _lists(entries.to_struct(), offsets).list.to_map(), errors and moved(errors, items.owners)
 
     def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
         if not where.any():

@@ -58,8 +58,8 @@ def find_items(data: Bytes, documents: Spans, container: int) -> Items:
     unsound = _scan(data, documents.starts, documents.ends, container, new_stack(), found.ravel(), offsets, statuses)
     found = found[:, : offsets[-1]]
     names = Spans(*found[2:]) if has_names else Spans.empty(0)
-    faults = faults_of(data, documents, statuses) if unsound else []
-    return Items(offsets, names, Spans(*found[:2]), statuses == BLANK, faults)
+    errors = faults_of(data, documents, statuses) if unsound else []
+    return Items(offsets, names, Spans(*found[:2]), statuses == BLANK, errors)
 
 
 @kernel

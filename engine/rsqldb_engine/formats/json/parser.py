@@ -21,9 +21,9 @@ class JsonParser:
     """The names of all the table's columns, of which the fields may be a few."""
 
     def parse(self, values: Values) -> Parsed:
-        data, documents, faults = open_documents(values)
+        data, documents, errors = open_documents(values)
         parsed = ColumnReader(data, self.spelling).rows(documents, self.fields, declared=self.declared)
-        return Parsed(parsed.frame, parsed.blank, faults + parsed.faults)
+        return Parsed(parsed.frame, parsed.blank, errors + parsed.faults)
 
 
 def open_documents(values: Values) -> tuple[Bytes, Spans, Faults]:

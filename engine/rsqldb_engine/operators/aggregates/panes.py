@@ -58,7 +58,7 @@ class PaneAggregate(Operator):
         if windows.zone is not None:
             watermark_lag = replace(watermark_lag, lag_us=0, zone=windows.zone, instant_lag_us=watermark_lag.lag_us)
         self._ends = replace(watermark_lag, lag_us=watermark_lag.lag_us - 1)
-        """The horizon of the windows' ends."""
+        """The watermark lag of the windows' ends."""
 
     def open(self, state: StateScope) -> None:
         self._panes = state.collection("panes", [*self._keys, _LAST_END], SortKey(_NEXT_END), order_first=True)

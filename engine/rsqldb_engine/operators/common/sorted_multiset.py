@@ -41,9 +41,9 @@ class SortedMultiset:
         self._rows = MultisetState(state, "rows", schema, key, order=leaf, ttl_us=ttl_us)
 
     def apply(self, rows: pl.DataFrame, weights: Indices) -> None:
-        for bag in (self._rows, *reversed(self._levels)):
-            change = bag.plan(rows, weights)
-            bag.write(change)
+        for multiset in (self._rows, *reversed(self._levels)):
+            change = multiset.plan(rows, weights)
+            multiset.write(change)
             rows, weights = change.rows, change.after - change.before
 
     def leading(self, partitions: pl.DataFrame, limit: int) -> tuple[pl.DataFrame, Indices]:
@@ -68,5 +68,5 @@ class SortedMultiset:
 
     def expire(self, column: str, below: int) -> None:
         """Drop the partitions whose `column` is below a time."""
-        for bag in (self._rows, *self._levels):
-            bag.entries.expire(column, below)
+        for multiset in (self._rows, *self._levels):
+            multiset.entries.expire(column, below)

@@ -47,23 +47,23 @@ class LookupJoin(Operator):
 
     def open(self, state: StateScope) -> None:
         self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
-        self._bag = None
+        self._multiset = None
         if self.table.updating:
-            self._bag = MultisetState(state, "table", self.table.schema, self.table.keys, ttl_us=self.ttl_us)
-            self._rows = self._bag.entries
+            self._multiset = MultisetState(state, "table", self.table.schema, self.table.keys, ttl_us=self.ttl_us)
+            self._rows = self._multiset.entries
         else:
             self._rows = state.collection("table", self.table.keys, schema=self.table.schema, ttl_us=self.ttl_us)
         if self.probe.updating:
-            self._serials = SequenceGenerator(state)
+            self._sequence = SequenceGenerator(state)
             self._probes = EmittedRows(state, list(self.probe.schema), self.ttl_us)
             self._written = state.collection("written", [SERIAL], ttl_us=self.ttl_us)
             self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
 
     def required_distribution(self) -> Distribution:
-        spread = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
+        distribution = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
         if self.probe.updating:
-            return replace(spread, numbering=Numbering("ledger", SERIAL, "next_serial"))
-        return replace(spread, keeps_order=True, table=1)
+            return replace(distribution, numbering=Numbering("ledger", SERIAL, "next_serial"))
+        return replace(distribution, keeps_order=True, table=1)
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, changes = batches
@@ -82,8 +82,8 @@ class LookupJoin(Operator):
         return self._pairing.pairs_or_pads(probes, found, step, carried)
 
     def _change_table(self, rows: pl.DataFrame) -> None:
-        if self._bag is not None:
-            self._bag.write(self._bag.plan(rows, weights_of(rows)))
+        if self._multiset is not None:
+            self._multiset.write(self._multiset.plan(rows, weights_of(rows)))
             return
         if self.latest_only:
             rows = gather(rows, last_rows(GroupIndex.by(rows, self.table.keys)))
@@ -98,7 +98,7 @@ class LookupJoin(Operator):
         slices = [self._rows.find(keys)] if whole else find_in_slices(self._rows, keys)
         tested = [self._pairing.test(probes, found, step) for found in slices]
         found = end_to_end([passed for passed, _ in tested])
-        if self._bag is not None and (copies := copies_of(found)).max(initial=1) > 1:
+        if self._multiset is not None and (copies := copies_of(found)).max(initial=1) > 1:
             found = found.take(np.repeat(np.arange(len(found)), copies))
         failures = [failed for _, failed in tested if failed is not None]
         return found, end_to_end(failures) if failures else None
@@ -106,7 +106,7 @@ class LookupJoin(Operator):
     def _enter(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame | None:
         if not probes.height:
             return None
-        serials = self._serials.take(probes.height)
+        serials = self._sequence.take(probes.height)
         self._probes.add(probes, serials)
         found, failed = self._look_up(probes, step)
         if failed is not None:

@@ -41,24 +41,24 @@ class _Input:
         self.as_set = as_set
         """Only whether a row is there matters to the other side, not how often."""
         notes = [_MATCHES] if gives_lone else []
-        self._bag = None
+        self._multiset = None
         if side.updating or as_set:
-            self._bag = MultisetState(state, name, side.schema, side.keys, notes=notes, ttl_us=ttl_us)
-            self.held = self._bag.entries
+            self._multiset = MultisetState(state, name, side.schema, side.keys, notes=notes, ttl_us=ttl_us)
+            self.held = self._multiset.entries
         else:
             stored = {**side.schema, **dict.fromkeys(notes, pl.Int64())}
             self.held = state.collection(name, side.keys, schema=stored, ttl_us=ttl_us)
 
     def plan(self, rows: pl.DataFrame) -> MultisetChange:
         weights = weights_of(rows)
-        if self._bag is not None:
-            return self._bag.plan(rows, weights)
+        if self._multiset is not None:
+            return self._multiset.plan(rows, weights)
         return MultisetChange(project(rows, list(self.side.schema)), np.zeros_like(weights), weights)
 
     def write(self, change: MultisetChange, matches: Indices, *, unmatched_only: bool) -> None:
         notes = [pl.Series(_MATCHES, matches)] if self.gives_lone else []
-        if self._bag is not None:
-            self._bag.write(change, notes)
+        if self._multiset is not None:
+            self._multiset.write(change, notes)
         else:
             rows = change.rows.hstack(notes)
             self.held.insert(where(rows, matches == 0) if unmatched_only else rows)

@@ -72,18 +72,18 @@ class Appending:
     def _from_history(self, rows: pl.DataFrame) -> AggResults:
         added = rows.hstack([self._first_sights(rows, flag) for flag in self._seen])
         found = self._history.rows.find(gather(rows, GroupIndex.by(rows, self._arrangement.partition).first))
-        stretches = SortedRanges.of(found.rows, added, self._arrangement)
-        seeds = stretches.seeds(~stretches.added, self._running)
-        places = np.empty_like(stretches.sources)
-        places[stretches.sources] = stretches.layout.places
+        ranges = SortedRanges.of(found.rows, added, self._arrangement)
+        seeds = ranges.seeds(~ranges.added, self._running)
+        places = np.empty_like(ranges.sources)
+        places[ranges.sources] = ranges.layout.places
         answers, overflows = [], {}
         for function in self._functions:
-            answer, running = function.compute(stretches.layout, seeds, places[len(found) :])
+            answer, running = function.compute(ranges.layout, seeds, places[len(found) :])
             answers.append(answer.values.alias(function.call.output))
             added = added.hstack(to_series(running))
             if answer.overflowed is not None:
                 overflows[function.call.output] = answer.overflowed
-        needed = np.logical_or.reduce([function.still_needed(stretches.layout) for function in self._functions])[places]
+        needed = np.logical_or.reduce([function.still_needed(ranges.layout) for function in self._functions])[places]
         self._history.rows.delete(found.filter(~needed[: len(found)]))
         self._history.insert(gather(added, np.flatnonzero(needed[len(found) :])))
         return AggResults(answers, overflows)

@@ -21,8 +21,9 @@ from rsqldb_engine.state.scope import StateScope
 class Over(Operator):
     """Writes each row with the answers of window functions.
 
-    With a horizon, a row waits until the threshold has passed it, and is written once. Of the rows that it has written
-    it keeps those that later frames can reach; a frame that begins at the partition's start needs only a running value.
+    With a watermark lag, a row waits until the threshold has passed it, and is written once. Of the rows that it has
+    written it keeps those that later frames can reach; a frame that begins at the partition's start needs only a
+    running value.
 
     Otherwise the output is updating. It keeps every row with its answers, until the row is removed or `ttl_us` after
     they last changed, and computes again only the rows that a change reaches.

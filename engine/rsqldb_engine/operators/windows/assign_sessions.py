@@ -31,9 +31,9 @@ from rsqldb_engine.state.scope import StateScope
 class AssignSessions(Operator):
     """Writes each row with its session's bounds. Rows that are at most `gap_us` apart share a session.
 
-    With a horizon and not `early`, a session's rows are written once, when it closes; otherwise the output is updating.
-    It keeps the rows and the bounds of the open sessions, and frees them when the threshold passes a session's end.
-    With no horizon, only removals free them.
+    With a watermark lag and not `early`, a session's rows are written once, when it closes; otherwise the output is
+    updating. It keeps the rows and the bounds of the open sessions, and frees them when the threshold passes a
+    session's end. With no watermark lag, only removals free them.
     """
 
     def __init__(

@@ -46,11 +46,11 @@ def release_input(name: str, topology: Topology) -> None:
 def rebuild(name: str, home: CheckpointStorage) -> None:
     """The next run, of any topology, builds its state from the input read so far, and writes only what follows."""
     reached = _reached(name, home)
-    cursors = tuple(
-        _from_origins(cursor, cursor.mute or Backfill(cursor.positions, cursor.watermark_us))
-        for cursor in reached.cursors
+    source_offsets = tuple(
+        _from_origins(offsets, offsets.mute or Backfill(offsets.positions, offsets.watermark_us))
+        for offsets in reached.cursors
     )
-    _start_again(name, home, reached._replace(cursors=cursors))
+    _start_again(name, home, reached._replace(cursors=source_offsets))
 
 
 def plan_rewind(
@@ -65,22 +65,24 @@ def plan_rewind(
     sources = _sources(topology)
     reached = _reached(name, home)
     stateful = any(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
-    cursors, lines = [], []
-    for node, cursor in zip(sources, match(reached.cursors, [node.source.name for node in sources]), strict=True):
+    source_offsets, lines = [], []
+    for node, offsets in zip(sources, match(reached.cursors, [node.source.name for node in sources]), strict=True):
         source = node.source
-        points = written = cursor.mute.positions if cursor.mute else cursor.positions
+        points = written = offsets.mute.positions if offsets.mute else offsets.positions
         if not node.backlog_first:
             points = {shard: source.locate(shard, time_us=time_us, offset=offset) for shard in written}
             lines += _describe(source, points, written)
         origins = {
-            shard: _origin(source, shard, cursor.shards[shard].origin, point, lines) for shard, point in points.items()
+            shard: _origin(source, shard, offsets.shards[shard].origin, point, lines) for shard, point in points.items()
         }
         shards = {s: ShardOffset(origins[s], origins[s] if stateful else points[s], reached.now_us) for s in points}
-        mute = Backfill(points, NO_WATERMARK) if stateful else None
-        cursors.append(SourceOffsets(source.name, shards, last_activity_us=cursor.last_activity_us, mute=mute))
+        backfill = Backfill(points, NO_WATERMARK) if stateful else None
+        source_offsets.append(
+            SourceOffsets(source.name, shards, last_activity_us=offsets.last_activity_us, mute=backfill)
+        )
     if stateful:
         lines.append("The state is rebuilt from the earlier input first. Windows open at that point are written again.")
-    return Rewind(tuple(lines), reached._replace(cursors=tuple(cursors), redone=None))
+    return Rewind(tuple(lines), reached._replace(cursors=tuple(source_offsets), redone=None))
 
 
 def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
@@ -92,11 +94,11 @@ def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
 def standing(store: Store, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
     """Each node's counters at the last checkpoint, and each source's offsets after the logged steps."""
     mark, steps = read_log(store, name)
-    cursors = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
+    source_offsets = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
     for _, record in steps:
-        for cursor, move in zip(cursors, record.moves, strict=False):
-            cursor.follow(move, record)
-    return metrics.from_plain(mark.tally, topology.nodes), cursors
+        for offsets, move in zip(source_offsets, record.moves, strict=False):
+            offsets.follow(move, record)
+    return metrics.from_plain(mark.tally, topology.nodes), source_offsets
 
 
 def _sources(topology: Topology) -> Sequence[SourceNode]:
@@ -110,8 +112,8 @@ def _reached(name: str, home: CheckpointStorage) -> Progress:
     for _, record in steps:
         if len(record.moves) != len(progress.cursors):
             raise JobError(f"job '{name}' did not stop cleanly; run it as it was, or start it afresh")
-        for cursor, move in zip(progress.cursors, record.moves, strict=True):
-            cursor.follow(move, record)
+        for offsets, move in zip(progress.cursors, record.moves, strict=True):
+            offsets.follow(move, record)
         progress = Progress(
             record.number, record.now_us, progress.cursors, record.redo.end if record.redo else progress.redone
         )

@@ -36,7 +36,7 @@ class ReplayedRejects:
 
 @dataclass(frozen=True)
 class _Found:
-    """Some messages of a shard. Rows and faults name theirs by `_OFFSET`."""
+    """Some messages of a shard. Rows and errors name theirs by `_OFFSET`."""
 
     messages: pl.DataFrame
     rows: pl.DataFrame
@@ -45,16 +45,21 @@ class _Found:
 
 class RejectReplayer:
     def __init__(
-        self, job: str, rejects: RejectsTopic, feeds: Sequence[SourceReader], options: JobOptions, position: int | None
+        self,
+        job: str,
+        rejects: RejectsTopic,
+        readers: Sequence[SourceReader],
+        options: JobOptions,
+        position: int | None,
     ) -> None:
         self.position = position
         """None before the job's first step."""
         self._job = job
         self._rejects = rejects
-        self._feeds = feeds
+        self._feeds = readers
         self._options = options
-        self._readers = readers_of([feed.source.name for feed in feeds])
-        if position is not None and any(feed.cursor.mute for feed in feeds):
+        self._readers = readers_of([reader.source.name for reader in readers])
+        if position is not None and any(reader.cursor.mute for reader in readers):
             self._leave_out_of_rebuild(position)
 
     @property
@@ -98,25 +103,25 @@ class RejectReplayer:
         """
         pages = self._records(position, self._rejects.next_offset, _FETCHED_ROWS)
         parts = [records.select("source", "reader", "shard", "offset") for records, _ in pages]
-        for rank, feed in enumerate(self._feeds if parts else ()):
+        for rank, reader in enumerate(self._feeds if parts else ()):
             if (places := self._of_source(pl.concat(parts), rank)).height:
-                feed.sift_rebuilt = partial(_without, places.select("shard", "offset").unique())
+                reader.sift_rebuilt = partial(_without, places.select("shard", "offset").unique())
 
     def _redo(self, start: int, end: int, records: pl.DataFrame, step: Step) -> ReplayedRejects:
         rows: list[DecodedBatch | None] = []
         counts, taken = [], [records.clear()]
-        for rank, feed in enumerate(self._feeds):
+        for rank, reader in enumerate(self._feeds):
             own, found = self._of_source(records, rank), {}
-            for shard, at in feed.cursor.shards.items():
+            for shard, at in reader.cursor.shards.items():
                 wanted = own.filter(shard=str(shard))
-                if wanted.height and (fetched := _fetch(feed, shard, wanted, at.position)):
+                if wanted.height and (fetched := _fetch(reader, shard, wanted, at.position)):
                     found[shard] = fetched
                     taken.append(wanted.filter(pl.col("offset").is_in(fetched.messages["offset"].implode())))
             pieces = [RawBatch(shard, None, each.messages.height, 0, None) for shard, each in found.items()]
             counts.append(sum(piece.count for piece in pieces))
             decoded = _as_rows(list(found.values())) if found else None
             rows.append(
-                decoded and marked(feed.node, rank, decoded, pieces, feed.cursor, feed.cursor.watermark_us, step)
+                decoded and marked(reader.node, rank, decoded, pieces, reader.cursor, reader.cursor.watermark_us, step)
             )
         self.position = end
         return ReplayedRejects(
@@ -137,13 +142,13 @@ def _index_of(rows: DecodedBatch) -> pl.Series:
     return pl.int_range(rows.frame.height, eager=True) if rows.index is None else rows.index
 
 
-def _fetch(feed: SourceReader, shard: Shard, wanted: pl.DataFrame, until: Position) -> _Found | None:
+def _fetch(reader: SourceReader, shard: Shard, wanted: pl.DataFrame, until: Position) -> _Found | None:
     """Those of the wanted messages that are still there. An upsert that a later one has replaced gives no row."""
-    key, offsets = list(feed.node.key), wanted["offset"].sort()
+    key, offsets = list(reader.node.key), wanted["offset"].sort()
     texts = wanted.select("offset", rejected="message").unique("offset")
-    messages, faults, chosen = [], [], None
-    for piece in _pieces(feed.source, shard, offsets[0], until):
-        rows = feed.source.decode([piece])
+    messages, errors, chosen = [], [], None
+    for piece in _pieces(reader.source, shard, offsets[0], until):
+        rows = reader.source.decode([piece])
         described = rows.describe(pl.int_range(piece.count, eager=True))
         is_same = pl.col("message").is_null() | (pl.col("message").str.head(MAX_MESSAGE_CHARS) == pl.col("rejected"))
         messages.append(described.join(texts, on="offset", maintain_order="left").filter(is_same).drop("rejected"))
@@ -152,14 +157,14 @@ def _fetch(feed: SourceReader, shard: Shard, wanted: pl.DataFrame, until: Positi
         chosen = placed.filter(is_wanted) if chosen is None else pl.concat([chosen, placed.filter(is_wanted)])
         if rows.faults is not None:
             at = described["offset"].gather(rows.faults[INDEX]).alias(_OFFSET)
-            faults.append(pl.DataFrame([at, rows.faults[REASON]]).filter(is_wanted))
+            errors.append(pl.DataFrame([at, rows.faults[REASON]]).filter(is_wanted))
         if key:
             chosen = _unreplaced(chosen, placed, key)
         elif described["offset"][-1] >= offsets[-1]:
             break
     if chosen is None or not any(part.height for part in messages):
         return None
-    return _Found(pl.concat(messages), chosen, pl.concat(faults) if faults else None)
+    return _Found(pl.concat(messages), chosen, pl.concat(errors) if errors else None)
 
 
 def _unreplaced(chosen: pl.DataFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:
@@ -181,16 +186,16 @@ def _pieces(source: Source, shard: Shard, offset: int, until: Position) -> Itera
 
 
 def _as_rows(shards: Sequence[_Found]) -> DecodedBatch:
-    frames, faults, before = [], [], 0
+    frames, errors, before = [], [], 0
     for found in shards:
         offsets = found.messages["offset"]
         frames.append(_numbered(found.rows, offsets, before))
         if found.faults is not None:
-            faults.append(_numbered(found.faults, offsets, before).select(INDEX, REASON))
+            errors.append(_numbered(found.faults, offsets, before).select(INDEX, REASON))
         before += len(offsets)
     rows, messages = pl.concat(frames, rechunk=True), pl.concat(found.messages for found in shards)
     frame = project(rows, [name for name in rows.columns if name != INDEX])
-    return DecodedBatch(frame, lambda index: messages[index], rows[INDEX], pl.concat(faults) if faults else None)
+    return DecodedBatch(frame, lambda index: messages[index], rows[INDEX], pl.concat(errors) if errors else None)
 
 
 def _numbered(frame: pl.DataFrame, offsets: pl.Series, before: int) -> pl.DataFrame:

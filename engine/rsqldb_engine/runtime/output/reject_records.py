@@ -1,4 +1,4 @@
-"""Turning a step's faults and rejected rows into the records of the rejects topic."""
+"""Turning a step's errors and rejected rows into the records of the rejects topic."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,9 +28,9 @@ class RejectRecords:
         self._rows = rows
         self._origins = pl.Series(dtype=pl.Int64)
 
-    def of_faults(self, rank: int, faults: pl.DataFrame) -> pl.DataFrame:
-        known = self._describe(rank, faults[INDEX])
-        return self._records(known.with_columns(reason=faults[REASON], reader=self._readers[rank]))
+    def of_faults(self, rank: int, errors: pl.DataFrame) -> pl.DataFrame:
+        known = self._describe(rank, errors[INDEX])
+        return self._records(known.with_columns(reason=errors[REASON], reader=self._readers[rank]))
 
     def of_node(self, rejected: Sequence[Rejected], whole_messages: bool) -> pl.DataFrame:
         """What one node rejected, less the messages that an earlier node has."""

@@ -66,11 +66,11 @@ class LocalStateStore:
 
     def keep_only(self, items: Iterable[bytes]) -> None:
         """Delete what an earlier run of the job left outside its last checkpoint."""
-        marks = self._prefix + _MARK
-        stored = {key[len(marks) :] for key in self._disk.keys(marks, self._prefix + _PART)}
+        probe = self._prefix + _MARK
+        stored = {key[len(probe) :] for key in self._disk.keys(probe, self._prefix + _PART)}
         if strays := stored.difference(items):
             ranges = [(self._key(item, 0), self._key(item, 2**32 - 1)) for item in strays]
-            self._disk.write(deletes=[marks + item for item in strays], delete_ranges=ranges)
+            self._disk.write(deletes=[probe + item for item in strays], delete_ranges=ranges)
 
     def flush(self) -> None:
         self._disk.flush()
@@ -86,15 +86,15 @@ class LocalStateStore:
         return self._prefix + _PART + part_key(item, part)
 
     def _keys(self, items: Items) -> list[bytes]:
-        marks = [self._prefix + _MARK + item for item in items]
-        return marks + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
+        probe = [self._prefix + _MARK + item for item in items]
+        return probe + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
 
 
 class BlobWriter:
     """Writes a new item, part by part."""
 
-    def __init__(self, shelf: LocalStateStore, copy: Copy | None = None) -> None:
-        self._shelf = shelf
+    def __init__(self, local_store: LocalStateStore, copy: Copy | None = None) -> None:
+        self._local_store = local_store
         self._copy = copy
         self.id = new_id()
         self.parts = 0
@@ -107,6 +107,6 @@ class BlobWriter:
         for start in range(0, len(data), PART_BYTES):
             piece = data[start : start + PART_BYTES]
             self.parts += 1
-            self._shelf.put(self.id, self.parts - 1, piece)
+            self._local_store.put(self.id, self.parts - 1, piece)
             if self._copy is not None:
                 self._copy(self.id, self.parts - 1, piece)

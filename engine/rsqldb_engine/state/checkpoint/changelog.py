@@ -92,7 +92,7 @@ class StateChangelog:
             stop, reach = start, reach * 2
         return Tail(None, strays)
 
-    def fetch(self, shelf: LocalStateStore, items: Items, likely_offset: int) -> None:
+    def fetch(self, local_store: LocalStateStore, items: Items, likely_offset: int) -> None:
         """Copies items to the local store, looking first from `likely_offset` on."""
         missing = {(item, part) for item, parts in items.items() for part in range(parts)}
         first, stop = self._store.bounds(self._topic, 0)
@@ -100,7 +100,7 @@ class StateChangelog:
         for span in ((middle, stop), (first, middle)):
             for item, part, messages, place in self._read(*span) if missing else ():
                 if (item, part) in missing:
-                    shelf.put(item, part, messages.values[place] or b"")
+                    local_store.put(item, part, messages.values[place] or b"")
                     missing.remove((item, part))
                     if not missing:
                         return

@@ -26,45 +26,45 @@ class Snapshot:
 class Checkpoints:
     """One job's state checkpoints."""
 
-    def __init__(self, job: str, shelf: LocalStateStore, mirror: StateChangelog | None) -> None:
+    def __init__(self, job: str, local_store: LocalStateStore, mirror: StateChangelog | None) -> None:
         self._job = job
-        self._shelf = shelf
-        self._mirror = mirror
-        self._shelved: dict[bytes, int] = {}
+        self._local_store = local_store
+        self._changelog = mirror
+        self._in_local_store: dict[bytes, int] = {}
         """The items that checkpoints have put in the local store, or taken over from spills, and not yet deleted."""
         self._sent: dict[bytes, int] = {}
         """The items that the changelog may have, in whole or in part."""
-        self._mirrored: set[bytes] = set()
+        self._in_changelog: set[bytes] = set()
         """The items that the changelog surely has."""
         self._promised: set[RunFile] = set()
 
     def recover(self) -> Manifest | None:
         """Brings the local store in line with the changelog, which is the truth wherever it has a checkpoint."""
-        encoded = self._shelf.head()
+        encoded = self._local_store.head()
         head = None if encoded is None else Head.decode(encoded, self._job)
-        manifest = None if head is None else Manifest.read(self._shelf, head)
+        manifest = None if head is None else Manifest.read(self._local_store, head)
         if head is not None and manifest is not None:
-            self._shelved = {**manifest.items, **head.items}
-        if self._mirror is not None:
-            self._mirror.fence()
-            tail = self._mirror.tail()
+            self._in_local_store = {**manifest.items, **head.items}
+        if self._changelog is not None:
+            self._changelog.fence()
+            tail = self._changelog.tail()
             self._sent = dict(tail.strays)
             if tail.head is not None:
                 latest = Head.decode(tail.head, self._job)
                 if manifest is None or latest != head:
-                    manifest = self._catch_up(self._mirror, latest, 0 if head is None else head.mirror_offset)
-                self._sent |= {**manifest.replaced, **self._shelved}
-                self._mirrored = set(self._shelved)
-        self._shelf.keep_only(self._shelved)
+                    manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.mirror_offset)
+                self._sent |= {**manifest.replaced, **self._in_local_store}
+                self._in_changelog = set(self._in_local_store)
+        self._local_store.keep_only(self._in_local_store)
         return manifest
 
     def _catch_up(self, mirror: StateChangelog, head: Head, likely_offset: int) -> Manifest:
-        mirror.fetch(self._shelf, head.items, head.mirror_offset)
-        manifest = Manifest.read(self._shelf, head)
-        mirror.fetch(self._shelf, _without(manifest.items, self._shelved), likely_offset)
+        mirror.fetch(self._local_store, head.items, head.mirror_offset)
+        manifest = Manifest.read(self._local_store, head)
+        mirror.fetch(self._local_store, _without(manifest.items, self._in_local_store), likely_offset)
         items = {**manifest.items, **head.items}
-        self._shelf.commit(head.encode(), _without(self._shelved, items))
-        self._shelved = items
+        self._local_store.commit(head.encode(), _without(self._in_local_store, items))
+        self._in_local_store = items
         return manifest
 
     def promise(self, snapshot: Snapshot) -> None:
@@ -72,54 +72,54 @@ class Checkpoints:
         self._promised.update(run.file for run in snapshot.runs())
 
     def write(self, snapshot: Snapshot) -> None:
-        mirror = self._mirror
+        changelog = self._changelog
         items = self._store_runs(snapshot)
-        offset = 0 if mirror is None else mirror.next_offset()
+        offset = 0 if changelog is None else changelog.next_offset()
         replaced = _without(self._sent, items)
-        draft = BlobWriter(self._shelf, self._send)
+        writer = BlobWriter(self._local_store, self._send)
         try:
-            draft.append(Manifest(snapshot.metadata, _records(snapshot), items, replaced).encode())
+            writer.append(Manifest(snapshot.metadata, _records(snapshot), items, replaced).encode())
         finally:
-            self._shelved |= draft.items
-        head, items = Head(draft.id, draft.parts, offset), {**items, **draft.items}
+            self._in_local_store |= writer.items
+        head, items = Head(writer.id, writer.parts, offset), {**items, **writer.items}
 
-        if mirror is not None:
-            mirror.close_checkpoint(head.manifest_id, head.encode())
-        self._mirrored = set(items)
-        self._shelf.commit(head.encode(), _without(self._shelved, items))
-        self._shelved = dict(items)
-        if mirror is None:
-            self._shelf.flush()
+        if changelog is not None:
+            changelog.close_checkpoint(head.manifest_id, head.encode())
+        self._in_changelog = set(items)
+        self._local_store.commit(head.encode(), _without(self._in_local_store, items))
+        self._in_local_store = dict(items)
+        if changelog is None:
+            self._local_store.flush()
         else:
-            mirror.delete(replaced)
+            changelog.delete(replaced)
         self._sent = dict(items)
 
     def _store_runs(self, snapshot: Snapshot) -> Items:
         """Writes the runs that the local store and the changelog lack. Nothing refers to them until a head does."""
         items: dict[bytes, int] = {}
-        sent = set(self._mirrored)
+        sent = set(self._in_changelog)
         for run in snapshot.runs():
             if run.unwritten is not None and run.file.write_block(run.unwritten, self._send):
                 sent.add(run.file.id)
             items |= run.file.items
             for page in run.pages.values():
                 items[page.id] = 1
-                if page.id not in self._shelved:
-                    self._shelf.put(page.id, 0, page.bits)
-                    self._shelved[page.id] = 1
+                if page.id not in self._in_local_store:
+                    self._local_store.put(page.id, 0, page.bits)
+                    self._in_local_store[page.id] = 1
         for file in self._promised:
-            self._shelved |= file.items
+            self._in_local_store |= file.items
         self._promised.clear()
-        if self._mirror is not None:
+        if self._changelog is not None:
             for item, parts in items.items():
                 for part in range(0 if item in sent else parts):
-                    self._send(item, part, self._shelf.read(item, part, part + 1))
+                    self._send(item, part, self._local_store.read(item, part, part + 1))
         return items
 
     def _send(self, item: bytes, part: int, data: bytes) -> None:
-        if self._mirror is not None:
+        if self._changelog is not None:
             self._sent[item] = max(part + 1, self._sent.get(item, 0))
-            self._mirror.put(item, part, data)
+            self._changelog.put(item, part, data)
 
 
 def _without(items: Items, others: Items) -> Items:

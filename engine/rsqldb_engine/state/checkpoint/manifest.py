@@ -46,6 +46,6 @@ class Manifest:
         return encoded
 
     @staticmethod
-    def read(shelf: LocalStateStore, head: Head) -> "Manifest":
-        encoded = shelf.read(head.manifest_id, 0, head.manifest_parts)
+    def read(local_store: LocalStateStore, head: Head) -> "Manifest":
+        encoded = local_store.read(head.manifest_id, 0, head.manifest_parts)
         return Manifest(**msgpack.unpackb(encoded, strict_map_key=False))

@@ -51,16 +51,16 @@ def _due(runs: Sequence[SortedRun], home: SpillContext) -> slice | None:
     return _due_among(runs, warm, len(runs), _most_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
 
 
-def _due_among(runs: Sequence[SortedRun], start: int, stop: int, most_bytes: float) -> slice | None:
+def _due_among(runs: Sequence[SortedRun], start: int, stop: int, max_bytes: float) -> slice | None:
     oldest, newer_rows, size_bytes, unpaid_bytes = stop, 0, 0, 0
     for place in reversed(range(start, stop)):
         run = runs[place]
-        if 2 * run.size_bytes > most_bytes or size_bytes + run.size_bytes > most_bytes:
+        if 2 * run.size_bytes > max_bytes or size_bytes + run.size_bytes > max_bytes:
             break
         size_bytes += run.size_bytes
         unpaid_bytes += _unpaid_bytes(run)
         # Past half the greatest size, this is the runs' last chance to merge in memory.
-        is_due = _outweighed(run, newer_rows) or 2 * size_bytes > most_bytes
+        is_due = _outweighed(run, newer_rows) or 2 * size_bytes > max_bytes
         if is_due and (unpaid_bytes <= 0 or stop - place >= _MAX_WAITING):
             oldest = place
         newer_rows += run.live.count

@@ -51,9 +51,9 @@ class DeletionVector:
         self._changed.clear()
         return dict(self._pages)
 
-    def restore(self, shelf: LocalStateStore, pages: dict[int, bytes]) -> None:
+    def restore(self, local_store: LocalStateStore, pages: dict[int, bytes]) -> None:
         for number, item in pages.items():
-            page = self._pages[number] = BitmapPage(item, shelf.read(item, 0, 1))
+            page = self._pages[number] = BitmapPage(item, local_store.read(item, 0, 1))
             rows = self.mask[number * PAGE_ROWS : (number + 1) * PAGE_ROWS]
             rows[:] = np.unpackbits(np.frombuffer(page.bits, np.uint8), count=len(rows))
         if pages:

@@ -58,8 +58,8 @@ class RunFile:
     A checkpoint or a spill writes it, whichever comes first.
     """
 
-    def __init__(self, shelf: LocalStateStore, index: Index) -> None:
-        self._shelf = shelf
+    def __init__(self, local_store: LocalStateStore, index: Index) -> None:
+        self._local_store = local_store
         self.index = index
         self._lock = threading.Lock()
         self._directory: Directory | None = None
@@ -77,7 +77,7 @@ class RunFile:
     @property
     def directory(self) -> Directory:
         if self._directory is None:
-            self._directory = Directory.decode(self._shelf.read(self.id, self._directory_part, self.parts))
+            self._directory = Directory.decode(self._local_store.read(self.id, self._directory_part, self.parts))
         return self._directory
 
     @property
@@ -94,33 +94,33 @@ class RunFile:
     def write_block(self, block: Block, copy: Copy | None = None) -> bool:
         return self.write([block], len(block), block.size_bytes, copy)
 
-    def write(self, chunks: Iterable[Block], most_rows: int, most_bytes: int, copy: Copy | None = None) -> bool:
+    def write(self, chunks: Iterable[Block], most_rows: int, max_bytes: int, copy: Copy | None = None) -> bool:
         """Store the rows, which come in order. False if they were stored already."""
         with self._lock:
             if self.parts:
                 return False
-            draft = BlobWriter(self._shelf, copy)
+            writer = BlobWriter(self._local_store, copy)
             try:
-                if directory := self._write_blocks(draft, chunks, bloom.empty(most_rows, most_bytes)):
-                    self.id, self._directory_part = draft.id, draft.parts
-                    draft.append(directory.encode())
-                    self.parts = draft.parts
+                if directory := self._write_blocks(writer, chunks, bloom.empty(most_rows, max_bytes)):
+                    self.id, self._directory_part = writer.id, writer.parts
+                    writer.append(directory.encode())
+                    self.parts = writer.parts
             finally:
-                if draft.parts and not self.parts:
-                    self._shelf.delete(draft.items)
+                if writer.parts and not self.parts:
+                    self._local_store.delete(writer.items)
             return True
 
-    def _write_blocks(self, draft: BlobWriter, chunks: Iterable[Block], words: Hashes) -> Directory | None:
+    def _write_blocks(self, writer: BlobWriter, chunks: Iterable[Block], words: Hashes) -> Directory | None:
         edges, rows, parts, checksums = [], [0], [0], []
         for chunk in chunks:
             for start in range(0, len(chunk), _BLOOM_ROWS):
                 bloom.add(words, self.index.hashes_in(chunk.keys[start : start + _BLOOM_ROWS]))
             for block in _cut(chunk):
                 data = _encode(block)
-                draft.append(data)
+                writer.append(data)
                 edges.append(block.keys[[0, -1]])
                 rows.append(rows[-1] + len(block))
-                parts.append(draft.parts)
+                parts.append(writer.parts)
                 checksums.append(crc32(data))
         if not edges:
             return None
@@ -130,7 +130,7 @@ class RunFile:
     def read(self, number: int) -> Block:
         directory = self.directory
         start, stop = directory.part_starts[number : number + 2].tolist()
-        data = self._shelf.read(self.id, start, stop, int(directory.checksums[number]))
+        data = self._local_store.read(self.id, start, stop, int(directory.checksums[number]))
         rows, dtype = int(directory.row_starts[number + 1] - directory.row_starts[number]), directory.first_keys.dtype
         keys = np.frombuffer(data, dtype, offset=len(data) - rows * dtype.itemsize).copy()
         return Block(keys, pl.read_ipc_stream(data))
@@ -138,7 +138,7 @@ class RunFile:
     def discard(self) -> None:
         """Its run is gone."""
         if self.parts and not self.checkpointed:
-            self._shelf.delete(self.items)
+            self._local_store.delete(self.items)
 
 
 def _cut(chunk: Block) -> list[Block]:

@@ -50,7 +50,7 @@ class SortedRun:
     """An immutable run of sorted rows. Its rows can only be marked as deleted, or expire."""
 
     def __init__(self, home: SpillContext, file: RunFile, rows: int, size_bytes: int) -> None:
-        self._home = home
+        self._spill = home
         self.file = file
         self.size_bytes = size_bytes
         self.resident: Block | None = None
@@ -74,7 +74,7 @@ class SortedRun:
 
     @staticmethod
     def on_disk(
-        home: SpillContext, index: Index, chunks: Iterable[Block], most_rows: int, most_bytes: int
+        home: SpillContext, index: Index, chunks: Iterable[Block], most_rows: int, max_bytes: int
     ) -> "SortedRun":
         sizes = []
 
@@ -84,7 +84,7 @@ class SortedRun:
                 yield chunk
 
         file = RunFile(home.shelf, index)
-        file.write(measured(), most_rows, most_bytes)
+        file.write(measured(), most_rows, max_bytes)
         return SortedRun(home, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
 
     @staticmethod
@@ -111,11 +111,11 @@ class SortedRun:
 
     def load(self) -> None:
         self.resident = joined_block([block for _, block in self.blocks()])
-        self._home.cache.forget(self.file)
+        self._spill.cache.forget(self.file)
 
     def discard(self) -> None:
         if self.resident is None:
-            self._home.cache.forget(self.file)
+            self._spill.cache.forget(self.file)
         self.file.discard()
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
@@ -152,7 +152,7 @@ class SortedRun:
     def cold_block(self, number: int) -> Block:
         self.block_reads += 1
         self.effort += _PROBES_PER_BLOCK
-        return self._home.cache.get(self.file, number)
+        return self._spill.cache.get(self.file, number)
 
     def sift(self, ranges: Ranges) -> Indices | None:
         """Which of the ranges a resident run may have rows in, once enough probes have come to pay for a filter."""

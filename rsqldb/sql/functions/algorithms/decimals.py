@@ -50,59 +50,61 @@ def shortened(digits: pl.Expr, dropped: int, *, rounds: bool = True) -> pl.Expr:
     return digits.truncdiv(power(dropped))
 
 
-def bounded(site: KernelContext, digits: pl.Expr, most: int, *reason: str | pl.Expr) -> pl.Expr:
+def bounded(context: KernelContext, digits: pl.Expr, most: int, *reason: str | pl.Expr) -> pl.Expr:
     """Fail the rows that have more than so many digits."""
-    digits, limit = site.keep(digits), pl.lit(10**most - 1, pl.Int128)
-    site.fail(~digits.is_between(-limit, limit), *reason)
+    digits, limit = context.keep(digits), pl.lit(10**most - 1, pl.Int128)
+    context.fail(~digits.is_between(-limit, limit), *reason)
     return digits.clip(-limit, limit)
 
 
-def as_result(site: KernelContext, digits: pl.Expr, length: int, *reason: str | pl.Expr) -> pl.Expr:
+def as_result(context: KernelContext, digits: pl.Expr, length: int, *reason: str | pl.Expr) -> pl.Expr:
     """The call's result from its digits, of which there are at most `length`."""
-    if length > site.type.precision:
-        digits = bounded(site, digits, site.type.precision, *reason)
-    return digits.reinterpret(dtype=site.type.dtype)
+    if length > context.type.precision:
+        digits = bounded(context, digits, context.type.precision, *reason)
+    return digits.reinterpret(dtype=context.type.dtype)
 
 
-def multiply(site: KernelContext, a: pl.Expr, b: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
-    left, right = site.types
+def multiply(context: KernelContext, a: pl.Expr, b: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
+    left, right = context.types
     a, b, length = digits_of(a), digits_of(b), left.precision + right.precision
-    dropped = left.scale + right.scale - site.type.scale
+    dropped = left.scale + right.scale - context.type.scale
     if length <= MAX_DECIMAL_DIGITS:
-        return as_result(site, shortened(site.keep(a * b), dropped) if dropped else a * b, length - dropped, *reason)
+        return as_result(
+            context, shortened(context.keep(a * b), dropped) if dropped else a * b, length - dropped, *reason
+        )
     if dropped:
-        return as_result(site, _wide_product(site, a, b, dropped, *reason) * a.sign() * b.sign(), length, *reason)
-    site.fail((a.cast(pl.Float64) * b.cast(pl.Float64)).abs() > 1.5e38, *reason)  # Short of where 128 bits wrap.
-    return as_result(site, a * b, length, *reason)
+        return as_result(context, _wide_product(context, a, b, dropped, *reason) * a.sign() * b.sign(), length, *reason)
+    context.fail((a.cast(pl.Float64) * b.cast(pl.Float64)).abs() > 1.5e38, *reason)  # Short of where 128 bits wrap.
+    return as_result(context, a * b, length, *reason)
 
 
-def _wide_product(site: KernelContext, a: pl.Expr, b: pl.Expr, dropped: int, *reason: str | pl.Expr) -> pl.Expr:
+def _wide_product(context: KernelContext, a: pl.Expr, b: pl.Expr, dropped: int, *reason: str | pl.Expr) -> pl.Expr:
     """Long multiplication in base 10^19, which gives the product's upper and lower 38 digits."""
     base = power(_HALF_DIGITS)
-    a_high, a_low, b_high, b_low = (site.keep(part) for x in (a, b) for part in (x.abs() // base, x.abs() % base))
-    low, one, other = site.keep(a_low * b_low), site.keep(a_high * b_low), site.keep(a_low * b_high)
-    middle = site.keep(low // base + one % base + other % base)
-    upper = site.keep(a_high * b_high + one // base + other // base + middle // base)
+    a_high, a_low, b_high, b_low = (context.keep(part) for x in (a, b) for part in (x.abs() // base, x.abs() % base))
+    low, one, other = context.keep(a_low * b_low), context.keep(a_high * b_low), context.keep(a_low * b_high)
+    middle = context.keep(low // base + one % base + other % base)
+    upper = context.keep(a_high * b_high + one // base + other // base + middle // base)
     if dropped > MAX_DECIMAL_DIGITS:
         return shortened(upper, dropped - MAX_DECIMAL_DIGITS)
-    lower = site.keep(middle % base * base + low % base)
-    return bounded(site, upper, dropped, *reason) * power(MAX_DECIMAL_DIGITS - dropped) + shortened(lower, dropped)
+    lower = context.keep(middle % base * base + low % base)
+    return bounded(context, upper, dropped, *reason) * power(MAX_DECIMAL_DIGITS - dropped) + shortened(lower, dropped)
 
 
-def divide(site: KernelContext, a: pl.Expr, b: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
-    left, right = site.types
+def divide(context: KernelContext, a: pl.Expr, b: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
+    left, right = context.types
     sign = digits_of(a).sign() * digits_of(b).sign()
-    a, b = site.keep(digits_of(a).abs()), site.keep(digits_of(b).abs().clip(power(0)))
-    shift = site.type.scale - left.scale + right.scale
+    a, b = context.keep(digits_of(a).abs()), context.keep(digits_of(b).abs().clip(power(0)))
+    shift = context.type.scale - left.scale + right.scale
     if left.precision + shift < MAX_DECIMAL_DIGITS:
-        return as_result(site, (a * power(shift) + b // 2) // b * sign, left.precision + shift, *reason)
-    too_large = site.keep(a.cast(pl.Float64) * 10.0**shift / b.cast(pl.Float64) > 0.99999999999999e38)
+        return as_result(context, (a * power(shift) + b // 2) // b * sign, left.precision + shift, *reason)
+    too_large = context.keep(a.cast(pl.Float64) * 10.0**shift / b.cast(pl.Float64) > 0.99999999999999e38)
     if left.precision + shift > MAX_DECIMAL_DIGITS:
-        site.fail(too_large, *reason)
+        context.fail(too_large, *reason)
         a = pl.when(too_large).then(a * 0).otherwise(a)
     scale = min(shift, MAX_DECIMAL_DIGITS)
-    a, dtype = site.keep(a * power(shift - scale)), pl.Decimal(MAX_DECIMAL_DIGITS, scale)
-    nearest = site.keep((a.reinterpret(dtype=dtype) / b.reinterpret(dtype=dtype)).to_physical())
+    a, dtype = context.keep(a * power(shift - scale)), pl.Decimal(MAX_DECIMAL_DIGITS, scale)
+    nearest = context.keep((a.reinterpret(dtype=dtype) / b.reinterpret(dtype=dtype)).to_physical())
     # The products may wrap, but their difference is small, and so comes out right.
     is_half_short = (a * power(scale) - nearest * b) * 2 == b
-    return as_result(site, (nearest + is_half_short.cast(pl.Int128)) * sign, left.precision + shift, *reason)
+    return as_result(context, (nearest + is_half_short.cast(pl.Int128)) * sign, left.precision + shift, *reason)

@@ -138,10 +138,10 @@ def _regex(pattern: str, whole: bool) -> tuple[str, dict[str, PatternField]]:
     return rf"^\s*(?<whole>){''.join(parts)}" + (r"\s*$" if whole else "(?:$|[^0-9])"), fields
 
 
-def read(site: KernelContext, text: pl.Expr, pattern: str, *, whole: bool) -> tuple[pl.Expr, pl.Expr | None]:
+def read(context: KernelContext, text: pl.Expr, pattern: str, *, whole: bool) -> tuple[pl.Expr, pl.Expr | None]:
     """The local time that the text gives, or null; and its offset, where the pattern has one. Both in microseconds."""
     regex, fields = _regex(pattern, whole)
-    group = site.keep(text.str.extract_groups(regex)).struct.field
+    group = context.keep(text.str.extract_groups(regex)).struct.field
 
     def number(letter: str, default: int = 0) -> pl.Expr:
         return group(letter).cast(pl.Int64, strict=False) if letter in fields else pl.lit(default, pl.Int64)

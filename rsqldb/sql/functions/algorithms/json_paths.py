@@ -61,25 +61,25 @@ def is_valid(document: pl.Expr) -> pl.Expr:
     return document.str.json_path_match("$").is_not_null() | (document.str.strip_chars() == "null")
 
 
-def find(site: KernelContext, document: pl.Expr, path: Path) -> tuple[pl.Expr, pl.Expr]:
+def find(context: KernelContext, document: pl.Expr, path: Path) -> tuple[pl.Expr, pl.Expr]:
     """The first match, and whether it is an object or an array."""
-    found = site.keep(first_match(document, path))
+    found = context.keep(first_match(document, path))
     # Polars gives the string "[1]" just as it gives the array. A second look, with such strings spoilt, tells which.
     spoilt = pl.when(_looks_nested(found)).then(document).str.replace_all(r'"(?:[\[{]|\\u00[57][bB])', '"_')
-    return found, site.keep(_looks_nested(first_match(spoilt, path)).fill_null(False))
+    return found, context.keep(_looks_nested(first_match(spoilt, path)).fill_null(False))
 
 
 def _looks_nested(text: pl.Expr) -> pl.Expr:
     return text.str.starts_with("{") | text.str.starts_with("[")
 
 
-def find_all(site: KernelContext, document: pl.Expr, path: Path) -> pl.Expr:
+def find_all(context: KernelContext, document: pl.Expr, path: Path) -> pl.Expr:
     """A list of the values at any path, each as JSON."""
     compact = pl.when(is_valid(document)).then("[" + document + "]").str.json_path_match("$")
-    values = site.keep(members(compact))
+    values = context.keep(members(compact))
     for step in path.steps:
         each = _step(pl.element(), step).explode(empty_as_null=False, keep_nulls=False)
-        values = site.keep(values.list.eval(each))
+        values = context.keep(values.list.eval(each))
     return values
 
 

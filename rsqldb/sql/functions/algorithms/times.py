@@ -59,10 +59,10 @@ def from_micros(time_us: pl.Expr, type_: SqlType) -> pl.Expr:
     return (time_us % DAY_US * 1000 if type_.kind == TypeKind.TIME else time_us).cast(type_.dtype)
 
 
-def in_range(site: KernelContext, ticks: pl.Expr, tick_us: int = 1) -> pl.Expr:
+def in_range(context: KernelContext, ticks: pl.Expr, tick_us: int = 1) -> pl.Expr:
     """Microseconds from ticks since 1970. Rows outside the calendar fail."""
-    ticks, first, last = site.keep(ticks), FIRST_US // tick_us, LAST_US // tick_us
-    site.fail(~ticks.is_between(first, last), "the time is outside the years 1 to 9999")
+    ticks, first, last = context.keep(ticks), FIRST_US // tick_us, LAST_US // tick_us
+    context.fail(~ticks.is_between(first, last), "the time is outside the years 1 to 9999")
     return ticks.clip(first, last) if tick_us == 1 else ticks.clip(first, last) * tick_us
 
 

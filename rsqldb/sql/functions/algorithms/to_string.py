@@ -20,15 +20,15 @@ def utf8_text(data: pl.Expr) -> pl.Expr:
     return pl.when(is_text).then(pl.when(is_text).then(data).otherwise(pl.lit(b"")).cast(pl.String))
 
 
-def spelt(site: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
+def spelt(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
     match type_.kind:
         case TypeKind.BOOLEAN:
             return value.cast(pl.String).str.to_uppercase()
         case TypeKind.FLOAT | TypeKind.DOUBLE:
-            return _float_text(site, value)
+            return _float_text(context, value)
         case TypeKind.BYTES:
-            text = site.keep(utf8_text(value))
-            site.fail(
+            text = context.keep(utf8_text(value))
+            context.fail(
                 text.is_null() & value.is_not_null(), "the bytes X", quoted(value.bin.encode("hex")), " are not UTF-8"
             )
             return text
@@ -38,67 +38,68 @@ def spelt(site: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.
             return pl.concat_str(sign, months // 12, pl.lit("-"), (months % 12).cast(pl.String).str.zfill(2))
         case TypeKind.ROW:
             fields = (
-                _member(site, field, t, zone) for field, t in zip(fields_of(value, type_), type_.members, strict=True)
+                _member(context, field, t, zone)
+                for field, t in zip(fields_of(value, type_), type_.members, strict=True)
             )
             return pl.when(value.is_not_null()).then("(" + pl.concat_str(fields, separator=", ") + ")")
         case TypeKind.ARRAY | TypeKind.MAP:
-            return _collection_text(site, value, type_, zone)
+            return _collection_text(context, value, type_, zone)
     return to_text(value, type_.dtype, zone)
 
 
-def _member(site: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
-    return spelt(site, value, type_, zone).fill_null("NULL")
+def _member(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
+    return spelt(context, value, type_, zone).fill_null("NULL")
 
 
-def _collection_text(site: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
-    inner, (opener, closer) = site.for_elements(), "{}" if type_.kind == TypeKind.MAP else ("[", "]")
+def _collection_text(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
+    inner, (opener, closer) = context.for_elements(), "{}" if type_.kind == TypeKind.MAP else ("[", "]")
     if type_.kind == TypeKind.MAP:
         value = value.map.entries()
         parts = (pl.element().struct.field("key"), pl.element().struct.field("value"))
     members = zip(parts if type_.kind == TypeKind.MAP else [pl.element()], type_.members, strict=True)
     element = pl.concat_str((_member(inner, part, member, zone) for part, member in members), separator="=")
     if inner.faults:
-        site.fail(value.list.eval(any_fault(inner.faults)).list.any(), "some of the bytes are not UTF-8")
+        context.fail(value.list.eval(any_fault(inner.faults)).list.any(), "some of the bytes are not UTF-8")
     return opener + value.list.eval(element).list.join(", ") + closer
 
 
-def _float_text(site: KernelContext, value: pl.Expr) -> pl.Expr:
+def _float_text(context: KernelContext, value: pl.Expr) -> pl.Expr:
     """As Java writes it: plain from 0.001 up to ten million, and otherwise like 1.5E10."""
-    plain = site.keep(value.cast(pl.String).str.replace("inf", "Infinity", literal=True))
+    plain = context.keep(value.cast(pl.String).str.replace("inf", "Infinity", literal=True))
     is_far = value.is_finite() & (value != 0) & ~value.abs().is_between(1e-3, 1e7, closed="left")
     pattern = r"^(?<sign>-?)0*(?<whole>[0-9]*)\.?(?<fraction>[0-9]*)(?:e\+?(?<power>-?[0-9]+))?$"
-    part = site.keep(pl.when(is_far).then(plain).str.extract_groups(pattern)).struct.field
-    digits = site.keep((part("whole") + part("fraction")).str.strip_chars_start("0"))
+    part = context.keep(pl.when(is_far).then(plain).str.extract_groups(pattern)).struct.field
+    digits = context.keep((part("whole") + part("fraction")).str.strip_chars_start("0"))
     power = digits.str.len_bytes().cast(pl.Int32) - part("fraction").str.len_bytes().cast(pl.Int32) - 1
     power += part("power").cast(pl.Int32).fill_null(0)
     rest = digits.str.slice(1).str.strip_chars_end("0").str.pad_end(1, "0")
     return pl.concat_str(part("sign"), digits.str.head(1), pl.lit("."), rest, pl.lit("E"), power).fill_null(plain)
 
 
-def json_text(site: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr:
+def json_text(context: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr:
     """NULL for NULL. An object's keys are sorted."""
     match type_.kind:
         case TypeKind.ARRAY:
             return (
                 "["
-                + value.list.eval(_json_member(site.for_elements(), pl.element(), type_.members[0])).list.join(",")
+                + value.list.eval(_json_member(context.for_elements(), pl.element(), type_.members[0])).list.join(",")
                 + "]"
             )
         case TypeKind.MAP:
             key, item = (pl.element().struct.field(name) for name in ("key", "value"))
-            name = json_string(spelt(site.for_elements(), key, type_.members[0], "UTC"))
+            name = json_string(spelt(context.for_elements(), key, type_.members[0], "UTC"))
             members = value.map.entries().list.eval(
-                name + ":" + _json_member(site.for_elements(), item, type_.members[1])
+                name + ":" + _json_member(context.for_elements(), item, type_.members[1])
             )
             return "{" + members.list.sort().list.join(",") + "}"
         case TypeKind.ROW:
             fields = sorted(
                 zip(type_.names, fields_of(value, type_), type_.members, strict=True), key=lambda field: field[0]
             )
-            parts = (json_string(pl.lit(n)) + ":" + _json_member(site, field, t) for n, field, t in fields)
+            parts = (json_string(pl.lit(n)) + ":" + _json_member(context, field, t) for n, field, t in fields)
             return pl.when(value.is_not_null()).then("{" + pl.concat_str(parts, separator=",") + "}")
         case TypeKind.FLOAT | TypeKind.DOUBLE:
-            text = site.keep(_float_text(site, value))
+            text = context.keep(_float_text(context, value))
             return pl.when(value.is_finite()).then(text).otherwise('"' + text + '"')
     if type_.is_numeric or type_ in (types.BOOLEAN, types.NULL, types.MONTHS):
         return value.cast(pl.String)
@@ -106,8 +107,8 @@ def json_text(site: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr:
     return json_string(text.str.replace(" ", "T", literal=True) if type_.is_timestamp else text)
 
 
-def _json_member(site: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr:
-    return json_text(site, value, type_).fill_null("null")
+def _json_member(context: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr:
+    return json_text(context, value, type_).fill_null("null")
 
 
 def json_string(text: pl.Expr) -> pl.Expr:

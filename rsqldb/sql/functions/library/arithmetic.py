@@ -86,10 +86,10 @@ def _scaling(request: TypeContext, a: Expression, b: Expression) -> Expression:
     return _numbers(request, a, b)
 
 
-def _overflow(site: KernelContext, a: pl.Expr, b: pl.Expr) -> tuple[str | pl.Expr, ...]:
-    if site.type.is_interval:
+def _overflow(context: KernelContext, a: pl.Expr, b: pl.Expr) -> tuple[str | pl.Expr, ...]:
+    if context.type.is_interval:
         return ("overflow: the interval is too long",)
-    return "overflow: ", a, f" {site.call.function} ", b, f" does not fit in {site.type}"
+    return "overflow: ", a, f" {context.call.function} ", b, f" does not fit in {context.type}"
 
 
 def _storage(type_: SqlType) -> SqlType:
@@ -97,39 +97,39 @@ def _storage(type_: SqlType) -> SqlType:
     return {types.INTERVAL: types.BIGINT, types.MONTHS: types.INT}.get(type_, type_)
 
 
-def _sum(site: KernelContext, a: pl.Expr, b: pl.Expr, sign: int) -> pl.Expr:
+def _sum(context: KernelContext, a: pl.Expr, b: pl.Expr, sign: int) -> pl.Expr:
     combine: Callable[[pl.Expr, pl.Expr], pl.Expr] = operator.add if sign > 0 else operator.sub
-    left, right = site.types
-    if site.type.is_float:
+    left, right = context.types
+    if context.type.is_float:
         return combine(a, b)
-    if site.type.kind == TypeKind.DECIMAL:
+    if context.type.kind == TypeKind.DECIMAL:
         length = max(left.precision, right.precision) + 1
-        return decimals.as_result(site, combine(a.to_physical(), b.to_physical()), length, *_overflow(site, a, b))
+        return decimals.as_result(context, combine(a.to_physical(), b.to_physical()), length, *_overflow(context, a, b))
     if left.kind in _POINTS:
-        return _shifted(site, a, b, sign) if right.is_interval else _difference(site, a, b)
+        return _shifted(context, a, b, sign) if right.is_interval else _difference(context, a, b)
     a, b = a.to_physical(), b.to_physical()
-    result, limits = combine(a, b), integer_range(_storage(site.type))
-    if (constant := site.constant(1)) is None:
-        site.fail(((a ^ result) & (b ^ (result if sign > 0 else a))) < 0, *_overflow(site, a, b))
+    result, limits = combine(a, b), integer_range(_storage(context.type))
+    if (constant := context.constant(1)) is None:
+        context.fail(((a ^ result) & (b ^ (result if sign > 0 else a))) < 0, *_overflow(context, a, b))
     elif step := constant * sign:
-        site.fail(a > limits[-1] - step if step > 0 else a < limits[0] - step, *_overflow(site, a, b))
-    return result.cast(site.type.dtype)
+        context.fail(a > limits[-1] - step if step > 0 else a < limits[0] - step, *_overflow(context, a, b))
+    return result.cast(context.type.dtype)
 
 
-def _shifted(site: KernelContext, time: pl.Expr, interval: pl.Expr, sign: int) -> pl.Expr:
-    time_us, amount = times.micros(time, site.type), interval.to_physical().cast(pl.Int64)
-    if site.type == types.TIME:
-        return times.from_micros(time_us + amount % times.DAY_US * sign, site.type)
-    if site.types[1] == types.MONTHS:
-        moved_us = times.add_months(time_us, sign * (amount if site.constant(1) is None else site.constant(1)))
+def _shifted(context: KernelContext, time: pl.Expr, interval: pl.Expr, sign: int) -> pl.Expr:
+    time_us, amount = times.micros(time, context.type), interval.to_physical().cast(pl.Int64)
+    if context.type == types.TIME:
+        return times.from_micros(time_us + amount % times.DAY_US * sign, context.type)
+    if context.types[1] == types.MONTHS:
+        moved_us = times.add_months(time_us, sign * (amount if context.constant(1) is None else context.constant(1)))
     else:
         moved_us = time_us + amount.clip(-(2**62), 2**62) * sign
-    return times.from_micros(times.in_range(site, moved_us), site.type)
+    return times.from_micros(times.in_range(context, moved_us), context.type)
 
 
-def _difference(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    length_us = times.micros(a, site.types[0]) - times.micros(b, site.types[1])
-    return length_us // times.DAY_US if site.type == types.BIGINT else length_us.cast(site.type.dtype)
+def _difference(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    length_us = times.micros(a, context.types[0]) - times.micros(b, context.types[1])
+    return length_us // times.DAY_US if context.type == types.BIGINT else length_us.cast(context.type.dtype)
 
 
 @function(
@@ -138,8 +138,8 @@ def _difference(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     rule=_addition,
     syntax="a + b",
 )
-def _add(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    return _sum(site, a, b, 1)
+def _add(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    return _sum(context, a, b, 1)
 
 
 @function(
@@ -148,65 +148,65 @@ def _add(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     rule=_addition,
     syntax="a - b",
 )
-def _subtract(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    return _sum(site, a, b, -1)
+def _subtract(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    return _sum(context, a, b, -1)
 
 
-def _as_interval(site: KernelContext, amount: pl.Expr) -> pl.Expr:
-    whole = amount.cast(_storage(site.type).dtype, strict=False)
-    site.fail(whole.is_null() & amount.is_not_null(), *_overflow(site, amount, amount))
-    return whole.cast(site.type.dtype)
+def _as_interval(context: KernelContext, amount: pl.Expr) -> pl.Expr:
+    whole = amount.cast(_storage(context.type).dtype, strict=False)
+    context.fail(whole.is_null() & amount.is_not_null(), *_overflow(context, amount, amount))
+    return whole.cast(context.type.dtype)
 
 
 @function("*(a ANY, b ANY) T", "The product of numbers, or of an interval and a number.", rule=_scaling, syntax="a * b")
-def _multiply(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    if site.type.is_float:
+def _multiply(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    if context.type.is_float:
         return a * b
-    if site.type.kind == TypeKind.DECIMAL:
-        return decimals.multiply(site, a, b, *_overflow(site, a, b))
-    if site.type.is_interval:
-        exact = site.types[1].is_integer
-        return _as_interval(site, decimals.digits_of(a) * b if exact else (a.to_physical() * b).round())
-    limits = integer_range(site.type)
-    value, factor = (a, site.constant(1)) if site.constant(0) is None else (b, site.constant(0))
+    if context.type.kind == TypeKind.DECIMAL:
+        return decimals.multiply(context, a, b, *_overflow(context, a, b))
+    if context.type.is_interval:
+        exact = context.types[1].is_integer
+        return _as_interval(context, decimals.digits_of(a) * b if exact else (a.to_physical() * b).round())
+    limits = integer_range(context.type)
+    value, factor = (a, context.constant(1)) if context.constant(0) is None else (b, context.constant(0))
     if factor is None or factor < 0:
         # A product that wraps is off by at least 2^bits, which dwarfs the error of the estimate.
         error = a.cast(pl.Float64) * b.cast(pl.Float64) - (a * b).cast(pl.Float64)
-        site.fail(error.abs() > 2.0 ** (INTEGER_BITS[site.type.kind] - 1), *_overflow(site, a, b))
+        context.fail(error.abs() > 2.0 ** (INTEGER_BITS[context.type.kind] - 1), *_overflow(context, a, b))
     elif factor > 1:
-        site.fail(~value.is_between(-(-limits[0] // factor), limits[-1] // factor), *_overflow(site, a, b))
+        context.fail(~value.is_between(-(-limits[0] // factor), limits[-1] // factor), *_overflow(context, a, b))
     return a * b
 
 
-def _refuse_zero(site: KernelContext, a: pl.Expr, b: pl.Expr) -> None:
-    if site.constant(1) is None or float(site.constant(1)) == 0:
-        site.fail((b.to_physical() == 0) & a.is_not_null(), "division by zero")
+def _refuse_zero(context: KernelContext, a: pl.Expr, b: pl.Expr) -> None:
+    if context.constant(1) is None or float(context.constant(1)) == 0:
+        context.fail((b.to_physical() == 0) & a.is_not_null(), "division by zero")
 
 
 @function("/(a ANY, b ANY) T", "The quotient. That of integers is rounded toward zero.", rule=_scaling, syntax="a / b")
-def _divide(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    _refuse_zero(site, a, b)
-    if site.type.is_float:
-        return floats.quotient(a, b, site.type.dtype)
-    if site.type.kind == TypeKind.DECIMAL:
-        return decimals.divide(site, a, b, *_overflow(site, a, b))
-    if site.type.is_interval:
-        exact = site.types[1].is_integer
+def _divide(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    _refuse_zero(context, a, b)
+    if context.type.is_float:
+        return floats.quotient(a, b, context.type.dtype)
+    if context.type.kind == TypeKind.DECIMAL:
+        return decimals.divide(context, a, b, *_overflow(context, a, b))
+    if context.type.is_interval:
+        exact = context.types[1].is_integer
         return _as_interval(
-            site, decimals.digits_of(a).truncdiv(b) if exact else floats.quotient(a.to_physical(), b).round()
+            context, decimals.digits_of(a).truncdiv(b) if exact else floats.quotient(a.to_physical(), b).round()
         )
-    if site.constant(1) in (None, -1):
-        site.fail((a == integer_range(site.type)[0]) & (b == -1), *_overflow(site, a, b))
+    if context.constant(1) in (None, -1):
+        context.fail((a == integer_range(context.type)[0]) & (b == -1), *_overflow(context, a, b))
     return a.truncdiv(b)
 
 
 @function("MOD(a ANY, b ANY) T", "The remainder, with the sign of a. Also written `a % b`.", rule=_numbers)
-def _modulo(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    _refuse_zero(site, a, b)
-    if site.type.is_float:
-        return floats.by_numpy(np.fmod, a, b, dtype=site.type.dtype)
+def _modulo(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    _refuse_zero(context, a, b)
+    if context.type.is_float:
+        return floats.by_numpy(np.fmod, a, b, dtype=context.type.dtype)
     remainder = a.to_physical() - a.to_physical().truncdiv(b.to_physical()) * b.to_physical()
-    return remainder if site.type.is_integer else remainder.reinterpret(dtype=site.type.dtype)
+    return remainder if context.type.is_integer else remainder.reinterpret(dtype=context.type.dtype)
 
 
 def _signed(request: TypeContext, value: Expression) -> Expression:
@@ -217,19 +217,19 @@ def _signed(request: TypeContext, value: Expression) -> Expression:
     return request.typed(value.type, value)
 
 
-def _refuse_lowest(site: KernelContext, value: pl.Expr) -> None:
-    if (storage := _storage(site.type)).is_integer:
+def _refuse_lowest(context: KernelContext, value: pl.Expr) -> None:
+    if (storage := _storage(context.type)).is_integer:
         lowest = integer_range(storage)[0]
-        site.fail(value.to_physical() == lowest, f"overflow: {-lowest} does not fit in {site.type}")
+        context.fail(value.to_physical() == lowest, f"overflow: {-lowest} does not fit in {context.type}")
 
 
 @function("negate(a ANY) a", "A number or an interval with the other sign.", rule=_signed, syntax="-a")
-def _negate(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    _refuse_lowest(site, value)
+def _negate(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    _refuse_lowest(context, value)
     return -value
 
 
 @function("ABS(a ANY) a", "A number or an interval without its sign.", rule=_signed)
-def _abs(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    _refuse_lowest(site, value)
+def _abs(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    _refuse_lowest(context, value)
     return value.abs()

@@ -21,8 +21,8 @@ def _size(array: pl.Expr) -> pl.Expr:
 
 
 @function("array(elements T...) ARRAY<T>", "An array.", strict=False, syntax="ARRAY[a, b, ...]")
-def _array(site: KernelContext, *elements: pl.Expr) -> pl.Expr:
-    return pl.list(*elements) if elements else pl.lit([], site.type.dtype)
+def _array(context: KernelContext, *elements: pl.Expr) -> pl.Expr:
+    return pl.list(*elements) if elements else pl.lit([], context.type.dtype)
 
 
 def _subscript(request: TypeContext, collection: Expression, key: Expression) -> Expression:
@@ -52,31 +52,31 @@ def _counting(request: TypeContext, collection: Expression) -> Expression:
 
 
 @function("CARDINALITY(collection ANY) INT", "The number of elements or entries.", rule=_counting)
-def _cardinality(site: KernelContext, collection: pl.Expr) -> pl.Expr:
-    return (collection.map.len() if site.types[0].kind == TypeKind.MAP else collection.list.len()).cast(pl.Int32)
+def _cardinality(context: KernelContext, collection: pl.Expr) -> pl.Expr:
+    return (collection.map.len() if context.types[0].kind == TypeKind.MAP else collection.list.len()).cast(pl.Int32)
 
 
 @function("ELEMENT(array ARRAY<T>) T", "The only element, or NULL. An array of several fails its row.")
-def _element(site: KernelContext, array: pl.Expr) -> pl.Expr:
-    site.fail(_size(array) > 1, "ELEMENT needs an array of one element, not of ", _size(array))
+def _element(context: KernelContext, array: pl.Expr) -> pl.Expr:
+    context.fail(_size(array) > 1, "ELEMENT needs an array of one element, not of ", _size(array))
     return array.list.first()
 
 
 @function("ARRAY_CONTAINS(array ARRAY<T>, value T) BOOLEAN", "Whether it holds the value, even NULL.", strict=False)
-def _contains(site: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
-    return array.list.eval(pl.element().eq_missing(site.keep(value))).list.any()
+def _contains(context: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
+    return array.list.eval(pl.element().eq_missing(context.keep(value))).list.any()
 
 
 @function("ARRAY_POSITION(array ARRAY<T>, value T) INT", "Where the value first stands, or 0.")
-def _position(site: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
-    equal = site.keep(array.list.eval(pl.element().eq_missing(site.keep(value))))
+def _position(context: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
+    equal = context.keep(array.list.eval(pl.element().eq_missing(context.keep(value))))
     position = (equal.list.eval(pl.element().arg_true()).list.first() + 1).fill_null(0)
     return pl.when(array.is_not_null(), value.is_not_null()).then(position).cast(pl.Int32)
 
 
 @function("ARRAY_CONCAT(array ARRAY<T>, more ARRAY<T>...) ARRAY<T>", "Joined together; NULL if any is NULL.")
-def _concat(site: KernelContext, *arrays: pl.Expr) -> pl.Expr:
-    return pl.concat_list(map(site.keep, arrays))
+def _concat(context: KernelContext, *arrays: pl.Expr) -> pl.Expr:
+    return pl.concat_list(map(context.keep, arrays))
 
 
 @shorthand("ARRAY_APPEND(array ARRAY<T>, value T) ARRAY<T>", "With the value at the end.")
@@ -90,8 +90,8 @@ def _prepend(request: TypeContext, array: Expression, value: Expression) -> Expr
 
 
 @function("ARRAY_REMOVE(array ARRAY<T>, value T) ARRAY<T>", "Without the elements that equal the value.", strict=False)
-def _remove(site: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
-    return array.list.eval(pl.element().filter(pl.element().ne_missing(site.keep(value))))
+def _remove(context: KernelContext, array: pl.Expr, value: pl.Expr) -> pl.Expr:
+    return array.list.eval(pl.element().filter(pl.element().ne_missing(context.keep(value))))
 
 
 @function("ARRAY_DISTINCT(array ARRAY<T>) ARRAY<T>", "Without repeats, in the same order.")
@@ -104,20 +104,20 @@ def _union(request: TypeContext, a: Expression, b: Expression) -> Expression:
     return request.call("array_distinct", request.call("array_concat", a, b))
 
 
-def _only_in_first(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+def _only_in_first(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     """After b's distinct elements, those of both go on with what is new in a."""
-    b = site.keep(b.list.unique(maintain_order=True))
+    b = context.keep(b.list.unique(maintain_order=True))
     return pl.concat_list(b, a).list.unique(maintain_order=True).list.slice(_size(b).fill_null(0))
 
 
 @function("ARRAY_EXCEPT(a ARRAY<T>, b ARRAY<T>) ARRAY<T>", "The distinct elements of a that are not in b.")
-def _except(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    return _only_in_first(site, a, b)
+def _except(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    return _only_in_first(context, a, b)
 
 
 @function("ARRAY_INTERSECT(a ARRAY<T>, b ARRAY<T>) ARRAY<T>", "The distinct elements of a that are in b too.")
-def _intersect(site: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
-    return _only_in_first(site, a, _only_in_first(site, a, b))
+def _intersect(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
+    return _only_in_first(context, a, _only_in_first(context, a, b))
 
 
 @function("ARRAY_REVERSE(array ARRAY<T>) ARRAY<T>", "Back to front.")
@@ -129,13 +129,13 @@ def _reverse(_: KernelContext, array: pl.Expr) -> pl.Expr:
     "ARRAY_SLICE(array ARRAY<T>, start INTEGER, end INTEGER?) ARRAY<T>",
     "The elements from start to end, both included. A negative position counts from the end.",
 )
-def _slice(site: KernelContext, array: pl.Expr, start: pl.Expr, end: pl.Expr | None = None) -> pl.Expr:
+def _slice(context: KernelContext, array: pl.Expr, start: pl.Expr, end: pl.Expr | None = None) -> pl.Expr:
     def absolute(position: pl.Expr) -> pl.Expr:
         near = position.clip(-_FAR, _FAR)
         return pl.when(near < 0).then(_size(array) + near + 1).otherwise(near + (near == 0))
 
-    first = site.keep(absolute(start).clip(1))
-    length = site.keep(((_size(array) if end is None else absolute(end)) - first + 1).clip(0))
+    first = context.keep(absolute(start).clip(1))
+    length = context.keep(((_size(array) if end is None else absolute(end)) - first + 1).clip(0))
     return pl.when(length.is_not_null()).then(array.list.slice(first.fill_null(1) - 1, length.fill_null(0)))
 
 
@@ -155,8 +155,8 @@ def _sorting(request: TypeContext, array: Expression, *options: Expression) -> E
     rule=_sorting,
     per_value=("ascending", "nulls_first"),
 )
-def _sort(site: KernelContext, array: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    ascending, nulls_first = site.constant(1), site.constant(2)
+def _sort(context: KernelContext, array: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    ascending, nulls_first = context.constant(1), context.constant(2)
     return array.list.sort(descending=not ascending, nulls_last=not (ascending if nulls_first is None else nulls_first))
 
 
@@ -184,8 +184,8 @@ def _joining(request: TypeContext, array: Expression, *texts: Expression) -> Exp
     "The elements as one string. NULLs are left out, unless a text is given for them.",
     rule=_joining,
 )
-def _join(site: KernelContext, array: pl.Expr, separator: pl.Expr, for_null: pl.Expr | None = None) -> pl.Expr:
+def _join(context: KernelContext, array: pl.Expr, separator: pl.Expr, for_null: pl.Expr | None = None) -> pl.Expr:
     if for_null is None:
         return array.list.join(separator)
-    filled = array.list.eval(pl.element().fill_null(site.keep(for_null)))
+    filled = array.list.eval(pl.element().fill_null(context.keep(for_null)))
     return pl.when(for_null.is_not_null()).then(filled.list.join(separator))

@@ -27,15 +27,15 @@ _MAX_PADDED = 65_536
     "The value as another type. A value that does not fit fails its row.",
     syntax="CAST(value AS type)",
 )
-def _cast(site: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return convert(site, value, site.types[0], site.type, site.constant(1) or "UTC")
+def _cast(context: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return convert(context, value, context.types[0], context.type, context.constant(1) or "UTC")
 
 
 @function(
     "try_cast(value ANY, zone STRING?) T", "The same, but NULL where it does not fit.", syntax="TRY_CAST(value AS type)"
 )
-def _try_cast(site: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return site.absorb_failures(-1, _cast(site, value))
+def _try_cast(context: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return context.absorb_failures(-1, _cast(context, value))
 
 
 @shorthand("TYPEOF(value ANY) STRING", "The name of the value's type.")
@@ -49,78 +49,78 @@ def _sizing(request: TypeContext, value: Expression, size: Literal, padded: Expr
 
 
 @function("sized(value ANY, size INTEGER, padded BOOLEAN) value", "A cast's length.", rule=_sizing, internal=True)
-def _sized(site: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    size = site.constant(1)
-    if site.type == types.BYTES:
+def _sized(context: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    size = context.constant(1)
+    if context.type == types.BYTES:
         return value.bin.head(size)
-    if site.type == types.STRING:
-        return value.str.head(size).str.pad_end(min(size, _MAX_PADDED)) if site.constant(2) else value.str.head(size)
+    if context.type == types.STRING:
+        return value.str.head(size).str.pad_end(min(size, _MAX_PADDED)) if context.constant(2) else value.str.head(size)
     tick_us = 10 ** (_MICROSECOND_DIGITS - size)
-    return times.from_micros(times.micros(value, site.type) // tick_us * tick_us, site.type)
+    return times.from_micros(times.micros(value, context.type) // tick_us * tick_us, context.type)
 
 
-def convert(site: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
+def convert(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
     if source == to:
         return value
     if source == types.NULL:
         return value.cast(to.dtype)
     if to == types.STRING:
-        return spelt(site, value, source, zone)
+        return spelt(context, value, source, zone)
     if source == types.STRING:
-        return value.cast(pl.Binary) if to == types.BYTES else _read(site, value, to, zone)
+        return value.cast(pl.Binary) if to == types.BYTES else _read(context, value, to, zone)
     if source.members:
-        return _nested(site, value, source, to, zone)
+        return _nested(context, value, source, to, zone)
     if to == types.BOOLEAN:
         return value.to_physical() != 0
     if to.is_numeric:
-        return _number(site, value, source, to)
-    return _time(site, value, source, to, zone)
+        return _number(context, value, source, to)
+    return _time(context, value, source, to, zone)
 
 
-def _checked(site: KernelContext, value: pl.Expr, result: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
-    result = site.keep(result)
-    site.fail(result.is_null() & value.is_not_null(), *reason)
+def _checked(context: KernelContext, value: pl.Expr, result: pl.Expr, *reason: str | pl.Expr) -> pl.Expr:
+    result = context.keep(result)
+    context.fail(result.is_null() & value.is_not_null(), *reason)
     return result
 
 
-def _read(site: KernelContext, text: pl.Expr, to: SqlType, zone: str) -> pl.Expr:
+def _read(context: KernelContext, text: pl.Expr, to: SqlType, zone: str) -> pl.Expr:
     readable = text.str.replace(r"^(\s*[+-]?[0-9]+)\.[0-9]*\s*$", "$1") if to.is_integer else text
-    return _checked(site, text, from_text(readable, to.dtype, zone), "cannot cast ", quoted(text), f" to {to}")
+    return _checked(context, text, from_text(readable, to.dtype, zone), "cannot cast ", quoted(text), f" to {to}")
 
 
-def _number(site: KernelContext, value: pl.Expr, source: SqlType, to: SqlType) -> pl.Expr:
+def _number(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType) -> pl.Expr:
     if source == types.BOOLEAN:
-        return convert(site, value.cast(pl.Int8), types.TINYINT, to, "UTC")
+        return convert(context, value.cast(pl.Int8), types.TINYINT, to, "UTC")
     if source.is_interval:  # Flink counts milliseconds, or months.
         count = value.cast(pl.Int64) if source == types.MONTHS else value.to_physical().truncdiv(1000)
-        return convert(site, count, types.BIGINT, to, "UTC")
+        return convert(context, count, types.BIGINT, to, "UTC")
     reason = ("overflow: ", value, f" does not fit in {to}")
     if to.is_float:
         if (source, to) == (types.DOUBLE, types.FLOAT):
-            site.fail(value.cast(pl.Float32).is_infinite() & value.is_finite(), *reason)
+            context.fail(value.cast(pl.Float32).is_infinite() & value.is_finite(), *reason)
         return value.cast(to.dtype)
     if source.is_float:  # By its shortest text, 1.005 is a half, as it is to whoever wrote it.
         result = value.cast(to.dtype, strict=False) if to.is_integer else from_text(value.cast(pl.String), to.dtype)
-        return _checked(site, value, result, *reason)
+        return _checked(context, value, result, *reason)
     exact = as_decimal(source)
     if to.kind == TypeKind.DECIMAL:
-        return _rescaled(site, decimals.digits_of(value), exact, to, *reason).reinterpret(dtype=to.dtype)
+        return _rescaled(context, decimals.digits_of(value), exact, to, *reason).reinterpret(dtype=to.dtype)
     whole = value if source.is_integer else decimals.shortened(value.to_physical(), source.scale, rounds=False)
     if exact.precision - exact.scale < as_decimal(to).precision:
         return whole.cast(to.dtype)
-    return _checked(site, value, whole.cast(to.dtype, strict=False), *reason)
+    return _checked(context, value, whole.cast(to.dtype, strict=False), *reason)
 
 
-def _rescaled(site: KernelContext, digits: pl.Expr, source: SqlType, to: SqlType, *reason: str | pl.Expr) -> pl.Expr:
+def _rescaled(context: KernelContext, digits: pl.Expr, source: SqlType, to: SqlType, *reason: str | pl.Expr) -> pl.Expr:
     added = to.scale - source.scale
     may_overflow = source.precision + added + (added < 0) > to.precision
     digits = decimals.shortened(digits, -added)
     if may_overflow:
-        digits = decimals.bounded(site, digits, to.precision - max(added, 0), *reason)
+        digits = decimals.bounded(context, digits, to.precision - max(added, 0), *reason)
     return digits * decimals.power(added) if added > 0 else digits
 
 
-def _time(site: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
+def _time(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
     time_us = times.micros(value, source)
     if zone != "UTC" and types.TIMESTAMP_LTZ in (source, to):
         shift = times.to_local if source == types.TIMESTAMP_LTZ else times.to_instant
@@ -128,17 +128,17 @@ def _time(site: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zon
     return times.from_micros(time_us, to)
 
 
-def _nested(site: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
+def _nested(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType, zone: str) -> pl.Expr:
     if to.kind == TypeKind.ROW:
         parts = zip(fields_of(value, source), source.members, to.names, to.members, strict=True)
-        fields = [convert(site, old, was, new, zone).alias(name) for old, was, name, new in parts]
+        fields = [convert(context, old, was, new, zone).alias(name) for old, was, name, new in parts]
         return pl.when(value.is_not_null()).then(pl.struct(fields))
     if to.kind == TypeKind.MAP:
-        entries = _nested(site, value.map.entries(), types.entries_of(source), types.entries_of(to), zone)
+        entries = _nested(context, value.map.entries(), types.entries_of(source), types.entries_of(to), zone)
         return entries.list.filter(pl.element().struct.field("key").is_not_null()).list.to_map()
-    inner = site.for_elements()
+    inner = context.for_elements()
     element = convert(inner, pl.element(), source.members[0], to.members[0], zone)
     if inner.faults:
         reasons = value.list.eval(first_reason(inner.faults)).list.drop_nulls()
-        site.fail(value.list.eval(any_fault(inner.faults)).list.any(), reasons.list.first())
+        context.fail(value.list.eval(any_fault(inner.faults)).list.any(), reasons.list.first())
     return value.list.eval(element)

@@ -141,11 +141,11 @@ def _membership(request: TypeContext, value: Expression, *choices: Expression) -
     strict=False,
     syntax="value [NOT] IN (a, b, ...)",
 )
-def _in(site: KernelContext, value: pl.Expr, *choices: pl.Expr) -> pl.Expr:
-    constants = [site.constant(index + 1) for index in range(len(choices))]
+def _in(context: KernelContext, value: pl.Expr, *choices: pl.Expr) -> pl.Expr:
+    constants = [context.constant(index + 1) for index in range(len(choices))]
     tests = [value == choice for choice, constant in zip(choices, constants, strict=True) if constant is None]
     if known := [constant for constant in constants if constant is not None]:
-        tests.append(value.is_in(pl.lit(literals.to_series(known, site.types[0]).implode())))
+        tests.append(value.is_in(pl.lit(literals.to_series(known, context.types[0]).implode())))
     return pl.any_horizontal(tests)
 
 

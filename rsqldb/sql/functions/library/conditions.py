@@ -28,13 +28,15 @@ def _flattened(request: TypeContext, *operands: Expression) -> Expression:
     return parts[0] if len(parts) == 1 else request.typed(types.BOOLEAN, *parts)
 
 
-def _excuse_failures(site: KernelContext, settling: Sequence[pl.Expr]) -> None:
+def _excuse_failures(context: KernelContext, settling: Sequence[pl.Expr]) -> None:
     """Where one operand settles the result, the failures of the others do not count."""
-    if site.may_fail(*range(len(settling))):
-        sound = (test & ~site.failed(index) if site.may_fail(index) else test for index, test in enumerate(settling))
-        unsettled = site.keep(~pl.any_horizontal(sound).fill_null(False))
+    if context.may_fail(*range(len(settling))):
+        sound = (
+            test & ~context.failed(index) if context.may_fail(index) else test for index, test in enumerate(settling)
+        )
+        unsettled = context.keep(~pl.any_horizontal(sound).fill_null(False))
         for index in range(len(settling)):
-            site.evaluate_only(index, unsettled)
+            context.evaluate_only(index, unsettled)
 
 
 @function(
@@ -44,8 +46,8 @@ def _excuse_failures(site: KernelContext, settling: Sequence[pl.Expr]) -> None:
     strict=False,
     syntax="a AND b",
 )
-def _and(site: KernelContext, *operands: pl.Expr) -> pl.Expr:
-    _excuse_failures(site, [~operand for operand in operands])
+def _and(context: KernelContext, *operands: pl.Expr) -> pl.Expr:
+    _excuse_failures(context, [~operand for operand in operands])
     return pl.all_horizontal(operands)
 
 
@@ -56,8 +58,8 @@ def _and(site: KernelContext, *operands: pl.Expr) -> pl.Expr:
     strict=False,
     syntax="a OR b",
 )
-def _or(site: KernelContext, *operands: pl.Expr) -> pl.Expr:
-    _excuse_failures(site, operands)
+def _or(context: KernelContext, *operands: pl.Expr) -> pl.Expr:
+    _excuse_failures(context, operands)
     return pl.any_horizontal(operands)
 
 
@@ -102,30 +104,30 @@ def _branches(request: TypeContext, *parts: Expression) -> Expression:
     strict=False,
     syntax="CASE [subject] WHEN a THEN result ... [ELSE result] END",
 )
-def _case(site: KernelContext, *parts: pl.Expr) -> pl.Expr:
+def _case(context: KernelContext, *parts: pl.Expr) -> pl.Expr:
     last = len(parts) - 1
-    last_failing = max((index for index in range(1, len(parts)) if site.may_fail(index)), default=-1)
+    last_failing = max((index for index in range(1, len(parts)) if context.may_fail(index)), default=-1)
     reached = pl.lit(True)
     for index in range(0, last_failing + 1, 2):
-        site.evaluate_only(index, reached)
+        context.evaluate_only(index, reached)
         if index < last:
-            site.evaluate_only(index + 1, reached & parts[index])
+            context.evaluate_only(index + 1, reached & parts[index])
         if index + 1 < last_failing:
-            reached = site.keep(reached & parts[index].ne_missing(True))
+            reached = context.keep(reached & parts[index].ne_missing(True))
     result = parts[last]
     for count, index in enumerate(reversed(range(0, last, 2))):
-        rest = site.keep(result) if count and count % _BRANCHES_PER_STAGE == 0 else result
+        rest = context.keep(result) if count and count % _BRANCHES_PER_STAGE == 0 else result
         result = pl.when(parts[index]).then(parts[index + 1]).otherwise(rest)
     return result
 
 
 @function("COALESCE(value T, more T...) T", "The first that is not NULL.", strict=False)
-def _coalesce(site: KernelContext, *values: pl.Expr) -> pl.Expr:
-    last_failing = max((index for index in range(len(values)) if site.may_fail(index)), default=0)
+def _coalesce(context: KernelContext, *values: pl.Expr) -> pl.Expr:
+    last_failing = max((index for index in range(len(values)) if context.may_fail(index)), default=0)
     reached = pl.lit(True)
     for index in range(1, last_failing + 1):
-        reached = site.keep(reached & values[index - 1].is_null())
-        site.evaluate_only(index, reached)
+        reached = context.keep(reached & values[index - 1].is_null())
+        context.evaluate_only(index, reached)
     return pl.coalesce(values)
 
 

@@ -45,10 +45,10 @@ for _name, _family, _algorithm in (
 
 
 @function("SHA2(data BYTES, bits INTEGER) STRING", "The SHA-2 hash of 224, 256, 384 or 512 bits.", per_value=("bits",))
-def _sha2(site: KernelContext, data: pl.Expr, _: pl.Expr) -> pl.Expr:
-    if site.constant(1) not in _SHA2_BITS:
-        raise SqlError(f"SHA2 gives 224, 256, 384 or 512 bits, not {site.constant(1)}")
-    return _digest("chash", f"sha2_{site.constant(1)}", site, data)
+def _sha2(context: KernelContext, data: pl.Expr, _: pl.Expr) -> pl.Expr:
+    if context.constant(1) not in _SHA2_BITS:
+        raise SqlError(f"SHA2 gives 224, 256, 384 or 512 bits, not {context.constant(1)}")
+    return _digest("chash", f"sha2_{context.constant(1)}", context, data)
 
 
 @function("TO_BASE64(data BYTES) STRING", "In Base64.")
@@ -57,10 +57,10 @@ def _to_base64(_: KernelContext, data: pl.Expr) -> pl.Expr:
 
 
 @function("FROM_BASE64(text STRING) STRING", "The text that the Base64 stands for. Anything else fails its row.")
-def _from_base64(site: KernelContext, text: pl.Expr) -> pl.Expr:
+def _from_base64(context: KernelContext, text: pl.Expr) -> pl.Expr:
     padded = text.str.pad_end((text.str.len_chars() + 3) // 4 * 4, "=")
-    decoded = site.keep(utf8_text(site.keep(padded.str.decode("base64", strict=False))))
-    site.fail(decoded.is_null() & text.is_not_null(), quoted(text), " is not text in Base64")
+    decoded = context.keep(utf8_text(context.keep(padded.str.decode("base64", strict=False))))
+    context.fail(decoded.is_null() & text.is_not_null(), quoted(text), " is not text in Base64")
     return decoded
 
 
@@ -79,8 +79,8 @@ def _number_or_bytes(request: TypeContext, value: Expression) -> Expression:
 
 
 @function("HEX(value ANY) STRING", "An integer, or the bytes of a text, in hexadecimal.", rule=_number_or_bytes)
-def _hex(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    digits = _without_leading_zeros(_hex_digits(value)) if site.types[0].is_integer else value.bin.encode("hex")
+def _hex(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    digits = _without_leading_zeros(_hex_digits(value)) if context.types[0].is_integer else value.bin.encode("hex")
     return digits.str.to_uppercase()
 
 
@@ -112,9 +112,9 @@ def _decode(request: TypeContext, data: Expression, charset: Expression) -> Expr
 
 
 @function("UUID() STRING", "A random UUID, of version 4.", volatile=True)
-def _uuid(site: KernelContext) -> pl.Expr:
+def _uuid(context: KernelContext) -> pl.Expr:
     def marked(mask: int, mark: int) -> pl.Expr:
-        return _hex_digits(site.random_bits() & pl.lit(2**64 - 1 - mask, pl.UInt64) | pl.lit(mark, pl.UInt64))
+        return _hex_digits(context.random_bits() & pl.lit(2**64 - 1 - mask, pl.UInt64) | pl.lit(mark, pl.UInt64))
 
     digits = marked(0xF << 12, 4 << 12) + marked(3 << 62, 2 << 62)
     return digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
@@ -129,11 +129,11 @@ def _url_encode(_: KernelContext, text: pl.Expr) -> pl.Expr:
 
 
 @function("URL_DECODE(text STRING) STRING", "The reverse, or NULL where the text is not such an encoding.")
-def _url_decode(site: KernelContext, text: pl.Expr) -> pl.Expr:
+def _url_decode(context: KernelContext, text: pl.Expr) -> pl.Expr:
     is_escape = pl.element().str.starts_with("%")
     digits = pl.when(is_escape).then(pl.element().str.slice(1)).otherwise(pl.element().str.encode("hex"))
     pieces = text.str.replace_all("+", " ", literal=True).str.extract_all(r"%[0-9A-Fa-f]{2}|[^%]+")
-    data = site.keep(pieces.list.eval(digits).list.join("").str.decode("hex", strict=False))
+    data = context.keep(pieces.list.eval(digits).list.join("").str.decode("hex", strict=False))
     return pl.when(text.str.contains(r"^(?:[^%]|%[0-9A-Fa-f]{2})*$")).then(utf8_text(data))
 
 
@@ -142,8 +142,8 @@ def _url_decode(site: KernelContext, text: pl.Expr) -> pl.Expr:
     f"The URL's {', '.join(_URL_GROUPS[:-1])} or REF; with QUERY and a key, that parameter.",
     per_value=("part", "key"),
 )
-def _parse_url(site: KernelContext, url: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    part, key = site.constant(1).upper(), site.constant(2)
+def _parse_url(context: KernelContext, url: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    part, key = context.constant(1).upper(), context.constant(2)
     if part not in _URL_GROUPS or (key is not None and part != "QUERY"):
         raise SqlError(f"the part of a URL is one of {', '.join(_URL_GROUPS)}, and only QUERY takes a key")
     found = url.str.extract(_URL, _URL_GROUPS.index(part) + 1)

@@ -25,25 +25,25 @@ from rsqldb.sql.ir.expressions import Call, Expression, Literal
 _GIVE_JSON = ("json_object", "json_array", "json")
 
 
-def _is_empty(site: KernelContext, document: pl.Expr, path: Path, missing: pl.Expr, on_empty: str) -> pl.Expr:
+def _is_empty(context: KernelContext, document: pl.Expr, path: Path, missing: pl.Expr, on_empty: str) -> pl.Expr:
     """Where a missing value counts as empty. With no mode it is an error, as in Flink, unless ON EMPTY was written."""
     if path.mode == "strict" or (path.mode is None and on_empty == "NULL"):
         return pl.lit(False)
-    return site.keep(missing & json_paths.is_valid(pl.when(missing).then(document)).fill_null(False))
+    return context.keep(missing & json_paths.is_valid(pl.when(missing).then(document)).fill_null(False))
 
 
 def _otherwise(
-    site: KernelContext, document: pl.Expr, path: Path, missing: pl.Expr, *clauses: tuple[str, pl.Expr]
+    context: KernelContext, document: pl.Expr, path: Path, missing: pl.Expr, *clauses: tuple[str, pl.Expr]
 ) -> pl.Expr:
     """The result where no value is found, by the ON EMPTY and the ON ERROR clause."""
     (on_empty, if_empty), (on_error, if_error) = clauses
     if on_empty == on_error == "NULL":
         return if_error
-    is_empty = _is_empty(site, document, path, missing, on_empty)
+    is_empty = _is_empty(context, document, path, missing, on_empty)
     for behaviour, applies in ((on_empty, is_empty), (on_error, ~is_empty)):
         if behaviour == "ERROR":
-            reason = f"{site.call.function.upper()} found no fitting value at {site.constant(1)}"
-            site.fail(missing & applies & document.is_not_null(), reason)
+            reason = f"{context.call.function.upper()} found no fitting value at {context.constant(1)}"
+            context.fail(missing & applies & document.is_not_null(), reason)
     return pl.when(document.is_not_null()).then(pl.when(is_empty).then(if_empty).otherwise(if_error))
 
 
@@ -67,19 +67,19 @@ def _value_type(
     strict=False,
     syntax="JSON_VALUE(json, path [RETURNING type] [behaviour ON EMPTY] [behaviour ON ERROR])",
 )
-def _json_value(site: KernelContext, document: pl.Expr, *more: pl.Expr) -> pl.Expr:
-    if site.constant(1) is None:
-        return pl.lit(None, site.type.dtype)
-    path = parse_path(site.constant(1))
+def _json_value(context: KernelContext, document: pl.Expr, *more: pl.Expr) -> pl.Expr:
+    if context.constant(1) is None:
+        return pl.lit(None, context.type.dtype)
+    path = parse_path(context.constant(1))
     if not path.is_definite:
         raise SqlError("JSON_VALUE gives a single value, so its path cannot have *; see JSON_QUERY")
-    found, is_nested = json_paths.find(site, document, path)
-    text, inner = site.keep(pl.when(~is_nested).then(found)), site.for_elements()
-    value = site.keep(convert(inner, text, types.STRING, site.type, site.constant(2)))
-    on_empty, on_error = (site.constant(3), more[3]), (site.constant(5), more[5])
+    found, is_nested = json_paths.find(context, document, path)
+    text, inner = context.keep(pl.when(~is_nested).then(found)), context.for_elements()
+    value = context.keep(convert(inner, text, types.STRING, context.type, context.constant(2)))
+    on_empty, on_error = (context.constant(3), more[3]), (context.constant(5), more[5])
     if on_error[0] == "ERROR" and inner.faults:
-        site.fail(text.is_not_null() & value.is_null(), inner.faults[0].reason)
-    fallback = _otherwise(site, document, path, text.is_null(), on_empty, on_error)
+        context.fail(text.is_not_null() & value.is_null(), inner.faults[0].reason)
+    fallback = _otherwise(context, document, path, text.is_null(), on_empty, on_error)
     return pl.when(text.is_null()).then(fallback).otherwise(value.fill_null(on_error[1]))
 
 
@@ -100,25 +100,25 @@ def _query_type(
     syntax="JSON_QUERY(json, path [RETURNING ARRAY<STRING>] [WITH [CONDITIONAL] ARRAY WRAPPER] "
     "[behaviour ON EMPTY] [behaviour ON ERROR])",
 )
-def _json_query(site: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    path = parse_path(site.constant(1))
-    found = site.keep(_queried(site, document, path, site.constant(2)))
+def _json_query(context: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    path = parse_path(context.constant(1))
+    found = context.keep(_queried(context, document, path, context.constant(2)))
     empties = {"EMPTY ARRAY": "[]", "EMPTY OBJECT": "{}"}
-    clauses = ((site.constant(index), pl.lit(empties.get(site.constant(index)), pl.String)) for index in (3, 4))
-    result = found.fill_null(_otherwise(site, document, path, found.is_null(), *clauses))
-    if site.type == types.STRING:
+    clauses = ((context.constant(index), pl.lit(empties.get(context.constant(index)), pl.String)) for index in (3, 4))
+    result = found.fill_null(_otherwise(context, document, path, found.is_null(), *clauses))
+    if context.type == types.STRING:
         return result
-    result = site.keep(result)
+    result = context.keep(result)
     elements = json_paths.members(pl.when(result.str.starts_with("[")).then(result))
     return elements.list.eval(pl.element().str.json_path_match("$"))
 
 
-def _queried(site: KernelContext, document: pl.Expr, path: Path, wrapper: str) -> pl.Expr:
+def _queried(context: KernelContext, document: pl.Expr, path: Path, wrapper: str) -> pl.Expr:
     if path.is_definite and wrapper == "WITHOUT":
-        found, is_nested = json_paths.find(site, document, path)
+        found, is_nested = json_paths.find(context, document, path)
         return pl.when(is_nested).then(found)
-    values = json_paths.find_all(site, document, path)
-    value = site.keep(values.list.first() if path.is_definite else "[" + values.list.join(",") + "]")
+    values = json_paths.find_all(context, document, path)
+    value = context.keep(values.list.first() if path.is_definite else "[" + values.list.join(",") + "]")
     is_bare = value.str.starts_with("[") if wrapper == "WITH CONDITIONAL" else pl.lit(wrapper == "WITHOUT")
     return pl.when(is_bare).then(value).otherwise("[" + value + "]")
 
@@ -129,15 +129,15 @@ def _queried(site: KernelContext, document: pl.Expr, path: Path, wrapper: str) -
     per_value=("path",),
     syntax="JSON_EXISTS(json, path [behaviour ON ERROR])",
 )
-def _json_exists(site: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    path, on_error = parse_path(site.constant(1)), site.constant(2)
+def _json_exists(context: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    path, on_error = parse_path(context.constant(1)), context.constant(2)
     if path.is_definite:
-        exists = site.keep(json_paths.first_match(document, path).is_not_null())
+        exists = context.keep(json_paths.first_match(document, path).is_not_null())
     else:
-        exists = site.keep((json_paths.find_all(site, document, path).list.len() > 0).fill_null(False))
+        exists = context.keep((json_paths.find_all(context, document, path).list.len() > 0).fill_null(False))
     if on_error != "FALSE":
         if_error = pl.lit(True if on_error == "TRUE" else None, pl.Boolean)
-        exists |= _otherwise(site, document, path, ~exists, ("NULL", pl.lit(False)), (on_error, if_error))
+        exists |= _otherwise(context, document, path, ~exists, ("NULL", pl.lit(False)), (on_error, if_error))
     return pl.when(document.is_not_null()).then(exists)
 
 
@@ -147,22 +147,22 @@ def _json_exists(site: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr
     strict=False,
     syntax="text IS [NOT] JSON [kind]",
 )
-def _is_json(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    start = {"SCALAR": r"^\s*[^\s\[{]", "ARRAY": r"^\s*\[", "OBJECT": r"^\s*\{"}.get(site.constant(1), "")
+def _is_json(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    start = {"SCALAR": r"^\s*[^\s\[{]", "ARRAY": r"^\s*\[", "OBJECT": r"^\s*\{"}.get(context.constant(1), "")
     return (json_paths.is_valid(text) & text.str.contains(start)).fill_null(False)
 
 
 @function("JSON_STRING(value ANY) STRING", "Any value as JSON.")
-def _json_string(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    return json_text(site, value, site.types[0])
+def _json_string(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    return json_text(context, value, context.types[0])
 
 
 @function(
     "JSON(text STRING) STRING", "Marks text as JSON, so that the next two do not quote it. Other text fails its row."
 )
-def _json(site: KernelContext, text: pl.Expr) -> pl.Expr:
-    given = site.keep(pl.when(text.str.strip_chars() != "").then(text))
-    site.fail(given.is_not_null() & ~json_paths.is_valid(given).fill_null(False), quoted(text), " is not JSON")
+def _json(context: KernelContext, text: pl.Expr) -> pl.Expr:
+    given = context.keep(pl.when(text.str.strip_chars() != "").then(text))
+    context.fail(given.is_not_null() & ~json_paths.is_valid(given).fill_null(False), quoted(text), " is not JSON")
     return ("[" + given + "]").str.json_path_match("$").str.slice(1).str.head(-1)
 
 

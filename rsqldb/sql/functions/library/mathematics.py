@@ -34,38 +34,38 @@ def _rounding(request: TypeContext, value: Expression, places: Expression) -> Ex
     return request.typed(_rounded_type(value.type, places), value, places)
 
 
-def _at_places(site: KernelContext, value: pl.Expr, *, rounds: bool) -> pl.Expr:
-    places, given = site.constant(1), as_decimal(site.types[0])
+def _at_places(context: KernelContext, value: pl.Expr, *, rounds: bool) -> pl.Expr:
+    places, given = context.constant(1), as_decimal(context.types[0])
     if given.is_float:
-        return _float_at_places(site, value, max(-_LARGEST_POWER, min(places, _LARGEST_POWER)), rounds)
+        return _float_at_places(context, value, max(-_LARGEST_POWER, min(places, _LARGEST_POWER)), rounds)
     places = max(-MAX_DECIMAL_DIGITS - 1, min(places, given.scale))
-    if site.type.is_integer and places == 0:
+    if context.type.is_integer and places == 0:
         return value
     digits = decimals.shortened(decimals.digits_of(value), given.scale - places, rounds=rounds)
-    digits *= decimals.power(min(site.type.scale - places, MAX_DECIMAL_DIGITS))
-    reason = ("overflow: ", value, f" rounded does not fit in {site.type}")
-    if not site.type.is_integer:
-        return decimals.as_result(site, digits, given.precision - given.scale + site.type.scale + rounds, *reason)
-    whole = site.keep(digits.cast(site.type.dtype, strict=False))
-    site.fail(whole.is_null() & value.is_not_null(), *reason)
+    digits *= decimals.power(min(context.type.scale - places, MAX_DECIMAL_DIGITS))
+    reason = ("overflow: ", value, f" rounded does not fit in {context.type}")
+    if not context.type.is_integer:
+        return decimals.as_result(context, digits, given.precision - given.scale + context.type.scale + rounds, *reason)
+    whole = context.keep(digits.cast(context.type.dtype, strict=False))
+    context.fail(whole.is_null() & value.is_not_null(), *reason)
     return whole
 
 
-def _float_at_places(site: KernelContext, value: pl.Expr, places: int, rounds: bool) -> pl.Expr:
+def _float_at_places(context: KernelContext, value: pl.Expr, places: int, rounds: bool) -> pl.Expr:
     """Goes by the number as it is written: 1.005 is a half, although the nearest float lies just below it."""
-    size = site.keep(value.abs().cast(pl.Float64))
+    size = context.keep(value.abs().cast(pl.Float64))
     factor = pl.lit(10.0 ** abs(places), pl.Float64)
 
     def unscaled(count: pl.Expr) -> pl.Expr:
-        return (floats.quotient(count, factor) if places > 0 else count * factor).cast(site.type.dtype)
+        return (floats.quotient(count, factor) if places > 0 else count * factor).cast(context.type.dtype)
 
-    scaled = site.keep(size * factor if places >= 0 else floats.quotient(size, factor))
+    scaled = context.keep(size * factor if places >= 0 else floats.quotient(size, factor))
     if rounds:
         count = scaled.floor() + (size >= unscaled(scaled.floor() + 0.5)).cast(pl.Float64)
     else:
         count = scaled.round() - (size < unscaled(scaled.round())).cast(pl.Float64)
-    exact_below = _EXACT_FLOATS if site.type == types.DOUBLE else 2.0**23
-    magnitude = site.keep(unscaled(count))
+    exact_below = _EXACT_FLOATS if context.type == types.DOUBLE else 2.0**23
+    magnitude = context.keep(unscaled(count))
     rounded = pl.when(value < 0, magnitude > 0).then(-magnitude).otherwise(magnitude)
     return pl.when(scaled < exact_below).then(rounded).otherwise(value)
 
@@ -76,8 +76,8 @@ def _float_at_places(site: KernelContext, value: pl.Expr, places: int, rounds: b
     rule=_rounding,
     per_value=("places",),
 )
-def _round(site: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return _at_places(site, value, rounds=True)
+def _round(context: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return _at_places(context, value, rounds=True)
 
 
 @function(
@@ -87,8 +87,8 @@ def _round(site: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
     per_value=("places",),
     aliases=("TRUNC",),
 )
-def _truncate(site: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return _at_places(site, value, rounds=False)
+def _truncate(context: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return _at_places(context, value, rounds=False)
 
 
 def _whole(request: TypeContext, value: Expression) -> Expression:
@@ -96,15 +96,15 @@ def _whole(request: TypeContext, value: Expression) -> Expression:
 
 
 @function("FLOOR(x NUMBER) x", "The greatest whole number that is not above x.", rule=_whole)
-def _floor(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    if site.type.is_float:
+def _floor(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    if context.type.is_float:
         return value.floor()
-    return (value.to_physical() // decimals.power(site.types[0].scale)).reinterpret(dtype=site.type.dtype)
+    return (value.to_physical() // decimals.power(context.types[0].scale)).reinterpret(dtype=context.type.dtype)
 
 
 @function("CEIL(x NUMBER) x", "The least whole number that is not below x.", rule=_whole, aliases=("CEILING",))
-def _ceil(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    return value.ceil() if site.type.is_float else -_floor(site, -value)
+def _ceil(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    return value.ceil() if context.type.is_float else -_floor(context, -value)
 
 
 def _sign_type(request: TypeContext, value: Expression) -> Expression:
@@ -112,8 +112,8 @@ def _sign_type(request: TypeContext, value: Expression) -> Expression:
 
 
 @function("SIGN(x NUMBER) x", "-1, 0 or 1.", rule=_sign_type)
-def _sign(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    return value.to_physical().sign().cast(site.type.dtype)
+def _sign(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    return value.to_physical().sign().cast(context.type.dtype)
 
 
 def _apply(method: Callable[[pl.Expr], pl.Expr], _: KernelContext, x: pl.Expr) -> pl.Expr:
@@ -174,8 +174,8 @@ def _e(_: TypeContext) -> Expression:
 
 
 @function("RAND() DOUBLE", "A random number from 0 up to, but not including, 1.", volatile=True)
-def _rand(site: KernelContext) -> pl.Expr:
-    return (site.random_bits() // 2**11).cast(pl.Float64) * 2.0**-53
+def _rand(context: KernelContext) -> pl.Expr:
+    return (context.random_bits() // 2**11).cast(pl.Float64) * 2.0**-53
 
 
 @function(
@@ -183,7 +183,7 @@ def _rand(site: KernelContext) -> pl.Expr:
     "A random whole number from 0 up to, but not including, the bound.",
     volatile=True,
 )
-def _rand_integer(site: KernelContext, bound: pl.Expr) -> pl.Expr:
-    if not 0 < (site.constant(0) or 0) <= 2**31:
-        site.fail(~bound.is_between(1, 2**31), "the bound of RAND_INTEGER must be a positive INT, not ", bound)
-    return (site.random_bits() % bound.clip(1, 2**31).cast(pl.UInt64)).cast(pl.Int32)
+def _rand_integer(context: KernelContext, bound: pl.Expr) -> pl.Expr:
+    if not 0 < (context.constant(0) or 0) <= 2**31:
+        context.fail(~bound.is_between(1, 2**31), "the bound of RAND_INTEGER must be a positive INT, not ", bound)
+    return (context.random_bits() % bound.clip(1, 2**31).cast(pl.UInt64)).cast(pl.Int32)

@@ -22,15 +22,15 @@ from rsqldb.sql.functions.registry import function
 _PLAIN_LIKE = re.compile(r"(%?)([^%_]*)(%?)")
 
 
-def _escape(site: KernelContext) -> str:
-    escape: str | None = site.constant(2)
+def _escape(context: KernelContext) -> str:
+    escape: str | None = context.constant(2)
     if escape is not None and len(escape) != 1:
         raise SqlError(f"ESCAPE takes one character, not '{escape}'")
     return escape or ""
 
 
-def _is_like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, flags: str) -> pl.Expr:
-    written, escape = site.constant(1), _escape(site)
+def _is_like(context: KernelContext, text: pl.Expr, pattern: pl.Expr, flags: str) -> pl.Expr:
+    written, escape = context.constant(1), _escape(context)
     if written is None:
         regex = pattern.str.replace_many(like_translations(escape), leftmost=True)
         return text.str.contains(f"{flags}(?s)^" + regex + "$", strict=False)
@@ -49,8 +49,8 @@ def _is_like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, flags: str) -
     constant=("escape",),
     syntax="text [NOT] LIKE pattern [ESCAPE character]",
 )
-def _like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return _is_like(site, text, pattern, "")
+def _like(context: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _is_like(context, text, pattern, "")
 
 
 @function(
@@ -59,8 +59,8 @@ def _like(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> 
     constant=("escape",),
     syntax="text [NOT] ILIKE pattern [ESCAPE character]",
 )
-def _ilike(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return _is_like(site, text, pattern, "(?i)")
+def _ilike(context: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _is_like(context, text, pattern, "(?i)")
 
 
 @function(
@@ -70,8 +70,8 @@ def _ilike(site: KernelContext, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) ->
     per_value=("pattern",),
     syntax="text [NOT] SIMILAR TO pattern [ESCAPE character]",
 )
-def _similar_to(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return text.str.contains(from_similar(site.constant(1), _escape(site)))
+def _similar_to(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return text.str.contains(from_similar(context.constant(1), _escape(context)))
 
 
 @function(
@@ -80,14 +80,14 @@ def _similar_to(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     per_value=("pattern",),
     aliases=("REGEXP_LIKE",),
 )
-def _regexp(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return text.str.contains(from_java(site.constant(1)))
+def _regexp(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return text.str.contains(from_java(context.constant(1)))
 
 
-def _regex_and_group(site: KernelContext) -> tuple[str, int]:
-    regex, group = from_java(site.constant(1)), site.constant(2)
+def _regex_and_group(context: KernelContext) -> tuple[str, int]:
+    regex, group = from_java(context.constant(1)), context.constant(2)
     if not 0 <= group <= group_count(regex):
-        raise SqlError(f"the pattern '{site.constant(1)}' has no group {group}")
+        raise SqlError(f"the pattern '{context.constant(1)}' has no group {group}")
     return regex, group
 
 
@@ -97,8 +97,8 @@ def _regex_and_group(site: KernelContext) -> tuple[str, int]:
     per_value=("pattern", "group"),
     aliases=("REGEXP_SUBSTR",),
 )
-def _regexp_extract(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return text.str.extract(*_regex_and_group(site))
+def _regexp_extract(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return text.str.extract(*_regex_and_group(context))
 
 
 @function(
@@ -106,13 +106,13 @@ def _regexp_extract(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     "That group of every match.",
     per_value=("pattern", "group"),
 )
-def _regexp_extract_all(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    regex, group = _regex_and_group(site)
+def _regexp_extract_all(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    regex, group = _regex_and_group(context)
     if group == 0:
         return text.str.extract_all(regex)
     # Polars finds only whole matches, so each group is fenced off in place, by a code point reserved for such use.
     fence = "\ufdd0"
-    site.fail(text.str.contains(fence, literal=True), "the text holds the noncharacter U+FDD0")
+    context.fail(text.str.contains(fence, literal=True), "the text holds the noncharacter U+FDD0")
     return text.str.replace_all(regex, f"{fence}${{{group}}}{fence}").str.split(fence).list.gather_every(2, offset=1)
 
 
@@ -121,19 +121,19 @@ def _regexp_extract_all(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.E
     "With every match replaced. As in Flink, the replacement is plain text.",
     per_value=("pattern",),
 )
-def _regexp_replace(site: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> pl.Expr:
+def _regexp_replace(context: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> pl.Expr:
     plain = replacement.fill_null("").str.replace_all("$", "$$", literal=True)
-    return pl.when(replacement.is_not_null()).then(text.str.replace_all(from_java(site.constant(1)), plain))
+    return pl.when(replacement.is_not_null()).then(text.str.replace_all(from_java(context.constant(1)), plain))
 
 
 @function("REGEXP_COUNT(text STRING, pattern STRING) INT", "The number of matches.", per_value=("pattern",))
-def _regexp_count(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return text.str.count_matches(from_java(site.constant(1))).cast(pl.Int32)
+def _regexp_count(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return text.str.count_matches(from_java(context.constant(1))).cast(pl.Int32)
 
 
 @function(
     "REGEXP_INSTR(text STRING, pattern STRING) INT", "Where the first match starts, or 0.", per_value=("pattern",)
 )
-def _regexp_instr(site: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    position = text.str.find(from_java(site.constant(1))).cast(pl.Int32) + 1
+def _regexp_instr(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
+    position = text.str.find(from_java(context.constant(1))).cast(pl.Int32) + 1
     return pl.when(text.is_not_null()).then(position.fill_null(0))

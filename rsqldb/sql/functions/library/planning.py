@@ -17,28 +17,28 @@ register(
 
 
 @function("try(value ANY) value", "NULL where the value fails.", internal=True)
-def _try(site: KernelContext, value: pl.Expr) -> pl.Expr:
-    return site.absorb_failures(0, value)
+def _try(context: KernelContext, value: pl.Expr) -> pl.Expr:
+    return context.absorb_failures(0, value)
 
 
 @function("from_epoch_millis(millis INTEGER) TIMESTAMP", "A time from milliseconds since 1970.", internal=True)
-def _from_epoch_millis(site: KernelContext, millis: pl.Expr) -> pl.Expr:
-    return times.from_micros(times.in_range(site, millis, tick_us=1000), types.TIMESTAMP)
+def _from_epoch_millis(context: KernelContext, millis: pl.Expr) -> pl.Expr:
+    return times.from_micros(times.in_range(context, millis, tick_us=1000), types.TIMESTAMP)
 
 
 @function("epoch_millis(time TIMEPOINT) BIGINT", "Milliseconds since 1970.", internal=True)
-def _epoch_millis(site: KernelContext, time: pl.Expr) -> pl.Expr:
-    return times.micros(time, site.types[0]) // 1000
+def _epoch_millis(context: KernelContext, time: pl.Expr) -> pl.Expr:
+    return times.micros(time, context.types[0]) // 1000
 
 
 @function("epoch_micros(time TIMEPOINT) BIGINT", "Microseconds since 1970.", internal=True)
-def _epoch_micros(site: KernelContext, time: pl.Expr) -> pl.Expr:
-    return times.micros(time, site.types[0])
+def _epoch_micros(context: KernelContext, time: pl.Expr) -> pl.Expr:
+    return times.micros(time, context.types[0])
 
 
 @function("single_row(count INTEGER, value ANY) value", "A scalar subquery's value.", strict=False, internal=True)
-def _single_row(site: KernelContext, count: pl.Expr, value: pl.Expr) -> pl.Expr:
-    site.fail(count > 1, "a scalar subquery gave more than one row")
+def _single_row(context: KernelContext, count: pl.Expr, value: pl.Expr) -> pl.Expr:
+    context.fail(count > 1, "a scalar subquery gave more than one row")
     return value
 
 
@@ -48,6 +48,6 @@ def _copies(_: KernelContext, count: pl.Expr) -> pl.Expr:
 
 
 @function("require(value ANY, message STRING) value", "Fails where the value is NULL.", strict=False, internal=True)
-def _require(site: KernelContext, value: pl.Expr, message: pl.Expr) -> pl.Expr:
-    site.fail(value.is_null(), message)
+def _require(context: KernelContext, value: pl.Expr, message: pl.Expr) -> pl.Expr:
+    context.fail(value.is_null(), message)
     return value

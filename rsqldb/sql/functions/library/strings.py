@@ -26,9 +26,9 @@ def _near(position: pl.Expr) -> pl.Expr:
     return position.clip(-_FAR, _FAR)
 
 
-def _buildable(site: KernelContext, length: pl.Expr) -> pl.Expr:
+def _buildable(context: KernelContext, length: pl.Expr) -> pl.Expr:
     too_long = length > MAX_BUILT_CHARACTERS
-    site.fail(too_long, f"{site.call.function.upper()} would give more than {MAX_BUILT_CHARACTERS} characters")
+    context.fail(too_long, f"{context.call.function.upper()} would give more than {MAX_BUILT_CHARACTERS} characters")
     return ~too_long
 
 
@@ -73,9 +73,9 @@ def _joined(request: TypeContext, a: Expression, b: Expression) -> Expression:
     "Joined by the separator, leaving out NULLs.",
     strict=False,
 )
-def _concat_ws(site: KernelContext, separator: pl.Expr, *texts: pl.Expr) -> pl.Expr:
-    if site.constant(0) is not None:
-        return pl.concat_str(texts, separator=site.constant(0), ignore_nulls=True)
+def _concat_ws(context: KernelContext, separator: pl.Expr, *texts: pl.Expr) -> pl.Expr:
+    if context.constant(0) is not None:
+        return pl.concat_str(texts, separator=context.constant(0), ignore_nulls=True)
     return pl.concat_str((separator + text for text in texts), ignore_nulls=True).str.strip_prefix(separator)
 
 
@@ -84,10 +84,10 @@ def _concat_ws(site: KernelContext, separator: pl.Expr, *texts: pl.Expr) -> pl.E
     "A part of the text; a negative start counts from the end. Also `SUBSTRING(text FROM start FOR length)`.",
     aliases=("SUBSTR",),
 )
-def _substring(site: KernelContext, text: pl.Expr, start: pl.Expr, length: pl.Expr | None = None) -> pl.Expr:
+def _substring(context: KernelContext, text: pl.Expr, start: pl.Expr, length: pl.Expr | None = None) -> pl.Expr:
     offset = (_near(start) - 1).clip(0)
-    if site.constant(1) is None or site.constant(1) < 0:
-        from_end = site.keep(_length(text) + _near(start))
+    if context.constant(1) is None or context.constant(1) < 0:
+        from_end = context.keep(_length(text) + _near(start))
         offset = pl.when(start >= 0).then(offset).when(from_end < 0).then(_FAR).otherwise(from_end)
     if length is None:
         return text.str.slice(offset)
@@ -138,33 +138,33 @@ def _repeated(text: pl.Expr, count: pl.Expr) -> pl.Expr:
     return pl.when(text.is_not_null()).then(text.repeat_by(count).list.join(""))
 
 
-def _padding(site: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
+def _padding(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
     is_valid = (length >= 0) & (pad != "")
-    if site.constant(1) is None or site.constant(1) > MAX_BUILT_CHARACTERS:
-        is_valid &= _buildable(site, pl.when(text.is_not_null(), is_valid).then(length))
-    missing = site.keep(pl.when(is_valid).then((length - _length(text)).clip(0)))
-    if len(site.constant(2) or "") == 1:
+    if context.constant(1) is None or context.constant(1) > MAX_BUILT_CHARACTERS:
+        is_valid &= _buildable(context, pl.when(text.is_not_null(), is_valid).then(length))
+    missing = context.keep(pl.when(is_valid).then((length - _length(text)).clip(0)))
+    if len(context.constant(2) or "") == 1:
         blank = pl.when(missing.is_not_null()).then(text.str.head(0))
-        return blank.str.pad_end(missing.fill_null(0), site.constant(2))
-    return _repeated(site.keep(pad), missing // _length(pad) + 1).str.head(missing)
+        return blank.str.pad_end(missing.fill_null(0), context.constant(2))
+    return _repeated(context.keep(pad), missing // _length(pad) + 1).str.head(missing)
 
 
 @function(
     "LPAD(text STRING, length INTEGER, pad STRING = ' ') STRING", "Filled up at the start, or cut, to the length."
 )
-def _pad_start(site: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
-    return _padding(site, text, length, pad) + text.str.head(length.clip(0, _FAR))
+def _pad_start(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
+    return _padding(context, text, length, pad) + text.str.head(length.clip(0, _FAR))
 
 
 @function("RPAD(text STRING, length INTEGER, pad STRING = ' ') STRING", "Filled up at the end, or cut, to the length.")
-def _pad_end(site: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
-    return text.str.head(length.clip(0, _FAR)) + _padding(site, text, length, pad)
+def _pad_end(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
+    return text.str.head(length.clip(0, _FAR)) + _padding(context, text, length, pad)
 
 
 @function("REPEAT(text STRING, count INTEGER) STRING", "The text so many times over.")
-def _repeat(site: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
-    times = site.keep(count.clip(0, _FAR) * (text != ""))
-    return _repeated(text, pl.when(_buildable(site, times * _length(text))).then(times))
+def _repeat(context: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
+    times = context.keep(count.clip(0, _FAR) * (text != ""))
+    return _repeated(text, pl.when(_buildable(context, times * _length(text))).then(times))
 
 
 @function("REVERSE(text STRING) STRING", "Back to front.")
@@ -173,8 +173,8 @@ def _reverse(_: KernelContext, text: pl.Expr) -> pl.Expr:
 
 
 @function("REPLACE(text STRING, old STRING, new STRING) STRING", "With every old replaced by new.")
-def _replace(site: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> pl.Expr:
-    if site.constant(1) is not None and site.constant(2) is not None:
+def _replace(context: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> pl.Expr:
+    if context.constant(1) is not None and context.constant(2) is not None:
         return text.str.replace_all(old, new, literal=True)
     between = text.str.split(old).list.join(new)
     return pl.when(old == "").then(new + between + pl.when(text == "").then(text).otherwise(new)).otherwise(between)
@@ -185,8 +185,8 @@ def _replace(site: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> 
     "With each character of old replaced by the one at its place in new, or dropped where new is shorter.",
     per_value=("old", "new"),
 )
-def _translate(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    old, new = site.constant(1), site.constant(2)
+def _translate(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    old, new = context.constant(1), context.constant(2)
     changes = {character: new[index : index + 1] for index, character in reversed(list(enumerate(old)))}
     return text.str.replace_many(changes) if changes else text
 
@@ -246,12 +246,12 @@ def _elt(request: TypeContext, index: Expression, *texts: Expression) -> Express
 
 
 @function("ASCII(text STRING) INT", "The code of the first character, or 0 for the empty string.")
-def _ascii(site: KernelContext, text: pl.Expr) -> pl.Expr:
-    first = site.keep(text.str.head(1))
-    size, encoded = first.str.len_bytes(), site.keep(("0" + first.str.encode("hex")).str.to_integer(base=16))
+def _ascii(context: KernelContext, text: pl.Expr) -> pl.Expr:
+    first = context.keep(text.str.head(1))
+    size, encoded = first.str.len_bytes(), context.keep(("0" + first.str.encode("hex")).str.to_integer(base=16))
     # UTF-8 has six bits of the code in each byte after the first, and the rest at the end of the first.
     mask = size.replace_strict({2: 0x1F3F, 3: 0x0F3F3F, 4: 0x073F3F3F}, default=0x7F, return_dtype=pl.Int64)
-    bits = site.keep(encoded & mask)
+    bits = context.keep(encoded & mask)
     return (bits % 256 + bits // 2**8 % 256 * 2**6 + bits // 2**16 % 256 * 2**12 + bits // 2**24 * 2**18).cast(pl.Int32)
 
 

@@ -36,13 +36,13 @@ def _formatting(request: TypeContext, time: Expression, pattern: Expression) -> 
     rule=_formatting,
     per_value=("pattern",),
 )
-def _date_format(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    pattern, zone = site.constant(1), site.constant(2)
-    time_us, is_instant = times.micros(time, site.types[0]), site.types[0] == types.TIMESTAMP_LTZ
+def _date_format(context: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    pattern, zone = context.constant(1), context.constant(2)
+    time_us, is_instant = times.micros(time, context.types[0]), context.types[0] == types.TIMESTAMP_LTZ
     local_us = times.to_local(time_us, zone) if is_instant else time_us
     if not java_time.letters_of(pattern).isdisjoint(java_time.ZONE_LETTERS):
-        local_us = site.keep(local_us)
-        offset_us = site.keep(local_us - (time_us if is_instant else times.to_instant(local_us, zone)))
+        local_us = context.keep(local_us)
+        offset_us = context.keep(local_us - (time_us if is_instant else times.to_instant(local_us, zone)))
         return java_time.written(local_us, offset_us, pattern)
     ticks = local_us // java_time.grain_us(pattern)
     return ticks.map_batches(partial(_each_once, pattern), pl.String, is_elementwise=True)
@@ -74,13 +74,15 @@ def _texts(pattern: str, ticks: pl.Series) -> pl.Series:
     strict=False,
     internal=True,
 )
-def _read_time(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    if site.constant(1) is None:
-        return pl.lit(None, site.type.dtype)
-    time_us, offset_us = java_time.read(site, text, site.constant(1), whole=site.type == types.TIMESTAMP)
-    if site.type == types.TIMESTAMP_LTZ:
-        time_us = times.to_instant(site.keep(time_us), site.constant(3)) if offset_us is None else time_us - offset_us
-    return times.from_micros(time_us.clip(times.FIRST_US, times.LAST_US), site.type)
+def _read_time(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    if context.constant(1) is None:
+        return pl.lit(None, context.type.dtype)
+    time_us, offset_us = java_time.read(context, text, context.constant(1), whole=context.type == types.TIMESTAMP)
+    if context.type == types.TIMESTAMP_LTZ:
+        time_us = (
+            times.to_instant(context.keep(time_us), context.constant(3)) if offset_us is None else time_us - offset_us
+        )
+    return times.from_micros(time_us.clip(times.FIRST_US, times.LAST_US), context.type)
 
 
 def _read(request: TypeContext, text: Expression, pattern: Expression | None, to: SqlType, zone: str) -> Expression:
@@ -121,17 +123,17 @@ def _instant(request: TypeContext, value: Expression, *more: Expression) -> Expr
     rule=_instant,
     syntax="TO_TIMESTAMP_LTZ(number [, precision]), TO_TIMESTAMP_LTZ(text [, pattern [, zone]])",
 )
-def _to_timestamp_ltz(site: KernelContext, number: pl.Expr, _: pl.Expr) -> pl.Expr:
-    given, shift = site.types[0], _MICROSECOND_DIGITS - site.constant(1)
+def _to_timestamp_ltz(context: KernelContext, number: pl.Expr, _: pl.Expr) -> pl.Expr:
+    given, shift = context.types[0], _MICROSECOND_DIGITS - context.constant(1)
     if given.is_float:
         time_us = (number.cast(pl.Float64) * 10.0**shift).round().fill_nan(2.0**62).clip(-(2.0**62), 2.0**62)
-        return times.from_micros(times.in_range(site, time_us.cast(pl.Int64)), site.type)
+        return times.from_micros(times.in_range(context, time_us.cast(pl.Int64)), context.type)
     shift -= given.scale
     ticks = number.cast(pl.Int64) if given.is_integer else number.to_physical()
     if shift < 0:
         ticks = ticks // pl.lit(10 ** min(-shift, types.MAX_DECIMAL_DIGITS), pl.Int128)
     ticks = ticks if given.is_integer and shift >= 0 else ticks.clip(-(2**62), 2**62).cast(pl.Int64)
-    return times.from_micros(times.in_range(site, ticks, 10 ** max(shift, 0)), site.type)
+    return times.from_micros(times.in_range(context, ticks, 10 ** max(shift, 0)), context.type)
 
 
 @shorthand(
@@ -170,6 +172,6 @@ def _zone_change(request: TypeContext, time: Expression, *zones: Expression) -> 
     rule=_zone_change,
     per_value=("from_zone", "to_zone"),
 )
-def _convert_tz(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    local_us = times.to_local(times.to_instant(time.to_physical(), site.constant(1)), site.constant(2))
-    return times.from_micros(local_us.clip(times.FIRST_US, times.LAST_US), site.type)
+def _convert_tz(context: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    local_us = times.to_local(times.to_instant(time.to_physical(), context.constant(1)), context.constant(2))
+    return times.from_micros(local_us.clip(times.FIRST_US, times.LAST_US), context.type)

@@ -51,8 +51,8 @@ _SUNDAY_US, _MONDAY_US = 3 * DAY_US, 4 * DAY_US
     volatile=True,
     aliases=("NOW", "CURRENT_ROW_TIMESTAMP"),
 )
-def _now(site: KernelContext) -> pl.Expr:
-    site.stages.reads_clock = True
+def _now(context: KernelContext) -> pl.Expr:
+    context.stages.reads_clock = True
     return pl.col(NOW)
 
 
@@ -91,8 +91,8 @@ def _extraction(request: TypeContext, written: Literal, time: Expression) -> Exp
     syntax="EXTRACT(unit FROM time)",
     aliases=("DATE_PART",),
 )
-def _extract(site: KernelContext, _: pl.Expr, time: pl.Expr) -> pl.Expr:
-    unit, given = site.constant(0), site.types[1]
+def _extract(context: KernelContext, _: pl.Expr, time: pl.Expr) -> pl.Expr:
+    unit, given = context.constant(0), context.types[1]
     amount = times.micros(time, given).cast(pl.Int64)
     if given == types.MONTHS:
         return amount.truncdiv(12) if unit == "YEAR" else amount.abs() % 12 * amount.sign()
@@ -129,11 +129,11 @@ def _in_local_time(request: TypeContext, time: Expression, unit: Expression) -> 
     return request.typed(time.type, time, unit, literals.string(request.zone))
 
 
-def _rounded(site: KernelContext, time: pl.Expr, *, up: bool, week_start_us: int = _SUNDAY_US) -> pl.Expr:
-    units = [unit for unit in _UNITS if site.type != types.TIME or unit in _CLOCK_FIELDS]
-    unit, zone = times.unit_of(site.constant(1), *units), site.constant(2)
-    time_us = times.micros(time, site.type)
-    local_us = site.keep(times.to_local(time_us, zone)) if zone else time_us
+def _rounded(context: KernelContext, time: pl.Expr, *, up: bool, week_start_us: int = _SUNDAY_US) -> pl.Expr:
+    units = [unit for unit in _UNITS if context.type != types.TIME or unit in _CLOCK_FIELDS]
+    unit, zone = times.unit_of(context.constant(1), *units), context.constant(2)
+    time_us = times.micros(time, context.type)
+    local_us = context.keep(times.to_local(time_us, zone)) if zone else time_us
     from_us = local_us - 1 if up else local_us
     if unit in MONTHS:
         bound_us = from_us.cast(TIMESTAMP).dt.truncate(f"{MONTHS[unit]}mo").to_physical()
@@ -143,10 +143,10 @@ def _rounded(site: KernelContext, time: pl.Expr, *, up: bool, week_start_us: int
         bound_us = from_us - (from_us - week_start_us) % size_us + up * size_us
     if zone:  # An hour that the clocks repeat is two hours.
         bound_us = (
-            time_us + (bound_us - local_us) if unit in _CLOCK_FIELDS else times.to_instant(site.keep(bound_us), zone)
+            time_us + (bound_us - local_us) if unit in _CLOCK_FIELDS else times.to_instant(context.keep(bound_us), zone)
         )
-    checked_us = times.in_range(site, bound_us) if up else bound_us.clip(times.FIRST_US)
-    return times.from_micros(checked_us, site.type)
+    checked_us = times.in_range(context, bound_us) if up else bound_us.clip(times.FIRST_US)
+    return times.from_micros(checked_us, context.type)
 
 
 @function(
@@ -156,8 +156,8 @@ def _rounded(site: KernelContext, time: pl.Expr, *, up: bool, week_start_us: int
     constant=("unit",),
     syntax="FLOOR(time TO unit)",
 )
-def _floor_to(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return _rounded(site, time, up=False)
+def _floor_to(context: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _rounded(context, time, up=False)
 
 
 @function(
@@ -167,8 +167,8 @@ def _floor_to(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
     constant=("unit",),
     syntax="CEIL(time TO unit)",
 )
-def _ceil_to(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return _rounded(site, time, up=True)
+def _ceil_to(context: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _rounded(context, time, up=True)
 
 
 @function(
@@ -177,8 +177,8 @@ def _ceil_to(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
     rule=lambda request, unit, time: _in_local_time(request, time, unit),
     constant=("unit",),
 )
-def _date_trunc(site: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return _rounded(site, time, up=False, week_start_us=_MONDAY_US)
+def _date_trunc(context: KernelContext, time: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    return _rounded(context, time, up=False, week_start_us=_MONDAY_US)
 
 
 @function("LAST_DAY(time TIMESTAMP) DATE", "The last day of its month.")
@@ -213,13 +213,13 @@ def _two_times(request: TypeContext, written: Literal, *given: Expression) -> Ex
     constant=("unit",),
     syntax="TIMESTAMPDIFF(unit, start, end)",
 )
-def _timestamp_diff(site: KernelContext, _: pl.Expr, start: pl.Expr, end: pl.Expr) -> pl.Expr:
-    unit = site.constant(0)
-    length_us = times.micros(end, site.types[2]) - times.micros(start, site.types[1])
+def _timestamp_diff(context: KernelContext, _: pl.Expr, start: pl.Expr, end: pl.Expr) -> pl.Expr:
+    unit = context.constant(0)
+    length_us = times.micros(end, context.types[2]) - times.micros(start, context.types[1])
     if unit in MICROSECONDS:
         return length_us.truncdiv(MICROSECONDS[unit])
-    first, last = site.keep(pl.min_horizontal(start, end)), site.keep(pl.max_horizontal(start, end))
-    crossed = site.keep(pl.date_diff(first, last, "month"))
+    first, last = context.keep(pl.min_horizontal(start, end)), context.keep(pl.max_horizontal(start, end))
+    crossed = context.keep(pl.date_diff(first, last, "month"))
     overshoots = times.add_months(first.to_physical(), crossed) > last.to_physical()
     return (crossed - overshoots.cast(pl.Int64)) // MONTHS[unit] * length_us.sign()
 

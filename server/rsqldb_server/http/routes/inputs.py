@@ -53,8 +53,8 @@ async def _payload(request: Request) -> bytes:
 async def _sql(payload: Annotated[bytes, Depends(_payload)]) -> str:
     try:
         return payload.decode()
-    except UnicodeDecodeError as fault:
-        line = payload.count(b"\n", 0, fault.start) + 1
+    except UnicodeDecodeError as error:
+        line = payload.count(b"\n", 0, error.start) + 1
         raise HttpError(400, f"line {line} of the script is not UTF-8; save it in that encoding") from None
 
 

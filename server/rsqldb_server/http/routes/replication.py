@@ -49,8 +49,8 @@ def promote(member: TheMember) -> Promotion:
 
 @router.post("/fetch", include_in_schema=False)
 async def fetch(request: Request) -> Response:
-    member, ask = await _member(request.app.state.service), protocol.read(protocol.ASK, _fields(request))
-    return await _reply(lambda: member.answer(ask)._asdict())
+    replica, ask = await _member(request.app.state.service), protocol.read(protocol.ASK, _fields(request))
+    return await _reply(lambda: replica.answer(ask)._asdict())
 
 
 @router.post("/greet", include_in_schema=False)

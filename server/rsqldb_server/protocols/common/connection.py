@@ -220,8 +220,8 @@ class FramedConnection(asyncio.Protocol):
             self._buffer.clear()
         try:
             start = self._handle_frames(data)
-        except Exception as fault:
-            self.fail(fault)
+        except Exception as error:
+            self.fail(error)
             return
         if start < len(data) and self.is_open:
             self._buffer += memoryview(data)[start:]
@@ -239,7 +239,7 @@ class FramedConnection(asyncio.Protocol):
 
     def _handle_frames(self, data: bytes) -> int:
         start = self._needed_bytes = 0
-        group_committer, most_bytes = self.port.group_committer, self.port.settings.max_frame_bytes
+        group_committer, max_bytes = self.port.group_committer, self.port.settings.max_frame_bytes
         turn_ends_s = time.monotonic() + _TURN_S
         while start < len(data) and self.is_open and not self._holds:
             if group_committer.is_full:
@@ -247,8 +247,8 @@ class FramedConnection(asyncio.Protocol):
                 group_committer.when_room(self.release)
             elif (size := self.frame_bytes(data, start)) is None:
                 break
-            elif size > most_bytes:
-                raise FrameSizeError(f"a frame of {size:,} bytes is over the limit of {most_bytes:,} (max_frame_bytes)")
+            elif size > max_bytes:
+                raise FrameSizeError(f"a frame of {size:,} bytes is over the limit of {max_bytes:,} (max_frame_bytes)")
             elif self.rights is None and size > self.login_frame_bytes:
                 raise FrameSizeError(f"a frame of {size:,} bytes is too large before login")
             elif start + size > len(data):
@@ -267,8 +267,8 @@ class FramedConnection(asyncio.Protocol):
         if len(self._tasks) == _MAX_TASKS:
             self.release()
         self._tasks.remove(task)
-        if not task.cancelled() and isinstance(fault := task.exception(), Exception):
-            self.fail(fault)
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self.fail(error)
 
 
 class FrameSizeError(MalformedError):

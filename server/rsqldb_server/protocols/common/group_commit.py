@@ -186,19 +186,19 @@ class GroupCommitter:
             for request in stretch:
                 try:
                     request.result = request.content()
-                except BaseException as fault:
-                    request.result = _noted(fault)
+                except BaseException as error:
+                    request.result = _noted(error)
 
     def _write(self, topic: str, shard: int | None, requests: list[_Request]) -> None:
         try:
             messages = messages_in([request.content for request in requests])
             written = self._store.write(topic, messages, shard=shard, flush=False)
         except BaseException as raised:
-            fault = _noted(raised)
+            error = _noted(raised)
             # One message that is too large must not fail its neighbours. Nothing was stored.
-            is_divisible = isinstance(fault, SettingError) and len(requests) > 1
+            is_divisible = isinstance(error, SettingError) and len(requests) > 1
             for request in requests:
-                request.result = fault
+                request.result = error
                 if is_divisible:
                     self._write(topic, shard, [request])
             return
@@ -217,20 +217,20 @@ class GroupCommitter:
                     by_engine.setdefault(topic.engine, set()).add(name)
             except UnknownTopicError:
                 continue  # It was dropped, with its messages.
-            except BaseException as fault:
-                _fail(requests, {name}, fault)
+            except BaseException as error:
+                _fail(requests, {name}, error)
         for names in by_engine.values():
             try:
                 store.flush(names)
-            except BaseException as fault:
-                _fail(requests, names, fault)
+            except BaseException as error:
+                _fail(requests, names, error)
 
 
 def _fail(requests: list[_Request], topics: set[str], raised: BaseException) -> None:
-    fault = _noted(raised)
+    error = _noted(raised)
     for request in requests:
         if not topics.isdisjoint(request.topics):
-            request.result = fault
+            request.result = error
 
 
 def _joined(requests: Iterable[_Request]) -> list[_Write]:

@@ -45,7 +45,7 @@ class KafkaConnection(FramedConnection):
         self.login_frame_bytes = _LOGIN_FRAME_BYTES
         self._broker = broker
         self._backlog = Backlog(broker)
-        self._productions = self._compressed = 0
+        self._produces = self._compressed = 0
         self._login_step: Literal["handshake", "token", "bare token", "done"] = "handshake"
 
     def handle(self, frame: bytes) -> None:
@@ -70,33 +70,33 @@ class KafkaConnection(FramedConnection):
         return KafkaCall(self._broker, request, self.rights, self.peer[0], self.advertised)
 
     def _produce(self, request: KafkaRequest, size_bytes: int) -> None:
-        production = PendingProduce(self._call(request))
-        self._productions += 1
-        if production.is_compressed:
+        produce = PendingProduce(self._call(request))
+        self._produces += 1
+        if produce.is_compressed:
             self._compressed += 1
             if self._compressed == MAX_COMPRESSED_REQUESTS:
                 self.hold()
-        self._backlog.add(production)
-        store, done = partial(self._backlog.store, production), partial(self._stored, request, production)
-        self.port.group_committer.run(store, done, production.topics, size_bytes)
+        self._backlog.add(produce)
+        store, done = partial(self._backlog.store, produce), partial(self._stored, request, produce)
+        self.port.group_committer.run(store, done, produce.topics, size_bytes)
 
-    def _stored(self, request: KafkaRequest, production: PendingProduce, error: Exception | None) -> None:
-        self._productions -= 1
-        if production.is_compressed:
+    def _stored(self, request: KafkaRequest, produce: PendingProduce, error: Exception | None) -> None:
+        self._produces -= 1
+        if produce.is_compressed:
             if self._compressed == MAX_COMPRESSED_REQUESTS:
                 self.release()
             self._compressed -= 1
         if isinstance(error, Error):
-            production.fail(error)
+            produce.fail(error)
         if error and not isinstance(error, Error):
             self.fail(error)
         elif request.body.acks != 0:
-            self.send(encode_reply(request, production.reply()))
-        elif reason := production.first_fault():  # A producer that wants no replies can be told in no other way.
+            self.send(encode_reply(request, produce.reply()))
+        elif reason := produce.first_fault():  # A producer that wants no replies can be told in no other way.
             self.fail(Error(reason))
 
     async def _answer(self, request: KafkaRequest) -> None:
-        if self._productions:
+        if self._produces:
             await self.port.group_committer.result_of(lambda: None)
         await self.writable()
         if request.api == "ApiVersions" and not apis.is_supported(request):

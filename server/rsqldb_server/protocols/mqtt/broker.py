@@ -86,9 +86,9 @@ class MqttBroker:
             by_uid[uid] = MqttSession(self, uid, rights, record["client_id"])
             by_uid[uid].restore(record)
             self._sessions[rights.name, record["client_id"]] = by_uid[uid]
-        for feed in ends:
-            if self.feeds.tree.reaches(feed.topic.name):
-                self.feeds.open(feed)
+        for tailer in ends:
+            if self.feeds.tree.reaches(tailer.topic.name):
+                self.feeds.open(tailer)
         for name in records["receipt"]:
             uid, _, packet_id = name.partition("/")
             if name in receipts and uid in by_uid:

@@ -208,8 +208,8 @@ class MqttConnection(FramedConnection):
                 session.unacknowledged.pop(packet_id, None)
                 try:
                     self._publish(session, packet, receipt if found else None)
-                except Error as fault:
-                    self.fail(fault)
+                except Error as error:
+                    self.fail(error)
                 self.release()
 
         self.hold()

@@ -42,7 +42,7 @@ class OutboundQueue:
     """One session's deliveries: its position in each shard, and its messages in flight."""
 
     def __init__(self, session: MqttSession) -> None:
-        self._session, self._feeds = session, session.hub.feeds
+        self._session, self._tailers = session, session.hub.feeds
         self.behind: dict[Lane, int] = {}
         self.flights: dict[int, InflightMessage] = {}
         self.owed: dict[str, str] = {}
@@ -61,7 +61,7 @@ class OutboundQueue:
     def attach(self, client: MqttConnection) -> None:
         self._client, self._unsent, self._is_paused = client, set(self.flights), False
         self._outbox, self._withheld_bytes = [], 0
-        self._missed_until = dict(self._feeds.lanes(self._session.subscriptions.values()))
+        self._missed_until = dict(self._tailers.lanes(self._session.subscriptions.values()))
         client.spawn(self._pump(client))
 
     def detach(self) -> None:
@@ -100,13 +100,13 @@ class OutboundQueue:
         return True
 
     def snapshot(self) -> dict[str, Any]:
-        cursors = dict(self._feeds.lanes(self._session.subscriptions.values())) | self.behind
+        cursors = dict(self._tailers.lanes(self._session.subscriptions.values())) | self.behind
         flights = [[at, f.place, f.qos, f.retain, f.identifiers, f.is_released] for at, f in self.flights.items()]
         return {"cursors": [[*lane, at] for lane, at in cursors.items()], "flights": flights, "owed": self.owed}
 
     def restore(self, record: dict[str, Any]) -> None:
         cursors = {(topic_id, shard): offset for topic_id, shard, offset in record["cursors"]}
-        lanes = self._feeds.lanes(self._session.subscriptions.values())
+        lanes = self._tailers.lanes(self._session.subscriptions.values())
         self.behind = {lane: cursors.get(lane, 0) for lane, head in lanes if cursors.get(lane, 0) < head}
         self.flights = {packet_id: InflightMessage(*fields) for packet_id, *fields in record["flights"]}
         self.owed = {each: name for each, name in record["owed"].items() if each in self._session.subscriptions}
@@ -136,8 +136,8 @@ class OutboundQueue:
             elif lane := next((each for each in self.behind if each not in self._unreadable), None):
                 try:
                     await self._catch_up(lane)
-                except Error as fault:
-                    log.warning("mqtt: some messages to the client %r wait: %s", self._session.client_id, fault)
+                except Error as error:
+                    log.warning("mqtt: some messages to the client %r wait: %s", self._session.client_id, error)
                     self._unreadable.add(lane)
                     asyncio.get_running_loop().call_later(RETRY_S, self._try_again, lane)
             else:
@@ -170,8 +170,8 @@ class OutboundQueue:
             message = self._session.hub.retained.get(place)
         else:
             topic_id, shard, offset = place
-            topic = next((each for each in await self._feeds.topics() if each.id == topic_id), None)
-            rows = (await self._feeds.read(topic, shard, offset, offset + 1)).rows if topic else ()
+            topic = next((each for each in await self._tailers.topics() if each.id == topic_id), None)
+            rows = (await self._tailers.read(topic, shard, offset, offset + 1)).rows if topic else ()
             message = next((message_of(name_of(topic.name, row[1]), row) for _, row in rows if topic), None)
         return message if message and self._session.rights.may(Right.READ, message.name) else None
 
@@ -194,18 +194,18 @@ class OutboundQueue:
 
     async def _catch_up(self, lane: Lane) -> None:
         """Sends one page of a shard's backlog, after which that shard goes to the back of the queue."""
-        if feed := self._feeds.by_id.get(lane[0]):
-            page = await self._feeds.read(feed.topic, lane[1], self.behind[lane], feed.head(lane[1]))
+        if tailer := self._tailers.by_id.get(lane[0]):
+            page = await self._tailers.read(tailer.topic, lane[1], self.behind[lane], tailer.head(lane[1]))
             for offset, row in page.rows:
                 if not self._has_room():
                     await self._room()
                 if self.owed:
                     return
                 self.behind[lane] = offset + 1
-                if subscriptions := self._feeds.tree.matching_of(self, name := name_of(feed.topic.name, row[1])):
+                if subscriptions := self._tailers.tree.matching_of(self, name := name_of(tailer.topic.name, row[1])):
                     self._take(lane, offset, message_of(name, row), subscriptions)
         del self.behind[lane]
-        if feed and page.next_offset < feed.head(lane[1]):
+        if tailer and page.next_offset < tailer.head(lane[1]):
             self.behind[lane] = page.next_offset
 
     def _take(self, lane: Lane, offset: int, message: MqttMessage, subscriptions: list[MqttSubscription]) -> None:
@@ -218,15 +218,15 @@ class OutboundQueue:
         self, place: tuple[str, int, int] | str, message: MqttMessage, wanted: list[MqttSubscription], least: int
     ) -> None:
         """Sends a message once, however many filters match. It is dropped if its QoS would be below `least`."""
-        session, marks = self._session, message.marks
-        if marks.origin == session.uid:
+        session, properties = self._session, message.marks
+        if properties.origin == session.uid:
             wanted = [each for each in wanted if not each.no_local]
         if not wanted or not (session.rights.reads_all or session.rights.may(Right.READ, message.name)):
             return
-        qos = min(marks.qos, max([each.qos for each in wanted]))
-        if qos < least or (marks.expiry_s is not None and (message.seconds_left(session.hub.clock()) or 0) < 0):
+        qos = min(properties.qos, max([each.qos for each in wanted]))
+        if qos < least or (properties.expiry_s is not None and (message.seconds_left(session.hub.clock()) or 0) < 0):
             return
-        retain = isinstance(place, str) or (marks.retain and any(each.retain_as_published for each in wanted))
+        retain = isinstance(place, str) or (properties.retain and any(each.retain_as_published for each in wanted))
         flight = InflightMessage(place, qos, retain, [each.identifier for each in wanted if each.identifier])
         packet_id = self._free_id() if qos else None
         assert self._client is not None

@@ -52,7 +52,7 @@ class MqttSession:
         self._is_stored = self._has_ended = False
         self._timers: list[asyncio.TimerHandle] = []
         self._saving: asyncio.TimerHandle | None = None
-        self._allowance = hub.allowances[rights.name]
+        self._quota = hub.allowances[rights.name]
         self._used_bytes = self.will_bytes = 0
         self._use(memory_quota.SESSION_BYTES + len(client_id))
 
@@ -97,7 +97,7 @@ class MqttSession:
             self.save()
 
     def has_room(self, size_bytes: int) -> bool:
-        return self._used_bytes + size_bytes <= memory_quota.MAX_SESSION_BYTES and self._allowance.has_room(size_bytes)
+        return self._used_bytes + size_bytes <= memory_quota.MAX_SESSION_BYTES and self._quota.has_room(size_bytes)
 
     def subscribe(self, subscription: MqttSubscription, ends: list[TopicTailer]) -> None:
         """`ends` are of the topics that it reaches."""
@@ -151,7 +151,7 @@ class MqttSession:
 
     def _use(self, size_bytes: int) -> None:
         self._used_bytes += size_bytes
-        self._allowance.used_bytes += size_bytes
+        self._quota.used_bytes += size_bytes
 
     def _count_will(self) -> None:
         """It counts until the next one, or the session's end."""
@@ -179,8 +179,8 @@ class MqttSession:
             row: Row = (*will.row[:5], self.hub.clock())
             publisher.check(route, row, will.retain)
             publisher.publish(route, row, will.retain, self._note_lost_will)
-        except Error as fault:
-            self._note_lost_will(fault)
+        except Error as error:
+            self._note_lost_will(error)
         self.hub.writer.after_earlier_writes(ignore)
         self.save()
 

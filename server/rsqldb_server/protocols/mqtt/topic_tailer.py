@@ -85,13 +85,13 @@ class TopicTailers:
     def lanes(self, subscriptions: Iterable[MqttSubscription]) -> Iterator[tuple[Lane, int]]:
         """Those that they reach, with their heads."""
         reach = FilterIndex(subscriptions)
-        for topic_id, feed in self.by_id.items():
-            if reach.has(feed.topic.name):
-                yield from (((topic_id, shard), head) for shard, head in enumerate(feed.heads))
+        for topic_id, tailer in self.by_id.items():
+            if reach.has(tailer.topic.name):
+                yield from (((topic_id, shard), head) for shard, head in enumerate(tailer.heads))
 
-    def open(self, feed: TopicTailer) -> None:
-        self.by_id[feed.topic.id] = feed
-        feed.task = self._port.loop.create_task(self._follow(feed))
+    def open(self, tailer: TopicTailer) -> None:
+        self.by_id[tailer.topic.id] = tailer
+        tailer.task = self._port.loop.create_task(self._follow(tailer))
 
     def look_again(self) -> None:
         self._is_stale.set()
@@ -109,7 +109,7 @@ class TopicTailers:
                         self._notice(await self.topics())
                 if self._has_shrunk:
                     self._has_shrunk = False
-                    self._close([feed for feed in self.by_id.values() if not self.tree.reaches(feed.topic.name)])
+                    self._close([tailer for tailer in self.by_id.values() if not self.tree.reaches(tailer.topic.name)])
         finally:
             self._close([*self.by_id.values()])
 
@@ -130,41 +130,41 @@ class TopicTailers:
         self._listed = {topic.id for topic in topics}
 
     def _close(self, feeds: list[TopicTailer]) -> None:
-        for feed in feeds:
-            del self.by_id[feed.topic.id]
-            if feed.task:
-                feed.task.cancel()
+        for tailer in feeds:
+            del self.by_id[tailer.topic.id]
+            if tailer.task:
+                tailer.task.cancel()
 
-    async def _follow(self, feed: TopicTailer) -> None:
-        with self._port.arrivals([feed.topic.name]) as arrivals:
+    async def _follow(self, tailer: TopicTailer) -> None:
+        with self._port.arrivals([tailer.topic.name]) as poll:
             while True:
                 try:
-                    pages, is_more = await asyncio.to_thread(_news, self._store, feed.topic, [*feed.heads])
+                    pages, is_more = await asyncio.to_thread(_news, self._store, tailer.topic, [*tailer.heads])
                 except UnknownTopicError:
-                    del self.by_id[feed.topic.id]
+                    del self.by_id[tailer.topic.id]
                     return
-                except Error as fault:
-                    log.warning("mqtt: the subscribers of '%s' wait: %s", feed.topic.name, fault)
+                except Error as error:
+                    log.warning("mqtt: the subscribers of '%s' wait: %s", tailer.topic.name, error)
                     await asyncio.sleep(RETRY_S)
                     continue
                 for shard, page in pages.items():
-                    feed.heads += [0] * (shard + 1 - len(feed.heads))
-                    await self._offer(feed, shard, page)
+                    tailer.heads += [0] * (shard + 1 - len(tailer.heads))
+                    await self._offer(tailer, shard, page)
                 if not is_more:
-                    await arrivals.wait()
+                    await poll.wait()
 
-    async def _offer(self, feed: TopicTailer, shard: int, page: MessagePage) -> None:
+    async def _offer(self, tailer: TopicTailer, shard: int, page: MessagePage) -> None:
         """In turns, as a page for a thousand subscribers would keep every connection waiting for seconds."""
-        lane, topic, matching, offers = (feed.topic.id, shard), feed.topic.name, self.tree.matching, 0
+        lane, topic, matching, offers = (tailer.topic.id, shard), tailer.topic.name, self.tree.matching, 0
         for offset, row in page.rows:
             if found := matching(name := name_of(topic, row[1])):
                 message = message_of(name, row)
                 for owner, subscriptions in found.items():
                     owner.offer(lane, offset, message, subscriptions)
                 if (offers := offers + len(found)) >= _OFFERS_IN_A_TURN:
-                    feed.heads[shard], offers = offset + 1, 0
+                    tailer.heads[shard], offers = offset + 1, 0
                     await asyncio.sleep(0)
-        feed.heads[shard] = page.next_offset
+        tailer.heads[shard] = page.next_offset
 
 
 def _news(store: Store, topic: Topic, heads: list[int]) -> tuple[dict[int, MessagePage], bool]:

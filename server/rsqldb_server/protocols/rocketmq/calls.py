@@ -55,9 +55,9 @@ class RemotingCall:
             raise MalformedError(f"the body of this request may have {_MAX_JSON_BYTES} bytes at most")
         try:
             return model.model_validate_json(self.request.body)
-        except ValidationError as faults:
-            fault = faults.errors()[0]
-            raise MalformedError(f"the body, at {'.'.join(map(str, fault['loc']))!r}: {fault['msg']}") from None
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            raise MalformedError(f"the body, at {'.'.join(map(str, error['loc']))!r}: {error['msg']}") from None
 
     def success(self, **fields: object) -> Command:
         return self.request.reply(ResponseCode.SUCCESS, fields)

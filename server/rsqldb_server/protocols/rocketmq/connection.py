@@ -57,8 +57,8 @@ class RemotingConnection(FramedConnection):
             return
         try:
             outcome: Command | Exception | None = self._dispatch(command)
-        except Exception as fault:
-            outcome = fault
+        except Exception as error:
+            outcome = error
         if outcome is not None:
             answer(self, command, outcome)
 
@@ -72,8 +72,8 @@ class RemotingConnection(FramedConnection):
         async def run() -> None:
             try:
                 call.answer(await work(call))
-            except Exception as fault:
-                call.answer(fault)
+            except Exception as error:
+                call.answer(error)
             finally:
                 self._count_open(-size_bytes)
 

@@ -164,10 +164,10 @@ class KafkaAdmin:
         def once() -> list[Any]:
             try:
                 return self._await(ask, began_s)
-            except KafkaException as fault:
-                if fault.args[0].code() == harmless:
+            except KafkaException as error:
+                if error.args[0].code() == harmless:
                     return []
-                raise self._clients.explain(fault.args[0], doing) from None
+                raise self._clients.explain(error.args[0], doing) from None
 
         return self._clients.persist(once)
 

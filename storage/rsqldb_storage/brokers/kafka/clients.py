@@ -78,8 +78,8 @@ class Clients:
             settings["bootstrap.servers"] = self.link.address
         try:
             return kind(settings)  # type: ignore[call-arg]
-        except KafkaException as fault:
-            raise SettingError(f"Kafka's client refuses its 'properties': {fault.args[0].str()}") from None
+        except KafkaException as error:
+            raise SettingError(f"Kafka's client refuses its 'properties': {error.args[0].str()}") from None
 
     def check_login(self, since_s: float) -> None:
         """Raises if the broker has refused the credentials, which librdkafka would retry for ever."""
@@ -130,8 +130,8 @@ class Clients:
     def explaining(self, doing: str) -> Iterator[None]:
         try:
             yield
-        except KafkaException as fault:
-            raise self.explain(fault.args[0], doing) from None
+        except KafkaException as error:
+            raise self.explain(error.args[0], doing) from None
 
     def _note(self, error: Any) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:  # That one follows each of the others, and names no cause.

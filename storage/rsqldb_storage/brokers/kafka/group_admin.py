@@ -41,7 +41,7 @@ class GroupAdmin:
 
     def close(self) -> None:
         if (process := self._process) is not None:
-            process.kill()  # So that a call under way lets go of the lock.
+            process.kill()  # So that a call under way releases the lock.
         with self._lock:
             self._end()
 
@@ -61,9 +61,9 @@ class GroupAdmin:
             line = self._exchange([self._link, method, group])
         if not line:
             raise errors.BrokerDownError(f"Kafka at {self._link.address} gave no answer about group '{group}'")
-        fault, answer = json.loads(line)
-        if fault is not None:
-            raise getattr(errors, fault)(answer)
+        error, answer = json.loads(line)
+        if error is not None:
+            raise getattr(errors, error)(answer)
         return answer
 
     def _exchange(self, request: object) -> bytes:

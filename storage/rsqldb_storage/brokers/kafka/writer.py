@@ -148,8 +148,8 @@ class TransactionalWriter(PlainWriter):
         with self._lock:
             try:
                 return self._try(described, parts, stamp, was_fenced=False)
-            except KafkaException as fault:
-                if not self._was_fenced(fault.args[0]):
+            except KafkaException as error:
+                if not self._was_fenced(error.args[0]):
                     raise
             # Kafka lets in whoever started last, who may be an older run. The stamps decide.
             self._give_way(stamp)
@@ -213,8 +213,8 @@ class TransactionalWriter(PlainWriter):
         producer.begin_transaction()
         try:
             written = self._send(parts, checked=False)
-        except KafkaException as fault:
-            if fault.args[0].code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE):
+        except KafkaException as error:
+            if error.args[0].code() in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE):
                 producer.commit_transaction(timeout_s)  # It fails, with the cause.
             with suppress(KafkaException):
                 producer.abort_transaction(1)
@@ -235,20 +235,20 @@ class TransactionalWriter(PlainWriter):
         A call that is given up commits nothing, and the next producer aborts its transaction.
         """
         producer, membership, timeout_s = self._producer, self._membership, self._clients.link.timeout_s
-        faults: SimpleQueue[Exception | None] = SimpleQueue()
+        errors: SimpleQueue[Exception | None] = SimpleQueue()
 
         def add() -> None:
             try:
-                faults.put(producer.send_offsets_to_transaction([place], membership, timeout_s))
-            except Exception as fault:
-                faults.put(fault)
+                errors.put(producer.send_offsets_to_transaction([place], membership, timeout_s))
+            except Exception as error:
+                errors.put(error)
 
         threading.Thread(target=add, name="rsqldb Kafka note", daemon=True).start()
         try:
-            fault = faults.get(timeout=timeout_s)
+            error = errors.get(timeout=timeout_s)
         except Empty:
             raise self._clients.silence() from None
-        if isinstance(fault, KafkaException) and fault.args[0].code() == KafkaError._UNSUPPORTED_FEATURE:
+        if isinstance(error, KafkaException) and error.args[0].code() == KafkaError._UNSUPPORTED_FEATURE:
             raise self._clients.silence()  # A connection that has just dropped seems to support nothing.
-        if fault is not None:
-            raise fault
+        if error is not None:
+            raise error

@@ -9,8 +9,8 @@ from rsqldb_storage.errors import SettingError
 from rsqldb_storage.settings import check_number
 
 
-def open_engine(surroundings: EngineContext, *, segment_bytes: int = 1 << 30) -> Adapter:
-    if surroundings.folder is None:
+def open_engine(context: EngineContext, *, segment_bytes: int = 1 << 30) -> Adapter:
+    if context.folder is None:
         raise SettingError("the commitlog engine needs a data folder")
     check_number("segment_bytes", segment_bytes, 1024)
-    return ShelfAdapter(CommitLog(surroundings.disk, surroundings.folder, segment_bytes), surroundings.clock)
+    return ShelfAdapter(CommitLog(context.disk, context.folder, segment_bytes), context.clock)

@@ -39,7 +39,7 @@ class CommitLog(Shelf):
         self.locks = (self._lock,)
         self.check_leads: Callable[[], None] = lambda: None
         """Raises on a follower, whose log is a copy and may get no entries of its own."""
-        self._reclaimer = segment_cleaner.SegmentCleaner(self)
+        self._cleaner = segment_cleaner.SegmentCleaner(self)
         self.segments = Segments(disk, folder / "log", segment_bytes)
         try:
             self._recover()
@@ -110,7 +110,7 @@ class CommitLog(Shelf):
         return self.locked(lambda: self.contents.queue.offset_near_time(self._number(shard), time_ms))
 
     def reclaim(self, thorough: bool) -> None:
-        self._reclaimer.run(thorough)
+        self._cleaner.run(thorough)
 
     def verify(self) -> list[str]:
         return self.locked(lambda: segment_cleaner.verify(self.segments, self.contents))
@@ -143,7 +143,7 @@ class CommitLog(Shelf):
 
     def write(self, entries: list[LogEntry]) -> None:
         self.check_leads()
-        if self.contents.is_checkpoint_due():  # Before the write, so that a fault here leaves it undone.
+        if self.contents.is_checkpoint_due():  # Before the write, so that an error here leaves it undone.
             self.checkpoint()
         position = self.segments.end
         buffers, group = frame(entries, position)

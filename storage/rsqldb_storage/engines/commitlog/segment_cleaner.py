@@ -102,17 +102,17 @@ def _with_range(ranges: list[list[int]], start: int, end: int) -> list[list[int]
 
 def verify(segments: Segments, contents: LogState) -> list[str]:
     """Check every entry's CRCs, and that the indexes lead to every live record. A lost index file raises."""
-    faults = []
+    errors = []
     for run in contents.runs():
         run.check()
     for start, end in segments.ranges():
         for group in read_range(segments, start, min(end, contents.position)):
             if isinstance(group, int):
-                faults.append(f"damage at {segments.place(group)}: an entry does not match its CRC")
+                errors.append(f"damage at {segments.place(group)}: an entry does not match its CRC")
                 continue
             for framed in group:
                 _check_indexed(segments, contents, framed)
-    return faults
+    return errors
 
 
 def _check_indexed(segments: Segments, contents: LogState, framed: Framed) -> None:

@@ -23,13 +23,13 @@ MAX_MEMBERS = 1000
 class GroupCoordinator:
     """The state machine of one consumer group."""
 
-    def __init__(self, allowance: MemberQuota, on_empty: Callable[[], object]) -> None:
+    def __init__(self, quota: MemberQuota, on_empty: Callable[[], object]) -> None:
         self.state: Literal["Empty", "PreparingRebalance", "CompletingRebalance", "Stable"] = "Empty"
         self.members: dict[str, GroupMember] = {}
         self.protocol_type = self.protocol = self._leader_id = ""
         self._generation = 0
         self._deadline: asyncio.TimerHandle | None = None
-        self._allowance, self._on_empty = allowance, on_empty
+        self._quota, self._on_empty = quota, on_empty
 
     async def join(self, request: Fields, client_id: str, client_host: str, *, id_first: bool) -> Reply:
         """With `id_first`, a new member only gets its ID, so that a repeated join leaves no orphaned member behind."""
@@ -40,7 +40,7 @@ class GroupCoordinator:
         if member is None and len(self.members) >= MAX_MEMBERS:
             raise RefusedError(Code.GROUP_MAX_SIZE_REACHED)
         size_bytes = joined_bytes(protocols, client_id, request.group_instance_id, request.protocol_type)
-        self._allowance.use(size_bytes - (member.joined_bytes if member else 0))
+        self._quota.use(size_bytes - (member.joined_bytes if member else 0))
         if member is None or former is not None:
             member = self._admit(
                 GroupMember(_new_id(client_id), request.group_instance_id, client_id, client_host), former
@@ -162,7 +162,7 @@ class GroupCoordinator:
 
     def _assign(self, assignments: dict[str, bytes]) -> None:
         shares = {member: assignments.get(member.id, b"") for member in self.active()}
-        self._allowance.use(sum(len(share) - len(member.assignment) for member, share in shares.items()))
+        self._quota.use(sum(len(share) - len(member.assignment) for member, share in shares.items()))
         self.state = "Stable"
         self._set_deadline(None)
         for member, share in shares.items():
@@ -223,7 +223,7 @@ class GroupCoordinator:
     def _remove(self, members: list[GroupMember]) -> None:
         for member in members:
             self._drop(member, Code.UNKNOWN_MEMBER_ID)
-            self._allowance.use(-member.joined_bytes - len(member.assignment))
+            self._quota.use(-member.joined_bytes - len(member.assignment))
         if any(member.protocols for member in members):
             self._prepare()
             self._complete_if_all_joined()

@@ -102,9 +102,9 @@ async def fetch(call: KafkaCall) -> Reply:
         return {"error_code": Code.FETCH_SESSION_ID_NOT_FOUND}
     port, work = call.broker.port, _Fetch(call)
     deadline_s = port.loop.time() + min(call.body.max_wait_ms / 1000, port.settings.idle_timeout_s)
-    with port.arrivals(call.rights.stored(topic.topic) for topic in call.body.topics) as arrivals:
+    with port.arrivals(call.rights.stored(topic.topic) for topic in call.body.topics) as poll:
         while not await asyncio.to_thread(work.read):
-            if (left_s := deadline_s - port.loop.time()) <= 0 or not await arrivals.wait(left_s):
+            if (left_s := deadline_s - port.loop.time()) <= 0 or not await poll.wait(left_s):
                 break
     return work.reply()
 

@@ -71,12 +71,12 @@ class Backlog:
         self._broker = broker
         self._waiting: deque[PendingProduce] = deque()
 
-    def add(self, production: PendingProduce) -> None:
-        self._waiting.append(production)
+    def add(self, produce: PendingProduce) -> None:
+        self._waiting.append(produce)
 
-    def store(self, production: PendingProduce) -> None:
-        """On the gatherer's thread, which flushes afterwards."""
-        if not production.is_taken:
+    def store(self, produce: PendingProduce) -> None:
+        """On the group committer's thread, which flushes afterwards."""
+        if not produce.is_taken:
             appender = BatchAppender(self._broker)
             for _ in range(len(self._waiting)):
                 self._waiting.popleft().add_to(appender)

@@ -57,8 +57,8 @@ def read(frame: bytes, version: int) -> Any:
                 return _read_old(frame)
             vet(frame)
         return mqtt5.read(memoryview(frame))[0]
-    except (ValueError, IndexError) as fault:
-        raise MalformedError(f"a packet of type {frame[0] >> 4} is malformed: {fault}") from None
+    except (ValueError, IndexError) as error:
+        raise MalformedError(f"a packet of type {frame[0] >> 4} is malformed: {error}") from None
 
 
 def write(packet: Any, version: int) -> bytes:

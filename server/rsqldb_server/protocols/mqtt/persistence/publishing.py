@@ -126,6 +126,6 @@ def _route(rights: Rights, given: str) -> Route:
     topic = root_of(name)
     try:
         check_name("topic", topic)
-    except Error as fault:
-        raise MqttError(PubAckReasonCode.TOPIC_NAME_INVALID, str(fault)) from None
+    except Error as error:
+        raise MqttError(PubAckReasonCode.TOPIC_NAME_INVALID, str(error)) from None
     return Route(name, topic, None if name == topic else name.encode())

@@ -27,7 +27,7 @@ class StateWriter:
     def __init__(self, port: Listener, on_creation: Callable[[], None]) -> None:
         self._store, self._group_committer, self._on_creation = port.store, port.group_committer, on_creation
         self._being_created: dict[str, list[Exception]] = {}
-        """Each with the fault that its creation met, if any."""
+        """Each with the error that its creation met, if any."""
 
     def keep(self, kind: str, name: str, record: object, done: Done = ignore) -> None:
         """Stores an entry, or with None deletes it."""
@@ -46,9 +46,9 @@ class StateWriter:
 
     def _create(self, topic: str) -> None:
         def created(result: object) -> None:
-            faults = self._being_created.pop(topic)
+            errors = self._being_created.pop(topic)
             if isinstance(result, Exception):
-                faults.append(result)
+                errors.append(result)
             self._on_creation()
 
         self._being_created[topic] = []
@@ -56,8 +56,8 @@ class StateWriter:
         self._group_committer.run(lambda: self._store.create_topic(topic, config, exist_ok=True), created)
 
 
-def _tell_cause(faults: list[Exception], done: Done, result: object) -> None:
-    done(faults[0] if faults and isinstance(result, Exception) else result)
+def _tell_cause(errors: list[Exception], done: Done, result: object) -> None:
+    done(errors[0] if errors and isinstance(result, Exception) else result)
 
 
 def load(store: Store) -> dict[str, dict[str, Any]]:

@@ -29,16 +29,16 @@ async def pull(call: RemotingCall) -> Command:
     wait_s = min(request.integer("suspendTimeoutMillis", 0) / 1000, _LONGEST_WAIT_S) if flags & PULL_WAITS else 0
     deadline_s = loop.time() + wait_s
     with ExitStack() as stack:
-        arrivals = stack.enter_context(call.peer.port.arrivals([topic]))
+        poll = stack.enter_context(call.peer.port.arrivals([topic]))
         if member:
-            member.polls.add(arrivals)
-            stack.callback(member.polls.discard, arrivals)
+            member.polls.add(poll)
+            stack.callback(member.polls.discard, poll)
         while True:
             if (moved_to := offsets.take_move(call, group, topic, shard)) not in (None, offset):
                 return await call.peer.read(partial(_moved, call, topic, shard, moved_to))
             reply = await call.peer.read(partial(_read, call, topic, shard, offset, tags))
             left_s = deadline_s - loop.time()
-            if reply.code != ResponseCode.PULL_NOT_FOUND or left_s <= 0 or not await arrivals.wait(left_s):
+            if reply.code != ResponseCode.PULL_NOT_FOUND or left_s <= 0 or not await poll.wait(left_s):
                 return reply
 
 

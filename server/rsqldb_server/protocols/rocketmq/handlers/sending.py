@@ -47,8 +47,8 @@ def send(call: RemotingCall) -> None:
     text = "" if is_batch else request.fields.get("i", "")
     try:
         content = batching.convert(request.body, note, call.store.clock()) if is_batch else [_row(call, text, note)]
-    except MalformedError as fault:
-        raise RemotingError(ResponseCode.MESSAGE_ILLEGAL, str(fault)) from None
+    except MalformedError as error:
+        raise RemotingError(ResponseCode.MESSAGE_ILLEGAL, str(error)) from None
     own = group_of_topic(topic)
     if own and own[0] == RETRY and note.reconsume_times > request.integer("l", _MAX_RETRIES):
         topic, shard, text = topic_of_group(DEAD_LETTERS, own[1]), 0, ""
@@ -58,7 +58,7 @@ def send(call: RemotingCall) -> None:
         port.group_committer.run(partial(_create, call, topic), partial(_created, call))
     may_wait = "DELAY" in text or "TIMER_" in text or transactions.MARK in text
     if not (may_wait and _keep_pending(call, topic, shard, _untimed(content), properties.parse(text))):
-        request.body, request.fields = b"", {}  # The gatherer counts only the messages against its limit.
+        request.body, request.fields = b"", {}  # The group committer counts only the messages against its limit.
         port.group_committer.write(topic, shard, content, partial(_acknowledge, call, topic, shard, len(content)))
 
 
@@ -165,9 +165,9 @@ def _acknowledge(call: RemotingCall, topic: str, shard: int, count: int, offset:
         if isinstance(offset, Exception):
             raise offset
         first = positions.of_offset_zero(call.store.topic(topic), shard) + offset
-    except Exception as fault:
+    except Exception as error:
         call.answer(
-            RemotingError(ResponseCode.MESSAGE_ILLEGAL, str(fault)) if isinstance(fault, SettingError) else fault
+            RemotingError(ResponseCode.MESSAGE_ILLEGAL, str(error)) if isinstance(error, SettingError) else error
         )
         return
     request, peer = call.request, call.peer

@@ -64,16 +64,16 @@ class RemotingClient:
 
     def ask_name_server(self, asked: Command, allowed: Sequence[int] = ()) -> Command:
         """Asks the name servers in turn. The one that answers is asked first next time."""
-        faults = []
+        errors = []
         for address in (servers := self._name_servers):
             try:
                 reply = self.call(address, asked, allowed)
-            except BrokerDownError as fault:
-                faults.append(str(fault))
+            except BrokerDownError as error:
+                errors.append(str(error))
             else:
                 self._name_servers = sorted(servers, key=address.__ne__)
                 return reply
-        raise BrokerDownError("; ".join(faults))
+        raise BrokerDownError("; ".join(errors))
 
     @property
     def name_servers(self) -> Sequence[str]:
