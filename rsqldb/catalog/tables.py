@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rsqldb.common import types
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.common.names import match_name
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.connector_descriptor import METADATA, connector_name, descriptor_of
 from rsqldb.sql.ir.relations import Table, TableColumn, Watermark
@@ -71,7 +72,8 @@ def check_column_names(names: Iterable[str], place: SourceLocation) -> None:
 
 
 def _find(table: Table, name: str) -> TableColumn | None:
-    return next((column for column in table.columns if column.name.casefold() == name.casefold()), None)
+    columns = {column.name: column for column in table.columns}
+    return columns.get(match_name(name, columns) or "")
 
 
 def _column(table: Table, name: SqlText) -> TableColumn:
@@ -111,7 +113,7 @@ def _put_column(table: Table, declared: s.Column, modify: bool) -> Table:
     if modify:
         at = columns.index(_column(table, declared.name))
         column = replace(column, name=columns.pop(at).name)
-    elif _find(table, column.name):
+    elif any(other.name == column.name for other in columns):
         raise SqlError(f"{table.name} has a column {column.name} already", declared.name.start)
     elif at >= MAX_COLUMNS:
         raise SqlError(f"a table has at most {MAX_COLUMNS:,} columns", declared.name.start)
@@ -136,7 +138,7 @@ def _declared(column: s.Column) -> TableColumn:
 
 
 def _renamed(table: Table, old: str, new: SqlText) -> Table:
-    if (taken := _find(table, new.text)) and taken.name != old:
+    if (taken := _find(table, new.text)) and taken.name == new.text != old:
         raise SqlError(f"{table.name} has a column {taken.name} already", new.start)
     columns = tuple(replace(column, name=new.text) if column.name == old else column for column in table.columns)
     key = tuple(new.text if name == old else name for name in table.primary_key)

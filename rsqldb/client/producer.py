@@ -16,6 +16,7 @@ import polars.selectors as cs
 
 from rsqldb.catalog import topics
 from rsqldb.catalog.catalog import Catalog
+from rsqldb.common.names import match_name
 from rsqldb.connectors.common.format_options import format_options, physical_columns
 from rsqldb.connectors.topic import mqtt_filter_of, tag_of
 from rsqldb.sql.ir import table_options
@@ -105,9 +106,11 @@ class Destination:
             (cs.categorical() | cs.enum()).cast(pl.String),
         )
         if "json" not in format_name(self._options):  # Such formats know a column by its place.
-            given = {column.name.casefold(): column for column in frame}
+            given = frame.to_dict()
             absent = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
-            frame = pl.DataFrame([given.get(name.casefold(), absent).alias(name) for name in self.columns])
+            frame = pl.DataFrame(
+                [given.get(match_name(name, given) or "", absent).alias(name) for name in self.columns]
+            )
         encoded = encoder(EncodeOptions(frame.schema, self._options, self.zone)).encode(frame)
         if encoded.faults is not None:
             row = encoded.faults.is_not_null().arg_true()[0]

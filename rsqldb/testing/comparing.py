@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from rsqldb.common.errors import near_miss
+from rsqldb.common.names import match_name
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.results.stream import ResultStream
 from rsqldb_engine.core.zones import zone_info
@@ -103,13 +104,12 @@ def _row(line: str, columns: Mapping[str, SqlType], zone: str) -> Row:
         raise Error(f"an expected row is no JSON ({fault}): {line:.200}") from None
     if not isinstance(given, dict):
         raise Error(f"an expected row must be a JSON object: {line:.200}")
-    known = {name.casefold() for name in columns}
     for name in given:
-        if name.casefold() not in known:
+        if match_name(name, columns) is None:
             advice = near_miss(name, columns) or f"; there are {', '.join(columns)}"
             raise Error(f"there is no column {name}{advice}")
-    values = {name.casefold(): value for name, value in given.items()}
-    return tuple(_value(values.get(name.casefold()), type_, zone) for name, type_ in columns.items())
+    values = {match_name(name, columns): value for name, value in given.items()}
+    return tuple(_value(values.get(name), type_, zone) for name, type_ in columns.items())
 
 
 def _value(value: Any, type_: SqlType, zone: str) -> Hashable:

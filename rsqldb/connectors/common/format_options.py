@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rsqldb.common.names import match_name
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.relations import Table
@@ -52,9 +53,9 @@ def key_columns(table: Table) -> tuple[str, ...]:
     """The columns that make up a message's key, where the table says how to write it."""
     if "key.fields" not in table.options:
         return table.primary_key if "key.format" in table.options else ()
-    declared = {column.name.casefold(): column.name for column in table.columns if column.type and not column.metadata}
+    declared = [column.name for column in table.columns if column.type and not column.metadata]
     given = [name.strip() for name in table.options["key.fields"].replace(",", ";").split(";")]
-    return tuple(declared.get(name.casefold(), name) for name in given)
+    return tuple(match_name(name, declared) or name for name in given)
 
 
 def key_format(table: Table) -> str:

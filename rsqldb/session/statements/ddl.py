@@ -58,7 +58,7 @@ def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
 def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.QueryShape) -> None:
     if creation.name.text.casefold() in folded(shape) and not creation.if_absent:
         raise SqlError(f"the view {creation.name.text} cannot read itself", creation.name.start)
-    if columns and not len(shape.columns) == len(columns) == len({column.text.casefold() for column in columns}):
+    if columns and not len(shape.columns) == len(columns) == len({column.text for column in columns}):
         reason = f"the view needs a name of its own for each of its query's {len(shape.columns)} columns"
         raise SqlError(reason, columns[0].start)
 

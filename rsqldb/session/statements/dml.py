@@ -8,6 +8,7 @@ from functools import partial
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.common.names import match_name
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.types import STRING
 from rsqldb.jobs.parallelism import check_scaling
@@ -160,9 +161,9 @@ def _target(prepared: PreparedScript, statement: s.InsertInto, fills_view: bool)
         raise SqlError(f"{table.name} is a materialized view, which only its own job writes", statement.table.start)
     if not table_options.is_writable(table):
         raise SqlError(f"{table.name} can only be read", statement.table.start)
-    declared = {column.name.casefold(): column.type for column in table.columns}
+    declared = {column.name: column.type for column in table.columns}
     for name, written in zip(statement.columns, statement.column_types, strict=True):
-        if written and (type_ := declared.get(name.text.casefold())) and parse_type(written) != type_:
+        if written and (type_ := declared.get(match_name(name.text, declared) or "")) and parse_type(written) != type_:
             raise SqlError(f"the column {name.text} of {table.name} is of type {type_}", written.start)
     return table_options.configured(table, statement.hint, statement.table.start) if statement.hint else table
 

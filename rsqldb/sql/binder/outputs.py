@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError, SqlText, near_miss
+from rsqldb.common.names import match_name
 from rsqldb.sql.binder.clauses.tables import as_stored, required
 from rsqldb.sql.binder.clauses.values import bind_values
 from rsqldb.sql.binder.context import QueryContext
@@ -29,13 +30,14 @@ def bind_result(context: QueryContext) -> Sink:
 def _unique_names(relation: Relation) -> list[str]:
     """As in Flink, a name that comes again gets a number."""
     taken = {field.name.casefold() for field in relation.fields}
-    names: dict[str, str] = {}
+    names: dict[str, None] = {}
     for field in relation.fields:
         name = field.name
-        if name.casefold() in names:
-            name = next(new for n in count() if (new := f"{field.name}{n}").casefold() not in taken | set(names))
-        names[name.casefold()] = name
-    return list(names.values())
+        if name in names:
+            name = next(new for n in count() if (new := f"{field.name}{n}").casefold() not in taken)
+            taken.add(name.casefold())
+        names[name] = None
+    return list(names)
 
 
 def bind_insert(table: Table, named: Sequence[SqlText], context: QueryContext) -> Sink:
@@ -68,10 +70,10 @@ def bind_insert(table: Table, named: Sequence[SqlText], context: QueryContext) -
 
 
 def _named_targets(named: Sequence[SqlText], writable: Sequence[TableColumn], table: Table) -> list[TableColumn]:
-    columns = {column.name.casefold(): column for column in writable}
+    columns = {column.name: column for column in writable}
     targets = []
     for name in named:
-        column = columns.get(name.text.casefold())
+        column = columns.get(match_name(name.text, columns) or "")
         if column is None:
             hint = near_miss(name.text, (column.name for column in writable))
             raise SqlError(f"{table.name} has no column {name.text} that can be written{hint}", name.place())
@@ -90,8 +92,8 @@ def _targets_by_name(
         for number, item in enumerate(query.expressions):
             if isinstance(item, exp.Anonymous) and [type(part) for part in item.expressions] == [exp.Column]:
                 names[number] = item.expressions[0].name
-    columns = {column.name.casefold(): column for column in targets}
-    found = list(dict.fromkeys(columns[name.casefold()] for name in names if name.casefold() in columns))
+    columns = {column.name: column for column in targets}
+    found = list(dict.fromkeys(columns[known] for name in names if (known := match_name(name, columns))))
     counts = f"the query gives {len(names)} columns, and {table.name} takes {len(targets)}"
     if len(found) != len(names):
         raise SqlError(f"{counts}: {', '.join(column.name for column in targets)}")

@@ -146,7 +146,7 @@ class TypeReader:
         self._expect("(" if closer == ")" else "<")
         fields: dict[str, SqlType] = {}
         while not fields or self._accept(","):
-            name = self._field_name({taken.casefold() for taken in fields})
+            name = self._field_name(set(fields))
             fields[name] = self.read(depth).type
             self._accept("COMMENT")
             if self.peek().startswith("'"):  # The field's description.
@@ -160,7 +160,7 @@ class TypeReader:
             name = name[1:-1].replace(name[0] * 2, name[0])
         elif not name.isidentifier():
             raise self.error("expected the name of a field")
-        if name.casefold() in taken:
+        if name in taken:
             raise self.error(f"the field {name} is declared twice")
         self._take()
         return name

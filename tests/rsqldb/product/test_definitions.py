@@ -109,7 +109,7 @@ def test_a_table_made_from_an_updating_query_reads_as_its_result(db, query, rows
         ("CREATE OR REPLACE VIEW §v AS SELECT * FROM v", "cannot read itself"),
         ("CREATE VIEW w (§a, b) AS SELECT 1", "each of its query's 1 columns"),
         ("CREATE TABLE §sys.u (a INT)", "no dot"),
-        ("CREATE TABLE u (a INT, §A INT)", "has a column A already"),
+        ("CREATE TABLE u (a INT, §a INT)", "has a column a already"),
         ("CREATE TABLE u (a §INTEGR)", "did you mean"),
         ("CREATE TABLE u (price INT, b AS §prize)", "did you mean price?"),
         ("CREATE TABLE u (price INT, PRIMARY KEY (§prize))", "did you mean price?"),

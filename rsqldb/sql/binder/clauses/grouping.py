@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
+from rsqldb.common.names import match_name
 from rsqldb.sql.binder.exprs.aggregates import BoundCall, bind_aggregate, names_aggregate, written_call
 from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
 from rsqldb.sql.binder.exprs.python import result_of
@@ -144,8 +145,8 @@ class GroupBinder(ExpressionBinder):
 
     def column(self, node: exp.Column) -> Expression:
         """In `SUM(v) AS v ... HAVING v > 1`, v is the sum, as the column v has no one value in a group."""
-        if self.after_select_list and not node.table and (name := node.name.casefold()) in self._aliases:
-            found = self.scope.find([name])
+        if self.after_select_list and not node.table and (name := match_name(node.name, self._aliases)):
+            found = self.scope.find([node.name])
             if found and not self._grouping.is_in_a_key(found[0]):
                 self.after_select_list = False
                 value = self._aliased(name)

@@ -10,7 +10,7 @@ from rsqldb.common.errors import SqlError
 from rsqldb.sql.binder.context import QueryContext
 from rsqldb.sql.binder.exprs.aggregates import SortValue, sort_value
 from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
-from rsqldb.sql.binder.scope import Relation, Scope
+from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb.sql.ir.plan.graph import new_column, where
@@ -29,7 +29,9 @@ def bind_order(
         key = sort.this
         with binder.context.at(key):
             is_name = isinstance(key, exp.Column) and not key.table
-            named = {value for name, value in items if is_name and name.casefold() == key.name.casefold()}
+            named = {value for name, value in items if is_name and name == key.name}
+            if is_name and not named and all(field.name != key.name for field in _twins(binder, key.name)):
+                named = {value for name, value in items if name.casefold() == key.name.casefold()}
             if isinstance(key, exp.Literal) and key.is_int:
                 if not 1 <= int(key.name) <= len(items):
                     raise SqlError(f"the select list has no item {key.name}")
@@ -58,3 +60,9 @@ def limited(relation: Relation, query: exp.Expr, context: QueryContext) -> Relat
     bounds = [call("<=", rank, Literal(min(skipped + most, NO_LIMIT), types.BIGINT))]
     bounds += [call(">", rank, Literal(skipped, types.BIGINT))] if skipped else []
     return replace(relation, node=where(ranked, bounds))
+
+
+def _twins(binder: ExpressionBinder, name: str) -> list[ScopeColumn]:
+    """The input's columns of this name in any case, if one table has it in several cases."""
+    found = [field for field in binder.scope.fields if field.name.casefold() == name.casefold()]
+    return found if len({field.name for field in found}) > len({field.table for field in found}) else []

@@ -31,7 +31,7 @@ Item = tuple[str, Expression]
 def bind_select(select: exp.Select, context: QueryContext) -> Relation:
     context.allow_only(select, *CLAUSES, LEFT_INPUT, "with_", "order", "limit", "offset")
     _check_hints(select, context)
-    aliases = {item.alias.casefold(): item.this for item in select.expressions if isinstance(item, exp.Alias)}
+    aliases = {item.alias: item.this for item in select.expressions if isinstance(item, exp.Alias)}
     source, earlier = _bind_from(select, aliases, context)
     scope, before, after = Scope(source.fields, context.outer), Subqueries(), Subqueries()
     rows = ExpressionBinder(context, scope, [earlier, before, *ROW_BY_ROW], aliases)

@@ -6,6 +6,7 @@ from typing import Protocol
 from sqlglot import exp
 
 from rsqldb.common.errors import SqlError
+from rsqldb.common.names import match_name
 from rsqldb.common.types import BOOLEAN, TypeKind
 from rsqldb.sql.binder.context import QueryContext
 from rsqldb.sql.binder.exprs.python import python_call
@@ -85,12 +86,12 @@ class ExpressionBinder(ScalarBinder):
         return python_call(python, list(map(self.bind, node.expressions)), self.zone)
 
     def names_column(self, node: exp.Column) -> bool:
-        return self.scope.find_outwards([node.name]) is not None or node.name.casefold() in self._aliases
+        return bool(self.scope.find_outwards([node.name]) or match_name(node.name, self._aliases))
 
     def column(self, node: exp.Column) -> Expression:
         parts = [part.name for part in node.parts]
         found = self.scope.find(parts)
-        if found is None and len(parts) == 1 and (alias := parts[0].casefold()) in self._aliases:
+        if found is None and len(parts) == 1 and (alias := match_name(parts[0], self._aliases)):
             return self._aliased(alias)
         found = found or self.scope.find_outwards(parts)
         if found is None:

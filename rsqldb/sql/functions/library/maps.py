@@ -7,6 +7,7 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError, near_miss
+from rsqldb.common.names import match_name
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.algorithms.java_regex import from_java, group_count
@@ -147,9 +148,9 @@ def _selection(request: TypeContext, row: Expression, written: Literal) -> Expre
     name, names = str(written.value), row.type.names
     if row.type.kind != TypeKind.ROW:
         raise SqlError(f"{row.type} has no fields, so no field {name}")
-    index = next((index for index, known in enumerate(names) if known.casefold() == name.casefold()), None)
-    if index is None:
+    if (known := match_name(name, names)) is None:
         raise SqlError(f"{row.type} has no field {name}{near_miss(name, names)}")
+    index = names.index(known)
     if isinstance(row, Call) and row.function == "row":
         return row.arguments[index]
     return request.typed(row.type.members[index], row, literals.string(names[index]))

@@ -38,7 +38,7 @@ def test_type_spellings(written, meant):
         ("ARRAY<STRNG>", "1:7: unknown type STRNG; did you mean STRING"),
         ("DECIMAL(39, 0)", "precision must be a number from 1 to 38"),
         ("DECIMAL(3, 4)", "scale must be a number from 0 to 3"),
-        ("ROW<a INT, A INT>", "declared twice"),
+        ("ROW<a INT, a INT>", "declared twice"),
         ("MAP<INT>", "expected ,"),
         ("INT UNSIGNED", "unexpected UNSIGNED"),
         ("MULTISET<INT>", "not supported"),
