@@ -7,6 +7,8 @@ from rsqldb.common.errors import SqlText
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.types import BOOLEAN, STRING, SqlType
 from rsqldb.sql.ir.relations import Table, TableColumn, View
+from rsqldb_engine.formats import registry
+from rsqldb_engine.formats.protocols import UNSTATED_PRECISION
 
 COLUMNS = {
     "name": STRING,
@@ -51,7 +53,7 @@ def create_statement(relation: Table | View, query: SqlText | None = None) -> st
     if query:
         columns = ", ".join(quoted_name(column.name) for column in relation.columns)
         return hide_secrets(f"CREATE MATERIALIZED VIEW {head} ({columns}){comment} AS\n{query.text}")
-    elements = [_declaration(column) for column in relation.columns]
+    elements = [_declaration(column, registry.uses_precision(relation.options)) for column in relation.columns]
     if relation.watermark:
         elements.append(
             f"WATERMARK FOR {quoted_name(relation.watermark.column)} AS {relation.watermark.expression.text}"
@@ -84,7 +86,10 @@ def _extras(column: TableColumn) -> str:
     return f"METADATA FROM '{column.metadata}'{' VIRTUAL' if column.virtual else ''}" if column.metadata else ""
 
 
-def _declaration(column: TableColumn) -> str:
+def _declaration(column: TableColumn, with_precision: bool) -> str:
+    type_text = str(column.type or "")
+    if with_precision and column.precision not in (None, UNSTATED_PRECISION):
+        type_text = re.sub(r"\b(TIME|TIMESTAMP|TIMESTAMP_LTZ)(?=$|[,>])", rf"\1({column.precision})", type_text)
     comment = "" if column.comment is None else f"COMMENT {quoted_text(column.comment)}"
-    parts = (quoted_name(column.name), str(column.type or ""), "NOT NULL" * column.not_null, _extras(column), comment)
+    parts = (quoted_name(column.name), type_text, "NOT NULL" * column.not_null, _extras(column), comment)
     return " ".join(part for part in parts if part)

@@ -1,5 +1,6 @@
 """From CREATE TABLE and ALTER TABLE to the table that they describe."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,16 +9,19 @@ from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.names import match_name
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.connector_descriptor import METADATA, connector_name, descriptor_of
-from rsqldb.sql.ir.relations import Table, TableColumn, Watermark
+from rsqldb.sql.ir.relations import FORMAT_METADATA, Table, TableColumn, Watermark
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.type_names import parse_type
 from rsqldb.sql.planner import QueryShape
 from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.formats import registry
+from rsqldb_engine.formats.protocols import UNSTATED_PRECISION
 
 MAX_COLUMNS = 2_000
 
 _METADATA_NAMES = {"timestamp": "time", "partition": "shard", "tags": "tag"}
 _READ_ONLY_METADATA = ("shard", "offset", "topic")
+_TIME_TYPE = re.compile(r"\b(?:TIME|TIMESTAMP\w*|DATETIME|INTERVAL)\b(?:\s*\(\s*([0-9])\s*\))?", re.IGNORECASE)
 _LIKE_PARTS = ("ALL", "CONSTRAINTS", "GENERATED", "METADATA", "OPTIONS", "WATERMARKS")
 
 
@@ -129,12 +133,21 @@ def _declared(column: s.Column) -> TableColumn:
     metadata = None
     if column.metadata:
         metadata = _METADATA_NAMES.get(column.metadata.text.lower(), column.metadata.text.lower())
-        if metadata not in METADATA:
-            advice = near_miss(metadata, METADATA) or f"; there are {', '.join(METADATA)}"
+        if (key := metadata.removeprefix(FORMAT_METADATA)) in registry.METADATA_KEYS:
+            metadata = FORMAT_METADATA + key
+        elif metadata not in METADATA:
+            advice = near_miss(key, [*METADATA, *registry.METADATA_KEYS]) or f"; there are {', '.join(METADATA)}"
             raise SqlError(f"there is no metadata '{column.metadata.text}'{advice}", column.metadata.start)
     type_ = parse_type(column.type) if column.type else None
-    virtual = column.virtual or metadata in _READ_ONLY_METADATA
-    return TableColumn(column.name.text, type_, column.computed, metadata, virtual, column.not_null, column.comment)
+    precision = _time_precision(column.type.text) if column.type else None
+    declared = TableColumn(column.name.text, type_, column.computed, metadata, False, column.not_null, column.comment)
+    virtual = column.virtual or metadata in _READ_ONLY_METADATA or declared.format_metadata is not None
+    return replace(declared, virtual=virtual, precision=precision)
+
+
+def _time_precision(type_text: str) -> int | None:
+    """The greatest, where a nested type has several times."""
+    return max((int(digits or UNSTATED_PRECISION) for digits in _TIME_TYPE.findall(type_text)), default=None)
 
 
 def _renamed(table: Table, old: str, new: SqlText) -> Table:
@@ -220,6 +233,13 @@ def _checked(table: Table, place: SourceLocation) -> Table:
     connector = connector_name(table)
     offered = descriptor_of(table).metadata
     for column in table.columns:
-        if column.metadata and column.metadata not in offered and table_options.is_readable(table):
+        if not table_options.is_readable(table):
+            break
+        if key := column.format_metadata:
+            if key not in (keys := registry.metadata_keys(table.options)):
+                advice = f"; it has {', '.join(keys)}" if keys else ""
+                name = registry.format_name(table.options)
+                raise SqlError(f"{column.name}: the format '{name}' has no metadata '{key}'{advice}", place)
+        elif column.metadata and column.metadata not in offered:
             raise SqlError(f"{column.name}: the connector '{connector}' has no metadata '{column.metadata}'", place)
     return table

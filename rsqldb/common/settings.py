@@ -34,6 +34,7 @@ SETTINGS = {
     "state.memory-limit": Setting(q.size_bytes, None),
     "state.ttl": Setting(q.duration_us, None),
     "table.dml-sync": Setting(q.boolean, "true"),
+    "table.exec.source.cdc-events-duplicate": Setting(q.boolean, "false"),
     "table.local-time-zone": Setting(q.time_zone, "UTC"),
     "watermark.idle-timeout": Setting(q.duration_us, "60 s"),
     "worker.timeout": Setting(q.above_zero(q.duration_us), "30 s"),

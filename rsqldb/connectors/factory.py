@@ -20,6 +20,8 @@ from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.topology import EventTime
 from rsqldb_storage.store import Store
 
+_DUPLICATES = "table.exec.source.cdc-events-duplicate"
+
 
 @dataclass(frozen=True)
 class TableConnectorFactory:
@@ -38,6 +40,8 @@ class TableConnectorFactory:
         return ConnectorContext(self.store, self.files, self.brokers, self.rejects, self.system_rows)
 
     def source(self, read: ScanSpec) -> Source:
+        if self.settings[_DUPLICATES] and read.table.changelog and not read.table.primary_key:
+            raise SqlError(f"with '{_DUPLICATES}', {read.table.name} needs a PRIMARY KEY to tell repeated events by")
         return connector_of(read.table).source(read, self.context)
 
     def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:

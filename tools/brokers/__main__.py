@@ -23,7 +23,9 @@ BROKERS = {kind.name: kind for kind in (RocketMQ, Kafka, Pulsar)}
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.brokers", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("fetch", help="download one broker, or all").add_argument("name", nargs="?", choices=BROKERS)
+    commands.add_parser("fetch", help="download one broker, or all").add_argument(
+        "name", nargs="?", choices=jars.ARTIFACTS
+    )
     start = commands.add_parser("start", help="download a broker if need be, and run it until Ctrl-C")
     start.add_argument("name", choices=BROKERS)
     start.add_argument("--port", type=int, help="the port for clients; by default the broker's usual one")
@@ -32,7 +34,7 @@ def main() -> None:
 
     if options.command == "fetch":
         with ThreadPoolExecutor() as pool:
-            print(*pool.map(jars.fetch, [options.name] if options.name else BROKERS), sep="\n")
+            print(*pool.map(jars.fetch, [options.name] if options.name else jars.ARTIFACTS), sep="\n")
     else:
         jars.fetch(options.name)
         kind = BROKERS[options.name]

@@ -58,7 +58,8 @@ class KeyGroupShuffler:
         distribution = self._distributions[node]
         travels = len({*shuffle.senders.members(self._workers), *shuffle.receivers.members(self._workers)}) > 1
         reduce = (distribution.local_aggregate or distribution.prefilter) if travels else None
-        blocks = self._swap(step, self._numbers[node, side], shuffle, _block(rows, upstream, distribution, reduce))
+        block = _block(rows, upstream, distribution, reduce)
+        blocks = self._swap(step, self._numbers[node, side], shuffle, block, distribution.broadcast_nulls)
         if not blocks:
             return None
         # They differ only once the input has ended, by what each task has closed.
@@ -69,12 +70,15 @@ class KeyGroupShuffler:
         self.received_rows += sum(part.height for part in parts)
         return _concatenated(parts)
 
-    def _swap(self, step: int, number: int, shuffle: Shuffle, own: ShuffleBlock) -> list[ShuffleBlock]:
+    def _swap(
+        self, step: int, number: int, shuffle: Shuffle, own: ShuffleBlock, broadcast_nulls: str | None
+    ) -> list[ShuffleBlock]:
         """Send the other tasks their rows, and return this task's, sender by sender."""
         me, exchange = self._task_index, self._exchange
         senders, receivers = (each.members(self._workers) for each in (shuffle.senders, shuffle.receivers))
         if me in senders:
-            blocks = {to: own._replace(rows=rows) for to, rows in self._split(own.rows, shuffle, receivers).items()}
+            parts = self._split(own.rows, shuffle, receivers, broadcast_nulls)
+            blocks = {to: own._replace(rows=rows) for to, rows in parts.items()}
             for receiver, block in blocks.items():
                 if receiver != me:
                     exchange.send(receiver, step, number, block)
@@ -82,11 +86,15 @@ class KeyGroupShuffler:
             return []
         return [blocks[me] if sender == me else exchange.receive(sender, step, number) for sender in senders]
 
-    def _split(self, rows: pl.DataFrame | None, shuffle: Shuffle, to: list[int]) -> dict[int, pl.DataFrame | None]:
+    def _split(
+        self, rows: pl.DataFrame | None, shuffle: Shuffle, to: list[int], broadcast_nulls: str | None
+    ) -> dict[int, pl.DataFrame | None]:
         if rows is None or not shuffle.key or len(to) == 1:
             return dict.fromkeys(to, rows)
         owners = self._owners.take(key_groups(rows, shuffle.key))
         indices = np.split(owners.argsort(kind="stable"), np.bincount(owners, minlength=len(to) + 1).cumsum())
+        if broadcast_nulls is not None and (marks := rows.get_column(broadcast_nulls)).has_nulls():
+            indices = [np.union1d(own, marks.is_null().to_numpy().nonzero()[0]) for own in indices]
         return {task: gather(rows, indices[task]) if len(indices[task]) else None for task in to}
 
 

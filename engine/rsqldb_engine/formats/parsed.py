@@ -1,8 +1,9 @@
 """Columns with one row for each message, and what went wrong on the way to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import accumulate
+from typing import Protocol, TypeVar
 
 import numpy as np
 import polars as pl
@@ -16,6 +17,8 @@ from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf
 from rsqldb_engine.formats.times import time_hint
 from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
+
+T = TypeVar("T")
 
 Faults = list[pl.DataFrame]
 """Frames of `INDEX` and `REASON`. Of a message's several faults, the first counts."""
@@ -76,24 +79,63 @@ class Parser(Protocol):
     def parse(self, values: Values) -> Parsed: ...
 
 
-def parse_in_blocks(parse_block: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
-    def parse(block: Values) -> Parsed:
-        return _too_large(block, fields) if len(block.data) > MAX_MESSAGE_BYTES + 1 else parse_block.parse(block)
-
+def map_blocks(work: Callable[[Values], T], values: Values) -> list[tuple[int, T]]:
+    """The result for each block of the messages, beside the number of its first message."""
     share_bytes = len(values.data) // _THREADS + _LEAST_SHARE_BYTES // 16
     pieces = list(blocks(values, min(max(share_bytes, _LEAST_SHARE_BYTES), BLOCK_BYTES)))
     if len(pieces) == 1:
-        return parse(pieces[0])
-    parts = list(_PARSERS.map(parse, pieces))
-    blank = np.concatenate([part.blank for part in parts])
-    firsts = np.cumsum([0] + [len(part.blank) for part in parts]).tolist()
-    faults = [
-        frame.with_columns(pl.col(INDEX) + first)
-        for part, first in zip(parts, firsts, strict=False)
-        for frame in part.faults
-    ]
-    frame = pl.concat([part.frame for part in parts], rechunk=True) if fields else pl.DataFrame(height=len(blank))
+        return [(0, work(pieces[0]))]
+    return list(zip(accumulate(map(len, pieces), initial=0), _PARSERS.map(work, pieces), strict=False))
+
+
+def size_faults(block: Values) -> Faults:
+    """A message above the limit is a block by itself."""
+    if len(block.data) <= MAX_MESSAGE_BYTES + 1:
+        return []
+    reason = f"the message has {len(block.data) - 1:,} bytes, above the limit of {MAX_MESSAGE_BYTES:,}"
+    return faults_at(np.ones(1, np.bool_), reason)
+
+
+def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
+    def parse(block: Values) -> Parsed:
+        if faults := size_faults(block):
+            return Parsed(null_rows(fields, 1), np.zeros(1, np.bool_), faults)
+        return parser.parse(block)
+
+    parts = map_blocks(parse, values)
+    if len(parts) == 1:
+        return parts[0][1]
+    blank = np.concatenate([part.blank for _, part in parts])
+    faults = [frame.with_columns(pl.col(INDEX) + first) for first, part in parts for frame in part.faults]
+    frame = pl.concat([part.frame for _, part in parts], rechunk=True) if fields else pl.DataFrame(height=len(blank))
     return Parsed(frame, blank, faults)
+
+
+def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, faults: Faults) -> Parsed:
+    """One result from those for some of the messages each. The other messages are `blank` or have `faults`."""
+    if len(parts) == 1 and len(parts[0][0]) == len(blank):
+        return Parsed(parts[0][1].frame, parts[0][1].blank, faults + parts[0][1].faults)
+    order, blank, count = np.zeros(len(blank), np.int64), blank.copy(), 1
+    for messages, part in parts:
+        order[messages], blank[messages] = np.arange(count, count + len(messages)), part.blank
+        count += len(messages)
+        faults = faults + moved(part.faults, messages)
+    if not fields:
+        return Parsed(pl.DataFrame(height=len(blank)), blank, faults)
+    return Parsed(pl.concat([null_rows(fields, 1), *(part.frame for _, part in parts)])[order], blank, faults)
+
+
+def null_rows(fields: Sequence[Field], count: int) -> pl.DataFrame:
+    return frame_of([nulls(field.dtype, count, field.column) for field in fields], count)
+
+
+def lists_of(elements: pl.Series, owners: Integers, count: int) -> pl.Series:
+    """`count` lists. `owners` ascends, and has the number of each element's list."""
+    grouped = pl.DataFrame({"owner": owners, "elements": elements}).set_sorted("owner")
+    grouped = grouped.group_by("owner", maintain_order=True).agg("elements")
+    places = np.full(count, grouped.height)
+    places[grouped["owner"].to_numpy()] = np.arange(grouped.height)
+    return pl.concat([grouped["elements"], elements.clear().implode()]).gather(places)
 
 
 def nulls(dtype: pl.DataType, count: int, name: str = "") -> pl.Series:
@@ -143,9 +185,3 @@ def set_aside_invalid_text(data: Bytes, spans: Spans) -> tuple[Spans, Faults]:
     broken = count_within(invalid, spans) > 0
     faults = faults_at(broken, "the text is not UTF-8; save it as UTF-8")
     return Spans(spans.starts, np.where(broken, spans.starts, spans.ends)), faults
-
-
-def _too_large(block: Values, fields: Sequence[Field]) -> Parsed:
-    reason = f"the message has {len(block.data) - 1:,} bytes, above the limit of {MAX_MESSAGE_BYTES:,}"
-    frame = frame_of([nulls(field.dtype, 1, field.column) for field in fields], 1)
-    return Parsed(frame, np.zeros(1, np.bool_), faults_at(np.ones(1, np.bool_), reason))

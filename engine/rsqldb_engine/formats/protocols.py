@@ -1,6 +1,6 @@
 """What connectors ask of a format. `rsqldb_engine.formats.registry` builds decoders and encoders from options."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from rsqldb_storage.messages import Messages, Values
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_NESTING = 500
+UNSTATED_PRECISION = -1
 
 
 class FormatError(JobError):
@@ -24,6 +25,8 @@ class Field:
     column: str
     """The engine's name for it."""
     dtype: pl.DataType
+    precision: int | None = None
+    """The digits after the second that its times were declared with, or `UNSTATED_PRECISION`. None: not known."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class DecodeOptions:
     """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
     declared_types: tuple[pl.DataType, ...] = ()
     """The types of `declared`, by which CSV tells a header from data."""
+    metadata: tuple[Field, ...] = ()
+    """Columns that the format itself offers, such as a change event's time. A field's name is the metadata's key."""
+    first_messages: Callable[[], Values] | None = None
+    """Reads the oldest message of each of the topic's shards, the oldest first."""
 
     @property
     def types(self) -> dict[str, pl.DataType]:
@@ -84,7 +91,7 @@ class EncodeOptions:
 @dataclass(frozen=True)
 class Decoded:
     frame: pl.DataFrame
-    """Each field under its `column`, then `deleted` if it was asked for, in the messages' order."""
+    """Each field under its `column`, then `deleted` if it was asked for and the metadata, in the messages' order."""
     index: pl.Series | None = None
     """Int64: each row's message, ascending. None where each message gave exactly one row."""
     faults: pl.DataFrame | None = None

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import polars as pl
 
 from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS
+from rsqldb_engine.formats.cdc import binlog, debezium
+from rsqldb_engine.formats.cdc.encoder import CANAL, DEBEZIUM, MAXWELL, EventEncoder, EventLayout
 from rsqldb_engine.formats.csv import dialect
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.csv.parser import CsvParser
-from rsqldb_engine.formats.debezium import SCHEMA_OPTION, DebeziumDecoder, DebeziumEncoder
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
@@ -25,6 +27,10 @@ class _Format:
     decoder: Callable[[DecodeOptions], Decoder]
     encoder: Callable[[EncodeOptions], Encoder]
     options: frozenset[str]
+    is_changelog: bool = False
+    metadata: Collection[str] = ()
+    uses_precision: bool = False
+    """The declared precision of a time decides what its numbers count."""
 
 
 def _json_decoder(reading: DecodeOptions) -> Decoder:
@@ -33,6 +39,14 @@ def _json_decoder(reading: DecodeOptions) -> Decoder:
 
 def _json_encoder(writing: EncodeOptions) -> Encoder:
     return RowEncoder(JsonWriter(writing.columns, writing.shown_zone), writing)
+
+
+def _event_encoder(layout: EventLayout, writing: EncodeOptions) -> Encoder:
+    return EventEncoder(layout, JsonWriter(writing.columns, writing.shown_zone), writing)
+
+
+def _json_options(name: str) -> frozenset[str]:
+    return TIME_OPTIONS | {f"{name}.{option}" for option in _JSON_OPTIONS}
 
 
 def _csv_decoder(reading: DecodeOptions) -> Decoder:
@@ -60,11 +74,7 @@ def _only_in_files(_: DecodeOptions | EncodeOptions) -> NoReturn:
 _JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors", "encode.decimal-as-plain-number"})
 
 _FORMATS = {
-    "json": _Format(
-        _json_decoder,
-        _json_encoder,
-        TIME_OPTIONS | {f"json.{name}" for name in (*_JSON_OPTIONS, "fail-on-missing-field")},
-    ),
+    "json": _Format(_json_decoder, _json_encoder, _json_options("json") | {"json.fail-on-missing-field"}),
     "csv": _Format(
         _csv_decoder, lambda writing: RowEncoder(CsvWriter(writing), writing), TIME_OPTIONS | dialect.OPTIONS
     ),
@@ -74,9 +84,26 @@ _FORMATS = {
         TIME_OPTIONS,
     ),
     "debezium-json": _Format(
-        DebeziumDecoder,
-        DebeziumEncoder,
-        TIME_OPTIONS | {SCHEMA_OPTION} | {f"debezium-json.{name}" for name in _JSON_OPTIONS},
+        debezium.decoder,
+        partial(_event_encoder, DEBEZIUM),
+        _json_options("debezium-json") | debezium.OPTIONS,
+        is_changelog=True,
+        metadata=debezium.METADATA,
+        uses_precision=True,
+    ),
+    "canal-json": _Format(
+        binlog.canal_decoder,
+        partial(_event_encoder, CANAL),
+        _json_options("canal-json").union(binlog.CANAL_FILTERS),
+        is_changelog=True,
+        metadata=binlog.CANAL_METADATA,
+    ),
+    "maxwell-json": _Format(
+        binlog.maxwell_decoder,
+        partial(_event_encoder, MAXWELL),
+        _json_options("maxwell-json"),
+        is_changelog=True,
+        metadata=binlog.MAXWELL_METADATA,
     ),
     "avro": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {SCHEMA_OPTIONS[0]}),
     "avro-confluent": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {*SCHEMA_OPTIONS, ID_OPTION}),
@@ -84,6 +111,7 @@ _FORMATS = {
 }
 
 FORMATS = tuple(_FORMATS)
+METADATA_KEYS = tuple(dict.fromkeys(key for each in _FORMATS.values() for key in each.metadata))
 
 
 def format_name(options: Mapping[str, str]) -> str:
@@ -97,7 +125,16 @@ def option_names(name: str) -> frozenset[str]:
 
 def is_changelog(options: Mapping[str, str]) -> bool:
     """Whether messages can take rows back with no key."""
-    return format_name(options) == "debezium-json"
+    return _FORMATS[format_name(options)].is_changelog
+
+
+def metadata_keys(options: Mapping[str, str]) -> Collection[str]:
+    """What the format offers to a column that is declared `METADATA FROM`."""
+    return _FORMATS[format_name(options)].metadata
+
+
+def uses_precision(options: Mapping[str, str]) -> bool:
+    return _FORMATS[format_name(options)].uses_precision
 
 
 def with_schema(

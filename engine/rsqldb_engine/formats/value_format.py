@@ -30,6 +30,11 @@ class ValueFormat:
         return ValueFormat(zone, True, _UNIT_NAMES.get(unit, unit), order, epoch_days)
 
 
+def unit_of_precision(digits: int) -> str:
+    """The coarsest unit that holds a time with so many digits after the second."""
+    return "ms" if digits <= 3 else "us" if digits <= 6 else "ns"
+
+
 Attempt = Callable[[pl.Series], pl.Series]
 
 

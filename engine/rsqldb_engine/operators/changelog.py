@@ -1,6 +1,6 @@
 """Messages that add and delete whole rows, as changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from rsqldb_engine.operators.common.frames import (
     places_in,
     places_within,
     starts_of_runs,
+    uncancelled,
     weighted,
     where,
     with_column,
@@ -35,24 +36,50 @@ class Changelog(Operator):
 
     schema: Mapping[str, pl.DataType]
     deleted: str
-    """A Boolean column, outside the schema, which is true for a delete."""
+    """A Boolean column, outside the schema, which is true for a delete and NULL for a truncation."""
     arrival: str | None
     """A new column that numbers the messages as they came."""
     labels: Mapping[str, str]
+    carried: Collection[str] = ()
+    """Columns in which a delete need not equal its row, such as the time of the event."""
+
+    @property
+    def _compared(self) -> list[str]:
+        return [name for name in self.schema if name not in self.carried]
 
     def open(self, state: StateScope) -> None:
-        self._ledger = EmittedRows(state, list(self.schema))
+        self._ledger = EmittedRows(state, self._compared)
         self._serials = SequenceGenerator(state)
 
     def required_distribution(self) -> Distribution:
-        return Distribution(keys=[list(self.schema)], in_order=[0], keeps_order=False, arrival=self.arrival)
+        return Distribution(
+            keys=[self._compared], in_order=[0], keeps_order=False, arrival=self.arrival, broadcast_nulls=self.deleted
+        )
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
+        if not messages.get_column(self.deleted).has_nulls():
+            return self._apply(messages, step)
+        parts, start = [], 0
+        for at in messages.get_column(self.deleted).is_null().arg_true():
+            parts += [self._apply(messages.slice(start, at - start), step), self._truncate()]
+            start = at + 1
+        changes = one_batch([*parts, self._apply(messages.slice(start), step)])
+        return None if changes is None else one_batch([where(changes, uncancelled(changes))])
+
+    def _truncate(self) -> pl.DataFrame | None:
+        if (rows := one_batch(self._ledger.entries.scan())) is None:
+            return None
+        self._ledger.entries.keep_only(lambda block: np.zeros(block.height, np.bool_))
+        return self._removals(rows.sort(SERIAL))
+
+    def _apply(self, messages: pl.DataFrame, step: Step) -> pl.DataFrame | None:
+        if not messages.height:
+            return None
         rows = project(messages, list(self.schema))
         serials = self._serials.take(rows.height)
-        deletes = messages.get_column(self.deleted).fill_null(False).to_numpy()
+        deletes = messages.get_column(self.deleted).to_numpy()
         removed, adds = self._delete(messages, deletes, step) if deletes.any() else (None, ~deletes)
         added = where(rows, adds)
         self._ledger.add(added, serials[adds])
@@ -62,7 +89,7 @@ class Changelog(Operator):
 
     def _delete(self, messages: pl.DataFrame, deletes: Mask, step: Step) -> tuple[pl.DataFrame | None, Mask]:
         """Apply the deletes. Return the removals of earlier steps' rows, and which of this batch's rows are left."""
-        groups = GroupIndex.by(messages, list(self.schema))
+        groups = GroupIndex.by(messages, self._compared)
         wanted = count_in(groups, deletes)
         (asking,) = wanted.nonzero()
         stored = self._ledger.entries.find(gather(messages, groups.first[asking]), first=wanted[asking])
@@ -72,18 +99,18 @@ class Changelog(Operator):
         step.reject(where(messages, unfounded), "the message deletes a row that is not there", self.labels)
         wanted -= count_in(groups, unfounded)
         # Without arrival numbers equal rows are alike, and it is less work downstream if the batch's own go first.
-        cancelled = (
-            np.minimum(wanted, count_in(groups, ~deletes)) if self.arrival is None else np.maximum(wanted - held, 0)
-        )
+        are_alike = self.arrival is None and not self.carried
+        cancelled = np.minimum(wanted, count_in(groups, ~deletes)) if are_alike else np.maximum(wanted - held, 0)
         stored = stored.filter(places_within(owners) < (wanted - cancelled)[owners])
         self._ledger.entries.delete(stored)
         adds = ~deletes & (places_in(groups, ~deletes) >= cancelled[groups.ids])
-        if not len(stored):
-            return None, adds
-        removed = project(stored.rows, list(self.schema))
+        return self._removals(stored.rows) if len(stored) else None, adds
+
+    def _removals(self, stored: pl.DataFrame) -> pl.DataFrame:
+        removed = project(stored, list(self.schema))
         if self.arrival is not None:
-            removed = removed.hstack([stored.rows.get_column(SERIAL).alias(self.arrival)])
-        return weighted(removed, -1), adds
+            removed = removed.hstack([stored.get_column(SERIAL).alias(self.arrival)])
+        return weighted(removed, -1)
 
 
 def _overdrawn(groups: GroupIndex, deletes: Mask, held: Indices) -> Mask:

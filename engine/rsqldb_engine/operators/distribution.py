@@ -46,6 +46,8 @@ class Distribution:
     """Makes fewer rows of a batch, which have the same effect when it takes them."""
     prefilter: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     """Leaves out rows of a batch that would have no effect, whatever other rows come."""
+    broadcast_nulls: str | None = None
+    """A column that is NULL in the rows which concern every key, so that every worker gets them."""
     table: int | None = None
     """An input that may be copied to every worker, whereupon the other needs no key."""
     hear_latest: tuple[str, Callable[[int], None]] | None = None

@@ -25,7 +25,9 @@ def physical_columns(table: Table) -> dict[str, SqlType]:
 
 
 def metadata_columns(scan: ScanSpec) -> dict[str, Metadata]:
-    return {name: Metadata(c.metadata, c.type.dtype) for name, c in scan.columns.items() if c.metadata and c.type}
+    """Those that the connector fills. The decoder fills those of the format."""
+    columns = {name: column for name, column in scan.columns.items() if not column.format_metadata}
+    return {name: Metadata(c.metadata, c.type.dtype) for name, c in columns.items() if c.metadata and c.type}
 
 
 def full_scan(table: Table) -> ScanSpec:
@@ -36,9 +38,13 @@ def full_scan(table: Table) -> ScanSpec:
 
 def decode_options(scan: ScanSpec) -> DecodeOptions:
     table = scan.table
-    fields = tuple(Field(c.name, name, c.type.dtype) for name, c in scan.columns.items() if c.type and not c.metadata)
+    typed = [(name, column, column.type.dtype) for name, column in scan.columns.items() if column.type]
+    fields = tuple(Field(c.name, name, dtype, c.precision) for name, c, dtype in typed if not c.metadata)
+    metadata = tuple(Field(c.format_metadata, name, dtype) for name, c, dtype in typed if c.format_metadata)
     names = tuple(physical_columns(table))
-    return DecodeOptions(fields, names, format_options(table), scan.zone, table.primary_key, scan.deleted)
+    return DecodeOptions(
+        fields, names, format_options(table), scan.zone, table.primary_key, scan.deleted, metadata=metadata
+    )
 
 
 def encode_options(write: SinkSpec) -> EncodeOptions:

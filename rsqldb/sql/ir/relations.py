@@ -9,6 +9,8 @@ from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType
 from rsqldb.sql.ir.expressions import PythonFunction
 
+FORMAT_METADATA = "value."
+
 
 @stored("TableColumn")
 @dataclass(frozen=True)
@@ -18,11 +20,19 @@ class TableColumn:
     """None for a computed column, whose expression decides."""
     computed: SqlText | None = None
     metadata: str | None = None
-    """One of key, tag, shard, offset, time, headers and topic."""
+    """One of key, tag, shard, offset, time, headers and topic; or `FORMAT_METADATA` and a key of the format's."""
     virtual: bool = False
     """A metadata column that is read and never written."""
     not_null: bool = False
     comment: str | None = None
+    precision: int | None = None
+    """The digits after the second that its times were declared with, as the engine's `Field` has them."""
+
+    @property
+    def format_metadata(self) -> str | None:
+        """Its key, if the column is metadata of the table's format."""
+        is_of_format = self.metadata and self.metadata.startswith(FORMAT_METADATA)
+        return self.metadata.removeprefix(FORMAT_METADATA) if self.metadata and is_of_format else None
 
 
 @stored("Watermark")

@@ -4,9 +4,12 @@ from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.describe import describe
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, formula, labels, name_of, names
+from rsqldb.sql.lowering.change_events import event_completer, scan_beneath
 from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.operators.change_events import EventUpsert
 from rsqldb_engine.operators.changelog import Changelog
 from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
+from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.unnest import Unnest
 from rsqldb_engine.operators.upsert import Upsert
@@ -38,12 +41,18 @@ def lower_changes(node: nodes.ChangelogNormalize, stream: LoweredNode, builder: 
     rows = [column for column in stream.columns if column != node.deleted]
     schema = {column.name: column.type.dtype for column in rows}
     deleted, arrival = node.deleted.name, name_of(node.arrival)
-    if node.key:
-        upsert = Upsert(schema=schema, key=names(node.key), deleted=deleted, arrival=arrival, ttl_us=builder.ttl_us)
-        return builder.operator(node, upsert, stream)
-    return builder.operator(
-        node, Changelog(schema=schema, deleted=deleted, arrival=arrival, labels=labels(rows)), stream
-    )
+    scan, key, ttl_us = scan_beneath(node), names(node.key), builder.ttl_us
+    operator: Operator
+    if completer := event_completer(scan, stream.columns):
+        operator = EventUpsert(
+            schema=schema, key=key, deleted=deleted, arrival=arrival, ttl_us=ttl_us, completer=completer
+        )
+    elif node.key:
+        operator = Upsert(schema=schema, key=key, deleted=deleted, arrival=arrival, ttl_us=ttl_us)
+    else:
+        carried = [column.name for column, declared in scan.fields if declared.format_metadata and column in rows]
+        operator = Changelog(schema=schema, deleted=deleted, arrival=arrival, labels=labels(rows), carried=carried)
+    return builder.operator(node, operator, stream)
 
 
 def lower_stamp(node: nodes.MaterializeNonDeterministic, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:

@@ -58,9 +58,14 @@ def needed_columns(outputs: Sinks) -> dict[Node, Needed]:
 
 
 def _wanted(node: Node, needed: Needed) -> Needed:
-    if isinstance(node, ChangelogNormalize) and node.arrival and not node.key:
+    if isinstance(node, ChangelogNormalize) and not node.key and (node.arrival or needed & _event_metadata(node)):
         return set(node.input.columns)  # Which of two rows a delete takes back shows only in all their columns.
     return node.uses if isinstance(node, Project | Aggregate | Sink) else node.uses | needed
+
+
+def _event_metadata(node: ChangelogNormalize) -> Needed:
+    scans = (below for below in nodes_of([node]) if isinstance(below, Scan))
+    return {column for scan in scans for column, declared in scan.fields if declared.format_metadata}
 
 
 def _narrowed(source: Node, wanted: Needed, reader: Node) -> Node:

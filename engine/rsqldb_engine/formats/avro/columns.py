@@ -10,7 +10,7 @@ from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.avro.walk import Walk
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Faults, faults_at, moved, nulls
+from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved, nulls
 from rsqldb_engine.formats.spans import Spans, cut, readable, values_of
 from rsqldb_engine.formats.value_format import computed
 from rsqldb_storage.common.values import Integers, Mask
@@ -67,10 +67,7 @@ class ColumnReader:
         if type_.kind == "map":
             item = Type("record", (STRING, item), ("key", "value"))
         items = self.column(item, places[order], messages[owners[order]])
-        grouped = pl.DataFrame({"owner": owners[order], "items": items}).group_by("owner", maintain_order=True).all()
-        rows = np.full(len(at), grouped.height)
-        rows[grouped["owner"].to_numpy()] = np.arange(grouped.height)
-        lists = pl.concat([grouped["items"], items.clear().implode()]).gather(rows)
+        lists = lists_of(items, owners[order], len(at))
         return lists if type_.kind == "array" else lists.list.to_map()
 
     def _branches(self, union: Type, chosen: Integers, at: Integers, messages: Integers) -> pl.Series:

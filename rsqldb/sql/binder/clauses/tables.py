@@ -21,6 +21,7 @@ from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
 from rsqldb.sql.ir.table_options import is_readable, with_options
 from rsqldb.sql.parser.queries import parse_expression, parse_query
 from rsqldb.sql.parser.scalar_parser import place_of
+from rsqldb_engine.formats.registry import uses_precision
 
 MAX_NESTED_VIEWS = 32
 
@@ -64,7 +65,7 @@ def _bind_view(view: View, context: QueryContext) -> Relation:
 
 
 def bind_table(table: Table, context: QueryContext) -> Relation:
-    stored = {column.name: (new_column(column.type, column.name), column) for column in table.columns if column.type}
+    stored = {each.name: (new_column(each.type, each.name), each) for each in as_stored(table).columns if each.type}
     fields, computed = _computed_columns(table, stored, context)
     deleted = new_column(types.BOOLEAN, "deleted") if table.primary_key or table.changelog else None
     event_time = _event_time(table.watermark, fields, computed, context) if table.watermark else None
@@ -78,8 +79,9 @@ def bind_table(table: Table, context: QueryContext) -> Relation:
 
 
 def as_stored(table: Table) -> Table:
-    """The table without its SQL texts, which a plan has no more use for."""
-    return replace(table, columns=tuple(column for column in table.columns if column.type), watermark=None)
+    """The table without its SQL texts, and without precisions that its format ignores: a plan has no use for them."""
+    columns = (column if uses_precision(table.options) else replace(column, precision=None) for column in table.columns)
+    return replace(table, columns=tuple(column for column in columns if column.type), watermark=None)
 
 
 def required(value: Expression, column: TableColumn) -> Expression:

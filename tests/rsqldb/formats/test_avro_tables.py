@@ -2,16 +2,9 @@
 
 import pytest
 
-import rsqldb
 from rsqldb_storage.errors import Error
 
 STRICT = '{"type": "record", "name": "r", "fields": [{"name": "n", "type": "int"}]}'
-
-
-@pytest.fixture
-def db():
-    with rsqldb.connect() as database:
-        yield database
 
 
 def test_a_derived_schema_serves_a_query_of_some_columns_and_upserts(db):
