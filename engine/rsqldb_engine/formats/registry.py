@@ -37,12 +37,21 @@ def _json_decoder(reading: DecodeOptions) -> Decoder:
     return RowDecoder(JsonParser(reading.fields, ValueFormat.of(reading.options, reading.zone), reading.names), reading)
 
 
+def _json_writer(writing: EncodeOptions) -> JsonWriter:
+    return JsonWriter(writing.columns, writing.shown_zone, iso=_is_iso(writing.options))
+
+
+def _is_iso(options: Mapping[str, str]) -> bool:
+    standard = choice(options, f"{format_name(options)}.timestamp-format.standard", ("sql", "iso-8601"))
+    return standard == "iso-8601"
+
+
 def _json_encoder(writing: EncodeOptions) -> Encoder:
-    return RowEncoder(JsonWriter(writing.columns, writing.shown_zone), writing)
+    return RowEncoder(_json_writer(writing), writing)
 
 
 def _event_encoder(layout: EventLayout, writing: EncodeOptions) -> Encoder:
-    return EventEncoder(layout, JsonWriter(writing.columns, writing.shown_zone), writing)
+    return EventEncoder(layout, _json_writer(writing), writing)
 
 
 def _json_options(name: str) -> frozenset[str]:
@@ -70,7 +79,7 @@ def _only_in_files(_: DecodeOptions | EncodeOptions) -> NoReturn:
     raise FormatError("The format 'parquet' is for files; set 'connector' = 'filesystem'.")
 
 
-# Flink's scripts carry these. Every spelling of a time is read, and a broken message is always set aside.
+# Of Flink's options, only the standard of timestamps has an effect, on how they are written.
 _JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors", "encode.decimal-as-plain-number"})
 
 _FORMATS = {

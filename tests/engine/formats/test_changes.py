@@ -111,7 +111,14 @@ def test_debezium_is_written_with_both_rows_of_an_update():
     assert [json.loads(text)["op"] for text in texts(encode(CHANGES, DEBEZIUM).values)] == list("ddcc")
 
 
-@pytest.mark.parametrize("name", ["json", "csv", "raw", "debezium-json"])
+@pytest.mark.parametrize("name", ["json", "csv", "raw", "debezium-json", "canal-json", "maxwell-json"])
 def test_empty_batches(name):
     assert decode({"k": pl.Int32}, [], {"format": name}, key=("k",), deleted="gone") == []
     assert len(encode(CHANGES.drop("v").clear(), {"format": name}, key=("k",))) == 0
+
+
+@pytest.mark.parametrize("name", ["json", "debezium-json", "canal-json", "maxwell-json"])
+def test_the_iso_standard_writes_a_t(name):
+    frame = pl.DataFrame({"at": [datetime(2025, 1, 1)], "all": [[datetime(2025, 1, 2)]]})
+    [text] = texts(encode(frame, {"format": name, f"{name}.timestamp-format.standard": "ISO-8601"}).values)
+    assert '{"at":"2025-01-01T00:00:00.000","all":["2025-01-02T00:00:00.000"]}' in text

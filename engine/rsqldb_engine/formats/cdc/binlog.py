@@ -22,8 +22,8 @@ from rsqldb_engine.formats.cdc.events import (
     without_nulls,
 )
 from rsqldb_engine.formats.json.columns import ColumnReader
+from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.json.tokenizer import ARRAY, find_items
 from rsqldb_engine.formats.parsed import Faults, faults_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.spans import Spans
@@ -118,9 +118,9 @@ def _changes(
     reading: DecodeOptions, reader: ColumnReader, messages: Integers, rows: Spans, old: Spans, removes: Mask, adds: Mask
 ) -> tuple[Changes, Faults]:
     names = [field.name for field in reading.fields]
-    after = fields_of(reader, rows, names)
+    after, former = (fields_of(reader, objects, names, reading.names) for objects in (rows, old))
     # A column that `old` names was changed, even if its value there is null.
-    before = [either(was.is_filled(), was, now) for was, now in zip(fields_of(reader, old, names), after, strict=True)]
+    before = [either(was.is_filled(), was, now) for was, now in zip(former, after, strict=True)]
 
     def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
         return ConnectReader(reader, reader.spelling.unit).column(spans, ConnectType(), field.dtype, field.name)
@@ -135,7 +135,8 @@ def _text(reader: ColumnReader, spans: Spans) -> pl.Series:
 
 def _is_array(reader: ColumnReader, spans: Spans) -> Mask:
     first_bytes, present = reader.openings(spans)
-    return np.logical_and(present, first_bytes == ord("["))
+    arrays: Mask = present & (first_bytes == ord("["))
+    return arrays
 
 
 def _elements(reader: ColumnReader, spans: Spans) -> tuple[Integers, Spans]:

@@ -13,8 +13,8 @@ from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cdc import logical_types
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.columns import ColumnReader
+from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.json.tokenizer import ARRAY, find_items
 from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved
 from rsqldb_engine.formats.spans import Spans, cut
 from rsqldb_engine.formats.types import instance

@@ -73,8 +73,8 @@ class _Parser:
         faults += faults_at(removes & ~has_before, f"the change has no 'before' row; {_FULL}")
         faults += faults_at(adds & ~is_object(reader, members["after"]), "the change has no 'after' row")
         names = [field.name for field in self._reading.fields]
-        before = fields_of(reader, only(members["before"], removes), names)
-        after = fields_of(reader, only(members["after"], adds), names)
+        before = fields_of(reader, only(members["before"], removes), names, self._reading.names)
+        after = fields_of(reader, only(members["after"], adds), names, self._reading.names)
         for place, field in enumerate(self._reading.fields):
             if may_be_unavailable(field.dtype) and (updates & removes).any():
                 unchanged = _is_placeholder(reader.data, only(after[place], updates & removes))

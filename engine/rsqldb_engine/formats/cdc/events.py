@@ -140,9 +140,11 @@ class EventDecoder:
         return column, faults + misfits
 
 
-def fields_of(reader: ColumnReader, objects: Spans, names: Iterable[str]) -> list[Spans]:
+def fields_of(
+    reader: ColumnReader, objects: Spans, names: Iterable[str], declared: tuple[str, ...] = ()
+) -> list[Spans]:
     """The named members of those values that are objects."""
-    return find_members(reader.data, only(objects, is_object(reader, objects)), tuple(names)).values
+    return find_members(reader.data, only(objects, is_object(reader, objects)), tuple(names), declared=declared).values
 
 
 def either(where: Mask, one: Spans, other: Spans) -> Spans:

@@ -81,6 +81,7 @@ def read_count(text: pl.Series, unit: str | None, dtype: pl.DataType, is_local: 
     if unit is not None:
         return computed(text, _count(own, pl.lit(UNITS_NS[unit]))), f"is out of range as '{unit}'; {advice}"
     size = _TEXT.cast(pl.Float64, strict=False).abs()
+    unit_ns: pl.Expr
     if dtype == pl.Datetime:
         unit_ns = pl.when(size < _USUAL_MS).then(10**6).when(size > _LAST_US // 1000).then(10**3)
     elif dtype == pl.Time:
