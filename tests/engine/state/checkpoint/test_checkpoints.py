@@ -184,7 +184,7 @@ KILLED = """
 import sys
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.store import Store
-from tests.engine.state.test_checkpoints import Counter
+from tests.engine.state.checkpoint.test_checkpoints import Counter
 job = Counter(RocksDbBackend(sys.argv[1] + "/state"), Store(sys.argv[1]), limit=1)
 while True:
     print(job.run(1).steps.get(), flush=True)
