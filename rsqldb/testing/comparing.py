@@ -1,4 +1,4 @@
-"""Rows and rejects against what a test expects. Both sides are JSON lines, as `rsqldb run` prints them."""
+"""Compares rows and rejects with what a test expects. Both sides are JSON lines, as `rsqldb run` prints them."""
 
 import json
 from collections import Counter

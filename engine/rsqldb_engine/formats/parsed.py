@@ -1,4 +1,4 @@
-"""Columns with one row for each message, and what went wrong on the way to them."""
+"""The result of parsing a batch: columns with one row for each message, and the messages' errors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -14,6 +14,8 @@ TIME_OPTIONS = frozenset({"timestamp.unit", "date.order"})
 
 @dataclass(frozen=True)
 class ValueFormat:
+    """The options for parsing times and numbers from text."""
+
     zone: str = "UTC"
     in_message: bool = False
     """A message may give a time as a number or as people write it, and a BIGINT as a time. A cast may not."""

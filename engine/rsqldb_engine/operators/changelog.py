@@ -1,4 +1,4 @@
-"""Messages that add and delete whole rows, as changes."""
+"""The operator that turns a changelog of inserts and deletes of whole rows into an updating stream."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

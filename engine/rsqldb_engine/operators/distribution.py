@@ -1,4 +1,4 @@
-"""What an operator needs of its rows, if its work is to be spread over several workers."""
+"""How an operator's input must be partitioned when the operator runs on several workers."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import polars as pl
 
 
 class Numbering(NamedTuple):
-    """Some collections know a row of another by a number, and not by its key."""
+    """Marks state that refers to the rows of other state by a number, and not by their key."""
 
     collection: str
     column: str
@@ -18,10 +18,12 @@ class Numbering(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Distribution:
-    keys: Sequence[Sequence[str]] | None = None
-    """For each input, columns such that rows which differ in one of them never meet. None: no two rows meet.
+    """An operator's partitioning requirement, and what it does to columns and order."""
 
-    Every collection holds one input's, unless it goes by `numbering`. Of several inputs, they match place by place.
+    keys: Sequence[Sequence[str]] | None = None
+    """For each input, the columns by which rows must be co-partitioned. None: each row can be processed anywhere.
+
+    All state holds one input's keys, unless it goes by `numbering`. The keys of several inputs match by position.
     """
     padded: Collection[int] = ()
     """The inputs whose keys may be NULL or missing in the output, whatever they were."""
@@ -43,12 +45,12 @@ class Distribution:
     """The columns by which it compares one key's rows."""
     numbering: Numbering | None = None
     local_aggregate: Callable[[pl.DataFrame], pl.DataFrame] | None = None
-    """Makes fewer rows of a batch, which have the same effect when it takes them."""
+    """Pre-aggregates a batch before the shuffle, into fewer rows with the same effect."""
     prefilter: Callable[[pl.DataFrame], pl.DataFrame] | None = None
-    """Leaves out rows of a batch that would have no effect, whatever other rows come."""
+    """Drops rows before the shuffle that would have no effect, whatever other rows come."""
     broadcast_nulls: str | None = None
     """A column that is NULL in the rows which concern every key, so that every worker gets them."""
     table: int | None = None
-    """An input that may be copied to every worker, whereupon the other needs no key."""
+    """An input that may be broadcast to every worker, so that the other needs no key."""
     hear_latest: tuple[str, Callable[[int], None]] | None = None
     """A time column whose greatest value it must be told, whichever worker gets that row."""

@@ -1,4 +1,4 @@
-"""Where a query's rows go: to the user, or into a table."""
+"""Binds a query's destination: the user, or the table of an INSERT."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Operators that take one row at a time."""
+"""Lowers the stateless nodes, such as filters and projections."""
 
 from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.changes import is_updating

@@ -1,4 +1,4 @@
-"""The names of types, as Flink and the Java RSQLDB spell them."""
+"""Parses the names of types, as Flink and the Java RSQLDB write them."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The values at given places as a column. A walk has found their messages sound."""
+"""Reads the Avro values at given byte positions as a column. A `Walk` has validated their messages."""
 
 from typing import Any
 

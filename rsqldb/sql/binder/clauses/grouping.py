@@ -1,4 +1,4 @@
-"""GROUP BY: its keys, grouping sets and window, and the aggregates that the query asks for."""
+"""Binds GROUP BY: its keys, grouping sets and window, and the aggregates that the query asks for."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +22,8 @@ KeySet = tuple[Column, ...]
 
 
 class Grouping:
+    """Collects one SELECT's group keys and aggregate calls, and plans its aggregate."""
+
     def __init__(self, rows: ExpressionBinder) -> None:
         """`rows` binds what is computed for each row, before it is grouped."""
         self._rows = rows

@@ -1,4 +1,4 @@
-"""ORDER BY, LIMIT and OFFSET."""
+"""Binds ORDER BY, LIMIT and OFFSET."""
 
 from collections.abc import Sequence
 from dataclasses import replace

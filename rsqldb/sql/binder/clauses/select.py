@@ -1,4 +1,4 @@
-"""One SELECT, clause by clause in the order in which they take effect."""
+"""Binds one SELECT, clause by clause in the order in which they take effect."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Scalar expressions within a query: its columns, aliases, aggregates, window functions and subqueries."""
+"""Binds scalar expressions within a query: its columns, aliases, aggregates, window functions and subqueries."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
@@ -19,7 +19,7 @@ IS_AN_AGGREGATE = "is an aggregate: it belongs in SELECT or HAVING, and not in a
 
 
 class Collector(Protocol):
-    """Takes the parts of expressions that need an operator of their own, and stands a column in for each."""
+    """Collects the parts of expressions that need an operator of their own, and replaces each with a column."""
 
     def collect(self, node: exp.Expr, binder: "ExpressionBinder") -> Expression | None: ...
 
