@@ -10,9 +10,9 @@ from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.report import NodeReport, SourceReport, WorkerReport
 
 
-def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport]]) -> list[NodeReport]:
+def added_up(coordinator: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport]]) -> list[NodeReport]:
     """The sum of the reports. The coordinator counts every message that is read, whichever task reads it."""
-    totals = reduce(metrics.added_up, [*workers, leader])
+    totals = reduce(metrics.added_up, [*workers, coordinator])
     return [
         replace(
             total,
@@ -20,33 +20,33 @@ def added_up(leader: Sequence[NodeReport], workers: Sequence[Sequence[NodeReport
             state_rows=sum(each.state_rows for each in (own, *theirs)),
             state_bytes=sum(each.state_bytes for each in (own, *theirs)),
         )
-        for total, own, *theirs in zip(totals, leader, *workers, strict=True)
+        for total, own, *theirs in zip(totals, coordinator, *workers, strict=True)
     ]
 
 
 def worker_reports(
-    layout: Assignment, standings: Mapping[int, TaskStatus], sources: Mapping[int, SourceReport]
+    assignment: Assignment, statuses: Mapping[int, TaskStatus], sources: Mapping[int, SourceReport]
 ) -> tuple[WorkerReport, ...]:
     """`sources` are those that workers read, by rank."""
     reports = []
-    for member, standing in standings.items():
+    for task_index, status in statuses.items():
         own = [
             (source.name, shard)
             for rank, source in sources.items()
             for shard in source.shards
-            if layout.reader_of(rank, int(shard.shard)) == member
+            if assignment.reader_of(rank, int(shard.shard)) == task_index
         ]
         report = WorkerReport(
-            member,
-            standing.location,
+            task_index,
+            status.location,
             shards=tuple((name, int(shard.shard)) for name, shard in own),
-            key_groups=layout.groups.count(member),
+            key_groups=assignment.groups.count(task_index),
             lag=sum(shard.backlog for _, shard in own),
-            messages_read=sum(node.rows_in for node in standing.nodes if node.kind == "source"),
-            rows_received=standing.received_rows,
-            bytes_sent=standing.sent_bytes,
-            state_bytes=sum(node.state_bytes for node in standing.nodes),
-            processor_s=standing.processor_s,
+            messages_read=sum(node.rows_in for node in status.nodes if node.kind == "source"),
+            rows_received=status.received_rows,
+            bytes_sent=status.sent_bytes,
+            state_bytes=sum(node.state_bytes for node in status.nodes),
+            processor_s=status.processor_s,
         )
         reports.append(report)
     return tuple(reports)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rsqldb_engine.cluster import COORDINATOR
 from rsqldb_engine.cluster.coordinator import open_coordinator_task
-from rsqldb_engine.cluster.planning.assignments import next_layout, still_fits
+from rsqldb_engine.cluster.planning.assignments import next_assignment, still_fits
 from rsqldb_engine.cluster.state_migration import StateMigration, moves
 from rsqldb_engine.cluster.task import TaskDescriptor
 from rsqldb_engine.cluster.worker_pool import (
@@ -61,9 +61,9 @@ class Rescaler:
         self._stop = stop
         self._worker_pool = WorkerPool()
         self._threads = LocalWorkerProvider()
-        self._agencies: dict[str | None, WorkerProvider] = {}
+        self._providers: dict[str | None, WorkerProvider] = {}
         self._workers = 0
-        """Those of the run that is open."""
+        """Those of the task that is open."""
         self._epoch = 0
 
     def set_target(self, scaling: ParallelismConfig) -> None:
@@ -76,8 +76,8 @@ class Rescaler:
             if added and scaling.workers > self._scaling.workers:
                 provider = self._provider(scaling)
                 recipe = provider.serialize(scaling.recipe())
-                hands = self._worker_pool.ensure_started(dict.fromkeys(added, provider), self._stop.is_set)
-                wait([hand.ask("warm_up", recipe) for hand in hands.values()], scaling.silence_s)
+                handles = self._worker_pool.ensure_started(dict.fromkeys(added, provider), self._stop.is_set)
+                wait([handle.ask("warm_up", recipe) for handle in handles.values()], scaling.silence_s)
         except BaseException:  # After Ctrl-C too, or they would take CPUs as soon as Ray has any.
             self._worker_pool.keep_only(max(self._workers, self._scaling.workers))
             raise
@@ -87,120 +87,124 @@ class Rescaler:
     def has_arrived(self) -> bool:
         return self._workers == self._scaling.workers
 
-    def is_due(self, run: StreamTask) -> bool:
-        """Whether the run should take a checkpoint and end, for the job to move."""
-        return not run.replaying and self._workers != (0 if run.needs_one_process else self._scaling.workers)
+    def is_due(self, task: StreamTask) -> bool:
+        """Whether the task should take a checkpoint and end, so that the job can be rescaled."""
+        return not task.replaying and self._workers != (0 if task.needs_one_process else self._scaling.workers)
 
     def open(self, **arguments: Any) -> StreamTask:
-        log, layout = self._standing()
+        log, assignment = self._current_assignment()
         wanted = 0 if log.mark.progress.needs_one_process(self._options.replay_until) else self._scaling.workers
-        fits = still_fits(layout, self._build())
-        if layout.workers != wanted or not fits:
+        fits = still_fits(assignment, self._build())
+        if assignment.workers != wanted or not fits:
             if log.steps:
-                self._replay(layout, self._options)
-            layout = layout if fits else self._move(layout, 0)
-            layout = layout if layout.workers == wanted else self._move(layout, wanted)
+                self._replay(assignment, self._options)
+            assignment = assignment if fits else self._reassign(assignment, 0)
+            assignment = assignment if assignment.workers == wanted else self._reassign(assignment, wanted)
         self._worker_pool.keep_only(max(wanted, self._scaling.workers))
-        run = self._open(layout, self._options, **arguments)
+        task = self._open(assignment, self._options, **arguments)
         self._workers = wanted
-        return run
+        return task
 
     def recover(self) -> None:
         """Finish the logged steps, here. Their rejects are accepted, as other workers may have written their part."""
         self._scaling = self._scaling._replace(workers=0)
         with closing(self):
-            log, layout = self._standing()
+            log, assignment = self._current_assignment()
             if log.steps:
-                self._replay(layout, replace(self._options, fail_on_reject=False, max_reject_ratio=None))
+                self._replay(assignment, replace(self._options, fail_on_reject=False, max_reject_ratio=None))
 
     def close(self) -> None:
         self._worker_pool.keep_only(0)
 
-    def _standing(self) -> tuple[StepLog, Assignment]:
+    def _current_assignment(self) -> tuple[StepLog, Assignment]:
         """The current assignment, after finishing any migration that a crash has cut short."""
         store = self._home.store
-        log, layout = StepLog(store, self._job), read_layout(store, self._job)
+        log, assignment = StepLog(store, self._job), read_layout(store, self._job)
         self._epoch = log.epoch
         life = f"{log.job_id[:8]}-{log.mark.generation}"
-        if layout.life != life:
+        if assignment.life != life:
             forget_layout(store, self._job)
             return log, Assignment(life)
-        return log, self._finish_move(layout) if layout.before else layout
+        return log, self._finish_migration(assignment) if assignment.before else assignment
 
-    def _open(self, layout: Assignment, options: JobOptions, **arguments: Any) -> StreamTask:
+    def _open(self, assignment: Assignment, options: JobOptions, **arguments: Any) -> StreamTask:
         arguments |= {"rejects": self._rejects, "home": self._home}
-        if not layout.workers:
+        if not assignment.workers:
             return open_task(self._job, self._build(), options, **arguments)
-        return open_coordinator_task(self._job, self._build(), options, layout, self._shift(layout), **arguments)
+        return open_coordinator_task(
+            self._job, self._build(), options, assignment, self._open_session(assignment), **arguments
+        )
 
-    def _replay(self, layout: Assignment, options: JobOptions) -> None:
-        with self._open(layout, options) as run:
-            run.finish_replay()
+    def _replay(self, assignment: Assignment, options: JobOptions) -> None:
+        with self._open(assignment, options) as task:
+            task.finish_replay()
 
-    def _move(self, old: Assignment, workers: int) -> Assignment:
-        new = next_layout(old, workers, self._build())._replace(before=old)
-        self._ensure_started(new)  # Once the move is recorded, it has to be made.
+    def _reassign(self, old: Assignment, workers: int) -> Assignment:
+        new = next_assignment(old, workers, self._build())._replace(before=old)
+        self._ensure_started(new)  # Once the migration is recorded, it has to be made.
         mark, steps = read_log(self._home.store, self._job)
         if not (old.workers or mark.has_state or steps):
             new = new._replace(before=None)
         self._record(new)
-        return self._finish_move(new) if new.before else new
+        return self._finish_migration(new) if new.before else new
 
-    def _finish_move(self, layout: Assignment) -> Assignment:
-        assert layout.before is not None
-        store, old, pairs = self._home.store, layout.before, moves(layout)
-        with closing(self._shift(layout)) as shift:
-            if not layout.gained:
-                self._hand_over(layout, {taker for _, taker in pairs}, shift)
-                self._record(layout := layout._replace(gained=True))
-            givers = {giver for giver, _ in pairs}
-            self._hand_over(layout, {giver for giver in givers if giver <= layout.workers}, shift)
-        drop_workers(store, self._job, old, [giver for giver in givers if giver > layout.workers])
-        self._record(layout := layout._replace(before=None, gained=False))
-        return layout
-
-    def _hand_over(self, layout: Assignment, members: set[int], shift: WorkerSession) -> None:
-        if COORDINATOR in members:
-            migration = StateMigration(
-                self._job, self._build(), self._home, layout, COORDINATOR, self._options.memory_limit_bytes
+    def _finish_migration(self, assignment: Assignment) -> Assignment:
+        assert assignment.before is not None
+        store, old, pairs = self._home.store, assignment.before, moves(assignment)
+        with closing(self._open_session(assignment)) as session:
+            if not assignment.gained:
+                self._migrate(assignment, {new_owner for _, new_owner in pairs}, session)
+                self._record(assignment := assignment._replace(gained=True))
+            old_owners = {old_owner for old_owner, _ in pairs}
+            self._migrate(
+                assignment, {old_owner for old_owner in old_owners if old_owner <= assignment.workers}, session
             )
-            (migration.drop_groups if layout.gained else migration.import_groups)()
-        briefs = {
-            at: (TaskDescriptor(self._job, at, layout, self._options, self._rejects.topic),)
-            for at in members - {COORDINATOR}
+        drop_workers(store, self._job, old, [old_owner for old_owner in old_owners if old_owner > assignment.workers])
+        self._record(assignment := assignment._replace(before=None, gained=False))
+        return assignment
+
+    def _migrate(self, assignment: Assignment, task_indexes: set[int], session: WorkerSession) -> None:
+        if COORDINATOR in task_indexes:
+            migration = StateMigration(
+                self._job, self._build(), self._home, assignment, COORDINATOR, self._options.memory_limit_bytes
+            )
+            (migration.drop_groups if assignment.gained else migration.import_groups)()
+        descriptors = {
+            at: (TaskDescriptor(self._job, at, assignment, self._options, self._rejects.topic),)
+            for at in task_indexes - {COORDINATOR}
         }
-        shift.ask_each("hand_over", briefs).wait()
+        session.ask_each("migrate", descriptors).wait()
 
-    def _record(self, layout: Assignment) -> None:
-        write_layout(self._home.store, self._job, layout, self._epoch)
+    def _record(self, assignment: Assignment) -> None:
+        write_layout(self._home.store, self._job, assignment, self._epoch)
 
-    def _shift(self, layout: Assignment) -> WorkerSession:
-        hands, scaling = self._ensure_started(layout), self._scaling
-        provider = self._provider(scaling) if scaling.workers and hands else self._threads
+    def _open_session(self, assignment: Assignment) -> WorkerSession:
+        handles, scaling = self._ensure_started(assignment), self._scaling
+        provider = self._provider(scaling) if scaling.workers and handles else self._threads
         stores = list(dict.fromkeys([self._home.store, self._rejects.store]))
         with ExitStack() as undo:
-            shift = WorkerSession(
-                self._worker_pool, hands, stores, provider.own_host(), lambda: self._scaling.silence_s
+            session = WorkerSession(
+                self._worker_pool, handles, stores, provider.own_host(), lambda: self._scaling.silence_s
             )
-            undo.callback(shift.close)
-            if hands:
-                shift.join(provider.serialize(scaling.recipe()))
+            undo.callback(session.close)
+            if handles:
+                session.join(provider.serialize(scaling.recipe()))
             undo.pop_all()
-        return shift
+        return session
 
-    def _ensure_started(self, layout: Assignment) -> dict[int, WorkerHandle]:
+    def _ensure_started(self, assignment: Assignment) -> dict[int, WorkerHandle]:
         """Threads stand in for the workers that it is no longer to have, for which the cluster may have no room."""
         scaling = self._scaling
-        agencies = {
-            member: self._provider(scaling) if member <= scaling.workers else self._threads
-            for member in range(1, layout.workers + 1)
+        providers = {
+            task_index: self._provider(scaling) if task_index <= scaling.workers else self._threads
+            for task_index in range(1, assignment.workers + 1)
         }
-        self._worker_pool.keep_only(max(layout.workers, scaling.workers))
+        self._worker_pool.keep_only(max(assignment.workers, scaling.workers))
         return self._worker_pool.ensure_started(
-            agencies, lambda: self._stop.is_set() or self._scaling.workers < scaling.workers
+            providers, lambda: self._stop.is_set() or self._scaling.workers < scaling.workers
         )
 
     def _provider(self, scaling: ParallelismConfig) -> WorkerProvider:
-        if scaling.address not in self._agencies:
-            self._agencies[scaling.address] = provider_at(scaling.address)
-        return self._agencies[scaling.address]
+        if scaling.address not in self._providers:
+            self._providers[scaling.address] = provider_at(scaling.address)
+        return self._providers[scaling.address]

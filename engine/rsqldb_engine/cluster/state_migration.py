@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.cluster.planning.stages import stateful_places
+from rsqldb_engine.cluster.planning.stages import stateful_indexes
 from rsqldb_engine.cluster.shuffle import key_groups
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
 from rsqldb_engine.operators.common.frames import integers, where
@@ -28,15 +28,15 @@ from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
 
 _OWN_RANK = -1
 """Of a scope that belongs to no operator."""
-_PORTION_BYTES = 32 << 20
+_BATCH_BYTES = 32 << 20
 
 Test = Callable[[pl.DataFrame], Mask]
 
 
-def moves(layout: Assignment) -> set[tuple[int, int]]:
-    """Who gives to whom."""
-    assert layout.before is not None
-    return {pair for pair in zip(layout.before.groups, layout.groups, strict=True) if pair[0] != pair[1]}
+def moves(assignment: Assignment) -> set[tuple[int, int]]:
+    """The old and the new owner of the key groups that move."""
+    assert assignment.before is not None
+    return {pair for pair in zip(assignment.before.groups, assignment.groups, strict=True) if pair[0] != pair[1]}
 
 
 class StateMigration:
@@ -47,33 +47,33 @@ class StateMigration:
         job: str,
         topology: Topology,
         home: CheckpointStorage,
-        layout: Assignment,
-        member: int,
+        assignment: Assignment,
+        task_index: int,
         memory_limit_bytes: int | None,
     ) -> None:
-        assert layout.before is not None
+        assert assignment.before is not None
         self._job = job
         self._home = home
-        self._new, self._old = layout, layout.before
-        self._member = member
+        self._new, self._old = assignment, assignment.before
+        self._task_index = task_index
         self._limit_bytes = memory_limit_bytes
         self._source_names = [node.source.name for node in topology.nodes if isinstance(node, SourceNode)]
-        nodes = [topology.nodes[place] for place in stateful_places(topology)]
+        nodes = [topology.nodes[index] for index in stateful_indexes(topology)]
         self._numberings = [
             node.operator.required_distribution().numbering for node in nodes if isinstance(node, OperatorNode)
         ]
         self._copied = {*self._new.copied, *self._old.copied}
 
     def import_groups(self) -> None:
-        givers = {giver for giver, taker in moves(self._new) if taker == self._member}
-        table_giver = None if self._member in self._old.owners or not self._copied else min(givers)
+        old_owners = {old_owner for old_owner, new_owner in moves(self._new) if new_owner == self._task_index}
+        table_owner = None if self._task_index in self._old.owners or not self._copied else min(old_owners)
         with self._own_state() as state:
             version = state.scope(_OWN_RANK).value("layout", 0)
-            for giver in sorted(givers) if version.get() < self._new.version else ():
-                name = self._old.task(self._job, giver)
+            for old_owner in sorted(old_owners) if version.get() < self._new.version else ():
+                name = self._old.task(self._job, old_owner)
                 with closing(JobState(name, mirror=mirror_of(self._home, name))) as theirs:
                     for rank in range(len(self._numberings)):
-                        if rank not in self._copied or giver == table_giver:
+                        if rank not in self._copied or old_owner == table_owner:
                             self._take(rank, theirs.scope(rank), state)
             version.set(self._new.version)
 
@@ -87,16 +87,16 @@ class StateMigration:
 
     @contextmanager
     def _own_state(self) -> Iterator[JobState]:
-        name = self._new.task(self._job, self._member)
+        name = self._new.task(self._job, self._task_index)
         log = StepLog(self._home.store, name)
         state, progress = restore(name, self._home, log, self._source_names, self._limit_bytes)
         with closing(state):
             yield state
-            state.begin_step(0)  # It frees what was shed.
+            state.begin_step(0)  # It frees the dropped rows.
             _checkpoint(state, log, progress)
 
     def _take(self, rank: int, theirs: StateScope, state: JobState) -> None:
-        """Each member has numbered its rows by itself, so those that come get new numbers, in their old order."""
+        """Each task has numbered its rows by itself, so those that come get new numbers, in their old order."""
         ours, numbering, is_own = state.scope(rank), self._numberings[rank], partial(self._is_own, rank)
         ours.raise_values(theirs)
         numbers, first_number = _numbers(theirs, numbering, is_own), 0
@@ -110,7 +110,7 @@ class StateMigration:
                 if numbering and name == numbering.collection
                 else partial(_by_number, numbering, numbers, is_own)
             )
-            for rows in _in_portions(where(rows, test(rows)) for rows in collection.stored()):
+            for rows in _in_batches(where(rows, test(rows)) for rows in collection.stored()):
                 if numbering and numbering.column in rows:
                     renumbered = numbers.searchsorted(integers(rows, numbering.column)) + first_number
                     rows = rows.with_columns(pl.Series(numbering.column, renumbered))
@@ -118,15 +118,15 @@ class StateMigration:
                 state.begin_step(0)  # It keeps to the memory limit.
 
     def _is_own(self, rank: int, rows: pl.DataFrame) -> Mask:
-        if self._member not in self._new.owners or rank in self._copied or not self._new.workers:
-            return np.full(rows.height, self._member in self._new.owners)
+        if self._task_index not in self._new.owners or rank in self._copied or not self._new.workers:
+            return np.full(rows.height, self._task_index in self._new.owners)
         key = next(key for key in self._new.keys[rank] or () if set(key) <= set(rows.columns))
-        own: Mask = np.array(self._new.groups).take(key_groups(rows, key)) == self._member
+        own: Mask = np.array(self._new.groups).take(key_groups(rows, key)) == self._task_index
         return own
 
 
 def _numbers(scope: StateScope, numbering: Numbering | None, is_own: Test) -> Indices:
-    """Of the numbered rows that the member owns, in order."""
+    """Of the numbered rows that the task owns, in order."""
     if numbering is None or numbering.collection not in scope.collections:
         return NO_INDICES
     parts = (
@@ -143,12 +143,12 @@ def _by_number(numbering: Numbering | None, numbers: Indices, otherwise: Test, r
     return found
 
 
-def _in_portions(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def _in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     """Blocks are small, and each insert sets off merges."""
     waiting, size_bytes = [], 0.0
     for rows in (rows for rows in frames if rows.height):
         waiting.append(rows)
-        if (size_bytes := size_bytes + rows.estimated_size()) >= _PORTION_BYTES:
+        if (size_bytes := size_bytes + rows.estimated_size()) >= _BATCH_BYTES:
             yield stack(waiting)
             waiting, size_bytes = [], 0
     if waiting:

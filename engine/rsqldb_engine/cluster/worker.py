@@ -18,7 +18,7 @@ from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store
 
 MAX_CALLS = 8
-"""At one time: a read, a step, a checkpoint and a ping, and as many of a run that was given up."""
+"""At one time: a read, a step, a checkpoint and a ping, and as many of an abandoned attempt."""
 
 
 class Worker:
@@ -27,7 +27,7 @@ class Worker:
     def __init__(self) -> None:
         self._folder = ExitStack()
         self._disk = RocksDbBackend(self._folder.enter_context(scratch_folder()))
-        self._entrance: RpcEndpoint | None = None
+        self._endpoint: RpcEndpoint | None = None
         self._stores: list[StoreRpcClient] = []
         """The first holds the job's own topics, and the last the database's. Mostly they are one."""
         self._opened = ExitStack()
@@ -39,23 +39,24 @@ class Worker:
         return
 
     def warm_up(self, recipe: TopologyFactory) -> None:
-        """Load the code that the job needs, so that the job need not stand still for that."""
-        with ExitStack() as opened, suppress(Error):  # Its run will meet the same fault, and report it.
-            recipe(cast(Store, None), opened)
+        """Load the code that the job needs, so that the job need not pause for that."""
+        # The job's task will meet the same error, and report it.
+        with Store(background=False) as empty, ExitStack() as opened, suppress(Error):
+            recipe(empty, opened)
 
     def quit(self) -> None:
         self._leave()
         with self._folder:
             self._disk.close()
 
-    def call(self, entrance: RpcEndpoint, method: str, *arguments: Any) -> tuple[Any, codec.Fault | None]:
+    def call(self, endpoint: RpcEndpoint, method: str, *arguments: Any) -> tuple[Any, codec.EncodedError | None]:
         """Errors are given as values, as not all of them could be rebuilt from their arguments."""
         try:
             if method == "join":
-                self._join(entrance, *arguments)
+                self._join(endpoint, *arguments)
                 return None, None
             with self._changed:
-                if entrance != self._entrance:
+                if endpoint != self._endpoint:
                     raise UnavailableError("a worker was started anew")
                 self._calls += 1
             try:
@@ -65,41 +66,43 @@ class Worker:
                     self._calls -= 1
                     self._changed.notify_all()
         except Error as error:
-            return None, codec.to_fault(error)
+            return None, codec.encode_error(error)
 
     def _method(self, name: str) -> Callable[..., Any]:
-        own: dict[str, Callable[..., Any]] = {"open": self._open, "hand_over": self._hand_over}
+        own: dict[str, Callable[..., Any]] = {"open": self._open, "migrate": self._migrate}
         return own.get(name) or getattr(self._task, name)
 
-    def _join(self, entrance: RpcEndpoint, recipe: TopologyFactory) -> None:
+    def _join(self, endpoint: RpcEndpoint, recipe: TopologyFactory) -> None:
         self._leave()
-        self._stores = [StoreRpcClient(entrance, number) for number in range(entrance.stores)]
+        self._stores = [StoreRpcClient(endpoint, number) for number in range(endpoint.stores)]
         self._home, self._database = (
             CheckpointStorage(cast(Store, self._stores[0]), self._disk),
             cast(Store, self._stores[-1]),
         )
-        self._recipe, self._entrance = recipe, entrance
+        self._recipe, self._endpoint = recipe, endpoint
 
     def _leave(self) -> None:
         with self._changed:
-            self._entrance = None
+            self._endpoint = None
             for store in self._stores:
                 store.close()
             self._changed.wait_for(lambda: not self._calls)
             self._task = None
             self._opened.close()
 
-    def _open(self, brief: TaskDescriptor) -> TaskStatus:
-        rejects = RejectsTopic(self._database, brief.rejects_topic)
+    def _open(self, descriptor: TaskDescriptor) -> TaskStatus:
+        rejects = RejectsTopic(self._database, descriptor.rejects_topic)
         topology, where = (
             self._recipe(self._database, self._opened),
             f"{self._stores[0].own_host()}, process {os.getpid()}",
         )
-        self._task = WorkerTask(brief, topology, rejects, self._home, where)
+        self._task = WorkerTask(descriptor, topology, rejects, self._home, where)
         self._opened.callback(self._task.close)
         return self._task.status()
 
-    def _hand_over(self, brief: TaskDescriptor) -> None:
-        topology, limit_bytes = self._recipe(self._database, self._opened), brief.options.memory_limit_bytes
-        migration = StateMigration(brief.job, topology, self._home, brief.assignment, brief.task_index, limit_bytes)
-        (migration.drop_groups if brief.assignment.gained else migration.import_groups)()
+    def _migrate(self, descriptor: TaskDescriptor) -> None:
+        topology, limit_bytes = self._recipe(self._database, self._opened), descriptor.options.memory_limit_bytes
+        migration = StateMigration(
+            descriptor.job, topology, self._home, descriptor.assignment, descriptor.task_index, limit_bytes
+        )
+        (migration.drop_groups if descriptor.assignment.gained else migration.import_groups)()

@@ -15,7 +15,7 @@ from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.store import Store
 
-HIRING_TIMEOUT_S = 60.0
+START_TIMEOUT_S = 60.0
 _POLL_INTERVAL_S = 0.25
 
 _log = logging.getLogger("rsqldb.jobs")
@@ -27,7 +27,7 @@ class WorkerHandle(Protocol):
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         """Call a method of `Worker`. If the worker is lost, that ends in `UnavailableError`, or not at all."""
 
-    def stop_worker(self, *, gently: bool) -> None: ...
+    def stop_worker(self, *, gracefully: bool) -> None: ...
 
 
 class WorkerProvider(Protocol):
@@ -52,7 +52,7 @@ class LocalWorkerHandle:
     def ask(self, method: str, *arguments: Any) -> Future[Any]:
         return self._pool.submit(getattr(self._worker, method), *arguments)
 
-    def stop_worker(self, *, gently: bool) -> None:
+    def stop_worker(self, *, gracefully: bool) -> None:
         self._worker.quit()
         self._pool.shutdown(wait=False)
 
@@ -74,46 +74,49 @@ class WorkerPool:
     """A job's workers, which outlast its attempts."""
 
     def __init__(self) -> None:
-        self._hands: dict[int, tuple[WorkerProvider, WorkerHandle]] = {}
+        self._handles: dict[int, tuple[WorkerProvider, WorkerHandle]] = {}
         self._lock = threading.Lock()
 
     def ensure_started(
-        self, agencies: Mapping[int, WorkerProvider], is_called_off: Callable[[], bool]
+        self, providers: Mapping[int, WorkerProvider], is_cancelled: Callable[[], bool]
     ) -> dict[int, WorkerHandle]:
         """Starts these workers, and returns once each answers. Running workers from the same provider stay."""
-        for member, (provider, _) in self._hands.copy().items():
-            if agencies.get(member, provider) is not provider:
-                self.stop_worker(member)
+        for task_index, (provider, _) in self._handles.copy().items():
+            if providers.get(task_index, provider) is not provider:
+                self.stop_worker(task_index)
         with self._lock:
-            self._hands |= {
-                at: (provider, provider.start_worker()) for at, provider in agencies.items() if at not in self._hands
+            self._handles |= {
+                at: (provider, provider.start_worker()) for at, provider in providers.items() if at not in self._handles
             }
-            hands = {member: self._hands[member][1] for member in agencies}
-        pings, deadline_s = {at: hand.ask("ping") for at, hand in hands.items()}, time.monotonic() + HIRING_TIMEOUT_S
-        while wait(pings.values(), _POLL_INTERVAL_S).not_done and time.monotonic() < deadline_s and not is_called_off():
+            handles = {task_index: self._handles[task_index][1] for task_index in providers}
+        pings, deadline_s = (
+            {at: handle.ask("ping") for at, handle in handles.items()},
+            time.monotonic() + START_TIMEOUT_S,
+        )
+        while wait(pings.values(), _POLL_INTERVAL_S).not_done and time.monotonic() < deadline_s and not is_cancelled():
             pass
-        if absent := [member for member, ping in pings.items() if not ping.done() or ping.exception()]:
-            faults = [ping.exception() for ping in pings.values() if ping.done() and ping.exception()]
-            for member in absent:
-                self.stop_worker(member, gently=False)
-            cause = faults[0] if faults else "each needs a free CPU in the Ray cluster"
-            raise UnavailableError(f"{len(absent)} of {len(hands)} workers did not start: {cause}")
-        return hands
+        if absent := [task_index for task_index, ping in pings.items() if not ping.done() or ping.exception()]:
+            errors = [ping.exception() for ping in pings.values() if ping.done() and ping.exception()]
+            for task_index in absent:
+                self.stop_worker(task_index, gracefully=False)
+            cause = errors[0] if errors else "each needs a free CPU in the Ray cluster"
+            raise UnavailableError(f"{len(absent)} of {len(handles)} workers did not start: {cause}")
+        return handles
 
     def keep_only(self, workers: int) -> None:
-        for member in self._hands.copy():
-            if member > workers:
-                self.stop_worker(member)
+        for task_index in self._handles.copy():
+            if task_index > workers:
+                self.stop_worker(task_index)
 
-    def stop_worker(self, member: int, *, gently: bool = True) -> None:
+    def stop_worker(self, task_index: int, *, gracefully: bool = True) -> None:
         """It never fails, as the other workers must go too, and the job must come to its end."""
         with self._lock:
-            hired = self._hands.pop(member, None)
+            started = self._handles.pop(task_index, None)
         try:
-            if hired:
-                hired[1].stop_worker(gently=gently)
-        except Exception as fault:
-            _log.warning("worker %d did not leave cleanly: %s", member, fault)
+            if started:
+                started[1].stop_worker(gracefully=gracefully)
+        except Exception as error:
+            _log.warning("worker %d did not leave cleanly: %s", task_index, error)
 
 
 class WorkerSession:
@@ -125,48 +128,48 @@ class WorkerSession:
     def __init__(
         self,
         worker_pool: WorkerPool,
-        hands: Mapping[int, WorkerHandle],
+        handles: Mapping[int, WorkerHandle],
         stores: Sequence[Store],
         host: str,
         silence_s: Callable[[], float],
     ) -> None:
         self._worker_pool = worker_pool
-        self._hands = hands
+        self._handles = handles
         self._silence_s = silence_s
-        self._gateway = StoreRpcServer(stores, host)
-        self._fault: BaseException | None = None
+        self._store_server = StoreRpcServer(stores, host)
+        self._error: BaseException | None = None
 
     def join(self, recipe: TopologyFactory) -> None:
         self.call_all("join", recipe).wait()
 
     def call_all(self, method: str, *arguments: Any) -> "PendingReplies":
-        return self.ask_each(method, dict.fromkeys(self._hands, arguments))
+        return self.ask_each(method, dict.fromkeys(self._handles, arguments))
 
     def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> "PendingReplies":
-        entrance = self._gateway.entrance
+        endpoint = self._store_server.endpoint
         return PendingReplies(
-            self, {at: self._hands[at].ask("call", entrance, method, *each) for at, each in arguments.items()}
+            self, {at: self._handles[at].ask("call", endpoint, method, *each) for at, each in arguments.items()}
         )
 
     def close(self) -> None:
-        self._fault = self._fault or UnavailableError("the run has ended")
-        self._gateway.close()
+        self._error = self._error or UnavailableError("the run has ended")
+        self._store_server.close()
 
-    def fail(self, fault: BaseException) -> None:
-        """The others may be waiting for the one that failed, so the first fault ends every wait."""
-        self._fault = self._fault or fault
+    def fail(self, error: BaseException) -> None:
+        """The others may be waiting for the one that failed, so the first error ends every wait."""
+        self._error = self._error or error
 
-    def check(self, member: int, pings: dict[int, tuple[float, Future[Any]]]) -> None:
+    def check(self, task_index: int, pings: dict[int, tuple[float, Future[Any]]]) -> None:
         """A worker that is merely busy still answers a ping."""
-        if self._fault is not None:
-            raise self._fault
+        if self._error is not None:
+            raise self._error
         now_s, silence_s = time.monotonic(), self._silence_s()
-        asked_s, ping = pings.setdefault(member, (now_s, _ANSWERED))
+        asked_s, ping = pings.setdefault(task_index, (now_s, _ANSWERED))
         if ping.done() and now_s - asked_s > _POLL_INTERVAL_S:
-            pings[member] = now_s, self._hands[member].ask("ping")
+            pings[task_index] = now_s, self._handles[task_index].ask("ping")
         elif not ping.done() and now_s - asked_s > silence_s:
-            self.fail(UnavailableError(f"worker {member} has been silent for {silence_s:g} s, and is replaced"))
-            self._worker_pool.stop_worker(member, gently=False)
+            self.fail(UnavailableError(f"worker {task_index} has been silent for {silence_s:g} s, and is replaced"))
+            self._worker_pool.stop_worker(task_index, gracefully=False)
 
 
 _ANSWERED: Future[Any] = Future()
@@ -176,29 +179,29 @@ _ANSWERED.set_result(None)
 class PendingReplies:
     """The replies to a call that was sent to all workers."""
 
-    def __init__(self, shift: WorkerSession, calls: Mapping[int, Future[Any]]) -> None:
-        self._shift = shift
-        self._results: dict[int, Future[Any]] = {member: Future() for member in calls}
+    def __init__(self, session: WorkerSession, calls: Mapping[int, Future[Any]]) -> None:
+        self._session = session
+        self._results: dict[int, Future[Any]] = {task_index: Future() for task_index in calls}
         self._pings: dict[int, tuple[float, Future[Any]]] = {}
-        for member, call in calls.items():
-            call.add_done_callback(lambda call, member=member: self._note(member, call))  # type: ignore[misc]
+        for task_index, call in calls.items():
+            call.add_done_callback(lambda call, task_index=task_index: self._on_reply(task_index, call))  # type: ignore[misc]
 
     def check(self) -> None:
         """Raises if they will not all come."""
-        for member, result in self._results.items():
+        for task_index, result in self._results.items():
             if not result.done() or result.exception():
-                self._shift.check(member, self._pings)
+                self._session.check(task_index, self._pings)
 
     def wait(self) -> dict[int, Any]:
         while wait(self._results.values(), _POLL_INTERVAL_S, FIRST_EXCEPTION).not_done:
             self.check()
         self.check()
-        return {member: result.result() for member, result in self._results.items()}
+        return {task_index: result.result() for task_index, result in self._results.items()}
 
-    def _note(self, member: int, call: Future[Any]) -> None:
-        result, fault = (None, None) if call.exception() else call.result()
-        if error := call.exception() or (fault and codec.from_fault(fault)):
-            self._shift.fail(error)
-            self._results[member].set_exception(error)
+    def _on_reply(self, task_index: int, call: Future[Any]) -> None:
+        result, encoded = (None, None) if call.exception() else call.result()
+        if error := call.exception() or (encoded and codec.decode_error(encoded)):
+            self._session.fail(error)
+            self._results[task_index].set_exception(error)
         else:
-            self._results[member].set_result(result)
+            self._results[task_index].set_result(result)

@@ -1,4 +1,4 @@
-"""Another process's topics, with those methods of `Store` that commands and producers use."""
+"""The store of another process, reached over HTTP."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -11,6 +11,7 @@ from rsqldb.client.http import wire
 from rsqldb.client.http.transport import HttpTransport
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.messaging.pending import HalfMessages
+from rsqldb_storage.protocol import TopicStore
 from rsqldb_storage.store import Bounds, FetchResult, Topic
 
 _REQUEST_BYTES = 12 << 20
@@ -18,7 +19,9 @@ _OFFSET_BYTES = 8
 _NOT_TO_REPEAT = ("write", "delay", "prepare", "decide")
 
 
-class RemoteStore:
+class RemoteStore(TopicStore):
+    """A `TopicStore`, with the delayed messages and transactions that the commands use."""
+
     def __init__(self, client: HttpTransport) -> None:
         self.client = client
         self.pending = self
@@ -41,7 +44,7 @@ class RemoteStore:
     def has_topic(self, name: str) -> bool:
         return any(topic.name == name for topic in self.topics())
 
-    def create_topic(self, name: str, *, exist_ok: bool) -> Topic:
+    def create_topic(self, name: str, *, exist_ok: bool = False) -> Topic:
         return wire.topic_from_plain(self.call("create_topic", topic=name, exist_ok=exist_ok))
 
     def write(
@@ -76,7 +79,19 @@ class RemoteStore:
         for topic in topics:
             self.call("flush", topic=topic)
 
-    def read(self, topic: str, shard: int, offset: int, **limits: int | str | None) -> FetchResult:
+    def read(
+        self,
+        topic: str,
+        shard: int,
+        offset: int,
+        *,
+        max_messages: int = 1 << 20,
+        max_bytes: int = 8 << 20,
+        end_offset: int | None = None,
+        tags: str | None = None,
+        lean: bool = False,
+    ) -> FetchResult:
+        limits = {"max_messages": max_messages, "max_bytes": max_bytes, "end_offset": end_offset, "tags": tags}
         messages, next_offset = self.call("read", topic=topic, shard=shard, offset=offset, **limits)
         return FetchResult(wire.messages_from_plain(messages), next_offset)
 
@@ -111,6 +126,8 @@ class RemoteStore:
 
 
 class RemoteWatch:
+    """Waits for a topic to grow, by long polling."""
+
     def __init__(self, store: RemoteStore, topic: str) -> None:
         self._store = store
         self._topic = topic

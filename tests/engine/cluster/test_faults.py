@@ -88,10 +88,10 @@ def store():
 
 
 def test_a_worker_that_wakes_after_its_run_can_write_nothing(store):
-    gateway = StoreRpcServer([store], "127.0.0.1")
-    worker = StoreRpcClient(gateway.entrance, 0)
+    server = StoreRpcServer([store], "127.0.0.1")
+    worker = StoreRpcClient(server.endpoint, 0)
     assert worker.write("t", Messages.of(["a", None], keys=["k", "l"])) == {0: range(2)}
-    gateway.close()
+    server.close()
     for _ in range(2):  # On the connection that it had, and on a new one.
         with pytest.raises(UnavailableError):
             worker.write("t", Messages.of(["b"]))
@@ -100,18 +100,18 @@ def test_a_worker_that_wakes_after_its_run_can_write_nothing(store):
 
 
 def test_the_gateway_wants_its_secret_and_passes_errors_on(store):
-    gateway = StoreRpcServer([store], "127.0.0.1")
+    server = StoreRpcServer([store], "127.0.0.1")
     stranger, worker = (
-        StoreRpcClient(gateway.entrance._replace(secret=it), 0) for it in (bytes(32), gateway.entrance.secret)
+        StoreRpcClient(server.endpoint._replace(secret=it), 0) for it in (bytes(32), server.endpoint.secret)
     )
-    with pytest.raises(UnavailableError), socket.create_connection(gateway.entrance[:2]):
+    with pytest.raises(UnavailableError), socket.create_connection(server.endpoint[:2]):
         stranger.write("t", Messages.of(["b"]))
     worker.write("t", Messages.of(["a", "b"]))
     worker.trim("t", 0, 1)
     with pytest.raises(ExpiredError, match="offsets 0 to 0") as expired:
         worker.read("t", 0, 0)
     assert expired.value.first_offset == 1 and worker.topic("t") == store.topic("t")
-    for end in (stranger, worker, gateway):
+    for end in (stranger, worker, server):
         end.close()
 
 
@@ -125,8 +125,8 @@ def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "accept", failing_once)
     with (
-        closing(StoreRpcServer([store], "127.0.0.1")) as gateway,
-        closing(StoreRpcClient(gateway.entrance, 0)) as worker,
+        closing(StoreRpcServer([store], "127.0.0.1")) as server,
+        closing(StoreRpcClient(server.endpoint, 0)) as worker,
     ):
         assert worker.has_topic("t") and not faults
 

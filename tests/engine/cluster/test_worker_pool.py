@@ -20,9 +20,9 @@ class Hand(worker_pool.LocalWorkerHandle):
     def ask(self, method, *arguments):
         return Future() if self.is_silent else super().ask(method, *arguments)
 
-    def stop_worker(self, *, gently):
+    def stop_worker(self, *, gracefully):
         self.is_dismissed = True
-        super().stop_worker(gently=gently)
+        super().stop_worker(gracefully=gracefully)
 
 
 class Cluster(worker_pool.LocalWorkerProvider):
@@ -44,7 +44,7 @@ def cluster(monkeypatch):
 
 
 def test_a_run_with_no_room_for_its_workers_gives_up(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_pool, "HIRING_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(worker_pool, "START_TIMEOUT_S", 0.02)
     monkeypatch.setattr(runner, "LONGEST_RETRY_S", 0.01)  # The wait for workers is the longer, as in real life.
     cluster.has_room = False
     pipeline = Pipeline("p", tmp_path, parallelism=1)

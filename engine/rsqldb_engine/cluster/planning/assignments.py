@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rsqldb_engine.cluster.planning.stages import Placement, cut, stateful_places
+from rsqldb_engine.cluster.planning.stages import Placement, cut, stateful_indexes
 from rsqldb_engine.connectors.protocols import Source
 from rsqldb_engine.runtime.checkpoint.assignment import Assignment, rebalanced
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
@@ -12,17 +12,17 @@ SMALL_BYTES = 64 << 20
 """A table that is looked up is copied to every worker, if it is no larger when the job leaves its own process."""
 
 
-def next_layout(old: Assignment, workers: int, topology: Topology) -> Assignment:
+def next_assignment(old: Assignment, workers: int, topology: Topology) -> Assignment:
     hired = (*old.hired, *[old.version + 1] * workers)[:workers]
     new = Assignment(old.life, old.version + 1, workers, rebalanced(old.groups, workers), hired=hired)
     if not workers:
         return new
-    places = stateful_places(topology)
+    indexes = stateful_indexes(topology)
     if old.workers:
         copied = old.copied
     else:
-        placements = cut(topology, [place for place in places if _has_small_table(topology, place)])
-        copied = tuple(rank for rank, place in enumerate(places) if _copies_table(placements[place]))
+        placements = cut(topology, [index for index in indexes if _has_small_table(topology, index)])
+        copied = tuple(rank for rank, index in enumerate(indexes) if _copies_table(placements[index]))
     new = new._replace(copied=copied)
     sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
     readers = old if old.workers else new
@@ -34,36 +34,36 @@ def next_layout(old: Assignment, workers: int, topology: Topology) -> Assignment
     return new._replace(shards=shards, keys=_keys(new, topology))
 
 
-def placements_of(layout: Assignment, topology: Topology) -> list[Placement]:
-    return cut(topology, [place for rank, place in enumerate(stateful_places(topology)) if rank in layout.copied])
+def placements_of(assignment: Assignment, topology: Topology) -> list[Placement]:
+    return cut(topology, [index for rank, index in enumerate(stateful_indexes(topology)) if rank in assignment.copied])
 
 
-def still_fits(layout: Assignment, topology: Topology) -> bool:
+def still_fits(assignment: Assignment, topology: Topology) -> bool:
     """Whether the assignment suits the topology.
 
     Changed SQL that keeps its state may need it partitioned differently.
     """
-    return not layout.workers or layout.keys == _keys(layout, topology)
+    return not assignment.workers or assignment.keys == _keys(assignment, topology)
 
 
-def _keys(layout: Assignment, topology: Topology) -> tuple[tuple[tuple[str, ...], ...] | None, ...]:
-    placements = placements_of(layout, topology)
-    return tuple(placements[place].keys for place in stateful_places(topology))
+def _keys(assignment: Assignment, topology: Topology) -> tuple[tuple[tuple[str, ...], ...] | None, ...]:
+    placements = placements_of(assignment, topology)
+    return tuple(placements[index].keys for index in stateful_indexes(topology))
 
 
 def _copies_table(placement: Placement) -> bool:
     return placement.keys is None and any(placement.shuffles)
 
 
-def _has_small_table(topology: Topology, place: int) -> bool:
-    node = topology.nodes[place]
+def _has_small_table(topology: Topology, index: int) -> bool:
+    node = topology.nodes[index]
     assert isinstance(node, OperatorNode)
     table = node.operator.required_distribution().table
     return table is not None and all(map(_is_small, _sources_of(topology, node.inputs[table])))
 
 
-def _sources_of(topology: Topology, place: int) -> Iterator[Source]:
-    wanted = {place}
+def _sources_of(topology: Topology, index: int) -> Iterator[Source]:
+    wanted = {index}
     for at, node in reversed(list(enumerate(topology.nodes))):
         if at in wanted and isinstance(node, SourceNode):
             yield node.source

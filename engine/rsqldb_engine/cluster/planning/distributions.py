@@ -19,19 +19,23 @@ def spreads_of(topology: Topology) -> list[Distribution]:
 
     Rows are numbered after their shuffle, so a node that only numbers them prefilters for its reader.
     """
-    spreads = [
+    distributions = [
         node.operator.required_distribution() if isinstance(node, OperatorNode) else Distribution()
         for node in topology.nodes
     ]
     readers = Counter(source for node in topology.nodes for source in inputs_of(node))
-    for node, spread in zip(topology.nodes, spreads, strict=True):
+    for node, distribution in zip(topology.nodes, distributions, strict=True):
         for source in inputs_of(node):
-            before = spreads[source]
-            if spread.prefilter and before.only_numbers and before.arrival and readers[source] == 1:
-                spreads[source] = replace(before, prefilter=partial(_thin_unnumbered, spread.prefilter, before.arrival))
-    return spreads
+            before = distributions[source]
+            if distribution.prefilter and before.only_numbers and before.arrival and readers[source] == 1:
+                distributions[source] = replace(
+                    before, prefilter=partial(_prefilter_unnumbered, distribution.prefilter, before.arrival)
+                )
+    return distributions
 
 
-def _thin_unnumbered(thin: Callable[[pl.DataFrame], pl.DataFrame], arrival: str, rows: pl.DataFrame) -> pl.DataFrame:
+def _prefilter_unnumbered(
+    prefilter: Callable[[pl.DataFrame], pl.DataFrame], arrival: str, rows: pl.DataFrame
+) -> pl.DataFrame:
     """A shuffle keeps one sender's rows in order, so their places compare as their numbers will."""
-    return project(thin(with_column(rows, arrival, np.arange(rows.height))), rows.columns)
+    return project(prefilter(with_column(rows, arrival, np.arange(rows.height))), rows.columns)

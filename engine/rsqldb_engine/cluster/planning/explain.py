@@ -14,34 +14,34 @@ def describe_stages(topology: Topology, workers: int, label: Callable[[str], str
     placements = cut(topology, range(len(topology.nodes)))
     inputs = list(map(inputs_of, topology.nodes))
     stages: list[list[int]] = []
-    for place, placement in enumerate(placements):
-        near = {source for source, shuffle in zip(inputs[place], placement.shuffles, strict=True) if shuffle is None}
+    for index, placement in enumerate(placements):
+        near = {source for source, shuffle in zip(inputs[index], placement.shuffles, strict=True) if shuffle is None}
         joined = [at for stage in stages if near.intersection(stage) for at in stage]
-        stages = [*(stage for stage in stages if not near.intersection(stage)), sorted([*joined, place])]
+        stages = [*(stage for stage in stages if not near.intersection(stage)), sorted([*joined, index])]
     lines = []
     for number, stage in enumerate(sorted(stages), 1):
-        nodes = ", ".join(f"[{place}]" for place in stage)
+        nodes = ", ".join(f"[{index}]" for index in stage)
         lines.append(f"Stage {number}, {_where(placements[stage[-1]].where, workers)}: {nodes}")
-        for place in stage:
-            lines += _arrivals(place, inputs[place], placements[place], label)
+        for index in stage:
+            lines += _arrivals(index, inputs[index], placements[index], label)
     return "\n".join(lines)
 
 
 def _where(where: Partitioning, workers: int) -> str:
-    count = len(where.members(workers)) - where.leader
-    places = ["in the job's own process"] * where.leader
-    return " and ".join(places + ["on one worker" if count == 1 else f"on {count} workers"] * bool(count))
+    count = len(where.members(workers)) - where.coordinator
+    indexes = ["in the job's own process"] * where.coordinator
+    return " and ".join(indexes + ["on one worker" if count == 1 else f"on {count} workers"] * bool(count))
 
 
-def _arrivals(place: int, inputs: tuple[int, ...], placement: Placement, label: Callable[[str], str]) -> list[str]:
+def _arrivals(index: int, inputs: tuple[int, ...], placement: Placement, label: Callable[[str], str]) -> list[str]:
     pairs = zip(inputs, placement.shuffles, strict=True)
-    return [f"      [{place}] <- [{source}] {_how(shuffle, label)}" for source, shuffle in pairs if shuffle]
+    return [f"      [{index}] <- [{source}] {_how(shuffle, label)}" for source, shuffle in pairs if shuffle]
 
 
 def _how(shuffle: Shuffle, label: Callable[[str], str]) -> str:
-    if shuffle.key is None and not shuffle.receivers.leader:
+    if shuffle.key is None and not shuffle.receivers.coordinator:
         return "broadcast while it is small, or else shuffled by the join's key"
     way = f"shuffled by {', '.join(map(label, shuffle.key))}" if shuffle.key else "gathered"
-    if shuffle.combines:
+    if shuffle.aggregates_locally:
         return f"aggregated, then {way}"
-    return f"cut to the top rows, then {way}" if shuffle.thins else way
+    return f"cut to the top rows, then {way}" if shuffle.prefilters else way

@@ -28,16 +28,16 @@ class OrderRequirement:
         self.compared[column] = self.compared.get(column, frozenset(within)).intersection(within)
 
 
-def needs_of(topology: Topology) -> list[OrderRequirement]:
-    needs = [OrderRequirement() for _ in topology.nodes]
-    for place, node in reversed(list(enumerate(topology.nodes))):
+def order_requirements_of(topology: Topology) -> list[OrderRequirement]:
+    required = [OrderRequirement() for _ in topology.nodes]
+    for index, node in reversed(list(enumerate(topology.nodes))):
         if isinstance(node, SinkNode) and (key := sink_key(node)) is not None:
-            needs[node.input].keep_order(key)
+            required[node.input].keep_order(key)
         elif isinstance(node, OperatorNode):
-            spread = node.operator.required_distribution()
+            distribution = node.operator.required_distribution()
             for side, source in enumerate(node.inputs):
-                _pass_back(spread, side, needs[place], needs[source])
-    return needs
+                _pass_back(distribution, side, required[index], required[source])
+    return required
 
 
 def sink_key(node: SinkNode) -> list[str] | None:
@@ -47,38 +47,46 @@ def sink_key(node: SinkNode) -> list[str] | None:
     return [node.columns[name].meta.output_name() for name in node.key if node.columns[name].meta.is_column()]
 
 
-def usable_keys(spread: Distribution, needs: OrderRequirement) -> list[int]:
+def usable_keys(distribution: Distribution, required: OrderRequirement) -> list[int]:
     """The indexes of those keys by which an operator's rows may be partitioned without harm to its readers."""
-    assert spread.keys is not None
-    bounds = [needs.order if spread.keeps_order else None, needs.compared.get(spread.arrival or "")]
-    places = set(range(len(spread.keys[0]))).intersection(*(_among(spread, b) for b in bounds if b is not None))
-    return sorted(places)
+    assert distribution.keys is not None
+    bounds = [required.order if distribution.keeps_order else None, required.compared.get(distribution.arrival or "")]
+    indexes = set(range(len(distribution.keys[0]))).intersection(
+        *(_among(distribution, b) for b in bounds if b is not None)
+    )
+    return sorted(indexes)
 
 
-def _among(spread: Distribution, columns: Columns) -> list[int]:
-    whole = [keys for side, keys in enumerate(spread.keys or ()) if side not in spread.padded]
-    return [place for keys in whole for place, key in enumerate(keys) if key in columns and key not in spread.made]
+def _among(distribution: Distribution, columns: Columns) -> list[int]:
+    whole = [keys for side, keys in enumerate(distribution.keys or ()) if side not in distribution.padded]
+    return [
+        index for keys in whole for index, key in enumerate(keys) if key in columns and key not in distribution.made
+    ]
 
 
-def _pass_back(spread: Distribution, side: int, after: OrderRequirement, before: OrderRequirement) -> None:
-    keys: Sequence[str] = spread.keys[side] if spread.keys else ()
+def _pass_back(distribution: Distribution, side: int, after: OrderRequirement, before: OrderRequirement) -> None:
+    keys: Sequence[str] = distribution.keys[side] if distribution.keys else ()
 
     def sources(columns: Iterable[str]) -> set[str]:
-        kept = {spread.copies.get(name, name) for name in columns if name in spread.copies or name not in spread.made}
-        kept.discard(spread.arrival or "")
-        return kept.intersection(spread.inputs[side]) if spread.inputs else kept
+        kept = {
+            distribution.copies.get(name, name)
+            for name in columns
+            if name in distribution.copies or name not in distribution.made
+        }
+        kept.discard(distribution.arrival or "")
+        return kept.intersection(distribution.inputs[side]) if distribution.inputs else kept
 
     def within(columns: Columns) -> set[str]:
-        return sources(columns) | {keys[place] for place in _among(spread, columns)}
+        return sources(columns) | {keys[index] for index in _among(distribution, columns)}
 
-    if after.order is not None and spread.keeps_order and (side == 0 or spread.keys is None):
+    if after.order is not None and distribution.keeps_order and (side == 0 or distribution.keys is None):
         before.keep_order(within(after.order))
-    if side in spread.in_order:
+    if side in distribution.in_order:
         before.keep_order(keys)
     for column, among in after.compared.items():
-        if column == spread.arrival:
+        if column == distribution.arrival:
             before.keep_order(within(among))
         for source in sources([column]):
             before.compare(source, within(among))
-    for column in spread.sorts_by:
+    for column in distribution.sorts_by:
         before.compare(column, keys)

@@ -10,6 +10,7 @@ import sysconfig
 import threading
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
@@ -24,7 +25,7 @@ _OWN_PACKAGES = ("rsqldb", "rsqldb_cli", "rsqldb_engine", "rsqldb_server", "rsql
 _lock = threading.Lock()
 
 
-def sealed(recipe: TopologyFactory) -> TopologyFactory:
+def serialized(recipe: TopologyFactory) -> TopologyFactory:
     """Pickles installed packages' code by name, and all other code by value, as workers do not have its files."""
     with _lock, ExitStack() as registered:
         for name, module in sys.modules.copy().items():
@@ -32,21 +33,23 @@ def sealed(recipe: TopologyFactory) -> TopologyFactory:
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return partial(_unsealed, cloudpickle.dumps(recipe))
-        except Exception as fault:  # Any object's own code may refuse.
-            raise JobError(f"the job's functions cannot be sent to its workers: {fault}") from None
+            return partial(_build_deserialized, cloudpickle.dumps(recipe))
+        except Exception as error:  # Any object's own code may refuse.
+            raise JobError(f"the job's functions cannot be sent to its workers: {error}") from None
 
 
 def _is_users(name: str, module: object) -> bool:
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     file = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ == name else None
-    is_source = isinstance(file, str) and file.endswith(".py") and not file.startswith(installed)
-    return is_source and name.partition(".")[0] not in _OWN_PACKAGES
+    if not isinstance(file, str) or not file.endswith(".py") or file.startswith(installed):
+        return False
+    # A .pth file or PYTHONPATH can bring in the packages of another environment.
+    return "site-packages" not in Path(file).parts and name.partition(".")[0] not in _OWN_PACKAGES
 
 
-def _unsealed(data: bytes, store: Store, opened: ExitStack) -> Topology:
+def _build_deserialized(data: bytes, store: Store, opened: ExitStack) -> Topology:
     try:
         recipe: TopologyFactory = pickle.loads(data)
-    except (ImportError, AttributeError) as fault:
-        raise JobError(f"a worker lacks code that the job needs; install it on every node: {fault}") from None
+    except (ImportError, AttributeError) as error:
+        raise JobError(f"a worker lacks code that the job needs; install it on every node: {error}") from None
     return recipe(store, opened)

@@ -20,12 +20,12 @@ os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # It would tak
 try:
     import ray
 
-    from rsqldb_engine.cluster.providers.pickling import sealed
+    from rsqldb_engine.cluster.providers.pickling import serialized
 except ImportError:
     raise JobError("a job with workers needs Ray: pip install 'rsqldb[ray]'") from None
 
-_KNOCK_S = 5.0
-_QUIT_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
+_QUIT_TIMEOUT_S = 5.0
 _LOADED_LATE = ("pyarrow.compute", "rocksdict")
 """Modules that load lazily. A worker loads them at once, or all others would wait for it in the middle of a step."""
 _ALLOCATORS = {
@@ -65,7 +65,7 @@ class RayCluster:
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
-        return sealed(recipe)
+        return serialized(recipe)
 
     def _join(self) -> None:
         with _lock:
@@ -79,26 +79,26 @@ def _init(address: str | None) -> str:
     if address is None:
         raise JobError("a job with workers needs a Ray cluster: SET 'ray.address' = 'HOST:6379', or set RAY_ADDRESS")
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     try:
         with ThreadPool(1) as aside:  # On the main thread, Ray would take over SIGTERM.
             aside.submit(ray.init, address, log_to_driver=False, logging_level=logging.ERROR).result()
-    except (OSError, RuntimeError, ValueError) as fault:
-        raise UnavailableError(f"cannot join the Ray cluster at {address}: {fault}") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UnavailableError(f"cannot join the Ray cluster at {address}: {error}") from None
     return address
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Fails quickly if nothing listens at the address. Ray itself would go on trying for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.port or parts.path:
             raise ValueError
-        socket.create_connection((parts.hostname, parts.port), _KNOCK_S).close()
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
     except ValueError:
         raise JobError(f"a Ray address is HOST:PORT, such as 10.0.0.5:6379, or auto; not '{address}'") from None
-    except OSError as fault:
-        raise UnavailableError(f"no Ray cluster answers at {address}: {fault.strerror or fault}") from None
+    except OSError as error:
+        raise UnavailableError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
 
 
 class _ActorWorker(Worker):
@@ -121,19 +121,19 @@ class _Actor:
         remote.remote(*arguments).future().add_done_callback(lambda call: _pass_on(call, answer))
         return answer
 
-    def stop_worker(self, *, gently: bool) -> None:
+    def stop_worker(self, *, gracefully: bool) -> None:
         if ray.is_initialized():
-            if gently:
-                wait([self.ask("quit")], _QUIT_S)
+            if gracefully:
+                wait([self.ask("quit")], _QUIT_TIMEOUT_S)
             ray.kill(self._handle)
 
 
 def _pass_on(call: Future[Any], answer: Future[Any]) -> None:
-    fault = call.exception()
-    if fault is None:
+    error = call.exception()
+    if error is None:
         answer.set_result(call.result())
-    elif isinstance(fault, ray.exceptions.RayTaskError):
-        answer.set_exception(fault)
+    elif isinstance(error, ray.exceptions.RayTaskError):
+        answer.set_exception(error)
     else:
-        cause = str(fault).strip().rpartition("\n")[2] or type(fault).__name__
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         answer.set_exception(UnavailableError(f"a worker was lost: {cause}"))

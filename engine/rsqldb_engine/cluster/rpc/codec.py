@@ -22,7 +22,7 @@ _RECORDS: Mapping[str, Any] = {
 _LENGTH_BYTES = 4
 _JOINED_BYTES = 1 << 16
 
-Fault = tuple[str, str, dict[str, Any]]
+EncodedError = tuple[str, str, dict[str, Any]]
 """An error's class, text and attributes."""
 
 
@@ -48,12 +48,12 @@ def receive_bytes(connection: socket.socket, count: int) -> memoryview:
     return buffer
 
 
-def to_fault(error: Error) -> Fault:
+def encode_error(error: Error) -> EncodedError:
     return type(error).__name__, str(error), vars(error)
 
 
-def from_fault(fault: Fault) -> Error:
-    name, text, attributes = fault
+def decode_error(encoded: EncodedError) -> Error:
+    name, text, attributes = encoded
     kind = next((kind for kind in _descendants(Error) if kind.__name__ == name), Error)
     error = kind.__new__(kind, text)  # Its own __init__ would compose the text again.
     vars(error).update(attributes)
