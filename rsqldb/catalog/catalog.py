@@ -1,16 +1,19 @@
 """The tables and views that a session sees."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from rsqldb.catalog import system
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType, TypeKind
+from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
 from rsqldb.sql.parser.lexer import fingerprint
 
 Relation = Table | View
+InferColumns = Callable[[Table, SourceLocation], Table]
+"""Gives a table that has only options the columns of its input."""
 
 
 @stored("Entry")
@@ -31,7 +34,14 @@ STORED_CLASSES = (CatalogEntry, Table, TableColumn, Watermark, View, SqlType, Ty
 class Catalog:
     """A copy, in which a script is tried out. A temporary entry hides a lasting one of the same name."""
 
-    def __init__(self, lasting: Mapping[str, CatalogEntry], temporary: Mapping[str, CatalogEntry]) -> None:
+    def __init__(
+        self,
+        lasting: Mapping[str, CatalogEntry],
+        temporary: Mapping[str, CatalogEntry],
+        infer: InferColumns | None = None,
+    ) -> None:
+        self._infer = infer
+        self._file_tables: dict[object, Table] = {}
         self.lasting = dict(lasting)
         self.temporary = dict(temporary)
 
@@ -42,6 +52,14 @@ class Catalog:
         key = name.casefold()
         entry = self.temporary.get(key) or self.lasting.get(key)
         return entry.relation if entry else system.TABLES.get(key)
+
+    def file_table(self, path: str, options: Mapping[str, str], place: SourceLocation) -> Table:
+        assert self._infer is not None
+        if (key := (path, frozenset(options.items()))) not in self._file_tables:
+            given = [*options.items(), ("connector", "filesystem"), ("path", path)]
+            pairs = [(SqlText(name, place), SqlText(value, place)) for name, value in given]
+            self._file_tables[key] = self._infer(table_options.configured(Table(path, ()), pairs, place), place)
+        return self._file_tables[key]
 
     def names(self) -> Iterable[str]:
         return [*(entry.relation.name for entry in self.entries().values()), *system.TABLES]

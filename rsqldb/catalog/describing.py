@@ -60,8 +60,19 @@ def create_statement(relation: Table | View, query: SqlText | None = None) -> st
         )
     if relation.primary_key:
         elements.append(f"PRIMARY KEY ({', '.join(map(quoted_name, relation.primary_key))}) NOT ENFORCED")
-    options = [hide_secrets(f"{quoted_text(key)} = {quoted_text(value)}") for key, value in relation.options.items()]
+    given = dict(relation.options)
+    if keys := given.pop("partition.keys", None):
+        comment += f" PARTITIONED BY ({', '.join(quoted_name(key.strip()) for key in keys.split(','))})"
+    options = [hide_secrets(f"{quoted_text(key)} = {quoted_text(value)}") for key, value in given.items()]
     return f"CREATE TABLE {head} {_block(elements)}{comment}{f' WITH {_block(options)}' if options else ''}"
+
+
+def type_text(type_: SqlType) -> str:
+    """A type as it can be declared."""
+    if not type_.members:
+        return str(type_)
+    names = [f"{quoted_name(name)} " for name in type_.names] or [""] * len(type_.members)
+    return f"{type_.kind}<{', '.join(name + type_text(each) for name, each in zip(names, type_.members, strict=True))}>"
 
 
 def quoted_name(name: str) -> str:
@@ -87,9 +98,9 @@ def _extras(column: TableColumn) -> str:
 
 
 def _declaration(column: TableColumn, with_precision: bool) -> str:
-    type_text = str(column.type or "")
+    type_ = type_text(column.type) if column.type else ""
     if with_precision and column.precision not in (None, UNSTATED_PRECISION):
-        type_text = re.sub(r"\b(TIME|TIMESTAMP|TIMESTAMP_LTZ)(?=$|[,>])", rf"\1({column.precision})", type_text)
+        type_ = re.sub(r"\b(TIME|TIMESTAMP|TIMESTAMP_LTZ)(?=$|[,>])", rf"\1({column.precision})", type_)
     comment = "" if column.comment is None else f"COMMENT {quoted_text(column.comment)}"
-    parts = (quoted_name(column.name), type_text, "NOT NULL" * column.not_null, _extras(column), comment)
+    parts = (quoted_name(column.name), type_, "NOT NULL" * column.not_null, _extras(column), comment)
     return " ".join(part for part in parts if part)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from rsqldb.common import connector_registry
 from rsqldb.common.errors import SqlError
 from rsqldb.connectors.common.brokers import Brokers
 from rsqldb.connectors.file_access import FileAccess
+from rsqldb.connectors.inference.inferred import Inferred
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import ConnectorDescriptor, OptionLocations, OptionParser, connector_name
 from rsqldb.sql.ir.relations import Table
@@ -19,6 +21,7 @@ __all__ = [
     "Connector",
     "ConnectorContext",
     "DecodedBatch",
+    "Inferred",
     "OptionLocations",
     "OptionParser",
     "ProducerId",
@@ -49,6 +52,14 @@ class ConnectorContext:
         """False for SQL that was sent to a server, which may reach only what the server's config allows."""
         return not self.files.confined
 
+    def require_allowed(self, url: str, table: Table) -> None:
+        """Raise `SqlError` unless the SQL is trusted, or the URL's scheme, host and port are in `allowed_urls`."""
+        if not self.trusted and _origin(url) not in map(_origin, self.store.config.allowed_urls):
+            raise SqlError(
+                f"this server may not reach the host of {table.name}; "
+                f'its config file needs allowed_urls = ["{_origin(url)}"] under [message_storage]'
+            )
+
 
 class Connector(ConnectorDescriptor):
     """A kind of table. A subclass declares its options and capabilities, and builds its source, its sink or both.
@@ -67,6 +78,17 @@ class Connector(ConnectorDescriptor):
         if not context.trusted:
             raise SqlError(f"SQL that is sent to a server may not use the connector '{connector_name(table)}'")
 
+    def infer_columns(self, table: Table, context: ConnectorContext) -> Inferred:
+        """For a `CREATE TABLE` that lists no columns. By default, those of a topic's latest messages."""
+        from rsqldb.connectors.inference.messages import infer_messages, sample_topic
+
+        if topic := self.topic(table):
+            return infer_messages(sample_topic(context.store, topic), table.options)
+        if (topic := self.broker_topic(table)) and context.brokers:
+            store = context.brokers.store_of(table, context.files)
+            return infer_messages(sample_topic(store or context.store, topic), table.options)
+        raise SqlError(f"the connector '{connector_name(table)}' cannot tell them, so declare them")
+
     def source(self, scan: ScanSpec, context: ConnectorContext) -> Source:
         """Called only if the connector is `readable`."""
         raise NotImplementedError
@@ -74,6 +96,15 @@ class Connector(ConnectorDescriptor):
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:
         """Called only if the connector is `writable`."""
         raise NotImplementedError
+
+
+def _origin(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise SqlError(f"'{url}' is not a URL") from None
+    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower().removesuffix(default_port)}"
 
 
 def connector_of(table: Table) -> Connector:

@@ -12,6 +12,7 @@ from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.types import SqlType
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
+from rsqldb.session.inference import with_inferred_columns
 from rsqldb.session.session import Session
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.planner import PlanSettings
@@ -43,7 +44,7 @@ class PreparedScript:
         self.session = session
         self.database = session.database
         self.request = request
-        self.catalog = Catalog(self.database.catalog.records, session.temporary)
+        self.catalog = Catalog(self.database.catalog.records, session.temporary, partial(with_inferred_columns, self))
         self.functions = SessionFunctions(self.database.functions, session.temporary_functions)
         self.jobs = dict(self.database.jobs.records)
         self.settings = session.settings

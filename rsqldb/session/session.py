@@ -104,6 +104,8 @@ class Session:
             yield from channel
             run.finish()
             self._queries.pop(run, None)
+            if not follow and (report := job.report()).rejected_all_input:
+                raise JobError(f"{label} rejected all of its input: {''.join(report.reject_reasons[:1])}")
 
         feed = ResultStream(plan.writes[0], frames(), lambda: self._end_query(run), endless=follow)
         self._queries[run] = channel

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType
-from rsqldb.sql.ir.expressions import PythonFunction
+from rsqldb.sql.ir.expressions import Expression, PythonFunction
 from rsqldb.sql.ir.relations import Table, TableColumn
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.core.expressions import CompiledExpressions
@@ -28,6 +28,8 @@ class ScanSpec:
     zone: str
     keys: pl.DataFrame | None = None
     """Values of a materialized view's key. Other rows may be left out."""
+    conditions: tuple[Expression, ...] = ()
+    """What the query asks of each row. The source may leave out rows for which one does not hold."""
 
 
 @stored("Write")

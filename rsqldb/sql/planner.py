@@ -196,6 +196,9 @@ class _NoRelations:
     def find(self, name: str) -> None:
         return None
 
+    def file_table(self, path: str, options: Mapping[str, str], place: SourceLocation) -> Table:
+        raise SqlError("a table's definition cannot read a file", place)
+
     def names(self) -> list[str]:
         return []
 

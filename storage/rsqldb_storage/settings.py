@@ -61,6 +61,7 @@ class StoreConfig:
     broker: str | None = None  # Such as "kafka://host:9092". It then has all the topics.
     brokers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)  # Options, by kind.
     allowed_brokers: Sequence[str] = ()  # Further brokers that SQL which is sent to a server may name.
+    allowed_urls: Sequence[str] = ()  # The HTTP servers, such as S3 endpoints, that such SQL may name.
 
     def __post_init__(self) -> None:
         check_choice("flush", self.flush, ("sync", "async"))
@@ -76,9 +77,10 @@ class StoreConfig:
                 raise SettingError(f"{name} must be a number above 0 and at most 1, such as 0.85, not {ratio!r}")
         if not isinstance(self.broker, str | None):
             raise SettingError('broker must be text in quotes, such as "kafka://localhost:9092"')
-        allowed = self.allowed_brokers
-        if not isinstance(allowed, list | tuple) or not all(isinstance(url, str) for url in allowed):
-            raise SettingError('allowed_brokers must be a list, such as ["kafka://localhost:9092"]')
+        for name, example in (("allowed_brokers", "kafka://localhost:9092"), ("allowed_urls", "http://localhost:9000")):
+            allowed = getattr(self, name)
+            if not isinstance(allowed, list | tuple) or not all(isinstance(url, str) for url in allowed):
+                raise SettingError(f'{name} must be a list, such as ["{example}"]')
 
     @staticmethod
     def from_mapping(section: Mapping[str, Any]) -> StoreConfig:

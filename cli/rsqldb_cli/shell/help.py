@@ -6,7 +6,7 @@ from rsqldb_storage.errors import Error
 
 COMMANDS = {
     "\\help [WORD]": "Explain a statement or a function.",
-    "\\peek TOPIC": "Show a topic's latest messages, and propose its CREATE TABLE.",
+    "\\peek TOPIC|FILE": "Show some of a topic or a file, and propose its CREATE TABLE.",
     "\\run FILE [NAME=VALUE]...": "Run a script, with values for its ${NAME}.",
     "\\format table|jsonl|csv": "Choose how rows are printed.",
     "\\changelog on|off": "Print each change of a query, in place of its result or live table.",

@@ -17,12 +17,11 @@ from rsqldb_cli.commands import run
 from rsqldb_cli.options import OutputFormat
 from rsqldb_cli.output import terminal
 from rsqldb_cli.output.printing import Printer
-from rsqldb_cli.shell import help, live, proposal, words
+from rsqldb_cli.shell import help, live, peek, words
 from rsqldb_cli.shell.completion import bare_or_quoted
 from rsqldb_cli.shell.names import Names
 from rsqldb_storage.errors import Error
 
-_PEEKED_MESSAGES = 5
 _PEEKED_CHARACTERS = 300
 
 
@@ -67,8 +66,8 @@ class Interpreter:
                 raise EOFError
             case (("help" | "h" | "?"), _):
                 terminal.write(help.explain(" ".join(arguments).strip(), self.names).encode())
-            case "peek", [topic]:
-                self._peek(topic)
+            case "peek", [source]:
+                self._peek(source)
             case "run", [file, *pairs] if all("=" in pair for pair in pairs):
                 script = stores.read_script(Path(os.path.expanduser(file)), dict(p.split("=", 1) for p in pairs))  # noqa: PTH111
                 self._run(replace(script, follow="emit", changelog=self._changelog))
@@ -114,14 +113,13 @@ class Interpreter:
         elif status:
             terminal.say(f"job {job.name}: {status}")
 
-    def _peek(self, topic: str) -> None:
+    def _peek(self, source: str) -> None:
         """The messages are comments, so that all of the output is SQL."""
-        values = proposal.sample(self._line, topic)
-        for value in values[-_PEEKED_MESSAGES:]:
-            text = re.sub(r"\s", " ", value.decode(errors="replace"))
+        messages, statement = peek.peek(self._line, source)
+        for message in messages:
+            text = re.sub(r"\s", " ", message)
             cut = text[:_PEEKED_CHARACTERS] + "..." * (len(text) > _PEEKED_CHARACTERS)
             terminal.write(f"-- {terminal.inert(cut)}\n".encode())
-        statement = proposal.propose(topic, values)
         if self._interactive:
             terminal.say("This table fits them. Edit it if you like; Enter creates it, and Ctrl-C drops it.")
             self.draft = statement

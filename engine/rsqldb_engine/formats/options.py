@@ -1,11 +1,10 @@
 """Reads a format's table options, whose values are all text."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from rsqldb_engine.formats.protocols import FormatError
+from rsqldb_storage.common import quantities
 
-_UNITS_MS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
 _LONGEST_MS = 10**12
 
 
@@ -33,15 +32,17 @@ def whole_number(options: Mapping[str, str], name: str, default: int, least: int
 
 
 def size_bytes(options: Mapping[str, str], name: str) -> int:
-    text = options.get(name, "0")
-    if not (match := re.fullmatch(r"\s*([0-9]{1,13})\s*(?:([kmgt])(?:i?b)?|b|bytes)?\s*", text.lower())):
-        raise FormatError(f"'{name}' is '{text}', but must be a size, such as '512 KB' or '128 MB'.")
-    return int(match[1]) << 10 * " kmgt".index(match[2] or " ")
+    return _quantity(options, name, quantities.size_bytes)
 
 
 def duration_ms(options: Mapping[str, str], name: str) -> int:
-    text = options.get(name, "0")
-    match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:(ms|s|min|m|h|d)(?:(?:ec|econd|ute|our|ay)s?)?)?\s*", text.lower())
-    if not match or (length_ms := int(match[1]) * _UNITS_MS[match[2] or "ms"]) > _LONGEST_MS:
-        raise FormatError(f"'{name}' is '{text}', but must be a length of time, such as '500 ms', '5 s' or '1 h'.")
+    if (length_ms := _quantity(options, name, quantities.duration_us) // 1000) > _LONGEST_MS:
+        raise FormatError(f"'{name}' is '{options[name]}', but must be a length of time below 30 years.")
     return length_ms
+
+
+def _quantity(options: Mapping[str, str], name: str, parse: Callable[[str], int]) -> int:
+    try:
+        return parse(options.get(name, "0").strip())
+    except ValueError as wanted:
+        raise FormatError(f"'{name}' is '{options[name]}', but must be {wanted}.") from None

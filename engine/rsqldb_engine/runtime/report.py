@@ -94,6 +94,13 @@ class JobReport:
         return sum(node.rejected for node in self.nodes)
 
     @property
+    def rejected_all_input(self) -> bool:
+        """Every row that was read could not be decoded, or failed in an operator that passed no row on."""
+        decoded = sum(node.rows_out for node in self.nodes if node.kind == "source")
+        failed = sum(node.rejected for node in self.nodes if node.kind != "source" and not node.rows_out)
+        return self.rejected > 0 and failed >= decoded
+
+    @property
     def skew(self) -> float | None:
         """How many times its even share of the rows the busiest worker has had."""
         loads = [worker.messages_read + worker.rows_received for worker in self.workers]

@@ -10,6 +10,7 @@ from rsqldb.catalog.describing import quoted_text
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.connectors.factory import check_table
+from rsqldb.session import inference
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import dml
 from rsqldb.sql import planner
@@ -29,7 +30,7 @@ def create_table(prepared: PreparedScript, statement: s.CreateTable, sql: SqlTex
         )
     if shape and name.text.casefold() in folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
-    table = tables.created(statement, like, shape)
+    table = tables.created(inference.with_columns(prepared, statement), like, shape)
     _check(prepared, table, name.start)
     existed = name.text.casefold() in _scope(prepared, statement.creation.temporary)
     if _create(prepared, statement.creation, CatalogEntry(table)) and select and shape:

@@ -54,6 +54,10 @@ class ConnectorDescriptor:
         """The options that the table may set, in lower case. Its own options have not been checked yet."""
         return {}
 
+    def implied_options(self, table: Table, given: Mapping[str, str]) -> Mapping[str, str]:
+        """Options to add because of those that a statement has just `given`, such as the format of a path."""
+        return {}
+
     def check_options(self, table: Table, locations: OptionLocations) -> None:
         """Raise `SqlError` if options that are each valid do not fit one another or the table."""
 

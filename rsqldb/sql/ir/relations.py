@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rsqldb.common.errors import SqlText
+from rsqldb.common.errors import SourceLocation, SqlText
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType
 from rsqldb.sql.ir.expressions import PythonFunction
@@ -83,5 +83,8 @@ class Relations(Protocol):
 
     def find(self, name: str) -> Table | View | None:
         """By a name in any letter case, such as `orders` or `sys.rejects`."""
+
+    def file_table(self, path: str, options: Mapping[str, str], place: SourceLocation) -> Table:
+        """The table that `FROM 'path'` reads, with its columns inferred."""
 
     def names(self) -> Iterable[str]: ...

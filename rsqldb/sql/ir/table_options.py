@@ -99,8 +99,10 @@ def configured(table: Table, given: Iterable[tuple[SqlText, SqlText]], place: So
             raise SqlError(f"the option '{key}' is given twice", spelling.start)
         options[key] = value.text.strip().lower() if key in _ANY_CASE else value.text
         keys[key], values[key] = spelling.start, value.start
-    locations = OptionLocations(place, dict.fromkeys(options, place) | keys, values)
     table = replace(table, options=options)
+    options |= descriptor_of(table).implied_options(table, {key: options[key] for key in keys})
+    values = dict.fromkeys(options, place) | values
+    locations = OptionLocations(place, dict.fromkeys(options, place) | keys, values)
     _check_choices(table, locations)
     connector, parsers = descriptor_of(table), _parsers(table)
     for key, text in options.items():

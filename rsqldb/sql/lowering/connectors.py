@@ -6,7 +6,7 @@ from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
 from rsqldb.sql.functions import call, compile_formula, literals
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.expressions import Expression, Literal
+from rsqldb.sql.ir.expressions import Expression, Literal, conjuncts
 from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
 from rsqldb.sql.ir.plan.describe import describe
 from rsqldb.sql.ir.plan.nodes import ConstantRows, Scan, Sink
@@ -17,9 +17,13 @@ from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.topology import SinkNode, SourceNode
 
 
-def lower_scan(node: Scan, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str) -> LoweredNode:
+def lower_scan(
+    node: Scan, condition: Expression | None, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str
+) -> LoweredNode:
     columns = {column.name: declared for column, declared in node.fields}
-    read = ScanSpec(node.table, columns, name_of(node.deleted), zone, _keys(node))
+    read = ScanSpec(
+        node.table, columns, name_of(node.deleted), zone, _keys(node), tuple(conjuncts(condition)) if condition else ()
+    )
     key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
     event_time = None
     if times := node.event_time:

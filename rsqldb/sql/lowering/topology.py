@@ -14,13 +14,15 @@ def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us
     builder, needed, every = TopologyBuilder(ttl_us), needed_columns(outputs), nodes_of(outputs)
     beneath_projections = {node.input for node in every if isinstance(node, nodes.Project)} - shared_nodes(outputs)
     fused = {node for node in beneath_projections if isinstance(node, nodes.Filter)}
+    unshared = set(every) - shared_nodes(outputs)
+    conditions = {n.input: n.condition for n in every if isinstance(n, nodes.Filter) and n.input in unshared}
     streams: dict[nodes.Node, LoweredNode] = {}
     for node in every:
         inputs = [streams[source] for source in node.inputs]
         if node in fused:
             streams[node] = inputs[0]
         elif isinstance(node, nodes.Scan):
-            streams[node] = connectors.lower_scan(node, builder, endpoints, zone)
+            streams[node] = connectors.lower_scan(node, conditions.get(node), builder, endpoints, zone)
         elif isinstance(node, nodes.Sink):
             connectors.lower_output(node, inputs[0], builder, endpoints, zone)
         elif isinstance(node, nodes.Project):

@@ -84,6 +84,10 @@ class QueryParser(ScalarParser):
 
     def _named_table(self) -> exp.Table:
         token = self._curr
+        if self._match(TokenType.STRING):
+            table = self._at(token, exp.Table(this=exp.Identifier(this=token.text)))
+            table.meta.update(is_file=True, options=self._options_hint())
+            return table
         if token.token_type not in (TokenType.IDENTIFIER, *self.TABLE_ALIAS_TOKENS):
             self.expected("a table")
         parts = [self._name_part()]

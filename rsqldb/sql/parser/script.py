@@ -185,6 +185,11 @@ class _Builder(Transformer[Token, Any]):
     def properties(self, pairs: s.Pairs = ()) -> _Options:
         return _Options(pairs)
 
+    def partitioned_by(self, names: tuple[SqlText, ...]) -> _Options:
+        """The clause is another spelling of the option `partition.keys`."""
+        place = names[0].start
+        return _Options(((SqlText("partition.keys", place), SqlText(",".join(name.text for name in names), place)),))
+
     def like(self, table: SqlText, *rules: tuple[SqlText, SqlText]) -> s.Like:
         return s.Like(table, rules)
 

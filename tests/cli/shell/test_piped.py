@@ -66,7 +66,7 @@ def test_a_proposed_table_reads_its_topic(rsqldb):
         {"id": 1, "price": 2.5, "at": None, "day": "2025-01-31", "mixed": "x", "a.b": 1, "${x}\n": 1},
         "broken",
     )
-    for part in ("id DECIMAL(38, 0)", "Price DOUBLE", "at TIMESTAMP(3)", "ROW<tags ARRAY<STRING>>", "`from` BOOLEAN"):
+    for part in ("id DECIMAL(38, 0)", "Price DOUBLE", "at TIMESTAMP", "ROW<tags ARRAY<STRING>>", "`from` BOOLEAN"):
         assert part in proposal
     assert "1 of 3 messages" in proposal
     assert "left out: 'a.b'" in proposal
@@ -74,6 +74,13 @@ def test_a_proposed_table_reads_its_topic(rsqldb):
         (2**70, 1.0, "2025-01-31 14:05:00.000", {"tags": ["a"]}, True, "1", None),
         (1, 2.5, None, None, None, "x", "2025-01-31"),
     ]
+
+
+def test_a_file_is_peeked_at(rsqldb, tmp_path):
+    (tmp_path / "my orders.csv").write_text("who;sum\nAda;1,5\n")
+    proposal = shell(rsqldb, "\\peek 'my orders.csv'").out
+    assert proposal.startswith('-- {"who": "Ada", "sum": 1.5}\nCREATE TABLE my_orders (')
+    assert shell(rsqldb, f"{proposal}SELECT * FROM my_orders;").rows == [("Ada", 1.5)]
 
 
 def test_change_events_are_proposed_as_debezium(rsqldb):

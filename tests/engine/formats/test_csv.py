@@ -132,3 +132,37 @@ def test_formulas_stay_text_for_people_and_read_back(tmp_path):
 def test_a_bad_option_is_named():
     with pytest.raises(FormatError, match=r"'csv\.field-delimiter' is ';;'"):
         decode(COLUMNS, [], CSV | {"csv.field-delimiter": ";;"})
+
+
+EVENTS = {"id": pl.Int32, "type": pl.String, "page": pl.String}
+
+
+@pytest.mark.parametrize(
+    ("content", "ids"),
+    [
+        ("1,click,home\n2,type,page\n3,view,home\n", [1, 2, 3]),
+        ("1,type,page\n2,view,home\n", [1, 2]),
+        ("1,,\n2,page,type\n", [1, 2]),
+        ("1,click,home\nid,type,page\n2,view,home\n", [1, 2]),
+        ("Events\nhome,1,click\npage,id,type\nshop,2,view\n", [1, 2]),
+        ("Events,,\nExported on,Monday,\nid,type,page\n1,view,home\n", [1]),
+    ],
+)
+@pytest.mark.parametrize("wanted", [["id"], ["page"]])
+def test_no_row_that_could_be_data_is_dropped(tmp_path, content, ids, wanted):
+    rows, rejects = read_file(tmp_path, content, EVENTS, CSV, wanted=wanted)
+    assert (len(rows), rejects) == (len(ids), [])
+    assert wanted != ["id"] or rows == [(each,) for each in ids]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "count"),
+    [
+        ("click,home\ntype,page\nview,shop\n", {}, 3),
+        ("type,page\nview,shop\n", {"csv.header": "false"}, 2),
+        ("Events,\ntype,page\nview,shop\n", {}, 1),
+    ],
+)
+def test_a_header_among_text_columns(tmp_path, content, options, count):
+    rows, _ = read_file(tmp_path, content, {"type": pl.String, "page": pl.String}, CSV | options)
+    assert len(rows) == count

@@ -23,8 +23,5 @@ def format_of(path: str) -> str | None:
 
 def implied_options(options: Mapping[str, str]) -> dict[str, str]:
     """The options that the path's ending gives to a table that has no format."""
-    path = options.get("path", "")
-    if "format" in options or (name := format_of(path)) in (None, "json"):
-        return {}
-    is_tabbed = data_ending(path) == ".tsv" and "csv.field-delimiter" not in options
-    return {"format": str(name), **({"csv.field-delimiter": "\\t"} if is_tabbed else {})}
+    name = format_of(options.get("path", ""))
+    return {"format": name} if name and name != "json" and "format" not in options else {}

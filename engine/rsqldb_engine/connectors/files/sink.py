@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from rsqldb_engine.connectors.files.appending import AppendedFile
-from rsqldb_engine.connectors.files.endings import compression_of
+from rsqldb_engine.connectors.files.endings import compression_of, data_ending
 from rsqldb_engine.connectors.files.filesystems import filesystem_of
 from rsqldb_engine.connectors.files.partitions import MAX_NAME_BYTES, folder_names, partition_keys
 from rsqldb_engine.connectors.files.rolling import FOLDER, RollingFiles, RollingPolicy
@@ -29,9 +29,10 @@ _ENDINGS = {"csv": ".csv", "raw": ".txt", "parquet": ".parquet"}
 class FileSink(Sink):
     """Text on this machine is appended to one file for each partition. Parquet files and objects in S3 are rolled."""
 
-    def __init__(self, writing: EncodeOptions) -> None:
+    def __init__(self, writing: EncodeOptions, within: str | None = None) -> None:
+        """`within` is as for `filesystem_of`."""
         self._options = options = writing.options
-        self._filesystem = filesystem = filesystem_of(options)
+        self._filesystem = filesystem = filesystem_of(options, within)
         name, policy = registry.format_name(options), RollingPolicy.of(options)
         if filesystem.is_glob():
             raise FormatError(f"{filesystem.path} is a glob, which cannot be written; name a file or a folder.")
@@ -106,6 +107,7 @@ class FileSink(Sink):
             looks_like_file = path.suffix and not self._options["path"].endswith("/")
             if folder or path.is_dir() or not (path.exists() or looks_like_file):
                 path /= f"part-0{self._ending}"
+            self._filesystem.require_within(str(path))
             header = self._compressed(memoryview(self._header)).tobytes() if self._header else b""
             file = AppendedFile(path, header, is_compressed=bool(self._codec))
             file.open(self._writer)
@@ -135,6 +137,8 @@ def _encoder(writing: EncodeOptions, name: str) -> tuple[bytes, Callable[[pl.Dat
     if name == "parquet":
         return b"", lambda frame: _parquet(pl.DataFrame([frame[column] for column in writing.columns]))
     if name == "csv":
+        if data_ending(writing.options["path"]) == ".tsv":
+            writing = replace(writing, options={"csv.field-delimiter": "\t", **writing.options})
         rows = CsvWriter(writing, in_file=True)
         header = b"" if flag(writing.options, "csv.header") is False else rows.header()
         return header, lambda frame: rows.write(frame).data.data

@@ -11,8 +11,7 @@ import polars as pl
 
 from rsqldb_engine.connectors.files.endings import format_of
 from rsqldb_engine.connectors.files.filesystems import filesystem_of
-from rsqldb_engine.connectors.files.filesystems.local import is_within
-from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo, FileSystem
+from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo
 from rsqldb_engine.connectors.files.lines import BEGINNING, LineFiles, Lines, Place, remaining
 from rsqldb_engine.connectors.files.parquet import ParquetFiles, ParquetRows
 from rsqldb_engine.connectors.files.partitions import partition_column, partition_keys, partition_values
@@ -57,10 +56,9 @@ class FileSource(Source):
         within: str | None = None,
         partition_filter: PartitionFilter | None = None,
     ) -> None:
-        """With `within`, it reads no file of this machine outside that folder, wherever links come to lead."""
-        self._within = within
+        """`within` is as for `filesystem_of`."""
         self._reading = reading
-        self._filesystem = filesystem_of(reading.options)
+        self._filesystem = filesystem_of(reading.options, within)
         self._metadata = metadata or {}
         self._partition_filter = partition_filter
         self._value_format = ValueFormat.of(reading.options, reading.zone)
@@ -141,7 +139,7 @@ class FileSource(Source):
         return _poll(self.end_offsets, wake, self._poll_seconds)
 
     def _listed(self) -> dict[str, FileInfo]:
-        files = list_confined(self._filesystem, self._within)
+        files = self._filesystem.files()
         if self._partition_filter is None:
             return files
         unjudged: dict[tuple[Field, ...], list[_Partition]] = {}
@@ -227,18 +225,6 @@ class FileSource(Source):
         for name, metadata in self._metadata.items():
             known = places.get_column(metadata.kind, default=nulls(metadata.dtype, places.height))
             yield known.cast(metadata.dtype, strict=False).alias(name)
-
-
-def list_confined(filesystem: FileSystem, within: str | None) -> dict[str, FileInfo]:
-    """The files, none of which may lead out of the folder `within` if they are on this machine."""
-    files = filesystem.files()
-    if (
-        within
-        and filesystem.is_local
-        and (stray := next((name for name in files if not is_within(name, within)), None))
-    ):
-        raise FormatError(f"{stray} leads out of this server's files folder.")
-    return files
 
 
 @contextmanager

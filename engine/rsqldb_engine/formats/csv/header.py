@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Final, NamedTuple
 
 import polars as pl
 
+from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.csv.dialect import Dialect
 from rsqldb_engine.formats.csv.numbers import plain_number
@@ -34,6 +36,21 @@ def first_rows(head: str, options: Mapping[str, str]) -> dict[str, list[Row]]:
     return {separator: _rows(head, replace(dialect, separator=separator)) for separator in separators}
 
 
+def column_names(cells: Sequence[str]) -> list[str]:
+    """A header's cells as names that can be declared: an empty one is `column3`, and a second `a` is `a_2`."""
+    names: dict[str, None] = {}
+    for number, cell in enumerate(cells, 1):
+        printable = "".join(character if character.isprintable() else " " for character in cell)
+        name = re.sub(r"\.|\$(?=\{)", "_", " ".join(printable.split())) or f"column{number}"
+        name = base = name + "_" * (name.lower() == WEIGHT)
+        for copy in count(2):
+            if name not in names:
+                break
+            name = f"{base}_{copy}"
+        names[name] = None
+    return list(names)
+
+
 def find_header(
     head: str, options: Mapping[str, str], types: Mapping[str, pl.DataType], optional: Collection[str] = ()
 ) -> tuple[Dialect, int]:
@@ -50,7 +67,8 @@ def find_header(
         (names, separator, number)
         for separator, rows in tables.items()
         for number, row in enumerate(rows if has_header is not False else ())
-        if _names_enough(names := _match_names(row.cells, declared), order, is_first=bool(has_header) or not number)
+        for names in [_match_names(row.cells, declared, is_header=bool(has_header))]
+        if _names_enough(names, order, is_first=bool(has_header) or not number)
     ]
     for names, separator, number in sorted(candidates, key=lambda candidate: -sum(map(bool, candidate[0]))):
         rows, plain = tables[separator], replace(dialect, separator=separator)
@@ -109,9 +127,12 @@ def _under_header(dialect: Dialect, names: tuple[str, ...], cells: list[str], li
     return replace(dialect, names=names[:width], padded=padded, quotes_all=quotes_all, header=tuple(cells[:width]))
 
 
-def _match_names(cells: Sequence[str], declared: Sequence[str]) -> tuple[str, ...]:
+def _match_names(cells: Sequence[str], declared: Sequence[str], *, is_header: bool) -> tuple[str, ...]:
     """The declared name that each cell spells: exactly, else in another case, else with other spaces and marks."""
     names = [""] * len(cells)
+    if is_header:
+        usable = column_names(cells)
+        cells = [name if name in declared else cell for cell, name in zip(cells, usable, strict=True)]
     for simplify in (str, _folded, lambda name: re.sub(r"[\s_.-]+", "", _folded(name))):
         unmatched = {simplify(name): name for name in declared if name not in names}
         names = [name or unmatched.pop(simplify(cell), "") for name, cell in zip(names, cells, strict=True)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from sqlglot import exp
 
@@ -28,6 +29,8 @@ MAX_NESTED_VIEWS = 32
 
 def bind_name(node: exp.Table, context: QueryContext) -> Relation:
     name, options, job = node.name, node.meta.get("options"), context.job
+    if node.meta.get("is_file"):
+        return _bind_file(node, context)
     found = context.named_queries.get(name.casefold()) or job.relations.find(name)
     if found is None:
         raise SqlError(f"unknown table {name}{near_miss(name, [*job.relations.names(), *context.named_queries])}")
@@ -44,6 +47,14 @@ def bind_name(node: exp.Table, context: QueryContext) -> Relation:
         raise SqlError(f"{table.name} can only be written, as its connector has nothing to read")
     table_key = (table.name, context.looked_up, tuple(sorted(table.options.items())))
     return job.once(table_key, lambda: bind_table(table, context)).named(table.name)
+
+
+def _bind_file(node: exp.Table, context: QueryContext) -> Relation:
+    """Its inferred columns are no part of the plan's fingerprint, so a stored job outlasts changes to its files."""
+    table = context.job.relations.file_table(node.name, node.meta["options"], place_of(node, context.text))
+    key = (table.name, context.looked_up, tuple(sorted(table.options.items())))
+    name = PurePosixPath(node.name).name.partition(".")[0]
+    return context.job.once(key, lambda: bind_table(table, context)).named(name or None)
 
 
 def bind_named_query(query: NamedQuery, looked_up: bool) -> Relation:

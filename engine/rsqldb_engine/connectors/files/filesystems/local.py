@@ -16,7 +16,8 @@ from rsqldb_storage.common.disk import LocalDisk
 class LocalFileSystem(FileSystem):
     is_local = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, within: str | None) -> None:
+        self._within = within
         self.path = str(path)
         self._path = path
         self._disk = LocalDisk()
@@ -25,7 +26,14 @@ class LocalFileSystem(FileSystem):
         return _is_glob(self._path)
 
     def files(self) -> dict[str, FileInfo]:
-        return list_files(self._path)
+        files = list_files(self._path)
+        for name in files:
+            self.require_within(name)
+        return files
+
+    def require_within(self, name: str) -> None:
+        if self._within and not is_within(name, self._within):
+            raise FormatError(f"{name} leads out of this server's files folder.")
 
     def require_files(self, *, may_be_none: bool = False) -> None:
         path = self._path
@@ -48,6 +56,7 @@ class LocalFileSystem(FileSystem):
             return opened.read(count)
 
     def make_folder(self, folder: str) -> None:
+        self.require_within(folder)
         self._disk.make_folder(Path(folder))
 
     def names_in(self, folder: str) -> list[str]:
@@ -58,8 +67,9 @@ class LocalFileSystem(FileSystem):
 
     def put(self, name: str, data: memoryview, *, durable: bool) -> None:
         target = Path(name)
-        self._disk.make_folder(target.parent)
+        self.make_folder(str(target.parent))
         unfinished = target.with_name(f".{target.name}.unfinished")
+        self.require_within(str(unfinished))
         with unfinished.open("wb") as file:
             file.write(data)
             file.flush()

@@ -35,6 +35,10 @@ class FileSystem(Protocol):
     def require_files(self, *, may_be_none: bool = False) -> None:
         """Raise `FormatError` if the path names nothing."""
 
+    def require_within(self, name: str) -> None:
+        """Raise `FormatError` if links lead this name out of the folder to which the file system is confined."""
+        return
+
     def info(self, name: str) -> FileInfo: ...
 
     def read(self, file: FileInfo, offset: int, count: int) -> bytes: ...

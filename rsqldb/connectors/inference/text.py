@@ -1,0 +1,101 @@
+"""The type of a column of text. A type fits only if its format would read every value, and lose nothing."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from rsqldb.common import types
+from rsqldb.common.types import SqlType
+from rsqldb_engine.formats.csv.dialect import Dialect
+from rsqldb_engine.formats.csv.numbers import plain_number
+from rsqldb_engine.formats.from_text import read_text
+from rsqldb_engine.formats.value_format import ValueFormat, computed
+
+_NO_VALUE = ["", "NULL", "null", "\\N"]
+_TRIED_FIRST = 64
+_CLOCK = r"[0-9]:[0-9]"
+_OFFSET = r"(?i):[0-9]{2}(?:[.,][0-9]+)?\s*(?:[ap]m\s*)?(?:z|utc|gmt|[+-][0-9])"
+_CODE = r"^(?:0[0-9]|\+[0-9]{7})"
+"""A postal code or a phone number, which would lose its first character as a number."""
+_SETTLING_OPTIONS = {"csv.decimal-separator": (".", ","), "date.order": ("dmy", "mdy")}
+
+
+def cell_types(cells: pl.DataFrame, options: Mapping[str, str]) -> tuple[dict[str, SqlType], dict[str, str]]:
+    """The types of CSV columns, and the options that they need.
+
+    Where some values of a column are ambiguous, as `01/02/2025` is, and the others allow just one reading, the option
+    for that reading is set.
+    """
+    found = {column.name: cell_type(column, options) for column in cells}
+    added: dict[str, str] = {}
+    for option, choices in _SETTLING_OPTIONS.items():
+        if option in options:
+            continue
+        texts = [name for name, type_ in found.items() if type_ == types.STRING]
+        settling = [
+            choice
+            for choice in choices
+            for other in set(choices) - {choice}
+            if any(
+                cell_type(cells[name], {**options, option: choice}) != types.STRING
+                and cell_type(cells[name], {**options, option: other}) == types.STRING
+                for name in texts
+            )
+        ]
+        if len(settling) == 1:
+            options = {**options, option: settling[0]}
+            added[option] = settling[0]
+            found = {column.name: cell_type(column, options) for column in cells}
+    return found, added
+
+
+def cell_type(cells: pl.Series, options: Mapping[str, str]) -> SqlType:
+    if len(cells) > _TRIED_FIRST:  # A few values are enough to see that a column is text.
+        first = _filled(cells.drop_nulls().head(_TRIED_FIRST))
+        if len(first) and cell_type(first, options) == types.STRING:
+            return types.STRING
+    if not len(text := _filled(cells)):
+        return types.STRING
+    if text.str.contains("^(?i:true|false)$").all():
+        return types.BOOLEAN
+    return _number_type(text, options) or time_type(text, options) or types.STRING
+
+
+def time_type(text: pl.Series, options: Mapping[str, str]) -> SqlType | None:
+    """DATE, TIME, TIMESTAMP or TIMESTAMP_LTZ, if every value is written as one."""
+    if len(text) > _TRIED_FIRST and time_type(text.head(_TRIED_FIRST), options) is None:
+        return None
+    if not text.str.contains(r"[0-9]{4}|[0-9]:[0-9]{2}").all() or text.cast(pl.Float64, strict=False).count():
+        return None
+    if not text.str.contains(_CLOCK).any():
+        # Digits with one dash, such as 20250101-12, would be read as a date with an offset.
+        has_parts = not text.str.contains(r"^\s*[0-9]{8}").any()
+        candidates = [types.DATE] * has_parts
+    elif text.str.contains(_OFFSET).any():
+        candidates = [types.TIMESTAMP_LTZ]
+    else:
+        candidates = [types.TIMESTAMP, types.TIME]
+    value_format = ValueFormat.of(options, "UTC")
+    return next((type_ for type_ in candidates if not read_text(text, type_.dtype, value_format).has_nulls()), None)
+
+
+def integer_type(digits: pl.Series) -> SqlType:
+    """For whole numbers, written in plain digits."""
+    fitting = (types.BIGINT, types.decimal(types.MAX_DECIMAL_DIGITS, 0))
+    return next((each for each in fitting if not digits.cast(each.dtype, strict=False).has_nulls()), types.STRING)
+
+
+def _number_type(text: pl.Series, options: Mapping[str, str]) -> SqlType | None:
+    if text.str.contains(_CODE).any():
+        return None
+    if not text.str.contains("^-?[0-9]+$").all():
+        text = computed(text, plain_number(pl.first(), Dialect.of(options, ())))
+    if text.str.contains("^[+-]?[0-9]+$").all():
+        return integer_type(text)
+    is_read = not read_text(text, pl.Float64(), ValueFormat()).has_nulls()
+    return types.DOUBLE if is_read and text.str.contains("[0-9]").any() else None
+
+
+def _filled(cells: pl.Series) -> pl.Series:
+    text = cells.drop_nulls().unique(maintain_order=True).str.strip_chars()
+    return text.filter(~text.is_in(_NO_VALUE))
