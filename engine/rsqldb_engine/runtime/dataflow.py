@@ -29,7 +29,7 @@ class OperatorInstance:
 
     node: Node
     inputs: Sequence[int]
-    clocks: Sequence["OperatorInstance"]
+    watermark_inputs: Sequence["OperatorInstance"]
     """The inputs that its watermark follows."""
     sources: frozenset[int]
     """The sources, by rank, that its watermark follows."""
@@ -99,7 +99,7 @@ class Dataflow:
         for index, instance in enumerate(self.instances):
             instance.absent = shuffler is not None and not shuffler.runs_here(index)
         self._operators = [s.node.operator for s in self.instances if isinstance(s.node, OperatorNode)]
-        self._last_reader = {read: place for place, instance in enumerate(self.instances) for read in instance.inputs}
+        self._last_reader = {read: index for index, instance in enumerate(self.instances) for read in instance.inputs}
         self._find_whole_messages()
         self.end_watermarks_us = [NO_WATERMARK] * len(self.sources)
         """For each source that has ended, the watermark below which what it feeds has closed for good."""
@@ -122,28 +122,28 @@ class Dataflow:
         read = iter(zip(record.moves, rows, strict=True))
         outputs: list[pl.DataFrame | None] = []
         rejected: list[tuple[OperatorInstance, Sequence[Rejected]]] = []
-        for place, instance in enumerate(self.instances):
+        for index, instance in enumerate(self.instances):
             node = instance.node
             if isinstance(node, SourceNode):
-                move, loaded = next(read)
-                instance.watermark_us, instance.ended = move.watermark_after_us, move.ended
-                instance.rows_in += sum(take.messages for take in move.takes)
+                delta, decoded = next(read)
+                instance.watermark_us, instance.ended = delta.watermark_after_us, delta.ended
+                instance.rows_in += sum(take.messages for take in delta.takes)
                 if record.redo and record.redo.messages:
                     instance.rows_in += record.redo.messages[self.sources.index(instance)]
-                frames[place] = _counted(instance, loaded.frame if loaded else None)
+                frames[index] = _counted(instance, decoded.frame if decoded else None)
                 continue
-            batches = self._input_batches(place, frames, record.number)
+            batches = self._input_batches(index, frames, record.number)
             for source in instance.inputs:
-                if self._last_reader[source] == place:
+                if self._last_reader[source] == index:
                     frames.pop(source, None)
             instance.rows_in += sum(batch.height for batch in batches if batch is not None)
-            _follow_clocks(instance)
+            _follow_watermarks(instance)
             if isinstance(node, SinkNode):
                 outputs.append(batches[0])
                 continue
-            step = Step(record.number, record.now_us, self._seed + place, counts=instance.counts)
+            step = Step(record.number, record.now_us, self._seed + index, counts=instance.counts)
             step.watermark_us = instance.watermark_us
-            frames[place] = None if instance.absent else _counted(instance, _operate(instance, node, batches, step))
+            frames[index] = None if instance.absent else _counted(instance, _operate(instance, node, batches, step))
             if step.rejected:
                 rejected.append((instance, step.rejected))
         self._raise_end_watermarks()
@@ -174,8 +174,10 @@ class Dataflow:
             self.sinks.append(OperatorInstance(node, (node.input,), (before,), before.sources))
             return self.sinks[-1]
         followed = node.operator.watermark_inputs or range(len(node.inputs))
-        clocks = [self.instances[node.inputs[place]] for place in followed]
-        instance = OperatorInstance(node, node.inputs, clocks, frozenset().union(*(clock.sources for clock in clocks)))
+        watermark_inputs = [self.instances[node.inputs[index]] for index in followed]
+        instance = OperatorInstance(
+            node, node.inputs, watermark_inputs, frozenset().union(*(upstream.sources for upstream in watermark_inputs))
+        )
         if is_stateful(node):
             instance.scope = scope(self._stateful)
             node.operator.open(instance.scope)
@@ -201,25 +203,27 @@ def is_stateful(node: OperatorNode) -> bool:
     return type(node.operator).open is not Operator.open
 
 
-def _follow_clocks(instance: OperatorInstance) -> None:
-    running = [clock.watermark_us for clock in instance.clocks if not clock.ended]
+def _follow_watermarks(instance: OperatorInstance) -> None:
+    running = [upstream.watermark_us for upstream in instance.watermark_inputs if not upstream.ended]
     instance.ended = not running
-    instance.watermark_us = min(running) if running else max(clock.watermark_us for clock in instance.clocks)
+    instance.watermark_us = (
+        min(running) if running else max(upstream.watermark_us for upstream in instance.watermark_inputs)
+    )
 
 
 def _operate(
     instance: OperatorInstance, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
 ) -> pl.DataFrame | None:
     operator = node.operator
-    taken = operator.process_batch(batches, step) if any(batch is not None for batch in batches) else None
+    processed = operator.process_batch(batches, step) if any(batch is not None for batch in batches) else None
     if instance.ended and (latest_timer_us := operator.latest_timer_us()) is not None:
         instance.watermark_us = max(instance.watermark_us, latest_timer_us)
     closed = operator.on_watermark(END_OF_TIME if instance.ended else instance.watermark_us, step)
     if closed is None or not closed.height:
-        return taken
-    if taken is None or not taken.height:
+        return processed
+    if processed is None or not processed.height:
         return closed
-    return pl.concat([taken, closed], how="vertical" if taken.columns == closed.columns else "diagonal")
+    return pl.concat([processed, closed], how="vertical" if processed.columns == closed.columns else "diagonal")
 
 
 def _counted(instance: OperatorInstance, frame: pl.DataFrame | None) -> pl.DataFrame | None:
