@@ -32,13 +32,12 @@ from itertools import islice
 from measuring import discarded
 from suite import HERE, QUERIES, TABLES
 
+from rsqldb.client.sql_client import Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.jobs.parallelism import scaling_of
 from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
-from rsqldb.sql.parser.script import parse_script
 from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.report import JobReport
@@ -138,7 +137,7 @@ class Bench:
         self._execute("DROP JOB discard; DROP TABLE discard")
 
     def _execute(self, sql: str) -> None:
-        executor.execute(self._session, ScriptRequest(parse_script(sql), lambda feed: None, start=False))
+        executor.execute(self._session, Script(sql, start=False))
 
     def _load(self, topic: str, path: Path) -> int:
         store = self._database.store

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rsqldb_engine.api.handle import Report
     from rsqldb_engine.api.pipeline import Pipeline
+    from rsqldb_engine.api.running import Report
     from rsqldb_engine.api.stream import KeyedStream, Stream, WindowedStream
     from rsqldb_engine.api.udf.context import Context
     from rsqldb_engine.api.udf.functions import per_batch, per_record
@@ -27,7 +27,7 @@ _MODULES = {
     "Context": ".api.udf.context",
     "Error": "rsqldb_storage.errors",
     "Pipeline": ".api.pipeline",
-    "Report": ".api.handle",
+    "Report": ".api.running",
     **dict.fromkeys(("KeyedStream", "Stream", "WindowedStream"), ".api.stream"),
     **dict.fromkeys(("per_batch", "per_record"), ".api.udf.functions"),
 }

@@ -1,4 +1,4 @@
-"""A line to a database in this process."""
+"""The `SqlClient` for a database in this process."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,8 +10,7 @@ from rsqldb.client.sql_client import PlannedJob, Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
-from rsqldb.session.executor import prepare
-from rsqldb.session.prepared_script import ScriptRequest
+from rsqldb.session.executor import execute
 from rsqldb.session.session import Session
 from rsqldb_engine.api.environment import Environment, OpenEnvironment
 
@@ -23,7 +22,7 @@ class EmbeddedClient:
         self, database: Database, listener: SessionListener, settings: Mapping[str, str] | None = None
     ) -> None:
         self.store = database.store
-        self.workspace = Environment(partial(_opened, database), database.kept, database.jobs.catch_up)
+        self.workspace = Environment(partial(_opened, database), database.kept, self._catch_up_writers)
         """For the pipelines of the functional API."""
         try:
             self.session = Session(database, listener, "follow", settings)
@@ -32,10 +31,7 @@ class EmbeddedClient:
             raise
 
     def run(self, script: Script, show: Callable[[ResultStream], None]) -> list[PlannedJob]:
-        prepared = prepare(self.session, ScriptRequest(script.statements, show, script.follows, script.repeatable))
-        for action in prepared.actions:
-            action()
-        return prepared.planned
+        return execute(self.session, script, show).planned
 
     def destination(self, target: str) -> producer.Destination:
         catalog = Catalog(self.session.database.catalog.records, self.session.temporary)
@@ -46,7 +42,11 @@ class EmbeddedClient:
         with self.session.database as database:
             self.session.close()
             self.workspace.close()
-            database.jobs.catch_up()
+            database.jobs.catch_up_before_closing()
+
+    def _catch_up_writers(self) -> None:
+        jobs = self.session.database.jobs
+        jobs.catch_up_before_closing() if self.session.is_closed else jobs.catch_up_all()
 
 
 @contextmanager

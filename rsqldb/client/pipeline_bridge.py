@@ -13,7 +13,7 @@ from rsqldb.client.embedded import EmbeddedClient
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.jobs.parallelism import recipe_of
-from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir.plan.graph import new_column, nodes_of
 from rsqldb.sql.ir.plan.lineage import is_event_time
@@ -93,7 +93,7 @@ class SqlPipeline(Pipeline):
         return self._line.workspace
 
     def _plan(self, query: str) -> planner.Plan:
-        prepared = PreparedScript(self._session, ScriptRequest([], lambda feed: None))
+        prepared = PreparedScript(self._session)
         is_name = prepared.catalog.find(query) is not None or re.fullmatch(r"[\w.]+", query)
         name = query if query.startswith("sys.") else _quoted(query)
         match parse_script(f"SELECT * FROM {name}" if is_name else query, variables=_DOLLAR):

@@ -45,6 +45,8 @@ class Result:
     def __init__(self, feed: ResultStream) -> None:
         frames = list(feed.result())
         self._frame = pl.concat(frames) if frames else frame_of(feed.shape.columns, [])
+        self.warnings = list(feed.warnings)
+        """What the result lacks: rows that were rejected, and the output of jobs that are not running."""
 
     @property
     def columns(self) -> list[str]:
@@ -76,6 +78,11 @@ class Subscription:
         self._closer = close_when_dropped(self, feed.close)
         row = _row_class(feed.shape.columns)
         self._changes = (Change(values[0], row(values[1:])) for frame in feed.changes() for values in frame.iter_rows())
+
+    @property
+    def warnings(self) -> list[str]:
+        """The latest warnings of what the changes lack, such as rows that were rejected."""
+        return list(self._feed.warnings)
 
     def __iter__(self) -> Self:
         return self

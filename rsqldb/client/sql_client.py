@@ -1,9 +1,9 @@
-"""One user's line to a database, which may be in this process or in another. Imports no Polars."""
+"""The client-side interface that runs scripts, in this process or on a server. Imports no Polars."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -30,7 +30,7 @@ READING = (*GIVES_ROWS, s.Set, s.Reset)
 @stored("Script")
 @dataclass(frozen=True)
 class Script:
-    """SQL, and how its sender wants it run."""
+    """A request: SQL, and how its sender wants it run. Every interface makes one, and the executor runs it."""
 
     text: str
     file: str = "<sql>"
@@ -41,12 +41,24 @@ class Script:
     """The sender will read `ResultStream.changes()` of queries that end, so a server must not sum them up."""
     repeatable: bool = True
     """Sending it again skips the INSERT ... VALUES that have finished."""
+    job_id: str | None = None
+    """Names its jobs: J for one statement, and J@0, J@1, ... for several."""
+    start: bool | None = None
+    """False stores new jobs as stopped. True starts even those that were stopped."""
+    java: bool = False
+    """As in the Java RSQLDB, a SELECT is a job that fills a table of its own."""
 
     @cached_property
     def statements(self) -> list[s.Statement]:
         from rsqldb.sql.parser.script import parse_script
 
         return parse_script(self.text, self.file, self.variables)
+
+    def with_statements(self, statements: Iterable[s.Statement]) -> Script:
+        """A copy that runs these in place of what its text says."""
+        copy = replace(self)
+        vars(copy)["statements"] = list(statements)
+        return copy
 
     def follows(self, select: s.Select) -> bool:
         return self.follow == "all" or (self.follow == "emit" and select.emit_changes)

@@ -15,6 +15,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.plan.stored import state_signature
+from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.topology import Topology
@@ -37,16 +38,14 @@ class CheckpointStorageResolver:
         places = [store and (store.target.url, store.target.namespace) for store in map(self.store_of, (old, new))]
         return places[0] == places[1]
 
-    def adopt(self, record: JobRecord, on_change: str, place: SourceLocation) -> JobRecord:
+    def adopt(self, record: JobRecord, on_change: upgrade_policy.OnChange, place: SourceLocation) -> JobRecord:
         """For a job that this database has never had. Gives it with what must be done to a broker's history of it."""
         store = self.store_of(record)
         if store is None or (found := _plans(store).records.get(record.name)) is None:
             return record
         is_same, can_keep = (old == new for old, new in zip(found, _digests(record), strict=True))
-        if is_same or (on_change == "keep" and can_keep):
-            return replace(record, pending="keep")
-        if on_change in ("rebuild", "afresh"):
-            return replace(record, pending="rebuild" if on_change == "rebuild" else "afresh")
+        if upgrade := "keep" if is_same else upgrade_policy.choose(on_change, can_keep=can_keep):
+            return replace(record, pending=upgrade)
         choices = "'keep', 'rebuild' or 'afresh'" if can_keep else "'rebuild' or 'afresh'"
         raise SqlError(
             f"{store.target.kind.title} at {store.target.address} has a job {record.name} with other SQL, tables or "

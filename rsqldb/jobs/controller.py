@@ -1,33 +1,50 @@
 """All the jobs of a database: their records, and those that are running."""
 
+import logging
+import math
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
 
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.file_access import FileAccess
+from rsqldb.jobs import lineage
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
-from rsqldb.jobs.handle import JobHandle, counted, options_of
+from rsqldb.jobs.options import options_of, wording_for
 from rsqldb.jobs.parallelism import scaling_of
-from rsqldb.jobs.record import JobRecord
+from rsqldb.jobs.record import JobRecord, State
 from rsqldb.sql import planner
 from rsqldb.sql.connector_factory import ConnectorFactory
+from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.core.errors import JobError, PauseError
+from rsqldb_engine.jobs import upgrade_policy
+from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
-from rsqldb_storage.errors import FencedError
+from rsqldb_storage.errors import Error, FencedError
 from rsqldb_storage.store import Store
+
+_log = logging.getLogger("rsqldb.jobs")
 
 
 class JobController:
+    """Starts, stops and removes jobs, and keeps their records.
+
+    Each job has a lock of its own, which is held while it is started or stopped, so a job that is slow to stop holds
+    up no other. A command stores the record before it touches the run, so one that the store refuses changes nothing.
+    """
+
     def __init__(
         self,
         store: Store | None,
@@ -44,7 +61,10 @@ class JobController:
         self._endpoints = endpoints
         self._runs: dict[str, JobHandle] = {}
         self._halted: dict[str, JobReport] = {}
-        self._lock = threading.RLock()
+        self._job_locks: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
+        self._job_locks_lock = threading.Lock()
+        self._records_lock = threading.RLock()
+        """Held while a record is read and written back. A job that is ending takes it, and not its own lock."""
 
     @property
     def records(self) -> Mapping[str, JobRecord]:
@@ -55,11 +75,14 @@ class JobController:
         return self._journal
 
     def running(self) -> dict[str, JobHandle]:
-        return {name: run for name, run in self._runs.copy().items() if not run.wait(0)}
+        return {name: run for name, run in self._runs.copy().items() if not run.has_ended}
+
+    def is_running(self, name: str) -> bool:
+        return (run := self._runs.get(name)) is not None and not run.has_ended
 
     def status(self, record: JobRecord) -> str:
-        if (run := self._runs.get(record.name)) and not run.wait(0):
-            return "retrying" if run.job.report().status == "retrying" else "running"
+        if (run := self._runs.get(record.name)) and not run.has_ended:
+            return "retrying" if run.job.is_retrying else "running"
         return "waiting" if record.state == "active" else record.state
 
     def report(self, name: str) -> JobReport:
@@ -72,45 +95,53 @@ class JobController:
         return self._kept or not record.bounded or record.on_brokers
 
     def start(self, record: JobRecord, mode: Mode, listener: SessionListener) -> JobHandle:
-        """Store the record and run the job, unless it is running."""
-        with self._lock:
-            if run := self.running().get(record.name):
-                return run
-            record = replace(record, state="active", error=None)
-            self.store(record)
-            record = self._apply_pending_upgrade(record)
-            run = JobHandle(
-                self._job(record, mode), record.label, listener, lambda run: self._on_terminated(record, run)
-            )
-            self._runs[record.name] = run
-            run.start()
-            return run
+        """Store the record, and run the job in place of any earlier one of its name."""
+        with self._lock_of(record.name):
+            self.cancel(record.name)
+            self.store(replace(record, state="active", error=None))
+            return self._launch(record.name, mode, listener)
+
+    def resume(
+        self, name: str, mode: Mode, listener: SessionListener, *, if_active: bool = False, **changes: Any
+    ) -> JobHandle | None:
+        """Run a stored job, with `changes` to its record, unless it is running.
+
+        None if there is no such job or, with `if_active`, if it has been stopped.
+        """
+        with self._lock_of(name):
+            if self.is_running(name):
+                return self._runs[name]
+            if (record := self.records.get(name)) is None or (if_active and record.state == "stopped"):
+                return None
+            self.update(name, state="active", error=None, **changes)
+            return self._launch(name, mode, listener)
 
     def cancel(self, name: str) -> None:
         """End its run, if it has one. It stays active."""
-        if run := self._runs.pop(name, None):
-            run.halt()
-            self._halted[name] = run.job.report()
+        with self._lock_of(name):
+            if run := self._runs.get(name):
+                run.stop()
+                self._halted[name] = run.job.report()
+                del self._runs[name]
 
     def stop(self, name: str) -> None:
-        with self._lock:
+        with self._lock_of(name):
+            with self._records_lock:
+                if (record := self.records.get(name)) and record.state != "finished":
+                    self.update(name, state="stopped")
             self.cancel(name)
-            if self.records[name].state != "finished":
-                self.store(replace(self.records[name], state="stopped"))
 
     def rescale(self, name: str, settings: Mapping[str, str]) -> None:
         """If its new workers cannot be had, the job and its settings stay as they are."""
         if run := self.running().get(name):
             run.job.rescale(self._scaling(replace(self.records[name], settings=settings)))
-        with self._lock:
-            if record := self.records.get(name):
-                self.store(replace(record, settings=settings))
+        self.update(name, settings=settings)
         if run and run.job.wait(0):
-            run.finish()
+            run.join()
 
     def replay_step_log(self, name: str) -> None:
         """Halt it, and finish the steps that a crash has left in its log, as only its present plan can."""
-        with self._lock:
+        with self._lock_of(name):
             self.cancel(name)
             record = self.records[name]
             if self.has_history(record) and record.plan:
@@ -118,26 +149,27 @@ class JobController:
 
     def release_sources(self, name: str) -> None:
         """Prepare for a plan that may read other tables."""
-        with self._lock:
+        with self._lock_of(name):
             with suppress(JobError):
                 self.replay_step_log(name)
             job_reset.release_input(name, self._inputs_to_release(self.records[name]))
 
     def remove(self, name: str) -> None:
-        with self._lock:
+        with self._lock_of(name):
+            with self._records_lock:
+                if (record := self.records.get(name)) is None:
+                    return
+                self._journal.write({name: None})
             self.cancel(name)
-            record = self.records[name]
-            self._journal.write({name: None})
             self._halted.pop(name, None)
-            if self.has_history(record):
-                self._checkpoint_storage.forget(record, self._inputs_to_release(record) if record.plan else None)
-                store = self._checkpoint_storage.of(record).store
-                for topic in filter(store.has_topic, record.topics):
-                    store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
+            try:
+                self._forget(record)
+            except Error as fault:  # The job is gone all the same, and the next of its name clears what is left.
+                _log.warning("the state of %s could not be deleted: %s", record.label, fault)
 
     def rewind(self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool) -> list[str]:
         """Says what the job would read and write again and, once `confirmed`, sets it back."""
-        with self._lock:
+        with self._lock_of(name):
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
                 self.replay_step_log(name)
             home = self._checkpoint_storage.of(self.records[name])
@@ -148,31 +180,70 @@ class JobController:
                 job_reset.rewind(name, home, rewind)
             return list(rewind.description)
 
-    def catch_up(self) -> None:
-        """Wait until the running jobs have handled all that was written, also by one another."""
-        runs = list(self.running().values())
+    def catch_up(self, tables: Iterable[Table], give_up: GiveUp = never) -> None:
+        """Wait until the running jobs that feed these tables have handled all that was written, also by one another."""
+        running, records = self.running(), self.records
+        feeders = lineage.upstream((records[name] for name in running if name in records), tables)
+        self._settle([job.name for job in feeders], lambda run: run.catch_up(give_up))
+
+    def catch_up_all(self, timeout_s: float = math.inf) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        self._settle(list(self.running()), lambda run: run.catch_up(lambda: time.monotonic() > deadline_s))
+
+    def catch_up_before_closing(self) -> None:
+        self._settle(list(self.running()), JobHandle.catch_up_unless_stalled)
+
+    def close(self) -> None:
+        runs = self.running().values()
+        for run in runs:
+            run.request_stop()
+        for run in runs:
+            run.wait()
+
+    def store(self, record: JobRecord) -> None:
+        with self._records_lock:
+            self._journal.write({record.name: record})
+
+    def update(self, name: str, **changes: Any) -> None:
+        """Change some fields of a job's record, if it still has one."""
+        with self._records_lock:
+            if record := self.records.get(name):
+                self.store(replace(record, **changes))
+
+    def topology(self, record: JobRecord, *, to_run: bool = False) -> Topology:
+        endpoints = self._endpoints(Settings(record.settings), record.files)
+        return planner.lower(planner.unpack(record.plan), endpoints, to_run=to_run)
+
+    def _lock_of(self, name: str) -> threading.RLock:
+        with self._job_locks_lock:
+            return self._job_locks.setdefault(name, threading.RLock())
+
+    def _launch(self, name: str, mode: Mode, listener: SessionListener) -> JobHandle:
+        record = self._apply_pending_upgrade(self.records[name])
+        on_end = partial(self._on_terminated, record, listener)
+        run = JobHandle(self._job(record, mode), record.label, wording_for(record.label), listener.on_warning, on_end)
+        self._runs[name] = run
+        run.start()
+        return run
+
+    def _settle(self, names: list[str], catch_up: Callable[[JobHandle], object]) -> None:
+        """Each round passes rows on by at least one job, so there are at most as many rounds as jobs."""
+        runs = [run for name in names if (run := self._runs.get(name))]
         for _ in runs:
             written = [run.job.report().rows_written for run in runs]
             for run in runs:
-                run.catch_up()
+                catch_up(run)
             if written == [run.job.report().rows_written for run in runs]:
                 break
         for run in runs:
             run.emit_warnings()
 
-    def close(self) -> None:
-        runs = self.running().values()
-        for run in runs:
-            run.job.stop()
-        for run in runs:
-            run.wait()
-
-    def store(self, record: JobRecord) -> None:
-        self._journal.write({record.name: record})
-
-    def topology(self, record: JobRecord, *, to_run: bool = False) -> Topology:
-        endpoints = self._endpoints(Settings(record.settings), record.files)
-        return planner.lower(planner.unpack(record.plan), endpoints, to_run=to_run)
+    def _forget(self, record: JobRecord) -> None:
+        if self.has_history(record):
+            self._checkpoint_storage.forget(record, self._inputs_to_release(record) if record.plan else None)
+            store = self._checkpoint_storage.of(record).store
+            for topic in filter(store.has_topic, record.topics):
+                store.commit_offsets(record.name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
 
     def _inputs_to_release(self, record: JobRecord) -> Topology:
         """No file is opened for that, so a path that has come to be out of bounds must not keep the job."""
@@ -193,37 +264,39 @@ class JobController:
         )
 
     def _apply_pending_upgrade(self, record: JobRecord) -> JobRecord:
-        if record.pending == "afresh" and self.has_history(record):
-            self._checkpoint_storage.forget(record, None)
-        elif record.pending == "rebuild":
-            job_reset.rebuild(record.name, self._checkpoint_storage.of(record))
         if record.pending:
+            if self.has_history(record):
+                upgrade_policy.apply(record.pending, record.name, self._checkpoint_storage.of(record))
             self._checkpoint_storage.register(record)
-        record = replace(record, pending=None)
-        self.store(record)
-        return record
+            self.update(record.name, pending=None)
+        return replace(record, pending=None)
 
-    def _on_terminated(self, record: JobRecord, run: JobHandle) -> None:
-        report = run.job.report()
-        record = replace(record, settings=self.records.get(record.name, record).settings)  # It may have been altered.
+    def _on_terminated(self, record: JobRecord, listener: SessionListener, run: JobHandle) -> None:
+        report, name = run.job.report(), record.name
         finished = report.status == "finished"
         if run.fault:
-            cause = run.fault.__cause__ or run.fault
-            if self._is_shared and isinstance(cause, FencedError):
-                # The record on the broker is now that of the run that took over.
-                self.journal.write({record.name: replace(record, state="failed", error=str(cause))}, lasting=False)
-                return
-            self.store(replace(record, state="paused" if isinstance(cause, PauseError) else "failed", error=str(cause)))
+            self._store_failure(name, run.fault.__cause__ or run.fault)
         elif finished and record.is_insert_values:
-            self.store(replace(record, state="finished", plan=b"", sql=""))
+            self.update(name, state="finished", plan=b"", sql="")
             self._checkpoint_storage.forget(record, None)
         else:
             if finished and record.bounded:
-                self.store(replace(record, state="finished"))
+                self.update(name, state="finished")
             verb = "wrote" if finished else "stopped after writing"
-            run.listener.on_notice(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
+            listener.on_notice(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
         if finished and report.left_open:
-            run.listener.on_notice(
+            listener.on_notice(
                 f"{run.label} leaves its windows open, as a kept topic has no end; "
                 "later messages will close them, or --drain closes them for good"
             )
+
+    def _store_failure(self, name: str, cause: BaseException) -> None:
+        with self._records_lock:
+            if (record := self.records.get(name)) is None:
+                return
+            state: State = (
+                "stopped" if record.state == "stopped" else "paused" if isinstance(cause, PauseError) else "failed"
+            )
+            # After a takeover, the record on the broker is that of the run that took over.
+            is_ours = not (self._is_shared and isinstance(cause, FencedError))
+            self._journal.write({name: replace(record, state=state, error=str(cause))}, lasting=is_ours)

@@ -20,7 +20,7 @@ def job_progress(
     jobs = database.jobs
     report = jobs.report(record.name)
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
-    if is_current and (record.name in jobs.running() or record.error or not jobs.has_history(record)):
+    if is_current and (jobs.is_running(record.name) or record.error or not jobs.has_history(record)):
         return added_up(report.earlier, report.nodes), report.cursors
     return job_reset.standing(database.checkpoint_storage.store_of(record) or database.store, record.name, topology)
 
@@ -38,3 +38,13 @@ def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:
         return {shard: max(source.backlog(shard, positions.get(shard, end), end), 0) for shard, end in ends.items()}
     except Error:
         return {}
+
+
+def rejected_rows(database: Database, record: JobRecord) -> int:
+    """How many rows the job has rejected since it began."""
+    jobs = database.jobs
+    if jobs.is_running(record.name) or not jobs.has_history(record):
+        report = jobs.report(record.name)
+        return sum(node.rejected for node in (*report.earlier, *report.nodes))
+    nodes, _ = job_progress(database, record, jobs.topology(record))
+    return sum(node.rejected for node in nodes)

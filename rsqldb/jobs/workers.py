@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from rsqldb.jobs.diagnosis import words
-from rsqldb.jobs.handle import counted
+from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.runtime.report import JobReport, WorkerReport
 
 

@@ -1,7 +1,7 @@
 """A query's output as a series of frames: either its changes, or its final result."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 
@@ -13,6 +13,8 @@ from rsqldb_engine.core.ordering import sort
 from rsqldb_engine.formats.changes import OP, label_changes
 
 NOT_IN_ORDER = "this query never ends, so its rows come as they happen and not in the order of ORDER BY"
+
+MAX_KEPT_WARNINGS = 100
 
 _LEAST_ROWS_TO_CONSOLIDATE = 200_000
 
@@ -31,6 +33,8 @@ class ResultStream:
     """It follows its input, so there is no final result."""
     verbatim: bool = False
     """One text that is laid out already, such as a plan."""
+    warnings: list[str] = field(default_factory=list)
+    """What the result lacks, such as rejected rows. The list is complete once the frames have been read."""
 
     @classmethod
     def of(

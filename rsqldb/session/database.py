@@ -19,6 +19,8 @@ from rsqldb.connectors.file_access import FileAccess
 from rsqldb.connectors.spi import connector_of
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.controller import JobController
+from rsqldb.session.locks import LockTable
+from rsqldb.session.query import RunningQueries
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
@@ -54,6 +56,11 @@ class Database:
             self.rejects = RejectsTopic(self.store, "sys.rejects")
             self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints)
             self._opened = opened.pop_all()
+        self.queries = RunningQueries()
+        self.locks = LockTable()
+        """A script holds these from before its first change until after its last."""
+        self.latches = LockTable()
+        """A statement holds these only while it makes its changes, and a query only while it starts."""
 
     @property
     def kept(self) -> bool:
@@ -100,9 +107,16 @@ class Database:
             if not (job.is_insert_values and job.state == "finished")
         ]
 
+    def stop_work(self) -> None:
+        """End all queries and jobs. They stop side by side, so that their timeouts do not add up."""
+        for query in self.queries.of():
+            query.cancel()
+        self.jobs.close()
+        self.queries.close()
+
     def close(self) -> None:
         with self._opened:
-            self.jobs.close()
+            self.stop_work()
 
     def __enter__(self) -> Self:
         return self

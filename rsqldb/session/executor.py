@@ -1,33 +1,120 @@
-"""Checks a whole script, then runs it."""
+"""The one way in which a script is run, whether it comes from the command line, a program or the server.
 
+1. `prepare` checks the whole script against copies of the catalog, and changes nothing. Each statement becomes a
+   `Step`, which names the tables, topics, functions and jobs that it reads and changes.
+2. `accept` locks all of those at once. If another script got in between, it prepares the script again.
+3. `run` performs the steps. A lock is released as soon as no later change needs it, so a script that is waiting for
+   a job holds up nobody on that job's account.
+"""
+
+from collections.abc import Callable
+
+from rsqldb.client.sql_client import GIVES_ROWS, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings, no_effect, setting_key
-from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.results.stream import ResultStream
+from rsqldb.session.locks import LockSet
+from rsqldb.session.prepared_script import PreparedScript, Show, Step
+from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.session import Session
-from rsqldb.session.statements import ddl, dml, functions, jobs, show, topics, views
+from rsqldb.session.statements import ddl, dml, functions, jobs, select, show, topics, views
 from rsqldb.sql.parser import statements as s
 
 
-def execute(session: Session, request: ScriptRequest) -> None:
-    for action in prepare(session, request).actions:
-        action()
+def discard(stream: ResultStream) -> None:
+    """A `Show` for a sender who wants no rows."""
+    stream.close()
 
 
-def prepare(session: Session, request: ScriptRequest) -> PreparedScript:
-    """Changes nothing."""
-    prepared = PreparedScript(session, request)
-    for statement in request.statements:
+def execute(session: Session, script: Script, show: Show = discard) -> PreparedScript:
+    prepared = accept(session, script, show)
+    run(prepared)
+    return prepared
+
+
+def prepare(session: Session, script: Script, show: Show = discard) -> PreparedScript:
+    """A dry run, which takes no locks."""
+    prepared = PreparedScript(session, script, show)
+    _prepare_statements(prepared)
+    return prepared
+
+
+def accept(session: Session, script: Script, show: Show = discard) -> PreparedScript:
+    """Prepare a script and take its locks, or raise. `run` or `release` must follow."""
+    locks, owner, held = session.database.locks, object(), LockSet()
+    try:
+        while True:
+            version = locks.version
+            prepared, refusal = PreparedScript(session, script, show, owner), None
+            try:
+                _prepare_statements(prepared)
+            except SqlError as fault:  # It may come of a change that is half done, so it too needs the locks.
+                refusal = fault
+            if not held.covers(needed := LockSet.union(step.locks for step in prepared.steps)):
+                locks.release(owner)
+                locks.acquire(owner, held := LockSet.union([held, needed]))
+                if locks.version != version:
+                    continue
+            if refusal:
+                raise refusal
+            return prepared
+    except BaseException:
+        locks.release(owner)
+        raise
+
+
+def run(prepared: PreparedScript, before_step: Callable[[], None] = lambda: None) -> None:
+    """`before_step` may raise, to end the script between two statements."""
+    cancelled = None
+    try:
+        for at, step in enumerate(prepared.steps):
+            before_step()
+            try:
+                _run_step(prepared, step, prepared.steps[at + 1 :])
+            except QueryCancelledError as fault:  # The script's changes do not depend on who reads its results.
+                cancelled = fault
+    finally:
+        release(prepared)
+    if cancelled and not prepared.abandoned:
+        raise cancelled
+
+
+def release(prepared: PreparedScript) -> None:
+    prepared.database.locks.release(prepared.lock_owner)
+
+
+def _run_step(prepared: PreparedScript, step: Step, later: list[Step]) -> None:
+    database, owner = prepared.database, prepared.lock_owner
+    for wait in step.waits_before:
+        wait()
+    database.latches.acquire(owner, LockSet(exclusive=step.locks.exclusive))
+    try:
+        for change in step.changes:
+            change()
+    finally:
+        database.latches.release(owner)
+    if step.waits_after:
+        database.locks.keep_only(owner, LockSet.union(each.locks for each in later))
+    for wait in step.waits_after:
+        wait()
+
+
+def _prepare_statements(prepared: PreparedScript) -> None:
+    for statement in prepared.statements:
+        prepared.steps.append(step := Step())
         try:
             _prepare(prepared, statement)
         except SqlError as fault:
             raise fault if fault.place else SqlError(fault.reason, statement.text.start) from None
-    return prepared
+        finally:
+            if isinstance(statement.body, GIVES_ROWS):  # Readers wait only for latches; see `select`.
+                step.locks = LockSet()
 
 
 def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
     match body := statement.body:
         case s.Select():
-            dml.select(prepared, body)
+            select.prepare(prepared, body)
         case s.Inserts():
             dml.insert(prepared, body, statement.text)
         case s.Explain():
@@ -57,6 +144,7 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
         case _ if isinstance(body, s.JobCommand):
             jobs.prepare(prepared, body)
         case s.Set() | s.Reset():
+            prepared.lock("session's", "settings", temporary=True)
             prepared.settings = settings = _changed_settings(prepared, body)
             prepared.defer(lambda: setattr(prepared.session, "settings", settings))
 

@@ -1,54 +1,72 @@
-"""A script's dry run."""
+"""A script that has been checked, and the steps that will run it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import TypeVar
 
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.describing import quoted_text
-from rsqldb.client.sql_client import JobChange, PlannedJob
+from rsqldb.client.sql_client import JobChange, PlannedJob, Script
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.types import SqlType
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
+from rsqldb.session import job_ids
 from rsqldb.session.inference import with_inferred_columns
+from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.session import Session
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.planner import PlanSettings
 from rsqldb.sql.udf.catalog import SessionFunctions
 from rsqldb_storage.settings import TopicConfig
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
-class ScriptRequest:
-    """A script, and how its sender wants it run."""
+Action = Callable[[], object]
+Show = Callable[[ResultStream], None]
+"""Reads a statement's rows to their end or, if they have none, sees to it that somebody does."""
 
-    statements: Sequence[s.Statement]
-    show: Callable[[ResultStream], None]
-    """Reads a statement's rows to their end or, if they have none, sees to it that somebody does."""
-    follows: Callable[[s.Select], bool] = lambda select: False
-    """Which queries go on with new input."""
-    repeatable: bool = True
-    """Sending it again skips the INSERT ... VALUES that have finished."""
-    job_ids: Mapping[int, str] = field(default_factory=dict)
-    """The sender's names for its jobs, by the place of their statements."""
-    start: bool | None = None
-    """False stores new jobs as stopped. True starts even those that were stopped."""
+_NO_SCRIPT = Script("")
+
+
+@dataclass
+class Step:
+    """What one statement does, in order. Only its waits may take long, as they may depend on a job."""
+
+    locks: LockSet = field(default_factory=LockSet)
+    waits_before: list[Action] = field(default_factory=list)
+    changes: list[Action] = field(default_factory=list)
+    """No query on what they change starts while they are under way."""
+    waits_after: list[Action] = field(default_factory=list)
+    """The step has released its locks by then."""
 
 
 class PreparedScript:
-    """Copies of all that statements change, as each statement would find them, and the actions that will do it."""
+    """Copies of all that statements change, as each statement would find them, and the steps that will do it."""
 
-    def __init__(self, session: Session, request: ScriptRequest) -> None:
+    def __init__(
+        self, session: Session, script: Script = _NO_SCRIPT, show: Show = lambda stream: None, lock_owner: object = None
+    ) -> None:
         self.session = session
         self.database = session.database
-        self.request = request
+        self.script = script
+        self.deliver = show
+        self.lock_owner = lock_owner
+        self.abandoned = False
+        """Its sender has left. Its changes go on, but its queries end."""
+        self.job_ids = job_ids.ids_of(script.job_id, script.statements, script.java)
+        """The sender's names for its jobs, by the place of their statements."""
+        self.statements = [
+            job_ids.as_job(each, self.job_ids[at]) if script.java and at in self.job_ids else each
+            for at, each in enumerate(script.statements)
+        ]
         self.catalog = Catalog(self.database.catalog.records, session.temporary, partial(with_inferred_columns, self))
         self.functions = SessionFunctions(self.database.functions, session.temporary_functions)
         self.jobs = dict(self.database.jobs.records)
         self.settings = session.settings
-        bodies = [statement.body for statement in request.statements]
+        bodies = [statement.body for statement in self.statements]
         self.altered_tables = {body.name.text.casefold() for body in bodies if isinstance(body, s.AlterTable)}
         self.altered_topics = {body.name.text for body in bodies if isinstance(body, s.AlterTopic)}
         self.writers: Counter[str] = Counter()
@@ -57,8 +75,8 @@ class PreparedScript:
         self.warnings: list[str] = []
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
-        self._places = {statement.text.start.offset: at for at, statement in enumerate(request.statements)}
-        self.actions: list[Callable[[], object]] = []
+        self._places = {statement.text.start.offset: at for at, statement in enumerate(self.statements)}
+        self.steps: list[Step] = []
 
     @cached_property
     def topics(self) -> dict[str, TopicConfig]:
@@ -70,15 +88,35 @@ class PreparedScript:
         return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None, self.functions)
 
     def job_id(self, sql: SqlText) -> str | None:
-        return self.request.job_ids.get(self._places.get(sql.start.offset, -1))
+        return self.job_ids.get(self._places.get(sql.start.offset, -1))
 
     def plan_job(self, record: JobRecord, change: JobChange, sql: SqlText) -> None:
         self.planned.append(
             PlannedJob(record.name, change, self._places.get(sql.start.offset, -1), record.is_insert_values)
         )
 
-    def defer(self, action: Callable[[], object]) -> None:
-        self.actions.append(action)
+    def lock(self, kind: str, name: str, *, exclusive: bool = True, temporary: bool = False) -> None:
+        """Declare that the present statement changes something or, if not `exclusive`, relies on it."""
+        locks = self.steps[-1].locks
+        resource = Resource(kind, name.casefold(), id(self.session) if temporary else 0)
+        (locks.exclusive if exclusive else locks.shared).add(resource)
+
+    def rely_on(self, relations: Iterable[str]) -> None:
+        for name in relations:
+            self.lock("table", name, exclusive=False, temporary=name.casefold() in self.catalog.temporary)
+
+    def wait_before(self, wait: Action) -> None:
+        self.steps[-1].waits_before.append(wait)
+
+    def defer(self, change: Callable[[], T], then_wait: Callable[[T], object] | None = None) -> None:
+        """`then_wait` gets what `change` has returned."""
+        results: list[T] = []
+        self.steps[-1].changes.append(lambda: results.append(change()))
+        if then_wait:
+            self.wait_after(lambda: then_wait(results[0]))
+
+    def wait_after(self, wait: Action) -> None:
+        self.steps[-1].waits_after.append(wait)
 
     def note(self, text: str) -> None:
         self.defer(partial(self.session.listener.on_notice, text))
@@ -89,7 +127,7 @@ class PreparedScript:
 
     def show(self, columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]], verbatim: bool = False) -> None:
         self.shown.append(feed := ResultStream.of(columns, rows, verbatim))
-        self.defer(partial(self.request.show, feed))
+        self.wait_after(partial(self.deliver, feed))
 
     def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: SourceLocation) -> None:
         for job in self.jobs.values():

@@ -1,22 +1,24 @@
-"""One user's line to a database."""
+"""A session: one user's settings, temporary tables and queries."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-
-import polars as pl
+from typing import Any
 
 from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.settings import Settings, no_effect, setting_key
 from rsqldb.connectors.file_access import FileAccess
-from rsqldb.jobs.handle import JobHandle, job_options
+from rsqldb.jobs import lineage
+from rsqldb.jobs.options import job_options, wording_for
 from rsqldb.jobs.record import JobRecord
-from rsqldb.results.collect_sink import CollectSink
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
+from rsqldb.session.query import Query
 from rsqldb.sql import planner
 from rsqldb.sql.udf.catalog import CatalogFunction
 from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.jobs.collect_sink import CollectSink
+from rsqldb_engine.jobs.handle import GiveUp, JobHandle, never
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
@@ -27,7 +29,7 @@ _POLL_INTERVAL_S = 1.0
 
 
 class Session:
-    """Has its own settings, temporary tables and queries. `script.execute` runs SQL in it."""
+    """`executor.execute` runs scripts in it. Threads may share it."""
 
     def __init__(
         self,
@@ -55,90 +57,115 @@ class Session:
         self.runs: list[JobHandle] = []
         """The jobs that it has left running, and those whose failure it has outlived."""
         self._side_by_side = side_by_side
-        self._queries: dict[JobHandle, CollectSink] = {}
+        self.is_closed = False
 
-    def run_job(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> None:
+    def mode_for(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> Mode:
+        """A job whose input ends runs to that end. The jobs that feed it must therefore catch up before it starts."""
+        ends = record.bounded and not (record.rate_limited and (self._side_by_side or background))
+        return "drain" if ends else mode or self.mode
+
+    def start_job(self, record: JobRecord, mode: Mode) -> JobHandle | None:
+        """Store a new or changed job, and start it."""
+        return self.database.jobs.start(record, mode, self.listener)
+
+    def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> JobHandle | None:
+        """As `JobController.resume`."""
+        return self.database.jobs.resume(name, mode, self.listener, if_active=if_active, **changes)
+
+    def await_job(
+        self, run: JobHandle | None, mode: Mode, *, background: bool = False, give_up: GiveUp = never
+    ) -> None:
         """Returns once the job has handled the input that there is or, with `background`, after a moment."""
-        mode = mode or self.mode
-        if record.bounded and not (record.rate_limited and (self._side_by_side or background)):
-            self.database.jobs.catch_up()
-            mode = "drain"
-        run = self.database.jobs.start(record, mode, self.listener)
+        if run is None:
+            return
         with self.listener.on_progress(run.label, run.job.report):
-            if background:
-                run.wait_briefly(_POLL_INTERVAL_S, to_the_end=mode == "drain")
-            elif mode == "follow":
-                run.catch_up()
-                run.emit_warnings()
             try:
-                if not (background or mode == "follow") or not run.detach():
-                    run.finish()
+                if background:
+                    (run.job.wait if mode == "drain" else run.job.catch_up)(_POLL_INTERVAL_S)
+                elif mode == "follow":
+                    run.catch_up(give_up)
+                else:
+                    run.join(give_up)
+                run.emit_warnings()
+                if not run.detach():
+                    run.join()
                     return
             except JobError as fault:
                 if not self._side_by_side:
                     raise
                 self.listener.on_warning(str(fault))
-        if run not in self.runs:
-            self.runs.append(run)
+        self.runs = [*(other for other in self.runs if other is not run and (other.fault or not other.has_ended)), run]
+
+    def wake_job(
+        self, record: JobRecord, mode: Mode | None = None, *, background: bool = False, give_up: GiveUp = never
+    ) -> None:
+        """Run a stored job and wait for it, unless somebody has stopped or dropped it meanwhile. It needs no lock."""
+        mode = self.mode_for(record, mode, background=background)
+        if mode == "drain":
+            self.database.jobs.catch_up(lineage.tables_of(record).reads, give_up)
+        self.await_job(self.resume_job(record.name, mode, if_active=True), mode, background=background, give_up=give_up)
 
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
         """For values that no later run needs to know of."""
         settings = Settings(record.settings)
         build = partial(planner.lower, plan, self.database.endpoints(settings, self.files))
         job = JobRunner(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
-        run = JobHandle(job, record.label, self.listener, lambda run: None)
+        warnings: list[str] = []
+        run = JobHandle(job, record.label, wording_for(record.label), warnings.append)
         run.start()
-        run.finish()
+        try:
+            run.join()
+        finally:
+            for text in warnings:
+                self.listener.on_warning(text)
 
     def run_query(
-        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[ResultStream], None], follow: bool
+        self,
+        plan: planner.Plan,
+        settings: Settings,
+        label: str,
+        show: Callable[[ResultStream], None],
+        follow: bool,
+        warnings: Sequence[str],
+        on_started: Callable[[], None],
     ) -> None:
-        self.database.jobs.catch_up()
-        channel = CollectSink()
-        endpoints = self.database.endpoints(settings, self.files, [self._rejects], channel)
-        options = job_options(settings, "follow" if follow else "drain")
-        job = JobRunner("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
-        run = JobHandle(job, label, self.listener, lambda run: channel.end())
+        """`warnings` are those that are known before it runs."""
 
-        def frames() -> Iterator[pl.DataFrame]:
-            yield from channel
-            run.finish()
-            self._queries.pop(run, None)
-            if not follow and (report := job.report()).rejected_all_input:
-                raise JobError(f"{label} rejected all of its input: {''.join(report.reject_reasons[:1])}")
+        def make_job(sink: CollectSink) -> JobRunner:
+            endpoints = self.database.endpoints(settings, self.files, [self._rejects], sink)
+            options = job_options(settings, "follow" if follow else "drain")
+            return JobRunner("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
 
-        feed = ResultStream(plan.writes[0], frames(), lambda: self._end_query(run), endless=follow)
-        self._queries[run] = channel
-        run.start()
+        query = Query(plan, make_job, label, self.listener, follow=follow)
+        for text in warnings:
+            query.warn(text)
+        self.database.queries.start(query, self)
+        on_started()
+        if self.is_closed:
+            query.cancel()
         if follow:
-            show(feed)
+            show(query.stream)
             return
         try:
-            with self.listener.on_progress(run.label, job.report):
-                show(feed)
+            with self.listener.on_progress(label, query.handle.job.report):
+                show(query.stream)
         finally:
-            feed.close()
+            query.close()
 
     def tell(self) -> None:
-        """Have all that it left running say what has happened since the last time."""
-        for run in (*self.runs, *self._queries.copy()):
+        """Have the jobs that it left running say what has happened since the last time."""
+        for run in self.runs:
             run.emit_warnings()
 
     def close(self) -> None:
         """Ends its queries. Jobs belong to the database, and go on."""
-        for run in list(self._queries):
-            self._end_query(run)
+        self.is_closed = True
+        self.database.queries.close(self)
 
     @cached_property
     def _rejects(self) -> RejectsTopic:
         """Those of bare queries, which last as long as the session."""
         return RejectsTopic(Store(background=False), "sys.rejects")
-
-    def _end_query(self, run: JobHandle) -> None:
-        if channel := self._queries.pop(run, None):
-            run.job.stop()
-            channel.end(discard=True)
-            run.wait()
 
     def _read(self, given: Mapping[str, str]) -> Settings:
         settings = Settings()

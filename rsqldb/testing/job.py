@@ -11,12 +11,13 @@ from typing import Any, Self
 from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.client import producer
 from rsqldb.client.results import Result
+from rsqldb.client.sql_client import Script
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import near_miss
 from rsqldb.common.types import TypeKind
 from rsqldb.results.stream import ResultStream
 from rsqldb.session import executor as scripts
-from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements.functions import register
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
@@ -50,7 +51,8 @@ class JobTest:
         start: str | datetime = "2025-01-01 00:00:00",
     ) -> None:
         """`functions` are registered by name, and hide those that the script creates. `start` sets the clock."""
-        statements = parse_script(read_text(Path(script)), str(script), _as_text(variables))
+        request = Script(read_text(Path(script)), str(script), _as_text(variables))
+        request = request.with_statements(map(with_topics_in_memory, request.statements))
         self._now_us = _instant_us(start, "UTC")
         self._drained = False
         self._stated_rejects: Sequence[str] = ()
@@ -58,9 +60,7 @@ class JobTest:
         try:
             for name, code in (functions or {}).items():
                 register(self._session.database, code, name)
-            scripts.execute(
-                self._session, ScriptRequest(list(map(with_topics_in_memory, statements)), lambda feed: None)
-            )
+            scripts.execute(self._session, request)
             self._session.start_jobs()
         except BaseException:
             self._session.close()
@@ -151,7 +151,7 @@ class JobTest:
 
     def _prepared(self) -> PreparedScript:
         """Its catalog has each table as its messages lie in memory."""
-        prepared = PreparedScript(self._session, ScriptRequest((), lambda feed: None))
+        prepared = PreparedScript(self._session)
         writes = (write for job in self._session.jobs for write in job.plan.writes)
         keys = {write.table.name: write.key for write in writes if write.table and write.updating and write.key}
         for key, entry in prepared.catalog.entries().items():

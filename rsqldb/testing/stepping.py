@@ -1,15 +1,16 @@
 """A session whose jobs have no threads: they move only when they are told to, by a clock that is handed in."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.settings import Settings
-from rsqldb.jobs.handle import job_options
+from rsqldb.jobs.options import job_options
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.session import Session
@@ -77,17 +78,18 @@ class SteppedSession(Session):
             super().__init__(self._opened.enter_context(MemoryDatabase(clock)), _Warnings(), "follow", settings)
             self._opened = self._opened.pop_all()
 
-    def run_job(self, record: JobRecord, mode: Mode | None = None, *, background: bool = False) -> None:
+    def start_job(self, record: JobRecord, mode: Mode) -> None:
         self.database.jobs.store(record)
+
+    def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> None:
+        self.database.jobs.update(name, state="active", **changes)
 
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
         settings = Settings(record.settings)
         topology = planner.lower(plan, self.database.endpoints(settings))
         self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
 
-    def run_query(
-        self, plan: planner.Plan, settings: Settings, label: str, show: Callable[[ResultStream], None], follow: bool
-    ) -> None:
+    def run_query(self, *query: object, **choices: object) -> None:
         """A script's own queries write nothing that a test could look at."""
 
     def start_jobs(self) -> None:

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from rsqldb.client.http.wire import UNTOUCHED_HEADER
 from rsqldb.common.errors import SqlError
 from rsqldb.common.redaction import hide_secrets
+from rsqldb.session.locks import LockTimeoutError
 from rsqldb_storage.errors import Error, UnavailableError, UnknownTopicError
 
 log = logging.getLogger("rsqldb.server")
@@ -41,7 +42,7 @@ class RetriableHttpError(HttpError):
 def status_of(fault: BaseException) -> int:
     if isinstance(fault, HttpError):
         return fault.status
-    statuses = ((UnknownTopicError, 404), (UnavailableError, 503), (Error, 400))
+    statuses = ((UnknownTopicError, 404), (LockTimeoutError, 409), (UnavailableError, 503), (Error, 400))
     return next((status for kind, status in statuses if isinstance(fault, kind)), 500)
 
 

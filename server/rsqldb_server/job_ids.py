@@ -1,18 +1,13 @@
-"""The ids that the Java RSQLDB gives a script's statements, and the job or table that each id names here."""
+"""The job or table that each id of the Java RSQLDB's routes stands for."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rsqldb.client.sql_client import PlannedJob
-from rsqldb.common import option_types
-from rsqldb.common.errors import SqlText
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.serde import stored
+from rsqldb.session.job_ids import statement_digest
 from rsqldb.sql.parser import statements as s
-from rsqldb.sql.parser.lexer import fingerprint
-
-_LONGEST_ID = 150
 
 
 @stored("Submitted")
@@ -28,24 +23,6 @@ class JobIdEntry:
     """For a statement that is no job, where it means nothing more."""
 
 
-def ids_of(job_id: str | None, statements: Sequence[s.Statement], select_jobs: bool) -> dict[int, str]:
-    """By the statement's place. With no `job_id`, only a SELECT that is to be a job needs one."""
-    if job_id:
-        option_types.read("a job id", job_id, _id)
-        return {at: job_id if len(statements) == 1 else f"{job_id}@{at}" for at in range(len(statements))}
-    selects = {at: each for at, each in enumerate(statements) if select_jobs and isinstance(each.body, s.Select)}
-    return {at: f"select_{_digest(each)}" for at, each in selects.items()}
-
-
-def as_job(statement: s.Statement, job_id: str) -> s.Statement:
-    """A SELECT fills a table of its own."""
-    if not isinstance(statement.body, s.Select):
-        return statement
-    name = SqlText(f"{job_id.replace('.', '_')}_output", statement.text.start)
-    creation = s.Creation(name, replace=False, temporary=False, if_absent=False, comment=None)
-    return s.Statement(statement.text, s.CreateTable(creation, (), (), None, statement.body))
-
-
 def submitted(
     statements: Sequence[s.Statement], ids: Mapping[int, str], jobs: Sequence[PlannedJob], stopped: bool
 ) -> dict[str, JobIdEntry]:
@@ -55,15 +32,5 @@ def submitted(
     for at, statement in enumerate(statements):
         creation = getattr(statement.body, "creation", None)
         entry = JobIdEntry(hide_secrets(statement.text.text), names.get(at), creation and creation.name.text, stopped)
-        entries[ids.get(at) or names.get(at) or _digest(statement)] = entry
+        entries[ids.get(at) or names.get(at) or statement_digest(statement)] = entry
     return entries
-
-
-def _digest(statement: s.Statement) -> str:
-    return hashlib.sha256(fingerprint(hide_secrets(statement.text.text)).encode()).hexdigest()[:12]
-
-
-def _id(text: str) -> str:
-    if len(text) > _LONGEST_ID or not text.isprintable():
-        raise ValueError(f"1 to {_LONGEST_ID} printable characters")
-    return text

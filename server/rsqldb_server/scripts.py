@@ -1,9 +1,8 @@
-"""Accepts scripts whole, from many clients at once, and sees them through even if the process is killed."""
+"""What the server adds to the executor: a log by which accepted scripts outlast a kill, and the Java routes' ids."""
 
 import secrets
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
@@ -12,40 +11,49 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.serde import stored
 from rsqldb.connectors.file_access import FileAccess
-from rsqldb.results.stream import ResultStream
+from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.executor import prepare
-from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.locks import Resource
+from rsqldb.session.prepared_script import PreparedScript, Show
 from rsqldb.session.session import Session
 from rsqldb.sql.parser import statements as s
 from rsqldb_server import job_ids
 from rsqldb_server.errors import HttpError
 from rsqldb_server.job_ids import JobIdEntry
 
-Claim = tuple[str, str]
-"""A kind of thing and its name."""
-
-_TURN_TIMEOUT_S = 60
 _NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand)
 """Done a second time, these could undo what has happened since the first."""
 
 
 @stored("Order")
 @dataclass(frozen=True)
-class AcceptedRequest:
+class _LoggedScript:
+    """How the log holds a script. The stored format has the last three fields beside it."""
+
     script: Script
     job_id: str | None = None
     start: bool | None = None
     java: bool = False
-    """Each statement is listed under an id, and a SELECT is a job."""
 
 
-@stored("Unfinished")
+@stored("Unfinished", logged="order")
 @dataclass(frozen=True)
 class PendingScript:
-    order: AcceptedRequest
+    """A script that was accepted, and has not been seen to end."""
+
+    logged: _LoggedScript
     settings: Mapping[str, str]
     files: FileAccess | None
+
+    @classmethod
+    def of(cls, script: Script, settings: Mapping[str, str], files: FileAccess | None) -> "PendingScript":
+        return cls(_LoggedScript(script, script.job_id, script.start, script.java), settings, files)
+
+    @property
+    def script(self) -> Script:
+        """Nobody is left to read its queries, so none of them follows its input."""
+        logged = self.logged
+        return replace(logged.script, follow="none", job_id=logged.job_id, start=logged.start, java=logged.java)
 
 
 @dataclass(frozen=True)
@@ -55,94 +63,58 @@ class AcceptedScript:
     key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
 
 
-class ScriptExecutor:
-    """A script claims the tables, topics and jobs that it changes; another that needs one of them waits its turn."""
-
+class ScriptLog:
     def __init__(self, database: Database) -> None:
         store = database.store if database.kept else None
         self.unfinished: MetadataTable[PendingScript] = MetadataTable(
-            store, "sys.scripts", [PendingScript, AcceptedRequest, Script, FileAccess]
+            store, "sys.scripts", [PendingScript, _LoggedScript, Script, FileAccess]
         )
         self.submitted: MetadataTable[JobIdEntry] = MetadataTable(store, "sys.job-ids", [JobIdEntry])
         self.stopping = False
-        self._claims: dict[str, frozenset[Claim]] = {}
-        self._turn = threading.Condition()
+        self._database = database
 
-    def prepare(
-        self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None] = lambda feed: None
-    ) -> AcceptedScript:
+    def prepare(self, session: Session, script: Script) -> AcceptedScript:
         """Changes nothing."""
-        script = order.script
-        ids = job_ids.ids_of(order.job_id, script.statements, order.java)
-        statements = [
-            job_ids.as_job(each, ids[at]) if order.java and at in ids else each
-            for at, each in enumerate(script.statements)
-        ]
-        prepared = prepare(
-            session, ScriptRequest(statements, show, script.follows, script.repeatable, ids, order.start)
-        )
-        if not (ids or order.java):
-            return AcceptedScript(prepared, {})
-        entries = job_ids.submitted(statements, ids, prepared.planned, order.start is False)
-        self._check_no_job_is_left_behind(prepared, order.job_id)
-        return AcceptedScript(prepared, entries)
+        return self._with_ids(executor.prepare(session, script))
 
-    def accept(self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None]) -> AcceptedScript:
+    def accept(self, session: Session, script: Script, show: Show) -> AcceptedScript:
         """`run` must follow."""
-        statements = order.script.statements
-        changing = [each for each in statements if not is_reading(each) or order.java]
-        if all(isinstance(each.body, s.StopJob | s.DropJob) for each in changing):  # A job can be ended at any time.
-            return self.prepare(session, order, show)
-        accepted = self._claim(session, order, show)
+        prepared = executor.accept(session, script, show)
         try:
-            repeatable = order.script.repeatable and not any(isinstance(e.body, _NOT_TO_REPEAT) for e in changing)
-            if repeatable and not session.temporary and not _is_one_step(changing):
-                self.unfinished.write({accepted.key: PendingScript(order, session.settings.given, session.files)})
+            accepted = self._with_ids(prepared)
+            changing = [each for each in prepared.statements if not is_reading(each)]
+            repeatable = script.repeatable and not any(isinstance(each.body, _NOT_TO_REPEAT) for each in changing)
+            if changing and repeatable and not session.temporary and not _is_one_step(changing):
+                self.unfinished.write({accepted.key: PendingScript.of(script, session.settings.given, session.files)})
         except BaseException:
-            self._release(accepted)
+            executor.release(prepared)
             raise
         return accepted
 
     def run(self, accepted: AcceptedScript) -> None:
         try:
             self.submitted.write(accepted.entries)
-            for action in accepted.prepared.actions:
-                if self.stopping:
-                    raise HttpError(503, "the server is stopping")
-                action()
+            executor.run(accepted.prepared, self._check_not_stopping)
+            self._check_not_stopping()  # A stop may have cut its last wait short.
         finally:
-            try:
-                if not self.stopping:
-                    self.unfinished.write({accepted.key: None})
-            finally:
-                self._release(accepted)
+            executor.release(accepted.prepared)
+            if not self.stopping:
+                self.unfinished.write({accepted.key: None})
 
     def will_start(self, job: str) -> bool:
-        return any(("job", job) in claims for claims in self._claims.copy().values())
+        return self._database.locks.is_locked(Resource("job", job.casefold()))
 
-    def _claim(self, session: Session, order: AcceptedRequest, show: Callable[[ResultStream], None]) -> AcceptedScript:
-        deadline_s = time.monotonic() + _TURN_TIMEOUT_S
-        with self._turn:
-            while True:
-                before = _things(PreparedScript(session, ScriptRequest((), show)))
-                accepted = self.prepare(session, order, show)
-                after = _things(accepted.prepared)
-                claims = frozenset(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
-                claims |= {("job", job.name) for job in accepted.prepared.planned}
-                if not (taken := claims & frozenset().union(*self._claims.values())):
-                    self._claims[accepted.key] = claims
-                    return accepted
-                if not self._turn.wait(deadline_s - time.monotonic()):
-                    kind, name = min(taken)
-                    raise HttpError(
-                        409, f"an earlier script is still at work on the {kind} {name}; send this one later"
-                    )
+    def _check_not_stopping(self) -> None:
+        if self.stopping:
+            raise HttpError(503, "the server is stopping")
 
-    def _release(self, accepted: AcceptedScript) -> None:
-        if accepted.key in self._claims:
-            with self._turn:
-                del self._claims[accepted.key]
-                self._turn.notify_all()
+    def _with_ids(self, prepared: PreparedScript) -> AcceptedScript:
+        script = prepared.script
+        if not (prepared.job_ids or script.java):
+            return AcceptedScript(prepared, {})
+        self._check_no_job_is_left_behind(prepared, script.job_id)
+        entries = job_ids.submitted(prepared.statements, prepared.job_ids, prepared.planned, script.start is False)
+        return AcceptedScript(prepared, entries)
 
     def _check_no_job_is_left_behind(self, prepared: PreparedScript, job_id: str | None) -> None:
         """Ids go by place, so a statement put before a job would otherwise start that job a second time."""
@@ -163,28 +135,15 @@ def is_reading(statement: s.Statement) -> bool:
     return isinstance(statement.body, READING)
 
 
-def dry_run(scripts: ScriptExecutor, session: Session, order: AcceptedRequest) -> tuple[AcceptedScript, list[str]]:
+def dry_run(scripts: ScriptLog, session: Session, script: Script) -> tuple[AcceptedScript, list[str]]:
     """With warnings. A script that is refused only because jobs have changed still says which."""
     try:
-        return scripts.prepare(session, order), []
+        return scripts.prepare(session, script), []
     except SqlError as refusal:
         lenient = copy(session)
         lenient.settings = lenient.first_settings = session.settings.changed("pipeline.on-change", "rebuild")
-        return scripts.prepare(lenient, order), [f"as it stands, the script would be refused: {refusal}"]
-
-
-def without_queries(order: AcceptedRequest) -> AcceptedRequest:
-    return replace(order, script=replace(order.script, follow="none"))
+        return scripts.prepare(lenient, script), [f"as it stands, the script would be refused: {refusal}"]
 
 
 def _is_one_step(statements: Sequence[s.Statement]) -> bool:
     return len(statements) == 1 and not getattr(statements[0].body, "select", None)
-
-
-def _things(prepared: PreparedScript) -> dict[Claim, object]:
-    kinds: Mapping[str, Mapping[str, object]] = {
-        "table": prepared.catalog.lasting,
-        "topic": prepared.topics,
-        "job": prepared.jobs,
-    }
-    return {(kind, name): thing for kind, things in kinds.items() for name, thing in things.items()}

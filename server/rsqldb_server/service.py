@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from rsqldb.client.sql_client import Script
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
+from rsqldb.session.executor import discard
+from rsqldb_engine.jobs.handle import STOP_TIMEOUT_S
 from rsqldb_server.auth import Users
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError, described, log
 from rsqldb_server.http.event_streams import EventStreams
 from rsqldb_server.http.sessions import ClientSession, ClientSessions, Listener
-from rsqldb_server.scripts import AcceptedRequest, AcceptedScript, ScriptExecutor, without_queries
+from rsqldb_server.scripts import AcceptedScript, ScriptLog
 from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import Error
 
@@ -32,7 +34,7 @@ class Service:
         self.settings = settings
         self.users = Users(settings.users)
         self.sessions = ClientSessions(database, settings)
-        self.scripts = ScriptExecutor(database)
+        self.scripts = ScriptLog(database)
         self.streams = EventStreams(settings)
         self.member: Replica | None = None
         """A server's part in replication."""
@@ -52,7 +54,7 @@ class Service:
     def start(
         self,
         visit: ClientSession,
-        order: AcceptedRequest,
+        script: Script,
         show: Callable[[ResultStream], None],
         hear: Listener,
         end: Callable[[BaseException | None], None],
@@ -61,7 +63,7 @@ class Service:
         """Accept a script, or raise. It runs on a thread of its own, whatever becomes of its sender."""
         self._take_place()
         try:
-            accepted = self.scripts.accept(visit.session, order, show)
+            accepted = self.scripts.accept(visit.session, script, show)
         except BaseException:
             self._leave_place()
             raise
@@ -88,8 +90,8 @@ class Service:
     def execute(self, sql: str, **variables: str) -> None:
         """Run a statement of the server's own making. It needs no place, so that a busy server can be managed."""
         visit = ClientSession(self.database, None, {})
-        order = AcceptedRequest(Script(sql, "<request>", variables))
-        self.scripts.run(self.scripts.accept(visit.session, order, lambda feed: feed.close()))
+        script = Script(sql, "<request>", variables)
+        self.scripts.run(self.scripts.accept(visit.session, script, discard))
 
     def resume(self) -> None:
         """Go on with the jobs and scripts that the last process left."""
@@ -97,19 +99,17 @@ class Service:
         for record in jobs.records.values():
             try:
                 if record.state == "active" and not self.scripts.stopping:
-                    run = jobs.start(
-                        record, "drain" if record.bounded and not record.rate_limited else "follow", visit.relay
-                    )
-                    if (
-                        record.is_insert_values or not run.detach()
-                    ):  # Values must be in before their script can come again.
-                        run.finish()
+                    is_finite = record.bounded and not record.rate_limited
+                    run = jobs.resume(record.name, "drain" if is_finite else "follow", visit.relay, if_active=True)
+                    # Values must be in before their script can come again.
+                    if run and (record.is_insert_values or not run.detach()):
+                        run.join()
             except Error as fault:
                 log.warning("%s could not go on: %s", record.label, fault)
         for key, left in sorted(self.scripts.unfinished.records.items()):
             try:
                 visit = ClientSession(self.database, left.files, left.settings)
-                self.start(visit, without_queries(left.order), lambda feed: feed.close(), lambda *_: None, log_fault)
+                self.start(visit, left.script, discard, lambda *_: None, log_fault)
             except Error as fault:
                 if self.scripts.stopping:  # It is left for the next start.
                     return
@@ -123,10 +123,11 @@ class Service:
         self.streams.close_all()
         for wake in self.at_stop.copy():
             wake()
-        while running := self._running.copy():
+        deadline_s = time.monotonic() + STOP_TIMEOUT_S
+        while (running := self._running.copy()) and time.monotonic() < deadline_s:
             for visit in running.values():
-                visit.session.close()
-            self.database.jobs.close()
+                visit.session.is_closed = True
+            self.database.stop_work()
             time.sleep(_STOPPING_INTERVAL_S)  # No join, as a thread is listed before it has started.
 
     def _take_place(self) -> None:
@@ -145,8 +146,6 @@ class Service:
         self.sessions.expire()
         for run in self.database.jobs.running().values():
             run.emit_warnings()
-        for visit in self._running.copy().values():
-            visit.session.tell()
         return _UPKEEP_INTERVAL_S
 
 

@@ -9,7 +9,7 @@ from rsqldb.client.sql_client import Script
 from rsqldb.session.database import Database
 from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.http.unix_socket import answering_owner
-from rsqldb_server.scripts import AcceptedRequest, PendingScript
+from rsqldb_server.scripts import PendingScript
 from rsqldb_storage.errors import Error
 from tests.server.serving import served, until
 
@@ -23,7 +23,7 @@ def fail(*_):
 def start(service, end):
     service.start(
         ClientSession(service.database, None, {}),
-        AcceptedRequest(Script("SET")),
+        Script("SET"),
         lambda feed: None,
         lambda *_: None,
         end,
@@ -62,7 +62,7 @@ def test_the_server_stops_while_a_script_is_starting(api, monkeypatch):
 
 
 def test_a_script_that_was_cut_short_outlasts_a_stop_while_resuming(tmp_path):
-    left = PendingScript(AcceptedRequest(Script("CREATE TABLE t (v INT); INSERT INTO t VALUES (1)")), {}, None)
+    left = PendingScript.of(Script("CREATE TABLE t (v INT); INSERT INTO t VALUES (1)"), {}, None)
     with served(tmp_path) as api:
         api.service.scripts.unfinished.write({"key": left})
         api.service.stop()

@@ -6,11 +6,11 @@ from dataclasses import replace
 import polars as pl
 
 from rsqldb.catalog.catalog import Catalog
+from rsqldb.client.sql_client import Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.parser.script import parse_script
@@ -97,7 +97,11 @@ class Sandbox:
         """The frames of the last result."""
         results = []
         statements = parse_script(statements) if isinstance(statements, str) else statements
-        executor.execute(self.session, ScriptRequest(statements, lambda feed: results.append(list(feed.result()))))
+        executor.execute(
+            self.session,
+            Script("", follow="none").with_statements(statements),
+            lambda feed: results.append(list(feed.result())),
+        )
         return results[-1] if results else None
 
     def produce(self, topic, values, keys=None):

@@ -14,7 +14,6 @@ from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
 from rsqldb_cli.options import OutputFormat, Target
 from rsqldb_cli.output import terminal
@@ -43,12 +42,12 @@ def run(
             raise Error(f"another process runs the jobs of {data}; `rsqldb jobs stop --drain` closes a job's windows")
         return run_remotely(address, script, settings, format)
     output = _Output(Printer(format, script.changelog))
-    request = ScriptRequest(script.statements, output.show, script.follows)
+    script = script.with_statements(script.statements)  # A syntax error must not create the data folder.
     terminal.stop_on_signals()
     with Database(data, config) as database, _reachable(database) if following else nullcontext():
         session = Session(database, StderrListener(), mode, settings, side_by_side=following)
         try:
-            execute(session, request)
+            execute(session, script, output.show)
             _follow(session, output)
         except KeyboardInterrupt:
             if not following:
@@ -65,7 +64,6 @@ def run_remotely(
     settings: Mapping[str, str] | None,
     format: OutputFormat,
     *,
-    job_id: str | None = None,
     list_jobs: bool = False,
 ) -> int:
     from rsqldb.client.http.client import HttpClient
@@ -74,7 +72,7 @@ def run_remotely(
     output = _Output(Printer(format, script.changelog))
     with closing(HttpClient(address, StderrListener(), settings)) as line:
         try:
-            for job in line.run(script, output.show, job_id):
+            for job in line.run(script, output.show):
                 if not job.once:
                     change = f"is {job.change}" if list_jobs else "is left to the process that has the data folder open"
                     terminal.say(f"job {job.name} {change}")
@@ -104,7 +102,7 @@ def _reachable(database: Database) -> AbstractContextManager[None]:
 def _follow(session: Session, output: "_Output") -> None:
     """Other commands can start jobs here too. One that they have stopped is waited for, as they may resume it."""
     jobs = session.database.jobs
-    if running := [run for run in session.runs if not run.wait(0)]:
+    if running := [run for run in session.runs if not run.has_ended]:
         terminal.say(f"following {', '.join(run.label for run in running)}; Ctrl-C stops")
 
     def waits() -> list[Callable[[float], object]]:

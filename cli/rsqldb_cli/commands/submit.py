@@ -1,6 +1,7 @@
 """`rsqldb submit`: sends a script to a server."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.transport import HttpTransport, pairs
@@ -22,7 +23,7 @@ def submit(
     if not dry_run and any(isinstance(statement.body, GIVES_ROWS) for statement in script.statements):
         from rsqldb_cli.commands import run
 
-        return run.run_remotely(address, script, settings, format, job_id=job_id, list_jobs=True)
+        return run.run_remotely(address, replace(script, job_id=job_id), settings, format, list_jobs=True)
     params = {"file": script.file, "var": pairs(script.variables), "set": pairs(settings), "job_id": job_id or ""}
     client = HttpTransport(address)
     try:

@@ -7,8 +7,8 @@ from itertools import chain
 import polars as pl
 
 from rsqldb.common.types import SqlType
-from rsqldb.jobs.handle import counted
 from rsqldb_engine.formats.json.writer import plain_text
+from rsqldb_engine.jobs.handle import counted
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_TIME_S = 1.0

@@ -11,10 +11,10 @@ from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 from prompt_toolkit.patch_stdout import patch_stdout
 
 from rsqldb.common.types import STRING
-from rsqldb.jobs.handle import counted
 from rsqldb.results.stream import ResultStream
 from rsqldb_cli.output.tables import table_lines
 from rsqldb_engine.core.ordering import sort
+from rsqldb_engine.jobs.handle import counted
 
 _REDRAW_INTERVAL_S = 0.2
 _LINES_AROUND_ROWS = 5

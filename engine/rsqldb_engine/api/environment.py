@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from rsqldb_engine.api.errors import PipelineError
@@ -18,9 +17,6 @@ from rsqldb_storage.errors import SettingError
 from rsqldb_storage.opening import open_store
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
-
-if TYPE_CHECKING:
-    from rsqldb_engine.api.handle import PipelineHandle
 
 REJECTS_TOPIC = "sys.rejects"
 
@@ -44,8 +40,8 @@ class Environment:
     kept: bool
     catch_up_writers: Callable[[], None] = lambda: None
     """Waits for the other jobs that write its topics."""
-    runs: "dict[object, PipelineHandle]" = field(default_factory=dict)
-    """One that is kept stands under its name."""
+    runs: dict[object, Callable[[], None]] = field(default_factory=dict)
+    """For each running job, the function that ends it. A kept job stands under its name."""
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,8 +52,8 @@ class Environment:
     def close(self) -> None:
         """For whoever is about to close the store."""
         self._closed = True
-        for running in list(self.runs.values()):
-            running.end()
+        for end in list(self.runs.values()):
+            end()
 
     @contextmanager
     def use(self) -> Iterator[OpenEnvironment]:

@@ -12,14 +12,16 @@ from typing import Any, Literal, Self, TypeVar, get_args
 
 import polars as pl
 
-from rsqldb_engine.api import sending, upgrade_policy
+from rsqldb_engine.api import fingerprint, sending
 from rsqldb_engine.api.environment import REJECTS_TOPIC, Environment, workspace_at
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, StreamNode
-from rsqldb_engine.api.handle import PipelineHandle, Report
 from rsqldb_engine.api.io import sinks, sources
 from rsqldb_engine.api.io.sources import Options, SourceTime, declared
+from rsqldb_engine.api.running import Report, open_job, report_of, run_to_end
 from rsqldb_engine.api.stream import KeyedStream, Stream
+from rsqldb_engine.jobs.handle import JobHandle
+from rsqldb_engine.jobs.upgrade_policy import OnChange
 from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig
 from rsqldb_engine.runtime.output import rejects
@@ -42,7 +44,7 @@ class Pipeline:
         name: str = "main",
         folder: str | os.PathLike[str] | None = None,
         *,
-        on_change: upgrade_policy.OnChange = "refuse",
+        on_change: OnChange = "refuse",
         on_error: Literal["reject", "fail"] = "reject",
         max_rows: int | None = None,
         parallelism: int = 0,
@@ -56,7 +58,7 @@ class Pipeline:
         """
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,150}", name):
             raise PipelineError(f"a pipeline's name has 1 to 150 letters, digits, '.', '_' and '-', unlike {name!r}")
-        for value, choices in ((on_change, get_args(upgrade_policy.OnChange)), (on_error, ("reject", "fail"))):
+        for value, choices in ((on_change, get_args(OnChange)), (on_error, ("reject", "fail"))):
             if value not in choices:
                 raise unknown("choice", value, choices)
         if max_rows is not None and (not isinstance(max_rows, int) or max_rows < 1):
@@ -68,8 +70,8 @@ class Pipeline:
         self._ends: list[StreamNode] = []
         self._ray_address = ray_address
         self._scaling = self._scaled_to(parallelism)
-        self._identity: upgrade_policy.PipelineFingerprint | None = None
-        self._running: PipelineHandle | None = None
+        self._identity: fingerprint.PipelineFingerprint | None = None
+        self._running: JobHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def from_topic(
@@ -152,7 +154,7 @@ class Pipeline:
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")
         mode: Mode = "follow" if follow else "catch-up" if self._workspace.kept and not drain else "drain"
-        return self._prepare(mode, alone=False).run()
+        return run_to_end(self._prepare(mode, in_background=False))
 
     def start(self) -> None:
         """Follow the input on other threads, until `stop`. `with` and `async with` start and stop it too."""
@@ -160,7 +162,9 @@ class Pipeline:
 
     def catch_up(self) -> Report:
         """Wait until it has handled all the input that there is now. Raises what has made it fail."""
-        return self._awaitable().catch_up()
+        running = self._awaitable()
+        self._catch_up(running)
+        return report_of(running)
 
     def stop(self) -> Report:
         """End after the present step, with a checkpoint. Raises what has made it fail.
@@ -168,13 +172,15 @@ class Pipeline:
         From a function of `for_each`, it only asks for that.
         """
         running = self._started()
-        running.ask_to_stop()
-        return running.report() if sinks.in_callback.get() else self._awaitable().wait()
+        running.request_stop()
+        if not sinks.in_callback.get():
+            self._awaitable().join()
+        return report_of(running)
 
     def rescale(self, parallelism: int) -> None:
         """Go on with so many workers, or with 0 in this process. If it is running, this returns once it has moved."""
         scaling = self._scaled_to(parallelism)
-        if self._running is not None and not self._running.over and self._workspace.kept:
+        if self._running is not None and not self._running.has_ended and self._workspace.kept:
             self._awaitable().job.rescale(scaling)
         self._scaling = scaling
 
@@ -184,7 +190,7 @@ class Pipeline:
             raise PipelineError(f"{self._job} is running; stop it first")
         with self._workspace.use() as opened:
             if opened.home is not None:
-                upgrade_policy.forget(self._job, opened.home)
+                fingerprint.forget(self._job, opened.home)
 
     def __enter__(self) -> Self:
         self.start()
@@ -195,11 +201,11 @@ class Pipeline:
         running = self._started()
         try:
             if fault is None:
-                running.catch_up()
+                self._catch_up(running)
         finally:
-            running.halt()
+            running.stop()
         if fault is None:
-            running.wait()
+            running.join()
 
     async def __aenter__(self) -> Self:
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, asyncio.get_running_loop()))
@@ -216,7 +222,7 @@ class Pipeline:
         try:
             await asyncio.to_thread(self.__exit__, fault)
         finally:
-            self._started().ask_to_stop()
+            self._started().request_stop()
 
     def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
         return workspace_at(None if folder is None else Path(folder))
@@ -247,39 +253,55 @@ class Pipeline:
         self._identity = None
 
     def _require_idle(self) -> None:
-        if self._running is not None and not self._running.over:
+        if self._running is not None and not self._running.has_ended:
             raise PipelineError(f"{self._job} is running already; stop it first")
 
     def _start(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self._prepare("follow", alone=True, loop=loop).start()
+        self._prepare("follow", in_background=True, loop=loop).start()
 
-    def _prepare(self, mode: Mode, *, alone: bool, loop: asyncio.AbstractEventLoop | None = None) -> PipelineHandle:
+    def _prepare(self, mode: Mode, *, in_background: bool, loop: asyncio.AbstractEventLoop | None = None) -> JobHandle:
         self._require_idle()
         self._loop = loop
         if not self._ends:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
-        options, settle = replace(self._options, mode=mode), self._settle if self._workspace.kept else None
-        self._running = PipelineHandle(
-            self._job, tuple(self._ends), self._workspace, options, settle=settle, alone=alone, scaling=self._scaling
+        options, upgrade = replace(self._options, mode=mode), self._upgrade if self._workspace.kept else None
+        self._running = open_job(
+            self._job,
+            tuple(self._ends),
+            self._workspace,
+            options,
+            upgrade=upgrade,
+            in_background=in_background,
+            scaling=self._scaling,
         )
         return self._running
 
-    def _settle(self, home: CheckpointStorage) -> None:
+    def _upgrade(self, home: CheckpointStorage) -> None:
         # Taken once, since a variable that a function names may change as it runs.
-        self._identity = self._identity or upgrade_policy.PipelineFingerprint.of(self._ends)
-        upgrade_policy.settle(self._job, self._identity, home, self._on_change)
+        self._identity = self._identity or fingerprint.PipelineFingerprint.of(self._ends)
+        fingerprint.upgrade_if_changed(self._job, self._identity, home, self._on_change)
 
-    def _start_reading(self, mode: Mode, end: StreamNode) -> PipelineHandle:
-        return PipelineHandle(self._job, [end], self._workspace, replace(self._options, mode=mode)).start()
+    def _open_reading(self, mode: Mode, end: StreamNode, on_end: Callable[[], None]) -> JobHandle:
+        return open_job(self._job, [end], self._workspace, replace(self._options, mode=mode), on_end=on_end)
 
-    def _started(self) -> PipelineHandle:
+    def _catch_up(self, running: JobHandle) -> None:
+        """Unlike a query, it waits through passing faults."""
+        self._workspace.catch_up_writers()
+        while not running.catch_up():
+            running.wait(0.1)
+        if running.has_ended:
+            running.join()
+
+    def _started(self) -> JobHandle:
         if self._running is None:
             raise PipelineError(f"{self._job} has not been started")
         return self._running
 
-    def _awaitable(self) -> PipelineHandle:
+    def _awaitable(self) -> JobHandle:
         """The run, unless waiting for it here could be waiting for oneself."""
         running = self._started()
-        if not running.over and (sinks.in_callback.get() or (self._loop and self._loop is asyncio._get_running_loop())):
+        if not running.has_ended and (
+            sinks.in_callback.get() or (self._loop and self._loop is asyncio._get_running_loop())
+        ):
             raise PipelineError("this would wait for itself; in async code, use await asyncio.to_thread(method)")
         return running

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import polars as pl
 
-from rsqldb_engine.api import collect_sink
+from rsqldb_engine.api import reading
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import Duration, StreamInfo, length_us
 from rsqldb_engine.api.io import sinks
@@ -98,14 +98,14 @@ class Stream:
 
     def collect(self) -> pl.DataFrame:
         """Run just this stream over the input so far, from its start, and give the final result. Nothing is kept."""
-        return collect_sink.collect(self._flow, partial(self._pipeline._start_reading, "drain"))
+        return reading.collect(self._flow, partial(self._pipeline._open_reading, "drain"))
 
     def __iter__(self) -> Iterator[Record]:
         """As `collect`, but gives records as they come, and follows topics until the loop is left."""
-        return collect_sink.iterate(self._flow, partial(self._pipeline._start_reading, "follow"))
+        return reading.iterate(self._flow, partial(self._pipeline._open_reading, "follow"))
 
     def __aiter__(self) -> AsyncIterator[Record]:
-        return collect_sink.iterate_async(self._flow, partial(self._pipeline._start_reading, "follow"))
+        return reading.iterate_async(self._flow, partial(self._pipeline._open_reading, "follow"))
 
     def __repr__(self) -> str:
         return f"Stream({', '.join(f'{name}: {dtype}' for name, dtype in self._flow.fields.items())})"

@@ -94,9 +94,21 @@ class JobRunner:
         with self._changed:
             return self._changed.wait_for(lambda: self._over, timeout_s)
 
-    def catch_up(self, timeout_s: float | None = None) -> bool:
-        """Wait until it has handled all the input that is there now, or is over. False if the time ran out."""
-        asked_ns = time.monotonic_ns()
+    @property
+    def is_retrying(self) -> bool:
+        return self._report.status == "retrying"
+
+    def abandon(self) -> bool:
+        """Make sure that it commits nothing more, wherever it is stuck. False if a commit is under way."""
+        run = self._run
+        return run is None or run.abandon()
+
+    def catch_up(self, timeout_s: float | None = None, since_ns: int | None = None) -> bool:
+        """Wait until it has handled the input that is there now, or is over. False if the time ran out.
+
+        A caller that waits in slices gives the time at which it began, on the monotonic clock, in place of now.
+        """
+        asked_ns = since_ns or time.monotonic_ns()
         self._wake.set()
         with self._changed:
             return self._changed.wait_for(lambda: self._over or self._caught_up_ns >= asked_ns, timeout_s)

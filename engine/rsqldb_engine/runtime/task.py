@@ -87,6 +87,7 @@ class StreamTask:
         self.caught_up_ns = 0
         """On the monotonic clock: all the input that was there at this time has been handled."""
         self._context = context
+        self._committer = committer
         self._clock = context.clock
         self._readers = readers
         self._scheduler = scheduler
@@ -133,6 +134,10 @@ class StreamTask:
         while self.replaying:
             self.step()
         self.checkpoint()
+
+    def abandon(self) -> bool:
+        """As `Committer.abandon`. Safe from any thread."""
+        return self._committer is None or self._committer.abandon()
 
     def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
         """It takes effect in the next step."""

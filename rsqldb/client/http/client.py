@@ -1,4 +1,4 @@
-"""A line to a database in another process."""
+"""The `SqlClient` for a database in another process."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ from rsqldb.client.producer import Destination
 from rsqldb.client.sql_client import READING, PlannedJob, Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.serde import from_plain
-from rsqldb.results.stream import ResultStream
+from rsqldb.results.stream import MAX_KEPT_WARNINGS, ResultStream
 from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_storage.errors import Error, UnavailableError
@@ -38,8 +38,8 @@ class HttpClient:
         self._has_state = False
         self._session = self._open_session()
 
-    def run(self, script: Script, show: Callable[[ResultStream], None], job_id: str | None = None) -> list[PlannedJob]:
-        reply = _Reply(self._client, self._in_session(partial(self._send, script, job_id)), self._listener)
+    def run(self, script: Script, show: Callable[[ResultStream], None]) -> list[PlannedJob]:
+        reply = _Reply(self._client, self._in_session(partial(self._send, script)), self._listener)
         try:
             for event in reply.events:
                 if event["event"] == "start":
@@ -66,12 +66,12 @@ class HttpClient:
             self._client.request("DELETE", f"/sessions/{self._session}")
         self._client.close()
 
-    def _send(self, script: Script, job_id: str | None, session: str) -> httpx.Response:
+    def _send(self, script: Script, session: str) -> httpx.Response:
         choices = {
             "follow": script.follow,
             "changelog": script.changelog,
             "repeatable": script.repeatable,
-            "job_id": job_id or "",
+            "job_id": script.job_id or "",
         }
         params = {"format": "frames", "session": session, "file": script.file, "var": pairs(script.variables)}
         reads = self._client.stamps is not None and all(isinstance(e.body, READING) for e in script.statements)
@@ -109,12 +109,16 @@ class _Reply:
         self._client = client
         self._response = response
         self._reading = threading.Lock()
+        self._warnings: list[str] = []
+        """Those since the last result ended."""
         self.events = self._events(listener)
 
     def feed(self, event: Event) -> ResultStream:
         shape = from_plain(event["shape"], (SinkSpec, SortKey, *STORED_CLASSES))
         close = self.close if event["endless"] else lambda: None
-        return ResultStream(shape, self._frames(), close, event["live"], event["endless"], event["verbatim"])
+        return ResultStream(
+            shape, self._frames(), close, event["live"], event["endless"], event["verbatim"], self._warnings
+        )
 
     def close(self) -> None:
         """From any thread. The server ends the reply, which wakes whoever is waiting for it."""
@@ -143,14 +147,20 @@ class _Reply:
                 unpacker.feed(chunk)
                 for event in unpacker:
                     match event["event"]:
-                        case "note" | "warning":
-                            (listener.on_notice if event["event"] == "note" else listener.on_warning)(event["text"])
+                        case "note":
+                            listener.on_notice(event["text"])
+                        case "warning":
+                            self._warnings[:] = [*self._warnings, event["text"]][-MAX_KEPT_WARNINGS:]
+                            listener.on_warning(event["text"])
+                        case "end":
+                            self._warnings = []
+                            yield event
                         case "error" if not self.closed:
                             raise fault_from(event["error"])
                         case "done":
                             self._read(chunks)  # To the reply's end, so that its connection can be used again.
                             return
-                        case "start" | "columns" | "rows" | "end":
+                        case "start" | "columns" | "rows":
                             yield event
             if not self.closed:
                 raise UnavailableError("the server ended its reply early")

@@ -11,10 +11,10 @@ from rsqldb.common.errors import near_miss
 from rsqldb.jobs.diagnosis import words
 from rsqldb.jobs.diagnosis.evidence import Evidence, SourceEvidence
 from rsqldb.jobs.diagnosis.model import Finding
-from rsqldb.jobs.handle import counted
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb_engine.formats.registry import format_name
+from rsqldb_engine.jobs.handle import counted
 from rsqldb_storage.errors import AccessError
 from rsqldb_storage.store import Store
 

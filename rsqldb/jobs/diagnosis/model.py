@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rsqldb.jobs.diagnosis import words
-from rsqldb.jobs.handle import counted
 from rsqldb_engine.core.time import END_OF_TIME
+from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode
 

@@ -9,13 +9,13 @@ from rsqldb.common.types import STRING
 from rsqldb.jobs.diagnosis import words
 from rsqldb.jobs.diagnosis.evidence import Evidence, Stage
 from rsqldb.jobs.diagnosis.model import Finding
-from rsqldb.jobs.handle import counted
 from rsqldb.sql.functions import show
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.expressions import TRUE, columns_of, conjuncts
 from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.state import state_of
+from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.operators.windows.drop_late import LATE
 from rsqldb_engine.runtime.output.reject_records import explain
 from rsqldb_engine.runtime.output.rejects import latest_rejects

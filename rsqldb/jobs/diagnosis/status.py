@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.jobs.diagnosis.evidence import Evidence
 from rsqldb.jobs.diagnosis.model import Finding
-from rsqldb.jobs.handle import counted
+from rsqldb_engine.jobs.handle import counted
 
 
 def not_running(evidence: Evidence) -> Iterator[Finding]:

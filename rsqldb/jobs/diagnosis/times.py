@@ -9,7 +9,6 @@ from rsqldb.catalog.describing import quoted_name, quoted_text
 from rsqldb.jobs.diagnosis import words
 from rsqldb.jobs.diagnosis.evidence import Evidence, SourceEvidence, Stage
 from rsqldb.jobs.diagnosis.model import Finding
-from rsqldb.jobs.handle import counted
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import Column, columns_of
 from rsqldb.sql.ir.plan import nodes
@@ -17,6 +16,7 @@ from rsqldb.sql.ir.plan.times import time_columns
 from rsqldb_engine.connectors.protocols import Shard
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
 from rsqldb_engine.core.zones import DAY_US, SECOND_US
+from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.operators.windows.drop_late import LATE, WORST_LATENESS_US
 
 _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)

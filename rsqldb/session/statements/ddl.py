@@ -49,6 +49,7 @@ def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
     name, names = statement.creation.name, [column.text for column in statement.columns]
     shape = planner.shape_of(statement.query, prepared.catalog, prepared.plan_settings)
     check_view(statement.creation, statement.columns, shape)
+    prepared.rely_on(shape.relations)
     passing = folded(shape) & prepared.catalog.temporary.keys()
     if passing and prepared.database.kept and not statement.creation.temporary:
         prepared.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
@@ -188,6 +189,8 @@ def may_replace(prepared: PreparedScript, creation: s.Creation, old: Relation, n
 
 
 def define(prepared: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
+    for key in changes:
+        prepared.lock("table", key, temporary=temporary)
     _apply(_scope(prepared, temporary), changes)
     if temporary:
         prepared.defer(partial(_apply, prepared.session.temporary, changes))

@@ -1,4 +1,4 @@
-"""SELECT, INSERT and EXPLAIN, and which job an INSERT is."""
+"""INSERT and EXPLAIN, and which job an INSERT is."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from rsqldb.catalog.describing import quoted_text
-from rsqldb.catalog.tables import check_column_names
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.names import match_name
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.types import STRING
+from rsqldb.jobs import lineage
 from rsqldb.jobs.parallelism import check_scaling
 from rsqldb.jobs.record import JobRecord
-from rsqldb.results.stream import NOT_IN_ORDER
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.session import Session
 from rsqldb.session.statements import view_jobs
@@ -24,24 +23,16 @@ from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb.sql.parser.type_names import parse_type
+from rsqldb.sql.udf.linking import functions_of
 from rsqldb_engine.connectors.subtopics import root_of
+from rsqldb_engine.jobs import upgrade_policy
+from rsqldb_engine.jobs.handle import JobHandle
+from rsqldb_engine.runtime.options import Mode
 from rsqldb_storage.settings import TopicConfig
 
 
-def select(prepared: PreparedScript, statement: s.Select) -> None:
-    plan = _plan(prepared, statement)
-    follow = prepared.request.follows(statement)
-    _warn(prepared, plan, follow)
-    if follow and plan.writes[0].order:
-        prepared.warn(NOT_IN_ORDER)
-    place = statement.query.start
-    check_column_names(plan.writes[0].columns, place)
-    label = f"the query at {place.file}:{place.line_and_column()[0]}"
-    prepared.defer(partial(prepared.session.run_query, plan, prepared.settings, label, prepared.request.show, follow))
-
-
 def explain(prepared: PreparedScript, statement: s.Explain) -> None:
-    plan = _plan(prepared, statement.work)
+    plan = plan_of(prepared, statement.work)
     for warning in plan.warnings:
         prepared.warn(warning)
     prepared.show(
@@ -62,7 +53,7 @@ def insert(
 
     The INSERT that fills a materialized view has `renew_view`, which is called if its job is new or has changed.
     """
-    plan = _plan(prepared, statement, fills_view=renew_view is not None)
+    plan = plan_of(prepared, statement, fills_view=renew_view is not None)
     record = _record(prepared, plan, sql)
     if record.view and record.is_insert_values:
         raise SqlError("a materialized view must read a table; for constants, use CREATE VIEW", sql.start)
@@ -71,7 +62,9 @@ def insert(
     old = prepared.jobs.get(record.name)
     if only_if_known and not (old and prepared.database.jobs.has_history(old)):
         return
-    _warn(prepared, plan, prepared.session.mode == "follow")
+    warn_of_plan(prepared, plan, prepared.session.mode == "follow")
+    prepared.wait_before(partial(view_jobs.bring_up_to_date, prepared.session, plan.tables))
+    prepared.defer(partial(tell_of_missing_topics, prepared.session, plan.tables))
     for write in plan.writes:
         if write.table and (topic := table_options.topic_of(write.table)):
             prepared.topics.setdefault(topic, TopicConfig())
@@ -81,45 +74,59 @@ def insert(
                 )
     if old and not prepared.database.jobs.has_history(old) and old.state != "active":
         old = None
-    if record.is_insert_values and not (prepared.database.kept and prepared.request.repeatable):
+    if record.is_insert_values and not (prepared.database.kept and prepared.script.repeatable):
         prepared.defer(partial(prepared.session.insert_values, record, plan))
         return
+    prepared.lock("job", record.name)
     is_same = old and (record.is_insert_values or planner.same_meaning(planner.unpack(old.plan), plan))
     prepared.plan_job(record, "unchanged" if is_same else "changed" if old else "new", sql)
     if old and old.is_insert_values and old.state == "finished":
         prepared.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
         return
     if old and is_same:
-        if prepared.request.start is False:
+        if prepared.script.start is False:
             return
-        if old.state == "stopped" and not prepared.request.start:
+        if old.state == "stopped" and not prepared.script.start:
             prepared.note(f"job {old.name} is stopped, and stays so until RESUME JOB {quoted_text(old.name)}")
             return
-        record = replace(old, settings=record.settings)
-    elif renew_view:
+        prepared.jobs[old.name] = replace(old, state="finished" if old.bounded else "active", pending=None)
+        schedule_run(prepared, old, sql.start, partial(prepared.session.resume_job, old.name, settings=record.settings))
+        return
+    if renew_view:
         renew_view()
     elif old:
         record = _changed(prepared, old, record, plan, sql)
     elif record.name not in prepared.database.jobs.records:
         record = prepared.database.checkpoint_storage.adopt(record, prepared.settings["pipeline.on-change"], sql.start)
-    if prepared.request.start is False:
+    if prepared.script.start is False:
         prepared.jobs[record.name] = stopped = replace(record, state="stopped")
         prepared.defer(partial(prepared.database.jobs.store, stopped))
         return
     prepared.jobs[record.name] = replace(record, state="finished" if record.bounded else "active", pending=None)
-    prepared.defer(partial(_run_job, prepared.session, record, in_background(prepared, record, sql.start)))
+    schedule_run(prepared, record, sql.start, partial(prepared.session.start_job, record))
+
+
+def schedule_run(
+    prepared: PreparedScript, record: JobRecord, place: SourceLocation, start: Callable[[Mode], JobHandle | None]
+) -> None:
+    """Have the present statement start a job, and wait for it."""
+    session, background = prepared.session, in_background(prepared, record, place)
+    mode = session.mode_for(record, background=background)
+    if mode == "drain":
+        prepared.wait_before(partial(prepared.database.jobs.catch_up, lineage.tables_of(record).reads))
+    prepared.defer(partial(start, mode), then_wait=partial(_await_job, session, record, mode, background))
 
 
 def in_background(prepared: PreparedScript, record: JobRecord, place: SourceLocation) -> bool:
     """Only the job of a script's last statement, as a later one may count on its work."""
-    is_last = place.offset >= prepared.request.statements[-1].text.start.offset
+    is_last = place.offset >= prepared.statements[-1].text.start.offset
     may_go_on = prepared.session.mode == "follow" and not record.is_insert_values
     return may_go_on and is_last and not prepared.settings["table.dml-sync"]
 
 
-def _run_job(session: Session, record: JobRecord, background: bool) -> None:
+def _await_job(session: Session, record: JobRecord, mode: Mode, background: bool, run: JobHandle | None) -> None:
     """Say why it wrote nothing, unless it merely has no new input, or has just begun to wait for some."""
-    session.run_job(record, background=background)
+    session.await_job(run, mode, background=background)
     database = session.database
     report = database.jobs.report(record.name)
     is_busy = background and any(source.backlog for source in report.sources)
@@ -134,19 +141,25 @@ def _run_job(session: Session, record: JobRecord, background: bool) -> None:
             session.listener.on_notice(diagnosis.text())
 
 
-def _plan(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
+def plan_of(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool = False) -> planner.Plan:
     plan = _planned(prepared, work, fills_view)
     files = prepared.session.files
     # So that a path or a broker out of bounds refuses the whole script.
     for table in (*plan.tables, *(write.table for write in plan.writes if write.table)):
         prepared.database.check_reach(table, files)
+        prepared.rely_on([table.name])
+        if topic := table_options.topic_of(table):
+            prepared.lock("topic", topic, exclusive=False)
+    prepared.rely_on(plan.relations)
+    for function in functions_of(plan.outputs):
+        prepared.lock("function", function.name, exclusive=False)
     return plan
 
 
 def _planned(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: bool) -> planner.Plan:
     catalog, settings = prepared.catalog, prepared.plan_settings
     if isinstance(work, s.Select):
-        use: planner.Use = "job" if prepared.request.follows(work) else "answer"
+        use: planner.Use = "job" if prepared.script.follows(work) else "answer"
         return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes, use=use)
     inserts = [
         planner.Insert(_target(prepared, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
@@ -168,7 +181,7 @@ def _target(prepared: PreparedScript, statement: s.InsertInto, fills_view: bool)
     return table_options.configured(table, statement.hint, statement.table.start) if statement.hint else table
 
 
-def _warn(prepared: PreparedScript, plan: planner.Plan, follow: bool) -> None:
+def warn_of_plan(prepared: PreparedScript, plan: planner.Plan, follow: bool) -> None:
     for warning in plan.warnings:
         prepared.warn(warning)
     for table in plan.tables:
@@ -176,18 +189,16 @@ def _warn(prepared: PreparedScript, plan: planner.Plan, follow: bool) -> None:
             prepared.note(
                 f"{table.name} has no 'number-of-rows', so only its first rows are read unless it is followed"
             )
-    prepared.defer(partial(view_jobs.bring_up_to_date, prepared.session, plan.tables))
-    prepared.defer(partial(_warn_of_missing_topics, prepared, plan.tables))
 
 
-def _warn_of_missing_topics(prepared: PreparedScript, tables: Sequence[Table]) -> None:
-    store = prepared.database.store
+def tell_of_missing_topics(session: Session, tables: Sequence[Table]) -> None:
+    store = session.database.store
     for topic in sorted({topic for table in tables if (topic := table_options.topic_of(table))}):
         if not store.has_topic(topic):
             advice = near_miss(topic, [other.name for other in store.topics()])
             if store.has_topic(root_of(topic)):
                 advice = f"; to read what MQTT clients publish under that name, use 'topic' = '{topic}/#'"
-            prepared.session.listener.on_notice(f"nothing has been written to the topic {topic} yet{advice}")
+            session.listener.on_notice(f"nothing has been written to the topic {topic} yet{advice}")
 
 
 def _record(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRecord:
@@ -230,16 +241,12 @@ def _name(prepared: PreparedScript, plan: planner.Plan, sinks: Sequence[Table], 
 def _changed(prepared: PreparedScript, old: JobRecord, new: JobRecord, plan: planner.Plan, sql: SqlText) -> JobRecord:
     if old.view:
         raise SqlError(f"job {old.name} keeps a materialized view; give this one another 'pipeline.name'", sql.start)
-    choice = prepared.settings["pipeline.on-change"]
     can_keep = planner.same_state(planner.unpack(old.plan), plan)
-    if choice == "refuse" or (choice == "keep" and not can_keep):
-        keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
+    if (choice := upgrade_policy.choose(prepared.settings["pipeline.on-change"], can_keep=can_keep)) is None:
         raise SqlError(
             f"job {old.name} was started with other SQL, tables, views or settings.\n"
             "Choose what becomes of it with SET 'pipeline.on-change':\n"
-            f"  'keep'     {keep}\n"
-            "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
-            "  'afresh'   read its input again, and write all output again\n"
+            f"{upgrade_policy.describe_choices(can_keep=can_keep)}\n"
             "If this is another job, give it its own name with SET 'pipeline.name'",
             sql.start,
         )

@@ -95,6 +95,7 @@ def _scope(prepared: PreparedScript, temporary: bool) -> dict[str, CatalogFuncti
 
 
 def _define(prepared: PreparedScript, key: str, created: CatalogFunction | None, temporary: bool) -> None:
+    prepared.lock("function", key)
     _put(_scope(prepared, temporary), key, created)
     if temporary:
         prepared.defer(partial(_put, prepared.session.temporary_functions, key, created))

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.settings import Settings
 from rsqldb.common.types import STRING
-from rsqldb.jobs.handle import counted
+from rsqldb.jobs import lineage
 from rsqldb.jobs.parallelism import SCALING_SETTINGS, check_scaling
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
@@ -17,18 +18,21 @@ from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.session import Session
 from rsqldb.session.statements.dml import in_background
 from rsqldb.sql.parser import statements as s
+from rsqldb_engine.jobs.handle import JobHandle, counted
+from rsqldb_engine.runtime.options import Mode
 
 _EXPLAIN_TIMEOUT_S = 1.0
 """A job with a long backlog is explained as it stands."""
 
 
 def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
+    prepared.lock("job", command.name.text)
     record = _find(prepared, command)
     if record is None:
         return
     name, session, jobs = record.name, prepared.session, prepared.database.jobs
     if isinstance(command, s.ExplainJob):
-        prepared.defer(partial(_explain, prepared, name))
+        prepared.wait_after(partial(_explain, prepared, name))
     elif record.view and isinstance(command, s.DropJob | s.RewindJob):
         reason = f"job {name} keeps a materialized view; DROP MATERIALIZED VIEW removes both"
         raise SqlError(reason, command.name.start)
@@ -40,19 +44,24 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
         raise SqlError(f"job {name} has ended, and kept no state to go on from", command.name.start)
     elif isinstance(command, s.AlterJob):
         prepared.jobs[name] = altered = _altered(prepared, record, command)
-        prepared.defer(partial(_alter, session, name, altered.settings))
+        prepared.wait_before(partial(_alter, session, name, altered.settings))
     elif isinstance(command, s.StopJob):
         prepared.jobs[name] = record if record.state == "finished" else replace(record, state="stopped")
-        prepared.defer(partial(_stop, session, name, command.drain))
+        if command.drain:
+            prepared.wait_before(partial(jobs.catch_up, lineage.tables_of(record).reads))
+            prepared.defer(
+                partial(_restart, session, name, "drain"), then_wait=partial(_stop_when_drained, session, name)
+            )
+        else:
+            prepared.defer(partial(_stop, session, name))
     elif isinstance(command, s.ResumeJob):
         check_scaling(prepared.settings, command.name.start, trusted=session.trusted)
         prepared.jobs[name] = replace(record, state="finished" if record.bounded else "active")
-        background = in_background(prepared, record, command.name.start)
-        prepared.defer(partial(_resume, session, name, command.skip_expired, background))
+        _resume(prepared, record, command)
     elif isinstance(command, s.ReplayRejects):
         if record.state == "stopped":
             raise SqlError(f"job {name} is stopped; RESUME JOB {quoted_text(name)} first", command.name.start)
-        prepared.defer(partial(_replay_rejects, session, name))
+        _replay_rejects(prepared, record)
     else:
         read_time = partial(q.instant_us, zone=prepared.settings["table.local-time-zone"])
         offset = None if command.time else 0
@@ -60,7 +69,7 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
         offset = (
             q.read("OFFSET", command.offset.text, q.whole_number, command.offset.start) if command.offset else offset
         )
-        prepared.defer(partial(_rewind, prepared, name, time_us, offset, command.confirmed))
+        _rewind(prepared, record, time_us, offset, command.confirmed)
 
 
 def _find(prepared: PreparedScript, command: s.JobCommand) -> JobRecord | None:
@@ -85,7 +94,7 @@ def _explain(prepared: PreparedScript, name: str) -> None:
     text, report = diagnose(database, record).text(), database.jobs.report(name)
     if report.workers and name in database.jobs.running():
         text += f"\n\n{describe_workers(report)}"
-    prepared.request.show(ResultStream.of({"diagnosis": STRING}, [[text]], verbatim=True))
+    prepared.deliver(ResultStream.of({"diagnosis": STRING}, [[text]], verbatim=True))
 
 
 def _altered(prepared: PreparedScript, record: JobRecord, command: s.AlterJob) -> JobRecord:
@@ -112,49 +121,85 @@ def _alter(session: Session, name: str, settings: Mapping[str, str]) -> None:
     session.listener.on_notice(f"job {name} {'runs' if is_running else 'will run'} {where}")
 
 
-def _replay_rejects(session: Session, name: str) -> None:
-    jobs = session.database.jobs
-    run = jobs.running().get(name)
-    if run:
-        run.catch_up()
-    jobs.cancel(name)
-    record = replace(jobs.records[name], replay_until=session.database.rejects.next_offset)
-    session.run_job(record, "follow" if run else None)
-    redone = jobs.report(name).redone
-    session.listener.on_notice(f"job {name} was given {counted(redone, 'rejected message')} again")
+def _restart(session: Session, name: str, mode: Mode, **changes: Any) -> JobHandle | None:
+    """The changes are stored first, so a store that refuses them leaves the job running."""
+    session.database.jobs.update(name, **changes)
+    session.database.jobs.cancel(name)
+    return session.resume_job(name, mode)
 
 
-def _stop(session: Session, name: str, drain: bool) -> None:
-    jobs = session.database.jobs
-    if drain:
-        jobs.cancel(name)
-        session.run_job(jobs.records[name], "drain")
-    jobs.stop(name)
+def _replay_rejects(prepared: PreparedScript, record: JobRecord) -> None:
+    session, name, jobs = prepared.session, record.name, prepared.database.jobs
+
+    def start() -> tuple[JobHandle | None, Mode]:
+        mode = session.mode_for(record, "follow" if jobs.is_running(name) else None)
+        return _restart(session, name, mode, replay_until=session.database.rejects.next_offset), mode
+
+    def finish(started: tuple[JobHandle | None, Mode]) -> None:
+        session.await_job(*started)
+        redone = jobs.report(name).redone
+        session.listener.on_notice(f"job {name} was given {counted(redone, 'rejected message')} again")
+
+    prepared.wait_before(lambda: (run := jobs.running().get(name)) and run.catch_up())
+    prepared.defer(start, then_wait=finish)
+
+
+def _stop(session: Session, name: str) -> None:
+    session.database.jobs.stop(name)
     session.listener.on_notice(f"job {name} is stopped until RESUME JOB {quoted_text(name)}")
 
 
-def _resume(session: Session, name: str, skip_expired: bool, background: bool) -> None:
-    jobs = session.database.jobs
-    record = replace(jobs.records[name], settings={**jobs.records[name].settings, **session.settings.for_a_job()})
-    if skip_expired:
-        jobs.cancel(name)
+def _stop_when_drained(session: Session, name: str, run: JobHandle | None) -> None:
+    session.await_job(run, "drain")
+    if not session.database.jobs.is_running(name):  # Otherwise a later statement has started it again.
+        _stop(session, name)
+
+
+def _resume(prepared: PreparedScript, record: JobRecord, command: s.ResumeJob) -> None:
+    session, name, jobs = prepared.session, record.name, prepared.database.jobs
+    settings = {**record.settings, **prepared.settings.for_a_job()}
+    background = in_background(prepared, record, command.name.start)
+    if not command.skip_expired:
+        mode = session.mode_for(record, background=background)
+        if mode == "drain":
+            prepared.wait_before(partial(jobs.catch_up, lineage.tables_of(record).reads))
+        await_job = partial(session.await_job, mode=mode, background=background)
+        prepared.defer(partial(session.resume_job, name, mode, settings=settings), then_wait=await_job)
+        return
+    skipping_mode = session.mode_for(record, "catch-up")
+
+    def go_on(skipping: JobHandle | None) -> None:
         try:
-            session.run_job(replace(record, settings={**record.settings, "on-expired": "skip"}), "catch-up")
+            session.await_job(skipping, skipping_mode)
         finally:  # Only this gap was agreed to, and not those to come.
-            jobs.store(replace(jobs.records[name], settings=record.settings))
-    if not skip_expired or session.mode != "catch-up":
-        session.run_job(replace(jobs.records[name], settings=record.settings), background=background)
+            jobs.update(name, settings=settings)
+        if session.mode != "catch-up":
+            session.wake_job(record, background=background)
+
+    skip = partial(_restart, session, name, skipping_mode, settings={**settings, "on-expired": "skip"})
+    prepared.defer(skip, then_wait=go_on)
 
 
-def _rewind(prepared: PreparedScript, name: str, time_us: int | None, offset: int | None, confirmed: bool) -> None:
-    session, jobs = prepared.session, prepared.database.jobs
-    was_running = name in jobs.running()
-    try:
-        lines = jobs.rewind(name, time_us=time_us, offset=offset, confirmed=confirmed)
-        prepared.request.show(ResultStream.of({"rewind": STRING}, [["\n".join(lines)]], verbatim=True))
+def _rewind(
+    prepared: PreparedScript, record: JobRecord, time_us: int | None, offset: int | None, confirmed: bool
+) -> None:
+    session, name, jobs = prepared.session, record.name, prepared.database.jobs
+    mode = session.mode_for(record, "follow")
+
+    def rewind() -> tuple[list[str], JobHandle | None]:
+        was_running = jobs.is_running(name)
+        try:
+            lines = jobs.rewind(name, time_us=time_us, offset=offset, confirmed=confirmed)
+        finally:
+            run = session.resume_job(name, mode) if was_running else None
+        return lines, run
+
+    def finish(rewound: tuple[list[str], JobHandle | None]) -> None:
+        lines, run = rewound
+        prepared.deliver(ResultStream.of({"rewind": STRING}, [["\n".join(lines)]], verbatim=True))
         session.listener.on_notice(
             f"job {name} is rewound" if confirmed else "nothing has changed yet: CONFIRM to rewind"
         )
-    finally:
-        if was_running:
-            session.run_job(jobs.records[name], "follow")
+        session.await_job(run, mode)
+
+    prepared.defer(rewind, then_wait=finish)

@@ -22,14 +22,14 @@ Rows = Sequence[Sequence[object]]
 def show(prepared: PreparedScript, statement: s.Show) -> None:
     def deliver(columns: Mapping[str, SqlType], rows: Rows) -> None:
         chosen = [row[: len(columns)] for row in rows if _matches(str(row[0]), statement.pattern)]
-        prepared.request.show(ResultStream.of(columns, chosen))
+        prepared.deliver(ResultStream.of(columns, chosen))
 
     if table := system.TABLES.get(f"sys.{statement.listing.lower()}"):
         columns = {name: type_ for name, type_ in system.columns_of(table).items() if name != "sql"}
-        prepared.defer(lambda: deliver(columns, prepared.database.system_rows(table)))
+        prepared.wait_after(lambda: deliver(columns, prepared.database.system_rows(table)))
     else:
         names, rows = _listing(prepared, statement.listing)
-        prepared.defer(lambda: deliver(dict.fromkeys(names, STRING), rows))
+        prepared.wait_after(lambda: deliver(dict.fromkeys(names, STRING), rows))
 
 
 def describe(prepared: PreparedScript, statement: s.Describe) -> None:

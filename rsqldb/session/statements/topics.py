@@ -18,6 +18,7 @@ from rsqldb_storage.store import Store
 def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
     name, place = command.name.text, command.name.start
     topics.check_name(name, place)
+    prepared.lock("topic", name)
     try:
         if isinstance(command, s.CreateTopic):
             _create(prepared, command)
@@ -29,7 +30,7 @@ def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
         elif isinstance(command, s.DropTopic):
             _drop(prepared, command)
         else:
-            prepared.defer(lambda: prepared.request.show(_shards(prepared.database.store, name)))
+            prepared.wait_after(lambda: prepared.deliver(_shards(prepared.database.store, name)))
     except SettingError as fault:
         raise SqlError(str(fault), place) from None
 
@@ -73,6 +74,9 @@ def _drop(prepared: PreparedScript, command: s.DropTopic) -> None:
     name = command.name.text
     prepared.refuse_if_needed(f"the topic {name}", lambda job: name in job.topics, command.name.start)
     del prepared.topics[name]
+    for job in prepared.jobs.values():
+        if name in job.topics:
+            prepared.lock("job", job.name)
     prepared.jobs = {key: job for key, job in prepared.jobs.items() if name not in job.topics}
     prepared.defer(partial(_drop_with_its_jobs, prepared.database, name))
 
@@ -82,4 +86,5 @@ def _drop_with_its_jobs(database: Database, name: str) -> None:
     for job in database.jobs.records.values():
         if name in job.topics:
             database.jobs.remove(job.name)
+    database.queries.evict(name, f"the topic {name} was dropped")
     database.store.drop_topic(name, missing_ok=True)

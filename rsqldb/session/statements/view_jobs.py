@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from rsqldb.catalog.describing import quoted_text
 from rsqldb.jobs.progress import job_progress, unread
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.session import Session
@@ -10,6 +9,7 @@ from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.plan.clock import follows_clock
 from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.jobs.handle import GiveUp, never
 from rsqldb_engine.topology import SourceNode
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
@@ -25,27 +25,25 @@ def empty(store: Store, view: Table) -> None:
     store.create_topic(topic, TopicConfig(compact=bool(view.primary_key)))
 
 
-def bring_up_to_date(session: Session, tables: Iterable[Table]) -> bool:
+def bring_up_to_date(session: Session, tables: Iterable[Table], give_up: GiveUp = never) -> bool:
     """Run the jobs of those that are views, where nothing runs them and they have input. Whether any ran."""
     views = {table.name: table for table in tables if table.view_key is not None}
-    return any([_bring_up_to_date(session, view) for view in views.values()])  # noqa: C419  All must run.
+    return any([_bring_up_to_date(session, view, give_up) for view in views.values()])  # noqa: C419  All must run.
 
 
-def _bring_up_to_date(session: Session, view: Table) -> bool:
+def _bring_up_to_date(session: Session, view: Table, give_up: GiveUp) -> bool:
     jobs = session.database.jobs
     record = job_of(jobs.records, view)
-    if record is None or record.state not in ("active", "finished"):
-        why = f"is {record.state}; see EXPLAIN JOB {quoted_text(record.name)}" if record else "is gone; CREATE it again"
-        session.listener.on_warning(f"the view {view.name} may be out of date, as its job {why}")
-        return False
-    if record.name in jobs.running():
+    if record is None or record.state not in ("active", "finished") or jobs.is_running(record.name):
         return False
     plan = planner.unpack(record.plan)
-    if not (bring_up_to_date(session, plan.tables) or follows_clock(plan.outputs) or _has_input(session, record)):
+    if not (
+        bring_up_to_date(session, plan.tables, give_up) or follows_clock(plan.outputs) or _has_input(session, record)
+    ):
         return False
     if not jobs.has_history(record):
         empty(session.database.store, view)
-    session.run_job(record, "follow" if session.mode == "follow" else "catch-up")
+    session.wake_job(record, "follow" if session.mode == "follow" else "catch-up", give_up=give_up)
     return True
 
 

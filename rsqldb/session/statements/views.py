@@ -48,6 +48,8 @@ def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:
 
 
 def _drop_job_and_rows(prepared: PreparedScript, view: Table, name: SqlText) -> None:
+    prepared.lock("table", view.name)
+    prepared.lock("job", view.name)
     if job := view_jobs.job_of(prepared.jobs, view):
         del prepared.jobs[job.name]
     prepared.refuse_if_needed(view.name, lambda other: table_options.topic_of(view) in other.topics, name.start)
@@ -76,4 +78,6 @@ def _renew(prepared: PreparedScript, creation: s.Creation, view: Table, is_same:
 def _drop_rows(database: Database, view: Table) -> None:
     if job := view_jobs.job_of(database.jobs.records, view):
         database.jobs.remove(job.name)
-    database.store.drop_topic(str(table_options.topic_of(view)), missing_ok=True)
+    topic = str(table_options.topic_of(view))
+    database.queries.evict(topic, f"the view {view.name} was dropped or replaced")
+    database.store.drop_topic(topic, missing_ok=True)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +13,13 @@ from starlette.requests import Request
 
 from rsqldb.common.types import SqlType
 from rsqldb.results.stream import ResultStream, frame_of
+from rsqldb.session.prepared_script import PreparedScript
 from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError
 from rsqldb_server.http import events
 from rsqldb_server.http.streaming import until_gone
+from rsqldb_server.scripts import AcceptedScript
 from rsqldb_server.service import log_fault
 
 MEDIA_TYPES = {"json": "application/json", "jsonl": events.JSON_LINES, "csv": "text/csv", "arrow": events.ARROW}
@@ -31,14 +33,15 @@ class BufferedTable:
     zone: str
     frame: pl.DataFrame
 
-    def spelt(self, format: str) -> bytes:
+    def spelt(self, format: str, warnings: Sequence[str] = ()) -> bytes:
         if format == "arrow":
             return self.frame.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
         writing = events.writing_for_people(self.columns, self.zone, "csv" if format == "csv" else "json")
         lines = events.line_writer(writing)(self.frame) if self.frame.height else b""
         if format == "json":
             columns = json.dumps(events.described_columns(self.columns)).encode()
-            return b'{"columns":%b,"rows":%b}' % (columns, events.json_array(lines))
+            told = b',"warnings":%b' % json.dumps(warnings).encode() if warnings else b""
+            return b'{"columns":%b,"rows":%b%b}' % (columns, events.json_array(lines), told)
         return header_line(writing) + lines if format == "csv" else lines
 
 
@@ -51,8 +54,12 @@ class BufferedResult:
         self._settings = settings
         self._rows = self._bytes = 0
         self._feed: ResultStream | None = None
+        self._prepared: PreparedScript | None = None
         self._abandoned = False
         self._ended: Future[BaseException | None] = Future()
+
+    def begin(self, accepted: AcceptedScript) -> None:
+        self._prepared = accepted.prepared
 
     def hear(self, kind: str, text: str) -> None:
         self.said[kind].append(text)
@@ -78,6 +85,8 @@ class BufferedResult:
         gone.cancel()
         if not ended.done():
             self._abandoned = True
+            if self._prepared:
+                self._prepared.abandoned = True
             if self._feed:
                 threading.Thread(target=self._feed.close, daemon=True).start()
             return False

@@ -30,6 +30,7 @@ class EventStream:
         self.readers = 0
         """How many readers have connected so far. Only the last is served."""
         self.closed = False
+        self.on_close: Callable[[], None] = lambda: None
         self._changed = threading.Condition()
         self._sent: deque[bytes] = deque()
         self._unsent: deque[bytes] = deque()
@@ -59,6 +60,7 @@ class EventStream:
     def close(self, last: Mapping[str, Any]) -> None:
         """Never waits."""
         self.put(last, last=True)
+        self.on_close()
         with self._changed:
             self.closed = True
             self._changed.notify_all()

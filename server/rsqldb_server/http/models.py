@@ -29,6 +29,7 @@ class Column(BaseModel):
 class Rows(BaseModel):
     columns: list[Column]
     rows: list[dict[str, Any]]
+    warnings: list[str] = Field(default=[], description="What the result lacks, if anything, such as rejected rows.")
 
 
 class ScriptJob(BaseModel):

@@ -96,7 +96,7 @@ class Replica:
 
     def settle(self) -> int:
         self.role.check_leads()
-        self._service.database.jobs.catch_up()
+        self._service.database.jobs.catch_up_all()
         self.role.log.flush()
         return self.role.log.segments.flushed
 

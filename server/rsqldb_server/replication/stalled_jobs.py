@@ -15,6 +15,6 @@ def restart_stalled_jobs(database: Database) -> None:
             continue
         if report.status == "failed" and isinstance(report.error, NoFollowerError):
             try:
-                ClientSession(database, None, {}).session.run_job(record, background=True)
+                ClientSession(database, None, {}).session.wake_job(record, background=True)
             except Error as fault:
                 log.warning("%s could not go on: %s", record.label, fault)

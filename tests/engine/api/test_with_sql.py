@@ -96,7 +96,6 @@ def test_closing_waits_for_no_pipeline_that_cannot_write(tmp_path, monkeypatch):
         raise UnavailableError("the disk is full")
 
     failed = threading.Event()
-    monkeypatch.setattr("rsqldb_engine.api.handle._TELL_EVERY_S", 0.02)
     monkeypatch.setattr("rsqldb_engine.connectors.topics.TopicSink.write", fail)
     with rsqldb.connect(tmp_path) as db:
         pipeline = db.pipeline()

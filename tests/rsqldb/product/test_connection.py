@@ -111,7 +111,7 @@ def test_a_dropped_subscription_leaves_no_query_behind(db):
     for change in db.subscribe("SELECT v FROM t"):
         assert change.row == (1,)
         break
-    assert not db._line.session._queries
+    assert not db._line.session.database.queries.of()
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,13 @@ Each may depend on those before it and on nothing after, so whatever a crash lea
 step log from the checkpoint. Within one commit log the order of writing is enough; elsewhere it takes a flush.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note
 from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord
 from rsqldb_engine.runtime.offsets import Progress
@@ -32,8 +35,33 @@ class Committer:
         self._sources = [node.source for node in context.sources]
         self._outputs = outputs
         self._state = context.state
+        self._lock = threading.Lock()
+        self._commits_under_way = 0
+        self._is_abandoned = False
+
+    def abandon(self) -> bool:
+        """From now on every commit fails, as if the process had crashed. False while one is still under way."""
+        with self._lock:
+            self._is_abandoned = True
+            return not self._commits_under_way
 
     def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
+        with self._committing():
+            self._commit_step(record, output, logged)
+
+    @contextmanager
+    def _committing(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_abandoned:
+                raise JobError("this run of the job was abandoned, as it did not stop in time")
+            self._commits_under_way += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._commits_under_way -= 1
+
+    def _commit_step(self, record: StepRecord, output: Output, logged: bool) -> None:
         durability_domain = self._log.durability_domain()
         if not logged:
             for source, move in zip(self._sources, record.moves, strict=True):
@@ -63,5 +91,6 @@ class Committer:
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
         """A checkpoint's last part, which runs beside later steps."""
-        self._state.write(snapshot)
-        self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True, tally=tally))
+        with self._committing():
+            self._state.write(snapshot)
+            self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True, tally=tally))

@@ -14,7 +14,6 @@ from rsqldb_server.http.routes import sql
 from rsqldb_server.http.routes.inputs import SQL_BODY, Sql, TheCaller, TheService
 from rsqldb_server.http.routes.jobs import resume_job, stop_job
 from rsqldb_server.job_ids import JobIdEntry
-from rsqldb_server.scripts import AcceptedRequest
 from rsqldb_server.service import Service
 
 router = APIRouter(tags=["java"])
@@ -42,8 +41,9 @@ async def submit(
     """Gives an id for each statement. A SELECT is a job that fills the topic `ID_output`."""
     if not text.strip():
         raise HttpError(400, "the body holds no SQL")
-    sent = sql.SqlRequest(service, caller, service.sessions.find(caller, None), Script(text, follow="none"))
-    outcome, accepted = await sql.start(sent, AcceptedRequest(sent.script, job_id or None, start_job, java=True))
+    script = Script(text, follow="none", job_id=job_id or None, start=start_job, java=True)
+    sent = sql.SqlRequest(service, caller, service.sessions.find(caller, None), script)
+    outcome, accepted = await sql.start(sent, script)
     await outcome.wait(request, sql.TIMEOUT_S)
     records = service.database.jobs.records
     for job in accepted.prepared.planned:

@@ -17,7 +17,6 @@ from rsqldb_server.http.routes import messages
 from rsqldb_server.http.routes.inputs import TheService
 from rsqldb_server.http.routes.sql import TIMEOUT_S
 from rsqldb_server.http.sessions import ClientSession
-from rsqldb_server.scripts import AcceptedRequest
 from rsqldb_server.service import Service
 
 router = APIRouter(tags=["jobs"])
@@ -56,7 +55,7 @@ async def resume_job(request: Request, service: TheService, job: str, skip_expir
     job_views.find(service.database, job)
     script = Script("RESUME JOB '${job}'" + " SKIP EXPIRED" * skip_expired, "<request>", {"job": job})
     outcome, visit = BufferedResult(service.settings), ClientSession(service.database, None, {})
-    await run_in_threadpool(service.start, visit, AcceptedRequest(script), outcome.show, outcome.hear, outcome.end)
+    await run_in_threadpool(service.start, visit, script, outcome.show, outcome.hear, outcome.end)
     await outcome.wait(request, TIMEOUT_S)
     return await run_in_threadpool(_summary, service, job)
 

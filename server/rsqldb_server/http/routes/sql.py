@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -11,7 +12,6 @@ from rsqldb.client.sql_client import GIVES_ROWS, Follow, PlannedJob, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.executor import prepare
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.sql.parser import statements as s
 from rsqldb_server.errors import HttpError, described
 from rsqldb_server.http import events, models
@@ -21,12 +21,16 @@ from rsqldb_server.http.middleware import Principal
 from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
 from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.replication.routing import steer_script
-from rsqldb_server.scripts import AcceptedRequest, AcceptedScript, dry_run, is_reading
+from rsqldb_server.scripts import AcceptedScript, dry_run, is_reading
 from rsqldb_server.service import Service, log_fault
 
 router = APIRouter(tags=["sql"])
 
 TIMEOUT_S = 5.0
+WARNING_HEADER = "RSQLDB-Warning"
+_MAX_WARNING_HEADERS = 6
+_MAX_HEADER_CHARACTERS = 500
+"""Together they stay under the 4 KiB of headers that a proxy takes by default."""
 _STREAMED = replies_as(events.JSON_LINES, events.SERVER_SENT_EVENTS, events.SPELLINGS["frames"].media_type)
 
 
@@ -74,7 +78,7 @@ async def submit(
         return Response(
             (await run_in_threadpool(validate, sent, job_id)).model_dump_json(), media_type="application/json"
         )
-    outcome, accepted = await start(sent, AcceptedRequest(sent.script, job_id))
+    outcome, accepted = await start(sent, replace(sent.script, job_id=job_id))
     done = await outcome.wait(request, None if wait or _gives_rows(sent.script) else TIMEOUT_S)
     jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
     told = {"done": done, "jobs": [job.model_dump() for job in jobs]}
@@ -88,7 +92,7 @@ async def submit(
 def validate(sent: TheScript, job_id: JobId = None) -> models.Submission:
     """Check a script, and list its jobs as new, changed or unchanged. Nothing is run."""
     sent.check_rights(job_id)
-    accepted, warnings = dry_run(sent.service.scripts, sent.visit.session, AcceptedRequest(sent.script, job_id))
+    accepted, warnings = dry_run(sent.service.scripts, sent.visit.session, replace(sent.script, job_id=job_id))
     jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
     return models.Submission(done=True, jobs=jobs, notes=[], warnings=warnings + accepted.prepared.warnings, results=[])
 
@@ -101,7 +105,7 @@ def explain(sent: TheScript) -> models.Plan:
         replace(each, body=s.Explain(each.body)) if isinstance(each.body, s.Select | s.Inserts) else each
         for each in sent.script.statements
     ]
-    prepared = prepare(sent.visit.session, ScriptRequest(statements, lambda feed: None))
+    prepared = prepare(sent.visit.session, sent.script.with_statements(statements))
     plans = [feed for feed in prepared.shown if list(feed.shape.columns) == ["plan"]]
     if not plans:
         raise SqlError("the script has no SELECT or INSERT to explain")
@@ -113,13 +117,22 @@ def explain(sent: TheScript) -> models.Plan:
 async def query(
     request: Request, sent: TheScript, format: Literal["json", "jsonl", "csv", "arrow"] = "json"
 ) -> Response:
-    """The rows of a script's last result, for the data so far."""
+    """The rows of a script's last result, for the data so far.
+
+    What it lacks is told in `warnings` or, in formats other than JSON, in `RSQLDB-Warning` headers.
+    """
     if not await run_in_threadpool(_gives_rows, sent.script):
         raise SqlError("a query needs a statement that gives rows; /api/v1/scripts takes any")
-    outcome, _ = await start(sent, AcceptedRequest(sent.script))
+    outcome, _ = await start(sent, sent.script)
     if not await outcome.wait(request):
         raise HttpError(400, "the client has left")
-    return Response(await run_in_threadpool(outcome.tables[-1].spelt, format), media_type=MEDIA_TYPES[format])
+    warnings = outcome.said["warning"]
+    reply = Response(
+        await run_in_threadpool(outcome.tables[-1].spelt, format, warnings), media_type=MEDIA_TYPES[format]
+    )
+    for text in warnings[-_MAX_WARNING_HEADERS:] if format != "json" else ():
+        reply.headers.append(WARNING_HEADER, _header_value(text))
+    return reply
 
 
 @router.post("/streams", openapi_extra=SQL_BODY, response_class=Response, responses=_STREAMED)
@@ -170,12 +183,12 @@ def close_session(service: TheService, caller: TheCaller, session: str) -> None:
     service.sessions.close(caller, session)
 
 
-async def start(sent: SqlRequest, order: AcceptedRequest) -> tuple[BufferedResult, AcceptedScript]:
+async def start(sent: SqlRequest, script: Script) -> tuple[BufferedResult, AcceptedScript]:
     outcome = BufferedResult(sent.service.settings)
 
     def accept() -> AcceptedScript:
-        sent.check_rights(order.job_id)
-        return sent.service.start(sent.visit, order, outcome.show, outcome.hear, outcome.end)
+        sent.check_rights(script.job_id)
+        return sent.service.start(sent.visit, script, outcome.show, outcome.hear, outcome.end, outcome.begin)
 
     return outcome, await run_in_threadpool(accept)
 
@@ -189,6 +202,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
 
     def begin(accepted: AcceptedScript) -> None:
         prepared = accepted.prepared
+        stream.on_close = partial(setattr, prepared, "abandoned", True)
         has_state = bool(prepared.catalog.temporary) or prepared.settings != prepared.session.first_settings
         jobs = [job._asdict() for job in prepared.planned]
         stream.put({"event": "start", "stream": stream.name, "jobs": jobs, "session_has_state": has_state})
@@ -214,7 +228,13 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
     def hear(kind: str, text: str) -> None:
         stream.put({"event": kind, "text": text})
 
-    sent.service.start(sent.visit, AcceptedRequest(script, job_id), show, hear, end, begin)
+    sent.service.start(sent.visit, replace(script, job_id=job_id), show, hear, end, begin)
+
+
+def _header_value(text: str) -> str:
+    """One line of printable ASCII, whatever a rejected message holds."""
+    escaped = " ".join(text.split()).encode("unicode_escape").decode()
+    return escaped[:_MAX_HEADER_CHARACTERS].rstrip()
 
 
 def _gives_rows(script: Script) -> bool:

@@ -2,13 +2,12 @@
 
 import json
 
+from rsqldb.client.sql_client import Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.jobs.diagnosis import diagnose
 from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
-from rsqldb.sql.parser.script import parse_script
 from rsqldb_storage.messages import Messages
 
 
@@ -31,7 +30,7 @@ class Bench(SessionListener):
         def show(feed):
             results.append([row for frame in feed.result() for row in frame.rows()])
 
-        executor.execute(session, ScriptRequest(parse_script(sql), show, repeatable=False))
+        executor.execute(session, Script(sql, follow="none", repeatable=False), show)
         session.close()
         return results[-1]
 

@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 import rsqldb
-from rsqldb.session.prepared_script import PreparedScript, ScriptRequest
+from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements.functions import register
 from rsqldb.sql import planner
 from rsqldb.sql.parser.script import parse_script
@@ -66,7 +66,7 @@ def test_against_built_in_aggregates(tmp_path, query):
             CREATE TABLE upserted (id INT PRIMARY KEY, k INT, v INT) WITH ('topic' = 't');
         """)
         sandbox.produce("t", [json.dumps(message) for message in messages])
-        prepared = PreparedScript(sandbox.session, ScriptRequest([], print))
+        prepared = PreparedScript(sandbox.session)
         plan = planner.plan_select(parse_script(own)[0].body.query, prepared.catalog, prepared.plan_settings)
         stepper = Stepper(sandbox, plan, restores=True, max_rows=7)
         stepper.settle("drain")

@@ -7,11 +7,10 @@ import sys
 import pytest
 
 import rsqldb
+from rsqldb.client.sql_client import Script
 from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.prepared_script import ScriptRequest
 from rsqldb.session.session import Session
-from rsqldb.sql.parser.script import parse_script
 from tests.sql.sandbox import Listener
 
 RULES = "from shutil import which\n\ndef twice(n: int) -> int:\n    return n * 2\n"
@@ -116,7 +115,7 @@ def test_a_new_process_finds_the_module_beside_the_script(tmp_path):
 
 def test_only_allowed_modules_are_loaded_for_others(folder):
     def execute(sql):
-        executor.execute(session, ScriptRequest(parse_script(sql), lambda feed: list(feed.result())))
+        executor.execute(session, Script(sql), lambda feed: list(feed.result()))
 
     (folder / "rules.py").write_text(RULES + "_hidden = twice\n")
     (folder / "rules_too.py").write_text(RULES)

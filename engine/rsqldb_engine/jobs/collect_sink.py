@@ -1,4 +1,4 @@
-"""The sink of a SELECT."""
+"""The sink that hands a job's output to the program: that of a SELECT, or of a stream that is read."""
 
 import threading
 from collections import deque

@@ -1,18 +1,18 @@
 """Telling whether a kept pipeline is still the one that made its state, and what to do if it is not."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import StreamNode, nodes_of
 from rsqldb_engine.api.udf.digest import digest
+from rsqldb_engine.jobs import upgrade_policy
+from rsqldb_engine.jobs.upgrade_policy import OnChange
 from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.checkpoint.step_log import internal_topic, pack, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
-
-OnChange = Literal["refuse", "keep", "rebuild", "afresh"]
 
 
 class PipelineFingerprint(NamedTuple):
@@ -27,20 +27,19 @@ class PipelineFingerprint(NamedTuple):
         return PipelineFingerprint(digest([node.shape for node in places if node.shape]), digest(logic))
 
 
-def settle(job: str, identity: PipelineFingerprint, home: CheckpointStorage, choice: OnChange) -> None:
+def upgrade_if_changed(job: str, identity: PipelineFingerprint, home: CheckpointStorage, choice: OnChange) -> None:
     """The new identity is stored last, so after a crash in between the choice is simply made again."""
     topic = internal_topic("pipeline", job)
     known = _stored(home.store, topic, job)
     if known == identity:
         return
     if known is not None:
-        if choice == "refuse" or (choice == "keep" and known.shape != identity.shape):
-            raise PipelineError(_refusal(job, can_keep=known.shape == identity.shape))
-        if choice == "rebuild":
+        can_keep = known.shape == identity.shape
+        if (upgrade := upgrade_policy.choose(choice, can_keep=can_keep)) is None:
+            raise PipelineError(_refusal(job, can_keep=can_keep))
+        if upgrade != "keep":
             _release_input(home.store, job)
-            job_reset.rebuild(job, home)
-        elif choice == "afresh":
-            forget(job, home)
+        upgrade_policy.apply(upgrade, job, home)
     home.store.create_topic(topic, exist_ok=True)
     offsets = home.store.write(topic, Messages.of([pack("identity", identity)]), flush=True)
     home.store.trim(topic, 0, offsets[0].start)
@@ -71,12 +70,8 @@ def _release_input(store: Store, job: str) -> None:
 
 
 def _refusal(job: str, *, can_keep: bool) -> str:
-    keep = "go on with its state and positions" if can_keep else "not possible: its sources, state or sinks changed"
     return (
         f"{job} was started with other steps, functions or options than it has now.\n"
-        "Choose what becomes of it with on_change=:\n"
-        f"  'keep'     {keep}\n"
-        "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"
-        "  'afresh'   read its input again, and write all output again\n"
+        f"Choose what becomes of it with on_change=:\n{upgrade_policy.describe_choices(can_keep=can_keep)}\n"
         "If this is another pipeline, give it its own name"
     )
