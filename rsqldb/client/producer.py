@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, time
 from decimal import Decimal
 from itertools import islice
@@ -16,6 +16,7 @@ import polars.selectors as cs
 
 from rsqldb.catalog import topics
 from rsqldb.catalog.catalog import Catalog
+from rsqldb.catalog.primary_keys import keyed_table
 from rsqldb.common.names import match_name
 from rsqldb.connectors.common.format_options import format_options, physical_columns
 from rsqldb.connectors.topic import mqtt_filter_of, tag_of
@@ -43,6 +44,8 @@ class Destination:
     topic: str
     table: Table | None = None
     zone: str = "UTC"
+    key_table: Table | None = None
+    """For a topic that is named directly: a table over it whose primary key gives the messages their keys."""
 
     @property
     def columns(self) -> Mapping[str, pl.DataType]:
@@ -72,6 +75,8 @@ class Destination:
                     f"{self.table.name} reads a topic filter: to give it rows, add a column METADATA FROM 'topic'"
                 )
         keys = self.keys(values, names) if names and len(values) else None
+        if self.key_table and not names and len(values):
+            keys = replace(self, table=self.key_table).keys(values, self.key_table.primary_key)
         return Messages(values, keys, Values.repeat(tag, len(values)) if tag else None)
 
     def keys(self, values: Values, names: tuple[str, ...]) -> Values:
@@ -127,7 +132,7 @@ def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") ->
     if found and not store.has_topic(name):
         raise Error(f"{found.name} is not a topic's table, so nothing can be produced to it")
     topics.check_name(name)
-    return Destination(store, name, None, zone)
+    return Destination(store, name, None, zone, keyed_table(name, catalog.entries().values()))
 
 
 def _as_frame(rows: Any) -> pl.DataFrame | None:

@@ -36,7 +36,9 @@ class MetadataTable(Generic[T]):
         """On a follower, the topic changes by itself."""
         store, is_changed = self._store, changed_topics is None or self._topic in changed_topics
         if store is not None and is_changed and store.has_topic(self._topic):
-            self.records = {key: self._unpack(value) for key, value in self._latest(store).items() if value}
+            self.records = {
+                key: self._unpack(value) for key, value in latest_values(store, self._topic).items() if value
+            }
 
     def write(self, changes: Mapping[str, T | None], *, lasting: bool = True) -> None:
         """All of them or none. None deletes. What is not `lasting` holds for this process alone."""
@@ -54,15 +56,6 @@ class MetadataTable(Generic[T]):
             finally:  # What no follower has confirmed is in the topic all the same.
                 self.records = {key: kept for key, kept in {**self.records, **changes}.items() if kept is not None}
 
-    def _latest(self, store: Store) -> dict[str, bytes | None]:
-        latest: dict[str, bytes | None] = {}
-        offset, end = store.bounds(self._topic, 0)
-        while offset < end:
-            messages, offset = store.read(self._topic, 0, offset, end_offset=end)
-            keys = messages.keys.to_list() if messages.keys else []
-            latest |= {key.decode(): value for key, value in zip(keys, messages.values.to_list(), strict=True) if key}
-        return latest
-
     def _unpack(self, value: bytes) -> Any:
         version, plain = msgpack.unpackb(value)
         if version > VERSION:
@@ -70,6 +63,16 @@ class MetadataTable(Generic[T]):
                 f"{self._topic} has format version {version}, and this release reads up to {VERSION}; upgrade rsqldb"
             )
         return from_plain(plain, self._classes)
+
+
+def latest_values(store: Store, topic: str) -> dict[str, bytes | None]:
+    latest: dict[str, bytes | None] = {}
+    offset, end = store.bounds(topic, 0)
+    while offset < end:
+        messages, offset = store.read(topic, 0, offset, end_offset=end)
+        keys = messages.keys.to_list() if messages.keys else []
+        latest |= {key.decode(): value for key, value in zip(keys, messages.values.to_list(), strict=True) if key}
+    return latest
 
 
 def _pack(record: object) -> bytes:

@@ -23,7 +23,7 @@ from rsqldb.connectors.spi import (
 from rsqldb.sql.ir.connector_descriptor import METADATA
 from rsqldb.sql.ir.table_options import value_of
 from rsqldb_engine.connectors import subtopics
-from rsqldb_engine.connectors.keyed import KeyedTopicSource
+from rsqldb_engine.connectors.keyed import KeyedTopicSource, UpsertTopicSource
 from rsqldb_engine.connectors.topics import StartupMode, TopicSink, TopicSource
 from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.registry import decoder
@@ -117,7 +117,7 @@ class TopicConnector(Connector):
         if scan.keys is not None and not self.topic_filter(table):
             keys = [key for key in KeyWriter(scan.keys.schema).write(scan.keys).to_list() if key is not None]
             return KeyedTopicSource(store, topic, decoder(decode_options(scan)), keys)
-        return TopicSource(
+        return (UpsertTopicSource if table.primary_key else TopicSource)(
             store,
             topic,
             key_fields.decoder(table, decode_options(scan)),

@@ -10,6 +10,7 @@ from typing import Self
 
 from rsqldb.catalog import system
 from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry
+from rsqldb.catalog.primary_keys import CATALOG_TOPIC
 from rsqldb.common.config import load_config
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
@@ -51,7 +52,7 @@ class Database:
                 self.job_home, self.brokers if has_jobs_outside else None
             )
             lasting = self.store if self.kept else None
-            self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, "sys.catalog", STORED_CLASSES)
+            self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, CATALOG_TOPIC, STORED_CLASSES)
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
             self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints)

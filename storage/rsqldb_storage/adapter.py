@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.format import metadata
 from rsqldb_storage.format.records import RecordBatch, Span
 from rsqldb_storage.messages import Messages, ProducerSequence
@@ -114,8 +115,18 @@ class Adapter(Protocol):
     def trim(self, shard: str, offset: int) -> None:
         """Delete the messages below `offset`. Past the next offset, it moves that too."""
 
-    def compact(self, shard: str, end_offset: int, deletes_before_ms: int, compression: Compression = "none") -> None:
-        """Among the messages below `end_offset`, keep each key's latest, unless that is an old delete."""
+    def compact(
+        self,
+        shard: str,
+        end_offset: int,
+        deletes_before_ms: int,
+        compression: Compression = "none",
+        still_needed: Callable[[Messages], Mask] | None = None,
+    ) -> None:
+        """Among the messages below `end_offset`, keep each key's latest, unless that is an old delete.
+
+        `still_needed` is given the old deletes, and says which of them must stay all the same.
+        """
 
     def export(self, shard: str, offset: int) -> RecordBatch | None:
         """The batch that holds `offset`, from there on, for another engine to `adopt`. None at the end."""

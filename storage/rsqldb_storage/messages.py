@@ -41,13 +41,15 @@ class Messages:
     index_keys: Values | None = None  # Further keys to find the message by, with a newline between two.
     times: Integers | None = None  # Epoch milliseconds; the time of the write where none is given.
     offsets: Integers | None = None  # Set in what is read: rising, with gaps after compaction. A write ignores them.
+    sequences: Integers | None = None
+    """Set in what is read from a topic of several shards: they rise across all its shards in the order of writing."""
 
     def __post_init__(self) -> None:
         count = len(self)
         for column in (self.keys, self.tags, self.headers, self.index_keys):
             if column is not None and len(column.offsets) - 1 != count:
                 raise _uneven(count, len(column))
-        for numbers in (self.times, self.offsets):
+        for numbers in (self.times, self.offsets, self.sequences):
             if numbers is not None and len(numbers) != count:
                 raise _uneven(count, len(numbers))
 
@@ -78,6 +80,7 @@ class Messages:
             given = [column for column in columns if column is not None]
             return np.concatenate([np.zeros(0, np.int64), *given]) if len(given) == len(columns) else None
 
+        has_sequences = any(part.sequences is not None for part in parts)
         return Messages(
             Values.concat([part.values for part in parts]),
             texts([part.keys for part in parts]),
@@ -86,6 +89,7 @@ class Messages:
             texts([part.index_keys for part in parts]),
             integers([part.times for part in parts]),
             integers([part.offsets for part in parts]),
+            integers([part.sequences_or_zeros() for part in parts]) if has_sequences else None,
         )
 
     def __len__(self) -> int:
@@ -102,6 +106,10 @@ class Messages:
             if column is not None:
                 size_bytes += len(column.data)
         return size_bytes
+
+    def sequences_or_zeros(self) -> Integers:
+        """A message from before its topic had sequences is older than all that have one."""
+        return np.zeros(len(self), np.int64) if self.sequences is None else self.sequences
 
     def byte_offsets(self) -> Integers:
         """For each message, and for the end, how many bytes the messages before it take in all columns."""
@@ -121,7 +129,8 @@ class Messages:
     def _select(self, select: Callable[[Values], Values], rows: Any) -> Messages:
         keys, tags, headers, index_keys = (None if c is None else select(c) for c in self.text_columns[1:])
         times, offsets = (None if column is None else column[rows] for column in (self.times, self.offsets))
-        return Messages(select(self.values), keys, tags, headers, index_keys, times, offsets)
+        sequences = None if self.sequences is None else self.sequences[rows]
+        return Messages(select(self.values), keys, tags, headers, index_keys, times, offsets, sequences)
 
 
 def _uneven(count: int, entries: int) -> SettingError:

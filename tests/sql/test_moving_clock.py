@@ -101,6 +101,8 @@ def test_it_equals_the_bare_select_at_every_instant(world, query):
             8 * HOUR,
             "ts - INTERVAL '28' DAY > NOW() - INTERVAL '1' MONTH",
         ),
+        ("America/Lima", "2025-01-31 00:00", 7 * HOUR, "DATE_FORMAT(ts, 'yyyyMMdd') = DATE_FORMAT(NOW(), 'yyyyMMdd')"),
+        ("UTC", "2024-12-31 00:00", 7 * HOUR, "CAST(d AS STRING) = CAST(CURRENT_DATE AS STRING)"),
         ("Asia/Tokyo", "2025-01-01 00:00", 7 * HOUR, "d = CURRENT_DATE OR d = CURRENT_DATE - INTERVAL '2' DAY"),
     ],
 )
@@ -151,7 +153,7 @@ def test_a_row_is_rejected_while_its_condition_fails(world):
     [
         "SELECT k FROM events WHERE HOUR(ts) = HOUR(NOW())",
         "SELECT k FROM events WHERE CAST(wall AS TIME) < CURRENT_TIME",
-        "SELECT k FROM events WHERE CAST(d AS STRING) = CAST(CURRENT_DATE AS STRING)",
+        "SELECT k FROM events WHERE DATE_FORMAT(ts, 'dd.MM.yyyy') = DATE_FORMAT(NOW(), 'dd.MM.yyyy')",
         "SELECT k FROM events WHERE v * UNIX_TIMESTAMP() > ms",
         "SELECT CASE WHEN ts > NOW() THEN NOW() END FROM events",
         "SELECT k FROM aged GROUP BY k HAVING MIN(age) > INTERVAL '1' SECOND",

@@ -5,15 +5,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from io import BufferedReader
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rsqldb.catalog import topics
+from rsqldb.catalog.primary_keys import stored_keyed_table
+from rsqldb.common.serde import from_plain
 from rsqldb_cli import stores
 from rsqldb_cli.output import terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.store import Store
+
+if TYPE_CHECKING:
+    from rsqldb.sql.ir.relations import Table
 
 _BLOCK_BYTES = 8 << 20
 _PIPE_BYTES = 1 << 20
@@ -32,6 +39,8 @@ class MessageAttributes:
     shard: int | None
     due_ms: int | None
     index_fields: tuple[str, ...]
+    key_table: "Table | None" = None
+    """The table whose primary key gives the keys, where no option does."""
 
 
 class _BadLine(Exception):
@@ -43,6 +52,7 @@ def produce(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
     stores.chosen_shards(store, topic, marks.shard)
+    marks = _with_key_table(store, topic, marks)
     size_bytes, done_bytes, count = os.fstat(file.fileno()).st_size, 0, 0
     # A file is flushed once, at its end. A pipe's writer may be watching, so its blocks follow the topic's flush
     # policy.
@@ -67,6 +77,7 @@ def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
     """Stores all the lines as one transaction, or none of them."""
     topics.check_name(topic)
     limit_bytes = store.create_topic(topic, exist_ok=True).config.max_message_bytes
+    marks = _with_key_table(store, topic, marks)
     parts, count, size_bytes = [], 0, 0
     for lines in _blocks(file, limit_bytes):
         messages, bad = _good_start(store, topic, lines, marks, limit_bytes)
@@ -78,6 +89,18 @@ def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
         parts.append(messages)
     transaction_id = store.pending.prepare(topic, Messages.concat(parts), _PRODUCER, shard=marks.shard)
     terminal.write(f"{transaction_id}\n".encode())
+
+
+def _with_key_table(store: AnyStore, topic: str, marks: MessageAttributes) -> MessageAttributes:
+    if marks.key is not None or marks.key_field or marks.key_separator:
+        return marks
+    if isinstance(store, Store):
+        return replace(marks, key_table=stored_keyed_table(topic, store))
+    if (plain := store.call("keyed_table", topic=topic)) is None:
+        return marks
+    from rsqldb.catalog.catalog import STORED_CLASSES
+
+    return replace(marks, key_table=from_plain(plain, STORED_CLASSES))
 
 
 def _write(
@@ -131,6 +154,12 @@ def _messages(store: AnyStore, topic: str, lines: Values, marks: MessageAttribut
         if keyless := int(np.count_nonzero(keys.is_missing() & (lines.lengths() > 0))):
             terminal.say(f"warning: no key for {keyless:,} of the lines, which lack the JSON field {marks.key_field}")
         return Messages(lines, keys, tags)
+    if marks.key_table and len(lines):
+        from rsqldb.client.producer import Destination
+
+        return Messages(
+            lines, Destination(store, topic, marks.key_table).keys(lines, marks.key_table.primary_key), tags
+        )
     return Messages(lines, None if marks.key is None else Values.repeat(os.fsencode(marks.key), len(lines)), tags)
 
 

@@ -1,12 +1,29 @@
 """A source for point look-ups: it reads only a few keys of a topic in which a key's latest message counts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rsqldb_engine.connectors.protocols import RawBatch, Shard
+import numpy as np
+import polars as pl
+
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard
 from rsqldb_engine.connectors.topics import TopicPosition, TopicSource
+from rsqldb_engine.core.batch import WRITE_SEQUENCE
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
+
+
+class UpsertTopicSource(TopicSource):
+    """The topic of a table with a primary key. Its rows carry their `WRITE_SEQUENCE`, where the store has one."""
+
+    def decode(self, pieces: Sequence[RawBatch]) -> DecodedBatch:
+        decoded = super().decode(pieces)
+        if all(piece.payload.sequences is None for piece in pieces):
+            return decoded
+        sequences = pl.Series(WRITE_SEQUENCE, np.concatenate([piece.payload.sequences_or_zeros() for piece in pieces]))
+        of_rows = sequences if decoded.index is None else sequences.gather(decoded.index)
+        return replace(decoded, frame=pl.DataFrame([*decoded.frame, of_rows]))
 
 
 class KeyedTopicSource(TopicSource):

@@ -27,3 +27,6 @@ on request. Stateless operators and the lookup join's probe side pass it on wher
 
 TIMESTAMP = pl.Datetime("us")
 INSTANT = pl.Datetime("us", "UTC")
+
+WRITE_SEQUENCE = "_write_sequence"
+"""Int64, in the messages of a table with a primary key on several shards: it rises in the order of writing."""

@@ -11,6 +11,7 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.emitted_rows import SequenceGenerator
 from rsqldb_engine.operators.common.frames import last_rows, one_batch, same_rows, weighted, where, with_column
 from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.write_order import WriteOrder
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
@@ -20,7 +21,8 @@ from rsqldb_engine.state.scope import StateScope
 class Upsert(Operator):
     """Turns append-only messages into an updating stream of the latest row for each key. NULL is a key too.
 
-    It keeps that row, until a message deletes the key or the time to live ends.
+    The latest is the one written last, whichever shard it is read from first. It keeps that row,
+    until a message deletes the key or the time to live ends.
     """
 
     schema: Mapping[str, pl.DataType]
@@ -35,6 +37,7 @@ class Upsert(Operator):
         stored = {**self.schema, **({} if self.arrival is None else {self.arrival: pl.Int64()})}
         self._latest = state.collection("latest", self.key, schema=stored, ttl_us=self.ttl_us)
         self._serials = SequenceGenerator(state)
+        self._write_order = WriteOrder(state, self.schema, self.key, self.ttl_us)
 
     def required_distribution(self) -> Distribution:
         return Distribution(keys=[self.key], in_order=[0], keeps_order=False, arrival=self.arrival)
@@ -42,6 +45,10 @@ class Upsert(Operator):
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
+        messages = self._write_order.newer(messages, self.deleted)
+        return self._apply(messages, step) if messages.height else None
+
+    def _apply(self, messages: pl.DataFrame, step: Step) -> pl.DataFrame | None:
         last = np.zeros(messages.height, np.bool_)
         last[last_rows(GroupIndex.by(messages, self.key))] = True
         rows = project(messages, list(self.schema))

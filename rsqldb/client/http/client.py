@@ -56,8 +56,12 @@ class HttpClient:
         return jobs
 
     def destination(self, target: str) -> Destination:
-        topic, table, zone = self._in_session(lambda id_: self.store.call("destination", target=target, session=id_))
-        return Destination(self.store, topic, from_plain(table, STORED_CLASSES), zone)
+        topic, table, zone, key_table = self._in_session(
+            lambda id_: self.store.call("destination", target=target, session=id_)
+        )
+        return Destination(
+            self.store, topic, from_plain(table, STORED_CLASSES), zone, from_plain(key_table, STORED_CLASSES)
+        )
 
     def close(self) -> None:
         for reply in self._replies:

@@ -1,10 +1,11 @@
 """How an expression depends on the clock, which decides whether timers can keep a condition current."""
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 
 from rsqldb.common.errors import SqlError
-from rsqldb.common.types import BOOLEAN, TIMESTAMP_LTZ, SqlType, TypeKind
+from rsqldb.common.types import BOOLEAN, STRING, TIMESTAMP_LTZ, SqlType, TypeKind
 from rsqldb.sql.functions.printer import show
 from rsqldb.sql.ir.expressions import Call, Expression, Literal, columns_of, walk
 
@@ -68,6 +69,8 @@ def _direction(value: Expression) -> int | None:
     """1 if it never falls as time passes, -1 if it never rises, 0 if it stays, and None if it may do either."""
     if not isinstance(value, Call) or not reads_clock(value):
         return 0
+    if value.type == STRING:
+        return _direction(value.arguments[0]) if _is_date_as_text(value) else None
     if not _is_ordered(value.type) or (_has_setbacks(value) and columns_of(value)):
         return None
     match value.function, value.arguments:
@@ -112,6 +115,14 @@ def _alike(*directions: int | None) -> int | None:
 
 def _is_ordered(type_: SqlType) -> bool:
     return type_.is_numeric or type_.is_timestamp or type_.kind in (TypeKind.DATE, TypeKind.INTERVAL)
+
+
+def _is_date_as_text(value: Call) -> bool:
+    """With the year first, so that the texts sort as the dates do."""
+    match value:
+        case Call("date_format", (_, Literal(str(pattern)), *_)):
+            return bool(re.fullmatch(r"yyyy([-/.]?MM([-/.]?dd)?)?", pattern))
+    return value.function == "cast" and value.arguments[0].type.kind == TypeKind.DATE
 
 
 def _has_setbacks(value: Expression) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -14,8 +14,16 @@ _FOLD_KEYS = 1 << 18
 _MERGE_WINDOW_MS = 60_000  # A record has one age, so only messages of about the same age share one.
 
 
-def stale_offsets(batches: Iterable[RecordBatch], end_offset: int, deletes_before_ms: int) -> Integers:
-    """The sorted offsets below `end_offset` of messages that a later one there replaces, and of old deletes."""
+def stale_offsets(
+    batches: Iterable[RecordBatch],
+    end_offset: int,
+    deletes_before_ms: int,
+    still_needed: Callable[[Messages], Mask] | None = None,
+) -> Integers:
+    """The sorted offsets below `end_offset` of messages that a later one there replaces, and of old deletes.
+
+    Those old deletes for which `still_needed` is true are left out.
+    """
     keys: list[Values] = []
     offsets: list[Integers] = []
     stale = [np.zeros(0, np.int64)]
@@ -34,8 +42,8 @@ def stale_offsets(batches: Iterable[RecordBatch], end_offset: int, deletes_befor
         rows = np.flatnonzero(~batch.messages.keys.is_missing() & (batch.offsets < end_offset))
         keys.append(batch.messages.keys.take(rows))
         offsets.append(batch.offsets[rows])
-        if batch.span.stored_ms < deletes_before_ms:
-            stale.append(offsets[-1][batch.messages.values.is_missing()[rows]])
+        if batch.span.stored_ms < deletes_before_ms and len(old := rows[batch.messages.values.is_missing()[rows]]):
+            stale.append(batch.offsets[old[~still_needed(batch.messages.take(old))] if still_needed else old])
         room -= len(rows)
         if room <= 0:
             room = max(_FOLD_KEYS, fold())

@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from rsqldb_storage.adapter import FetchResult, ShardState
+from rsqldb_storage.common.values import Mask
 from rsqldb_storage.engines import compaction
 from rsqldb_storage.engines.read_buffer import ReadBuffer
 from rsqldb_storage.engines.shelf import Shelf
@@ -186,10 +187,17 @@ class ShelfAdapter:
                 freed_bytes = sum(span.size_bytes for span in spans if span.end <= offset)
                 self._save(shard, state._replace(first_offset=offset, size_bytes=state.size_bytes - freed_bytes))
 
-    def compact(self, shard: str, end_offset: int, deletes_before_ms: int, compression: Compression = "none") -> None:
+    def compact(
+        self,
+        shard: str,
+        end_offset: int,
+        deletes_before_ms: int,
+        compression: Compression = "none",
+        still_needed: Callable[[Messages], Mask] | None = None,
+    ) -> None:
         end_offset = min(end_offset, self.state(shard).next_offset)
         self.flush()  # A message goes only once the one that replaces it is durable.
-        stale = compaction.stale_offsets(self._scan(shard, 0, end_offset), end_offset, deletes_before_ms)
+        stale = compaction.stale_offsets(self._scan(shard, 0, end_offset), end_offset, deletes_before_ms, still_needed)
         for span, messages in compaction.rewrites(self._scan(shard, 0, end_offset), stale):
             record = encode(span, messages, compression)
             with self._lock(shard):

@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 from rsqldb_storage.common.disk import Buffer
 from rsqldb_storage.errors import CorruptionError, StorageError
 
-VERSION = 1
+VERSION = 2
 
 
 def pack(content: Any) -> bytes:

@@ -26,6 +26,7 @@ HEADER_BYTES = HEADER.size
 _SPAN = struct.Struct("<5q")
 _CODECS: tuple[Compression, ...] = ("none", "lz4", "zstd")
 HAS_OFFSETS, _HAS_TIMES = 1 << 10, 1 << 11  # The flags below these are two for each text column: present, has missing.
+_HAS_SEQUENCES = 1 << 12
 _END = struct.Struct("<I")
 _TIME = struct.Struct("<q")
 _ENDS = np.dtype("<u4")
@@ -104,6 +105,9 @@ def encode(span: Span, messages: Messages, compression: Compression) -> Record:
             if column.missing is not None:
                 flags |= 2 << 2 * number
                 payload.append(_raw(column.missing, np.uint8))
+    if messages.sequences is not None and len(messages):
+        flags |= _HAS_SEQUENCES
+        payload.append(_packed_sequences(messages.sequences))
     payload_bytes = sum(map(len, payload))
     if compression != "none":
         payload = [_codec(compression).compress(b"".join(payload), asbytes=True)]
@@ -138,6 +142,7 @@ class Checked(NamedTuple):
     offsets: memoryview | None
     times: memoryview | None
     columns: dict[int, tuple[memoryview, memoryview, memoryview | None]]  # By number: ends, data, missing.
+    sequences: memoryview | None
 
     def length_from(self, offset: int) -> int:
         if self.offsets is None:
@@ -183,7 +188,7 @@ def sections(
             missing, rest = rest[:count], rest[count:]
         columns[number] = front[4:], data, missing
         text_bytes += data_bytes
-    return Checked(span, count, text_bytes, offsets, times, columns)
+    return Checked(span, count, text_bytes, offsets, times, columns, rest if flags & _HAS_SEQUENCES else None)
 
 
 def decode(records: list[Checked], *, borrow: bool = False, values: Bytes | None = None) -> Messages:
@@ -204,7 +209,8 @@ def decode(records: list[Checked], *, borrow: bool = False, values: Bytes | None
         times = _spread([record.span.stored_ms for record in records], [record.length for record in records])
     present = {number for record in records for number in record.columns}
     keys, tags, headers, index_keys = [_column(records, n, borrow) if n in present else None for n in (1, 2, 3, 4)]
-    return Messages(_column(records, 0, borrow, values), keys, tags, headers, index_keys, times, offsets)
+    sequences = _sequences(records) if any(record.sequences is not None for record in records) else None
+    return Messages(_column(records, 0, borrow, values), keys, tags, headers, index_keys, times, offsets, sequences)
 
 
 def reuse(record: Buffer, place: object) -> Record:
@@ -229,6 +235,32 @@ def _column(records: list[Checked], number: int, borrow: bool, joined: Bytes | N
         parts = [np.frombuffer(part, np.uint8) for part in data]
         joined = parts[0] if borrow and len(parts) == 1 else np.concatenate(parts)
     return Values(joined, offsets.astype(np.int64, copy=False), missing)
+
+
+def _packed_sequences(sequences: Integers) -> bytes:
+    """The least; then, unless they are consecutive, each one's distance from it in as few bytes as all need."""
+    if len(sequences) == 1 or (np.diff(sequences) == 1).all():
+        return _TIME.pack(sequences.item(0))
+    distances = sequences - (least := int(sequences.min()))
+    return _TIME.pack(least) + _raw(distances, np.min_scalar_type(distances.max()).newbyteorder("<"))
+
+
+def _sequences(records: list[Checked]) -> Integers:
+    if all(record.sequences is not None and len(record.sequences) == _TIME.size for record in records):
+        lengths = np.array([record.length for record in records])
+        firsts = _join([record.sequences or b"" for record in records], _INTEGERS)
+        consecutive: Integers = (firsts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
+        return consecutive
+    return np.concatenate([_unpacked_sequences(record.sequences, record.length) for record in records])
+
+
+def _unpacked_sequences(packed: memoryview | None, count: int) -> Integers:
+    if packed is None:
+        return np.zeros(count, np.int64)
+    first, distances = int(_TIME.unpack_from(packed)[0]), packed[_TIME.size :]
+    if not distances:
+        return np.arange(first, first + count)
+    return np.frombuffer(distances, f"<u{len(distances) // count}").astype(np.int64) + first
 
 
 def _spread(numbers: list[int], lengths: list[int], dtype: Any = np.int64) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rsqldb_storage.adapter import Adapter, ShardState
 from rsqldb_storage.common.disk import Disk, explain
 from rsqldb_storage.errors import StorageError, UnavailableError
+from rsqldb_storage.local.tombstones import TombstoneCheck
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
 from rsqldb_storage.settings import DAY_MS, StoreConfig
 
@@ -66,7 +68,7 @@ class Cleaner:
                     try:
                         adapter = self._catalog.adapter(topic.engine)
                         if adapter.state(shard).size_bytes.bit_length() > max(found_bytes.bit_length(), _SMALL_BITS):
-                            self._compact(adapter, topic, shard, thorough=True)
+                            self._compact(adapter, topic, shard, TombstoneCheck(adapter, topic), thorough=True)
                     except StorageError as fault:
                         logger.warning("Topic '%s' will be compacted later: %s.", topic.name, fault)
                         break
@@ -117,11 +119,14 @@ class Cleaner:
             return
         try:
             topic, config = slot.topic, slot.topic.config
+            tombstones = None
             for shard in range(0 if slot.is_dropped else config.shards):
                 if config.retention_ms is not None or config.retention_bytes is not None:
                     self._expire(self._catalog.adapter(topic.engine), topic, shard)
                 if compact and config.compact and not self.is_stopping:
-                    self._compact(self._catalog.adapter(topic.engine), topic, topic.shard_name(shard), thorough)
+                    adapter = self._catalog.adapter(topic.engine)
+                    tombstones = tombstones or TombstoneCheck(adapter, topic)
+                    self._compact(adapter, topic, topic.shard_name(shard), tombstones, thorough)
         finally:
             slot.upkeep_lock.release()
 
@@ -141,13 +146,15 @@ class Cleaner:
                 self._warn((name, holder, "soon"), f"Retention will soon take messages of {where}.")
         self._trim(adapter, topic, shard, offset)
 
-    def _compact(self, adapter: Adapter, topic: Topic, shard: str, thorough: bool) -> None:
+    def _compact(self, adapter: Adapter, topic: Topic, shard: str, tombstones: TombstoneCheck, thorough: bool) -> None:
         state = adapter.state(shard)
         least_bytes = max(_COMPACT_GROWTH * self._compacted_bytes.get(shard, 0), topic.internal << _SMALL_BITS)
         if thorough or state.size_bytes > least_bytes:
             end_offset = min([state.next_offset, *holds_of(state).values()])
             deletes_before_ms = self._clock() - topic.config.tombstone_retention_ms + 1
-            adapter.compact(shard, end_offset, deletes_before_ms, topic.config.compression or self._config.compression)
+            compression = topic.config.compression or self._config.compression
+            still_needed = None if topic.internal else partial(tombstones.still_needed, shard)
+            adapter.compact(shard, end_offset, deletes_before_ms, compression, still_needed)
             self._compacted_bytes[shard] = adapter.state(shard).size_bytes
 
     def _shed(self) -> None:

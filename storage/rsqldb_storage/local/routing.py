@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rsqldb_storage.adapter import Adapter
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.local.partitioners import shards_of
 from rsqldb_storage.local.topic_registry import Topic, TopicHandle
 from rsqldb_storage.messages import Messages, ProducerSequence
 
@@ -28,8 +31,31 @@ def route(
     keyless = (slot.keyless_writes - 1 if stamp is None else stamp.sequence) % count
     if messages.keys is None:
         return {keyless: messages}
-    shards = (messages.keys.hashes() % np.uint64(count)).astype(np.int16)
-    return split(messages, shards, keyless)
+    return split(messages, shards_of(messages.keys, count, slot.topic.partitioner), keyless)
+
+
+def has_sequences(topic: Topic) -> bool:
+    """One shard's offsets give the order of writing already, and no table with a primary key reads an internal one."""
+    return topic.config.shards > 1 and not topic.internal
+
+
+def sequenced(slot: TopicHandle, adapter: Adapter, messages: Messages, now_ms: int) -> Messages:
+    """The messages, numbered after all that the topic has had.
+
+    The numbers start from the clock in nanoseconds, so that they also rise above those of messages that have expired.
+    """
+    if not has_sequences(slot.topic):
+        return messages if messages.sequences is None else replace(messages, sequences=None)
+    if slot.last_sequence is None:
+        slot.last_sequence = max(_last_sequence(adapter, shard) for shard in slot.topic.shard_names())
+    first = max(slot.last_sequence + 1, now_ms * 1_000_000)
+    slot.last_sequence = first + len(messages) - 1
+    return replace(messages, sequences=np.arange(first, first + len(messages)))
+
+
+def _last_sequence(adapter: Adapter, shard: str) -> int:
+    batch = adapter.export(shard, adapter.state(shard).next_offset - 1)
+    return 0 if batch is None else int(batch.messages.sequences_or_zeros().max(initial=0))
 
 
 def split(messages: Messages, key_shards: NDArray[np.integer[Any]] | None, keyless: int) -> dict[int, Messages]:

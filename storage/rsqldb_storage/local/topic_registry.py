@@ -17,6 +17,7 @@ from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.engines import check_engine_name, open_engine
 from rsqldb_storage.errors import CorruptionError, StorageError, TopicExistsError, UnknownTopicError
 from rsqldb_storage.format import metadata
+from rsqldb_storage.local.partitioners import Partitioner
 from rsqldb_storage.settings import StoreConfig, TopicConfig, check_name
 
 logger = logging.getLogger("rsqldb.storage")
@@ -38,6 +39,7 @@ class Topic(NamedTuple):
     config: TopicConfig
     place: str  # What its shards' names start with, in its engine.
     growths: tuple[ShardExpansion, ...] = ()
+    partitioner: Partitioner = "murmur2"
 
     @property
     def internal(self) -> bool:
@@ -64,6 +66,7 @@ class TopicHandle:
     lock: threading.RLock = field(default_factory=threading.RLock)  # For each read and write.
     is_dropped: bool = False
     keyless_writes: int = 0
+    last_sequence: int | None = None  # Of the last message written. None until the shards have been asked.
 
 
 class TopicRegistry:
@@ -191,7 +194,7 @@ class TopicRegistry:
             config = replace(config, storage_type=config.storage_type or self.default_engine)
             topic = self._create_shards(Topic(name, new_id(), config, new_id()))
             self._save([*self.topics(), topic], self._leftovers)
-            self._slots[name] = TopicHandle(topic)
+            self._slots[name] = TopicHandle(topic, last_sequence=0)
             return topic
 
     def update(self, slot: TopicHandle, topic: Topic | None) -> None:
@@ -279,4 +282,5 @@ def _fields_of(topic: Topic) -> dict[str, Any]:
 
 def _topic_from(fields: dict[str, Any]) -> Topic:
     growths = tuple(ShardExpansion(*growth) for growth in fields["growths"])
-    return Topic(fields["name"], fields["id"], TopicConfig(**fields["config"]), fields["place"], growths)
+    partitioner = fields.get("partitioner", "polynomial")
+    return Topic(fields["name"], fields["id"], TopicConfig(**fields["config"]), fields["place"], growths, partitioner)

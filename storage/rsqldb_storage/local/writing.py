@@ -61,6 +61,7 @@ class WritableStore(ReadableStore):
             for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
                 self._catalog.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
+            messages = routing.sequenced(slot, adapter, messages, self.clock())
             try:
                 for number, part in routing.route(slot, messages, shard, stamp).items():
                     if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
@@ -85,6 +86,8 @@ class WritableStore(ReadableStore):
         adapter = self._catalog.opened(known.engine)
         if not isinstance(adapter, ShelfAdapter) or self.flushes_at_once(known) or known.config.compact:
             return False  # The first write to a compacted topic looks at all its shards.
+        if routing.has_sequences(known) and slot.last_sequence is None:
+            return False  # And so does the first to one with several.
         if not (known.config.shards == 1 if shard is None else 0 <= shard < known.config.shards):
             return False
         held = []

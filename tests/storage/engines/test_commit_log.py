@@ -109,9 +109,9 @@ def test_a_lost_list_of_topics_is_not_taken_for_an_empty_store(files, open_store
 
 
 def test_a_newer_format_is_refused(files, open_store):
-    body = b"\2" + (files.parent / "topics").read_bytes()[5:]
+    body = b"\3" + (files.parent / "topics").read_bytes()[5:]
     (files.parent / "topics").write_bytes(zlib.crc32(body).to_bytes(4, "little") + body)
-    with pytest.raises(StorageError, match=r"format 2.*upgrade"):
+    with pytest.raises(StorageError, match=r"format 3.*upgrade"):
         open_store(CONFIG)
 
 

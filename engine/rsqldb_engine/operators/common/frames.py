@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rsqldb_engine.core.arrays import Indices, Mask, gather, stable_order, stack
-from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
+from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT, WRITE_SEQUENCE
 from rsqldb_engine.operators.common.groups import GroupIndex, differs
 
 
@@ -63,7 +63,7 @@ def integers(rows: pl.DataFrame, name: str) -> Indices:
 
 def hidden_columns(rows: pl.DataFrame) -> list[str]:
     names = rows.columns
-    return [name for name in (WEIGHT, ORIGIN, SHARD_WATERMARK) if name in names]
+    return [name for name in (WEIGHT, ORIGIN, SHARD_WATERMARK, WRITE_SEQUENCE) if name in names]
 
 
 def weights_of(rows: pl.DataFrame) -> Indices:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError, validate_call
 from starlette.concurrency import run_in_threadpool
 
 from rsqldb.catalog.catalog import Catalog
+from rsqldb.catalog.primary_keys import keyed_table
 from rsqldb.catalog.topics import check_name
 from rsqldb.client.http import wire
 from rsqldb.client.producer import destination
@@ -87,7 +88,10 @@ class _Calls:
     def destination(self, target: str, session: str) -> object:
         own = self._service.sessions.find(self._caller, session).session
         found = destination(target, Catalog(own.database.catalog.records, own.temporary), self._store)
-        return found.topic, to_plain(found.table), own.settings["table.local-time-zone"]
+        return found.topic, to_plain(found.table), own.settings["table.local-time-zone"], to_plain(found.key_table)
+
+    def keyed_table(self, topic: Topic) -> object:
+        return to_plain(keyed_table(topic, self._service.database.catalog.records.values()))
 
     def create_topic(self, topic: Topic, exist_ok: bool) -> object:
         return wire.topic_to_plain(self._store.create_topic(topic, exist_ok=exist_ok))
@@ -129,7 +133,7 @@ class _Calls:
 
 
 _READING = ("topic", "topics", "bounds", "ends", "offset_for_time", "committed_offsets", "read", "read_by_key")
-_WRITING = ("destination", "create_topic", "write", "delay", "flush", "commit_offsets", "verify")
+_WRITING = ("destination", "keyed_table", "create_topic", "write", "delay", "flush", "commit_offsets", "verify")
 _TRANSACTING = ("prepare", "decide", "transactions")
 _CHECKED: dict[str, Callable[..., object]] = {
     name: validate_call(getattr(_Calls, name)) for name in _READING + _WRITING + _TRANSACTING

@@ -15,13 +15,13 @@ from rsqldb_storage.brokers.broker import BrokerConfig, TopicMetadata
 from rsqldb_storage.brokers.kafka import topic_settings
 from rsqldb_storage.brokers.kafka.admin import KafkaAdmin
 from rsqldb_storage.brokers.kafka.clients import Clients
-from rsqldb_storage.brokers.kafka.columns import partitions_of
 from rsqldb_storage.brokers.kafka.group_admin import GroupAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.reader import OutOfRangeError, PartitionReaders
 from rsqldb_storage.brokers.kafka.writer import PlainWriter, TransactionalWriter
 from rsqldb_storage.errors import AccessError, BrokerDownError, ExpiredError, StorageError, UnknownTopicError
 from rsqldb_storage.local import routing
+from rsqldb_storage.local.partitioners import murmur2_partitions
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 
@@ -141,7 +141,7 @@ class KafkaBroker:
             parts = {shard or 0: messages}
         else:
             keyless = (next(self._turns) if stamp is None else stamp.sequence) % count
-            by_key = None if messages.keys is None else partitions_of(messages.keys, count)
+            by_key = None if messages.keys is None else murmur2_partitions(messages.keys, count)
             parts = routing.split(messages, by_key, keyless)
         writer = self._writer(topic, stamp and stamp.writer)
         with self._using(topic, "write to"):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from confluent_kafka import Message
 
-from rsqldb_storage.common.values import Integers
 from rsqldb_storage.messages import Messages, Values
 
 TAG_HEADER = "rsqldb.tag"
@@ -41,27 +40,6 @@ def headers_of(messages: Messages) -> Iterable[Headers] | None:
     if all(column is None for column in columns):
         return None
     return map(_to_headers, *([None] * len(messages) if column is None else column.to_list() for column in columns))
-
-
-def partitions_of(keys: Values, count: int) -> Integers:
-    """Each key's partition, as Kafka's Java client chooses it: MurmurHash2, with Kafka's seed, without its sign."""
-    factor = np.uint32(0x5BD1E995)
-    order = np.argsort(-keys.lengths(), kind="stable")  # Longest first, so that each round works on a prefix.
-    lengths, starts = keys.lengths()[order], keys.offsets[:-1][order]
-    padded = np.concatenate((keys.data, np.zeros(3, np.uint8)))
-    words = np.ndarray(len(keys.data), "<u4", padded, strides=(1,))
-    hashes = np.uint32(0x9747B28C) ^ lengths.astype(np.uint32)
-    places = np.arange(0, lengths[0] - 3, 4)
-    for place, rows in zip(places.tolist(), (-lengths).searchsorted(-places - 3).tolist(), strict=True):
-        word = words[starts[:rows] + place] * factor
-        hashes[:rows] = (hashes[:rows] * factor) ^ ((word ^ (word >> 24)) * factor)
-    rest = lengths & 3
-    tail = words[starts + lengths - rest] & ((1 << 8 * rest) - 1).astype(np.uint32)
-    hashes = np.where(rest > 0, (hashes ^ tail) * factor, hashes)
-    hashes = (hashes ^ (hashes >> 13)) * factor
-    partitions = np.empty(len(keys), np.int64)
-    partitions[order] = ((hashes ^ (hashes >> 15)) & 0x7FFFFFFF) % count
-    return partitions
 
 
 def _column(items: Sequence[bytes | None]) -> Values | None:
