@@ -76,7 +76,7 @@ class PreparedScript:
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
         self._places = {statement.text.start.offset: at for at, statement in enumerate(self.statements)}
-        self.steps: list[Step] = []
+        self.steps = [Step()]
 
     @cached_property
     def topics(self) -> dict[str, TopicConfig]:

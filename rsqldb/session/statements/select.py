@@ -19,7 +19,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import NOT_IN_ORDER
 from rsqldb.session.database import Database
 from rsqldb.session.locks import LockSet, Resource
-from rsqldb.session.prepared_script import PreparedScript, Step
+from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.statements import dml, view_jobs
 from rsqldb.sql import planner
@@ -84,7 +84,7 @@ def _run(
         finally:
             release_latches()
         current = PreparedScript(session)
-        current.settings, current.steps = settings, [Step()]
+        current.settings = settings
         plan, entries = _plan(current, statement)
 
 
