@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import polars as pl
 
@@ -9,7 +10,20 @@ from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.topics import TopicSink, TopicSource
 from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.operators.operator import Operator
+
+DEFAULT_IDLE_TIMEOUT_US = 60_000_000
+
+Strategy = Literal["declared", "inherited", "revisable", "final", "batch"]
+"""Where a source's watermark comes from, and which of its rows can be late.
+
+declared   From its rows, as the user said, and from the jobs that write it. A row is checked against its shard's.
+inherited  From the job whose stored result it is.
+revisable  From the highest time so far. It only triggers windows, so no row is late until a drain closes them.
+final      None, as the input ends. Only a row that was late upstream is late.
+batch      None, and no row is late.
+"""
 
 
 @dataclass(frozen=True)
@@ -22,11 +36,19 @@ class EventTime:
     """One Int64 output: the row's event time."""
     mark_rows: bool = True
     """Attach `SHARD_WATERMARK`."""
-    idle_timeout_us: int | None = 60_000_000
+    idle_timeout_us: int | None = DEFAULT_IDLE_TIMEOUT_US
+    """A shard that has been empty for so long does not hold back the source's other shards."""
+    table_idles: bool = False
+    """When all its shards are, the source does not hold back other sources either."""
     quiet_close_us: int | None = None
     """After this long with no message on any shard, the watermark goes on by the clock."""
     max_ahead_us: int | None = None
     """A row whose time is further ahead of the clock is rejected, and leaves the watermark alone."""
+    strategy: Strategy = "declared"
+    column: str | None = None
+    """The name under which messages hold the time, if they do. A job that writes it passes its watermark on."""
+    highest_time: tuple[str, pl.DataType] | None = None
+    """A column to attach, with the highest time that the row's shard has had, the row included."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +79,18 @@ class OperatorNode:
     """What it keeps and what frees it, in words."""
 
 
+@dataclass(frozen=True)
+class SinkTime:
+    """A column of a sink that holds an event time."""
+
+    column: str
+    watermark_lag: WatermarkLag = field(default_factory=WatermarkLag)
+    grain_us: int = 1
+    """Every value is a multiple of this."""
+    checks_lateness: bool = False
+    """No operator has checked it for late rows, so the sink's readers must."""
+
+
 @dataclass(frozen=True, eq=False)
 class SinkNode:
     label: str
@@ -66,6 +100,9 @@ class SinkNode:
     """Each column that the sink gets, under the user's name. `WEIGHT` goes along where the input has it."""
     key: tuple[str, ...] | None = None
     """Of those columns, the ones whose rows must reach it in order."""
+    times: tuple[SinkTime, ...] = ()
+    upserts: bool = False
+    """It gets an updating result, and its table declares no key by which readers could tell."""
 
     @property
     def shared(self) -> bool:

@@ -8,7 +8,7 @@ from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
+from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn, View, Watermark
 from rsqldb.sql.parser.lexer import fingerprint
 
 Relation = Table | View
@@ -28,7 +28,18 @@ class CatalogEntry:
     """That of a materialized view."""
 
 
-STORED_CLASSES = (CatalogEntry, Table, TableColumn, Watermark, View, SqlType, TypeKind, SqlText, SourceLocation)
+STORED_CLASSES = (
+    CatalogEntry,
+    StoredTime,
+    Table,
+    TableColumn,
+    Watermark,
+    View,
+    SqlType,
+    TypeKind,
+    SqlText,
+    SourceLocation,
+)
 
 
 class Catalog:

@@ -25,7 +25,7 @@ _TIME_TYPE = re.compile(r"\b(?:TIME|TIMESTAMP\w*|DATETIME|INTERVAL)\b(?:\s*\(\s*
 _LIKE_PARTS = ("ALL", "CONSTRAINTS", "GENERATED", "METADATA", "OPTIONS", "WATERMARKS")
 
 
-def created(statement: s.CreateTable, like: Table | None, shape: QueryShape | None) -> Table:
+def created(statement: s.CreateTable, like: Table | None, shape: QueryShape | None, *, is_view: bool = False) -> Table:
     name = statement.creation.name
     table = Table(name.text, ())
     if like and statement.like:
@@ -36,15 +36,21 @@ def created(statement: s.CreateTable, like: Table | None, shape: QueryShape | No
         table = _put(table, element, modify=_overwrites(statement, element, table, shape))
     table = table_options.configured(replace(table, comment=statement.creation.comment), statement.options, name.start)
     if shape and shape.updating:
-        table = _able_to_update(table, shape, name.start)
+        table = _able_to_update(table, shape, name.start, is_view=is_view)
+    if shape and table_options.topic_of(table):
+        table = replace(table, time_columns=shape.time_columns)
     return _checked(table, name.start)
 
 
 def materialized(statement: s.CreateMaterializedView, shape: QueryShape) -> Table:
     names = dict(zip(shape.columns, [column.text for column in statement.columns] or shape.columns, strict=True))
     key = tuple(names[name] for name in shape.key or ())
-    shape = replace(shape, columns={names[name]: type_ for name, type_ in shape.columns.items()}, key=key)
-    return replace(created(s.CreateTable(statement.creation, (), (), None, None), None, shape), view_key=key)
+    times = tuple(replace(time, column=names[time.column], anchor=names[time.anchor]) for time in shape.time_columns)
+    columns = {names[name]: type_ for name, type_ in shape.columns.items()}
+    shape = replace(shape, columns=columns, key=key, time_columns=times)
+    return replace(
+        created(s.CreateTable(statement.creation, (), (), None, None), None, shape, is_view=True), view_key=key
+    )
 
 
 def altered(table: Table, change: s.Change, place: SourceLocation) -> Table:
@@ -209,12 +215,14 @@ def _with_query_columns(table: Table, shape: QueryShape) -> Table:
     return replace(table, columns=(*table.columns, *columns))
 
 
-def _able_to_update(table: Table, shape: QueryShape, place: SourceLocation) -> Table:
+def _able_to_update(table: Table, shape: QueryShape, place: SourceLocation, *, is_view: bool) -> Table:
     """A topic made from an updating query must read back as that query's result."""
     if table.primary_key or table_options.update_support(table) != "keyed":
         return table
     if shape.key:
         return replace(table, primary_key=shape.key)
+    if shape.revises_windows and table_options.topic_of(table) and not is_view:
+        return table  # Its messages get the key of their window.
     if "format" in table.options:
         reason = "this query's rows change and have no key; declare a PRIMARY KEY, or use 'format' = 'debezium-json'"
         raise SqlError(reason, place)

@@ -99,7 +99,7 @@ class SqlPipeline(Pipeline):
         match parse_script(f"SELECT * FROM {name}" if is_name else query, variables=_DOLLAR):
             case [s.Statement(body=s.Select() as select)]:
                 catalog, settings = prepared.catalog, prepared.plan_settings
-                plan = planner.plan_select(select.query, catalog, settings, emit_changes=select.emit_changes)
+                plan = planner.plan_select(select.query, catalog, settings, emit_changes=select.emit_changes, use="job")
             case _:
                 raise SqlError("from_sql() needs the name of a table or a view, or one SELECT")
         check_column_names(plan.writes[0].columns, select.query.start)

@@ -14,7 +14,7 @@ from rsqldb_storage.store import Store
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
 
 
 class NewerFormatError(Error):

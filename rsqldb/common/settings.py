@@ -24,6 +24,7 @@ SETTINGS = {
     "batch.max-bytes": Setting(q.above_zero(q.size_bytes), None),
     "batch.max-rows": Setting(q.above_zero(q.whole_number), None),
     "checkpoint.interval": Setting(q.above_zero(q.duration_us), None),
+    "execution.runtime-mode": Setting(q.one_of("streaming", "batch", automatic="streaming"), "streaming"),
     "on-error": Setting(q.one_of("reject", "fail"), "reject"),
     "on-error.max-ratio": Setting(q.ratio, None),
     "on-expired": Setting(q.one_of("fail", "skip"), "fail"),
@@ -36,7 +37,7 @@ SETTINGS = {
     "table.dml-sync": Setting(q.boolean, "true"),
     "table.exec.source.cdc-events-duplicate": Setting(q.boolean, "false"),
     "table.local-time-zone": Setting(q.time_zone, "UTC"),
-    "watermark.idle-timeout": Setting(q.duration_us, "60 s"),
+    "watermark.idle-timeout": Setting(q.duration_us, None),
     "worker.timeout": Setting(q.above_zero(q.duration_us), "30 s"),
 }
 """With no default here, the setting is off or the engine chooses."""
@@ -47,7 +48,7 @@ FLINK_NAMES = {
     "table.exec.state.ttl": "state.ttl",
 }
 _FLINK_TUNING = (
-    *("execution.checkpointing.", "execution.runtime-mode", "jobmanager.", "parallelism.default"),
+    *("execution.checkpointing.", "jobmanager.", "parallelism.default"),
     *("pipeline.auto-watermark-interval", "pipeline.max-parallelism", "pipeline.object-reuse"),
     *("pipeline.operator-chaining", "restart-strategy", "sql-client.", "state.backend", "state.checkpoint"),
     *("state.savepoints.", "table.dynamic-table-options.enabled", "table.exec.mini-batch."),

@@ -17,7 +17,7 @@ from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import FormatError
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_engine.topology import EventTime
+from rsqldb_engine.topology import DEFAULT_IDLE_TIMEOUT_US, EventTime
 from rsqldb_storage.store import Store
 
 _DUPLICATES = "table.exec.source.cdc-events-duplicate"
@@ -45,11 +45,12 @@ class TableConnectorFactory:
         return connector_of(read.table).source(read, self.context)
 
     def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
-        idle_us = table_options.value_of(table, "watermark.idle-timeout")
+        idle_us = table_options.value_of(table, "watermark.idle-timeout", self.settings["watermark.idle-timeout"])
         return EventTime(
             watermark,
             time,
-            idle_timeout_us=(self.settings["watermark.idle-timeout"] if idle_us is None else idle_us) or None,
+            idle_timeout_us=DEFAULT_IDLE_TIMEOUT_US if idle_us is None else idle_us or None,
+            table_idles=idle_us is not None,
             quiet_close_us=table_options.value_of(table, "watermark.quiet-timeout"),
             max_ahead_us=table_options.value_of(table, "watermark.max-ahead"),
         )

@@ -24,6 +24,7 @@ from rsqldb.sql.ir.connector_descriptor import METADATA
 from rsqldb.sql.ir.table_options import value_of
 from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.keyed import KeyedTopicSource, UpsertTopicSource
+from rsqldb_engine.connectors.metadata import UPSERT_KEY
 from rsqldb_engine.connectors.topics import StartupMode, TopicSink, TopicSource
 from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.registry import decoder
@@ -128,6 +129,7 @@ class TopicConnector(Connector):
             topic_filter=self.topic_filter(table),
             group=table.options.get("group"),
             is_outside=self.broker_topic(table) is not None,
+            deleted=scan.deleted if any(column.metadata == UPSERT_KEY for column in scan.columns.values()) else None,
         )
 
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:

@@ -17,9 +17,12 @@ from rsqldb.session import job_ids
 from rsqldb.session.inference import with_inferred_columns
 from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.session import Session
+from rsqldb.sql.ir.relations import StoredTime, Table
+from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
-from rsqldb.sql.planner import PlanSettings
+from rsqldb.sql.planner import PlanSettings, unpack
 from rsqldb.sql.udf.catalog import SessionFunctions
+from rsqldb_engine.connectors.result_headers import holds_upserts
 from rsqldb_storage.settings import TopicConfig
 
 T = TypeVar("T")
@@ -71,6 +74,8 @@ class PreparedScript:
         self.altered_topics = {body.name.text for body in bodies if isinstance(body, s.AlterTopic)}
         self.writers: Counter[str] = Counter()
         """How many jobs so far would have had each name."""
+        self.upsert_topics: dict[str, tuple[StoredTime, ...]] = {}
+        """Those into which its jobs will write upserts under no primary key, with their time columns."""
         self.planned: list[PlannedJob] = []
         self.warnings: list[str] = []
         self.shown: list[ResultStream] = []
@@ -85,7 +90,27 @@ class PreparedScript:
 
     @property
     def plan_settings(self) -> PlanSettings:
-        return PlanSettings(self.settings["table.local-time-zone"], self.settings["state.ttl"] or None, self.functions)
+        settings, mode = self.settings, self.settings["execution.runtime-mode"]
+        if mode == "streaming" and self.topics_end:
+            mode = "bounded"
+        zone, ttl_us = settings["table.local-time-zone"], settings["state.ttl"] or None
+        return PlanSettings(zone, ttl_us, self.functions, mode, self._upserts_in)
+
+    @property
+    def topics_end(self) -> bool:
+        """Whether its jobs read only what their topics hold now."""
+        is_batch = self.settings["execution.runtime-mode"] == "batch"
+        return is_batch or (not self.database.kept and self.session.mode != "follow")
+
+    def _upserts_in(self, table: Table) -> tuple[StoredTime, ...] | None:
+        if (topic := topic_of(table)) is None:
+            return None
+        if topic in self.upsert_topics:
+            return self.upsert_topics[topic]
+        if not holds_upserts(self.database.store, topic):
+            return None
+        plans = (unpack(job.plan) for job in self.jobs.values() if job.plan and topic in job.topics)
+        return tuple(time for plan in plans for time in plan.upserted_topics.get(topic, ()))
 
     def job_id(self, sql: SqlText) -> str | None:
         return self.job_ids.get(self._places.get(sql.start.offset, -1))

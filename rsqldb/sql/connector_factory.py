@@ -45,6 +45,8 @@ class SinkSpec:
     zone: str
     order: tuple[SortKey, ...] = ()
     """How to sort a SELECT's final result. These columns reach the sink beside `columns`, and are not shown."""
+    hidden_key: Mapping[str, SqlType] | None = None
+    """Columns of `key` that reach the sink beside `columns`, and are written only into the message's key."""
 
 
 class ConnectorFactory(Protocol):

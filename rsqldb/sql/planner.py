@@ -1,6 +1,6 @@
 """The way of a query: text, syntax tree, typed logical plan, optimized plan, topology."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -16,17 +16,19 @@ from rsqldb.sql.binder.context import BinderState, QueryContext
 from rsqldb.sql.binder.outputs import bind_insert, bind_result
 from rsqldb.sql.binder.queries import bind_query
 from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
+from rsqldb.sql.functions import show
 from rsqldb.sql.functions.monotonicity import JUDGE_ONCE
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.plan.changes import first_to_update, is_updating
+from rsqldb.sql.ir.plan.changes import first_to_update, is_updating, revises_windows
 from rsqldb.sql.ir.plan.clock import uses_clock
 from rsqldb.sql.ir.plan.describe import describe, describe_plan
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
-from rsqldb.sql.ir.plan.nodes import Scan, Sink, TemporalFilter
+from rsqldb.sql.ir.plan.lineage import underlying_time
+from rsqldb.sql.ir.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter
 from rsqldb.sql.ir.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
-from rsqldb.sql.ir.relations import Functions, Relations, Table, View
-from rsqldb.sql.ir.table_options import update_support
-from rsqldb.sql.lowering.connectors import write_of
+from rsqldb.sql.ir.relations import Functions, Relations, StoredTime, Table, View
+from rsqldb.sql.ir.table_options import is_bounded, topic_of, update_support
+from rsqldb.sql.lowering.connectors import write_of, writes_keyless_upserts
 from rsqldb.sql.lowering.explain import describe_stages, describe_topology
 from rsqldb.sql.lowering.topology import lower_outputs
 from rsqldb.sql.optimizer import optimize
@@ -36,7 +38,7 @@ from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error
 
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
 MAX_PLAN_DEPTH = 250
 
 Use = Literal["answer", "job", "view"]
@@ -48,7 +50,10 @@ class PlanSettings:
     zone: str = "UTC"
     state_ttl_us: int | None = None
     functions: Functions | None = field(default=None, compare=False)
-    """Not stored."""
+    """Not stored, nor are the fields below."""
+    runtime_mode: RuntimeMode = field(default="streaming", compare=False)
+    upserts_in: Callable[[Table], tuple[StoredTime, ...] | None] = field(default=lambda table: None, compare=False)
+    """None unless a job writes upserts into a table without a primary key; else the time columns that it passes on."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ class QueryShape:
     key: tuple[str, ...] | None
     updating: bool
     relations: frozenset[str]
+    time_columns: tuple[StoredTime, ...] = ()
+    revises_windows: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,33 +93,60 @@ class Plan:
         return tuple(write_of(output, self.settings.zone) for output in self.outputs)
 
     @property
+    def upserted_topics(self) -> dict[str, tuple[StoredTime, ...]]:
+        """The topics into which it writes upserts under no primary key, with their time columns."""
+        return {
+            str(topic_of(output.table)): tuple(time.stored for time in output.times or ())
+            for output, write in zip(self.outputs, self.writes, strict=True)
+            if output.table and writes_keyless_upserts(write)
+        }
+
+    @property
     def tables(self) -> tuple[Table, ...]:
         return tuple(node.table for node in nodes_of(self.outputs) if isinstance(node, Scan))
 
 
 def plan_select(
-    query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False, use: Use = "answer"
+    query: SqlText,
+    relations: Relations,
+    settings: PlanSettings,
+    *,
+    emit_changes: bool = False,
+    use: Use = "answer",
+    is_stored: bool = False,
 ) -> Plan:
-    job = BinderState(relations, settings.zone, bind_query, settings.functions)
+    """With `is_stored`, the plan derives the time columns that its result would have as a table."""
+    job = _binder_state(relations, settings)
+    mode = "bounded" if use == "answer" and settings.runtime_mode == "streaming" else settings.runtime_mode
     with _faults_at(query.place()):
-        output = _with_clock(bind_result(QueryContext(job, query, emit_changes)), "view" if emit_changes else use)
+        output = bind_result(QueryContext(job, query, emit_changes))
+        output = replace(output, runtime_mode=mode, times=() if is_stored else None)
+        output = _with_clock(output, "view" if emit_changes else use)
         return _plan((output,), job, settings, [query, emit_changes])
 
 
 def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
-    job = BinderState(relations, settings.zone, bind_query, settings.functions)
+    job = _binder_state(relations, settings)
     with _faults_at(inserts[0].query.place()):
-        logical = tuple(
-            _with_clock(
-                bind_insert(one.table, one.columns, QueryContext(job, one.query, one.emit_changes)),
-                "view" if one.emit_changes or one.table.view_key is not None else "job",
-            )
-            for one in inserts
-        )
+        logical = tuple(_bind_insert(one, job, settings.runtime_mode) for one in inserts)
         plan = _plan(logical, job, settings, [[one.table, one.columns, one.query, one.emit_changes] for one in inserts])
     for insert, output, write in zip(inserts, plan.outputs, plan.writes, strict=True):
-        _check_updates_fit(insert, output, write)
+        if _takes_updates(insert.table, write):
+            continue
+        if revises_windows(output) and all(is_bounded(scan.table) for scan in _revisable_scans(output)):
+            return plan_inserts(inserts, relations, replace(settings, runtime_mode="bounded"))
+        raise _updates_refused(insert, output)
     return plan
+
+
+def _binder_state(relations: Relations, settings: PlanSettings) -> BinderState:
+    return BinderState(relations, settings.zone, bind_query, settings.functions, settings.upserts_in)
+
+
+def _bind_insert(insert: Insert, job: BinderState, mode: RuntimeMode) -> Sink:
+    output = bind_insert(insert.table, insert.columns, QueryContext(job, insert.query, insert.emit_changes))
+    output = replace(output, runtime_mode=mode, times=() if topic_of(insert.table) else None)
+    return _with_clock(output, "view" if insert.emit_changes or insert.table.view_key is not None else "job")
 
 
 def _with_clock(output: Sink, use: Use) -> Sink:
@@ -129,6 +163,7 @@ def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: 
         raise RecursionError
     definitions: list[Any] = [job.used[name] for name in sorted(job.used)]
     definitions += [to_plain(replace(function, folder=None)) for _, function in sorted(job.used_functions.items())]
+    definitions += ["batch"] * (settings.runtime_mode == "batch")
     meaning = sha256(
         msgpack.packb(_canonical_form([statements, definitions, settings.zone, settings.state_ttl_us]))
     ).hexdigest()
@@ -165,10 +200,25 @@ def _canonical_form(value: Any) -> Any:
     return value
 
 
-def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
+def _takes_updates(table: Table, write: SinkSpec) -> bool:
+    support = update_support(table)
+    return not write.updating or support == "any" or (support == "keyed" and write.key is not None)
+
+
+def _revisable_scans(output: Sink) -> list[Scan]:
+    return [node for node in nodes_of([output]) if isinstance(node, Scan) and revises_windows(node)]
+
+
+def _updates_refused(insert: Insert, output: Sink) -> SqlError:
     support = update_support(insert.table)
-    if not write.updating or support == "any" or (support == "keyed" and write.key is not None):
-        return
+    if (scans := _revisable_scans(output)) and (event_time := scans[0].event_time):
+        table, time = scans[0].table.name, show(underlying_time(event_time.time))
+        reason = f"{table} has no WATERMARK, so a straggler would change a window that {insert.table.name} already has"
+        clause = f"WATERMARK FOR {time} AS {time} - INTERVAL '5' SECOND"
+        advice = (
+            f"add {clause} to {table}, with the delay that its rows need, or SET 'execution.runtime-mode' = 'batch'"
+        )
+        return SqlError(f"{reason}, and {insert.table.name} only appends; {advice}", insert.query.place())
     fixes = ["give it a PRIMARY KEY"] if support == "keyed" else []
     lack = "it has no key by which a row could be replaced"
     if descriptor_of(insert.table).has_format:
@@ -177,7 +227,7 @@ def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
         fixes.append(JUDGE_ONCE)
     if support == "none":
         lack = "a file only appends" if "path" in insert.table.options else "its connector only appends"
-    raise SqlError(
+    return SqlError(
         f"this result takes back rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
         f" cannot follow, as {lack}; {', or '.join(fixes) or 'write to a table that takes updates'}",
         insert.query.place(),
@@ -187,9 +237,10 @@ def _check_updates_fit(insert: Insert, output: Sink, write: SinkSpec) -> None:
 def shape_of(
     query: SqlText, relations: Relations, settings: PlanSettings, *, emit_changes: bool = False, use: Use = "answer"
 ) -> QueryShape:
-    plan = plan_select(query, relations, settings, emit_changes=emit_changes, use=use)
-    (write,) = plan.writes
-    return QueryShape(write.columns, write.key, write.updating, plan.relations)
+    plan = plan_select(query, relations, settings, emit_changes=emit_changes, use=use, is_stored=True)
+    (write,), (output,) = plan.writes, plan.outputs
+    times = tuple(time.stored for time in output.times or ())
+    return QueryShape(write.columns, write.key, write.updating, plan.relations, times, revises_windows(output))
 
 
 class _NoRelations:

@@ -14,6 +14,7 @@ from rsqldb.session.database import Database
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.parser.script import parse_script
+from rsqldb.sql.parser.statements import Inserts
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.batch import ORIGIN, SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
@@ -113,6 +114,11 @@ class Sandbox:
         settings = self.session.settings
         catalog = Catalog(self.database.catalog.records, self.session.temporary)
         chosen = planner.PlanSettings(settings["table.local-time-zone"], settings["state.ttl"] or None)
+        if isinstance(select, Inserts):
+            (insert,) = select.inserts
+            return planner.plan_inserts(
+                [planner.Insert(catalog.table(insert.table), (), insert.select.query)], catalog, chosen
+            )
         return planner.plan_select(select.query, catalog, chosen, emit_changes=select.emit_changes)
 
     def rejects(self):

@@ -24,6 +24,7 @@ TABLES = """
     CREATE TABLE items (
         id INT, name STRING, ts TIMESTAMP(3), WATERMARK FOR ts AS ts, PRIMARY KEY (id) NOT ENFORCED
     );
+    CREATE TABLE counts (n BIGINT);
     CREATE MATERIALIZED VIEW totals AS SELECT item, note, SUM(price) AS total FROM bids GROUP BY item, note;
 """
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import StreamNode, nodes_of
 from rsqldb_engine.api.udf.digest import digest
+from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.upgrade_policy import OnChange
 from rsqldb_engine.runtime.checkpoint import job_reset
-from rsqldb_engine.runtime.checkpoint.step_log import internal_topic, pack, unpack
+from rsqldb_engine.runtime.checkpoint.step_log import pack, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store

@@ -27,6 +27,7 @@ from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.output.sink_writer import REASONS_REPORTED, SinkWriter
+from rsqldb_engine.runtime.output.watermark_publisher import WatermarkPublisher
 from rsqldb_engine.runtime.report import JobReport, SourceReport
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.runtime.step_runner import LocalStepRunner
@@ -51,7 +52,7 @@ def open_coordinator_task(
     with ExitStack() as undo, ExitStack() as undo_first:
         undo_first.callback(session.close)
         placements = placements_of(assignment, topology)
-        topology = topology_for_task(topology, placements, COORDINATOR, assignment.workers)
+        whole, topology = topology, topology_for_task(topology, placements, COORDINATOR, assignment.workers)
         create_shuffle_topics(home.store, job, assignment)
         context = TaskContext(job, topology, options, home=home, **others)
         undo.callback(context.close)
@@ -66,7 +67,8 @@ def open_coordinator_task(
         committer = CoordinatorCommitter(context, sinks, exchange, workers)
         local = LocalStepRunner(context, dataflow, SinkWriter(job, dataflow, sinks[0], committer, options))
         workers.open(job, options, rejects.topic)
-        task = StreamTask(context, readers, scheduler, Coordinator(local, committer, workers, shared), committer)
+        runner, publisher = Coordinator(local, committer, workers, shared), WatermarkPublisher(job, whole, dataflow)
+        task = StreamTask(context, readers, scheduler, runner, committer, publisher)
         undo_first.pop_all()
         undo.pop_all()
     return task

@@ -114,7 +114,7 @@ class WorkerTask:
             self._runner.run(MicroBatch(own, rows, progress, replayed, behind, judged_messages=messages))
             if self._context.closes_by_clock:
                 self._holds_rows_back = self._runner.holds_rows_back()
-            keep_closed(progress.cursors, self._runner)
+            keep_closed(progress.cursors, self._context.sources, self._runner)
             self._checkpointer.unsaved = progress
         return self.status()
 

@@ -8,16 +8,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from rsqldb_engine.connectors.result_headers import upsert_keys
 from rsqldb_engine.connectors.subtopics import names_of
 from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages, Values
 
+UPSERT_KEY = "upsert-key"
+
 
 @dataclass(frozen=True)
 class Metadata:
     kind: str
-    """One of key, tag, shard, offset, time, headers and topic."""
+    """One of key, tag, shard, offset, time, headers, topic and `UPSERT_KEY`."""
     dtype: pl.DataType
     """A time in a number is epoch milliseconds, and in a timestamp without a zone it is UTC."""
 
@@ -45,6 +48,8 @@ def with_metadata(messages: Messages, rows: pl.DataFrame, kinds: Mapping[str, st
 
 def _column(messages: Messages, shards: NDArray[np.int64], metadata: Metadata, topic: str) -> pl.Series:
     dtype = metadata.dtype
+    if metadata.kind == UPSERT_KEY:
+        return upsert_keys(messages, shards)
     if metadata.kind == "topic":
         return names_of(topic, messages).cast(dtype, strict=False)
     if metadata.kind == "time" and not dtype.is_numeric():

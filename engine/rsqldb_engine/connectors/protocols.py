@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import polars as pl
 
+from rsqldb_engine.connectors.watermark_log import WatermarkLogReader
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.step import Step
 
@@ -90,6 +91,14 @@ class Source(Protocol):
         Only a following job asks, and only of a source that is not bounded.
         """
         return lambda: None
+
+    def watermark_log(self, column: str) -> WatermarkLogReader | None:
+        """The watermarks of the jobs that write this time column, for a source that can have such writers."""
+        return None
+
+    def mark_job_rows(self, column: str) -> None:
+        """Give decoded rows `SHARD_WATERMARK`, which is null unless a job's watermark covers this column."""
+        return
 
     def wake_at_us(self) -> int | None:
         """For a source that is fed by the clock: when `ends` will next have moved."""

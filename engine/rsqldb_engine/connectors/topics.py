@@ -9,10 +9,17 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.connectors import subtopics
+from rsqldb_engine.connectors import result_headers, subtopics
 from rsqldb_engine.connectors.metadata import Metadata, read_metadata, with_metadata
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
-from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.connectors.watermark_log import (
+    WatermarkLogReader,
+    WatermarkLogWriter,
+    announce_writer,
+    release_writer,
+    watermark_topic,
+)
+from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.protocols import Decoder, Encoder
@@ -61,8 +68,15 @@ class TopicSource(Source):
         topic_filter: str | None = None,
         group: str | None = None,
         is_outside: bool = False,
+        deleted: str | None = None,
     ) -> None:
-        """A job commits its offsets to `group`, or else under its own name. An outside topic must exist."""
+        """A job commits its offsets to `group`, or else under its own name. An outside topic must exist.
+
+        `deleted` is the decoder's column for deletes, where the topic holds upserts under no primary key.
+        """
+        self._deleted = deleted
+        self._time_column: str | None = None
+        self._has_job_rows = False
         self._group = group
         self._is_outside = is_outside
         self._may_commit = True
@@ -117,7 +131,7 @@ class TopicSource(Source):
                 max_bytes=max_bytes,
                 end_offset=until[1],
                 tags=self._tags,
-                lean=not self._metadata,
+                lean=not (self._metadata or self._may_have_job_rows()),
             )
         except ExpiredError as error:
             raise DataLossError(str(error), (topic_id, min(error.first_offset, until[1]))) from None
@@ -131,7 +145,12 @@ class TopicSource(Source):
         messages: Messages = pieces[0].payload if len(pieces) == 1 else Messages.concat([p.payload for p in pieces])
         shards, counts = [piece.shard for piece in pieces], [piece.count for piece in pieces]
         decoded = self._decoder.decode(messages.values, messages.keys)
+        if self._deleted is not None:
+            decoded = result_headers.with_upsert_deletes(decoded, messages, self._deleted)
         frame = decoded.frame
+        if self._time_column and (marks := result_headers.upstream_watermarks(messages, self._time_column)) is not None:
+            marks = (marks if decoded.index is None else marks[decoded.index]).alias(SHARD_WATERMARK)
+            frame = pl.DataFrame([*frame, marks])
         if self._metadata:
             columns = read_metadata(messages, np.repeat(shards, counts), self._metadata, self.name)
             frame = pl.DataFrame([*frame, *(columns if decoded.index is None else columns[decoded.index])])
@@ -155,7 +174,15 @@ class TopicSource(Source):
         return [{shard: (topic.id, at) for shard, at in enumerate(growth.next_offsets)} for growth in topic.growths]
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
-        return self._store.watch([self.name], on_change=wake).close
+        logs = [watermark_topic(self.name)] if self._time_column else []
+        return self._store.watch([self.name, *logs], on_change=wake).close
+
+    def watermark_log(self, column: str) -> WatermarkLogReader | None:
+        self.mark_job_rows(column)
+        return None if self._is_outside else WatermarkLogReader(self._store, self.name, column)
+
+    def mark_job_rows(self, column: str) -> None:
+        self._time_column = None if self._is_outside else column
 
     def flush(self) -> None:
         if not self._is_outside and self._store.has_topic(self.name):
@@ -178,6 +205,12 @@ class TopicSource(Source):
             if self._may_commit:
                 _log.warning("job '%s' goes on, but its group will not show its lag: %s", job, refusal)
             self._may_commit = False
+
+    def _may_have_job_rows(self) -> bool:
+        """Reading headers is slow on a broker. A job makes the watermark log before it writes any."""
+        if self._time_column and not self._has_job_rows:
+            self._has_job_rows = self._store.has_topic(watermark_topic(self.name))
+        return self._has_job_rows
 
     def _check_still_there(self, shard: int, position: TopicPosition) -> None:
         """A server that has lost its latest messages gives their offsets to new ones, which would go unread."""
@@ -238,6 +271,29 @@ class TopicSink(Sink):
         self._encoder = encoder
         self._metadata = metadata or {}
         self._appender = Appender(store, topic)
+        self._headers: dict[str, str] = {}
+        self._late_headers: list[str] = []
+        self._checked_column: str | None = None
+
+    @property
+    def written_ends(self) -> Mapping[int, int]:
+        return self._appender.ends
+
+    def label_rows(self, job: str, rank: int, times: Mapping[str, bool], *, upserts: bool) -> None:
+        """Write the headers of `result_headers`. `times` says of each time column whether its rows may be late."""
+        self._checked_column = next((column for column, may_be_late in times.items() if may_be_late), None)
+        self._late_headers = [result_headers.watermark_header(column) for column, late in times.items() if late]
+        if not self._topic.startswith("sys."):  # Only its own job writes an internal topic.
+            self._headers = dict.fromkeys(map(result_headers.watermark_header, times), "")
+        if upserts:
+            result_headers.declare_upserts(self._store, self._topic)
+            self._headers[result_headers.UPSERT_HEADER] = result_headers.upsert_writer(job, rank)
+
+    def announce(self, job: str, rank: int, columns: Sequence[str]) -> WatermarkLogWriter:
+        return announce_writer(self._store, self._topic, job, rank, [column.casefold() for column in columns])
+
+    def release(self, job: str) -> None:
+        release_writer(self._store, self._topic, job)
 
     def durability_domain(self) -> object:
         return self._appender.durability_domain()
@@ -255,13 +311,26 @@ class TopicSink(Sink):
             messages = replace(messages, tags=Values.repeat(self._tag, len(messages)))
         rows = frame[encoded.rows] if self._metadata and encoded.rows is not None else frame
         messages = with_metadata(messages, rows, self._metadata)
+        headers: dict[str, str | pl.Series] = {**self._headers, **self._late_marks(frame)}
+        if headers:
+            messages = result_headers.with_headers(messages, headers)
         if (faults := self._faults(messages, encoded.faults)) is not None:
             rows, fits = frame if encoded.rows is None else frame[encoded.rows], faults.is_null()
-            labels = {name: name for name in frame.columns if name != WEIGHT}
+            labels = {name: name for name in frame.columns if name not in (WEIGHT, SHARD_WATERMARK)}
             step.reject(rows.filter(~fits), pl.lit(faults.drop_nulls()), labels)
             messages = messages.filter(fits.to_numpy())
         # Changes with no key must stay in one shard, or a reader could meet a removal before its row.
         return _Outgoing(messages, 0 if messages.keys is None and WEIGHT in frame.columns else None)
+
+    def _late_marks(self, frame: pl.DataFrame) -> Mapping[str, pl.Series]:
+        """The upstream watermark of each row that was behind it. Such a result only appends: a row is a message."""
+        if self._checked_column is None or SHARD_WATERMARK not in frame.columns:
+            return {}
+        marks, times = frame.get_column(SHARD_WATERMARK), frame.get_column(self._checked_column)
+        times_us = times.cast(pl.Int64) * 1000 if times.dtype.is_integer() else times.to_physical()
+        if not (is_behind := (times_us < marks).fill_null(False)).any():
+            return {}
+        return dict.fromkeys(self._late_headers, marks.cast(pl.String).set(~is_behind, ""))
 
     def _faults(self, messages: Messages, faults: pl.Series | None) -> pl.Series | None:
         """Why each message cannot be written, beside the encoder's own `faults`. None if all can."""
@@ -292,6 +361,8 @@ class Appender:
     def __init__(self, store: Store, topic: str, config: TopicConfig | None = None) -> None:
         self.topic = topic
         self.writer: ProducerId | None = None
+        self.ends: dict[int, int] = {}
+        """By shard, the offset after the last message that it has appended."""
         self._store = store
         self._config = config
 
@@ -305,7 +376,8 @@ class Appender:
     def append(self, messages: Messages, sequence: int, shard: int | None = None) -> None:
         if len(messages):
             stamp = None if self.writer is None else ProducerSequence(self.writer.name, self.writer.epoch, sequence)
-            self._store.write(self.topic, messages, shard=shard, stamp=stamp)
+            written = self._store.write(self.topic, messages, shard=shard, stamp=stamp)
+            self.ends = self.ends | {number: offsets.stop for number, offsets in written.items() if offsets}
 
     def flush(self) -> None:
         if self._store.has_topic(self.topic):

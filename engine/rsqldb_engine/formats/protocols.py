@@ -81,6 +81,8 @@ class EncodeOptions:
     """Columns that no two rows share at a time, which become the message's key. Empty: there is at most one row."""
     for_people: bool = False
     """A result to look at: instants are shown in local time, with no offset."""
+    hidden_key: Mapping[str, pl.DataType] = field(default_factory=dict)
+    """Columns of `key` that are not among `columns`."""
 
     @property
     def shown_zone(self) -> str | None:

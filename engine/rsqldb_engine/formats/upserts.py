@@ -67,4 +67,5 @@ class RowEncoder:
 
 
 def key_writer(writing: EncodeOptions) -> KeyWriter | None:
-    return None if writing.key is None else KeyWriter({name: writing.columns[name] for name in writing.key})
+    dtypes = {**writing.columns, **writing.hidden_key}
+    return None if writing.key is None else KeyWriter({name: dtypes[name] for name in writing.key})

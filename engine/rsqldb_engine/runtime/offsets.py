@@ -16,6 +16,12 @@ class ShardOffset(NamedTuple):
     """When it last gave a message, or was found."""
     watermark_us: int = NO_WATERMARK
     """What its own rows allow. The source's watermark counts in its place where that is higher."""
+    job_rows_us: int = NO_WATERMARK
+    """The same for the rows that came with a job's watermark, which `watermark_us` leaves out."""
+    other_rows_at_us: int = 0
+    """When it last gave a row that came with none."""
+    highest_us: int = NO_WATERMARK
+    """Its highest event time, where the plan asks for that."""
 
 
 class Backfill(NamedTuple):
@@ -35,6 +41,8 @@ class SourceOffsets:
     last_activity_us: int | None = None
     """When any shard last gave a message, or the job began. None before its first step."""
     mute: Backfill | None = None
+    drained_us: int = NO_WATERMARK
+    """The watermark up to which a drain has closed windows for good."""
 
     @property
     def positions(self) -> dict[Shard, Position]:
@@ -48,8 +56,8 @@ class SourceOffsets:
 
     def move_to(self, shard: Shard, position: Position, messages: int, now_us: int) -> None:
         at = self.shards[shard]
-        self.shards[shard] = ShardOffset(
-            at.origin, position, now_us if messages else at.last_activity_us, at.watermark_us
+        self.shards[shard] = at._replace(
+            position=position, last_activity_us=now_us if messages else at.last_activity_us
         )
         if messages:
             self.last_activity_us = now_us
@@ -70,13 +78,13 @@ class SourceOffsets:
         return replace(self, shards=dict(self.shards))
 
     def to_plain(self) -> Any:
-        return self.name, self.shards, self.watermark_us, self.last_activity_us, self.mute
+        return self.name, self.shards, self.watermark_us, self.last_activity_us, self.mute, self.drained_us
 
     @staticmethod
     def from_plain(plain: Any) -> "SourceOffsets":
-        name, shards, watermark_us, heard_us, mute = plain
+        name, shards, watermark_us, active_us, mute, *rest = plain
         shards = {shard: ShardOffset(*at) for shard, at in shards.items()}
-        return SourceOffsets(name, shards, watermark_us, heard_us, mute and Backfill(*mute))
+        return SourceOffsets(name, shards, watermark_us, active_us, mute and Backfill(*mute), *rest)
 
 
 class Progress(NamedTuple):

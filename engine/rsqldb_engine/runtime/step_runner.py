@@ -10,6 +10,7 @@ from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
 from rsqldb_engine.runtime.report import JobReport, SourceReport
 from rsqldb_engine.runtime.task_context import TaskContext
+from rsqldb_engine.topology import SourceNode
 
 
 class StepRunner(Protocol):
@@ -36,10 +37,12 @@ class StepRunner(Protocol):
     def close(self) -> None: ...
 
 
-def keep_closed(cursors: Sequence[SourceOffsets], runner: StepRunner) -> None:
+def keep_closed(cursors: Sequence[SourceOffsets], sources: Sequence[SourceNode], runner: StepRunner) -> None:
     """Raise the sources' watermarks past what their end has closed, in case a later run finds more input."""
-    for cursor, watermark_us in zip(cursors, runner.end_watermarks_us(), strict=True):
+    for cursor, node, watermark_us in zip(cursors, sources, runner.end_watermarks_us(), strict=True):
         cursor.raise_watermark(watermark_us)
+        if not node.source.bounded:  # A file may grow, and nobody has asked for its windows to close for good.
+            cursor.drained_us = max(cursor.drained_us, watermark_us)
 
 
 class LocalStepRunner:

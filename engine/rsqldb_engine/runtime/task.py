@@ -17,6 +17,7 @@ from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
+from rsqldb_engine.runtime.output.watermark_publisher import WatermarkPublisher
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.runtime.step_runner import LocalStepRunner, StepRunner, keep_closed
 from rsqldb_engine.runtime.task_context import Clock, TaskContext, system_clock
@@ -43,7 +44,7 @@ def open_task(
         sinks = context.open_sinks(rejects, name)
         committer = None if context.log is None else Committer(context, sinks)
         runner = LocalStepRunner(context, dataflow, SinkWriter(name, dataflow, sinks[0], committer, options))
-        task = StreamTask(context, readers, scheduler, runner, committer)
+        task = StreamTask(context, readers, scheduler, runner, committer, WatermarkPublisher(name, topology, dataflow))
         undo.pop_all()
     return task
 
@@ -57,7 +58,7 @@ def open_input(
     """A reader for each source, and their scheduler. `fetcher_of` serves the sources that are read elsewhere."""
     options, start, holder = context.options, context.start, context.name if context.log else None
     readers = [
-        SourceReader(node, rank, cursor.copy(), options, holder, fetcher_of(rank))
+        SourceReader(node, rank, cursor.copy(), options, holder, fetcher_of(rank), context.name)
         for rank, (node, cursor) in enumerate(zip(context.sources, start.cursors, strict=True))
     ]
     replayer = None if holder is None else RejectReplayer(holder, rejects, readers, options, start.redone)
@@ -82,6 +83,7 @@ class StreamTask:
         scheduler: BatchScheduler,
         runner: StepRunner,
         committer: Committer | None,
+        publisher: WatermarkPublisher,
     ) -> None:
         self.finished = False
         self.caught_up_ns = 0
@@ -92,6 +94,7 @@ class StreamTask:
         self._readers = readers
         self._scheduler = scheduler
         self._runner = runner
+        self._publisher = publisher
         self._checkpointer: Checkpointer | None = None
         if committer is not None:
             on_completed = partial(_commit_offsets, readers)
@@ -113,7 +116,7 @@ class StreamTask:
         """Run the next step, logged or new. False if there is none for now."""
         batch = self._next_batch()
         if batch is None:
-            self._runner.finish_writing()
+            self._finish_writing()
             self.caught_up_ns = self._scheduler.looked_at_ns
         else:
             self._run(batch)
@@ -145,7 +148,7 @@ class StreamTask:
 
     def wait_s(self) -> float | None:
         """After a `step` that found nothing: how long until the clock alone gives it something to do."""
-        times = [self._runner.wake_at_us(), self._scheduler.wake_at_us(self._left_open)]
+        times = [self._runner.wake_at_us(), self._scheduler.wake_at_us(self._left_open or self._publisher.has_readers)]
         if self._checkpointer is not None:
             times.append(self._checkpointer.due_us())
         first_us = min((at_us for at_us in times if at_us is not None), default=None)
@@ -153,7 +156,7 @@ class StreamTask:
 
     def checkpoint(self) -> None:
         """Finish writing, and make the job's state after its last step durable."""
-        self._context.write_thread.wait()
+        self._finish_writing()
         if self._checkpointer is not None:
             self._checkpointer.finish(self._clock())
         self._left_open = self._runner.holds_rows_back()
@@ -174,6 +177,10 @@ class StreamTask:
         with closing(self._context), closing(self._read_thread):
             self._runner.close()
 
+    def _finish_writing(self) -> None:
+        self._runner.finish_writing()
+        self._publisher.publish()
+
     def _next_batch(self) -> MicroBatch | None:
         if self.replaying:
             return self._scheduler.replay(self._context.steps_to_replay.popleft())
@@ -181,14 +188,19 @@ class StreamTask:
         if batch is None:
             now_us, due_us = self._clock(), self._runner.wake_at_us()
             batch = self._scheduler.next(now_us, due=due_us is not None and due_us <= now_us)
-        if batch is not None and batch.behind and self._read_thread.threaded:
+        if batch is not None and batch.behind and not batch.may_reopen and self._read_thread.threaded:
             self._read_thread.start(lambda: self._scheduler.next(self._clock()))
         return batch
 
     def _run(self, batch: MicroBatch) -> None:
         self._runner.run(batch)
-        if batch.replayed:
-            keep_closed([reader.cursor for reader in self._readers], self._runner)
+        if batch.behind:  # Its own output may still be on its way, but that of the step before is written.
+            self._publisher.publish()
+        self._publisher.stage(batch)
+        if not batch.behind:
+            self._publisher.publish()
+        if batch.replayed or batch.may_reopen:
+            keep_closed([reader.cursor for reader in self._readers], self._context.sources, self._runner)
         if self._context.closes_by_clock:
             self._left_open = self._runner.holds_rows_back()
         if not batch.behind:
@@ -196,7 +208,7 @@ class StreamTask:
         self._steps += 1
         self._progress = batch.progress
         if self._checkpointer is not None:
-            keep_closed(batch.progress.cursors, self._runner)
+            keep_closed(batch.progress.cursors, self._context.sources, self._runner)
             self._checkpointer.unsaved = batch.progress
         self.finished = batch.last
 

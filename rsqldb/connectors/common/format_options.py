@@ -52,7 +52,8 @@ def encode_options(write: SinkSpec) -> EncodeOptions:
     physical = physical_columns(write.table)
     columns = {name: type_.dtype for name, type_ in write.columns.items() if name in physical}
     key = write.table.view_key or write.key
-    return EncodeOptions(columns, format_options(write.table), write.zone, write.updating, key)
+    hidden = {name: type_.dtype for name, type_ in (write.hidden_key or {}).items()}
+    return EncodeOptions(columns, format_options(write.table), write.zone, write.updating, key, hidden_key=hidden)
 
 
 def key_columns(table: Table) -> tuple[str, ...]:

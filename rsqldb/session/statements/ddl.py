@@ -26,7 +26,7 @@ def create_table(prepared: PreparedScript, statement: s.CreateTable, sql: SqlTex
     shape = None
     if select:
         shape = planner.shape_of(
-            select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes
+            select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="job"
         )
     if shape and name.text.casefold() in folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)

@@ -15,7 +15,7 @@ from rsqldb.jobs.parallelism import check_scaling
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.session import Session
-from rsqldb.session.statements import view_jobs
+from rsqldb.session.statements import upserts, view_jobs
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
@@ -83,6 +83,8 @@ def insert(
     if old and old.is_insert_values and old.state == "finished":
         prepared.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
         return
+    if not is_same:
+        upserts.declare(prepared, record, plan, sql.start)
     if old and is_same:
         if prepared.script.start is False:
             return
@@ -204,7 +206,6 @@ def tell_of_missing_topics(session: Session, tables: Sequence[Table]) -> None:
 def _record(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRecord:
     sinks = [write.table for write in plan.writes if write.table]
     tables = [*plan.tables, *sinks]
-    topics_end = not prepared.database.kept and prepared.session.mode != "follow"
     view = sinks[0].view_key is not None
     return JobRecord(
         name=sinks[0].name if view else _name(prepared, plan, sinks, sql),
@@ -214,7 +215,7 @@ def _record(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> JobRe
         writes=tuple(dict.fromkeys(table.name for table in sinks)),
         relations=frozenset(name.casefold() for name in (*plan.relations, *(table.name for table in tables))),
         topics=frozenset(topic for table in tables if (topic := table_options.topic_of(table))),
-        bounded=all(topics_end or table_options.is_bounded(table) for table in plan.tables),
+        bounded=all(prepared.topics_end or table_options.is_bounded(table) for table in plan.tables),
         rate_limited=any(descriptor_of(table).rate_limited for table in plan.tables),
         settings=prepared.settings.for_a_job(),
         pending="afresh",

@@ -11,7 +11,7 @@ from rsqldb.sql.binder.scope import Relation, Scope
 from rsqldb.sql.ir.expressions import PythonFunction
 from rsqldb.sql.ir.plan.changes import arrival, unique_keys
 from rsqldb.sql.ir.plan.graph import rename
-from rsqldb.sql.ir.relations import Functions, Relations, Table, View
+from rsqldb.sql.ir.relations import Functions, Relations, StoredTime, Table, View
 from rsqldb.sql.parser.scalar_parser import place_of
 
 _CLAUSE_NAMES = {"from_": "FROM", "with_": "WITH", "locks": "FOR UPDATE", "laterals": "LATERAL VIEW", "sort": "SORT BY"}
@@ -30,6 +30,7 @@ class BinderState:
     zone: str
     bind_query: Callable[[exp.Expr, "QueryContext"], Relation]
     functions: Functions | None = None
+    upserts_in: Callable[[Table], tuple[StoredTime, ...] | None] = field(default=lambda table: None)
     used_functions: dict[str, PythonFunction] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     used: dict[str, Table | View] = field(default_factory=dict)

@@ -42,6 +42,22 @@ class Watermark:
     expression: SqlText
 
 
+@stored("StoredTime")
+@dataclass(frozen=True)
+class StoredTime:
+    """A time column of a materialized view or a CREATE TABLE AS, derived from its query."""
+
+    column: str
+    anchor: str
+    """The column whose watermark it follows: itself, or another bound of the same window."""
+    lag_us: int = 0
+    """How far it trails that."""
+    grain_us: int = 1
+    is_window_bound: bool = False
+    revisable: bool = False
+    """Its windows have no WATERMARK, so a straggler may still change their rows."""
+
+
 @stored("Table")
 @dataclass(frozen=True)
 class Table:
@@ -57,6 +73,7 @@ class Table:
     comment: str | None = None
     view_key: tuple[str, ...] | None = None
     """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""
+    time_columns: tuple[StoredTime, ...] = field(default=(), compare=False)
 
 
 @stored("View")

@@ -16,13 +16,15 @@ from rsqldb_engine.operators.over.over import Over
 from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
+from rsqldb_engine.operators.windows.emit_on_watermark import EmitOnWatermark
 
 
 def _timely(windowing: nodes.Windowing, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
     if windowing.timing and not windowing.timing.drops_late:
         return stream
     windows = None if isinstance(windowing.shape, nodes.SessionWindows) else windowing.shape
-    return builder.timely(stream, windowing.time, windowing.timing, windows)
+    drops_late = windowing.timing is not None or windowing.revisable
+    return builder.timely(stream, windowing.time, drops_late=drops_late, windows=windows)
 
 
 def _window_columns(windowing: nodes.Windowing) -> dict[str, Any]:
@@ -47,6 +49,12 @@ def lower_window(
     kept = [column for column in stream.columns if column in needed]
     operator = AssignWindows(windows=shape, keep=names(kept), **_window_columns(windowing))
     return builder.operator(node, operator, stream, columns=(*kept, *node.adds))
+
+
+def lower_emit(node: nodes.EmitOnWatermark, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    time, watermark_lag = node.trigger.column.name, node.trigger.watermark_lag
+    operator = EmitOnWatermark(schema=stream.schema, time=time, watermark_lag=watermark_lag, updating=stream.updating)
+    return builder.operator(node, operator, stream, columns=stream.columns)
 
 
 def _call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
@@ -76,13 +84,13 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
             **shared, updating=stream.updating, closing=closing_of(node.closing), ttl_us=builder.ttl_us
         )
         return builder.operator(node, operator, stream)
-    assert windowing.timing is not None
     fused: Operator
     if isinstance(windowing.shape, nodes.SessionWindows):
         fused = SessionAggregate(
             **shared, **_window_columns(windowing), **_session_arguments(windowing, windowing.shape)
         )
     else:
+        assert windowing.timing is not None
         watermark_lag = windowing.timing.watermark_lag
         fused = PaneAggregate(
             **shared, **_window_columns(windowing), watermark_lag=watermark_lag, windows=windowing.shape

@@ -55,20 +55,21 @@ class TopologyBuilder:
         return LoweredNode(self.add(made), node.columns if columns is None else columns, is_updating(node))
 
     def timely(
-        self, stream: LoweredNode, time: Column, timing: TimeAttribute | None, windows: Windows | None = None
+        self, stream: LoweredNode, time: Column, *, drops_late: bool, windows: Windows | None = None
     ) -> LoweredNode:
-        """The stream less its rows without a time and, where this is the operator to judge them, its late ones."""
-        judge = timing is not None and timing.drops_late
-        operator = DropLate(time=time.name, windows=windows, judge=judge, labels=labels(stream.columns))
+        """The stream less its rows without a time and, with `drops_late`, its late ones."""
+        operator = DropLate(time=time.name, windows=windows, judge=drops_late, labels=labels(stream.columns))
         label = (
-            f"Reject rows that are late or have no {time.label}" if judge else f"Reject rows that have no {time.label}"
+            f"Reject rows that are late or have no {time.label}"
+            if drops_late
+            else f"Reject rows that have no {time.label}"
         )
         return LoweredNode(
             self.add(topology.OperatorNode(label, operator, (stream.place,))), stream.columns, stream.updating
         )
 
     def judged(self, stream: LoweredNode, timing: TimeAttribute | None) -> LoweredNode:
-        return self.timely(stream, timing.column, timing) if timing and timing.drops_late else stream
+        return self.timely(stream, timing.column, drops_late=True) if timing and timing.drops_late else stream
 
 
 def names(columns: Iterable[Column]) -> list[str]:

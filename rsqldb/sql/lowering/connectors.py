@@ -1,35 +1,59 @@
 """Sources and sinks."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
 from rsqldb.sql.functions import call, compile_formula, literals
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.expressions import Expression, Literal, conjuncts
+from rsqldb.sql.ir.expressions import Column, Expression, Literal, conjuncts
 from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
 from rsqldb.sql.ir.plan.describe import describe
+from rsqldb.sql.ir.plan.lineage import underlying_time
 from rsqldb.sql.ir.plan.nodes import ConstantRows, Scan, Sink
+from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, name_of
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
-from rsqldb_engine.topology import SinkNode, SourceNode
+from rsqldb_engine.topology import EventTime, SinkNode, SinkTime, SourceNode
 
 
 def lower_scan(
-    node: Scan, condition: Expression | None, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str
+    node: Scan,
+    condition: Expression | None,
+    builder: TopologyBuilder,
+    endpoints: ConnectorFactory,
+    zone: str,
+    *,
+    is_versioned: bool = False,
 ) -> LoweredNode:
     columns = {column.name: declared for column, declared in node.fields}
     read = ScanSpec(
         node.table, columns, name_of(node.deleted), zone, _keys(node), tuple(conjuncts(condition)) if condition else ()
     )
     key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
-    event_time = None
-    if times := node.event_time:
-        event_time = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    event_time = _event_time(node, endpoints, is_versioned)
     source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up, key=key)
     return LoweredNode(builder.add(source), node.columns, updating=False)
+
+
+def _event_time(node: Scan, endpoints: ConnectorFactory, is_versioned: bool) -> EventTime | None:
+    if (times := node.event_time) is None:
+        return None
+    configured = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    declared = dict(node.fields).get(made) if isinstance(made := underlying_time(times.time), Column) else None
+    return replace(
+        configured,
+        strategy=times.strategy,
+        column=declared.name if declared else None,
+        # A table of versions is quiet by nature.
+        table_idles=configured.table_idles or is_versioned,
+        max_ahead_us=None if times.strategy == "batch" else configured.max_ahead_us,
+        highest_time=(node.highest_time.name, node.highest_time.type.dtype) if node.highest_time else None,
+    )
 
 
 def _keys(node: Scan) -> pl.DataFrame | None:
@@ -57,17 +81,17 @@ def _series(cells: tuple[Literal, ...], type: SqlType) -> pl.Series:
 def write_of(output: Sink, zone: str) -> SinkSpec:
     columns = {name: column.type for name, column in output.names}
     order = tuple(SortKey(_sort_name(n), sort.descending, sort.nulls_last) for n, sort in enumerate(output.order))
-    return SinkSpec(output.table, columns, is_updating(output), _key(output), zone, order)
+    hidden = {name: column.type for name, column in output.hidden_key} or None
+    return SinkSpec(output.table, columns, is_updating(output), _key(output), zone, order, hidden)
 
 
 def _key(output: Sink) -> tuple[str, ...] | None:
     if output.table and output.table.primary_key:
         return output.table.primary_key
-    names = {column: name for name, column in reversed(output.names)}
+    named = output.names + output.hidden_key
+    names = {column: name for name, column in reversed(named)}
     key = next((key for key in unique_keys(output) if key <= names.keys()), None)
-    return (
-        None if key is None else tuple(name for name, column in output.names if column in key and names[column] == name)
-    )
+    return None if key is None else tuple(name for name, column in named if column in key and names[column] == name)
 
 
 def _sort_name(number: int) -> str:
@@ -77,10 +101,25 @@ def _sort_name(number: int) -> str:
 def lower_output(
     node: Sink, stream: LoweredNode, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str
 ) -> None:
-    named = [*node.names, *((_sort_name(number), sort.column) for number, sort in enumerate(node.order))]
+    named = [
+        *node.names,
+        *node.hidden_key,
+        *((_sort_name(number), sort.column) for number, sort in enumerate(node.order)),
+    ]
     columns = {name: pl.col(column.name) for name, column in named}
     write = write_of(node, zone)
-    builder.add(SinkNode(describe(node), endpoints.sink(write), stream.place, columns, _message_key(write)))
+    times = tuple(
+        SinkTime(time.stored.column, time.watermark_lag, time.stored.grain_us, time.checks_lateness)
+        for time in node.times or ()
+    )
+    sink, key = endpoints.sink(write), _message_key(write)
+    builder.add(SinkNode(describe(node), sink, stream.place, columns, key, times, writes_keyless_upserts(write)))
+
+
+def writes_keyless_upserts(write: SinkSpec) -> bool:
+    """Whether its messages replace one another, in a topic of the database whose table does not say so."""
+    table = write.table
+    return bool(write.updating and table and topic_of(table) and not (table.primary_key or table.changelog))
 
 
 def _message_key(write: SinkSpec) -> tuple[str, ...] | None:

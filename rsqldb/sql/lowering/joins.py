@@ -19,6 +19,8 @@ def lower_join(
     interval = node.interval
     left_time, right_time = (interval.left, interval.right) if interval else (None, None)
     left, right = builder.judged(left, left_time), builder.judged(right, right_time)
+    if isinstance(node, nodes.TemporalJoin) and right_time and not right_time.drops_late:
+        right = builder.timely(right, right_time.column, drops_late=False)
     one = _side(left, [key.left for key in node.keys], left_time)
     other = _side(right, [key.right for key in node.keys], right_time)
     given = tuple(column for column in needed if column not in node.adds)
@@ -32,7 +34,9 @@ def lower_join(
     if isinstance(node, nodes.LookupJoin):
         operator = LookupJoin(probe=one, table=other, latest_only=node.latest_only, ttl_us=builder.ttl_us, **shared)
     elif isinstance(node, nodes.TemporalJoin):
-        operator = TemporalJoin(probe=one, table=other, deleted=name_of(node.deleted), **shared)
+        operator = TemporalJoin(
+            probe=one, table=other, deleted=name_of(node.deleted), delete_time=name_of(node.delete_time), **shared
+        )
     else:
         assert isinstance(node, nodes.Join)
         shared |= {"left": one, "right": other, "null_safe": [key.null_safe for key in node.keys]}

@@ -16,13 +16,16 @@ def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us
     fused = {node for node in beneath_projections if isinstance(node, nodes.Filter)}
     unshared = set(every) - shared_nodes(outputs)
     conditions = {n.input: n.condition for n in every if isinstance(n, nodes.Filter) and n.input in unshared}
+    versioned = set(nodes_of(node.right for node in every if isinstance(node, nodes.TemporalJoin)))
     streams: dict[nodes.Node, LoweredNode] = {}
     for node in every:
         inputs = [streams[source] for source in node.inputs]
         if node in fused:
             streams[node] = inputs[0]
         elif isinstance(node, nodes.Scan):
-            streams[node] = connectors.lower_scan(node, conditions.get(node), builder, endpoints, zone)
+            streams[node] = connectors.lower_scan(
+                node, conditions.get(node), builder, endpoints, zone, is_versioned=node in versioned
+            )
         elif isinstance(node, nodes.Sink):
             connectors.lower_output(node, inputs[0], builder, endpoints, zone)
         elif isinstance(node, nodes.Project):
@@ -53,6 +56,8 @@ def _operator(
             return calc.lower_unnest(node, inputs[0], needed, builder)
         case nodes.Window():
             return aggregates.lower_window(node, inputs[0], needed, builder)
+        case nodes.EmitOnWatermark():
+            return aggregates.lower_emit(node, inputs[0], builder)
         case nodes.Aggregate():
             return aggregates.lower_aggregate(node, inputs[0], builder)
         case nodes.Over():

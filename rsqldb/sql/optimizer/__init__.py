@@ -12,6 +12,7 @@ from rsqldb.sql.optimizer.fold_constants import fold_constants
 from rsqldb.sql.optimizer.fuse_windows import fuse_windows
 from rsqldb.sql.optimizer.infer_event_time import infer_event_time
 from rsqldb.sql.optimizer.inline_clock import inline_clock
+from rsqldb.sql.optimizer.key_revised_rows import key_revised_rows
 from rsqldb.sql.optimizer.materialize_nondeterminism import materialize_nondeterminism
 from rsqldb.sql.optimizer.merge_projections import merge_projections
 from rsqldb.sql.optimizer.number_columns import number_columns
@@ -34,6 +35,7 @@ PASSES: tuple[Callable[[Sinks], Sinks], ...] = (
     infer_event_time,
     derive_state_cleanup,
     fuse_windows,
+    key_revised_rows,
     upsert_materialize,
     materialize_nondeterminism,
     deterministic_order,

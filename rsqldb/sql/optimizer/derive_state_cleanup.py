@@ -4,34 +4,44 @@
       Window by ts                                      Window by ts, rejects late rows
 
 An operator for which no time column qualifies stays as it is: it drops no row, and keeps its result up to date.
+Windows with no WATERMARK are such operators. Each is followed by one that holds a window's rows back for as long as it
+would have done itself with a watermark, which is found by deriving the plan for that case alongside.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import gcd
 
-from rsqldb.sql.ir.expressions import Call, Column, Expression, all_of, conjuncts
-from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, rebuild, transform
+from rsqldb.sql.functions import call
+from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, all_of, conjuncts
+from rsqldb.sql.ir.plan.changes import is_updating, revises_windows
+from rsqldb.sql.ir.plan.graph import Sinks, compute, extend, nodes_of, rebuild, with_inputs
 from rsqldb.sql.ir.plan.lineage import at_sources, is_event_time
 from rsqldb.sql.ir.plan.nodes import (
     Aggregate,
     Binary,
+    ChangelogNormalize,
     Columns,
+    EmitOnWatermark,
+    EventTime,
     Interval,
     Join,
     Node,
     Over,
     Scan,
     SessionWindows,
+    Sink,
     TemporalJoin,
     TimeAttribute,
     TopN,
     Window,
+    Windowing,
     WindowTrigger,
+    present,
 )
+from rsqldb.sql.ir.plan.passed_times import with_passed_times
 from rsqldb.sql.ir.plan.times import shifted_column, time_columns
-from rsqldb.sql.optimizer.versions import as_regular_join, versions_of
+from rsqldb.sql.optimizer.versions import as_regular_join, read_first, versions_of
 from rsqldb_engine.core.time import WatermarkLag
 
 SECOND_US = 1_000_000
@@ -39,7 +49,55 @@ MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
 
 
 def derive_state_cleanup(outputs: Sinks) -> Sinks:
-    return _without_unused_watermarks(transform(outputs, _timed))
+    as_if_declared: dict[Node, Node] = {}
+
+    def derive(before: Node, node: Node) -> Node:
+        if not revises_windows(before):
+            closing = node = _timed(node)
+        else:
+            closing = _timed(_declared(with_inputs(before, [as_if_declared[source] for source in before.inputs])))
+            node = _triggered(_timed(node), closing)
+        as_if_declared[before] = closing
+        return with_passed_times(node, closing) if isinstance(node, Sink) else node
+
+    return _without_unused_watermarks(rebuild(outputs, derive))
+
+
+def _declared(node: Node) -> Node:
+    """The node as it would be if no straggler could come."""
+    match node:
+        case Scan(event_time=EventTime() as event_time):
+            return replace(node, event_time=replace(event_time, strategy="declared"))
+        case ChangelogNormalize(input=Scan(table=table)) if any(time.revisable for time in table.time_columns):
+            return extend(node.input, ((number, Literal(0, number.type)) for number in present(node.arrival)))
+    return node
+
+
+def _triggered(node: Node, closing: Node) -> Node:
+    """A node that stays open to stragglers, and writes a window when `closing`, its twin with a watermark, would."""
+    match node, closing:
+        case Window(windowing=Windowing(timing=None) as own), Window(windowing=Windowing(timing=TimeAttribute())):
+            node = replace(node, windowing=replace(own, revisable=not is_updating(node.input)))
+            is_held = isinstance(own.shape, SessionWindows) and own.end is not None and not own.early
+            return _emitted(node, _closing(closing, present(own.end))) if is_held else node
+        case (Aggregate(closing=None) | TopN(closing=None)) as grouped, Aggregate() | TopN():
+            if isinstance(grouped.input, EmitOnWatermark) and closing.closing:
+                node = replace(grouped, input=grouped.input.input)
+            return _emitted(node, closing.closing)
+        case Join(interval=None, kind=kind), Join(interval=Interval(left, right)) if kind not in ("inner", "semi"):
+            # Whether a row has no match is open until its window has closed on both sides.
+            triggers = _closing(closing.left, (left.column,)), _closing(closing.right, (right.column,))
+            if not (triggers[0] and triggers[1]):
+                return node
+            lag = max((triggers[0].watermark_lag, triggers[1].watermark_lag), key=lambda lag: lag.lag_us)
+            either = call("coalesce", left.column, right.column) if right.column in node.columns else left.column
+            node, (bound,) = compute(node, [either], left.column.label)
+            return _emitted(node, WindowTrigger(bound, lag, triggers[0].early))
+    return node
+
+
+def _emitted(node: Node, trigger: WindowTrigger | None) -> Node:
+    return EmitOnWatermark(node, trigger) if trigger and not trigger.early else node
 
 
 def _timed(node: Node) -> Node:
@@ -64,7 +122,7 @@ def _timing(node: Node, column: Column) -> TimeAttribute | None:
         return TimeAttribute(column, time.watermark_lag, drops_late=False)
     return (
         TimeAttribute(column, WatermarkLag(), drops_late=True)
-        if not is_updating(node) and is_event_time(node, column)
+        if column.type.is_timestamp and not is_updating(node) and is_event_time(node, column)
         else None
     )
 
@@ -131,11 +189,14 @@ def _same_clock(left: TimeAttribute, right: TimeAttribute) -> bool:
 
 def _version_join(node: TemporalJoin) -> Node:
     versions = versions_of(node)
-    left_time, right_time = _timing(node.left, node.as_of), _timing(versions.node, versions.time)
-    if left_time and right_time and node.as_of.type == versions.time.type:
-        join = versions.join
-        return replace(join, right=versions.node, deleted=versions.deleted, interval=Interval(left_time, right_time))
-    return as_regular_join(versions)
+    left_time, right_time = _timing(node.left, node.as_of), _timing(versions.declared, versions.declared_time)
+    if not (left_time and right_time and node.as_of.type == versions.time.type):
+        return as_regular_join(versions)
+    interval = Interval(left_time, TimeAttribute(versions.time, right_time.watermark_lag, drops_late=False))
+    right = read_first(versions.node)
+    return replace(
+        versions.join, right=right, deleted=versions.deleted, delete_time=versions.delete_time, interval=interval
+    )
 
 
 def _judged_inputs(node: Node) -> Iterator[tuple[Node, TimeAttribute | None]]:
@@ -148,12 +209,27 @@ def _judged_inputs(node: Node) -> Iterator[tuple[Node, TimeAttribute | None]]:
             yield from ((node.left, left), (node.right, right))
 
 
+def _scans_followed(node: Node) -> Iterator[Scan]:
+    """The scans whose watermark a node needs, though it checks no row of theirs for lateness."""
+    below: Iterable[Node] = ()
+    match node:
+        case Scan(event_time=EventTime(bounds=(_, *_)) | EventTime(strategy="revisable")) | Scan(highest_time=Column()):
+            below = [node]
+        case TemporalJoin():
+            below = nodes_of([node.right])
+        case Sink(times=(*times,)):
+            columns = (dict(node.names)[time.stored.column] for time in times if time.checks_lateness)
+            below = [scan for column in columns for scan, _ in at_sources(node.input, column) or ()]
+    return (scan for scan in below if isinstance(scan, Scan))
+
+
 def _without_unused_watermarks(outputs: Sinks) -> Sinks:
     """So that a query which never asks for the time neither decodes it nor rejects rows for it."""
     judged = [
         (side, time) for node in nodes_of(outputs) for side, time in _judged_inputs(node) if time and time.drops_late
     ]
     timed = {scan for side, time in judged for scan, _ in at_sources(side, time.column) or ()}
+    timed |= {scan for node in nodes_of(outputs) for scan in _scans_followed(node)}
 
     def without(before: Node, node: Node) -> Node:
         return replace(node, event_time=None) if isinstance(node, Scan) and before not in timed else node

@@ -38,7 +38,8 @@ def _fused(node: Node) -> Node:
     keys = tuple(key for key in node.keys if key not in windowing.bounds)
     combinable = not any(call.distinct or call.function in NEED_THEIR_ROWS for call in node.calls)
     reads_bounds = any(column in windowing.bounds for call in node.calls for column in call.uses)
-    if windowing.timing is None or not combinable or reads_bounds:
+    may_fuse = windowing.timing or (windowing.revisable and isinstance(shape, SessionWindows))
+    if not may_fuse or not combinable or reads_bounds:
         return node
     if isinstance(shape, SessionWindows):
         fits = set(keys) == set(shape.keys) and len(keys) < len(node.keys)

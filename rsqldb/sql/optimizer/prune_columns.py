@@ -89,7 +89,9 @@ def _trimmed(node: Node, needed: Needed) -> Node:
     match node:
         case Scan():
             timed = columns_of(node.event_time.time, node.event_time.watermark) if node.event_time else set()
-            return replace(node, fields=tuple(field for field in node.fields if field[0] in needed | timed))
+            timed |= {bound.column for bound in node.event_time.bounds} if node.event_time else set()
+            fields = tuple(field for field in node.fields if field[0] in needed | timed)
+            return replace(node, fields=fields, highest_time=kept(node.highest_time))
         case Project():
             return replace(node, outputs=tuple(output for output in node.outputs if output[0] in needed))
         case Union():

@@ -6,11 +6,12 @@ from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Column, Expression, Literal, all_of
 from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.graph import compute, copy_of, extend, where
+from rsqldb.sql.ir.plan.graph import compute, copy_of, extend, new_column, where, with_inputs
 from rsqldb.sql.ir.plan.lineage import definition
 from rsqldb.sql.ir.plan.nodes import (
     ChangelogNormalize,
     Columns,
+    EventTime,
     Filter,
     Join,
     Node,
@@ -33,6 +34,8 @@ class _History:
     time: Column
     key: Columns = ()
     deleted: Column | None = None
+    highest_time: Column | None = None
+    """In a delete, the highest time of its shard so far. NULL in any other row."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Versions:
     """Append-only: a row for each version."""
     time: Column
     deleted: Column | None
+    delete_time: Column | None
+    """The time that a delete takes if its own is no later than its version's. NULL in any other row."""
+    declared: Node
+    declared_time: Column
+    """The versions before a delete with no time is given one, and their time there."""
     join: TemporalJoin
     """The join, keyed by the versions' key alone."""
 
@@ -56,40 +64,62 @@ def versions_of(join: TemporalJoin) -> Versions:
     keys = tuple(key for key, made in joined.items() if not wanted or made in wanted)
     others = (call("is_not_distinct_from" if k.null_safe else "=", k.left, k.right) for k in joined if k not in keys)
     keyed = replace(join, keys=keys, condition=all_of([join.condition, *others]))
-    return Versions(history.node, history.time, history.deleted, keyed)
+    node, time = history.node, history.time
+    if history.highest_time is not None:
+        node, (time,) = compute(node, [call("coalesce", time, history.highest_time)], time.label)
+    return Versions(node, time, history.deleted, history.highest_time, history.node, history.time, keyed)
+
+
+def read_first(node: Node) -> Node:
+    """A copy whose tables are read to their end before the job's other input is."""
+    if isinstance(node, Scan):
+        return replace(node, looked_up=True)
+    return with_inputs(node, [read_first(source) for source in node.inputs])
 
 
 def as_regular_join(versions: Versions) -> Join:
     """Without watermarks no version is ever final: each holds until the next, and the join keeps up with them."""
-    join, until = versions.join, copy_of(versions.time)
+    join, time, until = versions.join, versions.time, copy_of(versions.time)
     keys = tuple(key.right for key in join.keys)
-    dated = where(versions.node, [call("is_not_null", versions.time)])
-    spans = Over(dated, keys, (Sort(versions.time),), (OverCall("lead", until, versions.time, skip_nulls=False),))
+    dated = where(versions.node, [call("is_not_null", time)])
+    if versions.delete_time is not None:
+        latest = copy_of(time)
+        dated = Over(dated, keys, (), (OverCall("max", latest, time, unit="rows", end=-1),))
+        moved = call("case", call("<", versions.delete_time, latest), latest, versions.delete_time)
+        value = call("coalesce", call("case", call("<=", time, latest), moved, time), time)
+        dated, (time,) = compute(dated, [value], time.label)
+    spans = Over(dated, keys, (Sort(time),), (OverCall("lead", until, time, skip_nulls=False),))
     holds = call("or", call("is_null", until), call("<", join.as_of, until))
-    condition = all_of([call("<=", versions.time, join.as_of), holds, join.condition])
+    condition = all_of([call("<=", time, join.as_of), holds, join.condition])
     right = where(spans, (call("not", deleted) for deleted in present(versions.deleted)))
     return Join(join.left, right, join.kind, condition, join.keys)
 
 
 def _history(node: Node) -> _History:
     match node:
-        case Scan(event_time=event_time) if event_time:
+        case Scan(event_time=event_time) if event_time and event_time.strategy != "revisable":
             timed, (time,) = compute(node, [event_time.time], "version_time")
             return _History(timed, time)
-        case ChangelogNormalize():
-            below = _history(node.input)
-            return replace(below, key=node.key, deleted=node.deleted)
+        case ChangelogNormalize(input=Scan(event_time=EventTime(time)) as scan):
+            highest = new_column(time.type, "highest_time")
+            below = _history(replace(scan, highest_time=highest))
+            of_deletes = call("case", node.deleted, highest, Literal(None, highest.type))
+            timed, (highest,) = compute(below.node, [of_deletes], highest.label)
+            return _History(timed, below.time, node.key, node.deleted, highest)
         case TopN(ranking="row_number", limit=1, order=(Sort(time, descending=True),)) if time.type.is_timestamp:
             ranked = extend(node.input, ((rank, Literal(1, rank.type)) for rank in present(node.rank)))
             return _History(ranked, time, node.partition)
         case Project():
             below = _history(node.input)
             # Copies, as the left side may have the same table's columns.
-            carried = {column: copy_of(column) for column in present(below.time, *below.key, below.deleted)}
+            carried = {
+                column: copy_of(column) for column in present(below.time, *below.key, below.deleted, below.highest_time)
+            }
             outputs = [(column, value) for column, value in node.outputs if _is_within(value, below.node)]
             projected = Project(below.node, (*outputs, *((copy, column) for column, copy in carried.items())))
             key = tuple(carried[column] for column in below.key)
-            return _History(projected, carried[below.time], key, below.deleted and carried[below.deleted])
+            optional = (carried[column] if column else None for column in (below.deleted, below.highest_time))
+            return _History(projected, carried[below.time], key, *optional)
         case Filter():
             below = _history(node.input)
             # A version that the filter drops ends the one before it.

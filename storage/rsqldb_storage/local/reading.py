@@ -76,7 +76,9 @@ class ReadableStore:
         return Bounds(state.first_offset, state.next_offset)
 
     def shard_bounds(self, topic: str) -> list[Bounds]:
-        return [self.bounds(topic, shard) for shard in range(self.topic(topic).config.shards)]
+        """All as of one moment, so that a reader never sees a write without those that came before it."""
+        with self._catalog.using(topic) as slot:
+            return [self.bounds(topic, shard) for shard in range(slot.topic.config.shards)]
 
     def distance(self, topic: str, start: int, end: int) -> int:
         """Roughly how many messages lie between two offsets of a shard."""

@@ -93,9 +93,20 @@ def test_the_time_spent_reading_a_table_makes_no_shard_idle(rig):
         assert run.report().nodes[0].watermark_us == 2 * SECOND
 
 
-def test_an_idle_source_rises_with_the_one_that_it_meets(rig):
+def test_a_silent_source_holds_back_the_one_that_it_meets(rig):
     rig.produce("quiet", at(1))
     sources = rig.source("quiet", event_time()), rig.source("in", event_time())
+    with rig.open(Topology((*sources, OperatorNode("spy", spy := Spy(), (0, 1)))), mode="follow") as run:
+        rig.settle(run)
+        rig.now_us += 600 * SECOND
+        rig.produce("in", at(40))
+        rig.settle(run)
+        assert spy.watermarks[-1] == 1 * SECOND
+
+
+def test_a_source_that_may_idle_rises_with_the_one_that_it_meets(rig):
+    rig.produce("quiet", at(1))
+    sources = rig.source("quiet", event_time(table_idles=True)), rig.source("in", event_time())
     with rig.open(Topology((*sources, OperatorNode("spy", spy := Spy(), (0, 1)))), mode="follow") as run:
         rig.settle(run)
         rig.now_us += 60 * SECOND

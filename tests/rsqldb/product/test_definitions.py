@@ -4,6 +4,7 @@ import msgpack
 import pytest
 
 import rsqldb
+from rsqldb.common import metadata_table
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.store import Store
 
@@ -39,7 +40,7 @@ def test_a_definition_outlasts_the_process_and_reads_back(tmp_path):
 def test_a_catalog_of_a_later_release_is_refused(tmp_path):
     with Store(tmp_path) as store:
         store.create_topic("sys.catalog")
-        store.write("sys.catalog", Messages.of([msgpack.packb([2, None])], ["t"]))
+        store.write("sys.catalog", Messages.of([msgpack.packb([metadata_table.VERSION + 1, None])], ["t"]))
     for _ in range(2):  # The refusal lets go of the folder.
         with pytest.raises(rsqldb.Error, match="upgrade"):
             rsqldb.connect(tmp_path)

@@ -84,9 +84,8 @@ def test_windows_of_chained_jobs_lose_no_row(start, by_draining):
     else:
         job.move_watermark("1970-01-01 09:01:59")
         assert len(job.query("minutes")) == 1
-        job.move_watermark("1970-01-01 10:00:00")
         job.expect("hours", [])
-        job.move_watermark("1970-01-01 10:00:00", "minutes")
+        job.move_watermark("1970-01-01 10:00:00", "t")
     job.expect("hours", [{"n": 2}])
 
 

@@ -11,8 +11,8 @@ from rsqldb_engine.core.arrays import Mask, gather
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.core.time import END_OF_TIME
-from rsqldb_engine.operators.common.frames import last_rows, starts_of_runs, where
+from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
+from rsqldb_engine.operators.common.frames import integers, last_rows, starts_of_runs, where
 from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
@@ -21,13 +21,16 @@ from rsqldb_engine.operators.joins.side import Side, spread_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 
+LATE_VERSIONS = "late_versions"
+"""The count of versions that came after rows of their time, or of a later one, were joined."""
+
 
 @dataclass(kw_only=True, eq=False)
 class TemporalJoin(Operator):
     """Joins each probe with its key's version of that time: the latest not after it, and of equals the last to come.
 
-    It keeps a probe until the table's time has passed it, and a version until no probe to come can be before the next
-    one. Inputs and output are append-only.
+    It keeps a probe until the table's watermark has passed it, and a version until no probe to come can be before the
+    next one. Versions may come in any order, but a row that is written is not revised. Inputs and output only append.
     """
 
     kind: Literal["inner", "left"]
@@ -38,6 +41,8 @@ class TemporalJoin(Operator):
     condition: CompiledExpressions | None
     outputs: Sequence[str]
     labels: Mapping[str, str]
+    delete_time: str | None = None
+    """A column of the table: the time that a delete takes if its own is no later than its version's."""
 
     def open(self, state: StateScope) -> None:
         self._pairing = Pairing(self.kind, (self.probe, self.table), self.condition, self.outputs, self.labels)
@@ -45,6 +50,7 @@ class TemporalJoin(Operator):
         self._time, self._watermark_lag = self.table.clock()
         stored = {**self.table.schema, **({} if self.deleted is None else {self.deleted: pl.Boolean()})}
         self._versions = state.collection("versions", self.table.keys, SortKey(self._time), schema=stored)
+        self._joined_until = state.value("joined_until", NO_WATERMARK)
         self._timers = Timers(state, "timers", stored, self.table.keys, self._time)
         self._waiting = state.collection(
             "waiting", (), SortKey(self._probe_time), order_first=True, schema=self.probe.schema
@@ -59,6 +65,9 @@ class TemporalJoin(Operator):
             self._waiting.insert(probes)
         if versions is not None:
             versions = where(versions, self.table.can_match(versions))
+            versions = self._with_delete_times(versions)
+            if missed := int((integers(versions, self._time) <= self._joined_until.get()).sum()):
+                step.counts[LATE_VERSIONS] += missed
             versions = gather(versions, last_rows(GroupIndex.by(versions, [*self.table.keys, self._time])))
             times = versions.get_column(self._time)
             self._versions.delete(self._versions.find(versions, columns=[], at=times))
@@ -71,6 +80,8 @@ class TemporalJoin(Operator):
         due = self._waiting.before(threshold_us)
         self._waiting.delete(due)
         output = self._join(due.rows, step) if len(due) else None
+        if len(due):
+            self._joined_until.set(max(self._joined_until.get(), int(integers(due.rows, self._probe_time).max())))
         if watermark_us < END_OF_TIME:  # More probes may follow an end, from a lower watermark.
             self._prune(min(threshold_us, self._probe_horizon.threshold(watermark_us, step.now_us)))
         return output
@@ -84,14 +95,26 @@ class TemporalJoin(Operator):
         found = self._pairing.matches(probes, found.filter(~self._are_deleted(found.rows)), step)
         return self._pairing.pairs_or_pads(probes, found, step)
 
+    def _with_delete_times(self, versions: pl.DataFrame) -> pl.DataFrame:
+        """A change stream's delete carries the old row, and so the time at which its version began."""
+        if self.delete_time is None or versions.get_column(self.delete_time).null_count() == versions.height:
+            return versions
+        stored = self._versions.find(versions, columns=[self._time], last=1)
+        before = np.full(versions.height, NO_WATERMARK)
+        before[stored.probe] = integers(stored.rows, self._time)
+        keys = pl.Series("key", GroupIndex.by(versions, self.table.keys).ids)
+        time, delete_time = (pl.col(name).cast(pl.Int64) for name in (self._time, self.delete_time))
+        latest = pl.max_horizontal(time.shift().cum_max().over(pl.lit(keys)), pl.lit(pl.Series(before)))
+        moved = pl.when(delete_time.is_not_null() & (time <= latest)).then(pl.max_horizontal(delete_time, latest))
+        return versions.with_columns(moved.otherwise(time).cast(versions.schema[self._time]).alias(self._time))
+
     def _prune(self, below_us: int) -> None:
-        """Of each key's versions below a time, keep only the last, and not even that if it is a delete."""
+        """Of each key's versions below a time, keep only the last. A delete stays, as an older version may yet come."""
         if (due := self._timers.fire(below_us)) is None:
             return
-        columns = [] if self.deleted is None else [self.deleted]
-        past = self._versions.find(due.keys, columns=columns, high=due.latest, last=due.counts + 1)
+        past = self._versions.find(due.keys, columns=[], high=due.latest, last=due.counts + 1)
         last = starts_of_runs(past.probe[::-1])[::-1]
-        self._versions.delete(past.filter(~last | self._are_deleted(past.rows)))
+        self._versions.delete(past.filter(~last))
 
     def _are_deleted(self, versions: pl.DataFrame) -> Mask:
         if self.deleted is None:

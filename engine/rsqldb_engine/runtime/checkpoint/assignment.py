@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rsqldb_engine.runtime.checkpoint.step_log import internal_topic, log_topic, pack, unpack
+from rsqldb_engine.core.topic_names import internal_topic
+from rsqldb_engine.runtime.checkpoint.step_log import log_topic, pack, unpack
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.store import Store
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from rsqldb_engine.core.errors import JobError
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog, internal_topic, pack, unpack
+from rsqldb_engine.core.topic_names import internal_topic
+from rsqldb_engine.runtime.checkpoint.step_log import StepLog, pack, unpack
 from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog

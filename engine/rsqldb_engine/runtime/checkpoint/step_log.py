@@ -13,6 +13,7 @@ import msgpack
 
 from rsqldb_engine.connectors.topics import medium_of
 from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_storage.errors import FencedError
@@ -20,7 +21,8 @@ from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 from rsqldb_storage.store import Store
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added fields to a source's offsets, which have defaults."""
 _WRITER = "job"
 _ENTRY_BITS = 40
 
@@ -45,12 +47,6 @@ def unpack(data: bytes, job: str) -> tuple[str, Any]:
         raise JobError(f"job '{job}' was stored by a newer release, in format {version}; this one reads {VERSION}")
     kind, content = entry
     return kind, content
-
-
-def internal_topic(purpose: str, job: str) -> str:
-    name = f"sys.{purpose}.{job}"
-    fits = len(name) <= 255 and name.isprintable()
-    return name if fits else f"sys.{purpose}.{hashlib.sha256(job.encode()).hexdigest()}"
 
 
 def log_topic(job: str) -> str:

@@ -10,7 +10,7 @@ import polars as pl
 from rsqldb_engine.connectors.protocols import DecodedBatch
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.input.reject_replay import RejectReplayer
-from rsqldb_engine.runtime.input.source_reader import SourceReader
+from rsqldb_engine.runtime.input.source_reader import SourceReader, SourceStatus
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
@@ -35,6 +35,10 @@ class MicroBatch:
     """The rejects whose messages it takes again."""
     judged_messages: int | None = None
     """What its rejects are a share of, if not of the messages that it takes."""
+    sources: Sequence[SourceStatus] = ()
+    """Unknown for a step that is replayed."""
+    may_reopen: bool = False
+    """A source has ended that may get more input in this run. The next step must wait until this one has run."""
 
 
 class WatermarkDrift:
@@ -79,7 +83,7 @@ class BatchScheduler:
         self._mode = mode
         self._seed = seed
         self._replayer = replayer
-        self._ended: list[bool] | None = None
+        self._status: tuple[list[bool], list[SourceStatus]] | None = None
         self._looked_at_us = 0
         self.looked_at_ns = 0
         """On the monotonic clock, when the sources were last asked what they hold."""
@@ -106,11 +110,13 @@ class BatchScheduler:
         moves = tuple(feed.finish_move() for feed in self._feeds)
         if muted or redoes:
             moves = tuple(move._replace(ended=False) for move in moves)
-        ended = [move.ended for move in moves]
-        last = not (muted or redoes) and (all(ended) if self._mode == "follow" else self._is_caught_up())
-        if not (due or muted or redoes or last or ended != self._ended or any(map(_changes_anything, moves))):
+        sources = [feed.status for feed in self._feeds]
+        status = [move.ended for move in moves], sources
+        has_ended = all(feed.ended for feed in self._feeds) if self._mode == "follow" else self._is_caught_up()
+        last = has_ended and not (muted or redoes)
+        if not (due or muted or redoes or last or status != self._status or any(map(_changes_anything, moves))):
             return None
-        self._ended = ended
+        self._status = status
         self._number += 1
         if unmutes:
             self._unmute()
@@ -118,7 +124,10 @@ class BatchScheduler:
             self._number, now_us, moves, muted, unmutes, self._replayer.begin() if self._replayer else None
         )
         behind = muted or redoes or any(feed.waiting for feed in self._feeds)
-        return MicroBatch(record, rows, self._progress(), behind=behind, last=last)
+        may_reopen = any(feed.writers_ended for feed in self._feeds)
+        return MicroBatch(
+            record, rows, self._progress(), behind=behind, last=last, sources=sources, may_reopen=may_reopen
+        )
 
     def wake_at_us(self, windows_open: bool) -> int | None:
         times = (feed.wake_at_us(self._looked_at_us, windows_open) for feed in self._feeds)
@@ -131,7 +140,7 @@ class BatchScheduler:
             feed.skip()
         redone = replayer.take(Step(self._number, self._now_us, self._seed))
         moves = tuple(feed.finish_move()._replace(ended=False) for feed in self._feeds)
-        self._ended = None
+        self._status = None
         record = StepRecord(self._number, self._now_us, moves, redo=redone.redo)
         return MicroBatch(record, redone.rows, self._progress(), behind=True, withdrawals=redone.withdrawals)
 
@@ -167,7 +176,7 @@ class BatchScheduler:
     def _is_too_far_ahead(self, feed: SourceReader, muted: bool) -> bool:
         """Only a source that another lags behind is ever held, so one of them always moves."""
         for peer in self._peers[feed]:
-            if peer.cursor.watermark_us >= feed.cursor.watermark_us or peer.ended:
+            if peer.cursor.watermark_us >= feed.cursor.watermark_us or peer.ended or peer.writers_ended:
                 continue
             if peer.waiting and (peer.cursor.mute or not muted):
                 return True
@@ -182,8 +191,9 @@ class BatchScheduler:
             if unmutes and feed.cursor.mute:
                 feed.cursor.raise_watermark(feed.cursor.mute.watermark_us)
         for meeting in () if muted else self._alignment_groups:
-            if idle := [feed for feed in meeting if feed.idle]:
-                active = (feed.cursor.watermark_us for feed in meeting if not feed.idle and not feed.ended)
+            if idle := [feed for feed in meeting if feed.status.idle]:
+                others = (feed for feed in meeting if feed not in idle and not (feed.ended or feed.writers_ended))
+                active = (feed.cursor.watermark_us for feed in others)
                 level_us = min(active, default=max(feed.cursor.watermark_us for feed in meeting))
                 for feed in idle:
                     feed.cursor.raise_watermark(level_us)
@@ -199,5 +209,6 @@ def _changes_anything(move: SourceDelta) -> bool:
 
 
 def _will_speak_or_idle(feed: SourceReader) -> bool:
-    event_time = feed.node.event_time
-    return not feed.idle and event_time is not None and event_time.idle_timeout_us is not None
+    """Whether waiting for a source has an end: it gives more rows, or has soon been silent for its timeout."""
+    event_time, watermark = feed.node.event_time, feed.watermark
+    return bool(event_time and event_time.idle_timeout_us and watermark and watermark.advances and not watermark.silent)

@@ -59,6 +59,8 @@ class LocalShardFetcher:
         self._source = node.source
         self._rank = rank
         self._options = options
+        if node.event_time and node.event_time.column:
+            node.source.mark_job_rows(node.event_time.column)
 
     def fetch(self, request: ReadRequest) -> tuple[DecodedBatch | None, ReadResult]:
         result = ReadResult(request.cursor.shards)

@@ -2,18 +2,27 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, Shard
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ShardFetcher
+from rsqldb_engine.runtime.input.source_watermark import SourceWatermark
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.report import ShardReport, SourceReport
 from rsqldb_engine.runtime.step_record import OffsetRange, SourceDelta, StepRecord
 from rsqldb_engine.topology import SourceNode
 
-QUIET_TICK_US = 250_000
+
+class SourceStatus(NamedTuple):
+    """What a job passes on about a source, beside its watermark."""
+
+    idle: bool = False
+    upstream: frozenset[str] = frozenset()
+    """The jobs that it waits for."""
+    silent: bool = False
 
 
 class SourceReader:
@@ -25,6 +34,7 @@ class SourceReader:
         options: JobOptions,
         holder: str | None,
         fetcher: ShardFetcher | None = None,
+        job: str = "",
     ) -> None:
         """`holder` is the job's name, if the job is kept and so may need its input again."""
         self.node = node
@@ -41,14 +51,15 @@ class SourceReader:
         self._targets: Mapping[Shard, Position] = {}
         self._reached: dict[Shard, Position] = {}
         self._grows_at_us: int | None = None
-        self._idle: set[Shard] = set()
         self._found: list[tuple[Shard, Position]] = []
         self._takes: list[OffsetRange] = []
         self._watermark_before_us = cursor.watermark_us
         self._done = self._messages = 0
         self.waiting: list[Shard] = []
         """The shards with something left to read."""
-        self.idle = False
+        self.watermark: SourceWatermark | None = None
+        if node.event_time:
+            self.watermark = SourceWatermark(job, node.event_time, node.source, self._is_caught_up)
         self.sift_rebuilt: Callable[[DecodedBatch], DecodedBatch] | None = None
         """Picks the rows that count, of input that only rebuilds state."""
         self.external_watermark_us = NO_WATERMARK
@@ -58,6 +69,16 @@ class SourceReader:
     def growing(self) -> bool:
         """The source has an end, but has yet to get there."""
         return self.source.bounded and self._grows_at_us is not None
+
+    @property
+    def status(self) -> SourceStatus:
+        watermark = self.watermark
+        return SourceStatus(watermark.idle, watermark.upstream, watermark.silent) if watermark else SourceStatus()
+
+    @property
+    def writers_ended(self) -> bool:
+        """The jobs whose result it is have ended. That closes windows as an end does, but they may run again."""
+        return bool(self.watermark and self.watermark.writers_ended and not self.waiting and not self.cursor.mute)
 
     @property
     def ended(self) -> bool:
@@ -75,6 +96,8 @@ class SourceReader:
             return
         self._grows_at_us = self.source.wake_at_us()
         self._ends = self.source.end_offsets()
+        if self.watermark:
+            self.watermark.poll()
         if first or self.source.bounded or self._options.mode == "follow":
             self._targets = self._ends
             self._find_shards(now_us)
@@ -106,26 +129,21 @@ class SourceReader:
         self._watermark_before_us = self.cursor.watermark_us
 
     def move_watermark(self, now_us: int) -> None:
-        """Follow the lowest of the shards that may still give rows, or else the highest of all.
-
-        Silence counts up to `now_us`, which must be the time of the last look.
-        """
-        event_time, cursor = self.node.event_time, self.cursor
-        if event_time is None:
+        """Advance the source's watermark. `now_us` must be the time of the last look."""
+        if self.watermark is None:
             return
-        self._find_idle(event_time.idle_timeout_us, now_us)
-        holding = self.waiting if self._closes else [shard for shard in cursor.shards if shard not in self._idle]
-        highest_us = max((at.watermark_us for at in cursor.shards.values()), default=NO_WATERMARK)
-        cursor.raise_watermark(min((cursor.shards[shard].watermark_us for shard in holding), default=highest_us))
-        cursor.raise_watermark(self.external_watermark_us)
-        quiet_us = self._quiet_us(now_us)
-        if event_time.quiet_close_us is not None and quiet_us is not None and quiet_us >= event_time.quiet_close_us:
-            cursor.raise_watermark(highest_us + quiet_us if highest_us > NO_WATERMARK else NO_WATERMARK)
+        offsets = self.cursor
+        positions = {shard: self._position(shard) for shard in offsets.shards}
+        open_shards = self.waiting if self._closes else offsets.shards
+        watermark_us = self.watermark.advance(offsets, positions, open_shards, now_us)
+        # A table's versions come in any order, so none of them counts before all of its backlog does.
+        if not (self.node.backlog_first and self.waiting):
+            offsets.raise_watermark(watermark_us)
+        offsets.raise_watermark(self.external_watermark_us)
 
     def finish_move(self) -> SourceDelta:
-        move = SourceDelta(
-            tuple(self._found), tuple(self._takes), self._watermark_before_us, self.cursor.watermark_us, self.ended
-        )
+        watermarks = self._watermark_before_us, self.cursor.watermark_us
+        move = SourceDelta(tuple(self._found), tuple(self._takes), *watermarks, self.ended or self.writers_ended)
         self._found, self._takes = [], []
         return move
 
@@ -139,16 +157,10 @@ class SourceReader:
 
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
-        times = [] if self._grows_at_us is None else [self._grows_at_us]
-        event_time, heard_us = self.node.event_time, self.cursor.last_activity_us
-        if event_time and heard_us is not None and not self.ended:
-            if event_time.idle_timeout_us is not None and not self.idle:
-                heard = (at.last_activity_us for shard, at in self.cursor.shards.items() if shard not in self._idle)
-                idle_at = (at_us + event_time.idle_timeout_us for at_us in (*heard, heard_us))
-                times += [at_us for at_us in idle_at if at_us > now_us]
-            if event_time.quiet_close_us is not None and windows_open:
-                times.append(max(heard_us + event_time.quiet_close_us, now_us + QUIET_TICK_US))
-        return min(times, default=None)
+        if self.watermark is None or self.ended:
+            return self._grows_at_us
+        by_silence = self.watermark.wake_at_us(self.cursor, now_us, windows_open)
+        return min(filter(None, (self._grows_at_us, by_silence)), default=None)
 
     def hold(self, positions: Mapping[Shard, Position]) -> None:
         """Have the source keep what follows these places. Checkpoints call this from their own thread."""
@@ -167,7 +179,9 @@ class SourceReader:
             backlog = 0 if done else max(self.source.backlog(shard, at.position, ends[shard]), 0)
             watermark_us = max(at.watermark_us, source_us)
             known_us = watermark_us if watermark_us > NO_WATERMARK else None
-            shards.append(ShardReport(shard, backlog, known_us, shard in self._idle))
+            shards.append(
+                ShardReport(shard, backlog, known_us, bool(self.watermark and shard in self.watermark.idle_shards))
+            )
         backlog = sum(shard.backlog for shard in shards)
         return SourceReport(self.source.name, self.source.unit, self._done, backlog, self._messages, tuple(shards))
 
@@ -184,6 +198,13 @@ class SourceReader:
             self._messages += take.messages
             self._done += max(self.source.backlog(take.shard, take.start, take.end), 0)
         return rows, result.takes
+
+    def _position(self, shard: Shard) -> Position:
+        """How far a shard is read. A broker's offsets may have gaps, such as the markers of Kafka's transactions."""
+        target = self._limits.get(shard)
+        return (
+            target if target is not None and self._reached.get(shard) == target else self.cursor.shards[shard].position
+        )
 
     def _has_reached(self, shard: Shard, end: Position) -> bool:
         return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)
@@ -217,18 +238,3 @@ class SourceReader:
     def _is_caught_up(self, shard: Shard) -> bool:
         ends = self._ends or {}
         return self.cursor.mute is None and (shard not in ends or self._has_reached(shard, ends[shard]))
-
-    def _quiet_us(self, now_us: int) -> int | None:
-        """For how long no shard has had a message."""
-        heard_us = self.cursor.last_activity_us
-        if heard_us is None or self.cursor.mute or not all(map(self._is_caught_up, self.cursor.shards)):
-            return None
-        return now_us - heard_us
-
-    def _find_idle(self, timeout_us: int | None, now_us: int) -> None:
-        if timeout_us is None:
-            return
-        quiet = (shard for shard, at in self.cursor.shards.items() if now_us - at.last_activity_us >= timeout_us)
-        self._idle = set(filter(self._is_caught_up, quiet))
-        quiet_us = self._quiet_us(now_us) if len(self._idle) == len(self.cursor.shards) else None
-        self.idle = quiet_us is not None and quiet_us >= timeout_us

@@ -1,13 +1,14 @@
-"""Turning the pieces that a step takes of one source into its batch, with the hidden columns."""
+"""Assigns watermarks: adds the hidden columns to a source's decoded rows, and advances its shards' watermarks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch
+from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard
 from rsqldb_engine.core.batch import INSTANT, ORIGIN, SHARD_WATERMARK
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import REASON, Step
@@ -19,6 +20,8 @@ ORIGIN_INDEX_BITS = 40
 """An origin is the source's rank above this many bits of the message's number."""
 
 Times = NDArray[np.int64]
+Spans = Sequence[tuple[Shard, slice]]
+"""Which rows of a batch came from which shard."""
 
 
 def marked(
@@ -38,11 +41,17 @@ def marked(
         return rows
     hidden = []
     if event_time:
-        before = _follow_watermarks(
-            _times(event_time.watermark, rows.frame, step), rows, pieces, cursor, min_watermark_us
-        )
+        upstream = rows.frame.get_column(SHARD_WATERMARK, default=None)
+        rows = replace(rows, frame=rows.frame.drop(SHARD_WATERMARK)) if upstream is not None else rows
+        spans = _shard_spans(rows, pieces)
+        floor_us = cursor.drained_us if event_time.strategy == "revisable" else min_watermark_us
+        marks = _row_watermarks(event_time, rows.frame, upstream, spans, cursor, floor_us, step)
         if event_time.mark_rows:
-            hidden.append(pl.Series(SHARD_WATERMARK, before))
+            hidden.append(pl.Series(SHARD_WATERMARK, marks))
+        if event_time.highest_time:
+            name, dtype = event_time.highest_time
+            highest = pl.Series(name, _highest_times(_times(event_time.time, rows.frame, step), spans, cursor))
+            hidden.append(highest.set(highest == NO_WATERMARK, None).cast(dtype))
     if node.mark_origin:
         hidden.append(pl.Series(ORIGIN, _message_numbers(rows) + (rank << ORIGIN_INDEX_BITS)))
     return replace(rows, frame=rows.frame.hstack(hidden)) if hidden else rows
@@ -62,26 +71,55 @@ def _times(formula: CompiledExpressions, frame: pl.DataFrame, step: Step) -> Tim
     return finite
 
 
-def _follow_watermarks(
-    allowed: Times, rows: DecodedBatch, pieces: Sequence[RawBatch], cursor: SourceOffsets, min_watermark_us: int
-) -> Times:
-    """The watermark of each row's shard just before the row."""
+def _shard_spans(rows: DecodedBatch, pieces: Sequence[RawBatch]) -> Spans:
     ends = np.cumsum([piece.count for piece in pieces])
     if rows.index is not None:
         ends = np.searchsorted(rows.index.to_numpy(), ends)
-    before = np.empty_like(allowed)
-    start = 0
-    for piece, end in zip(pieces, ends.tolist(), strict=True):
-        if end > start:
-            at = cursor.shards[piece.shard]
-            marks = before[start:end]
-            marks[0] = max(at.watermark_us, min_watermark_us)
-            marks[1:] = allowed[start : end - 1]
-            np.maximum.accumulate(marks, out=marks)
-            highest = max(at.watermark_us, int(allowed[start:end].max()))
-            cursor.shards[piece.shard] = at._replace(watermark_us=highest)
-        start = end
-    return before
+    bounds = pairwise([0, *ends.tolist()])
+    return [(piece.shard, slice(start, end)) for piece, (start, end) in zip(pieces, bounds, strict=True) if end > start]
+
+
+def _row_watermarks(
+    event_time: EventTime,
+    frame: pl.DataFrame,
+    upstream: pl.Series | None,
+    spans: Spans,
+    cursor: SourceOffsets,
+    floor_us: int,
+    step: Step,
+) -> Times:
+    """The watermark by which each row may be late: its own shard's just before it, or the one that a job sent along."""
+    marks = np.full(frame.height, floor_us, np.int64)
+    if event_time.strategy not in ("final", "batch"):
+        allowed = _times(event_time.watermark, frame, step)
+        of_jobs = None if upstream is None else upstream.is_not_null().to_numpy()
+        if event_time.strategy == "inherited":
+            of_jobs = np.ones(frame.height, np.bool_)
+        for shard, span in spans:
+            at, own = cursor.shards[shard], allowed[span]
+            if of_jobs is not None:
+                at = at._replace(job_rows_us=int(own.max(where=of_jobs[span], initial=at.job_rows_us)))
+                own = np.where(of_jobs[span], NO_WATERMARK, own)
+            if (highest_us := int(own.max())) > NO_WATERMARK or at.watermark_us > NO_WATERMARK:
+                if event_time.strategy == "declared":
+                    marks[span.start] = max(at.watermark_us, floor_us)
+                    marks[span][1:] = own[:-1]
+                    np.maximum.accumulate(marks[span], out=marks[span])
+                seen_us = step.now_us if highest_us > NO_WATERMARK else at.other_rows_at_us
+                at = at._replace(watermark_us=max(at.watermark_us, highest_us), other_rows_at_us=seen_us)
+            cursor.shards[shard] = at
+    if upstream is None or event_time.strategy == "batch":
+        return marks
+    return np.where(upstream.is_null().to_numpy(), marks, np.maximum(upstream.fill_null(0).to_numpy(), floor_us))
+
+
+def _highest_times(times: Times, spans: Spans, cursor: SourceOffsets) -> Times:
+    highest = np.empty_like(times)
+    for shard, span in spans:
+        at = cursor.shards[shard]
+        highest[span] = np.maximum(np.maximum.accumulate(times[span]), at.highest_us)
+        cursor.shards[shard] = at._replace(highest_us=int(highest[span.stop - 1]))
+    return highest
 
 
 def _without_far_future(rows: DecodedBatch, event_time: EventTime, latest_us: int, step: Step) -> DecodedBatch:

@@ -6,8 +6,9 @@ from typing import Any
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.connectors.topics import TopicSink
 from rsqldb_engine.core.arrays import frame_of
-from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.core.errors import RejectError
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import Rejected, Step
@@ -29,6 +30,10 @@ class SinkWriter:
         self._job = job
         self._sources = dataflow.sources
         self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
+        for rank, instance in enumerate(dataflow.sinks):
+            if isinstance(node := instance.node, SinkNode) and isinstance(node.sink, TopicSink):
+                times = {time.column: time.checks_lateness for time in node.times}
+                node.sink.label_rows(job, rank, times, upserts=node.upserts)
         self._rejects = rejects
         self._committer = committer
         self._fail_on_reject = options.fail_on_reject
@@ -107,11 +112,11 @@ class _Columns:
                 computed.append(column := column.alias(f"_sink{place}"))
             self._sources[name] = column.meta.output_name()
         self._formula = CompiledExpressions(tuple(computed)) if computed else None
+        self._hidden = [WEIGHT, SHARD_WATERMARK] if any(time.checks_lateness for time in node.times) else [WEIGHT]
 
     def of(self, frame: pl.DataFrame, step: Step) -> pl.DataFrame:
         if self._formula is not None:
             frame = evaluate(self._formula, frame, step, keep=frame.columns).outputs
         columns = [frame.get_column(source).alias(name) for name, source in self._sources.items()]
-        if WEIGHT in frame.columns:
-            columns.append(frame.get_column(WEIGHT))
+        columns += [frame.get_column(name) for name in self._hidden if name in frame.columns]
         return frame_of(columns, frame.height)

@@ -22,9 +22,12 @@ from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
 from rsqldb.sql.ir.table_options import is_readable, with_options
 from rsqldb.sql.parser.queries import parse_expression, parse_query
 from rsqldb.sql.parser.scalar_parser import place_of
+from rsqldb_engine.connectors.metadata import UPSERT_KEY
 from rsqldb_engine.formats.registry import uses_precision
 
 MAX_NESTED_VIEWS = 32
+_UPSERT_KEY = TableColumn("", types.STRING, metadata=UPSERT_KEY, virtual=True)
+"""The key of a table without one into which a job writes upserts. No declared column has its name."""
 
 
 def bind_name(node: exp.Table, context: QueryContext) -> Relation:
@@ -78,13 +81,18 @@ def _bind_view(view: View, context: QueryContext) -> Relation:
 def bind_table(table: Table, context: QueryContext) -> Relation:
     stored = {each.name: (new_column(each.type, each.name), each) for each in as_stored(table).columns if each.type}
     fields, computed = _computed_columns(table, stored, context)
-    deleted = new_column(types.BOOLEAN, "deleted") if table.primary_key or table.changelog else None
+    key_names = table.primary_key
+    if not (key_names or table.changelog) and (times := context.job.upserts_in(table)) is not None:
+        table = replace(table, time_columns=table.time_columns or times)
+        key_names = (_UPSERT_KEY.name,)
+        stored[_UPSERT_KEY.name] = new_column(types.STRING, "the writer's key"), _UPSERT_KEY
+    deleted = new_column(types.BOOLEAN, "deleted") if key_names or table.changelog else None
     event_time = _event_time(table.watermark, fields, computed, context) if table.watermark else None
     node: Node = Scan(as_stored(table), tuple(stored.values()), deleted, context.looked_up, event_time)
     if deleted:
         if missing := [name for name in table.primary_key if name not in stored]:
             raise SqlError(f"a primary key cannot hold the computed column {missing[0]}")
-        key = tuple(stored[name][0] for name in table.primary_key)
+        key = tuple(stored[name][0] for name in key_names)
         node = ChangelogNormalize(node, key, deleted, new_column(types.BIGINT, "arrival"))
     return Relation(extend(node, computed.items()), fields)
 

@@ -11,13 +11,16 @@ from rsqldb.sql.ir.plan.nodes import (
     Binary,
     ChangelogNormalize,
     Columns,
+    EmitOnWatermark,
     Filter,
     Join,
     LookupJoin,
     MaterializeNonDeterministic,
     Node,
     Over,
+    OverCall,
     Project,
+    Scan,
     SessionWindows,
     Sink,
     TemporalFilter,
@@ -70,7 +73,9 @@ def _keys(node: Node) -> Iterable[Key]:
     match node:
         case ChangelogNormalize():
             return [frozenset(node.key)] if node.key else []
-        case Filter() | TemporalFilter() | MaterializeNonDeterministic() | Over() | Sink():
+        case Over(calls=(OverCall("row_number", number), *_), order=()):
+            return [*unique_keys(node.input), frozenset((*node.partition, number))]
+        case Filter() | TemporalFilter() | MaterializeNonDeterministic() | Over() | EmitOnWatermark() | Sink():
             return unique_keys(node.input)
         case Project():
             copies = _copies(node)
@@ -135,7 +140,7 @@ def _group_keys(node: Aggregate) -> Iterable[Key]:
 
 
 def windowing_below(node: Node) -> Windowing | None:
-    while isinstance(node, Project | Filter | TemporalFilter | MaterializeNonDeterministic):
+    while isinstance(node, Project | Filter | TemporalFilter | MaterializeNonDeterministic | EmitOnWatermark):
         node = node.input
     return node.windowing if isinstance(node, Window) else None
 
@@ -175,6 +180,14 @@ def arrival(node: Node) -> Columns:
         case Join(kind="semi" | "anti" | "mark"):
             found = arrival(node.left)
     return found if set(found) <= set(node.columns) else ()
+
+
+@derived
+def revises_windows(node: Node) -> bool:
+    """Whether some rows below it update only because their table has no WATERMARK."""
+    if isinstance(node, Scan):
+        return node.event_time is not None and node.event_time.strategy == "revisable"
+    return any(map(revises_windows, node.inputs))
 
 
 def first_to_update(node: Node) -> Node:

@@ -8,6 +8,13 @@ from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.ir.plan.graph import Sinks, shared_nodes
 
 UNITS_US = {"d": 86_400_000_000, "h": 3_600_000_000, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "µs": 1}
+_WATERMARKS = {
+    "declared": "watermark {}",
+    "inherited": "watermark of {} from its job",
+    "revisable": "windows triggered by {}",
+    "final": "windows closed at its end",
+    "batch": "windows closed at its end",
+}
 
 
 def describe_plan(outputs: Sinks) -> str:
@@ -35,7 +42,8 @@ def describe(node: nodes.Node) -> str:
 def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
     match node:
         case nodes.Scan():
-            watermark = f"watermark {show(node.event_time.watermark)}" if node.event_time else None
+            time = node.event_time
+            watermark = _WATERMARKS[time.strategy].format(show(time.watermark)) if time else None
             keys = f"looks up {len(node.keys)} key{'s' * (len(node.keys) > 1)}" if node.keys else None
             return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, keys, "read first" * node.looked_up
         case nodes.ConstantRows():
@@ -57,6 +65,8 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             return f"Unnest {node.array.label} as {_labels(node.adds)}", "keeping empty ones" * node.outer
         case nodes.Window():
             return (f"Window {_windowing(node.windowing)}",)
+        case nodes.EmitOnWatermark():
+            return (f"Emit once the watermark passes {node.trigger.column.label}",)
         case nodes.Aggregate():
             what = f"Aggregate {', '.join(map(_call, node.calls))}" if node.calls else "Distinct"
             windows = f"in windows {_windowing(node.windowing)}" if node.windowing else None
@@ -72,7 +82,14 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             return _join(node)
     assert isinstance(node, nodes.Sink)
     target = f"Write {node.table.name}" if node.table else "Result"
-    return f"{target} ({', '.join(name for name, _ in node.names)})", _order(node.order)
+    return f"{target} ({', '.join(name for name, _ in node.names)})", _order(node.order), *_sink_phrases(node)
+
+
+def _sink_phrases(node: nodes.Sink) -> Iterator[str]:
+    if node.hidden_key:
+        yield f"keyed also by {', '.join(name for name, _ in node.hidden_key)}"
+    if node.times:
+        yield f"passes on the watermark of {', '.join(time.stored.column for time in node.times)}"
 
 
 def _labels(columns: Iterable[Column]) -> str:

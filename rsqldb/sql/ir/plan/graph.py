@@ -89,8 +89,8 @@ def map_expressions(node: Node, change: Callable[[Expression], Expression]) -> N
             return replace(node, condition=change(node.condition), outputs=outputs)
         case Project():
             return replace(node, outputs=tuple((column, change(value)) for column, value in node.outputs))
-        case Scan(event_time=EventTime(time, watermark)):
-            return replace(node, event_time=EventTime(change(time), change(watermark)))
+        case Scan(event_time=EventTime(time, watermark) as event_time):
+            return replace(node, event_time=replace(event_time, time=change(time), watermark=change(watermark)))
     return node
 
 

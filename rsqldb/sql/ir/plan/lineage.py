@@ -1,9 +1,12 @@
 """Following a value back to where it was made."""
 
+from functools import partial
+
 from rsqldb.sql.functions import is_volatile
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of, substitute
 from rsqldb.sql.ir.plan.derived import derived
 from rsqldb.sql.ir.plan.nodes import (
+    ChangelogNormalize,
     Filter,
     LookupJoin,
     MaterializeNonDeterministic,
@@ -38,24 +41,30 @@ def is_processing_time(node: Node, value: Expression) -> bool:
     return isinstance(made, Call) and made.function == "proctime"
 
 
-def at_sources(node: Node, value: Expression) -> list[tuple[Scan, Expression]] | None:
+def at_sources(
+    node: Node, value: Expression, *, through_revisions: bool = False
+) -> list[tuple[Scan, Expression]] | None:
     """The value in terms of each scan whose rows reach the node in the step that reads them.
 
     None where an operator on the way holds rows back or takes them back, or where the value is made on the way.
+    `through_revisions` also looks into a stored result whose rows only stragglers change.
     """
+    below = partial(at_sources, through_revisions=through_revisions)
     if is_volatile(value) or not columns_of(value) <= set(node.columns):
         return None
     match node:
         case Scan():
             return [(node, value)]
         case Project():
-            return at_sources(node.input, substitute(value, dict(node.outputs)))
+            return below(node.input, substitute(value, dict(node.outputs)))
         case Filter() | Unnest() | MaterializeNonDeterministic() | TopN(first_wins=True, closing=None):
-            return at_sources(node.input, value)
+            return below(node.input, value)
+        case ChangelogNormalize(input=Scan(table=table)) if through_revisions:
+            return below(node.input, value) if any(time.revisable for time in table.time_columns) else None
         case LookupJoin():
-            return at_sources(node.left, value)
+            return below(node.left, value)
         case Union():
-            found = [at_sources(branch, value) for branch in node.branches]
+            found = [below(branch, value) for branch in node.branches]
             return None if None in found else [source for sources in found for source in sources or ()]
     return None
 
@@ -70,11 +79,23 @@ def without_time_casts(value: Expression, *, exact: bool = False) -> Expression:
     return value
 
 
+def underlying_time(value: Expression) -> Expression:
+    """A time without what leaves it the same instant: casts, NOT NULL, and the change to or from epoch milliseconds."""
+    while isinstance(value := without_time_casts(value), Call):
+        widens = value.function == "cast" and value.type.is_integer and value.arguments[0].type.is_integer
+        if not (widens or value.function in ("require", "from_epoch_millis", "epoch_millis")):
+            break
+        value = value.arguments[0]
+    return value
+
+
 def is_event_time(node: Node, column: Column) -> bool:
     """Whether the column is its sources' event time, and no operator has judged the rows' lateness yet."""
     sources = at_sources(node, column)
     return sources is not None and all(
-        scan.event_time and without_time_casts(scan.event_time.time) == without_time_casts(value)
+        scan.event_time
+        and scan.event_time.strategy != "revisable"
+        and underlying_time(scan.event_time.time) == underlying_time(value)
         for scan, value in sources
     )
 

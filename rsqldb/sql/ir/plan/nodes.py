@@ -10,12 +10,15 @@ from typing import Literal as OneOf
 from rsqldb.common.serde import stored
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, PythonFunction, columns_of
 from rsqldb.sql.ir.plan.caching import cached
-from rsqldb.sql.ir.relations import Table, TableColumn
+from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.topology import Strategy
 
 Columns = tuple[Column, ...]
 JoinKind = OneOf["inner", "left", "right", "full", "semi", "anti", "mark"]
+RuntimeMode = OneOf["streaming", "bounded", "batch"]
+"""Under "bounded" the input ends, so that no window needs revising. "batch" also ignores every WATERMARK."""
 FOLLOW_ORDER = ("first_value", "last_value", "listagg", "array_agg")
 """The aggregates whose result depends on the order of their rows."""
 
@@ -121,6 +124,16 @@ class Unary(Node):
         return (self.input,)
 
 
+@stored("WindowBound")
+@dataclass(frozen=True)
+class WindowBound:
+    """A column of a stored result that holds a bound of its job's windows, and how far it trails the watermark."""
+
+    column: Column
+    lag_us: int
+    grain_us: int
+
+
 @stored("EventTime")
 @dataclass(frozen=True)
 class EventTime:
@@ -128,6 +141,8 @@ class EventTime:
 
     time: Expression
     watermark: Expression
+    strategy: Strategy = "declared"
+    bounds: tuple[WindowBound, ...] = ()
 
 
 @stored("Scan")
@@ -141,10 +156,12 @@ class Scan(Node):
     event_time: EventTime | None = None
     keys: tuple[tuple[Literal, ...], ...] = ()
     """If there are any, only the rows with these values of a materialized view's key are needed."""
+    highest_time: Column | None = None
+    """The highest event time that the row's shard has had so far."""
 
     @property
     def adds(self) -> Columns:
-        return present(*(column for column, _ in self.fields), self.deleted)
+        return present(*(column for column, _ in self.fields), self.deleted, self.highest_time)
 
 
 @stored("Values")
@@ -289,6 +306,8 @@ class Windowing:
     timing: TimeAttribute | None = None
     """None where the windows never close."""
     early: bool = False
+    revisable: bool = False
+    """With no WATERMARK, its windows stay open to stragglers until a drain."""
 
     @property
     def bounds(self) -> Columns:
@@ -313,6 +332,18 @@ class Window(Unary):
     @property
     def uses(self) -> set[Column]:
         return self.windowing.uses
+
+
+@stored("EmitOnWatermark")
+@dataclass(frozen=True, eq=False)
+class EmitOnWatermark(Unary):
+    """Holds the rows of a revisable window back until the watermark has passed it."""
+
+    trigger: WindowTrigger
+
+    @property
+    def uses(self) -> set[Column]:
+        return {self.trigger.column}
 
 
 @stored("Aggregate")
@@ -456,10 +487,23 @@ class TemporalJoin(Binary):
 
     as_of: Column
     deleted: Column | None = None
+    delete_time: Column | None = None
+    """The time that a delete takes if its own is no later than its version's."""
 
     @property
     def uses(self) -> set[Column]:
-        return {*super().uses, *present(self.as_of, self.deleted)}
+        return {*super().uses, *present(self.as_of, self.deleted, self.delete_time)}
+
+
+@stored("PassedTime")
+@dataclass(frozen=True)
+class PassedTime:
+    """A column of a sink that holds an event time, so that the job's watermark goes with it."""
+
+    stored: StoredTime
+    watermark_lag: WatermarkLag
+    checks_lateness: bool = False
+    """No operator has checked it for late rows, so the sink's readers must."""
 
 
 @stored("Output")
@@ -471,10 +515,15 @@ class Sink(Unary):
     order: tuple[Sort, ...] = ()
     follows_clock: bool = False
     """Its query's conditions on NOW() hold at all times, and not only when a row comes."""
+    runtime_mode: RuntimeMode = "streaming"
+    times: tuple[PassedTime, ...] | None = None
+    """None for a sink that cannot pass a watermark on."""
+    hidden_key: tuple[tuple[str, Column], ...] = ()
+    """Columns that are written only into the message's key."""
 
     @property
     def uses(self) -> set[Column]:
-        return {*(column for _, column in self.names), *(sort.column for sort in self.order)}
+        return {*(column for _, column in self.names + self.hidden_key), *(sort.column for sort in self.order)}
 
     @property
     def primary_key(self) -> Columns:

@@ -4,6 +4,7 @@ from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.nodes import (
     Aggregate,
     ChangelogNormalize,
+    EmitOnWatermark,
     Join,
     LookupJoin,
     MaterializeNonDeterministic,
@@ -37,7 +38,10 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
         case Window(windowing=Windowing(shape=SessionWindows(), timing=timing)):
             return f"the rows of each session; {closed if timing else untimed}"
         case Aggregate():
-            return f"{_of_group(node)}; {closed if node.closing or node.windowing else unbounded}"
+            closes = node.closing or (node.windowing and node.windowing.timing)
+            return f"{_of_group(node)}; {closed if closes else unbounded}"
+        case EmitOnWatermark():
+            return "the rows of open windows; freed when the watermark passes them"
         case TopN():
             rows = "every row" if deletes else "a count of rows" if node.first_wins else f"the top {node.limit} rows"
             return f"{rows} of each partition; {closed if node.closing else unbounded}"

@@ -23,7 +23,15 @@ CLASSES: tuple[type, ...] = (
         for kind in vars(module).values()
         if isinstance(kind, type) and kind in STORED_FORMS
     ),
-    *(types.TypeKind, types.SqlType, relations.Table, relations.TableColumn, WatermarkLag, Windows),
+    *(
+        types.TypeKind,
+        types.SqlType,
+        relations.Table,
+        relations.TableColumn,
+        relations.StoredTime,
+        WatermarkLag,
+        Windows,
+    ),
 )
 _NO_INPUT = nodes.Node()
 

@@ -1,10 +1,11 @@
 """The time columns of a node whose rows can no longer be late, and how far each trails the watermark."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
-from rsqldb.common.types import TypeKind
+from rsqldb.common.types import BIGINT, TypeKind
+from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
 from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.derived import derived
@@ -12,6 +13,7 @@ from rsqldb.sql.ir.plan.lineage import MILLISECOND_DIGITS, without_time_casts
 from rsqldb.sql.ir.plan.nodes import (
     Aggregate,
     Binary,
+    EventTime,
     Filter,
     Interval,
     Join,
@@ -20,6 +22,7 @@ from rsqldb.sql.ir.plan.nodes import (
     Node,
     Over,
     Project,
+    Scan,
     SessionWindows,
     TemporalJoin,
     TimeAttribute,
@@ -27,11 +30,12 @@ from rsqldb.sql.ir.plan.nodes import (
     Union,
     Unnest,
     Window,
+    WindowBound,
     Windowing,
     WindowTrigger,
 )
 from rsqldb_engine.core.time import WatermarkLag
-from rsqldb_engine.core.windows import STAMP_BEFORE_END_US
+from rsqldb_engine.core.windows import STAMP_BEFORE_END_US, Windows
 
 MILLISECOND_US = 1000
 
@@ -60,6 +64,8 @@ def time_columns(node: Node) -> Times:
 
 def _times(node: Node) -> Times:
     match node:
+        case Scan(event_time=EventTime() as event_time) if event_time.bounds and event_time.strategy != "revisable":
+            return _of_stored_bounds(event_time.bounds)
         case Filter() | MaterializeNonDeterministic() | Unnest() | TopN(closing=None):
             return time_columns(node.input)
         case Project():
@@ -82,6 +88,18 @@ def _times(node: Node) -> Times:
     return {}
 
 
+def as_time_of(column: Column) -> Expression:
+    """A stored time column as a timestamp. A whole number is epoch milliseconds."""
+    return column if column.type.is_timestamp else call("from_epoch_millis", cast(column, BIGINT, "UTC"))
+
+
+def _of_stored_bounds(bounds: Sequence[WindowBound]) -> Times:
+    """Only the grid of another job's windows is known, which is all that closing by them needs."""
+    grain_us = max(bound.grain_us for bound in bounds)
+    window = Windowing(bounds[0].column, Windows(grain_us, grain_us), None, None, None)
+    return {bound.column: TimeColumn(WatermarkLag(bound.lag_us), window, bound.grain_us) for bound in bounds}
+
+
 def shifted_column(value: Expression) -> tuple[Column, int] | None:
     """The column and the microseconds of `column + INTERVAL ... - INTERVAL ...`."""
     match value := without_time_casts(value, exact=True):
@@ -97,6 +115,8 @@ def shifted_column(value: Expression) -> tuple[Column, int] | None:
 
 def _of_value(value: Expression, below: Times) -> TimeColumn | None:
     match without_time_casts(value, exact=True):
+        case Call("require", (rest, _)):
+            return _of_value(rest, below)
         case Call("proctime"):
             return TimeColumn(WatermarkLag(processing_time=True))
         case Call("cast", (Call("proctime"), Literal(str(zone)))) if value.type.kind == TypeKind.TIMESTAMP:

@@ -63,7 +63,7 @@ def test_each_probe_gets_the_version_of_its_time(kind, condition, lags_us, size)
     assert (run.result, run.rejects) == expected(kind, condition, probes.rows, versions.rows)
     assert run.counts["unmatched"] == len(probes.rows) - run.result.total()
     last = {row[0]: row for row in sorted(versions.rows, key=lambda row: row[2])}
-    assert run.rows_held("versions") == sum(key is not None and not row[3] for key, row in last.items())
+    assert run.rows_held("versions") == sum(key is not None for key in last)
 
 
 def test_versions_outlast_the_end_of_time():
