@@ -1,6 +1,7 @@
 """A job as the engine sees it: sources, operators and sinks, each after the nodes that it reads."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -120,3 +121,12 @@ def inputs_of(node: Node) -> tuple[int, ...]:
 class Topology:
     nodes: tuple[Node, ...]
     """State is stored under an operator's rank among those with an `open` hook. Sources and sinks go by rank too."""
+
+
+def topic_sinks(nodes: Iterable[Node]) -> Iterator[tuple[int, SinkNode, TopicSink, int]]:
+    """The sinks that write topics. Each comes with its rank among all sinks, and its rank among those of its topic."""
+    earlier: Counter[str] = Counter()
+    for rank, node in enumerate(node for node in nodes if isinstance(node, SinkNode)):
+        if isinstance(node.sink, TopicSink):
+            yield rank, node, node.sink, earlier[node.sink.topic]
+            earlier[node.sink.topic] += 1

@@ -20,6 +20,7 @@ from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.options import options_of, wording_for
 from rsqldb.jobs.parallelism import scaling_of
 from rsqldb.jobs.record import JobRecord, State
+from rsqldb.jobs.time_writers import update_writers
 from rsqldb.sql import planner
 from rsqldb.sql.connector_factory import ConnectorFactory
 from rsqldb.sql.ir.relations import Table
@@ -163,6 +164,7 @@ class JobController:
             self.cancel(name)
             self._halted.pop(name, None)
             try:
+                update_writers(self._rejects.store, record, None)
                 self._forget(record)
             except Error as fault:  # The job is gone all the same, and the next of its name clears what is left.
                 _log.warning("the state of %s could not be deleted: %s", record.label, fault)
@@ -202,7 +204,9 @@ class JobController:
 
     def store(self, record: JobRecord) -> None:
         with self._records_lock:
+            old = self.records.get(record.name)
             self._journal.write({record.name: record})
+            update_writers(self._rejects.store, old, record)
 
     def update(self, name: str, **changes: Any) -> None:
         """Change some fields of a job's record, if it still has one."""
@@ -230,10 +234,10 @@ class JobController:
         """Each round passes rows on by at least one job, so there are at most as many rounds as jobs."""
         runs = [run for name in names if (run := self._runs.get(name))]
         for _ in runs:
-            written = [run.job.report().rows_written for run in runs]
+            written = [_output_of(run) for run in runs]
             for run in runs:
                 catch_up(run)
-            if written == [run.job.report().rows_written for run in runs]:
+            if written == [_output_of(run) for run in runs]:
                 break
         for run in runs:
             run.emit_warnings()
@@ -300,3 +304,8 @@ class JobController:
             # After a takeover, the record on the broker is that of the run that took over.
             is_ours = not (self._is_shared and isinstance(cause, FencedError))
             self._journal.write({name: replace(record, state=state, error=str(cause))}, lasting=is_ours)
+
+
+def _output_of(run: JobHandle) -> list[tuple[int, int | None]]:
+    """The rows and the watermark that each sink has got."""
+    return [(node.rows_out, node.watermark_us) for node in run.job.report().nodes if node.kind == "sink"]

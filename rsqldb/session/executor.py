@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from rsqldb.client.sql_client import GIVES_ROWS, Script
 from rsqldb.common.errors import SqlError
@@ -17,7 +18,7 @@ from rsqldb.session.locks import LockSet
 from rsqldb.session.prepared_script import PreparedScript, Show, Step
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.session import Session
-from rsqldb.session.statements import ddl, dml, functions, jobs, select, show, topics, views
+from rsqldb.session.statements import ddl, dml, functions, jobs, select, show, stored_results, topics, views
 from rsqldb.sql.parser import statements as s
 
 
@@ -34,8 +35,9 @@ def execute(session: Session, script: Script, show: Show = discard) -> PreparedS
 
 def prepare(session: Session, script: Script, show: Show = discard) -> PreparedScript:
     """A dry run, which takes no locks."""
-    prepared = PreparedScript(session, script, show)
-    _prepare_statements(prepared)
+    prepared, refusal = _prepare_statements(PreparedScript(session, script, show))
+    if refusal:
+        raise refusal
     return prepared
 
 
@@ -45,11 +47,8 @@ def accept(session: Session, script: Script, show: Show = discard) -> PreparedSc
     try:
         while True:
             version = locks.version
-            prepared, refusal = PreparedScript(session, script, show, owner), None
-            try:
-                _prepare_statements(prepared)
-            except SqlError as fault:  # It may come of a change that is half done, so it too needs the locks.
-                refusal = fault
+            # A refusal may come of a change that is half done, so it too needs the locks.
+            prepared, refusal = _prepare_statements(PreparedScript(session, script, show, owner))
             if not held.covers(needed := LockSet.union(step.locks for step in prepared.steps)):
                 locks.release(owner)
                 locks.acquire(owner, held := LockSet.union([held, needed]))
@@ -66,15 +65,16 @@ def accept(session: Session, script: Script, show: Show = discard) -> PreparedSc
 def run(prepared: PreparedScript, before_step: Callable[[], None] = lambda: None) -> None:
     """`before_step` may raise, to end the script between two statements."""
     cancelled = None
-    try:
+    with ExitStack() as held:
+        held.callback(release, prepared)
+        for context in prepared.contexts:
+            held.enter_context(context)
         for at, step in enumerate(prepared.steps):
             before_step()
             try:
                 _run_step(prepared, step, prepared.steps[at + 1 :])
             except QueryCancelledError as fault:  # The script's changes do not depend on who reads its results.
                 cancelled = fault
-    finally:
-        release(prepared)
     if cancelled and not prepared.abandoned:
         raise cancelled
 
@@ -99,16 +99,20 @@ def _run_step(prepared: PreparedScript, step: Step, later: list[Step]) -> None:
         wait()
 
 
-def _prepare_statements(prepared: PreparedScript) -> None:
+def _prepare_statements(prepared: PreparedScript) -> tuple[PreparedScript, SqlError | None]:
+    """The script, prepared up to the first statement that is refused, and why that is."""
     for statement in prepared.statements:
         prepared.steps.append(step := Step())
         try:
             _prepare(prepared, statement)
+        except stored_results.ReaderPlannedTooEarlyError:
+            return _prepare_statements(prepared.restarted())
         except SqlError as fault:
-            raise fault if fault.place else SqlError(fault.reason, statement.text.start) from None
+            return prepared, fault if fault.place else SqlError(fault.reason, statement.text.start)
         finally:
             if isinstance(statement.body, GIVES_ROWS):  # Readers wait only for latches; see `select`.
                 step.locks = LockSet()
+    return prepared, None
 
 
 def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TypeVar
@@ -76,12 +77,20 @@ class PreparedScript:
         """How many jobs so far would have had each name."""
         self.upsert_topics: dict[str, tuple[StoredTime, ...]] = {}
         """Those into which its jobs will write upserts under no primary key, with their time columns."""
+        self.contexts: list[AbstractContextManager[None]] = []
+        """What is to hold while it runs."""
         self.planned: list[PlannedJob] = []
         self.warnings: list[str] = []
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
         self._places = {statement.text.start.offset: at for at, statement in enumerate(self.statements)}
         self.steps = [Step()]
+
+    def restarted(self) -> "PreparedScript":
+        """The same script with no statement prepared, which knows from the start where its jobs write upserts."""
+        again = PreparedScript(self.session, self.script, self.deliver, self.lock_owner)
+        again.upsert_topics = self.upsert_topics
+        return again
 
     @cached_property
     def topics(self) -> dict[str, TopicConfig]:

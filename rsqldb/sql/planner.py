@@ -102,6 +102,15 @@ class Plan:
         }
 
     @property
+    def time_columns(self) -> dict[str, list[list[str]]]:
+        """For each topic that it writes and each of its sinks there, the columns whose watermark it passes on."""
+        found: dict[str, list[list[str]]] = {}
+        for output in self.outputs:
+            if output.table and (topic := topic_of(output.table)):
+                found.setdefault(topic, []).append([time.stored.column for time in output.times or ()])
+        return found
+
+    @property
     def tables(self) -> tuple[Table, ...]:
         return tuple(node.table for node in nodes_of(self.outputs) if isinstance(node, Scan))
 

@@ -22,6 +22,7 @@ from rsqldb.session.statements.functions import register
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.script import parse_script
 from rsqldb.testing import comparing
@@ -152,8 +153,9 @@ class JobTest:
     def _prepared(self) -> PreparedScript:
         """Its catalog has each table as its messages lie in memory."""
         prepared = PreparedScript(self._session)
-        writes = (write for job in self._session.jobs for write in job.plan.writes)
-        keys = {write.table.name: write.key for write in writes if write.table and write.updating and write.key}
+        writes = (write for job in self._session.jobs for write in job.plan.writes if write.updating)
+        # A topic's own headers say which of its messages are upserts. The topic that stands in for a broker's does not.
+        keys = {write.table.name: write.key for write in writes if write.table and not topic_of(write.table)}
         for key, entry in prepared.catalog.entries().items():
             if isinstance(entry.relation, Table):
                 table = in_memory(entry.relation)

@@ -16,7 +16,6 @@ from rsqldb_engine.connectors.watermark_log import (
     WatermarkLogReader,
     WatermarkLogWriter,
     announce_writer,
-    release_writer,
     watermark_topic,
 )
 from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
@@ -276,6 +275,10 @@ class TopicSink(Sink):
         self._checked_column: str | None = None
 
     @property
+    def topic(self) -> str:
+        return self._topic
+
+    @property
     def written_ends(self) -> Mapping[int, int]:
         return self._appender.ends
 
@@ -290,10 +293,7 @@ class TopicSink(Sink):
             self._headers[result_headers.UPSERT_HEADER] = result_headers.upsert_writer(job, rank)
 
     def announce(self, job: str, rank: int, columns: Sequence[str]) -> WatermarkLogWriter:
-        return announce_writer(self._store, self._topic, job, rank, [column.casefold() for column in columns])
-
-    def release(self, job: str) -> None:
-        release_writer(self._store, self._topic, job)
+        return announce_writer(self._store, self._topic, job, rank, columns)
 
     def durability_domain(self) -> object:
         return self._appender.durability_domain()

@@ -7,8 +7,10 @@ entries, so a replay needs none of them.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgpack
 
@@ -40,6 +42,7 @@ class WriterProgress(NamedTuple):
 class _Entry(NamedTuple):
     job: str
     sink: int
+    """Its rank among the job's sinks into this topic."""
     number: int
     """Orders a job's entries, as a broker may copy old ones forward."""
     topic_id: str
@@ -54,6 +57,20 @@ class Writer(NamedTuple):
     state: WriterState
     watermark_us: int
     upstream: tuple[str, ...]
+
+
+_expected: WeakKeyDictionary[Store, dict[tuple[str, str], Collection[str]]] = WeakKeyDictionary()
+"""By topic and job, the time columns of the jobs that this process is about to start."""
+
+
+@contextmanager
+def expecting_writer(store: Store, topic: str, job: str, columns: Collection[str]) -> Iterator[None]:
+    """Make this process's readers wait for a job until it starts. Nothing is stored, in case it never does."""
+    _expected.setdefault(store, {})[topic, job] = [column.casefold() for column in columns]
+    try:
+        yield
+    finally:
+        _expected[store].pop((topic, job), None)
 
 
 def watermark_topic(topic: str) -> str:
@@ -89,17 +106,20 @@ class WatermarkLogWriter:
         self._number, self.progress = entry.number, progress
 
 
-def announce_writer(store: Store, topic: str, job: str, sink: int, columns: list[str]) -> WatermarkLogWriter:
+def announce_writer(store: Store, topic: str, job: str, sink: int, columns: Sequence[str]) -> WatermarkLogWriter:
     """Make readers wait for a sink from now on. One that has run before goes on from its last watermarks."""
-    log = WatermarkLogWriter(store, topic, job, sink)
+    log, columns = WatermarkLogWriter(store, topic, job, sink), [column.casefold() for column in columns]
     if log.progress is None or log.progress.state in ("ended", "dropped") or [*log.progress.watermarks] != columns:
         log.publish(WriterProgress("running", dict.fromkeys(columns, NO_WATERMARK)))
+    _expected.get(store, {}).pop((topic, job), None)
     return log
 
 
-def release_writer(store: Store, topic: str, job: str) -> None:
-    """Let the readers of a topic go on without a job that no longer writes it."""
-    for sink in {entry.sink for entry in _Tail(store, topic).entries() if entry.job == job}:
+def release_writer(store: Store, topic: str, job: str, sinks_left: int = 0) -> None:
+    """Let the readers of a topic go on without a job, or without those of its sinks that it no longer has."""
+    for sink in {
+        entry.sink for entry in _Tail(store, topic).entries() if entry.job == job and entry.sink >= sinks_left
+    }:
         log = WatermarkLogWriter(store, topic, job, sink)
         log.publish(WriterProgress("dropped", log.progress.watermarks if log.progress else {}))
 
@@ -108,7 +128,9 @@ class WatermarkLogReader:
     """Follows the log for one time column of a topic."""
 
     def __init__(self, store: Store, topic: str, column: str) -> None:
+        self._store, self._topic = store, topic
         self._tail = _Tail(store, topic)
+        self._about_to_start: list[str] = []
         self._column = column.casefold()
         self._ahead: dict[tuple[str, int], deque[_Entry]] = defaultdict(deque)
         self._reached: dict[tuple[str, int], _Entry] = {}
@@ -120,6 +142,10 @@ class WatermarkLogReader:
 
     def poll(self) -> None:
         """Call it after looking at the topic's ends, so that the writer of every row up to them is known."""
+        expected = _expected.get(self._store, {}).copy().items()
+        self._about_to_start = [
+            job for (topic, job), times in expected if topic == self._topic and self._column in times
+        ]
         for entry in sorted(self._tail.entries(), key=lambda entry: entry.number):
             writer = entry.job, entry.sink
             if writer not in self._latest or entry.number > self._latest[writer].number:
@@ -128,7 +154,7 @@ class WatermarkLogReader:
 
     def writers(self, positions: Mapping[int, tuple[str, int]]) -> list[Writer]:
         """The column's writers, for a reader that has come to these topic ids and offsets."""
-        found = []
+        found = [Writer(job, "running", NO_WATERMARK, ()) for job in self._about_to_start]
         for writer, latest in self._latest.items():
             ahead = self._ahead[writer]
             while ahead and _has_reached(positions, ahead[0]):

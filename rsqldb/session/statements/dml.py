@@ -15,7 +15,7 @@ from rsqldb.jobs.parallelism import check_scaling
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.session import Session
-from rsqldb.session.statements import upserts, view_jobs
+from rsqldb.session.statements import stored_results, view_jobs
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
@@ -84,7 +84,7 @@ def insert(
         prepared.note(f"{sql.start}: skipped, as these values were inserted into {', '.join(old.writes)} before")
         return
     if not is_same:
-        upserts.declare(prepared, record, plan, sql.start)
+        stored_results.declare(prepared, record, plan, sql.start)
     if old and is_same:
         if prepared.script.start is False:
             return

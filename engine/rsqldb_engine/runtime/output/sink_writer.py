@@ -6,7 +6,6 @@ from typing import Any
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import Sink
-from rsqldb_engine.connectors.topics import TopicSink
 from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.core.errors import RejectError
@@ -18,7 +17,7 @@ from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.output.reject_limit import RejectLimit
 from rsqldb_engine.runtime.output.reject_records import RejectRecords, explain
-from rsqldb_engine.topology import SinkNode
+from rsqldb_engine.topology import SinkNode, topic_sinks
 
 REASONS_REPORTED = 5
 
@@ -30,10 +29,8 @@ class SinkWriter:
         self._job = job
         self._sources = dataflow.sources
         self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
-        for rank, instance in enumerate(dataflow.sinks):
-            if isinstance(node := instance.node, SinkNode) and isinstance(node.sink, TopicSink):
-                times = {time.column: time.checks_lateness for time in node.times}
-                node.sink.label_rows(job, rank, times, upserts=node.upserts)
+        for _, node, sink, rank in topic_sinks(instance.node for instance in dataflow.sinks):
+            sink.label_rows(job, rank, {time.column: time.checks_lateness for time in node.times}, upserts=node.upserts)
         self._rejects = rejects
         self._committer = committer
         self._fail_on_reject = options.fail_on_reject

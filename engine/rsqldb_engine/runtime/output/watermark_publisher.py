@@ -2,29 +2,11 @@
 
 from collections.abc import Sequence
 
-from rsqldb_engine.connectors.topics import TopicSink
-from rsqldb_engine.connectors.watermark_log import WatermarkLogWriter, WriterProgress, WriterState
+from rsqldb_engine.connectors.watermark_log import WriterProgress, WriterState
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime.dataflow import Dataflow, OperatorInstance
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
-from rsqldb_engine.topology import SinkNode, SinkTime, Topology
-
-
-def announce(job: str, topology: Topology) -> list[tuple[int, SinkNode, TopicSink, WatermarkLogWriter]]:
-    """Make the readers of a job's sinks wait for it. Returns the sinks that get an event time, each with its rank."""
-    sinks = enumerate(node for node in topology.nodes if isinstance(node, SinkNode))
-    return [
-        (rank, node, node.sink, node.sink.announce(job, rank, [time.column for time in node.times]))
-        for rank, node in sinks
-        if node.times and isinstance(node.sink, TopicSink)
-    ]
-
-
-def release(job: str, topology: Topology) -> None:
-    """Let the readers of a job's sinks go on without it."""
-    for node in topology.nodes:
-        if isinstance(node, SinkNode) and node.times and isinstance(node.sink, TopicSink):
-            node.sink.release(job)
+from rsqldb_engine.topology import SinkTime, Topology, topic_sinks
 
 
 class WatermarkPublisher:
@@ -32,7 +14,11 @@ class WatermarkPublisher:
 
     def __init__(self, job: str, topology: Topology, dataflow: Dataflow) -> None:
         self._instances = dataflow.sinks
-        self._sinks = announce(job, topology)
+        self._sinks = [
+            (rank, node, sink, sink.announce(job, rank_in_topic, [time.column for time in node.times]))
+            for rank, node, sink, rank_in_topic in topic_sinks(topology.nodes)
+            if node.times
+        ]
         self._staged: list[WriterProgress] = []
 
     @property

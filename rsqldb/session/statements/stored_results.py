@@ -1,6 +1,7 @@
-"""Tables without a primary key into which a job writes upserts. They are read as updating tables."""
+"""What a new job means for the readers of its sinks: they wait for its watermark, and read its upserts as such."""
 
 from functools import partial
+from itertools import chain
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.jobs.record import JobRecord
@@ -10,6 +11,7 @@ from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.plan.graph import nodes_of
 from rsqldb.sql.ir.plan.nodes import Scan
 from rsqldb_engine.connectors.result_headers import declare_upserts
+from rsqldb_engine.connectors.watermark_log import expecting_writer
 
 
 class ReaderPlannedTooEarlyError(Exception):
@@ -18,6 +20,10 @@ class ReaderPlannedTooEarlyError(Exception):
 
 def declare(prepared: PreparedScript, writer: JobRecord, plan: planner.Plan, place: SourceLocation) -> None:
     """Have the script read a new job's sinks as it writes them. Refuse the job if another reads one as appends."""
+    store = prepared.database.store
+    for topic, sinks in plan.time_columns.items():
+        # Or the backlog of an earlier job of the script would close the windows that this one's rows belong to.
+        prepared.contexts.append(expecting_writer(store, topic, writer.name, [*chain.from_iterable(sinks)]))
     for topic, times in plan.upserted_topics.items():
         is_known, prepared.upsert_topics[topic] = topic in prepared.upsert_topics, times
         others = (job for job in prepared.jobs.values() if job.name != writer.name and job.state != "finished")
@@ -31,7 +37,7 @@ def declare(prepared: PreparedScript, writer: JobRecord, plan: planner.Plan, pla
                 "append, so it would count every version of a row. Drop that job, and create it again after this one",
                 place,
             )
-        prepared.defer(partial(declare_upserts, prepared.database.store, topic))
+        prepared.defer(partial(declare_upserts, store, topic))
 
 
 def _reads_as_appends(plan: planner.Plan, topic: str) -> bool:
