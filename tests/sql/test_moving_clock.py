@@ -37,6 +37,8 @@ QUERIES = [
     "SELECT u.k FROM users u LEFT JOIN aged a ON a.k = u.k WHERE a.age IS NULL OR a.age < INTERVAL '2' SECOND",
     "SELECT k FROM events WHERE TIMESTAMPDIFF(SECOND, ts, NOW()) IN (0, 2) OR ms / 1000 = UNIX_TIMESTAMP() + 1",
     "SELECT k FROM events WHERE ts > NOW() - v * INTERVAL '1' SECOND AND wall < FLOOR(LOCALTIMESTAMP TO SECOND)",
+    "SELECT k, LISTAGG(CAST(v AS STRING)), LAST_VALUE(v) FROM (SELECT k, v FROM events WHERE ts < NOW()) GROUP BY k",
+    f"SELECT k, ts FROM events WHERE ts BETWEEN {RECENT} AND NOW() ORDER BY k LIMIT 3",
     f"SELECT k FROM events WHERE ts > (SELECT {RECENT})",
 ]
 

@@ -9,16 +9,19 @@ from dataclasses import replace
 
 from rsqldb.common.types import BIGINT
 from rsqldb.sql.ir.plan.changes import arrival, is_updating, unique_keys
-from rsqldb.sql.ir.plan.graph import Sinks, new_column, transform
+from rsqldb.sql.ir.plan.graph import Sinks, copy_of, new_column, transform
 from rsqldb.sql.ir.plan.lineage import is_processing_time
 from rsqldb.sql.ir.plan.nodes import (
     FOLLOW_ORDER,
     Aggregate,
+    Filter,
     MaterializeNonDeterministic,
     Node,
     Over,
     OverCall,
+    Project,
     Sort,
+    TemporalFilter,
     TopN,
 )
 
@@ -52,7 +55,25 @@ def _without_peers(call: OverCall) -> OverCall:
     return replace(call, unit="rows") if call.start is None and call.end == 0 else call
 
 
+def _numbered_before_timers(node: Node) -> Node | None:
+    """A temporal filter lets rows in when their time comes, so their order of arrival must be noted before it."""
+    if not isinstance(node, Project | Filter | TemporalFilter) or not is_updating(node):
+        return None
+    source: Node | None = node.input
+    if not is_updating(node.input) and not arrival(node.input):
+        source = MaterializeNonDeterministic(node.input, new_column(BIGINT, "arrival"))
+    elif is_updating(node.input):
+        source = _numbered_before_timers(node.input)
+    if source is None:
+        return None
+    if isinstance(node, Project):
+        carried = ((copy_of(column), column) for column in arrival(source))
+        return Project(source, (*node.outputs, *carried))
+    return replace(node, input=source)
+
+
 def _by_arrival(node: Node, *, any_order: bool) -> tuple[Node, tuple[Sort, ...]]:
+    node = node if arrival(node) else _numbered_before_timers(node) or node
     columns = arrival(node)
     # Rows from a join or an aggregate have no order to keep, and numbering them would mean storing them once more.
     if not columns and any_order and is_updating(node):
