@@ -4,11 +4,12 @@ import json
 import time
 
 import rsqldb
+from tests.server.serving import served
 
 RECENT = "SELECT id FROM {} WHERE ends > NOW()"
 
 
-def test_a_read_is_as_of_the_present_also_through_a_second_view_and_over_a_file(api, tmp_path):
+def test_a_read_is_as_of_the_present_also_through_a_second_view_and_over_a_file(tmp_path):
     end_ms = int(time.time() * 1000) + 1500
     offers = [{"id": 1, "ends": end_ms}, {"id": 2, "ends": 2**42}]
     (path := tmp_path / "offers.jsonl").write_text("".join(f"{json.dumps(offer)}\n" for offer in offers))
@@ -21,6 +22,7 @@ def test_a_read_is_as_of_the_present_also_through_a_second_view_and_over_a_file(
             CREATE MATERIALIZED VIEW of_topic AS {RECENT.format("sent")};
             CREATE MATERIALIZED VIEW total AS SELECT SUM(id) FROM of_topic""")
         db.produce("sent", offers)
-    api.query("SELECT * FROM total")
-    time.sleep(max(end_ms / 1000 + 0.002 - time.time(), 0))
-    assert [api.query(f"SELECT * FROM {view}") for view in ("total", "of_topic", "of_file")] == [[(2,)]] * 3
+    with served(tmp_path) as api:
+        api.query("SELECT * FROM total")
+        time.sleep(max(end_ms / 1000 + 0.002 - time.time(), 0))
+        assert [api.query(f"SELECT * FROM {view}") for view in ("total", "of_topic", "of_file")] == [[(2,)]] * 3

@@ -97,10 +97,14 @@ class Model:
         if compact := self.topics.get("compact"):
             end = compact.next if compact.hold is None else compact.hold
             latest = {m.key: m for m in compact.messages if m.offset < end}
+            # A row with no key may hold any primary key, so the deletes that follow it stay.
+            keyless = min((m.offset for m in compact.messages if m.key is None and m.value is not None), default=end)
             compact.messages = [
                 m
                 for m in compact.messages
-                if m.key is None or m.offset >= end or (latest[m.key] == m and m.value is not None)
+                if m.key is None
+                or m.offset >= end
+                or (latest[m.key] == m and (m.value is not None or m.offset > keyless))
             ]
         store.clean()
 
