@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import polars as pl
 
@@ -11,27 +12,34 @@ from rsqldb_engine.formats.csv.header import Row, column_names, first_rows
 from rsqldb_engine.formats.options import flag
 
 
-def csv_layout(head: str, options: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The columns' names, and the options that say how the file is laid out. `head` is the start of the file."""
+class CsvLayout(NamedTuple):
+    names: list[str]
+    options: dict[str, str]
+    header_line: int
+    """The line on which the header ends, or 0."""
+
+
+def csv_layout(head: str, options: Mapping[str, str]) -> CsvLayout:
+    """`head` is the start of the file."""
     tables = first_rows(head, options)
     separator = max(tables, key=lambda each: _regularity(tables[each]))
     if not (rows := tables[separator]):
-        return [], {}
+        return CsvLayout([], {}, 0)
     added = {} if separator == "," else {"csv.field-delimiter": separator.replace("\t", "\\t")}
     width = _usual_width(rows)[0]
-    table = [row.cells for row in rows if len(row.cells) >= width or _filled(row.cells) * 2 > width]
-    # A title fills one or two cells.
-    least_filled = min(max(map(_filled, table)), 3)
-    first = next(at for at, cells in enumerate(table) if _filled(cells) >= least_filled or _is_index_header(cells))
-    has_header = flag(options, "csv.header")
+    rows = [row for row in rows if len(row.cells) >= width or _filled(row.cells) * 2 > width]
+    # A title, or a row that names groups of columns, fills at most half of its cells.
+    most_filled = max(_filled(row.cells) for row in rows)
+    least_filled = min(most_filled, max(most_filled // 2 + 1, 3))
+    first = next(at for at, row in enumerate(rows) if _filled(row.cells) >= least_filled or _is_index_header(row.cells))
+    cells, has_header = rows[first].cells, flag(options, "csv.header")
     if has_header is None:
-        has_header = _is_header(table[first], table[first + 1 :], {**options, **added})
+        has_header = _is_header(cells, [row.cells for row in rows[first + 1 :]], {**options, **added})
     if not has_header:
-        return [f"column{number}" for number in range(1, width + 1)], {**added, "csv.header": "false"}
-    cells = table[first]
+        return CsvLayout([f"column{number}" for number in range(1, width + 1)], {**added, "csv.header": "false"}, 0)
     names = column_names(cells[: max(at for at, cell in enumerate(cells) if cell.strip()) + 1])
     is_renamed = any(name != cell.strip() for name, cell in zip(names, cells, strict=False))
-    return names, {**added, **({"csv.header": "true"} if is_renamed else {})}
+    return CsvLayout(names, {**added, **({"csv.header": "true"} if is_renamed else {})}, rows[first].last_line)
 
 
 def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:

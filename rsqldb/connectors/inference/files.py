@@ -13,7 +13,7 @@ from rsqldb.common.types import SqlType
 from rsqldb.connectors.inference.csv_layout import csv_layout
 from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_named, can_be_row, left_out
 from rsqldb.connectors.inference.messages import SAMPLE_BYTES, infer_messages
-from rsqldb.connectors.inference.text import cell_type, cell_types
+from rsqldb.connectors.inference.text import DATE_ORDER, DECIMAL_SEPARATOR, cell_type, settling_options, why_text
 from rsqldb_engine.connectors.files.endings import format_of
 from rsqldb_engine.connectors.files.filesystems import filesystem_of
 from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo, FileSystem
@@ -92,7 +92,7 @@ def _sniffed_format(filesystem: FileSystem, file: FileInfo, options: Mapping[str
     text = head_text(file.name, head)
     if text.lstrip().startswith(("{", "[")):
         return None
-    names, added = csv_layout(text, options)
+    names, added, _ = csv_layout(text, options)
     return "csv" if len(names) > 1 and added.get("csv.header") != "false" else "raw"
 
 
@@ -129,15 +129,24 @@ def _csv_columns(
     filesystem: FileSystem, files: Sequence[FileInfo], options: Mapping[str, str], within: str | None
 ) -> Inferred:
     head = head_text(files[0].name, TextStream(filesystem, files[0], is_json=False).head)
-    names, layout = csv_layout(head, options)
+    names, layout, header_line = csv_layout(head, options)
     if not 0 < len(names) <= _MAX_COLUMNS:
         raise SqlError(f"{files[0].name} has {len(names):,} columns, and a table has from 1 to {_MAX_COLUMNS:,}")
     options = {**options, **layout}
     source = _source(dict.fromkeys(names, types.STRING), options, within)
-    frames = [source.decode([piece]).frame for piece in _pieces(source, CHECKED_BYTES)]
-    cells = pl.concat(frames) if frames else pl.DataFrame(schema={f"c{at}": pl.String for at in range(len(names))})
-    found, settling = cell_types(cells, options)
-    return Inferred(dict(zip(names, found.values(), strict=True)), {**layout, **settling})
+    frames = [pl.DataFrame(schema={f"c{at}": pl.String for at in range(len(names))})]
+    for piece in _pieces(source, CHECKED_BYTES):
+        decoded = source.decode([piece])  # Read as text, the titles may pass for rows.
+        lines = piece.payload.numbers if decoded.index is None else piece.payload.numbers[decoded.index.to_numpy()]
+        frames.append(decoded.frame.filter(lines > header_line))
+    cells = dict(zip(names, pl.concat(frames), strict=True))
+    found = {name: cell_type(column, options) for name, column in cells.items()}
+    texts = [column for name, column in cells.items() if found[name] == types.STRING]
+    if settling := settling_options(texts, options, (DECIMAL_SEPARATOR, DATE_ORDER)):
+        options = {**options, **settling}
+        found = {name: cell_type(column, options) for name, column in cells.items()}
+    remarks = (why_text(name, column, options) for name, column in cells.items() if found[name] == types.STRING)
+    return Inferred(found, {**layout, **settling}, tuple(filter(None, remarks)))
 
 
 def _message_columns(options: Mapping[str, str], within: str | None, is_json: bool) -> Inferred:

@@ -10,7 +10,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import SqlType
 from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_named, can_be_row, left_out
-from rsqldb.connectors.inference.text import integer_type, time_type
+from rsqldb.connectors.inference.text import DATE_ORDER, integer_type, settling_options, time_type
 
 if TYPE_CHECKING:
     from rsqldb.client.http.store import RemoteStore
@@ -49,7 +49,7 @@ def infer_messages(values: Sequence[bytes], options: Mapping[str, str]) -> Infer
         raise SqlError(f"they are not inferred for the format '{given}'")
     rows = objects = [found for found in map(_object, values) if found is not None]
     events = [payload if isinstance(payload := each.get("payload"), dict) else each for each in objects]
-    added = {}
+    added: dict[str, str] = {}
     if given == "debezium-json" or (given is None and events and all(map(_is_change_event, events))):
         added["format"] = "debezium-json"
         rows = [row for each in events if isinstance(row := each.get("after") or each.get("before"), dict)]
@@ -61,6 +61,11 @@ def infer_messages(values: Sequence[bytes], options: Mapping[str, str]) -> Infer
         raise SqlError("its input holds no JSON object with fields")
     others = len(values) - len(objects)
     remarks = [f"{others} of {len(values)} messages are not JSON objects, and would be rejected."] * bool(others)
+    texts = [
+        _strings(fields[name]) for name in named if _type(fields[name][:_SAMPLE_MESSAGES], options, 1) == types.STRING
+    ]
+    added |= settling_options(texts, options, [DATE_ORDER])
+    options = {**options, **added}
     columns = {name: _type(fields[name], options, 1) for name in named}
     remarks += left_out([name for name in fields if name not in columns])
     return Inferred(columns, added, tuple(remarks))
@@ -76,6 +81,10 @@ def _object(value: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return found if isinstance(found, dict) else None
+
+
+def _strings(values: Sequence[Any]) -> pl.Series:
+    return pl.Series([value for value in values if isinstance(value, str) and value.isprintable()], dtype=pl.String)
 
 
 def _type(values: Sequence[Any], options: Mapping[str, str], depth: int) -> SqlType:

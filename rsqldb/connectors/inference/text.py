@@ -1,6 +1,6 @@
 """The type of a column of text. A type fits only if its format would read every value, and lose nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 
@@ -11,42 +11,46 @@ from rsqldb_engine.formats.csv.numbers import plain_number
 from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.value_format import ValueFormat, computed
 
+DECIMAL_SEPARATOR, DATE_ORDER = "csv.decimal-separator", "date.order"
+
 _NO_VALUE = ["", "NULL", "null", "\\N"]
 _TRIED_FIRST = 64
 _CLOCK = r"[0-9]:[0-9]"
 _OFFSET = r"(?i):[0-9]{2}(?:[.,][0-9]+)?\s*(?:[ap]m\s*)?(?:z|utc|gmt|[+-][0-9])"
 _CODE = r"^(?:0[0-9]|\+[0-9]{7})"
 """A postal code or a phone number, which would lose its first character as a number."""
-_SETTLING_OPTIONS = {"csv.decimal-separator": (".", ","), "date.order": ("dmy", "mdy")}
+_MAX_STRAY_WORDS = 3
+_SETTLING_OPTIONS = {DECIMAL_SEPARATOR: (".", ","), DATE_ORDER: ("dmy", "mdy")}
 
 
-def cell_types(cells: pl.DataFrame, options: Mapping[str, str]) -> tuple[dict[str, SqlType], dict[str, str]]:
-    """The types of CSV columns, and the options that they need.
+def settling_options(texts: Sequence[pl.Series], options: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
+    """Values for those of the named options that these columns, which seem to be text, decide.
 
-    Where some values of a column are ambiguous, as `01/02/2025` is, and the others allow just one reading, the option
-    for that reading is set.
+    `01/02/2025` is ambiguous, but not in a column that also has `13/02/2025`.
     """
-    found = {column.name: cell_type(column, options) for column in cells}
-    added: dict[str, str] = {}
+    added = {}
+    for option in (name for name in names if name not in options):
+        readings = {tuple(_readings(text, options, option)) for text in texts}
+        if len(decided := [choices[0] for choices in readings if len(choices) == 1]) == 1:
+            added[option] = decided[0]
+    return added
+
+
+def why_text(name: str, cells: pl.Series, options: Mapping[str, str]) -> str | None:
+    """A remark on a text column whose values look like numbers or dates."""
     for option, choices in _SETTLING_OPTIONS.items():
-        if option in options:
-            continue
-        texts = [name for name, type_ in found.items() if type_ == types.STRING]
-        settling = [
-            choice
-            for choice in choices
-            for other in set(choices) - {choice}
-            if any(
-                cell_type(cells[name], {**options, option: choice}) != types.STRING
-                and cell_type(cells[name], {**options, option: other}) == types.STRING
-                for name in texts
-            )
-        ]
-        if len(settling) == 1:
-            options = {**options, option: settling[0]}
-            added[option] = settling[0]
-            found = {column.name: cell_type(column, options) for column in cells}
-    return found, added
+        if option not in options and _readings(cells, options, option):
+            return f"{name} is text, as its values are ambiguous; set '{option}' to '{choices[0]}' or '{choices[1]}'"
+    text = _filled(cells)
+    words = text.filter(text.cast(pl.Float64, strict=False).is_null())
+    if 0 < len(words) <= min(len(text) // 4, _MAX_STRAY_WORDS):
+        return f"{name} is text, as it has {words[0][:40]!a} among its numbers"
+    return None
+
+
+def _readings(cells: pl.Series, options: Mapping[str, str], option: str) -> list[str]:
+    """The values of an option under which a column is not text."""
+    return [each for each in _SETTLING_OPTIONS[option] if cell_type(cells, {**options, option: each}) != types.STRING]
 
 
 def cell_type(cells: pl.Series, options: Mapping[str, str]) -> SqlType:

@@ -66,6 +66,7 @@ def test_what_is_shown_creates_the_same_table(db):
         ("id,2024,2025\n7,1,2\n8,3,4\n", "id 2024 2025", [(7, 1, 2), (8, 3, 4)]),
         ("n,phone\nNULL,+4412345678\n2,\n", "n phone", [(None, "+4412345678"), (2, None)]),
         ("a,b\n", "a b", []),
+        ("Key,Data,,More,,\na,b,c,d,e,f\n1,2,3,4,5,6\n", "a b c d e f", [(1, 2, 3, 4, 5, 6)]),
     ],
 )
 def test_csv_layouts(db, content, names, expected):
@@ -87,6 +88,21 @@ def test_names_that_differ_in_case_are_one_column_unless_a_record_has_both(db):
     Path("a.json").write_text('{"t": 1, "T": "x", "id": 1}\n{"T": "y", "ID": 2}\n')
     assert create(db, "a.json") == {"t": "BIGINT", "T": "STRING", "id": "BIGINT"}
     assert list(db.query("SELECT * FROM t")) == [(1, "x", 1), (None, "y", 2)]
+
+
+def test_a_json_date_shows_its_order(db):
+    Path("a.json").write_text('[{"d": "01/02/2025"}, {"d": "13/02/2025"}]')
+    assert list(db.query("SELECT d FROM 'a.json'")) == [(date(2025, 2, 1),), (date(2025, 2, 13),)]
+
+
+def test_the_user_hears_why_a_column_is_text(db, caplog):
+    Path("a.csv").write_text('n,m,s\n1,"1,200",a\n2,3,b\n3,4,c\nn/a,5,d\n')
+    with caplog.at_level("INFO", "rsqldb"):
+        assert set(create(db, "a.csv").values()) == {"STRING"}
+    assert caplog.messages == [
+        "t: n is text, as it has 'n/a' among its numbers",
+        "t: m is text, as its values are ambiguous; set 'csv.decimal-separator' to '.' or ','",
+    ]
 
 
 def test_files_are_joined_windowed_and_read_with_options(db):
