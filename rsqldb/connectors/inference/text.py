@@ -54,10 +54,11 @@ def _readings(cells: pl.Series, options: Mapping[str, str], option: str) -> list
 
 
 def cell_type(cells: pl.Series, options: Mapping[str, str]) -> SqlType:
-    if len(cells) > _TRIED_FIRST:  # A few values are enough to see that a column is text.
-        first = _filled(cells.drop_nulls().head(_TRIED_FIRST))
-        if len(first) and cell_type(first, options) == types.STRING:
+    if len(cells) > _TRIED_FIRST and len(first := _filled(cells.drop_nulls().head(_TRIED_FIRST))):
+        # A few values are enough to see that a column is text. Otherwise only those unlike them need a close look.
+        if (first_type := cell_type(first, options)) == types.STRING:
             return types.STRING
+        cells = pl.concat([first, cells.filter(~_is_plainly(first_type, cells))])
     if not len(text := _filled(cells)):
         return types.STRING
     if text.str.contains("^(?i:true|false)$").all():
@@ -87,6 +88,14 @@ def integer_type(digits: pl.Series) -> SqlType:
     """For whole numbers, written in plain digits."""
     fitting = (types.BIGINT, types.decimal(types.MAX_DECIMAL_DIGITS, 0))
     return next((each for each in fitting if not digits.cast(each.dtype, strict=False).has_nulls()), types.STRING)
+
+
+def _is_plainly(type_: SqlType, cells: pl.Series) -> pl.Series:
+    """Where a cell is in the usual spelling of this type, which takes one quick pass to see."""
+    if type_ == types.TIMESTAMP:
+        return cells.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False).dt.year().fill_null(0) >= 1000
+    fraction = r"(?:\.[0-9]{1,2}|\.[0-9]{4,})?" * (type_ == types.DOUBLE)  # Three digits may be thousands.
+    return cells.str.contains(f"^-?(?:0|[1-9][0-9]{{0,17}}){fraction}$") & type_.is_numeric
 
 
 def _number_type(text: pl.Series, options: Mapping[str, str]) -> SqlType | None:

@@ -1,3 +1,4 @@
+import gzip
 import os
 import signal
 import subprocess
@@ -64,6 +65,14 @@ def test_a_file_that_was_edited_after_a_flush_is_left_as_it_is(tmp_path):
     path.write_text("v\n1\n2")
     write(opened(path, "csv", epoch=2), 2000, 3000)
     assert path.read_text() == "v\n1\n2\n3000\n"
+
+
+def test_a_file_that_exists_keeps_its_compression(tmp_path):
+    (plain := tmp_path / "plain.gz").write_text('{"v":1}\n')
+    (packed := tmp_path / "packed.jsonl").write_bytes(gzip.compress(b'{"v":1}\n'))
+    for path in (plain, packed):
+        write(opened(path), 2)
+    assert plain.read_bytes() == gzip.decompress(packed.read_bytes()) == b'{"v":1}\n{"v":2}\n'
 
 
 def test_an_older_run_and_a_newer_ledger_are_refused(tmp_path):

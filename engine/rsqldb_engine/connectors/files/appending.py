@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgpack
 
-from rsqldb_engine.connectors.files.streams import codec_of
+from rsqldb_engine.connectors.files.streams import codec_of, compressed
 from rsqldb_engine.connectors.protocols import ProducerId
 from rsqldb_engine.core.errors import JobError
 from rsqldb_storage.common.disk import LocalDisk
@@ -33,9 +33,10 @@ class _CommitFile:
 class AppendedFile:
     """A file that steps are appended to. Several writers, in several processes, may share it."""
 
-    def __init__(self, path: Path, header: bytes = b"", *, is_compressed: bool = False) -> None:
+    def __init__(self, path: Path, header: bytes = b"", codec: str | None = None) -> None:
+        """`codec` compresses a new file. One that exists goes on as it began."""
         self.path = path
-        self._is_compressed = is_compressed
+        self._codec = codec
         self._header = header
         self._ledger_path = path.with_name(f".{path.name}.rsqldb")
         self._writer: ProducerId | None = None
@@ -48,13 +49,13 @@ class AppendedFile:
             if writer is not None:
                 ledger.writers[writer.name] = writer.epoch, self._last_sequence(ledger, writer)
                 self._save(ledger)
-            size = file.seek(0, os.SEEK_END)
-            if not size:
-                file.write(self._header)
-            elif self._is_compressed and not codec_of(os.pread(file.fileno(), 4, 0)):
-                raise JobError(f"{self.path} is not compressed, as its ending says, so rows cannot be added to it.")
+            if file.seek(0, os.SEEK_END):
+                self._codec = codec_of(os.pread(file.fileno(), 4, 0))
+            elif self._header:
+                file.write(compressed(memoryview(self._header), self._codec))
 
     def write(self, data: memoryview, sequence: int) -> None:
+        data = compressed(data, self._codec)
         with self._locked() as (file, ledger):
             size = file.seek(0, os.SEEK_END)
             opening = self._opening(file, size)
@@ -73,8 +74,8 @@ class AppendedFile:
 
     def _opening(self, file: BinaryIO, size: int) -> bytes:
         if not size:
-            return self._header
-        return b"" if self._is_compressed or os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
+            return compressed(memoryview(self._header), self._codec).tobytes()
+        return b"" if self._codec or os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
 
     def _last_sequence(self, ledger: _CommitFile, writer: ProducerId) -> int:
         epoch, sequence = ledger.writers.get(writer.name, (writer.epoch, -1))

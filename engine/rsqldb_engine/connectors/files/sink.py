@@ -8,13 +8,13 @@ from errno import EDQUOT, ENOSPC
 from pathlib import Path
 
 import polars as pl
-import pyarrow as pa
 
 from rsqldb_engine.connectors.files.appending import AppendedFile
 from rsqldb_engine.connectors.files.endings import compression_of, data_ending
 from rsqldb_engine.connectors.files.filesystems import filesystem_of
 from rsqldb_engine.connectors.files.partitions import MAX_NAME_BYTES, folder_names, partition_keys
 from rsqldb_engine.connectors.files.rolling import FOLDER, RollingFiles, RollingPolicy
+from rsqldb_engine.connectors.files.streams import compressed
 from rsqldb_engine.connectors.protocols import ProducerId, Sink
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats import registry
@@ -70,7 +70,7 @@ class FileSink(Sink):
         if self._rolling:
             return frame if self._keys else frame.with_columns(pl.Series(FOLDER, [""]).new_from_index(0, frame.height))
         parts = frame.partition_by(FOLDER, as_dict=True, include_key=False) if self._keys else {("",): frame}
-        return {folder: self._compressed(self._encode_rows(rows)) for (folder,), rows in parts.items()}
+        return {folder: self._encode_rows(rows) for (folder,), rows in parts.items()}
 
     def write(self, encoded: pl.DataFrame | dict[str, memoryview] | None, sequence: int) -> None:
         with self._reporting():
@@ -108,19 +108,14 @@ class FileSink(Sink):
             if folder or path.is_dir() or not (path.exists() or looks_like_file):
                 path /= f"part-0{self._ending}"
             self._filesystem.require_within(str(path))
-            header = self._compressed(memoryview(self._header)).tobytes() if self._header else b""
-            file = AppendedFile(path, header, is_compressed=bool(self._codec))
+            file = AppendedFile(path, self._header, self._codec)
             file.open(self._writer)
             self._appended[folder] = file
         return self._appended[folder]
 
     def _whole_file(self, frame: pl.DataFrame) -> memoryview:
         rows = self._encode_rows(frame)
-        return self._compressed(memoryview(self._header + rows) if self._header else rows)
-
-    def _compressed(self, data: memoryview) -> memoryview:
-        """Both gzip and zstd allow compressed parts to follow each other in one file."""
-        return memoryview(pa.Codec(self._codec, 3).compress(data, asbytes=True)) if self._codec else data
+        return compressed(memoryview(self._header + rows) if self._header else rows, self._codec)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -30,6 +30,11 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for mark, codec in _CODECS.items() if head.startswith(mark)), None)
 
 
+def compressed(data: memoryview, codec: str | None) -> memoryview:
+    """Both gzip and zstd allow parts that were compressed apart to follow each other in one file."""
+    return memoryview(pa.Codec(codec, 3).compress(data, asbytes=True)) if codec else data
+
+
 def is_json_document(head: bytes) -> bool:
     """Whether a file is an array of objects, or has its objects indented over several lines."""
     head = head.removeprefix(b"\xef\xbb\xbf").lstrip()
