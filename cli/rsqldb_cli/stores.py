@@ -14,12 +14,12 @@ from rsqldb.common.config import load_config
 from rsqldb_cli.options import Target
 from rsqldb_storage import opening
 from rsqldb_storage.errors import Error
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 if TYPE_CHECKING:
     from rsqldb.client.http.store import RemoteStore
 
-AnyStore: TypeAlias = "Store | RemoteStore"
+AnyStore: TypeAlias = "DatabaseStore | RemoteStore"
 
 _MAX_CHARACTER_BYTES = 4
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rsqldb.common.metadata_table import MetadataTable, latest_values
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 if TYPE_CHECKING:
     from rsqldb.catalog.catalog import CatalogEntry
@@ -27,7 +27,7 @@ def keyed_table(topic: str, entries: Iterable["CatalogEntry"]) -> "Table | None"
     return keyed[0] if len({table.primary_key for table in keyed}) == 1 else None
 
 
-def stored_keyed_table(topic: str, store: Store) -> "Table | None":
+def stored_keyed_table(topic: str, store: DatabaseStore) -> "Table | None":
     """`keyed_table` among the tables that a store keeps. An entry without a primary key is stored without the field."""
     stored = latest_values(store, CATALOG_TOPIC).values() if store.has_topic(CATALOG_TOPIC) else ()
     if not any(entry and b"primary_key" in entry and topic.encode() in entry for entry in stored):

@@ -3,7 +3,7 @@
 from rsqldb.common.connector_registry import SYSTEM
 from rsqldb.common.types import BIGINT, BOOLEAN, INT, STRING, SqlType
 from rsqldb.sql.ir.relations import Table, TableColumn
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 
 def _table(name: str, columns: dict[str, SqlType], changelog: bool = False) -> Table:
@@ -52,7 +52,7 @@ def columns_of(table: Table) -> dict[str, SqlType]:
     return {column.name: column.type for column in table.columns if column.type}
 
 
-def topic_rows(store: Store) -> list[tuple[object, ...]]:
+def topic_rows(store: DatabaseStore) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
     for topic in store.topics():
         name, config = topic.name, topic.config
@@ -64,5 +64,5 @@ def topic_rows(store: Store) -> list[tuple[object, ...]]:
     return rows
 
 
-def group_rows(store: Store) -> list[tuple[object, ...]]:
+def group_rows(store: DatabaseStore) -> list[tuple[object, ...]]:
     return list(store.groups.describe())

@@ -115,7 +115,9 @@ class SqlPipeline(Pipeline):
             return _add_query(planner.lower(plan, endpoints), fields, building)
 
         def for_workers() -> Build:
-            return partial(_build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store), fields)
+            return partial(
+                _build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store.config), fields
+            )
 
         return StreamNode(
             (), build, digest(state_signature(plan.outputs)), (plan.fingerprint,), for_workers=for_workers

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import date, time
 from decimal import Decimal
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import UUID
 
 import numpy as np
@@ -28,10 +28,7 @@ from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 from rsqldb_engine.formats.registry import decoder, encoder, format_name
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.store import Store
-
-if TYPE_CHECKING:
-    from rsqldb.client.http.store import RemoteStore
+from rsqldb_storage.protocol import TopicStore
 
 _BATCH_ROWS = 100_000
 
@@ -40,7 +37,7 @@ _BATCH_ROWS = 100_000
 class Destination:
     """A topic and, where a table stands for it, how that table reads it."""
 
-    store: "Store | RemoteStore"
+    store: TopicStore
     topic: str
     table: Table | None = None
     zone: str = "UTC"
@@ -123,7 +120,7 @@ class Destination:
         return encoded.messages.values
 
 
-def destination(name: str, catalog: Catalog, store: Store, zone: str = "UTC") -> Destination:
+def destination(name: str, catalog: Catalog, store: TopicStore, zone: str = "UTC") -> Destination:
     """A table's topic, unless there is a topic of that very name."""
     found = catalog.find(name)
     topic = table_options.topic_of(found) if isinstance(found, Table) and found.view_key is None else None

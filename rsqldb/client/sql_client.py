@@ -13,11 +13,10 @@ from rsqldb.common.serde import stored
 from rsqldb.sql.parser import statements as s
 
 if TYPE_CHECKING:
-    from rsqldb.client.http.store import RemoteStore
     from rsqldb.client.producer import Destination
     from rsqldb.common.listener import SessionListener
     from rsqldb.results.stream import ResultStream
-    from rsqldb_storage.store import Store
+    from rsqldb_storage.protocol import TopicStore
 
 Follow = Literal["none", "emit", "all"]
 JobChange = Literal["new", "changed", "unchanged"]
@@ -77,7 +76,7 @@ class SqlClient(Protocol):
     """It has its own settings and temporary tables. Threads may share it."""
 
     @property
-    def store(self) -> Store | RemoteStore: ...
+    def store(self) -> TopicStore: ...
 
     def run(self, script: Script, show: Callable[[ResultStream], None]) -> list[PlannedJob]:
         """Check the script whole, then run it. A job is waited for until it has handled the input so far.

@@ -9,8 +9,8 @@ import msgpack
 from rsqldb.common.serde import from_plain, to_plain
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
-from rsqldb_storage.store import Store
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class NewerFormatError(Error):
 
 
 class MetadataTable(Generic[T]):
-    def __init__(self, store: Store | None, topic: str, classes: Iterable[type]) -> None:
+    def __init__(self, store: JobStore | None, topic: str, classes: Iterable[type]) -> None:
         """Without a store, nothing is kept."""
         self._store = store
         self._topic = topic
@@ -65,7 +65,7 @@ class MetadataTable(Generic[T]):
         return from_plain(plain, self._classes)
 
 
-def latest_values(store: Store, topic: str) -> dict[str, bytes | None]:
+def latest_values(store: JobStore, topic: str) -> dict[str, bytes | None]:
     latest: dict[str, bytes | None] = {}
     offset, end = store.bounds(topic, 0)
     while offset < end:

@@ -11,7 +11,7 @@ from rsqldb.connectors.topic import ONE_TOPIC, TopicConnector
 from rsqldb_engine.formats import registry
 from rsqldb_storage.brokers import address, names
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 _ALWAYS_EXACT = q.one_of("exactly-once", "at-least-once", "none")
 _OPTIONS: dict[str, OptionParser] = {
@@ -83,7 +83,7 @@ class BrokerConnector(TopicConnector):
         assert context.brokers is not None
         context.brokers.target_of(table, context.files)
 
-    def store(self, table: Table, context: ConnectorContext) -> Store:
+    def store(self, table: Table, context: ConnectorContext) -> JobStore:
         assert context.brokers is not None
         return context.brokers.store_of(table, context.files)
 

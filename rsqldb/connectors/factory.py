@@ -18,14 +18,14 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import FormatError
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.topology import DEFAULT_IDLE_TIMEOUT_US, EventTime
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 _DUPLICATES = "table.exec.source.cdc-events-duplicate"
 
 
 @dataclass(frozen=True)
 class TableConnectorFactory:
-    store: Store
+    store: JobStore
     settings: Settings
     rejects: Sequence[RejectsTopic]
     functions: FunctionCatalog
@@ -34,10 +34,11 @@ class TableConnectorFactory:
     """Where a SELECT's rows go."""
     files: FileAccess = field(default_factory=FileAccess)
     brokers: Brokers | None = None
+    allowed_urls: Sequence[str] = ()
 
     @property
     def context(self) -> ConnectorContext:
-        return ConnectorContext(self.store, self.files, self.brokers, self.rejects, self.system_rows)
+        return ConnectorContext(self.store, self.files, self.brokers, self.rejects, self.system_rows, self.allowed_urls)
 
     def source(self, read: ScanSpec) -> Source:
         if self.settings[_DUPLICATES] and read.table.changelog and not read.table.primary_key:

@@ -15,7 +15,7 @@ from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 __all__ = [
     "Connector",
@@ -41,11 +41,12 @@ __all__ = [
 class ConnectorContext:
     """What the database gives to a connector."""
 
-    store: Store
+    store: JobStore
     files: FileAccess
     brokers: Brokers | None
     rejects: Sequence[RejectsTopic]
     system_rows: Callable[[Table], Sequence[Sequence[object]]]
+    allowed_urls: Sequence[str] = ()
 
     @property
     def trusted(self) -> bool:
@@ -54,7 +55,7 @@ class ConnectorContext:
 
     def require_allowed(self, url: str, table: Table) -> None:
         """Raise `SqlError` unless the SQL is trusted, or the URL's scheme, host and port are in `allowed_urls`."""
-        if not self.trusted and _origin(url) not in map(_origin, self.store.config.allowed_urls):
+        if not self.trusted and _origin(url) not in map(_origin, self.allowed_urls):
             raise SqlError(
                 f"this server may not reach the host of {table.name}; "
                 f'its config file needs allowed_urls = ["{_origin(url)}"] under [message_storage]'

@@ -30,7 +30,7 @@ from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.registry import decoder
 from rsqldb_storage.brokers.names import check_topic_name
 from rsqldb_storage.brokers.store import BrokerStore
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 ONE_TOPIC = "a table reads one topic; create a table for each, and a view with UNION ALL"
 
@@ -108,7 +108,7 @@ class TopicConnector(Connector):
         if isinstance(context.store, BrokerStore) and table.view_key is None:
             check_topic_name(context.store.target.kind, str(self.topic(table)))
 
-    def store(self, table: Table, context: ConnectorContext) -> Store:
+    def store(self, table: Table, context: ConnectorContext) -> JobStore:
         """The store that holds the table's topic."""
         return context.store
 

@@ -34,7 +34,8 @@ from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error, FencedError
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
+from rsqldb_storage.settings import StoreConfig
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -48,10 +49,11 @@ class JobController:
 
     def __init__(
         self,
-        store: Store | None,
+        store: DatabaseStore | None,
         checkpoint_storage: CheckpointStorageResolver,
         rejects: RejectsTopic,
         endpoints: Callable[[Settings, FileAccess | None], ConnectorFactory],
+        config: StoreConfig,
     ) -> None:
         """Without a store, the jobs end with the process."""
         self._journal: MetadataTable[JobRecord] = MetadataTable(store, "sys.jobs", [JobRecord, FileAccess])
@@ -60,6 +62,7 @@ class JobController:
         self._checkpoint_storage = checkpoint_storage
         self._rejects = rejects
         self._endpoints = endpoints
+        self._config = config
         self._runs: dict[str, JobHandle] = {}
         self._halted: dict[str, JobReport] = {}
         self._job_locks: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
@@ -263,9 +266,7 @@ class JobController:
         )
 
     def _scaling(self, record: JobRecord) -> ParallelismConfig:
-        return scaling_of(
-            record, partial(self._endpoints, Settings(record.settings), record.files), self._rejects.store
-        )
+        return scaling_of(record, partial(self._endpoints, Settings(record.settings), record.files), self._config)
 
     def _apply_pending_upgrade(self, record: JobRecord) -> JobRecord:
         if record.pending:

@@ -25,8 +25,8 @@ from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, ParallelismConfig, TopologyFactory
 from rsqldb_engine.topology import EventTime, Topology
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import StoreConfig
-from rsqldb_storage.store import Store
 
 SCALING_SETTINGS = ("parallelism", "ray.address", "worker.timeout")
 
@@ -42,18 +42,18 @@ def check_scaling(settings: Settings, place: SourceLocation, *, trusted: bool) -
         raise SqlError(f"a job with 'parallelism' needs a Ray cluster; {advice} {ADDRESS_VARIABLE}", place)
 
 
-def scaling_of(record: JobRecord, connectors: Callable[[], ConnectorFactory], store: Store) -> ParallelismConfig:
+def scaling_of(record: JobRecord, connectors: Callable[[], ConnectorFactory], config: StoreConfig) -> ParallelismConfig:
     settings = Settings(record.settings)
     workers, silence_s = 0 if record.is_insert_values else settings["parallelism"], settings["worker.timeout"] / 1e6
     return ParallelismConfig(
-        lambda: recipe_of(record.plan, settings, connectors(), store), workers, _address(settings), silence_s
+        lambda: recipe_of(record.plan, settings, connectors(), config), workers, _address(settings), silence_s
     )
 
 
-def recipe_of(plan: bytes, settings: Settings, connectors: ConnectorFactory, store: Store) -> TopologyFactory:
+def recipe_of(plan: bytes, settings: Settings, connectors: ConnectorFactory, config: StoreConfig) -> TopologyFactory:
     """The code of Python functions goes along, as workers may not have their files."""
     codes = {function.name: connectors.code(function) for function in functions_of(planner.unpack(plan).outputs)}
-    return partial(_build, plan, settings, codes, store.config)
+    return partial(_build, plan, settings, codes, config)
 
 
 def _address(settings: Settings) -> str | None:
@@ -61,7 +61,7 @@ def _address(settings: Settings) -> str | None:
 
 
 def _build(
-    plan: bytes, settings: Settings, codes: Mapping[str, Any], config: StoreConfig, store: Store, opened: ExitStack
+    plan: bytes, settings: Settings, codes: Mapping[str, Any], config: StoreConfig, store: JobStore, opened: ExitStack
 ) -> Topology:
     brokers = Brokers(config)
     opened.callback(brokers.close)

@@ -3,10 +3,10 @@
 from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb_engine.connectors.watermark_log import announce_writer, release_writer
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
-def update_writers(store: Store, old: JobRecord | None, new: JobRecord | None) -> None:
+def update_writers(store: JobStore, old: JobRecord | None, new: JobRecord | None) -> None:
     """Call it when a job is made, changed or dropped."""
     if old and new and old.plan == new.plan:
         return

@@ -31,13 +31,15 @@ from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 STATE_FOLDER = "state"
 
 
 class Database:
-    def __init__(self, folder: Path | None = None, config_file: Path | None = None, store: Store | None = None) -> None:
+    def __init__(
+        self, folder: Path | None = None, config_file: Path | None = None, store: DatabaseStore | None = None
+    ) -> None:
         """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
         self.folder = folder
         self._home: CheckpointStorage | None = None
@@ -55,7 +57,7 @@ class Database:
             self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, CATALOG_TOPIC, STORED_CLASSES)
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
-            self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints)
+            self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints, self.store.config)
             self._opened = opened.pop_all()
         self.queries = RunningQueries()
         self.locks = LockTable()
@@ -83,6 +85,7 @@ class Database:
             result,
             files or FileAccess(),
             self.brokers,
+            self.store.config.allowed_urls,
         )
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:

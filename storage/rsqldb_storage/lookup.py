@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.protocol import TopicStore
+from rsqldb_storage.store import Topic
 
 _ID = re.compile(r"([0-9a-f]{16})-(\d{1,9})-(\d{1,18})")
 
@@ -26,7 +27,7 @@ def message_id(topic: Topic, shard: int, offset: int) -> str:
     return f"{topic.id}-{shard}-{offset}"
 
 
-def by_id(store: Store, text: str) -> Found:
+def by_id(store: TopicStore, text: str) -> Found:
     """The message with this ID. Raises, with the reason, if there is none."""
     parts = _ID.fullmatch(text.strip().lower())
     if parts is None:
@@ -43,7 +44,7 @@ def by_id(store: Store, text: str) -> Found:
     return Found(topic, shard, messages)
 
 
-def by_key(store: Store, name: str, key: bytes | str, *, max_messages: int = 1000) -> Iterator[Found]:
+def by_key(store: TopicStore, name: str, key: bytes | str, *, max_messages: int = 1000) -> Iterator[Found]:
     """In each shard, the latest `max_messages` that have `key` as their key or as an index key."""
     topic, key = store.topic(name), key.encode() if isinstance(key, str) else key
     for shard in range(topic.config.shards):
@@ -51,7 +52,7 @@ def by_key(store: Store, name: str, key: bytes | str, *, max_messages: int = 100
             yield Found(topic, shard, messages)
 
 
-def by_time(store: Store, name: str, start_ms: int, end_ms: int) -> Iterator[Found]:
+def by_time(store: TopicStore, name: str, start_ms: int, end_ms: int) -> Iterator[Found]:
     """The messages from `start_ms` and before `end_ms`, shard by shard, a page at a time.
 
     Producers can set times out of order, so each shard is read from its first such message to its end.

@@ -4,13 +4,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
 
 BROKER_VARIABLE = "RSQLDB_BROKER"
 
 
-def open_store(folder: Path | None, config: StoreConfig | None) -> Store:
+def open_store(folder: Path | None, config: StoreConfig | None) -> DatabaseStore:
     """Opens the store. A broker in the environment overrides the one in the config."""
     config = config or StoreConfig()
     config = replace(config, broker=os.environ.get(BROKER_VARIABLE) or config.broker)

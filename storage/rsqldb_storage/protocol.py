@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 if TYPE_CHECKING:
     from rsqldb_storage.adapter import Bounds, FetchResult
@@ -114,6 +114,7 @@ class JobStore(TopicStore, Protocol):
     def release(self, holder: str, topic: str) -> None: ...
 
 
+@runtime_checkable
 class DatabaseStore(JobStore, Protocol):
     """A whole store, as its owner has it: with administration, consumer groups, delayed messages and replication."""
 

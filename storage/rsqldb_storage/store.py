@@ -1,6 +1,6 @@
-"""The store: topics over any engine. This is what the layers above use.
+"""The local store: topics in a data folder or in memory, on any storage engine.
 
-Here it is opened and closed, and keeps its topics and their readers' offsets. See `reading` and `writing` for the rest.
+This module opens and closes it, and manages topics and committed offsets. See `local.reading` and `local.writing`.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ class Store(WritableStore):
     """Thread-safe, and a context manager. Without a folder, in memory. Uses `folder/store/` and locks `folder/lock`.
 
     Without `background` it starts no thread: flushing, cleaning and delayed delivery then wait for `tick`.
+    Without `delivers` it leaves its delayed messages to the store that holds it.
     """
 
     def __init__(
@@ -45,11 +46,13 @@ class Store(WritableStore):
         disk: Disk | None = None,
         clock: Callable[[], int] = wall_clock_ms,
         background: bool = True,
+        delivers: bool = True,
     ) -> None:
         disk = disk or LocalDisk()
         super().__init__(
             None if folder is None else Path(folder).absolute(), config or StoreConfig(), disk, clock, background
         )
+        self._delivers = delivers
         self.groups = Groups(self)
         self.pending = DelayedMessages(self, background)
         with ExitStack() as closing:
@@ -71,7 +74,7 @@ class Store(WritableStore):
                 closing.callback(stop)
             if background and self.role.leads:
                 cleaning.set(self._cleaner.tick(brief=True))
-            if self.role.leads:
+            if delivers and self.role.leads:
                 self.pending.start()
             self._closing = closing.pop_all()
 
@@ -80,7 +83,7 @@ class Store(WritableStore):
         try:
             self._closing.close()
         finally:
-            self._watchers.wake_all()
+            self.watchers.wake_all()
 
     def __enter__(self) -> Self:
         return self
@@ -104,14 +107,14 @@ class Store(WritableStore):
         with self.role.changing_topics() if is_new else nullcontext():
             topic = self._catalog.create(name, config or TopicConfig(), exist_ok)
         if is_new:
-            self._watchers.wake(name)
+            self.watchers.wake(name)
         return topic
 
     def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
         """Change fields of TopicConfig. `shards` only grows. `storage_type` needs the strategy "migrate" or "drop"."""
         with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot:
             altering.alter(self._catalog, slot, changes, strategy, self.config.compression)
-        self._watchers.wake(name)
+        self.watchers.wake(name)
         return slot.topic
 
     def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
@@ -120,7 +123,7 @@ class Store(WritableStore):
         with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot, slot.lock:
             self._catalog.update(slot, None)
         self._catalog.sweep()
-        self._watchers.wake(name)
+        self.watchers.wake(name)
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         """Delete the messages below `offset`."""
@@ -166,11 +169,12 @@ class Store(WritableStore):
 
     def clean(self) -> None:
         """Expire, compact and free disk space now, whatever the hour."""
-        for fault in self._cleaner.clean(thorough=True, wait=True):
-            raise fault
+        for error in self._cleaner.clean(thorough=True, wait=True):
+            raise error
 
     def tick(self) -> None:
         """Do once what the background threads do."""
-        self.pending.deliver()
+        if self._delivers:
+            self.pending.deliver()
         self._cleaner.tick()
         self.flush()

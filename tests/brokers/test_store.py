@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError, FencedError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig
 from tests.brokers.ends import Note
 
@@ -112,3 +114,18 @@ def test_a_missing_topic_and_an_oversized_message_are_named(end):
             store.write(topic, Messages.of([b"x" * (limit_bytes + 1)]))
         store.write(topic, Messages.of([b"x" * (limit_bytes - 1)]))
         assert everything(store, topic).values.lengths().tolist() == [limit_bytes - 1]
+
+
+def test_delayed_and_half_messages_wait_in_the_folder_and_reach_the_broker_after_a_restart(end, tmp_path):
+    topic = end.topic()
+    with BrokerStore(end.target, tmp_path) as store:
+        store.pending.delay(topic, Messages.of([b"delayed"]), store.clock() + 3_600_000)
+        transaction = store.pending.prepare(topic, Messages.of([b"half"]), "producer")
+        assert not len(everything(store, topic))
+    with BrokerStore(end.target, tmp_path) as store, store.watch([topic]) as watch:
+        assert isinstance(store, DatabaseStore)
+        store.pending.commit(transaction)
+        store.pending.delay(topic, Messages.of([b"due"]), 0)
+        while len(found := everything(store, topic)) < 2:
+            assert watch.wait(30)
+        assert found.values.to_list() == [b"half", b"due"]

@@ -17,7 +17,7 @@ from rsqldb_cli.output import terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 if TYPE_CHECKING:
     from rsqldb.sql.ir.relations import Table
@@ -94,7 +94,7 @@ def prepare(store: AnyStore, topic: str, file: BufferedReader, marks: MessageAtt
 def _with_key_table(store: AnyStore, topic: str, marks: MessageAttributes) -> MessageAttributes:
     if marks.key is not None or marks.key_field or marks.key_separator:
         return marks
-    if isinstance(store, Store):
+    if isinstance(store, DatabaseStore):
         return replace(marks, key_table=stored_keyed_table(topic, store))
     if (plain := store.call("keyed_table", topic=topic)) is None:
         return marks

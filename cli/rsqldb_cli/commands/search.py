@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -20,7 +20,7 @@ from rsqldb_engine.formats.spans import readable
 from rsqldb_storage import lookup
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Values
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import TopicStore
 
 _COLUMNS = {"id": STRING, "time": TIMESTAMP, "key": STRING, "tag": STRING, "headers": STRING, "value": STRING}
 _NO_LIMIT = 2**62
@@ -37,8 +37,7 @@ class SearchQuery(NamedTuple):
 
 def find(where: Target, topic: str, wanted: SearchQuery, format: OutputFormat) -> None:
     with stores.open_store(where) as store:
-        # Look-ups only read, and a remote store has all that they call.
-        frames = map(_frame, _look_up(cast(Store, store), store.topic(topic).name, wanted))
+        frames = map(_frame, _look_up(store, store.topic(topic).name, wanted))
         Printer(format, changelog=False).print(
             ResultStream(SinkSpec(None, _COLUMNS, False, None, "UTC"), frames, live=False)
         )
@@ -66,7 +65,7 @@ def reset_group(where: Target, topic: str, group: str, offset: str | None, time:
         terminal.say(f"group {group} goes on at offset {at} of shard {number}")
 
 
-def _look_up(store: Store, topic: str, wanted: SearchQuery) -> Iterable[lookup.Found]:
+def _look_up(store: TopicStore, topic: str, wanted: SearchQuery) -> Iterable[lookup.Found]:
     if wanted.message_id is not None:
         found = lookup.by_id(store, wanted.message_id)
         if found.topic.name != topic:

@@ -15,6 +15,7 @@ from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.opening import open_store
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
 
@@ -23,7 +24,7 @@ REJECTS_TOPIC = "sys.rejects"
 
 @dataclass(frozen=True)
 class OpenEnvironment:
-    store: Store
+    store: DatabaseStore
     home: CheckpointStorage | None
     """None where nothing is kept."""
 

@@ -13,7 +13,7 @@ from rsqldb_engine.runtime.checkpoint import job_reset
 from rsqldb_engine.runtime.checkpoint.step_log import pack, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
 class PipelineFingerprint(NamedTuple):
@@ -52,7 +52,7 @@ def forget(job: str, home: CheckpointStorage) -> None:
     home.store.drop_topic(internal_topic("pipeline", job), missing_ok=True)
 
 
-def _stored(store: Store, topic: str, job: str) -> PipelineFingerprint | None:
+def _stored(store: JobStore, topic: str, job: str) -> PipelineFingerprint | None:
     end = store.bounds(topic, 0).next_offset if store.has_topic(topic) else 0
     if not end:
         return None
@@ -60,7 +60,7 @@ def _stored(store: Store, topic: str, job: str) -> PipelineFingerprint | None:
     return PipelineFingerprint(*unpack(value or b"", job)[1])
 
 
-def _release_input(store: Store, job: str) -> None:
+def _release_input(store: JobStore, job: str) -> None:
     """The old pipeline cannot be built any more, so its sources are known only by the holds that they have."""
     for topic in store.topics():
         holders = {holder for shard in range(topic.config.shards) for holder in store.holds(topic.name, shard)}

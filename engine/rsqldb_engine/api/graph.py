@@ -21,7 +21,7 @@ from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_storage.common.quantities import duration_us
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 TIME = "time"
 """`TIMESTAMP`, in UTC: a record's event time. It travels beside the fields, so that no step can lose it."""
@@ -52,7 +52,7 @@ def length_us(name: str, length: Duration, *, least_us: int = 0) -> int:
 class PipelineBuilder:
     """A topology under construction."""
 
-    store: Store
+    store: JobStore
     opened: ExitStack | None = None
     """On a worker, it closes what the nodes open."""
     nodes: list[topology.Node] = field(default_factory=list)
@@ -97,7 +97,7 @@ def nodes_of(ends: Iterable[StreamNode]) -> list[StreamNode]:
     return list(ordered)
 
 
-def build_topology(ends: Sequence[StreamNode], store: Store, opened: ExitStack | None = None) -> topology.Topology:
+def build_topology(ends: Sequence[StreamNode], store: JobStore, opened: ExitStack | None = None) -> topology.Topology:
     nodes, building = nodes_of(ends), PipelineBuilder(store, opened)
     lookups = [node.inputs for node in nodes if node.looked_up]
     tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}

@@ -7,7 +7,7 @@ from functools import partial
 from rsqldb_engine.api.graph import StreamNode, build_topology, nodes_of
 from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_engine.topology import Topology
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
 def recipe_of(ends: Sequence[StreamNode]) -> TopologyFactory:
@@ -19,5 +19,5 @@ def recipe_of(ends: Sequence[StreamNode]) -> TopologyFactory:
     return partial(_build, [sent[end] for end in ends])
 
 
-def _build(ends: Sequence[StreamNode], store: Store, opened: ExitStack) -> Topology:
+def _build(ends: Sequence[StreamNode], store: JobStore, opened: ExitStack) -> Topology:
     return build_topology(ends, store, opened)

@@ -19,8 +19,8 @@ from rsqldb_engine.runtime.checkpoint.step_log import StepLog, pack, unpack
 from rsqldb_engine.state.backend.local_store import PART_BYTES
 from rsqldb_storage.common.values import NEWLINE
 from rsqldb_storage.messages import Messages, ProducerSequence, Values
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
 
 _MAX_SHUFFLES = 1 << 14
 
@@ -53,7 +53,7 @@ class Exchange(Protocol):
         """Drop the blocks before these positions, as no task will replay their steps."""
 
 
-def create_shuffle_topics(store: Store, job: str, assignment: Assignment) -> None:
+def create_shuffle_topics(store: JobStore, job: str, assignment: Assignment) -> None:
     for topic in assignment.shuffle_topics(job):
         store.create_topic(topic, TopicConfig(compression="none"), exist_ok=True)
 
@@ -63,7 +63,7 @@ class TopicExchange:
 
     def __init__(
         self,
-        store: Store,
+        store: JobStore,
         job: str,
         assignment: Assignment,
         task_index: int,

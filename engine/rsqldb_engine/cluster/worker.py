@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, cast
+from typing import Any
 
 from rsqldb_engine.cluster.providers.scratch import scratch_folder
 from rsqldb_engine.cluster.rpc import codec
@@ -76,8 +76,8 @@ class Worker:
         self._leave()
         self._stores = [StoreRpcClient(endpoint, number) for number in range(endpoint.stores)]
         self._home, self._database = (
-            CheckpointStorage(cast(Store, self._stores[0]), self._disk),
-            cast(Store, self._stores[-1]),
+            CheckpointStorage(self._stores[0], self._disk),
+            self._stores[-1],
         )
         self._recipe, self._endpoint = recipe, endpoint
 

@@ -13,7 +13,7 @@ from rsqldb_engine.cluster.worker import MAX_CALLS, Worker
 from rsqldb_engine.core.thread_pool import ThreadPool
 from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_storage.errors import UnavailableError
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 START_TIMEOUT_S = 60.0
 _POLL_INTERVAL_S = 0.25
@@ -129,7 +129,7 @@ class WorkerSession:
         self,
         worker_pool: WorkerPool,
         handles: Mapping[int, WorkerHandle],
-        stores: Sequence[Store],
+        stores: Sequence[JobStore],
         host: str,
         silence_s: Callable[[], float],
     ) -> None:

@@ -11,7 +11,7 @@ from rsqldb_engine.connectors.topics import TopicPosition, TopicSource
 from rsqldb_engine.core.batch import WRITE_SEQUENCE
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
 class UpsertTopicSource(TopicSource):
@@ -32,7 +32,7 @@ class KeyedTopicSource(TopicSource):
     After that, it reads everything.
     """
 
-    def __init__(self, store: Store, topic: str, decoder: Decoder, keys: Sequence[bytes]) -> None:
+    def __init__(self, store: JobStore, topic: str, decoder: Decoder, keys: Sequence[bytes]) -> None:
         super().__init__(store, topic, decoder)
         self._keys = keys
 

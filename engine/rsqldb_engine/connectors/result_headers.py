@@ -20,7 +20,7 @@ from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.formats.protocols import Decoded
 from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.messages import Messages, Values
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 UPSERT_HEADER = "rsqldb.upsert"
 
@@ -79,17 +79,17 @@ def with_upsert_deletes(decoded: Decoded, messages: Messages, deleted: str) -> D
     return Decoded(rows.drop(INDEX), rows[INDEX], decoded.faults)
 
 
-def holds_upserts(store: Store, topic: str) -> bool:
+def holds_upserts(store: JobStore, topic: str) -> bool:
     """Whether a job has written upserts to the topic under no primary key, so that it must be read as updating."""
     return store.has_topic(topic) and store.has_topic(upsert_marker(store, topic))
 
 
-def declare_upserts(store: Store, topic: str) -> None:
+def declare_upserts(store: JobStore, topic: str) -> None:
     store.create_topic(topic, exist_ok=True)
     store.create_topic(upsert_marker(store, topic), exist_ok=True)
 
 
-def upsert_marker(store: Store, topic: str) -> str:
+def upsert_marker(store: JobStore, topic: str) -> str:
     """An empty topic, whose existence is the flag. A later topic of the same name has another."""
     return internal_topic("upserts", f"{topic}.{hashlib.sha256(store.topic(topic).id.encode()).hexdigest()[:8]}")
 

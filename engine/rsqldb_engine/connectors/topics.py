@@ -26,8 +26,9 @@ from rsqldb_engine.formats.spans import readable
 from rsqldb_storage.brokers.address import refusals
 from rsqldb_storage.errors import AccessError, Error, ExpiredError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence, Values
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Bounds, Store
+from rsqldb_storage.store import Bounds
 
 __all__ = ["Appender", "Metadata", "StartupMode", "TopicSink", "TopicSource", "medium_of"]
 
@@ -46,7 +47,7 @@ class StartupMode:
     """An offset, one for each shard, or a time in microseconds."""
 
 
-def medium_of(store: Store, topic: str) -> object:
+def medium_of(store: JobStore, topic: str) -> object:
     """A store's commit log holds all its topics of that engine, so it orders their writes."""
     return store if store.has_topic(topic) and store.topic(topic).config.storage_type == "commitlog" else None
 
@@ -56,7 +57,7 @@ class TopicSource(Source):
 
     def __init__(
         self,
-        store: Store,
+        store: JobStore,
         topic: str,
         decoder: Decoder,
         *,
@@ -257,7 +258,7 @@ class TopicSink(Sink):
 
     def __init__(
         self,
-        store: Store,
+        store: JobStore,
         topic: str,
         encoder: Encoder,
         *,
@@ -358,7 +359,7 @@ class TopicSink(Sink):
 class Appender:
     """Appends to a topic once for each sequence number."""
 
-    def __init__(self, store: Store, topic: str, config: TopicConfig | None = None) -> None:
+    def __init__(self, store: JobStore, topic: str, config: TopicConfig | None = None) -> None:
         self.topic = topic
         self.writer: ProducerId | None = None
         self.ends: dict[int, int] = {}

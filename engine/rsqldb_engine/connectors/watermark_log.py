@@ -19,8 +19,8 @@ from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_storage.errors import ExpiredError
 from rsqldb_storage.messages import Messages
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
 
 VERSION = 1
 MESSAGES_PER_KEPT_ENTRY = 100_000
@@ -59,12 +59,12 @@ class Writer(NamedTuple):
     upstream: tuple[str, ...]
 
 
-_expected: WeakKeyDictionary[Store, dict[tuple[str, str], Collection[str]]] = WeakKeyDictionary()
+_expected: WeakKeyDictionary[JobStore, dict[tuple[str, str], Collection[str]]] = WeakKeyDictionary()
 """By topic and job, the time columns of the jobs that this process is about to start."""
 
 
 @contextmanager
-def expecting_writer(store: Store, topic: str, job: str, columns: Collection[str]) -> Iterator[None]:
+def expecting_writer(store: JobStore, topic: str, job: str, columns: Collection[str]) -> Iterator[None]:
     """Make this process's readers wait for a job until it starts. Nothing is stored, in case it never does."""
     _expected.setdefault(store, {})[topic, job] = [column.casefold() for column in columns]
     try:
@@ -80,7 +80,7 @@ def watermark_topic(topic: str) -> str:
 class WatermarkLogWriter:
     """Appends the entries of one sink."""
 
-    def __init__(self, store: Store, topic: str, job: str, sink: int) -> None:
+    def __init__(self, store: JobStore, topic: str, job: str, sink: int) -> None:
         self._store, self._topic, self._job, self._sink = store, topic, job, sink
         own = [entry for entry in _Tail(store, topic).entries() if (entry.job, entry.sink) == (job, sink)]
         last = max(own, key=lambda entry: entry.number, default=None)
@@ -106,7 +106,7 @@ class WatermarkLogWriter:
         self._number, self.progress = entry.number, progress
 
 
-def announce_writer(store: Store, topic: str, job: str, sink: int, columns: Sequence[str]) -> WatermarkLogWriter:
+def announce_writer(store: JobStore, topic: str, job: str, sink: int, columns: Sequence[str]) -> WatermarkLogWriter:
     """Make readers wait for a sink from now on. One that has run before goes on from its last watermarks."""
     log, columns = WatermarkLogWriter(store, topic, job, sink), [column.casefold() for column in columns]
     if log.progress is None or log.progress.state in ("ended", "dropped") or [*log.progress.watermarks] != columns:
@@ -115,7 +115,7 @@ def announce_writer(store: Store, topic: str, job: str, sink: int, columns: Sequ
     return log
 
 
-def release_writer(store: Store, topic: str, job: str, sinks_left: int = 0) -> None:
+def release_writer(store: JobStore, topic: str, job: str, sinks_left: int = 0) -> None:
     """Let the readers of a topic go on without a job, or without those of its sinks that it no longer has."""
     for sink in {
         entry.sink for entry in _Tail(store, topic).entries() if entry.job == job and entry.sink >= sinks_left
@@ -127,7 +127,7 @@ def release_writer(store: Store, topic: str, job: str, sinks_left: int = 0) -> N
 class WatermarkLogReader:
     """Follows the log for one time column of a topic."""
 
-    def __init__(self, store: Store, topic: str, column: str) -> None:
+    def __init__(self, store: JobStore, topic: str, column: str) -> None:
         self._store, self._topic = store, topic
         self._tail = _Tail(store, topic)
         self._about_to_start: list[str] = []
@@ -185,7 +185,7 @@ def _has_reached(positions: Mapping[int, tuple[str, int]], entry: _Entry) -> boo
 class _Tail:
     """Reads the entries that are new since its last call."""
 
-    def __init__(self, store: Store, topic: str) -> None:
+    def __init__(self, store: JobStore, topic: str) -> None:
         self._store, self._log = store, watermark_topic(topic)
         self._id, self._offset = "", 0
 
@@ -213,5 +213,5 @@ class _Tail:
         return _Entry(job, sink, number, topic_id, ends, WriterProgress(*progress))
 
 
-def _id_of(store: Store, topic: str) -> str:
+def _id_of(store: JobStore, topic: str) -> str:
     return store.topic(topic).id if store.has_topic(topic) else ""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import Topology
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 Mode = Literal["catch-up", "drain", "follow"]
 """Read to the present end and leave topics' windows open; do so and close them for good; or run until stopped."""
@@ -36,7 +36,7 @@ class JobOptions:
 class CheckpointStorage:
     """Where a durable job's step log and state are stored."""
 
-    store: Store
+    store: JobStore
     """Holds its step log and the changelog of its state."""
     state_disk: RocksDbBackend
     """Shared by all jobs. It can be rebuilt from the store."""
@@ -44,7 +44,7 @@ class CheckpointStorage:
 
 ADDRESS_VARIABLE = "RAY_ADDRESS"
 
-TopologyFactory = Callable[[Store, ExitStack], Topology]
+TopologyFactory = Callable[[JobStore, ExitStack], Topology]
 """Builds a job's topology in a worker's process, to which it is sent. The stack closes what it opens."""
 
 

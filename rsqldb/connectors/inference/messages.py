@@ -13,8 +13,7 @@ from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_name
 from rsqldb.connectors.inference.text import DATE_ORDER, integer_type, settling_options, time_type
 
 if TYPE_CHECKING:
-    from rsqldb.client.http.store import RemoteStore
-    from rsqldb_storage.store import Store
+    from rsqldb_storage.protocol import TopicStore
 
 SAMPLE_BYTES = 4 << 20
 RAW = Inferred({"line": types.STRING}, {"format": "raw"})
@@ -25,7 +24,7 @@ _MAX_COLUMNS = 2000
 _MAX_ROW_FIELDS = 200
 
 
-def sample_topic(store: "Store | RemoteStore", topic: str) -> list[bytes]:
+def sample_topic(store: "TopicStore", topic: str) -> list[bytes]:
     """The latest values of each shard."""
     if not store.has_topic(topic):
         raise SqlError(f"there is no topic {topic}{near_miss(topic, [other.name for other in store.topics()])}")

@@ -16,7 +16,7 @@ from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb_engine.formats.registry import format_name
 from rsqldb_engine.jobs.handle import counted
 from rsqldb_storage.errors import AccessError
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 _PARSED_MESSAGES = 200
 _MAX_TOPICS = 1_000
@@ -44,7 +44,7 @@ def nothing_read(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("empty-file", each.stage.place, problem, f"Check the 'path' of {table.name}.")
 
 
-def _of_topic(store: Store, read: SourceEvidence, topic: str) -> Iterator[Finding]:
+def _of_topic(store: DatabaseStore, read: SourceEvidence, topic: str) -> Iterator[Finding]:
     table, place, messages = read.scan.table, read.stage.place, _messages_in(store, topic)
     start = table_options.value_of(table, "scan.startup.mode")
     again = "and run the job with SET 'pipeline.on-change' = 'afresh'"
@@ -70,7 +70,7 @@ def _of_topic(store: Store, read: SourceEvidence, topic: str) -> Iterator[Findin
         yield Finding("no-such-tag", place, problem, f"Produce with that tag, or correct the option {again}.")
 
 
-def _messages_in(store: Store, topic: str) -> int:
+def _messages_in(store: DatabaseStore, topic: str) -> int:
     return sum(store.distance(topic, *bounds) for bounds in store.shard_bounds(topic)) if store.has_topic(topic) else 0
 
 

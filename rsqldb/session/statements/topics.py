@@ -11,8 +11,8 @@ from rsqldb.session.database import Database
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql.parser import statements as s
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
 
 
 def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
@@ -35,7 +35,7 @@ def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
         raise SqlError(str(fault), place) from None
 
 
-def _shards(store: Store, name: str) -> ResultStream:
+def _shards(store: DatabaseStore, name: str) -> ResultStream:
     shards = range(store.topic(name).config.shards)
     columns = {"shard": INT, "first_offset": BIGINT, "next_offset": BIGINT, "bytes": BIGINT}
     return ResultStream.of(

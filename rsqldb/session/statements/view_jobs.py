@@ -11,15 +11,15 @@ from rsqldb.sql.ir.plan.clock import follows_clock
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.jobs.handle import GiveUp, never
 from rsqldb_engine.topology import SourceNode
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
 
 
 def job_of(records: Mapping[str, JobRecord], view: Table) -> JobRecord | None:
     return next((job for job in records.values() if job.view and job.name.casefold() == view.name.casefold()), None)
 
 
-def empty(store: Store, view: Table) -> None:
+def empty(store: DatabaseStore, view: Table) -> None:
     topic = str(table_options.topic_of(view))
     store.drop_topic(topic, missing_ok=True)
     store.create_topic(topic, TopicConfig(compact=bool(view.primary_key)))

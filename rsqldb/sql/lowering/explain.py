@@ -15,7 +15,7 @@ from rsqldb_engine.connectors.topics import TopicSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_engine.topology import EventTime, OperatorNode, inputs_of
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
 class _Unconnected:
@@ -23,7 +23,7 @@ class _Unconnected:
 
     def source(self, read: ScanSpec) -> Source:
         if descriptor_of(read.table).runs_on_workers:
-            return TopicSource(cast(Store, None), read.table.name, cast(Decoder, None))
+            return TopicSource(cast(JobStore, None), read.table.name, cast(Decoder, None))
         return RemoteSourceStub()
 
     def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:

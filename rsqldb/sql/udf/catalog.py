@@ -11,7 +11,7 @@ from rsqldb.sql.ir.expressions import PythonFunction
 from rsqldb.sql.udf import modules
 from rsqldb.sql.udf.declaring import declare, usage
 from rsqldb_engine.core.errors import JobError
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 
 @stored("Created")
@@ -26,7 +26,7 @@ class CatalogFunction:
 
 
 class FunctionCatalog:
-    def __init__(self, store: Store | None, allowed_modules: Sequence[str]) -> None:
+    def __init__(self, store: DatabaseStore | None, allowed_modules: Sequence[str]) -> None:
         self.created: MetadataTable[CatalogFunction] = MetadataTable(store, "sys.functions", [CatalogFunction])
         self.registered: Mapping[str, PythonFunction] = {}
         """Those that the program has handed over. They are never stored."""

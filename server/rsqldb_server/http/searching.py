@@ -12,7 +12,7 @@ from rsqldb_server.http.topic_reply import frame_of
 from rsqldb_storage import lookup
 from rsqldb_storage.format.matching import has_tag, parse_tags
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import TopicStore
 
 _PAGE_OFFSETS = 4096
 _MAX_BY_KEY = 100_000
@@ -29,7 +29,7 @@ class SearchQuery(NamedTuple):
     limit: int
 
 
-def search(store: Store, name: str, wanted: SearchQuery, max_bytes: int) -> list[models.Message]:
+def search(store: TopicStore, name: str, wanted: SearchQuery, max_bytes: int) -> list[models.Message]:
     topic, frames, size_bytes = store.topic(name), [], 0
     for shard in range(topic.config.shards):
         left = wanted.limit
@@ -48,7 +48,7 @@ def search(store: Store, name: str, wanted: SearchQuery, max_bytes: int) -> list
     return [models.Message(**row) for row in newest.iter_rows(named=True)]
 
 
-def pages_backwards(store: Store, topic: str, shard: int, most: int, *, floor: int = 0) -> Iterator[Messages]:
+def pages_backwards(store: TopicStore, topic: str, shard: int, most: int, *, floor: int = 0) -> Iterator[Messages]:
     """Over the last `most` offsets. Within a page, messages are in their own order."""
     first_offset, end = store.bounds(topic, shard)
     floor, span = max(first_offset, end - most, floor), 128
@@ -62,7 +62,7 @@ def pages_backwards(store: Store, topic: str, shard: int, most: int, *, floor: i
         end, span = start, min(span * 2, _PAGE_OFFSETS)
 
 
-def _candidates(store: Store, name: str, shard: int, wanted: SearchQuery) -> Iterator[Messages]:
+def _candidates(store: TopicStore, name: str, shard: int, wanted: SearchQuery) -> Iterator[Messages]:
     if wanted.message_id is not None:
         found = lookup.by_id(store, wanted.message_id)
         if found.topic.name != name:

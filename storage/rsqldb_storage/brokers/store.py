@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
-from functools import cached_property, wraps
+from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from rsqldb_storage.adapter import Bounds, FetchResult
 from rsqldb_storage.brokers import names
@@ -22,7 +22,8 @@ from rsqldb_storage.format.matching import has_key, has_tag, parse_tags
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, ProducerSequence
-from rsqldb_storage.messaging.pending import JOURNAL
+from rsqldb_storage.messaging.groups import Groups
+from rsqldb_storage.messaging.pending import JOURNAL, DelayedMessages
 from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number
 from rsqldb_storage.store import Store, check_read
 
@@ -35,19 +36,21 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _unless_local(method: Method) -> Method:
-    """For a method whose first argument is a topic: one that stays in the data folder goes to the plain store."""
+    """For a method whose first argument is a topic: one that stays in the data folder goes to the local store."""
 
     @wraps(method)
     def chosen(self: BrokerStore, topic: str, *arguments: Any, **named: Any) -> Any:
-        return (getattr(Store, method.__name__) if self.is_local(topic) else method)(self, topic, *arguments, **named)
+        if self.is_local(topic):
+            return getattr(self._local, method.__name__)(topic, *arguments, **named)
+        return method(self, topic, *arguments, **named)
 
     return cast(Method, chosen)
 
 
-class BrokerStore(Store):
-    """The broker is the truth for which topics there are. It makes writes durable, and does retention and compaction.
+class BrokerStore:
+    """A `DatabaseStore` on a broker, which lists the topics, makes writes durable, and does retention and compaction.
 
-    The folder holds delayed messages and, where the broker cannot keep them, the database's own topics.
+    It holds a local store for delayed messages and, where the broker cannot keep them, the database's own topics.
     """
 
     def __init__(
@@ -58,18 +61,32 @@ class BrokerStore(Store):
         self._described: dict[str, tuple[float, Topic]] = {}
         self._committed: dict[str, tuple[float, dict[str, dict[int, int]]]] = {}
         self._epochs: dict[tuple[str, str], int] = {}  # Under which each writer here last tried an internal topic.
-        try:
-            super().__init__(folder, config)
-        except BaseException:
-            self._broker.close()
-            raise
+        with ExitStack() as closing:
+            closing.callback(self._broker.close)
+            self._local = local = closing.enter_context(Store(folder, config, delivers=False))
+            self.folder, self.config, self.clock, self.role = local.folder, local.config, local.clock, local.role
+            self._watchers = local.watchers
+            self._poller = Poller(self._watchers, lambda topic: self.has_topic(topic) and self.shard_bounds(topic))
+            self.groups = Groups(self)
+            self.pending = DelayedMessages(self, background=True)
+            closing.callback(self.pending.stop)
+            closing.callback(self._poller.stop)
+            if self.role.leads:
+                self.pending.start()
+            self._closing = closing.pop_all()
 
     def close(self) -> None:
-        self._poller.stop()
-        try:
-            super().close()
-        finally:
-            self._broker.close()
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def flushes(self) -> tuple[int, float]:
+        return self._local.flushes
 
     @property
     def keeps_jobs(self) -> bool:
@@ -105,7 +122,7 @@ class BrokerStore(Store):
 
     def topics(self, *, internal: bool = False) -> list[Topic]:
         """Of the internal topics on the broker, only those that this process has used."""
-        found = [topic for topic in super().topics(internal=internal) if self.is_local(topic.name)]
+        found = [topic for topic in self._local.topics(internal=internal) if self.is_local(topic.name)]
         own = [name for name in list(self._described) if internal and name.startswith("sys.")]
         for name in (*own, *self._users_topics()):
             with suppress(AccessError, SettingError):  # Somebody else's, on a broker that is shared.
@@ -161,7 +178,17 @@ class BrokerStore(Store):
         return False
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
-        super().flush(None if topics is None else filter(self.is_local, topics))
+        self._local.flush(None if topics is None else filter(self.is_local, topics))
+
+    def flushes_at_once(self, topic: Topic) -> bool:
+        return self._local.flushes_at_once(topic)
+
+    def has_room(self) -> bool:
+        return self._local.has_room()
+
+    def verify(self) -> list[str]:
+        """It checks the data folder only."""
+        return self._local.verify()
 
     @_unless_local
     def writer_name(self, topic: str, job: str, writer: str) -> str:
@@ -191,6 +218,10 @@ class BrokerStore(Store):
     def writers(self, topic: str, shard: int) -> list[str]:
         """A broker forgets its writers by itself."""
         return []
+
+    @_unless_local
+    def forget_writers(self, topic: str, shard: int, writers: Iterable[str]) -> None:
+        return
 
     @_unless_local
     def read(
@@ -261,7 +292,7 @@ class BrokerStore(Store):
 
     def watch(self, topics: Iterable[str], on_change: Callable[[], None] | None = None) -> Watch:
         self._poller.start()
-        return super().watch(topics, on_change)
+        return self._local.watch(topics, on_change)
 
     @_unless_local
     def trim(self, topic: str, shard: int, offset: int) -> None:
@@ -277,14 +308,14 @@ class BrokerStore(Store):
 
     def group_offsets(self, group: str, topic: str) -> dict[int, int]:
         if self.is_local(topic):
-            return super().group_offsets(group, topic)
+            return self._local.group_offsets(group, topic)
         return self._broker.group_offsets(names.group_name(self._kind, group), self._name(topic))
 
     def commit_offsets(
         self, group: str, topic: str, offsets: Mapping[int, int | None], *, flush: bool | None = None
     ) -> None:
         if self.is_local(topic):
-            super().commit_offsets(group, topic, offsets, flush=flush)
+            self._local.commit_offsets(group, topic, offsets, flush=flush)
         elif offsets:
             self._broker.commit_offsets(names.group_name(self._kind, group), self._name(topic), offsets)
             self._committed.pop(topic, None)
@@ -292,7 +323,7 @@ class BrokerStore(Store):
     def hold(self, holder: str, topic: str, offsets: Mapping[int, int]) -> None:
         """A broker's retention and compaction wait for nobody."""
         if self.is_local(topic):
-            super().hold(holder, topic, offsets)
+            self._local.hold(holder, topic, offsets)
 
     @_unless_local
     def holds(self, topic: str, shard: int) -> dict[str, int]:
@@ -300,11 +331,7 @@ class BrokerStore(Store):
 
     def release(self, holder: str, topic: str) -> None:
         if self.is_local(topic):
-            super().release(holder, topic)
-
-    @cached_property
-    def _poller(self) -> Poller:
-        return Poller(self._watchers, lambda topic: self.has_topic(topic) and self.shard_bounds(topic))
+            self._local.release(holder, topic)
 
     def _name(self, topic: str) -> str:
         return names.topic_name(self._kind, self._namespace, topic)

@@ -23,7 +23,7 @@ def check_read(offset: int, max_messages: int, max_bytes: int) -> None:
 class ReadableStore:
     def __init__(self, catalog: TopicRegistry) -> None:
         self._catalog = catalog
-        self._watchers = Watchers()
+        self.watchers = Watchers()
 
     def topic(self, name: str) -> Topic:
         return self._catalog.slot(name).topic
@@ -97,7 +97,7 @@ class ReadableStore:
 
         `on_change` is called too, on the writer's thread, so it must be quick and must not raise.
         """
-        return Watch(self._watchers, topics, on_change)
+        return Watch(self.watchers, topics, on_change)
 
     def verify(self) -> list[str]:
         """Check every CRC and index. Gives one line for each fault. A lost index is rebuilt, with a warning."""

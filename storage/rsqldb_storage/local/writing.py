@@ -30,7 +30,7 @@ class WritableStore(ReadableStore):
         self.folder, self.config, self.clock = folder, config, clock
         self.flushes = (0, 0.0)
         """The number of flushes, and the seconds that they took. Threads that race may lose a count."""
-        self.role = Role(folder and folder / "store", self._catalog, disk, self._watchers.wake)
+        self.role = Role(folder and folder / "store", self._catalog, disk, self.watchers.wake)
         self._cleaner = Cleaner(self._catalog, folder, config, disk, clock)
         self._flusher = ScheduledTask("flushing", self.flush, background)
 
@@ -67,12 +67,12 @@ class WritableStore(ReadableStore):
                     if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
                         written[number] = offsets
             except StorageError:
-                self._watchers.wake(topic)
+                self.watchers.wake(topic)
                 raise
         try:
             self._settle(known, flush)
         finally:  # What no follower has confirmed can be read all the same.
-            self._watchers.wake(topic)
+            self.watchers.wake(topic)
         return written
 
     def without_waiting(self, topic: str, shard: int | None, size_bytes: int, write: Callable[[], None]) -> bool:

@@ -11,7 +11,7 @@ from rsqldb_storage.messaging.members import Member, MemberConfig, Subscription
 from rsqldb_storage.settings import check_choice, check_name
 
 if TYPE_CHECKING:
-    from rsqldb_storage.store import Store
+    from rsqldb_storage.protocol import DatabaseStore
 
 
 class GroupProgress(NamedTuple):
@@ -29,7 +29,7 @@ class GroupProgress(NamedTuple):
 class Groups:
     """The consumer groups of one store."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: DatabaseStore) -> None:
         self._store = store
         self._lock = threading.Lock()
         self._subscriptions: dict[tuple[str, str], Subscription] = {}

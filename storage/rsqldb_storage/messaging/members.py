@@ -22,7 +22,7 @@ from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig, check_number
 
 if TYPE_CHECKING:
-    from rsqldb_storage.store import Store
+    from rsqldb_storage.protocol import DatabaseStore
 
 logger = logging.getLogger("rsqldb.storage")
 
@@ -63,7 +63,7 @@ class _Retry:
     due_ms: int
 
 
-def dead_letter_topic(store: Store, name: str) -> str:
+def dead_letter_topic(store: DatabaseStore, name: str) -> str:
     config = TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES)
     return store.create_topic(name, config, exist_ok=True).name
 
@@ -74,7 +74,7 @@ class Member:
     Poll, work, then `ack` or `retry`. What is not acknowledged is delivered again, to this member or another.
     """
 
-    def __init__(self, subscription: Subscription, store: Store, name: str, config: MemberConfig) -> None:
+    def __init__(self, subscription: Subscription, store: DatabaseStore, name: str, config: MemberConfig) -> None:
         self._subscription, self.name, self.config = subscription, name, config
         self.watch = store.watch([subscription.topic.name])
         self.seen_ms = store.clock()
@@ -124,7 +124,7 @@ class Member:
 class Subscription:
     """One group's consumption of one topic: its members, deliveries and retries. Only its offsets are stored."""
 
-    def __init__(self, store: Store, group: str, topic: Topic) -> None:
+    def __init__(self, store: DatabaseStore, group: str, topic: Topic) -> None:
         self._store, self._group, self.topic = store, group, topic
         self.lock = threading.RLock()
         self._members: list[Member] = []

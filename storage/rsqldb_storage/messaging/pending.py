@@ -26,7 +26,7 @@ from rsqldb_storage.messaging.pending_journal import JOURNAL, RELEASE, PendingEn
 from rsqldb_storage.settings import check_name, check_number
 
 if TYPE_CHECKING:
-    from rsqldb_storage.store import Store
+    from rsqldb_storage.protocol import DatabaseStore
 
 __all__ = ["JOURNAL", "DelayedMessages", "HalfMessages", "ProducerUnreachableError"]
 
@@ -57,7 +57,7 @@ class _Checker(NamedTuple):
 class DelayedMessages:
     """Holds delayed and transactional messages, and delivers them when they are due or committed."""
 
-    def __init__(self, store: Store, background: bool) -> None:
+    def __init__(self, store: DatabaseStore, background: bool) -> None:
         self._store = store
         self._lock = threading.RLock()
         self._entries: dict[str, PendingEntry] = {}

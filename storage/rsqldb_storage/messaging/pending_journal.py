@@ -10,7 +10,8 @@ from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 
 if TYPE_CHECKING:
-    from rsqldb_storage.store import Store, Topic
+    from rsqldb_storage.protocol import DatabaseStore
+    from rsqldb_storage.store import Topic
 
 JOURNAL = "sys.pending"
 RELEASE = "release "  # Before its entry's key.
@@ -29,7 +30,7 @@ class PendingEntry:
     checks_left: int
 
 
-def create(store: Store) -> Topic:
+def create(store: DatabaseStore) -> Topic:
     config = TopicConfig(compact=True, tombstone_retention_ms=0, max_message_bytes=MAX_MESSAGE_BYTES)
     if store.folder is not None:  # Durable and at hand, whatever the default engine.
         config = replace(config, storage_type="commitlog")
@@ -41,7 +42,7 @@ def pack(entry: PendingEntry, messages: Messages) -> bytes:
     return metadata.pack(vars(entry) | {"timed": messages.times is not None, "record": record})
 
 
-def messages_of(store: Store, entry: PendingEntry) -> Messages:
+def messages_of(store: DatabaseStore, entry: PendingEntry) -> Messages:
     value = store.read(JOURNAL, 0, entry.offset, end_offset=entry.offset + 1).messages.values[0]
     fields = metadata.unpack(value or b"", JOURNAL)
     kept = records.decode([records.check(fields["record"], JOURNAL)])
@@ -49,7 +50,7 @@ def messages_of(store: Store, entry: PendingEntry) -> Messages:
     return Messages(kept.values, kept.keys, kept.tags, kept.headers, kept.index_keys, times)
 
 
-def load(store: Store) -> tuple[dict[str, PendingEntry], dict[str, int]]:
+def load(store: DatabaseStore) -> tuple[dict[str, PendingEntry], dict[str, int]]:
     """By key: the entries, and the offsets of their releases, in order."""
     entries: dict[str, PendingEntry] = {}
     released: dict[str, int] = {}

@@ -6,6 +6,7 @@ import logging
 
 from rsqldb_storage.engines.commitlog.copying import survey_tail
 from rsqldb_storage.local.topic_registry import Topic
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 from rsqldb_storage.store import Store
 
@@ -14,7 +15,7 @@ logger = logging.getLogger("rsqldb.storage")
 FOLDER_NAME = "diverged"
 
 
-def set_aside(store: Store, position: int) -> int:
+def set_aside(store: DatabaseStore, position: int) -> int:
     """Saves the messages past `position`, and returns where to truncate the log. It is safe to repeat after a crash."""
     role, log = store.role, store.role.log
     assert store.folder is not None
@@ -38,11 +39,11 @@ def set_aside(store: Store, position: int) -> int:
     return position if can_cut else 0
 
 
-def _numbers(store: Store, topic: Topic) -> list[tuple[int, int]]:
+def _numbers(store: DatabaseStore, topic: Topic) -> list[tuple[int, int]]:
     return [(shard, store.role.log.contents.numbers[name]) for shard, name in enumerate(topic.shard_names())]
 
 
-def _copy(store: Store, aside: Store, topic: str, starts: dict[int, int]) -> int:
+def _copy(store: DatabaseStore, aside: DatabaseStore, topic: str, starts: dict[int, int]) -> int:
     aside.drop_topic(topic, missing_ok=True)
     aside.create_topic(topic, TopicConfig(store.topic(topic).config.shards, max_message_bytes=MAX_MESSAGE_BYTES))
     count = 0

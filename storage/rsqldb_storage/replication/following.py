@@ -12,15 +12,15 @@ from rsqldb_storage.engines.commitlog.unapplied import Unapplied
 from rsqldb_storage.errors import NotLeaderError, ReplicaMismatchError
 from rsqldb_storage.local.replica_state import parting
 from rsqldb_storage.local.role import TOPICS_SHARD
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.replication.divergence import set_aside
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
-from rsqldb_storage.store import Store
 
 
 class Follower:
     """Applies fetch responses to a store that was opened as a follower. Not thread-safe."""
 
-    def __init__(self, store: Store, url: str) -> None:
+    def __init__(self, store: DatabaseStore, url: str) -> None:
         self._store, self._role, self._log, self._url = store, store.role, store.role.log, url
         self.must_reopen = False
         """The log has to be truncated, which is done as the store opens."""

@@ -36,7 +36,7 @@ class ElasticStepper(Stepper):
         """Move to so many workers, and handle the input or take so many steps. Whether there may be more."""
         database, settings = self.sandbox.database, self.sandbox.session.settings
         endpoints = database.endpoints(settings, result=self.sink)
-        recipe = partial(recipe_of, planner.pack(self.plan), settings, endpoints, database.store)
+        recipe = partial(recipe_of, planner.pack(self.plan), settings, endpoints, database.store.config)
         build, home = partial(planner.lower, self.plan, endpoints), CheckpointStorage(database.store, self.sandbox.disk)
         options = JobOptions(mode=mode, checkpoint_interval_s=1e6, **self.options)
         job = Rescaler(

@@ -32,7 +32,7 @@ from rsqldb_engine.formats.changes import OP, label_changes
 from rsqldb_engine.formats.protocols import EncodeOptions
 from rsqldb_engine.topology import SinkNode
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 """A job is waiting for the code that runs now, so that code must not wait for the job."""
@@ -43,7 +43,7 @@ _MESSAGES_A_WRITE = 10_000
 def ending(
     flow: StreamInfo,
     label: str,
-    sink: Callable[[Store], Sink],
+    sink: Callable[[JobStore], Sink],
     logic: object = None,
     *,
     topic: EncodeOptions | None = None,
@@ -51,7 +51,7 @@ def ending(
     """Only a `topic` can be written by workers."""
     columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic.key if topic else None
 
-    def build(sink: Callable[[Store], Sink], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+    def build(sink: Callable[[JobStore], Sink], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
         return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key))
 
     for_workers = None if topic else lambda: partial(build, lambda store: RemoteSinkStub())
@@ -143,7 +143,7 @@ async def _awaited(result: Awaitable[Any]) -> None:
     await result
 
 
-def produce(store: Store, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
+def produce(store: JobStore, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
     check_topic(topic)
     store.create_topic(topic, exist_ok=True)
     if isinstance(records, pl.DataFrame):

@@ -35,8 +35,8 @@ from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_engine.topology import EventTime, SourceNode
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import check_name
-from rsqldb_storage.store import Store
 
 Options = Mapping[str, str]
 
@@ -94,7 +94,7 @@ def of_topic(
     decoder = registry.decoder(_reading({name: fields[name] for name in fields if name not in metadata}, given))
     wanted = {column(name): Metadata(kind, fields[name]) for name, kind in metadata.items()}
 
-    def source(store: Store) -> Source:
+    def source(store: JobStore) -> Source:
         return TopicSource(store, topic, decoder, metadata=wanted, tags=given.get("tag"))
 
     return _flow(
@@ -183,7 +183,7 @@ def _reading(fields: Fields, options: Options) -> DecodeOptions:
 
 def _flow(
     label: str,
-    source: Callable[[Store], Source],
+    source: Callable[[JobStore], Source],
     fields: Fields,
     timing: SourceTime,
     options: Options,
@@ -195,7 +195,7 @@ def _flow(
         raise PipelineError("delay= needs time=, the field that holds each record's time")
     event_time = None if timing.field is None else _event_time(_time_us(fields, timing.field), delay_us, options)
 
-    def build(source: Callable[[Store], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+    def build(source: Callable[[JobStore], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
         return building.add(SourceNode(label, source(building.store), event_time))
 
     for_workers = None if is_topic else lambda: partial(build, lambda store: RemoteSourceStub())

@@ -18,7 +18,7 @@ import cloudpickle
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_engine.topology import Topology
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 _OWN_PACKAGES = ("rsqldb", "rsqldb_cli", "rsqldb_engine", "rsqldb_server", "rsqldb_storage")
 
@@ -47,7 +47,7 @@ def _is_users(name: str, module: object) -> bool:
     return "site-packages" not in Path(file).parts and name.partition(".")[0] not in _OWN_PACKAGES
 
 
-def _build_deserialized(data: bytes, store: Store, opened: ExitStack) -> Topology:
+def _build_deserialized(data: bytes, store: JobStore, opened: ExitStack) -> Topology:
     try:
         recipe: TopologyFactory = pickle.loads(data)
     except (ImportError, AttributeError) as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.runtime.checkpoint.step_log import log_topic, pack, unpack
 from rsqldb_storage.messages import Messages, ProducerSequence
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 KEY_GROUPS = 1024
 MAX_WORKERS = 256
@@ -67,7 +67,7 @@ def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
     return tuple(owner or next(vacancies) for owner in kept)
 
 
-def read_layout(store: Store, job: str) -> Assignment:
+def read_layout(store: JobStore, job: str) -> Assignment:
     topic = _topic(job)
     first, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
     latest = None
@@ -77,11 +77,11 @@ def read_layout(store: Store, job: str) -> Assignment:
     return Assignment() if latest is None else _from_plain(unpack(latest, job)[1])
 
 
-def has_layout(store: Store, job: str) -> bool:
+def has_layout(store: JobStore, job: str) -> bool:
     return store.has_topic(_topic(job))
 
 
-def write_layout(store: Store, job: str, layout: Assignment, epoch: int) -> None:
+def write_layout(store: JobStore, job: str, layout: Assignment, epoch: int) -> None:
     """An earlier run of the job, with a lower epoch, can no longer do so."""
     topic = _topic(job)
     store.create_topic(topic, exist_ok=True)
@@ -90,7 +90,7 @@ def write_layout(store: Store, job: str, layout: Assignment, epoch: int) -> None
     store.trim(topic, 0, store.write(topic, Messages.of([pack("layout", layout)]), stamp=stamp, flush=True)[0].start)
 
 
-def drop_workers(store: Store, job: str, layout: Assignment, members: Sequence[int]) -> None:
+def drop_workers(store: JobStore, job: str, layout: Assignment, members: Sequence[int]) -> None:
     """And with them the rows that were under way."""
     for name in (layout.task(job, member) for member in members if member):
         store.drop_topic(log_topic(name), missing_ok=True)
@@ -99,7 +99,7 @@ def drop_workers(store: Store, job: str, layout: Assignment, members: Sequence[i
         store.drop_topic(topic, missing_ok=True)
 
 
-def forget_layout(store: Store, job: str) -> None:
+def forget_layout(store: JobStore, job: str) -> None:
     if has_layout(store, job):
         layout = read_layout(store, job)
         for each in filter(None, (layout, layout.before)):

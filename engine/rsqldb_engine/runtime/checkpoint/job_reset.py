@@ -16,7 +16,7 @@ from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.state.job import drop_state
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import JobStore
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
     _start_again(name, home, plan.start)
 
 
-def standing(store: Store, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
+def standing(store: JobStore, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
     """Each node's counters at the last checkpoint, and each source's offsets after the logged steps."""
     mark, steps = read_log(store, name)
     source_offsets = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])

@@ -18,8 +18,8 @@ from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_storage.errors import FencedError
 from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
-from rsqldb_storage.store import Store
 
 VERSION = 2
 """Version 2 added fields to a source's offsets, which have defaults."""
@@ -53,7 +53,7 @@ def log_topic(job: str) -> str:
     return internal_topic("steps", job)
 
 
-def read_log(store: Store, job: str) -> tuple[CheckpointRecord, list[tuple[int, StepRecord]]]:
+def read_log(store: JobStore, job: str) -> tuple[CheckpointRecord, list[tuple[int, StepRecord]]]:
     """The last mark, and the steps after it with their offsets."""
     topic = log_topic(job)
     mark, steps = CheckpointRecord(), []
@@ -71,7 +71,7 @@ def read_log(store: Store, job: str) -> tuple[CheckpointRecord, list[tuple[int, 
     return mark, [(offset, record) for offset, record in steps if record.number > mark.progress.step]
 
 
-def check_still_ours(store: Store, job: str) -> None:
+def check_still_ours(store: JobStore, job: str) -> None:
     """Before a job tries again after a fault, which would take it back from a copy that has started meanwhile."""
     if store.is_taken_over(log_topic(job), _WRITER):
         raise _taken_over(job)
@@ -84,7 +84,7 @@ def _taken_over(job: str) -> FencedError:
 class StepLog:
     """Opening it starts a new epoch: from then on, an earlier run of the job can log nothing."""
 
-    def __init__(self, store: Store, job: str) -> None:
+    def __init__(self, store: JobStore, job: str) -> None:
         self._store = store
         self._job = job
         self._topic = log_topic(job)

@@ -10,8 +10,8 @@ from rsqldb_engine.connectors.topics import Appender, TopicPosition, TopicSource
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_engine.formats.registry import decoder
 from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
-from rsqldb_storage.store import Store
 
 FIELDS: Mapping[str, pl.DataType] = {
     "job": pl.String(),
@@ -34,7 +34,7 @@ _PAGE_BYTES = 16 << 20
 class RejectsTopic:
     """The dead-letter topic. It is created at the first reject, and any number of jobs may share it."""
 
-    store: Store
+    store: JobStore
     topic: str
 
     @property

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.state.backend.local_store import ID_BYTES, Items, LocalStateStore, part_key
 from rsqldb_storage.messages import Messages, ProducerSequence
+from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store
 
 _HEAD_PART = 2**32 - 1
 """A head has its manifest's id, and this in place of a part's number."""
@@ -33,7 +33,7 @@ class Tail:
 class StateChangelog:
     """Writes and reads one job's changelog topic."""
 
-    def __init__(self, store: Store, topic: str, epoch: int | None = None) -> None:
+    def __init__(self, store: JobStore, topic: str, epoch: int | None = None) -> None:
         """With an `epoch`, the topic refuses writes from earlier runs of the job."""
         self._store = store
         self._topic = topic

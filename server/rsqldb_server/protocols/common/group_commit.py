@@ -17,7 +17,7 @@ from rsqldb_server.protocols.common.packed_messages import PackedMessages, messa
 from rsqldb_server.protocols.common.rows import Row, messages_of
 from rsqldb_storage.errors import Error, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 T = TypeVar("T")
 Content: TypeAlias = list[Row] | PackedMessages | Messages
@@ -49,7 +49,7 @@ class GroupCommitter:
     policy. It gets the result, or else the exception. A round is one batch of requests.
     """
 
-    def __init__(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, store: DatabaseStore, loop: asyncio.AbstractEventLoop) -> None:
         self._store, self._loop = store, loop
         self.after_round: list[Callable[[], None]] | None = None
         """A list only while a round's `done`s are being called. What is added to it is called after the last."""

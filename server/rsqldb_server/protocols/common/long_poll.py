@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from rsqldb_storage.store import Store
+from rsqldb_storage.protocol import DatabaseStore
 
 
 class LongPoll:
@@ -14,7 +14,7 @@ class LongPoll:
     Open it, read, `wait` if there was nothing, and read again: no change is missed. The topics need not exist.
     """
 
-    def __init__(self, store: Store, topics: Iterable[str]) -> None:
+    def __init__(self, store: DatabaseStore, topics: Iterable[str]) -> None:
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._is_signalled = False

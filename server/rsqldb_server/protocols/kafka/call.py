@@ -15,8 +15,9 @@ from rsqldb_server.protocols.kafka.coordinator.member import MemberQuota
 from rsqldb_server.protocols.kafka.coordinator.offset_metadata import OffsetMetadataStore
 from rsqldb_server.protocols.kafka.producers import Producers
 from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import check_name
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.store import Topic
 
 NODE_ID = 0
 
@@ -47,7 +48,7 @@ class KafkaCall:
         return self.request.body
 
     @property
-    def store(self) -> Store:
+    def store(self) -> DatabaseStore:
         return self.broker.port.store
 
     @property

@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeAlias
 from rsqldb_server.protocols.kafka.codec.batches import BatchProducer, KafkaBatch
 from rsqldb_server.protocols.kafka.codec.codes import Code, RefusedError
 from rsqldb_storage.messages import Messages, ProducerSequence
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.protocol import DatabaseStore
+from rsqldb_storage.store import Topic
 
 MAX_PRODUCERS = 1000  # That a shard remembers. Each run of a client is a new one.
 _MAX_IN_FLIGHT = 5  # Batches of one producer for one partition, by the protocol.
@@ -47,7 +48,7 @@ class Producers:
     Only the group committer's thread uses it, so a check and its write are atomic.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: DatabaseStore) -> None:
         self._store = store
         self._by_topic_id: dict[str, dict[int, Recent]] = {}
 

@@ -14,7 +14,8 @@ from rsqldb_server.protocols.common.rows import Row, rows_of
 from rsqldb_server.protocols.mqtt.packets.message import is_name, message_of, name_of
 from rsqldb_server.protocols.mqtt.subscriptions import FilterIndex, MqttSubscription, Tree
 from rsqldb_storage.errors import Error, ExpiredError, UnknownTopicError
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.protocol import DatabaseStore
+from rsqldb_storage.store import Topic
 
 if TYPE_CHECKING:
     from rsqldb_server.protocols.mqtt.outbound_queue import OutboundQueue
@@ -167,7 +168,7 @@ class TopicTailers:
         tailer.heads[shard] = page.next_offset
 
 
-def _news(store: Store, topic: Topic, heads: list[int]) -> tuple[dict[int, MessagePage], bool]:
+def _news(store: DatabaseStore, topic: Topic, heads: list[int]) -> tuple[dict[int, MessagePage], bool]:
     """A page of each shard that has any, and whether there is more."""
     pages, is_more = {}, False
     for shard in range(_current(store, topic).config.shards):
@@ -178,7 +179,7 @@ def _news(store: Store, topic: Topic, heads: list[int]) -> tuple[dict[int, Messa
     return pages, is_more
 
 
-def _page(store: Store, topic: Topic, shard: int, offset: int, end_offset: int) -> MessagePage:
+def _page(store: DatabaseStore, topic: Topic, shard: int, offset: int, end_offset: int) -> MessagePage:
     try:
         messages, next_offset = store.read(
             topic.name, shard, offset, max_messages=_PAGE_MESSAGES, max_bytes=_PAGE_BYTES, end_offset=end_offset
@@ -190,7 +191,7 @@ def _page(store: Store, topic: Topic, shard: int, offset: int, end_offset: int) 
     return MessagePage(zip(messages.offsets.tolist(), rows_of(messages), strict=True), min(next_offset, end_offset))
 
 
-def _current(store: Store, topic: Topic) -> Topic:
+def _current(store: DatabaseStore, topic: Topic) -> Topic:
     if (current := store.topic(topic.name)).id != topic.id:
         raise UnknownTopicError(f"the topic '{topic.name}' was dropped")
     return current

@@ -6,7 +6,8 @@ Nothing is kept for it, so the 23 bits can fit more than one topic. The topics t
 from collections.abc import Iterable, Iterator
 from zlib import crc32
 
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.protocol import DatabaseStore
+from rsqldb_storage.store import Topic
 
 _OFFSET_BITS = 40
 _QUEUES = 1 << 23
@@ -16,7 +17,7 @@ def of_offset_zero(topic: Topic, shard: int) -> int:
     return (crc32(topic.id.encode()) + shard) % _QUEUES << _OFFSET_BITS
 
 
-def meanings(store: Store, position: int, names: Iterable[str]) -> Iterator[tuple[Topic, int, int]]:
+def meanings(store: DatabaseStore, position: int, names: Iterable[str]) -> Iterator[tuple[Topic, int, int]]:
     """Each topic, shard and offset that the number can mean."""
     queue, offset = divmod(position, 1 << _OFFSET_BITS)
     for topic in map(store.topic, filter(store.has_topic, names)):

@@ -6,8 +6,9 @@ import msgpack
 
 from rsqldb_storage.format import metadata
 from rsqldb_storage.messages import Messages
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.store import Topic
 
 TOPIC = "sys.kafka-commit-notes"
 
@@ -18,7 +19,7 @@ class OffsetMetadataStore:
     Thread-safe. Each text belongs to one offset, so it lapses when something else moves the group.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: DatabaseStore) -> None:
         self._store = store
         self._lock = threading.Lock()
         self._notes: dict[bytes | None, bytes | None] | None = None

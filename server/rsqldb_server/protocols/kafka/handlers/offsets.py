@@ -11,7 +11,8 @@ from rsqldb_server.protocols.kafka.codec.frames import Fields, Reply, subscribed
 from rsqldb_server.protocols.kafka.coordinator import offset_metadata
 from rsqldb_server.protocols.kafka.coordinator.group import GroupCoordinator
 from rsqldb_storage.errors import UnavailableError
-from rsqldb_storage.store import Store, Topic
+from rsqldb_storage.protocol import DatabaseStore
+from rsqldb_storage.store import Topic
 
 CONSUMER = "consumer"
 MAX_NOTE_CHARACTERS = 4096
@@ -82,7 +83,7 @@ async def delete_groups(call: KafkaCall) -> Reply:
     return {"results": await _stored(call, forget_all, touched)}
 
 
-def groups_with_offsets(store: Store) -> Places:
+def groups_with_offsets(store: DatabaseStore) -> Places:
     places: Places = {}
     for topic in store.topics():
         for shard in range(topic.config.shards):

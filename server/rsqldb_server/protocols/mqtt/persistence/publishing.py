@@ -14,8 +14,8 @@ from rsqldb_server.protocols.mqtt.packets.message import MAX_NAME_CHARACTERS, RE
 from rsqldb_server.protocols.mqtt.persistence.retained import Retained
 from rsqldb_server.protocols.mqtt.persistence.state import Done, StateWriter
 from rsqldb_storage.errors import Error, ExpiredError
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig, check_name
-from rsqldb_storage.store import Store
 
 
 class MqttError(Error):
@@ -94,7 +94,7 @@ class Publisher:
         self._writer.after_earlier_writes(finish) if is_stored else self._writer.append(route.topic, row, finish)
 
 
-def confirmed(store: Store, receipts: Mapping[str, Any]) -> set[str]:
+def confirmed(store: DatabaseStore, receipts: Mapping[str, Any]) -> set[str]:
     """The names of the receipts whose message was stored. It blocks."""
     marks_by_topic: dict[str, dict[bytes, str]] = {}
     for name, (topic, _, mark) in receipts.items():

@@ -7,8 +7,8 @@ from typing import Any
 from rsqldb_server.protocols.common.listener import Listener
 from rsqldb_server.protocols.common.rows import Row, rows_of
 from rsqldb_storage.format import metadata
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
-from rsqldb_storage.store import Store
 
 TOPIC = "sys.mqtt"
 _CONFIG = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES, tombstone_retention_ms=60_000)
@@ -60,7 +60,7 @@ def _tell_cause(errors: list[Exception], done: Done, result: object) -> None:
     done(errors[0] if errors and isinstance(result, Exception) else result)
 
 
-def load(store: Store) -> dict[str, dict[str, Any]]:
+def load(store: DatabaseStore) -> dict[str, dict[str, Any]]:
     """By kind and name."""
     latest: dict[bytes | None, bytes] = {}
     offset, end = store.bounds(TOPIC, 0) if store.has_topic(TOPIC) else (0, 0)
