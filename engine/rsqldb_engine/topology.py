@@ -1,4 +1,4 @@
-"""A job as the engine sees it: sources, operators and sinks, each after the nodes that it reads."""
+"""The topology: a job's physical graph of sources, operators and sinks, each after the nodes that it reads."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,7 +29,7 @@ batch      None, and no row is late.
 
 @dataclass(frozen=True)
 class EventTime:
-    """How a source's watermark follows its rows."""
+    """A source's watermark strategy."""
 
     watermark: CompiledExpressions
     """One Int64 output: the watermark that a row allows its shard. Null, or a failed row, allows none."""

@@ -19,13 +19,15 @@ InferColumns = Callable[[Table, SourceLocation], Table]
 @stored("Entry")
 @dataclass(frozen=True)
 class CatalogEntry:
+    """One table or view of the catalog."""
+
     relation: Relation
     needs: frozenset[str] = frozenset()
     """The tables and views that a view reads."""
     created_as: Table | None = None
     """For a table that was altered, what CREATE said, so that the script can be run again."""
     query: SqlText | None = None
-    """That of a materialized view."""
+    """The query of a materialized view."""
 
 
 STORED_CLASSES = (
@@ -43,7 +45,10 @@ STORED_CLASSES = (
 
 
 class Catalog:
-    """A copy, in which a script is tried out. A temporary entry hides a lasting one of the same name."""
+    """A session's working copy of the catalog, in which a script is checked.
+
+    A temporary entry hides a persistent one.
+    """
 
     def __init__(
         self,

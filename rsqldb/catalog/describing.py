@@ -1,4 +1,4 @@
-"""Tables and views, told back to the user."""
+"""Describes tables and views for DESCRIBE and SHOW CREATE."""
 
 import re
 from collections.abc import Mapping

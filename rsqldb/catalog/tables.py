@@ -1,4 +1,4 @@
-"""From CREATE TABLE and ALTER TABLE to the table that they describe."""
+"""Builds a table's definition from CREATE TABLE and ALTER TABLE."""
 
 import re
 from collections.abc import Iterable

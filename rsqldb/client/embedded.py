@@ -16,7 +16,7 @@ from rsqldb_engine.api.environment import Environment, OpenEnvironment
 
 
 class EmbeddedClient:
-    """It closes the database when it is closed."""
+    """Runs scripts in a session of its own. Closing it closes the database."""
 
     def __init__(
         self, database: Database, listener: SessionListener, settings: Mapping[str, str] | None = None

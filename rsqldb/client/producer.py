@@ -1,4 +1,4 @@
-"""From a program's rows to a topic's messages."""
+"""Encodes a program's rows as a topic's messages."""
 
 import base64
 import json
@@ -35,7 +35,7 @@ _BATCH_ROWS = 100_000
 
 @dataclass(frozen=True)
 class Destination:
-    """A topic and, where a table stands for it, how that table reads it."""
+    """A topic to produce to and, if a table is declared over it, that table's format and key."""
 
     store: TopicStore
     topic: str
@@ -77,7 +77,10 @@ class Destination:
         return Messages(values, keys, Values.repeat(tag, len(values)) if tag else None)
 
     def keys(self, values: Values, names: tuple[str, ...]) -> Values:
-        """Spelled as a job would spell them. A message in which the fields cannot be read gets no key."""
+        """The messages' keys, encoded as a job would encode them.
+
+        A message whose key fields cannot be read gets none.
+        """
         dtypes = {name: self.columns.get(name, pl.String()) for name in names}
         fields = tuple(Field(name, name, dtype) for name, dtype in dtypes.items())
         decoded = decoder(DecodeOptions(fields, tuple(self.columns or names), self._options, self.zone)).decode(values)
@@ -145,8 +148,8 @@ def _message(row: object) -> bytes:
         raise Error(f"a row is a dict, a str or bytes, not {type(row).__name__}: {row!r:.80}")
     try:
         return (row if isinstance(row, str) else _JSON.encode(dict(row))).encode()  # type: ignore[call-overload]
-    except (TypeError, ValueError) as fault:
-        raise Error(f"the row {row!r:.80} cannot be written as JSON: {fault}") from None
+    except (TypeError, ValueError) as error:
+        raise Error(f"the row {row!r:.80} cannot be written as JSON: {error}") from None
 
 
 def _plain(value: object) -> object:

@@ -1,4 +1,4 @@
-"""Results as a Python program gets them."""
+"""The results of the Python API: rows, final results and subscriptions."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -34,6 +34,8 @@ def _row(columns: list[str], values: tuple[Any, ...]) -> Row:
 
 
 class Change(NamedTuple):
+    """One change to a query's result."""
+
     op: str
     """`+I` inserts and `-D` deletes; `-U` and `+U` are the old and the new row of an update."""
     row: Row
@@ -42,10 +44,10 @@ class Change(NamedTuple):
 class Result:
     """The final result of a query. Iterate over it for its rows."""
 
-    def __init__(self, feed: ResultStream) -> None:
-        frames = list(feed.result())
-        self._frame = pl.concat(frames) if frames else frame_of(feed.shape.columns, [])
-        self.warnings = list(feed.warnings)
+    def __init__(self, result_stream: ResultStream) -> None:
+        frames = list(result_stream.result())
+        self._frame = pl.concat(frames) if frames else frame_of(result_stream.shape.columns, [])
+        self.warnings = list(result_stream.warnings)
         """What the result lacks: rows that were rejected, and the output of jobs that are not running."""
 
     @property
@@ -72,12 +74,14 @@ class Result:
 class Subscription:
     """The changes to a query's result: first for the data so far, then as more arrives, until it is closed."""
 
-    def __init__(self, feed: ResultStream, connection: object) -> None:
-        self._feed = feed
+    def __init__(self, result_stream: ResultStream, connection: object) -> None:
+        self._feed = result_stream
         self._connection = connection  # It would close if nothing referred to it.
-        self._closer = close_when_dropped(self, feed.close)
-        row = _row_class(feed.shape.columns)
-        self._changes = (Change(values[0], row(values[1:])) for frame in feed.changes() for values in frame.iter_rows())
+        self._closer = close_when_dropped(self, result_stream.close)
+        row = _row_class(result_stream.shape.columns)
+        self._changes = (
+            Change(values[0], row(values[1:])) for frame in result_stream.changes() for values in frame.iter_rows()
+        )
 
     @property
     def warnings(self) -> list[str]:

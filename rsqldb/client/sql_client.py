@@ -73,7 +73,7 @@ class PlannedJob(NamedTuple):
 
 
 class SqlClient(Protocol):
-    """It has its own settings and temporary tables. Threads may share it."""
+    """One user's connection to a database, with its own settings and temporary tables. Threads may share it."""
 
     @property
     def store(self) -> TopicStore: ...

@@ -1,4 +1,4 @@
-"""Records by name, kept in a compacted topic, so that they are as durable as the messages and travel with them."""
+"""A key-value map on a compacted topic, so that metadata is as durable as messages and is replicated with them."""
 
 import threading
 from collections.abc import Container, Iterable, Mapping
@@ -22,6 +22,8 @@ class NewerFormatError(Error):
 
 
 class MetadataTable(Generic[T]):
+    """One such map, cached in memory."""
+
     def __init__(self, store: JobStore | None, topic: str, classes: Iterable[type]) -> None:
         """Without a store, nothing is kept."""
         self._store = store
@@ -41,7 +43,7 @@ class MetadataTable(Generic[T]):
             }
 
     def write(self, changes: Mapping[str, T | None], *, lasting: bool = True) -> None:
-        """All of them or none. None deletes. What is not `lasting` holds for this process alone."""
+        """Writes the records atomically. None deletes. A change that is not `lasting` holds for this process alone."""
         with self._lock:
             changes = {key: record for key, record in changes.items() if record != self.records.get(key)}
             store = self._store if changes and lasting else None

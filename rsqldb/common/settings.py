@@ -1,4 +1,4 @@
-"""What SET can set."""
+"""The session settings, which SET changes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -75,6 +75,8 @@ def no_effect(spelling: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """An immutable set of session settings, with their defaults."""
+
     given: Mapping[str, str] = field(default_factory=dict)
 
     def __getitem__(self, key: str) -> Any:
@@ -88,7 +90,7 @@ class Settings:
         return {key: self.given[key]} if key in self.given else {}
 
     def for_a_job(self) -> dict[str, str]:
-        """Those that stay with a job, as against those that say which job it is and who waits for it."""
+        """The settings that are stored with a job, without those that only name the job or say who waits for it."""
         return {key: text for key, text in self.given.items() if not key.startswith(("pipeline.", "table.dml-sync"))}
 
     def changed(self, key: str, text: str | None, place: SourceLocation | None = None) -> "Settings":

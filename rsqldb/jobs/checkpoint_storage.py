@@ -1,7 +1,8 @@
-"""Where each job keeps its step log and the mirror of its state.
+"""Decides where each job keeps its step log and its state changelog.
 
-One that works on brokers alone keeps them on its sink's, and so needs nothing of the data folder. The broker then also
-has a digest of the job's plan, by which a database that has never seen the job knows whether it may go on with it.
+A job that works on brokers alone keeps them on its sink's broker, and so needs nothing of the data folder. The broker
+then also has a digest of the job's plan, by which a database that has never seen the job knows whether it may continue
+it.
 """
 
 from collections.abc import Callable
@@ -80,7 +81,7 @@ def _plans(store: BrokerStore) -> MetadataTable[tuple[str, str]]:
 
 
 def _digests(record: JobRecord) -> tuple[str, str]:
-    """Of what it computes, and of what it keeps."""
+    """The digests of what the plan computes, and of its state."""
     plan = planner.unpack(record.plan)
     return plan.fingerprint, sha256(
         repr([plan.settings.zone, plan.settings.state_ttl_us, state_signature(plan.outputs)]).encode()

@@ -1,4 +1,7 @@
-"""All the jobs of a database: their records, and those that are running."""
+"""The job controller: it keeps a database's job records, and starts and stops the jobs.
+
+Flink calls it the Dispatcher.
+"""
 
 import logging
 import math
@@ -52,7 +55,7 @@ class JobController:
         store: DatabaseStore | None,
         checkpoint_storage: CheckpointStorageResolver,
         rejects: RejectsTopic,
-        endpoints: Callable[[Settings, FileAccess | None], ConnectorFactory],
+        connectors: Callable[[Settings, FileAccess | None], ConnectorFactory],
         config: StoreConfig,
     ) -> None:
         """Without a store, the jobs end with the process."""
@@ -61,7 +64,7 @@ class JobController:
         self._is_shared = store is not None and store.keeps_jobs
         self._checkpoint_storage = checkpoint_storage
         self._rejects = rejects
-        self._endpoints = endpoints
+        self._connectors = connectors
         self._config = config
         self._runs: dict[str, JobHandle] = {}
         self._halted: dict[str, JobReport] = {}
@@ -169,20 +172,20 @@ class JobController:
             try:
                 update_writers(self._rejects.store, record, None)
                 self._forget(record)
-            except Error as fault:  # The job is gone all the same, and the next of its name clears what is left.
-                _log.warning("the state of %s could not be deleted: %s", record.label, fault)
+            except Error as error:  # The job is gone all the same, and the next of its name clears what is left.
+                _log.warning("the state of %s could not be deleted: %s", record.label, error)
 
     def rewind(self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool) -> list[str]:
         """Says what the job would read and write again and, once `confirmed`, sets it back."""
         with self._lock_of(name):
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
                 self.replay_step_log(name)
-            home = self._checkpoint_storage.of(self.records[name])
+            storage = self._checkpoint_storage.of(self.records[name])
             rewind = job_reset.plan_rewind(
-                name, self.topology(self.records[name]), home, time_us=time_us, offset=offset
+                name, self.topology(self.records[name]), storage, time_us=time_us, offset=offset
             )
             if confirmed:
-                job_reset.rewind(name, home, rewind)
+                job_reset.rewind(name, storage, rewind)
             return list(rewind.description)
 
     def catch_up(self, tables: Iterable[Table], give_up: GiveUp = never) -> None:
@@ -218,8 +221,8 @@ class JobController:
                 self.store(replace(record, **changes))
 
     def topology(self, record: JobRecord, *, to_run: bool = False) -> Topology:
-        endpoints = self._endpoints(Settings(record.settings), record.files)
-        return planner.lower(planner.unpack(record.plan), endpoints, to_run=to_run)
+        connectors = self._connectors(Settings(record.settings), record.files)
+        return planner.lower(planner.unpack(record.plan), connectors, to_run=to_run)
 
     def _lock_of(self, name: str) -> threading.RLock:
         with self._job_locks_lock:
@@ -258,15 +261,15 @@ class JobController:
 
     def _job(self, record: JobRecord, mode: Mode) -> JobRunner:
         scaling, build = self._scaling(record), partial(self.topology, record, to_run=True)
-        home = self._checkpoint_storage.of(record) if self.has_history(record) or scaling.workers else None
-        if home and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
+        storage = self._checkpoint_storage.of(record) if self.has_history(record) or scaling.workers else None
+        if storage and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
             self._checkpoint_storage.forget(record, None)
         return JobRunner(
-            record.name, build, options_of(record, mode), rejects=self._rejects, home=home, scaling=scaling
+            record.name, build, options_of(record, mode), rejects=self._rejects, home=storage, scaling=scaling
         )
 
     def _scaling(self, record: JobRecord) -> ParallelismConfig:
-        return scaling_of(record, partial(self._endpoints, Settings(record.settings), record.files), self._config)
+        return scaling_of(record, partial(self._connectors, Settings(record.settings), record.files), self._config)
 
     def _apply_pending_upgrade(self, record: JobRecord) -> JobRecord:
         if record.pending:

@@ -1,4 +1,4 @@
-"""How far a job has come, whether it runs now, ran in this process or ran in an earlier one."""
+"""A job's counters, offsets and lag, whether it runs now, ran in this process or ran in an earlier one."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from rsqldb_storage.errors import Error
 def job_progress(
     database: Database, record: JobRecord, topology: Topology
 ) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
-    """What each node has counted since the job began, and each source's cursor."""
+    """What each node has counted since the job began, and each source's offsets."""
     jobs = database.jobs
     report = jobs.report(record.name)
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]

@@ -1,4 +1,4 @@
-"""A job's workers, in the words of EXPLAIN JOB."""
+"""Describes a job's workers for EXPLAIN JOB."""
 
 from itertools import groupby
 

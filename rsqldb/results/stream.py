@@ -21,7 +21,7 @@ _LEAST_ROWS_TO_CONSOLIDATE = 200_000
 
 @dataclass(frozen=True)
 class ResultStream:
-    """It can be read once."""
+    """The result of one statement. It can be read once."""
 
     shape: SinkSpec
     frames: Iterable[pl.DataFrame]

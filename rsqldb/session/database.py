@@ -42,7 +42,7 @@ class Database:
     ) -> None:
         """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
         self.folder = folder
-        self._home: CheckpointStorage | None = None
+        self._storage: CheckpointStorage | None = None
         self._lock = threading.Lock()
         with ExitStack() as opened:
             config = load_config(config_file, folder)
@@ -130,12 +130,12 @@ class Database:
 
     def job_home(self) -> CheckpointStorage:
         with self._lock:
-            if self._home is None:
+            if self._storage is None:
                 if (folder := self.folder) is None:
                     # At exit, a TemporaryDirectory would remove itself before a connection that is still open closes.
                     folder = Path(tempfile.mkdtemp(prefix="rsqldb-"))
                     self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
                 disk = RocksDbBackend(folder / STATE_FOLDER)
                 self._opened.callback(disk.close)
-                self._home = CheckpointStorage(self.store, disk)
-            return self._home
+                self._storage = CheckpointStorage(self.store, disk)
+            return self._storage

@@ -73,8 +73,8 @@ def run(prepared: PreparedScript, before_step: Callable[[], None] = lambda: None
             before_step()
             try:
                 _run_step(prepared, step, prepared.steps[at + 1 :])
-            except QueryCancelledError as fault:  # The script's changes do not depend on who reads its results.
-                cancelled = fault
+            except QueryCancelledError as error:  # The script's changes do not depend on who reads its results.
+                cancelled = error
     if cancelled and not prepared.abandoned:
         raise cancelled
 
@@ -107,8 +107,8 @@ def _prepare_statements(prepared: PreparedScript) -> tuple[PreparedScript, SqlEr
             _prepare(prepared, statement)
         except stored_results.ReaderPlannedTooEarlyError:
             return _prepare_statements(prepared.restarted())
-        except SqlError as fault:
-            return prepared, fault if fault.place else SqlError(fault.reason, statement.text.start)
+        except SqlError as error:
+            return prepared, error if error.place else SqlError(error.reason, statement.text.start)
         finally:
             if isinstance(statement.body, GIVES_ROWS):  # Readers wait only for latches; see `select`.
                 step.locks = LockSet()

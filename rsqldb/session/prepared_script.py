@@ -160,8 +160,8 @@ class PreparedScript:
         self.defer(partial(self.session.listener.on_warning, text))
 
     def show(self, columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]], verbatim: bool = False) -> None:
-        self.shown.append(feed := ResultStream.of(columns, rows, verbatim))
-        self.wait_after(partial(self.deliver, feed))
+        self.shown.append(result_stream := ResultStream.of(columns, rows, verbatim))
+        self.wait_after(partial(self.deliver, result_stream))
 
     def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: SourceLocation) -> None:
         for job in self.jobs.values():

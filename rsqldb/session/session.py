@@ -90,10 +90,10 @@ class Session:
                 if not run.detach():
                     run.join()
                     return
-            except JobError as fault:
+            except JobError as error:
                 if not self._side_by_side:
                     raise
-                self.listener.on_warning(str(fault))
+                self.listener.on_warning(str(error))
         self.runs = [*(other for other in self.runs if other is not run and (other.fault or not other.has_ended)), run]
 
     def wake_job(
@@ -132,9 +132,9 @@ class Session:
         """`warnings` are those that are known before it runs."""
 
         def make_job(sink: CollectSink) -> JobRunner:
-            endpoints = self.database.endpoints(settings, self.files, [self._rejects], sink)
+            connectors = self.database.endpoints(settings, self.files, [self._rejects], sink)
             options = job_options(settings, "follow" if follow else "drain")
-            return JobRunner("SELECT", lambda: planner.lower(plan, endpoints), options, rejects=self._rejects)
+            return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
 
         query = Query(plan, make_job, label, self.listener, follow=follow)
         for text in warnings:

@@ -1,4 +1,4 @@
-"""What a plan asks of the world: the tables that it reads and the places that it writes."""
+"""The interface through which lowering gets a plan's sources and sinks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ stored("SortKey")(SortKey)
 
 @dataclass(frozen=True)
 class ScanSpec:
+    """What a scan asks of its table's source."""
+
     table: Table
     columns: Mapping[str, TableColumn]
     """The physical and metadata columns to decode, each under the engine's name for it. There may be none."""
     deleted: str | None
-    """For upserts and changelogs, the name of a BOOLEAN column that marks the rows which a message takes back."""
+    """For upserts and changelogs, the name of a BOOLEAN column that marks the rows which a message retracts."""
     zone: str
     keys: pl.DataFrame | None = None
     """Values of a materialized view's key. Other rows may be left out."""
@@ -35,6 +37,8 @@ class ScanSpec:
 @stored("Write")
 @dataclass(frozen=True)
 class SinkSpec:
+    """What a plan asks of its sink."""
+
     table: Table | None
     """None for the result of a SELECT."""
     columns: Mapping[str, SqlType]

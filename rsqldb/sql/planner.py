@@ -1,4 +1,4 @@
-"""The way of a query: text, syntax tree, typed logical plan, optimized plan, topology."""
+"""The planner: it takes a query from text through syntax tree, logical plan and optimized plan to a topology."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -280,15 +280,15 @@ def explain(plan: Plan, workers: int = 0) -> str:
     return "\n\n".join(f"== {title} ==\n{text}" for title, text in parts.items() if text)
 
 
-def lower(plan: Plan, endpoints: ConnectorFactory, *, to_run: bool = True) -> Topology:
+def lower(plan: Plan, connectors: ConnectorFactory, *, to_run: bool = True) -> Topology:
     """A job that lacks a Python function cannot run, but can be looked at, set back and dropped."""
     try:
-        outputs = link(plan.outputs, endpoints.code)
+        outputs = link(plan.outputs, connectors.code)
     except JobError:
         if to_run:
             raise
         outputs = plan.outputs
-    return lower_outputs(outputs, endpoints, plan.settings.zone, plan.settings.state_ttl_us)
+    return lower_outputs(outputs, connectors, plan.settings.zone, plan.settings.state_ttl_us)
 
 
 def pack(plan: Plan) -> bytes:

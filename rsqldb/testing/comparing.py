@@ -30,12 +30,12 @@ class MismatchError(AssertionError):
         """The lines that would have been right."""
 
 
-def check_rows(what: str, expected: Sequence[str], feed: ResultStream) -> None:
+def check_rows(what: str, expected: Sequence[str], result_stream: ResultStream) -> None:
     """In any order, unless the query has one."""
-    shape = feed.shape
+    shape = result_stream.shape
     dtypes = {name: type_.dtype for name, type_ in shape.columns.items()}
     encode = encoder(EncodeOptions(dtypes, {"format": "json"}, shape.zone, for_people=True)).encode
-    messages = (message for frame in feed.result() for message in encode(frame).messages.values.to_list())
+    messages = (message for frame in result_stream.result() for message in encode(frame).messages.values.to_list())
     found = [message.decode().strip() for message in messages if message]
     wanted, got = ([_row(line, shape.columns, shape.zone) for line in lines] for lines in (expected, found))
     missing, extra = _unmatched(wanted, got), _unmatched(got, wanted)
@@ -100,8 +100,8 @@ def _unmatched(rows: Sequence[Row], others: Sequence[Row]) -> list[int]:
 def _row(line: str, columns: Mapping[str, SqlType], zone: str) -> Row:
     try:
         given = json.loads(line, parse_float=Decimal)
-    except (ValueError, RecursionError) as fault:
-        raise Error(f"an expected row is no JSON ({fault}): {line:.200}") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"an expected row is no JSON ({error}): {line:.200}") from None
     if not isinstance(given, dict):
         raise Error(f"an expected row must be a JSON object: {line:.200}")
     for name in given:

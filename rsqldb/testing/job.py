@@ -1,4 +1,4 @@
-"""A job script under test."""
+"""`JobTest`, which runs a job script under test."""
 
 import os
 import re

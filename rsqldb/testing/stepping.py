@@ -1,4 +1,4 @@
-"""A session whose jobs have no threads: they move only when they are told to, by a clock that is handed in."""
+"""A session for tests, whose jobs have no threads: they take steps only when told to, by a clock that is passed in."""
 
 import logging
 from collections.abc import Iterable, Mapping

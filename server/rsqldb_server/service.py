@@ -69,15 +69,15 @@ class Service:
             raise
 
         def run() -> None:
-            fault = None
+            error = None
             try:
                 with visit.relay.heard_by(hear):
                     self.scripts.run(accepted)
             except BaseException as raised:
-                fault = raised
+                error = raised
             self._leave_place()
             try:
-                end(fault)
+                end(error)
             finally:
                 del self._running[thread]
 
@@ -89,31 +89,33 @@ class Service:
 
     def execute(self, sql: str, **variables: str) -> None:
         """Run a statement of the server's own making. It needs no place, so that a busy server can be managed."""
-        visit = ClientSession(self.database, None, {})
+        client_session = ClientSession(self.database, None, {})
         script = Script(sql, "<request>", variables)
-        self.scripts.run(self.scripts.accept(visit.session, script, discard))
+        self.scripts.run(self.scripts.accept(client_session.session, script, discard))
 
     def resume(self) -> None:
         """Go on with the jobs and scripts that the last process left."""
-        visit, jobs = ClientSession(self.database, None, {}), self.database.jobs
+        client_session, jobs = ClientSession(self.database, None, {}), self.database.jobs
         for record in jobs.records.values():
             try:
                 if record.state == "active" and not self.scripts.stopping:
                     is_finite = record.bounded and not record.rate_limited
-                    run = jobs.resume(record.name, "drain" if is_finite else "follow", visit.relay, if_active=True)
+                    run = jobs.resume(
+                        record.name, "drain" if is_finite else "follow", client_session.relay, if_active=True
+                    )
                     # Values must be in before their script can come again.
                     if run and (record.is_insert_values or not run.detach()):
                         run.join()
-            except Error as fault:
-                log.warning("%s could not go on: %s", record.label, fault)
+            except Error as error:
+                log.warning("%s could not go on: %s", record.label, error)
         for key, left in sorted(self.scripts.unfinished.records.items()):
             try:
-                visit = ClientSession(self.database, left.files, left.settings)
-                self.start(visit, left.script, discard, lambda *_: None, log_fault)
-            except Error as fault:
+                client_session = ClientSession(self.database, left.files, left.settings)
+                self.start(client_session, left.script, discard, lambda *_: None, log_fault)
+            except Error as error:
                 if self.scripts.stopping:  # It is left for the next start.
                     return
-                log.warning("a script that was cut short could not go on: %s", fault)
+                log.warning("a script that was cut short could not go on: %s", error)
             self.scripts.unfinished.write({key: None})
 
     def stop(self) -> None:
@@ -125,8 +127,8 @@ class Service:
             wake()
         deadline_s = time.monotonic() + STOP_TIMEOUT_S
         while (running := self._running.copy()) and time.monotonic() < deadline_s:
-            for visit in running.values():
-                visit.session.is_closed = True
+            for client_session in running.values():
+                client_session.session.is_closed = True
             self.database.stop_work()
             time.sleep(_STOPPING_INTERVAL_S)  # No join, as a thread is listed before it has started.
 

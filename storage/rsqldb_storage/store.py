@@ -112,16 +112,16 @@ class Store(WritableStore):
 
     def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
         """Change fields of TopicConfig. `shards` only grows. `storage_type` needs the strategy "migrate" or "drop"."""
-        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot:
-            altering.alter(self._catalog, slot, changes, strategy, self.config.compression)
+        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as handle:
+            altering.alter(self._catalog, handle, changes, strategy, self.config.compression)
         self.watchers.wake(name)
-        return slot.topic
+        return handle.topic
 
     def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
         if missing_ok and not self.has_topic(name):
             return
-        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as slot, slot.lock:
-            self._catalog.update(slot, None)
+        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as handle, handle.lock:
+            self._catalog.update(handle, None)
         self._catalog.sweep()
         self.watchers.wake(name)
 

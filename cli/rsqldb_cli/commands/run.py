@@ -83,14 +83,14 @@ def run_remotely(
 
 
 def run_one(sql: str, variables: Mapping[str, str], where: Target, format: OutputFormat) -> int:
-    """For a statement made of a command's arguments, whose faults have no place in any script."""
+    """For a statement made of a command's arguments, whose errors have no place in any script."""
     script = Script(sql, variables=variables, follow="none")
     try:
         if where.url is not None:
             return run_remotely(Address.of(where.url), script, None, format)
         return run(script, where.data, where.config, format=format)
-    except SqlError as fault:
-        raise Error(fault.reason) from None
+    except SqlError as error:
+        raise Error(error.reason) from None
 
 
 def _reachable(database: Database) -> AbstractContextManager[None]:
@@ -145,12 +145,12 @@ class _Output:
         self._threads: list[threading.Thread] = []
         self._closed = False
 
-    def show(self, feed: ResultStream) -> None:
-        if feed.endless:
-            self._threads.append(threading.Thread(target=self._print_aside, args=[feed], daemon=True))
+    def show(self, result_stream: ResultStream) -> None:
+        if result_stream.endless:
+            self._threads.append(threading.Thread(target=self._print_aside, args=[result_stream], daemon=True))
             self._threads[-1].start()
         else:
-            self._print(feed)
+            self._print(result_stream)
 
     def waits(self) -> list[Callable[[float], object]]:
         return [thread.join for thread in self._threads if thread.is_alive()]
@@ -159,19 +159,19 @@ class _Output:
         for thread in self._threads:
             thread.join()
 
-    def _print(self, feed: ResultStream) -> None:
+    def _print(self, result_stream: ResultStream) -> None:
         """A closed pipe ends the queries, but not the script's jobs."""
         try:
             if not self._closed:
-                self._printer.print(feed)
+                self._printer.print(result_stream)
         except terminal.OutputClosed:
             self._closed = True
         finally:
-            feed.close()
+            result_stream.close()
 
-    def _print_aside(self, feed: ResultStream) -> None:
+    def _print_aside(self, result_stream: ResultStream) -> None:
         try:
-            self._print(feed)
-        except Error as fault:
+            self._print(result_stream)
+        except Error as error:
             self.failed = True
-            terminal.say(f"error: {fault}")
+            terminal.say(f"error: {error}")

@@ -35,9 +35,9 @@ def table_lines(
     yield f"({counted(count, 'row')})\n".encode()
 
 
-def _sample(texts: Iterator[pl.DataFrame], patience_s: float) -> list[pl.DataFrame]:
+def _sample(texts: Iterator[pl.DataFrame], timeout_s: float) -> list[pl.DataFrame]:
     sample: list[pl.DataFrame] = []
-    rows, deadline_s = 0, time.monotonic() + patience_s
+    rows, deadline_s = 0, time.monotonic() + timeout_s
     for text in texts:
         sample.append(text)
         rows += text.height

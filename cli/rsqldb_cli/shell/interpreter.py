@@ -34,11 +34,11 @@ class ShellListener(run.StderrListener):
 class Interpreter:
     """Executes the shell's inputs on one connection."""
 
-    def __init__(self, line: SqlClient, format: OutputFormat, *, interactive: bool) -> None:
-        self.names = Names(line)
+    def __init__(self, client: SqlClient, format: OutputFormat, *, interactive: bool) -> None:
+        self.names = Names(client)
         self.draft = ""
         """What the next prompt starts with."""
-        self._line = line
+        self._line = client
         self._format = format
         self._changelog = False
         self._interactive = interactive
@@ -59,8 +59,8 @@ class Interpreter:
     def _obey(self, command: str) -> None:
         try:
             name, *arguments = shlex.split(command) or ["help"]
-        except ValueError as fault:
-            raise Error(f"\\{command}: {str(fault).lower()}") from None
+        except ValueError as error:
+            raise Error(f"\\{command}: {str(error).lower()}") from None
         match name.lower(), arguments:
             case (("quit" | "q" | "exit"), _):
                 raise EOFError
@@ -86,11 +86,11 @@ class Interpreter:
         printer, results = Printer(self._format, self._changelog), list[ResultStream]()
         with ExitStack() as queries:
 
-            def show(feed: ResultStream) -> None:
-                queries.callback(feed.close)
-                results.append(feed)
-                if not feed.endless:
-                    printer.print(feed)
+            def show(result_stream: ResultStream) -> None:
+                queries.callback(result_stream.close)
+                results.append(result_stream)
+                if not result_stream.endless:
+                    printer.print(result_stream)
 
             jobs = [job for job in self._line.run(script, show) if not job.once]
             for job in jobs:
@@ -98,13 +98,13 @@ class Interpreter:
             if self._interactive and not (jobs or results):
                 terminal.say("OK")
             on_screen = self._interactive and sys.stdout.isatty() and self._format == OutputFormat.TABLE
-            for feed in (each for each in results if each.endless):
+            for result_stream in (each for each in results if each.endless):
                 if on_screen and not self._changelog:
-                    live.watch(feed)
+                    live.watch(result_stream)
                     continue
-                if feed.shape.order:
+                if result_stream.shape.order:
                     terminal.say(f"warning: {NOT_IN_ORDER}")
-                printer.print(feed)
+                printer.print(result_stream)
 
     def _announce(self, job: PlannedJob) -> None:
         if (status := self.names.jobs().get(job.name)) == "running":

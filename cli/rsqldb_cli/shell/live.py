@@ -1,4 +1,4 @@
-"""A query that never ends, as a table that is redrawn in place."""
+"""Shows a query that never ends as a table that is redrawn in place."""
 
 import threading
 from dataclasses import replace
@@ -21,9 +21,9 @@ _LINES_AROUND_ROWS = 5
 _MAX_SCREEN_ROWS = 1000
 
 
-def watch(feed: ResultStream) -> None:
+def watch(result_stream: ResultStream) -> None:
     """Until Ctrl-C, or the query's end. The last table stays on the screen."""
-    rows = _Rows(feed)
+    rows = _Rows(result_stream)
     keys = KeyBindings()
     for key in ("c-c", "q", "<sigint>"):
         keys.add(key)(lambda event: _leave())
@@ -36,10 +36,10 @@ def watch(feed: ResultStream) -> None:
         with patch_stdout():
             app.run()
     finally:
-        fault = rows.fault
-        feed.close()
-    if fault:
-        raise fault
+        error = rows.fault
+        result_stream.close()
+    if error:
+        raise error
 
 
 def _leave() -> None:
@@ -50,11 +50,11 @@ def _leave() -> None:
 class _Rows:
     """The result so far. Of one that only grows, just the rows that can come on the screen are kept."""
 
-    def __init__(self, feed: ResultStream) -> None:
-        self.shape = feed.shape
+    def __init__(self, result_stream: ResultStream) -> None:
+        self.shape = result_stream.shape
         self.ended = False
         self.fault: Exception | None = None
-        self._feed = feed
+        self._feed = result_stream
         self._frames: list[pl.DataFrame] = []
         self._count = 0
         self._lock = threading.Lock()
@@ -65,8 +65,8 @@ class _Rows:
                 with self._lock:
                     self._count += frame.height
                     self._frames.append(frame if self.shape.updating else self._showable(frame))
-        except Exception as fault:
-            self.fault = fault
+        except Exception as error:
+            self.fault = error
         self.ended = True
 
     def visible(self, room: int) -> tuple[list[pl.DataFrame], int]:

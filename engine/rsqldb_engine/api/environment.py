@@ -1,4 +1,4 @@
-"""The topics and the state that pipelines work on."""
+"""The execution environment of pipelines: the store that has their topics, and the storage of their state."""
 
 import threading
 import tomllib
@@ -24,9 +24,11 @@ REJECTS_TOPIC = "sys.rejects"
 
 @dataclass(frozen=True)
 class OpenEnvironment:
+    """An environment's store and state backend, while they are open."""
+
     store: DatabaseStore
     home: CheckpointStorage | None
-    """None where nothing is kept."""
+    """Where checkpoints are stored. None without a data folder."""
 
     @property
     def rejects(self) -> RejectsTopic:
@@ -35,14 +37,14 @@ class OpenEnvironment:
 
 @dataclass(eq=False)
 class Environment:
-    """Open only while something uses it, so a pipeline that is not running holds no folder and needs no closing."""
+    """Opens a data folder on demand, so a pipeline that is not running holds no folder and needs no closing."""
 
     open: Callable[[], AbstractContextManager[OpenEnvironment]]
     kept: bool
     catch_up_writers: Callable[[], None] = lambda: None
     """Waits for the other jobs that write its topics."""
     runs: dict[object, Callable[[], None]] = field(default_factory=dict)
-    """For each running job, the function that ends it. A kept job stands under its name."""
+    """For each running job, the function that ends it. A durable job stands under its name."""
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -78,7 +80,7 @@ _folders_lock = threading.Lock()
 
 
 def workspace_at(folder: Path | None) -> Environment:
-    """The pipelines of a process share a folder, which only one store may hold."""
+    """The environment of a folder. The pipelines of a process share it, as only one store may hold a folder."""
     if folder is None:
         opened = OpenEnvironment(Store(background=False), None)
         return Environment(lambda: nullcontext(opened), kept=False)
@@ -102,5 +104,5 @@ def _store_config(file: Path) -> StoreConfig | None:
         return None
     try:
         return StoreConfig.from_mapping(tomllib.loads(file.read_text("utf-8-sig")).get("message_storage", {}))
-    except (OSError, ValueError, SettingError) as fault:
-        raise PipelineError(f"{file}: {fault}") from None
+    except (OSError, ValueError, SettingError) as error:
+        raise PipelineError(f"{file}: {error}") from None

@@ -1,4 +1,4 @@
-"""Telling whether a kept pipeline is still the one that made its state, and what to do if it is not."""
+"""Telling whether a durable pipeline is still the one that made its state, and what to do if it is not."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

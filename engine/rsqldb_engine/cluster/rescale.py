@@ -57,7 +57,7 @@ class Rescaler:
         self._options = options
         self._scaling = scaling
         self._rejects = rejects
-        self._home = home
+        self._storage = home
         self._stop = stop
         self._worker_pool = WorkerPool()
         self._threads = LocalWorkerProvider()
@@ -75,9 +75,9 @@ class Rescaler:
         try:
             if added and scaling.workers > self._scaling.workers:
                 provider = self._provider(scaling)
-                recipe = provider.serialize(scaling.recipe())
+                factory = provider.serialize(scaling.recipe())
                 handles = self._worker_pool.ensure_started(dict.fromkeys(added, provider), self._stop.is_set)
-                wait([handle.ask("warm_up", recipe) for handle in handles.values()], scaling.silence_s)
+                wait([handle.ask("warm_up", factory) for handle in handles.values()], scaling.silence_s)
         except BaseException:  # After Ctrl-C too, or they would take CPUs as soon as Ray has any.
             self._worker_pool.keep_only(max(self._workers, self._scaling.workers))
             raise
@@ -118,7 +118,7 @@ class Rescaler:
 
     def _current_assignment(self) -> tuple[StepLog, Assignment]:
         """The current assignment, after finishing any migration that a crash has cut short."""
-        store = self._home.store
+        store = self._storage.store
         log, assignment = StepLog(store, self._job), read_layout(store, self._job)
         self._epoch = log.epoch
         life = f"{log.job_id[:8]}-{log.mark.generation}"
@@ -128,7 +128,7 @@ class Rescaler:
         return log, self._finish_migration(assignment) if assignment.before else assignment
 
     def _open(self, assignment: Assignment, options: JobOptions, **arguments: Any) -> StreamTask:
-        arguments |= {"rejects": self._rejects, "home": self._home}
+        arguments |= {"rejects": self._rejects, "home": self._storage}
         if not assignment.workers:
             return open_task(self._job, self._build(), options, **arguments)
         return open_coordinator_task(
@@ -142,15 +142,15 @@ class Rescaler:
     def _reassign(self, old: Assignment, workers: int) -> Assignment:
         new = next_assignment(old, workers, self._build())._replace(before=old)
         self._ensure_started(new)  # Once the migration is recorded, it has to be made.
-        mark, steps = read_log(self._home.store, self._job)
-        if not (old.workers or mark.has_state or steps):
+        record, steps = read_log(self._storage.store, self._job)
+        if not (old.workers or record.has_state or steps):
             new = new._replace(before=None)
         self._record(new)
         return self._finish_migration(new) if new.before else new
 
     def _finish_migration(self, assignment: Assignment) -> Assignment:
         assert assignment.before is not None
-        store, old, pairs = self._home.store, assignment.before, moves(assignment)
+        store, old, pairs = self._storage.store, assignment.before, moves(assignment)
         with closing(self._open_session(assignment)) as session:
             if not assignment.gained:
                 self._migrate(assignment, {new_owner for _, new_owner in pairs}, session)
@@ -166,7 +166,7 @@ class Rescaler:
     def _migrate(self, assignment: Assignment, task_indexes: set[int], session: WorkerSession) -> None:
         if COORDINATOR in task_indexes:
             migration = StateMigration(
-                self._job, self._build(), self._home, assignment, COORDINATOR, self._options.memory_limit_bytes
+                self._job, self._build(), self._storage, assignment, COORDINATOR, self._options.memory_limit_bytes
             )
             (migration.drop_groups if assignment.gained else migration.import_groups)()
         descriptors = {
@@ -176,12 +176,12 @@ class Rescaler:
         session.ask_each("migrate", descriptors).wait()
 
     def _record(self, assignment: Assignment) -> None:
-        write_layout(self._home.store, self._job, assignment, self._epoch)
+        write_layout(self._storage.store, self._job, assignment, self._epoch)
 
     def _open_session(self, assignment: Assignment) -> WorkerSession:
         handles, scaling = self._ensure_started(assignment), self._scaling
         provider = self._provider(scaling) if scaling.workers and handles else self._threads
-        stores = list(dict.fromkeys([self._home.store, self._rejects.store]))
+        stores = list(dict.fromkeys([self._storage.store, self._rejects.store]))
         with ExitStack() as undo:
             session = WorkerSession(
                 self._worker_pool, handles, stores, provider.own_host(), lambda: self._scaling.silence_s

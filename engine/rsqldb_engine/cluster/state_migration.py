@@ -53,7 +53,7 @@ class StateMigration:
     ) -> None:
         assert assignment.before is not None
         self._job = job
-        self._home = home
+        self._storage = home
         self._new, self._old = assignment, assignment.before
         self._task_index = task_index
         self._limit_bytes = memory_limit_bytes
@@ -71,7 +71,7 @@ class StateMigration:
             version = state.scope(_OWN_RANK).value("layout", 0)
             for old_owner in sorted(old_owners) if version.get() < self._new.version else ():
                 name = self._old.task(self._job, old_owner)
-                with closing(JobState(name, mirror=mirror_of(self._home, name))) as theirs:
+                with closing(JobState(name, mirror=mirror_of(self._storage, name))) as theirs:
                     for rank in range(len(self._numberings)):
                         if rank not in self._copied or old_owner == table_owner:
                             self._take(rank, theirs.scope(rank), state)
@@ -88,8 +88,8 @@ class StateMigration:
     @contextmanager
     def _own_state(self) -> Iterator[JobState]:
         name = self._new.task(self._job, self._task_index)
-        log = StepLog(self._home.store, name)
-        state, progress = restore(name, self._home, log, self._source_names, self._limit_bytes)
+        log = StepLog(self._storage.store, name)
+        state, progress = restore(name, self._storage, log, self._source_names, self._limit_bytes)
         with closing(state):
             yield state
             state.begin_step(0)  # It frees the dropped rows.

@@ -133,7 +133,7 @@ class WorkerTask:
         self._checkpointer.wait()
 
     def status(self) -> TaskStatus:
-        report, restored = self._runner.report(), (cursor.watermark_us for cursor in self._context.start.cursors)
+        report, restored = self._runner.report(), (offsets.watermark_us for offsets in self._context.start.cursors)
         return TaskStatus(
             self._location,
             report.nodes,

@@ -38,11 +38,11 @@ class Worker:
     def ping(self) -> None:
         return
 
-    def warm_up(self, recipe: TopologyFactory) -> None:
+    def warm_up(self, factory: TopologyFactory) -> None:
         """Load the code that the job needs, so that the job need not pause for that."""
         # The job's task will meet the same error, and report it.
         with Store(background=False) as empty, ExitStack() as opened, suppress(Error):
-            recipe(empty, opened)
+            factory(empty, opened)
 
     def quit(self) -> None:
         self._leave()
@@ -72,14 +72,14 @@ class Worker:
         own: dict[str, Callable[..., Any]] = {"open": self._open, "migrate": self._migrate}
         return own.get(name) or getattr(self._task, name)
 
-    def _join(self, endpoint: RpcEndpoint, recipe: TopologyFactory) -> None:
+    def _join(self, endpoint: RpcEndpoint, factory: TopologyFactory) -> None:
         self._leave()
         self._stores = [StoreRpcClient(endpoint, number) for number in range(endpoint.stores)]
-        self._home, self._database = (
+        self._storage, self._database = (
             CheckpointStorage(self._stores[0], self._disk),
             self._stores[-1],
         )
-        self._recipe, self._endpoint = recipe, endpoint
+        self._factory, self._endpoint = factory, endpoint
 
     def _leave(self) -> None:
         with self._changed:
@@ -93,16 +93,16 @@ class Worker:
     def _open(self, descriptor: TaskDescriptor) -> TaskStatus:
         rejects = RejectsTopic(self._database, descriptor.rejects_topic)
         topology, where = (
-            self._recipe(self._database, self._opened),
+            self._factory(self._database, self._opened),
             f"{self._stores[0].own_host()}, process {os.getpid()}",
         )
-        self._task = WorkerTask(descriptor, topology, rejects, self._home, where)
+        self._task = WorkerTask(descriptor, topology, rejects, self._storage, where)
         self._opened.callback(self._task.close)
         return self._task.status()
 
     def _migrate(self, descriptor: TaskDescriptor) -> None:
-        topology, limit_bytes = self._recipe(self._database, self._opened), descriptor.options.memory_limit_bytes
+        topology, limit_bytes = self._factory(self._database, self._opened), descriptor.options.memory_limit_bytes
         migration = StateMigration(
-            descriptor.job, topology, self._home, descriptor.assignment, descriptor.task_index, limit_bytes
+            descriptor.job, topology, self._storage, descriptor.assignment, descriptor.task_index, limit_bytes
         )
         (migration.drop_groups if descriptor.assignment.gained else migration.import_groups)()

@@ -38,7 +38,7 @@ class WorkerProvider(Protocol):
     def own_host(self) -> str:
         """The address at which they reach this process."""
 
-    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
+    def serialize(self, factory: TopologyFactory) -> TopologyFactory:
         """The topology factory in a form that can be sent to them."""
 
 
@@ -66,8 +66,8 @@ class LocalWorkerProvider:
     def own_host(self) -> str:
         return "127.0.0.1"
 
-    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
-        return recipe
+    def serialize(self, factory: TopologyFactory) -> TopologyFactory:
+        return factory
 
 
 class WorkerPool:
@@ -139,8 +139,8 @@ class WorkerSession:
         self._store_server = StoreRpcServer(stores, host)
         self._error: BaseException | None = None
 
-    def join(self, recipe: TopologyFactory) -> None:
-        self.call_all("join", recipe).wait()
+    def join(self, factory: TopologyFactory) -> None:
+        self.call_all("join", factory).wait()
 
     def call_all(self, method: str, *arguments: Any) -> "PendingReplies":
         return self.ask_each(method, dict.fromkeys(self._handles, arguments))

@@ -1,4 +1,4 @@
-"""A message's key, tag, place, time and headers, as columns."""
+"""Metadata columns: a message's key, tag, shard, offset, time and headers."""
 
 import time
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ UPSERT_KEY = "upsert-key"
 
 @dataclass(frozen=True)
 class Metadata:
+    """One metadata column."""
+
     kind: str
     """One of key, tag, shard, offset, time, headers, topic and `UPSERT_KEY`."""
     dtype: pl.DataType

@@ -1,4 +1,4 @@
-"""What the loop asks of sources and sinks. Subclass these to inherit the defaults."""
+"""The interfaces of sources and sinks. Subclass these to inherit the defaults."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class RawBatch:
 
 @dataclass(frozen=True)
 class DecodedBatch:
-    """Decoded pieces. Their messages are numbered from 0, piece after piece."""
+    """Decoded raw batches. Their messages are numbered from 0, batch after batch."""
 
     frame: pl.DataFrame
     """The columns that the plan asked for, metadata included, in the messages' order."""
@@ -48,12 +48,12 @@ class DecodedBatch:
 
 
 class Source(Protocol):
-    """Messages by position. The loop keeps the positions, so a source remembers nothing between calls."""
+    """A replayable input. The runtime keeps the positions, so a source remembers nothing between calls."""
 
     name: str
     """The topic or path, as rejects and reports show it."""
     bounded: bool = True
-    """Its end closes windows, as that of a file does. A kept topic has no end."""
+    """Its end closes windows, as that of a file does. A durable topic has no end."""
     unit: str = "messages"
     """What `backlog` counts."""
 
@@ -67,7 +67,7 @@ class Source(Protocol):
         """The next messages, within the limits but at least one, or None if there is none before `until`.
 
         `until` comes from `ends`, or is the end of an earlier piece: to replay a step, the loop reads from where the
-        step started until where it ended, and must get the same messages. Raises `GapError` if the
+        step started until where it ended, and must get the same messages. Raises `DataLossError` if the
         messages at `start` are gone.
         """
 
@@ -126,13 +126,13 @@ class Source(Protocol):
         return
 
     def close(self) -> None:
-        """Let go of files and connections."""
+        """Release files and connections."""
         return
 
 
 @dataclass(frozen=True)
 class ProducerId:
-    """Who writes, for a sink that must not take the same output twice."""
+    """The identity of a sink's writer, by which the sink drops repeated output."""
 
     name: str
     """The same in every run of a job, and different for each of its sinks. Letters, digits and `-` only."""
@@ -143,6 +143,8 @@ class ProducerId:
 
 
 class Sink(Protocol):
+    """An output. The runtime encodes each step's rows, and then writes them under a sequence number."""
+
     def open(self, writer: ProducerId | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""
         return

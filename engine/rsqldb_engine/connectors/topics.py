@@ -53,7 +53,7 @@ def medium_of(store: JobStore, topic: str) -> object:
 
 
 class TopicSource(Source):
-    """A topic that does not exist yet has no shards."""
+    """Reads a topic. One that does not exist yet has no shards."""
 
     def __init__(
         self,
@@ -254,7 +254,7 @@ class _Outgoing:
 
 
 class TopicSink(Sink):
-    """It creates its topic if need be."""
+    """Writes to a topic, and creates it if need be."""
 
     def __init__(
         self,
@@ -315,10 +315,10 @@ class TopicSink(Sink):
         headers: dict[str, str | pl.Series] = {**self._headers, **self._late_marks(frame)}
         if headers:
             messages = result_headers.with_headers(messages, headers)
-        if (faults := self._faults(messages, encoded.faults)) is not None:
-            rows, fits = frame if encoded.rows is None else frame[encoded.rows], faults.is_null()
+        if (errors := self._faults(messages, encoded.faults)) is not None:
+            rows, fits = frame if encoded.rows is None else frame[encoded.rows], errors.is_null()
             labels = {name: name for name in frame.columns if name not in (WEIGHT, SHARD_WATERMARK)}
-            step.reject(rows.filter(~fits), pl.lit(faults.drop_nulls()), labels)
+            step.reject(rows.filter(~fits), pl.lit(errors.drop_nulls()), labels)
             messages = messages.filter(fits.to_numpy())
         # Changes with no key must stay in one shard, or a reader could meet a removal before its row.
         return _Outgoing(messages, 0 if messages.keys is None and WEIGHT in frame.columns else None)
@@ -333,16 +333,16 @@ class TopicSink(Sink):
             return {}
         return dict.fromkeys(self._late_headers, marks.cast(pl.String).set(~is_behind, ""))
 
-    def _faults(self, messages: Messages, faults: pl.Series | None) -> pl.Series | None:
-        """Why each message cannot be written, beside the encoder's own `faults`. None if all can."""
+    def _faults(self, messages: Messages, errors: pl.Series | None) -> pl.Series | None:
+        """Why each message cannot be written, beside the encoder's own `errors`. None if all can."""
         config = self._store.topic(self._topic).config
         reasons, limit = refusals(config.storage_type, messages), config.max_message_bytes
         if messages.size_bytes > limit and (too_large := np.diff(messages.byte_offsets()) > limit).any():
             reasons[f"its message is larger than the {limit} bytes that topic '{self._topic}' allows"] = too_large
         if not reasons:
-            return faults
+            return errors
         found = [pl.when(pl.Series(refused)).then(pl.lit(reason)) for reason, refused in reasons.items()]
-        return pl.select(pl.coalesce(found if faults is None else [pl.lit(faults), *found])).to_series()
+        return pl.select(pl.coalesce(found if errors is None else [pl.lit(errors), *found])).to_series()
 
     def write(self, encoded: _Outgoing, sequence: int) -> None:
         self._appender.append(encoded.messages, sequence, encoded.shard)

@@ -1,4 +1,4 @@
-"""What connectors ask of a format. `rsqldb_engine.formats.registry` builds decoders and encoders from options."""
+"""The interfaces of decoders and encoders. `rsqldb_engine.formats.registry` builds them from a table's options."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ class FormatError(JobError):
 
 @dataclass(frozen=True)
 class Field:
+    """One column to decode."""
+
     name: str
     """As the table declares it. Messages may spell it in any letter case."""
     column: str
@@ -43,7 +45,7 @@ class DecodeOptions:
     key: tuple[str, ...] = ()
     """The names of the primary key's fields, which makes the messages upserts."""
     deleted: str | None = None
-    """For upserts and changelogs, the name of a Boolean column that marks the rows which a message takes back."""
+    """For upserts and changelogs, the name of a Boolean column that marks the rows which a message retracts."""
     declared_types: tuple[pl.DataType, ...] = ()
     """The types of `declared`, by which CSV tells a header from data."""
     metadata: tuple[Field, ...] = ()
@@ -92,6 +94,8 @@ class EncodeOptions:
 
 @dataclass(frozen=True)
 class Decoded:
+    """A decoder's result: the rows, and the messages that failed."""
+
     frame: pl.DataFrame
     """Each field under its `column`, then `deleted` if it was asked for and the metadata, in the messages' order."""
     index: pl.Series | None = None
@@ -102,6 +106,8 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Encoded:
+    """An encoder's result: the messages, and the rows that failed."""
+
     messages: Messages
     """Values, and keys where the rows have one."""
     rows: pl.Series | None = None
@@ -111,7 +117,10 @@ class Encoded:
 
 
 class Decoder(Protocol):
-    """Keeps nothing that changes a result, so threads may share it. A message's rows never depend on its batch."""
+    """Decodes messages to rows.
+
+    It is stateless, so threads may share it, and a message's rows never depend on its batch.
+    """
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded: ...
 

@@ -92,7 +92,7 @@ class JobHandle:
         return self._ended.wait(timeout_s)
 
     def join(self, give_up: GiveUp = never) -> None:
-        """Wait for the end, and raise the job's fault. Ctrl-C stops the job cleanly before it is passed on."""
+        """Wait for the end, and raise the job's error. Ctrl-C stops the job cleanly before it is passed on."""
         try:
             while not self.wait(_POLL_INTERVAL_S):  # A signal that another thread took would not end a single wait.
                 if give_up():
@@ -114,7 +114,7 @@ class JobHandle:
         self.wait()
 
     def detach(self) -> bool:
-        """Let it go on alone, and report its own fault as a warning. False if it has ended already."""
+        """Let it go on alone, and report its own error as a warning. False if it has ended already."""
         with self._lock:
             self._detached = self._detached or not self.job.wait(0)
             return self._detached
@@ -165,8 +165,8 @@ class JobHandle:
             for step in (self._await_job, self.emit_warnings, partial(self._on_end, self)):
                 try:  # A query's reader waits for `on_end`, whatever fails before it.
                     step()
-                except Exception as fault:
-                    self.fault = self.fault or fault
+                except Exception as error:
+                    self.fault = self.fault or error
             with self._lock:
                 if self.fault and self._detached:
                     self._warn(_in_full(self.fault))
@@ -191,5 +191,5 @@ class JobHandle:
 
 
 def _in_full(fault: Exception) -> str:
-    """Any fault but an Error is a bug, whose traceback nobody else will show."""
+    """Any error but an Error is a bug, whose traceback nobody else will show."""
     return str(fault) if isinstance(fault, Error) else "".join(traceback.format_exception(fault))

@@ -52,11 +52,11 @@ class JobRunner:
         self._build = build
         self._options = options
         self._rejects = rejects
-        self._home = home
+        self._storage = home
         self._clock = clock
         self._scaling = scaling
-        self._elastic: Rescaler | None = None
-        self._elastic_lock = threading.Lock()
+        self._rescaler: Rescaler | None = None
+        self._rescaler_lock = threading.Lock()
         self._before_move = JobReport()
         self._wake = threading.Event()
         self._stop = threading.Event()
@@ -119,17 +119,17 @@ class JobRunner:
 
     def rescale(self, scaling: ParallelismConfig) -> None:
         """Move to so many workers, and return once it runs there. It goes on while new ones start."""
-        elastic = self._make_elastic()
-        elastic.set_target(scaling)
+        rescaler = self._make_elastic()
+        rescaler.set_target(scaling)
         self._wake.set()
         with self._changed:
-            self._changed.wait_for(lambda: self._over or self._report.status == "retrying" or elastic.has_arrived)
+            self._changed.wait_for(lambda: self._over or self._report.status == "retrying" or rescaler.has_arrived)
         if self._over:
-            elastic.close()
+            rescaler.close()
 
     def recover(self) -> None:
         """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
-        if self._home and self._scaling and has_layout(self._home.store, self.name):
+        if self._storage and self._scaling and has_layout(self._storage.store, self.name):
             self._make_elastic().recover()
             return
         with self._open_alone() as run:
@@ -138,16 +138,16 @@ class JobRunner:
     def _make_elastic(self) -> "Rescaler":
         from rsqldb_engine.cluster.rescale import Rescaler  # Most jobs never leave their process.
 
-        assert self._home is not None and self._scaling is not None
-        with self._elastic_lock:
-            self._elastic = self._elastic or Rescaler(
-                self.name, self._build, self._options, self._scaling, self._rejects, self._home, self._stop
+        assert self._storage is not None and self._scaling is not None
+        with self._rescaler_lock:
+            self._rescaler = self._rescaler or Rescaler(
+                self.name, self._build, self._options, self._scaling, self._rejects, self._storage, self._stop
             )
-            return self._elastic
+            return self._rescaler
 
     def _open(self) -> StreamTask:
-        home, scaling = self._home, self._scaling
-        if home and scaling and (self._elastic or scaling.workers or has_layout(home.store, self.name)):
+        storage, scaling = self._storage, self._scaling
+        if storage and scaling and (self._rescaler or scaling.workers or has_layout(storage.store, self.name)):
             run = self._make_elastic().open(**self._run_arguments)
             # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
             atexit.unregister(self._end)
@@ -162,7 +162,7 @@ class JobRunner:
 
     def _open_alone(self) -> StreamTask:
         return open_task(
-            self.name, self._build(), self._options, rejects=self._rejects, home=self._home, **self._run_arguments
+            self.name, self._build(), self._options, rejects=self._rejects, home=self._storage, **self._run_arguments
         )
 
     @property
@@ -180,9 +180,9 @@ class JobRunner:
             error = RuntimeError(f"job '{self.name}' broke down: {raised}")
             error.__cause__ = raised
         try:
-            if self._elastic is not None:
+            if self._rescaler is not None:
                 atexit.unregister(self._end)
-                self._elastic.close()
+                self._rescaler.close()
         finally:
             with self._changed:
                 self._report = replace(self._report, status=status, error=error)
@@ -194,8 +194,8 @@ class JobRunner:
         while True:
             self._running_since_s = math.inf  # Time spent in vain on opening, as for workers, forgives no failure.
             try:
-                if failures and self._home is not None:
-                    check_still_ours(self._home.store, self.name)
+                if failures and self._storage is not None:
+                    check_still_ours(self._storage.store, self.name)
                 return self._attempt()
             except UnavailableError as error:
                 failures = (
@@ -204,7 +204,7 @@ class JobRunner:
                     else failures + 1
                 )
                 is_patient = self._options.mode == "follow" or (self._has_begun and isinstance(error, BrokerDownError))
-                if self._home is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
+                if self._storage is None or (not is_patient and failures > RETRIES_WITHOUT_FOLLOWING):
                     raise
                 pause_s = min(FIRST_RETRY_S * 2 ** min(failures - 1, 20), LONGEST_RETRY_S)
                 with self._changed:
@@ -234,7 +234,7 @@ class JobRunner:
     def _loop(self, run: StreamTask) -> None:
         while not run.finished:
             self._wake.clear()
-            if self._stop.is_set() or (self._elastic and self._elastic.is_due(run)):
+            if self._stop.is_set() or (self._rescaler and self._rescaler.is_due(run)):
                 return
             stepped = run.step()
             self._has_begun = True

@@ -48,8 +48,8 @@ class Changelog(Operator):
         return [name for name in self.schema if name not in self.carried]
 
     def open(self, state: StateScope) -> None:
-        self._ledger = EmittedRows(state, self._compared)
-        self._serials = SequenceGenerator(state)
+        self._emitted = EmittedRows(state, self._compared)
+        self._sequence = SequenceGenerator(state)
 
     def required_distribution(self) -> Distribution:
         return Distribution(
@@ -69,20 +69,20 @@ class Changelog(Operator):
         return None if changes is None else one_batch([where(changes, uncancelled(changes))])
 
     def _truncate(self) -> pl.DataFrame | None:
-        if (rows := one_batch(self._ledger.entries.scan())) is None:
+        if (rows := one_batch(self._emitted.entries.scan())) is None:
             return None
-        self._ledger.entries.keep_only(lambda block: np.zeros(block.height, np.bool_))
+        self._emitted.entries.keep_only(lambda block: np.zeros(block.height, np.bool_))
         return self._removals(rows.sort(SERIAL))
 
     def _apply(self, messages: pl.DataFrame, step: Step) -> pl.DataFrame | None:
         if not messages.height:
             return None
         rows = project(messages, list(self.schema))
-        serials = self._serials.take(rows.height)
+        serials = self._sequence.take(rows.height)
         deletes = messages.get_column(self.deleted).to_numpy()
         removed, adds = self._delete(messages, deletes, step) if deletes.any() else (None, ~deletes)
         added = where(rows, adds)
-        self._ledger.add(added, serials[adds])
+        self._emitted.add(added, serials[adds])
         if self.arrival is not None:
             added = with_column(added, self.arrival, serials[adds])
         return one_batch([removed, weighted(added, 1)])
@@ -92,7 +92,7 @@ class Changelog(Operator):
         groups = GroupIndex.by(messages, self._compared)
         wanted = count_in(groups, deletes)
         (asking,) = wanted.nonzero()
-        stored = self._ledger.entries.find(gather(messages, groups.first[asking]), first=wanted[asking])
+        stored = self._emitted.entries.find(gather(messages, groups.first[asking]), first=wanted[asking])
         owners = asking[stored.probe]
         held = np.bincount(owners, minlength=groups.count)
         unfounded = _overdrawn(groups, deletes, held)
@@ -102,7 +102,7 @@ class Changelog(Operator):
         are_alike = self.arrival is None and not self.carried
         cancelled = np.minimum(wanted, count_in(groups, ~deletes)) if are_alike else np.maximum(wanted - held, 0)
         stored = stored.filter(places_within(owners) < (wanted - cancelled)[owners])
-        self._ledger.entries.delete(stored)
+        self._emitted.entries.delete(stored)
         adds = ~deletes & (places_in(groups, ~deletes) >= cancelled[groups.ids])
         return self._removals(stored.rows) if len(stored) else None, adds
 

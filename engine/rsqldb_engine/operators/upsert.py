@@ -36,7 +36,7 @@ class Upsert(Operator):
     def open(self, state: StateScope) -> None:
         stored = {**self.schema, **({} if self.arrival is None else {self.arrival: pl.Int64()})}
         self._latest = state.collection("latest", self.key, schema=stored, ttl_us=self.ttl_us)
-        self._serials = SequenceGenerator(state)
+        self._sequence = SequenceGenerator(state)
         self._write_order = WriteOrder(state, self.schema, self.key, self.ttl_us)
 
     def required_distribution(self) -> Distribution:
@@ -53,7 +53,7 @@ class Upsert(Operator):
         last[last_rows(GroupIndex.by(messages, self.key))] = True
         rows = project(messages, list(self.schema))
         if self.arrival is not None:
-            rows = with_column(rows, self.arrival, self._serials.take(rows.height))
+            rows = with_column(rows, self.arrival, self._sequence.take(rows.height))
         rows = where(rows, last)
         present = ~messages.get_column(self.deleted).fill_null(False).to_numpy()[last]
         old = self._latest.find(rows)

@@ -1,4 +1,4 @@
-"""How far a job has come in its sources."""
+"""A job's position in its sources: offsets and watermarks."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
 
 
 class ShardOffset(NamedTuple):
+    """One shard's offset and watermark."""
+
     origin: Position
     """Where the job first read it."""
     position: Position
@@ -25,7 +27,7 @@ class ShardOffset(NamedTuple):
 
 
 class Backfill(NamedTuple):
-    """The input up to here rebuilds state, and writes nothing."""
+    """A period in which the job reads its input again to rebuild its state, with its output suppressed."""
 
     positions: dict[Shard, Position]
     watermark_us: int
@@ -82,13 +84,13 @@ class SourceOffsets:
 
     @staticmethod
     def from_plain(plain: Any) -> "SourceOffsets":
-        name, shards, watermark_us, active_us, mute, *rest = plain
+        name, shards, watermark_us, active_us, backfill, *rest = plain
         shards = {shard: ShardOffset(*at) for shard, at in shards.items()}
-        return SourceOffsets(name, shards, watermark_us, active_us, mute and Backfill(*mute), *rest)
+        return SourceOffsets(name, shards, watermark_us, active_us, backfill and Backfill(*backfill), *rest)
 
 
 class Progress(NamedTuple):
-    """A job after one of its steps, but for its operators' state."""
+    """A job's position after one of its steps, without its operators' state."""
 
     step: int = 0
     now_us: int = 0
@@ -97,12 +99,12 @@ class Progress(NamedTuple):
     """The offset in the rejects topic from which its rejects can be redone."""
 
     def needs_one_process(self, replay_until: int) -> bool:
-        return any(cursor.mute for cursor in self.cursors) or (self.redone is not None and self.redone < replay_until)
+        return any(offsets.mute for offsets in self.cursors) or (self.redone is not None and self.redone < replay_until)
 
     def to_plain(self) -> Any:
-        return self.step, self.now_us, [cursor.to_plain() for cursor in self.cursors], self.redone
+        return self.step, self.now_us, [offsets.to_plain() for offsets in self.cursors], self.redone
 
     @staticmethod
     def from_plain(plain: Any) -> "Progress":
-        step, now_us, cursors, redone = plain
-        return Progress(step, now_us, tuple(map(SourceOffsets.from_plain, cursors)), redone)
+        step, now_us, source_offsets, redone = plain
+        return Progress(step, now_us, tuple(map(SourceOffsets.from_plain, source_offsets)), redone)

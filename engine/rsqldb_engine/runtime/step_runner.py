@@ -39,10 +39,10 @@ class StepRunner(Protocol):
 
 def keep_closed(cursors: Sequence[SourceOffsets], sources: Sequence[SourceNode], runner: StepRunner) -> None:
     """Raise the sources' watermarks past what their end has closed, in case a later run finds more input."""
-    for cursor, node, watermark_us in zip(cursors, sources, runner.end_watermarks_us(), strict=True):
-        cursor.raise_watermark(watermark_us)
+    for offsets, node, watermark_us in zip(cursors, sources, runner.end_watermarks_us(), strict=True):
+        offsets.raise_watermark(watermark_us)
         if not node.source.bounded:  # A file may grow, and nobody has asked for its windows to close for good.
-            cursor.drained_us = max(cursor.drained_us, watermark_us)
+            offsets.drained_us = max(offsets.drained_us, watermark_us)
 
 
 class LocalStepRunner:

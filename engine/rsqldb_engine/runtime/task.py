@@ -58,8 +58,8 @@ def open_input(
     """A reader for each source, and their scheduler. `fetcher_of` serves the sources that are read elsewhere."""
     options, start, holder = context.options, context.start, context.name if context.log else None
     readers = [
-        SourceReader(node, rank, cursor.copy(), options, holder, fetcher_of(rank), context.name)
-        for rank, (node, cursor) in enumerate(zip(context.sources, start.cursors, strict=True))
+        SourceReader(node, rank, offsets.copy(), options, holder, fetcher_of(rank), context.name)
+        for rank, (node, offsets) in enumerate(zip(context.sources, start.cursors, strict=True))
     ]
     replayer = None if holder is None else RejectReplayer(holder, rejects, readers, options, start.redone)
     scheduler = BatchScheduler(readers, dataflow.alignment_groups, start, options.mode, context.seed, replayer)
@@ -214,5 +214,5 @@ class StreamTask:
 
 
 def _commit_offsets(readers: Sequence[SourceReader], checkpointed: Progress) -> None:
-    for reader, cursor in zip(readers, checkpointed.cursors, strict=True):
-        reader.hold(cursor.positions)
+    for reader, offsets in zip(readers, checkpointed.cursors, strict=True):
+        reader.hold(offsets.positions)

@@ -46,8 +46,8 @@ class HttpClient:
                     reply.stream, jobs = event["stream"], [PlannedJob(**job) for job in event["jobs"]]
                     self._has_state = self._has_state or event["session_has_state"]
                 elif event["event"] == "columns":
-                    show(feed := reply.feed(event))
-                    if feed.endless:
+                    show(result_stream := reply.feed(event))
+                    if result_stream.endless:
                         self._replies = {reply, *(other for other in self._replies if not other.closed)}
                         return jobs
         except BaseException:

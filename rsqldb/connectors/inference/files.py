@@ -165,10 +165,10 @@ def _message_columns(options: Mapping[str, str], within: str | None, is_json: bo
     options = {"format": "json", **options, **inferred.options}
     source, misfits = _source(inferred.columns, options, within), []
     for piece in _pieces(source, CHECKED_BYTES):
-        if (faults := source.decode([piece]).faults) is not None:
-            distinct = faults.filter(pl.nth(1).str.extract(r"^column (\S+)").is_first_distinct())
+        if (errors := source.decode([piece]).faults) is not None:
+            distinct = errors.filter(pl.nth(1).str.extract(r"^column (\S+)").is_first_distinct())
             misfits += piece.payload.values.take(
-                pl.concat([distinct, faults])[INDEX][:_MAX_MISFITS].to_numpy()
+                pl.concat([distinct, errors])[INDEX][:_MAX_MISFITS].to_numpy()
             ).to_list()
     return replace(infer_messages([*sample, *misfits], options), options=inferred.options) if misfits else inferred
 

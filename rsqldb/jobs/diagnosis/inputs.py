@@ -1,4 +1,4 @@
-"""Tables that give no rows, or none with a value in some column."""
+"""The checks for tables that give no rows, or none with a value in some column."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Operators at which rows stop, or pile up."""
+"""The checks for operators at which rows stop, or state piles up."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A job that is not at work."""
+"""The checks for a job that is not running."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Event times that are wrong, rows that are late, and windows that wait."""
+"""The checks for wrong event times, late rows, and windows that do not close."""
 
 import time
 from collections.abc import Iterator

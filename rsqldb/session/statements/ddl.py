@@ -129,8 +129,8 @@ def _check(prepared: PreparedScript, table: Table, place: SourceLocation) -> Non
     check_table(table, place)
     try:
         prepared.database.check_reach(table, prepared.session.files)
-    except (SqlError, SettingError) as fault:
-        raise SqlError(str(fault), place) from None
+    except (SqlError, SettingError) as error:
+        raise SqlError(str(error), place) from None
 
 
 def _check_name(name: SqlText) -> None:

@@ -66,8 +66,8 @@ def listed(prepared: PreparedScript) -> list[Listed]:
 def _listed(prepared: PreparedScript, name: str) -> Listed:
     try:
         function = prepared.functions.find(name)
-    except SqlError as fault:
-        return Listed(name.upper(), "", f"A Python function that is missing: {fault.reason}")
+    except SqlError as error:
+        return Listed(name.upper(), "", f"A Python function that is missing: {error.reason}")
     assert function is not None
     origin = f"'{function.path}'" if function.path else "registered by the program"
     volatile = "" if function.deterministic else " It is not deterministic."
@@ -81,8 +81,8 @@ def _found(prepared: PreparedScript, statement: s.CreateFunction) -> CatalogFunc
     try:
         created = CatalogFunction(statement.creation.name.text, path.text, folder_with(path.text, folders))
         prepared.database.functions.load(created, trusted=trusted)
-    except SqlError as fault:
-        raise SqlError(fault.reason, path.start) from None
+    except SqlError as error:
+        raise SqlError(error.reason, path.start) from None
     return created
 
 

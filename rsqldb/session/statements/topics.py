@@ -31,8 +31,8 @@ def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
             _drop(prepared, command)
         else:
             prepared.wait_after(lambda: prepared.deliver(_shards(prepared.database.store, name)))
-    except SettingError as fault:
-        raise SqlError(str(fault), place) from None
+    except SettingError as error:
+        raise SqlError(str(error), place) from None
 
 
 def _shards(store: DatabaseStore, name: str) -> ResultStream:

@@ -1,4 +1,4 @@
-"""The jobs of materialized views."""
+"""Brings the jobs of materialized views up to date before a query reads them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -54,5 +54,5 @@ def _has_input(session: Session, record: JobRecord) -> bool:
         return True
     topology = database.jobs.topology(record)
     sources = [node.source for node in topology.nodes if isinstance(node, SourceNode)]
-    _, cursors = job_progress(database, record, topology)
-    return any(any(unread(*pair).values()) for pair in zip(sources, cursors, strict=True))
+    _, source_offsets = job_progress(database, record, topology)
+    return any(any(unread(*pair).values()) for pair in zip(sources, source_offsets, strict=True))

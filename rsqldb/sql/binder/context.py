@@ -1,4 +1,4 @@
-"""What the binding of one job shares, and where in it a query stands."""
+"""The binder's state: what all queries of one job share, and the context of one query."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +26,8 @@ _CLAUSE_NAMES |= {"pivots": "PIVOT", "on": "ON", "by_name": "BY NAME", "limit_op
 
 @dataclass
 class BinderState:
+    """What the binding of all of one job's queries shares."""
+
     relations: Relations
     zone: str
     bind_query: Callable[[exp.Expr, "QueryContext"], Relation]
@@ -69,6 +71,8 @@ class NamedQuery:
 
 @dataclass(frozen=True)
 class QueryContext:
+    """The context in which one query is bound."""
+
     job: BinderState
     text: SqlText
     emit_changes: bool = False
@@ -90,7 +94,7 @@ class QueryContext:
 
     @contextmanager
     def at(self, node: exp.Expr) -> Iterator[None]:
-        """Give this place to errors that have none."""
+        """Gives this location to errors that have none."""
         try:
             yield
         except SqlError as error:

@@ -31,7 +31,7 @@ class OptionLocations:
 
 
 class ConnectorDescriptor:
-    """One instance serves all tables and threads, so it keeps no state."""
+    """A connector's options and capabilities. One instance serves all tables and threads, so it keeps no state."""
 
     readable: bool = False
     writable: bool = False

@@ -69,7 +69,7 @@ class Table:
     options: Mapping[str, str] = field(default_factory=dict)
     """Checked, and under their canonical keys."""
     changelog: bool = False
-    """Its messages can take rows back even without a primary key, as those of `debezium-json` do."""
+    """Its messages can retract rows even without a primary key, as those of `debezium-json` do."""
     comment: str | None = None
     view_key: tuple[str, ...] | None = None
     """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""

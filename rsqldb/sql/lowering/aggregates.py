@@ -1,4 +1,4 @@
-"""Windows, aggregates, window functions and top-N."""
+"""Lowers windows, aggregates, window functions and top-N."""
 
 from typing import Any
 

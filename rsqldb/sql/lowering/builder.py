@@ -1,4 +1,4 @@
-"""A topology under construction."""
+"""The builder that collects a topology's nodes during lowering."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

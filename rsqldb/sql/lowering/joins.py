@@ -1,4 +1,4 @@
-"""Joins."""
+"""Lowers joins."""
 
 from typing import Any
 

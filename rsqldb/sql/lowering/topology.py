@@ -1,4 +1,4 @@
-"""Each node of a plan becomes its operator."""
+"""Lowers a whole plan: each node becomes its operator."""
 
 from rsqldb.sql.connector_factory import ConnectorFactory
 from rsqldb.sql.ir.plan import nodes

@@ -59,7 +59,7 @@ def needed_columns(outputs: Sinks) -> dict[Node, Needed]:
 
 def _wanted(node: Node, needed: Needed) -> Needed:
     if isinstance(node, ChangelogNormalize) and not node.key and (node.arrival or needed & _event_metadata(node)):
-        return set(node.input.columns)  # Which of two rows a delete takes back shows only in all their columns.
+        return set(node.input.columns)  # Which of two rows a delete retracts shows only in all their columns.
     return node.uses if isinstance(node, Project | Aggregate | Sink) else node.uses | needed
 
 

@@ -1,4 +1,4 @@
-"""Queries: sqlglot's clauses, with Flink's table functions and hints and the Java RSQLDB's order of clauses."""
+"""Parses queries: sqlglot's clauses, with Flink's table functions and hints and the Java RSQLDB's order of clauses."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""From the text of a script to its statements."""
+"""Parses a script's text into statements."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

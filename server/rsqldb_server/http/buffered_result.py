@@ -64,24 +64,26 @@ class BufferedResult:
     def hear(self, kind: str, text: str) -> None:
         self.said[kind].append(text)
 
-    def show(self, feed: ResultStream) -> None:
-        self._feed = feed
+    def show(self, result_stream: ResultStream) -> None:
+        self._feed = result_stream
         if self._abandoned:
             return
-        frames = [self._counted(frame) for frame in feed.result()] or [frame_of(feed.shape.columns, [])]
+        frames = [self._counted(frame) for frame in result_stream.result()] or [
+            frame_of(result_stream.shape.columns, [])
+        ]
         if not self._abandoned:
-            self.tables.append(BufferedTable(feed.shape.columns, feed.shape.zone, pl.concat(frames)))
+            self.tables.append(BufferedTable(result_stream.shape.columns, result_stream.shape.zone, pl.concat(frames)))
 
     def end(self, fault: BaseException | None) -> None:
         if self._abandoned:
             log_fault(fault)
         self._ended.set_result(fault)
 
-    async def wait(self, request: Request, patience_s: float | None = None) -> bool:
-        """Whether the script has ended; raises its fault. If not, or if the client has left, its queries are ended."""
+    async def wait(self, request: Request, timeout_s: float | None = None) -> bool:
+        """Whether the script has ended; raises its error. If not, or if the client has left, its queries are ended."""
         ended, gone = asyncio.wrap_future(self._ended), asyncio.create_task(until_gone(request.receive))
         either: list[asyncio.Future[Any]] = [ended, gone]
-        await asyncio.wait(either, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
         if not ended.done():
             self._abandoned = True
@@ -90,8 +92,8 @@ class BufferedResult:
             if self._feed:
                 threading.Thread(target=self._feed.close, daemon=True).start()
             return False
-        if fault := ended.result():
-            raise fault if isinstance(fault, Exception) else RuntimeError(fault)
+        if error := ended.result():
+            raise error if isinstance(error, Exception) else RuntimeError(error)
         return True
 
     def _counted(self, frame: pl.DataFrame) -> pl.DataFrame:

@@ -76,8 +76,8 @@ class EventStream:
             return self._chunks(self.readers, b"".join(islice(self._sent, len(self._sent) - (sent - after), None)))
 
     async def _chunks(self, reader: int, missed: bytes) -> AsyncGenerator[bytes, None]:
-        bell = ThreadSafeEvent()
-        self._wake = bell.ring
+        event = ThreadSafeEvent()
+        self._wake = event.ring
         yield missed
         while self.readers == reader:
             ended = self._ended
@@ -85,7 +85,7 @@ class EventStream:
                 yield chunk
             elif ended:
                 return
-            elif not await bell.wait(HEARTBEAT_S):
+            elif not await event.wait(HEARTBEAT_S):
                 yield self.spelling.heartbeat
 
     def _take(self) -> bytes:
@@ -127,8 +127,8 @@ class EventStreams:
                 self.close(stream)
 
         def on_end() -> None:
-            patience_s = self._settings.resume_timeout_s if stream.resumable and not stream.closed else 0
-            asyncio.get_running_loop().call_later(patience_s, close_unless_resumed)
+            timeout_s = self._settings.resume_timeout_s if stream.resumable and not stream.closed else 0
+            asyncio.get_running_loop().call_later(timeout_s, close_unless_resumed)
 
         return StreamingReply(chunks, stream.spelling.media_type, self._settings.stall_timeout_s, on_end)
 

@@ -146,8 +146,8 @@ class Replica:
 
     def _reopen_if_fenced(self) -> None:
         """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""
-        standing = self.role.standing
-        if self.role.opened_as_leader and not standing.is_leader and standing.epoch > standing.terms[-1].epoch:
+        state = self.role.standing
+        if self.role.opened_as_leader and not state.is_leader and state.epoch > state.terms[-1].epoch:
             self.has_new_role.set()
 
     def _resume(self) -> float | None:
@@ -170,8 +170,8 @@ class Replica:
             try:
                 self.greet(self._peers.greet(peer, greeting_of(self.role, self.url)))
                 self._ungreeted.discard(peer)
-            except Error as fault:
-                if not (isinstance(fault, UnavailableError) or peer in self._warned_of):
-                    log.warning("cannot tell %s who leads: %s", peer, fault)
+            except Error as error:
+                if not (isinstance(error, UnavailableError) or peer in self._warned_of):
+                    log.warning("cannot tell %s who leads: %s", peer, error)
                     self._warned_of.add(peer)
         return _GREETING_INTERVAL_S if self._ungreeted else None

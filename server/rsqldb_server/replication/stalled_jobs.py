@@ -16,5 +16,5 @@ def restart_stalled_jobs(database: Database) -> None:
         if report.status == "failed" and isinstance(report.error, NoFollowerError):
             try:
                 ClientSession(database, None, {}).session.wake_job(record, background=True)
-            except Error as fault:
-                log.warning("%s could not go on: %s", record.label, fault)
+            except Error as error:
+                log.warning("%s could not go on: %s", record.label, error)

@@ -107,15 +107,15 @@ class ShelfAdapter:
         with self._lock(shard):
             state = self.state(shard)
             offset, end_offset = max(offset, state.first_offset), min(end_offset, state.next_offset)
-            landing = ReadBuffer(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
-            fetch = partial(self.shelf.landed_records, shard, landing=landing)
+            read_buffer = ReadBuffer(min(max_messages, end_offset - offset), min(max_bytes, state.size_bytes))
+            fetch = partial(self.shelf.landed_records, shard, landing=read_buffer)
             for record in _walk(fetch, attrgetter("span"), offset, end_offset):
                 length = record.length if taken else record.length_from(offset)
                 taken.append(record)
                 count, size_bytes = count + length, size_bytes + record.text_bytes * length // max(1, record.length)
                 if count >= max_messages or size_bytes >= max_bytes:
                     break
-        messages = decode(taken, values=landing.values_of(taken))
+        messages = decode(taken, values=read_buffer.values_of(taken))
         page = FetchResult(messages, min(taken[-1].span.end, end_offset) if taken else offset)
         return _cut(page, offset, max_messages, max_bytes)
 
@@ -230,7 +230,7 @@ class ShelfAdapter:
         self.shelf.reclaim(thorough)
 
     def verify(self, shards: Mapping[str, str]) -> list[str]:
-        faults = self.shelf.verify()
+        errors = self.shelf.verify()
         for shard, label in shards.items():
             offset = 0
             try:
@@ -239,8 +239,8 @@ class ShelfAdapter:
                 for batch in self._scan(shard, offset, state.next_offset):
                     offset = batch.span.end
             except StorageError as error:
-                faults.append(f"{label}, offset {offset}: {error}")
-        return faults
+                errors.append(f"{label}, offset {offset}: {error}")
+        return errors
 
     def flush(self) -> None:
         self.shelf.flush()

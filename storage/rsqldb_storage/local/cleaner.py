@@ -69,8 +69,8 @@ class Cleaner:
                         adapter = self._catalog.adapter(topic.engine)
                         if adapter.state(shard).size_bytes.bit_length() > max(found_bytes.bit_length(), _SMALL_BITS):
                             self._compact(adapter, topic, shard, TombstoneCheck(adapter, topic), thorough=True)
-                    except StorageError as fault:
-                        logger.warning("Topic '%s' will be compacted later: %s.", topic.name, fault)
+                    except StorageError as error:
+                        logger.warning("Topic '%s' will be compacted later: %s.", topic.name, error)
                         break
 
     def tick(self, *, brief: bool = False) -> float:
@@ -85,21 +85,21 @@ class Cleaner:
         if is_pressed or self._is_the_hour():
             is_new_pressure = is_pressed and "disk" not in self._warned and not brief
             thorough = is_new_pressure or self._is_full() or now_ms - self._thorough_ms >= DAY_MS
-            for fault in self.clean(thorough=thorough, wait=False, compact=not brief):
-                self._warn(str(fault), f"Clean-up will be tried again: {fault}.")
+            for error in self.clean(thorough=thorough, wait=False, compact=not brief):
+                self._warn(str(error), f"Clean-up will be tried again: {error}.")
         self._warned, self._warning = self._warning, set()
         return self._config.clean_interval_ms / 1000
 
     def clean(self, *, thorough: bool, wait: bool, compact: bool = True) -> list[StorageError]:
-        """One topic's fault does not stop the others. Without `wait`, a topic that is migrating is passed over."""
-        faults: list[StorageError] = []
+        """One topic's error does not stop the others. Without `wait`, a topic that is migrating is passed over."""
+        errors: list[StorageError] = []
 
         def attempt(action: Callable[..., None], *arguments: object) -> None:
             try:
                 if not self.is_stopping:
                     action(*arguments)
             except StorageError as error:
-                faults.append(error)
+                errors.append(error)
 
         with self._lock:
             if thorough:
@@ -111,16 +111,16 @@ class Cleaner:
                 attempt(adapter.reclaim, thorough)
             if self._config.drop_unexpired_when_full:
                 attempt(self._shed)
-        return faults
+        return errors
 
     def _clean_topic(self, name: str, thorough: bool, wait: bool, compact: bool) -> None:
-        slot = self._catalog.slot(name) if self._catalog.has(name) else None
-        if slot is None or not slot.upkeep_lock.acquire(blocking=wait):
+        handle = self._catalog.slot(name) if self._catalog.has(name) else None
+        if handle is None or not handle.upkeep_lock.acquire(blocking=wait):
             return
         try:
-            topic, config = slot.topic, slot.topic.config
+            topic, config = handle.topic, handle.topic.config
             tombstones = None
-            for shard in range(0 if slot.is_dropped else config.shards):
+            for shard in range(0 if handle.is_dropped else config.shards):
                 if config.retention_ms is not None or config.retention_bytes is not None:
                     self._expire(self._catalog.adapter(topic.engine), topic, shard)
                 if compact and config.compact and not self.is_stopping:
@@ -128,7 +128,7 @@ class Cleaner:
                     tombstones = tombstones or TombstoneCheck(adapter, topic)
                     self._compact(adapter, topic, topic.shard_name(shard), tombstones, thorough)
         finally:
-            slot.upkeep_lock.release()
+            handle.upkeep_lock.release()
 
     def _expire(self, adapter: Adapter, topic: Topic, shard: int) -> None:
         name, (age_ms, size_bytes) = topic.shard_name(shard), (topic.config.retention_ms, topic.config.retention_bytes)

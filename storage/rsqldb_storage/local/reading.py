@@ -1,4 +1,4 @@
-"""The part of the store that changes nothing: finding topics, and reading their shards."""
+"""The read path of the local store: finding topics, and reading their shards."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def check_read(offset: int, max_messages: int, max_bytes: int) -> None:
 
 
 class ReadableStore:
+    """The methods of `Store` that change nothing."""
+
     def __init__(self, catalog: TopicRegistry) -> None:
         self._catalog = catalog
         self.watchers = Watchers()
@@ -32,7 +34,7 @@ class ReadableStore:
         return self._catalog.has(name)
 
     def topics(self, *, internal: bool = False) -> list[Topic]:
-        """By name. Those whose names start with `sys.` are internal, and listed only on request."""
+        """The topics, ordered by name. Those whose names start with `sys.` are internal, and listed only on request."""
         return sorted(topic for topic in self._catalog.topics() if internal or not topic.internal)
 
     def read(
@@ -66,7 +68,7 @@ class ReadableStore:
             return adapter.read_by_tag(name, wanted, offset, end_offset, max_messages, max_bytes)
 
     def read_by_key(self, topic: str, shard: int, key: bytes, *, max_messages: int = 1000) -> Messages:
-        """The latest messages that have it as their key or as one of their index keys, oldest first."""
+        """The latest messages that have `key` as their key or as an index key, oldest first."""
         check_number("max_messages", max_messages, 1)
         with self._shard(topic, shard) as (adapter, name):
             return adapter.read_by_key(name, key, max_messages)
@@ -77,8 +79,8 @@ class ReadableStore:
 
     def shard_bounds(self, topic: str) -> list[Bounds]:
         """All as of one moment, so that a reader never sees a write without those that came before it."""
-        with self._catalog.using(topic) as slot:
-            return [self.bounds(topic, shard) for shard in range(slot.topic.config.shards)]
+        with self._catalog.using(topic) as handle:
+            return [self.bounds(topic, shard) for shard in range(handle.topic.config.shards)]
 
     def distance(self, topic: str, start: int, end: int) -> int:
         """Roughly how many messages lie between two offsets of a shard."""
@@ -100,18 +102,18 @@ class ReadableStore:
         return Watch(self.watchers, topics, on_change)
 
     def verify(self) -> list[str]:
-        """Check every CRC and index. Gives one line for each fault. A lost index is rebuilt, with a warning."""
+        """Check every CRC and index. Gives one line for each error. A lost index is rebuilt, with a warning."""
         labels: dict[str, dict[str, str]] = {}
         for topic in sorted(self._catalog.topics()):
             for shard, name in enumerate(topic.shard_names()):
                 labels.setdefault(topic.engine, {})[name] = f"topic '{topic.name}', shard {shard}"
-        faults = []
+        errors = []
         for engine, shards in labels.items():
             try:
-                faults += self._catalog.adapter(engine).verify(shards)
+                errors += self._catalog.adapter(engine).verify(shards)
             except StorageError as error:
-                faults.append(str(error))
-        return faults
+                errors.append(str(error))
+        return errors
 
     def _state(self, topic: str, shard: int) -> ShardState:
         with self._shard(topic, shard) as (adapter, name):
@@ -119,9 +121,9 @@ class ReadableStore:
 
     @contextmanager
     def _shard(self, topic: str, shard: int) -> Iterator[tuple[Adapter, str]]:
-        with self._catalog.using(topic) as slot:
-            routing.check_shard(slot.topic, shard)
+        with self._catalog.using(topic) as handle:
+            routing.check_shard(handle.topic, shard)
             try:
-                yield self._catalog.adapter(slot.topic.engine), slot.topic.shard_name(shard)
+                yield self._catalog.adapter(handle.topic.engine), handle.topic.shard_name(shard)
             except CorruptionError as error:
                 raise CorruptionError(f"topic '{topic}', shard {shard}: {error}") from None

@@ -16,22 +16,22 @@ from rsqldb_storage.messages import Messages, ProducerSequence
 
 
 def route(
-    slot: TopicHandle, messages: Messages, shard: int | None, stamp: ProducerSequence | None
+    handle: TopicHandle, messages: Messages, shard: int | None, stamp: ProducerSequence | None
 ) -> dict[int, Messages]:
     """A stamped write is routed the same way however often it is repeated."""
     if shard is not None:
-        check_shard(slot.topic, shard)
+        check_shard(handle.topic, shard)
         return {shard: messages}
     if not len(messages):
         return {}
-    count = _shard_count(slot.topic, stamp)
+    count = _shard_count(handle.topic, stamp)
     if count == 1:
         return {0: messages}
-    slot.keyless_writes += 1
-    keyless = (slot.keyless_writes - 1 if stamp is None else stamp.sequence) % count
+    handle.keyless_writes += 1
+    keyless = (handle.keyless_writes - 1 if stamp is None else stamp.sequence) % count
     if messages.keys is None:
         return {keyless: messages}
-    return split(messages, shards_of(messages.keys, count, slot.topic.partitioner), keyless)
+    return split(messages, shards_of(messages.keys, count, handle.topic.partitioner), keyless)
 
 
 def has_sequences(topic: Topic) -> bool:
@@ -39,17 +39,17 @@ def has_sequences(topic: Topic) -> bool:
     return topic.config.shards > 1 and not topic.internal
 
 
-def sequenced(slot: TopicHandle, adapter: Adapter, messages: Messages, now_ms: int) -> Messages:
+def sequenced(handle: TopicHandle, adapter: Adapter, messages: Messages, now_ms: int) -> Messages:
     """The messages, numbered after all that the topic has had.
 
     The numbers start from the clock in nanoseconds, so that they also rise above those of messages that have expired.
     """
-    if not has_sequences(slot.topic):
+    if not has_sequences(handle.topic):
         return messages if messages.sequences is None else replace(messages, sequences=None)
-    if slot.last_sequence is None:
-        slot.last_sequence = max(_last_sequence(adapter, shard) for shard in slot.topic.shard_names())
-    first = max(slot.last_sequence + 1, now_ms * 1_000_000)
-    slot.last_sequence = first + len(messages) - 1
+    if handle.last_sequence is None:
+        handle.last_sequence = max(_last_sequence(adapter, shard) for shard in handle.topic.shard_names())
+    first = max(handle.last_sequence + 1, now_ms * 1_000_000)
+    handle.last_sequence = first + len(messages) - 1
     return replace(messages, sequences=np.arange(first, first + len(messages)))
 
 

@@ -80,7 +80,7 @@ class TopicRegistry:
         self._lock = threading.RLock()
         self._engine_locks: dict[str, threading.Lock] = {}
         self._adapters: dict[str, Adapter] = {}
-        self._slots: dict[str, TopicHandle] = {}
+        self._handles: dict[str, TopicHandle] = {}
         self._leftovers: list[Topic] = []  # Shards that no topic needs, and that may still be in their engine.
         self._drafts: list[Topic] = []  # Shards that a migration is filling. A crash makes leftovers of them.
         self._is_closed = False
@@ -103,7 +103,7 @@ class TopicRegistry:
         for topic in map(_topic_from, saved["topics"]):
             if topic.engine == "memory":  # Its messages are gone, so to a job it is another topic.
                 topic = self._create_shards(Topic(topic.name, new_id(), topic.config, new_id()))
-            self._slots[topic.name] = TopicHandle(topic)
+            self._handles[topic.name] = TopicHandle(topic)
         if any(topic.engine == "commitlog" for topic in self.topics()):
             self.adapter("commitlog")
 
@@ -117,14 +117,14 @@ class TopicRegistry:
         listed, path = listed or metadata.pack({"topics": [], "leftovers": []}), self._folder / "topics"
         saved = metadata.unpack(listed, "the commit log's list of topics")
         topics = {topic.name: topic for topic in map(_topic_from, saved["topics"])}
-        for name, slot in list(self._slots.items()):
-            with slot.lock:
+        for name, handle in list(self._handles.items()):
+            with handle.lock:
                 if name in topics:
-                    slot.topic = topics.pop(name)
+                    handle.topic = topics.pop(name)
                 else:
-                    slot.is_dropped = True
-                    del self._slots[name]
-        self._slots.update({name: TopicHandle(topic) for name, topic in topics.items()})
+                    handle.is_dropped = True
+                    del self._handles[name]
+        self._handles.update({name: TopicHandle(topic) for name, topic in topics.items()})
         self._leftovers = [_topic_from(fields) for fields in saved["leftovers"]]
         try:
             if bytes(self._disk.map(path)) != listed:
@@ -135,8 +135,8 @@ class TopicRegistry:
     def close(self) -> None:
         self._is_closed = True
         with ExitStack() as stack:
-            for slot in list(self._slots.values()):
-                stack.enter_context(slot.lock)
+            for handle in list(self._handles.values()):
+                stack.enter_context(handle.lock)
             for adapter in self.open_adapters():
                 stack.callback(adapter.close)
 
@@ -157,59 +157,59 @@ class TopicRegistry:
         return list(self._adapters.values())
 
     def topics(self) -> list[Topic]:
-        return [slot.topic for slot in list(self._slots.values())]
+        return [handle.topic for handle in list(self._handles.values())]
 
     def has(self, name: str) -> bool:
-        return name in self._slots
+        return name in self._handles
 
     def find(self, name: str) -> TopicHandle | None:
-        return self._slots.get(name)
+        return self._handles.get(name)
 
     def slot(self, name: str) -> TopicHandle:
-        slot = self._slots.get(name)
-        if slot is None:
+        handle = self._handles.get(name)
+        if handle is None:
             known = [topic.name for topic in self.topics() if not topic.internal]
             raise UnknownTopicError(f"there is no topic '{name}'{did_you_mean(name, known)}")
-        return slot
+        return handle
 
     @contextmanager
     def using(self, name: str, *, upkeep: bool = False) -> Iterator[TopicHandle]:
         """Locks the topic against being changed or dropped. Without `upkeep`, reads and writes wait too."""
         while True:
-            slot = self.slot(name)
-            with slot.upkeep_lock if upkeep else slot.lock:
-                if not slot.is_dropped:
-                    yield slot
+            handle = self.slot(name)
+            with handle.upkeep_lock if upkeep else handle.lock:
+                if not handle.is_dropped:
+                    yield handle
                     return
 
     def create(self, name: str, config: TopicConfig, exist_ok: bool) -> Topic:
-        if (slot := self._slots.get(name)) is not None and exist_ok:
-            return slot.topic
+        if (handle := self._handles.get(name)) is not None and exist_ok:
+            return handle.topic
         check_name("topic", name)
         with self._lock:
-            if name in self._slots:
+            if name in self._handles:
                 if exist_ok:
-                    return self._slots[name].topic
+                    return self._handles[name].topic
                 raise TopicExistsError(f"the topic '{name}' exists already")
             config = replace(config, storage_type=config.storage_type or self.default_engine)
             topic = self._create_shards(Topic(name, new_id(), config, new_id()))
             self._save([*self.topics(), topic], self._leftovers)
-            self._slots[name] = TopicHandle(topic, last_sequence=0)
+            self._handles[name] = TopicHandle(topic, last_sequence=0)
             return topic
 
-    def update(self, slot: TopicHandle, topic: Topic | None) -> None:
+    def update(self, handle: TopicHandle, topic: Topic | None) -> None:
         """Puts `topic` in the handle, or with None drops it. Shards that it no longer uses are left for `sweep`."""
         with self._lock:
-            old = slot.topic
+            old = handle.topic
             others = [other for other in self.topics() if other is not old]
             leftovers = self._leftovers if topic is not None and topic.place == old.place else [*self._leftovers, old]
             self._save(others if topic is None else [*others, topic], leftovers)
             self._leftovers = leftovers
             if topic is None:
-                slot.is_dropped = True
-                del self._slots[old.name]
+                handle.is_dropped = True
+                del self._handles[old.name]
             else:
-                slot.topic = topic
+                handle.topic = topic
 
     @contextmanager
     def draft(self, topic: Topic) -> Iterator[None]:

@@ -47,13 +47,13 @@ class WritableStore(ReadableStore):
         """Append to a topic that exists. Gives the offsets by shard; a shard that dropped a repeat is left out.
 
         Without `shard`, a key's hash picks it, and keyless messages go together to one. Each shard takes its part whole
-        or not at all, so after a fault, repeat a stamped write whole. `flush`: None follows the topic. `after`: topics
+        or not at all, so after an error, repeat a stamped write whole. `flush`: None follows the topic. `after`: topics
         whose messages so far must be durable no later than this write, which is free where they share its engine.
         """
         self.role.check_writable()
         written = {}
-        with self._catalog.using(topic) as slot:
-            known, adapter = slot.topic, self._catalog.adapter(slot.topic.engine)
+        with self._catalog.using(topic) as handle:
+            known, adapter = handle.topic, self._catalog.adapter(handle.topic.engine)
             routing.check_sizes(known, messages)
             if adapter.is_local:
                 self._cleaner.check_room()
@@ -61,9 +61,9 @@ class WritableStore(ReadableStore):
             for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
                 self._catalog.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
-            messages = routing.sequenced(slot, adapter, messages, self.clock())
+            messages = routing.sequenced(handle, adapter, messages, self.clock())
             try:
-                for number, part in routing.route(slot, messages, shard, stamp).items():
+                for number, part in routing.route(handle, messages, shard, stamp).items():
                     if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
                         written[number] = offsets
             except StorageError:
@@ -79,24 +79,24 @@ class WritableStore(ReadableStore):
         """For an event loop. Calls `write`, which appends about so many bytes to the shard, and gives True, if that
         will wait for no flush, follower, server or other thread. Otherwise it does nothing.
         """
-        slot = self._catalog.find(topic)
-        if slot is None:
+        handle = self._catalog.find(topic)
+        if handle is None:
             return False
-        known = slot.topic
+        known = handle.topic
         adapter = self._catalog.opened(known.engine)
         if not isinstance(adapter, ShelfAdapter) or self.flushes_at_once(known) or known.config.compact:
             return False  # The first write to a compacted topic looks at all its shards.
-        if routing.has_sequences(known) and slot.last_sequence is None:
+        if routing.has_sequences(known) and handle.last_sequence is None:
             return False  # And so does the first to one with several.
         if not (known.config.shards == 1 if shard is None else 0 <= shard < known.config.shards):
             return False
         held = []
         try:
-            for lock in (slot.lock, *adapter.append_locks(known.shard_name(shard or 0))):
+            for lock in (handle.lock, *adapter.append_locks(known.shard_name(shard or 0))):
                 if not lock.acquire(blocking=False):
                     return False
                 held.append(lock)
-            if slot.topic is not known or slot.is_dropped or not adapter.shelf.appends_at_once(size_bytes):
+            if handle.topic is not known or handle.is_dropped or not adapter.shelf.appends_at_once(size_bytes):
                 return False
             write()
             return True

@@ -25,7 +25,7 @@ _OWN_PACKAGES = ("rsqldb", "rsqldb_cli", "rsqldb_engine", "rsqldb_server", "rsql
 _lock = threading.Lock()
 
 
-def serialized(recipe: TopologyFactory) -> TopologyFactory:
+def serialized(factory: TopologyFactory) -> TopologyFactory:
     """Pickles installed packages' code by name, and all other code by value, as workers do not have its files."""
     with _lock, ExitStack() as registered:
         for name, module in sys.modules.copy().items():
@@ -33,7 +33,7 @@ def serialized(recipe: TopologyFactory) -> TopologyFactory:
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return partial(_build_deserialized, cloudpickle.dumps(recipe))
+            return partial(_build_deserialized, cloudpickle.dumps(factory))
         except Exception as error:  # Any object's own code may refuse.
             raise JobError(f"the job's functions cannot be sent to its workers: {error}") from None
 
@@ -49,7 +49,7 @@ def _is_users(name: str, module: object) -> bool:
 
 def _build_deserialized(data: bytes, store: JobStore, opened: ExitStack) -> Topology:
     try:
-        recipe: TopologyFactory = pickle.loads(data)
+        factory: TopologyFactory = pickle.loads(data)
     except (ImportError, AttributeError) as error:
         raise JobError(f"a worker lacks code that the job needs; install it on every node: {error}") from None
-    return recipe(store, opened)
+    return factory(store, opened)

@@ -64,8 +64,8 @@ class RayCluster:
         self._join()
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
-    def serialize(self, recipe: TopologyFactory) -> TopologyFactory:
-        return serialized(recipe)
+    def serialize(self, factory: TopologyFactory) -> TopologyFactory:
+        return serialized(factory)
 
     def _join(self) -> None:
         with _lock:

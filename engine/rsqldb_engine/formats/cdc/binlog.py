@@ -66,7 +66,7 @@ def _pattern(reading: DecodeOptions, key: str) -> str:
 
 
 def _parse_canal(reading: DecodeOptions, filters: Mapping[str, str], reader: ColumnReader, documents: Spans) -> Events:
-    members, kinds, skipped, faults = _open(reader, documents, CANAL_METADATA)
+    members, kinds, skipped, errors = _open(reader, documents, CANAL_METADATA)
     for member, pattern in filters.items():
         skipped |= ~_text(reader, members[member]).str.contains(pattern).to_numpy()
     skipped |= kinds.is_in(_CANAL_DDL).to_numpy()
@@ -75,33 +75,33 @@ def _parse_canal(reading: DecodeOptions, filters: Mapping[str, str], reader: Col
     )
     has_rows = inserts | updates | deletes
     reason = "not a Canal change: 'type' must be INSERT, UPDATE, DELETE or TRUNCATE"
-    faults += faults_at(~(has_rows | truncates | skipped), reason)
-    faults += faults_at(has_rows & ~_is_array(reader, members["data"]), "the change has no 'data' array")
+    errors += faults_at(~(has_rows | truncates | skipped), reason)
+    errors += faults_at(has_rows & ~_is_array(reader, members["data"]), "the change has no 'data' array")
     owners, rows = _elements(reader, only(members["data"], has_rows))
     old_owners, old_rows = _elements(reader, only(members["old"], updates))
     counts, old_counts = (np.bincount(each, minlength=len(documents)) for each in (owners, old_owners))
     is_paired = updates & (counts == old_counts)
     # Canal leaves `old` out where an update changed nothing.
-    faults += faults_at(updates & ~is_paired & (old_counts > 0), "'old' and 'data' have different numbers of rows")
+    errors += faults_at(updates & ~is_paired & (old_counts > 0), "'old' and 'data' have different numbers of rows")
     old = Spans.empty(len(owners))
     old[is_paired[owners]] = old_rows[is_paired[old_owners]]
     changes, found = _changes(reading, reader, owners, rows, old, (updates | deletes)[owners], ~deletes[owners])
     at = truncates.nonzero()[0]
     nothing, never = [Spans.empty(len(at))] * len(reading.fields), np.zeros(len(at), np.bool_)
     truncations = [Changes(at, nothing, nothing, never, never, ~never, changes.read)] if len(at) else []
-    return Events([changes, *truncations], members, faults + found)
+    return Events([changes, *truncations], members, errors + found)
 
 
 def _parse_maxwell(reading: DecodeOptions, reader: ColumnReader, documents: Spans) -> Events:
-    members, kinds, skipped, faults = _open(reader, documents, MAXWELL_METADATA)
+    members, kinds, skipped, errors = _open(reader, documents, MAXWELL_METADATA)
     skipped |= kinds.str.contains(_MAXWELL_NOTES).to_numpy()
     adds = kinds.is_in(["insert", "bootstrap-insert", "update"]).to_numpy()
     removes = kinds.is_in(["update", "delete"]).to_numpy()
-    faults += faults_at(~(adds | removes | skipped), "not a Maxwell change: 'type' must be insert, update or delete")
+    errors += faults_at(~(adds | removes | skipped), "not a Maxwell change: 'type' must be insert, update or delete")
     at = (adds | removes).nonzero()[0]
     old = only(members["old"], adds & removes)
     changes, found = _changes(reading, reader, at, members["data"][at], old[at], removes[at], adds[at])
-    return Events([changes], members, faults + found)
+    return Events([changes], members, errors + found)
 
 
 def _open(
@@ -125,8 +125,8 @@ def _changes(
     def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
         return ConnectReader(reader, reader.spelling.unit).column(spans, ConnectType(), field.dtype, field.name)
 
-    faults = moved(faults_at(~is_object(reader, rows), "the change has no row in 'data'"), messages)
-    return Changes(messages, before, after, removes, adds, np.zeros_like(adds), read), faults
+    errors = moved(faults_at(~is_object(reader, rows), "the change has no row in 'data'"), messages)
+    return Changes(messages, before, after, removes, adds, np.zeros_like(adds), read), errors
 
 
 def _text(reader: ColumnReader, spans: Spans) -> pl.Series:

@@ -114,13 +114,13 @@ class ConnectReader:
         self, spans: Spans, chosen: Mask, dtype: pl.DataType, place: str, decoded: tuple[pl.Series, str]
     ) -> tuple[pl.Series, Faults]:
         """`decoded` has the chosen values, and why some are null. The other values are ordinary JSON."""
-        column, faults = self.json.column(only(spans, ~chosen), dtype, place)
+        column, errors = self.json.column(only(spans, ~chosen), dtype, place)
         (values, reason), rows = decoded, chosen.nonzero()[0]
         unread = values.is_null().to_numpy()
         shown = pl.Series(cut(self.json.data, spans[rows[unread]])).str.head(60)
         found = faults_at(unread, f"column {place}: " + shown + f" {reason}")
         values, misfits = logical_types.convert(values, dtype, self.json.spelling, place)
-        return overlay(column, pl.Series(chosen), values), faults + moved(found + misfits, rows)
+        return overlay(column, pl.Series(chosen), values), errors + moved(found + misfits, rows)
 
     def _text(self, spans: Spans) -> pl.Series:
         return self.json.column(spans, pl.String(), "")[0]
@@ -132,30 +132,30 @@ class ConnectReader:
     def _nested(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         first_bytes, present = self.json.openings(spans)
         if (is_quoted := present & (first_bytes == ord('"'))).any():  # A json or hstore column is sent as its text.
-            column, faults = self._nested(only(spans, ~is_quoted), type_, dtype, place)
+            column, errors = self._nested(only(spans, ~is_quoted), type_, dtype, place)
             parsed, found = read_cells(self._text(spans[is_quoted]), dtype, self.json.spelling, place)
-            return overlay(column, pl.Series(is_quoted), parsed), faults + moved(found, is_quoted.nonzero()[0])
+            return overlay(column, pl.Series(is_quoted), parsed), errors + moved(found, is_quoted.nonzero()[0])
         fitting = present & (first_bytes == ord("[" if isinstance(dtype, pl.List) else "{"))
         if isinstance(dtype, pl.Map) or not fitting.any():
             reader = replace(self.json, spelling=replace(self.json.spelling, unit=self.unit or "ms"))
             return reader.column(spans, dtype, place)
-        column, faults = self.json.column(only(spans, ~fitting), dtype, place)
+        column, errors = self.json.column(only(spans, ~fitting), dtype, place)
         containers, found = self._containers(spans[fitting], type_, dtype, place)
-        return overlay(column, pl.Series(fitting), containers), faults + moved(found, fitting.nonzero()[0])
+        return overlay(column, pl.Series(fitting), containers), errors + moved(found, fitting.nonzero()[0])
 
     def _containers(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
         if isinstance(dtype, pl.List):
             items = find_items(self.json.data, spans, ARRAY)
-            elements, faults = self.column(items.values, type_.items or UNKNOWN, instance(dtype.inner), f"{place}[]")
-            return lists_of(elements, items.owners, len(spans)), moved(faults, items.owners)
+            elements, errors = self.column(items.values, type_.items or UNKNOWN, instance(dtype.inner), f"{place}[]")
+            return lists_of(elements, items.owners, len(spans)), moved(errors, items.owners)
         assert isinstance(dtype, pl.Struct)
         members = find_members(self.json.data, spans, tuple(each.name for each in dtype.fields))
-        columns, faults = [], []
+        columns, errors = [], []
         for each, values in zip(dtype.fields, members.values, strict=True):
             column, found = self.column(values, type_.member(each.name), instance(each.dtype), f"{place}.{each.name}")
             columns.append(column.alias(each.name))
-            faults += found
-        return frame_of(columns, len(spans)).to_struct(), faults
+            errors += found
+        return frame_of(columns, len(spans)).to_struct(), errors
 
 
 def only(spans: Spans, where: Mask) -> Spans:

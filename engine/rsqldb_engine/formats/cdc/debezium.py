@@ -55,12 +55,12 @@ class _Parser:
     def __init__(self, reading: DecodeOptions) -> None:
         flag(reading.options, _SCHEMA_OPTION)  # Each message shows whether it has the envelope.
         self._reading = reading
-        self._spelling = ValueFormat.of(reading.options, reading.zone, epoch_days=True)
+        self._value_format = ValueFormat.of(reading.options, reading.zone, epoch_days=True)
         self._decimals = choice(reading.options, DECIMALS_OPTION, ("precise", "string", "double"))
         self._units = _units_by_column(reading)
 
     def parse(self, reader: ColumnReader, documents: Spans) -> Events:
-        members, blank, faults = _unwrap(reader, documents)
+        members, blank, errors = _unwrap(reader, documents)
         ops = reader.column(members["op"], pl.String(), "op")[0].fill_null("")
         creates, updates, deletes, truncates, notes = (
             ops.is_in(list(kinds)).to_numpy() for kinds in ("cr", "u", "d", "t", "m")
@@ -69,9 +69,9 @@ class _Parser:
         adds = creates | updates
         removes = deletes | (updates & has_before if self._reading.key else updates)
         is_known = adds | deletes | truncates | notes | blank
-        faults += faults_at(~is_known, "not a Debezium change: 'op' must be c, r, u, d or t")
-        faults += faults_at(removes & ~has_before, f"the change has no 'before' row; {_FULL}")
-        faults += faults_at(adds & ~is_object(reader, members["after"]), "the change has no 'after' row")
+        errors += faults_at(~is_known, "not a Debezium change: 'op' must be c, r, u, d or t")
+        errors += faults_at(removes & ~has_before, f"the change has no 'before' row; {_FULL}")
+        errors += faults_at(adds & ~is_object(reader, members["after"]), "the change has no 'after' row")
         names = [field.name for field in self._reading.fields]
         before = fields_of(reader, only(members["before"], removes), names, self._reading.names)
         after = fields_of(reader, only(members["after"], adds), names, self._reading.names)
@@ -80,7 +80,7 @@ class _Parser:
                 unchanged = _is_placeholder(reader.data, only(after[place], updates & removes))
                 if not self._reading.key:
                     lost = unchanged & _is_placeholder(reader.data, only(before[place], unchanged))
-                    faults += faults_at(lost, f"column {field.name}: Debezium did not send the value; {_FULL}")
+                    errors += faults_at(lost, f"column {field.name}: Debezium did not send the value; {_FULL}")
                 # Without REPLICA IDENTITY FULL, a row before holds only the key.
                 after[place] = either(unchanged & _is_telling(reader, before[place]), before[place], after[place])
 
@@ -89,11 +89,11 @@ class _Parser:
                 old, new = ([spans[at] for spans in row] for row in (before, after))
                 yield Changes(at, old, new, removes[at], adds[at], truncates[at], self._reader(reader.data, schema))
 
-        return Events(changes(), members, faults)
+        return Events(changes(), members, errors)
 
     def _reader(self, data: Bytes, envelope: ConnectType) -> ReadColumn:
         row = envelope.member("after" if envelope.member("after").is_known else "before")
-        json = ColumnReader(data, self._spelling)
+        json = ColumnReader(data, self._value_format)
 
         def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
             type_ = row.member(field.name)
@@ -107,7 +107,7 @@ class _Parser:
         if unit := self._units.get(field.name.lower()):
             return unit
         if has_schema or field.precision is None or "timestamp.unit" in self._reading.options:
-            return self._spelling.unit
+            return self._value_format.unit
         return None if field.precision == UNSTATED_PRECISION else unit_of_precision(field.precision)
 
 

@@ -67,49 +67,49 @@ class EventDecoder:
     metadata: Mapping[str, MetadataSource]
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:
-        frames, faults = [], []
+        frames, errors = [], []
         for first, (frame, found) in map_blocks(self._decode_block, values):
             frames.append(frame.with_columns(pl.col(INDEX) + first) if first else frame)
-            faults += [each.with_columns(pl.col(INDEX) + first) for each in found]
+            errors += [each.with_columns(pl.col(INDEX) + first) for each in found]
         rows = pl.concat(frames, rechunk=True)
-        if (rejected := first_faults(faults)) is not None:
+        if (rejected := first_faults(errors)) is not None:
             rows = rows.filter(~pl.col(INDEX).is_in(rejected[INDEX].implode()))
         return Decoded(rows.drop(INDEX, _DELETED, strict=False), rows[INDEX], rejected)
 
     def _decode_block(self, values: Values) -> tuple[pl.DataFrame, Faults]:
         if too_large := size_faults(values):
             return self._decode_block(Values.repeat(None, 1))[0], too_large
-        data, documents, faults = open_documents(values)
+        data, documents, errors = open_documents(values)
         reader = ColumnReader(data, ValueFormat.of(self.reading.options, self.reading.zone))
         events = self.parse(reader, without_carriage_returns(data, documents))
-        faults += events.faults
+        errors += events.faults
         parts = []
         for changes in events.changes:
             part, found = self._rows(changes)
             parts.append(part)
-            faults += found
+            errors += found
         rows = pl.concat(parts).sort(INDEX, maintain_order=True) if len(parts) > 1 else parts[0]
         messages = rows[INDEX].to_numpy()
         for field in self.reading.metadata:
             column, found = self._metadata(reader, events, field, messages)
             rows = rows.with_columns(column.alias(field.column))
-            faults += moved(found, messages)
-        return rows, faults
+            errors += moved(found, messages)
+        return rows, errors
 
     def _rows(self, changes: Changes) -> tuple[pl.DataFrame, Faults]:
         removes = changes.removes & ~self._keeps_key(changes)
         slots = np.column_stack((removes | changes.truncates, changes.adds)).ravel().nonzero()[0]
         chosen, is_added = slots // 2, slots % 2 == 1
         messages, truncates = changes.messages[chosen], changes.truncates[chosen]
-        columns, faults = [], []
+        columns, errors = [], []
         for field, before, after in zip(self.reading.fields, changes.before, changes.after, strict=True):
             column, found = changes.read(only(either(is_added, after[chosen], before[chosen]), ~truncates), field)
             if found and self.reading.key and field.name not in self.reading.key:  # A delete needs only its key.
                 found = [kept for each in found if (kept := each.filter(is_added[each[INDEX].to_numpy()])).height]
             columns.append(column.alias(field.column))
-            faults += moved(found, messages)
+            errors += moved(found, messages)
         deleted = pl.Series(self.reading.deleted or _DELETED, ~is_added).set(pl.Series(truncates), None)
-        return pl.DataFrame([*columns, deleted, pl.Series(INDEX, messages)]), faults
+        return pl.DataFrame([*columns, deleted, pl.Series(INDEX, messages)]), errors
 
     def _keeps_key(self, changes: Changes) -> Mask:
         """The updates whose new row replaces the old one by its primary key."""
@@ -133,11 +133,11 @@ class EventDecoder:
             (spans,) = fields_of(reader, spans, [inner])
         if source.dtype != INSTANT:
             return reader.column(spans, field.dtype, field.name)
-        times, faults = ColumnReader(reader.data, replace(reader.spelling, unit=source.unit)).column(
+        times, errors = ColumnReader(reader.data, replace(reader.spelling, unit=source.unit)).column(
             spans, INSTANT, field.name
         )
         column, misfits = convert(times, field.dtype, reader.spelling, field.name)
-        return column, faults + misfits
+        return column, errors + misfits
 
 
 def fields_of(

@@ -13,7 +13,7 @@ MAX_WORKERS = 256
 
 
 class Assignment(NamedTuple):
-    """With no workers, the job's own process, which has the number 0, owns everything."""
+    """The owners of a job's key groups and shards. With no workers, task 0, the job's own process, owns everything."""
 
     life: str = ""
     """Differs each time that the job starts with no state."""
@@ -23,31 +23,31 @@ class Assignment(NamedTuple):
     shards: Mapping[int, tuple[int, ...]] = {}
     """By a source's rank."""
     keys: tuple[tuple[tuple[str, ...], ...] | None, ...] = ()
-    """By a stateful operator's rank, the columns by which its state is parted."""
+    """By a stateful operator's rank, the columns by which its state is partitioned."""
     copied: tuple[int, ...] = ()
     """The ranks of the lookups whose whole table every worker has."""
     hired: tuple[int, ...] = ()
-    """For each worker, the version that brought it."""
+    """For each worker, the version of the assignment that added it."""
     before: "Assignment | None" = None
-    """The one that it replaces, for as long as state is on the move."""
+    """The previous assignment, while state is being migrated."""
     gained: bool = False
-    """The new owners have all their state, so the old ones may let go of it."""
+    """The new owners have all their state, so the old ones may drop it."""
 
     @property
     def owners(self) -> range:
         return range(1, self.workers + 1) if self.workers else range(1)
 
     def reader_of(self, rank: int, shard: int) -> int:
-        """Shards that came later are dealt out in turn."""
+        """The task that reads a shard. Shards that were added later are assigned round robin."""
         known = self.shards.get(rank, ())
         return known[shard] if shard < len(known) else (rank + shard) % self.workers + 1
 
     def task(self, job: str, member: int) -> str:
-        """The name under which a member keeps its step log and its state."""
+        """The name under which a task keeps its step log and its state."""
         return f"{job}.{self.life}-{self.hired[member - 1]}.worker-{member}" if member else job
 
     def shuffle_topics(self, job: str) -> list[str]:
-        """One for each member to receive in. No name is used twice, as a broker takes its time to drop a topic."""
+        """The topic in which each task receives. No name is used twice, as a broker takes its time to drop a topic."""
         return [internal_topic("shuffle", f"{job}.{self.life}-{self.version}.{at}") for at in range(self.workers + 1)]
 
 
@@ -81,28 +81,30 @@ def has_layout(store: JobStore, job: str) -> bool:
     return store.has_topic(_topic(job))
 
 
-def write_layout(store: JobStore, job: str, layout: Assignment, epoch: int) -> None:
+def write_layout(store: JobStore, job: str, assignment: Assignment, epoch: int) -> None:
     """An earlier run of the job, with a lower epoch, can no longer do so."""
     topic = _topic(job)
     store.create_topic(topic, exist_ok=True)
     last = store.last_stamp(topic, 0, "layout")
     stamp = ProducerSequence("layout", epoch, 1 if last is None else last.sequence + 1)
-    store.trim(topic, 0, store.write(topic, Messages.of([pack("layout", layout)]), stamp=stamp, flush=True)[0].start)
+    store.trim(
+        topic, 0, store.write(topic, Messages.of([pack("layout", assignment)]), stamp=stamp, flush=True)[0].start
+    )
 
 
-def drop_workers(store: JobStore, job: str, layout: Assignment, members: Sequence[int]) -> None:
-    """And with them the rows that were under way."""
-    for name in (layout.task(job, member) for member in members if member):
+def drop_workers(store: JobStore, job: str, assignment: Assignment, members: Sequence[int]) -> None:
+    """Drops the workers' logs and state, and the shuffled rows that were in transit."""
+    for name in (assignment.task(job, member) for member in members if member):
         store.drop_topic(log_topic(name), missing_ok=True)
         store.drop_topic(internal_topic("state", name), missing_ok=True)
-    for topic in layout.shuffle_topics(job):
+    for topic in assignment.shuffle_topics(job):
         store.drop_topic(topic, missing_ok=True)
 
 
 def forget_layout(store: JobStore, job: str) -> None:
     if has_layout(store, job):
-        layout = read_layout(store, job)
-        for each in filter(None, (layout, layout.before)):
+        assignment = read_layout(store, job)
+        for each in filter(None, (assignment, assignment.before)):
             drop_workers(store, job, each, each.owners)
         store.drop_topic(_topic(job))
 
@@ -112,5 +114,5 @@ def _topic(job: str) -> str:
 
 
 def _from_plain(plain: Any) -> Assignment:
-    layout = Assignment(*plain)
-    return layout._replace(before=layout.before and _from_plain(layout.before))
+    assignment = Assignment(*plain)
+    return assignment._replace(before=assignment.before and _from_plain(assignment.before))

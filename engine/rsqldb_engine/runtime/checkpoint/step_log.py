@@ -1,7 +1,8 @@
-"""A job's step log: a topic that says what each step took, since the last checkpoint.
+"""The step log: a job's write-ahead log of the offset ranges that each step read since the last checkpoint.
 
-It has three kinds of entry. An opening fences off earlier runs. A step is written before its output. A mark says
-where the job stands, once a checkpoint is durable or the job is told to start again; what it covers is trimmed.
+It is a topic with three kinds of entry. An opening fences off earlier attempts. A step record is written before the
+step's output. A checkpoint record gives the job's position, once a checkpoint is durable or the job is reset; the
+entries that it covers are trimmed.
 """
 
 import hashlib
@@ -28,12 +29,14 @@ _ENTRY_BITS = 40
 
 
 class CheckpointRecord(NamedTuple):
+    """The log entry for a completed checkpoint."""
+
     generation: int = 0
     """Rises each time that the job starts again with no state."""
     progress: Progress = Progress()
     has_state: bool = False
     tally: Any = None
-    """What its nodes had counted by then."""
+    """Its nodes' counters at that time."""
 
 
 def pack(kind: str, content: Any) -> bytes:
@@ -54,7 +57,7 @@ def log_topic(job: str) -> str:
 
 
 def read_log(store: JobStore, job: str) -> tuple[CheckpointRecord, list[tuple[int, StepRecord]]]:
-    """The last mark, and the steps after it with their offsets."""
+    """The last checkpoint record, and the steps after it with their offsets."""
     topic = log_topic(job)
     mark, steps = CheckpointRecord(), []
     offset, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
@@ -72,7 +75,10 @@ def read_log(store: JobStore, job: str) -> tuple[CheckpointRecord, list[tuple[in
 
 
 def check_still_ours(store: JobStore, job: str) -> None:
-    """Before a job tries again after a fault, which would take it back from a copy that has started meanwhile."""
+    """Raises if a copy of the job has started meanwhile.
+
+    A job calls it before it retries, so as not to fence that copy.
+    """
     if store.is_taken_over(log_topic(job), _WRITER):
         raise _taken_over(job)
 
@@ -82,7 +88,7 @@ def _taken_over(job: str) -> FencedError:
 
 
 class StepLog:
-    """Opening it starts a new epoch: from then on, an earlier run of the job can log nothing."""
+    """The writer of a job's step log. Opening it starts a new epoch, after which earlier attempts can log nothing."""
 
     def __init__(self, store: JobStore, job: str) -> None:
         self._store = store

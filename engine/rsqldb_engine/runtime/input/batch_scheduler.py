@@ -1,4 +1,4 @@
-"""Deciding what each step takes, across a job's sources."""
+"""Schedules micro-batches: decides what each step reads from each source, and aligns their watermarks."""
 
 import time
 from collections import deque
@@ -58,9 +58,11 @@ class WatermarkDrift:
 
 
 class BatchScheduler:
+    """Picks the next micro-batch from a job's source readers."""
+
     def __init__(
         self,
-        feeds: Sequence[SourceReader],
+        readers: Sequence[SourceReader],
         alignment_groups: Sequence[Sequence[int]],
         start: Progress,
         mode: Mode,
@@ -68,17 +70,17 @@ class BatchScheduler:
         replayer: RejectReplayer | None,
     ) -> None:
         """`alignment_groups` are the sets of sources, by rank, that share the watermark of some operator."""
-        self._feeds = feeds
-        self._tables = [feed for feed in feeds if feed.node.backlog_first]
-        self._streams = [feed for feed in feeds if not feed.node.backlog_first]
+        self._readers = readers
+        self._tables = [reader for reader in readers if reader.node.backlog_first]
+        self._streams = [reader for reader in readers if not reader.node.backlog_first]
         self._alignment_groups = [
-            [feeds[rank] for rank in ranks if feeds[rank].node.event_time] for ranks in alignment_groups
+            [readers[rank] for rank in ranks if readers[rank].node.event_time] for ranks in alignment_groups
         ]
         self._peers = {
-            feed: {peer for meeting in self._alignment_groups if feed in meeting for peer in meeting} - {feed}
-            for feed in feeds
+            reader: {peer for meeting in self._alignment_groups if reader in meeting for peer in meeting} - {reader}
+            for reader in readers
         }
-        self._leads = {feed: WatermarkDrift() for feed in feeds}
+        self._leads = {reader: WatermarkDrift() for reader in readers}
         self._number, self._now_us = start.step, start.now_us
         self._mode = mode
         self._seed = seed
@@ -91,7 +93,7 @@ class BatchScheduler:
     def replay(self, record: StepRecord) -> MicroBatch:
         self._number, self._now_us = record.number, record.now_us
         step = Step(record.number, record.now_us, self._seed)
-        rows = [feed.replay(move, record, step) for feed, move in zip(self._feeds, record.moves, strict=True)]
+        rows = [reader.replay(move, record, step) for reader, move in zip(self._readers, record.moves, strict=True)]
         if record.redo and self._replayer and (redone := self._replayer.take_again(record.redo, step)):
             return MicroBatch(record, redone.rows, self._progress(), replayed=True, withdrawals=redone.withdrawals)
         return MicroBatch(record, rows, self._progress(), replayed=True)
@@ -100,19 +102,19 @@ class BatchScheduler:
         """The next step, or None if it would change nothing. A run's first step always comes, as does a `due` one."""
         self._now_us = now_us = max(now_us, self._now_us)
         self._look(now_us)
-        muted = any(feed.cursor.mute for feed in self._feeds)
+        muted = any(reader.cursor.mute for reader in self._readers)
         if self._replayer and self._replayer.waiting and not muted and not any(table.waiting for table in self._tables):
             return self._redo(self._replayer)
         redoes = self._replayer is not None and self._replayer.waiting
         rows = self._read(Step(self._number + 1, now_us, self._seed), muted, streams=muted or not redoes)
-        unmutes = muted and not any(feed.waiting for feed in self._feeds if feed.cursor.mute)
+        unmutes = muted and not any(reader.waiting for reader in self._readers if reader.cursor.mute)
         self._move_watermarks(muted, unmutes)
-        moves = tuple(feed.finish_move() for feed in self._feeds)
+        moves = tuple(reader.finish_move() for reader in self._readers)
         if muted or redoes:
             moves = tuple(move._replace(ended=False) for move in moves)
-        sources = [feed.status for feed in self._feeds]
+        sources = [reader.status for reader in self._readers]
         status = [move.ended for move in moves], sources
-        has_ended = all(feed.ended for feed in self._feeds) if self._mode == "follow" else self._is_caught_up()
+        has_ended = all(reader.ended for reader in self._readers) if self._mode == "follow" else self._is_caught_up()
         last = has_ended and not (muted or redoes)
         if not (due or muted or redoes or last or status != self._status or any(map(_changes_anything, moves))):
             return None
@@ -123,33 +125,33 @@ class BatchScheduler:
         record = StepRecord(
             self._number, now_us, moves, muted, unmutes, self._replayer.begin() if self._replayer else None
         )
-        behind = muted or redoes or any(feed.waiting for feed in self._feeds)
-        may_reopen = any(feed.writers_ended for feed in self._feeds)
+        behind = muted or redoes or any(reader.waiting for reader in self._readers)
+        may_reopen = any(reader.writers_ended for reader in self._readers)
         return MicroBatch(
             record, rows, self._progress(), behind=behind, last=last, sources=sources, may_reopen=may_reopen
         )
 
     def wake_at_us(self, windows_open: bool) -> int | None:
-        times = (feed.wake_at_us(self._looked_at_us, windows_open) for feed in self._feeds)
+        times = (reader.wake_at_us(self._looked_at_us, windows_open) for reader in self._readers)
         return min((at_us for at_us in times if at_us is not None), default=None)
 
     def _redo(self, replayer: RejectReplayer) -> MicroBatch:
         """It comes before new input, and closes nothing, so that no more of its rows are late than must be."""
         self._number += 1
-        for feed in self._feeds:
-            feed.skip()
+        for reader in self._readers:
+            reader.skip()
         redone = replayer.take(Step(self._number, self._now_us, self._seed))
-        moves = tuple(feed.finish_move()._replace(ended=False) for feed in self._feeds)
+        moves = tuple(reader.finish_move()._replace(ended=False) for reader in self._readers)
         self._status = None
         record = StepRecord(self._number, self._now_us, moves, redo=redone.redo)
         return MicroBatch(record, redone.rows, self._progress(), behind=True, withdrawals=redone.withdrawals)
 
     def _progress(self) -> Progress:
-        cursors = tuple(feed.cursor.copy() for feed in self._feeds)
-        return Progress(self._number, self._now_us, cursors, self._replayer.position if self._replayer else None)
+        source_offsets = tuple(reader.cursor.copy() for reader in self._readers)
+        return Progress(self._number, self._now_us, source_offsets, self._replayer.position if self._replayer else None)
 
     def _is_caught_up(self) -> bool:
-        return not any(feed.waiting or feed.growing for feed in self._feeds)
+        return not any(reader.waiting or reader.growing for reader in self._readers)
 
     def _look(self, now_us: int) -> None:
         # A table that never stops growing must not hold the streams back for ever.
@@ -157,58 +159,60 @@ class BatchScheduler:
             return
         self.looked_at_ns, self._looked_at_us = time.monotonic_ns(), now_us
         # Tables come last, so that a stream's row finds all that was written to them before it.
-        for feed in (*self._streams, *self._tables):
-            feed.look(now_us)
+        for reader in (*self._streams, *self._tables):
+            reader.look(now_us)
 
     def _read(self, step: Step, muted: bool, *, streams: bool) -> list[DecodedBatch | None]:
         rows = {table: table.read(step) for table in self._tables}
         may_read = streams and not any(table.waiting for table in self._tables)
-        for feed in sorted(self._streams, key=lambda feed: feed.cursor.watermark_us):
-            if not may_read or (muted and not feed.cursor.mute) or self._is_too_far_ahead(feed, muted):
-                feed.skip()
+        for reader in sorted(self._streams, key=lambda reader: reader.cursor.watermark_us):
+            if not may_read or (muted and not reader.cursor.mute) or self._is_too_far_ahead(reader, muted):
+                reader.skip()
                 continue
-            before_us = feed.cursor.watermark_us
-            rows[feed] = feed.read(step)
-            if self._peers[feed] and feed.messages_in_hand:
-                self._leads[feed].add(before_us, feed.messages_in_hand)
-        return [rows.get(feed) for feed in self._feeds]
+            before_us = reader.cursor.watermark_us
+            rows[reader] = reader.read(step)
+            if self._peers[reader] and reader.messages_in_hand:
+                self._leads[reader].add(before_us, reader.messages_in_hand)
+        return [rows.get(reader) for reader in self._readers]
 
-    def _is_too_far_ahead(self, feed: SourceReader, muted: bool) -> bool:
+    def _is_too_far_ahead(self, reader: SourceReader, muted: bool) -> bool:
         """Only a source that another lags behind is ever held, so one of them always moves."""
-        for peer in self._peers[feed]:
-            if peer.cursor.watermark_us >= feed.cursor.watermark_us or peer.ended or peer.writers_ended:
+        for peer in self._peers[reader]:
+            if peer.cursor.watermark_us >= reader.cursor.watermark_us or peer.ended or peer.writers_ended:
                 continue
             if peer.waiting and (peer.cursor.mute or not muted):
                 return True
             awaited = self._mode == "follow" and not muted and _will_speak_or_idle(peer)
-            if awaited and self._leads[feed].rows_beyond(peer.cursor.watermark_us) >= MAX_LEAD_ROWS:
+            if awaited and self._leads[reader].rows_beyond(peer.cursor.watermark_us) >= MAX_LEAD_ROWS:
                 return True
         return False
 
     def _move_watermarks(self, muted: bool, unmutes: bool) -> None:
-        for feed in self._feeds:
-            feed.move_watermark(self._looked_at_us)
-            if unmutes and feed.cursor.mute:
-                feed.cursor.raise_watermark(feed.cursor.mute.watermark_us)
+        for reader in self._readers:
+            reader.move_watermark(self._looked_at_us)
+            if unmutes and reader.cursor.mute:
+                reader.cursor.raise_watermark(reader.cursor.mute.watermark_us)
         for meeting in () if muted else self._alignment_groups:
-            if idle := [feed for feed in meeting if feed.status.idle]:
-                others = (feed for feed in meeting if feed not in idle and not (feed.ended or feed.writers_ended))
-                active = (feed.cursor.watermark_us for feed in others)
-                level_us = min(active, default=max(feed.cursor.watermark_us for feed in meeting))
-                for feed in idle:
-                    feed.cursor.raise_watermark(level_us)
+            if idle := [reader for reader in meeting if reader.status.idle]:
+                others = (
+                    reader for reader in meeting if reader not in idle and not (reader.ended or reader.writers_ended)
+                )
+                active = (reader.cursor.watermark_us for reader in others)
+                level_us = min(active, default=max(reader.cursor.watermark_us for reader in meeting))
+                for reader in idle:
+                    reader.cursor.raise_watermark(level_us)
 
     def _unmute(self) -> None:
-        for feed in self._feeds:
-            feed.cursor.mute = None
-            feed.aim()
+        for reader in self._readers:
+            reader.cursor.mute = None
+            reader.aim()
 
 
 def _changes_anything(move: SourceDelta) -> bool:
     return bool(move.found or move.takes) or move.watermark_after_us != move.watermark_before_us
 
 
-def _will_speak_or_idle(feed: SourceReader) -> bool:
+def _will_speak_or_idle(reader: SourceReader) -> bool:
     """Whether waiting for a source has an end: it gives more rows, or has soon been silent for its timeout."""
-    event_time, watermark = feed.node.event_time, feed.watermark
+    event_time, watermark = reader.node.event_time, reader.watermark
     return bool(event_time and event_time.idle_timeout_us and watermark and watermark.advances and not watermark.silent)

@@ -100,8 +100,8 @@ class LocalShardFetcher:
     def _read_shard(
         self, request: ReadRequest, shard: Shard, max_rows: int, max_bytes: int, result: ReadResult
     ) -> list[RawBatch]:
-        cursor, until = request.cursor, request.limits[shard]
-        start = position = cursor.shards[shard].position
+        offsets, until = request.cursor, request.limits[shard]
+        start = position = offsets.shards[shard].position
         batches: list[RawBatch] = []
         rows = size_bytes = 0
         while position != until and rows < max_rows and size_bytes <= max_bytes * 3 // 4 and len(batches) < MAX_FETCHES:
@@ -117,9 +117,9 @@ class LocalShardFetcher:
                 break
             batches.append(batch)
             position, rows, size_bytes = batch.end, rows + batch.count, size_bytes + batch.size_bytes
-        if batches or position != cursor.shards[shard].position:
+        if batches or position != offsets.shards[shard].position:
             result.takes.append(OffsetRange(shard, start, position, rows))
-            cursor.move_to(shard, position, rows, request.step.now_us)
+            offsets.move_to(shard, position, rows, request.step.now_us)
         return batches
 
     def _read_again(self, take: OffsetRange, result: ReadResult) -> list[RawBatch]:

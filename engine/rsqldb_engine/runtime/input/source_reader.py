@@ -1,4 +1,4 @@
-"""One source as a job reads it: what there is, what to take next, and what that says about time."""
+"""Reads one source for a job: it tracks the shards' offsets, picks what to read next, and derives the watermark."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -210,17 +210,17 @@ class SourceReader:
         return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)
 
     def _find_shards(self, now_us: int) -> None:
-        cursor = self.cursor
-        starts = self.source.start_offsets() if cursor.last_activity_us is None else {}
-        new = [shard for shard in self._targets if shard not in cursor.shards]
+        offsets = self.cursor
+        starts = self.source.start_offsets() if offsets.last_activity_us is None else {}
+        new = [shard for shard in self._targets if shard not in offsets.shards]
         found = {shard: starts[shard] if shard in starts else self.source.earliest_offset(shard) for shard in new}
         for shard, position in found.items():
-            cursor.add(shard, position, now_us)
+            offsets.add(shard, position, now_us)
         self._found += found.items()
         if found:
             self.hold(found)
-        if cursor.last_activity_us is None:
-            cursor.last_activity_us = now_us
+        if offsets.last_activity_us is None:
+            offsets.last_activity_us = now_us
 
     def _limits_at_barrier(self) -> dict[Shard, Position]:
         """How far each shard may be read in this step."""

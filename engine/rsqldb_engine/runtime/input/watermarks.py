@@ -131,8 +131,8 @@ def _without_far_future(rows: DecodedBatch, event_time: EventTime, latest_us: in
     last_printable_us = 253_402_300_799_000_000
     shown = pl.lit(pl.Series(np.minimum(times[ahead], last_printable_us))).cast(INSTANT).dt.strftime("%F %T%.3f")
     reason = pl.format("its time, {} UTC, is further ahead of the clock than 'watermark.max-ahead' allows", shown)
-    faults = pl.DataFrame({INDEX: numbers[ahead]}).with_columns(reason.alias(REASON))
-    faults = faults.unique(INDEX, keep="first", maintain_order=True)
+    errors = pl.DataFrame({INDEX: numbers[ahead]}).with_columns(reason.alias(REASON))
+    errors = errors.unique(INDEX, keep="first", maintain_order=True)
     if rows.faults is not None:
-        faults = pl.concat([rows.faults.select(INDEX, REASON), faults]).sort(INDEX)
-    return DecodedBatch(rows.frame.filter(pl.Series(~ahead)), rows.describe, pl.Series(numbers[~ahead]), faults)
+        errors = pl.concat([rows.faults.select(INDEX, REASON), errors]).sort(INDEX)
+    return DecodedBatch(rows.frame.filter(pl.Series(~ahead)), rows.describe, pl.Series(numbers[~ahead]), errors)

@@ -23,6 +23,8 @@ REASONS_REPORTED = 5
 
 
 class SinkWriter:
+    """Writes each step's output to the sinks, and its rejects to their topic."""
+
     def __init__(
         self, job: str, dataflow: Dataflow, rejects: Sink, committer: Committer | None, options: JobOptions
     ) -> None:
@@ -68,13 +70,13 @@ class SinkWriter:
     def _reject(
         self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
     ) -> list[pl.DataFrame]:
-        faults = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
+        errors = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
         if self._limit and taken.withdrawals is None:
             self._limit.add_step(taken.judged_messages or taken.record.messages)
-        if not faults and not rejected:
+        if not errors and not rejected:
             return []
-        records = RejectRecords(self._job, [cursor.name for cursor in taken.progress.cursors], taken.rows)
-        parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in faults if frame.height]
+        records = RejectRecords(self._job, [offsets.name for offsets in taken.progress.cursors], taken.rows)
+        parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in errors if frame.height]
         parts += [(instance, records.of_node(each, instance.whole_messages)) for instance, each in rejected]
         if not any(part.height for _, part in parts):
             return []

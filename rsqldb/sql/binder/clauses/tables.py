@@ -1,4 +1,4 @@
-"""Tables, views and the queries of WITH, by name."""
+"""Binds the names of tables, views and WITH queries."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -23,9 +23,9 @@ def _map_type(key: SqlType, value: SqlType) -> SqlType:
     return types.map_of(types.STRING if key == types.NULL else key, value)
 
 
-def _from_entries(site: KernelContext, entries: pl.Expr) -> pl.Expr:
-    entries = site.keep(entries)
-    site.fail(entries.list.eval(_KEY.is_null()).list.any(), "a map's key is NULL")
+def _from_entries(context: KernelContext, entries: pl.Expr) -> pl.Expr:
+    entries = context.keep(entries)
+    context.fail(entries.list.eval(_KEY.is_null()).list.any(), "a map's key is NULL")
     return entries.list.filter(_KEY.is_not_null()).list.to_map()
 
 
@@ -37,13 +37,13 @@ def _pairs(request: TypeContext, *parts: Expression) -> Expression:
 
 
 @function("map(parts ANY...) MAP", "A map.", rule=_pairs, strict=False, syntax="MAP[key, value, ...]")
-def _map(site: KernelContext, *parts: pl.Expr) -> pl.Expr:
+def _map(context: KernelContext, *parts: pl.Expr) -> pl.Expr:
     entries = [pl.struct(key=key, value=value) for key, value in zip(parts[::2], parts[1::2], strict=True)]
     if not entries:
-        return pl.lit([], types.entries_of(site.type).dtype).list.to_map()
-    if all(site.constant(index) is not None for index in range(0, len(parts), 2)):
+        return pl.lit([], types.entries_of(context.type).dtype).list.to_map()
+    if all(context.constant(index) is not None for index in range(0, len(parts), 2)):
         return pl.list(*entries).list.to_map()
-    return _from_entries(site, pl.list(*entries))
+    return _from_entries(context, pl.list(*entries))
 
 
 def _lookup(request: TypeContext, entries: Expression, key: Expression) -> Expression:
@@ -98,12 +98,12 @@ def _zipping(request: TypeContext, keys: Expression, values: Expression) -> Expr
 
 
 @function("MAP_FROM_ARRAYS(keys ARRAY, values ARRAY) MAP", "A map from two arrays of one length.", rule=_zipping)
-def _from_arrays(site: KernelContext, keys: pl.Expr, values: pl.Expr) -> pl.Expr:
-    values = site.keep(values)
+def _from_arrays(context: KernelContext, keys: pl.Expr, values: pl.Expr) -> pl.Expr:
+    values = context.keep(values)
     is_even = keys.list.len() == values.list.len()
-    site.fail(~is_even, "MAP_FROM_ARRAYS needs as many keys as values")
+    context.fail(~is_even, "MAP_FROM_ARRAYS needs as many keys as values")
     entry = pl.struct(key=pl.element(), value=values.list.get(pl.int_range(pl.element().len()), null_on_oob=True))
-    return _from_entries(site, pl.when(is_even).then(keys).list.eval(entry))
+    return _from_entries(context, pl.when(is_even).then(keys).list.eval(entry))
 
 
 def _alike(request: TypeContext, *maps: Expression) -> Expression:
@@ -121,8 +121,8 @@ def _union(_: KernelContext, *maps: pl.Expr) -> pl.Expr:
     "A map from text such as `a=1,b=2`. Both separators are regular expressions.",
     per_value=("between", "within"),
 )
-def _from_text(site: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    between, within = from_java(site.constant(1)), from_java(site.constant(2))
+def _from_text(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    between, within = from_java(context.constant(1)), from_java(context.constant(2))
     key = pl.element().str.split(within, literal=False).list.first().fill_null("")
     value = pl.element().str.extract(f"(?:{within})((?s:.*))", group_count(within) + 1)
     pairs = text.str.split(between, literal=False).list.filter(pl.element() != "")
@@ -140,8 +140,8 @@ def _row_type(request: TypeContext, *fields: Expression) -> Expression:
     strict=False,
     syntax="ROW(a, b, ...), (a, b, ...)",
 )
-def _row(site: KernelContext, *fields: pl.Expr) -> pl.Expr:
-    return pl.struct(field.alias(name) for name, field in zip(site.type.names, fields, strict=True))
+def _row(context: KernelContext, *fields: pl.Expr) -> pl.Expr:
+    return pl.struct(field.alias(name) for name, field in zip(context.type.names, fields, strict=True))
 
 
 def _selection(request: TypeContext, row: Expression, written: Literal) -> Expression:
@@ -157,5 +157,5 @@ def _selection(request: TypeContext, row: Expression, written: Literal) -> Expre
 
 
 @function("field(row ANY, name STRING) T", "A row's field.", rule=_selection, constant=("name",), syntax="row.name")
-def _field(site: KernelContext, row: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return fields_of(row, site.types[0])[site.types[0].names.index(site.constant(1))]
+def _field(context: KernelContext, row: pl.Expr, _: pl.Expr) -> pl.Expr:
+    return fields_of(row, context.types[0])[context.types[0].names.index(context.constant(1))]

@@ -1,4 +1,4 @@
-"""How a node's rows change: whether any is taken back, what tells them apart, and in which order they came."""
+"""Derives a node's changelog properties: whether it retracts rows, its unique keys, and its order of arrival."""
 
 from collections.abc import Iterable, Mapping
 from itertools import product
@@ -191,5 +191,5 @@ def revises_windows(node: Node) -> bool:
 
 
 def first_to_update(node: Node) -> Node:
-    """The node at which an updating result starts to take rows back."""
+    """The node at which an updating result starts to retract rows."""
     return next((first_to_update(source) for source in node.inputs if is_updating(source)), node)

@@ -1,4 +1,4 @@
-"""Plans in words, for EXPLAIN."""
+"""Prints plans for EXPLAIN."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Following a value back to where it was made."""
+"""Column lineage: traces a value back to where it was computed."""
 
 from functools import partial
 
@@ -46,7 +46,7 @@ def at_sources(
 ) -> list[tuple[Scan, Expression]] | None:
     """The value in terms of each scan whose rows reach the node in the step that reads them.
 
-    None where an operator on the way holds rows back or takes them back, or where the value is made on the way.
+    None where an operator on the way holds rows back or retracts them, or where the value is made on the way.
     `through_revisions` also looks into a stored result whose rows only stragglers change.
     """
     below = partial(at_sources, through_revisions=through_revisions)

@@ -1,4 +1,4 @@
-"""What each node keeps between steps and what frees it, in the words of EXPLAIN."""
+"""Describes for EXPLAIN what state each node keeps, and what frees it."""
 
 from rsqldb.sql.ir.plan.changes import is_updating
 from rsqldb.sql.ir.plan.nodes import (

@@ -1,4 +1,4 @@
-"""Plans as plain values, for storing and for comparing."""
+"""Serializes plans as plain values, for storing and for comparing."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace

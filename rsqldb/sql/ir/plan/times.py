@@ -1,4 +1,6 @@
-"""The time columns of a node whose rows can no longer be late, and how far each trails the watermark."""
+"""Derives a node's time attributes: the columns whose rows can no longer be late, and how far each trails the
+watermark.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

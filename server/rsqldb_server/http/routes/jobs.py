@@ -54,8 +54,8 @@ def stop_job(service: TheService, job: str, drain: bool = False) -> models.Job:
 async def resume_job(request: Request, service: TheService, job: str, skip_expired: bool = False) -> models.Job:
     job_views.find(service.database, job)
     script = Script("RESUME JOB '${job}'" + " SKIP EXPIRED" * skip_expired, "<request>", {"job": job})
-    outcome, visit = BufferedResult(service.settings), ClientSession(service.database, None, {})
-    await run_in_threadpool(service.start, visit, script, outcome.show, outcome.hear, outcome.end)
+    outcome, client_session = BufferedResult(service.settings), ClientSession(service.database, None, {})
+    await run_in_threadpool(service.start, client_session, script, outcome.show, outcome.hear, outcome.end)
     await outcome.wait(request, TIMEOUT_S)
     return await run_in_threadpool(_summary, service, job)
 

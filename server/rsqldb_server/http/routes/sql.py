@@ -58,9 +58,9 @@ def _sent(
     repeatable: Annotated[bool, Query(description="Skip the INSERT ... VALUES that have finished.")] = True,
 ) -> SqlRequest:
     script = Script(sql, file, pairs(var, "var"), "none", repeatable=repeatable)
-    visit = service.sessions.find(caller, session, pairs(settings, "set"))
-    steer_script(service, visit, script, request)
-    return SqlRequest(service, caller, visit, script)
+    client_session = service.sessions.find(caller, session, pairs(settings, "set"))
+    steer_script(service, client_session, script, request)
+    return SqlRequest(service, caller, client_session, script)
 
 
 TheScript = Annotated[SqlRequest, Depends(_sent)]
@@ -106,10 +106,10 @@ def explain(sent: TheScript) -> models.Plan:
         for each in sent.script.statements
     ]
     prepared = prepare(sent.visit.session, sent.script.with_statements(statements))
-    plans = [feed for feed in prepared.shown if list(feed.shape.columns) == ["plan"]]
+    plans = [result_stream for result_stream in prepared.shown if list(result_stream.shape.columns) == ["plan"]]
     if not plans:
         raise SqlError("the script has no SELECT or INSERT to explain")
-    text = "\n\n".join(frame.item() for feed in plans for frame in feed.result())
+    text = "\n\n".join(frame.item() for result_stream in plans for frame in result_stream.result())
     return models.Plan(plan=text, warnings=prepared.warnings)
 
 
@@ -207,17 +207,17 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
         jobs = [job._asdict() for job in prepared.planned]
         stream.put({"event": "start", "stream": stream.name, "jobs": jobs, "session_has_state": has_state})
 
-    def show(feed: ResultStream) -> None:
-        stream.ends_with(feed.close)
+    def show(result_stream: ResultStream) -> None:
+        stream.ends_with(result_stream.close)
         try:
-            for event in stream.spelling.result(feed, script.changelog):
+            for event in stream.spelling.result(result_stream, script.changelog):
                 if not stream.wait_for_room():
                     return
                 stream.put(event)
             stream.put({"event": "end"})
         finally:
             stream.ends_with(lambda: None)
-            feed.close()
+            result_stream.close()
 
     def end(fault: BaseException | None) -> None:
         if stream.closed:

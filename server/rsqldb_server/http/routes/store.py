@@ -145,9 +145,9 @@ async def wait(service: TheService, caller: TheCaller, payload: Payload) -> Resp
     """Gives the ends of a topic's shards, once they differ from those that were sent or after a while."""
     arguments = _unpacked(payload)
     known, topic = arguments.get("ends"), str(arguments.get("topic"))
-    with changes_of(service, topic) as bell:
+    with changes_of(service, topic) as event:
         if await run_in_threadpool(_call, service, caller, "ends", {"topic": topic}) == known:
-            await bell.wait(HEARTBEAT_S)
+            await event.wait(HEARTBEAT_S)
     if service.scripts.stopping:
         raise HttpError(503, "the server is stopping")
     return _packed(await run_in_threadpool(_call, service, caller, "ends", {"topic": topic}))
@@ -165,9 +165,9 @@ def call(service: TheService, caller: TheCaller, method: str, payload: Payload) 
 def _call(service: Service, caller: Principal, method: str, arguments: dict[str, Any]) -> object:
     try:
         return _CHECKED[method](_Calls(service, caller), **arguments)
-    except ValidationError as faults:
-        fault = faults.errors()[0]
-        raise HttpError(400, f"{fault['loc'][0]}: {fault['msg']}") from None
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        raise HttpError(400, f"{error['loc'][0]}: {error['msg']}") from None
 
 
 def _unpacked(payload: bytes) -> dict[str, Any]:
