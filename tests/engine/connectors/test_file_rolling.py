@@ -99,6 +99,7 @@ def test_each_row_is_written_once_wherever_a_run_ends(tmp_path, monkeypatch, par
         except JobError:
             continue
     assert written(tmp_path)[0] == list(range(60))
+    assert not list(tmp_path.rglob(".part-*"))
 
 
 def test_an_earlier_run_is_fenced_off(tmp_path):

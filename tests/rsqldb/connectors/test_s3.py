@@ -18,6 +18,7 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.protocols import EncodeOptions
 from tests.engine.formats.files import drain, file_source
 from tests.server.serving import served
+from tests.storage.servers import reserved_port
 
 
 class Bucket:
@@ -105,6 +106,16 @@ def test_rows_that_a_checkpoint_staged_outlast_a_crash(bucket, monkeypatch):
     run(2, 2, 3).close()
     run(3, 3, 4).close()
     assert drain(file_source(bucket.url, {"v": pl.Int64}, bucket.options))[0] == [(1,), (2,), (3,), (4,)]
+
+
+def test_a_tables_endpoint_wins_over_the_environments(db, bucket, monkeypatch):
+    bucket.client.put("a.csv", b"n\n1\n")
+    with reserved_port() as port:
+        for variable in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+            monkeypatch.setenv(variable, f"http://127.0.0.1:{port}")
+        assert list(db.query(f"SELECT * FROM {bucket.file('a.csv')}")) == [(1,)]
+        with pytest.raises(rsqldb.Error, match=f"cannot be reached at http://127.0.0.1:{port}"):
+            db.query(f"SELECT * FROM {bucket.file('a.csv', endpoint=None)}")
 
 
 def test_failures_name_their_cause(db, bucket):

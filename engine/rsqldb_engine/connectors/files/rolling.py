@@ -174,10 +174,15 @@ class RollingFiles:
                         self._filesystem.delete(f"{self._staging}/{staged}")
 
     def _rolled_in(self, folder: str) -> int:
+        """The last step that earlier runs wrote to a folder. What they left unfinished there is deleted."""
         if self._epoch is None:
             return -1
         if folder not in self._rolled:
-            own = (re.match(rf"part-{self._name}-(\d{{16}})\.", name) for name in self._filesystem.names_in(folder))
+            with self._fenced():
+                names = self._filesystem.names_in(folder)
+                for unfinished in (name for name in names if name.startswith(f".part-{self._name}-")):
+                    self._filesystem.delete(f"{folder}/{unfinished}")
+            own = (re.match(rf"part-{self._name}-(\d{{16}})\.", name) for name in names)
             self._rolled[folder] = max((int(found[1]) for found in own if found), default=-1)
         return self._rolled[folder]
 

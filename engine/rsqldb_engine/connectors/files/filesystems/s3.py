@@ -132,6 +132,7 @@ class S3FileSystem(FileSystem):
             "expires_at": None,
         }
         config: Any = {"region": self._region, "endpoint": self.endpoint, "skip_signature": not keys[ACCESS_KEY]}
+        config["aws_endpoint_url_s3"] = self.endpoint  # The variable of this name would override `endpoint`.
         # With a provider, the client neither mixes in keys from the environment nor asks a metadata service.
         return S3Store(
             self._bucket,
