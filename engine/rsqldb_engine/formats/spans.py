@@ -16,6 +16,8 @@ from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 Selection = Mask | NDArray[np.integer[Any]] | slice
 
+_USUAL_LINE_BYTES = 16
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Spans:
@@ -54,22 +56,28 @@ def places_of(data: Bytes, byte: int) -> Integers:
 
 def line_ends(data: Bytes, start: int, stop: int, line_end: int) -> Integers:
     """The place after each one from `start` up to `stop`."""
-    ends = np.empty(stop - start, np.int64)  # Only the pages that are written take memory.
-    return ends[: _find_line_ends(data, start, stop, line_end, ends)].copy()
+    ends = np.empty((stop - start) // _USUAL_LINE_BYTES + 2 * VECTOR_BYTES, np.int64)
+    count = _find_line_ends(data, start, stop, line_end, ends)
+    if count > len(ends):
+        _find_line_ends(data, start, stop, line_end, ends := np.empty(count, np.int64))
+    return ends[:count]
 
 
 @kernel
 def _find_line_ends(data: Bytes, at: int, stop: int, line_end: int, ends: Out[Integers]) -> int:
+    """Gives their number, even if `ends` has no room for all."""
     count = 0
-    while at + 2 * VECTOR_BYTES <= stop:
-        found = bytes_equal(data, at, line_end) | bytes_equal(data, at + VECTOR_BYTES, line_end) << VECTOR_BYTES
+    while at < stop:
+        if at + 2 * VECTOR_BYTES <= stop:
+            found = bytes_equal(data, at, line_end) | bytes_equal(data, at + VECTOR_BYTES, line_end) << VECTOR_BYTES
+            size = 2 * VECTOR_BYTES
+        else:
+            found, size = 1 if byte_at(data, at) == line_end else 0, 1
         while found:
-            ends[count] = at + trailing_zeros(found) + 1
+            if count < len(ends):
+                ends[count] = at + trailing_zeros(found) + 1
             count, found = count + 1, found & found - 1
-        at += 2 * VECTOR_BYTES
-    for last in range(at, stop):
-        ends[count] = last + 1
-        count += byte_at(data, last) == line_end
+        at += size
     return count
 
 

@@ -53,7 +53,7 @@ def find_items(data: Bytes, documents: Spans, container: int) -> Items:
     count, has_names = len(documents), container == OBJECT
     least_item_bytes = len('"":0,' if has_names else "0,")
     room = int((documents.ends - documents.starts).sum()) // least_item_bytes + 1
-    found = np.empty((2 + 2 * has_names, room), np.int64)  # Only the pages that are written take memory.
+    found = np.empty((2 + 2 * has_names, room), np.int64)
     offsets, statuses = np.zeros(count + 1, np.int64), np.empty(count, np.uint8)
     unsound = _scan(data, documents.starts, documents.ends, container, new_stack(), found.ravel(), offsets, statuses)
     found = found[:, : offsets[-1]]
