@@ -36,7 +36,7 @@ class JobState:
         memory_limit_bytes: int | None = None,
     ) -> None:
         self._temporary = RocksDbBackend()
-        local_store = LocalStateStore(disk or self._temporary, name)
+        local_store = LocalStateStore(disk or self._temporary, name, mirror.get if mirror and mirror.is_local else None)
         cache_bytes = min(_MAX_CACHE_BYTES, _MAX_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8)
         self._spill = SpillContext(local_store, BlockCache(cache_bytes), memory_limit_bytes)
         self._checkpoints = Checkpoints(name, local_store, mirror)

@@ -9,10 +9,18 @@ from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
 from rsqldb_engine.state.job import JobState, drop_state
+from rsqldb_storage.store import Store
 
 
 def mirror_of(home: CheckpointStorage, job: str, epoch: int | None = None) -> StateChangelog:
-    return StateChangelog(home.store, internal_topic("state", job), epoch)
+    store = home.store
+    is_local = (
+        isinstance(store, Store)
+        and store.folder is not None
+        and store.config.storage_type in (None, "commitlog")
+        and not store.keeps_jobs
+    )
+    return StateChangelog(store, internal_topic("state", job), epoch, is_local=is_local)
 
 
 def checkpoint_note(log: StepLog, progress: Progress) -> bytes:

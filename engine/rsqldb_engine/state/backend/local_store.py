@@ -18,7 +18,7 @@ ID_BYTES = 12
 Items = Mapping[bytes, int]
 """Items by their ids, each with its number of parts."""
 
-Copy = Callable[[bytes, int, bytes], None]
+PutPart = Callable[[bytes, int, bytes], None]
 """Takes each part as it is written: the item, the part's number and its bytes."""
 
 _HEAD, _MARK, _PART, _END = b"h", b"m", b"p", b"z"
@@ -36,8 +36,10 @@ def part_key(item: bytes, part: int) -> bytes:
 class LocalStateStore:
     """Reads and writes one job's items."""
 
-    def __init__(self, disk: RocksDbBackend, job: str) -> None:
+    def __init__(self, disk: RocksDbBackend, job: str, fallback: Callable[[bytes, int], bytes] | None = None) -> None:
+        """`fallback` gives the parts that the database does not have."""
         self._disk = disk
+        self._fallback = fallback
         self._job = job
         self._prefix: bytes = msgpack.packb(job)
 
@@ -50,6 +52,8 @@ class LocalStateStore:
     def read(self, item: bytes, start: int, stop: int, checksum: int | None = None) -> bytes:
         """Some parts, joined. A CRC-32 of them spares RocksDB's own check, which its wheels do without the hardware."""
         parts = [self._disk.get(self._key(item, part), verify=checksum is None) for part in range(start, stop)]
+        if self._fallback is not None:
+            parts = [data or self._fallback(item, part) for part, data in enumerate(parts, start)]
         data = b"".join(filter(None, parts))
         if None in parts or checksum not in (None, crc32(data)):
             raise self._disk.damaged(f"a block of job '{self._job}' is missing or altered")
@@ -64,13 +68,15 @@ class LocalStateStore:
     def delete(self, items: Items) -> None:
         self._disk.write(deletes=self._keys(items))
 
+    def item_ids(self) -> set[bytes]:
+        marks = self._prefix + _MARK
+        return {key[len(marks) :] for key in self._disk.keys(marks, self._prefix + _PART)}
+
     def keep_only(self, items: Iterable[bytes]) -> None:
         """Delete what an earlier run of the job left outside its last checkpoint."""
-        probe = self._prefix + _MARK
-        stored = {key[len(probe) :] for key in self._disk.keys(probe, self._prefix + _PART)}
-        if strays := stored.difference(items):
+        if strays := self.item_ids().difference(items):
             ranges = [(self._key(item, 0), self._key(item, 2**32 - 1)) for item in strays]
-            self._disk.write(deletes=[probe + item for item in strays], delete_ranges=ranges)
+            self._disk.write(deletes=[self._prefix + _MARK + item for item in strays], delete_ranges=ranges)
 
     def flush(self) -> None:
         self._disk.flush()
@@ -86,16 +92,15 @@ class LocalStateStore:
         return self._prefix + _PART + part_key(item, part)
 
     def _keys(self, items: Items) -> list[bytes]:
-        probe = [self._prefix + _MARK + item for item in items]
-        return probe + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
+        marks = [self._prefix + _MARK + item for item in items]
+        return marks + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
 
 
 class BlobWriter:
     """Writes a new item, part by part."""
 
-    def __init__(self, local_store: LocalStateStore, copy: Copy | None = None) -> None:
-        self._local_store = local_store
-        self._copy = copy
+    def __init__(self, put: PutPart) -> None:
+        self._put = put
         self.id = new_id()
         self.parts = 0
 
@@ -107,6 +112,4 @@ class BlobWriter:
         for start in range(0, len(data), PART_BYTES):
             piece = data[start : start + PART_BYTES]
             self.parts += 1
-            self._local_store.put(self.id, self.parts - 1, piece)
-            if self._copy is not None:
-                self._copy(self.id, self.parts - 1, piece)
+            self._put(self.id, self.parts - 1, piece)

@@ -33,8 +33,10 @@ class Tail:
 class StateChangelog:
     """Writes and reads one job's changelog topic."""
 
-    def __init__(self, store: JobStore, topic: str, epoch: int | None = None) -> None:
+    def __init__(self, store: JobStore, topic: str, epoch: int | None = None, *, is_local: bool = False) -> None:
         """With an `epoch`, the topic refuses writes from earlier runs of the job."""
+        self.is_local = is_local
+        """The topic is on this machine's disk and finds a part by its key, so RocksDB need not have a copy."""
         self._store = store
         self._topic = topic
         self._epoch = epoch
@@ -46,11 +48,18 @@ class StateChangelog:
         return self._store.bounds(self._topic, 0).next_offset if self._store.has_topic(self._topic) else 0
 
     def put(self, item: bytes, part: int, data: bytes) -> None:
-        """Appends one part. It may wait in a buffer until `drain`."""
+        """Appends one part. Unless the topic is local, it may wait in a buffer until `drain`."""
         self._waiting[part_key(item, part)] = data
         self._waiting_bytes += len(data)
-        if self._waiting_bytes >= _WRITE_BYTES:
+        if self.is_local or self._waiting_bytes >= _WRITE_BYTES:
             self.drain()
+
+    def get(self, item: bytes, part: int) -> bytes:
+        """One part, from a local topic."""
+        found = self._store.read_by_key(self._topic, 0, part_key(item, part), max_messages=1)
+        if not len(found) or (data := found.values[0]) is None:
+            raise JobError(f"the state cannot be read: topic '{self._topic}' has lost one of its blocks")
+        return data
 
     def drain(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0

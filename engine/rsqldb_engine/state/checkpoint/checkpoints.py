@@ -1,5 +1,6 @@
 """Writes state checkpoints to the local store and the changelog, in a safe order, and recovers the last one."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Checkpoints:
         self._local_store = local_store
         self._changelog = mirror
         self._in_local_store: dict[bytes, int] = {}
-        """The items that checkpoints have put in the local store, or taken over from spills, and not yet deleted."""
+        """The items that the local store may have, from checkpoints or from spills that those have taken over."""
         self._sent: dict[bytes, int] = {}
         """The items that the changelog may have, in whole or in part."""
         self._in_changelog: set[bytes] = set()
@@ -51,17 +52,26 @@ class Checkpoints:
             self._sent = dict(tail.strays)
             if tail.head is not None:
                 latest = Head.decode(tail.head, self._job)
-                if manifest is None or latest != head:
+                has_all = self._changelog.is_local or self._local_store.item_ids() >= self._in_local_store.keys()
+                if manifest is None or latest != head or not has_all:
                     manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.mirror_offset)
                 self._sent |= {**manifest.replaced, **self._in_local_store}
                 self._in_changelog = set(self._in_local_store)
+            elif not self._local_store.item_ids() >= self._in_local_store.keys():
+                self._local_store.clear()  # The changelog is lost, and had the only copy of some runs.
+                manifest, self._in_local_store = None, {}
         self._local_store.keep_only(self._in_local_store)
         return manifest
 
     def _catch_up(self, mirror: StateChangelog, head: Head, likely_offset: int) -> Manifest:
         mirror.fetch(self._local_store, head.items, head.mirror_offset)
         manifest = Manifest.read(self._local_store, head)
-        mirror.fetch(self._local_store, _without(manifest.items, self._in_local_store), likely_offset)
+        if not mirror.is_local:
+            mirror.fetch(
+                self._local_store,
+                _without(manifest.items, self._local_store.item_ids() & self._in_local_store.keys()),
+                likely_offset,
+            )
         items = {**manifest.items, **head.items}
         self._local_store.commit(head.encode(), _without(self._in_local_store, items))
         self._in_local_store = items
@@ -76,7 +86,7 @@ class Checkpoints:
         items = self._store_runs(snapshot)
         offset = 0 if changelog is None else changelog.next_offset()
         replaced = _without(self._sent, items)
-        writer = BlobWriter(self._local_store, self._send)
+        writer = BlobWriter(self._put_in_both)
         try:
             writer.append(Manifest(snapshot.metadata, _records(snapshot), items, replaced).encode())
         finally:
@@ -98,8 +108,9 @@ class Checkpoints:
         """Writes the runs that the local store and the changelog lack. Nothing refers to them until a head does."""
         items: dict[bytes, int] = {}
         sent = set(self._in_changelog)
+        put = self._send if self._changelog is not None and self._changelog.is_local else self._put_in_both
         for run in snapshot.runs():
-            if run.unwritten is not None and run.file.write_block(run.unwritten, self._send):
+            if run.unwritten is not None and run.file.write_block(run.unwritten, put):
                 sent.add(run.file.id)
             items |= run.file.items
             for page in run.pages.values():
@@ -116,13 +127,17 @@ class Checkpoints:
                     self._send(item, part, self._local_store.read(item, part, part + 1))
         return items
 
+    def _put_in_both(self, item: bytes, part: int, data: bytes) -> None:
+        self._local_store.put(item, part, data)
+        self._send(item, part, data)
+
     def _send(self, item: bytes, part: int, data: bytes) -> None:
         if self._changelog is not None:
             self._sent[item] = max(part + 1, self._sent.get(item, 0))
             self._changelog.put(item, part, data)
 
 
-def _without(items: Items, others: Items) -> Items:
+def _without(items: Items, others: Container[bytes]) -> Items:
     return {item: parts for item, parts in items.items() if item not in others}
 
 

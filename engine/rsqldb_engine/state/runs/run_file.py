@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from rsqldb_engine.core.arrays import Indices, Keys, expand
 from rsqldb_engine.state import bloom
-from rsqldb_engine.state.backend.local_store import BlobWriter, Copy, Items, LocalStateStore
+from rsqldb_engine.state.backend.local_store import BlobWriter, Items, LocalStateStore, PutPart
 from rsqldb_engine.state.hashing import Hashes
 from rsqldb_engine.state.index import Index, Ranges
 from rsqldb_engine.state.runs.block import Block
@@ -91,15 +91,15 @@ class RunFile:
         self.id, self._directory_part, self.parts = record
         self.checkpointed = True
 
-    def write_block(self, block: Block, copy: Copy | None = None) -> bool:
-        return self.write([block], len(block), block.size_bytes, copy)
+    def write_block(self, block: Block, put: PutPart | None = None) -> bool:
+        return self.write([block], len(block), block.size_bytes, put)
 
-    def write(self, chunks: Iterable[Block], most_rows: int, max_bytes: int, copy: Copy | None = None) -> bool:
-        """Store the rows, which come in order. False if they were stored already."""
+    def write(self, chunks: Iterable[Block], most_rows: int, max_bytes: int, put: PutPart | None = None) -> bool:
+        """Store the rows, which come in order, locally or through `put`. False if they were stored already."""
         with self._lock:
             if self.parts:
                 return False
-            writer = BlobWriter(self._local_store, copy)
+            writer = BlobWriter(put or self._local_store.put)
             try:
                 if directory := self._write_blocks(writer, chunks, bloom.empty(most_rows, max_bytes)):
                     self.id, self._directory_part = writer.id, writer.parts

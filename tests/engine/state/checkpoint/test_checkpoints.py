@@ -32,8 +32,8 @@ def store(tmp_path):
 class Counter:
     """A job that keeps, for each key, the number of the step that wrote it last."""
 
-    def __init__(self, disk, store, limit=None, name="job", epoch=None):
-        mirror = StateChangelog(store, f"sys.state.{name}", epoch)
+    def __init__(self, disk, store, limit=None, name="job", epoch=None, local=False):
+        mirror = StateChangelog(store, f"sys.state.{name}", epoch, is_local=local)
         self.state = JobState(name, disk=disk, mirror=mirror, memory_limit_bytes=limit)
         self.rows = self.state.scope(0).collection("rows", ["k"])
         self.steps = self.state.scope(0).value("steps", 0)
@@ -102,6 +102,42 @@ def test_a_lost_folder_is_rebuilt_from_the_compacted_mirror(disk, store, tmp_pat
     job.run(3)
     assert_nothing_is_left_over(disk, store)
     Counter(reopened(disk, tmp_path), store, limit).check(15)
+
+
+@pytest.mark.parametrize("limit", [None, 1, 20_000])
+def test_a_local_topic_serves_the_runs_that_never_spilled(disk, store, tmp_path, limit, miniature):
+    Counter(disk, store, limit, local=True).run(12)
+    in_rocksdb = len(disk.keys(b"\xa3jobp", b"\xa3jobq"))
+    assert limit or in_rocksdb < len(mirror_keys(store)) / 3
+    store.clean()
+    Counter(disk, store, limit, local=True).run(3).state.close()
+    Counter(disk, store, limit, local=True).check(15)
+    Counter(reopened(disk, tmp_path), store, limit, local=True).run(1)
+    Counter(disk, store, limit).check(16)  # As a worker would, which copies all that RocksDB lacks.
+    assert_nothing_is_left_over(disk, store)
+
+
+def test_a_lost_local_topic_leaves_no_checkpoint_with_holes(disk, store):
+    Counter(disk, store, local=True).run(2)
+    store.drop_topic(TOPIC)
+    assert Counter(disk, store, local=True).state.metadata is None
+
+
+@pytest.mark.parametrize("fatal_write", range(6))
+def test_a_checkpoint_to_a_local_topic_can_be_tried_again(disk, store, monkeypatch, fatal_write):
+    job = Counter(disk, store, local=True).run(4)
+    write, countdown = store.write, iter(range(fatal_write, -1, -1))
+
+    def failing(*arguments, **options):
+        if not next(countdown):
+            raise UnavailableError("the disk is full")
+        write(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        patch.setattr(store, "write", failing)
+        job.run(2)
+    job.run(7 - job.steps.get())
+    Counter(disk, store, local=True).check(7)
 
 
 def test_a_folder_that_is_behind_catches_up(disk, store, tmp_path):
