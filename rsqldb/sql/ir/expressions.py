@@ -94,6 +94,9 @@ class PythonCall(Call):
 
 Expression = Column | Literal | Call
 
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
+"""For each comparison, the one that means the same with its operands swapped."""
+
 TRUE = Literal(True, BOOLEAN)
 FALSE = Literal(False, BOOLEAN)
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from math import gcd
 
 from rsqldb.sql.functions import call
-from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, all_of, conjuncts
+from rsqldb.sql.ir.expressions import MIRRORED, Call, Column, Expression, Literal, all_of, conjuncts
 from rsqldb.sql.ir.plan.changes import is_updating, revises_windows
 from rsqldb.sql.ir.plan.graph import Sinks, compute, extend, nodes_of, rebuild, with_inputs
 from rsqldb.sql.ir.plan.lineage import at_sources, is_event_time
@@ -43,9 +43,7 @@ from rsqldb.sql.ir.plan.passed_times import with_passed_times
 from rsqldb.sql.ir.plan.times import shifted_column, time_columns
 from rsqldb.sql.optimizer.versions import as_regular_join, read_first, versions_of
 from rsqldb_engine.core.time import WatermarkLag
-
-SECOND_US = 1_000_000
-MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
+from rsqldb_engine.core.zones import SECOND_US
 
 
 def derive_state_cleanup(outputs: Sinks) -> Sinks:

@@ -6,13 +6,12 @@ Filter place <= 3                              =>     TopN 3 by price DESC
 
 from typing import Literal as OneOf
 
-from rsqldb.sql.ir.expressions import FALSE, Call, Column, Expression, Literal, columns_of, conjuncts
+from rsqldb.sql.ir.expressions import FALSE, MIRRORED, Call, Column, Expression, Literal, columns_of, conjuncts
 from rsqldb.sql.ir.plan.graph import Sinks, transform, where
 from rsqldb.sql.ir.plan.lineage import at_sources, is_processing_time
 from rsqldb.sql.ir.plan.nodes import Filter, Node, Over, Sort, TopN
 
 RANKINGS: tuple[OneOf["row_number", "rank", "dense_rank"], ...] = ("row_number", "rank", "dense_rank")
-MIRRORED = {"=": "=", ">": "<", ">=": "<="}
 
 
 def find_top_n(outputs: Sinks) -> Sinks:
@@ -44,7 +43,7 @@ def _highest_rank(predicate: Expression, rank: Column) -> int | None:
     match predicate:
         case Call("<" | "<=" | "=" as test, (column, Literal(int(bound)))) if column == rank:
             return bound - (test == "<")
-        case Call(test, (Literal() as literal, column)) if test in MIRRORED:
+        case Call(test, (Literal() as literal, column)) if test in MIRRORED and column == rank:
             return _highest_rank(Call(MIRRORED[test], (column, literal), predicate.type), rank)
     return None
 
