@@ -6,7 +6,7 @@ from pathlib import Path
 import mqtt5
 import pytest
 
-from rsqldb_engine.runtime.checkpoint.assignment import read_layout
+from rsqldb_engine.runtime.checkpoint.assignment import read_assignment
 from rsqldb_storage.store import Store
 from tests.compatibility import making, server_story, story
 from tests.engine.cluster.conftest import workers_are_threads  # noqa: F401
@@ -56,7 +56,7 @@ def test_its_mqtt_sessions_go_on(parent):
 def test_it_has_a_job_on_workers_and_pending_messages(parent):
     with Store(parent / "d", clock=lambda: story.DELAYED_UNTIL_MS, background=False) as store:
         assert store.verify() == []
-        assert read_layout(store, "on_workers").workers == 2
+        assert read_assignment(store, "on_workers").workers == 2
         (half,) = store.pending.transactions()
         store.pending.commit(half.transaction_id)
         assert store.read("mail", 0, 0).messages.values.to_list() == [b"delayed", b"half"]

@@ -86,7 +86,7 @@ class WorkerTasks:
     def open(self, job: str, options: JobOptions, rejects_topic: str) -> None:
         indexes = self.assignment.owners
         calls = {index: (TaskDescriptor(job, index, self.assignment, options, rejects_topic),) for index in indexes}
-        self.statuses = self.session.ask_each("open", calls).wait()
+        self.statuses = self.session.call_each("open", calls).wait()
 
     def start(self, method: str, *arguments: Any) -> None:
         """Call a method of `WorkerTask` that returns its status."""

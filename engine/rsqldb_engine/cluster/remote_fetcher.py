@@ -24,7 +24,7 @@ class RemoteShardFetcher:
             shards_of[self._assignment.reader_of(self._rank, int(shard))].append(shard)
         calls = {worker: (self._rank, _restricted(request, shards)) for worker, shards in shards_of.items()}
         merged = ReadResult({})
-        for result in self._session.ask_each("read", calls).wait().values():
+        for result in self._session.call_each("read", calls).wait().values():
             merged.shards |= result.shards
             merged.takes += result.takes
             merged.reached |= result.reached

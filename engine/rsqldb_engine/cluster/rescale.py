@@ -22,9 +22,9 @@ from rsqldb_engine.cluster.worker_pool import (
 from rsqldb_engine.runtime.checkpoint.assignment import (
     Assignment,
     drop_workers,
-    forget_layout,
-    read_layout,
-    write_layout,
+    forget_assignment,
+    read_assignment,
+    write_assignment,
 )
 from rsqldb_engine.runtime.checkpoint.step_log import StepLog, read_log
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
@@ -119,11 +119,11 @@ class Rescaler:
     def _current_assignment(self) -> tuple[StepLog, Assignment]:
         """The current assignment, after finishing any migration that a crash has cut short."""
         store = self._storage.store
-        log, assignment = StepLog(store, self._job), read_layout(store, self._job)
+        log, assignment = StepLog(store, self._job), read_assignment(store, self._job)
         self._epoch = log.epoch
         life = f"{log.job_id[:8]}-{log.mark.generation}"
         if assignment.life != life:
-            forget_layout(store, self._job)
+            forget_assignment(store, self._job)
             return log, Assignment(life)
         return log, self._finish_migration(assignment) if assignment.before else assignment
 
@@ -173,10 +173,10 @@ class Rescaler:
             at: (TaskDescriptor(self._job, at, assignment, self._options, self._rejects.topic),)
             for at in task_indexes - {COORDINATOR}
         }
-        session.ask_each("migrate", descriptors).wait()
+        session.call_each("migrate", descriptors).wait()
 
     def _record(self, assignment: Assignment) -> None:
-        write_layout(self._storage.store, self._job, assignment, self._epoch)
+        write_assignment(self._storage.store, self._job, assignment, self._epoch)
 
     def _open_session(self, assignment: Assignment) -> WorkerSession:
         handles, scaling = self._ensure_started(assignment), self._scaling

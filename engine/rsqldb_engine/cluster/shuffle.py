@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.cluster.exchange import Exchange, ShuffleBlock
-from rsqldb_engine.cluster.planning.distributions import spreads_of
+from rsqldb_engine.cluster.planning.distributions import distributions_of
 from rsqldb_engine.cluster.planning.stages import Placement, Shuffle
 from rsqldb_engine.core.arrays import Indices, gather, physical, project
 from rsqldb_engine.core.batch import ORIGIN
@@ -36,7 +36,7 @@ class KeyGroupShuffler:
         exchange: Exchange,
     ) -> None:
         self.received_rows = 0
-        self._distributions = spreads_of(topology)
+        self._distributions = distributions_of(topology)
         self._placements = placements
         self._workers = assignment.workers
         self._owners = np.array(assignment.groups, np.int16)
@@ -48,7 +48,7 @@ class KeyGroupShuffler:
     def runs_here(self, node: int) -> bool:
         # Without rows of its own, an aggregate with no key would still write one.
         placement = self._placements[node]
-        return placement.keys is None or self._task_index in placement.where.members(self._workers)
+        return placement.keys is None or self._task_index in placement.where.task_indexes(self._workers)
 
     def shuffle(
         self, node: int, side: int, upstream: OperatorInstance, rows: pl.DataFrame | None, step: int
@@ -56,7 +56,9 @@ class KeyGroupShuffler:
         if (shuffle := self._placements[node].shuffles[side]) is None:
             return rows
         distribution = self._distributions[node]
-        travels = len({*shuffle.senders.members(self._workers), *shuffle.receivers.members(self._workers)}) > 1
+        travels = (
+            len({*shuffle.senders.task_indexes(self._workers), *shuffle.receivers.task_indexes(self._workers)}) > 1
+        )
         reduce = (distribution.local_aggregate or distribution.prefilter) if travels else None
         block = _block(rows, upstream, distribution, reduce)
         blocks = self._swap(step, self._numbers[node, side], shuffle, block, distribution.broadcast_nulls)
@@ -75,7 +77,7 @@ class KeyGroupShuffler:
     ) -> list[ShuffleBlock]:
         """Send the other tasks their rows, and return this task's, sender by sender."""
         me, exchange = self._task_index, self._exchange
-        senders, receivers = (each.members(self._workers) for each in (shuffle.senders, shuffle.receivers))
+        senders, receivers = (each.task_indexes(self._workers) for each in (shuffle.senders, shuffle.receivers))
         if me in senders:
             parts = self._split(own.rows, shuffle, receivers, broadcast_nulls)
             blocks = {to: own._replace(rows=rows) for to, rows in parts.items()}

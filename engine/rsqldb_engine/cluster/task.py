@@ -57,7 +57,7 @@ def topology_for_task(topology: Topology, placements: Sequence[Placement], task_
     """The topology with a stub for each sink that other tasks write."""
     nodes = (
         replace(node, sink=RemoteSinkStub())
-        if isinstance(node, SinkNode) and task_index not in placement.where.members(workers)
+        if isinstance(node, SinkNode) and task_index not in placement.where.task_indexes(workers)
         else node
         for node, placement in zip(topology.nodes, placements, strict=True)
     )

@@ -143,9 +143,9 @@ class WorkerSession:
         self.call_all("join", factory).wait()
 
     def call_all(self, method: str, *arguments: Any) -> "PendingReplies":
-        return self.ask_each(method, dict.fromkeys(self._handles, arguments))
+        return self.call_each(method, dict.fromkeys(self._handles, arguments))
 
-    def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> "PendingReplies":
+    def call_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> "PendingReplies":
         endpoint = self._store_server.endpoint
         return PendingReplies(
             self, {at: self._handles[at].ask("call", endpoint, method, *each) for at, each in arguments.items()}

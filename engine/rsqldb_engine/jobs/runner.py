@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rsqldb_engine.runtime import metrics
-from rsqldb_engine.runtime.checkpoint.assignment import has_layout
+from rsqldb_engine.runtime.checkpoint.assignment import has_assignment
 from rsqldb_engine.runtime.checkpoint.step_log import check_still_ours
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
 from rsqldb_engine.runtime.output.rejects import RejectsTopic
@@ -129,7 +129,7 @@ class JobRunner:
 
     def recover(self) -> None:
         """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
-        if self._storage and self._scaling and has_layout(self._storage.store, self.name):
+        if self._storage and self._scaling and has_assignment(self._storage.store, self.name):
             self._make_elastic().recover()
             return
         with self._open_alone() as run:
@@ -147,7 +147,7 @@ class JobRunner:
 
     def _open(self) -> StreamTask:
         storage, scaling = self._storage, self._scaling
-        if storage and scaling and (self._rescaler or scaling.workers or has_layout(storage.store, self.name)):
+        if storage and scaling and (self._rescaler or scaling.workers or has_assignment(storage.store, self.name)):
             run = self._make_elastic().open(**self._run_arguments)
             # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
             atexit.unregister(self._end)

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from rsqldb_engine.cluster.rpc.store import RpcEndpoint, StoreRpcClient, StoreRpcServer
-from rsqldb_engine.runtime.checkpoint.assignment import read_layout
+from rsqldb_engine.runtime.checkpoint.assignment import read_assignment
 from rsqldb_storage.errors import ExpiredError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
@@ -74,7 +74,7 @@ def test_shuffled_rows_are_trimmed_once_checkpointed(tmp_path):
         stepper, store = ElasticStepper(sandbox, sandbox.plan(QUERY)), sandbox.database.store
         feed(sandbox, 1)
         stepper.run(2, crash=True)
-        topics = read_layout(store, "query").shuffle_topics("query")
+        topics = read_assignment(store, "query").shuffle_topics("query")
         assert all(first < end for first, end in (store.bounds(topic, 0) for topic in topics))
         stepper.run(2)
         assert all(0 < first == end for first, end in (store.bounds(topic, 0) for topic in topics))

@@ -14,7 +14,7 @@ from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.topology import OperatorNode, Topology, inputs_of
 
 
-def spreads_of(topology: Topology) -> list[Distribution]:
+def distributions_of(topology: Topology) -> list[Distribution]:
     """Each node's distribution.
 
     Rows are numbered after their shuffle, so a node that only numbers them prefilters for its reader.

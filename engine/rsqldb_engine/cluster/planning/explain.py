@@ -28,7 +28,7 @@ def describe_stages(topology: Topology, workers: int, label: Callable[[str], str
 
 
 def _where(where: Partitioning, workers: int) -> str:
-    count = len(where.members(workers)) - where.coordinator
+    count = len(where.task_indexes(workers)) - where.coordinator
     indexes = ["in the job's own process"] * where.coordinator
     return " and ".join(indexes + ["on one worker" if count == 1 else f"on {count} workers"] * bool(count))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rsqldb_engine.cluster import COORDINATOR
-from rsqldb_engine.cluster.planning.distributions import spreads_of
+from rsqldb_engine.cluster.planning.distributions import distributions_of
 from rsqldb_engine.cluster.planning.order_requirements import (
     OrderRequirement,
     order_requirements_of,
@@ -26,7 +26,7 @@ class Partitioning:
     partitioned_by: tuple[frozenset[str], ...] | None = None
     """The key that has decided each row's worker. For each of its parts, the columns that hold that value."""
 
-    def members(self, workers: int) -> list[int]:
+    def task_indexes(self, workers: int) -> list[int]:
         count = {"none": 0, "first": 1, "all": workers}[self.workers]
         return [*[COORDINATOR] * self.coordinator, *range(1, count + 1)]
 
@@ -63,7 +63,7 @@ def cut(topology: Topology, copied_tables: Collection[int]) -> list[Placement]:
     """A placement for each node. `copied_tables` are the indexes of the lookup joins whose table is broadcast."""
     placements: list[Placement] = []
     outputs: list[Partitioning] = []
-    nodes = zip(topology.nodes, spreads_of(topology), order_requirements_of(topology), strict=True)
+    nodes = zip(topology.nodes, distributions_of(topology), order_requirements_of(topology), strict=True)
     for index, (node, distribution, required) in enumerate(nodes):
         if isinstance(node, SourceNode):
             output = _ANYWHERE if node.shared else _AT_COORDINATOR
@@ -88,7 +88,7 @@ def stateful_indexes(topology: Topology) -> list[int]:
 
 def _place_sink(node: SinkNode, rows: Partitioning) -> Placement:
     key = sink_key(node)
-    in_one_place = len(rows.members(2)) == 1
+    in_one_place = len(rows.task_indexes(2)) == 1
     if rows == _AT_COORDINATOR or (node.shared and (key is None or in_one_place or _agreeing(rows, key) is not None)):
         return Placement(rows, (None,))
     if key is None or not node.shared:

@@ -42,9 +42,9 @@ class Assignment(NamedTuple):
         known = self.shards.get(rank, ())
         return known[shard] if shard < len(known) else (rank + shard) % self.workers + 1
 
-    def task(self, job: str, member: int) -> str:
+    def task(self, job: str, task_index: int) -> str:
         """The name under which a task keeps its step log and its state."""
-        return f"{job}.{self.life}-{self.hired[member - 1]}.worker-{member}" if member else job
+        return f"{job}.{self.life}-{self.hired[task_index - 1]}.worker-{task_index}" if task_index else job
 
     def shuffle_topics(self, job: str) -> list[str]:
         """The topic in which each task receives. No name is used twice, as a broker takes its time to drop a topic."""
@@ -57,7 +57,7 @@ def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
         return (0,) * len(owners)
     by_load = sorted(range(1, workers + 1), key=owners.count, reverse=True)
     share, extra = divmod(len(owners), workers)
-    room = {worker: share + (place < extra) for place, worker in enumerate(by_load)}
+    room = {worker: share + (index < extra) for index, worker in enumerate(by_load)}
     kept = []
     for owner in owners:
         kept.append(owner if room.get(owner) else None)
@@ -67,7 +67,7 @@ def rebalanced(owners: Sequence[int], workers: int) -> tuple[int, ...]:
     return tuple(owner or next(vacancies) for owner in kept)
 
 
-def read_layout(store: JobStore, job: str) -> Assignment:
+def read_assignment(store: JobStore, job: str) -> Assignment:
     topic = _topic(job)
     first, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
     latest = None
@@ -77,11 +77,11 @@ def read_layout(store: JobStore, job: str) -> Assignment:
     return Assignment() if latest is None else _from_plain(unpack(latest, job)[1])
 
 
-def has_layout(store: JobStore, job: str) -> bool:
+def has_assignment(store: JobStore, job: str) -> bool:
     return store.has_topic(_topic(job))
 
 
-def write_layout(store: JobStore, job: str, assignment: Assignment, epoch: int) -> None:
+def write_assignment(store: JobStore, job: str, assignment: Assignment, epoch: int) -> None:
     """An earlier run of the job, with a lower epoch, can no longer do so."""
     topic = _topic(job)
     store.create_topic(topic, exist_ok=True)
@@ -92,18 +92,18 @@ def write_layout(store: JobStore, job: str, assignment: Assignment, epoch: int) 
     )
 
 
-def drop_workers(store: JobStore, job: str, assignment: Assignment, members: Sequence[int]) -> None:
+def drop_workers(store: JobStore, job: str, assignment: Assignment, task_indexes: Sequence[int]) -> None:
     """Drops the workers' logs and state, and the shuffled rows that were in transit."""
-    for name in (assignment.task(job, member) for member in members if member):
+    for name in (assignment.task(job, task_index) for task_index in task_indexes if task_index):
         store.drop_topic(log_topic(name), missing_ok=True)
         store.drop_topic(internal_topic("state", name), missing_ok=True)
     for topic in assignment.shuffle_topics(job):
         store.drop_topic(topic, missing_ok=True)
 
 
-def forget_layout(store: JobStore, job: str) -> None:
-    if has_layout(store, job):
-        assignment = read_layout(store, job)
+def forget_assignment(store: JobStore, job: str) -> None:
+    if has_assignment(store, job):
+        assignment = read_assignment(store, job)
         for each in filter(None, (assignment, assignment.before)):
             drop_workers(store, job, each, each.owners)
         store.drop_topic(_topic(job))

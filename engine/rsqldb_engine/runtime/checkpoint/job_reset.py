@@ -7,7 +7,7 @@ from rsqldb_engine.connectors.protocols import Position, Shard, Source
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime import metrics
-from rsqldb_engine.runtime.checkpoint.assignment import forget_layout
+from rsqldb_engine.runtime.checkpoint.assignment import forget_assignment
 from rsqldb_engine.runtime.checkpoint.recovery import match, mirror_of
 from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord, StepLog, log_topic, read_log
 from rsqldb_engine.runtime.dataflow import is_stateful
@@ -32,7 +32,7 @@ def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> Non
     """Drop all that is kept of a job, so that one of its name starts afresh. Its output stays."""
     if topology is not None:
         release_input(name, topology)
-    forget_layout(home.store, name)
+    forget_assignment(home.store, name)
     home.store.drop_topic(log_topic(name), missing_ok=True)
     drop_state(name, home.state_disk, mirror_of(home, name))
 
