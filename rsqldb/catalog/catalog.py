@@ -8,8 +8,9 @@ from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn, View, Watermark
+from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn, View, Watermark, without_precisions
 from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb_engine.formats.registry import uses_precision
 
 Relation = Table | View
 InferColumns = Callable[[Table, SourceLocation], Table]
@@ -105,7 +106,14 @@ def detached(relation: Relation) -> Relation:
 
 
 def same_definition(one: Relation, other: Relation) -> bool:
+    if isinstance(one, Table) and isinstance(other, Table) and not (_has_precisions(one) and _has_precisions(other)):
+        one, other = without_precisions(one), without_precisions(other)
     return _retold(one, compare=True) == _retold(other, compare=True)
+
+
+def _has_precisions(table: Table) -> bool:
+    """Whether its times have precisions that matter. A table that 0.1.0 stored has none."""
+    return uses_precision(table.options) and any(column.precision is not None for column in table.columns)
 
 
 def _retold(relation: Relation, compare: bool) -> Relation:

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SqlError
 from rsqldb.connectors.common.brokers import OFFSET_RESET, connection_options, kind_of
-from rsqldb.connectors.common.format_options import key_columns, key_format, leaves_out_key
+from rsqldb.connectors.common.format_options import key_columns, key_format, key_options, leaves_out_key
+from rsqldb.connectors.common.schema_registry import check_registries
 from rsqldb.connectors.spi import ConnectorContext, OptionLocations, OptionParser, Table
 from rsqldb.connectors.topic import ONE_TOPIC, TopicConnector
-from rsqldb_engine.formats import registry
+from rsqldb_engine.formats import confluent, registry
 from rsqldb_storage.brokers import address, names
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.protocol import JobStore
 
 _ALWAYS_EXACT = q.one_of("exactly-once", "at-least-once", "none")
 _OPTIONS: dict[str, OptionParser] = {
-    "key.format": q.one_of("json", "raw"),
+    "key.format": q.one_of("json", "raw", "avro-confluent"),
+    **{f"key.{name}": str for name in (*confluent.option_names("avro-confluent"), "avro-confluent.schema")},
     "key.fields": str,
     "key.fields-prefix": str,
     "value.fields-include": q.one_of("all", "except_key"),
@@ -77,10 +79,11 @@ class BrokerConnector(TopicConnector):
 
     def identity_options(self, table: Table) -> Mapping[str, str]:
         login = connection_options(table).keys() - {kind_of(table).address_option}
-        return {key: text for key, text in table.options.items() if key not in login}
+        return {key: text for key, text in super().identity_options(table).items() if key not in login}
 
     def check_access(self, table: Table, context: ConnectorContext) -> None:
         assert context.brokers is not None
+        check_registries(table, context)
         context.brokers.target_of(table, context.files)
 
     def store(self, table: Table, context: ConnectorContext) -> JobStore:
@@ -113,6 +116,8 @@ def _key_options_error(table: Table) -> str | None:
         return "the key is written from its fields, so a column of the metadata 'key' must be VIRTUAL"
     if len(key) > 1 and key_format(table) == "raw":
         return "'key.format' = 'raw' is for a key of one column; use 'json'"
+    if key_format(table) == "avro-confluent" and not confluent.registry_urls(key_options(table), "avro-confluent"):
+        return "'key.format' = 'avro-confluent' needs 'key.avro-confluent.url', the address of the schema registry"
     if leaves_out_key(table) and (registry.is_changelog(table.options) or len(key) == len(physical)):
         return "'value.fields-include' = 'EXCEPT_KEY' needs a column besides the key, and a format that is no changelog"
     prefix = table.options.get("key.fields-prefix", "")

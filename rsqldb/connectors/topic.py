@@ -1,6 +1,8 @@
 """The default connector, `topic`: a table over a topic of this database."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 
 from rsqldb.catalog.topics import check_name
@@ -9,6 +11,7 @@ from rsqldb.common.errors import SqlError
 from rsqldb.connectors.common import key_fields
 from rsqldb.connectors.common.brokers import OFFSET_RESET
 from rsqldb.connectors.common.format_options import decode_options, encode_options, full_scan, metadata_columns
+from rsqldb.connectors.common.schema_registry import check_registries, first_messages, without_registry_login
 from rsqldb.connectors.spi import (
     Connector,
     ConnectorContext,
@@ -97,6 +100,9 @@ class TopicConnector(Connector):
     def topic_filter(self, table: Table) -> str | None:
         return mqtt_filter_of(table)
 
+    def identity_options(self, table: Table) -> Mapping[str, str]:
+        return without_registry_login(table.options)
+
     def options_on_rename(self, table: Table) -> Mapping[str, str]:
         return {"topic": table.options.get("topic") or str(self.location(table))}
 
@@ -105,6 +111,7 @@ class TopicConnector(Connector):
 
     def check_access(self, table: Table, context: ConnectorContext) -> None:
         """A database that keeps its topics on a broker can have only the names that the broker allows."""
+        check_registries(table, context)
         if isinstance(context.store, BrokerStore) and table.view_key is None:
             check_topic_name(context.store.target.kind, str(self.topic(table)))
 
@@ -116,12 +123,16 @@ class TopicConnector(Connector):
         table = scan.table
         store, topic = self.store(table, context), str(self.location(table))
         if scan.keys is not None and not self.topic_filter(table):
-            keys = [key for key in KeyWriter(scan.keys.schema).write(scan.keys).to_list() if key is not None]
+            keys = [
+                key for key in KeyWriter(scan.keys.schema, is_plain=True).write(scan.keys).to_list() if key is not None
+            ]
             return KeyedTopicSource(store, topic, decoder(decode_options(scan)), keys)
+        check_registries(table, context)
+        oldest = partial(first_messages, store, topic, table.options.get("tag"))
         return (UpsertTopicSource if table.primary_key else TopicSource)(
             store,
             topic,
-            key_fields.decoder(table, decode_options(scan)),
+            key_fields.decoder(table, replace(decode_options(scan), first_messages=oldest)),
             metadata=metadata_columns(scan),
             start=_scan_position(table, "scan.startup", scan.zone),
             end=_scan_position(table, "scan.bounded", scan.zone),
@@ -133,6 +144,7 @@ class TopicConnector(Connector):
         )
 
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:
+        check_registries(table, context)
         return TopicSink(
             self.store(table, context),
             str(self.location(table)),

@@ -11,7 +11,7 @@ import msgpack
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.serde import to_plain
 from rsqldb.common.types import SqlType
-from rsqldb.sql.binder.clauses.tables import bind_table
+from rsqldb.sql.binder.clauses.tables import as_stored, bind_table
 from rsqldb.sql.binder.context import BinderState, QueryContext
 from rsqldb.sql.binder.outputs import bind_insert, bind_result
 from rsqldb.sql.binder.queries import bind_query
@@ -23,7 +23,7 @@ from rsqldb.sql.ir.plan.changes import first_to_update, is_updating, revises_win
 from rsqldb.sql.ir.plan.clock import uses_clock
 from rsqldb.sql.ir.plan.describe import describe, describe_plan
 from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
-from rsqldb.sql.ir.plan.lineage import underlying_time
+from rsqldb.sql.ir.plan.lineage import MILLISECOND_DIGITS, underlying_time
 from rsqldb.sql.ir.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter
 from rsqldb.sql.ir.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
 from rsqldb.sql.ir.relations import Functions, Relations, StoredTime, Table, View
@@ -203,7 +203,9 @@ def _canonical_form(value: Any) -> Any:
                 [c.name, c.type and str(c.type), c.computed, c.metadata, c.virtual, c.not_null] for c in value.columns
             ]
             watermark = value.watermark and [value.watermark.column, value.watermark.expression]
-            return _canonical_form([columns, value.primary_key, watermark, sorted(value.options.items())])
+            # Precisions count only where they choose a unit finer than milliseconds, so other jobs keep their identity.
+            units = [[c.name, c.precision] for c in as_stored(value).columns if (c.precision or 0) > MILLISECOND_DIGITS]
+            return _canonical_form([columns, value.primary_key, watermark, sorted(value.options.items()), *units])
         case list() | tuple():
             return list(map(_canonical_form, value))
     return value

@@ -42,6 +42,8 @@ _TYPE_NAMES: dict[type[pl.DataType], str] = {
     pl.Int16: "a SMALLINT",
     pl.Int32: "an INT",
     pl.Int64: "a BIGINT",
+    pl.UInt32: "an unsigned integer of 32 bits",
+    pl.UInt64: "an unsigned integer of 64 bits",
     pl.Float32: "a FLOAT",
     pl.Float64: "a DOUBLE",
     pl.String: "valid Unicode text",

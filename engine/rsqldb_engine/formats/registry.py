@@ -1,12 +1,13 @@
 """The formats by name. A new format is one entry here."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
-import polars as pl
-
+from rsqldb_engine.formats import confluent, protobuf
 from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS
 from rsqldb_engine.formats.cdc import binlog, debezium
 from rsqldb_engine.formats.cdc.encoder import CANAL, DEBEZIUM, MAXWELL, EventEncoder, EventLayout
@@ -16,10 +17,10 @@ from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
-from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder, FormatError
+from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder, Field, FormatError
 from rsqldb_engine.formats.raw import RawParser, RawWriter
 from rsqldb_engine.formats.upserts import RowDecoder, RowEncoder
-from rsqldb_engine.formats.value_format import TIME_OPTIONS, ValueFormat
+from rsqldb_engine.formats.value_format import TIME_OPTIONS, ValueFormat, unit_of_precision
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,16 @@ def _csv_decoder(reading: DecodeOptions) -> Decoder:
     return RowDecoder(CsvParser(reading.fields, cells, reading.options, reading.zone), reading)
 
 
-def _avro_decoder(reading: DecodeOptions) -> Decoder:
-    from rsqldb_engine.formats.avro.parser import AvroParser
+def _avro() -> ModuleType:
+    """Imported at first use, which keeps the start quick."""
+    return import_module("rsqldb_engine.formats.avro.formats")
 
-    return RowDecoder(AvroParser(reading), reading)
 
-
-def _avro_encoder(writing: EncodeOptions) -> Encoder:
-    from rsqldb_engine.formats.avro.encoder import AvroEncoder
-
-    return AvroEncoder(writing)
+def _protobuf(module: str = "formats") -> ModuleType:
+    try:
+        return import_module(f"rsqldb_engine.formats.protobuf.{module}")
+    except ImportError:
+        raise FormatError("The format 'protobuf' needs an extra: pip install 'rsqldb[protobuf]'") from None
 
 
 def _only_in_files(_: DecodeOptions | EncodeOptions) -> NoReturn:
@@ -81,6 +82,7 @@ def _only_in_files(_: DecodeOptions | EncodeOptions) -> NoReturn:
 
 # Of Flink's options, only the standard of timestamps has an effect, on how they are written.
 _JSON_OPTIONS = frozenset({"timestamp-format.standard", "ignore-parse-errors", "encode.decimal-as-plain-number"})
+_PROTOBUF_OPTIONS = {protobuf.SCHEMA_OPTION, protobuf.MESSAGE_OPTION, "protobuf.ignore-parse-errors"}
 
 _FORMATS = {
     "json": _Format(_json_decoder, _json_encoder, _json_options("json") | {"json.fail-on-missing-field"}),
@@ -114,8 +116,23 @@ _FORMATS = {
         is_changelog=True,
         metadata=binlog.MAXWELL_METADATA,
     ),
-    "avro": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {SCHEMA_OPTIONS[0]}),
-    "avro-confluent": _Format(_avro_decoder, _avro_encoder, TIME_OPTIONS | {*SCHEMA_OPTIONS, ID_OPTION}),
+    "avro": _Format(
+        lambda reading: _avro().decoder(reading),
+        lambda writing: _avro().encoder(writing),
+        TIME_OPTIONS | {SCHEMA_OPTIONS[0]},
+        uses_precision=True,
+    ),
+    "avro-confluent": _Format(
+        lambda reading: _avro().decoder(reading),
+        lambda writing: _avro().encoder(writing),
+        TIME_OPTIONS | {*SCHEMA_OPTIONS, ID_OPTION} | confluent.option_names("avro-confluent"),
+        uses_precision=True,
+    ),
+    "protobuf": _Format(
+        lambda reading: _protobuf().decoder(reading),
+        lambda writing: _protobuf().encoder(writing),
+        TIME_OPTIONS | _PROTOBUF_OPTIONS | confluent.option_names("protobuf"),
+    ),
     "parquet": _Format(_only_in_files, _only_in_files, TIME_OPTIONS),
 }
 
@@ -146,15 +163,19 @@ def uses_precision(options: Mapping[str, str]) -> bool:
     return _FORMATS[format_name(options)].uses_precision
 
 
-def with_schema(
-    options: Mapping[str, str], columns: Mapping[str, pl.DataType], not_null: Collection[str]
-) -> Mapping[str, str]:
-    """The options, with a schema for these columns if the format needs one and has none."""
+def with_schema(options: Mapping[str, str], fields: Sequence[Field], not_null: Collection[str]) -> Mapping[str, str]:
+    """The options, with a schema for these fields if the format needs one and has none."""
+    columns = {field.name: field.dtype for field in fields}
+    if format_name(options) == "protobuf" and protobuf.SCHEMA_OPTION not in options:
+        return {**options, protobuf.SCHEMA_OPTION: _protobuf("schema").derive(columns)}
     if not format_name(options).startswith("avro") or any(name in options for name in SCHEMA_OPTIONS):
         return options
     from rsqldb_engine.formats.avro.schema import derive
 
-    return {**options, SCHEMA_OPTIONS[0]: derive(columns, not_null, ValueFormat.of(options, "UTC").unit)}
+    units = dict.fromkeys(columns, ValueFormat.of(options, "UTC").unit)
+    if "timestamp.unit" not in options:
+        units |= {field.name: "us" for field in fields if unit_of_precision(field.precision or 0) != "ms"}
+    return {**options, SCHEMA_OPTIONS[0]: derive(columns, not_null, units)}
 
 
 def decoder(reading: DecodeOptions) -> Decoder:

@@ -1,16 +1,23 @@
 """Formats in which a message is one row: as inserts or, under a key, as upserts and deletes."""
 
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
+from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.changes import BEFORE, DELETE, OP, ROW, order_changes
-from rsqldb_engine.formats.keys import KeyWriter, parse_keys
-from rsqldb_engine.formats.parsed import Parsed, Parser, moved, parse_in_blocks
+from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION, KeyReader, KeyWriter
+from rsqldb_engine.formats.parsed import Faults, Parsed, Parser, first_faults, moved, nulls, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, EncodeOptions, FormatError
-from rsqldb_engine.formats.value_format import ValueFormat, overlay
+from rsqldb_engine.formats.value_format import overlay
+from rsqldb_storage.common.pieces import join
 from rsqldb_storage.messages import Messages, Values
 
 
@@ -23,7 +30,7 @@ class RowDecoder:
         self._parser = parser
         self._reading = reading
         self._key = reading.key_fields()
-        self._spelling = ValueFormat.of(reading.options, reading.zone)
+        self._key_reader = KeyReader(reading)
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:
         parsed = parse_in_blocks(self._parser, values, self._reading.fields)
@@ -38,7 +45,7 @@ class RowDecoder:
         if keys is None or not deleted.any():
             return Parsed(frame, parsed.blank, parsed.faults)
         rows = deleted.nonzero()[0]
-        gone = parse_keys(keys.take(rows), self._key, self._spelling)
+        gone = self._key_reader.parse(keys.take(rows))
         frame = frame.with_columns(overlay(frame[key.name], marks, key) for key in gone.frame)
         return Parsed(frame, parsed.blank & ~deleted, parsed.faults + moved(gone.faults, rows))
 
@@ -66,6 +73,41 @@ class RowEncoder:
         return None if self._key_writer is None else self._key_writer.write(frame)
 
 
+class CheckedWriter(Protocol):
+    def write(self, rows: pl.DataFrame) -> tuple[Any, Faults]:
+        """An Arrow array with each row's bytes, and the rows that the schema refuses."""
+
+
+class _Placeholders:
+    def write(self, frame: pl.DataFrame) -> Values:
+        return Values.repeat(b"", frame.height)
+
+
+class CheckedEncoder:
+    """For a format with a schema, which can refuse a row, as for a NULL in a field that allows none."""
+
+    def __init__(self, writer: CheckedWriter, writing: EncodeOptions, header: Callable[[], bytes] = bytes) -> None:
+        """`header` gives what precedes each message. It may ask a registry, so it is called once, for the first row."""
+        self._writer = writer
+        self._names = list(writing.columns)
+        self._header = cache(header)
+        self._changes = RowEncoder(_Placeholders(), writing)
+
+    def encode(self, frame: pl.DataFrame) -> Encoded:
+        changes = self._changes.encode(frame)
+        deletes = int(changes.messages.values.is_missing().sum())  # They come first.
+        rows = pl.DataFrame([frame[name] for name in self._names] or None, height=frame.height)
+        rows = rows if changes.rows is None else rows[changes.rows.slice(deletes)]
+        records, errors = self._writer.write(rows)
+        if len(records) and (header := self._header()):
+            records = join(pa.repeat(pa.scalar(header, pa.large_binary()), len(records)), records)
+        values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
+        reasons = None
+        if (first := first_faults(errors)) is not None:
+            reasons = nulls(pl.String(), len(values)).scatter(first[INDEX] + deletes, first[REASON])
+        return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
+
+
 def key_writer(writing: EncodeOptions) -> KeyWriter | None:
-    dtypes = {**writing.columns, **writing.hidden_key}
-    return None if writing.key is None else KeyWriter({name: dtypes[name] for name in writing.key})
+    dtypes, is_plain = {**writing.columns, **writing.hidden_key}, PLAIN_KEYS_OPTION in writing.options
+    return None if writing.key is None else KeyWriter({name: dtypes[name] for name in writing.key}, is_plain=is_plain)

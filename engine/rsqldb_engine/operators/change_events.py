@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import gather, project, stable_order
+from rsqldb_engine.core.batch import WRITE_SEQUENCE
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import last_rows, starts_of_runs, where
 from rsqldb_engine.operators.common.groups import GroupIndex
@@ -30,6 +31,8 @@ class EventCompleter:
     labels: Mapping[str, str]
 
     def complete(self, events: pl.DataFrame, latest: IndexedState, step: Step) -> pl.DataFrame:
+        if WRITE_SEQUENCE in events.columns:
+            events = events.sort(WRITE_SEQUENCE, maintain_order=True)
         if events.get_column(self.deleted).has_nulls():
             events = self._expand_truncations(events, latest)
         return self._fill(events, latest, step) if self.unavailable else events

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from rsqldb.common.names import match_name
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
-from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
+from rsqldb.sql.ir.relations import Table, TableColumn
 from rsqldb_engine.connectors.metadata import Metadata
-from rsqldb_engine.formats import registry
+from rsqldb_engine.formats import confluent, registry
+from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field
 
 
@@ -15,9 +17,36 @@ def format_options(table: Table) -> Mapping[str, str]:
     """A format that needs a schema gets one from all the table's columns, whichever of them a query uses."""
     left_out = key_columns(table) if leaves_out_key(table) else ()
     columns = [each for each in table.columns if not each.metadata and each.name not in left_out]
-    dtypes = {each.name: each.type.dtype for each in columns if each.type}
-    not_null = {each.name for each in columns if each.not_null} | set(table.primary_key)
-    return registry.with_schema(table.options, dtypes, not_null)
+    options = {**_default_subject(table, table.options, "value"), **table.options}
+    if table.view_key is not None:
+        options[PLAIN_KEYS_OPTION] = "true"
+    return _with_schema(table, options, {column.name: column for column in columns})
+
+
+def key_options(table: Table) -> Mapping[str, str]:
+    """Those of the key's own format. It uses the value's registry, unless it names one itself."""
+    name = key_format(table)
+    own = {key.removeprefix("key."): text for key, text in table.options.items() if key.startswith(f"key.{name}.")}
+    if name not in confluent.FORMATS:
+        return {"format": name}
+    if not confluent.registry_urls(own, name):
+        shared = confluent.option_names(name) - {f"{name}.{confluent.SUBJECT}"}
+        own = {key: text for key, text in table.options.items() if key in shared} | own
+    options = {"format": name, **_default_subject(table, {"format": name}, "key"), **own}
+    columns = {column.name: column for column in table.columns}
+    return _with_schema(table, options, {name_in_key(table, each): columns[each] for each in key_columns(table)})
+
+
+def _default_subject(table: Table, options: Mapping[str, str], side: str) -> dict[str, str]:
+    if (name := registry.format_name(options)) not in confluent.FORMATS:
+        return {}
+    return {f"{name}.{confluent.SUBJECT}": f"{descriptor_of(table).location(table)}-{side}"}
+
+
+def _with_schema(table: Table, options: Mapping[str, str], columns: Mapping[str, TableColumn]) -> Mapping[str, str]:
+    fields = [Field(name, name, column.type.dtype, column.precision) for name, column in columns.items() if column.type]
+    not_null = {name for name, column in columns.items() if column.not_null or column.name in table.primary_key}
+    return registry.with_schema(options, fields, not_null)
 
 
 def physical_columns(table: Table) -> dict[str, SqlType]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from rsqldb.connectors.common.format_options import key_columns, key_format, leaves_out_key, name_in_key
+from rsqldb.connectors.common.format_options import key_columns, key_format, key_options, leaves_out_key, name_in_key
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json.parser import JsonParser
+from rsqldb_engine.formats.keys import KeyReader
 from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Decoder, Encoded, EncodeOptions, Encoder
 from rsqldb_engine.formats.raw import RawParser
@@ -38,7 +39,7 @@ class _KeyedEncoder:
         format_name = key_format(table)
         self._key_names = {name: name_in_key(table, name) for name in key}
         key_types = {new: writing.columns[old] for old, new in self._key_names.items()}
-        self._key = registry.encoder(EncodeOptions(key_types, {"format": format_name}, writing.zone))
+        self._key = registry.encoder(EncodeOptions(key_types, key_options(table), writing.zone))
         self._null_is_no_key = format_name == "raw" and not table.primary_key
         self._rest = None
         if leaves_out_key(table):
@@ -50,21 +51,25 @@ class _KeyedEncoder:
         encoded = self._whole.encode(frame)
         rows = pl.DataFrame([frame[name] for name in self._names])
         rows = rows if encoded.rows is None else rows[encoded.rows]
-        messages = replace(encoded.messages, keys=self._keys(rows))
+        keys, key_errors = self._keys(rows)
+        messages, errors = replace(encoded.messages, keys=keys), encoded.faults
         if self._rest is not None:  # Deletes come first.
             deletes = int(messages.values.is_missing().sum())
             rest = self._rest.encode(rows.slice(deletes))
             messages = replace(messages, values=Values.concat([Values.repeat(None, deletes), rest.messages.values]))
             errors = None if rest.faults is None else pl.concat([rest.faults.clear(deletes), rest.faults])
-            return Encoded(messages, encoded.rows, errors)
-        return Encoded(messages, encoded.rows, encoded.faults)
+        if key_errors is not None:
+            errors = key_errors if errors is None else key_errors.fill_null(errors)
+        return Encoded(messages, encoded.rows, errors)
 
-    def _keys(self, rows: pl.DataFrame) -> Values:
+    def _keys(self, rows: pl.DataFrame) -> tuple[Values, pl.Series | None]:
+        """The keys, and why the key's schema refuses some."""
         columns = [rows[old].alias(new) for old, new in self._key_names.items()]
-        keys = self._key.encode(pl.DataFrame(columns)).messages.values
+        encoded = self._key.encode(pl.DataFrame(columns))
+        keys = encoded.messages.values
         if self._null_is_no_key and columns[0].has_nulls():
-            return replace(keys, missing=columns[0].is_null().to_numpy())
-        return keys
+            keys = replace(keys, missing=columns[0].is_null().to_numpy())
+        return keys, encoded.faults
 
 
 class _KeyedDecoder:
@@ -75,15 +80,16 @@ class _KeyedDecoder:
         left_out = key if self._is_left_out else ()
         rest = tuple(field for field in reading.fields if field.name not in left_out)
         names = tuple(name for name in reading.names if name not in left_out)
-        self._values = registry.decoder(DecodeOptions(rest, names, reading.options, reading.zone))
+        self._values = registry.decoder(
+            DecodeOptions(rest, names, reading.options, reading.zone, first_messages=reading.first_messages)
+        )
         self._deleted = reading.deleted
         self._columns = [field.column for field in reading.fields] + ([reading.deleted] if reading.deleted else [])
         self._fields = [
             replace(field, name=name_in_key(table, field.name)) for field in reading.fields if field.name in key
         ]
-        spelling = ValueFormat.of(reading.options, reading.zone)
-        is_raw = self._fields and key_format(table) == "raw"
-        self._keys: Parser = RawParser(self._fields[0], spelling) if is_raw else JsonParser(self._fields, spelling)
+        names = tuple(field.name for field in self._fields)
+        self._keys = _key_parser(table, DecodeOptions(tuple(self._fields), (), reading.options, reading.zone, names))
 
     def decode(self, values: Values, keys: Values | None = None) -> Decoded:
         decoded, keys = self._values.decode(values), keys or Values.repeat(None, len(values))
@@ -106,6 +112,19 @@ class _KeyedDecoder:
         kept = ~np.isin(index, errors[INDEX].to_numpy())
         errors = first_faults([each for each in (decoded.faults, errors) if each is not None])
         return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), errors)
+
+
+def _key_parser(table: Table, reading: DecodeOptions) -> Parser:
+    value_format = ValueFormat.of(reading.options, reading.zone)
+    if reading.fields and key_format(table) == "raw":
+        return RawParser(reading.fields[0], value_format)
+    if reading.fields and table.primary_key:
+        return KeyReader(reading)
+    if reading.fields and key_format(table) == "avro-confluent":
+        from rsqldb_engine.formats.confluent.resolving import key_parser
+
+        return key_parser(reading)
+    return JsonParser(reading.fields, value_format)
 
 
 def _with_deletes(rows: pl.DataFrame, index: Integers, deletes: Integers, mark: str) -> tuple[pl.DataFrame, Integers]:

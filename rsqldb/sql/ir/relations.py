@@ -1,7 +1,7 @@
 """Tables and views as they are declared: plain data, kept in the catalog and inside stored plans."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from rsqldb.common.errors import SourceLocation, SqlText
@@ -74,6 +74,10 @@ class Table:
     view_key: tuple[str, ...] | None = None
     """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""
     time_columns: tuple[StoredTime, ...] = field(default=(), compare=False)
+
+
+def without_precisions(table: Table) -> Table:
+    return replace(table, columns=tuple(replace(column, precision=None) for column in table.columns))
 
 
 @stored("View")

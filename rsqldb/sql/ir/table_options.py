@@ -23,8 +23,6 @@ _ALIASES = {
     "properties.group.id": "group",
     "scan.watermark.idle-timeout": "watermark.idle-timeout",
 }
-_NO_REGISTRY = "no registry is asked; give the messages' schema in 'avro-confluent.schema'"
-_UNSUPPORTED_FORMAT_OPTIONS = {"avro-confluent.url": _NO_REGISTRY, "avro-confluent.schema-registry.url": _NO_REGISTRY}
 _FORMAT_PARSERS: dict[str, OptionParser] = {"json.fail-on-missing-field": q.one_of("false")}
 _ANY_CASE = ("connector", "format")
 _EVENT_TIME: dict[str, OptionParser] = {
@@ -67,7 +65,7 @@ def value_of(table: Table, key: str, default: Any = None) -> Any:
 
 def key_of(spelling: str) -> str:
     """An option's canonical key."""
-    key = spelling.strip().lower()
+    key = spelling.strip().lower().replace("avro-confluent.schema-registry.", "avro-confluent.")
     if key.startswith("value.") and key.split(".")[1] in registry.FORMATS:
         return key.removeprefix("value.")
     return _ALIASES.get(key, key)
@@ -136,7 +134,7 @@ def _parsers(table: Table) -> dict[str, OptionParser]:
 
 
 def _unknown(key: str, table: Table) -> str:
-    if advice := descriptor_of(table).unsupported_options.get(key) or _UNSUPPORTED_FORMAT_OPTIONS.get(key):
+    if advice := descriptor_of(table).unsupported_options.get(key):
         return f"there is no option '{key}': {advice}"
     choices = [("connector", name) for name in connector_registry.BUILT_IN]
     choices += [("format", name) for name in registry.FORMATS]

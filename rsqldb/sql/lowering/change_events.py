@@ -1,13 +1,16 @@
 """What the operators over a table of change events need to know of it."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from rsqldb.sql.ir.plan.graph import nodes_of
 from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, Columns, Scan
-from rsqldb.sql.lowering.builder import labels, names
+from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, labels, names
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.cdc.unavailable import is_unavailable, may_be_unavailable
-from rsqldb_engine.operators.change_events import EventCompleter
+from rsqldb_engine.operators.change_events import CompleteEvents, EventCompleter
+from rsqldb_engine.topology import OperatorNode
 
 
 def scan_beneath(node: ChangelogNormalize) -> Scan:
@@ -28,6 +31,14 @@ def event_completer(scan: Scan, columns: Columns) -> EventCompleter | None:
     }
     shown = labels([column for column in columns if column != scan.deleted])
     return EventCompleter(names(key), scan.deleted.name, unavailable if _is_debezium(scan) else {}, shown)
+
+
+def complete_events(scan: Scan, rows: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    if (completer := event_completer(scan, rows.columns)) is None:
+        return rows
+    operator = CompleteEvents(schema=rows.schema, completer=completer)
+    state = "each key, with its latest long values; freed when taken back"
+    return replace(rows, place=builder.add(OperatorNode("Complete change events", operator, (rows.place,), state)))
 
 
 def _is_debezium(scan: Scan) -> bool:

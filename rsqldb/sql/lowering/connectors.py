@@ -15,6 +15,7 @@ from rsqldb.sql.ir.plan.lineage import underlying_time
 from rsqldb.sql.ir.plan.nodes import ConstantRows, Scan, Sink
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, name_of
+from rsqldb.sql.lowering.change_events import complete_events
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
@@ -37,7 +38,8 @@ def lower_scan(
     key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
     event_time = _event_time(node, endpoints, is_versioned)
     source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up, key=key)
-    return LoweredNode(builder.add(source), node.columns, updating=False)
+    rows = LoweredNode(builder.add(source), node.columns, updating=False)
+    return complete_events(node, rows, builder) if node.completes_events else rows
 
 
 def _event_time(node: Scan, endpoints: ConnectorFactory, is_versioned: bool) -> EventTime | None:

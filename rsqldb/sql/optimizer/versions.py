@@ -102,7 +102,7 @@ def _history(node: Node) -> _History:
             return _History(timed, time)
         case ChangelogNormalize(input=Scan(event_time=EventTime(time)) as scan):
             highest = new_column(time.type, "highest_time")
-            below = _history(replace(scan, highest_time=highest))
+            below = _history(replace(scan, highest_time=highest, completes_events=scan.table.changelog))
             of_deletes = call("case", node.deleted, highest, Literal(None, highest.type))
             timed, (highest,) = compute(below.node, [of_deletes], highest.label)
             return _History(timed, below.time, node.key, node.deleted, highest)

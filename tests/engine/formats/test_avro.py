@@ -206,7 +206,9 @@ def test_a_bad_message_gets_its_reason(type_, dtype, message, reason):
 def test_confluents_framing():
     given = options(record(a="int"), format="avro-confluent")
     messages = [b"\0\0\0\1\x07\x54", b"\0\0\0\0\x08\x54", b"\x54", b"\0\0"]
-    assert decode({"a": pl.Int32}, messages, given)[:2] == [(42,), (42,)]
+    first, second, *_ = decode({"a": pl.Int32}, messages, given)
+    assert first == (42,)
+    assert "schema id 8, and the topic's first has 263" in second
     with pytest.raises(FormatError, match=r"set 'avro-confluent\.schema-id'"):
         encode(pl.DataFrame({"a": [42]}), given)
 
@@ -220,7 +222,7 @@ def test_confluents_framing():
 def test_a_derived_schema_has_nullable_fields_and_times_in_milliseconds():
     row = {"id": 1, "at": datetime(2025, 1, 31, 1, 2, 3, 4000), "day": date(2025, 1, 31), "tags": ["a", None]}
     frame = pl.DataFrame([row])
-    given = registry.with_schema({"format": "avro"}, frame.schema, {"id"})
+    given = registry.with_schema({"format": "avro"}, reading(frame.schema).fields, {"id"})
     schema = record(id="long", at=["null", "long"], day=["null", "int"], tags=["null", array(["null", "string"])])
     expected = packed(schema, row | {"at": 1738285323004, "day": 20119})
     assert encode(frame, given).values.to_list() == [expected]

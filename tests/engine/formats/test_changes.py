@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.formats.changes import label_changes
+from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION
 from rsqldb_engine.formats.protocols import FormatError
 from tests.engine.formats.decoding import decode, encode, texts
 
@@ -35,7 +36,7 @@ def test_an_update_is_one_upsert(name, values):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"k": ["a", None, "", '{"k":"a"}', " {", "null", "\ufeffa", "a\r", "a\nb", '"a"']},
+        {"k": ["a", None, "", '{"k":"a"}', " {", "null", "\ufeffa", "a\r", "a\nb", '"a"', "\0a", "Struct{k=a}"]},
         {"k": [datetime(2025, 1, 1), None]},
         {"k": [b"\xff", b""]},
         {"k": [[1], []]},
@@ -56,6 +57,48 @@ def test_keys_of_other_producers():
     assert read == [(7, None, True), (8, None, True), "column k: 'x' is not an INT", None]
     assert "JSON object with k, v" in decode(COLUMNS, [None], keys=["8"], key=("k", "v"), deleted="gone")[0]
     assert decode(COLUMNS, [None], keys=["8"]) == [None]
+
+
+DAYS = {"type": "struct", "fields": [{"field": "k", "type": "int32", "name": "io.debezium.time.Date"}]}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key", "wanted"),
+    [
+        (pl.String, '"a\\u00e9"', "aé"),
+        (pl.Int32, '"7"', 7),
+        (pl.String, '"a" and "b"', '"a" and "b"'),
+        (pl.String, "{6F96-19FF}", "{6F96-19FF}"),
+        (pl.String, '{"schema": {"type": "struct"}, "payload": {"k": "a"}}', "a"),
+        (pl.Int32, '{"schema": {"type": "int32"}, "payload": 7}', 7),
+        (pl.Date, json.dumps({"schema": DAYS, "payload": {"k": 20089}}), date(2025, 1, 1)),
+        (pl.String, b"\0\0\0\0\1\2a", "a"),
+        (pl.Int32, b"\0\0\0\0\1\x0e", 7),
+    ],
+)
+def test_keys_of_other_serializers(dtype, key, wanted):
+    assert decode({"k": dtype}, [None], keys=[key], key=("k",), deleted="gone") == [(wanted, True)]
+
+
+def test_a_key_that_cannot_be_read_is_rejected():
+    keys = [
+        '{"id": "a"}',
+        '{"schema": {}, "payload": {"id": "a"}}',
+        "Struct{k=a}",
+        '"\\x"',
+        b"\0\0\0\7",
+        b"\0" * 8,
+        "a",
+    ]
+    *reasons, good = decode({"k": pl.String}, [None] * len(keys), keys=keys, key=("k",), deleted="gone")
+    assert all("the key of the delete cannot be read" in reason for reason in reasons)
+    assert good == ("a", True)
+
+
+def test_the_keys_of_a_view_stay_as_they_were_stored():
+    frame, options = pl.DataFrame({"k": ['"a"', "\0a"], "_weight": -1}), {PLAIN_KEYS_OPTION: "true"}
+    assert (keys := texts(encode(frame, options, key=("k",)).keys)) == frame["k"].to_list()
+    assert decode({"k": pl.String}, [None] * 2, options, keys, key=("k",), deleted="gone") == [(k, True) for k in keys]
 
 
 def test_a_result_of_one_row_has_a_constant_key_and_one_with_no_key_is_refused():

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import pytest
 
+import rsqldb
 from rsqldb import Error
 
 UNAVAILABLE = "__debezium_unavailable_value"
@@ -72,16 +73,16 @@ def test_decimals_of_any_size_and_scale(table, rows):
 def test_a_value_with_no_schema_is_never_guessed(table, rows, type_, options, value, wanted):
     table(f"v {type_}", [event("c", None, {"v": value})], options)
     if isinstance(wanted, str):
-        assert rows("SELECT v FROM t") == []
-        assert wanted in rows("SELECT reason FROM sys.rejects")[0][0]
+        with pytest.raises(Error, match=wanted):
+            rows("SELECT v FROM t")
     else:
         assert rows("SELECT v FROM t") == [(wanted,)]
 
 
-def story(seed, keyed):
+def story(seed, keyed, seconds=120):
     """Random events, and the rows that they leave."""
     chance, held, events = random.Random(seed), {}, []
-    for second in range(120):
+    for second in range(seconds):
         key, roll = chance.randrange(6), chance.random()
         row = {"k": key, "a": f"a{second}", "b": f"b{second}" if second % 3 else None}
         if roll < 0.04:
@@ -108,6 +109,17 @@ def test_unchanged_values_truncations_and_metadata_at_any_batch_size(db, table, 
     assert rows("SELECT * FROM t ORDER BY k") == wanted
     assert rows("SELECT COUNT(*), SUM(at) FROM t") == [(len(wanted), sum(row[-1] for row in wanted))]
     assert rows("SELECT reason FROM sys.rejects") == []
+
+
+@pytest.mark.parametrize("batch", [30, 1000])
+def test_a_temporal_join_sees_whole_versions(db, table, rows, batch):
+    time_column = "at TIMESTAMP(3) METADATA FROM 'source.timestamp', WATERMARK FOR at AS at"
+    table(f"k INT PRIMARY KEY, a STRING, b STRING, {time_column}", story(7, True)[0])
+    probes = [{"k": key, "second": second, "at": second * 1000 + 500} for second in range(120) for key in range(6)]
+    table("k INT, `second` INT, at TIMESTAMP(3), WATERMARK FOR at AS at", probes, format="json", name="p")
+    db.execute(f"SET 'batch.max-rows' = '{batch}'")
+    joined = rows("SELECT p.`second`, t.k, a, b FROM p JOIN t FOR SYSTEM_TIME AS OF p.at ON p.k = t.k ORDER BY 1, 2")
+    assert joined == [(second, *row[:3]) for second in range(120) for row in story(7, True, second + 1)[1]]
 
 
 def test_an_unchanged_value_that_was_never_seen_is_rejected(table, rows):
@@ -178,6 +190,15 @@ def test_an_updating_result_reads_back(db, rows, format):
         """
     )
     assert rows("SELECT * FROM counts ORDER BY n") == [(None, 1), ("b", 2)]
+
+
+def test_a_precision_is_part_of_a_definition_only_where_the_format_uses_it(tmp_path):
+    script = "CREATE TABLE t (at TIMESTAMP({})) WITH ('format' = 'debezium-json'); CREATE TABLE u (at TIMESTAMP({}))"
+    for precisions in ((3, 3), (3, 6)):
+        with rsqldb.connect(tmp_path) as db:
+            db.execute(script.format(*precisions))
+    with rsqldb.connect(tmp_path) as db, pytest.raises(Error, match="OR REPLACE"):
+        db.execute(script.format(6, 3))
 
 
 def test_the_declaration_keeps_precision_and_metadata(db, rows):

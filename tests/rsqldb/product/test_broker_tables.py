@@ -20,7 +20,7 @@ KAFKA = "'connector' = 'kafka', 'properties.bootstrap.servers' = '127.0.0.1:9'"
         ("a INT", "'topic' = 'a;b'", "reads one topic"),
         ("a INT", "'topic-pattern' = 'a.*'", "reads one topic"),
         ("a INT", "'properties.group.id' = 'rsqldb-sys-client'", "belong to the database"),
-        ("a INT", "'value.format' = 'avro-confluent', 'value.avro-confluent.url' = 'x'", "no registry is asked"),
+        ("a INT", "'value.format' = 'avro-confluent', 'value.avro-confluent.url' = 'x'", "the registry's address"),
         ("a INT", "'json.fail-on-missing-field' = 'true'", "must be 'false'"),
         ("a INT, b INT", "'key.fields' = 'a', 'key.fields-prefix' = 'k_'", "key columns that start k_"),
         ("a INT", "'topic' = 'rsqldb-sys-default-jobs'", "belong to the database"),

@@ -1,6 +1,7 @@
 """Encodes rows as Avro records."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,54 +10,30 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import INDEX
-from rsqldb_engine.core.step import REASON
-from rsqldb_engine.formats.avro import ID_OPTION, pieces
+from rsqldb_engine.formats.avro import pieces
 from rsqldb_engine.formats.avro.framing import Framing
 from rsqldb_engine.formats.avro.pieces import Pieces
 from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.parquet import convert
-from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved, nulls
-from rsqldb_engine.formats.protocols import Encoded, EncodeOptions, Field, FormatError
-from rsqldb_engine.formats.upserts import RowEncoder
+from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved
+from rsqldb_engine.formats.protocols import Field, FormatError
 from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.pieces import join
-from rsqldb_storage.common.values import Values
 
 _Written = tuple[Pieces, Faults]
 
 
-class _Placeholders:
-    def write(self, frame: pl.DataFrame) -> Values:
-        return Values.repeat(b"", frame.height)
+class RecordWriter:
+    def __init__(self, framing: Framing, columns: Mapping[str, pl.DataType], value_format: ValueFormat) -> None:
+        self._framing = framing
+        self._value_format = value_format
+        self.write(pl.DataFrame(schema=columns))  # Finds the names that do not match.
 
-
-class AvroEncoder:
-    """The Avro encoder. Unlike text formats, a schema can refuse a row, as for a NULL in a field that allows none."""
-
-    def __init__(self, writing: EncodeOptions) -> None:
-        framing = Framing.of(writing.options, writing.columns)
-        if framing.is_confluent and framing.schema_id is None:
-            raise FormatError(f"To write 'avro-confluent', set '{ID_OPTION}' to the schema's id in your registry.")
-        self._header = (framing.schema_id or 0).to_bytes(5) if framing.is_confluent else b""
-        self._header += b"" if framing.branch is None else _number(framing.branch)
-        self._record, self._names = framing.record, list(writing.columns)
-        self._value_format = ValueFormat.of(writing.options, writing.zone)
-        self._changes = RowEncoder(_Placeholders(), writing)
-        self._fields(self._record, pl.DataFrame(schema=writing.columns), "")  # Finds the names that do not match.
-
-    def encode(self, frame: pl.DataFrame) -> Encoded:
-        changes = self._changes.encode(frame)
-        deletes = int(changes.messages.values.is_missing().sum())  # They come first.
-        rows = pl.DataFrame([frame[name] for name in self._names] or None, height=frame.height)
-        rows = rows if changes.rows is None else rows[changes.rows.slice(deletes)]
-        records, errors = self._fields(self._record, rows, "")
-        if self._header:
-            records = join(pieces.constant(self._header, len(records)), records)
-        values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
-        reasons = None
-        if (first := first_faults(errors)) is not None:
-            reasons = nulls(pl.String(), len(values)).scatter(first[INDEX] + deletes, first[REASON])
-        return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
+    def write(self, rows: pl.DataFrame) -> _Written:
+        records, errors = self._fields(self._framing.record, rows, "")
+        if (branch := self._framing.branch) is not None:
+            records = join(pieces.constant(_number(branch), len(records)), records)
+        return records, errors
 
     def _fields(self, record: Type, rows: pl.DataFrame, prefix: str) -> _Written:
         lowered = {name.lower(): name for name in rows.columns if name not in record.names}

@@ -1,11 +1,15 @@
 """Parses messages that each hold one Avro record."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats.avro import ID_OPTION
+from rsqldb_engine.formats.avro import SCHEMA_OPTIONS, schema
 from rsqldb_engine.formats.avro.columns import ColumnReader
-from rsqldb_engine.formats.avro.framing import HEADER_BYTES, Framing
+from rsqldb_engine.formats.avro.encoder import RecordWriter
+from rsqldb_engine.formats.avro.framing import Framing, table_schema
+from rsqldb_engine.formats.avro.schema import Type
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS, Walk
 from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, moved
@@ -14,22 +18,54 @@ from rsqldb_engine.formats.value_format import ValueFormat
 from rsqldb_storage.common.values import Integers, Mask, Values
 
 
+def table_framing(reading: DecodeOptions) -> Framing:
+    return Framing.of(schema.parse(table_schema(reading.options, reading.types)), reading.names)
+
+
+def writer_parser(reading: DecodeOptions, text: str, references: Sequence[str]) -> "AvroParser":
+    """For the messages of a writer's schema. The table's own gives aliases, and defaults for missing fields."""
+    framing = Framing.of(schema.parse(text, references), reading.names, is_foreign=True)
+    has_schema = any(name in reading.options for name in SCHEMA_OPTIONS)
+    return AvroParser(reading, framing, is_framed=True, reader=table_framing(reading).record if has_schema else None)
+
+
 class AvroParser:
-    def __init__(self, reading: DecodeOptions) -> None:
-        dtypes = {field.name: field.dtype for field in reading.fields}
-        self._framing = Framing.of(reading.options, {name: dtypes.get(name, pl.Null()) for name in reading.names})
+    def __init__(
+        self, reading: DecodeOptions, framing: Framing, *, is_framed: bool, reader: Type | None = None
+    ) -> None:
+        """`is_framed`: the messages had Confluent's header, which has been taken off."""
+        self._framing = framing
+        self._is_framed = is_framed
         self._fields = reading.fields
         self._value_format = ValueFormat.of(reading.options, reading.zone)
-        self._wanted = stored_names(reading.fields, self._framing.record.names)
+        self._wanted = stored_names(reading.fields, framing.record.names)
+        self._defaults: dict[str, pl.Series] = {}
+        if reader is not None:
+            self._resolve(reader)
+
+    def _resolve(self, reader: Type) -> None:
+        lacking = [field for field in self._fields if field.name not in self._wanted]
+        for column, name in stored_names(lacking, reader.names).items():
+            if former := [alias for alias in reader.aliases.get(name, ()) if alias in self._framing.record.names]:
+                self._wanted[column] = former[0]
+            elif reader.defaults.get(name) is not None:
+                # A record of this field alone, written with no column, is the default in Avro's binary encoding.
+                member = reader.members[reader.names.index(name)]
+                alone = Framing(Type("record", (member,), (name,), reader.defaults), None)
+                encoded, _ = RecordWriter(alone, {}, self._value_format).write(pl.DataFrame(height=1))
+                start = np.zeros(1, np.int64)
+                self._defaults[column] = ColumnReader(Walk(Values.from_arrow(encoded)), column).column(
+                    member, start, start
+                )
 
     def parse(self, values: Values) -> Parsed:
-        walk, record, blank = Walk(values), self._framing.record, values.lengths() == 0
+        walk, record = Walk(values), self._framing.record
+        blank = (values.lengths() == 0) & (not self._is_framed)
         if (branch := self._framing.branch) is not None:  # The union's null is no row either.
-            size = 1 + HEADER_BYTES * self._framing.is_confluent
-            blank |= (values.lengths() == size) & (walk.data.take(walk.ends - 1, mode="clip") == 2 * (1 - branch))
+            blank |= (values.lengths() == 1) & (walk.data.take(walk.ends - 1, mode="clip") == 2 * (1 - branch))
         starts, sound, errors = self._find_fields(walk, values.offsets[:-1], ~blank)
         messages = np.flatnonzero(sound)
-        stored = {}
+        stored = {name: default.new_from_index(0, len(messages)) for name, default in self._defaults.items()}
         for name, stored_name in self._wanted.items():
             number, reader = record.names.index(stored_name), ColumnReader(walk, name)
             stored[name] = reader.column(record.members[number], starts[number][messages], messages)
@@ -44,7 +80,8 @@ class AvroParser:
     def _find_fields(self, walk: Walk, firsts: Integers, filled: Mask) -> tuple[list[Integers], Mask, Faults]:
         """Where each field starts in each message, and which messages hold just one record."""
         record, messages = self._framing.record, np.arange(len(firsts))
-        at, sound, errors = self._unframe(walk, firsts, filled) if self._framing.is_confluent else (firsts, filled, [])
+        at, sound = firsts, filled
+        errors: Faults = []
         if (branch := self._framing.branch) is not None:
             others = sound & (walk.data.take(at, mode="clip") != 2 * branch)
             errors += self._misfits(walk, firsts, others, "is neither null nor the record of the Avro schema")
@@ -61,23 +98,11 @@ class AvroParser:
         errors += self._misfits(walk, firsts, sound & (at < walk.ends), "goes on after the Avro schema's last field")
         return starts, sound & (at == walk.ends), errors
 
-    def _unframe(self, walk: Walk, firsts: Integers, filled: Mask) -> tuple[Integers, Mask, Faults]:
-        header = walk.data.take(firsts[:, None] + np.arange(HEADER_BYTES), mode="clip")
-        framed = filled & (header[:, 0] == 0) & (firsts + HEADER_BYTES <= walk.ends)
-        errors = faults_at(filled & ~framed, "the message lacks Confluent's header; is its 'format' plain 'avro'?")
-        if (expected := self._framing.schema_id) is not None:
-            ids = header[:, 1:].copy().view(">i4").ravel().astype(np.int64)
-            others = framed & (ids != expected)
-            reasons = "the message has schema id " + pl.Series(ids[others]).cast(pl.String)
-            errors += faults_at(others, reasons + f", but '{ID_OPTION}' is {expected}")
-            framed &= ~others
-        return firsts + HEADER_BYTES, framed, errors
-
     def _misfits(self, walk: Walk, firsts: Integers, where: Mask, reason: str) -> Faults:
         if not where.any():
             return []
         errors = faults_at(where & (walk.data[firsts] == ord("{")), f"the message {reason}; is it JSON?")
-        if not self._framing.is_confluent:
+        if not self._is_framed:
             framed = where & (walk.data[firsts] == 0) & (walk.data.take(firsts + 1, mode="clip") == 0)
             errors += faults_at(framed, f"the message {reason}; is its 'format' 'avro-confluent'?")
         return errors + faults_at(where, f"the message {reason}")

@@ -1,7 +1,7 @@
 """An Avro schema as a tree of types: parsed from its JSON, or derived from a table's columns."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -15,6 +15,7 @@ from rsqldb_engine.formats.types import instance
 
 _MAX_TYPES, _MAX_DEPTH = 10_000, 50
 _MAX_DIGITS = 38
+_FLINK_NAMESPACE = "org.apache.flink.avro.generated"
 _PRIMITIVES: dict[str, pl.DataType] = {
     "null": pl.Null(),
     "boolean": pl.Boolean(),
@@ -49,6 +50,8 @@ class Type:
     size: int = 0
     logical: str | None = None
     digits: tuple[int, int] = (0, 0)
+    aliases: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The former names of a record's fields."""
 
     @cached_property
     def dtype(self) -> pl.DataType:
@@ -81,9 +84,13 @@ class Type:
 STRING = Type("string")
 
 
-def parse(text: str) -> Type:
+def parse(text: str, references: Sequence[str] = ()) -> Type:
+    """`references` are schemas whose named types it may use."""
+    parser = _Parser()
     try:
-        record = _Parser().parse(json.loads(text.removeprefix("\ufeff")), "", "")
+        for reference in references:
+            parser.parse(json.loads(reference), "", "")
+        record = parser.parse(json.loads(text.removeprefix("\ufeff")), "", "")
     except json.JSONDecodeError as error:
         raise FormatError(f"The Avro schema is not JSON: {error}.") from None
     except RecursionError:
@@ -135,7 +142,8 @@ class _Parser:
                 if _are_distinct_names(names := [each.get("name") for each in fields]):
                     members = [self.parse(f["type"], namespace, f"{place}.{f['name']}".lstrip(".")) for f in fields]
                     defaults = {each["name"]: each["default"] for each in fields if "default" in each}
-                    return Type("record", tuple(members), tuple(names), defaults)
+                    aliases = {f["name"]: f["aliases"] for f in fields if isinstance(f.get("aliases"), list)}
+                    return Type("record", tuple(members), tuple(names), defaults, aliases=aliases)
         needs = {"enum": "distinct symbols", "fixed": "a size", "record": "fields, each with a type and its own name"}
         return _refuse(place, f"the {schema['type']} '{schema['name']}' needs {needs[schema['type']]}")
 
@@ -162,22 +170,29 @@ def _refuse(place: str, reason: str) -> NoReturn:
     raise FormatError(f"In the Avro schema{place and f', at the field {place}'}, {reason}.")
 
 
-def derive(columns: Mapping[str, pl.DataType], not_null: Collection[str], unit: str) -> str:
-    """The schema whose messages are those that Flink writes for such a table. `unit` is that of its times."""
-    precision = {"us": "micros", "ns": "nanos"}.get(unit, "millis")
+def derive(columns: Mapping[str, pl.DataType], not_null: Collection[str], units: Mapping[str, str]) -> str:
+    """The schema whose messages are those that Flink writes for such a table. `units` are those of each column's times.
+
+    It has Flink's name, and defaults, so that a registry takes it as a further version of Flink's or of itself.
+    """
     numbers = count()
 
-    def record(fields: Mapping[str, Any], required: Collection[str] = ()) -> dict[str, Any]:
-        typed = [{"name": name, "type": of(name, dtype, name not in required)} for name, dtype in fields.items()]
-        return {"type": "record", "name": f"record{next(numbers)}", "fields": typed}
+    def record(fields: Mapping[str, Any], column: str | None = None) -> dict[str, Any]:
+        number, typed = next(numbers), []
+        for name, dtype in fields.items():
+            nullable = column is not None or name not in not_null
+            default = {"default": None} if nullable else {}
+            typed.append({"name": name, "type": of(column or name, dtype, nullable), **default})
+        return {"type": "record", "name": f"record{number or ''}", "namespace": _FLINK_NAMESPACE, "fields": typed}
 
     def of(name: str, given: Any, nullable: bool = True) -> Any:
+        precision = {"us": "micros", "ns": "nanos"}.get(units[name], "millis")
         dtype = instance(given)
         if nullable and dtype != pl.Null:
             return ["null", of(name, dtype, nullable=False)]
         match dtype:
             case pl.Struct():
-                return record(dtype.to_schema())
+                return record(dtype.to_schema(), name)
             case pl.List():
                 return {"type": "array", "items": of(name, dtype.inner)}
             case pl.Map() if dtype.key == pl.String:
@@ -194,4 +209,4 @@ def derive(columns: Mapping[str, pl.DataType], not_null: Collection[str], unit: 
             return kind
         raise FormatError(f"Avro has no type for the column {name}: no intervals, and only text as the keys of a map.")
 
-    return json.dumps(record(columns, not_null))
+    return json.dumps(record(columns))

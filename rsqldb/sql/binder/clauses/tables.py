@@ -18,7 +18,7 @@ from rsqldb.sql.ir.expressions import Column, Expression, Literal, rewrite, subs
 from rsqldb.sql.ir.plan.graph import copy_of, extend, new_column
 from rsqldb.sql.ir.plan.lineage import without_time_casts
 from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, EventTime, Node, Scan
-from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark
+from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark, without_precisions
 from rsqldb.sql.ir.table_options import is_readable, with_options
 from rsqldb.sql.parser.queries import parse_expression, parse_query
 from rsqldb.sql.parser.scalar_parser import place_of
@@ -99,7 +99,7 @@ def bind_table(table: Table, context: QueryContext) -> Relation:
 
 def as_stored(table: Table) -> Table:
     """The table without its SQL texts, and without precisions that its format ignores: a plan has no use for them."""
-    columns = (column if uses_precision(table.options) else replace(column, precision=None) for column in table.columns)
+    columns = (table if uses_precision(table.options) else without_precisions(table)).columns
     return replace(table, columns=tuple(column for column in columns if column.type), watermark=None)
 
 

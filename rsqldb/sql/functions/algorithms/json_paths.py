@@ -17,6 +17,11 @@ _STEP = re.compile(
 )
 _TOKEN = r'"(?:[^"\\]|\\.)*"|[\[\]{},]|[^"\[\]{},]+'
 _KEY = r'^"(?:[^"\\]|\\.)*":'
+_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_UP_TO_NUMBER = rf'((?:"(?:[^"\\]|\\.)*"|[^"0-9-])*)({_NUMBER}|$)'
+_MARK = "\ufdd0\ufdef"
+"""Two noncharacters, which Unicode reserves for such uses. They start a string that stands for a number."""
+_HAS_DOUBLE = r"(?:^|[\[:,])-?[0-9]+[.e]"
 
 Step = str | int | None
 """A key, an index, or None for every member."""
@@ -57,13 +62,30 @@ def first_match(document: pl.Expr, path: Path) -> pl.Expr:
     return document.str.json_path_match("$" + "".join(map(_bracket, path.steps)))
 
 
+def exact_match(context: KernelContext, document: pl.Expr, path: Path) -> pl.Expr:
+    """As `first_match`, with every number as it is written.
+
+    Polars passes a number that is no 64-bit integer through a double. Where a match shows one, the path is followed
+    again, in the document with its numbers turned into marked strings.
+    """
+    found = context.keep(first_match(document, path))
+    marked = pl.when(found.str.contains(_HAS_DOUBLE)).then(document).str.replace_all(_UP_TO_NUMBER, f'$1"{_MARK}$2"')
+    exact = first_match(marked.str.strip_suffix(f'"{_MARK}"'), path).str.strip_prefix(_MARK)
+    return context.keep(exact.str.replace_all(f'"{_MARK}([^"]+)"', "$1").fill_null(found))
+
+
+def compact(context: KernelContext, document: pl.Expr) -> pl.Expr:
+    """A valid document as the one element of an array, with no spaces between its tokens."""
+    return exact_match(context, "[" + document + "]", Path(None, ()))
+
+
 def is_valid(document: pl.Expr) -> pl.Expr:
     return document.str.json_path_match("$").is_not_null() | (document.str.strip_chars() == "null")
 
 
 def find(context: KernelContext, document: pl.Expr, path: Path) -> tuple[pl.Expr, pl.Expr]:
     """The first match, and whether it is an object or an array."""
-    found = context.keep(first_match(document, path))
+    found = exact_match(context, document, path)
     # Polars gives the string "[1]" just as it gives the array. A second look, with such strings spoilt, tells which.
     spoilt = pl.when(_looks_nested(found)).then(document).str.replace_all(r'"(?:[\[{]|\\u00[57][bB])', '"_')
     return found, context.keep(_looks_nested(first_match(spoilt, path)).fill_null(False))
@@ -75,8 +97,7 @@ def _looks_nested(text: pl.Expr) -> pl.Expr:
 
 def find_all(context: KernelContext, document: pl.Expr, path: Path) -> pl.Expr:
     """A list of the values at any path, each as JSON."""
-    compact = pl.when(is_valid(document)).then("[" + document + "]").str.json_path_match("$")
-    values = context.keep(members(compact))
+    values = context.keep(members(compact(context, context.keep(pl.when(is_valid(document)).then(document)))))
     for step in path.steps:
         each = _step(pl.element(), step).explode(empty_as_null=False, keep_nulls=False)
         values = context.keep(values.list.eval(each))

@@ -2,7 +2,7 @@
 
 A path is `$` followed by keys and indexes, as in `'$.items[0].name'` or `'$[''a b''][*]'`. After `lax`, a value that is
 missing counts as empty; after `strict`, as an error. Both give NULL unless an `ON EMPTY` or `ON ERROR` clause says
-otherwise, and `ERROR` there fails the row. A number with a fraction is read as a DOUBLE.
+otherwise, and `ERROR` there fails the row. A number keeps every digit, as it is written.
 """
 
 import json
@@ -110,7 +110,10 @@ def _json_query(context: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Ex
         return result
     result = context.keep(result)
     elements = json_paths.members(pl.when(result.str.starts_with("[")).then(result))
-    return elements.list.eval(pl.element().str.json_path_match("$"))
+    element = pl.element()
+    return elements.list.eval(
+        pl.when(element.str.contains('^["n]')).then(element.str.json_path_match("$")).otherwise(element)
+    )
 
 
 def _queried(context: KernelContext, document: pl.Expr, path: Path, wrapper: str) -> pl.Expr:
@@ -163,7 +166,7 @@ def _json_string(context: KernelContext, value: pl.Expr) -> pl.Expr:
 def _json(context: KernelContext, text: pl.Expr) -> pl.Expr:
     given = context.keep(pl.when(text.str.strip_chars() != "").then(text))
     context.fail(given.is_not_null() & ~json_paths.is_valid(given).fill_null(False), quoted(text), " is not JSON")
-    return ("[" + given + "]").str.json_path_match("$").str.slice(1).str.head(-1)
+    return json_paths.compact(context, given).str.slice(1).str.head(-1)
 
 
 def _member(request: TypeContext, value: Expression, on_null: Expression) -> Expression:

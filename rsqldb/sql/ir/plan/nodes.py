@@ -158,6 +158,8 @@ class Scan(Node):
     """If there are any, only the rows with these values of a materialized view's key are needed."""
     highest_time: Column | None = None
     """The highest event time that the row's shard has had so far."""
+    completes_events: bool = False
+    """Its change events come out whole, with truncations as deletes, for a reader that keeps every version."""
 
     @property
     def adds(self) -> Columns:

@@ -1,0 +1,115 @@
+"""Parses messages that each hold one Protobuf message."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from rsqldb_engine.formats.avro.walk import Walk
+from rsqldb_engine.formats.confluent.framing import without_prefix
+from rsqldb_engine.formats.parquet import convert, stored_names
+from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, merged
+from rsqldb_engine.formats.protobuf.schema import Descriptor, FileDescriptor, converter, messages_of
+from rsqldb_engine.formats.protocols import DecodeOptions
+from rsqldb_engine.formats.value_format import ValueFormat, computed
+from rsqldb_storage.common.values import Values
+
+_FIRST_US, _LAST_US = -62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1  # The years 1 to 9999.
+
+
+class ProtobufParser:
+    """An empty message is a row of defaults. Only a missing one is no row."""
+
+    def __init__(self, reading: DecodeOptions, message: Descriptor) -> None:
+        self._fields = reading.fields
+        self._name = message.full_name
+        self._converter = converter(message)
+        self._value_format = ValueFormat.of(reading.options, reading.zone)
+        self._wanted = stored_names(reading.fields, [field.name for field in message.fields])
+        self._defaults = {field.name: _default(field) for field in message.fields if field.has_default_value}
+
+    def parse(self, values: Values) -> Parsed:
+        blank = values.is_missing()
+        rows = (~blank).nonzero()[0]
+        payloads = (values if len(rows) == len(values) else values.take(rows)).to_arrow().cast(pa.binary())
+        batches, broken = [], np.zeros(len(values), np.bool_)
+        for first, batch in self._convert(payloads, 0):
+            if batch is None:
+                broken[rows[first]] = True
+            else:
+                batches.append(batch)
+        rows = (~blank & ~broken).nonzero()[0]
+        errors = faults_at(broken, f"the message is not a valid {self._name} of the Protobuf schema")
+        parts = [(rows, self._rows(pa.Table.from_batches(batches), len(rows)))] if len(rows) else []
+        return merged(parts, self._fields, blank, errors)
+
+    def _convert(self, payloads: Any, first: int) -> Iterator[tuple[int, Any]]:
+        """Record batches, and None for each broken message. One of those fails a whole batch, which is then halved."""
+        try:
+            batch = self._converter.array_to_record_batch(payloads)
+        except BaseException as error:
+            # A length that overflows makes ptars panic, and the class of that exception cannot be imported.
+            if not isinstance(error, ValueError) and type(error).__name__ != "PanicException":
+                raise
+            batch = None
+        if batch is not None or len(payloads) == 1:
+            yield first, batch
+            return
+        half = len(payloads) // 2
+        yield from self._convert(payloads[:half], first)
+        yield from self._convert(payloads[half:], first + half)
+
+    def _rows(self, table: Any, count: int) -> Parsed:
+        stored, errors = {}, []
+        for name, stored_name in self._wanted.items():
+            column = pl.Series(table[stored_name])
+            if stored_name in self._defaults:
+                column = column.fill_null(pl.Series([self._defaults[stored_name]]).cast(column.dtype))
+            stored[name], found = _in_range(column, name)
+            errors += found
+        parsed = convert(stored, count, self._fields, self._value_format)
+        return Parsed(parsed.frame, parsed.blank, errors + parsed.faults)
+
+
+class IndexedParser:
+    """Reads what follows Confluent's header: the position of the message's type in its file, then the message."""
+
+    def __init__(self, reading: DecodeOptions, file: FileDescriptor) -> None:
+        self._reading = reading
+        self._messages = messages_of(file)
+        self._parsers: dict[tuple[int, ...], ProtobufParser] = {}
+
+    def parse(self, values: Values) -> Parsed:
+        walk, starts = Walk(values), values.offsets[:-1]
+        counts, at = walk.numbers(starts)
+        depth = max(map(len, self._messages), default=1)
+        paths = np.full((len(values), depth), -1)
+        paths[:, 0] = 0  # A count of zero stands for the first type.
+        for level in range(depth):
+            longer = counts > level
+            paths[longer, level], at[longer] = walk.numbers(at[longer])
+        unknown, parts = np.ones(len(values), np.bool_), []
+        is_valid = (counts >= 0) & (counts <= depth) & (at <= walk.ends)
+        for path, message in self._messages.items():
+            chosen = is_valid & (np.maximum(counts, 1) == len(path)) & (paths[:, : len(path)] == path).all(axis=1)
+            if len(rows := chosen.nonzero()[0]):
+                if path not in self._parsers:
+                    self._parsers[path] = ProtobufParser(self._reading, message)
+                parts.append((rows, self._parsers[path].parse(without_prefix(values, rows, (at - starts)[rows]))))
+                unknown[rows] = False
+        errors = faults_at(unknown, "the message's header names no message type of its Protobuf schema")
+        return merged(parts, self._reading.fields, np.zeros(len(values), np.bool_), errors)
+
+
+def _default(field: Any) -> Any:
+    return field.enum_type.values_by_number[field.default_value].name if field.enum_type else field.default_value
+
+
+def _in_range(column: pl.Series, name: str) -> tuple[pl.Series, Faults]:
+    if column.dtype != pl.Datetime:
+        return column, []
+    fits = column.to_physical().is_between(_FIRST_US, _LAST_US).fill_null(True)
+    errors = faults_at((~fits).to_numpy(), f"column {name}: the timestamp is out of range")
+    return computed(column, pl.when(fits).then(pl.first())) if errors else column, errors
