@@ -32,11 +32,11 @@ from itertools import islice
 from measuring import discarded
 from suite import HERE, QUERIES, TABLES
 
-from rsqldb.client.sql_client import Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.jobs.parallelism import scaling_of
 from rsqldb.session import executor
 from rsqldb.session.database import Database
+from rsqldb.session.script import Script
 from rsqldb.session.session import Session
 from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.runtime.options import JobOptions

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from rsqldb.client.http.address import locate
-from rsqldb.client.sql_client import Script
 from rsqldb.common import option_types
 from rsqldb.common.config import load_config
+from rsqldb.session.script import Script
 from rsqldb_cli.options import Target
 from rsqldb_storage import opening
 from rsqldb_storage.errors import Error

@@ -9,7 +9,7 @@ import polars as pl
 
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
-from rsqldb_engine.connectors.topics import TopicSink, TopicSource
+from rsqldb_engine.connectors.topic.topics import TopicSink, TopicSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.operators.operator import Operator

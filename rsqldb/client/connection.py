@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 from rsqldb.client.finalizer import close_when_dropped
 from rsqldb.client.http.address import Address
 from rsqldb.client.results import Result, Subscription
-from rsqldb.client.sql_client import GIVES_ROWS, Follow, Script, SqlClient
+from rsqldb.client.sql_client import SqlClient
 from rsqldb.common.errors import SqlError
 from rsqldb.common.listener import SessionListener
+from rsqldb.session.script import GIVES_ROWS, Follow, Script
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.udf.decorators import Code
 from rsqldb_storage.errors import Error

@@ -6,11 +6,11 @@ from functools import partial
 
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.client import producer
-from rsqldb.client.sql_client import PlannedJob, Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
+from rsqldb.session.script import PlannedJob, Script
 from rsqldb.session.session import Session
 from rsqldb_engine.api.environment import Environment, OpenEnvironment
 

@@ -15,13 +15,13 @@ from rsqldb.common.errors import SqlError
 from rsqldb.jobs.parallelism import recipe_of
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
-from rsqldb.sql.ir.plan.graph import new_column, nodes_of
-from rsqldb.sql.ir.plan.lineage import is_event_time
-from rsqldb.sql.ir.plan.nodes import Sink, TimeAttribute, Window, Windowing
-from rsqldb.sql.ir.plan.stored import state_signature
 from rsqldb.sql.optimizer import optimize
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.script import parse_script
+from rsqldb.sql.plan.graph import new_column, nodes_of
+from rsqldb.sql.plan.nodes import Sink, TimeAttribute, Window, Windowing
+from rsqldb.sql.plan.properties.lineage import is_event_time
+from rsqldb.sql.plan.stored import state_signature
 from rsqldb_engine.api.environment import Environment
 from rsqldb_engine.api.errors import unknown
 from rsqldb_engine.api.graph import Build, PipelineBuilder, StreamInfo, StreamNode, column
@@ -32,7 +32,7 @@ from rsqldb_engine.api.udf.digest import digest
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.runtime.options import TopologyFactory
 from rsqldb_engine.topology import OperatorNode, SinkNode, Topology

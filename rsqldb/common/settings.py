@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, near_miss
-from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
+from rsqldb_engine.runtime.log.assignment import MAX_WORKERS
 
 
 class Setting(NamedTuple):

@@ -16,7 +16,7 @@ from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import FormatError
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.topology import DEFAULT_IDLE_TIMEOUT_US, EventTime
 from rsqldb_storage.protocol import JobStore
 

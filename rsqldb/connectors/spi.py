@@ -14,7 +14,7 @@ from rsqldb.sql.ir.connector_descriptor import ConnectorDescriptor, OptionLocati
 from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_storage.protocol import JobStore
 
 __all__ = [

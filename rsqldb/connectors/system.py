@@ -6,7 +6,7 @@ from rsqldb.catalog import system
 from rsqldb.connectors.spi import Connector, ConnectorContext, ScanSpec, Source, Table
 from rsqldb.results.stream import frame_of
 from rsqldb_engine.connectors.rows import RowsSource
-from rsqldb_engine.runtime.output.rejects import rejects_source
+from rsqldb_engine.runtime.rejects.rejects import rejects_source
 
 
 class SystemConnector(Connector):

@@ -25,10 +25,10 @@ from rsqldb.connectors.spi import (
 )
 from rsqldb.sql.ir.connector_descriptor import METADATA
 from rsqldb.sql.ir.table_options import value_of
-from rsqldb_engine.connectors import subtopics
-from rsqldb_engine.connectors.keyed import KeyedTopicSource, UpsertTopicSource
-from rsqldb_engine.connectors.metadata import UPSERT_KEY
-from rsqldb_engine.connectors.topics import StartupMode, TopicSink, TopicSource
+from rsqldb_engine.connectors.topic import subtopics
+from rsqldb_engine.connectors.topic.keyed import KeyedTopicSource, UpsertTopicSource
+from rsqldb_engine.connectors.topic.metadata import UPSERT_KEY
+from rsqldb_engine.connectors.topic.topics import StartupMode, TopicSink, TopicSource
 from rsqldb_engine.formats.keys import KeyWriter
 from rsqldb_engine.formats.registry import decoder
 from rsqldb_storage.brokers.names import check_topic_name

@@ -15,9 +15,9 @@ from rsqldb.connectors.common.brokers import Brokers, kind_of
 from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.plan.stored import state_signature
+from rsqldb.sql.plan.stored import state_signature
 from rsqldb_engine.jobs import upgrade_policy
-from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.brokers.store import BrokerStore

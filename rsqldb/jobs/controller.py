@@ -31,9 +31,9 @@ from rsqldb_engine.core.errors import JobError, PauseError
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
 from rsqldb_engine.jobs.runner import JobRunner
-from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error, FencedError

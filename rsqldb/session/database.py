@@ -26,7 +26,7 @@ from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import CheckpointStorage
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import BrokerDownError
 from rsqldb_storage.messaging.groups import GroupProgress

@@ -10,13 +10,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from rsqldb.client.sql_client import GIVES_ROWS, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings, no_effect, setting_key
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.locks import LockSet
 from rsqldb.session.prepared_script import PreparedScript, Show, Step
 from rsqldb.session.query import QueryCancelledError
+from rsqldb.session.script import GIVES_ROWS, Script
 from rsqldb.session.session import Session
 from rsqldb.session.statements import ddl, dml, functions, jobs, select, show, stored_results, topics, views
 from rsqldb.sql.parser import statements as s

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.describing import quoted_text
-from rsqldb.client.sql_client import JobChange, PlannedJob, Script
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.types import SqlType
 from rsqldb.jobs.record import JobRecord
@@ -17,13 +16,14 @@ from rsqldb.results.stream import ResultStream
 from rsqldb.session import job_ids
 from rsqldb.session.inference import with_inferred_columns
 from rsqldb.session.locks import LockSet, Resource
+from rsqldb.session.script import JobChange, PlannedJob, Script
 from rsqldb.session.session import Session
 from rsqldb.sql.ir.relations import StoredTime, Table
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.planner import PlanSettings, unpack
 from rsqldb.sql.udf.catalog import SessionFunctions
-from rsqldb_engine.connectors.result_headers import holds_upserts
+from rsqldb_engine.connectors.topic.result_headers import holds_upserts
 from rsqldb_storage.settings import TopicConfig
 
 T = TypeVar("T")

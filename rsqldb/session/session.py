@@ -21,7 +21,7 @@ from rsqldb_engine.jobs.collect_sink import CollectSink
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, never
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import Mode
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_storage.store import Store
 
 _POLL_INTERVAL_S = 1.0

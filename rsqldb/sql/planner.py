@@ -19,13 +19,6 @@ from rsqldb.sql.connector_factory import ConnectorFactory, SinkSpec
 from rsqldb.sql.functions import show
 from rsqldb.sql.functions.monotonicity import JUDGE_ONCE
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.plan.changes import first_to_update, is_updating, revises_windows
-from rsqldb.sql.ir.plan.clock import uses_clock
-from rsqldb.sql.ir.plan.describe import describe, describe_plan
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
-from rsqldb.sql.ir.plan.lineage import MILLISECOND_DIGITS, underlying_time
-from rsqldb.sql.ir.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter
-from rsqldb.sql.ir.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
 from rsqldb.sql.ir.relations import Functions, Relations, StoredTime, Table, View
 from rsqldb.sql.ir.table_options import is_bounded, topic_of, update_support
 from rsqldb.sql.lowering.connectors import write_of, writes_keyless_upserts
@@ -33,6 +26,13 @@ from rsqldb.sql.lowering.explain import describe_stages, describe_topology
 from rsqldb.sql.lowering.topology import lower_outputs
 from rsqldb.sql.optimizer import optimize
 from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb.sql.plan.describe import describe, describe_plan
+from rsqldb.sql.plan.graph import Sinks, nodes_of
+from rsqldb.sql.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter
+from rsqldb.sql.plan.properties.changes import first_to_update, is_updating, revises_windows
+from rsqldb.sql.plan.properties.clock import uses_clock
+from rsqldb.sql.plan.properties.lineage import MILLISECOND_DIGITS, underlying_time
+from rsqldb.sql.plan.stored import nodes_to_plain, outputs_from_plain, state_signature
 from rsqldb.sql.udf.linking import link
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.topology import Topology

@@ -11,13 +11,13 @@ from typing import Any, Self
 from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.client import producer
 from rsqldb.client.results import Result
-from rsqldb.client.sql_client import Script
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import near_miss
 from rsqldb.common.types import TypeKind
 from rsqldb.results.stream import ResultStream
 from rsqldb.session import executor as scripts
 from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.script import Script
 from rsqldb.session.statements.functions import register
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options

@@ -16,14 +16,14 @@ from rsqldb.results.stream import ResultStream
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.plan.describe import describe
-from rsqldb.sql.ir.plan.graph import nodes_of
-from rsqldb.sql.ir.plan.nodes import Scan
 from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.plan.describe import describe
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.nodes import Scan
 from rsqldb.testing.memory import MemoryDatabase, in_memory
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import JobOptions, Mode
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.task import StreamTask, open_task
 from rsqldb_engine.runtime.task_context import Clock
 from rsqldb_engine.topology import SourceNode, Topology

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from rsqldb_engine.connectors.subtopics import is_filter, root_of
+from rsqldb_engine.connectors.topic.subtopics import is_filter, root_of
 
 NAMESPACE_MARK = "%"
 """Between a namespace and a name, as RocketMQ's clients write it."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rsqldb.client.sql_client import PlannedJob
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.serde import stored
 from rsqldb.session.job_ids import statement_digest
+from rsqldb.session.script import PlannedJob
 from rsqldb.sql.parser import statements as s
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from rsqldb.client.sql_client import READING, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.serde import stored
@@ -15,6 +14,7 @@ from rsqldb.session import executor
 from rsqldb.session.database import Database
 from rsqldb.session.locks import Resource
 from rsqldb.session.prepared_script import PreparedScript, Show
+from rsqldb.session.script import READING, Script
 from rsqldb.session.session import Session
 from rsqldb.sql.parser import statements as s
 from rsqldb_server import job_ids

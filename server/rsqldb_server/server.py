@@ -1,7 +1,7 @@
 """Starts and stops a whole server: its database, HTTP and the wire protocols."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,3 +64,18 @@ def _check_files(settings: ServerSettings, data: Path | None, config_file: Path 
     for private in (data, config_file, settings.tls_key or settings.tls_cert):
         if private and private.resolve().is_relative_to(settings.files.resolve()):
             raise ConfigError(f"the files folder {settings.files} holds {private}, which SQL must not reach")
+
+
+def serve_in_each_role(
+    data: Path | None, config_file: Path | None, flags: Mapping[str, Any], run: Callable[[Server], bool]
+) -> None:
+    """Open the server anew, on the same ports, for as long as `run` ends with True.
+
+    So nothing that it has cached or started as a follower is left when it leads, or the other way round.
+    """
+    while True:
+        with serving(data, config_file, flags) as server:
+            if not run(server):
+                return
+        ports = {f"{protocol}_port": port for protocol, port in server.wire_ports.items()}
+        flags = {**flags, **ports, "port": int(server.url.rpartition(":")[2])}

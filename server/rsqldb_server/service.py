@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rsqldb.client.sql_client import Script
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.executor import discard
+from rsqldb.session.script import Script
 from rsqldb_engine.jobs.handle import STOP_TIMEOUT_S
 from rsqldb_server.auth import Users
+from rsqldb_server.clients.event_streams import EventStreams
+from rsqldb_server.clients.sessions import ClientSession, ClientSessions, Listener
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError, described, log
-from rsqldb_server.http.event_streams import EventStreams
-from rsqldb_server.http.sessions import ClientSession, ClientSessions, Listener
 from rsqldb_server.scripts import AcceptedScript, ScriptLog
 from rsqldb_storage.common.notify import ScheduledTask
 from rsqldb_storage.errors import Error

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 if TYPE_CHECKING:
     from rsqldb_storage.adapter import Bounds, FetchResult
     from rsqldb_storage.common.notify import Watch
-    from rsqldb_storage.local.role import Role
+    from rsqldb_storage.local.replica.role import Role
     from rsqldb_storage.local.topic_registry import Topic
     from rsqldb_storage.messages import Messages, ProducerSequence
     from rsqldb_storage.messaging.groups import Groups

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 from confluent_kafka import KafkaError, Producer, TopicPartition
 
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.log.step_log import StepLog
 from rsqldb_storage.brokers.kafka.admin import KafkaAdmin
 from rsqldb_storage.brokers.kafka.groups import GroupOffsets
 from rsqldb_storage.brokers.kafka.writer import TransactionalWriter

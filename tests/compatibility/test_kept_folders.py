@@ -7,7 +7,7 @@ import pytest
 
 import rsqldb
 from rsqldb.common import metadata_table
-from rsqldb_engine.runtime.checkpoint import step_log
+from rsqldb_engine.runtime.log import step_log
 from rsqldb_engine.state.backend import rocksdb
 from rsqldb_storage import lookup
 from rsqldb_storage.format import metadata

@@ -6,7 +6,7 @@ from pathlib import Path
 import mqtt5
 import pytest
 
-from rsqldb_engine.runtime.checkpoint.assignment import read_assignment
+from rsqldb_engine.runtime.log.assignment import read_assignment
 from rsqldb_storage.store import Store
 from tests.compatibility import making, server_story, story
 from tests.engine.cluster.conftest import workers_are_threads  # noqa: F401

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from rsqldb_engine.runtime.checkpoint.step_log import log_topic, read_log
+from rsqldb_engine.runtime.log.step_log import log_topic, read_log
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store

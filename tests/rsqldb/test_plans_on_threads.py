@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from rsqldb.sql.ir.plan.nodes import Node
+from rsqldb.sql.plan.nodes import Node
 
 
 def test_one_plans_columns_do_not_wait_for_anothers():

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from rsqldb.client.sql_client import Script
 from rsqldb.session.database import Database
-from rsqldb_server.http.sessions import ClientSession
+from rsqldb.session.script import Script
+from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.http.unix_socket import answering_owner
 from rsqldb_server.scripts import PendingScript
 from rsqldb_storage.errors import Error

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.runtime.checkpoint.committer import Committer
-from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord
+from rsqldb_engine.runtime.log.step_log import CheckpointRecord
 from rsqldb_storage.errors import Error
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.simulation import scenario_name, simulate

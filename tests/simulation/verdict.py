@@ -4,9 +4,9 @@ import json
 from collections import Counter
 
 from rsqldb.sql import planner
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.log.step_log import StepLog
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.task import open_task
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.sql import planner
-from rsqldb_engine.runtime.checkpoint.step_log import log_topic, unpack
+from rsqldb_engine.runtime.log.step_log import log_topic, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.runtime.task import open_task
 from rsqldb_storage.messages import Messages

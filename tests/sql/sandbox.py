@@ -6,11 +6,11 @@ from dataclasses import replace
 import polars as pl
 
 from rsqldb.catalog.catalog import Catalog
-from rsqldb.client.sql_client import Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session import executor
 from rsqldb.session.database import Database
+from rsqldb.session.script import Script
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.parser.script import parse_script

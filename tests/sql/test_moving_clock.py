@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 from rsqldb.common.errors import SqlError
-from rsqldb.sql.ir.plan.clock import follows_clock
+from rsqldb.sql.plan.properties.clock import follows_clock
 from rsqldb_engine.runtime.task import open_task
 from tests.sql import sandbox as sandboxes
 from tests.sql.sandbox import Sandbox, Stepper

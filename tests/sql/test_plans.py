@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from rsqldb.sql import planner
-from rsqldb.sql.ir.plan.describe import describe_plan
-from rsqldb.sql.ir.plan.graph import nodes_of
-from rsqldb.sql.ir.plan.stored import nodes_to_plain
 from rsqldb.sql.optimizer import PASSES
+from rsqldb.sql.plan.describe import describe_plan
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.stored import nodes_to_plain
 from tests.sql.sandbox import Sandbox
 
 FOLDER = Path(__file__).parent / "plans"

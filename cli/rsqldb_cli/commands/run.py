@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rsqldb.client.http.address import Address, locate
-from rsqldb.client.sql_client import Script
 from rsqldb.common.errors import SqlError
 from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
+from rsqldb.session.script import Script
 from rsqldb.session.session import Session
 from rsqldb_cli.options import OutputFormat, Target
 from rsqldb_cli.output import terminal

@@ -16,7 +16,7 @@ from rsqldb_cli import stores
 from rsqldb_cli.options import OutputFormat, Target
 from rsqldb_cli.output import terminal
 from rsqldb_cli.output.printing import Printer
-from rsqldb_engine.formats.spans import readable
+from rsqldb_engine.formats.text.spans import readable
 from rsqldb_storage import lookup
 from rsqldb_storage.errors import Error
 from rsqldb_storage.messages import Values

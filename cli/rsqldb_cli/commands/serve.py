@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rsqldb_cli.output import terminal
-from rsqldb_server.replication.roles import serve_in_each_role
-from rsqldb_server.server import Server
+from rsqldb_server.server import Server, serve_in_each_role
 
 _SWITCH_INTERVAL_S = 0.001
 """A message passes several threads, and would wait Python's usual 5 ms for a busy one at each."""

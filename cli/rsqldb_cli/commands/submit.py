@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.transport import HttpTransport, pairs
-from rsqldb.client.sql_client import GIVES_ROWS, Script
+from rsqldb.session.script import GIVES_ROWS, Script
 from rsqldb_cli.options import OutputFormat
 from rsqldb_cli.output import terminal
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from rsqldb.client.embedded import EmbeddedClient
-from rsqldb.client.sql_client import PlannedJob, Script, SqlClient
+from rsqldb.client.sql_client import SqlClient
 from rsqldb.common.errors import near_miss
 from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
+from rsqldb.session.script import PlannedJob, Script
 from rsqldb_cli import stores
 from rsqldb_cli.commands import run
 from rsqldb_cli.options import OutputFormat

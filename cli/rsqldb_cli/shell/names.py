@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rsqldb.client.sql_client import Script, SqlClient
+from rsqldb.client.sql_client import SqlClient
+from rsqldb.session.script import Script
 from rsqldb_cli.shell.words import sql_name
 from rsqldb_storage.errors import Error
 

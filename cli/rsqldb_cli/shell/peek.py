@@ -9,9 +9,10 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from rsqldb.catalog.describing import quoted_text, type_text
-from rsqldb.client.sql_client import Script, SqlClient
+from rsqldb.client.sql_client import SqlClient
 from rsqldb.connectors.inference.messages import infer_messages, sample_topic
 from rsqldb.results.stream import ResultStream
+from rsqldb.session.script import Script
 from rsqldb_cli.shell.words import sql_name
 from rsqldb_engine.connectors.files.endings import data_ending
 from rsqldb_storage.errors import Error

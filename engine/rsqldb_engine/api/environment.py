@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.runtime.options import CheckpointStorage
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.opening import open_store

@@ -9,8 +9,8 @@ from rsqldb_engine.api.udf.digest import digest
 from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.upgrade_policy import OnChange
-from rsqldb_engine.runtime.checkpoint import job_reset
-from rsqldb_engine.runtime.checkpoint.step_log import pack, unpack
+from rsqldb_engine.runtime.log import job_reset
+from rsqldb_engine.runtime.log.step_log import pack, unpack
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.protocol import JobStore

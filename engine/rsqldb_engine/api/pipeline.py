@@ -22,9 +22,9 @@ from rsqldb_engine.api.running import Report, open_job, report_of, run_to_end
 from rsqldb_engine.api.stream import KeyedStream, Stream
 from rsqldb_engine.jobs.handle import JobHandle
 from rsqldb_engine.jobs.upgrade_policy import OnChange
-from rsqldb_engine.runtime.checkpoint.assignment import MAX_WORKERS
+from rsqldb_engine.runtime.log.assignment import MAX_WORKERS
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig
-from rsqldb_engine.runtime.output import rejects
+from rsqldb_engine.runtime.rejects import rejects
 
 S = TypeVar("S", bound=Stream | KeyedStream)
 

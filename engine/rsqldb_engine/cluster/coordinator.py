@@ -19,15 +19,15 @@ from rsqldb_engine.cluster.shuffle import KeyGroupShuffler
 from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, topology_for_task
 from rsqldb_engine.cluster.worker_pool import PendingReplies, WorkerSession
 from rsqldb_engine.connectors.protocols import Sink
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.checkpoint.committer import Committer, Output
 from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
+from rsqldb_engine.runtime.log.assignment import Assignment
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.output.sink_writer import REASONS_REPORTED, SinkWriter
 from rsqldb_engine.runtime.output.watermark_publisher import WatermarkPublisher
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport, SourceReport
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.runtime.step_runner import LocalStepRunner

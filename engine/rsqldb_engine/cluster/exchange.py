@@ -14,8 +14,8 @@ import polars as pl
 
 from rsqldb_engine.cluster.rpc.store import await_page
 from rsqldb_engine.core.time import NO_WATERMARK
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog, pack, unpack
+from rsqldb_engine.runtime.log.assignment import Assignment
+from rsqldb_engine.runtime.log.step_log import StepLog, pack, unpack
 from rsqldb_engine.state.backend.local_store import PART_BYTES
 from rsqldb_storage.common.values import NEWLINE
 from rsqldb_storage.messages import Messages, ProducerSequence, Values

@@ -6,8 +6,8 @@ from dataclasses import replace
 from rsqldb_engine.cluster.worker_pool import WorkerSession
 from rsqldb_engine.connectors.protocols import Shard
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.input.shard_fetcher import ReadRequest, ReadResult
+from rsqldb_engine.runtime.log.assignment import Assignment
 
 
 class RemoteShardFetcher:

@@ -6,7 +6,7 @@ from functools import reduce
 
 from rsqldb_engine.cluster.task import TaskStatus
 from rsqldb_engine.runtime import metrics
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
+from rsqldb_engine.runtime.log.assignment import Assignment
 from rsqldb_engine.runtime.report import NodeReport, SourceReport, WorkerReport
 
 

@@ -19,16 +19,16 @@ from rsqldb_engine.cluster.worker_pool import (
     WorkerProvider,
     WorkerSession,
 )
-from rsqldb_engine.runtime.checkpoint.assignment import (
+from rsqldb_engine.runtime.log.assignment import (
     Assignment,
     drop_workers,
     forget_assignment,
     read_assignment,
     write_assignment,
 )
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog, read_log
+from rsqldb_engine.runtime.log.step_log import StepLog, read_log
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.task import StreamTask, open_task
 from rsqldb_engine.topology import Topology
 

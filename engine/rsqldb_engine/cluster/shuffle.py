@@ -12,8 +12,8 @@ from rsqldb_engine.core.arrays import Indices, gather, physical, project
 from rsqldb_engine.core.batch import ORIGIN
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.operators.distribution import Distribution
-from rsqldb_engine.runtime.checkpoint.assignment import KEY_GROUPS, Assignment
 from rsqldb_engine.runtime.dataflow import OperatorInstance
+from rsqldb_engine.runtime.log.assignment import KEY_GROUPS, Assignment
 from rsqldb_engine.state.hashing import hash_rows
 from rsqldb_engine.topology import Topology
 

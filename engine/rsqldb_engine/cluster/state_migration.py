@@ -17,9 +17,9 @@ from rsqldb_engine.cluster.shuffle import key_groups
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
 from rsqldb_engine.operators.common.frames import integers, where
 from rsqldb_engine.operators.distribution import Numbering
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
-from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note, mirror_of, restore
-from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord, StepLog
+from rsqldb_engine.runtime.log.assignment import Assignment
+from rsqldb_engine.runtime.log.recovery import checkpoint_note, mirror_of, restore
+from rsqldb_engine.runtime.log.step_log import CheckpointRecord, StepLog
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.state.job import JobState

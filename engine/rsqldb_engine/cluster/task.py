@@ -12,16 +12,16 @@ from rsqldb_engine.cluster.planning.stages import Placement
 from rsqldb_engine.cluster.shuffle import KeyGroupShuffler
 from rsqldb_engine.connectors.protocols import DecodedBatch
 from rsqldb_engine.connectors.stubs import RemoteSinkStub
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment
 from rsqldb_engine.runtime.checkpoint.checkpointer import Checkpointer
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ReadResult
+from rsqldb_engine.runtime.log.assignment import Assignment
 from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.runtime.step_runner import LocalStepRunner, keep_closed

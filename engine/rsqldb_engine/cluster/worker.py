@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from rsqldb_engine.cluster.providers.scratch import scratch_folder
 from rsqldb_engine.cluster.rpc import codec
 from rsqldb_engine.cluster.rpc.store import RpcEndpoint, StoreRpcClient
+from rsqldb_engine.cluster.scratch import scratch_folder
 from rsqldb_engine.cluster.state_migration import StateMigration
 from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, WorkerTask
 from rsqldb_engine.runtime.options import CheckpointStorage, TopologyFactory
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_storage.errors import Error, UnavailableError
 from rsqldb_storage.store import Store

@@ -20,8 +20,8 @@ from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.core.zones import local_times
 from rsqldb_engine.formats.options import choice, duration_ms, flag, whole_number
 from rsqldb_engine.formats.protocols import DecodeOptions, FormatError
-from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.spans import Spans, cut
+from rsqldb_engine.formats.text.types import instance
 
 _FIELD_OPTIONS = ("kind", "min", "max", "max-past", "length", "var-len", "start", "end", "null-rate")
 _TICK_US = 100_000

@@ -16,9 +16,6 @@ Shard = int | str
 Position = Any
 """A place between two messages of a shard: a few plain values that come back equal from msgpack (lists as tuples)."""
 
-INDEX = "_index"
-"""Int64: the place of a message among those that were decoded together, from 0."""
-
 
 @dataclass(frozen=True)
 class RawBatch:

@@ -30,3 +30,9 @@ INSTANT = pl.Datetime("us", "UTC")
 
 WRITE_SEQUENCE = "_write_sequence"
 """Int64, in the messages of a table with a primary key on several shards: it rises in the order of writing."""
+
+INDEX = "_index"
+"""Int64: the index of a message among those that were decoded together, from 0."""
+
+ORIGIN_INDEX_BITS = 40
+"""An origin is the source's rank above this many bits of the message's number."""

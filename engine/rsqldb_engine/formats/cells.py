@@ -3,13 +3,13 @@
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.parsed import Faults, faults_at, misfit, nulls
-from rsqldb_engine.formats.spans import Spans, values_of
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.from_text import read_text
+from rsqldb_engine.formats.text.spans import Spans, values_of
+from rsqldb_engine.formats.text.value_format import ValueFormat
 
 
 def read_cells(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat, place: str) -> tuple[pl.Series, Faults]:

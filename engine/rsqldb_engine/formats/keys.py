@@ -17,9 +17,9 @@ from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.json.writer import json_object
 from rsqldb_engine.formats.parsed import Parsed, Parser, faults_at, merged
 from rsqldb_engine.formats.protocols import DecodeOptions
-from rsqldb_engine.formats.spans import Spans, cut, values_of, without_carriage_returns
-from rsqldb_engine.formats.to_text import to_text
-from rsqldb_engine.formats.value_format import ValueFormat, computed, overlay
+from rsqldb_engine.formats.text.spans import Spans, cut, values_of, without_carriage_returns
+from rsqldb_engine.formats.text.to_text import to_text
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed, overlay
 from rsqldb_storage.common.values import Values
 
 PLAIN_KEYS_OPTION = "plain-keys"

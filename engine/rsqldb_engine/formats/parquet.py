@@ -10,8 +10,8 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, nulls
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import readable, values_of
-from rsqldb_engine.formats.value_format import ValueFormat, computed
+from rsqldb_engine.formats.text.spans import readable, values_of
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 
 
 def stored_names(fields: Sequence[Field], stored: Sequence[str]) -> dict[str, str]:

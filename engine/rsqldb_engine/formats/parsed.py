@@ -8,14 +8,14 @@ from typing import Protocol, TypeVar
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import INDEX
 from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.core.thread_pool import ThreadPool
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, Field
-from rsqldb_engine.formats.spans import Spans, blocks, count_within, invalid_utf8
-from rsqldb_engine.formats.times import time_hint
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import Spans, blocks, count_within, invalid_utf8
+from rsqldb_engine.formats.text.times import time_hint
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 T = TypeVar("T")

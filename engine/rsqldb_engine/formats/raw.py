@@ -9,8 +9,8 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field, FormatError
-from rsqldb_engine.formats.spans import Spans, cut, values_of
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import Spans, cut, values_of
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Values
 
 

@@ -19,8 +19,8 @@ from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
 from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder, Field, FormatError
 from rsqldb_engine.formats.raw import RawParser, RawWriter
+from rsqldb_engine.formats.text.value_format import TIME_OPTIONS, ValueFormat, unit_of_precision
 from rsqldb_engine.formats.upserts import RowDecoder, RowEncoder
-from rsqldb_engine.formats.value_format import TIME_OPTIONS, ValueFormat, unit_of_precision
 
 
 @dataclass(frozen=True)

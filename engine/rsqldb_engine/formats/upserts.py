@@ -9,14 +9,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from rsqldb_engine.connectors.protocols import INDEX
-from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.batch import INDEX, WEIGHT
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.changes import BEFORE, DELETE, OP, ROW, order_changes
 from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION, KeyReader, KeyWriter
 from rsqldb_engine.formats.parsed import Faults, Parsed, Parser, first_faults, moved, nulls, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, EncodeOptions, FormatError
-from rsqldb_engine.formats.value_format import overlay
+from rsqldb_engine.formats.text.value_format import overlay
 from rsqldb_storage.common.pieces import join
 from rsqldb_storage.messages import Messages, Values
 

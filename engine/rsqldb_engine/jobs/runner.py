@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rsqldb_engine.runtime import metrics
-from rsqldb_engine.runtime.checkpoint.assignment import has_assignment
-from rsqldb_engine.runtime.checkpoint.step_log import check_still_ours
+from rsqldb_engine.runtime.log.assignment import has_assignment
+from rsqldb_engine.runtime.log.step_log import check_still_ours
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport, Status
 from rsqldb_engine.runtime.task import StreamTask, open_task
 from rsqldb_engine.runtime.task_context import Clock, system_clock

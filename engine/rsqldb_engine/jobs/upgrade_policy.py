@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
 
 Upgrade = Literal["keep", "rebuild", "afresh"]

@@ -15,9 +15,9 @@ from rsqldb_engine.runtime.input.shard_fetcher import ShardFetcher
 from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
 from rsqldb_engine.runtime.output.watermark_publisher import WatermarkPublisher
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.runtime.step_runner import LocalStepRunner, StepRunner, keep_closed
 from rsqldb_engine.runtime.task_context import Clock, TaskContext, system_clock

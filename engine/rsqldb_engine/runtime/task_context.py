@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from rsqldb_engine.connectors.protocols import ProducerId, Sink
 from rsqldb_engine.core.serial_executor import SerialExecutor
 from rsqldb_engine.runtime import metrics
-from rsqldb_engine.runtime.checkpoint.recovery import restore
-from rsqldb_engine.runtime.checkpoint.step_log import StepLog
+from rsqldb_engine.runtime.log.recovery import restore
+from rsqldb_engine.runtime.log.step_log import StepLog
 from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsSink, RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsSink, RejectsTopic
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.topology import SinkNode, SourceNode, Topology
 

@@ -15,10 +15,10 @@ from rsqldb.client.http.address import Address
 from rsqldb.client.http.store import RemoteStore
 from rsqldb.client.http.transport import HttpTransport, NotFoundError, fault_from, pairs
 from rsqldb.client.producer import Destination
-from rsqldb.client.sql_client import READING, PlannedJob, Script
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.serde import from_plain
 from rsqldb.results.stream import MAX_KEPT_WARNINGS, ResultStream
+from rsqldb.session.script import READING, PlannedJob, Script
 from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_storage.errors import Error, UnavailableError

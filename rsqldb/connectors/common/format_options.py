@@ -7,7 +7,7 @@ from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table, TableColumn
-from rsqldb_engine.connectors.metadata import Metadata
+from rsqldb_engine.connectors.topic.metadata import Metadata
 from rsqldb_engine.formats import confluent, registry
 from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION
 from rsqldb_engine.formats.protocols import DecodeOptions, EncodeOptions, Field

@@ -7,14 +7,14 @@ import polars as pl
 
 from rsqldb.connectors.common.format_options import key_columns, key_format, key_options, leaves_out_key, name_in_key
 from rsqldb.sql.ir.relations import Table
-from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.keys import KeyReader
 from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Decoder, Encoded, EncodeOptions, Encoder
 from rsqldb_engine.formats.raw import RawParser
-from rsqldb_engine.formats.value_format import ValueFormat, overlay
+from rsqldb_engine.formats.text.value_format import ValueFormat, overlay
 from rsqldb_storage.common.values import Integers, Values
 
 

@@ -23,7 +23,8 @@ from rsqldb_engine.connectors.files.partitions import KEYS_OPTION, partition_val
 from rsqldb_engine.connectors.files.rolling import roll_under
 from rsqldb_engine.connectors.files.source import FileSource, reporting
 from rsqldb_engine.connectors.files.streams import TextStream
-from rsqldb_engine.connectors.protocols import INDEX, RawBatch
+from rsqldb_engine.connectors.protocols import RawBatch
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ from rsqldb.common import types
 from rsqldb.common.types import SqlType
 from rsqldb_engine.formats.csv.dialect import Dialect
 from rsqldb_engine.formats.csv.numbers import plain_number
-from rsqldb_engine.formats.from_text import read_text
-from rsqldb_engine.formats.value_format import ValueFormat, computed
+from rsqldb_engine.formats.text.from_text import read_text
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 
 DECIMAL_SEPARATOR, DATE_ORDER = "csv.decimal-separator", "date.order"
 

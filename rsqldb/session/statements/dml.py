@@ -24,7 +24,7 @@ from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb.sql.parser.type_names import parse_type
 from rsqldb.sql.udf.linking import functions_of
-from rsqldb_engine.connectors.subtopics import root_of
+from rsqldb_engine.connectors.topic.subtopics import root_of
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.handle import JobHandle
 from rsqldb_engine.runtime.options import Mode
@@ -137,7 +137,7 @@ def _await_job(session: Session, record: JobRecord, mode: Mode, background: bool
     has_read = any(source.done for source in report.sources)
     never_fed = all(at.origin == at.position for offsets in report.cursors for at in offsets.shards.values())
     if has_read or (never_fed and report.status == "finished" and not record.view):
-        from rsqldb.jobs.diagnosis import diagnose  # A job that writes does not even wait for this to load.
+        from rsqldb.session.diagnosis import diagnose  # A job that writes does not even wait for this to load.
 
         if (stored := database.jobs.records.get(record.name)) and (diagnosis := diagnose(database, stored)).findings:
             session.listener.on_notice(diagnosis.text())

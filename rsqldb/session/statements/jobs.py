@@ -83,8 +83,8 @@ def _find(prepared: PreparedScript, command: s.JobCommand) -> JobRecord | None:
 
 
 def _explain(prepared: PreparedScript, name: str) -> None:
-    from rsqldb.jobs.diagnosis import diagnose  # Few scripts need it, and all would wait for it to load.
-    from rsqldb.jobs.workers import describe_workers
+    from rsqldb.session.diagnosis import diagnose  # Few scripts need it, and all would wait for it to load.
+    from rsqldb.session.diagnosis.workers import describe_workers
 
     database = prepared.database
     if run := database.jobs.running().get(name):

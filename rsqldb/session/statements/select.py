@@ -14,12 +14,12 @@ from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
 from rsqldb.common.settings import Settings
 from rsqldb.jobs import lineage
-from rsqldb.jobs.progress import rejected_rows
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import NOT_IN_ORDER
 from rsqldb.session.database import Database
 from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.progress import rejected_rows
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.statements import dml, view_jobs
 from rsqldb.sql import planner

@@ -8,9 +8,9 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.plan.graph import nodes_of
-from rsqldb.sql.ir.plan.nodes import Scan
-from rsqldb_engine.connectors.result_headers import declare_upserts
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.nodes import Scan
+from rsqldb_engine.connectors.topic.result_headers import declare_upserts
 from rsqldb_engine.connectors.watermark_log import expecting_writer
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 
-from rsqldb.jobs.progress import job_progress, unread
 from rsqldb.jobs.record import JobRecord
+from rsqldb.session.progress import job_progress, unread
 from rsqldb.session.session import Session
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.plan.clock import follows_clock
 from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.plan.properties.clock import follows_clock
 from rsqldb_engine.jobs.handle import GiveUp, never
 from rsqldb_engine.topology import SourceNode
 from rsqldb_storage.protocol import DatabaseStore

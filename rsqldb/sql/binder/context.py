@@ -9,10 +9,10 @@ from sqlglot import exp
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.sql.binder.scope import Relation, Scope
 from rsqldb.sql.ir.expressions import PythonFunction
-from rsqldb.sql.ir.plan.changes import arrival, unique_keys
-from rsqldb.sql.ir.plan.graph import rename
 from rsqldb.sql.ir.relations import Functions, Relations, StoredTime, Table, View
 from rsqldb.sql.parser.scalar_parser import place_of
+from rsqldb.sql.plan.graph import rename
+from rsqldb.sql.plan.properties.changes import arrival, unique_keys
 
 _CLAUSE_NAMES = {"from_": "FROM", "with_": "WITH", "locks": "FOR UPDATE", "laterals": "LATERAL VIEW", "sort": "SORT BY"}
 _CLAUSE_NAMES |= {

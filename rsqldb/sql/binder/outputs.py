@@ -15,11 +15,11 @@ from rsqldb.sql.binder.context import QueryContext
 from rsqldb.sql.binder.scope import Relation
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import Expression, Literal
-from rsqldb.sql.ir.plan.graph import compute
-from rsqldb.sql.ir.plan.nodes import Sink
 from rsqldb.sql.ir.relations import Table, TableColumn
 from rsqldb.sql.ir.table_options import is_writable
 from rsqldb.sql.parser.queries import parse_query
+from rsqldb.sql.plan.graph import compute
+from rsqldb.sql.plan.nodes import Sink
 
 
 def bind_result(context: QueryContext) -> Sink:

@@ -18,8 +18,8 @@ from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Literal, all_of
-from rsqldb.sql.ir.plan.graph import compute, extend, new_column, rename
-from rsqldb.sql.ir.plan.nodes import Aggregate, AggregateCall, Columns, Join, Node, Project, Union, Unnest
+from rsqldb.sql.plan.graph import compute, extend, new_column, rename
+from rsqldb.sql.plan.nodes import Aggregate, AggregateCall, Columns, Join, Node, Project, Union, Unnest
 
 MODIFIERS = ("with_", "order", "limit", "offset")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.sql.ir.expressions import Column
-from rsqldb.sql.ir.plan.nodes import Node, Sort
+from rsqldb.sql.plan.nodes import Node, Sort
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class _Compiler:
         return *guards, _Value(self.stages.keep(guards[-1].expression & condition if guards else condition))
 
     def _call_python(self, call: PythonCall, arguments: list[_Value], guards: _Guards) -> _Value:
-        from rsqldb.sql.udf.calling import python_kernel  # It needs pyarrow, which is slow to import.
+        from rsqldb.sql.functions.python.calling import python_kernel  # It needs pyarrow, which is slow to import.
 
         keys = [(call.python, call.role, guard, *arguments) for guard in (None, *guards)]
         known = next((self._known[key] for key in keys if key in self._known), None)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rsqldb.sql.ir.plan import nodes
-from rsqldb.sql.ir.plan.changes import is_updating
+from rsqldb.sql.functions.python.accumulators import Accumulator
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, closing_of, labels, name_of, names, sort_keys
-from rsqldb.sql.udf.accumulators import Accumulator
+from rsqldb.sql.plan import nodes
+from rsqldb.sql.plan.properties.changes import is_updating
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate

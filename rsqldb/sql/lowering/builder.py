@@ -7,10 +7,10 @@ import polars as pl
 
 from rsqldb.sql.functions import call, can_fail, compile_formula
 from rsqldb.sql.ir.expressions import Column, Expression, conjuncts
-from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.describe import describe
-from rsqldb.sql.ir.plan.nodes import Columns, Node, Sort, TimeAttribute, WindowTrigger
-from rsqldb.sql.ir.plan.state import state_of
+from rsqldb.sql.plan.describe import describe
+from rsqldb.sql.plan.nodes import Columns, Node, Sort, TimeAttribute, WindowTrigger
+from rsqldb.sql.plan.properties.changes import is_updating
+from rsqldb.sql.plan.state import state_of
 from rsqldb_engine import topology
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey

@@ -1,10 +1,10 @@
 """Lowers the stateless nodes, such as filters and projections."""
 
-from rsqldb.sql.ir.plan import nodes
-from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.describe import describe
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, formula, labels, name_of, names
 from rsqldb.sql.lowering.change_events import event_completer, scan_beneath
+from rsqldb.sql.plan import nodes
+from rsqldb.sql.plan.describe import describe
+from rsqldb.sql.plan.properties.changes import is_updating
 from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.change_events import EventUpsert
 from rsqldb_engine.operators.changelog import Changelog

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb.sql.ir.plan.graph import nodes_of
-from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, Columns, Scan
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, labels, names
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.nodes import ChangelogNormalize, Columns, Scan
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.cdc.unavailable import is_unavailable, may_be_unavailable
 from rsqldb_engine.operators.change_events import CompleteEvents, EventCompleter

@@ -9,13 +9,13 @@ from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
 from rsqldb.sql.functions import call, compile_formula, literals
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, conjuncts
-from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
-from rsqldb.sql.ir.plan.describe import describe
-from rsqldb.sql.ir.plan.lineage import underlying_time
-from rsqldb.sql.ir.plan.nodes import ConstantRows, Scan, Sink
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, name_of
 from rsqldb.sql.lowering.change_events import complete_events
+from rsqldb.sql.plan.describe import describe
+from rsqldb.sql.plan.nodes import ConstantRows, Scan, Sink
+from rsqldb.sql.plan.properties.changes import is_updating, unique_keys
+from rsqldb.sql.plan.properties.lineage import underlying_time
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey

@@ -5,13 +5,13 @@ from typing import cast
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import PythonFunction
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.lowering.topology import lower_outputs
+from rsqldb.sql.plan.graph import Sinks, nodes_of
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
-from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_engine.topology import EventTime, OperatorNode, inputs_of

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rsqldb.sql.ir.expressions import Column
-from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names
+from rsqldb.sql.plan import nodes
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join

@@ -4,8 +4,8 @@ from rsqldb.common.types import TIMESTAMP_LTZ, TypeKind
 from rsqldb.sql.functions import call, compile_formula
 from rsqldb.sql.functions.monotonicity import NOW, clock_comparisons, setbacks
 from rsqldb.sql.ir.expressions import Call, Column, Expression, rewrite
-from rsqldb.sql.ir.plan import nodes
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, formula, labels
+from rsqldb.sql.plan import nodes
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.operators.clock.schedule import ClockComparison, ClockSchedule
 from rsqldb_engine.operators.clock.temporal_filter import TemporalFilter

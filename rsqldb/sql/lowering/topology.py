@@ -1,12 +1,12 @@
 """Lowers a whole plan: each node becomes its operator."""
 
 from rsqldb.sql.connector_factory import ConnectorFactory
-from rsqldb.sql.ir.plan import nodes
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, shared_nodes
 from rsqldb.sql.lowering import aggregates, calc, connectors, joins
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
 from rsqldb.sql.lowering.temporal_filter import lower_temporal_filter
 from rsqldb.sql.optimizer.prune_columns import needed_columns
+from rsqldb.sql.plan import nodes
+from rsqldb.sql.plan.graph import Sinks, nodes_of, shared_nodes
 from rsqldb_engine.topology import Topology
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from rsqldb.sql.ir.plan.graph import Sinks
 from rsqldb.sql.optimizer.choose_join_keys import choose_join_keys
 from rsqldb.sql.optimizer.derive_state_cleanup import derive_state_cleanup
 from rsqldb.sql.optimizer.deterministic_order import deterministic_order
@@ -22,6 +21,7 @@ from rsqldb.sql.optimizer.push_predicates import push_predicates
 from rsqldb.sql.optimizer.reorder_joins import reorder_joins
 from rsqldb.sql.optimizer.temporal_filter import temporal_filter
 from rsqldb.sql.optimizer.upsert_materialize import upsert_materialize
+from rsqldb.sql.plan.graph import Sinks
 
 PASSES: tuple[Callable[[Sinks], Sinks], ...] = (
     inline_clock,

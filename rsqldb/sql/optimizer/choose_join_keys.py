@@ -11,8 +11,8 @@ from typing import NamedTuple
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import call, can_fail
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, all_of, columns_of, conjuncts
-from rsqldb.sql.ir.plan.graph import Sinks, extend, new_column, transform
-from rsqldb.sql.ir.plan.nodes import Binary, Join, JoinKey, Node
+from rsqldb.sql.plan.graph import Sinks, extend, new_column, transform
+from rsqldb.sql.plan.nodes import Binary, Join, JoinKey, Node
 
 
 class Equality(NamedTuple):

@@ -14,10 +14,9 @@ from math import gcd
 
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import MIRRORED, Call, Column, Expression, Literal, all_of, conjuncts
-from rsqldb.sql.ir.plan.changes import is_updating, revises_windows
-from rsqldb.sql.ir.plan.graph import Sinks, compute, extend, nodes_of, rebuild, with_inputs
-from rsqldb.sql.ir.plan.lineage import at_sources, is_event_time
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.optimizer.versions import as_regular_join, read_first, versions_of
+from rsqldb.sql.plan.graph import Sinks, compute, extend, nodes_of, rebuild, with_inputs
+from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
     ChangelogNormalize,
@@ -39,9 +38,10 @@ from rsqldb.sql.ir.plan.nodes import (
     WindowTrigger,
     present,
 )
-from rsqldb.sql.ir.plan.passed_times import with_passed_times
-from rsqldb.sql.ir.plan.times import shifted_column, time_columns
-from rsqldb.sql.optimizer.versions import as_regular_join, read_first, versions_of
+from rsqldb.sql.plan.properties.changes import is_updating, revises_windows
+from rsqldb.sql.plan.properties.lineage import at_sources, is_event_time
+from rsqldb.sql.plan.properties.passed_times import with_passed_times
+from rsqldb.sql.plan.properties.times import shifted_column, time_columns
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.zones import SECOND_US
 

@@ -8,10 +8,8 @@ TopN 3 by price        =>     TopN 3 by price, then arrival
 from dataclasses import replace
 
 from rsqldb.common.types import BIGINT
-from rsqldb.sql.ir.plan.changes import arrival, is_updating, unique_keys
-from rsqldb.sql.ir.plan.graph import Sinks, copy_of, new_column, transform
-from rsqldb.sql.ir.plan.lineage import is_processing_time
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.plan.graph import Sinks, copy_of, new_column, transform
+from rsqldb.sql.plan.nodes import (
     FOLLOW_ORDER,
     Aggregate,
     Filter,
@@ -24,6 +22,8 @@ from rsqldb.sql.ir.plan.nodes import (
     TemporalFilter,
     TopN,
 )
+from rsqldb.sql.plan.properties.changes import arrival, is_updating, unique_keys
+from rsqldb.sql.plan.properties.lineage import is_processing_time
 
 
 def deterministic_order(outputs: Sinks) -> Sinks:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from rsqldb.common.types import BOOLEAN
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Call, conjuncts
-from rsqldb.sql.ir.plan.graph import Sinks, extend, transform, where
-from rsqldb.sql.ir.plan.nodes import Filter, Join, Node
+from rsqldb.sql.plan.graph import Sinks, extend, transform, where
+from rsqldb.sql.plan.nodes import Filter, Join, Node
 
 
 def find_semi_joins(outputs: Sinks) -> Sinks:

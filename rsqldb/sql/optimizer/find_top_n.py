@@ -7,9 +7,9 @@ Filter place <= 3                              =>     TopN 3 by price DESC
 from typing import Literal as OneOf
 
 from rsqldb.sql.ir.expressions import FALSE, MIRRORED, Call, Column, Expression, Literal, columns_of, conjuncts
-from rsqldb.sql.ir.plan.graph import Sinks, transform, where
-from rsqldb.sql.ir.plan.lineage import at_sources, is_processing_time
-from rsqldb.sql.ir.plan.nodes import Filter, Node, Over, Sort, TopN
+from rsqldb.sql.plan.graph import Sinks, transform, where
+from rsqldb.sql.plan.nodes import Filter, Node, Over, Sort, TopN
+from rsqldb.sql.plan.properties.lineage import at_sources, is_processing_time
 
 RANKINGS: tuple[OneOf["row_number", "rank", "dense_rank"], ...] = ("row_number", "rank", "dense_rank")
 

@@ -4,7 +4,7 @@ Filter price > 2 * 50 AND TRUE   =>   Filter price > 100
 """
 
 from rsqldb.sql.functions import fold
-from rsqldb.sql.ir.plan.graph import Sinks, map_expressions, transform
+from rsqldb.sql.plan.graph import Sinks, map_expressions, transform
 
 
 def fold_constants(outputs: Sinks) -> Sinks:

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from rsqldb.sql.functions import is_volatile
 from rsqldb.sql.ir.expressions import Call, columns_of
-from rsqldb.sql.ir.plan.graph import Sinks, extend, transform
-from rsqldb.sql.ir.plan.nodes import Aggregate, Node, Project, SessionWindows, Window
+from rsqldb.sql.plan.graph import Sinks, extend, transform
+from rsqldb.sql.plan.nodes import Aggregate, Node, Project, SessionWindows, Window
 
 NEED_THEIR_ROWS = ("listagg", "array_agg")
 

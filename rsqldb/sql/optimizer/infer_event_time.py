@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rsqldb.sql.ir.expressions import Column, Expression, columns_of
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, rebuild
-from rsqldb.sql.ir.plan.lineage import at_sources, underlying_time
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.ir.relations import StoredTime
+from rsqldb.sql.plan.graph import Sinks, nodes_of, rebuild
+from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
     EventTime,
@@ -26,8 +26,8 @@ from rsqldb.sql.ir.plan.nodes import (
     Window,
     WindowBound,
 )
-from rsqldb.sql.ir.plan.times import as_time_of
-from rsqldb.sql.ir.relations import StoredTime
+from rsqldb.sql.plan.properties.lineage import at_sources, underlying_time
+from rsqldb.sql.plan.properties.times import as_time_of
 
 
 def infer_event_time(outputs: Sinks) -> Sinks:

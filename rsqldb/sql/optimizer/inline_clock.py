@@ -14,9 +14,9 @@ from rsqldb.common.types import BOOLEAN
 from rsqldb.sql.functions import call, is_volatile
 from rsqldb.sql.functions.monotonicity import JUDGE_ONCE, reads_clock, tests_clock
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of, substitute, walk
-from rsqldb.sql.ir.plan.clock import rebuild_moving
-from rsqldb.sql.ir.plan.graph import Sinks, copy_of, map_expressions
-from rsqldb.sql.ir.plan.nodes import Aggregate, Binary, Node, Over, Project, Union
+from rsqldb.sql.plan.graph import Sinks, copy_of, map_expressions
+from rsqldb.sql.plan.nodes import Aggregate, Binary, Node, Over, Project, Union
+from rsqldb.sql.plan.properties.clock import rebuild_moving
 
 Definitions = dict[Column, Expression | None]
 """A node's columns that come from the clock, in terms of its other columns. None where that cannot be said."""

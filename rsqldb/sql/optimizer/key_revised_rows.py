@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from rsqldb.common.types import BIGINT
 from rsqldb.sql.ir.expressions import Column
-from rsqldb.sql.ir.plan.changes import is_updating, revises_windows, unique_keys
-from rsqldb.sql.ir.plan.graph import Sinks, new_column, transform
-from rsqldb.sql.ir.plan.nodes import Columns, EmitOnWatermark, Filter, Node, Over, OverCall, Project, Sink
 from rsqldb.sql.ir.table_options import update_support
+from rsqldb.sql.plan.graph import Sinks, new_column, transform
+from rsqldb.sql.plan.nodes import Columns, EmitOnWatermark, Filter, Node, Over, OverCall, Project, Sink
+from rsqldb.sql.plan.properties.changes import is_updating, revises_windows, unique_keys
 
 
 def key_revised_rows(outputs: Sinks) -> Sinks:

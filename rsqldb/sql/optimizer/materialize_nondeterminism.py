@@ -6,9 +6,9 @@ Project k, seen = NOW()      =>     Project k, seen = value
 
 from rsqldb.sql.functions import call, is_volatile
 from rsqldb.sql.ir.expressions import Call, Column, Expression, PythonCall, all_of, conjuncts, rewrite, walk
-from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.graph import Sinks, map_expressions, new_column, transform, with_inputs
-from rsqldb.sql.ir.plan.nodes import Filter, MaterializeNonDeterministic, Node, Project
+from rsqldb.sql.plan.graph import Sinks, map_expressions, new_column, transform, with_inputs
+from rsqldb.sql.plan.nodes import Filter, MaterializeNonDeterministic, Node, Project
+from rsqldb.sql.plan.properties.changes import is_updating
 
 
 def materialize_nondeterminism(outputs: Sinks) -> Sinks:

@@ -8,8 +8,8 @@ from collections import Counter
 
 from rsqldb.sql.functions import is_volatile
 from rsqldb.sql.ir.expressions import Call, substitute, walk
-from rsqldb.sql.ir.plan.graph import Sinks, rebuild, shared_nodes
-from rsqldb.sql.ir.plan.nodes import Node, Project
+from rsqldb.sql.plan.graph import Sinks, rebuild, shared_nodes
+from rsqldb.sql.plan.nodes import Node, Project
 
 
 def merge_projections(outputs: Sinks) -> Sinks:

@@ -8,9 +8,9 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from rsqldb.sql.ir.expressions import Column, Literal
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, transform
-from rsqldb.sql.ir.plan.nodes import Node
-from rsqldb.sql.ir.plan.state import state_of
+from rsqldb.sql.plan.graph import Sinks, nodes_of, transform
+from rsqldb.sql.plan.nodes import Node
+from rsqldb.sql.plan.state import state_of
 
 
 def number_columns(outputs: Sinks) -> Sinks:

@@ -14,8 +14,8 @@ from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions import can_fail
 from rsqldb.sql.functions.literals import exact_as
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, conjuncts
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, rebuild, shared_nodes
-from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, Filter, Node, Project, Scan
+from rsqldb.sql.plan.graph import Sinks, nodes_of, rebuild, shared_nodes
+from rsqldb.sql.plan.nodes import ChangelogNormalize, Filter, Node, Project, Scan
 
 MAX_KEYS = 1_000
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from rsqldb.common.types import BOOLEAN
 from rsqldb.sql.ir.expressions import TRUE, Column, columns_of
-from rsqldb.sql.ir.plan.graph import Sinks, new_column, nodes_of, select, with_inputs
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.plan.graph import Sinks, new_column, nodes_of, select, with_inputs
+from rsqldb.sql.plan.nodes import (
     Aggregate,
     ChangelogNormalize,
     ConstantRows,

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from rsqldb.sql.functions import can_fail, fold, is_strict, is_volatile
 from rsqldb.sql.ir.expressions import Call, Column, Expression, all_of, columns_of, conjuncts, substitute, walk
-from rsqldb.sql.ir.plan.graph import Sinks, nodes_of, shared_nodes, where, with_inputs
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.plan.graph import Sinks, nodes_of, shared_nodes, where, with_inputs
+from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
     Filter,

@@ -9,8 +9,8 @@ Join a.k = c.k AND b.k = c.k          Join b.k = c.k
 
 from rsqldb.sql.functions import can_fail
 from rsqldb.sql.ir.expressions import Expression, all_of, columns_of, conjuncts
-from rsqldb.sql.ir.plan.graph import Sinks, transform
-from rsqldb.sql.ir.plan.nodes import Join, Node
+from rsqldb.sql.plan.graph import Sinks, transform
+from rsqldb.sql.plan.nodes import Join, Node
 
 
 def reorder_joins(outputs: Sinks) -> Sinks:

@@ -13,9 +13,9 @@ from rsqldb.sql.functions import can_fail, is_volatile, show
 from rsqldb.sql.functions.monotonicity import JUDGE_ONCE, clock_comparisons, reads_clock, tests_clock
 from rsqldb.sql.functions.registry import FUNCTIONS
 from rsqldb.sql.ir.expressions import TRUE, Call, Column, Expression, all_of, columns_of, conjuncts, rewrite, substitute
-from rsqldb.sql.ir.plan.clock import clock_on_sides, rebuild_moving
-from rsqldb.sql.ir.plan.graph import Sinks, extend, new_column, shared_nodes, where
-from rsqldb.sql.ir.plan.nodes import Binary, Filter, Join, Node, Project, TemporalFilter
+from rsqldb.sql.plan.graph import Sinks, extend, new_column, shared_nodes, where
+from rsqldb.sql.plan.nodes import Binary, Filter, Join, Node, Project, TemporalFilter
+from rsqldb.sql.plan.properties.clock import clock_on_sides, rebuild_moving
 
 
 def temporal_filter(outputs: Sinks) -> Sinks:

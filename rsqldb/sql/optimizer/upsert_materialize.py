@@ -8,9 +8,9 @@ The same goes for a table without a key that is looked up by the join's key.
 
 from dataclasses import replace
 
-from rsqldb.sql.ir.plan.changes import is_updating, unique_keys
-from rsqldb.sql.ir.plan.graph import Sinks, transform
-from rsqldb.sql.ir.plan.nodes import Columns, LookupJoin, Node, Sink, TopN
+from rsqldb.sql.plan.graph import Sinks, transform
+from rsqldb.sql.plan.nodes import Columns, LookupJoin, Node, Sink, TopN
+from rsqldb.sql.plan.properties.changes import is_updating, unique_keys
 
 
 def upsert_materialize(outputs: Sinks) -> Sinks:

@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Column, Expression, Literal, all_of
-from rsqldb.sql.ir.plan.changes import is_updating
-from rsqldb.sql.ir.plan.graph import compute, copy_of, extend, new_column, where, with_inputs
-from rsqldb.sql.ir.plan.lineage import definition
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.plan.graph import compute, copy_of, extend, new_column, where, with_inputs
+from rsqldb.sql.plan.nodes import (
     ChangelogNormalize,
     Columns,
     EventTime,
@@ -24,6 +22,8 @@ from rsqldb.sql.ir.plan.nodes import (
     TopN,
     present,
 )
+from rsqldb.sql.plan.properties.changes import is_updating
+from rsqldb.sql.plan.properties.lineage import definition
 
 KEEP_A_KEY = ("cast", "require")
 

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from rsqldb.sql.ir.expressions import Expression, PythonCall, PythonFunction, rewrite
-from rsqldb.sql.ir.plan.graph import Sinks, map_expressions, transform
-from rsqldb.sql.ir.plan.nodes import Aggregate, MaterializeNonDeterministic, Node, Over
+from rsqldb.sql.plan.graph import Sinks, map_expressions, transform
+from rsqldb.sql.plan.nodes import Aggregate, MaterializeNonDeterministic, Node, Over
 
 
 def link(outputs: Sinks, code_of: Callable[[PythonFunction], Any]) -> Sinks:

@@ -12,9 +12,9 @@ from starlette.routing import Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from rsqldb_server.clients.middleware import AuthMiddleware
 from rsqldb_server.errors import HttpError, fault_reply
 from rsqldb_server.http import models
-from rsqldb_server.http.middleware import AuthMiddleware
 from rsqldb_server.http.routes import health, java, jobs, messages, replication, sql, store, topics
 from rsqldb_server.replication.forwarding import Forward, Forwarder
 from rsqldb_server.replication.routing import steer

@@ -15,10 +15,10 @@ from rsqldb.common.types import SqlType
 from rsqldb.results.stream import ResultStream, frame_of
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb_engine.formats.csv.encoder import header_line
+from rsqldb_server.clients import events
+from rsqldb_server.clients.streaming import until_gone
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http import events
-from rsqldb_server.http.streaming import until_gone
 from rsqldb_server.scripts import AcceptedScript
 from rsqldb_server.service import log_fault
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rsqldb.client.sql_client import JobChange
+from rsqldb.session.script import JobChange
 
 
 class Fault(BaseModel):

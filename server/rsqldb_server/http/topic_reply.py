@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import polars as pl
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb_engine.formats.spans import readable
+from rsqldb_engine.formats.text.spans import readable
+from rsqldb_server.clients import events
+from rsqldb_server.clients.streaming import HEARTBEAT_S, ThreadSafeEvent
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http import events
-from rsqldb_server.http.streaming import HEARTBEAT_S, ThreadSafeEvent
 from rsqldb_server.service import Service
 from rsqldb_storage import lookup
 from rsqldb_storage.errors import ExpiredError

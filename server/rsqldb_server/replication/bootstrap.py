@@ -12,7 +12,7 @@ from rsqldb_server.errors import log
 from rsqldb_server.replication.handshake import greeting_of, heed
 from rsqldb_server.replication.peers import Peers
 from rsqldb_storage.errors import Error, ReplicaMismatchError, UnavailableError
-from rsqldb_storage.local.role import FILE_NAME, Role
+from rsqldb_storage.local.replica.role import FILE_NAME, Role
 from rsqldb_storage.store import Store
 
 

@@ -13,9 +13,9 @@ from fastapi import Request, Response
 
 from rsqldb.client.http.transport import WATCHFUL_SOCKET, pairs
 from rsqldb.client.http.wire import UNTOUCHED_HEADER
+from rsqldb_server.clients.sessions import ClientSession
+from rsqldb_server.clients.streaming import StreamingReply
 from rsqldb_server.errors import RetriableHttpError
-from rsqldb_server.http.sessions import ClientSession
-from rsqldb_server.http.streaming import StreamingReply
 from rsqldb_server.replication.peers import GREETING_TIMEOUT_S, token_of
 from rsqldb_server.service import Service
 from rsqldb_storage.errors import UnavailableError

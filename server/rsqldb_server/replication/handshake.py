@@ -2,7 +2,7 @@
 
 from rsqldb_server.errors import log
 from rsqldb_server.replication.protocol import Handshake
-from rsqldb_storage.local.role import Role
+from rsqldb_storage.local.replica.role import Role
 
 
 def greeting_of(role: Role, url: str) -> Handshake:

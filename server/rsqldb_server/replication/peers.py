@@ -14,7 +14,7 @@ from rsqldb_server.config import ServerSettings
 from rsqldb_server.replication import protocol
 from rsqldb_server.replication.protocol import Handshake
 from rsqldb_storage.errors import Error, UnavailableError
-from rsqldb_storage.local.role import Role
+from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 GREETING_TIMEOUT_S = 2.0

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter
 
 from rsqldb_storage.engines.commitlog.copying import LogRange
 from rsqldb_storage.errors import ReplicaMismatchError
-from rsqldb_storage.local.replica_state import terms_from
+from rsqldb_storage.local.replica.replica_state import terms_from
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 VERSION = 1

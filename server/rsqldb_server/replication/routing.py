@@ -11,10 +11,10 @@ import msgpack
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb.client.sql_client import Script
+from rsqldb.session.script import Script
 from rsqldb.sql.parser import statements as s
+from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError, RetriableHttpError
-from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.replication.forwarding import Forward, twins
 from rsqldb_server.replication.replica import Replica
 from rsqldb_server.scripts import is_reading

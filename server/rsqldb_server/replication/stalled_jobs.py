@@ -1,8 +1,8 @@
 """Restarts the bounded jobs that gave up while no follower confirmed their writes."""
 
 from rsqldb.session.database import Database
+from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import log
-from rsqldb_server.http.sessions import ClientSession
 from rsqldb_storage.errors import Error, NoFollowerError
 
 

@@ -14,7 +14,7 @@ from rsqldb_storage.errors import StorageError
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.cleaner import Cleaner
 from rsqldb_storage.local.reading import ReadableStore
-from rsqldb_storage.local.role import Role
+from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import StoreConfig

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rsqldb_storage.engines.commitlog.copying import LogRange
-from rsqldb_storage.local.replica_state import Term
+from rsqldb_storage.local.replica.replica_state import Term
 
 
 class FetchRequest(NamedTuple):

@@ -10,8 +10,8 @@ from __future__ import annotations
 from rsqldb_storage.engines.commitlog import copying
 from rsqldb_storage.engines.commitlog.unapplied import Unapplied
 from rsqldb_storage.errors import NotLeaderError, ReplicaMismatchError
-from rsqldb_storage.local.replica_state import parting
-from rsqldb_storage.local.role import TOPICS_SHARD
+from rsqldb_storage.local.replica.replica_state import parting
+from rsqldb_storage.local.replica.role import TOPICS_SHARD
 from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.replication.divergence import set_aside
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse

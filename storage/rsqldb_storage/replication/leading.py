@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rsqldb_storage.engines.commitlog.copying import LogRange, stretch_from
 from rsqldb_storage.errors import ReplicaMismatchError
-from rsqldb_storage.local.role import Role
+from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 STRETCH_BYTES = 4 << 20

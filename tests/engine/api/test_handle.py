@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from rsqldb_engine import Error, Pipeline, Report, per_batch
-from rsqldb_engine.runtime.checkpoint.step_log import read_log
+from rsqldb_engine.runtime.log.step_log import read_log
 from rsqldb_storage.store import Store
 
 SCHEMA = {"k": str, "v": int, "ts": datetime}

@@ -96,7 +96,7 @@ def test_closing_waits_for_no_pipeline_that_cannot_write(tmp_path, monkeypatch):
         raise UnavailableError("the disk is full")
 
     failed = threading.Event()
-    monkeypatch.setattr("rsqldb_engine.connectors.topics.TopicSink.write", fail)
+    monkeypatch.setattr("rsqldb_engine.connectors.topic.topics.TopicSink.write", fail)
     with rsqldb.connect(tmp_path) as db:
         pipeline = db.pipeline()
         pipeline.from_topic("in", {"v": int}).to_topic("out")

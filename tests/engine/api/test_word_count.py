@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from rsqldb_engine import Pipeline
-from rsqldb_engine.runtime.checkpoint.step_log import read_log
+from rsqldb_engine.runtime.log.step_log import read_log
 from rsqldb_storage.store import Store
 
 SAMPLE = Path(__file__).parents[3] / "samples/word_count"

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from rsqldb_engine.cluster.rpc.store import RpcEndpoint, StoreRpcClient, StoreRpcServer
-from rsqldb_engine.runtime.checkpoint.assignment import read_assignment
+from rsqldb_engine.runtime.log.assignment import read_assignment
 from rsqldb_storage.errors import ExpiredError, UnavailableError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import TopicConfig

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.connectors.files import FileSource
-from rsqldb_engine.connectors.metadata import Metadata
+from rsqldb_engine.connectors.topic.metadata import Metadata
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, FormatError

@@ -12,8 +12,8 @@ from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json import columns as json_columns
 from rsqldb_engine.formats.json.scalars import read_usual
-from rsqldb_engine.formats.spans import Spans, line_ends
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import Spans, line_ends
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Values
 from tests.engine.formats.decoding import as_casts, decode, reading
 

@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.formats.from_text import from_text, read_text
-from rsqldb_engine.formats.to_text import to_text
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.from_text import from_text, read_text
+from rsqldb_engine.formats.text.to_text import to_text
+from rsqldb_engine.formats.text.value_format import ValueFormat
 
 IN_MESSAGE = ValueFormat.of({}, "UTC")
 

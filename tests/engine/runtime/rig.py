@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from rsqldb_engine.connectors.topics import TopicSink, TopicSource
+from rsqldb_engine.connectors.topic.topics import TopicSink, TopicSource
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.time import Trigger, WatermarkLag
@@ -21,7 +21,7 @@ from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.task import open_task
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import EventTime, OperatorNode, SinkNode, SourceNode, Topology

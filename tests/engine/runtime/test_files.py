@@ -7,7 +7,7 @@ import pytest
 from rsqldb_engine.connectors.files import FileSource
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
-from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.topology import SourceNode, Topology
 from tests.engine.runtime.rig import COLUMNS, at, event_time
 

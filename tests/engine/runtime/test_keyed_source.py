@@ -1,6 +1,6 @@
 import polars as pl
 
-from rsqldb_engine.connectors.keyed import KeyedTopicSource
+from rsqldb_engine.connectors.topic.keyed import KeyedTopicSource
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
 from rsqldb_engine.formats.registry import decoder
 from rsqldb_storage.messages import Values

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rsqldb_engine.connectors.topics import StartupMode
+from rsqldb_engine.connectors.topic.topics import StartupMode
 from rsqldb_engine.core.batch import SHARD_WATERMARK
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.topology import OperatorNode, Topology

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.connectors.topics import Metadata, StartupMode
+from rsqldb_engine.connectors.topic.topics import Metadata, StartupMode
 from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.time import END_OF_TIME

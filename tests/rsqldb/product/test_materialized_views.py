@@ -2,7 +2,7 @@ import pytest
 
 import rsqldb
 from rsqldb_storage.store import Store
-from tests.rsqldb.jobs.diagnosis.bench import Bench
+from tests.rsqldb.session.diagnosis.bench import Bench
 
 TABLE = "CREATE TABLE t (k STRING, n BIGINT, v INT);"
 VIEW = "CREATE MATERIALIZED VIEW totals AS SELECT k, SUM(v) AS total FROM t GROUP BY k;"

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import httpx
 
-from rsqldb_server.replication.roles import serve_in_each_role
+from rsqldb_server.server import serve_in_each_role
 from tests.server.serving import Api, until
 
 COUNTING = """

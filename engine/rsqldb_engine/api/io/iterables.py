@@ -13,7 +13,8 @@ from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.api.graph import column
 from rsqldb_engine.api.udf.calling import Called, call_batch, convert, reason_for
 from rsqldb_engine.api.udf.types import Fields
-from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.errors import DataLossError, JobError
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.runtime.task_context import system_clock

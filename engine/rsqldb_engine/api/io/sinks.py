@@ -25,7 +25,7 @@ from rsqldb_engine.api.udf.functions import UserFunction, records_of
 from rsqldb_engine.connectors.files import FileSink
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.connectors.stubs import RemoteSinkStub
-from rsqldb_engine.connectors.topics import TopicSink
+from rsqldb_engine.connectors.topic.topics import TopicSink
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.changes import OP, label_changes

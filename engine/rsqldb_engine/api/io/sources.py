@@ -26,10 +26,10 @@ from rsqldb_engine.api.udf.types import Fields, dtype_of, fields_of
 from rsqldb_engine.connectors.files import OPTIONS, FileSource
 from rsqldb_engine.connectors.files.endings import data_ending, format_of
 from rsqldb_engine.connectors.files.source import MONITOR_OPTION
-from rsqldb_engine.connectors.metadata import Metadata
 from rsqldb_engine.connectors.protocols import Source
 from rsqldb_engine.connectors.stubs import RemoteSourceStub
-from rsqldb_engine.connectors.topics import TopicSource
+from rsqldb_engine.connectors.topic.metadata import Metadata
+from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats import registry

@@ -19,7 +19,7 @@ from rsqldb_engine.api.udf.types import Fields, fields_of
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.time import Trigger, WatermarkLag
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate

@@ -11,7 +11,7 @@ from rsqldb_engine.api.transforms.apply import Apply
 from rsqldb_engine.api.udf.functions import Calculation, Calculator, calculation, condition
 from rsqldb_engine.api.udf.types import Fields, fields_of
 from rsqldb_engine.core.expressions import CompiledExpressions
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 from rsqldb_engine.operators.calc import Calc
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.unnest import Unnest

@@ -17,7 +17,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 
 _ACCEPTED: dict[type, tuple[type, ...]] = {
     pl.Boolean: (bool, np.bool_),

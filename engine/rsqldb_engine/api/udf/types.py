@@ -15,7 +15,7 @@ import polars as pl
 
 from rsqldb_engine.api.errors import PipelineError
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 
 Fields = Mapping[str, pl.DataType]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rsqldb_engine.cluster.planning.stages import Placement, cut, stateful_indexes
 from rsqldb_engine.connectors.protocols import Source
-from rsqldb_engine.runtime.checkpoint.assignment import Assignment, rebalanced
+from rsqldb_engine.runtime.log.assignment import Assignment, rebalanced
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
 
 SMALL_MESSAGES = 1_000_000

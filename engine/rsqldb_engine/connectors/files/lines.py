@@ -22,7 +22,7 @@ from rsqldb_engine.formats.csv.header import find_header
 from rsqldb_engine.formats.csv.parser import CsvParser
 from rsqldb_engine.formats.csv.rows import MAX_BROKEN_ROW_BYTES, row_bounds
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, Decoded, DecodeOptions, Decoder, FormatError
-from rsqldb_engine.formats.spans import (
+from rsqldb_engine.formats.text.spans import (
     Spans,
     cut,
     line_ends,

@@ -19,8 +19,8 @@ from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, FormatError
-from rsqldb_engine.formats.spans import readable
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import readable
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Integers
 
 _CHECKED_BYTES = 4096

@@ -12,7 +12,7 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Faults
 from rsqldb_engine.formats.protocols import Field, FormatError
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.value_format import ValueFormat
 
 KEYS_OPTION = "partition.keys"
 NULL_OPTION = "partition.default-name"

@@ -16,16 +16,17 @@ from rsqldb_engine.connectors.files.lines import BEGINNING, LineFiles, Lines, Pl
 from rsqldb_engine.connectors.files.parquet import ParquetFiles, ParquetRows
 from rsqldb_engine.connectors.files.partitions import partition_column, partition_keys, partition_values
 from rsqldb_engine.connectors.files.rolling import RollingPolicy, roll_under
-from rsqldb_engine.connectors.metadata import Metadata
-from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.connectors.topic.metadata import Metadata
 from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.options import duration_ms
 from rsqldb_engine.formats.parsed import faults_at, nulls
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.registry import format_name
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Values
 from rsqldb_storage.errors import UnavailableError
 

@@ -11,8 +11,8 @@ from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.avro.walk import Walk
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved, nulls
-from rsqldb_engine.formats.spans import Spans, cut, readable, values_of
-from rsqldb_engine.formats.value_format import computed
+from rsqldb_engine.formats.text.spans import Spans, cut, readable, values_of
+from rsqldb_engine.formats.text.value_format import computed
 from rsqldb_storage.common.values import Integers, Mask
 
 _FIRST_US, _LAST_US = -62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1  # The years 1 to 9999.

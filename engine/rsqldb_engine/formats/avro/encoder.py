@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import INDEX
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.formats.avro import pieces
 from rsqldb_engine.formats.avro.framing import Framing
 from rsqldb_engine.formats.avro.pieces import Pieces
@@ -17,7 +17,7 @@ from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.parquet import convert
 from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved
 from rsqldb_engine.formats.protocols import Field, FormatError
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.pieces import join
 
 _Written = tuple[Pieces, Faults]

@@ -9,7 +9,7 @@ from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS, schema
 from rsqldb_engine.formats.avro.schema import Type
 from rsqldb_engine.formats.options import whole_number
 from rsqldb_engine.formats.protocols import FormatError
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.value_format import ValueFormat
 
 
 @dataclass(frozen=True)

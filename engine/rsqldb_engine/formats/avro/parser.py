@@ -14,7 +14,7 @@ from rsqldb_engine.formats.avro.walk import MAX_ITEMS, Walk
 from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Integers, Mask, Values
 
 

@@ -11,7 +11,7 @@ import polars as pl
 
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats.protocols import FormatError
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 
 _MAX_TYPES, _MAX_DEPTH = 10_000, 50
 _MAX_DIGITS = 38

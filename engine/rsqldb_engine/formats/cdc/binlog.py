@@ -26,7 +26,7 @@ from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.parsed import Faults, faults_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions, Field, FormatError
-from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_storage.common.values import Integers, Mask
 
 CANAL_FILTERS = {f"canal-json.{member}.include": member for member in ("database", "table")}

@@ -16,9 +16,9 @@ from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved
-from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formats.value_format import overlay
+from rsqldb_engine.formats.text.spans import Spans, cut
+from rsqldb_engine.formats.text.types import instance
+from rsqldb_engine.formats.text.value_format import overlay
 from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 

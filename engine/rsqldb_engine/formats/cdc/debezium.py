@@ -25,8 +25,8 @@ from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.options import choice, flag
 from rsqldb_engine.formats.parsed import Faults, faults_at
 from rsqldb_engine.formats.protocols import UNSTATED_PRECISION, DecodeOptions, Field, FormatError
-from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.value_format import ValueFormat, unit_of_precision
+from rsqldb_engine.formats.text.spans import Spans, cut
+from rsqldb_engine.formats.text.value_format import ValueFormat, unit_of_precision
 from rsqldb_storage.common.values import Bytes, Mask
 
 _SCHEMA_OPTION = "debezium-json.schema-include"

@@ -9,7 +9,7 @@ from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.formats.changes import AFTER, BEFORE, DELETE, OP, ROW, order_changes
 from rsqldb_engine.formats.json.writer import lines
 from rsqldb_engine.formats.protocols import Encoded, EncodeOptions
-from rsqldb_engine.formats.spans import Spans, cut
+from rsqldb_engine.formats.text.spans import Spans, cut
 from rsqldb_engine.formats.upserts import RowWriter, key_writer
 from rsqldb_storage.messages import Messages
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import INDEX
-from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.batch import INDEX, INSTANT
 from rsqldb_engine.formats.cdc.connect import is_object, only
 from rsqldb_engine.formats.cdc.logical_types import convert
 from rsqldb_engine.formats.json.columns import ColumnReader
@@ -16,8 +15,8 @@ from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.parsed import Faults, first_faults, map_blocks, moved, nulls, size_faults
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Field
-from rsqldb_engine.formats.spans import Spans, without_carriage_returns
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import Spans, without_carriage_returns
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 _DELETED = "_deleted"

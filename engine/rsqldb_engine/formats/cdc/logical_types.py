@@ -10,7 +10,7 @@ from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.formats import parquet
 from rsqldb_engine.formats.parsed import Faults
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.value_format import UNITS_NS, ValueFormat, computed, overlay
+from rsqldb_engine.formats.text.value_format import UNITS_NS, ValueFormat, computed, overlay
 from rsqldb_storage.common.values import Mask
 
 UNITS_OPTION = "debezium-json.timestamp.units"

@@ -8,7 +8,7 @@ import numpy as np
 from rsqldb_engine.formats.confluent import HEADER_BYTES
 from rsqldb_engine.formats.parsed import Parsed, Parser, faults_at, merged
 from rsqldb_engine.formats.protocols import Field, FormatError
-from rsqldb_engine.formats.spans import Spans, cut
+from rsqldb_engine.formats.text.spans import Spans, cut
 from rsqldb_storage.common.values import Integers, Mask, Values
 
 _NO_HEADER = "the message lacks Confluent's header"

@@ -9,7 +9,7 @@ from rsqldb_engine.formats.confluent.framing import FramedParser
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.parsed import Parser
 from rsqldb_engine.formats.protocols import DecodeOptions, FormatError
-from rsqldb_engine.formats.value_format import TIME_OPTIONS, ValueFormat
+from rsqldb_engine.formats.text.value_format import TIME_OPTIONS, ValueFormat
 
 
 def writer_parser(registry: SchemaRegistry, reading: DecodeOptions, schema_id: int) -> Parser:

@@ -7,7 +7,7 @@ import polars as pl
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
 from rsqldb_engine.formats.json.writer import plain_text
 from rsqldb_engine.formats.protocols import EncodeOptions
-from rsqldb_engine.formats.spans import values_of
+from rsqldb_engine.formats.text.spans import values_of
 from rsqldb_storage.common.values import Values
 
 _SIGNED_NUMBER = r"^[+-][0-9]*\.?[0-9]+$"

@@ -16,7 +16,7 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.csv.dialect import Dialect
 from rsqldb_engine.formats.csv.numbers import plain_number
 from rsqldb_engine.formats.options import flag
-from rsqldb_engine.formats.value_format import ValueFormat, computed
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50

@@ -8,11 +8,11 @@ from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.csv import numbers
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
-from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, nulls, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import Spans, cut, without_byte_order_marks
-from rsqldb_engine.formats.value_format import ValueFormat, computed, overlay
+from rsqldb_engine.formats.text.from_text import read_text
+from rsqldb_engine.formats.text.spans import Spans, cut, without_byte_order_marks
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed, overlay
 from rsqldb_storage.common.values import Mask, Values
 
 _CELL = pl.first()

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.formats.csv.dialect import Dialect
-from rsqldb_engine.formats.spans import readable
+from rsqldb_engine.formats.text.spans import readable
 from rsqldb_storage.common.values import Integers, Values
 
 MAX_BROKEN_ROW_BYTES = 4 << 20

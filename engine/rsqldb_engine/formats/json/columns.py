@@ -8,15 +8,15 @@ import polars as pl
 import pyarrow as pa
 
 from rsqldb_engine.core.arrays import frame_of
-from rsqldb_engine.formats.from_text import read_text
 from rsqldb_engine.formats.json.items import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.scalars import read_strings, read_usual
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import Spans, cut
-from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formats.value_format import ValueFormat, overlay
+from rsqldb_engine.formats.text.from_text import read_text
+from rsqldb_engine.formats.text.spans import Spans, cut
+from rsqldb_engine.formats.text.types import instance
+from rsqldb_engine.formats.text.value_format import ValueFormat, overlay
 from rsqldb_storage.common.values import Bytes, Integers, Mask
 
 

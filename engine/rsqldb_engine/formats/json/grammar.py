@@ -9,7 +9,7 @@ import polars as pl
 
 from rsqldb_engine.formats.parsed import Faults, faults_at
 from rsqldb_engine.formats.protocols import MAX_NESTING
-from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel, subroutine
 from rsqldb_engine.kernels.intrinsics import (
     VECTOR_BYTES,

@@ -22,7 +22,7 @@ from rsqldb_engine.formats.json.grammar import (
 )
 from rsqldb_engine.formats.parsed import Faults
 from rsqldb_engine.formats.protocols import MAX_NESTING
-from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel
 from rsqldb_storage.common.values import Bytes, Integers, Mask
 

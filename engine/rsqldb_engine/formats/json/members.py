@@ -25,7 +25,7 @@ from rsqldb_engine.formats.json.grammar import (
 )
 from rsqldb_engine.formats.parsed import Faults
 from rsqldb_engine.formats.protocols import MAX_NESTING
-from rsqldb_engine.formats.spans import Spans
+from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel, subroutine
 from rsqldb_engine.kernels.intrinsics import VECTOR_BYTES, byte_at, bytes_differing, leading_zeros, trailing_zeros
 from rsqldb_storage.common.values import Bytes, Integers, Mask

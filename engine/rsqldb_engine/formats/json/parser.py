@@ -8,8 +8,8 @@ import numpy as np
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.parsed import Faults, Parsed, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
-from rsqldb_engine.formats.spans import Spans, is_ascii, without_byte_order_marks
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.spans import Spans, is_ascii, without_byte_order_marks
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Bytes, Values
 
 

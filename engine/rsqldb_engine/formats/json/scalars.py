@@ -27,9 +27,9 @@ from rsqldb_engine.formats.json.grammar import (
     read_escape,
     skip_digits,
 )
-from rsqldb_engine.formats.spans import Spans
-from rsqldb_engine.formats.times import as_instant, as_local
-from rsqldb_engine.formats.value_format import UNITS_NS, ValueFormat
+from rsqldb_engine.formats.text.spans import Spans
+from rsqldb_engine.formats.text.times import as_instant, as_local
+from rsqldb_engine.formats.text.value_format import UNITS_NS, ValueFormat
 from rsqldb_engine.kernels import Out, kernel, subroutine
 from rsqldb_engine.kernels.intrinsics import (
     VECTOR_BYTES,

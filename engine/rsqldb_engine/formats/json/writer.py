@@ -7,11 +7,11 @@ from typing import cast
 import polars as pl
 
 from rsqldb_engine.formats.json import objects
-from rsqldb_engine.formats.spans import values_of
-from rsqldb_engine.formats.times import as_local
-from rsqldb_engine.formats.to_text import to_text
-from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formats.value_format import computed
+from rsqldb_engine.formats.text.spans import values_of
+from rsqldb_engine.formats.text.times import as_local
+from rsqldb_engine.formats.text.to_text import to_text
+from rsqldb_engine.formats.text.types import instance
+from rsqldb_engine.formats.text.value_format import computed
 from rsqldb_storage.common.values import Values
 
 _FEW_ROWS = 500

@@ -10,8 +10,8 @@ from rsqldb_engine.formats.parquet import convert
 from rsqldb_engine.formats.parsed import Faults, faults_at
 from rsqldb_engine.formats.protobuf.schema import Descriptor, converter
 from rsqldb_engine.formats.protocols import Field, FormatError
-from rsqldb_engine.formats.types import instance
-from rsqldb_engine.formats.value_format import ValueFormat
+from rsqldb_engine.formats.text.types import instance
+from rsqldb_engine.formats.text.value_format import ValueFormat
 
 _Check = tuple[pl.Expr, str]
 """Where a value does not fit, and why."""

@@ -13,8 +13,8 @@ from rsqldb_engine.formats.protobuf.encoder import MessageWriter
 from rsqldb_engine.formats.protobuf.parser import IndexedParser, ProtobufParser
 from rsqldb_engine.formats.protobuf.schema import table_message
 from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder
+from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_engine.formats.upserts import CheckedEncoder, RowDecoder
-from rsqldb_engine.formats.value_format import ValueFormat
 
 
 def decoder(reading: DecodeOptions) -> Decoder:

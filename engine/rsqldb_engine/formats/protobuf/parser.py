@@ -13,7 +13,7 @@ from rsqldb_engine.formats.parquet import convert, stored_names
 from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, merged
 from rsqldb_engine.formats.protobuf.schema import Descriptor, FileDescriptor, converter, messages_of
 from rsqldb_engine.formats.protocols import DecodeOptions
-from rsqldb_engine.formats.value_format import ValueFormat, computed
+from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 from rsqldb_storage.common.values import Values
 
 _FIRST_US, _LAST_US = -62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1  # The years 1 to 9999.

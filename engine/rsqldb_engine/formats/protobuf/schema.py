@@ -16,7 +16,7 @@ from google.type import date_pb2
 
 from rsqldb_engine.formats.protobuf import MESSAGE_OPTION, SCHEMA_OPTION
 from rsqldb_engine.formats.protocols import FormatError
-from rsqldb_engine.formats.types import instance
+from rsqldb_engine.formats.text.types import instance
 
 FileDescriptor = Any
 Descriptor = Any

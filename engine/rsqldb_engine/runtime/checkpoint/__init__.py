@@ -1,1 +1,1 @@
-"""Exactly-once processing: the step log, checkpoints, the commit order and recovery."""
+"""Taking checkpoints, and the order in which steps and checkpoints become durable."""

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.errors import JobError
-from rsqldb_engine.runtime.checkpoint.recovery import checkpoint_note
-from rsqldb_engine.runtime.checkpoint.step_log import CheckpointRecord
+from rsqldb_engine.runtime.log.recovery import checkpoint_note
+from rsqldb_engine.runtime.log.step_log import CheckpointRecord
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.runtime.task_context import TaskContext

@@ -12,15 +12,16 @@ from functools import partial
 
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, Position, RawBatch, Shard, Source
+from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard, Source
 from rsqldb_engine.core.arrays import project
+from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.errors import DataLossError, JobError
 from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.input.watermarks import marked
 from rsqldb_engine.runtime.options import JobOptions
-from rsqldb_engine.runtime.output.reject_records import MAX_MESSAGE_CHARS, readers_of
-from rsqldb_engine.runtime.output.rejects import RejectsTopic, read_rejects
+from rsqldb_engine.runtime.rejects.reject_records import MAX_MESSAGE_CHARS, readers_of
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic, read_rejects
 from rsqldb_engine.runtime.step_record import RejectReplay
 
 _OFFSET, _LATEST = "_offset", "_latest"

@@ -8,16 +8,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.connectors.protocols import INDEX, DecodedBatch, RawBatch, Shard
-from rsqldb_engine.core.batch import INSTANT, ORIGIN, SHARD_WATERMARK
+from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard
+from rsqldb_engine.core.batch import INDEX, INSTANT, ORIGIN, ORIGIN_INDEX_BITS, SHARD_WATERMARK
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.topology import EventTime, SourceNode
-
-ORIGIN_INDEX_BITS = 40
-"""An origin is the source's rank above this many bits of the message's number."""
 
 Times = NDArray[np.int64]
 Spans = Sequence[tuple[Shard, slice]]

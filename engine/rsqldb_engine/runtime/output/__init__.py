@@ -1,1 +1,1 @@
-"""Writing a step's output and its rejected rows."""
+"""Writing a step's output, its rejects and its watermark."""

@@ -15,8 +15,8 @@ from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow, OperatorInstance, StepOutput
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.options import JobOptions
-from rsqldb_engine.runtime.output.reject_limit import RejectLimit
-from rsqldb_engine.runtime.output.reject_records import RejectRecords, explain
+from rsqldb_engine.runtime.rejects.reject_limit import RejectLimit
+from rsqldb_engine.runtime.rejects.reject_records import RejectRecords, explain
 from rsqldb_engine.topology import SinkNode, topic_sinks
 
 REASONS_REPORTED = 5

@@ -9,9 +9,8 @@ from dataclasses import replace
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import call, can_fail
 from rsqldb.sql.ir.expressions import TRUE, Call, Column, Expression, Literal, all_of, columns_of, conjuncts, substitute
-from rsqldb.sql.ir.plan.graph import compute, copy_of, extend, map_expressions, rename, where, with_inputs
-from rsqldb.sql.ir.plan.lineage import free_columns
-from rsqldb.sql.ir.plan.nodes import (
+from rsqldb.sql.plan.graph import compute, copy_of, extend, map_expressions, rename, where, with_inputs
+from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
     Filter,
@@ -25,6 +24,7 @@ from rsqldb.sql.ir.plan.nodes import (
     Unnest,
     Window,
 )
+from rsqldb.sql.plan.properties.lineage import free_columns
 
 Lifted = tuple[Node, list[Expression]]
 StandIns = dict[Column, Column]

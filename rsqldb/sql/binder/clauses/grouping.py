@@ -14,8 +14,8 @@ from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
 from rsqldb.sql.binder.exprs.python import result_of
 from rsqldb.sql.binder.exprs.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of
-from rsqldb.sql.ir.plan.graph import extend, new_column, select
-from rsqldb.sql.ir.plan.nodes import Aggregate, Node, Union
+from rsqldb.sql.plan.graph import extend, new_column, select
+from rsqldb.sql.plan.nodes import Aggregate, Node, Union
 
 MAX_GROUPING_SETS = 256
 KeySet = tuple[Column, ...]

@@ -19,10 +19,10 @@ from rsqldb.sql.binder.exprs.windows import as_time, table_function_arguments, w
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, fold, is_volatile
 from rsqldb.sql.ir.expressions import TRUE, Expression, all_of, columns_of
-from rsqldb.sql.ir.plan.clock import clock_on_sides
-from rsqldb.sql.ir.plan.graph import compute, new_column
-from rsqldb.sql.ir.plan.lineage import is_processing_time
-from rsqldb.sql.ir.plan.nodes import ConstantRows, JoinKind, LookupJoin, Node, TemporalJoin, Unnest
+from rsqldb.sql.plan.graph import compute, new_column
+from rsqldb.sql.plan.nodes import ConstantRows, JoinKind, LookupJoin, Node, TemporalJoin, Unnest
+from rsqldb.sql.plan.properties.clock import clock_on_sides
+from rsqldb.sql.plan.properties.lineage import is_processing_time
 
 ONE_ROW = Relation(ConstantRows((), ((),)), ())
 KINDS: dict[tuple[str, str], JoinKind] = {("", ""): "inner", ("", "INNER"): "inner", ("", "CROSS"): "inner"}

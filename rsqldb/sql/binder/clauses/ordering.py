@@ -13,8 +13,8 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import Expression, Literal
-from rsqldb.sql.ir.plan.graph import new_column, where
-from rsqldb.sql.ir.plan.nodes import Over, OverCall
+from rsqldb.sql.plan.graph import new_column, where
+from rsqldb.sql.plan.nodes import Over, OverCall
 
 NO_LIMIT = 1 << 40
 

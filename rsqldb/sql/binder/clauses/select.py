@@ -19,9 +19,9 @@ from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.exprs.windows import BOUND_FUNCTIONS
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.ir.expressions import TRUE, Column, Expression, columns_of, substitute
-from rsqldb.sql.ir.plan.graph import extend, new_column, where
-from rsqldb.sql.ir.plan.nodes import Aggregate, Node
 from rsqldb.sql.parser.queries import LEFT_INPUT
+from rsqldb.sql.plan.graph import extend, new_column, where
+from rsqldb.sql.plan.nodes import Aggregate, Node
 
 CLAUSES = ("expressions", "from_", "joins", "where", "group", "having", "qualify", "windows", "distinct", "hint")
 SPEED_HINTS = {"broadcast", "shuffle_hash", "shuffle_merge", "nest_loop", "lookup"}

@@ -14,9 +14,9 @@ from rsqldb.sql.binder.exprs.scalars import COMPARISONS
 from rsqldb.sql.binder.scope import Relation
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Column, Expression, Literal, all_of, columns_of, conjuncts
-from rsqldb.sql.ir.plan.graph import compute, extend, new_column, where
-from rsqldb.sql.ir.plan.lineage import free_columns
-from rsqldb.sql.ir.plan.nodes import Aggregate, Node
+from rsqldb.sql.plan.graph import compute, extend, new_column, where
+from rsqldb.sql.plan.nodes import Aggregate, Node
+from rsqldb.sql.plan.properties.lineage import free_columns
 
 OPPOSITES = {"=": "<>", "<>": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 UNKNOWN = Literal(None, types.BOOLEAN)

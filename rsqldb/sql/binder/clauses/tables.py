@@ -15,14 +15,14 @@ from rsqldb.sql.binder.exprs.windows import as_time
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast, is_volatile
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, rewrite, substitute
-from rsqldb.sql.ir.plan.graph import copy_of, extend, new_column
-from rsqldb.sql.ir.plan.lineage import without_time_casts
-from rsqldb.sql.ir.plan.nodes import ChangelogNormalize, EventTime, Node, Scan
 from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark, without_precisions
 from rsqldb.sql.ir.table_options import is_readable, with_options
 from rsqldb.sql.parser.queries import parse_expression, parse_query
 from rsqldb.sql.parser.scalar_parser import place_of
-from rsqldb_engine.connectors.metadata import UPSERT_KEY
+from rsqldb.sql.plan.graph import copy_of, extend, new_column
+from rsqldb.sql.plan.nodes import ChangelogNormalize, EventTime, Node, Scan
+from rsqldb.sql.plan.properties.lineage import without_time_casts
+from rsqldb_engine.connectors.topic.metadata import UPSERT_KEY
 from rsqldb_engine.formats.registry import uses_precision
 
 MAX_NESTED_VIEWS = 32

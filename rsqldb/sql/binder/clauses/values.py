@@ -14,8 +14,8 @@ from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast, common_type, fold
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
-from rsqldb.sql.ir.plan.graph import extend, new_column
-from rsqldb.sql.ir.plan.nodes import ConstantRows
+from rsqldb.sql.plan.graph import extend, new_column
+from rsqldb.sql.plan.nodes import ConstantRows
 
 Convert = Callable[[Expression], Expression]
 Stored = dict[Column, Sequence[Literal]]

@@ -13,8 +13,8 @@ from rsqldb.sql.binder.exprs.expressions import IS_AN_AGGREGATE, ExpressionBinde
 from rsqldb.sql.binder.exprs.python import python_call
 from rsqldb.sql.functions import call, can_fail, cast, is_volatile
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, PythonFunction, all_of
-from rsqldb.sql.ir.plan.graph import compute
-from rsqldb.sql.ir.plan.nodes import FOLLOW_ORDER, AggregateCall, Node, Sort
+from rsqldb.sql.plan.graph import compute
+from rsqldb.sql.plan.nodes import FOLLOW_ORDER, AggregateCall, Node, Sort
 
 LEAST_MEAN_SCALE = 6
 

@@ -24,8 +24,8 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
 from rsqldb.sql.binder.exprs.python import result_of
 from rsqldb.sql.functions import cast, common_type
 from rsqldb.sql.ir.expressions import Column, Expression
-from rsqldb.sql.ir.plan.graph import compute, new_column
-from rsqldb.sql.ir.plan.nodes import Node, Over, OverCall
+from rsqldb.sql.plan.graph import compute, new_column
+from rsqldb.sql.plan.nodes import Node, Over, OverCall
 
 RANKS = {"row_number": types.BIGINT, "rank": types.BIGINT, "dense_rank": types.BIGINT}
 RANKS |= {"percent_rank": types.DOUBLE, "cume_dist": types.DOUBLE}

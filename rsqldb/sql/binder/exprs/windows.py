@@ -13,8 +13,8 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import Column, Expression, Literal
-from rsqldb.sql.ir.plan.graph import compute, new_column
-from rsqldb.sql.ir.plan.nodes import Node, SessionWindows, Window, Windowing
+from rsqldb.sql.plan.graph import compute, new_column
+from rsqldb.sql.plan.nodes import Node, SessionWindows, Window, Windowing
 from rsqldb_engine.core.windows import Windows
 
 MAX_WINDOWS_PER_ROW = 100_000

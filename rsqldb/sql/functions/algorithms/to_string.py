@@ -5,7 +5,7 @@ import polars as pl
 from rsqldb.common import types
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions.kernel_context import KernelContext, any_fault, fields_of, quoted
-from rsqldb_engine.formats.to_text import to_text
+from rsqldb_engine.formats.text.to_text import to_text
 
 _TAIL = "[89ab]."
 _UTF8_IN_HEX = (

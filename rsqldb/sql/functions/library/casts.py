@@ -16,7 +16,7 @@ from rsqldb.sql.functions.coercion import as_decimal
 from rsqldb.sql.functions.kernel_context import KernelContext, any_fault, fields_of, first_reason, quoted
 from rsqldb.sql.functions.registry import function, shorthand
 from rsqldb.sql.ir.expressions import Expression, Literal
-from rsqldb_engine.formats.from_text import from_text
+from rsqldb_engine.formats.text.from_text import from_text
 
 _MICROSECOND_DIGITS = 6
 _MAX_PADDED = 65_536

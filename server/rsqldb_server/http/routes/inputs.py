@@ -7,8 +7,8 @@ from fastapi import Depends, Query, Request
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.datastructures import UploadFile
 
+from rsqldb_server.clients.middleware import Principal
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http.middleware import Principal
 from rsqldb_server.service import Service
 
 LARGEST_NUMBER = 2**62

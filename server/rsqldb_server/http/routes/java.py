@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
 from rsqldb.catalog.catalog import kind_of
-from rsqldb.client.sql_client import Script
+from rsqldb.session.script import Script
 from rsqldb_server.errors import HttpError, java_reply
 from rsqldb_server.http import job_views
 from rsqldb_server.http.routes import sql

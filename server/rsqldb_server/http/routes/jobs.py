@@ -6,17 +6,17 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb.client.sql_client import Script
-from rsqldb.jobs.diagnosis import Diagnosis, diagnose
+from rsqldb.session.diagnosis import Diagnosis, diagnose
+from rsqldb.session.script import Script
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError
 from rsqldb_server.http import job_views, models, searching
 from rsqldb_server.http.buffered_result import BufferedResult
 from rsqldb_server.http.routes import messages
 from rsqldb_server.http.routes.inputs import TheService
 from rsqldb_server.http.routes.sql import TIMEOUT_S
-from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.service import Service
 
 router = APIRouter(tags=["jobs"])

@@ -8,18 +8,19 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from rsqldb.client.sql_client import GIVES_ROWS, Follow, PlannedJob, Script
 from rsqldb.common.errors import SqlError
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.executor import prepare
+from rsqldb.session.script import GIVES_ROWS, Follow, PlannedJob, Script
 from rsqldb.sql.parser import statements as s
+from rsqldb_server.clients import events
+from rsqldb_server.clients.event_streams import EventStream
+from rsqldb_server.clients.middleware import Principal
+from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError, described
-from rsqldb_server.http import events, models
+from rsqldb_server.http import models
 from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
-from rsqldb_server.http.event_streams import EventStream
-from rsqldb_server.http.middleware import Principal
 from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
-from rsqldb_server.http.sessions import ClientSession
 from rsqldb_server.replication.routing import steer_script
 from rsqldb_server.scripts import AcceptedScript, dry_run, is_reading
 from rsqldb_server.service import Service, log_fault

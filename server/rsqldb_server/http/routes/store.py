@@ -14,11 +14,11 @@ from rsqldb.catalog.topics import check_name
 from rsqldb.client.http import wire
 from rsqldb.client.producer import destination
 from rsqldb.common.serde import to_plain
+from rsqldb_server.clients.middleware import Principal
+from rsqldb_server.clients.streaming import HEARTBEAT_S
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http.middleware import Principal
 from rsqldb_server.http.routes.inputs import Payload, TheCaller, TheService
 from rsqldb_server.http.routes.topics import check_group
-from rsqldb_server.http.streaming import HEARTBEAT_S
 from rsqldb_server.http.topic_reply import changes_of
 from rsqldb_server.service import Service
 from rsqldb_storage.messages import ProducerSequence

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import mqtt5
 from mqtt5 import RetainHandling, SubAckReasonCode, UnsubAckReasonCode
 
-from rsqldb_engine.connectors.subtopics import is_filter, is_well_formed, root_of
+from rsqldb_engine.connectors.topic.subtopics import is_filter, is_well_formed, root_of
 from rsqldb_server.auth import Right
 from rsqldb_server.protocols.common.connection import MalformedError
 from rsqldb_server.protocols.mqtt.packets.message import MAX_NAME_CHARACTERS

@@ -7,7 +7,7 @@ import pytest
 
 import rsqldb
 from rsqldb_engine.cluster.planning import assignments
-from rsqldb_engine.runtime.checkpoint.assignment import KEY_GROUPS, rebalanced
+from rsqldb_engine.runtime.log.assignment import KEY_GROUPS, rebalanced
 
 TABLES = """
     CREATE TABLE t (a BIGINT, b BIGINT, v BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts);

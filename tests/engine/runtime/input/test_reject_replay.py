@@ -12,9 +12,9 @@ import pytest
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.calc import Calc
-from rsqldb_engine.runtime.checkpoint import job_reset
+from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
-from rsqldb_engine.runtime.output.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
 from tests.engine.runtime.rig import Rig, hundred_divided_by_v

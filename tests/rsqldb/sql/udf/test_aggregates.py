@@ -13,8 +13,8 @@ import rsqldb
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements.functions import register
 from rsqldb.sql import planner
+from rsqldb.sql.functions.python.accumulators import Accumulator
 from rsqldb.sql.parser.script import parse_script
-from rsqldb.sql.udf.accumulators import Accumulator
 from tests.sql.sandbox import Sandbox, Stepper
 
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import rsqldb
-from rsqldb.client.sql_client import Script
 from rsqldb.session import executor
 from rsqldb.session.database import Database
+from rsqldb.session.script import Script
 from rsqldb.session.session import Session
 from tests.sql.sandbox import Listener
 

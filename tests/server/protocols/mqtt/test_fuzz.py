@@ -9,8 +9,8 @@ import pytest
 from mqtt5 import QoS
 from paho.mqtt.client import topic_matches_sub
 
-from rsqldb_engine.connectors import subtopics
 from rsqldb_engine.connectors.protocols import RawBatch
+from rsqldb_engine.connectors.topic import subtopics
 from rsqldb_server.protocols.common.connection import MalformedError
 from rsqldb_server.protocols.mqtt.packets import codec
 from rsqldb_server.protocols.mqtt.subscriptions import FilterIndex, MqttSubscription, Tree

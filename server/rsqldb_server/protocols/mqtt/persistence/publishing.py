@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mqtt5 import PubAckReasonCode
 
-from rsqldb_engine.connectors.subtopics import root_of
+from rsqldb_engine.connectors.topic.subtopics import root_of
 from rsqldb_server.auth import Right, Rights
 from rsqldb_server.protocols.common.listener import Listener
 from rsqldb_server.protocols.common.rows import Row, size_bytes_of

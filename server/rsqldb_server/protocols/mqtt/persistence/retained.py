@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from rsqldb_engine.connectors.subtopics import is_filter
+from rsqldb_engine.connectors.topic.subtopics import is_filter
 from rsqldb_server.protocols.common.rows import Row, size_bytes_of
 from rsqldb_server.protocols.mqtt.packets.message import EXPIRY_MARK, MqttMessage, message_of
 from rsqldb_server.protocols.mqtt.persistence.state import Done, StateWriter, ignore

@@ -1,0 +1,147 @@
+"""Resets a durable job that is not running: forgets it, has it rebuild its state, or rewinds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rsqldb_engine.connectors.protocols import Position, Shard, Source
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.time import NO_WATERMARK
+from rsqldb_engine.runtime import metrics
+from rsqldb_engine.runtime.dataflow import is_stateful
+from rsqldb_engine.runtime.log.assignment import forget_assignment
+from rsqldb_engine.runtime.log.recovery import match, mirror_of
+from rsqldb_engine.runtime.log.step_log import CheckpointRecord, StepLog, log_topic, read_log
+from rsqldb_engine.runtime.offsets import Backfill, Progress, ShardOffset, SourceOffsets
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.state.job import drop_state
+from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
+from rsqldb_storage.protocol import JobStore
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """A planned rewind."""
+
+    description: tuple[str, ...]
+    """What will be written again, a sentence a line."""
+    start: Progress
+
+
+def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> None:
+    """Drop all that is kept of a job, so that one of its name starts afresh. Its output stays."""
+    if topology is not None:
+        release_input(name, topology)
+    forget_assignment(home.store, name)
+    home.store.drop_topic(log_topic(name), missing_ok=True)
+    drop_state(name, home.state_disk, mirror_of(home, name))
+
+
+def release_input(name: str, topology: Topology) -> None:
+    """Releases the input that a topology's sources pin for the job. Its next run pins what it needs again."""
+    for rank, node in enumerate(_sources(topology)):
+        node.source.commit_offsets(name, rank, None)
+
+
+def rebuild(name: str, home: CheckpointStorage) -> None:
+    """The next run, of any topology, builds its state from the input read so far, and writes only what follows."""
+    reached = _reached(name, home)
+    source_offsets = tuple(
+        _from_origins(offsets, offsets.mute or Backfill(offsets.positions, offsets.watermark_us))
+        for offsets in reached.cursors
+    )
+    _start_again(name, home, reached._replace(cursors=source_offsets))
+
+
+def plan_rewind(
+    name: str, topology: Topology, home: CheckpointStorage, *, time_us: int | None = None, offset: int | None = None
+) -> Rewind:
+    """Go back to a message time, or to an offset of every shard. Tables that are looked up stay as they are.
+
+    The state at that point is rebuilt from the input before it, with no output.
+    """
+    if (time_us is None) == (offset is None):
+        raise JobError("a job is rewound to a time or to an offset; give one of them")
+    sources = _sources(topology)
+    reached = _reached(name, home)
+    stateful = any(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
+    source_offsets, lines = [], []
+    for node, offsets in zip(sources, match(reached.cursors, [node.source.name for node in sources]), strict=True):
+        source = node.source
+        points = written = offsets.mute.positions if offsets.mute else offsets.positions
+        if not node.backlog_first:
+            points = {shard: source.locate(shard, time_us=time_us, offset=offset) for shard in written}
+            lines += _describe(source, points, written)
+        origins = {
+            shard: _origin(source, shard, offsets.shards[shard].origin, point, lines) for shard, point in points.items()
+        }
+        shards = {s: ShardOffset(origins[s], origins[s] if stateful else points[s], reached.now_us) for s in points}
+        backfill = Backfill(points, NO_WATERMARK) if stateful else None
+        source_offsets.append(
+            SourceOffsets(source.name, shards, last_activity_us=offsets.last_activity_us, mute=backfill)
+        )
+    if stateful:
+        lines.append("The state is rebuilt from the earlier input first. Windows open at that point are written again.")
+    return Rewind(tuple(lines), reached._replace(cursors=tuple(source_offsets), redone=None))
+
+
+def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
+    if _reached(name, home).step != plan.start.step:
+        raise JobError(f"job '{name}' has run since its rewind was planned")
+    _start_again(name, home, plan.start)
+
+
+def standing(store: JobStore, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
+    """Each node's counters at the last checkpoint, and each source's offsets after the logged steps."""
+    mark, steps = read_log(store, name)
+    source_offsets = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
+    for _, record in steps:
+        for offsets, move in zip(source_offsets, record.moves, strict=False):
+            offsets.follow(move, record)
+    return metrics.from_plain(mark.tally, topology.nodes), source_offsets
+
+
+def _sources(topology: Topology) -> Sequence[SourceNode]:
+    return [node for node in topology.nodes if isinstance(node, SourceNode)]
+
+
+def _reached(name: str, home: CheckpointStorage) -> Progress:
+    """Logged steps count as done, for a job that can no longer replay them."""
+    mark, steps = read_log(home.store, name)
+    progress = mark.progress
+    for _, record in steps:
+        if len(record.moves) != len(progress.cursors):
+            raise JobError(f"job '{name}' did not stop cleanly; run it as it was, or start it afresh")
+        for offsets, move in zip(progress.cursors, record.moves, strict=True):
+            offsets.follow(move, record)
+        progress = Progress(
+            record.number, record.now_us, progress.cursors, record.redo.end if record.redo else progress.redone
+        )
+    return progress
+
+
+def _from_origins(cursor: SourceOffsets, mute: Backfill) -> SourceOffsets:
+    shards = {shard: ShardOffset(at.origin, at.origin, at.last_activity_us) for shard, at in cursor.shards.items()}
+    return SourceOffsets(cursor.name, shards, last_activity_us=cursor.last_activity_us, mute=mute)
+
+
+def _origin(source: Source, shard: Shard, origin: Position, point: Position, lines: list[str]) -> Position:
+    """Where to read from, to rebuild the state at a point."""
+    first = source.earliest_offset(shard)
+    if (gone := source.backlog(shard, origin, first)) > 0:
+        lines.append(f"{source.name}, shard {shard}: {gone} {source.unit} have expired, and no longer count.")
+        origin = first
+    return point if source.backlog(shard, point, origin) > 0 else origin
+
+
+def _describe(source: Source, points: dict[Shard, Position], written: dict[Shard, Position]) -> list[str]:
+    again = sum(max(source.backlog(shard, point, written[shard]), 0) for shard, point in points.items())
+    passed = sum(max(source.backlog(shard, written[shard], point), 0) for shard, point in points.items())
+    lines = [f"{source.name}: the output of {again} {source.unit} will be written again."]
+    return [*lines, f"{source.name}: {passed} unread {source.unit} will give no output."] if passed else lines
+
+
+def _start_again(name: str, home: CheckpointStorage, start: Progress) -> None:
+    """One entry in the log decides it. The next run drops the old state, by its generation."""
+    log = StepLog(home.store, name)
+    log.add_mark(CheckpointRecord(log.mark.generation + 1, start))

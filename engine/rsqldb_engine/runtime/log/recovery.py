@@ -1,0 +1,68 @@
+"""Finding where a kept job stands, from its checkpoint and its step log."""
+
+from collections.abc import Sequence
+
+from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.topic_names import internal_topic
+from rsqldb_engine.runtime.log.step_log import StepLog, pack, unpack
+from rsqldb_engine.runtime.offsets import Progress, SourceOffsets
+from rsqldb_engine.runtime.options import CheckpointStorage
+from rsqldb_engine.state.checkpoint.changelog import StateChangelog
+from rsqldb_engine.state.job import JobState, drop_state
+from rsqldb_storage.store import Store
+
+
+def mirror_of(home: CheckpointStorage, job: str, epoch: int | None = None) -> StateChangelog:
+    store = home.store
+    is_local = (
+        isinstance(store, Store)
+        and store.folder is not None
+        and store.config.storage_type in (None, "commitlog")
+        and not store.keeps_jobs
+    )
+    return StateChangelog(store, internal_topic("state", job), epoch, is_local=is_local)
+
+
+def checkpoint_note(log: StepLog, progress: Progress) -> bytes:
+    """What a checkpoint holds beside the operators' state."""
+    return pack("checkpoint", (log.job_id, log.mark.generation, progress.to_plain()))
+
+
+def restore(
+    job: str, home: CheckpointStorage, log: StepLog, source_names: Sequence[str], memory_limit_bytes: int | None
+) -> tuple[JobState, Progress]:
+    """The last checkpoint. State that an earlier life of the job left behind is dropped."""
+    mark, mirror = log.mark, mirror_of(home, job, log.epoch)
+    state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+    if state.metadata is not None:
+        _, (job_id, generation, plain) = unpack(state.metadata, job)
+        progress = Progress.from_plain(plain)
+        if (job_id, generation) == (log.job_id, mark.generation) and progress.step >= mark.progress.step:
+            return state, _checked(job, log, progress, source_names)
+    if mark.has_state:
+        raise JobError(f"the state of job '{job}' is neither in its folder nor in its topic; rebuild the job")
+    if state.metadata is not None:
+        state.close()
+        drop_state(job, home.state_disk, mirror)
+        state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+    progress = mark.progress._replace(cursors=match(mark.progress.cursors, source_names))
+    return state, _checked(job, log, progress, source_names)
+
+
+def match(cursors: Sequence[SourceOffsets], source_names: Sequence[str]) -> tuple[SourceOffsets, ...]:
+    """A cursor for each name. A source that is read more often than before shares the last of its cursors."""
+    matched = []
+    for place, name in enumerate(source_names):
+        same = [cursor for cursor in cursors if cursor.name == name]
+        earlier = source_names[:place].count(name)
+        matched.append(same[min(earlier, len(same) - 1)].copy() if same else SourceOffsets(name))
+    return tuple(matched)
+
+
+def _checked(job: str, log: StepLog, progress: Progress, source_names: Sequence[str]) -> Progress:
+    counts = {len(progress.cursors), *(len(record.moves) for record in log.steps)}
+    if counts != {len(source_names)}:
+        raise JobError(f"job '{job}' was started with other sources than it has now; rebuild it, or start it afresh")
+    for cursor, name in zip(progress.cursors, source_names, strict=True):
+        cursor.name = name
+    return progress

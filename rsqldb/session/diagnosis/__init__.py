@@ -1,0 +1,61 @@
+"""Why a job writes what it writes: its counters, and the causes that they and a sample of its input point to.
+
+A job does nothing for this but count. A new cause is a function in one of these files, and a line in `CHECKS`.
+"""
+
+from collections.abc import Callable, Iterable
+
+from rsqldb.common.redaction import hide_secrets
+from rsqldb.jobs.record import JobRecord
+from rsqldb.session.database import Database
+from rsqldb.session.diagnosis import inputs, operators, status, times
+from rsqldb.session.diagnosis.evidence import Evidence
+from rsqldb.session.diagnosis.model import Diagnosis, Finding, node_facts
+from rsqldb.session.diagnosis.words import safe_to_show
+from rsqldb_storage.errors import BrokerDownError
+
+__all__ = ["Diagnosis", "diagnose"]
+
+CHECKS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
+    status.not_running,
+    inputs.nothing_read,
+    inputs.null_columns,
+    times.seconds_as_milliseconds,
+    times.lateness,
+    operators.rejects,
+    operators.empty_filters,
+    operators.empty_temporal_filters,
+    operators.unmatched_joins,
+    times.idle_shards,
+    times.open_windows,
+    operators.growing_state,
+)
+"""Causes come before their effects."""
+
+
+def diagnose(database: Database, record: JobRecord) -> Diagnosis:
+    """Changes nothing. It reads a sample of the job's input, so it is not for a tight loop."""
+    error = record.error and hide_secrets(record.error)
+    if not record.plan:
+        return Diagnosis(record.name, database.jobs.status(record), error, (), ())
+    outage = database.jobs.report(record.name).error if database.jobs.status(record) == "retrying" else None
+    try:
+        if not isinstance(outage, BrokerDownError):  # Each look at its input would wait for the broker too.
+            return _examined(database, record, error)
+    except BrokerDownError as fault:
+        outage = fault
+    finding = status.broker_down(database.jobs.status(record), safe_to_show(str(outage)))
+    return Diagnosis(record.name, database.jobs.status(record), error, (), (finding,))
+
+
+def _examined(database: Database, record: JobRecord, error: str | None) -> Diagnosis:
+    evidence = Evidence(database, record)
+    for check in CHECKS:
+        evidence.findings += list(check(evidence))
+    evidence.findings += list(operators.other_stops(evidence))
+    findings = (
+        Finding(each.cause, each.node, safe_to_show(each.problem), safe_to_show(each.advice))
+        for each in evidence.findings
+    )
+    nodes = (node_facts(stage.place, stage.node, stage.counted) for stage in evidence.stages)
+    return Diagnosis(record.name, evidence.status, error, tuple(nodes), tuple(findings))

@@ -1,0 +1,242 @@
+"""A store's role: whether it may write, and what a write waits for. Every write passes here, whoever makes it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from rsqldb_storage.common.disk import Disk, explain, write_file
+from rsqldb_storage.errors import NoFollowerError, NotLeaderError, ReplicaMismatchError, UnavailableError
+from rsqldb_storage.local.replica.quorum import Quorum
+from rsqldb_storage.local.replica.replica_state import ReplicaState
+from rsqldb_storage.local.topic_registry import Topic, TopicRegistry, new_id
+from rsqldb_storage.messages import Messages
+
+if TYPE_CHECKING:
+    from rsqldb_storage.engines.commitlog.log import CommitLog
+    from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
+
+ENGINE = "commitlog"
+FILE_NAME = "replication"
+TOPICS_SHARD = "0"
+"""The shard whose last message is the list of topics, so that the list reaches followers in order with other writes."""
+
+_FAR_BEHIND_BYTES = 64 << 20
+_GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb promote`"
+
+
+class Role:
+    """A store's role in replication: alone, leader or follower.
+
+    A new role takes effect when the store is next opened. Until then, it takes no writes.
+    """
+
+    def __init__(self, folder: Path | None, catalog: TopicRegistry, disk: Disk, wake: Callable[[str], None]) -> None:
+        """`folder` is the store's own. `wake` tells readers of a topic's change."""
+        self.folder, self.catalog, self.disk, self.wake = folder, catalog, disk, wake
+        self.is_replicated = False
+        self.standing = ReplicaState(is_leader=True)
+        self.opened_as_leader = True
+        self.quorum = Quorum()
+        self.rejoined_at: int | None = None
+        """Where the log ended when a follower caught up with a leader that was alone. Later writes wait again."""
+        self._lock = threading.RLock()
+        catalog.saving = self._saving_topics
+
+    @property
+    def leads(self) -> bool:
+        return self.opened_as_leader and self.standing.is_leader
+
+    @property
+    def waits(self) -> bool:
+        """Whether acknowledgements wait for a follower."""
+        state = self.standing
+        return state.is_synchronous and (not state.is_alone or self.rejoined_at is not None)
+
+    @property
+    def adapter(self) -> ShelfAdapter:
+        return cast("ShelfAdapter", self.catalog.adapter(ENGINE))
+
+    @property
+    def log(self) -> CommitLog:
+        return cast("CommitLog", self.adapter.shelf)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """A context for loading the topic registry."""
+        assert self.folder is not None
+        path = self.folder / FILE_NAME
+        with suppress(FileNotFoundError):
+            self.standing, self.is_replicated = ReplicaState.unpack(self.disk.map(path), path), True
+            self.opened_as_leader = self.standing.is_leader
+        self._cut_log(self.folder / ENGINE)
+        yield
+        if self.is_replicated:
+            self._watch_log()
+            self.adopt_topics()
+            if self.leads:
+                self._open_term()
+
+    def check_leads(self) -> None:
+        if not self.leads:
+            leader = self.standing.leader
+            raise NotLeaderError(f"this is a follower, and only its leader{f', {leader},' if leader else ''} can write")
+
+    def check_writable(self) -> None:
+        self.check_leads()
+        if self.waits and not self.quorum.present():
+            raise NoFollowerError(
+                f"replication is synchronous and no follower is there, so writes are refused; {_GO_ON_ALONE}"
+            )
+
+    def confirm(self) -> None:
+        """Waits for a follower. Called after a flush, before the write is acknowledged."""
+        if not (self.is_replicated and self.opened_as_leader):
+            return
+        quorum, flushed, waited = self.quorum, self.log.segments.flushed, self.waits
+
+        def is_settled() -> bool:
+            return quorum.confirmed >= flushed or not (self.leads and self.waits and quorum.present())
+
+        if waited:
+            quorum.wait(is_settled, quorum.timeout_s)
+        if quorum.confirmed < flushed:
+            self.check_leads()
+            if waited and self.waits:
+                raise NoFollowerError(f"no follower has confirmed a write, which may or may not last; {_GO_ON_ALONE}")
+
+    def confirm_read(self) -> None:
+        """Waits for a follower after a read by a client that would continue at the same offsets on another leader.
+
+        Reads must not stop with the follower, so one that is away or far behind is not waited for.
+        """
+        if self.leads and self.waits and self.log.segments.end - self.quorum.confirmed < _FAR_BEHIND_BYTES:
+            with suppress(UnavailableError):
+                self.log.flush()
+                self.confirm()
+
+    @contextmanager
+    def changing_topics(self) -> Iterator[None]:
+        self.check_writable()
+        yield
+        self.confirm()
+
+    def change(self, edit: Callable[[ReplicaState], ReplicaState]) -> None:
+        assert self.folder is not None
+        with self._lock:
+            if (state := edit(self.standing)) != self.standing:
+                try:
+                    write_file(self.disk, self.folder / FILE_NAME, [state.packed()])
+                except OSError as error:
+                    raise explain(error, self.folder) from error
+                self.standing = state
+        self.quorum.wake()
+
+    def begin_leading(self) -> None:
+        """Make a store that stood alone the first leader of its database."""
+        with self._lock:
+            if self.is_replicated:
+                return
+            self._check_copyable()
+            self.is_replicated = True
+            try:
+                self._watch_log()
+                self.catalog.save()
+                self.change(lambda _: ReplicaState(new_id(), is_leader=True, epoch=1).with_new_term(0))
+            except BaseException:
+                self.is_replicated = False
+                raise
+
+    def follow(self, leader: str | None, epoch: int = 0) -> None:
+        """From now on it takes no writes."""
+        if not self.is_replicated:
+            self._check_copyable()
+            if self.catalog.topics():
+                raise ReplicaMismatchError(
+                    f"{self.folder} holds topics that came from no leader, and a follower starts with an empty folder"
+                )
+            self.change(lambda _: ReplicaState(cut_at=0))
+            self.is_replicated = True
+
+        def following(old: ReplicaState) -> ReplicaState:
+            return old._replace(is_leader=False, is_alone=False, epoch=max(old.epoch, epoch), leader=leader)
+
+        try:
+            self.change(lambda old: following(old).with_peers(leader))
+        except UnavailableError:  # A full disk must not keep a former leader writing.
+            self.standing = following(self.standing)
+            raise
+
+    def check_promotable(self) -> None:
+        if not self.is_replicated:
+            raise ReplicaMismatchError("this database is not replicated, so there is nothing to promote")
+        if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.contents.position):
+            raise ReplicaMismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
+
+    def promote(self) -> None:
+        """A follower becomes the leader of a new epoch. Either way, it waits for no follower until one catches up."""
+        self.check_promotable()
+        self.rejoined_at = None
+        self.change(lambda old: old.promoted(time.time_ns()))
+
+    def adopt_topics(self) -> None:
+        """Takes the list of topics from the log, which is the truth. The registry's file is a copy of it."""
+        listed = None
+        if self.log.load(TOPICS_SHARD):
+            self.adapter.forget_state(TOPICS_SHARD)
+            if end := self.adapter.state(TOPICS_SHARD).next_offset:
+                listed = self.adapter.read(TOPICS_SHARD, end - 1, end, 1, 1).messages.values[0]
+        self.catalog.adopt(listed)
+
+    @contextmanager
+    def _saving_topics(self, topics: list[Topic], listed: bytes) -> Iterator[None]:
+        if self.is_replicated:
+            self.check_leads()
+            _check_engines(topics)
+        yield
+        if self.is_replicated:
+            self.adapter.create_shard(TOPICS_SHARD)
+            offsets = self.adapter.append(TOPICS_SHARD, Messages.of([listed]))
+            with suppress(UnavailableError):  # The list counts from here on, and older ones can go the next time.
+                self.adapter.trim(TOPICS_SHARD, offsets.start if offsets else 0)
+            self.adapter.flush()
+
+    def _cut_log(self, folder: Path) -> None:
+        """Truncates the log where needed. Only a follower can still receive what completes an unapplied tail."""
+        from rsqldb_storage.engines.commitlog import copying, unapplied
+
+        if self.standing.cut_at is not None:
+            copying.cut_back(self.disk, folder, self.standing.cut_at)
+            self.change(lambda state: state._replace(cut_at=None))
+        elif self.standing.is_leader and (mark := unapplied.load(self.disk, folder)):
+            copying.cut_back(self.disk, folder, mark.start)
+
+    def _open_term(self) -> None:
+        try:
+            self.change(lambda state: state.with_new_term(self.log.segments.end))
+        except UnavailableError:  # A store on a full disk has to open, to make room. Its last term will do.
+            if self.standing.terms[-1].epoch < self.standing.epoch:
+                raise
+
+    def _watch_log(self) -> None:
+        self.log.check_leads, self.log.segments.on_flush = self.check_leads, self.quorum.wake
+
+    def _check_copyable(self) -> None:
+        if self.folder is None or self.catalog.default_engine != ENGINE:
+            raise ReplicaMismatchError(
+                f"only the commit log is replicated, and this database's storage_type is {self.catalog.default_engine}"
+            )
+        _check_engines(self.catalog.topics())
+
+
+def _check_engines(topics: Iterable[Topic]) -> None:
+    for topic in topics:
+        if topic.engine != ENGINE:
+            raise ReplicaMismatchError(
+                f"only the commit log is replicated, so topic '{topic.name}' of a replicated database cannot be on "
+                f"{topic.engine}; its storage_type must be '{ENGINE}'"
+            )
