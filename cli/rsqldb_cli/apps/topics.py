@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from rsqldb.catalog.topics import statement_with_options
 from rsqldb_cli.apps import run_statement
 from rsqldb_cli.options import Config, Format, MaybeData, OutputFormat, Topic, Url, pairs, where
 
@@ -28,6 +27,8 @@ def create(
     topic: Topic, options: Options = None, data: MaybeData = None, url: Url = None, config: Config = None
 ) -> None:
     """Create a topic."""
+    from rsqldb.catalog.topics import statement_with_options
+
     sql, texts = statement_with_options("CREATE", topic, pairs(options, "KEY=VALUE"))
     run_statement(sql, where(data, url, config, create=True), **texts)
 
@@ -37,6 +38,8 @@ def alter(
     topic: Topic, options: Options = None, data: MaybeData = None, url: Url = None, config: Config = None
 ) -> None:
     """Change a topic's options. A new storage_type needs strategy=migrate or strategy=drop."""
+    from rsqldb.catalog.topics import statement_with_options
+
     if not options:
         raise typer.BadParameter("give at least one", param_hint="KEY=VALUE")
     sql, texts = statement_with_options("ALTER", topic, pairs(options, "KEY=VALUE"))
