@@ -61,7 +61,9 @@ def write_files(folder: Path, rows: int) -> None:
     random, keys = np.random.default_rng(0), max(rows // ROWS_PER_KEY, 1)
     id_, k, n, word = pl.col("id"), pl.col("k"), pl.col("n"), pl.col("word")
     numbers = {"k": keys, "n": 10**6, "word": WORDS}
-    frame = pl.DataFrame({"id": np.arange(rows)} | {name: random.integers(0, top, rows) for name, top in numbers.items()})
+    frame = pl.DataFrame(
+        {"id": np.arange(rows)} | {name: random.integers(0, top, rows) for name, top in numbers.items()}
+    )
     frame = frame.with_columns(x=random.random(rows) * 1000, price=n / 100, word=pl.format("w{}", word))
     time = (id_ + 1_740_000_000_000).cast(pl.Datetime("ms"))
     frame = frame.with_columns(
@@ -80,7 +82,9 @@ def write_files(folder: Path, rows: int) -> None:
         "keys": pl.select(k=pl.int_range(keys)).with_columns(name=pl.format("name of {}", k)),
         "rich": rich,
         "nested": frame.select("id", owner=user, tags=tags, scores=pl.struct(a=k, b=n)),
-        "documents": frame.select("id", document=pl.struct("line", user=user, items=pl.concat_list(k, n)).struct.json_encode()),
+        "documents": frame.select(
+            "id", document=pl.struct("line", user=user, items=pl.concat_list(k, n)).struct.json_encode()
+        ),
         "debezium": frame.select(before=None, after=change, op=pl.lit("c"), ts_ms=id_),
         "canal": frame.select(data=pl.concat_list(change), old=None, type=pl.lit("INSERT")),
         "maxwell": frame.select(type=pl.lit("insert"), data=change),
