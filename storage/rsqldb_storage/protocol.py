@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rsqldb_storage.local.replica.role import Role
     from rsqldb_storage.local.topic_registry import Topic
     from rsqldb_storage.messages import Messages, ProducerSequence
-    from rsqldb_storage.messaging.groups import Groups
+    from rsqldb_storage.messaging.groups import ConsumerGroups
     from rsqldb_storage.messaging.pending import DelayedMessages
     from rsqldb_storage.settings import StoreConfig, TopicConfig
 
@@ -122,7 +122,7 @@ class DatabaseStore(JobStore, Protocol):
     config: StoreConfig
     clock: Callable[[], int]
     role: Role
-    groups: Groups
+    groups: ConsumerGroups
     pending: DelayedMessages
 
     @property

@@ -20,7 +20,7 @@ from rsqldb_storage.local.cleaner import HOLD_PREFIX, holds_of
 from rsqldb_storage.local.reading import check_read
 from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.local.writing import WritableStore
-from rsqldb_storage.messaging.groups import Groups
+from rsqldb_storage.messaging.groups import ConsumerGroups
 from rsqldb_storage.messaging.pending import DelayedMessages
 from rsqldb_storage.settings import StoreConfig, TopicConfig
 
@@ -53,20 +53,20 @@ class Store(WritableStore):
             None if folder is None else Path(folder).absolute(), config or StoreConfig(), disk, clock, background
         )
         self._delivers = delivers
-        self.groups = Groups(self)
+        self.groups = ConsumerGroups(self)
         self.pending = DelayedMessages(self, background)
         with ExitStack() as closing:
             if self.folder is not None:
                 try:
                     disk.make_folder(self.folder)
                     closing.callback(disk.lock(self.folder / "lock").close)
-                    closing.callback(self._catalog.close)
+                    closing.callback(self._registry.close)
                     with self.role.recovering():
-                        self._catalog.load()
+                        self._registry.load()
                 except OSError as error:
                     raise explain(error, self.folder) from error
             else:
-                closing.callback(self._catalog.close)
+                closing.callback(self._registry.close)
             cleaning = ScheduledTask("clean-up", self._cleaner.tick, background)
             if background and self.folder is not None:
                 closing.callback(self._cleaner.close)
@@ -105,24 +105,24 @@ class Store(WritableStore):
     def create_topic(self, name: str, config: TopicConfig | None = None, *, exist_ok: bool = False) -> Topic:
         is_new = not self.has_topic(name)
         with self.role.changing_topics() if is_new else nullcontext():
-            topic = self._catalog.create(name, config or TopicConfig(), exist_ok)
+            topic = self._registry.create(name, config or TopicConfig(), exist_ok)
         if is_new:
             self.watchers.wake(name)
         return topic
 
     def alter_topic(self, name: str, *, strategy: str | None = None, **changes: Any) -> Topic:
         """Change fields of TopicConfig. `shards` only grows. `storage_type` needs the strategy "migrate" or "drop"."""
-        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as handle:
-            altering.alter(self._catalog, handle, changes, strategy, self.config.compression)
+        with self.role.changing_topics(), self._registry.using(name, upkeep=True) as handle:
+            altering.alter(self._registry, handle, changes, strategy, self.config.compression)
         self.watchers.wake(name)
         return handle.topic
 
     def drop_topic(self, name: str, *, missing_ok: bool = False) -> None:
         if missing_ok and not self.has_topic(name):
             return
-        with self.role.changing_topics(), self._catalog.using(name, upkeep=True) as handle, handle.lock:
-            self._catalog.update(handle, None)
-        self._catalog.sweep()
+        with self.role.changing_topics(), self._registry.using(name, upkeep=True) as handle, handle.lock:
+            self._registry.update(handle, None)
+        self._registry.sweep()
         self.watchers.wake(name)
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
@@ -157,7 +157,7 @@ class Store(WritableStore):
         is_wider = any(at < self.holds(topic, shard).get(holder, at + 1) for shard, at in offsets.items())
         with ExitStack() as stack:
             if is_wider and self.topic(topic).config.compact:  # Let a compaction that did not know of it finish.
-                stack.enter_context(self._catalog.using(topic, upkeep=True))
+                stack.enter_context(self._registry.using(topic, upkeep=True))
             self.commit_offsets(HOLD_PREFIX + holder, topic, offsets, flush=is_wider)
 
     def holds(self, topic: str, shard: int) -> dict[str, int]:

@@ -72,7 +72,7 @@ def test_migration_survives_kills_and_leaves_nothing_behind(tmp_path):
     kill_writer_repeatedly(tmp_path, StoreConfig(), rounds=5, engines=["rocksdb", "commitlog"])
     with Store(tmp_path) as store:
         store.clean()
-        assert sum(len(store._catalog.adapter(engine).list_shards()) for engine in ("rocksdb", "commitlog")) == 2
+        assert sum(len(store._registry.adapter(engine).list_shards()) for engine in ("rocksdb", "commitlog")) == 2
 
 
 @pytest.mark.parametrize("engine", ["commitlog", "rocksdb"])

@@ -180,7 +180,7 @@ def test_migration_takes_writes_meanwhile(open_store, monkeypatch):
     store = open_store()
     store.create_topic("t")
     store.write("t", Messages.of("a"))
-    source = store._catalog.adapter("commitlog")
+    source = store._registry.adapter("commitlog")
     export, later = source.export, list("cb")
 
     def export_while_another_thread_writes(shard, offset):

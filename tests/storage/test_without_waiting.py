@@ -43,8 +43,8 @@ def test_which_writes_are_made(store, config, shard, is_made):
 
 @pytest.mark.parametrize("number", range(3))
 def test_none_is_made_while_another_thread_has_the_topic_the_shard_or_the_log(store, number):
-    slot = store._catalog.slot("t")
-    locks = (slot.lock, *store.role.adapter.append_locks(slot.topic.shard_name(0)))
+    handle = store._registry.handle("t")
+    locks = (handle.lock, *store.role.adapter.append_locks(handle.topic.shard_name(0)))
     with ThreadPoolExecutor(1) as pool, locks[number]:
         assert not pool.submit(write_at_once, store).result()
         assert write_at_once(store)  # The refusal has left no lock held.
@@ -62,5 +62,5 @@ def test_none_begins_a_segment_or_a_checkpoint(store, monkeypatch):
             store.write("t", Messages.of([bytes(100)]), shard=0)
     assert 80 < made < 100
     assert len(segments.starts) > 2
-    assert store.role.log.contents.checkpoint_position > 0
+    assert store.role.log.log_state.checkpoint_position > 0
     assert store.bounds("t", 0).next_offset == 100

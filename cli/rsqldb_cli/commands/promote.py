@@ -50,7 +50,7 @@ def _promote_folder(data: Path, config: Path | None) -> None:
     with Store(data, load_config(config, data).storage, background=False) as store:
         was_leader = store.role.leads
         store.role.promote()
-        _tell(store.role.standing.epoch, was_leader, store.role.standing.is_synchronous)
+        _tell(store.role.replica_state.epoch, was_leader, store.role.replica_state.is_synchronous)
 
 
 def _tell(epoch: int, was_leader: bool, is_alone: bool) -> None:

@@ -35,12 +35,12 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
     url = own_url(settings, url)
     with Store(data, config.storage, background=False) as store, closing(Peers(settings, store.role)) as peers:
         role = store.role
-        if settings.follow_leader not in (None, role.standing.told_to_follow):
+        if settings.follow_leader not in (None, role.replica_state.told_to_follow):
             _begin_following(role, peers, url, str(settings.follow_leader))
-        elif role.standing.is_leader:
+        elif role.replica_state.is_leader:
             role.begin_leading()
             _look_for_a_newer_leader(role, peers, url)
-        if not role.standing.is_leader:
+        if not role.replica_state.is_leader:
             with suppress(FileNotFoundError):  # It may be of a history that is dropped. The log has the true state.
                 shutil.rmtree(data / STATE_FOLDER)
         elif settings.replication is not None:
@@ -49,7 +49,7 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
 
 def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
     """A clearly wrong setting stops the start, and changes nothing. A leader that is down is waited for."""
-    urls, state = Address.of(leaders).urls, role.standing
+    urls, state = Address.of(leaders).urls, role.replica_state
     for leader in urls:
         try:
             other = peers.greet(leader, greeting_of(role, url)._replace(leader=None, epoch=0))
@@ -71,8 +71,8 @@ def _begin_following(role: Role, peers: Peers, url: str, leaders: str) -> None:
 
 
 def _look_for_a_newer_leader(role: Role, peers: Peers, url: str) -> None:
-    for peer in role.standing.peers:
+    for peer in role.replica_state.peers:
         with suppress(Error):
             heed(role, peers.greet(peer, greeting_of(role, url)))
-    if role.standing.is_leader and role.standing.told_to_follow:
+    if role.replica_state.is_leader and role.replica_state.told_to_follow:
         log.info("this server has been promoted since it was told to follow, so it leads")

@@ -49,7 +49,7 @@ class ReplicaFetcher:
     def take_over(self) -> bool:
         """Stop following. True if the leader was there to stop writing, and to hand over the rest of its log."""
         self.stop()
-        leader, follower = self._role.standing.leader, self._follower
+        leader, follower = self._role.replica_state.leader, self._follower
         with suppress(Error):
             while leader and not follower.must_reopen:
                 answer = self._peers.fetch(leader, follower.ask(takes_over=True))
@@ -65,7 +65,7 @@ class ReplicaFetcher:
 
     def _run(self) -> None:
         while not self._stopping.is_set():
-            state, errors = self._role.standing, []
+            state, errors = self._role.replica_state, []
             for leader in filter(None, dict.fromkeys([state.leader, *state.peers])):
                 if (error := self._follow(leader)) is not None:
                     errors.append(error)

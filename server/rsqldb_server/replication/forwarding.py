@@ -62,7 +62,7 @@ class Forwarder:
     async def forward(self, request: Request, forward: Forward) -> Response:
         replica = self._service.member
         assert replica is not None
-        leader = replica.role.standing.leader
+        leader = replica.role.replica_state.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
             raise RetriableHttpError("this server does not lead, and the leader is not known")
         if replica.fetcher and replica.fetcher.fault:  # A leader that hangs would keep the request for ever.

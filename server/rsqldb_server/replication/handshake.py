@@ -6,7 +6,7 @@ from rsqldb_storage.local.replica.role import Role
 
 
 def greeting_of(role: Role, url: str) -> Handshake:
-    state = role.standing
+    state = role.replica_state
     leader = url if state.is_leader else state.leader
     return Handshake(url, state.database, state.epoch, leader, state.promoted_ns)
 
@@ -16,7 +16,7 @@ def heed(role: Role, other: Handshake) -> bool:
 
     True if this server has led until now, and the other knows of its successor.
     """
-    state = role.standing
+    state = role.replica_state
     if other.database is None or other.database != state.database:
         return False
     # A follower that never heard of its leader's promotion is promoted to the same epoch.

@@ -31,7 +31,7 @@ class Peers:
 
     def __init__(self, settings: ServerSettings, role: Role) -> None:
         self._token, self._role = token_of(settings), role
-        named = settings.follow_leader or role.standing.told_to_follow
+        named = settings.follow_leader or role.replica_state.told_to_follow
         self._named = Address.of(named).urls if named else []
         self._proven: set[str] = set()
         self._timeout_s = settings.replication_timeout_s + protocol.POLL_S
@@ -71,7 +71,7 @@ class Peers:
 
         An address that we learnt may have changed owners.
         """
-        challenge, database = secrets.token_hex(16), self._role.standing.database
+        challenge, database = secrets.token_hex(16), self._role.replica_state.database
         with self._tokenless.stream("GET", url + protocol.PROOF_PATH, params={"challenge": challenge}) as reply:
             proof = reply.headers.get(protocol.PROOF_HEADER)
         if database is None or proof != protocol.proof(database, challenge):

@@ -42,7 +42,7 @@ class Replica:
         )
         self.forwarded = self._seen_forwarded = 0
         """Rises whenever the leader may have written for a client of this server."""
-        self._ungreeted = set(self.role.standing.peers)
+        self._ungreeted = set(self.role.replica_state.peers)
         self._warned_of: set[str] = set()
         self._promoting = threading.Lock()
         self._greeter = ScheduledTask("greeting the other servers", self._greet, enabled=True)
@@ -56,7 +56,7 @@ class Replica:
         if self.role.waits:
             log.info("replication is synchronous, so writes and jobs wait for a follower")
         else:
-            if self.role.standing.is_synchronous:
+            if self.role.replica_state.is_synchronous:
                 log.warning("this server leads alone: until a follower has caught up, no write waits for one")
             self._resume()
         if self._ungreeted:
@@ -74,7 +74,7 @@ class Replica:
 
     def answer(self, ask: FetchRequest) -> FetchResponse:
         self._check_kept()
-        was_alone, was_present = self.role.standing.is_alone, ask.url in self.role.quorum.present()
+        was_alone, was_present = self.role.replica_state.is_alone, ask.url in self.role.quorum.present()
         try:
             answer = leading.answer(self.role, ask, protocol.POLL_S if was_present else 0)
         finally:
@@ -83,7 +83,7 @@ class Replica:
             log.info("%s follows this server", ask.url)
             self._ungreeted.discard(ask.url)
             self._resumer.set(0)
-        if was_alone and self.role.leads and self.role.waits and not self.role.standing.is_alone:
+        if was_alone and self.role.leads and self.role.waits and not self.role.replica_state.is_alone:
             log.info("a follower has caught up, so replication is synchronous again")
         return answer
 
@@ -115,7 +115,7 @@ class Replica:
                 self.role.promote()
             finally:
                 self.has_new_role.set()
-            log.warning("this server is promoted, and leads epoch %d", self.role.standing.epoch)
+            log.warning("this server is promoted, and leads epoch %d", self.role.replica_state.epoch)
             return is_whole
 
     @property
@@ -124,7 +124,7 @@ class Replica:
 
     def catch_up(self) -> None:
         """Wait until this follower has what it has forwarded, unless the leader is out of reach."""
-        forwarded, leader = self.forwarded, self.role.standing.leader
+        forwarded, leader = self.forwarded, self.role.replica_state.leader
         if self.fetcher and self.fetcher.fault is None and leader:  # Also before its first fetch has been answered.
             with suppress(Error):
                 self.fetcher.wait_for(self._peers.settle(leader), self.role.quorum.timeout_s)
@@ -132,7 +132,7 @@ class Replica:
 
     def _stop_jobs(self) -> None:
         """While a follower can still fetch, and confirm their last checkpoints."""
-        if self.role.standing.is_synchronous:
+        if self.role.replica_state.is_synchronous:
             self.role.quorum.timeout_s = min(self.role.quorum.timeout_s, _STOPPING_TIMEOUT_S)
             self._service.database.jobs.close()
             with suppress(Error):
@@ -146,7 +146,7 @@ class Replica:
 
     def _reopen_if_fenced(self) -> None:
         """Not while it hands over: the follower needs the rest of the log first, and then tells of its epoch."""
-        state = self.role.standing
+        state = self.role.replica_state
         if self.role.opened_as_leader and not state.is_leader and state.epoch > state.terms[-1].epoch:
             self.has_new_role.set()
 
@@ -158,7 +158,7 @@ class Replica:
             self.has_resumed.set()
         elif self.role.quorum.present() or not self.role.waits:
             restart_stalled_jobs(self._service.database)
-        return _RESUMING_INTERVAL_S if self.role.standing.is_synchronous else None
+        return _RESUMING_INTERVAL_S if self.role.replica_state.is_synchronous else None
 
     def _greet(self) -> float | None:
         """Sends the handshake to each peer until it answers, so a former leader is fenced as soon as it can be

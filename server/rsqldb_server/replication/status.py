@@ -32,7 +32,7 @@ class ReplicationDetails(Replication):
 def details_of(replica: Replica | None) -> ReplicationDetails | None:
     if replica is None or not replica.role.is_replicated:
         return None
-    role, state, fetcher = replica.role, replica.role.standing, replica.fetcher
+    role, state, fetcher = replica.role, replica.role.replica_state, replica.fetcher
     followers = role.quorum.present() if role.leads else {}
     if fetcher:
         position, heard_s = fetcher.position, fetcher.heard_s

@@ -22,7 +22,7 @@ from rsqldb_storage.format.matching import has_key, has_tag, parse_tags
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages, ProducerSequence
-from rsqldb_storage.messaging.groups import Groups
+from rsqldb_storage.messaging.groups import ConsumerGroups
 from rsqldb_storage.messaging.pending import JOURNAL, DelayedMessages
 from rsqldb_storage.settings import StoreConfig, TopicConfig, check_known, check_number
 from rsqldb_storage.store import Store, check_read
@@ -67,7 +67,7 @@ class BrokerStore:
             self.folder, self.config, self.clock, self.role = local.folder, local.config, local.clock, local.role
             self._watchers = local.watchers
             self._poller = Poller(self._watchers, lambda topic: self.has_topic(topic) and self.shard_bounds(topic))
-            self.groups = Groups(self)
+            self.groups = ConsumerGroups(self)
             self.pending = DelayedMessages(self, background=True)
             closing.callback(self.pending.stop)
             closing.callback(self._poller.stop)

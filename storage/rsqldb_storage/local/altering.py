@@ -14,15 +14,15 @@ _CATCH_UP_ROUNDS = 3
 
 
 def alter(
-    catalog: TopicRegistry, handle: TopicHandle, changes: dict[str, Any], strategy: str | None, default: Compression
+    registry: TopicRegistry, handle: TopicHandle, changes: dict[str, Any], strategy: str | None, default: Compression
 ) -> None:
     """Applies changes to a topic. The caller holds the topic handle's upkeep lock."""
     for name in changes:
         check_known("topic setting", name, [field.name for field in fields(TopicConfig)])
     old = handle.topic
     config = replace(old.config, **changes)
-    config = replace(config, storage_type=config.storage_type or catalog.default_engine)
-    _check_shards(catalog.adapter(old.engine), old, config)
+    config = replace(config, storage_type=config.storage_type or registry.default_engine)
+    _check_shards(registry.adapter(old.engine), old, config)
     if strategy not in (None, "migrate", "drop") or (strategy is None and config.storage_type != old.engine):
         raise SettingError(
             f"to move topic '{old.name}' from {old.engine} to {config.storage_type}, name a strategy: "
@@ -31,12 +31,12 @@ def alter(
     if config.storage_type != old.engine:
         moved = old._replace(config=replace(old.config, storage_type=config.storage_type), place=new_id())
         try:
-            _move(catalog, handle, moved, strategy == "migrate", config.compression or default)
+            _move(registry, handle, moved, strategy == "migrate", config.compression or default)
         finally:
-            catalog.sweep()
+            registry.sweep()
     if config != handle.topic.config:
         with handle.lock:
-            catalog.update(handle, _grown(catalog.adapter(handle.topic.engine), handle.topic, config))
+            registry.update(handle, _grown(registry.adapter(handle.topic.engine), handle.topic, config))
 
 
 def _check_shards(adapter: Adapter, old: Topic, config: TopicConfig) -> None:
@@ -67,10 +67,10 @@ def _grown(adapter: Adapter, old: Topic, config: TopicConfig) -> Topic:
 
 
 def _move(
-    catalog: TopicRegistry, handle: TopicHandle, moved: Topic, keep_messages: bool, compression: Compression
+    registry: TopicRegistry, handle: TopicHandle, moved: Topic, keep_messages: bool, compression: Compression
 ) -> None:
     """Migrates the topic. It stays whole on its old engine until one write of the topic registry switches it."""
-    source, target = catalog.adapter(handle.topic.engine), catalog.adapter(moved.engine)
+    source, target = registry.adapter(handle.topic.engine), registry.adapter(moved.engine)
     pairs = list(zip(handle.topic.shard_names(), moved.shard_names(), strict=True))
 
     def catch_up() -> None:
@@ -79,7 +79,7 @@ def _move(
             while (offset := target.state(new).next_offset) < end_offset and (batch := source.export(old, offset)):
                 target.adopt(new, batch, compression)
 
-    with catalog.draft(moved):
+    with registry.draft(moved):
         for _ in range(_CATCH_UP_ROUNDS):
             catch_up()
         with handle.lock:  # Writers wait only for what came in during the last round.
@@ -90,4 +90,4 @@ def _move(
                 target.adopt_state(new, state)
             source.flush()  # Other topics' messages that these were written `after` are there.
             target.flush()
-            catalog.update(handle, moved)
+            registry.update(handle, moved)

@@ -33,9 +33,9 @@ class Cleaner:
     """The background task that expires and compacts topics, and refuses writes when the disk is nearly full."""
 
     def __init__(
-        self, catalog: TopicRegistry, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
+        self, registry: TopicRegistry, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
     ) -> None:
-        self._catalog, self._folder, self._config, self._disk, self._clock = catalog, folder, config, disk, clock
+        self._registry, self._folder, self._config, self._disk, self._clock = registry, folder, config, disk, clock
         self._lock = threading.Lock()
         self._compacted_bytes: dict[str, int] = {}  # Each shard's size after its last compaction.
         self._found_bytes: dict[str, list[int]] = {}  # By compacted topic's place: its shards before the first write.
@@ -60,13 +60,13 @@ class Cleaner:
 
         None knows a shard's size after its last compaction, so the one that grows it past a power of two compacts it.
         """
-        for topic in self._catalog.topics():
+        for topic in self._registry.topics():
             if not topic.config.compact or not self._is_the_hour():
                 continue
             for shard, found_bytes in zip(topic.shard_names(), self._found_bytes.get(topic.place, ()), strict=False):
                 if found_bytes and shard not in self._compacted_bytes:
                     try:
-                        adapter = self._catalog.adapter(topic.engine)
+                        adapter = self._registry.adapter(topic.engine)
                         if adapter.state(shard).size_bytes.bit_length() > max(found_bytes.bit_length(), _SMALL_BITS):
                             self._compact(adapter, topic, shard, TombstoneCheck(adapter, topic), thorough=True)
                     except StorageError as error:
@@ -104,17 +104,17 @@ class Cleaner:
         with self._lock:
             if thorough:
                 self._thorough_ms = self._clock()
-            self._catalog.sweep()
-            for topic in self._catalog.topics():
+            self._registry.sweep()
+            for topic in self._registry.topics():
                 attempt(self._clean_topic, topic.name, thorough, wait, compact)
-            for adapter in self._catalog.open_adapters():
+            for adapter in self._registry.open_adapters():
                 attempt(adapter.reclaim, thorough)
             if self._config.drop_unexpired_when_full:
                 attempt(self._shed)
         return errors
 
     def _clean_topic(self, name: str, thorough: bool, wait: bool, compact: bool) -> None:
-        handle = self._catalog.slot(name) if self._catalog.has(name) else None
+        handle = self._registry.handle(name) if self._registry.has(name) else None
         if handle is None or not handle.upkeep_lock.acquire(blocking=wait):
             return
         try:
@@ -122,9 +122,9 @@ class Cleaner:
             tombstones = None
             for shard in range(0 if handle.is_dropped else config.shards):
                 if config.retention_ms is not None or config.retention_bytes is not None:
-                    self._expire(self._catalog.adapter(topic.engine), topic, shard)
+                    self._expire(self._registry.adapter(topic.engine), topic, shard)
                 if compact and config.compact and not self.is_stopping:
-                    adapter = self._catalog.adapter(topic.engine)
+                    adapter = self._registry.adapter(topic.engine)
                     tombstones = tombstones or TombstoneCheck(adapter, topic)
                     self._compact(adapter, topic, topic.shard_name(shard), tombstones, thorough)
         finally:
@@ -162,15 +162,15 @@ class Cleaner:
         while self._is_full() and not self.is_stopping:
             shards = [
                 (adapter.state(topic.shard_name(shard)).size_bytes, topic.name, shard, topic)
-                for topic in self._catalog.topics()
+                for topic in self._registry.topics()
                 if not topic.internal and not topic.config.compact
-                if (adapter := self._catalog.adapter(topic.engine)).is_local
+                if (adapter := self._registry.adapter(topic.engine)).is_local
                 for shard in range(topic.config.shards)
             ]
             if not any(size_bytes for size_bytes, *_ in shards):
                 return
             size_bytes, _, shard, topic = max(shards)
-            adapter, name = self._catalog.adapter(topic.engine), topic.shard_name(shard)
+            adapter, name = self._registry.adapter(topic.engine), topic.shard_name(shard)
             offset = adapter.expiry_offset(name, None, int(size_bytes * _SHED_RATIO))
             logger.warning(
                 "The disk is full: dropping topic '%s', shard %d, below offset %d.", topic.name, shard, offset
@@ -179,7 +179,7 @@ class Cleaner:
             adapter.reclaim(True)
 
     def _trim(self, adapter: Adapter, topic: Topic, shard: int, offset: int) -> None:
-        with self._catalog.using(topic.name):  # A read checks the first offset and reads under this lock.
+        with self._registry.using(topic.name):  # A read checks the first offset and reads under this lock.
             adapter.trim(topic.shard_name(shard), offset)
 
     def _warn(self, subject: object, text: str) -> None:

@@ -23,19 +23,19 @@ def check_read(offset: int, max_messages: int, max_bytes: int) -> None:
 class ReadableStore:
     """The methods of `Store` that change nothing."""
 
-    def __init__(self, catalog: TopicRegistry) -> None:
-        self._catalog = catalog
+    def __init__(self, registry: TopicRegistry) -> None:
+        self._registry = registry
         self.watchers = Watchers()
 
     def topic(self, name: str) -> Topic:
-        return self._catalog.slot(name).topic
+        return self._registry.handle(name).topic
 
     def has_topic(self, name: str) -> bool:
-        return self._catalog.has(name)
+        return self._registry.has(name)
 
     def topics(self, *, internal: bool = False) -> list[Topic]:
         """The topics, ordered by name. Those whose names start with `sys.` are internal, and listed only on request."""
-        return sorted(topic for topic in self._catalog.topics() if internal or not topic.internal)
+        return sorted(topic for topic in self._registry.topics() if internal or not topic.internal)
 
     def read(
         self,
@@ -79,7 +79,7 @@ class ReadableStore:
 
     def shard_bounds(self, topic: str) -> list[Bounds]:
         """All as of one moment, so that a reader never sees a write without those that came before it."""
-        with self._catalog.using(topic) as handle:
+        with self._registry.using(topic) as handle:
             return [self.bounds(topic, shard) for shard in range(handle.topic.config.shards)]
 
     def distance(self, topic: str, start: int, end: int) -> int:
@@ -104,13 +104,13 @@ class ReadableStore:
     def verify(self) -> list[str]:
         """Check every CRC and index. Gives one line for each error. A lost index is rebuilt, with a warning."""
         labels: dict[str, dict[str, str]] = {}
-        for topic in sorted(self._catalog.topics()):
+        for topic in sorted(self._registry.topics()):
             for shard, name in enumerate(topic.shard_names()):
                 labels.setdefault(topic.engine, {})[name] = f"topic '{topic.name}', shard {shard}"
         errors = []
         for engine, shards in labels.items():
             try:
-                errors += self._catalog.adapter(engine).verify(shards)
+                errors += self._registry.adapter(engine).verify(shards)
             except StorageError as error:
                 errors.append(str(error))
         return errors
@@ -121,9 +121,9 @@ class ReadableStore:
 
     @contextmanager
     def _shard(self, topic: str, shard: int) -> Iterator[tuple[Adapter, str]]:
-        with self._catalog.using(topic) as handle:
+        with self._registry.using(topic) as handle:
             routing.check_shard(handle.topic, shard)
             try:
-                yield self._catalog.adapter(handle.topic.engine), handle.topic.shard_name(shard)
+                yield self._registry.adapter(handle.topic.engine), handle.topic.shard_name(shard)
             except CorruptionError as error:
                 raise CorruptionError(f"topic '{topic}', shard {shard}: {error}") from None

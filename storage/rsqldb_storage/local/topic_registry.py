@@ -165,7 +165,7 @@ class TopicRegistry:
     def find(self, name: str) -> TopicHandle | None:
         return self._handles.get(name)
 
-    def slot(self, name: str) -> TopicHandle:
+    def handle(self, name: str) -> TopicHandle:
         handle = self._handles.get(name)
         if handle is None:
             known = [topic.name for topic in self.topics() if not topic.internal]
@@ -176,7 +176,7 @@ class TopicRegistry:
     def using(self, name: str, *, upkeep: bool = False) -> Iterator[TopicHandle]:
         """Locks the topic against being changed or dropped. Without `upkeep`, reads and writes wait too."""
         while True:
-            handle = self.slot(name)
+            handle = self.handle(name)
             with handle.upkeep_lock if upkeep else handle.lock:
                 if not handle.is_dropped:
                     yield handle

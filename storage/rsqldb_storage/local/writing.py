@@ -30,8 +30,8 @@ class WritableStore(ReadableStore):
         self.folder, self.config, self.clock = folder, config, clock
         self.flushes = (0, 0.0)
         """The number of flushes, and the seconds that they took. Threads that race may lose a count."""
-        self.role = Role(folder and folder / "store", self._catalog, disk, self.watchers.wake)
-        self._cleaner = Cleaner(self._catalog, folder, config, disk, clock)
+        self.role = Role(folder and folder / "store", self._registry, disk, self.watchers.wake)
+        self._cleaner = Cleaner(self._registry, folder, config, disk, clock)
         self._flusher = ScheduledTask("flushing", self.flush, background)
 
     def write(
@@ -52,14 +52,14 @@ class WritableStore(ReadableStore):
         """
         self.role.check_writable()
         written = {}
-        with self._catalog.using(topic) as handle:
-            known, adapter = handle.topic, self._catalog.adapter(handle.topic.engine)
+        with self._registry.using(topic) as handle:
+            known, adapter = handle.topic, self._registry.adapter(handle.topic.engine)
             routing.check_sizes(known, messages)
             if adapter.is_local:
                 self._cleaner.check_room()
             self._cleaner.note_write(adapter, known)
             for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
-                self._catalog.adapter(engine).flush()
+                self._registry.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
             messages = routing.sequenced(handle, adapter, messages, self.clock())
             try:
@@ -79,11 +79,11 @@ class WritableStore(ReadableStore):
         """For an event loop. Calls `write`, which appends about so many bytes to the shard, and gives True, if that
         will wait for no flush, follower, server or other thread. Otherwise it does nothing.
         """
-        handle = self._catalog.find(topic)
+        handle = self._registry.find(topic)
         if handle is None:
             return False
         known = handle.topic
-        adapter = self._catalog.opened(known.engine)
+        adapter = self._registry.opened(known.engine)
         if not isinstance(adapter, ShelfAdapter) or self.flushes_at_once(known) or known.config.compact:
             return False  # The first write to a compacted topic looks at all its shards.
         if routing.has_sequences(known) and handle.last_sequence is None:
@@ -106,9 +106,9 @@ class WritableStore(ReadableStore):
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
         """Make everything durable that has been written to these topics, or to all."""
-        adapters = self._catalog.open_adapters()
+        adapters = self._registry.open_adapters()
         if topics is not None:
-            adapters = [self._catalog.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
+            adapters = [self._registry.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
         for adapter in adapters:
             self._flush(adapter)
 
@@ -159,6 +159,6 @@ class WritableStore(ReadableStore):
 
     def _settle(self, topic: Topic, flush: bool | None) -> None:
         if flush or (flush is None and self.flushes_at_once(topic)):
-            self._flush(self._catalog.adapter(topic.engine))
+            self._flush(self._registry.adapter(topic.engine))
         elif topic.engine != "memory":
             self._flusher.set(self.config.flush_interval_ms / 1000)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.errors import SettingError
-from rsqldb_storage.messaging.members import Member, MemberConfig, Subscription
+from rsqldb_storage.messaging.members import GroupSubscription, Member, MemberConfig
 from rsqldb_storage.settings import check_choice, check_name
 
 if TYPE_CHECKING:
@@ -26,13 +26,13 @@ class GroupProgress(NamedTuple):
     member: str | None  # The member that owns the shard now.
 
 
-class Groups:
+class ConsumerGroups:
     """The consumer groups of one store."""
 
     def __init__(self, store: DatabaseStore) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._subscriptions: dict[tuple[str, str], Subscription] = {}
+        self._subscriptions: dict[tuple[str, str], GroupSubscription] = {}
 
     def join(
         self,
@@ -113,10 +113,10 @@ class Groups:
         shards = range(self._store.topic(topic).config.shards)
         return any(group in self._store.committed_offsets(topic, shard) for shard in shards)
 
-    def _subscription(self, group: str, name: str) -> Subscription:
+    def _subscription(self, group: str, name: str) -> GroupSubscription:
         check_name("group", group, longest=200)
         topic = self._store.topic(name)
         with self._lock:
             if (group, topic.id) not in self._subscriptions:
-                self._subscriptions[group, topic.id] = Subscription(self._store, group, topic)
+                self._subscriptions[group, topic.id] = GroupSubscription(self._store, group, topic)
             return self._subscriptions[group, topic.id]

@@ -74,7 +74,7 @@ class Member:
     Poll, work, then `ack` or `retry`. What is not acknowledged is delivered again, to this member or another.
     """
 
-    def __init__(self, subscription: Subscription, store: DatabaseStore, name: str, config: MemberConfig) -> None:
+    def __init__(self, subscription: GroupSubscription, store: DatabaseStore, name: str, config: MemberConfig) -> None:
         self._subscription, self.name, self.config = subscription, name, config
         self.watch = store.watch([subscription.topic.name])
         self.seen_ms = store.clock()
@@ -121,7 +121,7 @@ class Member:
         self.close()
 
 
-class Subscription:
+class GroupSubscription:
     """One group's consumption of one topic: its members, deliveries and retries. Only its offsets are stored."""
 
     def __init__(self, store: DatabaseStore, group: str, topic: Topic) -> None:

@@ -20,7 +20,7 @@ def set_aside(store: DatabaseStore, position: int) -> int:
     role, log = store.role, store.role.log
     assert store.folder is not None
     offsets, can_cut = log.locked(lambda: survey_tail(log, position))
-    last = [term for term in role.standing.terms if term.start < log.contents.position][-1]
+    last = [term for term in role.replica_state.terms if term.start < log.log_state.position][-1]
     folder = store.folder / FOLDER_NAME / f"epoch-{last.epoch}-{last.id}"
     starts = {
         topic.name: {shard: offsets[number] for shard, number in _numbers(store, topic) if number in offsets}
@@ -33,14 +33,14 @@ def set_aside(store: DatabaseStore, position: int) -> int:
     kept = ", ".join(f"{count} of topic '{name}'" for name, count in counts.items())
     logger.warning(
         "The leader's log lacks the last %d bytes of this one, so they are dropped. %s",
-        log.contents.position - position,
+        log.log_state.position - position,
         f"Their messages are kept in the data folder {folder}: {kept}." if counts else "They held no messages.",
     )
     return position if can_cut else 0
 
 
 def _numbers(store: DatabaseStore, topic: Topic) -> list[tuple[int, int]]:
-    return [(shard, store.role.log.contents.numbers[name]) for shard, name in enumerate(topic.shard_names())]
+    return [(shard, store.role.log.log_state.numbers[name]) for shard, name in enumerate(topic.shard_names())]
 
 
 def _copy(store: DatabaseStore, aside: DatabaseStore, topic: str, starts: dict[int, int]) -> int:

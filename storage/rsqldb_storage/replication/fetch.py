@@ -25,5 +25,5 @@ class FetchResponse(NamedTuple):
     is_synchronous: bool
     peers: Sequence[str]
     terms: Sequence[Term] | None  # For a follower that does not know the present one, and in place of any bytes.
-    stretch: LogRange
+    stretch: LogRange  # The field names are sent, so they cannot change.
     end: int  # Of the leader's log, as far as it is flushed.

@@ -24,19 +24,19 @@ class Follower:
         self._store, self._role, self._log, self._url = store, store.role, store.role.log, url
         self.must_reopen = False
         """The log has to be truncated, which is done as the store opens."""
-        self.confirmed = self._log.contents.position
+        self.confirmed = self._log.log_state.position
         self._released: list[list[int]] = []
         self._shards = self._list_shards()
 
     def ask(self, *, takes_over: bool = False) -> FetchRequest:
-        state = self._role.standing
+        state = self._role.replica_state
         term = state.terms[-1].id if state.terms else None
         position = self._log.segments.end
         return FetchRequest(self._url, state.database, state.epoch, term, position, self.confirmed, takes_over)
 
     def take(self, answer: FetchResponse, leader: str) -> set[str]:
         """Applies a response, and returns the topics that have changed."""
-        state = self._role.standing
+        state = self._role.replica_state
         if state.database not in (None, answer.database):
             raise ReplicaMismatchError(f"this folder holds a copy of another database than that of {leader}")
         if answer.epoch < state.epoch:
@@ -57,13 +57,13 @@ class Follower:
 
     def _agree(self, answer: FetchResponse, leader: str) -> int | None:
         """Where to truncate the log so that it is a prefix of this leader's."""
-        state, log = self._role.standing, self._log
+        state, log = self._role.replica_state, self._log
         epoch, agreed = parting(state.terms, answer.terms or ())
-        if log.contents.position <= agreed:
+        if log.log_state.position <= agreed:
             # Another leader may never send what would make unapplied bytes whole.
             mark = log.unapplied
             is_in_vain = mark and (answer.epoch > epoch or max(mark.whole_from, log.segments.end) > agreed)
-            return log.contents.position if is_in_vain else None
+            return log.log_state.position if is_in_vain else None
         if epoch == answer.epoch:
             raise ReplicaMismatchError(
                 f"{leader} has lost writes that this follower has, as after a restore from a backup; "
@@ -75,8 +75,8 @@ class Follower:
         log, log_range = self._log, answer.stretch
         entries = copying.entries_of(log_range)
         if entries and (log_range.start > log.segments.end or not log.segments.end):
-            log.locked(lambda: log.mark_unapplied(Unapplied(log.contents.position, answer.end)))
-        is_applied = log.unapplied is None and log.contents.position == log.segments.end
+            log.locked(lambda: log.mark_unapplied(Unapplied(log.log_state.position, answer.end)))
+        is_applied = log.unapplied is None and log.log_state.position == log.segments.end
         if entries:
             log.locked(lambda: copying.append(log, log_range, entries if is_applied else None))
         log.flush()
@@ -85,11 +85,11 @@ class Follower:
         numbers = {framed.entry.shard_number for framed in entries}
         if not (is_applied and log_range.start == self.confirmed):
             log.locked(lambda: log.mark_unapplied(None))
-            numbers = {*self._shards, *log.contents.states}
+            numbers = {*self._shards, *log.log_state.states}
         changed = self._show(numbers)
-        if self._released != log.contents.removed:
+        if self._released != log.log_state.removed:
             log.locked(lambda: copying.release_removed(log))
-            self._released = log.contents.removed
+            self._released = log.log_state.removed
         self.confirmed = log.segments.end
         return changed
 
@@ -97,13 +97,13 @@ class Follower:
         """Let readers see these shards as they are now."""
         role, changed = self._role, set()
         for topic, shard in (self._shards[number] for number in numbers if number in self._shards):
-            with role.catalog.using(topic):
+            with role.registry.using(topic):
                 role.adapter.forget_state(shard)
             changed.add(topic)
-        if self._log.contents.numbers.get(TOPICS_SHARD) in numbers:
-            before = {topic.name: topic for topic in role.catalog.topics()}
+        if self._log.log_state.numbers.get(TOPICS_SHARD) in numbers:
+            before = {topic.name: topic for topic in role.registry.topics()}
             role.adopt_topics()
-            after = {topic.name: topic for topic in role.catalog.topics()}
+            after = {topic.name: topic for topic in role.registry.topics()}
             changed |= {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
             self._shards = self._list_shards()
         for topic in changed:
@@ -111,5 +111,5 @@ class Follower:
         return changed
 
     def _list_shards(self) -> dict[int, tuple[str, str]]:
-        numbers, topics = self._log.contents.numbers, self._role.catalog.topics()
+        numbers, topics = self._log.log_state.numbers, self._role.registry.topics()
         return {numbers[shard]: (topic.name, shard) for topic in topics for shard in topic.shard_names()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rsqldb_storage.engines.commitlog.copying import LogRange, stretch_from
+from rsqldb_storage.engines.commitlog.copying import LogRange, range_from
 from rsqldb_storage.errors import ReplicaMismatchError
 from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
@@ -12,14 +12,16 @@ STRETCH_BYTES = 4 << 20
 
 def answer(role: Role, ask: FetchRequest, wait_s: float = 0, max_bytes: int = STRETCH_BYTES) -> FetchResponse:
     """Waits up to `wait_s` for something to send."""
-    if ask.database not in (None, role.standing.database) and role.standing.database is not None:
+    if ask.database not in (None, role.replica_state.database) and role.replica_state.database is not None:
         raise ReplicaMismatchError("the follower's folder holds a copy of another database; give it an empty one")
     if ask.database is not None and not role.is_replicated:
         raise ReplicaMismatchError("the follower's folder holds a copy of a database, and the leader's is not that one")
     role.begin_leading()
-    if role.leads and ask.epoch > role.standing.epoch:
+    if role.leads and ask.epoch > role.replica_state.epoch:
         role.follow(None, ask.epoch)
-    is_current = role.opened_as_leader and ask.term == role.standing.terms[-1].id and ask.epoch == role.standing.epoch
+    is_current = (
+        role.opened_as_leader and ask.term == role.replica_state.terms[-1].id and ask.epoch == role.replica_state.epoch
+    )
     if is_current and ask.takes_over:
         role.follow(ask.url)
         role.log.locked(role.log.segments.flush)  # Under the lock, so that it comes after any write under way.
@@ -30,8 +32,8 @@ def answer(role: Role, ask: FetchRequest, wait_s: float = 0, max_bytes: int = ST
     if is_current:
         _hear(role, ask)
         role.quorum.wait(lambda: log.segments.flushed > ask.position or not role.leads, wait_s)
-        log_range = log.locked(lambda: stretch_from(log, ask.position, max_bytes))
-    state = role.standing
+        log_range = log.locked(lambda: range_from(log, ask.position, max_bytes))
+    state = role.replica_state
     assert state.database is not None
     peers = [url for url in state.peers if url != ask.url]
     terms = None if is_current else state.terms
@@ -54,7 +56,7 @@ def _hear(role: Role, ask: FetchRequest) -> None:
     """
     segments = role.log.segments
     role.quorum.hear(ask.url, min(ask.confirmed, segments.flushed))
-    if not role.standing.is_alone:
+    if not role.replica_state.is_alone:
         return
     if role.rejoined_at is None and ask.confirmed and segments.flushed - ask.confirmed <= STRETCH_BYTES:
         role.rejoined_at = 2**63  # Writes wait from here on, so that none slips in behind the position taken next.

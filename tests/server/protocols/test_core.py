@@ -128,7 +128,7 @@ def test_only_a_write_that_needs_no_flush_is_made_on_the_event_loop(serve, monke
 def test_a_write_that_has_to_wait_holds_up_later_writes_and_nothing_else(serve):
     with serve(ASYNCHRONOUS) as api:
         file = client(api)
-        with api.store._catalog.using("t"):
+        with api.store._registry.using("t"):
             for value in (b"a", b"b"):
                 send(file, value, b"wait")
                 assert file.readline() == b"waiting\n"

@@ -154,7 +154,7 @@ def test_a_follower_catches_up_across_clean_up_and_can_then_run_the_jobs(start, 
         old.produce("bulk", "x" * 4000)
     old.submit("DROP TOPIC bulk")
     old.service.database.store.clean()
-    assert any(end > left_at for _, end in old.service.member.role.log.contents.removed)
+    assert any(end > left_at for _, end in old.service.member.role.log.log_state.removed)
     new = start("b", port=new.port)
     old.wait_until(connected=True, lag_bytes=0).stop()
     assert "unknown table gone" in new.refusal("SELECT * FROM gone")

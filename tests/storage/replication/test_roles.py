@@ -26,7 +26,7 @@ def pair():
 
 def make_synchronous(leader):
     leader.role.quorum.timeout_s = 60
-    leader.role.change(lambda standing: standing._replace(is_synchronous=True))
+    leader.role.change(lambda replica_state: replica_state._replace(is_synchronous=True))
 
 
 def test_a_follower_refuses_every_kind_of_write(pair):
@@ -77,9 +77,9 @@ def test_without_a_follower_writes_are_refused_until_a_command_says_otherwise(pa
         write(leader, "3")
     leader.role.promote()
     assert write(leader, "2", stamp=ProducerSequence("w", 0, 1)) == {}
-    assert (leader.role.standing.epoch, leader.role.waits) == (1, False)
+    assert (leader.role.replica_state.epoch, leader.role.waits) == (1, False)
     follower.catch_up(leader)
-    assert leader.role.waits and not leader.role.standing.is_alone
+    assert leader.role.waits and not leader.role.replica_state.is_alone
     assert values(follower.store, "t") == [b"1", b"2"]
 
 
@@ -88,7 +88,7 @@ def test_a_leader_is_alone_until_the_follower_has_even_what_was_not_flushed(pair
     make_synchronous(leader)
     leader.role.promote()
     write(leader, "2", flush=False)
-    while leader.role.standing.is_alone:
+    while leader.role.replica_state.is_alone:
         had = values(follower.store, "t")
         follower.fetch(leader)
     assert had == [b"1", b"2"]

@@ -97,7 +97,7 @@ class Simulation:
             assert {(name, m.value) for m in shard.messages if m.offset >= ends.get(topic_id, 0)} <= kept
 
     def is_current(self, each):
-        return each.role.standing.terms[-1:] == self.leader.role.standing.terms[-1:]
+        return each.role.replica_state.terms[-1:] == self.leader.role.replica_state.terms[-1:]
 
     def check(self, each):
         seen = Model.observe(each.store)

@@ -44,7 +44,7 @@ def ready(service: TheService) -> Health:
 @router.get(protocol.PROOF_PATH, include_in_schema=False)
 async def prove(service: TheService, challenge: str) -> Response:
     """For the database's other servers, before they send their token."""
-    if (database := service.database.store.role.standing.database) is None:
+    if (database := service.database.store.role.replica_state.database) is None:
         raise HttpError(404, "this database is not replicated")
     return Response(status_code=204, headers={protocol.PROOF_HEADER: protocol.proof(database, challenge)})
 

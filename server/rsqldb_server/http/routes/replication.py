@@ -44,7 +44,9 @@ def promote(member: TheMember) -> Promotion:
     """A follower becomes the leader of a new epoch, and restarts. A leader goes on alone until a follower is back."""
     was_leader, complete = member.role.leads, member.promote()
     lag_bytes = 0 if complete else status(member).lag_bytes
-    return Promotion(epoch=member.role.standing.epoch, complete=complete, was_leader=was_leader, lag_bytes=lag_bytes)
+    return Promotion(
+        epoch=member.role.replica_state.epoch, complete=complete, was_leader=was_leader, lag_bytes=lag_bytes
+    )
 
 
 @router.post("/fetch", include_in_schema=False)

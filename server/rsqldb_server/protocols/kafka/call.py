@@ -30,7 +30,7 @@ class BrokerState:
     producers: Producers
     notes: OffsetMetadataStore
     groups: dict[str, GroupCoordinator] = field(default_factory=dict)  # The groups that have members, by stored name.
-    allowances: dict[str | None, MemberQuota] = field(default_factory=lambda: defaultdict(MemberQuota))  # By user.
+    quotas: dict[str | None, MemberQuota] = field(default_factory=lambda: defaultdict(MemberQuota))  # By user.
 
 
 @dataclass(frozen=True)

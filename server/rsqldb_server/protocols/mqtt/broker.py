@@ -24,11 +24,11 @@ class MqttBroker:
 
     def __init__(self, port: Listener, retained: dict[str, Any]) -> None:
         self.loop, self.clock, self._users = port.loop, port.store.clock, port.users
-        self.feeds = TopicTailers(port)
-        self.writer = state.StateWriter(port, self.feeds.look_again)
+        self.tailers = TopicTailers(port)
+        self.writer = state.StateWriter(port, self.tailers.look_again)
         self.retained = Retained(self.writer, retained, self.clock)
         self.publisher = Publisher(port, self.writer, self.retained)
-        self.allowances: defaultdict[str | None, MemoryQuota] = defaultdict(MemoryQuota)
+        self.quotas: defaultdict[str | None, MemoryQuota] = defaultdict(MemoryQuota)
         self.is_stopping = False
         self.obstacle: Exception | None = Error("the server is starting")
         self._sessions: dict[tuple[str | None, str], MqttSession] = {}
@@ -50,7 +50,7 @@ class MqttBroker:
         earlier = self._sessions.get(key)
         if will_bytes is not None:
             growth_bytes = will_bytes - earlier.will_bytes if earlier else will_bytes + SESSION_BYTES
-            if growth_bytes > 0 and not self.allowances[rights.name].has_room(growth_bytes):
+            if growth_bytes > 0 and not self.quotas[rights.name].has_room(growth_bytes):
                 raise MqttError(ConnAckReasonCode.QUOTA_EXCEEDED, "this user's sessions have no room for more")
         if not earlier:
             self._sessions[key] = MqttSession(self, secrets.token_hex(8), rights, client_id)
@@ -87,8 +87,8 @@ class MqttBroker:
             by_uid[uid].restore(record)
             self._sessions[rights.name, record["client_id"]] = by_uid[uid]
         for tailer in ends:
-            if self.feeds.tree.reaches(tailer.topic.name):
-                self.feeds.open(tailer)
+            if self.tailers.tree.reaches(tailer.topic.name):
+                self.tailers.open(tailer)
         for name in records["receipt"]:
             uid, _, packet_id = name.partition("/")
             if name in receipts and uid in by_uid:

@@ -30,9 +30,9 @@ _CONNACK_CODES = {int(code) for name, code in vars(ConnAckReasonCode).items() if
 
 
 class MqttConnection(FramedConnection):
-    def __init__(self, port: Listener, hub: MqttBroker) -> None:
+    def __init__(self, port: Listener, broker: MqttBroker) -> None:
         super().__init__(port)
-        self.hub, self.rights = hub, None
+        self.broker, self.rights = broker, None
         self.version, self.window = 0, MAX_IN_FLIGHT
         self.session: MqttSession | None = None
         self._is_accepted, self._wants_reasons = False, True
@@ -56,24 +56,26 @@ class MqttConnection(FramedConnection):
             self.send(data)
 
     def encode(
-        self, message: MqttMessage, flight: InflightMessage, packet_id: int | None, duplicate: bool = False
+        self, message: MqttMessage, inflight_message: InflightMessage, packet_id: int | None, duplicate: bool = False
     ) -> bytes:
         """Empty if it is larger than the client takes [MQTT-3.1.2-25]."""
         name = message.name.removeprefix(self.rights.prefix if self.rights else "")
         if not name or len(message.payload) > self._max_packet_bytes:
             return b""
         if self.version < 5:
-            return codec.old_publish(name, message.payload, flight.qos, flight.retain, packet_id, duplicate)
-        left_s = message.seconds_left(self.hub.clock())
+            return codec.old_publish(
+                name, message.payload, inflight_message.qos, inflight_message.retain, packet_id, duplicate
+            )
+        left_s = message.seconds_left(self.broker.clock())
         data = mqtt5.PublishPacket(
             name,
             message.payload,
-            qos=codec.QOS[flight.qos],
-            retain=flight.retain,
+            qos=codec.QOS[inflight_message.qos],
+            retain=inflight_message.retain,
             packet_id=packet_id,
             duplicate=duplicate,
             message_expiry_interval=left_s and max(left_s, 0),
-            subscription_ids=flight.identifiers,
+            subscription_ids=inflight_message.identifiers,
             **message.marks.properties,
         ).write()
         return data if len(data) <= self._max_packet_bytes else b""
@@ -126,12 +128,12 @@ class MqttConnection(FramedConnection):
             raise MqttError(ConnAckReasonCode.CLIENT_ID_NOT_VALID, "a kept session needs a client's identifier")
         will = None
         if last := packet.will:
-            route = self.hub.publisher.route(rights, last.topic)
+            route = self.broker.publisher.route(rights, last.topic)
             will = Will(last.topic, row_of(last, route.key, {}, 0), last.retain, last.will_delay_interval)
-            self.hub.publisher.check(route, will.row, will.retain)
+            self.broker.publisher.check(route, will.row, will.retain)
         client_id = packet.client_id or secrets.token_hex(11)
         will_bytes = (size_bytes_of(will.row) if will else 0) if packet.session_expiry_interval else None
-        self.session, is_present = self.hub.session_for(rights, client_id, packet.clean_start, will_bytes)
+        self.session, is_present = self.broker.session_for(rights, client_id, packet.clean_start, will_bytes)
         self.session.enter(self, packet.session_expiry_interval, will)
         self.rights = rights
         self.hold()
@@ -164,12 +166,12 @@ class MqttConnection(FramedConnection):
             self._name_of(packet),
             packet.packet_id or 0,
             int(packet.qos),
-            self.hub.publisher,
+            self.broker.publisher,
         )
         if (qos and not packet_id) or packet.subscription_ids or not is_name(packet.response_topic or "none"):
             raise MalformedError("a PUBLISH lacks its identifier, or has a property that it must not")
         if qos == 2 and packet_id in session.received:
-            self.hub.writer.after_earlier_writes(partial(self._acknowledge_repeat, session, packet_id))
+            self.broker.writer.after_earlier_writes(partial(self._acknowledge_repeat, session, packet_id))
             return
         if qos == 2 and packet_id in session.unacknowledged:
             self._publish_after_fault(session, packet, packet_id)
@@ -180,12 +182,12 @@ class MqttConnection(FramedConnection):
             notes[RECEIPT] = secrets.token_hex(8)
         try:
             route = publisher.route(session.rights, name)
-            row = row_of(packet, route.key, notes, self.hub.clock())
+            row = row_of(packet, route.key, notes, self.broker.clock())
             exists = publisher.check(route, row, packet.retain, is_noted=RECEIPT in notes)
         except MqttError as refusal:
             if not qos or self.version < 5:
                 self.hold()  # It will be closed, and nothing after this may be stored.
-            self.hub.writer.after_earlier_writes(partial(lambda fault, _: done(fault), refusal))
+            self.broker.writer.after_earlier_writes(partial(lambda fault, _: done(fault), refusal))
             return
         if qos == 2:
             session.received.add(packet_id)
@@ -195,7 +197,7 @@ class MqttConnection(FramedConnection):
         publisher.publish(route, row, packet.retain, done, receipt, stored_as is not None)
         if not exists:  # One new topic at a time, so that the other producers have their turns between.
             self.hold()
-            self.hub.writer.after_earlier_writes(lambda _: self.release())
+            self.broker.writer.after_earlier_writes(lambda _: self.release())
 
     def _publish_after_fault(self, session: MqttSession, packet: mqtt5.PublishPacket, packet_id: int) -> None:
         """The first try may have stored it, and failed only to flush it. Then its topic is just flushed again."""
@@ -252,7 +254,9 @@ class MqttConnection(FramedConnection):
         session.received.discard(packet_id)
         completion = mqtt5.PubCompPacket(packet_id, reason_code=code)
         if session.expiry_s:  # After a kill, a receipt that is left would hide the next message with its identifier.
-            self.hub.writer.keep("receipt", session.receipt_name(packet_id), None, partial(self.reply_if, completion))
+            self.broker.writer.keep(
+                "receipt", session.receipt_name(packet_id), None, partial(self.reply_if, completion)
+            )
         else:
             self.reply(completion)
 

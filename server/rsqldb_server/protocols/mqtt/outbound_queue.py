@@ -42,9 +42,9 @@ class OutboundQueue:
     """One session's deliveries: its position in each shard, and its messages in flight."""
 
     def __init__(self, session: MqttSession) -> None:
-        self._session, self._tailers = session, session.hub.feeds
+        self._session, self._tailers = session, session.broker.tailers
         self.behind: dict[Lane, int] = {}
-        self.flights: dict[int, InflightMessage] = {}
+        self.inflight: dict[int, InflightMessage] = {}
         self.owed: dict[str, str] = {}
         """The filters whose retained messages are due, each with the last name that was sent."""
         self._client: MqttConnection | None = None
@@ -59,7 +59,7 @@ class OutboundQueue:
         self._changed = asyncio.Event()
 
     def attach(self, client: MqttConnection) -> None:
-        self._client, self._unsent, self._is_paused = client, set(self.flights), False
+        self._client, self._unsent, self._is_paused = client, set(self.inflight), False
         self._outbox, self._withheld_bytes = [], 0
         self._missed_until = dict(self._tailers.lanes(self._session.subscriptions.values()))
         client.spawn(self._pump(client))
@@ -85,37 +85,37 @@ class OutboundQueue:
 
     def settle(self, packet_id: int, qos: int) -> None:
         """For PUBACK, PUBCOMP, and a PUBREC that refuses."""
-        if (flight := self.flights.get(packet_id)) and flight.qos == qos:
-            del self.flights[packet_id]
+        if (inflight_message := self.inflight.get(packet_id)) and inflight_message.qos == qos:
+            del self.inflight[packet_id]
             self._unsent.discard(packet_id)
             self._session.save_soon()
             self._changed.set()
 
     def release(self, packet_id: int) -> bool:
         """For PUBREC. False if there is no such message."""
-        if (flight := self.flights.get(packet_id)) is None or flight.qos != 2:
+        if (inflight_message := self.inflight.get(packet_id)) is None or inflight_message.qos != 2:
             return False
-        flight.is_released = True
+        inflight_message.is_released = True
         self._emit(PUBREL + packet_id.to_bytes(2), 2)
         return True
 
     def snapshot(self) -> dict[str, Any]:
         cursors = dict(self._tailers.lanes(self._session.subscriptions.values())) | self.behind
-        flights = [[at, f.place, f.qos, f.retain, f.identifiers, f.is_released] for at, f in self.flights.items()]
-        return {"cursors": [[*lane, at] for lane, at in cursors.items()], "flights": flights, "owed": self.owed}
+        inflight = [[at, f.place, f.qos, f.retain, f.identifiers, f.is_released] for at, f in self.inflight.items()]
+        return {"cursors": [[*lane, at] for lane, at in cursors.items()], "flights": inflight, "owed": self.owed}
 
     def restore(self, record: dict[str, Any]) -> None:
         cursors = {(topic_id, shard): offset for topic_id, shard, offset in record["cursors"]}
         lanes = self._tailers.lanes(self._session.subscriptions.values())
         self.behind = {lane: cursors.get(lane, 0) for lane, head in lanes if cursors.get(lane, 0) < head}
-        self.flights = {packet_id: InflightMessage(*fields) for packet_id, *fields in record["flights"]}
+        self.inflight = {packet_id: InflightMessage(*fields) for packet_id, *fields in record["flights"]}
         self.owed = {each: name for each, name in record["owed"].items() if each in self._session.subscriptions}
 
     def _has_room(self) -> bool:
         client = self._client
         return (
             client is not None
-            and len(self.flights) - len(self._unsent) < client.window
+            and len(self.inflight) - len(self._unsent) < client.window
             and client.is_open
             and client.is_writable
             and self._withheld_bytes < _MAX_WITHHELD_BYTES
@@ -150,24 +150,24 @@ class OutboundQueue:
 
     async def _resend(self, client: MqttConnection) -> None:
         """In the first order, under the same identifiers [MQTT-4.4.0-1]."""
-        for packet_id, flight in [*self.flights.items()]:
-            message = None if flight.is_released else await self._read_again(flight.place)
+        for packet_id, inflight_message in [*self.inflight.items()]:
+            message = None if inflight_message.is_released else await self._read_again(inflight_message.place)
             await self._room()
             if packet_id not in self._unsent:
                 continue
             self._unsent.remove(packet_id)
-            if flight.is_released:
+            if inflight_message.is_released:
                 self._emit(PUBREL + packet_id.to_bytes(2), 2)
-            elif message and (data := client.encode(message, flight, packet_id, duplicate=True)):
+            elif message and (data := client.encode(message, inflight_message, packet_id, duplicate=True)):
                 self._emit(data, 0)
-            elif flight.qos == 2:  # The message is gone, but the client may be holding its identifier.
+            elif inflight_message.qos == 2:  # The message is gone, but the client may be holding its identifier.
                 self.release(packet_id)
             else:
                 self.settle(packet_id, 1)
 
     async def _read_again(self, place: tuple[str, int, int] | str) -> MqttMessage | None:
         if isinstance(place, str):
-            message = self._session.hub.retained.get(place)
+            message = self._session.broker.retained.get(place)
         else:
             topic_id, shard, offset = place
             topic = next((each for each in await self._tailers.topics() if each.id == topic_id), None)
@@ -177,7 +177,7 @@ class OutboundQueue:
 
     async def _send_retained(self, pattern: str) -> None:
         """Sends one page of retained messages, after which the other connections have their turn."""
-        subscription, retained = self._session.subscriptions[pattern], self._session.hub.retained
+        subscription, retained = self._session.subscriptions[pattern], self._session.broker.retained
         due, last = retained.matching(subscription, after=self.owed[pattern])
         for name in due:
             await self._room()
@@ -224,20 +224,20 @@ class OutboundQueue:
         if not wanted or not (session.rights.reads_all or session.rights.may(Right.READ, message.name)):
             return
         qos = min(properties.qos, max([each.qos for each in wanted]))
-        if qos < least or (properties.expiry_s is not None and (message.seconds_left(session.hub.clock()) or 0) < 0):
+        if qos < least or (properties.expiry_s is not None and (message.seconds_left(session.broker.clock()) or 0) < 0):
             return
         retain = isinstance(place, str) or (properties.retain and any(each.retain_as_published for each in wanted))
-        flight = InflightMessage(place, qos, retain, [each.identifier for each in wanted if each.identifier])
+        inflight_message = InflightMessage(place, qos, retain, [each.identifier for each in wanted if each.identifier])
         packet_id = self._free_id() if qos else None
         assert self._client is not None
-        if data := self._client.encode(message, flight, packet_id):
+        if data := self._client.encode(message, inflight_message, packet_id):
             if packet_id:
-                self.flights[packet_id] = flight
+                self.inflight[packet_id] = inflight_message
             self._emit(data, qos)
 
     def _free_id(self) -> int:
         self._last_id = self._last_id % 0xFFFF + 1
-        while self._last_id in self.flights:
+        while self._last_id in self.inflight:
             self._last_id = self._last_id % 0xFFFF + 1
         return self._last_id
 

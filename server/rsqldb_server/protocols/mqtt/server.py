@@ -15,15 +15,15 @@ from rsqldb_server.protocols.mqtt.persistence.publishing import confirmed
 async def serve(port: Listener) -> AsyncIterator[None]:
     records = await asyncio.to_thread(state.load, port.store)
     receipts = await asyncio.to_thread(confirmed, port.store, records["receipt"])
-    hub = MqttBroker(port, records.pop("retained"))
-    hub.start(records, receipts, await asyncio.to_thread(hub.feeds.ends, None) if records["session"] else [])
+    broker = MqttBroker(port, records.pop("retained"))
+    broker.start(records, receipts, await asyncio.to_thread(broker.tailers.ends, None) if records["session"] else [])
     del records
     await port.group_committer.result_of(lambda: None)
-    tasks = [port.loop.create_task(work) for work in (hub.feeds.run(), hub.retained.sweep())]
+    tasks = [port.loop.create_task(work) for work in (broker.tailers.run(), broker.retained.sweep())]
     try:
-        async with port.accepting(lambda: MqttConnection(port, hub)):
+        async with port.accepting(lambda: MqttConnection(port, broker)):
             yield
-            hub.stop()
+            broker.stop()
     finally:
         for task in tasks:
             task.cancel()

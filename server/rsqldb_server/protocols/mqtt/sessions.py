@@ -36,8 +36,8 @@ class Will(NamedTuple):
 class MqttSession:
     """One client's session: its subscriptions, its will and its unfinished exchanges."""
 
-    def __init__(self, hub: MqttBroker, uid: str, rights: Rights, client_id: str) -> None:
-        self.hub, self.uid, self.rights, self.client_id = hub, uid, rights, client_id
+    def __init__(self, broker: MqttBroker, uid: str, rights: Rights, client_id: str) -> None:
+        self.broker, self.uid, self.rights, self.client_id = broker, uid, rights, client_id
         self.client: MqttConnection | None = None
         self.expiry_s = 0
         self.will: Will | None = None
@@ -52,7 +52,7 @@ class MqttSession:
         self._is_stored = self._has_ended = False
         self._timers: list[asyncio.TimerHandle] = []
         self._saving: asyncio.TimerHandle | None = None
-        self._quota = hub.allowances[rights.name]
+        self._quota = broker.quotas[rights.name]
         self._used_bytes = self.will_bytes = 0
         self._use(memory_quota.SESSION_BYTES + len(client_id))
 
@@ -63,20 +63,20 @@ class MqttSession:
         self._count_will()
 
     def leave(self) -> None:
-        self.client, self._left_ms = None, self._left_ms or self.hub.clock()
+        self.client, self._left_ms = None, self._left_ms or self.broker.clock()
         self.outbound_queue.detach()
-        if self.hub.is_stopping:  # Wills and expiry wait for the next start, as they do after a kill.
+        if self.broker.is_stopping:  # Wills and expiry wait for the next start, as they do after a kill.
             self._left_ms = None
             self.save()
             return
-        gone_s = (self.hub.clock() - self._left_ms) / 1000
+        gone_s = (self.broker.clock() - self._left_ms) / 1000
         if self.expiry_s <= gone_s:
             self.end()
             return
         if self.expiry_s != NEVER_EXPIRES_S:
-            self._timers.append(self.hub.loop.call_later(self.expiry_s - gone_s, self.end))
+            self._timers.append(self.broker.loop.call_later(self.expiry_s - gone_s, self.end))
         if self.will and self.will.delay_s > gone_s:
-            self._timers.append(self.hub.loop.call_later(self.will.delay_s - gone_s, self._publish_will))
+            self._timers.append(self.broker.loop.call_later(self.will.delay_s - gone_s, self._publish_will))
         elif self.will:
             self._publish_will()
         self.save()
@@ -84,13 +84,13 @@ class MqttSession:
     def end(self) -> None:
         self.stop_timers()
         self._has_ended = True
-        self.hub.forget(self)
+        self.broker.forget(self)
         for pattern in [*self.subscriptions]:
             self.unsubscribe(pattern)
         self._use(-self._used_bytes)
         if self._is_stored:
             for packet_id in {*self.received, *self.unacknowledged}:
-                self.hub.writer.keep("receipt", self.receipt_name(packet_id), None)
+                self.broker.writer.keep("receipt", self.receipt_name(packet_id), None)
         if self.will:
             self._publish_will()
         else:
@@ -108,11 +108,11 @@ class MqttSession:
             self._use(subscription.size_bytes)
         self.subscriptions[subscription.pattern] = subscription
         self.has_no_local |= subscription.no_local
-        self.hub.feeds.subscribe(self.outbound_queue, subscription, ends)
+        self.broker.tailers.subscribe(self.outbound_queue, subscription, ends)
 
     def unsubscribe(self, pattern: str) -> bool:
         if subscription := self.subscriptions.pop(pattern, None):
-            self.hub.feeds.unsubscribe(self.outbound_queue, subscription)
+            self.broker.tailers.unsubscribe(self.outbound_queue, subscription)
             self.outbound_queue.owed.pop(pattern, None)
             self._use(-subscription.size_bytes)
         return subscription is not None
@@ -124,9 +124,9 @@ class MqttSession:
         """Stores the session if it should outlast the process. In any case, `done` runs after all earlier writes."""
         is_needed = bool(self.will or (self.expiry_s and not self._has_ended))
         if is_needed or self._is_stored:
-            self.hub.writer.keep("session", self.uid, self._snapshot() if is_needed else None, done)
+            self.broker.writer.keep("session", self.uid, self._snapshot() if is_needed else None, done)
         elif done is not ignore:
-            self.hub.writer.after_earlier_writes(done)
+            self.broker.writer.after_earlier_writes(done)
         self._is_stored = is_needed
         if self._saving:
             self._saving.cancel()
@@ -134,7 +134,7 @@ class MqttSession:
 
     def save_soon(self) -> None:
         if self._saving is None and self.expiry_s:
-            self._saving = self.hub.loop.call_later(_SAVE_DELAY_S, self.save)
+            self._saving = self.broker.loop.call_later(_SAVE_DELAY_S, self.save)
 
     def stop_timers(self) -> None:
         while self._timers:
@@ -172,16 +172,16 @@ class MqttSession:
 
     def _publish_will(self) -> None:
         """The stored session forgets it in the same round, and only after it."""
-        will, self.will, publisher = self.will, None, self.hub.publisher
+        will, self.will, publisher = self.will, None, self.broker.publisher
         assert will is not None
         try:
             route = publisher.route(self.rights, will.name)
-            row: Row = (*will.row[:5], self.hub.clock())
+            row: Row = (*will.row[:5], self.broker.clock())
             publisher.check(route, row, will.retain)
             publisher.publish(route, row, will.retain, self._note_lost_will)
         except Error as error:
             self._note_lost_will(error)
-        self.hub.writer.after_earlier_writes(ignore)
+        self.broker.writer.after_earlier_writes(ignore)
         self.save()
 
     def _note_lost_will(self, result: object) -> None:

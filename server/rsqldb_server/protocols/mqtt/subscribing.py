@@ -54,7 +54,7 @@ def subscribe(client: MqttConnection, session: MqttSession, packet: mqtt5.Subscr
             client.release()
 
     client.hold()
-    client.port.group_committer.run(partial(client.hub.feeds.ends, FilterIndex(granted.values())), begin)
+    client.port.group_committer.run(partial(client.broker.tailers.ends, FilterIndex(granted.values())), begin)
 
 
 def unsubscribe(client: MqttConnection, session: MqttSession, packet: mqtt5.UnsubscribePacket) -> None:

@@ -130,8 +130,8 @@ class TopicTailers:
                 self.open(TopicTailer(topic, []))
         self._listed = {topic.id for topic in topics}
 
-    def _close(self, feeds: list[TopicTailer]) -> None:
-        for tailer in feeds:
+    def _close(self, tailers: list[TopicTailer]) -> None:
+        for tailer in tailers:
             del self.by_id[tailer.topic.id]
             if tailer.task:
                 tailer.task.cancel()

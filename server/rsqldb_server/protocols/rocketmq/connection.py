@@ -28,11 +28,11 @@ _ASK_TIMEOUT_S = 10
 
 class RemotingConnection(FramedConnection):
     def __init__(
-        self, port: Listener, handlers: Mapping[int, Handler], presence: ClientRegistry, ip: str | None
+        self, port: Listener, handlers: Mapping[int, Handler], registry: ClientRegistry, ip: str | None
     ) -> None:
         """`ip` is that of the advertised host, if one is set and can be found."""
         super().__init__(port)
-        self.presence = presence
+        self.registry = registry
         self.login_frame_bytes = _FIRST_FRAME_BYTES
         self._handlers, self._ip = handlers, ip
         self._scope: RequestScope | None = None
@@ -63,7 +63,7 @@ class RemotingConnection(FramedConnection):
             answer(self, command, outcome)
 
     def closed(self) -> None:
-        self.presence.forget(self)
+        self.registry.forget(self)
 
     def later(self, call: RemotingCall, work: Callable[[RemotingCall], Awaitable[Command]]) -> None:
         """Answer it in a task. Further requests wait while those that are open take much memory."""

@@ -74,9 +74,9 @@ _HANDLERS: dict[int, Handler] = {
 
 @asynccontextmanager
 async def serve(port: Listener) -> AsyncIterator[None]:
-    presence = ClientRegistry(port)
-    connect = partial(RemotingConnection, port, _HANDLERS, presence, await _advertised_ip(port))
-    expiring = port.loop.create_task(_expire(port, presence))
+    registry = ClientRegistry(port)
+    connect = partial(RemotingConnection, port, _HANDLERS, registry, await _advertised_ip(port))
+    expiring = port.loop.create_task(_expire(port, registry))
     try:
         async with port.accepting(connect):
             yield
@@ -93,7 +93,7 @@ async def _advertised_ip(port: Listener) -> str | None:
     return None
 
 
-async def _expire(port: Listener, presence: ClientRegistry) -> None:
+async def _expire(port: Listener, registry: ClientRegistry) -> None:
     while True:
         await asyncio.sleep(_EXPIRY_INTERVAL_S)
-        presence.expire(port.loop.time())
+        registry.expire(port.loop.time())

@@ -30,7 +30,7 @@ _MAX_CHECKS = 15 + 1  # An answer comes after its check has been counted, so the
 
 
 def prepare(call: RemotingCall, topic: str, shard: int, messages: Messages, found: Mapping[str, str]) -> None:
-    producer = call.peer.presence.add_producer(call, found.get(_GROUP) or call.request.text("a"))
+    producer = call.peer.registry.add_producer(call, found.get(_GROUP) or call.request.text("a"))
     immunity_s = found.get("CHECK_IMMUNITY_TIME_IN_SECONDS", "")
     interval_s = call.peer.port.settings.rocketmq_check_interval_s
     if immunity_s.isdecimal() and len(immunity_s) < 10:

@@ -4,10 +4,10 @@ from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.kafka import properties
 
 
-def _connect(link: BrokerConfig) -> Broker:
+def _connect(broker_config: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.kafka.broker import KafkaBroker
 
-    return KafkaBroker(link)
+    return KafkaBroker(broker_config)
 
 
 KIND = BrokerKind(

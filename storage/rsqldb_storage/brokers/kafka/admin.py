@@ -51,7 +51,7 @@ class KafkaAdmin:
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._timeout_s = clients.link.timeout_s
+        self._timeout_s = clients.broker_config.timeout_s
         self._lock = threading.Lock()
         self._client: Any = None
 

@@ -34,11 +34,11 @@ _MARKERS_S = 1.0
 class KafkaBroker:
     """A Kafka cluster as a `Broker`."""
 
-    def __init__(self, link: BrokerConfig) -> None:
-        self._link = link
-        self._clients = Clients(link)
+    def __init__(self, broker_config: BrokerConfig) -> None:
+        self._broker_config = broker_config
+        self._clients = Clients(broker_config)
         self._admin = KafkaAdmin(self._clients)
-        self._group_admin = GroupAdmin(link)
+        self._group_admin = GroupAdmin(broker_config)
         self._offsets = GroupOffsets(self._clients)
         self._readers = PartitionReaders(self._clients)
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ class KafkaBroker:
         return described
 
     def create_topic(self, topic: str, config: TopicConfig) -> None:
-        is_own = topic.startswith(self._link.own_prefix)
+        is_own = topic.startswith(self._broker_config.own_prefix)
         settings = topic_settings.of_own(config) if is_own else topic_settings.changes(TopicConfig(), config)
         self._admin.create(topic, config.shards, settings)
         self._await(lambda: self.describe(topic) is not None)
@@ -184,7 +184,9 @@ class KafkaBroker:
             by_topic: dict[str, list[str]] = {}
             for group in self._admin.groups():
                 with suppress(AccessError):
-                    for name in () if group.startswith(self._link.own_prefix) else self._group_admin.topics_of(group):
+                    for name in (
+                        () if group.startswith(self._broker_config.own_prefix) else self._group_admin.topics_of(group)
+                    ):
                         by_topic.setdefault(name, []).append(group)
             known = self._groups = time.monotonic(), by_topic
         return known[1].get(topic, [])
@@ -192,7 +194,7 @@ class KafkaBroker:
     def close(self) -> None:
         with suppress(StorageError):  # So that whatever runs next can read what was written here.
             for topic, (written_s, _) in list(self._unseen.items()):
-                if time.monotonic() - written_s < self._link.timeout_s:
+                if time.monotonic() - written_s < self._broker_config.timeout_s:
                     self.bounds(topic)
         self._unseen = {}
         self._readers.close()
@@ -248,7 +250,7 @@ class KafkaBroker:
         A commit is acknowledged before the partitions learn of it.
         """
         if any(ends[at] == offsets.start for at, offsets in written.items()):
-            return self._link.timeout_s
+            return self._broker_config.timeout_s
         return _MARKERS_S if any(ends[at] < offsets.stop for at, offsets in written.items()) else 0.0
 
     def _await_leaders(self, topic: str, partitions: int) -> None:
@@ -257,7 +259,7 @@ class KafkaBroker:
 
     def _await(self, has_shown: Callable[[], bool]) -> None:
         """Waits for a change to reach the brokers, as the controller answers before they know of it."""
-        deadline_s = time.monotonic() + self._link.timeout_s
+        deadline_s = time.monotonic() + self._broker_config.timeout_s
         while not has_shown():
             if time.monotonic() > deadline_s:
                 raise self._clients.silence()

@@ -57,10 +57,10 @@ _CONNECTION_LOST = re.compile("transport failure|timed out|disconnected|reset by
 class Clients:
     """The factory of the librdkafka clients for one cluster."""
 
-    def __init__(self, link: BrokerConfig) -> None:
-        self.link = link
-        self.place = f"Kafka at {link.address}"
-        self._given = client_settings(link.options)
+    def __init__(self, broker_config: BrokerConfig) -> None:
+        self.broker_config = broker_config
+        self.place = f"Kafka at {broker_config.address}"
+        self._given = client_settings(broker_config.options)
         self._trouble: tuple[float, Any] | None = None
         self.make(Producer, connected=False)
 
@@ -75,7 +75,7 @@ class Clients:
         """Makes a client. The user's settings override `defaults`, and `fixed` overrides both."""
         settings = {**_USUAL, **defaults, **self._given, **fixed, "error_cb": self._note}
         if connected:
-            settings["bootstrap.servers"] = self.link.address
+            settings["bootstrap.servers"] = self.broker_config.address
         try:
             return kind(settings)  # type: ignore[call-arg]
         except KafkaException as error:
@@ -91,11 +91,11 @@ class Clients:
             raise AccessError(f"no TLS connection to {self.place}: {_gist(error)}")
 
     def silence(self) -> BrokerDownError:
-        error = self._trouble_since(time.monotonic() - 4 * self.link.timeout_s)
+        error = self._trouble_since(time.monotonic() - 4 * self.broker_config.timeout_s)
         cause = (
             "; it is slow, or wants another 'properties.security.protocol'" if error is None else f": {_gist(error)}"
         )
-        return BrokerDownError(f"{self.place} has not answered for {self.link.timeout_s:g} s{cause}")
+        return BrokerDownError(f"{self.place} has not answered for {self.broker_config.timeout_s:g} s{cause}")
 
     def explain(self, error: Any, doing: str) -> StorageError:
         """Translates a client error.
@@ -116,7 +116,7 @@ class Clients:
 
     def persist(self, ask: Callable[[], Answer]) -> Answer:
         """Retries after transient errors, as when a leader or a coordinator moves, until the time is up."""
-        deadline_s, pause_s = time.monotonic() + self.link.timeout_s, 0.01
+        deadline_s, pause_s = time.monotonic() + self.broker_config.timeout_s, 0.01
         while True:
             try:
                 return ask()

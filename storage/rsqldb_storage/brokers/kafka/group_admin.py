@@ -28,8 +28,8 @@ class GroupAdmin:
     It starts at the first call, and ends on an error, on `close`, or with its parent.
     """
 
-    def __init__(self, link: BrokerConfig) -> None:
-        self._link = link
+    def __init__(self, broker_config: BrokerConfig) -> None:
+        self._broker_config = broker_config
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -58,9 +58,9 @@ class GroupAdmin:
     def _ask(self, method: str, group: str) -> Any:
         line = b""
         with suppress(BrokenPipeError):
-            line = self._exchange([self._link, method, group])
+            line = self._exchange([self._broker_config, method, group])
         if not line:
-            raise errors.BrokerDownError(f"Kafka at {self._link.address} gave no answer about group '{group}'")
+            raise errors.BrokerDownError(f"Kafka at {self._broker_config.address} gave no answer about group '{group}'")
         error, answer = json.loads(line)
         if error is not None:
             raise getattr(errors, error)(answer)
@@ -83,7 +83,7 @@ class GroupAdmin:
         requests.flush()
         waiting = select.poll()
         waiting.register(replies, select.POLLIN)
-        return replies.readline() if waiting.poll(1000 * (self._link.timeout_s + _START_S)) else b""
+        return replies.readline() if waiting.poll(1000 * (self._broker_config.timeout_s + _START_S)) else b""
 
     def _end(self) -> None:
         process, self._process = self._process, None
@@ -95,9 +95,9 @@ class GroupAdmin:
 def _serve() -> None:
     admin = None
     for line in sys.stdin:
-        link, method, group = json.loads(line)
+        broker_config, method, group = json.loads(line)
         try:
-            admin = admin or KafkaAdmin(Clients(BrokerConfig(*link)))
+            admin = admin or KafkaAdmin(Clients(BrokerConfig(*broker_config)))
             reply = [None, getattr(admin, method)(group)]
         except errors.StorageError as error:
             reply = [type(error).__name__, str(error)]

@@ -47,7 +47,7 @@ class GroupOffsets:
         doing = f"give the offsets of group '{group}'"
         with self._consumer(group, topic, doing) as (consumer, _):
             asked = [TopicPartition(topic, partition) for partition in range(partitions)]
-            places = self._checked(doing, consumer.committed(asked, self._clients.link.timeout_s))
+            places = self._checked(doing, consumer.committed(asked, self._clients.broker_config.timeout_s))
         return [place for place in places if place.offset >= 0]
 
     def _commit(self, group: str, topic: str, offsets: Mapping[int, int]) -> None:
@@ -57,7 +57,7 @@ class GroupOffsets:
             consumer.commit(offsets=[TopicPartition(topic, *pair) for pair in offsets.items()], asynchronous=True)
             while not answers:
                 consumer.poll(_POLL_S)
-                if time.monotonic() - began_s > self._clients.link.timeout_s:
+                if time.monotonic() - began_s > self._clients.broker_config.timeout_s:
                     raise self._clients.silence()
             error, places = answers.pop()
             if error is not None:
@@ -78,13 +78,13 @@ class GroupOffsets:
         try:
             with self._clients.explaining(doing):
                 if kept is None:  # Once connected, it looks for the coordinator at once.
-                    consumer.list_topics(topic, self._clients.link.timeout_s)
+                    consumer.list_topics(topic, self._clients.broker_config.timeout_s)
                 yield consumer, answers
         except BaseException:  # Closing waits for what is unanswered.
             threading.Thread(target=consumer.close, name="rsqldb Kafka consumer's end", daemon=True).start()
             raise
         with self._lock:
-            is_own = group.startswith(self._clients.link.own_prefix)  # A writer asks once.
+            is_own = group.startswith(self._clients.broker_config.own_prefix)  # A writer asks once.
             if not is_own and group not in self._idle and len(self._idle) < _MAX_IDLE:
                 self._idle[group] = consumer, answers
                 return

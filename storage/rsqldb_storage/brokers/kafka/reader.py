@@ -50,7 +50,9 @@ class PartitionReader:
 
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
-        self._consumer = clients.make(Consumer, {**_FIXED, "group.id": f"{clients.link.own_prefix}reader"}, _DEFAULTS)
+        self._consumer = clients.make(
+            Consumer, {**_FIXED, "group.id": f"{clients.broker_config.own_prefix}reader"}, _DEFAULTS
+        )
         self.partition: Partition = ("", "", 0)
         self.offset = -1
         self.used_s = 0.0
@@ -102,7 +104,7 @@ class PartitionReader:
                 self._fetched = max(self._fetched, (records[-1].offset() or 0) + 1)
                 return to_columns(records, self._is_lean)
             self._clients.check_login(began_s)
-            if time.monotonic() - began_s > self._clients.link.timeout_s:
+            if time.monotonic() - began_s > self._clients.broker_config.timeout_s:
                 raise self._clients.silence()
         return None
 
@@ -158,7 +160,7 @@ class PartitionReaders:
         """Takes a reader from the pool. A partition may have two, so that an ad hoc read does not disturb a job's."""
         with self._lock:
             same = [reader for reader in self._idle if reader.partition == partition]
-            is_own = partition[0].startswith(self._clients.link.own_prefix)
+            is_own = partition[0].startswith(self._clients.broker_config.own_prefix)
             fit = [reader for reader in same if reader.offset == offset] or (same if is_own or same[1:] else [])
             if chosen := next(iter(fit or self._idle[_MAX_READERS - 1 :]), None):
                 self._idle.remove(chosen)

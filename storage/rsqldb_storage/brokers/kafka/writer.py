@@ -71,7 +71,7 @@ class PlainWriter:
         fixed = {"enable.idempotence": True, "queue.buffering.max.messages": 0, "queue.buffering.max.kbytes": 2**31 - 1}
         defaults = {"batch.size": min(limit_bytes, 1_000_000), "message.max.bytes": max(limit_bytes, 1000)}
         self._producer = self._clients.make(Producer, {**fixed, **more}, defaults)
-        self._producer.list_topics(self._topic, self._clients.link.timeout_s)
+        self._producer.list_topics(self._topic, self._clients.broker_config.timeout_s)
         self._made_for = described
 
     def _send(self, parts: Mapping[int, Messages], *, checked: bool) -> dict[int, range]:
@@ -118,7 +118,7 @@ class PlainWriter:
             self._clients.check_login(moved_s)
             if left != waiting:
                 waiting, moved_s = left, time.monotonic()
-            elif time.monotonic() - moved_s > self._clients.link.timeout_s:
+            elif time.monotonic() - moved_s > self._clients.broker_config.timeout_s:
                 raise self._clients.silence()
 
 
@@ -157,7 +157,7 @@ class TransactionalWriter(PlainWriter):
 
     def _give_way(self, stamp: ProducerSequence) -> None:
         """Backs off so that a rival run can commit its stamp. Otherwise the two could keep fencing each other."""
-        deadline_s = time.monotonic() + min(_GIVE_WAY_S, self._clients.link.timeout_s)
+        deadline_s = time.monotonic() + min(_GIVE_WAY_S, self._clients.broker_config.timeout_s)
         while self._is_own and self._last and self._last.epoch == stamp.epoch and time.monotonic() < deadline_s:
             time.sleep(_LOOK_EVERY_S)
             self._read_last()
@@ -187,10 +187,10 @@ class TransactionalWriter(PlainWriter):
 
     def _begin(self, described: TopicMetadata) -> None:
         digest = hashlib.sha256(f"{self._topic} {described.id} {self._writer}".encode()).hexdigest()[:20]
-        self._group = f"{self._clients.link.own_prefix}writer-{digest}"
+        self._group = f"{self._clients.broker_config.own_prefix}writer-{digest}"
         self._start(described, {"transactional.id": self._group})
         try:
-            self._producer.init_transactions(self._clients.link.timeout_s)
+            self._producer.init_transactions(self._clients.broker_config.timeout_s)
             self._read_last()
         except BaseException:
             self.close()
@@ -209,7 +209,7 @@ class TransactionalWriter(PlainWriter):
             self._is_own = fields[2] == self._signature
 
     def _commit(self, parts: Mapping[int, Messages], stamp: ProducerSequence) -> dict[int, range]:
-        producer, timeout_s = self._producer, self._clients.link.timeout_s
+        producer, timeout_s = self._producer, self._clients.broker_config.timeout_s
         producer.begin_transaction()
         try:
             written = self._send(parts, checked=False)
@@ -234,7 +234,7 @@ class TransactionalWriter(PlainWriter):
 
         A call that is given up commits nothing, and the next producer aborts its transaction.
         """
-        producer, membership, timeout_s = self._producer, self._membership, self._clients.link.timeout_s
+        producer, membership, timeout_s = self._producer, self._membership, self._clients.broker_config.timeout_s
         errors: SimpleQueue[Exception | None] = SimpleQueue()
 
         def add() -> None:

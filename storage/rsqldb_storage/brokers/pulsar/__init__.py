@@ -7,10 +7,10 @@ from rsqldb_storage.brokers.pulsar.options import OPTIONS, Options
 _NAME = r"[A-Za-z0-9_=:-][A-Za-z0-9_=:.-]*"
 
 
-def _connect(link: BrokerConfig) -> Broker:
+def _connect(broker_config: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.pulsar.adapter import PulsarBroker
 
-    return PulsarBroker(Options.of(link))
+    return PulsarBroker(Options.of(broker_config))
 
 
 KIND = BrokerKind(

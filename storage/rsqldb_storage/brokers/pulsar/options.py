@@ -34,9 +34,9 @@ class Options:
         return f"{tenant}/{namespace}", rest
 
     @staticmethod
-    def of(link: BrokerConfig) -> "Options":
-        given = {name: value.strip() for name, value in link.options.items()}
-        if not (service := _SERVICE_URL.fullmatch(link.address.strip())):
+    def of(broker_config: BrokerConfig) -> "Options":
+        given = {name: value.strip() for name, value in broker_config.options.items()}
+        if not (service := _SERVICE_URL.fullmatch(broker_config.address.strip())):
             raise SettingError("'service-url' must be like pulsar://host:6650 or pulsar+ssl://host:6651")
         usual_admin_url = ("https://{}:8443" if service["tls"] else "http://{}:8080").format(service["first"])
         if not _ADMIN_URL.fullmatch(admin_url := given.get("admin-url", usual_admin_url)):
@@ -59,5 +59,5 @@ class Options:
             ca_file or None,
             compression,
             guarantee == "exactly-once",
-            link.timeout_s,
+            broker_config.timeout_s,
         )

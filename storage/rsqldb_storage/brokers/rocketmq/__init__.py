@@ -5,10 +5,10 @@ from rsqldb_storage.common.values import Mask
 from rsqldb_storage.messages import Messages
 
 
-def _connect(link: BrokerConfig) -> Broker:
+def _connect(broker_config: BrokerConfig) -> Broker:
     from rsqldb_storage.brokers.rocketmq.adapter import RocketMQ
 
-    return RocketMQ(link)
+    return RocketMQ(broker_config)
 
 
 def _refusals(messages: Messages) -> dict[str, Mask]:

@@ -32,11 +32,11 @@ _VISIBLE_WITHIN_S = 10.0
 class RocketMQ:
     """A RocketMQ cluster as a `Broker`."""
 
-    def __init__(self, link: BrokerConfig) -> None:
-        self._client = client = RemotingClient(link)
+    def __init__(self, broker_config: BrokerConfig) -> None:
+        self._client = client = RemotingClient(broker_config)
         self._groups, self._puller = ConsumerOffsets(client), Puller(client)
         self._routes = Routes(client, self._groups)
-        self._topics = Topics(client, self._routes, link.options.get("cluster"))
+        self._topics = Topics(client, self._routes, broker_config.options.get("cluster"))
         self._writing = TopicWrites(client, self._puller, self._topics)
         self._keeper = InternalTopicRefresher(client, self._puller, self._groups, self._routes, self._topics)
         self._unseen: dict[Queue, tuple[int, float]] = {}  # The end and time of a write that `bounds` must show.

@@ -29,7 +29,7 @@ class LogRange(NamedTuple):
         return f"position {position} of the leader's log"
 
 
-def stretch_from(log: CommitLog, position: int, max_bytes: int) -> LogRange:
+def range_from(log: CommitLog, position: int, max_bytes: int) -> LogRange:
     """The range from a position on.
 
     It has only flushed bytes, and starts later if clean-up has removed the position.
@@ -43,30 +43,30 @@ def stretch_from(log: CommitLog, position: int, max_bytes: int) -> LogRange:
     return LogRange(position, 0, b"")
 
 
-def entries_of(stretch: LogRange) -> list[Framed]:
+def entries_of(log_range: LogRange) -> list[Framed]:
     entries = []
-    for group in read_range(stretch, stretch.start, stretch.start + len(stretch.data)):
+    for group in read_range(log_range, log_range.start, log_range.start + len(log_range.data)):
         if isinstance(group, int):
-            raise CorruptionError(f"damage at {stretch.place(group)}: an entry does not match its CRC")
+            raise CorruptionError(f"damage at {log_range.place(group)}: an entry does not match its CRC")
         entries += group
     return entries
 
 
-def append(log: CommitLog, stretch: LogRange, entries: list[Framed] | None) -> None:
+def append(log: CommitLog, log_range: LogRange, entries: list[Framed] | None) -> None:
     """Appends a range. Without its `entries`, it is stored but not applied: readers do not see it until a replay."""
-    if log.contents.is_checkpoint_due():
+    if log.log_state.is_checkpoint_due():
         log.checkpoint()
-    if stretch.start == stretch.segment_start:
-        log.segments.roll(stretch.start)
-    log.segments.append([stretch.data], len(stretch.data))
+    if log_range.start == log_range.segment_start:
+        log.segments.roll(log_range.start)
+    log.segments.append([log_range.data], len(log_range.data))
     for framed in entries or ():
-        log.contents.apply(framed)
+        log.log_state.apply(framed)
 
 
 def release_removed(log: CommitLog) -> None:
     """Delete the segments that the other log's clean-up has removed."""
     for start, end in log.segments.ranges()[:-1]:
-        if any(low <= start and end <= high for low, high in log.contents.removed):
+        if any(low <= start and end <= high for low, high in log.log_state.removed):
             segment_cleaner.release(log, start, end)
 
 
@@ -79,7 +79,7 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
     stored: dict[int, int] = {}
     can_cut = True
     for start, end in log.segments.ranges():
-        for group in read_range(log.segments, max(start, position), min(end, log.contents.position)):
+        for group in read_range(log.segments, max(start, position), min(end, log.log_state.position)):
             if isinstance(group, int):
                 raise CorruptionError(f"damage at {log.segments.place(group)}: an entry does not match its CRC")
             for (kind, number, _, record), _, _ in group:
@@ -94,10 +94,10 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
 def cut_back(disk: Disk, folder: Path, position: int) -> None:
     """Truncates a log that is not open. It is safe to repeat after a crash."""
     disk.make_folder(folder / "log")
-    contents = LogState(disk, folder / "index")
+    log_state = LogState(disk, folder / "index")
     try:
-        contents.load()
-        is_stale = contents.position > position
+        log_state.load()
+        is_stale = log_state.position > position
     except LostIndexError:
         is_stale = True
     if is_stale:

@@ -48,30 +48,30 @@ class CommitLog(Shelf):
             raise
 
     def shards(self) -> list[str]:
-        return self.locked(lambda: list(self.contents.numbers))
+        return self.locked(lambda: list(self.log_state.numbers))
 
     def load(self, shard: str) -> ShardState | None:
-        return self.locked(lambda: self.contents.states.get(self.contents.numbers.get(shard, -1)))
+        return self.locked(lambda: self.log_state.states.get(self.log_state.numbers.get(shard, -1)))
 
     def save(self, shard: str, state: ShardState, records: list[Record]) -> None:
         def entries() -> list[LogEntry]:
-            number = self.contents.numbers.get(shard, self.segments.end)
+            number = self.log_state.numbers.get(shard, self.segments.end)
             bare = LogEntry(EntryKind.SAVE, number, (shard, state))
             return [bare._replace(record=record) for record in records] or [bare]
 
         self.locked(lambda: self.write(entries()))
 
     def append(self, shard: str, state: ShardState, records: list[Record], stamp: ProducerSequence | None) -> None:
-        number = self.contents.numbers[shard]
+        number = self.log_state.numbers[shard]
         self.locked(lambda: self.write([LogEntry(EntryKind.APPEND, number, stamp, record) for record in records]))
 
     def appends_at_once(self, size_bytes: int) -> bool:
         """A checkpoint and a new segment each begin with a flush. Any other append only fills the page cache."""
-        return not self.contents.is_checkpoint_due() and self.segments.has_room(size_bytes)
+        return not self.log_state.is_checkpoint_due() and self.segments.has_room(size_bytes)
 
     def delete(self, shard: str) -> None:
-        if shard in self.contents.numbers:
-            self.locked(lambda: self.write([LogEntry(EntryKind.DELETE, self.contents.numbers[shard], shard)]))
+        if shard in self.log_state.numbers:
+            self.locked(lambda: self.write([LogEntry(EntryKind.DELETE, self.log_state.numbers[shard], shard)]))
 
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
         return [span for span, _ in self.locked(lambda: self._find(shard, offset, limit))]
@@ -97,7 +97,7 @@ class CommitLog(Shelf):
     def spans_with_key(self, shard: str, key: bytes) -> list[Span]:
         def current_spans() -> list[Span]:
             spans = set()
-            for position in self.contents.keys.find(self._number(shard), key):
+            for position in self.log_state.keys.find(self._number(shard), key):
                 header = self.segments.view(position, HEADER_BYTES)
                 if len(header) == HEADER_BYTES:
                     offset = span_of(header).start
@@ -107,13 +107,13 @@ class CommitLog(Shelf):
         return self.locked(current_spans)
 
     def offset_near_time(self, shard: str, time_ms: int) -> int:
-        return self.locked(lambda: self.contents.queue.offset_near_time(self._number(shard), time_ms))
+        return self.locked(lambda: self.log_state.queue.offset_near_time(self._number(shard), time_ms))
 
     def reclaim(self, thorough: bool) -> None:
         self._cleaner.run(thorough)
 
     def verify(self) -> list[str]:
-        return self.locked(lambda: segment_cleaner.verify(self.segments, self.contents))
+        return self.locked(lambda: segment_cleaner.verify(self.segments, self.log_state))
 
     def flush(self) -> None:
         try:
@@ -143,53 +143,53 @@ class CommitLog(Shelf):
 
     def write(self, entries: list[LogEntry]) -> None:
         self.check_leads()
-        if self.contents.is_checkpoint_due():  # Before the write, so that an error here leaves it undone.
+        if self.log_state.is_checkpoint_due():  # Before the write, so that an error here leaves it undone.
             self.checkpoint()
         position = self.segments.end
         buffers, group = frame(entries, position)
         self.segments.make_room(group[-1].end - position)
         self.segments.append(buffers, group[-1].end - position)
         for framed in group:
-            self.contents.apply(framed)
+            self.log_state.apply(framed)
 
     def checkpoint(self) -> None:
-        if self.contents.position > self.contents.checkpoint_position:
+        if self.log_state.position > self.log_state.checkpoint_position:
             self.segments.flush()
             self.segments.sync_marker()
-            self.contents.save()
+            self.log_state.save()
 
     def rebuild(self, cause: LostIndexError) -> None:
         logger.warning("Rebuilding the indexes from the log: %s.", cause)
-        contents = LogState(self._disk, self._folder / "index")
-        self._replay(contents)
-        self.contents = contents
+        log_state = LogState(self._disk, self._folder / "index")
+        self._replay(log_state)
+        self.log_state = log_state
 
     def mark_unapplied(self, mark: unapplied.Unapplied | None) -> None:
         """Without a mark, all that is stored is applied."""
         unapplied.save(self._disk, self._folder, mark)
         self.unapplied = mark
-        self._replay(self.contents)
+        self._replay(self.log_state)
 
-    def _replay(self, contents: LogState) -> None:
-        contents.replay(self.segments, self.unapplied.start if self.unapplied else None)
+    def _replay(self, log_state: LogState) -> None:
+        log_state.replay(self.segments, self.unapplied.start if self.unapplied else None)
 
     def _recover(self) -> None:
-        self.contents = LogState(self._disk, self._folder / "index")
+        self.log_state = LogState(self._disk, self._folder / "index")
         self._disk.sync_folder(self._folder)  # After a kill, the mark's last change may not be durable yet.
         self.unapplied = unapplied.load(self._disk, self._folder)
         if self.unapplied:  # No replay will find a torn tail there.
             self.segments.cut(max(self.segments.flushed, self.segments.starts[-1], self.unapplied.start))
         try:
-            self.contents.load()
-            self._replay(self.contents)
+            self.log_state.load()
+            self._replay(self.log_state)
         except LostIndexError as error:
             self.rebuild(error)
         self.segments.flush()  # After a kill, what was replayed may be in the page cache alone.
 
     def _find(self, shard: str, offset: int, limit: int) -> list[tuple[Span, int]]:
-        return self.contents.queue.find(self._number(shard), offset, limit)
+        return self.log_state.queue.find(self._number(shard), offset, limit)
 
     def _number(self, shard: str) -> int:
-        if shard not in self.contents.numbers:  # Only on a follower, whose readers cannot hold up a drop.
+        if shard not in self.log_state.numbers:  # Only on a follower, whose readers cannot hold up a drop.
             raise UnknownTopicError("the topic has just been dropped")
-        return self.contents.numbers[shard]
+        return self.log_state.numbers[shard]

@@ -41,13 +41,13 @@ class SegmentCleaner:
                 self._surveyed_dead_bytes = log.locked(self._dead_bytes)
 
     def _dead_bytes(self) -> int:
-        live_bytes = sum(state.size_bytes for state in self._log.contents.states.values())
+        live_bytes = sum(state.size_bytes for state in self._log.log_state.states.values())
         return sum(end - start for start, end in self._log.segments.ranges()) - live_bytes
 
     def _survey(self, max_live_ratio: float) -> list[tuple[int, int, Table]]:
         """The segments to free, with their live rows: the emptiest first, as it frees room for copying the next."""
-        segments, contents = self._log.segments, self._log.contents
-        tables = [contents.queue.live_rows(number, state.first_offset) for number, state in contents.states.items()]
+        segments, log_state = self._log.segments, self._log.log_state
+        tables = [log_state.queue.live_rows(number, state.first_offset) for number, state in log_state.states.items()]
         rows = np.concatenate([np.zeros((POSITION + 1, 0), np.int64), *tables], axis=1)
         rows = rows[:, rows[POSITION].argsort()]
         chosen = []
@@ -55,7 +55,7 @@ class SegmentCleaner:
             inside = rows[:, slice(*rows[POSITION].searchsorted([start, end]))]
             live_bytes = int(inside[SIZE_BYTES].sum()) + _ENTRY_BYTES * inside.shape[1]
             # Freeing a segment writes a snapshot, so the newest is left until it holds more waste than that.
-            least_bytes = 4096 + 256 * len(contents.states) if start == segments.starts[-1] else 1
+            least_bytes = 4096 + 256 * len(log_state.states) if start == segments.starts[-1] else 1
             if live_bytes <= max_live_ratio * (end - start) and end - start - live_bytes >= least_bytes:
                 chosen.append((live_bytes, start, end, inside))
         if any(start == segments.starts[-1] for _, start, _, _ in chosen):
@@ -63,9 +63,9 @@ class SegmentCleaner:
         return [(start, end, inside) for _, start, end, inside in sorted(chosen, key=lambda item: item[:2])]
 
     def _move(self, shard_number: int, offset: int, position: int) -> None:
-        segments, contents = self._log.segments, self._log.contents
-        state = contents.states.get(shard_number)
-        for span, current in contents.queue.find(shard_number, offset, 1):
+        segments, log_state = self._log.segments, self._log.log_state
+        state = log_state.states.get(shard_number)
+        for span, current in log_state.queue.find(shard_number, offset, 1):
             if state is not None and offset >= state.first_offset and current == position:
                 record = records.reuse(segments.view(position, span.size_bytes), segments.place(position))
                 self._log.write([LogEntry(EntryKind.MOVE, shard_number, None, record)])
@@ -74,7 +74,7 @@ class SegmentCleaner:
         log = self._log
         if start in log.segments.starts:
             # The snapshot stands in for the states and deletions that the segment recorded.
-            snapshot = log.contents.snapshot() | {"removed": _with_range(log.contents.removed, start, end)}
+            snapshot = log.log_state.snapshot() | {"removed": _with_range(log.log_state.removed, start, end)}
             log.write([LogEntry(EntryKind.SNAPSHOT, 0, snapshot)])
             log.segments.flush()
         release(log, start, end)
@@ -84,9 +84,9 @@ def release(log: CommitLog, start: int, end: int) -> None:
     """Delete a segment that a flushed snapshot lists as removed."""
     if start in log.segments.starts:
         log.segments.remove(start)
-    log.contents.spill()
-    log.contents.queue.runs.forget(start, end)
-    log.contents.keys.runs.forget(start, end)
+    log.log_state.spill()
+    log.log_state.queue.runs.forget(start, end)
+    log.log_state.keys.runs.forget(start, end)
     log.checkpoint()
 
 
@@ -100,33 +100,33 @@ def _with_range(ranges: list[list[int]], start: int, end: int) -> list[list[int]
     return merged
 
 
-def verify(segments: Segments, contents: LogState) -> list[str]:
+def verify(segments: Segments, log_state: LogState) -> list[str]:
     """Check every entry's CRCs, and that the indexes lead to every live record. A lost index file raises."""
     errors = []
-    for run in contents.runs():
+    for run in log_state.runs():
         run.check()
     for start, end in segments.ranges():
-        for group in read_range(segments, start, min(end, contents.position)):
+        for group in read_range(segments, start, min(end, log_state.position)):
             if isinstance(group, int):
                 errors.append(f"damage at {segments.place(group)}: an entry does not match its CRC")
                 continue
             for framed in group:
-                _check_indexed(segments, contents, framed)
+                _check_indexed(segments, log_state, framed)
     return errors
 
 
-def _check_indexed(segments: Segments, contents: LogState, framed: Framed) -> None:
+def _check_indexed(segments: Segments, log_state: LogState, framed: Framed) -> None:
     _, number, _, record = framed.entry
-    state, position = contents.states.get(number), framed.record_position
+    state, position = log_state.states.get(number), framed.record_position
     if record is None or state is None or record.span.end <= state.first_offset:
         return
-    rows = contents.queue.find(number, record.span.end - 1, 1)
+    rows = log_state.queue.find(number, record.span.end - 1, 1)
     if not rows or rows[0][1] > position:  # Missing, which reading the shard reports, or replaced.
         return
     if rows[0] != (record.span, position):
         raise LostIndexError(f"the queue index does not lead to {segments.place(position)}")
-    unseen = contents.keys.hashes(number, record.messages)
-    for table in contents.keys.tables_near(position) if len(unseen) else ():
+    unseen = log_state.keys.hashes(number, record.messages)
+    for table in log_state.keys.tables_near(position) if len(unseen) else ():
         unseen = unseen[table[0].take(table[0].searchsorted(unseen), mode="clip") != unseen]
     if len(unseen):
         raise LostIndexError(f"the key index lacks keys of {segments.place(position)}")

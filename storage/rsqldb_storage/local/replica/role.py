@@ -35,31 +35,31 @@ class Role:
     A new role takes effect when the store is next opened. Until then, it takes no writes.
     """
 
-    def __init__(self, folder: Path | None, catalog: TopicRegistry, disk: Disk, wake: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path | None, registry: TopicRegistry, disk: Disk, wake: Callable[[str], None]) -> None:
         """`folder` is the store's own. `wake` tells readers of a topic's change."""
-        self.folder, self.catalog, self.disk, self.wake = folder, catalog, disk, wake
+        self.folder, self.registry, self.disk, self.wake = folder, registry, disk, wake
         self.is_replicated = False
-        self.standing = ReplicaState(is_leader=True)
+        self.replica_state = ReplicaState(is_leader=True)
         self.opened_as_leader = True
         self.quorum = Quorum()
         self.rejoined_at: int | None = None
         """Where the log ended when a follower caught up with a leader that was alone. Later writes wait again."""
         self._lock = threading.RLock()
-        catalog.saving = self._saving_topics
+        registry.saving = self._saving_topics
 
     @property
     def leads(self) -> bool:
-        return self.opened_as_leader and self.standing.is_leader
+        return self.opened_as_leader and self.replica_state.is_leader
 
     @property
     def waits(self) -> bool:
         """Whether acknowledgements wait for a follower."""
-        state = self.standing
+        state = self.replica_state
         return state.is_synchronous and (not state.is_alone or self.rejoined_at is not None)
 
     @property
     def adapter(self) -> ShelfAdapter:
-        return cast("ShelfAdapter", self.catalog.adapter(ENGINE))
+        return cast("ShelfAdapter", self.registry.adapter(ENGINE))
 
     @property
     def log(self) -> CommitLog:
@@ -71,8 +71,8 @@ class Role:
         assert self.folder is not None
         path = self.folder / FILE_NAME
         with suppress(FileNotFoundError):
-            self.standing, self.is_replicated = ReplicaState.unpack(self.disk.map(path), path), True
-            self.opened_as_leader = self.standing.is_leader
+            self.replica_state, self.is_replicated = ReplicaState.unpack(self.disk.map(path), path), True
+            self.opened_as_leader = self.replica_state.is_leader
         self._cut_log(self.folder / ENGINE)
         yield
         if self.is_replicated:
@@ -83,7 +83,7 @@ class Role:
 
     def check_leads(self) -> None:
         if not self.leads:
-            leader = self.standing.leader
+            leader = self.replica_state.leader
             raise NotLeaderError(f"this is a follower, and only its leader{f', {leader},' if leader else ''} can write")
 
     def check_writable(self) -> None:
@@ -128,12 +128,12 @@ class Role:
     def change(self, edit: Callable[[ReplicaState], ReplicaState]) -> None:
         assert self.folder is not None
         with self._lock:
-            if (state := edit(self.standing)) != self.standing:
+            if (state := edit(self.replica_state)) != self.replica_state:
                 try:
                     write_file(self.disk, self.folder / FILE_NAME, [state.packed()])
                 except OSError as error:
                     raise explain(error, self.folder) from error
-                self.standing = state
+                self.replica_state = state
         self.quorum.wake()
 
     def begin_leading(self) -> None:
@@ -145,7 +145,7 @@ class Role:
             self.is_replicated = True
             try:
                 self._watch_log()
-                self.catalog.save()
+                self.registry.save()
                 self.change(lambda _: ReplicaState(new_id(), is_leader=True, epoch=1).with_new_term(0))
             except BaseException:
                 self.is_replicated = False
@@ -155,7 +155,7 @@ class Role:
         """From now on it takes no writes."""
         if not self.is_replicated:
             self._check_copyable()
-            if self.catalog.topics():
+            if self.registry.topics():
                 raise ReplicaMismatchError(
                     f"{self.folder} holds topics that came from no leader, and a follower starts with an empty folder"
                 )
@@ -168,13 +168,13 @@ class Role:
         try:
             self.change(lambda old: following(old).with_peers(leader))
         except UnavailableError:  # A full disk must not keep a former leader writing.
-            self.standing = following(self.standing)
+            self.replica_state = following(self.replica_state)
             raise
 
     def check_promotable(self) -> None:
         if not self.is_replicated:
             raise ReplicaMismatchError("this database is not replicated, so there is nothing to promote")
-        if not self.standing.is_leader and (self.standing.cut_at == 0 or not self.log.contents.position):
+        if not self.replica_state.is_leader and (self.replica_state.cut_at == 0 or not self.log.log_state.position):
             raise ReplicaMismatchError("this follower has no whole copy of its leader's log yet, so it cannot lead")
 
     def promote(self) -> None:
@@ -190,7 +190,7 @@ class Role:
             self.adapter.forget_state(TOPICS_SHARD)
             if end := self.adapter.state(TOPICS_SHARD).next_offset:
                 listed = self.adapter.read(TOPICS_SHARD, end - 1, end, 1, 1).messages.values[0]
-        self.catalog.adopt(listed)
+        self.registry.adopt(listed)
 
     @contextmanager
     def _saving_topics(self, topics: list[Topic], listed: bytes) -> Iterator[None]:
@@ -209,28 +209,28 @@ class Role:
         """Truncates the log where needed. Only a follower can still receive what completes an unapplied tail."""
         from rsqldb_storage.engines.commitlog import copying, unapplied
 
-        if self.standing.cut_at is not None:
-            copying.cut_back(self.disk, folder, self.standing.cut_at)
+        if self.replica_state.cut_at is not None:
+            copying.cut_back(self.disk, folder, self.replica_state.cut_at)
             self.change(lambda state: state._replace(cut_at=None))
-        elif self.standing.is_leader and (mark := unapplied.load(self.disk, folder)):
+        elif self.replica_state.is_leader and (mark := unapplied.load(self.disk, folder)):
             copying.cut_back(self.disk, folder, mark.start)
 
     def _open_term(self) -> None:
         try:
             self.change(lambda state: state.with_new_term(self.log.segments.end))
         except UnavailableError:  # A store on a full disk has to open, to make room. Its last term will do.
-            if self.standing.terms[-1].epoch < self.standing.epoch:
+            if self.replica_state.terms[-1].epoch < self.replica_state.epoch:
                 raise
 
     def _watch_log(self) -> None:
         self.log.check_leads, self.log.segments.on_flush = self.check_leads, self.quorum.wake
 
     def _check_copyable(self) -> None:
-        if self.folder is None or self.catalog.default_engine != ENGINE:
+        if self.folder is None or self.registry.default_engine != ENGINE:
             raise ReplicaMismatchError(
-                f"only the commit log is replicated, and this database's storage_type is {self.catalog.default_engine}"
+                f"only the commit log is replicated, and this database's storage_type is {self.registry.default_engine}"
             )
-        _check_engines(self.catalog.topics())
+        _check_engines(self.registry.topics())
 
 
 def _check_engines(topics: Iterable[Topic]) -> None:

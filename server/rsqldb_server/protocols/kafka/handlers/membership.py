@@ -33,7 +33,7 @@ async def join_group(call: KafkaCall) -> Reply:
     name, groups = call.group_name(call.body.group_id), call.broker.groups
     if call.body.session_timeout_ms not in SESSION_TIMEOUTS_MS:
         raise RefusedError(Code.INVALID_SESSION_TIMEOUT)
-    quota = call.broker.allowances[call.rights.name]
+    quota = call.broker.quotas[call.rights.name]
     group = groups.get(name) or groups.setdefault(name, GroupCoordinator(quota, lambda: groups.pop(name, None)))
     try:
         return await group.join(call.body, call.request.client_id, call.client_host, id_first=call.request.version >= 4)

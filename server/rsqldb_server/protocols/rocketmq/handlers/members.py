@@ -70,22 +70,22 @@ class _Locks(_Body):
 
 
 def heartbeat(call: RemotingCall) -> Command:
-    beat, presence = call.body(_Heartbeat), call.peer.presence
+    beat, registry = call.body(_Heartbeat), call.peer.registry
     for producer in beat.producer_data_set or ():
-        presence.add_producer(call, producer.group_name, beat.client_id)
+        registry.add_producer(call, producer.group_name, beat.client_id)
     for consumer in beat.consumer_data_set or ():
         tags = {
             call.scope.topic(wanted.topic, Right.READ): (wanted.sub_version, wanted.sub_string or "*")
             for wanted in consumer.subscription_data_set or ()
         }
-        presence.add_consumer(call, call.scope.group(consumer.group_name), beat.client_id, consumer).tags = tags
+        registry.add_consumer(call, call.scope.group(consumer.group_name), beat.client_id, consumer).tags = tags
     return call.success()
 
 
 def leave(call: RemotingCall) -> Command:
-    fields, presence = call.request.fields, call.peer.presence
-    presence.remove_consumer(call.scope.stored(fields.get("consumerGroup", "")), call.peer)
-    presence.remove_producer(call.scope.stored(fields.get("producerGroup", "")), call.peer)
+    fields, registry = call.request.fields, call.peer.registry
+    registry.remove_consumer(call.scope.stored(fields.get("consumerGroup", "")), call.peer)
+    registry.remove_producer(call.scope.stored(fields.get("producerGroup", "")), call.peer)
     return call.success()
 
 
@@ -107,14 +107,14 @@ def member_ids(call: RemotingCall) -> Command:
 
 def lock(call: RemotingCall) -> Command:
     asked = call.body(_Locks)
-    held = [queue for queue, key in _queues(call, asked) if call.peer.presence.lock(key, asked.client_id)]
+    held = [queue for queue, key in _queues(call, asked) if call.peer.registry.lock(key, asked.client_id)]
     return call.json({"lockOKMQSet": [queue.model_dump(by_alias=True) for queue in held]})
 
 
 def unlock(call: RemotingCall) -> Command:
     asked = call.body(_Locks)
     for _, key in _queues(call, asked):
-        call.peer.presence.unlock(key, asked.client_id)
+        call.peer.registry.unlock(key, asked.client_id)
     return call.success()
 
 
@@ -127,7 +127,7 @@ def consumer_connections(call: RemotingCall) -> Command:
 
 def producer_connections(call: RemotingCall) -> Command:
     name = call.request.text("producerGroup")
-    producers = call.peer.presence.producers.get(call.scope.stored(name), {}).values()
+    producers = call.peer.registry.producers.get(call.scope.stored(name), {}).values()
     if not (able := [producer for producer in producers if _may_inspect(call, producer)]):
         raise RemotingError(ResponseCode.SYSTEM_ERROR, f"no producer of the group '{name}' is connected")
     return call.json({"connectionSet": _connections(able)})
@@ -153,7 +153,7 @@ def _may_inspect(call: RemotingCall, client: RegisteredClient) -> bool:
 
 
 def _members(call: RemotingCall) -> list[RegisteredClient]:
-    if not (members := call.peer.presence.members(call.group())):
+    if not (members := call.peer.registry.members(call.group())):
         name = call.request.text("consumerGroup")
         raise RemotingError(ResponseCode.CONSUMER_NOT_ONLINE, f"no consumer of the group '{name}' is connected")
     return members

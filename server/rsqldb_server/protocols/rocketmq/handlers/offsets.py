@@ -102,7 +102,7 @@ async def reset(call: RemotingCall) -> Command:
 
     group_committer = call.peer.port.group_committer
     offsets = await group_committer.result_of(resolve)
-    for member in call.peer.presence.members(group):
+    for member in call.peer.registry.members(group):
         member.moves |= {(topic, number): moved_to for number, moved_to in offsets.items()}
         for poll in member.polls:
             poll.wake()
@@ -115,11 +115,11 @@ def take_move(call: RemotingCall, group: str, topic: str, shard: int) -> int | N
     """Takes a queue's pending reset, once for each member of a broadcast group, and otherwise once for the
     whole group.
     """
-    member = call.peer.presence.member(group, call.peer)
+    member = call.peer.registry.member(group, call.peer)
     if member is None or (offset := member.moves.pop((topic, shard), None)) is None:
         return None
     if not (member.consumer and member.consumer.is_broadcast):
-        for other in call.peer.presence.members(group):
+        for other in call.peer.registry.members(group):
             other.moves.pop((topic, shard), None)
     return offset
 
@@ -146,7 +146,7 @@ def of_group(call: RemotingCall) -> Command:
 def groups_of_topic(call: RemotingCall) -> Command:
     topic = call.topic(None)
     groups = groups_with_offsets(call, topic) if call.store.has_topic(topic) else set()
-    for group, members in list(call.peer.presence.consumers.items()):
+    for group, members in list(call.peer.registry.consumers.items()):
         if any(topic in member.tags for member in list(members.values())):
             groups.add(group)
     return call.json({"groupList": sorted(map(call.scope.shown, filter(call.scope.sees_group, groups)))})
@@ -180,7 +180,7 @@ def _queue(call: RemotingCall, right: Right | None = None) -> tuple[str, int]:
 
 
 def _awaits_move(call: RemotingCall, group: str, topic: str, shard: int) -> bool:
-    member = call.peer.presence.member(group, call.peer)
+    member = call.peer.registry.member(group, call.peer)
     return member is not None and (topic, shard) in member.moves
 
 
@@ -195,6 +195,6 @@ def _commit(call: RemotingCall, group: str, topic: str, shard: int) -> Command:
 
 
 def _topics_read(call: RemotingCall, group: str) -> list[str]:
-    subscribed = {topic for member in call.peer.presence.members(group) for topic in member.tags}
+    subscribed = {topic for member in call.peer.registry.members(group) for topic in member.tags}
     readable = (topic.name for topic in call.store.topics() if call.scope.may(Right.READ, topic.name))
     return [topic for topic in readable if topic in subscribed or group in groups_with_offsets(call, topic)]

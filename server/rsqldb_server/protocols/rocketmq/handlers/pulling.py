@@ -22,7 +22,7 @@ async def pull(call: RemotingCall) -> Command:
     group, topic, shard = call.group(), call.topic(Right.READ), request.integer("queueId")
     members.check_filter_kind(request.fields.get("expressionType"))
     flags, offset = request.integer("sysFlag"), request.integer("queueOffset")
-    member = call.peer.presence.member(group, call.peer)
+    member = call.peer.registry.member(group, call.peer)
     tags = _tags(request.fields.get("subscription") if flags & PULL_HAS_SUBSCRIPTION else _filter(call, member, topic))
     if flags & PULL_COMMITS:
         offsets.commit_in_passing(call, group, topic, shard)

@@ -41,7 +41,7 @@ def names(call: RemotingCall) -> Command:
     """mqadmin finds the groups by their retry topics, so those are listed before they have been needed."""
     scope = call.scope
     topics = [topic.name for topic in call.store.topics() if scope.may(None, topic.name)]
-    groups = {*call.peer.presence.consumers}.union(*(offsets.groups_with_offsets(call, topic) for topic in topics))
+    groups = {*call.peer.registry.consumers}.union(*(offsets.groups_with_offsets(call, topic) for topic in topics))
     retries = [RETRY + scope.shown(group) for group in groups if scope.sees_group(group)]
     return call.json({"topicList": sorted({*map(scope.shown_topic, topics), *retries})})
 

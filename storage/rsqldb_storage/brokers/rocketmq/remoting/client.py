@@ -38,14 +38,14 @@ def request(code: RequestCode, body: bytes = b"", **fields: object) -> Command:
 class RemotingClient:
     """A client of the remoting protocol. Thread-safe, as each exchange has a connection to itself."""
 
-    def __init__(self, link: BrokerConfig) -> None:
-        self.address, self.timeout_s = link.address, link.timeout_s
-        self.own_prefix = link.own_prefix
-        self.group = f"{link.own_prefix}client"  # The group name under which it pulls and sends.
-        self._name_servers = re.findall(r"[^;,\s]+", link.address) or [link.address]
+    def __init__(self, broker_config: BrokerConfig) -> None:
+        self.address, self.timeout_s = broker_config.address, broker_config.timeout_s
+        self.own_prefix = broker_config.own_prefix
+        self.group = f"{broker_config.own_prefix}client"  # The group name under which it pulls and sends.
+        self._name_servers = re.findall(r"[^;,\s]+", broker_config.address) or [broker_config.address]
         for address in self._name_servers:
             split_address(address)
-        self._credentials = _credentials(link.options)
+        self._credentials = _credentials(broker_config.options)
         self._idle: defaultdict[str, deque[BrokerConnection]] = defaultdict(deque)
 
     def call(self, address: str, asked: Command, allowed: Sequence[int] = ()) -> Command:
