@@ -117,7 +117,7 @@ def threads_of_writes(api, monkeypatch):
     return threads
 
 
-@pytest.mark.parametrize(("config", "thread"), [(None, "rsqldb gatherer"), (ASYNCHRONOUS, "rsqldb wire")])
+@pytest.mark.parametrize(("config", "thread"), [(None, "rsqldb group commit"), (ASYNCHRONOUS, "rsqldb wire")])
 def test_only_a_write_that_needs_no_flush_is_made_on_the_event_loop(serve, monkeypatch, config, thread):
     with serve(config) as api:
         threads = threads_of_writes(api, monkeypatch)

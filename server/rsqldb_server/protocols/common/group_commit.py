@@ -59,7 +59,7 @@ class GroupCommitter:
         self._awaiting_room: list[Callable[[], None]] = []
         self._rounds: queue.SimpleQueue[tuple[list[_Request], list[_Request]] | None] = queue.SimpleQueue()
         """Each with all its requests, and those of them that are still to be stored."""
-        self._thread = threading.Thread(target=self._work, name="rsqldb gatherer", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="rsqldb group commit", daemon=True)
         self._thread.start()
 
     def write(self, topic: str, shard: int | None, messages: Content, done: Callable[[int | Exception], None]) -> None:

@@ -25,7 +25,7 @@ TOPICS = {"plain": TopicConfig(shards=2, max_message_bytes=1024), "compact": Top
 
 
 class Server:
-    """One connection, with the test in the gatherer's place."""
+    """One connection, with the test in place of the group committer."""
 
     def __init__(self):
         self.store = Store(clock=lambda: raw.TIME_MS, background=False)
