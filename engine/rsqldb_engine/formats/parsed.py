@@ -21,7 +21,7 @@ from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 T = TypeVar("T")
 
 Faults = list[pl.DataFrame]
-"""Frames of `INDEX` and `REASON`. Of a message's several faults, the first counts."""
+"""Frames of `INDEX` and `REASON`. Of a message's several errors, the first counts."""
 
 BLOCK_BYTES = 4 << 20
 """Messages are parsed in blocks that stay in the processor's cache from one pass to the next."""
@@ -30,7 +30,7 @@ BLOCK_BYTES = 4 << 20
 # Without this one, each block's working arrays go back to the system and are faulted in again, a fifth of all the time.
 np.empty(4 * BLOCK_BYTES, np.uint8)
 
-# numpy lets go of the interpreter's lock in each pass, so a few threads do parse blocks side by side.
+# numpy releases the interpreter's lock in each pass, so a few threads do parse blocks side by side.
 _THREADS = min(pl.thread_pool_size(), 4)
 _PARSERS = ThreadPool(_THREADS, "parser")
 _LEAST_SHARE_BYTES = 1 << 20
@@ -61,18 +61,18 @@ _TYPE_NAMES: dict[type[pl.DataType], str] = {
 @dataclass(frozen=True)
 class Parsed:
     frame: pl.DataFrame
-    """The row of a message that is blank or has a fault means nothing."""
+    """The row of a message that is blank or has an error means nothing."""
     blank: Mask
     faults: Faults
 
     def decoded(self) -> Decoded:
         if not self.faults and not self.blank.any():
             return Decoded(self.frame)
-        faults = first_faults(self.faults)
+        errors = first_faults(self.faults)
         kept = ~self.blank
-        if faults is not None:
-            kept[faults[INDEX].to_numpy()] = False
-        return Decoded(self.frame.filter(pl.Series(kept)), pl.Series(INDEX, kept.nonzero()[0]), faults)
+        if errors is not None:
+            kept[errors[INDEX].to_numpy()] = False
+        return Decoded(self.frame.filter(pl.Series(kept)), pl.Series(INDEX, kept.nonzero()[0]), errors)
 
 
 class Parser(Protocol):
@@ -100,31 +100,31 @@ def size_faults(block: Values) -> Faults:
 
 def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
     def parse(block: Values) -> Parsed:
-        if faults := size_faults(block):
-            return Parsed(null_rows(fields, 1), np.zeros(1, np.bool_), faults)
+        if errors := size_faults(block):
+            return Parsed(null_rows(fields, 1), np.zeros(1, np.bool_), errors)
         return parser.parse(block)
 
     parts = map_blocks(parse, values)
     if len(parts) == 1:
         return parts[0][1]
     blank = np.concatenate([part.blank for _, part in parts])
-    faults = [frame.with_columns(pl.col(INDEX) + first) for first, part in parts for frame in part.faults]
+    errors = [frame.with_columns(pl.col(INDEX) + first) for first, part in parts for frame in part.faults]
     frame = pl.concat([part.frame for _, part in parts], rechunk=True) if fields else pl.DataFrame(height=len(blank))
-    return Parsed(frame, blank, faults)
+    return Parsed(frame, blank, errors)
 
 
-def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, faults: Faults) -> Parsed:
-    """One result from those for some of the messages each. The other messages are `blank` or have `faults`."""
+def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, errors: Faults) -> Parsed:
+    """One result from those for some of the messages each. The other messages are `blank` or have `errors`."""
     if len(parts) == 1 and len(parts[0][0]) == len(blank):
-        return Parsed(parts[0][1].frame, parts[0][1].blank, faults + parts[0][1].faults)
+        return Parsed(parts[0][1].frame, parts[0][1].blank, errors + parts[0][1].faults)
     order, blank, count = np.zeros(len(blank), np.int64), blank.copy(), 1
     for messages, part in parts:
         order[messages], blank[messages] = np.arange(count, count + len(messages)), part.blank
         count += len(messages)
-        faults = faults + moved(part.faults, messages)
+        errors = errors + moved(part.faults, messages)
     if not fields:
-        return Parsed(pl.DataFrame(height=len(blank)), blank, faults)
-    return Parsed(pl.concat([null_rows(fields, 1), *(part.frame for _, part in parts)])[order], blank, faults)
+        return Parsed(pl.DataFrame(height=len(blank)), blank, errors)
+    return Parsed(pl.concat([null_rows(fields, 1), *(part.frame for _, part in parts)])[order], blank, errors)
 
 
 def null_rows(fields: Sequence[Field], count: int) -> pl.DataFrame:
@@ -152,15 +152,15 @@ def faults_at(where: Mask, reason: str | pl.Series) -> Faults:
     return [pl.DataFrame([index, reasons.alias(REASON)])]
 
 
-def moved(faults: Faults, owners: Integers) -> Faults:
-    """The faults of parts, as faults of the wholes that own them."""
-    return [frame.with_columns(pl.Series(INDEX, owners[frame[INDEX].to_numpy()])) for frame in faults]
+def moved(errors: Faults, owners: Integers) -> Faults:
+    """The errors of parts, as errors of the wholes that own them."""
+    return [frame.with_columns(pl.Series(INDEX, owners[frame[INDEX].to_numpy()])) for frame in errors]
 
 
-def first_faults(faults: Faults) -> pl.DataFrame | None:
-    if not faults:
+def first_faults(errors: Faults) -> pl.DataFrame | None:
+    if not errors:
         return None
-    return pl.concat(faults).unique(INDEX, keep="first", maintain_order=True).sort(INDEX)
+    return pl.concat(errors).unique(INDEX, keep="first", maintain_order=True).sort(INDEX)
 
 
 def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: ValueFormat) -> pl.Series:
@@ -180,10 +180,10 @@ def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: ValueForma
 
 
 def set_aside_invalid_text(data: Bytes, spans: Spans) -> tuple[Spans, Faults]:
-    """The spans, with those that are not UTF-8 made empty, and their faults."""
+    """The spans, with those that are not UTF-8 made empty, and their errors."""
     invalid = invalid_utf8(data)
     if not len(invalid):
         return spans, []
     broken = count_within(invalid, spans) > 0
-    faults = faults_at(broken, "the text is not UTF-8; save it as UTF-8")
-    return Spans(spans.starts, np.where(broken, spans.starts, spans.ends)), faults
+    errors = faults_at(broken, "the text is not UTF-8; save it as UTF-8")
+    return Spans(spans.starts, np.where(broken, spans.starts, spans.ends)), errors

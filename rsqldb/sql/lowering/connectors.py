@@ -1,4 +1,4 @@
-"""Sources and sinks."""
+"""Lowers scans and sinks."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def lower_scan(
     node: Scan,
     condition: Expression | None,
     builder: TopologyBuilder,
-    endpoints: ConnectorFactory,
+    connectors: ConnectorFactory,
     zone: str,
     *,
     is_versioned: bool = False,
@@ -36,16 +36,16 @@ def lower_scan(
         node.table, columns, name_of(node.deleted), zone, _keys(node), tuple(conjuncts(condition)) if condition else ()
     )
     key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
-    event_time = _event_time(node, endpoints, is_versioned)
-    source = SourceNode(describe(node), endpoints.source(read), event_time, backlog_first=node.looked_up, key=key)
+    event_time = _event_time(node, connectors, is_versioned)
+    source = SourceNode(describe(node), connectors.source(read), event_time, backlog_first=node.looked_up, key=key)
     rows = LoweredNode(builder.add(source), node.columns, updating=False)
     return complete_events(node, rows, builder) if node.completes_events else rows
 
 
-def _event_time(node: Scan, endpoints: ConnectorFactory, is_versioned: bool) -> EventTime | None:
+def _event_time(node: Scan, connectors: ConnectorFactory, is_versioned: bool) -> EventTime | None:
     if (times := node.event_time) is None:
         return None
-    configured = endpoints.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
+    configured = connectors.event_time(node.table, _microseconds(times.watermark), _microseconds(times.time))
     declared = dict(node.fields).get(made) if isinstance(made := underlying_time(times.time), Column) else None
     return replace(
         configured,
@@ -101,7 +101,7 @@ def _sort_name(number: int) -> str:
 
 
 def lower_output(
-    node: Sink, stream: LoweredNode, builder: TopologyBuilder, endpoints: ConnectorFactory, zone: str
+    node: Sink, stream: LoweredNode, builder: TopologyBuilder, connectors: ConnectorFactory, zone: str
 ) -> None:
     named = [
         *node.names,
@@ -114,7 +114,7 @@ def lower_output(
         SinkTime(time.stored.column, time.watermark_lag, time.stored.grain_us, time.checks_lateness)
         for time in node.times or ()
     )
-    sink, key = endpoints.sink(write), _message_key(write)
+    sink, key = connectors.sink(write), _message_key(write)
     builder.add(SinkNode(describe(node), sink, stream.place, columns, key, times, writes_keyless_upserts(write)))
 
 

@@ -1,4 +1,4 @@
-"""The right side of a temporal join on event time, as the versions of its keys."""
+"""Rewrites the right side of an event-time temporal join as the versions of its keys."""
 
 from dataclasses import dataclass, replace
 

@@ -52,7 +52,7 @@ class TimeAttribute:
 @stored("GroupClosing", watermark_lag="horizon")
 @dataclass(frozen=True)
 class WindowTrigger:
-    """A key that is a window's bound: its group is complete once the horizon has passed it."""
+    """A key that is a window's bound: its group is complete once the watermark lag has passed it."""
 
     column: Column
     watermark_lag: WatermarkLag
@@ -151,7 +151,7 @@ class Scan(Node):
     table: Table
     fields: tuple[tuple[Column, TableColumn], ...]
     deleted: Column | None
-    """Marks the rows that an upsert or a changelog takes back. A scan itself only appends."""
+    """Marks the rows that an upsert or a changelog retracts. A scan itself only appends."""
     looked_up: bool
     event_time: EventTime | None = None
     keys: tuple[tuple[Literal, ...], ...] = ()

@@ -1,4 +1,4 @@
-"""Finding where a kept job stands, from its checkpoint and its step log."""
+"""Restores a durable job's position from its last checkpoint and its step log."""
 
 from collections.abc import Sequence
 
@@ -32,8 +32,8 @@ def restore(
     job: str, home: CheckpointStorage, log: StepLog, source_names: Sequence[str], memory_limit_bytes: int | None
 ) -> tuple[JobState, Progress]:
     """The last checkpoint. State that an earlier life of the job left behind is dropped."""
-    mark, mirror = log.mark, mirror_of(home, job, log.epoch)
-    state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+    mark, changelog = log.mark, mirror_of(home, job, log.epoch)
+    state = JobState(job, disk=home.state_disk, mirror=changelog, memory_limit_bytes=memory_limit_bytes)
     if state.metadata is not None:
         _, (job_id, generation, plain) = unpack(state.metadata, job)
         progress = Progress.from_plain(plain)
@@ -43,17 +43,17 @@ def restore(
         raise JobError(f"the state of job '{job}' is neither in its folder nor in its topic; rebuild the job")
     if state.metadata is not None:
         state.close()
-        drop_state(job, home.state_disk, mirror)
-        state = JobState(job, disk=home.state_disk, mirror=mirror, memory_limit_bytes=memory_limit_bytes)
+        drop_state(job, home.state_disk, changelog)
+        state = JobState(job, disk=home.state_disk, mirror=changelog, memory_limit_bytes=memory_limit_bytes)
     progress = mark.progress._replace(cursors=match(mark.progress.cursors, source_names))
     return state, _checked(job, log, progress, source_names)
 
 
 def match(cursors: Sequence[SourceOffsets], source_names: Sequence[str]) -> tuple[SourceOffsets, ...]:
-    """A cursor for each name. A source that is read more often than before shares the last of its cursors."""
+    """The offsets for each source name. A source that is read more often than before shares the last of its offsets."""
     matched = []
     for place, name in enumerate(source_names):
-        same = [cursor for cursor in cursors if cursor.name == name]
+        same = [offsets for offsets in cursors if offsets.name == name]
         earlier = source_names[:place].count(name)
         matched.append(same[min(earlier, len(same) - 1)].copy() if same else SourceOffsets(name))
     return tuple(matched)
@@ -63,6 +63,6 @@ def _checked(job: str, log: StepLog, progress: Progress, source_names: Sequence[
     counts = {len(progress.cursors), *(len(record.moves) for record in log.steps)}
     if counts != {len(source_names)}:
         raise JobError(f"job '{job}' was started with other sources than it has now; rebuild it, or start it afresh")
-    for cursor, name in zip(progress.cursors, source_names, strict=True):
-        cursor.name = name
+    for offsets, name in zip(progress.cursors, source_names, strict=True):
+        offsets.name = name
     return progress

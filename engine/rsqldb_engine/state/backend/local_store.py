@@ -69,8 +69,8 @@ class LocalStateStore:
         self._disk.write(deletes=self._keys(items))
 
     def item_ids(self) -> set[bytes]:
-        marks = self._prefix + _MARK
-        return {key[len(marks) :] for key in self._disk.keys(marks, self._prefix + _PART)}
+        probe = self._prefix + _MARK
+        return {key[len(probe) :] for key in self._disk.keys(probe, self._prefix + _PART)}
 
     def keep_only(self, items: Iterable[bytes]) -> None:
         """Delete what an earlier run of the job left outside its last checkpoint."""
@@ -92,8 +92,8 @@ class LocalStateStore:
         return self._prefix + _PART + part_key(item, part)
 
     def _keys(self, items: Items) -> list[bytes]:
-        marks = [self._prefix + _MARK + item for item in items]
-        return marks + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
+        probe = [self._prefix + _MARK + item for item in items]
+        return probe + [self._key(item, part) for item, parts in items.items() for part in range(parts)]
 
 
 class BlobWriter:
