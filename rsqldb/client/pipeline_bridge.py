@@ -15,11 +15,12 @@ from rsqldb.common.errors import SqlError
 from rsqldb.jobs.parallelism import recipe_of
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
+from rsqldb.sql.ir.table_options import is_bounded
 from rsqldb.sql.optimizer import optimize
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.script import parse_script
 from rsqldb.sql.plan.graph import new_column, nodes_of
-from rsqldb.sql.plan.nodes import Sink, TimeAttribute, Window, Windowing
+from rsqldb.sql.plan.nodes import Sink, Window, Windowing
 from rsqldb.sql.plan.properties.lineage import is_event_time
 from rsqldb.sql.plan.stored import state_signature
 from rsqldb_engine.api.environment import Environment
@@ -65,15 +66,17 @@ class SqlPipeline(Pipeline):
         """
         plan = self._plan(query)
         fields = {name: type_.dtype for name, type_ in plan.writes[0].columns.items()}
-        time, timing = time or _declared_time(plan), None
+        time, windowing = time or _declared_time(plan), None
         if time is not None:
             if time not in fields:
                 raise unknown("column", time, fields)
-            plan, timing = _with_event_time(plan, time)
+            plan, windowing = _with_event_time(plan, time)
         flow = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
         flow = replace(flow, key=write.key) if write.updating else flow
-        if time is not None and timing is not None:
-            flow = sources.timed(flow, time, lag_us=timing.watermark_lag.lag_us, judged=not timing.drops_late)
+        if time is not None and windowing is not None:
+            timing = windowing.timing
+            lag_us, judged = (timing.watermark_lag.lag_us, not timing.drops_late) if timing else (0, False)
+            flow = sources.timed(flow, time, lag_us=lag_us, judged=judged, revisable=windowing.revisable)
         return Stream(self, flow)
 
     def create_table(self, name: str, stream: Stream) -> None:
@@ -99,7 +102,12 @@ class SqlPipeline(Pipeline):
         match parse_script(f"SELECT * FROM {name}" if is_name else query, variables=_DOLLAR):
             case [s.Statement(body=s.Select() as select)]:
                 catalog, settings = prepared.catalog, prepared.plan_settings
-                plan = planner.plan_select(select.query, catalog, settings, emit_changes=select.emit_changes, use="job")
+                plan_for = partial(
+                    planner.plan_select, select.query, catalog, settings, emit_changes=select.emit_changes
+                )
+                plan = plan_for(use="job")
+                if all(map(is_bounded, plan.tables)):
+                    plan = plan_for(use="answer")
             case _:
                 raise SqlError("from_sql() needs the name of a table or a view, or one SELECT")
         check_column_names(plan.writes[0].columns, select.query.start)
@@ -150,16 +158,17 @@ def _declared_time(plan: planner.Plan) -> str | None:
     return next(times, None)
 
 
-def _with_event_time(plan: planner.Plan, time: str) -> tuple[planner.Plan, TimeAttribute]:
+def _with_event_time(plan: planner.Plan, time: str) -> tuple[planner.Plan, Windowing]:
     """The optimizer keeps a watermark only for a window that uses it. So it is shown one, which never runs."""
     (output,) = plan.logical
     made, end = dict(output.names)[time], new_column(types.TIMESTAMP, "window_end")
     if made.type.is_timestamp:
         window = Window(output.input, Windowing(made, Windows(1, 1), None, end, None))
         result, probe = optimize((output, Sink(window, None, (("window_end", end),))))
-        timing = [node for node in nodes_of((probe,)) if isinstance(node, Window)][-1].windowing.timing
-        if timing is not None and not timing.watermark_lag.processing_time and timing.watermark_lag.zone is None:
-            return replace(plan, outputs=(result,)), timing
+        windowing = [node for node in nodes_of((probe,)) if isinstance(node, Window)][-1].windowing
+        lag = windowing.timing.watermark_lag if windowing.timing else None
+        if windowing.revisable or (lag and not lag.processing_time and lag.zone is None):
+            return replace(plan, outputs=(result,)), windowing
     raise SqlError(
         f"{time} is no event time here: that is a table's time column, or a window's window_time, "
         "in a result that takes no rows back"

@@ -13,11 +13,14 @@ import polars as pl
 from rsqldb_engine import topology
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.udf.types import Fields
+from rsqldb_engine.core.arrays import project
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.drop_late import DropLate
 from rsqldb_storage.common.quantities import duration_us
@@ -55,9 +58,14 @@ class PipelineBuilder:
     store: JobStore
     opened: ExitStack | None = None
     """On a worker, it closes what the nodes open."""
+    input_ends: bool = False
+    """No later run goes on from this one, and it reads only what its topics hold."""
     nodes: list[topology.Node] = field(default_factory=list)
 
     def add(self, node: topology.Node) -> int:
+        time = node.event_time if isinstance(node, topology.SourceNode) else None
+        if self.input_ends and isinstance(node, topology.SourceNode) and time and time.strategy == "revisable":
+            node = replace(node, event_time=replace(time, strategy="final"))
         self.nodes.append(node)
         return len(self.nodes) - 1
 
@@ -97,8 +105,10 @@ def nodes_of(ends: Iterable[StreamNode]) -> list[StreamNode]:
     return list(ordered)
 
 
-def build_topology(ends: Sequence[StreamNode], store: JobStore, opened: ExitStack | None = None) -> topology.Topology:
-    nodes, building = nodes_of(ends), PipelineBuilder(store, opened)
+def build_topology(
+    ends: Sequence[StreamNode], store: JobStore, opened: ExitStack | None = None, *, input_ends: bool = False
+) -> topology.Topology:
+    nodes, building = nodes_of(ends), PipelineBuilder(store, opened, input_ends)
     lookups = [node.inputs for node in nodes if node.looked_up]
     tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}
     places: dict[StreamNode, int] = {}
@@ -111,6 +121,21 @@ def build_topology(ends: Sequence[StreamNode], store: JobStore, opened: ExitStac
     return topology.Topology(tuple(building.nodes))
 
 
+@dataclass(eq=False)
+class DropWeights(Operator):
+    """Passes on, as appends, an updating stream that is known to retract nothing."""
+
+    keep: Sequence[str]
+
+    def required_distribution(self) -> Distribution:
+        return Distribution()
+
+    def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
+        (rows,) = batches
+        assert rows is not None
+        return project(rows, list(self.keep))
+
+
 @dataclass(frozen=True)
 class StreamTime:
     """What is known about a stream's event time, the column `TIME`."""
@@ -120,6 +145,10 @@ class StreamTime:
     lag_us: int = 0
     judged: bool = False
     """Late records have been rejected."""
+    revisable: bool = False
+    """Its source has no `delay`, so no record is late, and a straggler corrects its window."""
+    fields: Mapping[str, int] = field(default_factory=dict)
+    """The fields that still hold it, each with the microseconds by which it is ahead."""
 
     @property
     def watermark_lag(self) -> WatermarkLag:
@@ -136,6 +165,8 @@ class StreamInfo:
     updating: bool = False
     key: tuple[str, ...] | None = None
     """For an updating stream: fields that no two records share at a time."""
+    revised: bool = False
+    """It updates only where a straggler corrects a window."""
 
     @property
     def schema(self) -> dict[str, pl.DataType]:
@@ -179,7 +210,8 @@ class StreamInfo:
 
     def timely(self, purpose: str, windows: Windows | None = None) -> tuple["StreamInfo", StreamTime]:
         """The stream without the records that are late or have no time."""
-        self.require_appending(purpose)
+        if not self.revised:
+            self.require_appending(purpose)
         if self.time is None:
             raise PipelineError(
                 f"{purpose} needs event time: name its field with time= at the source. "
@@ -190,6 +222,30 @@ class StreamInfo:
         time, labels = replace(self.time, judged=True), self.labels
         flow = self.then("reject late records", lambda: DropLate(time=TIME, windows=windows, judge=True, labels=labels))
         return replace(flow, time=time), time
+
+    def final(self, purpose: str | None = None) -> "StreamInfo":
+        """A stream whose windows may be revised, as one that only appends in a run whose input ends.
+
+        Any other run is refused if `purpose` names what needs that.
+        """
+        if not self.revised:
+            return self
+        keep = list(self.schema)
+
+        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+            if building.input_ends:
+                return building.add(topology.OperatorNode("final results", DropWeights(keep), inputs))
+            if purpose:
+                raise PipelineError(
+                    f"{purpose} cannot take a window's result again when a straggler corrects it; "
+                    "give the source delay=, which says how far its records may be out of order"
+                )
+            return inputs[0]
+
+        node = StreamNode((self.node,), build)
+        return (
+            replace(self, node=node, updating=False, key=None, revised=False) if purpose else replace(self, node=node)
+        )
 
     def require_appending(self, purpose: str) -> None:
         if self.updating:

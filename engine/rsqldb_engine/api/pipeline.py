@@ -80,7 +80,7 @@ class Pipeline:
         schema: Schema,
         *,
         time: str | None = None,
-        delay: Duration = "0 s",
+        delay: Duration | None = None,
         format: str = "json",
         metadata: Mapping[str, str] | None = None,
         options: Options | None = None,
@@ -98,7 +98,7 @@ class Pipeline:
         schema: Schema,
         *,
         time: str | None = None,
-        delay: Duration = "0 s",
+        delay: Duration | None = None,
         format: str | None = None,
         options: Options | None = None,
     ) -> Stream:
@@ -111,7 +111,7 @@ class Pipeline:
         schema: Schema | None = None,
         *,
         time: str | None = None,
-        delay: Duration = "0 s",
+        delay: Duration | None = None,
     ) -> Stream:
         """Dicts, dataclasses or named tuples, or a Polars frame. A generator may wait, and need not end."""
         records = sources.records_in(records)
@@ -125,7 +125,7 @@ class Pipeline:
         schema: Schema,
         *,
         time: str | None = None,
-        delay: Duration = "0 s",
+        delay: Duration | None = None,
     ) -> Stream:
         """Call `feed(emit)` on a thread of its own. Each `emit(record)` adds one, until `feed` returns."""
         self._require_not_kept("a callback")

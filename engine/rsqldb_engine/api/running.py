@@ -86,7 +86,7 @@ def open_job(
         home = opened.home if upgrade else None
         if upgrade and home:
             upgrade(home)
-        build = partial(build_topology, ends, opened.store)
+        build = partial(build_topology, ends, opened.store, input_ends=options.mode == "drain" and not upgrade)
         job = JobRunner(name, build, options, rejects=opened.rejects, home=home, scaling=scaling)
         handle = JobHandle(job, name, _WORDING, partial(_log.warning, "%s"), release, warns_as_it_runs=True)
         atexit.register(close)

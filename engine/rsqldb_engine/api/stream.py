@@ -94,7 +94,7 @@ class Stream:
     def for_each(self, function: Callable[[Record], object] | UserFunction, /) -> None:
         """Call a function, which may be async, with each record. After a crash it may get the last ones again."""
         sink = sinks.CallbackSink(self._flow, as_function(function), lambda: self._pipeline._loop)
-        self._pipeline._add(sinks.ending(self._flow, "callback", lambda store: sink))
+        self._pipeline._add(sinks.ending(self._flow.final(), "callback", lambda store: sink))
 
     def collect(self) -> pl.DataFrame:
         """Run just this stream over the input so far, from its start, and give the final result. Nothing is kept."""

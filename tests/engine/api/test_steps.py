@@ -216,7 +216,9 @@ def test_windows_of_windows(pipeline):
 
 def test_late_records_and_those_with_no_time_are_rejected(pipeline):
     times = [at(1), at(12), at(9), None, at(11)]
-    stream = pipeline.from_iterable([{"ts": time and time.replace(tzinfo=UTC)} for time in times], time="ts")
+    stream = pipeline.from_iterable(
+        [{"ts": time and time.replace(tzinfo=UTC)} for time in times], time="ts", delay="0 s"
+    )
     result = stream.key_by().tumble("10 s").count().select("window_end", "count").collect()
     assert result.rows() == [(at(10).replace(tzinfo=UTC), 1), (at(20).replace(tzinfo=UTC), 2)]
     assert sorted(pipeline.rejects()["offset"]) == [2, 3]

@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.api.errors import PipelineError
-from rsqldb_engine.api.graph import PipelineBuilder, StreamInfo, StreamNode, column
+from rsqldb_engine.api.graph import PipelineBuilder, StreamInfo, StreamNode, StreamTime, column
 from rsqldb_engine.api.io.sources import Options, check_topic, checked_options, declared, file_options
 from rsqldb_engine.api.transforms.apply import reject
 from rsqldb_engine.api.udf.calling import FAULTS, bisect, reason_for
@@ -26,11 +26,13 @@ from rsqldb_engine.connectors.files import FileSink
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.connectors.stubs import RemoteSinkStub
 from rsqldb_engine.connectors.topic.topics import TopicSink
+from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.changes import OP, label_changes
 from rsqldb_engine.formats.protocols import EncodeOptions
-from rsqldb_engine.topology import SinkNode
+from rsqldb_engine.topology import SinkNode, SinkTime
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.protocol import JobStore
 
@@ -51,11 +53,20 @@ def ending(
     """Only a `topic` can be written by workers."""
     columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic.key if topic else None
 
+    times = _sink_times(flow.time) if topic and flow.time and not flow.updating else ()
+    upserts = bool(topic and flow.updating and not registry.is_changelog(topic.options))
+
     def build(sink: Callable[[JobStore], Sink], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-        return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key))
+        return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key, times, upserts))
 
     for_workers = None if topic else lambda: partial(build, lambda store: RemoteSinkStub())
     return StreamNode((flow.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
+
+
+def _sink_times(time: StreamTime) -> tuple[SinkTime, ...]:
+    """The fields whose watermark a topic's readers can go by."""
+    lags = {} if time.revisable else {name: WatermarkLag(time.lag_us - ahead) for name, ahead in time.fields.items()}
+    return tuple(SinkTime(name, lag, checks_lateness=not time.judged) for name, lag in lags.items())
 
 
 def to_topic(
@@ -81,6 +92,7 @@ def to_topic(
 
 def to_file(flow: StreamInfo, path: str | os.PathLike[str], format: str | None, options: Options | None) -> StreamNode:
     given = file_options(path, format, options)
+    flow = flow if registry.is_changelog(given) else flow.final("a file")
     writing = EncodeOptions(flow.fields, given, updating=flow.updating, key=flow.key)
     FileSink(writing)  # It checks its options.
     return ending(flow, f"file {given['path']}", lambda store: FileSink(writing), sorted(given.items()))
@@ -90,7 +102,7 @@ def as_changes(flow: StreamInfo) -> Callable[[pl.DataFrame], pl.DataFrame]:
     """The stream's batches as a program gets them: with `OP` if it is updating."""
     if flow.updating and OP in flow.fields:
         raise PipelineError(f"{OP} tells the kind of each change, so a field cannot have that name; rename it")
-    return lambda frame: label_changes(frame, flow.key) if flow.updating else frame
+    return lambda frame: label_changes(frame, flow.key) if WEIGHT in frame.columns else frame
 
 
 class CallbackSink(Sink):

@@ -34,7 +34,7 @@ from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
-from rsqldb_engine.topology import EventTime, SourceNode
+from rsqldb_engine.topology import EventTime, SourceNode, Strategy
 from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import check_name
 
@@ -52,7 +52,7 @@ class SourceTime:
     """A source's event time settings."""
 
     field: str | None
-    delay: Duration
+    delay: Duration | None
 
 
 def declared(schema: Any) -> Fields:
@@ -113,7 +113,14 @@ def of_file(
     given = file_options(path, format, options, [*_WATERMARK_OPTIONS, MONITOR_OPTION])
     reading = _reading(fields, given)
     FileSource(reading)  # It checks its options.
-    return _flow(f"file {given['path']}", lambda store: FileSource(reading), fields, timing, given)
+    return _flow(
+        f"file {given['path']}",
+        lambda store: FileSource(reading),
+        fields,
+        timing,
+        given,
+        ends=MONITOR_OPTION not in given,
+    )
 
 
 def records_in(given: Any) -> Iterable[Any] | pl.DataFrame:
@@ -141,7 +148,7 @@ def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Sour
         fields = declared(_inferred(records) if schema is None else schema)
         if isinstance(records, pl.DataFrame) and (missing := fields.keys() - records.columns):
             raise unknown("column", min(missing), records.columns)
-        return _flow("list", lambda store: ListSource(records, fields), fields, timing, {})
+        return _flow("list", lambda store: ListSource(records, fields), fields, timing, {}, ends=True)
     if schema is None:
         raise PipelineError("give a schema, such as {'word': str}; only a list or a frame shows its own")
 
@@ -156,11 +163,14 @@ def of_callback(feed: Callable[[Emit], object], fields: Fields, timing: SourceTi
     return _flow("callback", lambda store: CallbackSource(feed, fields), fields, timing, {})
 
 
-def timed(flow: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False) -> StreamInfo:
+def timed(
+    flow: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False, revisable: bool = False
+) -> StreamInfo:
     """With `TIME` from a field that the watermark follows."""
     outputs = {TIME: _time_us(flow.fields, field).cast(TIMESTAMP)}
     return replace(
-        flow.derive(f"time {field}", outputs, flow.schema), time=StreamTime(flow.fields[field], lag_us, judged)
+        flow.derive(f"time {field}", outputs, flow.schema),
+        time=StreamTime(flow.fields[field], lag_us, judged, revisable, {field: 0}),
     )
 
 
@@ -189,11 +199,16 @@ def _flow(
     options: Options,
     *,
     is_topic: bool = False,
+    ends: bool = False,
 ) -> StreamInfo:
-    delay_us = length_us("delay", timing.delay)
+    delay_us = 0 if timing.delay is None else length_us("delay", timing.delay)
     if delay_us and timing.field is None:
         raise PipelineError("delay= needs time=, the field that holds each record's time")
-    event_time = None if timing.field is None else _event_time(_time_us(fields, timing.field), delay_us, options)
+    strategy: Strategy = "declared" if timing.delay is not None else "final" if ends else "revisable"
+    event_time = None
+    if timing.field is not None:
+        event_time = _event_time(_time_us(fields, timing.field), delay_us, options)
+        event_time = replace(event_time, strategy=strategy, column=timing.field)
 
     def build(source: Callable[[JobStore], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
         return building.add(SourceNode(label, source(building.store), event_time))
@@ -201,7 +216,7 @@ def _flow(
     for_workers = None if is_topic else lambda: partial(build, lambda store: RemoteSourceStub())
     logic = dict(fields), delay_us, sorted(options.items())
     flow = StreamInfo(StreamNode((), partial(build, source), label, logic, for_workers=for_workers), fields)
-    return flow if timing.field is None else timed(flow, timing.field)
+    return flow if timing.field is None else timed(flow, timing.field, revisable=strategy == "revisable")
 
 
 def _time_us(fields: Fields, field: str) -> pl.Expr:
@@ -220,5 +235,9 @@ def _event_time(time_us: pl.Expr, delay_us: int, options: Options) -> EventTime:
     usual = EventTime(CompiledExpressions((time_us - delay_us,)), CompiledExpressions((time_us,)))
     idle_us = lengths_us.get(_IDLE, usual.idle_timeout_us) or None
     return replace(
-        usual, idle_timeout_us=idle_us, quiet_close_us=lengths_us.get(_QUIET), max_ahead_us=lengths_us.get(_AHEAD)
+        usual,
+        idle_timeout_us=idle_us,
+        table_idles=_IDLE in lengths_us,
+        quiet_close_us=lengths_us.get(_QUIET),
+        max_ahead_us=lengths_us.get(_AHEAD),
     )

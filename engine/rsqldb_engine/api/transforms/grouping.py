@@ -27,6 +27,7 @@ from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
+from rsqldb_engine.operators.windows.emit_on_watermark import EmitOnWatermark
 
 _START, _END, _RESULT = "start", "end", "result"
 _BOUNDS = ("window_start", "window_end")
@@ -65,15 +66,23 @@ class KeyGrouping:
         flow, operator = self._aggregate(flow, schema, calls, {column(name): name for name in (*self.keys, *fields)})
         keeps = self._layout(schema), [(each.function, each.distinct, each.dtype) for each in summaries.values()]
         flow = flow.then("aggregate", operator, keeps=keeps, logic=fields)
+        flow = self._triggered(flow, {column(name): dtype for name, dtype in fields.items()})
         return self._results(flow, {name: pl.col(column(name)) for name in fields}, fields)
 
     def folded(self, function: UserFunction, initial: bytes | None, dtype: pl.DataType) -> StreamInfo:
-        self.flow.require_appending("a function that adds records up")
+        purpose = "a function that adds records up"
+        if self._is_revisable and (self.flow.revised or isinstance(self.windows, SessionWindows)):
+            # It cannot take a record out again, as it would have to when a straggler joins two sessions.
+            final = replace(self.flow, revised=True).final(purpose)
+            return replace(self, flow=replace(final, time=replace(self._time, revisable=False))).folded(
+                function, initial, dtype
+            )
+        self.flow.require_appending(purpose)
         flow, keys, closing = self._assigned(self.flow, self.flow.schema)
         fold = partial(Fold, keys=keys, function=function, initial=initial, closing=closing, labels=self.flow.labels)
         keeps = self._layout({name: self.flow.schema[name] for name in self._columns}), dtype
         flow = flow.then("fold", partial(fold, output=_RESULT, dtype=dtype), keeps=keeps, logic=[function, initial])
-        return self._results(flow, *self._spread(dtype))
+        return self._results(self._triggered(flow, {_RESULT: dtype}), *self._spread(dtype))
 
     def processed(self, on_record: object, on_timer: object) -> StreamInfo:
         functions = [plain_function(each) for each in (on_record, on_timer) if each is not None]
@@ -82,8 +91,9 @@ class KeyGrouping:
         results = result_type(*functions)
         if not isinstance(results, pl.List):
             raise PipelineError(f"a function of process gives a list, such as Iterator[T], not the type {results}")
-        self.flow.require_appending("process")
-        flow, time = self.flow.timely("process") if self.flow.time else (self.flow, None)
+        flow = self.flow.final("process")
+        flow.require_appending("process")
+        flow, time = flow.timely("process") if flow.time else (flow, None)
         operator = partial(
             Process,
             schema=flow.schema,
@@ -101,7 +111,31 @@ class KeyGrouping:
         values, fields = self._spread(instance(results.inner))
         kept = [*self._columns, *([TIME] if time else [])]
         flow = flow.derive("results", {column(name): value for name, value in values.items()}, kept)
-        return StreamInfo(flow.node, {**self._own_fields, **fields}, time)
+        return StreamInfo(flow.node, {**self._own_fields, **fields}, time and replace(time, fields={}))
+
+    @property
+    def _is_revisable(self) -> bool:
+        return self.windows is not None and self._time.revisable
+
+    @property
+    def _trigger(self) -> Trigger:
+        """A fixed window is complete once the watermark is at its end, and a session only when it is past that."""
+        return Trigger(_END, WatermarkLag(self._time.lag_us - (not isinstance(self.windows, SessionWindows))))
+
+    def _triggered(self, flow: StreamInfo, results: Mapping[str, pl.DataType]) -> StreamInfo:
+        """Windows that stay open to stragglers are written once the watermark has passed them."""
+        if not self._is_revisable:
+            return flow
+        bounds = [_START, _END] if isinstance(self.windows, SessionWindows) else [_END]
+        schema = {
+            **{name: self.flow.schema[name] for name in self._columns},
+            **dict.fromkeys(bounds, TIMESTAMP),
+            **results,
+        }
+        emit = partial(
+            EmitOnWatermark, schema=schema, time=_END, watermark_lag=self._trigger.watermark_lag, updating=True
+        )
+        return flow.then("emit on watermark", emit, keeps=schema)
 
     @property
     def _columns(self) -> list[str]:
@@ -135,17 +169,17 @@ class KeyGrouping:
     ) -> tuple[StreamInfo, Callable[[], Operator]]:
         """The aggregate operator, and its input stream."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
-        if self.windows and all(call.combinable for call in calls):
+        if self.windows and not flow.updating and all(call.combinable for call in calls):
             fused: dict[str, Any] = shared | {
                 "time": TIME,
-                "watermark_lag": self._time.watermark_lag,
+                "watermark_lag": None if self._is_revisable else self._time.watermark_lag,
                 "end": _END,
                 "stamp": None,
             }
             if isinstance(self.windows, SessionWindows):
                 gap_us = self.windows.gap_us
                 return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
-            if not self.windows.tumbling:
+            if not (self.windows.tumbling or self._is_revisable):
                 return flow, partial(PaneAggregate, **fused, windows=self.windows, start=None)
         flow, keys, closing = self._assigned(flow, schema)
         shared |= {"keys": keys, "schema": dict.fromkeys(keys, TIMESTAMP) | schema}
@@ -158,21 +192,21 @@ class KeyGrouping:
         if self.windows is None:
             return flow, self._columns, None
         shared: dict[str, Any] = {"time": TIME, "end": _END, "stamp": None}
+        closing = None if self._is_revisable else self._trigger
         if isinstance(self.windows, SessionWindows):
-            watermark_lag = self._time.watermark_lag
+            watermark_lag = None if self._is_revisable else self._time.watermark_lag
             shared |= {
                 "schema": schema,
                 "keys": self._columns,
                 "gap_us": self.windows.gap_us,
                 "watermark_lag": watermark_lag,
             }
-            assign = partial(AssignSessions, **shared, early=False, updating=False, zone=None, start=_START)
+            assign = partial(AssignSessions, **shared, early=False, updating=flow.updating, zone=None, start=_START)
             flow = flow.then("sessions", assign, keeps=self._layout(schema))
-            return flow, [*self._columns, _START, _END], Trigger(_END, watermark_lag)
+            return replace(flow, updating=self._is_revisable), [*self._columns, _START, _END], closing
         keep = [name for name in schema if name != TIME]
         flow = flow.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
-        # A window is complete once the watermark is at its end, not only when it is past it.
-        return flow, [*self._columns, _END], Trigger(_END, WatermarkLag(self._time.lag_us - 1))
+        return flow, [*self._columns, _END], closing
 
     def _spread(self, dtype: pl.DataType) -> tuple[dict[str, pl.Expr], Fields]:
         """A record's fields, or any other value as `value`. The key and the bounds stay what they are."""
@@ -188,11 +222,13 @@ class KeyGrouping:
         outputs, fields = {column(name): value for name, value in values.items()}, {**self._own_fields, **fields}
         if self.windows is None:
             return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
-        end, time = pl.col(_END).cast(pl.Int64), self._time
+        end, time = pl.col(_END).cast(pl.Int64), replace(self._time, fields={"window_end": 1})
         if isinstance(self.windows, SessionWindows):
             start, time = pl.col(_START), replace(time, lag_us=time.lag_us + 1)
         else:
             start = end - self.windows.size_us
+            time = replace(time, fields={**time.fields, "window_start": 1 - self.windows.size_us})
         outputs |= {column(name): bound.cast(time.dtype) for name, bound in zip(_BOUNDS, (start, end), strict=True)}
         outputs[TIME] = (end - 1).cast(TIMESTAMP)
-        return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, time)
+        results = StreamInfo(flow.derive("results", outputs, self._columns).node, fields, time)
+        return replace(results, updating=True, key=(*self.keys, *_BOUNDS), revised=True) if time.revisable else results

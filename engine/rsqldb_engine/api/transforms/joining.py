@@ -9,6 +9,7 @@ import polars as pl
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import TIME, StreamInfo, StreamTime, column
 from rsqldb_engine.api.transforms.grouping import KeyGrouping
+from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
@@ -26,9 +27,19 @@ def joined(left: KeyGrouping, right: KeyGrouping, how: str, within_us: int | Non
         pair = _Pair(left, right, timed=False)
         operator = partial(Join, left=pair.left, right=pair.right, ttl_us=None, **shared, **pair.arguments)
         flow = pair.through("join", operator, how)
-        return replace(flow, time=None, updating=how != "inner" or left.flow.updating or right.flow.updating)
+        updating = how != "inner" or left.flow.updating or right.flow.updating
+        return replace(flow, time=None, updating=updating, revised=False)
     (one, one_time), (other, other_time) = (side.flow.timely("a join with within=") for side in (left, right))
     pair = _Pair(replace(left, flow=one), replace(right, flow=other), timed=True)
+    if one_time.revisable or other_time.revisable:  # No record is late, so none can be forgotten.
+        near = CompiledExpressions(
+            ((pl.col(TIME).cast(pl.Int64) - pl.col(_right(TIME)).cast(pl.Int64)).abs() <= within_us,)
+        )
+        shared |= pair.arguments | {"condition": near}
+        operator = partial(Join, left=pair.left, right=pair.right, ttl_us=None, **shared)
+        flow = pair.through(f"join within {within_us}, with no delay", operator, how)
+        time = StreamTime(one_time.dtype, max(one_time.lag_us, other_time.lag_us), judged=True, revisable=True)
+        return replace(flow, time=time, updating=how != "inner" or one.updating or other.updating, revised=False)
     shared |= {"left": pair.left, "right": pair.right, "lower_us": -within_us, "upper_us": within_us}
     flow = pair.through(f"join within {within_us}", partial(IntervalJoin, **shared, **pair.arguments), how)
     # A record with no partner is written only once that is sure.

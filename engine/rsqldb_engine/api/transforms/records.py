@@ -76,6 +76,8 @@ def selected(flow: StreamInfo, names: Mapping[str, str]) -> StreamInfo:
     return replace(
         flow.derive(f"select {names}", values, [TIME] if flow.time else []),
         fields={new: flow.fields[old] for new, old in names.items()},
+        time=flow.time
+        and replace(flow.time, fields={renamed[old]: at for old, at in flow.time.fields.items() if old in renamed}),
         key=tuple(renamed[name] for name in flow.key or ()) if has_key else None,
     )
 
@@ -87,10 +89,15 @@ def united(flows: Sequence[StreamInfo]) -> StreamInfo:
             raise PipelineError(f"a union needs the same fields in each stream, not {first.fields} and {other.fields}")
     updating, times, time = any(flow.updating for flow in flows), [flow.time for flow in flows if flow.time], None
     if len(times) == len(flows):
-        time = StreamTime(times[0].dtype, max(each.lag_us for each in times), all(each.judged for each in times))
+        lag_us, judged = max(each.lag_us for each in times), all(each.judged for each in times)
+        shared = {
+            name: at for name, at in times[0].fields.items() if all(each.fields.get(name) == at for each in times)
+        }
+        time = StreamTime(times[0].dtype, lag_us, judged, any(each.revisable for each in times), shared)
     columns = list(replace(first, time=time).schema)
     node = first.then("union", lambda: Union(columns=columns, updating=updating), *others).node
-    return StreamInfo(node, first.fields, time, updating)
+    revised = updating and all(flow.revised or not flow.updating for flow in flows)
+    return StreamInfo(node, first.fields, time, updating, revised=revised)
 
 
 def _where(flow: StreamInfo, test: pl.Expr) -> StreamInfo:
@@ -116,6 +123,8 @@ def _spread(source: str, name: str | None, dtype: pl.DataType) -> tuple[dict[str
 
 def _with_fields(flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
     derived = flow.derive(f"set {dict(fields)}", {column(name): value for name, value in values.items()}, flow.schema)
-    return replace(
-        derived, fields={**flow.fields, **fields}, key=None if fields.keys() & (flow.key or ()) else flow.key
+    key = None if fields.keys() & (flow.key or ()) else flow.key
+    time = flow.time and replace(
+        flow.time, fields={name: at for name, at in flow.time.fields.items() if name not in fields}
     )
+    return replace(derived, fields={**flow.fields, **fields}, key=key, time=time)

@@ -135,7 +135,7 @@ class SourceReader:
         offsets = self.cursor
         positions = {shard: self._position(shard) for shard in offsets.shards}
         open_shards = self.waiting if self._closes else offsets.shards
-        watermark_us = self.watermark.advance(offsets, positions, open_shards, now_us)
+        watermark_us = self.watermark.advance(offsets, positions, open_shards, now_us, has_ended=self.ended)
         # A table's versions come in any order, so none of them counts before all of its backlog does.
         if not (self.node.backlog_first and self.waiting):
             offsets.raise_watermark(watermark_us)

@@ -48,11 +48,18 @@ class SourceWatermark:
             self._log.poll()
 
     def advance(
-        self, offsets: SourceOffsets, positions: Mapping[Shard, Position], open_shards: Collection[Shard], now_us: int
+        self,
+        offsets: SourceOffsets,
+        positions: Mapping[Shard, Position],
+        open_shards: Collection[Shard],
+        now_us: int,
+        *,
+        has_ended: bool,
     ) -> int:
         """The watermark at these positions. `open_shards` may still give rows, and silence counts up to `now_us`."""
-        if not self.advances:
-            return NO_WATERMARK
+        if not self.advances:  # At the end, timers go by the last time that the input had.
+            reached = (at.watermark_us for at in offsets.shards.values() if has_ended)
+            return max(reached, default=NO_WATERMARK)
         self._find_idle(offsets, now_us)
         if self._log is not None:
             writers = self._log.writers({int(shard): at for shard, at in positions.items()})

@@ -87,7 +87,7 @@ def _row_watermarks(
 ) -> Times:
     """The watermark by which each row may be late: its own shard's just before it, or the one that a job sent along."""
     marks = np.full(frame.height, floor_us, np.int64)
-    if event_time.strategy not in ("final", "batch"):
+    if event_time.strategy != "batch":
         allowed = _times(event_time.watermark, frame, step)
         of_jobs = None if upstream is None else upstream.is_not_null().to_numpy()
         if event_time.strategy == "inherited":
