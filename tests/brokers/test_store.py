@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+import rsqldb
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.errors import BrokerDownError, FencedError, SettingError, UnknownTopicError
 from rsqldb_storage.messages import Messages, ProducerSequence
@@ -129,3 +130,24 @@ def test_delayed_and_half_messages_wait_in_the_folder_and_reach_the_broker_after
         while len(found := everything(store, topic)) < 2:
             assert watch.wait(30)
         assert found.values.to_list() == [b"half", b"due"]
+
+
+def test_watermarks_and_upserts_pass_through_a_database_on_the_broker(end, tmp_path):
+    if not end.target.kind.keeps_jobs:
+        pytest.skip("it cannot hold a database")
+    (config := tmp_path / "rsqldb.toml").write_text(end.config())
+    source, copy, counts = end.topic(2), end.topic(2), end.topic()
+    script = f"""
+        CREATE TABLE {source} (ts BIGINT, WATERMARK FOR ts AS ts);
+        CREATE TABLE {copy} AS SELECT ts FROM {source};
+        CREATE MATERIALIZED VIEW minutes AS SELECT COUNT(*) AS n FROM {copy} GROUP BY TUMBLE(ts, INTERVAL '1' MINUTE);
+        CREATE TABLE {counts} (n BIGINT); INSERT INTO {counts} SELECT SUM(n) FROM minutes"""
+    end.send_rows(source, [{"ts": second * 1000} for second in range(130)], shards=2)
+    with rsqldb.connect(config=config) as db:
+        db.execute(script)
+        assert [tuple(row) for row in db.query(f"SELECT n FROM {counts}")] == [(120,)]
+    end.send_rows(source, [{"ts": ms} for ms in (0, 1, 190_000, 190_001)], shards=2)
+    with rsqldb.connect(config=config) as db:
+        db.execute(script)
+        assert [tuple(row) for row in db.query(f"SELECT n FROM {counts}")] == [(130,)]
+        assert len(db.query("SELECT * FROM sys.rejects")) == 2

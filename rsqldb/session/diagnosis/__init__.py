@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
-from rsqldb.session.diagnosis import inputs, operators, status, times
+from rsqldb.session.diagnosis import inputs, operators, status, times, waiting
 from rsqldb.session.diagnosis.evidence import Evidence
 from rsqldb.session.diagnosis.model import Diagnosis, Finding, node_facts
 from rsqldb.session.diagnosis.words import safe_to_show
@@ -22,12 +22,15 @@ CHECKS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     inputs.null_columns,
     times.seconds_as_milliseconds,
     times.lateness,
+    times.late_versions,
+    waiting.stopped_writers,
+    waiting.idle_shards,
     operators.rejects,
     operators.empty_filters,
     operators.empty_temporal_filters,
     operators.unmatched_joins,
-    times.idle_shards,
-    times.open_windows,
+    waiting.open_windows,
+    waiting.revisable_windows,
     operators.growing_state,
 )
 """Causes come before their effects."""

@@ -19,6 +19,7 @@ from rsqldb.sql.plan.describe import describe
 from rsqldb.sql.plan.graph import nodes_of
 from rsqldb_engine import topology
 from rsqldb_engine.connectors.protocols import Shard
+from rsqldb_engine.connectors.watermark_log import Writer
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.report import NodeReport
 
@@ -61,6 +62,21 @@ class SourceEvidence:
     @cached_property
     def sample(self) -> Sample:
         return take_sample(self.scan, self.node.source, self.cursor)
+
+    @property
+    def shard_watermarks(self) -> dict[Shard, int]:
+        """What each shard's own rows allow."""
+        return {shard: max(at.watermark_us, at.job_rows_us) for shard, at in self.cursor.shards.items()}
+
+    @cached_property
+    def writers(self) -> list[Writer]:
+        """The jobs whose watermark it follows."""
+        event_time = self.node.event_time
+        if not (event_time and event_time.column and (log := self.node.source.watermark_log(event_time.column))):
+            return []
+        log.poll()
+        ends = {int(shard): end for shard, end in self.node.source.end_offsets().items()}
+        return [writer for writer in log.writers(ends) if writer.state == "running"]
 
     @cached_property
     def unread(self) -> dict[Shard, int]:

@@ -152,7 +152,7 @@ def growing_state(evidence: Evidence) -> Iterator[Finding]:
             for side in stage.inputs
             if any(not table_options.is_bounded(each.scan.table) for each in evidence.inputs_of(side))
         ]
-        if _grows(evidence, stage, node, endless):
+        if _grows(evidence, stage, node, endless) and not evidence.explained(stage):
             problem = (
                 f"This state grows without bound: {counted(held, 'row')}, {words.size(stage.counted.state_bytes)}, "
                 f"after {counted(stage.counted.rows_in, 'row')} of input, and nothing frees them."

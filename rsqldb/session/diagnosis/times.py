@@ -1,29 +1,27 @@
-"""The checks for wrong event times, late rows, and windows that do not close."""
+"""Diagnoses event times that are wrong, and rows and versions that are late."""
 
 import time
 from collections.abc import Iterator
 
 import polars as pl
 
-from rsqldb.catalog.describing import quoted_name, quoted_text
+from rsqldb.catalog.describing import quoted_name
 from rsqldb.session.diagnosis import words
 from rsqldb.session.diagnosis.evidence import Evidence, SourceEvidence, Stage
 from rsqldb.session.diagnosis.model import Finding
 from rsqldb.sql.functions import call
 from rsqldb.sql.ir.expressions import Column, columns_of
-from rsqldb.sql.plan import nodes
-from rsqldb.sql.plan.properties.times import time_columns
 from rsqldb_engine.connectors.protocols import Shard
-from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK, WatermarkLag
-from rsqldb_engine.core.zones import DAY_US, SECOND_US
+from rsqldb_engine.core.time import NO_WATERMARK
+from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.jobs.handle import counted
+from rsqldb_engine.operators.joins.temporal import LATE_VERSIONS
 from rsqldb_engine.operators.windows.drop_late import LATE, WORST_LATENESS_US
 
 _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)
 """From 1985 to 2103. As milliseconds, they fall in the first weeks of 1970."""
 _OUTLIER_RATIO = 10
 """A stray time is ahead of the others by this many times their whole span."""
-_USUAL_LAG_US = 60 * SECOND_US
 _START_AGAIN = "run the job with SET 'pipeline.on-change' = 'afresh'"
 
 
@@ -92,7 +90,7 @@ def _late_rows(evidence: Evidence, stage: Stage, sources: list[SourceEvidence]) 
 
 
 def _far_future(evidence: Evidence, read: SourceEvidence, judges: list[Stage]) -> Finding | None:
-    shard, top_us = max(_watermarks(read).items(), key=lambda pair: pair[1], default=(0, NO_WATERMARK))
+    shard, top_us = max(read.shard_watermarks.items(), key=lambda pair: pair[1], default=(0, NO_WATERMARK))
     tomorrow_us = time.time_ns() // 1000 + DAY_US
     if not judges and top_us < tomorrow_us:
         return None
@@ -139,99 +137,16 @@ def _highest(values: pl.Series) -> int | None:
     return highest if isinstance(highest, int) else None
 
 
-def _watermarks(read: SourceEvidence) -> dict[Shard, int]:
-    """What each shard's own rows allow."""
-    return {shard: at.watermark_us for shard, at in read.cursor.shards.items()}
-
-
-def idle_shards(evidence: Evidence) -> Iterator[Finding]:
-    told: set[SourceEvidence] = set()
-    for stage, watermark_lag, span_us in _waiting(evidence):
-        timed = [each for each in evidence.inputs_of(stage) if each.scan.event_time]
-        lead_us = max((mark for each in timed for mark in _watermarks(each).values()), default=NO_WATERMARK)
-        reached_us = NO_WATERMARK if stage.counted.watermark_us is None else stage.counted.watermark_us
-        if watermark_lag.processing_time or lead_us - reached_us < span_us:
-            continue
-        for each in timed:
-            marks = _watermarks(each)
-            holding = [shard for shard, mark in marks.items() if mark == reached_us and not each.unread.get(shard)]
-            has_ended = each.stage.counted.watermark_us == END_OF_TIME
-            if holding and each not in told and each.cursor.watermark_us <= reached_us and not has_ended:
-                told.add(each)
-                yield _idle_shard(evidence, stage, each, holding, reached_us, lead_us)
-
-
-def _idle_shard(
-    evidence: Evidence, stage: Stage, read: SourceEvidence, shards: list[Shard], reached_us: int, lead_us: int
-) -> Finding:
-    named = f"shard{'s' * (len(shards) > 1)} {words.listed(map(str, shards))} of {read.node.source.name}"
-    since = "no row has come" if reached_us == NO_WATERMARK else f"time stands at {words.moment(reached_us)}"
-    problem = (
-        f"The rows here wait for the idle {named}, where {since}, while others have reached {words.moment(lead_us)}."
-    )
-    timeout_us = read.node.event_time and read.node.event_time.idle_timeout_us
-    if timeout_us:
-        advice = (
-            f"A job that is running stops waiting after {words.length(timeout_us)} of silence; "
-            f"lower 'watermark.idle-timeout' to wait less. Or {_drain(evidence)}"
-        )
-    else:
-        advice = f"'watermark.idle-timeout' is 0, so it waits for ever; set it, as to '60 s'. Or {_drain(evidence)}"
-    return Finding("idle-shard", stage.place, problem, advice)
-
-
-def open_windows(evidence: Evidence) -> Iterator[Finding]:
-    for stage, watermark_lag, _ in _waiting(evidence):
-        # A join that is silent may as well have closed all its rows, and found a match for each.
-        if not stage.stops_rows or stage.starved or isinstance(stage.planned, nodes.Join) or evidence.explained(stage):
-            continue
-        problem = f"Nothing has closed here yet, so it holds what it made of {counted(stage.counted.rows_in, 'row')}"
-        if watermark_lag.processing_time:
-            problem += " until the clock passes the end of their window."
-            advice = f"Keep the job running, or {_drain(evidence)}"
-        else:
-            reached_us = stage.counted.watermark_us
-            problem += " until the watermark passes them. "
-            problem += "There is none yet." if reached_us is None else f"It stands at {words.moment(reached_us)}."
-            advice = (
-                "Later messages move it on, and 'watermark.quiet-timeout' lets the clock do so. EMIT CHANGES gives a "
-                f"window's early results. Or {_drain(evidence)}"
-            )
-        yield Finding("open-windows", stage.place, problem, advice)
-
-
-def _drain(evidence: Evidence) -> str:
-    return f"close all windows for good, with --drain or STOP JOB {quoted_text(evidence.record.name)} WITH DRAIN."
-
-
-def _waiting(evidence: Evidence) -> Iterator[tuple[Stage, WatermarkLag, int]]:
-    """The operators that hold rows until time moves on, each with the lag that is usual for it."""
+def late_versions(evidence: Evidence) -> Iterator[Finding]:
     for stage in evidence.stages:
-        if stage.counted.watermark_us == END_OF_TIME or not (stage.counted.state_rows or stage.stops_rows):
-            continue
-        match stage.planned:
-            case nodes.Aggregate(
-                windowing=nodes.Windowing(timing=nodes.TimeAttribute(watermark_lag=watermark_lag)) as windowing
-            ):
-                yield stage, watermark_lag, _length_us(windowing)
-            case nodes.Window(windowing=nodes.Windowing(shape=nodes.SessionWindows(gap_us=gap_us), timing=timing)) if (
-                timing
-            ):
-                yield stage, timing.watermark_lag, gap_us
-            case nodes.Aggregate(closing=closing) | nodes.TopN(closing=closing) if closing and not closing.early:
-                yield stage, closing.watermark_lag, _window_length_us(stage.planned.input, closing.column)
-            case nodes.Over(timing=nodes.TimeAttribute(watermark_lag=watermark_lag)):
-                yield stage, watermark_lag, _USUAL_LAG_US
-            case nodes.TemporalJoin(interval=nodes.Interval() as interval):
-                yield stage, interval.left.watermark_lag, _USUAL_LAG_US
-            case nodes.Join(kind=kind, interval=nodes.Interval() as interval) if kind not in ("inner", "semi"):
-                yield stage, interval.left.watermark_lag, max(interval.upper_us - interval.lower_us, _USUAL_LAG_US)
-
-
-def _window_length_us(node: nodes.Node, bound: Column) -> int:
-    known = time_columns(node).get(bound)
-    return _length_us(known.window) if known and known.window else _USUAL_LAG_US
-
-
-def _length_us(windowing: nodes.Windowing) -> int:
-    return windowing.shape.gap_us if isinstance(windowing.shape, nodes.SessionWindows) else windowing.shape.size_us
+        if late := stage.counted.counts.get(LATE_VERSIONS):
+            tables = words.listed(each.scan.table.name for each in evidence.inputs_of(stage.inputs[1]))
+            problem = (
+                f"{counted(late, 'version')} of {tables} came after rows of that time or a later one had been joined. "
+                "Those rows keep the version that they got."
+            )
+            advice = (
+                f"A longer delay in the WATERMARK of {tables} makes rows wait longer for their version, and "
+                "'watermark.idle-timeout' = '0' makes them wait while it is silent too."
+            )
+            yield Finding("late-versions", stage.place, problem, advice)
