@@ -83,7 +83,7 @@ class BrokerConnector(TopicConnector):
 
     def check_access(self, table: Table, context: ConnectorContext) -> None:
         assert context.brokers is not None
-        check_registries(table, context)
+        check_registries(table, context.require_allowed)
         context.brokers.target_of(table, context.files)
 
     def store(self, table: Table, context: ConnectorContext) -> JobStore:

@@ -16,6 +16,7 @@ from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import FormatError
+from rsqldb_engine.formats.registry import is_changelog
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.topology import DEFAULT_IDLE_TIMEOUT_US, EventTime
 from rsqldb_storage.protocol import JobStore
@@ -41,7 +42,7 @@ class TableConnectorFactory:
         return ConnectorContext(self.store, self.files, self.brokers, self.rejects, self.system_rows, self.allowed_urls)
 
     def source(self, read: ScanSpec) -> Source:
-        if self.settings[_DUPLICATES] and read.table.changelog and not read.table.primary_key:
+        if self.settings[_DUPLICATES] and is_changelog(read.table.options) and not read.table.primary_key:
             raise SqlError(f"with '{_DUPLICATES}', {read.table.name} needs a PRIMARY KEY to tell repeated events by")
         return connector_of(read.table).source(read, self.context)
 

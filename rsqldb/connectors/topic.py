@@ -111,7 +111,7 @@ class TopicConnector(Connector):
 
     def check_access(self, table: Table, context: ConnectorContext) -> None:
         """A database that keeps its topics on a broker can have only the names that the broker allows."""
-        check_registries(table, context)
+        check_registries(table, context.require_allowed)
         if isinstance(context.store, BrokerStore) and table.view_key is None:
             check_topic_name(context.store.target.kind, str(self.topic(table)))
 
@@ -127,7 +127,7 @@ class TopicConnector(Connector):
                 key for key in KeyWriter(scan.keys.schema, is_plain=True).write(scan.keys).to_list() if key is not None
             ]
             return KeyedTopicSource(store, topic, decoder(decode_options(scan)), keys)
-        check_registries(table, context)
+        check_registries(table, context.require_allowed)
         oldest = partial(first_messages, store, topic, table.options.get("tag"))
         return (UpsertTopicSource if table.primary_key else TopicSource)(
             store,
@@ -144,7 +144,7 @@ class TopicConnector(Connector):
         )
 
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:
-        check_registries(table, context)
+        check_registries(table, context.require_allowed)
         return TopicSink(
             self.store(table, context),
             str(self.location(table)),

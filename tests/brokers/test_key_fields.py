@@ -4,6 +4,7 @@ import pytest
 
 from tests.brokers.ends import Note
 from tests.brokers.kafka_end import OfficialEnd
+from tests.rsqldb.formats.registry_stand_in import Registry
 
 KEY_ALONE = {"value.fields-include": "EXCEPT_KEY"}
 
@@ -57,3 +58,16 @@ def test_null_as_a_raw_key_is_no_key(end, run):
     sql = "INSERT INTO t VALUES (NULL, 1), ('', 2); SELECT * FROM t"
     assert run(topic, "k STRING, n INT", options, sql).rows == [(None, 1), ("", 2)]
     assert [note.key for note in end.receive(topic)] == [None, b""]
+
+
+@pytest.mark.parametrize("more", [{}, KEY_ALONE])
+def test_keys_and_values_in_avro_with_a_registry(end, run, more):
+    with Registry() as registry:
+        topic, formats = end.topic(), dict.fromkeys(("key.format", "value.format"), "avro-confluent")
+        options = {**formats, "value.avro-confluent.url": registry.url, **more}
+        columns = "k STRING, j INT, n INT, PRIMARY KEY (k, j) NOT ENFORCED"
+        run(topic, columns, options, "INSERT INTO t VALUES ('a', 1, 10), ('b', 2, 20)")
+        key_header = registry.register(f"{topic}-key", registry.subjects[f"{topic}-key"][0]["schema"])
+        assert sorted(note.key for note in end.receive(topic)) == [key_header + b"\2a\2", key_header + b"\2b\4"]
+        end.send(topic, [Note(None, key_header + b"\2a\2")])
+        assert run(topic, columns, options, "SELECT * FROM t").rows == [("b", 2, 20)]

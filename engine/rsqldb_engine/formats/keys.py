@@ -89,7 +89,7 @@ class KeyReader:
 
     @cached_property
     def _framed(self) -> Parser:
-        from rsqldb_engine.formats.confluent.resolving import key_parser
+        from rsqldb_engine.formats.writer_schemas import key_parser
 
         return key_parser(self._reading)
 

@@ -10,10 +10,10 @@ from typing import NoReturn
 from rsqldb_engine.formats import confluent, protobuf
 from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS
 from rsqldb_engine.formats.cdc import binlog, debezium
-from rsqldb_engine.formats.cdc.encoder import CANAL, DEBEZIUM, MAXWELL, EventEncoder, EventLayout
 from rsqldb_engine.formats.csv import dialect
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.csv.parser import CsvParser
+from rsqldb_engine.formats.event_encoder import CANAL, DEBEZIUM, MAXWELL, EventEncoder, EventLayout
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
@@ -66,12 +66,12 @@ def _csv_decoder(reading: DecodeOptions) -> Decoder:
 
 def _avro() -> ModuleType:
     """Imported at first use, which keeps the start quick."""
-    return import_module("rsqldb_engine.formats.avro.formats")
+    return import_module("rsqldb_engine.formats.schemas.avro")
 
 
-def _protobuf(module: str = "formats") -> ModuleType:
+def _protobuf(module: str = "schemas.protobuf") -> ModuleType:
     try:
-        return import_module(f"rsqldb_engine.formats.protobuf.{module}")
+        return import_module(f"rsqldb_engine.formats.{module}")
     except ImportError:
         raise FormatError("The format 'protobuf' needs an extra: pip install 'rsqldb[protobuf]'") from None
 
@@ -167,7 +167,7 @@ def with_schema(options: Mapping[str, str], fields: Sequence[Field], not_null: C
     """The options, with a schema for these fields if the format needs one and has none."""
     columns = {field.name: field.dtype for field in fields}
     if format_name(options) == "protobuf" and protobuf.SCHEMA_OPTION not in options:
-        return {**options, protobuf.SCHEMA_OPTION: _protobuf("schema").derive(columns)}
+        return {**options, protobuf.SCHEMA_OPTION: _protobuf("protobuf.schema").derive(columns)}
     if not format_name(options).startswith("avro") or any(name in options for name in SCHEMA_OPTIONS):
         return options
     from rsqldb_engine.formats.avro.schema import derive

@@ -121,7 +121,7 @@ def _key_parser(table: Table, reading: DecodeOptions) -> Parser:
     if reading.fields and table.primary_key:
         return KeyReader(reading)
     if reading.fields and key_format(table) == "avro-confluent":
-        from rsqldb_engine.formats.confluent.resolving import key_parser
+        from rsqldb_engine.formats.writer_schemas import key_parser
 
         return key_parser(reading)
     return JsonParser(reading.fields, value_format)

@@ -1,8 +1,8 @@
 """What a table over a topic must provide for formats that use a schema registry."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from rsqldb.connectors.spi import ConnectorContext, Table
+from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.formats import confluent
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.protocol import JobStore
@@ -16,10 +16,10 @@ _LOGIN = {
 _FIRST_MESSAGES = 64
 
 
-def check_registries(table: Table, context: ConnectorContext) -> None:
+def check_registries(table: Table, require_allowed: Callable[[str, Table], None]) -> None:
     for prefix in _PREFIXES:
         for url in confluent.registry_urls(table.options, prefix):
-            context.require_allowed(url, table)
+            require_allowed(url, table)
 
 
 def without_registry_login(options: Mapping[str, str]) -> dict[str, str]:

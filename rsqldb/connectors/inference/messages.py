@@ -11,6 +11,8 @@ from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import SqlType
 from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_named, can_be_row, left_out
 from rsqldb.connectors.inference.text import DATE_ORDER, integer_type, settling_options, time_type
+from rsqldb_engine.formats.cdc.connect import ConnectType, parse_schema
+from rsqldb_engine.formats.cdc.logical_types import natural_type
 
 if TYPE_CHECKING:
     from rsqldb_storage.protocol import TopicStore
@@ -22,6 +24,7 @@ _SAMPLE_MESSAGES = 1000
 _MAX_DEPTH = 4
 _MAX_COLUMNS = 2000
 _MAX_ROW_FIELDS = 200
+_TIME_TYPES = (types.DATE, types.TIME, types.TIMESTAMP, types.INTERVAL)
 
 
 def sample_topic(store: "TopicStore", topic: str) -> list[bytes]:
@@ -66,8 +69,23 @@ def infer_messages(values: Sequence[bytes], options: Mapping[str, str]) -> Infer
     added |= settling_options(texts, options, [DATE_ORDER])
     options = {**options, **added}
     columns = {name: _type(fields[name], options, 1) for name in named}
+    if "format" in added and isinstance(schema := objects[-1].get("schema"), dict):
+        row = parse_schema(json.dumps(schema)).member("after")
+        columns = {name: _logical_type(row.member(name)) or type_ for name, type_ in columns.items()}
     remarks += left_out([name for name in fields if name not in columns])
     return Inferred(columns, added, tuple(remarks))
+
+
+def _logical_type(field: ConnectType) -> SqlType | None:
+    """What a change event's schema says of a field whose JSON is only a number or base64."""
+    if field.items is not None:
+        return (element := _logical_type(field.items)) and types.array_of(element)
+    if field.logical is None:
+        return None
+    dtype = natural_type(field.logical, field.parameters)
+    if isinstance(dtype, pl.Decimal):
+        return types.decimal(dtype.precision, dtype.scale)
+    return next((each for each in _TIME_TYPES if each.dtype == dtype), types.STRING)
 
 
 def _is_change_event(message: Mapping[str, Any]) -> bool:

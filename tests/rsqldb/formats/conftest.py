@@ -19,7 +19,6 @@ def rows(db):
 def registry():
     with Registry() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

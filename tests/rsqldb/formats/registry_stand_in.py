@@ -16,6 +16,10 @@ class Registry(ThreadingHTTPServer):
         self.failures = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
     def require_login(self, user_info):
         self.authorization = "Basic " + base64.b64encode(user_info.encode()).decode()
 

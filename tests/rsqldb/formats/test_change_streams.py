@@ -135,6 +135,7 @@ def test_repeated_events_need_a_primary_key(db, table, rows):
     table("k INT PRIMARY KEY", [event("c", None, {"k": 1})] * 2)
     table("k INT", [], name="keyless")
     assert rows("SELECT COUNT(*) FROM t") == [(1,)]
+    assert rows("SELECT * FROM sys.rejects") == []
     with pytest.raises(Error, match="keyless needs a PRIMARY KEY"):
         rows("SELECT * FROM keyless")
 
@@ -162,6 +163,14 @@ def test_canal(table, rows, key):
     misfit, unknown = (reason for (reason,) in rows("SELECT reason FROM sys.rejects"))
     assert 'column k: "x" is not an INT' in misfit
     assert "not a Canal change" in unknown
+
+
+def test_canal_sends_a_character_for_each_byte_and_flink_sends_base64(table, rows):
+    own = {"type": "INSERT", "mysqlType": {"b": "blob"}}
+    events = [own | {"data": [{"b": "\0\xff"}, {"b": "abcd"}]}, {"type": "INSERT", "data": [{"b": "AP8="}]}]
+    table("b BYTES", [*events, own | {"data": [{"b": "\u20ac"}]}], format="canal-json")
+    assert rows("SELECT * FROM t") == [(b"\0\xff",), (b"abcd",), (b"\0\xff",)]
+    assert rows("SELECT COUNT(*) FROM sys.rejects") == [(1,)]
 
 
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""])

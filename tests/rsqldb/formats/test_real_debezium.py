@@ -198,3 +198,14 @@ def test_long_values_outlast_updates_that_leave_them_alone(check, captured, tabl
 @pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
 def test_truncation_and_metadata(check, key):
     check("emptied", f"id INT {key}, origin STRING METADATA FROM 'value.source.table'", "id, 'emptied'")
+
+
+def test_inferred_columns_follow_the_schema(db, rows, postgres, captured):
+    database, messages = captured
+    db.produce("t", [message for message in messages["whole"] if message])
+    db.execute("CREATE TABLE t WITH ('format' = 'debezium-json')")
+    logical = ("numeric(10, 2)", "date", "time", "timestamp", "timestamp(3)", "timestamptz", "interval", "date[]")
+    names = ", ".join(name for name, each in zip(NAMES, TYPES, strict=True) if each[0] in logical)
+    assert rows(f"SELECT {names} FROM t ORDER BY id") == postgres.execute(
+        database, f"SELECT {names} FROM whole ORDER BY id"
+    )

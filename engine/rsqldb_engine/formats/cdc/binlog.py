@@ -5,6 +5,7 @@ Both have a `type`, the row in `data` and, for an update, the former values of t
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,6 +28,7 @@ from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.parsed import Faults, faults_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.text.spans import Spans
+from rsqldb_engine.formats.text.value_format import overlay
 from rsqldb_storage.common.values import Integers, Mask
 
 CANAL_FILTERS = {f"canal-json.{member}.include": member for member in ("database", "table")}
@@ -44,6 +46,7 @@ MAXWELL_METADATA = _ORIGIN | {
 }
 
 _CANAL_DDL = ["CREATE", "ALTER", "ERASE", "QUERY", "RENAME", "CINDEX", "DINDEX", "GTID", "MHEARTBEAT"]
+_HEXADECIMAL = {chr(byte): f"{byte:02x}" for byte in range(256)}
 _MAXWELL_NOTES = "^(bootstrap-(start|complete)|(table|database)-(create|alter|drop))$"
 
 
@@ -86,6 +89,9 @@ def _parse_canal(reading: DecodeOptions, filters: Mapping[str, str], reader: Col
     old = Spans.empty(len(owners))
     old[is_paired[owners]] = old_rows[is_paired[old_owners]]
     changes, found = _changes(reading, reader, owners, rows, old, (updates | deletes)[owners], ~deletes[owners])
+    is_canals = members["mysqlType"].is_filled()[owners]  # Flink, which writes bytes in base64, leaves it out.
+    if is_canals.any():
+        changes = _with_latin1_bytes(changes, reading, reader, is_canals)
     at = truncates.nonzero()[0]
     nothing, never = [Spans.empty(len(at))] * len(reading.fields), np.zeros(len(at), np.bool_)
     truncations = [Changes(at, nothing, nothing, never, never, ~never, changes.read)] if len(at) else []
@@ -108,7 +114,7 @@ def _open(
     reader: ColumnReader, documents: Spans, metadata: Mapping[str, MetadataSource]
 ) -> tuple[dict[str, Spans], pl.Series, Mask, Faults]:
     """Each event's members and its type, and which events are blank."""
-    names = ("type", "data", "old", *(source.member for source in metadata.values()))
+    names = ("type", "data", "old", "mysqlType", *(source.member for source in metadata.values()))
     found = find_members(reader.data, without_nulls(reader.data, documents), names)
     members = dict(zip(names, found.values, strict=True))
     return members, _text(reader, members["type"]), found.blank.copy(), list(found.faults)
@@ -127,6 +133,27 @@ def _changes(
 
     errors = moved(faults_at(~is_object(reader, rows), "the change has no row in 'data'"), messages)
     return Changes(messages, before, after, removes, adds, np.zeros_like(adds), read), errors
+
+
+def _with_latin1_bytes(changes: Changes, reading: DecodeOptions, reader: ColumnReader, chosen: Mask) -> Changes:
+    """In the chosen changes, a BYTES value is text with a character for each byte."""
+    binary = [place for place, field in enumerate(reading.fields) if field.dtype == pl.Binary]
+    if not binary:
+        return changes
+    # A value is known by where it starts, in whatever order it is read.
+    starts = np.concatenate([row[place].starts[chosen] for row in (changes.before, changes.after) for place in binary])
+
+    def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
+        if field.dtype != pl.Binary:
+            return changes.read(spans, field)
+        is_latin1 = np.isin(spans.starts, starts) & reader.openings(spans)[1]
+        column, faults = changes.read(only(spans, ~is_latin1), field)
+        content = _text(reader, spans[is_latin1]).str.replace_many(_HEXADECIMAL).str.decode("hex", strict=False)
+        column = overlay(column, pl.Series(is_latin1), content)
+        misfits = is_latin1 & column.is_null().to_numpy()
+        return column, faults + faults_at(misfits, f"column {field.name}: the value is not bytes in ISO 8859-1")
+
+    return replace(changes, read=read)
 
 
 def _text(reader: ColumnReader, spans: Spans) -> pl.Series:

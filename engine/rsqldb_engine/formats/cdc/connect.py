@@ -49,11 +49,11 @@ def by_schema(data: Bytes, schemas: Spans) -> Iterator[tuple[ConnectType, Intege
     texts = pl.DataFrame({"schema": cut(data, schemas)}).with_row_index()
     groups = texts.group_by("schema", maintain_order=True).agg("index")
     for text, messages in zip(groups["schema"], groups["index"], strict=True):
-        yield _parse(text), messages.cast(pl.Int64).to_numpy()
+        yield parse_schema(text), messages.cast(pl.Int64).to_numpy()
 
 
 @lru_cache(maxsize=64)
-def _parse(text: str) -> ConnectType:
+def parse_schema(text: str) -> ConnectType:
     try:
         return _type_of(json.loads(text))
     except (ValueError, RecursionError):

@@ -40,8 +40,25 @@ _FIRST_US, _LAST_US = -719_162 * DAY_US, 2_932_897 * DAY_US - 1  # The years 1 t
 _USUAL_MS = 100_000 * DAY_US // 1000
 """Within this of 1970 lie the years 1697 to 2243 in milliseconds, but only 100 days in microseconds."""
 _MONTH_US = DAY_US * 36525 // 1200  # As Debezium averages it.
-_INT128_DIGITS, _MAX_DIGITS = 32, 4000
+_INT128_DIGITS, _MAX_DIGITS, _MAX_PRECISION = 32, 4000, 38
 _BINARY_DIGITS = {f"{digit:x}": f"{digit:04b}" for digit in range(16)}
+
+
+def natural_type(name: str, parameters: Mapping[str, Any]) -> pl.DataType:
+    """The type that holds every value of a logical type."""
+    if name in _COUNTS:
+        return _COUNTS[name][0]
+    scale = str(parameters.get("scale"))
+    precision = str(parameters.get("connect.decimal.precision", _MAX_PRECISION))
+    if (
+        name == DECIMAL
+        and scale.isdecimal()
+        and precision.isdecimal()
+        and int(scale) <= int(precision) <= _MAX_PRECISION
+    ):
+        return pl.Decimal(max(int(precision), 1), int(scale))
+    others = dict(zip((*_ISO, _INTERVAL), (pl.Date(), pl.Time(), TIMESTAMP, pl.Duration("us")), strict=True))
+    return others.get(name, pl.String())
 
 
 def form_of(name: str, dtype: pl.DataType) -> str | None:

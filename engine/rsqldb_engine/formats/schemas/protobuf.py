@@ -7,7 +7,6 @@ import numpy as np
 from rsqldb_engine.formats.avro import pieces
 from rsqldb_engine.formats.confluent import framing
 from rsqldb_engine.formats.confluent.client import SchemaRegistry
-from rsqldb_engine.formats.confluent.resolving import writer_parser
 from rsqldb_engine.formats.parsed import Parser
 from rsqldb_engine.formats.protobuf.encoder import MessageWriter
 from rsqldb_engine.formats.protobuf.parser import IndexedParser, ProtobufParser
@@ -15,6 +14,7 @@ from rsqldb_engine.formats.protobuf.schema import table_message
 from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder
 from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_engine.formats.upserts import CheckedEncoder, RowDecoder
+from rsqldb_engine.formats.writer_schemas import writer_parser
 
 
 def decoder(reading: DecodeOptions) -> Decoder:

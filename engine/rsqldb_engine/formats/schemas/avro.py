@@ -8,11 +8,11 @@ from rsqldb_engine.formats.avro.framing import Framing, given_id, table_schema
 from rsqldb_engine.formats.avro.parser import AvroParser, table_framing
 from rsqldb_engine.formats.confluent import HEADER_BYTES, framing
 from rsqldb_engine.formats.confluent.client import SchemaRegistry
-from rsqldb_engine.formats.confluent.resolving import writer_parser
 from rsqldb_engine.formats.parsed import Parsed, Parser
 from rsqldb_engine.formats.protocols import DecodeOptions, Decoder, EncodeOptions, Encoder, FormatError
 from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_engine.formats.upserts import CheckedEncoder, RowDecoder
+from rsqldb_engine.formats.writer_schemas import writer_parser
 from rsqldb_storage.common.values import Values
 
 _CONFLUENT = "avro-confluent"
