@@ -92,29 +92,35 @@ class ConnectReader:
             return self._nested(spans, type_, dtype, place)
         is_quoted, is_object = (present & (first_bytes == ord(opening)) for opening in '"{')
         is_number = present & ((first_bytes == ord("-")) | ((first_bytes >= ord("0")) & (first_bytes <= ord("9"))))
-        if type_.logical == logical_types.VARIABLE_DECIMAL or (dtype.is_numeric() and is_object.any()):
-            return self._partly(spans, is_object, dtype, place, self._variable_decimals(spans[is_object]))
+        if (type_.logical == logical_types.VARIABLE_DECIMAL or dtype.is_numeric()) and is_object.any():
+            return self._partly(spans, type_, is_object, dtype, place, self._variable_decimals(spans[is_object]))
         if type_.logical is not None:
             form = logical_types.form_of(type_.logical, dtype)
             chosen = {"number": is_number, "string": is_quoted}.get(form or "", np.zeros_like(present))
             if chosen.any():
                 values = logical_types.read(type_.logical, type_.parameters, self._text(spans[chosen]), dtype)
-                return self._partly(spans, chosen, dtype, place, (values, logical_types.refusal(type_.logical)))
+                return self._partly(spans, type_, chosen, dtype, place, (values, logical_types.refusal(type_.logical)))
         elif isinstance(dtype, pl.Datetime | pl.Time | pl.Duration) and is_number.any():
             times = logical_types.read_count(self._text(spans[is_number]), self.unit, dtype, not type_.is_known)
-            return self._partly(spans, is_number, dtype, place, times)
+            return self._partly(spans, type_, is_number, dtype, place, times)
         elif not type_.is_known and dtype.is_numeric() and self.decimals != "string" and is_quoted.any():
             text = self._text(only(spans, is_quoted))
             if (chosen := logical_types.may_be_base64(text)).any():
                 numbers = logical_types.read_base64_number(text.filter(chosen), self.decimals, dtype)
-                return self._partly(spans, chosen, dtype, place, numbers)
+                return self._partly(spans, type_, chosen, dtype, place, numbers)
         return self.json.column(spans, dtype, place)
 
     def _partly(
-        self, spans: Spans, chosen: Mask, dtype: pl.DataType, place: str, decoded: tuple[pl.Series, str]
+        self,
+        spans: Spans,
+        type_: ConnectType,
+        chosen: Mask,
+        dtype: pl.DataType,
+        place: str,
+        decoded: tuple[pl.Series, str],
     ) -> tuple[pl.Series, Faults]:
-        """`decoded` has the chosen values, and why some are null. The other values are ordinary JSON."""
-        column, errors = self.json.column(only(spans, ~chosen), dtype, place)
+        """`decoded` has the chosen values, and why some are null. The others are read without them."""
+        column, errors = self.column(only(spans, ~chosen), type_, dtype, place)
         (values, reason), rows = decoded, chosen.nonzero()[0]
         unread = values.is_null().to_numpy()
         shown = pl.Series(cut(self.json.data, spans[rows[unread]])).str.head(60)
