@@ -22,7 +22,7 @@ class EmbeddedClient:
         self, database: Database, listener: SessionListener, settings: Mapping[str, str] | None = None
     ) -> None:
         self.store = database.store
-        self.workspace = Environment(partial(_opened, database), database.kept, self._catch_up_writers)
+        self.environment = Environment(partial(_opened, database), database.kept, self._catch_up_writers)
         """For the pipelines of the functional API."""
         try:
             self.session = Session(database, listener, "follow", settings)
@@ -41,7 +41,7 @@ class EmbeddedClient:
         """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""
         with self.session.database as database:
             self.session.close()
-            self.workspace.close()
+            self.environment.close()
             database.jobs.catch_up_before_closing()
 
     def _catch_up_writers(self) -> None:

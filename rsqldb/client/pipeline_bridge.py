@@ -12,7 +12,7 @@ from rsqldb.catalog.tables import check_column_names
 from rsqldb.client.embedded import EmbeddedClient
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
-from rsqldb.jobs.parallelism import recipe_of
+from rsqldb.jobs.parallelism import topology_factory_of
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir.table_options import is_bounded
@@ -71,29 +71,29 @@ class SqlPipeline(Pipeline):
             if time not in fields:
                 raise unknown("column", time, fields)
             plan, windowing = _with_event_time(plan, time)
-        flow = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
-        flow = replace(flow, key=write.key) if write.updating else flow
+        info = StreamInfo(self._node(plan), fields, updating=(write := plan.writes[0]).updating)
+        info = replace(info, key=write.key) if write.updating else info
         if time is not None and windowing is not None:
             timing = windowing.timing
             lag_us, judged = (timing.watermark_lag.lag_us, not timing.drops_late) if timing else (0, False)
-            flow = sources.timed(flow, time, lag_us=lag_us, judged=judged, revisable=windowing.revisable)
-        return Stream(self, flow)
+            info = sources.timed(info, time, lag_us=lag_us, judged=judged, revisable=windowing.revisable)
+        return Stream(self, info)
 
     def create_table(self, name: str, stream: Stream) -> None:
         """Declare a table with the stream's fields, on a topic of that name, and have the pipeline write to it."""
-        flow = self._own(stream, Stream)._flow
+        info = self._own(stream, Stream)._info
         self._require_idle()
-        elements = [f"{_quoted(field)} {_sql_type(dtype)}" for field, dtype in flow.fields.items()]
-        if flow.updating and flow.key:
-            elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, flow.key))}) NOT ENFORCED")
-        format = "debezium-json" if flow.updating and not flow.key else "json"
+        elements = [f"{_quoted(field)} {_sql_type(dtype)}" for field, dtype in info.fields.items()]
+        if info.updating and info.key:
+            elements.append(f"PRIMARY KEY ({', '.join(map(_quoted, info.key))}) NOT ENFORCED")
+        format = "debezium-json" if info.updating and not info.key else "json"
         self._connection.execute(
             f"CREATE TABLE {_quoted(name)} ({', '.join(elements)}) WITH ('format' = '{format}')", _DOLLAR
         )
         stream.to_topic(self._line.destination(name).topic, format=format)
 
-    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
-        return self._line.workspace
+    def _environment_at(self, folder: str | os.PathLike[str] | None) -> Environment:
+        return self._line.environment
 
     def _plan(self, query: str) -> planner.Plan:
         prepared = PreparedScript(self._session)
@@ -119,12 +119,14 @@ class SqlPipeline(Pipeline):
         database, settings = self._session.database, self._session.settings
         endpoints, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
 
-        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-            return _add_query(planner.lower(plan, endpoints), fields, building)
+        def build(builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+            return _add_query(planner.lower(plan, endpoints), fields, builder)
 
         def for_workers() -> Build:
             return partial(
-                _build_on_worker, recipe_of(planner.pack(plan), settings, endpoints, database.store.config), fields
+                _build_on_worker,
+                topology_factory_of(planner.pack(plan), settings, endpoints, database.store.config),
+                fields,
             )
 
         return StreamNode(
@@ -133,23 +135,23 @@ class SqlPipeline(Pipeline):
 
 
 def _build_on_worker(
-    recipe: TopologyFactory, fields: list[str], building: PipelineBuilder, inputs: tuple[int, ...]
+    recipe: TopologyFactory, fields: list[str], builder: PipelineBuilder, inputs: tuple[int, ...]
 ) -> int:
-    assert building.opened is not None
-    return _add_query(recipe(building.store, building.opened), fields, building)
+    assert builder.opened is not None
+    return _add_query(recipe(builder.store, builder.opened), fields, builder)
 
 
-def _add_query(query: Topology, fields: list[str], building: PipelineBuilder) -> int:
-    first = len(building.nodes)
+def _add_query(query: Topology, fields: list[str], builder: PipelineBuilder) -> int:
+    first = len(builder.nodes)
     *nodes, result = query.nodes
     assert isinstance(result, SinkNode)
     for node in nodes:
         if isinstance(node, OperatorNode):
             node = replace(node, inputs=tuple(first + place for place in node.inputs))
-        building.add(node)
+        builder.add(node)
     outputs = CompiledExpressions(tuple(result.columns[name].alias(column(name)) for name in fields))
     naming = Calc(condition=None, outputs=outputs, keep=(), labels={})
-    return building.add(OperatorNode("the query's result", naming, (first + result.input,)))
+    return builder.add(OperatorNode("the query's result", naming, (first + result.input,)))
 
 
 def _declared_time(plan: planner.Plan) -> str | None:

@@ -17,7 +17,7 @@ from rsqldb.connectors.common.format_options import (
 )
 from rsqldb.connectors.inference.inferred import Inferred
 from rsqldb.connectors.spi import Connector, ConnectorContext, OptionParser, ScanSpec, Sink, SinkSpec, Source, Table
-from rsqldb.sql.functions import compile_formula, is_volatile
+from rsqldb.sql.functions import compile_expressions, is_volatile
 from rsqldb.sql.ir.expressions import Expression, calls_python, columns_of
 from rsqldb_engine.connectors import files
 from rsqldb_engine.connectors.files.endings import implied_options
@@ -96,6 +96,6 @@ def _may_hold(conditions: Sequence[Expression], partitions: pl.DataFrame) -> pl.
     wanted = pl.repeat(True, partitions.height, eager=True)
     for condition in conditions:
         if {column.name for column in columns_of(condition)} <= set(partitions.columns):
-            result = evaluate(compile_formula({"_holds": condition}), partitions, Step(0, 0))
+            result = evaluate(compile_expressions({"_holds": condition}), partitions, Step(0, 0))
             wanted &= result.verdict() if result.failed is None else result.verdict() | result.failed
     return wanted

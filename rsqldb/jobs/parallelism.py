@@ -46,11 +46,13 @@ def scaling_of(record: JobRecord, connectors: Callable[[], ConnectorFactory], co
     settings = Settings(record.settings)
     workers, silence_s = 0 if record.is_insert_values else settings["parallelism"], settings["worker.timeout"] / 1e6
     return ParallelismConfig(
-        lambda: recipe_of(record.plan, settings, connectors(), config), workers, _address(settings), silence_s
+        lambda: topology_factory_of(record.plan, settings, connectors(), config), workers, _address(settings), silence_s
     )
 
 
-def recipe_of(plan: bytes, settings: Settings, connectors: ConnectorFactory, config: StoreConfig) -> TopologyFactory:
+def topology_factory_of(
+    plan: bytes, settings: Settings, connectors: ConnectorFactory, config: StoreConfig
+) -> TopologyFactory:
     """The code of Python functions goes along, as workers may not have their files."""
     codes = {function.name: connectors.code(function) for function in functions_of(planner.unpack(plan).outputs)}
     return partial(_build, plan, settings, codes, config)

@@ -65,7 +65,7 @@ def java_reply(code: int, data: object) -> dict[str, Any]:
     return {"code": code, "status": status, "message": message, "data": data, "success": code == 200}
 
 
-def fault_reply(path: str, fault: BaseException) -> JSONResponse:
+def error_reply(path: str, fault: BaseException) -> JSONResponse:
     status, told = status_of(fault), described(fault)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     if isinstance(fault, RetriableHttpError):

@@ -79,7 +79,7 @@ _folders: WeakValueDictionary[Path, Environment] = WeakValueDictionary()
 _folders_lock = threading.Lock()
 
 
-def workspace_at(folder: Path | None) -> Environment:
+def environment_at(folder: Path | None) -> Environment:
     """The environment of a folder. The pipelines of a process share it, as only one store may hold a folder."""
     if folder is None:
         opened = OpenEnvironment(Store(background=False), None)

@@ -108,17 +108,17 @@ def nodes_of(ends: Iterable[StreamNode]) -> list[StreamNode]:
 def build_topology(
     ends: Sequence[StreamNode], store: JobStore, opened: ExitStack | None = None, *, input_ends: bool = False
 ) -> topology.Topology:
-    nodes, building = nodes_of(ends), PipelineBuilder(store, opened, input_ends)
+    nodes, builder = nodes_of(ends), PipelineBuilder(store, opened, input_ends)
     lookups = [node.inputs for node in nodes if node.looked_up]
     tables = {node for probes, table in lookups for node in {*nodes_of([table])} - {*nodes_of([probes])}}
     places: dict[StreamNode, int] = {}
     for node in nodes:
-        first = len(building.nodes)
-        places[node] = node.build(building, tuple(places[source] for source in node.inputs))
-        for place, made in enumerate(building.nodes[first:], first):
+        first = len(builder.nodes)
+        places[node] = node.build(builder, tuple(places[source] for source in node.inputs))
+        for place, made in enumerate(builder.nodes[first:], first):
             if node in tables and isinstance(made, topology.SourceNode):
-                building.nodes[place] = replace(made, backlog_first=True)
-    return topology.Topology(tuple(building.nodes))
+                builder.nodes[place] = replace(made, backlog_first=True)
+    return topology.Topology(tuple(builder.nodes))
 
 
 @dataclass(eq=False)
@@ -194,10 +194,10 @@ class StreamInfo:
     ) -> "StreamInfo":
         """Appends one operator. `keeps` describes the layout of its state, if it has any."""
 
-        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-            return building.add(topology.OperatorNode(label, operator(), inputs))
+        def build(builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+            return builder.add(topology.OperatorNode(label, operator(), inputs))
 
-        inputs = tuple(flow.node for flow in (self, *others))
+        inputs = tuple(info.node for info in (self, *others))
         return replace(
             self, node=StreamNode(inputs, build, None if keeps is None else f"{label} {keeps}", (label, *logic))
         )
@@ -220,8 +220,8 @@ class StreamInfo:
         if self.time.judged:
             return self, self.time
         time, labels = replace(self.time, judged=True), self.labels
-        flow = self.then("reject late records", lambda: DropLate(time=TIME, windows=windows, judge=True, labels=labels))
-        return replace(flow, time=time), time
+        info = self.then("reject late records", lambda: DropLate(time=TIME, windows=windows, judge=True, labels=labels))
+        return replace(info, time=time), time
 
     def final(self, purpose: str | None = None) -> "StreamInfo":
         """A stream whose windows may be revised, as one that only appends in a run whose input ends.
@@ -232,9 +232,9 @@ class StreamInfo:
             return self
         keep = list(self.schema)
 
-        def build(building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-            if building.input_ends:
-                return building.add(topology.OperatorNode("final results", DropWeights(keep), inputs))
+        def build(builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+            if builder.input_ends:
+                return builder.add(topology.OperatorNode("final results", DropWeights(keep), inputs))
             if purpose:
                 raise PipelineError(
                     f"{purpose} cannot take a window's result again when a straggler corrects it; "

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar, get_args
 import polars as pl
 
 from rsqldb_engine.api import fingerprint, sending
-from rsqldb_engine.api.environment import REJECTS_TOPIC, Environment, workspace_at
+from rsqldb_engine.api.environment import REJECTS_TOPIC, Environment, environment_at
 from rsqldb_engine.api.errors import PipelineError, unknown
 from rsqldb_engine.api.graph import Duration, StreamNode
 from rsqldb_engine.api.io import sinks, sources
@@ -66,7 +66,7 @@ class Pipeline:
         self._job = f"pipeline {name}"
         self._on_change = on_change
         self._options = JobOptions(max_rows=max_rows or JobOptions.max_rows, fail_on_reject=on_error == "fail")
-        self._workspace = self._workspace_at(folder)
+        self._environment = self._environment_at(folder)
         self._ends: list[StreamNode] = []
         self._ray_address = ray_address
         self._scaling = self._scaled_to(parallelism)
@@ -135,7 +135,7 @@ class Pipeline:
 
     def produce(self, topic: str, records: Iterable[Any] | pl.DataFrame) -> int:
         """Append records to a topic as JSON, or text and bytes as they are, and give their number. From any thread."""
-        with self._workspace.use() as opened:
+        with self._environment.use() as opened:
             return sinks.produce(opened.store, topic, sources.records_in(records))
 
     def rejects(self) -> pl.DataFrame:
@@ -153,7 +153,7 @@ class Pipeline:
         """
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")
-        mode: Mode = "follow" if follow else "catch-up" if self._workspace.kept and not drain else "drain"
+        mode: Mode = "follow" if follow else "catch-up" if self._environment.kept and not drain else "drain"
         return run_to_end(self._prepare(mode, in_background=False))
 
     def start(self) -> None:
@@ -180,15 +180,15 @@ class Pipeline:
     def rescale(self, parallelism: int) -> None:
         """Go on with so many workers, or with 0 in this process. If it is running, this returns once it has moved."""
         scaling = self._scaled_to(parallelism)
-        if self._running is not None and not self._running.has_ended and self._workspace.kept:
+        if self._running is not None and not self._running.has_ended and self._environment.kept:
             self._awaitable().job.rescale(scaling)
         self._scaling = scaling
 
     def forget(self) -> None:
         """Drop the state and the positions that are kept under its name. What it wrote stays."""
-        if self._job in self._workspace.runs:
+        if self._job in self._environment.runs:
             raise PipelineError(f"{self._job} is running; stop it first")
-        with self._workspace.use() as opened:
+        with self._environment.use() as opened:
             if opened.home is not None:
                 fingerprint.forget(self._job, opened.home)
 
@@ -224,19 +224,19 @@ class Pipeline:
         finally:
             self._started().request_stop()
 
-    def _workspace_at(self, folder: str | os.PathLike[str] | None) -> Environment:
-        return workspace_at(None if folder is None else Path(folder))
+    def _environment_at(self, folder: str | os.PathLike[str] | None) -> Environment:
+        return environment_at(None if folder is None else Path(folder))
 
     def _scaled_to(self, workers: int) -> ParallelismConfig:
         if not isinstance(workers, int) or not 0 <= workers <= MAX_WORKERS:
             raise PipelineError(f"parallelism must be a whole number from 0 to {MAX_WORKERS}, not {workers!r}")
-        if workers and not self._workspace.kept:
+        if workers and not self._environment.kept:
             raise PipelineError("a pipeline with workers needs a data folder, as they may have to start again")
         address = self._ray_address or os.environ.get(ADDRESS_VARIABLE) or None
-        return ParallelismConfig(partial(sending.recipe_of, self._ends), workers, address)
+        return ParallelismConfig(partial(sending.topology_factory_of, self._ends), workers, address)
 
     def _require_not_kept(self, source: str) -> None:
-        if self._workspace.kept:
+        if self._environment.kept:
             raise PipelineError(
                 f"a pipeline with a data folder cannot read {source}, which could not be read again after a crash; "
                 "produce() the records to a topic, and read that"
@@ -264,11 +264,11 @@ class Pipeline:
         self._loop = loop
         if not self._ends:
             raise PipelineError(f"{self._job} writes nothing; end a stream with to_topic, to_file or for_each")
-        options, upgrade = replace(self._options, mode=mode), self._upgrade if self._workspace.kept else None
+        options, upgrade = replace(self._options, mode=mode), self._upgrade if self._environment.kept else None
         self._running = open_job(
             self._job,
             tuple(self._ends),
-            self._workspace,
+            self._environment,
             options,
             upgrade=upgrade,
             in_background=in_background,
@@ -282,11 +282,11 @@ class Pipeline:
         fingerprint.upgrade_if_changed(self._job, self._identity, home, self._on_change)
 
     def _open_reading(self, mode: Mode, end: StreamNode, on_end: Callable[[], None]) -> JobHandle:
-        return open_job(self._job, [end], self._workspace, replace(self._options, mode=mode), on_end=on_end)
+        return open_job(self._job, [end], self._environment, replace(self._options, mode=mode), on_end=on_end)
 
     def _catch_up(self, running: JobHandle) -> None:
         """Unlike a query, it waits through passing faults."""
-        self._workspace.catch_up_writers()
+        self._environment.catch_up_writers()
         while not running.catch_up():
             running.wait(0.1)
         if running.has_ended:

@@ -21,9 +21,9 @@ Open = Callable[[StreamNode, Callable[[], None]], JobHandle]
 class _Reader:
     """A job that fills a `CollectSink`."""
 
-    def __init__(self, flow: StreamInfo, open_job: Open) -> None:
+    def __init__(self, info: StreamInfo, open_job: Open) -> None:
         sink = CollectSink()
-        self._handle = open_job(ending(flow, "the program", lambda store: sink), sink.end)
+        self._handle = open_job(ending(info, "the program", lambda store: sink), sink.end)
         self._handle.on_stop = sink.end
         self._batches = iter(sink)
         self._handle.start()
@@ -38,22 +38,22 @@ class _Reader:
         self._handle.stop() if wait else self._handle.request_stop()
 
 
-def collect(flow: StreamInfo, open_job: Open) -> pl.DataFrame:
-    reader, parts = _Reader(flow, open_job), []
+def collect(info: StreamInfo, open_job: Open) -> pl.DataFrame:
+    reader, parts = _Reader(info, open_job), []
     try:
         while (batch := reader.take()) is not None:
             parts.append(batch)
     finally:
         reader.stop()
     if not parts:
-        return pl.DataFrame(schema=flow.fields)
+        return pl.DataFrame(schema=info.fields)
     rows = pl.concat(parts, rechunk=True)
-    return where(rows, uncancelled(rows)).drop(WEIGHT) if flow.updating else rows
+    return where(rows, uncancelled(rows)).drop(WEIGHT) if info.updating else rows
 
 
-def iterate(flow: StreamInfo, open_job: Open) -> Iterator[Record]:
-    changes = as_changes(flow)
-    reader, thread = _Reader(flow, open_job), threading.current_thread()
+def iterate(info: StreamInfo, open_job: Open) -> Iterator[Record]:
+    changes = as_changes(info)
+    reader, thread = _Reader(info, open_job), threading.current_thread()
     try:
         while (batch := reader.take()) is not None:
             yield from records_of(changes(batch))
@@ -61,9 +61,9 @@ def iterate(flow: StreamInfo, open_job: Open) -> Iterator[Record]:
         reader.stop(wait=threading.current_thread() is thread)  # The garbage collector may end it on the job's own.
 
 
-async def iterate_async(flow: StreamInfo, open_job: Open) -> AsyncIterator[Record]:
-    changes = as_changes(flow)
-    reader = _Reader(flow, open_job)
+async def iterate_async(info: StreamInfo, open_job: Open) -> AsyncIterator[Record]:
+    changes = as_changes(info)
+    reader = _Reader(info, open_job)
     try:
         while (batch := await asyncio.to_thread(reader.take)) is not None:
             for record in records_of(changes(batch)):

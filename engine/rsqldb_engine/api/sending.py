@@ -10,7 +10,7 @@ from rsqldb_engine.topology import Topology
 from rsqldb_storage.protocol import JobStore
 
 
-def recipe_of(ends: Sequence[StreamNode]) -> TopologyFactory:
+def topology_factory_of(ends: Sequence[StreamNode]) -> TopologyFactory:
     """The pipeline's topology factory, without the lists, files and callbacks that stay in the program."""
     sent: dict[StreamNode, StreamNode] = {}
     for node in nodes_of(ends):

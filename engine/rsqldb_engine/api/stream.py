@@ -29,50 +29,50 @@ MAX_WINDOWS_A_RECORD = 100_000
 class Stream:
     """Records with the same fields. Made by a pipeline's `from_` methods."""
 
-    def __init__(self, pipeline: "Pipeline", flow: StreamInfo) -> None:
+    def __init__(self, pipeline: "Pipeline", info: StreamInfo) -> None:
         self._pipeline = pipeline
-        self._flow = flow
+        self._info = info
 
     @property
     def schema(self) -> pl.Schema:
         """The fields and their types."""
-        return pl.Schema(self._flow.fields)
+        return pl.Schema(self._info.fields)
 
     def filter(self, condition: Calculator, /) -> "Stream":
         """The records for which the condition is true."""
-        return self._then(records.filtered(self._flow, condition))
+        return self._then(records.filtered(self._info, condition))
 
     def map(self, /, *unnamed: Calculator, **named: Calculator) -> "Stream":
         """Add or replace fields, and keep the others. A function with no name gives a record, whose fields are set."""
-        return self._then(records.mapped(self._flow, unnamed, named))
+        return self._then(records.mapped(self._info, unnamed, named))
 
     def flat_map(self, /, *unnamed: Calculator, **named: Calculator) -> "Stream":
         """As `map` with one argument, which gives a list or is a generator: a record for each element."""
         given = [*((None, each) for each in unnamed), *named.items()]
         if len(given) != 1:
             raise PipelineError("flat_map takes one expression or function, as in flat_map(word=split)")
-        return self._then(records.flat_mapped(self._flow, *given[0]))
+        return self._then(records.flat_mapped(self._info, *given[0]))
 
     def select(self, /, *fields: str, **renamed: str) -> "Stream":
         """Keep only these fields, in this order. `new="old"` renames one."""
-        self._flow.columns(fields)
-        return self._then(records.selected(self._flow, {name: name for name in fields} | renamed))
+        self._info.columns(fields)
+        return self._then(records.selected(self._info, {name: name for name in fields} | renamed))
 
     def branch(self, *conditions: Calculator) -> tuple["Stream", ...]:
         """A stream for each condition, and one for the rest. A record goes to the first whose condition it meets."""
-        return tuple(map(self._then, records.branched(self._flow, conditions)))
+        return tuple(map(self._then, records.branched(self._info, conditions)))
 
     def union(self, *others: "Stream") -> "Stream":
         """The records of all the streams, which must have the same fields."""
-        return self._then(records.united([self._flow, *(self._pipeline._own(each, Stream)._flow for each in others)]))
+        return self._then(records.united([self._info, *(self._pipeline._own(each, Stream)._info for each in others)]))
 
     def key_by(self, /, *fields: str, **computed: Calculator) -> "KeyedStream":
         """Group by fields, and by new ones that are computed as in `map`. With none, all records are one group."""
         if not all(isinstance(field, str) for field in fields):
             raise PipelineError("key_by takes the names of fields; a computed key needs a name, as in key_by(name=f)")
-        self._flow.columns(fields)
+        self._info.columns(fields)
         keys = tuple(dict.fromkeys([*fields, *computed]))
-        return KeyedStream(self._pipeline, KeyGrouping(records.mapped(self._flow, (), computed), keys))
+        return KeyedStream(self._pipeline, KeyGrouping(records.mapped(self._info, (), computed), keys))
 
     def to_topic(
         self,
@@ -83,35 +83,35 @@ class Stream:
         options: Options | None = None,
     ) -> None:
         """Write each record exactly once. `key` names the fields that make a message's key."""
-        self._pipeline._add(sinks.to_topic(self._flow, topic, key, format, options))
+        self._pipeline._add(sinks.to_topic(self._info, topic, key, format, options))
 
     def to_file(
         self, path: str | os.PathLike[str], *, format: str | None = None, options: Options | None = None
     ) -> None:
         """Append each record exactly once to a file or a folder. The name's ending tells the format."""
-        self._pipeline._add(sinks.to_file(self._flow, path, format, options))
+        self._pipeline._add(sinks.to_file(self._info, path, format, options))
 
     def for_each(self, function: Callable[[Record], object] | UserFunction, /) -> None:
         """Call a function, which may be async, with each record. After a crash it may get the last ones again."""
-        sink = sinks.CallbackSink(self._flow, as_function(function), lambda: self._pipeline._loop)
-        self._pipeline._add(sinks.ending(self._flow.final(), "callback", lambda store: sink))
+        sink = sinks.CallbackSink(self._info, as_function(function), lambda: self._pipeline._loop)
+        self._pipeline._add(sinks.ending(self._info.final(), "callback", lambda store: sink))
 
     def collect(self) -> pl.DataFrame:
         """Run just this stream over the input so far, from its start, and give the final result. Nothing is kept."""
-        return reading.collect(self._flow, partial(self._pipeline._open_reading, "drain"))
+        return reading.collect(self._info, partial(self._pipeline._open_reading, "drain"))
 
     def __iter__(self) -> Iterator[Record]:
         """As `collect`, but gives records as they come, and follows topics until the loop is left."""
-        return reading.iterate(self._flow, partial(self._pipeline._open_reading, "follow"))
+        return reading.iterate(self._info, partial(self._pipeline._open_reading, "follow"))
 
     def __aiter__(self) -> AsyncIterator[Record]:
-        return reading.iterate_async(self._flow, partial(self._pipeline._open_reading, "follow"))
+        return reading.iterate_async(self._info, partial(self._pipeline._open_reading, "follow"))
 
     def __repr__(self) -> str:
-        return f"Stream({', '.join(f'{name}: {dtype}' for name, dtype in self._flow.fields.items())})"
+        return f"Stream({', '.join(f'{name}: {dtype}' for name, dtype in self._info.fields.items())})"
 
-    def _then(self, flow: StreamInfo) -> "Stream":
-        return Stream(self._pipeline, flow)
+    def _then(self, info: StreamInfo) -> "Stream":
+        return Stream(self._pipeline, info)
 
 
 class Groups:
@@ -142,7 +142,7 @@ class Groups:
         combine = plain_function(function)
         if combine.batched:
             raise PipelineError("reduce takes two records at a time; for batches, use aggregate(initial, function)")
-        return Stream(self._pipeline, self._grouping.folded(combine, None, pl.Struct(self._grouping.flow.fields)))
+        return Stream(self._pipeline, self._grouping.folded(combine, None, pl.Struct(self._grouping.info.fields)))
 
     @overload
     def aggregate(self, /, **aggregates: pl.Expr) -> Stream: ...
@@ -156,7 +156,7 @@ class Groups:
         The function's last result becomes the field `value`, or, if it is a record, the fields that it has.
         """
         if named and not fold:
-            fields = self._grouping.flow.fields
+            fields = self._grouping.info.fields
             summaries = {name: aggregates.summary_of(expression, fields) for name, expression in named.items()}
             return Stream(self._pipeline, self._grouping.summarized(summaries))
         if named or len(fold) != 2 or isinstance(fold[0], pl.Expr):
@@ -168,7 +168,7 @@ class Groups:
         return Stream(self._pipeline, self._grouping.folded(function, initial, result_type(function)))
 
     def _summary(self, function: str, value: Calculator | str, name: str) -> Stream:
-        summary = aggregates.summary(function, value, self._grouping.flow.fields)
+        summary = aggregates.summary(function, value, self._grouping.info.fields)
         return Stream(self._pipeline, self._grouping.summarized({name: summary}))
 
 
@@ -186,7 +186,7 @@ class KeyedStream(Groups):
     def hop(self, size: Duration, *, every: Duration, offset: Duration = "0 s") -> WindowedStream:
         """Windows of one size, of which one starts `every` so often."""
         windows = Windows(length_us("size", size, least_us=1), length_us("every", every, least_us=1))
-        if windows.most_per_row > MAX_WINDOWS_A_RECORD:
+        if windows.max_per_row > MAX_WINDOWS_A_RECORD:
             raise PipelineError(f"a record may be in at most {MAX_WINDOWS_A_RECORD:,} windows; make every= longer")
         windows = replace(windows, offset_us=length_us("offset", offset))
         return WindowedStream(self._pipeline, self._grouping.windowed(windows))

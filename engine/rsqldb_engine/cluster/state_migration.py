@@ -18,7 +18,7 @@ from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
 from rsqldb_engine.operators.common.frames import integers, where
 from rsqldb_engine.operators.distribution import Numbering
 from rsqldb_engine.runtime.log.assignment import Assignment
-from rsqldb_engine.runtime.log.recovery import checkpoint_note, mirror_of, restore
+from rsqldb_engine.runtime.log.recovery import changelog_of, checkpoint_note, restore
 from rsqldb_engine.runtime.log.step_log import CheckpointRecord, StepLog
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage
@@ -71,7 +71,7 @@ class StateMigration:
             version = state.scope(_OWN_RANK).value("layout", 0)
             for old_owner in sorted(old_owners) if version.get() < self._new.version else ():
                 name = self._old.task(self._job, old_owner)
-                with closing(JobState(name, mirror=mirror_of(self._storage, name))) as theirs:
+                with closing(JobState(name, changelog=changelog_of(self._storage, name))) as theirs:
                     for rank in range(len(self._numberings)):
                         if rank not in self._copied or old_owner == table_owner:
                             self._take(rank, theirs.scope(rank), state)

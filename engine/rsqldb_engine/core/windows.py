@@ -32,7 +32,7 @@ class Windows:
         return self.size_us == self.step_us
 
     @property
-    def most_per_row(self) -> int:
+    def max_per_row(self) -> int:
         return -(-self.size_us // self.step_us)
 
     @property

@@ -90,7 +90,7 @@ def map_blocks(work: Callable[[Values], T], values: Values) -> list[tuple[int, T
     return list(zip(accumulate(map(len, pieces), initial=0), _PARSERS.map(work, pieces), strict=False))
 
 
-def size_faults(block: Values) -> Faults:
+def size_errors(block: Values) -> Faults:
     """A message above the limit is a block by itself."""
     if len(block.data) <= MAX_MESSAGE_BYTES + 1:
         return []
@@ -100,7 +100,7 @@ def size_faults(block: Values) -> Faults:
 
 def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
     def parse(block: Values) -> Parsed:
-        if errors := size_faults(block):
+        if errors := size_errors(block):
             return Parsed(null_rows(fields, 1), np.zeros(1, np.bool_), errors)
         return parser.parse(block)
 

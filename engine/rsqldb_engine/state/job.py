@@ -32,15 +32,17 @@ class JobState:
         name: str,
         *,
         disk: RocksDbBackend | None = None,
-        mirror: StateChangelog | None = None,
+        changelog: StateChangelog | None = None,
         memory_limit_bytes: int | None = None,
     ) -> None:
         self._temporary = RocksDbBackend()
-        local_store = LocalStateStore(disk or self._temporary, name, mirror.get if mirror and mirror.is_local else None)
+        local_store = LocalStateStore(
+            disk or self._temporary, name, changelog.get if changelog and changelog.is_local else None
+        )
         cache_bytes = min(_MAX_CACHE_BYTES, _MAX_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8)
         self._spill = SpillContext(local_store, BlockCache(cache_bytes), memory_limit_bytes)
-        self._checkpoints = Checkpoints(name, local_store, mirror)
-        manifest = self._checkpoints.recover() if disk or mirror else None
+        self._checkpoints = Checkpoints(name, local_store, changelog)
+        manifest = self._checkpoints.recover() if disk or changelog else None
         self.metadata: Any = None if manifest is None else manifest.metadata
         """What came with the checkpoint that it began from."""
         records = {} if manifest is None else manifest.scopes
@@ -80,9 +82,9 @@ class JobState:
         self._temporary.close()
 
 
-def drop_state(name: str, disk: RocksDbBackend | None, mirror: StateChangelog | None) -> None:
+def drop_state(name: str, disk: RocksDbBackend | None, changelog: StateChangelog | None) -> None:
     """Remove all that a job which is not running has stored. If this is cut short, the state is whole or gone."""
     if disk is not None:
         LocalStateStore(disk, name).clear()
-    if mirror is not None:
-        mirror.drop()
+    if changelog is not None:
+        changelog.drop()

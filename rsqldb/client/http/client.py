@@ -13,7 +13,7 @@ import polars as pl
 from rsqldb.catalog.catalog import STORED_CLASSES
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.store import RemoteStore
-from rsqldb.client.http.transport import HttpTransport, NotFoundError, fault_from, pairs
+from rsqldb.client.http.transport import HttpTransport, NotFoundError, error_from, pairs
 from rsqldb.client.producer import Destination
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.serde import from_plain
@@ -160,7 +160,7 @@ class _Reply:
                             self._warnings = []
                             yield event
                         case "error" if not self.closed:
-                            raise fault_from(event["error"])
+                            raise error_from(event["error"])
                         case "done":
                             self._read(chunks)  # To the reply's end, so that its connection can be used again.
                             return

@@ -117,7 +117,7 @@ class HttpTransport:
                 return response
             response.read()
         try:
-            error = fault_from(response.json()["error"])
+            error = error_from(response.json()["error"])
         except (ValueError, KeyError, TypeError):
             status = f"{response.status_code} {response.reason_phrase}"
             if response.status_code in _GATEWAY_FAULTS:
@@ -129,7 +129,7 @@ class HttpTransport:
         return str(self._folder or hide_secrets(url or self._urls[self._current]))
 
 
-def fault_from(fault: Mapping[str, Any]) -> Error:
+def error_from(fault: Mapping[str, Any]) -> Error:
     if fault["kind"] == "sql" and fault.get("line"):
         lines_before = fault["line"] - 1
         script = "\n" * lines_before + fault["source"]

@@ -8,7 +8,7 @@ from rsqldb.common.errors import SqlError, SqlText, near_miss
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.coercion import can_cast, cast, common_type
-from rsqldb.sql.functions.compiler import compile_formula
+from rsqldb.sql.functions.compiler import compile_expressions
 from rsqldb.sql.functions.folding import fold
 from rsqldb.sql.functions.registry import FUNCTIONS, Function, Parameter
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
@@ -162,4 +162,4 @@ def _result(entry: Function, shared: SqlType, arguments: list[Expression]) -> Sq
 def _check_constants(call: Call) -> None:
     """Kernels refuse a bad pattern, unit or zone when compiled. Have that happen while its place is still known."""
     parts = (part if isinstance(part, Literal) else Column(i, part.type) for i, part in enumerate(call.arguments))
-    compile_formula({"value": replace(call, arguments=tuple(parts))})
+    compile_expressions({"value": replace(call, arguments=tuple(parts))})

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import literals
-from rsqldb.sql.functions.kernel_context import KernelContext, RowError, Stages, any_fault, first_reason
+from rsqldb.sql.functions.kernel_context import KernelContext, RowError, Stages, any_error, first_reason
 from rsqldb.sql.functions.registry import FUNCTIONS
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, PythonCall, calls_python
 from rsqldb_engine.core.expressions import CompiledExpressions
@@ -83,7 +83,7 @@ class _Compiler:
             values[index] = value = self.value(parts[index], previous, guards)
             if index == order[-1]:
                 break
-            column, failed = self._column(value, even_literal=True), any_fault(value.faults)
+            column, failed = self._column(value, even_literal=True), any_error(value.faults)
             if call.function == "case":
                 branch = self._narrowed(guards, column.eq_missing(True) & ~failed)
             unsettled = _UNSETTLED[call.function](column)
@@ -140,14 +140,14 @@ def _leaf(expression: Column | Literal) -> _Value:
     return _Value(literals.to_polars(expression), is_literal=True)
 
 
-def compile_formula(outputs: Mapping[str, Expression]) -> CompiledExpressions:
+def compile_expressions(outputs: Mapping[str, Expression]) -> CompiledExpressions:
     compiler = _Compiler()
     values = {name: compiler.value(expression) for name, expression in outputs.items()}
     columns = tuple(compiler.output(value).alias(name) for name, value in values.items())
     errors = list(dict.fromkeys(error for value in values.values() for error in value.faults))
     return CompiledExpressions(
         outputs=columns,
-        failed=compiler.output(_Value(any_fault(errors))) if errors else None,
+        failed=compiler.output(_Value(any_error(errors))) if errors else None,
         reason=first_reason(errors) if errors else None,
         stages=tuple(map(tuple, compiler.stages.stages)),
         reads_clock=compiler.stages.reads_clock,
@@ -167,7 +167,7 @@ def evaluate(expression: Expression, frame: pl.DataFrame) -> pl.DataFrame:
 
 @lru_cache(maxsize=256)
 def _formula_of(expression: Expression) -> CompiledExpressions:
-    return compile_formula({VALUE: expression})
+    return compile_expressions({VALUE: expression})
 
 
 def _per_value_kernel(context: KernelContext, columns: list[pl.Expr], varying: tuple[int, ...]) -> pl.Expr:

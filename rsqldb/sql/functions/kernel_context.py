@@ -43,7 +43,7 @@ class Stages:
         return pl.col(name)
 
 
-def any_fault(errors: Sequence[RowError]) -> pl.Expr:
+def any_error(errors: Sequence[RowError]) -> pl.Expr:
     return pl.any_horizontal(error.condition for error in errors).fill_null(False) if errors else pl.lit(False)
 
 
@@ -65,17 +65,17 @@ def fields_of(row: pl.Expr, type_: SqlType) -> list[pl.Expr]:
 class KernelContext:
     """One call, while it is compiled."""
 
-    def __init__(self, call: Call, stages: Stages, argument_faults: Sequence[Sequence[RowError]]) -> None:
+    def __init__(self, call: Call, stages: Stages, argument_errors: Sequence[Sequence[RowError]]) -> None:
         self.call = call
         self.type = call.type
         self.types = [argument.type for argument in call.arguments]
         self.stages = stages
-        self._faults = [*map(list, argument_faults), []]
+        self._errors = [*map(list, argument_errors), []]
 
     @property
     def faults(self) -> list[RowError]:
         """The arguments' errors and then the call's own, so that the first that holds for a row is the cause."""
-        return list(dict.fromkeys(error for errors in self._faults for error in errors))
+        return list(dict.fromkeys(error for errors in self._errors for error in errors))
 
     def constant(self, index: int) -> Any:
         """An argument's value where it is a literal, or else None."""
@@ -89,22 +89,22 @@ class KernelContext:
     def fail(self, condition: pl.Expr, *reason: str | pl.Expr) -> None:
         """Fail the rows where the condition is true. What the kernel gives for them must only be harmless."""
         parts = (pl.lit(part) if isinstance(part, str) else part.cast(pl.String) for part in reason)
-        self._faults[-1].append(RowError(condition, pl.concat_str(parts, ignore_nulls=True)))
+        self._errors[-1].append(RowError(condition, pl.concat_str(parts, ignore_nulls=True)))
 
     def may_fail(self, *indexes: int) -> bool:
-        return any(self._faults[index] for index in indexes)
+        return any(self._errors[index] for index in indexes)
 
     def failed(self, index: int) -> pl.Expr:
-        return any_fault(self._faults[index])
+        return any_error(self._errors[index])
 
     def evaluate_only(self, index: int, where: pl.Expr) -> None:
         """Say where SQL would evaluate an argument. Its failures elsewhere do not count."""
-        self._faults[index] = [RowError(error.condition & where, error.reason) for error in self._faults[index]]
+        self._errors[index] = [RowError(error.condition & where, error.reason) for error in self._errors[index]]
 
     def absorb_failures(self, index: int, value: pl.Expr) -> pl.Expr:
         """A value that is NULL where an argument (or, for -1, the call so far) fails, which then fails no row."""
         result = pl.when(~self.failed(index)).then(value) if self.may_fail(index) else value
-        self._faults[index] = []
+        self._errors[index] = []
         return result
 
     def for_elements(self) -> "KernelContext":

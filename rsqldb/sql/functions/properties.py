@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from rsqldb.sql.functions.compiler import compile_formula
+from rsqldb.sql.functions.compiler import compile_expressions
 from rsqldb.sql.functions.registry import FUNCTIONS
 from rsqldb.sql.ir.expressions import Call, Expression, walk
 
@@ -10,7 +10,7 @@ from rsqldb.sql.ir.expressions import Call, Expression, walk
 @lru_cache(maxsize=1024)
 def can_fail(expression: Expression) -> bool:
     """Whether any row could fail. The kernels themselves are asked, so the answer cannot drift from them."""
-    return isinstance(expression, Call) and compile_formula({"value": expression}).failed is not None
+    return isinstance(expression, Call) and compile_expressions({"value": expression}).failed is not None
 
 
 def is_volatile(expression: Expression) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from rsqldb.sql.functions import call, can_fail, compile_formula
+from rsqldb.sql.functions import call, can_fail, compile_expressions
 from rsqldb.sql.ir.expressions import Column, Expression, conjuncts
 from rsqldb.sql.plan.describe import describe
 from rsqldb.sql.plan.nodes import Columns, Node, Sort, TimeAttribute, WindowTrigger
@@ -102,7 +102,7 @@ def closing_of(closing: WindowTrigger | None) -> Trigger | None:
 
 def formula(outputs: Iterable[tuple[Column, Expression]]) -> CompiledExpressions | None:
     values = {column.name: value for column, value in outputs}
-    return compile_formula(values) if values else None
+    return compile_expressions(values) if values else None
 
 
 def condition_of(condition: Expression) -> CompiledExpressions | None:
@@ -110,4 +110,4 @@ def condition_of(condition: Expression) -> CompiledExpressions | None:
     if len(parts) > 1 and can_fail(condition):
         # A row that one part leaves out by being NULL cannot fail in another.
         condition = call("and", *(call("is_true", part) for part in parts))
-    return compile_formula({"_holds": condition}) if parts else None
+    return compile_expressions({"_holds": condition}) if parts else None

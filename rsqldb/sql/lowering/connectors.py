@@ -6,7 +6,7 @@ import polars as pl
 
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import ConnectorFactory, ScanSpec, SinkSpec
-from rsqldb.sql.functions import call, compile_formula, literals
+from rsqldb.sql.functions import call, compile_expressions, literals
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, conjuncts
 from rsqldb.sql.ir.table_options import topic_of
@@ -66,7 +66,7 @@ def _keys(node: Scan) -> pl.DataFrame | None:
 
 
 def _microseconds(time: Expression) -> CompiledExpressions:
-    return compile_formula({"_time": call("epoch_micros", call("try", time))})
+    return compile_expressions({"_time": call("epoch_micros", call("try", time))})
 
 
 def lower_values(node: ConstantRows, builder: TopologyBuilder) -> LoweredNode:

@@ -1,7 +1,7 @@
 """Conditions that follow the clock."""
 
 from rsqldb.common.types import TIMESTAMP_LTZ, TypeKind
-from rsqldb.sql.functions import call, compile_formula
+from rsqldb.sql.functions import call, compile_expressions
 from rsqldb.sql.functions.monotonicity import NOW, clock_comparisons, setbacks
 from rsqldb.sql.ir.expressions import Call, Column, Expression, rewrite
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, formula, labels
@@ -35,7 +35,7 @@ def _comparison(test: Call) -> ClockComparison:
 
 
 def _tried(*values: Expression) -> CompiledExpressions:
-    return compile_formula({f"_value{place}": call("try", _at_clock(value)) for place, value in enumerate(values)})
+    return compile_expressions({f"_value{place}": call("try", _at_clock(value)) for place, value in enumerate(values)})
 
 
 def _at_clock(value: Expression) -> Expression:

@@ -22,10 +22,10 @@ _REPLAY_BYTES = 16 << 20
 class EventStream:
     """The buffer of one script's events, which are numbered from 1."""
 
-    def __init__(self, user: str | None, spelling: EventEncoder, resumable: bool) -> None:
+    def __init__(self, user: str | None, encoder: EventEncoder, resumable: bool) -> None:
         self.name = secrets.token_hex(16)
         self.user = user
-        self.spelling = spelling
+        self.encoder = encoder
         self.resumable = resumable
         self.readers = 0
         """How many readers have connected so far. Only the last is served."""
@@ -43,7 +43,7 @@ class EventStream:
         with self._changed:
             if not self._ended:
                 self._count += 1
-                self._unsent.append(spelt := self.spelling.event(event, self._count))
+                self._unsent.append(spelt := self.encoder.event(event, self._count))
                 self._unsent_bytes += len(spelt)
                 self._ended = last
                 self._wake()
@@ -86,7 +86,7 @@ class EventStream:
             elif ended:
                 return
             elif not await event.wait(HEARTBEAT_S):
-                yield self.spelling.heartbeat
+                yield self.encoder.heartbeat
 
     def _take(self) -> bytes:
         with self._changed:
@@ -130,7 +130,7 @@ class EventStreams:
             timeout_s = self._settings.resume_timeout_s if stream.resumable and not stream.closed else 0
             asyncio.get_running_loop().call_later(timeout_s, close_unless_resumed)
 
-        return StreamingReply(chunks, stream.spelling.media_type, self._settings.stall_timeout_s, on_end)
+        return StreamingReply(chunks, stream.encoder.media_type, self._settings.stall_timeout_s, on_end)
 
     def close(self, stream: EventStream) -> None:
         if self._open.pop(stream.name, None):

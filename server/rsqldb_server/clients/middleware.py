@@ -14,7 +14,7 @@ from rsqldb.client.http.wire import FOLDER_HEADER
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb_server.auth import Right, Rights, Users
 from rsqldb_server.config import ServerSettings
-from rsqldb_server.errors import HttpError, fault_reply
+from rsqldb_server.errors import HttpError, error_reply
 
 _NEEDS_TOKEN = re.compile(r"/(api/|rsqldb/|metrics)")
 _READERS_MAY_SEND = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions|store)\b|/rsqldb/query")
@@ -86,7 +86,7 @@ class AuthMiddleware:
         except Exception as error:
             if started:
                 raise
-            await fault_reply(scope["path"], error)(scope, receive, send_marked)
+            await error_reply(scope["path"], error)(scope, receive, send_marked)
 
     def _caller(self, scope: Scope, headers: Headers) -> Principal:
         if self._owner:

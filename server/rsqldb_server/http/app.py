@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from rsqldb_server.clients.middleware import AuthMiddleware
-from rsqldb_server.errors import HttpError, fault_reply
+from rsqldb_server.errors import HttpError, error_reply
 from rsqldb_server.http import models
 from rsqldb_server.http.routes import health, java, jobs, messages, replication, sql, store, topics
 from rsqldb_server.replication.forwarding import Forward, Forwarder
@@ -69,6 +69,6 @@ async def _refuse(request: Request, fault: Exception) -> Response:
         fault = HttpError(fault.status_code, f"{request.method} {request.scope['path']}: {fault.detail}")
     elif isinstance(fault, UnknownTopicError) and (rights := request.scope["caller"].rights):
         fault = UnknownTopicError(rights.told(fault))
-    reply = fault_reply(request.scope["path"], fault)
+    reply = error_reply(request.scope["path"], fault)
     reply.headers.update(headers)
     return reply

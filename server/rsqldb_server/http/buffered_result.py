@@ -53,7 +53,7 @@ class BufferedResult:
         self.said: dict[str, list[str]] = {"note": [], "warning": []}
         self._settings = settings
         self._rows = self._bytes = 0
-        self._feed: ResultStream | None = None
+        self._stream: ResultStream | None = None
         self._prepared: PreparedScript | None = None
         self._abandoned = False
         self._ended: Future[BaseException | None] = Future()
@@ -65,7 +65,7 @@ class BufferedResult:
         self.said[kind].append(text)
 
     def show(self, result_stream: ResultStream) -> None:
-        self._feed = result_stream
+        self._stream = result_stream
         if self._abandoned:
             return
         frames = [self._counted(frame) for frame in result_stream.result()] or [
@@ -89,8 +89,8 @@ class BufferedResult:
             self._abandoned = True
             if self._prepared:
                 self._prepared.abandoned = True
-            if self._feed:
-                threading.Thread(target=self._feed.close, daemon=True).start()
+            if self._stream:
+                threading.Thread(target=self._stream.close, daemon=True).start()
             return False
         if error := ended.result():
             raise error if isinstance(error, Exception) else RuntimeError(error)

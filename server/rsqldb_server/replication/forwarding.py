@@ -71,11 +71,13 @@ class Forwarder:
         headers |= {_FORWARDED_HEADER: "1", **({"authorization": f"Bearer {self._token}"} if self._token else {})}
         try:
             with _reporting(leader):
-                return await self._relay(request, forward, leader, headers)
+                return await self._forward_reply(request, forward, leader, headers)
         except _Refusal as refusal:
             return _whole(refusal.reply)
 
-    async def _relay(self, request: Request, forward: Forward, leader: str, headers: dict[str, str]) -> Response:
+    async def _forward_reply(
+        self, request: Request, forward: Forward, leader: str, headers: dict[str, str]
+    ) -> Response:
         query, body, twin = request.scope["query_string"].decode("latin-1"), request.scope["body"], None
         if forward.visit and "session" in request.query_params:
             forward.pins |= request.query_params.get("resumable", "").lower() in ("true", "1")

@@ -63,7 +63,7 @@ class RedisShelf(Shelf):
         self._states_key = f"{prefix}:shards"
         self._seen: dict[str, bytes] = {}
         self._save = client.register_script(_SAVE)
-        with self._faults(), suppress(redis.ResponseError):  # Hosted servers often forbid CONFIG.
+        with self._errors(), suppress(redis.ResponseError):  # Hosted servers often forbid CONFIG.
             settings = client.config_get("append*")
             if (settings.get("appendonly"), settings.get("appendfsync")) != ("yes", "always"):
                 logger.warning(
@@ -72,11 +72,11 @@ class RedisShelf(Shelf):
                 )
 
     def shards(self) -> list[str]:
-        with self._faults():
+        with self._errors():
             return [shard.decode() for shard in self._client.hkeys(self._states_key)]
 
     def load(self, shard: str) -> ShardState | None:
-        with self._faults():
+        with self._errors():
             data = self._seen[shard] = self._client.hget(self._states_key, shard) or b""
         return ShardState.unpack(data, f"a shard's state in {self._server}") if data else None
 
@@ -86,25 +86,25 @@ class RedisShelf(Shelf):
         arguments: list[object] = [shard, self._seen.get(shard, b""), data, state.first_offset]
         for record in records:
             arguments += [record.span.start, record.span.end, record.span.packed(), record.joined()]
-        with self._faults():
+        with self._errors():
             if not self._save([self._states_key, *self._keys(shard)], arguments):
                 raise UnavailableError(f"the shard changed in {self._server} behind this store's back")
         self._seen[shard] = data
 
     def delete(self, shard: str) -> None:
-        with self._faults():
+        with self._errors():
             self._client.unlink(*self._keys(shard))
             self._client.hdel(self._states_key, shard)
         self._seen.pop(shard, None)
 
     def spans(self, shard: str, offset: int, limit: int) -> list[Span]:
-        with self._faults():
+        with self._errors():
             members = self._client.zrangebyscore(self._keys(shard)[0], f"({offset}", "+inf", start=0, num=limit)
         return [Span.unpack(member) for member in members]
 
     def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         spans, key = one_reply(self.spans(shard, offset, limit)), self._keys(shard)[1]
-        with self._faults():
+        with self._errors():
             records = self._client.hmget(key, [span.packed() for span in spans]) if spans else []
         for span, record in zip(spans, records, strict=True):
             yield check(record or b"", f"offset {span.start} of {key} in {self._server}")
@@ -116,7 +116,7 @@ class RedisShelf(Shelf):
         return f"{self._prefix}:{shard}:spans", f"{self._prefix}:{shard}:records"
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _errors(self) -> Iterator[None]:
         passing = (redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError, redis.ReadOnlyError)
         try:
             yield

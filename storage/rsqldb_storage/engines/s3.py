@@ -88,11 +88,11 @@ class S3Shelf(Shelf):
         self._listings: dict[str, _Listing] = {}
 
     def shards(self) -> list[str]:
-        with self._faults():
+        with self._errors():
             return [path.removeprefix("shards/") for path in self._list("shards")]
 
     def load(self, shard: str) -> ShardState | None:
-        with self._faults():
+        with self._errors():
             paths = self._list(f"records/{shard}")  # First, since it also tells a missing bucket from a missing shard.
             try:
                 reply = self._client.get(f"shards/{shard}")
@@ -118,17 +118,17 @@ class S3Shelf(Shelf):
         listing = self._listings[shard]
         revision = listing.revision + 1
         paths = [f"records/{shard}/{'_'.join(map(str, (revision, *record.span)))}" for record in records]
-        with self._faults():
+        with self._errors():
             for path, record in zip(paths, records, strict=True):
                 self._client.put(path, record.joined(), use_multipart=False)
             self._commit(shard, state, listing, revision)
         pairs = zip(paths, records, strict=True)
         unused = [old for path, record in pairs for old in listing.paths.put(record.span, path)]
-        with suppress(StorageError), self._faults():  # The next load deletes what is left.
+        with suppress(StorageError), self._errors():  # The next load deletes what is left.
             self._delete([*unused, *listing.paths.drop_before(state.first_offset)])
 
     def delete(self, shard: str) -> None:
-        with self._faults():
+        with self._errors():
             self._delete([*self._list(f"records/{shard}"), f"shards/{shard}"])
         self._listings.pop(shard, None)
 
@@ -137,7 +137,7 @@ class S3Shelf(Shelf):
 
     def records(self, shard: str, offset: int, limit: int) -> Iterator[Checked]:
         for _, path in self._listings[shard].paths.after(offset, limit):
-            with self._faults():
+            with self._errors():
                 record = memoryview(self._client.get(path).bytes())
             yield check(record, f"{path} in {self._place}")
 
@@ -155,7 +155,7 @@ class S3Shelf(Shelf):
             self._client.delete(paths)
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _errors(self) -> Iterator[None]:
         try:
             yield
         except (BaseError, FileNotFoundError) as error:

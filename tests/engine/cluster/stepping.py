@@ -4,7 +4,7 @@ import os
 import threading
 from functools import partial
 
-from rsqldb.jobs.parallelism import recipe_of
+from rsqldb.jobs.parallelism import topology_factory_of
 from rsqldb.sql import planner
 from rsqldb_engine.cluster.rescale import Rescaler
 from rsqldb_engine.connectors.protocols import Sink
@@ -36,7 +36,7 @@ class ElasticStepper(Stepper):
         """Move to so many workers, and handle the input or take so many steps. Whether there may be more."""
         database, settings = self.sandbox.database, self.sandbox.session.settings
         endpoints = database.endpoints(settings, result=self.sink)
-        recipe = partial(recipe_of, planner.pack(self.plan), settings, endpoints, database.store.config)
+        recipe = partial(topology_factory_of, planner.pack(self.plan), settings, endpoints, database.store.config)
         build, home = partial(planner.lower, self.plan, endpoints), CheckpointStorage(database.store, self.sandbox.disk)
         options = JobOptions(mode=mode, checkpoint_interval_s=1e6, **self.options)
         job = Rescaler(

@@ -43,7 +43,7 @@ _MESSAGES_A_WRITE = 10_000
 
 
 def ending(
-    flow: StreamInfo,
+    info: StreamInfo,
     label: str,
     sink: Callable[[JobStore], Sink],
     logic: object = None,
@@ -51,16 +51,16 @@ def ending(
     topic: EncodeOptions | None = None,
 ) -> StreamNode:
     """Only a `topic` can be written by workers."""
-    columns, key = {name: pl.col(column(name)) for name in flow.fields}, topic.key if topic else None
+    columns, key = {name: pl.col(column(name)) for name in info.fields}, topic.key if topic else None
 
-    times = _sink_times(flow.time) if topic and flow.time and not flow.updating else ()
-    upserts = bool(topic and flow.updating and not registry.is_changelog(topic.options))
+    times = _sink_times(info.time) if topic and info.time and not info.updating else ()
+    upserts = bool(topic and info.updating and not registry.is_changelog(topic.options))
 
-    def build(sink: Callable[[JobStore], Sink], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-        return building.add(SinkNode(label, sink(building.store), inputs[0], columns, key, times, upserts))
+    def build(sink: Callable[[JobStore], Sink], builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+        return builder.add(SinkNode(label, sink(builder.store), inputs[0], columns, key, times, upserts))
 
     for_workers = None if topic else lambda: partial(build, lambda store: RemoteSinkStub())
-    return StreamNode((flow.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
+    return StreamNode((info.node,), partial(build, sink), label, (logic,), for_workers=for_workers)
 
 
 def _sink_times(time: StreamTime) -> tuple[SinkTime, ...]:
@@ -70,19 +70,19 @@ def _sink_times(time: StreamTime) -> tuple[SinkTime, ...]:
 
 
 def to_topic(
-    flow: StreamInfo, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None
+    info: StreamInfo, topic: str, key: str | Sequence[str] | None, format: str, options: Options | None
 ) -> StreamNode:
     check_topic(topic)
     names = (key,) if isinstance(key, str) else None if key is None else tuple(key)
-    flow.columns(names or ())
+    info.columns(names or ())
     given = checked_options(options, format, ["tag"])
-    writing = EncodeOptions(flow.fields, given, updating=flow.updating, key=flow.key if names is None else names)
-    if flow.updating and writing.key is None and not registry.is_changelog(given):
+    writing = EncodeOptions(info.fields, given, updating=info.updating, key=info.key if names is None else names)
+    if info.updating and writing.key is None and not registry.is_changelog(given):
         raise PipelineError("this stream takes records back and has no key; give key=, or format='debezium-json'")
     encoder = registry.encoder(writing)
     logic = writing.key, sorted(given.items())
     return ending(
-        flow,
+        info,
         f"topic {topic}",
         lambda store: TopicSink(store, topic, encoder, tag=given.get("tag")),
         logic,
@@ -90,19 +90,19 @@ def to_topic(
     )
 
 
-def to_file(flow: StreamInfo, path: str | os.PathLike[str], format: str | None, options: Options | None) -> StreamNode:
+def to_file(info: StreamInfo, path: str | os.PathLike[str], format: str | None, options: Options | None) -> StreamNode:
     given = file_options(path, format, options)
-    flow = flow if registry.is_changelog(given) else flow.final("a file")
-    writing = EncodeOptions(flow.fields, given, updating=flow.updating, key=flow.key)
+    info = info if registry.is_changelog(given) else info.final("a file")
+    writing = EncodeOptions(info.fields, given, updating=info.updating, key=info.key)
     FileSink(writing)  # It checks its options.
-    return ending(flow, f"file {given['path']}", lambda store: FileSink(writing), sorted(given.items()))
+    return ending(info, f"file {given['path']}", lambda store: FileSink(writing), sorted(given.items()))
 
 
-def as_changes(flow: StreamInfo) -> Callable[[pl.DataFrame], pl.DataFrame]:
+def as_changes(info: StreamInfo) -> Callable[[pl.DataFrame], pl.DataFrame]:
     """The stream's batches as a program gets them: with `OP` if it is updating."""
-    if flow.updating and OP in flow.fields:
+    if info.updating and OP in info.fields:
         raise PipelineError(f"{OP} tells the kind of each change, so a field cannot have that name; rename it")
-    return lambda frame: label_changes(frame, flow.key) if WEIGHT in frame.columns else frame
+    return lambda frame: label_changes(frame, info.key) if WEIGHT in frame.columns else frame
 
 
 class CallbackSink(Sink):
@@ -112,10 +112,10 @@ class CallbackSink(Sink):
     """
 
     def __init__(
-        self, flow: StreamInfo, function: UserFunction, loop: Callable[[], asyncio.AbstractEventLoop | None]
+        self, info: StreamInfo, function: UserFunction, loop: Callable[[], asyncio.AbstractEventLoop | None]
     ) -> None:
         """`loop` gives the event loop of the application, if there is one."""
-        self._changes = as_changes(flow)
+        self._changes = as_changes(info)
         self._function = function
         self._loop = loop
 

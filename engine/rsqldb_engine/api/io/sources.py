@@ -97,7 +97,7 @@ def of_topic(
     def source(store: JobStore) -> Source:
         return TopicSource(store, topic, decoder, metadata=wanted, tags=given.get("tag"))
 
-    return _flow(
+    return _info(
         f"topic {topic}",
         source,
         fields,
@@ -113,7 +113,7 @@ def of_file(
     given = file_options(path, format, options, [*_WATERMARK_OPTIONS, MONITOR_OPTION])
     reading = _reading(fields, given)
     FileSource(reading)  # It checks its options.
-    return _flow(
+    return _info(
         f"file {given['path']}",
         lambda store: FileSource(reading),
         fields,
@@ -148,7 +148,7 @@ def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Sour
         fields = declared(_inferred(records) if schema is None else schema)
         if isinstance(records, pl.DataFrame) and (missing := fields.keys() - records.columns):
             raise unknown("column", min(missing), records.columns)
-        return _flow("list", lambda store: ListSource(records, fields), fields, timing, {}, ends=True)
+        return _info("list", lambda store: ListSource(records, fields), fields, timing, {}, ends=True)
     if schema is None:
         raise PipelineError("give a schema, such as {'word': str}; only a list or a frame shows its own")
 
@@ -160,17 +160,17 @@ def of_iterable(records: Iterable[Any] | pl.DataFrame, schema: Any, timing: Sour
 
 
 def of_callback(feed: Callable[[Emit], object], fields: Fields, timing: SourceTime) -> StreamInfo:
-    return _flow("callback", lambda store: CallbackSource(feed, fields), fields, timing, {})
+    return _info("callback", lambda store: CallbackSource(feed, fields), fields, timing, {})
 
 
 def timed(
-    flow: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False, revisable: bool = False
+    info: StreamInfo, field: str, *, lag_us: int = 0, judged: bool = False, revisable: bool = False
 ) -> StreamInfo:
     """With `TIME` from a field that the watermark follows."""
-    outputs = {TIME: _time_us(flow.fields, field).cast(TIMESTAMP)}
+    outputs = {TIME: _time_us(info.fields, field).cast(TIMESTAMP)}
     return replace(
-        flow.derive(f"time {field}", outputs, flow.schema),
-        time=StreamTime(flow.fields[field], lag_us, judged, revisable, {field: 0}),
+        info.derive(f"time {field}", outputs, info.schema),
+        time=StreamTime(info.fields[field], lag_us, judged, revisable, {field: 0}),
     )
 
 
@@ -191,7 +191,7 @@ def _reading(fields: Fields, options: Options) -> DecodeOptions:
     )
 
 
-def _flow(
+def _info(
     label: str,
     source: Callable[[JobStore], Source],
     fields: Fields,
@@ -210,13 +210,13 @@ def _flow(
         event_time = _event_time(_time_us(fields, timing.field), delay_us, options)
         event_time = replace(event_time, strategy=strategy, column=timing.field)
 
-    def build(source: Callable[[JobStore], Source], building: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-        return building.add(SourceNode(label, source(building.store), event_time))
+    def build(source: Callable[[JobStore], Source], builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
+        return builder.add(SourceNode(label, source(builder.store), event_time))
 
     for_workers = None if is_topic else lambda: partial(build, lambda store: RemoteSourceStub())
     logic = dict(fields), delay_us, sorted(options.items())
-    flow = StreamInfo(StreamNode((), partial(build, source), label, logic, for_workers=for_workers), fields)
-    return flow if timing.field is None else timed(flow, timing.field, revisable=strategy == "revisable")
+    info = StreamInfo(StreamNode((), partial(build, source), label, logic, for_workers=for_workers), fields)
+    return info if timing.field is None else timed(info, timing.field, revisable=strategy == "revisable")
 
 
 def _time_us(fields: Fields, field: str) -> pl.Expr:

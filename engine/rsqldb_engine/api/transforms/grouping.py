@@ -44,45 +44,45 @@ class SessionWindows:
 class KeyGrouping:
     """A stream that is grouped by key, and perhaps by window."""
 
-    flow: StreamInfo
+    info: StreamInfo
     keys: tuple[str, ...]
     windows: Windows | SessionWindows | None = None
 
     def windowed(self, windows: Windows | SessionWindows) -> "KeyGrouping":
         if taken := set(_BOUNDS) & set(self.keys):
             raise PipelineError(f"the key {min(taken)} has the name of a window's bound; rename it with select")
-        flow, _ = self.flow.timely("a window", windows if isinstance(windows, Windows) else None)
-        return KeyGrouping(flow, self.keys, windows)
+        info, _ = self.info.timely("a window", windows if isinstance(windows, Windows) else None)
+        return KeyGrouping(info, self.keys, windows)
 
     def summarized(self, summaries: Mapping[str, Summary]) -> StreamInfo:
         if taken := summaries.keys() & self._own_fields.keys():
             raise PipelineError(f"the result already has a field {min(taken)}; give the aggregate another name")
         arguments = {f"argument{n}": each.argument for n, each in enumerate(summaries.values()) if each.argument}
         calls = [each.call(f"argument{n}", column(name)) for n, (name, each) in enumerate(summaries.items())]
-        schema = {name: self.flow.schema[name] for name in (*self._columns, *([TIME] if self.windows else []))}
-        flow = applied(self.flow, "arguments", arguments, list(schema)) if arguments else self.flow
+        schema = {name: self.info.schema[name] for name in (*self._columns, *([TIME] if self.windows else []))}
+        info = applied(self.info, "arguments", arguments, list(schema)) if arguments else self.info
         schema |= {name: argument.dtype for name, argument in arguments.items()}
         fields = {name: each.dtype for name, each in summaries.items()}
-        flow, operator = self._aggregate(flow, schema, calls, {column(name): name for name in (*self.keys, *fields)})
+        info, operator = self._aggregate(info, schema, calls, {column(name): name for name in (*self.keys, *fields)})
         keeps = self._layout(schema), [(each.function, each.distinct, each.dtype) for each in summaries.values()]
-        flow = flow.then("aggregate", operator, keeps=keeps, logic=fields)
-        flow = self._triggered(flow, {column(name): dtype for name, dtype in fields.items()})
-        return self._results(flow, {name: pl.col(column(name)) for name in fields}, fields)
+        info = info.then("aggregate", operator, keeps=keeps, logic=fields)
+        info = self._triggered(info, {column(name): dtype for name, dtype in fields.items()})
+        return self._results(info, {name: pl.col(column(name)) for name in fields}, fields)
 
     def folded(self, function: UserFunction, initial: bytes | None, dtype: pl.DataType) -> StreamInfo:
         purpose = "a function that adds records up"
-        if self._is_revisable and (self.flow.revised or isinstance(self.windows, SessionWindows)):
+        if self._is_revisable and (self.info.revised or isinstance(self.windows, SessionWindows)):
             # It cannot take a record out again, as it would have to when a straggler joins two sessions.
-            final = replace(self.flow, revised=True).final(purpose)
-            return replace(self, flow=replace(final, time=replace(self._time, revisable=False))).folded(
+            final = replace(self.info, revised=True).final(purpose)
+            return replace(self, info=replace(final, time=replace(self._time, revisable=False))).folded(
                 function, initial, dtype
             )
-        self.flow.require_appending(purpose)
-        flow, keys, closing = self._assigned(self.flow, self.flow.schema)
-        fold = partial(Fold, keys=keys, function=function, initial=initial, closing=closing, labels=self.flow.labels)
-        keeps = self._layout({name: self.flow.schema[name] for name in self._columns}), dtype
-        flow = flow.then("fold", partial(fold, output=_RESULT, dtype=dtype), keeps=keeps, logic=[function, initial])
-        return self._results(self._triggered(flow, {_RESULT: dtype}), *self._spread(dtype))
+        self.info.require_appending(purpose)
+        info, keys, closing = self._assigned(self.info, self.info.schema)
+        fold = partial(Fold, keys=keys, function=function, initial=initial, closing=closing, labels=self.info.labels)
+        keeps = self._layout({name: self.info.schema[name] for name in self._columns}), dtype
+        info = info.then("fold", partial(fold, output=_RESULT, dtype=dtype), keeps=keeps, logic=[function, initial])
+        return self._results(self._triggered(info, {_RESULT: dtype}), *self._spread(dtype))
 
     def processed(self, on_record: object, on_timer: object) -> StreamInfo:
         functions = [plain_function(each) for each in (on_record, on_timer) if each is not None]
@@ -91,12 +91,12 @@ class KeyGrouping:
         results = result_type(*functions)
         if not isinstance(results, pl.List):
             raise PipelineError(f"a function of process gives a list, such as Iterator[T], not the type {results}")
-        flow = self.flow.final("process")
-        flow.require_appending("process")
-        flow, time = flow.timely("process") if flow.time else (flow, None)
+        info = self.info.final("process")
+        info.require_appending("process")
+        info, time = info.timely("process") if info.time else (info, None)
         operator = partial(
             Process,
-            schema=flow.schema,
+            schema=info.schema,
             keys=self._columns,
             on_record=functions[0].call,
             on_timer=None if on_timer is None else functions[1].call,
@@ -104,14 +104,14 @@ class KeyGrouping:
             epoch=datetime(1970, 1, 1, tzinfo=None if time and time.dtype == TIMESTAMP else UTC),
             output=_RESULT,
             dtype=instance(results.inner),
-            labels=flow.labels,
+            labels=info.labels,
         )
-        keeps = self._layout(flow.schema), on_timer is None
-        flow = flow.then("process", operator, keeps=keeps, logic=[*functions, results])
+        keeps = self._layout(info.schema), on_timer is None
+        info = info.then("process", operator, keeps=keeps, logic=[*functions, results])
         values, fields = self._spread(instance(results.inner))
         kept = [*self._columns, *([TIME] if time else [])]
-        flow = flow.derive("results", {column(name): value for name, value in values.items()}, kept)
-        return StreamInfo(flow.node, {**self._own_fields, **fields}, time and replace(time, fields={}))
+        info = info.derive("results", {column(name): value for name, value in values.items()}, kept)
+        return StreamInfo(info.node, {**self._own_fields, **fields}, time and replace(time, fields={}))
 
     @property
     def _is_revisable(self) -> bool:
@@ -122,20 +122,20 @@ class KeyGrouping:
         """A fixed window is complete once the watermark is at its end, and a session only when it is past that."""
         return Trigger(_END, WatermarkLag(self._time.lag_us - (not isinstance(self.windows, SessionWindows))))
 
-    def _triggered(self, flow: StreamInfo, results: Mapping[str, pl.DataType]) -> StreamInfo:
+    def _triggered(self, info: StreamInfo, results: Mapping[str, pl.DataType]) -> StreamInfo:
         """Windows that stay open to stragglers are written once the watermark has passed them."""
         if not self._is_revisable:
-            return flow
+            return info
         bounds = [_START, _END] if isinstance(self.windows, SessionWindows) else [_END]
         schema = {
-            **{name: self.flow.schema[name] for name in self._columns},
+            **{name: self.info.schema[name] for name in self._columns},
             **dict.fromkeys(bounds, TIMESTAMP),
             **results,
         }
         emit = partial(
             EmitOnWatermark, schema=schema, time=_END, watermark_lag=self._trigger.watermark_lag, updating=True
         )
-        return flow.then("emit on watermark", emit, keeps=schema)
+        return info.then("emit on watermark", emit, keeps=schema)
 
     @property
     def _columns(self) -> list[str]:
@@ -143,13 +143,13 @@ class KeyGrouping:
 
     @property
     def _time(self) -> StreamTime:
-        assert self.flow.time is not None
-        return self.flow.time
+        assert self.info.time is not None
+        return self.info.time
 
     @property
     def _own_fields(self) -> Fields:
         """Those that every result starts with."""
-        keys = {name: self.flow.fields[name] for name in self.keys}
+        keys = {name: self.info.fields[name] for name in self.keys}
         return keys | dict.fromkeys(_BOUNDS, self._time.dtype) if self.windows else keys
 
     def _layout(self, schema: Mapping[str, pl.DataType]) -> object:
@@ -158,18 +158,18 @@ class KeyGrouping:
                 return self.keys, schema, (size_us, step_us, offset_us)
             case SessionWindows(gap_us):
                 return self.keys, schema, gap_us
-        return self.keys, schema, self.flow.updating
+        return self.keys, schema, self.info.updating
 
     def _aggregate(
         self,
-        flow: StreamInfo,
+        info: StreamInfo,
         schema: dict[str, pl.DataType],
         calls: Sequence[AggregateCall],
         labels: Mapping[str, str],
     ) -> tuple[StreamInfo, Callable[[], Operator]]:
         """The aggregate operator, and its input stream."""
         shared: dict[str, Any] = {"schema": schema, "keys": self._columns, "calls": calls, "labels": labels}
-        if self.windows and not flow.updating and all(call.combinable for call in calls):
+        if self.windows and not info.updating and all(call.combinable for call in calls):
             fused: dict[str, Any] = shared | {
                 "time": TIME,
                 "watermark_lag": None if self._is_revisable else self._time.watermark_lag,
@@ -178,19 +178,19 @@ class KeyGrouping:
             }
             if isinstance(self.windows, SessionWindows):
                 gap_us = self.windows.gap_us
-                return flow, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
+                return info, partial(SessionAggregate, **fused, gap_us=gap_us, early=False, zone=None, start=_START)
             if not (self.windows.tumbling or self._is_revisable):
-                return flow, partial(PaneAggregate, **fused, windows=self.windows, start=None)
-        flow, keys, closing = self._assigned(flow, schema)
+                return info, partial(PaneAggregate, **fused, windows=self.windows, start=None)
+        info, keys, closing = self._assigned(info, schema)
         shared |= {"keys": keys, "schema": dict.fromkeys(keys, TIMESTAMP) | schema}
-        return flow, partial(Aggregate, **shared, updating=flow.updating, closing=closing, ttl_us=None)
+        return info, partial(Aggregate, **shared, updating=info.updating, closing=closing, ttl_us=None)
 
     def _assigned(
-        self, flow: StreamInfo, schema: Mapping[str, pl.DataType]
+        self, info: StreamInfo, schema: Mapping[str, pl.DataType]
     ) -> tuple[StreamInfo, list[str], Trigger | None]:
         """Each record with its windows' bounds; the columns that make a group; and when a group is complete."""
         if self.windows is None:
-            return flow, self._columns, None
+            return info, self._columns, None
         shared: dict[str, Any] = {"time": TIME, "end": _END, "stamp": None}
         closing = None if self._is_revisable else self._trigger
         if isinstance(self.windows, SessionWindows):
@@ -201,12 +201,12 @@ class KeyGrouping:
                 "gap_us": self.windows.gap_us,
                 "watermark_lag": watermark_lag,
             }
-            assign = partial(AssignSessions, **shared, early=False, updating=flow.updating, zone=None, start=_START)
-            flow = flow.then("sessions", assign, keeps=self._layout(schema))
-            return replace(flow, updating=self._is_revisable), [*self._columns, _START, _END], closing
+            assign = partial(AssignSessions, **shared, early=False, updating=info.updating, zone=None, start=_START)
+            info = info.then("sessions", assign, keeps=self._layout(schema))
+            return replace(info, updating=self._is_revisable), [*self._columns, _START, _END], closing
         keep = [name for name in schema if name != TIME]
-        flow = flow.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
-        return flow, [*self._columns, _END], closing
+        info = info.then("windows", partial(AssignWindows, **shared, windows=self.windows, keep=keep, start=None))
+        return info, [*self._columns, _END], closing
 
     def _spread(self, dtype: pl.DataType) -> tuple[dict[str, pl.Expr], Fields]:
         """A record's fields, or any other value as `value`. The key and the bounds stay what they are."""
@@ -218,10 +218,10 @@ class KeyGrouping:
         values = {name: pl.col(_RESULT).struct[n] for n, name in enumerate(fields) if name not in self._own_fields}
         return values, {name: fields[name] for name in values}
 
-    def _results(self, flow: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
+    def _results(self, info: StreamInfo, values: Mapping[str, pl.Expr], fields: Fields) -> StreamInfo:
         outputs, fields = {column(name): value for name, value in values.items()}, {**self._own_fields, **fields}
         if self.windows is None:
-            return StreamInfo(flow.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
+            return StreamInfo(info.derive("results", outputs, self._columns).node, fields, updating=True, key=self.keys)
         end, time = pl.col(_END).cast(pl.Int64), replace(self._time, fields={"window_end": 1})
         if isinstance(self.windows, SessionWindows):
             start, time = pl.col(_START), replace(time, lag_us=time.lag_us + 1)
@@ -230,5 +230,5 @@ class KeyGrouping:
             time = replace(time, fields={**time.fields, "window_start": 1 - self.windows.size_us})
         outputs |= {column(name): bound.cast(time.dtype) for name, bound in zip(_BOUNDS, (start, end), strict=True)}
         outputs[TIME] = (end - 1).cast(TIMESTAMP)
-        results = StreamInfo(flow.derive("results", outputs, self._columns).node, fields, time)
+        results = StreamInfo(info.derive("results", outputs, self._columns).node, fields, time)
         return replace(results, updating=True, key=(*self.keys, *_BOUNDS), revised=True) if time.revisable else results

@@ -127,8 +127,8 @@ class Process(Operator):
         self._alarms.insert(project(rows, [*self.keys, _DUE]).drop_nulls(_DUE))
 
     def _outputs(self, keys: pl.DataFrame, turn: "_Turn", step: Step) -> pl.DataFrame | None:
-        if turn.timer_faults:
-            groups, reasons = zip(*turn.timer_faults, strict=True)
+        if turn.timer_errors:
+            groups, reasons = zip(*turn.timer_errors, strict=True)
             reject(gather(keys, np.array(groups)), dict(enumerate(reasons)), self.labels, step)
         if not turn.outputs:
             return None
@@ -145,7 +145,7 @@ class _Turn:
         self.contexts = contexts
         self.packed = [_NOTHING] * len(contexts)
         self.outputs: list[tuple[int, int, Any]] = []
-        self.timer_faults: list[tuple[int, str]] = []
+        self.timer_errors: list[tuple[int, str]] = []
         self._on_record = on_record
         self._on_timer = on_timer
         self._pack = packer()
@@ -177,7 +177,7 @@ class _Turn:
             del context._timers[name]
             self.packed[group] = self._pack([context.state, context._timers])
             if reason := self._call(lambda name, context: self._ring(name, context, last_us), name, group, time_us):
-                self.timer_faults.append((group, f"in a timer: {reason}"))
+                self.timer_errors.append((group, f"in a timer: {reason}"))
 
     def _ring(self, name: str, context: Context, last_us: int) -> Any:
         assert self._on_timer is not None

@@ -315,7 +315,7 @@ class TopicSink(Sink):
         headers: dict[str, str | pl.Series] = {**self._headers, **self._late_marks(frame)}
         if headers:
             messages = result_headers.with_headers(messages, headers)
-        if (errors := self._faults(messages, encoded.faults)) is not None:
+        if (errors := self._errors(messages, encoded.faults)) is not None:
             rows, fits = frame if encoded.rows is None else frame[encoded.rows], errors.is_null()
             labels = {name: name for name in frame.columns if name not in (WEIGHT, SHARD_WATERMARK)}
             step.reject(rows.filter(~fits), pl.lit(errors.drop_nulls()), labels)
@@ -333,7 +333,7 @@ class TopicSink(Sink):
             return {}
         return dict.fromkeys(self._late_headers, marks.cast(pl.String).set(~is_behind, ""))
 
-    def _faults(self, messages: Messages, errors: pl.Series | None) -> pl.Series | None:
+    def _errors(self, messages: Messages, errors: pl.Series | None) -> pl.Series | None:
         """Why each message cannot be written, beside the encoder's own `errors`. None if all can."""
         config = self._store.topic(self._topic).config
         reasons, limit = refusals(config.storage_type, messages), config.max_message_bytes

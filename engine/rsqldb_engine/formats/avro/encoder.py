@@ -141,9 +141,9 @@ class RecordWriter:
         counts = lists.list.len().cast(pl.Int64).to_numpy()
         items = lists.filter(counts > 0).explode()
         if type_.kind == "map":
-            keys, key_faults = self._write(STRING, items.struct[0], place)
+            keys, key_errors = self._write(STRING, items.struct[0], place)
             written, errors = self._write(type_.members[0], items.struct[1], place)
-            written, errors = join(keys, written), key_faults + errors
+            written, errors = join(keys, written), key_errors + errors
         else:
             written, errors = self._write(type_.members[0], items, place)
         ends = pieces.of_rows(np.zeros((len(counts), 1), np.uint8), (counts > 0).astype(np.int64))

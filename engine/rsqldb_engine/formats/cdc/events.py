@@ -13,7 +13,7 @@ from rsqldb_engine.formats.cdc.logical_types import convert
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
-from rsqldb_engine.formats.parsed import Faults, first_faults, map_blocks, moved, nulls, size_faults
+from rsqldb_engine.formats.parsed import Faults, first_faults, map_blocks, moved, nulls, size_errors
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Field
 from rsqldb_engine.formats.text.spans import Spans, without_carriage_returns
 from rsqldb_engine.formats.text.value_format import ValueFormat
@@ -76,7 +76,7 @@ class EventDecoder:
         return Decoded(rows.drop(INDEX, _DELETED, strict=False), rows[INDEX], rejected)
 
     def _decode_block(self, values: Values) -> tuple[pl.DataFrame, Faults]:
-        if too_large := size_faults(values):
+        if too_large := size_errors(values):
             return self._decode_block(Values.repeat(None, 1))[0], too_large
         data, documents, errors = open_documents(values)
         reader = ColumnReader(data, ValueFormat.of(self.reading.options, self.reading.zone))

@@ -34,7 +34,7 @@ class CsvParser:
         spans, errors = set_aside_invalid_text(values.data, without_byte_order_marks(values.data, Spans.of(values)))
         text = pl.Series(cut(values.data, spans)).str.strip_chars_end("\r\n")
         cells, blank = self._cells(text), self._is_blank(text)
-        unsound = self._shape_faults(cells, blank)
+        unsound = self._shape_errors(cells, blank)
         columns = []
         for field in self._fields:
             column, found = self._column(cells, field)
@@ -71,7 +71,7 @@ class CsvParser:
             patterns.append("#(?s:.*)")
         return text.str.contains(f"^(?:{'|'.join(patterns)})$").to_numpy()
 
-    def _shape_faults(self, cells: pl.Series, blank: Mask) -> Faults:
+    def _shape_errors(self, cells: pl.Series, blank: Mask) -> Faults:
         width, separator = len(self._dialect.names), self._dialect.separator
         counts = cells.list.len()
         if not counts.has_nulls() and counts.min() == counts.max() == width:

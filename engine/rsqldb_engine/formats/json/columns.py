@@ -80,13 +80,13 @@ class ColumnReader:
             return _lists(elements, items.offsets), errors and moved(errors, items.owners)
         assert isinstance(dtype, pl.Map)
         items = find_items(self.data, spans, OBJECT)
-        keys, key_faults = self.column(items.names, instance(dtype.key), f"{place} (a key)")
+        keys, key_errors = self.column(items.names, instance(dtype.key), f"{place} (a key)")
         values, errors = self.column(items.values, instance(dtype.value), f"{place}[]")
         entries, offsets = frame_of([keys.alias("key"), values.alias("value")], len(keys)), items.offsets
         if keys.has_nulls():
             known = keys.is_not_null()
             entries, offsets = entries.filter(known), np.append(0, known.to_numpy().cumsum())[offsets]
-        errors = key_faults + errors
+        errors = key_errors + errors
         return _lists(entries.to_struct(), offsets).list.to_map(), errors and moved(errors, items.owners)
 
     def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:

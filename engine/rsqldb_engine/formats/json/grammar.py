@@ -63,7 +63,7 @@ def new_stack() -> Bytes:
     return np.empty(MAX_NESTING, np.uint8)
 
 
-def faults_of(data: Bytes, documents: Spans, statuses: Bytes) -> Faults:
+def errors_of(data: Bytes, documents: Spans, statuses: Bytes) -> Faults:
     """Why each of the broken documents is broken."""
     broken = statuses == BROKEN
     spans = documents[broken]

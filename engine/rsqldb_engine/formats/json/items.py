@@ -13,7 +13,7 @@ from rsqldb_engine.formats.json.grammar import (
     OBJECT,
     SOUND,
     TO_CLOSING,
-    faults_of,
+    errors_of,
     new_stack,
     peek,
     skip_name,
@@ -58,7 +58,7 @@ def find_items(data: Bytes, documents: Spans, container: int) -> Items:
     unsound = _scan(data, documents.starts, documents.ends, container, new_stack(), found.ravel(), offsets, statuses)
     found = found[:, : offsets[-1]]
     names = Spans(*found[2:]) if has_names else Spans.empty(0)
-    errors = faults_of(data, documents, statuses) if unsound else []
+    errors = errors_of(data, documents, statuses) if unsound else []
     return Items(offsets, names, Spans(*found[:2]), statuses == BLANK, errors)
 
 

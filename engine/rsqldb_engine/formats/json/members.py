@@ -15,7 +15,7 @@ from rsqldb_engine.formats.json.grammar import (
     OBJECT,
     OBJECT_END,
     SOUND,
-    faults_of,
+    errors_of,
     new_stack,
     peek,
     read_escape,
@@ -56,7 +56,7 @@ def find_members(data: Bytes, documents: Spans, names: tuple[str, ...], declared
     scratch = np.zeros(3 * _PREDICTED_MEMBERS + len(names) + len(letters) // _CASES, np.int64)
     unsound = _scan(data, documents.starts, documents.ends, letters, bounds, scratch, new_stack(), found, statuses)
     values = [Spans(*each) for each in found.reshape(len(names), 2, count)]
-    return Members(values, statuses == BLANK, faults_of(data, documents, statuses) if unsound else [])
+    return Members(values, statuses == BLANK, errors_of(data, documents, statuses) if unsound else [])
 
 
 @lru_cache(maxsize=256)

@@ -17,7 +17,7 @@ from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import MatchCounts, find_in_slices
-from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
+from rsqldb_engine.operators.joins.side import JoinKind, Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope, Value
@@ -89,7 +89,7 @@ class IntervalJoin(Operator):
         self._any_will_do = not pairing.gives_pairs and self.condition is None
 
     def required_distribution(self) -> Distribution:
-        return spread_of(self.kind, self.left, self.right)
+        return distribution_of(self.kind, self.left, self.right)
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         output: list[pl.DataFrame | None] = []

@@ -18,7 +18,7 @@ from rsqldb_engine.operators.common.multiset import MultisetState
 from rsqldb_engine.operators.distribution import Distribution, Numbering
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
-from rsqldb_engine.operators.joins.side import Side, spread_of
+from rsqldb_engine.operators.joins.side import Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.indexed_state import IndexedState
 from rsqldb_engine.state.probe_result import ProbeResult
@@ -60,7 +60,9 @@ class LookupJoin(Operator):
             self._rejected = state.collection("rejected", [SERIAL], ttl_us=self.ttl_us)
 
     def required_distribution(self) -> Distribution:
-        distribution = replace(spread_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else [])
+        distribution = replace(
+            distribution_of(self.kind, self.probe, self.table), in_order=[1] if self.latest_only else []
+        )
         if self.probe.updating:
             return replace(distribution, numbering=Numbering("ledger", SERIAL, "next_serial"))
         return replace(distribution, keeps_order=True, table=1)

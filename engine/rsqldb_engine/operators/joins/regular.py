@@ -22,7 +22,7 @@ from rsqldb_engine.operators.common.multiset import MultisetChange, MultisetStat
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.joins.pairing import Pairing
 from rsqldb_engine.operators.joins.search import MatchCounts, copies_of, find_in_slices
-from rsqldb_engine.operators.joins.side import JoinKind, Side, spread_of
+from rsqldb_engine.operators.joins.side import JoinKind, Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 
@@ -104,7 +104,7 @@ class Join(Operator):
         self._forgets_matched = not (pairing.gives_pairs or self._removes or pairing.may_fail)
 
     def required_distribution(self) -> Distribution:
-        return spread_of(self.kind, self.left, self.right)
+        return distribution_of(self.kind, self.left, self.right)
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         # One side's removals, all of the other's changes, then the first side's additions: in this order no pair is

@@ -49,7 +49,7 @@ class Side:
         return self.time, self.watermark_lag
 
 
-def spread_of(kind: JoinKind, left: Side, right: Side) -> Distribution:
+def distribution_of(kind: JoinKind, left: Side, right: Side) -> Distribution:
     padded = {"inner": (), "right": (0,), "full": (0, 1)}.get(kind, (1,))
     return Distribution(
         keys=[left.keys, right.keys], inputs=[left.schema, right.schema], padded=padded, keeps_order=False

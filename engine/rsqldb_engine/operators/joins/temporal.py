@@ -17,7 +17,7 @@ from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.side import Side, spread_of
+from rsqldb_engine.operators.joins.side import Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
 
@@ -57,7 +57,7 @@ class TemporalJoin(Operator):
         )
 
     def required_distribution(self) -> Distribution:
-        return replace(spread_of(self.kind, self.probe, self.table), in_order=[1], keeps_order=True)
+        return replace(distribution_of(self.kind, self.probe, self.table), in_order=[1], keeps_order=True)
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         probes, versions = batches

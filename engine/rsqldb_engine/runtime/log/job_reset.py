@@ -9,7 +9,7 @@ from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.dataflow import is_stateful
 from rsqldb_engine.runtime.log.assignment import forget_assignment
-from rsqldb_engine.runtime.log.recovery import match, mirror_of
+from rsqldb_engine.runtime.log.recovery import changelog_of, match
 from rsqldb_engine.runtime.log.step_log import CheckpointRecord, StepLog, log_topic, read_log
 from rsqldb_engine.runtime.offsets import Backfill, Progress, ShardOffset, SourceOffsets
 from rsqldb_engine.runtime.options import CheckpointStorage
@@ -34,7 +34,7 @@ def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> Non
         release_input(name, topology)
     forget_assignment(home.store, name)
     home.store.drop_topic(log_topic(name), missing_ok=True)
-    drop_state(name, home.state_disk, mirror_of(home, name))
+    drop_state(name, home.state_disk, changelog_of(home, name))
 
 
 def release_input(name: str, topology: Topology) -> None:

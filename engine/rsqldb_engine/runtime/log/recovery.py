@@ -12,7 +12,7 @@ from rsqldb_engine.state.job import JobState, drop_state
 from rsqldb_storage.store import Store
 
 
-def mirror_of(home: CheckpointStorage, job: str, epoch: int | None = None) -> StateChangelog:
+def changelog_of(home: CheckpointStorage, job: str, epoch: int | None = None) -> StateChangelog:
     store = home.store
     is_local = (
         isinstance(store, Store)
@@ -32,8 +32,8 @@ def restore(
     job: str, home: CheckpointStorage, log: StepLog, source_names: Sequence[str], memory_limit_bytes: int | None
 ) -> tuple[JobState, Progress]:
     """The last checkpoint. State that an earlier life of the job left behind is dropped."""
-    mark, changelog = log.mark, mirror_of(home, job, log.epoch)
-    state = JobState(job, disk=home.state_disk, mirror=changelog, memory_limit_bytes=memory_limit_bytes)
+    mark, changelog = log.mark, changelog_of(home, job, log.epoch)
+    state = JobState(job, disk=home.state_disk, changelog=changelog, memory_limit_bytes=memory_limit_bytes)
     if state.metadata is not None:
         _, (job_id, generation, plain) = unpack(state.metadata, job)
         progress = Progress.from_plain(plain)
@@ -44,7 +44,7 @@ def restore(
     if state.metadata is not None:
         state.close()
         drop_state(job, home.state_disk, changelog)
-        state = JobState(job, disk=home.state_disk, mirror=changelog, memory_limit_bytes=memory_limit_bytes)
+        state = JobState(job, disk=home.state_disk, changelog=changelog, memory_limit_bytes=memory_limit_bytes)
     progress = mark.progress._replace(cursors=match(mark.progress.cursors, source_names))
     return state, _checked(job, log, progress, source_names)
 

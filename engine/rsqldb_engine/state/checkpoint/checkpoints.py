@@ -27,10 +27,10 @@ class Snapshot:
 class Checkpoints:
     """One job's state checkpoints."""
 
-    def __init__(self, job: str, local_store: LocalStateStore, mirror: StateChangelog | None) -> None:
+    def __init__(self, job: str, local_store: LocalStateStore, changelog: StateChangelog | None) -> None:
         self._job = job
         self._local_store = local_store
-        self._changelog = mirror
+        self._changelog = changelog
         self._in_local_store: dict[bytes, int] = {}
         """The items that the local store may have, from checkpoints or from spills that those have taken over."""
         self._sent: dict[bytes, int] = {}
@@ -54,7 +54,7 @@ class Checkpoints:
                 latest = Head.decode(tail.head, self._job)
                 has_all = self._changelog.is_local or self._local_store.item_ids() >= self._in_local_store.keys()
                 if manifest is None or latest != head or not has_all:
-                    manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.mirror_offset)
+                    manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.changelog_offset)
                 self._sent |= {**manifest.replaced, **self._in_local_store}
                 self._in_changelog = set(self._in_local_store)
             elif not self._local_store.item_ids() >= self._in_local_store.keys():
@@ -63,11 +63,11 @@ class Checkpoints:
         self._local_store.keep_only(self._in_local_store)
         return manifest
 
-    def _catch_up(self, mirror: StateChangelog, head: Head, likely_offset: int) -> Manifest:
-        mirror.fetch(self._local_store, head.items, head.mirror_offset)
+    def _catch_up(self, changelog: StateChangelog, head: Head, likely_offset: int) -> Manifest:
+        changelog.fetch(self._local_store, head.items, head.changelog_offset)
         manifest = Manifest.read(self._local_store, head)
-        if not mirror.is_local:
-            mirror.fetch(
+        if not changelog.is_local:
+            changelog.fetch(
                 self._local_store,
                 _without(manifest.items, self._local_store.item_ids() & self._in_local_store.keys()),
                 likely_offset,

@@ -15,7 +15,7 @@ class Head:
 
     manifest_id: bytes
     manifest_parts: int
-    mirror_offset: int
+    changelog_offset: int
     """The manifest, and everything that later checkpoints add, are in the changelog from this offset on."""
 
     @property

@@ -48,7 +48,7 @@ def _replace(runs: list[SortedRun], places: slice, home: SpillContext, index: In
 def _due(runs: Sequence[SortedRun], home: SpillContext) -> slice | None:
     """The next runs to merge, if any. Cold runs merge among themselves, so that recent rows stay in memory."""
     warm = next((place + 1 for place in reversed(range(len(runs))) if runs[place].resident is None), 0)
-    return _due_among(runs, warm, len(runs), _most_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
+    return _due_among(runs, warm, len(runs), _max_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
 
 
 def _due_among(runs: Sequence[SortedRun], start: int, stop: int, max_bytes: float) -> slice | None:
@@ -108,7 +108,7 @@ def _is_spent(run: SortedRun) -> bool:
 def _merge(runs: Sequence[SortedRun], home: SpillContext, index: Index) -> SortedRun:
     blocks = [run.resident for run in runs if run.resident is not None]
     size_bytes = sum(run.size_bytes for run in runs)
-    if len(blocks) == len(runs) and size_bytes <= _most_resident_bytes(home):
+    if len(blocks) == len(runs) and size_bytes <= _max_resident_bytes(home):
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
         merged = SortedRun.in_memory(home, index, merged_block(blocks, live).unpinned())
     else:
@@ -118,7 +118,7 @@ def _merge(runs: Sequence[SortedRun], home: SpillContext, index: Index) -> Sorte
     return merged
 
 
-def _most_resident_bytes(home: SpillContext) -> float:
+def _max_resident_bytes(home: SpillContext) -> float:
     """A merge in memory needs room for a copy, and its result can leave memory only as a whole."""
     return float("inf") if home.memory_limit_bytes is None else max(home.memory_limit_bytes // 4, CHUNK_BYTES)
 

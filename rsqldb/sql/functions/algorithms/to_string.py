@@ -4,7 +4,7 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.common.types import SqlType, TypeKind
-from rsqldb.sql.functions.kernel_context import KernelContext, any_fault, fields_of, quoted
+from rsqldb.sql.functions.kernel_context import KernelContext, any_error, fields_of, quoted
 from rsqldb_engine.formats.text.to_text import to_text
 
 _TAIL = "[89ab]."
@@ -59,7 +59,7 @@ def _collection_text(context: KernelContext, value: pl.Expr, type_: SqlType, zon
     members = zip(parts if type_.kind == TypeKind.MAP else [pl.element()], type_.members, strict=True)
     element = pl.concat_str((_member(inner, part, member, zone) for part, member in members), separator="=")
     if inner.faults:
-        context.fail(value.list.eval(any_fault(inner.faults)).list.any(), "some of the bytes are not UTF-8")
+        context.fail(value.list.eval(any_error(inner.faults)).list.any(), "some of the bytes are not UTF-8")
     return opener + value.list.eval(element).list.join(", ") + closer
 
 

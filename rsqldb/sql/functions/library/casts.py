@@ -13,7 +13,7 @@ from rsqldb.sql.functions.algorithms import decimals, times
 from rsqldb.sql.functions.algorithms.to_string import spelt
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.coercion import as_decimal
-from rsqldb.sql.functions.kernel_context import KernelContext, any_fault, fields_of, first_reason, quoted
+from rsqldb.sql.functions.kernel_context import KernelContext, any_error, fields_of, first_reason, quoted
 from rsqldb.sql.functions.registry import function, shorthand
 from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb_engine.formats.text.from_text import from_text
@@ -140,5 +140,5 @@ def _nested(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType
     element = convert(inner, pl.element(), source.members[0], to.members[0], zone)
     if inner.faults:
         reasons = value.list.eval(first_reason(inner.faults)).list.drop_nulls()
-        context.fail(value.list.eval(any_fault(inner.faults)).list.any(), reasons.list.first())
+        context.fail(value.list.eval(any_error(inner.faults)).list.any(), reasons.list.first())
     return value.list.eval(element)

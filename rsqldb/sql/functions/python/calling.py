@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rsqldb.sql.functions.kernel_context import KernelContext, any_fault
+from rsqldb.sql.functions.kernel_context import KernelContext, any_error
 from rsqldb.sql.functions.python.accumulators import Accumulator
 from rsqldb.sql.functions.python.results import fit_to, needs_fitting
 from rsqldb.sql.ir.expressions import PythonCall
@@ -24,7 +24,7 @@ def python_kernel(context: KernelContext, arguments: Sequence[pl.Expr], reached:
     assert isinstance(call, PythonCall)
     needed = () if call.role == "result" else call.python.needed(len(arguments))
     wanted = pl.all_horizontal(
-        reached, ~any_fault(context.faults), *(arguments[index].is_not_null() for index in needed)
+        reached, ~any_error(context.faults), *(arguments[index].is_not_null() for index in needed)
     )
     inputs = [column.alias(f"c{place}") for place, column in enumerate([context.keep(wanted), *arguments])]
     dtype = pl.Struct({_VALUE: call.type.dtype, _REASON: pl.String})

@@ -23,13 +23,13 @@ class Promotion(BaseModel):
     lag_bytes: int = Field(description="How far it was behind when it last heard from the leader.")
 
 
-async def _member(service: TheService) -> Replica:
+async def _replica(service: TheService) -> Replica:
     if service.member is None:
         raise HttpError(400, "this process is no server, so it takes no part in replication")
     return service.member
 
 
-TheMember = Annotated[Replica, Depends(_member)]
+TheMember = Annotated[Replica, Depends(_replica)]
 
 
 @router.get("")
@@ -51,7 +51,7 @@ def promote(member: TheMember) -> Promotion:
 
 @router.post("/fetch", include_in_schema=False)
 async def fetch(request: Request) -> Response:
-    replica, ask = await _member(request.app.state.service), protocol.read(protocol.ASK, _fields(request))
+    replica, ask = await _replica(request.app.state.service), protocol.read(protocol.ASK, _fields(request))
     return await _reply(lambda: replica.answer(ask)._asdict())
 
 

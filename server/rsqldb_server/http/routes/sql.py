@@ -211,7 +211,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
     def show(result_stream: ResultStream) -> None:
         stream.ends_with(result_stream.close)
         try:
-            for event in stream.spelling.result(result_stream, script.changelog):
+            for event in stream.encoder.result(result_stream, script.changelog):
                 if not stream.wait_for_room():
                     return
                 stream.put(event)

@@ -92,7 +92,7 @@ class KafkaConnection(FramedConnection):
             self.fail(error)
         elif request.body.acks != 0:
             self.send(encode_reply(request, produce.reply()))
-        elif reason := produce.first_fault():  # A producer that wants no replies can be told in no other way.
+        elif reason := produce.first_error():  # A producer that wants no replies can be told in no other way.
             self.fail(Error(reason))
 
     async def _answer(self, request: KafkaRequest) -> None:

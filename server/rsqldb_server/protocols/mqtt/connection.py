@@ -174,7 +174,7 @@ class MqttConnection(FramedConnection):
             self.broker.writer.after_earlier_writes(partial(self._acknowledge_repeat, session, packet_id))
             return
         if qos == 2 and packet_id in session.unacknowledged:
-            self._publish_after_fault(session, packet, packet_id)
+            self._publish_after_error(session, packet, packet_id)
             return
         done = partial(self._acknowledge, session, qos, packet_id)
         notes, receipt = {ORIGIN: session.uid} if session.has_no_local else {}, None
@@ -199,7 +199,7 @@ class MqttConnection(FramedConnection):
             self.hold()
             self.broker.writer.after_earlier_writes(lambda _: self.release())
 
-    def _publish_after_fault(self, session: MqttSession, packet: mqtt5.PublishPacket, packet_id: int) -> None:
+    def _publish_after_error(self, session: MqttSession, packet: mqtt5.PublishPacket, packet_id: int) -> None:
         """The first try may have stored it, and failed only to flush it. Then its topic is just flushed again."""
         receipt = session.unacknowledged[packet_id]
 

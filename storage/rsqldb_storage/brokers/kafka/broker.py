@@ -98,7 +98,7 @@ class KafkaBroker:
         written_s, written = self._unseen.get(topic, (0.0, {}))
         while True:
             firsts, ends = self._admin.firsts_and_ends(topic, partitions)
-            if time.monotonic() - written_s >= self._patience_s(written, ends):
+            if time.monotonic() - written_s >= self._timeout_s(written, ends):
                 return [Bounds(first, max(first, end)) for first, end in zip(firsts, ends, strict=True)]
             time.sleep(0.002)
 
@@ -244,7 +244,7 @@ class KafkaBroker:
         with self._lock:
             self._writers = {key: writer for key, writer in self._writers.items() if key[0] != topic}
 
-    def _patience_s(self, written: Mapping[int, range], ends: list[int]) -> float:
+    def _timeout_s(self, written: Mapping[int, range], ends: list[int]) -> float:
         """How long to wait for a write to become visible.
 
         A commit is acknowledged before the partitions learn of it.

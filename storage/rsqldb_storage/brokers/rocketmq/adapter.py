@@ -38,7 +38,7 @@ class RocketMQ:
         self._routes = Routes(client, self._groups)
         self._topics = Topics(client, self._routes, broker_config.options.get("cluster"))
         self._writing = TopicWrites(client, self._puller, self._topics)
-        self._keeper = InternalTopicRefresher(client, self._puller, self._groups, self._routes, self._topics)
+        self._refresher = InternalTopicRefresher(client, self._puller, self._groups, self._routes, self._topics)
         self._unseen: dict[Queue, tuple[int, float]] = {}  # The end and time of a write that `bounds` must show.
 
     def topics(self) -> list[str]:
@@ -75,7 +75,7 @@ class RocketMQ:
 
     def bounds(self, topic: str) -> list[Bounds]:
         stored = self._stored_bounds(topic)
-        return [self._keeper.topic(topic).bounds(stored[0])] if self._is_own(topic) else stored
+        return [self._refresher.topic(topic).bounds(stored[0])] if self._is_own(topic) else stored
 
     def read(
         self,
@@ -90,7 +90,9 @@ class RocketMQ:
         queue = self._routes.queue(topic, shard)
         try:
             if self._is_own(topic):
-                return _within(self._keeper.topic(topic).read(offset, end_offset, max_messages, max_bytes), max_bytes)
+                return _within(
+                    self._refresher.topic(topic).read(offset, end_offset, max_messages, max_bytes), max_bytes
+                )
             pulled = self._puller.read(queue, offset, min(end_offset, offset + max_messages), max_bytes, lean)
         except ExpiredError as error:
             raise ExpiredError(topic, shard, offset, error.first_offset) from None
@@ -123,18 +125,20 @@ class RocketMQ:
 
     def last_stamp(self, topic: str, shard: int, writer: str) -> ProducerSequence | None:
         queue, name = self._routes.queue(topic, shard), short_name(writer)
-        ledger = self._writing.ledger(self._routes.get(topic), queue, writer)
-        ledger.append()
+        lease_log = self._writing.lease_log(self._routes.get(topic), queue, writer)
+        lease_log.append()
         labels = (label for label, _ in own_runs(self._puller, queue, self._puller.bounds_of(queue), name))
-        label = next(labels, None) or (self._keeper.topic(topic).kept_label(name) if self._is_own(topic) else None)
+        label = next(labels, None) or (self._refresher.topic(topic).kept_label(name) if self._is_own(topic) else None)
         if label is None:  # A run may have claimed an epoch and died before it wrote.
-            return None if ledger.claim is None else ProducerSequence(writer, ledger.claim.epoch, 0)
-        return ProducerSequence(writer, max(label.epoch, ledger.claim.epoch if ledger.claim else 0), label.sequence)
+            return None if lease_log.claim is None else ProducerSequence(writer, lease_log.claim.epoch, 0)
+        return ProducerSequence(
+            writer, max(label.epoch, lease_log.claim.epoch if lease_log.claim else 0), label.sequence
+        )
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         if not self._is_own(topic):
             raise SettingError(f"RocketMQ at {self._client.address} cannot delete some of the messages of '{topic}'")
-        self._keeper.topic(topic).trim(offset)
+        self._refresher.topic(topic).trim(offset)
 
     def commit_offsets(self, group: str, topic: str, offsets: Mapping[int, int | None]) -> None:
         for address, queues in self._routes.get(topic).by_address().items():
@@ -153,7 +157,7 @@ class RocketMQ:
         return sorted({group for address in addresses for group in self._groups.of_topic(address, topic)})
 
     def close(self) -> None:
-        self._keeper.stop()
+        self._refresher.stop()
         self._writing.release()
         with suppress(StorageError):  # So that whatever runs next can read what was written here.
             for topic in {queue.topic for queue in list(self._unseen)}:

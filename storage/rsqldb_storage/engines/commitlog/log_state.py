@@ -122,10 +122,10 @@ class LogState:
         self._check_no_gaps(segments)
 
     @staticmethod
-    def _cut_or_refuse(segments: Segments, group_position: int, fault_position: int, durable: int) -> None:
+    def _cut_or_refuse(segments: Segments, group_position: int, error_position: int, durable: int) -> None:
         if group_position < durable:
             raise CorruptionError(
-                f"damage at {segments.place(fault_position)}: an entry that had been flushed does not match its CRC; "
+                f"damage at {segments.place(error_position)}: an entry that had been flushed does not match its CRC; "
                 "nothing was cut, so restore the file from a copy"
             )
         logger.warning(

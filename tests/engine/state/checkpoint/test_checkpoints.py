@@ -33,8 +33,8 @@ class Counter:
     """A job that keeps, for each key, the number of the step that wrote it last."""
 
     def __init__(self, disk, store, limit=None, name="job", epoch=None, local=False):
-        mirror = StateChangelog(store, f"sys.state.{name}", epoch, is_local=local)
-        self.state = JobState(name, disk=disk, mirror=mirror, memory_limit_bytes=limit)
+        changelog = StateChangelog(store, f"sys.state.{name}", epoch, is_local=local)
+        self.state = JobState(name, disk=disk, changelog=changelog, memory_limit_bytes=limit)
         self.rows = self.state.scope(0).collection("rows", ["k"])
         self.steps = self.state.scope(0).value("steps", 0)
 
@@ -282,7 +282,7 @@ def test_a_restart_reads_only_the_blocks_that_are_asked_for(disk, store, monkeyp
 
 def test_state_that_no_operator_opens_is_carried_along(disk, store):
     Counter(disk, store).run(3)
-    untouched = JobState("job", disk=disk, mirror=StateChangelog(store, TOPIC))
+    untouched = JobState("job", disk=disk, changelog=StateChangelog(store, TOPIC))
     untouched.write(untouched.snapshot(untouched.metadata))
     Counter(disk, store).check(3)
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from rsqldb.common import types
-from rsqldb.sql.functions import call, can_fail, common_type, compile_formula, fold, is_volatile, literals, show
+from rsqldb.sql.functions import call, can_fail, common_type, compile_expressions, fold, is_volatile, literals, show
 from rsqldb.sql.functions.reference import listed_functions, reference_page
 from rsqldb_engine.core.expressions import NOW, RANDOM
 from tests.rsqldb.sql.functions.harness import bind, checked, run
@@ -68,7 +68,7 @@ def test_common_types():
 
 def test_shared_parts_are_computed_once():
     outputs = {f"o{n}": bind(f"SPLIT_INDEX(UPPER(s), '/', {n})", DECLARED) for n in range(3)}
-    formula = compile_formula(outputs)
+    formula = compile_expressions(outputs)
     text = " ".join(str(part) for stage in (*formula.stages, formula.outputs) for part in stage)
     assert text.count("uppercase") == 1
 
@@ -85,7 +85,7 @@ def test_the_clock_and_random_bits_come_from_the_step():
 
     def values(sql):
         expression = bind(sql, zone="Asia/Tokyo")
-        formula = compile_formula({"value": expression})
+        formula = compile_expressions({"value": expression})
         assert is_volatile(expression) and (formula.reads_clock or formula.reads_random)
         return checked(expression, frame)["value"]
 

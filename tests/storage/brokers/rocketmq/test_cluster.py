@@ -47,7 +47,7 @@ def test_own_topics_outlast_the_brokers_retention(cluster, connect, monkeypatch)
         with monkeypatch.context() as patch:
             patch.setattr(internal_topics, "_COPIES_PER_RETENTION", 10**12)
             for topic in (log, state):
-                adapter._keeper.copy_what_is_due(topic)
+                adapter._refresher.copy_what_is_due(topic)
     adapter.write(state, Messages.of(["later"], ["d"]), 0, None)
     adapter.close()
     cluster.kill()

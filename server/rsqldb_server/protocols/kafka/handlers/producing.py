@@ -57,7 +57,7 @@ class PendingProduce:
         ]
         return {"responses": responses}
 
-    def first_fault(self) -> str | None:
+    def first_error(self) -> str | None:
         return next((sent.outcome["error_message"] for sent in self._sent if "error_message" in sent.outcome), None)
 
 

@@ -90,10 +90,10 @@ class LeaseLostError(FencedError):
 class Lease:
     """One writer's lease on one topic's queues on one broker."""
 
-    def __init__(self, client: RemotingClient, ledger: LeaseLog, what: str) -> None:
+    def __init__(self, client: RemotingClient, lease_log: LeaseLog, what: str) -> None:
         """`what` names the writer and the topic, for errors."""
-        self._client, self._ledger, self._what = client, ledger, what
-        self.connection = client.connect(ledger.queue.address)
+        self._client, self._lease_log, self._what = client, lease_log, what
+        self.connection = client.connect(lease_log.queue.address)
         self.claim = Claim(f"rsqldb-{secrets.token_hex(8)}", -1, {})
         self._checked_s = self._beaten_s = self._reminded_s = 0.0
 
@@ -102,24 +102,24 @@ class Lease:
 
         `ends` are the recent end offsets of the topic's queues.
         """
-        ledger = self._ledger
+        lease_log = self._lease_log
         self._beat()
-        ledger.append()
-        if (earlier := ledger.claim) is None:
-            floors = dict(ends) if epoch <= 1 or ledger.is_complete else {}
+        lease_log.append()
+        if (earlier := lease_log.claim) is None:
+            floors = dict(ends) if epoch <= 1 or lease_log.is_complete else {}
         elif earlier.epoch > epoch:
             raise self._fenced(FencedError)
         else:
             floors = {id_: min(floor, ends.get(id_, 0)) for id_, floor in earlier.floors.items()}
         self.claim = Claim(self.claim.holder, epoch, floors)
-        ledger.append(self.claim)
+        lease_log.append(self.claim)
         self._reminded_s = time.monotonic()
-        if others := ledger.holders - {self.claim.holder}:
+        if others := lease_log.holders - {self.claim.holder}:
             # The broker's list can lose a producer that came as another left. After this, that one checks first.
             time.sleep(_CHECK_EVERY_S)
             while time.monotonic() < self._reminded_s + _TAKEOVER_S and self._may_be_connected(others):
                 time.sleep(0.05)
-            ledger.append()
+            lease_log.append()
         if not self._holds():
             raise self._fenced(FencedError)
 
@@ -135,17 +135,17 @@ class Lease:
         if time.monotonic() > self._beaten_s + _HEARTBEAT_EVERY_S:
             self._beat()
         began_s = time.monotonic()
-        self._ledger.catch_up()
+        self._lease_log.catch_up()
         if began_s > self._reminded_s + _REMIND_EVERY_S and self._holds():
-            self._ledger.append(self.claim._replace(is_reminder=True))
+            self._lease_log.append(self.claim._replace(is_reminder=True))
             self._reminded_s = began_s
         if not self._holds():
-            is_same_epoch = self._ledger.claim is None or self._ledger.claim.epoch == self.claim.epoch
+            is_same_epoch = self._lease_log.claim is None or self._lease_log.claim.epoch == self.claim.epoch
             raise self._fenced(LeaseLostError if is_same_epoch else FencedError)
         self._checked_s = began_s
 
     def _holds(self) -> bool:
-        return self._ledger.claim is not None and self._ledger.claim.holder == self.claim.holder
+        return self._lease_log.claim is not None and self._lease_log.claim.holder == self.claim.holder
 
     def _beat(self) -> None:
         self._beaten_s = time.monotonic()

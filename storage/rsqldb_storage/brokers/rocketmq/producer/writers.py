@@ -45,11 +45,11 @@ class IdempotentWriter:
             return False
         return lease.connection.address == address and lease.connection.is_ready()
 
-    def open(self, ledger: LeaseLog, queues: Sequence[Queue], epoch: int, what: str) -> None:
-        self._settle(ledger.queue.address)
+    def open(self, lease_log: LeaseLog, queues: Sequence[Queue], epoch: int, what: str) -> None:
+        self._settle(lease_log.queue.address)
         topic, address = queues[0].topic, queues[0].address
         ends = {id_: bounds.next_offset for id_, bounds in self._puller.bounds(address, topic).items()}
-        lease = Lease(self._client, ledger, what)
+        lease = Lease(self._client, lease_log, what)
         try:
             lease.take(epoch, ends)
             bounds = self._puller.bounds(address, topic)

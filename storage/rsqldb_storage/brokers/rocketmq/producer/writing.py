@@ -59,7 +59,7 @@ class TopicWrites:
             self.release()  # The run that has taken over need not then wait for our other leases to end.
             raise
 
-    def ledger(self, route: TopicRoute, queue: Queue, writer: str) -> LeaseLog:
+    def lease_log(self, route: TopicRoute, queue: Queue, writer: str) -> LeaseLog:
         """The lease log of the queue's broker."""
         place = Queue(f"{self._client.own_prefix}-writers", queue.broker, queue.address, 0)
         self._topics.create_on(place.address, place.topic)
@@ -87,7 +87,7 @@ class TopicWrites:
             writer = writers.setdefault(queues[0].broker, IdempotentWriter(self._client, self._puller, label.writer))
             if not writer.is_ready(stamp.epoch, address):
                 what = f"the writer '{stamp.writer}' of topic '{queues[0].topic}'"
-                writer.open(self.ledger(route, queues[0], stamp.writer), queues, stamp.epoch, what)
+                writer.open(self.lease_log(route, queues[0], stamp.writer), queues, stamp.epoch, what)
         scope = route.queues if shard is None else [route.queues[shard]]
         # A write begins only when the one before it is whole, so only the last can have landed in part.
         if (last := max(writers[queue.broker].last_sequence(queue) for queue in scope)) >= stamp.sequence:
