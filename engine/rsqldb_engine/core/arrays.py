@@ -15,11 +15,15 @@ Keys = NDArray[Any]
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
+_NOT_NUMBERS = frozenset({pl.Datetime, pl.Date, pl.Time, pl.Duration, pl.Null})
 
 
-def gather(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
-    """`frame[rows]`, at a fraction of its fixed cost. A few consecutive rows are a slice; others are a copy."""
-    if len(rows) <= 1 or (len(rows) < _FEW and _are_consecutive(rows)):
+def gather(frame: pl.DataFrame, rows: NDArray[Any], *, contiguous: bool = False) -> pl.DataFrame:
+    """`frame[rows]`, at a fraction of its fixed cost.
+
+    A few consecutive rows are a slice, unless the result must be `contiguous`: in one chunk. Others are a copy.
+    """
+    if not (contiguous and len(rows)) and len(rows) < _FEW and _are_consecutive(rows):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     # As one struct, the columns take one call, and Polars does not wait for its pool to wake or come free.
     return frame.to_struct()[pl.Series(rows.astype(np.uint32))].struct.unnest()
@@ -34,7 +38,7 @@ def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
 
 
 def _are_consecutive(rows: NDArray[Any]) -> bool:
-    return int(rows[-1]) - int(rows[0]) == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
+    return len(rows) < 2 or (int(rows[-1]) - int(rows[0]) == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all()))
 
 
 def project(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
@@ -92,7 +96,7 @@ def _rough_order(values: Keys) -> Indices:
 
 def physical(values: pl.Series) -> NDArray[Any]:
     """The numbers behind a column of integers, floats, booleans or times. NULL gives 0."""
-    if values.dtype.is_temporal() or values.dtype == pl.Null:
+    if type(values.dtype) in _NOT_NUMBERS:
         values = values.cast(pl.Int64)
     if values.has_nulls():
         values = values.fill_null(strategy="zero")

@@ -198,6 +198,11 @@ def count_ones(word: int) -> int:
     raise NotImplementedError
 
 
+@_intrinsic(lambda e, word: e.builder.bswap(word))
+def swap_bytes(word: int) -> int:
+    raise NotImplementedError
+
+
 @_intrinsic(lambda e, word, bits: e.builder.lshr(word, bits))
 def shift_right(word: int, bits: int) -> int:
     """A shift by 0 to 63 bits that fills with zeros, where `>>` repeats the sign."""

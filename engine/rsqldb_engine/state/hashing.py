@@ -20,6 +20,8 @@ Hashes = NDArray[np.uint64]
 HASH_BITS = 53
 """How much of a hash state is indexed by: what a float holds exactly."""
 
+_WHOLE_NUMBERS = frozenset({pl.Int64, pl.Int32, pl.Datetime, pl.Date})
+"""The commonest types of key, which skip the tests for the others."""
 _NULL = np.uint64(0x6A09E667F3BCC908)
 _GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = (
     word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -66,6 +68,8 @@ def _words(values: pl.Series) -> Hashes:
 
 def _words_of_present(values: pl.Series) -> Hashes:
     dtype = values.dtype
+    if type(dtype) in _WHOLE_NUMBERS:
+        return physical(values).astype(np.int64, copy=False).view(np.uint64)
     if dtype in (pl.String, pl.Binary):
         return physical(values.to_frame().select(_bytes_hash()).to_series())
     if dtype.is_float():

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import NO_INDICES, Floats, Indices, Keys, Mask, gather, is_sorted, project, stable_order
+from rsqldb_engine.core.arrays import NO_INDICES, Floats, Indices, Keys, Mask, is_sorted, stable_order
 from rsqldb_engine.state.index import Index, Ranges, TooManyRows
 from rsqldb_engine.state.runs import searching
 from rsqldb_engine.state.runs.sorted_run import SortedRun
 
 ROW_BITS = 40
 """An address is a run's place in its collection, followed by this many bits for the row's place in the run."""
+
+_MANY_PROBES = 256
 
 
 @dataclass
@@ -27,26 +29,26 @@ class Candidates:
 
 def collect(runs: Sequence[SortedRun], ranges: Ranges, columns: list[str] | None) -> Candidates | None:
     # Searching in the order of the keys is several times faster, as neighbouring searches share cache lines.
-    order = stable_order(ranges.low) if len(ranges.low) > 1 else np.zeros(1, np.int64)
-    ranges = ranges.take(order)
+    order = stable_order(ranges.low) if len(ranges.low) >= _MANY_PROBES else None
+    ranges = ranges if order is None else ranges.take(order)
     pieces, room = [], float("inf") if ranges.most_rows is None else ranges.most_rows
     for place, run in enumerate(runs):
         for hits in searching.search(run, ranges, columns):
             if (room := room - len(hits.owners)) < 0:
                 raise TooManyRows
-            pieces.append(hits._replace(positions=hits.positions + (place << ROW_BITS)))
+            pieces.append(searching.Hits(hits.rows, hits.owners, hits.positions + (place << ROW_BITS), hits.keys))
     if not pieces:
         return None
     rows, owners, addresses, keys = searching.joined(pieces)
-    return Candidates(rows, order[owners], addresses, keys)
+    return Candidates(rows, owners if order is None else order[owners], addresses, keys)
 
 
 def same_keys(index: Index, candidates: Candidates, probes: pl.DataFrame) -> Mask | None:
     """Which candidates truly have their probe's key; None if all do, as they nearly always will."""
     same = None
-    wanted = gather(project(probes, index.key), candidates.probe)
+    places = pl.Series(candidates.probe.astype(np.uint32))
     for name in index.key:
-        ours, theirs = candidates.rows.get_column(name), wanted.get_column(name)
+        ours, theirs = candidates.rows.get_column(name), probes.get_column(name)[places]
         if not ours.equals(theirs):
             equal = ours.eq_missing(theirs).to_numpy()
             same = equal if same is None else same & equal

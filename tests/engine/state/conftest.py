@@ -1,6 +1,7 @@
 import pytest
 
 from rsqldb_engine.core import arrays
+from rsqldb_engine.state import probing
 from rsqldb_engine.state.backend import local_store
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.runs import block, compaction, deletion_vector, run_file, searching, sorted_run
@@ -13,6 +14,7 @@ def miniature(monkeypatch):
     monkeypatch.setattr(compaction, "SMALL_ROWS", 32)
     monkeypatch.setattr(compaction, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(sorted_run, "_MANY_PROBES", 2)
+    monkeypatch.setattr(probing, "_MANY_PROBES", 4)
     monkeypatch.setattr(block, "_FEW_ROWS", 32)
     monkeypatch.setattr(arrays, "_FEW", 8)
     monkeypatch.setattr(run_file, "BLOCK_BYTES", 1500)

@@ -27,8 +27,8 @@ def block_reads(monkeypatch):
 
 @pytest.fixture
 def rows_visited(monkeypatch):
-    visited, expand = [], block.expand
-    monkeypatch.setattr(block, "expand", lambda starts, counts: visited.append(counts.sum()) or expand(starts, counts))
+    visited, live_positions = [], block.live_positions
+    monkeypatch.setattr(block, "live_positions", lambda *given: visited.append(given[-1]) or live_positions(*given))
     return visited
 
 

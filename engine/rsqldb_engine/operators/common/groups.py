@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.core.arrays import Indices, Mask, expand, is_sorted, project, stable_order
 from rsqldb_engine.core.ordering import SortKey, sort
-from rsqldb_engine.state.hashing import hash_rows, mix
+from rsqldb_engine.kernels import Out, kernel
+from rsqldb_engine.state.hashing import hash_rows, mixed
 
 Array = NDArray[Any]
 
 _ROW = "_row"
 _GROUP = "_by"
-_WHOLE = (pl.Int64, pl.Int32, pl.Int16, pl.Int8, pl.Boolean)
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+_WHOLE = frozenset({pl.Int64, pl.Int32, pl.Int16, pl.Int8, pl.Boolean, pl.Datetime, pl.Date, pl.Time, pl.Duration})
+_SCRAMBLE = np.int64(0x1E3779B97F4A7C15)
 """Odd, so multiplying by it is one to one."""
 
 
@@ -36,10 +37,16 @@ class GroupIndex:
         varying = [key for key in map(_as_numbers, keys) if not _constant(key)] if height > 1 else []
         if not varying:
             return cls(np.zeros(height, np.int64), min(height, 1), np.zeros(min(height, 1), np.int64))
-        leaders, numbers = _leaders(varying), np.arange(height)
-        (first,) = (leaders == numbers).nonzero()
-        numbers[first] = np.arange(len(first))
-        return cls(numbers.take(leaders), len(first), first)
+        hashes = _words(varying[0])
+        for key in varying[1:]:
+            hashes = hashes * _SCRAMBLE ^ _words(key)
+        ids, first = _numbered(hashes)
+        is_exact = len(varying) == 1 and isinstance(varying[0], np.ndarray)
+        if not (is_exact or len(first) == height or all(_follows(key, first, ids) for key in varying)):
+            frame = pl.DataFrame([pl.Series(str(place), key) for place, key in enumerate(varying)])
+            leaders = frame.with_row_index(_ROW).select(pl.col(_ROW).first().over(frame.columns)).to_series()
+            ids, first = _numbered(leaders.to_numpy().astype(np.int64))
+        return cls(ids, len(first), first)
 
     @classmethod
     def by(cls, frame: pl.DataFrame, names: Sequence[str]) -> Self:
@@ -59,9 +66,13 @@ class GroupIndex:
         return result
 
     def sum(self, values: Array) -> Array:
-        if self.count == 1 and values.dtype.kind == "i":
+        if values.dtype != np.int64:
+            return self.reduce(np.add, values, 0)
+        if self.count == 1:
             return np.asarray(values.sum(keepdims=True))
-        return self.reduce(np.add, values, 0)
+        sums = np.zeros(self.count, np.int64)
+        np.add.at(sums, self.ids, values)
+        return sums
 
 
 def sort_indices(frame: pl.DataFrame, order: Sequence[SortKey], ids: Indices | None = None) -> Indices:
@@ -119,47 +130,46 @@ def _constant(key: pl.Series | Indices) -> bool:
     return bool(key[0] == key[-1] == key[len(key) // 2] and (key == key[0]).all())
 
 
-def _leaders(columns: Sequence[pl.Series | Indices]) -> Array:
-    """The first row with each row's keys. Hashes propose it, and the keys themselves confirm it."""
-    hashes = _words(columns[0]) * _SCRAMBLE
-    for column in columns[1:]:
-        hashes ^= _words(column)
-        hashes *= _SCRAMBLE
-    leaders = _first_equal(hashes)
-    if (len(columns) == 1 and isinstance(columns[0], np.ndarray)) or all(_follows(key, leaders) for key in columns):
-        return leaders
-    frame = pl.DataFrame([pl.Series(str(place), key) for place, key in enumerate(columns)])
-    return frame.with_row_index(_ROW).select(pl.col(_ROW).first().over(frame.columns)).to_series().to_numpy()
+def _numbered(words: Indices) -> tuple[Indices, Indices]:
+    """Numbers the distinct words as they first appear. Gives each word's number, and each number's first row."""
+    ids, first = np.empty(len(words), np.int64), np.empty(len(words), np.int64)
+    table = np.zeros(2 << len(words).bit_length(), np.int32)
+    return ids, first[: _number(np.ascontiguousarray(words), table, ids, first)]
 
 
-def _first_equal(hashes: Array) -> Indices:
-    """The first row in each slot of a table claims it. The rows that differ from that one try again."""
-    count = len(hashes)
-    bits = count.bit_length() + 1
-    slots = (hashes >> np.uint64(64 - bits)).view(np.int64)
-    table = np.full(2**bits, count, np.int32)
-    np.minimum.at(table, slots, np.arange(count, dtype=np.int32))
-    leaders = table.take(slots).astype(np.int64)
-    (displaced,) = (hashes.take(leaders) != hashes).nonzero()
-    if len(displaced):
-        leaders[displaced] = displaced[_first_equal(mix(hashes[displaced]))]
-    return leaders
+@kernel
+def _number(words: Indices, table: Out[NDArray[np.int32]], ids: Out[Indices], first: Out[Indices]) -> int:
+    """The table has open addressing, and holds a word's first row plus one."""
+    count, last_slot = 0, len(table) - 1
+    for row in range(len(words)):
+        slot = mixed(words[row]) & last_slot
+        while table[slot] and words[table[slot] - 1] != words[row]:
+            slot = slot + 1 & last_slot
+        if table[slot]:
+            ids[row] = ids[table[slot] - 1]
+        else:
+            table[slot], ids[row], first[count] = row + 1, count, row
+            count += 1
+    return count
 
 
 def _as_numbers(key: pl.Series | Indices) -> pl.Series | Indices:
     if isinstance(key, np.ndarray) or key.has_nulls():
         return key
-    return key.cast(pl.Int64).to_numpy() if key.dtype.is_temporal() or type(key.dtype) in _WHOLE else key
+    return (key if kind is pl.Int64 else key.cast(pl.Int64)).to_numpy() if (kind := type(key.dtype)) in _WHOLE else key
 
 
-def _words(key: pl.Series | Indices) -> Array:
+def _words(key: pl.Series | Indices) -> Indices:
     if isinstance(key, np.ndarray):
-        return key.view(np.uint64)
+        return key
     # Polars's hash of text is faster than the stable one, and no result depends on it.
-    return key.hash().to_numpy() if key.dtype == pl.String else hash_rows(key.to_frame(), [key.name])
+    return (key.hash().to_numpy() if type(key.dtype) is pl.String else hash_rows(key.to_frame(), [key.name])).view(
+        np.int64
+    )
 
 
-def _follows(key: pl.Series | Indices, leaders: Indices) -> bool:
+def _follows(key: pl.Series | Indices, first: Indices, ids: Indices) -> bool:
+    """Whether each row has the key of its group's first row, as it does unless two hashes collide."""
     if isinstance(key, np.ndarray):
-        return bool((key.take(leaders) == key).all())
-    return not differs([key], [take_or_null(key.rechunk(), leaders)], len(leaders)).any()
+        return bool((key.take(first).take(ids) == key).all())
+    return not differs([key], [take_or_null(key.rechunk(), first.take(ids))], len(ids)).any()

@@ -8,6 +8,7 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, gather, stack
 from rsqldb_engine.operators.common.frames import integers, starts_of_runs
+from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.multiset import COPIES
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.indexed_state import IndexedState
@@ -67,6 +68,5 @@ class MatchCounts:
         if self.found is not None:
             amounts = np.concatenate([self.sums, amounts])
             found = end_to_end([self.found, found])
-        _, firsts, which = np.unique(found.addresses, return_index=True, return_inverse=True)
-        order = firsts.argsort()
-        self.found, self.sums = found.take(firsts[order]), np.bincount(which, amounts).astype(np.int64)[order]
+        rows = GroupIndex.of([found.addresses], len(found))
+        self.found, self.sums = found.take(rows.first), rows.sum(amounts)

@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import Indices, Keys, Mask, expand, gather, physical, stable_order, stack
+from rsqldb_engine.core.arrays import Indices, Keys, Mask, gather, physical, stable_order, stack
 from rsqldb_engine.state.index import Ranges, TooManyRows
+from rsqldb_engine.state.runs.bisection import find_ranges, live_positions
 from rsqldb_engine.state.runs.texts import VIEW_BYTES, is_text, unpinned
 
 Floors = Mapping[str, int]
@@ -59,36 +60,25 @@ class Block:
     def search(self, ranges: Ranges, alive: Mask, floors: Floors, first: int) -> tuple[Indices, Indices]:
         """The live rows in the ranges, from `first` on: for each, which range it is in and its position."""
 
-        def live_rows(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
-            owners, rows = expand(starts, stops - starts)
-            live = alive[rows]
+        def live_rows(starts: Indices, stops: Indices, owners: Indices | None = None) -> tuple[Indices, Indices]:
+            room = int((stops - starts).sum())
+            if owners is not None and ranges.most_rows is not None and room > ranges.most_rows:
+                raise TooManyRows
+            owners, rows = live_positions(
+                np.arange(len(starts)) if owners is None else owners, starts, stops, alive, room
+            )
             for column, floor in floors.items():
-                live &= self.times(column)[rows] >= floor
-            return owners[live], rows[live]
+                live = self.times(column)[rows] >= floor
+                owners, rows = owners[live], rows[live]
+            return owners, rows
 
-        starts = self.keys.searchsorted(ranges.low)
-        if first:
-            np.maximum(starts, first, out=starts)
-        (hits,) = (self.keys.take(starts, mode="clip") <= ranges.high).nonzero()
+        hits, starts, stops = find_ranges(self.keys, ranges.low, ranges.high, first)
         if not len(hits):
             return hits, hits
-        starts, stops = starts[hits], self._stops(starts[hits], ranges.high[hits])
         if ranges.limit is not None and (stops - starts > 2 * (limits := ranges.limit[hits])).any():
             kept, starts, stops = _narrowed(self.keys, alive, starts, stops, limits, ranges.from_end, live_rows)
             hits = hits[kept]
-        if ranges.most_rows is not None and (stops - starts).sum() > ranges.most_rows:
-            raise TooManyRows
-        owners, rows = live_rows(starts, stops)
-        return hits[owners], rows
-
-    def _stops(self, starts: Indices, highs: Keys) -> Indices:
-        """Where ranges end. Most hold one row, and a look at the next one is cheaper than a search."""
-        if len(starts) < _FEW_ROWS // 16:
-            return np.maximum(self.keys.searchsorted(highs, "right"), starts)
-        stops = np.minimum(starts + 1, len(self))
-        (longer,) = (self.keys.take(stops, mode="clip") <= highs).nonzero()
-        stops[longer] = np.maximum(self.keys.searchsorted(highs[longer], "right"), starts[longer])
-        return stops
+        return live_rows(starts, stops, hits)
 
 
 def _narrowed(
@@ -157,7 +147,7 @@ def sorted_block(keys: Keys, frame: pl.DataFrame) -> Block:
     if len(keys) == 1:
         return Block(keys, frame)
     order = stable_order(keys)
-    return Block(keys[order], _contiguous(gather(frame, order)))
+    return Block(keys[order], gather(frame, order, contiguous=True))
 
 
 def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) -> Block:
@@ -167,4 +157,4 @@ def merged_block(blocks: Sequence[Block], live: Sequence[Mask] | None = None) ->
     if len(rows) < len(keys):
         keys = keys[rows]
     order = keys.argsort(kind="stable")
-    return Block(keys[order], _contiguous(gather(stack([block.frame for block in blocks]), rows[order])))
+    return Block(keys[order], gather(stack([block.frame for block in blocks]), rows[order], contiguous=True))

@@ -10,6 +10,7 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Keys, gather, project, stable_order, stack
 from rsqldb_engine.state.index import Ranges
+from rsqldb_engine.state.runs.bisection import find_ranges
 from rsqldb_engine.state.runs.block import Block
 from rsqldb_engine.state.runs.sorted_run import SortedRun
 from rsqldb_engine.state.runs.texts import unpinned
@@ -40,9 +41,9 @@ def count(run: SortedRun, ranges: Ranges) -> Indices:
     """At least as many as the rows in each range."""
     counts = np.zeros(len(ranges.low), np.int64)
     for _, block, owners in _visits(run, ranges):
-        keys = block.keys
-        counts[owners] += keys.searchsorted(ranges.high[owners], "right") - keys.searchsorted(ranges.low[owners])
-    return np.maximum(counts, 0)
+        hits, starts, stops = find_ranges(block.keys, ranges.low[owners], ranges.high[owners])
+        counts[owners[hits]] += stops - starts
+    return counts
 
 
 def search(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:

@@ -7,19 +7,19 @@ import polars as pl
 
 VIEW_BYTES = 16
 _SLACK_BYTES = 64 << 10
+_TEXTS = frozenset({pl.String, pl.Binary})
+_PINNING = _TEXTS | {pl.List, pl.Array, pl.Struct, pl.Map}
 
 
 def is_text(dtype: pl.DataType) -> bool:
-    return isinstance(dtype, (pl.String, pl.Binary))
+    return type(dtype) in _TEXTS
 
 
 def unpinned(frame: pl.DataFrame) -> pl.DataFrame:
     """The same rows, with texts copied where their buffers are mostly waste, or are so many that they slow things."""
-    columns = frame.get_columns()
-    copies = [_copy(column) for column in columns]
-    if all(copy is None for copy in copies):
-        return frame
-    return pl.DataFrame([column if copy is None else copy for column, copy in zip(columns, copies, strict=True)])
+    places = [place for place, dtype in enumerate(frame.dtypes) if type(dtype) in _PINNING]
+    copies = [copy for place in places if (copy := _copy(frame.to_series(place))) is not None]
+    return frame.with_columns(copies) if copies else frame
 
 
 def _copy(column: pl.Series) -> pl.Series | None:
@@ -31,7 +31,5 @@ def _copy(column: pl.Series) -> pl.Series | None:
             return None
         # The oldest level has no views, so this puts the texts end to end in one buffer, which Polars then takes over.
         return pl.Series(column.name, column.to_arrow(compat_level=pl.CompatLevel.oldest()))
-    if not dtype.is_nested():
-        return None
     encoded = column.to_frame().write_ipc_stream(None, compat_level=pl.CompatLevel.oldest())
     return pl.read_ipc_stream(encoded.getvalue()).to_series().rechunk()

@@ -1,9 +1,10 @@
 from random import Random
 
+import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.operators.common.groups import GroupIndex
+from rsqldb_engine.operators.common.groups import _SCRAMBLE, GroupIndex
 
 DOMAINS = [
     [7],
@@ -32,3 +33,8 @@ def test_groups_are_numbered_as_they_first_appear(seed):
         groups = GroupIndex.of([pl.Series(column) for column in columns], height)
         assert (groups.ids.tolist(), groups.count) == (expected, len(numbers))
         assert groups.first.tolist() == [expected.index(number) for number in range(len(numbers))]
+
+
+def test_keys_whose_hashes_collide_stay_apart():
+    first, second = np.array([0, 1, 0, 1]), np.array([0, _SCRAMBLE] * 2)
+    assert GroupIndex.of([first, second], 4).ids.tolist() == [0, 1, 0, 1]
