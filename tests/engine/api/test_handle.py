@@ -237,7 +237,7 @@ def test_beside_asyncio():
         assert (await seen.get(), await seen.get()) == (1, 2)
         task.cancel()
         await asyncio.wait([task])
-        assert not pipeline._workspace.runs
+        assert not pipeline._environment.runs
 
     asyncio.run(main())
 

@@ -54,7 +54,7 @@ class Checkpoints:
                 latest = Head.decode(tail.head, self._job)
                 has_all = self._changelog.is_local or self._local_store.item_ids() >= self._in_local_store.keys()
                 if manifest is None or latest != head or not has_all:
-                    manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.changelog_offset)
+                    manifest = self._catch_up(self._changelog, latest, 0 if head is None else head.mirror_offset)
                 self._sent |= {**manifest.replaced, **self._in_local_store}
                 self._in_changelog = set(self._in_local_store)
             elif not self._local_store.item_ids() >= self._in_local_store.keys():
@@ -64,7 +64,7 @@ class Checkpoints:
         return manifest
 
     def _catch_up(self, changelog: StateChangelog, head: Head, likely_offset: int) -> Manifest:
-        changelog.fetch(self._local_store, head.items, head.changelog_offset)
+        changelog.fetch(self._local_store, head.items, head.mirror_offset)
         manifest = Manifest.read(self._local_store, head)
         if not changelog.is_local:
             changelog.fetch(

@@ -15,7 +15,7 @@ class Head:
 
     manifest_id: bytes
     manifest_parts: int
-    changelog_offset: int
+    mirror_offset: int
     """The manifest, and everything that later checkpoints add, are in the changelog from this offset on."""
 
     @property
