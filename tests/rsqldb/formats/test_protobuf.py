@@ -93,6 +93,29 @@ def test_with_no_schema_the_columns_make_one(db, rows):
     assert rows("SELECT * FROM t ORDER BY k") == [(0, *[None] * 6), full]
 
 
+def test_a_date_or_time_that_no_column_can_hold_is_rejected(db, rows):
+    schema = """syntax = "proto3"; import "google/type/date.proto"; import "google/protobuf/timestamp.proto";
+        message M { google.type.Date born = 1; map<string, google.type.Date> days = 2;
+        repeated google.protobuf.Timestamp seen = 3; }"""
+    columns = "born DATE, days MAP<STRING, DATE>, seen ARRAY<TIMESTAMP_LTZ>"
+    db.execute(f"CREATE TABLE t ({columns}) WITH ('format' = 'protobuf', 'protobuf.schema' = '{schema}')")
+    epoch, birthday = {"year": 1970, "month": 1, "day": 1}, {"month": 5, "day": 6}
+    given = [{"born": birthday}, {"days": {"a": birthday}}, {"seen": [{"seconds": 10**12}]}, {"born": epoch}]
+    db.produce("t", [b"\x08", *(message_class(schema, "M")(**fields).SerializeToString() for fields in given)])
+    assert rows("SELECT * FROM t") == [(date(1970, 1, 1), {}, [])]
+
+
+def test_the_types_that_kafka_connect_imports(db, rows, registry):
+    schema = """syntax = "proto3"; import "confluent/meta.proto"; import "confluent/type/decimal.proto";
+        message M { confluent.type.Decimal price = 1
+        [(confluent.field_meta) = {params: [{key: "scale", value: "2"}]}]; }"""
+    db.execute(f"CREATE TABLE t (price DECIMAL(5, 2)) WITH ('format' = 'protobuf', 'protobuf.url' = '{registry.url}')")
+    header = registry.register("t-value", schema, "PROTOBUF") + b"\0"
+    priced = message_class(schema, "M")(price={"value": (-1999).to_bytes(2, signed=True), "scale": 2})
+    db.produce("t", [header + priced.SerializeToString(), header])
+    assert rows("SELECT * FROM t") == [(Decimal("-19.99"),), (None,)]
+
+
 def test_proto2_has_defaults(db, rows):
     schema = 'syntax = "proto2"; message M { optional int32 a = 1 [default = 7]; optional int32 b = 2; }'
     db.execute(f"CREATE TABLE t (a INT, b INT) WITH ('format' = 'protobuf', 'protobuf.schema' = '{schema}')")

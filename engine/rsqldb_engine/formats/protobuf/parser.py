@@ -8,15 +8,15 @@ import polars as pl
 import pyarrow as pa
 
 from rsqldb_engine.formats.avro.walk import Walk
+from rsqldb_engine.formats.cdc.logical_types import decimal_text
 from rsqldb_engine.formats.confluent.framing import without_prefix
 from rsqldb_engine.formats.parquet import convert, stored_names
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, merged
+from rsqldb_engine.formats.parsed import Parsed, faults_at, merged
+from rsqldb_engine.formats.protobuf.checks import invalid_times
 from rsqldb_engine.formats.protobuf.schema import Descriptor, FileDescriptor, converter, messages_of
 from rsqldb_engine.formats.protocols import DecodeOptions
 from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 from rsqldb_storage.common.values import Values
-
-_FIRST_US, _LAST_US = -62_135_596_800 * 10**6, 253_402_300_800 * 10**6 - 1  # The years 1 to 9999.
 
 
 class ProtobufParser:
@@ -24,11 +24,10 @@ class ProtobufParser:
 
     def __init__(self, reading: DecodeOptions, message: Descriptor) -> None:
         self._fields = reading.fields
-        self._name = message.full_name
+        self._message = message
         self._converter = converter(message)
         self._value_format = ValueFormat.of(reading.options, reading.zone)
         self._wanted = stored_names(reading.fields, [field.name for field in message.fields])
-        self._defaults = {field.name: _default(field) for field in message.fields if field.has_default_value}
 
     def parse(self, values: Values) -> Parsed:
         blank = values.is_missing()
@@ -40,9 +39,11 @@ class ProtobufParser:
                 broken[rows[first]] = True
             else:
                 batches.append(batch)
+        if broken.any():
+            payloads = payloads.filter(~broken[rows])
         rows = (~blank & ~broken).nonzero()[0]
-        errors = faults_at(broken, f"the message is not a valid {self._name} of the Protobuf schema")
-        parts = [(rows, self._rows(pa.Table.from_batches(batches), len(rows)))] if len(rows) else []
+        errors = faults_at(broken, f"the message is not a valid {self._message.full_name} of the Protobuf schema")
+        parts = [(rows, self._rows(pa.Table.from_batches(batches), payloads))] if len(rows) else []
         return merged(parts, self._fields, blank, errors)
 
     def _convert(self, payloads: Any, first: int) -> Iterator[tuple[int, Any]]:
@@ -61,14 +62,18 @@ class ProtobufParser:
         yield from self._convert(payloads[:half], first)
         yield from self._convert(payloads[half:], first + half)
 
-    def _rows(self, table: Any, count: int) -> Parsed:
-        stored, errors = {}, []
+    def _rows(self, table: Any, payloads: Any) -> Parsed:
+        stored, errors, count = {}, [], len(payloads)
         for name, stored_name in self._wanted.items():
-            column = pl.Series(table[stored_name])
-            if stored_name in self._defaults:
-                column = column.fill_null(pl.Series([self._defaults[stored_name]]).cast(column.dtype))
-            stored[name], found = _in_range(column, name)
-            errors += found
+            column, field = pl.Series(stored_name, table[stored_name]), self._message.fields_by_name[stored_name]
+            if field.has_default_value:
+                column = column.fill_null(pl.Series([_default(field)]).cast(column.dtype))
+            elif field.message_type and field.message_type.full_name == "confluent.type.Decimal":
+                column = column if field.is_repeated else _decimals(column)
+            elif (invalid := invalid_times(column, self._message, payloads)).any():
+                errors += faults_at(invalid, f"column {name}: a date or time is incomplete or out of range")
+                column = computed(column, pl.when(pl.Series(~invalid)).then(pl.first()))
+            stored[name] = column
         parsed = convert(stored, count, self._fields, self._value_format)
         return Parsed(parsed.frame, parsed.blank, errors + parsed.faults)
 
@@ -107,9 +112,6 @@ def _default(field: Any) -> Any:
     return field.enum_type.values_by_number[field.default_value].name if field.enum_type else field.default_value
 
 
-def _in_range(column: pl.Series, name: str) -> tuple[pl.Series, Faults]:
-    if column.dtype != pl.Datetime:
-        return column, []
-    fits = column.to_physical().is_between(_FIRST_US, _LAST_US).fill_null(True)
-    errors = faults_at((~fits).to_numpy(), f"column {name}: the timestamp is out of range")
-    return computed(column, pl.when(fits).then(pl.first())) if errors else column, errors
+def _decimals(column: pl.Series) -> pl.Series:
+    """Confluent's Decimal as text."""
+    return decimal_text(column.struct.field("value").bin.encode("base64"), column.struct.field("scale"))

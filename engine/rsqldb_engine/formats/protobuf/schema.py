@@ -22,6 +22,19 @@ FileDescriptor = Any
 Descriptor = Any
 
 _MAIN = "schema.proto"
+_META_OPTIONS = {"File": "file", "Message": "message", "Field": "field", "Enum": "enum", "EnumValue": "enum_value"}
+_REGISTRY_FILES = {
+    "confluent/type/decimal.proto": """syntax = "proto3"; package confluent.type;
+        message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }""",
+    "confluent/meta.proto": """syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
+        message Rule { string name = 1; string doc = 2; string expr = 3; string sql = 4; }
+        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3;
+            repeated Rule rules = 4; }"""
+    + "".join(
+        f"extend google.protobuf.{of}Options {{ Meta {name}_meta = 1088; }}" for of, name in _META_OPTIONS.items()
+    ),
+}
+"""Kafka Connect's schemas import these without a reference."""
 _COMPILE_TIMEOUT_S = 60
 _CONVERSION = ptars.PtarsConfig(
     timestamp_unit="us",
@@ -49,9 +62,9 @@ _TYPE_NAMES: dict[type[pl.DataType], str] = {
 
 @lru_cache(maxsize=64)
 def compile_schema(text: str, imports: tuple[tuple[str, str], ...] = ()) -> FileDescriptor:
-    """It may import the given files, and Google's well-known and common types."""
+    """It may import the given files, Google's well-known and common types, and those that a registry has built in."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in (*imports, (_MAIN, text)):
+        for name, content in (*_REGISTRY_FILES.items(), *imports, (_MAIN, text)):
             if PurePosixPath(name).is_absolute() or ".." in name or "\0" in name or not name.endswith(".proto"):
                 raise FormatError(f"The Protobuf schema imports '{name}', which is no relative path of a .proto file.")
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
