@@ -23,10 +23,10 @@ def test_a_crash_at_each_write_and_flush():
 def output_before_its_record(monkeypatch):
     commit_step = Committer.commit_step
 
-    def broken(self, record, output, *, logged):
+    def broken(self, record, output, sequence, *, logged):
         for sink, encoded in output:
-            sink.write(encoded, record.number)
-        commit_step(self, record, [], logged=logged)
+            sink.write(encoded, sequence)
+        commit_step(self, record, [], sequence, logged=logged)
 
     monkeypatch.setattr(Committer, "commit_step", broken)
 

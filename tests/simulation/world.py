@@ -117,6 +117,7 @@ class World:
             max_rows=self.rng.choice([3, 5, 100]),
             checkpoint_interval_s=self.rng.choice([0, 1, 3, 1000]),
             memory_limit_bytes=self.rng.choice([None, None, None, 1]),
+            piece_bytes=self.rng.choice([None, None, 1, 200]),
         )
         return open_task(
             job,

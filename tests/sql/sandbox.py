@@ -59,6 +59,8 @@ def watch(operator, table):
     take, advance, frames = operator.process_batch, operator.on_watermark, []
 
     def taking(batches, step):
+        table.apply([frame for frame in frames if frame is not None])  # An earlier piece of the step.
+        frames.clear()
         frames.append(take(batches, step))
         return frames[-1]
 

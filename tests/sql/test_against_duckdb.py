@@ -85,7 +85,7 @@ class World:
 def start(seed, sandbox, sql):
     plan = sandbox.plan(sql)
     print(sql, planner.explain(plan), sep="\n")
-    way = ({}, {}, {}, {"max_rows": 2}, {"restores": True}, {"memory_limit_bytes": 1})[seed % 6]
+    way = ({}, {}, {"piece_bytes": 1}, {"max_rows": 2}, {"restores": True}, {"memory_limit_bytes": 1})[seed % 6]
     return Stepper(sandbox, plan, **way)
 
 

@@ -27,6 +27,7 @@ WAYS = {
     "one row a step": {"max_rows": 1},
     "two rows a step": {"max_rows": 2},
     "all at once": {},
+    "in the smallest pieces": {"piece_bytes": 1},
     "restored between steps": {"max_rows": 2, "restores": True},
     "with no memory for state": {"max_rows": 1, "memory_limit_bytes": 1},
 }

@@ -111,12 +111,12 @@ class CoordinatorCommitter(Committer):
         self._covered: Sequence[int] = ()
 
     def log_step(self, record: StepRecord) -> None:
-        super().commit_step(record, (), logged=False)
+        super().commit_step(record, (), 0, logged=False)
         if self._context.durable_log.durability_domain() is None:
             self._context.durable_log.flush()
 
-    def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
-        super().commit_step(record, output, logged=True)
+    def commit_step(self, record: StepRecord, output: Output, sequence: int, *, logged: bool) -> None:
+        super().commit_step(record, output, sequence, logged=True)
 
     def snapshot(self, progress: Progress) -> Snapshot:
         self._workers.start("begin_checkpoint")
@@ -149,10 +149,11 @@ class Coordinator:
             self._committer.log_step(batch.record)
         self._workers.start("run", batch.record, batch.behind)
         self._workers_are_writing = batch.behind
-        output = self._local.process(batch)
-        self._workers.wait()
         # A step is logged before its rejects are known, so being logged does not mean that they were accepted.
-        self._local.write(replace(batch, replayed=False), output)
+        batch = replace(batch, replayed=False)
+        last_piece = self._local.process(batch)
+        self._workers.wait()
+        self._local.write(batch, last_piece)
 
     def finish_writing(self) -> None:
         self._local.finish_writing()
@@ -171,6 +172,9 @@ class Coordinator:
     def end_watermarks_us(self) -> Sequence[int]:
         theirs = (status.end_watermarks_us for status in self._workers.statuses.values())
         return list(map(max, self._local.end_watermarks_us(), *theirs))
+
+    def is_finished(self) -> bool:
+        return False
 
     def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
         own, statuses = self._local.report(sources), self._workers.statuses

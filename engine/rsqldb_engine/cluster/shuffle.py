@@ -50,6 +50,9 @@ class KeyGroupShuffler:
         placement = self._placements[node]
         return placement.keys is None or self._task_index in placement.where.task_indexes(self._workers)
 
+    def shuffles(self, node: int) -> bool:
+        return any(self._placements[node].shuffles)
+
     def shuffle(
         self, node: int, side: int, upstream: OperatorInstance, rows: pl.DataFrame | None, step: int
     ) -> pl.DataFrame | None:

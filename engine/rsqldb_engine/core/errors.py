@@ -15,6 +15,10 @@ class DataLossError(JobError):
         self.resume = resume
 
 
+class StepCancelledError(JobError):
+    """A job that was told to stop has given up its step between two pieces. Its next run does the step again."""
+
+
 class RejectError(JobError):
     """A row was rejected, and the job was told to stop at the first."""
 

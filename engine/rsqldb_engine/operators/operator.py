@@ -21,6 +21,9 @@ class Operator:
     watermark_inputs: Sequence[int] | None = None
     """The inputs whose lowest watermark is the operator's own; by default, all of them."""
 
+    is_finished = False
+    """It will never output a row again, so its input need not be computed."""
+
     def open(self, state: "StateScope") -> None:
         """Declares the operator's state, which comes back as the last checkpoint had it."""
 
@@ -29,13 +32,17 @@ class Operator:
         raise NotImplementedError
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
-        """Processes this step's batch of each input. At least one has rows; the others are None."""
+        """Processes this step's batch of each input. At least one has rows; the others are None.
+
+        A large step brings several batches. If the output would exceed `step.piece_bytes`, an operator hands its input
+        back with `step.defer`. That must depend on the rows alone, so that a replay gives the same pieces.
+        """
         raise NotImplementedError
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         """Closes what the watermark or the clock has passed. Called in every step, after `process_batch`.
 
-        What it returns follows what `process_batch` returned, as one batch.
+        What it returns follows what `process_batch` returned, as one batch. See also `step.has_more`.
         """
         return None
 

@@ -77,6 +77,9 @@ class TopN(Operator):
             schema=stored,
             ttl_us=None if self._waits else self.ttl_us,
         )
+        self._can_finish = self.first_wins and not self._key and self.closing is None and self.ttl_us is None
+        if self._can_finish:
+            self.is_finished = sum(int(integers(count, _SEEN).sum()) for count in self._top.scan()) >= self._limit
 
     def required_distribution(self) -> Distribution:
         return Distribution(
@@ -143,6 +146,7 @@ class TopN(Operator):
         written = seen < (self._limit if self.ttl_us is None else _MAX_ROWS)
         self._top.delete(counts.filter(written[counts.probe]))
         self._top.insert(where(with_column(partitions, _SEEN, seen + np.bincount(groups.ids)), written))
+        self.is_finished = self._can_finish and bool(ranks[-1] >= self._limit)
         (shown,) = (ranks <= self._limit).nonzero()
         return self._ranked(gather(project(rows, [*self.schema, *hidden_columns(rows)]), shown), ranks[shown])
 

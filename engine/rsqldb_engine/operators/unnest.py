@@ -38,6 +38,9 @@ class Unnest(Operator):
             arrays = arrays.map.entries()
         lengths = arrays.list.len().fill_null(0).to_numpy().astype(np.int64)
         copies = np.maximum(lengths, 1) if self.outer else lengths
+        kept = project(rows, [*self.keep, *hidden_columns(rows)])
+        if step.defer_copies(rows, kept, copies):
+            return None
         owner = np.repeat(np.arange(rows.height), copies)
         values = arrays.explode(empty_as_null=self.outer, keep_nulls=self.outer)
         fields = values.struct.unnest().get_columns() if self.fields else [values]
@@ -45,4 +48,4 @@ class Unnest(Operator):
         if self.ordinal is not None:
             ordinals = pl.Series(self.ordinal, places_within(owner) + 1, pl.Int32)
             columns.append(ordinals.scatter(np.flatnonzero(lengths[owner] == 0), None))
-        return gather(project(rows, [*self.keep, *hidden_columns(rows)]), owner).hstack(columns)
+        return gather(kept, owner).hstack(columns)

@@ -1,16 +1,26 @@
-"""Running one step through a topology's operators."""
+"""Running one step through a topology's operators.
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+Operators run in the topology's order, and most steps pass each once. An operator whose output is large makes it in
+pieces. Each piece but the last is run through the later operators and handed to the sinks before the next is made.
+Watermarks move only with the last piece, so a piece is like a smaller step in which time stands still.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import reduce
+from typing import Protocol, cast
 
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import DecodedBatch
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.memory import BUDGET
+from rsqldb_engine.core.pieces import bounded
 from rsqldb_engine.core.step import Rejected, Step
 from rsqldb_engine.core.time import END_OF_TIME, NO_WATERMARK
 from rsqldb_engine.operators.calc import Calc
+from rsqldb_engine.operators.common.frames import uncancelled, where
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.windows.drop_late import DropLate
@@ -41,6 +51,14 @@ class OperatorInstance:
     ended: bool = False
     absent: bool = False
     """Its operator runs on other workers."""
+    is_needed: bool = True
+    """Its output can still reach a sink."""
+    upstream: frozenset[int] = frozenset()
+    """The nodes whose rows can reach it, itself among them."""
+    outlets: list[list[pl.DataFrame]] = field(default_factory=list)
+    """The queue of each input that reads it."""
+    queues: Sequence[list[pl.DataFrame]] = ()
+    """What waits at each of its inputs. Only before a shuffle can that be more than one piece."""
     rows_in: int = 0
     rows_out: int = 0
     rejected: int = 0
@@ -63,17 +81,25 @@ class OperatorInstance:
 
 @dataclass(frozen=True)
 class StepOutput:
-    """What one step gives to the sinks and to the rejects."""
+    """What one piece of a step gives to the sinks and to the rejects."""
 
     frames: Sequence[pl.DataFrame | None]
     """For each sink."""
     rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
+    is_last: bool
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.rejected and all(frame is None for frame in self.frames)
 
 
 class Shuffler(Protocol):
     """Moves rows between the tasks of a job that runs on workers. A node goes by its index in the topology."""
 
     def runs_here(self, node: int) -> bool: ...
+
+    def shuffles(self, node: int) -> bool:
+        """Whether any of the node's inputs is shuffled. Tasks trade rows once in a step."""
 
     def shuffle(
         self, node: int, side: int, upstream: OperatorInstance, rows: pl.DataFrame | None, step: int
@@ -98,8 +124,14 @@ class Dataflow:
             self.instances.append(self._instance(node, scope))
         for index, instance in enumerate(self.instances):
             instance.absent = shuffler is not None and not shuffler.runs_here(index)
-        self._operators = [s.node.operator for s in self.instances if isinstance(s.node, OperatorNode)]
-        self._last_reader = {read: index for index, instance in enumerate(self.instances) for read in instance.inputs}
+            instance.upstream = frozenset([index]).union(*(self.instances[at].upstream for at in instance.inputs))
+            instance.queues = [[] for _ in instance.inputs]
+            for at, queue in zip(instance.inputs, instance.queues, strict=True):
+                self.instances[at].outlets.append(queue)
+        self._outputs: dict[OperatorInstance, pl.DataFrame | None] = {}
+        self._rejected: list[tuple[OperatorInstance, Sequence[Rejected]]] = []
+        self._pieces = 0
+        self._find_needed()
         self._find_whole_messages()
         self.end_watermarks_us = [NO_WATERMARK] * len(self.sources)
         """For each source that has ended, the watermark below which what it feeds has closed for good."""
@@ -114,40 +146,32 @@ class Dataflow:
         return min((at_us for at_us in times if at_us is not None), default=None)
 
     def holds_rows_back(self) -> bool:
-        waiting = (s.node for s in self.instances if not s.ended)
+        waiting = (s.node for s in self.instances if s.is_needed and not s.ended)
         return any(isinstance(node, OperatorNode) and node.operator.latest_timer_us() is not None for node in waiting)
 
-    def run(self, record: StepRecord, rows: Sequence[DecodedBatch | None]) -> StepOutput:
-        frames: dict[int, pl.DataFrame | None] = {}
-        read = iter(zip(record.moves, rows, strict=True))
-        outputs: list[pl.DataFrame | None] = []
-        rejected: list[tuple[OperatorInstance, Sequence[Rejected]]] = []
+    def is_finished(self) -> bool:
+        """Whether no input could give any more output."""
+        if any(source.is_needed for source in self.sources):
+            return False
+        return all(operator.latest_timer_us() is None for operator in self._operators) and self.wake_at_us() is None
+
+    def run(self, record: StepRecord, rows: Sequence[DecodedBatch | None]) -> Iterator[StepOutput]:
+        """The pieces of a step's output. Between two of them no operator is at work."""
+        self._pieces = 0
+        for rank, (source, delta, decoded) in enumerate(zip(self.sources, record.moves, rows, strict=True)):
+            source.watermark_us, source.ended = delta.watermark_after_us, delta.ended
+            source.rows_in += sum(take.messages for take in delta.takes)
+            if record.redo and record.redo.messages:
+                source.rows_in += record.redo.messages[rank]
+            if decoded and decoded.frame.height:
+                _pass_on(source, decoded.frame)
         for index, instance in enumerate(self.instances):
-            node = instance.node
-            if isinstance(node, SourceNode):
-                delta, decoded = next(read)
-                instance.watermark_us, instance.ended = delta.watermark_after_us, delta.ended
-                instance.rows_in += sum(take.messages for take in delta.takes)
-                if record.redo and record.redo.messages:
-                    instance.rows_in += record.redo.messages[self.sources.index(instance)]
-                frames[index] = _counted(instance, decoded.frame if decoded else None)
-                continue
-            batches = self._input_batches(index, frames, record.number)
-            for source in instance.inputs:
-                if self._last_reader[source] == index:
-                    frames.pop(source, None)
-            instance.rows_in += sum(batch.height for batch in batches if batch is not None)
-            _follow_watermarks(instance)
-            if isinstance(node, SinkNode):
-                outputs.append(batches[0])
-                continue
-            step = Step(record.number, record.now_us, self._seed + index, counts=instance.counts)
-            step.watermark_us = instance.watermark_us
-            frames[index] = None if instance.absent else _counted(instance, _operate(instance, node, batches, step))
-            if step.rejected:
-                rejected.append((instance, step.rejected))
+            if instance.inputs:
+                batches = self._input_batches(index, record.number)
+                _follow_watermarks(instance)
+                yield from self._run_instance(index, batches, record, is_last=True)
         self._raise_end_watermarks()
-        return StepOutput(outputs, rejected)
+        yield self._take_output(is_last=True)
 
     def reports(self) -> Sequence[NodeReport]:
         return [instance.report() for instance in self.instances]
@@ -157,13 +181,75 @@ class Dataflow:
             if instance.scope is not None:
                 instance.state_size = instance.scope.rows, instance.scope.size_bytes
 
-    def _input_batches(
-        self, index: int, frames: Mapping[int, pl.DataFrame | None], step: int
-    ) -> list[pl.DataFrame | None]:
-        inputs, shuffler = self.instances[index].inputs, self._shuffler
+    def _run_instance(
+        self, index: int, batches: Sequence[pl.DataFrame | None], record: StepRecord, *, is_last: bool
+    ) -> Iterator[StepOutput]:
+        """`is_last`: no more input comes in this step, so the operator gets its watermark."""
+        instance = self.instances[index]
+        instance.rows_in += (height := sum(batch.height for batch in batches if batch is not None))
+        if not isinstance(instance.node, OperatorNode):
+            self._outputs[instance] = batches[0]
+            return
+        operator, pending = instance.node.operator, deque([batches] if height else [])
+        while instance.is_needed and not instance.absent:
+            seed = self._seed + index + (self._pieces << 32)
+            step = Step(record.number, record.now_us, seed, counts=instance.counts, piece_bytes=record.piece_bytes)
+            step.watermark_us = instance.watermark_us if is_last else NO_WATERMARK
+            output = operator.process_batch(pending.popleft(), step) if pending else None
+            pending.extendleft(reversed(step.deferred))
+            if is_last and not pending:
+                output = _joined(output, _advance(instance, operator, step))
+            if step.rejected:
+                self._rejected.append((instance, step.rejected))
+            if operator.is_finished:
+                self._find_needed()
+            for piece in bounded(output, record.piece_bytes) if output is not None and output.height else ():
+                if any(instance.outlets):
+                    yield from self._drain(index, record)
+                _pass_on(instance, piece)
+            if not (pending or step.has_more):
+                return
+            output = None
+            yield from self._drain(index, record)
+
+    def _drain(self, origin: int, record: StepRecord) -> Iterator[StepOutput]:
+        """Run what waits after a node on to the sinks, to make room for the node's next piece."""
+        self._pieces += 1
+        for index, instance in enumerate(self.instances[origin + 1 :], origin + 1):
+            if self._shuffler is not None and self._shuffler.shuffles(index):
+                waiting_bytes = sum(piece.estimated_size() for queue in instance.queues for piece in queue)
+                BUDGET.require(int(waiting_bytes), "the rows that one step sends to other workers")
+            elif any(instance.queues):
+                # A join's first input waits for all of its second, as a look-up must see the table of this step.
+                waits = instance.scope is not None and len(instance.inputs) > 1
+                waits = waits and origin not in self.instances[instance.inputs[0]].upstream
+                batches = [None if waits and not side else _taken(queue) for side, queue in enumerate(instance.queues)]
+                yield from self._run_instance(index, batches, record, is_last=False)
+        self._pieces += 1
+        yield self._take_output(is_last=False)
+
+    def _take_output(self, *, is_last: bool) -> StepOutput:
+        rejected, self._rejected = self._rejected, []
+        return StepOutput([self._outputs.pop(sink, None) for sink in self.sinks], rejected, is_last)
+
+    def _input_batches(self, index: int, step: int) -> list[pl.DataFrame | None]:
+        instance, shuffler = self.instances[index], self._shuffler
+        batches = [_taken(queue) for queue in instance.queues]
         if shuffler is None:
-            return [frames[at] for at in inputs]
-        return [shuffler.shuffle(index, side, self.instances[at], frames[at], step) for side, at in enumerate(inputs)]
+            return batches
+        upstreams = (self.instances[at] for at in instance.inputs)
+        return [shuffler.shuffle(index, side, upstream, batches[side], step) for side, upstream in enumerate(upstreams)]
+
+    def _find_needed(self) -> None:
+        """Only the task that runs an operator knows that it has finished, so workers go on with all of theirs."""
+        needed = set[int]()
+        for index, instance in reversed(list(enumerate(self.instances))):
+            node = instance.node
+            is_finished = isinstance(node, OperatorNode) and node.operator.is_finished
+            is_read = index in needed or not instance.outlets
+            instance.is_needed = self._shuffler is not None or (is_read and not is_finished)
+            needed.update(instance.inputs if instance.is_needed else ())
+        self._operators = [s.node.operator for s in self.instances if isinstance(s.node, OperatorNode) and s.is_needed]
 
     def _instance(self, node: Node, scope: Callable[[int], StateScope]) -> OperatorInstance:
         if isinstance(node, SourceNode):
@@ -211,23 +297,34 @@ def _follow_watermarks(instance: OperatorInstance) -> None:
     )
 
 
-def _operate(
-    instance: OperatorInstance, node: OperatorNode, batches: Sequence[pl.DataFrame | None], step: Step
-) -> pl.DataFrame | None:
-    operator = node.operator
-    processed = operator.process_batch(batches, step) if any(batch is not None for batch in batches) else None
+def _advance(instance: OperatorInstance, operator: Operator, step: Step) -> pl.DataFrame | None:
     if instance.ended and (latest_timer_us := operator.latest_timer_us()) is not None:
         instance.watermark_us = max(instance.watermark_us, latest_timer_us)
-    closed = operator.on_watermark(END_OF_TIME if instance.ended else instance.watermark_us, step)
-    if closed is None or not closed.height:
-        return processed
-    if processed is None or not processed.height:
-        return closed
-    return pl.concat([processed, closed], how="vertical" if processed.columns == closed.columns else "diagonal")
+    return operator.on_watermark(END_OF_TIME if instance.ended else instance.watermark_us, step)
 
 
-def _counted(instance: OperatorInstance, frame: pl.DataFrame | None) -> pl.DataFrame | None:
-    if frame is None or not frame.height:
-        return None
-    instance.rows_out += frame.height
-    return frame
+def _joined(first: pl.DataFrame | None, second: pl.DataFrame | None) -> pl.DataFrame | None:
+    if second is None or not second.height:
+        return first
+    if first is None or not first.height:
+        return second
+    if not first.width:
+        return pl.DataFrame(height=first.height + second.height)
+    return pl.concat([first, second], how="vertical" if first.columns == second.columns else "diagonal")
+
+
+def _pass_on(instance: OperatorInstance, rows: pl.DataFrame) -> None:
+    instance.rows_out += rows.height
+    for queue in instance.outlets:
+        queue.append(rows)
+
+
+def _taken(queue: list[pl.DataFrame]) -> pl.DataFrame | None:
+    """Empty a queue into one batch, which must not retract what it adds."""
+    if len(queue) < 2:
+        return queue.pop() if queue else None
+    rows = reduce(_joined, queue[1:], cast(pl.DataFrame | None, queue[0]))
+    queue.clear()
+    if rows is not None and WEIGHT in rows.columns:
+        rows = where(rows, uncancelled(rows))
+    return rows if rows is not None and rows.height else None

@@ -97,14 +97,16 @@ class Progress(NamedTuple):
     cursors: tuple[SourceOffsets, ...] = ()
     redone: int | None = None
     """The offset in the rejects topic from which its rejects can be redone."""
+    extra_pieces: int = 0
+    """How many pieces its steps have written beyond one each. A write's sequence is its step's number plus this."""
 
     def needs_one_process(self, replay_until: int) -> bool:
         return any(offsets.mute for offsets in self.cursors) or (self.redone is not None and self.redone < replay_until)
 
     def to_plain(self) -> Any:
-        return self.step, self.now_us, [offsets.to_plain() for offsets in self.cursors], self.redone
+        return self.step, self.now_us, [offsets.to_plain() for offsets in self.cursors], self.redone, self.extra_pieces
 
     @staticmethod
     def from_plain(plain: Any) -> "Progress":
-        step, now_us, source_offsets, redone = plain
-        return Progress(step, now_us, tuple(map(SourceOffsets.from_plain, source_offsets)), redone)
+        step, now_us, source_offsets, *others = plain
+        return Progress(step, now_us, tuple(map(SourceOffsets.from_plain, source_offsets)), *others)

@@ -29,7 +29,9 @@ class JobOptions:
     """Go on past input that expired before the job could read it."""
     checkpoint_interval_s: float = 1.0
     memory_limit_bytes: int | None = None
-    """State beyond this lives on disk only."""
+    """State beyond this lives on disk only, even if the process's memory budget has room for it."""
+    piece_bytes: int | None = None
+    """About how much an operator outputs at a time. By default it follows the process's memory limit."""
 
 
 @dataclass(frozen=True)

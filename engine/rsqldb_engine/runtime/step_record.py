@@ -41,6 +41,8 @@ class StepRecord(NamedTuple):
     unmutes: bool = False
     """It is the last such step."""
     redo: RejectReplay | None = None
+    piece_bytes: int = 0
+    """The size of the pieces in which its output is made. With 0, as in the log's first version, it is one piece."""
 
     @property
     def messages(self) -> int:
@@ -48,8 +50,8 @@ class StepRecord(NamedTuple):
 
     @staticmethod
     def from_plain(plain: Any) -> "StepRecord":
-        number, now_us, moves, muted, unmutes, redo = plain
+        number, now_us, moves, muted, unmutes, redo, *added = plain
         moves = (
             SourceDelta(found, tuple(OffsetRange(*take) for take in takes), *rest) for found, takes, *rest in moves
         )
-        return StepRecord(number, now_us, tuple(moves), muted, unmutes, redo and RejectReplay(*redo))
+        return StepRecord(number, now_us, tuple(moves), muted, unmutes, redo and RejectReplay(*redo), *added)

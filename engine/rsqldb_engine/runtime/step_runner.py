@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
+from rsqldb_engine.core.errors import StepCancelledError
 from rsqldb_engine.runtime.dataflow import Dataflow, StepOutput
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.offsets import SourceOffsets
@@ -31,6 +32,9 @@ class StepRunner(Protocol):
     def end_watermarks_us(self) -> Sequence[int]:
         """For each source that has ended, the watermark below which its end has closed windows for good."""
 
+    def is_finished(self) -> bool:
+        """Whether no input could give any more output, as after a `LIMIT`."""
+
     def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
         """The part of the job's report that is about operators, sinks and workers. Safe from any thread."""
 
@@ -49,6 +53,7 @@ class LocalStepRunner:
     """Runs this process's operators and sinks."""
 
     def __init__(self, context: TaskContext, dataflow: Dataflow, sink_writer: SinkWriter) -> None:
+        self._context = context
         self._state = context.state
         self._write_thread = context.write_thread
         self._dataflow = dataflow
@@ -58,17 +63,27 @@ class LocalStepRunner:
         self.write(batch, self.process(batch))
 
     def process(self, batch: MicroBatch) -> StepOutput:
-        self._state.begin_step(batch.record.now_us)
-        output = self._dataflow.run(batch.record, batch.rows)
-        self._dataflow.measure_state()
-        return output
+        """Run a step. It writes each piece of the output before the next is made, but returns the last."""
+        pieces = self._dataflow.run(batch.record, batch.rows)
+        while True:
+            self._state.begin_step(batch.record.now_us)
+            piece = next(pieces)
+            self._dataflow.measure_state()
+            if piece.is_last:
+                return piece
+            if self._context.cancelled.is_set():
+                raise StepCancelledError("the step was cancelled")
+            if not piece.is_empty:
+                self.write(batch, piece)
+                self._context.extra_pieces += 1
 
-    def write(self, batch: MicroBatch, output: StepOutput) -> None:
-        if batch.behind:
-            self._write_thread.start(partial(self._sink_writer.write, batch, output))
+    def write(self, batch: MicroBatch, piece: StepOutput) -> None:
+        write = partial(self._sink_writer.write, batch, piece, batch.record.number + self._context.extra_pieces)
+        if batch.behind or not piece.is_last:
+            self._write_thread.start(write)
         else:  # A trickle is not worth the hop to another thread.
             self._write_thread.wait()
-            self._sink_writer.write(batch, output)
+            write()
 
     def finish_writing(self) -> None:
         self._write_thread.wait()
@@ -81,6 +96,9 @@ class LocalStepRunner:
 
     def end_watermarks_us(self) -> Sequence[int]:
         return self._dataflow.end_watermarks_us
+
+    def is_finished(self) -> bool:
+        return self._dataflow.is_finished()
 
     def report(self, sources: Sequence[SourceReport] = ()) -> JobReport:
         return JobReport(

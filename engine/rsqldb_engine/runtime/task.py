@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.serial_executor import SerialExecutor
 from rsqldb_engine.runtime.checkpoint.checkpointer import Checkpointer
 from rsqldb_engine.runtime.checkpoint.committer import Committer
@@ -138,8 +139,13 @@ class StreamTask:
             self.step()
         self.checkpoint()
 
+    def cancel(self) -> None:
+        """Give up the current step after its current piece. Safe from any thread."""
+        self._context.cancelled.set()
+
     def abandon(self) -> bool:
         """As `Committer.abandon`. Safe from any thread."""
+        self.cancel()
         return self._committer is None or self._committer.abandon()
 
     def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
@@ -193,6 +199,9 @@ class StreamTask:
         return batch
 
     def _run(self, batch: MicroBatch) -> None:
+        if not batch.replayed:
+            piece_bytes = self._context.options.piece_bytes or BUDGET.piece_bytes
+            batch = replace(batch, record=batch.record._replace(piece_bytes=piece_bytes))
         self._runner.run(batch)
         if batch.behind:  # Its own output may still be on its way, but that of the step before is written.
             self._publisher.publish()
@@ -210,7 +219,7 @@ class StreamTask:
         if self._checkpointer is not None:
             keep_closed(batch.progress.cursors, self._context.sources, self._runner)
             self._checkpointer.unsaved = batch.progress
-        self.finished = batch.last
+        self.finished = batch.last or (self._committer is None and self._runner.is_finished())
 
 
 def _commit_offsets(readers: Sequence[SourceReader], checkpointed: Progress) -> None:

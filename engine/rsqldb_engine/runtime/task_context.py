@@ -1,6 +1,7 @@
 """What the parts of one task share: its restored state, its step log, its threads, and what it must close."""
 
 import secrets
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -49,6 +50,8 @@ class TaskContext:
         self.clock = clock
         self.threaded = threaded
         self.wake = wake
+        self.cancelled = threading.Event()
+        """Once it is set, a step ends with `StepCancelledError` after its current piece."""
         self.sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
         self.closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self.sources)
         """Whether the clock alone can close a window."""
@@ -60,6 +63,8 @@ class TaskContext:
             self.log = log = None if home is None else StepLog(home.store, name)
             self.state, self.start = self._restore(home)
             opened.callback(self.state.close)
+            self.extra_pieces = self.start.extra_pieces
+            """As in `Progress`, after the last piece that was made."""
             self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
             self.steps_to_replay = deque(step for step in (log.steps if log else ()) if step.number > self.start.step)
             self.earlier_counts = metrics.from_plain(log.mark.tally, topology.nodes) if log else ()

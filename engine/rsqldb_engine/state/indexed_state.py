@@ -1,7 +1,7 @@
 """The one data structure in which all operators keep rows: an LSM tree of sorted runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, gather, project
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.state import probing
-from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges
+from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges, TooManyRows
 from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.runs import compaction, searching
 from rsqldb_engine.state.runs.block import sorted_block
@@ -75,6 +75,10 @@ class IndexedState:
     def __len__(self) -> int:
         """Rows that have expired may still count, so results must not depend on this once any can."""
         return sum(run.live.count for run in self.runs)
+
+    @property
+    def columns(self) -> list[str]:
+        return [] if self._empty is None else self._empty.columns
 
     @property
     def bytes(self) -> int:
@@ -178,14 +182,23 @@ class IndexedState:
                 counts += searching.count(run, ranges)
         return counts
 
-    def before(self, bound: int, *, columns: Sequence[str] | None = None) -> ProbeResult:
+    def before(self, bound: int, *, columns: Sequence[str] | None = None, first: int | None = None) -> ProbeResult:
         """With `order_first` on ascending times or integers: the rows whose order value is below `bound`.
 
-        They come by that value, then by their key's hash, then as they were inserted.
+        They come by that value, then by their key's hash, then as they were inserted. `first` keeps so many, and all
+        that have the value and the key of the last of them.
         """
         assert self._index.order_first and self._index.order is not None
-        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]))
-        candidates = probing.collect(self.runs, ranges, self._needed(columns))
+        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]), most_rows=first)
+        try:
+            candidates = probing.collect(self.runs, ranges, self._needed(columns))
+        except TooManyRows:
+            ranges.most_rows = None
+            leading = probing.collect(self.runs, replace(ranges, limit=np.array([first])), [self._index.order.column])
+            if first and leading is not None and len(leading.keys) >= first:
+                last = np.sort(leading.keys)[first - 1 : first]
+                ranges.high = last if abs(last.real[0]) < EXACT_INTEGERS else ranges.high
+            candidates = probing.collect(self.runs, ranges, self._needed(columns))
         if candidates is None:
             return self._nothing(columns)
         order = candidates.keys.argsort(kind="stable")

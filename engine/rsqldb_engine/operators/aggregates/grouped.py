@@ -114,11 +114,15 @@ class Aggregate(Operator):
         if self._closing is None:
             return None
         threshold = self._closing.watermark_lag.threshold(watermark_us, step.now_us)
-        found = self._groups.before(threshold)
+        found = self._groups.before(threshold, first=step.piece_rows)
         if not len(found):
             return None
+        step.note_closed(len(found))
         output = None if self._writes_at_once else self._write_closed(found.rows, step)
         self._groups.delete(found)
+        if step.has_more:  # Other groups of the last window may be left.
+            lowest = self._groups.lowest()
+            threshold = threshold if lowest is None else min(threshold, lowest)
         for values in self._members:
             values.expire(self._closing.column, threshold)
         return output

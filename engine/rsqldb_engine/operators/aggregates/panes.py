@@ -1,5 +1,6 @@
 """Hopping and cumulating windows. A row is aggregated once, into its pane, however many windows hold it."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -81,13 +82,16 @@ class PaneAggregate(Operator):
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         threshold = self._ends.threshold(watermark_us, step.now_us)
-        found = self._panes.before(threshold)
+        found = self._panes.before(threshold, first=step.piece_rows)
         if not len(found):
             return None
+        if step.piece_rows and (stop := self._end_of_piece(found.rows, threshold, step.piece_rows)) is not None:
+            threshold, step.has_more = stop, True
+            found = self._panes.before(threshold)
         self._panes.delete(found)
         panes, step_us = found.rows, self._windows.step_us
         next_end, last_end = panes[_NEXT_END].to_numpy(), panes[_LAST_END].to_numpy()
-        until = next_end + (np.minimum(last_end, threshold - 1) - next_end) // step_us * step_us
+        until = self._last_due_end(next_end, last_end, threshold)
         if len(unfinished := np.flatnonzero(until < last_end)):
             left = gather(panes, unfinished)
             left.replace_column(left.get_column_index(_NEXT_END), pl.Series(_NEXT_END, until[unfinished] + step_us))
@@ -99,6 +103,36 @@ class PaneAggregate(Operator):
 
     def latest_timer_us(self) -> int | None:
         return None if self._panes.lowest() is None else self._ends.latest_timer_us(self._latest_end.get())
+
+    def _last_due_end(self, next_end: Indices, last_end: Indices, threshold: int) -> Indices:
+        step_us = self._windows.step_us
+        return next_end + (np.minimum(last_end, threshold - 1) - next_end) // step_us * step_us
+
+    def _end_of_piece(self, panes: pl.DataFrame, threshold: int, max_rows: int) -> int | None:
+        """A threshold that closes about `max_rows` windows, given the first panes that are due. None if all fit."""
+        step_us, next_end = self._windows.step_us, panes[_NEXT_END].to_numpy()
+        stop = int(next_end[-1]) + 1 if panes.height >= max_rows else None
+        until = self._last_due_end(next_end, panes[_LAST_END].to_numpy(), threshold if stop is None else stop)
+        if ((until - next_end) // step_us + 1).sum() <= max_rows:
+            return stop
+        _, _, until, brings_from = self._by_group(panes, next_end, until)
+
+        def windows_until(end: int) -> int:
+            return int(((np.minimum(until, end) - brings_from) // step_us + 1).clip(0).sum())
+
+        ends = range(int(next_end[0]), int(until.max()) + 1, step_us)
+        fitting = bisect_right(ends, max_rows, key=windows_until)
+        return stop if fitting == len(ends) else ends[max(fitting - 1, 0)] + 1
+
+    def _by_group(
+        self, panes: pl.DataFrame, next_end: Indices, until: Indices
+    ) -> tuple[pl.DataFrame, Indices, Indices, Indices]:
+        """The arguments, sorted so that a window's panes stand together, and the first window that each pane begins."""
+        ids = GroupIndex.by(panes, self._keys).ids
+        order = sort_indices(panes, [SortKey(_NEXT_END), SortKey(_LAST_END)], ids)
+        next_end, until = next_end[order], until[order]
+        after_previous = np.maximum(next_end, np.roll(until, 1) + self._windows.step_us)
+        return gather(panes, order), next_end, until, np.where(starts_of_runs(ids[order]), next_end, after_previous)
 
     def _combine(self, batch: pl.DataFrame) -> pl.DataFrame:
         """A row for each pane, with the time of its first."""
@@ -119,11 +153,8 @@ class PaneAggregate(Operator):
     def _write(self, panes: pl.DataFrame, next_end: Indices, until: Indices, step: Step) -> pl.DataFrame:
         """Write the windows from each pane's `next_end` to its `until`."""
         step_us = self._windows.step_us
-        ids = GroupIndex.by(panes, self._keys).ids
-        order = sort_indices(panes, [SortKey(_NEXT_END), SortKey(_LAST_END)], ids)
-        panes, ids, next_end, until = gather(panes, order), ids[order], next_end[order], until[order]
-        # A window's panes now stand together. The first of them brings it in; `joins_at` finds the last.
-        brings_from = np.where(starts_of_runs(ids), next_end, np.maximum(next_end, np.roll(until, 1) + step_us))
+        panes, next_end, until, brings_from = self._by_group(panes, next_end, until)
+        # The first of a window's panes brings it in; `joins_at` finds the last.
         brought = (until - brings_from) // step_us + 1
         first_pane, nth = spread(brought)
         joins_at = np.cumsum(brought) - brought - (brings_from - next_end) // step_us

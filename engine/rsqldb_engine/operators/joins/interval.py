@@ -16,7 +16,7 @@ from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.timers import Timers
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.search import MatchCounts, find_in_slices
+from rsqldb_engine.operators.joins.search import MatchCounts, PairCounter, TooManyPairs, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.probe_result import ProbeResult
@@ -93,9 +93,16 @@ class IntervalJoin(Operator):
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         output: list[pl.DataFrame | None] = []
-        for (own, other), rows in reversed(list(zip(self._roles, batches, strict=True))):
-            if rows is not None:
-                output.extend(self._apply(own, other, project(rows, list(own.side.schema)), step))
+        for side in (1, 0):
+            (own, other), rows, rejected = self._roles[side], batches[side], len(step.rejected)
+            if rows is not None and step.deferred:
+                step.defer(rows, side=side, sides=2)
+            elif rows is not None:
+                try:
+                    output += list(self._apply(own, other, project(rows, list(own.side.schema)), step))
+                except TooManyPairs as excess:  # It comes before any change to the state.
+                    del step.rejected[rejected:]
+                    step.defer(rows, excess.parts, side, 2)
         return one_batch(output)
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
@@ -126,16 +133,17 @@ class IntervalJoin(Operator):
         return max((time for time in times if time is not None), default=None)
 
     def _apply(self, own: _Input, other: _Input, rows: pl.DataFrame, step: Step) -> Iterator[pl.DataFrame | None]:
-        possible = own.side.can_match(rows, self.null_safe)
+        batch, possible = rows, own.side.can_match(rows, self.null_safe)
         if own.timers is not None and not possible.all():
             yield self._lone(where(rows, ~possible), matched=False)
         rows = where(rows, possible)
         if self._any_will_do and own.timers is None:
             rows = gather(rows, GroupIndex.by(rows, [*own.side.keys, own.time]).first)
         matched = np.zeros(rows.height, np.bool_)
-        firsts = MatchCounts()
+        firsts, counter = MatchCounts(), PairCounter(step, batch, rows.height, other.held)
         for candidates in self._candidates(own, other, rows):
             found = self._pairing.matches(rows, candidates, step)
+            counter.add(candidates, [found if self._pairing.gives_pairs else None])
             matched[found.probe] = True
             if self._pairing.gives_pairs and len(found):
                 yield self._pairing.pairs(rows, found)

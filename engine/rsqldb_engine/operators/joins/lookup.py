@@ -17,7 +17,7 @@ from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.multiset import MultisetState
 from rsqldb_engine.operators.distribution import Distribution, Numbering
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.search import copies_of, end_to_end, find_in_slices
+from rsqldb_engine.operators.joins.search import PairCounter, TooManyPairs, copies_of, end_to_end, find_in_slices
 from rsqldb_engine.operators.joins.side import Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.indexed_state import IndexedState
@@ -73,11 +73,16 @@ class LookupJoin(Operator):
             self._change_table(where(changes, self.table.can_match(changes)))
         if probes is None:
             return None
-        if self.probe.updating:
-            added = weights_of(probes) > 0
+        added = weights_of(probes) > 0 if self.probe.updating else None
+        try:
+            found, failed = self._look_up(probes if added is None else where(probes, added), step)
+        except TooManyPairs as excess:
+            step.defer(probes, excess.parts, 0, 2)
+            return None
+        if added is not None:
             probes = project(probes, list(self.probe.schema))
-            return one_batch([self._withdraw(where(probes, ~added), step), self._enter(where(probes, added), step)])
-        found, failed = self._look_up(probes, step)
+            withdrawn = self._withdraw(where(probes, ~added), step)
+            return one_batch([withdrawn, self._enter(where(probes, added), found, failed, step)])
         if failed is not None:
             self._pairing.reject(failed.rows, copies_of(failed), step, updating=False)
         carried = [SHARD_WATERMARK] if SHARD_WATERMARK in probes.columns else []
@@ -95,22 +100,23 @@ class LookupJoin(Operator):
     def _look_up(self, probes: pl.DataFrame, step: Step) -> tuple[ProbeResult, ProbeResult | None]:
         """The probes' matches, one for each copy, and the pairs whose condition fails. The table has no NULL keys."""
         keys = self.probe.probes_for(self.table, probes)
-        # Slices bound memory only where a condition thins the pairs out.
-        whole = self.condition is None or self.latest_only
-        slices = [self._rows.find(keys)] if whole else find_in_slices(self._rows, keys)
-        tested = [self._pairing.test(probes, found, step) for found in slices]
+        counter, tested = PairCounter(step, probes, probes.height, self._rows), []
+        for candidates in [self._rows.find(keys)] if self.latest_only else find_in_slices(self._rows, keys):
+            tested.append(self._pairing.test(probes, candidates, step))
+            counter.add(candidates, tested[-1])
         found = end_to_end([passed for passed, _ in tested])
         if self._multiset is not None and (copies := copies_of(found)).max(initial=1) > 1:
             found = found.take(np.repeat(np.arange(len(found)), copies))
         failures = [failed for _, failed in tested if failed is not None]
         return found, end_to_end(failures) if failures else None
 
-    def _enter(self, probes: pl.DataFrame, step: Step) -> pl.DataFrame | None:
+    def _enter(
+        self, probes: pl.DataFrame, found: ProbeResult, failed: ProbeResult | None, step: Step
+    ) -> pl.DataFrame | None:
         if not probes.height:
             return None
         serials = self._sequence.take(probes.height)
         self._probes.add(probes, serials)
-        found, failed = self._look_up(probes, step)
         if failed is not None:
             self._rejected.insert(with_column(failed.rows, SERIAL, serials[failed.probe]))
             self._pairing.reject(failed.rows, copies_of(failed), step, updating=True)

@@ -21,7 +21,7 @@ from rsqldb_engine.operators.common.frames import (
 from rsqldb_engine.operators.common.multiset import MultisetChange, MultisetState
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.joins.pairing import Pairing
-from rsqldb_engine.operators.joins.search import MatchCounts, copies_of, find_in_slices
+from rsqldb_engine.operators.joins.search import MatchCounts, PairCounter, TooManyPairs, copies_of, find_in_slices
 from rsqldb_engine.operators.joins.side import JoinKind, Side, distribution_of
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.state.scope import StateScope
@@ -117,20 +117,29 @@ class Join(Operator):
             turns = [(outer, where(rows, ~added)), turns[0], (outer, where(rows, added))]
         output = _Output()
         for place, batch in turns:
-            if batch is not None and batch.height:
+            if batch is None or not batch.height:
+                continue
+            if step.deferred:
+                step.defer(batch, side=place, sides=2)
+                continue
+            pairs, lone_rows, rejected = len(output.pairs), len(output.lone), len(step.rejected)
+            try:
                 self._apply(self._inputs[place], self._inputs[1 - place], batch, output, step)
+            except TooManyPairs as excess:  # It comes before any change to the state.
+                del output.pairs[pairs:], output.lone[lone_rows:], step.rejected[rejected:]
+                step.defer(batch, excess.parts, place, 2)
         lone = one_batch(output.lone)
         return one_batch([None if lone is None else where(lone, uncancelled(lone)), *output.pairs])
 
     def _apply(self, own: _Input, other: _Input, rows: pl.DataFrame, output: _Output, step: Step) -> None:
-        possible = own.side.can_match(rows, self.null_safe)
+        batch, possible = rows, own.side.can_match(rows, self.null_safe)
         if not possible.all():
             if own.gives_lone:
                 hopeless = where(rows, ~possible)
                 self._give_lone(hopeless, np.zeros(hopeless.height, np.bool_), weights_of(hopeless), output)
             rows = where(rows, possible)
         change = own.plan(rows)
-        matches = self._meet(own, other, change, output, step)
+        matches = self._meet(own, other, batch, change, output, step)
         if own.gives_lone:
             was_matched = np.zeros(len(matches), np.bool_)
             if change.stored is not None:
@@ -138,16 +147,19 @@ class Join(Operator):
             self._give_change(change, was_matched, matches > 0, output)
         own.write(change, matches, unmatched_only=self._forgets_matched)
 
-    def _meet(self, own: _Input, other: _Input, change: MultisetChange, output: _Output, step: Step) -> Indices:
+    def _meet(
+        self, own: _Input, other: _Input, batch: pl.DataFrame, change: MultisetChange, output: _Output, step: Step
+    ) -> Indices:
         """Pair the changed rows with the other side's, and return how many partners each has."""
         rows, weights = change.rows, change.after - change.before
         if own.as_set:
             weights = np.sign(change.after) - np.sign(change.before)
             rows, weights = where(rows, weights != 0), weights[weights != 0]
         matches = np.zeros(rows.height, np.int64)
-        gains = MatchCounts()
+        gains, counter = MatchCounts(), PairCounter(step, batch, rows.height, other.held)
         for candidates in find_in_slices(other.held, own.side.probes_for(other.side, rows)):
             found, failed = self._pairing.test(rows, candidates, step)
+            counter.add(candidates, [found if self._pairing.gives_pairs else None, failed], weights)
             if failed is not None:
                 copies = weights[failed.probe] * (1 if other.as_set else copies_of(failed))
                 self._pairing.reject(failed.rows, copies, step, updating=self._removes)

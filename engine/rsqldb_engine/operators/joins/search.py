@@ -7,6 +7,9 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, gather, stack
+from rsqldb_engine.core.memory import BUDGET
+from rsqldb_engine.core.pieces import CELL_BYTES, parts_for, row_bytes
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import integers, starts_of_runs
 from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.common.multiset import COPIES
@@ -16,6 +19,52 @@ from rsqldb_engine.state.probe_result import ProbeResult
 
 MAX_PAIRS = 500_000
 """About so many pairs are looked at together, however many a batch meets."""
+
+_TESTS_PER_PAIR = 16
+"""A pair that fails the join's condition takes no room, but counts a little, so that a piece takes bounded time."""
+
+
+class TooManyPairs(Exception):
+    """A batch makes more pairs than fit in a piece, and must be cut into so many parts."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+
+
+class PairCounter:
+    """Counts the pairs that one batch makes, slice by slice. What it raises does not depend on the slices."""
+
+    def __init__(self, step: Step, batch: pl.DataFrame, probes: int, held: IndexedState) -> None:
+        self._step = step
+        self._batch = batch
+        self._probes = probes
+        self._width = len(held.columns)
+        self._cost = 0
+
+    def add(self, candidates: ProbeResult, made: Sequence[ProbeResult | None], weights: Indices | None = None) -> None:
+        """`made` are those of the candidates that give output or rejects, once for each copy of either row."""
+        if not self._step.piece_bytes:
+            return
+        copies = [
+            (found.probe, copies_of(found) if weights is None else copies_of(found) * np.abs(weights[found.probe]))
+            for found in made
+            if found is not None and len(found)
+        ]
+        before = self._cost
+        self._cost += len(candidates) + _TESTS_PER_PAIR * sum(int(each.sum()) for _, each in copies)
+        if self._cost <= (_TESTS_PER_PAIR + 1) * self._batch.height:
+            return
+        pair_bytes = row_bytes(self._batch) + self._width * CELL_BYTES
+        room = (_TESTS_PER_PAIR + 1) * max(self._step.piece_bytes // pair_bytes, self._batch.height)
+        if self._batch.height == 1:
+            BUDGET.require(self._cost // _TESTS_PER_PAIR * pair_bytes, "the partners of one row in a join")
+        elif self._cost > room:
+            costs = np.bincount(candidates.probe, minlength=self._probes)
+            for probe, each in copies:
+                costs += _TESTS_PER_PAIR * np.bincount(probe, each, self._probes).astype(np.int64)
+            totals = before + costs.cumsum()
+            last = int(totals.searchsorted(room, "right"))
+            raise TooManyPairs(parts_for(int(totals[last]) * self._probes // (last + 1), room))
 
 
 def find_in_slices(

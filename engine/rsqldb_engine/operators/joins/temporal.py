@@ -77,12 +77,13 @@ class TemporalJoin(Operator):
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
         threshold_us = self._watermark_lag.threshold(watermark_us, step.now_us)
-        due = self._waiting.before(threshold_us)
+        due = self._waiting.before(threshold_us, first=step.piece_rows)
+        step.note_closed(len(due))
         self._waiting.delete(due)
         output = self._join(due.rows, step) if len(due) else None
         if len(due):
             self._joined_until.set(max(self._joined_until.get(), int(integers(due.rows, self._probe_time).max())))
-        if watermark_us < END_OF_TIME:  # More probes may follow an end, from a lower watermark.
+        if watermark_us < END_OF_TIME and not step.has_more:  # More probes may follow an end, from a lower watermark.
             self._prune(min(threshold_us, self._probe_horizon.threshold(watermark_us, step.now_us)))
         return output
 

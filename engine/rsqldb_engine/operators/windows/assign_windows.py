@@ -36,6 +36,9 @@ class AssignWindows(Operator):
         local = windows.local(times)
         ends = windows.first_end(local)
         if not windows.tumbling:
-            source, nth = spread((windows.last_end(local) - ends) // windows.step_us + 1)
+            copies = (windows.last_end(local) - ends) // windows.step_us + 1
+            if step.defer_copies(rows, kept, copies):
+                return None
+            source, nth = spread(copies)
             kept, ends = gather(kept, source), ends[source] + nth * windows.step_us
         return kept.hstack(self._bounds.of_windows(ends, windows, times.dtype))

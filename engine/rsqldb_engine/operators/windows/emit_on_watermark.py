@@ -62,7 +62,8 @@ class EmitOnWatermark(Operator):
         return one_batch([retracted, self._output(where(rows, is_added & ~is_open), 1)])
 
     def on_watermark(self, watermark_us: int, step: Step) -> pl.DataFrame | None:
-        due = self._held.before(self.watermark_lag.threshold(watermark_us, step.now_us))
+        due = self._held.before(self.watermark_lag.threshold(watermark_us, step.now_us), first=step.piece_rows)
+        step.note_closed(len(due))
         self._held.delete(due)
         return self._output(due.rows, 1) if len(due) else None
 

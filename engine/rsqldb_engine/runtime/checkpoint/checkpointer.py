@@ -59,6 +59,7 @@ class Checkpointer:
             return
         self.wait()
         began_s = time.perf_counter()
+        progress = progress._replace(extra_pieces=self._context.extra_pieces)
         snapshot = self._committer.snapshot(progress)
         processed, delivered = self._counts(), list[NodeReport]()
 

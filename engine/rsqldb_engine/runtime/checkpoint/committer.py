@@ -45,9 +45,12 @@ class Committer:
             self._is_abandoned = True
             return not self._commits_under_way
 
-    def commit_step(self, record: StepRecord, output: Output, *, logged: bool) -> None:
+    def commit_step(self, record: StepRecord, output: Output, sequence: int, *, logged: bool) -> None:
+        """Write one piece of a step's output, after the step's record unless that is `logged`."""
         with self._committing():
-            self._commit_step(record, output, logged)
+            self._log_step(record, output, logged)
+            for sink, encoded in output:
+                sink.write(encoded, sequence)
 
     @contextmanager
     def _committing(self) -> Iterator[None]:
@@ -61,7 +64,7 @@ class Committer:
             with self._lock:
                 self._commits_under_way -= 1
 
-    def _commit_step(self, record: StepRecord, output: Output, logged: bool) -> None:
+    def _log_step(self, record: StepRecord, output: Output, logged: bool) -> None:
         durability_domain = self._log.durability_domain()
         if not logged:
             for source, move in zip(self._sources, record.moves, strict=True):
@@ -76,8 +79,6 @@ class Committer:
             durability_domain is None or sink.durability_domain() is not durability_domain for sink, _ in output
         ):
             self._log.flush()
-        for sink, encoded in output:
-            sink.write(encoded, record.number)
 
     def snapshot(self, progress: Progress) -> Snapshot:
         """A checkpoint begins between two steps, on the operators' thread."""

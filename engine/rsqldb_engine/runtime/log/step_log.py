@@ -23,7 +23,7 @@ from rsqldb_storage.protocol import JobStore
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 
 VERSION = 2
-"""Version 2 added fields to a source's offsets, which have defaults."""
+"""Version 2 added fields to steps, checkpoints and a source's offsets, which have defaults."""
 _WRITER = "job"
 _ENTRY_BITS = 40
 

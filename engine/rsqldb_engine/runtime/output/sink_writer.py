@@ -37,11 +37,14 @@ class SinkWriter:
         self._committer = committer
         self._fail_on_reject = options.fail_on_reject
         self._limit = None if options.max_reject_ratio is None else RejectLimit(options.max_reject_ratio)
+        self._is_in_step = False
         self.redone = 0
         self.reasons: tuple[str, ...] = ()
 
-    def write(self, taken: MicroBatch, outcome: StepOutput) -> None:
-        record = taken.record
+    def write(self, taken: MicroBatch, outcome: StepOutput, sequence: int) -> None:
+        """Write one piece of a step. What concerns the step's input goes with the first."""
+        record, is_first = taken.record, not self._is_in_step
+        self._is_in_step = not outcome.is_last
         output: list[tuple[Sink, Any]] = []
         rejected = list(outcome.rejected)
         written = []
@@ -53,25 +56,26 @@ class SinkWriter:
             written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
                 rejected.append((instance, step.rejected))
-        rejects = [] if record.muted else self._reject(taken, rejected)
-        if taken.withdrawals is not None and taken.withdrawals.height:
+        rejects = [] if record.muted else self._reject(taken, rejected, is_first)
+        if is_first and taken.withdrawals is not None and taken.withdrawals.height:
             rejects.insert(0, taken.withdrawals)
             self.redone += taken.withdrawals.height
         if rejects:
             output.append((self._rejects, pl.concat(rejects)))
         if self._committer is not None:
-            self._committer.commit_step(record, output, logged=taken.replayed)
+            self._committer.commit_step(record, output, sequence, logged=taken.replayed or not is_first)
         else:
             for sink, encoded in output:
-                sink.write(encoded, record.number)
+                sink.write(encoded, sequence)
         for instance, rows in written:
             instance.rows_out += rows
 
     def _reject(
-        self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]]
+        self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]], is_first: bool
     ) -> list[pl.DataFrame]:
-        errors = [(rank, rows.faults) for rank, rows in enumerate(taken.rows) if rows and rows.faults is not None]
-        if self._limit and taken.withdrawals is None:
+        decoded = enumerate(taken.rows if is_first else ())
+        errors = [(rank, rows.faults) for rank, rows in decoded if rows and rows.faults is not None]
+        if is_first and self._limit and taken.withdrawals is None:
             self._limit.add_step(taken.judged_messages or taken.record.messages)
         if not errors and not rejected:
             return []
@@ -82,8 +86,9 @@ class SinkWriter:
             return []
         rejects = pl.concat(part for _, part in parts)
         new = rejects.filter(~pl.col("withdrawn"))
-        # A logged step has been accepted already, and some of its output may be out. So has a reject that is redone.
-        if new.height and not taken.replayed and taken.withdrawals is None:
+        # A step is logged once its first piece is accepted. A reject that is redone has been accepted too.
+        is_accepted = taken.replayed and (is_first or not self._fail_on_reject)
+        if new.height and not is_accepted and taken.withdrawals is None:
             self._enforce_error_policy(new)
         self.reasons += tuple(map(explain, new.head(REASONS_REPORTED - len(self.reasons)).iter_rows(named=True)))
         for instance, part in parts:
