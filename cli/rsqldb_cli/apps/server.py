@@ -1,4 +1,4 @@
-"""`rsqldb serve`, `rsqldb promote` and `rsqldb submit`."""
+"""`rsqldb serve`, `rsqldb promote`, `rsqldb backup` and `rsqldb submit`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -53,6 +53,20 @@ def promote(url: Url = None, data: MaybeData = None, config: Config = None) -> N
     from rsqldb_cli.commands.promote import promote
 
     promote(place)
+
+
+@app.command()
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder, or an earlier backup.")],
+    url: Url = None,
+    data: MaybeData = None,
+    config: Config = None,
+) -> None:
+    """Copy a database, also while it runs, into a consistent data folder."""
+    source = where(data, url, config)
+    from rsqldb_cli.commands.backup import backup
+
+    backup(folder, source)
 
 
 @app.command()

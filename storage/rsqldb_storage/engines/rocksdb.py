@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
+from rocksdict import Checkpoint, DBCompressionType, Options, Rdict, WriteBatch
 
 from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
 from rsqldb_storage.engines.shelf import Shelf
@@ -91,6 +91,13 @@ class RocksShelf(Shelf):
     def flush(self) -> None:
         with self._opened():
             self._db.flush_wal(True)
+
+    @contextmanager
+    def frozen(self, checkpoint: Path) -> Iterator[None]:
+        """Writes a RocksDB checkpoint into a new folder, and holds up all changes until the context ends."""
+        with self._opened():
+            Checkpoint(self._db).create_checkpoint(str(checkpoint))
+            yield
 
     def close(self) -> None:
         self.flush()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -110,6 +110,13 @@ class TopicRegistry:
     def save(self) -> None:
         with self._lock:
             self._save(self.topics(), self._leftovers)
+
+    @contextmanager
+    def frozen(self, engines: Container[str]) -> Iterator[bytes]:
+        """Keeps the list of topics from changing, and gives its file, with only these engines' leftovers."""
+        with self._lock:
+            unused = [topic for topic in (*self._leftovers, *self._drafts) if topic.engine in engines]
+            yield _packed(self.topics(), unused)
 
     def adopt(self, listed: bytes | None) -> None:
         """Take a list that `saving` was given, here or in another store. Nothing else may change the list meanwhile."""
@@ -262,11 +269,8 @@ class TopicRegistry:
             return
         if self._is_closed:
             raise StorageError("the store is closed")
-        in_use = {topic.place for topic in topics}
-        unused = [topic for topic in (*leftovers, *self._drafts) if topic.place not in in_use]
-        saved = {"topics": list(map(_fields_of, topics)), "leftovers": list(map(_fields_of, unused))}
         try:
-            with self.saving(topics, listed := metadata.pack(saved)):
+            with self.saving(topics, listed := _packed(topics, [*leftovers, *self._drafts])):
                 write_file(self._disk, self._folder / "topics", [listed])
         except OSError as error:
             raise explain(error, self._folder) from error
@@ -274,6 +278,12 @@ class TopicRegistry:
 
 def new_id() -> str:
     return secrets.token_hex(8)
+
+
+def _packed(topics: list[Topic], leftovers: list[Topic]) -> bytes:
+    in_use = {topic.place for topic in topics}
+    unused = [topic for topic in leftovers if topic.place not in in_use]
+    return metadata.pack({"topics": list(map(_fields_of, topics)), "leftovers": list(map(_fields_of, unused))})
 
 
 def _fields_of(topic: Topic) -> dict[str, Any]:
