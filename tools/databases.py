@@ -122,13 +122,11 @@ class Postgres(DatabaseServer):
     _stop_signal = signal.SIGINT
 
     def connect(self, database: str | None = None) -> Any:
-        import psycopg2
+        import psycopg
 
-        connection = psycopg2.connect(
-            host=HOST, port=self.port, user=USER, password=PASSWORD, dbname=database or "postgres"
+        return psycopg.connect(
+            host=HOST, port=self.port, user=USER, password=PASSWORD, dbname=database or "postgres", autocommit=True
         )
-        connection.autocommit = True
-        return connection
 
     def kill(self) -> None:
         """An immediate shutdown: as a crash, but it leaves no child process behind."""

@@ -8,7 +8,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.names import match_name
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.connector_descriptor import METADATA, connector_name, descriptor_of
+from rsqldb.sql.ir.connector_descriptor import DATABASE_METADATA, METADATA, connector_name, descriptor_of
 from rsqldb.sql.ir.relations import FORMAT_METADATA, Table, TableColumn, Watermark
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.type_names import parse_type
@@ -19,8 +19,8 @@ from rsqldb_engine.formats.protocols import UNSTATED_PRECISION
 
 MAX_COLUMNS = 2_000
 
-_METADATA_NAMES = {"timestamp": "time", "partition": "shard", "tags": "tag"}
-_READ_ONLY_METADATA = ("shard", "offset", "topic")
+_METADATA_NAMES = {"timestamp": "time", "op_ts": "time", "partition": "shard", "tags": "tag"}
+_READ_ONLY_METADATA = ("shard", "offset", "topic", *DATABASE_METADATA)
 _TIME_TYPE = re.compile(r"\b(?:TIME|TIMESTAMP\w*|DATETIME|INTERVAL)\b(?:\s*\(\s*([0-9])\s*\))?", re.IGNORECASE)
 _LIKE_PARTS = ("ALL", "CONSTRAINTS", "GENERATED", "METADATA", "OPTIONS", "WATERMARKS")
 
@@ -217,10 +217,11 @@ def _with_query_columns(table: Table, shape: QueryShape) -> Table:
 
 def _able_to_update(table: Table, shape: QueryShape, place: SourceLocation, *, is_view: bool) -> Table:
     """A topic made from an updating query must read back as that query's result."""
-    if table.primary_key or table_options.update_support(table) != "keyed":
+    support = table_options.update_support(table)
+    if table.primary_key or support in ("any", "none"):
         return table
-    if shape.key:
-        return replace(table, primary_key=shape.key)
+    if shape.key or support == "primary-key":
+        return replace(table, primary_key=shape.key or ())
     if shape.revises_windows and table_options.topic_of(table) and not is_view:
         return table  # Its messages get the key of their window.
     if "format" in table.options:

@@ -11,7 +11,7 @@ from rsqldb_storage.errors import Error, SettingError
 from rsqldb_storage.settings import StoreConfig
 
 FILE_NAME = "rsqldb.toml"
-_SECTIONS = ("message_storage", "functions", "server", "users")
+_SECTIONS = ("message_storage", "functions", "secrets", "server", "users")
 
 
 class ConfigError(Error):
@@ -27,6 +27,8 @@ class Config:
     file: Path | None = None
     function_modules: tuple[str, ...] = ()
     """The modules and packages from which a server may load Python functions."""
+    secret_urls: Mapping[str, str] = field(default_factory=dict)
+    """The environment variables that SQL which is sent to a server may use, each with the URL that may get it."""
 
 
 def load_config(file: Path | None, folder: Path | None) -> Config:
@@ -48,11 +50,21 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
             sections.get("users", {}),
             file,
             _function_modules(sections.get("functions", {})),
+            _secret_urls(sections.get("secrets", {})),
         )
     except OSError as error:
         raise ConfigError(f"cannot read the config file {file}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, SettingError) as error:
         raise ConfigError(f"{file}: {error}") from None
+
+
+def _secret_urls(section: Mapping[str, Any]) -> Mapping[str, str]:
+    for name, url in section.items():
+        if not isinstance(url, str) or "://" not in url:
+            raise SettingError(
+                f'[secrets] {name} must be the URL to which it may be sent, such as "https://example.com"'
+            )
+    return section
 
 
 def _function_modules(section: Mapping[str, Any]) -> tuple[str, ...]:

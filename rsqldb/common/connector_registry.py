@@ -21,6 +21,8 @@ BUILT_IN = {
     "upsert-kafka": "rsqldb.connectors.broker:UpsertKafkaConnector",
     "rocketmq": "rsqldb.connectors.broker:BrokerConnector",
     "pulsar": "rsqldb.connectors.broker:BrokerConnector",
+    "jdbc": "rsqldb.connectors.jdbc.connector:JdbcConnector",
+    "webhook": "rsqldb.connectors.webhook:WebhookConnector",
     SYSTEM: "rsqldb.connectors.system:SystemConnector",
 }
 

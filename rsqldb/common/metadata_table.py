@@ -50,7 +50,7 @@ class MetadataTable(Generic[T]):
             if store is not None:
                 config = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES)
                 store.create_topic(self._topic, config, exist_ok=True)
-                values = [None if record is None else _pack(record) for record in changes.values()]
+                values = [None if record is None else pack(record) for record in changes.values()]
                 store.write(self._topic, Messages.of(values, changes), flush=False)
             try:
                 if store is not None:
@@ -59,12 +59,7 @@ class MetadataTable(Generic[T]):
                 self.records = {key: kept for key, kept in {**self.records, **changes}.items() if kept is not None}
 
     def _unpack(self, value: bytes) -> Any:
-        version, plain = msgpack.unpackb(value)
-        if version > VERSION:
-            raise NewerFormatError(
-                f"{self._topic} has format version {version}, and this release reads up to {VERSION}; upgrade rsqldb"
-            )
-        return from_plain(plain, self._classes)
+        return unpack(value, self._topic, self._classes)
 
 
 def latest_values(store: JobStore, topic: str) -> dict[str, bytes | None]:
@@ -77,5 +72,14 @@ def latest_values(store: JobStore, topic: str) -> dict[str, bytes | None]:
     return latest
 
 
-def _pack(record: object) -> bytes:
+def pack(record: object) -> bytes:
     return bytes(msgpack.packb([VERSION, to_plain(record)]))
+
+
+def unpack(value: bytes, topic: str, classes: Iterable[type]) -> Any:
+    version, plain = msgpack.unpackb(value)
+    if version > VERSION:
+        raise NewerFormatError(
+            f"{topic} has format version {version}, and this release reads up to {VERSION}; upgrade rsqldb"
+        )
+    return from_plain(plain, classes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.common.brokers import Brokers
+from rsqldb.connectors.common.services import ConnectorServices
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.connectors.spi import ConnectorContext, connector_of
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
@@ -36,10 +37,20 @@ class TableConnectorFactory:
     files: FileAccess = field(default_factory=FileAccess)
     brokers: Brokers | None = None
     allowed_urls: Sequence[str] = ()
+    services: ConnectorServices = field(default_factory=ConnectorServices)
 
     @property
     def context(self) -> ConnectorContext:
-        return ConnectorContext(self.store, self.files, self.brokers, self.rejects, self.system_rows, self.allowed_urls)
+        return ConnectorContext(
+            self.store,
+            self.files,
+            self.brokers,
+            self.rejects,
+            self.system_rows,
+            self.allowed_urls,
+            self.settings,
+            self.services,
+        )
 
     def source(self, read: ScanSpec) -> Source:
         if self.settings[_DUPLICATES] and is_changelog(read.table.options) and not read.table.primary_key:

@@ -1,20 +1,24 @@
 """The interface that every connector implements, ours and those of other packages. See docs/connectors.md."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from rsqldb.common import connector_registry
 from rsqldb.common.errors import SqlError
+from rsqldb.common.settings import Settings
 from rsqldb.connectors.common.brokers import Brokers
+from rsqldb.connectors.common.services import ConnectorServices
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.connectors.inference.inferred import Inferred
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import ConnectorDescriptor, OptionLocations, OptionParser, connector_name
 from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.connectors.job_context import JobContext, RemoteDownError
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
+from rsqldb_storage.brokers.address import FROM_ENVIRONMENT
 from rsqldb_storage.protocol import JobStore
 
 __all__ = [
@@ -22,10 +26,12 @@ __all__ = [
     "ConnectorContext",
     "DecodedBatch",
     "Inferred",
+    "JobContext",
     "OptionLocations",
     "OptionParser",
     "ProducerId",
     "RawBatch",
+    "RemoteDownError",
     "ScanSpec",
     "Shard",
     "Sink",
@@ -34,6 +40,7 @@ __all__ = [
     "Step",
     "Table",
     "connector_of",
+    "origin_of",
 ]
 
 
@@ -47,6 +54,8 @@ class ConnectorContext:
     rejects: Sequence[RejectsTopic]
     system_rows: Callable[[Table], Sequence[Sequence[object]]]
     allowed_urls: Sequence[str] = ()
+    settings: Settings = field(default_factory=Settings)
+    services: ConnectorServices = field(default_factory=ConnectorServices)
 
     @property
     def trusted(self) -> bool:
@@ -55,11 +64,31 @@ class ConnectorContext:
 
     def require_allowed(self, url: str, table: Table) -> None:
         """Raise `SqlError` unless the SQL is trusted, or the URL's scheme, host and port are in `allowed_urls`."""
-        if not self.trusted and _origin(url) not in map(_origin, self.allowed_urls):
+        if not self.trusted and origin_of(url) not in map(origin_of, self.allowed_urls):
             raise SqlError(
                 f"this server may not reach the host of {table.name}; "
-                f'its config file needs allowed_urls = ["{_origin(url)}"] under [message_storage]'
+                f'its config file needs allowed_urls = ["{origin_of(url)}"] under [message_storage]'
             )
+
+    def require_secrets(self, table: Table, keys: Container[str], url: Callable[[], str]) -> None:
+        """SQL that is sent to a server may use `${env:NAME}` only in `keys`, and only for its URL in `[secrets]`."""
+        used = [(key, name) for key, text in table.options.items() for name in FROM_ENVIRONMENT.findall(text)]
+        if self.trusted or not used:
+            return
+        allowed = self.services.secret_urls
+        for key, name in used:
+            if key not in keys:
+                raise SqlError(f"'{key}' of {table.name} may not read this server's environment")
+            if name not in allowed:
+                advice = f'its config file needs {name} = "URL" under [secrets], with the URL to which it may be sent'
+                raise SqlError(f"'{key}' of {table.name} may not read {name} of this server's environment; {advice}")
+        for _, name in used:
+            if origin_of(url()) != origin_of(
+                allowed[name]
+            ):  # The table's URL may itself hold the secret: do not show it.
+                raise SqlError(
+                    f"this server sends {name} only to {origin_of(allowed[name])}, and {table.name} is not there"
+                )
 
 
 class Connector(ConnectorDescriptor):
@@ -90,6 +119,12 @@ class Connector(ConnectorDescriptor):
             return infer_messages(sample_topic(store or context.store, topic), table.options)
         raise SqlError(f"the connector '{connector_name(table)}' cannot tell them, so declare them")
 
+    def resume(self, table: Table, context: ConnectorContext) -> None:
+        """Called for each table when a server starts, for work that goes on while no job reads the table."""
+
+    def release(self, table: Table, context: ConnectorContext) -> None:
+        """Free what was kept for a table that has been dropped or changed. An `Error` becomes a warning."""
+
     def source(self, scan: ScanSpec, context: ConnectorContext) -> Source:
         """Called only if the connector is `readable`."""
         raise NotImplementedError
@@ -99,12 +134,13 @@ class Connector(ConnectorDescriptor):
         raise NotImplementedError
 
 
-def _origin(url: str) -> str:
+def origin_of(url: str) -> str:
+    """A URL's scheme, host and port, spelt in one way."""
     try:
         parts = urlsplit(url)
     except ValueError:
         raise SqlError(f"'{url}' is not a URL") from None
-    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    default_port = {"http": ":80", "https": ":443", "postgresql": ":5432", "mysql": ":3306"}.get(parts.scheme, "")
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower().removesuffix(default_port)}"
 
 

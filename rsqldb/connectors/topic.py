@@ -23,7 +23,7 @@ from rsqldb.connectors.spi import (
     Source,
     Table,
 )
-from rsqldb.sql.ir.connector_descriptor import METADATA
+from rsqldb.sql.ir.connector_descriptor import MESSAGE_METADATA
 from rsqldb.sql.ir.table_options import value_of
 from rsqldb_engine.connectors.topic import subtopics
 from rsqldb_engine.connectors.topic.keyed import KeyedTopicSource, UpsertTopicSource
@@ -68,7 +68,7 @@ _OPTIONS: dict[str, OptionParser] = {
 class TopicConnector(Connector):
     readable = writable = has_format = runs_on_workers = True
     updates = "keyed"
-    metadata = METADATA
+    metadata = MESSAGE_METADATA
     unsupported_options = MappingProxyType({"topic-pattern": ONE_TOPIC})
 
     def options(self, table: Table) -> Mapping[str, OptionParser]:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -15,20 +15,23 @@ from rsqldb.common.config import load_config
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.common.brokers import Brokers
+from rsqldb.connectors.common.services import ConnectorServices
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.connectors.file_access import FileAccess
-from rsqldb.connectors.spi import connector_of
+from rsqldb.connectors.spi import ConnectorContext, Inferred, connector_of
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.controller import JobController
 from rsqldb.session.locks import LockTable
 from rsqldb.session.query import RunningQueries
+from rsqldb.sql import planner
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
-from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.errors import BrokerDownError, Error
 from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store
 from rsqldb_storage.protocol import DatabaseStore
@@ -58,6 +61,10 @@ class Database:
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
             self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints, self.store.config)
+            self.connector_services = ConnectorServices(
+                persistent=self.kept, secret_urls=config.secret_urls, tables_in_use=self.tables_in_use
+            )
+            opened.callback(self.connector_services.close)
             self._opened = opened.pop_all()
         self.queries = RunningQueries()
         self.locks = LockTable()
@@ -86,11 +93,27 @@ class Database:
             files or FileAccess(),
             self.brokers,
             self.store.config.allowed_urls,
+            self.connector_services,
         )
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
         """Refuse a table that names a file, broker or host which the sender may not reach."""
         connector_of(table).check_access(table, self.endpoints(Settings(), access).context)
+
+    def infer_columns(self, table: Table, context: ConnectorContext) -> Inferred:
+        return connector_of(table).infer_columns(table, context)
+
+    def tables_in_use(self) -> Iterator[Table]:
+        """The catalog's tables, and those that stored jobs read, which may have been temporary."""
+        yield from (entry.relation for entry in self.catalog.records.values() if isinstance(entry.relation, Table))
+        for record in self.jobs.records.values():
+            yield from planner.unpack(record.plan).tables if record.plan else ()
+
+    def resume_connectors(self) -> None:
+        for entry in self.catalog.records.values():
+            if isinstance(table := entry.relation, Table) and descriptor_of(table).keeps_resources:
+                with suppress(Error):  # Whoever reads the table is told.
+                    connector_of(table).resume(table, self.endpoints(Settings()).context)
 
     def group_progress(self) -> list[GroupProgress]:
         """For listings that must answer while a job waits for its broker. There is then none."""

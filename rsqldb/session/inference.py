@@ -7,6 +7,7 @@ from rsqldb.catalog.describing import type_text
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.connectors.spi import connector_of
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table, TableColumn
 from rsqldb.sql.parser import statements as s
 from rsqldb_engine.formats.protocols import FormatError
@@ -26,7 +27,7 @@ def with_inferred_columns(prepared: "PreparedScript", table: Table, place: Sourc
     except (SqlError, FormatError, SettingError) as error:
         raise SqlError(str(error), place) from None
     try:
-        inferred = connector_of(table).infer_columns(table, context)
+        inferred = prepared.database.infer_columns(table, context)
     except (SqlError, FormatError) as error:
         if declared := _declared_for_path(prepared, table):
             return declared
@@ -35,7 +36,9 @@ def with_inferred_columns(prepared: "PreparedScript", table: Table, place: Sourc
     for remark in inferred.remarks:
         prepared.note(f"{table.name}: {remark}")
     columns = tuple(TableColumn(name, type_) for name, type_ in inferred.columns.items())
-    return table_options.with_options(replace(table, columns=columns), inferred.options, place)
+    return table_options.with_options(
+        replace(table, columns=columns, primary_key=inferred.primary_key), inferred.options, place
+    )
 
 
 def with_columns(prepared: "PreparedScript", statement: s.CreateTable) -> s.CreateTable:
@@ -50,9 +53,12 @@ def with_columns(prepared: "PreparedScript", statement: s.CreateTable) -> s.Crea
         for column in table.columns
         if column.type and not column.metadata
     ]
+    has_key = any(isinstance(each, s.PrimaryKey) for each in statement.elements)
+    names = tuple(SqlText(name, place) for name in table.primary_key)
+    key = [s.PrimaryKey(names)] if names and not has_key and not descriptor_of(table).has_format else []
     given = {table_options.key_of(key.text) for key, _ in statement.options}
     added = [(SqlText(key, place), SqlText(value, place)) for key, value in table.options.items() if key not in given]
-    return replace(statement, elements=(*columns, *statement.elements), options=(*statement.options, *added))
+    return replace(statement, elements=(*columns, *key, *statement.elements), options=(*statement.options, *added))
 
 
 def _created_before(prepared: "PreparedScript", creation: s.Creation, bare: Table) -> Table | None:

@@ -32,6 +32,8 @@ class ScanSpec:
     """Values of a materialized view's key. Other rows may be left out."""
     conditions: tuple[Expression, ...] = ()
     """What the query asks of each row. The source may leave out rows for which one does not hold."""
+    lookup: bool = False
+    """Only joins in processing time read it, and its connector `looks_up`. They ask a `LookupSource` for keys."""
 
 
 @stored("Write")

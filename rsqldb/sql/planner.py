@@ -213,7 +213,8 @@ def _canonical_form(value: Any) -> Any:
 
 def _takes_updates(table: Table, write: SinkSpec) -> bool:
     support = update_support(table)
-    return not write.updating or support == "any" or (support == "keyed" and write.key is not None)
+    has_key = {"keyed": write.key is not None, "primary-key": bool(table.primary_key)}.get(support)
+    return not write.updating or support == "any" or bool(has_key)
 
 
 def _revisable_scans(output: Sink) -> list[Scan]:
@@ -230,7 +231,7 @@ def _updates_refused(insert: Insert, output: Sink) -> SqlError:
             f"add {clause} to {table}, with the delay that its rows need, or SET 'execution.runtime-mode' = 'batch'"
         )
         return SqlError(f"{reason}, and {insert.table.name} only appends; {advice}", insert.query.place())
-    fixes = ["give it a PRIMARY KEY"] if support == "keyed" else []
+    fixes = ["give it a PRIMARY KEY"] if support in ("keyed", "primary-key") else []
     lack = "it has no key by which a row could be replaced"
     if descriptor_of(insert.table).has_format:
         fixes.append("give it 'format' = 'debezium-json'")

@@ -10,12 +10,14 @@ from hashlib import sha256
 from typing import Any
 
 from rsqldb.common import connector_registry
+from rsqldb.common.errors import SqlError
 from rsqldb.connectors.factory import TableConnectorFactory
 from rsqldb.connectors.file_access import FileAccess
+from rsqldb.connectors.spi import ConnectorContext, Inferred
 from rsqldb.session.database import Database
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.connector_descriptor import connector_name
+from rsqldb.sql.ir.connector_descriptor import DATABASE_METADATA, connector_name
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb_engine.connectors.protocols import Sink, Source
@@ -50,7 +52,11 @@ def with_topics_in_memory(statement: s.Statement) -> s.Statement:
 
 class _MemoryConnectorFactory(TableConnectorFactory):
     def source(self, read: ScanSpec) -> Source:
-        return super().source(replace(read, table=in_memory(read.table)))
+        # The name of the topic stands in for those of an outside database, schema and table.
+        columns = {
+            n: replace(c, metadata="topic") if c.metadata in DATABASE_METADATA else c for n, c in read.columns.items()
+        }
+        return super().source(replace(read, table=in_memory(read.table), columns=columns))
 
     def sink(self, write: SinkSpec) -> Sink:
         return super().sink(replace(write, table=write.table and in_memory(write.table)))
@@ -62,6 +68,11 @@ class MemoryDatabase(Database):
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
         """Nothing is reached from here."""
+
+    def infer_columns(self, table: Table, context: ConnectorContext) -> Inferred:
+        if "path" not in table.options and not table_options.topic_of(table):
+            raise SqlError("a test reaches no outside system, so declare them")
+        return super().infer_columns(table, context)
 
     def endpoints(self, *arguments: Any, **named: Any) -> TableConnectorFactory:
         return _MemoryConnectorFactory(**vars(super().endpoints(*arguments, **named)))

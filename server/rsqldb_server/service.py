@@ -96,6 +96,7 @@ class Service:
     def resume(self) -> None:
         """Go on with the jobs and scripts that the last process left."""
         client_session, jobs = ClientSession(self.database, None, {}), self.database.jobs
+        self.database.resume_connectors()
         for record in jobs.records.values():
             try:
                 if record.state == "active" and not self.scripts.stopping:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import polars as pl
 
+from rsqldb_engine.connectors.job_context import JobContext
 from rsqldb_engine.connectors.watermark_log import WatermarkLogReader
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.step import Step
@@ -54,6 +55,10 @@ class Source(Protocol):
     unit: str = "messages"
     """What `backlog` counts."""
 
+    def attach(self, job: JobContext, rank: int) -> None:
+        """Called first if a job is to read it, and not if it only serves a listing. `rank` tells the sources apart."""
+        return
+
     def start_offsets(self) -> Mapping[Shard, Position]:
         """Every shard there is now, with the place where a new job starts to read it."""
 
@@ -81,6 +86,21 @@ class Source(Protocol):
     def barriers(self) -> Sequence[Mapping[Shard, Position]]:
         """Sets of places, in order. All that comes before one set is read before anything after it."""
         return ()
+
+    def transaction_log(self) -> object:
+        """For a source of one shard whose transactions must not be split: the log that it reads.
+
+        Sources of the same log have the same positions, and a step reads them all up to the same one.
+        """
+        return None
+
+    def step_end(self, start: Position, until: Position) -> Position:
+        """For a source with a `transaction_log`: the end of a transaction, about one step's input after `start`."""
+        return until
+
+    def heartbeat(self, positions: Mapping[Shard, Position]) -> pl.DataFrame | None:
+        """One row whose times no row after these positions precedes. It moves the watermark, and is not output."""
+        return None
 
     def watch(self, wake: Callable[[], None]) -> Callable[[], None]:
         """Call `wake`, from any thread, whenever there may be more to read. Returns the call that ends this.
@@ -141,6 +161,10 @@ class ProducerId:
 
 class Sink(Protocol):
     """An output. The runtime encodes each step's rows, and then writes them under a sequence number."""
+
+    def attach(self, job: JobContext) -> None:
+        """Called before `open`."""
+        return
 
     def open(self, writer: ProducerId | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""

@@ -1,7 +1,7 @@
 """The context of one step (micro-batch), which is passed to every operator hook."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -26,6 +26,10 @@ class Rejected:
     """The columns to show where no raw message is known, each with the name that the user knows it by."""
 
 
+def _no_refusals(rows: pl.DataFrame, part: int) -> None:
+    raise AssertionError("only a sink's step can refuse rows")
+
+
 @dataclass
 class Step:
     """One step, as one operator sees it. Replaying a step gives it the same number, clock and seed."""
@@ -47,6 +51,11 @@ class Step:
     """Input that `process_batch` has left, and is called with again once its output has reached the sinks."""
     has_more: bool = False
     """Set by `on_watermark` if it has closed only a part of what is due. It is then called again."""
+    refuse: Callable[[pl.DataFrame, int], None] = _no_refusals
+    """For a sink that learns only as it writes that rows are bad. It stores them, with their `REASON`, as rejects.
+
+    The number must rise from call to call within the step. A call that a replay repeats is stored once.
+    """
 
     @property
     def piece_rows(self) -> int | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from rsqldb_engine.connectors.job_context import StoppedError
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.log.assignment import has_assignment
 from rsqldb_engine.runtime.log.step_log import check_still_ours
@@ -96,7 +97,7 @@ class JobRunner:
 
     @property
     def is_retrying(self) -> bool:
-        return self._report.status == "retrying"
+        return self._report.status == "retrying" or bool((run := self._run) and run.outage)
 
     def abandon(self) -> bool:
         """Make sure that it commits nothing more, wherever it is stuck. False if a commit is under way."""
@@ -115,7 +116,10 @@ class JobRunner:
 
     def report(self) -> JobReport:
         run = self._run
-        return self._report if run is None else metrics.continued(self._before_move, run.report())
+        if run is None:
+            return self._report
+        report = metrics.continued(self._before_move, run.report())
+        return replace(report, status="retrying", error=outage) if (outage := run.outage) else report
 
     def rescale(self, scaling: ParallelismConfig) -> None:
         """Move to so many workers, and return once it runs there. It goes on while new ones start."""
@@ -148,21 +152,22 @@ class JobRunner:
     def _open(self) -> StreamTask:
         storage, scaling = self._storage, self._scaling
         if storage and scaling and (self._rescaler or scaling.workers or has_assignment(storage.store, self.name)):
-            run = self._make_elastic().open(**self._run_arguments)
+            run = self._make_elastic().open(**self._run_arguments, stopping=self._stop)
             # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
             atexit.unregister(self._end)
             atexit.register(self._end)
             return run
-        return self._open_alone()
+        return self._open_alone(stopping=self._stop)
 
     def _end(self) -> None:
         self.catch_up(LAST_TIMEOUT_S)
         self.stop()
         self.wait()
 
-    def _open_alone(self) -> StreamTask:
+    def _open_alone(self, **more: Any) -> StreamTask:
+        arguments = self._run_arguments | more
         return open_task(
-            self.name, self._build(), self._options, rejects=self._rejects, home=self._storage, **self._run_arguments
+            self.name, self._build(), self._options, rejects=self._rejects, home=self._storage, **arguments
         )
 
     @property
@@ -197,6 +202,8 @@ class JobRunner:
                 if failures and self._storage is not None:
                     check_still_ours(self._storage.store, self.name)
                 return self._attempt()
+            except StoppedError:
+                return "stopped"
             except UnavailableError as error:
                 failures = (
                     1

@@ -1,5 +1,6 @@
 """The step loop of one attempt at a job, from its last checkpoint on."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -35,9 +36,12 @@ def open_task(
     clock: Clock = system_clock,
     threaded: bool = False,
     wake: Callable[[], None] | None = None,
+    stopping: threading.Event | None = None,
 ) -> "StreamTask":
     """A task that runs the whole topology in this process. See `TaskContext` for the arguments."""
-    context = TaskContext(name, topology, options, home=home, clock=clock, threaded=threaded, wake=wake)
+    context = TaskContext(
+        name, topology, options, home=home, clock=clock, threaded=threaded, wake=wake, stopping=stopping
+    )
     with ExitStack() as undo:
         undo.callback(context.close)
         dataflow = Dataflow(topology, context.state.scope, context.seed)
@@ -98,7 +102,7 @@ class StreamTask:
         self._publisher = publisher
         self._checkpointer: Checkpointer | None = None
         if committer is not None:
-            on_completed = partial(_commit_offsets, readers)
+            on_completed = partial(_commit_offsets, context, readers)
             self._checkpointer = Checkpointer(context, committer, lambda: runner.report().nodes, on_completed)
         self._read_thread: SerialExecutor[MicroBatch | None] = SerialExecutor(
             f"{context.name} reader", threaded=context.threaded
@@ -124,6 +128,11 @@ class StreamTask:
         if self._checkpointer is not None:
             self._checkpointer.start_if_due(self._clock())
         return batch is not None
+
+    @property
+    def outage(self) -> Exception | None:
+        """What a source or a sink is waiting for. Safe from any thread."""
+        return self._context.job.outage
 
     @property
     def replaying(self) -> bool:
@@ -222,6 +231,7 @@ class StreamTask:
         self.finished = batch.last or (self._committer is None and self._runner.is_finished())
 
 
-def _commit_offsets(readers: Sequence[SourceReader], checkpointed: Progress) -> None:
+def _commit_offsets(context: TaskContext, readers: Sequence[SourceReader], checkpointed: Progress) -> None:
+    context.job.checkpointed_step = checkpointed.step
     for reader, offsets in zip(readers, checkpointed.cursors, strict=True):
         reader.hold(offsets.positions)

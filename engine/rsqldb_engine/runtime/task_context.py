@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from rsqldb_engine.connectors.job_context import JobContext
 from rsqldb_engine.connectors.protocols import ProducerId, Sink
 from rsqldb_engine.core.serial_executor import SerialExecutor
 from rsqldb_engine.runtime import metrics
@@ -30,7 +31,7 @@ class TaskContext:
     """Opening it restores the last checkpoint and fences off the task's earlier attempts.
 
     With no `home` nothing is durable. With `threaded` off, all work is done in the caller's thread, in a fixed order.
-    `wake` is called, from any thread, when the task may have something to do.
+    `wake` is called, from any thread, when the task may have something to do. `stopping` ends a connector's wait.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class TaskContext:
         clock: Clock = system_clock,
         threaded: bool = False,
         wake: Callable[[], None] | None = None,
+        stopping: threading.Event | None = None,
     ) -> None:
         self.name = name
         self.topology = topology
@@ -52,6 +54,7 @@ class TaskContext:
         self.wake = wake
         self.cancelled = threading.Event()
         """Once it is set, a step ends with `StepCancelledError` after its current piece."""
+        self.job = JobContext(name, durable=home is not None, follows=options.mode == "follow", stopping=stopping)
         self.sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
         self.closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self.sources)
         """Whether the clock alone can close a window."""
@@ -68,6 +71,8 @@ class TaskContext:
             self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
             self.steps_to_replay = deque(step for step in (log.steps if log else ()) if step.number > self.start.step)
             self.earlier_counts = metrics.from_plain(log.mark.tally, topology.nodes) if log else ()
+            for rank, node in enumerate(self.sources):
+                node.source.attach(self.job, rank)
             self.resources = opened.pop_all()
             """Closed with the task, after its threads have ended."""
 
@@ -83,6 +88,7 @@ class TaskContext:
         sinks = [RejectsSink(rejects), *(node.sink for node in self.topology.nodes if isinstance(node, SinkNode))]
         for rank, sink in enumerate(sinks):
             self.resources.callback(sink.close)
+            sink.attach(self.job)
             sink.open(None if log is None else ProducerId(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job))
         return sinks
 

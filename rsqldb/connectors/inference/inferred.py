@@ -19,6 +19,7 @@ class Inferred:
     """Further options with which the columns must be read."""
     remarks: tuple[str, ...] = ()
     """What the user should know, such as fields that were left out."""
+    primary_key: tuple[str, ...] = ()
 
 
 def can_be_named(name: str) -> bool:

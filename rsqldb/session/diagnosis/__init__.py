@@ -12,6 +12,7 @@ from rsqldb.session.diagnosis import inputs, operators, status, times, waiting
 from rsqldb.session.diagnosis.evidence import Evidence
 from rsqldb.session.diagnosis.model import Diagnosis, Finding, node_facts
 from rsqldb.session.diagnosis.words import safe_to_show
+from rsqldb_engine.connectors.job_context import RemoteDownError
 from rsqldb_storage.errors import BrokerDownError
 
 __all__ = ["Diagnosis", "diagnose"]
@@ -47,7 +48,9 @@ def diagnose(database: Database, record: JobRecord) -> Diagnosis:
             return _examined(database, record, error)
     except BrokerDownError as fault:
         outage = fault
-    finding = status.broker_down(database.jobs.status(record), safe_to_show(str(outage)))
+    finding = (status.remote_down if isinstance(outage, RemoteDownError) else status.broker_down)(
+        database.jobs.status(record), safe_to_show(str(outage))
+    )
     return Diagnosis(record.name, database.jobs.status(record), error, (), (finding,))
 
 

@@ -42,6 +42,11 @@ def broker_down(status: str, cause: str) -> Finding:
     return Finding("broker-down", None, f"{problem}: {cause}.", advice)
 
 
+def remote_down(status: str, cause: str) -> Finding:
+    advice = "Check that system and its address. Once it answers, the job goes on with no row lost."
+    return Finding("remote-down", None, f"The job waits for an outside system: {cause}.", advice)
+
+
 def _unread(evidence: Evidence) -> str:
     amounts: Counter[str] = Counter()
     for each in evidence.inputs:

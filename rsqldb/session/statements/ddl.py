@@ -10,14 +10,16 @@ from rsqldb.catalog.describing import quoted_text
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.connectors.factory import check_table
+from rsqldb.connectors.spi import connector_of
 from rsqldb.session import inference
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import dml
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table, View
 from rsqldb.sql.parser import statements as s
-from rsqldb_storage.errors import SettingError
+from rsqldb_storage.errors import Error, SettingError
 
 
 def create_table(prepared: PreparedScript, statement: s.CreateTable, sql: SqlText) -> None:
@@ -191,11 +193,21 @@ def may_replace(prepared: PreparedScript, creation: s.Creation, old: Relation, n
 def define(prepared: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
     for key in changes:
         prepared.lock("table", key, temporary=temporary)
+        old = _scope(prepared, temporary).get(key)
+        if old and isinstance(old.relation, Table) and descriptor_of(old.relation).keeps_resources:
+            prepared.wait_after(partial(_release, prepared, old.relation))
     _apply(_scope(prepared, temporary), changes)
     if temporary:
         prepared.defer(partial(_apply, prepared.session.temporary, changes))
     else:
         prepared.defer(partial(prepared.database.catalog.write, changes))
+
+
+def _release(prepared: PreparedScript, table: Table) -> None:
+    try:
+        connector_of(table).release(table, prepared.database.endpoints(prepared.settings).context)
+    except Error as error:
+        prepared.session.listener.on_warning(str(error))
 
 
 def _apply(entries: dict[str, CatalogEntry], changes: Mapping[str, CatalogEntry | None]) -> None:

@@ -15,9 +15,11 @@ from rsqldb.sql.ir.relations import Table
 OptionParser = Callable[[str], Any]
 """Turns an option's text into its value, or raises `ValueError` with the words that follow "must be"."""
 
-UpdateSupport = Literal["any", "keyed", "none"]
+UpdateSupport = Literal["any", "keyed", "primary-key", "none"]
 
-METADATA = ("key", "tag", "shard", "offset", "time", "headers", "topic")
+MESSAGE_METADATA = ("key", "tag", "shard", "offset", "time", "headers", "topic")
+DATABASE_METADATA = ("database_name", "schema_name", "table_name")
+METADATA = (*MESSAGE_METADATA, *DATABASE_METADATA)
 """What a column may be declared `METADATA FROM`."""
 
 
@@ -36,7 +38,15 @@ class ConnectorDescriptor:
     readable: bool = False
     writable: bool = False
     updates: UpdateSupport = "none"
-    """Which changes its sink takes besides inserts: any retraction, those of rows that have a key, or none."""
+    """Which retractions its sink takes: any, those of rows with some key, those with the table's key, or none."""
+    reads_upserts: bool = True
+    """In a table with a primary key, a row replaces an earlier one. Otherwise the source gives each key once."""
+    has_own_key: bool = False
+    """Its rows are upserts even where the table declares no key, and its source offers the metadata `UPSERT_KEY`."""
+    looks_up: bool = False
+    """For a join in processing time, its source is a `LookupSource`."""
+    keeps_resources: bool = False
+    """It has a `resume` and a `release` for its tables."""
     has_format: bool = False
     """Its tables take `'format'`, and that format's options."""
     metadata: tuple[str, ...] = ()

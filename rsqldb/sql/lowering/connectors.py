@@ -30,11 +30,13 @@ def lower_scan(
     zone: str,
     *,
     is_versioned: bool = False,
+    is_lookup: bool = False,
 ) -> LoweredNode:
     columns = {column.name: declared for column, declared in node.fields}
     read = ScanSpec(
         node.table, columns, name_of(node.deleted), zone, _keys(node), tuple(conjuncts(condition)) if condition else ()
     )
+    read = replace(read, lookup=is_lookup, conditions=() if node.event_time else read.conditions)
     key = tuple(name for name, declared in columns.items() if declared.name in node.table.primary_key)
     event_time = _event_time(node, connectors, is_versioned)
     source = SourceNode(describe(node), connectors.source(read), event_time, backlog_first=node.looked_up, key=key)

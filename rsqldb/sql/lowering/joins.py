@@ -4,17 +4,26 @@ from typing import Any
 
 from rsqldb.sql.ir.expressions import Column
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names
+from rsqldb.sql.lowering.external_lookups import ExternalLookup
 from rsqldb.sql.plan import nodes
+from rsqldb_engine.connectors.lookup import LookupSource
+from rsqldb_engine.operators.joins.external_lookup import ExternalLookupJoin
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.joins.temporal import TemporalJoin
 from rsqldb_engine.operators.operator import Operator
+from rsqldb_engine.topology import OperatorNode, SourceNode
 
 
 def lower_join(
-    node: nodes.Binary, left: LoweredNode, right: LoweredNode, needed: nodes.Columns, builder: TopologyBuilder
+    node: nodes.Binary,
+    left: LoweredNode,
+    right: LoweredNode,
+    needed: nodes.Columns,
+    builder: TopologyBuilder,
+    lookup: ExternalLookup | None,
 ) -> LoweredNode:
     interval = node.interval
     left_time, right_time = (interval.left, interval.right) if interval else (None, None)
@@ -32,7 +41,8 @@ def lower_join(
     }
     operator: Operator
     if isinstance(node, nodes.LookupJoin):
-        operator = LookupJoin(probe=one, table=other, latest_only=node.latest_only, ttl_us=builder.ttl_us, **shared)
+        shared |= {"probe": one, "table": other, "latest_only": node.latest_only, "ttl_us": builder.ttl_us}
+        operator = _lookup_join(shared, right, builder, lookup)
     elif isinstance(node, nodes.TemporalJoin):
         operator = TemporalJoin(
             probe=one, table=other, deleted=name_of(node.deleted), delete_time=name_of(node.delete_time), **shared
@@ -46,6 +56,25 @@ def lower_join(
         else:
             operator = Join(**shared, ttl_us=builder.ttl_us)
     return builder.operator(node, operator, left, right, columns=given + node.adds)
+
+
+def _lookup_join(
+    arguments: dict[str, Any], table: LoweredNode, builder: TopologyBuilder, lookup: ExternalLookup | None
+) -> LookupJoin:
+    """A test puts a topic in place of an outside table, and that is read whole."""
+    node, between = builder.nodes[table.place], list[Operator]()
+    while lookup and isinstance(node, OperatorNode):
+        between.insert(0, node.operator)
+        node = builder.nodes[node.inputs[0]]
+    if lookup and isinstance(node, SourceNode) and isinstance(node.source, LookupSource):
+        return ExternalLookupJoin(
+            source_name=node.source.name,
+            look_up=node.source.look_up,
+            source_keys=lookup.keys,
+            between=between,
+            **arguments,
+        )
+    return LookupJoin(**arguments)
 
 
 def _side(stream: LoweredNode, keys: list[Column], timing: nodes.TimeAttribute | None) -> Side:

@@ -3,6 +3,7 @@
 from rsqldb.sql.connector_factory import ConnectorFactory
 from rsqldb.sql.lowering import aggregates, calc, connectors, joins
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
+from rsqldb.sql.lowering.external_lookups import external_lookups
 from rsqldb.sql.lowering.temporal_filter import lower_temporal_filter
 from rsqldb.sql.optimizer.prune_columns import needed_columns
 from rsqldb.sql.plan import nodes
@@ -17,6 +18,8 @@ def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us
     unshared = set(every) - shared_nodes(outputs)
     conditions = {n.input: n.condition for n in every if isinstance(n, nodes.Filter) and n.input in unshared}
     versioned = set(nodes_of(node.right for node in every if isinstance(node, nodes.TemporalJoin)))
+    lookups = external_lookups(outputs)
+    looked_up = {lookup.scan for lookup in lookups.values()}
     streams: dict[nodes.Node, LoweredNode] = {}
     for node in every:
         inputs = [streams[source] for source in node.inputs]
@@ -24,13 +27,22 @@ def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us
             streams[node] = inputs[0]
         elif isinstance(node, nodes.Scan):
             streams[node] = connectors.lower_scan(
-                node, conditions.get(node), builder, endpoints, zone, is_versioned=node in versioned
+                node,
+                conditions.get(node),
+                builder,
+                endpoints,
+                zone,
+                is_versioned=node in versioned,
+                is_lookup=node in looked_up,
             )
         elif isinstance(node, nodes.Sink):
             connectors.lower_output(node, inputs[0], builder, endpoints, zone)
         elif isinstance(node, nodes.Project):
             below = node.input if isinstance(node.input, nodes.Filter) and node.input in fused else None
             streams[node] = calc.lower_project(node, below, inputs[0], builder)
+        elif isinstance(node, nodes.Binary):
+            given = tuple(column for column in node.columns if column in needed[node])
+            streams[node] = joins.lower_join(node, inputs[0], inputs[1], given, builder, lookups.get(node))
         else:
             streams[node] = _operator(node, inputs, tuple(c for c in node.columns if c in needed[node]), builder)
     return Topology(tuple(builder.nodes))
@@ -64,5 +76,4 @@ def _operator(
             return aggregates.lower_over(node, inputs[0], builder)
         case nodes.TopN():
             return aggregates.lower_top_n(node, inputs[0], builder)
-    assert isinstance(node, nodes.Binary)
-    return joins.lower_join(node, inputs[0], inputs[1], needed, builder)
+    raise AssertionError(node)

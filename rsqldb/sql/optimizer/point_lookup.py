@@ -62,14 +62,14 @@ def _values(column: Column, test: Expression) -> list[Literal]:
         case Call("or", parts):
             found = [_values(column, part) for part in parts]
             return list(dict.fromkeys(value for values in found for value in values)) if all(found) else []
-        case Call("=" | "in", (first, *others)) if _is_value_of(first, column):
+        case Call("=" | "in", (first, *others)) if is_value_of(first, column):
             return _constants(column, others)
-        case Call("=", (first, second)) if _is_value_of(second, column):
+        case Call("=", (first, second)) if is_value_of(second, column):
             return _constants(column, [first])
     return []
 
 
-def _is_value_of(value: Expression, column: Column) -> bool:
+def is_value_of(value: Expression, column: Expression) -> bool:
     """A comparison may widen an exact number."""
     match value:
         case Call("cast", (inner, *_), to) if inner == column and _is_exact(to) and _is_exact(column.type):

@@ -39,6 +39,7 @@ class _Database(Collector):
         yield from self._jobs()
         yield from self._topics()
         yield from self._groups()
+        yield from self._connectors()
         yield GaugeMetricFamily("rsqldb_queries", "Scripts and queries that are running.", self._service.queries)
         count, total_s = self._database.store.flushes
         yield SummaryMetricFamily("rsqldb_flush_seconds", "Flushes of the store.", count, total_s)
@@ -46,6 +47,13 @@ class _Database(Collector):
             disk = shutil.disk_usage(folder)
             yield GaugeMetricFamily("rsqldb_disk_used_bytes", "In use on the data folder's disk.", disk.used)
             yield GaugeMetricFamily("rsqldb_disk_free_bytes", "Free on the data folder's disk.", disk.free)
+
+    def _connectors(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily] = {}
+        for name, description, labels, value in self._database.connector_services.gauges():
+            family = families.setdefault(name, GaugeMetricFamily(name, description, labels=list(labels)))
+            family.add_metric(list(labels.values()), value)
+        yield from families.values()
 
     def _jobs(self) -> Iterator[Metric]:
         lags = job_views.lags(self._database)

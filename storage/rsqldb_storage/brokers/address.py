@@ -80,7 +80,7 @@ class BrokerAddress:
 
     @property
     def namespace(self) -> str:
-        return check_namespace(_filled("namespace", self.options.get("namespace", DEFAULT_NAMESPACE)))
+        return check_namespace(with_environment("namespace", self.options.get("namespace", DEFAULT_NAMESPACE)))
 
     @property
     def url(self) -> str:
@@ -91,7 +91,7 @@ class BrokerAddress:
 
     def connect(self) -> Broker:
         kind = self.kind
-        options = {key: _filled(key, value) for key, value in self.options.items()}
+        options = {key: with_environment(key, value) for key, value in self.options.items()}
         address, patience = options.pop(kind.address_option, "").strip(), options.pop("timeout", DEFAULT_TIMEOUT)
         options.pop("namespace", None)
         if not address:
@@ -103,7 +103,9 @@ class BrokerAddress:
             raise SettingError(f"{kind.title} needs the package {error.name}: {extra}") from None
 
 
-def _filled(key: str, text: str) -> str:
+def with_environment(key: str, text: str) -> str:
+    """An option's text, with each `${env:NAME}` replaced by that environment variable."""
+
     def value(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
             raise SettingError(f"'{key}' needs the environment variable {found[1]}, which is not set")

@@ -2,15 +2,16 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
-from rsqldb_engine.connectors.protocols import DecodedBatch
+from rsqldb_engine.connectors.protocols import DecodedBatch, Position, Shard
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.input.reject_replay import RejectReplayer
 from rsqldb_engine.runtime.input.source_reader import SourceReader, SourceStatus
+from rsqldb_engine.runtime.input.transaction_groups import transaction_groups
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
@@ -73,6 +74,7 @@ class BatchScheduler:
         self._readers = readers
         self._tables = [reader for reader in readers if reader.node.backlog_first]
         self._streams = [reader for reader in readers if not reader.node.backlog_first]
+        self._transaction_groups = [*transaction_groups(self._streams), *transaction_groups(self._tables)]
         self._alignment_groups = [
             [readers[rank] for rank in ranks if readers[rank].node.event_time] for ranks in alignment_groups
         ]
@@ -161,19 +163,36 @@ class BatchScheduler:
         # Tables come last, so that a stream's row finds all that was written to them before it.
         for reader in (*self._streams, *self._tables):
             reader.look(now_us)
+        for group in self._transaction_groups:
+            group.share_ends()
 
     def _read(self, step: Step, muted: bool, *, streams: bool) -> list[DecodedBatch | None]:
-        rows = {table: table.read(step) for table in self._tables}
+        limits, held = self._transaction_limits(muted)
+        rows = {table: table.read(step, limits.get(table)) for table in self._tables}
         may_read = streams and not any(table.waiting for table in self._tables)
         for reader in sorted(self._streams, key=lambda reader: reader.cursor.watermark_us):
-            if not may_read or (muted and not reader.cursor.mute) or self._is_too_far_ahead(reader, muted):
+            is_held = reader in held if reader in limits else self._is_too_far_ahead(reader, muted)
+            if not may_read or (muted and not reader.cursor.mute) or is_held:
                 reader.skip()
                 continue
             before_us = reader.cursor.watermark_us
-            rows[reader] = reader.read(step)
+            rows[reader] = reader.read(step, limits.get(reader))
             if self._peers[reader] and reader.messages_in_hand:
                 self._leads[reader].add(before_us, reader.messages_in_hand)
         return [rows.get(reader) for reader in self._readers]
+
+    def _transaction_limits(
+        self, muted: bool
+    ) -> tuple[dict[SourceReader, Mapping[Shard, Position]], set[SourceReader]]:
+        """How far the readers of transaction logs go in this step, and those that sit it out. A group moves as one."""
+        limits: dict[SourceReader, Mapping[Shard, Position]] = {}
+        held: set[SourceReader] = set()
+        for group in () if muted else self._transaction_groups:
+            if shared := group.step_limits():
+                limits |= dict.fromkeys(group.readers, shared)
+                if all(self._is_too_far_ahead(reader, muted) for reader in group.readers):
+                    held.update(group.readers)
+        return limits, held
 
     def _is_too_far_ahead(self, reader: SourceReader, muted: bool) -> bool:
         """Only a source that another lags behind is ever held, so one of them always moves."""

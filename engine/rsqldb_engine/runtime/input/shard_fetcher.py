@@ -30,6 +30,8 @@ class ReadRequest(NamedTuple):
     """For a logged step, in place of `limits`, the ranges that it read."""
     sift: Callable[[DecodedBatch], DecodedBatch] | None = None
     """A filter on the decoded rows."""
+    whole: bool = False
+    """Read up to `limits`, however much that is."""
 
 
 @dataclass
@@ -78,6 +80,8 @@ class LocalShardFetcher:
 
     def _read_new(self, request: ReadRequest, result: ReadResult) -> list[RawBatch]:
         rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
+        if request.whole:
+            rows_left = bytes_left = 1 << 62
         # Under event time, only the shards that lag are read, so that they keep close to one another.
         sharing = (len(request.limits) + 1) // 2 if self._node.event_time else 1
         share_rows, share_bytes = max(rows_left // sharing, MIN_SHARE_ROWS), max(bytes_left // sharing, 1 << 16)

@@ -9,6 +9,7 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ShardFetcher
 from rsqldb_engine.runtime.input.source_watermark import SourceWatermark
+from rsqldb_engine.runtime.input.watermarks import allowed_by
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.report import ShardReport, SourceReport
@@ -106,12 +107,26 @@ class SourceReader:
     def aim(self) -> None:
         self.waiting = [shard for shard, end in self._limits.items() if not self._has_reached(shard, end)]
 
-    def read(self, step: Step) -> DecodedBatch | None:
-        """Take the source's share of a step."""
+    @property
+    def targets(self) -> Mapping[Shard, Position]:
+        """How far this run is to read, as far as it knows."""
+        return self._targets
+
+    def extend_to(self, targets: Mapping[Shard, Position]) -> None:
+        if targets != self._targets:
+            self._ends = self._targets = targets
+            self.aim()
+
+    def read(self, step: Step, limits: Mapping[Shard, Position] | None = None) -> DecodedBatch | None:
+        """Take the source's share of a step, or with `limits`, all that comes before them."""
         self._watermark_before_us = self.cursor.watermark_us
         if not self.waiting:
             return None
         request = ReadRequest(step, self.cursor, self._watermark_before_us, self._limits_at_barrier())
+        if limits is not None:
+            at = self.cursor.positions
+            ahead = {shard: end for shard, end in limits.items() if self.source.backlog(shard, at[shard], end) > 0}
+            request = request._replace(limits=ahead, whole=True)
         rows, takes = self._fetch(request, muted=self.cursor.mute is not None)
         self._takes += takes
         if any(take.messages for take in takes):
@@ -140,6 +155,8 @@ class SourceReader:
         if not (self.node.backlog_first and self.waiting):
             offsets.raise_watermark(watermark_us)
         offsets.raise_watermark(self.external_watermark_us)
+        if self.node.event_time and self.watermark.advances and (row := self.source.heartbeat(positions)) is not None:
+            offsets.raise_watermark(allowed_by(row, self.node.event_time, now_us))
 
     def finish_move(self) -> SourceDelta:
         watermarks = self._watermark_before_us, self.cursor.watermark_us

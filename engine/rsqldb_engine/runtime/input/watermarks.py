@@ -54,6 +54,11 @@ def marked(
     return replace(rows, frame=rows.frame.hstack(hidden)) if hidden else rows
 
 
+def allowed_by(row: pl.DataFrame, event_time: EventTime, now_us: int) -> int:
+    """The watermark that one row allows."""
+    return int(_times(event_time.watermark, row, Step(0, now_us))[0])
+
+
 def _message_numbers(rows: DecodedBatch) -> NDArray[np.int64]:
     return np.arange(rows.frame.height, dtype=np.int64) if rows.index is None else rows.index.to_numpy()
 

@@ -1,6 +1,7 @@
 """The end of a step: encoding its output, recording its rejects, and writing both."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -10,16 +11,18 @@ from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.core.errors import RejectError
 from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
-from rsqldb_engine.core.step import Rejected, Step
+from rsqldb_engine.core.step import REASON, Rejected, Step
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow, OperatorInstance, StepOutput
 from rsqldb_engine.runtime.input.batch_scheduler import MicroBatch
 from rsqldb_engine.runtime.options import JobOptions
 from rsqldb_engine.runtime.rejects.reject_limit import RejectLimit
 from rsqldb_engine.runtime.rejects.reject_records import RejectRecords, explain
+from rsqldb_engine.runtime.rejects.rejects import RejectsSink
 from rsqldb_engine.topology import SinkNode, topic_sinks
 
 REASONS_REPORTED = 5
+_PART_BITS = 24
 
 
 class SinkWriter:
@@ -52,6 +55,7 @@ class SinkWriter:
             if frame is None or record.muted:
                 continue
             step = Step(record.number, record.now_us, counts=instance.counts)
+            step.refuse = partial(self._refuse, sequence, instance)
             output.append((sink, sink.encode(columns.of(frame, step), step)))
             written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
@@ -94,6 +98,19 @@ class SinkWriter:
         for instance, part in parts:
             instance.rejected += part.height - 2 * int(part["withdrawn"].sum())
         return [rejects]
+
+    def _refuse(self, sequence: int, instance: OperatorInstance, rows: pl.DataFrame, part: int) -> None:
+        """Stores rejects at once, so that the sink may then record that it is done with their rows."""
+        assert isinstance(self._rejects, RejectsSink)
+        labels = {name: name for name in rows.columns if name != REASON}
+        records = RejectRecords(self._job, (), ()).of_node([Rejected(rows, labels)], False)
+        self._enforce_error_policy(records)
+        refusals = self._rejects.for_refusals([each for each, _, _ in self._sinks].index(instance))
+        refusals.write(records, sequence << _PART_BITS | part)
+        refusals.flush()
+        self.reasons += tuple(map(explain, records.head(REASONS_REPORTED - len(self.reasons)).iter_rows(named=True)))
+        instance.rejected += records.height
+        instance.rows_out -= records.height
 
     def _enforce_error_policy(self, new: pl.DataFrame) -> None:
         if not (self._fail_on_reject or self._limit):

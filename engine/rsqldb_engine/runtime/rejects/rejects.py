@@ -44,6 +44,7 @@ class RejectsTopic:
 
 class RejectsSink(Sink):
     def __init__(self, rejects: RejectsTopic) -> None:
+        self._rejects = rejects
         self._appender = Appender(rejects.store, rejects.topic, TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES))
 
     def open(self, writer: ProducerId | None) -> None:
@@ -52,6 +53,12 @@ class RejectsSink(Sink):
     def write(self, encoded: pl.DataFrame, sequence: int) -> None:
         self._appender.create()
         self._appender.append(Messages(Values.from_lines(encoded.write_ndjson().encode())), sequence, shard=0)
+
+    def for_refusals(self, sink_rank: int) -> "RejectsSink":
+        """A second sink, with sequence numbers of its own, for the rows that one of the job's sinks refuses."""
+        other, writer = RejectsSink(self._rejects), self._appender.writer
+        other.open(writer and replace(writer, name=f"{writer.name}-refused-{sink_rank}"))
+        return other
 
     def durability_domain(self) -> object:
         return self._appender.durability_domain()

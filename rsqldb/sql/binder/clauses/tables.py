@@ -14,6 +14,7 @@ from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.exprs.windows import as_time
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast, is_volatile
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import Column, Expression, Literal, rewrite, substitute
 from rsqldb.sql.ir.relations import Table, TableColumn, View, Watermark, without_precisions
 from rsqldb.sql.ir.table_options import is_readable, with_options
@@ -81,8 +82,11 @@ def _bind_view(view: View, context: QueryContext) -> Relation:
 def bind_table(table: Table, context: QueryContext) -> Relation:
     stored = {each.name: (new_column(each.type, each.name), each) for each in as_stored(table).columns if each.type}
     fields, computed = _computed_columns(table, stored, context)
-    key_names = table.primary_key
-    if not (key_names or table.changelog) and (times := context.job.upserts_in(table)) is not None:
+    connector = descriptor_of(table)
+    key_names = table.primary_key if connector.reads_upserts else ()
+    if not (key_names or table.changelog) and (
+        (times := table.time_columns if connector.has_own_key else context.job.upserts_in(table)) is not None
+    ):
         table = replace(table, time_columns=table.time_columns or times)
         key_names = (_UPSERT_KEY.name,)
         stored[_UPSERT_KEY.name] = new_column(types.STRING, "the writer's key"), _UPSERT_KEY

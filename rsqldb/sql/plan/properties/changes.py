@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 
 from rsqldb.common.types import TypeKind
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import Call, Column, Expression
 from rsqldb.sql.plan.nodes import (
     Aggregate,
@@ -71,6 +72,9 @@ def unique_keys(node: Node) -> tuple[Key, ...]:
 
 def _keys(node: Node) -> Iterable[Key]:
     match node:
+        case Scan(deleted=None) if node.table.primary_key and not descriptor_of(node.table).reads_upserts:
+            key = frozenset(column for column, declared in node.fields if declared.name in node.table.primary_key)
+            return [key] if len(key) == len(node.table.primary_key) else []
         case ChangelogNormalize():
             return [frozenset(node.key)] if node.key else []
         case Over(calls=(OverCall("row_number", number), *_), order=()):

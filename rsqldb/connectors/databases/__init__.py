@@ -1,0 +1,1 @@
+"""Clients for PostgreSQL and MySQL, which the `jdbc` and CDC connectors share."""
