@@ -1,16 +1,19 @@
 """Compiled expressions: column computations in which single rows may fail."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import project
+from rsqldb_engine.core.arrays import project, stack
 from rsqldb_engine.core.batch import INSTANT
+from rsqldb_engine.core.memory import BUDGET, MAX_PIECE_BYTES
+from rsqldb_engine.core.pieces import parts_for, payload_bytes
 from rsqldb_engine.core.step import REASON, Step
 
 NOW = "_now"
@@ -19,9 +22,36 @@ NOW = "_now"
 RANDOM = "_random"
 """A UInt64 column of random bits, the same when a step is replayed, which a formula with `reads_random` may read."""
 
+MAX_VALUE_BYTES = 256 << 20
+"""A row fails if an expression could build a larger value of it."""
+
+_PIECES_PER_FORMULA = 8
+"""A formula's intermediate values may take as much as so many pieces."""
+
 _FAILED = "_failed"
+_SIZE = "_size_bytes"
 _AS_WRITTEN = pl.QueryOptFlags.none(simplify_expression=True)
 """As in a frame's own methods. Without simplifying, a negated literal gets the wrong type."""
+
+
+class SizeTerm(NamedTuple):
+    """One term of the bound on the memory that a formula takes."""
+
+    stages: int
+    """How many stages come before it can be measured. All that it bounds comes after them."""
+    measure: str | pl.Expr
+    """A column, whose size counts, or an expression that gives a number of bytes for each row."""
+    factor: float
+    """For all the formula's values together."""
+    largest_factor: float
+    """For the largest of them."""
+
+
+class TooLarge(Exception):
+    """A formula would take too much memory for these rows at once. They must be cut into so many parts."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +67,9 @@ class CompiledExpressions:
     """Why, as text. It is computed for the failed rows alone, and may read the stages."""
     reads_clock: bool = False
     reads_random: bool = False
+    row_bytes: int = 0
+    """What its values take for each row, apart from the `size_terms`."""
+    size_terms: tuple[SizeTerm, ...] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -78,18 +111,85 @@ class Evaluated:
         return verdict if self.failed is None else verdict & ~self.failed
 
 
-def evaluate(formula: CompiledExpressions, frame: pl.DataFrame, step: Step, keep: Sequence[str] = ()) -> Evaluated:
-    """Compute the formula for every row. `keep` names columns of the frame to carry along."""
+def evaluate(
+    formula: CompiledExpressions, frame: pl.DataFrame, step: Step, keep: Sequence[str] = (), *, whole: bool = True
+) -> Evaluated:
+    """Compute the formula for every row. `keep` names columns of the frame to carry along.
+
+    Rows that would take too much memory are computed part by part or, without `whole`, raise `TooLarge`.
+    """
     given = _with_clock_and_random(formula, frame, step)
+    return _evaluate(formula, given, frame.columns, keep, step.piece_bytes or MAX_PIECE_BYTES, whole)
+
+
+def measure(
+    formula: CompiledExpressions, rows: pl.DataFrame, limit_bytes: int, value_limit_bytes: int = MAX_VALUE_BYTES
+) -> tuple[pl.DataFrame, int]:
+    """Compute as many stages as it takes to know that the rest fits. Returns the rows with those, and their number.
+
+    A single row has only the limit on one value.
+    """
+    total, done = float(formula.row_bytes * rows.height), 0
+    for term in (*formula.size_terms, None):
+        if total > limit_bytes and rows.height > 1:
+            raise TooLarge(parts_for(int(total), limit_bytes))
+        if term is None:
+            break
+        if term.stages > done:
+            rows, done = _with_stages(rows, *formula.stages[done : term.stages]), term.stages
+        if isinstance(term.measure, str):
+            size = float(payload_bytes(rows.get_column(term.measure)))
+        else:
+            size = float(_with_stages(rows, [term.measure.alias(_SIZE)]).get_column(_SIZE).sum())
+        total += term.factor * size
+        if term.largest_factor * size > value_limit_bytes:
+            raise TooLarge(parts_for(int(total), limit_bytes))
+    return rows, done
+
+
+def _evaluate(
+    formula: CompiledExpressions,
+    given: pl.DataFrame,
+    inputs: Sequence[str],
+    keep: Sequence[str],
+    piece_bytes: int,
+    whole: bool,
+) -> Evaluated:
+    try:
+        staged, done = measure(formula, given, _PIECES_PER_FORMULA * piece_bytes)
+    except TooLarge as excess:
+        if given.height == 1:
+            outputs = _evaluate(formula, given.clear(), inputs, keep, piece_bytes, whole).outputs.clear(1)
+            kept = [given.get_column(name) for name in keep if name not in formula.names]
+            why = pl.Series(REASON, [f"an expression could give a value of more than {MAX_VALUE_BYTES >> 20} MiB"])
+            return Evaluated(outputs.with_columns(kept), pl.Series([True]), project(given, inputs).hstack([why]))
+        if not whole:
+            raise
+        slices = given.iter_slices(-(-given.height // excess.parts))
+        return _joined(_evaluate(formula, part, inputs, keep, piece_bytes, whole) for part in slices)
     check = () if formula.failed is None else (formula.failed.alias(_FAILED),)
-    computed = _with_stages(given, *formula.stages, (*formula.outputs, *check))
+    computed = _with_stages(staged, *formula.stages[done:], (*formula.outputs, *check))
     outputs = project(computed, [*(name for name in keep if name not in formula.names), *formula.names])
     if not check or not (failed := computed.get_column(_FAILED)).any():
         return Evaluated(outputs)
     reason = pl.lit("the expression failed") if formula.reason is None else formula.reason
     staged = computed.with_columns(given.get_columns())  # An output may have taken an input's name.
     failures = staged.filter(failed).with_columns(reason.alias(REASON))
-    return Evaluated(outputs, failed, project(failures, [*frame.columns, REASON]))
+    return Evaluated(outputs, failed, project(failures, [*inputs, REASON]))
+
+
+def _joined(results: Iterable[Evaluated]) -> Evaluated:
+    parts, size = [], 0
+    for part in results:
+        parts.append(part)
+        BUDGET.require(size := size + int(part.outputs.estimated_size()), "the values of an expression")
+    outputs = stack([part.outputs for part in parts])
+    if not (failures := [part.failures for part in parts if part.failures is not None]):
+        return Evaluated(outputs)
+    failed = [
+        pl.repeat(False, part.outputs.height, eager=True) if part.failed is None else part.failed for part in parts
+    ]
+    return Evaluated(outputs, pl.concat(failed), stack(failures))
 
 
 def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFrame:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from rsqldb_engine.core.arrays import project
-from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
+from rsqldb_engine.core.expressions import CompiledExpressions, TooLarge, evaluate
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import hidden_columns
 from rsqldb_engine.operators.distribution import Distribution
@@ -34,8 +34,9 @@ class Calc(Operator):
         return Distribution(made=self.outputs.names, copies=copies)
 
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
-        (rows,) = batches
-        assert rows is not None
+        (batch,) = batches
+        assert batch is not None
+        rows = batch
         if self.condition is not None:
             tested = evaluate(self.condition, rows, step)
             tested.reject(step, self.labels)
@@ -46,4 +47,9 @@ class Calc(Operator):
         keep = [*self.keep, *hidden_columns(rows)]
         if self.outputs is None:
             return project(rows, keep)
-        return evaluate(self.outputs, rows, step, keep).accepted(step, self.labels)
+        try:
+            return evaluate(self.outputs, rows, step, keep, whole=not step.piece_bytes).accepted(step, self.labels)
+        except TooLarge as excess:
+            step.rejected.clear()
+            step.defer(batch, excess.parts)
+            return None

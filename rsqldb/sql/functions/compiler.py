@@ -10,8 +10,9 @@ from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.kernel_context import KernelContext, RowError, Stages, any_error, first_reason
 from rsqldb.sql.functions.registry import FUNCTIONS
+from rsqldb.sql.functions.sizes import FormulaSizes, SizeBound
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, PythonCall, calls_python
-from rsqldb_engine.core.expressions import CompiledExpressions
+from rsqldb_engine.core.expressions import CompiledExpressions, measure
 
 CHAIN, PREVIOUS = "chain", "previous"
 """A long run of operators is kept shallow as a chain of pieces, each of which reads the previous piece's value."""
@@ -34,6 +35,7 @@ class _Value:
     expression: pl.Expr
     faults: list[RowError] = field(default_factory=list)
     is_literal: bool = False
+    size: SizeBound | None = None
 
 
 _Guards = tuple[_Value, ...]
@@ -43,6 +45,7 @@ _Guards = tuple[_Value, ...]
 class _Compiler:
     def __init__(self) -> None:
         self.stages = Stages()
+        self.sizes = FormulaSizes(self.stages)
         self._known: dict[Hashable, _Value] = {}
 
     def value(self, expression: Expression, previous: _Value | None = None, guards: _Guards = ()) -> _Value:
@@ -121,7 +124,9 @@ class _Compiler:
         )
         assert entry.kernel is not None
         result = _per_value_kernel(context, columns, varying) if varying else entry.kernel(context, *columns)
-        return _Value(result, context.faults)
+        growth = entry.growth(context, *columns) if callable(entry.growth) else entry.growth
+        sized = [(column, value.size) for column, value in zip(columns, arguments, strict=True)]
+        return _Value(result, context.faults, size=self.sizes.add_call(call, sized, growth))
 
     def _column(self, value: _Value, even_literal: bool) -> pl.Expr:
         if value.is_literal:
@@ -152,14 +157,20 @@ def compile_expressions(outputs: Mapping[str, Expression]) -> CompiledExpression
         stages=tuple(map(tuple, compiler.stages.stages)),
         reads_clock=compiler.stages.reads_clock,
         reads_random=compiler.stages.random_draws > 0,
+        row_bytes=compiler.sizes.row_bytes,
+        size_terms=compiler.sizes.terms(),
     )
 
 
-def evaluate(expression: Expression, frame: pl.DataFrame) -> pl.DataFrame:
-    """An expression's VALUE for each row, and the REASON why it fails, where it does."""
+def evaluate(expression: Expression, frame: pl.DataFrame, limit_bytes: int | None = None) -> pl.DataFrame:
+    """An expression's VALUE for each row, and the REASON why it fails, where it does.
+
+    With a limit, it raises `TooLarge` rather than build more.
+    """
     formula = _formula_of(expression)
+    frame, done = (frame, 0) if limit_bytes is None else measure(formula, frame, limit_bytes, limit_bytes)
     rows = frame.lazy()
-    for stage in formula.stages:
+    for stage in formula.stages[done:]:
         rows = rows.with_columns(stage)
     reason = pl.lit(None, pl.String) if formula.reason is None else formula.reason
     return rows.select(*formula.outputs, reason.alias(REASON)).collect(engine="in-memory")

@@ -1,5 +1,6 @@
 """Constant folding: computes at planning time what does not depend on the rows."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import polars as pl
@@ -8,7 +9,9 @@ from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.compiler import CHAIN, PREVIOUS, REASON, VALUE, evaluate
 from rsqldb.sql.functions.registry import FUNCTIONS
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Call, Expression, Literal, PythonCall
+from rsqldb_engine.core.expressions import TooLarge
 
+_MAX_FOLDED_BYTES = 16 << 20
 _ONE_ROW = pl.DataFrame({"_row": [0]})
 
 
@@ -17,9 +20,10 @@ def fold(expression: Expression) -> Expression:
     if not isinstance(expression, Call):
         return expression
     if not expression.type.members and is_constant(expression):
-        outcome = evaluate(expression, _ONE_ROW)
-        if outcome[REASON][0] is None:
-            return literals.from_polars(outcome[VALUE], expression.type)[0]
+        with suppress(TooLarge):
+            outcome = evaluate(expression, _ONE_ROW, _MAX_FOLDED_BYTES)
+            if outcome[REASON][0] is None:
+                return literals.from_polars(outcome[VALUE], expression.type)[0]
     arguments = tuple(map(fold, expression.arguments))
     simpler = _simplified(replace(expression, arguments=arguments))
     became_constant = not is_constant(expression) and is_constant(simpler)

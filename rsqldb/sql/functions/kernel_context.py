@@ -31,10 +31,14 @@ class Stages:
         self.random_draws = 0
         self._stage_of: dict[str, int] = {}
 
+    def needed_for(self, expression: pl.Expr) -> int:
+        """How many stages must be computed before an expression can be."""
+        return max((self._stage_of.get(name, -1) for name in expression.meta.root_names()), default=-1) + 1
+
     def keep(self, expression: pl.Expr) -> pl.Expr:
         if expression.meta.is_column():
             return expression
-        stage = max((self._stage_of.get(name, -1) for name in expression.meta.root_names()), default=-1) + 1
+        stage = self.needed_for(expression)
         name = f"_part{len(self._stage_of)}"
         self._stage_of[name] = stage
         if stage == len(self.stages):

@@ -56,6 +56,11 @@ class Function:
     """The parameters that must be constants."""
     per_value: tuple[str, ...] = ()
     """The parameters that the kernel needs as constants. Given a column, it runs once for each distinct value."""
+    growth: float | Callable[..., float | pl.Expr] = 1
+    """How many times larger than its arguments the result may be.
+
+    A function, called like the kernel, gives that factor, or else the result's size in bytes as an expression.
+    """
     aliases: tuple[str, ...] = ()
     syntax: str = ""
     """How a call is written, where that is not as the signature has it."""

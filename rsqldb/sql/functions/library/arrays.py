@@ -179,10 +179,18 @@ def _joining(request: TypeContext, array: Expression, *texts: Expression) -> Exp
     return request.typed(types.STRING, request.cast(array, types.array_of(types.STRING)), *texts)
 
 
+def _joined_size(context: KernelContext, array: pl.Expr, *texts: pl.Expr) -> float | pl.Expr:
+    if all(len(context.constant(index + 1) or "") in range(1, 17) for index in range(len(texts))):
+        return 1  # An element counts for as much.
+    between = pl.sum_horizontal(text.str.len_bytes().cast(pl.Float64) for text in texts)
+    return array.list.len() * between + array.list.eval(pl.element().str.len_bytes()).list.sum()
+
+
 @function(
     "ARRAY_JOIN(array ARRAY, separator STRING, for_null STRING?) STRING",
     "The elements as one string. NULLs are left out, unless a text is given for them.",
     rule=_joining,
+    growth=_joined_size,
 )
 def _join(context: KernelContext, array: pl.Expr, separator: pl.Expr, for_null: pl.Expr | None = None) -> pl.Expr:
     if for_null is None:

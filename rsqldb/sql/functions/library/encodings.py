@@ -51,7 +51,7 @@ def _sha2(context: KernelContext, data: pl.Expr, _: pl.Expr) -> pl.Expr:
     return _digest("chash", f"sha2_{context.constant(1)}", context, data)
 
 
-@function("TO_BASE64(data BYTES) STRING", "In Base64.")
+@function("TO_BASE64(data BYTES) STRING", "In Base64.", growth=1.4)
 def _to_base64(_: KernelContext, data: pl.Expr) -> pl.Expr:
     return data.bin.encode("base64")
 
@@ -78,7 +78,9 @@ def _number_or_bytes(request: TypeContext, value: Expression) -> Expression:
     return request.typed(types.STRING, request.cast(value, types.BIGINT if value.type.is_integer else types.BYTES))
 
 
-@function("HEX(value ANY) STRING", "An integer, or the bytes of a text, in hexadecimal.", rule=_number_or_bytes)
+@function(
+    "HEX(value ANY) STRING", "An integer, or the bytes of a text, in hexadecimal.", rule=_number_or_bytes, growth=2
+)
 def _hex(context: KernelContext, value: pl.Expr) -> pl.Expr:
     digits = _without_leading_zeros(_hex_digits(value)) if context.types[0].is_integer else value.bin.encode("hex")
     return digits.str.to_uppercase()
@@ -120,7 +122,7 @@ def _uuid(context: KernelContext) -> pl.Expr:
     return digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
 
 
-@function("URL_ENCODE(text STRING) STRING", "As a web form sends it.")
+@function("URL_ENCODE(text STRING) STRING", "As a web form sends it.", growth=3)
 def _url_encode(_: KernelContext, text: pl.Expr) -> pl.Expr:
     escaped = pl.element().str.encode("hex").str.to_uppercase().str.replace_all("..", "%$0")
     piece = pl.when(pl.element().str.contains(r"^[A-Za-z0-9.*_ -]")).then(pl.element()).otherwise(escaped)

@@ -155,7 +155,7 @@ def _is_json(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
     return (json_paths.is_valid(text) & text.str.contains(start)).fill_null(False)
 
 
-@function("JSON_STRING(value ANY) STRING", "Any value as JSON.")
+@function("JSON_STRING(value ANY) STRING", "Any value as JSON.", growth=2)
 def _json_string(context: KernelContext, value: pl.Expr) -> pl.Expr:
     return json_text(context, value, context.types[0])
 
@@ -217,7 +217,7 @@ def _json_array(_: KernelContext, *elements: pl.Expr) -> pl.Expr:
     return _enclosed("[", elements, "]")
 
 
-@function("JSON_QUOTE(text STRING) STRING", "The text as a JSON string.")
+@function("JSON_QUOTE(text STRING) STRING", "The text as a JSON string.", growth=2)
 def _json_quote(_: KernelContext, text: pl.Expr) -> pl.Expr:
     return json_string(text)
 

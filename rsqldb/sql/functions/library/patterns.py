@@ -19,6 +19,7 @@ from rsqldb.sql.functions.algorithms.java_regex import (
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function
 
+_SHORT_CHARACTERS = 7
 _PLAIN_LIKE = re.compile(r"(%?)([^%_]*)(%?)")
 
 
@@ -116,9 +117,18 @@ def _regexp_extract_all(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> p
     return text.str.replace_all(regex, f"{fence}${{{group}}}{fence}").str.split(fence).list.gather_every(2, offset=1)
 
 
+def _replaced_size(context: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> float | pl.Expr:
+    if (written := context.constant(2)) is not None and len(written) <= _SHORT_CHARACTERS:
+        return len(written) + 1
+    size = text.str.len_bytes().cast(pl.Float64)
+    matches = size + 1 if context.constant(1) is None else text.str.count_matches(from_java(context.constant(1)))
+    return size + matches * replacement.str.len_bytes().cast(pl.Float64)
+
+
 @function(
     "REGEXP_REPLACE(text STRING, pattern STRING, replacement STRING) STRING",
     "With every match replaced. As in Flink, the replacement is plain text.",
+    growth=_replaced_size,
     per_value=("pattern",),
 )
 def _regexp_replace(context: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> pl.Expr:

@@ -14,6 +14,7 @@ from rsqldb.sql.ir.expressions import Expression, Literal
 
 MAX_BUILT_CHARACTERS = 2**20
 
+_SHORT_CHARACTERS = 16
 _FAR = 2**31
 """Past the end of any string, and small enough for sums of positions not to wrap."""
 
@@ -24,6 +25,26 @@ def _length(text: pl.Expr) -> pl.Expr:
 
 def _near(position: pl.Expr) -> pl.Expr:
     return position.clip(-_FAR, _FAR)
+
+
+def _bytes(text: pl.Expr) -> pl.Expr:
+    return text.str.len_bytes().cast(pl.Float64)
+
+
+def _padded_size(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> float | pl.Expr:
+    if context.constant(1) is not None and context.constant(1) <= _SHORT_CHARACTERS:
+        return 1
+    return _bytes(text) + pl.when(length <= MAX_BUILT_CHARACTERS).then(length.clip(0)) + _bytes(pad)
+
+
+def _repeated_size(_: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
+    return pl.when(count.clip(0, _FAR) * _length(text) <= MAX_BUILT_CHARACTERS).then(_bytes(text) * count.clip(0, _FAR))
+
+
+def _replaced_size(context: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> float | pl.Expr:
+    if context.constant(1) and context.constant(2) is not None and len(context.constant(2)) <= _SHORT_CHARACTERS:
+        return max(len(context.constant(2)) / len(context.constant(1)), 1)
+    return _bytes(text) + text.str.count_matches(old, literal=True) * _bytes(new)
 
 
 def _buildable(context: KernelContext, length: pl.Expr) -> pl.Expr:
@@ -71,6 +92,7 @@ def _joined(request: TypeContext, a: Expression, b: Expression) -> Expression:
 @function(
     "CONCAT_WS(separator STRING, text TEXT, more TEXT...) STRING",
     "Joined by the separator, leaving out NULLs.",
+    growth=lambda context, *texts: 1 if 0 < len(context.constant(0) or "") <= _SHORT_CHARACTERS else len(texts),
     strict=False,
 )
 def _concat_ws(context: KernelContext, separator: pl.Expr, *texts: pl.Expr) -> pl.Expr:
@@ -150,18 +172,24 @@ def _padding(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Exp
 
 
 @function(
-    "LPAD(text STRING, length INTEGER, pad STRING = ' ') STRING", "Filled up at the start, or cut, to the length."
+    "LPAD(text STRING, length INTEGER, pad STRING = ' ') STRING",
+    "Filled up at the start, or cut, to the length.",
+    growth=_padded_size,
 )
 def _pad_start(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
     return _padding(context, text, length, pad) + text.str.head(length.clip(0, _FAR))
 
 
-@function("RPAD(text STRING, length INTEGER, pad STRING = ' ') STRING", "Filled up at the end, or cut, to the length.")
+@function(
+    "RPAD(text STRING, length INTEGER, pad STRING = ' ') STRING",
+    "Filled up at the end, or cut, to the length.",
+    growth=_padded_size,
+)
 def _pad_end(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> pl.Expr:
     return text.str.head(length.clip(0, _FAR)) + _padding(context, text, length, pad)
 
 
-@function("REPEAT(text STRING, count INTEGER) STRING", "The text so many times over.")
+@function("REPEAT(text STRING, count INTEGER) STRING", "The text so many times over.", growth=_repeated_size)
 def _repeat(context: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
     times = context.keep(count.clip(0, _FAR) * (text != ""))
     return _repeated(text, pl.when(_buildable(context, times * _length(text))).then(times))
@@ -172,7 +200,9 @@ def _reverse(_: KernelContext, text: pl.Expr) -> pl.Expr:
     return text.str.reverse()
 
 
-@function("REPLACE(text STRING, old STRING, new STRING) STRING", "With every old replaced by new.")
+@function(
+    "REPLACE(text STRING, old STRING, new STRING) STRING", "With every old replaced by new.", growth=_replaced_size
+)
 def _replace(context: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> pl.Expr:
     if context.constant(1) is not None and context.constant(2) is not None:
         return text.str.replace_all(old, new, literal=True)
