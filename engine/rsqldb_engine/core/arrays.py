@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
@@ -101,3 +102,20 @@ def physical(values: pl.Series) -> NDArray[Any]:
     if values.has_nulls():
         values = values.fill_null(strategy="zero")
     return values.to_numpy()
+
+
+def as_texts(data: NDArray[np.uint8], offsets: Indices, present: Mask) -> pl.Series:
+    """The texts between neighbouring offsets, which must be UTF-8."""
+    buffers = [_validity(present), pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pl.Series(pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers))
+
+
+def as_lists(elements: pl.Series, offsets: Indices, present: Mask | None = None) -> pl.Series:
+    """Lists of the elements between neighbouring offsets."""
+    values = elements.to_arrow(compat_level=pl.CompatLevel.newest())
+    buffers = [_validity(present), pa.py_buffer(offsets)]
+    return pl.Series(pa.Array.from_buffers(pa.large_list(values.type), len(offsets) - 1, buffers, children=[values]))
+
+
+def _validity(present: Mask | None) -> Any:
+    return None if present is None or present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))

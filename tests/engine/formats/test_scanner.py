@@ -11,6 +11,7 @@ import pytest
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json import columns as json_columns
+from rsqldb_engine.formats.json import paths
 from rsqldb_engine.formats.json.scalars import read_usual
 from rsqldb_engine.formats.text.spans import Spans, line_ends
 from rsqldb_engine.formats.text.value_format import ValueFormat
@@ -218,3 +219,25 @@ def test_nothing_past_the_buffer_is_read(tmp_path):
         data[:] = list(whole[:length].encode() + b"\n")
         assert line_ends(data, 0, len(data), ord("\n")).tolist() == [len(data)]
         assert decoder.decode(Values(data, np.array([0, len(data)]))).frame.height == (length == len(whole))
+
+
+def test_paths_in_damaged_documents():
+    rng = random.Random(0)
+    whole = '{"a": [1, {"b": "é\\n\\u0041"}, [2.50, null]], "c": {"a": true}}'
+    texts = [None if rng.random() < 0.02 else damaged(rng, whole, '{}[]",: ab1\\\t') for _ in range(4000)]
+    documents = pl.Series(["before the slice", *texts])[1:]
+    results = (
+        paths.json_at(documents, ()),
+        paths.scalar_at(documents, ("a", -2, "b")),
+        paths.all_at(documents, ("a", None)),
+    )
+    for text, compact, scalar, members in zip(texts, *(result.to_list() for result in results), strict=True):
+        try:
+            document = json.loads(text or "")
+        except ValueError:
+            assert compact is None, text
+            continue
+        assert json.loads(compact) == document
+        if isinstance(a := document.get("a"), list):
+            assert list(map(json.loads, members)) == a
+            assert scalar == (a[-2].get("b") if len(a) > 1 and isinstance(a[-2], dict) else None)

@@ -2,22 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.csv import numbers
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, nulls, set_aside_invalid_text
+from rsqldb_engine.formats.csv.splitting import ESCAPED, NULL, UNSOUND, Cells, split_rows
+from rsqldb_engine.formats.json.scalars import read_strings, read_usual
+from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.from_text import read_text
 from rsqldb_engine.formats.text.spans import Spans, cut, without_byte_order_marks
 from rsqldb_engine.formats.text.value_format import ValueFormat, computed, overlay
-from rsqldb_storage.common.values import Mask, Values
+from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 _CELL = pl.first()
 _NO_VALUE = ["", "NULL", "null", "\\N"]
 _SERIAL_DATE = r"^\s*[2-6][0-9]{4}([.,][0-9]+)?\s*$"
+_SERIAL_DATE_BYTES = 5
 _SERIAL_ADVICE = "it looks like a spreadsheet's count of days; save the column as dates, or set 'timestamp.unit'"
 _ROUNDED = r"^\s*-?[0-9][.,][0-9]{1,5}E\+1[1-8]\s*$"
 _ROUNDED_ADVICE = "a spreadsheet has rounded it; save the column as text or as whole numbers"
@@ -29,32 +33,36 @@ class CsvParser:
         self._dialect = dialect
         self._value_format = ValueFormat.of(options, zone)
         self._has_unit = "timestamp.unit" in options
+        self._places = {field.name: dialect.names.index(field.name) for field in fields if field.name in dialect.names}
+        self._slots = {name: slot for slot, name in enumerate(self._places)}
+        self._may_group_by_points = dialect.decimal_separator == "," or dialect.separator == ";"
 
     def parse(self, values: Values) -> Parsed:
         spans, errors = set_aside_invalid_text(values.data, without_byte_order_marks(values.data, Spans.of(values)))
-        text = pl.Series(cut(values.data, spans)).str.strip_chars_end("\r\n")
-        cells, blank = self._cells(text), self._is_blank(text)
-        unsound = self._shape_errors(cells, blank)
+        data = np.ascontiguousarray(values.data)
+        cells = split_rows(data, spans, self._dialect, list(self._places.values()))
+        blank = self._find_blank(data, spans, cells)
+        unsound = self._shape_errors(cells.counts, blank)
         columns = []
         for field in self._fields:
-            column, found = self._column(cells, field)
+            column, found = self._column(data, cells, field)
             columns.append(column.alias(field.column))
             unsound += found
         if unsound and blank.any():
             unsound = [kept for frame in unsound if (kept := frame.filter(~blank[frame[:, 0].to_numpy()])).height]
         return Parsed(frame_of(columns, len(values)), blank, errors + unsound)
 
-    def _cells(self, text: pl.Series) -> pl.Series:
-        """Each row's cells, still with their quotes. Null where the quotes are not valid."""
-        dialect = self._dialect
-        cells = text.str.split(dialect.separator)
-        if not dialect.quote or not (quoted := text.str.contains(dialect.quote, literal=True)).any():
-            return cells
-        separator, cell, _ = dialect.patterns()
-        row = _CELL + dialect.separator
-        found = row.str.extract_all(cell + separator).list.eval(pl.element().str.strip_suffix(dialect.separator))
-        sound = row.str.contains(f"^(?:{cell}{separator})*$")
-        return overlay(cells, quoted, computed(text.filter(quoted), pl.when(sound).then(found)))
+    def _find_blank(self, data: Bytes, rows: Spans, cells: Cells) -> Mask:
+        """Only the rows that begin as a blank row, a comment or the header would are looked at."""
+        initials = cells.initials
+        header = (self._dialect.header or ("",))[0].strip()[:1].encode()[:1]
+        blank: Mask = (initials <= ord(" ")) | (initials > ord("~"))
+        blank |= (initials == ord(header.lower() or b" ")) | (initials == ord(header.upper() or b" "))
+        if self._dialect.has_comments:
+            blank |= data[rows.starts] == ord("#")
+        if blank.any():
+            blank[blank] = self._is_blank(pl.Series(cut(data, rows[blank])).str.strip_chars_end("\r\n"))
+        return blank
 
     def _is_blank(self, text: pl.Series) -> Mask:
         """Empty rows, comments, and the header wherever it stands."""
@@ -71,28 +79,55 @@ class CsvParser:
             patterns.append("#(?s:.*)")
         return text.str.contains(f"^(?:{'|'.join(patterns)})$").to_numpy()
 
-    def _shape_errors(self, cells: pl.Series, blank: Mask) -> Faults:
+    def _shape_errors(self, counts: Integers, blank: Mask) -> Faults:
         width, separator = len(self._dialect.names), self._dialect.separator
-        counts = cells.list.len()
-        if not counts.has_nulls() and counts.min() == counts.max() == width:
+        if (counts == width).all():
             return []
-        surplus = _CELL.list.slice(width).list.join("").str.contains(r'[^\s"]')
-        misshapen = computed(cells, (_CELL.list.len() < width) | surplus).fill_null(False).to_numpy() & ~blank
+        misshapen = (counts != width) & (counts != UNSOUND) & ~blank
         advice = f"; if '{separator}' does not part the cells, set 'csv.field-delimiter'"
         reason = pl.format(f"the row has {{}} cells where {width} are expected", _CELL) + pl.when(_CELL == 1).then(
             pl.lit(advice)
         ).otherwise(pl.lit(""))
         return [
-            *faults_at(cells.is_null().to_numpy(), "not valid CSV: a quote is not closed, or text follows it"),
-            *faults_at(misshapen, computed(counts.filter(misshapen), reason)),
+            *faults_at(counts == UNSOUND, "not valid CSV: a quote is not closed, or text follows it"),
+            *faults_at(misshapen, computed(pl.Series(counts[misshapen]), reason)),
         ]
 
-    def _column(self, cells: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
-        if field.name not in self._dialect.names:
-            return nulls(field.dtype, len(cells)), []
-        text = self._unquoted(cells.list.get(self._dialect.names.index(field.name), null_on_oob=True))
+    def _column(self, data: Bytes, cells: Cells, field: Field) -> tuple[pl.Series, Faults]:
+        if field.name not in self._slots:
+            return nulls(field.dtype, len(cells.counts)), []
+        spans, kinds = cells.spans[self._slots[field.name]], cells.kinds[self._slots[field.name]]
+        if (usual := self._read_usual(data, spans, kinds, field.dtype)) is None:
+            return self._from_text(self._texts(data, spans, kinds), field)
+        column, unread = usual
+        if unread is None or not unread.any():
+            return column, []
+        rest, errors = self._from_text(self._texts(data, spans[unread], kinds[unread]), field)
+        return overlay(column, pl.Series(unread), rest), moved(errors, unread.nonzero()[0])
+
+    def _read_usual(
+        self, data: Bytes, spans: Spans, kinds: Bytes, dtype: pl.DataType
+    ) -> tuple[pl.Series, Mask | None] | None:
+        """As `read_usual`, where the plain spelling of a value can mean nothing else."""
+        if self._may_group_by_points and (dtype.is_float() or dtype.is_decimal()):
+            return None
+        if dtype.is_float():
+            column = self._texts(data, spans, kinds).cast(dtype, strict=False)
+            return column, (kinds != NULL) & ~column.is_finite().fill_null(False).to_numpy()
+        if dtype == pl.Datetime and not self._has_unit and (spans.ends - spans.starts == _SERIAL_DATE_BYTES).any():
+            return None
+        return read_usual(data, spans, dtype, self._value_format)
+
+    def _texts(self, data: Bytes, spans: Spans, kinds: Bytes) -> pl.Series:
+        text, quote = read_strings(data, spans, verbatim=kinds != NULL)[0], self._dialect.quote
+        if not (escaped := kinds == ESCAPED).any():
+            return text
+        return overlay(text, pl.Series(escaped), text.filter(escaped).str.replace_all(quote * 2, quote, literal=True))
+
+    def _from_text(self, text: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
         if field.dtype == pl.String:
-            return (text.str.replace(f"^'({FORMULA})", "$1") if self._dialect.guards_formulas else text), []
+            is_guarded = self._dialect.guards_formulas and text.str.starts_with("'").any()
+            return (text.str.replace(f"^'({FORMULA})", "$1") if is_guarded else text), []
         if field.dtype.is_numeric():
             return self._numbers(text, field)
         if field.dtype != pl.Binary:
@@ -102,24 +137,10 @@ class CsvParser:
             errors = self._refuse(text, _CELL.str.contains(_SERIAL_DATE), field, _SERIAL_ADVICE) + errors
         return column, errors
 
-    def _unquoted(self, cells: pl.Series) -> pl.Series:
-        """An empty cell is NULL, and a pair of quotes is the empty string."""
-        dialect, trimmed = self._dialect, _CELL.str.strip_chars(" ")
-        bare = trimmed if dialect.padded else _CELL
-        text: pl.Expr = pl.when((bare != "") & bare.ne_missing(pl.lit(dialect.null, pl.String))).then(bare)
-        if (quote := dialect.quote) and cells.str.contains(quote, literal=True).any():
-            inside = (
-                trimmed.str.strip_prefix(quote).str.strip_suffix(quote).str.replace_all(quote * 2, quote, literal=True)
-            )
-            if dialect.quotes_all:
-                inside = pl.when(~inside.is_in(["", dialect.null or ""])).then(inside)
-            text = pl.when(trimmed.str.starts_with(quote)).then(inside).otherwise(text)
-        return computed(cells, text)
-
     def _numbers(self, text: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
         dialect = self._dialect
-        may_group_by_points = dialect.decimal_separator == "," or dialect.separator == ";"
-        unusual = ~text.str.contains("^-?[0-9]+$" if may_group_by_points else r"^-?[0-9]+\.?[0-9]*$").fill_null(True)
+        usual = "^-?[0-9]+$" if self._may_group_by_points else r"^-?[0-9]+\.?[0-9]*$"
+        unusual = ~text.str.contains(usual).fill_null(True)
         if not unusual.any():
             return read_cells(text, field.dtype, self._value_format, field.name)
         text = _without_nulls(text)

@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.formats.csv.dialect import Dialect
-from rsqldb_engine.formats.text.spans import readable
+from rsqldb_engine.formats.csv.splitting import UNSOUND, split_rows
+from rsqldb_engine.formats.text.spans import Spans, count_of, readable, without_byte_order_marks
 from rsqldb_storage.common.values import Integers, Values
 
 MAX_BROKEN_ROW_BYTES = 4 << 20
@@ -17,7 +18,10 @@ def row_bounds(lines: Values, dialect: Dialect, *, more_follow: bool) -> Integer
     A line whose quote is never closed soundly is a row by itself, so that it takes no good row with it.
     """
     bounds = np.ones(len(lines) + 1, np.bool_)
-    if not dialect.quote or not (lines.data == ord(dialect.quote)).any():
+    data = np.ascontiguousarray(lines.data)
+    if not dialect.quote or not count_of(data, ord(dialect.quote)):
+        return bounds.nonzero()[0]
+    if (split_rows(data, without_byte_order_marks(data, Spans.of(lines)), dialect).counts != UNSOUND).all():
         return bounds.nonzero()[0]
     separator, cell, inside = dialect.patterns()
     quote, text = f"\\x{ord(dialect.quote):02x}", readable(lines).str.strip_prefix("\ufeff")

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
-from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.arrays import as_lists, frame_of
 from rsqldb_engine.formats.json.items import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.scalars import read_strings, read_usual
@@ -77,7 +76,7 @@ class ColumnReader:
         if isinstance(dtype, pl.List):
             items = find_items(self.data, spans, ARRAY)
             elements, errors = self.column(items.values, instance(dtype.inner), f"{place}[]")
-            return _lists(elements, items.offsets), errors and moved(errors, items.owners)
+            return as_lists(elements, items.offsets), errors and moved(errors, items.owners)
         assert isinstance(dtype, pl.Map)
         items = find_items(self.data, spans, OBJECT)
         keys, key_errors = self.column(items.names, instance(dtype.key), f"{place} (a key)")
@@ -87,18 +86,12 @@ class ColumnReader:
             known = keys.is_not_null()
             entries, offsets = entries.filter(known), np.append(0, known.to_numpy().cumsum())[offsets]
         errors = key_errors + errors
-        return _lists(entries.to_struct(), offsets).list.to_map(), errors and moved(errors, items.owners)
+        return as_lists(entries.to_struct(), offsets).list.to_map(), errors and moved(errors, items.owners)
 
     def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
         if not where.any():
             return []
         return faults_at(where, misfit(place, pl.Series(cut(self.data, spans[where])), dtype, self.spelling))
-
-
-def _lists(elements: pl.Series, offsets: Integers) -> pl.Series:
-    values = elements.to_arrow(compat_level=pl.CompatLevel.newest())
-    buffers = [None, pa.py_buffer(offsets)]
-    return pl.Series(pa.Array.from_buffers(pa.large_list(values.type), len(offsets) - 1, buffers, children=[values]))
 
 
 def _spread(column: pl.Series, rows: Integers, count: int) -> pl.Series:

@@ -45,12 +45,14 @@ class Members:
     faults: Faults
 
 
-def find_members(data: Bytes, documents: Spans, names: tuple[str, ...], declared: tuple[str, ...] = ()) -> Members:
-    """A name matches in any letter case. Of several matches the exact one counts, and then the last.
+def find_members(
+    data: Bytes, documents: Spans, names: tuple[str, ...], declared: tuple[str, ...] = (), *, exact: bool = False
+) -> Members:
+    """A name matches in any letter case, unless `exact`. Of several matches the exact one counts, then the last.
 
     Names that differ only in case match only exactly. `declared` may add names, not wanted here, to that comparison.
     """
-    letters, bounds = _spellings(names, declared)
+    letters, bounds = _spellings(names, declared, exact)
     count = len(documents)
     found, statuses = np.zeros(2 * len(names) * count, np.int64), np.empty(count, np.uint8)
     scratch = np.zeros(3 * _PREDICTED_MEMBERS + len(names) + len(letters) // _CASES, np.int64)
@@ -60,7 +62,7 @@ def find_members(data: Bytes, documents: Spans, names: tuple[str, ...], declared
 
 
 @lru_cache(maxsize=256)
-def _spellings(names: tuple[str, ...], declared: tuple[str, ...]) -> tuple[Integers, Integers]:
+def _spellings(names: tuple[str, ...], declared: tuple[str, ...], exact: bool) -> tuple[Integers, Integers]:
     """The code points of each letter's cases, and the letter at which each name begins."""
     namesakes = Counter(name.lower() for name in {*names, *declared})
     letters: list[int] = []
@@ -68,7 +70,7 @@ def _spellings(names: tuple[str, ...], declared: tuple[str, ...]) -> tuple[Integ
         for letter in name:
             lower, upper = letter.lower()[0], letter.upper() if len(letter.upper()) == 1 else letter
             others = lower + upper + _RARE_CAPITALS.get(lower, letter)
-            letters += map(ord, letter + (others if namesakes[name.lower()] == 1 else letter * 3))
+            letters += map(ord, letter + (others if namesakes[name.lower()] == 1 and not exact else letter * 3))
     return np.array(letters, np.int64), np.cumsum([0, *map(len, names)])
 
 

@@ -94,11 +94,16 @@ def read_usual(
     return column, readings == _UNREAD if met & _UNREAD else None
 
 
-def read_strings(data: Bytes, spans: Spans) -> tuple[pl.Series, Mask | None]:
-    """The contents of strings, and other values as they are written. Also which have a bad escape, if any do."""
+def read_strings(data: Bytes, spans: Spans, verbatim: Mask | None = None) -> tuple[pl.Series, Mask | None]:
+    """The contents of strings, and other values as they are written. Also which have a bad escape, if any do.
+
+    With `verbatim`, the spans are no JSON: those that it marks are texts as they stand, and the others are NULL.
+    """
     text = np.empty(int(spans.ends.sum() - spans.starts.sum()) + VECTOR_BYTES, np.uint8)
     views, readings = np.empty(2 * len(spans), np.int64), np.empty(len(spans), np.uint8)
-    met, size = _read_strings(data, spans.starts, spans.ends, readings, views, text)
+    if verbatim is not None:
+        readings = np.where(verbatim, np.uint8(_READ), np.uint8(_ABSENT))
+    met, size = _read_strings(data, spans.starts, spans.ends, verbatim is None, readings, views, text)
     buffers = [views, text[:size]] if size else [views]
     return _arrow_series(pa.string_view(), readings, met, *buffers), readings == _UNREAD if met & _UNREAD else None
 
@@ -296,7 +301,7 @@ def _read_timestamps(
 
 
 @subroutine
-def _put_utf8(text: Out[Bytes], at: int, point: int) -> int:
+def put_utf8(text: Out[Bytes], at: int, point: int) -> int:
     more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
     put_byte(text, at, point >> 6 * more | (0xFF80 >> more if more else 0))
     for following in range(1, more + 1):
@@ -306,12 +311,20 @@ def _put_utf8(text: Out[Bytes], at: int, point: int) -> int:
 
 @kernel
 def _read_strings(
-    data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], views: Out[Integers], text: Out[Bytes]
+    data: Bytes,
+    starts: Integers,
+    ends: Integers,
+    is_json: bool,
+    readings: Out[Bytes],
+    views: Out[Integers],
+    text: Out[Bytes],
 ) -> tuple[int, int]:
     """Into Arrow's views. `text` has room for all the spans and one vector. Also gives how much of it is used."""
     met = used = 0
     for row in range(len(starts)):
-        at, end, reading = _open(data, starts, ends, row)
+        at, end, reading = starts[row], ends[row], byte_at(readings, row)
+        if is_json:
+            at, end, reading = _open(data, starts, ends, row)
         reading, is_quoted, to = _ABSENT if reading == _ABSENT else _READ, at > starts[row], used
         while at < end:
             if at + VECTOR_BYTES <= len(data):
@@ -327,7 +340,7 @@ def _read_strings(
                 if point < 0:
                     reading, to = _UNREAD, used
                     break
-                to = _put_utf8(text, to, point)
+                to = put_utf8(text, to, point)
         size = to - used
         head = first_bytes(text, used, min(size, 4))
         if size <= _INLINE_BYTES:

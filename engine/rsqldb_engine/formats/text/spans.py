@@ -50,6 +50,14 @@ def cut(data: Bytes, spans: Spans, present: Mask | None = None, *, binary: bool 
     return pieces.stretches(data, spans.starts, spans.ends, present, text=not binary)
 
 
+def spans_of(texts: pl.Series) -> tuple[Bytes, Spans]:
+    """The bytes of texts, end to end, and where each lies. NULL is empty."""
+    array = (texts.fill_null("") if texts.has_nulls() else texts).to_arrow(compat_level=pl.CompatLevel.oldest())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    return np.frombuffer(data or b"", np.uint8), Spans(bounds[:-1], bounds[1:])
+
+
 def places_of(data: Bytes, byte: int) -> Integers:
     return np.flatnonzero(data == byte)
 
@@ -61,6 +69,10 @@ def line_ends(data: Bytes, start: int, stop: int, line_end: int) -> Integers:
     if count > len(ends):
         _find_line_ends(data, start, stop, line_end, ends := np.empty(count, np.int64))
     return ends[:count]
+
+
+def count_of(data: Bytes, byte: int) -> int:
+    return _find_line_ends(data, 0, len(data), byte, np.empty(0, np.int64))
 
 
 @kernel

@@ -172,10 +172,10 @@ class OrderedValues:
         first, last = (None, None) if whole else (None, 1) if from_end else (1, None)
         found = self._values.find(identities, columns=[*self._columns, _COPIES], first=first, last=last)
         rows, ids = found.rows if len(found) else self._no_values, found.probe
-        wanted = sort_indices(rows, self._selection.order, ids) if len(self._columns) > 1 else np.arange(len(ids))
+        wanted = sort_indices(rows, order, ids) if len(order := self._selection.order) > 1 else np.arange(len(ids))
         if call.once_each:
             wanted = wanted[GroupIndex.of([ids[wanted], take_or_null(rows[self._value], wanted)], len(ids)).first]
-        elif whole:
+        elif whole and self._updating:
             wanted = np.repeat(wanted, rows.get_column(_COPIES).to_numpy()[wanted])
-        lifted = accumulators.lift(GroupedRows(gather(rows, wanted)))
+        lifted = accumulators.lift(GroupedRows(gather(project(rows, [self._value]), wanted)))
         return accumulators.finish(accumulators.merge(lifted, GroupIndex(ids[wanted], identities.height))).columns[0]

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import Indices, Mask, gather, physical
+from rsqldb_engine.core.arrays import Indices, Mask, as_lists, gather, is_sorted, physical, stable_order
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates.exact_sums import limbs
 from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
@@ -303,7 +303,6 @@ class UserAcc:
 
 def _lists(values: pl.Series, groups: GroupIndex) -> pl.Series:
     """Each group's values; NULL for an empty one."""
-    ids, results = pl.DataFrame({"id": groups.ids, "value": values}).group_by("id").agg("value")
-    places = np.full(groups.count, -1)
-    places[ids.to_numpy()] = np.arange(len(ids))
-    return take_or_null(results, places)
+    counts = np.bincount(groups.ids, minlength=groups.count)
+    in_order = values if is_sorted(groups.ids) else take_or_null(values, stable_order(groups.ids))
+    return as_lists(in_order, np.append(0, counts.cumsum()), counts > 0)

@@ -12,6 +12,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions.algorithms.java_regex import literally
 from rsqldb.sql.functions.algorithms.to_string import utf8_text
+from rsqldb.sql.functions.algorithms.urls import url_encode
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext, quoted
 from rsqldb.sql.functions.registry import function, register, shorthand
@@ -124,10 +125,7 @@ def _uuid(context: KernelContext) -> pl.Expr:
 
 @function("URL_ENCODE(text STRING) STRING", "As a web form sends it.", growth=3)
 def _url_encode(_: KernelContext, text: pl.Expr) -> pl.Expr:
-    escaped = pl.element().str.encode("hex").str.to_uppercase().str.replace_all("..", "%$0")
-    piece = pl.when(pl.element().str.contains(r"^[A-Za-z0-9.*_ -]")).then(pl.element()).otherwise(escaped)
-    pieces = text.str.extract_all(r"[A-Za-z0-9.*_ -]+|[^A-Za-z0-9.*_ -]+")
-    return pieces.list.eval(piece).list.join("").str.replace_all(" ", "+", literal=True)
+    return text.map_batches(url_encode, pl.String, is_elementwise=True)
 
 
 @function("URL_DECODE(text STRING) STRING", "The reverse, or NULL where the text is not such an encoding.")

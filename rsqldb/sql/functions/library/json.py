@@ -29,7 +29,7 @@ def _is_empty(context: KernelContext, document: pl.Expr, path: Path, missing: pl
     """Where a missing value counts as empty. With no mode it is an error, as in Flink, unless ON EMPTY was written."""
     if path.mode == "strict" or (path.mode is None and on_empty == "NULL"):
         return pl.lit(False)
-    return context.keep(missing & json_paths.is_valid(pl.when(missing).then(document)).fill_null(False))
+    return context.keep(missing & json_paths.is_valid(pl.when(missing).then(document)))
 
 
 def _otherwise(
@@ -73,8 +73,7 @@ def _json_value(context: KernelContext, document: pl.Expr, *more: pl.Expr) -> pl
     path = parse_path(context.constant(1))
     if not path.is_definite:
         raise SqlError("JSON_VALUE gives a single value, so its path cannot have *; see JSON_QUERY")
-    found, is_nested = json_paths.find(context, document, path)
-    text, inner = context.keep(pl.when(~is_nested).then(found)), context.for_elements()
+    text, inner = context.keep(json_paths.scalar(document, path)), context.for_elements()
     value = context.keep(convert(inner, text, types.STRING, context.type, context.constant(2)))
     on_empty, on_error = (context.constant(3), more[3]), (context.constant(5), more[5])
     if on_error[0] == "ERROR" and inner.faults:
@@ -108,19 +107,14 @@ def _json_query(context: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Ex
     result = found.fill_null(_otherwise(context, document, path, found.is_null(), *clauses))
     if context.type == types.STRING:
         return result
-    result = context.keep(result)
-    elements = json_paths.members(pl.when(result.str.starts_with("[")).then(result))
-    element = pl.element()
-    return elements.list.eval(
-        pl.when(element.str.contains('^["n]')).then(element.str.json_path_match("$")).otherwise(element)
-    )
+    return json_paths.elements(result)
 
 
 def _queried(context: KernelContext, document: pl.Expr, path: Path, wrapper: str) -> pl.Expr:
     if path.is_definite and wrapper == "WITHOUT":
-        found, is_nested = json_paths.find(context, document, path)
-        return pl.when(is_nested).then(found)
-    values = json_paths.find_all(context, document, path)
+        found = context.keep(json_paths.find(document, path))
+        return pl.when(found.str.starts_with("{") | found.str.starts_with("[")).then(found)
+    values = context.keep(json_paths.find_all(document, path))
     value = context.keep(values.list.first() if path.is_definite else "[" + values.list.join(",") + "]")
     is_bare = value.str.starts_with("[") if wrapper == "WITH CONDITIONAL" else pl.lit(wrapper == "WITHOUT")
     return pl.when(is_bare).then(value).otherwise("[" + value + "]")
@@ -135,9 +129,9 @@ def _queried(context: KernelContext, document: pl.Expr, path: Path, wrapper: str
 def _json_exists(context: KernelContext, document: pl.Expr, *_: pl.Expr) -> pl.Expr:
     path, on_error = parse_path(context.constant(1)), context.constant(2)
     if path.is_definite:
-        exists = context.keep(json_paths.first_match(document, path).is_not_null())
+        exists = context.keep((json_paths.find(document, path) != "null").fill_null(False))
     else:
-        exists = context.keep((json_paths.find_all(context, document, path).list.len() > 0).fill_null(False))
+        exists = context.keep((json_paths.find_all(document, path).list.len() > 0).fill_null(False))
     if on_error != "FALSE":
         if_error = pl.lit(True if on_error == "TRUE" else None, pl.Boolean)
         exists |= _otherwise(context, document, path, ~exists, ("NULL", pl.lit(False)), (on_error, if_error))
@@ -165,8 +159,9 @@ def _json_string(context: KernelContext, value: pl.Expr) -> pl.Expr:
 )
 def _json(context: KernelContext, text: pl.Expr) -> pl.Expr:
     given = context.keep(pl.when(text.str.strip_chars() != "").then(text))
-    context.fail(given.is_not_null() & ~json_paths.is_valid(given).fill_null(False), quoted(text), " is not JSON")
-    return json_paths.compact(context, given).str.slice(1).str.head(-1)
+    compact = context.keep(json_paths.find(given))
+    context.fail(given.is_not_null() & compact.is_null(), quoted(text), " is not JSON")
+    return compact
 
 
 def _member(request: TypeContext, value: Expression, on_null: Expression) -> Expression:
@@ -224,4 +219,4 @@ def _json_quote(_: KernelContext, text: pl.Expr) -> pl.Expr:
 
 @function("JSON_UNQUOTE(text STRING) STRING", "The text of a JSON string; anything else unchanged.")
 def _json_unquote(_: KernelContext, text: pl.Expr) -> pl.Expr:
-    return pl.when(text.str.starts_with('"')).then(text).str.json_path_match("$").fill_null(text)
+    return json_paths.scalar(pl.when(text.str.starts_with('"')).then(text), json_paths.ROOT).fill_null(text)
