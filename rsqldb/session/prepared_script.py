@@ -83,7 +83,7 @@ class PreparedScript:
         self.warnings: list[str] = []
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
-        self._places = {statement.text.start.offset: at for at, statement in enumerate(self.statements)}
+        self._places = {statement.text.start: at for at, statement in enumerate(self.statements)}
         self.steps = [Step()]
 
     def restarted(self) -> "PreparedScript":
@@ -122,12 +122,13 @@ class PreparedScript:
         return tuple(time for plan in plans for time in plan.upserted_topics.get(topic, ()))
 
     def job_id(self, sql: SqlText) -> str | None:
-        return self.job_ids.get(self._places.get(sql.start.offset, -1))
+        return self.job_ids.get(self._places.get(sql.start, -1))
 
     def plan_job(self, record: JobRecord, change: JobChange, sql: SqlText) -> None:
-        self.planned.append(
-            PlannedJob(record.name, change, self._places.get(sql.start.offset, -1), record.is_insert_values)
-        )
+        is_computed = record.view or change == "rebuilt" or self.settings["pipeline.on-change"] != "keep"
+        rewrites = change in ("changed", "rebuilt") and is_computed
+        at, rereads = self._places.get(sql.start, -1), rewrites or change == "new"
+        self.planned.append(PlannedJob(record.name, change, at, record.is_insert_values, rereads, rewrites))
 
     def lock(self, kind: str, name: str, *, exclusive: bool = True, temporary: bool = False) -> None:
         """Declare that the present statement changes something or, if not `exclusive`, relies on it."""

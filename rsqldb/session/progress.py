@@ -1,6 +1,8 @@
 """A job's counters, offsets and lag, whether it runs now, ran in this process or ran in an earlier one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
@@ -8,7 +10,7 @@ from rsqldb_engine.connectors.protocols import Shard, Source
 from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.metrics import added_up
 from rsqldb_engine.runtime.offsets import SourceOffsets
-from rsqldb_engine.runtime.report import NodeReport
+from rsqldb_engine.runtime.report import JobReport, NodeReport
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error
 
@@ -21,7 +23,7 @@ def job_progress(
     report = jobs.report(record.name)
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
     if is_current and (jobs.is_running(record.name) or record.error or not jobs.has_history(record)):
-        return added_up(report.earlier, report.nodes), report.cursors
+        return _totals(report), report.cursors
     return job_reset.standing(database.checkpoint_storage.store_of(record) or database.store, record.name, topology)
 
 
@@ -40,11 +42,21 @@ def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:
         return {}
 
 
-def rejected_rows(database: Database, record: JobRecord) -> int:
-    """How many rows the job has rejected since it began."""
+def job_counters(database: Database, record: JobRecord) -> JobReport:
+    """Its report, with what each node has counted since the job began. These are the counts that users are shown."""
     jobs = database.jobs
-    if jobs.is_running(record.name) or not jobs.has_history(record):
-        report = jobs.report(record.name)
-        return sum(node.rejected for node in (*report.earlier, *report.nodes))
-    nodes, _ = job_progress(database, record, jobs.topology(record))
-    return sum(node.rejected for node in nodes)
+    report = jobs.report(record.name)
+    nodes = _totals(report)
+    if record.plan and jobs.has_history(record) and not (nodes and jobs.is_running(record.name)):
+        with suppress(Error):  # Its broker is down or its function is gone, which its status tells.
+            nodes, _ = job_progress(database, record, jobs.topology(record))
+    return replace(report, nodes=tuple(nodes), earlier=())
+
+
+def rejected_rows(database: Database, record: JobRecord) -> int:
+    return job_counters(database, record).rejected
+
+
+def _totals(report: JobReport) -> Sequence[NodeReport]:
+    """Before its first step, a run does not know its watermarks or the size of its state."""
+    return added_up(report.earlier, report.nodes) if report.steps or not report.earlier else report.earlier

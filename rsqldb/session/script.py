@@ -11,7 +11,7 @@ from rsqldb.common.serde import stored
 from rsqldb.sql.parser import statements as s
 
 Follow = Literal["none", "emit", "all"]
-JobChange = Literal["new", "changed", "unchanged"]
+JobChange = Literal["new", "changed", "rebuilt", "unchanged"]
 
 GIVES_ROWS = (s.Select, s.Show, s.Describe, s.DescribeTopic, s.Explain, s.ExplainJob)
 READING = (*GIVES_ROWS, s.Set, s.Reset)
@@ -38,12 +38,22 @@ class Script:
     """False stores new jobs as stopped. True starts even those that were stopped."""
     java: bool = False
     """As in the Java RSQLDB, a SELECT is a job that fills a table of its own."""
+    parts: Mapping[str, str] | None = None
+    """In place of `text`: a folder's files by name. Their statements run in the order of what they need."""
+    deployment: str | None = None
+    """The name under which a server remembers what the script has created."""
+    prune: bool = False
+    """Also drop what only earlier scripts of that deployment have created."""
 
     @cached_property
     def statements(self) -> list[s.Statement]:
         from rsqldb.sql.parser.script import parse_script
 
-        return parse_script(self.text, self.file, self.variables)
+        if self.parts is None:
+            return parse_script(self.text, self.file, self.variables)
+        from rsqldb.sql.parser.ordering import in_dependency_order
+
+        return in_dependency_order([parse_script(text, file, self.variables) for file, text in self.parts.items()])
 
     def with_statements(self, statements: Iterable[s.Statement]) -> Script:
         """A copy that runs these in place of what its text says."""
@@ -62,3 +72,7 @@ class PlannedJob(NamedTuple):
     """Its place in the script, from 0."""
     once: bool
     """An INSERT ... VALUES."""
+    rereads: bool = False
+    """It will read its input from the start."""
+    rewrites: bool = False
+    """It will compute its output again."""

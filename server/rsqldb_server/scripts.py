@@ -12,6 +12,7 @@ from rsqldb.common.serde import stored
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.session import executor
 from rsqldb.session.database import Database
+from rsqldb.session.deployment.manifests import PRUNE_FILE, Manifests
 from rsqldb.session.locks import Resource
 from rsqldb.session.prepared_script import PreparedScript, Show
 from rsqldb.session.script import READING, Script
@@ -70,20 +71,22 @@ class ScriptLog:
             store, "sys.scripts", [PendingScript, _LoggedScript, Script, FileAccess]
         )
         self.submitted: MetadataTable[JobIdEntry] = MetadataTable(store, "sys.job-ids", [JobIdEntry])
+        self.manifests = Manifests(database)
         self.stopping = False
         self._database = database
 
     def prepare(self, session: Session, script: Script) -> AcceptedScript:
         """Changes nothing."""
-        return self._with_ids(executor.prepare(session, script))
+        return self._with_ids(executor.prepare(session, self.manifests.pruning(session, script)))
 
     def accept(self, session: Session, script: Script, show: Show) -> AcceptedScript:
         """`run` must follow."""
-        prepared = executor.accept(session, script, show)
+        prepared = executor.accept(session, self.manifests.pruning(session, script), show)
         try:
             accepted = self._with_ids(prepared)
             changing = [each for each in prepared.statements if not is_reading(each)]
-            repeatable = script.repeatable and not any(isinstance(each.body, _NOT_TO_REPEAT) for each in changing)
+            sent = (each for each in changing if each.text.start.file != PRUNE_FILE)  # A repeat prunes anew.
+            repeatable = script.repeatable and not any(isinstance(each.body, _NOT_TO_REPEAT) for each in sent)
             if changing and repeatable and not session.temporary and not _is_one_step(changing):
                 self.unfinished.write({accepted.key: PendingScript.of(script, session.settings.given, session.files)})
         except BaseException:
@@ -94,7 +97,9 @@ class ScriptLog:
     def run(self, accepted: AcceptedScript) -> None:
         try:
             self.submitted.write(accepted.entries)
+            self.manifests.record(accepted.prepared)
             executor.run(accepted.prepared, self._check_not_stopping)
+            self.manifests.record(accepted.prepared)
             self._check_not_stopping()  # A stop may have cut its last wait short.
         finally:
             executor.release(accepted.prepared)
@@ -135,14 +140,14 @@ def is_reading(statement: s.Statement) -> bool:
     return isinstance(statement.body, READING)
 
 
-def dry_run(scripts: ScriptLog, session: Session, script: Script) -> tuple[AcceptedScript, list[str]]:
-    """With warnings. A script that is refused only because jobs have changed still says which."""
+def dry_run(scripts: ScriptLog, session: Session, script: Script) -> tuple[AcceptedScript, str | None]:
+    """With the refusal, if any. A script that is refused only because jobs have changed still says which."""
     try:
-        return scripts.prepare(session, script), []
+        return scripts.prepare(session, script), None
     except SqlError as refusal:
         lenient = copy(session)
         lenient.settings = lenient.first_settings = session.settings.changed("pipeline.on-change", "rebuild")
-        return scripts.prepare(lenient, script), [f"as it stands, the script would be refused: {refusal}"]
+        return scripts.prepare(lenient, script), str(refusal)
 
 
 def _is_one_step(statements: Sequence[s.Statement]) -> bool:

@@ -1,5 +1,6 @@
 """`rsqldb serve`, `rsqldb promote`, `rsqldb backup` and `rsqldb submit`."""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -71,26 +72,33 @@ def backup(
 
 @app.command()
 def submit(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT.sql", help="The script, or - for standard input.")],
+    script: Annotated[
+        Path,
+        typer.Argument(metavar="FILE_OR_FOLDER", help="A script, a folder of .sql files, or - for standard input."),
+    ],
     url: Url = None,
     data: MaybeData = None,
     job_id: Annotated[str | None, typer.Option(metavar="ID", help="Name the jobs ID, or ID@0, ID@1, ...")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the jobs have handled the input so far.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list jobs as new, changed or unchanged.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would change.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Drop what is left over from earlier deployments.")] = False,
+    name: Annotated[str | None, typer.Option(help="The deployment's name.  [default: its absolute path]")] = None,
     format: Format = OutputFormat.TABLE,
     settings: Settings = None,
     variables: Variables = None,
 ) -> None:
-    """Send a SQL script to a server, by default http://127.0.0.1:8080."""
+    """Deploy SQL to a server, by default http://127.0.0.1:8080."""
     if url is not None and data is not None:
         raise typer.BadParameter("it cannot go with --url", param_hint="--data")
+    name = name or (None if str(script) == "-" else str(script.resolve()))
+    if prune and name is None:
+        raise typer.BadParameter("with standard input, it needs --name", param_hint="--prune")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
     from rsqldb.client.http.address import locate
-    from rsqldb_cli import stores
-    from rsqldb_cli.commands.submit import submit
+    from rsqldb_cli.commands.submit import read_deployment, submit
     from rsqldb_storage.errors import Error
 
-    text = stores.read_script(script, filled)
+    text = replace(read_deployment(script, filled), job_id=job_id, deployment=name, prune=prune)
     if (address := locate(data, url or (None if data else USUAL_URL))) is None:
         raise Error(f"no server has {data} open; `rsqldb run` runs a script without one")
-    raise typer.Exit(submit(address, text, given, job_id, wait, dry_run, format))
+    raise typer.Exit(submit(address, text, given, wait, dry_run, format))

@@ -58,13 +58,17 @@ def run(
     return int(output.failed or any(run.fault for run in session.runs))
 
 
+def _tell_of_job(name: str, change: str) -> None:
+    terminal.say(f"job {name} is left to the process that has the data folder open")
+
+
 def run_remotely(
     address: Address,
     script: Script,
     settings: Mapping[str, str] | None,
     format: OutputFormat,
     *,
-    list_jobs: bool = False,
+    on_job: Callable[[str, str], None] = _tell_of_job,
 ) -> int:
     from rsqldb.client.http.client import HttpClient
 
@@ -74,8 +78,7 @@ def run_remotely(
         try:
             for job in line.run(script, output.show):
                 if not job.once:
-                    change = f"is {job.change}" if list_jobs else "is left to the process that has the data folder open"
-                    terminal.say(f"job {job.name} {change}")
+                    on_job(job.name, job.change)
             output.join()
         except KeyboardInterrupt:
             return 0 if script.follow == "emit" else INTERRUPTED

@@ -13,7 +13,7 @@ import polars as pl
 from rsqldb.catalog.catalog import STORED_CLASSES
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.store import RemoteStore
-from rsqldb.client.http.transport import HttpTransport, NotFoundError, error_from, pairs
+from rsqldb.client.http.transport import HttpTransport, NotFoundError, error_from, pairs, script_request
 from rsqldb.client.producer import Destination
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.serde import from_plain
@@ -75,11 +75,9 @@ class HttpClient:
             "follow": script.follow,
             "changelog": script.changelog,
             "repeatable": script.repeatable,
-            "job_id": script.job_id or "",
         }
-        params = {"format": "frames", "session": session, "file": script.file, "var": pairs(script.variables)}
         reads = self._client.stamps is not None and all(isinstance(e.body, READING) for e in script.statements)
-        sent = {"content": script.text, "params": params | choices}
+        sent = script_request(script, {"format": "frames", "session": session, **choices})
         return self._client.request("POST", "/streams", stream=True, repeatable=reads, **sent)
 
     def _open_session(self) -> str:

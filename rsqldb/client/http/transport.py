@@ -1,5 +1,6 @@
 """Sends HTTP requests to a server, fails over between several, and translates refusals and network errors."""
 
+import json
 import os
 import socket
 import time
@@ -16,6 +17,7 @@ from rsqldb.client.http.producer_sequences import ProducerSequences
 from rsqldb.client.http.wire import FOLDER_HEADER, UNTOUCHED_HEADER
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.redaction import hide_secrets
+from rsqldb.session.script import Script
 from rsqldb_storage.errors import Error, UnavailableError
 
 FAILOVER_TIMEOUT_S = 60.0
@@ -141,6 +143,16 @@ def error_from(fault: Mapping[str, Any]) -> Error:
 def segment(name: str) -> str:
     """A name as one part of a path."""
     return quote(name, safe="", errors="replace").replace(".", "%2E")
+
+
+def script_request(script: Script, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The body and the parameters that send a script, with those of the route."""
+    own = {"file": script.file, "var": pairs(script.variables), "job_id": script.job_id or ""}
+    if script.deployment:
+        own |= {"deployment": script.deployment, "prune": str(script.prune)}
+    if script.parts is None:
+        return {"content": script.text, "params": {**own, **params}}
+    return {"content": json.dumps(script.parts), "params": {**own, **params, "folder": True}}
 
 
 def pairs(values: Mapping[str, str] | None) -> list[str]:

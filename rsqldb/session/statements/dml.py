@@ -121,7 +121,8 @@ def schedule_run(
 
 def in_background(prepared: PreparedScript, record: JobRecord, place: SourceLocation) -> bool:
     """Only the job of a script's last statement, as a later one may count on its work."""
-    is_last = place.offset >= prepared.statements[-1].text.start.offset
+    last = prepared.statements[-1].text.start
+    is_last = place.file == last.file and place.offset >= last.offset
     may_go_on = prepared.session.mode == "follow" and not record.is_insert_values
     return may_go_on and is_last and not prepared.settings["table.dml-sync"]
 

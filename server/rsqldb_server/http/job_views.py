@@ -6,6 +6,7 @@ from rsqldb.common.errors import near_miss
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
+from rsqldb.session.progress import job_counters
 from rsqldb_engine.runtime.report import JobReport, NodeReport, SourceReport
 from rsqldb_engine.topology import Node, OperatorNode, SinkNode
 from rsqldb_server.errors import HttpError
@@ -32,7 +33,7 @@ def lags(database: Database) -> dict[str, int]:
 
 
 def summary(database: Database, record: JobRecord, committed_lags: dict[str, int]) -> models.Job:
-    report, status = database.jobs.report(record.name), database.jobs.status(record)
+    report, status = job_counters(database, record), database.jobs.status(record)
     error = record.error or (str(report.error) if status == "retrying" else None)
     backlog = sum(source.backlog for source in report.sources if source.unit == "messages")
     return models.Job(
@@ -41,9 +42,10 @@ def summary(database: Database, record: JobRecord, committed_lags: dict[str, int
         error=error and hide_secrets(error),
         reads=list(record.reads),
         writes=list(record.writes),
-        messages_read=sum(source.messages for source in report.sources),
+        messages_read=sum(node.rows_in for node in report.nodes if node.kind == "source"),
         rows_written=report.rows_written,
         rejected=report.rejected,
+        rejected_all_input=report.rejected_all_input,
         lag=backlog if status == "running" else committed_lags.get(record.name, backlog),
         watermark_ms=_watermark_ms(report),
         state_bytes=sum(node.state_bytes for node in report.nodes),
@@ -51,7 +53,7 @@ def summary(database: Database, record: JobRecord, committed_lags: dict[str, int
 
 
 def detail(database: Database, record: JobRecord) -> models.JobDetail:
-    report = database.jobs.report(record.name)
+    report = job_counters(database, record)
     try:
         nodes = database.jobs.topology(record).nodes if record.plan else ()
     except Error:  # The job has failed for the same reason, and says so.

@@ -37,11 +37,29 @@ class ScriptJob(BaseModel):
     change: JobChange
     status: str | None = Field(description="None for a job that has not begun.")
     error: str | None = None
+    to_read: dict[str, int] = Field(default={}, description="In a dry run: the input that it would read, by unit.")
+    to_rewrite: int = Field(default=0, description="In a dry run: the rows of its output that it would compute again.")
+
+
+class ScriptRelation(BaseModel):
+    kind: str
+    name: str
+    change: str = Field(description="new or changed.")
+
+
+class LeftOver(BaseModel):
+    """Something that only earlier scripts of a deployment have."""
+
+    kind: str = Field(description="job, table, view, materialized view or function.")
+    name: str
 
 
 class Submission(BaseModel):
     done: bool = Field(description="False while the script, which is accepted, goes on in the server.")
+    refused: bool = Field(default=False, description="In a dry run: whether the script would be refused.")
     jobs: list[ScriptJob]
+    relations: list[ScriptRelation] = Field(default=[], description="In a dry run: the tables and views to define.")
+    left_over: list[LeftOver] = []
     notes: list[str]
     warnings: list[str]
     results: list[Rows]
@@ -57,7 +75,7 @@ class Opened(BaseModel):
 
 
 class Job(BaseModel):
-    """Counts are of this run of the job, and begin at 0 when it is started or resumed."""
+    """Counts cover all of the job's runs, as in EXPLAIN JOB."""
 
     name: str
     status: str
@@ -67,6 +85,7 @@ class Job(BaseModel):
     messages_read: int
     rows_written: int
     rejected: int
+    rejected_all_input: bool
     lag: int = Field(description="Messages that wait in its topics.")
     watermark_ms: int | None
     state_bytes: int

@@ -51,7 +51,7 @@ def steer_script(service: Service, visit: ClientSession, script: Script, request
         return
     is_trial = request.scope["path"].endswith(("/validate", "/explain"))
     is_job = bool(request.query_params.get("job_id"))
-    writes = not is_trial and (is_job or not all(map(is_reading, script.statements)))
+    writes = not is_trial and (is_job or script.prune or not all(map(is_reading, script.statements)))
     forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
     if writes:
         _steer_write(replica, forward)

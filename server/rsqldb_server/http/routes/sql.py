@@ -6,19 +6,20 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from pydantic import TypeAdapter
 from starlette.concurrency import run_in_threadpool
 
 from rsqldb.common.errors import SqlError
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.executor import prepare
-from rsqldb.session.script import GIVES_ROWS, Follow, PlannedJob, Script
+from rsqldb.session.script import GIVES_ROWS, Follow, Script
 from rsqldb.sql.parser import statements as s
 from rsqldb_server.clients import events
 from rsqldb_server.clients.event_streams import EventStream
 from rsqldb_server.clients.middleware import Principal
 from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError, described
-from rsqldb_server.http import models
+from rsqldb_server.http import models, submissions
 from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
 from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
 from rsqldb_server.replication.routing import steer_script
@@ -32,6 +33,7 @@ WARNING_HEADER = "RSQLDB-Warning"
 _MAX_WARNING_HEADERS = 6
 _MAX_HEADER_CHARACTERS = 500
 """Together they stay under the 4 KiB of headers that a proxy takes by default."""
+_PARTS = TypeAdapter(dict[str, str])
 _STREAMED = replies_as(events.JSON_LINES, events.SERVER_SENT_EVENTS, events.SPELLINGS["frames"].media_type)
 
 
@@ -43,7 +45,7 @@ class SqlRequest:
     script: Script
 
     def check_rights(self, job_id: str | None) -> None:
-        if job_id or not all(map(is_reading, self.script.statements)):
+        if job_id or self.script.prune or not all(map(is_reading, self.script.statements)):
             self.caller.require_write()
 
 
@@ -57,9 +59,22 @@ def _sent(
     settings: Settings = None,
     file: Annotated[str, Query(description="The script's name in messages.", max_length=4096)] = "<sql>",
     repeatable: Annotated[bool, Query(description="Skip the INSERT ... VALUES that have finished.")] = True,
+    folder: Annotated[bool, Query(description="The body is a JSON object of file names and their SQL.")] = False,
+    deployment: Annotated[
+        str | None, Query(description="Remember what it creates under this name.", max_length=4096)
+    ] = None,
+    prune: Annotated[bool, Query(description="Drop what only earlier scripts of the deployment created.")] = False,
 ) -> SqlRequest:
-    script = Script(sql, file, pairs(var, "var"), "none", repeatable=repeatable)
+    if prune and not deployment:
+        raise HttpError(400, "`prune` needs the name of a `deployment`")
+    script = Script(
+        sql, file, pairs(var, "var"), "none", repeatable=repeatable, deployment=deployment or None, prune=prune
+    )
+    if folder:
+        script = replace(script, text="", parts=_parts(sql))
     client_session = service.sessions.find(caller, session, pairs(settings, "set"))
+    if not prune and all(map(is_reading, script.statements)):  # It deploys nothing, and its sender may only read.
+        script = replace(script, deployment=None).with_statements(script.statements)
     steer_script(service, client_session, script, request)
     return SqlRequest(service, caller, client_session, script)
 
@@ -81,8 +96,10 @@ async def submit(
         )
     outcome, accepted = await start(sent, replace(sent.script, job_id=job_id))
     done = await outcome.wait(request, None if wait or _gives_rows(sent.script) else TIMEOUT_S)
-    jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
-    told = {"done": done, "jobs": [job.model_dump() for job in jobs]}
+    if wait and done:
+        await run_in_threadpool(submissions.catch_up, accepted.prepared)
+    submission = await run_in_threadpool(submissions.of_run, sent.service, accepted.prepared, done)
+    told = submission.model_dump(exclude={"results": True, "jobs": {"__all__": {"to_read", "to_rewrite"}}})
     told |= {"notes": outcome.said["note"], "warnings": outcome.said["warning"]}
     results = await run_in_threadpool(lambda: b",".join(table.spelt("json") for table in outcome.tables))
     body = b'%b,"results":[%b]}' % (json.dumps(told).encode()[:-1], results)
@@ -91,11 +108,10 @@ async def submit(
 
 @router.post("/validate", openapi_extra=SQL_BODY)
 def validate(sent: TheScript, job_id: JobId = None) -> models.Submission:
-    """Check a script, and list its jobs as new, changed or unchanged. Nothing is run."""
+    """Check a script, and say what it would change. Nothing is run."""
     sent.check_rights(job_id)
-    accepted, warnings = dry_run(sent.service.scripts, sent.visit.session, replace(sent.script, job_id=job_id))
-    jobs = [_job(sent.service, job) for job in accepted.prepared.planned if not job.once]
-    return models.Submission(done=True, jobs=jobs, notes=[], warnings=warnings + accepted.prepared.warnings, results=[])
+    accepted, refusal = dry_run(sent.service.scripts, sent.visit.session, replace(sent.script, job_id=job_id))
+    return submissions.of_dry_run(sent.service, accepted.prepared, refusal)
 
 
 @router.post("/explain", openapi_extra=SQL_BODY)
@@ -242,7 +258,8 @@ def _gives_rows(script: Script) -> bool:
     return any(isinstance(statement.body, GIVES_ROWS) for statement in script.statements)
 
 
-def _job(service: Service, job: PlannedJob) -> models.ScriptJob:
-    record = service.database.jobs.records.get(job.name)
-    status, error = (service.database.jobs.status(record), record.error) if record else (None, None)
-    return models.ScriptJob(name=job.name, change=job.change, status=status, error=error)
+def _parts(sql: str) -> dict[str, str]:
+    try:
+        return _PARTS.validate_json(sql)
+    except ValueError:
+        raise HttpError(400, "with `folder`, the body is a JSON object of file names and their SQL") from None
