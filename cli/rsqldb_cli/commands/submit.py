@@ -37,7 +37,7 @@ def submit(
             return _submit_with_rows(client, address, script, settings, wait, format)
         sent = script_request(script, {"set": pairs(settings), "wait": wait, "dry_run": dry_run})
         reply = client.request("POST", "/scripts", **sent).json()
-        _print(reply, script)
+        _print(reply, script, dry_run)
         if dry_run or not reply["done"]:
             return int(reply["refused"])
         if wait:
@@ -67,12 +67,12 @@ def _submit_with_rows(
     return status or (_check_jobs(client, names) if wait else 0)
 
 
-def _print(reply: Reply, script: Script) -> None:
+def _print(reply: Reply, script: Script, dry_run: bool) -> None:
     for line in (*reply["notes"], *(f"warning: {text}" for text in reply["warnings"])):
         terminal.say(line)
     for relation in reply["relations"]:
         terminal.say(f"{relation['kind']} {relation['name']} is {relation['change']}")
-    rows = [[job["name"], job["change"], *_work(job)] for job in reply["jobs"]]
+    rows = [[job["name"], job["change"], *(_work(job) if dry_run else ())] for job in reply["jobs"]]
     for each in reply["left_over"]:
         rows.append(
             [
