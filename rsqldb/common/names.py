@@ -1,4 +1,4 @@
-"""How a name that a user writes finds a column or a field."""
+"""Matches a name that a user writes to a column or a field."""
 
 from collections.abc import Collection
 

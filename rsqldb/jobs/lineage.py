@@ -1,4 +1,4 @@
-"""Which jobs feed which tables."""
+"""Job lineage: which jobs feed which tables."""
 
 from collections.abc import Iterable
 from functools import lru_cache

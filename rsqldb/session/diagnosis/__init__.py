@@ -1,4 +1,4 @@
-"""Why a job writes what it writes: its counters, and the causes that they and a sample of its input point to.
+"""The diagnosis of EXPLAIN JOB: a job's counters, and the causes that they and a sample of its input point to.
 
 A job does nothing for this but count. A new cause is a function in one of these files, and a line in `CHECKS`.
 """

@@ -1,4 +1,4 @@
-"""Which shard a key belongs to."""
+"""The partitioners, which map a key to a shard."""
 
 from typing import Literal, TypeAlias
 

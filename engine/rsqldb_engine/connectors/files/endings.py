@@ -1,4 +1,4 @@
-"""What a file's name says about its format and compression."""
+"""Infers a file's format and compression from the ending of its name."""
 
 from collections.abc import Mapping
 from pathlib import PurePosixPath

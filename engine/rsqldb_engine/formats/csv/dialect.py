@@ -1,4 +1,4 @@
-"""How a table's CSV is written."""
+"""The dialect of a table's CSV: its separator, quoting and header."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

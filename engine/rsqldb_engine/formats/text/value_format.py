@@ -1,4 +1,4 @@
-"""How a table's producers write times and numbers."""
+"""The options that say how a table's producers write times and numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Where partitions, peers and frames lie among sorted rows."""
+"""Computes the bounds of partitions, peer groups and frames among sorted rows."""
 
 import math
 from collections.abc import Sequence

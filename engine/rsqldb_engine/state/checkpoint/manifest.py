@@ -11,7 +11,7 @@ from rsqldb_engine.state.backend.rocksdb import VERSION, check_version
 
 @dataclass(frozen=True)
 class Head:
-    """The pointer to a checkpoint's manifest. Writing it completes the checkpoint."""
+    """The pointer to a checkpoint's manifest. Writing it completes the checkpoint. Its field names are stored."""
 
     manifest_id: bytes
     manifest_parts: int

@@ -1,4 +1,4 @@
-"""Where a table's files are: on this machine, or in an S3 bucket."""
+"""The file systems of file tables: this machine's, and S3."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What sources and sinks ask of a file system."""
+"""The interface of a file system, as sources and sinks use it."""
 
 import io
 import zlib
