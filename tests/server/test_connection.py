@@ -3,7 +3,7 @@
 import pytest
 
 import rsqldb
-from tests.rsqldb.product.test_connection import (  # noqa: F401
+from tests.rsqldb.client.test_connection import (  # noqa: F401
     test_a_job_that_fails_later_is_logged_and_listed,
     test_a_result_as_rows_and_as_tables,
     test_a_subscription_follows_until_another_thread_closes_it,
