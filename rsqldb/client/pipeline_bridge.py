@@ -1,4 +1,4 @@
-"""Where SQL and the functional API meet: a query as a stream, and a stream as a table."""
+"""The bridge between SQL and the functional API: a query as a stream, and a stream as a table."""
 
 import os
 import re
@@ -117,15 +117,15 @@ class SqlPipeline(Pipeline):
 
     def _node(self, plan: planner.Plan) -> StreamNode:
         database, settings = self._session.database, self._session.settings
-        endpoints, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
+        connectors, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
 
         def build(builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
-            return _add_query(planner.lower(plan, endpoints), fields, builder)
+            return _add_query(planner.lower(plan, connectors), fields, builder)
 
         def for_workers() -> Build:
             return partial(
                 _build_on_worker,
-                topology_factory_of(planner.pack(plan), settings, endpoints, database.store.config),
+                topology_factory_of(planner.pack(plan), settings, connectors, database.store.config),
                 fields,
             )
 

@@ -127,7 +127,7 @@ def plan_select(
     """With `is_stored`, the plan derives the time columns that its result would have as a table."""
     job = _binder_state(relations, settings)
     mode = "bounded" if use == "answer" and settings.runtime_mode == "streaming" else settings.runtime_mode
-    with _faults_at(query.place()):
+    with _errors_at(query.place()):
         output = bind_result(QueryContext(job, query, emit_changes))
         output = replace(output, runtime_mode=mode, times=() if is_stored else None)
         output = _with_clock(output, "view" if emit_changes else use)
@@ -136,7 +136,7 @@ def plan_select(
 
 def plan_inserts(inserts: Sequence[Insert], relations: Relations, settings: PlanSettings) -> Plan:
     job = _binder_state(relations, settings)
-    with _faults_at(inserts[0].query.place()):
+    with _errors_at(inserts[0].query.place()):
         logical = tuple(_bind_insert(one, job, settings.runtime_mode) for one in inserts)
         plan = _plan(logical, job, settings, [[one.table, one.columns, one.query, one.emit_changes] for one in inserts])
     for insert, output, write in zip(inserts, plan.outputs, plan.writes, strict=True):
@@ -180,7 +180,7 @@ def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: 
 
 
 @contextmanager
-def _faults_at(place: SourceLocation) -> Iterator[None]:
+def _errors_at(place: SourceLocation) -> Iterator[None]:
     try:
         yield
     except SqlError as error:

@@ -71,7 +71,7 @@ class Service:
         def run() -> None:
             error = None
             try:
-                with visit.relay.heard_by(hear):
+                with visit.notices.heard_by(hear):
                     self.scripts.run(accepted)
             except BaseException as raised:
                 error = raised
@@ -102,7 +102,7 @@ class Service:
                 if record.state == "active" and not self.scripts.stopping:
                     is_finite = record.bounded and not record.rate_limited
                     run = jobs.resume(
-                        record.name, "drain" if is_finite else "follow", client_session.relay, if_active=True
+                        record.name, "drain" if is_finite else "follow", client_session.notices, if_active=True
                     )
                     # Values must be in before their script can come again.
                     if run and (record.is_insert_values or not run.detach()):

@@ -50,7 +50,7 @@ class Pipeline:
         parallelism: int = 0,
         ray_address: str | None = None,
     ) -> None:
-        """`on_change` says what becomes of a kept pipeline's state once its steps have changed.
+        """`on_change` says what becomes of a durable pipeline's state once its steps have changed.
 
         `on_error="fail"` stops it at the first record that it would reject. `max_rows` caps a source's batches.
 
@@ -149,7 +149,7 @@ class Pipeline:
     def run(self, *, follow: bool = False, drain: bool = False) -> Report:
         """Handle the input so far, or with `follow` go on until `stop`, SIGTERM or Ctrl-C.
 
-        A kept topic has no end, so its last windows stay open, unless `drain` closes them for good.
+        A durable topic has no end, so its last windows stay open, unless `drain` closes them for good.
         """
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")
@@ -211,10 +211,10 @@ class Pipeline:
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, asyncio.get_running_loop()))
         try:
             await asyncio.shield(starting)
-        except BaseException as fault:
+        except BaseException as error:
             await asyncio.wait([starting])
             if starting.exception() is None:
-                await self.__aexit__(type(fault))
+                await self.__aexit__(type(error))
             raise
         return self
 
@@ -285,7 +285,7 @@ class Pipeline:
         return open_job(self._job, [end], self._environment, replace(self._options, mode=mode), on_end=on_end)
 
     def _catch_up(self, running: JobHandle) -> None:
-        """Unlike a query, it waits through passing faults."""
+        """Unlike a query, it waits through transient errors."""
         self._environment.catch_up_writers()
         while not running.catch_up():
             running.wait(0.1)

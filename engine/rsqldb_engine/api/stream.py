@@ -163,8 +163,8 @@ class Groups:
             raise PipelineError("aggregate takes name=expression, ..., or else an initial value and a function")
         try:
             initial, function = packer()(fold[0]), plain_function(fold[1])
-        except TypeError as fault:
-            raise PipelineError(str(fault)) from None
+        except TypeError as error:
+            raise PipelineError(str(error)) from None
         return Stream(self._pipeline, self._grouping.folded(function, initial, result_type(function)))
 
     def _summary(self, function: str, value: Calculator | str, name: str) -> Stream:

@@ -15,7 +15,7 @@ from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
 from rsqldb_engine.formats.json.writer import json_object
-from rsqldb_engine.formats.parsed import Parsed, Parser, faults_at, merged
+from rsqldb_engine.formats.parsed import Parsed, Parser, errors_at, merged
 from rsqldb_engine.formats.protocols import DecodeOptions
 from rsqldb_engine.formats.text.spans import Spans, cut, values_of, without_carriage_returns
 from rsqldb_engine.formats.text.to_text import to_text
@@ -84,7 +84,7 @@ class KeyReader:
         parsed = self._framed.parse(keys)
         lacks_field = parsed.frame.select(pl.any_horizontal(pl.all().is_null())).to_series().to_numpy()
         errors = [each.with_columns((f"{_UNREADABLE}: " + pl.col(REASON)).alias(REASON)) for each in parsed.faults]
-        errors += faults_at(lacks_field | parsed.blank, f"{_UNREADABLE}: it has no value for {self._names}")
+        errors += errors_at(lacks_field | parsed.blank, f"{_UNREADABLE}: it has no value for {self._names}")
         return Parsed(parsed.frame, np.zeros(len(keys), np.bool_), errors)
 
     @cached_property
@@ -114,7 +114,7 @@ class KeyReader:
                     parts.append((wrapped[at], self._unwrap(schema, reader, payloads[wrapped[at]])))
             is_bare = ~is_named & ~is_wrapped
             if len(self._fields) > 1:
-                errors += faults_at(is_bare, f"the key of a delete must be a JSON object with {self._names}")
+                errors += errors_at(is_bare, f"the key of a delete must be a JSON object with {self._names}")
             elif len(rows := is_bare.nonzero()[0]):
                 parts.append((rows, self._parse_bare(pl.Series(cut(data, documents[rows])))))
         return merged(parts, self._fields, np.zeros(len(keys), np.bool_), errors)
@@ -132,7 +132,7 @@ class KeyReader:
             type_ = schema.member(field.name) if schema.fields else schema
             column, found = reader.column(spans, type_, field.dtype, field.name)
             columns.append(column.alias(field.column))
-            errors += found + faults_at(~spans.is_filled(), f"{_UNREADABLE}: it has no value for {field.name}")
+            errors += found + errors_at(~spans.is_filled(), f"{_UNREADABLE}: it has no value for {field.name}")
         return Parsed(frame_of(columns, len(payloads)), np.zeros(len(payloads), np.bool_), errors)
 
     def _parse_bare(self, text: pl.Series) -> Parsed:
@@ -146,6 +146,6 @@ class KeyReader:
             if is_quoted.any():
                 text = overlay(text, is_quoted, text.filter(is_quoted).str.json_path_match("$"))
             advice = f"it must be the bare value, a JSON string, or a JSON object with {field.name}"
-            errors = faults_at((is_other | text.is_null()).to_numpy(), f"{_UNREADABLE}: {advice}")
+            errors = errors_at((is_other | text.is_null()).to_numpy(), f"{_UNREADABLE}: {advice}")
         column, found = read_cells(text, field.dtype, self._value_format, field.name)
         return Parsed(column.to_frame(field.column), np.zeros(len(text), np.bool_), errors + found)

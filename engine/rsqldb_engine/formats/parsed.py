@@ -20,7 +20,7 @@ from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 T = TypeVar("T")
 
-Faults = list[pl.DataFrame]
+RowErrors = list[pl.DataFrame]
 """Frames of `INDEX` and `REASON`. Of a message's several errors, the first counts."""
 
 BLOCK_BYTES = 4 << 20
@@ -63,12 +63,12 @@ class Parsed:
     frame: pl.DataFrame
     """The row of a message that is blank or has an error means nothing."""
     blank: Mask
-    faults: Faults
+    faults: RowErrors
 
     def decoded(self) -> Decoded:
         if not self.faults and not self.blank.any():
             return Decoded(self.frame)
-        errors = first_faults(self.faults)
+        errors = first_errors(self.faults)
         kept = ~self.blank
         if errors is not None:
             kept[errors[INDEX].to_numpy()] = False
@@ -90,12 +90,12 @@ def map_blocks(work: Callable[[Values], T], values: Values) -> list[tuple[int, T
     return list(zip(accumulate(map(len, pieces), initial=0), _PARSERS.map(work, pieces), strict=False))
 
 
-def size_errors(block: Values) -> Faults:
+def size_errors(block: Values) -> RowErrors:
     """A message above the limit is a block by itself."""
     if len(block.data) <= MAX_MESSAGE_BYTES + 1:
         return []
     reason = f"the message has {len(block.data) - 1:,} bytes, above the limit of {MAX_MESSAGE_BYTES:,}"
-    return faults_at(np.ones(1, np.bool_), reason)
+    return errors_at(np.ones(1, np.bool_), reason)
 
 
 def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> Parsed:
@@ -113,7 +113,7 @@ def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> 
     return Parsed(frame, blank, errors)
 
 
-def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, errors: Faults) -> Parsed:
+def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, errors: RowErrors) -> Parsed:
     """One result from those for some of the messages each. The other messages are `blank` or have `errors`."""
     if len(parts) == 1 and len(parts[0][0]) == len(blank):
         return Parsed(parts[0][1].frame, parts[0][1].blank, errors + parts[0][1].faults)
@@ -144,7 +144,7 @@ def nulls(dtype: pl.DataType, count: int, name: str = "") -> pl.Series:
     return pl.Series(name, dtype=dtype).clear(count)
 
 
-def faults_at(where: Mask, reason: str | pl.Series) -> Faults:
+def errors_at(where: Mask, reason: str | pl.Series) -> RowErrors:
     if not where.any():
         return []
     index = pl.Series(INDEX, where.nonzero()[0])
@@ -152,18 +152,18 @@ def faults_at(where: Mask, reason: str | pl.Series) -> Faults:
     return [pl.DataFrame([index, reasons.alias(REASON)])]
 
 
-def moved(errors: Faults, owners: Integers) -> Faults:
+def moved(errors: RowErrors, owners: Integers) -> RowErrors:
     """The errors of parts, as errors of the wholes that own them."""
     return [frame.with_columns(pl.Series(INDEX, owners[frame[INDEX].to_numpy()])) for frame in errors]
 
 
-def first_faults(errors: Faults) -> pl.DataFrame | None:
+def first_errors(errors: RowErrors) -> pl.DataFrame | None:
     if not errors:
         return None
     return pl.concat(errors).unique(INDEX, keep="first", maintain_order=True).sort(INDEX)
 
 
-def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: ValueFormat) -> pl.Series:
+def misfit(place: str, text: pl.Series, dtype: pl.DataType, value_format: ValueFormat) -> pl.Series:
     """Why each text is no value of the type."""
     value = pl.first().fill_null("")
     shown = pl.when(value.str.len_chars() > _SHOWN_CHARACTERS).then(value.str.head(_SHOWN_CHARACTERS) + "...")
@@ -174,16 +174,16 @@ def misfit(place: str, text: pl.Series, dtype: pl.DataType, spelling: ValueForma
     reason = pl.lit(f"column {place}: ") + shown.otherwise(value) + pl.lit(f" is not {kind}")
     if isinstance(dtype, pl.Date | pl.Datetime):
         reason = pl.concat_str(
-            reason, time_hint(value.str.strip_chars("\"'"), spelling), separator=": ", ignore_nulls=True
+            reason, time_hint(value.str.strip_chars("\"'"), value_format), separator=": ", ignore_nulls=True
         )
     return text.to_frame().select(reason).to_series()
 
 
-def set_aside_invalid_text(data: Bytes, spans: Spans) -> tuple[Spans, Faults]:
+def set_aside_invalid_text(data: Bytes, spans: Spans) -> tuple[Spans, RowErrors]:
     """The spans, with those that are not UTF-8 made empty, and their errors."""
     invalid = invalid_utf8(data)
     if not len(invalid):
         return spans, []
     broken = count_within(invalid, spans) > 0
-    errors = faults_at(broken, "the text is not UTF-8; save it as UTF-8")
+    errors = errors_at(broken, "the text is not UTF-8; save it as UTF-8")
     return Spans(spans.starts, np.where(broken, spans.starts, spans.ends)), errors

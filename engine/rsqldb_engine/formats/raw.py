@@ -17,7 +17,7 @@ from rsqldb_storage.common.values import Values
 @dataclass(frozen=True)
 class RawParser:
     field: Field | None
-    spelling: ValueFormat
+    value_format: ValueFormat
 
     @staticmethod
     def of(reading: DecodeOptions) -> "RawParser":
@@ -33,7 +33,7 @@ class RawParser:
         spans, errors = set_aside_invalid_text(values.data, Spans.of(values))
         present = ~missing if self.field.dtype == pl.String else spans.is_filled()
         text = pl.Series(cut(values.data, spans, present))
-        column, found = read_cells(text, self.field.dtype, self.spelling, self.field.name)
+        column, found = read_cells(text, self.field.dtype, self.value_format, self.field.name)
         return Parsed(column.to_frame(self.field.column), missing, errors + found)
 
 

@@ -150,7 +150,7 @@ def option_names(name: str) -> frozenset[str]:
 
 
 def is_changelog(options: Mapping[str, str]) -> bool:
-    """Whether messages can take rows back with no key."""
+    """Whether messages can retract rows with no key."""
     return _FORMATS[format_name(options)].is_changelog
 
 

@@ -13,7 +13,7 @@ from rsqldb_engine.core.batch import INDEX, WEIGHT
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.changes import BEFORE, DELETE, OP, ROW, order_changes
 from rsqldb_engine.formats.keys import PLAIN_KEYS_OPTION, KeyReader, KeyWriter
-from rsqldb_engine.formats.parsed import Faults, Parsed, Parser, first_faults, moved, nulls, parse_in_blocks
+from rsqldb_engine.formats.parsed import Parsed, Parser, RowErrors, first_errors, moved, nulls, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Encoded, EncodeOptions, FormatError
 from rsqldb_engine.formats.text.value_format import overlay
 from rsqldb_storage.common.pieces import join
@@ -73,7 +73,7 @@ class RowEncoder:
 
 
 class CheckedWriter(Protocol):
-    def write(self, rows: pl.DataFrame) -> tuple[Any, Faults]:
+    def write(self, rows: pl.DataFrame) -> tuple[Any, RowErrors]:
         """An Arrow array with each row's bytes, and the rows that the schema refuses."""
 
 
@@ -102,7 +102,7 @@ class CheckedEncoder:
             records = join(pa.repeat(pa.scalar(header, pa.large_binary()), len(records)), records)
         values = Values.concat([Values.repeat(None, deletes), Values.from_arrow(records)])
         reasons = None
-        if (first := first_faults(errors)) is not None:
+        if (first := first_errors(errors)) is not None:
             reasons = nulls(pl.String(), len(values)).scatter(first[INDEX] + deletes, first[REASON])
         return Encoded(replace(changes.messages, values=values), changes.rows, reasons)
 

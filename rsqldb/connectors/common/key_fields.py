@@ -11,7 +11,7 @@ from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.formats import registry
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.keys import KeyReader
-from rsqldb_engine.formats.parsed import Parser, first_faults, moved, parse_in_blocks
+from rsqldb_engine.formats.parsed import Parser, first_errors, moved, parse_in_blocks
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Decoder, Encoded, EncodeOptions, Encoder
 from rsqldb_engine.formats.raw import RawParser
 from rsqldb_engine.formats.text.value_format import ValueFormat, overlay
@@ -107,10 +107,10 @@ class _KeyedDecoder:
         marks = pl.Series(is_from_key)
         columns = (new if self._is_left_out else overlay(frame[new.name], marks, new) for new in parsed.frame)
         frame = frame.with_columns(columns).select(self._columns)
-        if (errors := first_faults(moved(parsed.faults, owners))) is None:
+        if (errors := first_errors(moved(parsed.faults, owners))) is None:
             return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
         kept = ~np.isin(index, errors[INDEX].to_numpy())
-        errors = first_faults([each for each in (decoded.faults, errors) if each is not None])
+        errors = first_errors([each for each in (decoded.faults, errors) if each is not None])
         return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), errors)
 
 

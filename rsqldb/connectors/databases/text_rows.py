@@ -14,7 +14,7 @@ from rsqldb.common.types import SqlType, TypeKind
 from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, moved, nulls
+from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.spans import values_of
 from rsqldb_engine.formats.text.times import as_instant, as_local
@@ -67,19 +67,19 @@ def join_cells(escaped: pl.DataFrame) -> Values:
 
 def decode(cells: Cells, wanted: Sequence[tuple[Field, int | None, SqlType]], zone: str) -> Parsed:
     """`wanted` gives each field's place among the cells, or None where it is NULL, and its type in the database."""
-    columns, faults = [], []
+    columns, errors = [], []
     for field, place, source in wanted:
         column = nulls(field.dtype, len(cells))
         if place is not None:
             column, found = _decode_column(cells.text(place), source, field.dtype, zone, field.name)
-            faults += found
+            errors += found
         columns.append(column.alias(field.column))
-    return Parsed(frame_of(columns, len(cells)), np.zeros(len(cells), np.bool_), faults)
+    return Parsed(frame_of(columns, len(cells)), np.zeros(len(cells), np.bool_), errors)
 
 
 def _decode_column(
     text: pl.Series, source: SqlType, dtype: pl.DataType, zone: str, name: str
-) -> tuple[pl.Series, Faults]:
+) -> tuple[pl.Series, RowErrors]:
     if source.kind == TypeKind.ARRAY and isinstance(dtype, pl.List):
         return _decode_array(text, source.members[0], dtype, zone, name)
     if dtype == pl.Binary:
@@ -96,7 +96,9 @@ def _decode_column(
     return read_cells(text, dtype, ValueFormat(zone), name)
 
 
-def _decode_array(text: pl.Series, element: SqlType, dtype: pl.List, zone: str, name: str) -> tuple[pl.Series, Faults]:
+def _decode_array(
+    text: pl.Series, element: SqlType, dtype: pl.List, zone: str, name: str
+) -> tuple[pl.Series, RowErrors]:
     """PostgreSQL's array literal, such as `{1,NULL,"a b"}`, which may begin with its bounds."""
     literals = text.str.replace(r"^[\[\]0-9:-]+=", "")
     items = literals.str.extract_all(_ARRAY_ELEMENT)
@@ -104,13 +106,13 @@ def _decode_array(text: pl.Series, element: SqlType, dtype: pl.List, zone: str, 
     flat = pl.Series(items.to_arrow().flatten()).cast(pl.String)
     inside = _CELL.str.slice(1).str.strip_suffix('"').str.replace_all(r"(?s)\\(.)", "$1")
     flat = computed(flat, pl.when(_CELL.str.starts_with('"')).then(inside).when(_CELL != "NULL").then(_CELL))
-    values, faults = _decode_column(flat, element, instance(dtype.inner), zone, name)
+    values, errors = _decode_column(flat, element, instance(dtype.inner), zone, name)
     places = pl.select(pl.int_ranges(pl.Series(lengths.cumsum() - lengths), pl.Series(lengths.cumsum()))).to_series()
     lists = places.list.eval(pl.lit(values).gather(pl.element())) if len(values) else places.cast(dtype)
     column = pl.select(pl.when(text.is_not_null()).then(lists)).to_series()
     is_nested = literals.str.starts_with("{{").fill_null(False).to_numpy()
-    too_deep = faults_at(is_nested, f"column {name}: the array has several dimensions; declare it as a STRING")
-    return column, too_deep + moved(faults, np.repeat(np.arange(len(text)), lengths))
+    too_deep = errors_at(is_nested, f"column {name}: the array has several dimensions; declare it as a STRING")
+    return column, too_deep + moved(errors, np.repeat(np.arange(len(text)), lengths))
 
 
 def encode(value: pl.Expr, dtype: pl.DataType, target: SqlType, zone: str) -> pl.Expr:

@@ -181,9 +181,9 @@ class JdbcLookupSource(LookupSource):
         rows = decoded.frame
         if keys is not None:
             rows = rows.join(keys, on=keys.columns, how="semi", maintain_order="left")
-        faults = decoded.faults
-        index = np.zeros(0, np.int64) if faults is None else faults[INDEX].to_numpy()
-        reasons = pl.Series(dtype=pl.String) if faults is None else faults[REASON]
+        errors = decoded.faults
+        index = np.zeros(0, np.int64) if errors is None else errors[INDEX].to_numpy()
+        reasons = pl.Series(dtype=pl.String) if errors is None else errors[REASON]
         return _Answer(rows, pl.DataFrame({_MESSAGE: readable(text.take(index)), REASON: reasons}))
 
 

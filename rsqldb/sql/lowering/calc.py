@@ -55,7 +55,9 @@ def lower_changes(node: nodes.ChangelogNormalize, stream: LoweredNode, builder: 
     return builder.operator(node, operator, stream)
 
 
-def lower_stamp(node: nodes.MaterializeNonDeterministic, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+def lower_nondeterministic(
+    node: nodes.MaterializeNonDeterministic, stream: LoweredNode, builder: TopologyBuilder
+) -> LoweredNode:
     operator = MaterializeNonDeterministic(
         schema=stream.schema,
         updating=stream.updating,

@@ -61,7 +61,7 @@ def _operator(
         case nodes.ChangelogNormalize():
             return calc.lower_changes(node, inputs[0], builder)
         case nodes.MaterializeNonDeterministic():
-            return calc.lower_stamp(node, inputs[0], builder)
+            return calc.lower_nondeterministic(node, inputs[0], builder)
         case nodes.Union():
             return calc.lower_union(node, inputs, builder)
         case nodes.Unnest():

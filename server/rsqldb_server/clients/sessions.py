@@ -68,8 +68,8 @@ class ClientSession:
     def __init__(
         self, database: Database, files: FileAccess | None, settings: Mapping[str, str], *, lasting: bool = False
     ) -> None:
-        self.relay = NoticeBuffer()
-        self.session = Session(database, self.relay, "follow", settings, side_by_side=not lasting, files=files)
+        self.notices = NoticeBuffer()
+        self.session = Session(database, self.notices, "follow", settings, side_by_side=not lasting, files=files)
         self.session.trusted = not (files and files.confined)
         self.used_s = time.monotonic()
 
@@ -121,7 +121,7 @@ class ClientSessions:
         return {
             key: client_session.used_s
             for key, client_session in self._sessions.copy().items()
-            if not client_session.relay.is_heard
+            if not client_session.notices.is_heard
         }
 
     def _end(self, key: tuple[str | None, str]) -> None:

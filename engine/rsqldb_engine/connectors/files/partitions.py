@@ -10,7 +10,7 @@ import polars as pl
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Faults
+from rsqldb_engine.formats.parsed import RowErrors
 from rsqldb_engine.formats.protocols import Field, FormatError
 from rsqldb_engine.formats.text.value_format import ValueFormat
 
@@ -48,7 +48,9 @@ def partition_values(name: str, path: str, options: Mapping[str, str]) -> dict[s
     return {unquote(key): None if value in nulls else unquote(value) for key, value in pairs}
 
 
-def partition_column(texts: Sequence[str | None], field: Field, value_format: ValueFormat) -> tuple[pl.Series, Faults]:
+def partition_column(
+    texts: Sequence[str | None], field: Field, value_format: ValueFormat
+) -> tuple[pl.Series, RowErrors]:
     """Folders' values as a column. Outside a text column, `NULL` and nothing at all are further spellings of NULL."""
     if field.dtype != pl.String:
         texts = [None if text in ("", "NULL", "null") else text for text in texts]

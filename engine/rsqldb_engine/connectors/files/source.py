@@ -23,7 +23,7 @@ from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.options import duration_ms
-from rsqldb_engine.formats.parsed import faults_at, nulls
+from rsqldb_engine.formats.parsed import errors_at, nulls
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.registry import format_name
 from rsqldb_engine.formats.text.value_format import ValueFormat
@@ -219,7 +219,7 @@ class FileSource(Source):
         if not reasons or not height:
             return Decoded(frame, decoded.index, decoded.faults)
         index = np.arange(height) if decoded.index is None else decoded.index.to_numpy()
-        errors = faults_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.faults is None else [decoded.faults])
+        errors = errors_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.faults is None else [decoded.faults])
         return Decoded(frame.clear(), nulls(pl.Int64(), 0, INDEX), pl.concat(errors).sort(INDEX))
 
     def _metadata_columns(self, places: pl.DataFrame) -> Iterator[pl.Series]:

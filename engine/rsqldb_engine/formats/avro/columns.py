@@ -10,7 +10,7 @@ from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.avro.walk import Walk
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved, nulls
+from rsqldb_engine.formats.parsed import RowErrors, errors_at, lists_of, moved, nulls
 from rsqldb_engine.formats.text.spans import Spans, cut, readable, values_of
 from rsqldb_engine.formats.text.value_format import computed
 from rsqldb_storage.common.values import Integers, Mask
@@ -22,7 +22,7 @@ _DECIMAL_BYTES = 16
 class ColumnReader:
     def __init__(self, walk: Walk, place: str) -> None:
         self._walk, self._place = walk, place
-        self.faults: Faults = []
+        self.faults: RowErrors = []
 
     def column(self, type_: Type, at: Integers, messages: Integers) -> pl.Series:
         if type_.kind == "null" or not len(at):
@@ -132,4 +132,4 @@ class ColumnReader:
         return self._walk.past(type_, at, messages)
 
     def _fault(self, where: Mask, messages: Integers, reason: str) -> None:
-        self.faults += moved(faults_at(where, f"column {self._place}: {reason}"), messages)
+        self.faults += moved(errors_at(where, f"column {self._place}: {reason}"), messages)

@@ -15,12 +15,12 @@ from rsqldb_engine.formats.avro.framing import Framing
 from rsqldb_engine.formats.avro.pieces import Pieces
 from rsqldb_engine.formats.avro.schema import STRING, TIMES, Type
 from rsqldb_engine.formats.parquet import convert
-from rsqldb_engine.formats.parsed import Faults, faults_at, first_faults, moved
+from rsqldb_engine.formats.parsed import RowErrors, errors_at, first_errors, moved
 from rsqldb_engine.formats.protocols import Field, FormatError
 from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.pieces import join
 
-_Written = tuple[Pieces, Faults]
+_Written = tuple[Pieces, RowErrors]
 
 
 class RecordWriter:
@@ -82,7 +82,7 @@ class RecordWriter:
         if type_.kind == "union":
             return self._branches(type_, column, place)
         if type_.kind == "null":
-            errors = faults_at(column.is_not_null().to_numpy(), f"column {place}: the Avro schema allows only NULL")
+            errors = errors_at(column.is_not_null().to_numpy(), f"column {place}: the Avro schema allows only NULL")
             return pieces.constant(b"", len(column)), errors
         errors = []
         if not (column.dtype.is_nested() and column.dtype.base_type() == type_.dtype.base_type()):
@@ -93,7 +93,7 @@ class RecordWriter:
             return written, errors + found
         absent = column.is_null().to_numpy()
         written, found = self._write_present(type_, column.drop_nulls(), place)
-        errors += faults_at(absent, f"column {place}: the Avro schema does not allow NULL")
+        errors += errors_at(absent, f"column {place}: the Avro schema does not allow NULL")
         rows = np.where(absent, 0, (~absent).cumsum())
         return pieces.chosen([pieces.constant(b"", 1), written], rows), errors + moved(found, np.flatnonzero(~absent))
 
@@ -102,7 +102,7 @@ class RecordWriter:
         ranked = _ranked(union, column.dtype)
         order, left = np.zeros(len(column), np.int64), np.arange(len(column))
         parts: list[Pieces] = []
-        errors: Faults = []
+        errors: RowErrors = []
         for number, branch in ranked:
             if branch.kind == "null" and len(ranked) > 1:
                 rows, left = column.is_null().arg_true().to_numpy(), left[column.is_not_null().to_numpy()]
@@ -111,7 +111,7 @@ class RecordWriter:
                 values = column if len(left) == len(column) else column.gather(left)
                 written, found = self._write(branch, values, place)
                 rows, errors = left, moved(found + _of_other_records(union, branch, values, place), left)
-                left = left[:0] if (first := first_faults(errors)) is None else first[INDEX].to_numpy()
+                left = left[:0] if (first := first_errors(errors)) is None else first[INDEX].to_numpy()
             order[rows] = np.arange(len(rows)) + sum(map(len, parts))
             parts.append(join(pieces.numbers(np.full(len(rows), number)), written))
         is_in_order = len(parts[-1]) == len(column)
@@ -131,7 +131,7 @@ class RecordWriter:
                 chosen = column.cast(pl.Enum(type_.names), strict=False).to_physical()
                 reasons = f"column {place}: '" + column.filter(chosen.is_null()) + "' is no symbol of the Avro enum"
                 written = pieces.numbers(chosen.fill_null(0).cast(pl.Int64).to_numpy())
-                return written, faults_at(chosen.is_null().to_numpy(), reasons)
+                return written, errors_at(chosen.is_null().to_numpy(), reasons)
             case "int" | "long":
                 return _integers(type_, column, place)
         return _bytes(type_, column, place)
@@ -173,15 +173,15 @@ def _ranked(union: Type, dtype: pl.DataType) -> list[tuple[int, Type]]:
     return sorted(branches, key=lambda pair: distance(pair[1]))
 
 
-def _of_other_records(union: Type, branch: Type, column: pl.Series, place: str) -> Faults:
+def _of_other_records(union: Type, branch: Type, column: pl.Series, place: str) -> RowErrors:
     """JSON text does not fit a record that would drop a field which another record of the union has."""
     if branch.kind != "record" or column.dtype != pl.String:
         return []
-    errors: Faults = []
+    errors: RowErrors = []
     for name in sorted({name for other in union.members if other.kind == "record" for name in other.names}):
         if name not in branch.names and name.isidentifier():
             has_it = column.str.json_path_match(f"$['{name}']").is_not_null().to_numpy()
-            errors += faults_at(has_it, f"column {place}: the value fits no record of the Avro union")
+            errors += errors_at(has_it, f"column {place}: the value fits no record of the Avro union")
     return errors
 
 
@@ -192,7 +192,7 @@ def _integers(type_: Type, column: pl.Series, place: str) -> _Written:
     held_ns, unit_ns = 1 if column.dtype == pl.Time else 1000, TIMES[type_.logical][2]
     if unit_ns >= held_ns:
         return pieces.numbers(number // (unit_ns // held_ns)), []
-    errors = faults_at(np.abs(number) >= 2**63 // held_ns, f"column {place}: the time is out of range in nanoseconds")
+    errors = errors_at(np.abs(number) >= 2**63 // held_ns, f"column {place}: the time is out of range in nanoseconds")
     return pieces.numbers(number * held_ns), errors
 
 
@@ -205,4 +205,4 @@ def _bytes(type_: Type, column: pl.Series, place: str) -> _Written:
         written, misfits = content.to_arrow(), content.bin.size().to_numpy() != size
     if size is None:
         return pieces.with_lengths(written), []
-    return written, faults_at(misfits, f"column {place}: the Avro schema wants a value of {size} bytes")
+    return written, errors_at(misfits, f"column {place}: the Avro schema wants a value of {size} bytes")

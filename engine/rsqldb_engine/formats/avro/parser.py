@@ -12,7 +12,7 @@ from rsqldb_engine.formats.avro.framing import Framing, table_schema
 from rsqldb_engine.formats.avro.schema import Type
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS, Walk
 from rsqldb_engine.formats.parquet import convert, stored_names
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, moved
+from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions
 from rsqldb_engine.formats.text.value_format import ValueFormat
 from rsqldb_storage.common.values import Integers, Mask, Values
@@ -77,11 +77,11 @@ class AvroParser:
             frame = frame.select(pl.all().gather(rows)) if frame.width else pl.DataFrame(height=len(values))
         return Parsed(frame, blank, errors + moved(parsed.faults, messages))
 
-    def _find_fields(self, walk: Walk, firsts: Integers, filled: Mask) -> tuple[list[Integers], Mask, Faults]:
+    def _find_fields(self, walk: Walk, firsts: Integers, filled: Mask) -> tuple[list[Integers], Mask, RowErrors]:
         """Where each field starts in each message, and which messages hold just one record."""
         record, messages = self._framing.record, np.arange(len(firsts))
         at, sound = firsts, filled
-        errors: Faults = []
+        errors: RowErrors = []
         if (branch := self._framing.branch) is not None:
             others = sound & (walk.data.take(at, mode="clip") != 2 * branch)
             errors += self._misfits(walk, firsts, others, "is neither null nor the record of the Avro schema")
@@ -92,17 +92,17 @@ class AvroParser:
             at = walk.past(member, np.where(sound, at, walk.ends + 1), messages)
             if (broken := sound & (at > walk.ends)).any():
                 too_many = f"the message's arrays and maps have more than {MAX_ITEMS:,} items, or it is damaged"
-                errors += faults_at(broken & (walk.item_counts > MAX_ITEMS), too_many)
+                errors += errors_at(broken & (walk.item_counts > MAX_ITEMS), too_many)
                 errors += self._misfits(walk, firsts, broken, f"does not fit the Avro schema at the field {name}")
                 sound = sound & ~broken
         errors += self._misfits(walk, firsts, sound & (at < walk.ends), "goes on after the Avro schema's last field")
         return starts, sound & (at == walk.ends), errors
 
-    def _misfits(self, walk: Walk, firsts: Integers, where: Mask, reason: str) -> Faults:
+    def _misfits(self, walk: Walk, firsts: Integers, where: Mask, reason: str) -> RowErrors:
         if not where.any():
             return []
-        errors = faults_at(where & (walk.data[firsts] == ord("{")), f"the message {reason}; is it JSON?")
+        errors = errors_at(where & (walk.data[firsts] == ord("{")), f"the message {reason}; is it JSON?")
         if not self._is_framed:
             framed = where & (walk.data[firsts] == 0) & (walk.data.take(firsts + 1, mode="clip") == 0)
-            errors += faults_at(framed, f"the message {reason}; is its 'format' 'avro-confluent'?")
-        return errors + faults_at(where, f"the message {reason}")
+            errors += errors_at(framed, f"the message {reason}; is its 'format' 'avro-confluent'?")
+        return errors + errors_at(where, f"the message {reason}")

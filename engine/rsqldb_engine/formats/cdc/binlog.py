@@ -25,7 +25,7 @@ from rsqldb_engine.formats.cdc.events import (
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.parsed import Faults, faults_at, moved
+from rsqldb_engine.formats.parsed import RowErrors, errors_at, moved
 from rsqldb_engine.formats.protocols import DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.formats.text.value_format import overlay
@@ -78,14 +78,14 @@ def _parse_canal(reading: DecodeOptions, filters: Mapping[str, str], reader: Col
     )
     has_rows = inserts | updates | deletes
     reason = "not a Canal change: 'type' must be INSERT, UPDATE, DELETE or TRUNCATE"
-    errors += faults_at(~(has_rows | truncates | skipped), reason)
-    errors += faults_at(has_rows & ~_is_array(reader, members["data"]), "the change has no 'data' array")
+    errors += errors_at(~(has_rows | truncates | skipped), reason)
+    errors += errors_at(has_rows & ~_is_array(reader, members["data"]), "the change has no 'data' array")
     owners, rows = _elements(reader, only(members["data"], has_rows))
     old_owners, old_rows = _elements(reader, only(members["old"], updates))
     counts, old_counts = (np.bincount(each, minlength=len(documents)) for each in (owners, old_owners))
     is_paired = updates & (counts == old_counts)
     # Canal leaves `old` out where an update changed nothing.
-    errors += faults_at(updates & ~is_paired & (old_counts > 0), "'old' and 'data' have different numbers of rows")
+    errors += errors_at(updates & ~is_paired & (old_counts > 0), "'old' and 'data' have different numbers of rows")
     old = Spans.empty(len(owners))
     old[is_paired[owners]] = old_rows[is_paired[old_owners]]
     changes, found = _changes(reading, reader, owners, rows, old, (updates | deletes)[owners], ~deletes[owners])
@@ -103,7 +103,7 @@ def _parse_maxwell(reading: DecodeOptions, reader: ColumnReader, documents: Span
     skipped |= kinds.str.contains(_MAXWELL_NOTES).to_numpy()
     adds = kinds.is_in(["insert", "bootstrap-insert", "update"]).to_numpy()
     removes = kinds.is_in(["update", "delete"]).to_numpy()
-    errors += faults_at(~(adds | removes | skipped), "not a Maxwell change: 'type' must be insert, update or delete")
+    errors += errors_at(~(adds | removes | skipped), "not a Maxwell change: 'type' must be insert, update or delete")
     at = (adds | removes).nonzero()[0]
     old = only(members["old"], adds & removes)
     changes, found = _changes(reading, reader, at, members["data"][at], old[at], removes[at], adds[at])
@@ -112,7 +112,7 @@ def _parse_maxwell(reading: DecodeOptions, reader: ColumnReader, documents: Span
 
 def _open(
     reader: ColumnReader, documents: Spans, metadata: Mapping[str, MetadataSource]
-) -> tuple[dict[str, Spans], pl.Series, Mask, Faults]:
+) -> tuple[dict[str, Spans], pl.Series, Mask, RowErrors]:
     """Each event's members and its type, and which events are blank."""
     names = ("type", "data", "old", "mysqlType", *(source.member for source in metadata.values()))
     found = find_members(reader.data, without_nulls(reader.data, documents), names)
@@ -122,16 +122,16 @@ def _open(
 
 def _changes(
     reading: DecodeOptions, reader: ColumnReader, messages: Integers, rows: Spans, old: Spans, removes: Mask, adds: Mask
-) -> tuple[Changes, Faults]:
+) -> tuple[Changes, RowErrors]:
     names = [field.name for field in reading.fields]
     after, former = (fields_of(reader, objects, names, reading.names) for objects in (rows, old))
     # A column that `old` names was changed, even if its value there is null.
     before = [either(was.is_filled(), was, now) for was, now in zip(former, after, strict=True)]
 
-    def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
-        return ConnectReader(reader, reader.spelling.unit).column(spans, ConnectType(), field.dtype, field.name)
+    def read(spans: Spans, field: Field) -> tuple[pl.Series, RowErrors]:
+        return ConnectReader(reader, reader.value_format.unit).column(spans, ConnectType(), field.dtype, field.name)
 
-    errors = moved(faults_at(~is_object(reader, rows), "the change has no row in 'data'"), messages)
+    errors = moved(errors_at(~is_object(reader, rows), "the change has no row in 'data'"), messages)
     return Changes(messages, before, after, removes, adds, np.zeros_like(adds), read), errors
 
 
@@ -143,15 +143,15 @@ def _with_latin1_bytes(changes: Changes, reading: DecodeOptions, reader: ColumnR
     # A value is known by where it starts, in whatever order it is read.
     starts = np.concatenate([row[place].starts[chosen] for row in (changes.before, changes.after) for place in binary])
 
-    def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
+    def read(spans: Spans, field: Field) -> tuple[pl.Series, RowErrors]:
         if field.dtype != pl.Binary:
             return changes.read(spans, field)
         is_latin1 = np.isin(spans.starts, starts) & reader.openings(spans)[1]
-        column, faults = changes.read(only(spans, ~is_latin1), field)
+        column, errors = changes.read(only(spans, ~is_latin1), field)
         content = _text(reader, spans[is_latin1]).str.replace_many(_HEXADECIMAL).str.decode("hex", strict=False)
         column = overlay(column, pl.Series(is_latin1), content)
         misfits = is_latin1 & column.is_null().to_numpy()
-        return column, faults + faults_at(misfits, f"column {field.name}: the value is not bytes in ISO 8859-1")
+        return column, errors + errors_at(misfits, f"column {field.name}: the value is not bytes in ISO 8859-1")
 
     return replace(changes, read=read)
 

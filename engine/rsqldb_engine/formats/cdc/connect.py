@@ -15,7 +15,7 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.items import ARRAY, find_items
 from rsqldb_engine.formats.json.members import find_members
-from rsqldb_engine.formats.parsed import Faults, faults_at, lists_of, moved
+from rsqldb_engine.formats.parsed import RowErrors, errors_at, lists_of, moved
 from rsqldb_engine.formats.text.spans import Spans, cut
 from rsqldb_engine.formats.text.types import instance
 from rsqldb_engine.formats.text.value_format import overlay
@@ -84,7 +84,7 @@ class ConnectReader:
     decimals: str | None = None
     """Debezium's `decimal.handling.mode`, for values with no schema."""
 
-    def column(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def column(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         first_bytes, present = self.json.openings(spans)
         if not present.any():
             return self.json.column(spans, dtype, place)
@@ -118,14 +118,14 @@ class ConnectReader:
         dtype: pl.DataType,
         place: str,
         decoded: tuple[pl.Series, str],
-    ) -> tuple[pl.Series, Faults]:
+    ) -> tuple[pl.Series, RowErrors]:
         """`decoded` has the chosen values, and why some are null. The others are read without them."""
         column, errors = self.column(only(spans, ~chosen), type_, dtype, place)
         (values, reason), rows = decoded, chosen.nonzero()[0]
         unread = values.is_null().to_numpy()
         shown = pl.Series(cut(self.json.data, spans[rows[unread]])).str.head(60)
-        found = faults_at(unread, f"column {place}: " + shown + f" {reason}")
-        values, misfits = logical_types.convert(values, dtype, self.json.spelling, place)
+        found = errors_at(unread, f"column {place}: " + shown + f" {reason}")
+        values, misfits = logical_types.convert(values, dtype, self.json.value_format, place)
         return overlay(column, pl.Series(chosen), values), errors + moved(found + misfits, rows)
 
     def _text(self, spans: Spans) -> pl.Series:
@@ -135,21 +135,23 @@ class ConnectReader:
         scale, value = map(self._text, find_members(self.json.data, objects, ("scale", "value")).values)
         return logical_types.decimal_text(value, scale.cast(pl.Int64, strict=False)), "is not a decimal"
 
-    def _nested(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def _nested(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         first_bytes, present = self.json.openings(spans)
         if (is_quoted := present & (first_bytes == ord('"'))).any():  # A json or hstore column is sent as its text.
             column, errors = self._nested(only(spans, ~is_quoted), type_, dtype, place)
-            parsed, found = read_cells(self._text(spans[is_quoted]), dtype, self.json.spelling, place)
+            parsed, found = read_cells(self._text(spans[is_quoted]), dtype, self.json.value_format, place)
             return overlay(column, pl.Series(is_quoted), parsed), errors + moved(found, is_quoted.nonzero()[0])
         fitting = present & (first_bytes == ord("[" if isinstance(dtype, pl.List) else "{"))
         if isinstance(dtype, pl.Map) or not fitting.any():
-            reader = replace(self.json, spelling=replace(self.json.spelling, unit=self.unit or "ms"))
+            reader = replace(self.json, value_format=replace(self.json.value_format, unit=self.unit or "ms"))
             return reader.column(spans, dtype, place)
         column, errors = self.json.column(only(spans, ~fitting), dtype, place)
         containers, found = self._containers(spans[fitting], type_, dtype, place)
         return overlay(column, pl.Series(fitting), containers), errors + moved(found, fitting.nonzero()[0])
 
-    def _containers(self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def _containers(
+        self, spans: Spans, type_: ConnectType, dtype: pl.DataType, place: str
+    ) -> tuple[pl.Series, RowErrors]:
         if isinstance(dtype, pl.List):
             items = find_items(self.json.data, spans, ARRAY)
             elements, errors = self.column(items.values, type_.items or UNKNOWN, instance(dtype.inner), f"{place}[]")

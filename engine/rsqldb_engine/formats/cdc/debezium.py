@@ -23,7 +23,7 @@ from rsqldb_engine.formats.cdc.unavailable import JSON_SPELLINGS, may_be_unavail
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.options import choice, flag
-from rsqldb_engine.formats.parsed import Faults, faults_at
+from rsqldb_engine.formats.parsed import RowErrors, errors_at
 from rsqldb_engine.formats.protocols import UNSTATED_PRECISION, DecodeOptions, Field, FormatError
 from rsqldb_engine.formats.text.spans import Spans, cut
 from rsqldb_engine.formats.text.value_format import ValueFormat, unit_of_precision
@@ -69,9 +69,9 @@ class _Parser:
         adds = creates | updates
         removes = deletes | (updates & has_before if self._reading.key else updates)
         is_known = adds | deletes | truncates | notes | blank
-        errors += faults_at(~is_known, "not a Debezium change: 'op' must be c, r, u, d or t")
-        errors += faults_at(removes & ~has_before, f"the change has no 'before' row; {_FULL}")
-        errors += faults_at(adds & ~is_object(reader, members["after"]), "the change has no 'after' row")
+        errors += errors_at(~is_known, "not a Debezium change: 'op' must be c, r, u, d or t")
+        errors += errors_at(removes & ~has_before, f"the change has no 'before' row; {_FULL}")
+        errors += errors_at(adds & ~is_object(reader, members["after"]), "the change has no 'after' row")
         names = [field.name for field in self._reading.fields]
         before = fields_of(reader, only(members["before"], removes), names, self._reading.names)
         after = fields_of(reader, only(members["after"], adds), names, self._reading.names)
@@ -80,7 +80,7 @@ class _Parser:
                 unchanged = _is_placeholder(reader.data, only(after[place], updates & removes))
                 if not self._reading.key:
                     lost = unchanged & _is_placeholder(reader.data, only(before[place], unchanged))
-                    errors += faults_at(lost, f"column {field.name}: Debezium did not send the value; {_FULL}")
+                    errors += errors_at(lost, f"column {field.name}: Debezium did not send the value; {_FULL}")
                 # Without REPLICA IDENTITY FULL, a row before holds only the key.
                 after[place] = either(unchanged & _is_telling(reader, before[place]), before[place], after[place])
 
@@ -95,7 +95,7 @@ class _Parser:
         row = envelope.member("after" if envelope.member("after").is_known else "before")
         json = ColumnReader(data, self._value_format)
 
-        def read(spans: Spans, field: Field) -> tuple[pl.Series, Faults]:
+        def read(spans: Spans, field: Field) -> tuple[pl.Series, RowErrors]:
             type_ = row.member(field.name)
             reader = ConnectReader(json, self._unit(field, type_.is_known), self._decimals)
             return reader.column(spans, type_, field.dtype, field.name)
@@ -122,7 +122,7 @@ def _units_by_column(reading: DecodeOptions) -> dict[str, str]:
     return units
 
 
-def _unwrap(reader: ColumnReader, documents: Spans) -> tuple[dict[str, Spans], Mask, Faults]:
+def _unwrap(reader: ColumnReader, documents: Spans) -> tuple[dict[str, Spans], Mask, RowErrors]:
     """Each event's members and its envelope's schema, and which events are tombstones."""
     names = (*_MEMBERS, "schema", "payload")
     outer = find_members(reader.data, without_nulls(reader.data, documents), names)

@@ -13,7 +13,7 @@ from rsqldb_engine.formats.cdc.logical_types import convert
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
-from rsqldb_engine.formats.parsed import Faults, first_faults, map_blocks, moved, nulls, size_errors
+from rsqldb_engine.formats.parsed import RowErrors, first_errors, map_blocks, moved, nulls, size_errors
 from rsqldb_engine.formats.protocols import Decoded, DecodeOptions, Field
 from rsqldb_engine.formats.text.spans import Spans, without_carriage_returns
 from rsqldb_engine.formats.text.value_format import ValueFormat
@@ -21,7 +21,7 @@ from rsqldb_storage.common.values import Bytes, Integers, Mask, Values
 
 _DELETED = "_deleted"
 
-ReadColumn = Callable[[Spans, Field], tuple[pl.Series, Faults]]
+ReadColumn = Callable[[Spans, Field], tuple[pl.Series, RowErrors]]
 
 
 class MetadataSource(NamedTuple):
@@ -54,7 +54,7 @@ class Events:
     changes: Iterable[Changes]
     members: Mapping[str, Spans]
     """Members of each message, by name. Among them are those that hold metadata."""
-    faults: Faults
+    faults: RowErrors
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class EventDecoder:
             frames.append(frame.with_columns(pl.col(INDEX) + first) if first else frame)
             errors += [each.with_columns(pl.col(INDEX) + first) for each in found]
         rows = pl.concat(frames, rechunk=True)
-        if (rejected := first_faults(errors)) is not None:
+        if (rejected := first_errors(errors)) is not None:
             rows = rows.filter(~pl.col(INDEX).is_in(rejected[INDEX].implode()))
         return Decoded(rows.drop(INDEX, _DELETED, strict=False), rows[INDEX], rejected)
 
-    def _decode_block(self, values: Values) -> tuple[pl.DataFrame, Faults]:
+    def _decode_block(self, values: Values) -> tuple[pl.DataFrame, RowErrors]:
         if too_large := size_errors(values):
             return self._decode_block(Values.repeat(None, 1))[0], too_large
         data, documents, errors = open_documents(values)
@@ -95,7 +95,7 @@ class EventDecoder:
             errors += moved(found, messages)
         return rows, errors
 
-    def _rows(self, changes: Changes) -> tuple[pl.DataFrame, Faults]:
+    def _rows(self, changes: Changes) -> tuple[pl.DataFrame, RowErrors]:
         removes = changes.removes & ~self._keeps_key(changes)
         slots = np.column_stack((removes | changes.truncates, changes.adds)).ravel().nonzero()[0]
         chosen, is_added = slots // 2, slots % 2 == 1
@@ -122,7 +122,7 @@ class EventDecoder:
 
     def _metadata(
         self, reader: ColumnReader, events: Events, field: Field, messages: Integers
-    ) -> tuple[pl.Series, Faults]:
+    ) -> tuple[pl.Series, RowErrors]:
         source = self.metadata[field.name]
         outer, _, inner = source.member.partition(".")
         spans = events.members[outer][messages]
@@ -132,10 +132,10 @@ class EventDecoder:
             (spans,) = fields_of(reader, spans, [inner])
         if source.dtype != INSTANT:
             return reader.column(spans, field.dtype, field.name)
-        times, errors = ColumnReader(reader.data, replace(reader.spelling, unit=source.unit)).column(
+        times, errors = ColumnReader(reader.data, replace(reader.value_format, unit=source.unit)).column(
             spans, INSTANT, field.name
         )
-        column, misfits = convert(times, field.dtype, reader.spelling, field.name)
+        column, misfits = convert(times, field.dtype, reader.value_format, field.name)
         return column, errors + misfits
 
 

@@ -8,7 +8,7 @@ import polars as pl
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.core.zones import DAY_US
 from rsqldb_engine.formats import parquet
-from rsqldb_engine.formats.parsed import Faults
+from rsqldb_engine.formats.parsed import RowErrors
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.value_format import UNITS_NS, ValueFormat, computed, overlay
 from rsqldb_storage.common.values import Mask
@@ -86,8 +86,10 @@ def read(name: str, parameters: Mapping[str, Any], text: pl.Series, dtype: pl.Da
     return _interval(text) if name == _INTERVAL else text.str.strip_suffix("Z")
 
 
-def convert(values: pl.Series, dtype: pl.DataType, spelling: ValueFormat, place: str) -> tuple[pl.Series, Faults]:
-    parsed = parquet.convert({place: values}, len(values), [Field(place, place, dtype)], spelling)
+def convert(
+    values: pl.Series, dtype: pl.DataType, value_format: ValueFormat, place: str
+) -> tuple[pl.Series, RowErrors]:
+    parsed = parquet.convert({place: values}, len(values), [Field(place, place, dtype)], value_format)
     return parsed.frame.to_series(), parsed.faults
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rsqldb_engine.formats.confluent import HEADER_BYTES
-from rsqldb_engine.formats.parsed import Parsed, Parser, faults_at, merged
+from rsqldb_engine.formats.parsed import Parsed, Parser, errors_at, merged
 from rsqldb_engine.formats.protocols import Field, FormatError
 from rsqldb_engine.formats.text.spans import Spans, cut
 from rsqldb_storage.common.values import Integers, Mask, Values
@@ -29,7 +29,7 @@ class FramedParser:
         framed, ids = headers(values)
         parts, errors, blank = [], [], values.lengths() == 0
         if isinstance(self._unframed, str):
-            errors += faults_at(~framed & ~blank, _NO_HEADER + self._unframed)
+            errors += errors_at(~framed & ~blank, _NO_HEADER + self._unframed)
         elif len(rows := (~framed).nonzero()[0]):
             parts.append((rows, self._unframed.parse(values if len(rows) == len(values) else values.take(rows))))
         for schema_id in np.unique(ids[framed]).tolist():
@@ -37,7 +37,7 @@ class FramedParser:
             try:
                 parser = self._parser(schema_id)
             except FormatError as error:
-                errors += faults_at(chosen, str(error))
+                errors += errors_at(chosen, str(error))
             else:
                 rows = chosen.nonzero()[0]
                 parts.append((rows, parser.parse(without_prefix(values, rows, HEADER_BYTES))))

@@ -11,7 +11,7 @@ from rsqldb_engine.formats.csv import numbers
 from rsqldb_engine.formats.csv.dialect import FORMULA, Dialect
 from rsqldb_engine.formats.csv.splitting import ESCAPED, NULL, UNSOUND, Cells, split_rows
 from rsqldb_engine.formats.json.scalars import read_strings, read_usual
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls, set_aside_invalid_text
+from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, misfit, moved, nulls, set_aside_invalid_text
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.from_text import read_text
 from rsqldb_engine.formats.text.spans import Spans, cut, without_byte_order_marks
@@ -79,7 +79,7 @@ class CsvParser:
             patterns.append("#(?s:.*)")
         return text.str.contains(f"^(?:{'|'.join(patterns)})$").to_numpy()
 
-    def _shape_errors(self, counts: Integers, blank: Mask) -> Faults:
+    def _shape_errors(self, counts: Integers, blank: Mask) -> RowErrors:
         width, separator = len(self._dialect.names), self._dialect.separator
         if (counts == width).all():
             return []
@@ -89,11 +89,11 @@ class CsvParser:
             pl.lit(advice)
         ).otherwise(pl.lit(""))
         return [
-            *faults_at(counts == UNSOUND, "not valid CSV: a quote is not closed, or text follows it"),
-            *faults_at(misshapen, computed(pl.Series(counts[misshapen]), reason)),
+            *errors_at(counts == UNSOUND, "not valid CSV: a quote is not closed, or text follows it"),
+            *errors_at(misshapen, computed(pl.Series(counts[misshapen]), reason)),
         ]
 
-    def _column(self, data: Bytes, cells: Cells, field: Field) -> tuple[pl.Series, Faults]:
+    def _column(self, data: Bytes, cells: Cells, field: Field) -> tuple[pl.Series, RowErrors]:
         if field.name not in self._slots:
             return nulls(field.dtype, len(cells.counts)), []
         spans, kinds = cells.spans[self._slots[field.name]], cells.kinds[self._slots[field.name]]
@@ -124,7 +124,7 @@ class CsvParser:
             return text
         return overlay(text, pl.Series(escaped), text.filter(escaped).str.replace_all(quote * 2, quote, literal=True))
 
-    def _from_text(self, text: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
+    def _from_text(self, text: pl.Series, field: Field) -> tuple[pl.Series, RowErrors]:
         if field.dtype == pl.String:
             is_guarded = self._dialect.guards_formulas and text.str.starts_with("'").any()
             return (text.str.replace(f"^'({FORMULA})", "$1") if is_guarded else text), []
@@ -137,7 +137,7 @@ class CsvParser:
             errors = self._refuse(text, _CELL.str.contains(_SERIAL_DATE), field, _SERIAL_ADVICE) + errors
         return column, errors
 
-    def _numbers(self, text: pl.Series, field: Field) -> tuple[pl.Series, Faults]:
+    def _numbers(self, text: pl.Series, field: Field) -> tuple[pl.Series, RowErrors]:
         dialect = self._dialect
         usual = "^-?[0-9]+$" if self._may_group_by_points else r"^-?[0-9]+\.?[0-9]*$"
         unusual = ~text.str.contains(usual).fill_null(True)
@@ -150,13 +150,13 @@ class CsvParser:
         if field.dtype.is_integer():
             errors += self._refuse(text, _CELL.str.contains(_ROUNDED), field, _ROUNDED_ADVICE)
         unread = column.is_null() & text.is_not_null()
-        return column, errors + faults_at(unread.to_numpy(), self._misfit(text.filter(unread), field))
+        return column, errors + errors_at(unread.to_numpy(), self._misfit(text.filter(unread), field))
 
-    def _refuse(self, text: pl.Series, where: pl.Expr, field: Field, advice: str) -> Faults:
+    def _refuse(self, text: pl.Series, where: pl.Expr, field: Field, advice: str) -> RowErrors:
         refused = computed(text, where.fill_null(False))
         if not refused.any():
             return []
-        return faults_at(refused.to_numpy(), self._misfit(text.filter(refused), field) + f": {advice}")
+        return errors_at(refused.to_numpy(), self._misfit(text.filter(refused), field) + f": {advice}")
 
     def _misfit(self, text: pl.Series, field: Field) -> pl.Series:
         return misfit(field.name, "'" + text + "'", field.dtype, self._value_format)

@@ -10,7 +10,7 @@ from rsqldb_engine.core.arrays import as_lists, frame_of
 from rsqldb_engine.formats.json.items import ARRAY, OBJECT, find_items
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.scalars import read_strings, read_usual
-from rsqldb_engine.formats.parsed import Faults, Parsed, faults_at, misfit, moved, nulls
+from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, misfit, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.from_text import read_text
 from rsqldb_engine.formats.text.spans import Spans, cut
@@ -22,7 +22,7 @@ from rsqldb_storage.common.values import Bytes, Integers, Mask
 @dataclass(frozen=True)
 class ColumnReader:
     data: Bytes
-    spelling: ValueFormat
+    value_format: ValueFormat
 
     def rows(self, objects: Spans, fields: Sequence[Field], within: str = "", declared: tuple[str, ...] = ()) -> Parsed:
         """`declared` is that of `find_members`."""
@@ -34,11 +34,11 @@ class ColumnReader:
             errors += found
         return Parsed(frame_of(columns, len(objects)), members.blank, errors)
 
-    def column(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def column(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         """The spans hold valid JSON, or are empty."""
         if dtype.is_nested():
             return self._nested(spans, dtype, place)
-        if (usual := read_usual(self.data, spans, dtype, self.spelling)) is None:
+        if (usual := read_usual(self.data, spans, dtype, self.value_format)) is None:
             return self._plain(spans, dtype, place)
         column, unread = usual
         if unread is None:
@@ -46,14 +46,14 @@ class ColumnReader:
         rest, errors = self._plain(spans[unread], dtype, place)
         return overlay(column, pl.Series(unread), rest), moved(errors, unread.nonzero()[0])
 
-    def _plain(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def _plain(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         text, unread = read_strings(self.data, spans)
-        column = read_text(text, dtype, self.spelling)
+        column = read_text(text, dtype, self.value_format)
         if unread is None and column.null_count() == text.null_count():
             return column, []
         return column, self._misfits(spans, self.openings(spans)[1] & column.is_null().to_numpy(), dtype, place)
 
-    def _nested(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def _nested(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         first_bytes, present = self.openings(spans)
         fitting = present & (first_bytes == ord("[" if isinstance(dtype, pl.List) else "{"))
         rows = fitting.nonzero()[0]
@@ -68,7 +68,7 @@ class ColumnReader:
         first_bytes = self.data[spans.starts]
         return first_bytes, spans.is_filled() & (first_bytes != ord("n"))
 
-    def _containers(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, Faults]:
+    def _containers(self, spans: Spans, dtype: pl.DataType, place: str) -> tuple[pl.Series, RowErrors]:
         if isinstance(dtype, pl.Struct):
             fields = [Field(field.name, field.name, instance(field.dtype)) for field in dtype.fields]
             parsed = self.rows(spans, fields, f"{place}.")
@@ -88,10 +88,10 @@ class ColumnReader:
         errors = key_errors + errors
         return as_lists(entries.to_struct(), offsets).list.to_map(), errors and moved(errors, items.owners)
 
-    def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> Faults:
+    def _misfits(self, spans: Spans, where: Mask, dtype: pl.DataType, place: str) -> RowErrors:
         if not where.any():
             return []
-        return faults_at(where, misfit(place, pl.Series(cut(self.data, spans[where])), dtype, self.spelling))
+        return errors_at(where, misfit(place, pl.Series(cut(self.data, spans[where])), dtype, self.value_format))
 
 
 def _spread(column: pl.Series, rows: Integers, count: int) -> pl.Series:

@@ -7,7 +7,7 @@ that is not valid, it gives a position past `end`. The others pass such a positi
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.formats.parsed import Faults, faults_at
+from rsqldb_engine.formats.parsed import RowErrors, errors_at
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel, subroutine
@@ -63,14 +63,14 @@ def new_stack() -> Bytes:
     return np.empty(MAX_NESTING, np.uint8)
 
 
-def errors_of(data: Bytes, documents: Spans, statuses: Bytes) -> Faults:
+def errors_of(data: Bytes, documents: Spans, statuses: Bytes) -> RowErrors:
     """Why each of the broken documents is broken."""
     broken = statuses == BROKEN
     spans = documents[broken]
     reasons = np.empty(len(spans), np.int64)
     if len(spans):
         _diagnose(data, spans.starts, spans.ends, new_stack(), reasons)
-    return faults_at(broken, _REASONS.gather(reasons))
+    return errors_at(broken, _REASONS.gather(reasons))
 
 
 @subroutine

@@ -20,7 +20,7 @@ from rsqldb_engine.formats.json.grammar import (
     skip_space,
     skip_value,
 )
-from rsqldb_engine.formats.parsed import Faults
+from rsqldb_engine.formats.parsed import RowErrors
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel
@@ -40,7 +40,7 @@ class Items:
     values: Spans
     blank: Mask
     """By document."""
-    faults: Faults
+    faults: RowErrors
 
     @property
     def owners(self) -> Integers:

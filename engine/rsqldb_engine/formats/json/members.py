@@ -23,7 +23,7 @@ from rsqldb_engine.formats.json.grammar import (
     skip_space,
     skip_value,
 )
-from rsqldb_engine.formats.parsed import Faults
+from rsqldb_engine.formats.parsed import RowErrors
 from rsqldb_engine.formats.protocols import MAX_NESTING
 from rsqldb_engine.formats.text.spans import Spans
 from rsqldb_engine.kernels import Out, kernel, subroutine
@@ -42,7 +42,7 @@ class Members:
     values: list[Spans]
     """For each name, its value in each document; an empty span where there is none."""
     blank: Mask
-    faults: Faults
+    faults: RowErrors
 
 
 def find_members(

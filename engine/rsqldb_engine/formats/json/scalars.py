@@ -61,7 +61,7 @@ _INTEGER_TYPES = {pl.Int8: np.int8, pl.Int16: np.int16, pl.Int32: np.int32, pl.I
 
 
 def read_usual(
-    data: Bytes, spans: Spans, dtype: pl.DataType, spelling: ValueFormat
+    data: Bytes, spans: Spans, dtype: pl.DataType, value_format: ValueFormat
 ) -> tuple[pl.Series, Mask | None] | None:
     """The column, and the values that are left as nulls for their spelling, if any. None for a type with no kernel."""
     count, kind = len(spans), type(dtype)
@@ -76,11 +76,11 @@ def read_usual(
         met = _read_decimals(*given, dtype.precision, dtype.scale, values)
         column = _arrow_series(pa.decimal128(dtype.precision, dtype.scale), readings, met, values)
     elif isinstance(dtype, pl.Datetime) and dtype.time_unit == "us":
-        met = _read_timestamps(*given, UNITS_NS[spelling.unit] // 1000 * spelling.in_message, values)
+        met = _read_timestamps(*given, UNITS_NS[value_format.unit] // 1000 * value_format.in_message, values)
         column = _series(values, readings, met)
         other_kind, convert = (_READ, as_instant) if dtype.time_zone else (_INSTANT, as_local)
-        if spelling.zone != "UTC" and met & other_kind:
-            converted = pl.when(pl.Series(readings == other_kind)).then(convert(pl.first(), spelling.zone))
+        if value_format.zone != "UTC" and met & other_kind:
+            converted = pl.when(pl.Series(readings == other_kind)).then(convert(pl.first(), value_format.zone))
             column = column.to_frame().select(converted.otherwise(pl.first())).to_series()
         column = column.cast(dtype)
     elif kind is pl.Date:

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from rsqldb_engine.formats.parquet import convert
-from rsqldb_engine.formats.parsed import Faults, faults_at
+from rsqldb_engine.formats.parsed import RowErrors, errors_at
 from rsqldb_engine.formats.protobuf.schema import Descriptor, converter
 from rsqldb_engine.formats.protocols import Field, FormatError
 from rsqldb_engine.formats.text.types import instance
@@ -30,11 +30,11 @@ class MessageWriter:
         self._fields = [Field(sources.get(name, name), name, dtype) for name, dtype in dtypes.items()]
         self._checks = list(_checks(pl.struct(pl.all()), pl.Struct(dtypes), message, ""))
 
-    def write(self, rows: pl.DataFrame) -> tuple[Any, Faults]:
+    def write(self, rows: pl.DataFrame) -> tuple[Any, RowErrors]:
         parsed = convert(rows.to_dict(), rows.height, self._fields, self._value_format)
         errors = list(parsed.faults)
         for test, reason in self._checks:
-            errors += faults_at(parsed.frame.select(test.fill_null(False)).to_series().to_numpy(), reason)
+            errors += errors_at(parsed.frame.select(test.fill_null(False)).to_series().to_numpy(), reason)
         table = parsed.frame.to_arrow(compat_level=pl.CompatLevel.oldest())
         arrays = [table[field.name].combine_chunks().cast(_nullable(field.type)) for field in self._schema]
         batch = pa.RecordBatch.from_arrays(arrays, names=self._schema.names)

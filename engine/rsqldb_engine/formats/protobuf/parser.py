@@ -11,7 +11,7 @@ from rsqldb_engine.formats.avro.walk import Walk
 from rsqldb_engine.formats.cdc.logical_types import decimal_text
 from rsqldb_engine.formats.confluent.framing import without_prefix
 from rsqldb_engine.formats.parquet import convert, stored_names
-from rsqldb_engine.formats.parsed import Parsed, faults_at, merged
+from rsqldb_engine.formats.parsed import Parsed, errors_at, merged
 from rsqldb_engine.formats.protobuf.checks import invalid_times
 from rsqldb_engine.formats.protobuf.schema import Descriptor, FileDescriptor, converter, messages_of
 from rsqldb_engine.formats.protocols import DecodeOptions
@@ -42,7 +42,7 @@ class ProtobufParser:
         if broken.any():
             payloads = payloads.filter(~broken[rows])
         rows = (~blank & ~broken).nonzero()[0]
-        errors = faults_at(broken, f"the message is not a valid {self._message.full_name} of the Protobuf schema")
+        errors = errors_at(broken, f"the message is not a valid {self._message.full_name} of the Protobuf schema")
         parts = [(rows, self._rows(pa.Table.from_batches(batches), payloads))] if len(rows) else []
         return merged(parts, self._fields, blank, errors)
 
@@ -71,7 +71,7 @@ class ProtobufParser:
             elif field.message_type and field.message_type.full_name == "confluent.type.Decimal":
                 column = column if field.is_repeated else _decimals(column)
             elif (invalid := invalid_times(column, self._message, payloads)).any():
-                errors += faults_at(invalid, f"column {name}: a date or time is incomplete or out of range")
+                errors += errors_at(invalid, f"column {name}: a date or time is incomplete or out of range")
                 column = computed(column, pl.when(pl.Series(~invalid)).then(pl.first()))
             stored[name] = column
         parsed = convert(stored, count, self._fields, self._value_format)
@@ -104,7 +104,7 @@ class IndexedParser:
                     self._parsers[path] = ProtobufParser(self._reading, message)
                 parts.append((rows, self._parsers[path].parse(without_prefix(values, rows, (at - starts)[rows]))))
                 unknown[rows] = False
-        errors = faults_at(unknown, "the message's header names no message type of its Protobuf schema")
+        errors = errors_at(unknown, "the message's header names no message type of its Protobuf schema")
         return merged(parts, self._reading.fields, np.zeros(len(values), np.bool_), errors)
 
 

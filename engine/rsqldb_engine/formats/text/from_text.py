@@ -13,29 +13,29 @@ _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("
 
 def from_text(text: pl.Expr, dtype: pl.DataType, zone: str = "UTC") -> pl.Expr:
     """For casts to any type that is not nested. An integer's text must be a whole number, and bytes are base64."""
-    read = partial(read_text, dtype=dtype, spelling=ValueFormat(zone))
+    read = partial(read_text, dtype=dtype, value_format=ValueFormat(zone))
     return text.cast(pl.String).map_batches(read, return_dtype=dtype, is_elementwise=True)
 
 
-def read_text(text: pl.Series, dtype: pl.DataType, spelling: ValueFormat) -> pl.Series:
+def read_text(text: pl.Series, dtype: pl.DataType, value_format: ValueFormat) -> pl.Series:
     match dtype:
         case pl.String():
             return text
         case _ if text.null_count() == len(text):
             return pl.Series(text.name, dtype=dtype).clear(len(text))
         case pl.Datetime():
-            return times.read_timestamps(text, spelling, instants=dtype.time_zone is not None)
+            return times.read_timestamps(text, value_format, instants=dtype.time_zone is not None)
         case pl.Date():
-            return times.read_dates(text, spelling)
+            return times.read_dates(text, value_format)
         case pl.Time():
-            return times.read_times(text, spelling)
+            return times.read_times(text, value_format)
         case pl.Duration():
-            return times.read_durations(text, spelling)
-    return first_reading(text, _attempts(dtype, spelling))
+            return times.read_durations(text, value_format)
+    return first_reading(text, _attempts(dtype, value_format))
 
 
 @lru_cache(maxsize=256)
-def _attempts(dtype: pl.DataType, spelling: ValueFormat) -> list[Attempt]:
+def _attempts(dtype: pl.DataType, value_format: ValueFormat) -> list[Attempt]:
     trimmed = _TEXT.str.strip_chars()
     attempts: list[Attempt | pl.Expr]
     match dtype:
@@ -52,8 +52,8 @@ def _attempts(dtype: pl.DataType, spelling: ValueFormat) -> list[Attempt]:
             attempts = [partial(_finite, dtype), pl.when(~overflowed).then(number)]
         case _ if dtype.is_integer():
             attempts = [lambda text: text.cast(dtype, strict=False), _whole(trimmed).cast(dtype, strict=False)]
-            if dtype == pl.Int64 and spelling.in_message:
-                attempts.append(partial(_epoch_ms, spelling))
+            if dtype == pl.Int64 and value_format.in_message:
+                attempts.append(partial(_epoch_ms, value_format))
         case _:
             attempts = [lambda text: pl.Series(dtype=dtype).clear(len(text))]
     return [partial(computed, expression=each) if isinstance(each, pl.Expr) else each for each in attempts]
@@ -80,7 +80,7 @@ def _decimal(text: pl.Expr, dtype: pl.Decimal) -> pl.Expr:
     return nudged.cast(dtype, strict=False)
 
 
-def _epoch_ms(spelling: ValueFormat, text: pl.Series) -> pl.Series:
+def _epoch_ms(value_format: ValueFormat, text: pl.Series) -> pl.Series:
     written = computed(text, pl.when(_TEXT.cast(pl.Float64, strict=False).is_null()).then(_TEXT.str.strip_chars()))
     written = computed(written, pl.when(_TEXT.str.contains(r"^.+[-/: ]")).then(_TEXT))
-    return read_text(written, pl.Datetime("us", "UTC"), spelling).to_physical() // 1000
+    return read_text(written, pl.Datetime("us", "UTC"), value_format).to_physical() // 1000

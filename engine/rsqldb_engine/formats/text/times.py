@@ -33,47 +33,49 @@ _TEXT = pl.first()
 _TRIED_FIRST = 32
 
 
-def read_timestamps(text: pl.Series, spelling: ValueFormat, *, instants: bool) -> pl.Series:
+def read_timestamps(text: pl.Series, value_format: ValueFormat, *, instants: bool) -> pl.Series:
     """As instants, or as local times. The session's zone converts whichever are of the other kind."""
-    return first_reading(text, _timestamp_attempts(spelling, instants)).cast(INSTANT if instants else TIMESTAMP)
+    return first_reading(text, _timestamp_attempts(value_format, instants)).cast(INSTANT if instants else TIMESTAMP)
 
 
-def read_dates(text: pl.Series, spelling: ValueFormat) -> pl.Series:
-    return first_reading(text, _date_attempts(spelling)).cast(pl.Date)
+def read_dates(text: pl.Series, value_format: ValueFormat) -> pl.Series:
+    return first_reading(text, _date_attempts(value_format)).cast(pl.Date)
 
 
-def read_times(text: pl.Series, spelling: ValueFormat) -> pl.Series:
+def read_times(text: pl.Series, value_format: ValueFormat) -> pl.Series:
     parts = computed(text, _groups(_CLOCK + "z?")).struct.unnest()
     time_ns = parts.select(pl.when(pl.col("h").is_not_null()).then(_clock_us() * 1000)).to_series()
-    if spelling.in_message:
+    if value_format.in_message:
         number = _TEXT.cast(pl.Int64, strict=False)
-        unit_ns = UNITS_NS[spelling.unit]
+        unit_ns = UNITS_NS[value_format.unit]
         within_day = number.is_between(0, DAY_US * 1000 // unit_ns, closed="left")
         time_ns = time_ns.fill_null(computed(text, pl.when(within_day).then(number * unit_ns)))
     return time_ns.cast(pl.Time)
 
 
-def read_durations(text: pl.Series, spelling: ValueFormat) -> pl.Series:
+def read_durations(text: pl.Series, value_format: ValueFormat) -> pl.Series:
     """As they are written, `+1 02:03:04.000`; in a message, also as a number."""
     pattern = r"(?<sign>[+-])?(?:(?<d>[0-9]{1,8}) )?" + _CLOCK
     sign = pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
     length_us = pl.when(pl.col("h").is_not_null()).then(sign * (_part("d") * DAY_US + _clock_us()))
     lengths_us = computed(text, _groups(pattern)).struct.unnest().select(length_us).to_series()
-    if spelling.in_message:
-        lengths_us = lengths_us.fill_null(computed(text, _number_us(spelling.unit, whole=False)))
+    if value_format.in_message:
+        lengths_us = lengths_us.fill_null(computed(text, _number_us(value_format.unit, whole=False)))
     return lengths_us.cast(pl.Duration("us"))
 
 
-def time_hint(text: pl.Expr, spelling: ValueFormat) -> pl.Expr:
+def time_hint(text: pl.Expr, value_format: ValueFormat) -> pl.Expr:
     """What to do about a date that could not be read; null where there is no advice."""
     unordered = text.str.contains(r"^\s*(0?[1-9]|1[0-2])[-/](0?[1-9]|1[0-2])[-/][0-9]{4}\b")
     return (
-        pl.when(unordered & pl.lit(spelling.date_order is None))
+        pl.when(unordered & pl.lit(value_format.date_order is None))
         .then(pl.lit("it is ambiguous whether the day or the month comes first; set 'date.order' to 'dmy' or 'mdy'"))
         .when(text.str.contains(r"^\s*[0-9]{1,2}[-/. ]\w{1,9}[-/. ][0-9]{2}\b"))
         .then(pl.lit("a year of two digits is ambiguous; write all four"))
         .when(text.str.contains(r"^\s*-?[0-9]{12,}(\.[0-9]*)?\s*$"))
-        .then(pl.lit(f"as '{spelling.unit}' since 1970 it is out of range; set 'timestamp.unit' to s, ms, us or ns"))
+        .then(
+            pl.lit(f"as '{value_format.unit}' since 1970 it is out of range; set 'timestamp.unit' to s, ms, us or ns")
+        )
     )
 
 
@@ -100,15 +102,15 @@ def _converted(convert: Callable[[Times, str], Times], zone: str, times_us: pl.S
 
 
 @lru_cache(maxsize=64)
-def _timestamp_attempts(spelling: ValueFormat, instants: bool) -> list[Attempt]:
-    from_local = as_instant(_TEXT, spelling.zone) if instants else _TEXT
-    from_instant = _TEXT if instants else as_local(_TEXT, spelling.zone)
+def _timestamp_attempts(value_format: ValueFormat, instants: bool) -> list[Attempt]:
+    from_local = as_instant(_TEXT, value_format.zone) if instants else _TEXT
+    from_instant = _TEXT if instants else as_local(_TEXT, value_format.zone)
 
     def attempt(parse: pl.Expr | Attempt, convert: pl.Expr, least_us: int) -> Attempt:
         def read(text: pl.Series) -> pl.Series:
             times_us = computed(text, parse) if isinstance(parse, pl.Expr) else parse(text)
             times_us = _within(times_us, least_us, _YEAR_10000_US - 1)
-            return times_us if spelling.zone == "UTC" else computed(times_us, convert)
+            return times_us if value_format.zone == "UTC" else computed(times_us, convert)
 
         return read
 
@@ -118,14 +120,14 @@ def _timestamp_attempts(spelling: ValueFormat, instants: bool) -> list[Attempt]:
         return attempt(parse, convert, _YEAR_1000_US)
 
     def epoch(*, whole: bool) -> list[Attempt]:
-        return [attempt(_number_us(spelling.unit, whole=whole), from_instant, _YEAR_1_US)] * spelling.in_message
+        return [attempt(_number_us(value_format.unit, whole=whole), from_instant, _YEAR_1_US)] * value_format.in_message
 
     def written(pattern: str, text: pl.Series) -> pl.Series:
-        parts = _written(pattern, spelling, text)
+        parts = _written(pattern, value_format, text)
         local_us, offset_us = pl.col("local_us"), pl.col("offset_us")
         if instants:
-            return parts.select(pl.coalesce(local_us - offset_us, as_instant(local_us, spelling.zone))).to_series()
-        return parts.select(pl.coalesce(as_local(local_us - offset_us, spelling.zone), local_us)).to_series()
+            return parts.select(pl.coalesce(local_us - offset_us, as_instant(local_us, value_format.zone))).to_series()
+        return parts.select(pl.coalesce(as_local(local_us - offset_us, value_format.zone), local_us)).to_series()
 
     return [
         attempt(partial(_uniform, None), from_local, _YEAR_1000_US),
@@ -136,18 +138,18 @@ def _timestamp_attempts(spelling: ValueFormat, instants: bool) -> list[Attempt]:
         iso("%Y-%m-%dT%H:%M:%S%.f", from_local),
         iso("%Y-%m-%d %H:%M:%S%.f%#z", from_instant),
         *epoch(whole=False),
-        *(partial(written, pattern) for pattern in _patterns(spelling)),
+        *(partial(written, pattern) for pattern in _patterns(value_format)),
     ]
 
 
 @lru_cache(maxsize=64)
-def _date_attempts(spelling: ValueFormat) -> list[Attempt]:
+def _date_attempts(value_format: ValueFormat) -> list[Attempt]:
     def iso(text: pl.Series) -> pl.Series:
         days = text.str.to_date("%Y-%m-%d", strict=False).to_physical().cast(pl.Int64)
         return _within(days, _YEAR_1000_US // DAY_US, _YEAR_10000_US // DAY_US - 1)
 
     def written(pattern: str, text: pl.Series) -> pl.Series:
-        return _written(pattern, spelling, text)["local_us"] // DAY_US
+        return _written(pattern, value_format, text)["local_us"] // DAY_US
 
     def epoch_days(text: pl.Series) -> pl.Series:
         return _within(text.cast(pl.Int64, strict=False), _YEAR_1_US // DAY_US, _YEAR_10000_US // DAY_US - 1)
@@ -155,10 +157,10 @@ def _date_attempts(spelling: ValueFormat) -> list[Attempt]:
     def epoch_time(text: pl.Series) -> pl.Series:
         # A short number is more likely a count of days, from one of several origins, than a time early in 1970.
         long_numbers = computed(text, pl.when(_TEXT.str.contains("^-?[0-9]{9,}$")).then(_TEXT))
-        return read_timestamps(long_numbers, spelling, instants=False).to_physical() // DAY_US
+        return read_timestamps(long_numbers, value_format, instants=False).to_physical() // DAY_US
 
-    numbers = [epoch_days] * spelling.epoch_days + [epoch_time] * spelling.in_message
-    return [iso, *numbers, *(partial(written, pattern) for pattern in _patterns(spelling))]
+    numbers = [epoch_days] * value_format.epoch_days + [epoch_time] * value_format.in_message
+    return [iso, *numbers, *(partial(written, pattern) for pattern in _patterns(value_format))]
 
 
 def _uniform(zone: str | None, text: pl.Series) -> pl.Series:
@@ -182,8 +184,12 @@ def _uniform(zone: str | None, text: pl.Series) -> pl.Series:
     return pl.Series(dtype=pl.Int64).clear(len(text))
 
 
-def _patterns(spelling: ValueFormat) -> list[str]:
-    return [_YEAR_FIRST, _COMPACT, _YEAR_LAST, _DAY_THEN_NAME, _NAME_THEN_DAY] if spelling.in_message else [_YEAR_FIRST]
+def _patterns(value_format: ValueFormat) -> list[str]:
+    return (
+        [_YEAR_FIRST, _COMPACT, _YEAR_LAST, _DAY_THEN_NAME, _NAME_THEN_DAY]
+        if value_format.in_message
+        else [_YEAR_FIRST]
+    )
 
 
 def _within(values: pl.Series, least: int, most: int) -> pl.Series:
@@ -221,14 +227,14 @@ def _clock_us() -> pl.Expr:
     return pl.when(valid).then(((hour * 60 + minute) * 60 + second) * 1_000_000 + fraction_us)
 
 
-def _written(pattern: str, spelling: ValueFormat, text: pl.Series) -> pl.DataFrame:
+def _written(pattern: str, value_format: ValueFormat, text: pl.Series) -> pl.DataFrame:
     """`local_us`, the time as it is written, and `offset_us` where the text gives one."""
     parts = computed(text, _groups(pattern)).struct.unnest()
     if parts["y"].null_count() == len(text):
         nothing = pl.Series(dtype=pl.Int64).clear(len(text))
         return pl.DataFrame({"local_us": nothing, "offset_us": nothing})
     if pattern == _YEAR_LAST:
-        parts = parts.with_columns(_ordered(spelling.date_order))
+        parts = parts.with_columns(_ordered(value_format.date_order))
     month = pl.col("m").replace_strict(_MONTH_NUMBERS, default=None, return_dtype=pl.Int8)
     day = pl.format("{}-{}-{}", "y", month, "d").str.to_date("%Y-%m-%d", strict=False).cast(pl.Int64)
     offset_us = (_part("oh") * 60 + _part("om")) * 60_000_000 * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)

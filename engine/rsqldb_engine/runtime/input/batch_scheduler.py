@@ -177,8 +177,8 @@ class BatchScheduler:
                 continue
             before_us = reader.cursor.watermark_us
             rows[reader] = reader.read(step, limits.get(reader))
-            if self._peers[reader] and reader.messages_in_hand:
-                self._leads[reader].add(before_us, reader.messages_in_hand)
+            if self._peers[reader] and reader.messages_taken:
+                self._leads[reader].add(before_us, reader.messages_taken)
         return [rows.get(reader) for reader in self._readers]
 
     def _transaction_limits(

@@ -135,7 +135,7 @@ class SourceReader:
         return rows
 
     @property
-    def messages_in_hand(self) -> int:
+    def messages_taken(self) -> int:
         """Those that it has taken for the step that is being put together."""
         return sum(take.messages for take in self._takes)
 
