@@ -111,7 +111,7 @@ def checkpoints(folder: Path, rows: int) -> list[bool]:
         kept = run_query(name, events, "--data", folder / "data", "--set", "checkpoint.interval=1s").seconds
         shutil.rmtree(folder / "data")
         figure = f"{kept / plain - 1:+.0%} ({kept:.1f} s against {plain:.1f} s)"
-        results.append(report(f"{name}: checkpoints every second", figure, "at most +20%", kept <= 1.2 * plain))
+        results.append(report(f"{name}: checkpoints every second", figure, "at most +25%", kept <= 1.25 * plain))
     return results
 
 

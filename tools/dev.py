@@ -27,7 +27,7 @@ def run(program: str, *arguments: str | Path, folder: Path = ROOT) -> None:
 
 
 def set_up(extras: str = "") -> None:
-    inputs = [ROOT / "pyproject.toml", VERSIONS, *sorted(ROOT.glob("engine/**/*.c"))]
+    inputs = [ROOT / "pyproject.toml", VERSIONS]
     wanted = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     stamp = ENVIRONMENT / f"installed{extras}"
     if stamp.exists() and stamp.read_text() == wanted:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-COLOURS = ("#0b7a5a", "#e0a33c", "#a0a7b0")
+COLOURS = ("#0b7a5a", "#e0a33c", "#a0a7b0", "#4a78b5")
 WIDTH, LEFT, TOP, BAR, GAP = 720, 44, 40, 7, 7
 
 
@@ -14,7 +14,7 @@ def bar_chart(seconds: Mapping[str, Mapping[str, float | None]]) -> str:
     height = TOP + len(queries) * row_height
     parts = [f'<rect width="{WIDTH}" height="{height}" fill="white"/>']
     for place, (engine, times) in enumerate(seconds.items()):
-        x, colour = LEFT + place * 190, COLOURS[place]
+        x, colour = LEFT + place * 165, COLOURS[place]
         parts.append(f'<rect x="{x}" y="12" width="12" height="12" fill="{colour}"/>')
         parts.append(f'<text x="{x + 18}" y="22" font-size="12">{engine}</text>')
         for row, query in enumerate(queries):

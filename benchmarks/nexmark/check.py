@@ -25,11 +25,15 @@ CREATE MACRO match_or_null(text, pattern, i) AS
 """
 
 
+def table_columns() -> dict[str, dict[str, str]]:
+    bodies = re.findall(r"CREATE TABLE (\w+) \((.*?)\)\s+WITH", TABLES, re.S)
+    return {name: dict(re.findall(r"(\w+)`? (BIGINT|STRING|TIMESTAMP)", body)) for name, body in bodies}
+
+
 def load(data: Path) -> duckdb.DuckDBPyConnection:
     db = duckdb.connect()
     db.execute(MACROS)
-    for name, body in re.findall(r"CREATE TABLE (\w+) \((.*?)\)\s+WITH", TABLES, re.S):
-        columns = dict(re.findall(r"(\w+)`? (BIGINT|STRING|TIMESTAMP)", body))
+    for name, columns in table_columns().items():
         db.execute(f"CREATE TABLE {name} AS FROM read_json(?, columns = {columns})", [str(data / f"{name}.jsonl")])
     return db
 

@@ -5,27 +5,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from suite import QUERIES, command
+from suite import command
 
-WARM_UP = "q4"
-"""It brings the libraries and the events into the file cache, as Flink's warm-up does for Flink."""
+FEW_LINES = 100
 
 
 class Cost(NamedTuple):
     seconds: float
     peak_mib: int
+    cpu_seconds: float
 
 
 def process_cost(call: list[str]) -> Cost:
     started = time.monotonic()
-    child = subprocess.Popen(call)
+    child = subprocess.Popen(call, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(call)}")
-    return Cost(time.monotonic() - started, usage.ru_maxrss // 1024)
+    return Cost(time.monotonic() - started, usage.ru_maxrss // 1024, usage.ru_utime + usage.ru_stime)
 
 
 def discarded(query: str) -> str:
@@ -33,18 +34,29 @@ def discarded(query: str) -> str:
 
 
 class Stopwatch:
-    """Runs scripts over the Nexmark tables in a new data folder, so with checkpoints."""
+    """Runs scripts over the Nexmark tables in a new data folder, so with checkpoints.
 
-    def __init__(self, data: Path) -> None:
-        self._data = data
-        self._run(discarded(QUERIES[WARM_UP]))
-        self._start_up_s = min(self._run("").seconds for _ in range(3))
+    A script's start-up is what it takes on the first few lines of each file. Of several rounds, the median counts.
+    """
+
+    def __init__(self, data: Path, rounds: int = 1) -> None:
+        self._data, self._few, self._rounds = data, data / "few", rounds
+        self._few.mkdir(exist_ok=True)
+        for path in data.glob("*.jsonl"):
+            with path.open("rb") as lines:
+                (self._few / path.name).write_bytes(b"".join(islice(lines, FEW_LINES)))
+        subprocess.run([sys.executable, "-m", "rsqldb_engine.kernels"], check=True)
 
     def measure(self, sql: str, *settings: str) -> Cost:
-        cost = self._run(sql, *settings)
-        return Cost(max(cost.seconds - self._start_up_s, 0.01), cost.peak_mib)
+        start_up, whole = (
+            sorted(_run(sql, folder, settings) for _ in range(self._rounds))[self._rounds // 2]
+            for folder in (self._few, self._data)
+        )
+        seconds = max(whole.seconds - start_up.seconds, 0.01)
+        return Cost(seconds, whole.peak_mib, whole.cpu_seconds - start_up.cpu_seconds)
 
-    def _run(self, sql: str, *settings: str) -> Cost:
-        with tempfile.TemporaryDirectory() as scratch:
-            options = [part for setting in settings for part in ("--set", setting)]
-            return process_cost([*command(sql, self._data, Path(scratch)), "--data", f"{scratch}/db", *options])
+
+def _run(sql: str, data: Path, settings: tuple[str, ...]) -> Cost:
+    with tempfile.TemporaryDirectory() as scratch:
+        options = [part for setting in settings for part in ("--set", setting)]
+        return process_cost([*command(sql, data, Path(scratch)), "--data", f"{scratch}/db", *options])

@@ -1,27 +1,27 @@
 #!/usr/bin/env python3
-"""The whole race in one command. It installs Flink in an environment of its own (Java 17 must be there), generates the
-events, checks our answers against DuckDB, times Flink with both kinds of state and then us, and prints the table.
+"""Time the Nexmark queries on `rsqldb run` and on its peers, one after the other, and print the table.
 
-A query's decoding share is the time that merely reading its columns takes, as a part of its own time.
+All read the same JSON files and drop the result. We and Flink checkpoint to disk, and nobody is charged for start-up.
+The peer `duckdb` runs each query in one batch. `rocksdb` and `hashmap` are Flink with its two kinds of state; it is
+installed in an environment of its own, needs Java 17, and takes several minutes.
 """
 
 import argparse
-import re
+import json
 import subprocess
 import sys
-import tempfile
 import venv
 from pathlib import Path
 from statistics import geometric_mean
 
+from batch import duckdb_seconds
 from chart import bar_chart
 from measuring import Stopwatch, discarded
-from race import flink_seconds
-from suite import HERE, QUERIES, command
+from suite import HERE, QUERIES
 
 FLINK = "apache-flink==2.3.*"
-BACKENDS = {"rocksdb": "Flink, RocksDB state", "hashmap": "Flink, heap state"}
-TARGETS = {"rocksdb": (2.5, 7), "hashmap": (2, 5)}
+PEERS = {"duckdb": "DuckDB", "rocksdb": "Flink, RocksDB state", "hashmap": "Flink, heap state"}
+TARGETS = {"duckdb": (0.7, 2), "rocksdb": (9, 20), "hashmap": (2, 5)}
 """The least ratio for every query, and for their geometric mean."""
 
 
@@ -43,40 +43,32 @@ def generate(folder: Path, events: int) -> Path:
     return data
 
 
-def reading_alone(name: str, data: Path) -> str:
-    """A script that decodes the columns which a query reads, and does nothing with them."""
-    with tempfile.TemporaryDirectory() as scratch:
-        plan = subprocess.check_output(command(f"EXPLAIN {QUERIES[name]};", data, Path(scratch)), text=True)
-    scans = re.findall(r"\] Scan (\w+) \((.*?)\)", plan)
-    queries = {table: f"SELECT `{columns.replace(', ', '`, `')}` FROM {table}" for table, columns in scans}
-    return "\n".join(discarded(query).replace("discard", f"read_{table}") for table, query in queries.items())
+def flink_seconds(data: Path, flink_python: str, backend: str, names: list[str]) -> dict[str, float | None]:
+    """None for a query that Flink refuses."""
+    lines = subprocess.check_output([flink_python, HERE / "flink.py", data, backend, *names], text=True)
+    return {peer["query"]: peer.get("seconds") for peer in map(json.loads, lines.splitlines())}
 
 
-def race(data: Path, flink_python: str, names: list[str]) -> dict[str, dict[str, float | None]]:
-    flink = {backend: flink_seconds(data, flink_python, backend, names) for backend in BACKENDS}
-    stopwatch, readings = Stopwatch(data), {}
+def race(stopwatch: Stopwatch, peers: dict[str, dict[str, float | None]], names: list[str]) -> dict[str, float | None]:
+    """Prints the table, and gives our times."""
     ours: dict[str, float | None] = {}
-    ratios: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
-    print("| query | RSQLDB s | MiB | decoding share | Flink RocksDB s | ratio | Flink heap s | ratio |")
-    print("|---|" + "--:|" * 7)
+    ratios: dict[str, list[float]] = {peer: [] for peer in peers}
+    print("| query | RSQLDB s | busy cores | MiB |", *(f"{PEERS[peer]} s | ratio |" for peer in peers))
+    print("|---|" + "--:|" * (3 + 2 * len(peers)))
     for name in names:
-        seconds, peak_mib = stopwatch.measure(discarded(QUERIES[name]))
+        seconds, peak_mib, cpu_seconds = stopwatch.measure(discarded(QUERIES[name]))
         ours[name] = seconds
-        if (reading := reading_alone(name, data)) not in readings:
-            readings[reading] = stopwatch.measure(reading).seconds
-        cells = [name, f"{seconds:.2f}", str(peak_mib), f"{min(readings[reading] / seconds, 1):.0%}"]
-        for backend, times in flink.items():
+        cells = [name, f"{seconds:.2f}", f"{cpu_seconds / seconds:.1f}", str(peak_mib)]
+        for peer, times in peers.items():
             theirs = times[name]
-            ratios[backend] += [theirs / seconds] if theirs else []
-            cells += [f"{theirs:.1f}", f"{theirs / seconds:.1f}"] if theirs else ["refused", ""]
+            ratios[peer] += [theirs / seconds] if theirs else []
+            cells += [f"{theirs:.2f}", f"{theirs / seconds:.1f}"] if theirs else ["refused", ""]
         print(f"| {' | '.join(cells)} |", flush=True)
-    for backend, (least, least_mean) in TARGETS.items():
-        worst, mean = min(ratios[backend]), geometric_mean(ratios[backend])
+    for peer, each in ratios.items():
+        (least, least_mean), worst, mean = TARGETS[peer], min(each), geometric_mean(each)
         verdict = "" if worst >= least and mean >= least_mean else "   MISSED"
-        print(
-            f"{BACKENDS[backend]}: mean {mean:.1f} (target {least_mean}), worst {worst:.1f} (target {least}){verdict}"
-        )
-    return {"RSQLDB": ours} | {BACKENDS[backend]: times for backend, times in flink.items()}
+        print(f"{PEERS[peer]}: mean {mean:.2f} (target {least_mean}), worst {worst:.2f} (target {least}){verdict}")
+    return ours
 
 
 def main() -> None:
@@ -87,15 +79,23 @@ def main() -> None:
         "--folder", type=Path, default=Path.home() / ".cache/rsqldb/nexmark", help="for Flink and the data"
     )
     parser.add_argument("--chart", type=Path, help="where to write an SVG")
-    parser.add_argument("--no-check", action="store_true")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="once for each; by default duckdb")
+    parser.add_argument("--rounds", type=int, default=3, help="the median counts; Flink runs once")
+    parser.add_argument("--check", action="store_true", help="first compare our answers with DuckDB's")
     given = parser.parse_args()
-    flink_python, data = install_flink(given.folder / "flink"), generate(given.folder, given.events)
-    checked = [name for name in given.queries if name != "q12"]
-    if not given.no_check and checked and subprocess.call([sys.executable, HERE / "check.py", data, *checked]):
+    data, names = generate(given.folder, given.events).resolve(), given.queries
+    checked = [name for name in names if name != "q12"]
+    if given.check and checked and subprocess.call([sys.executable, HERE / "check.py", data, *checked]):
         sys.exit("wrong answers are not worth timing")
-    seconds = race(data.resolve(), flink_python, given.queries)
+    peers = {
+        peer: duckdb_seconds(data, names, given.rounds)
+        if peer == "duckdb"
+        else flink_seconds(data, install_flink(given.folder / "flink"), peer, names)
+        for peer in given.peer or ["duckdb"]
+    }
+    ours = race(Stopwatch(data, given.rounds), peers, names)
     if given.chart:
-        given.chart.write_text(bar_chart(seconds))
+        given.chart.write_text(bar_chart({"RSQLDB": ours} | {PEERS[peer]: times for peer, times in peers.items()}))
 
 
 if __name__ == "__main__":

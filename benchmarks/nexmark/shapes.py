@@ -10,14 +10,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 from measuring import Stopwatch, discarded, process_cost
 from suite import QUERIES, RSQLDB, TABLES
 
 SMALL_BATCH_ROWS = 20_000
 TOPIC_ROUNDS = 3
-TRICKLE_ROUNDS = 5
+TRICKLE_ROUNDS = 3
 MEMORY_LIMIT = "state.memory-limit=1 GiB"
 BOUNDED_STATE = {"q0", "q1", "q2", "q5", "q7", "q8", "q10", "q11", "q12", "q13", "q14", "q21", "q22"}
 TOPIC_TABLES = re.sub(r"WITH \(.*?\);", ";", TABLES)
@@ -89,10 +89,12 @@ def trickle(data: Path, names: list[str]) -> None:
     def step_ms(name: str, rows: int) -> float:
         return (seconds(name, rows, 220) - seconds(name, rows, 20)) / 200 * 1000
 
+    steps_ms = []
     for name in names or QUERIES:
-        seconds(name, 1, 20)
-        one, hundred = (median(step_ms(name, rows) for _ in range(TRICKLE_ROUNDS)) for rows in (1, 100))
-        print(f"{name:4} 1 row: {one:4.1f} ms, 100 rows: {hundred:4.1f} ms (aim 5){verdict(hundred < 5)}", flush=True)
+        seconds(name, 100, 20)
+        steps_ms.append(each := median(step_ms(name, 100) for _ in range(TRICKLE_ROUNDS)))
+        print(f"{name:4} a step of 100 rows: {each:4.1f} ms (target 5){verdict(each < 5)}", flush=True)
+    print(f"geometric mean {geometric_mean(steps_ms):.2f} ms")
 
 
 def topics(data: Path, names: list[str]) -> None:

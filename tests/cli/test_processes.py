@@ -1,5 +1,6 @@
 """What only a real process shows: signals, pipes, terminals, locks and installing."""
 
+import json
 import os
 import pty
 import shutil
@@ -80,6 +81,14 @@ def test_long_work_shows_progress_on_a_terminal_and_ctrl_c_is_quiet(rsqldb):
     os.close(ours), os.close(theirs)
     assert b"the query" in seen
     assert b"\n" not in seen
+
+
+def test_produce_and_consume_do_not_load_numba(tmp_path):
+    for command in ("produce", "consume"):
+        call = [sys.executable, "-X", "importtime", *COMMAND[1:], command, "t", "--data", tmp_path / "d"]
+        done = subprocess.run(call, input='{"a": 1}\n', capture_output=True, text=True, check=True)
+        assert "numba" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert json.loads(done.stdout) == {"a": 1}
 
 
 def test_the_wheel_runs_the_ticket_job_outside_the_checkout(tmp_path):

@@ -17,6 +17,7 @@ A kernel stands in the module that uses it, and may call `@subroutine` functions
 - Integers wrap around. Never mix `np.uint64` with `int` in one operation, as Numba makes that a float.
 
 Numba is imported at the first call of any kernel. A kernel is compiled at its own first call, and cached on disk.
+`python -m rsqldb_engine.kernels` compiles them all.
 """
 
 from rsqldb_engine.kernels.jit import Out, kernel, subroutine
