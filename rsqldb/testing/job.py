@@ -15,7 +15,7 @@ from rsqldb.common import option_types as q
 from rsqldb.common.errors import near_miss
 from rsqldb.common.types import TypeKind
 from rsqldb.results.stream import ResultStream
-from rsqldb.session import executor as scripts
+from rsqldb.session import executor
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.script import Script
 from rsqldb.session.statements.functions import register
@@ -61,7 +61,7 @@ class JobTest:
         try:
             for name, code in (functions or {}).items():
                 register(self._session.database, code, name)
-            scripts.execute(self._session, request)
+            executor.execute(self._session, request)
             self._session.start_jobs()
         except BaseException:
             self._session.close()

@@ -5,7 +5,7 @@ import pytest
 
 import rsqldb
 from rsqldb_storage.backup.folder import write_backup
-from rsqldb_storage.backup.snapshot import Entry, Snapshot
+from rsqldb_storage.backup.snapshot import Entry, StoreSnapshot
 from rsqldb_storage.errors import StorageError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig
@@ -63,15 +63,15 @@ def test_a_later_backup_copies_only_what_is_new_and_drops_what_was_cleaned(tmp_p
             store.create_topic(topic)
             for _ in range(30):
                 store.write(topic, Messages.of([topic.encode() * 5000]))
-        first = write_backup(tmp_path / "copy", Snapshot(store).entries)
+        first = write_backup(tmp_path / "copy", StoreSnapshot(store).entries)
         store.write("b", Messages.of([b"new"]))
-        second = write_backup(tmp_path / "copy", Snapshot(store).entries)
+        second = write_backup(tmp_path / "copy", StoreSnapshot(store).entries)
         assert first.copied_bytes > 300_000 and second.copied_bytes < 2000 and second.kept_bytes > 300_000
-        before_cleaning = Snapshot(store)
+        before_cleaning = StoreSnapshot(store)
         store.drop_topic("a")
         store.clean()
         write_backup(tmp_path / "slow", before_cleaning.entries)
-        assert sum(write_backup(tmp_path / "copy", Snapshot(store).entries)) < 200_000
+        assert sum(write_backup(tmp_path / "copy", StoreSnapshot(store).entries)) < 200_000
     with Store(tmp_path / "copy") as copy, Store(tmp_path / "slow") as slow:
         assert copy.verify() == slow.verify() == []
         assert not copy.has_topic("a") and values(copy, "b") == [b"b" * 5000] * 30 + [b"new"]
@@ -83,10 +83,10 @@ def test_a_backup_that_fails_leaves_the_earlier_one(tmp_path, ending):
     with Store(tmp_path / "d") as store:
         store.create_topic("t")
         store.write("t", Messages.of([b"1"]))
-        write_backup(tmp_path / "copy", Snapshot(store).entries)
+        write_backup(tmp_path / "copy", StoreSnapshot(store).entries)
         store.write("t", Messages.of([b"2"]))
         with pytest.raises(StorageError):
-            write_backup(tmp_path / "copy", lambda earlier: [*Snapshot(store).entries(earlier)][:-1] + ending)
+            write_backup(tmp_path / "copy", lambda earlier: [*StoreSnapshot(store).entries(earlier)][:-1] + ending)
     with Store(tmp_path / "copy") as copy:
         assert values(copy, "t") == [b"1"]
 

@@ -13,7 +13,7 @@ from rsqldb.common.config import load_config
 from rsqldb_cli.options import Target
 from rsqldb_cli.output import terminal
 from rsqldb_storage.backup.folder import write_backup
-from rsqldb_storage.backup.snapshot import Entry, Inventory, Snapshot
+from rsqldb_storage.backup.snapshot import Entry, Inventory, StoreSnapshot
 from rsqldb_storage.opening import open_store
 
 
@@ -27,7 +27,7 @@ def backup(folder: Path, source: Target) -> None:
 
 def _from_folder(source: Target, earlier: Inventory) -> Iterator[Entry]:
     with open_store(source.data, load_config(source.config, source.data).storage) as store:
-        snapshot = Snapshot(store)
+        snapshot = StoreSnapshot(store)
     return snapshot.entries(earlier)
 
 

@@ -35,7 +35,7 @@ MAXWELL = EventLayout(
 )
 
 
-class EventEncoder:
+class ChangeEventEncoder:
     def __init__(self, layout: EventLayout, writer: RowWriter, writing: EncodeOptions) -> None:
         self._writer = writer
         self._key = writing.key

@@ -13,7 +13,7 @@ from rsqldb_engine.formats.cdc import binlog, debezium
 from rsqldb_engine.formats.csv import dialect
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.csv.parser import CsvParser
-from rsqldb_engine.formats.event_encoder import CANAL, DEBEZIUM, MAXWELL, EventEncoder, EventLayout
+from rsqldb_engine.formats.event_encoder import CANAL, DEBEZIUM, MAXWELL, ChangeEventEncoder, EventLayout
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
@@ -52,7 +52,7 @@ def _json_encoder(writing: EncodeOptions) -> Encoder:
 
 
 def _event_encoder(layout: EventLayout, writing: EncodeOptions) -> Encoder:
-    return EventEncoder(layout, _json_writer(writing), writing)
+    return ChangeEventEncoder(layout, _json_writer(writing), writing)
 
 
 def _json_options(name: str) -> frozenset[str]:

@@ -16,13 +16,13 @@ class Gauge(NamedTuple):
     value: float
 
 
-class Service(Protocol):
+class ConnectorService(Protocol):
     def gauges(self) -> Iterable[Gauge]: ...
 
     def close(self) -> None: ...
 
 
-S = TypeVar("S", bound=Service)
+S = TypeVar("S", bound=ConnectorService)
 
 
 class ConnectorServices:
@@ -41,7 +41,7 @@ class ConnectorServices:
         """The config's `[secrets]`: environment variables, each with the one URL to which it may be sent."""
         self.tables_in_use = tables_in_use
         """Those of the catalog and of the stored jobs."""
-        self._services: dict[object, Service] = {}
+        self._services: dict[object, ConnectorService] = {}
         self._lock = threading.Lock()
 
     def get(self, kind: Callable[["ConnectorServices"], S]) -> S:

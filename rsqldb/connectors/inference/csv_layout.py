@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb.common import types
 from rsqldb.connectors.inference.text import cell_type
-from rsqldb_engine.formats.csv.header import Row, column_names, first_rows
+from rsqldb_engine.formats.csv.header import CsvRow, column_names, first_rows
 from rsqldb_engine.formats.options import flag
 
 
@@ -42,13 +42,13 @@ def csv_layout(head: str, options: Mapping[str, str]) -> CsvLayout:
     return CsvLayout(names, {**added, **({"csv.header": "true"} if is_renamed else {})}, rows[first].last_line)
 
 
-def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
+def _usual_width(rows: Sequence[CsvRow]) -> tuple[int, int]:
     """The most common number of cells, and how many rows have it."""
     counts = Counter(len(row.cells) for row in rows)
     return max(counts.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
 
 
-def _regularity(rows: Sequence[Row]) -> tuple[bool, int, bool, int]:
+def _regularity(rows: Sequence[CsvRow]) -> tuple[bool, int, bool, int]:
     """Of two separators that split as many rows alike, the better leaves fewer of the other kinds in its cells."""
     width, count = _usual_width(rows)
     has_others = any(mark in cell for row in rows[:1] for cell in row.cells for mark in ";\t|")

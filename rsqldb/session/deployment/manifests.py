@@ -24,7 +24,7 @@ PRUNE_FILE = "<prune>"
 
 @stored("Manifest")
 @dataclass(frozen=True)
-class Manifest:
+class DeploymentManifest:
     """Its names are of the kinds job, relation and function. Topics hold data, so they are never left over."""
 
     declared: frozenset[Name] = frozenset()
@@ -38,7 +38,7 @@ class Manifests:
         self._database = database
         self._lock = threading.Lock()
         store = database.store if database.kept else None
-        self._table: MetadataTable[Manifest] = MetadataTable(store, "sys.deployments", [Manifest])
+        self._table: MetadataTable[DeploymentManifest] = MetadataTable(store, "sys.deployments", [DeploymentManifest])
 
     def left_over(self, prepared: PreparedScript) -> list[tuple[str, str]]:
         """The kind and name of each thing that exists, and that only earlier scripts of its deployment declare."""
@@ -51,7 +51,9 @@ class Manifests:
         if (name := prepared.script.deployment) is not None:
             with self._lock:
                 declared = _declared(prepared)
-                self._table.write({name: Manifest(declared, frozenset(self._undeclared(prepared.script, declared)))})
+                self._table.write(
+                    {name: DeploymentManifest(declared, frozenset(self._undeclared(prepared.script, declared)))}
+                )
 
     def pruning(self, session: Session, script: Script) -> Script:
         """If the script prunes, a copy that also drops what is left over.
@@ -80,7 +82,7 @@ class Manifests:
     def _undeclared(self, script: Script, declared: frozenset[Name]) -> set[Name]:
         """What another deployment declares is not left over."""
         manifests, database = dict(self._table.records), self._database
-        own = manifests.pop(script.deployment or "", Manifest())
+        own = manifests.pop(script.deployment or "", DeploymentManifest())
         names = (own.declared | own.left_over).difference(declared, *(other.declared for other in manifests.values()))
         existing = {
             "job": {job.name for job in database.jobs.records.values() if not job.view},

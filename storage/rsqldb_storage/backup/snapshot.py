@@ -52,7 +52,7 @@ def tail_digest(reader: FileReader, start: int, end: int) -> bytes:
     return hashlib.sha256(_read(reader, max(start, end - _DIGEST_BYTES), end)).digest()
 
 
-class Snapshot:
+class StoreSnapshot:
     def __init__(self, store: DatabaseStore) -> None:
         if store.folder is None or store.keeps_jobs:
             raise StorageError("this database does not keep its topics in a data folder, so there is none to back up")

@@ -25,7 +25,7 @@ class RegistryError(JobError):
 
 
 @dataclass(frozen=True)
-class Schema:
+class RegisteredSchema:
     kind: str
     """AVRO, PROTOBUF or JSON."""
     text: str
@@ -53,7 +53,7 @@ class SchemaRegistry:
     def of(options: Mapping[str, str], prefix: str) -> "SchemaRegistry | None":
         return SchemaRegistry(options, prefix) if registry_urls(options, prefix) else None
 
-    def schema(self, schema_id: int) -> Schema | None:
+    def schema(self, schema_id: int) -> RegisteredSchema | None:
         """None if the registry has no such id."""
         reply = self._request("GET", f"schemas/ids/{schema_id}")
         if reply is None:
@@ -61,7 +61,9 @@ class SchemaRegistry:
         references: dict[str, str] = {}
         try:
             self._resolve(reply.get("references") or (), references, set())
-            return Schema(str(reply.get("schemaType") or "AVRO"), str(reply["schema"]), tuple(references.items()))
+            return RegisteredSchema(
+                str(reply.get("schemaType") or "AVRO"), str(reply["schema"]), tuple(references.items())
+            )
         except (KeyError, TypeError):
             raise RegistryError(f"{self} did not answer with the schema of id {schema_id}") from None
 

@@ -23,12 +23,12 @@ _HEADER_WITHIN_ROWS = 50
 _NULLS = ("", "NULL", "null", "\\N")
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     cells: list[str]
     last_line: int
 
 
-def first_rows(head: str, options: Mapping[str, str]) -> dict[str, list[Row]]:
+def first_rows(head: str, options: Mapping[str, str]) -> dict[str, list[CsvRow]]:
     """For each separator that the file may have, its first rows that are not empty. `head` is the file's start."""
     dialect = Dialect.of(options, (), in_file=True)
     is_given = "csv.field-delimiter" in options
@@ -83,7 +83,11 @@ def find_header(
 
 
 def _lines_above_data(
-    rows: Sequence[Row], plain: Dialect, headed: Dialect, types: Mapping[str, pl.DataType], options: Mapping[str, str]
+    rows: Sequence[CsvRow],
+    plain: Dialect,
+    headed: Dialect,
+    types: Mapping[str, pl.DataType],
+    options: Mapping[str, str],
 ) -> int | None:
     """How many lines to skip if the last of these rows is the header, or None if it is data."""
     *above, candidate = rows
@@ -151,17 +155,17 @@ def _names_enough(names: Sequence[str], declared: Sequence[str], *, is_first: bo
     return is_enough or (is_first and matches == 1 and (in_place or len(names) != len(declared)))
 
 
-def _rows(head: str, dialect: Dialect) -> list[Row]:
+def _rows(head: str, dialect: Dialect) -> list[CsvRow]:
     quoting: Final = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
     reader = csv.reader(
         io.StringIO(head), delimiter=dialect.separator, quotechar=dialect.quote or None, quoting=quoting
     )
-    rows: list[Row] = []
+    rows: list[CsvRow] = []
     try:
         while len(rows) < _HEADER_WITHIN_ROWS:
             cells = next(reader)
             if any(map(str.strip, cells)) and not (dialect.has_comments and cells[0].startswith("#")):
-                rows.append(Row(cells, reader.line_num))
+                rows.append(CsvRow(cells, reader.line_num))
     except (csv.Error, StopIteration):
         pass  # What cannot be read here is no header. The decoder will say what is wrong with it.
     return rows

@@ -9,9 +9,10 @@ import polars as pl
 
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions.algorithms.java_regex import literally
-from rsqldb.sql.functions.algorithms.times import DAY_US, MICROSECONDS, SECOND_US
+from rsqldb.sql.functions.algorithms.times import MICROSECONDS
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb_engine.core.batch import TIMESTAMP
+from rsqldb_engine.core.zones import DAY_US, SECOND_US
 
 ZONE_LETTERS = "XxZ"
 

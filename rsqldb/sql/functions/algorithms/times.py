@@ -9,9 +9,7 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb_engine.core.batch import TIMESTAMP
-from rsqldb_engine.core.zones import DAY_US as DAY_US
-from rsqldb_engine.core.zones import SECOND_US as SECOND_US
-from rsqldb_engine.core.zones import zone_names
+from rsqldb_engine.core.zones import DAY_US, SECOND_US, zone_names
 from rsqldb_engine.formats.text.times import as_instant, as_local
 
 FIRST_US, LAST_US = -719_162 * DAY_US, 2_932_897 * DAY_US - 1

@@ -20,6 +20,7 @@ from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.literals import INTEGER_BITS, integer_range
 from rsqldb.sql.functions.registry import function
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
+from rsqldb_engine.core.zones import DAY_US
 
 _POINTS = (TypeKind.DATE, TypeKind.TIME, TypeKind.TIMESTAMP, TypeKind.TIMESTAMP_LTZ)
 
@@ -55,7 +56,7 @@ def _addition(request: TypeContext, a: Expression, b: Expression) -> Expression:
             return request.typed(common, request.cast(a, common), request.cast(b, common))
         return _shift(request, request.cast(a, types.TIMESTAMP) if a.type == types.STRING else a, fold(b))
     if a.type == types.DATE and b.type.is_integer:
-        return _shift(request, a, fold(request.call("*", Literal(times.DAY_US, types.INTERVAL), b)))
+        return _shift(request, a, fold(request.call("*", Literal(DAY_US, types.INTERVAL), b)))
     if subtracts and a.type.kind in _POINTS:
         a, b = request.unify(a, b)
         return request.typed(types.BIGINT if a.type == types.DATE else types.INTERVAL, a, b)
@@ -75,7 +76,7 @@ def _shift(request: TypeContext, time: Expression, interval: Expression) -> Expr
 def _is_whole_days(interval: Expression) -> bool:
     if isinstance(interval, Call) and interval.function == "*":
         return _is_whole_days(interval.arguments[0]) and interval.arguments[1].type.is_integer
-    return isinstance(interval, Literal) and int(interval.value or 0) % times.DAY_US == 0
+    return isinstance(interval, Literal) and int(interval.value or 0) % DAY_US == 0
 
 
 def _scaling(request: TypeContext, a: Expression, b: Expression) -> Expression:
@@ -119,7 +120,7 @@ def _sum(context: KernelContext, a: pl.Expr, b: pl.Expr, sign: int) -> pl.Expr:
 def _shifted(context: KernelContext, time: pl.Expr, interval: pl.Expr, sign: int) -> pl.Expr:
     time_us, amount = times.micros(time, context.type), interval.to_physical().cast(pl.Int64)
     if context.type == types.TIME:
-        return times.from_micros(time_us + amount % times.DAY_US * sign, context.type)
+        return times.from_micros(time_us + amount % DAY_US * sign, context.type)
     if context.types[1] == types.MONTHS:
         moved_us = times.add_months(time_us, sign * (amount if context.constant(1) is None else context.constant(1)))
     else:
@@ -129,7 +130,7 @@ def _shifted(context: KernelContext, time: pl.Expr, interval: pl.Expr, sign: int
 
 def _difference(context: KernelContext, a: pl.Expr, b: pl.Expr) -> pl.Expr:
     length_us = times.micros(a, context.types[0]) - times.micros(b, context.types[1])
-    return length_us // times.DAY_US if context.type == types.BIGINT else length_us.cast(context.type.dtype)
+    return length_us // DAY_US if context.type == types.BIGINT else length_us.cast(context.type.dtype)
 
 
 @function(

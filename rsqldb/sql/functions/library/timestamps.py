@@ -15,13 +15,14 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.algorithms import times
-from rsqldb.sql.functions.algorithms.times import DAY_US, MICROSECONDS, MONTHS, SECOND_US
+from rsqldb.sql.functions.algorithms.times import MICROSECONDS, MONTHS
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function, register, shorthand
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import NOW
+from rsqldb_engine.core.zones import DAY_US, SECOND_US
 
 _CALENDAR_FIELDS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
     "MILLENNIUM": lambda time: time.dt.millennium(),

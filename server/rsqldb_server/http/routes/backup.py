@@ -7,7 +7,7 @@ from starlette.responses import StreamingResponse
 
 from rsqldb_server.errors import HttpError
 from rsqldb_server.http.routes.inputs import Payload, TheCaller, TheService
-from rsqldb_storage.backup.snapshot import Snapshot
+from rsqldb_storage.backup.snapshot import StoreSnapshot
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,6 +23,6 @@ def backup(service: TheService, caller: TheCaller, payload: Payload) -> Streamin
     except ValueError:
         raise HttpError(400, "the body must list the files of the earlier backup, in msgpack") from None
     store = service.database.store
-    snapshot = Snapshot(store)
+    snapshot = StoreSnapshot(store)
     store.flush()  # Or a power cut could leave the backup with writes that the database has lost.
     return StreamingResponse(map(msgpack.packb, snapshot.entries(earlier)), media_type="application/msgpack")
