@@ -16,6 +16,7 @@ MAX_SHARDS = 10_000
 MAX_MESSAGE_BYTES = 256 << 20
 BROKERS = ("rocketmq", "kafka", "pulsar")  # Each is a package in `rsqldb_storage.brokers`.
 DAY_MS = 86_400_000
+JOURNAL = "sys.pending"  # The topic in which delayed messages and open transactions wait.
 
 
 @dataclass(frozen=True)

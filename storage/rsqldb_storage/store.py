@@ -58,7 +58,7 @@ class Store(WritableStore):
         with ExitStack() as closing:
             if self.folder is not None:
                 try:
-                    disk.make_folder(self.folder)
+                    disk.make_folder(self.folder, private=True)
                     closing.callback(disk.lock(self.folder / "lock").close)
                     closing.callback(self._registry.close)
                     with self.role.recovering():
@@ -124,6 +124,7 @@ class Store(WritableStore):
             self._registry.update(handle, None)
         self._registry.sweep()
         self.watchers.wake(name)
+        self._cleaner.reclaim_if_short()
 
     def trim(self, topic: str, shard: int, offset: int) -> None:
         """Delete the messages below `offset`."""

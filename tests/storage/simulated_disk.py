@@ -162,7 +162,7 @@ class SimulatedDisk:
         self.step()
         self.files[target] = self.files.pop(source)
 
-    def make_folder(self, folder):
+    def make_folder(self, folder, private=False):
         pass
 
     def sync_folder(self, folder):

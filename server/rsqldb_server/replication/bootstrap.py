@@ -38,7 +38,7 @@ def decide_role(data: Path | None, config: Config, settings: ServerSettings, url
         if settings.follow_leader not in (None, role.replica_state.told_to_follow):
             _begin_following(role, peers, url, str(settings.follow_leader))
         elif role.replica_state.is_leader:
-            role.begin_leading()
+            role.begin_leading(is_alone=settings.replication is None)
             _look_for_a_newer_leader(role, peers, url)
         if not role.replica_state.is_leader:
             with suppress(FileNotFoundError):  # It may be of a history that is dropped. The log has the true state.

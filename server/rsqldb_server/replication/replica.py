@@ -20,6 +20,7 @@ from rsqldb_storage.replication.fetch import FetchRequest, FetchResponse
 
 _GREETING_INTERVAL_S = 0.5
 _RESUMING_INTERVAL_S = 1.0
+_CATCHING_UP_INTERVAL_S = 0.05
 _STOPPING_TIMEOUT_S = 5.0
 
 
@@ -84,7 +85,7 @@ class Replica:
             self._ungreeted.discard(ask.url)
             self._resumer.set(0)
         if was_alone and self.role.leads and self.role.waits and not self.role.replica_state.is_alone:
-            log.info("a follower has caught up, so replication is synchronous again")
+            log.info("a follower has caught up, so replication is synchronous from now on")
         return answer
 
     def greet(self, other: Handshake) -> Handshake:
@@ -153,6 +154,8 @@ class Replica:
     def _resume(self) -> float | None:
         if not self.role.leads or self._service.scripts.stopping:
             return None
+        if self.role.hides_recovered_writes:
+            return _CATCHING_UP_INTERVAL_S
         if not self.has_resumed.is_set():
             self._service.resume()
             self.has_resumed.set()

@@ -15,7 +15,7 @@ class Replication(BaseModel):
     role: Literal["leader", "follower"]
     epoch: int
     mode: Literal["sync", "async", "alone"] = Field(
-        description="`alone` is `sync` after a promotion, with no follower."
+        description="`alone` is `sync` before the first follower has caught up, or after a promotion."
     )
     position: int = Field(description="How many bytes of the log this server has.")
     lag_bytes: int = Field(description="How far this follower, or this leader's best, is known to be behind.")

@@ -16,6 +16,7 @@ from rsqldb_storage.errors import FolderInUseError, StorageError, UnavailableErr
 
 Buffer: TypeAlias = bytes | memoryview
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _MAX_BUFFERS_PER_CALL = 1024  # IOV_MAX
 
 
@@ -54,8 +55,10 @@ class Disk(Protocol):
     def names(self, folder: Path) -> list[str]: ...
     def remove(self, path: Path) -> None: ...
     def rename(self, source: Path, target: Path) -> None: ...
-    def make_folder(self, folder: Path) -> None: ...
     def sync_folder(self, folder: Path) -> None: ...
+
+    def make_folder(self, folder: Path, *, private: bool = False) -> None:
+        """Creates the folder if it is missing: if `private`, for its owner alone. One that exists keeps its mode."""
 
     def usage(self, folder: Path) -> tuple[int, int]:
         """The bytes that are used, and free, on the folder's disk."""
@@ -132,10 +135,10 @@ class LocalDisk:
     def rename(self, source: Path, target: Path) -> None:
         source.replace(target)
 
-    def make_folder(self, folder: Path) -> None:
+    def make_folder(self, folder: Path, *, private: bool = False) -> None:
         if not folder.parent.is_dir():
             self.make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700 if private else 0o777, exist_ok=True)
         # Also if it was there: whoever made it may have been killed just then. A parent need not be readable.
         with suppress(PermissionError):
             self.sync_folder(folder.parent)
@@ -187,7 +190,7 @@ def write_file(disk: Disk, path: Path, buffers: Sequence[Buffer]) -> None:
 
 
 def explain(error: OSError, folder: Path) -> StorageError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in NO_ROOM:
         return UnavailableError(f"the disk of {folder} is full; writing resumes once there is room")
     reason = "a file has that name" if error.errno == errno.EEXIST else error.strerror
     return StorageError(f"cannot use {error.filename or folder}: {reason}")

@@ -63,6 +63,7 @@ class RedisShelf(Shelf):
         self._states_key = f"{prefix}:shards"
         self._seen: dict[str, bytes] = {}
         self._save = client.register_script(_SAVE)
+        self._check_eviction()
         with self._errors(), suppress(redis.ResponseError):  # Hosted servers often forbid CONFIG.
             settings = client.config_get("append*")
             if (settings.get("appendonly"), settings.get("appendfsync")) != ("yes", "always"):
@@ -111,6 +112,16 @@ class RedisShelf(Shelf):
 
     def close(self) -> None:
         self._client.close()
+
+    def _check_eviction(self) -> None:
+        """Our keys never expire, so only the `allkeys` policies evict them. INFO works where CONFIG is forbidden."""
+        with self._errors(), suppress(redis.ResponseError):
+            memory = self._client.info("memory")
+            if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
+                raise SettingError(
+                    f"{self._server} would delete messages when its memory is full, as its maxmemory-policy is "
+                    f"{policy}; set `maxmemory-policy noeviction`"
+                )
 
     def _keys(self, shard: str) -> tuple[str, str]:
         return f"{self._prefix}:{shard}:spans", f"{self._prefix}:{shard}:records"

@@ -5,7 +5,6 @@ A change puts its records under a new revision, then the state that names that r
 
 from __future__ import annotations
 
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from datetime import timedelta
 from typing import Any
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
-from obstore.store import S3Store
 
 from rsqldb_storage.adapter import Adapter, EngineContext, ShardState
+from rsqldb_storage.common.s3 import S3Keys, endpoint_of, open_bucket
 from rsqldb_storage.engines.shelf import Shelf
 from rsqldb_storage.engines.shelf_adapter import ShelfAdapter
 from rsqldb_storage.engines.span_list import SpanList
@@ -36,43 +35,31 @@ def open_engine(
     *,
     bucket: str,
     endpoint: str | None = None,
-    region: str = "us-east-1",
+    region: str | None = None,
     prefix: str = "rsqldb",
     access_key_id: str | None = None,
     secret_access_key: str | None = None,
     timeout_s: int = 30,
 ) -> Adapter:
     check_number("timeout_s", timeout_s, 1, 3600)
-    config: Any = {
-        "region": region,
-        "access_key_id": access_key_id or os.environ.get("AWS_ACCESS_KEY_ID"),
-        "secret_access_key": secret_access_key or os.environ.get("AWS_SECRET_ACCESS_KEY"),
-    }
-    if not all(config.values()):  # Without keys, the client would go looking for a cloud's metadata service.
+    keys = S3Keys.from_environment()
+    if access_key_id:  # The environment's session token belongs to other keys.
+        keys = keys._replace(access_key=access_key_id, session_token=None)
+    keys = keys._replace(secret_key=secret_access_key or keys.secret_key)
+    if not (keys.access_key and keys.secret_key):
         raise SettingError(
             "the s3 engine needs `access_key_id` and `secret_access_key` under [message_storage.s3], "
             "or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment"
         )
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
         raise SettingError(f"`bucket` under [message_storage.s3] must be a bucket's name alone, not {bucket!r}")
-    if endpoint is not None:
-        if not re.fullmatch(r"https?://[!-~]+", endpoint):
-            raise SettingError(
-                f"`endpoint` under [message_storage.s3] must be like https://HOST:PORT, not {endpoint!r}"
-            )
-        config["endpoint"] = endpoint.rstrip("/")
-    timeout = timedelta(seconds=timeout_s)
+    if endpoint is not None and not re.fullmatch(r"https?://[!-~]+", endpoint):
+        raise SettingError(f"`endpoint` under [message_storage.s3] must be like https://HOST:PORT, not {endpoint!r}")
     try:
-        client = S3Store(
-            bucket,
-            prefix=prefix,
-            config=config,
-            client_options={"allow_http": endpoint is not None, "timeout": timeout},
-            retry_config={"max_retries": 3, "retry_timeout": timeout},
-        )
+        client = open_bucket(bucket, endpoint, region, keys, timedelta(seconds=timeout_s), prefix)
     except (BaseError, ValueError) as error:
         raise SettingError(f"[message_storage.s3] is not valid: {_summary(error)}") from None
-    return ShelfAdapter(S3Shelf(client, f"the bucket {bucket} at {endpoint or 'S3'}"), context.clock)
+    return ShelfAdapter(S3Shelf(client, f"the bucket {bucket} at {endpoint_of(endpoint, region)}"), context.clock)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,7 @@ from rsqldb_storage.common.disk import Disk, explain
 from rsqldb_storage.errors import StorageError, UnavailableError
 from rsqldb_storage.local.tombstones import TombstoneCheck
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
-from rsqldb_storage.settings import DAY_MS, StoreConfig
+from rsqldb_storage.settings import DAY_MS, JOURNAL, MAX_MESSAGE_BYTES, StoreConfig
 
 logger = logging.getLogger("rsqldb.storage")
 
@@ -21,6 +22,7 @@ HOLD_PREFIX = "hold\n"  # Holds are kept as groups' offsets, under names that no
 
 _NOTICE_RATIO = 0.8  # A holder is warned when its input has used this much of the retention.
 _COMPACT_GROWTH = 1.5
+_METADATA_BYTES = 64 << 10
 _SMALL_BITS = 16  # A shard under 64 KiB is not worth compacting as the store closes, nor ever if it is our own.
 _SHED_RATIO = 0.8  # What is kept of a shard in each round of dropping unexpired messages.
 
@@ -44,12 +46,35 @@ class Cleaner:
         self._warning: set[object] = set()
         self.is_stopping = False
 
-    def check_room(self) -> None:
-        if self._is_full():
+    def check_room(self, topic: Topic, size_bytes: int) -> None:
+        """Refuses a write once only the reserve is free, which clean-up needs in order to free anything.
+
+        Small changes of the catalog may use half of it, as dropping a job or a table is such a change.
+        """
+        free_bytes, reserve_bytes = self._free_and_reserve()
+        if topic.internal and topic.config.compact and topic.name != JOURNAL and size_bytes <= _METADATA_BYTES:
+            reserve_bytes /= 2
+        elif not self._config.drop_unexpired_when_full:  # That makes room only once the disk is full.
+            reserve_bytes = max(reserve_bytes, 0.75 * reserve_bytes + size_bytes)  # The last write may take a quarter.
+        if free_bytes <= reserve_bytes:
             raise UnavailableError(
-                f"the disk of {self._folder} is {self._usage()[0]:.0%} full, so writes are refused; "
+                f"the disk of {self._folder} is {self._used_ratio():.0%} full, so writes are refused; "
                 "they resume once there is room"
             )
+
+    def is_full(self) -> bool:
+        free_bytes, reserve_bytes = self._free_and_reserve()
+        return free_bytes <= reserve_bytes
+
+    def reclaim_if_short(self) -> None:
+        """Frees the space of deleted messages now, if the disk is short of room. Otherwise a regular pass will."""
+        try:
+            free_bytes, reserve_bytes = self._free_and_reserve()
+            if self._used_ratio() >= self._config.disk_warn_ratio or free_bytes - reserve_bytes < MAX_MESSAGE_BYTES:
+                for adapter in self._registry.open_adapters():
+                    adapter.reclaim(True)
+        except StorageError as error:
+            logger.warning("Clean-up will be tried again: %s.", error)
 
     def note_write(self, adapter: Adapter, topic: Topic) -> None:
         if topic.config.compact and topic.place not in self._found_bytes:
@@ -78,13 +103,13 @@ class Cleaner:
 
         A command may end before the first, so a store opens with a `brief` one, which leaves out compaction.
         """
-        now_ms, ratio = self._clock(), self._usage()[0]
-        is_pressed = ratio >= self._config.disk_warn_ratio or self._is_full()
+        now_ms, ratio = self._clock(), self._used_ratio()
+        is_pressed = ratio >= self._config.disk_warn_ratio or self.is_full()
         if is_pressed:
             self._warn("disk", f"The disk of {self._folder} is {ratio:.0%} full. Clearing what has expired.")
         if is_pressed or self._is_the_hour():
             is_new_pressure = is_pressed and "disk" not in self._warned and not brief
-            thorough = is_new_pressure or self._is_full() or now_ms - self._thorough_ms >= DAY_MS
+            thorough = is_new_pressure or self.is_full() or now_ms - self._thorough_ms >= DAY_MS
             for error in self.clean(thorough=thorough, wait=False, compact=not brief):
                 self._warn(str(error), f"Clean-up will be tried again: {error}.")
         self._warned, self._warning = self._warning, set()
@@ -159,7 +184,7 @@ class Cleaner:
 
     def _shed(self) -> None:
         """Drops the oldest messages of the largest uncompacted shard, repeatedly, until there is room for writes."""
-        while self._is_full() and not self.is_stopping:
+        while self.is_full() and not self.is_stopping:
             shards = [
                 (adapter.state(topic.shard_name(shard)).size_bytes, topic.name, shard, topic)
                 for topic in self._registry.topics()
@@ -190,16 +215,22 @@ class Cleaner:
     def _is_the_hour(self) -> bool:
         return self._config.clean_hour in (None, self._clock() % DAY_MS // 3_600_000)
 
-    def _is_full(self) -> bool:
-        ratio, free_bytes = self._usage()
-        limit = self._config.disk_full_ratio
-        return ratio >= 0.98 and free_bytes < 1 << 30 if limit is None else ratio >= limit
+    def _free_and_reserve(self) -> tuple[float, float]:
+        """The bytes that are free, and those that are to stay so."""
+        used_bytes, free_bytes = self._disk_bytes()
+        total_bytes, limit = used_bytes + free_bytes, self._config.disk_full_ratio
+        reserve_bytes = min(0.02 * total_bytes, 1 << 30) if limit is None else (1 - limit) * total_bytes
+        return free_bytes if total_bytes else math.inf, reserve_bytes
 
-    def _usage(self) -> tuple[float, int]:
+    def _used_ratio(self) -> float:
+        used_bytes, free_bytes = self._disk_bytes()
+        return used_bytes / max(1, used_bytes + free_bytes)
+
+    def _disk_bytes(self) -> tuple[int, int]:
+        """The bytes that are used, and free."""
         if self._folder is None:
-            return 0.0, 0
+            return 0, 0
         try:
-            used_bytes, free_bytes = self._disk.usage(self._folder)
+            return self._disk.usage(self._folder)
         except OSError as error:
             raise explain(error, self._folder) from error
-        return used_bytes / max(1, used_bytes + free_bytes), free_bytes

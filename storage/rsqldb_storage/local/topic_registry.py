@@ -66,6 +66,8 @@ class TopicHandle:
     lock: threading.RLock = field(default_factory=threading.RLock)  # For each read and write.
     is_dropped: bool = False
     keyless_writes: int = 0
+    synchronous_writes: int = 0  # How many writes readers may see only once they are flushed.
+    flushed_writes: int = 0  # At least so many of those are.
     last_sequence: int | None = None  # Of the last message written. None until the shards have been asked.
 
 
@@ -90,7 +92,7 @@ class TopicRegistry:
     def load(self) -> None:
         if self._folder is None:
             return
-        self._disk.make_folder(self._folder)
+        self._disk.make_folder(self._folder, private=True)  # The data folder may be one that others can read.
         self._disk.sync_folder(self._folder)  # After a kill, the last rename may not be durable yet.
         path = self._folder / "topics"
         if path.name not in (names := self._disk.names(self._folder)):

@@ -14,7 +14,6 @@ from rsqldb_storage.errors import StorageError
 from rsqldb_storage.local import routing
 from rsqldb_storage.local.cleaner import Cleaner
 from rsqldb_storage.local.reading import ReadableStore
-from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import StoreConfig
@@ -26,11 +25,11 @@ class WritableStore(ReadableStore):
     def __init__(
         self, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int], background: bool
     ) -> None:
-        super().__init__(TopicRegistry(folder and folder / "store", config, disk, clock))
+        own_folder = folder and folder / "store"
+        super().__init__(TopicRegistry(own_folder, config, disk, clock), own_folder, disk)
         self.folder, self.config, self.clock = folder, config, clock
         self.flushes = (0, 0.0)
         """The number of flushes, and the seconds that they took. Threads that race may lose a count."""
-        self.role = Role(folder and folder / "store", self._registry, disk, self.watchers.wake)
         self._cleaner = Cleaner(self._registry, folder, config, disk, clock)
         self._flusher = ScheduledTask("flushing", self.flush, background)
 
@@ -56,22 +55,29 @@ class WritableStore(ReadableStore):
             known, adapter = handle.topic, self._registry.adapter(handle.topic.engine)
             routing.check_sizes(known, messages)
             if adapter.is_local:
-                self._cleaner.check_room()
+                self._cleaner.check_room(known, messages.size_bytes)
             self._cleaner.note_write(adapter, known)
             for engine in {self.topic(name).engine for name in after} - {known.engine} if after else ():
                 self._registry.adapter(engine).flush()
             compression = known.config.compression or self.config.compression
             messages = routing.sequenced(handle, adapter, messages, self.clock())
+            # Under synchronous replication the high watermark covers the flush too.
+            if not (known.internal or self.role.waits) and (flush or self.flushes_at_once(known)):
+                handle.synchronous_writes += 1
+            writes = handle.synchronous_writes
             try:
                 for number, part in routing.route(handle, messages, shard, stamp).items():
                     if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
                         written[number] = offsets
+                        if not known.internal:
+                            self.role.hold_back(known, known.shard_name(number), offsets.start)
             except StorageError:
                 self.watchers.wake(topic)
                 raise
         try:
-            self._settle(known, flush)
-        finally:  # What no follower has confirmed can be read all the same.
+            if self._settle(known, flush):
+                handle.flushed_writes = writes
+        finally:
             self.watchers.wake(topic)
         return written
 
@@ -119,10 +125,9 @@ class WritableStore(ReadableStore):
     def has_room(self) -> bool:
         """False while the disk is so full that writes are refused."""
         try:
-            self._cleaner.check_room()
+            return not self._cleaner.is_full()
         except StorageError:
             return False
-        return True
 
     def writer_name(self, topic: str, job: str, writer: str) -> str:
         """The writer name that a job's sink uses in its stamps."""
@@ -157,8 +162,11 @@ class WritableStore(ReadableStore):
         self.flushes = self.flushes[0] + 1, self.flushes[1] + time.perf_counter() - began_s
         self.role.confirm()
 
-    def _settle(self, topic: Topic, flush: bool | None) -> None:
+    def _settle(self, topic: Topic, flush: bool | None) -> bool:
+        """Flushes now, and gives True, or schedules a flush."""
         if flush or (flush is None and self.flushes_at_once(topic)):
             self._flush(self._registry.adapter(topic.engine))
-        elif topic.engine != "memory":
+            return True
+        if topic.engine != "memory":
             self._flusher.set(self.config.flush_interval_ms / 1000)
+        return False

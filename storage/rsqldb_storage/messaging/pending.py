@@ -22,8 +22,8 @@ from rsqldb_storage.local import routing
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.messaging import pending_journal
 from rsqldb_storage.messaging.members import dead_letter_topic
-from rsqldb_storage.messaging.pending_journal import JOURNAL, RELEASE, PendingEntry
-from rsqldb_storage.settings import check_name, check_number
+from rsqldb_storage.messaging.pending_journal import RELEASE, PendingEntry
+from rsqldb_storage.settings import JOURNAL, check_name, check_number
 
 if TYPE_CHECKING:
     from rsqldb_storage.protocol import DatabaseStore
@@ -33,6 +33,7 @@ __all__ = ["JOURNAL", "DelayedMessages", "HalfMessages", "ProducerUnreachableErr
 logger = logging.getLogger("rsqldb.storage")
 
 _RETRY_MS = 1000
+_LONGEST_STEM = 188  # With its ending, a name that SQL and the commands take.
 _AT_A_TIME = 256  # Then threads that wait for the lock get a turn.
 _LONGEST_SLEEP_S = 60.0  # Due times go by the wall clock, which can be set.
 
@@ -262,13 +263,21 @@ class DelayedMessages:
                 try:
                     self._store.write(topic, messages, shard=shard, stamp=stamp, flush=False, after=[JOURNAL])
                 except (UnknownTopicError, SettingError) as error:
-                    logger.warning("Dropped %d delayed or committed messages: %s.", len(messages), error)
+                    self._dead_letter(topic, messages, stamp, error)
             self._store.flush([topic] if self._store.has_topic(topic) else [])
         except UnavailableError:
             self._timer.set(_RETRY_MS / 1000)
             raise
         for key in keys:
             self._forget(key, flush=False)
+
+    def _dead_letter(self, topic: str, messages: Messages, stamp: ProducerSequence, cause: StorageError) -> None:
+        """Keeps messages whose topic is gone, or refuses them, in `TOPIC.dead-letter`."""
+        name = dead_letter_topic(self._store, f"{topic[:_LONGEST_STEM]}.dead-letter")
+        # Sequences rise only among the releases of one topic, so each topic has a writer of its own.
+        stamp = stamp._replace(writer=f"{stamp.writer} {topic}")
+        self._store.write(name, messages, shard=0, stamp=stamp, flush=True, after=[JOURNAL])
+        logger.warning("%d delayed or committed messages went to '%s': %s.", len(messages), name, cause)
 
     def _forget(self, key: str, flush: bool | None) -> None:
         self._journal([key, RELEASE + key], [None, None], flush)

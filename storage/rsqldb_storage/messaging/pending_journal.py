@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from rsqldb_storage.format import metadata, records
 from rsqldb_storage.messages import Messages
-from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
+from rsqldb_storage.settings import JOURNAL, MAX_MESSAGE_BYTES, TopicConfig
 
 if TYPE_CHECKING:
     from rsqldb_storage.protocol import DatabaseStore
     from rsqldb_storage.store import Topic
 
-JOURNAL = "sys.pending"
 RELEASE = "release "  # Before its entry's key.
 
 

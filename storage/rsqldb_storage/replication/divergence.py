@@ -19,7 +19,8 @@ def set_aside(store: DatabaseStore, position: int) -> int:
     """Saves the messages past `position`, and returns where to truncate the log. It is safe to repeat after a crash."""
     role, log = store.role, store.role.log
     assert store.folder is not None
-    offsets, can_cut = log.locked(lambda: survey_tail(log, position))
+    appended, stored, can_cut = log.locked(lambda: survey_tail(log, position))
+    offsets = appended if can_cut else stored
     last = [term for term in role.replica_state.terms if term.start < log.log_state.position][-1]
     folder = store.folder / FOLDER_NAME / f"epoch-{last.epoch}-{last.id}"
     starts = {

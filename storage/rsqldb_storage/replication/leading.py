@@ -55,7 +55,7 @@ def _hear(role: Role, ask: FetchRequest) -> None:
     that it did not wait for.
     """
     segments = role.log.segments
-    role.quorum.hear(ask.url, min(ask.confirmed, segments.flushed))
+    role.record_progress(ask.url, min(ask.confirmed, segments.flushed))
     if not role.replica_state.is_alone:
         return
     if role.rejoined_at is None and ask.confirmed and segments.flushed - ask.confirmed <= STRETCH_BYTES:

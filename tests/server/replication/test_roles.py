@@ -43,6 +43,26 @@ def test_a_follower_forwards_writes_and_reads_them_back_itself(pair, command):
             db.produce("t", [{"k": "a", "v": 1}])
 
 
+def test_a_server_writes_alone_until_its_first_follower_has_caught_up_and_is_then_synchronous(start):
+    leader = start("a")
+    leader.produce("t", 1)
+    follower = start("b", follow_leader=leader.url)
+    leader.wait_until(mode="sync").produce("t", 2)
+    assert follower.lines("t") == ["1", "2"]
+    leader.stop()
+    follower.stop()
+    leader = start("a", port=leader.port)
+    assert "no follower" in leader.post("/topics/t/messages", "3", 503)["error"]["message"]
+    assert leader.lines("t") == ["1", "2"]
+
+
+def test_a_folder_stays_asynchronous(start):
+    start("a", replication="async").stop()
+    leader = start("a")
+    start("b", follow_leader=leader.url).wait_until(connected=True, mode="async")
+    assert leader.wait_until(connected=True, lag_bytes=0).status()["mode"] == "async"
+
+
 def test_a_follower_reads_back_what_it_forwards_even_before_it_has_heard_from_its_leader(start, monkeypatch):
     leader = start("a")
     leader.produce("t", 1)
@@ -69,7 +89,7 @@ def test_a_session_on_a_follower_keeps_its_settings_and_temporary_tables(pair):
 
 
 def test_a_planned_change_of_leader_loses_nothing_even_if_replication_is_asynchronous(start, command):
-    old = start("a")
+    old = start("a", replication="async")
     old.submit(COUNTING)
     new = start("b", follow_leader=old.url).wait_until(connected=True, mode="async")
     until(lambda: new.status()["position"])
@@ -89,7 +109,7 @@ def test_a_planned_change_of_leader_loses_nothing_even_if_replication_is_asynchr
 
 
 def test_a_former_leader_learns_of_its_successor_before_it_answers_anyone(start, command):
-    old = start("a")
+    old = start("a", replication="async")
     new = start("b", follow_leader=old.url).wait_until(connected=True)
     old.produce("t", 1)
     until(lambda: new.status()["position"] == old.status()["position"])
@@ -142,7 +162,7 @@ def test_a_promotion_that_was_cut_short_after_the_handover_can_be_given_again(st
 
 def test_a_follower_catches_up_across_clean_up_and_can_then_run_the_jobs(start, command):
     config = "message_storage = {commitlog = {segment_bytes = 8192}}"
-    old = start("a", config)
+    old = start("a", config, replication="async")
     old.submit(f"SET 'checkpoint.interval' = '1 ms'; {COUNTING}; CREATE TABLE gone (v INT)")
     new = start("b", follow_leader=old.url)
     old.wait_until(connected=True, lag_bytes=0)

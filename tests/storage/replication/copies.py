@@ -23,7 +23,11 @@ class Copy:
         self.store.close()
         self.open()
 
-    def follow(self, leader):
+    def follow(self, leader, *, synchronous=False):
+        """By default, a new leader is made asynchronous, so that one thread can take turns with its follower."""
+        if not (synchronous or leader.role.is_replicated):
+            leader.role.begin_leading(is_alone=False)
+            leader.role.change(lambda state: state._replace(is_synchronous=False))
         self.role.follow(leader.name)
         self.reopen()
         return self

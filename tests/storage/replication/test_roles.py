@@ -219,7 +219,7 @@ def test_topics_on_other_engines_are_refused(pair):
     mixed = Copy("c")
     mixed.store.create_topic("m", TopicConfig(storage_type="memory"))
     with pytest.raises(ReplicaMismatchError, match="topic 'm'"):
-        Copy("d").follow(mixed).fetch(mixed)
+        Copy("d").follow(mixed, synchronous=True).fetch(mixed)
     assert not mixed.role.is_replicated
 
 

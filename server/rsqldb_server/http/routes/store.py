@@ -75,7 +75,6 @@ class _Calls:
         page = self._store.read(
             topic, shard, offset, max_messages=max_messages, max_bytes=most_bytes, end_offset=end_offset, tags=tags
         )
-        self._store.role.confirm_read()
         return wire.messages_to_plain(page.messages), int(page.next_offset)
 
     def read_by_key(self, topic: Topic, shard: Count, key: bytes, most: Count) -> object:

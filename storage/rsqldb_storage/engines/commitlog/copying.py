@@ -65,16 +65,20 @@ def append(log: CommitLog, log_range: LogRange, entries: list[Framed] | None) ->
 
 def release_removed(log: CommitLog) -> None:
     """Delete the segments that the other log's clean-up has removed."""
-    for start, end in log.segments.ranges()[:-1]:
-        if any(low <= start and end <= high for low, high in log.log_state.removed):
-            segment_cleaner.release(log, start, end)
+    removed, closed = log.log_state.removed, log.segments.ranges()[:-1]
+    starts = [start for start, end in closed if any(low <= start and end <= high for low, high in removed)]
+    segment_cleaner.release(log, starts)
 
 
-def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
-    """By shard number, the first offset that is stored past `position`; and whether the log can be truncated there.
+class LogTail(NamedTuple):
+    """What the log holds past a position. The offsets are each shard's first there, by shard number."""
 
-    It cannot once clean-up has removed a segment, as the tail may then have the only copy of older messages.
-    """
+    appended: dict[int, int]
+    stored: dict[int, int]  # Also counting older messages that clean-up has copied there.
+    can_cut: bool  # False once clean-up has removed a segment, as the tail may have the only copy of older messages.
+
+
+def survey_tail(log: CommitLog, position: int) -> LogTail:
     appended: dict[int, int] = {}
     stored: dict[int, int] = {}
     can_cut = True
@@ -88,7 +92,7 @@ def survey_tail(log: CommitLog, position: int) -> tuple[dict[int, int], bool]:
                     stored[number] = min(stored.get(number, record.span.start), record.span.start)
                     if kind == EntryKind.APPEND:
                         appended.setdefault(number, record.span.start)
-    return appended if can_cut else stored, can_cut
+    return LogTail(appended, stored, can_cut)
 
 
 def cut_back(disk: Disk, folder: Path, position: int) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rsqldb_storage.adapter import ShardState
-from rsqldb_storage.common.disk import Disk, FileReader, explain
+from rsqldb_storage.common.disk import NO_ROOM, Disk, FileReader, explain
 from rsqldb_storage.engines.commitlog import segment_cleaner, unapplied
 from rsqldb_storage.engines.commitlog.entries import EntryKind, LogEntry, frame
 from rsqldb_storage.engines.commitlog.index_files import LostIndexError
@@ -112,6 +112,9 @@ class CommitLog(Shelf):
     def reclaim(self, thorough: bool) -> None:
         self._cleaner.run(thorough)
 
+    def free_bytes(self) -> int:
+        return self.locked(lambda: self._disk.usage(self._folder)[1])
+
     def verify(self) -> list[str]:
         return self.locked(lambda: segment_cleaner.verify(self.segments, self.log_state))
 
@@ -144,7 +147,11 @@ class CommitLog(Shelf):
     def write(self, entries: list[LogEntry]) -> None:
         self.check_leads()
         if self.log_state.is_checkpoint_due():  # Before the write, so that an error here leaves it undone.
-            self.checkpoint()
+            try:
+                self.checkpoint()
+            except OSError as error:  # What frees room must go on without room for the indexes.
+                if entries[0].kind == EntryKind.APPEND or error.errno not in NO_ROOM:
+                    raise
         position = self.segments.end
         buffers, group = frame(entries, position)
         self.segments.make_room(group[-1].end - position)

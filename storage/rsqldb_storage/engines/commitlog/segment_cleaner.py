@@ -34,10 +34,16 @@ class SegmentCleaner:
             log = self._log
             # A survey reads the whole queue index, so it waits until enough has been deleted.
             if thorough or log.locked(self._dead_bytes) - self._surveyed_dead_bytes >= log.segments.segment_bytes // 8:
+                freed = []
                 for start, end, rows in log.locked(partial(self._survey, 0.9 if thorough else 0.5)):
+                    if _live_bytes(rows) > log.free_bytes():  # A copy that breaks off would only take more room.
+                        break
                     for row in rows.T.tolist():
                         log.locked(partial(self._move, row[SHARD], row[END] - 1, row[POSITION]))
                     log.locked(partial(self._remove, start, end))
+                    freed.append(start)
+                # The indexes are rewritten last, as a full disk has room for that only now.
+                log.locked(partial(release, log, freed))
                 self._surveyed_dead_bytes = log.locked(self._dead_bytes)
 
     def _dead_bytes(self) -> int:
@@ -53,7 +59,7 @@ class SegmentCleaner:
         chosen = []
         for start, end in segments.ranges():
             inside = rows[:, slice(*rows[POSITION].searchsorted([start, end]))]
-            live_bytes = int(inside[SIZE_BYTES].sum()) + _ENTRY_BYTES * inside.shape[1]
+            live_bytes = _live_bytes(inside)
             # Freeing a segment writes a snapshot, so the newest is left until it holds more waste than that.
             least_bytes = 4096 + 256 * len(log_state.states) if start == segments.starts[-1] else 1
             if live_bytes <= max_live_ratio * (end - start) and end - start - live_bytes >= least_bytes:
@@ -77,16 +83,25 @@ class SegmentCleaner:
             snapshot = log.log_state.snapshot() | {"removed": _with_range(log.log_state.removed, start, end)}
             log.write([LogEntry(EntryKind.SNAPSHOT, 0, snapshot)])
             log.segments.flush()
-        release(log, start, end)
+            log.segments.remove(start)
 
 
-def release(log: CommitLog, start: int, end: int) -> None:
-    """Delete a segment that a flushed snapshot lists as removed."""
-    if start in log.segments.starts:
-        log.segments.remove(start)
+def _live_bytes(rows: Table) -> int:
+    return int(rows[SIZE_BYTES].sum() + _ENTRY_BYTES * rows.shape[1])
+
+
+def release(log: CommitLog, starts: list[int]) -> None:
+    """Deletes segments that a flushed snapshot lists as removed, and their rows in the indexes."""
+    if not starts:
+        return
+    for start in starts:
+        if start in log.segments.starts:
+            log.segments.remove(start)
     log.log_state.spill()
-    log.log_state.queue.runs.forget(start, end)
-    log.log_state.keys.runs.forget(start, end)
+    for low, high in log.log_state.removed:
+        if any(low <= start < high for start in starts):
+            log.log_state.queue.runs.forget(low, high)
+            log.log_state.keys.runs.forget(low, high)
     log.checkpoint()
 
 

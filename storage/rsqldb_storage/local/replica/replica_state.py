@@ -32,7 +32,7 @@ class ReplicaState(NamedTuple):
     epoch: int = 0  # The highest epoch that it has heard of.
     terms: Sequence[Term] = ()
     is_synchronous: bool = False
-    is_alone: bool = False  # By command, it waits for no follower until one has caught up.
+    is_alone: bool = False  # It waits for no follower until one has caught up.
     leader: str | None = None
     peers: Sequence[str] = ()
     told_to_follow: str | None = None  # The last such setting. Given again, it undoes no promotion since.

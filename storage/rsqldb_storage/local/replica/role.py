@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from rsqldb_storage.common.disk import Disk, explain, write_file
 from rsqldb_storage.errors import NoFollowerError, NotLeaderError, ReplicaMismatchError, UnavailableError
+from rsqldb_storage.local.replica.high_watermarks import HighWatermarks, load_confirmed, save_confirmed
 from rsqldb_storage.local.replica.quorum import Quorum
 from rsqldb_storage.local.replica.replica_state import ReplicaState
 from rsqldb_storage.local.topic_registry import Topic, TopicRegistry, new_id
@@ -25,7 +26,6 @@ FILE_NAME = "replication"
 TOPICS_SHARD = "0"
 """The shard whose last message is the list of topics, so that the list reaches followers in order with other writes."""
 
-_FAR_BEHIND_BYTES = 64 << 20
 _GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb promote`"
 
 
@@ -44,6 +44,8 @@ class Role:
         self.quorum = Quorum()
         self.rejoined_at: int | None = None
         """Where the log ended when a follower caught up with a leader that was alone. Later writes wait again."""
+        self._high_watermarks = HighWatermarks()
+        self._recovered_end = 0
         self._lock = threading.RLock()
         registry.saving = self._saving_topics
 
@@ -80,6 +82,7 @@ class Role:
             self.adopt_topics()
             if self.leads:
                 self._open_term()
+                self._hide_unconfirmed()
 
     def check_leads(self) -> None:
         if not self.leads:
@@ -109,15 +112,28 @@ class Role:
             if waited and self.waits:
                 raise NoFollowerError(f"no follower has confirmed a write, which may or may not last; {_GO_ON_ALONE}")
 
-    def confirm_read(self) -> None:
-        """Waits for a follower after a read by a client that would continue at the same offsets on another leader.
+    def hold_back(self, topic: Topic, shard: str, first_offset: int) -> None:
+        """Hides an append from readers until a follower has it. The caller still holds the topic's lock."""
+        if self.waits:
+            self._high_watermarks.add(topic.name, shard, first_offset, self.log.segments.end)
 
-        Reads must not stop with the follower, so one that is away or far behind is not waited for.
-        """
-        if self.leads and self.waits and self.log.segments.end - self.quorum.confirmed < _FAR_BEHIND_BYTES:
-            with suppress(UnavailableError):
-                self.log.flush()
-                self.confirm()
+    def high_watermark(self, topic: Topic, shard: str) -> int | None:
+        """The offset from which a failover could take messages back, or None if it could take none."""
+        return self._high_watermarks.of(topic.name, shard, self.quorum.confirmed) if self.waits else None
+
+    def record_progress(self, follower: str, confirmed: int) -> None:
+        """Lets writers and readers go on up to the position that a follower has confirmed."""
+        assert self.folder is not None
+        with self._lock:
+            if confirmed > self.quorum.confirmed:
+                save_confirmed(self.disk, self.folder, confirmed)
+            self.quorum.hear(follower, confirmed)
+        self._release(confirmed)
+
+    @property
+    def hides_recovered_writes(self) -> bool:
+        """Whether messages from before the store opened still wait for a follower. A job may have read them."""
+        return self.waits and self.quorum.confirmed < self._recovered_end
 
     @contextmanager
     def changing_topics(self) -> Iterator[None]:
@@ -136,8 +152,11 @@ class Role:
                 self.replica_state = state
         self.quorum.wake()
 
-    def begin_leading(self) -> None:
-        """Make a store that stood alone the first leader of its database."""
+    def begin_leading(self, *, is_alone: bool = True) -> None:
+        """Makes a store that stood alone the first leader of its database, with synchronous replication.
+
+        If `is_alone`, no write waits until the first follower has caught up.
+        """
         with self._lock:
             if self.is_replicated:
                 return
@@ -146,7 +165,8 @@ class Role:
             try:
                 self._watch_log()
                 self.registry.save()
-                self.change(lambda _: ReplicaState(new_id(), is_leader=True, epoch=1).with_new_term(0))
+                first = ReplicaState(new_id(), is_leader=True, epoch=1, is_synchronous=True, is_alone=is_alone)
+                self.change(lambda _: first.with_new_term(0))
             except BaseException:
                 self.is_replicated = False
                 raise
@@ -182,6 +202,8 @@ class Role:
         self.check_promotable()
         self.rejoined_at = None
         self.change(lambda old: old.promoted(time.time_ns()))
+        self._recovered_end = 0
+        self._release(2**63)
 
     def adopt_topics(self) -> None:
         """Takes the list of topics from the log, which is the truth. The registry's file is a copy of it."""
@@ -221,6 +243,24 @@ class Role:
         except UnavailableError:  # A store on a full disk has to open, to make room. Its last term will do.
             if self.replica_state.terms[-1].epoch < self.replica_state.epoch:
                 raise
+
+    def _hide_unconfirmed(self) -> None:
+        """Finds the high watermarks again after a restart, in the log past the last confirmed position."""
+        from rsqldb_storage.engines.commitlog import copying
+
+        assert self.folder is not None
+        if not self.waits or (confirmed := load_confirmed(self.disk, self.folder)) is None:
+            return
+        appended, numbers = copying.survey_tail(self.log, confirmed).appended, self.log.log_state.numbers
+        for topic in self.registry.topics():
+            for shard in () if topic.internal else topic.shard_names():
+                if numbers.get(shard) in appended:
+                    self.hold_back(topic, shard, appended[numbers[shard]])
+                    self._recovered_end = self.log.segments.end
+
+    def _release(self, confirmed: int) -> None:
+        for topic in self._high_watermarks.advance(confirmed):
+            self.wake(topic)
 
     def _watch_log(self) -> None:
         self.log.check_leads, self.log.segments.on_flush = self.check_leads, self.quorum.wake

@@ -2,7 +2,6 @@
 
 import errno
 import glob
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,17 +14,13 @@ from typing import Any
 from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo, FileSystem, is_hidden
 from rsqldb_engine.formats.options import flag
 from rsqldb_engine.formats.protocols import FormatError
+from rsqldb_storage.common.s3 import S3Keys, endpoint_of, open_bucket
 from rsqldb_storage.errors import UnavailableError
 
 ENDPOINT, REGION, PATH_STYLE = "s3.endpoint", "s3.region", "s3.path.style.access"
 ACCESS_KEY, SECRET_KEY, SESSION_TOKEN = "s3.access-key", "s3.secret-key", "s3.session-token"
 OPTIONS = frozenset({ENDPOINT, REGION, PATH_STYLE, ACCESS_KEY, SECRET_KEY, SESSION_TOKEN})
 
-_KEY_VARIABLES = {
-    ACCESS_KEY: "AWS_ACCESS_KEY_ID",
-    SECRET_KEY: "AWS_SECRET_ACCESS_KEY",
-    SESSION_TOKEN: "AWS_SESSION_TOKEN",
-}
 _PATTERNS = {
     ENDPOINT: (r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?(?:/[\w.-]+)*/?", "like 'https://host:9000'"),
     REGION: (r"[\w-]+", "a name such as 'eu-west-1'"),
@@ -60,8 +55,7 @@ class S3FileSystem(FileSystem):
     @property
     def endpoint(self) -> str:
         """The server to which requests go."""
-        variable = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        return (self._options.get(ENDPOINT) or variable or f"https://s3.{self._region}.amazonaws.com").rstrip("/")
+        return endpoint_of(self._options.get(ENDPOINT), self._options.get(REGION))
 
     def is_glob(self) -> bool:
         return glob.has_magic(self.path)
@@ -111,36 +105,15 @@ class S3FileSystem(FileSystem):
     def lock(self, folder: str) -> AbstractContextManager[object]:
         return nullcontext()
 
-    @property
-    def _region(self) -> str:
-        variable = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        return self._options.get(REGION) or variable or "us-east-1"
-
     @cached_property
     def _client(self) -> Any:
+        options, keys = self._options, S3Keys.from_environment()
+        if ACCESS_KEY in options:
+            keys = S3Keys(options[ACCESS_KEY], options[SECRET_KEY], options.get(SESSION_TOKEN))
         try:
-            from obstore.store import S3Store
+            return open_bucket(self._bucket, options.get(ENDPOINT), options.get(REGION), keys, _TIMEOUT)
         except ImportError:
             raise FormatError("s3:// paths need a further library: pip install 'rsqldb[s3]'") from None
-        keys = {name: self._options.get(name) for name in _KEY_VARIABLES}
-        if ACCESS_KEY not in self._options:
-            keys = {name: os.environ.get(variable) for name, variable in _KEY_VARIABLES.items()}
-        credential: Any = {
-            "access_key_id": keys[ACCESS_KEY] or "",
-            "secret_access_key": keys[SECRET_KEY] or "",
-            "token": keys[SESSION_TOKEN],
-            "expires_at": None,
-        }
-        config: Any = {"region": self._region, "endpoint": self.endpoint, "skip_signature": not keys[ACCESS_KEY]}
-        config["aws_endpoint_url_s3"] = self.endpoint  # The variable of this name would override `endpoint`.
-        # With a provider, the client neither mixes in keys from the environment nor asks a metadata service.
-        return S3Store(
-            self._bucket,
-            config=config,
-            credential_provider=lambda: credential,
-            client_options={"allow_http": self.endpoint.startswith("http:"), "timeout": _TIMEOUT},
-            retry_config={"max_retries": 3, "retry_timeout": _TIMEOUT},
-        )
 
     def _key(self, name: str) -> str:
         return name[len(self._root) + 1 :]

@@ -1,0 +1,64 @@
+"""The high watermarks of a synchronous leader: in each shard, the offset below which a follower has every message."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from rsqldb_storage.common.disk import Disk
+from rsqldb_storage.errors import CorruptionError
+from rsqldb_storage.format import metadata
+
+_FILE_NAME = "confirmed"
+
+
+class _Append(NamedTuple):
+    log_end: int
+    first_offset: int
+
+
+class HighWatermarks:
+    """The appends that no follower has confirmed yet, by topic and shard name. Readers stop before the first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._unconfirmed: dict[tuple[str, str], deque[_Append]] = {}
+
+    def add(self, topic: str, shard: str, first_offset: int, log_end: int) -> None:
+        with self._lock:
+            self._unconfirmed.setdefault((topic, shard), deque()).append(_Append(log_end, first_offset))
+
+    def of(self, topic: str, shard: str, confirmed: int) -> int | None:
+        """None if the log up to `confirmed` has the whole shard."""
+        with self._lock:
+            appends = self._unconfirmed.get((topic, shard), ())
+            return next((append.first_offset for append in appends if append.log_end > confirmed), None)
+
+    def advance(self, confirmed: int) -> set[str]:
+        """Forgets the appends up to a position of the log, and gives their topics."""
+        topics = set()
+        with self._lock:
+            for (topic, shard), appends in list(self._unconfirmed.items()):
+                while appends and appends[0].log_end <= confirmed:
+                    appends.popleft()
+                    topics.add(topic)
+                if not appends:
+                    del self._unconfirmed[topic, shard]
+        return topics
+
+
+def save_confirmed(disk: Disk, folder: Path, position: int) -> None:
+    """Records how much of the log a follower has. It is a lower bound, so it needs no flush and may fail."""
+    with suppress(OSError), closing(disk.open(folder / _FILE_NAME)) as file:
+        file.write(0, [metadata.pack(position.to_bytes(8, "little"))])
+
+
+def load_confirmed(disk: Disk, folder: Path) -> int | None:
+    path = folder / _FILE_NAME
+    try:
+        return int.from_bytes(metadata.unpack(disk.map(path), path), "little")
+    except (FileNotFoundError, CorruptionError):  # No follower has come yet, or a power cut tore the file.
+        return None
