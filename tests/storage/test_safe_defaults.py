@@ -61,16 +61,16 @@ def test_a_reader_flushes_neither_what_is_flushed_nor_an_asynchronous_topic(cloc
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("dropped_share", [0.2, 0.5, 0.9])
+@pytest.mark.parametrize("dropped_share", [0.05, 0.5, 0.9])
 def test_dropping_a_topic_on_a_full_disk_gives_its_room_back(clock, dropped_share, restart):
-    disk, rng, kept = SimulatedDisk(capacity_bytes=4 << 20), random.Random(1), []
+    disk, rng, kept = SimulatedDisk(capacity_bytes=32 << 20), random.Random(1), []
     store = opened(disk, clock)
     for name in ("kept", "dropped"):
         store.create_topic(name)
     store.create_topic("sys.catalog", TopicConfig(compact=True))
     with pytest.raises(UnavailableError, match="writes are refused"):
         while True:
-            name, value = "dropped" if rng.random() < dropped_share else "kept", rng.randbytes(3000)
+            name, value = "dropped" if rng.random() < dropped_share else "kept", rng.randbytes(20_000)
             store.write(name, Messages.of([value]))
             kept += [value] * (name == "kept")
     store.tick()

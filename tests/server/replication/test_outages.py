@@ -28,19 +28,17 @@ def unconfirmed(leader, follower):
         yield
 
 
-def test_a_client_that_puts_off_its_flush_waits_for_the_follower_and_so_does_a_reader(pair):
+def test_a_client_that_puts_off_its_flush_waits_for_the_follower(pair):
     leader, follower = pair
     leader.produce("t", 1)
     with RemoteStore(HttpTransport(Address.of(leader.url))) as store, ThreadPoolExecutor() as pool:
         with held_up(follower):
             writing = pool.submit(store.write, "t", Messages.of(["2"]), flush=False)
-            until(lambda: len(leader.lines("t")) == 2)
-            reading = pool.submit(store.read, "t", 0, 1)
             with pytest.raises(TimeoutError):
-                reading.result(0.2)
-            assert not writing.done()
+                writing.result(0.2)
+            assert len(store.read("t", 0, 1).messages) == 0
         assert writing.result() == {0: range(1, 2)}
-        assert reading.result().messages.values.to_list() == [b"2"]
+        assert store.read("t", 0, 1).messages.values.to_list() == [b"2"]
 
 
 def test_after_an_unconfirmed_change_both_servers_have_the_same_catalog(pair):
@@ -55,12 +53,16 @@ def test_after_an_unconfirmed_change_both_servers_have_the_same_catalog(pair):
     assert follower.query("SELECT * FROM v") == [(2,)]
 
 
-def test_an_unconfirmed_message_wakes_its_readers(pair):
+def test_readers_and_jobs_get_a_message_only_once_it_is_confirmed(pair):
     leader, follower = pair
-    leader.produce("t", 1)
-    with leader.service.database.store.watch(["t"]) as watch, unconfirmed(leader, follower):
-        leader.post("/topics/t/messages", "2", 503)
-        assert watch.wait(0)
+    leader.submit(COUNTING)
+    leader.produce("t", {"k": "a", "v": 1})
+    assert leader.query("SELECT total FROM totals") == [(1,)]
+    with unconfirmed(leader, follower):
+        leader.post("/topics/t/messages", '{"k": "a", "v": 2}', 503)
+        assert len(leader.lines("t")) == 1
+        assert leader.query("SELECT SUM(v) FROM t") == [(1,)]
+    until(lambda: leader.query("SELECT total FROM totals") == [(3,)])
 
 
 def test_a_job_over_a_file_goes_on_by_itself_after_a_long_outage(pair, tmp_path, command, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_folder_stays_asynchronous(start):
 
 
 def test_a_follower_reads_back_what_it_forwards_even_before_it_has_heard_from_its_leader(start, monkeypatch):
-    leader = start("a")
+    leader = start("a", replication="async")
     leader.produce("t", 1)
     follower = start("b", follow_leader=leader.url)
     until(lambda: follower.status()["position"] == leader.status().get("position"))

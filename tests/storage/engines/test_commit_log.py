@@ -141,7 +141,7 @@ def test_concurrent_writers_share_a_flush(monkeypatch):
     store.create_topic("t")
 
     def slow_sync(file):
-        while store.bounds("t", 0).next_offset < writers:
+        while store.role.adapter.state(store.topic("t").shard_name(0)).next_offset < writers:
             threading.Event().wait(0.001)
         sync(file)
 

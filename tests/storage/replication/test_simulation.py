@@ -21,7 +21,6 @@ class Simulation:
         self.rng, self.clock = random.Random(seed), Clock()
         self.model = Model(self.clock)
         self.leader, *self.followers = (Copy(name, self.clock, f"{seed}{name}") for name in "abc")
-        self.leader.role.begin_leading()
         for follower in self.followers:
             follower.follow(self.leader)
         self.history = {}

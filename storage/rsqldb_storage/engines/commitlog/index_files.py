@@ -94,14 +94,14 @@ class IndexFiles:
         merged = tables[0] if len(tables) == 1 else self._merge(np.concatenate(tables, axis=1))
         self.runs[kept:] = [self._write(merged)]
 
-    def forget(self, start: int, end: int) -> None:
-        """Drop the rows that point between these positions."""
-        runs = []
+    def forget(self, ranges: list[list[int]]) -> None:
+        """Drops the rows that point into these ranges of the log, which are in order and apart."""
+        runs, edges = [], np.ravel(ranges)
         for run in self.runs:
-            if run.positions[1] < start or end <= run.positions[0]:
+            if all(run.positions[1] < start or end <= run.positions[0] for start, end in ranges):
                 runs.append(run)
                 continue
-            table = run.table[:, (run.table[-1] < start) | (run.table[-1] >= end)]
+            table = run.table[:, edges.searchsorted(run.table[-1], "right") % 2 == 0]
             if table.size:
                 runs.append(run if table.size == run.table.size else self._write(table))
         self.runs = runs

@@ -112,8 +112,9 @@ class CommitLog(Shelf):
     def reclaim(self, thorough: bool) -> None:
         self._cleaner.run(thorough)
 
-    def free_bytes(self) -> int:
-        return self.locked(lambda: self._disk.usage(self._folder)[1])
+    def disk_usage(self) -> tuple[int, int]:
+        """The bytes that are used, and free."""
+        return self.locked(lambda: self._disk.usage(self._folder))
 
     def verify(self) -> list[str]:
         return self.locked(lambda: segment_cleaner.verify(self.segments, self.log_state))

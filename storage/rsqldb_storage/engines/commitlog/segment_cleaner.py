@@ -35,8 +35,8 @@ class SegmentCleaner:
             # A survey reads the whole queue index, so it waits until enough has been deleted.
             if thorough or log.locked(self._dead_bytes) - self._surveyed_dead_bytes >= log.segments.segment_bytes // 8:
                 freed = []
-                for start, end, rows in log.locked(partial(self._survey, 0.9 if thorough else 0.5)):
-                    if _live_bytes(rows) > log.free_bytes():  # A copy that breaks off would only take more room.
+                for start, end, rows in log.locked(partial(self._survey, thorough)):
+                    if _live_bytes(rows) > log.disk_usage()[1]:  # A copy that breaks off would only take more room.
                         break
                     for row in rows.T.tolist():
                         log.locked(partial(self._move, row[SHARD], row[END] - 1, row[POSITION]))
@@ -50,19 +50,23 @@ class SegmentCleaner:
         live_bytes = sum(state.size_bytes for state in self._log.log_state.states.values())
         return sum(end - start for start, end in self._log.segments.ranges()) - live_bytes
 
-    def _survey(self, max_live_ratio: float) -> list[tuple[int, int, Table]]:
+    def _survey(self, thorough: bool) -> list[tuple[int, int, Table]]:
         """The segments to free, with their live rows: the emptiest first, as it frees room for copying the next."""
         segments, log_state = self._log.segments, self._log.log_state
         tables = [log_state.queue.live_rows(number, state.first_offset) for number, state in log_state.states.items()]
         rows = np.concatenate([np.zeros((POSITION + 1, 0), np.int64), *tables], axis=1)
         rows = rows[:, rows[POSITION].argsort()]
-        chosen = []
+        used_bytes, free_bytes = self._log.disk_usage()
+        is_short = thorough and free_bytes < 0.05 * (used_bytes + free_bytes)
+        chosen, snapshot_bytes = [], 4096 + 256 * len(log_state.states)
         for start, end in segments.ranges():
             inside = rows[:, slice(*rows[POSITION].searchsorted([start, end]))]
             live_bytes = _live_bytes(inside)
+            dead_bytes = end - start - live_bytes
             # Freeing a segment writes a snapshot, so the newest is left until it holds more waste than that.
-            least_bytes = 4096 + 256 * len(log_state.states) if start == segments.starts[-1] else 1
-            if live_bytes <= max_live_ratio * (end - start) and end - start - live_bytes >= least_bytes:
+            least_bytes = snapshot_bytes if start == segments.starts[-1] else 1
+            is_cheap = live_bytes <= (0.9 if thorough else 0.5) * (end - start) and dead_bytes >= least_bytes
+            if is_cheap or (is_short and dead_bytes >= max(snapshot_bytes, (end - start) // 100)):
                 chosen.append((live_bytes, start, end, inside))
         if any(start == segments.starts[-1] for _, start, _, _ in chosen):
             segments.roll()
@@ -98,10 +102,9 @@ def release(log: CommitLog, starts: list[int]) -> None:
         if start in log.segments.starts:
             log.segments.remove(start)
     log.log_state.spill()
-    for low, high in log.log_state.removed:
-        if any(low <= start < high for start in starts):
-            log.log_state.queue.runs.forget(low, high)
-            log.log_state.keys.runs.forget(low, high)
+    ranges = [[low, high] for low, high in log.log_state.removed if any(low <= start < high for start in starts)]
+    log.log_state.queue.runs.forget(ranges)
+    log.log_state.keys.runs.forget(ranges)
     log.checkpoint()
 
 
