@@ -16,6 +16,7 @@ from rsqldb_cli.options import (
     Data,
     Format,
     MaybeData,
+    MemoryLimit,
     OutputFormat,
     Settings,
     Topic,
@@ -92,6 +93,7 @@ def run(
     changelog: Annotated[bool, typer.Option("--changelog", help="Print each change, not the final result.")] = False,
     settings: Settings = None,
     variables: Variables = None,
+    memory_limit: MemoryLimit = None,
     config: Config = None,
     broker: Broker = None,
 ) -> None:
@@ -105,7 +107,7 @@ def run(
 
     text = replace(stores.read_script(script, filled), changelog=changelog)
     mode: Mode = "follow" if follow else "drain" if drain else "catch-up"
-    raise typer.Exit(run(text, data, config, mode, given, format))
+    raise typer.Exit(run(text, data, config, mode, given, format, memory_limit))
 
 
 @app.command()

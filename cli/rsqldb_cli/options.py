@@ -57,6 +57,10 @@ Broker = Annotated[
         help="Keep every topic on a broker, such as kafka://HOST:9092.",
     ),
 ]
+MemoryLimit = Annotated[
+    str | None,
+    typer.Option("--memory-limit", metavar="SIZE", help="Such as 2GiB. By default, half of the machine's memory."),
+]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print rows.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As SET does.")]
 

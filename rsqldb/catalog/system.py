@@ -44,8 +44,21 @@ GROUPS = _table(
 JOBS = _table(
     "sys.jobs", {"job": STRING, "status": STRING, "reads": STRING, "writes": STRING, "error": STRING, "sql": STRING}
 )
+QUERIES = _table(
+    "sys.queries",
+    {
+        "id": STRING,
+        "follows": BOOLEAN,
+        "running_ms": BIGINT,
+        "messages_read": BIGINT,
+        "rows_written": BIGINT,
+        "state_bytes": BIGINT,
+        "memory_bytes": BIGINT,
+        "statement": STRING,
+    },
+)
 
-TABLES = {table.name: table for table in (REJECTS, TOPICS, GROUPS, JOBS)}
+TABLES = {table.name: table for table in (REJECTS, TOPICS, GROUPS, JOBS, QUERIES)}
 
 
 def columns_of(table: Table) -> dict[str, SqlType]:

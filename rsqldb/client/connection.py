@@ -38,11 +38,13 @@ def connect(
     *,
     config: str | os.PathLike[str] | None = None,
     token: str | None = None,
+    memory_limit: int | str | None = None,
 ) -> "Connection":
     """Open a data folder, creating it if need be; or a server, by its URL; or else a database in memory.
 
     The servers of a replicated database are a list of URLs, or one text with commas between them.
     `config` names a config file. `token` is for a server, and by default comes from RSQLDB_TOKEN.
+    `memory_limit`, in bytes or as '2 GiB', is for all the jobs and queries of this process.
     """
     if isinstance(location, list | tuple):
         if not location or not all(isinstance(url, str) and "://" in url for url in location):
@@ -51,13 +53,16 @@ def connect(
     if isinstance(location, str) and "://" in location:
         if config is not None:
             raise Error("a server has its own config file, so `config` cannot go with a URL")
+        if memory_limit is not None:
+            raise Error("a server has its own memory limit, so `memory_limit` cannot go with a URL")
         from rsqldb.client.http.client import HttpClient
 
         return Connection(HttpClient(Address.of(location, token), _Log()))
     from rsqldb.client.embedded import EmbeddedClient
     from rsqldb.session.database import Database
 
-    database = Database(None if location is None else Path(location), None if config is None else Path(config))
+    folder, file = None if location is None else Path(location), None if config is None else Path(config)
+    database = Database(folder, file, memory_limit=memory_limit)
     return Connection(EmbeddedClient(database, _Log()))
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import polars as pl
 
 from rsqldb.client.finalizer import close_when_dropped
-from rsqldb.results.stream import ResultStream, frame_of
+from rsqldb.results.stream import ResultStream, frame_of, gather_frames
 
 
 class Row(tuple[Any, ...]):
@@ -45,7 +45,7 @@ class Result:
     """The final result of a query. Iterate over it for its rows."""
 
     def __init__(self, result_stream: ResultStream) -> None:
-        frames = list(result_stream.result())
+        frames = gather_frames(result_stream.result(), "the result", copies=1)
         self._frame = pl.concat(frames) if frames else frame_of(result_stream.shape.columns, [])
         self.warnings = list(result_stream.warnings)
         """What the result lacks: rows that were rejected, and the output of jobs that are not running."""

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rsqldb.common.errors import near_miss
+from rsqldb_storage.common.quantities import size_bytes
 from rsqldb_storage.errors import Error, SettingError
 from rsqldb_storage.settings import StoreConfig
 
 FILE_NAME = "rsqldb.toml"
+MEMORY_LIMIT = "memory_limit"
+_MIN_MEMORY_BYTES = 64 << 20
 _SECTIONS = ("message_storage", "functions", "secrets", "server", "users")
 
 
@@ -29,6 +32,7 @@ class Config:
     """The modules and packages from which a server may load Python functions."""
     secret_urls: Mapping[str, str] = field(default_factory=dict)
     """The environment variables that SQL which is sent to a server may use, each with the URL that may get it."""
+    memory_limit_bytes: int | None = None
 
 
 def load_config(file: Path | None, folder: Path | None) -> Config:
@@ -39,9 +43,10 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
         file = folder / FILE_NAME
     try:
         sections = tomllib.loads(file.read_text("utf-8-sig"))
+        limit = sections.pop(MEMORY_LIMIT, None)
         for name, section in sections.items():
             if name not in _SECTIONS or not isinstance(section, dict):
-                advice = near_miss(name, _SECTIONS) or f"; the sections are {', '.join(_SECTIONS)}"
+                advice = near_miss(name, (*_SECTIONS, MEMORY_LIMIT)) or f"; the sections are {', '.join(_SECTIONS)}"
                 raise SettingError(f"{name} is not a section of the config file{advice}")
         storage = StoreConfig.from_mapping(sections.get("message_storage", {}))
         return Config(
@@ -51,6 +56,7 @@ def load_config(file: Path | None, folder: Path | None) -> Config:
             file,
             _function_modules(sections.get("functions", {})),
             _secret_urls(sections.get("secrets", {})),
+            None if limit is None else memory_limit_bytes(limit),
         )
     except OSError as error:
         raise ConfigError(f"cannot read the config file {file}: {error.strerror}") from None
@@ -65,6 +71,17 @@ def _secret_urls(section: Mapping[str, Any]) -> Mapping[str, str]:
                 f'[secrets] {name} must be the URL to which it may be sent, such as "https://example.com"'
             )
     return section
+
+
+def memory_limit_bytes(limit: object) -> int:
+    """From a number of bytes, or a size such as '2 GiB'."""
+    try:
+        limit_bytes = size_bytes(str(limit))
+    except ValueError as wanted:
+        raise SettingError(f"the memory limit must be {wanted}, not {limit!r}") from None
+    if limit_bytes < _MIN_MEMORY_BYTES:
+        raise SettingError(f"the memory limit must be at least {_MIN_MEMORY_BYTES >> 20} MiB, not {limit!r}")
+    return limit_bytes
 
 
 def _function_modules(section: Mapping[str, Any]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.plan.stored import state_signature
+from rsqldb_engine.core.crash_counter import CrashCounter
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import CheckpointStorage
@@ -34,6 +35,9 @@ class CheckpointStorageResolver:
     def of(self, record: JobRecord) -> CheckpointStorage:
         store = self.store_of(record)
         return self._own() if store is None else replace(self._own(), store=store)
+
+    def crash_counter(self) -> CrashCounter | None:
+        return self._own().crash_counter
 
     def is_same(self, old: JobRecord, new: JobRecord) -> bool:
         places = [store and (store.target.url, store.target.namespace) for store in map(self.store_of, (old, new))]

@@ -27,6 +27,7 @@ from rsqldb.jobs.time_writers import update_writers
 from rsqldb.sql import planner
 from rsqldb.sql.connector_factory import ConnectorFactory
 from rsqldb.sql.ir.relations import Table
+from rsqldb_engine.core.crash_counter import MAX_CRASHES
 from rsqldb_engine.core.errors import JobError, PauseError
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
@@ -39,6 +40,11 @@ from rsqldb_engine.topology import Topology
 from rsqldb_storage.errors import Error, FencedError
 from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import StoreConfig
+
+_CRASHED = (
+    f"the process has died {MAX_CRASHES} times in the same step of this job, perhaps for lack of memory or in a "
+    "function that it calls"
+)
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -113,12 +119,16 @@ class JobController:
     ) -> JobHandle | None:
         """Run a stored job, with `changes` to its record, unless it is running.
 
-        None if there is no such job or, with `if_active`, if it has been stopped.
+        None if there is no such job or, with `if_active`, if it has been stopped or keeps killing the process.
         """
         with self._lock_of(name):
             if self.is_running(name):
                 return self._runs[name]
             if (record := self.records.get(name)) is None or (if_active and record.state == "stopped"):
+                return None
+            if self._has_crashed_too_often(record) and if_active:
+                self._store_failure(name, JobError(_CRASHED))
+                listener.on_warning(f"{record.label} failed: {_CRASHED}")
                 return None
             self.update(name, state="active", error=None, **changes)
             return self._launch(name, mode, listener)
@@ -227,6 +237,14 @@ class JobController:
     def _lock_of(self, name: str) -> threading.RLock:
         with self._job_locks_lock:
             return self._job_locks.setdefault(name, threading.RLock())
+
+    def _has_crashed_too_often(self, record: JobRecord) -> bool:
+        """If so, the count starts again, for when the user next runs the job."""
+        counter = self._checkpoint_storage.crash_counter() if self._kept else None
+        if counter is None or counter.crashes(record.name) < MAX_CRASHES:
+            return False
+        counter.leave(record.name, forget=True)
+        return True
 
     def _launch(self, name: str, mode: Mode, listener: SessionListener) -> JobHandle:
         record = self._apply_pending_upgrade(self.records[name])

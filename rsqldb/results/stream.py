@@ -9,7 +9,9 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType
 from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.ordering import sort
+from rsqldb_engine.core.pieces import CELL_BYTES
 from rsqldb_engine.formats.changes import OP, label_changes
 
 NOT_IN_ORDER = "this query never ends, so its rows come as they happen and not in the order of ORDER BY"
@@ -58,10 +60,24 @@ class ResultStream:
         shape, frames = self.shape, self.frames
         if shape.updating:
             frames = _consolidated(frames, shape.key)
-        if shape.order and not self.endless and (gathered := list(frames)):
+        if shape.order and not self.endless and (gathered := gather_frames(frames, "sorting the result")):
             frames = [sort(pl.concat(gathered), shape.order)]
         for frame in frames:
             yield _only(frame, shape.columns)
+
+
+def gather_frames(frames: Iterable[pl.DataFrame], what: str, copies: int = 3) -> list[pl.DataFrame]:
+    """All the frames, as far as the memory limit allows."""
+    gathered, size_bytes = [], 0
+    for frame in frames:
+        gathered.append(frame)
+        BUDGET.require(size_bytes := size_bytes + _size_bytes(frame), what, copies)
+    return gathered
+
+
+def _size_bytes(frame: pl.DataFrame) -> int:
+    """Polars leaves out the view through which it holds each text."""
+    return int(frame.estimated_size()) + CELL_BYTES * frame.height * frame.dtypes.count(pl.String())
 
 
 def frame_of(columns: Mapping[str, SqlType], rows: Sequence[Sequence[object]]) -> pl.DataFrame:
@@ -76,12 +92,14 @@ def _only(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
 def _consolidated(frames: Iterable[pl.DataFrame], key: Sequence[str] | None) -> Iterator[pl.DataFrame]:
     """Changes are summed only once they outnumber the rows so far, so the cost follows the changes."""
     pending: list[pl.DataFrame] = []
-    room = _LEAST_ROWS_TO_CONSOLIDATE
+    room, size_bytes = _LEAST_ROWS_TO_CONSOLIDATE, 0
     for frame in frames:
         pending.append(frame.sort(WEIGHT, maintain_order=True) if key is not None else frame)
         room -= frame.height
-        if room < 0:
+        size_bytes += _size_bytes(frame)
+        if room < 0 or size_bytes > BUDGET.limit_bytes // 3:
             pending = [_net(pl.concat(pending), key)]
+            BUDGET.require(size_bytes := _size_bytes(pending[0]), "a result whose rows can still change")
             room = max(pending[0].height, _LEAST_ROWS_TO_CONSOLIDATE)
     if pending:
         yield _net(pl.concat(pending), key)

@@ -11,7 +11,7 @@ from typing import Self
 from rsqldb.catalog import system
 from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry
 from rsqldb.catalog.primary_keys import CATALOG_TOPIC
-from rsqldb.common.config import load_config
+from rsqldb.common.config import load_config, memory_limit_bytes
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.common.brokers import Brokers
@@ -28,27 +28,40 @@ from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink
+from rsqldb_engine.core.crash_counter import CrashCounter
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.runtime.options import CheckpointStorage
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
-from rsqldb_storage.errors import BrokerDownError, Error
+from rsqldb_storage.errors import BrokerDownError, Error, UnavailableError
 from rsqldb_storage.messaging.groups import GroupProgress
 from rsqldb_storage.opening import open_store
 from rsqldb_storage.protocol import DatabaseStore
 
 STATE_FOLDER = "state"
+CRASH_FILE = "crashes"
 
 
 class Database:
     def __init__(
-        self, folder: Path | None = None, config_file: Path | None = None, store: DatabaseStore | None = None
+        self,
+        folder: Path | None = None,
+        config_file: Path | None = None,
+        store: DatabaseStore | None = None,
+        *,
+        memory_limit: int | str | None = None,
     ) -> None:
-        """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given."""
+        """Without a folder or a broker, nothing is kept. It takes over a `store` that it is given.
+
+        `memory_limit` overrides that of the config file.
+        """
         self.folder = folder
         self._storage: CheckpointStorage | None = None
         self._lock = threading.Lock()
         with ExitStack() as opened:
             config = load_config(config_file, folder)
+            if limit_bytes := config.memory_limit_bytes if memory_limit is None else memory_limit_bytes(memory_limit):
+                opened.enter_context(BUDGET.limited_to(limit_bytes))
             self.store = opened.enter_context(store or open_store(folder, config.storage))
             self.brokers = Brokers(self.store.config)
             opened.callback(self.brokers.close)
@@ -126,6 +139,8 @@ class Database:
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
         if table.name == system.TOPICS.name:
             return system.topic_rows(self.store)
+        if table.name == system.QUERIES.name:
+            return [query.row() for query in self.queries.of()]
         if table.name == system.GROUPS.name:
             return system.group_rows(self.store)
         return [
@@ -151,6 +166,16 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _crash_counter(self) -> CrashCounter | None:
+        if self.folder is None:
+            return None
+        try:
+            counter = CrashCounter(self.folder / CRASH_FILE)
+        except OSError as error:
+            raise UnavailableError(f"cannot use {self.folder / CRASH_FILE}: {error.strerror}") from error
+        self._opened.callback(counter.close)
+        return counter
+
     def job_home(self) -> CheckpointStorage:
         with self._lock:
             if self._storage is None:
@@ -160,5 +185,5 @@ class Database:
                     self._opened.callback(shutil.rmtree, folder, ignore_errors=True)
                 disk = RocksDbBackend(folder / STATE_FOLDER)
                 self._opened.callback(disk.close)
-                self._storage = CheckpointStorage(self.store, disk)
+                self._storage = CheckpointStorage(self.store, disk, self._crash_counter())
             return self._storage

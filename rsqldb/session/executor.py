@@ -119,6 +119,8 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
     match body := statement.body:
         case s.Select():
             select.prepare(prepared, body)
+        case s.CancelQuery():
+            select.cancel(prepared, body)
         case s.Inserts():
             dml.insert(prepared, body, statement.text)
         case s.Explain():

@@ -1,5 +1,6 @@
 """Running SELECTs."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from rsqldb.common.listener import SessionListener
+from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.options import wording_for
 from rsqldb.results.stream import MAX_KEPT_WARNINGS, ResultStream
 from rsqldb.sql import planner
@@ -22,8 +24,8 @@ EVICTION_TIMEOUT_S = 5.0
 
 
 class QueryCancelledError(Error):
-    def __init__(self) -> None:
-        super().__init__("the query was cancelled, as its session or its result was closed")
+    def __init__(self, cause: str = "as its session or its result was closed") -> None:
+        super().__init__(f"the query was cancelled, {cause}")
 
 
 class Query:
@@ -35,9 +37,13 @@ class Query:
         make_job: Callable[[CollectSink], JobRunner],
         label: str,
         listener: SessionListener,
+        sql: str,
         *,
         follow: bool,
     ) -> None:
+        self.id = f"q{secrets.token_hex(4)}"
+        self._sql = sql
+        self._started_s = time.monotonic()
         self.topics = {topic for table in plan.tables if (topic := table_options.topic_of(table))}
         self.on_end: Callable[[], None] = lambda: None
         self._listener = listener
@@ -47,6 +53,13 @@ class Query:
         self.stream = ResultStream(plan.writes[0], self._frames(), self.close, endless=follow)
         job = make_job(self._sink)
         self.handle = JobHandle(job, label, wording_for(label), self.warn, self._end, warns_as_it_runs=follow)
+
+    def row(self) -> tuple[object, ...]:
+        """Its row in `sys.queries`."""
+        report, running_ms = self.handle.job.report(), int(1000 * (time.monotonic() - self._started_s))
+        read = sum(node.rows_in for node in report.nodes if node.kind == "source")
+        sizes = sum(node.state_bytes for node in report.nodes), report.memory_bytes
+        return self.id, self.stream.endless, running_ms, read, report.rows_written, *sizes, hide_secrets(self._sql)
 
     def warn(self, text: str) -> None:
         """A query that ends tells its listener on the reader's thread, which is that of its own script."""

@@ -128,6 +128,7 @@ class Session:
         follow: bool,
         warnings: Sequence[str],
         on_started: Callable[[], None],
+        sql: str,
     ) -> None:
         """`warnings` are those that are known before it runs."""
 
@@ -136,7 +137,7 @@ class Session:
             options = job_options(settings, "follow" if follow else "drain")
             return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
 
-        query = Query(plan, make_job, label, self.listener, follow=follow)
+        query = Query(plan, make_job, label, self.listener, sql, follow=follow)
         for text in warnings:
             query.warn(text)
         self.database.queries.start(query, self)

@@ -45,6 +45,7 @@ class ServerSettings(BaseModel):
     files: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    memory_limit: int | str | None = None
     max_body_bytes: PositiveInt = 64 << 20
     max_result_rows: PositiveInt = 1_000_000
     max_result_bytes: PositiveInt = 256 << 20

@@ -22,7 +22,7 @@ from rsqldb_server import job_ids
 from rsqldb_server.errors import HttpError
 from rsqldb_server.job_ids import JobIdEntry
 
-_NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand)
+_NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand, s.CancelQuery)
 """Done a second time, these could undo what has happened since the first."""
 
 

@@ -40,7 +40,8 @@ def serving(data: Path | None, config_file: Path | None, flags: Mapping[str, Any
         url = listening.url_of(listener, settings)
         decide_role(data, config, settings, url)
         folder = data or Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="rsqldb-")))
-        service = Service(opened.enter_context(Database(folder, config_file)), settings)
+        database = opened.enter_context(Database(folder, config_file, memory_limit=settings.memory_limit))
+        service = Service(database, settings)
         opened.callback(service.stop)
         service.database.functions.confined = True
         service.member = opened.enter_context(Replica(service, url, is_kept=data is not None))  # It resumes the jobs.

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from rsqldb_cli.options import Broker, Config, Format, MaybeData, OutputFormat, Settings, Url, Variables, pairs, where
+from rsqldb_cli.options import (
+    Broker,
+    Config,
+    Format,
+    MaybeData,
+    MemoryLimit,
+    OutputFormat,
+    Settings,
+    Url,
+    Variables,
+    pairs,
+    where,
+)
 
 app = typer.Typer()
 
@@ -35,6 +47,7 @@ def serve(
     replication: Annotated[
         ReplicationMode | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
     ] = None,
+    memory_limit: MemoryLimit = None,
     config: Config = None,
     broker: Broker = None,
 ) -> None:
@@ -44,7 +57,7 @@ def serve(
     flags = {"host": host, "port": port, "files": files, "tls_cert": tls_cert, "tls_key": tls_key}
     flags |= {"rocketmq_port": rocketmq_port, "kafka_port": kafka_port, "mqtt_port": mqtt_port}
     flags |= {"follow_leader": follow_leader, "replication": replication and replication.value}
-    serve(data, config, {**flags, "no_auth": no_auth or None})
+    serve(data, config, {**flags, "no_auth": no_auth or None, "memory_limit": memory_limit})
 
 
 @app.command()

@@ -33,6 +33,7 @@ def run(
     mode: Mode = "catch-up",
     settings: Mapping[str, str] | None = None,
     format: OutputFormat = OutputFormat.TABLE,
+    memory_limit: str | None = None,
 ) -> int:
     """Gives the exit status."""
     following = mode == "follow"
@@ -44,7 +45,10 @@ def run(
     output = _Output(Printer(format, script.changelog))
     script = script.with_statements(script.statements)  # A syntax error must not create the data folder.
     terminal.stop_on_signals()
-    with Database(data, config) as database, _reachable(database) if following else nullcontext():
+    with (
+        Database(data, config, memory_limit=memory_limit) as database,
+        _reachable(database) if following else nullcontext(),
+    ):
         session = Session(database, StderrListener(), mode, settings, side_by_side=following)
         try:
             execute(session, script, output.show)

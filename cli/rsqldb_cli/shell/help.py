@@ -26,8 +26,9 @@ CREATE TOPIC name [WITH ('shards' = '4')];""",
     "alter": """ALTER TABLE name ADD column TYPE | DROP column | RENAME TO name | SET ('option' = '...');
 ALTER TOPIC name SET ('option' = '...');""",
     "drop": "DROP TABLE | VIEW | TOPIC | JOB | FUNCTION [IF EXISTS] name;",
-    "show": """SHOW TABLES | VIEWS | FUNCTIONS | TOPICS | GROUPS | JOBS [LIKE 'pattern'];
+    "show": """SHOW TABLES | VIEWS | FUNCTIONS | TOPICS | GROUPS | JOBS | QUERIES [LIKE 'pattern'];
 SHOW CREATE TABLE name;""",
+    "cancel": "SHOW QUERIES;\nCANCEL QUERY id;",
     "describe": "DESCRIBE table;\nDESCRIBE TOPIC name;",
     "explain": """EXPLAIN SELECT ...;                   shows the plan
 EXPLAIN JOB name;                     shows where a job's rows stop, and why""",

@@ -2,14 +2,15 @@
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from rsqldb_engine.core.errors import JobError
 
-MIN_LIMIT_BYTES = 256 << 20
 MAX_PIECE_BYTES = 32 << 20
+_MIN_PIECE_BYTES = 1 << 20
 
 _RESERVED_BYTES = 224 << 20
 """For the interpreter, its libraries and the write buffers of the store."""
@@ -24,9 +25,9 @@ class MemoryLimitError(JobError):
 class MemoryShare:
     """One job's or query's account in the budget."""
 
-    def __init__(self, budget: "MemoryBudget", on_pressure: Callable[[], None]) -> None:
+    def __init__(self, budget: "MemoryBudget") -> None:
         self._budget = budget
-        self.on_pressure = on_pressure
+        self.on_pressure: Callable[[], None] = lambda: None
         """Is called, from any thread, when it holds more than its allowance."""
         self.wanted_bytes = 0
         """The size of its state."""
@@ -35,6 +36,13 @@ class MemoryShare:
 
     def allowance_bytes(self) -> int:
         return self._budget.state_allowance_bytes(self)
+
+    def want(self, size_bytes: int) -> None:
+        self._budget.want(self, size_bytes)
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Whether it holds the rows of a step."""
+        self._budget.set_busy(self, is_busy)
 
     def close(self) -> None:
         self._budget.release(self)
@@ -47,20 +55,27 @@ class MemoryBudget:
     """
 
     def __init__(self) -> None:
-        self._limit_bytes: int | None = None
+        self._limits: tuple[int, ...] = ()
+        self._busy: set[MemoryShare] = set()
         self._lock = threading.Lock()
         self._shares: set[MemoryShare] = set()
         self._wanted_bytes = 0
 
     @property
     def limit_bytes(self) -> int:
-        if self._limit_bytes is None:
-            self._limit_bytes = max(machine_bytes() // 2, MIN_LIMIT_BYTES)
-        return self._limit_bytes
+        return min(self._limits) if self._limits else _default_limit_bytes()
 
-    def set_limit(self, limit_bytes: int | None) -> None:
-        """None stands for the default: half of what the machine or the process's cgroup has."""
-        self._limit_bytes = limit_bytes
+    @contextmanager
+    def limited_to(self, limit_bytes: int) -> Iterator[None]:
+        """Replace the default limit. Where several databases of a process each have one, the lowest holds."""
+        with self._lock:
+            self._limits += (limit_bytes,)
+        try:
+            yield
+        finally:
+            with self._lock:
+                at = self._limits.index(limit_bytes)
+                self._limits = self._limits[:at] + self._limits[at + 1 :]
 
     @property
     def state_bytes(self) -> int:
@@ -69,16 +84,16 @@ class MemoryBudget:
 
     @property
     def piece_bytes(self) -> int:
-        """About how much an operator outputs at a time."""
-        return min(self.limit_bytes // 64, MAX_PIECE_BYTES)
+        """About how much an operator outputs at a time. A step holds some ten times that."""
+        return min(self.batch_bytes // 2, MAX_PIECE_BYTES)
 
     @property
-    def held_bytes(self) -> int:
-        with self._lock:
-            return sum(share.held_bytes for share in self._shares)
+    def batch_bytes(self) -> int:
+        """The most that one source gives to one step. It shrinks while many jobs and queries are at work."""
+        return max(self.limit_bytes // (32 * max(len(self._busy), 1)), _MIN_PIECE_BYTES)
 
-    def open_share(self, on_pressure: Callable[[], None] = lambda: None) -> MemoryShare:
-        share = MemoryShare(self, on_pressure)
+    def open_share(self) -> MemoryShare:
+        share = MemoryShare(self)
         with self._lock:
             self._shares.add(share)
         return share
@@ -86,6 +101,7 @@ class MemoryBudget:
     def release(self, share: MemoryShare) -> None:
         with self._lock:
             self._shares.discard(share)
+            self._busy.discard(share)
             self._wanted_bytes -= share.wanted_bytes
             share.wanted_bytes = 0
 
@@ -93,6 +109,9 @@ class MemoryBudget:
         with self._lock:
             self._wanted_bytes += size_bytes - share.wanted_bytes
             share.wanted_bytes = size_bytes
+
+    def set_busy(self, share: MemoryShare, is_busy: bool) -> None:
+        (self._busy.add if is_busy else self._busy.discard)(share)
 
     def state_allowance_bytes(self, share: MemoryShare) -> int:
         """How much state one share may keep in memory now. Others that hold more than that are told to spill."""
@@ -110,13 +129,18 @@ class MemoryBudget:
                 each.on_pressure()
         return level_bytes
 
-    def require(self, size_bytes: int, what: str) -> None:
-        """Raises unless so much may be held at once, by something that cannot spill."""
-        if size_bytes > self.limit_bytes // 4:
+    def require(self, size_bytes: int, what: str, copies: int = 4) -> None:
+        """Raises unless something that cannot spill fits, with the copies that working on it takes."""
+        if size_bytes * copies > self.limit_bytes:
             raise MemoryLimitError(
-                f"{what} would take more than {self.limit_bytes // 4 >> 20:,} MiB at once, which is a quarter of the "
-                "memory limit; make it smaller, or raise the limit (--memory-limit, or memory_limit)"
+                f"{what} would take more than {self.limit_bytes // copies >> 20:,} MiB at once, which the memory limit "
+                f"of {self.limit_bytes >> 20:,} MiB has no room for; ask for less, or raise it with --memory-limit"
             )
+
+
+@cache
+def _default_limit_bytes() -> int:
+    return machine_bytes() // 2
 
 
 def machine_bytes(root: Path = Path("/")) -> int:

@@ -1,20 +1,22 @@
-"""An executor with one thread and no queue, for the work that runs beside the operators."""
+"""An executor with no queue, for the work that runs beside the operators."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
-
-from rsqldb_engine.core.thread_pool import ThreadPool
 
 T = TypeVar("T")
 
 
 class SerialExecutor(Generic[T]):
-    """Runs one task at a time. To submit another, the caller waits for the last, which is the job's back pressure."""
+    """Runs one task at a time. To submit another, the caller waits for the last, which is the job's back pressure.
+
+    Each task has a thread of its own, so an idle job holds none. A task takes far longer than starting a thread does.
+    """
 
     def __init__(self, name: str, *, threaded: bool) -> None:
         self.threaded = threaded
-        self._executor = ThreadPool(1, name) if threaded else None
+        self._name = name
         self._pending: Future[T] | None = None
 
     @property
@@ -23,12 +25,16 @@ class SerialExecutor(Generic[T]):
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         self.wait()
-        if self._executor is None:
-            self._pending = Future()
-            self._pending.set_result(work())
+        future = Future[T]()
+        if not self.threaded:
+            future.set_result(work())
         else:
-            self._pending = self._executor.submit(work)
-        return self._pending
+            try:
+                threading.Thread(target=_complete, args=(future, work), name=self._name, daemon=True).start()
+            except RuntimeError:  # Python starts no thread while it exits, which is when a program's jobs are closed.
+                _complete(future, work)
+        self._pending = future
+        return future
 
     def wait(self) -> T | None:
         """The result of the current task, if any. Its exception is raised here, by every call."""
@@ -37,6 +43,13 @@ class SerialExecutor(Generic[T]):
         return result
 
     def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown()
+        if self._pending is not None:
+            wait([self._pending])
         self._pending = None
+
+
+def _complete(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)

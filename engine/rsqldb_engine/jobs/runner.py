@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rsqldb_engine.connectors.job_context import StoppedError
+from rsqldb_engine.core.errors import StepCancelledError
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.log.assignment import has_assignment
 from rsqldb_engine.runtime.log.step_log import check_still_ours
@@ -28,6 +29,7 @@ FIRST_RETRY_S = 0.1
 LONGEST_RETRY_S = 30.0
 RETRIES_WITHOUT_FOLLOWING = 5
 LAST_TIMEOUT_S = 5.0
+STEP_GRACE_S = 2.0
 
 _log = logging.getLogger("rsqldb.jobs")
 
@@ -86,8 +88,10 @@ class JobRunner:
         threading.Thread(target=self._live, name=f"job {self.name}", daemon=True).start()
 
     def stop(self) -> None:
-        """Ask it to finish its step and take a checkpoint."""
+        """Ask it to finish its step and take a checkpoint. A long step is given up, and done again by the next run."""
         self._stop.set()
+        if run := self._run:
+            run.cancel(STEP_GRACE_S if self._storage else 0)
         self._wake.set()
 
     def wait(self, timeout_s: float | None = None) -> bool:
@@ -136,6 +140,7 @@ class JobRunner:
         if self._storage and self._scaling and has_assignment(self._storage.store, self.name):
             self._make_elastic().recover()
             return
+        self._options = replace(self._options, fail_on_reject=False)  # Part of a logged step's output may be out.
         with self._open_alone() as run:
             run.finish_replay()
 
@@ -190,7 +195,7 @@ class JobRunner:
                 self._rescaler.close()
         finally:
             with self._changed:
-                self._report = replace(self._report, status=status, error=error)
+                self._report = replace(self._report, status=status, error=error, memory_bytes=0)
                 self._over = True
                 self._changed.notify_all()
 
@@ -202,7 +207,7 @@ class JobRunner:
                 if failures and self._storage is not None:
                     check_still_ours(self._storage.store, self.name)
                 return self._attempt()
-            except StoppedError:
+            except (StoppedError, StepCancelledError):
                 return "stopped"
             except UnavailableError as error:
                 failures = (

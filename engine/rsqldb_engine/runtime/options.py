@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from rsqldb_engine.core.crash_counter import CrashCounter
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.topology import Topology
 from rsqldb_storage.protocol import JobStore
@@ -42,6 +43,7 @@ class CheckpointStorage:
     """Holds its step log and the changelog of its state."""
     state_disk: RocksDbBackend
     """Shared by all jobs. It can be rebuilt from the store."""
+    crash_counter: CrashCounter | None = None
 
 
 ADDRESS_VARIABLE = "RAY_ADDRESS"

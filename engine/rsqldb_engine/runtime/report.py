@@ -76,6 +76,8 @@ class JobReport:
     earlier: tuple[NodeReport, ...] = ()
     """What the nodes had counted in earlier runs."""
     cursors: tuple[SourceOffsets, ...] = ()
+    memory_bytes: int = 0
+    """In this process: its state that is in memory, and the rows that its current step has read."""
     redone: int = 0
     """How many rejected messages it has taken again."""
     checkpoints: tuple[int, float] = (0, 0.0)

@@ -1,5 +1,6 @@
 """Running one micro-batch: through the operators, then into the sinks."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -71,7 +72,7 @@ class LocalStepRunner:
             self._dataflow.measure_state()
             if piece.is_last:
                 return piece
-            if self._context.cancelled.is_set():
+            if time.monotonic() >= self._context.cancel_at_s:
                 raise StepCancelledError("the step was cancelled")
             if not piece.is_empty:
                 self.write(batch, piece)

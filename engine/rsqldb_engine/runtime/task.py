@@ -1,6 +1,7 @@
 """The step loop of one attempt at a job, from its last checkpoint on."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -109,6 +110,7 @@ class StreamTask:
         )
         self._progress = context.start
         self._steps = 0
+        self._input_bytes = 0
         self._left_open = False
 
     def __enter__(self) -> "StreamTask":
@@ -119,12 +121,15 @@ class StreamTask:
 
     def step(self) -> bool:
         """Run the next step, logged or new. False if there is none for now."""
+        self._enter_step()
         batch = self._next_batch()
         if batch is None:
             self._finish_writing()
+            self._context.state.fit_in_memory()
             self.caught_up_ns = self._scheduler.looked_at_ns
         else:
             self._run(batch)
+        self._leave_step(batch)
         if self._checkpointer is not None:
             self._checkpointer.start_if_due(self._clock())
         return batch is not None
@@ -148,9 +153,9 @@ class StreamTask:
             self.step()
         self.checkpoint()
 
-    def cancel(self) -> None:
-        """Give up the current step after its current piece. Safe from any thread."""
-        self._context.cancelled.set()
+    def cancel(self, after_s: float = 0) -> None:
+        """Give up the current step between two pieces, unless it ends in time. Safe from any thread."""
+        self._context.cancel_at_s = min(self._context.cancel_at_s, time.monotonic() + after_s)
 
     def abandon(self) -> bool:
         """As `Committer.abandon`. Safe from any thread."""
@@ -181,6 +186,7 @@ class StreamTask:
         return replace(
             self._runner.report([reader.report() for reader in self._readers]),
             steps=self._steps,
+            memory_bytes=self._context.state.memory_bytes + self._input_bytes,
             left_open=self._left_open,
             notes=tuple(note for reader in self._readers for note in reader.notes),
             earlier=self._context.earlier_counts,
@@ -191,6 +197,21 @@ class StreamTask:
     def close(self) -> None:
         with closing(self._context), closing(self._read_thread):
             self._runner.close()
+
+    def _enter_step(self) -> None:
+        self._context.state.share.set_busy(True)
+        if counter := self._context.crash_counter:
+            counter.enter(self._context.name, self._progress.step + 1)
+
+    def _leave_step(self, batch: MicroBatch | None) -> None:
+        """While input waits, the task counts as in a step: its output is being written, and the next one read."""
+        is_behind = batch is not None and batch.behind
+        self._context.state.share.set_busy(is_behind)
+        if counter := self._context.crash_counter:
+            if batch is not None and batch.record.messages:
+                counter.passed(self._context.name, batch.record.number - is_behind)
+            if not is_behind:
+                counter.leave(self._context.name, forget=batch is None or self.finished)
 
     def _finish_writing(self) -> None:
         self._runner.finish_writing()
@@ -211,7 +232,9 @@ class StreamTask:
         if not batch.replayed:
             piece_bytes = self._context.options.piece_bytes or BUDGET.piece_bytes
             batch = replace(batch, record=batch.record._replace(piece_bytes=piece_bytes))
+        self._input_bytes = sum(int(rows.frame.estimated_size()) for rows in batch.rows if rows)
         self._runner.run(batch)
+        self._input_bytes = 0
         if batch.behind:  # Its own output may still be on its way, but that of the step before is written.
             self._publisher.publish()
         self._publisher.stage(batch)

@@ -1,5 +1,6 @@
 """What the parts of one task share: its restored state, its step log, its threads, and what it must close."""
 
+import math
 import secrets
 import threading
 import time
@@ -52,8 +53,8 @@ class TaskContext:
         self.clock = clock
         self.threaded = threaded
         self.wake = wake
-        self.cancelled = threading.Event()
-        """Once it is set, a step ends with `StepCancelledError` after its current piece."""
+        self.cancel_at_s = math.inf
+        """On the monotonic clock. From then on, a step ends with `StepCancelledError` after its current piece."""
         self.job = JobContext(name, durable=home is not None, follows=options.mode == "follow", stopping=stopping)
         self.sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
         self.closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self.sources)
@@ -66,6 +67,11 @@ class TaskContext:
             self.log = log = None if home is None else StepLog(home.store, name)
             self.state, self.start = self._restore(home)
             opened.callback(self.state.close)
+            if wake is not None:
+                self.state.share.on_pressure = wake
+            self.crash_counter = None if home is None else home.crash_counter
+            if self.crash_counter is not None:
+                opened.callback(self.crash_counter.leave, name)
             self.extra_pieces = self.start.extra_pieces
             """As in `Progress`, after the last piece that was made."""
             self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.state.backend.local_store import LocalStateStore
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
 from rsqldb_engine.state.checkpoint.checkpoints import Checkpoints, Snapshot
 from rsqldb_engine.state.runs.cache import BlockCache
-from rsqldb_engine.state.runs.sorted_run import SpillContext
+from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 from rsqldb_engine.state.runs.spill_policy import settle
 from rsqldb_engine.state.scope import StateScope
 
@@ -23,8 +24,8 @@ class StateSize(NamedTuple):
 class JobState:
     """The state scopes of a job's operators. Only `write` may run on another thread.
 
-    It begins as the last checkpoint had it, with its rows still on disk. Without a `disk`, what exceeds the memory
-    limit spills to a temporary one.
+    It begins as the last checkpoint had it, with its rows still on disk. What exceeds its share of the process's
+    memory, or its own limit, spills to the `disk`, or else to a temporary one.
     """
 
     def __init__(
@@ -39,14 +40,16 @@ class JobState:
         local_store = LocalStateStore(
             disk or self._temporary, name, changelog.get if changelog and changelog.is_local else None
         )
-        cache_bytes = min(_MAX_CACHE_BYTES, _MAX_CACHE_BYTES if memory_limit_bytes is None else memory_limit_bytes // 8)
-        self._spill = SpillContext(local_store, BlockCache(cache_bytes), memory_limit_bytes)
+        self._limit_bytes = memory_limit_bytes
+        self._spill = SpillContext(local_store, BlockCache(0), None)
         self._checkpoints = Checkpoints(name, local_store, changelog)
         manifest = self._checkpoints.recover() if disk or changelog else None
         self.metadata: Any = None if manifest is None else manifest.metadata
         """What came with the checkpoint that it began from."""
         records = {} if manifest is None else manifest.scopes
         self._scopes = {rank: StateScope.restore(self._spill, record) for rank, record in records.items()}
+        self.share = BUDGET.open_share()
+        self._take_allowance(self._runs())
 
     def scope(self, rank: int) -> StateScope:
         if rank not in self._scopes:
@@ -57,7 +60,19 @@ class JobState:
         """Set the clock, free what has expired, and get back under the memory limit."""
         for scope in self._scopes.values():
             scope.begin_step(now_us)
-        settle([run for scope in self._scopes.values() for run in scope.runs()], self._spill)
+        self.fit_in_memory()
+
+    def fit_in_memory(self) -> None:
+        """Spill what exceeds the allowance, and load what has room again. Not while an operator is at work."""
+        if (runs := self._runs()) or self.share.wanted_bytes:
+            self._take_allowance(runs)
+            settle(runs, self._spill)
+            self.share.held_bytes = sum(run.size_bytes for run in runs if run.resident is not None)
+
+    @property
+    def memory_bytes(self) -> int:
+        """As of the last `fit_in_memory`. Safe from any thread."""
+        return self.share.held_bytes + self._spill.cache.size_bytes
 
     def snapshot(self, metadata: Any) -> Snapshot:
         """Between steps, and not while a `write` is under way. It copies no rows. `metadata` must not change later."""
@@ -79,7 +94,19 @@ class JobState:
 
     def close(self) -> None:
         self._scopes = {}
+        self.share.close()
         self._temporary.close()
+
+    def _runs(self) -> list[SortedRun]:
+        return [run for scope in self._scopes.values() for run in scope.runs()]
+
+    def _take_allowance(self, runs: list[SortedRun]) -> None:
+        self.share.want(sum(run.size_bytes for run in runs))
+        allowance_bytes = self.share.allowance_bytes()
+        if self._limit_bytes is not None:
+            allowance_bytes = min(allowance_bytes, self._limit_bytes)
+        self._spill.memory_limit_bytes = allowance_bytes
+        self._spill.cache.capacity_bytes = min(_MAX_CACHE_BYTES, allowance_bytes // 8)
 
 
 def drop_state(name: str, disk: RocksDbBackend | None, changelog: StateChangelog | None) -> None:

@@ -64,4 +64,5 @@ def _examined(database: Database, record: JobRecord, error: str | None) -> Diagn
         for each in evidence.findings
     )
     nodes = (node_facts(stage.place, stage.node, stage.counted) for stage in evidence.stages)
-    return Diagnosis(record.name, evidence.status, error, tuple(nodes), tuple(findings))
+    memory_bytes = database.jobs.report(record.name).memory_bytes
+    return Diagnosis(record.name, evidence.status, error, tuple(nodes), tuple(findings), memory_bytes)

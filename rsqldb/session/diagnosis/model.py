@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rsqldb.session.diagnosis import words
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.time import END_OF_TIME
 from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.runtime.report import NodeReport
@@ -47,6 +48,8 @@ class Diagnosis:
     error: str | None
     nodes: tuple[NodeFacts, ...]
     findings: tuple[Finding, ...]
+    memory_bytes: int = 0
+    """What the job holds in the memory of this process."""
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,7 +57,9 @@ class Diagnosis:
     def text(self) -> str:
         topology = "\n".join(line for node in self.nodes for line in _node_lines(node))
         findings = "\n\n".join(map(_paragraph, self.findings)) or "Nothing looks wrong."
-        return f"== Job {self.job}: {self.status} ==\n{topology}\n\n== Diagnosis ==\n{findings}"
+        limit = f"the process's limit is {words.size(BUDGET.limit_bytes)}"
+        memory = f"\nIn memory: {words.size(self.memory_bytes)}; {limit}." * (self.status in ("running", "retrying"))
+        return f"== Job {self.job}: {self.status} ==\n{topology}{memory}\n\n== Diagnosis ==\n{findings}"
 
 
 def inputs_of(node: Node) -> tuple[int, ...]:

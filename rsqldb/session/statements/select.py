@@ -1,4 +1,4 @@
-"""SELECT.
+"""SELECT and CANCEL QUERY.
 
 A query takes no locks, so that no script waits for a slow reader. Instead it checks, just before it starts, that its
 tables are still the ones that it was planned for, and is planned again if they are not.
@@ -12,6 +12,7 @@ from rsqldb.catalog import system
 from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
+from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
@@ -40,6 +41,13 @@ def prepare(prepared: PreparedScript, statement: s.Select) -> None:
     if follow and plan.writes[0].order:
         prepared.warn(NOT_IN_ORDER)
     prepared.wait_after(partial(_run, prepared, statement, prepared.settings, plan, entries))
+
+
+def cancel(prepared: PreparedScript, statement: s.CancelQuery) -> None:
+    found = [query for query in prepared.database.queries.of() if query.id == statement.id.text]
+    if not found:
+        raise SqlError(f"no query {statement.id.text} is running; SHOW QUERIES lists them", statement.id.start)
+    prepared.wait_after(partial(found[0].cancel, QueryCancelledError("by CANCEL QUERY")))
 
 
 def _plan(prepared: PreparedScript, statement: s.Select) -> tuple[planner.Plan, Mapping[str, CatalogEntry]]:
@@ -79,7 +87,9 @@ def _run(
         try:
             if all(database.catalog.records.get(key) is entry for key, entry in entries.items()):
                 warnings = list(_gaps(database, plan.tables))
-                session.run_query(plan, settings, label, prepared.deliver, follow, warnings, release_latches)
+                session.run_query(
+                    plan, settings, label, prepared.deliver, follow, warnings, release_latches, statement.query.text
+                )
                 return
         finally:
             release_latches()

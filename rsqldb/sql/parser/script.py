@@ -253,6 +253,9 @@ class _Builder(Transformer[Token, Any]):
     def describe_topic(self, name: SqlText) -> s.Body:
         return s.DescribeTopic(name)
 
+    def cancel_query(self, id_: SqlText) -> s.Body:
+        return s.CancelQuery(id_)
+
     def alter_job(self, name: SqlText, settings: s.Pairs) -> s.Body:
         return s.AlterJob(name, settings)
 

@@ -181,7 +181,7 @@ class Reset:
 @dataclass(frozen=True)
 class Show:
     listing: str
-    """TABLES, VIEWS, TOPICS, GROUPS, JOBS, FUNCTIONS or SETTINGS."""
+    """TABLES, VIEWS, TOPICS, GROUPS, JOBS, QUERIES, FUNCTIONS or SETTINGS."""
     pattern: str | None = None
 
 
@@ -219,6 +219,11 @@ class DescribeTopic:
 class AlterJob:
     name: SqlText
     settings: Pairs
+
+
+@dataclass(frozen=True)
+class CancelQuery:
+    id: SqlText
 
 
 @dataclass(frozen=True)
@@ -263,7 +268,7 @@ Definition = (
 )
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
 JobCommand = AlterJob | StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects
-Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | Set | Reset | Show | Describe
+Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | CancelQuery | Set | Reset | Show | Describe
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rsqldb.catalog import system
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_server.http import job_views
 from rsqldb_server.service import Service
 
@@ -37,6 +38,7 @@ class _Database(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._jobs()
+        yield from self._memory()
         yield from self._topics()
         yield from self._groups()
         yield from self._connectors()
@@ -75,6 +77,15 @@ class _Database(Collector):
                 mark.add_metric([job.name], job.watermark_ms / 1000)
                 delay.add_metric([job.name], time.time() - job.watermark_ms / 1000)
         yield from (status, mark, delay, checkpoints)
+
+    def _memory(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("rsqldb_memory_limit_bytes", "The memory limit of the process.", BUDGET.limit_bytes)
+        jobs = GaugeMetricFamily("rsqldb_job_memory_bytes", "The job's state and input in memory.", labels=_JOB)
+        for name, run in self._database.jobs.running().items():
+            jobs.add_metric([name], run.job.report().memory_bytes)
+        yield jobs
+        held = sum(query.handle.job.report().memory_bytes for query in self._database.queries.of())
+        yield GaugeMetricFamily("rsqldb_query_memory_bytes", "The state and input of all queries in memory.", held)
 
     def _topics(self) -> Iterator[Metric]:
         messages = GaugeMetricFamily("rsqldb_topic_messages", "Offsets that the topic holds.", labels=["topic"])

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard
 from rsqldb_engine.core.errors import DataLossError
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.input.watermarks import marked
 from rsqldb_engine.runtime.offsets import ShardOffset, SourceOffsets
@@ -79,7 +80,8 @@ class LocalShardFetcher:
         return rows, result
 
     def _read_new(self, request: ReadRequest, result: ReadResult) -> list[RawBatch]:
-        rows_left, bytes_left = self._options.max_rows, self._options.max_bytes
+        max_bytes = min(self._options.max_bytes, BUDGET.batch_bytes)
+        rows_left, bytes_left = self._options.max_rows, max_bytes
         if request.whole:
             rows_left = bytes_left = 1 << 62
         # Under event time, only the shards that lag are read, so that they keep close to one another.
@@ -91,7 +93,7 @@ class LocalShardFetcher:
             batches += read
             rows_left -= sum(batch.count for batch in read)
             bytes_left -= sum(batch.size_bytes for batch in read)
-            if rows_left <= 0 or bytes_left <= self._options.max_bytes // 8:
+            if rows_left <= 0 or bytes_left <= max_bytes // 8:
                 break
         return batches
 

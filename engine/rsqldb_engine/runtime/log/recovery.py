@@ -40,6 +40,7 @@ def restore(
         if (job_id, generation) == (log.job_id, mark.generation) and progress.step >= mark.progress.step:
             return state, _checked(job, log, progress, source_names)
     if mark.has_state:
+        state.close()
         raise JobError(f"the state of job '{job}' is neither in its folder nor in its topic; rebuild the job")
     if state.metadata is not None:
         state.close()

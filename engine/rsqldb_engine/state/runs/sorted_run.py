@@ -24,13 +24,14 @@ _ROWS_PER_SEARCH = 30
 """Filtering so many rows costs about as much as one search in a large run."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class SpillContext:
     """Where a job's runs go when they leave memory."""
 
     shelf: LocalStateStore
     cache: BlockCache
     memory_limit_bytes: int | None
+    """The job's allowance, which follows the state of the process's other jobs."""
 
 
 @dataclass(frozen=True)

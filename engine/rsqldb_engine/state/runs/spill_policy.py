@@ -9,7 +9,7 @@ _COOLING = 0.8
 
 def settle(runs: Sequence[SortedRun], home: SpillContext) -> None:
     """Keep the runs with the most recent use for their size, as far as the limit goes, and spill the others."""
-    if home.memory_limit_bytes is None:
+    if home.memory_limit_bytes is None or 2 * sum(run.size_bytes for run in runs) <= home.memory_limit_bytes:
         for run in runs:
             if run.resident is None and _worth_loading(run):
                 run.load()
