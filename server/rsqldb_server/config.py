@@ -47,11 +47,13 @@ class ServerSettings(BaseModel):
     tls_key: Path | None = None
     memory_limit: int | str | None = None
     max_body_bytes: PositiveInt = 64 << 20
+    max_body_messages: PositiveInt = 5_000_000
     max_result_rows: PositiveInt = 1_000_000
     max_result_bytes: PositiveInt = 256 << 20
     max_queries: PositiveInt = 64
     max_sessions: PositiveInt = 1000
     max_connections: PositiveInt = 1000
+    header_timeout_s: PositiveFloat = 10
     stall_timeout_s: PositiveFloat = 60
     resume_timeout_s: PositiveFloat = 30
     session_timeout_s: PositiveFloat = 8 * 3600

@@ -56,9 +56,9 @@ def described_columns(columns: Mapping[str, SqlType]) -> list[dict[str, str]]:
     return [{"name": name, "type": str(type_)} for name, type_ in columns.items()]
 
 
-def _parts(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def in_pieces(frames: Iterator[pl.DataFrame], piece_bytes: int = _EVENT_BYTES) -> Iterator[pl.DataFrame]:
     for frame in frames:
-        yield from frame.iter_slices(max(int(frame.height * _EVENT_BYTES / max(frame.estimated_size(), 1)), 1))
+        yield from frame.iter_slices(max(int(frame.height * piece_bytes / max(frame.estimated_size(), 1)), 1))
 
 
 def _json_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:
@@ -75,7 +75,7 @@ def _json_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event
     }
     yield {"event": "columns", "columns": described_columns(columns), **traits}
     write = line_writer(writing_for_people(columns, shape.zone, "json"))
-    yield from ({"event": "rows", "rows": json_array(write(part))} for part in _parts(frames))
+    yield from ({"event": "rows", "rows": json_array(write(part))} for part in in_pieces(frames))
 
 
 def _frames_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:
@@ -86,7 +86,7 @@ def _frames_result(result_stream: ResultStream, changelog: bool) -> Iterator[Eve
     traits = {"live": result_stream.live, "endless": result_stream.endless, "verbatim": result_stream.verbatim}
     yield {"event": "columns", "shape": to_plain(shape), **traits}
     # Changes stay in their steps, within which an update's two rows are paired.
-    for frame in frames if shape.updating else _parts(frames):
+    for frame in frames if shape.updating else in_pieces(frames):
         yield {"event": "rows", "arrow": frame.write_ipc_stream(None).getvalue()}
 
 

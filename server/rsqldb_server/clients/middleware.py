@@ -1,9 +1,9 @@
 """The middleware that checks every request: its user, its origin and its size."""
 
-import asyncio
 import ipaddress
 import os
 import re
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -13,12 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rsqldb.client.http.wire import FOLDER_HEADER
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb_server.auth import Right, Rights, Users
+from rsqldb_server.clients.request_bodies import RequestBodies
 from rsqldb_server.config import ServerSettings
-from rsqldb_server.errors import HttpError, error_reply
+from rsqldb_server.errors import HttpError, RetriableHttpError, error_reply
 
 _NEEDS_TOKEN = re.compile(r"/(api/|rsqldb/|metrics)")
 _READERS_MAY_SEND = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions|store)\b|/rsqldb/query")
 """These routes inspect the request before they refuse a read-only user."""
+_HEALTH = re.compile(r"/health(/live|/ready)?")
 _ONE_TOPIC = re.compile(r"/api/v1/topics/([^/]+)/(messages|search)")
 _POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _HEADERS = [
@@ -62,14 +64,19 @@ class AuthMiddleware:
         self._users = Users(settings.users)
         self._files = FileAccess(str(settings.files.resolve()) if settings.files else None, confined=True)
         self._allowed_hosts = {host.lower() for host in settings.allowed_hosts}
+        self._bodies = RequestBodies(settings)
+        self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        started, holding_body = False, AsyncExitStack()
 
         async def send_marked(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started, message["headers"] = True, [*message.get("headers", ()), *_HEADERS]
+                scope["body"] = b""  # A client that reads slowly must not keep others' bodies waiting.
+                unread.clear()
+                await holding_body.aclose()
             await send(message)
 
         async def receive_again() -> Message:
@@ -78,15 +85,22 @@ class AuthMiddleware:
         # A slash in a name stays encoded until the route has been chosen.
         scope["path"] = unquote(re.sub("(?i)%(2F|25)", r"%25\1", scope["raw_path"].decode(errors="replace")))
         headers = Headers(scope=scope)
+        unread: list[Message] = []
+        self._requests += 1
         try:
+            if self._requests > (most := self._settings.max_connections) and not _HEALTH.fullmatch(scope["path"]):
+                raise RetriableHttpError(f"{most:,} requests are being answered (max_connections); try again")
             scope["caller"] = self._caller(scope, headers)
-            scope["body"] = await self._body(headers, receive)
-            unread: list[Message] = [{"type": "http.request", "body": scope["body"]}]
+            scope["body"] = await holding_body.enter_async_context(self._bodies.received(headers, receive))
+            unread.append({"type": "http.request", "body": scope["body"]})
             await self._app(scope, receive_again, send_marked)
         except Exception as error:
             if started:
                 raise
             await error_reply(scope["path"], error)(scope, receive, send_marked)
+        finally:
+            self._requests -= 1
+            await holding_body.aclose()
 
     def _caller(self, scope: Scope, headers: Headers) -> Principal:
         if self._owner:
@@ -138,23 +152,6 @@ class AuthMiddleware:
         if rights := self._users.with_token(token.strip().encode()):
             return rights
         raise HttpError(401, "this server does not know that token")
-
-    async def _body(self, headers: Headers, receive: Receive) -> bytes:
-        limit_bytes, size_bytes, more = self._settings.max_body_bytes, 0, True
-        chunks: list[bytes] = []
-        while max(size_bytes, int(headers.get("content-length", 0))) <= limit_bytes:
-            if not more:
-                return b"".join(chunks)
-            try:
-                async with asyncio.timeout(self._settings.stall_timeout_s):
-                    message = await receive()
-            except TimeoutError:
-                raise HttpError(408, "the rest of the body did not come") from None
-            if message["type"] == "http.disconnect":
-                raise HttpError(400, "the body broke off")
-            chunks.append(message["body"])
-            size_bytes, more = size_bytes + len(message["body"]), message.get("more_body", False)
-        raise HttpError(413, f"a body may have at most {limit_bytes:,} bytes (max_body_bytes); send it in parts")
 
 
 def _without_port(host: str) -> str:

@@ -50,8 +50,9 @@ class StreamingReply(Response):
         media_type: str,
         stall_timeout_s: float,
         on_end: Callable[[], None] = lambda: None,
+        status: int = 200,
     ) -> None:
-        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.status_code, self.media_type, self.background = status, media_type, None
         self.init_headers({"x-accel-buffering": "no"})  # Or nginx would hold rows back.
         self._chunks = chunks
         self._stall_timeout_s = stall_timeout_s
@@ -74,7 +75,7 @@ class StreamingReply(Response):
 
     async def _send_all(self, send: Send) -> None:
         async with aclosing(self._chunks):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             async for chunk in self._chunks:
                 for start in range(0, len(chunk), _PIECE_BYTES):
                     piece = chunk[start : start + _PIECE_BYTES]

@@ -1,22 +1,27 @@
 """Collects a script's whole output, for a reply that is not streamed."""
 
 import asyncio
+import io
 import json
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from itertools import chain
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import polars as pl
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
+from starlette.responses import Response
 
-from rsqldb.common.types import SqlType
 from rsqldb.results.stream import ResultStream, frame_of
 from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.sql.connector_factory import SinkSpec
 from rsqldb_engine.formats.csv.encoder import header_line
 from rsqldb_server.clients import events
-from rsqldb_server.clients.streaming import until_gone
+from rsqldb_server.clients.streaming import StreamingReply, until_gone
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError
 from rsqldb_server.scripts import AcceptedScript
@@ -24,36 +29,24 @@ from rsqldb_server.service import log_fault
 
 MEDIA_TYPES = {"json": "application/json", "jsonl": events.JSON_LINES, "csv": "text/csv", "arrow": events.ARROW}
 
-
-@dataclass(frozen=True)
-class BufferedTable:
-    """The rows of one result."""
-
-    columns: Mapping[str, SqlType]
-    zone: str
-    frame: pl.DataFrame
-
-    def spelt(self, format: str, warnings: Sequence[str] = ()) -> bytes:
-        if format == "arrow":
-            return self.frame.write_ipc_stream(None, compat_level=pl.CompatLevel.oldest()).getvalue()
-        writing = events.writing_for_people(self.columns, self.zone, "csv" if format == "csv" else "json")
-        lines = events.line_writer(writing)(self.frame) if self.frame.height else b""
-        if format == "json":
-            columns = json.dumps(events.described_columns(self.columns)).encode()
-            told = b',"warnings":%b' % json.dumps(warnings).encode() if warnings else b""
-            return b'{"columns":%b,"rows":%b%b}' % (columns, events.json_array(lines), told)
-        return header_line(writing) + lines if format == "csv" else lines
+_PIECE_BYTES = 1 << 20
 
 
 class BufferedResult:
-    """All the results, notices and warnings of one script."""
+    """All the results, notices and warnings of one script.
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self.tables: list[BufferedTable] = []
+    Rows are encoded as they come. A large reply waits in a temporary file, so it takes little memory.
+    """
+
+    def __init__(self, settings: ServerSettings, format: str = "json", *, keeps_all: bool = True) -> None:
+        """Without `keeps_all`, only the last result is kept. A JSON result lacks its closing brace until the next."""
         self.said: dict[str, list[str]] = {"note": [], "warning": []}
-        self._settings = settings
+        self.result_count = 0
+        self._settings, self._format, self._keeps_all = settings, format, keeps_all
+        self._file = SpooledTemporaryFile(_PIECE_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._rows = self._bytes = 0
-        self._stream: ResultStream | None = None
+        self._result_stream: ResultStream | None = None
         self._prepared: PreparedScript | None = None
         self._abandoned = False
         self._ended: Future[BaseException | None] = Future()
@@ -65,14 +58,33 @@ class BufferedResult:
         self.said[kind].append(text)
 
     def show(self, result_stream: ResultStream) -> None:
-        self._stream = result_stream
+        self._result_stream = result_stream
         if self._abandoned:
             return
-        frames = [self._counted(frame) for frame in result_stream.result()] or [
-            frame_of(result_stream.shape.columns, [])
-        ]
-        if not self._abandoned:
-            self.tables.append(BufferedTable(result_stream.shape.columns, result_stream.shape.zone, pl.concat(frames)))
+        if not self._keeps_all:
+            self._file.seek(0)
+            self._file.truncate()
+        elif self.result_count:
+            self._write(b"},")
+        pieces = events.in_pieces(map(self._counted, result_stream.result()), _PIECE_BYTES)
+        for chunk in _encoded(result_stream.shape, pieces, self._format):
+            self._write(chunk)
+        self.result_count += 1
+
+    def reply(self, before: bytes = b"", after: bytes = b"", status: int = 200) -> Response:
+        """The results between two texts. The script must have ended, or give no rows."""
+        size_bytes, media_type = self._file.tell(), MEDIA_TYPES[self._format]
+        self._file.seek(0)
+        if size_bytes <= _PIECE_BYTES:
+            return Response(before + self._file.read() + after, status, media_type=media_type)
+
+        async def chunks() -> AsyncGenerator[bytes, None]:
+            yield before
+            while chunk := await run_in_threadpool(self._file.read, _PIECE_BYTES):
+                yield chunk
+            yield after
+
+        return StreamingReply(chunks(), media_type, self._settings.stall_timeout_s, self._file.close, status)
 
     def end(self, fault: BaseException | None) -> None:
         if self._abandoned:
@@ -89,12 +101,18 @@ class BufferedResult:
             self._abandoned = True
             if self._prepared:
                 self._prepared.abandoned = True
-            if self._stream:
-                threading.Thread(target=self._stream.close, daemon=True).start()
+            if self._result_stream:
+                threading.Thread(target=self._result_stream.close, daemon=True).start()
             return False
         if error := ended.result():
             raise error if isinstance(error, Exception) else RuntimeError(error)
         return True
+
+    def _write(self, chunk: bytes) -> None:
+        try:
+            self._file.write(chunk)
+        except OSError as error:
+            raise HttpError(503, f"the reply cannot be kept in a temporary file: {error}") from None
 
     def _counted(self, frame: pl.DataFrame) -> pl.DataFrame:
         self._rows, self._bytes = self._rows + frame.height, self._bytes + int(frame.estimated_size())
@@ -103,3 +121,35 @@ class BufferedResult:
             limit = f"{rows:,} rows (max_result_rows) and {size_bytes:,} bytes (max_result_bytes)"
             raise HttpError(413, f"a reply in one piece holds at most {limit}; add a LIMIT, or use /api/v1/streams")
         return frame
+
+
+def _encoded(shape: SinkSpec, frames: Iterator[pl.DataFrame], format: str) -> Iterator[bytes]:
+    if format == "arrow":
+        yield from _arrow_stream(shape, frames)
+        return
+    options = events.writing_for_people(shape.columns, shape.zone, "csv" if format == "csv" else "json")
+    lines = map(events.line_writer(options), frames)
+    if format == "json":
+        yield b'{"columns":%b,"rows":[' % json.dumps(events.described_columns(shape.columns)).encode()
+        yield from ((b"," if at else b"") + events.json_array(piece)[1:-1] for at, piece in enumerate(lines))
+        yield b"]"
+        return
+    if format == "csv":
+        yield header_line(options)
+    yield from lines
+
+
+def _arrow_stream(shape: SinkSpec, frames: Iterator[pl.DataFrame]) -> Iterator[bytes]:
+    import pyarrow as pa
+
+    first = next(frames, frame_of(shape.columns, []))
+    tables = (frame.to_arrow(compat_level=pl.CompatLevel.oldest()) for frame in chain([first], frames))
+    written = io.BytesIO()
+    table = next(tables)
+    with pa.ipc.new_stream(written, table.schema) as writer:
+        for each in chain([table], tables):
+            writer.write_table(each)
+            yield written.getvalue()
+            written.seek(0)
+            written.truncate()
+    yield written.getvalue()

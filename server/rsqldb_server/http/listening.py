@@ -6,11 +6,13 @@ import ssl
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.http.app import create_app
+from rsqldb_server.http.connections import HttpConnection
 from rsqldb_server.service import Service
 from rsqldb_storage.errors import Error
 
@@ -50,14 +52,13 @@ def answering(service: Service, listener: socket.socket, *, owner: bool = False)
     settings = service.settings
     config = uvicorn.Config(
         create_app(service, owner=owner),
-        http="h11",  # It bounds the size of headers.
+        http=partial(HttpConnection, settings),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,  # Addresses can hold variables.
         proxy_headers=False,
         server_header=False,
-        limit_concurrency=settings.max_connections + 1,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
         ssl_certfile=None if owner else settings.tls_cert,

@@ -101,9 +101,8 @@ async def submit(
     submission = await run_in_threadpool(submissions.of_run, sent.service, accepted.prepared, done)
     told = submission.model_dump(exclude={"results": True, "jobs": {"__all__": {"to_read", "to_rewrite"}}})
     told |= {"notes": outcome.said["note"], "warnings": outcome.said["warning"]}
-    results = await run_in_threadpool(lambda: b",".join(table.spelt("json") for table in outcome.tables))
-    body = b'%b,"results":[%b]}' % (json.dumps(told).encode()[:-1], results)
-    return Response(body, 200 if done else 202, media_type="application/json")
+    before = b'%b,"results":[' % json.dumps(told).encode()[:-1]
+    return outcome.reply(before, b"}]}" if outcome.result_count else b"]}", 200 if done else 202)
 
 
 @router.post("/validate", openapi_extra=SQL_BODY)
@@ -140,14 +139,14 @@ async def query(
     """
     if not await run_in_threadpool(_gives_rows, sent.script):
         raise SqlError("a query needs a statement that gives rows; /api/v1/scripts takes any")
-    outcome, _ = await start(sent, sent.script)
+    outcome, _ = await start(sent, sent.script, BufferedResult(sent.service.settings, format, keeps_all=False))
     if not await outcome.wait(request):
         raise HttpError(400, "the client has left")
     warnings = outcome.said["warning"]
-    reply = Response(
-        await run_in_threadpool(outcome.tables[-1].spelt, format, warnings), media_type=MEDIA_TYPES[format]
-    )
-    for text in warnings[-_MAX_WARNING_HEADERS:] if format != "json" else ():
+    if format == "json":
+        return outcome.reply(after=b',"warnings":%b}' % json.dumps(warnings).encode() if warnings else b"}")
+    reply = outcome.reply()
+    for text in warnings[-_MAX_WARNING_HEADERS:]:
         reply.headers.append(WARNING_HEADER, _header_value(text))
     return reply
 
@@ -200,8 +199,10 @@ def close_session(service: TheService, caller: TheCaller, session: str) -> None:
     service.sessions.close(caller, session)
 
 
-async def start(sent: SqlRequest, script: Script) -> tuple[BufferedResult, AcceptedScript]:
-    outcome = BufferedResult(sent.service.settings)
+async def start(
+    sent: SqlRequest, script: Script, into: BufferedResult | None = None
+) -> tuple[BufferedResult, AcceptedScript]:
+    outcome = into or BufferedResult(sent.service.settings)
 
     def accept() -> AcceptedScript:
         sent.check_rights(script.job_id)
