@@ -17,6 +17,7 @@ def job_options(settings: Settings, mode: Mode) -> JobOptions:
         mode,
         max_rows=settings["batch.max-rows"] or usual.max_rows,
         max_bytes=settings["batch.max-bytes"] or usual.max_bytes,
+        steps_may_grow=not (settings["batch.max-rows"] or settings["batch.max-bytes"]),
         fail_on_reject=settings["on-error"] == "fail",
         skip_expired=settings["on-expired"] == "skip",
         checkpoint_interval_s=interval_us / 1e6 if interval_us else usual.checkpoint_interval_s,

@@ -162,6 +162,9 @@ class ProducerId:
 class Sink(Protocol):
     """An output. The runtime encodes each step's rows, and then writes them under a sequence number."""
 
+    keeps_output: bool = True
+    """If not, nothing outlasts a crash that the step log would have to account for, so a write waits for no flush."""
+
     def attach(self, job: JobContext) -> None:
         """Called before `open`."""
         return

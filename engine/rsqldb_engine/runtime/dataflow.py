@@ -24,6 +24,7 @@ from rsqldb_engine.operators.common.frames import uncancelled, where
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.union import Union
 from rsqldb_engine.operators.windows.drop_late import DropLate
+from rsqldb_engine.runtime.input.step_growth import StepGrowth
 from rsqldb_engine.runtime.report import NodeReport
 from rsqldb_engine.runtime.step_record import StepRecord
 from rsqldb_engine.state.scope import StateScope
@@ -119,6 +120,7 @@ class Dataflow:
         self.sources: list[OperatorInstance] = []
         self.sinks: list[OperatorInstance] = []
         self._seed = seed
+        self.growth = StepGrowth()
         self._stateful = 0
         for node in topology.nodes:
             self.instances.append(self._instance(node, scope))
@@ -165,12 +167,14 @@ class Dataflow:
                 source.rows_in += record.redo.messages[rank]
             if decoded and decoded.frame.height:
                 _pass_on(source, decoded.frame)
+                self.growth.add_input(decoded.frame)
         for index, instance in enumerate(self.instances):
             if instance.inputs:
                 batches = self._input_batches(index, record.number)
                 _follow_watermarks(instance)
                 yield from self._run_instance(index, batches, record, is_last=True)
         self._raise_end_watermarks()
+        self.growth.end_step()
         yield self._take_output(is_last=True)
 
     def reports(self) -> Sequence[NodeReport]:
@@ -207,6 +211,7 @@ class Dataflow:
                 if any(instance.outlets):
                     yield from self._drain(index, record)
                 _pass_on(instance, piece)
+                self.growth.add_output(piece)
             if not (pending or step.has_more):
                 return
             output = None

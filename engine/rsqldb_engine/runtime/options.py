@@ -21,6 +21,8 @@ class JobOptions:
     """The most messages that one source gives to one step."""
     max_bytes: int = 16 << 20
     """The same in bytes, before decoding."""
+    steps_may_grow: bool = False
+    """A step of a backlog may take several times as much, where that saves updates; see `StepGrowth`."""
     fail_on_reject: bool = False
     max_reject_ratio: float | None = None
     """It stops before a step that would take its rejects past this share of its latest messages."""

@@ -71,6 +71,8 @@ def open_input(
     scheduler = BatchScheduler(readers, dataflow.alignment_groups, start, options.mode, context.seed, replayer)
     for reader in readers:
         reader.hold(reader.cursor.positions)
+        if options.steps_may_grow:
+            reader.batches_per_step = partial(dataflow.growth.factor, options.max_bytes)
         if context.wake is not None and options.mode == "follow" and not reader.source.bounded:
             context.resources.callback(reader.source.watch(context.wake))
     return readers, scheduler

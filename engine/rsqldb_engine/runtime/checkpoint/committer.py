@@ -76,7 +76,9 @@ class Committer:
         # Where a job starts to read, as from the latest message, is decided once and for all.
         starts = any(move.found for move in record.moves)
         if starts or any(
-            durability_domain is None or sink.durability_domain() is not durability_domain for sink, _ in output
+            durability_domain is None or sink.durability_domain() is not durability_domain
+            for sink, _ in output
+            if sink.keeps_output
         ):
             self._log.flush()
 

@@ -41,6 +41,7 @@ class SourceReader:
         self.node = node
         self.source = node.source
         self.cursor = cursor
+        self.batches_per_step: Callable[[], int] = lambda: 1
         self.notes: list[str] = []
         self._rank = rank
         self._options = options
@@ -122,7 +123,9 @@ class SourceReader:
         self._watermark_before_us = self.cursor.watermark_us
         if not self.waiting:
             return None
-        request = ReadRequest(step, self.cursor, self._watermark_before_us, self._limits_at_barrier())
+        request = ReadRequest(
+            step, self.cursor, self._watermark_before_us, self._limits_at_barrier(), batches=self.batches_per_step()
+        )
         if limits is not None:
             at = self.cursor.positions
             ahead = {shard: end for shard, end in limits.items() if self.source.backlog(shard, at[shard], end) > 0}

@@ -1,0 +1,40 @@
+"""Larger steps for a backlog whose steps mostly revise each other's results."""
+
+import polars as pl
+
+from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.memory import BUDGET
+
+MAX_FACTOR = 16
+_MEMORY_SHARE = 16
+
+
+class StepGrowth:
+    """Decides how many times the usual batch a step reads.
+
+    Each step retracts the results that its rows change, and adds them again. Where these updates are larger than the
+    input, as when a sum by key is joined with its own rows, half as many steps do about half the work. A job that has
+    caught up reads only what is there, so this adds no latency.
+    """
+
+    def __init__(self) -> None:
+        self._factor = 1
+        self._read_bytes = self._updated_bytes = 0
+
+    def factor(self, usual_bytes: int) -> int:
+        return max(min(self._factor, BUDGET.limit_bytes // _MEMORY_SHARE // usual_bytes), 1)
+
+    def add_input(self, rows: pl.DataFrame) -> None:
+        self._read_bytes += int(rows.estimated_size())
+
+    def add_output(self, rows: pl.DataFrame) -> None:
+        """Of any operator."""
+        if WEIGHT in rows and (weights := rows.get_column(WEIGHT).to_numpy()).min() < 0:
+            self._updated_bytes += int(rows.estimated_size()) * 2 * int((weights < 0).sum()) // rows.height
+
+    def end_step(self) -> None:
+        if self._updated_bytes > self._read_bytes > 0:
+            self._factor = min(2 * self._factor, MAX_FACTOR)
+        elif 8 * self._updated_bytes < self._read_bytes:
+            self._factor = max(self._factor // 2, 1)
+        self._read_bytes = self._updated_bytes = 0

@@ -1,0 +1,37 @@
+import polars as pl
+import pytest
+
+from rsqldb_engine.core.memory import BUDGET
+from rsqldb_engine.operators.aggregates.calls import AggregateCall
+from rsqldb_engine.operators.aggregates.grouped import Aggregate
+from rsqldb_engine.topology import OperatorNode, Topology
+from tests.engine.runtime.rig import Spy, values
+
+
+def step_sizes(rig, function, dtype, **options):
+    rig.produce("in", values(*range(600)))
+    call = AggregateCall(function=function, argument="v", output="all", dtype=dtype)
+    aggregate = Aggregate(
+        schema={"v": pl.Int64()}, keys=(), calls=(call,), updating=False, closing=None, ttl_us=None, labels={}
+    )
+    nodes = rig.source(), OperatorNode("spy", spy := Spy(), (0,)), OperatorNode("aggregate", aggregate, (1,))
+    rig.run(Topology(nodes), max_rows=10, **options)
+    return [batch.height for (batch,) in spy.batches]
+
+
+def test_steps_grow_while_their_updates_outweigh_their_input(rig):
+    sizes = step_sizes(rig, "array_agg", pl.List(pl.Int64), steps_may_grow=True)
+    assert (sizes[0], max(sizes), sum(sizes)) == (10, 160, 600)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "options"),
+    [
+        ("sum", pl.Int64(), {"steps_may_grow": True}),
+        ("array_agg", pl.List(pl.Int64), {}),
+        ("array_agg", pl.List(pl.Int64), {"steps_may_grow": True, "max_bytes": BUDGET.limit_bytes // 20}),
+    ],
+    ids=["small updates", "a size that the user set", "no memory to spare"],
+)
+def test_steps_keep_their_size(rig, function, dtype, options):
+    assert set(step_sizes(rig, function, dtype, **options)) == {10}
