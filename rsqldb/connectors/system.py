@@ -6,7 +6,7 @@ from rsqldb.catalog import system
 from rsqldb.connectors.spi import Connector, ConnectorContext, ScanSpec, Source, Table
 from rsqldb.results.stream import frame_of
 from rsqldb_engine.connectors.rows import RowsSource
-from rsqldb_engine.runtime.rejects.rejects import rejects_source
+from rsqldb_engine.runtime.rejects.sources import OpenRejectsSource, RejectHistorySource
 
 
 class SystemConnector(Connector):
@@ -21,7 +21,9 @@ class SystemConnector(Connector):
     def source(self, scan: ScanSpec, context: ConnectorContext) -> Source:
         names = {name: column.name for name, column in scan.columns.items()}
         if scan.table.name == system.REJECTS.name:
-            return rejects_source(context.rejects, names, scan.deleted)
+            return OpenRejectsSource(context.rejects, {**names, scan.deleted: "withdrawn"} if scan.deleted else names)
+        if scan.table.name == system.REJECT_HISTORY.name:
+            return RejectHistorySource(context.rejects, names)
         rows = frame_of(system.columns_of(scan.table), context.system_rows(scan.table))
         columns = [rows[old].alias(new) for new, old in names.items()]
         return RowsSource(pl.DataFrame(columns or None, height=rows.height), scan.table.name)

@@ -34,6 +34,7 @@ from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.log import job_reset
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
+from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
 from rsqldb_engine.topology import Topology
@@ -182,6 +183,7 @@ class JobController:
             try:
                 update_writers(self._rejects.store, record, None)
                 self._forget(record)
+                ledger.supersede(self._rejects, name)
             except Error as error:  # The job is gone all the same, and the next of its name clears what is left.
                 _log.warning("the state of %s could not be deleted: %s", record.label, error)
 

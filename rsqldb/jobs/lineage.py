@@ -45,7 +45,9 @@ def _tables_of(plan: bytes) -> JobTables:
 
 
 def _feeds(job: JobRecord, table: Table) -> bool:
-    return table.name == system.REJECTS.name or any(_overlap(table, sink) for sink in tables_of(job).writes)
+    return table.name in (system.REJECTS.name, system.REJECT_HISTORY.name) or any(
+        _overlap(table, sink) for sink in tables_of(job).writes
+    )
 
 
 def _overlap(read: Table, written: Table) -> bool:

@@ -138,7 +138,7 @@ class Database:
 
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
         if table.name == system.TOPICS.name:
-            return system.topic_rows(self.store)
+            return system.topic_rows(self.store, internal=True)
         if table.name == system.QUERIES.name:
             return [query.row() for query in self.queries.of()]
         if table.name == system.GROUPS.name:

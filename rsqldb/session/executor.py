@@ -18,7 +18,7 @@ from rsqldb.session.prepared_script import PreparedScript, Show, Step
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.script import GIVES_ROWS, Script
 from rsqldb.session.session import Session
-from rsqldb.session.statements import ddl, dml, functions, jobs, select, show, stored_results, topics, views
+from rsqldb.session.statements import ddl, dml, functions, jobs, rejects, select, show, stored_results, topics, views
 from rsqldb.sql.parser import statements as s
 
 
@@ -147,6 +147,8 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
             show.describe(prepared, body)
         case s.CreateTopic() | s.AlterTopic() | s.DropTopic() | s.DescribeTopic():
             topics.prepare(prepared, body)
+        case s.DeleteRejects():
+            rejects.delete(prepared, body)
         case _ if isinstance(body, s.JobCommand):
             jobs.prepare(prepared, body)
         case s.Set() | s.Reset():

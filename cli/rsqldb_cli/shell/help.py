@@ -39,6 +39,7 @@ RESUME JOB name;
 ALTER JOB name SET ('parallelism' = n);
 REWIND JOB name TO EARLIEST | OFFSET n | TIMESTAMP 'time' [CONFIRM];
 REPLAY REJECTS FOR JOB name;
+DELETE REJECTS FOR JOB name;
 DROP JOB name;
 SELECT * FROM sys.rejects;""",
     "set": "SET;                                  lists the settings\nSET 'key' = 'value';\nRESET ['key'];",

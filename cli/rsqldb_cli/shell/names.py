@@ -9,7 +9,7 @@ from rsqldb_storage.errors import Error
 
 Rows = list[tuple[Any, ...]]
 
-_SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.topics")
+_SYSTEM_TABLES = ("sys.groups", "sys.jobs", "sys.rejects", "sys.reject_history", "sys.topics")
 
 
 class Names:

@@ -24,7 +24,7 @@ from rsqldb_engine.jobs.handle import JobHandle
 from rsqldb_engine.jobs.upgrade_policy import OnChange
 from rsqldb_engine.runtime.log.assignment import MAX_WORKERS
 from rsqldb_engine.runtime.options import ADDRESS_VARIABLE, CheckpointStorage, JobOptions, Mode, ParallelismConfig
-from rsqldb_engine.runtime.rejects import rejects
+from rsqldb_engine.runtime.rejects import ledger, rejects
 
 S = TypeVar("S", bound=Stream | KeyedStream)
 
@@ -141,10 +141,12 @@ class Pipeline:
     def rejects(self) -> pl.DataFrame:
         """The records that it has rejected: `reason`, `source`, `shard`, `offset` and `message`."""
         stream = self.from_topic(REJECTS_TOPIC, rejects.FIELDS).filter(pl.col("job") == self._job)
-        rows = stream.collect().drop("job")
-        reject, withdrawn = pl.struct(pl.exclude("withdrawn")), pl.col("withdrawn")
-        standing = ~withdrawn & ((~withdrawn).cum_sum().over(reject) > withdrawn.sum().over(reject))
-        return rows.filter(standing).drop("withdrawn")
+        records = stream.collect().with_row_index(rejects.POSITION).with_columns(pl.lit(None).alias(rejects.TIME))
+        closed = ledger.closed_rejects(ledger.entries_of(records))
+        standing = records.filter(~pl.col("withdrawn")).join(
+            closed, on=rejects.POSITION, how="anti", maintain_order="left"
+        )
+        return standing.select("reason", "source", "shard", "offset", "message", "reader")
 
     def run(self, *, follow: bool = False, drain: bool = False) -> Report:
         """Handle the input so far, or with `follow` go on until `stop`, SIGTERM or Ctrl-C.

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rsqldb_engine.operators.windows.drop_late import WORST_LATENESS_US
+from rsqldb_engine.operators.windows.drop_late import LATE, WORST_LATENESS_US
+from rsqldb_engine.runtime.dataflow import is_stateful
 from rsqldb_engine.runtime.report import JobReport, NodeReport
-from rsqldb_engine.topology import Node, SinkNode, SourceNode
+from rsqldb_engine.topology import Node, OperatorNode, SinkNode, SourceNode
 
 
 def uncounted(node: Node) -> NodeReport:
@@ -46,6 +47,49 @@ def with_deliveries(stepped: Sequence[NodeReport], delivered: Sequence[NodeRepor
         replace(one, rejected=other.rejected, rows_out=other.rows_out if one.kind == "sink" else one.rows_out)
         for one, other in zip(stepped, delivered, strict=True)
     ]
+
+
+def without_replayed(
+    earlier: Sequence[NodeReport], now: Sequence[NodeReport], nodes: Sequence[Node], messages: Sequence[int]
+) -> tuple[NodeReport, ...]:
+    """`earlier`, less the first pass of the rejected messages that each source is about to give again.
+
+    So a replayed message counts once. Counts begin anew when a job changes, so they may never have had it.
+    """
+    counts, totals = list(earlier), added_up(earlier, now)
+    sources = (place for place, node in enumerate(nodes) if isinstance(node, SourceNode))
+    for source, left in zip(sources, messages, strict=False):
+        path = _replay_path(nodes, source)
+        rejected = []
+        for place in path:
+            rejected.append(min(left, max(totals[place].rejected, 0)))
+            left -= rejected[-1]
+        for at, place in enumerate(path):
+            old, passed = counts[place], sum(rejected[at + 1 :])
+            late = min(rejected[at], totals[place].counts.get(LATE, 0))
+            counts[place] = replace(
+                old,
+                rows_in=old.rows_in - passed - rejected[at],
+                rows_out=old.rows_out - passed,
+                rejected=old.rejected - rejected[at],
+                counts={**old.counts, LATE: old.counts.get(LATE, 0) - late} if late else old.counts,
+            )
+    return tuple(counts)
+
+
+def _replay_path(nodes: Sequence[Node], source: int) -> list[int]:
+    """The nodes whose rejects can be replayed: from a source to the first branch, or the first operator with state."""
+    path = [source]
+    while not (isinstance(last := nodes[path[-1]], OperatorNode) and is_stateful(last)):
+        readers = [place for place, node in enumerate(nodes) if path[-1] in inputs_of(node)]
+        if len(readers) != 1:
+            break
+        path += readers
+    return path
+
+
+def inputs_of(node: Node) -> tuple[int, ...]:
+    return node.inputs if isinstance(node, OperatorNode) else (node.input,) if isinstance(node, SinkNode) else ()
 
 
 def to_plain(reports: Sequence[NodeReport]) -> Any:

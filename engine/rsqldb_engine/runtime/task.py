@@ -16,6 +16,7 @@ from rsqldb_engine.runtime.input.batch_scheduler import BatchScheduler, MicroBat
 from rsqldb_engine.runtime.input.reject_replay import RejectReplayer
 from rsqldb_engine.runtime.input.shard_fetcher import ShardFetcher
 from rsqldb_engine.runtime.input.source_reader import SourceReader
+from rsqldb_engine.runtime.metrics import without_replayed
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
@@ -219,6 +220,11 @@ class StreamTask:
         self._runner.finish_writing()
         self._publisher.publish()
 
+    def _count_once(self, replayed_rejects: Sequence[int]) -> None:
+        self._runner.finish_writing()
+        context, now = self._context, self._runner.report().nodes
+        context.earlier_counts = without_replayed(context.earlier_counts, now, context.topology.nodes, replayed_rejects)
+
     def _next_batch(self) -> MicroBatch | None:
         if self.replaying:
             return self._scheduler.replay(self._context.steps_to_replay.popleft())
@@ -235,6 +241,8 @@ class StreamTask:
             piece_bytes = self._context.options.piece_bytes or BUDGET.piece_bytes
             batch = replace(batch, record=batch.record._replace(piece_bytes=piece_bytes))
         self._input_bytes = sum(int(rows.frame.estimated_size()) for rows in batch.rows if rows)
+        if batch.record.redo and batch.record.redo.messages:
+            self._count_once(batch.record.redo.messages)
         self._runner.run(batch)
         self._input_bytes = 0
         if batch.behind:  # Its own output may still be on its way, but that of the step before is written.

@@ -9,7 +9,7 @@ import polars as pl
 from rsqldb.common.settings import Settings
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
-from rsqldb.session.diagnosis.model import Finding, inputs_of
+from rsqldb.session.diagnosis.model import Finding
 from rsqldb.session.diagnosis.sampling import Sample, take_sample, trial
 from rsqldb.session.progress import job_progress, unread
 from rsqldb.sql import planner
@@ -20,6 +20,7 @@ from rsqldb.sql.plan.graph import nodes_of
 from rsqldb_engine import topology
 from rsqldb_engine.connectors.protocols import Shard
 from rsqldb_engine.connectors.watermark_log import Writer
+from rsqldb_engine.runtime.metrics import inputs_of
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.report import NodeReport
 
@@ -107,6 +108,12 @@ class Evidence:
 
     def inputs_of(self, stage: Stage) -> list[SourceEvidence]:
         return [each for each in self.inputs if each.stage.place in stage.upstream]
+
+    def start_again(self, fix: str) -> str:
+        """Advice to make a change, and then to compute the job's result anew."""
+        if self.record.view:
+            return f"{fix}, and run CREATE OR REPLACE MATERIALIZED VIEW under SET 'pipeline.on-change' = 'afresh'."
+        return f"{fix}, and run the script again with SET 'pipeline.on-change' = 'afresh'."
 
     def explained(self, stage: Stage) -> bool:
         return any(

@@ -9,8 +9,9 @@ from rsqldb.session.diagnosis import words
 from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.time import END_OF_TIME
 from rsqldb_engine.jobs.handle import counted
+from rsqldb_engine.runtime.metrics import inputs_of
 from rsqldb_engine.runtime.report import NodeReport
-from rsqldb_engine.topology import Node, OperatorNode, SinkNode
+from rsqldb_engine.topology import Node, OperatorNode
 
 _LINE_CHARACTERS = 110
 
@@ -60,10 +61,6 @@ class Diagnosis:
         limit = f"the process's limit is {words.size(BUDGET.limit_bytes)}"
         memory = f"\nIn memory: {words.size(self.memory_bytes)}; {limit}." * (self.status in ("running", "retrying"))
         return f"== Job {self.job}: {self.status} ==\n{topology}{memory}\n\n== Diagnosis ==\n{findings}"
-
-
-def inputs_of(node: Node) -> tuple[int, ...]:
-    return node.inputs if isinstance(node, OperatorNode) else (node.input,) if isinstance(node, SinkNode) else ()
 
 
 def node_facts(place: int, node: Node, report: NodeReport) -> NodeFacts:

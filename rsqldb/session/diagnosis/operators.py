@@ -17,41 +17,45 @@ from rsqldb.sql.plan.properties.changes import is_updating
 from rsqldb.sql.plan.state import state_of
 from rsqldb_engine.jobs.handle import counted
 from rsqldb_engine.operators.windows.drop_late import LATE
+from rsqldb_engine.runtime.rejects.ledger import newest_open
 from rsqldb_engine.runtime.rejects.reject_records import explain
-from rsqldb_engine.runtime.rejects.rejects import latest_rejects
 
 LEAST_GROWING_ROWS = 10_000
 _LEAST_GROWTH_RATIO = 0.25
 """State that holds this much of all its input has keys that do not come again."""
 _MAX_TRIED_CONDITIONS = 8
+_SAMPLED_REJECTS = 5_000
 
 
 def rejects(evidence: Evidence) -> Iterator[Finding]:
     """Late rows have findings of their own."""
     stages = [stage for stage in evidence.stages if stage.counted.rejected > stage.counted.counts.get(LATE, 0)]
-    records = latest_rejects(evidence.database.rejects, evidence.record.name) if stages else None
-    if records is None or (records.height and 2 * records["withdrawn"].sum() >= records.height):
+    if not stages:
+        return
+    records = newest_open(evidence.database.rejects, evidence.record.name, _SAMPLED_REJECTS, message_chars=1000)
+    records = records.reverse().filter(~pl.col("reason").str.starts_with("late:"))
+    if not records.height and not any(stage.rejects_all for stage in stages):
         return
     name = quoted_text(evidence.record.name)
-    advice = (
-        f"SELECT * FROM sys.rejects WHERE job = {name} lists them. "
-        f"Mend the table or the query, then REPLAY REJECTS FOR JOB {name}."
-    )
+    advice = evidence.start_again("Mend the table or the query")
+    if records.height and not records["reader"].has_nulls() and not evidence.record.view:
+        advice += (
+            f" To keep what it has written, choose 'rebuild' in place of that, then REPLAY REJECTS FOR JOB {name}."
+        )
+    if records.height:
+        advice = f"SELECT * FROM sys.rejects WHERE job = {name} lists them. {advice}"
     for stage in stages:
         rejected, noun = stage.counted.rejected, "row" if stage.inputs else "message"
         if stage.rejects_all:
             cause, problem = "all-rejected", f"Every {noun} is rejected here, {rejected:,} so far."
         else:
             cause, problem = "some-rejected", f"{rejected:,} of {counted(stage.counted.rows_in, noun)} rejected here."
-        example = _commonest_reject(records) if stage is stages[0] else None
-        yield Finding(cause, stage.place, f"{problem}\nFor example: {example}" if example else problem, advice)
+        if stage is stages[0] and records.height:
+            problem += f"\nFor example: {_commonest_reject(records)}"
+        yield Finding(cause, stage.place, problem, advice)
 
 
-def _commonest_reject(records: pl.DataFrame) -> str | None:
-    latest = records.unique(["source", "shard", "offset", "message"], keep="last", maintain_order=True)
-    records = latest.filter(~pl.col("withdrawn") & ~pl.col("reason").str.starts_with("late:"))
-    if not records.height:
-        return None
+def _commonest_reject(records: pl.DataFrame) -> str:
     kind = pl.col("reason").str.replace_all(r"""\d+|'[^']*'|"[^"]*\"""", "")
     return words.cut(explain(records.row(records.select(pl.len().over(kind).arg_max()).item(), named=True)), 400)
 

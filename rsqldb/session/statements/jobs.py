@@ -62,7 +62,7 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
         if record.state == "stopped":
             raise SqlError(f"job {name} is stopped; RESUME JOB {quoted_text(name)} first", command.name.start)
         _replay_rejects(prepared, record)
-    else:
+    elif isinstance(command, s.RewindJob):
         read_time = partial(q.instant_us, zone=prepared.settings["table.local-time-zone"])
         offset = None if command.time else 0
         time_us = q.read("TIMESTAMP", command.time.text, read_time, command.time.start) if command.time else None

@@ -24,7 +24,11 @@ def show(prepared: PreparedScript, statement: s.Show) -> None:
         chosen = [row[: len(columns)] for row in rows if _matches(str(row[0]), statement.pattern)]
         prepared.deliver(ResultStream.of(columns, chosen))
 
-    if table := system.TABLES.get(f"sys.{statement.listing.lower()}"):
+    if statement.listing.upper() == "TOPICS":  # Without the database's own, which sys.topics has.
+        prepared.wait_after(
+            lambda: deliver(system.columns_of(system.TOPICS), system.topic_rows(prepared.database.store))
+        )
+    elif table := system.TABLES.get(f"sys.{statement.listing.lower()}"):
         columns = {name: type_ for name, type_ in system.columns_of(table).items() if name != "sql"}
         prepared.wait_after(lambda: deliver(columns, prepared.database.system_rows(table)))
     else:

@@ -9,6 +9,7 @@ from rsqldb.common.types import BIGINT, INT
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.statements import rejects
 from rsqldb.sql.parser import statements as s
 from rsqldb_storage.errors import SettingError
 from rsqldb_storage.protocol import DatabaseStore
@@ -17,6 +18,9 @@ from rsqldb_storage.settings import TopicConfig
 
 def prepare(prepared: PreparedScript, command: s.TopicCommand) -> None:
     name, place = command.name.text, command.name.start
+    if isinstance(command, s.AlterTopic) and name == prepared.database.rejects.topic:
+        rejects.set_retention(prepared, command)
+        return
     topics.check_name(name, place)
     prepared.lock("topic", name)
     try:

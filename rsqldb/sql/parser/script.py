@@ -271,6 +271,9 @@ class _Builder(Transformer[Token, Any]):
     def explain_job(self, name: SqlText) -> s.Body:
         return s.ExplainJob(name)
 
+    def delete_rejects(self, name: SqlText) -> s.Body:
+        return s.DeleteRejects(name)
+
     def replay_rejects(self, name: SqlText) -> s.Body:
         return s.ReplayRejects(name)
 

@@ -250,6 +250,11 @@ class ExplainJob:
 
 
 @dataclass(frozen=True)
+class DeleteRejects:
+    name: SqlText
+
+
+@dataclass(frozen=True)
 class ReplayRejects:
     name: SqlText
 
@@ -267,7 +272,7 @@ Definition = (
     CreateTable | CreateView | CreateMaterializedView | DropRelation | AlterTable | CreateFunction | DropFunction
 )
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
-JobCommand = AlterJob | StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects
+JobCommand = AlterJob | StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects | DeleteRejects
 Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | CancelQuery | Set | Reset | Show | Describe
 
 

@@ -221,6 +221,7 @@ class Reject(BaseModel):
     shard: str | None
     offset: int | None
     message: str | None
+    time_ms: int
 
 
 class Health(BaseModel):

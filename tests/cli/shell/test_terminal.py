@@ -50,7 +50,7 @@ def test_keywords_and_strings_have_colours(shell):
     [
         ("sel", "select"),
         ("SELECT * FROM pay", "SELECT * FROM payments"),
-        ("SELECT * FROM sys.rej", "SELECT * FROM sys.rejects"),
+        ("SELECT * FROM sys.reject_", "SELECT * FROM sys.reject_history"),
         ("SELECT amo", "SELECT amount"),
         ("SELECT 1 FROM payments AS p WHERE p.acc", "SELECT 1 FROM payments AS p WHERE p.account"),
         ("SELECT COALE", "SELECT COALESCE"),

@@ -13,6 +13,8 @@ from functools import partial
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch, Shard, Source
+from rsqldb_engine.connectors.rows import RowsSource
+from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.core.arrays import project
 from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.errors import DataLossError, JobError
@@ -20,8 +22,9 @@ from rsqldb_engine.core.step import REASON, Step
 from rsqldb_engine.runtime.input.source_reader import SourceReader
 from rsqldb_engine.runtime.input.watermarks import marked
 from rsqldb_engine.runtime.options import JobOptions
+from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.reject_records import MAX_MESSAGE_CHARS, readers_of
-from rsqldb_engine.runtime.rejects.rejects import RejectsTopic, read_rejects
+from rsqldb_engine.runtime.rejects.rejects import FIELDS, POSITION, RejectsTopic, read_rejects
 from rsqldb_engine.runtime.step_record import RejectReplay
 
 _OFFSET, _LATEST = "_offset", "_latest"
@@ -59,7 +62,9 @@ class RejectReplayer:
         self._rejects = rejects
         self._feeds = readers
         self._options = options
+        self._deleted_below: int | None = None
         self._readers = readers_of([reader.source.name for reader in readers])
+        self._is_before_start = self._before_start() if position is None else None
         if position is not None and any(reader.cursor.mute for reader in readers):
             self._leave_out_of_rebuild(position)
 
@@ -68,9 +73,11 @@ class RejectReplayer:
         return self.position is not None and self.position < self._options.replay_until
 
     def begin(self) -> RejectReplay | None:
-        """Earlier rejects under the job's name are of input that it has yet to read."""
+        """Earlier rejects under the job's name are superseded, as they are of input that it has yet to read."""
         if self.position is not None:
             return None
+        if not all(isinstance(reader.source, RowsSource) for reader in self._feeds):  # Each INSERT ... VALUES is a job.
+            ledger.supersede(self._rejects, self._job, unless=self._is_before_start)
         self.position = self._rejects.next_offset
         return RejectReplay(self.position, self.position)
 
@@ -89,10 +96,24 @@ class RejectReplayer:
             raise DataLossError("some of the rejected messages that the job was replaying are gone", None)
         return redone
 
+    def _before_start(self) -> pl.Expr:
+        """The rejects of a topic's messages from before the point to which the job was rewound."""
+        earlier = [
+            (pl.col("source") == reader.source.name) & (pl.col("shard") == str(shard)) & (pl.col("offset") < at[1])
+            for reader in self._feeds
+            if isinstance(reader.source, TopicSource)
+            for shard, at in (reader.cursor.mute or reader.cursor).positions.items()
+        ]
+        return pl.any_horizontal(False, *earlier)
+
     def _records(self, start: int, end: int, max_rows: int) -> Iterator[tuple[pl.DataFrame, int]]:
+        if self._deleted_below is None:
+            self._deleted_below = ledger.deleted_below(
+                self._rejects, self._job, start, max(end, self._options.replay_until)
+            )
         for records, reached in read_rejects(self._rejects, start, end, max_rows):
             is_own = (pl.col("job") == self._job) & pl.col("reader").is_not_null() & ~pl.col("withdrawn")
-            yield records.filter(is_own), reached
+            yield records.filter(is_own, pl.col(POSITION) >= self._deleted_below).select(*FIELDS), reached
 
     def _of_source(self, records: pl.DataFrame, rank: int) -> pl.DataFrame:
         return records.filter(source=self._feeds[rank].source.name, reader=self._readers[rank])

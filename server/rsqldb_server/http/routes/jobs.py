@@ -1,8 +1,8 @@
 """The routes for jobs and their rejects."""
 
-import json
 from typing import Annotated
 
+import polars as pl
 from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
@@ -10,9 +10,11 @@ from rsqldb.session.diagnosis import Diagnosis, diagnose
 from rsqldb.session.script import Script
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb_engine.runtime.rejects.ledger import newest_open
+from rsqldb_engine.runtime.rejects.rejects import TIME
 from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http import job_views, models, searching
+from rsqldb_server.http import job_views, models
 from rsqldb_server.http.buffered_result import BufferedResult
 from rsqldb_server.http.routes import messages
 from rsqldb_server.http.routes.inputs import TheService
@@ -20,8 +22,6 @@ from rsqldb_server.http.routes.sql import TIMEOUT_S
 from rsqldb_server.service import Service
 
 router = APIRouter(tags=["jobs"])
-
-_REJECTS_SEARCHED = 100_000
 
 
 @router.get("/jobs")
@@ -77,23 +77,9 @@ async def read_output(service: TheService, job: str, choice: messages.TheChoice)
 def list_rejects(
     service: TheService, job: str | None = None, limit: Annotated[int, Query(ge=1, le=10_000)] = 100
 ) -> list[models.Reject]:
-    """The latest rejects, newest first. `SELECT * FROM sys.rejects` reaches all."""
-    store, topic = service.database.store, service.database.rejects.topic
-    found: list[models.Reject] = []
-    withdrawn: list[models.Reject] = []
-    mark = b"" if job is None else json.dumps(job, ensure_ascii=False).encode()
-    for page in searching.pages_backwards(store, topic, 0, _REJECTS_SEARCHED) if store.has_topic(topic) else ():
-        for fields in (json.loads(line) for line in reversed(page.values.to_list()) if line and mark in line):
-            reject = models.Reject(**{name: fields.get(name) for name in models.Reject.model_fields})
-            if fields.get("withdrawn"):
-                withdrawn.append(reject)
-            elif reject in withdrawn:
-                withdrawn.remove(reject)
-            elif job in (None, reject.job):
-                found.append(reject)
-                if len(found) == limit:
-                    return found
-    return found
+    """The latest open rejects, newest first. `SELECT * FROM sys.rejects` reaches all."""
+    found = newest_open(service.database.rejects, job, limit).with_columns(time_ms=pl.col(TIME).dt.epoch("ms"))
+    return [models.Reject(**fields) for fields in found.select(*models.Reject.model_fields).iter_rows(named=True)]
 
 
 def _summary(service: Service, job: str) -> models.Job:

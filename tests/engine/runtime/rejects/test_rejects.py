@@ -7,7 +7,8 @@ from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.errors import RejectError
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.runtime.rejects.rejects import RejectsTopic, rejects_source
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
+from rsqldb_engine.runtime.rejects.sources import OpenRejectsSource
 from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
 from rsqldb_storage.store import Store
 from tests.engine.runtime.rig import Rig, Spy, hundred_divided_by_v, values
@@ -93,6 +94,8 @@ def test_rejects_of_two_stores_read_as_one_changelog(rig, tmp_path):
         other.produce("in", ["broken"])
         other.run(other.copy(), kept=False)
         topics = [rig.rejects, other.rejects, RejectsTopic(memory, "sys.none")]
-        source = SourceNode("rejects", rejects_source(topics, {"at": "offset"}, "gone"), mark_origin=False)
+        source = SourceNode(
+            "rejects", OpenRejectsSource(topics, {"at": "offset"} | {"gone": "withdrawn"}), mark_origin=False
+        )
         other.run(Topology((source, OperatorNode("spy", spy := Spy(), (0,)))), kept=False)
     assert spy.batches[0][0].rows() == [(None, False), (None, True), (0, False)]

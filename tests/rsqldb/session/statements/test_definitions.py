@@ -156,7 +156,11 @@ def test_a_fault_has_its_place_and_changes_nothing(db, sql, reason):
 def test_a_table_made_over_old_messages_says_so(db, caplog):
     db.execute("CREATE TABLE o AS SELECT 1 AS a")
     assert not caplog.text
-    assert list(db.query("CREATE OR REPLACE TABLE o AS SELECT 2 AS a; SELECT COUNT(*) FROM sys.topics")) == [(1,)]
+    assert list(
+        db.query(
+            "CREATE OR REPLACE TABLE o AS SELECT 2 AS a; SELECT COUNT(*) FROM sys.topics WHERE topic NOT LIKE 'sys.%'"
+        )
+    ) == [(1,)]
     assert "DROP TOPIC 'o'" in caplog.text
 
 

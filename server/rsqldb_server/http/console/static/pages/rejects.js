@@ -3,9 +3,11 @@
 import { get } from "../api.js";
 import { html, update } from "../dom.js";
 import { cellText, empty, faultBox, heading, link, table } from "../parts/blocks.js";
+import { moment } from "../words.js";
 
 const LIMIT = 200;
 const COLUMNS = [
+  ["Time", (reject) => moment(reject.time_ms)],
   ["Job", (reject) => reject.job && link("jobs", reject.job)],
   ["Reason", (reject) => cellText(reject.reason), "half"],
   ["Source", (reject) => cellText(reject.source)],
