@@ -11,6 +11,7 @@ from rsqldb_storage.format.records import BATCH_BYTES, RecordBatch, Span
 from rsqldb_storage.messages import Messages, Values
 
 _FOLD_KEYS = 1 << 18
+_LARGE_BYTES = BATCH_BYTES // 8  # Merging a record of this size would cost a rewrite, and save next to nothing.
 _MERGE_WINDOW_MS = 60_000  # A record has one age, so only messages of about the same age share one.
 
 
@@ -60,6 +61,11 @@ def rewrites(batches: Iterable[RecordBatch], stale: Integers) -> Iterator[tuple[
     changed, size_bytes, stored_ms = False, 0, None
     for batch in batches:
         low, high = stale.searchsorted([batch.span.start, batch.span.end])
+        if low == high and batch.messages.size_bytes >= _LARGE_BYTES:
+            if changed:
+                yield _merged(group)
+            group, changed, size_bytes, stored_ms = [], False, 0, None
+            continue
         left = batch.messages.filter(~np.isin(batch.offsets, stale[low:high]))
         is_other_age = stored_ms is not None and abs(batch.span.stored_ms - stored_ms) > _MERGE_WINDOW_MS
         if size_bytes and len(left) and (is_other_age or size_bytes + left.size_bytes > BATCH_BYTES):

@@ -117,6 +117,19 @@ def test_a_local_topic_serves_the_runs_that_never_spilled(disk, store, tmp_path,
     assert_nothing_is_left_over(disk, store)
 
 
+def test_compaction_does_not_write_live_blocks_again(disk, store, tmp_path):
+    def log_bytes():
+        return sum(path.stat().st_size for path in tmp_path.rglob("0*.log") if "state" not in path.parts[-2:])
+
+    job = Counter(disk, store, local=True).run(1)
+    job.step(np.arange(100_000))
+    job.save()
+    before = log_bytes()
+    store.tick()
+    assert before < log_bytes() < 1.1 * before
+    assert len(Counter(disk, store, local=True).rows.find(pl.DataFrame({"k": range(100_000)}))) == 100_000
+
+
 def test_a_lost_local_topic_leaves_no_checkpoint_with_holes(disk, store):
     Counter(disk, store, local=True).run(2)
     store.drop_topic(TOPIC)
