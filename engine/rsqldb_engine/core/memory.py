@@ -1,7 +1,11 @@
 """The memory budget of the process, which its jobs and queries share."""
 
+import ctypes
+import mmap
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,10 +16,13 @@ from rsqldb_engine.core.errors import JobError
 MAX_PIECE_BYTES = 32 << 20
 _MIN_PIECE_BYTES = 1 << 20
 
-_RESERVED_BYTES = 224 << 20
+_RESERVED_BYTES = 300 << 20
 """For the interpreter, its libraries and the write buffers of the store."""
 _STATE_SHARE = 0.3
 """Of the rest. Merges and checkpoints hold copies of state, and steps need room for their rows."""
+_HIGH_WATER = 0.8
+"""The share of the limit past which the process gives back free memory, and keeps less state in memory."""
+_CHECK_INTERVAL_S = 0.2
 
 
 class MemoryLimitError(JobError):
@@ -60,6 +67,8 @@ class MemoryBudget:
         self._lock = threading.Lock()
         self._shares: set[MemoryShare] = set()
         self._wanted_bytes = 0
+        self._excess_bytes = 0
+        self._next_check_s = 0.0
 
     @property
     def limit_bytes(self) -> int:
@@ -80,7 +89,8 @@ class MemoryBudget:
     @property
     def state_bytes(self) -> int:
         """How much state may be in memory, over all jobs and queries."""
-        return int(max(self.limit_bytes - _RESERVED_BYTES, self.limit_bytes // 8) * _STATE_SHARE)
+        planned_bytes = int(max(self.limit_bytes - _RESERVED_BYTES, self.limit_bytes // 8) * _STATE_SHARE)
+        return max(planned_bytes - self._excess_bytes, planned_bytes // 4)
 
     @property
     def piece_bytes(self) -> int:
@@ -91,6 +101,17 @@ class MemoryBudget:
     def batch_bytes(self) -> int:
         """The most that one source gives to one step. It shrinks while many jobs and queries are at work."""
         return max(self.limit_bytes // (32 * max(len(self._busy), 1)), _MIN_PIECE_BYTES)
+
+    def check_process(self) -> None:
+        """Compare the process's true size with the limit, now and then. Allocators and clients take memory too."""
+        if sys.platform != "linux" or time.monotonic() < self._next_check_s:
+            return
+        self._next_check_s = time.monotonic() + _CHECK_INTERVAL_S
+        high_bytes = int(self.limit_bytes * _HIGH_WATER)
+        if _resident_bytes() > high_bytes and hasattr(_libc(), "malloc_trim"):  # Only glibc has it.
+            _libc().malloc_trim(0)
+        # An excess is forgotten slowly, or state would be loaded and spilled in turn.
+        self._excess_bytes = max(_resident_bytes() - high_bytes, int(self._excess_bytes * 0.98))
 
     def open_share(self) -> MemoryShare:
         share = MemoryShare(self)
@@ -136,6 +157,15 @@ class MemoryBudget:
                 f"{what} would take more than {self.limit_bytes // copies >> 20:,} MiB at once, which the memory limit "
                 f"of {self.limit_bytes >> 20:,} MiB has no room for; ask for less, or raise it with --memory-limit"
             )
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @cache

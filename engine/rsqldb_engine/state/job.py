@@ -64,6 +64,7 @@ class JobState:
 
     def fit_in_memory(self) -> None:
         """Spill what exceeds the allowance, and load what has room again. Not while an operator is at work."""
+        BUDGET.check_process()
         if (runs := self._runs()) or self.share.wanted_bytes:
             self._take_allowance(runs)
             settle(runs, self._spill)

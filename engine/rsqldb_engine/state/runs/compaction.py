@@ -14,7 +14,8 @@ TINY_ROWS = 256
 SMALL_ROWS = 1 << 14
 LARGE_ROWS = 1 << 18
 CHUNK_BYTES = 1 << 20
-"""How much of each run a streaming merge holds."""
+"""How much of each run a streaming merge holds, as far as `_MERGE_BYTES` goes for all of them."""
+_MERGE_BYTES = 8 << 20
 _MAX_WAITING = 96
 """So many runs merge even if nothing has searched them."""
 
@@ -112,7 +113,8 @@ def _merge(runs: Sequence[SortedRun], home: SpillContext, index: Index) -> Sorte
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
         merged = SortedRun.in_memory(home, index, merged_block(blocks, live).unpinned())
     else:
-        chunks = _merged_chunks([_live_chunks(run) for run in runs])
+        chunk_bytes = min(CHUNK_BYTES, _MERGE_BYTES // len(runs))
+        chunks = _merged_chunks([_live_chunks(run) for run in runs], chunk_bytes)
         merged = SortedRun.on_disk(home, index, chunks, sum(run.live.count for run in runs), size_bytes)
     merged.heat = sum(run.heat for run in runs)
     return merged
@@ -132,10 +134,10 @@ def _live_chunks(run: SortedRun) -> Iterator[Block]:
             yield block.slice(first, first + chunk_rows) if whole else block.take(rows[first : first + chunk_rows])
 
 
-def _merged_chunks(sources: list[Iterator[Block]]) -> Iterator[Block]:
+def _merged_chunks(sources: list[Iterator[Block]], chunk_bytes: int) -> Iterator[Block]:
     held: list[Block | None] = [None] * len(sources)
     while True:
-        held = list(map(_topped_up, held, sources))
+        held = [_topped_up(block, source, chunk_bytes) for block, source in zip(held, sources, strict=True)]
         present = [(place, block) for place, block in enumerate(held) if block is not None]
         if not present:
             return
@@ -150,8 +152,8 @@ def _merged_chunks(sources: list[Iterator[Block]]) -> Iterator[Block]:
         yield merged_block(ready)
 
 
-def _topped_up(held: Block | None, source: Iterator[Block]) -> Block | None:
+def _topped_up(held: Block | None, source: Iterator[Block], chunk_bytes: int) -> Block | None:
     blocks = [] if held is None else [held]
-    while sum(block.size_bytes for block in blocks) < CHUNK_BYTES and (block := next(source, None)) is not None:
+    while sum(block.size_bytes for block in blocks) < chunk_bytes and (block := next(source, None)) is not None:
         blocks.append(block)
     return joined_block(blocks, contiguous=False) if blocks else None
