@@ -13,6 +13,9 @@ from rsqldb.sql.parser.tokens import MAX_NESTING, tokenize, too_deep
 
 Item = TypeVar("Item")
 
+MAX_TERMS = 10_000
+"""Planning a chain of operators takes time with the square of its length."""
+
 # How tightly operators hold their operands.
 _OR, _AND, _NOT, _IS, _COMPARISON, _RANGE, _CONCATENATION, _SUM, _PRODUCT, _SIGN = range(10)
 _BINARY: dict[TokenType, tuple[int, type[exp.Expr]]] = {
@@ -90,9 +93,11 @@ class ScalarParser(LiteralParser):
         try:
             if self._depth > 2 * MAX_NESTING:
                 raise too_deep(self.text, self._curr or self._prev)
-            left = self._prefixed()
+            left, terms = self._prefixed(), 1
             while left is not None and (longer := self._continued(left, weakest)) is not None:
-                left = longer
+                left, terms = longer, terms + 1
+                if terms > MAX_TERMS:
+                    self.refuse(f"an expression may chain at most {MAX_TERMS:,} terms; a list after IN may be longer")
             return left
         finally:
             self._depth -= 1

@@ -9,7 +9,13 @@ from sqlglot import exp
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.names import match_name
-from rsqldb.sql.binder.exprs.aggregates import BoundCall, bind_aggregate, names_aggregate, written_call
+from rsqldb.sql.binder.exprs.aggregates import (
+    BoundCall,
+    bind_aggregate,
+    compute_arguments,
+    names_aggregate,
+    written_call,
+)
 from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
 from rsqldb.sql.binder.exprs.python import result_of
 from rsqldb.sql.binder.exprs.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
@@ -118,7 +124,7 @@ class Grouping:
         keys = tuple(self._keys.values())
         node = extend(node, ((column, value) for value, column in self._keys.items()))
         calls = []
-        known: dict[Expression, Column] = {}
+        node, known = compute_arguments(node, self._calls)
         for bound, output in self._calls.items():
             node, planned = bound.planned(node, output, known)
             calls.append(planned)

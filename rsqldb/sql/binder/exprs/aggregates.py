@@ -1,6 +1,6 @@
 """Binds calls of aggregate functions: their syntax and their types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from sqlglot import exp
@@ -175,10 +175,19 @@ class BoundCall:
         )
 
 
+def compute_arguments(node: Node, calls: Iterable[BoundCall]) -> tuple[Node, dict[Expression, Column]]:
+    """The node with the calls' arguments, in one projection however many there are, and `known` for `planned`."""
+    values = [value for call in calls for value in (call.argument, call.filter) if value and not is_volatile(value)]
+    node, columns = compute(node, values)
+    return node, dict(zip(values, columns, strict=True))
+
+
 def _computed(node: Node, value: Expression | None, known: dict[Expression, Column]) -> tuple[Node, Column | None]:
     if value is None:
         return node, None
-    node, (column,) = compute(node, [known.get(value, value)])
+    if value in known:
+        return node, known[value]
+    node, (column,) = compute(node, [value])
     if not is_volatile(value):
         known[value] = column
     return node, column

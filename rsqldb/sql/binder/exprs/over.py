@@ -15,6 +15,7 @@ from rsqldb.sql.binder.exprs.aggregates import (
     SortValue,
     WrittenCall,
     bind_aggregate,
+    compute_arguments,
     names_aggregate,
     sort_value,
     with_sorts,
@@ -108,7 +109,7 @@ def _over(node: Node, partitioning: _Partitioning, calls: Sequence[tuple[_Call, 
     node, partition = compute(node, partitioning.partition, "partition")
     node, order = with_sorts(node, partitioning.order)
     planned = []
-    known: dict[Expression, Column] = {}
+    node, known = compute_arguments(node, (call.bound for call, _ in calls))
     for call, output in calls:
         node, aggregate = call.bound.planned(node, output, known)
         node, default = compute(node, [call.default] if call.default else [], "default")
