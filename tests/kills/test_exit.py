@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -17,3 +18,11 @@ def test_a_program_that_never_closes_its_connection_leaves_its_jobs_whole(tmp_pa
     with rsqldb.connect(tmp_path / "data") as db:
         assert list(db.query("SELECT status FROM sys.jobs")) == [("waiting",)]
         assert list(db.query("SELECT * FROM counts")) == [("a", 200_000)]
+
+
+def test_a_first_job_may_compile_its_kernels_while_the_program_ends(tmp_path):
+    program = PROGRAM.replace("""[{"k": "a"}] * 200_000""", """['{"k": "a"}']""")
+    cold = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=cold, capture_output=True, text=True)
+    assert ended.returncode == 0
+    assert [line.split(",")[0] for line in ended.stderr.splitlines()] == ["Compiling for this machine"]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rsqldb_engine.connectors.job_context import StoppedError
 from rsqldb_engine.core.errors import StepCancelledError
+from rsqldb_engine.kernels.jit import import_numba
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.log.assignment import has_assignment
 from rsqldb_engine.runtime.log.step_log import check_still_ours
@@ -85,6 +86,8 @@ class JobRunner:
         return self._report
 
     def start(self) -> None:
+        if self._storage is not None or self._options.mode == "follow":  # It may still be at work as the program ends.
+            import_numba()
         threading.Thread(target=self._live, name=f"job {self.name}", daemon=True).start()
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, update_wrapper
+from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -34,6 +35,11 @@ def kernel(function: _F) -> _F:
 def subroutine(function: _F) -> _F:
     """A compiled function that only compiled code calls. It is inlined, so a large one should have few callers."""
     return cast(_F, _Subroutine(function))
+
+
+def import_numba() -> None:
+    """For whoever may call a kernel from an exit handler. If Numba is first imported there, its own never run."""
+    import_module("numba")
 
 
 def checks_bounds() -> bool:
