@@ -36,7 +36,7 @@ class Service:
         self.sessions = ClientSessions(database, settings)
         self.scripts = ScriptLog(database)
         self.streams = EventStreams(settings)
-        self.member: Replica | None = None
+        self.replica: Replica | None = None
         """A server's part in replication."""
         self.at_stop: set[Callable[[], None]] = set()
         """Wakes the requests that wait for messages."""

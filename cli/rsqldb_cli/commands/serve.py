@@ -39,8 +39,8 @@ def serve(data: Path | None, config: Path | None, flags: Mapping[str, Any]) -> N
         for protocol, port in server.wire_ports.items():
             terminal.say(f"answering {protocol} clients on port {port}")
         terminal.say(f"serving {kept} at {server.url}")
-        assert server.service.member is not None
-        return server.service.member.has_new_role.wait()
+        assert server.service.replica is not None
+        return server.service.replica.has_new_role.wait()
 
     with suppress(KeyboardInterrupt):
         serve_in_each_role(data, config, flags, run)

@@ -130,7 +130,7 @@ class JobRunner:
 
     def rescale(self, scaling: ParallelismConfig) -> None:
         """Move to so many workers, and return once it runs there. It goes on while new ones start."""
-        rescaler = self._make_elastic()
+        rescaler = self._make_rescaler()
         rescaler.set_target(scaling)
         self._wake.set()
         with self._changed:
@@ -141,13 +141,13 @@ class JobRunner:
     def recover(self) -> None:
         """Finish the steps that a crash left in the log, and read nothing new. The job must not be running."""
         if self._storage and self._scaling and has_assignment(self._storage.store, self.name):
-            self._make_elastic().recover()
+            self._make_rescaler().recover()
             return
         self._options = replace(self._options, fail_on_reject=False)  # Part of a logged step's output may be out.
         with self._open_alone() as run:
             run.finish_replay()
 
-    def _make_elastic(self) -> "Rescaler":
+    def _make_rescaler(self) -> "Rescaler":
         from rsqldb_engine.cluster.rescale import Rescaler  # Most jobs never leave their process.
 
         assert self._storage is not None and self._scaling is not None
@@ -160,7 +160,7 @@ class JobRunner:
     def _open(self) -> StreamTask:
         storage, scaling = self._storage, self._scaling
         if storage and scaling and (self._rescaler or scaling.workers or has_assignment(storage.store, self.name)):
-            run = self._make_elastic().open(**self._run_arguments, stopping=self._stop)
+            run = self._make_rescaler().open(**self._run_arguments, stopping=self._stop)
             # At exit, the last to be registered comes first, and Ray must still be there for the last checkpoint.
             atexit.unregister(self._end)
             atexit.register(self._end)

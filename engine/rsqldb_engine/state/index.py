@@ -37,7 +37,7 @@ class Ranges:
     limit: Indices | None = None
     """How many live rows are wanted, ties aside."""
     from_end: bool = False
-    most_rows: int | None = None
+    max_rows: int | None = None
     """Give up, with `TooManyRows`, if they hold more."""
 
     def take(self, which: Indices) -> "Ranges":
@@ -45,7 +45,7 @@ class Ranges:
         high = low if self.high is self.low else self.high[which]
         hashes = None if self.hashes is None else self.hashes[which]
         limit = None if self.limit is None else self.limit[which]
-        return Ranges(low, high, hashes, limit, self.from_end, self.most_rows)
+        return Ranges(low, high, hashes, limit, self.from_end, self.max_rows)
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ Limit = int | NDArray[Any] | None
 class IndexedState:
     """A multiset of rows, indexed by key columns and perhaps an order column. A call costs what it touches."""
 
-    def __init__(self, home: SpillContext, index: Index, ttl_us: int | None) -> None:
-        self._spill = home
+    def __init__(self, spill_context: SpillContext, index: Index, ttl_us: int | None) -> None:
+        self._spill = spill_context
         self._index = index
         self._ttl_us = ttl_us
         self._empty: pl.DataFrame | None = None
@@ -39,13 +39,15 @@ class IndexedState:
         self._now_us = 0
 
     @staticmethod
-    def restore(home: SpillContext, record: dict[str, Any]) -> "IndexedState":
+    def restore(spill_context: SpillContext, record: dict[str, Any]) -> "IndexedState":
         order = None if record["order"] is None else SortKey(*record["order"])
-        collection = IndexedState(home, Index(tuple(record["key"]), order, record["order_first"]), record["ttl_us"])
+        collection = IndexedState(
+            spill_context, Index(tuple(record["key"]), order, record["order_first"]), record["ttl_us"]
+        )
         if record["schema"] is not None:
             collection._adopt(pl.read_ipc_stream(record["schema"]).schema)
         collection._now_us = record["now_us"]
-        collection.runs = [SortedRun.restore(home, collection._index, run) for run in record["runs"]]
+        collection.runs = [SortedRun.restore(spill_context, collection._index, run) for run in record["runs"]]
         return collection
 
     def snapshot(self) -> dict[str, Any]:
@@ -119,7 +121,7 @@ class IndexedState:
         high: pl.Series | None = None,
         first: Limit = None,
         last: Limit = None,
-        most_rows: int | None = None,
+        max_rows: int | None = None,
     ) -> ProbeResult:
         """The rows with each probe's key, by probe, then in the collection's order, then as they were inserted.
 
@@ -129,7 +131,7 @@ class IndexedState:
 
         With `order_first`, probes that have the order column match on it too, the only cheap way to find a key.
 
-        With `most_rows`, it raises `TooManyRows` rather than gather more; then `count` helps to cut the probes up.
+        With `max_rows`, it raises `TooManyRows` rather than gather more; then `count` helps to cut the probes up.
         """
         if not probes.height or not self.runs:
             return self._nothing(columns)
@@ -140,7 +142,7 @@ class IndexedState:
             low = high = probes.get_column(order.column)
         low, high = self._as_order_values(low, high)
         ranges = self._index.ranges(probes, low, high)
-        ranges.most_rows = most_rows
+        ranges.max_rows = max_rows
         if first is not None and last is not None:
             raise ValueError("give either first or last")
         if (limit := last if first is None else first) is not None:
@@ -189,11 +191,11 @@ class IndexedState:
         that have the value and the key of the last of them.
         """
         assert self._index.order_first and self._index.order is not None
-        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]), most_rows=first)
+        ranges = Ranges(np.array([complex(-np.inf, 0)]), np.array([complex(bound - 1, np.inf)]), max_rows=first)
         try:
             candidates = probing.collect(self.runs, ranges, self._needed(columns))
         except TooManyRows:
-            ranges.most_rows = None
+            ranges.max_rows = None
             leading = probing.collect(self.runs, replace(ranges, limit=np.array([first])), [self._index.order.column])
             if first and leading is not None and len(leading.keys) >= first:
                 last = np.sort(leading.keys)[first - 1 : first]
@@ -280,8 +282,8 @@ class IndexedState:
             for start, block in run.blocks():
                 run.live.delete(np.flatnonzero(~test(block.frame)) + start)
 
-    def emptied(self, home: SpillContext) -> "IndexedState":
-        return IndexedState(home, self._index, self._ttl_us)
+    def emptied(self, spill_context: SpillContext) -> "IndexedState":
+        return IndexedState(spill_context, self._index, self._ttl_us)
 
     def _as_order_values(self, low: pl.Series | None, high: pl.Series | None) -> tuple[pl.Series | None, ...]:
         if low is None and high is None:

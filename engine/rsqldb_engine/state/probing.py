@@ -31,7 +31,7 @@ def collect(runs: Sequence[SortedRun], ranges: Ranges, columns: list[str] | None
     # Searching in the order of the keys is several times faster, as neighbouring searches share cache lines.
     order = stable_order(ranges.low) if len(ranges.low) >= _MANY_PROBES else None
     ranges = ranges if order is None else ranges.take(order)
-    pieces, room = [], float("inf") if ranges.most_rows is None else ranges.most_rows
+    pieces, room = [], float("inf") if ranges.max_rows is None else ranges.max_rows
     for place, run in enumerate(runs):
         for hits in searching.search(run, ranges, columns):
             if (room := room - len(hits.owners)) < 0:

@@ -35,8 +35,8 @@ class Value(Generic[T]):
 
 
 class StateScope:
-    def __init__(self, home: SpillContext) -> None:
-        self._spill = home
+    def __init__(self, spill_context: SpillContext) -> None:
+        self._spill = spill_context
         self._collections: dict[str, IndexedState] = {}
         self._cells: dict[str, Any] = {}
 
@@ -46,10 +46,12 @@ class StateScope:
         return cls(SpillContext(LocalStateStore(RocksDbBackend(), ""), BlockCache(0), None))
 
     @classmethod
-    def restore(cls, home: SpillContext, record: dict[str, Any]) -> "StateScope":
-        scope = cls(home)
+    def restore(cls, spill_context: SpillContext, record: dict[str, Any]) -> "StateScope":
+        scope = cls(spill_context)
         scope._cells = msgpack.unpackb(record["values"], strict_map_key=False)
-        scope._collections = {name: IndexedState.restore(home, each) for name, each in record["collections"].items()}
+        scope._collections = {
+            name: IndexedState.restore(spill_context, each) for name, each in record["collections"].items()
+        }
         return scope
 
     def snapshot(self) -> dict[str, Any]:

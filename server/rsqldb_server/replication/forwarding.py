@@ -60,7 +60,7 @@ class Forwarder:
         return httpx.AsyncClient(transport=transport, timeout=httpx.Timeout(None, connect=GREETING_TIMEOUT_S))
 
     async def forward(self, request: Request, forward: Forward) -> Response:
-        replica = self._service.member
+        replica = self._service.replica
         assert replica is not None
         leader = replica.role.replica_state.leader
         if leader is None or _FORWARDED_HEADER in request.headers:
@@ -112,7 +112,7 @@ class Forwarder:
     async def _chunks(
         self, reply: httpx.Response, writes: bool, leader: str, passing_session: str | None
     ) -> AsyncGenerator[bytes, None]:
-        replica = self._service.member
+        replica = self._service.replica
         assert replica is not None
         try:
             replica.forwarded += writes

@@ -30,7 +30,7 @@ _STORE_READS = re.compile(
 async def steer(request: Request) -> None:
     """The check before every route of the API. Scripts are routed once they are parsed."""
     service: Service = request.app.state.service
-    replica, path = service.member, request.scope["path"]
+    replica, path = service.replica, request.scope["path"]
     if replica is None or not replica.role.is_replicated or _OF_SCRIPTS.fullmatch(path):
         return
     if path.startswith("/api/v1/streams/"):
@@ -46,7 +46,7 @@ async def steer(request: Request) -> None:
 
 
 def steer_script(service: Service, visit: ClientSession, script: Script, request: Request) -> None:
-    replica = service.member
+    replica = service.replica
     if replica is None or not replica.role.is_replicated:
         return
     is_trial = request.scope["path"].endswith(("/validate", "/explain"))

@@ -28,8 +28,8 @@ class Changes:
         self.random, self.schema, self.make_row, self.updating = random, schema, make_row, updating
         self.rows = []
 
-    def batch(self, most_rows):
-        size = self.random.randint(0, most_rows)
+    def batch(self, max_rows):
+        size = self.random.randint(0, max_rows)
         removals = self.random.randint(0, min(size, len(self.rows))) if self.updating else 0
         changes = [(self.rows.pop(self.random.randrange(len(self.rows))), -1) for _ in range(removals)]
         changes += [(self.make_row(), 1) for _ in range(size - removals)]

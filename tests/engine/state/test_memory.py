@@ -136,11 +136,11 @@ def test_a_search_gives_up_before_it_gathers_too_much(disk, rows_visited, limit)
     collection.insert(rows(0, 300))
     state.begin_step(0)
     with pytest.raises(TooManyRows):
-        collection.find(rows(0, 1000), most_rows=5000)
+        collection.find(rows(0, 1000), max_rows=5000)
     assert not rows_visited
     with pytest.raises(TooManyRows):
-        collection.find(rows(0, 4), most_rows=5000)
-    assert len(collection.find(rows(0, 3), most_rows=5000)) == 3900
+        collection.find(rows(0, 4), max_rows=5000)
+    assert len(collection.find(rows(0, 3), max_rows=5000)) == 3900
 
 
 @pytest.mark.parametrize("batch_rows", [1, 100, 5000])

@@ -20,7 +20,7 @@ def start(tmp_path, monkeypatch):
         return nodes[-1]
 
     yield start
-    for node in sorted(nodes, key=lambda node: not node.service.member.role.leads):  # A leader waits for its follower.
+    for node in sorted(nodes, key=lambda node: not node.service.replica.role.leads):  # A leader waits for its follower.
         node.stop()
     ports.close()
 

@@ -25,7 +25,7 @@ class Node(Api):
                 Api.__init__(self, server.url, server.service)
                 opened.set_result(server)
             self.service = server.service
-            return not self._stopping and server.service.member.has_new_role.wait() and not self._stopping
+            return not self._stopping and server.service.replica.has_new_role.wait() and not self._stopping
 
         def live():
             try:
@@ -53,6 +53,6 @@ class Node(Api):
 
     def stop(self):
         self._stopping = True
-        self.service.member.has_new_role.set()
+        self.service.replica.has_new_role.set()
         self._thread.join()
         self.http.close()

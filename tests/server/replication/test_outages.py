@@ -15,13 +15,13 @@ from tests.server.serving import until
 
 def held_up(follower):
     """It takes in nothing, and so confirms nothing."""
-    return follower.service.member.fetcher._taking
+    return follower.service.replica.fetcher._taking
 
 
 @contextmanager
 def unconfirmed(leader, follower):
     """Writes are stored, and then fail for want of a confirmation."""
-    quorum = leader.service.member.role.quorum
+    quorum = leader.service.replica.role.quorum
     with held_up(follower), pytest.MonkeyPatch.context() as patch:
         patch.setattr(quorum, "present", lambda: {follower.url: quorum.confirmed})
         patch.setattr(quorum, "timeout_s", 0.05)

@@ -65,7 +65,7 @@ def test_a_follower_forgets_a_url_that_was_a_mistake(start):
     with stranger(502) as (mistake, _):
         start("b", follow_leader=mistake).stop()
     follower = start("b", follow_leader=leader.url).wait_until(connected=True)
-    assert list(follower.service.member.role.replica_state.peers) == [leader.url]
+    assert list(follower.service.replica.role.replica_state.peers) == [leader.url]
 
 
 def test_a_client_goes_past_a_proxy_whose_server_is_down(start):

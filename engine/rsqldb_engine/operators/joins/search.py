@@ -72,7 +72,7 @@ def find_in_slices(
 ) -> Iterator[ProbeResult]:
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
     try:
-        return iter([held.find(probes, low=low, high=high, most_rows=MAX_PAIRS)])
+        return iter([held.find(probes, low=low, high=high, max_rows=MAX_PAIRS)])
     except TooManyRows:
         return _slices(held, probes, low, high)
 

@@ -62,7 +62,7 @@ class Block:
 
         def live_rows(starts: Indices, stops: Indices, owners: Indices | None = None) -> tuple[Indices, Indices]:
             room = int((stops - starts).sum())
-            if owners is not None and ranges.most_rows is not None and room > ranges.most_rows:
+            if owners is not None and ranges.max_rows is not None and room > ranges.max_rows:
                 raise TooManyRows
             owners, rows = live_positions(
                 np.arange(len(starts)) if owners is None else owners, starts, stops, alive, room

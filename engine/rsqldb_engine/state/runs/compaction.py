@@ -20,36 +20,38 @@ _MAX_WAITING = 96
 """So many runs merge even if nothing has searched them."""
 
 
-def tidy(runs: list[SortedRun], home: SpillContext, index: Index) -> None:
+def tidy(runs: list[SortedRun], spill_context: SpillContext, index: Index) -> None:
     """Free deleted and expired rows."""
     for place in reversed(range(len(runs))):
         if _is_spent(runs[place]):
             runs.pop(place).discard()
         elif _is_wasteful(runs[place]):
-            _replace(runs, slice(place, place + 1), home, index)
+            _replace(runs, slice(place, place + 1), spill_context, index)
 
 
-def add(runs: list[SortedRun], block: Block, home: SpillContext, index: Index) -> None:
-    newest = SortedRun.in_memory(home, index, block)
+def add(runs: list[SortedRun], block: Block, spill_context: SpillContext, index: Index) -> None:
+    newest = SortedRun.in_memory(spill_context, index, block)
     runs.append(newest)
-    while (places := _due(runs, home)) is not None:
-        _replace(runs, places, home, index)
+    while (places := _due(runs, spill_context)) is not None:
+        _replace(runs, places, spill_context, index)
     if runs and runs[-1] is newest:
         newest.resident = block.unpinned()
 
 
-def _replace(runs: list[SortedRun], places: slice, home: SpillContext, index: Index) -> None:
+def _replace(runs: list[SortedRun], places: slice, spill_context: SpillContext, index: Index) -> None:
     old = runs[places]
-    merged = _merge(old, home, index)
+    merged = _merge(old, spill_context, index)
     runs[places] = [merged] if len(merged) else []
     for run in old:
         run.discard()
 
 
-def _due(runs: Sequence[SortedRun], home: SpillContext) -> slice | None:
+def _due(runs: Sequence[SortedRun], spill_context: SpillContext) -> slice | None:
     """The next runs to merge, if any. Cold runs merge among themselves, so that recent rows stay in memory."""
     warm = next((place + 1 for place in reversed(range(len(runs))) if runs[place].resident is None), 0)
-    return _due_among(runs, warm, len(runs), _max_resident_bytes(home)) or _due_among(runs, 0, warm, float("inf"))
+    return _due_among(runs, warm, len(runs), _max_resident_bytes(spill_context)) or _due_among(
+        runs, 0, warm, float("inf")
+    )
 
 
 def _due_among(runs: Sequence[SortedRun], start: int, stop: int, max_bytes: float) -> slice | None:
@@ -106,23 +108,27 @@ def _is_spent(run: SortedRun) -> bool:
     return not run.live.count or any(run.span(column)[1] < floor for column, floor in run.floors.items())
 
 
-def _merge(runs: Sequence[SortedRun], home: SpillContext, index: Index) -> SortedRun:
+def _merge(runs: Sequence[SortedRun], spill_context: SpillContext, index: Index) -> SortedRun:
     blocks = [run.resident for run in runs if run.resident is not None]
     size_bytes = sum(run.size_bytes for run in runs)
-    if len(blocks) == len(runs) and size_bytes <= _max_resident_bytes(home):
+    if len(blocks) == len(runs) and size_bytes <= _max_resident_bytes(spill_context):
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
-        merged = SortedRun.in_memory(home, index, merged_block(blocks, live).unpinned())
+        merged = SortedRun.in_memory(spill_context, index, merged_block(blocks, live).unpinned())
     else:
         chunk_bytes = min(CHUNK_BYTES, _MERGE_BYTES // len(runs))
         chunks = _merged_chunks([_live_chunks(run) for run in runs], chunk_bytes)
-        merged = SortedRun.on_disk(home, index, chunks, sum(run.live.count for run in runs), size_bytes)
+        merged = SortedRun.on_disk(spill_context, index, chunks, sum(run.live.count for run in runs), size_bytes)
     merged.heat = sum(run.heat for run in runs)
     return merged
 
 
-def _max_resident_bytes(home: SpillContext) -> float:
+def _max_resident_bytes(spill_context: SpillContext) -> float:
     """A merge in memory needs room for a copy, and its result can leave memory only as a whole."""
-    return float("inf") if home.memory_limit_bytes is None else max(home.memory_limit_bytes // 4, CHUNK_BYTES)
+    return (
+        float("inf")
+        if spill_context.memory_limit_bytes is None
+        else max(spill_context.memory_limit_bytes // 4, CHUNK_BYTES)
+    )
 
 
 def _live_chunks(run: SortedRun) -> Iterator[Block]:

@@ -94,14 +94,14 @@ class RunFile:
     def write_block(self, block: Block, put: PutPart | None = None) -> bool:
         return self.write([block], len(block), block.size_bytes, put)
 
-    def write(self, chunks: Iterable[Block], most_rows: int, max_bytes: int, put: PutPart | None = None) -> bool:
+    def write(self, chunks: Iterable[Block], max_rows: int, max_bytes: int, put: PutPart | None = None) -> bool:
         """Store the rows, which come in order, locally or through `put`. False if they were stored already."""
         with self._lock:
             if self.parts:
                 return False
             writer = BlobWriter(put or self._local_store.put)
             try:
-                if directory := self._write_blocks(writer, chunks, bloom.empty(most_rows, max_bytes)):
+                if directory := self._write_blocks(writer, chunks, bloom.empty(max_rows, max_bytes)):
                     self.id, self._directory_part = writer.id, writer.parts
                     writer.append(directory.encode())
                     self.parts = writer.parts

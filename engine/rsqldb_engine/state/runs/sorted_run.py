@@ -28,7 +28,7 @@ _ROWS_PER_SEARCH = 30
 class SpillContext:
     """Where a job's runs go when they leave memory."""
 
-    shelf: LocalStateStore
+    local_store: LocalStateStore
     cache: BlockCache
     memory_limit_bytes: int | None
     """The job's allowance, which follows the state of the process's other jobs."""
@@ -50,8 +50,8 @@ class RunSnapshot:
 class SortedRun:
     """An immutable run of sorted rows. Its rows can only be marked as deleted, or expire."""
 
-    def __init__(self, home: SpillContext, file: RunFile, rows: int, size_bytes: int) -> None:
-        self._spill = home
+    def __init__(self, spill_context: SpillContext, file: RunFile, rows: int, size_bytes: int) -> None:
+        self._spill = spill_context
         self.file = file
         self.size_bytes = size_bytes
         self.resident: Block | None = None
@@ -68,14 +68,14 @@ class SortedRun:
         self._spans: dict[str, tuple[int, int]] = {}
 
     @staticmethod
-    def in_memory(home: SpillContext, index: Index, block: Block) -> "SortedRun":
-        run = SortedRun(home, RunFile(home.shelf, index), len(block), block.size_bytes)
+    def in_memory(spill_context: SpillContext, index: Index, block: Block) -> "SortedRun":
+        run = SortedRun(spill_context, RunFile(spill_context.local_store, index), len(block), block.size_bytes)
         run.resident, run.heat = block, len(block)
         return run
 
     @staticmethod
     def on_disk(
-        home: SpillContext, index: Index, chunks: Iterable[Block], most_rows: int, max_bytes: int
+        spill_context: SpillContext, index: Index, chunks: Iterable[Block], max_rows: int, max_bytes: int
     ) -> "SortedRun":
         sizes = []
 
@@ -84,15 +84,15 @@ class SortedRun:
                 sizes.append((len(chunk), chunk.size_bytes))
                 yield chunk
 
-        file = RunFile(home.shelf, index)
-        file.write(measured(), most_rows, max_bytes)
-        return SortedRun(home, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
+        file = RunFile(spill_context.local_store, index)
+        file.write(measured(), max_rows, max_bytes)
+        return SortedRun(spill_context, file, sum(rows for rows, _ in sizes), sum(size for _, size in sizes))
 
     @staticmethod
-    def restore(home: SpillContext, index: Index, record: dict[str, Any]) -> "SortedRun":
-        run = SortedRun(home, RunFile(home.shelf, index), record["rows"], record["bytes"])
+    def restore(spill_context: SpillContext, index: Index, record: dict[str, Any]) -> "SortedRun":
+        run = SortedRun(spill_context, RunFile(spill_context.local_store, index), record["rows"], record["bytes"])
         run.file.restore(record["file"])
-        run.live.restore(home.shelf, record["pages"])
+        run.live.restore(spill_context.local_store, record["pages"])
         run.floors, run._spans = record["floors"], record["spans"]
         return run
 

@@ -7,16 +7,19 @@ from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 _COOLING = 0.8
 
 
-def settle(runs: Sequence[SortedRun], home: SpillContext) -> None:
+def settle(runs: Sequence[SortedRun], spill_context: SpillContext) -> None:
     """Keep the runs with the most recent use for their size, as far as the limit goes, and spill the others."""
-    if home.memory_limit_bytes is None or 2 * sum(run.size_bytes for run in runs) <= home.memory_limit_bytes:
+    if (
+        spill_context.memory_limit_bytes is None
+        or 2 * sum(run.size_bytes for run in runs) <= spill_context.memory_limit_bytes
+    ):
         for run in runs:
             if run.resident is None and _worth_loading(run):
                 run.load()
         return
     # Masks and filters cannot leave memory. They may crowd out runs, but not all of them, or nothing would be fast.
-    fixed_bytes = home.cache.size_bytes + sum(len(run) + run.file.directory_bytes for run in runs)
-    room_bytes = home.memory_limit_bytes - min(fixed_bytes, home.memory_limit_bytes // 2)
+    fixed_bytes = spill_context.cache.size_bytes + sum(len(run) + run.file.directory_bytes for run in runs)
+    room_bytes = spill_context.memory_limit_bytes - min(fixed_bytes, spill_context.memory_limit_bytes // 2)
     coming = []
     for run in sorted(runs, key=lambda run: (run.heat / run.size_bytes, run.resident is not None), reverse=True):
         run.heat *= _COOLING

@@ -21,7 +21,7 @@ class Health(models.Health):
 @router.get("/health/live", response_model_exclude_none=True)
 async def live(service: TheService) -> Health:
     """The process answers."""
-    return Health(replication=details_of(service.member))
+    return Health(replication=details_of(service.replica))
 
 
 @router.get("/health/ready", response_model_exclude_none=True)
@@ -31,7 +31,7 @@ def ready(service: TheService) -> Health:
         raise HttpError(503, "the server is stopping")
     if not service.database.store.has_room():
         raise HttpError(503, "the data folder's disk is full")
-    status = details_of(service.member)
+    status = details_of(service.replica)
     if status and not status.connected and (status.role == "follower" or status.mode == "sync"):
         raise HttpError(
             503, f"the server does not hear from {'its leader' if status.role == 'follower' else 'a follower'}"
@@ -52,6 +52,6 @@ async def prove(service: TheService, challenge: str) -> Response:
 @router.get("/metrics", response_class=Response, responses=replies_as("text/plain"))
 def metrics(service: TheService) -> Response:
     registry = registry_of(service)
-    if status := details_of(service.member):
+    if status := details_of(service.replica):
         registry.register(ReplicationMetrics(status))
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)

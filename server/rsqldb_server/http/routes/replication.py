@@ -24,28 +24,28 @@ class Promotion(BaseModel):
 
 
 async def _replica(service: TheService) -> Replica:
-    if service.member is None:
+    if service.replica is None:
         raise HttpError(400, "this process is no server, so it takes no part in replication")
-    return service.member
+    return service.replica
 
 
-TheMember = Annotated[Replica, Depends(_replica)]
+TheReplica = Annotated[Replica, Depends(_replica)]
 
 
 @router.get("")
-def status(member: TheMember) -> ReplicationDetails:
-    if (details := details_of(member)) is None:
+def status(replica: TheReplica) -> ReplicationDetails:
+    if (details := details_of(replica)) is None:
         raise HttpError(404, "this database is not replicated")
     return details
 
 
 @router.post("/promote")
-def promote(member: TheMember) -> Promotion:
+def promote(replica: TheReplica) -> Promotion:
     """A follower becomes the leader of a new epoch, and restarts. A leader goes on alone until a follower is back."""
-    was_leader, complete = member.role.leads, member.promote()
-    lag_bytes = 0 if complete else status(member).lag_bytes
+    was_leader, complete = replica.role.leads, replica.promote()
+    lag_bytes = 0 if complete else status(replica).lag_bytes
     return Promotion(
-        epoch=member.role.replica_state.epoch, complete=complete, was_leader=was_leader, lag_bytes=lag_bytes
+        epoch=replica.role.replica_state.epoch, complete=complete, was_leader=was_leader, lag_bytes=lag_bytes
     )
 
 
@@ -56,15 +56,15 @@ async def fetch(request: Request) -> Response:
 
 
 @router.post("/greet", include_in_schema=False)
-async def greet(request: Request, member: TheMember) -> Response:
+async def greet(request: Request, replica: TheReplica) -> Response:
     other = protocol.read(protocol.GREETING, _fields(request))
-    return await _reply(lambda: member.greet(other)._asdict())
+    return await _reply(lambda: replica.greet(other)._asdict())
 
 
 @router.post("/settle", include_in_schema=False)
-async def settle(request: Request, member: TheMember) -> Response:
+async def settle(request: Request, replica: TheReplica) -> Response:
     _fields(request)
-    return await _reply(lambda: {"position": member.settle()})
+    return await _reply(lambda: {"position": replica.settle()})
 
 
 async def _reply(work: Callable[[], Mapping[str, Any]]) -> Response:
