@@ -124,4 +124,4 @@ def _retold(relation: Relation, compare: bool) -> Relation:
         return replace(relation, query=own(relation.query))
     columns = tuple(replace(column, computed=column.computed and own(column.computed)) for column in relation.columns)
     watermark = relation.watermark and replace(relation.watermark, expression=own(relation.watermark.expression))
-    return replace(relation, columns=columns, watermark=watermark)
+    return replace(relation, columns=columns, watermark=watermark, storage=None if compare else relation.storage)

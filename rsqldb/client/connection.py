@@ -4,7 +4,6 @@ import logging
 import os
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -143,8 +142,6 @@ class Connection:
 
     def _run(self, script: Script) -> Result | None:
         last: deque[Result] = deque(maxlen=1)
-        # A program that sends one INSERT ... VALUES means it each time; only a script is the same script again.
-        script = script if len(script.statements) > 1 else replace(script, repeatable=False)
         self._open_line().run(script, lambda result_stream: last.append(Result(result_stream)))
         return last.pop() if last else None
 

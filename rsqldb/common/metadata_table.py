@@ -42,10 +42,14 @@ class MetadataTable(Generic[T]):
                 key: self._unpack(value) for key, value in latest_values(store, self._topic).items() if value
             }
 
-    def write(self, changes: Mapping[str, T | None], *, lasting: bool = True) -> None:
+    def rewrite(self, keys: Iterable[str]) -> None:
+        """Make lasting what these keys now hold. The caller keeps other writers of them away."""
+        self.write({key: self.records.get(key) for key in keys}, force=True)
+
+    def write(self, changes: Mapping[str, T | None], *, lasting: bool = True, force: bool = False) -> None:
         """Writes the records atomically. None deletes. A change that is not `lasting` holds for this process alone."""
         with self._lock:
-            changes = {key: record for key, record in changes.items() if record != self.records.get(key)}
+            changes = {key: record for key, record in changes.items() if force or record != self.records.get(key)}
             store = self._store if changes and lasting else None
             if store is not None:
                 config = TopicConfig(compact=True, max_message_bytes=MAX_MESSAGE_BYTES)

@@ -25,7 +25,8 @@ from rsqldb.connectors.spi import (
 )
 from rsqldb.sql.ir.connector_descriptor import MESSAGE_METADATA
 from rsqldb.sql.ir.table_options import value_of
-from rsqldb_engine.connectors.topic import subtopics
+from rsqldb_engine.connectors.topic import subtopics, table_start
+from rsqldb_engine.connectors.topic.contents import DELETED, TableContents
 from rsqldb_engine.connectors.topic.keyed import KeyedTopicSource, UpsertTopicSource
 from rsqldb_engine.connectors.topic.metadata import UPSERT_KEY
 from rsqldb_engine.connectors.topic.topics import StartupMode, TopicSink, TopicSource
@@ -35,6 +36,7 @@ from rsqldb_storage.brokers.names import check_topic_name
 from rsqldb_storage.brokers.store import BrokerStore
 from rsqldb_storage.protocol import JobStore
 
+VIEW_TOPIC_PREFIX = "sys.view."
 ONE_TOPIC = "a table reads one topic; create a table for each, and a view with UNION ALL"
 
 _OPTIONS: dict[str, OptionParser] = {
@@ -92,7 +94,7 @@ class TopicConnector(Connector):
 
     def topic(self, table: Table) -> str | None:
         if table.view_key is not None:
-            return f"sys.view.{table.name.casefold()}"
+            return f"{VIEW_TOPIC_PREFIX}{table.storage or table.name.casefold()}"
         if topic_filter := self.topic_filter(table):
             return subtopics.root_of(topic_filter)
         return table.options.get("topic", table.name)
@@ -141,17 +143,36 @@ class TopicConnector(Connector):
             group=table.options.get("group"),
             is_outside=self.broker_topic(table) is not None,
             deleted=scan.deleted if any(column.metadata == UPSERT_KEY for column in scan.columns.values()) else None,
+            first_offsets=_first_offsets(store, topic, table),
         )
 
     def sink(self, table: Table, write: SinkSpec, context: ConnectorContext) -> Sink:
         check_registries(table, context.require_allowed)
+        store, topic = self.store(table, context), str(self.location(table))
         return TopicSink(
-            self.store(table, context),
-            str(self.location(table)),
+            store,
+            topic,
             key_fields.encoder(table, encode_options(write)),
             metadata={c.name: c.metadata for c in table.columns if c.metadata and c.name in write.columns},
             tag=tag_of(table),
+            contents=partial(_contents, store, topic, table, write.zone) if write.is_keyed else None,
         )
+
+
+def _first_offsets(store: JobStore, topic: str, table: Table) -> Mapping[int, int]:
+    return table_start.first_offsets(store, topic, table.storage) if table.storage and table.view_key is None else {}
+
+
+def _contents(store: JobStore, topic: str, table: Table, zone: str) -> TableContents:
+    columns = {column.name: column for column in table.columns if column.type and not column.metadata}
+    scan = ScanSpec(table, columns, DELETED, zone)
+    return TableContents(
+        table.primary_key,
+        key_fields.decoder(table, decode_options(scan)) if table.changelog else None,
+        is_owned=table.view_key is not None or table.storage is not None,
+        tags=table.options.get("tag"),
+        first_offsets=_first_offsets(store, topic, table),
+    )
 
 
 def mqtt_filter_of(table: Table) -> str | None:

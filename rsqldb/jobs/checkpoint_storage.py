@@ -67,7 +67,13 @@ class CheckpointStorageResolver:
     def forget(self, record: JobRecord, inputs: Topology | None) -> None:
         if (store := self.store_of(record)) is not None:
             _plans(store).write({record.name: None})
-        job_reset.forget(record.name, inputs, self.of(record))
+        if inputs is not None:
+            job_reset.release_input(record.name, inputs)
+        job_reset.forget(record.state_key, None, self.of(record))
+
+    def forget_state(self, key: str) -> None:
+        """In the database's own store."""
+        job_reset.forget(key, None, self._own())
 
     def store_of(self, record: JobRecord) -> BrokerStore | None:
         """None where it is kept in the database's own store."""

@@ -7,18 +7,20 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.metadata_table import MetadataTable
 from rsqldb.common.settings import Settings
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.jobs import lineage
+from rsqldb.jobs.change_log import Change, ChangeLog
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.options import options_of, wording_for
 from rsqldb.jobs.parallelism import scaling_of
@@ -32,8 +34,10 @@ from rsqldb_engine.core.errors import JobError, PauseError
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
 from rsqldb_engine.jobs.runner import JobRunner
-from rsqldb_engine.runtime.log import job_reset
+from rsqldb_engine.runtime.log import job_reset, staged_rows
+from rsqldb_engine.runtime.log.step_log import read_log
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
+from rsqldb_engine.runtime.output.state_snapshot import stage_from_state
 from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
@@ -60,6 +64,7 @@ class JobController:
     def __init__(
         self,
         store: DatabaseStore | None,
+        catalog: MetadataTable[CatalogEntry],
         checkpoint_storage: CheckpointStorageResolver,
         rejects: RejectsTopic,
         connectors: Callable[[Settings, FileAccess | None], ConnectorFactory],
@@ -67,6 +72,7 @@ class JobController:
     ) -> None:
         """Without a store, the jobs end with the process."""
         self._journal: MetadataTable[JobRecord] = MetadataTable(store, "sys.jobs", [JobRecord, FileAccess])
+        self._changes = ChangeLog(store, catalog, self._journal)
         self._kept = store is not None
         self._is_shared = store is not None and store.keeps_jobs
         self._checkpoint_storage = checkpoint_storage
@@ -74,6 +80,8 @@ class JobController:
         self._connectors = connectors
         self._config = config
         self._runs: dict[str, JobHandle] = {}
+        self._launched_as: dict[str, tuple[Mode, SessionListener]] = {}
+        self._builds: set[JobHandle] = set()
         self._halted: dict[str, JobReport] = {}
         self._job_locks: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
         self._job_locks_lock = threading.Lock()
@@ -108,12 +116,52 @@ class JobController:
         """A job that runs straight through and is not kept needs no checkpoints, unless it may wait for a broker."""
         return self._kept or not record.bounded or record.on_brokers
 
-    def start(self, record: JobRecord, mode: Mode, listener: SessionListener) -> JobHandle:
-        """Store the record, and run the job in place of any earlier one of its name."""
-        with self._lock_of(record.name):
-            self.cancel(record.name)
-            self.store(replace(record, state="active", error=None))
-            return self._launch(record.name, mode, listener)
+    def commit(self, change: Change) -> None:
+        """Store a statement's change atomically. It stops the jobs that it replaces or drops, and starts none."""
+        with ExitStack() as held:
+            for name in sorted(change.jobs):
+                held.enter_context(self._lock_of(name))
+            olds = {name: old for name in change.jobs if (old := self.records.get(name))}
+            news, was_running = dict(change.jobs), list(filter(self.is_running, olds))
+            kept_states = {new.state_key for new in news.values() if new}
+            try:
+                for name, old in olds.items():
+                    if new := news[name]:
+                        news[name] = self._hand_over(old, new)
+                    elif old.state_key in kept_states:
+                        self.cancel(name)
+                for prepare in change.preparations:
+                    prepare()
+                with self._records_lock:
+                    updated = {
+                        name: replace(self.records[name], **fields) for name, fields in change.job_updates.items()
+                    }
+                    self._changes.commit(change.catalog, updated | news)
+            except BaseException:
+                for name in was_running:
+                    with suppress(Error):
+                        self.resume(name, *self._launched_as[name])
+                raise
+            for name, new in sorted(news.items(), key=lambda item: item[1] is not None):
+                self._clean_up_after(name, olds.get(name), new, kept_states)
+
+    @contextmanager
+    def building(self, record: JobRecord, listener: SessionListener) -> Iterator[JobHandle]:
+        """Start a job that is not stored, under a state name of its own. It publishes no staged output."""
+        storage, label = self._checkpoint_storage.of(record), f"the new {record.label}"
+        upgrade_policy.apply("afresh", record.state_key, storage, record.staged)
+        options = replace(options_of(record, "drain" if record.bounded else "catch-up"), publishes_staged=False)
+        build = partial(self.topology, record, to_run=True)
+        job = JobRunner(record.state_key, build, options, rejects=self._rejects, home=storage)
+        self._builds.add(run := JobHandle(job, label, wording_for(label), listener.on_warning))
+        try:
+            run.start()
+            yield run
+        finally:
+            self._builds.remove(run)
+
+    def forget_state(self, key: str) -> None:
+        self._checkpoint_storage.forget_state(key)
 
     def resume(
         self, name: str, mode: Mode, listener: SessionListener, *, if_active: bool = False, **changes: Any
@@ -157,48 +205,27 @@ class JobController:
         if run and run.job.wait(0):
             run.join()
 
-    def replay_step_log(self, name: str) -> None:
-        """Halt it, and finish the steps that a crash has left in its log, as only its present plan can."""
-        with self._lock_of(name):
-            self.cancel(name)
-            record = self.records[name]
-            if self.has_history(record) and record.plan:
-                self._job(self._apply_pending_upgrade(record), "catch-up").recover()
-
-    def release_sources(self, name: str) -> None:
-        """Prepare for a plan that may read other tables."""
-        with self._lock_of(name):
-            with suppress(JobError):
-                self.replay_step_log(name)
-            job_reset.release_input(name, self._inputs_to_release(self.records[name]))
-
     def remove(self, name: str) -> None:
-        with self._lock_of(name):
-            with self._records_lock:
-                if (record := self.records.get(name)) is None:
-                    return
-                self._journal.write({name: None})
-            self.cancel(name)
-            self._halted.pop(name, None)
-            try:
-                update_writers(self._rejects.store, record, None)
-                self._forget(record)
-                ledger.supersede(self._rejects, name)
-            except Error as error:  # The job is gone all the same, and the next of its name clears what is left.
-                _log.warning("the state of %s could not be deleted: %s", record.label, error)
+        self.commit(Change(jobs={name: None}))
 
-    def rewind(self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool) -> list[str]:
+    def rewind(
+        self, name: str, *, time_us: int | None, offset: int | None, confirmed: bool, staged: Sequence[int]
+    ) -> list[str]:
         """Says what the job would read and write again and, once `confirmed`, sets it back."""
         with self._lock_of(name):
             with suppress(JobError):  # A job that cannot replay its log can still be set back.
-                self.replay_step_log(name)
-            storage = self._checkpoint_storage.of(self.records[name])
+                self._replay_step_log(name)
+            record = self.records[name]
+            storage, key = self._checkpoint_storage.of(record), record.state_key
             rewind = job_reset.plan_rewind(
-                name, self.topology(self.records[name]), storage, time_us=time_us, offset=offset
+                key, self.topology(record), storage, time_us=time_us, offset=offset, whole=bool(staged)
             )
             if confirmed:
-                job_reset.rewind(name, storage, rewind)
-            return list(rewind.description)
+                job_reset.rewind(key, storage, rewind, staged)
+            return [
+                *rewind.description,
+                *["A keyed sink gets only the rows that differ from what it holds."] * bool(staged),
+            ]
 
     def catch_up(self, tables: Iterable[Table], give_up: GiveUp = never) -> None:
         """Wait until the running jobs that feed these tables have handled all that was written, also by one another."""
@@ -214,7 +241,7 @@ class JobController:
         self._settle(list(self.running()), JobHandle.catch_up_unless_stalled)
 
     def close(self) -> None:
-        runs = self.running().values()
+        runs = [*self.running().values(), *self._builds.copy()]
         for run in runs:
             run.request_stop()
         for run in runs:
@@ -252,7 +279,7 @@ class JobController:
         record = self._apply_pending_upgrade(self.records[name])
         on_end = partial(self._on_terminated, record, listener)
         run = JobHandle(self._job(record, mode), record.label, wording_for(record.label), listener.on_warning, on_end)
-        self._runs[name] = run
+        self._runs[name], self._launched_as[name] = run, (mode, listener)
         run.start()
         return run
 
@@ -268,12 +295,51 @@ class JobController:
         for run in runs:
             run.emit_warnings()
 
-    def _forget(self, record: JobRecord) -> None:
-        if self.has_history(record):
-            self._checkpoint_storage.forget(record, self._inputs_to_release(record) if record.plan else None)
-            store = self._checkpoint_storage.of(record).store
-            for topic in filter(store.has_topic, record.topics):
-                store.commit_offsets(record.name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
+    def _hand_over(self, old: JobRecord, new: JobRecord) -> JobRecord:
+        """Stop a job that is to be replaced, and leave its state as the new record expects it."""
+        self.cancel(old.name)
+        if new.pending == "keep":
+            self._replay_step_log(old.name)
+            if unfinished := self._staged_sinks(old):  # What it has staged is of the old plan.
+                return replace(new, pending="rebuild", staged=tuple(sorted({*unfinished, *new.staged})))
+        elif new.pending == "rebuild":
+            with suppress(JobError):
+                self._replay_step_log(old.name)
+        return new
+
+    def _clean_up_after(self, name: str, old: JobRecord | None, new: JobRecord | None, kept_states: set[str]) -> None:
+        """The change is stored, so an error here is only logged. The next job of the name clears what is left."""
+        self.cancel(name)
+        self._halted.pop(name, None)
+        self._launched_as.pop(name, None)
+        try:
+            update_writers(self._rejects.store, old, new)
+            if old and not (new or old.is_insert_values):
+                ledger.supersede(self._rejects, name)
+            if old is None or not self.has_history(old) or (new and new.pending == "keep"):
+                return
+            if old.plan:
+                job_reset.release_input(name, self._inputs_to_release(old))
+            store = self._checkpoint_storage.of(old).store
+            for topic in filter(store.has_topic, old.topics):
+                store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
+            if old.state_key not in kept_states or (new and not self._checkpoint_storage.is_same(old, new)):
+                self._checkpoint_storage.forget(old, None)
+        except Error as error:
+            _log.warning("what job %s has left behind could not be deleted: %s", name, error)
+
+    def _replay_step_log(self, name: str) -> None:
+        """Stop it, and finish the steps that a crash has left in its log, as only its present plan can."""
+        self.cancel(name)
+        record = self.records[name]
+        if self.has_history(record) and record.plan:
+            self._job(self._apply_pending_upgrade(record), "catch-up").recover()
+
+    def _staged_sinks(self, record: JobRecord) -> tuple[int, ...]:
+        if not self.has_history(record):
+            return ()
+        store = self._checkpoint_storage.of(record).store
+        return staged_rows.staged_sinks(store, record.state_key, read_log(store, record.state_key)[0].generation)
 
     def _inputs_to_release(self, record: JobRecord) -> Topology:
         """No file is opened for that, so a path that has come to be out of bounds must not keep the job."""
@@ -285,7 +351,7 @@ class JobController:
         if storage and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
             self._checkpoint_storage.forget(record, None)
         return JobRunner(
-            record.name, build, options_of(record, mode), rejects=self._rejects, home=storage, scaling=scaling
+            record.state_key, build, options_of(record, mode), rejects=self._rejects, home=storage, scaling=scaling
         )
 
     def _scaling(self, record: JobRecord) -> ParallelismConfig:
@@ -294,10 +360,14 @@ class JobController:
     def _apply_pending_upgrade(self, record: JobRecord) -> JobRecord:
         if record.pending:
             if self.has_history(record):
-                upgrade_policy.apply(record.pending, record.name, self._checkpoint_storage.of(record))
+                storage, key = self._checkpoint_storage.of(record), record.state_key
+                upgrade_policy.apply(record.pending, key, storage, record.staged)
+                if record.pending == "keep" and record.staged:
+                    topology, options = self.topology(record, to_run=True), options_of(record, "catch-up")
+                    stage_from_state(key, topology, options, storage, record.staged)
             self._checkpoint_storage.register(record)
-            self.update(record.name, pending=None)
-        return replace(record, pending=None)
+            self.update(record.name, pending=None, staged=())
+        return replace(record, pending=None, staged=())
 
     def _on_terminated(self, record: JobRecord, listener: SessionListener, run: JobHandle) -> None:
         report, name = run.job.report(), record.name

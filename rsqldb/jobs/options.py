@@ -29,7 +29,9 @@ def options_of(record: JobRecord, mode: Mode) -> JobOptions:
     """With those that mean nothing to a bare query."""
     settings = Settings(record.settings)
     ratio = None if record.is_insert_values else settings["on-error.max-ratio"]
-    return replace(job_options(settings, mode), max_reject_ratio=ratio, replay_until=record.replay_until)
+    return replace(
+        job_options(settings, mode), max_reject_ratio=ratio, replay_until=record.replay_until, public_name=record.name
+    )
 
 
 def wording_for(label: str) -> Wording:

@@ -1,5 +1,6 @@
 """The stored record of a job, in `sys.jobs`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -40,6 +41,19 @@ class JobRecord:
     """The offset in the rejects topic up to which it was told to replay its rejects."""
     on_brokers: bool = False
     """Some of its tables name an outside broker. Their topics are not among `topics`."""
+    staged: tuple[int, ...] = ()
+    """With `pending`: the ranks of the sinks that must be brought to the job's whole new result."""
+    state_name: str | None = None
+    """The name under which its state is stored, if that is not its own, as for a view that was built beside another."""
+
+    @property
+    def state_key(self) -> str:
+        return self.state_name or self.name
+
+    @property
+    def owns_sink(self) -> bool:
+        """It is the job of a materialized view or of a `CREATE TABLE AS`."""
+        return not self.is_insert_values and not re.match(r"insert|begin|execute", self.sql, re.IGNORECASE)
 
     @property
     def is_insert_values(self) -> bool:

@@ -13,6 +13,7 @@ from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.ordering import sort
 from rsqldb_engine.core.pieces import CELL_BYTES
 from rsqldb_engine.formats.changes import OP, label_changes
+from rsqldb_engine.runtime.report import JobReport
 
 NOT_IN_ORDER = "this query never ends, so its rows come as they happen and not in the order of ORDER BY"
 
@@ -37,6 +38,8 @@ class ResultStream:
     """One text that is laid out already, such as a plan."""
     warnings: list[str] = field(default_factory=list)
     """What the result lacks, such as rejected rows. The list is complete once the frames have been read."""
+    report: Callable[[], JobReport] = JobReport
+    """What its query has done, if that runs in this process."""
 
     @classmethod
     def of(

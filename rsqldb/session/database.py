@@ -21,6 +21,7 @@ from rsqldb.connectors.file_access import FileAccess
 from rsqldb.connectors.spi import ConnectorContext, Inferred, connector_of
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.controller import JobController
+from rsqldb.session.cleanup import Cleanup
 from rsqldb.session.locks import LockTable
 from rsqldb.session.query import RunningQueries
 from rsqldb.sql import planner
@@ -73,13 +74,16 @@ class Database:
             self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, CATALOG_TOPIC, STORED_CLASSES)
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
-            self.jobs = JobController(lasting, self.checkpoint_storage, self.rejects, self.endpoints, self.store.config)
+            self.jobs = JobController(
+                lasting, self.catalog, self.checkpoint_storage, self.rejects, self.endpoints, self.store.config
+            )
             self.connector_services = ConnectorServices(
                 persistent=self.kept, secret_urls=config.secret_urls, tables_in_use=self.tables_in_use
             )
             opened.callback(self.connector_services.close)
             self._opened = opened.pop_all()
         self.queries = RunningQueries()
+        self.cleanup = Cleanup(self.store, self.catalog, self.jobs, self.queries)
         self.locks = LockTable()
         """A script holds these from before its first change until after its last."""
         self.latches = LockTable()

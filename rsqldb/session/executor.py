@@ -7,6 +7,7 @@
    a job holds up nobody on that job's account.
 """
 
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -14,11 +15,23 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings, no_effect, setting_key
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.locks import LockSet
-from rsqldb.session.prepared_script import PreparedScript, Show, Step
+from rsqldb.session.prepared_script import PrepareAgainError, PreparedScript, Show, Step
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.script import GIVES_ROWS, Script
 from rsqldb.session.session import Session
-from rsqldb.session.statements import ddl, dml, functions, jobs, rejects, select, show, stored_results, topics, views
+from rsqldb.session.statements import (
+    ddl,
+    dml,
+    functions,
+    jobs,
+    rejects,
+    row_changes,
+    select,
+    show,
+    table_as,
+    topics,
+    views,
+)
 from rsqldb.sql.parser import statements as s
 
 
@@ -43,7 +56,7 @@ def prepare(session: Session, script: Script, show: Show = discard) -> PreparedS
 
 def accept(session: Session, script: Script, show: Show = discard) -> PreparedScript:
     """Prepare a script and take its locks, or raise. `run` or `release` must follow."""
-    locks, owner, held = session.database.locks, object(), LockSet()
+    locks, owner, held = session.database.locks, secrets.token_hex(16), LockSet()
     try:
         while True:
             version = locks.version
@@ -89,8 +102,10 @@ def _run_step(prepared: PreparedScript, step: Step, later: list[Step]) -> None:
         wait()
     database.latches.acquire(owner, LockSet(exclusive=step.locks.exclusive))
     try:
-        for change in step.changes:
-            change()
+        if step.change.preparations or any(not resource.session for resource in step.locks.exclusive):
+            database.jobs.commit(step.change)
+        for action in step.actions:
+            action()
     finally:
         database.latches.release(owner)
     if step.waits_after:
@@ -105,7 +120,7 @@ def _prepare_statements(prepared: PreparedScript) -> tuple[PreparedScript, SqlEr
         prepared.steps.append(step := Step())
         try:
             _prepare(prepared, statement)
-        except stored_results.ReaderPlannedTooEarlyError:
+        except PrepareAgainError:
             return _prepare_statements(prepared.restarted())
         except SqlError as error:
             return prepared, error if error.place else SqlError(error.reason, statement.text.start)
@@ -125,14 +140,20 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
             dml.insert(prepared, body, statement.text)
         case s.Explain():
             dml.explain(prepared, body)
+        case s.CreateTable(select=s.Select() as query):
+            table_as.create(prepared, body, query, statement.text)
         case s.CreateTable():
-            ddl.create_table(prepared, body, statement.text)
+            ddl.create_table(prepared, body)
         case s.CreateView():
             ddl.create_view(prepared, body)
         case s.CreateMaterializedView():
             views.create(prepared, body, statement.text)
-        case s.DropRelation(kind="materialized view"):
-            views.drop(prepared, body)
+        case s.RefreshView():
+            views.refresh(prepared, body)
+        case s.RenameView():
+            views.rename(prepared, body)
+        case s.ChangeRows():
+            row_changes.change_rows(prepared, body)
         case s.AlterTable():
             ddl.alter_table(prepared, body)
         case s.DropRelation():

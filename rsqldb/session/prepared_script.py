@@ -1,29 +1,35 @@
 """A script that has been checked, and the steps that will run it."""
 
-from collections import Counter
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from rsqldb.catalog.catalog import Catalog
-from rsqldb.catalog.describing import quoted_text
-from rsqldb.common.errors import SourceLocation, SqlError, SqlText
+from rsqldb.catalog.catalog import Catalog, CatalogEntry
+from rsqldb.common.errors import SqlText
+from rsqldb.common.redaction import hide_secrets
 from rsqldb.common.types import SqlType
+from rsqldb.connectors.spi import connector_of
+from rsqldb.jobs.change_log import Change
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
 from rsqldb.session import job_ids
+from rsqldb.session.cleanup import TOKEN_DIGITS
 from rsqldb.session.inference import with_inferred_columns
 from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.script import JobChange, PlannedJob, Script
 from rsqldb.session.session import Session
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import StoredTime, Table
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb.sql.planner import PlanSettings, unpack
 from rsqldb.sql.udf.catalog import SessionFunctions
 from rsqldb_engine.connectors.topic.result_headers import holds_upserts
+from rsqldb_storage.errors import Error
 from rsqldb_storage.settings import TopicConfig
 
 T = TypeVar("T")
@@ -33,6 +39,11 @@ Show = Callable[[ResultStream], None]
 """Reads a statement's rows to their end or, if they have none, sees to it that somebody does."""
 
 _NO_SCRIPT = Script("")
+_CREATIONS = (s.CreateTable, s.CreateView, s.CreateMaterializedView, s.CreateFunction)
+
+
+class PrepareAgainError(Exception):
+    """A statement has shown that an earlier one was prepared on a wrong assumption."""
 
 
 @dataclass
@@ -41,8 +52,9 @@ class Step:
 
     locks: LockSet = field(default_factory=LockSet)
     waits_before: list[Action] = field(default_factory=list)
-    changes: list[Action] = field(default_factory=list)
-    """No query on what they change starts while they are under way."""
+    change: Change = field(default_factory=Change)
+    """Is stored atomically. From then until the end of `actions`, no query on what it changes starts."""
+    actions: list[Action] = field(default_factory=list)
     waits_after: list[Action] = field(default_factory=list)
     """The step has released its locks by then."""
 
@@ -73,8 +85,14 @@ class PreparedScript:
         bodies = [statement.body for statement in self.statements]
         self.altered_tables = {body.name.text.casefold() for body in bodies if isinstance(body, s.AlterTable)}
         self.altered_topics = {body.name.text for body in bodies if isinstance(body, s.AlterTopic)}
-        self.writers: Counter[str] = Counter()
-        """How many jobs so far would have had each name."""
+        self.is_deployment = any(
+            isinstance(body, s.CreateTopic) or (isinstance(body, _CREATIONS) and not body.creation.temporary)
+            for body in bodies
+        )
+        """It creates something lasting, or has a job."""
+        self.has_planned_values = False
+        self.matched_jobs: dict[str, list[str]] = {}
+        """The jobs that its statements have stood for so far, by the name that they are numbered after."""
         self.upsert_topics: dict[str, tuple[StoredTime, ...]] = {}
         """Those into which its jobs will write upserts under no primary key, with their time columns."""
         self.contexts: list[AbstractContextManager[None]] = []
@@ -87,9 +105,9 @@ class PreparedScript:
         self.steps = [Step()]
 
     def restarted(self) -> "PreparedScript":
-        """The same script with no statement prepared, which knows from the start where its jobs write upserts."""
+        """The same script with no statement prepared, which knows from the start what this one has found out."""
         again = PreparedScript(self.session, self.script, self.deliver, self.lock_owner)
-        again.upsert_topics = self.upsert_topics
+        again.upsert_topics, again.is_deployment = self.upsert_topics, self.is_deployment
         return again
 
     @cached_property
@@ -124,11 +142,83 @@ class PreparedScript:
     def job_id(self, sql: SqlText) -> str | None:
         return self.job_ids.get(self._places.get(sql.start, -1))
 
-    def plan_job(self, record: JobRecord, change: JobChange, sql: SqlText) -> None:
-        is_computed = record.view or change == "rebuilt" or self.settings["pipeline.on-change"] != "keep"
-        rewrites = change in ("changed", "rebuilt") and is_computed
-        at, rereads = self._places.get(sql.start, -1), rewrites or change == "new"
-        self.planned.append(PlannedJob(record.name, change, at, record.is_insert_values, rereads, rewrites))
+    def plan_job(
+        self, record: JobRecord, change: JobChange, sql: SqlText, *, rereads: bool = False, rewrites: bool = False
+    ) -> None:
+        """A dependant belongs to no statement."""
+        place = -1 if change == "rebuilt" else self._places.get(sql.start, -1)
+        if change != "unchanged" or all(job.name != record.name for job in self.planned):
+            self.planned.append(PlannedJob(record.name, change, place, record.is_insert_values, rereads, rewrites))
+
+    @cached_property
+    def fingerprints(self) -> set[str]:
+        """Of its statements that may be jobs, as a job's record has them."""
+        jobs = (
+            each for each in self.statements if isinstance(each.body, s.Inserts) or getattr(each.body, "select", None)
+        )
+        return {fingerprint(hide_secrets(each.text.text)) for each in jobs}
+
+    def mark_as_deployment(self) -> None:
+        was_known, self.is_deployment = self.is_deployment, True
+        if self.has_planned_values and not was_known:
+            raise PrepareAgainError
+
+    def is_redefined_later(self, job: JobRecord) -> bool:
+        """Whether a later statement creates or drops the job's view or table."""
+        later = (each.body for each in self.statements[len(self.steps) - 1 :])
+        names = (
+            body.name if isinstance(body, s.DropRelation) else body.creation.name
+            for body in later
+            if isinstance(body, s.DropRelation | s.CreateTable | s.CreateMaterializedView)
+        )
+        return job.owns_sink and job.writes[0].casefold() in {name.text.casefold() for name in names}
+
+    def unique_name(self, name: str) -> str:
+        """For a topic or a state that the present statement creates. Preparing the script again gives the same."""
+        digest = hashlib.sha256(repr((self.lock_owner, len(self.steps), name)).encode(errors="replace")).hexdigest()
+        return f"{name[:100]}~{digest[:TOKEN_DIGITS]}"
+
+    def scope(self, temporary: bool) -> dict[str, CatalogEntry]:
+        return self.catalog.temporary if temporary else self.catalog.lasting
+
+    def define(self, entries: Mapping[str, CatalogEntry | None], temporary: bool = False) -> None:
+        """Change the catalog. None deletes."""
+        for key in entries:
+            self.lock("table", key, temporary=temporary)
+            old = self.scope(temporary).get(key)
+            if old and isinstance(old.relation, Table) and descriptor_of(old.relation).keeps_resources:
+                self.wait_after(partial(self._release, old.relation))
+        _apply(self.scope(temporary), entries)
+        if temporary:
+            self.defer(partial(_apply, self.session.temporary, entries))
+        else:
+            self.steps[-1].change.catalog.update(entries)
+
+    def _release(self, table: Table) -> None:
+        try:
+            connector_of(table).release(table, self.database.endpoints(self.settings).context)
+        except Error as error:
+            self.session.listener.on_warning(str(error))
+
+    def put_job(self, record: JobRecord) -> None:
+        self.lock("job", record.name)
+        self.steps[-1].change.jobs[record.name] = record
+        state = "finished" if record.bounded and record.state == "active" else record.state
+        self.jobs[record.name] = replace(record, state=state, pending=None, staged=())
+
+    def update_job(self, name: str, **fields: Any) -> None:
+        """Change a job's record, and leave the job running."""
+        self.lock("job", name)
+        self.steps[-1].change.job_updates[name] = fields
+        self.jobs[name] = replace(self.jobs[name], **fields)
+
+    def drop_job(self, name: str) -> None:
+        self.lock("job", name)
+        self.steps[-1].change.jobs[name] = None
+        del self.jobs[name]
+
+    def before_commit(self, preparation: Action) -> None:
+        self.steps[-1].change.preparations.append(preparation)
 
     def lock(self, kind: str, name: str, *, exclusive: bool = True, temporary: bool = False) -> None:
         """Declare that the present statement changes something or, if not `exclusive`, relies on it."""
@@ -146,7 +236,7 @@ class PreparedScript:
     def defer(self, change: Callable[[], T], then_wait: Callable[[T], object] | None = None) -> None:
         """`then_wait` gets what `change` has returned."""
         results: list[T] = []
-        self.steps[-1].changes.append(lambda: results.append(change()))
+        self.steps[-1].actions.append(lambda: results.append(change()))
         if then_wait:
             self.wait_after(lambda: then_wait(results[0]))
 
@@ -164,7 +254,10 @@ class PreparedScript:
         self.shown.append(result_stream := ResultStream.of(columns, rows, verbatim))
         self.wait_after(partial(self.deliver, result_stream))
 
-    def refuse_if_needed(self, what: str, needs: Callable[[JobRecord], bool], place: SourceLocation) -> None:
-        for job in self.jobs.values():
-            if job.state != "finished" and not job.is_insert_values and needs(job):
-                raise SqlError(f"job {job.name} needs {what}; DROP JOB {quoted_text(job.name)} first", place)
+
+def _apply(entries: dict[str, CatalogEntry], changes: Mapping[str, CatalogEntry | None]) -> None:
+    for key, entry in changes.items():
+        if entry:
+            entries[key] = entry
+        else:
+            entries.pop(key, None)

@@ -24,7 +24,9 @@ def job_progress(
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
     if is_current and (jobs.is_running(record.name) or record.error or not jobs.has_history(record)):
         return _totals(report), report.cursors
-    return job_reset.standing(database.checkpoint_storage.store_of(record) or database.store, record.name, topology)
+    return job_reset.standing(
+        database.checkpoint_storage.store_of(record) or database.store, record.state_key, topology
+    )
 
 
 def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import polars as pl
 
@@ -13,6 +13,9 @@ from rsqldb.jobs.options import wording_for
 from rsqldb.results.stream import MAX_KEPT_WARNINGS, ResultStream
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.nodes import Scan
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.jobs.collect_sink import CollectSink
 from rsqldb_engine.jobs.handle import JobHandle
@@ -45,13 +48,14 @@ class Query:
         self._sql = sql
         self._started_s = time.monotonic()
         self.topics = {topic for table in plan.tables if (topic := table_options.topic_of(table))}
+        self.scans = [node for node in nodes_of(plan.outputs) if isinstance(node, Scan)]
         self.on_end: Callable[[], None] = lambda: None
         self._listener = listener
         self._sink = CollectSink()
         self._untold: list[str] = []
         self._fault: Error | None = None
-        self.stream = ResultStream(plan.writes[0], self._frames(), self.close, endless=follow)
         job = make_job(self._sink)
+        self.stream = ResultStream(plan.writes[0], self._frames(), self.close, endless=follow, report=job.report)
         self.handle = JobHandle(job, label, wording_for(label), self.warn, self._end, warns_as_it_runs=follow)
 
     def row(self) -> tuple[object, ...]:
@@ -126,6 +130,18 @@ class RunningQueries:
             if topic in query.topics and (query.stream.endless or not query.handle.wait(deadline_s - time.monotonic())):
                 query.cancel(Error(f"{query.handle.label} has ended, as {reason}"))
 
+    def end_subscriptions(self, table: Table, columns: Collection[str] | None, reason: str) -> None:
+        """Those that read a table which is replaced or, if only some `columns` are lost, one of those."""
+        for query in self.of():
+            scans = [scan for scan in query.scans if _rows_of(scan.table) == _rows_of(table)]
+            read = {field.name for scan in scans for _, field in scan.fields}
+            if query.stream.endless and scans and (columns is None or not read.isdisjoint(columns)):
+                query.cancel(Error(f"{query.handle.label} has ended, as {reason}; subscribe again"))
+
     def _remove(self, query: Query) -> None:
         with self._lock:
             del self._sessions[query]
+
+
+def _rows_of(table: Table) -> tuple[str | None, str | None]:
+    return table_options.topic_of(table), None if table.view_key is not None else table.storage or table.name

@@ -12,6 +12,7 @@ from rsqldb.sql.parser import statements as s
 
 Follow = Literal["none", "emit", "all"]
 JobChange = Literal["new", "changed", "rebuilt", "unchanged"]
+"""A job is rebuilt when something that it reads has changed."""
 
 GIVES_ROWS = (s.Select, s.Show, s.Describe, s.DescribeTopic, s.Explain, s.ExplainJob)
 READING = (*GIVES_ROWS, s.Set, s.Reset)
@@ -31,7 +32,7 @@ class Script:
     changelog: bool = False
     """The sender will read `ResultStream.changes()` of queries that end, so a server must not sum them up."""
     repeatable: bool = True
-    """Sending it again skips the INSERT ... VALUES that have finished."""
+    """If it is a deployment, it skips the INSERT ... VALUES that the last deployment inserted."""
     job_id: str | None = None
     """Names its jobs: J for one statement, and J@0, J@1, ... for several."""
     start: bool | None = None
@@ -44,6 +45,8 @@ class Script:
     """The name under which a server remembers what the script has created."""
     prune: bool = False
     """Also drop what only earlier scripts of that deployment have created."""
+    request_id: str | None = None
+    """If it is run again under the same id, as after a crash, it inserts no values twice."""
 
     @cached_property
     def statements(self) -> list[s.Statement]:

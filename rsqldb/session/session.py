@@ -64,9 +64,15 @@ class Session:
         ends = record.bounded and not (record.rate_limited and (self._side_by_side or background))
         return "drain" if ends else mode or self.mode
 
-    def start_job(self, record: JobRecord, mode: Mode) -> JobHandle | None:
-        """Store a new or changed job, and start it."""
-        return self.database.jobs.start(record, mode, self.listener)
+    def build_beside(self, record: JobRecord) -> None:
+        """Run a job that is not stored yet over the input so far, while the one that it is to replace goes on."""
+        jobs = self.database.jobs
+        if record.bounded:
+            jobs.catch_up(lineage.tables_of(record).reads)
+        with jobs.building(record, self.listener) as run, self.listener.on_progress(run.label, run.job.report):
+            run.join()
+        if run.job.report().status != "finished":
+            raise JobError(f"{record.writes[0]} was not replaced, as the database is closing")
 
     def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> JobHandle | None:
         """As `JobController.resume`."""

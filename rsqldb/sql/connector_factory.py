@@ -54,6 +54,11 @@ class SinkSpec:
     hidden_key: Mapping[str, SqlType] | None = None
     """Columns of `key` that reach the sink beside `columns`, and are written only into the message's key."""
 
+    @property
+    def is_keyed(self) -> bool:
+        """Whether what it writes replaces or retracts rows of its table, rather than only adding to them."""
+        return self.table is not None and bool(self.updating or self.table.primary_key or self.table.changelog)
+
 
 class ConnectorFactory(Protocol):
     def source(self, read: ScanSpec) -> Source: ...

@@ -52,7 +52,7 @@ class JobTest:
         start: str | datetime = "2025-01-01 00:00:00",
     ) -> None:
         """`functions` are registered by name, and hide those that the script creates. `start` sets the clock."""
-        request = Script(read_text(Path(script)), str(script), _as_text(variables))
+        request = Script(read_text(Path(script)), str(script), _as_text(variables), repeatable=False)
         request = request.with_statements(map(with_topics_in_memory, request.statements))
         self._now_us = _instant_us(start, "UTC")
         self._drained = False

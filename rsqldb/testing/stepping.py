@@ -78,8 +78,8 @@ class SteppedSession(Session):
             super().__init__(self._opened.enter_context(MemoryDatabase(clock)), _Warnings(), "follow", settings)
             self._opened = self._opened.pop_all()
 
-    def start_job(self, record: JobRecord, mode: Mode) -> None:
-        self.database.jobs.store(record)
+    def build_beside(self, record: JobRecord) -> None:
+        """No job has run yet."""
 
     def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> None:
         self.database.jobs.update(name, state="active", **changes)

@@ -3,8 +3,9 @@
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rsqldb.common.errors import SqlError
 from rsqldb.common.metadata_table import MetadataTable
@@ -12,17 +13,18 @@ from rsqldb.common.serde import stored
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.session import executor
 from rsqldb.session.database import Database
-from rsqldb.session.deployment.manifests import PRUNE_FILE, Manifests
-from rsqldb.session.locks import Resource
+from rsqldb.session.deployment.manifests import Manifests
+from rsqldb.session.locks import LockSet, LockTable, Resource
 from rsqldb.session.prepared_script import PreparedScript, Show
 from rsqldb.session.script import READING, Script
 from rsqldb.session.session import Session
+from rsqldb.session.statements import values
 from rsqldb.sql.parser import statements as s
-from rsqldb_server import job_ids
+from rsqldb_server import idempotency, job_ids
 from rsqldb_server.errors import HttpError
 from rsqldb_server.job_ids import JobIdEntry
 
-_NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand, s.CancelQuery)
+_NOT_TO_REPEAT = (s.DropTopic, s.AlterTopic, s.JobCommand, s.CancelQuery, s.ChangeRows, s.RenameView)
 """Done a second time, these could undo what has happened since the first."""
 
 
@@ -54,14 +56,16 @@ class PendingScript:
     def script(self) -> Script:
         """Nobody is left to read its queries, so none of them follows its input."""
         logged = self.logged
-        return replace(logged.script, follow="none", job_id=logged.job_id, start=logged.start, java=logged.java)
+        script = replace(logged.script, follow="none", request_id=logged.script.request_id or values.KNOWN_BY_CONTENT)
+        return replace(script, job_id=logged.job_id, start=logged.start, java=logged.java)
 
 
 @dataclass(frozen=True)
 class AcceptedScript:
     prepared: PreparedScript
     entries: Mapping[str, JobIdEntry]
-    key: str = field(default_factory=lambda: f"{time.time_ns():020}-{secrets.token_hex(4)}")
+    key: str = ""
+    """Its place in the log."""
 
 
 class ScriptLog:
@@ -72,6 +76,8 @@ class ScriptLog:
         )
         self.submitted: MetadataTable[JobIdEntry] = MetadataTable(store, "sys.job-ids", [JobIdEntry])
         self.manifests = Manifests(database)
+        self._completed = idempotency.CompletedRequests(store)
+        self._key_locks = LockTable()
         self.stopping = False
         self._database = database
 
@@ -81,30 +87,53 @@ class ScriptLog:
 
     def accept(self, session: Session, script: Script, show: Show) -> AcceptedScript:
         """`run` must follow."""
-        prepared = executor.accept(session, self.manifests.pruning(session, script), show)
-        try:
-            accepted = self._with_ids(prepared)
-            changing = [each for each in prepared.statements if not is_reading(each)]
-            sent = (each for each in changing if each.text.start.file != PRUNE_FILE)  # A repeat prunes anew.
-            repeatable = script.repeatable and not any(isinstance(each.body, _NOT_TO_REPEAT) for each in sent)
-            if changing and repeatable and not session.temporary and not _is_one_step(changing):
-                self.unfinished.write({accepted.key: PendingScript.of(script, session.settings.given, session.files)})
-        except BaseException:
-            executor.release(prepared)
-            raise
+        key = f"{time.time_ns():020}-{secrets.token_hex(4)}"
+        with ExitStack() as undo:
+            is_repeat = False
+            if idempotency.is_keyed(script):
+                self._key_locks.acquire(
+                    key, LockSet(exclusive={Resource("request", "of this Idempotency-Key", hash(script.request_id))})
+                )
+                undo.callback(self._key_locks.release, key)
+                if is_repeat := script in self._completed:
+                    script = replace(script, request_id=None, deployment=None, prune=False).with_statements(
+                        filter(is_reading, script.statements)
+                    )
+            changing = [each for each in script.statements if not is_reading(each) or script.java]
+            repeatable = script.repeatable and not any(isinstance(each.body, _NOT_TO_REPEAT) for each in changing)
+            is_logged = repeatable and not session.temporary and (script.prune or _has_several_steps(changing))
+            if is_logged and script.request_id is None:
+                script = replace(script, request_id=key).with_statements(script.statements)
+            prepared = executor.accept(session, self.manifests.pruning(session, script), show)
+            undo.callback(executor.release, prepared)
+            accepted = replace(self._with_ids(prepared), key=key)
+            if is_repeat:
+                prepared.note("this Idempotency-Key has been used before, so the script changed nothing this time")
+            if is_logged:
+                self.unfinished.write({key: PendingScript.of(script, session.settings.given, session.files)})
+            undo.pop_all()
         return accepted
 
     def run(self, accepted: AcceptedScript) -> None:
-        try:
-            self.submitted.write(accepted.entries)
-            self.manifests.record(accepted.prepared)
-            executor.run(accepted.prepared, self._check_not_stopping)
-            self.manifests.record(accepted.prepared)
-            self._check_not_stopping()  # A stop may have cut its last wait short.
-        finally:
-            executor.release(accepted.prepared)
-            if not self.stopping:
-                self.unfinished.write({accepted.key: None})
+        script = accepted.prepared.script
+        is_over = not idempotency.is_keyed(script)  # A keyed script that fails may be sent again.
+        with ExitStack() as held:
+            held.callback(self._key_locks.release, accepted.key)
+            held.callback(executor.release, accepted.prepared)
+            try:
+                self.submitted.write(accepted.entries)
+                self.manifests.record(accepted.prepared)
+                executor.run(accepted.prepared, self._check_not_stopping)
+                self.manifests.record(accepted.prepared)
+                self._check_not_stopping()  # A stop may have cut its last wait short.
+                if not is_over:
+                    self._completed.add(script)
+                    is_over = True
+            finally:
+                if not self.stopping:
+                    self.unfinished.write({accepted.key: None})
+                    if is_over and script.request_id:
+                        values.forget_request(self._database.jobs, script.request_id)
 
     def will_start(self, job: str) -> bool:
         return self._database.locks.is_locked(Resource("job", job.casefold()))
@@ -150,5 +179,8 @@ def dry_run(scripts: ScriptLog, session: Session, script: Script) -> tuple[Accep
         return scripts.prepare(lenient, script), str(refusal)
 
 
-def _is_one_step(statements: Sequence[s.Statement]) -> bool:
-    return len(statements) == 1 and not getattr(statements[0].body, "select", None)
+def _has_several_steps(changing: Sequence[s.Statement]) -> bool:
+    """A query that is among them is a job."""
+    return len(changing) > 1 or any(
+        getattr(each.body, "select", None) or isinstance(each.body, s.Select) for each in changing
+    )

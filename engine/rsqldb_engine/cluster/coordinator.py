@@ -67,7 +67,10 @@ def open_coordinator_task(
         committer = CoordinatorCommitter(context, sinks, exchange, workers)
         local = LocalStepRunner(context, dataflow, SinkWriter(job, dataflow, sinks[0], committer, options))
         workers.open(job, options, rejects.topic)
-        runner, publisher = Coordinator(local, committer, workers, shared), WatermarkPublisher(job, whole, dataflow)
+        runner, publisher = (
+            Coordinator(local, committer, workers, shared),
+            WatermarkPublisher(options.public_name or job, whole, dataflow),
+        )
         task = StreamTask(context, readers, scheduler, runner, committer, publisher)
         undo_first.pop_all()
         undo.pop_all()

@@ -26,6 +26,7 @@ from rsqldb_engine.runtime.log.assignment import (
     read_assignment,
     write_assignment,
 )
+from rsqldb_engine.runtime.log.staged_rows import staged_sinks
 from rsqldb_engine.runtime.log.step_log import StepLog, read_log
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
@@ -93,7 +94,12 @@ class Rescaler:
 
     def open(self, **arguments: Any) -> StreamTask:
         log, assignment = self._current_assignment()
-        wanted = 0 if log.mark.progress.needs_one_process(self._options.replay_until) else self._scaling.workers
+        is_staging = staged_sinks(self._storage.store, self._job, log.mark.generation)
+        wanted = (
+            0
+            if is_staging or log.mark.progress.needs_one_process(self._options.replay_until)
+            else self._scaling.workers
+        )
         fits = still_fits(assignment, self._build())
         if assignment.workers != wanted or not fits:
             if log.steps:

@@ -164,10 +164,16 @@ class Sink(Protocol):
 
     keeps_output: bool = True
     """If not, nothing outlasts a crash that the step log would have to account for, so a write waits for no flush."""
+    can_reconcile: bool = False
+    """It can tell which of its rows are the job's, and so has `reconcile`."""
 
     def attach(self, job: JobContext) -> None:
         """Called before `open`."""
         return
+
+    def reconcile(self, rows: pl.DataFrame | None, step: Step) -> tuple[Any, int]:
+        """As `encode`, for the changes that make the job's rows in the sink equal to `rows`, with their number."""
+        return None, 0
 
     def open(self, writer: ProducerId | None) -> None:
         """Called before any write. A job that keeps no state has no writer: it never repeats a write."""

@@ -1,8 +1,9 @@
 """What becomes of a stored job whose definition has changed. SQL jobs and pipelines share these choices."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from rsqldb_engine.runtime.log import job_reset
+from rsqldb_engine.runtime.log import job_reset, staged_rows
 from rsqldb_engine.runtime.options import CheckpointStorage
 
 Upgrade = Literal["keep", "rebuild", "afresh"]
@@ -24,9 +25,14 @@ def describe_choices(*, can_keep: bool) -> str:
     )
 
 
-def apply(upgrade: Upgrade, job: str, home: CheckpointStorage) -> None:
-    """Prepare the stored state of a job that is not running. Doing it twice, as after a crash, does no harm."""
+def apply(upgrade: Upgrade, job: str, home: CheckpointStorage, staged: Sequence[int] = ()) -> None:
+    """Prepare the stored state of a job that is not running. Doing it twice, as after a crash, does no harm.
+
+    The `staged` sinks, by rank, will be brought to the whole new result.
+    """
     if upgrade == "rebuild":
-        job_reset.rebuild(job, home)
+        job_reset.rebuild(job, home, staged)
     elif upgrade == "afresh":
         job_reset.forget(job, None, home)
+        if staged:
+            staged_rows.begin(home.store, job, 0, staged)

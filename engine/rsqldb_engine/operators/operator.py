@@ -1,6 +1,6 @@
 """The interface of an operator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -45,6 +45,10 @@ class Operator:
         What it returns follows what `process_batch` returned, as one batch. See also `step.has_more`.
         """
         return None
+
+    def current_rows(self, step: Step) -> Iterator[pl.DataFrame]:
+        """Its whole output so far, as insertions. Only some operators can tell that from their state."""
+        raise NotImplementedError
 
     def wake_at_us(self) -> int | None:
         """The processing time at which a step is due even if no input comes."""

@@ -35,6 +35,10 @@ class JobOptions:
     """State beyond this lives on disk only, even if the process's memory budget has room for it."""
     piece_bytes: int | None = None
     """About how much an operator outputs at a time. By default it follows the process's memory limit."""
+    public_name: str | None = None
+    """The job's name in rejects, consumer groups and watermark logs, where its state is stored under another."""
+    publishes_staged: bool = True
+    """False while the job is built beside the one that it is to replace."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import partial
 
 from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.serial_executor import SerialExecutor
+from rsqldb_engine.core.step import Step
 from rsqldb_engine.runtime.checkpoint.checkpointer import Checkpointer
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow
@@ -20,6 +21,7 @@ from rsqldb_engine.runtime.metrics import without_replayed
 from rsqldb_engine.runtime.offsets import Progress
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.sink_writer import SinkWriter
+from rsqldb_engine.runtime.output.staging import StagedOutput
 from rsqldb_engine.runtime.output.watermark_publisher import WatermarkPublisher
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.report import JobReport
@@ -49,9 +51,13 @@ def open_task(
         dataflow = Dataflow(topology, context.state.scope, context.seed)
         readers, scheduler = open_input(context, dataflow, rejects)
         sinks = context.open_sinks(rejects, name)
-        committer = None if context.log is None else Committer(context, sinks)
-        runner = LocalStepRunner(context, dataflow, SinkWriter(name, dataflow, sinks[0], committer, options))
-        task = StreamTask(context, readers, scheduler, runner, committer, WatermarkPublisher(name, topology, dataflow))
+        staged = StagedOutput(context, dataflow, home.store if home else None)
+        committer = None if context.log is None else Committer(context, [*sinks, staged])
+        runner = LocalStepRunner(
+            context, dataflow, SinkWriter(name, dataflow, sinks[0], committer, options, staged.sinks)
+        )
+        publisher = WatermarkPublisher(options.public_name or name, topology, dataflow)
+        task = StreamTask(context, readers, scheduler, runner, committer, publisher, staged)
         undo.pop_all()
     return task
 
@@ -63,9 +69,10 @@ def open_input(
     fetcher_of: Callable[[int], ShardFetcher | None] = lambda rank: None,
 ) -> tuple[list[SourceReader], BatchScheduler]:
     """A reader for each source, and their scheduler. `fetcher_of` serves the sources that are read elsewhere."""
-    options, start, holder = context.options, context.start, context.name if context.log else None
+    options, start, job = context.options, context.start, context.options.public_name or context.name
+    holder = job if context.log else None
     readers = [
-        SourceReader(node, rank, offsets.copy(), options, holder, fetcher_of(rank), context.name)
+        SourceReader(node, rank, offsets.copy(), options, holder, fetcher_of(rank), job)
         for rank, (node, offsets) in enumerate(zip(context.sources, start.cursors, strict=True))
     ]
     replayer = None if holder is None else RejectReplayer(holder, rejects, readers, options, start.redone)
@@ -93,6 +100,7 @@ class StreamTask:
         runner: StepRunner,
         committer: Committer | None,
         publisher: WatermarkPublisher,
+        staged: StagedOutput | None = None,
     ) -> None:
         self.finished = False
         self.caught_up_ns = 0
@@ -104,6 +112,7 @@ class StreamTask:
         self._scheduler = scheduler
         self._runner = runner
         self._publisher = publisher
+        self._staged = staged
         self._checkpointer: Checkpointer | None = None
         if committer is not None:
             on_completed = partial(_commit_offsets, context, readers)
@@ -133,6 +142,8 @@ class StreamTask:
         else:
             self._run(batch)
         self._leave_step(batch)
+        if self._is_staging and not (batch and (batch.behind or batch.replayed)):
+            self._publish_staged(batch)
         if self._checkpointer is not None:
             self._checkpointer.start_if_due(self._clock())
         return batch is not None
@@ -148,8 +159,8 @@ class StreamTask:
 
     @property
     def needs_one_process(self) -> bool:
-        """It has yet to rebuild its state or to replay its rejects, which workers do not do."""
-        return self._progress.needs_one_process(self._context.options.replay_until)
+        """It has yet to rebuild its state, publish staged output or replay rejects, which workers do not do."""
+        return self._is_staging or self._progress.needs_one_process(self._context.options.replay_until)
 
     def finish_replay(self) -> None:
         while self.replaying:
@@ -216,6 +227,20 @@ class StreamTask:
             if not is_behind:
                 counter.leave(self._context.name, forget=batch is None or self.finished)
 
+    @property
+    def _is_staging(self) -> bool:
+        return bool(self._staged and self._staged.sinks)
+
+    def _publish_staged(self, batch: MicroBatch | None) -> None:
+        """It has caught up, with this step or before."""
+        if self._staged and self._committer and self._context.options.publishes_staged:
+            self.checkpoint()
+            with self._committer.committing():
+                self._staged.publish(Step(self._progress.step, self._progress.now_us))
+            if batch:
+                self._publisher.stage(batch)
+                self._publisher.publish()
+
     def _finish_writing(self) -> None:
         self._runner.finish_writing()
         self._publisher.publish()
@@ -247,7 +272,8 @@ class StreamTask:
         self._input_bytes = 0
         if batch.behind:  # Its own output may still be on its way, but that of the step before is written.
             self._publisher.publish()
-        self._publisher.stage(batch)
+        if not self._is_staging:
+            self._publisher.stage(batch)
         if not batch.behind:
             self._publisher.publish()
         if batch.replayed or batch.may_reopen:

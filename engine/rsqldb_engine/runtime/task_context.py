@@ -90,13 +90,16 @@ class TaskContext:
 
     def open_sinks(self, rejects: RejectsTopic, job: str) -> list[Sink]:
         """The rejects' sink, then the topology's. `job` is the name under which they write."""
-        log = self.log
         sinks = [RejectsSink(rejects), *(node.sink for node in self.topology.nodes if isinstance(node, SinkNode))]
         for rank, sink in enumerate(sinks):
             self.resources.callback(sink.close)
             sink.attach(self.job)
-            sink.open(None if log is None else ProducerId(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job))
+            sink.open(None if self.log is None else self.producer_id(rank, job))
         return sinks
+
+    def producer_id(self, rank: int, job: str) -> ProducerId:
+        log = self.durable_log
+        return ProducerId(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job)
 
     def close(self) -> None:
         with self.resources:

@@ -1,50 +1,27 @@
 """CREATE, ALTER and DROP of tables and views."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from rsqldb.catalog import tables
 from rsqldb.catalog.catalog import CatalogEntry, Relation, detached, kind_of, same_definition
-from rsqldb.catalog.describing import quoted_text
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.connectors.factory import check_table
-from rsqldb.connectors.spi import connector_of
 from rsqldb.session import inference
+from rsqldb.session.changes import dropping, results
 from rsqldb.session.prepared_script import PreparedScript
-from rsqldb.session.statements import dml
 from rsqldb.sql import planner
-from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table, View
 from rsqldb.sql.parser import statements as s
-from rsqldb_storage.errors import Error, SettingError
+from rsqldb_storage.errors import SettingError
 
 
-def create_table(prepared: PreparedScript, statement: s.CreateTable, sql: SqlText) -> None:
-    name, select = statement.creation.name, statement.select
+def create_table(prepared: PreparedScript, statement: s.CreateTable) -> None:
     like = prepared.catalog.table(statement.like.table) if statement.like else None
-    shape = None
-    if select:
-        shape = planner.shape_of(
-            select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="job"
-        )
-    if shape and name.text.casefold() in folded(shape):
-        raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
-    table = tables.created(inference.with_columns(prepared, statement), like, shape)
-    _check(prepared, table, name.start)
-    existed = name.text.casefold() in _scope(prepared, statement.creation.temporary)
-    if _create(prepared, statement.creation, CatalogEntry(table)) and select and shape:
-        columns = tuple(SqlText(column, name.start) for column in shape.columns)
-        fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
-        if topic := table_options.topic_of(table):
-            is_new = not any(
-                topic in job.topics and not job.is_insert_values for job in prepared.database.jobs.records.values()
-            )
-            if is_new and not (existed and statement.creation.if_absent):
-                prepared.defer(partial(_warn_of_old_messages, prepared, table, topic))
-        dml.insert(prepared, s.Inserts((fill,)), sql, only_if_known=existed and statement.creation.if_absent)
+    table = tables.created(inference.with_columns(prepared, statement), like, None)
+    check_definition(prepared, table, statement.creation.name.start)
+    create(prepared, statement.creation, CatalogEntry(table))
 
 
 def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
@@ -56,7 +33,11 @@ def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
     if passing and prepared.database.kept and not statement.creation.temporary:
         prepared.warn(f"the view {name.text} is kept, but reads {min(passing)}, which is temporary")
     view = View(name.text, tuple(names), statement.query, statement.creation.comment)
-    _create(prepared, statement.creation, CatalogEntry(view, folded(shape)))
+    key, temporary = name.text.casefold(), statement.creation.temporary
+    before = prepared.scope(temporary).get(key)
+    create(prepared, statement.creation, CatalogEntry(view, folded(shape)))
+    if before and prepared.scope(temporary)[key] is not before and not temporary:
+        results.update_dependants(prepared, {key: results.Effect(in_place=True, is_ready=True)}, name.start)
 
 
 def check_view(creation: s.Creation, columns: Sequence[SqlText], shape: planner.QueryShape) -> None:
@@ -76,12 +57,12 @@ def alter_table(prepared: PreparedScript, statement: s.AlterTable) -> None:
         raise SqlError(f"{old.name} is a materialized view; use CREATE OR REPLACE MATERIALIZED VIEW", name.start)
     temporary, entry = _entry(prepared, name)
     table = tables.altered(old, statement.change, name.start)
-    _check(prepared, table, name.start)
+    check_definition(prepared, table, name.start)
     changes: dict[str, CatalogEntry | None] = {name.text.casefold(): None}
     if isinstance(statement.change, s.RenameTable):
         _check_rename(prepared, old, table, statement.change.name)
-    changes[table.name.casefold()] = CatalogEntry(detached(table), created_as=entry.created_as or old)
-    define(prepared, changes, temporary)
+    changes[table.name.casefold()] = replace(entry, relation=detached(table), created_as=entry.created_as or old)
+    prepared.define(changes, temporary)
 
 
 def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:
@@ -96,27 +77,11 @@ def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:
         raise SqlError(f"{relation.name} is a {kind_of(relation)}; use DROP {kind_of(relation).upper()}", name.start)
     if statement.temporary and not temporary:
         raise SqlError(f"{relation.name} is not temporary", name.start)
-    prepared.refuse_if_needed(relation.name, lambda job: key in job.relations, name.start)
-    if views := prepared.catalog.views_over(key):
-        prepared.warn(f"{relation.name} is dropped, but is still read by the view {', '.join(views)}")
-    define(prepared, {key: None}, temporary)
-
-
-def _warn_of_old_messages(prepared: PreparedScript, table: Table, topic: str) -> None:
-    store = prepared.database.store
-    if store.has_topic(topic) and any(first < end for first, end in store.shard_bounds(topic)):
-        advice = f"DROP TOPIC {quoted_text(topic)} deletes them"
-        prepared.session.listener.on_warning(
-            f"{table.name} also holds the messages that its topic had before; {advice}"
-        )
+    dropping.drop(prepared, relation, name.start, cascade=statement.cascade)
 
 
 def folded(shape: planner.QueryShape) -> frozenset[str]:
     return frozenset(name.casefold() for name in shape.relations)
-
-
-def _scope(prepared: PreparedScript, temporary: bool) -> dict[str, CatalogEntry]:
-    return prepared.catalog.temporary if temporary else prepared.catalog.lasting
 
 
 def _entry(prepared: PreparedScript, name: SqlText) -> tuple[bool, CatalogEntry]:
@@ -126,7 +91,7 @@ def _entry(prepared: PreparedScript, name: SqlText) -> tuple[bool, CatalogEntry]
     return key in prepared.catalog.temporary, entry
 
 
-def _check(prepared: PreparedScript, table: Table, place: SourceLocation) -> None:
+def check_definition(prepared: PreparedScript, table: Table, place: SourceLocation) -> None:
     planner.column_types(table, prepared.plan_settings)
     check_table(table, place)
     try:
@@ -135,14 +100,14 @@ def _check(prepared: PreparedScript, table: Table, place: SourceLocation) -> Non
         raise SqlError(str(error), place) from None
 
 
-def _check_name(name: SqlText) -> None:
+def check_name(name: SqlText) -> None:
     q.read("a name", name.text, q.name, name.start)
     if "." in name.text:
         raise SqlError("catalogs and databases are not supported, so a name has no dot", name.start)
 
 
 def _check_rename(prepared: PreparedScript, old: Table, new: Table, name: SqlText) -> None:
-    _check_name(name)
+    check_name(name)
     taken = prepared.catalog.find(new.name)
     if taken and taken is not old and not same_definition(taken, new):
         raise SqlError(f"there is a {kind_of(taken)} {taken.name} already", name.start)
@@ -151,16 +116,16 @@ def _check_rename(prepared: PreparedScript, old: Table, new: Table, name: SqlTex
 
 
 def check_creation(creation: s.Creation) -> None:
-    _check_name(creation.name)
+    check_name(creation.name)
     if creation.replace and creation.if_absent:
         raise SqlError("OR REPLACE and IF NOT EXISTS exclude each other", creation.name.start)
 
 
-def _create(prepared: PreparedScript, creation: s.Creation, entry: CatalogEntry) -> bool:
+def create(prepared: PreparedScript, creation: s.Creation, entry: CatalogEntry) -> bool:
     """Whether the name now stands for this definition."""
     check_creation(creation)
     key, new = creation.name.text.casefold(), entry.relation
-    if old := _scope(prepared, creation.temporary).get(key):
+    if old := prepared.scope(creation.temporary).get(key):
         if same_definition(old.relation, new):
             return True
         # A script that created and altered a table does both again; one that only created it leaves it altered.
@@ -169,7 +134,7 @@ def _create(prepared: PreparedScript, creation: s.Creation, entry: CatalogEntry)
             return True
         if not repeated and not may_replace(prepared, creation, old.relation, new):
             return False
-    define(prepared, {key: replace(entry, relation=detached(new))}, creation.temporary)
+    prepared.define({key: replace(entry, relation=detached(new))}, creation.temporary)
     return True
 
 
@@ -188,31 +153,3 @@ def may_replace(prepared: PreparedScript, creation: s.Creation, old: Relation, n
     ]:
         advice = f"as job {users[0]} uses it, choose with SET 'pipeline.on-change' = 'keep', 'rebuild' or 'afresh'"
     raise SqlError(f"the {kind_of(old)} {old.name} exists with another definition; {advice}", creation.name.start)
-
-
-def define(prepared: PreparedScript, changes: Mapping[str, CatalogEntry | None], temporary: bool) -> None:
-    for key in changes:
-        prepared.lock("table", key, temporary=temporary)
-        old = _scope(prepared, temporary).get(key)
-        if old and isinstance(old.relation, Table) and descriptor_of(old.relation).keeps_resources:
-            prepared.wait_after(partial(_release, prepared, old.relation))
-    _apply(_scope(prepared, temporary), changes)
-    if temporary:
-        prepared.defer(partial(_apply, prepared.session.temporary, changes))
-    else:
-        prepared.defer(partial(prepared.database.catalog.write, changes))
-
-
-def _release(prepared: PreparedScript, table: Table) -> None:
-    try:
-        connector_of(table).release(table, prepared.database.endpoints(prepared.settings).context)
-    except Error as error:
-        prepared.session.listener.on_warning(str(error))
-
-
-def _apply(entries: dict[str, CatalogEntry], changes: Mapping[str, CatalogEntry | None]) -> None:
-    for key, entry in changes.items():
-        if entry:
-            entries[key] = entry
-        else:
-            entries.pop(key, None)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.jobs.record import JobRecord
+from rsqldb.session.changes.dropping import refuse_if_needed
 from rsqldb.session.database import Database
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
@@ -53,7 +54,7 @@ def drop(prepared: PreparedScript, statement: s.DropFunction) -> None:
             return
         advice = near_miss(key, prepared.functions.names())
         raise SqlError(f"there is no {'temporary ' * temporary}Python function {name.text}{advice}", name.start)
-    prepared.refuse_if_needed(f"the function {name.text}", partial(_calls, key), name.start)
+    refuse_if_needed(prepared, f"the function {name.text}", partial(_calls, key), name.start)
     _define(prepared, key, None, temporary)
 
 

@@ -14,10 +14,16 @@ from rsqldb.jobs import lineage
 from rsqldb.jobs.parallelism import SCALING_SETTINGS, check_scaling
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
+from rsqldb.session.changes import results, upgrades
+from rsqldb.session.changes.expiry import check_input_is_whole
+from rsqldb.session.changes.planning import in_background
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.session import Session
-from rsqldb.session.statements.dml import in_background
+from rsqldb.sql import planner
+from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.state import state_of
 from rsqldb_engine.jobs.handle import JobHandle, counted
 from rsqldb_engine.runtime.options import Mode
 
@@ -34,11 +40,12 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
     if isinstance(command, s.ExplainJob):
         prepared.wait_after(partial(_explain, prepared, name))
     elif record.view and isinstance(command, s.DropJob | s.RewindJob):
-        reason = f"job {name} keeps a materialized view; DROP MATERIALIZED VIEW removes both"
-        raise SqlError(reason, command.name.start)
+        advice = (
+            "DROP MATERIALIZED VIEW removes both" if isinstance(command, s.DropJob) else "use REFRESH MATERIALIZED VIEW"
+        )
+        raise SqlError(f"job {name} keeps a materialized view; {advice}", command.name.start)
     elif isinstance(command, s.DropJob):
-        del prepared.jobs[name]
-        prepared.defer(partial(jobs.remove, name))
+        prepared.drop_job(name)
         prepared.note(f"job {name} is removed, with its state; what it wrote stays")
     elif not (jobs.has_history(record) and record.plan):
         raise SqlError(f"job {name} has ended, and kept no state to go on from", command.name.start)
@@ -69,7 +76,7 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
         offset = (
             q.read("OFFSET", command.offset.text, q.whole_number, command.offset.start) if command.offset else offset
         )
-        _rewind(prepared, record, time_us, offset, command.confirmed)
+        _rewind(prepared, record, time_us, offset, command)
 
 
 def _find(prepared: PreparedScript, command: s.JobCommand) -> JobRecord | None:
@@ -158,7 +165,7 @@ def _stop_when_drained(session: Session, name: str, run: JobHandle | None) -> No
 def _resume(prepared: PreparedScript, record: JobRecord, command: s.ResumeJob) -> None:
     session, name, jobs = prepared.session, record.name, prepared.database.jobs
     settings = {**record.settings, **prepared.settings.for_a_job()}
-    background = in_background(prepared, record, command.name.start)
+    background = in_background(prepared, record)
     if not command.skip_expired:
         mode = session.mode_for(record, background=background)
         if mode == "drain":
@@ -181,15 +188,26 @@ def _resume(prepared: PreparedScript, record: JobRecord, command: s.ResumeJob) -
 
 
 def _rewind(
-    prepared: PreparedScript, record: JobRecord, time_us: int | None, offset: int | None, confirmed: bool
+    prepared: PreparedScript, record: JobRecord, time_us: int | None, offset: int | None, command: s.RewindJob
 ) -> None:
     session, name, jobs = prepared.session, record.name, prepared.database.jobs
-    mode = session.mode_for(record, "follow")
+    mode, confirmed, place = session.mode_for(record, "follow"), command.confirmed, command.name.start
+    plan = planner.unpack(record.plan)
+    staged, sink = upgrades.keyed_sinks(plan), lineage.tables_of(record).writes[0]
+    if record.owns_sink and topic_of(sink) and not (sink.storage and (sink.primary_key or sink.changelog)):
+        _recompute(prepared, record, command)
+        return
+    if confirmed and (staged or any(map(state_of, nodes_of(plan.outputs)))):
+        check_input_is_whole(prepared, name, plan.tables, place)
+    if confirmed and record.owns_sink and sink.time_columns:
+        results.update_dependants(
+            prepared, {sink.name.casefold(): results.Effect(in_place=True, is_ready=False)}, place
+        )
 
     def rewind() -> tuple[list[str], JobHandle | None]:
         was_running = jobs.is_running(name)
         try:
-            lines = jobs.rewind(name, time_us=time_us, offset=offset, confirmed=confirmed)
+            lines = jobs.rewind(name, time_us=time_us, offset=offset, confirmed=confirmed, staged=staged)
         finally:
             run = session.resume_job(name, mode) if was_running else None
         return lines, run
@@ -203,3 +221,14 @@ def _rewind(
         session.await_job(run, mode)
 
     prepared.defer(rewind, then_wait=finish)
+
+
+def _recompute(prepared: PreparedScript, record: JobRecord, command: s.RewindJob) -> None:
+    """A `CREATE TABLE AS` must not hold any row twice, so it starts again from nothing, whatever the point."""
+    text = f"{record.writes[0]} holds exactly its query's rows, so all of it will be computed again."
+    if command.confirmed:
+        results.recompute(prepared, record, command.name.start)
+    prepared.show({"rewind": STRING}, [[text]], verbatim=True)
+    prepared.note(
+        f"job {record.name} is rewound" if command.confirmed else "nothing has changed yet: CONFIRM to rewind"
+    )

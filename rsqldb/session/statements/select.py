@@ -17,12 +17,12 @@ from rsqldb.common.settings import Settings
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import NOT_IN_ORDER
+from rsqldb.session.changes import planning, view_jobs
 from rsqldb.session.database import Database
 from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.progress import rejected_rows
 from rsqldb.session.query import QueryCancelledError
-from rsqldb.session.statements import dml, view_jobs
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table
@@ -37,7 +37,7 @@ _LISTING_TIMEOUT_S = 1.0
 def prepare(prepared: PreparedScript, statement: s.Select) -> None:
     plan, entries = _plan(prepared, statement)
     follow = prepared.script.follows(statement)
-    dml.warn_of_plan(prepared, plan, follow)
+    planning.warn_of_plan(prepared, plan, follow)
     if follow and plan.writes[0].order:
         prepared.warn(NOT_IN_ORDER)
     prepared.wait_after(partial(_run, prepared, statement, prepared.settings, plan, entries))
@@ -52,7 +52,7 @@ def cancel(prepared: PreparedScript, statement: s.CancelQuery) -> None:
 
 def _plan(prepared: PreparedScript, statement: s.Select) -> tuple[planner.Plan, Mapping[str, CatalogEntry]]:
     """With the lasting entries of the catalog that the plan rests on."""
-    plan, catalog = dml.plan_of(prepared, statement), prepared.catalog
+    plan, catalog = planning.plan_of(prepared, statement), prepared.catalog
     check_column_names(plan.writes[0].columns, statement.query.start)
     keys = {name.casefold() for name in plan.relations} - catalog.temporary.keys()
     return plan, {key: catalog.lasting[key] for key in keys if key in catalog.lasting}
@@ -82,7 +82,7 @@ def _run(
             database.jobs.catch_up_all(_LISTING_TIMEOUT_S)
         if give_up():
             raise QueryCancelledError
-        dml.tell_of_missing_topics(session, plan.tables)
+        planning.tell_of_missing_topics(session, plan.tables)
         database.latches.acquire(prepared.lock_owner, latches)
         try:
             if all(database.catalog.records.get(key) is entry for key, entry in entries.items()):

@@ -40,7 +40,7 @@ def describe(prepared: PreparedScript, statement: s.Describe) -> None:
     relation = prepared.catalog.relation(statement.name)
     if statement.as_sql:
         entry = prepared.catalog.entries().get(relation.name.casefold())
-        text = describing.create_statement(relation, entry.query if entry else None)
+        text = describing.create_statement(relation, entry.query if entry and kind_of(relation) != "table" else None)
         prepared.show({"statement": STRING}, [[text]], verbatim=True)
         return
     if isinstance(relation, View):

@@ -7,6 +7,8 @@ from rsqldb.catalog import topics
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import BIGINT, INT
 from rsqldb.results.stream import ResultStream
+from rsqldb.session.changes.dropping import refuse_if_needed
+from rsqldb.session.cleanup import drop_topic
 from rsqldb.session.database import Database
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import rejects
@@ -76,7 +78,7 @@ def _alter(prepared: PreparedScript, command: s.AlterTopic) -> None:
 
 def _drop(prepared: PreparedScript, command: s.DropTopic) -> None:
     name = command.name.text
-    prepared.refuse_if_needed(f"the topic {name}", lambda job: name in job.topics, command.name.start)
+    refuse_if_needed(prepared, f"the topic {name}", lambda job: name in job.topics, command.name.start)
     del prepared.topics[name]
     for job in prepared.jobs.values():
         if name in job.topics:
@@ -91,4 +93,4 @@ def _drop_with_its_jobs(database: Database, name: str) -> None:
         if name in job.topics:
             database.jobs.remove(job.name)
     database.queries.evict(name, f"the topic {name} was dropped")
-    database.store.drop_topic(name, missing_ok=True)
+    drop_topic(database.store, name)

@@ -1,15 +1,16 @@
-"""CREATE and DROP MATERIALIZED VIEW. Such a view is a table that only its job writes, in a topic of the database's."""
+"""CREATE, REFRESH and RENAME of a materialized view: a table that only its job writes, in an internal topic."""
 
-from functools import partial
+from dataclasses import replace
 
 from rsqldb.catalog import tables
-from rsqldb.catalog.catalog import CatalogEntry, same_definition
+from rsqldb.catalog.catalog import CatalogEntry, kind_of, same_definition
 from rsqldb.common.errors import SqlError, SqlText
-from rsqldb.session.database import Database
+from rsqldb.jobs import lineage
+from rsqldb.jobs.record import JobRecord
+from rsqldb.session.changes import matching, planning, results
 from rsqldb.session.prepared_script import PreparedScript
-from rsqldb.session.statements import ddl, dml, view_jobs
+from rsqldb.session.statements import ddl, dml
 from rsqldb.sql import planner
-from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
@@ -23,61 +24,86 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
         raise SqlError("a materialized view has a job, so it cannot be temporary", name.start)
     if key in prepared.catalog.temporary:
         raise SqlError(f"there is a temporary table or view {name.text} already", name.start)
+    prepared.lock("table", key)
     shape = planner.shape_of(
         select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="view"
     )
     ddl.check_view(creation, statement.columns, shape)
-    table = tables.materialized(statement, shape)
-    query = SqlText.of(select.query.text + "\nEMIT CHANGES" * select.emit_changes, f"view {name.text}")
-    old = prepared.catalog.lasting.get(key)
-    is_same = bool(old and _is_same(old, table, query))
-    if old and not is_same and not ddl.may_replace(prepared, creation, old.relation, table):
+    table, query = tables.materialized(statement, shape), results.query_text(select, name.text)
+    before = prepared.catalog.lasting.get(key)
+    is_same = bool(before and _is_same(before, table, query))
+    if before and not is_same and not ddl.may_replace(prepared, creation, before.relation, table):
         return
-    if not is_same:
-        ddl.define(prepared, {key: CatalogEntry(table, ddl.folded(shape), query=query)}, temporary=False)
-    columns = tuple(SqlText(column.name, name.start) for column in table.columns)
-    fill = s.InsertInto(name, (), columns, (None,) * len(columns), select)
-    dml.insert(prepared, s.Inserts((fill,)), sql, renew_view=partial(_renew, prepared, creation, table, is_same))
+    old = before.relation if before and isinstance(before.relation, Table) else None
+    job = matching.owner_of(prepared, old or table)
+    columns = tuple(column.name for column in table.columns)
+    definition = results.Definition(CatalogEntry(table, ddl.folded(shape), query=query), select, columns, sql)
+    if job and is_same and prepared.database.jobs.has_history(job):
+        plan = results.plan_fill(prepared, definition)
+        if planner.same_meaning(planner.unpack(job.plan), plan):
+            dml.run_job(prepared, plan, sql, job.name)
+            return
+        if not creation.replace and prepared.settings["pipeline.on-change"] == "refuse":
+            reason = f"the view {name.text} was made of other tables or settings; CREATE OR REPLACE computes it anew"
+            raise SqlError(reason, name.start)
+    _check_job_name(prepared, name, job)
+    if old and any(each.name == old.name for each in _upstream_tables(prepared, shape)):
+        raise SqlError(f"the view {name.text} cannot read itself, even through another view", name.start)
+    results.compute(prepared, definition, old, job, "afresh")
 
 
-def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:
-    view = prepared.catalog.find(statement.name.text)
-    if isinstance(view, Table) and view.view_key is not None:
-        _drop_job_and_rows(prepared, view, statement.name)
-    ddl.drop(prepared, statement)
+def refresh(prepared: PreparedScript, statement: s.RefreshView) -> None:
+    _, job = _view_and_job(prepared, statement.name)
+    results.recompute(prepared, job, statement.name.start)
 
 
-def _drop_job_and_rows(prepared: PreparedScript, view: Table, name: SqlText) -> None:
-    prepared.lock("table", view.name)
-    prepared.lock("job", view.name)
-    if job := view_jobs.job_of(prepared.jobs, view):
-        del prepared.jobs[job.name]
-    prepared.refuse_if_needed(view.name, lambda other: table_options.topic_of(view) in other.topics, name.start)
-    prepared.defer(partial(_drop_rows, prepared.database, view))
+def rename(prepared: PreparedScript, statement: s.RenameView) -> None:
+    """Its rows, its state and its readers stay as they are."""
+    name, new_name = statement.name, statement.new_name
+    if statement.if_present and not prepared.catalog.find(name.text):
+        return
+    old, job = _view_and_job(prepared, name)
+    ddl.check_name(new_name)
+    prepared.lock("table", new_name.text)
+    if (taken := prepared.catalog.find(new_name.text)) and taken is not old:
+        raise SqlError(f"there is a {kind_of(taken)} {taken.name} already", new_name.start)
+    _check_job_name(prepared, new_name, job)
+    if views := prepared.catalog.views_over(old.name):
+        prepared.warn(f"{old.name} is renamed, but is still read under its old name by the view {', '.join(views)}")
+    key, new_key = old.name.casefold(), new_name.text.casefold()
+    view = replace(old, name=new_name.text, storage=old.storage or key)
+    prepared.define({key: None} | {new_key: replace(prepared.catalog.lasting[key], relation=view)})
+    plan = planner.unpack(job.plan)
+    plan = replace(plan, outputs=tuple(replace(output, table=view) for output in plan.outputs))
+    relations = (job.relations - {key}) | {new_key}
+    record = replace(job, name=view.name, plan=planner.pack(plan), writes=(view.name,), relations=relations)
+    prepared.drop_job(job.name)
+    planning.put_dependant(prepared, replace(record, state_name=job.state_key), job, name.start)
+
+
+def _view_and_job(prepared: PreparedScript, name: SqlText) -> tuple[Table, JobRecord]:
+    prepared.lock("table", name.text)
+    view = prepared.catalog.relation(name)
+    if not isinstance(view, Table) or view.view_key is None:
+        raise SqlError(f"{view.name} is a {kind_of(view)}, not a materialized view", name.start)
+    if (job := matching.owner_of(prepared, view)) is None:
+        raise SqlError(f"the job of the view {view.name} is gone; CREATE it again", name.start)
+    return view, job
+
+
+def _check_job_name(prepared: PreparedScript, name: SqlText, own: JobRecord | None) -> None:
+    prepared.lock("job", name.text)
+    if prepared.jobs.get(name.text, own) is not own:
+        raise SqlError(f"a materialized view names its job, and there is a job {name.text} already", name.start)
+
+
+def _upstream_tables(prepared: PreparedScript, shape: planner.QueryShape) -> list[Table]:
+    tables = [found for name in shape.relations if isinstance(found := prepared.catalog.find(name), Table)]
+    jobs = lineage.upstream((job for job in prepared.jobs.values() if job.owns_sink), tables)
+    return [table for job in jobs for table in lineage.tables_of(job).reads]
 
 
 def _is_same(old: CatalogEntry, table: Table, query: SqlText) -> bool:
     return bool(
         old.query and fingerprint(old.query.text) == fingerprint(query.text) and same_definition(old.relation, table)
     )
-
-
-def _renew(prepared: PreparedScript, creation: s.Creation, view: Table, is_same: bool) -> None:
-    """A view must equal its query, so a job that is new or has changed always starts from an empty topic."""
-    job, place = view_jobs.job_of(prepared.jobs, view), creation.name.start
-    if view.name in prepared.jobs and not job:
-        raise SqlError(f"a materialized view names its job, and there is a job {view.name} already", place)
-    is_allowed = creation.replace or prepared.settings["pipeline.on-change"] != "refuse"
-    if job and is_same and not is_allowed and prepared.database.jobs.has_history(job):
-        reason = f"the view {view.name} was made of other tables, views or settings; CREATE OR REPLACE computes it anew"
-        raise SqlError(reason, place)
-    _drop_job_and_rows(prepared, view, creation.name)
-    prepared.defer(partial(view_jobs.empty, prepared.database.store, view))
-
-
-def _drop_rows(database: Database, view: Table) -> None:
-    if job := view_jobs.job_of(database.jobs.records, view):
-        database.jobs.remove(job.name)
-    topic = str(table_options.topic_of(view))
-    database.queries.evict(topic, f"the view {view.name} was dropped or replaced")
-    database.store.drop_topic(topic, missing_ok=True)

@@ -73,6 +73,9 @@ class Table:
     comment: str | None = None
     view_key: tuple[str, ...] | None = None
     """Only for a materialized view: the columns, if any, that no two of its rows share, and that key its messages."""
+    storage: str | None = None
+    """Only for a table that is made of a query. It tells this table's rows from those of earlier ones of its name:
+    for a materialized view it ends the topic's name, and otherwise it is the token of `table_start`."""
     time_columns: tuple[StoredTime, ...] = field(default=(), compare=False)
 
 

@@ -39,12 +39,12 @@ _AFTER_A_TYPE = frozenset(
     ]
 )
 _UNSUPPORTED = (
-    *("UPDATE", "DELETE", "MERGE", "UPSERT", "TRUNCATE", "USE", "CALL", "GRANT", "REVOKE", "ANALYZE", "LOAD", "UNLOAD"),
+    *("MERGE", "UPSERT", "USE", "CALL", "GRANT", "REVOKE", "ANALYZE", "LOAD", "UNLOAD"),
     *("COMMIT", "ROLLBACK", "ADD JAR", "COMPILE PLAN", "EXECUTE PLAN", "INSERT OVERWRITE", "ALTER VIEW"),
     *("CATALOG", "CATALOGS", "DATABASE", "DATABASES", "SCHEMA", "ALTER FUNCTION", "USING JAR", "MODULES", "JARS"),
-    *("INDEX", "MODEL", "STREAM", "REFRESH", "MATERIALIZED TABLE", "PARTITIONS"),
+    *("INDEX", "MODEL", "STREAM", "MATERIALIZED TABLE", "PARTITIONS"),
     *("PARTITION", "DISTRIBUTED BY", "DISTRIBUTED INTO", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES", "ENFORCED"),
-    *("CASCADE", "WITH SAVEPOINT", "ESTIMATED_COST", "CHANGELOG_MODE", "JSON_EXECUTION_PLAN", "PLAN_ADVICE"),
+    *("WITH SAVEPOINT", "ESTIMATED_COST", "CHANGELOG_MODE", "JSON_EXECUTION_PLAN", "PLAN_ADVICE"),
 )
 _UNSUPPORTED_ELEMENTS = ("FOREIGN KEY", "UNIQUE (", "CHECK (", "PERIOD FOR")
 
@@ -173,7 +173,7 @@ class _Reader:
         for end in range(self.at, len(self.tokens)):
             word = self.words[end]
             comment = word == "COMMENT" and end + 1 < len(self.tokens) and self.tokens[end + 1].type == "STRING"
-            if not depth and (word in (",", ")") or comment or (is_type and word in _AFTER_A_TYPE)):
+            if not depth and (word in (",", ")", "WHERE") or comment or (is_type and word in _AFTER_A_TYPE)):
                 return end - self.at
             depth += (word in opening) - (word in closing)
         return len(self.tokens) - self.at

@@ -130,8 +130,26 @@ class _Builder(Transformer[Token, Any]):
         creation = s.Creation(name, bool(replaces), bool(temporary), bool(if_absent), comment and comment["comment"])
         return s.CreateMaterializedView(creation, columns or (), select)
 
-    def drop_relation(self, temporary: bool | None, kind: Any, if_present: bool | None, name: SqlText) -> s.Body:
-        return s.DropRelation(name, kind[0].text.lower(), bool(temporary), bool(if_present))
+    def drop_relation(
+        self, temporary: bool | None, kind: Any, if_present: bool | None, name: SqlText, behaviour: Any
+    ) -> s.Body:
+        cascade = bool(behaviour) and behaviour[0].text == "CASCADE"
+        return s.DropRelation(name, kind[0].text.lower(), bool(temporary), bool(if_present), cascade)
+
+    def refresh_view(self, name: SqlText) -> s.Body:
+        return s.RefreshView(name)
+
+    def rename_view(self, if_present: bool | None, name: SqlText, new_name: SqlText) -> s.Body:
+        return s.RenameView(name, bool(if_present), new_name)
+
+    def delete_rows(self, table: SqlText, condition: SqlText | None) -> s.Body:
+        return s.ChangeRows("DELETE", table, (), condition)
+
+    def update_rows(self, table: SqlText, assignments: s.Pairs, condition: SqlText | None) -> s.Body:
+        return s.ChangeRows("UPDATE", table, assignments, condition)
+
+    def truncate(self, table: SqlText) -> s.Body:
+        return s.ChangeRows("TRUNCATE", table)
 
     def create_function(self, *parts: Any) -> s.Body:
         (replaces, temporary), (if_absent, name), path, language = parts

@@ -111,6 +111,28 @@ class DropRelation:
     """table, view or materialized view."""
     temporary: bool
     if_present: bool
+    cascade: bool = False
+
+
+@dataclass(frozen=True)
+class RefreshView:
+    name: SqlText
+
+
+@dataclass(frozen=True)
+class RenameView:
+    name: SqlText
+    if_present: bool
+    new_name: SqlText
+
+
+@dataclass(frozen=True)
+class ChangeRows:
+    verb: str
+    """DELETE, UPDATE or TRUNCATE."""
+    table: SqlText
+    assignments: Pairs = ()
+    condition: SqlText | None = None
 
 
 @dataclass(frozen=True)
@@ -269,11 +291,32 @@ class RewindJob:
 
 
 Definition = (
-    CreateTable | CreateView | CreateMaterializedView | DropRelation | AlterTable | CreateFunction | DropFunction
+    CreateTable
+    | CreateView
+    | CreateMaterializedView
+    | DropRelation
+    | AlterTable
+    | CreateFunction
+    | DropFunction
+    | RefreshView
+    | RenameView
 )
 TopicCommand = CreateTopic | AlterTopic | DropTopic | DescribeTopic
 JobCommand = AlterJob | StopJob | ResumeJob | DropJob | RewindJob | ExplainJob | ReplayRejects | DeleteRejects
-Body = Select | Inserts | Explain | Definition | TopicCommand | JobCommand | CancelQuery | Set | Reset | Show | Describe
+Body = (
+    Select
+    | Inserts
+    | ChangeRows
+    | Explain
+    | Definition
+    | TopicCommand
+    | JobCommand
+    | CancelQuery
+    | Set
+    | Reset
+    | Show
+    | Describe
+)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_variables_are_filled_in_outside_comments_and_stay_inside_their_quotes()
         ("SELECT '§${a}'", "--var a=VALUE"),
         ("DROP TABLE§", "ends where"),
         ("CREATE TABLE t (a INT) WITH ('a' = 'b' §'c' = 'd')", "unexpected 'c'"),
-        ("§UPDATE t SET a = 1", "UPDATE is not supported"),
+        ("§MERGE INTO t", "MERGE is not supported"),
         ("INSERT §OVERWRITE t SELECT 1", "INSERT OVERWRITE is not supported"),
         ("INSERT INTO t §PARTITION (a = 1) SELECT 1", "PARTITION is not supported"),
         ("CREATE MATERIALIZED §TABLE v AS SELECT 1", "MATERIALIZED TABLE is not supported"),

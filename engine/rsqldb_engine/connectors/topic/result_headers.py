@@ -58,6 +58,13 @@ def upstream_watermarks(messages: Messages, column: str) -> pl.Series | None:
     return values.cast(pl.Int64, strict=False).fill_null(NO_WATERMARK).set(values.is_null(), None)
 
 
+def upsert_writers(messages: Messages) -> pl.Series:
+    """For each message, the `upsert_writer` that it names, or null."""
+    if messages.headers is None:
+        return pl.repeat(None, len(messages), dtype=pl.String, eager=True)
+    return _header(readable(messages.headers), UPSERT_HEADER)
+
+
 def upsert_keys(messages: Messages, shards: NDArray[np.int64]) -> pl.Series:
     """A key for each message: that of its row for a job's upsert, and one of its own for any other message."""
     position = pl.format("{}:{}", pl.lit(pl.Series(shards)), pl.lit(pl.Series(messages.offsets)))

@@ -11,6 +11,7 @@ import polars as pl
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, ProducerId, RawBatch, Shard, Sink, Source
 from rsqldb_engine.connectors.topic import result_headers, subtopics
+from rsqldb_engine.connectors.topic.contents import TableContents, TopicContents
 from rsqldb_engine.connectors.topic.metadata import Metadata, read_metadata, with_metadata
 from rsqldb_engine.connectors.watermark_log import (
     WatermarkLogReader,
@@ -69,11 +70,14 @@ class TopicSource(Source):
         group: str | None = None,
         is_outside: bool = False,
         deleted: str | None = None,
+        first_offsets: Mapping[int, int] | None = None,
     ) -> None:
         """A job commits its offsets to `group`, or else under its own name. An outside topic must exist.
 
         `deleted` is the decoder's column for deletes, where the topic holds upserts under no primary key.
+        Messages before `first_offsets` are never read.
         """
+        self._first_offsets = first_offsets or {}
         self._deleted = deleted
         self._time_column: str | None = None
         self._has_job_rows = False
@@ -100,12 +104,16 @@ class TopicSource(Source):
         return self._positions(self._end, otherwise=StartupMode("latest"))
 
     def earliest_offset(self, shard: Shard) -> TopicPosition:
-        return self._store.topic(self.name).id, self._store.bounds(self.name, int(shard)).first_offset
+        return self._store.topic(self.name).id, max(
+            self._store.bounds(self.name, int(shard)).first_offset, self._first_offsets.get(int(shard), 0)
+        )
 
     def locate(self, shard: Shard, *, time_us: int | None = None, offset: int | None = None) -> TopicPosition:
         place = StartupMode("offset", offset or 0) if time_us is None else StartupMode("time", time_us)
         bounds = self._store.bounds(self.name, int(shard))
-        return self._store.topic(self.name).id, max(self._offset(int(shard), place, bounds), bounds.first_offset)
+        return self._store.topic(self.name).id, max(
+            self._offset(int(shard), place, bounds), self.earliest_offset(shard)[1]
+        )
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int
@@ -236,7 +244,11 @@ class TopicSource(Source):
             places = {
                 shard: StartupMode("offset", by_shard[shard]) if shard in by_shard else otherwise for shard in places
             }
-        return {shard: (topic_id, self._offset(shard, at, bounds[shard])) for shard, at in places.items()}
+        firsts = self._first_offsets
+        return {
+            shard: (topic_id, max(self._offset(shard, at, bounds[shard]), firsts.get(shard, 0)))
+            for shard, at in places.items()
+        }
 
     def _offset(self, shard: int, place: StartupMode, bounds: Bounds) -> int:
         match place:
@@ -264,8 +276,14 @@ class TopicSink(Sink):
         *,
         metadata: Mapping[str, str] | None = None,
         tag: str | None = None,
+        contents: Callable[[], TableContents] | None = None,
     ) -> None:
-        """`metadata` maps columns to the message's key, tag, time or headers. `tag` serves where no column does."""
+        """`metadata` maps columns to the message's key, tag, time or headers. `tag` serves where no column does.
+
+        `contents` is given where messages replace or retract one another.
+        """
+        self.can_reconcile = contents is not None
+        self._contents = contents
         self._store, self._topic = store, topic
         self._tag = tag
         self._encoder = encoder
@@ -292,6 +310,27 @@ class TopicSink(Sink):
         if upserts:
             result_headers.declare_upserts(self._store, self._topic)
             self._headers[result_headers.UPSERT_HEADER] = result_headers.upsert_writer(job, rank)
+
+    def label_writer(self, job: str, rank: int) -> None:
+        """Name the job in each message that it may have to take back after a change."""
+        if self.can_reconcile and not self._topic.startswith("sys."):
+            self._headers[result_headers.UPSERT_HEADER] = result_headers.upsert_writer(job, rank)
+
+    def reconcile(self, rows: pl.DataFrame | None, step: Step) -> tuple[_Outgoing | None, int]:
+        assert self._contents is not None
+        table = self._contents()
+        held = TopicContents(self._store, self._topic, table, self._headers.get(result_headers.UPSERT_HEADER, ""))
+        if table.changelog is not None:
+            changes = held.changelog_difference(rows)
+            return self.encode(changes, step) if changes.height else None, changes.height
+        upserts, stale = held.upsert_difference(
+            self.encode(rows, step).messages if rows is not None and rows.height else None
+        )
+        tags = None if self._tag is None else Values.repeat(self._tag, len(stale))
+        deletes = Messages(Values.repeat(None, len(stale)), stale, tags)
+        deletes = result_headers.with_headers(deletes, self._headers) if self._headers else deletes
+        messages = deletes if upserts is None else Messages.concat([deletes, upserts])
+        return _Outgoing(messages), len(messages)
 
     def announce(self, job: str, rank: int, columns: Sequence[str]) -> WatermarkLogWriter:
         return announce_writer(self._store, self._topic, job, rank, columns)

@@ -1,7 +1,7 @@
 """The aggregate operator for `GROUP BY`, and for tumbling windows, whose bounds are keys like any other."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -126,6 +126,16 @@ class Aggregate(Operator):
         for values in self._members:
             values.expire(self._closing.column, threshold)
         return output
+
+    def current_rows(self, step: Step) -> Iterator[pl.DataFrame]:
+        """Only where groups never close."""
+        for groups in self._groups.scan():
+            if not (self._calls or self._updating):
+                yield project(groups, self._keys)
+            elif groups.height:
+                answers, places = self._answers(groups), np.arange(groups.height)
+                rows = project(groups, self._keys).hstack(answers.columns)
+                yield write_changes(rows, answers.overflows, places[:0], places, self._labels, step)
 
     def wake_at_us(self) -> int | None:
         if self._closing is None or not self._closing.watermark_lag.processing_time:

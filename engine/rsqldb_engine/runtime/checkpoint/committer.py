@@ -47,13 +47,14 @@ class Committer:
 
     def commit_step(self, record: StepRecord, output: Output, sequence: int, *, logged: bool) -> None:
         """Write one piece of a step's output, after the step's record unless that is `logged`."""
-        with self._committing():
+        with self.committing():
             self._log_step(record, output, logged)
             for sink, encoded in output:
                 sink.write(encoded, sequence)
 
     @contextmanager
-    def _committing(self) -> Iterator[None]:
+    def committing(self) -> Iterator[None]:
+        """Surrounds every durable write of the task."""
         with self._lock:
             if self._is_abandoned:
                 raise JobError("this run of the job was abandoned, as it did not stop in time")
@@ -94,6 +95,6 @@ class Committer:
 
     def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
         """A checkpoint's last part, which runs beside later steps."""
-        with self._committing():
+        with self.committing():
             self._state.write(snapshot)
             self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True, tally=tally))

@@ -8,6 +8,7 @@ from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.dataflow import is_stateful
+from rsqldb_engine.runtime.log import staged_rows
 from rsqldb_engine.runtime.log.assignment import forget_assignment
 from rsqldb_engine.runtime.log.recovery import changelog_of, match
 from rsqldb_engine.runtime.log.step_log import CheckpointRecord, StepLog, log_topic, read_log
@@ -33,6 +34,7 @@ def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> Non
     if topology is not None:
         release_input(name, topology)
     forget_assignment(home.store, name)
+    staged_rows.discard(home.store, name)
     home.store.drop_topic(log_topic(name), missing_ok=True)
     drop_state(name, home.state_disk, changelog_of(home, name))
 
@@ -43,28 +45,35 @@ def release_input(name: str, topology: Topology) -> None:
         node.source.commit_offsets(name, rank, None)
 
 
-def rebuild(name: str, home: CheckpointStorage) -> None:
+def rebuild(name: str, home: CheckpointStorage, staged: Sequence[int] = ()) -> None:
     """The next run, of any topology, builds its state from the input read so far, and writes only what follows."""
     reached = _reached(name, home)
     source_offsets = tuple(
         _from_origins(offsets, offsets.mute or Backfill(offsets.positions, offsets.watermark_us))
         for offsets in reached.cursors
     )
-    _start_again(name, home, reached._replace(cursors=source_offsets))
+    _start_again(name, home, reached._replace(cursors=source_offsets), staged)
 
 
 def plan_rewind(
-    name: str, topology: Topology, home: CheckpointStorage, *, time_us: int | None = None, offset: int | None = None
+    name: str,
+    topology: Topology,
+    home: CheckpointStorage,
+    *,
+    time_us: int | None = None,
+    offset: int | None = None,
+    whole: bool = False,
 ) -> Rewind:
     """Go back to a message time, or to an offset of every shard. Tables that are looked up stay as they are.
 
-    The state at that point is rebuilt from the input before it, with no output.
+    The state at that point is rebuilt from the input before it, with no output. With `whole`, that input is
+    read even if the job has no state, as a staged sink needs the whole result.
     """
     if (time_us is None) == (offset is None):
         raise JobError("a job is rewound to a time or to an offset; give one of them")
     sources = _sources(topology)
     reached = _reached(name, home)
-    stateful = any(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
+    stateful = whole or any(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
     source_offsets, lines = [], []
     for node, offsets in zip(sources, match(reached.cursors, [node.source.name for node in sources]), strict=True):
         source = node.source
@@ -85,10 +94,10 @@ def plan_rewind(
     return Rewind(tuple(lines), reached._replace(cursors=tuple(source_offsets), redone=None))
 
 
-def rewind(name: str, home: CheckpointStorage, plan: Rewind) -> None:
+def rewind(name: str, home: CheckpointStorage, plan: Rewind, staged: Sequence[int] = ()) -> None:
     if _reached(name, home).step != plan.start.step:
         raise JobError(f"job '{name}' has run since its rewind was planned")
-    _start_again(name, home, plan.start)
+    _start_again(name, home, plan.start, staged)
 
 
 def standing(store: JobStore, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
@@ -141,7 +150,8 @@ def _describe(source: Source, points: dict[Shard, Position], written: dict[Shard
     return [*lines, f"{source.name}: {passed} unread {source.unit} will give no output."] if passed else lines
 
 
-def _start_again(name: str, home: CheckpointStorage, start: Progress) -> None:
+def _start_again(name: str, home: CheckpointStorage, start: Progress, staged: Sequence[int]) -> None:
     """One entry in the log decides it. The next run drops the old state, by its generation."""
     log = StepLog(home.store, name)
+    staged_rows.begin(home.store, name, log.mark.generation + 1, staged)
     log.add_mark(CheckpointRecord(log.mark.generation + 1, start))

@@ -1,6 +1,6 @@
 """The end of a step: encoding its output, recording its rejects, and writing both."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,13 +29,23 @@ class SinkWriter:
     """Writes each step's output to the sinks, and its rejects to their topic."""
 
     def __init__(
-        self, job: str, dataflow: Dataflow, rejects: Sink, committer: Committer | None, options: JobOptions
+        self,
+        job: str,
+        dataflow: Dataflow,
+        rejects: Sink,
+        committer: Committer | None,
+        options: JobOptions,
+        staged: Mapping[int, Sink] | None = None,
     ) -> None:
-        self._job = job
+        """`staged` has, by rank, what stands in for a sink for as long as it is listed there."""
+        self._job = job = options.public_name or job
+        self._staged = {} if staged is None else staged
         self._sources = dataflow.sources
-        self._sinks = [(s, s.node.sink, _Columns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
+        self._sinks = [(s, s.node.sink, SinkColumns(s.node)) for s in dataflow.sinks if isinstance(s.node, SinkNode)]
         for _, node, sink, rank in topic_sinks(instance.node for instance in dataflow.sinks):
             sink.label_rows(job, rank, {time.column: time.checks_lateness for time in node.times}, upserts=node.upserts)
+            if committer is not None:
+                sink.label_writer(job, rank)
         self._rejects = rejects
         self._committer = committer
         self._fail_on_reject = options.fail_on_reject
@@ -51,13 +61,15 @@ class SinkWriter:
         output: list[tuple[Sink, Any]] = []
         rejected = list(outcome.rejected)
         written = []
-        for (instance, sink, columns), frame in zip(self._sinks, outcome.frames, strict=True):
-            if frame is None or record.muted:
+        for rank, ((instance, sink, columns), frame) in enumerate(zip(self._sinks, outcome.frames, strict=True)):
+            if frame is None or (record.muted and rank not in self._staged):
                 continue
+            sink = self._staged.get(rank, sink)
             step = Step(record.number, record.now_us, counts=instance.counts)
             step.refuse = partial(self._refuse, sequence, instance)
             output.append((sink, sink.encode(columns.of(frame, step), step)))
-            written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
+            if rank not in self._staged:
+                written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
                 rejected.append((instance, step.rejected))
         rejects = [] if record.muted else self._reject(taken, rejected, is_first)
@@ -122,7 +134,7 @@ class SinkWriter:
             self._limit.add_rejects(new.height, first)
 
 
-class _Columns:
+class SinkColumns:
     """What a sink gets of a batch, under the user's names. Most are only renamed, which needs no query."""
 
     def __init__(self, node: SinkNode) -> None:

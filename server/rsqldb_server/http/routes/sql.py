@@ -22,6 +22,7 @@ from rsqldb_server.errors import HttpError, described
 from rsqldb_server.http import models, submissions
 from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
 from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
+from rsqldb_server.idempotency import request_id_of
 from rsqldb_server.replication.routing import steer_script
 from rsqldb_server.scripts import AcceptedScript, dry_run, is_reading
 from rsqldb_server.service import Service, log_fault
@@ -58,18 +59,23 @@ def _sent(
     var: Annotated[list[str] | None, Query(description="NAME=VALUE, for ${NAME}.")] = None,
     settings: Settings = None,
     file: Annotated[str, Query(description="The script's name in messages.", max_length=4096)] = "<sql>",
-    repeatable: Annotated[bool, Query(description="Skip the INSERT ... VALUES that have finished.")] = True,
+    repeatable: Annotated[
+        bool, Query(description="Have a deployment skip the values that the last one inserted.")
+    ] = True,
     folder: Annotated[bool, Query(description="The body is a JSON object of file names and their SQL.")] = False,
     deployment: Annotated[
         str | None, Query(description="Remember what it creates under this name.", max_length=4096)
     ] = None,
     prune: Annotated[bool, Query(description="Drop what only earlier scripts of the deployment created.")] = False,
+    idempotency_key: Annotated[str | None, Header(description="Makes a retry of the script harmless.")] = None,
 ) -> SqlRequest:
     if prune and not deployment:
         raise HttpError(400, "`prune` needs the name of a `deployment`")
     script = Script(
         sql, file, pairs(var, "var"), "none", repeatable=repeatable, deployment=deployment or None, prune=prune
     )
+    if idempotency_key:
+        script = replace(script, request_id=request_id_of(caller.user, idempotency_key))
     if folder:
         script = replace(script, text="", parts=_parts(sql))
     client_session = service.sessions.find(caller, session, pairs(settings, "set"))

@@ -153,17 +153,6 @@ def test_a_fault_has_its_place_and_changes_nothing(db, sql, reason):
     assert len(db.query("SHOW TABLES")) == 2
 
 
-def test_a_table_made_over_old_messages_says_so(db, caplog):
-    db.execute("CREATE TABLE o AS SELECT 1 AS a")
-    assert not caplog.text
-    assert list(
-        db.query(
-            "CREATE OR REPLACE TABLE o AS SELECT 2 AS a; SELECT COUNT(*) FROM sys.topics WHERE topic NOT LIKE 'sys.%'"
-        )
-    ) == [(1,)]
-    assert "DROP TOPIC 'o'" in caplog.text
-
-
 def test_flinks_spelling_of_a_zone(db):
     result = db.query("SET 'table.local-time-zone' = 'GMT+08:00'; SELECT CAST(TO_TIMESTAMP_LTZ(0, 3) AS STRING)")
     assert list(result) == [("1970-01-01 08:00:00.000",)]

@@ -5,17 +5,13 @@ from itertools import chain
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.jobs.record import JobRecord
-from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.session.prepared_script import PrepareAgainError, PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir import table_options
 from rsqldb.sql.plan.graph import nodes_of
 from rsqldb.sql.plan.nodes import Scan
 from rsqldb_engine.connectors.topic.result_headers import declare_upserts
 from rsqldb_engine.connectors.watermark_log import expecting_writer
-
-
-class ReaderPlannedTooEarlyError(Exception):
-    """An earlier statement of the script reads the table as appends, so the script must be prepared once more."""
 
 
 def declare(prepared: PreparedScript, writer: JobRecord, plan: planner.Plan, place: SourceLocation) -> None:
@@ -31,7 +27,7 @@ def declare(prepared: PreparedScript, writer: JobRecord, plan: planner.Plan, pla
             if not (job.plan and _reads_as_appends(planner.unpack(job.plan), topic)):
                 continue
             if not is_known:
-                raise ReaderPlannedTooEarlyError
+                raise PrepareAgainError  # An earlier statement may read the table as appends.
             raise SqlError(
                 f"{writer.label} would update rows of the topic {topic}, which {job.label} reads as rows that only "
                 "append, so it would count every version of a row. Drop that job, and create it again after this one",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.progress import job_progress, unread
 from rsqldb.session.session import Session
@@ -16,7 +17,15 @@ from rsqldb_storage.settings import TopicConfig
 
 
 def job_of(records: Mapping[str, JobRecord], view: Table) -> JobRecord | None:
-    return next((job for job in records.values() if job.view and job.name.casefold() == view.name.casefold()), None)
+    views = (job for job in records.values() if job.view and table_options.topic_of(view) in job.topics)
+    return next(
+        (
+            job
+            for job in views
+            if table_options.topic_of(lineage.tables_of(job).writes[0]) == table_options.topic_of(view)
+        ),
+        None,
+    )
 
 
 def empty(store: DatabaseStore, view: Table) -> None:

@@ -1,0 +1,316 @@
+"""Materialized views and `CREATE TABLE AS`: tables that hold exactly the rows of their job's query.
+
+When such a query changes, its table gets there in one of two ways.
+
+- *In place*, if the old and the new result both update, under the same key. The job stages its new result, and writes
+  the difference. Whatever reads the table simply goes on.
+- *Anew*, otherwise. A view moves to a new topic, and a table begins at the end of its own. Whatever reads it must
+  start again: views and tables made of a query are rebuilt, and any other job refuses the change.
+
+A view's new job is first run beside the old one, which goes on answering. One commit then swaps all of them.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from rsqldb.catalog import tables
+from rsqldb.catalog.catalog import CatalogEntry, detached, same_definition
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText
+from rsqldb.common.redaction import MASK
+from rsqldb.common.settings import Settings
+from rsqldb.jobs import lineage
+from rsqldb.jobs.record import JobRecord
+from rsqldb.session.changes import matching, planning, stored_results, upgrades, view_jobs
+from rsqldb.session.changes.expiry import check_input_is_whole
+from rsqldb.session.cleanup import internal_topics
+from rsqldb.session.prepared_script import PreparedScript
+from rsqldb.sql import planner
+from rsqldb.sql.ir.relations import Table
+from rsqldb.sql.ir.table_options import topic_of
+from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.script import parse_script
+from rsqldb.sql.plan import comparison
+from rsqldb.sql.plan.graph import nodes_of
+from rsqldb.sql.plan.nodes import Scan
+from rsqldb_engine.connectors.topic import table_start
+from rsqldb_engine.jobs.upgrade_policy import Upgrade
+from rsqldb_engine.runtime.log.step_log import log_topic
+from rsqldb_storage.settings import TopicConfig
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A table that is made of a query."""
+
+    entry: CatalogEntry
+    select: s.Select
+    columns: tuple[str, ...]
+    """The table's columns that the query fills, in the query's order."""
+    sql: SqlText
+    """The statement that creates it."""
+    temporary: bool = False
+
+    @property
+    def table(self) -> Table:
+        assert isinstance(self.entry.relation, Table)
+        return self.entry.relation
+
+
+class Effect(NamedTuple):
+    """How a change to a table or view reaches those that read it."""
+
+    in_place: bool
+    is_ready: bool
+    """Its new rows can be read before the change is committed."""
+
+
+def query_text(select: s.Select, name: str) -> SqlText:
+    return SqlText.of(select.query.text + "\nEMIT CHANGES" * select.emit_changes, f"view {name}")
+
+
+def plan_with(prepared: PreparedScript, definition: Definition, table: Table) -> planner.Plan:
+    """Put the table in the catalog, and plan its job."""
+    entry = replace(definition.entry, relation=detached(table))
+    prepared.define({table.name.casefold(): entry}, definition.temporary)
+    return plan_fill(prepared, definition)
+
+
+def plan_fill(prepared: PreparedScript, definition: Definition) -> planner.Plan:
+    place = definition.sql.start
+    columns = tuple(SqlText(column, place) for column in definition.columns)
+    fill = s.InsertInto(SqlText(definition.table.name, place), (), columns, (None,) * len(columns), definition.select)
+    return planning.plan_of(prepared, s.Inserts((fill,)), fills_view=True)
+
+
+def compute(
+    prepared: PreparedScript, definition: Definition, old: Table | None, job: JobRecord | None, upgrade: Upgrade
+) -> None:
+    """Have the present statement compute a table from the beginning, and bring along all that reads it.
+
+    `old` is the table that it replaces, and `job` the one that filled it.
+    """
+    effect = _compute(prepared, definition, old, job, upgrade, may_build_beside=True, is_dependant=False)
+    if old is not None:
+        update_dependants(prepared, {definition.table.name.casefold(): effect}, definition.sql.start)
+
+
+def recompute(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -> None:
+    """Compute a stored view or `CREATE TABLE AS` again, from its present definition."""
+    with _settings_of(prepared, job):
+        definition = definition_of(prepared, job, place)
+        old = prepared.catalog.table(SqlText(definition.table.name, place))
+        compute(prepared, replace(definition, sql=SqlText(job.sql, place)), old, job, "afresh")
+
+
+def update_dependants(prepared: PreparedScript, changed: Mapping[str, Effect], place: SourceLocation) -> None:
+    """For tables and views that the present statement has changed, by their names in folded letter case."""
+    changed, handled = dict(changed), set(prepared.steps[-1].change.jobs)
+    jobs = [job for job in prepared.jobs.values() if job.plan and not job.is_insert_values]
+    sinks = [table for job in jobs for table in lineage.tables_of(job).writes]
+    for job in {job.name: job for job in (*lineage.upstream(jobs, sinks), *jobs)}.values():
+        written = {name.casefold() for name in job.writes} - {name.casefold() for name in job.reads}
+        touched = (job.relations - written) & changed.keys()
+        if not job.view:  # Any other job keeps the plain views that it began with.
+            touched &= {name.casefold() for name in job.reads}
+        if touched and job.name not in handled and (job.owns_sink or job.state != "finished"):
+            prepared.lock("job", job.name)
+            with _settings_of(prepared, job):
+                changed |= _follow(prepared, job, {key: changed[key] for key in touched}, place)
+
+
+def definition_of(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -> Definition:
+    """That of a stored view or `CREATE TABLE AS`, over the catalog as it is now."""
+    sink = lineage.tables_of(job).writes[0]
+    entry = prepared.catalog.lasting.get(sink.name.casefold())
+    if entry is None or not isinstance(old := entry.relation, Table):
+        raise SqlError(f"its table {sink.name} is gone, or was temporary", place)
+    if not entry.query and MASK in job.sql:
+        raise SqlError("its SQL was stored with secrets hidden; create it again", place)
+    (creating,) = _parse(job.sql.replace(MASK, "x"))
+    select = _parse(entry.query.text)[0].body if entry.query else getattr(creating.body, "select", creating.body)
+    assert isinstance(select, s.Select)
+    use: planner.Use = "view" if job.view else "job"
+    shape = planner.shape_of(
+        select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use=use
+    )
+    creation = s.Creation(SqlText(old.name, place), False, False, False, old.comment)
+    if isinstance(body := creating.body, s.CreateMaterializedView):
+        table = tables.materialized(s.CreateMaterializedView(creation, body.columns, select), shape)
+        columns, needs = tuple(column.name for column in table.columns), shape.relations
+    else:
+        columns, needs = tuple(shape.columns), frozenset()
+        elements = body.elements if isinstance(body, s.CreateTable) else ()
+        declared = {key: text for key, text in old.options.items() if key != "format" or _declares_format(body)}
+        options = tuple((SqlText(key, place), SqlText(text, place)) for key, text in declared.items())
+        table = tables.created(s.CreateTable(creation, elements, options, None, select), None, shape)
+    entry = replace(entry, relation=table, needs=frozenset(name.casefold() for name in needs))
+    return Definition(entry, select, columns, SqlText(job.sql, place))
+
+
+def _declares_format(body: s.Body) -> bool:
+    """Otherwise the format follows from whether the query's rows change."""
+    return isinstance(body, s.CreateTable) and any("format" in key.text.lower() for key, _ in body.options)
+
+
+def _parse(stored_sql: str) -> list[s.Statement]:
+    return parse_script(stored_sql.replace("${", "${dollar}{"), variables={"dollar": "$"})
+
+
+@contextmanager
+def _settings_of(prepared: PreparedScript, job: JobRecord) -> Iterator[None]:
+    """Plan as the job was planned, but with what the sender has agreed to."""
+    own = prepared.settings
+    prepared.settings = Settings({**job.settings, **own.only("on-expired"), **own.only("pipeline.on-change")})
+    try:
+        yield
+    finally:
+        prepared.settings = own
+
+
+def _follow(
+    prepared: PreparedScript, job: JobRecord, inputs: Mapping[str, Effect], place: SourceLocation
+) -> dict[str, Effect]:
+    """Have a job follow a change to its inputs. Gives what that does to its own table."""
+    what = f"the view {job.name}" if job.view else job.label
+    try:
+        definition = definition_of(prepared, job, place) if job.owns_sink else None
+        old = prepared.catalog.table(SqlText(definition.table.name, place)) if definition else None
+        plan: planner.Plan | None
+        if definition is None:
+            (statement,) = _parse(job.sql)
+            assert isinstance(statement.body, s.Inserts)
+            plan = planning.plan_of(prepared, statement.body)
+        else:
+            assert old is not None
+            plan = plan_fill(prepared, definition) if same_definition(definition.table, old) else None
+    except SqlError as error:
+        if prepared.is_redefined_later(job):
+            return {}
+        raise SqlError(f"{what} reads {min(inputs)}, and would no longer work: {error.reason}", place) from None
+    if plan and _takes_difference(job, plan, inputs):
+        stored = replace(planner.unpack(job.plan), fingerprint=plan.fingerprint, relations=plan.relations)
+        relations = planning.record_of(prepared, plan, SqlText(job.sql, place), job.name).relations
+        prepared.update_job(job.name, plan=planner.pack(stored), relations=relations)
+        if definition and old:
+            prepared.define({old.name.casefold(): replace(definition.entry, relation=old)})
+        return {}
+    if definition:
+        is_ready = all(effect.is_ready for effect in inputs.values())
+        effect = _compute(prepared, definition, old, job, "afresh", may_build_beside=is_ready, is_dependant=True)
+        return {definition.table.name.casefold(): effect}
+    if plan is None or prepared.settings["pipeline.on-change"] != "afresh":
+        raise SqlError(
+            f"{what} reads {min(inputs)}, and can neither take the difference to its new rows nor be rebuilt. "
+            f"{planning.removal_of(job)} first or, to have it write all its output again, "
+            "SET 'pipeline.on-change' = 'afresh'",
+            place,
+        )
+    record = replace(planning.record_of(prepared, plan, SqlText(job.sql, place), job.name), files=job.files)
+    record = upgrades.upgraded(prepared, job, record, plan, "afresh", place)
+    planning.put_dependant(prepared, record, job, place)
+    return {}
+
+
+def _takes_difference(job: JobRecord, plan: planner.Plan, inputs: Mapping[str, Effect]) -> bool:
+    """Changes to old rows come behind the watermark, so a job that goes by their event time would drop them."""
+    scans = (node for node in nodes_of(plan.outputs) if isinstance(node, Scan))
+    if any(scan.event_time and scan.table.time_columns and scan.table.name.casefold() in inputs for scan in scans):
+        return False
+    is_same = comparison.compute_the_same(planner.unpack(job.plan).outputs, plan.outputs)
+    return is_same and all(effect.in_place for effect in inputs.values())
+
+
+def _compute(
+    prepared: PreparedScript,
+    definition: Definition,
+    old: Table | None,
+    job: JobRecord | None,
+    upgrade: Upgrade,
+    *,
+    may_build_beside: bool,
+    is_dependant: bool,
+) -> Effect:
+    jobs, sql, place = prepared.database.jobs, definition.sql, definition.sql.start
+    is_view, has_state = definition.table.view_key is not None, bool(job and jobs.has_history(job))
+    in_place = has_state and old is not None and _updates_in_place(old, definition.table)
+    table = replace(definition.table, storage=_storage(prepared, definition.table, old if in_place else None))
+    plan = plan_with(prepared, definition, table)
+    name = table.name if is_view else job.name if job else matching.job_name(prepared, [table], sql)
+    record = planning.record_of(prepared, plan, sql, name)
+    if job:
+        check_input_is_whole(prepared, job.name, plan.tables, place)
+        upgrade = (
+            upgrade
+            if has_state and comparison.read_the_same(planner.unpack(job.plan).outputs, plan.outputs)
+            else "afresh"
+        )
+        staged = upgrades.keyed_sinks(plan) if topic_of(table) is None else (0,) * (in_place or upgrade == "rebuild")
+        record = replace(record, pending=upgrade, staged=staged, state_name=job.state_name)
+        record = replace(record, files=job.files) if is_dependant else record
+        if job.name != name:
+            prepared.drop_job(job.name)
+    planning.prepare_to_run(prepared, record, plan, place, wakes_inputs=may_build_beside)
+    stored_results.declare(prepared, record, plan, place)
+    _make_room(prepared, table, old, in_place)
+    will_run = job is not None and job.state != "stopped" and prepared.script.start is not False
+    if is_beside := is_view and may_build_beside and has_state and will_run and jobs.has_history(record):
+        record = replace(record, state_name=prepared.unique_name(name))
+        prepared.contexts.append(prepared.database.cleanup.reserving([log_topic(record.state_key)]))
+        prepared.wait_before(partial(prepared.session.build_beside, record))
+        record = replace(record, pending=None, staged=())
+    if is_dependant:
+        assert job is not None
+        planning.put_dependant(prepared, record, job, place)
+    else:
+        planning.put_job(prepared, record, job, sql)
+    return Effect(in_place, is_ready=is_beside and not in_place)
+
+
+def _updates_in_place(old: Table, new: Table) -> bool:
+    return bool(old.primary_key or old.changelog) and can_go_on_in(old, new)
+
+
+def can_go_on_in(old: Table, new: Table) -> bool:
+    """Whether the messages of the two can follow one another in one topic."""
+
+    def layout(table: Table) -> object:
+        return table.primary_key, table.view_key, table.changelog, table.options, table.time_columns
+
+    types = {column.name: column.type for column in old.columns}
+    keeps_types = all(types.get(column.name, column.type) == column.type for column in new.columns)
+    return layout(old) == layout(new) and keeps_types
+
+
+def _storage(prepared: PreparedScript, table: Table, same_rows_as: Table | None) -> str | None:
+    if table.view_key is None:
+        return (same_rows_as and same_rows_as.storage) or (
+            prepared.unique_name(table.name) if topic_of(table) else None
+        )
+    if same_rows_as:
+        return same_rows_as.storage
+    topic = str(topic_of(table))
+    is_taken = prepared.database.store.has_topic(topic) or topic in prepared.topics
+    is_taken = is_taken or any(topic in job.topics for job in prepared.jobs.values())
+    return prepared.unique_name(table.name.casefold()) if is_taken else None
+
+
+def _make_room(prepared: PreparedScript, table: Table, old: Table | None, in_place: bool) -> None:
+    """Give the table a place for its new rows, and end the queries that cannot follow it there."""
+    database, topic = prepared.database, topic_of(table)
+    if topic is None:
+        return
+    prepared.contexts.append(database.cleanup.reserving(internal_topics(table)))
+    if table.view_key is not None and not in_place:
+        prepared.wait_before(partial(view_jobs.empty, database.store, table))
+    elif not in_place:
+        config = TopicConfig(compact=bool(table.primary_key))
+        prepared.before_commit(lambda: database.store.has_topic(topic) or database.store.create_topic(topic, config))
+        prepared.before_commit(partial(table_start.start_at_end, database.store, topic, str(table.storage)))
+    if old is not None:
+        lost = {column.name for column in old.columns} - {column.name for column in table.columns}
+        reason = f"{old.name} was replaced by a result to which it cannot be given the difference"
+        prepared.defer(partial(database.queries.end_subscriptions, old, lost if in_place else None, reason))
+        prepared.wait_after(partial(database.cleanup.collect, internal_topics(old)))

@@ -1,0 +1,97 @@
+"""A changed or rewound job brings its keyed sink to the new result, with only the differences."""
+
+import pytest
+
+SINK = "CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT)"
+SUMS = "INSERT INTO o SELECT k, SUM(v) FROM t GROUP BY k HAVING SUM(v) "
+CHOICES = ["keep", "rebuild", "afresh"]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.parametrize("job", [SUMS, "INSERT INTO o SELECT k, v FROM t WHERE v "])
+@pytest.mark.parametrize("format", ["json", "debezium-json"])
+def test_only_the_differences_are_written_and_other_writers_keys_stay(db, choice, job, format):
+    db.execute(f"{SINK} WITH ('format' = '{format}'); {job} > 2")
+    db.execute("INSERT INTO o VALUES ('other', 0)")
+    before = db.messages("o")
+    db.change(choice, job + "< 7")
+    assert db.rows("o") == [("a", 1), ("b", 5), ("other", 0)]
+    assert db.messages("o") - before == 2
+    assert not db.internal_topics("sys.staged.")
+
+
+@pytest.mark.parametrize("columns", ["k STRING, s BIGINT", "k STRING, s BIGINT) WITH ('format' = 'debezium-json'"])
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_sink_with_no_primary_key_that_takes_updates(db, choice, columns):
+    db.execute(f"CREATE TABLE o ({columns}); {SUMS} > 2")
+    db.change(choice, SUMS + "< 7")
+    assert db.rows("o") == [("a", 1), ("b", 5)]
+
+
+def test_keep_needs_no_input_and_the_other_choices_ask_before_they_lose_it(db):
+    db.execute(f"{SINK}; {SUMS} > 2")
+    db.expire("t")
+    for sql in (
+        *(f"SET 'pipeline.on-change' = '{each}'; {SUMS} < 7" for each in CHOICES[1:]),
+        "REWIND JOB o TO EARLIEST CONFIRM",
+    ):
+        db.refuses(sql, "have expired")
+    db.change("keep", SUMS + "< 7")
+    assert db.rows("o") == [("a", 1), ("b", 5)]
+    db.produce("t", [{"k": "a", "v": 2}])
+    db.change("rebuild", f"SET 'on-expired' = 'skip'; {SUMS} < 8")
+    assert db.rows("o") == [("a", 2)]
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        ("SELECT k, SUM(v) FROM t WHERE v < 5 GROUP BY k", [("a", 3), ("b", 5), ("c", 9)]),
+        ("SELECT k, SUM(v * 10) FROM t GROUP BY k", [("a", 21), ("b", 75), ("c", 9)]),
+        ("SELECT k, SUM(v + 1) FROM t WHERE k <> 'b' GROUP BY k HAVING SUM(v + 1) < 9", [("a", 4), ("b", 5)]),
+    ],
+)
+def test_keep_applies_a_change_before_the_state_to_new_input(db, changed, expected):
+    db.execute(f"{SINK}; INSERT INTO o SELECT k, SUM(v) FROM t GROUP BY k")
+    db.change("keep", f"INSERT INTO o {changed}")
+    db.produce("t", [{"k": "a", "v": 2}, {"k": "b", "v": 7}])
+    assert db.rows("o") == expected
+
+
+def test_keep_carries_a_joins_rows_over_a_new_filter(db):
+    job = "INSERT INTO o SELECT t.k, w FROM t JOIN u ON t.k = u.k"
+    db.execute(f"CREATE TABLE u (ok BOOLEAN, k STRING, w INT); CREATE TABLE o (k STRING, w INT); {job}")
+    db.change("keep", f"{job} WHERE ok")
+    db.produce("u", [{"ok": True, "k": "a", "w": 1}, {"ok": False, "k": "b", "w": 2}])
+    assert db.rows("o") == [("a", 1)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("SELECT k, SUM(v) FROM p GROUP BY k", "SELECT k, SUM(v) FROM p WHERE v > 1 GROUP BY k"),
+        ("SELECT k, SUM(v) FROM t GROUP BY k", "SELECT k, COUNT(v) FROM t GROUP BY k"),
+        ("SELECT k, SUM(v) FROM u GROUP BY k", "SELECT j, SUM(v) FROM u GROUP BY j"),
+    ],
+)
+def test_keep_is_refused_where_the_state_would_mean_something_else(db, old, new):
+    db.execute("CREATE TABLE p (k STRING, id INT PRIMARY KEY, v INT); CREATE TABLE u (k STRING, j STRING, v INT)")
+    db.execute(f"{SINK}; INSERT INTO o {old}")
+    db.refuses(f"SET 'pipeline.on-change' = 'keep'; INSERT INTO o {new}", "not possible")
+
+
+def test_a_rewind_to_an_offset_keeps_the_keys_before_it(db):
+    db.execute(f"{SINK}; INSERT INTO o SELECT k, v FROM t; REWIND JOB o TO OFFSET 2 CONFIRM")
+    assert db.rows("o") == [("a", 1), ("b", 5), ("c", 9)]
+    assert db.messages("o") == 3
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_stopped_job_stays_stopped_through_two_changes(db, choice):
+    db.execute(f"{SINK}; {SUMS} > 2; STOP JOB o")
+    db.change(choice, SUMS + "> 7")
+    db.change("keep", SUMS + "< 7")
+    assert db.rows("SELECT status FROM sys.jobs") == [("stopped",)]
+    assert db.rows("o") == [("b", 5), ("c", 9)]
+    db.execute("RESUME JOB o")
+    assert db.rows("o") == [("a", 1), ("b", 5)]

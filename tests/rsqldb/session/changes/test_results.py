@@ -1,0 +1,193 @@
+"""A materialized view and a `CREATE TABLE AS` hold exactly their query's rows, and what reads them follows."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rsqldb
+from rsqldb_storage.errors import UnavailableError
+from rsqldb_storage.store import Store
+
+SUMS = "CREATE OR REPLACE MATERIALIZED VIEW m AS SELECT k, SUM(v) AS s FROM t {} GROUP BY k"
+ROWS = "CREATE OR REPLACE MATERIALIZED VIEW m AS SELECT k, v AS s FROM t {}"
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "DROP TABLE x; {}",
+        "SET 'pipeline.on-change' = 'afresh'; {}",
+        "SET 'pipeline.on-change' = 'rebuild'; {}",
+        "DROP JOB x; {}",
+        "DROP TABLE x; {}; REWIND JOB x TO OFFSET 1 CONFIRM",
+    ],
+)
+@pytest.mark.parametrize("query", ["SELECT v FROM t WHERE v > {}", "SELECT SUM(v) FROM t WHERE v > {} GROUP BY k"])
+def test_a_table_made_of_a_query_holds_only_its_rows(db, again, query):
+    db.execute(f"CREATE TABLE x AS {query.format(0)}")
+    db.execute(again.format(f"CREATE TABLE x AS {query.format(6)}"))
+    assert db.rows("x") == [(9,)]
+    assert db.store.bounds("x", 0).first_offset == 0
+
+
+def test_a_table_made_of_values_is_filled_again_after_a_drop(db):
+    for sql in ("", "", "DROP TABLE x;"):
+        db.execute(f"{sql} CREATE TABLE x AS SELECT 1 AS one")
+        assert db.rows("x") == [(1,)]
+    db.execute("CREATE OR REPLACE TABLE x AS SELECT 2 AS one")
+    assert db.rows("x") == [(2,)]
+
+
+@pytest.mark.parametrize("view", [SUMS, ROWS])
+def test_views_and_tables_over_a_replaced_view_follow_it(db, view):
+    script = """{}; CREATE VIEW plain AS SELECT * FROM m;
+        CREATE MATERIALIZED VIEW total AS SELECT SUM(s) AS s FROM plain;
+        CREATE TABLE x AS SELECT m.k FROM m JOIN total ON m.s <= total.s"""
+    db.execute(script.format(view.format("")))
+    db.execute(view.format("WHERE v < 9"))
+    assert (db.rows("total"), db.rows("x")) == ([(6,)], [("a",), ("b",)])
+    db.execute(script.format(view.format("WHERE v < 9")))
+    db.produce("t", [{"k": "d", "v": 1}])
+    assert (db.rows("total"), db.rows("x")) == ([(7,)], [("a",), ("b",), ("d",)])
+    assert len(db.internal_topics("sys.view.")) == 2
+    assert len(db.internal_topics("sys.steps.")) == 3
+
+
+def test_a_job_and_a_subscriber_get_the_difference_when_a_column_is_added(db):
+    copy = "CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT); INSERT INTO o SELECT k, s FROM m"
+    db.execute(f"{SUMS.format('')}; {copy}; CREATE MATERIALIZED VIEW wide AS SELECT * FROM m")
+    with db.db.subscribe("SELECT k FROM m") as changes:
+        assert len(list(itertools.islice(changes, 3))) == 3
+        db.execute(SUMS.format("WHERE v > 1").replace("AS s", "AS s, COUNT(*) AS n"))
+        assert ("-D", ("a",)) in itertools.islice(changes, 5)
+    db.execute(copy)
+    assert db.rows("o") == [("b", 5), ("c", 9)]
+    assert db.rows("wide") == [("b", 5, 1), ("c", 9, 1)]
+
+
+@pytest.mark.parametrize(
+    ("view", "reader", "change", "reason"),
+    [
+        (ROWS, "INSERT INTO t2 SELECT * FROM m", ROWS.format("WHERE v > 1"), "job t2 reads m, and can neither"),
+        (
+            SUMS,
+            "CREATE TABLE x AS SELECT s FROM m",
+            SUMS.format("").replace("AS s", "AS z"),
+            "job x reads m, and would",
+        ),
+        (
+            SUMS,
+            "CREATE MATERIALIZED VIEW n AS SELECT * FROM m",
+            ROWS.format("").replace("v AS s FROM t", "s FROM n"),
+            "itself",
+        ),
+    ],
+)
+def test_a_change_that_a_reader_cannot_follow_is_refused(db, view, reader, change, reason):
+    db.execute(f"CREATE TABLE t2 (k STRING, s INT); {view.format('')}; {reader}")
+    db.refuses(change, reason)
+    assert len(db.rows("m")) == 3
+
+
+def test_a_script_may_mend_a_reader_after_the_view_that_it_reads(db):
+    script = (
+        SUMS.format("").replace("AS s", "AS {0}")
+        + "; CREATE OR REPLACE MATERIALIZED VIEW n AS SELECT MAX({0}) AS x FROM m"
+    )
+    db.execute(script.format("s"))
+    db.execute(script.format("renamed"))
+    assert db.rows("n") == [(9,)]
+
+
+@pytest.mark.parametrize("view", [SUMS, ROWS])
+def test_the_old_view_answers_and_stays_current_while_the_new_one_is_built(db, view):
+    entered, released = threading.Event(), threading.Event()
+
+    @db.db.function
+    def slow(v: int) -> int:
+        entered.set()
+        released.wait()
+        return v
+
+    db.execute(view.format(""))
+    with ThreadPoolExecutor(1) as pool:
+        replacing = pool.submit(db.execute, view.format("WHERE slow(v) > 5"))
+        try:
+            entered.wait()
+            db.produce("t", [{"k": "d", "v": 7}])
+            assert len(db.rows("m")) == 4
+        finally:
+            released.set()
+        replacing.result()
+    assert db.rows("m") == [("c", 9), ("d", 7)]
+
+
+@pytest.mark.parametrize("view", [SUMS, ROWS])
+def test_a_new_view_that_fails_leaves_the_old_one_and_nothing_else(db, view):
+    db.execute(view.format(""))
+    topics = db.internal_topics("sys.")
+    db.refuses("SET 'on-error' = 'fail';" + view.format("WHERE 1 / (v - 1) = 0"), "failed")
+    db.produce("t", [{"k": "d", "v": 7}])
+    assert len(db.rows("m")) == 4
+    assert set(db.internal_topics("sys.")) - {"sys.rejects"} == set(topics) - {"sys.rejects"}
+
+
+@pytest.mark.parametrize("refused", ["sys.changes", "sys.catalog", "sys.jobs"])
+def test_a_statement_is_stored_whole_or_not_at_all(tmp_path, monkeypatch, refused):
+    def write(store, topic, *given, **options):
+        if topic == refused:
+            raise UnavailableError("the disk is full")
+        return real_write(store, topic, *given, **options)
+
+    real_write = Store.write
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(f"CREATE TABLE t (k STRING, v INT); {SUMS.format('')}")
+        monkeypatch.setattr(Store, "write", write)
+        try:
+            db.execute("DROP MATERIALIZED VIEW m")
+            expected = 0
+        except UnavailableError:
+            expected = 1
+        assert (
+            len(db.query("SHOW VIEWS")) == len(db.query("SELECT * FROM sys.jobs WHERE status = 'running'")) == expected
+        )
+        monkeypatch.undo()
+    for sql in ("SELECT 1", "CREATE TABLE u (a INT)", "SELECT 1"):
+        with rsqldb.connect(tmp_path) as db:
+            db.execute(sql)
+            assert len(db.query("SHOW VIEWS")) == len(db.query("SHOW JOBS")) == expected == (refused == "sys.changes")
+
+
+def test_cascade_drops_all_that_needs_a_table(db):
+    db.execute(f"""{SUMS.format("")}; CREATE VIEW plain AS SELECT * FROM m; CREATE TABLE x AS SELECT * FROM plain;
+        CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT); INSERT INTO o SELECT * FROM x""")
+    db.refuses("DROP TABLE t", "DROP MATERIALIZED VIEW m first, or add CASCADE")
+    db.execute("DROP TABLE t CASCADE")
+    assert [name for name, *_ in db.rows("SHOW TABLES")] == ["o"]
+    assert not db.rows("SHOW JOBS") and not db.internal_topics(("sys.view.", "sys.steps.", "sys.start."))
+    assert len(db.rows("o")) == 3
+
+
+def test_a_renamed_view_keeps_its_state_and_frees_its_name(db):
+    db.execute(SUMS.format(""))
+    db.expire("t")
+    db.execute(f"ALTER MATERIALIZED VIEW m RENAME TO old; {SUMS.format('')}")
+    db.produce("t", [{"k": "a", "v": 1}])
+    assert (db.rows("old")[0], db.rows("m")) == (("a", 2), [("a", 1)])
+    db.execute("DROP MATERIALIZED VIEW m")
+    db.produce("t", [{"k": "a", "v": 1}])
+    assert db.rows("old")[0] == ("a", 3)
+    assert db.rows("SELECT job FROM sys.jobs") == [("old",)]
+
+
+def test_refresh_computes_a_view_from_its_input_as_it_is_now(db, tmp_path):
+    (tmp_path / "f.csv").write_text("v\n1\n2\n")
+    db.execute(f"""CREATE TABLE f (v INT)
+        WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path}/f.csv');
+        CREATE MATERIALIZED VIEW m AS SELECT SUM(v) AS s FROM f;
+        CREATE MATERIALIZED VIEW n AS SELECT s + 1 AS s FROM m""")
+    (tmp_path / "f.csv").write_text("v\n7\n")
+    db.execute("REFRESH MATERIALIZED VIEW m")
+    assert (db.rows("m"), db.rows("n")) == ([(7,)], [(8,)])
