@@ -1,7 +1,7 @@
 """The one way in which a script is run, whether it comes from the command line, a program or the server.
 
 1. `prepare` checks the whole script against copies of the catalog, and changes nothing. Each statement becomes a
-   `Step`, which names the tables, topics, functions and jobs that it reads and changes.
+   `StatementStep`, which names the tables, topics, functions and jobs that it reads and changes.
 2. `accept` locks all of those at once. If another script got in between, it prepares the script again.
 3. `run` performs the steps. A lock is released as soon as no later change needs it, so a script that is waiting for
    a job holds up nobody on that job's account.
@@ -15,7 +15,7 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings, no_effect, setting_key
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.locks import LockSet
-from rsqldb.session.prepared_script import PrepareAgainError, PreparedScript, Show, Step
+from rsqldb.session.prepared_script import PrepareAgainError, PreparedScript, Show, StatementStep
 from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.script import GIVES_ROWS, Script
 from rsqldb.session.session import Session
@@ -96,7 +96,7 @@ def release(prepared: PreparedScript) -> None:
     prepared.database.locks.release(prepared.lock_owner)
 
 
-def _run_step(prepared: PreparedScript, step: Step, later: list[Step]) -> None:
+def _run_step(prepared: PreparedScript, step: StatementStep, later: list[StatementStep]) -> None:
     database, owner = prepared.database, prepared.lock_owner
     for wait in step.waits_before:
         wait()
@@ -117,7 +117,7 @@ def _run_step(prepared: PreparedScript, step: Step, later: list[Step]) -> None:
 def _prepare_statements(prepared: PreparedScript) -> tuple[PreparedScript, SqlError | None]:
     """The script, prepared up to the first statement that is refused, and why that is."""
     for statement in prepared.statements:
-        prepared.steps.append(step := Step())
+        prepared.steps.append(step := StatementStep())
         try:
             _prepare(prepared, statement)
         except PrepareAgainError:

@@ -47,7 +47,7 @@ class PrepareAgainError(Exception):
 
 
 @dataclass
-class Step:
+class StatementStep:
     """What one statement does, in order. Only its waits may take long, as they may depend on a job."""
 
     locks: LockSet = field(default_factory=LockSet)
@@ -102,7 +102,7 @@ class PreparedScript:
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
         self._places = {statement.text.start: at for at, statement in enumerate(self.statements)}
-        self.steps = [Step()]
+        self.steps = [StatementStep()]
 
     def restarted(self) -> "PreparedScript":
         """The same script with no statement prepared, which knows from the start what this one has found out."""
