@@ -9,12 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 
+import numpy as np
+
 from rsqldb_storage.brokers.broker import Broker, BrokerConfig, BrokerKind
 from rsqldb_storage.brokers.names import DEFAULT_NAMESPACE, OWN_PREFIX, check_namespace
 from rsqldb_storage.common.quantities import duration_us
 from rsqldb_storage.common.suggestions import did_you_mean
 from rsqldb_storage.common.values import Mask
 from rsqldb_storage.errors import SettingError
+from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import BROKERS, StoreConfig
 
@@ -114,6 +117,20 @@ def with_environment(key: str, text: str) -> str:
     return FROM_ENVIRONMENT.sub(value, text)
 
 
-def refusals(storage_type: str | None, messages: Messages) -> dict[str, Mask]:
-    """The messages that this kind of storage cannot hold at any size, by reason. A sink rejects them and goes on."""
-    return kind_named(storage_type).refusals(messages) if storage_type in BROKERS else {}
+def refusals(topic: Topic, messages: Messages, now_ms: int) -> dict[str, Mask]:
+    """The messages that the topic's broker would refuse at any size, by reason. A sink rejects them and goes on."""
+    if topic.config.storage_type not in BROKERS:
+        return {}
+    kind = kind_named(topic.config.storage_type)
+    where, reasons = f"topic '{topic.name}' on {kind.title}", dict(kind.refusals(messages))
+    if kind.compaction_needs_keys and topic.config.compact:
+        keyless = np.ones(len(messages), np.bool_) if messages.keys is None else messages.keys.is_missing()
+        reasons[f"its message has no key, which the compacted {where} needs"] = keyless
+    if topic.time_limits_ms is not None and messages.times is not None:
+        behind_ms, ahead_ms = topic.time_limits_ms
+        too_early = (messages.times < now_ms - behind_ms) & (messages.times != 0)  # 0 gets the time of its write.
+        reasons[f"its time is further back than the {behind_ms} ms that {where} allows"] = too_early
+        reasons[f"its time is further ahead than the {ahead_ms} ms that {where} allows"] = (
+            messages.times > now_ms + ahead_ms
+        )
+    return {reason: refused for reason, refused in reasons.items() if refused.any()}

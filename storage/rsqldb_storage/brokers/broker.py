@@ -34,6 +34,7 @@ class TopicMetadata(NamedTuple):
     On a broker without topic ids, it may be empty for a topic that another client created.
     """
     config: TopicConfig  # At least `shards`, `compact` and `max_message_bytes` are the broker's.
+    time_limits_ms: tuple[int, int] | None = None  # As in `Topic`.
 
 
 class Broker(Protocol):
@@ -159,6 +160,7 @@ class BrokerKind:
     allowed_for_untrusted: Callable[[str], bool] = lambda option: True
     """Whether SQL that is sent to a server may set the option: not if it names a file, a program or another host."""
     has_tags: bool = False
+    compaction_needs_keys: bool = False
     keeps_jobs: bool = True
     """It can hold the database's own topics. If not, they stay in the data folder, and `last_stamp`, `trim` and
     empty writes are never asked of it."""

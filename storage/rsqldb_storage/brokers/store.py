@@ -346,7 +346,8 @@ class BrokerStore:
         if (found := self._broker.describe(self._name(name))) is None:
             self._described.pop(name, None)
             return None
-        topic = Topic(name, found.id, replace(found.config, storage_type=self._kind.name), self._name(name))
+        config = replace(found.config, storage_type=self._kind.name)
+        topic = Topic(name, found.id, config, self._name(name), time_limits_ms=found.time_limits_ms)
         self._described[name] = time.monotonic(), topic
         return topic
 

@@ -40,6 +40,7 @@ class Topic(NamedTuple):
     place: str  # What its shards' names start with, in its engine.
     growths: tuple[ShardExpansion, ...] = ()
     partitioner: Partitioner = "murmur2"
+    time_limits_ms: tuple[int, int] | None = None  # How far a time may be behind and ahead of a broker's clock.
 
     @property
     def internal(self) -> bool:
@@ -289,7 +290,9 @@ def _packed(topics: list[Topic], leftovers: list[Topic]) -> bytes:
 
 
 def _fields_of(topic: Topic) -> dict[str, Any]:
-    return topic._asdict() | {"config": vars(topic.config)}
+    fields = topic._asdict() | {"config": vars(topic.config)}
+    del fields["time_limits_ms"]
+    return fields
 
 
 def _topic_from(fields: dict[str, Any]) -> Topic:

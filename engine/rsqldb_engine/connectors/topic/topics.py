@@ -354,7 +354,7 @@ class TopicSink(Sink):
         headers: dict[str, str | pl.Series] = {**self._headers, **self._late_marks(frame)}
         if headers:
             messages = result_headers.with_headers(messages, headers)
-        if (errors := self._errors(messages, encoded.faults)) is not None:
+        if (errors := self._errors(messages, encoded.faults, step)) is not None:
             rows, fits = frame if encoded.rows is None else frame[encoded.rows], errors.is_null()
             labels = {name: name for name in frame.columns if name not in (WEIGHT, SHARD_WATERMARK)}
             step.reject(rows.filter(~fits), pl.lit(errors.drop_nulls()), labels)
@@ -372,10 +372,10 @@ class TopicSink(Sink):
             return {}
         return dict.fromkeys(self._late_headers, marks.cast(pl.String).set(~is_behind, ""))
 
-    def _errors(self, messages: Messages, errors: pl.Series | None) -> pl.Series | None:
+    def _errors(self, messages: Messages, errors: pl.Series | None, step: Step) -> pl.Series | None:
         """Why each message cannot be written, beside the encoder's own `errors`. None if all can."""
-        config = self._store.topic(self._topic).config
-        reasons, limit = refusals(config.storage_type, messages), config.max_message_bytes
+        topic = self._store.topic(self._topic)  # The step's clock is logged, so a replay rejects the same rows.
+        reasons, limit = refusals(topic, messages, step.now_us // 1000), topic.config.max_message_bytes
         if messages.size_bytes > limit and (too_large := np.diff(messages.byte_offsets()) > limit).any():
             reasons[f"its message is larger than the {limit} bytes that topic '{self._topic}' allows"] = too_large
         if not reasons:

@@ -20,4 +20,5 @@ KIND = BrokerKind(
     group_pattern=r"[ -~]{1,249}",
     allowed_for_untrusted=properties.allowed_for_untrusted,
     has_tags=True,
+    compaction_needs_keys=True,
 )

@@ -64,8 +64,15 @@ class KafkaAdmin:
                 target=_destroy_later, args=[[client]], name="rsqldb Kafka client's end", daemon=True
             ).start()
 
+    def broker_count(self) -> int:
+        """How many brokers are up."""
+        [cluster] = self._ask(
+            "describe its cluster", lambda admin: {"": admin.describe_cluster(request_timeout=self._timeout_s)}
+        )
+        return len(cluster.nodes)
+
     def topics(self) -> list[str]:
-        self._ask("describe its cluster", lambda admin: {"": admin.describe_cluster(request_timeout=self._timeout_s)})
+        self.broker_count()
         with self._clients.explaining("list its topics"):
             return list(self._connected().list_topics(timeout=self._timeout_s).topics)
 
@@ -85,8 +92,9 @@ class KafkaAdmin:
             return {name: entry.value for name, entry in entries.items()}
         return {}
 
-    def create(self, topic: str, partitions: int, settings: Mapping[str, str]) -> None:
-        new = NewTopic(topic, partitions, -1, config=dict(settings))
+    def create(self, topic: str, partitions: int, settings: Mapping[str, str], replicas: int = -1) -> None:
+        """With -1 replicas, the broker's default holds."""
+        new = NewTopic(topic, partitions, replicas, config=dict(settings))
         self._call(f"create topic '{topic}'", "create_topics", [new], harmless=KafkaError.TOPIC_ALREADY_EXISTS)
 
     def add_partitions(self, topic: str, total: int) -> None:

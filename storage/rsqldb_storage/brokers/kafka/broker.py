@@ -25,6 +25,7 @@ from rsqldb_storage.local.partitioners import murmur2_partitions
 from rsqldb_storage.messages import Messages, ProducerSequence
 from rsqldb_storage.settings import TopicConfig
 
+_OWN_REPLICAS = 3
 _SETTINGS_FRESH_S = 30.0
 _GROUPS_FRESH_S = 2.0
 _MARKERS_S = 1.0
@@ -61,19 +62,20 @@ class KafkaBroker:
             return None
         if known is None or time.monotonic() - asked_s > _SETTINGS_FRESH_S:
             try:
-                asked_s, config = time.monotonic(), topic_settings.to_config(self._admin.settings(topic))
+                asked_s, settings = time.monotonic(), self._admin.settings(topic)
             except UnknownTopicError:
                 return None
-        else:
-            config = known.config
-        described = TopicMetadata(found[0], replace(config, shards=found[1]))
+            known = TopicMetadata(found[0], topic_settings.to_config(settings), topic_settings.time_limits_ms(settings))
+        described = known._replace(config=replace(known.config, shards=found[1]))
         self._described[topic] = asked_s, described
         return described
 
     def create_topic(self, topic: str, config: TopicConfig) -> None:
-        is_own = topic.startswith(self._broker_config.own_prefix)
-        settings = topic_settings.of_own(config) if is_own else topic_settings.changes(TopicConfig(), config)
-        self._admin.create(topic, config.shards, settings)
+        if topic.startswith(self._broker_config.own_prefix):
+            replicas = min(self._admin.broker_count(), _OWN_REPLICAS)
+            self._admin.create(topic, config.shards, topic_settings.of_own(config, replicas), replicas)
+        else:
+            self._admin.create(topic, config.shards, topic_settings.changes(TopicConfig(), config))
         self._await(lambda: self.describe(topic) is not None)
         self._await_leaders(topic, self._known(topic).config.shards)
 

@@ -26,6 +26,15 @@ def to_config(settings: Mapping[str, str]) -> TopicConfig:
     )
 
 
+def time_limits_ms(settings: Mapping[str, str]) -> tuple[int, int] | None:
+    """How far behind and ahead of the broker's clock a message's time may be. None where the broker sets the time."""
+    if settings.get("message.timestamp.type") == "LogAppendTime":
+        return None
+    either = settings.get("message.timestamp.difference.max.ms", 2**62)  # Before Kafka 3.6, the only setting.
+    behind, ahead = (int(settings.get(f"message.timestamp.{side}.max.ms", either)) for side in ("before", "after"))
+    return min(behind, int(either), 2**62), min(ahead, int(either), 2**62)
+
+
 def changes(old: TopicConfig, new: TopicConfig) -> dict[str, str]:
     """The Kafka settings to change. The others keep their value, or for a new topic the broker's default."""
     if new.flush != old.flush:
@@ -34,10 +43,12 @@ def changes(old: TopicConfig, new: TopicConfig) -> dict[str, str]:
     return {name: value for name, value in _settings(new).items() if before[name] != value}
 
 
-def of_own(config: TopicConfig) -> dict[str, str]:
+def of_own(config: TopicConfig, replicas: int) -> dict[str, str]:
+    """The settings of a topic that holds the catalog, a job's state or its steps. A write waits for a majority."""
+    durable = {"min.insync.replicas": str(replicas // 2 + 1)}
     limit = {"max.message.bytes": str(_OWN_LIMIT_BYTES), "segment.bytes": str(_OWN_SEGMENT_BYTES)}
     # A delete that went at once could be missed by a reader who has seen what it deletes.
-    return _settings(config) | limit | {"delete.retention.ms": str(DAY_MS)}
+    return _settings(config) | limit | durable | {"delete.retention.ms": str(DAY_MS)}
 
 
 def _settings(config: TopicConfig) -> dict[str, str]:
