@@ -166,6 +166,8 @@ class Sink(Protocol):
     """If not, nothing outlasts a crash that the step log would have to account for, so a write waits for no flush."""
     can_reconcile: bool = False
     """It can tell which of its rows are the job's, and so has `reconcile`."""
+    has_reader: bool = False
+    """A reader takes the rows from memory, and may stop taking them. So the first steps are small."""
 
     def attach(self, job: JobContext) -> None:
         """Called before `open`."""

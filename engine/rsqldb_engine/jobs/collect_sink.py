@@ -14,6 +14,8 @@ _MAX_WAITING_FRAMES = 2
 class CollectSink(Sink):
     """Hands frames from a query's thread to a reader, and holds the query back while the reader is behind."""
 
+    has_reader = True
+
     def __init__(self) -> None:
         self._frames: deque[pl.DataFrame] = deque()
         self._changed = threading.Condition()

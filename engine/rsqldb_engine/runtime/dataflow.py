@@ -120,7 +120,7 @@ class Dataflow:
         self.sources: list[OperatorInstance] = []
         self.sinks: list[OperatorInstance] = []
         self._seed = seed
-        self.growth = StepGrowth()
+        self.growth = StepGrowth(any(isinstance(node, SinkNode) and node.sink.has_reader for node in topology.nodes))
         self._stateful = 0
         for node in topology.nodes:
             self.instances.append(self._instance(node, scope))
@@ -174,8 +174,9 @@ class Dataflow:
                 _follow_watermarks(instance)
                 yield from self._run_instance(index, batches, record, is_last=True)
         self._raise_end_watermarks()
+        output = self._take_output(is_last=True)
         self.growth.end_step()
-        yield self._take_output(is_last=True)
+        yield output
 
     def reports(self) -> Sequence[NodeReport]:
         return [instance.report() for instance in self.instances]
@@ -235,6 +236,8 @@ class Dataflow:
 
     def _take_output(self, *, is_last: bool) -> StepOutput:
         rejected, self._rejected = self._rejected, []
+        for frame in self._outputs.values():
+            self.growth.add_result(frame)
         return StepOutput([self._outputs.pop(sink, None) for sink in self.sinks], rejected, is_last)
 
     def _input_batches(self, index: int, step: int) -> list[pl.DataFrame | None]:

@@ -33,7 +33,7 @@ class ReadRequest(NamedTuple):
     """A filter on the decoded rows."""
     whole: bool = False
     """Read up to `limits`, however much that is."""
-    batches: int = 1
+    batches: float = 1
     """How many times the job's limits on rows and bytes it may read."""
 
 
@@ -82,8 +82,8 @@ class LocalShardFetcher:
         return rows, result
 
     def _read_new(self, request: ReadRequest, result: ReadResult) -> list[RawBatch]:
-        max_bytes = min(self._options.max_bytes, BUDGET.batch_bytes) * request.batches
-        rows_left, bytes_left = self._options.max_rows * request.batches, max_bytes
+        max_bytes = int(min(self._options.max_bytes, BUDGET.batch_bytes) * request.batches)
+        rows_left, bytes_left = int(self._options.max_rows * request.batches), max_bytes
         if request.whole:
             rows_left = bytes_left = 1 << 62
         # Under event time, only the shards that lag are read, so that they keep close to one another.

@@ -41,7 +41,7 @@ class SourceReader:
         self.node = node
         self.source = node.source
         self.cursor = cursor
-        self.batches_per_step: Callable[[], int] = lambda: 1
+        self.batches_per_step: Callable[[], float] = lambda: 1
         self.notes: list[str] = []
         self._rank = rank
         self._options = options

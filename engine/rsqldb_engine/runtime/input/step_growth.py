@@ -1,4 +1,4 @@
-"""Larger steps for a backlog whose steps mostly revise each other's results."""
+"""The size of a step: larger where steps mostly revise each other's results, and smaller while a reader is new."""
 
 import polars as pl
 
@@ -7,6 +7,8 @@ from rsqldb_engine.core.memory import BUDGET
 
 MAX_FACTOR = 16
 _MEMORY_SHARE = 16
+_SLOW_START_FACTOR = 1 / 8
+_SLOW_START_GROWTH = 1.2
 
 
 class StepGrowth:
@@ -15,14 +17,18 @@ class StepGrowth:
     Each step retracts the results that its rows change, and adds them again. Where these updates are larger than the
     input, as when a sum by key is joined with its own rows, half as many steps do about half the work. A job that has
     caught up reads only what is there, so this adds no latency.
+
+    A query holds several steps' rows while it waits for its reader. So with `slow_start`, steps begin small and grow
+    only as the reader takes them, or at once if the query outputs little.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slow_start: bool = False) -> None:
         self._factor = 1
-        self._read_bytes = self._updated_bytes = 0
+        self._share = _SLOW_START_FACTOR if slow_start else 1.0
+        self._read_bytes = self._updated_bytes = self._result_bytes = 0
 
-    def factor(self, usual_bytes: int) -> int:
-        return max(min(self._factor, BUDGET.limit_bytes // _MEMORY_SHARE // usual_bytes), 1)
+    def factor(self, usual_bytes: int) -> float:
+        return self._share * max(min(self._factor, BUDGET.limit_bytes // _MEMORY_SHARE // usual_bytes), 1)
 
     def add_input(self, rows: pl.DataFrame) -> None:
         self._read_bytes += int(rows.estimated_size())
@@ -32,9 +38,17 @@ class StepGrowth:
         if WEIGHT in rows and (weights := rows.get_column(WEIGHT).to_numpy()).min() < 0:
             self._updated_bytes += int(rows.estimated_size()) * 2 * int((weights < 0).sum()) // rows.height
 
+    def add_result(self, rows: pl.DataFrame) -> None:
+        """Of a sink. Updates do not count, as smaller steps would only make more of them."""
+        if self._share < 1 and WEIGHT not in rows:
+            self._result_bytes += int(rows.estimated_size())
+
     def end_step(self) -> None:
+        if self._read_bytes:
+            is_little = self._result_bytes < _SLOW_START_FACTOR * self._read_bytes
+            self._share = 1.0 if is_little else min(self._share * _SLOW_START_GROWTH, 1.0)
         if self._updated_bytes > self._read_bytes > 0:
             self._factor = min(2 * self._factor, MAX_FACTOR)
         elif 8 * self._updated_bytes < self._read_bytes:
             self._factor = max(self._factor // 2, 1)
-        self._read_bytes = self._updated_bytes = 0
+        self._read_bytes = self._updated_bytes = self._result_bytes = 0

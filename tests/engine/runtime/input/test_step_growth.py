@@ -4,6 +4,7 @@ import pytest
 from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
+from rsqldb_engine.runtime.input.step_growth import StepGrowth
 from rsqldb_engine.topology import OperatorNode, Topology
 from tests.engine.runtime.rig import Spy, values
 
@@ -35,3 +36,14 @@ def test_steps_grow_while_their_updates_outweigh_their_input(rig):
 )
 def test_steps_keep_their_size(rig, function, dtype, options):
     assert set(step_sizes(rig, function, dtype, **options)) == {10}
+
+
+@pytest.mark.parametrize(("result_rows", "steps_to_full_size"), [(1000, 12), (10, 1)])
+def test_a_query_starts_with_small_steps_unless_it_outputs_little(result_rows, steps_to_full_size):
+    growth, rows, factors = StepGrowth(slow_start=True), pl.DataFrame({"v": range(1000)}), []
+    for _ in range(20):
+        factors.append(growth.factor(16 << 20))
+        growth.add_input(rows)
+        growth.add_result(rows.head(result_rows))
+        growth.end_step()
+    assert (factors[0], factors.index(1), factors[-1]) == (1 / 8, steps_to_full_size, 1)
