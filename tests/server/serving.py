@@ -58,10 +58,10 @@ def served(folder, config=None, **flags):
 
 
 class Process(Api):
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, prefix=()):
         self.log = folder / "serve.log"
         with self.log.open("w") as log:
-            command = [*COMMAND, "serve", "--data", "d", "--port", "0", *options]
+            command = [*prefix, *COMMAND, "serve", "--data", "d", "--port", "0", *options]
             self.process = subprocess.Popen(command, cwd=folder, stderr=log)
         until(lambda: self.process.poll() is not None or "serving" in self.log.read_text())
         assert self.process.poll() is None, self.log.read_text()
