@@ -12,8 +12,9 @@ from pathlib import Path
 from rsqldb_storage.adapter import Adapter, ShardState
 from rsqldb_storage.common.disk import Disk, explain
 from rsqldb_storage.errors import StorageError, UnavailableError
+from rsqldb_storage.local.replica.role import Role
 from rsqldb_storage.local.tombstones import TombstoneCheck
-from rsqldb_storage.local.topic_registry import Topic, TopicRegistry
+from rsqldb_storage.local.topic_registry import Topic
 from rsqldb_storage.settings import DAY_MS, JOURNAL, MAX_MESSAGE_BYTES, StoreConfig
 
 logger = logging.getLogger("rsqldb.storage")
@@ -35,9 +36,10 @@ class Cleaner:
     """The background task that expires and compacts topics, and refuses writes when the disk is nearly full."""
 
     def __init__(
-        self, registry: TopicRegistry, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
+        self, role: Role, folder: Path | None, config: StoreConfig, disk: Disk, clock: Callable[[], int]
     ) -> None:
-        self._registry, self._folder, self._config, self._disk, self._clock = registry, folder, config, disk, clock
+        self._role, self._registry = role, role.registry
+        self._folder, self._config, self._disk, self._clock = folder, config, disk, clock
         self._lock = threading.Lock()
         self._compacted_bytes: dict[str, int] = {}  # Each shard's size after its last compaction.
         self._found_bytes: dict[str, list[int]] = {}  # By compacted topic's place: its shards before the first write.
@@ -176,6 +178,9 @@ class Cleaner:
         least_bytes = max(_COMPACT_GROWTH * self._compacted_bytes.get(shard, 0), topic.internal << _SMALL_BITS)
         if thorough or state.size_bytes > least_bytes:
             end_offset = min([state.next_offset, *holds_of(state).values()])
+            with self._registry.using(topic.name):  # A message that readers cannot see yet replaces none.
+                if (watermark := self._role.high_watermark(topic, shard)) is not None:
+                    end_offset = min(end_offset, watermark)
             deletes_before_ms = self._clock() - topic.config.tombstone_retention_ms + 1
             compression = topic.config.compression or self._config.compression
             still_needed = None if topic.internal else partial(tombstones.still_needed, shard)

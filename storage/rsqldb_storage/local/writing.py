@@ -30,7 +30,7 @@ class WritableStore(ReadableStore):
         self.folder, self.config, self.clock = folder, config, clock
         self.flushes = (0, 0.0)
         """The number of flushes, and the seconds that they took. Threads that race may lose a count."""
-        self._cleaner = Cleaner(self._registry, folder, config, disk, clock)
+        self._cleaner = Cleaner(self.role, folder, config, disk, clock)
         self._flusher = ScheduledTask("flushing", self.flush, background)
 
     def write(

@@ -4,6 +4,7 @@ import pytest
 
 from rsqldb_storage.errors import NoFollowerError
 from rsqldb_storage.messages import Messages
+from rsqldb_storage.settings import TopicConfig
 from tests.storage.reading import values
 from tests.storage.replication.copies import Copy
 
@@ -12,7 +13,7 @@ from tests.storage.replication.copies import Copy
 def pair(monkeypatch):
     """The leader has a message, "unconfirmed", whose write has timed out."""
     leader = Copy("a")
-    leader.store.create_topic("t")
+    leader.store.create_topic("t", TopicConfig(compact=True))
     leader.store.write("t", Messages.of(["kept"], ["k"]))
     follower = Copy("b").follow(leader, synchronous=True)
     follower.catch_up(leader)
@@ -56,3 +57,9 @@ def test_a_leader_that_goes_on_alone_shows_all_and_never_hides_it_again(pair):
     while leader.role.replica_state.is_alone:
         assert values(leader.store, "t") == [b"kept", b"unconfirmed"]
         new.fetch(leader, max_bytes=1)
+
+
+def test_an_unconfirmed_message_compacts_no_other_away(pair):
+    leader, _ = pair
+    leader.store.clean()
+    assert values(leader.store, "t") == [b"kept"]
