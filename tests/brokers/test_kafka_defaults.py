@@ -35,6 +35,7 @@ def test_no_retention_means_none_and_a_keyed_result_never_expires(end, tmp_path)
         """)
         api.submit(f"CREATE TOPIC {kept} WITH ('retention.time' = 'none')")
     assert [setting(end, topic, "retention.ms") for topic in (plain, kept)] == ["604800000", "-1"]
+    assert setting(end, keyed, "cleanup.policy") == "compact"
 
 
 def test_a_row_that_kafka_would_refuse_is_a_reject(end, command):

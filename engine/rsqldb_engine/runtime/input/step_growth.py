@@ -38,9 +38,9 @@ class StepGrowth:
         if WEIGHT in rows and (weights := rows.get_column(WEIGHT).to_numpy()).min() < 0:
             self._updated_bytes += int(rows.estimated_size()) * 2 * int((weights < 0).sum()) // rows.height
 
-    def add_result(self, rows: pl.DataFrame) -> None:
+    def add_result(self, rows: pl.DataFrame | None) -> None:
         """Of a sink. Updates do not count, as smaller steps would only make more of them."""
-        if self._share < 1 and WEIGHT not in rows:
+        if self._share < 1 and rows is not None and WEIGHT not in rows:
             self._result_bytes += int(rows.estimated_size())
 
     def end_step(self) -> None:

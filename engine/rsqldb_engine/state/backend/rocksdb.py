@@ -132,7 +132,7 @@ class RocksDbBackend:
         if self._folder is None:
             self._temporary = self._temporary or TemporaryDirectory(prefix="rsqldb-state-")
         folder = Path(self._temporary.name if self._temporary else str(self._folder))
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         database = rocksdict.Rdict(str(folder), _options())
         writing = rocksdict.WriteOptions()
         writing.disable_wal = True  # type: ignore[method-assign, assignment]  # The stub mistakes it for a method.
