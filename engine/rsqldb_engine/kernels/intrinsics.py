@@ -68,6 +68,11 @@ class _Emitter:
         for_reading, into_all_levels, as_data = small(0), small(3), small(1)
         self.builder.call(function, [address, for_reading, into_all_levels, as_data])
 
+    def pread(self, descriptor: Any, array: Any, at: Any, size: Any, position: Any) -> Any:
+        operands = [self.builder.trunc(descriptor, self.ir.IntType(32)), self.address(array, at, size), size, position]
+        kind = self.ir.FunctionType(self.ir.IntType(64), [operand.type for operand in operands])
+        return self.builder.call(self.cgutils.get_or_insert_function(self.builder.module, kind, "pread"), operands)
+
     def array_at(self, address: Any, size: Any) -> Any:
         from numba.core import types
 
@@ -174,6 +179,12 @@ def bytes_differing(data: Bytes, at: int, other: int) -> int:
 @_intrinsic(lambda e, data, at: e.prefetch(data, at))
 def prefetch(data: Bytes, at: int) -> None:
     """Begin to load a byte into the processor's cache. Any position is harmless."""
+
+
+@_intrinsic(lambda e, *operands: e.pread(*operands))
+def read_file_at(descriptor: int, to: Out[Bytes], at: int, size: int, position: int) -> int:
+    """The system's `pread`. It gives the number of bytes that it has read, or -1."""
+    raise NotImplementedError
 
 
 @_intrinsic(lambda e, address, size: e.array_at(address, size))

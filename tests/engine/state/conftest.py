@@ -4,7 +4,7 @@ from rsqldb_engine.core import arrays
 from rsqldb_engine.state import probing
 from rsqldb_engine.state.backend import local_store
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
-from rsqldb_engine.state.runs import block, compaction, deletion_vector, run_file, searching, sorted_run
+from rsqldb_engine.state.runs import block, compaction, deletion_vector, row_file, run_file, searching, sorted_run
 
 
 @pytest.fixture
@@ -19,6 +19,8 @@ def miniature(monkeypatch):
     monkeypatch.setattr(arrays, "_FEW", 8)
     monkeypatch.setattr(run_file, "BLOCK_BYTES", 1500)
     monkeypatch.setattr(searching, "_PINNED_BLOCKS", 2)
+    monkeypatch.setattr(searching, "_MIN_BLOCKS", 1)
+    monkeypatch.setattr(row_file, "PAGE_BYTES", 300)
     monkeypatch.setattr(local_store, "PART_BYTES", 2000)
     monkeypatch.setattr(deletion_vector, "PAGE_ROWS", 64)
 

@@ -59,6 +59,9 @@ class LocalStateStore:
             raise self._disk.damaged(f"a block of job '{self._job}' is missing or altered")
         return data
 
+    def open_scratch_file(self) -> int:
+        return self._disk.open_scratch_file()
+
     def head(self) -> bytes | None:
         return self._disk.get(self._prefix + _HEAD)
 

@@ -1,11 +1,12 @@
 """The RocksDB database that the jobs of a data folder share."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -92,6 +93,11 @@ class RocksDbBackend:
         with self._using() as database:
             database.compact_range(start, stop)
 
+    def open_scratch_file(self) -> int:
+        """The descriptor of a new file with no name, on the database's disk."""
+        with TemporaryFile(dir=self._folder) as file:
+            return os.dup(file.fileno())
+
     def damaged(self, cause: str) -> JobError:
         return JobError(f"{self._place} is damaged ({cause}). Delete it, and it will be rebuilt.")
 
@@ -132,7 +138,7 @@ class RocksDbBackend:
         if self._folder is None:
             self._temporary = self._temporary or TemporaryDirectory(prefix="rsqldb-state-")
         folder = Path(self._temporary.name if self._temporary else str(self._folder))
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         database = rocksdict.Rdict(str(folder), _options())
         writing = rocksdict.WriteOptions()
         writing.disable_wal = True  # type: ignore[method-assign, assignment]  # The stub mistakes it for a method.

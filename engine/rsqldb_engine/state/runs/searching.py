@@ -21,6 +21,12 @@ _PINNED_BLOCKS = 16
 _PROBES_PER_VISIT = 5000
 """The fixed cost of searching a run."""
 
+_PAGES_PER_BLOCK = 64
+"""So many pages of a row file cost about as much to read as one block."""
+_PAGES_PER_RANGE = 3
+_PROBES_PER_PAGE = 200
+_MIN_BLOCKS = 3
+
 
 class Hits(NamedTuple):
     rows: pl.DataFrame
@@ -49,7 +55,9 @@ def count(run: SortedRun, ranges: Ranges) -> Indices:
 def search(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:
     """The live rows in the ranges, each range's in the run's order. With a limit, there may be more than needed."""
     run.effort += len(ranges.low) + _PROBES_PER_VISIT
-    if run.resident is None:
+    if run.resident is None and (found := _search_rows(run, ranges, columns)) is not None:
+        yield from found
+    elif run.resident is None:
         groups = _groups(_search_cold(run, ranges, columns), backwards=ranges.from_end)
         yield from reversed(list(groups)) if ranges.from_end else groups
     elif hits := _search_block(run, 0, run.resident, ranges, run.sift(ranges), columns):
@@ -68,6 +76,34 @@ def _search_block(
     run.heat += len(rows)
     frame = gather(block.frame if columns is None else project(block.frame, columns), rows)
     return Hits(frame, owners if wanted is None else wanted[owners], rows + start, block.keys[rows])
+
+
+def _search_rows(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> list[Hits] | None:
+    """Look keys up in the run's row file. None if reading their blocks costs less."""
+    if ranges.hashes is None or not run.may_have_row_file:
+        return None
+    owners, blocks = run.file.directory.blocks_for(ranges)
+    if not len(owners):
+        return []
+    wanted, max_pages = (
+        owners[np.diff(owners, prepend=-1) > 0],
+        _PAGES_PER_BLOCK * np.count_nonzero(np.bincount(blocks)),
+    )
+    if max_pages < _MIN_BLOCKS * _PAGES_PER_BLOCK or len(wanted) > max_pages or (file := run.row_file()) is None:
+        return None
+    ranges = ranges.take(wanted)
+    if (pages := file.pages_for(ranges, min(int(max_pages), _PAGES_PER_RANGE * len(wanted)))) is None:
+        return None
+    run.effort += _PROBES_PER_PAGE * len(pages)
+    if (read := file.read(pages, ranges, run.live.mask, None if columns is None else [*columns, *run.floors])) is None:
+        return None
+    positions, block = read
+    if not len(block):
+        return []
+    owners, rows = block.search(ranges, np.ones(len(block), np.bool_), run.floors, 0)
+    run.heat += len(rows)
+    frame = gather(block.frame if columns is None else project(block.frame, columns), rows)
+    return [Hits(frame, wanted[owners], positions[rows], block.keys[rows])] if len(rows) else []
 
 
 def _search_cold(run: SortedRun, ranges: Ranges, columns: Sequence[str] | None) -> Iterator[Hits]:

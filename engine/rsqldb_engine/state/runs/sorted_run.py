@@ -1,6 +1,7 @@
 """A sorted run of indexed state. It is either resident, as one block in memory, or cold, with its blocks on disk."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,14 @@ from rsqldb_engine.state.index import Index, Ranges
 from rsqldb_engine.state.runs.block import Block, joined_block
 from rsqldb_engine.state.runs.cache import BlockCache
 from rsqldb_engine.state.runs.deletion_vector import BitmapPage, DeletionVector
+from rsqldb_engine.state.runs.row_file import RowFile, can_hold
 from rsqldb_engine.state.runs.run_file import RunFile
 
 _SAMPLES_PER_BLOCK = 64
 _MANY_PROBES = 256
 _PROBES_PER_BLOCK = 50_000
 """The cost of reading one."""
+_READS_PER_ROW_FILE = 2
 _ROWS_PER_SEARCH = 30
 """Filtering so many rows costs about as much as one search in a large run."""
 
@@ -63,6 +66,8 @@ class SortedRun:
         """What searching it has cost, in probes. One takes about as long as merging a byte and writing it again."""
         self.block_reads = 0
         """Since it went cold."""
+        self._row_file: RowFile | None = None
+        self._reads_at_last_try = 0
         self._probes = 0
         self._filter: Hashes | None = None
         self._spans: dict[str, tuple[int, int]] = {}
@@ -108,15 +113,17 @@ class SortedRun:
         assert self.resident is not None
         self.file.write_block(self.resident)
         self.resident = self._filter = None
-        self.block_reads = self._probes = 0
+        self.block_reads = self._probes = self._reads_at_last_try = 0
 
     def load(self) -> None:
         self.resident = joined_block([block for _, block in self.blocks()])
+        self._row_file = None
         self._spill.cache.forget(self.file)
 
     def discard(self) -> None:
         if self.resident is None:
             self._spill.cache.forget(self.file)
+        self._row_file = None
         self.file.discard()
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
@@ -154,6 +161,20 @@ class SortedRun:
         self.block_reads += 1
         self.effort += _PROBES_PER_BLOCK
         return self._spill.cache.get(self.file, number)
+
+    @property
+    def may_have_row_file(self) -> bool:
+        """A cold run gets one once reading its blocks has cost as much as writing the file would."""
+        reads = self.block_reads - self._reads_at_last_try
+        return self._row_file is not None or reads >= _READS_PER_ROW_FILE * len(self.file.directory.first_keys)
+
+    def row_file(self) -> RowFile | None:
+        if self._row_file is None:
+            self._reads_at_last_try = self.block_reads
+            with suppress(OSError):  # With no room on the disk, look-ups go on by blocks.
+                if can_hold(self.cold_block(0).frame.schema):
+                    self._row_file = RowFile(self._spill.local_store.open_scratch_file(), self.blocks(), len(self))
+        return self._row_file
 
     def sift(self, ranges: Ranges) -> Indices | None:
         """Which of the ranges a resident run may have rows in, once enough probes have come to pay for a filter."""
