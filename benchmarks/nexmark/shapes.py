@@ -2,7 +2,7 @@
 """How the Nexmark queries fare on other shapes of input: small batches, a trickle, ten times the events, topics.
 
 usage: shapes.py batches|trickle|topics DATA_DIR [qN ...]
-       shapes.py scale DATA_DIR TENFOLD_DATA_DIR [qN ...]
+       shapes.py scale|growth DATA_DIR TENFOLD_DATA_DIR [qN ...]
 """
 
 import re
@@ -16,6 +16,13 @@ from measuring import Stopwatch, discarded, process_cost
 from suite import QUERIES, RSQLDB, TABLES
 
 SMALL_BATCH_ROWS = 20_000
+GROWTH_BATCH_ROWS = 10_000
+GROWING = {
+    "wide DISTINCT": "SELECT DISTINCT url, extra FROM bid",
+    "COUNT(DISTINCT) of one key": "SELECT COUNT(DISTINCT extra) AS n FROM bid",
+    "join": QUERIES["q20"],
+    "top-N": QUERIES["q19"],
+}
 TOPIC_ROUNDS = 3
 TRICKLE_ROUNDS = 3
 MEMORY_LIMIT = "state.memory-limit=1 GiB"
@@ -68,6 +75,15 @@ def scale(data: Path, tenfold: Path, names: list[str]) -> None:
         memory = f"{large.peak_mib:5} MiB ({'target 700' if bounded else MEMORY_LIMIT})"
         met = ratio <= 12 and (large.peak_mib < 700 or not bounded)
         print(f"{name:4} {large.seconds:6.1f} s, {ratio:4.1f} times (target 12), {memory}{verdict(met)}", flush=True)
+
+
+def growth(data: Path, tenfold: Path, names: list[str]) -> None:
+    """State that only grows, in steps so small that merging its runs shows."""
+    stopwatches = Stopwatch(data, rounds=3), Stopwatch(tenfold)
+    for name in names or GROWING:
+        job = discarded((GROWING | QUERIES)[name])
+        small, large = (each.measure(job, f"batch.max-rows={GROWTH_BATCH_ROWS}").cpu_seconds for each in stopwatches)
+        print(f"{name}: {large / small:.1f} times the CPU time (target 12){verdict(large <= 12 * small)}", flush=True)
 
 
 def trickle(data: Path, names: list[str]) -> None:
@@ -124,8 +140,8 @@ def topics(data: Path, names: list[str]) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["scale", data, tenfold, *names]:
-            scale(Path(data).resolve(), Path(tenfold).resolve(), names)
+        case ["scale" | "growth" as shape, data, tenfold, *names]:
+            {"scale": scale, "growth": growth}[shape](Path(data).resolve(), Path(tenfold).resolve(), names)
         case ["batches" | "trickle" | "topics" as shape, data, *names]:
             {"batches": batches, "trickle": trickle, "topics": topics}[shape](Path(data).resolve(), names)
         case _:

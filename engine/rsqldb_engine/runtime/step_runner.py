@@ -80,7 +80,7 @@ class LocalStepRunner:
 
     def write(self, batch: MicroBatch, piece: StepOutput) -> None:
         write = partial(self._sink_writer.write, batch, piece, batch.record.number + self._context.extra_pieces)
-        if batch.behind or not piece.is_last:
+        if batch.is_worth_overlapping or not piece.is_last:
             self._write_thread.start(write)
         else:  # A trickle is not worth the hop to another thread.
             self._write_thread.wait()

@@ -257,7 +257,7 @@ class StreamTask:
         if batch is None:
             now_us, due_us = self._clock(), self._runner.wake_at_us()
             batch = self._scheduler.next(now_us, due=due_us is not None and due_us <= now_us)
-        if batch is not None and batch.behind and not batch.may_reopen and self._read_thread.threaded:
+        if batch is not None and batch.is_worth_overlapping and not batch.may_reopen and self._read_thread.threaded:
             self._read_thread.start(lambda: self._scheduler.next(self._clock()))
         return batch
 

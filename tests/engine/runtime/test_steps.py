@@ -1,11 +1,17 @@
 """What each step takes."""
 
-import polars as pl
+import threading
 
+import polars as pl
+import pytest
+
+from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.time import END_OF_TIME
 from rsqldb_engine.runtime.input import batch_scheduler
-from rsqldb_engine.topology import OperatorNode, SourceNode, Topology
+from rsqldb_engine.runtime.options import JobOptions
+from rsqldb_engine.runtime.task import open_task
+from rsqldb_engine.topology import OperatorNode, SinkNode, SourceNode, Topology
 from tests.engine.runtime.rig import SECOND, Spy, at, event_time, values
 
 
@@ -118,3 +124,24 @@ def test_a_following_source_waits_for_a_silent_one_until_that_is_idle(rig, monke
         rig.now_us += 60 * SECOND
         rig.settle(run)
         assert run.report().sources[0].done == 100
+
+
+@pytest.mark.parametrize(("max_rows", "is_overlapped"), [(10, False), (batch_scheduler.MIN_OVERLAPPED_MESSAGES, True)])
+def test_only_large_steps_of_a_backlog_go_to_other_threads(rig, max_rows, is_overlapped):
+    class Noting(BlackholeSink):
+        def write(self, encoded, sequence):
+            threads.add(threading.current_thread())
+
+    threads = set()
+    rig.produce("in", values(*range(3 * max_rows)))
+    topology = Topology((rig.source(), SinkNode("out", Noting(), 0, {"v": pl.col("v")})))
+    with open_task("job", topology, JobOptions(max_rows=max_rows), rejects=rig.rejects, threaded=True) as task:
+        rig.settle(task)
+    assert (threads != {threading.current_thread()}) == is_overlapped
+
+
+def test_a_sink_that_keeps_nothing_waits_for_no_flush(rig):
+    rig.produce("in", values(*range(50)))
+    before = rig.store.flushes[0]
+    rig.run(Topology((rig.source(), SinkNode("out", BlackholeSink(), 0, {"v": pl.col("v")}))), max_rows=1)
+    assert rig.store.flushes[0] - before < 20

@@ -19,6 +19,9 @@ from rsqldb_engine.runtime.step_record import SourceDelta, StepRecord
 MAX_LEAD_ROWS = 1_000_000
 """How far a following job reads a source beyond the watermark of another that it meets."""
 
+MIN_OVERLAPPED_MESSAGES = 500
+_MIN_OVERLAPPED_BYTES = 128 << 10
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -40,6 +43,13 @@ class MicroBatch:
     """Unknown for a step that is replayed."""
     may_reopen: bool = False
     """A source has ended that may get more input in this run. The next step must wait until this one has run."""
+
+    @property
+    def is_worth_overlapping(self) -> bool:
+        """Whether other threads should read the next step and write this one. A small step costs less than the hops."""
+        if not self.behind or self.record.messages >= MIN_OVERLAPPED_MESSAGES:
+            return self.behind
+        return sum(rows.frame.estimated_size() for rows in self.rows if rows) >= _MIN_OVERLAPPED_BYTES
 
 
 class WatermarkDrift:
