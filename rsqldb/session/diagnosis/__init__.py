@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from rsqldb.common.redaction import hide_secrets
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
-from rsqldb.session.diagnosis import inputs, operators, status, times, waiting
+from rsqldb.session.diagnosis import fields, inputs, operators, status, times, waiting
 from rsqldb.session.diagnosis.evidence import Evidence
 from rsqldb.session.diagnosis.model import Diagnosis, Finding, node_facts
 from rsqldb.session.diagnosis.words import safe_to_show
@@ -20,7 +20,7 @@ __all__ = ["Diagnosis", "diagnose"]
 CHECKS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     status.not_running,
     inputs.nothing_read,
-    inputs.null_columns,
+    fields.null_columns,
     times.seconds_as_milliseconds,
     times.lateness,
     times.late_versions,
@@ -59,6 +59,7 @@ def _examined(database: Database, record: JobRecord, error: str | None) -> Diagn
     for check in CHECKS:
         evidence.findings += list(check(evidence))
     evidence.findings += list(operators.other_stops(evidence))
+    evidence.findings += list(inputs.nothing_new(evidence))
     findings = (
         Finding(each.cause, each.node, safe_to_show(each.problem), safe_to_show(each.advice))
         for each in evidence.findings

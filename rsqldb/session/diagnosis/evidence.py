@@ -6,6 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
+from rsqldb.catalog.describing import quoted_name, quoted_text
 from rsqldb.common.settings import Settings
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.database import Database
@@ -109,11 +110,16 @@ class Evidence:
     def inputs_of(self, stage: Stage) -> list[SourceEvidence]:
         return [each for each in self.inputs if each.stage.place in stage.upstream]
 
-    def start_again(self, fix: str) -> str:
+    def start_again(self, fix: str, choice: str = "afresh") -> str:
         """Advice to make a change, and then to compute the job's result anew."""
+        return f"{fix}, and run the script again with SET 'pipeline.on-change' = '{choice}'."
+
+    def rewind(self) -> str:
+        """The statements that make the job read all its input again, as it is."""
+        name = quoted_text(self.record.name)
         if self.record.view:
-            return f"{fix}, and run CREATE OR REPLACE MATERIALIZED VIEW under SET 'pipeline.on-change' = 'afresh'."
-        return f"{fix}, and run the script again with SET 'pipeline.on-change' = 'afresh'."
+            return f"REFRESH MATERIALIZED VIEW {quoted_name(self.record.name)};"
+        return f"REWIND JOB {name} TO EARLIEST CONFIRM;" + f" RESUME JOB {name};" * (self.status != "running")
 
     def explained(self, stage: Stage) -> bool:
         return any(

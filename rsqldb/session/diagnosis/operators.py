@@ -1,6 +1,7 @@
 """The checks for operators at which rows stop, or state piles up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import polars as pl
 
@@ -77,7 +78,7 @@ def empty_filters(evidence: Evidence) -> Iterator[Finding]:
             if columns and (seen := evidence.values(node.input, columns)).height:
                 for column, values in zip(columns, seen, strict=True):
                     problem += f"\n{column.label} has values such as {words.examples(values.to_frame())}."
-        advice = "Check the condition against the values that come. NULL equals nothing."
+        advice = f"{evidence.start_again('Mend the condition')} NULL equals nothing."
         if any(column.type == STRING for column in columns_of(node.condition)):
             advice += " Text is compared with its letter case and spaces."
         yield Finding("empty-filter", stage.place, problem, advice)
@@ -89,7 +90,9 @@ def empty_temporal_filters(evidence: Evidence) -> Iterator[Finding]:
             problem = f"{show(node.condition)} has held for none of {counted(stage.counted.rows_in, 'row')} so far."
             if waiting := stage.counted.state_rows:
                 problem += f" It holds {counted(waiting, 'row')} that the clock has yet to reach."
-            advice = "Compare the rows' times with the present, and check their time zone and their unit."
+            advice = evidence.start_again(
+                "Check the time zone and the unit of the rows' times. Mend them or the condition"
+            )
             yield Finding("empty-filter", stage.place, problem, advice)
 
 
@@ -100,12 +103,33 @@ def unmatched_joins(evidence: Evidence) -> Iterator[Finding]:
             continue
         if stage.starved:
             continue
-        if node.kind in ("inner", "semi"):
+        if isinstance(node, nodes.LookupJoin) and (early := _looked_up_too_early(evidence, stage, node)):
+            yield early
+        elif node.kind in ("inner", "semi"):
             if stage.stops_rows:
-                yield from _of_keys(evidence, stage, node) or _of_other_conditions(stage, node)
+                yield from _of_keys(evidence, stage, node) or _of_other_conditions(evidence, stage, node)
         # An outer join writes its lone rows, so only a sample that holds all possible partners can tell.
         elif all(each.sample.whole for each in evidence.inputs_of(stage.inputs[node.kind != "right"])):
             yield from _of_keys(evidence, stage, node)
+
+
+def _looked_up_too_early(evidence: Evidence, stage: Stage, node: nodes.LookupJoin) -> Finding | None:
+    """A trial looks the sampled rows up in the table as it is now."""
+    unmatched = stage.counted.counts.get("unmatched", 0)
+    if node.kind not in ("inner", "left") or not unmatched or len(stage.inputs) < 2:
+        return None
+    matched = stage.counted.rows_out - unmatched * (node.kind == "left")
+    if matched and (is_updating(node.left) or not all(each.sample.whole for each in evidence.inputs_of(stage))):
+        return None
+    if evidence.values(replace(node, kind="inner"), [TRUE]).height <= matched:
+        return None
+    tables = words.listed(each.scan.table.name for each in evidence.inputs_of(stage.inputs[1]))
+    problem = (
+        f"{counted(unmatched, 'row')} found no match in {tables}, which has matches now. Each row is looked up once, "
+        "when it comes."
+    )
+    advice = f"In future, fill {tables} first. To look all rows up again, and write them again: {evidence.rewind()}"
+    return Finding("early-lookup", stage.place, problem, advice)
 
 
 def _of_keys(evidence: Evidence, stage: Stage, node: nodes.Binary) -> list[Finding]:
@@ -122,28 +146,26 @@ def _of_keys(evidence: Evidence, stage: Stage, node: nodes.Binary) -> list[Findi
         names = ", ".join(column.label for column in columns)
         problem += f"\nOn the {side}, from {tables}, {names} has values such as {words.examples(seen)}."
     plain = pl.col(pl.String).str.strip_chars().str.to_lowercase()
-    advice = "Check that the condition names the right columns, and that both sides spell their values alike."
+    fix = "Make the condition name the right columns, with values that both sides spell alike"
     if _share_a_row(left.with_columns(plain), right.with_columns(plain), nulls_equal):
-        advice = "They differ only in letter case or spaces: compare LOWER(TRIM(...)) of both sides."
-    return [Finding("unmatched-keys", stage.place, problem, advice)]
+        fix = "They differ only in letter case or spaces: compare LOWER(TRIM(...)) of both sides"
+    return [Finding("unmatched-keys", stage.place, problem, evidence.start_again(fix))]
 
 
 def _share_a_row(left: pl.DataFrame, right: pl.DataFrame, nulls_equal: bool) -> bool:
     return not left.join(right, on=left.columns, how="semi", nulls_equal=nulls_equal).is_empty()
 
 
-def _of_other_conditions(stage: Stage, node: nodes.Binary) -> list[Finding]:
+def _of_other_conditions(evidence: Evidence, stage: Stage, node: nodes.Binary) -> list[Finding]:
     if isinstance(node, nodes.TemporalJoin) and not stage.counted.counts.get("unmatched"):
         return []
     reasons = [f"{show(node.condition)} is never true"] * (node.condition != TRUE)
-    if isinstance(node, nodes.LookupJoin):
-        reasons.append("the table got its rows only after the rows that looked for them")
-    elif isinstance(node, nodes.TemporalJoin):
+    if isinstance(node, nodes.TemporalJoin):
         reasons.append("the table's versions are all later than the rows that look for them")
-    elif node.interval:
+    elif not isinstance(node, nodes.LookupJoin) and node.interval:
         reasons.append("their times are too far apart")
     problem = f"No pair of rows meets the join's whole condition{': ' * bool(reasons)}{', or '.join(reasons)}."
-    return [Finding("unmatched-condition", stage.place, problem, "Check the condition against rows of both sides.")]
+    return [Finding("unmatched-condition", stage.place, problem, evidence.start_again("Mend the condition"))]
 
 
 def growing_state(evidence: Evidence) -> Iterator[Finding]:
@@ -162,7 +184,7 @@ def growing_state(evidence: Evidence) -> Iterator[Finding]:
                 f"after {counted(stage.counted.rows_in, 'row')} of input, and nothing frees them."
             )
             bound = "Bound the join by time" if isinstance(node, nodes.Join) else "Add a window"
-            advice = f"{bound}, or SET 'state.ttl' to forget old rows. SET 'state.memory-limit' moves state to disk."
+            advice = evidence.start_again(f"{bound} or SET 'state.ttl' to forget old rows", "rebuild")
             yield Finding("growing-state", stage.place, problem, advice)
 
 
@@ -186,4 +208,9 @@ def other_stops(evidence: Evidence) -> Iterator[Finding]:
             problem = f"Rows stop here: it has taken {stage.counted.rows_in:,}, and given none."
             if isinstance(stage.planned, nodes.Join) and stage.planned.kind == "anti":
                 problem += " It gives the rows without a match, and each has found one or still waits for one."
-            yield Finding("rows-stop", stage.place, problem, "If rows are due, try this step as a bare SELECT.")
+            yield Finding(
+                "rows-stop",
+                stage.place,
+                problem,
+                evidence.start_again("If rows are due, try this step as a bare SELECT until it gives them"),
+            )

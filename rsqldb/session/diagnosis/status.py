@@ -22,10 +22,14 @@ def not_running(evidence: Evidence) -> Iterator[Finding]:
                 "retrying", None, f"The job waits to try again: {error}", "It goes on once that is put right."
             )
         case "failed":
-            advice = f"Put that right, then run its script again, or {resume}."
+            advice = (
+                f"Put that right, then {resume}. Or {evidence.start_again('mend the table or the query', 'rebuild')}"
+            )
             yield Finding("failed", None, f"The job has failed: {record.error}", advice)
         case "paused":
-            advice = f"Mend the table or the query and run the script again, or SET a higher ratio and {resume}."
+            advice = (
+                f"{evidence.start_again('Mend the table or the query', 'rebuild')} Or SET a higher ratio and {resume}."
+            )
             yield Finding("paused", None, f"The job is paused: {record.error}{waits}", advice)
         case "stopped":
             yield Finding("stopped", None, f"The job was told to stop.{waits}", f"{resume} lets it go on.")

@@ -22,7 +22,6 @@ _SECONDS_OF_OUR_AGE = (500_000_000, 4_200_000_000)
 """From 1985 to 2103. As milliseconds, they fall in the first weeks of 1970."""
 _OUTLIER_RATIO = 10
 """A stray time is ahead of the others by this many times their whole span."""
-_START_AGAIN = "run the job with SET 'pipeline.on-change' = 'afresh'"
 
 
 def seconds_as_milliseconds(evidence: Evidence) -> Iterator[Finding]:
@@ -38,7 +37,7 @@ def seconds_as_milliseconds(evidence: Evidence) -> Iterator[Finding]:
             fix = f"Set 'timestamp.unit' = 's' on {each.scan.table.name}"
             if not column.type.is_timestamp:
                 fix = f"Take the time from a column computed as TO_TIMESTAMP_LTZ({quoted_name(column.label)}, 0)"
-            yield Finding("seconds-as-milliseconds", each.stage.place, problem, f"{fix}, and {_START_AGAIN}.")
+            yield Finding("seconds-as-milliseconds", each.stage.place, problem, evidence.start_again(fix))
 
 
 def _time_columns(evidence: Evidence, read: SourceEvidence) -> Iterator[tuple[Column, pl.Series]]:
@@ -84,7 +83,8 @@ def _late_rows(evidence: Evidence, stage: Stage, sources: list[SourceEvidence]) 
     )
     advice = (
         f"A delay of {words.interval(delay_us + counts[WORST_LATENESS_US])} in the WATERMARK of "
-        f"{' and '.join(each.scan.table.name for each in sources)} would have kept them all. Windows then close later."
+        f"{' and '.join(each.scan.table.name for each in sources)} would have kept them all, but closes windows later. "
+        f"{evidence.start_again('Set it')}"
     )
     return Finding("late-rows", stage.place, problem, advice)
 
@@ -109,11 +109,17 @@ def _far_future(evidence: Evidence, read: SourceEvidence, judges: list[Stage]) -
         is_proven = made_late or strays.height > 0
     else:
         is_proven = made_late and len(usual) > 1 and gap_us > _OUTLIER_RATIO * span_us
-    return _stray_time(read, shard, top_us, usual_us, strays, judges) if is_proven else None
+    return _stray_time(evidence, read, shard, top_us, usual_us, strays, judges) if is_proven else None
 
 
 def _stray_time(
-    read: SourceEvidence, shard: Shard, top_us: int, usual_us: int, strays: pl.DataFrame, judges: list[Stage]
+    evidence: Evidence,
+    read: SourceEvidence,
+    shard: Shard,
+    top_us: int,
+    usual_us: int,
+    strays: pl.DataFrame,
+    judges: list[Stage],
 ) -> Finding:
     where, message = f"shard {shard}", ""
     if strays.height:
@@ -129,7 +135,7 @@ def _stray_time(
     fix = f"Set 'watermark.max-ahead' = '1 h' on {read.scan.table.name}, which rejects times ahead of the clock"
     if top_us < time.time_ns() // 1000:
         fix = "Compute the event time so that it is NULL beyond a plausible limit"
-    return Finding("far-future-time", read.stage.place, problem, f"{fix}, and {_START_AGAIN}.")
+    return Finding("far-future-time", read.stage.place, problem, evidence.start_again(fix))
 
 
 def _highest(values: pl.Series) -> int | None:
@@ -147,6 +153,7 @@ def late_versions(evidence: Evidence) -> Iterator[Finding]:
             )
             advice = (
                 f"A longer delay in the WATERMARK of {tables} makes rows wait longer for their version, and "
-                "'watermark.idle-timeout' = '0' makes them wait while it is silent too."
+                "'watermark.idle-timeout' = '0' makes them wait while it is silent too. "
+                f"{evidence.start_again('Set them')}"
             )
             yield Finding("late-versions", stage.place, problem, advice)

@@ -65,10 +65,8 @@ def _trailing(evidence: Evidence, stage: Stage, read: SourceEvidence, reached_us
     shards = [shard for shard, mark in marks.items() if mark <= reached_us and not read.unread.get(shard)]
     event_time = read.node.event_time
     if len(shards) == len(marks) and event_time and not event_time.table_idles:
-        advice = (
-            f"Its next rows move it on. If it may be silent for long, and its rows are then allowed to be late, set "
-            f"'watermark.idle-timeout' on it. Or {_drain(evidence)}"
-        )
+        fix = "If it may be silent for long, and its rows may then be late, set 'watermark.idle-timeout' on it"
+        advice = f"Its next rows move it on. {evidence.start_again(fix, 'rebuild')} Or {_drain(evidence)}"
         return Finding("silent-table", stage.place, f"{_held([stage])} for the silent table {table}, {where}.", advice)
     if not shards:
         return None
