@@ -131,7 +131,7 @@ def _check_new_rows(rows: pl.DataFrame, table: Table, name: SqlText) -> None:
 
 
 def _truncate_topic(prepared: PreparedScript, table: Table, name: SqlText) -> None:
-    """Rows without a key cannot be taken back from the jobs that have read them."""
+    """Rows without a key cannot be retracted from the jobs that have read them."""
     topic = table_options.topic_of(table)
     if topic is None or "tag" in table.options:
         raise SqlError(f"{table.name} has no PRIMARY KEY, and no topic of this database to itself", name.start)
