@@ -1,0 +1,158 @@
+"""No query or job takes the server down. Each case runs at a usual size and at ten times it, under one memory limit."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+import rsqldb
+from rsqldb_engine.core.memory import BUDGET
+from rsqldb_storage.errors import Error
+from tests.cli.command import COMMAND
+from tests.server.serving import Process, served, until
+
+LIMIT_MIB = 600
+ROWS = 10_000
+ENDLESS = "SELECT COUNT(*) FROM t a, t b, t c WHERE a.n + b.n <> c.n"
+
+
+def fill(api):
+    api.submit("CREATE TABLE t (n INT, s STRING, ts TIMESTAMP(3), WATERMARK FOR ts AS ts)")
+    api.produce("t", *({"n": n, "s": f"{n:050}", "ts": n * 100} for n in range(ROWS)))
+
+
+@pytest.fixture(scope="module")
+def process(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("it reads the peak memory from /proc")
+    with Process(tmp_path_factory.mktemp("limited"), "--memory-limit", f"{LIMIT_MIB} MiB") as started:
+        fill(started)
+        yield started
+
+
+@pytest.fixture
+def limited(process):
+    yield process
+    peak_kib = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.process.pid}/status").read_text())[1]
+    assert int(peak_kib) >> 10 < 1.25 * LIMIT_MIB
+    assert process.query("SELECT COUNT(*) FROM t") == [(ROWS,)]
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_a_hot_key_joins_in_pieces(limited, rows):
+    sql = f"SELECT COUNT(*), MAX(a.s || b.s) FROM t a JOIN t b ON a.n / {ROWS} = b.n / {ROWS} WHERE a.n < {rows}"
+    assert limited.query(sql) == [(rows * ROWS, f"{rows - 1:050}{ROWS - 1:050}")]
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_long_values_are_built_a_few_at_a_time(limited, rows):
+    sql = f"SELECT SUM(CHAR_LENGTH(LPAD(s, 1000000, 'x'))) FROM t WHERE n < {rows}"
+    assert limited.query(sql) == [(rows * 1_000_000,)]
+
+
+@pytest.mark.parametrize("rows", [200, 2000])
+def test_a_row_is_in_thousands_of_windows(limited, rows):
+    windows = "GROUP BY HOP(ts, INTERVAL '1' SECOND, INTERVAL '1' HOUR)"
+    sql = f"SELECT COUNT(*), MAX(d) FROM (SELECT COUNT(DISTINCT n % 100) AS d FROM t WHERE n < {rows} {windows})"
+    assert limited.query(sql) == [(3599 + rows // 10, 100)]
+    sql = f"SELECT COUNT(*) FROM (SELECT COUNT(*) FROM t WHERE n < {rows} {windows}, n)"
+    assert limited.query(sql) == [(3600 * rows,)]
+
+
+def test_a_limit_ends_a_cross_join(limited):
+    assert len(limited.query("SELECT a.n, b.n, c.n FROM t a, t b, t c LIMIT 3")) == 3
+
+
+@pytest.mark.parametrize(
+    ("sql", "cause"),
+    [
+        ("SELECT REPLACE(REPEAT('x', 100000), 'x', REPEAT('y', 100000))", "a value of more than 256 MiB"),
+        ("SELECT REGEXP_REPLACE(REPEAT('x', 100000), '.', REPEAT('y', 100000))", "a value of more than 256 MiB"),
+        ("SELECT ARRAY_JOIN(SPLIT(REPEAT('x,', 100000), ','), REPEAT('y', 100000))", "a value of more than 256 MiB"),
+        ("SELECT a.s, b.s FROM t a, t b ORDER BY 2", "sorting the result would take more than"),
+        (f"SELECT {'+'.join(['n'] * 50_000)} FROM t", "at most 10,000 terms"),
+    ],
+    ids=["replace", "regexp", "array", "sort", "terms"],
+)
+def test_what_cannot_fit_fails_alone(limited, sql, cause):
+    reply = limited.http.post("/api/v1/query", content=sql)
+    assert reply.is_client_error
+    assert cause in reply.text
+
+
+def test_queries_are_listed_and_cancelled(tmp_path):
+    with served(tmp_path) as api, ThreadPoolExecutor(1) as client:
+        fill(api)
+        reply = client.submit(api.http.post, "/api/v1/query", content=ENDLESS)
+        (row,) = until(lambda: [row for row in api.query("SHOW QUERIES") if row[-2]])
+        assert row[-1] == ENDLESS
+        assert float(re.search(r"^rsqldb_query_memory_bytes (.*)", api.http.get("/metrics").text, re.M)[1]) > 0
+        api.submit(f"CANCEL QUERY '{row[0]}'")
+        assert "cancelled, by CANCEL QUERY" in reply.result().text
+        until(lambda: not api.query("SHOW QUERIES"), timeout_s=8)  # A step that went on would be abandoned after 10 s.
+        assert "no query q1 is running" in api.refusal("CANCEL QUERY q1")
+
+
+def test_state_spills_with_no_setting_and_no_data_folder():
+    with rsqldb.connect(memory_limit="64 MiB") as db:
+        db.execute("CREATE TABLE t (s STRING); CREATE MATERIALIZED VIEW m AS SELECT COUNT(DISTINCT s) AS n FROM t")
+        rows = [{"s": os.urandom(250).hex()} for _ in range(20_000)]
+        db.produce("t", rows + rows)
+        assert list(db.query("SELECT n FROM m")) == [(20_000,)]
+        report = db._line.session.database.jobs.report("m")
+        assert report.memory_bytes < BUDGET.limit_bytes // 10 < sum(node.state_bytes for node in report.nodes)
+        assert "the process's limit is 64" in str(list(db.query("EXPLAIN JOB m")))
+
+
+def test_the_limit_comes_from_the_config_file_unless_it_is_given(tmp_path):
+    (tmp_path / "rsqldb.toml").write_text('memory_limit = "700 MiB"')
+    with rsqldb.connect(tmp_path):
+        assert BUDGET.limit_bytes == 700 << 20
+    with rsqldb.connect(tmp_path, memory_limit=1 << 30):
+        assert BUDGET.limit_bytes == 1 << 30
+    for wrong, advice in (("much", "must be a size"), (700, "at least 64 MiB")):
+        with pytest.raises(Error, match=advice):
+            rsqldb.connect(memory_limit=wrong)
+
+
+def test_an_aggregate_takes_an_expression_of_each_of_many_columns(tmp_path):
+    with rsqldb.connect() as db:
+        db.execute(f"CREATE TABLE w ({', '.join(f'c{n} INT' for n in range(300))})")
+        db.produce("w", [{f"c{n}": n for n in range(300)}])
+        sql = f"SELECT {', '.join(f'SUM(c{n} + 1)' for n in range(300))} FROM w"
+        assert list(db.query(sql)) == [tuple(range(1, 301))]
+
+
+def test_a_job_that_has_killed_the_server_three_times_starts_as_failed(tmp_path, monkeypatch):
+    (tmp_path / "deadly.py").write_text(
+        "import os\n\ndef check(n: int) -> int:\n    return os._exit(9) if os.path.exists('armed') else n\n"
+    )
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/rsqldb.toml").write_text('[functions]\nmodules = ["deadly"]')
+    (tmp_path / "armed").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with Process(tmp_path) as api:
+        api.submit("""CREATE FUNCTION deadly AS 'deadly.check' LANGUAGE PYTHON; CREATE TABLE t (n INT);
+            CREATE MATERIALIZED VIEW bad AS SELECT deadly(n) AS n FROM t;
+            CREATE MATERIALIZED VIEW good AS SELECT COUNT(*) AS n FROM t""")
+        api.query("SELECT * FROM bad")
+        with suppress(httpx.TransportError):
+            api.produce("t", {"n": 1})
+        assert api.process.wait(60) == 9
+    for _ in range(2):
+        again = subprocess.run([*COMMAND, "serve", "--data", "d", "--port", "0"], cwd=tmp_path, timeout=60, check=False)
+        assert again.returncode == 9
+    with Process(tmp_path) as api:
+        assert api.query("SELECT n FROM good") == [(1,)]
+        ((status, error),) = api.query("SELECT status, error FROM sys.jobs WHERE job = 'bad'")
+        assert status == "failed"
+        assert "died 3 times in the same step" in error
+        (tmp_path / "armed").unlink()
+        api.submit("RESUME JOB bad")
+        assert api.query("SELECT n FROM bad") == [(1,)]
