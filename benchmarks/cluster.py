@@ -127,7 +127,9 @@ class Bench:
         database, jobs = self._database, self._database.jobs
         self._execute(f"SET 'parallelism' = {workers}; {discarded(QUERIES[name])}")
         record = jobs.records["discard"]
-        self._scaling = scaling_of(record, partial(database.endpoints, self._session.settings), database.store.config)
+        self._scaling = scaling_of(
+            record, partial(database.connector_factory, self._session.settings), database.store.config
+        )
         build, home = partial(jobs.topology, record), database.job_home()
         job = Rescaler(
             record.name, build, JobOptions("drain"), self._scaling, database.rejects, home, threading.Event()

@@ -117,7 +117,7 @@ class SqlPipeline(Pipeline):
 
     def _node(self, plan: planner.Plan) -> StreamNode:
         database, settings = self._session.database, self._session.settings
-        connectors, fields = database.endpoints(settings, result=BlackholeSink()), list(plan.writes[0].columns)
+        connectors, fields = database.connector_factory(settings, result=BlackholeSink()), list(plan.writes[0].columns)
 
         def build(builder: PipelineBuilder, inputs: tuple[int, ...]) -> int:
             return _add_query(planner.lower(plan, connectors), fields, builder)

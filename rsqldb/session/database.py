@@ -75,7 +75,7 @@ class Database:
             self.functions = FunctionCatalog(lasting, config.function_modules)
             self.rejects = RejectsTopic(self.store, "sys.rejects")
             self.jobs = JobController(
-                lasting, self.catalog, self.checkpoint_storage, self.rejects, self.endpoints, self.store.config
+                lasting, self.catalog, self.checkpoint_storage, self.rejects, self.connector_factory, self.store.config
             )
             self.connector_services = ConnectorServices(
                 persistent=self.kept, secret_urls=config.secret_urls, tables_in_use=self.tables_in_use
@@ -93,7 +93,7 @@ class Database:
     def kept(self) -> bool:
         return self.folder is not None or self.store.keeps_jobs
 
-    def endpoints(
+    def connector_factory(
         self,
         settings: Settings,
         files: FileAccess | None = None,
@@ -115,7 +115,7 @@ class Database:
 
     def check_reach(self, table: Table, access: FileAccess | None) -> None:
         """Refuse a table that names a file, broker or host which the sender may not reach."""
-        connector_of(table).check_access(table, self.endpoints(Settings(), access).context)
+        connector_of(table).check_access(table, self.connector_factory(Settings(), access).context)
 
     def infer_columns(self, table: Table, context: ConnectorContext) -> Inferred:
         return connector_of(table).infer_columns(table, context)
@@ -130,7 +130,7 @@ class Database:
         for entry in self.catalog.records.values():
             if isinstance(table := entry.relation, Table) and descriptor_of(table).keeps_resources:
                 with suppress(Error):  # Whoever reads the table is told.
-                    connector_of(table).resume(table, self.endpoints(Settings()).context)
+                    connector_of(table).resume(table, self.connector_factory(Settings()).context)
 
     def group_progress(self) -> list[GroupProgress]:
         """For listings that must answer while a job waits for its broker. There is then none."""

@@ -21,7 +21,7 @@ _INFERRED_OPTIONS = {"format", "csv.header", "csv.field-delimiter", "csv.decimal
 
 def with_inferred_columns(prepared: "PreparedScript", table: Table, place: SourceLocation) -> Table:
     """A table that has options and no columns, with the columns that its input shows now."""
-    context = prepared.database.endpoints(prepared.settings, prepared.session.files).context
+    context = prepared.database.connector_factory(prepared.settings, prepared.session.files).context
     try:
         connector_of(table).check_access(table, context)
     except (SqlError, FormatError, SettingError) as error:

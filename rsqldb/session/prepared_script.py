@@ -196,7 +196,7 @@ class PreparedScript:
 
     def _release(self, table: Table) -> None:
         try:
-            connector_of(table).release(table, self.database.endpoints(self.settings).context)
+            connector_of(table).release(table, self.database.connector_factory(self.settings).context)
         except Error as error:
             self.session.listener.on_warning(str(error))
 

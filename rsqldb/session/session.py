@@ -114,7 +114,7 @@ class Session:
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
         """For values that no later run needs to know of."""
         settings = Settings(record.settings)
-        build = partial(planner.lower, plan, self.database.endpoints(settings, self.files))
+        build = partial(planner.lower, plan, self.database.connector_factory(settings, self.files))
         job = JobRunner(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
         warnings: list[str] = []
         run = JobHandle(job, record.label, wording_for(record.label), warnings.append)
@@ -139,7 +139,7 @@ class Session:
         """`warnings` are those that are known before it runs."""
 
         def make_job(sink: CollectSink) -> JobRunner:
-            connectors = self.database.endpoints(settings, self.files, [self._rejects], sink)
+            connectors = self.database.connector_factory(settings, self.files, [self._rejects], sink)
             options = job_options(settings, "follow" if follow else "drain")
             return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
 

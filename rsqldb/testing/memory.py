@@ -74,5 +74,5 @@ class MemoryDatabase(Database):
             raise SqlError("a test reaches no outside system, so declare them")
         return super().infer_columns(table, context)
 
-    def endpoints(self, *arguments: Any, **named: Any) -> TableConnectorFactory:
-        return _MemoryConnectorFactory(**vars(super().endpoints(*arguments, **named)))
+    def connector_factory(self, *arguments: Any, **named: Any) -> TableConnectorFactory:
+        return _MemoryConnectorFactory(**vars(super().connector_factory(*arguments, **named)))

@@ -86,7 +86,7 @@ class SteppedSession(Session):
 
     def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
         settings = Settings(record.settings)
-        topology = planner.lower(plan, self.database.endpoints(settings))
+        topology = planner.lower(plan, self.database.connector_factory(settings))
         self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
 
     def run_query(self, *query: object, **choices: object) -> None:
@@ -121,7 +121,7 @@ class SteppedSession(Session):
     def result_of(self, plan: planner.Plan) -> ResultStream:
         """The query's own rejects are kept apart from those of the jobs."""
         sink = _Frames()
-        topology = planner.lower(plan, self.database.endpoints(self.settings, result=sink))
+        topology = planner.lower(plan, self.database.connector_factory(self.settings, result=sink))
         with Store(background=False) as apart:
             self._run_through("SELECT", topology, JobOptions("drain"), RejectsTopic(apart, "sys.rejects"))
         return ResultStream(plan.writes[0], sink.frames)

@@ -174,7 +174,7 @@ class Stepper:
 
     def _open(self, mode):
         database = self.sandbox.database
-        lowered = planner.lower(self.plan, database.endpoints(self.sandbox.session.settings, result=self.sink))
+        lowered = planner.lower(self.plan, database.connector_factory(self.sandbox.session.settings, result=self.sink))
         for place, node in enumerate(lowered.nodes):
             if isinstance(node, OperatorNode):
                 watch(node.operator, self._tables.setdefault(place, Table(node.label)))

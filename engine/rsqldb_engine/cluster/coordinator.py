@@ -128,9 +128,9 @@ class CoordinatorCommitter(Committer):
         self._covered = () if self._context.steps_to_replay else self._exchange.positions()
         return super().snapshot(progress)
 
-    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
+    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, counters: Any) -> None:
         self._workers.session.call_all("end_checkpoint").wait()
-        super().commit_checkpoint(snapshot, progress, tally)
+        super().commit_checkpoint(snapshot, progress, counters)
         self._exchange.release(self._covered)
 
 

@@ -157,4 +157,4 @@ def _in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
 
 def _checkpoint(state: JobState, log: StepLog, progress: Progress) -> None:
     state.write(state.snapshot(checkpoint_note(log, progress)))
-    log.add_mark(CheckpointRecord(log.mark.generation, progress, has_state=True, tally=log.mark.tally))
+    log.add_checkpoint(CheckpointRecord(log.mark.generation, progress, has_state=True, counters=log.mark.counters))

@@ -131,7 +131,7 @@ class Evidence:
         """What these would be for the rows that a node makes of the samples."""
         upstream = set(nodes_of([node]))
         frames = {each.scan: each.sample.frame for each in self.inputs if each.scan in upstream}
-        connectors = self.database.endpoints(Settings(self.record.settings), self.record.files)
+        connectors = self.database.connector_factory(Settings(self.record.settings), self.record.files)
         return trial(self.plan, node, values, frames, connectors)
 
 

@@ -97,7 +97,10 @@ def _write_rows(prepared: PreparedScript, write: SinkSpec, statement: s.ChangeRo
     rows = pl.concat(found) if found else pl.DataFrame()
     if rows.height:
         changes = pl.concat(_changes(rows, write, statement))
-        sink, step = prepared.database.endpoints(prepared.settings, prepared.session.files).sink(write), Step(1, 0)
+        sink, step = (
+            prepared.database.connector_factory(prepared.settings, prepared.session.files).sink(write),
+            Step(1, 0),
+        )
         with closing(sink):
             sink.open(None)
             encoded = sink.encode(changes, step)

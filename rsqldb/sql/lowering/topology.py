@@ -11,7 +11,7 @@ from rsqldb.sql.plan.graph import Sinks, nodes_of, shared_nodes
 from rsqldb_engine.topology import Topology
 
 
-def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us: int | None) -> Topology:
+def lower_outputs(outputs: Sinks, connector_factory: ConnectorFactory, zone: str, ttl_us: int | None) -> Topology:
     builder, needed, every = TopologyBuilder(ttl_us), needed_columns(outputs), nodes_of(outputs)
     beneath_projections = {node.input for node in every if isinstance(node, nodes.Project)} - shared_nodes(outputs)
     fused = {node for node in beneath_projections if isinstance(node, nodes.Filter)}
@@ -30,13 +30,13 @@ def lower_outputs(outputs: Sinks, endpoints: ConnectorFactory, zone: str, ttl_us
                 node,
                 conditions.get(node),
                 builder,
-                endpoints,
+                connector_factory,
                 zone,
                 is_versioned=node in versioned,
                 is_lookup=node in looked_up,
             )
         elif isinstance(node, nodes.Sink):
-            connectors.lower_output(node, inputs[0], builder, endpoints, zone)
+            connectors.lower_output(node, inputs[0], builder, connector_factory, zone)
         elif isinstance(node, nodes.Project):
             below = node.input if isinstance(node.input, nodes.Filter) and node.input in fused else None
             streams[node] = calc.lower_project(node, below, inputs[0], builder)

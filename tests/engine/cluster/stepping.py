@@ -35,9 +35,14 @@ class ElasticStepper(Stepper):
     def run(self, workers, mode="follow", *, steps=None, crash=False):
         """Move to so many workers, and handle the input or take so many steps. Whether there may be more."""
         database, settings = self.sandbox.database, self.sandbox.session.settings
-        endpoints = database.endpoints(settings, result=self.sink)
-        recipe = partial(topology_factory_of, planner.pack(self.plan), settings, endpoints, database.store.config)
-        build, home = partial(planner.lower, self.plan, endpoints), CheckpointStorage(database.store, self.sandbox.disk)
+        connector_factory = database.connector_factory(settings, result=self.sink)
+        recipe = partial(
+            topology_factory_of, planner.pack(self.plan), settings, connector_factory, database.store.config
+        )
+        build, home = (
+            partial(planner.lower, self.plan, connector_factory),
+            CheckpointStorage(database.store, self.sandbox.disk),
+        )
         options = JobOptions(mode=mode, checkpoint_interval_s=1e6, **self.options)
         job = Rescaler(
             self.name, build, options, ParallelismConfig(recipe, workers), database.rejects, home, threading.Event()

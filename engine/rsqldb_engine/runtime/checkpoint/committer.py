@@ -93,8 +93,10 @@ class Committer:
         for output in self._outputs:
             output.flush()
 
-    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, tally: Any) -> None:
+    def commit_checkpoint(self, snapshot: Snapshot, progress: Progress, counters: Any) -> None:
         """A checkpoint's last part, which runs beside later steps."""
         with self.committing():
             self._state.write(snapshot)
-            self._log.add_mark(CheckpointRecord(self._log.mark.generation, progress, has_state=True, tally=tally))
+            self._log.add_checkpoint(
+                CheckpointRecord(self._log.mark.generation, progress, has_state=True, counters=counters)
+            )

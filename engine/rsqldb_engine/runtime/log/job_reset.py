@@ -107,7 +107,7 @@ def standing(store: JobStore, name: str, topology: Topology) -> tuple[Sequence[N
     for _, record in steps:
         for offsets, move in zip(source_offsets, record.moves, strict=False):
             offsets.follow(move, record)
-    return metrics.from_plain(mark.tally, topology.nodes), source_offsets
+    return metrics.from_plain(mark.counters, topology.nodes), source_offsets
 
 
 def _sources(topology: Topology) -> Sequence[SourceNode]:
@@ -154,4 +154,4 @@ def _start_again(name: str, home: CheckpointStorage, start: Progress, staged: Se
     """One entry in the log decides it. The next run drops the old state, by its generation."""
     log = StepLog(home.store, name)
     staged_rows.begin(home.store, name, log.mark.generation + 1, staged)
-    log.add_mark(CheckpointRecord(log.mark.generation + 1, start))
+    log.add_checkpoint(CheckpointRecord(log.mark.generation + 1, start))

@@ -35,7 +35,7 @@ class CheckpointRecord(NamedTuple):
     """Rises each time that the job starts again with no state."""
     progress: Progress = Progress()
     has_state: bool = False
-    tally: Any = None
+    counters: Any = None
     """Its nodes' counters at that time."""
 
 
@@ -115,9 +115,9 @@ class StepLog:
         with self._lock:
             self._offsets.append((record.number, self._append("step", record, flush=False)))
 
-    def add_mark(self, mark: CheckpointRecord) -> None:
+    def add_checkpoint(self, mark: CheckpointRecord) -> None:
         with self._lock:
-            content = mark.generation, mark.progress.to_plain(), mark.has_state, mark.tally
+            content = mark.generation, mark.progress.to_plain(), mark.has_state, mark.counters
             offset = self._append("mark", content, flush=False)
             while self._offsets and self._offsets[0][0] <= mark.progress.step:
                 self._offsets.popleft()
