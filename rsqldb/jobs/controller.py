@@ -364,7 +364,7 @@ class JobController:
                 upgrade_policy.apply(record.pending, key, storage, record.staged)
                 if record.pending == "keep" and record.staged:
                     topology, options = self.topology(record, to_run=True), options_of(record, "catch-up")
-                    stage_from_state(key, topology, options, storage, record.staged)
+                    stage_from_state(key, topology, options, storage, record.staged, self._rejects)
             self._checkpoint_storage.register(record)
             self.update(record.name, pending=None, staged=())
         return replace(record, pending=None, staged=())

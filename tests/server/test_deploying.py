@@ -108,3 +108,25 @@ def test_waiting_fails_for_a_job_that_gets_nowhere(api, deploy, setting, told, e
     api.produce("web", {"id": "one"}, {"id": "two"})
     outcome = deploy("--wait", "--set", setting, a=f"{TABLES} INSERT INTO sales SELECT * FROM web{ending}")
     assert outcome.status == 1 and told in outcome.err
+
+
+def test_a_dry_run_lists_the_dependants_that_would_be_rebuilt(api, deploy):
+    view = "CREATE OR REPLACE VIEW good AS SELECT * FROM web WHERE id > {}"
+    deploy("--wait", a="CREATE MATERIALIZED VIEW total AS SELECT SUM(id) AS s FROM good", b=view.format(0), c=TABLES)
+    api.produce("web", {"id": 1}, {"id": 2})
+    assert api.query("SELECT * FROM total") == [(3,)]
+    assert deploy("--dry-run").out == "total\tunchanged\n"
+    plan = deploy("--dry-run", b=view.format(1))
+    assert plan.status == 0 and "view good is changed" in plan.err
+    assert plan.out.startswith("total\trebuilt\treads 2 messages, computes ")
+    assert deploy("--wait", "--prune").status == 0
+    assert api.query("SELECT * FROM total") == [(2,)]
+
+
+def test_taking_out_one_of_two_jobs_into_a_table_prunes_that_one(api, deploy):
+    both = [f"INSERT INTO sales SELECT * FROM {source};" for source in ("web", "app")]
+    deploy("--wait", a="".join(both), b=TABLES)
+    assert deploy("--wait", "--prune", a=both[1]).out == "sales-2\tunchanged\n"
+    api.produce("web", {"id": 1})
+    api.produce("app", {"id": 2})
+    assert api.query("SELECT * FROM sales") == [(2,)]

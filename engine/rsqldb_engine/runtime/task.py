@@ -52,6 +52,7 @@ def open_task(
         readers, scheduler = open_input(context, dataflow, rejects)
         sinks = context.open_sinks(rejects, name)
         staged = StagedOutput(context, dataflow, home.store if home else None)
+        staged.supersede_rejects(rejects)
         committer = None if context.log is None else Committer(context, [*sinks, staged])
         runner = LocalStepRunner(
             context, dataflow, SinkWriter(name, dataflow, sinks[0], committer, options, staged.sinks)
@@ -237,6 +238,8 @@ class StreamTask:
             self.checkpoint()
             with self._committer.committing():
                 self._staged.publish(Step(self._progress.step, self._progress.now_us))
+            if self._checkpointer is not None:  # Its counts have changed.
+                self._checkpointer.unsaved = self._progress
             if batch:
                 self._publisher.stage(batch)
                 self._publisher.publish()

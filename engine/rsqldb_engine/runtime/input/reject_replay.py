@@ -152,12 +152,15 @@ class RejectReplayer:
 
 
 def _without(places: pl.DataFrame, rows: DecodedBatch) -> DecodedBatch:
-    index = _index_of(rows)
-    known = rows.describe(index).select("shard", "offset")
-    found = known.join(places.with_columns(rejected=True), on=known.columns, how="left", maintain_order="left")
-    kept = found["rejected"].is_null()
+    def is_kept(index: pl.Series) -> pl.Series:
+        known = rows.describe(index).select("shard", "offset")
+        found = known.join(places.with_columns(rejected=True), on=known.columns, how="left", maintain_order="left")
+        return found["rejected"].is_null()
+
+    kept = is_kept(index := _index_of(rows))
+    faults = None if rows.faults is None else rows.faults.filter(is_kept(rows.faults[INDEX]))
     frame = rows.frame.filter(kept) if rows.frame.width else pl.DataFrame(height=int(kept.sum()))
-    return replace(rows, frame=frame, index=index.filter(kept))
+    return replace(rows, frame=frame, index=index.filter(kept), faults=faults)
 
 
 def _index_of(rows: DecodedBatch) -> pl.Series:

@@ -72,7 +72,7 @@ class SinkWriter:
                 written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
             if step.rejected:
                 rejected.append((instance, step.rejected))
-        rejects = [] if record.muted else self._reject(taken, rejected, is_first)
+        rejects = [] if record.muted and not self._staged else self._reject(taken, rejected, is_first)
         if is_first and taken.withdrawals is not None and taken.withdrawals.height:
             rejects.insert(0, taken.withdrawals)
             self.redone += taken.withdrawals.height

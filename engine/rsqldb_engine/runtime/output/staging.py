@@ -19,6 +19,8 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import uncancelled, where
 from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.log import staged_rows
+from rsqldb_engine.runtime.rejects import ledger
+from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_engine.runtime.task_context import TaskContext
 from rsqldb_engine.topology import SinkNode
 from rsqldb_storage.protocol import JobStore
@@ -63,6 +65,17 @@ class StagedOutput:
             appender = Appender(store, staged_rows.staging_topic(context.name))
             appender.writer = context.producer_id(rank, context.name)
             self.sinks[rank] = StagingSink(appender, rank, self._node(rank).sink)
+
+    def supersede_rejects(self, rejects: RejectsTopic) -> None:
+        """A staged job that is about to read its input again will reject anew what its result lacks.
+
+        A rebuild leaves out the messages that can be replayed, so their rejects stay open.
+        """
+        context, start = self._context, self._context.start
+        is_at_origin = all(at.origin == at.position for offsets in start.cursors for at in offsets.shards.values())
+        if self.sinks and is_at_origin and not context.steps_to_replay and any(each.mute for each in start.cursors):
+            unless = None if start.redone is None else pl.col("reader").is_not_null()
+            ledger.supersede(rejects, context.options.public_name or context.name, unless)
 
     def flush(self) -> None:
         for sink in list(self.sinks.values()):

@@ -10,17 +10,29 @@ from rsqldb_engine.runtime.dataflow import Dataflow, is_stateful
 from rsqldb_engine.runtime.log import staged_rows
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions
 from rsqldb_engine.runtime.output.sink_writer import SinkColumns
+from rsqldb_engine.runtime.rejects import ledger
+from rsqldb_engine.runtime.rejects.reject_records import RejectRecords
+from rsqldb_engine.runtime.rejects.rejects import RejectsSink, RejectsTopic
 from rsqldb_engine.runtime.task_context import TaskContext
 from rsqldb_engine.topology import OperatorNode, SinkNode, Topology
 
 
 def stage_from_state(
-    job: str, topology: Topology, options: JobOptions, home: CheckpointStorage, sinks: Sequence[int]
+    job: str,
+    topology: Topology,
+    options: JobOptions,
+    home: CheckpointStorage,
+    sinks: Sequence[int],
+    rejects: RejectsTopic,
 ) -> None:
     """The job must have stopped at a checkpoint. Before each sink, its last stateful operator has `current_rows`."""
     with closing(TaskContext(job, topology, options, home=home)) as context:
         dataflow = Dataflow(topology, context.state.scope, context.seed)
         staged_rows.begin(home.store, job, context.durable_log.mark.generation, sinks)
+        name = options.public_name or job
+        stateful = sum(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
+        if stateful == 1 and len(sinks) == len(dataflow.sinks):  # The rejects of rows in the state are made anew below.
+            ledger.supersede(rejects, name, unless=pl.col("source").is_not_null())
         for rank in sinks:
             node, step = dataflow.sinks[rank].node, Step(context.start.step, context.start.now_us, context.seed)
             assert isinstance(node, SinkNode)
@@ -28,6 +40,8 @@ def stage_from_state(
             for rows in _output_of(topology, node.input, step):
                 messages = staged_rows.to_messages(rank, step.number, columns.of(rows, step))
                 home.store.write(staged_rows.staging_topic(job), messages, flush=False)
+            if step.rejected:
+                RejectsSink(rejects).write(RejectRecords(name, (), ()).of_node(step.rejected, False), 0)
         home.store.flush([staged_rows.staging_topic(job)])
 
 

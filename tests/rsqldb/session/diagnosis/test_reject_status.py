@@ -50,6 +50,31 @@ def test_a_job_that_is_dropped_or_starts_again_supersedes_its_rejects(bench, cha
     assert (2, "superseded") in bench.run(HISTORY)
 
 
+@pytest.mark.parametrize("choice", ["keep", "rebuild", "afresh"])
+@pytest.mark.parametrize("kind", ["TABLE", "MATERIALIZED VIEW"])
+def test_the_open_rejects_of_a_changed_keyed_result_are_the_rows_that_it_lacks(bench, kind, choice):
+    script = f"CREATE {kind} g AS SELECT v, 10 / (SUM(v) - {{}}) AS r FROM t GROUP BY v;"
+    lacking = "SELECT message FROM sys.rejects WHERE job = 'g' ORDER BY 1"
+    bench.run(script.format(0))
+    bench.run(f"SET 'pipeline.on-change' = '{choice}';" + script.format(5))
+    assert bench.run("SELECT v FROM g ORDER BY v") == [(0,), (1,)]
+    assert bench.run(lacking) == [("broken",), ('{"v":5,"sum(v)":5}',)]
+    if kind == "TABLE":
+        bench.run("REWIND JOB g TO OFFSET 3 CONFIRM; RESUME JOB g")
+        assert bench.run(lacking) == [("broken",), ('{"v":5,"sum(v)":5}',)]
+    bench.produce("t", {"id": 6, "v": 5})
+    bench.run(script.format(5))
+    assert bench.run(lacking) == [("broken",)]
+
+
+def test_the_rows_that_reconcile_a_sink_stay_counted(bench):
+    script = "CREATE TABLE g AS SELECT v, COUNT(*) + {} AS n FROM t GROUP BY v;"
+    bench.run(script.format(0))
+    bench.run("SET 'pipeline.on-change' = 'rebuild';" + script.format(1))
+    bench.reopen()
+    assert bench.diagnose("g").nodes[-1].rows_out == 3
+
+
 def test_replays_do_not_inflate_the_counters(bench):
     before = counts(bench)
     assert before[0] == (5, 4, 1)
