@@ -8,6 +8,7 @@ metadata first. Field numbers are those of the format's Message.fbs and File.fbs
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ import pyarrow.compute as pc
 
 FILE_MAGIC = b"ARROW1"
 
-_MESSAGE_HEADER, _DICTIONARY_DATA = 2, 1
+_MESSAGE_HEADER = 2
+_DICTIONARY_ID, _DICTIONARY_DATA, _DICTIONARY_IS_DELTA = range(3)
 _BATCH_LENGTH, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = range(4)
 _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
 _OLD_COMPRESSION = b"ARROW:experimental_compression"
@@ -44,6 +46,9 @@ class _FlatTable(NamedTuple):
     def integer(self, field: int) -> int:
         return 0 if (at := self.place(field)) is None else self._read("<q", at)
 
+    def flag(self, field: int) -> bool:
+        return (at := self.place(field)) is not None and self._read("<B", at) != 0
+
     def table(self, field: int) -> _FlatTable:
         if (at := self.place(field)) is None:
             raise ValueError("its metadata is incomplete")
@@ -64,10 +69,23 @@ class _FlatTable(NamedTuple):
 
 def unpacks_to_more(body: bytes, limit_bytes: int) -> bool:
     """Whether reading the body would take more than so many bytes. Nothing is unpacked."""
-    size_bytes = 0
+    size_bytes = used_bytes = 0
+    unused: Counter[int] = Counter()  # By dictionary, the bytes that came since the last batch.
+    used: Counter[int] = Counter()
     for message in _messages(body):
-        if message.type in ("record batch", "dictionary"):
-            size_bytes += _unpacked_bytes(message)
+        if message.type == "dictionary":
+            header = _header(message)
+            number, message_bytes = header.integer(_DICTIONARY_ID), _unpacked_bytes(message)
+            if not header.flag(_DICTIONARY_IS_DELTA):
+                used_bytes -= used.pop(number, 0)
+                unused.pop(number, 0)
+            unused[number] += message_bytes
+            size_bytes += message_bytes
+        elif message.type == "record batch":  # Each batch can end up with its own copy of the dictionaries.
+            size_bytes += _unpacked_bytes(message) + used_bytes
+            used_bytes += unused.total()
+            used.update(unused)
+            unused.clear()
         if size_bytes > limit_bytes:
             return True
     return False
@@ -96,11 +114,15 @@ def _messages(body: bytes) -> Iterator[Any]:
         yield pa.ipc.read_message(pa.py_buffer(body)[offset:])
 
 
-def _unpacked_bytes(message: Any) -> int:
+def _header(message: Any) -> _FlatTable:
     metadata = message.metadata.to_pybytes()
     if _OLD_COMPRESSION in metadata:
         raise ValueError("it is compressed in the way of Arrow 0.17")
-    batch = _FlatTable.root(metadata).table(_MESSAGE_HEADER)
+    return _FlatTable.root(metadata).table(_MESSAGE_HEADER)
+
+
+def _unpacked_bytes(message: Any) -> int:
+    batch = _header(message)
     if message.type == "dictionary":
         batch = batch.table(_DICTIONARY_DATA)
     nodes, buffers = batch.structs(_BATCH_NODES, 2), batch.structs(_BATCH_BUFFERS, 2)

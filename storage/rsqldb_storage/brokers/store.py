@@ -268,6 +268,9 @@ class BrokerStore:
         routing.check_shard(self.topic(topic), shard)
         return bounds[shard] if shard < len(bounds) else Bounds(0, 0)
 
+    def first_offset(self, topic: str, shard: int) -> int:
+        return self.bounds(topic, shard).first_offset
+
     @_unless_local
     def shard_bounds(self, topic: str) -> list[Bounds]:
         shards = self.topic(topic).config.shards

@@ -91,6 +91,10 @@ class ReadableStore:
         with self._reading(topic) as handle, self._shard_of(handle, shard):
             return self._visible(handle.topic, shard)
 
+    def first_offset(self, topic: str, shard: int) -> int:
+        """Unlike `bounds`, it waits for no flush, so a writer can ask between the writes that are to share one."""
+        return self._state(topic, shard).first_offset
+
     def shard_bounds(self, topic: str) -> list[Bounds]:
         """All as of one moment, so that a reader never sees a write without those that came before it."""
         with self._reading(topic) as handle:

@@ -62,9 +62,7 @@ class WritableStore(ReadableStore):
             compression = known.config.compression or self.config.compression
             messages = routing.sequenced(handle, adapter, messages, self.clock())
             # Under synchronous replication the high watermark covers the flush too.
-            if not (known.internal or self.role.waits) and (flush or self.flushes_at_once(known)):
-                handle.synchronous_writes += 1
-            writes = handle.synchronous_writes
+            is_synchronous = not (known.internal or self.role.waits) and bool(flush or self.flushes_at_once(known))
             try:
                 for number, part in routing.route(handle, messages, shard, stamp).items():
                     if (offsets := adapter.append(known.shard_name(number), part, stamp, compression)) is not None:
@@ -74,6 +72,8 @@ class WritableStore(ReadableStore):
             except StorageError:
                 self.watchers.wake(topic)
                 raise
+            finally:  # Counted after the append, as `flush` reads the count without the lock.
+                writes = handle.synchronous_writes = handle.synchronous_writes + is_synchronous
         try:
             if self._settle(known, flush):
                 handle.flushed_writes = writes
@@ -112,11 +112,15 @@ class WritableStore(ReadableStore):
 
     def flush(self, topics: Iterable[str] | None = None) -> None:
         """Make everything durable that has been written to these topics, or to all."""
-        adapters = self._registry.open_adapters()
+        adapters, handles = self._registry.open_adapters(), []
         if topics is not None:
-            adapters = [self._registry.adapter(engine) for engine in {self.topic(name).engine for name in topics}]
+            handles = [self._registry.handle(name) for name in topics]
+            adapters = [self._registry.adapter(engine) for engine in {handle.topic.engine for handle in handles}]
+        writes = [handle.synchronous_writes for handle in handles]
         for adapter in adapters:
             self._flush(adapter)
+        for handle, count in zip(handles, writes, strict=True):
+            handle.flushed_writes = count
 
     def flushes_at_once(self, topic: Topic) -> bool:
         """Whether a write to it is flushed before it is acknowledged, unless the write itself says otherwise."""

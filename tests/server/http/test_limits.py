@@ -85,6 +85,18 @@ def test_the_size_of_an_arrow_body_is_known_before_it_is_unpacked(new, compressi
     assert not arrow_bodies.unpacks_to_more(body, table.nbytes + 2000)
 
 
+def test_a_growing_dictionary_counts_for_each_batch_that_gets_a_copy():
+    words, written = ["x" * MIB, *map(str, range(20))], io.BytesIO()
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+    with pa.ipc.new_stream(
+        written, pa.schema({"d": pa.dictionary(pa.int64(), pa.string())}), options=options
+    ) as writer:
+        for count in range(1, 21):
+            writer.write_table(pa.table({"d": pa.DictionaryArray.from_arrays([count], words[: count + 1])}))
+    assert len(body := written.getvalue()) < 2 * MIB
+    assert arrow_bodies.unpacks_to_more(body, 20 * MIB) and not arrow_bodies.unpacks_to_more(body, 21 * MIB)
+
+
 def test_an_arrow_body_that_stands_for_a_huge_table_is_refused(tmp_path):
     rows, long = 10_000, pa.array(["x" * 10_000])
     repeated = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), rows), long)

@@ -20,6 +20,7 @@ from rsqldb_storage.errors import UnavailableError
 from rsqldb_storage.settings import TopicConfig
 from rsqldb_storage.store import Store
 from tests.server.protocols.kafka import raw
+from tests.storage.simulated_disk import SimulatedDisk
 
 TOPICS = {"plain": TopicConfig(shards=2, max_message_bytes=1024), "compact": TopicConfig(shards=2, compact=True)}
 
@@ -27,8 +28,8 @@ TOPICS = {"plain": TopicConfig(shards=2, max_message_bytes=1024), "compact": Top
 class Server:
     """One connection, with the test in place of the group committer."""
 
-    def __init__(self):
-        self.store = Store(clock=lambda: raw.TIME_MS, background=False)
+    def __init__(self, disk=None):
+        self.store = Store(disk and "/data", disk=disk, clock=lambda: raw.TIME_MS, background=False)
         for name, config in TOPICS.items():
             self.store.create_topic(name, config)
         self._broker = BrokerState(
@@ -132,3 +133,11 @@ def test_a_write_that_fails_is_not_tried_again_batch_by_batch(monkeypatch):
     monkeypatch.setattr(server.store, "write", fail)
     answers = server.round([[("plain", 0, raw.batch([b"v"]))]] * 3)
     assert ([answer["error_code"] for answer in answers], tries) == ([Code.KAFKA_STORAGE_ERROR] * 3, [1])
+
+
+def test_appending_leaves_the_one_flush_to_the_group_committer():
+    server = Server(disk := SimulatedDisk())
+    syncs = disk.syncs
+    server.round([[("plain", shard, raw.batch([b"a"])) for shard in range(2)]])
+    assert disk.syncs == syncs
+    assert server.store.shard_bounds("plain") == [(0, 1), (0, 1)]

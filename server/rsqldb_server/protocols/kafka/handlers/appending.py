@@ -76,7 +76,7 @@ class BatchAppender:
     def _append(self, topic: Topic, run: list[_Entry], messages: Messages) -> None:
         shard = run[0][0].shard
         try:
-            first_offset = self._store.bounds(topic.name, shard).first_offset
+            first_offset = self._store.first_offset(topic.name, shard)
             offsets = self._producers.append(topic, shard, [batch for _, batch in run], messages)
         except Error as error:
             if len(run) > 1 and isinstance(error, RefusedError | SettingError):  # Nothing was stored.
