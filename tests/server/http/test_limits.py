@@ -7,12 +7,13 @@ import socket
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import polars as pl
 import pyarrow as pa
 import pytest
 
-from rsqldb_engine.core.memory import BUDGET
+from rsqldb_server.clients import request_bodies
 from rsqldb_server.http import arrow_bodies
 from tests.server.serving import served, until
 
@@ -122,7 +123,7 @@ def test_an_arrow_body_that_stands_for_a_huge_table_is_refused(tmp_path):
 
 
 def test_large_bodies_take_turns_and_a_stalled_one_holds_up_nobody(api, monkeypatch):
-    monkeypatch.setattr(BUDGET, "_limit_bytes", 16 * len(LINES))
+    monkeypatch.setattr(request_bodies, "BUDGET", SimpleNamespace(limit_bytes=16 * len(LINES)))
     with connect(api) as stalled, ThreadPoolExecutor(6) as pool:
         stalled.sendall(b"POST /api/v1/topics/t/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n")
         stalled.sendall(LINES)
