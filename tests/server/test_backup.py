@@ -10,7 +10,7 @@ from rsqldb_storage.errors import StorageError
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.settings import StoreConfig
 from rsqldb_storage.store import Store
-from tests.server.serving import until
+from tests.server.serving import served, until
 
 PIPELINE = """
     SET 'checkpoint.interval' = '20 ms';
@@ -101,3 +101,12 @@ def test_a_backup_replaces_only_an_earlier_backup_of_the_same_database(command, 
         pass
     assert "a backup of another database" in command("backup", "copy", "--data", "empty").err
     assert command("consume", "t", "--data", "copy").rows == [(1,)]
+
+
+def test_a_token_that_may_only_read_gets_no_backup(command, tmp_path, monkeypatch):
+    users = '[users.admin]\ntoken = "admin"\naccess = "full"\n[users.analyst]\ntoken = "analyst"\naccess = "read"\n'
+    with served(tmp_path, users) as api:
+        monkeypatch.setenv("RSQLDB_TOKEN", "analyst")
+        assert "may only read" in command("backup", "copy", "--url", api.url).err
+        monkeypatch.setenv("RSQLDB_TOKEN", "admin")
+        assert command("backup", "copy", "--url", api.url).status == 0
