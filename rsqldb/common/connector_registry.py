@@ -22,6 +22,8 @@ BUILT_IN = {
     "rocketmq": "rsqldb.connectors.broker:BrokerConnector",
     "pulsar": "rsqldb.connectors.broker:BrokerConnector",
     "jdbc": "rsqldb.connectors.jdbc.connector:JdbcConnector",
+    "postgres-cdc": "rsqldb.connectors.cdc.connector:CdcConnector",
+    "mysql-cdc": "rsqldb.connectors.cdc.connector:CdcConnector",
     "webhook": "rsqldb.connectors.webhook:WebhookConnector",
     SYSTEM: "rsqldb.connectors.system:SystemConnector",
 }

@@ -60,7 +60,7 @@ _DEFINITIONS = {type_.kind: name for name, type_ in reversed(_TYPES.items())} | 
 }
 _KINDS = {"r": "table", "p": "partitioned"}
 # SQLSTATE classes and codes, from the manual's appendix "PostgreSQL Error Codes".
-_TRANSIENT = ("08", "40", "53", "57", "58", "55006", "55P03", "25006", "25P03")
+_TRANSIENT = ("08", "40", "530", "531", "532", "533", "57", "58", "55006", "55P03", "25006", "25P03")
 _ABOUT_A_ROW = ("21", "22", "23", "44", "54000", "P0001")
 
 _COLUMN_TYPES = """
@@ -90,7 +90,11 @@ def translated_errors(address: DatabaseAddress) -> Iterator[None]:
         yield
     except psycopg.Error as error:
         state, told = error.sqlstate or "", error.diag
-        text = " ".join("; ".join(filter(None, [told.message_primary or str(error), told.message_detail])).split())
+        text = " ".join(
+            "; ".join(
+                filter(None, [told.message_primary or str(error), told.message_detail, told.message_hint])
+            ).split()
+        )
         if state.startswith(_TRANSIENT) or (not state and isinstance(error, psycopg.OperationalError)):
             raise RemoteDownError(f"{address} is not available: {text}") from None
         kind = RowsRefusedError if state.startswith(_ABOUT_A_ROW) else DatabaseError

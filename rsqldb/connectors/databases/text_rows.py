@@ -14,7 +14,7 @@ from rsqldb.common.types import SqlType, TypeKind
 from rsqldb_engine.core.arrays import frame_of
 from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.writer import plain_text
-from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, moved, nulls
+from rsqldb_engine.formats.parsed import Parsed, RowErrors, errors_at, lists_of, moved, nulls
 from rsqldb_engine.formats.protocols import Field
 from rsqldb_engine.formats.text.spans import values_of
 from rsqldb_engine.formats.text.times import as_instant, as_local
@@ -107,8 +107,8 @@ def _decode_array(
     inside = _CELL.str.slice(1).str.strip_suffix('"').str.replace_all(r"(?s)\\(.)", "$1")
     flat = computed(flat, pl.when(_CELL.str.starts_with('"')).then(inside).when(_CELL != "NULL").then(_CELL))
     values, errors = _decode_column(flat, element, instance(dtype.inner), zone, name)
-    places = pl.select(pl.int_ranges(pl.Series(lengths.cumsum() - lengths), pl.Series(lengths.cumsum()))).to_series()
-    lists = places.list.eval(pl.lit(values).gather(pl.element())) if len(values) else places.cast(dtype)
+    owners = np.repeat(np.arange(len(text)), lengths)
+    lists = lists_of(values, owners, len(text))
     column = pl.select(pl.when(text.is_not_null()).then(lists)).to_series()
     is_nested = literals.str.starts_with("{{").fill_null(False).to_numpy()
     too_deep = errors_at(is_nested, f"column {name}: the array has several dimensions; declare it as a STRING")
