@@ -37,6 +37,7 @@ from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.log import job_reset, staged_rows
 from rsqldb_engine.runtime.log.step_log import read_log
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
+from rsqldb_engine.runtime.output.previous_result import record_previous
 from rsqldb_engine.runtime.output.state_snapshot import stage_from_state
 from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
@@ -221,6 +222,7 @@ class JobController:
                 key, self.topology(record), storage, time_us=time_us, offset=offset, whole=bool(staged)
             )
             if confirmed:
+                self._record_previous(record, replace(record, staged=tuple(staged)))
                 job_reset.rewind(key, storage, rewind, staged)
             return [
                 *rewind.description,
@@ -301,11 +303,22 @@ class JobController:
         if new.pending == "keep":
             self._replay_step_log(old.name)
             if unfinished := self._staged_sinks(old):  # What it has staged is of the old plan.
-                return replace(new, pending="rebuild", staged=tuple(sorted({*unfinished, *new.staged})))
+                new = replace(new, pending="rebuild", staged=tuple(sorted({*unfinished, *new.staged})))
         elif new.pending == "rebuild":
             with suppress(JobError):
                 self._replay_step_log(old.name)
-        return new
+        if new.staged and new.state_key == old.state_key:
+            self._record_previous(old, new)
+        return new if new.pending != "keep" or new.staged else replace(new, labels_rows=old.labels_rows)
+
+    def _record_previous(self, old: JobRecord, new: JobRecord) -> None:
+        """Find out what a stopped job has written to those staged sinks that cannot tell."""
+        if self.has_history(old) and (sinks := lineage.sinks_with_unknown_rows(old, new)):
+            store, options = self._checkpoint_storage.of(old).store, options_of(old, "catch-up")
+            try:
+                record_previous(old.state_key, self.topology(old, to_run=True), options, store, sinks)
+            except JobError as error:
+                _log.warning("%s cannot tell which keys it has written, so old ones may stay: %s", old.label, error)
 
     def _clean_up_after(self, name: str, old: JobRecord | None, new: JobRecord | None, kept_states: set[str]) -> None:
         """The change is stored, so an error here is only logged. The next job of the name clears what is left."""
@@ -325,6 +338,7 @@ class JobController:
                 store.commit_offsets(name, topic, dict.fromkeys(range(store.topic(topic).config.shards)))
             if old.state_key not in kept_states or (new and not self._checkpoint_storage.is_same(old, new)):
                 self._checkpoint_storage.forget(old, None)
+                store.drop_topic(staged_rows.previous_topic(old.state_key), missing_ok=True)
         except Error as error:
             _log.warning("what job %s has left behind could not be deleted: %s", name, error)
 

@@ -38,6 +38,28 @@ def upstream(jobs: Iterable[JobRecord], tables: Iterable[Table]) -> list[JobReco
     return found
 
 
+def can_be_read_again(tables: Iterable[Table]) -> bool:
+    """Another database gives its rows as they are now, and not as a job has read them."""
+    return all(descriptor_of(table).has_format or descriptor_of(table).rate_limited for table in tables)
+
+
+def sinks_with_unknown_rows(old: JobRecord, new: JobRecord) -> dict[int, int]:
+    """Of the new job's staged sinks, those that cannot tell which rows the old job wrote: the new rank by the old."""
+
+    def identity(table: Table) -> object:
+        key = [column for column in table.columns if column.name in table.primary_key]
+        return descriptor_of(table).location(table), key, table.columns if _topic(table) else None
+
+    def can_tell(table: Table) -> bool:
+        return bool(_topic(table) and (old.labels_rows or table.view_key is not None or table.storage))
+
+    before, after = tables_of(old), tables_of(new).writes
+    unknown = [rank for rank in new.staged if not can_tell(after[rank])] if can_be_read_again(before.reads) else []
+    return {
+        at: rank for rank in unknown for at, sink in enumerate(before.writes) if identity(sink) == identity(after[rank])
+    }
+
+
 @lru_cache(maxsize=1024)
 def _tables_of(plan: bytes) -> JobTables:
     unpacked = planner.unpack(plan)

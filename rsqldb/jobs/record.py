@@ -45,6 +45,8 @@ class JobRecord:
     """With `pending`: the ranks of the sinks that must be brought to the job's whole new result."""
     state_name: str | None = None
     """The name under which its state is stored, if that is not its own, as for a view that was built beside another."""
+    labels_rows: bool = False
+    """All its messages in keyed topics name it. Those of release 0.1.0 do not."""
 
     @property
     def state_key(self) -> str:

@@ -173,8 +173,11 @@ class Sink(Protocol):
         """Called before `open`."""
         return
 
-    def reconcile(self, rows: pl.DataFrame | None, step: Step) -> tuple[Any, int]:
-        """As `encode`, for the changes that make the job's rows in the sink equal to `rows`, with their number."""
+    def reconcile(self, rows: pl.DataFrame | None, previous: pl.DataFrame | None, step: Step) -> tuple[Any, int]:
+        """As `encode`, for the changes that make the job's rows in the sink equal to `rows`, with their number.
+
+        `previous` is the job's earlier result, if the job wrote that without naming itself.
+        """
         return None, 0
 
     def open(self, writer: ProducerId | None) -> None:

@@ -209,6 +209,7 @@ def record_of(prepared: PreparedScript, plan: planner.Plan, sql: SqlText, name: 
         rate_limited=any(descriptor_of(table).rate_limited for table in plan.tables),
         settings=prepared.settings.for_a_job(),
         pending="afresh",
+        labels_rows=True,
         files=prepared.session.files,
         view=view,
         on_brokers=any(descriptor_of(table).broker_topic(table) for table in tables),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.settings import Settings
+from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.changes.expiry import check_input_is_whole
 from rsqldb.session.prepared_script import PreparedScript
@@ -18,7 +19,9 @@ def keyed_sinks(plan: planner.Plan) -> tuple[int, ...]:
     """The ranks of the sinks that must be brought to the new result when the job is changed or rewound."""
     writes = enumerate(plan.writes)
     return tuple(
-        at for at, each in writes if each.table and each.is_keyed and descriptor_of(each.table).updates == "keyed"
+        at
+        for at, each in writes
+        if each.table and each.is_keyed and descriptor_of(each.table).updates in ("keyed", "primary-key")
     )
 
 
@@ -67,7 +70,11 @@ def _kept(old: JobRecord, new: JobRecord, plan: planner.Plan, place: SourceLocat
             "what its keyed sink should now hold. Make the two changes in turn, or choose 'rebuild'",
             place,
         )
-    return replace(new, pending="rebuild")
+    if lineage.can_be_read_again(plan.tables):
+        return replace(new, pending="rebuild")
+    if len(new.staged) < len(plan.writes):
+        raise SqlError(f"job {old.name} cannot read its input again to mend its keyed sink; choose 'afresh'", place)
+    return replace(new, pending="afresh")
 
 
 def _on_old_state(old: JobRecord, plan: planner.Plan) -> planner.Plan | None:

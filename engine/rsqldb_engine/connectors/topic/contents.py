@@ -40,13 +40,18 @@ class TopicContents:
         self._table = table
         self._writer = writer
 
-    def upsert_difference(self, wanted: Messages | None) -> tuple[Messages | None, Values]:
-        """Those of the wanted messages that the topic lacks, and the keys of the job's that are no longer wanted."""
+    def upsert_difference(self, wanted: Messages | None, earlier_keys: Values | None) -> tuple[Messages | None, Values]:
+        """Those of the wanted messages that the topic lacks, and the keys of the job's that are no longer wanted.
+
+        A message that names no job is the job's too if it has one of the `earlier_keys`.
+        """
+        earlier = pl.Series(dtype=pl.Binary) if earlier_keys is None else _binary(earlier_keys)
         held = pl.DataFrame(schema={"key": pl.Binary, "value": pl.Binary, _OWN: pl.Boolean, _SEQUENCE: pl.Int64})
         parts = [held]
         for messages, is_own in self._pages():
             page = _pairs(messages).with_columns(is_own, pl.Series(_SEQUENCE, messages.sequences_or_zeros(), pl.Int64))
-            parts.append(page if self._table.key else page.filter(is_own))
+            page = page.with_columns(pl.col(_OWN).fill_null(pl.col("key").is_in(earlier.implode())))
+            parts.append(page if self._table.key else page.filter(_OWN))
             if sum(map(len, parts)) > 2 * len(parts[0]):
                 parts = [_latest(parts, ["key"])]
         held = _latest(parts, ["key"]).filter(pl.col(_OWN) & pl.col("value").is_not_null()).drop_nulls("key")
@@ -57,9 +62,14 @@ class TopicContents:
         stale = held.join(new, on="key", how="anti", maintain_order="left")
         return wanted.take(lacking[_PLACE].to_numpy()), Values.from_arrow(stale["key"].to_arrow())
 
-    def changelog_difference(self, wanted: pl.DataFrame | None) -> pl.DataFrame:
+    def changelog_difference(self, wanted: pl.DataFrame | None, previous: pl.DataFrame | None) -> pl.DataFrame:
         """The weighted rows that turn the job's rows into the wanted ones."""
-        key, parts = self._table.key, [self._retractions()]
+        key = self._table.key
+        if previous is None:
+            parts = [self._retractions()]
+        else:
+            previous = previous.unique(key, keep="last", maintain_order=True) if key else previous
+            parts = [previous.with_columns(pl.lit(-1, pl.Int8).alias(WEIGHT))]
         if wanted is not None:
             wanted = wanted.unique(key, keep="last", maintain_order=True) if key else wanted
             parts.append(wanted.with_columns(pl.lit(1, pl.Int8).alias(WEIGHT)))
@@ -88,7 +98,7 @@ class TopicContents:
         return rows.filter(_OWN).with_columns(weights).drop(DELETED, _OWN, _SEQUENCE)
 
     def _pages(self) -> Iterator[tuple[Messages, pl.Series]]:
-        """Each with whether the job wrote each of its messages."""
+        """Each with whether the job wrote each of its messages, or null where that is not known."""
         store, topic, table = self._store, self._topic, self._table
         for shard, (first, end) in enumerate(store.shard_bounds(topic)):
             offset = max(first, table.first_offsets.get(shard, 0))
@@ -100,7 +110,8 @@ class TopicContents:
                     continue
                 if len(messages):
                     writers = result_headers.upsert_writers(messages)
-                    yield messages, (writers == self._writer).fill_null(table.is_owned).alias(_OWN)
+                    is_own = (writers == self._writer).alias(_OWN)
+                    yield messages, is_own.fill_null(True) if table.is_owned else is_own
 
 
 def _pairs(messages: Messages) -> pl.DataFrame:

@@ -316,15 +316,18 @@ class TopicSink(Sink):
         if self.can_reconcile and not self._topic.startswith("sys."):
             self._headers[result_headers.UPSERT_HEADER] = result_headers.upsert_writer(job, rank)
 
-    def reconcile(self, rows: pl.DataFrame | None, step: Step) -> tuple[_Outgoing | None, int]:
+    def reconcile(
+        self, rows: pl.DataFrame | None, previous: pl.DataFrame | None, step: Step
+    ) -> tuple[_Outgoing | None, int]:
         assert self._contents is not None
         table = self._contents()
         held = TopicContents(self._store, self._topic, table, self._headers.get(result_headers.UPSERT_HEADER, ""))
         if table.changelog is not None:
-            changes = held.changelog_difference(rows)
+            changes = held.changelog_difference(rows, previous)
             return self.encode(changes, step) if changes.height else None, changes.height
+        earlier = None if previous is None else self._encoder.encode(previous).messages.keys
         upserts, stale = held.upsert_difference(
-            self.encode(rows, step).messages if rows is not None and rows.height else None
+            self.encode(rows, step).messages if rows is not None and rows.height else None, earlier
         )
         tags = None if self._tag is None else Values.repeat(self._tag, len(stale))
         deletes = Messages(Values.repeat(None, len(stale)), stale, tags)

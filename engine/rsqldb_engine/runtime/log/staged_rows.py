@@ -21,6 +21,17 @@ def staging_topic(job: str) -> str:
     return internal_topic("staged", job)
 
 
+def previous_topic(job: str) -> str:
+    """It has, in the same form, what the job wrote before its change to the sinks that cannot tell."""
+    return internal_topic("previous", job)
+
+
+def create_previous(store: JobStore, job: str) -> str:
+    """One that an unfinished change has left still holds."""
+    store.create_topic(previous_topic(job), TopicConfig(max_message_bytes=MAX_MESSAGE_BYTES), exist_ok=True)
+    return previous_topic(job)
+
+
 def begin(store: JobStore, job: str, generation: int, sinks: Sequence[int]) -> None:
     """Stage these sinks, by rank, from nothing. It has no effect until the job is in that generation."""
     discard(store, job)
@@ -47,12 +58,11 @@ def to_messages(sink: int, sequence: int, rows: pl.DataFrame) -> Messages:
     return Messages.of([pack("rows", (sink, sequence, stream.getvalue())) for stream in streams])
 
 
-def read(store: JobStore, job: str, sink: int) -> Iterator[tuple[int, pl.DataFrame]]:
+def read(store: JobStore, topic: str, sink: int) -> Iterator[tuple[int, pl.DataFrame]]:
     """One sink's rows, in order, each part with the sequence number of its write."""
-    topic = staging_topic(job)
-    offset, end = store.bounds(topic, 0)
+    offset, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
     while offset < end:
         messages, offset = store.read(topic, 0, offset, end_offset=end)
-        for kind, content in (unpack(value or b"", job) for value in messages.values.to_list()):
+        for kind, content in (unpack(value or b"", topic) for value in messages.values.to_list()):
             if kind == "rows" and content[0] == sink:
                 yield content[1], pl.read_ipc_stream(content[2])

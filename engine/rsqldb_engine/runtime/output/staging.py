@@ -83,11 +83,18 @@ class StagedOutput:
 
     def publish(self, step: Step) -> None:
         """Call it right after a checkpoint of this step, whose last sequence number the sinks have not seen."""
-        assert self._store is not None
+        store, job = self._store, self._context.name
+        assert store is not None
         for rank in self.sinks:
-            sink, parts = self._node(rank).sink, staged_rows.read(self._store, self._context.name, rank)
-            if sink.can_reconcile:
-                encoded, count = sink.reconcile(_result(part for _, part in parts), step)
+            node, parts = self._node(rank), staged_rows.read(store, staged_rows.staging_topic(job), rank)
+            previous = _result(part for _, part in staged_rows.read(store, staged_rows.previous_topic(job), rank))
+            if (sink := node.sink).can_reconcile or previous is not None:
+                rows = _result(part for _, part in parts)
+                encoded, count = (
+                    sink.reconcile(rows, previous, step)
+                    if sink.can_reconcile
+                    else _overwrite(node, rows, previous, step)
+                )
                 if count:
                     sink.write(encoded, step.number + self._context.extra_pieces)
                 self._instances[rank].rows_out += count
@@ -97,13 +104,31 @@ class StagedOutput:
                     sink.write(sink.encode(rows, step), sequence)
                     self._instances[rank].rows_out += rows.height
             sink.flush()
-        staged_rows.discard(self._store, self._context.name)
+        staged_rows.discard(store, job)
+        store.drop_topic(staged_rows.previous_topic(job), missing_ok=True)
         self.sinks.clear()
 
     def _node(self, rank: int) -> SinkNode:
         node = self._instances[rank].node
         assert isinstance(node, SinkNode)
         return node
+
+
+def _overwrite(node: SinkNode, rows: pl.DataFrame | None, previous: pl.DataFrame | None, step: Step) -> tuple[Any, int]:
+    """For a sink that cannot be read back: deletes for the previous keys that are gone, and every present row."""
+    key, parts = list(node.key or ()), []
+    if previous is not None:
+        gone = (
+            previous.unique(key)
+            if rows is None
+            else previous.unique(key).join(rows, on=key, how="anti", nulls_equal=True)
+        )
+        absent = (pl.lit(None).alias(name) for name in node.columns if name not in gone.columns)
+        parts.append(gone.with_columns(absent).select(*node.columns, pl.lit(-1, pl.Int8).alias(WEIGHT)))
+    if rows is not None:
+        parts.insert(0, rows.select(*node.columns, pl.lit(1, pl.Int8).alias(WEIGHT)))
+    changes = pl.concat(parts, how="vertical_relaxed")
+    return node.sink.encode(changes, step), changes.height
 
 
 def _result(parts: Iterable[pl.DataFrame]) -> pl.DataFrame | None:

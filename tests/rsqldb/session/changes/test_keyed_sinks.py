@@ -2,6 +2,8 @@
 
 import pytest
 
+from rsqldb_engine.connectors.topic.topics import TopicSink
+
 SINK = "CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT)"
 SUMS = "INSERT INTO o SELECT k, SUM(v) FROM t GROUP BY k HAVING SUM(v) "
 CHOICES = ["keep", "rebuild", "afresh"]
@@ -95,3 +97,16 @@ def test_a_stopped_job_stays_stopped_through_two_changes(db, choice):
     assert db.rows("o") == [("b", 5), ("c", 9)]
     db.execute("RESUME JOB o")
     assert db.rows("o") == [("a", 1), ("b", 5)]
+
+
+@pytest.mark.parametrize("format", ["json", "debezium-json"])
+@pytest.mark.parametrize("choice", CHOICES)
+def test_keys_that_a_job_wrote_without_naming_itself_are_found_by_its_old_plan(db, monkeypatch, choice, format):
+    with monkeypatch.context() as released:
+        released.setattr(TopicSink, "label_writer", lambda *_: None)
+        db.execute(f"{SINK} WITH ('format' = '{format}'); {SUMS} > 2; STOP JOB o; INSERT INTO o VALUES ('d', 0)")
+    db.db._line.session.database.jobs.update("o", labels_rows=False)
+    db.produce("t", [{"k": "d", "v": 8}])
+    db.change(choice, f"{SUMS} < 7; RESUME JOB o")
+    assert db.rows("o") == [("a", 1), ("b", 5), ("d", 0)]
+    assert not db.internal_topics("sys.previous.")
