@@ -58,11 +58,17 @@ class ResultStream:
         frames = self.frames if shape.updating or self.endless else self.result()
         return (_only(label_changes(frame, shape.key), [OP, *shape.columns]) for frame in frames)
 
+    def appended(self) -> Iterable[pl.DataFrame]:
+        """The frames of a result that only appends, for a reader that cannot take a row back."""
+        for frame in self.frames:
+            if WEIGHT in frame.columns and (frame[WEIGHT] < 0).any():
+                raise SqlError("the query has ended, as its view was replaced and some rows are gone; run it again")
+            yield frame
+
     def result(self) -> Iterator[pl.DataFrame]:
         """Rows come as soon as they are certain: at once, unless they can change or must be sorted."""
-        shape, frames = self.shape, self.frames
-        if shape.updating:
-            frames = _consolidated(frames, shape.key)
+        shape = self.shape
+        frames = _consolidated(self.frames, shape.key) if shape.updating else self.appended()
         if shape.order and not self.endless and (gathered := gather_frames(frames, "sorting the result")):
             frames = [sort(pl.concat(gathered), shape.order)]
         for frame in frames:

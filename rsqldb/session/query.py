@@ -16,14 +16,18 @@ from rsqldb.sql.ir import table_options
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.plan.graph import nodes_of
 from rsqldb.sql.plan.nodes import Scan
+from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.jobs.collect_sink import CollectSink
 from rsqldb_engine.jobs.handle import JobHandle
 from rsqldb_engine.jobs.runner import JobRunner
+from rsqldb_engine.runtime.options import Mode
 from rsqldb_storage.errors import Error
 
 EVICTION_TIMEOUT_S = 5.0
 """How long a statement that deletes a topic waits for the queries that are reading it."""
+
+MakeJob = Callable[[planner.Plan, Sink, Mode], JobRunner]
 
 
 class QueryCancelledError(Error):
@@ -37,7 +41,7 @@ class Query:
     def __init__(
         self,
         plan: planner.Plan,
-        make_job: Callable[[CollectSink], JobRunner],
+        make_job: MakeJob,
         label: str,
         listener: SessionListener,
         sql: str,
@@ -47,16 +51,26 @@ class Query:
         self.id = f"q{secrets.token_hex(4)}"
         self._sql = sql
         self._started_s = time.monotonic()
-        self.topics = {topic for table in plan.tables if (topic := table_options.topic_of(table))}
-        self.scans = [node for node in nodes_of(plan.outputs) if isinstance(node, Scan)]
+        self.set_plan(plan)
         self.on_end: Callable[[], None] = lambda: None
         self._listener = listener
         self._sink = CollectSink()
         self._untold: list[str] = []
         self._fault: Error | None = None
-        job = make_job(self._sink)
+        job = make_job(plan, self._sink, "follow" if follow else "drain")
         self.stream = ResultStream(plan.writes[0], self._frames(), self.close, endless=follow, report=job.report)
         self.handle = JobHandle(job, label, wording_for(label), self.warn, self._end, warns_as_it_runs=follow)
+
+    def set_plan(self, plan: planner.Plan) -> None:
+        self.plan = plan
+        self.topics = {topic for table in plan.tables if (topic := table_options.topic_of(table))}
+        self.scans = [node for node in nodes_of(plan.outputs) if isinstance(node, Scan)]
+
+    def on_replaced(self, table: Table, lost_columns: Collection[str] | None) -> None:
+        """A table has got new rows: in place, where it has only lost some columns, or else (None) anew.
+
+        A query that ends goes on with the rows that were there when it began.
+        """
 
     def row(self) -> tuple[object, ...]:
         """Its row in `sys.queries`."""
@@ -130,18 +144,10 @@ class RunningQueries:
             if topic in query.topics and (query.stream.endless or not query.handle.wait(deadline_s - time.monotonic())):
                 query.cancel(Error(f"{query.handle.label} has ended, as {reason}"))
 
-    def end_subscriptions(self, table: Table, columns: Collection[str] | None, reason: str) -> None:
-        """Those that read a table which is replaced or, if only some `columns` are lost, one of those."""
+    def on_replaced(self, table: Table, lost_columns: Collection[str] | None) -> None:
         for query in self.of():
-            scans = [scan for scan in query.scans if _rows_of(scan.table) == _rows_of(table)]
-            read = {field.name for scan in scans for _, field in scan.fields}
-            if query.stream.endless and scans and (columns is None or not read.isdisjoint(columns)):
-                query.cancel(Error(f"{query.handle.label} has ended, as {reason}; subscribe again"))
+            query.on_replaced(table, lost_columns)
 
     def _remove(self, query: Query) -> None:
         with self._lock:
             del self._sessions[query]
-
-
-def _rows_of(table: Table) -> tuple[str | None, str | None]:
-    return table_options.topic_of(table), None if table.view_key is not None else table.storage or table.name

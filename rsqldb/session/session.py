@@ -14,10 +14,11 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.query import Query
+from rsqldb.session.subscription import Replan, Subscription
 from rsqldb.sql import planner
 from rsqldb.sql.udf.catalog import CatalogFunction
+from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.errors import JobError
-from rsqldb_engine.jobs.collect_sink import CollectSink
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, never
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import Mode
@@ -131,26 +132,27 @@ class Session:
         settings: Settings,
         label: str,
         show: Callable[[ResultStream], None],
-        follow: bool,
+        replan: Replan | None,
         warnings: Sequence[str],
         on_started: Callable[[], None],
         sql: str,
     ) -> None:
-        """`warnings` are those that are known before it runs."""
+        """With `replan`, it follows its input. `warnings` are those that are known before it runs."""
 
-        def make_job(sink: CollectSink) -> JobRunner:
+        def make_job(plan: planner.Plan, sink: Sink, mode: Mode) -> JobRunner:
             connectors = self.database.connector_factory(settings, self.files, [self._rejects], sink)
-            options = job_options(settings, "follow" if follow else "drain")
+            options = job_options(settings, mode)
             return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
 
-        query = Query(plan, make_job, label, self.listener, sql, follow=follow)
+        parts = plan, make_job, label, self.listener, sql
+        query = Subscription(*parts, replan) if replan else Query(*parts, follow=False)
         for text in warnings:
             query.warn(text)
         self.database.queries.start(query, self)
         on_started()
         if self.is_closed:
             query.cancel()
-        if follow:
+        if replan:
             show(query.stream)
             return
         try:

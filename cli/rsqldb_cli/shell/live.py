@@ -61,7 +61,7 @@ class _Rows:
 
     def read(self) -> None:
         try:
-            for frame in self._feed.frames:
+            for frame in self._feed.frames if self.shape.updating else self._feed.appended():
                 with self._lock:
                     self._count += frame.height
                     self._frames.append(frame if self.shape.updating else self._showable(frame))

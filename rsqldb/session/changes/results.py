@@ -298,7 +298,7 @@ def _storage(prepared: PreparedScript, table: Table, same_rows_as: Table | None)
 
 
 def _make_room(prepared: PreparedScript, table: Table, old: Table | None, in_place: bool) -> None:
-    """Give the table a place for its new rows, and end the queries that cannot follow it there."""
+    """Give the table a place for its new rows, and tell the queries that read its old ones."""
     database, topic = prepared.database, topic_of(table)
     if topic is None:
         return
@@ -311,6 +311,5 @@ def _make_room(prepared: PreparedScript, table: Table, old: Table | None, in_pla
         prepared.before_commit(partial(table_start.start_at_end, database.store, topic, str(table.storage)))
     if old is not None:
         lost = {column.name for column in old.columns} - {column.name for column in table.columns}
-        reason = f"{old.name} was replaced by a result to which it cannot be given the difference"
-        prepared.defer(partial(database.queries.end_subscriptions, old, lost if in_place else None, reason))
+        prepared.defer(partial(database.queries.on_replaced, old, lost if in_place else None))
         prepared.wait_after(partial(database.cleanup.collect, internal_topics(old)))

@@ -88,7 +88,7 @@ def _find_rows(
     view_jobs.bring_up_to_date(session, plan.tables)
     prepared.database.jobs.catch_up(plan.tables)
     label = f"the {statement.verb} of {statement.table.text}"
-    session.run_query(plan, settings, label, keep, False, (), lambda: None, label)
+    session.run_query(plan, settings, label, keep, None, (), lambda: None, label)
     if any(node.rejected for node in reports[0].nodes if node.kind != "source"):
         raise SqlError(f"nothing was changed, as a row fails: {reports[0].reject_reasons[-1]}", statement.table.start)
 

@@ -5,7 +5,7 @@ tables are still the ones that it was planned for, and is planned again if they 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from rsqldb.catalog import system
@@ -69,6 +69,8 @@ def _run(
     label, follow = f"the query at {place.file}:{place.line_and_column()[0]}", prepared.script.follows(statement)
     release_latches = partial(database.latches.release, prepared.lock_owner)
 
+    replan = partial(_planned_again, prepared, statement, settings) if follow else None
+
     def give_up() -> bool:
         return prepared.abandoned or session.is_closed
 
@@ -85,17 +87,42 @@ def _run(
         planning.tell_of_missing_topics(session, plan.tables)
         database.latches.acquire(prepared.lock_owner, latches)
         try:
-            if all(database.catalog.records.get(key) is entry for key, entry in entries.items()):
+            if _is_current(database, entries):
                 warnings = list(_gaps(database, plan.tables))
                 session.run_query(
-                    plan, settings, label, prepared.deliver, follow, warnings, release_latches, statement.query.text
+                    plan, settings, label, prepared.deliver, replan, warnings, release_latches, statement.query.text
                 )
                 return
         finally:
             release_latches()
-        current = PreparedScript(session)
-        current.settings = settings
-        plan, entries = _plan(current, statement)
+        plan, entries = _plan_now(prepared, statement, settings)
+
+
+@contextmanager
+def _planned_again(prepared: PreparedScript, statement: s.Select, settings: Settings) -> Iterator[planner.Plan]:
+    """For a subscription whose view has been replaced."""
+    database, owner = prepared.database, object()
+    while True:
+        plan, entries = _plan_now(prepared, statement, settings)
+        database.latches.acquire(owner, LockSet(shared={Resource("table", key) for key in entries}))
+        try:
+            if _is_current(database, entries):
+                yield plan
+                return
+        finally:
+            database.latches.release(owner)
+
+
+def _plan_now(
+    prepared: PreparedScript, statement: s.Select, settings: Settings
+) -> tuple[planner.Plan, Mapping[str, CatalogEntry]]:
+    current = PreparedScript(prepared.session, prepared.script.with_statements(()))
+    current.settings = settings
+    return _plan(current, statement)
+
+
+def _is_current(database: Database, entries: Mapping[str, CatalogEntry]) -> bool:
+    return all(database.catalog.records.get(key) is entry for key, entry in entries.items())
 
 
 def _gaps(database: Database, tables: Sequence[Table]) -> Iterator[str]:

@@ -247,3 +247,14 @@ def test_a_lookup_by_other_columns_gives_every_match(pg):
         join = "SELECT n FROM asks JOIN notes FOR SYSTEM_TIME AS OF PROCTIME() ON"
         assert rows(db, f"{join} k = owner AND m = mood") == [(1,), (2,)]
         assert rows(db, f"{join} UPPER(k) = UPPER(owner) AND m = 'ok'") == [(1,), (2,)]
+
+
+def test_a_changed_job_deletes_the_keys_that_its_query_no_longer_gives(remote, tmp_path):
+    job = "INSERT INTO big SELECT k, SUM(n) FROM events GROUP BY k HAVING SUM(n) "
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(
+            f"""CREATE TABLE events (k INT, n INT); CREATE TABLE big (k INT PRIMARY KEY, n BIGINT) {remote.jdbc("big")};
+            INSERT INTO events VALUES (1, 1), (2, 5), (3, 9); {job} > 2; INSERT INTO big VALUES (4, 0)"""
+        )
+        db.execute(f"SET 'pipeline.on-change' = 'keep'; {job} < 7")
+        assert rows(db, "SELECT * FROM big") == [(1, 1), (2, 5), (4, 0)]

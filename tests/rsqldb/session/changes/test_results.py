@@ -191,3 +191,20 @@ def test_refresh_computes_a_view_from_its_input_as_it_is_now(db, tmp_path):
     (tmp_path / "f.csv").write_text("v\n7\n")
     db.execute("REFRESH MATERIALIZED VIEW m")
     assert (db.rows("m"), db.rows("n")) == ([(7,)], [(8,)])
+
+
+def test_a_subscriber_gets_the_difference_when_a_view_moves_to_a_new_topic(db):
+    def take(count):
+        return sorted((op, *row) for op, row in itertools.islice(changes, count))
+
+    db.execute(ROWS.format("WHERE v > 1"))
+    with db.db.subscribe("SELECT k FROM m") as changes:
+        assert take(2) == [("+I", "b"), ("+I", "c")]
+        db.execute(ROWS.format("WHERE v < 9"))
+        assert take(2) == [("+I", "a"), ("-D", "c")]
+        db.execute(ROWS.format(""))
+        db.produce("t", [{"k": "d", "v": 0}])
+        assert take(2) == [("+I", "c"), ("+I", "d")]
+        db.execute(ROWS.format("").replace("SELECT k,", "SELECT v AS k,"))
+        with pytest.raises(rsqldb.Error, match="cannot follow the change to m"):
+            take(1)
