@@ -33,11 +33,11 @@ from rsqldb_engine.core.crash_counter import MAX_CRASHES
 from rsqldb_engine.core.errors import JobError, PauseError
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, counted, never
+from rsqldb_engine.jobs.previous_result import record_previous
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.log import job_reset, staged_rows
 from rsqldb_engine.runtime.log.step_log import read_log
 from rsqldb_engine.runtime.options import Mode, ParallelismConfig
-from rsqldb_engine.runtime.output.previous_result import record_previous
 from rsqldb_engine.runtime.output.state_snapshot import stage_from_state
 from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
