@@ -3,18 +3,19 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rsqldb.client.finalizer import close_when_dropped
-from rsqldb.client.http.address import Address
+from rsqldb.client.http.address import Address, locate
 from rsqldb.client.results import Result, Subscription
 from rsqldb.client.sql_client import SqlClient
 from rsqldb.common.errors import SqlError
 from rsqldb.common.listener import SessionListener
 from rsqldb.session.script import GIVES_ROWS, Follow, Script
 from rsqldb.sql.parser import statements as s
+from rsqldb.sql.parser.values import literal_of, spelled_variables
 from rsqldb.sql.udf.decorators import Code
 from rsqldb_storage.errors import Error
 
@@ -41,6 +42,7 @@ def connect(
 ) -> "Connection":
     """Open a data folder, creating it if need be; or a server, by its URL; or else a database in memory.
 
+    If a server or `rsqldb run` has the folder open, the connection goes to that process, whose config holds.
     The servers of a replicated database are a list of URLs, or one text with commas between them.
     `config` names a config file. `token` is for a server, and by default comes from RSQLDB_TOKEN.
     `memory_limit`, in bytes or as '2 GiB', is for all the jobs and queries of this process.
@@ -54,9 +56,13 @@ def connect(
             raise Error("a server has its own config file, so `config` cannot go with a URL")
         if memory_limit is not None:
             raise Error("a server has its own memory limit, so `memory_limit` cannot go with a URL")
+        address: Address | None = Address.of(location, token)
+    else:
+        address = locate(None if location is None else Path(location), None)
+    if address:
         from rsqldb.client.http.client import HttpClient
 
-        return Connection(HttpClient(Address.of(location, token), _Log()))
+        return Connection(HttpClient(address, _Log()))
     from rsqldb.client.embedded import EmbeddedClient
     from rsqldb.session.database import Database
 
@@ -72,25 +78,31 @@ class Connection:
         self._line = client
         self._closer = close_when_dropped(self, client.close)
 
-    def execute(self, sql: str, variables: Mapping[str, object] | None = None) -> Result | None:
+    def execute(
+        self, sql: str, variables: Mapping[str, object] | None = None, *, parameters: Sequence[object] = ()
+    ) -> Result | None:
         """Check a script whole, then run it. Gives the rows of the last statement that has any.
 
         An INSERT ... SELECT returns when it has handled the input so far, and goes on until the database is closed.
         """
-        return self._run(_script(sql, variables, "none"))
+        return self._run(_script(sql, variables, parameters, "none"))
 
-    def query(self, sql: str, variables: Mapping[str, object] | None = None) -> Result:
+    def query(
+        self, sql: str, variables: Mapping[str, object] | None = None, *, parameters: Sequence[object] = ()
+    ) -> Result:
         """The result for the data so far, with all that running jobs make of it."""
-        script = _script(sql, variables, "none")
+        script = _script(sql, variables, parameters, "none")
         if not any(isinstance(each.body, GIVES_ROWS) for each in script.statements):
             raise SqlError("query() needs a statement that gives rows; execute() takes any")
         result = self._run(script)
         assert result is not None
         return result
 
-    def subscribe(self, sql: str, variables: Mapping[str, object] | None = None) -> Subscription:
+    def subscribe(
+        self, sql: str, variables: Mapping[str, object] | None = None, *, parameters: Sequence[object] = ()
+    ) -> Subscription:
         """The changes to the result of a SELECT, until the subscription or the connection is closed."""
-        script = _script(sql, variables, "all")
+        script = _script(sql, variables, parameters, "all")
         if [type(statement.body) for statement in script.statements] != [s.Select]:
             raise SqlError("subscribe() needs one SELECT")
         made: list[Subscription] = []
@@ -104,6 +116,15 @@ class Connection:
         `key` names the field whose value becomes each message's key.
         """
         return self._open_line().destination(target).write(rows, key, tag)
+
+    def register(self, name: str, frame: Any) -> None:
+        """Make a pandas, Polars or Arrow table a temporary table, in place of any earlier one of that name.
+
+        The table keeps the rows that the frame has now.
+        """
+        from rsqldb.catalog.frames import as_frame
+
+        self._open_line().register(name, as_frame(frame))
 
     def function(self, code: Code, name: str | None = None) -> Code:
         """Let this connection's SQL call a Python function, or an aggregate's class. It serves as a decorator."""
@@ -146,5 +167,9 @@ class Connection:
         return last.pop() if last else None
 
 
-def _script(sql: str, variables: Mapping[str, object] | None, follow: Follow) -> Script:
-    return Script(sql, variables={name: str(value) for name, value in (variables or {}).items()}, follow=follow)
+def _script(sql: str, variables: Mapping[str, object] | None, parameters: Sequence[object], follow: Follow) -> Script:
+    if isinstance(parameters, str | bytes | Mapping):
+        raise Error(f"`parameters` is a list with one value for each ?, not a {type(parameters).__name__}")
+    texts, literals = spelled_variables(variables or {})
+    given = tuple(map(literal_of, parameters))
+    return Script(sql, variables=texts, follow=follow, parameters=given, literals=literals or None)

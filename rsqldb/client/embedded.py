@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+import polars as pl
+
+from rsqldb.catalog import frames
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.client import producer
 from rsqldb.common.listener import SessionListener
@@ -36,6 +39,9 @@ class EmbeddedClient:
     def destination(self, target: str) -> producer.Destination:
         catalog = Catalog(self.session.database.catalog.records, self.session.temporary)
         return producer.destination(target, catalog, self.store, self.session.settings["table.local-time-zone"])
+
+    def register(self, name: str, frame: pl.DataFrame) -> None:
+        frames.register(self.session.temporary, name, frame)
 
     def close(self) -> None:
         """Jobs first handle what was produced, so that a program that ends at once leaves their output complete."""

@@ -1,5 +1,7 @@
 """The results of the Python API: rows, final results and subscriptions."""
 
+import html
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -7,6 +9,8 @@ import polars as pl
 
 from rsqldb.client.finalizer import close_when_dropped
 from rsqldb.results.stream import ResultStream, frame_of, gather_frames
+
+_FETCHED_ROWS = 1_000
 
 
 class Row(tuple[Any, ...]):
@@ -61,6 +65,18 @@ class Result:
         """A `pyarrow.Table`."""
         return self._frame.to_arrow()
 
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame`."""
+        return self._frame.to_pandas()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Arrow's stream interface, by which pyarrow, Polars, DuckDB and others read a result."""
+        return self._frame.__arrow_c_stream__(requested_schema)
+
+    def _repr_html_(self) -> str:
+        """The table that a notebook shows, with the warnings under it."""
+        return self._frame._repr_html_() + "".join(f"<p>Warning: {html.escape(text)}</p>" for text in self.warnings)
+
     def __iter__(self) -> Iterator[Row]:
         return map(_row_class(self.columns), self._frame.iter_rows())
 
@@ -78,10 +94,9 @@ class Subscription:
         self._feed = result_stream
         self._connection = connection  # It would close if nothing referred to it.
         self._closer = close_when_dropped(self, result_stream.close)
-        row = _row_class(result_stream.shape.columns)
-        self._changes = (
-            Change(values[0], row(values[1:])) for frame in result_stream.changes() for values in frame.iter_rows()
-        )
+        self._row = _row_class(result_stream.shape.columns)
+        self._slices = (part for frame in result_stream.changes() for part in frame.iter_slices(_FETCHED_ROWS))
+        self._fetched: deque[tuple[Any, ...]] = deque()
 
     @property
     def warnings(self) -> list[str]:
@@ -92,9 +107,21 @@ class Subscription:
         return self
 
     def __next__(self) -> Change:
-        if not self._closer.alive:
+        if not (self._closer.alive and self.fetch()):
             raise StopIteration
-        return next(self._changes)
+        values = self._fetched.popleft()
+        return Change(values[0], self._row(values[1:]))
+
+    @property
+    def has_fetched(self) -> bool:
+        """Whether the next change can be had without a wait."""
+        return bool(self._fetched)
+
+    def fetch(self) -> bool:
+        """Wait until there is a next change. False if the subscription has ended."""
+        while not self._fetched and (part := next(self._slices, None)) is not None:
+            self._fetched.extend(part.rows())
+        return bool(self._fetched)
 
     def close(self) -> None:
         """May be called from any thread."""

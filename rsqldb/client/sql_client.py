@@ -10,6 +10,8 @@ from rsqldb.client.http.address import Address, locate
 from rsqldb.session.script import PlannedJob, Script
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from rsqldb.client.producer import Destination
     from rsqldb.common.listener import SessionListener
     from rsqldb.results.stream import ResultStream
@@ -31,6 +33,9 @@ class SqlClient(Protocol):
 
     def destination(self, target: str) -> Destination:
         """Where rows for this table or topic go."""
+
+    def register(self, name: str, frame: pl.DataFrame) -> None:
+        """Make the frame a temporary table."""
 
     def close(self) -> None:
         """Ends its queries and, if it opened the database, the jobs."""

@@ -47,13 +47,17 @@ class Script:
     """Also drop what only earlier scripts of that deployment have created."""
     request_id: str | None = None
     """If it is run again under the same id, as after a crash, it inserts no values twice."""
+    parameters: tuple[str, ...] = ()
+    """The literals for its `?` or `$1`."""
+    literals: Mapping[str, str] | None = None
+    """What those variables that are not text stand for outside quotes."""
 
     @cached_property
     def statements(self) -> list[s.Statement]:
         from rsqldb.sql.parser.script import parse_script
 
         if self.parts is None:
-            return parse_script(self.text, self.file, self.variables)
+            return parse_script(self.text, self.file, self.variables, self.literals, self.parameters)
         from rsqldb.sql.parser.ordering import in_dependency_order
 
         return in_dependency_order([parse_script(text, file, self.variables) for file, text in self.parts.items()])

@@ -13,7 +13,7 @@ import polars as pl
 from rsqldb.catalog.catalog import STORED_CLASSES
 from rsqldb.client.http.address import Address
 from rsqldb.client.http.store import RemoteStore
-from rsqldb.client.http.transport import HttpTransport, NotFoundError, error_from, pairs, script_request
+from rsqldb.client.http.transport import HttpTransport, NotFoundError, error_from, pairs, script_request, segment
 from rsqldb.client.producer import Destination
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.serde import from_plain
@@ -62,6 +62,13 @@ class HttpClient:
         return Destination(
             self.store, topic, from_plain(table, STORED_CLASSES), zone, from_plain(key_table, STORED_CLASSES)
         )
+
+    def register(self, name: str, frame: pl.DataFrame) -> None:
+        content = frame.write_ipc_stream(None).getvalue()
+        self._in_session(
+            lambda id_: self._client.request("PUT", f"/sessions/{id_}/tables/{segment(name)}", content=content)
+        )
+        self._has_state = True
 
     def close(self) -> None:
         for reply in self._replies:

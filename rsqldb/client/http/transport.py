@@ -150,6 +150,10 @@ def script_request(script: Script, params: Mapping[str, Any]) -> dict[str, Any]:
     own = {"file": script.file, "var": pairs(script.variables), "job_id": script.job_id or ""}
     if script.deployment:
         own |= {"deployment": script.deployment, "prune": str(script.prune)}
+    if script.parameters or script.literals:
+        parameters = [{"sql": literal} for literal in script.parameters]
+        body = {"sql": script.text, "parameters": parameters, "literals": script.literals}
+        return {"content": json.dumps(body), "params": {**own, **params}}
     if script.parts is None:
         return {"content": script.text, "params": {**own, **params}}
     return {"content": json.dumps(script.parts), "params": {**own, **params, "folder": True}}

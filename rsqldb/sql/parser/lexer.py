@@ -1,26 +1,25 @@
-"""The lexer: it splits a script into tokens and statements, and fills in its variables."""
+"""The lexer: it splits a script into tokens and statements."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 
 from lark import Lark, Token
 
-from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 
 MAX_SCRIPT_CHARACTERS = 16 * 2**20
 MAX_STATEMENT_CHARACTERS = 2**20
 
-_STRING = r"'[^']*(?:''[^']*)*'"
-_QUOTED = r'`[^`]*(?:``[^`]*)*`|"[^"]*(?:""[^"]*)*"'
-_COMMENT = r"--[^\n]*|\/\*(?!\+)[\s\S]*?\*\/"
-_VARIABLE = re.compile(r"\$\{([\w.-]+)\}")
+STRING = r"'[^']*(?:''[^']*)*'"
+QUOTED = r'`[^`]*(?:``[^`]*)*`|"[^"]*(?:""[^"]*)*"'
+COMMENT = r"--[^\n]*|\/\*(?!\+)[\s\S]*?\*\/"
 _TOKENS = rf"""
 start: (WORD | STRING | QUOTED | UNCLOSED | SYMBOL)*
 WORD.2: /\w[\w@$]*/
-STRING.2: /{_STRING}/
-QUOTED.2: /{_QUOTED}/
-COMMENT.2: /{_COMMENT}/
+STRING.2: /{STRING}/
+QUOTED.2: /{QUOTED}/
+COMMENT.2: /{COMMENT}/
 UNCLOSED.1: /['"`]|\/\*(?!\+)/
 SYMBOL: /\/\*\+|\S/
 %ignore COMMENT
@@ -28,31 +27,11 @@ SYMBOL: /\/\*\+|\S/
 """
 
 
-def prepare(text: str, file: str, variables: Mapping[str, str]) -> SqlText:
-    """A script as an editor may have saved it, with plain line ends and its variables filled in."""
+def prepare(text: str, file: str) -> SqlText:
+    """A script as an editor may have saved it, with plain line ends."""
     if len(text) > MAX_SCRIPT_CHARACTERS:
         raise SqlError(f"{file} is longer than a script may be, {MAX_SCRIPT_CHARACTERS:,} characters")
-    script = SqlText.of(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), file)
-    return SqlText.of(_fill(script, variables), file) if "${" in script.text else script
-
-
-def _fill(script: SqlText, variables: Mapping[str, str]) -> str:
-    def fill(piece: re.Match[str]) -> str:
-        quote = piece[0][0] if piece[0][0] in "'\"`" else ""
-
-        def value(variable: re.Match[str]) -> str:
-            name = variable[1]
-            if name not in variables:
-                advice = near_miss(name, variables) or f"; give it with --var {name}=VALUE"
-                raise SqlError(
-                    f"the variable {name} has no value{advice}", script.place(piece.start() + variable.start())
-                )
-            return variables[name].replace(quote, quote * 2)
-
-        return piece[0] if piece[0][0] in "-/" else _VARIABLE.sub(value, piece[0])
-
-    unclosed_comment = r"/\*(?!\+)[\s\S]*"  # Taken whole, or each later one would be searched to the end again.
-    return re.sub(f"{_STRING}|{_QUOTED}|{_COMMENT}|{unclosed_comment}|{_VARIABLE.pattern}", fill, script.text)
+    return SqlText.of(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")), file)
 
 
 @cache
@@ -78,7 +57,7 @@ def fingerprint(text: str) -> str:
 
 
 def split(script: SqlText) -> Iterator[list[Token]]:
-    """The tokens of each statement."""
+    """The tokens of each statement, less its semicolon."""
     statement: list[Token] = []
     opened: list[Token] = []
     for token in _lexer().lex(script.text):

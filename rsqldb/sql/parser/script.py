@@ -1,6 +1,6 @@
 """Parses a script's text into statements."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +8,22 @@ from lark import Token, Transformer, v_args
 from lark.exceptions import VisitError
 
 from rsqldb.common.errors import SqlError, SqlText
-from rsqldb.sql.parser import grammar, lexer
+from rsqldb.sql.parser import grammar, lexer, placeholders
 from rsqldb.sql.parser import statements as s
 
 
-def parse_script(text: str, file: str = "<sql>", variables: Mapping[str, str] | None = None) -> list[s.Statement]:
-    script = lexer.prepare(text, file, variables or {})
+def parse_script(
+    text: str,
+    file: str = "<sql>",
+    variables: Mapping[str, str] | None = None,
+    literals: Mapping[str, str] | None = None,
+    parameters: Sequence[str] = (),
+) -> list[s.Statement]:
+    return parse_statements(placeholders.fill(lexer.prepare(text, file), variables or {}, literals or {}, parameters))
+
+
+def parse_statements(script: SqlText) -> list[s.Statement]:
+    """For text that has no variables or parameters to fill in."""
     pieces = _pieces(script)
     return [
         _gather_set(piece, body, pieces) if isinstance(body, _SetStart) else _statement(piece, body)

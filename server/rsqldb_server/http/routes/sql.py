@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal
 
+import polars as pl
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from pydantic import TypeAdapter
 from starlette.concurrency import run_in_threadpool
 
+from rsqldb.catalog import frames
 from rsqldb.common.errors import SqlError
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.executor import prepare
@@ -21,7 +23,8 @@ from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError, described
 from rsqldb_server.http import models, submissions
 from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
-from rsqldb_server.http.routes.inputs import SQL_BODY, Settings, Sql, TheCaller, TheService, pairs, replies_as
+from rsqldb_server.http.parameters import with_parameters
+from rsqldb_server.http.routes.inputs import SQL_BODY, Payload, Settings, Sql, TheCaller, TheService, pairs, replies_as
 from rsqldb_server.idempotency import request_id_of
 from rsqldb_server.replication.routing import steer_script
 from rsqldb_server.scripts import AcceptedScript, dry_run, is_reading
@@ -78,6 +81,8 @@ def _sent(
         script = replace(script, request_id=request_id_of(caller.user, idempotency_key))
     if folder:
         script = replace(script, text="", parts=_parts(sql))
+    elif sql.lstrip().startswith("{"):
+        script = with_parameters(script)
     client_session = service.sessions.find(caller, session, pairs(settings, "set"))
     if not prune and all(map(is_reading, script.statements)):  # It deploys nothing, and its sender may only read.
         script = replace(script, deployment=None).with_statements(script.statements)
@@ -203,6 +208,17 @@ def open_session(service: TheService, caller: TheCaller, settings: Settings = No
 @router.delete("/sessions/{session}", status_code=204)
 def close_session(service: TheService, caller: TheCaller, session: str) -> None:
     service.sessions.close(caller, session)
+
+
+@router.put("/sessions/{session}/tables/{table:name}", status_code=204)
+def register_table(service: TheService, caller: TheCaller, session: str, table: str, rows: Payload) -> None:
+    """Make the body, an Arrow IPC stream, a temporary table of the session."""
+    caller.require_write()
+    try:
+        frame = pl.read_ipc_stream(rows)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        raise HttpError(400, "the body is not an Arrow IPC stream") from None
+    frames.register(service.sessions.find(caller, session).session.temporary, table, frame)
 
 
 async def start(
