@@ -90,6 +90,14 @@ def test_frames_go_in_and_out(db):
         assert result.to_pandas().to_dict("records") == pa.table(result).to_pylist() == [{"k": "a", "s": 3, "m": at}]
 
 
+def test_each_insert_from_a_frame_inserts(db):
+    db.execute("CREATE TABLE loaded (n BIGINT)")
+    for numbers in ([1, 2], [1, 2], [3]):
+        db.register("batch", pl.DataFrame({"n": numbers}))
+        db.execute("INSERT INTO loaded SELECT n FROM batch")
+    assert list(db.query("SELECT COUNT(*), SUM(n) FROM loaded")) == [(5, 9)]
+
+
 def test_a_notebook_shows_text_as_text():
     with rsqldb.connect() as db:
         shown = db.query("SELECT '<script>' AS `<b>`")._repr_html_()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rsqldb.catalog.frames import is_frame
 from rsqldb.common.errors import SqlError, SqlText
 from rsqldb.common.types import STRING
 from rsqldb.jobs.record import JobRecord
@@ -25,7 +26,7 @@ def explain(prepared: PreparedScript, statement: s.Explain) -> None:
 
 def insert(prepared: PreparedScript, statement: s.Inserts, sql: SqlText) -> None:
     plan = planning.plan_of(prepared, statement)
-    if not plan.tables:
+    if all(map(is_frame, plan.tables)):  # Such rows are values too.
         values.insert(prepared, plan, sql)
         return
     prepared.mark_as_deployment()

@@ -1,12 +1,14 @@
-"""INSERT ... VALUES.
+"""INSERT ... VALUES, and an INSERT that reads only registered data frames.
 
 A deployment is run again and again, so it skips the values that the last deployment inserted into that table. Any other
 script inserts every time. Values that must not be inserted twice are a job, whose record stays when it has finished.
 """
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 
+from rsqldb.catalog.frames import FRAME_OPTION
 from rsqldb.common.errors import SqlText
 from rsqldb.jobs.controller import JobController
 from rsqldb.session.changes import matching, planning
@@ -25,7 +27,7 @@ def insert(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> None:
     script = prepared.script
     is_named = script.request_id == KNOWN_BY_CONTENT or bool(script.java and script.job_id)  # Once for each Java id.
     is_deployed = (prepared.is_deployment or is_named) and script.repeatable
-    record = planning.record_of(prepared, plan, sql, _name(prepared, plan, sql, is_deployed))
+    record = replace(planning.record_of(prepared, plan, sql, _name(prepared, plan, sql, is_deployed)), reads=())
     planning.prepare_to_run(prepared, record, plan, sql.start)
     prepared.has_planned_values = True
     if is_deployed:
@@ -61,6 +63,7 @@ def _name(prepared: PreparedScript, plan: planner.Plan, sql: SqlText, is_deploye
     else:
         places = [descriptor_of(table).location(table) for table in sinks]
         places += filter(None, [prepared.job_id(sql), *(table.storage for table in sinks)])
+        places += [table.options[FRAME_OPTION] for table in plan.tables]
         name = f"{matching.sinks_name(sinks)}:{_digest(repr([fingerprint(sql.text), places]))}"
     taken = prepared.matched_jobs.setdefault(name, [])
     taken.append(f"{name}-{len(taken) + 1}" if taken else name)
