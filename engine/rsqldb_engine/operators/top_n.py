@@ -22,7 +22,7 @@ from rsqldb_engine.operators.common.frames import (
     with_column,
 )
 from rsqldb_engine.operators.common.groups import GroupIndex
-from rsqldb_engine.operators.common.ranking import Ranking, arrange
+from rsqldb_engine.operators.common.ranking import Ranking, arrange, deciding
 from rsqldb_engine.operators.common.sorted_multiset import SortedMultiset
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
@@ -60,7 +60,7 @@ class TopN(Operator):
     def open(self, state: StateScope) -> None:
         self._limit = min(self.limit, _MAX_ROWS)
         self._key = list(dict.fromkeys(self.partition))
-        self._order = _deciding(self.order, self._key)
+        self._order = deciding(self.order, self._key)
         self._waits = self.closing is not None and not self.closing.early and not self.first_wins
         stored = dict(self.schema)
         if self.first_wins:
@@ -193,12 +193,3 @@ class TopN(Operator):
 
     def _ranked(self, rows: pl.DataFrame, ranks: Indices) -> pl.DataFrame:
         return rows if self.rank is None else with_column(rows, self.rank, ranks)
-
-
-def _deciding(order: Sequence[SortKey], partition: Sequence[str]) -> list[SortKey]:
-    """The order without the columns that are the same throughout a partition, or that it has named before."""
-    deciding: dict[str, SortKey] = {}
-    for key in order:
-        if key.column not in partition:
-            deciding.setdefault(key.column, key)
-    return list(deciding.values())

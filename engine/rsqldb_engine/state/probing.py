@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Floats, Indices, Keys, Mask, is_sorted, stable_order
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.state.index import Index, Ranges, TooManyRows
 from rsqldb_engine.state.runs import searching
 from rsqldb_engine.state.runs.sorted_run import SortedRun
@@ -32,10 +33,14 @@ def collect(runs: Sequence[SortedRun], ranges: Ranges, columns: list[str] | None
     order = stable_order(ranges.low) if len(ranges.low) >= _MANY_PROBES else None
     ranges = ranges if order is None else ranges.take(order)
     pieces, room = [], float("inf") if ranges.max_rows is None else ranges.max_rows
+    loaded_bytes = 0
     for place, run in enumerate(runs):
         for hits in searching.search(run, ranges, columns):
             if (room := room - len(hits.owners)) < 0:
                 raise TooManyRows
+            if run.resident is None:
+                loaded_bytes += int(hits.rows.estimated_size()) + 3 * hits.positions.nbytes
+                BUDGET.require(loaded_bytes, "the spilled state that one step reads", copies=2)
             pieces.append(searching.Hits(hits.rows, hits.owners, hits.positions + (place << ROW_BITS), hits.keys))
     if not pieces:
         return None

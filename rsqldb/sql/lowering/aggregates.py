@@ -10,6 +10,7 @@ from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
 from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.large_top_n import LargeTopN
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
@@ -17,6 +18,7 @@ from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 from rsqldb_engine.operators.windows.emit_on_watermark import EmitOnWatermark
+from rsqldb_engine.operators.windows.updating_sessions import UpdatingSessionAggregate
 
 
 def _timely(windowing: nodes.Windowing, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
@@ -85,7 +87,9 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
         )
         return builder.operator(node, operator, stream)
     fused: Operator
-    if isinstance(windowing.shape, nodes.SessionWindows):
+    if isinstance(shape := windowing.shape, nodes.SessionWindows) and stream.updating:
+        fused = UpdatingSessionAggregate(**shared, **_window_columns(windowing), gap_us=shape.gap_us, zone=shape.zone)
+    elif isinstance(windowing.shape, nodes.SessionWindows):
         fused = SessionAggregate(
             **shared, **_window_columns(windowing), **_session_arguments(windowing, windowing.shape)
         )
@@ -126,6 +130,15 @@ def lower_over(node: nodes.Over, stream: LoweredNode, builder: TopologyBuilder) 
 
 
 def lower_top_n(node: nodes.TopN, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
+    if node.is_large and builder.ttl_us is None:
+        large = LargeTopN(
+            schema=stream.schema,
+            partition=names(node.partition),
+            order=sort_keys(node.order + node.ties),
+            limit=node.limit,
+            updating=stream.updating,
+        )
+        return builder.operator(node, large, stream)
     operator = TopN(
         schema=stream.schema,
         partition=names(node.partition),

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from rsqldb.sql.ir.expressions import Column
+from rsqldb.sql.ir.expressions import Call, Column
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names
 from rsqldb.sql.lowering.external_lookups import ExternalLookup
 from rsqldb.sql.plan import nodes
 from rsqldb_engine.connectors.lookup import LookupSource
+from rsqldb_engine.operators.joins.dynamic_filter import DynamicFilter
 from rsqldb_engine.operators.joins.external_lookup import ExternalLookupJoin
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
@@ -46,6 +47,17 @@ def lower_join(
     elif isinstance(node, nodes.TemporalJoin):
         operator = TemporalJoin(
             probe=one, table=other, deleted=name_of(node.deleted), delete_time=name_of(node.delete_time), **shared
+        )
+    elif isinstance(node, nodes.Join) and node.by_ranges and builder.ttl_us is None:
+        assert isinstance(node.condition, Call)
+        column, bound = (part.name for part in node.condition.arguments if isinstance(part, Column))
+        operator = DynamicFilter(
+            schema=left.schema,
+            column=column,
+            bound=bound,
+            passes_above=node.condition.function.startswith(">"),
+            condition=shared["condition"],
+            outputs=names(given),
         )
     else:
         assert isinstance(node, nodes.Join)

@@ -15,6 +15,7 @@ from rsqldb.sql.optimizer.key_revised_rows import key_revised_rows
 from rsqldb.sql.optimizer.materialize_nondeterminism import materialize_nondeterminism
 from rsqldb.sql.optimizer.merge_projections import merge_projections
 from rsqldb.sql.optimizer.number_columns import number_columns
+from rsqldb.sql.optimizer.order_state import order_state
 from rsqldb.sql.optimizer.point_lookup import point_lookup
 from rsqldb.sql.optimizer.prune_columns import prune_columns
 from rsqldb.sql.optimizer.push_predicates import push_predicates
@@ -41,6 +42,7 @@ PASSES: tuple[Callable[[Sinks], Sinks], ...] = (
     deterministic_order,
     point_lookup,
     prune_columns,
+    order_state,
     merge_projections,
     number_columns,
 )

@@ -11,6 +11,7 @@ from rsqldb.sql.functions import is_volatile
 from rsqldb.sql.ir.expressions import Call, columns_of
 from rsqldb.sql.plan.graph import Sinks, extend, transform
 from rsqldb.sql.plan.nodes import Aggregate, Node, Project, SessionWindows, Window
+from rsqldb.sql.plan.properties.changes import is_updating
 
 NEED_THEIR_ROWS = ("listagg", "array_agg")
 
@@ -39,7 +40,8 @@ def _fused(node: Node) -> Node:
     combinable = not any(call.distinct or call.function in NEED_THEIR_ROWS for call in node.calls)
     reads_bounds = any(column in windowing.bounds for call in node.calls for column in call.uses)
     may_fuse = windowing.timing or (windowing.revisable and isinstance(shape, SessionWindows))
-    if not may_fuse or not combinable or reads_bounds:
+    keeps_rows = isinstance(shape, SessionWindows) and is_updating(window.input)
+    if not (keeps_rows or (may_fuse and combinable)) or reads_bounds:
         return node
     if isinstance(shape, SessionWindows):
         fits = set(keys) == set(shape.keys) and len(keys) < len(node.keys)

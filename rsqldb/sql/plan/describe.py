@@ -77,7 +77,8 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
         case nodes.TopN():
             what = f"Top {node.limit}{'' if node.ranking == 'row_number' else ' by ' + node.ranking}"
             newest = "newest first" * (node.newest_first and not node.ties)
-            return what + _each(node.partition), _order(node.order + node.ties), newest, _closing(node.closing)
+            large = "kept in order" * node.is_large
+            return what + _each(node.partition), _order(node.order + node.ties), newest, _closing(node.closing), large
         case nodes.Binary():
             return _join(node)
     assert isinstance(node, nodes.Sink)
@@ -172,4 +173,4 @@ def _join(node: nodes.Binary) -> tuple[str | None, ...]:
         distance = f"{interval.right.column.label} - {interval.left.column.label}"
         judged = interval.left if interval.left.drops_late else interval.right
         return what, f"{distance} from {_length(interval.lower_us)} to {_length(interval.upper_us)}", _timing(judged)
-    return (what,)
+    return what, "by ranges" * (isinstance(node, nodes.Join) and node.by_ranges)

@@ -404,6 +404,8 @@ class TopN(Unary):
     """Of rows that tie, the last to arrive comes first."""
     ties: tuple[Sort, ...] = ()
     closing: WindowTrigger | None = None
+    is_large: bool = False
+    """Its state is ordered from the limit outwards. It gives no rank."""
 
     @property
     def adds(self) -> Columns:
@@ -462,6 +464,11 @@ class Binary(Node):
 class Join(Binary):
     mark: Column | None = None
     """In a mark join, whether the left row has a match."""
+    by_ranges: bool = False
+    """The condition compares a left column, by which the state is ordered, with a column of the one right row.
+
+    No later node reads a right column.
+    """
 
     @property
     def adds(self) -> Columns:

@@ -37,6 +37,8 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
             return f"every row with its stamp; {untimed}" if deletes else "a counter"
         case Window(windowing=Windowing(shape=SessionWindows(), timing=timing)):
             return f"the rows of each session; {closed if timing else untimed}"
+        case Aggregate(windowing=Windowing(shape=SessionWindows())) if deletes:
+            return f"every row, and a row for each session; {untimed}"
         case Aggregate():
             closes = node.closing or (node.windowing and node.windowing.timing)
             return f"{_of_group(node)}; {closed if closes else unbounded}"

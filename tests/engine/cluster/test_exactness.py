@@ -93,7 +93,9 @@ def test_any_query(seed, tmp_path, monkeypatch):
     print(ours)
     with Sandbox(tmp_path) as sandbox:
         world = sharded_world(random, sandbox, monkeypatch)
-        stepper = ElasticStepper(sandbox, sandbox.plan(ours), **({"memory_limit_bytes": 1} if seed % 4 == 3 else {}))
+        stepper = ElasticStepper(
+            sandbox, sandbox.plan(ours), **({}, {"piece_bytes": 1}, {}, {"memory_limit_bytes": 1})[seed % 4]
+        )
         for _ in range(6):
             world.change(TABLES)
             disturbed(random, stepper)

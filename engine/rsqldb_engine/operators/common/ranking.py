@@ -74,3 +74,12 @@ def _by_first_column(keys: pl.DataFrame, partitions: Indices, order: Sequence[So
         places.imag = Index((), order[0], order_first=False).places(keys.to_series())
     positions = stable_order(places)
     return RankedRows("rank", positions, partitions[positions], starts_of_runs(places[positions]).cumsum())
+
+
+def deciding(order: Sequence[SortKey], partition: Sequence[str]) -> list[SortKey]:
+    """The order without the columns that are the same throughout a partition, or that it has named before."""
+    keys: dict[str, SortKey] = {}
+    for key in order:
+        if key.column not in partition:
+            keys.setdefault(key.column, key)
+    return list(keys.values())

@@ -8,7 +8,7 @@ import polars as pl
 from rsqldb_engine.core.arrays import Indices, gather
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.common.frames import integers, places_within
-from rsqldb_engine.operators.common.multiset import COPIES, MultisetState
+from rsqldb_engine.operators.common.multiset import COPIES, MultisetChange, MultisetState
 from rsqldb_engine.operators.common.ranking import Ranking
 from rsqldb_engine.state.scope import StateScope
 
@@ -28,7 +28,9 @@ class SortedMultiset:
         order: Sequence[SortKey],
         ranking: Ranking,
         ttl_us: int | None,
+        prefix: str = "",
     ) -> None:
+        """`prefix` tells several in one scope apart."""
         self._ranking = ranking
         # The order of row numbers is total, so its last column leaves no ties to tell apart by a hash.
         branches, leaf = (order[:-1], order[-1]) if order and ranking == "row_number" else (order, None)
@@ -36,17 +38,21 @@ class SortedMultiset:
         self._levels = []
         for depth, branch in enumerate(branches):
             columns = {name: schema[name] for name in (*key, branch.column)}
-            self._levels.append(MultisetState(state, f"level_{depth}", columns, key, order=branch, ttl_us=ttl_us))
+            self._levels.append(
+                MultisetState(state, f"{prefix}level_{depth}", columns, key, order=branch, ttl_us=ttl_us)
+            )
             key = [*key, branch.column]
-        self._rows = MultisetState(state, "rows", schema, key, order=leaf, ttl_us=ttl_us)
+        self._rows = MultisetState(state, f"{prefix}rows", schema, key, order=leaf, ttl_us=ttl_us)
 
-    def apply(self, rows: pl.DataFrame, weights: Indices) -> None:
+    def apply(self, rows: pl.DataFrame, weights: Indices) -> MultisetChange:
+        changes = []
         for multiset in (self._rows, *reversed(self._levels)):
-            change = multiset.plan(rows, weights)
+            changes.append(change := multiset.plan(rows, weights))
             multiset.write(change)
             rows, weights = change.rows, change.after - change.before
+        return changes[0]
 
-    def leading(self, partitions: pl.DataFrame, limit: int) -> tuple[pl.DataFrame, Indices]:
+    def leading(self, partitions: pl.DataFrame, limit: int | Indices) -> tuple[pl.DataFrame, Indices]:
         """All rows of rank up to `limit` and perhaps some more, with the partition that each is in."""
         frontier, owners = partitions, np.arange(partitions.height)
         wanted = np.full(partitions.height, limit, np.int64)
