@@ -104,7 +104,7 @@ def physical(values: pl.Series) -> NDArray[Any]:
     return values.to_numpy()
 
 
-def as_texts(data: NDArray[np.uint8], offsets: Indices, present: Mask) -> pl.Series:
+def as_texts(data: NDArray[np.uint8], offsets: Indices, present: Mask | None = None) -> pl.Series:
     """The texts between neighbouring offsets, which must be UTF-8."""
     buffers = [_validity(present), pa.py_buffer(offsets), pa.py_buffer(data)]
     return pl.Series(pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import frame_of
+from rsqldb_engine.core.arrays import frame_of, project
 from rsqldb_engine.core.step import REASON
 from rsqldb_engine.formats.cdc.connect import ConnectReader, ConnectType, by_schema, is_object, only
 from rsqldb_engine.formats.cdc.events import either, fields_of
@@ -14,7 +14,7 @@ from rsqldb_engine.formats.cells import read_cells
 from rsqldb_engine.formats.json.columns import ColumnReader
 from rsqldb_engine.formats.json.members import find_members
 from rsqldb_engine.formats.json.parser import open_documents
-from rsqldb_engine.formats.json.writer import json_object
+from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.parsed import Parsed, Parser, errors_at, merged
 from rsqldb_engine.formats.protocols import DecodeOptions
 from rsqldb_engine.formats.text.spans import Spans, cut, values_of, without_carriage_returns
@@ -36,29 +36,26 @@ class KeyWriter:
         """Unless `is_plain`, text that would read as the key of another serializer is written as an object."""
         self._names = list(columns)
         # Minus zero equals zero, so both must give one key.
-        values = {
-            name: (
-                pl.when(pl.nth(n) == 0).then(pl.nth(n).abs()).otherwise(pl.nth(n)) if dtype.is_float() else pl.nth(n),
-                dtype,
-            )
-            for n, (name, dtype) in enumerate(columns.items())
-        }
-        self._object = json_object(values, None)
+        floats = [pl.nth(place) for place, dtype in enumerate(columns.values()) if dtype.is_float()]
+        self._zeros = [pl.when(value == 0).then(value.abs()).otherwise(value) for value in floats]
+        self._objects = JsonWriter(columns, None)
         self._bare = None
-        if len(values) == 1 and not (only := next(iter(values.values())))[1].is_nested():
-            text = to_text(*only, None)
+        if len(columns) == 1 and not (only := next(iter(columns.values()))).is_nested():
+            text = to_text(pl.first(), only, None)
             misread = r"^\s*\{|\r$" + ("" if is_plain else rf"|^\x00|{_JSON_STRING}|{_CONNECT_STRUCT}")
             self._bare = pl.when(text.str.contains(r"^[^{\x{FEFF}]") & ~text.str.contains(misread)).then(text)
 
     def write(self, frame: pl.DataFrame) -> Values:
         if not self._names:
             return Values.repeat("{}", frame.height)
-        frame = pl.DataFrame([frame[name] for name in self._names])
+        frame = project(frame, self._names)
+        frame = frame.with_columns(self._zeros) if self._zeros else frame
         if self._bare is None:
-            return values_of(frame.select(self._object).to_series())
+            return self._objects.write(frame)
         keys = frame.select(self._bare).to_series()
         if keys.has_nulls():
-            keys = overlay(keys, keys.is_null(), frame.filter(keys.is_null()).select(self._object).to_series())
+            objects = self._objects.write(frame.filter(keys.is_null()))
+            keys = overlay(keys, keys.is_null(), pl.Series(cut(objects.data, Spans.of(objects))))
         return values_of(keys)
 
 

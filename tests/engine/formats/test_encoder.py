@@ -1,4 +1,4 @@
-"""The writer's kernel spells a value as the expressions spell it within a nested value, byte for byte."""
+"""The writer's kernel, byte for byte against Python's `json` and the texts of casts."""
 
 import json
 import random
@@ -9,9 +9,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rsqldb_engine.formats.json.writer import JsonWriter, json_object
+from rsqldb_engine.formats.json.writer import JsonWriter
+from rsqldb_engine.formats.text.to_text import to_text
 
 FIRST_US, LAST_US = -62135596800 * 10**6, 253402300800 * 10**6 - 1
+ROW = pl.Struct({"a": pl.List(pl.List(pl.Int8)), "b": pl.String})
 LETTERS = [*map(chr, range(36)), *'\\"/\x7fé价😀\u2028', *"abc" * 10]
 
 
@@ -42,6 +44,8 @@ def random_frame(rng, rows):
             "price": column(lambda: Decimal(rng.randint(-(10**9), 10**9)) / 100, pl.Decimal(20, 2)),
             "flag": column(lambda: rng.random() < 0.5, pl.Boolean),
             "list": column(lambda: ["a\n", None], pl.List(pl.String)),
+            "row": column(lambda: {"a": rng.choice([None, [], [[1], None]]), "b": "é"}, ROW),
+            "map": column(lambda: rng.choice([{}, {'"': None, "k": {"a": [], "b": None}}]), pl.Map(pl.String, ROW)),
             "null": column(lambda: None, pl.Null),
         }
     )
@@ -51,22 +55,31 @@ def written(frame, zone=None, iso=False):
     return JsonWriter(frame.schema, zone, iso=iso).write(frame).to_list()
 
 
-def nested(frame, zone=None, iso=False):
-    members = {name: (pl.nth(place), dtype) for place, (name, dtype) in enumerate(frame.schema.items())}
-    return frame.select(json_object(members, zone, iso=iso).cast(pl.Binary)).to_series().to_list()
+def expected(frame, zone=None, iso=False):
+    def spelled(column):
+        if column.dtype.is_nested() or column.dtype in (pl.String, pl.Boolean):
+            return [json.dumps(value, ensure_ascii=False, separators=(",", ":")) for value in column.to_list()]
+        texts = column.to_frame().select(to_text(pl.first(), column.dtype, zone)).to_series().to_list()
+        texts = [text.replace(" ", "T") if iso and text else text for text in texts]
+        is_time = column.dtype.is_temporal()
+        return ["null" if not text else f'"{text}"' if is_time or text[-1] in "Ny" else text for text in texts]
+
+    names = [json.dumps(name, ensure_ascii=False) for name in frame.columns]
+    rows = zip(*map(spelled, frame), strict=True)
+    return [("{" + ",".join(map(":".join, zip(names, row, strict=True))) + "}").encode() for row in rows]
 
 
 @pytest.mark.parametrize("zone", [None, "UTC", "Asia/Shanghai"])
 def test_random_rows_whole_sliced_and_in_chunks(zone):
     frame = random_frame(random.Random(zone or ""), 700)
     for part in (frame, frame[3:], frame[11:12], frame[:0], frame[5:40].vstack(frame[100:203])):
-        assert written(part, zone) == nested(part, zone)
+        assert written(part, zone) == expected(part, zone)
     assert [json.loads(line)["text"] for line in written(frame, zone)] == frame["text"].to_list()
 
 
 def test_iso_8601_has_a_t():
     frame = random_frame(random.Random(1), 50)
-    assert written(frame, iso=True) == nested(frame, iso=True)
+    assert written(frame, iso=True) == expected(frame, iso=True)
     assert written(pl.DataFrame({"t": [datetime(2025, 1, 2)]}), iso=True) == [b'{"t":"2025-01-02T00:00:00.000"}']
 
 
@@ -84,12 +97,12 @@ def test_every_day_of_four_centuries_and_both_ends():
     days = np.arange(-25_567, 121_000) * 86400 * 10**6
     frame = pl.DataFrame({"t": np.array([*days, FIRST_US, LAST_US])}).cast(pl.Datetime("us"))
     lines = written(frame)
-    assert lines == nested(frame)
+    assert lines == expected(frame)
     assert lines[1000] == f'{{"t":"{datetime(1900, 1, 1) + timedelta(1000)}.000"}}'.encode()
     assert lines[-2:] == [b'{"t":"0001-01-01 00:00:00.000"}', b'{"t":"9999-12-31 23:59:59.999999"}']
 
 
 @pytest.mark.parametrize("time_us", [FIRST_US - 1, LAST_US + 1])
-def test_other_years_are_left_to_the_expressions(time_us):
+def test_years_before_1_and_after_9999(time_us):
     frame = pl.DataFrame({"t": [0, time_us]}).cast(pl.Datetime("us"))
-    assert JsonWriter(frame.schema, None).write(frame).to_list() == nested(frame)
+    assert JsonWriter(frame.schema, None).write(frame).to_list() == expected(frame)

@@ -43,15 +43,20 @@ _INLINE_BYTES = 12
 _LETTERS = np.zeros(128, np.int64)
 _LETTERS[list(b'"\\\b\f\n\r\t')] = list(b'"\\bfnrt')
 _HEXADECIMAL = np.array(list(b"0123456789abcdef"))
-_UNICODE_ESCAPE, _LINE_END, _INFINITY = (int.from_bytes(word, "little") for word in (b"\\u00", b"}\n", b"Infinity"))
+_UNICODE_ESCAPE, _INFINITY = (int.from_bytes(word, "little") for word in (b"\\u00", b"Infinity"))
 _ZEROS = 0x3030303030303030
 _RECIPROCAL = 2**90 // 10**8 + 1 - 2**64
 """A product with this, shifted by 90 bits, divides an unsigned word by 10**8."""
 _N, _Z = b"NZ"
 
 
-def join_objects(openings: Values, kinds: Sequence[int], columns: Sequence[pl.Series], separator: str = " ") -> Values:
-    """Each column follows its opening, a bracket or comma and its name. `separator` parts a date from its time."""
+def join_columns(
+    openings: Values, kinds: Sequence[int], columns: Sequence[pl.Series], closing: bytes, separator: str
+) -> tuple[Bytes, Integers]:
+    """The rows' texts end to end, and their offsets. `separator` parts a date from its time.
+
+    Each column follows its opening, such as a comma and its name. `closing`, of at most two bytes, ends a row.
+    """
     rows = len(columns[0])
     arrays = [_to_arrow(column, kind) for column, kind in zip(columns, kinds, strict=True)]
     bounds = openings.offsets.tolist()
@@ -65,10 +70,14 @@ def join_objects(openings: Values, kinds: Sequence[int], columns: Sequence[pl.Se
         room_bytes += rows * _VALUE_BYTES + (int(columns[place].estimated_size()) * 9 // 8 if kind <= FLOAT else 0)
     given = np.array(layouts), np.array(buffers), np.append(openings.data, np.zeros(VECTOR_BYTES, np.uint8))
     lines, offsets, row = np.empty(room_bytes, np.uint8), np.zeros(rows + 1, np.int64), 0
-    while (row := _write_objects(*given, ord(separator), row, lines, offsets)) < rows:
+    while (
+        row := _write_objects(
+            *given, int.from_bytes(closing, "little"), len(closing), ord(separator), row, lines, offsets
+        )
+    ) < rows:
         written, lines = lines[: offsets[row]], np.empty(4 * len(lines), np.uint8)
         lines[: len(written)] = written
-    return Values(lines[: offsets[-1]], offsets)
+    return lines[: offsets[-1]], offsets
 
 
 def _to_arrow(column: pl.Series, kind: int) -> Any:
@@ -162,6 +171,8 @@ def _write_objects(
     layouts: Integers,
     buffers: Integers,
     openings: Bytes,
+    closing: int,
+    closing_size: int,
     separator: int,
     first_row: int,
     lines: Out[Bytes],
@@ -214,6 +225,6 @@ def _write_objects(
                     to = _put_escaped(lines, to + 1, text, at, at + size)
                 put_byte(lines, to, QUOTE)
                 to += 1
-        put_word(lines, to, _LINE_END)
-        offsets[row + 1] = to = to + 2
+        put_word(lines, to, closing)
+        offsets[row + 1] = to = to + closing_size
     return len(offsets) - 1
