@@ -3,8 +3,8 @@
     python benchmarks/state_memory.py [--limit-mib 256] [--random-limit-mib 16] [--only PART]
 
 Every figure comes from a process of `rsqldb run` that reads JSON Lines of about 500 bytes a row. With recent keys, four
-rows in five bring a new key, and the others, like all references, go to one of the last 10,000. With random keys, every
-step reads nearly all the cold state, so the time grows with the square of the size; they have a limit of their own.
+rows in five bring a new key, and the others, like all references, go to one of the last 10,000. Random keys meet all of
+the cold state, and have a limit of their own. `growth` times them on a state of four times the size.
 """
 
 import argparse
@@ -130,6 +130,15 @@ def limit(folder: Path, limit_mib: int, recent: bool) -> list[bool]:
     return results
 
 
+def growth(folder: Path, limit_mib: int) -> list[bool]:
+    sizes, results = [write_events(folder, rows_for(times * limit_mib), recent=False) for times in (40, 160)], []
+    for name in ("join", "aggregate"):
+        small, large = (run_query(name, each, "--set", f"state.memory-limit={limit_mib}MiB").seconds for each in sizes)
+        figure = f"{large / small:.1f} ({large:.1f} s against {small:.1f} s)"
+        results.append(report(f"{name}, random keys: four times the state", figure, "at most 6", large <= 6 * small))
+    return results
+
+
 def restart(folder: Path, rows: int) -> list[bool]:
     """A join has stored all the events when it is started again, with 100 keys to look up all over them."""
     seconds = []
@@ -154,12 +163,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--limit-mib", type=int, default=256, help="the state is ten times this; other parts scale too")
     parser.add_argument("--random-limit-mib", type=int, default=16)
-    parser.add_argument("--only", choices=["checkpoints", "limit", "random", "restart"])
+    parser.add_argument("--only", choices=["checkpoints", "limit", "random", "growth", "restart"])
     options = parser.parse_args()
     parts = {
         "checkpoints": lambda folder: checkpoints(folder, rows_for(3 * options.limit_mib)),
         "limit": lambda folder: limit(folder, options.limit_mib, recent=True),
         "random": lambda folder: limit(folder, options.random_limit_mib, recent=False),
+        "growth": lambda folder: growth(folder, options.random_limit_mib),
         "restart": lambda folder: restart(folder, rows_for(3 * options.limit_mib)),
     }
     results = []

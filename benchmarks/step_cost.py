@@ -33,6 +33,7 @@ from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.joins.temporal import TemporalJoin
+from rsqldb_engine.operators.large_top_n import LargeTopN
 from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
@@ -40,6 +41,7 @@ from rsqldb_engine.operators.over.over import Over
 from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
+from rsqldb_engine.operators.windows.updating_sessions import UpdatingSessionAggregate
 from rsqldb_engine.state.scope import StateScope
 
 TARGET = 3.0
@@ -178,6 +180,28 @@ CASES = {
     "event-time temporal join": Case(lambda: TemporalJoin(kind="inner", deleted=None, **TEMPORAL), 2),
     "top-N": top("value", "time"),
     "top-N, updating, one key": top("value", "time", updating=True, one_key=True),
+    "top-N with a huge N, updating": Case(
+        lambda: LargeTopN(
+            schema=SCHEMA, partition=[], order=[SortKey("value"), SortKey("time")], limit=2_000_000, updating=True
+        ),
+        updating=True,
+    ),
+    "session aggregate, updating": Case(
+        lambda: UpdatingSessionAggregate(
+            schema=SCHEMA,
+            keys=["key"],
+            calls=calls("sum"),
+            time="time",
+            gap_us=10**9,
+            zone=None,
+            start="start",
+            end="end",
+            stamp=None,
+            labels={},
+        ),
+        updating=True,
+        one_key=True,
+    ),
     "window top-N": top("value", "time", partition=["key", "window"], closing=WINDOW),
     "deduplication": top(limit=1, first_wins=True),
     "upserts": Case(lambda: Upsert(schema=SCHEMA, key=["key"], deleted="gone", arrival=None, ttl_us=None)),

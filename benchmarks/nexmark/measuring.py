@@ -48,6 +48,7 @@ class Stopwatch:
         subprocess.run([sys.executable, "-m", "rsqldb_engine.kernels"], check=True)
 
     def measure(self, sql: str, *settings: str) -> Cost:
+        """A setting is `key=value`, or a whole option of `rsqldb run`."""
         start_up, whole = (
             sorted(_run(sql, folder, settings) for _ in range(self._rounds))[self._rounds // 2]
             for folder in (self._few, self._data)
@@ -58,5 +59,5 @@ class Stopwatch:
 
 def _run(sql: str, data: Path, settings: tuple[str, ...]) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:
-        options = [part for setting in settings for part in ("--set", setting)]
+        options = [setting if setting.startswith("--") else f"--set={setting}" for setting in settings]
         return process_cost([*command(sql, data, Path(scratch)), "--data", f"{scratch}/db", *options])

@@ -25,7 +25,8 @@ GROWING = {
 }
 TOPIC_ROUNDS = 3
 TRICKLE_ROUNDS = 3
-MEMORY_LIMIT = "state.memory-limit=1 GiB"
+MEMORY_LIMIT = "--memory-limit=1GiB"
+MAX_PEAK_MIB = 1280
 BOUNDED_STATE = {"q0", "q1", "q2", "q5", "q7", "q8", "q10", "q11", "q12", "q13", "q14", "q21", "q22"}
 TOPIC_TABLES = re.sub(r"WITH \(.*?\);", ";", TABLES)
 
@@ -72,8 +73,8 @@ def scale(data: Path, tenfold: Path, names: list[str]) -> None:
     for name in names or QUERIES:
         small, large = (stopwatch.measure(discarded(QUERIES[name]), MEMORY_LIMIT) for stopwatch in stopwatches)
         ratio, bounded = large.seconds / small.seconds, name in BOUNDED_STATE
-        memory = f"{large.peak_mib:5} MiB ({'target 700' if bounded else MEMORY_LIMIT})"
-        met = ratio <= 12 and (large.peak_mib < 700 or not bounded)
+        target_mib = 700 if bounded else MAX_PEAK_MIB
+        memory, met = f"{large.peak_mib:5} MiB (target {target_mib})", ratio <= 12 and large.peak_mib < target_mib
         print(f"{name:4} {large.seconds:6.1f} s, {ratio:4.1f} times (target 12), {memory}{verdict(met)}", flush=True)
 
 

@@ -20,6 +20,7 @@ from rsqldb_engine.connectors.protocols import DecodedBatch, Position, RawBatch,
 from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.core.batch import WEIGHT
+from rsqldb_engine.core.errors import StepCancelledError
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.runtime.offsets import SourceOffsets
 from rsqldb_engine.runtime.options import JobOptions
@@ -114,8 +115,11 @@ def trial(
             Store(background=False) as nowhere,
             open_task("trial", topology, options, rejects=RejectsTopic(nowhere, "sys.rejects")) as run,
         ):
+            run.cancel(_TRIAL_SECONDS)
             while not run.finished and collected.rows.height < _TRIAL_ROWS and time.monotonic() < deadline_s:
                 run.step()
+    except StepCancelledError:
+        pass
     except Error:  # Such as a function that can no longer be loaded, which the job's own error tells of.
         return collected.rows.clear()
     return collected.rows
@@ -127,7 +131,8 @@ class _Collected(Sink):
 
     def write(self, encoded: pl.DataFrame, sequence: int) -> None:
         added = encoded.filter(encoded[WEIGHT] > 0).drop(WEIGHT) if WEIGHT in encoded.columns else encoded
-        self.rows = pl.concat([self.rows, added], how="vertical_relaxed")
+        if self.rows.height < _TRIAL_ROWS:
+            self.rows = pl.concat([self.rows, added], how="vertical_relaxed")
 
 
 @dataclass(frozen=True, kw_only=True)
