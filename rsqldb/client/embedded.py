@@ -1,6 +1,6 @@
 """The `SqlClient` for a database in this process."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +15,7 @@ from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
 from rsqldb.session.script import PlannedJob, Script
 from rsqldb.session.session import Session
+from rsqldb.sql.ir.relations import Table
 from rsqldb_engine.api.environment import Environment, OpenEnvironment
 
 
@@ -50,9 +51,14 @@ class EmbeddedClient:
             self.environment.close()
             database.jobs.catch_up_before_closing()
 
-    def _catch_up_writers(self) -> None:
+    def _catch_up_writers(self, inputs: Collection[str]) -> None:
+        """Each name is that of a topic or of a path."""
         jobs = self.session.database.jobs
-        jobs.catch_up_before_closing() if self.session.is_closed else jobs.catch_up_all()
+        if self.session.is_closed:
+            jobs.catch_up_before_closing()
+        else:
+            files = [Table("", (), options={"connector": "filesystem", "path": name}) for name in inputs]
+            jobs.catch_up([*(Table(name, ()) for name in inputs), *files])
 
 
 @contextmanager

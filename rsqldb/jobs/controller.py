@@ -302,8 +302,9 @@ class JobController:
         self.cancel(old.name)
         if new.pending == "keep":
             self._replay_step_log(old.name)
-            if unfinished := self._staged_sinks(old):  # What it has staged is of the old plan.
-                new = replace(new, pending="rebuild", staged=tuple(sorted({*unfinished, *new.staged})))
+            if new.staged and (others := set(self._staged_sinks(old)) - set(new.staged)):
+                # Staging starts over, so the sinks that an unfinished change has staged need their rows again.
+                new = replace(new, pending="rebuild", staged=tuple(sorted({*others, *new.staged})))
         elif new.pending == "rebuild":
             with suppress(JobError):
                 self._replay_step_log(old.name)

@@ -2,7 +2,7 @@
 
 import threading
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,8 +41,8 @@ class Environment:
 
     open: Callable[[], AbstractContextManager[OpenEnvironment]]
     kept: bool
-    catch_up_writers: Callable[[], None] = lambda: None
-    """Waits for the other jobs that write its topics."""
+    catch_up_writers: Callable[[Collection[str]], None] = lambda inputs: None
+    """Waits for the other jobs that write these topics or paths."""
     runs: dict[object, Callable[[], None]] = field(default_factory=dict)
     """For each running job, the function that ends it. A durable job stands under its name."""
 

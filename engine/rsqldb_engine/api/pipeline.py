@@ -68,6 +68,7 @@ class Pipeline:
         self._options = JobOptions(max_rows=max_rows or JobOptions.max_rows, fail_on_reject=on_error == "fail")
         self._environment = self._environment_at(folder)
         self._ends: list[StreamNode] = []
+        self._inputs: list[str] = []
         self._ray_address = ray_address
         self._scaling = self._scaled_to(parallelism)
         self._identity: fingerprint.PipelineFingerprint | None = None
@@ -275,6 +276,7 @@ class Pipeline:
             upgrade=upgrade,
             in_background=in_background,
             scaling=self._scaling,
+            inputs=self._inputs,
         )
         return self._running
 
@@ -288,7 +290,7 @@ class Pipeline:
 
     def _catch_up(self, running: JobHandle) -> None:
         """Unlike a query, it waits through transient errors."""
-        self._environment.catch_up_writers()
+        self._environment.catch_up_writers(self._inputs)
         while not running.catch_up():
             running.wait(0.1)
         if running.has_ended:

@@ -15,6 +15,7 @@ from rsqldb_engine.api.graph import StreamNode, build_topology
 from rsqldb_engine.jobs.handle import JobHandle, Wording
 from rsqldb_engine.jobs.runner import JobRunner
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
+from rsqldb_engine.topology import SourceNode, Topology
 
 _log = logging.getLogger("rsqldb")
 
@@ -50,16 +51,26 @@ def open_job(
     in_background: bool = False,
     scaling: ParallelismConfig | None = None,
     on_end: Callable[[], None] = lambda: None,
+    inputs: list[str] | None = None,
 ) -> JobHandle:
     """A job that is ready to start, and holds its environment open until it ends.
 
     With `upgrade`, which prepares its stored state, the job is kept. A job `in_background` logs its own failure.
+    `inputs` gets the names of its sources, once they are known.
     """
+
+    inputs = [] if inputs is None else inputs
+
+    def build() -> Topology:
+        topology = build_topology(ends, opened.store, input_ends=options.mode == "drain" and not upgrade)
+        inputs[:] = [node.source.name for node in topology.nodes if isinstance(node, SourceNode)]
+        environment.catch_up_writers(inputs)
+        return topology
 
     def close() -> None:
         """For a program that is ending."""
         if in_background:
-            environment.catch_up_writers()
+            environment.catch_up_writers(inputs)
             handle.catch_up_unless_stalled()
         handle.stop()
 
@@ -82,11 +93,9 @@ def open_job(
             raise PipelineError(f"{name} is running already")
         held.callback(environment.runs.pop, key)
         opened = held.enter_context(environment.use())
-        environment.catch_up_writers()
         home = opened.home if upgrade else None
         if upgrade and home:
             upgrade(home)
-        build = partial(build_topology, ends, opened.store, input_ends=options.mode == "drain" and not upgrade)
         job = JobRunner(name, build, options, rejects=opened.rejects, home=home, scaling=scaling)
         handle = JobHandle(job, name, _WORDING, partial(_log.warning, "%s"), release, warns_as_it_runs=True)
         atexit.register(close)

@@ -19,8 +19,8 @@ def check_input_is_whole(prepared: PreparedScript, job: str, reads: Iterable[Tab
     record = database.jobs.records.get(job)
     if prepared.settings["on-expired"] == "skip" or not (record and record.plan and database.jobs.has_history(record)):
         return
-    read_before = {(table.name, table.storage) for table in lineage.tables_of(record).reads}
-    tables = {descriptor_of(each).location(each): each for each in reads if (each.name, each.storage) in read_before}
+    read_before = set(map(_rows_of, lineage.tables_of(record).reads))
+    tables = {descriptor_of(table).location(table): table for table in reads if _rows_of(table) in read_before}
     topology = database.jobs.topology(record)
     sources = [node.source for node in topology.nodes if isinstance(node, SourceNode)]
     for source, offsets in zip(sources, job_progress(database, record, topology)[1], strict=True):
@@ -32,6 +32,10 @@ def check_input_is_whole(prepared: PreparedScript, job: str, reads: Iterable[Tab
                 "expired, so the result would lack them. To go on without them: SET 'on-expired' = 'skip'",
                 place,
             )
+
+
+def _rows_of(table: Table) -> tuple[str | None, str | None]:
+    return descriptor_of(table).location(table), table.storage
 
 
 def _can_expire(prepared: PreparedScript, table: Table) -> bool:

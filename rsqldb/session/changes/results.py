@@ -215,10 +215,6 @@ def _follow(
 
 
 def _takes_difference(job: JobRecord, plan: planner.Plan, inputs: Mapping[str, Effect]) -> bool:
-    """Changes to old rows come behind the watermark, so a job that goes by their event time would drop them."""
-    scans = (node for node in nodes_of(plan.outputs) if isinstance(node, Scan))
-    if any(scan.event_time and scan.table.time_columns and scan.table.name.casefold() in inputs for scan in scans):
-        return False
     is_same = comparison.compute_the_same(planner.unpack(job.plan).outputs, plan.outputs)
     return is_same and all(effect.in_place for effect in inputs.values())
 
@@ -235,11 +231,12 @@ def _compute(
 ) -> Effect:
     jobs, sql, place = prepared.database.jobs, definition.sql, definition.sql.start
     is_view, has_state = definition.table.view_key is not None, bool(job and jobs.has_history(job))
-    in_place = has_state and old is not None and _updates_in_place(old, definition.table)
+    had_job = has_state or bool(old and old.storage and prepared.database.kept)
+    in_place = had_job and old is not None and updates_in_place(prepared, old, definition.table)
     table = replace(definition.table, storage=_storage(prepared, definition.table, old if in_place else None))
     plan = plan_with(prepared, definition, table)
     name = table.name if is_view else job.name if job else matching.job_name(prepared, [table], sql)
-    record = planning.record_of(prepared, plan, sql, name)
+    record = replace(planning.record_of(prepared, plan, sql, name), staged=(0,) * in_place)
     if job:
         check_input_is_whole(prepared, job.name, plan.tables, place)
         upgrade = (
@@ -269,8 +266,12 @@ def _compute(
     return Effect(in_place, is_ready=is_beside and not in_place)
 
 
-def _updates_in_place(old: Table, new: Table) -> bool:
-    return bool(old.primary_key or old.changelog) and can_go_on_in(old, new)
+def updates_in_place(prepared: PreparedScript, old: Table, new: Table) -> bool:
+    """Changes to old rows come behind the watermark, so a job that goes by their event time would drop them."""
+    plans = (planner.unpack(job.plan) for job in prepared.jobs.values() if job.plan and topic_of(old) in job.topics)
+    scans = (node for plan in plans for node in nodes_of(plan.outputs) if isinstance(node, Scan))
+    is_read_by_time = any(scan.event_time and topic_of(scan.table) == topic_of(old) for scan in scans)
+    return bool(old.primary_key or old.changelog) and can_go_on_in(old, new) and not is_read_by_time
 
 
 def can_go_on_in(old: Table, new: Table) -> bool:

@@ -194,15 +194,11 @@ def _rewind(
     mode, confirmed, place = session.mode_for(record, "follow"), command.confirmed, command.name.start
     plan = planner.unpack(record.plan)
     staged, sink = upgrades.keyed_sinks(plan), lineage.tables_of(record).writes[0]
-    if record.owns_sink and topic_of(sink) and not (sink.storage and (sink.primary_key or sink.changelog)):
+    if record.owns_sink and topic_of(sink) and not (sink.storage and results.updates_in_place(prepared, sink, sink)):
         _recompute(prepared, record, command)
         return
     if confirmed and (staged or any(map(state_of, nodes_of(plan.outputs)))):
         check_input_is_whole(prepared, name, plan.tables, place)
-    if confirmed and record.owns_sink and sink.time_columns:
-        results.update_dependants(
-            prepared, {sink.name.casefold(): results.Effect(in_place=True, is_ready=False)}, place
-        )
 
     def rewind() -> tuple[list[str], JobHandle | None]:
         was_running = jobs.is_running(name)

@@ -140,7 +140,7 @@ def _gaps_of(database: Database, job: JobRecord) -> Iterator[str]:
     status, name = database.jobs.status(job), quoted_text(job.name)
     if job.view and status in ("stopped", "failed", "paused", "retrying"):
         yield f"the view {job.writes[0]} may be out of date, as its job is {status}; see EXPLAIN JOB {name}"
-    elif status in ("failed", "paused", "retrying"):
+    elif status in ("failed", "paused", "retrying") or (job.owns_sink and (status == "stopped" or job.pending)):
         yield f"{', '.join(job.writes)} may be out of date, as {job.label} is {status}; see EXPLAIN JOB {name}"
     with suppress(Error):  # The job's broker is down, or its plan cannot be built.
         if rejected := rejected_rows(database, job):

@@ -68,6 +68,7 @@ def test_only_a_query_that_reads_the_job_waits_for_it(db, gate):
         waiting = pool.submit(rows, db, "SELECT n FROM slow")
         db.produce("b", [{"n": 2}])
         assert rows(db, "SELECT n FROM quick") == [(2,)]
+        assert db.pipeline().from_sql("quick").collect().rows() == [(2,)]
         assert len(db.query("SHOW JOBS")) == len(db.query("SELECT * FROM sys.jobs")) == 2
         db.execute("DROP MATERIALIZED VIEW quick")
         assert not waiting.done()

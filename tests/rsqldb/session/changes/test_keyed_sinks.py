@@ -82,6 +82,14 @@ def test_keep_is_refused_where_the_state_would_mean_something_else(db, old, new)
     db.refuses(f"SET 'pipeline.on-change' = 'keep'; INSERT INTO o {new}", "not possible")
 
 
+def test_a_stopped_job_keeps_its_state_through_two_changes(db):
+    db.execute(f"{SINK}; {SUMS} > 2")
+    db.expire("t")
+    db.change("keep", f"STOP JOB o; {SUMS} > 7")
+    db.change("keep", f"{SUMS} < 7; RESUME JOB o")
+    assert db.rows("o") == [("a", 1), ("b", 5)]
+
+
 def test_a_rewind_to_an_offset_keeps_the_keys_before_it(db):
     db.execute(f"{SINK}; INSERT INTO o SELECT k, v FROM t; REWIND JOB o TO OFFSET 2 CONFIRM")
     assert db.rows("o") == [("a", 1), ("b", 5), ("c", 9)]

@@ -208,3 +208,28 @@ def test_a_subscriber_gets_the_difference_when_a_view_moves_to_a_new_topic(db):
         db.execute(ROWS.format("").replace("SELECT k,", "SELECT v AS k,"))
         with pytest.raises(rsqldb.Error, match="cannot follow the change to m"):
             take(1)
+
+
+@pytest.mark.parametrize("watermark", ["", ", WATERMARK FOR ts AS ts"])
+@pytest.mark.parametrize("emit", ["", "EMIT CHANGES"])
+@pytest.mark.parametrize("kind", ["MATERIALIZED VIEW", "TABLE"])
+def test_windows_over_a_replaced_results_windows_lose_no_row(db, watermark, emit, kind):
+    minutes = f"""CREATE OR REPLACE {kind} m AS SELECT window_start, window_time AS ts, SUM(v * {{}}) AS v
+        FROM TUMBLE(TABLE e, DESCRIPTOR(ts), INTERVAL '1' MINUTE)
+        GROUP BY window_start, window_end, window_time {emit}"""
+    db.execute(f"""CREATE TABLE e (ts TIMESTAMP(3), v INT{watermark}); {minutes.format(1)};
+        CREATE MATERIALIZED VIEW h AS SELECT window_start, SUM(v) AS v
+        FROM TUMBLE(TABLE (SELECT ts, v FROM m), DESCRIPTOR(ts), INTERVAL '1' HOUR)
+        GROUP BY window_start, window_end""")
+    db.produce("e", [{"ts": f"2025-01-01 {time}:00", "v": 1} for time in ("00:01", "00:02", "01:01", "03:00", "03:05")])
+    assert db.rows("SELECT v FROM h WHERE HOUR(window_start) < 2") == [(1,), (2,)]
+    db.execute(minutes.format(3))
+    assert db.rows("SELECT v FROM h WHERE HOUR(window_start) < 2") == [(3,), (6,)]
+    assert db.rows("sys.rejects") == []
+
+
+def test_a_keyed_table_whose_job_was_dropped_is_filled_again_under_its_readers(db):
+    table = "CREATE TABLE x AS SELECT k, SUM(v) AS s FROM t WHERE v > {} GROUP BY k"
+    db.execute(f"{table.format(0)}; CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT); INSERT INTO o SELECT * FROM x")
+    db.execute(f"DROP JOB x; {table.format(6)}")
+    assert db.rows("x") == db.rows("o") == [("c", 9)]
