@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache, cached_property, update_wrapper
 from importlib import import_module
 from pathlib import Path
+from pickle import UnpicklingError
 from types import CodeType, FunctionType
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -113,7 +114,7 @@ class Kernel(Compiled):
 
         class Announcer(event.Listener):
             def on_start(self, event: Any) -> None:
-                _announce_compiling()
+                _announce_compiling(is_cached=dispatcher.stats.cache_path is not None)
 
             def on_end(self, event: Any) -> None:
                 pass
@@ -127,15 +128,29 @@ class Kernel(Compiled):
         with suppress(RuntimeError):
             dispatcher.enable_caching()
         with event.install_listener("numba:compile", Announcer()):
-            dispatcher.compile(self.signature())
+            try:
+                _compile(dispatcher, self.signature())
+            except (EOFError, UnpicklingError):  # A power cut has left a file of the cache unfinished.
+                dispatcher.recompile()  # It empties the cache.
+                _compile(dispatcher, self.signature())
         dispatcher.disable_compile()
         return cast(Callable[..., Any], dispatcher)
 
 
+def _compile(dispatcher: Any, signature: Any) -> None:
+    try:
+        dispatcher.compile(signature)
+    except OSError:
+        if not dispatcher.signatures:  # Otherwise only saving it has failed, as on a full disk.
+            raise
+
+
 @cache
-def _announce_compiling() -> None:
+def _announce_compiling(*, is_cached: bool) -> None:
+    later = "The code is cached, so later runs do not wait."
+    advice = "To keep the code for later runs, set NUMBA_CACHE_DIR to a folder that can be written."
     logging.getLogger("rsqldb.kernels").warning(
-        "Compiling for this machine, which takes a few seconds. The code is cached, so later runs do not wait."
+        "Compiling for this machine, which takes a few seconds. %s", later if is_cached else advice
     )
 
 

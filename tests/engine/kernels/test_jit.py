@@ -79,7 +79,12 @@ def test_the_cache_serves_until_a_constant_or_the_bounds_check_changes(tmp_path)
     assert (result, said.startswith("Compiling for this machine")) == ("1", True)
     assert list((tmp_path / "user").rglob("*.nbc"))
     assert run(0) == ("1", "")
+    for suffix in ("nbc", "nbi"):
+        next((tmp_path / "user").rglob(f"*.{suffix}")).write_bytes(b"")
+        assert run(0)[0] == "1"
+    assert run(0) == ("1", "")
     (tmp_path / "constants.py").write_text("STEP = 2")
     assert run(0)[0] == "2"
     assert "IndexError" in run(1, NUMBA_BOUNDSCHECK="1")[1]
-    assert run(0, XDG_CACHE_HOME=str(tmp_path / "__pycache__"))[0] == "2"
+    result, said = run(0, XDG_CACHE_HOME=str(tmp_path / "__pycache__"))
+    assert (result, "set NUMBA_CACHE_DIR" in said) == ("2", True)
