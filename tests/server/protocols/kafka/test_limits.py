@@ -32,7 +32,7 @@ def test_what_is_named_many_times_is_answered_once(client, topic):
 def test_a_commit_does_not_search_all_topics(tmp_path, monkeypatch):
     with wired(tmp_path, "kafka") as api, raw.Client(api.ports["kafka"]) as client:
         api.store.create_topic("t")
-        monkeypatch.setattr(topic_registry, "near_miss", lambda name, _: searched.append(name) or "")
+        monkeypatch.setattr(topic_registry, "did_you_mean", lambda name, _: searched.append(name) or "")
         searched, request = [], OffsetCommitRequest(group_id="g", topics=[("t", [(0, 1, -1, "")])])
         assert client.ask(request, 7).topics[0].partitions[0].error_code == 0
         assert searched == []
