@@ -17,7 +17,7 @@ from pathlib import Path
 
 from pyflink.common import Configuration
 from pyflink.table import EnvironmentSettings, TableEnvironment
-from suite import QUERIES, TABLES
+from suite import QUERIES, TABLES, WITH_PATTERNS
 
 CORES = len(os.sched_getaffinity(0))
 WARM_UP = ["q0", "q17"]
@@ -85,7 +85,7 @@ def main(data: Path, backend: str, names: list[str]) -> None:
             seconds(env, QUERIES[name])
         for name in names or QUERIES:
             try:
-                outcome = {"seconds": round(seconds(env, QUERIES[name]), 2)}
+                outcome = {"seconds": round(seconds(env, WITH_PATTERNS[name]), 2)}
             except Exception as error:  # Flink refuses some of the queries
                 outcome = {"refused": re.findall(r"Exception: (.*)", str(error))[-1][:200]}
             print(json.dumps({"query": name, "backend": backend, **outcome}), flush=True)

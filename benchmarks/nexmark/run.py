@@ -17,7 +17,7 @@ from statistics import geometric_mean
 from batch import duckdb_seconds
 from chart import bar_chart
 from measuring import Stopwatch, discarded
-from suite import HERE, QUERIES
+from suite import HERE, QUERIES, WITH_PATTERNS
 
 FLINK = "apache-flink==2.3.*"
 PEERS = {"duckdb": "DuckDB", "rocksdb": "Flink, RocksDB state", "hashmap": "Flink, heap state"}
@@ -56,7 +56,7 @@ def race(stopwatch: Stopwatch, peers: dict[str, dict[str, float | None]], names:
     print("| query | RSQLDB s | busy cores | MiB |", *(f"{PEERS[peer]} s | ratio |" for peer in peers))
     print("|---|" + "--:|" * (3 + 2 * len(peers)))
     for name in names:
-        seconds, peak_mib, cpu_seconds = stopwatch.measure(discarded(QUERIES[name]))
+        seconds, peak_mib, cpu_seconds = stopwatch.measure(discarded(WITH_PATTERNS[name]))
         ours[name] = seconds
         cells = [name, f"{seconds:.2f}", f"{cpu_seconds / seconds:.1f}", str(peak_mib)]
         for peer, times in peers.items():

@@ -10,10 +10,12 @@ TABLES = (HERE / "tables.sql").read_text()
 
 
 def read_queries(name: str) -> dict[str, str]:
-    return dict(re.findall(r"^-- (q\d+):[^\n]*\n(.*?);", (HERE / name).read_text(), re.M | re.S))
+    return dict(re.findall(r"^-- ([pq]\d+):[^\n]*\n(.*?);", (HERE / name).read_text(), re.M | re.S))
 
 
 QUERIES = read_queries("queries.sql")
+WITH_PATTERNS = QUERIES | read_queries("patterns.sql")
+"""Nexmark has no row patterns. Ours run only when they are named, and DuckDB cannot run them."""
 
 
 def command(sql: str, data: Path, scratch: Path) -> list[str]:

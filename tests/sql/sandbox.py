@@ -111,7 +111,7 @@ class Sandbox:
         self.database.store.create_topic(topic, exist_ok=True)
         self.database.store.write(topic, Messages.of(values, keys=keys))
 
-    def plan(self, select):
+    def plan(self, select, **options):
         select = parse_script(select)[0].body if isinstance(select, str) else select
         settings = self.session.settings
         catalog = Catalog(self.database.catalog.records, self.session.temporary)
@@ -121,7 +121,7 @@ class Sandbox:
             return planner.plan_inserts(
                 [planner.Insert(catalog.table(insert.table), (), insert.select.query)], catalog, chosen
             )
-        return planner.plan_select(select.query, catalog, chosen, emit_changes=select.emit_changes)
+        return planner.plan_select(select.query, catalog, chosen, emit_changes=select.emit_changes, **options)
 
     def rejects(self):
         frames = self.execute("SELECT reason, message FROM sys.rejects")

@@ -30,6 +30,7 @@ CHECKS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     operators.empty_filters,
     operators.empty_temporal_filters,
     operators.unmatched_joins,
+    operators.unmatched_patterns,
     waiting.open_windows,
     waiting.revisable_windows,
     operators.growing_state,

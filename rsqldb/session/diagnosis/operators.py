@@ -12,7 +12,7 @@ from rsqldb.session.diagnosis.evidence import Evidence, Stage
 from rsqldb.session.diagnosis.model import Finding
 from rsqldb.sql.functions import show
 from rsqldb.sql.ir import table_options
-from rsqldb.sql.ir.expressions import TRUE, columns_of, conjuncts
+from rsqldb.sql.ir.expressions import TRUE, columns_of, conjuncts, substitute
 from rsqldb.sql.plan import nodes
 from rsqldb.sql.plan.properties.changes import is_updating
 from rsqldb.sql.plan.state import state_of
@@ -166,6 +166,28 @@ def _of_other_conditions(evidence: Evidence, stage: Stage, node: nodes.Binary) -
         reasons.append("their times are too far apart")
     problem = f"No pair of rows meets the join's whole condition{': ' * bool(reasons)}{', or '.join(reasons)}."
     return [Finding("unmatched-condition", stage.place, problem, evidence.start_again("Mend the condition"))]
+
+
+def unmatched_patterns(evidence: Evidence) -> Iterator[Finding]:
+    for stage in evidence.stages:
+        node = stage.planned
+        if not isinstance(node, nodes.MatchRecognize) or not stage.stops_rows or stage.rejects_all:
+            continue
+        if evidence.values(node, [TRUE]).height:
+            continue  # Its matches wait for the watermark.
+        problem = f"The pattern has no match in {counted(stage.counted.rows_in, 'row')}."
+        of_row = {
+            term.output: term.argument
+            for term in node.terms
+            if term.argument and (term.kind, term.variable, term.offset) == ("last", None, 0)
+        }
+        for variable in node.variables[:_MAX_TRIED_CONDITIONS]:
+            fitting = nodes.Filter(node.input, substitute(variable.condition, of_row))
+            if columns_of(variable.condition) <= of_row.keys() and not evidence.values(fitting, [TRUE]).height:
+                problem += f" No row fits {variable.name}: {show(variable.condition)} is never true."
+        advice = evidence.start_again("Mend the pattern or its conditions")
+        advice += " A match's rows must be consecutive, and a greedy variable gives no row back."
+        yield Finding("unmatched-pattern", stage.place, problem, advice)
 
 
 def growing_state(evidence: Evidence) -> Iterator[Finding]:

@@ -59,7 +59,7 @@ def lower_emit(node: nodes.EmitOnWatermark, stream: LoweredNode, builder: Topolo
     return builder.operator(node, operator, stream, columns=stream.columns)
 
 
-def _call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
+def call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
     return {
         "function": call.function,
         "argument": name_of(call.argument),
@@ -77,7 +77,7 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
     shared: dict[str, Any] = {
         "schema": {column.name: column.type.dtype for column in stream.columns if column in node.uses},
         "keys": names(node.keys),
-        "calls": [AggregateCall(**_call_arguments(call), order=sort_keys(call.order)) for call in node.calls],
+        "calls": [AggregateCall(**call_arguments(call), order=sort_keys(call.order)) for call in node.calls],
         "labels": labels(node.columns),
     }
     windowing = node.windowing
@@ -108,7 +108,7 @@ def lower_over(node: nodes.Over, stream: LoweredNode, builder: TopologyBuilder) 
         return stream
     calls = [
         OverCall(
-            **_call_arguments(call),
+            **call_arguments(call),
             frame=Frame(call.unit, call.start, call.end),
             offset=call.offset,
             default=name_of(call.default),

@@ -4,6 +4,7 @@ from rsqldb.sql.connector_factory import ConnectorFactory
 from rsqldb.sql.lowering import aggregates, calc, connectors, joins
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
 from rsqldb.sql.lowering.external_lookups import external_lookups
+from rsqldb.sql.lowering.match_recognize import lower_match_recognize
 from rsqldb.sql.lowering.temporal_filter import lower_temporal_filter
 from rsqldb.sql.optimizer.prune_columns import needed_columns
 from rsqldb.sql.plan import nodes
@@ -74,6 +75,8 @@ def _operator(
             return aggregates.lower_aggregate(node, inputs[0], builder)
         case nodes.Over():
             return aggregates.lower_over(node, inputs[0], builder)
+        case nodes.MatchRecognize():
+            return lower_match_recognize(node, inputs[0], builder)
         case nodes.TopN():
             return aggregates.lower_top_n(node, inputs[0], builder)
     raise AssertionError(node)

@@ -25,6 +25,7 @@ from rsqldb.sql.plan.nodes import (
     EventTime,
     Interval,
     Join,
+    MatchRecognize,
     Node,
     Over,
     Scan,
@@ -106,7 +107,7 @@ def _timed(node: Node) -> Node:
             return replace(node, closing=_closing(node.input, node.keys))
         case TopN(first_wins=False):
             return replace(node, closing=_closing(node.input, node.partition))
-        case Over(order=(first, *_)) if not first.descending:
+        case Over(order=(first, *_)) | MatchRecognize(order=(first, *_)) if not first.descending:
             return replace(node, timing=_timing(node.input, first.column))
         case Join():
             return _interval_join(node)
@@ -201,7 +202,7 @@ def _judged_inputs(node: Node) -> Iterator[tuple[Node, TimeAttribute | None]]:
     match node:
         case Window():
             yield node.input, node.windowing.timing
-        case Over():
+        case Over() | MatchRecognize():
             yield node.input, node.timing
         case Binary(interval=Interval(left, right)):
             yield from ((node.left, left), (node.right, right))

@@ -13,6 +13,7 @@ from rsqldb.sql.plan.nodes import (
     FOLLOW_ORDER,
     Aggregate,
     Filter,
+    MatchRecognize,
     MaterializeNonDeterministic,
     Node,
     Over,
@@ -40,6 +41,9 @@ def _settled(node: Node) -> Node:
             if len(node.order) == 1 and is_processing_time(node.input, node.order[0].column):
                 ties = tuple(replace(tie, descending=node.order[0].descending) for tie in ties)
                 node = replace(node, calls=tuple(map(_without_peers, node.calls)))
+            return replace(node, input=source, ties=ties)
+        case MatchRecognize():
+            source, ties = _by_arrival(node.input, any_order=True)
             return replace(node, input=source, ties=ties)
         case Aggregate() if any(call.function in FOLLOW_ORDER for call in node.calls):
             source, ties = _by_arrival(node.input, any_order=False)

@@ -1,7 +1,7 @@
 """Give an event time to the tables that declare no WATERMARK.
 
 A stored result inherits the time columns of its query, and the one that this query uses is chosen. In any other table,
-the column that a window names is the event time.
+the column that a window or a row pattern names is the event time.
 
     Window by ts       =>     Window by ts
       Scan t                    Scan t, windows triggered by ts
@@ -17,6 +17,7 @@ from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
     EventTime,
+    MatchRecognize,
     Node,
     Over,
     Scan,
@@ -33,7 +34,7 @@ from rsqldb.sql.plan.properties.times import as_time_of
 def infer_event_time(outputs: Sinks) -> Sinks:
     mode, every = outputs[0].runtime_mode, nodes_of(outputs)
     chosen: dict[Node, EventTime] = {}
-    for node in sorted(every, key=lambda node: not isinstance(node, Window)):
+    for node in sorted(every, key=lambda node: not isinstance(node, Window | MatchRecognize)):
         for scan, time in _times_used(node):
             is_declared = scan.event_time and not any(each.revisable for each in scan.table.time_columns)
             if scan not in chosen and (event_time := scan.event_time if is_declared else _event_time(scan, time, node)):
@@ -57,7 +58,7 @@ def _times_used(node: Node) -> Iterator[tuple[Scan, Expression]]:
             columns = [node.windowing.time]
         case Aggregate(keys=keys) | TopN(partition=keys):
             columns = list(keys)
-        case Over(order=(first, *_)):
+        case Over(order=(first, *_)) | MatchRecognize(order=(first, *_)):
             columns = [first.column]
         case TemporalJoin():
             columns = [node.as_of]
@@ -82,7 +83,8 @@ def _event_time(scan: Scan, time: Expression, user: Node) -> EventTime | None:
     }
     found = stored.get(made) if isinstance(made := underlying_time(time), Column) else None
     if found is None:
-        return EventTime(time, time, "revisable") if isinstance(user, Window) and columns_of(time) else None
+        names_time = isinstance(user, Window) or (isinstance(user, MatchRecognize) and time.type.is_timestamp)
+        return EventTime(time, time, "revisable") if names_time and columns_of(time) else None
     if isinstance(user, Aggregate | TopN) and not found.is_window_bound:
         return None
     anchor = as_time_of(columns[found.anchor])

@@ -9,7 +9,7 @@ from typing import Any
 
 from rsqldb.sql.ir.expressions import Column, Literal
 from rsqldb.sql.plan.graph import Sinks, nodes_of, transform
-from rsqldb.sql.plan.nodes import Node
+from rsqldb.sql.plan.nodes import MatchRecognize, Node
 from rsqldb.sql.plan.state import state_of
 
 
@@ -17,6 +17,7 @@ def number_columns(outputs: Sinks) -> Sinks:
     nodes = nodes_of(outputs)
     stateful = [part for node in nodes if state_of(node) for part in (*node.inputs, node)]
     columns = dict.fromkeys(column for node in stateful + nodes for column in node.columns)
+    columns |= dict.fromkeys(term.output for node in nodes if isinstance(node, MatchRecognize) for term in node.terms)
     numbered = {column: replace(column, id=number) for number, column in enumerate(columns, 1)}
 
     def renumbered(value: Any) -> Any:

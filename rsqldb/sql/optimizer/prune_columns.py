@@ -16,6 +16,7 @@ from rsqldb.sql.plan.nodes import (
     ConstantRows,
     Filter,
     Join,
+    MatchRecognize,
     MaterializeNonDeterministic,
     Node,
     Over,
@@ -60,7 +61,7 @@ def needed_columns(outputs: Sinks) -> dict[Node, Needed]:
 def _wanted(node: Node, needed: Needed) -> Needed:
     if isinstance(node, ChangelogNormalize) and not node.key and (node.arrival or needed & _event_metadata(node)):
         return set(node.input.columns)  # Which of two rows a delete retracts shows only in all their columns.
-    return node.uses if isinstance(node, Project | Aggregate | Sink) else node.uses | needed
+    return node.uses if isinstance(node, Project | Aggregate | MatchRecognize | Sink) else node.uses | needed
 
 
 def _event_metadata(node: ChangelogNormalize) -> Needed:
@@ -118,6 +119,12 @@ def _trimmed(node: Node, needed: Needed) -> Node:
         case Over():
             over = replace(node, calls=tuple(call for call in node.calls if call.output in needed))
             return over if over.calls or over.timing else node.input
+        case MatchRecognize():
+            # A match needs a column, though only its count may be wanted.
+            outputs = tuple(filter(kept, node.outputs)) or node.outputs[:1]
+            tested = columns_of(*(variable.condition for variable in node.variables))
+            terms = tuple(term for term in node.terms if term.output in tested or term.output in outputs)
+            return replace(node, outputs=outputs, terms=terms)
         case TopN():
             return replace(node, rank=kept(node.rank))
         case Join(kind="mark", interval=None) if node.mark not in needed:

@@ -1,7 +1,7 @@
 """Fills a script's variables (`${name}`) and parameters (`?`, `$1`) with their values."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from rsqldb.common.errors import SqlError, SqlText, near_miss
@@ -12,6 +12,9 @@ _UNCLOSED_COMMENT = r"/\*(?!\+)[\s\S]*"  # Taken whole, or each later one would 
 _PIECE = re.compile(
     rf"(?P<quoted>{STRING}|{QUOTED})|{COMMENT}|{_UNCLOSED_COMMENT}"
     rf"|(?P<variable>{_VARIABLE.pattern})|(?P<parameter>\?|(?<![\w$])\$[0-9]{{1,5}}\b)"
+)
+_PIECE_OR_PATTERN = re.compile(
+    rf"{_PIECE.pattern}|(?P<clause>\bMATCH_RECOGNIZE\b)|(?P<pattern>\bPATTERN\s*\()|[()]", re.IGNORECASE
 )
 _UNSAFE = re.compile(rf"""{STRING}|{QUOTED}|(--|/\*|\*/|[;'"`])""")
 _UNSAFE_USES = {";": "end the statement", "--": "open a comment", "/*": "open a comment", "*/": "close a comment"}
@@ -36,7 +39,7 @@ def fill(
         done = piece.end()
         if piece["quoted"]:
             filled.add(_fill_quoted(piece, variables, script))
-        elif piece["parameter"]:
+        elif piece.start() in numbers:
             filled.add_literal(parameters[numbers[piece.start()]], text[done : done + 2])
         elif piece["variable"]:
             value = _value(name := piece[0][2:-1], variables, script, piece.start())
@@ -78,7 +81,7 @@ class _FilledText:
 
 def _parameter_numbers(script: SqlText, given: int) -> dict[int, int]:
     """The number of each parameter, from 0, by its offset."""
-    marks = [piece for piece in _PIECE.finditer(script.text) if piece["parameter"]]
+    marks = list(_parameter_marks(script.text))
     if len({mark[0] == "?" for mark in marks}) > 1:
         raise SqlError("parameters are written either as ? or as $1, $2 and so on", script.place(marks[-1].start()))
     numbers = {mark.start(): at if mark[0] == "?" else int(mark[0][1:]) - 1 for at, mark in enumerate(marks)}
@@ -88,6 +91,17 @@ def _parameter_numbers(script: SqlText, given: int) -> dict[int, int]:
     if (wanted := max(numbers.values(), default=-1) + 1) < given:
         raise SqlError(f"{given} parameters were given, and the SQL takes {wanted}")
     return numbers
+
+
+def _parameter_marks(text: str) -> Iterator[re.Match[str]]:
+    """Within the parentheses of a row pattern, `?` is a quantifier."""
+    has_clause, depth = False, 0
+    for piece in _PIECE_OR_PATTERN.finditer(text):
+        has_clause = has_clause or bool(piece["clause"])
+        if (piece["pattern"] and has_clause) or (depth and piece[0] in "()"):
+            has_clause, depth = False, depth + (-1 if piece[0] == ")" else 1)
+        elif piece["parameter"] and not depth:
+            yield piece
 
 
 def _fill_quoted(piece: re.Match[str], variables: Mapping[str, str], script: SqlText) -> str:

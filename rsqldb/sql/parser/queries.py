@@ -6,7 +6,8 @@ from typing import Any
 from sqlglot import TokenType, exp
 
 from rsqldb.common.errors import SqlText
-from rsqldb.sql.parser.scalar_parser import ScalarParser, parse
+from rsqldb.sql.parser.match_recognize import MatchRecognizeParser
+from rsqldb.sql.parser.scalar_parser import parse
 from rsqldb.sql.parser.tokens import HINT_BODY
 
 LEFT_INPUT = "left_input"
@@ -21,7 +22,7 @@ _QUERY_STARTS = (TokenType.SELECT, TokenType.WITH, TokenType.VALUES)
 _LEFT_CLAUSES = ("where", "group", "having")
 
 
-class QueryParser(ScalarParser):
+class QueryParser(MatchRecognizeParser):
     def _parse_statement(self) -> exp.Expr | None:
         query = self._parse_set_operations(self._parse_select(nested=True)) or self.expected("SELECT, WITH or VALUES")
         self._parse_query_modifiers(query)
@@ -67,6 +68,8 @@ class QueryParser(ScalarParser):
                 table.set("alias", alias)
                 table.meta["options"] |= self._options_hint()
             table.set("version", version or self._version())
+        if self._is_at_match_recognize():
+            table = exp.Table(this=self._match_recognize(self._at(token, table)), alias=self._parse_table_alias())
         if self._curr.token_type in (TokenType.TABLE_SAMPLE, TokenType.PIVOT, TokenType.UNPIVOT):
             self.refuse(f"{self._curr.text.upper()} is not supported")
         self._at(token, table)
@@ -115,14 +118,7 @@ class QueryParser(ScalarParser):
         return self._parse_bitwise() or self.expected("a time")
 
     def _parse_table_alias(self, *arguments: Any, **options: Any) -> exp.TableAlias | None:
-        self._refuse_patterns()
-        alias = super()._parse_table_alias(*arguments, **options)
-        self._refuse_patterns()
-        return alias
-
-    def _refuse_patterns(self) -> None:
-        if self._curr.token_type == TokenType.VAR and self._curr.text.upper() == "MATCH_RECOGNIZE":
-            self.refuse("MATCH_RECOGNIZE is not supported")
+        return None if self._is_at_match_recognize() else super()._parse_table_alias(*arguments, **options)
 
     def _parse_function_parameter(self) -> exp.Expr | None:
         """A column's name in an alias."""

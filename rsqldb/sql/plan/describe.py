@@ -1,13 +1,15 @@
 """Prints plans for EXPLAIN."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rsqldb.sql.functions import show
 from rsqldb.sql.ir.expressions import TRUE, Column, Expression
 from rsqldb.sql.plan import nodes
 from rsqldb.sql.plan.graph import Sinks, shared_nodes
+from rsqldb_engine.operators.patterns.pattern import Pattern
 
 UNITS_US = {"d": 86_400_000_000, "h": 3_600_000_000, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "µs": 1}
+_QUANTIFIERS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
 _WATERMARKS = {
     "declared": "watermark {}",
     "inherited": "watermark of {} from its job",
@@ -74,6 +76,14 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
         case nodes.Over():
             what = f"Over {', '.join(map(_call, node.calls))}{_each(node.partition)}"
             return what, _order(node.order + node.ties), _timing(node.timing)
+        case nodes.MatchRecognize():
+            names = [variable.name for variable in node.variables]
+            what = f"Match {_pattern(node.pattern, names)}{_each(node.partition)}"
+            within = f"within {_length(node.within_us)}" if node.within_us else None
+            skip = f"skip {node.skip}" + f" {names[node.skip_variable]}" * (not node.skip.endswith("row"))
+            defined = (f"{v.name} is {show(v.condition)}" for v in node.variables if v.condition != TRUE)
+            rows = "all rows" * node.all_rows
+            return what, _order(node.order + node.ties), within, skip, rows, *defined, _timing(node.timing)
         case nodes.TopN():
             what = f"Top {node.limit}{'' if node.ranking == 'row_number' else ' by ' + node.ranking}"
             newest = "newest first" * (node.newest_first and not node.ties)
@@ -123,6 +133,15 @@ def _call(call: nodes.AggregateCall) -> str:
     )
     text = f"{call.function.upper()}({' '.join(filter(None, (argument, _order(call.order))))})"
     return f"{text} where {call.filter.label}" if call.filter else text
+
+
+def _pattern(pattern: Pattern, names: Sequence[str]) -> str:
+    parts = [_pattern(part, names) for part in pattern.parts]
+    if pattern.kind != "repetition":
+        return f"({(' ' if pattern.kind == 'sequence' else ' | ').join(parts)})" if parts else names[pattern.variable]
+    counts = pattern.least, pattern.most
+    quantifier = _QUANTIFIERS.get(counts) or "{" + ",".join(str(n or "") for n in dict.fromkeys(counts)) + "}"
+    return parts[0] + quantifier + "?" * (not pattern.greedy)
 
 
 def _length(length_us: int) -> str:

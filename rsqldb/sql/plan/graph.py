@@ -13,6 +13,7 @@ from rsqldb.sql.plan.nodes import (
     Columns,
     EventTime,
     Filter,
+    MatchRecognize,
     Node,
     Project,
     Scan,
@@ -87,6 +88,8 @@ def map_expressions(node: Node, change: Callable[[Expression], Expression]) -> N
         case TemporalFilter():
             outputs = tuple((column, change(value)) for column, value in node.outputs)
             return replace(node, condition=change(node.condition), outputs=outputs)
+        case MatchRecognize():
+            return replace(node, variables=tuple(replace(v, condition=change(v.condition)) for v in node.variables))
         case Project():
             return replace(node, outputs=tuple((column, change(value)) for column, value in node.outputs))
         case Scan(event_time=EventTime(time, watermark) as event_time):

@@ -13,6 +13,7 @@ from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn
 from rsqldb.sql.plan.caching import cached
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.operators.patterns.pattern import Pattern, Skip
 from rsqldb_engine.topology import Strategy
 
 Columns = tuple[Column, ...]
@@ -24,6 +25,7 @@ FOLLOW_ORDER = ("first_value", "last_value", "listagg", "array_agg")
 
 stored("Horizon")(WatermarkLag)
 stored("Windows")(Windows)
+stored("Pattern")(Pattern)
 
 
 def present(*columns: Column | None) -> Columns:
@@ -390,6 +392,57 @@ class Over(Unary):
     def looks_ahead(self) -> bool:
         whole_partition = ("lead", "percent_rank", "cume_dist", "ntile")
         return any(call.function in whole_partition or call.end is None or call.end > 0 for call in self.calls)
+
+
+@stored("MatchTerm")
+@dataclass(frozen=True)
+class MatchTerm:
+    """A value of the rows that a pattern variable has so far or, if `final`, in the whole match."""
+
+    kind: OneOf["first", "last", "classifier", "aggregate"]
+    output: Column
+    variable: int | None = None
+    """None for all rows."""
+    argument: Column | None = None
+    offset: int = 0
+    final: bool = False
+    aggregate: AggregateCall | None = None
+
+
+@stored("PatternVariable")
+@dataclass(frozen=True)
+class PatternVariable:
+    name: str
+    condition: Expression
+    """It reads the outputs of terms."""
+
+
+@stored("MatchRecognize")
+@dataclass(frozen=True, eq=False)
+class MatchRecognize(Unary):
+    """Gives some of its terms for each match of a row pattern, or for each row of one."""
+
+    partition: Columns
+    order: tuple[Sort, ...]
+    pattern: Pattern
+    variables: tuple[PatternVariable, ...]
+    terms: tuple[MatchTerm, ...]
+    outputs: Columns
+    skip: Skip
+    skip_variable: int
+    within_us: int | None
+    all_rows: bool
+    ties: tuple[Sort, ...] = ()
+    timing: TimeAttribute | None = None
+
+    @property
+    def uses(self) -> set[Column]:
+        of_terms = (term.aggregate.uses if term.aggregate else present(term.argument) for term in self.terms)
+        return {*self.partition, *(sort.column for sort in self.order + self.ties)}.union(*of_terms)
+
+    @cached
+    def columns(self) -> Columns:
+        return self.outputs
 
 
 @stored("TopN")

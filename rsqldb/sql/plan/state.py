@@ -6,6 +6,7 @@ from rsqldb.sql.plan.nodes import (
     EmitOnWatermark,
     Join,
     LookupJoin,
+    MatchRecognize,
     MaterializeNonDeterministic,
     Node,
     Over,
@@ -51,6 +52,11 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
             return "waiting rows, and what each partition's frames still need; freed as the frames move on"
         case Over():
             return f"every row; {unbounded}"
+        case MatchRecognize(timing=None):
+            return f"every row; {untimed}"
+        case MatchRecognize():
+            ends = "match, fail or time out" if node.within_us else "match or fail"
+            return f"waiting rows, and those of partial matches; freed when they {ends}"
         case Join():
             return f"both sides' rows; {'freed when no row can match them any more' if node.interval else unbounded}"
         case LookupJoin():

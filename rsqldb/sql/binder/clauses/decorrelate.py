@@ -139,7 +139,9 @@ def _for_each(node: Node, values: Aggregate) -> tuple[Node, StandIns]:
             return replace(node, left=source), stand_ins
         case Join():
             return _join_for_each(replace(node, left=source), stand_ins, values)
-    raise SqlError("a session window or a temporal join's table cannot read the columns of an enclosing query")
+    raise SqlError(
+        "a session window, a row pattern or a temporal join's table cannot read the columns of an enclosing query"
+    )
 
 
 def _join_for_each(node: Join, on_left: StandIns, values: Aggregate) -> tuple[Node, StandIns]:

@@ -9,6 +9,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import TypeKind
 from rsqldb.sql.binder.clauses.decorrelate import join_subquery
+from rsqldb.sql.binder.clauses.match_recognize import bind_match_recognize
 from rsqldb.sql.binder.clauses.subqueries import Subqueries, filtered
 from rsqldb.sql.binder.clauses.tables import bind_name
 from rsqldb.sql.binder.context import QueryContext
@@ -50,6 +51,9 @@ def _unaliased(node: exp.Expr, context: QueryContext) -> Relation:
         return bind_source(node.this, context)
     if not isinstance(node, exp.Table):
         return context.query(node).named(None)
+    if isinstance(node.this, exp.MatchRecognize):
+        with context.at(node.this):
+            return bind_match_recognize(node.this, bind_source(node.this.this, context), context)
     if not isinstance(node.this, exp.Anonymous):
         return bind_name(node, context)
     data, *arguments = table_function_arguments(node.this)

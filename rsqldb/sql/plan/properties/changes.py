@@ -15,6 +15,7 @@ from rsqldb.sql.plan.nodes import (
     Filter,
     Join,
     LookupJoin,
+    MatchRecognize,
     MaterializeNonDeterministic,
     Node,
     Over,
@@ -55,6 +56,8 @@ def is_updating(node: Node) -> bool:
             return inputs_update or not node.first_wins
         case Over():
             return node.timing is None or node.looks_ahead
+        case MatchRecognize():
+            return node.timing is None
         case Join(interval=None):
             return inputs_update or node.kind not in ("inner", "semi")
         case LookupJoin():

@@ -17,6 +17,7 @@ from rsqldb.sql.plan.nodes import (
     Interval,
     Join,
     LookupJoin,
+    MatchRecognize,
     MaterializeNonDeterministic,
     Node,
     Over,
@@ -81,6 +82,8 @@ def _times(node: Node) -> Times:
             return _held_until(time_columns(node.input), column)
         case Over(timing=TimeAttribute() as timing):
             return _of_held_rows(node.input, timing, timing.watermark_lag.lag_us)
+        case MatchRecognize(timing=TimeAttribute() as timing):
+            return _of_matches(node, timing)
         case LookupJoin():
             return time_columns(node.left)
         case TemporalJoin(interval=Interval() as interval):
@@ -181,6 +184,16 @@ def _of_held_rows(side: Node, timing: TimeAttribute, lag_us: int) -> Times:
         else _held_until(time_columns(side), timing.column)
     )
     return {column: time.delayed(max(lag_us - timing.watermark_lag.lag_us, 0)) for column, time in times.items()}
+
+
+def _of_matches(node: MatchRecognize, timing: TimeAttribute) -> Times:
+    """A match may wait for an earlier attempt or for its own end, and only WITHIN limits how long."""
+    is_prompt = node.pattern.is_fixed and not node.all_rows
+    if not (is_prompt or node.within_us):
+        return {}
+    time = TimeColumn(timing.watermark_lag).delayed(0 if is_prompt else node.within_us or 0)
+    is_time = ("last", None, timing.column, 0)
+    return {t.output: time for t in node.terms if (t.kind, t.variable, t.argument, t.offset) == is_time}
 
 
 def _of_interval_join(node: Binary, interval: Interval) -> Times:

@@ -67,6 +67,12 @@ MENDED = {
         "k FROM t JOIN u ON v < w",
         "Mend the condition",
     ),
+    "unmatched-pattern": (
+        QUERY,
+        "k FROM t MATCH_RECOGNIZE (ORDER BY v MEASURES A.k AS k PATTERN (A) DEFINE A AS k = 'A') GROUP BY k",
+        "k FROM t",
+        "Mend the pattern",
+    ),
     "rows-stop": (QUERY, "k FROM t WHERE NOT EXISTS (SELECT 1 FROM u WHERE LOWER(id) = k)", "k FROM t", "bare SELECT"),
 }
 

@@ -1,0 +1,1 @@
+"""Row pattern recognition, as in `MATCH_RECOGNIZE`."""
