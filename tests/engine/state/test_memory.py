@@ -9,7 +9,7 @@ import pytest
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.job import JobState
-from rsqldb_engine.state.runs import block
+from rsqldb_engine.state.runs import block, compaction
 from rsqldb_engine.state.runs.run_file import RunFile
 from rsqldb_engine.state.scope import StateScope
 
@@ -168,3 +168,12 @@ def test_rows_without_columns_are_counted(disk, limit):
         collection.insert(pl.DataFrame(height=height))
         state.begin_step(0)
     assert collection.find(pl.DataFrame(height=2)).rows.shape == (16, 0)
+
+
+def test_replacing_all_recent_rows_merges_nothing(monkeypatch):
+    collection = StateScope.in_memory().collection("rows", ["k"])
+    monkeypatch.delattr(compaction, "merged_block")
+    for _ in range(3):
+        collection.delete(collection.find(rows(0, 5)))
+        collection.insert(rows(0, 5))
+    assert len(collection) == 5

@@ -30,6 +30,8 @@ def tidy(runs: list[SortedRun], spill_context: SpillContext, index: Index) -> No
 
 
 def add(runs: list[SortedRun], block: Block, spill_context: SpillContext, index: Index) -> None:
+    while runs and not runs[-1].live.count:  # A step often replaces all that the one before it wrote.
+        runs.pop().discard()
     newest = SortedRun.in_memory(spill_context, index, block)
     runs.append(newest)
     while (places := _due(runs, spill_context)) is not None:
