@@ -63,3 +63,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A follower is {{ $value | humanize1024 }}B behind, and not catching up."
+  - name: rsqldb-cdc
+    rules:
+      - alert: RsqldbCdcLag
+        expr: rsqldb_cdc_lag_bytes > 1e9
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.source }} keeps {{ $value | humanize1024 }}B of log for {{ $labels.slot }}, which fills its disk."
+      - alert: RsqldbCdcDisconnected
+        expr: rsqldb_cdc_connected == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The log of {{ $labels.source }} is not being read, so what it keeps for {{ $labels.slot }} grows."
