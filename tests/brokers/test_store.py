@@ -151,3 +151,21 @@ def test_watermarks_and_upserts_pass_through_a_database_on_the_broker(end, tmp_p
         db.execute(script)
         assert [tuple(row) for row in db.query(f"SELECT n FROM {counts}")] == [(130,)]
         assert len(db.query("SELECT * FROM sys.rejects")) == 2
+
+
+def test_a_changed_job_and_a_replaced_view_are_right_on_the_broker(end, tmp_path):
+    if not end.target.kind.keeps_jobs:
+        pytest.skip("it cannot hold a database")
+    (config := tmp_path / "rsqldb.toml").write_text(end.config())
+    source, sink = end.topic(), end.topic(2)
+    script = f"""
+        SET 'pipeline.on-change' = 'keep';
+        CREATE TABLE {source} (k INT); CREATE TABLE {sink} (k INT PRIMARY KEY, n BIGINT);
+        INSERT INTO {sink} SELECT k, COUNT(*) FROM {source} GROUP BY k HAVING COUNT(*) {{0}};
+        CREATE MATERIALIZED VIEW kept AS SELECT k FROM {source} WHERE k {{0}}"""
+    end.send_rows(source, [{"k": k} for k in (1, 2, 2, 3, 3, 3)])
+    with rsqldb.connect(config=config) as db:
+        for test, keys in (("> 1", [2, 3]), ("< 3", [1, 2])):
+            db.execute(script.format(test))
+            for table in (sink, "kept"):
+                assert [k for (k,) in db.query(f"SELECT DISTINCT k FROM {table} ORDER BY k")] == keys

@@ -2,7 +2,9 @@
 
 import pytest
 
+from rsqldb_engine.cluster.worker_pool import LocalWorkerProvider
 from rsqldb_engine.connectors.topic.topics import TopicSink
+from tests.server.serving import until
 
 SINK = "CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT)"
 SUMS = "INSERT INTO o SELECT k, SUM(v) FROM t GROUP BY k HAVING SUM(v) "
@@ -118,3 +120,16 @@ def test_keys_that_a_job_wrote_without_naming_itself_are_found_by_its_old_plan(d
     db.change(choice, f"{SUMS} < 7; RESUME JOB o")
     assert db.rows("o") == [("a", 1), ("b", 5), ("d", 0)]
     assert not db.internal_topics("sys.previous.")
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_jobs_on_workers_are_changed_and_go_back_to_them(db, monkeypatch, choice):
+    monkeypatch.setattr("rsqldb_engine.cluster.rescale.provider_at", lambda address: LocalWorkerProvider())
+    view = "CREATE OR REPLACE MATERIALIZED VIEW m AS SELECT k, SUM(v) AS s FROM t GROUP BY k HAVING SUM(v) "
+    db.execute("SET 'parallelism' = '2'; SET 'ray.address' = '127.0.0.1:1'")
+    db.execute(f"{SINK}; {SUMS} > 2; {view} > 2")
+    db.change(choice, f"{SUMS} < 7; {view} < 7")
+    db.produce("t", [{"k": "a", "v": 1}, {"k": "b", "v": 2}])
+    assert db.rows("o") == db.rows("m") == [("a", 2)]
+    for job in ("o", "m"):
+        until(lambda job=job: len(db.db._line.session.database.jobs.report(job).workers) == 2)
