@@ -12,18 +12,17 @@ A view's new job is first run beside the old one, which goes on answering. One c
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rsqldb.catalog import tables
-from rsqldb.catalog.catalog import CatalogEntry, detached, same_definition
+from rsqldb.catalog.catalog import same_definition
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
-from rsqldb.common.redaction import MASK
 from rsqldb.common.settings import Settings
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.changes import matching, planning, stored_results, upgrades, view_jobs
+from rsqldb.session.changes.definitions import Definition, definition_of, parse_stored, plan_fill, plan_with
 from rsqldb.session.changes.expiry import check_input_is_whole
 from rsqldb.session.cleanup import internal_topics
 from rsqldb.session.prepared_script import PreparedScript
@@ -31,7 +30,6 @@ from rsqldb.sql import planner
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
-from rsqldb.sql.parser.script import parse_script
 from rsqldb.sql.plan import comparison
 from rsqldb.sql.plan.graph import nodes_of
 from rsqldb.sql.plan.nodes import Scan
@@ -41,48 +39,12 @@ from rsqldb_engine.runtime.log.step_log import log_topic
 from rsqldb_storage.settings import TopicConfig
 
 
-@dataclass(frozen=True)
-class Definition:
-    """A table that is made of a query."""
-
-    entry: CatalogEntry
-    select: s.Select
-    columns: tuple[str, ...]
-    """The table's columns that the query fills, in the query's order."""
-    sql: SqlText
-    """The statement that creates it."""
-    temporary: bool = False
-
-    @property
-    def table(self) -> Table:
-        assert isinstance(self.entry.relation, Table)
-        return self.entry.relation
-
-
 class Effect(NamedTuple):
     """How a change to a table or view reaches those that read it."""
 
     in_place: bool
     is_ready: bool
     """Its new rows can be read before the change is committed."""
-
-
-def query_text(select: s.Select, name: str) -> SqlText:
-    return SqlText.of(select.query.text + "\nEMIT CHANGES" * select.emit_changes, f"view {name}")
-
-
-def plan_with(prepared: PreparedScript, definition: Definition, table: Table) -> planner.Plan:
-    """Put the table in the catalog, and plan its job."""
-    entry = replace(definition.entry, relation=detached(table))
-    prepared.define({table.name.casefold(): entry}, definition.temporary)
-    return plan_fill(prepared, definition)
-
-
-def plan_fill(prepared: PreparedScript, definition: Definition) -> planner.Plan:
-    place = definition.sql.start
-    columns = tuple(SqlText(column, place) for column in definition.columns)
-    fill = s.InsertInto(SqlText(definition.table.name, place), (), columns, (None,) * len(columns), definition.select)
-    return planning.plan_of(prepared, s.Inserts((fill,)), fills_view=True)
 
 
 def compute(
@@ -121,44 +83,6 @@ def update_dependants(prepared: PreparedScript, changed: Mapping[str, Effect], p
                 changed |= _follow(prepared, job, {key: changed[key] for key in touched}, place)
 
 
-def definition_of(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -> Definition:
-    """That of a stored view or `CREATE TABLE AS`, over the catalog as it is now."""
-    sink = lineage.tables_of(job).writes[0]
-    entry = prepared.catalog.lasting.get(sink.name.casefold())
-    if entry is None or not isinstance(old := entry.relation, Table):
-        raise SqlError(f"its table {sink.name} is gone, or was temporary", place)
-    if not entry.query and MASK in job.sql:
-        raise SqlError("its SQL was stored with secrets hidden; create it again", place)
-    (creating,) = _parse(job.sql.replace(MASK, "x"))
-    select = _parse(entry.query.text)[0].body if entry.query else getattr(creating.body, "select", creating.body)
-    assert isinstance(select, s.Select)
-    use: planner.Use = "view" if job.view else "job"
-    shape = planner.shape_of(
-        select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use=use
-    )
-    creation = s.Creation(SqlText(old.name, place), False, False, False, old.comment)
-    if isinstance(body := creating.body, s.CreateMaterializedView):
-        table = tables.materialized(s.CreateMaterializedView(creation, body.columns, select), shape)
-        columns, needs = tuple(column.name for column in table.columns), shape.relations
-    else:
-        columns, needs = tuple(shape.columns), frozenset()
-        elements = body.elements if isinstance(body, s.CreateTable) else ()
-        declared = {key: text for key, text in old.options.items() if key != "format" or _declares_format(body)}
-        options = tuple((SqlText(key, place), SqlText(text, place)) for key, text in declared.items())
-        table = tables.created(s.CreateTable(creation, elements, options, None, select), None, shape)
-    entry = replace(entry, relation=table, needs=frozenset(name.casefold() for name in needs))
-    return Definition(entry, select, columns, SqlText(job.sql, place))
-
-
-def _declares_format(body: s.Body) -> bool:
-    """Otherwise the format follows from whether the query's rows change."""
-    return isinstance(body, s.CreateTable) and any("format" in key.text.lower() for key, _ in body.options)
-
-
-def _parse(stored_sql: str) -> list[s.Statement]:
-    return parse_script(stored_sql.replace("${", "${dollar}{"), variables={"dollar": "$"})
-
-
 @contextmanager
 def _settings_of(prepared: PreparedScript, job: JobRecord) -> Iterator[None]:
     """Plan as the job was planned, but with what the sender has agreed to."""
@@ -180,7 +104,7 @@ def _follow(
         old = prepared.catalog.table(SqlText(definition.table.name, place)) if definition else None
         plan: planner.Plan | None
         if definition is None:
-            (statement,) = _parse(job.sql)
+            (statement,) = parse_stored(job.sql)
             assert isinstance(statement.body, s.Inserts)
             plan = planning.plan_of(prepared, statement.body)
         else:

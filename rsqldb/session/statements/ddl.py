@@ -36,7 +36,7 @@ def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:
     key, temporary = name.text.casefold(), statement.creation.temporary
     before = prepared.scope(temporary).get(key)
     create(prepared, statement.creation, CatalogEntry(view, folded(shape)))
-    if before and prepared.scope(temporary)[key] is not before and not temporary:
+    if prepared.scope(temporary)[key] is not before and not temporary:  # A finished job may have outlived a DROP.
         results.update_dependants(prepared, {key: results.Effect(in_place=True, is_ready=True)}, name.start)
 
 

@@ -8,7 +8,7 @@ from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.common.errors import SqlError, SqlText
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
-from rsqldb.session.changes import matching, results, upgrades
+from rsqldb.session.changes import definitions, matching, results, upgrades
 from rsqldb.session.cleanup import internal_topics
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import ddl, dml, values
@@ -32,7 +32,7 @@ def create(prepared: PreparedScript, statement: s.CreateTable, select: s.Select,
     old = before.relation if before and isinstance(before.relation, Table) else None
     job = matching.owner_of(prepared, old or table)
     old = old or (lineage.tables_of(job).writes[0] if job else None)
-    query = results.query_text(select, name.text)
+    query = definitions.query_text(select, name.text)
     table = replace(table, storage=old.storage) if old and topic_of(old) == topic_of(table) else table
     if not ddl.create(prepared, creation, CatalogEntry(table, query=query)):
         return
@@ -40,8 +40,10 @@ def create(prepared: PreparedScript, statement: s.CreateTable, select: s.Select,
     if before and creation.if_absent and not has_state:
         return
     entry = prepared.scope(creation.temporary)[key]
-    definition = results.Definition(replace(entry, query=query), select, tuple(shape.columns), sql, creation.temporary)
-    plan = results.plan_fill(prepared, definition)
+    definition = definitions.Definition(
+        replace(entry, query=query), select, tuple(shape.columns), sql, creation.temporary
+    )
+    plan = definitions.plan_fill(prepared, definition)
     if not plan.tables:
         _fill_with_values(prepared, definition, before)
         return
@@ -63,7 +65,7 @@ def _with_times(stored: Table, new: Table) -> Table:
 
 def _change(
     prepared: PreparedScript,
-    definition: results.Definition,
+    definition: definitions.Definition,
     plan: planner.Plan,
     old: Table | None,
     job: JobRecord | None,
@@ -78,7 +80,7 @@ def _change(
     is_unchosen = prepared.settings["pipeline.on-change"] == "refuse"
     choice = "afresh" if is_agreed and is_unchosen else upgrades.choose(prepared, job, plan, sql.start)
     if choice == "keep" and old is not None and results.can_go_on_in(old, definition.table):
-        dml.run_job(prepared, results.plan_with(prepared, definition, definition.table), sql, job.name)
+        dml.run_job(prepared, definitions.plan_with(prepared, definition, definition.table), sql, job.name)
         if old.columns != definition.table.columns:
             effect = results.Effect(in_place=True, is_ready=False)
             results.update_dependants(prepared, {old.name.casefold(): effect}, sql.start)
@@ -87,7 +89,9 @@ def _change(
         results.compute(prepared, definition, old, job, "afresh" if choice == "afresh" else "rebuild")
 
 
-def _fill_with_values(prepared: PreparedScript, definition: results.Definition, before: CatalogEntry | None) -> None:
+def _fill_with_values(
+    prepared: PreparedScript, definition: definitions.Definition, before: CatalogEntry | None
+) -> None:
     table, query = definition.table, definition.entry.query
     assert query is not None
     is_same = before and (before.query is None or fingerprint(before.query.text) == fingerprint(query.text))
@@ -95,7 +99,7 @@ def _fill_with_values(prepared: PreparedScript, definition: results.Definition, 
         table = replace(table, storage=prepared.unique_name(table.name))
         prepared.contexts.append(prepared.database.cleanup.reserving(internal_topics(table)))
         prepared.before_commit(partial(table_start.start_at_end, prepared.database.store, topic, str(table.storage)))
-    plan = results.plan_with(prepared, definition, table)
+    plan = definitions.plan_with(prepared, definition, table)
     values.insert(prepared, plan, definition.sql)
     if before and not is_same:
         results.update_dependants(

@@ -7,7 +7,7 @@ from rsqldb.catalog.catalog import CatalogEntry, kind_of, same_definition
 from rsqldb.common.errors import SqlError, SqlText
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
-from rsqldb.session.changes import matching, planning, results
+from rsqldb.session.changes import definitions, matching, planning, results
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.session.statements import ddl, dml
 from rsqldb.sql import planner
@@ -29,7 +29,7 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
         select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="view"
     )
     ddl.check_view(creation, statement.columns, shape)
-    table, query = tables.materialized(statement, shape), results.query_text(select, name.text)
+    table, query = tables.materialized(statement, shape), definitions.query_text(select, name.text)
     before = prepared.catalog.lasting.get(key)
     is_same = bool(before and _is_same(before, table, query))
     if before and not is_same and not ddl.may_replace(prepared, creation, before.relation, table):
@@ -37,9 +37,9 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
     old = before.relation if before and isinstance(before.relation, Table) else None
     job = matching.owner_of(prepared, old or table)
     columns = tuple(column.name for column in table.columns)
-    definition = results.Definition(CatalogEntry(table, ddl.folded(shape), query=query), select, columns, sql)
+    definition = definitions.Definition(CatalogEntry(table, ddl.folded(shape), query=query), select, columns, sql)
     if job and is_same and prepared.database.jobs.has_history(job):
-        plan = results.plan_fill(prepared, definition)
+        plan = definitions.plan_fill(prepared, definition)
         if planner.same_meaning(planner.unpack(job.plan), plan):
             dml.run_job(prepared, plan, sql, job.name)
             return

@@ -233,3 +233,10 @@ def test_a_keyed_table_whose_job_was_dropped_is_filled_again_under_its_readers(d
     db.execute(f"{table.format(0)}; CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT); INSERT INTO o SELECT * FROM x")
     db.execute(f"DROP JOB x; {table.format(6)}")
     assert db.rows("x") == db.rows("o") == [("c", 9)]
+
+
+def test_a_view_whose_input_has_ended_follows_a_view_that_is_dropped_and_created_again(db):
+    ended = "CREATE VIEW w AS SELECT v FROM t /*+ OPTIONS('scan.bounded.mode' = 'latest') */"
+    db.execute(f"{ended}; CREATE MATERIALIZED VIEW m AS SELECT SUM(v) AS s FROM w")
+    db.execute(f"DROP VIEW w; {ended} WHERE v < 9")
+    assert db.rows("m") == [(6,)]
