@@ -16,7 +16,14 @@ from rsqldb_storage.errors import SettingError
 if TYPE_CHECKING:
     from rsqldb.session.prepared_script import PreparedScript
 
-_INFERRED_OPTIONS = {"format", "csv.header", "csv.field-delimiter", "csv.decimal-separator", "date.order"}
+_INFERRED_OPTIONS = {
+    "format",
+    "csv.header",
+    "csv.field-delimiter",
+    "csv.decimal-separator",
+    "csv.null-literal",
+    "date.order",
+}
 
 
 def with_inferred_columns(prepared: "PreparedScript", table: Table, place: SourceLocation) -> Table:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from rsqldb.common import types
-from rsqldb.connectors.inference.text import cell_type
+from rsqldb.connectors.inference.text import MISSING_VALUE_MARKS, cell_type
 from rsqldb_engine.formats.csv.header import CsvRow, column_names, first_rows
 from rsqldb_engine.formats.options import flag
 
@@ -68,8 +68,9 @@ def _is_header(cells: Sequence[str], below: Sequence[Sequence[str]], options: Ma
     """It is if it has text above a column of another type, or is all text that does not come again below."""
     columns = {at: [row[at] for row in below if at < len(row)] for at, cell in enumerate(cells) if cell.strip()}
     words = [at for at in columns if cell_type(pl.Series([cells[at]]), options) == types.STRING]
-    words = [at for at in words if cells[at].strip() not in ("NULL", "null", "\\N")]
+    words = [at for at in words if cells[at].strip() not in ("NULL", "null", "\\N", *MISSING_VALUE_MARKS)]
     without_repeats = [[cell for cell in columns[at] if cell != cells[at]] for at in words]
+    without_repeats = [[cell for cell in column if cell not in MISSING_VALUE_MARKS] for column in without_repeats]
     if any(cell_type(pl.Series(column, dtype=pl.String), options) != types.STRING for column in without_repeats):
         return True
     others = [row for row in below if row != cells]

@@ -10,10 +10,11 @@ from polars.datatypes import DataTypeClass
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType
-from rsqldb.connectors.inference.csv_layout import csv_layout
+from rsqldb.connectors.inference.csv_cells import infer_cells
+from rsqldb.connectors.inference.csv_layout import CsvLayout, csv_layout
 from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_named, can_be_row, left_out
 from rsqldb.connectors.inference.messages import SAMPLE_BYTES, infer_messages
-from rsqldb.connectors.inference.text import DATE_ORDER, DECIMAL_SEPARATOR, cell_type, settling_options, why_text
+from rsqldb.connectors.inference.text import cell_type
 from rsqldb_engine.connectors.files.endings import format_of
 from rsqldb_engine.connectors.files.filesystems import filesystem_of
 from rsqldb_engine.connectors.files.filesystems.protocol import FileInfo, FileSystem
@@ -25,6 +26,7 @@ from rsqldb_engine.connectors.files.source import FileSource, reporting
 from rsqldb_engine.connectors.files.streams import TextStream
 from rsqldb_engine.connectors.protocols import RawBatch
 from rsqldb_engine.core.batch import INDEX
+from rsqldb_engine.formats.csv.header import simplest_name
 from rsqldb_engine.formats.protocols import DecodeOptions, Field
 
 _T = TypeVar("_T")
@@ -129,8 +131,12 @@ def _sql_type(dtype: pl.DataType | DataTypeClass) -> SqlType:
 def _csv_columns(
     filesystem: FileSystem, files: Sequence[FileInfo], options: Mapping[str, str], within: str | None
 ) -> Inferred:
-    head = head_text(files[0].name, TextStream(filesystem, files[0], is_json=False).head)
-    names, layout, header_line = csv_layout(head, options)
+    names, layout, header_line = _csv_layout(filesystem, files[0], options)
+    for file in files[1:] if header_line else ():  # A later file may have gained columns.
+        later, known = _csv_layout(filesystem, file, options), set(map(simplest_name, names))
+        new = [name for name in later.names if simplest_name(name) not in known]
+        if later.header_line and len(new) < len(later.names):
+            names = [*names, *new]
     if not 0 < len(names) <= _MAX_COLUMNS:
         raise SqlError(f"{files[0].name} has {len(names):,} columns, and a table has from 1 to {_MAX_COLUMNS:,}")
     options = {**options, **layout}
@@ -140,14 +146,12 @@ def _csv_columns(
         decoded = source.decode([piece])  # Read as text, the titles may pass for rows.
         lines = piece.payload.numbers if decoded.index is None else piece.payload.numbers[decoded.index.to_numpy()]
         frames.append(decoded.frame.filter(lines > header_line))
-    cells = dict(zip(names, pl.concat(frames), strict=True))
-    found = {name: cell_type(column, options) for name, column in cells.items()}
-    texts = [column for name, column in cells.items() if found[name] == types.STRING]
-    if settling := settling_options(texts, options, (DECIMAL_SEPARATOR, DATE_ORDER)):
-        options = {**options, **settling}
-        found = {name: cell_type(column, options) for name, column in cells.items()}
-    remarks = (why_text(name, column, options) for name, column in cells.items() if found[name] == types.STRING)
-    return Inferred(found, {**layout, **settling}, tuple(filter(None, remarks)))
+    inferred = infer_cells(pl.DataFrame(dict(zip(names, pl.concat(frames), strict=True))), options)
+    return replace(inferred, options={**layout, **inferred.options})
+
+
+def _csv_layout(filesystem: FileSystem, file: FileInfo, options: Mapping[str, str]) -> CsvLayout:
+    return csv_layout(head_text(file.name, TextStream(filesystem, file, is_json=False).head), options)
 
 
 def _message_columns(options: Mapping[str, str], within: str | None, is_json: bool) -> Inferred:

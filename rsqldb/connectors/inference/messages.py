@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -10,7 +11,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import SqlType
 from rsqldb.connectors.inference.inferred import Inferred, by_field, can_be_named, can_be_row, left_out
-from rsqldb.connectors.inference.text import DATE_ORDER, integer_type, settling_options, time_type
+from rsqldb.connectors.inference.text import DATE_ORDER, exact_type, integer_type, settling_options, time_type
 from rsqldb_engine.formats.cdc.connect import ConnectType, parse_schema
 from rsqldb_engine.formats.cdc.logical_types import natural_type
 
@@ -70,7 +71,7 @@ def infer_messages(values: Sequence[bytes], options: Mapping[str, str]) -> Infer
     options = {**options, **added}
     columns = {name: _type(fields[name], options, 1) for name in named}
     if "format" in added and isinstance(schema := objects[-1].get("schema"), dict):
-        row = parse_schema(json.dumps(schema)).member("after")
+        row = parse_schema(json.dumps(schema, default=float)).member("after")
         columns = {name: _logical_type(row.member(name)) or type_ for name, type_ in columns.items()}
     remarks += left_out([name for name in fields if name not in columns])
     return Inferred(columns, added, tuple(remarks))
@@ -94,7 +95,7 @@ def _is_change_event(message: Mapping[str, Any]) -> bool:
 
 def _object(value: bytes) -> dict[str, Any] | None:
     try:
-        found = json.loads(value)
+        found = json.loads(value, parse_float=Decimal)
     except (ValueError, RecursionError):
         return None
     return found if isinstance(found, dict) else None
@@ -112,8 +113,8 @@ def _type(values: Sequence[Any], options: Mapping[str, str], depth: int) -> SqlT
         return types.BOOLEAN
     if kinds == {int}:
         return integer_type(pl.Series([str(min(values)), str(max(values))]))
-    if float in kinds and kinds <= {int, float}:
-        return types.DOUBLE
+    if kinds and kinds <= {int, float, Decimal}:
+        return exact_type(pl.Series(list(map(str, values)))) or types.DOUBLE
     if kinds == {str} and all(map(str.isprintable, values)):
         return time_type(pl.Series(values), options) or types.STRING
     if kinds == {list} and depth < _MAX_DEPTH:

@@ -12,6 +12,8 @@ from rsqldb_engine.formats.text.from_text import read_text
 from rsqldb_engine.formats.text.value_format import ValueFormat, computed
 
 DECIMAL_SEPARATOR, DATE_ORDER = "csv.decimal-separator", "date.order"
+NULL_LITERAL = "csv.null-literal"
+MISSING_VALUE_MARKS = ("NA", "N/A", "n/a", "#N/A", "None")
 
 _NO_VALUE = ["", "NULL", "null", "\\N"]
 _TRIED_FIRST = 64
@@ -20,17 +22,22 @@ _OFFSET = r"(?i):[0-9]{2}(?:[.,][0-9]+)?\s*(?:[ap]m\s*)?(?:z|utc|gmt|[+-][0-9])"
 _CODE = r"^(?:0[0-9]|\+[0-9]{7})"
 """A postal code or a phone number, which would lose its first character as a number."""
 _MAX_STRAY_WORDS = 3
+_DOUBLE_DIGITS = 17
 _SETTLING_OPTIONS = {DECIMAL_SEPARATOR: (".", ","), DATE_ORDER: ("dmy", "mdy")}
 
 
-def settling_options(texts: Sequence[pl.Series], options: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
+def settling_options(
+    texts: Sequence[pl.Series], options: Mapping[str, str], names: Sequence[str], others: Sequence[pl.Series] = ()
+) -> dict[str, str]:
     """Values for those of the named options that these columns, which seem to be text, decide.
 
-    `01/02/2025` is ambiguous, but not in a column that also has `13/02/2025`.
+    `01/02/2025` is ambiguous, but not in a column that also has `13/02/2025`, or if one of the `others` does.
     """
     added = {}
     for option in (name for name in names if name not in options):
         readings = {tuple(_readings(text, options, option)) for text in texts}
+        if _SETTLING_OPTIONS[option] in readings and all(len(choices) != 1 for choices in readings):
+            readings |= {tuple(_readings(cells, options, option)) for cells in others}
         if len(decided := [choices[0] for choices in readings if len(choices) == 1]) == 1:
             added[option] = decided[0]
     return added
@@ -50,7 +57,10 @@ def why_text(name: str, cells: pl.Series, options: Mapping[str, str]) -> str | N
 
 def _readings(cells: pl.Series, options: Mapping[str, str], option: str) -> list[str]:
     """The values of an option under which a column is not text."""
-    return [each for each in _SETTLING_OPTIONS[option] if cell_type(cells, {**options, option: each}) != types.STRING]
+    choices: Sequence[str] = _SETTLING_OPTIONS[option]
+    if option == DECIMAL_SEPARATOR and cells.str.contains(r"^-?[0-9]+\.[0-9]{1,2}$").any():
+        choices = ["."]  # Such a number is read under either option, but shows the writer's habit.
+    return [each for each in choices if cell_type(cells, {**options, option: each}) != types.STRING]
 
 
 def cell_type(cells: pl.Series, options: Mapping[str, str]) -> SqlType:
@@ -88,6 +98,17 @@ def integer_type(digits: pl.Series) -> SqlType:
     """For whole numbers, written in plain digits."""
     fitting = (types.BIGINT, types.decimal(types.MAX_DECIMAL_DIGITS, 0))
     return next((each for each in fitting if not digits.cast(each.dtype, strict=False).has_nulls()), types.STRING)
+
+
+def exact_type(numbers: pl.Series) -> SqlType | None:
+    """A DECIMAL for plain numbers of which one has more digits than a DOUBLE keeps."""
+    long = numbers.filter(numbers.str.len_bytes() > _DOUBLE_DIGITS)
+    if not (long.str.replace_all("[-+.]", "").str.strip_chars("0 ").str.len_bytes() > _DOUBLE_DIGITS).any():
+        return None
+    parts = _filled(numbers).str.extract_groups(r"^[+-]?([0-9]+)(?:\.([0-9]+))?$").struct.unnest()
+    whole, scale = parts.select(pl.all().str.len_bytes().max().fill_null(0)).row(0)
+    fits = not parts.to_series().has_nulls() and whole + scale <= types.MAX_DECIMAL_DIGITS
+    return types.decimal(types.MAX_DECIMAL_DIGITS, scale) if fits else None
 
 
 def _is_plainly(type_: SqlType, cells: pl.Series) -> pl.Series:

@@ -1,5 +1,6 @@
 import json
 from datetime import date, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import duckdb
@@ -66,6 +67,15 @@ def test_what_is_shown_creates_the_same_table(db):
         ("id,2024,2025\n7,1,2\n8,3,4\n", "id 2024 2025", [(7, 1, 2), (8, 3, 4)]),
         ("n,phone\nNULL,+4412345678\n2,\n", "n phone", [(None, "+4412345678"), (2, None)]),
         ("a,b\n", "a b", []),
+        ("ann,NA,3\nbob,4,4\n", "column1 column2 column3", [("ann", None, 3), ("bob", 4, 4)]),
+        ("n,day\nNA,2025-01-02\n2,NA\n", "n day", [(None, date(2025, 1, 2)), (2, None)]),
+        ("n,land\nNA,NO\n2,NA\n", "n land", [("NA", "NO"), ("2", "NA")]),
+        ('n,price\n"1,250",19.99\n', "n price", [(1250, 19.99)]),
+        ("n;price\n1.250;19,99\n", "n price", [(1250, 19.99)]),
+        ("a,b\n01/02/2025,13/02/2025\n", "a b", [(date(2025, 2, 1), date(2025, 2, 13))]),
+        ("id,n\n1,5\n2,6\nTotal,11\n", "id n", [(1, 5), (2, 6)]),
+        ("kind,n\nnet,5\ntotal,6\n", "kind n", [("net", 5), ("total", 6)]),
+        ("who,mass,size\n,kg,cm\nann,60,170\nbob,70,180\n", "who mass size", [("ann", 60, 170), ("bob", 70, 180)]),
         ("Key,Data,,More,,\na,b,c,d,e,f\n1,2,3,4,5,6\n", "a b c d e f", [(1, 2, 3, 4, 5, 6)]),
     ],
 )
@@ -90,17 +100,32 @@ def test_names_that_differ_in_case_are_one_column_unless_a_record_has_both(db):
     assert list(db.query("SELECT * FROM t")) == [(1, "x", 1), (None, "y", 2)]
 
 
+@pytest.mark.parametrize(("path", "head", "line"), [("a.csv", "n\n", "{}\n"), ("a.jsonl", "", '{{"n": {}}}\n')])
+def test_numbers_keep_the_digits_that_a_double_would_lose(db, path, head, line):
+    numbers = ["12345678901234567.89", "0.125", "7"]
+    Path(path).write_text(head + "".join(map(line.format, numbers)))
+    assert list(db.query(f"SELECT n FROM '{path}'")) == [(Decimal(number),) for number in numbers]
+    Path(path).write_text(head + line.format(0.1 + 0.2))
+    assert create(db, path) == {"n": "DOUBLE"}
+
+
+def test_a_folder_has_the_columns_of_all_its_files(db):
+    Path("1.csv").write_text("a,unit_price\n1,2\n")
+    Path("2.csv").write_text("Unit Price,a,c\n4,3,9\n")
+    assert list(db.query("SELECT * FROM '?.csv' ORDER BY a")) == [(1, 2, None), (3, 4, 9)]
+
+
 def test_a_json_date_shows_its_order(db):
     Path("a.json").write_text('[{"d": "01/02/2025"}, {"d": "13/02/2025"}]')
     assert list(db.query("SELECT d FROM 'a.json'")) == [(date(2025, 2, 1),), (date(2025, 2, 13),)]
 
 
 def test_the_user_hears_why_a_column_is_text(db, caplog):
-    Path("a.csv").write_text('n,m,s\n1,"1,200",a\n2,3,b\n3,4,c\nn/a,5,d\n')
+    Path("a.csv").write_text('n,m,s\n1,"1,200",a\n2,3,b\n3,4,c\nmany,5,d\n')
     with caplog.at_level("INFO", "rsqldb"):
         assert set(create(db, "a.csv").values()) == {"STRING"}
     assert caplog.messages == [
-        "t: n is text, as it has 'n/a' among its numbers",
+        "t: n is text, as it has 'many' among its numbers",
         "t: m is text, as its values are ambiguous; set 'csv.decimal-separator' to '.' or ','",
     ]
 

@@ -137,10 +137,15 @@ def _match_names(cells: Sequence[str], declared: Sequence[str], *, is_header: bo
     if is_header:
         usable = column_names(cells)
         cells = [name if name in declared else cell for cell, name in zip(cells, usable, strict=True)]
-    for simplify in (str, _folded, lambda name: re.sub(r"[\s_.-]+", "", _folded(name))):
+    for simplify in (str, _folded, simplest_name):
         unmatched = {simplify(name): name for name in declared if name not in names}
         names = [name or unmatched.pop(simplify(cell), "") for name, cell in zip(names, cells, strict=True)]
     return tuple(names)
+
+
+def simplest_name(name: str) -> str:
+    """Two spellings of a column's name match if they are equal in this form."""
+    return re.sub(r"[\s_.-]+", "", _folded(name))
 
 
 def _folded(name: str) -> str:
