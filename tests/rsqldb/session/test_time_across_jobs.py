@@ -232,3 +232,13 @@ def test_a_version_that_comes_after_its_rows_is_counted(db):
     db.produce("prices", at(20))
     assert rows(db, "priced") == []
     assert "1 version of prices came after" in diagnosis(db, "priced")
+
+
+def test_a_writer_of_upserts_is_refused_while_a_subscription_reads_appends(db):
+    db.execute("CREATE TABLE words (k STRING); CREATE TABLE counts (k STRING, n BIGINT)")
+    writer = "INSERT INTO counts SELECT k, COUNT(*) FROM words GROUP BY k"
+    with db.subscribe("SELECT SUM(n) FROM counts"), pytest.raises(rsqldb.Error, match="the subscription q"):
+        db.execute(writer)
+    db.execute(writer)
+    with db.subscribe("SELECT SUM(n) FROM counts"):
+        db.execute(writer)
