@@ -27,7 +27,7 @@ from rsqldb.sql.ir.connector_descriptor import MESSAGE_METADATA
 from rsqldb.sql.ir.table_options import value_of
 from rsqldb_engine.connectors.topic import subtopics, table_start
 from rsqldb_engine.connectors.topic.contents import DELETED, TableContents
-from rsqldb_engine.connectors.topic.keyed import KeyedTopicSource, UpsertTopicSource
+from rsqldb_engine.connectors.topic.keyed import ChangeEventSource, KeyedTopicSource, UpsertTopicSource
 from rsqldb_engine.connectors.topic.metadata import UPSERT_KEY
 from rsqldb_engine.connectors.topic.topics import StartupMode, TopicSink, TopicSource
 from rsqldb_engine.formats.keys import KeyWriter
@@ -131,7 +131,10 @@ class TopicConnector(Connector):
             return KeyedTopicSource(store, topic, decoder(decode_options(scan)), keys)
         check_registries(table, context.require_allowed)
         oldest = partial(first_messages, store, topic, table.options.get("tag"))
-        return (UpsertTopicSource if table.primary_key else TopicSource)(
+        kind = UpsertTopicSource if table.primary_key else TopicSource
+        if table.changelog and not isinstance(store, BrokerStore) and self.broker_topic(table) is None:
+            kind = ChangeEventSource
+        return kind(
             store,
             topic,
             key_fields.decoder(table, replace(decode_options(scan), first_messages=oldest)),

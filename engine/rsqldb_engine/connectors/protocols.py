@@ -87,6 +87,12 @@ class Source(Protocol):
         """Sets of places, in order. All that comes before one set is read before anything after it."""
         return ()
 
+    def ordered_limits(
+        self, starts: Mapping[Shard, Position], limits: Mapping[Shard, Position], max_rows: int, max_bytes: int
+    ) -> Mapping[Shard, Position] | None:
+        """For a source that must be read in the order of writing: how far the next step reads each of these shards."""
+        return None
+
     def transaction_log(self) -> object:
         """For a source of one shard whose transactions must not be split: the log that it reads.
 

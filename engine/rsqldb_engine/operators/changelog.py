@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Mask, gather, project, stable_order
+from rsqldb_engine.core.batch import WRITE_SEQUENCE
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.emitted_rows import SERIAL, EmittedRows, SequenceGenerator
 from rsqldb_engine.operators.common.frames import (
@@ -59,6 +60,8 @@ class Changelog(Operator):
     def process_batch(self, batches: Sequence[pl.DataFrame | None], step: Step) -> pl.DataFrame | None:
         (messages,) = batches
         assert messages is not None
+        if WRITE_SEQUENCE in messages.columns:
+            messages = messages.sort(WRITE_SEQUENCE, maintain_order=True)
         if not messages.get_column(self.deleted).has_nulls():
             return self._apply(messages, step)
         parts, start = [], 0

@@ -231,3 +231,16 @@ def test_the_declaration_keeps_precision_and_metadata(db, rows):
 def test_refusals(db, declaration, reason):
     with pytest.raises(Error, match=reason):
         db.execute(f"CREATE TABLE t {declaration}")
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+@pytest.mark.parametrize("batch", [1, 7, 1000])
+def test_events_count_in_the_order_of_writing_whatever_their_shards(db, rows, key, batch):
+    events, wanted = story(7, bool(key))
+    earlier = [event("c", None, {"k": number}) for number in range(10, 20)]
+    db.execute("CREATE TOPIC t WITH ('shards' = '4')")
+    db.execute(f"CREATE TABLE t (k INT {key}, a STRING, b STRING) WITH ('format' = 'debezium-json')")
+    for each in (*earlier, event("t"), *events):  # Each write with no key goes to the next shard.
+        db.produce("t", [json.dumps(each).encode()])
+    db.execute(f"SET 'batch.max-rows' = '{batch}'")
+    assert rows("SELECT * FROM t ORDER BY k") == [row[:3] for row in wanted]

@@ -1,6 +1,6 @@
-"""A source for point look-ups: it reads only a few keys of a topic in which a key's latest message counts."""
+"""Sources for topics in which later messages replace earlier ones: upserts, change events, and look-ups by key."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import polars as pl
 from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard
 from rsqldb_engine.connectors.topic.topics import TopicPosition, TopicSource
 from rsqldb_engine.core.batch import WRITE_SEQUENCE
+from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_storage.messages import Messages
 from rsqldb_storage.protocol import JobStore
@@ -24,6 +25,41 @@ class UpsertTopicSource(TopicSource):
         sequences = pl.Series(WRITE_SEQUENCE, np.concatenate([piece.payload.sequences_or_zeros() for piece in pieces]))
         of_rows = sequences if decoded.index is None else sequences.gather(decoded.index)
         return replace(decoded, frame=pl.DataFrame([*decoded.frame, of_rows]))
+
+
+class ChangeEventSource(UpsertTopicSource):
+    """A topic of change events on a store that numbers its messages. No step takes one before an older one.
+
+    An event may depend on any before it, in whichever shard: a truncation does, and so does an update with no key.
+    """
+
+    def ordered_limits(
+        self,
+        starts: Mapping[Shard, TopicPosition],
+        limits: Mapping[Shard, TopicPosition],
+        max_rows: int,
+        max_bytes: int,
+    ) -> Mapping[Shard, TopicPosition] | None:
+        """It looks ahead in each shard, and ends the step at the last message before which it has seen them all."""
+        share = max(max_rows // len(limits), 1), max(max_bytes // len(limits), 1)
+        try:
+            pages = {shard: self.read(shard, starts[shard], until, *share) for shard, until in limits.items()}
+        except DataLossError:
+            return None  # The step's own read reports or skips the gap.
+        messages = {shard: page.payload for shard, page in pages.items() if page and page.count}
+        ends = {shard: page.end if page else limits[shard] for shard, page in pages.items()}
+        seen = (
+            int(messages[shard].sequences_or_zeros()[-1]) if shard in messages else -1
+            for shard, end in ends.items()
+            if end != limits[shard]
+        )
+        last = min(seen, default=np.iinfo(np.int64).max)
+        for shard, found in messages.items():
+            if not (count := int(found.sequences_or_zeros().searchsorted(last, side="right"))):
+                del ends[shard]
+            elif count < len(found):
+                ends[shard] = ends[shard][0], int(found.offsets[count])
+        return ends
 
 
 class KeyedTopicSource(TopicSource):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, Shard
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.runtime.input.shard_fetcher import LocalShardFetcher, ReadRequest, ShardFetcher
@@ -130,6 +131,11 @@ class SourceReader:
             at = self.cursor.positions
             ahead = {shard: end for shard, end in limits.items() if self.source.backlog(shard, at[shard], end) > 0}
             request = request._replace(limits=ahead, whole=True)
+        elif len(request.limits) > 1:
+            max_bytes = min(self._options.max_bytes, BUDGET.batch_bytes)
+            sizes = int(self._options.max_rows * request.batches), int(max_bytes * request.batches)
+            if ordered := self.source.ordered_limits(self.cursor.positions, request.limits, *sizes):
+                request = request._replace(limits=ordered, whole=True)
         rows, takes = self._fetch(request, muted=self.cursor.mute is not None)
         self._takes += takes
         if any(take.messages for take in takes):
