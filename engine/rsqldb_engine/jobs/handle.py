@@ -175,6 +175,8 @@ class JobHandle:
 
     def _await_job(self) -> None:
         quiet_until_s = 0.0
+        if not self._warns_as_it_runs:
+            self.job.wait_until_ending()
         while not self.job.wait(4 * _POLL_INTERVAL_S):
             now_s = time.monotonic()
             overdue_s = now_s - self._stop_requested_s

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rsqldb_engine.connectors.job_context import StoppedError
+from rsqldb_engine.core.admission import admitted
 from rsqldb_engine.core.errors import StepCancelledError
 from rsqldb_engine.kernels.jit import import_numba
 from rsqldb_engine.runtime import metrics
@@ -64,6 +65,7 @@ class JobRunner:
         self._before_move = JobReport()
         self._wake = threading.Event()
         self._stop = threading.Event()
+        self._stopping_or_over = threading.Event()
         self._changed = threading.Condition()
         self._over = False
         self._has_begun = False  # Until then, a silent broker may as well be a wrong address.
@@ -93,6 +95,7 @@ class JobRunner:
     def stop(self) -> None:
         """Ask it to finish its step and take a checkpoint. A long step is given up, and done again by the next run."""
         self._stop.set()
+        self._stopping_or_over.set()
         if run := self._run:
             run.cancel(STEP_GRACE_S if self._storage else 0)
         self._wake.set()
@@ -101,6 +104,10 @@ class JobRunner:
         """Whether it is over."""
         with self._changed:
             return self._changed.wait_for(lambda: self._over, timeout_s)
+
+    def wait_until_ending(self) -> None:
+        """Until it is over, or has been told to stop. Unlike `wait`, it is not woken by each step."""
+        self._stopping_or_over.wait()
 
     @property
     def is_retrying(self) -> bool:
@@ -200,6 +207,7 @@ class JobRunner:
             with self._changed:
                 self._report = replace(self._report, status=status, error=error, memory_bytes=0)
                 self._over = True
+                self._stopping_or_over.set()
                 self._changed.notify_all()
 
     def _run_with_retries(self) -> Status:
@@ -251,7 +259,8 @@ class JobRunner:
             self._wake.clear()
             if self._stop.is_set() or (self._rescaler and self._rescaler.is_due(run)):
                 return
-            stepped = run.step()
+            with admitted():
+                stepped = run.step()
             self._has_begun = True
             if run.caught_up_ns > self._caught_up_ns and not run.finished:
                 with self._changed:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from rsqldb_engine.core.admission import admitted
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.offsets import Progress
@@ -72,8 +73,9 @@ class Checkpointer:
         def save() -> None:
             flushed.result()
             counts = metrics.to_plain(metrics.with_deliveries(processed, delivered))
-            self._committer.commit_checkpoint(snapshot, progress, counts)
-            self._on_completed(progress)
+            with admitted():
+                self._committer.commit_checkpoint(snapshot, progress, counts)
+                self._on_completed(progress)
             self.taken = self.taken[0] + 1, self.taken[1] + time.perf_counter() - began_s
 
         self.unsaved, self._started_us = None, now_us
