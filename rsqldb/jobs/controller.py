@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -52,6 +52,8 @@ _CRASHED = (
     "function that it calls"
 )
 
+BUILD_GRACE_S = 5.0
+
 _log = logging.getLogger("rsqldb.jobs")
 
 
@@ -82,7 +84,7 @@ class JobController:
         self._config = config
         self._runs: dict[str, JobHandle] = {}
         self._launched_as: dict[str, tuple[Mode, SessionListener]] = {}
-        self._builds: set[JobHandle] = set()
+        self._builds: dict[JobHandle, str] = {}
         self._halted: dict[str, JobReport] = {}
         self._job_locks: WeakValueDictionary[str, threading.RLock] = WeakValueDictionary()
         self._job_locks_lock = threading.Lock()
@@ -154,12 +156,19 @@ class JobController:
         options = replace(options_of(record, "drain" if record.bounded else "catch-up"), publishes_staged=False)
         build = partial(self.topology, record, to_run=True)
         job = JobRunner(record.state_key, build, options, rejects=self._rejects, home=storage)
-        self._builds.add(run := JobHandle(job, label, wording_for(label), listener.on_warning))
+        run = JobHandle(job, label, wording_for(label), listener.on_warning)
+        self._builds[run] = record.name.casefold()
         try:
             run.start()
             yield run
         finally:
-            self._builds.remove(run)
+            del self._builds[run]
+
+    def interrupt_builds(self, names: Collection[str]) -> None:
+        """For a statement that stops or drops these jobs. A build that does not end soon is stopped."""
+        for run, name in self._builds.copy().items():
+            if name in names and not run.wait(BUILD_GRACE_S):
+                run.request_stop()
 
     def forget_state(self, key: str) -> None:
         self._checkpoint_storage.forget_state(key)

@@ -64,6 +64,11 @@ def accept(session: Session, script: Script, show: Show = discard) -> PreparedSc
             prepared, refusal = _prepare_statements(PreparedScript(session, script, show, owner))
             if not held.covers(needed := LockSet.union(step.locks for step in prepared.steps)):
                 locks.release(owner)
+                if not refusal:  # Or a view that never finishes building could not be got rid of.
+                    ending = (
+                        each.body for each in prepared.statements if isinstance(each.body, s.StopJob | s.DropRelation)
+                    )
+                    session.database.jobs.interrupt_builds({body.name.text.casefold() for body in ending})
                 locks.acquire(owner, held := LockSet.union([held, needed]))
                 if locks.version != version:
                     continue

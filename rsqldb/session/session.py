@@ -73,7 +73,7 @@ class Session:
         with jobs.building(record, self.listener) as run, self.listener.on_progress(run.label, run.job.report):
             run.join()
         if run.job.report().status != "finished":
-            raise JobError(f"{record.writes[0]} was not replaced, as the database is closing")
+            raise JobError(f"{record.writes[0]} was not replaced, as its job was stopped")
 
     def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> JobHandle | None:
         """As `JobController.resume`."""

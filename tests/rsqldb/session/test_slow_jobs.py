@@ -95,6 +95,19 @@ def test_a_dropped_job_writes_nothing_when_its_function_returns(db, gate):
     assert [job["job"] for job in db.query("SHOW JOBS")] == ["quick"]
 
 
+def test_a_replacement_that_never_ends_can_be_stopped(tmp_path, gate, monkeypatch):
+    monkeypatch.setattr("rsqldb.jobs.controller.BUILD_GRACE_S", 0)
+    view = "CREATE OR REPLACE MATERIALIZED VIEW m AS SELECT {} AS n FROM a"
+    with rsqldb.connect(tmp_path / "d") as db, ThreadPoolExecutor(1) as pool:
+        db.function(gate.function)
+        db.execute(f"CREATE TABLE a (n INT); INSERT INTO a VALUES (1); {view.format('n + 1')}")
+        replacing = pool.submit(db.execute, view.format("stuck(n)"))
+        gate.entered.wait()
+        db.execute("STOP JOB m; RESUME JOB m")
+        assert "m was not replaced" in str(replacing.exception())
+        assert rows(db, "SELECT n FROM m") == [(2,)]
+
+
 def test_closing_has_a_deadline_and_loses_nothing(db, gate, tmp_path):
     db.close()
     with rsqldb.connect(tmp_path / "d") as again:
