@@ -54,9 +54,9 @@ def open_task(
         staged = StagedOutput(context, dataflow, home.store if home else None)
         staged.supersede_rejects(rejects)
         committer = None if context.log is None else Committer(context, [*sinks, staged])
-        runner = LocalStepRunner(
-            context, dataflow, SinkWriter(name, dataflow, sinks[0], committer, options, staged.sinks)
-        )
+        writer = SinkWriter(name, dataflow, sinks[0], committer, options, staged.sinks)
+        staged.refuse = writer.refuse
+        runner = LocalStepRunner(context, dataflow, writer)
         publisher = WatermarkPublisher(options.public_name or name, topology, dataflow)
         task = StreamTask(context, readers, scheduler, runner, committer, publisher, staged)
         undo.pop_all()

@@ -297,7 +297,7 @@ class _Session:
             return writer.update(name, status="wanted")
         self._is_resumed.add(name)
         writer.copy_chunk(name, next((each.chunk_rows for each in self._subscribers(name) if each.chunk_rows), None))
-        self._save()
+        self._save(flush=False)  # The position has not moved, and a chunk that is lost is read again.
         return self._keep_up()
 
     def _stream(self) -> None:
@@ -350,9 +350,9 @@ class _Session:
             needed = min([capture.state.visible_end, *(each.needed_offset for each in capture.subscriptions)])
         capture.topic.hold(needed)
 
-    def _save(self) -> None:
+    def _save(self, *, flush: bool = True) -> None:
         """The source may forget changes only once they are durable here."""
-        before, self._capture.state = self._capture.state, self._writer.save()
+        before, self._capture.state = self._capture.state, self._writer.save(flush=flush)
         if self._capture.is_streaming and self._writer.saved.position is not None:
             self._confirm()
         if (before.visible_end, before.tables) != (self._capture.state.visible_end, self._capture.state.tables):

@@ -22,6 +22,7 @@ from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.connectors.cdc.log import Position
 from rsqldb.connectors.databases.schema import RemoteColumn, RemoteTable
 from rsqldb.connectors.databases.text_rows import Cells
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_storage.common import pieces
 from rsqldb_storage.common.values import Integers, Mask
 from rsqldb_storage.messages import Messages, Values
@@ -181,7 +182,12 @@ class ChangeTopic:
         """Each with the offset after it."""
         while start < end:
             messages, start = self.store.read(
-                self.name, 0, start, max_messages=max_messages, max_bytes=_PAGE_BYTES, end_offset=end
+                self.name,
+                0,
+                start,
+                max_messages=max_messages,
+                max_bytes=min(_PAGE_BYTES, BUDGET.batch_bytes),
+                end_offset=end,
             )
             yield messages, min(start, end)
 

@@ -5,6 +5,7 @@ applied from before the first chunk. Once it has passed the last, every row is a
 there a commit. So readers see no gap, and no change that the snapshot had already.
 """
 
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,7 +36,9 @@ from rsqldb.connectors.cdc.unchanged import fill_unchanged
 from rsqldb.connectors.databases.client import Comparison
 from rsqldb.connectors.databases.schema import RemoteTable
 from rsqldb.connectors.databases.text_rows import Cells
+from rsqldb_engine.core.serial_executor import SerialExecutor
 from rsqldb_storage.common import pieces
+from rsqldb_storage.messages import Values
 
 _FIRST_CHUNK_ROWS = 256
 _CHUNK_BYTES = 16 << 20
@@ -101,8 +104,11 @@ class ChangeWriter:
             self.state, self._is_visible = replace(self.state, time_ms=time_ms), False
 
     def save(self, *, flush: bool = True) -> CaptureState:
+        """A commit is always flushed."""
         commit = self.has_news
-        self.state = self.saved = self._topic.save(self.state, is_whole=self._is_whole, commit=commit, flush=flush)
+        self.state = self.saved = self._topic.save(
+            self.state, is_whole=self._is_whole, commit=commit, flush=flush or commit
+        )
         self._is_visible |= commit
         return self.state
 
@@ -124,13 +130,16 @@ class ChangeWriter:
         remote, limit = layout.remote, max_rows or self._chunk_rows.get(name, _FIRST_CHUNK_ROWS)
         after = pl.DataFrame([table.copied_until], orient="row") if table.copied_until else None
         where = [] if after is None else [Comparison(remote.columns_named(remote.key), ">", after)]
-        count = size_bytes = 0
-        for rows in self._log.client.select(remote, remote.columns, where, limit):
-            keys = keys_of(table.number, layout, Cells(rows, len(remote.columns)))
-            self._topic.append([row_messages(layout.number, keys, rows, np.full(len(rows), SNAPSHOT_TIME_MS))])
-            last = Cells(keys.slice(len(keys) - 1, len(keys)), 1 + len(remote.key))
-            self.update(name, copied_until=tuple(last.text(at + 1)[0] for at in range(len(remote.key))))
-            count, size_bytes = count + len(rows), size_bytes + len(rows.data)
+        count, size_bytes, rows = 0, 0, None
+        # One block is stored while the next arrives.
+        with closing(SerialExecutor[None]("snapshot writer", threaded=True)) as writing:
+            for rows in self._log.client.select(remote, remote.columns, where, limit):
+                writing.start(partial(self._write_snapshot_rows, table.number, layout, rows))
+                count, size_bytes = count + len(rows), size_bytes + len(rows.data)
+            writing.wait()
+        if rows is not None:
+            last = Cells(rows.slice(len(rows) - 1, len(rows)), len(remote.columns))
+            self.update(name, copied_until=tuple(last.text(layout.place_of(key) or 0)[0] for key in remote.key))
         if count == limit:
             self._chunk_rows[name] = max(min(limit * 32, _CHUNK_BYTES * count // size_bytes), 1)
             return
@@ -138,6 +147,10 @@ class ChangeWriter:
             self._delete_rows(name, table.copy_offset, SNAPSHOT_TIME_MS)
         self.state = replace(self.state, consistent_at=self._log.now()[0])
         self.update(name, status="live", was_live=True, copied_until=None)
+
+    def _write_snapshot_rows(self, table_number: int, layout: Layout, rows: Values) -> None:
+        keys = keys_of(table_number, layout, Cells(rows, len(layout.remote.columns)))
+        self._topic.append([row_messages(layout.number, keys, rows, np.full(len(rows), SNAPSHOT_TIME_MS))])
 
     def apply_log(self) -> Progress | None:
         """Write what has arrived. Gives the last position that it has reached, if it has got to any."""

@@ -19,7 +19,6 @@ from rsqldb_storage.common.values import Values
 from rsqldb_storage.errors import Error
 
 CONNECT_TIMEOUT_S = 10
-BLOCK_BYTES = 8 << 20
 
 Operator = Literal["in", "<", "<=", ">", ">="]
 

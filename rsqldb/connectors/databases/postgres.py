@@ -2,11 +2,10 @@
 
 import io
 import re
-import select
+import selectors
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import takewhile
+from itertools import repeat, takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -20,7 +19,6 @@ from rsqldb.common import types
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.connectors.databases.address import DatabaseAddress
 from rsqldb.connectors.databases.client import (
-    BLOCK_BYTES,
     CONNECT_TIMEOUT_S,
     Comparison,
     DatabaseClient,
@@ -62,6 +60,8 @@ _KINDS = {"r": "table", "p": "partitioned"}
 # SQLSTATE classes and codes, from the manual's appendix "PostgreSQL Error Codes".
 _TRANSIENT = ("08", "40", "530", "531", "532", "533", "57", "58", "55006", "55P03", "25006", "25P03")
 _ABOUT_A_ROW = ("21", "22", "23", "44", "54000", "P0001")
+_BLOCK_BYTES = 1 << 20
+"""Small enough for the socket to hold what the server sends while a block is being handled."""
 
 _COLUMN_TYPES = """
     WITH RECURSIVE resolved (place, oid, modifier, dimensions) AS (
@@ -145,24 +145,24 @@ def start_copy(connection: Connection, sql: str) -> None:
         raise _error_of(result)
 
 
-def receive_copy(connection: Connection) -> tuple[list[memoryview], bool]:
-    """The COPY messages that have arrived, without waiting for more, and whether they are the last.
+def receive_copy(connection: Connection, data: io.BytesIO) -> tuple[list[int], bool]:
+    """Append the COPY messages that have arrived, without waiting. Gives their sizes, and whether they are the last.
 
     It calls libpq from a loop in C, since psycopg's own `Copy` runs Python code for each row.
     """
     libpq = connection.pgconn
     libpq.consume_input()
     has_bytes: Any = (1,).__le__  # A message is its size and its bytes.
-    arrived = takewhile(has_bytes, iter(partial(libpq.get_copy_data, 1), None))
-    messages = list(map(itemgetter(1), arrived))
+    arrived = takewhile(has_bytes, map(libpq.get_copy_data, repeat(1)))
+    sizes = list(map(data.write, map(itemgetter(1), arrived)))
     while (result := libpq.get_result()) is not None:
         if result.status in (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH):
-            return messages, False
+            return sizes, False
         if result.status == pq.ExecStatus.FATAL_ERROR:
             raise _error_of(result)
         if result.status == pq.ExecStatus.COPY_IN:  # The server has ended its half of a replication stream.
             break
-    return messages, True
+    return sizes, True
 
 
 def _error_of(result: Any) -> psycopg.Error:
@@ -264,17 +264,16 @@ class Client(DatabaseClient):
         return f"({', '.join(operands)}) {comparison.operator} ({right})"
 
     def _copied_blocks(self) -> Iterator[Values]:
-        block, has_ended = bytearray(), False
-        while not has_ended:
-            rows, has_ended = receive_copy(self.connection)
-            block += b"".join(rows)
-            if len(block) >= BLOCK_BYTES:
-                yield Values.from_lines(block)
-                block = bytearray()
-            if not (rows or has_ended):
-                select.select([self.connection.pgconn.socket], [], [])
-        if block:
-            yield Values.from_lines(block)
+        block, has_ended = io.BytesIO(), False
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.connection.pgconn.socket, selectors.EVENT_READ)
+            while not has_ended:
+                sizes, has_ended = receive_copy(self.connection, block)
+                if block.tell() >= (1 if has_ended else _BLOCK_BYTES):
+                    yield Values.from_lines(block.getvalue())
+                    block = io.BytesIO()
+                if not (sizes or has_ended):
+                    selector.select()
 
     def column_definition(self, type_: SqlType, is_key: bool) -> str:
         if type_.kind == TypeKind.DECIMAL:

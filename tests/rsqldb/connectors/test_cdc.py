@@ -6,10 +6,11 @@ from contextlib import closing
 import pytest
 
 import rsqldb
-from rsqldb.connectors.cdc import capture
+from rsqldb.connectors.cdc import capture, topic
 from rsqldb.connectors.cdc.mysql import events
 from rsqldb.connectors.cdc.postgres import pgoutput
 from rsqldb.connectors.cdc.writer import ChangeWriter
+from rsqldb_storage.store import Store
 from tests.database_fixtures import started
 from tests.rsqldb.connectors.conftest import Remote
 from tests.server.serving import until
@@ -226,6 +227,7 @@ def test_long_values_that_an_update_leaves_out_are_kept(pg, startup):
 def test_a_transaction_is_seen_whole_across_tables(remote, tmp_path, monkeypatch):
     monkeypatch.setattr(pgoutput, "MAX_PENDING_BYTES", 100)
     monkeypatch.setattr(events, "MAX_PENDING_BYTES", 100)
+    monkeypatch.setattr(topic, "_PAGE_BYTES", 100_000)
     script = accounts(remote, "checking", 2000) + accounts(remote, "savings", 2000)
 
     def transfer():
@@ -357,7 +359,7 @@ def test_a_lost_log_stops_the_job_until_a_new_snapshot_is_asked_for(remote, tmp_
 def test_a_job_waits_for_its_source(remote, tmp_path, has_folder):
     with rsqldb.connect(tmp_path if has_folder else None) as db:
         db.execute(f"{accounts(remote)} CREATE MATERIALIZED VIEW copy AS SELECT * FROM accounts")
-        remote.server.stop()
+        remote.server.stop() if remote.is_postgres else remote.server.kill()
         try:
             until(lambda: rows(db, "SELECT status FROM sys.jobs") == [("retrying",)])
             assert f"{remote.server.port} is not available" in str(rows(db, "EXPLAIN JOB 'copy'"))
@@ -452,3 +454,17 @@ def test_changes_that_the_binary_log_does_not_list_are_not_missed(my, statements
         db.execute(f"{accounts(my)} SELECT * FROM accounts")
         my.execute(*statements)
         assert rows(db, "SELECT * FROM accounts") == source_rows(my, "SELECT * FROM accounts")
+
+
+def test_a_new_reader_of_a_compacted_topic_gets_the_table(pg, tmp_path):
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(f"{accounts(pg, count=3000)} SELECT * FROM accounts")
+        pg.execute("UPDATE accounts SET balance = 1", "DELETE FROM accounts WHERE id >= 2000")
+        db.execute("SELECT * FROM accounts")
+    for _ in range(2):
+        with rsqldb.connect(tmp_path) as db:
+            assert rows(db, "SELECT COUNT(*), SUM(balance) FROM accounts") == [(2000, 2000)]
+        with Store(tmp_path) as store:
+            store.clean()
+            (name,) = (each.name for each in store.topics(internal=True) if each.name.startswith("sys.cdc."))
+            assert 3000 < len(store.read(name, 0, 0).messages) < 3010

@@ -84,11 +84,6 @@ def chunks_copied(folder):
     return 0
 
 
-def restart(server):
-    server.kill() if server.name == "postgres" else server.stop()
-    server.start()
-
-
 def test_the_sink_equals_the_query_on_the_source(remote, spawn, tmp_path):
     script, rng, done = create_source(remote), random.Random(SEED), threading.Event()
     balances = set()
@@ -114,7 +109,8 @@ def test_the_sink_equals_the_query_on_the_source(remote, spawn, tmp_path):
             process, wait = spawn(script), wait_for_chunks if number == 0 else wait_for_output
             wait()
             if number % 2 == 0:
-                restart(remote.server)
+                remote.server.kill()
+                remote.server.start()
                 wait()
             process.kill()
             process.wait()

@@ -258,3 +258,20 @@ def test_a_changed_job_deletes_the_keys_that_its_query_no_longer_gives(remote, t
         )
         db.execute(f"SET 'pipeline.on-change' = 'keep'; {job} < 7")
         assert rows(db, "SELECT * FROM big") == [(1, 1), (2, 5), (4, 0)]
+
+
+@pytest.mark.parametrize("choice", ["keep", "rebuild", "afresh"])
+@pytest.mark.parametrize(
+    "query", ["SELECT k, n FROM events WHERE n {}", "SELECT k, MAX(n) AS n FROM events GROUP BY k HAVING MAX(n) {}"]
+)
+def test_a_changed_job_brings_its_table_to_the_new_result(pg, tmp_path, choice, query):
+    pg.execute("CREATE TABLE t (k int PRIMARY KEY, n int CHECK (n <> 4)); INSERT INTO t VALUES (99, 0)")
+    tables = (
+        f"CREATE TABLE events (k INT, n INT); CREATE TABLE t {pg.jdbc('t')}; SET 'pipeline.on-change' = '{choice}';"
+    )
+    with rsqldb.connect(tmp_path) as db:
+        db.produce("events", [{"k": n, "n": n} for n in range(6)])
+        db.execute(f"{tables} INSERT INTO t {query.format('< 3')}")
+        db.execute(f"{tables} INSERT INTO t {query.format('> 1')}")
+        assert [message for (message,) in rows(db, "SELECT message FROM sys.rejects")] == ['{"k":4,"n":4}']
+    assert pg.execute("SELECT k FROM t ORDER BY k") == [(2,), (3,), (5,), (99,)]

@@ -66,7 +66,7 @@ class SinkWriter:
                 continue
             sink = self._staged.get(rank, sink)
             step = Step(record.number, record.now_us, counts=instance.counts)
-            step.refuse = partial(self._refuse, sequence, instance)
+            step.refuse = partial(self.refuse, sequence, instance)
             output.append((sink, sink.encode(columns.of(frame, step), step)))
             if rank not in self._staged:
                 written.append((instance, frame.height - sum(each.rows.height for each in step.rejected)))
@@ -111,7 +111,7 @@ class SinkWriter:
             instance.rejected += part.height - 2 * int(part["withdrawn"].sum())
         return [rejects]
 
-    def _refuse(self, sequence: int, instance: OperatorInstance, rows: pl.DataFrame, part: int) -> None:
+    def refuse(self, sequence: int, instance: OperatorInstance, rows: pl.DataFrame, part: int) -> None:
         """Stores rejects at once, so that the sink may then record that it is done with their rows."""
         assert isinstance(self._rejects, RejectsSink)
         labels = {name: name for name in rows.columns if name != REASON}

@@ -5,7 +5,8 @@ sink reconcile itself with that result, and deletes the topic. A crash before th
 which then finds less to do. The checkpoint ensures that no staged step is replayed after it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -17,7 +18,7 @@ from rsqldb_engine.connectors.topic.topics import Appender
 from rsqldb_engine.core.batch import WEIGHT
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import uncancelled, where
-from rsqldb_engine.runtime.dataflow import Dataflow
+from rsqldb_engine.runtime.dataflow import Dataflow, OperatorInstance
 from rsqldb_engine.runtime.log import staged_rows
 from rsqldb_engine.runtime.rejects import ledger
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
@@ -52,6 +53,9 @@ class StagingSink(Sink):
 
 class StagedOutput:
     """The staged sinks of one task. Most tasks have none."""
+
+    refuse: Callable[[int, OperatorInstance, pl.DataFrame, int], None]
+    """That of the task's `SinkWriter`."""
 
     def __init__(self, context: TaskContext, dataflow: Dataflow, store: JobStore | None) -> None:
         self._context = context
@@ -89,18 +93,20 @@ class StagedOutput:
             node, parts = self._node(rank), staged_rows.read(store, staged_rows.staging_topic(job), rank)
             previous = _result(part for _, part in staged_rows.read(store, staged_rows.previous_topic(job), rank))
             if (sink := node.sink).can_reconcile or previous is not None:
-                rows = _result(part for _, part in parts)
+                rows, sequence = _result(part for _, part in parts), step.number + self._context.extra_pieces
+                step.refuse = partial(self.refuse, sequence, self._instances[rank])
                 encoded, count = (
                     sink.reconcile(rows, previous, step)
                     if sink.can_reconcile
                     else _overwrite(node, rows, previous, step)
                 )
                 if count:
-                    sink.write(encoded, step.number + self._context.extra_pieces)
+                    sink.write(encoded, sequence)
                 self._instances[rank].rows_out += count
             else:  # It gets each write under its own sequence number, and so none twice.
                 for sequence, of_step in groupby(parts, itemgetter(0)):
                     rows = pl.concat(part for _, part in of_step)
+                    step.refuse = partial(self.refuse, sequence, self._instances[rank])
                     sink.write(sink.encode(rows, step), sequence)
                     self._instances[rank].rows_out += rows.height
             sink.flush()

@@ -1,11 +1,13 @@
 """PostgreSQL's write-ahead log, through a replication slot and a publication."""
 
+import io
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import psycopg
 
 from rsqldb.connectors.cdc.log import ChangeLog, LogEvent, LogSettings, Position, PositionLostError
@@ -23,8 +25,7 @@ from rsqldb.connectors.databases.schema import RemoteTable
 from rsqldb_engine.connectors.job_context import RemoteDownError
 
 _OLDEST_VERSION = 13
-_MESSAGES_AT_ONCE = 100_000
-_BYTES_AT_ONCE = 8 << 20
+_BYTES_AT_ONCE = 2 << 20
 _SLOT_RELEASE_S = 10
 _NO_RIGHT = "42501"
 
@@ -192,23 +193,22 @@ class Log(ChangeLog):
         return self._replication().pgconn.socket
 
     def read(self, tables: Mapping[str, RemoteTable]) -> Iterator[LogEvent]:
-        messages, size_bytes = list[memoryview](), 0
+        data, sizes = io.BytesIO(), list[int]()
         try:
             with translated_errors(self.client.address):
-                while len(messages) < _MESSAGES_AT_ONCE and size_bytes < _BYTES_AT_ONCE:
-                    arrived, has_ended = receive_copy(self._replication())
+                while data.tell() < _BYTES_AT_ONCE:
+                    arrived, has_ended = receive_copy(self._replication(), data)
                     if has_ended:
                         raise psycopg.OperationalError("it has ended the stream")
                     if not arrived:
                         break
-                    messages += arrived
-                    size_bytes += sum(map(len, arrived))
+                    sizes += arrived
         except DatabaseError as error:
             if error.code == "42704" and "publication" in str(error):  # It was dropped at some time in the log.
                 raise PositionLostError(str(error)) from None
             raise
-        if messages:
-            yield from self._decoder.decode(messages, tables)
+        if sizes:
+            yield from self._decoder.decode(data.getvalue(), np.array(sizes, np.int64), tables)
 
     def confirm(self, position: Position, *, wants_reply: bool = False) -> None:
         now_us, libpq = time.time_ns() // 1000 - POSTGRES_EPOCH_US, self._replication().pgconn

@@ -58,9 +58,9 @@ class Decoder:
         """Whether one is open, and its time."""
         self.wants_reply = False
 
-    def decode(self, messages: Sequence[memoryview], tables: Mapping[str, RemoteTable]) -> Iterator[LogEvent]:
-        data, sizes = b"".join(messages), np.fromiter(map(len, messages), np.int64, len(messages))
-        facts = np.zeros((len(messages), _COLUMNS), np.int64)
+    def decode(self, data: bytes, sizes: Integers, tables: Mapping[str, RemoteTable]) -> Iterator[LogEvent]:
+        """`data` is messages of these sizes, end to end."""
+        facts = np.zeros((len(sizes), _COLUMNS), np.int64)
         self.wants_reply |= _classify(np.frombuffer(data, np.uint8), sizes, self._transaction, facts.ravel())
         if len(boundaries := np.flatnonzero(facts[:, _IS_BOUNDARY])):
             count = int(boundaries[-1]) + 1
