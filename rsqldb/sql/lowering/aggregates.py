@@ -70,6 +70,8 @@ def call_arguments(call: nodes.AggregateCall) -> dict[str, Any]:
         "separator": call.separator,
         "skip_nulls": call.skip_nulls,
         "merge": Accumulator(call.python.code).merge if call.python else None,
+        "fraction": call.fraction,
+        "order": sort_keys(call.order),
     }
 
 
@@ -77,7 +79,7 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
     shared: dict[str, Any] = {
         "schema": {column.name: column.type.dtype for column in stream.columns if column in node.uses},
         "keys": names(node.keys),
-        "calls": [AggregateCall(**call_arguments(call), order=sort_keys(call.order)) for call in node.calls],
+        "calls": [AggregateCall(**call_arguments(call)) for call in node.calls],
         "labels": labels(node.columns),
     }
     windowing = node.windowing

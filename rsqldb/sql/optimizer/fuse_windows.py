@@ -10,10 +10,10 @@ from dataclasses import replace
 from rsqldb.sql.functions import is_volatile
 from rsqldb.sql.ir.expressions import Call, columns_of
 from rsqldb.sql.plan.graph import Sinks, extend, transform
-from rsqldb.sql.plan.nodes import Aggregate, Node, Project, SessionWindows, Window
+from rsqldb.sql.plan.nodes import COUNT_VALUES, KEEP_VALUES, Aggregate, Node, Project, SessionWindows, Window
 from rsqldb.sql.plan.properties.changes import is_updating
 
-NEED_THEIR_ROWS = ("listagg", "array_agg")
+NEED_THEIR_ROWS = (*KEEP_VALUES, *COUNT_VALUES)
 
 
 def fuse_windows(outputs: Sinks) -> Sinks:

@@ -48,6 +48,8 @@ class CallParser(Parser):
         "JSON_EXISTS": lambda self: self._json_exists_form(),
         "JSON_OBJECT": lambda self: self._json_object_form(),
         "JSON_ARRAY": lambda self: self._json_array_form(),
+        "JSON_OBJECTAGG": lambda self: self._json_objectagg_form(),
+        "JSON_ARRAYAGG": lambda self: self._json_arrayagg_form(),
     }
     """What stands between the parentheses, for the functions whose arguments are more than a list."""
 
@@ -211,15 +213,28 @@ class CallParser(Parser):
     def _on_null(self) -> str | None:
         return self._choice("NULL ON NULL", "ABSENT ON NULL")
 
+    def _json_entry(self) -> list[exp.Expr]:
+        if self._next.text.upper() not in ("VALUE", ":", ",") or self._next.token_type in _QUOTED:
+            self._accept("KEY")
+        key = self._value()
+        if not self._choice("VALUE", ":", ","):
+            self.expected("VALUE")
+        return [key, self._value()]
+
+    def _json_objectagg_form(self) -> exp.Expr:
+        entry = self._json_entry()
+        return _call("JSON_OBJECTAGG", self._on_null() or "NULL ON NULL", *entry)
+
+    def _json_arrayagg_form(self) -> exp.Expr:
+        arguments = self._parse_arguments()
+        if len(arguments) != 1 or (isinstance(arguments[0], exp.Distinct) and len(arguments[0].expressions) != 1):
+            self.refuse("JSON_ARRAYAGG takes one value")
+        return _call("JSON_ARRAYAGG", self._on_null() or "ABSENT ON NULL", *arguments)
+
     def _json_object_form(self) -> exp.Expr:
         parts: list[exp.Expr] = []
         while self._curr.token_type != TokenType.R_PAREN and (not parts or self._match(TokenType.COMMA)):
-            if self._next.text.upper() not in ("VALUE", ":", ",") or self._next.token_type in _QUOTED:
-                self._accept("KEY")
-            parts.append(self._value())
-            if not self._choice("VALUE", ":", ","):
-                self.expected("VALUE")
-            parts.append(self._value())
+            parts += self._json_entry()
         return _call("JSON_OBJECT", self._on_null() or "NULL ON NULL", *parts)
 
     def _json_array_form(self) -> exp.Expr:

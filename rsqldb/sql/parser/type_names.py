@@ -90,7 +90,9 @@ class TypeReader:
             return WrittenType(types.array_of(*self._members(1, depth)))
         if self._accept("MAP"):
             return WrittenType(types.map_of(*self._members(2, depth)))
-        if name in ("MULTISET", "RAW", "VARIANT"):
+        if self._accept("MULTISET"):  # Each element with its count, as Flink stores and writes one.
+            return WrittenType(types.map_of(*self._members(1, depth), types.INT))
+        if name in ("RAW", "VARIANT"):
             raise self.error(f"the type {name} is not supported")
         known = [*_PLAIN, *_DECIMALS, "INTERVAL", "ROW", "ARRAY", "MAP"]
         raise self.error(f"unknown type {name}{near_miss(name, known)}" if name.isidentifier() else "expected a type")

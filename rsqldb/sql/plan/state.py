@@ -1,6 +1,8 @@
 """Describes for EXPLAIN what state each node keeps, and what frees it."""
 
 from rsqldb.sql.plan.nodes import (
+    COUNT_VALUES,
+    KEEP_VALUES,
     Aggregate,
     ChangelogNormalize,
     EmitOnWatermark,
@@ -19,7 +21,7 @@ from rsqldb.sql.plan.nodes import (
 )
 from rsqldb.sql.plan.properties.changes import is_updating
 
-KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value", "merge")
+KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value", "merge", "mode")
 
 
 def state_of(node: Node, ttl_us: int | None = None) -> str | None:
@@ -69,7 +71,7 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
 
 def _of_group(node: Aggregate) -> str:
     kinds = {call.function for call in node.calls}
-    keeps_values = {"listagg", "array_agg", *(KEEP_VALUES_UNDER_UPDATES if is_updating(node.input) else ())}
-    extras = [" and its distinct values"] * any(call.distinct for call in node.calls)
+    keeps_values = {*KEEP_VALUES, *(KEEP_VALUES_UNDER_UPDATES if is_updating(node.input) else ())}
+    extras = [" and its distinct values"] * any(call.distinct or call.function in COUNT_VALUES for call in node.calls)
     extras += [" and all its values"] * bool(kinds & keeps_values)
     return f"a row for each group{extras[-1] if extras else ''}"

@@ -7,6 +7,7 @@ import polars as pl
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates.functions import FUNCTIONS, AggDefinition, AggFunction
 from rsqldb_engine.operators.aggregates.partials import Argument, Merge
+from rsqldb_engine.operators.aggregates.quantiles import Quantile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,17 @@ class AggregateCall:
     """Only `first_value`, `last_value` and `array_agg` can take NULLs."""
     merge: Merge | None = None
     """What the function `merge` does."""
+    fraction: float = 0.0
+    """Which percentile, from 0 to 1."""
+
+    @property
+    def quantile(self) -> Quantile:
+        return Quantile(self.fraction, self.function == "percentile_cont", self.definition.from_end)
+
+    @property
+    def lists_values(self) -> bool:
+        """Whether its accumulator is a list of all values."""
+        return self.definition.reads in ("sequence", "ranks", "frequencies")
 
     @property
     def definition(self) -> AggFunction:
@@ -34,12 +46,12 @@ class AggregateCall:
     @property
     def once_each(self) -> bool:
         """Whether `distinct` makes a difference."""
-        return self.distinct and self.definition.reads in ("totals", "sequence")
+        return self.distinct and (self.definition.reads == "totals" or self.lists_values)
 
     @property
     def combinable(self) -> bool:
         """Whether partial results merge without the rows."""
-        return not self.once_each and self.definition.reads != "sequence"
+        return not self.once_each and not self.lists_values
 
     @property
     def takes_nulls(self) -> bool:

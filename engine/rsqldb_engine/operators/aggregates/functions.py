@@ -5,21 +5,23 @@ aggregates, `OVER` included, works from that alone.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import Mask
+from rsqldb_engine.core.arrays import Mask, as_lists
 from rsqldb_engine.operators.aggregates.exact_sums import limbs
 from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
 from rsqldb_engine.operators.aggregates.partials import (
     Argument,
     Column,
     CountAcc,
+    CovarianceAcc,
     ExactFloatSumAcc,
+    ExactProductSumAcc,
     FirstLastAcc,
     FloatSumAcc,
     InfinitiesAcc,
@@ -33,8 +35,9 @@ from rsqldb_engine.operators.aggregates.partials import (
     VarianceAcc,
     as_array,
     as_series,
+    elements_of,
 )
-from rsqldb_engine.operators.common.groups import Array
+from rsqldb_engine.operators.common.groups import Array, GroupIndex, take_or_null
 
 if TYPE_CHECKING:
     from rsqldb_engine.operators.aggregates.calls import AggregateCall
@@ -60,11 +63,14 @@ class AggFunction:
     """One entry of `FUNCTIONS`."""
 
     recipe: Callable[[Argument, "AggregateCall"], AggDefinition]
-    reads: Literal["totals", "extreme", "edge", "sequence", "all"] = "totals"
+    reads: Literal["totals", "extreme", "edge", "sequence", "ranks", "frequencies", "all"] = "totals"
     """What it needs of a group's rows. Only totals support retraction; for the others, the operator keeps the rows.
 
     An extreme needs the least or greatest value; an edge, the first or last row by the call's order; a sequence, all
     rows in that order. `all` is for accumulators that merge in any order but cannot retract a row.
+
+    Ranks and frequencies are computed from a list of all values, as a sequence is, unless the operator has a way that
+    reads less.
     """
     from_end: bool = False
     """It is the greatest value, or the last row, that it needs."""
@@ -132,6 +138,69 @@ def _variance(argument: Argument, call: "AggregateCall", *, sample: bool, root: 
     return AggDefinition((VarianceAcc(argument),), rounded)
 
 
+def _covariance(argument: Argument, call: "AggregateCall", *, sample: bool) -> AggDefinition:
+    first, second = (replace(argument, dtype=pl.Float64(), member=member) for member in (0, 1))
+
+    def rounded(spread: State) -> AggResult:
+        counts = as_array(spread[0])
+        return _null_unless(counts > sample, as_array(spread[-1]) / np.maximum(counts - sample, 1))
+
+    def exact(count: State, one: State, other: State, products: State, *infinities: State) -> AggResult:
+        counts = as_array(count[0]).astype(np.float64)
+        first_sums, second_sums, sums = (Digits.unpack(as_series(total[0])) for total in (one, other, products))
+        scaled = Digits.of_floats(counts).times(sums).minus(first_sums.times(second_sums))
+        covariances = scaled.divided_by(np.maximum(counts * (counts - sample), 1))
+        covariances[np.any([as_array(each) for state in infinities for each in state], axis=0)] = np.nan
+        return _null_unless(counts > sample, covariances)
+
+    if not argument.updating:
+        return AggDefinition((CovarianceAcc(first, second),), rounded)
+    totals = ExactFloatSumAcc(first), ExactFloatSumAcc(second), ExactProductSumAcc(first, second)
+    return AggDefinition((CountAcc(first), *totals, InfinitiesAcc(first), InfinitiesAcc(second)), exact)
+
+
+def _correlation(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    members = (replace(argument, dtype=pl.Float64(), member=member) for member in (0, 1))
+    parts = [_covariance(argument, call, sample=False), *(_variance(m, call, sample=False, root=True) for m in members)]
+
+    def finish(*states: State) -> AggResult:
+        given = iter(states)
+        covariance, one, other = (part.finish(*(next(given) for _ in part.partials)).values for part in parts)
+        return AggResult((covariance / (one * other)).clip(-1, 1))
+
+    return AggDefinition(tuple(each for part in parts for each in part.partials), finish)
+
+
+def _percentile(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    return AggDefinition((ListAcc(argument),), lambda lists: AggResult(call.quantile.of_groups(*elements_of(lists[0]))))
+
+
+def _frequencies(lists: State) -> tuple[pl.Series, GroupIndex, Array]:
+    """Each list's distinct values as they first appear, which list each is in, and how often."""
+    values, owners = elements_of(lists[0])
+    equal = GroupIndex.of([owners.ids, values], len(values))
+    return take_or_null(values, equal.first), GroupIndex(owners.ids[equal.first], owners.count), np.bincount(equal.ids)
+
+
+def _mode(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    def finish(lists: State) -> AggResult:
+        values, owners, copies = _frequencies(lists)
+        (most,) = (copies == owners.reduce(np.maximum, copies, 0)[owners.ids]).nonzero()
+        return AggResult(take_or_null(values, np.append(most, -1)[GroupIndex(owners.ids[most], owners.count).first]))
+
+    return AggDefinition((ListAcc(argument),), finish)
+
+
+def _collect(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    def finish(lists: State) -> AggResult:
+        values, owners, copies = _frequencies(lists)
+        entries = pl.DataFrame({"key": values, "value": copies.astype(np.int32)}).to_struct()
+        offsets = np.append(0, np.bincount(owners.ids, minlength=owners.count).cumsum())
+        return AggResult(as_lists(entries, offsets).list.to_map())
+
+    return AggDefinition((ListAcc(argument),), finish)
+
+
 def _extreme(argument: Argument, call: "AggregateCall", *, greatest: bool) -> AggDefinition:
     dtype = argument.dtype
     if dtype.is_integer() or dtype.is_float() or dtype.is_temporal():
@@ -175,6 +244,14 @@ FUNCTIONS: Mapping[str, AggFunction] = {
     "var_samp": AggFunction(partial(_variance, sample=True, root=False)),
     "stddev_pop": AggFunction(partial(_variance, sample=False, root=True)),
     "stddev_samp": AggFunction(partial(_variance, sample=True, root=True)),
+    "covar_pop": AggFunction(partial(_covariance, sample=False)),
+    "covar_samp": AggFunction(partial(_covariance, sample=True)),
+    "corr": AggFunction(_correlation),
+    "percentile_cont": AggFunction(_percentile, "ranks"),
+    "percentile_disc": AggFunction(_percentile, "ranks"),
+    "percentile_disc_descending": AggFunction(_percentile, "ranks", from_end=True),
+    "mode": AggFunction(_mode, "frequencies"),
+    "collect": AggFunction(_collect, "sequence"),
     "min": AggFunction(partial(_extreme, greatest=False), "extreme"),
     "max": AggFunction(partial(_extreme, greatest=True), "extreme", from_end=True),
     "first_value": AggFunction(partial(_edge, last=False), "edge", may_take_nulls=True),

@@ -14,6 +14,7 @@ from rsqldb_engine.core.time import Trigger
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, AggResults, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
+from rsqldb_engine.operators.aggregates.counted import FrequentValues, RankedValues
 from rsqldb_engine.operators.aggregates.members import NUMBER, DistinctValues, OrderedValues, Selection, Touched
 from rsqldb_engine.operators.aggregates.partials import GroupedRows
 from rsqldb_engine.operators.common.groups import GroupIndex
@@ -23,6 +24,7 @@ from rsqldb_engine.state.probe_result import ProbeResult
 from rsqldb_engine.state.scope import StateScope
 
 _SIZE = "_size"
+Counted = RankedValues | FrequentValues
 
 
 class Aggregate(Operator):
@@ -54,9 +56,12 @@ class Aggregate(Operator):
         self._ttl_us = ttl_us if closing is None else None
         self._labels = labels
         self._writes_at_once = closing is None or closing.early
-        self._running, self._distinct, self._ordered = _divide(calls, schema, updating)
+        # A cursor counts the values below it, which it cannot do if they expire by themselves.
+        has_cursors = self._writes_at_once and self._ttl_us is None
+        self._counted, others = _counted(calls, schema, updating=updating, has_cursors=has_cursors)
+        self._running, self._distinct, self._ordered = _divide(others, schema, updating)
         self._accumulators = [self._running, *(each for values in self._distinct for each in values.accumulators)]
-        self._numbered = bool(self._distinct or self._ordered)
+        self._numbered = bool(self._distinct or self._ordered or self._counted)
         self._identity = [NUMBER] if closing is None else [NUMBER, closing.column]
 
     def open(self, state: StateScope) -> None:
@@ -65,7 +70,7 @@ class Aggregate(Operator):
         else:
             others = [key for key in self._keys if key != self._closing.column]
             self._groups = state.collection("groups", others, SortKey(self._closing.column), order_first=True)
-        sides: list[DistinctValues | OrderedValues] = [*self._distinct, *self._ordered]
+        sides: list[DistinctValues | OrderedValues | Counted] = [*self._distinct, *self._ordered, *self._counted]
         self._members = [values.open(state, self._ttl_us) for values in sides]
         self._groups_ever = state.value("groups_ever", 0)
 
@@ -189,10 +194,12 @@ class Aggregate(Operator):
             columns |= distinct.add(rows, touched)
         for ordered in self._ordered:
             ordered.add(rows, touched)
+        keys = keys.hstack([column for counted in self._counted for column in counted.add(rows, touched)])
         return keys.hstack(to_series(columns) + (self._ordered_answers(keys) if self._writes_at_once else []))
 
     def _ordered_answers(self, groups: pl.DataFrame) -> list[pl.Series]:
-        return [answer for ordered in self._ordered for answer in ordered.answers(groups)]
+        sides: list[OrderedValues | Counted] = [*self._ordered, *self._counted]
+        return [answer for values in sides for answer in values.answers(groups)]
 
     def _answers(self, groups: pl.DataFrame) -> AggResults:
         """The answers for rows of state that already have those of the ordered values."""
@@ -208,6 +215,24 @@ class Aggregate(Operator):
         )
 
 
+def _counted(
+    calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], *, updating: bool, has_cursors: bool
+) -> tuple[list[Counted], list[AggregateCall]]:
+    """The state of the calls that count each of their values, and the other calls."""
+    counted: list[Counted] = []
+    ranked: dict[tuple[str | None, str | None], list[AggregateCall]] = defaultdict(list)
+    others = []
+    for call in calls:
+        if call.definition.reads == "ranks" and not call.distinct:
+            ranked[call.argument, call.filter].append(call)
+        elif call.definition.reads == "frequencies" and not updating:
+            counted.append(FrequentValues(f"frequent{len(counted)}", call, schema))
+        else:
+            others.append(call)
+    counted += [RankedValues(f"ranked{n}", c, schema, has_cursors=has_cursors) for n, c in enumerate(ranked.values())]
+    return counted, others
+
+
 def _divide(
     calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], updating: bool
 ) -> tuple[Accumulators, list[DistinctValues], list[OrderedValues]]:
@@ -217,7 +242,7 @@ def _divide(
     ordered: dict[Selection, list[AggregateCall]] = defaultdict(list)
     for call in calls:
         reads = call.definition.reads
-        if reads == "sequence" or (updating and reads != "totals"):
+        if call.lists_values or (updating and reads != "totals"):
             ordered[Selection.of(call, schema)].append(call)
         elif call.once_each:
             distinct[call.argument].append(call)

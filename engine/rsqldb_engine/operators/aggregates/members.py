@@ -168,7 +168,7 @@ class OrderedValues:
         return left.replace_column(left.width - 1, pl.Series(_COPIES, copies[copies > 0]))
 
     def _answer(self, call: AggregateCall, accumulators: Accumulators, identities: pl.DataFrame) -> pl.Series:
-        whole, from_end = call.definition.reads in ("sequence", "all"), call.definition.from_end
+        whole, from_end = call.lists_values or call.definition.reads == "all", call.definition.from_end
         first, last = (None, None) if whole else (None, 1) if from_end else (1, None)
         found = self._values.find(identities, columns=[*self._columns, _COPIES], first=first, last=last)
         rows, ids = found.rows if len(found) else self._no_values, found.probe

@@ -42,6 +42,8 @@ class Argument:
     takes_nulls: bool = False
     updating: bool = False
     """Rows may be removed."""
+    member: int | None = None
+    """For a function of two values, whose column holds pairs: which of the two is meant."""
 
 
 @dataclass
@@ -70,7 +72,8 @@ class GroupedRows:
 
     def values(self, argument: Argument) -> pl.Series:
         assert argument.column is not None
-        return self.frame.get_column(argument.column)
+        values = self.frame.get_column(argument.column)
+        return values if argument.member is None else values.struct[argument.member]
 
     def floats(self, argument: Argument) -> Array:
         """The values as doubles, and zero for the rows that do not count."""
@@ -150,6 +153,21 @@ class ExactFloatSumAcc:
 
 
 @dataclass(frozen=True)
+class ExactProductSumAcc:
+    """The sum of the finite products of two values, without rounding."""
+
+    first: Argument
+    second: Argument
+
+    def lift(self, rows: GroupedRows) -> State:
+        one, other = (np.nan_to_num(rows.floats(each), posinf=0, neginf=0) for each in (self.first, self.second))
+        return (Digits.of_floats(one * rows.weights(self.first)).times(Digits.of_floats(other)).pack(),)
+
+    def merge(self, state: State, groups: GroupIndex) -> State:
+        return (Digits.unpack(as_series(state[0])).sum(groups).pack(),)
+
+
+@dataclass(frozen=True)
 class InfinitiesAcc:
     """How many values are infinite, upwards and downwards. NaN counts as both, since it is their sum."""
 
@@ -179,11 +197,39 @@ class VarianceAcc:
     def merge(self, state: State, groups: GroupIndex) -> State:
         counts, anchors, shifts, squares = map(as_array, state)
         count = groups.sum(counts)
-        anchor = groups.reduce(np.maximum, np.where(counts > 0, anchors, -np.inf), -np.inf)
         with np.errstate(all="ignore"):
-            shifts = np.where(counts > 0, anchors - anchor[groups.ids] + shifts, 0.0)
-            shift = groups.sum(counts * shifts) / np.maximum(count, 1)
-            return count, anchor, shift, groups.sum(squares + counts * (shifts - shift[groups.ids]) ** 2)
+            anchor, shift, distances = _merged_means(counts, count, anchors, shifts, groups)
+            return count, anchor, shift, groups.sum(squares + counts * distances**2)
+
+
+@dataclass(frozen=True)
+class CovarianceAcc:
+    """As `VarianceAcc` for two values, with the products of their distances from their means."""
+
+    first: Argument
+    second: Argument
+
+    def lift(self, rows: GroupedRows) -> State:
+        zeros = np.zeros(rows.frame.height)
+        return rows.weights(self.first), rows.floats(self.first), zeros, rows.floats(self.second), zeros, zeros
+
+    def merge(self, state: State, groups: GroupIndex) -> State:
+        counts, anchors, shifts, other_anchors, other_shifts, products = map(as_array, state)
+        count = groups.sum(counts)
+        with np.errstate(all="ignore"):
+            *one, distances = _merged_means(counts, count, anchors, shifts, groups)
+            *other, other_distances = _merged_means(counts, count, other_anchors, other_shifts, groups)
+            return count, *one, *other, groups.sum(products + counts * distances * other_distances)
+
+
+def _merged_means(
+    counts: Array, count: Array, anchors: Array, shifts: Array, groups: GroupIndex
+) -> tuple[Array, Array, Array]:
+    """Each group's anchor and shift, and how far each part's mean is from its group's."""
+    anchor = groups.reduce(np.maximum, np.where(counts > 0, anchors, -np.inf), -np.inf)
+    shifts = np.where(counts > 0, anchors - anchor[groups.ids] + shifts, 0.0)
+    shift = groups.sum(counts * shifts) / np.maximum(count, 1)
+    return anchor, shift, shifts - shift[groups.ids]
 
 
 @dataclass(frozen=True)
@@ -275,10 +321,8 @@ class ListAcc:
         return (_lists(values, GroupIndex(counted, rows.frame.height)),)
 
     def merge(self, state: State, groups: GroupIndex) -> State:
-        lists = as_series(state[0])
-        ids = np.repeat(groups.ids, lists.list.len().fill_null(0).to_numpy())
-        values = lists.explode(empty_as_null=False, keep_nulls=False)
-        return (_lists(values, GroupIndex(ids, groups.count)),)
+        values, owners = elements_of(state[0])
+        return (_lists(values, GroupIndex(groups.ids[owners.ids], groups.count)),)
 
 
 @dataclass(frozen=True)
@@ -299,6 +343,13 @@ class UserAcc:
                 members[group].append(value)
         merged = [self.combine(each) if len(each) > 1 else next(iter(each), None) for each in members]
         return (pl.Series(merged, dtype=pl.Binary),)
+
+
+def elements_of(column: Column) -> tuple[pl.Series, GroupIndex]:
+    """The elements of some lists, and which list each is in."""
+    lists = as_series(column)
+    ids = np.repeat(np.arange(len(lists)), lists.list.len().fill_null(0).to_numpy())
+    return lists.explode(empty_as_null=False, keep_nulls=False), GroupIndex(ids, len(lists))
 
 
 def _lists(values: pl.Series, groups: GroupIndex) -> pl.Series:

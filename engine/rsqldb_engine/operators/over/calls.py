@@ -5,6 +5,7 @@ from typing import Literal
 
 import polars as pl
 
+from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.functions import FUNCTIONS
 from rsqldb_engine.operators.aggregates.partials import Merge
@@ -69,6 +70,9 @@ class OverCall:
     default: str | None = None
     """The column that `lag` and `lead` give where there is no such row."""
     merge: Merge | None = None
+    fraction: float = 0.0
+    order: tuple[SortKey, ...] = ()
+    """Which of a frame's rows `first_value` takes for its first, as for ARG_MIN."""
 
     @property
     def aggregate(self) -> AggregateCall | None:
@@ -84,6 +88,8 @@ class OverCall:
             separator=self.separator,
             skip_nulls=self.skip_nulls,
             merge=self.merge,
+            fraction=self.fraction,
+            order=self.order,
         )
 
     @property
@@ -108,10 +114,15 @@ class OverCall:
                 return self.frame.hull
 
     @property
+    def reads_frames(self) -> bool:
+        """Whether it is computed from each frame's rows, as a running value would be as large as they are."""
+        return self.function in FUNCTIONS and FUNCTIONS[self.function].reads in ("ranks", "frequencies")
+
+    @property
     def resumes(self) -> bool:
         """Whether it goes on from a running value that is stored with each row, and so needs no rows before one."""
         if (aggregate := self.aggregate) is not None:
-            return self.frame.start is None and not aggregate.once_each
+            return self.frame.start is None and not (aggregate.once_each or self.reads_frames)
         return self.function in ("row_number", "rank", "dense_rank")
 
     @property

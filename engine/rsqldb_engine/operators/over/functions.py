@@ -11,6 +11,7 @@ from rsqldb_engine.core.arrays import Indices, Mask, stable_order
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, Columns, concat, select_rows
 from rsqldb_engine.operators.aggregates.functions import AggResult
 from rsqldb_engine.operators.aggregates.partials import Argument, GroupedRows, as_array
+from rsqldb_engine.operators.common.frames import starts_of_runs
 from rsqldb_engine.operators.common.groups import GroupIndex, spread, take_or_null
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.layout import FrameLayout
@@ -51,6 +52,8 @@ class WindowFunction:
         starts, ends = (bounds[wanted] for bounds in layout.frames(self.call.frame))
         if self._aggregate.once_each:
             merged = self._merge_distinct(layout, starts, ends)
+        elif self.call.reads_frames:
+            return AggResult(self._of_frames(layout, starts, ends).cast(self.call.dtype)), running
         elif self._resumes:
             running = self._accumulate(layout, seeds)
             merged = accumulators.merge_ranges(running, np.maximum(ends - 1, starts), ends)
@@ -91,6 +94,21 @@ class WindowFunction:
         sources[seeds.places] = len(sources) + np.arange(len(seeds.places))
         lifted = concat([accumulators.lift(GroupedRows(layout.rows)), accumulators.read(seeds.rows)])
         return accumulators.accumulate(select_rows(lifted, sources), _begins(layout, seeds))
+
+    def _of_frames(self, layout: FrameLayout, starts: Indices, ends: Indices) -> pl.Series:
+        """Computes each distinct frame once, from its rows."""
+        assert self._aggregate is not None and self.call.argument is not None
+        differs = starts_of_runs(starts) | starts_of_runs(ends)
+        starts, ends, accumulators = starts[differs], ends[differs], self._accumulators
+        if self._aggregate.definition.reads == "ranks":
+            counted = _eligible(self.call, layout) > 0
+            answers = self._aggregate.quantile.of_ranges(layout.rows[self.call.argument], counted, starts, ends)
+        else:
+            lifted = accumulators.lift(GroupedRows(layout.rows))
+            parts = np.array_split(np.arange(len(starts)), (ends - starts).sum() // _PAIRS_AT_ONCE + 1)
+            merged = (accumulators.merge_ranges(lifted, starts[some], ends[some]) for some in parts)
+            answers = pl.concat([accumulators.finish(each).columns[0] for each in merged], rechunk=True)
+        return take_or_null(answers, differs.cumsum() - 1)
 
     def _merge_distinct(self, layout: FrameLayout, starts: Indices, ends: Indices) -> Columns:
         """A row counts in a frame if no equal value stands before it there."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, islice, product
 
 from sqlglot import exp
@@ -11,13 +12,12 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.names import match_name
 from rsqldb.sql.binder.exprs.aggregates import (
     BoundCall,
-    bind_aggregate,
     compute_arguments,
     names_aggregate,
     written_call,
 )
 from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
-from rsqldb.sql.binder.exprs.python import result_of
+from rsqldb.sql.binder.exprs.derived_aggregates import aggregate_value
 from rsqldb.sql.binder.exprs.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of
 from rsqldb.sql.plan.graph import extend, new_column, select
@@ -86,9 +86,7 @@ class Grouping:
         if written is None:
             return None
         if names_aggregate(written.name, binder.context.job):
-            bound = bind_aggregate(written, self._rows)
-            of = f"({bound.argument.label})" if isinstance(bound.argument, Column) else ""
-            return result_of(bound.python, self._calls.setdefault(bound, new_column(bound.type, written.name + of)))
+            return aggregate_value(written, self._rows, partial(self._output, written.name))
         if isinstance(node, exp.Anonymous) and written.name in ("grouping", "grouping_id"):
             values = [self._rows.value(argument) for argument in node.expressions]
             if not values or any(value not in self._keys for value in values):
@@ -97,6 +95,10 @@ class Grouping:
         if isinstance(node, exp.Anonymous) and written.name in BOUND_FUNCTIONS:
             return self._bound(written.name, node.expressions)
         return None
+
+    def _output(self, name: str, bound: BoundCall) -> Column:
+        of = f"({bound.argument.label})" if isinstance(bound.argument, Column) else ""
+        return self._calls.setdefault(bound, new_column(bound.type, name + of))
 
     def _bound(self, name: str, arguments: Sequence[exp.Expr]) -> Column | None:
         if window_call(BOUND_FUNCTIONS[name], arguments, self._rows) != self._window:

@@ -80,7 +80,13 @@ AGGREGATES = {
     "string_agg": AggregateFunction("listagg", lambda _: types.STRING),
     "array_agg": AggregateFunction("array_agg", _any, types.array_of),
 }
-NO_AGGREGATES = Forbidden(frozenset(AGGREGATES), IS_AN_AGGREGATE)
+DERIVED_AGGREGATES = (
+    *("count_if", "arg_min", "min_by", "arg_max", "max_by", "corr", "covar_pop", "covar_samp", "median", "mode"),
+    *("percentile", "percentile_cont", "percentile_disc", "quantile_cont", "quantile_disc", "approx_percentile"),
+    *("approx_quantile", "approx_count_distinct", "collect", "json_arrayagg", "json_objectagg"),
+)
+"""Those that `derived_aggregates.py` binds."""
+NO_AGGREGATES = Forbidden(frozenset((*AGGREGATES, *DERIVED_AGGREGATES)), IS_AN_AGGREGATE)
 
 
 @dataclass
@@ -124,7 +130,7 @@ def _note_modifier(written: WrittenCall, node: exp.Expr) -> None:
 
 
 def names_aggregate(name: str, job: BinderState) -> bool:
-    return name in AGGREGATES or job.aggregate(name) is not None
+    return name in NO_AGGREGATES.names or job.aggregate(name) is not None
 
 
 def is_aggregate(node: exp.Expr, job: BinderState) -> bool:
@@ -164,15 +170,15 @@ class BoundCall:
     separator: str = ","
     skip_nulls: bool = True
     python: PythonFunction | None = None
+    fraction: float = 0.0
 
     def planned(self, node: Node, output: Column, known: dict[Expression, Column]) -> tuple[Node, AggregateCall]:
         """`known` collects what one operator's calls compute. Calls that read one column share their state."""
         node, argument = _computed(node, self.argument, known)
         node, filter = _computed(node, self.filter, known)
         node, order = with_sorts(node, self.order)
-        return node, AggregateCall(
-            self.function, output, argument, self.distinct, filter, order, self.separator, self.skip_nulls, self.python
-        )
+        settings = self.separator, self.skip_nulls, self.python, self.fraction
+        return node, AggregateCall(self.function, output, argument, self.distinct, filter, order, *settings)
 
 
 def compute_arguments(node: Node, calls: Iterable[BoundCall]) -> tuple[Node, dict[Expression, Column]]:
@@ -205,6 +211,8 @@ def _bind_python(function: PythonFunction, written: WrittenCall, binder: Express
 def bind_aggregate(written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
     if python := binder.context.job.aggregate(written.name):
         return _bind_python(python, written, binder)
+    if written.name not in AGGREGATES:
+        raise SqlError(f"{written.name.upper()} is not supported here")
     function, arguments, separator = AGGREGATES[written.name], written.arguments, ","
     kernel = function.kernel
     filters = [binder.condition(written.filter)] if written.filter else []

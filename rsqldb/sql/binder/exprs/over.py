@@ -10,11 +10,10 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.common.types import TypeKind
 from rsqldb.sql.binder.exprs.aggregates import (
-    AGGREGATES,
+    NO_AGGREGATES,
     BoundCall,
     SortValue,
     WrittenCall,
-    bind_aggregate,
     compute_arguments,
     names_aggregate,
     sort_value,
@@ -22,7 +21,7 @@ from rsqldb.sql.binder.exprs.aggregates import (
     written_call,
 )
 from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
-from rsqldb.sql.binder.exprs.python import result_of
+from rsqldb.sql.binder.exprs.derived_aggregates import aggregate_value
 from rsqldb.sql.functions import cast, common_type
 from rsqldb.sql.ir.expressions import Column, Expression
 from rsqldb.sql.plan.graph import compute, new_column
@@ -67,19 +66,28 @@ class Overs:
         if written is None or not (names_aggregate(written.name, binder.context.job) or written.name in ONLY_OVER):
             name = written.name if written else node.this.key
             raise SqlError(
-                f"{name} is not a window function{near_miss(name, map(str.upper, [*AGGREGATES, *ONLY_OVER]))}"
+                f"{name} is not a window function{near_miss(name, map(str.upper, NO_AGGREGATES.names | ONLY_OVER))}"
             )
+        is_aggregate = names_aggregate(written.name, binder.context.job)
+
+        def output(call: _Call) -> Column:
+            if frame and (is_aggregate or written.name == "nth_value"):
+                with binder.context.at(frame):
+                    call = _framed(call, frame, partitioning.order, binder)
+            return self._calls.setdefault(partitioning, {}).setdefault(call, new_column(call.bound.type, written.name))
+
         self._within = True
         try:
             partitioning, frame = self._window(node, binder)
-            call = _bind_call(written, binder)
+            if written.order and not (is_aggregate and written.name.startswith("percentile")):
+                raise SqlError(
+                    "ORDER BY inside a window function's parentheses is not supported; order the window instead"
+                )
+            if is_aggregate:
+                return aggregate_value(written, binder, lambda bound: output(_Call(bound)))
+            return output(_bind_call(written, binder))
         finally:
             self._within = False
-        if frame and (names_aggregate(written.name, binder.context.job) or written.name == "nth_value"):
-            with binder.context.at(frame):
-                call = _framed(call, frame, partitioning.order, binder)
-        column = self._calls.setdefault(partitioning, {}).setdefault(call, new_column(call.bound.type, written.name))
-        return result_of(call.bound.python, column)
 
     def _window(self, node: exp.Window, binder: ExpressionBinder) -> tuple[_Partitioning, exp.Expr | None]:
         parts = dict(node.args)
@@ -124,10 +132,6 @@ def _over(node: Node, partitioning: _Partitioning, calls: Sequence[tuple[_Call, 
 
 def _bind_call(written: WrittenCall, binder: ExpressionBinder) -> _Call:
     name, arguments = written.name, written.arguments
-    if written.order:
-        raise SqlError("ORDER BY inside a window function's parentheses is not supported; order the window instead")
-    if names_aggregate(name, binder.context.job):
-        return _Call(bind_aggregate(written, binder))
     if written.distinct or written.filter or (written.ignore_nulls and name not in ("lag", "lead", "nth_value")):
         raise SqlError(f"{name.upper()} takes no DISTINCT, FILTER or IGNORE NULLS")
     if name in RANKS and not arguments:

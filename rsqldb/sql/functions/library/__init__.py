@@ -12,6 +12,7 @@ from rsqldb.sql.functions.library import (
     mathematics,
     patterns,
     planning,
+    sketches,
     strings,
     time_text,
     timestamps,
@@ -32,4 +33,5 @@ CHAPTERS = (
     arrays,
     maps,
     planning,
+    sketches,
 )

@@ -19,7 +19,7 @@ from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.folding import fold
 from rsqldb.sql.functions.kernel_context import KernelContext, quoted
 from rsqldb.sql.functions.library.casts import convert
-from rsqldb.sql.functions.registry import function
+from rsqldb.sql.functions.registry import function, shorthand
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
 
 _GIVE_JSON = ("json_object", "json_array", "json")
@@ -164,6 +164,7 @@ def _json(context: KernelContext, text: pl.Expr) -> pl.Expr:
     return compact
 
 
+@shorthand("json_member(value ANY, on_null STRING) STRING", "A value as part of a document.", internal=True)
 def _member(request: TypeContext, value: Expression, on_null: Expression) -> Expression:
     is_json = isinstance(value, Call) and value.function in _GIVE_JSON
     text = value if is_json else request.call("json_string", value)

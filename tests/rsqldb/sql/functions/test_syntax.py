@@ -41,7 +41,7 @@ def test_type_spellings(written, meant):
         ("ROW<a INT, a INT>", "declared twice"),
         ("MAP<INT>", "expected ,"),
         ("INT UNSIGNED", "unexpected UNSIGNED"),
-        ("MULTISET<INT>", "not supported"),
+        ("VARIANT", "not supported"),
         pytest.param("ARRAY<" * 1000, "nested at most", id="deep"),
     ],
 )
