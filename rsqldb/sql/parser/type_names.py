@@ -91,7 +91,7 @@ class TypeReader:
         if self._accept("MAP"):
             return WrittenType(types.map_of(*self._members(2, depth)))
         if self._accept("MULTISET"):  # Each element with its count, as Flink stores and writes one.
-            return WrittenType(types.map_of(*self._members(1, depth), types.INT))
+            return WrittenType(types.map_of(self._members(1, depth)[0], types.INT))
         if name in ("RAW", "VARIANT"):
             raise self.error(f"the type {name} is not supported")
         known = [*_PLAIN, *_DECIMALS, "INTERVAL", "ROW", "ARRAY", "MAP"]

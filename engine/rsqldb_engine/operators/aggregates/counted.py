@@ -42,7 +42,7 @@ class RankedValues:
         self._no_values = pl.DataFrame(schema={self._value: schema[self._value], _COPIES: pl.Int64})
 
     def open(self, state: StateScope, ttl_us: int | None) -> IndexedState:
-        self._values = state.collection(self._name, [NUMBER], SortKey(self._value), ttl_us=ttl_us)
+        self._values = state.collection(self._name, [NUMBER], SortKey(self._value, nulls_last=False), ttl_us=ttl_us)
         return self._values
 
     def add(self, rows: GroupedRows, touched: Touched) -> list[pl.Series]:

@@ -107,4 +107,5 @@ def _arguments(term: Term, call: OverCall, rows: pl.DataFrame, matches: Matches)
     if call.filter is not None:
         counts &= is_true(rows.get_column(call.filter))[members]
     chosen = pl.Series(_COUNTS, counts)
-    return gather(project(rows, [call.argument]), members).hstack([chosen]) if call.argument else chosen.to_frame()
+    read = list(dict.fromkeys(filter(None, [call.argument, *(key.column for key in call.order)])))
+    return gather(project(rows, read), members).hstack([chosen]) if read else chosen.to_frame()

@@ -16,8 +16,8 @@ from rsqldb.sql.binder.exprs.aggregates import (
     names_aggregate,
     written_call,
 )
-from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
 from rsqldb.sql.binder.exprs.derived_aggregates import aggregate_value
+from rsqldb.sql.binder.exprs.expressions import Collector, ExpressionBinder
 from rsqldb.sql.binder.exprs.windows import BOUND_FUNCTIONS, LENGTHS, WindowCall, window_call
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of
 from rsqldb.sql.plan.graph import extend, new_column, select

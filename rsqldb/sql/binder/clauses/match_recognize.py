@@ -16,15 +16,14 @@ from rsqldb.common.types import TypeKind
 from rsqldb.sql.binder.context import QueryContext
 from rsqldb.sql.binder.exprs.aggregates import (
     BoundCall,
-    bind_aggregate,
     is_aggregate,
     sort_value,
     with_sorts,
     written_call,
 )
+from rsqldb.sql.binder.exprs.derived_aggregates import aggregate_value
 from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
 from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
-from rsqldb.sql.binder.exprs.python import result_of
 from rsqldb.sql.binder.exprs.windows import LONGEST_WINDOW_US, as_time
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import is_volatile
@@ -320,8 +319,7 @@ class _MatchBinder(ExpressionBinder):
             case [exp.Column(this=exp.Star()) as star]:
                 row.note_variable(star.table)
                 written.arguments = [star.this]
-        call = bind_aggregate(written, row)
-        return result_of(call.python, self._terms.aggregate(row.variable, call, final=final))
+        return aggregate_value(written, row, lambda call: self._terms.aggregate(row.variable, call, final=final))
 
 
 def _offset(node: exp.Expr, default: int, binder: ExpressionBinder) -> int:

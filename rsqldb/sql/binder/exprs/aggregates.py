@@ -130,7 +130,9 @@ def _note_modifier(written: WrittenCall, node: exp.Expr) -> None:
 
 
 def names_aggregate(name: str, job: BinderState) -> bool:
-    return name in NO_AGGREGATES.names or job.aggregate(name) is not None
+    """A user's function hides a derived aggregate of its name."""
+    is_derived = name in DERIVED_AGGREGATES and job.function(name) is None
+    return name in AGGREGATES or is_derived or job.aggregate(name) is not None
 
 
 def is_aggregate(node: exp.Expr, job: BinderState) -> bool:
@@ -211,8 +213,6 @@ def _bind_python(function: PythonFunction, written: WrittenCall, binder: Express
 def bind_aggregate(written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
     if python := binder.context.job.aggregate(written.name):
         return _bind_python(python, written, binder)
-    if written.name not in AGGREGATES:
-        raise SqlError(f"{written.name.upper()} is not supported here")
     function, arguments, separator = AGGREGATES[written.name], written.arguments, ","
     kernel = function.kernel
     filters = [binder.condition(written.filter)] if written.filter else []

@@ -118,5 +118,6 @@ class Forbidden:
         self._reason = reason
 
     def collect(self, node: exp.Expr, binder: ExpressionBinder) -> None:
-        if isinstance(node, exp.Anonymous) and node.name.lower() in self.names:
+        is_named = isinstance(node, exp.Anonymous) and node.name.lower() in self.names
+        if is_named and binder.context.job.function(node.name) is None:
             raise SqlError(f"{node.name.upper()} {self._reason}")

@@ -20,8 +20,8 @@ from rsqldb.sql.binder.exprs.aggregates import (
     with_sorts,
     written_call,
 )
-from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
 from rsqldb.sql.binder.exprs.derived_aggregates import aggregate_value
+from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
 from rsqldb.sql.functions import cast, common_type
 from rsqldb.sql.ir.expressions import Column, Expression
 from rsqldb.sql.plan.graph import compute, new_column
