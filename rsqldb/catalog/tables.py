@@ -209,8 +209,15 @@ def _overwrites(statement: s.CreateTable, element: s.Element, table: Table, shap
 
 
 def _with_query_columns(table: Table, shape: QueryShape) -> Table:
+    # Where precision chooses a format's unit, the format's default stands.
+    keeps_precision = not registry.uses_precision(table.options)
     columns = (
-        TableColumn(name, types.STRING if type_ == types.NULL else type_) for name, type_ in shape.columns.items()
+        TableColumn(
+            name,
+            types.STRING if type_ == types.NULL else type_,
+            precision=type_.most_second_digits if keeps_precision else None,
+        )
+        for name, type_ in shape.columns.items()
     )
     return replace(table, columns=(*table.columns, *columns))
 

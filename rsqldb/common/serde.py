@@ -5,13 +5,15 @@ builds only the classes that the caller names.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 CLASS = "$"
+TRANSIENT = {"stored": False}
+"""The metadata of a field that is not stored."""
 _MAPPING, _SET = "mapping", "set"
 
 
@@ -26,11 +28,15 @@ class StoredForm(NamedTuple):
 STORED_FORMS: dict[type, StoredForm] = {}
 
 
+def stored_fields(kind: Any) -> list[Field[Any]]:
+    return [field for field in fields(kind) if field.metadata != TRANSIENT]
+
+
 def stored(tag: str, /, **stored_names: str) -> Callable[[T], T]:
     """Gives a class its tag. The keywords name the fields or members that are stored under another name."""
 
     def register(kind: Any) -> Any:
-        own = list(kind.__members__) if issubclass(kind, Enum) else [field.name for field in fields(kind)]
+        own = list(kind.__members__) if issubclass(kind, Enum) else [field.name for field in stored_fields(kind)]
         STORED_FORMS[kind] = StoredForm(tag, {name: name for name in own} | stored_names)
         return kind
 
@@ -44,7 +50,7 @@ def to_plain(value: Any) -> Any:
         return {CLASS: tag, "name": names[value.name]}
     if is_dataclass(value):
         tag, names = STORED_FORMS[type(value)]
-        given = [f.name for f in fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
+        given = [f.name for f in stored_fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
         return {CLASS: tag} | {names[name]: to_plain(getattr(value, name)) for name in given}
     if isinstance(value, Mapping):
         return {CLASS: _MAPPING, "items": [[to_plain(key), to_plain(item)] for key, item in value.items()]}

@@ -1,16 +1,18 @@
 """SQL types, and the Polars types that hold them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import polars as pl
 
-from rsqldb.common.serde import stored
+from rsqldb.common.serde import TRANSIENT, stored
 from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.core.batch import TIMESTAMP as TIMESTAMP_DTYPE
 
 MAX_DECIMAL_DIGITS = 38
+UNSTATED_SECOND_DIGITS = 6
+"""The precision of a TIMESTAMP that is written with none."""
 
 
 @stored("Kind")
@@ -47,6 +49,20 @@ class SqlType:
     """An array's element, a map's key and value, or a row's fields."""
     names: tuple[str, ...] = ()
     """A row's field names."""
+    second_digits: int | None = field(default=None, compare=False, metadata=TRANSIENT)
+    """A timestamp's precision, where a declaration gave it. Only binding uses it, for casts to text."""
+
+    def with_digits(self, second_digits: int | None) -> "SqlType":
+        """With that precision for each timestamp in it."""
+        if self.is_timestamp:
+            return replace(self, second_digits=second_digits)
+        return replace(self, members=tuple(member.with_digits(second_digits) for member in self.members))
+
+    @property
+    def most_second_digits(self) -> int | None:
+        """The greatest precision of the timestamps in it, where any has one."""
+        known = (self.second_digits, *(member.most_second_digits for member in self.members))
+        return max((digits for digits in known if digits is not None), default=None)
 
     def __str__(self) -> str:
         match self.kind:

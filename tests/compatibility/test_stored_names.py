@@ -1,7 +1,7 @@
 """The tags and field names that are written to disk. `stored_names.txt` only ever gains lines."""
 
 import pkgutil
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +10,7 @@ import pytest
 
 import rsqldb
 import rsqldb_server
-from rsqldb.common.serde import STORED_FORMS, from_plain, stored, to_plain
+from rsqldb.common.serde import STORED_FORMS, from_plain, stored, stored_fields, to_plain
 
 GOLDEN = Path(__file__).with_name("stored_names.txt")
 
@@ -25,7 +25,7 @@ def stored_names():
             yield from (f"{tag}.{name}" for name in names.values())
         elif not kind.__module__.startswith("tests"):
             yield tag
-            for field in fields(kind):
+            for field in stored_fields(kind):
                 default = "" if field.default is MISSING else f" = {to_plain(field.default)!r}"
                 yield f"{tag}.{names[field.name]}{default}"
 

@@ -69,6 +69,12 @@ def first_instants(local_us: Times, zone: str) -> Times:
     return local_us - before_us[(instants_us + np.maximum(before_us, after_us)).searchsorted(times_us, "right")]
 
 
+def later_instants(local_us: Times, zone: str) -> Times:
+    """As `first_instants`, but a repeated time is the later."""
+    times_us, (instants_us, before_us, after_us) = _look_up(local_us, zone)
+    return local_us - before_us[(instants_us + after_us).searchsorted(times_us, "right")]
+
+
 def last_instants(local_us: Times, zone: str) -> Times:
     """The last instant at which the zone's clocks show no more than each local time, which they may skip or repeat."""
     times_us, (instants_us, before_us, after_us) = _look_up(local_us, zone)

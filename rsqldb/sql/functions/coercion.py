@@ -10,6 +10,8 @@ from rsqldb.sql.functions import literals
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
 
 _INTEGER_DIGITS = {TypeKind.TINYINT: 3, TypeKind.SMALLINT: 5, TypeKind.INT: 10, TypeKind.BIGINT: 19}
+_USUAL_DIGITS = 3
+"""The precision of a timestamp that no declaration gave one, such as that of a window's bound."""
 _MOMENTS = (TypeKind.DATE, TypeKind.TIMESTAMP, TypeKind.TIMESTAMP_LTZ)
 
 
@@ -29,6 +31,9 @@ def common_type(*given: SqlType) -> SqlType | None:
 
 
 def _common_of_two(a: SqlType, b: SqlType) -> SqlType | None:
+    if a.is_timestamp and b.is_timestamp:
+        digits = max(_USUAL_DIGITS if side.second_digits is None else side.second_digits for side in (a, b))
+        return (a if a == types.TIMESTAMP_LTZ else b).with_digits(None if digits == _USUAL_DIGITS else digits)
     if a == b or types.NULL in (a, b):
         return b if a == types.NULL else a
     if a.is_numeric and b.is_numeric:
@@ -75,6 +80,8 @@ def cast(expression: Expression, to: SqlType, zone: str = "UTC", *, function: st
         raise SqlError(f"cannot cast {source} to {to}{_advice(source, to)}")
     if isinstance(expression, Literal) and (literal := _cast_literal(expression, to)) is not None:
         return literal
+    if to == types.STRING and (digits := source.most_second_digits) not in (None, _USUAL_DIGITS):
+        return Call(function, (expression, literals.string(zone), literals.integer(digits or 0)), to)
     zoned = _holds_instants(source) or _holds_instants(to) or (source == types.STRING and to.kind in _MOMENTS)
     return Call(function, (expression, literals.string(zone)) if zoned else (expression,), to)
 

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from rsqldb.common.errors import SourceLocation, SqlText
 from rsqldb.common.serde import stored
-from rsqldb.common.types import SqlType
+from rsqldb.common.types import UNSTATED_SECOND_DIGITS, SqlType
 from rsqldb.sql.ir.expressions import PythonFunction
+from rsqldb_engine.formats.protocols import UNSTATED_PRECISION
 
 FORMAT_METADATA = "value."
 
@@ -27,6 +28,12 @@ class TableColumn:
     comment: str | None = None
     precision: int | None = None
     """The digits after the second that its times were declared with, as the engine's `Field` has them."""
+
+    @property
+    def declared_type(self) -> SqlType:
+        """The type of a column that is not computed, with its precision."""
+        assert self.type is not None
+        return self.type.with_digits(UNSTATED_SECOND_DIGITS if self.precision == UNSTATED_PRECISION else self.precision)
 
     @property
     def format_metadata(self) -> str | None:

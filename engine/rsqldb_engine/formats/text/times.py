@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import polars as pl
 
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
-from rsqldb_engine.core.zones import DAY_US, Times, first_instants, local_times
+from rsqldb_engine.core.zones import DAY_US, Times, first_instants, later_instants, local_times
 from rsqldb_engine.formats.text.value_format import UNITS_NS, Attempt, ValueFormat, computed, first_reading
 
 _YEAR_1_US, _YEAR_1000_US, _YEAR_10000_US = -719_162 * DAY_US, -354_285 * DAY_US, 2_932_897 * DAY_US
@@ -79,9 +79,9 @@ def time_hint(text: pl.Expr, value_format: ValueFormat) -> pl.Expr:
     )
 
 
-def as_instant(local_us: pl.Expr, zone: str) -> pl.Expr:
-    """A time that the clocks repeat is the earlier; one that they skip keeps the offset from before the change."""
-    return _in_zone(first_instants, local_us, zone)
+def as_instant(local_us: pl.Expr, zone: str, *, later: bool = False) -> pl.Expr:
+    """A time that the clocks repeat is by default the earlier. One that they skip keeps the offset before the gap."""
+    return _in_zone(later_instants if later else first_instants, local_us, zone)
 
 
 def as_local(instant_us: pl.Expr, zone: str) -> pl.Expr:

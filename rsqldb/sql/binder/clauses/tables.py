@@ -80,7 +80,8 @@ def _bind_view(view: View, context: QueryContext) -> Relation:
 
 
 def bind_table(table: Table, context: QueryContext) -> Relation:
-    stored = {each.name: (new_column(each.type, each.name), each) for each in as_stored(table).columns if each.type}
+    declared = {each.name: each.declared_type for each in table.columns if each.type}
+    stored = {each.name: (new_column(declared[each.name], each.name), each) for each in as_stored(table).columns}
     fields, computed = _computed_columns(table, stored, context)
     connector = descriptor_of(table)
     key_names = table.primary_key if connector.reads_upserts else ()

@@ -1,6 +1,8 @@
 """Turns the syntax of a scalar expression into a typed expression."""
 
+import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from sqlglot import exp
 
@@ -220,6 +222,11 @@ class ScalarBinder:
         value = cast(self.bind(node.this), written.type, self.zone, function=function)
         if node.meta.get(TYPED_LITERAL) and not isinstance(value := fold(value), Literal):
             raise SqlError(f"'{node.this.name}' is not a valid {written.type}")
+        if written.type.is_timestamp:
+            digits = types.UNSTATED_SECOND_DIGITS if written.size is None else written.size
+            if node.meta.get(TYPED_LITERAL):
+                digits = len(re.findall(r":[0-9]+\.([0-9]+)|$", node.this.name)[0])
+            value = replace(value, type=value.type.with_digits(digits))
         if written.size is None or written.type.is_integer:
             return value
         return self._call_at(

@@ -6,8 +6,9 @@ from rsqldb.common import types
 from rsqldb.common.types import MAX_DECIMAL_DIGITS, SqlType
 from rsqldb.sql.functions.kernel_context import KernelContext
 
-LEAST_QUOTIENT_SCALE = 6
+LEAST_SCALE = 6
 KEPT_PRODUCT_SCALE = 18
+NARROW_WHOLE_DIGITS = 10
 
 _HALF_DIGITS = MAX_DECIMAL_DIGITS // 2
 
@@ -18,12 +19,14 @@ def sum_type(a: SqlType, b: SqlType) -> SqlType:
 
 
 def product_type(a: SqlType, b: SqlType) -> SqlType:
-    return _capped(a.precision + b.precision + 1, a.scale + b.scale, KEPT_PRODUCT_SCALE)
+    """Flink's type where both factors are wide. A narrow one seldom needs the room, so more of the fraction is kept."""
+    are_wide = min(a.precision - a.scale, b.precision - b.scale) > NARROW_WHOLE_DIGITS
+    return _capped(a.precision + b.precision + 1, a.scale + b.scale, LEAST_SCALE if are_wide else KEPT_PRODUCT_SCALE)
 
 
 def quotient_type(a: SqlType, b: SqlType) -> SqlType:
-    scale = max(LEAST_QUOTIENT_SCALE, a.scale + b.precision + 1)
-    return _capped(a.precision - a.scale + b.scale + scale, scale, LEAST_QUOTIENT_SCALE)
+    scale = max(LEAST_SCALE, a.scale + b.precision + 1)
+    return _capped(a.precision - a.scale + b.scale + scale, scale, LEAST_SCALE)
 
 
 def _capped(precision: int, scale: int, kept_scale: int) -> SqlType:

@@ -1,7 +1,8 @@
 """Times as microseconds since 1970: their units, range and zones."""
 
 import re
-from functools import lru_cache
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, partial
 
 import polars as pl
 
@@ -9,7 +10,7 @@ from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb_engine.core.batch import TIMESTAMP
-from rsqldb_engine.core.zones import DAY_US, SECOND_US, zone_names
+from rsqldb_engine.core.zones import DAY_US, SECOND_US, zone_info, zone_names
 from rsqldb_engine.formats.text.times import as_instant, as_local
 
 FIRST_US, LAST_US = -719_162 * DAY_US, 2_932_897 * DAY_US - 1
@@ -78,9 +79,43 @@ def to_local(instant_us: pl.Expr, zone: str) -> pl.Expr:
     return as_local(instant_us, found) if isinstance(found, str) else instant_us + found
 
 
-def to_instant(local_us: pl.Expr, zone: str) -> pl.Expr:
+def to_instant(local_us: pl.Expr, zone: str, *, later: bool = False) -> pl.Expr:
     found = _find_zone(zone)
-    return as_instant(local_us, found) if isinstance(found, str) else local_us - found
+    return as_instant(local_us, found, later=later) if isinstance(found, str) else local_us - found
+
+
+def short_zone_name(instant_us: pl.Expr, zone: str) -> pl.Expr:
+    """Such as EST or EDT, as the time zone database has it. A fixed offset is its own name."""
+    found = _find_zone(zone)
+    if not isinstance(found, str):
+        return pl.lit(zone)
+    return instant_us.map_batches(partial(_short_names, found), pl.String, is_elementwise=True)
+
+
+def _short_names(zone: str, instants_us: pl.Series) -> pl.Series:
+    """A name is looked up once a day: an instant has that of its day's start if it has its offset, else of its end."""
+    days = instants_us // DAY_US
+    distinct = days.drop_nulls().unique()
+    names, offsets_us = (
+        [pl.Series([name_and_offset(zone, day + after)[part] for day in distinct], dtype=dtype) for after in (0, 1)]
+        for part, dtype in enumerate((pl.String, pl.Int64))
+    )
+    at_start, at_end, offset_us = (
+        pl.lit(days).replace_strict(distinct, values, default=None) for values in (*names, offsets_us[0])
+    )
+    is_unchanged = to_local(pl.lit(instants_us), zone) - pl.lit(instants_us) == offset_us
+    return pl.select(pl.when(is_unchanged).then(at_start).otherwise(at_end).cast(pl.String)).to_series()
+
+
+@lru_cache(maxsize=1 << 16)
+def name_and_offset(zone: str, day: int) -> tuple[str, int]:
+    """The zone's short name, and its offset in microseconds, when a day since 1970 starts in UTC."""
+    found = _find_zone(zone)
+    if not isinstance(found, str):
+        return zone, found
+    since_1970 = timedelta(days=min(max(day, FIRST_US // DAY_US + 1), LAST_US // DAY_US - 1))
+    local = (datetime.fromtimestamp(0, UTC) + since_1970).astimezone(zone_info(found))
+    return local.tzname() or zone, (local.utcoffset() or timedelta()) // timedelta(microseconds=1)
 
 
 @lru_cache(maxsize=1024)

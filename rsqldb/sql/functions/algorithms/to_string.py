@@ -20,7 +20,9 @@ def utf8_text(data: pl.Expr) -> pl.Expr:
     return pl.when(is_text).then(pl.when(is_text).then(data).otherwise(pl.lit(b"")).cast(pl.String))
 
 
-def spelt(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
+def as_string(
+    context: KernelContext, value: pl.Expr, type_: SqlType, zone: str, second_digits: int | None = None
+) -> pl.Expr:
     match type_.kind:
         case TypeKind.BOOLEAN:
             return value.cast(pl.String).str.to_uppercase()
@@ -38,26 +40,33 @@ def spelt(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> 
             return pl.concat_str(sign, months // 12, pl.lit("-"), (months % 12).cast(pl.String).str.zfill(2))
         case TypeKind.ROW:
             fields = (
-                _member(context, field, t, zone)
+                _member(context, field, t, zone, second_digits)
                 for field, t in zip(fields_of(value, type_), type_.members, strict=True)
             )
             return pl.when(value.is_not_null()).then("(" + pl.concat_str(fields, separator=", ") + ")")
         case TypeKind.ARRAY | TypeKind.MAP:
-            return _collection_text(context, value, type_, zone)
+            return _collection_text(context, value, type_, zone, second_digits)
+        case TypeKind.TIMESTAMP | TypeKind.TIMESTAMP_LTZ if second_digits is not None:
+            shortest = to_text(value, type_.dtype, zone).str.strip_chars_end("0")
+            return shortest.str.pad_end(len("1970-01-01 00:00:00.") + second_digits, "0").str.strip_suffix(".")
     return to_text(value, type_.dtype, zone)
 
 
-def _member(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
-    return spelt(context, value, type_, zone).fill_null("NULL")
+def _member(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str, second_digits: int | None) -> pl.Expr:
+    return as_string(context, value, type_, zone, second_digits).fill_null("NULL")
 
 
-def _collection_text(context: KernelContext, value: pl.Expr, type_: SqlType, zone: str) -> pl.Expr:
+def _collection_text(
+    context: KernelContext, value: pl.Expr, type_: SqlType, zone: str, second_digits: int | None
+) -> pl.Expr:
     inner, (opener, closer) = context.for_elements(), "{}" if type_.kind == TypeKind.MAP else ("[", "]")
     if type_.kind == TypeKind.MAP:
         value = value.map.entries()
         parts = (pl.element().struct.field("key"), pl.element().struct.field("value"))
     members = zip(parts if type_.kind == TypeKind.MAP else [pl.element()], type_.members, strict=True)
-    element = pl.concat_str((_member(inner, part, member, zone) for part, member in members), separator="=")
+    element = pl.concat_str(
+        (_member(inner, part, member, zone, second_digits) for part, member in members), separator="="
+    )
     if inner.faults:
         context.fail(value.list.eval(any_error(inner.faults)).list.any(), "some of the bytes are not UTF-8")
     return opener + value.list.eval(element).list.join(", ") + closer
@@ -87,7 +96,7 @@ def json_text(context: KernelContext, value: pl.Expr, type_: SqlType) -> pl.Expr
             )
         case TypeKind.MAP:
             key, item = (pl.element().struct.field(name) for name in ("key", "value"))
-            name = json_string(spelt(context.for_elements(), key, type_.members[0], "UTC"))
+            name = json_string(as_string(context.for_elements(), key, type_.members[0], "UTC"))
             members = value.map.entries().list.eval(
                 name + ":" + _json_member(context.for_elements(), item, type_.members[1])
             )

@@ -1,7 +1,8 @@
 """Arithmetic
 
 Overflow and division by zero fail the row. Text in arithmetic is read as DOUBLE. DECIMAL results have Flink's types,
-except that a sum keeps its whole fraction, and a product up to 18 digits of it, where Flink would round them away.
+except that a sum keeps its whole fraction, and a product keeps up to 18 digits of it if one factor has at most 10
+whole digits. A product of two wider factors gives up all but 6, as in Flink.
 """
 
 import operator

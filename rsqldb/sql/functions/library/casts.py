@@ -2,6 +2,7 @@
 
 A cast to an integer cuts the fraction off; one to DECIMAL rounds halves away from zero. The session's time zone turns
 TIMESTAMP_LTZ into local times and back. VARCHAR(n) and TIMESTAMP(n) cut off what is longer, and CHAR(n) also pads.
+As text, a TIMESTAMP(n) has at least n digits after the second, and a plain TIMESTAMP six.
 """
 
 import polars as pl
@@ -10,7 +11,7 @@ from rsqldb.common import types
 from rsqldb.common.types import SqlType, TypeKind
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.algorithms import decimals, times
-from rsqldb.sql.functions.algorithms.to_string import spelt
+from rsqldb.sql.functions.algorithms.to_string import as_string
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.coercion import as_decimal
 from rsqldb.sql.functions.kernel_context import KernelContext, any_error, fields_of, first_reason, quoted
@@ -23,16 +24,21 @@ _MAX_PADDED = 65_536
 
 
 @function(
-    "cast(value ANY, zone STRING?) T",
+    "cast(value ANY, zone STRING?, second_digits INTEGER?) T",
     "The value as another type. A value that does not fit fails its row.",
     syntax="CAST(value AS type)",
 )
 def _cast(context: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return convert(context, value, context.types[0], context.type, context.constant(1) or "UTC")
+    zone = context.constant(1) or "UTC"
+    if (second_digits := context.constant(2)) is not None:
+        return as_string(context, value, context.types[0], zone, second_digits)
+    return convert(context, value, context.types[0], context.type, zone)
 
 
 @function(
-    "try_cast(value ANY, zone STRING?) T", "The same, but NULL where it does not fit.", syntax="TRY_CAST(value AS type)"
+    "try_cast(value ANY, zone STRING?, second_digits INTEGER?) T",
+    "The same, but NULL where it does not fit.",
+    syntax="TRY_CAST(value AS type)",
 )
 def _try_cast(context: KernelContext, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
     return context.absorb_failures(-1, _cast(context, value))
@@ -65,7 +71,7 @@ def convert(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType
     if source == types.NULL:
         return value.cast(to.dtype)
     if to == types.STRING:
-        return spelt(context, value, source, zone)
+        return as_string(context, value, source, zone)
     if source == types.STRING:
         return value.cast(pl.Binary) if to == types.BYTES else _read(context, value, to, zone)
     if source.members:

@@ -1,6 +1,8 @@
 """JSON
 
-A path is `$` followed by keys and indexes, as in `'$.items[0].name'` or `'$[''a b''][*]'`. After `lax`, a value that is
+A path is `$` followed by keys and indexes, as in `'$.items[0].name'` or `'$[''a b'']'`, and may end in `.length()`.
+These find several values: `[*]`, `[0,2]`, `[1:3]`, `..name` at any depth, and filters such as
+`[?(@.n > 1 && @.kind == ''a'')]`, which also have `||`, `!`, `in [...]` and `nin [...]`. After `lax`, a value that is
 missing counts as empty; after `strict`, as an error. Both give NULL unless an `ON EMPTY` or `ON ERROR` clause says
 otherwise, and `ERROR` there fails the row. A number keeps every digit, as it is written.
 """
@@ -13,7 +15,7 @@ from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import literals
 from rsqldb.sql.functions.algorithms import json_paths
-from rsqldb.sql.functions.algorithms.json_paths import Path, parse_path
+from rsqldb.sql.functions.algorithms.json_path_parser import Path, parse_path
 from rsqldb.sql.functions.algorithms.to_string import json_string, json_text
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.folding import fold
@@ -72,7 +74,9 @@ def _json_value(context: KernelContext, document: pl.Expr, *more: pl.Expr) -> pl
         return pl.lit(None, context.type.dtype)
     path = parse_path(context.constant(1))
     if not path.is_definite:
-        raise SqlError("JSON_VALUE gives a single value, so its path cannot have *; see JSON_QUERY")
+        raise SqlError(
+            "JSON_VALUE gives a single value, so its path cannot have *, .., a slice or a filter; see JSON_QUERY"
+        )
     text, inner = context.keep(json_paths.scalar(document, path)), context.for_elements()
     value = context.keep(convert(inner, text, types.STRING, context.type, context.constant(2)))
     on_empty, on_error = (context.constant(3), more[3]), (context.constant(5), more[5])
@@ -92,7 +96,7 @@ def _query_type(
 
 @function(
     "JSON_QUERY(json STRING, path STRING, sample ANY, wrapper STRING, on_empty STRING, on_error STRING) STRING",
-    "The object or array at the path; for a path with `*`, an array of all that match. "
+    "The object or array at the path; for a path that finds several values, an array of them. "
     "A behaviour is `NULL`, `ERROR`, `EMPTY ARRAY` or `EMPTY OBJECT`.",
     rule=_query_type,
     per_value=("path",),
@@ -116,6 +120,10 @@ def _queried(context: KernelContext, document: pl.Expr, path: Path, wrapper: str
         return pl.when(found.str.starts_with("{") | found.str.starts_with("[")).then(found)
     values = context.keep(json_paths.find_all(document, path))
     value = context.keep(values.list.first() if path.is_definite else "[" + values.list.join(",") + "]")
+    if not path.is_definite and path.mode != "lax":
+        # As in Flink, a path whose leading keys are missing has failed, and is not just without matches.
+        start = json_paths.find(document, Path(None, path.definite_steps))
+        value = context.keep(pl.when(start.is_not_null()).then(value))
     is_bare = value.str.starts_with("[") if wrapper == "WITH CONDITIONAL" else pl.lit(wrapper == "WITHOUT")
     return pl.when(is_bare).then(value).otherwise("[" + value + "]")
 

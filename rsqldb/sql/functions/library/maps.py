@@ -122,7 +122,10 @@ def _union(_: KernelContext, *maps: pl.Expr) -> pl.Expr:
     per_value=("between", "within"),
 )
 def _from_text(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    between, within = from_java(context.constant(1)), from_java(context.constant(2))
+    separators = from_java(context.constant(1)), from_java(context.constant(2))
+    if any(separator.needs_backtracking for separator in separators):
+        raise SqlError("patterns that backtrack, such as look-around, are not supported in STR_TO_MAP")
+    between, within = (separator.linear for separator in separators)
     key = pl.element().str.split(within, literal=False).list.first().fill_null("")
     value = pl.element().str.extract(f"(?:{within})((?s:.*))", group_count(within) + 1)
     pairs = text.str.split(between, literal=False).list.filter(pl.element() != "")

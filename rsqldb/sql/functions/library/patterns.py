@@ -1,7 +1,9 @@
 """Patterns
 
-Regular expressions are Java's, without lookaround, backreferences, atomic groups and possessive quantifiers, so that
-matching takes linear time. A pattern may be a column; each of its distinct values is then compiled.
+Regular expressions are Java's, and matching mostly takes linear time. It backtracks, which is slower, for look-around,
+backreferences, atomic groups and possessive quantifiers; where `$` meets a text that ends in a line break; and to find
+every match of a pattern that matches the empty string. A text that then takes more than a second fails its row. A
+pattern may be a column; each of its distinct values is then compiled.
 """
 
 import re
@@ -16,6 +18,7 @@ from rsqldb.sql.functions.algorithms.java_regex import (
     group_count,
     like_translations,
 )
+from rsqldb.sql.functions.algorithms.regex_matching import Matches, matched
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function
 
@@ -82,14 +85,14 @@ def _similar_to(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     aliases=("REGEXP_LIKE",),
 )
 def _regexp(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return text.str.contains(from_java(context.constant(1)))
+    return matched(context, text, text.str.contains, lambda _, matches: any(matches), needs_end=False)
 
 
-def _regex_and_group(context: KernelContext) -> tuple[str, int]:
-    regex, group = from_java(context.constant(1)), context.constant(2)
-    if not 0 <= group <= group_count(regex):
+def _group(context: KernelContext) -> int:
+    group: int = context.constant(2)
+    if not 0 <= group <= group_count(from_java(context.constant(1)).linear):
         raise SqlError(f"the pattern '{context.constant(1)}' has no group {group}")
-    return regex, group
+    return group
 
 
 @function(
@@ -99,7 +102,14 @@ def _regex_and_group(context: KernelContext) -> tuple[str, int]:
     aliases=("REGEXP_SUBSTR",),
 )
 def _regexp_extract(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    return text.str.extract(*_regex_and_group(context))
+    group = _group(context)
+    return matched(
+        context,
+        text,
+        lambda regex: text.str.extract(regex, group),
+        lambda _, matches: next((found[group] for found in matches), None),
+        needs_end=group == 0,
+    )
 
 
 @function(
@@ -108,7 +118,17 @@ def _regexp_extract(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Ex
     per_value=("pattern", "group"),
 )
 def _regexp_extract_all(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    regex, group = _regex_and_group(context)
+    group = _group(context)
+    return matched(
+        context,
+        text,
+        lambda regex: _every_group(context, text, regex, group),
+        lambda _, matches: [found[group] or "" for found in matches],
+        counts_empty=True,
+    )
+
+
+def _every_group(context: KernelContext, text: pl.Expr, regex: str, group: int) -> pl.Expr:
     if group == 0:
         return text.str.extract_all(regex)
     # Polars finds only whole matches, so each group is fenced off in place, by a code point reserved for such use.
@@ -121,7 +141,9 @@ def _replaced_size(context: KernelContext, text: pl.Expr, _: pl.Expr, replacemen
     if (written := context.constant(2)) is not None and len(written) <= _SHORT_CHARACTERS:
         return len(written) + 1
     size = text.str.len_bytes().cast(pl.Float64)
-    matches = size + 1 if context.constant(1) is None else text.str.count_matches(from_java(context.constant(1)))
+    regex = None if context.constant(1) is None else from_java(context.constant(1))
+    # Polars may count too few of the empty matches, and of those at a line's end.
+    matches = size + 1 if regex is None or regex.needs_backtracking else text.str.count_matches(regex.linear) * 2 + 2
     return size + matches * replacement.str.len_bytes().cast(pl.Float64)
 
 
@@ -133,17 +155,42 @@ def _replaced_size(context: KernelContext, text: pl.Expr, _: pl.Expr, replacemen
 )
 def _regexp_replace(context: KernelContext, text: pl.Expr, _: pl.Expr, replacement: pl.Expr) -> pl.Expr:
     plain = replacement.fill_null("").str.replace_all("$", "$$", literal=True)
-    return pl.when(replacement.is_not_null()).then(text.str.replace_all(from_java(context.constant(1)), plain))
+    replaced = matched(
+        context,
+        text,
+        lambda regex: text.str.replace_all(regex, plain),
+        _between,
+        counts_empty=context.constant(2) != "",
+        pieces_joined_by=replacement,
+    )
+    return pl.when(replacement.is_not_null()).then(replaced)
+
+
+def _between(text: str, matches: Matches) -> list[str]:
+    bounds = [0, *(bound for found in matches for bound in found.span()), len(text)]
+    return [text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True)]
 
 
 @function("REGEXP_COUNT(text STRING, pattern STRING) INT", "The number of matches.", per_value=("pattern",))
 def _regexp_count(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    return text.str.count_matches(from_java(context.constant(1))).cast(pl.Int32)
+    return matched(
+        context,
+        text,
+        lambda regex: text.str.count_matches(regex).cast(pl.Int32),
+        lambda _, matches: sum(1 for _ in matches),
+        counts_empty=True,
+    )
 
 
 @function(
     "REGEXP_INSTR(text STRING, pattern STRING) INT", "Where the first match starts, or 0.", per_value=("pattern",)
 )
 def _regexp_instr(context: KernelContext, text: pl.Expr, _: pl.Expr) -> pl.Expr:
-    position = text.str.find(from_java(context.constant(1))).cast(pl.Int32) + 1
-    return pl.when(text.is_not_null()).then(position.fill_null(0))
+    position = matched(
+        context,
+        text,
+        lambda regex: text.str.find(regex).cast(pl.Int32),
+        lambda _, matches: next((found.start() for found in matches), None),
+        needs_end=False,
+    )
+    return pl.when(text.is_not_null()).then((position + 1).fill_null(0))

@@ -246,9 +246,13 @@ def _ends_with(_: KernelContext, text: pl.Expr, suffix: pl.Expr) -> pl.Expr:
     return text.str.ends_with(suffix)
 
 
-@function("SPLIT(text STRING, separator STRING) ARRAY<STRING>", "The pieces between the separators.")
-def _split(_: KernelContext, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
-    return text.str.split(separator)
+@function(
+    "SPLIT(text STRING, separator STRING) ARRAY<STRING>",
+    "The pieces between the separators. The empty string has none.",
+)
+def _split(context: KernelContext, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
+    pieces = context.keep(text.str.split(separator))
+    return pl.when(text == "").then(pieces.list.head(0)).otherwise(pieces)
 
 
 @shorthand(

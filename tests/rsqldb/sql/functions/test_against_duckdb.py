@@ -36,7 +36,7 @@ SPELT_OTHERWISE = {
     "TRUNCATE(e, 2)": "trunc(e, 2)",
     "GREATEST(i, d)": "CASE WHEN i > d THEN i WHEN i <= d THEN d END",
     "REPLACE(s, t || 'a', digits)": "replace(s, t || 'a', digits)",
-    "SPLIT(s, ',')": "string_split(s, ',')",
+    "SPLIT(s, ',')": "CASE WHEN s = '' THEN [] ELSE string_split(s, ',') END",
     "SPLIT_INDEX(s, 'a', 1)": "string_split(s, 'a')[2]",
     "REGEXP(s, 'a+[b ]')": "regexp_matches(s, 'a+[b ]')",
     "REGEXP_REPLACE(s, 'a+', digits)": "regexp_replace(s, 'a+', digits, 'g')",
