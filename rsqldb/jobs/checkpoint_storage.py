@@ -16,6 +16,7 @@ from rsqldb.jobs.record import JobRecord
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.plan.stored import state_signature
+from rsqldb_engine.connectors.job_context import drop_source_topics
 from rsqldb_engine.core.crash_counter import CrashCounter
 from rsqldb_engine.jobs import upgrade_policy
 from rsqldb_engine.runtime.log import job_reset
@@ -70,10 +71,12 @@ class CheckpointStorageResolver:
         if inputs is not None:
             job_reset.release_input(record.name, inputs)
         job_reset.forget(record.state_key, None, self.of(record))
+        drop_source_topics(self._own().store, record.state_key)
 
     def forget_state(self, key: str) -> None:
         """In the database's own store."""
         job_reset.forget(key, None, self._own())
+        drop_source_topics(self._own().store, key)
 
     def store_of(self, record: JobRecord) -> BrokerStore | None:
         """None where it is kept in the database's own store."""

@@ -1,13 +1,16 @@
 """What a running job offers its sources and sinks: its identity, and a way to wait for a system that is down."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from itertools import count
 from typing import TypeVar
 
 from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_storage.errors import BrokerDownError
+from rsqldb_storage.protocol import JobStore
 
 T = TypeVar("T")
 
@@ -30,6 +33,18 @@ class StoppedError(JobError):
     """The job was told to stop while a source or sink waited. Its next run finishes the step."""
 
 
+def source_topic(purpose: str, job: str, rank: int) -> str:
+    """For what a source keeps in order to replay a job's steps. It is dropped with the job's state."""
+    return internal_topic(f"source-{rank}-{purpose}", job)
+
+
+def drop_source_topics(store: JobStore, job: str) -> None:
+    for topic in store.topics(internal=True):
+        found = re.match(r"sys\.source-(\d+)-(\w+)\.", topic.name)
+        if found and topic.name == source_topic(found[2], job, int(found[1])):
+            store.drop_topic(topic.name, missing_ok=True)
+
+
 class JobContext:
     def __init__(
         self, name: str = "", *, durable: bool = False, follows: bool = False, stopping: threading.Event | None = None
@@ -37,6 +52,8 @@ class JobContext:
         self.name = name
         self.durable = durable
         """The job has checkpoints, so it may read its input again, and write its last steps again."""
+        self.history = ("", 0)
+        """For a durable job: its id, which is new if it starts afresh, and how often it has been rebuilt or rewound."""
         self.checkpointed_step = 0
         """No step up to this one will be replayed."""
         self.stopping = stopping or threading.Event()

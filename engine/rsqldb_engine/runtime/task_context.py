@@ -77,6 +77,8 @@ class TaskContext:
             self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
             self.steps_to_replay = deque(step for step in (log.steps if log else ()) if step.number > self.start.step)
             self.earlier_counts = metrics.from_plain(log.mark.counters, topology.nodes) if log else ()
+            if log is not None:
+                self.job.history = log.job_id, log.mark.generation
             for rank, node in enumerate(self.sources):
                 node.source.attach(self.job, rank)
             self.resources = opened.pop_all()

@@ -1,8 +1,8 @@
 """A connection to an outside database. Rows come and go in bulk, as text: see `text_rows`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, Self
@@ -50,6 +50,8 @@ class Comparison:
 class DatabaseClient(ABC):
     """Its methods raise `RemoteDownError` for an outage, after which it must be closed, and else `DatabaseError`."""
 
+    begin = "BEGIN"
+
     def __init__(self, address: DatabaseAddress) -> None:
         self.address = address
 
@@ -59,9 +61,6 @@ class DatabaseClient(ABC):
     @abstractmethod
     def quote(self, *names: str) -> str:
         """An identifier, of one part or more."""
-
-    @abstractmethod
-    def transaction(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def describe(self, schema: str | None, name: str) -> RemoteTable | None: ...
@@ -93,6 +92,17 @@ class DatabaseClient(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute(self.begin)
+        try:
+            yield
+        except BaseException:
+            with suppress(Error):
+                self.execute("ROLLBACK")
+            raise
+        self.execute("COMMIT")
 
     def require_table(self, schema: str | None, name: str) -> RemoteTable:
         if (table := self.describe(schema, name)) is None:

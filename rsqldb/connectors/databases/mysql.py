@@ -127,17 +127,6 @@ class Client(DatabaseClient):
     def quote(self, *names: str) -> str:
         return ".".join("`" + name.replace("`", "``") + "`" for name in names)
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self.execute("BEGIN")
-        try:
-            yield
-        except BaseException:
-            with suppress(RemoteDownError, DatabaseError):
-                self.execute("ROLLBACK")
-            raise
-        self.execute("COMMIT")
-
     def describe(self, schema: str | None, name: str) -> RemoteTable | None:
         named, given = "table_schema = %s AND table_name = %s", [schema or self.address.database, name]
         found = self.execute(

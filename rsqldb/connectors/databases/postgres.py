@@ -4,7 +4,7 @@ import io
 import re
 import selectors
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import repeat, takewhile
 from operator import itemgetter
 from typing import Any
@@ -171,6 +171,9 @@ def _error_of(result: Any) -> psycopg.Error:
 
 
 class Client(DatabaseClient):
+    begin = "BEGIN; SET CONSTRAINTS ALL IMMEDIATE"
+    """A deferred constraint would fail the commit, and not name its row."""
+
     def __init__(self, address: DatabaseAddress) -> None:
         super().__init__(address)
         self.connection = open_connection(address)
@@ -182,17 +185,6 @@ class Client(DatabaseClient):
 
     def quote(self, *names: str) -> str:
         return psycopg.sql.Identifier(*names).as_string(self.connection)
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self.execute("BEGIN; SET CONSTRAINTS ALL IMMEDIATE")
-        try:
-            yield
-        except BaseException:
-            with suppress(RemoteDownError, DatabaseError):
-                self.execute("ROLLBACK")
-            raise
-        self.execute("COMMIT")
 
     def describe(self, schema: str | None, name: str) -> RemoteTable | None:
         """A name that is not found as written is tried in lower case, as PostgreSQL folds one without quotes."""

@@ -5,7 +5,7 @@ there. So the step gives the same output, whatever has become of the table.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,9 +16,9 @@ from rsqldb.common import option_types as q
 from rsqldb.common.metadata_table import pack, unpack
 from rsqldb.connectors.jdbc import pushdown
 from rsqldb.connectors.jdbc.query import ScanQuery, decode
-from rsqldb.connectors.jdbc.source import spool_topic
-from rsqldb.connectors.spi import ConnectorContext, JobContext, OptionParser, ScanSpec, Shard, Step
+from rsqldb.connectors.spi import ConnectorContext, JobContext, OptionParser, ScanSpec, Step
 from rsqldb.sql.ir.table_options import value_of
+from rsqldb_engine.connectors.job_context import source_topic
 from rsqldb_engine.connectors.lookup import LookupSource
 from rsqldb_engine.core.batch import INDEX
 from rsqldb_engine.core.step import REASON
@@ -126,7 +126,7 @@ class JdbcLookupSource(LookupSource):
 
     def attach(self, job: JobContext, rank: int) -> None:
         self._job = job
-        self._log = _AnswerLog(self._store, _answers_topic(job.name, rank)) if job.durable else None
+        self._log = _AnswerLog(self._store, source_topic("answers", job.name, rank)) if job.durable else None
 
     def look_up(self, keys: pl.DataFrame, step: Step) -> pl.DataFrame:
         number, now_us, count = self._asked
@@ -137,10 +137,6 @@ class JdbcLookupSource(LookupSource):
                 self._log.add(self._asked, answer, self._job.checkpointed_step)
         step.reject(answer.undecoded, pl.col(REASON), {_MESSAGE: self.name})
         return answer.rows
-
-    def commit_offsets(self, job: str, rank: int, positions: Mapping[Shard, int] | None) -> None:
-        if positions is None:
-            self._store.drop_topic(_answers_topic(job, rank), missing_ok=True)
 
     def close(self) -> None:
         self._query.close()
@@ -185,7 +181,3 @@ class JdbcLookupSource(LookupSource):
         index = np.zeros(0, np.int64) if errors is None else errors[INDEX].to_numpy()
         reasons = pl.Series(dtype=pl.String) if errors is None else errors[REASON]
         return _Answer(rows, pl.DataFrame({_MESSAGE: readable(text.take(index)), REASON: reasons}))
-
-
-def _answers_topic(job: str, rank: int) -> str:
-    return spool_topic(f"lookups.{job}", rank)

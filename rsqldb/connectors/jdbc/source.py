@@ -14,8 +14,8 @@ from rsqldb.connectors.databases.schema import RemoteColumn
 from rsqldb.connectors.jdbc.query import ScanQuery, decode
 from rsqldb.connectors.spi import ConnectorContext, DecodedBatch, JobContext, RawBatch, ScanSpec, Shard, Source
 from rsqldb.sql.functions.printer import show
+from rsqldb_engine.connectors.job_context import source_topic
 from rsqldb_engine.core.errors import DataLossError
-from rsqldb_engine.core.topic_names import internal_topic
 from rsqldb_engine.formats.text.spans import readable
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
@@ -23,10 +23,6 @@ from rsqldb_storage.settings import MAX_MESSAGE_BYTES, TopicConfig
 _UNKNOWN_END = 1 << 62
 _COMPLETE = b"complete"
 """The key of the spool's last message, which says what query its rows came from."""
-
-
-def spool_topic(job: str, rank: int) -> str:
-    return internal_topic(f"jdbc-{rank}", job)
 
 
 class JdbcSource(Source):
@@ -48,7 +44,7 @@ class JdbcSource(Source):
 
     def attach(self, job: JobContext, rank: int) -> None:
         self._job = job
-        self._spool = spool_topic(job.name, rank) if job.durable else None
+        self._spool = source_topic("rows", job.name, rank) if job.durable else None
 
     def start_offsets(self) -> Mapping[Shard, int]:
         return {0: 0}
@@ -83,10 +79,6 @@ class JdbcSource(Source):
     def backlog(self, shard: Shard, start: int, until: int) -> int:
         return 0 if until == _UNKNOWN_END else until - start
 
-    def commit_offsets(self, job: str, rank: int, positions: Mapping[Shard, int] | None) -> None:
-        if positions is None:
-            self._store.drop_topic(spool_topic(job, rank), missing_ok=True)
-
     def close(self) -> None:
         self._query.close()
 
@@ -116,7 +108,12 @@ class JdbcSource(Source):
         last = self._store.read(spool, 0, end - 1, max_messages=1).messages if end else None
         if last is None or last.keys is None or last.keys[0] != _COMPLETE:
             return False
-        signature, columns = unpack(last.values[0] or b"", spool, (RemoteColumn, SqlType, TypeKind))
+        (job_id, generation), signature, columns = unpack(
+            last.values[0] or b"", spool, (RemoteColumn, SqlType, TypeKind)
+        )
+        assert self._job is not None
+        if job_id != self._job.history[0] or (generation != self._job.history[1] and signature != self._signature):
+            return False  # The job reads from the start again, and is not the one that these rows were for.
         self._spooled = signature, columns, end - 1
         return True
 
@@ -128,5 +125,7 @@ class JdbcSource(Source):
         for rows in self._query.rows():
             self._job.sleep(0)
             self._store.write(self._spool, Messages(rows), flush=False)
-        self._store.write(self._spool, Messages.of([pack((self._signature, columns))], [_COMPLETE]), flush=True)
+        self._store.write(
+            self._spool, Messages.of([pack((self._job.history, self._signature, columns))], [_COMPLETE]), flush=True
+        )
         self._query.close()

@@ -11,6 +11,7 @@ from rsqldb.connectors.databases import mysql as mysql_client
 from rsqldb.connectors.databases import postgres as postgres_client
 from rsqldb.connectors.jdbc.sink import JdbcSink
 from rsqldb_engine.runtime.checkpoint.committer import Committer
+from rsqldb_storage.store import Store
 from tests.server.serving import until
 
 AWKWARD = "a'b\"c\\d\te\nf\r%s `é😀; DROP TABLE t; --\\N"
@@ -275,3 +276,15 @@ def test_a_changed_job_brings_its_table_to_the_new_result(pg, tmp_path, choice, 
         db.execute(f"{tables} INSERT INTO t {query.format('> 1')}")
         assert [message for (message,) in rows(db, "SELECT message FROM sys.rejects")] == ['{"k":4,"n":4}']
     assert pg.execute("SELECT k FROM t ORDER BY k") == [(2,), (3,), (5,), (99,)]
+
+
+def test_a_copy_of_the_table_lasts_as_long_as_its_job(pg, tmp_path):
+    job = f"CREATE TABLE t (id INT) {pg.jdbc('t')}; SET 'pipeline.on-change' = 'afresh'; INSERT INTO t SELECT id"
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(f"{products(pg)} CREATE MATERIALIZED VIEW v AS SELECT COUNT(*) FROM products; {job} FROM products")
+        pg.execute("DELETE FROM products WHERE id > 1", "DELETE FROM t")
+        db.execute(f"REFRESH MATERIALIZED VIEW v; {job} + 10 FROM products")
+        assert (rows(db, "SELECT * FROM v"), pg.execute("SELECT * FROM t")) == ([(1,)], [(11,)])
+        db.execute("DROP TABLE products CASCADE")
+    with Store(tmp_path) as store:
+        assert not [topic.name for topic in store.topics(internal=True) if "source" in topic.name]
