@@ -67,6 +67,25 @@ def test_the_tables_schema_resolves_as_fastavro_does(db, rows, registry):
     assert db.query("SELECT * FROM t").to_polars().to_dicts() == [wanted]
 
 
+def test_aliases_and_defaults_apply_within_rows_arrays_and_maps(db, registry):
+    def schema(*fields):
+        item = {"type": "record", "name": "Item", "fields": list(fields)}
+        return record(one=["null", item], many={"type": "array", "items": "Item"}, by={"type": "map", "values": "Item"})
+
+    writer = schema({"name": "old", "type": "int"})
+    reader = schema({"name": "n", "type": "long", "aliases": ["old"]}, {"name": "u", "type": "string", "default": "kg"})
+    values = [
+        {"one": {"old": 1}, "many": [{"old": 2}, {"old": 3}], "by": {"k": {"old": 4}}},
+        {"one": None, "many": [], "by": {}},
+    ]
+    item, option = "ROW<n BIGINT, u STRING>", f", 'avro-confluent.schema' = '{json.dumps(reader)}'"
+    db.execute(f"CREATE TABLE t (`one` {item}, many ARRAY<{item}>, `by` MAP<STRING, {item}>) {avro(registry, option)}")
+    payloads = [packed(writer, value) for value in values]
+    db.produce("t", [registry.register("t-value", writer) + payload for payload in payloads])
+    wanted = [fastavro.schemaless_reader(io.BytesIO(payload), writer, reader) for payload in payloads]
+    assert db.query("SELECT * FROM t").to_polars().to_dicts() == wanted
+
+
 def test_references_between_schemas(db, rows, registry):
     registry.register("money/v1", record("Money", cents="long"))
     references = [{"name": "Money", "subject": "money/v1", "version": 1}]

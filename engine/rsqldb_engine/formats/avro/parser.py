@@ -7,8 +7,8 @@ import polars as pl
 
 from rsqldb_engine.formats.avro import SCHEMA_OPTIONS, schema
 from rsqldb_engine.formats.avro.columns import ColumnReader
-from rsqldb_engine.formats.avro.encoder import RecordWriter
 from rsqldb_engine.formats.avro.framing import Framing, table_schema
+from rsqldb_engine.formats.avro.resolution import default_of, resolved
 from rsqldb_engine.formats.avro.schema import Type
 from rsqldb_engine.formats.avro.walk import MAX_ITEMS, Walk
 from rsqldb_engine.formats.parquet import convert, stored_names
@@ -40,23 +40,19 @@ class AvroParser:
         self._value_format = ValueFormat.of(reading.options, reading.zone)
         self._wanted = stored_names(reading.fields, framing.record.names)
         self._defaults: dict[str, pl.Series] = {}
+        self._reader_types: dict[str, Type] = {}
         if reader is not None:
             self._resolve(reader)
 
     def _resolve(self, reader: Type) -> None:
-        lacking = [field for field in self._fields if field.name not in self._wanted]
-        for column, name in stored_names(lacking, reader.names).items():
+        for column, name in stored_names(self._fields, reader.names).items():
+            self._reader_types[column] = reader.members[reader.names.index(name)]
+            if column in self._wanted:
+                continue
             if former := [alias for alias in reader.aliases.get(name, ()) if alias in self._framing.record.names]:
                 self._wanted[column] = former[0]
             elif reader.defaults.get(name) is not None:
-                # A record of this field alone, written with no column, is the default in Avro's binary encoding.
-                member = reader.members[reader.names.index(name)]
-                alone = Framing(Type("record", (member,), (name,), reader.defaults), None)
-                encoded, _ = RecordWriter(alone, {}, self._value_format).write(pl.DataFrame(height=1))
-                start = np.zeros(1, np.int64)
-                self._defaults[column] = ColumnReader(Walk(Values.from_arrow(encoded)), column).column(
-                    member, start, start
-                )
+                self._defaults[column] = default_of(reader, name, self._value_format)
 
     def parse(self, values: Values) -> Parsed:
         walk, record = Walk(values), self._framing.record
@@ -69,6 +65,9 @@ class AvroParser:
         for name, stored_name in self._wanted.items():
             number, reader = record.names.index(stored_name), ColumnReader(walk, name)
             stored[name] = reader.column(record.members[number], starts[number][messages], messages)
+            if name in self._reader_types:
+                types = record.members[number], self._reader_types[name]
+                stored[name] = resolved(stored[name], *types, self._value_format)
             errors += reader.faults
         parsed = convert(stored, len(messages), self._fields, self._value_format)
         frame = parsed.frame
