@@ -242,3 +242,16 @@ def test_a_writer_of_upserts_is_refused_while_a_subscription_reads_appends(db):
     db.execute(writer)
     with db.subscribe("SELECT SUM(n) FROM counts"):
         db.execute(writer)
+
+
+@pytest.mark.parametrize("kind", ["VIEW", "MATERIALIZED VIEW", "TABLE"])
+def test_with_no_watermark_stacked_windows_close_by_the_first_tables_time(db, kind):
+    db.execute(f"""
+        CREATE TABLE e (v INT, ts TIMESTAMP(3));
+        CREATE {kind} minutes AS SELECT window_start, window_end, window_time AS ts, COUNT(*) AS n
+        FROM TUMBLE(TABLE e, DESCRIPTOR(ts), INTERVAL '1' MINUTE) GROUP BY window_start, window_end, window_time;
+        CREATE MATERIALIZED VIEW hours AS SELECT HOUR(TUMBLE_START(ts, INTERVAL '1' HOUR)) AS h, SUM(n) AS n
+        FROM minutes GROUP BY TUMBLE(ts, INTERVAL '1' HOUR)
+    """)
+    db.produce("e", at(60, 120, 3660, 10800))
+    assert list(db.query("SELECT h, n FROM hours ORDER BY h")) == [(0, 2), (1, 1)]

@@ -22,6 +22,7 @@ from rsqldb_engine.connectors.watermark_log import (
 from rsqldb_engine.core.batch import SHARD_WATERMARK, WEIGHT
 from rsqldb_engine.core.errors import DataLossError
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_engine.formats.text.spans import readable
 from rsqldb_storage.brokers.address import refusals
@@ -156,7 +157,7 @@ class TopicSource(Source):
         if self._deleted is not None:
             decoded = result_headers.with_upsert_deletes(decoded, messages, self._deleted)
         frame = decoded.frame
-        if self._time_column and (marks := result_headers.upstream_watermarks(messages, self._time_column)) is not None:
+        if (marks := self._upstream_watermarks(messages)) is not None:
             marks = (marks if decoded.index is None else marks[decoded.index]).alias(SHARD_WATERMARK)
             frame = pl.DataFrame([*frame, marks])
         if self._metadata:
@@ -213,6 +214,13 @@ class TopicSource(Source):
             if self._may_commit:
                 _log.warning("job '%s' goes on, but its group will not show its lag: %s", job, refusal)
             self._may_commit = False
+
+    def _upstream_watermarks(self, messages: Messages) -> pl.Series | None:
+        marks = result_headers.upstream_watermarks(messages, self._time_column) if self._time_column else None
+        if self._time_column and self.name.startswith("sys.view."):  # Its job leaves out the header that says so.
+            covered = pl.repeat(NO_WATERMARK, len(messages), dtype=pl.Int64, eager=True)
+            return covered if marks is None else marks.fill_null(NO_WATERMARK)
+        return marks
 
     def _may_have_job_rows(self) -> bool:
         """Reading headers is slow on a broker. A job makes the watermark log before it writes any."""
