@@ -42,7 +42,8 @@ def _resolved(value: pl.Expr, writer: Type, reader: Type, value_format: ValueFor
             fields = {name: _field(value, name, writer, reader, value_format) for name in reader.names}
             changed = {name: field for name, field in fields.items() if field is not None}
             whole = {name: value.struct[at] for at, name in enumerate(writer.names)} | changed
-            return pl.when(value.is_not_null()).then(pl.struct(**whole)) if changed else None
+            named = [field.alias(name) for name, field in whole.items()]
+            return pl.when(value.is_not_null()).then(pl.struct(named)) if changed else None
     return None
 
 
