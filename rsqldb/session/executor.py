@@ -24,6 +24,7 @@ from rsqldb.session.statements import (
     dml,
     functions,
     jobs,
+    namespaces,
     rejects,
     row_changes,
     select,
@@ -177,6 +178,8 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
             rejects.delete(prepared, body)
         case _ if isinstance(body, s.JobCommand):
             jobs.prepare(prepared, body)
+        case s.Namespace():
+            namespaces.prepare(prepared, body)
         case s.Set() | s.Reset():
             prepared.lock("session's", "settings", temporary=True)
             prepared.settings = settings = _changed_settings(prepared, body)

@@ -15,7 +15,7 @@ JobChange = Literal["new", "changed", "rebuilt", "unchanged"]
 """A job is rebuilt when something that it reads has changed."""
 
 GIVES_ROWS = (s.Select, s.Show, s.Describe, s.DescribeTopic, s.Explain, s.ExplainJob)
-READING = (*GIVES_ROWS, s.Set, s.Reset)
+READING = (*GIVES_ROWS, s.Set, s.Reset, s.Namespace)
 """The statements that change nothing outside their session."""
 
 

@@ -13,6 +13,7 @@ from rsqldb.sql.functions.folding import fold
 from rsqldb.sql.functions.registry import FUNCTIONS, Function, Parameter
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
 from rsqldb.sql.parser.type_names import parse_type
+from rsqldb.sql.parser.unsupported import unsupported_function
 
 _TIMES = (TypeKind.DATE, TypeKind.TIME, TypeKind.TIMESTAMP, TypeKind.TIMESTAMP_LTZ)
 
@@ -102,7 +103,7 @@ def call(name: str, *arguments: Expression, zone: str = "UTC") -> Expression:
 
 def unknown_function(name: str, others: Iterable[str] = ()) -> SqlError:
     known = map(str.upper, (*filter(is_callable_by_name, FUNCTIONS), *others))
-    return SqlError(f"unknown function {name}{near_miss(name, known)}")
+    return unsupported_function(name) or SqlError(f"unknown function {name}{near_miss(name, known)}")
 
 
 def is_callable_by_name(name: str) -> bool:

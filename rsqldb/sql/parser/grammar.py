@@ -8,6 +8,7 @@ from lark import Lark, Token, Tree, UnexpectedToken
 
 from rsqldb.common.errors import SqlError, SqlText, near_miss
 from rsqldb.sql.parser.lexer import end_of, start_of, unquoted
+from rsqldb.sql.parser.unsupported import naming_unsupported
 
 _END = "$END"
 _PIECES = {
@@ -39,14 +40,22 @@ _AFTER_A_TYPE = frozenset(
     ]
 )
 _UNSUPPORTED = (
-    *("MERGE", "UPSERT", "USE", "CALL", "GRANT", "REVOKE", "ANALYZE", "LOAD", "UNLOAD"),
+    *("MERGE", "UPSERT", "CALL", "GRANT", "REVOKE", "ANALYZE", "LOAD", "UNLOAD"),
     *("COMMIT", "ROLLBACK", "ADD JAR", "COMPILE PLAN", "EXECUTE PLAN", "INSERT OVERWRITE", "ALTER VIEW"),
     *("CATALOG", "CATALOGS", "DATABASE", "DATABASES", "SCHEMA", "ALTER FUNCTION", "USING JAR", "MODULES", "JARS"),
     *("INDEX", "MODEL", "STREAM", "MATERIALIZED TABLE", "PARTITIONS"),
-    *("PARTITION", "DISTRIBUTED BY", "DISTRIBUTED INTO", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES", "ENFORCED"),
+    *("PARTITION", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES", "ENFORCED"),
     *("WITH SAVEPOINT", "ESTIMATED_COST", "CHANGELOG_MODE", "JSON_EXECUTION_PLAN", "PLAN_ADVICE"),
 )
-_UNSUPPORTED_ELEMENTS = ("FOREIGN KEY", "UNIQUE (", "CHECK (", "PERIOD FOR")
+_UNSUPPORTED_ELEMENTS = (
+    "FOREIGN KEY",
+    "UNIQUE (",
+    "CHECK (",
+    "PERIOD FOR",
+    "PARTITION (",
+    "DISTRIBUTION BY",
+    "DISTRIBUTION INTO",
+)
 
 
 @cache
@@ -60,6 +69,12 @@ def _phrases() -> dict[str, tuple[str, ...]]:
 
 
 def parse(tokens: list[Token], script: SqlText) -> Tree[Token]:
+    start = start_of(tokens[0])
+    with naming_unsupported(SqlText(script.text[start : end_of(tokens[-1])], script.place(start))):
+        return _parse(tokens, script)
+
+
+def _parse(tokens: list[Token], script: SqlText) -> Tree[Token]:
     parser = _parser().parse_interactive("")
     reader = _Reader(tokens, script)
     while True:

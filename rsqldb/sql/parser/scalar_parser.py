@@ -10,6 +10,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.sql.parser.literal_parser import LiteralParser
 from rsqldb.sql.parser.tokens import MAX_NESTING, tokenize, too_deep
+from rsqldb.sql.parser.unsupported import naming_unsupported
 
 Item = TypeVar("Item")
 
@@ -256,7 +257,9 @@ def parse(
     method = parser.EXPRESSION_PARSERS[into] if into else parser_class._parse_statement
     if into is exp.Condition:
         method = parser_class._value
-    trees = [tree for tree in parser._parse(method, tokens, text.text) if not isinstance(tree, exp.Semicolon | None)]
+    with naming_unsupported(text):
+        parsed = parser._parse(method, tokens, text.text)
+    trees = [tree for tree in parsed if not isinstance(tree, exp.Semicolon | None)]
     if len(trees) != 1:
         raise SqlError(f"expected one {'expression' if into else 'statement'}", text.place())
     return trees[0]

@@ -8,7 +8,7 @@ from lark import Token, Transformer, v_args
 from lark.exceptions import VisitError
 
 from rsqldb.common.errors import SqlError, SqlText
-from rsqldb.sql.parser import grammar, lexer, placeholders
+from rsqldb.sql.parser import grammar, lexer, namespaces, placeholders
 from rsqldb.sql.parser import statements as s
 
 
@@ -24,7 +24,7 @@ def parse_script(
 
 def parse_statements(script: SqlText) -> list[s.Statement]:
     """For text that has no variables or parameters to fill in."""
-    pieces = _pieces(script)
+    pieces = _pieces(namespaces.without_qualifiers(script))
     return [
         _gather_set(piece, body, pieces) if isinstance(body, _SetStart) else _statement(piece, body)
         for piece, body in pieces
@@ -44,6 +44,13 @@ class _SetEnd:
 @dataclass(frozen=True)
 class _Options:
     pairs: s.Pairs
+
+
+@dataclass(frozen=True)
+class _Distribution:
+    """It only spreads rows over a table's storage, so nothing is kept of it."""
+
+    columns: tuple[SqlText, ...]
 
 
 def _pieces(script: SqlText) -> Iterator[tuple[SqlText, Any]]:
@@ -119,6 +126,10 @@ class _Builder(Transformer[Token, Any]):
         likes = [part for part in found if isinstance(part, s.Like)]
         if len(comments) > 1 or len(likes) > 1:
             raise SqlError("a table takes one COMMENT and one LIKE", name.start)
+        declared = {part.name.text.casefold() for part in found if isinstance(part, s.Column)}
+        for column in (column for part in found if isinstance(part, _Distribution) for column in part.columns):
+            if declared and not (origin or likes) and column.text.casefold() not in declared:
+                raise SqlError(f"{name.text} has no column {column.text}", column.start)
         return s.CreateTable(
             s.Creation(name, bool(replaces), bool(temporary), bool(if_absent), next(iter(comments), None)),
             tuple(part for part in found if isinstance(part, s.Element)),
@@ -198,7 +209,7 @@ class _Builder(Transformer[Token, Any]):
     def nullable(self) -> dict[str, Any]:
         return {"not_null": False}
 
-    def key_trait(self) -> dict[str, Any]:
+    def key_trait(self, constraint: SqlText | None) -> dict[str, Any]:
         return {"primary_key": True}
 
     def metadata(self, key: SqlText | None, virtual: bool | None) -> dict[str, Any]:
@@ -217,6 +228,13 @@ class _Builder(Transformer[Token, Any]):
         """The clause is another spelling of the option `partition.keys`."""
         place = names[0].start
         return _Options(((SqlText("partition.keys", place), SqlText(",".join(name.text for name in names), place)),))
+
+    def distributed(self, *parts: Any) -> _Distribution:
+        return _Distribution(parts[0] if isinstance(parts[0], tuple) else ())
+
+    def namespace(self, words: tuple[SqlText], *parts: Any) -> s.Body:
+        name = next(part for part in parts if isinstance(part, SqlText))
+        return s.Namespace(words[0].text, name, parts[-1].pairs if isinstance(parts[-1], _Options) else ())
 
     def like(self, table: SqlText, *rules: tuple[SqlText, SqlText]) -> s.Like:
         return s.Like(table, rules)

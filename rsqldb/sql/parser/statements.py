@@ -201,6 +201,15 @@ class Reset:
 
 
 @dataclass(frozen=True)
+class Namespace:
+    """USE, or the creation of a catalog or a database."""
+
+    words: str
+    name: SqlText
+    options: Pairs = ()
+
+
+@dataclass(frozen=True)
 class Show:
     listing: str
     """TABLES, VIEWS, TOPICS, GROUPS, JOBS, QUERIES, FUNCTIONS or SETTINGS."""
@@ -314,6 +323,7 @@ Body = (
     | CancelQuery
     | Set
     | Reset
+    | Namespace
     | Show
     | Describe
 )

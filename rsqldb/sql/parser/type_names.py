@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError, SqlText, near_miss
 from rsqldb.common.types import MAX_DECIMAL_DIGITS, SqlType, TypeKind
+from rsqldb.sql.parser.unsupported import naming_unsupported
 
 MAX_TYPE_NESTING = 32
 MAX_SECOND_DIGITS = 9
@@ -43,9 +44,10 @@ class WrittenType:
 
 def parse_type(text: SqlText) -> SqlType:
     reader = TypeReader(text)
-    written = reader.read()
-    if reader.peek():
-        raise reader.error(f"unexpected {reader.peek()} after the type")
+    with naming_unsupported(text):
+        written = reader.read()
+        if reader.peek():
+            raise reader.error(f"unexpected {reader.peek()} after the type")
     return written.type
 
 

@@ -68,7 +68,7 @@ def test_variables_are_filled_in_outside_comments_and_stay_inside_their_quotes()
         ("INSERT §OVERWRITE t SELECT 1", "INSERT OVERWRITE is not supported"),
         ("INSERT INTO t §PARTITION (a = 1) SELECT 1", "PARTITION is not supported"),
         ("CREATE MATERIALIZED §TABLE v AS SELECT 1", "MATERIALIZED TABLE is not supported"),
-        ("CREATE TABLE t (a INT) §DISTRIBUTED BY (a)", "DISTRIBUTED BY is not supported"),
+        ("§REPLACE TABLE t AS SELECT 1", "REPLACE TABLE is not supported"),
         ("CREATE TABLE t (a INT §DEFAULT 1)", "DEFAULT is not supported"),
         ("CREATE TABLE t (a INT, §UNIQUE (a))", "UNIQUE is not supported"),
         ("§BEGIN STATEMENT SET; INSERT INTO a SELECT 1", "no END"),

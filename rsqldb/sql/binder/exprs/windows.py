@@ -13,6 +13,7 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder, Forbidden
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast
 from rsqldb.sql.ir.expressions import Column, Expression, Literal
+from rsqldb.sql.parser.unsupported import unsupported_function
 from rsqldb.sql.plan.graph import compute, new_column
 from rsqldb.sql.plan.nodes import Node, SessionWindows, Window, Windowing
 from rsqldb_engine.core.windows import Windows
@@ -93,7 +94,8 @@ def table_function_arguments(node: exp.Anonymous) -> list[exp.Expr]:
     """In the order of the function's parameters, whether or not they are given by name."""
     kind = node.name.lower()
     if kind not in LENGTHS:
-        raise SqlError(f"unknown table function {node.name}{near_miss(node.name, map(str.upper, LENGTHS))}")
+        advice = near_miss(node.name, map(str.upper, LENGTHS))
+        raise unsupported_function(node.name) or SqlError(f"unknown table function {node.name}{advice}")
     parameters = ["data", "timecol", *LENGTHS[kind], "offset"]
     arguments = [argument for argument in node.expressions if not isinstance(argument, exp.Kwarg)]
     named = {argument.name.lower(): argument.expression for argument in node.expressions[len(arguments) :]}

@@ -61,7 +61,7 @@ def test_bad_types(written, message):
         ("SELECT (1", "expected \\), but found the end"),
         ("SELECT a, 'open", "1:11: this quote or comment is never closed"),
         ("SELECT CASE WHEN a THEN b", "expected END"),
-        ("SELECT a & b", "1:10: unexpected &"),
+        ("SELECT a & b", "1:10: the operator & is not supported"),
         ("SELECT 1; SELECT 2", "one statement"),
     ],
 )
