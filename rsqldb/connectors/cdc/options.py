@@ -47,8 +47,7 @@ class CdcTarget:
 def target_of(table: Table, context: ConnectorContext) -> CdcTarget:
     """Raises `SqlError` if whoever sent the SQL may not reach it."""
     context.require_secrets(table, ["password"], lambda: _address_of(table, "").origin)
-    reached = _address_of(table, filled(table, "password"))
-    address.check_access(reached, table, context)
+    reached = address.allowed(_address_of(table, filled(table, "password")), table, context)
     is_postgres = reached.dialect == "postgresql"
     schema = filled(table, "schema-name") or None if is_postgres else reached.database
     return CdcTarget(reached, schema, filled(table, "table-name"))

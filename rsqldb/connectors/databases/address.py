@@ -1,7 +1,7 @@
 """Where an outside database is, and how to log in to it: from a table's options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -55,6 +55,8 @@ class DatabaseAddress:
     """Where a table whose name has no schema is."""
     ssl_mode: str = "prefer"
     ssl_root_cert: str | None = None
+    password_only: bool = False
+    """The login may not rest on this process's own certificate or Kerberos ticket."""
 
     def __str__(self) -> str:
         return f"{'PostgreSQL' if self.dialect == 'postgresql' else 'MySQL'} at {self._authority}"
@@ -96,12 +98,13 @@ def parse_url(text: str) -> DatabaseAddress:
     )
 
 
-def check_access(address: DatabaseAddress, table: Table, context: ConnectorContext) -> None:
+def allowed(address: DatabaseAddress, table: Table, context: ConnectorContext) -> DatabaseAddress:
     """SQL that is sent to a server reaches only the allowed hosts, and none of the server's own logins or files."""
     context.require_allowed(address.origin, table)
     if context.trusted:
-        return
+        return address
     if address.ssl_root_cert:
         raise SqlError(f"SQL that is sent to a server may not set 'sslrootcert', as {table.name} does")
     if not (address.user and address.password):  # The driver would look for them in the server's environment.
         raise SqlError(f"{table.name} needs 'username' and 'password', as its SQL is sent to a server")
+    return replace(address, password_only=True)

@@ -105,6 +105,8 @@ def open_connection(address: DatabaseAddress, **parameters: str) -> Connection:
     given = {"user": address.user, "password": address.password, "sslrootcert": address.ssl_root_cert}
     if address.ssl_mode == "verify-full" and not address.ssl_root_cert:
         given["sslrootcert"] = "system"
+    if address.password_only:
+        given |= {"sslcertmode": "disable", "gssencmode": "disable", "require_auth": "!gss,!sspi"}
     info = make_conninfo(
         host=address.host,
         port=address.port,

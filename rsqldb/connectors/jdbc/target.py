@@ -27,7 +27,7 @@ def target_of(table: Table, context: ConnectorContext) -> JdbcTarget:
         ssl_mode=address.parse_ssl_mode(table.options.get("sslmode", url.ssl_mode)),
         ssl_root_cert=filled(table, "sslrootcert") or url.ssl_root_cert,
     )
-    address.check_access(reached, table, context)
+    reached = address.allowed(reached, table, context)
     schema, _, name = filled(table, "table-name").rpartition(".")
     return JdbcTarget(reached, schema.strip('"`') or url.schema, name.strip('"`'))
 

@@ -10,6 +10,9 @@ from rsqldb.connectors.cdc import capture, topic
 from rsqldb.connectors.cdc.mysql import events
 from rsqldb.connectors.cdc.postgres import pgoutput
 from rsqldb.connectors.cdc.writer import ChangeWriter
+from rsqldb_engine.cluster import rescale
+from rsqldb_engine.cluster.worker_pool import LocalWorkerProvider
+from rsqldb_engine.runtime.options import ADDRESS_VARIABLE
 from rsqldb_storage.store import Store
 from tests.database_fixtures import started
 from tests.rsqldb.connectors.conftest import Remote
@@ -468,3 +471,18 @@ def test_a_new_reader_of_a_compacted_topic_gets_the_table(pg, tmp_path):
             store.clean()
             (name,) = (each.name for each in store.topics(internal=True) if each.name.startswith("sys.cdc."))
             assert 3000 < len(store.read(name, 0, 0).messages) < 3010
+
+
+def test_a_job_on_workers_captures_and_writes(pg, tmp_path, monkeypatch):
+    monkeypatch.setattr(rescale, "provider_at", lambda address: LocalWorkerProvider())
+    monkeypatch.setenv(ADDRESS_VARIABLE, "threads")
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(
+            f"""{accounts(pg)} SET 'parallelism' = '2';
+            CREATE TABLE counts {pg.jdbc("counts")} AS SELECT balance, COUNT(*) AS n FROM accounts GROUP BY balance"""
+        )
+        pg.execute("UPDATE accounts SET balance = id % 2")
+        until(lambda: source_rows(pg, "SELECT * FROM counts") == [(0, 3), (1, 2)])
+        join = "FROM accounts a JOIN counts FOR SYSTEM_TIME AS OF PROCTIME() c ON c.balance = a.balance"
+        with pytest.raises(rsqldb.Error, match="runs in one process"):
+            db.execute(f"CREATE TABLE joined AS SELECT a.id, c.n {join}")

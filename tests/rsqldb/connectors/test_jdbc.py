@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 import pytest
+import trustme
 
 import rsqldb
 from rsqldb.connectors.databases import mysql as mysql_client
@@ -12,7 +13,10 @@ from rsqldb.connectors.databases import postgres as postgres_client
 from rsqldb.connectors.jdbc.sink import JdbcSink
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_storage.store import Store
+from tests.database_fixtures import started
+from tests.rsqldb.connectors.conftest import Remote
 from tests.server.serving import until
+from tools.databases import MariaDb, Postgres
 
 AWKWARD = "a'b\"c\\d\te\nf\r%s `é😀; DROP TABLE t; --\\N"
 COLUMNS = (
@@ -288,3 +292,25 @@ def test_a_copy_of_the_table_lasts_as_long_as_its_job(pg, tmp_path):
         db.execute("DROP TABLE products CASCADE")
     with Store(tmp_path) as store:
         assert not [topic.name for topic in store.topics(internal=True) if "source" in topic.name]
+
+
+@pytest.mark.parametrize("kind", [Postgres, MariaDb])
+def test_tls_is_verified_when_asked_for(kind, tmp_path):
+    authority, server = trustme.CA(), started(kind)
+    authority.cert_pem.write_to_path(tmp_path / "ours.pem")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    authority.issue_cert(server.host).private_key_and_cert_chain_pem.write_to_path(pem := server.folder / "server.pem")
+    pem.chmod(0o600)
+    shutil.chown(pem, server.folder.stat().st_uid)
+    keys = ("ssl_cert_file", "ssl_key_file") if kind is Postgres else ("ssl-cert", "ssl-key")
+    server.settings |= {"ssl": "on", **dict.fromkeys(keys, pem)}
+    with server, rsqldb.connect() as db:
+        products(remote := Remote(server))
+        for name, connector in [("once", remote.jdbc), ("followed", remote.cdc)]:
+            table = f"CREATE TABLE {name} {{}}"
+            with pytest.raises(rsqldb.Error, match="certificate"):
+                db.execute(
+                    table.format(connector("products", sslmode="verify-full", sslrootcert=tmp_path / "other.pem"))
+                )
+            db.execute(table.format(connector("products", sslmode="verify-full", sslrootcert=tmp_path / "ours.pem")))
+            assert rows(db, f"SELECT COUNT(*) FROM {name}") == [(4,)]
