@@ -6,7 +6,7 @@ MASK = "******"
 
 _KEY = (
     r"password|passwd|secret|token|credential|jaas|(?:access|api|private)[._-]?key|auth[._-]?params"
-    r"|key\.pem|keystore\.key|user[._-]info|oauthbearer\.config|header\."
+    r"|key\.pem|keystore\.key|user[._-]info|oauthbearer\.config|'header\."
 )
 _OPTION = re.compile(
     rf"""(?:{_KEY})[\w.-]{{0,60}}['"`]?\s{{0,200}}=\s*"""

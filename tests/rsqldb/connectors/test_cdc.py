@@ -1,7 +1,9 @@
 """Change data capture from real PostgreSQL, MariaDB and MySQL."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import date
 
 import pytest
 
@@ -486,3 +488,36 @@ def test_a_job_on_workers_captures_and_writes(pg, tmp_path, monkeypatch):
         join = "FROM accounts a JOIN counts FOR SYSTEM_TIME AS OF PROCTIME() c ON c.balance = a.balance"
         with pytest.raises(rsqldb.Error, match="runs in one process"):
             db.execute(f"CREATE TABLE joined AS SELECT a.id, c.n {join}")
+
+
+def test_the_binary_log_gives_the_text_that_a_query_gives(my):
+    """Keys from the snapshot and from the log must be the same bytes. Read as STRING, a cell is that text."""
+    rng = random.Random(1)
+
+    def digits(most):
+        return "".join(rng.choices("00123456789", k=rng.randint(0, most)))
+
+    def clock(hours):
+        return f"{rng.randrange(hours)}:{rng.randrange(60)}:{rng.randrange(60)}.{digits(6)}0"
+
+    columns = {}
+    for scale in (0, 1, 8, 9, 10, 19, 30):
+        whole = rng.choice([0, 1, 9, 10, 18, 35]) if scale else 27
+        columns[f"decimal({whole + scale}, {scale})"] = lambda w=whole, s=scale: (
+            f"{rng.choice('+-')}0{digits(w)}.{digits(s)}"
+        )
+    for precision in range(7):
+        columns[f"time({precision})"] = lambda: f"{rng.choice(['', '-'])}{clock(rng.choice([1, 838]))}"
+        columns[f"datetime({precision})"] = lambda: f"{date.fromordinal(rng.randrange(400_000, 3_600_000))} {clock(24)}"
+        columns[f"timestamp({precision}) null"] = lambda: (
+            f"{date.fromordinal(rng.randrange(719_170, 744_000))} {clock(24)}"
+        )
+    values = [", ".join(f"'{value()}'" for value in columns.values()) for _ in range(200)]
+    names = [f"c{number}" for number in range(len(columns))]
+    my.execute(f"CREATE TABLE t (id INT PRIMARY KEY, {', '.join(map(' '.join, zip(names, columns, strict=True)))})")
+    with rsqldb.connect() as db:
+        db.execute(f"CREATE TABLE t (id INT, {', '.join(f'{name} STRING' for name in names)}) {my.cdc('t')}")
+        for first in (0, 1000):
+            my.execute(f"INSERT INTO t VALUES {', '.join(f'({first + n}, {row})' for n, row in enumerate(values))}")
+            result = [tuple(row)[1:] for row in db.query("SELECT * FROM t ORDER BY id")]
+    assert result[:200] == result[200:]
