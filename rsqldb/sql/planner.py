@@ -28,7 +28,7 @@ from rsqldb.sql.optimizer import optimize
 from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb.sql.plan.describe import describe, describe_plan
 from rsqldb.sql.plan.graph import Sinks, nodes_of
-from rsqldb.sql.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter
+from rsqldb.sql.plan.nodes import RuntimeMode, Scan, Sink, TemporalFilter, TimeSort
 from rsqldb.sql.plan.properties.changes import first_to_update, is_updating, revises_windows
 from rsqldb.sql.plan.properties.clock import uses_clock
 from rsqldb.sql.plan.properties.lineage import MILLISECOND_DIGITS, underlying_time
@@ -131,6 +131,8 @@ def plan_select(
         output = bind_result(QueryContext(job, query, emit_changes))
         output = replace(output, runtime_mode=mode, times=() if is_stored else None)
         output = _with_clock(output, "view" if emit_changes else use)
+        if use == "job" and output.order:
+            output = replace(output, input=TimeSort(output.input, (), output.order, (), is_required=False))
         return _plan((output,), job, settings, [query, emit_changes])
 
 

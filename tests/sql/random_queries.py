@@ -26,6 +26,7 @@ class Queries:
             return self.leaf()
         kinds = (self.filter, self.aggregate, self.aggregate, self.join, self.join, self.set_operation, self.top_n)
         kinds += (self.over, self.over, self.subquery, self.subquery, self.limit, self.twice, self.grouping_sets)
+        kinds += (self.asof_join, self.left_unnest)
         return self.pick(*kinds)(lambda: f"({self.query(self.random.randrange(depth))})")
 
     def predicate(self, x):
@@ -50,12 +51,26 @@ class Queries:
         )
 
     def aggregate_call(self, x, over=""):
-        name = self.pick("COUNT", "SUM", "MIN", "MAX", "AVG")
+        name = self.pick("COUNT", "SUM", "MIN", "MAX", "AVG", None)
+        if name is None:
+            return self.statistic(x, over)
         argument = (
             "*" if name == "COUNT" and self.pick(True, False) else self.pick("", "", "DISTINCT ") + self.number(x)
         )
         call = f"{name}({argument})" + self.pick("", "", f" FILTER (WHERE {self.predicate(x)})") + over
         return f"CAST(FLOOR({call} * 4 + 0.001) AS INT)" if name == "AVG" else f"CAST({call} AS INT)"
+
+    def statistic(self, x, over):
+        number = self.number(x)
+        call = self.pick(
+            f"MEDIAN({number})",
+            f"QUANTILE_CONT({number}, 0.75)",
+            f"QUANTILE_DISC({number}, 0.3)",
+            f"ARG_MAX({number}, ({number}) * ({number}) * 2 + ({number}))",
+            f"COVAR_POP({number}, {x}.k)",
+        )
+        condition = self.pick("", f" FILTER (WHERE {self.predicate(x)})")
+        return f"CAST(FLOOR({call}{condition}{over} * 4 + 0.001) AS INT)"
 
     def order(self):
         return TOTAL_ORDER.format(self.pick("ASC", "DESC"), self.pick("FIRST", "LAST"))
@@ -87,6 +102,21 @@ class Queries:
         where = self.pick("", "", f" WHERE {self.predicate(self.pick(*sides))}")
         columns = f"{self.pick(*sides)}.k, {self.number(sides[-1])} AS v, {self.pick(*sides)}.s"
         return f"SELECT {columns} FROM {source()} x {kind} JOIN {source()} y ON {condition or self.condition()}{where}"
+
+    def asof_join(self, source, time=None):
+        """It shows only the right columns on which rows that tie agree."""
+        kind, key = self.pick("", "LEFT"), self.pick("", "x.s = y.s AND ", "x.k = y.k AND x.s = y.s AND ")
+        test = f"x.{time} {self.pick('>=', '>')} y.{time}" if time else f"x.k {self.pick('>=', '>', '<=', '<')} y.v"
+        v = f"CAST(SECOND(y.{time}) AS INT)" if time else "y.v"
+        return f"SELECT x.k, {v} AS v, x.s FROM {source()} x ASOF {kind} JOIN {source()} y ON {key}{test}"
+
+    def left_unnest(self, source):
+        test = self.pick("e > 1", "e <> x.k", "e IS NULL", self.predicate("x"))
+        ours = f"SELECT k, e AS v, s FROM @ x LEFT JOIN UNNEST(ARRAY[x.k, x.v]) AS u (e) ON {test}"
+        elements = f"LIST_FILTER([x.k, x.v], lambda e: {test})"
+        theirs = f"SELECT k, UNNEST(CASE WHEN LEN({elements}) > 0 THEN {elements} ELSE [NULL] END) AS v, s FROM @ x"
+        (our_start, our_end), (their_start, their_end) = ours.split("@"), theirs.split("@")
+        return f"«{our_start}|{their_start}»{source()}«{our_end}|{their_end}»"
 
     def set_operation(self, source):
         operator = self.pick("UNION", "INTERSECT", "EXCEPT") + self.pick("", " ALL")
@@ -153,7 +183,8 @@ class TimedQueries(Queries):
     """Queries on event time, over tables that also have `ts`."""
 
     def timed(self):
-        return self.pick(self.fixed_windows, self.sessions, self.interval_join, self.over_time, self.temporal_join)()
+        kinds = self.fixed_windows, self.sessions, self.interval_join, self.over_time, self.temporal_join
+        return self.pick(*kinds, self.windows_after_join, lambda: self.asof_join(self.table, "ts"))()
 
     def table(self):
         table = self.pick(*TIMED_TABLES)
@@ -186,6 +217,17 @@ class TimedQueries(Queries):
             f"SELECT {label} AS k, v, s FROM (SELECT *, {rank} AS place FROM {rows} x) r WHERE place <= 2",
             self.join(lambda: rows, same_window),
         )
+
+    def windows_after_join(self):
+        time, bound = self.pick(
+            ("GREATEST(x.ts, y.ts)", "TRUE"),
+            ("x.ts", "y.ts <= x.ts + INTERVAL '3' SECOND"),
+            ("y.ts", "y.ts > x.ts"),
+        )
+        joined = f"{self.table()} x JOIN {self.table()} y ON x.k = y.k AND {bound}"
+        pairs = f"SELECT x.k, y.v, x.s, {time} AS ts FROM {joined}"
+        totals = f"CAST(SECOND(window_end) AS INT) AS k, {self.aggregate_call('x')} AS v, s"
+        return f"SELECT {totals} FROM {self.windowed(f'({pairs})')} x GROUP BY s, {WINDOW}"
 
     def sessions(self):
         table, gap = self.table(), self.pick(2, 5)

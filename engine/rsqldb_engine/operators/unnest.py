@@ -1,14 +1,16 @@
 """The operator for UNNEST."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import gather, project
+from rsqldb_engine.core.arrays import Indices, gather, project
+from rsqldb_engine.core.expressions import CompiledExpressions, evaluate
 from rsqldb_engine.core.step import Step
-from rsqldb_engine.operators.common.frames import hidden_columns, places_within
+from rsqldb_engine.operators.common.frames import hidden_columns, places_within, starts_of_runs
+from rsqldb_engine.operators.common.groups import take_or_null
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator
 
@@ -26,6 +28,9 @@ class Unnest(Operator):
     """A row without elements is given once, with NULLs."""
     fields: bool
     """The element's fields, or the entry's key and value, become the `elements` columns."""
+    condition: CompiledExpressions | None = None
+    """With `outer`: only the elements that meet it count."""
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def required_distribution(self) -> Distribution:
         return Distribution(made=[*self.elements, *filter(None, [self.ordinal])])
@@ -43,9 +48,28 @@ class Unnest(Operator):
             return None
         owner = np.repeat(np.arange(rows.height), copies)
         values = arrays.explode(empty_as_null=self.outer, keep_nulls=self.outer)
-        fields = values.struct.unnest().get_columns() if self.fields else [values]
-        columns = [field.alias(name) for field, name in zip(fields, self.elements, strict=True)]
+        parts = values.struct.unnest().get_columns() if self.fields else [values]
+        columns = [part.alias(name) for part, name in zip(parts, self.elements, strict=True)]
         if self.ordinal is not None:
             ordinals = pl.Series(self.ordinal, places_within(owner) + 1, pl.Int32)
             columns.append(ordinals.scatter(np.flatnonzero(lengths[owner] == 0), None))
-        return gather(kept, owner).hstack(columns)
+        if self.condition is None:
+            return gather(kept, owner).hstack(columns)
+        (real,) = lengths[owner].nonzero()
+        matches = self._matches(rows, owner, columns, real, step)
+        is_shown = starts_of_runs(owner) & (np.bincount(owner[matches], minlength=rows.height) == 0)[owner]
+        places = np.full(len(owner), -1)
+        is_shown[matches], places[matches] = True, matches
+        return gather(kept, owner[is_shown]).hstack([take_or_null(column, places[is_shown]) for column in columns])
+
+    def _matches(
+        self, rows: pl.DataFrame, owner: Indices, columns: list[pl.Series], real: Indices, step: Step
+    ) -> Indices:
+        """Those of the `real` elements that meet the condition. One for which it fails is rejected."""
+        assert self.condition is not None
+        read = [name for name in rows.columns if name in self.condition.reads] + hidden_columns(rows)
+        pairs = gather(project(rows, list(dict.fromkeys(read))), owner[real])
+        pairs = pairs.hstack([take_or_null(column, real) for column in columns])
+        tested = evaluate(self.condition, pairs, step)
+        tested.reject(step, {name: label for name, label in self.labels.items() if name in pairs})
+        return real[tested.verdict()]

@@ -1,6 +1,7 @@
 """Binds a query's destination: the user, or the table of an INSERT."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -19,7 +20,7 @@ from rsqldb.sql.ir.relations import Table, TableColumn
 from rsqldb.sql.ir.table_options import is_writable
 from rsqldb.sql.parser.queries import parse_query
 from rsqldb.sql.plan.graph import compute
-from rsqldb.sql.plan.nodes import Sink
+from rsqldb.sql.plan.nodes import Sink, TimeSort
 
 
 def bind_result(context: QueryContext) -> Sink:
@@ -52,9 +53,7 @@ def bind_insert(table: Table, named: Sequence[SqlText], context: QueryContext) -
         else:
             relation = context.query(query)
         if query.args.get("order") and not query.args.get("limit"):
-            raise context.error(
-                "ORDER BY without LIMIT cannot be written to a table, which has no order", query.args["order"]
-            )
+            relation = replace(relation, node=TimeSort(relation.node, (), relation.order, ()))
         if len(relation.fields) != len(targets):
             targets = _targets_by_name(relation, targets, table, query, context)
         given = dict(zip(targets, relation.columns, strict=True))

@@ -6,6 +6,7 @@ from rsqldb.sql.functions.python.accumulators import Accumulator
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, closing_of, labels, name_of, names, sort_keys
 from rsqldb.sql.plan import nodes
 from rsqldb.sql.plan.properties.changes import is_updating
+from rsqldb.sql.plan.state import chosen_ttl_us
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
 from rsqldb_engine.operators.aggregates.panes import PaneAggregate
@@ -18,6 +19,7 @@ from rsqldb_engine.operators.top_n import TopN
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 from rsqldb_engine.operators.windows.emit_on_watermark import EmitOnWatermark
+from rsqldb_engine.operators.windows.sort_by_time import SortByTime
 from rsqldb_engine.operators.windows.updating_sessions import UpdatingSessionAggregate
 
 
@@ -84,9 +86,8 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
     }
     windowing = node.windowing
     if windowing is None:
-        operator = Aggregate(
-            **shared, updating=stream.updating, closing=closing_of(node.closing), ttl_us=builder.ttl_us
-        )
+        ttl_us = chosen_ttl_us(node.ttl_us, builder.ttl_us)
+        operator = Aggregate(**shared, updating=stream.updating, closing=closing_of(node.closing), ttl_us=ttl_us)
         return builder.operator(node, operator, stream)
     fused: Operator
     if isinstance(shape := windowing.shape, nodes.SessionWindows) and stream.updating:
@@ -106,6 +107,10 @@ def lower_aggregate(node: nodes.Aggregate, stream: LoweredNode, builder: Topolog
 
 def lower_over(node: nodes.Over, stream: LoweredNode, builder: TopologyBuilder) -> LoweredNode:
     stream = builder.judged(stream, node.timing)
+    if isinstance(node, nodes.TimeSort) and node.timing:
+        order = sort_keys(node.order + node.ties)
+        sort = SortByTime(schema=stream.schema, order=order, watermark_lag=node.timing.watermark_lag)
+        return builder.operator(node, sort, stream)
     if not node.calls:
         return stream
     calls = [

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from rsqldb.common.types import BIGINT
 from rsqldb.sql.functions import call, can_fail, compile_expressions
-from rsqldb.sql.ir.expressions import Column, Expression, conjuncts
+from rsqldb.sql.ir.expressions import Call, Column, Expression, conjuncts, rewrite
 from rsqldb.sql.plan.describe import describe
 from rsqldb.sql.plan.nodes import Columns, Node, Sort, TimeAttribute, WindowTrigger
 from rsqldb.sql.plan.properties.changes import is_updating
+from rsqldb.sql.plan.properties.lineage import watermarks_read
 from rsqldb.sql.plan.state import state_of
 from rsqldb_engine import topology
+from rsqldb_engine.core.batch import SHARD_WATERMARK
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.time import Trigger
@@ -100,8 +103,24 @@ def closing_of(closing: WindowTrigger | None) -> Trigger | None:
     return None if closing is None else Trigger(closing.column.name, closing.watermark_lag, closing.early)
 
 
+class _ShardWatermark(Column):
+    @property
+    def name(self) -> str:
+        return SHARD_WATERMARK
+
+
+def _with_watermarks(value: Expression) -> Expression:
+    """CURRENT_WATERMARK reads the hidden column that the row's source has attached."""
+
+    def read(part: Expression) -> Expression:
+        is_call = isinstance(part, Call) and part.function == "current_watermark"
+        return Call("current_watermark", (_ShardWatermark(0, BIGINT),), part.type) if is_call else part
+
+    return rewrite(value, read) if watermarks_read(value) else value
+
+
 def formula(outputs: Iterable[tuple[Column, Expression]]) -> CompiledExpressions | None:
-    values = {column.name: value for column, value in outputs}
+    values = {column.name: _with_watermarks(value) for column, value in outputs}
     return compile_expressions(values) if values else None
 
 
@@ -110,4 +129,4 @@ def condition_of(condition: Expression) -> CompiledExpressions | None:
     if len(parts) > 1 and can_fail(condition):
         # A row that one part leaves out by being NULL cannot fail in another.
         condition = call("and", *(call("is_true", part) for part in parts))
-    return compile_expressions({"_holds": condition}) if parts else None
+    return compile_expressions({"_holds": _with_watermarks(condition)}) if parts else None

@@ -83,5 +83,7 @@ def lower_unnest(
         ordinal=name_of(node.ordinal),
         outer=node.outer,
         fields=node.spread,
+        condition=condition_of(node.condition),
+        labels=labels((*stream.columns, *node.adds)),
     )
     return builder.operator(node, operator, stream, columns=(*kept, *node.adds))

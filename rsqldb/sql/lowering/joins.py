@@ -6,6 +6,7 @@ from rsqldb.sql.ir.expressions import Call, Column
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names
 from rsqldb.sql.lowering.external_lookups import ExternalLookup
 from rsqldb.sql.plan import nodes
+from rsqldb.sql.plan.state import chosen_ttl_us
 from rsqldb_engine.connectors.lookup import LookupSource
 from rsqldb_engine.operators.joins.dynamic_filter import DynamicFilter
 from rsqldb_engine.operators.joins.external_lookup import ExternalLookupJoin
@@ -66,7 +67,8 @@ def lower_join(
         if interval:
             operator = IntervalJoin(**shared, lower_us=interval.lower_us, upper_us=interval.upper_us)
         else:
-            operator = Join(**shared, ttl_us=builder.ttl_us)
+            left_us, right_us = (chosen_ttl_us(own_us, builder.ttl_us) for own_us in node.ttls_us)
+            operator = Join(**shared, ttl_us=left_us, right_ttl_us=right_us or 0)
     return builder.operator(node, operator, left, right, columns=given + node.adds)
 
 

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import gcd
 
+from rsqldb.common.errors import SqlError
 from rsqldb.sql.functions import call
-from rsqldb.sql.ir.expressions import MIRRORED, Call, Column, Expression, Literal, all_of, conjuncts
+from rsqldb.sql.ir.expressions import Column, Literal, all_of, columns_of, conjuncts
 from rsqldb.sql.optimizer.versions import as_regular_join, read_first, versions_of
 from rsqldb.sql.plan.graph import Sinks, compute, extend, nodes_of, rebuild, with_inputs
 from rsqldb.sql.plan.nodes import (
@@ -23,16 +24,20 @@ from rsqldb.sql.plan.nodes import (
     Columns,
     EmitOnWatermark,
     EventTime,
+    Filter,
     Interval,
     Join,
     MatchRecognize,
     Node,
     Over,
+    Project,
     Scan,
     SessionWindows,
     Sink,
+    Sort,
     TemporalJoin,
     TimeAttribute,
+    TimeSort,
     TopN,
     Window,
     Windowing,
@@ -40,9 +45,9 @@ from rsqldb.sql.plan.nodes import (
     present,
 )
 from rsqldb.sql.plan.properties.changes import is_updating, revises_windows
-from rsqldb.sql.plan.properties.lineage import at_sources, is_event_time
+from rsqldb.sql.plan.properties.lineage import at_sources, is_event_time, watermarks_read_by
 from rsqldb.sql.plan.properties.passed_times import with_passed_times
-from rsqldb.sql.plan.properties.times import shifted_column, time_columns
+from rsqldb.sql.plan.properties.times import time_bounds, time_columns
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.zones import SECOND_US
 
@@ -51,15 +56,56 @@ def derive_state_cleanup(outputs: Sinks) -> Sinks:
     as_if_declared: dict[Node, Node] = {}
 
     def derive(before: Node, node: Node) -> Node:
-        if not revises_windows(before):
+        if isinstance(node, TimeSort):
+            closing = node = _time_sort(node)
+        elif not revises_windows(before):
             closing = node = _timed(node)
         else:
             closing = _timed(_declared(with_inputs(before, [as_if_declared[source] for source in before.inputs])))
             node = _triggered(_timed(node), closing)
         as_if_declared[before] = closing
+        if isinstance(node, Sink) and isinstance(node.input, TimeSort):
+            node = replace(node, order=())
         return with_passed_times(node, closing) if isinstance(node, Sink) else node
 
     return _without_unused_watermarks(rebuild(outputs, derive))
+
+
+def _time_sort(node: TimeSort) -> Node:
+    first = node.order[0]
+    source = _checked_before_joins(node.input, first.column)
+    if not first.descending and (timing := _timing(source, first.column)):
+        return replace(node, input=source, timing=timing)
+    if node.is_required:
+        raise SqlError(
+            "ORDER BY without LIMIT can be written to a table only if it starts with an event time, ascending, of rows"
+            " that only append"
+        )
+    return node.input
+
+
+def _checked_before_joins(node: Node, time: Column) -> Node:
+    """The node with late rows rejected before its regular joins, if that makes `time` one that cannot be late."""
+    if is_updating(node) or _timing(node, time):
+        return node
+    checked = _checked(node, {time})
+    return checked if time in time_columns(checked) else node
+
+
+def _checked(node: Node, columns: set[Column]) -> Node:
+    for column in node.columns:
+        if column in columns and (timing := _timing(node, column)):
+            return Over(node, (), (Sort(column),), (), timing=timing) if timing.drops_late else node
+    match node:
+        case Filter():
+            return replace(node, input=_checked(node.input, columns))
+        case Project():
+            read = columns_of(*(value for column, value in node.outputs if column in columns))
+            return replace(node, input=_checked(node.input, read))
+        case Join(kind="inner", interval=None):
+            read = columns | columns_of(node.condition)
+            return with_inputs(node, [_checked(side, read) for side in node.inputs])
+    return node
 
 
 def _declared(node: Node) -> Node:
@@ -102,6 +148,7 @@ def _emitted(node: Node, trigger: WindowTrigger | None) -> Node:
 def _timed(node: Node) -> Node:
     match node:
         case Window():
+            node = replace(node, input=_checked_before_joins(node.input, node.windowing.time))
             return replace(node, windowing=replace(node.windowing, timing=_window_timing(node)))
         case Aggregate():
             return replace(node, closing=_closing(node.input, node.keys))
@@ -152,7 +199,7 @@ def _interval_join(node: Join) -> Join:
     """Free a join's rows where its condition bounds one side's time, from both ends, by the other's."""
     predicates = conjuncts(node.condition)
     bounds = [(None, key.left, key.right, 0, 0) for key in node.keys if not key.null_safe]
-    ranges = [*bounds, *(bound for predicate in predicates for bound in _time_bounds(predicate, node))]
+    ranges = [*bounds, *(bound for predicate in predicates for bound in time_bounds(predicate, node))]
     intervals = []
     for pair in dict.fromkeys((left, right) for _, left, right, _, _ in ranges):
         lower = [low for _, left, right, low, _ in ranges if (left, right) == pair and low is not None]
@@ -165,21 +212,6 @@ def _interval_join(node: Join) -> Join:
     interval = min(intervals, key=lambda found: found.left.watermark_lag.lag_us + found.upper_us - found.lower_us)
     checked = {part for part, *pair, _, _ in ranges if pair == [interval.left.column, interval.right.column]}
     return replace(node, interval=interval, condition=all_of(part for part in predicates if part not in checked))
-
-
-def _time_bounds(
-    predicate: Expression, node: Binary
-) -> Iterator[tuple[Expression | None, Column, Column, int | None, int | None]]:
-    """The least and greatest value that a comparison allows for a right time less a left time."""
-    if not (isinstance(predicate, Call) and predicate.function in MIRRORED):
-        return
-    first, second = map(shifted_column, predicate.arguments)
-    for test, right, left in ((predicate.function, first, second), (MIRRORED[predicate.function], second, first)):
-        if left and right and left[0] in node.left.columns and right[0] in node.right.columns:
-            distance_us = left[1] - right[1]
-            lower_us = distance_us + (test == ">") if test in (">", ">=", "=") else None
-            upper_us = distance_us - (test == "<") if test in ("<", "<=", "=") else None
-            yield predicate, left[0], right[0], lower_us, upper_us
 
 
 def _same_clock(left: TimeAttribute, right: TimeAttribute) -> bool:
@@ -222,13 +254,25 @@ def _scans_followed(node: Node) -> Iterator[Scan]:
     return (scan for scan in below if isinstance(scan, Scan))
 
 
+def _scans_asked_for_watermarks(node: Node) -> Iterator[Scan]:
+    for time in watermarks_read_by(node):
+        if not (isinstance(node, Filter | Project) and is_event_time(node.input, time)):
+            raise SqlError(
+                "CURRENT_WATERMARK takes the event time of a table that has a WATERMARK and only appends, before any"
+                " window, aggregate or join"
+            )
+        yield from (scan for scan, _ in at_sources(node.input, time) or ())
+
+
 def _without_unused_watermarks(outputs: Sinks) -> Sinks:
     """So that a query which never asks for the time neither decodes it nor rejects rows for it."""
     judged = [
         (side, time) for node in nodes_of(outputs) for side, time in _judged_inputs(node) if time and time.drops_late
     ]
     timed = {scan for side, time in judged for scan, _ in at_sources(side, time.column) or ()}
-    timed |= {scan for node in nodes_of(outputs) for scan in _scans_followed(node)}
+    timed |= {
+        scan for node in nodes_of(outputs) for scan in (*_scans_followed(node), *_scans_asked_for_watermarks(node))
+    }
 
     def without(before: Node, node: Node) -> Node:
         return replace(node, event_time=None) if isinstance(node, Scan) and before not in timed else node

@@ -21,6 +21,7 @@ from rsqldb.sql.plan.nodes import (
     Project,
     Sort,
     TemporalFilter,
+    TimeSort,
     TopN,
 )
 from rsqldb.sql.plan.properties.changes import arrival, is_updating, unique_keys
@@ -36,7 +37,7 @@ def _settled(node: Node) -> Node:
         case TopN(ranking="row_number") if is_updating(node.input) or not node.first_wins:
             source, ties = _by_arrival(node.input, any_order=bool(node.order))
             return replace(node, input=source, ties=tuple(replace(tie, descending=node.newest_first) for tie in ties))
-        case Over():
+        case Over() if node.calls or isinstance(node, TimeSort):
             source, ties = _by_arrival(node.input, any_order=bool(node.order))
             if len(node.order) == 1 and is_processing_time(node.input, node.order[0].column):
                 ties = tuple(replace(tie, descending=node.order[0].descending) for tie in ties)

@@ -46,5 +46,6 @@ def _fused(node: Node) -> Node:
     if isinstance(shape, SessionWindows):
         fits = set(keys) == set(shape.keys) and len(keys) < len(node.keys)
     else:
-        fits = not (shape.tumbling or windowing.early) and (windowing.end in node.keys or windowing.stamp in node.keys)
+        has_panes = not (shape.tumbling or shape.step_months or windowing.early)
+        fits = has_panes and (windowing.end in node.keys or windowing.stamp in node.keys)
     return Aggregate(window.input, keys, node.calls, windowing=windowing) if fits else node

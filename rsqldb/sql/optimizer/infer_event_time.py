@@ -27,7 +27,7 @@ from rsqldb.sql.plan.nodes import (
     Window,
     WindowBound,
 )
-from rsqldb.sql.plan.properties.lineage import at_sources, underlying_time
+from rsqldb.sql.plan.properties.lineage import at_sources, underlying_time, watermarks_read_by
 from rsqldb.sql.plan.properties.times import as_time_of
 
 
@@ -67,7 +67,7 @@ def _times_used(node: Node) -> Iterator[tuple[Scan, Expression]]:
         case Sink(times=()):
             columns = [column for _, column in node.names]
     for side in node.inputs:
-        for column in columns:
+        for column in (*columns, *watermarks_read_by(node)):
             yield from at_sources(side, column, through_revisions=True) or ()
     if isinstance(node, TemporalJoin):
         for scan in (below for below in nodes_of([node.right]) if isinstance(below, Scan)):

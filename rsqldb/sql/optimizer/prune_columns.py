@@ -108,7 +108,7 @@ def _trimmed(node: Node, needed: Needed) -> Node:
             timed_filter = replace(node, outputs=tuple(output for output in node.outputs if output[0] in needed))
             return timed_filter if timed_filter.outputs or node.condition != TRUE else node.input
         case Unnest():
-            return replace(node, ordinal=kept(node.ordinal))
+            return node if node.ordinal in columns_of(node.condition) else replace(node, ordinal=kept(node.ordinal))
         case Window():
             return replace(node, windowing=kept_bounds(node.windowing))
         case Aggregate():

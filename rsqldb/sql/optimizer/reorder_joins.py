@@ -19,7 +19,7 @@ def reorder_joins(outputs: Sinks) -> Sinks:
 
 def _reordered(node: Node) -> Node:
     joins = _chain(node)
-    if len(joins) < 2 or not _products(node):
+    if len(joins) < 2 or not _products(node) or any(join.ttls_us != (None, None) for join in joins):
         return node
     joined, waiting = joins[0].left, [join.right for join in joins]
     predicates = [part for join in joins for part in conjuncts(join.condition)]

@@ -64,7 +64,8 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
         case nodes.Union():
             return (f"Union ({_labels(node.outputs)})",)
         case nodes.Unnest():
-            return f"Unnest {node.array.label} as {_labels(node.adds)}", "keeping empty ones" * node.outer
+            condition = f" on {show(node.condition)}" * (node.condition != TRUE)
+            return f"Unnest {node.array.label} as {_labels(node.adds)}{condition}", "keeping empty ones" * node.outer
         case nodes.Window():
             return (f"Window {_windowing(node.windowing)}",)
         case nodes.EmitOnWatermark():
@@ -73,6 +74,10 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             what = f"Aggregate {', '.join(map(_call, node.calls))}" if node.calls else "Distinct"
             windows = f"in windows {_windowing(node.windowing)}" if node.windowing else None
             return what + _each(node.keys), windows, _closing(node.closing)
+        case nodes.TimeSort():
+            return "Sort", _order(node.order + node.ties), _timing(node.timing)
+        case nodes.Over(calls=()):
+            return f"Check {node.order[0].column.label}" if node.order else "Over", _timing(node.timing)
         case nodes.Over():
             what = f"Over {', '.join(map(_call, node.calls))}{_each(node.partition)}"
             return what, _order(node.order + node.ties), _timing(node.timing)
@@ -145,7 +150,9 @@ def _pattern(pattern: Pattern, names: Sequence[str]) -> str:
     return parts[0] + quantifier + "?" * (not pattern.greedy)
 
 
-def _length(length_us: int) -> str:
+def _length(length_us: int, months: int = 0) -> str:
+    if months:
+        return f"{months} month{'s' * (months > 1)}"
     if length_us == 0:
         return "0"
     return next(f"{length_us // size_us} {unit}" for unit, size_us in UNITS_US.items() if length_us % size_us == 0)
@@ -172,10 +179,10 @@ def _windowing(windowing: nodes.Windowing) -> str:
     if isinstance(shape, nodes.SessionWindows):
         kind = f"as sessions with gaps of {_length(shape.gap_us)}{_each(shape.keys)}"
     elif shape.tumbling:
-        kind = f"tumbling every {_length(shape.size_us)}"
+        kind = f"tumbling every {_length(shape.size_us, shape.size_months)}"
     else:
         verb = "cumulating up to" if shape.cumulative else "hopping over"
-        kind = f"{verb} {_length(shape.size_us)} every {_length(shape.step_us)}"
+        kind = f"{verb} {_length(shape.size_us, shape.size_months)} every {_length(shape.step_us, shape.step_months)}"
     phrases = (f"of {windowing.time.label} {kind}", shape.zone, _timing(windowing.timing))
     return ", ".join(filter(None, phrases))
 

@@ -21,6 +21,7 @@ from rsqldb.sql.plan.nodes import (
     TemporalFilter,
     Unary,
     Union,
+    Unnest,
 )
 
 Sinks = tuple[Sink, ...]
@@ -83,7 +84,7 @@ def transform(outputs: Sinks, rule: Callable[[Node], Node]) -> Sinks:
 
 def map_expressions(node: Node, change: Callable[[Expression], Expression]) -> Node:
     match node:
-        case Filter() | Binary():
+        case Filter() | Binary() | Unnest():
             return replace(node, condition=change(node.condition))
         case TemporalFilter():
             outputs = tuple((column, change(value)) for column, value in node.outputs)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal as OneOf
 
 from rsqldb.common.serde import stored
-from rsqldb.sql.ir.expressions import Column, Expression, Literal, PythonFunction, columns_of
+from rsqldb.sql.ir.expressions import TRUE, Column, Expression, Literal, PythonFunction, columns_of
 from rsqldb.sql.ir.relations import StoredTime, Table, TableColumn
 from rsqldb.sql.plan.caching import cached
 from rsqldb_engine.core.time import WatermarkLag
@@ -284,6 +284,8 @@ class Unnest(Unary):
     ordinal: Column | None
     spread: bool
     outer: bool
+    condition: Expression = TRUE
+    """The ON of an outer one. A row none of whose elements meets it is given once, with NULLs."""
 
     @property
     def adds(self) -> Columns:
@@ -291,7 +293,7 @@ class Unnest(Unary):
 
     @property
     def uses(self) -> set[Column]:
-        return {self.array}
+        return {self.array, *columns_of(self.condition)} - set(self.adds)
 
 
 @stored("Sessions")
@@ -363,6 +365,8 @@ class Aggregate(Unary):
     closing: WindowTrigger | None = None
     windowing: Windowing | None = None
     """Groups by these windows too, without copying a row into each."""
+    ttl_us: int | None = None
+    """From a STATE_TTL hint, in place of the job's. Zero is for ever."""
 
     @property
     def uses(self) -> set[Column]:
@@ -450,6 +454,15 @@ class MatchRecognize(Unary):
         return self.outputs
 
 
+@stored("TimeSort")
+@dataclass(frozen=True, eq=False)
+class TimeSort(Over):
+    """ORDER BY an event time: an OVER with no partition and no calls, whose rows come out in its order."""
+
+    is_required: bool = True
+    """If not, the optimizer drops it where its first key is no event time."""
+
+
 @stored("TopN")
 @dataclass(frozen=True, eq=False)
 class TopN(Unary):
@@ -522,6 +535,8 @@ class Binary(Node):
 class Join(Binary):
     mark: Column | None = None
     """In a mark join, whether the left row has a match."""
+    ttls_us: tuple[int | None, int | None] = (None, None)
+    """For each side, as `Aggregate.ttl_us`."""
     by_ranges: bool = False
     """The condition compares a left column, by which the state is ordered, with a column of the one right row.
 

@@ -15,6 +15,7 @@ from rsqldb.sql.plan.nodes import (
     SessionWindows,
     TemporalFilter,
     TemporalJoin,
+    TimeSort,
     TopN,
     Window,
     Windowing,
@@ -27,8 +28,7 @@ KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value", "merge",
 def state_of(node: Node, ttl_us: int | None = None) -> str | None:
     """None for a node that keeps nothing."""
     deletes = "when taken back" if isinstance(node, ChangelogNormalize) or any(map(is_updating, node.inputs)) else ""
-    ttl = f"{ttl_us / 1e6:g} s after its last change" if ttl_us else ""
-    unbounded = "freed " + " or ".join(filter(None, (deletes, ttl))) if deletes or ttl else "never freed"
+    unbounded = _freed(deletes, chosen_ttl_us(node.ttl_us if isinstance(node, Aggregate) else None, ttl_us))
     untimed = f"freed {deletes}" if deletes else "never freed"
     closed = "freed when its window closes"
     match node:
@@ -50,6 +50,8 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
         case TopN():
             rows = "every row" if deletes else "a count of rows" if node.first_wins else f"the top {node.limit} rows"
             return f"{rows} of each partition; {closed if node.closing else unbounded}"
+        case TimeSort():
+            return "the rows that wait for their turn; freed when the watermark passes them"
         case Over() if not is_updating(node):
             return "waiting rows, and what each partition's frames still need; freed as the frames move on"
         case Over():
@@ -59,6 +61,9 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
         case MatchRecognize():
             ends = "match, fail or time out" if node.within_us else "match or fail"
             return f"waiting rows, and those of partial matches; freed when they {ends}"
+        case Join(interval=None) if node.ttls_us != (None, None):
+            left, right = (_freed(deletes, chosen_ttl_us(own_us, ttl_us)) for own_us in node.ttls_us)
+            return f"the left side's rows, {left}; the right side's, {right}"
         case Join():
             return f"both sides' rows; {'freed when no row can match them any more' if node.interval else unbounded}"
         case LookupJoin():
@@ -67,6 +72,15 @@ def state_of(node: Node, ttl_us: int | None = None) -> str | None:
         case TemporalJoin():
             return "rows that wait for their version, and the table's versions; freed as the watermark passes them"
     return None
+
+
+def chosen_ttl_us(hinted_us: int | None, of_job_us: int | None) -> int | None:
+    return of_job_us if hinted_us is None else hinted_us or None
+
+
+def _freed(deletes: str, ttl_us: int | None) -> str:
+    ttl = f"{ttl_us / 1e6:g} s after its last change" if ttl_us else ""
+    return "freed " + " or ".join(filter(None, (deletes, ttl))) if deletes or ttl else "never freed"
 
 
 def _of_group(node: Aggregate) -> str:

@@ -86,9 +86,12 @@ class Join(Operator):
     outputs: Sequence[str]
     mark: str | None
     ttl_us: int | None
+    right_ttl_us: int | None = None
+    """If given, in place of `ttl_us` for the right side. Zero is for ever."""
     labels: Mapping[str, str]
 
     def open(self, state: StateScope) -> None:
+        right_ttl_us = self.ttl_us if self.right_ttl_us is None else self.right_ttl_us or None
         pairing = Pairing(self.kind, (self.left, self.right), self.condition, self.outputs, self.labels, self.mark)
         self._pairing = pairing
         right = self.right
@@ -97,7 +100,7 @@ class Join(Operator):
         lone, as_set = pairing.gives_lone, not pairing.gives_pairs
         self._inputs = (
             _Input(state, "left", self.left, gives_lone=lone[0], as_set=False, ttl_us=self.ttl_us),
-            _Input(state, "right", right, gives_lone=lone[1], as_set=as_set, ttl_us=self.ttl_us),
+            _Input(state, "right", right, gives_lone=lone[1], as_set=as_set, ttl_us=right_ttl_us),
         )
         self._removes = self.left.updating or right.updating
         self._updating = self._removes or self.kind not in ("inner", "semi")

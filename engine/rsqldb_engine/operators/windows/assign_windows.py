@@ -36,9 +36,9 @@ class AssignWindows(Operator):
         local = windows.local(times)
         ends = windows.first_end(local)
         if not windows.tumbling:
-            copies = (windows.last_end(local) - ends) // windows.step_us + 1
+            copies = windows.count(ends, windows.last_end(local))
             if step.defer_copies(rows, kept, copies):
                 return None
             source, nth = spread(copies)
-            kept, ends = gather(kept, source), ends[source] + nth * windows.step_us
+            kept, ends = gather(kept, source), windows.later_end(ends[source], nth)
         return kept.hstack(self._bounds.of_windows(ends, windows, times.dtype))

@@ -122,7 +122,7 @@ class Grouping:
         latest = BoundCall("last_value", value.type, value, skip_nulls=False)
         return self._calls.setdefault(latest, new_column(value.type, value.label))
 
-    def planned(self, node: Node) -> Node:
+    def planned(self, node: Node, ttl_us: int | None = None) -> Node:
         keys = tuple(self._keys.values())
         node = extend(node, ((column, value) for value, column in self._keys.items()))
         calls = []
@@ -139,7 +139,8 @@ class Grouping:
                 windowed = self._window.planned(node, chosen, self._bounds, self._rows.context)
             nulls = [(key, Literal(None, key.type)) for key in keys if key not in chosen]
             masks = [(column, Literal(_mask(of, chosen), types.BIGINT)) for of, column in self._masks.items()]
-            branches.append(extend(Aggregate(windowed or node, chosen + bounds, tuple(calls)), [*nulls, *masks]))
+            groups = Aggregate(windowed or node, chosen + bounds, tuple(calls), ttl_us=ttl_us)
+            branches.append(extend(groups, [*nulls, *masks]))
         return branches[0] if len(branches) == 1 else Union(tuple(select(b, outputs) for b in branches), outputs)
 
 

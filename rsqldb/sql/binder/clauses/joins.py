@@ -8,7 +8,9 @@ from sqlglot import exp
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import TypeKind
+from rsqldb.sql.binder.clauses.asof import asof_join
 from rsqldb.sql.binder.clauses.decorrelate import join_subquery
+from rsqldb.sql.binder.clauses.hints import StateTtls
 from rsqldb.sql.binder.clauses.match_recognize import bind_match_recognize
 from rsqldb.sql.binder.clauses.subqueries import Subqueries, filtered
 from rsqldb.sql.binder.clauses.tables import bind_name
@@ -19,9 +21,9 @@ from rsqldb.sql.binder.exprs.python import python_call
 from rsqldb.sql.binder.exprs.windows import as_time, table_function_arguments, windowed
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, fold, is_volatile
-from rsqldb.sql.ir.expressions import TRUE, Expression, all_of, columns_of
+from rsqldb.sql.ir.expressions import Expression, all_of, columns_of, conjuncts
 from rsqldb.sql.plan.graph import compute, new_column
-from rsqldb.sql.plan.nodes import ConstantRows, JoinKind, LookupJoin, Node, TemporalJoin, Unnest
+from rsqldb.sql.plan.nodes import ConstantRows, Join, JoinKind, LookupJoin, Node, TemporalJoin, Unnest
 from rsqldb.sql.plan.properties.clock import clock_on_sides
 from rsqldb.sql.plan.properties.lineage import is_processing_time
 
@@ -67,32 +69,39 @@ def _aliased(relation: Relation, node: exp.Expr) -> Relation:
     return relation.named(node.alias, node.alias_column_names) if node.args.get("alias") else relation
 
 
-def bind_joins(left: Relation, joins: Sequence[exp.Expr], context: QueryContext) -> Relation:
+def bind_joins(
+    left: Relation, joins: Sequence[exp.Expr], context: QueryContext, ttls: StateTtls | None = None
+) -> Relation:
     for join in joins:
         with context.at(join):
-            left = _joined(left, join, context)
+            left = _joined(left, join, context, ttls or StateTtls())
     return left
 
 
-def _joined(left: Relation, join: exp.Expr, context: QueryContext) -> Relation:
+def _joined(left: Relation, join: exp.Expr, context: QueryContext, ttls: StateTtls) -> Relation:
     context.allow_only(join, "this", "side", "kind", "method", "on", "using")
     kind = KINDS.get((join.text("side"), join.text("kind")))
-    if kind is None or join.text("method") not in ("", "NATURAL"):
+    is_asof = join.text("method") == "ASOF" and kind in ("inner", "left")
+    if kind is None or not (is_asof or join.text("method") in ("", "NATURAL")):
         raise SqlError(" ".join(filter(None, map(join.text, ("method", "side", "kind")))) + " JOIN is not supported")
     source = join.this.this if isinstance(join.this, exp.Lateral) else join.this
     is_lateral, version = source is not join.this, source.args.get("version")
     if (is_lateral or version or _gives_elements(source, context)) and kind not in ("inner", "left"):
         raise SqlError("UNNEST, LATERAL and FOR SYSTEM_TIME AS OF go with an inner or a left join only")
+    if is_asof and (is_lateral or version or _gives_elements(source, context)):
+        raise SqlError("an ASOF JOIN takes no UNNEST, LATERAL or FOR SYSTEM_TIME AS OF")
     if _gives_elements(source, context):
         return _joined_elements(left, source, join, kind, context)
     if version:
         return _temporal_join(left, source, join, kind, context)
     right = bind_source(source, replace(context, outer=Scope(left.fields, context.outer)) if is_lateral else context)
     _check_table_names(left, right)
-    subqueries = Subqueries()
+    if is_asof:
+        return _asof_join(left, right, join, kind, context)
+    subqueries, ttls_us = Subqueries(), (ttls.take(left), ttls.take(right))
     condition, merged = _condition(left, right, join, context, subqueries)
     if kind == "inner":
-        node = filtered(join_subquery(left.node, right.node, kind), condition, subqueries)
+        node = filtered(_with_ttls(join_subquery(left.node, right.node, kind), ttls_us), condition, subqueries)
     else:
         *sides, condition = clock_on_sides(*subqueries.planned_on_sides(left.node, right.node), kind, condition)
         if is_volatile(condition):
@@ -100,8 +109,26 @@ def _joined(left: Relation, join: exp.Expr, context: QueryContext) -> Relation:
                 "in the ON of an outer, semi or anti join, NOW() can be compared with the columns of one side only;"
                 " compute PROCTIME() and random numbers as columns of a side"
             )
-        node = join_subquery(sides[0], sides[1], kind, condition)
+        node = _with_ttls(join_subquery(sides[0], sides[1], kind, condition), ttls_us)
     return Relation(node, left.fields) if kind in ("semi", "anti") else _both(node, left, right, merged, kind)
+
+
+def _with_ttls(node: Node, ttls_us: tuple[int | None, int | None]) -> Node:
+    if ttls_us == (None, None):
+        return node
+    if not isinstance(node, Join):
+        raise SqlError("STATE_TTL is not supported for this LATERAL join")
+    return replace(node, ttls_us=ttls_us)
+
+
+def _asof_join(left: Relation, right: Relation, join: exp.Expr, kind: JoinKind, context: QueryContext) -> Relation:
+    condition, merged = _condition(left, right, join, context)
+    if merged:  # The last column of USING is the time.
+        time = call(">=", *(field.column for field in merged[-1]), zone=context.job.zone)
+        condition = all_of([*conjuncts(condition)[:-1], time])
+    found = asof_join(left, right, condition, outer=kind == "left")
+    fields = dict(zip(right.fields, found.fields, strict=True))
+    return _both(found.node, left, found, [(one, fields[other]) for one, other in merged], kind)
 
 
 def _check_table_names(left: Relation, right: Relation) -> None:
@@ -175,10 +202,13 @@ def _joined_elements(
 ) -> Relation:
     joined = _unnested(left, source, context, outer=kind == "left")
     elements, subqueries = Relation(joined.node, joined.fields[len(left.fields) :]), Subqueries()
-    condition, merged = _condition(left, elements, join, context, subqueries)
-    if kind == "left" and fold(condition) != TRUE:
-        raise SqlError("a LEFT JOIN with UNNEST or a table function is supported with ON TRUE only")
-    return _both(filtered(joined.node, condition, subqueries), left, elements, merged, kind)
+    condition, merged = _condition(left, elements, join, context, subqueries if kind == "inner" else None)
+    if kind == "inner":
+        return _both(filtered(joined.node, condition, subqueries), left, elements, merged, kind)
+    if is_volatile(condition):
+        raise SqlError("the ON of a LEFT JOIN with UNNEST or a table function cannot use the clock or random numbers")
+    assert isinstance(joined.node, Unnest)
+    return _both(replace(joined.node, condition=fold(condition)), left, elements, merged, kind)
 
 
 def _array(source: exp.Expr, binder: ExpressionBinder) -> Expression:

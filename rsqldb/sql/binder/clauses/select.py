@@ -1,6 +1,5 @@
 """Binds one SELECT, clause by clause in the order in which they take effect."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from sqlglot import exp
 
 from rsqldb.common.errors import SqlError
 from rsqldb.sql.binder.clauses.grouping import GroupBinder, Grouping
+from rsqldb.sql.binder.clauses.hints import StateTtls, bind_hints
 from rsqldb.sql.binder.clauses.joins import ONE_ROW, bind_joins, bind_source
 from rsqldb.sql.binder.clauses.ordering import bind_order
 from rsqldb.sql.binder.clauses.subqueries import Subqueries, filtered
@@ -24,15 +24,14 @@ from rsqldb.sql.plan.graph import extend, new_column, where
 from rsqldb.sql.plan.nodes import Aggregate, Node
 
 CLAUSES = ("expressions", "from_", "joins", "where", "group", "having", "qualify", "windows", "distinct", "hint")
-SPEED_HINTS = {"broadcast", "shuffle_hash", "shuffle_merge", "nest_loop", "lookup"}
 Item = tuple[str, Expression]
 
 
 def bind_select(select: exp.Select, context: QueryContext) -> Relation:
     context.allow_only(select, *CLAUSES, LEFT_INPUT, "with_", "order", "limit", "offset")
-    _check_hints(select, context)
+    ttls = bind_hints(select, context)
     aliases = {item.alias: item.this for item in select.expressions if isinstance(item, exp.Alias)}
-    source, earlier = _bind_from(select, aliases, context)
+    source, earlier = _bind_from(select, aliases, context, ttls)
     scope, before, after = Scope(source.fields, context.outer), Subqueries(), Subqueries()
     rows = ExpressionBinder(context, scope, [earlier, before, *ROW_BY_ROW], aliases)
     node = filtered(source.node, _condition(select, "where", rows), before)
@@ -50,7 +49,8 @@ def bind_select(select: exp.Select, context: QueryContext) -> Relation:
     order = bind_order(select, items, binder)
 
     if grouping:
-        node = grouping.planned(before.planned(node))
+        node = grouping.planned(before.planned(node), ttls.take(source))
+    ttls.check_used((field.table for field in source.fields), select, context)
     node = where(overs.planned(filtered(node, having, after)), [qualify])
     relation = _projected(node, items, order, select, context)
     keeps_order = not (order or grouping or select.args.get("distinct"))
@@ -68,7 +68,7 @@ class _EarlierAggregates:
 
 
 def _bind_from(
-    select: exp.Select, aliases: Mapping[str, exp.Expr], context: QueryContext
+    select: exp.Select, aliases: Mapping[str, exp.Expr], context: QueryContext, ttls: StateTtls
 ) -> tuple[Relation, _EarlierAggregates]:
     clause, earlier = select.args.get("from_"), _EarlierAggregates()
     left = bind_source(clause.this, context) if clause else ONE_ROW
@@ -76,7 +76,7 @@ def _bind_from(
         left = _left_input(
             left, clauses, select, earlier, ExpressionBinder(context, Scope(left.fields), ROW_BY_ROW, aliases)
         )
-    return bind_joins(left, select.args.get("joins") or (), context), earlier
+    return bind_joins(left, select.args.get("joins") or (), context, ttls), earlier
 
 
 def _left_input(
@@ -207,11 +207,3 @@ def _projected(
     return Relation(
         node, tuple(ScopeColumn(name, column) for (name, _), column in zip(items, columns, strict=True)), sorts
     )
-
-
-def _check_hints(select: exp.Select, context: QueryContext) -> None:
-    for hint in select.args["hint"].expressions if select.args.get("hint") else ():
-        name = re.split(r"\W", (hint if isinstance(hint, str) else hint.name).strip())[0].upper()
-        if name.lower() not in SPEED_HINTS:
-            raise context.error(f"the hint {name} is not supported", select.expressions[0])
-        context.warn(f"the hint {name} has no effect here, as joins have one way to run", select.expressions[0])

@@ -16,10 +16,12 @@ from rsqldb.sql.ir.expressions import Column, Expression, Literal
 from rsqldb.sql.parser.unsupported import unsupported_function
 from rsqldb.sql.plan.graph import compute, new_column
 from rsqldb.sql.plan.nodes import Node, SessionWindows, Window, Windowing
-from rsqldb_engine.core.windows import Windows
+from rsqldb_engine.core.windows import LONGEST_MONTH_US, Windows
+from rsqldb_engine.core.zones import DAY_US
 
 MAX_WINDOWS_PER_ROW = 100_000
-LONGEST_WINDOW_US = 100 * 366 * 86_400_000_000
+LONGEST_WINDOW_US = 1200 * LONGEST_MONTH_US
+FIRST_MONDAY_US = 4 * DAY_US
 
 LENGTHS = {"tumble": ("size",), "hop": ("slide", "size"), "cumulate": ("step", "size"), "session": ("gap",)}
 BOUND_NAMES = ("window_start", "window_end", "window_time")
@@ -45,6 +47,8 @@ class WindowCall:
     time: Expression
     lengths_us: tuple[int, ...]
     offset_us: int = 0
+    months: tuple[int, ...] = (0,)
+    """Each length in months, or 0 if it is not given so."""
 
     def bounds(self) -> tuple[Column, Column, Column]:
         start, end, stamp = map(new_column, (types.TIMESTAMP, types.TIMESTAMP, self.time.type), BOUND_NAMES)
@@ -58,7 +62,8 @@ class WindowCall:
             shape = SessionWindows(tuple(dict.fromkeys(keys)), self.lengths_us[0], zone)
         else:
             step_us, size_us = self.lengths_us[0], self.lengths_us[-1]
-            shape = Windows(size_us, step_us, self.offset_us, self.kind == "cumulate" and step_us != size_us, zone)
+            cumulative = self.kind == "cumulate" and step_us != size_us
+            shape = Windows(size_us, step_us, self.offset_us, cumulative, zone, self.months[-1], self.months[0])
         start, end, stamp = bounds
         return Window(node, Windowing(time, shape, start, end, stamp, early=context.emit_changes))
 
@@ -70,24 +75,38 @@ def window_call(kind: str, arguments: Sequence[exp.Expr], binder: ExpressionBind
         raise SqlError(f"{kind.upper()} takes a time column and then its {' and '.join(names)}, as intervals")
     with binder.context.at(arguments[0]):
         time = as_time(binder.value(arguments[0]), binder.zone)
-    given = [_length_us(node, name, binder) for node, name in zip(arguments[1:], (*names, "offset"), strict=False)]
-    lengths = tuple(given[: len(names)])
+    given = [_length(node, name, binder) for node, name in zip(arguments[1:], (*names, "offset"), strict=False)]
+    lengths, months = zip(*given[: len(names)], strict=True)
+    if any(months) and not all(months) and not (kind == "cumulate" and months[1] and DAY_US % lengths[0] == 0):
+        steps = ", or be a step that divides a day" * (kind == "cumulate")
+        raise SqlError(f"beside a length in months or years, the {names[0]} and the size must both be in those{steps}")
     if kind == "cumulate" and lengths[1] % lengths[0]:
         raise SqlError("the size of a cumulating window must be a multiple of its step")
     if lengths[-1] > lengths[0] * MAX_WINDOWS_PER_ROW:
         raise SqlError(f"a row may lie in at most {MAX_WINDOWS_PER_ROW:,} windows; make the {names[0]} longer")
-    return WindowCall(kind, time, lengths, *given[len(names) :])
+    offset_us = FIRST_MONDAY_US if kind != "session" and any(map(_is_in_weeks, arguments[1:])) else 0
+    return WindowCall(kind, time, lengths, given[-1][0] if given[len(names) :] else offset_us, months)
 
 
-def _length_us(node: exp.Expr, name: str, binder: ExpressionBinder) -> int:
+def _is_in_weeks(node: exp.Expr) -> bool:
+    return isinstance(node, exp.Interval) and "WEEK" in f"{node.this.name} {node.text('unit')}".upper()
+
+
+def _length(node: exp.Expr, name: str, binder: ExpressionBinder) -> tuple[int, int]:
+    """In microseconds, and in months if it is given so."""
     length: Literal = binder.constant(node, f"a window's {name}")
-    fits = length.type.kind == TypeKind.INTERVAL or (name == "offset" and length.type.kind == TypeKind.TIME)
+    may_be_months = name not in ("offset", "gap")
+    is_months = may_be_months and length.type.kind == TypeKind.MONTHS
+    fits = (
+        is_months or length.type.kind == TypeKind.INTERVAL or (name == "offset" and length.type.kind == TypeKind.TIME)
+    )
     if not (fits and isinstance(length.value, int)):
-        reason = f"a window's {name} must be an interval of days or shorter units, such as INTERVAL '5' MINUTE"
-        raise binder.context.error(reason, node)
-    if abs(length.value) > LONGEST_WINDOW_US or (name != "offset" and length.value <= 0):
+        units = "" if may_be_months else " of weeks or shorter units"
+        raise binder.context.error(f"a window's {name} must be an interval{units}, such as INTERVAL '5' MINUTE", node)
+    length_us = length.value * LONGEST_MONTH_US if is_months else length.value
+    if abs(length_us) > LONGEST_WINDOW_US or (name != "offset" and length_us <= 0):
         raise binder.context.error(f"a window's {name} must be above zero and at most 100 years", node)
-    return length.value
+    return length_us, length.value if is_months else 0
 
 
 def table_function_arguments(node: exp.Anonymous) -> list[exp.Expr]:

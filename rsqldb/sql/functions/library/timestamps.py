@@ -19,9 +19,10 @@ from rsqldb.sql.functions.algorithms.times import MICROSECONDS, MONTHS
 from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function, register, shorthand
-from rsqldb.sql.ir.expressions import Call, Expression, Literal
+from rsqldb.sql.ir.expressions import Call, Expression, Literal, columns_of
 from rsqldb_engine.core.batch import TIMESTAMP
 from rsqldb_engine.core.expressions import NOW
+from rsqldb_engine.core.time import NO_WATERMARK
 from rsqldb_engine.core.zones import DAY_US, SECOND_US
 
 _CALENDAR_FIELDS: dict[str, Callable[[pl.Expr], pl.Expr]] = {
@@ -245,3 +246,20 @@ def _overlaps(request: TypeContext, *periods: Expression) -> Expression:
         bounds.append((request.call("least", start, end), request.call("greatest", start, end)))
     (a_start, a_end), (b_start, b_end) = bounds
     return request.call("and", request.call("<=", a_start, b_end), request.call("<=", b_start, a_end))
+
+
+def _of_event_time(request: TypeContext, time: Expression) -> Expression:
+    if not (time.type.is_timestamp and columns_of(time)):
+        raise SqlError("CURRENT_WATERMARK takes a table's event time, which is the TIMESTAMP that its WATERMARK names")
+    return request.typed(time.type, time)
+
+
+@function(
+    "CURRENT_WATERMARK(time TIMEPOINT) time",
+    "The watermark of the row's shard just before the row, by which it may be late; NULL while there is none.",
+    rule=_of_event_time,
+    strict=False,
+)
+def _current_watermark(context: KernelContext, watermark_us: pl.Expr) -> pl.Expr:
+    """Lowering puts the watermark in the place of the time."""
+    return times.from_micros(pl.when(watermark_us > NO_WATERMARK).then(watermark_us), context.call.type)

@@ -3,7 +3,8 @@
 from functools import partial
 
 from rsqldb.sql.functions import is_volatile
-from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of, substitute
+from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, columns_of, substitute, walk
+from rsqldb.sql.plan.graph import map_expressions
 from rsqldb.sql.plan.nodes import (
     ChangelogNormalize,
     Filter,
@@ -89,7 +90,7 @@ def underlying_time(value: Expression) -> Expression:
     return value
 
 
-def is_event_time(node: Node, column: Column) -> bool:
+def is_event_time(node: Node, column: Expression) -> bool:
     """Whether the column is its sources' event time, and no operator has judged the rows' lateness yet."""
     sources = at_sources(node, column)
     return sources is not None and all(
@@ -98,6 +99,24 @@ def is_event_time(node: Node, column: Column) -> bool:
         and underlying_time(scan.event_time.time) == underlying_time(value)
         for scan, value in sources
     )
+
+
+def watermarks_read(value: Expression) -> list[Expression]:
+    """The arguments of its calls of CURRENT_WATERMARK."""
+    return [
+        part.arguments[0] for part in walk(value) if isinstance(part, Call) and part.function == "current_watermark"
+    ]
+
+
+def watermarks_read_by(node: Node) -> list[Expression]:
+    found: list[Expression] = []
+
+    def note(value: Expression) -> Expression:
+        found.extend(watermarks_read(value))
+        return value
+
+    map_expressions(node, note)
+    return found
 
 
 @derived

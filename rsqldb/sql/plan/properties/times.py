@@ -2,13 +2,13 @@
 watermark.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
 from rsqldb.common.types import BIGINT, TypeKind
 from rsqldb.sql.functions import call, cast
-from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
+from rsqldb.sql.ir.expressions import MIRRORED, Call, Column, Expression, Literal, conjuncts
 from rsqldb.sql.plan.nodes import (
     Aggregate,
     Binary,
@@ -73,7 +73,11 @@ def _times(node: Node) -> Times:
             return time_columns(node.input)
         case Project():
             below = time_columns(node.input)
-            return {column: time for column, value in node.outputs if (time := _of_value(value, below))}
+            return {
+                column: time
+                for column, value in node.outputs
+                if (time := _of_value(value, below) or _of_greatest(value, node.input))
+            }
         case Union():
             return {column: time for column in node.outputs if (time := _of_all_branches(node, column))}
         case Window(windowing=windowing) | Aggregate(windowing=Windowing() as windowing):
@@ -90,6 +94,8 @@ def _times(node: Node) -> Times:
             return _of_held_rows(node.left, interval.left, interval.right.watermark_lag.lag_us)
         case Join(interval=Interval() as interval):
             return _of_interval_join(node, interval)
+        case Join(kind="inner"):
+            return _of_regular_join(node)
     return {}
 
 
@@ -116,6 +122,21 @@ def shifted_column(value: Expression) -> tuple[Column, int] | None:
         case Call("+", (Literal() as length, rest)) if not isinstance(rest, Literal):
             return shifted_column(replace(value, arguments=(rest, length)))
     return None
+
+
+def time_bounds(
+    predicate: Expression, node: Binary
+) -> Iterator[tuple[Expression | None, Column, Column, int | None, int | None]]:
+    """The least and greatest value that a comparison allows for a right time less a left time."""
+    if not (isinstance(predicate, Call) and predicate.function in MIRRORED):
+        return
+    first, second = map(shifted_column, predicate.arguments)
+    for test, right, left in ((predicate.function, first, second), (MIRRORED[predicate.function], second, first)):
+        if left and right and left[0] in node.left.columns and right[0] in node.right.columns:
+            distance_us = left[1] - right[1]
+            lower_us = distance_us + (test == ">") if test in (">", ">=", "=") else None
+            upper_us = distance_us - (test == "<") if test in ("<", "<=", "=") else None
+            yield predicate, left[0], right[0], lower_us, upper_us
 
 
 def _of_value(value: Expression, below: Times) -> TimeColumn | None:
@@ -203,3 +224,39 @@ def _of_interval_join(node: Binary, interval: Interval) -> Times:
     if node.kind in ("inner", "right"):
         times |= _of_held_rows(node.right, interval.right, interval.left.watermark_lag.lag_us - interval.lower_us)
     return times
+
+
+def _of_regular_join(node: Join) -> Times:
+    """Each new pair has a new row of one side. So a time that is never far below the other side's cannot be late."""
+    times: dict[Column, TimeColumn] = {}
+    for predicate in conjuncts(node.condition):
+        for _, left, right, lower_us, upper_us in time_bounds(predicate, node):
+            one, other = time_columns(node.left).get(left), time_columns(node.right).get(right)
+            if one and other and upper_us is not None and (time := _slower(one, other.delayed(upper_us))):
+                times[left] = time
+            if one and other and lower_us is not None and (time := _slower(other, one.delayed(-lower_us))):
+                times[right] = time
+    return times
+
+
+def _of_greatest(value: Expression, node: Node) -> TimeColumn | None:
+    """Nor can the later of the two sides' times."""
+    if not (isinstance(value, Call) and value.function == "greatest" and value.type.is_timestamp):
+        return None
+    columns = [each for each in value.arguments if isinstance(each, Column)]
+    while isinstance(node, Filter | Project):
+        if isinstance(node, Project):
+            columns = [source for column, source in node.outputs if column in columns and isinstance(source, Column)]
+        node = node.input
+    if not (isinstance(node, Join) and node.kind == "inner"):
+        return None
+    left, right = ([times[c] for c in columns if c in times] for times in map(time_columns, node.inputs))
+    return _slower(left[0], right[0]) if left and right else None
+
+
+def _slower(one: TimeColumn, other: TimeColumn) -> TimeColumn | None:
+    """The lag that covers two event times, if they go by one clock."""
+    lags = one.watermark_lag, other.watermark_lag
+    if lags[0].processing_time or replace(lags[0], lag_us=0) != replace(lags[1], lag_us=0):
+        return None
+    return TimeColumn(max(lags, key=lambda lag: lag.lag_us))
