@@ -42,6 +42,8 @@ def with_inferred_columns(prepared: "PreparedScript", table: Table, place: Sourc
         raise SqlError(f"the columns of {table.name} cannot be inferred: {cause}", place) from None
     for remark in inferred.remarks:
         prepared.note(f"{table.name}: {remark}")
+    for warning in inferred.warnings:
+        prepared.warn(f"{table.name}: {warning}")
     columns = tuple(TableColumn(name, type_) for name, type_ in inferred.columns.items())
     return table_options.with_options(
         replace(table, columns=columns, primary_key=inferred.primary_key), inferred.options, place

@@ -23,7 +23,8 @@ _TOTAL = r"(?i)^\s*(?:grand |sub-?)?(?:totals?|sum)\s*:?\s*$"
 def infer_cells(cells: pl.DataFrame, options: Mapping[str, str]) -> Inferred:
     found = {column.name: cell_type(column, options) for column in cells}
     texts, added = [name for name, type_ in found.items() if type_ == types.STRING], {}
-    data, remarks = _without_totals(cells, texts, options)
+    data, warnings = _without_totals(cells, texts, options)
+    remarks = []
     if NULL_LITERAL not in options and (mark := _missing_value_mark(data, texts, options)):
         added[NULL_LITERAL] = mark
         remarks.append(f"{mark!a} is read as NULL")
@@ -31,7 +32,7 @@ def infer_cells(cells: pl.DataFrame, options: Mapping[str, str]) -> Inferred:
     if _has_units(data, texts, options):
         remarks.append("the row below the header looks like units, and is rejected where it is not data")
         data = data.slice(1)
-    if remarks:
+    if remarks or warnings:
         found |= {name: cell_type(data[name], options) for name in texts}
     others = [column for column in data if found[column.name] != types.STRING]
     unsettled = [column for column in data if found[column.name] == types.STRING]
@@ -43,7 +44,7 @@ def infer_cells(cells: pl.DataFrame, options: Mapping[str, str]) -> Inferred:
             found[column.name] = exact_type(column) or types.DOUBLE
         elif found[column.name] == types.STRING and (why := why_text(column.name, column, options)):
             remarks.append(why)
-    return Inferred(found, added | settling, tuple(remarks))
+    return Inferred(found, added | settling, tuple(remarks), warnings=tuple(warnings))
 
 
 def _without_totals(

@@ -84,7 +84,7 @@ def infer_files(options: Mapping[str, str], within: str | None) -> Inferred:
         if can_be_named(column.name) and column.name.casefold() not in own
     }
     found = {"format": name} if name in ("csv", "parquet") else {}
-    return Inferred({**inferred.columns, **in_folders}, {**found, **inferred.options}, inferred.remarks)
+    return replace(inferred, columns={**inferred.columns, **in_folders}, options={**found, **inferred.options})
 
 
 def _sniffed_format(filesystem: FileSystem, file: FileInfo, options: Mapping[str, str]) -> str | None:

@@ -20,6 +20,8 @@ class Inferred:
     remarks: tuple[str, ...] = ()
     """What the user should know, such as fields that were left out."""
     primary_key: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What may make a result wrong."""
 
 
 def can_be_named(name: str) -> bool:

@@ -115,6 +115,13 @@ def test_a_folder_has_the_columns_of_all_its_files(db):
     assert list(db.query("SELECT * FROM '?.csv' ORDER BY a")) == [(1, 2, None), (3, 4, 9)]
 
 
+def test_a_row_of_totals_gets_a_warning(db, caplog):
+    Path("a.csv").write_text("who,n\nann,5\nbob,6\nTotal,11\n")
+    with caplog.at_level("WARNING", "rsqldb"):
+        db.query("SELECT SUM(n) FROM 'a.csv'")
+    assert "the row 'Total' looks like a total" in caplog.text
+
+
 def test_a_json_date_shows_its_order(db):
     Path("a.json").write_text('[{"d": "01/02/2025"}, {"d": "13/02/2025"}]')
     assert list(db.query("SELECT d FROM 'a.json'")) == [(date(2025, 2, 1),), (date(2025, 2, 13),)]
