@@ -65,6 +65,12 @@ def test_a_row_is_in_thousands_of_windows(limited, rows):
     assert limited.query(sql) == [(3600 * rows,)]
 
 
+@pytest.mark.parametrize("rows", [200, 2000])
+def test_a_long_array_is_joined_to_a_few_rows_at_a_time(limited, rows):
+    sql = f"SELECT SUM(CARDINALITY(x) + n - n) FROM t, (SELECT ARRAY_AGG(s) AS x FROM t) WHERE n < {rows}"
+    assert limited.query(sql) == [(rows * ROWS,)]
+
+
 def test_a_limit_ends_a_cross_join(limited):
     assert len(limited.query("SELECT a.n, b.n, c.n FROM t a, t b, t c LIMIT 3")) == 3
 
@@ -75,10 +81,12 @@ def test_a_limit_ends_a_cross_join(limited):
         ("SELECT REPLACE(REPEAT('x', 100000), 'x', REPEAT('y', 100000))", "a value of more than 256 MiB"),
         ("SELECT REGEXP_REPLACE(REPEAT('x', 100000), '.', REPEAT('y', 100000))", "a value of more than 256 MiB"),
         ("SELECT ARRAY_JOIN(SPLIT(REPEAT('x,', 100000), ','), REPEAT('y', 100000))", "a value of more than 256 MiB"),
+        ("SELECT LISTAGG(s, REPEAT('x', 1000000)) FROM t", "the separators of LISTAGG would take more than"),
+        ("SELECT LISTAGG(s) OVER (ORDER BY n) FROM t", "the lists of an aggregate would take more than"),
         ("SELECT a.s, b.s FROM t a, t b ORDER BY 2", "sorting the result would take more than"),
         (f"SELECT {'+'.join(['n'] * 50_000)} FROM t", "at most 10,000 terms"),
     ],
-    ids=["replace", "regexp", "array", "sort", "terms"],
+    ids=["replace", "regexp", "array", "separator", "lists", "sort", "terms"],
 )
 def test_what_cannot_fit_fails_alone(limited, sql, cause):
     reply = limited.http.post("/api/v1/query", content=sql)

@@ -32,6 +32,7 @@ class IndexedState:
         self._index = index
         self._ttl_us = ttl_us
         self._empty: pl.DataFrame | None = None
+        self.nested_columns: list[str] = []
         self.runs: list[SortedRun] = []
         """The oldest first."""
         self._generation = 0
@@ -72,6 +73,7 @@ class IndexedState:
 
     def _adopt(self, schema: pl.Schema) -> None:
         self._empty = pl.DataFrame(schema=schema)
+        self.nested_columns = [name for name, dtype in schema.items() if dtype.is_nested()]
         self._index = self._index.for_rows(schema)
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import Mask, as_lists
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.operators.aggregates.exact_sums import limbs
 from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
 from rsqldb_engine.operators.aggregates.partials import (
@@ -219,7 +220,9 @@ def _array_agg(argument: Argument, call: "AggregateCall") -> AggDefinition:
 
 def _listagg(argument: Argument, call: "AggregateCall") -> AggDefinition:
     def finish(lists: State) -> AggResult:
-        return AggResult(as_series(lists[0]).cast(pl.List(pl.String)).list.join(call.separator))
+        texts = as_series(lists[0]).cast(pl.List(pl.String))
+        BUDGET.require(int(texts.list.len().sum()) * len(call.separator), "the separators of LISTAGG", copies=8)
+        return AggResult(texts.list.join(call.separator))
 
     return AggDefinition((ListAcc(argument),), finish)
 

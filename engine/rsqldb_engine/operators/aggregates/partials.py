@@ -13,7 +13,9 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.core.arrays import Indices, Mask, as_lists, gather, is_sorted, physical, stable_order
+from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.pieces import CELL_BYTES
 from rsqldb_engine.operators.aggregates.exact_sums import limbs
 from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
 from rsqldb_engine.operators.common.groups import Array, GroupIndex, sort_indices, take_or_null
@@ -322,6 +324,7 @@ class ListAcc:
 
     def merge(self, state: State, groups: GroupIndex) -> State:
         values, owners = elements_of(state[0])
+        BUDGET.require(int(values.estimated_size()) + CELL_BYTES * len(values), "the lists of an aggregate", copies=8)
         return (_lists(values, GroupIndex(groups.ids[owners.ids], groups.count)),)
 
 

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, gather, stack
 from rsqldb_engine.core.memory import BUDGET
-from rsqldb_engine.core.pieces import CELL_BYTES, parts_for, row_bytes
+from rsqldb_engine.core.pieces import CELL_BYTES, MAX_PARTS, SLACK, parts_for, payload_bytes, row_bytes
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.common.frames import integers, starts_of_runs
 from rsqldb_engine.operators.common.groups import GroupIndex
@@ -39,12 +39,17 @@ class PairCounter:
         self._batch = batch
         self._probes = probes
         self._width = len(held.columns)
-        self._cost = 0
+        self._nested = held.nested_columns
+        self._cost = self._nested_bytes = 0
 
     def add(self, candidates: ProbeResult, made: Sequence[ProbeResult | None], weights: Indices | None = None) -> None:
         """`made` are those of the candidates that give output or rejects, once for each copy of either row."""
         if not self._step.piece_bytes:
             return
+        if self._nested and len(candidates):
+            self._nested_bytes += sum(payload_bytes(candidates.rows.get_column(name)) for name in self._nested)
+            if self._nested_bytes > SLACK * self._step.piece_bytes and self._batch.height > 1:
+                raise TooManyPairs(MAX_PARTS)
         copies = [
             (found.probe, copies_of(found) if weights is None else copies_of(found) * np.abs(weights[found.probe]))
             for found in made
@@ -58,6 +63,8 @@ class PairCounter:
         room = (_TESTS_PER_PAIR + 1) * max(self._step.piece_bytes // pair_bytes, self._batch.height)
         if self._batch.height == 1:
             BUDGET.require(self._cost // _TESTS_PER_PAIR * pair_bytes, "the partners of one row in a join")
+        elif self._cost > room and self._nested:  # Which of the two limits comes first depends on the slices.
+            raise TooManyPairs(MAX_PARTS)
         elif self._cost > room:
             costs = np.bincount(candidates.probe, minlength=self._probes)
             for probe, each in copies:
@@ -71,18 +78,21 @@ def find_in_slices(
     held: IndexedState, probes: pl.DataFrame, low: pl.Series | None = None, high: pl.Series | None = None
 ) -> Iterator[ProbeResult]:
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
+    max_pairs = MAX_PAIRS
+    if held.nested_columns:  # Each pair has its own copy of the elements.
+        max_pairs = min(max_pairs, SLACK * BUDGET.piece_bytes * len(held) // max(held.bytes, 1) + 1)
     try:
-        return iter([held.find(probes, low=low, high=high, max_rows=MAX_PAIRS)])
+        return iter([held.find(probes, low=low, high=high, max_rows=max_pairs)])
     except TooManyRows:
-        return _slices(held, probes, low, high)
+        return _slices(held, probes, low, high, max_pairs)
 
 
 def _slices(
-    held: IndexedState, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None
+    held: IndexedState, probes: pl.DataFrame, low: pl.Series | None, high: pl.Series | None, max_pairs: int
 ) -> Iterator[ProbeResult]:
     counts = held.count(probes, low=low, high=high)
     (useful,) = counts.nonzero()
-    (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // MAX_PAIRS).nonzero()
+    (starts,) = starts_of_runs((counts.cumsum() - counts)[useful] // max_pairs).nonzero()
     for part in np.split(useful, starts[1:]):
         bounds = [None if bound is None else bound.gather(part) for bound in (low, high)]
         found = held.find(gather(probes, part), low=bounds[0], high=bounds[1])
