@@ -49,14 +49,14 @@ class ResultStream:
             SinkSpec(None, columns, False, None, "UTC"), [frame_of(columns, rows)], live=False, verbatim=verbatim
         )
 
-    def changes(self) -> Iterator[pl.DataFrame]:
-        """With `OP` as the first column."""
+    def changes(self, also: Sequence[str] = ()) -> Iterator[pl.DataFrame]:
+        """With `OP` as the first column. `also` names columns of an endless query's order, to come last."""
         shape = self.shape
         if OP in shape.columns:
             self.close()
             raise SqlError(f"a changelog has a column {OP} of its own; give the query's another name")
         frames = self.frames if shape.updating or self.endless else self.result()
-        return (_only(label_changes(frame, shape.key), [OP, *shape.columns]) for frame in frames)
+        return (_only(label_changes(frame, shape.key), [OP, *shape.columns, *also]) for frame in frames)
 
     def appended(self) -> Iterable[pl.DataFrame]:
         """The frames of a result that only appends, for a reader that cannot take a row back."""

@@ -47,6 +47,8 @@ class Script:
     """Also drop what only earlier scripts of that deployment have created."""
     request_id: str | None = None
     """If it is run again under the same id, as after a crash, it inserts no values twice."""
+    interactive: bool = False
+    """A person waits for it: it says how many values it inserts, and ends when that person gives up on it."""
     parameters: tuple[str, ...] = ()
     """The literals for its `?` or `$1`."""
     literals: Mapping[str, str] | None = None

@@ -112,8 +112,8 @@ class Session:
             self.database.jobs.catch_up(lineage.tables_of(record).reads, give_up)
         self.await_job(self.resume_job(record.name, mode, if_active=True), mode, background=background, give_up=give_up)
 
-    def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
-        """For values that no later run needs to know of."""
+    def insert_values(self, record: JobRecord, plan: planner.Plan) -> int:
+        """For values that no later run needs to know of. Returns the number of rows."""
         settings = Settings(record.settings)
         build = partial(planner.lower, plan, self.database.connector_factory(settings, self.files))
         job = JobRunner(record.writes[0], build, job_options(settings, "drain"), rejects=self.database.rejects)
@@ -125,6 +125,7 @@ class Session:
         finally:
             for text in warnings:
                 self.listener.on_warning(text)
+        return job.report().rows_written
 
     def run_query(
         self,

@@ -84,10 +84,10 @@ class SteppedSession(Session):
     def resume_job(self, name: str, mode: Mode, *, if_active: bool = False, **changes: Any) -> None:
         self.database.jobs.update(name, state="active", **changes)
 
-    def insert_values(self, record: JobRecord, plan: planner.Plan) -> None:
+    def insert_values(self, record: JobRecord, plan: planner.Plan) -> int:
         settings = Settings(record.settings)
         topology = planner.lower(plan, self.database.connector_factory(settings))
-        self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
+        return self._run_through(record.writes[0], topology, job_options(settings, "drain"), self.database.rejects)
 
     def run_query(self, *query: object, **choices: object) -> None:
         """A script's own queries write nothing that a test could look at."""
@@ -129,7 +129,8 @@ class SteppedSession(Session):
     def close(self) -> None:
         self._opened.close()
 
-    def _run_through(self, name: str, topology: Topology, chosen: JobOptions, rejects: RejectsTopic) -> None:
+    def _run_through(self, name: str, topology: Topology, chosen: JobOptions, rejects: RejectsTopic) -> int:
         with open_task(name, topology, chosen, rejects=rejects, clock=self._clock) as run:
             while not run.finished and run.step():
                 pass
+            return run.report().rows_written

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rsqldb.common.errors import SqlError
 from rsqldb.common.metadata_table import MetadataTable
@@ -16,6 +17,7 @@ from rsqldb.session.database import Database
 from rsqldb.session.deployment.manifests import Manifests
 from rsqldb.session.locks import LockSet, LockTable, Resource
 from rsqldb.session.prepared_script import PreparedScript, Show
+from rsqldb.session.query import QueryCancelledError
 from rsqldb.session.script import READING, Script
 from rsqldb.session.session import Session
 from rsqldb.session.statements import values
@@ -123,7 +125,7 @@ class ScriptLog:
             try:
                 self.submitted.write(accepted.entries)
                 self.manifests.record(accepted.prepared)
-                executor.run(accepted.prepared, self._check_not_stopping)
+                executor.run(accepted.prepared, partial(self._check_goes_on, accepted.prepared))
                 self.manifests.record(accepted.prepared)
                 self._check_not_stopping()  # A stop may have cut its last wait short.
                 if not is_over:
@@ -137,6 +139,11 @@ class ScriptLog:
 
     def will_start(self, job: str) -> bool:
         return self._database.locks.is_locked(Resource("job", job.casefold()))
+
+    def _check_goes_on(self, prepared: PreparedScript) -> None:
+        self._check_not_stopping()
+        if prepared.abandoned and prepared.script.interactive:
+            raise QueryCancelledError
 
     def _check_not_stopping(self) -> None:
         if self.stopping:

@@ -11,11 +11,13 @@ from functools import partial
 from rsqldb.catalog.frames import FRAME_OPTION
 from rsqldb.common.errors import SqlText
 from rsqldb.jobs.controller import JobController
+from rsqldb.jobs.record import JobRecord
 from rsqldb.session.changes import matching, planning
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb_engine.jobs.handle import counted
 
 KNOWN_BY_CONTENT = ""
 """The request id of a script that release 0.1.0 left unfinished, whose values were recorded as a deployment's are."""
@@ -36,7 +38,7 @@ def insert(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> None:
         if not is_named:
             prepared.before_commit(partial(_forget_earlier_deployments, prepared, record.writes))
     elif script.request_id is None and script.start is not False:
-        prepared.defer(partial(prepared.session.insert_values, record, plan))
+        prepared.defer(partial(_insert_now, prepared, record, plan))
         return
     old = prepared.jobs.get(record.name)
     if old and old.state == "finished":
@@ -46,6 +48,12 @@ def insert(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> None:
         planning.continue_job(prepared, old, sql)
     else:
         planning.put_job(prepared, record, None, sql)
+
+
+def _insert_now(prepared: PreparedScript, record: JobRecord, plan: planner.Plan) -> None:
+    rows = prepared.session.insert_values(record, plan)
+    if prepared.script.interactive:
+        prepared.session.listener.on_notice(f"inserted {counted(rows, 'row')} into {', '.join(record.writes)}")
 
 
 def forget_request(jobs: JobController, request_id: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping
 from itertools import islice
@@ -14,6 +15,7 @@ from rsqldb_server.clients.streaming import HEARTBEAT_S, StreamingReply, ThreadS
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError
 
+_INTERACTIVE_REPLY_S = 0.5
 _UNSENT_BYTES = 1 << 20
 _REPLAY_BYTES = 16 << 20
 """More than the buffers between the server and a client can swallow."""
@@ -22,11 +24,14 @@ _REPLAY_BYTES = 16 << 20
 class EventStream:
     """The buffer of one script's events, which are numbered from 1."""
 
-    def __init__(self, user: str | None, encoder: EventEncoder, resumable: bool) -> None:
+    def __init__(self, user: str | None, encoder: EventEncoder, resumable: bool, interactive: bool = False) -> None:
         self.name = secrets.token_hex(16)
         self.user = user
         self.encoder = encoder
         self.resumable = resumable
+        self.interactive = interactive
+        """Each reply ends soon, with a `progress` event, as a browser has only six connections for all its tabs."""
+        self.progress: Callable[[], Mapping[str, Any]] = dict
         self.readers = 0
         """How many readers have connected so far. Only the last is served."""
         self.closed = False
@@ -79,13 +84,18 @@ class EventStream:
         event = ThreadSafeEvent()
         self._wake = event.ring
         yield missed
+        deadline_s = time.monotonic() + _INTERACTIVE_REPLY_S
         while self.readers == reader:
-            ended = self._ended
+            ended, left_s = self._ended, deadline_s - time.monotonic()
+            if self.interactive and left_s <= 0 and not ended:
+                self.put({"event": "progress", **self.progress()})
+                yield self._take()
+                return
             if chunk := self._take():
                 yield chunk
             elif ended:
                 return
-            elif not await event.wait(HEARTBEAT_S):
+            elif not await event.wait(left_s if self.interactive else HEARTBEAT_S) and not self.interactive:
                 yield self.encoder.heartbeat
 
     def _take(self) -> bytes:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import msgpack
@@ -76,6 +76,21 @@ def _json_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event
     yield {"event": "columns", "columns": described_columns(columns), **traits}
     write = line_writer(writing_for_people(columns, shape.zone, "json"))
     yield from ({"event": "rows", "rows": json_array(write(part))} for part in in_pieces(frames))
+
+
+def interactive_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:
+    """As JSON. An endless query with ORDER BY gives its sort keys too, so that its reader can keep it sorted."""
+    shape = result_stream.shape
+    if not (result_stream.endless and shape.order):
+        yield from _json_result(result_stream, changelog)
+        return
+    columns = {OP: STRING, **shape.columns}
+    traits = {"changes": True, "key": shape.key, "endless": True, "order": list(map(asdict, shape.order))}
+    yield {"event": "columns", "columns": described_columns(columns), **traits}
+    write = None
+    for part in in_pieces(result_stream.changes([key.column for key in shape.order])):
+        write = write or line_writer(EncodeOptions(dict(part.schema), {"format": "json"}, shape.zone, for_people=True))
+        yield {"event": "rows", "rows": json_array(write(part))}
 
 
 def _frames_result(result_stream: ResultStream, changelog: bool) -> Iterator[Event]:

@@ -74,6 +74,17 @@ class Opened(BaseModel):
     session: str
 
 
+class User(BaseModel):
+    name: str | None
+    may_write: bool
+
+
+class Uploaded(BaseModel):
+    table: str
+    rows: int
+    warnings: list[str]
+
+
 class Job(BaseModel):
     """Counts cover all of the job's runs, as in EXPLAIN JOB."""
 

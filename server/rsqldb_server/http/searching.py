@@ -67,7 +67,8 @@ def _candidates(store: TopicStore, name: str, shard: int, wanted: SearchQuery) -
         found = lookup.by_id(store, wanted.message_id)
         if found.topic.name != name:
             raise HttpError(404, f"the message {wanted.message_id} is in another topic")
-        if found.shard == shard:
+        keys = found.messages.keys
+        if found.shard == shard and (wanted.key is None or (keys and keys.to_list() == [wanted.key.encode()])):
             yield found.messages
     elif wanted.key is not None:
         is_filtered = (wanted.tags, wanted.since_ms, wanted.until_ms) != (None, None, None)

@@ -6,15 +6,18 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
+PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
+OPTIONS = {"chromium": {"args": ["--disable-gpu", "--disable-quic"]}, "firefox": {"channel": "moz-firefox"}}
 
-@pytest.fixture(scope="module")
-def browser():
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def browser(request):
     """Closed with its module, as Playwright's event loop would disturb other tests."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium: run tools/browser.sh")
+    name = request.param
+    if not (program := next(filter(None, map(shutil.which, PROGRAMS[name])), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: run tools/browser.sh")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        browser = getattr(playwright, name).launch(executable_path=program, **OPTIONS[name])
         yield browser
         browser.close()
 
@@ -22,10 +25,13 @@ def browser():
 @pytest.fixture
 def page(browser):
     """No script may fail, break the security policy, or ask anything of another host."""
-    page, faults = browser.new_page(), []
+    context, faults = browser.new_context(), []
+    page = context.new_page()
     page.on("pageerror", lambda fault: faults.append(fault))
-    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+    page.on(
+        "console", lambda line: "Content Security Policy" in line.text.replace("-", " ") and faults.append(line.text)
+    )
+    page.on("request", lambda request: "http://127.0.0.1:" in request.url[:22] or faults.append(request.url))
     yield page
-    page.close()
+    context.close()
     assert not faults

@@ -1,22 +1,10 @@
 from playwright.sync_api import expect
 
 from rsqldb_engine.cluster.worker_pool import LocalWorkerProvider
+from tests.server.console.actions import cells, press, run
 from tests.server.serving import served, until
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-def run(page, sql):
-    page.get_by_label("SQL").fill(sql)
-    page.keyboard.press("Control+Enter")
-
-
-def cells(page):
-    return page.locator("tbody td")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def test_results_are_exact_and_text_stays_text(api, page):

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 
 from rsqldb.catalog import frames
 from rsqldb.common.errors import SqlError
-from rsqldb.results.stream import ResultStream
+from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
 from rsqldb.session.executor import prepare
 from rsqldb.session.script import GIVES_ROWS, Follow, Script
 from rsqldb.sql.parser import statements as s
@@ -168,14 +168,18 @@ async def open_stream(
     follow: Annotated[Follow, Query(description="Which queries go on: those with EMIT CHANGES, all or none.")] = "emit",
     changelog: bool = False,
     resumable: bool = False,
+    interactive: Annotated[bool, Query(description="For an editor: resumable, in short replies.")] = False,
     job_id: JobId = None,
     format: Annotated[Literal["jsonl", "sse", "frames"], Query(description="`frames` is our own client's.")] = "jsonl",
 ) -> Response:
     """Run a script, and tell its notes and rows as events."""
-    if resumable:
+    if resumable or interactive:
         sent.service.streams.check_room()
-    stream = EventStream(sent.caller.user, events.SPELLINGS[format], resumable)
-    sent = replace(sent, script=replace(sent.script, follow=follow, changelog=changelog))
+    encoder = events.SPELLINGS[format]
+    if interactive and format != "frames":
+        encoder = replace(encoder, result=events.interactive_result)
+    stream = EventStream(sent.caller.user, encoder, resumable or interactive, interactive)
+    sent = replace(sent, script=replace(sent.script, follow=follow, changelog=changelog, interactive=interactive))
     await run_in_threadpool(_start_stream, sent, stream, job_id)
     return sent.service.streams.reply(stream)
 
@@ -249,6 +253,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
 
     def show(result_stream: ResultStream) -> None:
         stream.ends_with(result_stream.close)
+        stream.progress = partial(_progress, result_stream)
         try:
             for event in stream.encoder.result(result_stream, script.changelog):
                 if not stream.wait_for_room():
@@ -266,9 +271,16 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
             stream.put({"event": "error", "error": described(fault)} if fault else {"event": "done"}, last=True)
 
     def hear(kind: str, text: str) -> None:
-        stream.put({"event": kind, "text": text})
+        if not (stream.interactive and text == NOT_IN_ORDER):
+            stream.put({"event": kind, "text": text})
 
     sent.service.start(sent.visit, replace(script, job_id=job_id), show, hear, end, begin)
+
+
+def _progress(result_stream: ResultStream) -> dict[str, object]:
+    report = result_stream.report()
+    read = sum(node.rows_in for node in report.nodes if node.kind == "source")
+    return {"read": int(read), "rejected": int(report.rejected), "reasons": list(report.reject_reasons)}
 
 
 def _header_value(text: str) -> str:

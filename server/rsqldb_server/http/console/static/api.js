@@ -9,18 +9,19 @@ export class Fault extends Error {
   }
 }
 
-const unreachable = () => new Fault({ kind: "unavailable", message: "The server does not answer. Is it still running?" });
+export const unreachable = () => new Fault({ kind: "unavailable", message: "The server does not answer. Is it still running?" });
 
 /** A tag for paths, which encodes what is filled in. */
 export const path = (parts, ...names) => String.raw(parts, ...names.map(encodeURIComponent));
 
-export async function send(method, route, { query = {}, ...options } = {}) {
+export async function send(method, route, { query = {}, timeoutMs, ...options } = {}) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
-    const reply = await fetch(`api/v1${route}?${given}`, { method, headers, ...options }).catch((fault) => {
-      throw options.signal?.aborted ? fault : unreachable();
+    const signal = timeoutMs && AbortSignal.timeout(timeoutMs);
+    const reply = await fetch(`api/v1${route}?${given}`, { method, headers, signal, ...options }).catch(() => {
+      throw unreachable();
     });
     if (reply.ok) return reply;
     if (reply.status !== 401) {
@@ -31,7 +32,16 @@ export async function send(method, route, { query = {}, ...options } = {}) {
   }
 }
 
-export const get = async (route, query) => (await send("GET", route, { query })).json();
+export const get = async (route, query, timeoutMs = 10_000) => (await send("GET", route, { query, timeoutMs })).json();
+
+let user = null;
+
+/** Whether the server lets this user change anything. While that is not known, nothing is offered. */
+export const mayWrite = () =>
+  (user ??= get("/user")).then(
+    (known) => known.may_write,
+    () => Boolean((user = null)),
+  );
 
 let asking = null;
 
@@ -61,28 +71,6 @@ export function offerSignOut() {
     location.reload();
   };
 }
-
-/** The events of a script. Numbers in rows are raw JSON, as a double would lose digits. */
-export async function* events(sql, query, signal) {
-  const reply = await send("POST", "/streams", { body: sql, query: { repeatable: false, ...query }, signal });
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    signal?.throwIfAborted();
-    if (done) throw unreachable();
-    const lines = value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines) {
-      const event = JSON.parse(line, line.startsWith('{"event":"rows"') ? keepDigits : undefined);
-      if (event.event === "error") throw new Fault(event.error);
-      if (event.event === "done") return;
-      yield event;
-    }
-  }
-}
-
-const keepDigits = (key, value, context) => (typeof value === "number" ? JSON.rawJSON(context.source) : value);
 
 export async function rowsOf(sql, session) {
   return (await (await send("POST", "/query", { body: sql, query: { session } })).json()).rows;

@@ -27,8 +27,19 @@ export function moment(ms) {
   return new Date(ms).toJSON()?.replace("T", " ").replace("Z", "") ?? String(ms);
 }
 
-/** A value of a row, with every digit. */
-export const spelt = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+/** A value of a row, with every digit, and its keys in their order. */
+export const spelt = (value) => (typeof value === "string" ? value : unmarked(JSON.stringify(value)));
+
+export const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(:?)/g;
+
+/** JavaScript would sort keys that are numbers, so each key of a row gets a mark before it. */
+export const marked = (json) => json.replace(JSON_STRING, (all, text, colon) => (colon ? `"#${text.slice(1)}:` : all));
+
+const unmarked = (json) => json.replace(JSON_STRING, (all, text, colon) => (colon ? `"${text.slice(2)}:` : all));
+
+export const valueIn = (row, name) => row[`#${name}`];
+
+export const sqlText = (text) => `'${text.replaceAll("'", "''")}'`;
 
 /** Shows as escapes what would be invisible, or would turn the text around. */
 export const inert = (text) =>

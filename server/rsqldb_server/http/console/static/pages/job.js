@@ -1,14 +1,26 @@
 // One job: its rates, topology and diagnosis.
 
-import { get, path, poll, send } from "../api.js";
+import { get, mayWrite, path, poll, send } from "../api.js";
 import { html, update } from "../dom.js";
-import { back, badge, card, confirmed, empty, faultBox, figure, heading, link, notice, table } from "../parts/blocks.js";
+import { back, badge, button, card, confirmed, empty, faultBox, figure, heading, link, notice, table } from "../parts/blocks.js";
 import { coloured } from "../parts/editor.js";
 import { Rates, sparkline } from "../parts/rates.js";
 import { topology } from "../parts/topology.js";
-import { count, counted, inert, moment, rate, size } from "../words.js";
+import { openInEditor } from "./query.js";
+import { count, counted, inert, moment, rate, size, sqlText } from "../words.js";
 
 const DIAGNOSIS_INTERVAL_MS = 5000; // It reads a sample of the job's input.
+const NAME = String.raw`'(?:[^']|'')*'`;
+const STATEMENT = new RegExp(
+  [
+    String.raw`SET 'pipeline\.on-change' = '\w+'`,
+    String.raw`REWIND JOB ${NAME} TO EARLIEST CONFIRM(?:; RESUME JOB ${NAME})?`,
+    String.raw`(?:RESUME|STOP|DROP|REPLAY REJECTS FOR) JOB ${NAME}(?: WITH DRAIN| SKIP EXPIRED)?`,
+    String.raw`REFRESH MATERIALIZED VIEW (?:\w+|\x60(?:[^\x60]|\x60\x60)*\x60)`,
+    String.raw`SELECT \* FROM sys\.rejects WHERE job = ${NAME}`,
+  ].join("|"),
+  "g",
+);
 const SHARD_COLUMNS = [
   ["Source", (shard) => inert(shard.source)],
   ["Shard", (shard) => [inert(shard.shard), shard.idle && [" ", badge("idle")]]],
@@ -32,20 +44,22 @@ export function jobPage(signal, name) {
   const [refusals, showRefusal] = faultBox();
   const [head, body] = [html("div", {}, heading(name)), html("div", { class: "stack" })];
   const rates = new Rates();
-  const seen = { job: null, diagnosis: null, diagnosisFault: null, lags: [] };
+  const seen = { job: null, diagnosis: null, diagnosisFault: null, lags: [], isCurrent: true, refusal: null, mayWrite: false };
 
   const draw = () => {
-    if (!seen.job) return;
-    update(head, heading(name, badge(seen.job.status), actions(seen.job, act)));
+    showRefusal(seen.refusal);
+    if (!seen.job) return [update(head, heading(name)), update(body)];
+    update(head, heading(name, badge(seen.isCurrent ? seen.job.status : "unknown"), seen.mayWrite && actions(seen.job, act)));
     update(body, figures(seen), workers(seen.job), html("div", { class: "columns" }, drawing(seen), html("div", { class: "stack" }, details(seen))));
   };
   let [asked, shown] = [0, 0];
   const refresh = async () => {
     const turn = ++asked;
-    const job = await get(route);
+    const [job, isWriter] = await Promise.all([get(route), mayWrite()]);
     if (turn < shown) return; // A slow poll must not undo what Stop or Resume has shown since.
     shown = turn;
-    seen.job = job;
+    if (seen.refusal?.kind === "unavailable" || job.status !== seen.job?.status) seen.refusal = null;
+    Object.assign(seen, { job, isCurrent: true, mayWrite: isWriter });
     seen.read = rates.record("read", job.messages_read);
     seen.written = rates.record("written", job.rows_written);
     seen.flows = job.nodes.map((node) => rates.record(node.id, node.rows_out).at(-1));
@@ -53,20 +67,26 @@ export function jobPage(signal, name) {
     draw();
   };
   const diagnose = async () => {
-    seen.diagnosis = await get(`${route}/diagnosis`);
+    seen.diagnosis = await get(`${route}/diagnosis`, {}, 60_000);
   };
   const act = async (method, action) => {
     try {
       await send(method, route + action);
-      showRefusal(null);
+      seen.refusal = null;
       if (method === "DELETE") location.hash = "#/jobs";
       else await diagnose().finally(refresh);
     } catch (fault) {
-      showRefusal(fault);
+      seen.refusal = fault;
+      draw();
     }
   };
 
-  poll(signal, 1000, refresh, showFault);
+  poll(signal, 1000, refresh, (fault) => {
+    showFault(fault);
+    if (!fault) return;
+    Object.assign(seen, { isCurrent: false }, fault.kind === "not-found" && { job: null, refusal: null });
+    draw();
+  });
   poll(signal, DIAGNOSIS_INTERVAL_MS, diagnose, (fault) => {
     seen.diagnosisFault = fault;
     draw();
@@ -80,8 +100,7 @@ function actions(job, act) {
     const consequence = "Its state and its place in its input are forgotten. What it wrote stays.";
     if (await confirmed(`Remove the job ${job.name}?`, consequence, "Remove job")) act("DELETE", "");
   };
-  const toggle = html("button", { onclick: () => act("POST", action) }, text);
-  return html("div", { class: "actions" }, toggle, html("button", { onclick: remove }, "Remove"));
+  return html("div", { class: "actions" }, button(text, () => act("POST", action)), button("Remove", remove));
 }
 
 function figures({ job, read, written, lags }) {
@@ -108,16 +127,30 @@ function drawing({ job, diagnosis, flows }) {
   return card("Topology", nodes.length ? topology(nodes, flows, flagged) : empty("No topology", "The job has no plan to draw."));
 }
 
-function details({ job, diagnosis, diagnosisFault }) {
+function details({ job, diagnosis, diagnosisFault, mayWrite }) {
   const shards = job.sources.flatMap(({ name, unit, shards }) => shards.map((shard) => ({ ...shard, source: name, unit })));
   return [
-    card("Diagnosis", html("div", { class: "findings" }, findings(job, diagnosis, diagnosisFault))),
+    card("Diagnosis", html("div", { class: "findings" }, findings(job, diagnosis, diagnosisFault, mayWrite))),
     card("SQL", html("pre", {}, coloured(inert(job.sql)))),
     shards.length > 0 && card("Input", table("Input", SHARD_COLUMNS, shards)),
   ];
 }
 
-function findings(job, diagnosis, fault) {
+/** The job's statement under its own name and settings, which the editor's session then forgets again. */
+function scriptOf(job, change) {
+  const settings = Object.entries({ ...job.settings, "pipeline.name": job.name }).filter(([key]) => key !== "pipeline.on-change");
+  const sets = settings.map(([key, value]) => `SET ${sqlText(key)} = ${sqlText(value)}`);
+  const resets = ["pipeline.on-change", ...settings.map(([key]) => key)].map((key) => `RESET ${sqlText(key)}`);
+  return [change, ...sets, job.sql, resets.join("; ")].join(";\n");
+}
+
+function adviceButton(statement, job) {
+  const sql = statement.startsWith("SET") ? scriptOf(job, statement) : statement;
+  const [title] = statement.match(/^[A-Z]+( (?!FOR)[A-Z]+)*/);
+  return button(`Open ${title === "SET" ? "the job's SQL" : title} in the editor`, () => openInEditor(`${sql};`), { class: "quiet" });
+}
+
+function findings(job, diagnosis, fault, mayWrite) {
   if (fault) return [job.error && notice("bad", job.error), notice("bad", fault.message)];
   if (!diagnosis) return notice("", "Looking at the job…");
   if (!diagnosis.findings.length) return notice("good", "Nothing looks wrong.");
@@ -127,6 +160,7 @@ function findings(job, diagnosis, fault) {
       { class: "finding" },
       html("p", {}, node != null && html("span", { class: "node-id" }, node), inert(problem)),
       html("p", {}, html("strong", {}, "What to do: "), inert(advice)),
+      html("div", {}, [...new Set(advice.match(STATEMENT))].filter((sql) => mayWrite || sql.startsWith("SELECT")).map((sql) => adviceButton(sql, job))),
     ),
   );
 }

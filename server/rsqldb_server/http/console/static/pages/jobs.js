@@ -7,9 +7,9 @@ import { Rates } from "../parts/rates.js";
 import { count, inert, rate, size } from "../words.js";
 
 const COLUMNS = [
-  ["Job", (job) => [link("jobs", job.name), job.error && html("small", { class: "cause" }, inert(job.error))]],
+  ["Job", (job) => [link("jobs", job.name), job.error && html("small", { class: "cause" }, inert(job.error))], "name"],
   ["Status", (job) => badge(job.status)],
-  ["Reads → writes", (job) => inert(`${job.reads.join(", ")} → ${job.writes.join(", ")}`), "wide"],
+  ["Reads → writes", (job) => inert(`${job.reads.join(", ")} → ${job.writes.join(", ")}`), "name"],
   ["In", (job) => rate(job.readRate), "number"],
   ["Out", (job) => rate(job.writeRate), "number"],
   ["Lag", (job) => count(job.lag), "number"],
@@ -28,11 +28,14 @@ export function jobsPage(signal) {
     writeRate: rates.record(`out ${job.name}`, job.rows_written).at(-1),
   });
   const none = () => empty("No jobs yet", "Run an INSERT … SELECT in the ", link("query", "", "editor"), " to start one.");
+  let jobs = null;
   const refresh = async () => {
-    const jobs = await get("/jobs");
-    update(list, jobs.length ? table("Jobs", COLUMNS, jobs.map(withRates)) : none());
+    jobs = (await get("/jobs")).map(withRates);
   };
-  poll(signal, 1000, refresh, showFault);
-  const remark = html("small", {}, "Counts are since each job was last started.");
-  return html("div", { class: "stack" }, heading("Jobs", remark), faults, list);
+  poll(signal, 1000, refresh, (fault) => {
+    showFault(fault);
+    const shown = fault ? jobs?.map((job) => ({ ...job, status: "unknown" })) : jobs;
+    if (shown) update(list, shown.length ? table("Jobs", COLUMNS, shown) : none());
+  });
+  return html("div", { class: "stack" }, heading("Jobs"), faults, list);
 }

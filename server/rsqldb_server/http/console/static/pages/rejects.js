@@ -1,14 +1,14 @@
 // The latest rejects, of all jobs or of one.
 
-import { get } from "../api.js";
+import { get, mayWrite, send } from "../api.js";
 import { html, update } from "../dom.js";
-import { cellText, empty, faultBox, heading, link, table } from "../parts/blocks.js";
+import { button, cellText, confirmed, empty, faultBox, heading, link, notice, table } from "../parts/blocks.js";
 import { moment } from "../words.js";
 
 const LIMIT = 200;
 const COLUMNS = [
   ["Time", (reject) => moment(reject.time_ms)],
-  ["Job", (reject) => reject.job && link("jobs", reject.job)],
+  ["Job", (reject) => reject.job && link("jobs", reject.job), "name"],
   ["Reason", (reject) => cellText(reject.reason), "half"],
   ["Source", (reject) => cellText(reject.source)],
   ["Shard", (reject) => cellText(reject.shard), "number"],
@@ -32,6 +32,16 @@ export function rejectsPage(signal, job) {
   const onclick = () => refresh().catch(showFault);
   onclick();
   const remark = html("small", {}, `The newest ${LIMIT}. `, html("code", {}, "SELECT * FROM sys.rejects"), " reaches all.");
-  const actions = html("div", { class: "actions" }, choice, html("button", { onclick }, "Refresh"));
-  return html("div", { class: "stack" }, heading("Rejects", remark, actions), faults, list);
+  const outcome = html("div", { class: "stack", role: "status" });
+  const replay = async () => {
+    if (!(await confirmed(`Replay the rejects of ${job}?`, "The job reads their messages again, as it is defined now.", "Replay"))) return;
+    const query = { var: `job=${job}`, wait: true, file: "console" };
+    const reply = await (await send("POST", "/scripts", { body: "REPLAY REJECTS FOR JOB '${job}'", query })).json();
+    update(outcome, reply.notes.map((text) => notice("good", text)), reply.warnings.map((text) => notice("warn", text)));
+    await refresh();
+  };
+  const replayButton = button("Replay rejects", () => replay().catch(showFault), { hidden: true });
+  mayWrite().then((may) => (replayButton.hidden = !(may && job)));
+  const actions = html("div", { class: "actions" }, choice, replayButton, html("button", { onclick }, "Refresh"));
+  return html("div", { class: "stack" }, heading("Rejects", remark, actions), faults, outcome, list);
 }

@@ -39,12 +39,16 @@ export function topicPage(signal, name) {
 
 function searchCard(route) {
   const [found, status] = [html("div"), html("small", { role: "status" })];
-  const inputs = FIELDS.map(([name, label, placeholder]) => field(label, html("input", { name, placeholder })));
+  const [page, saved] = location.hash.split("?");
+  const given = new URLSearchParams(saved);
+  const inputs = FIELDS.map(([name, label, placeholder]) => field(label, html("input", { name, placeholder, value: given.get(name) })));
   const form = html("form", { class: "fields", role: "search" }, inputs, html("button", { class: "primary" }, "Search"));
   let latest = null;
   const search = async () => {
     const query = (latest = Object.fromEntries(new FormData(form)));
-    const reply = await get(`${route}/search`, { ...query, limit: LIMIT }).catch((fault) => fault);
+    const filled = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+    history.replaceState(null, "", filled.size ? `${page}?${filled}` : page);
+    const reply = unclearTime(query) ?? (await get(`${route}/search`, { ...query, limit: LIMIT }, 60_000).catch((fault) => fault));
     if (query !== latest) return;
     const failed = reply instanceof Error;
     update(status, !failed && (reply.length === LIMIT ? `the newest ${LIMIT}` : `${reply.length} found`));
@@ -56,6 +60,12 @@ function searchCard(route) {
   };
   search();
   return card(["Messages", status], form, found);
+}
+
+/** The server would read a year, or a date with no dashes, as the first moments of 1970. */
+function unclearTime({ since, until }) {
+  const digits = [since, until].find((time) => /^\s*\d{1,11}\s*$/.test(time));
+  return digits && new Error(`${digits} is no whole time. Write it as 2025-01-31, 2025-01-31 14:00, or in epoch milliseconds.`);
 }
 
 function messageList(messages, isFiltered) {

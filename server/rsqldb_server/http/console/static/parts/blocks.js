@@ -1,7 +1,7 @@
 // The small pieces that pages share.
 
 import { html, update } from "../dom.js";
-import { inert } from "../words.js";
+import { inert, JSON_STRING } from "../words.js";
 
 const LONG_TEXT_CHARACTERS = 200;
 const TONES = { running: "good", failed: "bad", paused: "bad", retrying: "warn" };
@@ -31,11 +31,19 @@ export function faultBox() {
   return [box, (fault) => update(box, fault && notice("bad", fault.message))];
 }
 
+/** A button that ignores the second click of a double-click. */
+export const button = (text, action, attributes = {}) =>
+  html("button", { ...attributes, onclick: (event) => event.detail > 1 || action() }, text);
+
+/** Each string of JSON is laid out by itself, or right-to-left ones would swap places. */
+const isolated = (text) =>
+  /^[[{]/.test(text) ? text.split(JSON_STRING).map((part, at) => (at % 3 === 1 ? html("bdi", { dir: "ltr" }, inert(part)) : inert(part))) : inert(text);
+
 /** Users' text in a cell. A long one is folded. */
 export function cellText(text) {
   if (text == null) return html("span", { class: "null" }, "NULL");
-  if (text.length <= LONG_TEXT_CHARACTERS) return inert(text);
-  return html("details", {}, html("summary", {}, `${inert(text.slice(0, LONG_TEXT_CHARACTERS / 2))}…`), inert(text));
+  if (text.length <= LONG_TEXT_CHARACTERS) return isolated(text);
+  return html("details", {}, html("summary", {}, isolated(text.slice(0, LONG_TEXT_CHARACTERS / 2)), "…"), isolated(text));
 }
 
 /** A column is its title, a function from a row to its cell, and the cells' classes. */

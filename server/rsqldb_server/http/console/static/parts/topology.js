@@ -1,4 +1,4 @@
-// A job's nodes as boxes, with rows flowing from the top down.
+// A graph's nodes as boxes, with rows flowing from the top down.
 
 import { html, svg } from "../dom.js";
 import { count, counted, inert, moment, rate, size } from "../words.js";
@@ -36,21 +36,17 @@ function facts(node) {
   return others.filter(([, number]) => number).map(([name, number]) => `${count(number)} ${name}`);
 }
 
-function box(node, { x, y }, flagged) {
+function box(node, flagged) {
   const state = node.state_rows > 0 && `keeps ${counted(node.state_rows, "row")}, ${size(node.state_bytes)}`;
   const watermark = node.watermark_ms != null && `watermark ${moment(node.watermark_ms)}`;
   const flow = [`${count(node.rows_in)} in`, `${count(node.rows_out)} out`, ...facts(node)].join(" · ");
   const whole = [inert(node.label), flow, state && `${state}: ${node.keeps}`, watermark].filter(Boolean).join("\n");
-  return svg(
-    "foreignObject",
-    { x, y, width: WIDTH, height: HEIGHT },
-    html(
-      "div",
-      { class: `node ${node.kind} ${flagged ? "flagged" : ""}`, title: whole },
-      html("strong", {}, html("span", { class: "node-id" }, node.id), inert(node.label)),
-      html("span", {}, flow),
-      (state || watermark) && html("small", {}, state || watermark),
-    ),
+  return html(
+    "div",
+    { class: `node ${node.kind} ${flagged ? "flagged" : ""}`, title: whole },
+    html("strong", {}, html("span", { class: "node-id" }, node.id), inert(node.label)),
+    html("span", {}, flow),
+    (state || watermark) && html("small", {}, state || watermark),
   );
 }
 
@@ -67,14 +63,18 @@ function edge(from, to, slot, perSecond) {
 }
 
 /** `rates` are the nodes' rows out per second, and `flagged` the ids of those that a finding names. */
-export function topology(nodes, rates, flagged) {
+export const topology = (nodes, rates, flagged) =>
+  graph("Topology", nodes, (node) => box(node, flagged.has(node.id)), (from) => rates[from]);
+
+/** Each node has an `id`, and comes after its `inputs`. `rateOf` takes the ids of an edge's ends. */
+export function graph(label, nodes, draw, rateOf) {
   const places = layOut(nodes);
   const width = Math.max(...[...places.values()].map((place) => place.x)) + WIDTH;
   const height = Math.max(...[...places.values()].map((place) => place.y)) + HEIGHT;
   const edges = nodes.map((node) =>
-    node.inputs.map((id, at) => edge(places.get(id), places.get(node.id), (at + 1) / (node.inputs.length + 1), rates[id])),
+    node.inputs.map((id, at) => edge(places.get(id), places.get(node.id), (at + 1) / (node.inputs.length + 1), rateOf(id, node.id))),
   );
-  const boxes = nodes.map((node) => box(node, places.get(node.id), flagged.has(node.id)));
-  const frame = { class: "topology", tabindex: 0, role: "region", "aria-label": "Topology" };
+  const boxes = nodes.map((node) => svg("foreignObject", { x: places.get(node.id).x, y: places.get(node.id).y, width: WIDTH, height: HEIGHT }, draw(node)));
+  const frame = { class: "topology", tabindex: 0, role: "region", "aria-label": label };
   return html("div", frame, svg("svg", { width, height }, edges, boxes));
 }
