@@ -26,14 +26,23 @@ from rsqldb_engine.core.expressions import evaluate
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.formats.protocols import FormatError
 
+_COMMIT_TIMING = (
+    *(f"sink.partition-commit.{name}" for name in ("trigger", "delay", "watermark-time-zone")),
+    "partition.time-extractor.timestamp-pattern",
+)
+"""In Flink these only say when a commit policy runs, so without one they have no effect."""
+
 
 class FilesystemConnector(Connector):
     readable = writable = has_format = True
     metadata = ("shard", "offset")
     required_options = MappingProxyType({"path": "a file, a folder or a glob"})
+    unsupported_options = MappingProxyType(
+        {"sink.partition-commit.policy.kind": "committing partitions, to a metastore or by a file, is not supported"}
+    )
 
     def options(self, table: Table) -> Mapping[str, OptionParser]:
-        return dict.fromkeys(files.OPTIONS, str)
+        return dict.fromkeys((*files.OPTIONS, *_COMMIT_TIMING), str)
 
     def implied_options(self, table: Table, given: Mapping[str, str]) -> Mapping[str, str]:
         return implied_options(table.options) if "path" in given else {}

@@ -19,8 +19,15 @@ DIFFERENCES = {
     "Offsets in text": {"reading_times": [r'^TO_TIMESTAMP_LTZ.*(XXX| Z| z)"\] => "']},
     "Fractions of a second": {
         "reading_times": [r'03\.123456", .* => ("2024-03-10 01:02:03.123456|1710050523)'],
+        "logic": [r"^TO_TIMESTAMP_LTZ\(m, 0\)"],
         "times": [r"^CAST\(CAST\(ts AS TIME(\(3\))?\)", r"INTERVAL '0.5' SECOND", r"^CAST\(ROW\(t0, t6\)"],
     },
+    "Timestamps in JSON": {"logic": [r"^JSON_STRING\(ts\)"]},
+    "Text as a number": {
+        "casts": [r'BIGINT\) of \["1e3"\] => 1000', r'DECIMAL\(6, 2\)\)+ of \["T"\] => null'],
+        "strings": [r'DECIMAL\(5, 1\)\) of \["a"\] => null'],
+    },
+    "AVG of integers": {"relational": [r"^SELECT k, AVG\(v\) FROM"]},
     "Times before 1970": {"times": [r'^(EXTRACT|FLOOR|CAST\(CAST\(ts AS TIMESTAMP\(0\)).* of \["1969']},
     "Calendar arithmetic": {
         "times": [r"^CEIL\(ts TO WEEK\)", r'^TIMESTAMPDIFF\(MONTH.* of \["2024-02-29', r"d \+ INTERVAL '25' HOUR"],
@@ -40,7 +47,7 @@ DIFFERENCES = {
     },
     "Edges of string functions": {
         "strings": [
-            r'^(UNHEX\(s\)|TRY_CAST\(s AS DECIMAL\(5, 1\)\)) of \["a"\]',
+            r'^UNHEX\(s\) of \["a"\]',
             r'^STR_TO_MAP\(s\) of \["a,b,,c"\]',
             r"^LOCATE\('', s, 4\)",
             r"^OVERLAY.* FOR 0\)",

@@ -92,6 +92,30 @@ REGEX_TEXTS = [
     "b\r",
     None,
 ]
+URLS = [
+    "https://u:p@a.example:8080/x/y.php?k=1&kk=2&k=3#top",
+    "http://a.example",
+    "ftp://h/a%20b+c?k=",
+    "/x?k=%zz",
+    "*~",
+]
+NUMBER_TEXTS = [
+    " 12 ",
+    "+5",
+    "1.9",
+    "1e3",
+    ".5",
+    "5.",
+    "300",
+    "1,000",
+    "0x1F",
+    "NaN",
+    "-Infinity",
+    "1.005",
+    "yes",
+    "T",
+    "0",
+]
 REGEXES = listed(r"""
     b$ ; (\w+)$ ; ^(a)b$ ; $ ; \s*$ ; (b|\n)$ ; (?m)(\w)$ ; (?m)^(\w) ; b\Z ; b\z
     (a).b ; (?s)(a.*)$ ; (.+) ; (a*) ; a*? ; \b(\w)
@@ -209,6 +233,40 @@ SUITES = [
                 s < 'b' ; ELT(2, 'a', s) ; POSITION('y' IN s) ; JSON_OBJECT('k' VALUE s) ; JSON_ARRAY(s, 1) ; s IS JSON
             """),
         ],
+    ),
+    suite(
+        "urls",
+        {"u": "STRING"},
+        [(url,) for url in URLS],
+        [
+            *each("PARSE_URL(u, '{}')", "PROTOCOL AUTHORITY USERINFO HOST FILE PATH QUERY REF"),
+            *listed("PARSE_URL(u, 'QUERY', 'k') ; URL_ENCODE(u) ; URL_DECODE(u) ; SHA2(u, 224)"),
+            "STR_TO_MAP(u, '&', '=')",
+        ],
+    ),
+    suite(
+        "casts",
+        {"s": "STRING"},
+        [(text,) for text in NUMBER_TEXTS],
+        each("TRY_CAST(s AS {})", ["TINYINT", "BIGINT", "DOUBLE", "BOOLEAN", "DECIMAL(6, 2)"])
+        + listed("IS_DECIMAL(s) ; CAST(TRY_CAST(s AS DOUBLE) AS STRING) ; JSON_STRING(TRY_CAST(s AS DECIMAL(6, 2)))"),
+    ),
+    suite(
+        "logic",
+        {"i": "INT", "b": "BOOLEAN", "m": "DECIMAL(6, 2)", "ts": "TIMESTAMP(3)", "s": "STRING"},
+        [(1, True, "1.50", "2024-01-31 10:00:00.5", "a "), (7, False, "-20", "2024-03-01 00:00:00", "a"), (None,) * 5],
+        listed("""
+            i BETWEEN SYMMETRIC 5 AND 0 ; i NOT IN (1, 2) ; b IS NOT TRUE ; b OR i > 3 ; b AND i > 3 ; LEAST(i, m)
+            IF(b, i, m) ; IFNULL(m, 0) ; CAST(b AS STRING) ; CAST(b AS INT) ; s = 'a' ; CAST(COALESCE(m, i) AS STRING)
+            CASE WHEN b THEN 'x' ELSE 'long' END ; CAST(i / 3.0 AS STRING)
+            CAST(i * 1e0 AS STRING) ; CAST(-m AS STRING)
+            JSON_STRING(ts) ; JSON_STRING(m) ; JSON_OBJECT('t' VALUE CAST(ts AS DATE), 'b' VALUE b) ; JSON_ARRAY(m, i)
+            CAST(ROW(i, s) AS STRING) ; CONCAT_WS(s, 'x', 'y')
+            ts + i * INTERVAL '1' MONTH ; ts > '2024-02-01 00:00:00'
+            DATE_FORMAT(CAST(ts AS STRING), 'yyyy/MM/dd HH') ; TO_DATE(CAST(ts AS STRING)) ; TO_TIMESTAMP_LTZ(m, 0)
+            (ts, INTERVAL '30' DAY) OVERLAPS (TIMESTAMP '2024-03-01 00:00:00', INTERVAL '1' DAY) ; ENCODE(s, 'UTF-8')
+            CAST(INTERVAL '1 02:03:04' DAY TO SECOND AS STRING) ; CAST(INTERVAL '14' MONTH AS STRING) ; POWER(m, 2)
+        """),
     ),
     suite(
         "regexes",

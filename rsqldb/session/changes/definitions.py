@@ -6,9 +6,10 @@ from rsqldb.catalog import tables
 from rsqldb.catalog.catalog import CatalogEntry, detached
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.redaction import MASK
+from rsqldb.common.types import TypeKind
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
-from rsqldb.session.changes import planning
+from rsqldb.session.changes import matching, planning
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir.relations import Table
@@ -50,6 +51,24 @@ def plan_fill(prepared: PreparedScript, definition: Definition) -> planner.Plan:
     columns = tuple(SqlText(column, place) for column in definition.columns)
     fill = s.InsertInto(SqlText(definition.table.name, place), (), columns, (None,) * len(columns), definition.select)
     return planning.plan_of(prepared, s.Inserts((fill,)), fills_view=True)
+
+
+def with_stored_types(
+    prepared: PreparedScript, creation: s.Creation, select: s.Select, shape: planner.QueryShape, sql: SqlText
+) -> planner.QueryShape:
+    """The shape with the DECIMAL types of the stored table, if that was made of the same SQL by other type rules."""
+    entry = prepared.scope(creation.temporary).get(creation.name.text.casefold())
+    if entry is None or not isinstance(old := entry.relation, Table) or len(old.columns) < len(shape.columns):
+        return shape
+    filled = dict(zip(shape.columns, old.columns[-len(shape.columns) :], strict=True))
+    stored = {name: column.type for name, column in filled.items() if column.type not in (None, shape.columns[name])}
+    kinds = {type_.kind for name, kept in stored.items() for type_ in (kept, shape.columns[name]) if type_}
+    if kinds != {TypeKind.DECIMAL} or not (job := matching.owner_of(prepared, old)):
+        return shape
+    definition = Definition(entry, select, tuple(column.name for column in filled.values()), sql, creation.temporary)
+    if not planner.same_meaning(planner.unpack(job.plan), plan_fill(prepared, definition)):
+        return shape
+    return replace(shape, columns={name: stored.get(name) or type_ for name, type_ in shape.columns.items()})
 
 
 def definition_of(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -> Definition:

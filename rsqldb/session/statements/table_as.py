@@ -26,6 +26,7 @@ def create(prepared: PreparedScript, statement: s.CreateTable, select: s.Select,
     shape = planner.shape_of(select.query, catalog, settings, emit_changes=select.emit_changes, use="job")
     if key in ddl.folded(shape):
         raise SqlError(f"the query that fills {name.text} cannot read it", name.start)
+    shape = definitions.with_stored_types(prepared, creation, select, shape, sql)
     table = tables.created(statement, catalog.table(statement.like.table) if statement.like else None, shape)
     ddl.check_definition(prepared, table, name.start)
     before = prepared.scope(creation.temporary).get(key)

@@ -29,6 +29,7 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
         select.query, prepared.catalog, prepared.plan_settings, emit_changes=select.emit_changes, use="view"
     )
     ddl.check_view(creation, statement.columns, shape)
+    shape = definitions.with_stored_types(prepared, creation, select, shape, sql)
     table, query = tables.materialized(statement, shape), definitions.query_text(select, name.text)
     before = prepared.catalog.lasting.get(key)
     is_same = bool(before and _is_same(before, table, query))

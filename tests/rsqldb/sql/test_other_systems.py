@@ -60,3 +60,10 @@ def test_refusals(sandbox, sql, reason):
         sandbox.execute(f"CREATE TABLE t (k INT); {sql}")
     assert reason in refusal.value.reason
     assert refusal.value.place
+
+
+def test_options_that_only_time_a_partition_commit_are_accepted(sandbox, tmp_path):
+    table = f"CREATE OR REPLACE TABLE f (k INT) WITH ('connector' = 'filesystem', 'path' = '{tmp_path}/f.csv', "
+    sandbox.execute(table + "'sink.partition-commit.trigger' = 'partition-time')")
+    with pytest.raises(SqlError, match=r"committing partitions.* is not supported"):
+        sandbox.execute(table + "'sink.partition-commit.policy.kind' = 'success-file')")

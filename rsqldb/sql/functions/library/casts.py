@@ -20,6 +20,7 @@ from rsqldb.sql.ir.expressions import Expression, Literal
 from rsqldb_engine.formats.text.from_text import from_text
 
 _MICROSECOND_DIGITS = 6
+_WITH_FRACTION = r"^(\s*[+-]?)(?:([0-9]+)\.[0-9]*|\.[0-9]+)\s*$"
 _MAX_PADDED = 65_536
 
 
@@ -90,7 +91,7 @@ def _checked(context: KernelContext, value: pl.Expr, result: pl.Expr, *reason: s
 
 
 def _read(context: KernelContext, text: pl.Expr, to: SqlType, zone: str) -> pl.Expr:
-    readable = text.str.replace(r"^(\s*[+-]?[0-9]+)\.[0-9]*\s*$", "$1") if to.is_integer else text
+    readable = text.str.replace(_WITH_FRACTION, "${1}0${2}") if to.is_integer else text
     return _checked(context, text, from_text(readable, to.dtype, zone), "cannot cast ", quoted(text), f" to {to}")
 
 
