@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from rsqldb.catalog import system
+from rsqldb.catalog import postgres_tables, system
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
 from rsqldb.common.serde import stored
 from rsqldb.common.types import SqlType, TypeKind
@@ -15,6 +15,13 @@ from rsqldb_engine.formats.registry import uses_precision
 Relation = Table | View
 InferColumns = Callable[[Table, SourceLocation], Table]
 """Gives a table that has only options the columns of its input."""
+
+
+@stored("Index")
+@dataclass(frozen=True)
+class Index:
+    name: str
+    columns: tuple[str, ...]
 
 
 @stored("Entry")
@@ -29,10 +36,19 @@ class CatalogEntry:
     """For a table that was altered, what CREATE said, so that the script can be run again."""
     query: SqlText | None = None
     """The query of a materialized view."""
+    indexes: tuple[Index, ...] = ()
+
+    def with_indexes_of(self, old: "CatalogEntry | None") -> "CatalogEntry":
+        """A table that is changed or replaced keeps the indexes whose columns it still has."""
+        if old is None or not old.indexes or old.relation is self.relation or not isinstance(self.relation, Table):
+            return self
+        names = {column.name for column in self.relation.columns}
+        return replace(self, indexes=tuple(index for index in old.indexes if names.issuperset(index.columns)))
 
 
 STORED_CLASSES = (
     CatalogEntry,
+    Index,
     StoredTime,
     Table,
     TableColumn,
@@ -68,7 +84,7 @@ class Catalog:
     def find(self, name: str) -> Relation | None:
         key = name.casefold()
         entry = self.temporary.get(key) or self.lasting.get(key)
-        return entry.relation if entry else system.TABLES.get(key)
+        return entry.relation if entry else system.TABLES.get(key) or postgres_tables.TABLES.get(key)
 
     def file_table(self, path: str, options: Mapping[str, str], place: SourceLocation) -> Table:
         assert self._infer is not None

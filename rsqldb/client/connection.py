@@ -91,6 +91,8 @@ class Connection:
         self, sql: str, variables: Mapping[str, object] | None = None, *, parameters: Sequence[object] = ()
     ) -> Result:
         """The result for the data so far, with all that running jobs make of it."""
+        if isinstance(parameters, list | tuple) and (found := self._open_line().look_up(sql, parameters)):
+            return Result(found)
         script = _script(sql, variables, parameters, "none")
         if not any(isinstance(each.body, GIVES_ROWS) for each in script.statements):
             raise SqlError("query() needs a statement that gives rows; execute() takes any")

@@ -1,6 +1,6 @@
 """The `SqlClient` for a database in this process."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,6 +13,7 @@ from rsqldb.common.listener import SessionListener
 from rsqldb.results.stream import ResultStream
 from rsqldb.session.database import Database
 from rsqldb.session.executor import execute
+from rsqldb.session.reads import lookups
 from rsqldb.session.script import PlannedJob, Script
 from rsqldb.session.session import Session
 from rsqldb.sql.ir.relations import Table
@@ -36,6 +37,9 @@ class EmbeddedClient:
 
     def run(self, script: Script, show: Callable[[ResultStream], None]) -> list[PlannedJob]:
         return execute(self.session, script, show).planned
+
+    def look_up(self, sql: str, parameters: Sequence[object]) -> ResultStream | None:
+        return lookups.answer(self.session, sql, parameters)
 
     def destination(self, target: str) -> producer.Destination:
         catalog = Catalog(self.session.database.catalog.records, self.session.temporary)

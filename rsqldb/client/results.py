@@ -2,7 +2,8 @@
 
 import html
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import polars as pl
@@ -29,12 +30,13 @@ class Row(tuple[Any, ...]):
         return _row, (self.keys(), tuple(self))
 
 
-def _row_class(columns: Iterable[str]) -> type[Row]:
+@lru_cache(256)
+def _row_class(columns: tuple[str, ...]) -> type[Row]:
     return type("Row", (Row,), {"__slots__": (), "_places": {name: at for at, name in enumerate(columns)}})
 
 
 def _row(columns: list[str], values: tuple[Any, ...]) -> Row:
-    return _row_class(columns)(values)
+    return _row_class(tuple(columns))(values)
 
 
 class Change(NamedTuple):
@@ -50,7 +52,9 @@ class Result:
 
     def __init__(self, result_stream: ResultStream) -> None:
         frames = gather_frames(result_stream.result(), "the result", copies=1)
-        self._frame = pl.concat(frames) if frames else frame_of(result_stream.shape.columns, [])
+        self._frame = (
+            (pl.concat(frames) if frames[1:] else frames[0]) if frames else frame_of(result_stream.shape.columns, [])
+        )
         self.warnings = list(result_stream.warnings)
         """What the result lacks: rows that were rejected, and the output of jobs that are not running."""
 
@@ -78,7 +82,7 @@ class Result:
         return self._frame._repr_html_() + "".join(f"<p>Warning: {html.escape(text)}</p>" for text in self.warnings)
 
     def __iter__(self) -> Iterator[Row]:
-        return map(_row_class(self.columns), self._frame.iter_rows())
+        return map(_row_class(tuple(self.columns)), self._frame.iter_rows())
 
     def __len__(self) -> int:
         return self._frame.height
@@ -94,7 +98,7 @@ class Subscription:
         self._feed = result_stream
         self._connection = connection  # It would close if nothing referred to it.
         self._closer = close_when_dropped(self, result_stream.close)
-        self._row = _row_class(result_stream.shape.columns)
+        self._row = _row_class(tuple(result_stream.shape.columns))
         self._slices = (part for frame in result_stream.changes() for part in frame.iter_slices(_FETCHED_ROWS))
         self._fetched: deque[tuple[Any, ...]] = deque()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -30,6 +30,9 @@ class SqlClient(Protocol):
         `show` gets each result, on this thread, and reads it to its end. An endless one may be read later and on any
         thread, and must be closed; on a server it has to be the script's last statement.
         """
+
+    def look_up(self, sql: str, parameters: Sequence[object]) -> ResultStream | None:
+        """The result of a look-up by key, if there is a quicker way to it than `run`."""
 
     def destination(self, target: str) -> Destination:
         """Where rows for this table or topic go."""

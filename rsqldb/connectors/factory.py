@@ -1,7 +1,9 @@
 """Builds a plan's sources and sinks, each by its table's connector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import polars as pl
 
 from rsqldb.common.errors import SourceLocation, SqlError
 from rsqldb.common.settings import Settings
@@ -15,6 +17,7 @@ from rsqldb.sql.ir.expressions import PythonFunction
 from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.udf.catalog import FunctionCatalog
 from rsqldb_engine.connectors.protocols import Sink, Source
+from rsqldb_engine.connectors.rows import RowsSource
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.formats.protocols import FormatError
 from rsqldb_engine.formats.registry import is_changelog
@@ -23,6 +26,9 @@ from rsqldb_engine.topology import DEFAULT_IDLE_TIMEOUT_US, EventTime
 from rsqldb_storage.protocol import JobStore
 
 _DUPLICATES = "table.exec.source.cdc-events-duplicate"
+
+Snapshots = Mapping[frozenset[str], pl.DataFrame]
+"""Rows that stand in for a scan's source, by the names of the scan's columns."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class TableConnectorFactory:
     brokers: Brokers | None = None
     allowed_urls: Sequence[str] = ()
     services: ConnectorServices = field(default_factory=ConnectorServices)
+    snapshots: Snapshots = field(default_factory=dict)
 
     @property
     def context(self) -> ConnectorContext:
@@ -53,6 +60,8 @@ class TableConnectorFactory:
         )
 
     def source(self, read: ScanSpec) -> Source:
+        if (rows := self.snapshots.get(frozenset(read.columns))) is not None:
+            return RowsSource(rows, read.table.name)
         if self.settings[_DUPLICATES] and is_changelog(read.table.options) and not read.table.primary_key:
             raise SqlError(f"with '{_DUPLICATES}', {read.table.name} needs a PRIMARY KEY to tell repeated events by")
         return connector_of(read.table).source(read, self.context)

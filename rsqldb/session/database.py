@@ -10,6 +10,8 @@ from typing import Self
 
 from rsqldb.catalog import system
 from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry
+from rsqldb.catalog.postgres.rows import PostgresCatalog
+from rsqldb.catalog.postgres_tables import TABLES as POSTGRES_TABLES
 from rsqldb.catalog.primary_keys import CATALOG_TOPIC
 from rsqldb.common.config import load_config, memory_limit_bytes
 from rsqldb.common.metadata_table import MetadataTable
@@ -21,13 +23,15 @@ from rsqldb.connectors.file_access import FileAccess
 from rsqldb.connectors.spi import ConnectorContext, Inferred, connector_of
 from rsqldb.jobs.checkpoint_storage import CheckpointStorageResolver
 from rsqldb.jobs.controller import JobController
+from rsqldb.results.plan_cache import PlanCache
+from rsqldb.results.row_cache import RowCaches
 from rsqldb.session.cleanup import Cleanup
 from rsqldb.session.locks import LockTable
 from rsqldb.session.query import RunningQueries
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.relations import Table
-from rsqldb.sql.udf.catalog import FunctionCatalog
+from rsqldb.sql.udf.catalog import FunctionCatalog, SessionFunctions
 from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.crash_counter import CrashCounter
 from rsqldb_engine.core.memory import BUDGET
@@ -84,6 +88,11 @@ class Database:
             self._opened = opened.pop_all()
         self.queries = RunningQueries()
         self.cleanup = Cleanup(self.store, self.catalog, self.jobs, self.queries)
+        self.plans = PlanCache()
+        self.row_caches = RowCaches()
+        self.lookups: dict[object, tuple[object, object]] = {}
+        """The plans of look-ups by key, each with the state of the catalog that it is for."""
+        self._postgres_catalog: PostgresCatalog | None = None
         self.locks = LockTable()
         """A script holds these from before its first change until after its last."""
         self.latches = LockTable()
@@ -140,7 +149,21 @@ class Database:
             return [] if is_down and self.store.config.broker else self.store.groups.describe()
         return []
 
+    @property
+    def has_postgres_catalog(self) -> bool:
+        """Whether `postgres_catalog` needs no work."""
+        return self._postgres_catalog is not None and self._postgres_catalog.entries is self.catalog.records
+
+    def postgres_catalog(self) -> PostgresCatalog:
+        if not self.has_postgres_catalog:
+            settings = planner.PlanSettings(functions=SessionFunctions(self.functions, {}))
+            self._postgres_catalog = PostgresCatalog(self.catalog.records, settings)
+        assert self._postgres_catalog is not None
+        return self._postgres_catalog
+
     def system_rows(self, table: Table) -> list[tuple[object, ...]]:
+        if table.name in POSTGRES_TABLES:
+            return self.postgres_catalog().rows(table)
         if table.name == system.TOPICS.name:
             return system.topic_rows(self.store, internal=True)
         if table.name == system.QUERIES.name:

@@ -23,6 +23,7 @@ from rsqldb.session.statements import (
     ddl,
     dml,
     functions,
+    indexes,
     jobs,
     namespaces,
     rejects,
@@ -154,6 +155,10 @@ def _prepare(prepared: PreparedScript, statement: s.Statement) -> None:
             ddl.create_view(prepared, body)
         case s.CreateMaterializedView():
             views.create(prepared, body, statement.text)
+        case s.CreateIndex():
+            indexes.create(prepared, body)
+        case s.DropIndex():
+            indexes.drop(prepared, body)
         case s.RefreshView():
             views.refresh(prepared, body)
         case s.RenameView():

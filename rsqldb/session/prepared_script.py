@@ -183,6 +183,7 @@ class PreparedScript:
 
     def define(self, entries: Mapping[str, CatalogEntry | None], temporary: bool = False) -> None:
         """Change the catalog. None deletes."""
+        entries = {key: new and new.with_indexes_of(self.scope(temporary).get(key)) for key, new in entries.items()}
         for key in entries:
             self.lock("table", key, temporary=temporary)
             old = self.scope(temporary).get(key)

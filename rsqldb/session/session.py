@@ -1,12 +1,14 @@
 """A session: one user's settings, temporary tables and queries."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.common.listener import SessionListener
 from rsqldb.common.settings import Settings, no_effect, setting_key
+from rsqldb.connectors.factory import Snapshots
 from rsqldb.connectors.file_access import FileAccess
 from rsqldb.jobs import lineage
 from rsqldb.jobs.options import job_options, wording_for
@@ -137,11 +139,13 @@ class Session:
         warnings: Sequence[str],
         on_started: Callable[[], None],
         sql: str,
+        snapshots: Snapshots | None = None,
     ) -> None:
         """With `replan`, it follows its input. `warnings` are those that are known before it runs."""
 
         def make_job(plan: planner.Plan, sink: Sink, mode: Mode) -> JobRunner:
             connectors = self.database.connector_factory(settings, self.files, [self._rejects], sink)
+            connectors = replace(connectors, snapshots=snapshots or {})
             options = job_options(settings, mode)
             return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
 

@@ -1,7 +1,7 @@
 """The `SqlClient` for a database in another process."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -54,6 +54,9 @@ class HttpClient:
             reply.hang_up()
             raise
         return jobs
+
+    def look_up(self, sql: str, parameters: Sequence[object]) -> None:
+        """Only the server can tell."""
 
     def destination(self, target: str) -> Destination:
         topic, table, zone, key_table = self._in_session(

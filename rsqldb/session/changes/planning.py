@@ -152,7 +152,9 @@ def _planned(prepared: PreparedScript, work: s.Select | s.Inserts, fills_view: b
     catalog, settings = prepared.catalog, prepared.plan_settings
     if isinstance(work, s.Select):
         use: planner.Use = "job" if prepared.script.follows(work) else "answer"
-        return planner.plan_select(work.query, catalog, settings, emit_changes=work.emit_changes, use=use)
+        make = partial(planner.plan_select, work.query, catalog, settings, emit_changes=work.emit_changes, use=use)
+        options = use, work.emit_changes, settings, settings.runtime_mode
+        return prepared.database.plans.get(work.query.text, options, catalog, make)
     inserts = [
         planner.Insert(_target(prepared, each, fills_view), each.columns, each.select.query, each.select.emit_changes)
         for each in work.inserts

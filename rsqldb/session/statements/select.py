@@ -4,31 +4,27 @@ A query takes no locks, so that no script waits for a slow reader. Instead it ch
 tables are still the ones that it was planned for, and is planned again if they are not.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from rsqldb.catalog import system
 from rsqldb.catalog.catalog import CatalogEntry
-from rsqldb.catalog.describing import quoted_text
 from rsqldb.catalog.tables import check_column_names
 from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings
-from rsqldb.jobs import lineage
-from rsqldb.jobs.record import JobRecord
-from rsqldb.results.stream import NOT_IN_ORDER
+from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
 from rsqldb.session.changes import planning, view_jobs
 from rsqldb.session.database import Database
 from rsqldb.session.locks import LockSet, Resource
 from rsqldb.session.prepared_script import PreparedScript
-from rsqldb.session.progress import rejected_rows
 from rsqldb.session.query import QueryCancelledError
+from rsqldb.session.reads import cached_scans, direct
+from rsqldb.session.reads.cached_scans import Caches
+from rsqldb.session.reads.gaps import gaps
 from rsqldb.sql import planner
-from rsqldb.sql.ir.connector_descriptor import descriptor_of
-from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.parser import statements as s
-from rsqldb_engine.jobs.handle import counted
-from rsqldb_storage.errors import Error
 
 _LISTING_TIMEOUT_S = 1.0
 """Tables such as sys.jobs tell of all jobs. They wait a moment for them, and show a slow one as it stands."""
@@ -85,13 +81,22 @@ def _run(
         if give_up():
             raise QueryCancelledError
         planning.tell_of_missing_topics(session, plan.tables)
+        caches = {} if follow or prepared.script.changelog else cached_scans.load(database, plan, settings)
+        answer = _answer_from_cache(plan, caches, entries)
+        rows = {} if answer else cached_scans.snapshots(caches)
         database.latches.acquire(prepared.lock_owner, latches)
         try:
             if _is_current(database, entries):
-                warnings = list(_gaps(database, plan.tables))
-                session.run_query(
-                    plan, settings, label, prepared.deliver, replan, warnings, release_latches, statement.query.text
-                )
+                warnings, sql = list(gaps(database, plan.tables)), statement.query.text
+                if answer is None:
+                    session.run_query(
+                        plan, settings, label, prepared.deliver, replan, warnings, release_latches, sql, rows
+                    )
+                    return
+                release_latches()
+                for text in warnings:
+                    session.listener.on_warning(text)
+                prepared.deliver(replace(answer, warnings=warnings))
                 return
         finally:
             release_latches()
@@ -125,26 +130,7 @@ def _is_current(database: Database, entries: Mapping[str, CatalogEntry]) -> bool
     return all(database.catalog.records.get(key) is entry for key, entry in entries.items())
 
 
-def _gaps(database: Database, tables: Sequence[Table]) -> Iterator[str]:
-    """What the tables lack, on account of the jobs that fill them."""
-    records = database.jobs.records
-    stored = [table for table in tables if descriptor_of(table).writable]
-    for view in {table.name: table for table in tables if table.view_key is not None}.values():
-        if not view_jobs.job_of(records, view):
-            yield f"the view {view.name} may be out of date, as its job is gone; CREATE it again"
-    for job in lineage.upstream((job for job in records.values() if not job.is_insert_values), stored):
-        yield from _gaps_of(database, job)
-
-
-def _gaps_of(database: Database, job: JobRecord) -> Iterator[str]:
-    status, name = database.jobs.status(job), quoted_text(job.name)
-    if job.view and status in ("stopped", "failed", "paused", "retrying"):
-        yield f"the view {job.writes[0]} may be out of date, as its job is {status}; see EXPLAIN JOB {name}"
-    elif status in ("failed", "paused", "retrying") or (job.owns_sink and (status == "stopped" or job.pending)):
-        yield f"{', '.join(job.writes)} may be out of date, as {job.label} is {status}; see EXPLAIN JOB {name}"
-    with suppress(Error):  # The job's broker is down, or its plan cannot be built.
-        if rejected := rejected_rows(database, job):
-            yield (
-                f"{', '.join(job.writes)} lacks {counted(rejected, 'row')} that {job.label} rejected; "
-                f"see SELECT * FROM sys.rejects WHERE job = {name}"
-            )
+def _answer_from_cache(plan: planner.Plan, caches: Caches, entries: Mapping[str, CatalogEntry]) -> ResultStream | None:
+    indexed = {index.columns[0] for entry in entries.values() for index in entry.indexes}
+    frame = direct.answer(plan, caches, indexed)
+    return None if frame is None else ResultStream(replace(plan.writes[0], updating=False, order=()), [frame])

@@ -89,6 +89,8 @@ def uses_of(statement: s.Statement) -> Uses:
             uses.alters.add(_relation(body.name))
             if isinstance(body.change, s.RenameTable):
                 uses.defines.add(_relation(body.change.name))
+        case s.CreateIndex():
+            uses.needs.add(_relation(body.table))
         case s.Describe():
             uses.needs.add(_relation(body.name))
         case _ if isinstance(body, s.JobCommand):  # A job is named after its sink, unless it was given a name.

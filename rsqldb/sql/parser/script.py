@@ -157,6 +157,12 @@ class _Builder(Transformer[Token, Any]):
         cascade = bool(behaviour) and behaviour[0].text == "CASCADE"
         return s.DropRelation(name, kind[0].text.lower(), bool(temporary), bool(if_present), cascade)
 
+    def create_index(self, if_absent: bool | None, name: SqlText | None, table: SqlText, *columns: SqlText) -> s.Body:
+        return s.CreateIndex(name, table, columns, bool(if_absent))
+
+    def drop_index(self, if_present: bool | None, name: SqlText) -> s.Body:
+        return s.DropIndex(name, bool(if_present))
+
     def refresh_view(self, name: SqlText) -> s.Body:
         return s.RefreshView(name)
 

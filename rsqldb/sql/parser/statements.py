@@ -115,6 +115,20 @@ class DropRelation:
 
 
 @dataclass(frozen=True)
+class CreateIndex:
+    name: SqlText | None
+    table: SqlText
+    columns: tuple[SqlText, ...]
+    if_absent: bool
+
+
+@dataclass(frozen=True)
+class DropIndex:
+    name: SqlText
+    if_present: bool
+
+
+@dataclass(frozen=True)
 class RefreshView:
     name: SqlText
 
@@ -307,6 +321,8 @@ Definition = (
     | AlterTable
     | CreateFunction
     | DropFunction
+    | CreateIndex
+    | DropIndex
     | RefreshView
     | RenameView
 )

@@ -1,1 +1,1 @@
-"""The Kafka, MQTT and RocketMQ wire protocols, over the database's own topics. Each has a `server.serve(listener)`."""
+"""The wire protocols of Kafka, MQTT, RocketMQ and PostgreSQL. Each has a `server.serve(listener)`."""

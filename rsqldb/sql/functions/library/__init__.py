@@ -12,6 +12,7 @@ from rsqldb.sql.functions.library import (
     mathematics,
     patterns,
     planning,
+    postgres,
     sketches,
     strings,
     time_text,
@@ -32,6 +33,7 @@ CHAPTERS = (
     json,
     arrays,
     maps,
+    postgres,
     planning,
     sketches,
 )

@@ -52,9 +52,14 @@ class Listener:
         return LongPoll(self.store, topics)
 
     @asynccontextmanager
-    async def accepting(self, connect: Callable[[], FramedConnection]) -> AsyncIterator[None]:
-        """Accepts connections while the context lasts, and closes them all at its end."""
-        tls = self._tls()
+    async def accepting(
+        self, connect: Callable[[], FramedConnection], *, negotiates_tls: bool = False
+    ) -> AsyncIterator[None]:
+        """Accepts connections while the context lasts, and closes them all at its end.
+
+        With `negotiates_tls`, a connection starts in plain text, and turns TLS on itself.
+        """
+        tls = None if negotiates_tls else self.tls_context()
         server = await self.loop.create_server(
             connect, sock=self._listener, backlog=1024, ssl=tls, ssl_handshake_timeout=LOGIN_TIMEOUT_S if tls else None
         )
@@ -69,7 +74,7 @@ class Listener:
                     connection.abort()
                 await asyncio.sleep(0)
 
-    def _tls(self) -> ssl.SSLContext | None:
+    def tls_context(self) -> ssl.SSLContext | None:
         if not self.settings.tls_cert or self.name in self.settings.plaintext:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,0 +1,1 @@
+"""Reads that start no job, as they are answered from row caches."""

@@ -1,0 +1,1 @@
+"""The encoding of messages, values and rows."""

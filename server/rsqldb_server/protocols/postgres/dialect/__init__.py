@@ -1,0 +1,1 @@
+"""Translates the SQL that PostgreSQL's clients send into ours."""
