@@ -153,7 +153,7 @@ class PostgresCatalog:
         key = table.primary_key or table.view_key or ()
         has_index = bool(key or entry.indexes)
         oid = self._add_class(name, kind, columns, relhasindex=has_index)
-        required = [column.name for column in table.columns if column.not_null]
+        required = [column.name for column in table.columns if column.not_null or (kind == "r" and column.name in key)]
         self._add_attributes(oid, columns, required)
         of_table = {"table_catalog": DATABASE, "table_schema": SCHEMA, "table_name": name}
         self._add_standard_columns(of_table, columns, required)
