@@ -7,9 +7,8 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
-
-from scramp import ScramException, ScramMechanism
+from functools import partial
+from typing import cast
 
 from rsqldb_server.auth import Rights
 from rsqldb_server.protocols.common.connection import LOGIN_TIMEOUT_S, FramedConnection, MalformedError
@@ -18,11 +17,11 @@ from rsqldb_server.protocols.postgres.backend import Backend
 from rsqldb_server.protocols.postgres.codec import messages
 from rsqldb_server.protocols.postgres.codec.messages import INT32, Reader, decoded
 from rsqldb_server.protocols.postgres.errors import PostgresError, as_postgres_error, unsupported
+from rsqldb_server.protocols.postgres.scram import MECHANISM, ScramExchange
 from rsqldb_server.protocols.postgres.session.client import PostgresClient
 
 _CANCEL_REQUEST, _SSL_REQUEST, _GSS_REQUEST = 80877102, 80877103, 80877104
 _LOGIN_FRAME_BYTES = 10_000
-_SCRAM = "SCRAM-SHA-256"
 _OK, _SASL, _SASL_CONTINUE, _SASL_FINAL = 0, 10, 11, 12
 _FLUSH_BYTES = 64 << 10
 
@@ -153,28 +152,21 @@ class PostgresConnection(FramedConnection):
         if rights := self.port.users.anonymous:
             self._log_in(rights, given)
             return
-        self.send(messages.authentication(_SASL, messages.strings(_SCRAM, "")))
+        self.send(messages.authentication(_SASL, messages.strings(MECHANISM, "")))
         user = self.port.users.named(name := given.get("user", ""))
-        mechanism = ScramMechanism(_SCRAM)
         password = user.token if user else secrets.token_hex()  # An unknown user fails only where a known one would.
-        scram: Any = mechanism.make_server(lambda _: mechanism.make_auth_info(password))
-
-        def exchange(take: Callable[[str], None], text: bytes, answer: Callable[[], str], code: int) -> None:
-            try:
-                take(text.decode())
-                self.send(messages.authentication(code, answer().encode()))
-            except (ScramException, ValueError, LookupError):
-                raise PostgresError("28P01", f'password authentication failed for user "{name}"') from None
 
         def first(reader: Reader) -> None:
-            if reader.string() != _SCRAM.encode():
-                raise unsupported(f"a login other than {_SCRAM}")
-            exchange(scram.set_client_first, reader.value() or b"", scram.get_server_first, _SASL_CONTINUE)
-            self._on_password = final
+            if reader.string() != MECHANISM.encode():
+                raise unsupported(f"a login other than {MECHANISM}")
+            exchange = ScramExchange(password, reader.value() or b"")
+            self.send(messages.authentication(_SASL_CONTINUE, exchange.challenge))
+            self._on_password = partial(final, exchange)
 
-        def final(reader: Reader) -> None:
-            exchange(scram.set_client_final, reader.data[reader.at :], scram.get_server_final, _SASL_FINAL)
-            assert user is not None
+        def final(exchange: ScramExchange, reader: Reader) -> None:
+            if not (answer := exchange.verify(reader.data[reader.at :])) or user is None:
+                raise PostgresError("28P01", f'password authentication failed for user "{name}"')
+            self.send(messages.authentication(_SASL_FINAL, answer))
             self._log_in(user, given)
 
         self._on_password = first
