@@ -134,9 +134,7 @@ def main() -> None:
         baseline = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     for name, time_ms in small.items():
         speedup = f"; {baseline[name] / time_ms:.0f} times as fast as the baseline" if baseline else ""
-        print(
-            f"{name}: {time_ms:.3f} ms in {few:,} rows, {large[name] / time_ms:.2f} of that in ten times the rows{speedup}"
-        )
+        print(f"{name}: {time_ms:.3f} ms in {few:,} rows, times {large[name] / time_ms:.2f} in tenfold{speedup}")
     reference, (at_rest, updated) = (
         postgres_rate(options.rows, options.seconds),
         served_rates(options.rows, options.seconds),

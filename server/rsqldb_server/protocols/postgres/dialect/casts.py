@@ -42,6 +42,9 @@ def read_type(tokens: Tokens, start: int) -> TypeName:
         return TypeName(end, written)
     size = [tokens[end]] if at(tokens, end).key == "(" else []
     end += len(size)
+    if size and name == "float":
+        bits = at(size[0].items, 0).text
+        pg, size = BY_NAME["float4"] if len(bits) < 3 and bits.isdecimal() and int(bits) <= 24 else pg, []
     if size and keys(tokens, end + 1, 2) == "time zone":
         pg, end = BY_NAME["timestamptz"] if (name, tokens[end].key) == ("timestamp", "with") else pg, end + 3
     if keys(tokens, end, 2) == "with local":

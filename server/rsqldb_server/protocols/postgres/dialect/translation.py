@@ -80,7 +80,7 @@ def _with_column_types(tokens: Tokens) -> list[Token]:
     index = 0
     while index < len(items):
         starts_column = at(items, index - 2).key == "," or index == 1
-        if starts_column and items[index - 1].key not in ("constraint", "like") and items[index].key != "float":
+        if starts_column and items[index - 1].key not in ("constraint", "like"):
             index, written, _ = casts.read_type(items, index)
             done += written
         else:
