@@ -86,6 +86,9 @@ class AsyncSubscription:
             raise Error("the subscription has not started; await it first")
         return self._starting.result().warnings
 
+    async def ack(self) -> None:
+        await asyncio.to_thread((await self._subscription()).ack)
+
     async def close(self) -> None:
         if self._starting:
             await asyncio.to_thread((await self._subscription()).close)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakSet
 
 from rsqldb.client.finalizer import close_when_dropped
 from rsqldb.client.http.address import Address, locate
@@ -76,6 +77,7 @@ class Connection:
 
     def __init__(self, client: SqlClient) -> None:
         self._line = client
+        self._named: WeakSet[Subscription] = WeakSet()
         self._closer = close_when_dropped(self, client.close)
 
     def execute(
@@ -101,12 +103,25 @@ class Connection:
         return result
 
     def subscribe(
-        self, sql: str, variables: Mapping[str, object] | None = None, *, parameters: Sequence[object] = ()
+        self,
+        sql: str,
+        variables: Mapping[str, object] | None = None,
+        *,
+        parameters: Sequence[object] = (),
+        name: str | None = None,
     ) -> Subscription:
-        """The changes to the result of a SELECT, until the subscription or the connection is closed."""
+        """The changes to the result of a SELECT, until the subscription or the connection is closed.
+
+        One with a `name` lasts: the next of that name goes on after the last change that was acknowledged.
+        """
         script = _script(sql, variables, parameters, "all")
         if [type(statement.body) for statement in script.statements] != [s.Select]:
             raise SqlError("subscribe() needs one SELECT")
+        if name is not None:
+            from rsqldb.client.named_subscription import NamedSubscription
+
+            self._named.add(named := NamedSubscription(self._open_line(), name, script, self))
+            return named
         made: list[Subscription] = []
         self._open_line().run(script, lambda result_stream: made.append(Subscription(result_stream, self)))
         return made.pop()
@@ -150,6 +165,8 @@ class Connection:
     def close(self) -> None:
         """Stop the jobs cleanly, and release the data folder. A server's jobs go on."""
         if self._closer.detach():
+            for subscription in list(self._named):
+                subscription.close()
             self._line.close()
 
     def __enter__(self) -> Self:

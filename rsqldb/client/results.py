@@ -10,6 +10,7 @@ import polars as pl
 
 from rsqldb.client.finalizer import close_when_dropped
 from rsqldb.results.stream import ResultStream, frame_of, gather_frames
+from rsqldb_storage.errors import Error
 
 _FETCHED_ROWS = 1_000
 
@@ -115,6 +116,10 @@ class Subscription:
             raise StopIteration
         values = self._fetched.popleft()
         return Change(values[0], self._row(values[1:]))
+
+    def ack(self) -> None:
+        """Acknowledge every change that it has given so far."""
+        raise Error("only a subscription with a name takes acknowledgements")
 
     @property
     def has_fetched(self) -> bool:

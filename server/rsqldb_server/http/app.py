@@ -15,7 +15,19 @@ from starlette.types import ASGIApp
 from rsqldb_server.clients.middleware import AuthMiddleware
 from rsqldb_server.errors import HttpError, error_reply
 from rsqldb_server.http import models
-from rsqldb_server.http.routes import backup, console, health, java, jobs, messages, replication, sql, store, topics
+from rsqldb_server.http.routes import (
+    backup,
+    console,
+    health,
+    java,
+    jobs,
+    messages,
+    replication,
+    sql,
+    store,
+    subscriptions,
+    topics,
+)
 from rsqldb_server.replication.forwarding import Forward, Forwarder
 from rsqldb_server.replication.routing import steer
 from rsqldb_server.service import Service
@@ -40,7 +52,7 @@ def create_app(service: Service, *, owner: bool = False) -> ASGIApp:
     )
     app.state.service = service
     steered = [Depends(steer)]
-    for routes in (messages, sql, jobs, topics, store, backup, console):
+    for routes in (messages, sql, subscriptions, jobs, topics, store, backup, console):
         app.include_router(routes.router, prefix="/api/v1", responses=_REFUSALS, dependencies=steered)
     app.include_router(replication.router, prefix="/api/v1", responses=_REFUSALS)
     app.include_router(java.router, prefix="/rsqldb", responses={"4XX": {"model": java.Reply}}, dependencies=steered)
