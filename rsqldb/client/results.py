@@ -100,7 +100,9 @@ class Subscription:
         self._connection = connection  # It would close if nothing referred to it.
         self._closer = close_when_dropped(self, result_stream.close)
         self._row = _row_class(tuple(result_stream.shape.columns))
-        self._slices = (part for frame in result_stream.changes() for part in frame.iter_slices(_FETCHED_ROWS))
+        self._slices: Iterator[pl.DataFrame] = (
+            part for frame in result_stream.changes() for part in frame.iter_slices(_FETCHED_ROWS)
+        )
         self._fetched: deque[tuple[Any, ...]] = deque()
 
     @property
