@@ -4,22 +4,29 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import rsqldb
+from rsqldb.common.config import load_config
+from rsqldb_server.config import read_settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+    return [pytest.param(page, id=name_of(page)) for page in PAGES if blocks(page, language)]
 
 
 @pytest.fixture
@@ -43,7 +50,16 @@ def test_python_examples(page, scratch):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with("toml"))
+def test_config_examples(page, tmp_path):
+    """Each passes the checks that a server makes of its config file as it starts."""
+    for block in blocks(page, "toml"):
+        if "project" not in tomllib.loads(block):  # That is a part of a package's pyproject.toml.
+            (tmp_path / "rsqldb.toml").write_text(block, "utf-8")
+            read_settings(load_config(None, tmp_path), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

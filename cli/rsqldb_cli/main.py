@@ -87,8 +87,10 @@ def _common(
 def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT.sql", help="The script, or - for standard input.")],
     data: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep tables, topics, jobs and state here.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Keep the jobs running until a signal.")] = False,
-    drain: Annotated[bool, typer.Option("--drain", help="Close the windows over kept topics for good.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep the jobs running until Ctrl-C or SIGTERM.")] = False,
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Close all open windows. Later rows for them are late.")
+    ] = False,
     format: Format = OutputFormat.TABLE,
     changelog: Annotated[bool, typer.Option("--changelog", help="Print each change, not the final result.")] = False,
     settings: Settings = None,
@@ -99,7 +101,7 @@ def run(
 ) -> None:
     """Check a SQL script, then run its statements in order."""
     if follow and drain:
-        raise typer.BadParameter("it cannot go with --drain", param_hint="--follow")
+        raise typer.BadParameter("it cannot be used with --drain", param_hint="--follow")
     given, filled = pairs(settings, "--set"), pairs(variables, "--var")
     from rsqldb_cli import stores
     from rsqldb_cli.commands.run import run
@@ -119,7 +121,7 @@ def produce(
     key: Annotated[Text, typer.Option(help="Give every message this key.")] = None,
     key_field: Annotated[Text, typer.Option(metavar="NAME", help="Take each key from this JSON field.")] = None,
     key_separator: Annotated[
-        Text, typer.Option(metavar="TEXT", help="Lines are a key, this and a value. No value means a delete.")
+        Text, typer.Option(metavar="TEXT", help="Split lines into key and value here. No value is a delete.")
     ] = None,
     tag: Annotated[Text, typer.Option(help="Give every message this tag.")] = None,
     shard: Annotated[int | None, typer.Option(min=0, help="Write to this shard, whatever the key.")] = None,
@@ -136,14 +138,14 @@ def produce(
 ) -> None:
     """Append each line of a file to a topic.
 
-    The topic is created if need be.
+    The topic is created if it does not exist.
     """
     if sum(option is not None for option in (key, key_field, key_separator)) > 1 or key_separator == "":
         raise typer.BadParameter("give at most one of --key, --key-field and a --key-separator that is not empty")
     if offsets and deliver_at is not None:
         raise typer.BadParameter("a delayed message has no offset yet", param_hint="--offsets")
     if transaction and (offsets or deliver_at is not None):
-        raise typer.BadParameter("it cannot go with --offsets or --deliver-at", param_hint="--transaction")
+        raise typer.BadParameter("it cannot be used with --offsets or --deliver-at", param_hint="--transaction")
     from rsqldb_cli import stores
     from rsqldb_cli.commands.produce import MessageAttributes, prepare, produce
 
@@ -161,14 +163,14 @@ def consume(
     topic: Topic,
     data: MaybeData = None,
     url: Url = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Wait for more messages until a signal.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Wait for more messages until Ctrl-C.")] = False,
     offset: Annotated[int | None, typer.Option(min=0, help="Start at this offset of each shard.")] = None,
     since: Annotated[Text, typer.Option(metavar="TIME", help="Start at this message time.")] = None,
     group: Annotated[Text, typer.Option(help="Start at this group's offsets, and commit them.")] = None,
-    shard: Annotated[int | None, typer.Option(min=0, help="Read this shard alone.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="Read only this shard.")] = None,
     key: Annotated[Text, typer.Option(help="Only messages with this key.")] = None,
-    tag: Annotated[Text, typer.Option(help="Only messages with such a tag, as in 'a || b'.")] = None,
-    limit: Annotated[int | None, typer.Option(min=0, help="Stop after so many messages.")] = None,
+    tag: Annotated[Text, typer.Option(help="Only messages with one of these tags: 'a || b'.")] = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Stop after this many messages.")] = None,
     show_offsets: Annotated[bool, typer.Option("--offsets", help="Begin lines with shard and offset.")] = False,
     show_keys: Annotated[bool, typer.Option("--keys", help="Print the key and a tab before the value.")] = False,
     show_tags: Annotated[bool, typer.Option("--tags", help="Print the tag and a tab before the value.")] = False,
@@ -177,7 +179,7 @@ def consume(
 ) -> None:
     """Print the value of each message of a topic on a line."""
     if offset is not None and since is not None:
-        raise typer.BadParameter("it cannot go with --since", param_hint="--offset")
+        raise typer.BadParameter("it cannot be used with --since", param_hint="--offset")
     from rsqldb_cli import stores
     from rsqldb_cli.commands.consume import MessageFilter, Shown, consume
 
@@ -189,7 +191,7 @@ def consume(
 @app.command()
 def test(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Test files, or folders with *.rsqltest.")],
-    record: Annotated[bool, typer.Option("--record", help="Write what the jobs give as what is expected.")] = False,
+    record: Annotated[bool, typer.Option("--record", help="Save the actual output as the expected output.")] = False,
 ) -> None:
     """Run tests of job scripts, in memory."""
     from rsqldb_cli.commands.test import run_tests

@@ -23,8 +23,8 @@ class OutputFormat(StrEnum):
 Topic = Annotated[str, typer.Argument(metavar="TOPIC")]
 Data = Annotated[Path, typer.Option("--data", metavar="DIR", help="The data folder.")]
 MaybeData = Annotated[Path | None, typer.Option("--data", metavar="DIR", help="The data folder.")]
-Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A server. RSQLDB_TOKEN holds its token.")]
-Variables = Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill in ${NAME}.")]
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="A server's URL. Set RSQLDB_TOKEN to log in.")]
+Variables = Annotated[list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Give ${NAME} this value.")]
 Config = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="The config file. By default, DIR/rsqldb.toml.")
 ]
@@ -59,10 +59,10 @@ Broker = Annotated[
 ]
 MemoryLimit = Annotated[
     str | None,
-    typer.Option("--memory-limit", metavar="SIZE", help="Such as 2GiB. By default, half of the machine's memory."),
+    typer.Option("--memory-limit", metavar="SIZE", help="The memory limit, such as 2GiB. Default: half the RAM."),
 ]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print rows.")]
-Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As SET does.")]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Apply a setting, as SET does.")]
 
 
 def pairs(given: list[str] | None, option: str) -> dict[str, str]:

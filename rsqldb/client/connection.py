@@ -54,9 +54,9 @@ def connect(
         location = ",".join(location)
     if isinstance(location, str) and "://" in location:
         if config is not None:
-            raise Error("a server has its own config file, so `config` cannot go with a URL")
+            raise Error("a server has its own config file, so `config` cannot be used with a URL")
         if memory_limit is not None:
-            raise Error("a server has its own memory limit, so `memory_limit` cannot go with a URL")
+            raise Error("a server has its own memory limit, so `memory_limit` cannot be used with a URL")
         address: Address | None = Address.of(location, token)
     else:
         address = locate(None if location is None else Path(location), None)

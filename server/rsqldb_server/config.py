@@ -106,4 +106,6 @@ def _checked(model: type[Model], section: object, where: str) -> Model:
         key = str(error["loc"][0]) if error["loc"] else "as a whole"
         if error["type"] == "extra_forbidden":
             raise ConfigError(f"{where} has no setting {key}{near_miss(key, model.model_fields)}") from None
+        if key == "token" and error["type"] == "string_pattern_mismatch":
+            raise ConfigError(f"{where} token: it must be printable ASCII with no spaces, and not empty") from None
         raise ConfigError(f"{where} {key}: {error['msg'].removeprefix('Value error, ')}") from None

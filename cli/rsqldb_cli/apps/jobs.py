@@ -42,7 +42,7 @@ def resume(
     job: Job,
     data: MaybeData = None,
     url: Url = None,
-    skip_expired: Annotated[bool, typer.Option("--skip-expired", help="Go on past input that has expired.")] = False,
+    skip_expired: Annotated[bool, typer.Option("--skip-expired", help="Skip input that has expired.")] = False,
     config: Config = None,
 ) -> None:
     """Run a job from where it stopped to the end of its input."""
@@ -61,9 +61,9 @@ def rewind(
     ] = False,
     config: Config = None,
 ) -> None:
-    """Set a job back, by default to the start, so that it writes that output again."""
+    """Rewind a job, by default to the start, so that it processes that input again."""
     if offset is not None and time is not None:
-        raise typer.BadParameter("it cannot go with --time", param_hint="--offset")
+        raise typer.BadParameter("it cannot be used with --time", param_hint="--offset")
     moment = f"OFFSET {offset}" if offset is not None else "EARLIEST" if time is None else "TIMESTAMP '${time}'"
     run_statement(
         "REWIND JOB '${job}' TO " + moment + " CONFIRM" * confirm, where(data, url, config), job=job, time=time
@@ -72,5 +72,5 @@ def rewind(
 
 @app.command()
 def remove(job: Job, data: MaybeData = None, url: Url = None, config: Config = None) -> None:
-    """Forget a job and its state. What it wrote stays."""
+    """Delete a job and its state. Its output stays."""
     run_statement("DROP JOB '${job}'", where(data, url, config), job=job)

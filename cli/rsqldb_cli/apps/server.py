@@ -35,16 +35,16 @@ class ReplicationMode(StrEnum):
 def serve(
     data: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep tables, topics, jobs and state here.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.  [default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 takes a free one.  [default: 8080]")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="0 picks a free port.  [default: 8080]")] = None,
     rocketmq_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer RocketMQ clients.")] = None,
     kafka_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer Kafka clients.")] = None,
     mqtt_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer MQTT clients.")] = None,
     postgres_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Answer PostgreSQL clients.")] = None,
-    files: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that SQL's file tables reach.")] = None,
+    files: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that file tables may use.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond loopback with no tokens.")] = False,
-    follow_leader: Annotated[str | None, typer.Option(metavar="URL", help="Keep a copy of this server.")] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Allow remote clients with no token.")] = False,
+    follow_leader: Annotated[str | None, typer.Option(metavar="URL", help="Replicate this leader.")] = None,
     replication: Annotated[
         ReplicationMode | None, typer.Option(help="Whether a write waits for a follower. The data folder remembers it.")
     ] = None,
@@ -64,7 +64,7 @@ def serve(
 
 @app.command()
 def promote(url: Url = None, data: MaybeData = None, config: Config = None) -> None:
-    """Make a follower the leader, or let a leader go on without its follower."""
+    """Make a follower the leader, or let a leader continue without its follower."""
     place = where(data, url, config)
     from rsqldb_cli.commands.promote import promote
 
@@ -104,7 +104,7 @@ def submit(
 ) -> None:
     """Deploy SQL to a server, by default http://127.0.0.1:8080."""
     if url is not None and data is not None:
-        raise typer.BadParameter("it cannot go with --url", param_hint="--data")
+        raise typer.BadParameter("it cannot be used with --url", param_hint="--data")
     name = name or (None if str(script) == "-" else str(script.resolve()))
     if prune and name is None:
         raise typer.BadParameter("with standard input, it needs --name", param_hint="--prune")

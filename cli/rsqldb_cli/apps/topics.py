@@ -74,7 +74,7 @@ def reset(
     url: Url = None,
     offset: Annotated[str | None, typer.Option(help="A number, earliest or latest.")] = None,
     time: Annotated[str | None, typer.Option(help="A message time.")] = None,
-    shard: Annotated[int | None, typer.Option(min=0, help="In this shard alone.")] = None,
+    shard: Annotated[int | None, typer.Option(min=0, help="Move it in this shard only.")] = None,
     config: Config = None,
 ) -> None:
     """Move a consumer group to an offset or a time."""
@@ -91,13 +91,13 @@ def find(
     data: MaybeData = None,
     url: Url = None,
     message_id: Annotated[str | None, typer.Option("--id", help="The message with this ID.")] = None,
-    key: Annotated[str | None, typer.Option(help="Those with this key or index key.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help="Those from this time on.")] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Those before this time.")] = None,
+    key: Annotated[str | None, typer.Option(help="Messages with this key or index key.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Messages from this time on.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Messages before this time.")] = None,
     format: Format = OutputFormat.TABLE,
     config: Config = None,
 ) -> None:
-    """Look messages up by ID, key or time, and show all of each."""
+    """Find messages by ID, key or time, and show their metadata and values."""
     if sum(given is not None for given in (message_id, key, since or until)) != 1:
         raise typer.BadParameter("give --id, or --key, or a range with --since and --until")
     from rsqldb_cli.commands import search

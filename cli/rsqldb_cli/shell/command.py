@@ -18,7 +18,7 @@ def shell(
 ) -> None:
     """Type SQL at a prompt, or pipe it in. A bare `rsqldb` does the same."""
     if data is not None and url is not None:
-        raise typer.BadParameter("it cannot go with --url", param_hint="--data")
+        raise typer.BadParameter("it cannot be used with --url", param_hint="--data")
     from rsqldb_cli.shell.loops import run_shell
 
     raise typer.Exit(run_shell(data, url, config, format))

@@ -66,10 +66,21 @@ class DropLate(Operator):
 
     def _reason(self) -> pl.Expr:
         behind_us = pl.col(SHARD_WATERMARK) - pl.col(self._time).to_physical()
-        seconds = (behind_us / SECOND_US).round(6).cast(pl.String).str.strip_suffix(".0")
         watermark = pl.col(SHARD_WATERMARK).cast(TIMESTAMP).dt.to_string("%Y-%m-%d %H:%M:%S%.3f")
         closed = "" if self._windows is None else ", and its window has closed"
-        return pl.format("late: its time is {} s behind the watermark {}" + closed, seconds, watermark)
+        return pl.format("late: its time is {} behind the watermark {}" + closed, _duration_text(behind_us), watermark)
+
+
+def _duration_text(length_us: pl.Expr) -> pl.Expr:
+    """A length of time in the largest unit of which it has two, such as `1.5 s` or `28.3 days`."""
+
+    def in_unit(unit: str, unit_s: int, digits: int) -> pl.Expr:
+        return (length_us / (unit_s * SECOND_US)).round(digits).cast(pl.String).str.strip_suffix(".0") + f" {unit}"
+
+    text = in_unit("s", 1, 6)
+    for unit, unit_s in (("minutes", 60), ("hours", 3600), ("days", 86_400)):
+        text = pl.when(length_us >= 2 * unit_s * SECOND_US).then(in_unit(unit, unit_s, 1)).otherwise(text)
+    return text
 
 
 def _window_has_closed(times: Times, watermarks: Times, windows: Windows) -> Mask:

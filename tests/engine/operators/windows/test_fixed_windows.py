@@ -86,6 +86,14 @@ def test_a_row_is_late_once_its_earliest_window_has_closed(windows):
     assert step.counts[LATE] == step.rejected[0].rows.height == len(pairs) - len(kept)
 
 
+@pytest.mark.parametrize(
+    ("behind_s", "text"), [(119, "119 s"), (150, "2.5 minutes"), (7200, "2 hours"), (2_443_390, "28.3 days")]
+)
+def test_lateness_is_given_in_a_unit_that_suits_it(behind_s, text):
+    _, step = judge([0], [behind_s * SECOND], None)
+    assert step.rejected[0].rows[REASON][0].startswith(f"late: its time is {text} behind")
+
+
 def test_rejects_name_their_cause():
     kept, step = judge([None, SECOND // 2, 0, 0], [0, 2 * SECOND, 3 * SECOND, None], None)
     assert kept == [0]
