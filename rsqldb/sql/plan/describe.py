@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from rsqldb.sql.functions import show
+from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import TRUE, Column, Expression
 from rsqldb.sql.plan import nodes
 from rsqldb.sql.plan.graph import Sinks, shared_nodes
@@ -47,7 +48,8 @@ def _phrases(node: nodes.Node) -> tuple[str | None, ...]:
             time = node.event_time
             watermark = _WATERMARKS[time.strategy].format(show(time.watermark)) if time else None
             keys = f"looks up {len(node.keys)} key{'s' * (len(node.keys) > 1)}" if node.keys else None
-            return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, keys, "read first" * node.looked_up
+            lookup = "looked up" if descriptor_of(node.table).looks_up else "read first"
+            return f"Scan {node.table.name} ({_labels(node.columns)})", watermark, keys, lookup * node.looked_up
         case nodes.ConstantRows():
             return (f"Values ({len(node.rows)} row{'s' * (len(node.rows) != 1)})",)
         case nodes.Filter():
