@@ -15,7 +15,35 @@ def readings(seed, count):
     return Table("k STRING, v INT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts", rows)
 
 
+CONDITIONS = [
+    "X.v < 5",
+    "X.v > 3",
+    "X.v < 8",
+    "MOD(X.v, 2) = 0",
+    "LAST(X.v, 1) IS NULL OR X.v > LAST(X.v, 1)",
+    "SUM(X.v) < 14",
+    "COUNT(X.v) < 3 AND X.v > 1",
+    "ABS(X.v - FIRST(A.v)) < 4",
+]
+SKIPS = ["", *(f"AFTER MATCH SKIP {skip}" for skip in ("PAST LAST ROW", "TO NEXT ROW", "TO LAST C", "TO FIRST C"))]
+
+
+def patterns(seed, count):
+    """Those that Flink takes: a sequence of variables whose last is not greedy."""
+    chance = random.Random(seed)
+    for _ in range(count):
+        first = chance.choice(["", "", "+", "+?", "{2}", "{2,}"])
+        second = chance.choice(["", "+", "*", "+?", "*?", "?", "{2}", "{1,2}", "{2,}?"])
+        within = chance.choice(["", "", " WITHIN INTERVAL '18' SECOND"])
+        defined = ", ".join(f"{name} AS {chance.choice(CONDITIONS).replace('X.', name + '.')}" for name in "ABC")
+        yield (
+            "SELECT * FROM t MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES FIRST(A.ts) AS began, COUNT(A.v) AS a, "
+            f"SUM(B.v) AS b, C.ts AS ended {chance.choice(SKIPS)} PATTERN (A{first} B{second} C){within} DEFINE {defined})"
+        )
+
+
 SUITES = [
+    Suite("patterns", {"t": readings(2, 60)}, list(patterns(3, 70))),
     Suite(
         "relational",
         {"t": readings(1, 40)},
