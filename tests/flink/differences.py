@@ -4,6 +4,9 @@ For each suite, patterns match the lines that the test reports: `expression of [
 """
 
 DIFFERENCES = {
+    "A pattern's bounded count": {"patterns": [r"B\{1,2\} C"]},
+    "A pattern's last matches": {"patterns": [r"PATTERN \(A B\* C\) DEFINE A AS SUM.* not \[\]$"]},
+    "Matches of the same rows": {"patterns": [r'PATTERN \(A\+\? B\+ C.*\["a", "2025-01-01 00:02:12", 1, 6,']},
     "Dates that do not exist": {"reading_times": [r'of \["(2023-02-30|2024-13-01|2024-03-10 24).* => null']},
     "Text that is no time": {
         "reading_times": [

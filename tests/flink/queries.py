@@ -37,8 +37,9 @@ def patterns(seed, count):
         within = chance.choice(["", "", " WITHIN INTERVAL '18' SECOND"])
         defined = ", ".join(f"{name} AS {chance.choice(CONDITIONS).replace('X.', name + '.')}" for name in "ABC")
         yield (
-            "SELECT * FROM t MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES FIRST(A.ts) AS began, COUNT(A.v) AS a, "
-            f"SUM(B.v) AS b, C.ts AS ended {chance.choice(SKIPS)} PATTERN (A{first} B{second} C){within} DEFINE {defined})"
+            "SELECT * FROM t MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES FIRST(A.ts) AS began, "
+            f"COUNT(A.v) AS a, SUM(B.v) AS b, C.ts AS ended {chance.choice(SKIPS)} "
+            f"PATTERN (A{first} B{second} C){within} DEFINE {defined})"
         )
 
 

@@ -112,6 +112,8 @@ def ways_of_sequence(parts, taken, path, extend):
         yield path
         return
     body, least, most, greedy = parts[0]
+    if isinstance(body, str) and (least, most) == (0, 1) and any(later[1] for later in parts[1:]):
+        greedy = False
     if taken >= least and not greedy:
         yield from ways_of_sequence(parts[1:], 0, path, extend)
     longer = list(ways(body, path, extend)) if taken != most else []

@@ -1,6 +1,6 @@
 """Row patterns, and their translation into a program for the automaton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
@@ -70,8 +70,11 @@ def _emit(pattern: Pattern, program: list[list[int]]) -> None:
         case "variable":
             program.append([Move.TAKE, pattern.variable, NOWHERE])
         case "sequence":
-            for part in pattern.parts:
-                _emit(part, program)
+            required = max((place for place, part in enumerate(pattern.parts) if part.shortest), default=0)
+            for place, part in enumerate(pattern.parts):
+                # As in Flink, an optional variable leaves its row to a required one that can take it.
+                is_optional = part.most == 1 and not part.least and part.parts[0].kind == "variable"
+                _emit(replace(part, greedy=False) if is_optional and place < required else part, program)
         case "alternation":
             exits = []
             for part in pattern.parts[:-1]:
