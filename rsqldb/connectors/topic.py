@@ -158,7 +158,7 @@ class TopicConnector(Connector):
             key_fields.encoder(table, encode_options(write)),
             metadata={c.name: c.metadata for c in table.columns if c.metadata and c.name in write.columns},
             tag=tag_of(table),
-            contents=partial(_contents, store, topic, table, write.zone) if write.is_keyed else None,
+            contents=partial(_contents, store, topic, table, write) if write.is_keyed else None,
         )
 
 
@@ -166,15 +166,20 @@ def _first_offsets(store: JobStore, topic: str, table: Table) -> Mapping[int, in
     return table_start.first_offsets(store, topic, table.storage) if table.storage and table.view_key is None else {}
 
 
-def _contents(store: JobStore, topic: str, table: Table, zone: str) -> TableContents:
+def _contents(store: JobStore, topic: str, table: Table, write: SinkSpec) -> TableContents:
     columns = {column.name: column for column in table.columns if column.type and not column.metadata}
-    scan = ScanSpec(table, columns, DELETED, zone)
+    scan = ScanSpec(table, columns, DELETED, write.zone)
+    is_keyless_changelog = table.changelog and not table.primary_key
     return TableContents(
         table.primary_key,
         key_fields.decoder(table, decode_options(scan)) if table.changelog else None,
         is_owned=table.view_key is not None or table.storage is not None,
         tags=table.options.get("tag"),
         first_offsets=_first_offsets(store, topic, table),
+        query_key=write.key,
+        keyless_encoder=(
+            key_fields.encoder(table, encode_options(replace(write, key=None))) if is_keyless_changelog else None
+        ),
     )
 
 

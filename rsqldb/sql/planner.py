@@ -25,6 +25,7 @@ from rsqldb.sql.lowering.connectors import write_of, writes_keyless_upserts
 from rsqldb.sql.lowering.explain import describe_stages, describe_topology
 from rsqldb.sql.lowering.topology import lower_outputs
 from rsqldb.sql.optimizer import optimize
+from rsqldb.sql.optimizer.push_predicates import pushed_below_state
 from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb.sql.plan.describe import describe, describe_plan
 from rsqldb.sql.plan.graph import Sinks, nodes_of
@@ -87,6 +88,8 @@ class Plan:
     warnings: tuple[str, ...] = ()
     logical: Sinks = field(default=(), compare=False)
     """Not stored."""
+    pushed_filters: str = ""
+    """A digest of the conditions that the optimizer may have moved from after the state to before it, if any."""
 
     @property
     def writes(self) -> tuple[SinkSpec, ...]:
@@ -178,7 +181,9 @@ def _plan(logical: Sinks, job: BinderState, settings: PlanSettings, statements: 
     meaning = sha256(
         msgpack.packb(_canonical_form([statements, definitions, settings.zone, settings.state_ttl_us]))
     ).hexdigest()
-    return Plan(optimize(logical), settings, frozenset(job.used), meaning, tuple(job.warnings), logical)
+    pushed = [show(predicate) for predicate in pushed_below_state(logical)]
+    digest = sha256(msgpack.packb(pushed)).hexdigest() if pushed else ""
+    return Plan(optimize(logical), settings, frozenset(job.used), meaning, tuple(job.warnings), logical, digest)
 
 
 @contextmanager
@@ -299,6 +304,7 @@ def lower(plan: Plan, connectors: ConnectorFactory, *, to_run: bool = True) -> T
 def pack(plan: Plan) -> bytes:
     settings = [plan.settings.zone, plan.settings.state_ttl_us]
     stored = {"settings": settings, "relations": sorted(plan.relations), "meaning": plan.fingerprint}
+    stored["pushed"] = plan.pushed_filters
     return bytes(msgpack.packb({"version": PLAN_FORMAT, **stored, "nodes": nodes_to_plain(plan.outputs)}))
 
 
@@ -307,7 +313,8 @@ def unpack(data: bytes) -> Plan:
     if stored["version"] > PLAN_FORMAT:
         raise Error(f"this job's plan has format {stored['version']}, written by a newer RSQLDB; upgrade to run it")
     outputs = outputs_from_plain(stored["nodes"])
-    return Plan(outputs, PlanSettings(*stored["settings"]), frozenset(stored["relations"]), stored["meaning"])
+    settings, relations = PlanSettings(*stored["settings"]), frozenset(stored["relations"])
+    return Plan(outputs, settings, relations, stored["meaning"], pushed_filters=stored.get("pushed", ""))
 
 
 def same_meaning(old: Plan, new: Plan) -> bool:

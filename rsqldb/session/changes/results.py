@@ -10,7 +10,7 @@ When such a query changes, its table gets there in one of two ways.
 A view's new job is first run beside the old one, which goes on answering. One commit then swaps all of them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -67,15 +67,36 @@ def recompute(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -
         compute(prepared, replace(definition, sql=SqlText(job.sql, place)), old, job, "afresh")
 
 
-def update_dependants(prepared: PreparedScript, changed: Mapping[str, Effect], place: SourceLocation) -> None:
-    """For tables and views that the present statement has changed, by their names in folded letter case."""
-    changed, handled = dict(changed), set(prepared.steps[-1].change.jobs)
+def follow_table(prepared: PreparedScript, key: str, place: SourceLocation) -> None:
+    """Have the results that read a replaced table equal their queries over it. Other jobs keep its old definition."""
+    readers = (job for job in prepared.jobs.values() if key in job.relations and job.plan)
+    if staying := {job.name: not _is_left_to_follow(prepared, job) for job in readers}:
+        exempt = [name for name, stays in staying.items() if stays]
+        update_dependants(prepared, {key: Effect(in_place=True, is_ready=True)}, place, exempt)
+
+
+def _is_left_to_follow(prepared: PreparedScript, job: JobRecord) -> bool:
+    """Whether it fills a view or a `CREATE TABLE AS` in a topic, which no later statement of the script sees to."""
+    if not job.owns_sink or prepared.is_redefined_later(job):
+        return False
+    entry = prepared.catalog.lasting.get(job.writes[0].casefold())
+    return entry is not None and isinstance(entry.relation, Table) and topic_of(entry.relation) is not None
+
+
+def update_dependants(
+    prepared: PreparedScript, changed: Mapping[str, Effect], place: SourceLocation, exempt: Collection[str] = ()
+) -> None:
+    """For tables and views that the present statement has changed, by their names in folded letter case.
+
+    The `exempt` jobs follow only the results that are computed again because of those.
+    """
+    first, changed, handled = set(changed), dict(changed), set(prepared.steps[-1].change.jobs)
     jobs = [job for job in prepared.jobs.values() if job.plan and not job.is_insert_values]
     sinks = [table for job in jobs for table in lineage.tables_of(job).writes]
     for job in {job.name: job for job in (*lineage.upstream(jobs, sinks), *jobs)}.values():
         written = {name.casefold() for name in job.writes} - {name.casefold() for name in job.reads}
-        touched = (job.relations - written) & changed.keys()
-        if not job.view:  # Any other job keeps the plain views that it began with.
+        touched = (job.relations - written) & changed.keys() - (first if job.name in exempt else set())
+        if not (job.view or _is_left_to_follow(prepared, job)):  # It keeps the plain views that it began with.
             touched &= {name.casefold() for name in job.reads}
         if touched and job.name not in handled and (job.owns_sink or job.state != "finished"):
             prepared.lock("job", job.name)

@@ -56,15 +56,19 @@ def upgraded(
 
 def _kept(old: JobRecord, new: JobRecord, plan: planner.Plan, place: SourceLocation) -> JobRecord:
     """A keyed sink whose rows change gets them from the state. Where that does not have them, it is built again."""
-    before, after = planner.unpack(old.plan).outputs, _on_old_state(old, plan)
+    old_plan, after = planner.unpack(old.plan), _on_old_state(old, plan)
     assert after is not None
+    before = old_plan.outputs
+    differ_before_state = comparison.differ_before_state(before, after.outputs)
+    # A HAVING on a group's key runs before the aggregate, whose state therefore lacks the groups that it left out.
+    is_pushed = bool(new.staged) and differ_before_state and old_plan.pushed_filters != plan.pushed_filters
     stale = tuple(
         at for at in new.staged if at >= len(before) or comparison.differ_after_state(before[at], after.outputs[at])
     )
     is_here = not (Settings(old.settings)["parallelism"] or Settings(new.settings)["parallelism"])
-    if all(is_here and comparison.has_result_in_state(after.outputs[at]) for at in stale):
+    if not is_pushed and all(is_here and comparison.has_result_in_state(after.outputs[at]) for at in stale):
         return replace(new, plan=planner.pack(after), staged=stale)
-    if comparison.differ_before_state(before, after.outputs):
+    if differ_before_state and not is_pushed:
         raise SqlError(
             f"job {old.name} has changed both before and after its stateful operators, and its state does not tell "
             "what its keyed sink should now hold. Make the two changes in turn, or choose 'rebuild'",

@@ -21,7 +21,12 @@ def create_table(prepared: PreparedScript, statement: s.CreateTable) -> None:
     like = prepared.catalog.table(statement.like.table) if statement.like else None
     table = tables.created(inference.with_columns(prepared, statement), like, None)
     check_definition(prepared, table, statement.creation.name.start)
+    name = statement.creation.name
+    key = name.text.casefold()
+    before = prepared.catalog.lasting.get(key)
     create(prepared, statement.creation, CatalogEntry(table))
+    if before and prepared.catalog.lasting[key] is not before and key not in prepared.altered_tables:
+        results.follow_table(prepared, key, name.start)
 
 
 def create_view(prepared: PreparedScript, statement: s.CreateView) -> None:

@@ -17,6 +17,7 @@ from rsqldb.sql.ir.relations import Table
 from rsqldb.sql.ir.table_options import topic_of
 from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
+from rsqldb.sql.plan import comparison
 from rsqldb_engine.connectors.topic import table_start
 
 
@@ -80,7 +81,9 @@ def _change(
     prepared.matched_jobs.setdefault(job.name, []).append(job.name)
     is_unchosen = prepared.settings["pipeline.on-change"] == "refuse"
     choice = "afresh" if is_agreed and is_unchosen else upgrades.choose(prepared, job, plan, sql.start)
-    if choice == "keep" and old is not None and results.can_go_on_in(old, definition.table):
+    # A table that only appends cannot lose the old query's rows, except by starting again.
+    can_mend = upgrades.keyed_sinks(plan) or comparison.compute_the_same(planner.unpack(job.plan).outputs, plan.outputs)
+    if choice == "keep" and can_mend and old is not None and results.can_go_on_in(old, definition.table):
         dml.run_job(prepared, definitions.plan_with(prepared, definition, definition.table), sql, job.name)
         if old.columns != definition.table.columns:
             effect = results.Effect(in_place=True, is_ready=False)

@@ -29,6 +29,7 @@ from rsqldb.sql.plan.nodes import (
     Unnest,
     Window,
 )
+from rsqldb.sql.plan.state import state_of
 
 Predicates = list[Expression]
 MAX_INLINED_PARTS = 100
@@ -38,6 +39,30 @@ MAX_INLINED_PARTS = 100
 def push_predicates(outputs: Sinks) -> Sinks:
     pusher = _Pusher(shared_nodes(outputs))
     return tuple(with_inputs(output, [pusher.push(output.input, [])]) for output in outputs)
+
+
+def pushed_below_state(logical: Sinks) -> Predicates:
+    """The conditions that a query has after its last stateful operator, and that this pass may move before it."""
+
+    seen: set[tuple[Node, tuple[Expression, ...]]] = set()
+
+    def below(node: Node, predicates: Predicates) -> Predicates:
+        if (node, tuple(predicates)) in seen:
+            return []
+        seen.add((node, tuple(predicates)))
+        if isinstance(node, Filter):
+            return below(node.input, conjuncts(node.condition) + predicates)
+        if isinstance(node, Binary):
+            return predicates
+        if isinstance(node, Project):
+            moved = (substitute(predicate, dict(node.outputs)) for predicate in predicates)
+            return below(node.input, [part for part in moved if len(list(walk(part))) <= MAX_INLINED_PARTS])
+        passing = [predicate for predicate in predicates if _passes(predicate, node)]
+        if state_of(node):
+            return passing
+        return [predicate for source in node.inputs for predicate in below(source, passing)]
+
+    return [predicate for output in logical for predicate in below(output.input, [])]
 
 
 class _Pusher:

@@ -7,7 +7,7 @@ import polars as pl
 
 from rsqldb_engine.connectors.topic import result_headers
 from rsqldb_engine.core.batch import WEIGHT
-from rsqldb_engine.formats.protocols import Decoder
+from rsqldb_engine.formats.protocols import Decoder, Encoder
 from rsqldb_storage.errors import ExpiredError
 from rsqldb_storage.messages import Messages, Values
 from rsqldb_storage.protocol import JobStore
@@ -30,6 +30,17 @@ class TableContents:
     """The table was made of the job's query, so a message that names no job counts as this job's."""
     tags: str | None = None
     first_offsets: Mapping[int, int] = field(default_factory=dict)
+    query_key: tuple[str, ...] | None = None
+    """The columns by which the sink's encoder pairs changes. Rows of an earlier query need not be unique in them."""
+    keyless_encoder: Encoder | None = None
+    """For a changelog with no primary key. It writes every change, and pairs none."""
+
+    def is_surplus(self, changes: pl.DataFrame) -> pl.Series:
+        """Which changes retract a further row of a key of the query. The sink's own encoder would drop them."""
+        if self.query_key is None:
+            return pl.repeat(False, changes.height, eager=True)
+        key = [pl.col(name).alias(f"c{at}") for at, name in enumerate(self.query_key) if name in changes.columns]
+        return changes.select((pl.col(WEIGHT) < 0) & ~pl.struct(WEIGHT, *key).is_first_distinct()).to_series()
 
 
 class TopicContents:

@@ -332,7 +332,7 @@ class TopicSink(Sink):
         held = TopicContents(self._store, self._topic, table, self._headers.get(result_headers.UPSERT_HEADER, ""))
         if table.changelog is not None:
             changes = held.changelog_difference(rows, previous)
-            return self.encode(changes, step) if changes.height else None, changes.height
+            return self._encode_difference(table, changes, step) if changes.height else None, changes.height
         earlier = None if previous is None else self._encoder.encode(previous).messages.keys
         upserts, stale = held.upsert_difference(
             self.encode(rows, step).messages if rows is not None and rows.height else None, earlier
@@ -342,6 +342,12 @@ class TopicSink(Sink):
         deletes = result_headers.with_headers(deletes, self._headers) if self._headers else deletes
         messages = deletes if upserts is None else Messages.concat([deletes, upserts])
         return _Outgoing(messages), len(messages)
+
+    def _encode_difference(self, table: TableContents, changes: pl.DataFrame, step: Step) -> _Outgoing:
+        if table.keyless_encoder is None or not (is_surplus := table.is_surplus(changes)).any():
+            return self.encode(changes, step)
+        surplus = self._encode(table.keyless_encoder, changes.filter(is_surplus), step)
+        return _Outgoing(Messages.concat([surplus.messages, self.encode(changes.filter(~is_surplus), step).messages]))
 
     def announce(self, job: str, rank: int, columns: Sequence[str]) -> WatermarkLogWriter:
         return announce_writer(self._store, self._topic, job, rank, columns)
@@ -356,7 +362,10 @@ class TopicSink(Sink):
         )
 
     def encode(self, frame: pl.DataFrame, step: Step) -> _Outgoing:
-        encoded = self._encoder.encode(frame)
+        return self._encode(self._encoder, frame, step)
+
+    def _encode(self, encoder: Encoder, frame: pl.DataFrame, step: Step) -> _Outgoing:
+        encoded = encoder.encode(frame)
         messages = encoded.messages
         if self._tag is not None:
             messages = replace(messages, tags=Values.repeat(self._tag, len(messages)))

@@ -133,3 +133,46 @@ def test_jobs_on_workers_are_changed_and_go_back_to_them(db, monkeypatch, choice
     assert db.rows("o") == db.rows("m") == [("a", 2)]
     for job in ("o", "m"):
         until(lambda job=job: len(db.db._line.session.database.jobs.report(job).workers) == 2)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "INSERT INTO o SELECT k, SUM(v) FROM t GROUP BY k HAVING {}",
+        "INSERT INTO o SELECT * FROM (SELECT k, SUM(v) FROM t GROUP BY k) WHERE {}",
+        "INSERT INTO o SELECT k, w FROM t JOIN (SELECT v AS w FROM t) ON v = w WHERE {}",
+    ],
+)
+def test_keep_mends_the_sink_where_the_optimizer_moves_a_condition_before_the_state(db, job):
+    db.execute(f"{SINK}; {job.format('TRUE')}")
+    for condition, keys in ("k <> 'a'", "bc"), ("k <> 'b'", "ac"), ("TRUE", "abc"):
+        db.change("keep", job.format(condition))
+        assert db.rows("o") == [row for row in db.rows("t") if row[0] in keys]
+
+
+def test_keep_applies_a_where_on_the_group_key_to_new_input_only(db):
+    job = "INSERT INTO o SELECT k, SUM(v) FROM t {} GROUP BY k"
+    db.execute(f"{SINK}; {job.format('')}")
+    db.change("keep", job.format("WHERE k <> 'a'"))
+    db.produce("t", [{"k": "a", "v": 1}, {"k": "b", "v": 1}])
+    assert db.rows("o") == [("a", 1), ("b", 6), ("c", 9)]
+
+
+@pytest.mark.parametrize(
+    "create",
+    ["CREATE OR REPLACE MATERIALIZED VIEW o AS", "SET 'pipeline.on-change' = 'afresh'; INSERT INTO changes"],
+)
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT 'all' AS k, SUM(v) AS s FROM t",
+        "SELECT k, SUM(v) AS s FROM t GROUP BY k",
+        "SELECT MAX(k) AS k, SUM(v) AS s FROM t GROUP BY v > 3",
+    ],
+)
+def test_old_rows_that_share_a_key_of_the_new_query_are_all_retracted(db, create, query):
+    db.execute("CREATE TABLE changes (k STRING, s BIGINT) WITH ('format' = 'debezium-json')")
+    db.execute(f"{create} SELECT a.k, CAST(b.v AS BIGINT) AS s FROM t a LEFT JOIN t b ON a.v % 2 = b.v % 2")
+    db.execute(f"{create} {query}")
+    db.produce("t", [{"k": "a", "v": 2}])
+    assert db.rows("o" if "VIEW" in create else "changes") == db.rows(query)

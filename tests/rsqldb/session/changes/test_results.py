@@ -240,3 +240,32 @@ def test_a_view_whose_input_has_ended_follows_a_view_that_is_dropped_and_created
     db.execute(f"{ended}; CREATE MATERIALIZED VIEW m AS SELECT SUM(v) AS s FROM w")
     db.execute(f"DROP VIEW w; {ended} WHERE v < 9")
     assert db.rows("m") == [(6,)]
+
+
+def test_a_table_that_only_appends_loses_its_old_rows_under_keep_too(db):
+    db.execute("CREATE TABLE x AS SELECT * FROM t")
+    db.change("keep", "CREATE TABLE x AS SELECT * FROM t WHERE v > 1")
+    db.produce("t", [{"k": "d", "v": 2}])
+    assert db.rows("x") == [("b", 5), ("c", 9), ("d", 2)]
+
+
+@pytest.mark.parametrize("query", ["SELECT * FROM g", "SELECT k, SUM(v) AS s FROM g GROUP BY k"])
+def test_a_table_made_of_a_query_follows_the_plain_view_under_it(db, query):
+    db.execute(f"CREATE VIEW g AS SELECT * FROM t; CREATE TABLE x AS {query}")
+    db.execute("CREATE OR REPLACE VIEW g AS SELECT * FROM t WHERE v > 1")
+    db.execute(f"CREATE TABLE x AS {query}")
+    assert db.rows("x") == [("b", 5), ("c", 9)]
+
+
+@pytest.mark.parametrize("kind", ["MATERIALIZED VIEW", "TABLE"])
+@pytest.mark.parametrize(
+    "table", ["(k STRING PRIMARY KEY, v INT)", "(k STRING, v INT) WITH ('topic' = 'u')", "(k STRING, v INT, w INT)"]
+)
+def test_a_result_follows_a_table_that_is_replaced(db, kind, table):
+    db.execute(f"""CREATE TABLE u (k STRING, v INT); INSERT INTO u VALUES ('u', 100); INSERT INTO t VALUES ('a', 2);
+        CREATE {kind} m AS SELECT SUM(v) AS s FROM t; CREATE MATERIALIZED VIEW n AS SELECT s FROM m;
+        CREATE TABLE o (v INT); INSERT INTO o SELECT v FROM t""")
+    db.execute(f"CREATE OR REPLACE TABLE t {table}")
+    assert db.rows("m") == db.rows("n") == db.rows("SELECT SUM(v) FROM t")
+    assert len(db.rows("o")) == 4
+    db.refuses("CREATE OR REPLACE TABLE t (k STRING)", "m reads t, and would no longer work")
