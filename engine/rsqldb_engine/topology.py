@@ -9,7 +9,7 @@ import polars as pl
 
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
-from rsqldb_engine.connectors.topic.topics import TopicSink, TopicSource
+from rsqldb_engine.connectors.topic.topics import TopicSink
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.operators.operator import Operator
@@ -67,7 +67,7 @@ class SourceNode:
     @property
     def shared(self) -> bool:
         """Any worker can read it, and not only the job's own process."""
-        return isinstance(self.source, TopicSource)
+        return self.source.is_shared
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,6 +47,8 @@ class JobRecord:
     """The name under which its state is stored, if that is not its own, as for a view that was built beside another."""
     labels_rows: bool = False
     """All its messages in keyed topics name it. Those of release 0.1.0 do not."""
+    dropped_columns: tuple[str, ...] = ()
+    """Columns that its own table has lost, in folded letter case. Older messages of the table still have them."""
 
     @property
     def state_key(self) -> str:

@@ -210,7 +210,11 @@ class PreparedScript:
     def update_job(self, name: str, **fields: Any) -> None:
         """Change a job's record, and leave the job running."""
         self.lock("job", name)
-        self.steps[-1].change.job_updates[name] = fields
+        change = self.steps[-1].change
+        if put := change.jobs.get(name):
+            change.jobs[name] = replace(put, **fields)
+        else:
+            change.job_updates[name] = fields
         self.jobs[name] = replace(self.jobs[name], **fields)
 
     def drop_job(self, name: str) -> None:

@@ -54,6 +54,8 @@ class Source(Protocol):
     """Its end closes windows, as that of a file does. A durable topic has no end."""
     unit: str = "messages"
     """What `backlog` counts."""
+    is_shared: bool = False
+    """Any worker can read it, and not only the job's own process."""
 
     def attach(self, job: JobContext, rank: int) -> None:
         """Called first if a job is to read it, and not if it only serves a listing. `rank` tells the sources apart."""

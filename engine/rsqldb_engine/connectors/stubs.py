@@ -9,8 +9,10 @@ from rsqldb_engine.connectors.rows import RowsSource
 
 
 class RemoteSourceStub(RowsSource):
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        """EXPLAIN, which opens no table, also has it stand for a shared source."""
         super().__init__(pl.DataFrame(), "elsewhere")
+        self.is_shared = is_shared
 
 
 class RemoteSinkStub(Sink):

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from rsqldb.catalog.catalog import same_definition
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.settings import Settings
+from rsqldb.common.types import SqlType
 from rsqldb.jobs import lineage
 from rsqldb.jobs.record import JobRecord
 from rsqldb.session.changes import matching, planning, stored_results, upgrades, view_jobs
@@ -177,11 +178,13 @@ def _compute(
     jobs, sql, place = prepared.database.jobs, definition.sql, definition.sql.start
     is_view, has_state = definition.table.view_key is not None, bool(job and jobs.has_history(job))
     had_job = has_state or bool(old and old.storage and prepared.database.kept)
-    in_place = had_job and old is not None and updates_in_place(prepared, old, definition.table)
+    in_place = had_job and old is not None and updates_in_place(prepared, old, definition.table, job)
     table = replace(definition.table, storage=_storage(prepared, definition.table, old if in_place else None))
     plan = plan_with(prepared, definition, table)
     name = table.name if is_view else job.name if job else matching.job_name(prepared, [table], sql)
     record = replace(planning.record_of(prepared, plan, sql, name), staged=(0,) * in_place)
+    if old is not None and in_place:
+        record = replace(record, dropped_columns=dropped_columns(old, table, job))
     if job:
         check_input_is_whole(prepared, job.name, plan.tables, place)
         upgrade = (
@@ -211,23 +214,36 @@ def _compute(
     return Effect(in_place, is_ready=is_beside and not in_place)
 
 
-def updates_in_place(prepared: PreparedScript, old: Table, new: Table) -> bool:
+def updates_in_place(prepared: PreparedScript, old: Table, new: Table, job: JobRecord | None) -> bool:
     """Changes to old rows come behind the watermark, so a job that goes by their event time would drop them."""
     plans = (planner.unpack(job.plan) for job in prepared.jobs.values() if job.plan and topic_of(old) in job.topics)
     scans = (node for plan in plans for node in nodes_of(plan.outputs) if isinstance(node, Scan))
     is_read_by_time = any(scan.event_time and topic_of(scan.table) == topic_of(old) for scan in scans)
-    return bool(old.primary_key or old.changelog) and can_go_on_in(old, new) and not is_read_by_time
+    return bool(old.primary_key or old.changelog) and can_go_on_in(old, new, job) and not is_read_by_time
 
 
-def can_go_on_in(old: Table, new: Table) -> bool:
+def can_go_on_in(old: Table, new: Table, job: JobRecord | None) -> bool:
     """Whether the messages of the two can follow one another in one topic."""
 
     def layout(table: Table) -> object:
         return table.primary_key, table.view_key, table.changelog, table.options, table.time_columns
 
-    types = {column.name: column.type for column in old.columns}
-    keeps_types = all(types.get(column.name, column.type) == column.type for column in new.columns)
-    return layout(old) == layout(new) and keeps_types
+    before, after = _types(old), _types(new)
+    keeps_types = all(dict(before).get(name, type_) == type_ for name, type_ in after)
+    is_revived = job is not None and any(name in job.dropped_columns for name, _ in after)
+    reads_by_name = "json" in new.options.get("format", "json").lower()
+    return layout(old) == layout(new) and (before == after or (reads_by_name and keeps_types and not is_revived))
+
+
+def dropped_columns(old: Table, new: Table, job: JobRecord | None) -> tuple[str, ...]:
+    """The `dropped_columns` of the job, once its table has changed in place."""
+    names = {*(job.dropped_columns if job else ()), *(name for name, _ in _types(old))}
+    return tuple(sorted(names - {name for name, _ in _types(new)}))
+
+
+def _types(table: Table) -> list[tuple[str, SqlType | None]]:
+    """A decoder takes a field whose name differs only in letter case."""
+    return [(column.name.casefold(), column.type) for column in table.columns]
 
 
 def _storage(prepared: PreparedScript, table: Table, same_rows_as: Table | None) -> str | None:

@@ -47,6 +47,7 @@ def upgraded(
         reason = f"job {old.name} would keep its state on another broker than before, so it can only start 'afresh'"
         raise SqlError(reason, place)
     new = replace(new, pending=choice, staged=keyed_sinks(plan), state_name=old.state_name)
+    new = replace(new, dropped_columns=old.dropped_columns)
     if choice == "keep":
         new = _kept(old, new, plan, place)
     if new.pending != "keep":

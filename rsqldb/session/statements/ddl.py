@@ -68,6 +68,12 @@ def alter_table(prepared: PreparedScript, statement: s.AlterTable) -> None:
         _check_rename(prepared, old, table, statement.change.name)
     changes[table.name.casefold()] = replace(entry, relation=detached(table), created_as=entry.created_as or old)
     prepared.define(changes, temporary)
+    key = name.text.casefold()
+    # A script that also creates the table has its views made of the unaltered one each time that it is run.
+    created = (each.body.creation.name for each in prepared.statements if isinstance(each.body, s.CreateTable))
+    has_same_names = (old.name, [c.name for c in old.columns]) == (table.name, [c.name for c in table.columns])
+    if has_same_names and not temporary and all(each.text.casefold() != key for each in created):
+        results.follow_table(prepared, key, name.start)
 
 
 def drop(prepared: PreparedScript, statement: s.DropRelation) -> None:

@@ -194,7 +194,11 @@ def _rewind(
     mode, confirmed, place = session.mode_for(record, "follow"), command.confirmed, command.name.start
     plan = planner.unpack(record.plan)
     staged, sink = upgrades.keyed_sinks(plan), lineage.tables_of(record).writes[0]
-    if record.owns_sink and topic_of(sink) and not (sink.storage and results.updates_in_place(prepared, sink, sink)):
+    if (
+        record.owns_sink
+        and topic_of(sink)
+        and not (sink.storage and results.updates_in_place(prepared, sink, sink, record))
+    ):
         _recompute(prepared, record, command)
         return
     if confirmed and (staged or any(map(state_of, nodes_of(plan.outputs)))):

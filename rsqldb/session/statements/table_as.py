@@ -83,9 +83,10 @@ def _change(
     choice = "afresh" if is_agreed and is_unchosen else upgrades.choose(prepared, job, plan, sql.start)
     # A table that only appends cannot lose the old query's rows, except by starting again.
     can_mend = upgrades.keyed_sinks(plan) or comparison.compute_the_same(planner.unpack(job.plan).outputs, plan.outputs)
-    if choice == "keep" and can_mend and old is not None and results.can_go_on_in(old, definition.table):
+    if choice == "keep" and can_mend and old is not None and results.can_go_on_in(old, definition.table, job):
         dml.run_job(prepared, definitions.plan_with(prepared, definition, definition.table), sql, job.name)
         if old.columns != definition.table.columns:
+            prepared.update_job(job.name, dropped_columns=results.dropped_columns(old, definition.table, job))
             effect = results.Effect(in_place=True, is_ready=False)
             results.update_dependants(prepared, {old.name.casefold(): effect}, sql.start)
     else:

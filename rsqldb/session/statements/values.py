@@ -16,6 +16,7 @@ from rsqldb.session.changes import matching, planning
 from rsqldb.session.prepared_script import PreparedScript
 from rsqldb.sql import planner
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
+from rsqldb.sql.parser import statements as s
 from rsqldb.sql.parser.lexer import fingerprint
 from rsqldb_engine.jobs.handle import counted
 
@@ -28,7 +29,7 @@ _OF_A_REQUEST = ":request-"
 def insert(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> None:
     script = prepared.script
     is_named = script.request_id == KNOWN_BY_CONTENT or bool(script.java and script.job_id)  # Once for each Java id.
-    is_deployed = (prepared.is_deployment or is_named) and script.repeatable
+    is_deployed = (prepared.is_deployment or is_named) and script.repeatable and not _follows_emptying(prepared, plan)
     record = replace(planning.record_of(prepared, plan, sql, _name(prepared, plan, sql, is_deployed)), reads=())
     planning.prepare_to_run(prepared, record, plan, sql.start)
     prepared.has_planned_values = True
@@ -48,6 +49,14 @@ def insert(prepared: PreparedScript, plan: planner.Plan, sql: SqlText) -> None:
         planning.continue_job(prepared, old, sql)
     else:
         planning.put_job(prepared, record, None, sql)
+
+
+def _follows_emptying(prepared: PreparedScript, plan: planner.Plan) -> bool:
+    """Whether the script has deleted all rows of the table, and with them the last deployment's values."""
+    earlier = (statement.body for statement in prepared.statements[: len(prepared.steps) - 1])
+    deletes = (body for body in earlier if isinstance(body, s.ChangeRows) and not (body.assignments or body.condition))
+    emptied = {body.table.text.casefold() for body in deletes}
+    return all(write.table and write.table.name.casefold() in emptied for write in plan.writes)
 
 
 def _insert_now(prepared: PreparedScript, record: JobRecord, plan: planner.Plan) -> None:

@@ -1,7 +1,5 @@
 """Prints a topology for EXPLAIN."""
 
-from typing import cast
-
 from rsqldb.sql.connector_factory import ScanSpec, SinkSpec
 from rsqldb.sql.ir.connector_descriptor import descriptor_of
 from rsqldb.sql.ir.expressions import PythonFunction
@@ -11,20 +9,15 @@ from rsqldb.sql.plan.graph import Sinks, nodes_of
 from rsqldb_engine.connectors.blackhole import BlackholeSink
 from rsqldb_engine.connectors.protocols import Sink, Source
 from rsqldb_engine.connectors.stubs import RemoteSinkStub, RemoteSourceStub
-from rsqldb_engine.connectors.topic.topics import TopicSource
 from rsqldb_engine.core.expressions import CompiledExpressions
-from rsqldb_engine.formats.protocols import Decoder
 from rsqldb_engine.topology import EventTime, OperatorNode, inputs_of
-from rsqldb_storage.protocol import JobStore
 
 
 class _Unconnected:
     """Stands in for the tables, which explaining must not touch."""
 
     def source(self, read: ScanSpec) -> Source:
-        if descriptor_of(read.table).runs_on_workers:
-            return TopicSource(cast(JobStore, None), read.table.name, cast(Decoder, None))
-        return RemoteSourceStub()
+        return RemoteSourceStub(is_shared=descriptor_of(read.table).runs_on_workers)
 
     def event_time(self, table: Table, watermark: CompiledExpressions, time: CompiledExpressions) -> EventTime:
         return EventTime(watermark, time)

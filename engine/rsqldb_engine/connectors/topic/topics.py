@@ -57,6 +57,8 @@ def medium_of(store: JobStore, topic: str) -> object:
 class TopicSource(Source):
     """Reads a topic. One that does not exist yet has no shards."""
 
+    is_shared = True
+
     def __init__(
         self,
         store: JobStore,

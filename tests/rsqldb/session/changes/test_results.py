@@ -269,3 +269,46 @@ def test_a_result_follows_a_table_that_is_replaced(db, kind, table):
     assert db.rows("m") == db.rows("n") == db.rows("SELECT SUM(v) FROM t")
     assert len(db.rows("o")) == 4
     db.refuses("CREATE OR REPLACE TABLE t (k STRING)", "m reads t, and would no longer work")
+
+
+def test_a_view_follows_a_table_that_is_given_a_key(db):
+    db.execute(f"INSERT INTO t VALUES ('a', 2); {SUMS.format('')}")
+    db.execute("ALTER TABLE t ADD PRIMARY KEY (k) NOT ENFORCED")
+    assert db.rows("m") == [("a", 2), ("b", 5), ("c", 9)]
+
+
+@pytest.mark.parametrize(
+    "create",
+    [
+        "CREATE OR REPLACE MATERIALIZED VIEW m AS",
+        "CREATE OR REPLACE TABLE m AS",
+        "SET 'pipeline.on-change' = 'keep'; CREATE TABLE m AS",
+        "CREATE OR REPLACE TABLE m WITH ('format' = 'debezium-json') AS",
+    ],
+)
+@pytest.mark.parametrize(
+    "query", ["SELECT k, SUM(v) AS s {} FROM t GROUP BY k", "SELECT a.k {} FROM t a LEFT JOIN t b ON a.v < b.v"]
+)
+def test_a_column_that_is_dropped_and_added_again_has_none_of_its_old_values(db, create, query):
+    if "JOIN" in query and create.endswith("TABLE m AS"):
+        create = create.replace("m AS", "m WITH ('format' = 'canal-json') AS")
+    for column in ", 'text' AS c", "", ", 7 AS C":
+        db.execute(f"{create} {query.format(column)}")
+        db.produce("t", [{"k": "a", "v": 20}])
+        assert db.rows("m") == db.rows(query.format(column))
+    assert not db.rows("sys.rejects")
+
+
+def test_a_table_in_csv_takes_a_new_column(db):
+    create = "CREATE OR REPLACE TABLE m WITH ('format' = 'csv') AS"
+    for query in "SELECT k, SUM(v) AS s FROM t GROUP BY k", "SELECT MAX(k) AS c, k, SUM(v) AS s FROM t GROUP BY k":
+        db.execute(f"{create} {query}")
+        assert db.rows("m") == db.rows(query)
+    assert not db.rows("sys.rejects")
+
+
+@pytest.mark.parametrize("emptying", ["TRUNCATE seed", "DELETE FROM seed"])
+def test_a_deployment_that_empties_a_table_inserts_its_values_again(db, emptying):
+    for _ in range(2):
+        db.execute(f"CREATE TABLE seed (n INT PRIMARY KEY); {emptying}; INSERT INTO seed VALUES (1)")
+        assert db.rows("seed") == [(1,)]
