@@ -55,6 +55,7 @@ def duckdb_seconds(case: Case, files: Path) -> float:
     settings = {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
     with tempfile.TemporaryDirectory() as scratch, duckdb.connect(config=settings) as db:
         db.execute("SET enable_progress_bar = false")
+        db.execute("SET asof_loop_join_threshold = 0")  # It takes a JSON file for a few rows, and would loop.
         for name in tables_of(sql):
             table = TABLES[name]
             db.execute(f"CREATE OR REPLACE TABLE shape ({table.duckdb_columns or table.columns.replace('(3)', '')})")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import Mask, as_lists
+from rsqldb_engine.core.arrays import Mask, as_lists, stable_order
 from rsqldb_engine.core.memory import BUDGET
 from rsqldb_engine.operators.aggregates.exact_sums import limbs
 from rsqldb_engine.operators.aggregates.exact_sums.digits import Digits
@@ -227,6 +227,21 @@ def _listagg(argument: Argument, call: "AggregateCall") -> AggDefinition:
     return AggDefinition((ListAcc(argument),), finish)
 
 
+def _listagg_by_key(argument: Argument, call: "AggregateCall") -> AggDefinition:
+    """Takes pairs of a key and a text. Sorting here costs less than state that is ordered by text."""
+
+    def finish(lists: State) -> AggResult:
+        pairs, owners = elements_of(lists[0])
+        keys = pairs.struct[0]
+        equal = GroupIndex.of([keys], len(keys))
+        ranks = take_or_null(keys, equal.first).rank("dense").to_numpy().astype(np.int64)
+        texts = take_or_null(pairs.struct[1], stable_order(owners.ids * (equal.count + 1) + ranks[equal.ids]))
+        counts = np.bincount(owners.ids, minlength=owners.count)
+        return AggResult(as_lists(texts, np.append(0, counts.cumsum()), counts > 0).list.join(call.separator))
+
+    return AggDefinition((ListAcc(argument),), finish)
+
+
 def _merge(argument: Argument, call: "AggregateCall") -> AggDefinition:
     assert call.merge is not None
     return AggDefinition((UserAcc(argument, call.merge),), lambda merged: AggResult(as_series(merged[0])))
@@ -261,5 +276,6 @@ FUNCTIONS: Mapping[str, AggFunction] = {
     "last_value": AggFunction(partial(_edge, last=True), "edge", from_end=True, may_take_nulls=True),
     "array_agg": AggFunction(_array_agg, "sequence", may_take_nulls=True),
     "listagg": AggFunction(_listagg, "sequence"),
+    "listagg_by_key": AggFunction(_listagg_by_key, "sequence"),
     "merge": AggFunction(_merge, "all"),
 }

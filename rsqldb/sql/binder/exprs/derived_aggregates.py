@@ -197,7 +197,8 @@ def _json_object(request: _Request) -> Expression:
         raise SqlError(f"the keys of JSON_OBJECTAGG must be strings, and this is {key.type}")
     name = call("json_string", call("require", key, literals.string("a key of JSON_OBJECTAGG is NULL")))
     entry = call("concat", name, literals.string(":"), call("json_member", value, on_null))
-    entries = request.aggregate("listagg", types.STRING, entry, order=[SortValue(key, False, False)])
+    present = [call("is_not_null", value)] * (on_null == literals.string("ABSENT ON NULL"))
+    entries = request.aggregate("listagg_by_key", types.STRING, call("row", key, entry), *present)
     return Call("json_object", (entries,), types.STRING)
 
 
