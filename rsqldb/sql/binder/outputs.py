@@ -53,6 +53,9 @@ def bind_insert(table: Table, named: Sequence[SqlText], context: QueryContext) -
         else:
             relation = context.query(query)
         if query.args.get("order") and not query.args.get("limit"):
+            if table.view_key is not None:
+                reason = "a materialized view has no order, so it takes no ORDER BY without LIMIT"
+                raise context.error(reason, query.args["order"])
             relation = replace(relation, node=TimeSort(relation.node, (), relation.order, ()))
         if len(relation.fields) != len(targets):
             targets = _targets_by_name(relation, targets, table, query, context)

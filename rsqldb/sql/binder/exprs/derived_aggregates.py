@@ -124,7 +124,9 @@ def _mode(request: _Request) -> Expression:
 
 def _collect(request: _Request) -> Expression:
     value = request.typed(*request.values("value"))
-    return request.aggregate("collect", types.map_of(value.type, types.INT), value)
+    counts = request.aggregate("collect", types.map_of(value.type, types.INT), value)
+    # A correlated subquery gives NULL for a group that has no rows.
+    return call("coalesce", counts, cast(call("map"), counts.type, request.binder.zone))
 
 
 def _approx_count_distinct(request: _Request) -> Expression:
