@@ -3,6 +3,7 @@
 import json
 import mmap
 import random
+from datetime import datetime
 
 import numpy as np
 import polars as pl
@@ -126,6 +127,28 @@ def test_damaged_neighbours_of_one_shape():
     columns = {"a": pl.String, "a name that is longer than one vector of bytes": pl.String, "b": pl.List(pl.String)}
     results = zip(messages, decode(columns, messages), strict=True)
     assert [pair for pair in results if not agrees_with_python(columns, *pair)][:5] == []
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_damaged_neighbours_with_plain_values(separators):
+    """Strings and integers of every length around a vector's, under names of which one may be in another case."""
+    rng = random.Random(0)
+
+    def message():
+        row = {"a": rng.randrange(10 ** rng.randrange(40)), "b": "x" * rng.randrange(140), "B": "", "c": 7}
+        return damaged(rng, json.dumps(row, separators=separators), '{}",: aA0.e\\')
+
+    messages, columns = [message() for _ in range(8000)], dict.fromkeys("abc", pl.String)
+    results = zip(messages, decode(columns, messages), strict=True)
+    assert [pair for pair in results if not agrees_with_python(columns, *pair)][:5] == []
+
+
+def test_times_within_one_minute():
+    endings = [":00", ":59.5", ":60", ":07.", ":07.123456789", ":07.1234567891", ":07.25+01:00", "-07", ":07.x"]
+    messages = [json.dumps({"t": "2025-03-01 07:59" + ending}) for ending in endings]
+    results = decode({"t": TIMESTAMP}, messages)
+    assert results[1] == (datetime(2025, 3, 1, 7, 59, 59, 500_000),)
+    assert results == as_casts({"t": TIMESTAMP}, messages)
 
 
 def test_more_members_than_are_predicted():

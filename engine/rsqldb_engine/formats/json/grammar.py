@@ -31,6 +31,8 @@ TO_CLOSING = OBJECT_END - OBJECT
 INVALID = 1 << 62
 """A position past the end of any document."""
 
+LOOKAHEAD_BYTES = 2 * VECTOR_BYTES
+
 SOUND, BLANK, BROKEN = range(3)
 """A document's status."""
 
@@ -98,11 +100,16 @@ def skip_space(data: Bytes, at: int, end: int) -> int:
 
 
 @subroutine
+def _quotes_and_escapes(data: Bytes, at: int) -> int:
+    return bytes_equal(data, at, QUOTE) | bytes_equal(data, at, BACKSLASH)
+
+
+@subroutine
 def skip_string(data: Bytes, at: int, end: int) -> int:
     """From after the opening quote. Escapes are judged only where a string is read."""
     while at < end:
         if at + VECTOR_BYTES <= len(data):
-            found = bytes_equal(data, at, QUOTE) | bytes_equal(data, at, BACKSLASH)
+            found = _quotes_and_escapes(data, at)
             if not found:
                 at += VECTOR_BYTES
                 continue
@@ -149,6 +156,28 @@ def _skip_bare(data: Bytes, at: int, end: int) -> int:
         sign = peek(data, at + 1, end)
         at = skip_digits(data, at + 1 + (sign == PLUS) + (sign == MINUS), end)
     return at
+
+
+@subroutine
+def skip_plain_value(data: Bytes, at: int, end: int) -> int:
+    """A short cut for the commonest values: strings with no escape, and positive integers. For any other it gives 0.
+
+    The buffer must go on for LOOKAHEAD_BYTES after the document, which spares the checks of each load.
+    """
+    first = byte_at(data, at)
+    if first == QUOTE:
+        at += 1
+        while at < end:
+            found = _quotes_and_escapes(data, at) | _quotes_and_escapes(data, at + VECTOR_BYTES) << VECTOR_BYTES
+            if found:
+                at += trailing_zeros(found)
+                return at + 1 if at < end and byte_at(data, at) == QUOTE else 0
+            at += 2 * VECTOR_BYTES
+    elif ZERO < first <= ZERO + 9:
+        at += trailing_zeros(bytes_below(data, at, ZERO) | ~bytes_below(data, at, ZERO + 10))
+        if at < end and (byte_at(data, at) == COMMA or byte_at(data, at) == OBJECT_END):
+            return at
+    return 0
 
 
 @subroutine

@@ -12,6 +12,7 @@ from rsqldb_engine.formats.json.grammar import (
     BROKEN,
     COMMA,
     INVALID,
+    LOOKAHEAD_BYTES,
     OBJECT,
     OBJECT_END,
     SOUND,
@@ -20,6 +21,7 @@ from rsqldb_engine.formats.json.grammar import (
     peek,
     read_escape,
     skip_name,
+    skip_plain_value,
     skip_space,
     skip_value,
 )
@@ -122,6 +124,44 @@ def _repeats(data: Bytes, at: int, earlier: int, size: int) -> bool:
     return False
 
 
+@subroutine
+def _skip_predicted(
+    data: Bytes,
+    at: int,
+    end: int,
+    gaps: Integers,
+    found: Out[Integers],
+    row: int,
+    count: int,
+    last_exact: Out[Integers],
+) -> tuple[int, int]:
+    """Notes a document's leading members, while they are named as before and their values are plain.
+
+    Gives the position after them, and their number. It is a loop of its own so that its variables fit in registers.
+    """
+    member = 0
+    while member < _PREDICTED_MEMBERS:
+        gap = np.uint64(3 * member)
+        size, match = gaps[gap + np.uint64(1)], gaps[gap + np.uint64(2)]
+        if not 0 < size < end - at or trailing_zeros(bytes_differing(data, at, gaps[gap]) | 1 << VECTOR_BYTES) < size:
+            break
+        stop = skip_plain_value(data, at + size, end)
+        if not stop:
+            break
+        _note(match, at + size, stop, found, row, count, last_exact)
+        at, member = stop, member + 1
+    return at, member
+
+
+@subroutine
+def _note(match: int, at: int, end: int, found: Out[Integers], row: int, count: int, last_exact: Out[Integers]) -> None:
+    place = match >> 1
+    if match >= 0 and (match & 1 or last_exact[np.uint64(place)] != row + 1):
+        last_exact[np.uint64(place)] = (row + 1) * (match & 1)
+        found[np.uint64(2 * place * count + row)] = at
+        found[np.uint64((2 * place + 1) * count + row)] = end
+
+
 @kernel
 def _scan(
     data: Bytes,
@@ -139,12 +179,18 @@ def _scan(
     Most producers write the same members in the same order. So the bytes between two values, such as `, "name": `, are
     first compared with those at that member of an earlier document, and are parsed only if they differ.
     """
-    count, names, broken = len(starts), len(bounds) - 1, 0
+    count, names, broken, reach = len(starts), len(bounds) - 1, 0, 0
     gaps = scratch[: 3 * _PREDICTED_MEMBERS]
     last_exact = scratch[len(gaps) : len(gaps) + names]
     given = scratch[len(gaps) + names :]
     for row in range(count):
         at, end, member, status = starts[row], ends[row], 0, SOUND
+        reach = max(reach, end + LOOKAHEAD_BYTES)  # The documents need not be in order.
+        if reach <= len(data):
+            at, member = _skip_predicted(data, at, end, gaps, found, row, count, last_exact)
+            if member and at + 1 == end and byte_at(data, at) == OBJECT_END:
+                statuses[row] = SOUND
+                continue
         while True:
             gap = np.uint64(3 * min(member, _PREDICTED_MEMBERS - 1))
             size_at, match_at = gap + np.uint64(1), gap + np.uint64(2)
@@ -169,12 +215,7 @@ def _scan(
                 gaps[gap], gaps[size_at] = at, start - at
                 gaps[match_at] = _match(data, name + 1, name_end - 1, letters, bounds, given)
             at = skip_value(data, start, end, stack, MAX_NESTING - 1)
-            match = gaps[match_at]
-            place = match >> 1
-            if match >= 0 and (match & 1 or last_exact[place] != row + 1):
-                last_exact[np.uint64(place)] = (row + 1) * (match & 1)
-                found[np.uint64(2 * place * count + row)] = start
-                found[np.uint64((2 * place + 1) * count + row)] = at
+            _note(gaps[match_at], start, at, found, row, count, last_exact)
             member += 1
         if status == SOUND and at != end:
             status = BROKEN

@@ -49,6 +49,8 @@ _READ, _INSTANT, _ABSENT, _UNREAD = 1, 2, 4, 8
 """What became of a value. An instant is a time that tells its offset. A kernel gives the union of those that it met."""
 
 _POWERS = 10 ** np.arange(19)
+_DIGIT_US = 10 ** np.arange(8, -1, -1) // 1000
+"""What each digit of a second's fraction is worth."""
 _PREFETCHED_ROWS = 16
 _INLINE_BYTES = 12
 """Arrow's view of a string holds a string of up to this size itself."""
@@ -247,19 +249,29 @@ def _read_dates(data: Bytes, starts: Integers, ends: Integers, readings: Out[Byt
 
 
 @subroutine
-def _time_of_day(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """Of ` 23:59:59`, which is there whole, and a fraction and an offset: the microseconds, and the reading."""
-    hour, minute, second = _two_digits(data, at + 1), _two_digits(data, at + 4), _two_digits(data, at + 7)
-    is_parted = (byte_at(data, at) == SPACE or byte_at(data, at) == _T) and byte_at(data, at + 3) == COLON
-    if not is_parted or byte_at(data, at + 6) != COLON or hour > 23 or minute > 59 or second > 59:
+def _minute_us(data: Bytes, at: int) -> int:
+    """Of the sixteen bytes `2025-01-31 23:59`, since 1970."""
+    days, hour, minute = _days(data, at), _two_digits(data, at + 11), _two_digits(data, at + 14)
+    is_parted = (byte_at(data, at + 10) == SPACE or byte_at(data, at + 10) == _T) and byte_at(data, at + 13) == COLON
+    if days == _NO_TIME or not is_parted or hour > 23 or minute > 59:
+        return _NO_TIME
+    return days * DAY_US + (hour * 60 + minute) * 60_000_000
+
+
+@subroutine
+def _after_minute(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Of `:59`, which is there whole, and a fraction and an offset: the microseconds, and the reading."""
+    second = _two_digits(data, at + 1)
+    if byte_at(data, at) != COLON or second > 59:
         return 0, _UNREAD
-    time_us, at = ((hour * 60 + minute) * 60 + second) * 1_000_000, at + 9
+    time_us, at = second * 1_000_000, at + 3
     if peek(data, at, end) == POINT:
-        first, at = at + 1, skip_digits(data, at + 1, end)
-        if at - first > 9:
+        digits, at = 0, at + 1
+        while digits < 9 and 0 <= peek(data, at, end) - ZERO <= 9:
+            time_us += (byte_at(data, at) - ZERO) * _DIGIT_US[np.uint64(digits)]
+            digits, at = digits + 1, at + 1
+        if not digits:
             return 0, _UNREAD
-        digits = min(at - first, 6)
-        time_us += _natural(data, first, first + digits) * _POWERS[6 - digits]
     if at == end:
         return time_us, _READ
     sign = byte_at(data, at)
@@ -277,18 +289,18 @@ def _read_timestamps(
     data: Bytes, starts: Integers, ends: Integers, readings: Out[Bytes], unit_us: int, values: Out[Integers]
 ) -> int:
     """ISO 8601 with its seconds or, unless `unit_us` is 0, a count of such units since 1970."""
-    met, last_date, days = 0, (0, 0), _NO_TIME
+    met, last_minute, minute_us = 0, (0, 0), _NO_TIME
     least, beyond = _YEAR_1_US // max(unit_us, 1), _YEAR_10000_US // max(unit_us, 1)
     for row in range(len(starts)):
         at, end, reading = _open(data, starts, ends, row)
         time_us = 0
         if end - at >= 19:
-            date = word_at(data, at), word_at(data, at + 2)
-            if date != last_date:
-                last_date, days = date, _days(data, at)
-            if days != _NO_TIME:
-                time_us, reading = _time_of_day(data, at + 10, end)
-                time_us += days * DAY_US
+            minute = word_at(data, at), word_at(data, at + 8)
+            if minute != last_minute:
+                last_minute, minute_us = minute, _minute_us(data, at)
+            if minute_us != _NO_TIME:
+                time_us, reading = _after_minute(data, at + 16, end)
+                time_us += minute_us
         elif unit_us:
             is_negative = peek(data, at, end) == MINUS
             size = _natural(data, at + is_negative, end)
@@ -330,7 +342,10 @@ def _read_strings(
             if at + VECTOR_BYTES <= len(data):
                 copy_vector(text, to, data, at)
                 escapes = bytes_equal(data, at, BACKSLASH) if is_quoted else 0
-                plain = min(trailing_zeros(escapes), VECTOR_BYTES, end - at)
+                if not escapes:  # As a branch, this lets the processor load the next vector without waiting.
+                    at, to = min(at + VECTOR_BYTES, end), to + min(VECTOR_BYTES, end - at)
+                    continue
+                plain = min(trailing_zeros(escapes), end - at)
             else:
                 put_byte(text, to, byte_at(data, at))
                 plain = 0 if is_quoted and byte_at(data, at) == BACKSLASH else 1
