@@ -83,8 +83,10 @@ class Parser(Protocol):
 
 def map_blocks(work: Callable[[Values], T], values: Values) -> list[tuple[int, T]]:
     """The result for each block of the messages, beside the number of its first message."""
-    share_bytes = len(values.data) // _THREADS + _LEAST_SHARE_BYTES // 16
-    pieces = list(blocks(values, min(max(share_bytes, _LEAST_SHARE_BYTES), BLOCK_BYTES)))
+    # Each thread gets as many blocks as the others. The slack keeps a few last messages from making one more.
+    count = _THREADS * max(-(-len(values.data) // (_THREADS * BLOCK_BYTES)), 1)
+    share_bytes = len(values.data) // count
+    pieces = list(blocks(values, max(share_bytes + share_bytes // 64, min(_LEAST_SHARE_BYTES, BLOCK_BYTES))))
     if len(pieces) == 1:
         return [(0, work(pieces[0]))]
     return list(zip(accumulate(map(len, pieces), initial=0), _PARSERS.map(work, pieces), strict=False))

@@ -9,6 +9,7 @@ import pytest
 from rsqldb_engine.core.batch import INSTANT, TIMESTAMP
 from rsqldb_engine.formats import parsed
 from rsqldb_engine.formats.protocols import MAX_MESSAGE_BYTES, MAX_NESTING
+from rsqldb_storage.common.values import Values
 from tests.engine.formats.decoding import as_casts, decode, encode, texts
 
 NEW_YEAR = datetime(2025, 1, 1)
@@ -201,6 +202,16 @@ def test_damaged_messages_read_as_python_reads_them_in_any_batch(separators, mon
     assert [decode(columns, [message])[0] for message in messages[:100]] == results[:100]
     monkeypatch.setattr(parsed, "BLOCK_BYTES", 50_000)
     assert decode(columns, messages) == results
+
+
+@pytest.mark.parametrize("size_bytes", [3 << 20, 9 << 20, 16 << 20])
+def test_each_thread_parses_as_many_blocks_as_the_others(size_bytes, monkeypatch):
+    monkeypatch.setattr(parsed, "_THREADS", 2)
+    values = Values.repeat(b"x" * 299, size_bytes // 300)
+    counts = [count for _, count in parsed.map_blocks(len, values)]
+    assert sum(counts) == len(values)
+    assert len(counts) % 2 == 0
+    assert min(counts) > 0.9 * max(counts)
 
 
 EVERY_TYPE = pl.DataFrame(

@@ -17,6 +17,8 @@ _HEAD_PART = 2**32 - 1
 """A head has its manifest's id, and this in place of a part's number."""
 
 _WRITE_BYTES = 4 << 20
+_LOCAL_WRITE_BYTES = 1_000_000
+"""As much as one record of the log holds. A look-up by key reads its whole record."""
 _WRITER = "checkpoints"
 
 
@@ -48,14 +50,14 @@ class StateChangelog:
         return self._store.bounds(self._topic, 0).next_offset if self._store.has_topic(self._topic) else 0
 
     def put(self, item: bytes, part: int, data: bytes) -> None:
-        """Appends one part. Unless the topic is local, it may wait in a buffer until `drain`."""
+        """Appends one part. It may wait in a buffer until `drain`."""
+        if self._waiting_bytes + len(data) > (_LOCAL_WRITE_BYTES if self.is_local else _WRITE_BYTES):
+            self.drain()
         self._waiting[part_key(item, part)] = data
         self._waiting_bytes += len(data)
-        if self.is_local or self._waiting_bytes >= _WRITE_BYTES:
-            self.drain()
 
     def get(self, item: bytes, part: int) -> bytes:
-        """One part, from a local topic."""
+        """One part that has been drained, from a local topic."""
         found = self._store.read_by_key(self._topic, 0, part_key(item, part), max_messages=1)
         if not len(found) or (data := found.values[0]) is None:
             raise JobError(f"the state cannot be read: topic '{self._topic}' has lost one of its blocks")

@@ -108,9 +108,11 @@ class Checkpoints:
         """Writes the runs that the local store and the changelog lack. Nothing refers to them until a head does."""
         items: dict[bytes, int] = {}
         sent = set(self._in_changelog)
-        put = self._send if self._changelog is not None and self._changelog.is_local else self._put_in_both
+        put, drain = self._put_in_both, None
+        if self._changelog is not None and self._changelog.is_local:
+            put, drain = self._send, self._changelog.drain
         for run in snapshot.runs():
-            if run.unwritten is not None and run.file.write_block(run.unwritten, put):
+            if run.unwritten is not None and run.file.write_block(run.unwritten, put, drain):
                 sent.add(run.file.id)
             items |= run.file.items
             for page in run.pages.values():

@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 
 import msgpack
@@ -91,11 +91,21 @@ class RunFile:
         self.id, self._directory_part, self.parts = record
         self.checkpointed = True
 
-    def write_block(self, block: Block, put: PutPart | None = None) -> bool:
-        return self.write([block], len(block), block.size_bytes, put)
+    def write_block(self, block: Block, put: PutPart | None = None, drain: Callable[[], None] | None = None) -> bool:
+        return self.write([block], len(block), block.size_bytes, put, drain)
 
-    def write(self, chunks: Iterable[Block], max_rows: int, max_bytes: int, put: PutPart | None = None) -> bool:
-        """Store the rows, which come in order, locally or through `put`. False if they were stored already."""
+    def write(
+        self,
+        chunks: Iterable[Block],
+        max_rows: int,
+        max_bytes: int,
+        put: PutPart | None = None,
+        drain: Callable[[], None] | None = None,
+    ) -> bool:
+        """Store the rows, which come in order, locally or through `put`. False if they were stored already.
+
+        `drain` empties the buffer of `put`. The file counts as written only after it, as its run may then spill.
+        """
         with self._lock:
             if self.parts:
                 return False
@@ -104,6 +114,8 @@ class RunFile:
                 if directory := self._write_blocks(writer, chunks, bloom.empty(max_rows, max_bytes)):
                     self.id, self._directory_part = writer.id, writer.parts
                     writer.append(directory.encode())
+                    if drain is not None:
+                        drain()
                     self.parts = writer.parts
             finally:
                 if writer.parts and not self.parts:

@@ -130,6 +130,33 @@ def test_compaction_does_not_write_live_blocks_again(disk, store, tmp_path):
     assert len(Counter(disk, store, local=True).rows.find(pl.DataFrame({"k": range(100_000)}))) == 100_000
 
 
+def test_a_local_topic_takes_several_blocks_in_one_write(disk, store, monkeypatch):
+    job, write, counts = Counter(disk, store, local=True), store.write, []
+
+    def counting(topic, messages, **options):
+        counts.append(len(messages))
+        return write(topic, messages, **options)
+
+    monkeypatch.setattr(store, "write", counting)
+    job.step(np.arange(100_000))
+    job.save()
+    assert sum(counts) > 2.5 * len(counts)
+
+
+def test_a_run_whose_last_blocks_were_not_written_can_still_spill(disk, store, monkeypatch):
+    def failing(*_, **__):
+        raise UnavailableError("the disk is full")
+
+    job = Counter(disk, store, local=True)
+    job.step()
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        patch.setattr(store, "write", failing)
+        job.save()
+    for run in job.rows.runs:
+        run.spill()
+    assert len(job.rows.find(pl.DataFrame({"k": range(1000)}))) == 100
+
+
 def test_a_lost_local_topic_leaves_no_checkpoint_with_holes(disk, store):
     Counter(disk, store, local=True).run(2)
     store.drop_topic(TOPIC)
