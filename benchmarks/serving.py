@@ -111,6 +111,7 @@ def served_rates(rows: int, seconds: int) -> tuple[float, float]:
                 fill(db, rows)
                 at_rest = pgbench(int(found[1]), "bench", "", rows, seconds)
                 with updating(db, rows):
+                    pgbench(int(found[1]), "bench", "", rows, 2)  # The first updates load their kernels.
                     return at_rest, pgbench(int(found[1]), "bench", "", rows, seconds)
         finally:
             server.terminate()
@@ -134,7 +135,7 @@ def main() -> None:
         baseline = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     for name, time_ms in small.items():
         speedup = f"; {baseline[name] / time_ms:.0f} times as fast as the baseline" if baseline else ""
-        print(f"{name}: {time_ms:.3f} ms in {few:,} rows, times {large[name] / time_ms:.2f} in tenfold{speedup}")
+        print(f"{name}: {time_ms:.3f} ms in {few:,} rows, x{large[name] / time_ms:.2f} with 10x the rows{speedup}")
     reference, (at_rest, updated) = (
         postgres_rate(options.rows, options.seconds),
         served_rates(options.rows, options.seconds),

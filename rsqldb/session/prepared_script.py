@@ -99,6 +99,8 @@ class PreparedScript:
         """What is to hold while it runs."""
         self.planned: list[PlannedJob] = []
         self.warnings: list[str] = []
+        self.changed_rows = 0
+        """How many rows its UPDATE and DELETE statements have changed so far."""
         self.shown: list[ResultStream] = []
         """The results that are known without running anything."""
         self._places = {statement.text.start: at for at, statement in enumerate(self.statements)}

@@ -1,6 +1,8 @@
 """A named subscription goes on from what was acknowledged."""
 
 import json
+import subprocess
+import sys
 from datetime import datetime
 from itertools import islice
 
@@ -52,3 +54,16 @@ def test_it_outlasts_a_server_over_http_and_from_python(tmp_path):
             changes.ack()
         lines = httpx.get(f"{server.url}/api/v1/subscriptions/feed?follow=false").text.splitlines()
         assert [json.loads(line)["offset"] for line in lines] == [2]
+
+
+def test_consume_reads_a_view_as_a_group(tmp_path):
+    command = [sys.executable, "-m", "rsqldb_cli", "consume", "v", "--data", tmp_path, "--group", "g"]
+
+    def totals():
+        return [json.loads(line)["total"] for line in subprocess.check_output(command).splitlines()]
+
+    with serving(tmp_path, None, {"port": 0}) as server, rsqldb.connect(server.url) as db:
+        db.execute(f"{SCHEMA} INSERT INTO t (k, n) VALUES ('a', 1); SELECT * FROM v")
+        assert totals() == [1]
+        db.execute("INSERT INTO t (k, n) VALUES ('a', 2); SELECT * FROM v")
+    assert totals() == [3]

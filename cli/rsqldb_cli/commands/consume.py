@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from rsqldb.catalog.primary_keys import CATALOG_TOPIC
+from rsqldb.common.metadata_table import MetadataTable, latest_values
 from rsqldb_cli import stores
 from rsqldb_cli.output import terminal
 from rsqldb_cli.stores import AnyStore
 from rsqldb_storage.messages import Messages, Values
+from rsqldb_storage.protocol import DatabaseStore
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Shown(NamedTuple):
 
 def consume(store: AnyStore, topic: str, choice: MessageFilter, shown: Shown, follow: bool) -> None:
     terminal.stop_on_signals()
-    left = choice.limit
+    left, topic = choice.limit, topic if store.has_topic(topic) else _view_topic(store, topic) or topic
     try:
         for shard, messages, next_offset in _pages(store, topic, choice, follow):
             if choice.key is not None:
@@ -50,6 +53,18 @@ def consume(store: AnyStore, topic: str, choice: MessageFilter, shown: Shown, fo
     except KeyboardInterrupt:
         if not follow:
             raise
+
+
+def _view_topic(store: AnyStore, name: str) -> str | None:
+    if not isinstance(store, DatabaseStore):
+        return cast(str | None, store.call("view_topic", name=name))
+    stored = latest_values(store, CATALOG_TOPIC) if store.has_topic(CATALOG_TOPIC) else {}
+    if not stored.get(name.casefold()):
+        return None
+    from rsqldb.catalog.catalog import STORED_CLASSES, CatalogEntry  # It loads Polars.
+    from rsqldb.catalog.view_topics import view_topic
+
+    return view_topic(name, MetadataTable[CatalogEntry](store, CATALOG_TOPIC, STORED_CLASSES).records)
 
 
 def _pages(store: AnyStore, topic: str, choice: MessageFilter, follow: bool) -> Iterator[tuple[int, Messages, int]]:

@@ -108,6 +108,7 @@ def _write_rows(prepared: PreparedScript, write: SinkSpec, statement: s.ChangeRo
                 raise JobError(f"nothing was changed, as {statement.table.text} refuses one of the new rows")
             sink.write(encoded, step.number)
             sink.flush()
+    prepared.changed_rows += rows.height
     verb = "updated" if statement.assignments else "deleted"
     prepared.session.listener.on_notice(f"{verb} {counted(rows.height, 'row')} of {statement.table.text}")
 

@@ -23,7 +23,7 @@ from rsqldb_storage.errors import UnavailableError
 
 _OF_SCRIPTS = re.compile(r"/api/v1/(scripts|validate|explain|query|streams|sessions(/.*)?)")
 _STORE_READS = re.compile(
-    r"/api/v1/store/(topics?|bounds|ends|offset_for_time|committed_offsets|read(_by_key)?|wait|destination|verify)"
+    r"/api/v1/store/(topics?|view_topic|bounds|ends|offset_for_time|committed_offsets|read(_by_key)?|wait|destination|verify)"
 )
 
 

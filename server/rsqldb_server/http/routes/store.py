@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import AfterValidator, Field, ValidationError, validate_call
 from starlette.concurrency import run_in_threadpool
 
+from rsqldb.catalog import view_topics
 from rsqldb.catalog.catalog import Catalog
 from rsqldb.catalog.primary_keys import keyed_table
 from rsqldb.catalog.topics import check_name
@@ -32,6 +33,7 @@ def _public(name: str) -> str:
 
 
 Topic = Annotated[str, AfterValidator(_public)]
+Readable = Annotated[str, AfterValidator(lambda name: name if name.startswith(view_topics.PREFIX) else _public(name))]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 _PAGE_BYTES = 8 << 20
@@ -43,27 +45,27 @@ class _Calls:
         self._caller = caller
         self._store = service.database.store
 
-    def topic(self, topic: Topic) -> object:
+    def topic(self, topic: Readable) -> object:
         return wire.topic_to_plain(self._store.topic(topic))
 
     def topics(self) -> object:
         return [wire.topic_to_plain(topic) for topic in self._store.topics()]
 
-    def bounds(self, topic: Topic, shard: Count) -> object:
+    def bounds(self, topic: Readable, shard: Count) -> object:
         return self._store.bounds(topic, shard)
 
-    def ends(self, topic: Topic) -> object:
+    def ends(self, topic: Readable) -> object:
         return [self._store.bounds(topic, at).next_offset for at in range(self._store.topic(topic).config.shards)]
 
-    def offset_for_time(self, topic: Topic, shard: Count, time_ms: int) -> object:
+    def offset_for_time(self, topic: Readable, shard: Count, time_ms: int) -> object:
         return self._store.offset_for_time(topic, shard, time_ms)
 
-    def committed_offsets(self, topic: Topic, shard: Count) -> object:
+    def committed_offsets(self, topic: Readable, shard: Count) -> object:
         return self._store.committed_offsets(topic, shard)
 
     def read(
         self,
-        topic: Topic,
+        topic: Readable,
         shard: Count,
         offset: Count,
         max_messages: Count = 1 << 20,
@@ -88,6 +90,9 @@ class _Calls:
         own = self._service.sessions.find(self._caller, session).session
         found = destination(target, Catalog(own.database.catalog.records, own.temporary), self._store)
         return found.topic, to_plain(found.table), own.settings["table.local-time-zone"], to_plain(found.key_table)
+
+    def view_topic(self, name: str) -> object:
+        return view_topics.view_topic(name, self._service.database.catalog.records)
 
     def keyed_table(self, topic: Topic) -> object:
         return to_plain(keyed_table(topic, self._service.database.catalog.records.values()))
@@ -123,7 +128,7 @@ class _Calls:
     def flush(self, topic: Topic) -> None:
         self._store.flush([topic])
 
-    def commit_offsets(self, group: str, topic: Topic, offsets: list[tuple[Count, Count]]) -> None:
+    def commit_offsets(self, group: str, topic: Readable, offsets: list[tuple[Count, Count]]) -> None:
         check_group(self._service, topic, group)
         self._store.commit_offsets(group, topic, dict(offsets))
 
@@ -131,7 +136,17 @@ class _Calls:
         return self._store.verify()
 
 
-_READING = ("topic", "topics", "bounds", "ends", "offset_for_time", "committed_offsets", "read", "read_by_key")
+_READING = (
+    "topic",
+    "topics",
+    "view_topic",
+    "bounds",
+    "ends",
+    "offset_for_time",
+    "committed_offsets",
+    "read",
+    "read_by_key",
+)
 _WRITING = ("destination", "keyed_table", "create_topic", "write", "delay", "flush", "commit_offsets", "verify")
 _TRANSACTING = ("prepare", "decide", "transactions")
 _CHECKED: dict[str, Callable[..., object]] = {

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from rsqldb.catalog import system
+from rsqldb.catalog import system, view_topics
 from rsqldb.catalog.topics import check_name, statement_with_options
 from rsqldb.common import option_types
 from rsqldb_server.errors import HttpError
@@ -83,7 +83,8 @@ def delete_group(service: TheService, topic: str, group: str) -> None:
 
 
 def check_group(service: Service, topic: str, group: str) -> None:
-    check_name(topic)
+    if not topic.startswith(view_topics.PREFIX):
+        check_name(topic)
     option_types.read("a group's name", group, option_types.name)
     if group in service.database.jobs.records:
         raise HttpError(400, f"{group} is a job, whose offsets belong to its state; use `rsqldb jobs rewind`")

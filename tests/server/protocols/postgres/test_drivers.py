@@ -205,3 +205,9 @@ def test_jobs_and_our_own_statements(db):
     """)
     assert db.execute("SELECT * FROM one, two").fetchall() == [(1, "12", 1)]
     assert "both" in [row[0] for row in db.execute("SHOW JOBS")]
+
+
+def test_a_write_tells_how_many_rows_it_changed(db):
+    db.execute("CREATE TABLE counted (k int PRIMARY KEY, n int)")
+    writes = ["INSERT INTO counted VALUES (1, 0), (2, 0), (3, 0)", "UPDATE counted SET n = 1 WHERE k > 1"]
+    assert [db.execute(sql).rowcount for sql in [*writes, "DELETE FROM counted WHERE n = 0"]] == [3, 2, 1]

@@ -124,7 +124,7 @@ class PostgresClient:
                 execution.start(self.service, self._client_session, script, self._hear)
         self.writes += not all(is_reading(each) or _is_temporary(each) for each in script.statements)
         if execution.columns is None:
-            portal.tag = _tag(tokens)
+            portal.tag = _tag(tokens, execution.changed_rows)
         else:
             portal.fields, portal.tag, portal.frames = (
                 fields_of(execution.columns, tokens),
@@ -249,8 +249,10 @@ def _is_temporary(statement: s.Statement) -> bool:
     return bool(getattr(getattr(statement.body, "creation", statement.body), "temporary", False))
 
 
-def _tag(tokens: Tokens) -> str:
+def _tag(tokens: Tokens, changed_rows: int) -> str:
     words = [token.key.upper() for token in tokens[:6] if token.key not in ("or", "replace", "temporary", "temp")]
+    if words[0] in ("UPDATE", "DELETE", "TRUNCATE"):
+        return "TRUNCATE TABLE" if words[0] == "TRUNCATE" else f"{words[0]} {changed_rows}"
     if words[0] == "INSERT":
         values = next((index for index, token in enumerate(tokens) if token.key == "values"), len(tokens))
         return f"INSERT 0 {sum(token.key == '(' for token in tokens[values:])}"

@@ -48,6 +48,10 @@ class Execution:
     def has_ended(self) -> bool:
         return self._prepared is None or self._ended.done()
 
+    @property
+    def changed_rows(self) -> int:
+        return self._prepared.changed_rows if self._prepared else 0
+
     def frames(self) -> Iterator[pl.DataFrame]:
         assert self._stream is not None
         try:
