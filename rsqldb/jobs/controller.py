@@ -408,8 +408,8 @@ class JobController:
             listener.on_notice(f"{run.label} {verb} {counted(report.rows_written, 'row')}")
         if finished and report.left_open:
             listener.on_notice(
-                f"{run.label} leaves its windows open, as a kept topic has no end; "
-                "later messages will close them, or --drain closes them for good"
+                f"{run.label} leaves its windows open, as its topic has no end; "
+                "later messages will close them, or --drain closes them now"
             )
 
     def _store_failure(self, name: str, cause: BaseException) -> None:

@@ -45,7 +45,9 @@ def wording_for(label: str) -> Wording:
 def _explained(label: str, fault: Exception) -> Exception:
     if not isinstance(fault, Error):
         return fault
-    advice = "\nTo go on without those messages: SET 'on-expired' = 'skip'" if isinstance(fault, DataLossError) else ""
+    advice = (
+        "\nTo continue without those messages: SET 'on-expired' = 'skip'" if isinstance(fault, DataLossError) else ""
+    )
     explained = JobError(f"{label} {'is paused' if isinstance(fault, PauseError) else 'failed'}: {fault}{advice}")
     explained.__cause__ = fault
     return explained

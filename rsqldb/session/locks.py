@@ -58,7 +58,7 @@ class LockTable:
                 if not self._changed.wait_for(lambda: not self._blockers(owner), LOCK_TIMEOUT_S):
                     kind, name, _ = min(self._blockers(owner))
                     raise LockTimeoutError(
-                        f"an earlier script is still at work on the {kind} {name}; send this one later"
+                        f"an earlier script is still changing the {kind} {name}; send this one later"
                     )
                 self._held[owner] = locks
             finally:

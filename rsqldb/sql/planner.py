@@ -232,7 +232,7 @@ def _updates_refused(insert: Insert, output: Sink) -> SqlError:
     support = update_support(insert.table)
     if (scans := _revisable_scans(output)) and (event_time := scans[0].event_time):
         table, time = scans[0].table.name, show(underlying_time(event_time.time))
-        reason = f"{table} has no WATERMARK, so a straggler would change a window that {insert.table.name} already has"
+        reason = f"{table} has no WATERMARK, so an old row would change a window that {insert.table.name} already has"
         clause = f"WATERMARK FOR {time} AS {time} - INTERVAL '5' SECOND"
         advice = (
             f"add {clause} to {table}, with the delay that its rows need, or SET 'execution.runtime-mode' = 'batch'"
@@ -247,7 +247,7 @@ def _updates_refused(insert: Insert, output: Sink) -> SqlError:
     if support == "none":
         lack = "a file only appends" if "path" in insert.table.options else "its connector only appends"
     return SqlError(
-        f"this result takes back rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
+        f"this result retracts rows that it wrote (in: {describe(first_to_update(output))}), and {insert.table.name}"
         f" cannot follow, as {lack}; {', or '.join(fixes) or 'write to a table that takes updates'}",
         insert.query.place(),
     )

@@ -50,7 +50,7 @@ def described(fault: BaseException) -> dict[str, Any]:
     """As `models.Fault`."""
     if not isinstance(fault, Error):
         log.error("a request met a bug", exc_info=fault)
-        return {"kind": "internal", "message": "the server met a fault of its own, which is in its log"}
+        return {"kind": "internal", "message": "the server had an internal error; see its log"}
     if not isinstance(fault, SqlError):
         return {"kind": _KINDS.get(status_of(fault), "request"), "message": _valid(hide_secrets(str(fault)))}
     told: dict[str, Any] = {"kind": "sql", "message": _valid(str(fault)), "reason": _valid(fault.told_reason)}

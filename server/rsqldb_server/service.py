@@ -108,7 +108,7 @@ class Service:
                     if run and (record.is_insert_values or not run.detach()):
                         run.join()
             except Error as error:
-                log.warning("%s could not go on: %s", record.label, error)
+                log.warning("%s could not be resumed: %s", record.label, error)
         for key, left in sorted(self.scripts.unfinished.records.items()):
             try:
                 client_session = ClientSession(self.database, left.files, left.settings)
@@ -116,7 +116,7 @@ class Service:
             except Error as error:
                 if self.scripts.stopping:  # It is left for the next start.
                     return
-                log.warning("a script that was cut short could not go on: %s", error)
+                log.warning("a script that was interrupted could not be resumed: %s", error)
             self.scripts.unfinished.write({key: None})
 
     def stop(self) -> None:

@@ -62,7 +62,7 @@ def reset_group(where: Target, topic: str, group: str, offset: str | None, time:
             time_ms = None if time is None else stores.milliseconds("--time", time)
             offsets = database.store.groups.reset(group, topic, offset=place, time_ms=time_ms, shard=shard)
     for number, at in offsets.items():
-        terminal.say(f"group {group} goes on at offset {at} of shard {number}")
+        terminal.say(f"group {group} continues at offset {at} of shard {number}")
 
 
 def _look_up(store: TopicStore, topic: str, wanted: SearchQuery) -> Iterable[lookup.Found]:

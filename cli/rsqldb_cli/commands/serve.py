@@ -35,7 +35,7 @@ def serve(data: Path | None, config: Path | None, flags: Mapping[str, Any]) -> N
         gc.unfreeze()  # What an earlier role has left.
         gc.collect()
         gc.freeze()
-        kept = f"the data folder {data}" if data else "a database that is not kept (--data keeps it)"
+        kept = f"the data folder {data}" if data else "a temporary database (--data stores it)"
         for protocol, port in server.wire_ports.items():
             terminal.say(f"answering {protocol} clients on port {port}")
         terminal.say(f"serving {kept} at {server.url}")

@@ -83,7 +83,7 @@ def _print(reply: Reply, script: Script, dry_run: bool) -> None:
         )
     terminal.write("".join("\t".join(map(terminal.inert, row)) + "\n" for row in rows).encode())
     if not reply["done"]:
-        terminal.say("the script is accepted and goes on in the server; `rsqldb jobs` shows how far it is")
+        terminal.say("the script is accepted and continues in the server; `rsqldb jobs` shows how far it is")
 
 
 def _work(job: Reply) -> list[str]:

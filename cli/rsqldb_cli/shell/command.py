@@ -10,7 +10,7 @@ from rsqldb_cli.options import Config, Format, OutputFormat, Url
 
 def shell(
     data: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The data folder. Without it, nothing is kept.")
+        Path | None, typer.Option(metavar="DIR", help="The data folder. Without it, nothing is stored.")
     ] = None,
     url: Url = None,
     format: Format = OutputFormat.TABLE,

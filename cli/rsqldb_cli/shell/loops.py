@@ -64,7 +64,7 @@ def _partitioning(data: Path | None, url: str | None, embedded: bool) -> str:
         return f"connected to {hide_secrets(url)}"
     if data:
         return f"in the data folder {data}" if embedded else f"connected to the process that has {data} open"
-    return "in memory: nothing is kept without --data DIR"
+    return "in memory: nothing is stored without --data DIR"
 
 
 def _converse(interpreter: Interpreter) -> None:
@@ -129,4 +129,4 @@ def _finish_jobs_that_end(jobs: JobController) -> None:
 def _tell_of_stopping_jobs(interpreter: Interpreter) -> None:
     interpreter.names.forget()
     if jobs := [name for name, status in interpreter.names.jobs().items() if status == "running"]:
-        terminal.say(f"jobs stop with the shell, and go on with RESUME JOB or `rsqldb serve`: {', '.join(jobs)}")
+        terminal.say(f"jobs stop with the shell, and continue with RESUME JOB or `rsqldb serve`: {', '.join(jobs)}")

@@ -73,6 +73,6 @@ def _release_input(store: JobStore, job: str) -> None:
 def _refusal(job: str, *, can_keep: bool) -> str:
     return (
         f"{job} was started with other steps, functions or options than it has now.\n"
-        f"Choose what becomes of it with on_change=:\n{upgrade_policy.describe_choices(can_keep=can_keep)}\n"
+        f"Choose what to do with its state, with on_change=:\n{upgrade_policy.describe_choices(can_keep=can_keep)}\n"
         "If this is another pipeline, give it its own name"
     )

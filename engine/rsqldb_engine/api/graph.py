@@ -237,7 +237,7 @@ class StreamInfo:
                 return builder.add(topology.OperatorNode("final results", DropWeights(keep), inputs))
             if purpose:
                 raise PipelineError(
-                    f"{purpose} cannot take a window's result again when a straggler corrects it; "
+                    f"{purpose} cannot take a window's result again when an out-of-order record changes it; "
                     "give the source delay=, which says how far its records may be out of order"
                 )
             return inputs[0]

@@ -152,7 +152,7 @@ class Pipeline:
     def run(self, *, follow: bool = False, drain: bool = False) -> Report:
         """Handle the input so far, or with `follow` go on until `stop`, SIGTERM or Ctrl-C.
 
-        A durable topic has no end, so its last windows stay open, unless `drain` closes them for good.
+        A durable topic has no end, so its last windows stay open, unless `drain` closes them now.
         """
         if follow and drain:
             raise PipelineError("a run can follow its input or drain it, not both")

@@ -81,8 +81,8 @@ def open_job(
                 _log.error("%s failed: %s", name, handle.fault)
             if report.status == "finished" and report.left_open:
                 _log.warning(
-                    "%s leaves its windows open, as a kept topic has no end; "
-                    "later messages will close them, or run(drain=True) closes them for good",
+                    "%s leaves its windows open, as its topic has no end; "
+                    "later messages will close them, or run(drain=True) closes them now",
                     name,
                 )
 

@@ -57,7 +57,7 @@ class Worker:
                 return None, None
             with self._changed:
                 if endpoint != self._endpoint:
-                    raise UnavailableError("a worker was started anew")
+                    raise UnavailableError("a worker was restarted")
                 self._calls += 1
             try:
                 return self._method(method)(*arguments), None

@@ -8,7 +8,7 @@ class JobError(Error):
 
 
 class DataLossError(JobError):
-    """Input that a job needs is gone. The job can be told to go on from `resume`, a position in the same shard."""
+    """Input that a job needs is gone. The job can be told to continue from `resume`, a position in the same shard."""
 
     def __init__(self, text: str, resume: object) -> None:
         super().__init__(text)

@@ -17,7 +17,7 @@ def choose(choice: OnChange, *, can_keep: bool) -> Upgrade | None:
 
 def describe_choices(*, can_keep: bool) -> str:
     """For the message of a refusal."""
-    keep = "go on with its state and positions" if can_keep else "not possible: its inputs or its state changed"
+    keep = "continue with its state and positions" if can_keep else "not possible: its inputs or its state changed"
     return (
         f"  'keep'     {keep}\n"
         "  'rebuild'  read its input again to rebuild its state, without writing old output again\n"

@@ -29,7 +29,7 @@ def check_input_is_whole(prepared: PreparedScript, job: str, reads: Iterable[Tab
         if _can_expire(prepared, tables[source.name]) and _has_lost_input(source, offsets):
             raise SqlError(
                 f"job {job} would compute its result again, but messages of {source.name} that it had read have "
-                "expired, so the result would lack them. To go on without them: SET 'on-expired' = 'skip'",
+                "expired, so the result would lack them. To continue without them: SET 'on-expired' = 'skip'",
                 place,
             )
 

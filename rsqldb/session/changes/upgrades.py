@@ -32,7 +32,7 @@ def choose(prepared: PreparedScript, old: JobRecord, plan: planner.Plan, place: 
         return choice
     raise SqlError(
         f"job {old.name} was started with other SQL, tables, views or settings.\n"
-        "Choose what becomes of it with SET 'pipeline.on-change':\n"
+        "Choose what to do with its state, with SET 'pipeline.on-change':\n"
         f"{upgrade_policy.describe_choices(can_keep=can_keep)}\n"
         "If this is another job, give it its own name with SET 'pipeline.name'",
         place,
@@ -78,7 +78,7 @@ def _kept(old: JobRecord, new: JobRecord, plan: planner.Plan, place: SourceLocat
     if lineage.can_be_read_again(plan.tables):
         return replace(new, pending="rebuild")
     if len(new.staged) < len(plan.writes):
-        raise SqlError(f"job {old.name} cannot read its input again to mend its keyed sink; choose 'afresh'", place)
+        raise SqlError(f"job {old.name} cannot read its input again to correct its keyed sink; choose 'afresh'", place)
     return replace(new, pending="afresh")
 
 

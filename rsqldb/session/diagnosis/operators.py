@@ -38,7 +38,7 @@ def rejects(evidence: Evidence) -> Iterator[Finding]:
     if not records.height and not any(stage.rejects_all for stage in stages):
         return
     name = quoted_text(evidence.record.name)
-    advice = evidence.start_again("Mend the table or the query")
+    advice = evidence.start_again("Fix the table or the query")
     if records.height and not records["reader"].has_nulls() and not evidence.record.view:
         advice += (
             f" To keep what it has written, choose 'rebuild' in place of that, then REPLAY REJECTS FOR JOB {name}."
@@ -78,7 +78,7 @@ def empty_filters(evidence: Evidence) -> Iterator[Finding]:
             if columns and (seen := evidence.values(node.input, columns)).height:
                 for column, values in zip(columns, seen, strict=True):
                     problem += f"\n{column.label} has values such as {words.examples(values.to_frame())}."
-        advice = f"{evidence.start_again('Mend the condition')} NULL equals nothing."
+        advice = f"{evidence.start_again('Fix the condition')} NULL equals nothing."
         if any(column.type == STRING for column in columns_of(node.condition)):
             advice += " Text is compared with its letter case and spaces."
         yield Finding("empty-filter", stage.place, problem, advice)
@@ -91,7 +91,7 @@ def empty_temporal_filters(evidence: Evidence) -> Iterator[Finding]:
             if waiting := stage.counted.state_rows:
                 problem += f" It holds {counted(waiting, 'row')} that the clock has yet to reach."
             advice = evidence.start_again(
-                "Check the time zone and the unit of the rows' times. Mend them or the condition"
+                "Check the time zone and the unit of the rows' times. Fix them or the condition"
             )
             yield Finding("empty-filter", stage.place, problem, advice)
 
@@ -165,7 +165,7 @@ def _of_other_conditions(evidence: Evidence, stage: Stage, node: nodes.Binary) -
     elif not isinstance(node, nodes.LookupJoin) and node.interval:
         reasons.append("their times are too far apart")
     problem = f"No pair of rows meets the join's whole condition{': ' * bool(reasons)}{', or '.join(reasons)}."
-    return [Finding("unmatched-condition", stage.place, problem, evidence.start_again("Mend the condition"))]
+    return [Finding("unmatched-condition", stage.place, problem, evidence.start_again("Fix the condition"))]
 
 
 def unmatched_patterns(evidence: Evidence) -> Iterator[Finding]:
@@ -185,7 +185,7 @@ def unmatched_patterns(evidence: Evidence) -> Iterator[Finding]:
             fitting = nodes.Filter(node.input, substitute(variable.condition, of_row))
             if columns_of(variable.condition) <= of_row.keys() and not evidence.values(fitting, [TRUE]).height:
                 problem += f" No row fits {variable.name}: {show(variable.condition)} is never true."
-        advice = evidence.start_again("Mend the pattern or its conditions")
+        advice = evidence.start_again("Fix the pattern or its conditions")
         advice += " A match's rows must be consecutive, and a greedy variable gives no row back."
         yield Finding("unmatched-pattern", stage.place, problem, advice)
 

@@ -105,7 +105,7 @@ def revisable_windows(evidence: Evidence) -> Iterator[Finding]:
         if rows := sum(stage.counted.state_rows for stage in windows):
             column = show(underlying_time(time.time))
             problem = (
-                f"{table.name} has no WATERMARK, so every window keeps its state for a straggler that may correct it: "
+                f"{table.name} has no WATERMARK, so every window keeps its state in case an old row changes it: "
                 f"{counted(rows, 'row')} so far."
             )
             advice = (
@@ -139,7 +139,7 @@ def open_windows(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _drain(evidence: Evidence) -> str:
-    return f"close all windows for good, with --drain or STOP JOB {quoted_text(evidence.record.name)} WITH DRAIN."
+    return f"close all windows permanently, with --drain or STOP JOB {quoted_text(evidence.record.name)} WITH DRAIN."
 
 
 def _waiting(evidence: Evidence) -> Iterator[tuple[Stage, WatermarkLag, int]]:

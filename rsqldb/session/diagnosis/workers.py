@@ -10,7 +10,7 @@ from rsqldb_engine.runtime.report import JobReport, WorkerReport
 def describe_workers(report: JobReport) -> str:
     lines = [line for worker in report.workers for line in _lines(worker)]
     if report.skew is not None:
-        lines.append(f"Skew {report.skew:.2f}: the busiest worker has had so many times an even share of the rows.")
+        lines.append(f"Skew {report.skew:.2f}: the busiest worker has had that many times an even share of the rows.")
     return "\n".join(["== Workers ==", *lines])
 
 

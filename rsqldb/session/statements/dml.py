@@ -56,5 +56,5 @@ def _changed(prepared: PreparedScript, old: JobRecord, new: JobRecord, plan: pla
     if old.view:
         raise SqlError(f"job {old.name} keeps a materialized view; give this one another 'pipeline.name'", sql.start)
     choice = upgrades.choose(prepared, old, plan, sql.start)
-    prepared.note(f"job {old.name} has changed, and goes on as '{choice}' says")
+    prepared.note(f"job {old.name} has changed, and continues as '{choice}' says")
     return upgrades.upgraded(prepared, old, new, plan, choice, sql.start)

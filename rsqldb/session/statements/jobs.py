@@ -48,7 +48,7 @@ def prepare(prepared: PreparedScript, command: s.JobCommand) -> None:
         prepared.drop_job(name)
         prepared.note(f"job {name} is removed, with its state; what it wrote stays")
     elif not (jobs.has_history(record) and record.plan):
-        raise SqlError(f"job {name} has ended, and kept no state to go on from", command.name.start)
+        raise SqlError(f"job {name} has ended, and kept no state to continue from", command.name.start)
     elif isinstance(command, s.AlterJob):
         prepared.jobs[name] = altered = _altered(prepared, record, command)
         prepared.wait_before(partial(_alter, session, name, altered.settings))

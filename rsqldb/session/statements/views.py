@@ -45,7 +45,7 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
             dml.run_job(prepared, plan, sql, job.name)
             return
         if not creation.replace and prepared.settings["pipeline.on-change"] == "refuse":
-            reason = f"the view {name.text} was made of other tables or settings; CREATE OR REPLACE computes it anew"
+            reason = f"the view {name.text} was made of other tables or settings; CREATE OR REPLACE computes it again"
             raise SqlError(reason, name.start)
     _check_job_name(prepared, name, job)
     if old and any(each.name == old.name for each in _upstream_tables(prepared, shape)):

@@ -10,7 +10,7 @@ from rsqldb.sql.functions.printer import show
 from rsqldb.sql.ir.expressions import Call, Expression, Literal, columns_of, walk
 
 NOW = Call("current_timestamp", (), TIMESTAMP_LTZ)
-JUDGE_ONCE = "to judge each row once, as it arrives, write PROCTIME() in place of the clock"
+JUDGE_ONCE = "to test each row once, as it arrives, write PROCTIME() in place of the clock"
 
 _INEQUALITIES = ("<", "<=", ">", ">=")
 _EQUALITIES = ("=", "<>", "in", "is_distinct_from", "is_not_distinct_from")

@@ -37,7 +37,7 @@ def complete_events(scan: Scan, rows: LoweredNode, builder: TopologyBuilder) -> 
     if (completer := event_completer(scan, rows.columns)) is None:
         return rows
     operator = CompleteEvents(schema=rows.schema, completer=completer)
-    state = "each key, with its latest long values; freed when taken back"
+    state = "each key, with its latest long values; freed when retracted"
     return replace(rows, place=builder.add(OperatorNode("Complete change events", operator, (rows.place,), state)))
 
 

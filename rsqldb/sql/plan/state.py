@@ -27,7 +27,7 @@ KEEP_VALUES_UNDER_UPDATES = ("min", "max", "first_value", "last_value", "merge",
 
 def state_of(node: Node, ttl_us: int | None = None) -> str | None:
     """None for a node that keeps nothing."""
-    deletes = "when taken back" if isinstance(node, ChangelogNormalize) or any(map(is_updating, node.inputs)) else ""
+    deletes = "when retracted" if isinstance(node, ChangelogNormalize) or any(map(is_updating, node.inputs)) else ""
     unbounded = _freed(deletes, chosen_ttl_us(node.ttl_us if isinstance(node, Aggregate) else None, ttl_us))
     untimed = f"freed {deletes}" if deletes else "never freed"
     closed = "freed when its window closes"

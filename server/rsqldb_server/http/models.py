@@ -10,7 +10,7 @@ from rsqldb.session.script import JobChange
 class Fault(BaseModel):
     kind: Literal["sql", "request", "unauthorized", "forbidden", "not-found", "too-large", "unavailable", "internal"]
     message: str = Field(description="Complete, and meant to be shown in a fixed-width font.")
-    reason: str | None = Field(default=None, description="For a fault in SQL: the message without its place.")
+    reason: str | None = Field(default=None, description="For an error in SQL: the message without its place.")
     file: str | None = None
     line: int | None = None
     column: int | None = None
@@ -55,7 +55,7 @@ class LeftOver(BaseModel):
 
 
 class Submission(BaseModel):
-    done: bool = Field(description="False while the script, which is accepted, goes on in the server.")
+    done: bool = Field(description="False while the script, which is accepted, continues in the server.")
     refused: bool = Field(default=False, description="In a dry run: whether the script would be refused.")
     jobs: list[ScriptJob]
     relations: list[ScriptRelation] = Field(default=[], description="In a dry run: the tables and views to define.")

@@ -17,4 +17,4 @@ def restart_stalled_jobs(database: Database) -> None:
             try:
                 ClientSession(database, None, {}).session.wake_job(record, background=True)
             except Error as error:
-                log.warning("%s could not go on: %s", record.label, error)
+                log.warning("%s could not be resumed: %s", record.label, error)

@@ -251,7 +251,7 @@ class GroupSubscription:
     def _current_topic(self) -> Topic:
         topic = self._store.topic(self.topic.name)
         if topic.id != self.topic.id:
-            raise UnknownTopicError(f"the topic '{topic.name}' was dropped and created again: join the group anew")
+            raise UnknownTopicError(f"the topic '{topic.name}' was dropped and created again: join the group again")
         return topic
 
     def _live_members(self) -> list[Member]:

@@ -60,7 +60,7 @@ def test_a_changed_pipeline_needs_a_choice(tmp_path, choice, expected):
     sums(tmp_path).produce("in", records(0, 1, 2))
     sums(tmp_path, at_least(0)).run()
     for other in (at_least(3), lambda record: record["v"] > 0, pl.col("v") >= 0):
-        with pytest.raises(Error, match="'keep'     go on"):
+        with pytest.raises(Error, match="'keep'     continue"):
             sums(tmp_path, other).run()
     with pytest.raises(Error, match="'keep'     not possible"):
         sums(tmp_path, at_least(0), "3 min", on_change="keep").run()

@@ -214,7 +214,7 @@ class TopicSource(Source):
             self._store.commit_offsets(self._group or job, self.name, offsets, flush=False)
         except (AccessError, SettingError) as refusal:  # They are only for show: the checkpoint has them too.
             if self._may_commit:
-                _log.warning("job '%s' goes on, but its group will not show its lag: %s", job, refusal)
+                _log.warning("job '%s' continues, but its group will not show its lag: %s", job, refusal)
             self._may_commit = False
 
     def _upstream_watermarks(self, messages: Messages) -> pl.Series | None:

@@ -256,7 +256,7 @@ class _RowBinder(ExpressionBinder):
     def relational(self, node: exp.Expr) -> Expression | None:
         name = node.name.lower() if isinstance(node, exp.Anonymous) else None
         if name in _ENDS:
-            raise SqlError(f"{name.upper()} cannot stand within FIRST, LAST or an aggregate")
+            raise SqlError(f"{name.upper()} cannot be used within FIRST, LAST or an aggregate")
         if name not in _NEIGHBOURS:
             return super().relational(node)
         offset = _offset(node, 1, self)

@@ -149,7 +149,7 @@ def _grouping(select: exp.Select, rows: ExpressionBinder) -> Grouping:
 def _condition(select: exp.Select, key: str, binder: ExpressionBinder) -> Expression:
     clause = select.args.get(key)
     if clause and key == "having" and any(window.parent_select is select for window in clause.find_all(exp.Window)):
-        raise binder.context.error("a window function cannot stand in HAVING; use QUALIFY", clause)
+        raise binder.context.error("a window function cannot be used in HAVING; use QUALIFY", clause)
     return binder.condition(clause.this) if clause else TRUE
 
 
@@ -181,7 +181,7 @@ def _expanded(written: exp.Expr, star: exp.Star, binder: ExpressionBinder) -> It
             row = binder.field(row, name, written)
         items = [(name, binder.field(row, name, written)) for name in row.type.names]
     if not items:
-        raise binder.scope.unknown([*parts, "*"]) if parts else SqlError("* stands for no column here")
+        raise binder.scope.unknown([*parts, "*"]) if parts else SqlError("* matches no column here")
     return ((name, binder.finished(value, written)) for name, value in items)
 
 

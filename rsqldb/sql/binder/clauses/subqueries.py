@@ -89,7 +89,7 @@ class Subqueries:
     def _scalar(self, node: exp.Subquery, binder: ExpressionBinder) -> Column:
         relation = binder.context.query(node, binder.scope)
         if len(relation.fields) != 1:
-            raise SqlError(f"a subquery that stands for a value must give one column, and gives {len(relation.fields)}")
+            raise SqlError(f"a scalar subquery must give one column, and gives {len(relation.fields)}")
         inner, (value,) = relation.node, relation.columns
         result = new_column(value.type, value.label)
         checked: Expression = value

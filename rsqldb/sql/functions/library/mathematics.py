@@ -72,7 +72,7 @@ def _float_at_places(context: KernelContext, value: pl.Expr, places: int, rounds
 
 @function(
     "ROUND(x NUMBER, places INTEGER = 0) x",
-    "Rounded to so many decimal places, halves away from zero.",
+    "Rounded to that many decimal places, halves away from zero.",
     rule=_rounding,
     per_value=("places",),
 )
@@ -82,7 +82,7 @@ def _round(context: KernelContext, value: pl.Expr, _: pl.Expr) -> pl.Expr:
 
 @function(
     "TRUNCATE(x NUMBER, places INTEGER = 0) x",
-    "Cut off after so many decimal places.",
+    "Cut off after that many decimal places.",
     rule=_rounding,
     per_value=("places",),
     aliases=("TRUNC",),

@@ -42,7 +42,7 @@ def _single_row(context: KernelContext, count: pl.Expr, value: pl.Expr) -> pl.Ex
     return value
 
 
-@function("copies(count INTEGER) ARRAY<BIGINT>", "An array of so many elements.", internal=True)
+@function("copies(count INTEGER) ARRAY<BIGINT>", "An array of that many elements.", internal=True)
 def _copies(_: KernelContext, count: pl.Expr) -> pl.Expr:
     return pl.int_ranges(0, count.clip(0), dtype=pl.Int64)
 

@@ -128,7 +128,7 @@ def _right(_: KernelContext, text: pl.Expr, length: pl.Expr) -> pl.Expr:
 
 @function(
     "OVERLAY(text STRING, part STRING, start INTEGER, length INTEGER?) STRING",
-    "The text with so many characters, by default as many as the part has, replaced by the part.",
+    "The text with that many characters, by default as many as the part has, replaced by the part.",
     syntax="OVERLAY(text PLACING part FROM start [FOR length])",
 )
 def _overlay(_: KernelContext, text: pl.Expr, part: pl.Expr, start: pl.Expr, length: pl.Expr | None = None) -> pl.Expr:
@@ -189,7 +189,7 @@ def _pad_end(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Exp
     return text.str.head(length.clip(0, _FAR)) + _padding(context, text, length, pad)
 
 
-@function("REPEAT(text STRING, count INTEGER) STRING", "The text so many times over.", growth=_repeated_size)
+@function("REPEAT(text STRING, count INTEGER) STRING", "The text repeated that many times.", growth=_repeated_size)
 def _repeat(context: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
     times = context.keep(count.clip(0, _FAR) * (text != ""))
     return _repeated(text, pl.when(_buildable(context, times * _length(text))).then(times))

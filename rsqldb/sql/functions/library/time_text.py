@@ -140,7 +140,7 @@ def _instant(request: TypeContext, value: Expression, *more: Expression) -> Expr
 
 @function(
     "TO_TIMESTAMP_LTZ(value ANY, precision ANY?, zone STRING?) TIMESTAMP_LTZ",
-    "The instant so many seconds (precision 0) or milliseconds (3, the default) after 1970, or that a text gives.",
+    "The instant that many seconds (precision 0) or milliseconds (3, the default) after 1970, or that a text gives.",
     rule=_instant,
     syntax="TO_TIMESTAMP_LTZ(number [, precision]), TO_TIMESTAMP_LTZ(text [, pattern [, zone]])",
 )

@@ -190,7 +190,7 @@ def _last_day(_: KernelContext, time: pl.Expr) -> pl.Expr:
 
 @shorthand(
     "TIMESTAMPADD(unit STRING, count INTEGER, time TIMEPOINT) time",
-    "The time so many units later.",
+    "The time that many units later.",
     constant=("unit",),
     syntax="TIMESTAMPADD(unit, count, time)",
 )

@@ -206,7 +206,7 @@ class InternalTopic:
         return CorruptionError(
             f"RocketMQ at {self._client.address} has deleted messages that the database needs, of its topic "
             f"'{self._queue.topic}': no process had the database open for most of the broker's fileReservedTime, or "
-            "the broker's disk was full. Delete that topic with mqadmin deleteTopic to go on without what it held"
+            "the broker's disk was full. Delete that topic with mqadmin deleteTopic to continue without what it held"
         )
 
 

@@ -26,7 +26,7 @@ FILE_NAME = "replication"
 TOPICS_SHARD = "0"
 """The shard whose last message is the list of topics, so that the list reaches followers in order with other writes."""
 
-_GO_ON_ALONE = "start a follower, or let this server go on alone with `rsqldb promote`"
+_GO_ON_ALONE = "start a follower, or let this server continue alone with `rsqldb promote`"
 
 
 class Role:

@@ -52,9 +52,9 @@ MENDED = {
         QUERY,
         "k FROM t WHERE 1 / v > 0",
         "k FROM t WHERE 1 / (v + 1) > 0",
-        "Mend the table or the query",
+        "Fix the table or the query",
     ),
-    "empty-filter": (QUERY, "k FROM t WHERE k = 'A'", "k FROM t WHERE k = 'a'", "Mend the condition"),
+    "empty-filter": (QUERY, "k FROM t WHERE k = 'A'", "k FROM t WHERE k = 'a'", "Fix the condition"),
     "unmatched-keys": (
         QUERY,
         "k FROM t JOIN u ON k = id",
@@ -65,13 +65,13 @@ MENDED = {
         QUERY,
         "k FROM t JOIN u ON k = LOWER(id) AND v > w",
         "k FROM t JOIN u ON v < w",
-        "Mend the condition",
+        "Fix the condition",
     ),
     "unmatched-pattern": (
         QUERY,
         "k FROM t MATCH_RECOGNIZE (ORDER BY v MEASURES A.k AS k PATTERN (A) DEFINE A AS k = 'A') GROUP BY k",
         "k FROM t",
-        "Mend the pattern",
+        "Fix the pattern",
     ),
     "rows-stop": (QUERY, "k FROM t WHERE NOT EXISTS (SELECT 1 FROM u WHERE LOWER(id) = k)", "k FROM t", "bare SELECT"),
 }
@@ -300,7 +300,7 @@ def test_a_job_that_retries_goes_on_once_there_is_room(bench, monkeypatch):
         full.setattr("rsqldb_storage.common.disk.LocalDisk.usage", lambda *_: (100, 0))
         bench.database.jobs.resume("o", "follow", bench)
         until(lambda: "retrying" in bench.causes())
-        assert advised(bench, "retrying", "goes on once that is put right")
+        assert advised(bench, "retrying", "continues once that is fixed")
     assert until(lambda: written(bench)) == [("a",)]
 
 
