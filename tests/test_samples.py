@@ -1,4 +1,4 @@
-"""The samples' own tests pass, under `rsqldb test` and under pytest, and so do the examples of docs/testing.md."""
+"""The samples' own tests pass, under `rsqldb test` and pytest, as do the examples of docs/testing.md."""
 
 import shutil
 import subprocess
