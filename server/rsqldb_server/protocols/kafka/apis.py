@@ -42,10 +42,11 @@ APIS = {
     "DeleteRecords": Api(0, 2, topics.delete_records),
     "InitProducerId": Api(0, 4, producing.init_producer_id),
     "DescribeConfigs": Api(1, 4, configs.describe_configs),
+    "AlterConfigs": Api(0, 2, configs.alter_configs),
     "SaslAuthenticate": Api(0, 2),
     "CreatePartitions": Api(0, 3, topics.create_partitions),
     "DeleteGroups": Api(0, 2, offsets.delete_groups),
-    "IncrementalAlterConfigs": Api(0, 1, configs.alter_configs),
+    "IncrementalAlterConfigs": Api(0, 1, configs.alter_configs_incrementally),
     "OffsetDelete": Api(0, 0, offsets.delete),
 }
 

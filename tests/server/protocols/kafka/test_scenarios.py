@@ -215,6 +215,10 @@ def test_creating_altering_and_deleting_a_topic(broker, name):
     result(client.incremental_alter_configs([resource]))
     result(client.create_partitions([NewPartitions(name, 3)]))
     until(lambda: (partitions(), retention()) == (3, "5000"))
+    with pytest.deprecated_call():
+        result(client.alter_configs([ConfigResource("topic", name, {"max.message.bytes": "9999"})]))
+    until(lambda: result(client.describe_configs([resource]))["max.message.bytes"].value == "9999")
+    assert retention() != "5000"
     assert refusal(lambda: result(client.create_partitions([NewPartitions(name, 2)]))) == "INVALID_PARTITIONS"
     result(client.delete_topics([name]))
     until(lambda: partitions() is None)

@@ -1,6 +1,6 @@
 """DescribeConfigs and AlterConfigs: a topic's settings under Kafka's names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -26,8 +26,10 @@ _TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 _SET_FOR_TOPIC, _DEFAULT = 1, 5
 _SET, _DELETE = 0, 1
 
+Changes = Mapping[str, str | None]
 
-def changed(config: TopicConfig, changes: Mapping[str, str | None], flush: str) -> TopicConfig:
+
+def changed(config: TopicConfig, changes: Changes, flush: str) -> TopicConfig:
     """None puts a setting back to its default. `flush` is the store's policy."""
     defaults = _settings(TopicConfig(), flush)
     try:
@@ -63,11 +65,23 @@ def describe_configs(call: KafkaCall) -> Reply:
 
 
 def alter_configs(call: KafkaCall) -> Reply:
-    def alter(resource: Fields) -> None:
-        topic = call.topic(_topic_name(resource), Right.MANAGE)
-        if any(entry.config_operation not in (_SET, _DELETE) for entry in resource.configs):
+    """The settings that the request leaves out go back to their defaults."""
+    unset = dict.fromkeys(_settings(TopicConfig(), call.store.config.flush))
+    return _alter(call, lambda entries: unset | {entry.name: entry.value for entry in entries})
+
+
+def alter_configs_incrementally(call: KafkaCall) -> Reply:
+    def changes(entries: Sequence[Fields]) -> Changes:
+        if any(entry.config_operation not in (_SET, _DELETE) for entry in entries):
             raise RefusedError(Code.INVALID_REQUEST, "a setting can be set or deleted, but not appended to or cut")
-        changes = {entry.name: entry.value if entry.config_operation == _SET else None for entry in resource.configs}
+        return {entry.name: entry.value if entry.config_operation == _SET else None for entry in entries}
+
+    return _alter(call, changes)
+
+
+def _alter(call: KafkaCall, changes_of: Callable[[Sequence[Fields]], Changes]) -> Reply:
+    def alter(resource: Fields) -> None:
+        topic, changes = call.topic(_topic_name(resource), Right.MANAGE), changes_of(resource.configs)
         old, new = asdict(topic.config), asdict(changed(topic.config, changes, call.store.config.flush))
         if not call.body.validate_only:
             call.store.alter_topic(topic.name, **{name: value for name, value in new.items() if value != old[name]})
