@@ -26,15 +26,15 @@ def setting(end, topic, name):
 
 
 def test_no_retention_means_none_and_a_keyed_result_never_expires(end, tmp_path):
-    plain, kept, keyed = (f"t_{secrets.token_hex(4)}" for _ in range(3))
+    plain, kept, keyed, copy = (f"t_{secrets.token_hex(4)}" for _ in range(4))
     with served(tmp_path, end.config()) as api:
         api.submit(f"""
             CREATE TOPIC {plain}; CREATE TOPIC {kept} WITH ('retention.time' = 'none');
-            CREATE TABLE {plain} (k STRING);
+            CREATE TABLE {plain} (k STRING); CREATE TABLE {copy} AS SELECT * FROM {plain};
             CREATE TABLE {keyed} AS SELECT k, COUNT(*) AS n FROM {plain} GROUP BY k
         """)
         api.submit(f"CREATE TOPIC {kept} WITH ('retention.time' = 'none')")
-    assert [setting(end, topic, "retention.ms") for topic in (plain, kept)] == ["604800000", "-1"]
+    assert [setting(end, topic, "retention.ms") for topic in (plain, kept, copy)] == ["604800000", "-1", "-1"]
     assert setting(end, keyed, "cleanup.policy") == "compact"
 
 

@@ -11,7 +11,7 @@ A view's new job is first run beside the old one, which goes on answering. One c
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -37,6 +37,8 @@ from rsqldb.sql.plan.nodes import Scan
 from rsqldb_engine.connectors.topic import table_start
 from rsqldb_engine.jobs.upgrade_policy import Upgrade
 from rsqldb_engine.runtime.log.step_log import log_topic
+from rsqldb_storage.errors import SettingError
+from rsqldb_storage.protocol import DatabaseStore
 from rsqldb_storage.settings import TopicConfig
 
 
@@ -268,10 +270,19 @@ def _make_room(prepared: PreparedScript, table: Table, old: Table | None, in_pla
     if table.view_key is not None and not in_place:
         prepared.wait_before(partial(view_jobs.empty, database.store, table))
     elif not in_place:
-        config = TopicConfig(compact=bool(table.primary_key))
-        prepared.before_commit(lambda: database.store.has_topic(topic) or database.store.create_topic(topic, config))
+        prepared.before_commit(partial(_create_topic, database.store, topic, compact=bool(table.primary_key)))
         prepared.before_commit(partial(table_start.start_at_end, database.store, topic, str(table.storage)))
     if old is not None:
         lost = {column.name for column in old.columns} - {column.name for column in table.columns}
         prepared.defer(partial(database.queries.on_replaced, old, lost if in_place else None))
         prepared.wait_after(partial(database.cleanup.collect, internal_topics(old)))
+
+
+def _create_topic(store: DatabaseStore, topic: str, *, compact: bool) -> None:
+    """A result's rows must not expire by an outside broker's default."""
+    if store.has_topic(topic):
+        return
+    config = store.create_topic(topic, TopicConfig(compact=compact)).config
+    if config.retention_ms is not None or config.retention_bytes is not None:
+        with suppress(SettingError):  # RocketMQ has one retention for a whole broker.
+            store.alter_topic(topic, retention_ms=None, retention_bytes=None)
