@@ -11,7 +11,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -163,11 +163,15 @@ BOUNDS |= {"start": "start", "end": "end", "stamp": None}
 SESSIONS: dict[str, Any] = {**BOUNDS, "gap_us": 100, "early": False, "zone": None}
 WINDOW = Trigger("window", WatermarkLag())
 
+MEDIAN = [replace(calls("percentile_disc")[0], fraction=0.5)]
 CASES = {
     "aggregate": aggregate(calls("count", "sum", "max")),
     "aggregate, distinct, one key": aggregate(calls("count", distinct=True), one_key=True),
     "aggregate, updating, one key": aggregate(calls("sum", "min", "max"), updating=True, one_key=True),
     "tumbling window": aggregate(calls("sum"), closing=WINDOW),
+    "percentile, one key": aggregate(MEDIAN, one_key=True),
+    "percentile, updating, one key": aggregate(MEDIAN, updating=True, one_key=True),
+    "mode, one key": aggregate([replace(calls("mode")[0], order=(SortKey("time"),))], one_key=True),
     "hopping window": Case(lambda: PaneAggregate(calls=calls("sum"), windows=Windows(3000, 1000), labels={}, **BOUNDS)),
     "session aggregate": Case(lambda: SessionAggregate(calls=calls("sum"), labels={}, **SESSIONS)),
     "session rows": Case(lambda: AssignSessions(updating=False, **SESSIONS)),
