@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rsqldb
+from tests.rsqldb.connectors.test_webhook import receiver  # noqa: F401
 from tests.server.serving import until
 
 ROOT = Path(__file__).parents[4]
@@ -302,6 +303,17 @@ def test_a_job_that_retries_goes_on_once_there_is_room(bench, monkeypatch):
         until(lambda: "retrying" in bench.causes())
         assert advised(bench, "retrying", "continues once that is fixed")
     assert until(lambda: written(bench)) == [("a",)]
+
+
+def test_a_job_goes_on_once_its_webhook_answers(bench, receiver):  # noqa: F811
+    bench.run(receiver.script())
+    bench.produce("events", {"n": 1})
+    receiver.answer = lambda row: (503, {})
+    bench.database.jobs.resume("hook", "follow", bench)
+    until(lambda: "remote-down" in bench.causes("hook"))
+    assert advised(bench, "remote-down", "Once it answers, the job goes on", "hook")
+    receiver.answer = lambda row: (200, {})
+    assert until(lambda: receiver.accepted) == [{"n": 1}]
 
 
 def test_every_documented_cause_is_followed_here():
