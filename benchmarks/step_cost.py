@@ -25,20 +25,20 @@ from rsqldb_engine.core.time import Trigger, WatermarkLag
 from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.aggregates.panes import PaneAggregate
-from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.aggregates.windowed.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.windowed.sessions import SessionAggregate
 from rsqldb_engine.operators.changelog import Changelog
 from rsqldb_engine.operators.joins.interval import IntervalJoin
 from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.joins.temporal import TemporalJoin
-from rsqldb_engine.operators.large_top_n import LargeTopN
 from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
-from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.ranking.large_top_n import LargeTopN
+from rsqldb_engine.operators.ranking.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.updating_sessions import UpdatingSessionAggregate

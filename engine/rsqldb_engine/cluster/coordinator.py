@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from rsqldb_engine.cluster import COORDINATOR
-from rsqldb_engine.cluster.exchange import Exchange, TopicExchange, create_shuffle_topics
 from rsqldb_engine.cluster.planning.assignments import placements_of
 from rsqldb_engine.cluster.remote_fetcher import RemoteShardFetcher
 from rsqldb_engine.cluster.reporting import added_up, worker_reports
-from rsqldb_engine.cluster.shuffle import KeyGroupShuffler
+from rsqldb_engine.cluster.shuffling.exchange import Exchange, TopicExchange, create_shuffle_topics
+from rsqldb_engine.cluster.shuffling.shuffle import KeyGroupShuffler
 from rsqldb_engine.cluster.task import TaskDescriptor, TaskStatus, topology_for_task
 from rsqldb_engine.cluster.worker_pool import PendingReplies, WorkerSession
 from rsqldb_engine.connectors.protocols import Sink

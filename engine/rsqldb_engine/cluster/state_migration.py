@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from rsqldb_engine.cluster.planning.stages import stateful_indexes
-from rsqldb_engine.cluster.shuffle import key_groups
+from rsqldb_engine.cluster.shuffling.shuffle import key_groups
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, stack
 from rsqldb_engine.operators.common.frames import integers, where
 from rsqldb_engine.operators.distribution import Numbering

@@ -7,7 +7,7 @@ from rsqldb_engine.state.backend.local_store import LocalStateStore
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
 from rsqldb_engine.state.checkpoint.checkpoints import Checkpoints, Snapshot
-from rsqldb_engine.state.runs.cache import BlockCache
+from rsqldb_engine.state.runs.disk.cache import BlockCache
 from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 from rsqldb_engine.state.runs.spill_policy import settle
 from rsqldb_engine.state.scope import StateScope

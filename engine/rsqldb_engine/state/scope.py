@@ -12,7 +12,7 @@ from rsqldb_engine.state.backend.local_store import LocalStateStore
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.index import Index
 from rsqldb_engine.state.indexed_state import IndexedState
-from rsqldb_engine.state.runs.cache import BlockCache
+from rsqldb_engine.state.runs.disk.cache import BlockCache
 from rsqldb_engine.state.runs.sorted_run import SortedRun, SpillContext
 
 T = TypeVar("T")

@@ -1,11 +1,12 @@
 """Lowers a whole plan: each node becomes its operator."""
 
 from rsqldb.sql.connector_factory import ConnectorFactory
-from rsqldb.sql.lowering import aggregates, calc, connectors, joins
+from rsqldb.sql.lowering import calc, connectors
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder
 from rsqldb.sql.lowering.external_lookups import external_lookups
-from rsqldb.sql.lowering.match_recognize import lower_match_recognize
-from rsqldb.sql.lowering.temporal_filter import lower_temporal_filter
+from rsqldb.sql.lowering.operators import aggregates, joins
+from rsqldb.sql.lowering.operators.match_recognize import lower_match_recognize
+from rsqldb.sql.lowering.operators.temporal_filter import lower_temporal_filter
 from rsqldb.sql.optimizer.prune_columns import needed_columns
 from rsqldb.sql.plan import nodes
 from rsqldb.sql.plan.graph import Sinks, nodes_of, shared_nodes

@@ -8,7 +8,7 @@ import polars as pl
 
 from rsqldb_server.errors import HttpError
 from rsqldb_server.http import models
-from rsqldb_server.http.topic_reply import frame_of
+from rsqldb_server.http.replies.topic_reply import frame_of
 from rsqldb_storage import lookup
 from rsqldb_storage.format.matching import has_tag, parse_tags
 from rsqldb_storage.messages import Messages

@@ -16,7 +16,7 @@ from rsqldb_engine.operators.joins.lookup import LookupJoin
 from rsqldb_engine.operators.joins.regular import Join
 from rsqldb_engine.operators.joins.side import Side
 from rsqldb_engine.operators.nondeterministic import MaterializeNonDeterministic
-from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.ranking.top_n import TopN
 from rsqldb_engine.operators.upsert import Upsert
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
 from rsqldb_engine.state.job import JobState

@@ -8,7 +8,7 @@ import pytest
 from rsqldb_engine.core.batch import SHARD_WATERMARK
 from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.core.time import END_OF_TIME, Trigger, WatermarkLag
-from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.ranking.top_n import TopN
 from tests.engine.operators.change_streams import BATCH_SIZES, Changes, Driver, frame
 
 SCHEMA = {"part": pl.Int64(), "score": pl.Float64(), "name": pl.String(), "id": pl.Int64()}

@@ -7,7 +7,7 @@ from rsqldb_engine.connectors.topic.topics import TopicSink
 from rsqldb_engine.core.errors import RejectError
 from rsqldb_engine.core.expressions import CompiledExpressions
 from rsqldb_engine.operators.calc import Calc
-from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.ranking.top_n import TopN
 from rsqldb_engine.operators.unnest import Unnest
 from rsqldb_engine.runtime.log.step_log import StepLog
 from tests.engine.runtime.rig import hundred_divided_by_v, values

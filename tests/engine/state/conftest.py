@@ -4,7 +4,8 @@ from rsqldb_engine.core import arrays
 from rsqldb_engine.state import probing
 from rsqldb_engine.state.backend import local_store
 from rsqldb_engine.state.backend.rocksdb import RocksDbBackend
-from rsqldb_engine.state.runs import block, compaction, deletion_vector, row_file, run_file, searching, sorted_run
+from rsqldb_engine.state.runs import block, compaction, deletion_vector, searching, sorted_run
+from rsqldb_engine.state.runs.disk import row_file, run_file
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from rsqldb_engine.core.ordering import SortKey
 from rsqldb_engine.state.index import TooManyRows
 from rsqldb_engine.state.job import JobState
 from rsqldb_engine.state.runs import block, compaction
-from rsqldb_engine.state.runs.run_file import RunFile
+from rsqldb_engine.state.runs.disk.run_file import RunFile
 from rsqldb_engine.state.scope import StateScope
 
 

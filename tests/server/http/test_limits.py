@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from rsqldb_server.clients import request_bodies
-from rsqldb_server.http import arrow_bodies
+from rsqldb_server.http.requests import arrow_bodies
 from tests.server.serving import served, until
 
 LINES = b"".join(b'{"n": %d}\n' % number for number in range(50_000))

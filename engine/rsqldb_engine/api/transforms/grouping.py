@@ -22,8 +22,8 @@ from rsqldb_engine.core.windows import Windows
 from rsqldb_engine.formats.text.types import instance
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.aggregates.panes import PaneAggregate
-from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.aggregates.windowed.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.windowed.sessions import SessionAggregate
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows

@@ -13,7 +13,7 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import WindowBounds
 from rsqldb_engine.operators.aggregates.changes import apply_batch, as_changes
-from rsqldb_engine.operators.aggregates.open_sessions import (
+from rsqldb_engine.operators.aggregates.windowed.open_sessions import (
     END,
     START,
     MergedSessions,

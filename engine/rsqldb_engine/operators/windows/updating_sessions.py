@@ -14,7 +14,13 @@ from rsqldb_engine.core.step import Step
 from rsqldb_engine.core.windows import WindowBounds
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.aggregates.open_sessions import END, START, MergedSessions, OpenSessions, merge_spans
+from rsqldb_engine.operators.aggregates.windowed.open_sessions import (
+    END,
+    START,
+    MergedSessions,
+    OpenSessions,
+    merge_spans,
+)
 from rsqldb_engine.operators.common.frames import (
     integers,
     one_batch,

@@ -7,7 +7,7 @@ from typing import Any
 from rsqldb_engine.state.backend.local_store import BlobWriter, Items, LocalStateStore
 from rsqldb_engine.state.checkpoint.changelog import StateChangelog
 from rsqldb_engine.state.checkpoint.manifest import Head, Manifest
-from rsqldb_engine.state.runs.run_file import RunFile
+from rsqldb_engine.state.runs.disk.run_file import RunFile
 from rsqldb_engine.state.runs.sorted_run import RunSnapshot
 
 

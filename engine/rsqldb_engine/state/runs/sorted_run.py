@@ -13,10 +13,10 @@ from rsqldb_engine.state.backend.local_store import LocalStateStore
 from rsqldb_engine.state.hashing import Hashes
 from rsqldb_engine.state.index import Index, Ranges
 from rsqldb_engine.state.runs.block import Block, joined_block
-from rsqldb_engine.state.runs.cache import BlockCache
 from rsqldb_engine.state.runs.deletion_vector import BitmapPage, DeletionVector
-from rsqldb_engine.state.runs.row_file import RowFile, can_hold
-from rsqldb_engine.state.runs.run_file import RunFile
+from rsqldb_engine.state.runs.disk.cache import BlockCache
+from rsqldb_engine.state.runs.disk.row_file import RowFile, can_hold
+from rsqldb_engine.state.runs.disk.run_file import RunFile
 
 _SAMPLES_PER_BLOCK = 64
 _MANY_PROBES = 256

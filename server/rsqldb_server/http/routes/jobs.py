@@ -15,7 +15,7 @@ from rsqldb_engine.runtime.rejects.rejects import TIME
 from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError
 from rsqldb_server.http import job_views, models
-from rsqldb_server.http.buffered_result import BufferedResult
+from rsqldb_server.http.replies.buffered_result import BufferedResult
 from rsqldb_server.http.routes import messages
 from rsqldb_server.http.routes.inputs import TheService
 from rsqldb_server.http.routes.sql import TIMEOUT_S

@@ -14,9 +14,10 @@ from rsqldb_server.auth import Right
 from rsqldb_server.clients import events
 from rsqldb_server.clients.streaming import StreamingReply
 from rsqldb_server.errors import HttpError
-from rsqldb_server.http import bodies, models, searching
+from rsqldb_server.http import models, searching
+from rsqldb_server.http.replies.topic_reply import FORMATS, TopicReply, parse_offsets
+from rsqldb_server.http.requests import bodies
 from rsqldb_server.http.routes.inputs import LARGEST_NUMBER, Payload, Shard, TheService, body_of, replies_as
-from rsqldb_server.http.topic_reply import FORMATS, TopicReply, parse_offsets
 from rsqldb_server.service import Service
 from rsqldb_storage.messages import Values
 

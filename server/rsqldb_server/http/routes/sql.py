@@ -22,8 +22,8 @@ from rsqldb_server.clients.middleware import Principal
 from rsqldb_server.clients.sessions import ClientSession
 from rsqldb_server.errors import HttpError, described
 from rsqldb_server.http import models, submissions
-from rsqldb_server.http.buffered_result import MEDIA_TYPES, BufferedResult
-from rsqldb_server.http.parameters import with_parameters
+from rsqldb_server.http.replies.buffered_result import MEDIA_TYPES, BufferedResult
+from rsqldb_server.http.requests.parameters import with_parameters
 from rsqldb_server.http.routes.inputs import SQL_BODY, Payload, Settings, Sql, TheCaller, TheService, pairs, replies_as
 from rsqldb_server.idempotency import request_id_of
 from rsqldb_server.replication.routing import steer_script

@@ -18,9 +18,9 @@ from rsqldb.common.serde import to_plain
 from rsqldb_server.clients.middleware import Principal
 from rsqldb_server.clients.streaming import HEARTBEAT_S
 from rsqldb_server.errors import HttpError
+from rsqldb_server.http.replies.topic_reply import changes_of
 from rsqldb_server.http.routes.inputs import Payload, TheCaller, TheService
 from rsqldb_server.http.routes.topics import check_group
-from rsqldb_server.http.topic_reply import changes_of
 from rsqldb_server.service import Service
 from rsqldb_storage.messages import ProducerSequence
 

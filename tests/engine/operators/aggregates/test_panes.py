@@ -5,7 +5,7 @@ import pytest
 from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.core.time import WatermarkLag
 from rsqldb_engine.core.windows import Windows
-from rsqldb_engine.operators.aggregates.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.windowed.panes import PaneAggregate
 from tests.engine.operators.aggregates.trial import SCHEMA, SECOND, Trial, call_sql, random_calls, random_stream
 
 SHAPES = [(10, 2, False), (7, 3, False), (2, 5, False), (4, 4, False), (60, 1, False), (12, 3, True), (60, 1, True)]

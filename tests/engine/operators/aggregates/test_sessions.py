@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from rsqldb_engine.core.time import WatermarkLag
-from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
+from rsqldb_engine.operators.aggregates.windowed.sessions import SessionAggregate
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from tests.engine.operators.aggregates.trial import (
     SCHEMA,

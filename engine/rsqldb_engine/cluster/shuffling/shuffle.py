@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.cluster.exchange import Exchange, ShuffleBlock
 from rsqldb_engine.cluster.planning.distributions import distributions_of
 from rsqldb_engine.cluster.planning.stages import Placement, Shuffle
+from rsqldb_engine.cluster.shuffling.exchange import Exchange, ShuffleBlock
 from rsqldb_engine.core.arrays import Indices, gather, physical, project
 from rsqldb_engine.core.batch import ORIGIN
 from rsqldb_engine.core.time import NO_WATERMARK

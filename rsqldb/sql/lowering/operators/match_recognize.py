@@ -9,8 +9,8 @@ from rsqldb.sql.functions import compile_expressions
 from rsqldb.sql.functions.algorithms.times import MICROSECONDS
 from rsqldb.sql.functions.literals import integer_range
 from rsqldb.sql.ir.expressions import TRUE, Call, Column, Expression, Literal, calls_python, columns_of, substitute
-from rsqldb.sql.lowering.aggregates import call_arguments
 from rsqldb.sql.lowering.builder import LoweredNode, TopologyBuilder, condition_of, labels, name_of, names, sort_keys
+from rsqldb.sql.lowering.operators.aggregates import call_arguments
 from rsqldb.sql.plan import nodes
 from rsqldb_engine.operators.over.calls import OverCall
 from rsqldb_engine.operators.patterns.matcher import Definition, RowPattern

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from rsqldb_engine.state.runs.block import Block
-from rsqldb_engine.state.runs.run_file import RunFile
+from rsqldb_engine.state.runs.disk.run_file import RunFile
 
 
 class BlockCache:

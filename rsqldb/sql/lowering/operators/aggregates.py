@@ -9,13 +9,13 @@ from rsqldb.sql.plan.properties.changes import is_updating
 from rsqldb.sql.plan.state import chosen_ttl_us
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.grouped import Aggregate
-from rsqldb_engine.operators.aggregates.panes import PaneAggregate
-from rsqldb_engine.operators.aggregates.sessions import SessionAggregate
-from rsqldb_engine.operators.large_top_n import LargeTopN
+from rsqldb_engine.operators.aggregates.windowed.panes import PaneAggregate
+from rsqldb_engine.operators.aggregates.windowed.sessions import SessionAggregate
 from rsqldb_engine.operators.operator import Operator
 from rsqldb_engine.operators.over.calls import Frame, OverCall
 from rsqldb_engine.operators.over.over import Over
-from rsqldb_engine.operators.top_n import TopN
+from rsqldb_engine.operators.ranking.large_top_n import LargeTopN
+from rsqldb_engine.operators.ranking.top_n import TopN
 from rsqldb_engine.operators.windows.assign_sessions import AssignSessions
 from rsqldb_engine.operators.windows.assign_windows import AssignWindows
 from rsqldb_engine.operators.windows.emit_on_watermark import EmitOnWatermark

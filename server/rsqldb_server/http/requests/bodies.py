@@ -37,7 +37,7 @@ def values_of(body: bytes, media_type: str, target: Destination, settings: Serve
 def _from_arrow(body: bytes, target: Destination, settings: ServerSettings) -> Values:
     import pyarrow as pa
 
-    from rsqldb_server.http import arrow_bodies
+    from rsqldb_server.http.requests import arrow_bodies
 
     limit_bytes = min(settings.max_result_bytes, max(settings.max_body_bytes, BUDGET.limit_bytes // 8))
     too_large = HttpError(413, f"an Arrow table may unpack to at most {limit_bytes:,} bytes; send it in parts")

@@ -13,8 +13,8 @@ from rsqldb_engine.core.windows import WindowBounds
 from rsqldb_engine.operators.aggregates.accumulators import Accumulators, AggResults, reject_overflows, to_series
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.changes import unchanged, write_changes
-from rsqldb_engine.operators.aggregates.open_sessions import END, START, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.aggregates.partials import GroupedRows
+from rsqldb_engine.operators.aggregates.windowed.open_sessions import END, START, OpenSessions, bounds_of, merge_spans
 from rsqldb_engine.operators.common.groups import GroupIndex
 from rsqldb_engine.operators.distribution import Distribution
 from rsqldb_engine.operators.operator import Operator

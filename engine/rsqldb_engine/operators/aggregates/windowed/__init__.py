@@ -1,0 +1,1 @@
+"""Aggregates over hopping, cumulating and session windows."""

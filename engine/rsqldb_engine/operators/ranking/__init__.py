@@ -1,0 +1,1 @@
+"""The operators for the first rows of each partition."""

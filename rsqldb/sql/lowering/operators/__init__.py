@@ -1,0 +1,1 @@
+"""Lowers the plan nodes that keep state."""

@@ -1,0 +1,1 @@
+"""Replies that carry rows or messages."""
