@@ -71,11 +71,17 @@ def recompute(prepared: PreparedScript, job: JobRecord, place: SourceLocation) -
 
 
 def follow_table(prepared: PreparedScript, key: str, place: SourceLocation) -> None:
-    """Have the results that read a replaced table equal their queries over it. Other jobs keep its old definition."""
-    readers = (job for job in prepared.jobs.values() if key in job.relations and job.plan)
-    if staying := {job.name: not _is_left_to_follow(prepared, job) for job in readers}:
-        exempt = [name for name, stays in staying.items() if stays]
-        update_dependants(prepared, {key: Effect(in_place=True, is_ready=True)}, place, exempt)
+    """A name now stands for another table. Results that are defined on it follow, and other jobs keep the old one."""
+    table = prepared.catalog.lasting[key].relation
+    assert isinstance(table, Table)
+    own = prepared.steps[-1].change.jobs
+    readers = [job for job in prepared.jobs.values() if key in job.relations and job.plan and job.name not in own]
+    if not readers:
+        return
+    owners = (job for job in prepared.jobs.values() if job.owns_sink and job.plan)
+    feeders = {job.name for job in lineage.upstream(owners, [table])}  # They would come to read their own output.
+    exempt = [job.name for job in readers if job.name in feeders or not _is_left_to_follow(prepared, job)]
+    update_dependants(prepared, {key: Effect(in_place=True, is_ready=not own)}, place, exempt)
 
 
 def _is_left_to_follow(prepared: PreparedScript, job: JobRecord) -> bool:

@@ -51,6 +51,8 @@ def create(prepared: PreparedScript, statement: s.CreateMaterializedView, sql: S
     if old and any(each.name == old.name for each in _upstream_tables(prepared, shape)):
         raise SqlError(f"the view {name.text} cannot read itself, even through another view", name.start)
     results.compute(prepared, definition, old, job, "afresh")
+    if old is None:  # A view that has been renamed may have had this name.
+        results.follow_table(prepared, key, name.start)
 
 
 def refresh(prepared: PreparedScript, statement: s.RefreshView) -> None:
@@ -80,6 +82,7 @@ def rename(prepared: PreparedScript, statement: s.RenameView) -> None:
     record = replace(job, name=view.name, plan=planner.pack(plan), writes=(view.name,), relations=relations)
     prepared.drop_job(job.name)
     planning.put_dependant(prepared, replace(record, state_name=job.state_key), job, name.start)
+    results.follow_table(prepared, new_key, name.start)
 
 
 def _view_and_job(prepared: PreparedScript, name: SqlText) -> tuple[Table, JobRecord]:

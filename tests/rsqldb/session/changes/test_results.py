@@ -312,3 +312,21 @@ def test_a_deployment_that_empties_a_table_inserts_its_values_again(db, emptying
     for _ in range(2):
         db.execute(f"CREATE TABLE seed (n INT PRIMARY KEY); {emptying}; INSERT INTO seed VALUES (1)")
         assert db.rows("seed") == [(1,)]
+
+
+@pytest.mark.parametrize("name", ["m", "next"])
+def test_a_view_follows_the_view_that_takes_over_its_inputs_name(db, name):
+    db.execute(f"""{SUMS.format("")}; CREATE MATERIALIZED VIEW n AS SELECT SUM(s) AS s FROM m;
+        CREATE TABLE o (k STRING PRIMARY KEY, s BIGINT); INSERT INTO o SELECT * FROM m""")
+    db.execute("ALTER MATERIALIZED VIEW m RENAME TO old")
+    db.execute(f"CREATE MATERIALIZED VIEW {name} AS SELECT k, SUM(v) AS s FROM t WHERE v > 5 GROUP BY k")
+    db.execute("ALTER MATERIALIZED VIEW IF EXISTS next RENAME TO m")
+    db.produce("t", [{"k": "a", "v": 1}, {"k": "d", "v": 6}])
+    assert db.rows("n") == [(15,)]
+    assert db.rows("o") == db.rows("old")
+
+
+def test_a_view_does_not_follow_a_name_to_a_view_that_reads_it(db):
+    db.execute(f"{SUMS.format('')}; CREATE MATERIALIZED VIEW n AS SELECT * FROM m")
+    db.execute("ALTER MATERIALIZED VIEW m RENAME TO old; CREATE MATERIALIZED VIEW m AS SELECT * FROM n")
+    assert db.rows("m") == db.rows("old") == db.rows("t")
