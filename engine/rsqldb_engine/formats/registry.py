@@ -10,10 +10,10 @@ from typing import NoReturn
 from rsqldb_engine.formats import confluent, protobuf
 from rsqldb_engine.formats.avro import ID_OPTION, SCHEMA_OPTIONS
 from rsqldb_engine.formats.cdc import binlog, debezium
-from rsqldb_engine.formats.cdc.event_encoder import CANAL, DEBEZIUM, MAXWELL, ChangeEventEncoder, EventLayout
 from rsqldb_engine.formats.csv import dialect
 from rsqldb_engine.formats.csv.encoder import CsvWriter
 from rsqldb_engine.formats.csv.parser import CsvParser
+from rsqldb_engine.formats.event_encoder import CANAL, DEBEZIUM, MAXWELL, ChangeEventEncoder, EventLayout
 from rsqldb_engine.formats.json.parser import JsonParser
 from rsqldb_engine.formats.json.writer import JsonWriter
 from rsqldb_engine.formats.options import choice
