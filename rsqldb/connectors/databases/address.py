@@ -1,5 +1,6 @@
 """Where an outside database is, and how to log in to it: from a table's options."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -41,6 +42,7 @@ _SCHEMES: Mapping[str, Dialect] = {
     "mysql": "mysql",
     "mariadb": "mysql",
 }
+_ONE_HOST = re.compile(r"[\w.-]+|[0-9a-f.]*:[0-9a-f:.]+", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -100,9 +102,11 @@ def parse_url(text: str) -> DatabaseAddress:
 
 def allowed(address: DatabaseAddress, table: Table, context: ConnectorContext) -> DatabaseAddress:
     """SQL that is sent to a server reaches only the allowed hosts, and none of the server's own logins or files."""
-    context.require_allowed(address.origin, table)
     if context.trusted:
         return address
+    if not _ONE_HOST.fullmatch(address.host):  # libpq also takes lists and sockets, which a URL would read otherwise.
+        raise SqlError(f"the host of {table.name} must be one name or IP address, as its SQL is sent to a server")
+    context.require_allowed(address.origin, table)
     if address.ssl_root_cert:
         raise SqlError(f"SQL that is sent to a server may not set 'sslrootcert', as {table.name} does")
     if not (address.user and address.password):  # The driver would look for them in the server's environment.

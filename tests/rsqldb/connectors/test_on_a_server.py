@@ -26,6 +26,25 @@ def test_only_the_allowed_hosts_are_reached(pg, receiver, tmp_path):  # noqa: F8
         assert f'allowed_urls = ["http://127.0.0.1:{receiver.server_port}"]' in refusal
 
 
+def test_a_hostname_cannot_add_a_host_to_an_allowed_one(pg, tmp_path):
+    pg.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    other, real = "127.0.0.9", pg.server.host
+    with served(tmp_path, allowing(f"postgresql://{other}:{pg.server.port}", f"postgresql://{other}")) as api:
+        for host in (f"{real},@{other}", f"{other}/,{real}", f"{other}#,{real}", f"{other}?,{real}", f"@{other}"):
+            assert "must be one name or IP address" in api.refusal(f"CREATE TABLE t {pg.cdc('t', hostname=host)}")
+
+
+def test_the_secrets_in_a_url_are_not_shown(receiver, tmp_path):  # noqa: F811
+    url = "jdbc:postgresql://127.0.0.1:1/shop?user=me&password=a;path-secret&ssl=true"
+    with served(tmp_path, allowing(receiver.url, "postgresql://127.0.0.1:1")) as api:
+        api.submit(receiver.script())
+        api.submit(f"CREATE TABLE t (n INT) WITH ('connector' = 'jdbc', 'url' = '{url}', 'table-name' = 't')")
+        shown = str([api.query("SHOW CREATE TABLE hook"), api.query("SHOW CREATE TABLE t")])
+        assert f"{receiver.server_port}/******" in shown
+        assert "user=me&password=******" in shown
+        assert "path-secret" not in shown + api.refusal(receiver.script(", 'method' = 'get'"))
+
+
 def test_the_server_s_own_logins_and_files_stay_its_own(pg, receiver, tmp_path, monkeypatch):  # noqa: F811
     pg.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
     monkeypatch.setenv("SHOP", pg.server.password)
