@@ -211,3 +211,17 @@ def test_a_write_tells_how_many_rows_it_changed(db):
     db.execute("CREATE TABLE counted (k int PRIMARY KEY, n int)")
     writes = ["INSERT INTO counted VALUES (1, 0), (2, 0), (3, 0)", "UPDATE counted SET n = 1 WHERE k > 1"]
     assert [db.execute(sql).rowcount for sql in [*writes, "DELETE FROM counted WHERE n = 0"]] == [3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("test", "pattern", "expected"),
+    [
+        ("LIKE %s", r"a\_b", ["a_b"]),
+        ("NOT ILIKE '%%' || %s::text || '%%' AND TRUE", r"A\_", ["a\\_b", "axb"]),
+        ("~~ lower(%s)", r"A\\_b", ["a\\_b"]),
+        ("LIKE %s ESCAPE '!'", r"a\!_b", ["a\\_b"]),
+    ],
+)
+def test_a_backslash_escapes_in_like(db, test, pattern, expected):
+    sql = rf"SELECT k FROM (VALUES ('a_b'), ('axb'), ('a\_b')) AS t (k) WHERE k {test} ORDER BY k"
+    assert [k for (k,) in db.execute(sql, [pattern])] == expected

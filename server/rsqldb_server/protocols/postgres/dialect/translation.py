@@ -19,6 +19,9 @@ ARITHMETIC = ("+", "-", "*", "/", "%", "||")
 
 _MATCHES = {"~": "RLIKE", "~*": "RLIKE '(?i)' ||", "~~": "LIKE", "~~*": "ILIKE"}
 _MATCHES |= {f"!{symbol}": f"NOT {words}" for symbol, words in _MATCHES.items()}
+_LIKES = ("like", "ilike", "not like", "not ilike")
+_JOINERS = ("||", ".", "(", "[")
+"""What continues a pattern after an operand."""
 _UNSUPPORTED = (
     "->",
     "->>",
@@ -101,7 +104,7 @@ class _Translator:
         index = 0
         while index < len(tokens):
             index = self._next(tokens, index, done)
-        return done
+        return done if at(tokens, 0).key == "show" else _with_escapes(done)
 
     def _next(self, tokens: Tokens, index: int, done: list[Token]) -> int:
         """Translates what starts at the index, and returns the index after it."""
@@ -161,6 +164,21 @@ class _Translator:
                 raise PostgresError("54001", "this statement is too complex", name.start)
             done += translated or [name, replace(group, items=tuple(items))]
         return True
+
+
+def _with_escapes(tokens: list[Token]) -> list[Token]:
+    """PostgreSQL's LIKE has the backslash as its default escape character, and ours has none."""
+    for index in reversed(range(len(tokens))):
+        if tokens[index].kind not in ("word", "sql") or tokens[index].text.lower() not in _LIKES:
+            continue
+        end = index + 2
+        while end < len(tokens) and (tokens[end].key in _JOINERS or tokens[end - 1].key in _JOINERS[:2]):
+            end += 1
+        pattern = tokens[index + 1 : end]
+        has_backslash = any("\\" in token.text for token in walk(pattern))
+        if has_backslash and at(tokens, end).key != "escape" and "case" not in (token.key for token in pattern):
+            tokens[end:end] = template("ESCAPE $1", string("\\"))
+    return tokens
 
 
 def _is_unit(token: Token) -> bool:
