@@ -88,7 +88,7 @@ def test_deleted_rejects_are_not_listed_or_replayed_and_free_their_disk(bench):
     bench.run("CREATE TABLE p AS SELECT id FROM t;" + REPLAY + "DELETE REJECTS FOR JOB o")
     assert bench.run(HISTORY) == bench.run(OPEN) == []
     assert bench.run("SELECT job FROM sys.rejects") == [("p",)]
-    bench.run("SET 'pipeline.on-change' = 'keep';" + MENDED + REPLAY)
+    bench.run(REPLAY)
     assert "job o was given 0 rejected messages again" in bench.said
     size = "SELECT bytes > 0 FROM sys.topics WHERE topic = 'sys.rejects'"
     assert bench.run(size) == [(True,)]

@@ -99,7 +99,7 @@ def test_an_upsert_that_was_replaced_meanwhile_stays_replaced(bench):
 def test_a_message_that_also_gave_a_row_is_not_replayed(bench):
     script = """
         SET 'pipeline.on-change' = 'keep'; CREATE TABLE t (id INT, v INT);
-        CREATE TABLE o AS SELECT id FROM t UNION ALL SELECT 100 / {} FROM t;
+        CREATE TABLE o (n INT); INSERT INTO o SELECT id FROM t UNION ALL SELECT 100 / {} FROM t;
     """
     bench.produce("t", {"id": 1, "v": 0})
     bench.run(script.format("v"))
