@@ -86,7 +86,8 @@ class CdcSource(Source):
         return self._ends()
 
     def step_end(self, start: TopicPosition, until: TopicPosition) -> TopicPosition:
-        return (until[0], self._topic.step_end(start[1], until[1])) if start[0] == until[0] else until
+        state = self._capture.state if self._capture else self._topic.state()
+        return (until[0], self._topic.step_end(start[1], until[1], state)) if start[0] == until[0] else until
 
     def read(
         self, shard: Shard, start: TopicPosition, until: TopicPosition, max_rows: int, max_bytes: int

@@ -191,15 +191,20 @@ class ChangeTopic:
             )
             yield messages, min(start, end)
 
-    def step_end(self, start: int, until: int) -> int:
-        """After the last commit of the first page that has one. A long snapshot or compacted range is cut anywhere."""
+    def step_end(self, start: int, until: int, state: CaptureState) -> int:
+        """After the last commit of the first page that has one. A long snapshot or compacted range is cut anywhere.
+
+        A commit from before some table's snapshot lacks that table, so it ends a step only once that is long.
+        """
         if until - start <= 1000:
             return until
+        last_snapshot = max((table.copy_offset for table in state.tables.values()), default=0)
         for number, (messages, end) in enumerate(self.pages(start, until), 1):
             assert messages.offsets is not None and messages.times is not None
-            if len(commits := messages.offsets[tags_of(messages) == COMMIT]):
+            commits, is_long = messages.offsets[tags_of(messages) == COMMIT], number >= _SNAPSHOT_STEP_PAGES
+            if len(commits) and (is_long or commits[-1] >= last_snapshot):
                 return int(commits[-1]) + 1
-            if number >= _SNAPSHOT_STEP_PAGES and (len(messages) < end - start or SNAPSHOT_TIME_MS in messages.times):
+            if is_long and (len(messages) < end - start or SNAPSHOT_TIME_MS in messages.times):
                 return end
             start = end
         return until

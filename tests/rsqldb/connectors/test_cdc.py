@@ -232,7 +232,8 @@ def test_long_values_that_an_update_leaves_out_are_kept(pg, startup):
 def test_a_transaction_is_seen_whole_across_tables(remote, tmp_path, monkeypatch):
     monkeypatch.setattr(pgoutput, "MAX_PENDING_BYTES", 100)
     monkeypatch.setattr(events, "MAX_PENDING_BYTES", 100)
-    monkeypatch.setattr(topic, "_PAGE_BYTES", 100_000)
+    monkeypatch.setattr(topic, "_PAGE_BYTES", 20_000)
+    monkeypatch.setattr(topic, "_SNAPSHOT_STEP_PAGES", 1000)
     script = accounts(remote, "checking", 2000) + accounts(remote, "savings", 2000)
 
     def transfer():
