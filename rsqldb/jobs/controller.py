@@ -242,14 +242,14 @@ class JobController:
         """Wait until the running jobs that feed these tables have handled all that was written, also by one another."""
         running, records = self.running(), self.records
         feeders = lineage.upstream((records[name] for name in running if name in records), tables)
-        self._settle([job.name for job in feeders], lambda run: run.catch_up(give_up))
+        self.settle([job.name for job in feeders], lambda run: run.catch_up(give_up))
 
     def catch_up_all(self, timeout_s: float = math.inf) -> None:
         deadline_s = time.monotonic() + timeout_s
-        self._settle(list(self.running()), lambda run: run.catch_up(lambda: time.monotonic() > deadline_s))
+        self.settle(list(self.running()), lambda run: run.catch_up(lambda: time.monotonic() > deadline_s))
 
     def catch_up_before_closing(self) -> None:
-        self._settle(list(self.running()), JobHandle.catch_up_unless_stalled)
+        self.settle(list(self.running()), JobHandle.catch_up_unless_stalled)
 
     def close(self) -> None:
         runs = [*self.running().values(), *self._builds.copy()]
@@ -294,7 +294,7 @@ class JobController:
         run.start()
         return run
 
-    def _settle(self, names: list[str], catch_up: Callable[[JobHandle], object]) -> None:
+    def settle(self, names: list[str], catch_up: Callable[[JobHandle], object]) -> None:
         """Each round passes rows on by at least one job, so there are at most as many rounds as jobs."""
         runs = [run for name in names if (run := self._runs.get(name))]
         for _ in runs:

@@ -23,6 +23,7 @@ from rsqldb_engine.connectors.protocols import Sink
 from rsqldb_engine.core.errors import JobError
 from rsqldb_engine.jobs.handle import GiveUp, JobHandle, never
 from rsqldb_engine.jobs.runner import JobRunner
+from rsqldb_engine.runtime.input.input_cut import InputCut
 from rsqldb_engine.runtime.options import Mode
 from rsqldb_engine.runtime.rejects.rejects import RejectsTopic
 from rsqldb_storage.store import Store
@@ -140,6 +141,7 @@ class Session:
         on_started: Callable[[], None],
         sql: str,
         snapshots: Snapshots | None = None,
+        cut: InputCut | None = None,
     ) -> None:
         """With `replan`, it follows its input. `warnings` are those that are known before it runs."""
 
@@ -147,7 +149,9 @@ class Session:
             connectors = self.database.connector_factory(settings, self.files, [self._rejects], sink)
             connectors = replace(connectors, snapshots=snapshots or {})
             options = job_options(settings, mode)
-            return JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
+            job = JobRunner("SELECT", lambda: planner.lower(plan, connectors), options, rejects=self._rejects)
+            job.cut = cut
+            return job
 
         parts = plan, make_job, label, self.listener, sql
         query = Subscription(*parts, replan) if replan else Query(*parts, follow=False)

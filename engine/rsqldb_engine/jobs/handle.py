@@ -119,13 +119,13 @@ class JobHandle:
             self._detached = self._detached or not self.job.wait(0)
             return self._detached
 
-    def catch_up(self, give_up: GiveUp = never) -> bool:
+    def catch_up(self, give_up: GiveUp = never, *, to_cut: bool = False) -> bool:
         """Wait until it has handled the input that is there now, or has ended. False if it is retrying, or given up."""
         since_ns = time.monotonic_ns()
         while not self.has_ended:
             if self.job.is_retrying or give_up():
                 return False
-            if self.job.catch_up(_POLL_INTERVAL_S, since_ns):
+            if self.job.catch_up(_POLL_INTERVAL_S, since_ns, to_cut=to_cut):
                 break
         if self.job.wait(0):
             self.wait()

@@ -5,7 +5,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from rsqldb_engine.core.admission import admitted
 from rsqldb_engine.core.errors import StepCancelledError
 from rsqldb_engine.kernels.jit import import_numba
 from rsqldb_engine.runtime import metrics
+from rsqldb_engine.runtime.input.input_cut import InputCut
 from rsqldb_engine.runtime.log.assignment import has_assignment
 from rsqldb_engine.runtime.log.step_log import check_still_ours
 from rsqldb_engine.runtime.options import CheckpointStorage, JobOptions, ParallelismConfig
@@ -70,6 +72,10 @@ class JobRunner:
         self._over = False
         self._has_begun = False  # Until then, a silent broker may as well be a wrong address.
         self._caught_up_ns = 0
+        self.cut: InputCut | None = None
+        """It reads no further than this."""
+        self._cut_lock = threading.Lock()
+        self._at_cut_ns = self._uncut_since_ns = 0
         self._running_since_s = math.inf
         self._run: StreamTask | None = None
         self._report = JobReport()
@@ -118,7 +124,7 @@ class JobRunner:
         run = self._run
         return run is None or run.abandon()
 
-    def catch_up(self, timeout_s: float | None = None, since_ns: int | None = None) -> bool:
+    def catch_up(self, timeout_s: float | None = None, since_ns: int | None = None, *, to_cut: bool = False) -> bool:
         """Wait until it has handled the input that is there now, or is over. False if the time ran out.
 
         A caller that waits in slices gives the time at which it began, on the monotonic clock, in place of now.
@@ -126,7 +132,24 @@ class JobRunner:
         asked_ns = since_ns or time.monotonic_ns()
         self._wake.set()
         with self._changed:
-            return self._changed.wait_for(lambda: self._over or self._caught_up_ns >= asked_ns, timeout_s)
+            return self._changed.wait_for(
+                lambda: self._over or (self._at_cut_ns if to_cut else self._caught_up_ns) >= asked_ns, timeout_s
+            )
+
+    @contextmanager
+    def held_at(self, cut: InputCut, timeout_s: float) -> Iterator[bool]:
+        """Keep it from reading past a cut. False if another cut held it until the time ran out."""
+        if not self._cut_lock.acquire(timeout=timeout_s):
+            yield False
+            return
+        self.cut = cut
+        try:
+            yield True
+        finally:
+            with self._changed:
+                self.cut, self._uncut_since_ns = None, time.monotonic_ns()
+            self._cut_lock.release()
+            self._wake.set()
 
     def report(self) -> JobReport:
         run = self._run
@@ -255,6 +278,7 @@ class JobRunner:
             self._before_move = self._report
 
     def _loop(self, run: StreamTask) -> None:
+        run.follow_cuts(lambda: self.cut)
         while not run.finished:
             self._wake.clear()
             if self._stop.is_set() or (self._rescaler and self._rescaler.is_due(run)):
@@ -262,9 +286,11 @@ class JobRunner:
             with admitted():
                 stepped = run.step()
             self._has_begun = True
-            if run.caught_up_ns > self._caught_up_ns and not run.finished:
+            if run.caught_up_ns > self._at_cut_ns and not run.finished:
                 with self._changed:
-                    self._caught_up_ns = run.caught_up_ns
+                    self._at_cut_ns = run.caught_up_ns
+                    if self.cut is None and run.caught_up_ns > self._uncut_since_ns:
+                        self._caught_up_ns = run.caught_up_ns
                     self._changed.notify_all()
             if not stepped:
                 self._wake.wait(run.wait_s())

@@ -14,6 +14,7 @@ from rsqldb_engine.runtime.checkpoint.checkpointer import Checkpointer
 from rsqldb_engine.runtime.checkpoint.committer import Committer
 from rsqldb_engine.runtime.dataflow import Dataflow
 from rsqldb_engine.runtime.input.batch_scheduler import BatchScheduler, MicroBatch
+from rsqldb_engine.runtime.input.input_cut import InputCut
 from rsqldb_engine.runtime.input.reject_replay import RejectReplayer
 from rsqldb_engine.runtime.input.shard_fetcher import ShardFetcher
 from rsqldb_engine.runtime.input.source_reader import SourceReader
@@ -180,6 +181,9 @@ class StreamTask:
     def raise_watermark(self, source_rank: int, watermark_us: int) -> None:
         """It takes effect in the next step."""
         self._readers[source_rank].external_watermark_us = watermark_us
+
+    def follow_cuts(self, current: Callable[[], InputCut | None]) -> None:
+        self._scheduler.current_cut = current
 
     def wait_s(self) -> float | None:
         """After a `step` that found nothing: how long until the clock alone gives it something to do."""

@@ -14,6 +14,7 @@ from rsqldb.catalog.catalog import CatalogEntry
 from rsqldb.catalog.tables import check_column_names
 from rsqldb.common.errors import SqlError
 from rsqldb.common.settings import Settings
+from rsqldb.jobs.consistent_reads import ConsistentRead
 from rsqldb.results.stream import NOT_IN_ORDER, ResultStream
 from rsqldb.session.changes import planning, view_jobs
 from rsqldb.session.database import Database
@@ -81,25 +82,35 @@ def _run(
         if give_up():
             raise QueryCancelledError
         planning.tell_of_missing_topics(session, plan.tables)
-        caches = {} if follow or prepared.script.changelog else cached_scans.load(database, plan, settings)
-        answer = _answer_from_cache(plan, caches, entries)
-        rows = {} if answer else cached_scans.snapshots(caches)
-        database.latches.acquire(prepared.lock_owner, latches)
+        read = ConsistentRead(database.jobs, () if follow else plan.tables)
+
+        def on_started(read: ConsistentRead = read) -> None:
+            release_latches()
+            read.release_once_read()
+
         try:
+            read.hold(give_up)
+            caches = {} if follow or prepared.script.changelog else cached_scans.load(database, plan, settings)
+            caches = {cached: cache for cached, cache in caches.items() if read.is_at_rest(cached.scan.table)}
+            answer = _answer_from_cache(plan, caches, entries)
+            rows = {} if answer else cached_scans.snapshots(caches)
+            database.latches.acquire(prepared.lock_owner, latches)
             if _is_current(database, entries):
-                warnings, sql = list(gaps(database, plan.tables)), statement.query.text
+                warnings, sql = [*gaps(database, plan.tables), *read.warnings], statement.query.text
                 if answer is None:
                     session.run_query(
-                        plan, settings, label, prepared.deliver, replan, warnings, release_latches, sql, rows
+                        plan, settings, label, prepared.deliver, replan, warnings, on_started, sql, rows, read.cut
                     )
                     return
                 release_latches()
+                read.release()
                 for text in warnings:
                     session.listener.on_warning(text)
                 prepared.deliver(replace(answer, warnings=warnings))
                 return
         finally:
             release_latches()
+            read.release()
         plan, entries = _plan_now(prepared, statement, settings)
 
 

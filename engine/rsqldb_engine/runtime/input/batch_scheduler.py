@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, Position, Shard
 from rsqldb_engine.core.step import Step
+from rsqldb_engine.runtime.input.input_cut import InputCut
 from rsqldb_engine.runtime.input.reject_replay import RejectReplayer
 from rsqldb_engine.runtime.input.source_reader import SourceReader, SourceStatus
 from rsqldb_engine.runtime.input.transaction_groups import transaction_groups
@@ -99,6 +100,7 @@ class BatchScheduler:
         self._replayer = replayer
         self._status: tuple[list[bool], list[SourceStatus]] | None = None
         self._looked_at_us = 0
+        self.current_cut: Callable[[], InputCut | None] = lambda: None
         self.looked_at_ns = 0
         """On the monotonic clock, when the sources were last asked what they hold."""
 
@@ -175,6 +177,9 @@ class BatchScheduler:
             reader.look(now_us)
         for group in self._transaction_groups:
             group.share_ends()
+        # Asked only now, so that a job which finds no cut has looked before any that is set later.
+        if cut := self.current_cut():
+            cut.apply(self._readers)
 
     def _read(self, step: Step, muted: bool, *, streams: bool) -> list[DecodedBatch | None]:
         limits, held = self._transaction_limits(muted)

@@ -1,0 +1,40 @@
+"""A consistent cut: offsets at which several jobs stop reading for a moment, so that their results agree."""
+
+import threading
+from collections.abc import Collection, Iterable, Mapping
+
+from rsqldb_engine.connectors.protocols import Position, Shard
+from rsqldb_engine.runtime.input.source_reader import SourceReader
+
+
+class InputCut:
+    """Each source is cut where it ends when a job first looks at it under the cut. No job has read further by then."""
+
+    def __init__(self, results: Collection[str | None]) -> None:
+        """`results` name the sources that these jobs write for one another, which are read to their ends."""
+        self._results = results
+        self._ends: dict[object, Mapping[Shard, Position]] = {}
+        self._lock = threading.Lock()
+
+    def apply(self, readers: Iterable[SourceReader]) -> None:
+        """After the readers have looked at their sources."""
+        for reader in readers:
+            source = reader.source
+            if source.bounded or source.name in self._results:
+                continue
+            with self._lock:
+                if (key := source.transaction_log() or source.name) not in self._ends:
+                    self._ends[key] = source.end_offsets()
+            reader.extend_to({shard: self._ends[key].get(shard, end) for shard, end in reader.targets.items()})
+
+
+class ReadersCut(InputCut):
+    """The cut of some jobs, for a query of their results. The jobs may go on once the query has looked."""
+
+    def __init__(self, cut: InputCut) -> None:
+        self._cut = cut
+        self.has_looked = threading.Event()
+
+    def apply(self, readers: Iterable[SourceReader]) -> None:
+        self._cut.apply(readers)
+        self.has_looked.set()
