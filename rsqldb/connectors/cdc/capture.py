@@ -261,7 +261,7 @@ class _Session:
     def _covers(self, subscription: Subscription) -> bool:
         """A column that was added to the source has values which the log never told."""
         remote = self._writer.remote(subscription.key)
-        return set(subscription.columns) <= set(remote.columns) and self._log.includes(remote)
+        return set(subscription.columns) <= set(remote.columns) and self._log.is_current(remote)
 
     def _prune(self) -> None:
         writer, self._capture.should_prune = self._writer, False
@@ -342,7 +342,7 @@ class _Session:
             return
         self._upkeep_at_s = time.monotonic() + _UPKEEP_S
         for name, table in writer.state.tables.items():
-            if table.status == "live" and not self._log.includes(writer.remote(name)):
+            if table.status == "live" and not self._log.is_current(writer.remote(name)):
                 writer.update(name, status="wanted")
         self._save() if writer.state != writer.saved else self._confirm()
         capture.lag_bytes = self._log.lag_bytes(writer.saved.position or ())

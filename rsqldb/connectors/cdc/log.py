@@ -93,8 +93,8 @@ class ChangeLog(ABC):
     def exclude(self, table: RemoteTable) -> None:
         return
 
-    def includes(self, table: RemoteTable) -> bool:
-        """False if the log has stopped holding the table's changes with no event to say so."""
+    def is_current(self, table: RemoteTable) -> bool:
+        """False if the table needs a new snapshot, and the log has no event to say so."""
         return True
 
     @abstractmethod

@@ -40,6 +40,8 @@ class RemoteTable:
     """Or `partitioned`, `view`, or `non-transactional`."""
     id: int = 0
     """In PostgreSQL, its OID."""
+    column_versions: tuple[str, ...] = ()
+    """For change capture from PostgreSQL, the transaction that last defined each of `columns`."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

@@ -295,6 +295,23 @@ def test_columns_are_added_and_changed_at_the_source(remote, tmp_path):
         until(lambda: "has no column balance" in str(rows(db, "SELECT error FROM sys.jobs")))
 
 
+def test_a_column_that_is_replaced_or_rewritten_gets_its_new_values(pg, tmp_path, monkeypatch):
+    monkeypatch.setattr(capture, "_UPKEEP_S", 0.1)
+    with rsqldb.connect(tmp_path) as db:
+        db.execute(f"{accounts(pg)} CREATE MATERIALIZED VIEW copy AS SELECT * FROM accounts")
+        assert rows(db, "SELECT * FROM copy") == [(n, 100) for n in range(5)]
+        for migration in (
+            "ALTER TABLE accounts ALTER balance TYPE int USING balance * 100",
+            "ALTER TABLE accounts DROP balance, ADD balance int DEFAULT 5",
+            "ALTER TABLE accounts ADD next int; UPDATE accounts SET next = id;"
+            " ALTER TABLE accounts DROP balance; ALTER TABLE accounts RENAME next TO balance",
+        ):
+            pg.execute(migration)
+            expected = source_rows(pg, "SELECT * FROM accounts")
+            assert rows(db, "SELECT * FROM accounts") == expected
+            until(lambda expected=expected: rows(db, "SELECT * FROM copy") == expected)
+
+
 @pytest.mark.parametrize("time", ["commit", "own"])
 def test_heartbeats_close_the_windows_of_a_quiet_table(remote, time):
     remote.execute("CREATE TABLE t (id INT PRIMARY KEY, ts TIMESTAMP(3))")

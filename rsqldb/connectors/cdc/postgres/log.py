@@ -77,7 +77,19 @@ class Log(ChangeLog):
         if identity:
             advice = f"run ALTER TABLE {quoted} REPLICA IDENTITY DEFAULT"
             raise DatabaseError(f"the log would not tell the primary key of a deleted row of {table}; {advice}")
-        return replace(table, columns=columns, unique_keys=())
+        versions = self._column_versions(table)
+        known = tuple(versions.get(column.name, "") for column in columns)
+        return replace(table, columns=columns, unique_keys=(), column_versions=known)
+
+    def is_current(self, table: RemoteTable) -> bool:
+        """A column that is replaced by one of its name, or rewritten by ALTER TYPE, leaves no trace in the log."""
+        versions = self._column_versions(table)
+        known = zip(table.columns, table.column_versions, strict=False)
+        return all(versions.get(column.name, old) == old for column, old in known) and self.includes(table)
+
+    def _column_versions(self, table: RemoteTable) -> dict[str, str]:
+        sql = "SELECT attname, xmin::text FROM pg_attribute WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped"
+        return dict(self.client.execute(sql, [table.id]))
 
     def _check_server(self) -> None:
         address = self.client.address
