@@ -20,6 +20,9 @@ from tests.server.serving import Process, served, until
 LIMIT_MIB = 600
 ROWS = 10_000
 ENDLESS = "SELECT COUNT(*) FROM t a, t b, t c WHERE a.n + b.n <> c.n"
+ONE_LONG_ARRAY = "SELECT n, SPLIT(REPEAT(',', CASE n WHEN 0 THEN 100000 ELSE 1 END), ',') AS a FROM t"
+ONE_LONG_TEXT = "SELECT n, REPEAT('z', CASE n WHEN 0 THEN 1000000 ELSE 1 END) AS a FROM t"
+MANY_LONG_VALUES = ", ".join(f"REPLACE(REPEAT('x', {4000 + n}), 'x', REPEAT('y', 4000))" for n in range(100))
 
 
 def fill(api):
@@ -71,6 +74,18 @@ def test_a_long_array_is_joined_to_a_few_rows_at_a_time(limited, rows):
     assert limited.query(sql) == [(rows * ROWS,)]
 
 
+@pytest.mark.parametrize(
+    "length",
+    [
+        "CHAR_LENGTH(REPEAT('x', 1000000 + n - n))",
+        "CHAR_LENGTH(LPAD(s, 1000000, 'xy'))",
+        "CARDINALITY(SPLIT(LPAD('', 999999 + n - n, ','), ','))",
+    ],
+)
+def test_the_lists_behind_a_long_text_count_as_its_size(limited, length):
+    assert limited.query(f"SELECT SUM({length}) FROM t WHERE n < 70") == [(70_000_000,)]
+
+
 def test_a_limit_ends_a_cross_join(limited):
     assert len(limited.query("SELECT a.n, b.n, c.n FROM t a, t b, t c LIMIT 3")) == 3
 
@@ -85,8 +100,12 @@ def test_a_limit_ends_a_cross_join(limited):
         ("SELECT LISTAGG(s) OVER (ORDER BY n) FROM t", "the lists of an aggregate would take more than"),
         ("SELECT a.s, b.s FROM t a, t b ORDER BY 2", "sorting the result would take more than"),
         (f"SELECT {'+'.join(['n'] * 50_000)} FROM t", "at most 10,000 terms"),
+        (f"SELECT FIRST_VALUE(a) OVER (ORDER BY n) FROM ({ONE_LONG_ARRAY})", "the copies of an array or map"),
+        (f"SELECT FIRST_VALUE(ARRAY[a]) OVER (ORDER BY n) FROM ({ONE_LONG_ARRAY})", "the copies of an array or map"),
+        (f"SELECT MAX(a) OVER (ORDER BY n) FROM ({ONE_LONG_TEXT})", "the rows that one step stores"),
+        (f"SELECT {MANY_LONG_VALUES} FROM t WHERE n = 0", "the values of one row"),
     ],
-    ids=["replace", "regexp", "array", "separator", "lists", "sort", "terms"],
+    ids=["replace", "regexp", "array", "separator", "lists", "sort", "terms", "over", "nested", "text", "wide"],
 )
 def test_what_cannot_fit_fails_alone(limited, sql, cause):
     reply = limited.http.post("/api/v1/query", content=sql)

@@ -8,6 +8,8 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rsqldb_engine.core.memory import BUDGET, MAX_PIECE_BYTES
+
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
@@ -16,6 +18,9 @@ Keys = NDArray[Any]
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
+_UNCHECKED_ROWS = 32
+"""A gather of so few rows is not worth the cost of measuring."""
+_ELEMENT_BYTES = 16
 _NOT_NUMBERS = frozenset({pl.Datetime, pl.Date, pl.Time, pl.Duration, pl.Null})
 
 
@@ -27,7 +32,41 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any], *, contiguous: bool = False)
     if not (contiguous and len(rows)) and len(rows) < _FEW and _are_consecutive(rows):
         return frame.slice(int(rows[0]) if len(rows) else 0, len(rows))
     # As one struct, the columns take one call, and Polars does not wait for its pool to wake or come free.
-    return frame.to_struct()[pl.Series(rows.astype(np.uint32))].struct.unnest()
+    packed = frame.to_struct()
+    require_room_for_copies(packed, rows)
+    return packed[pl.Series(rows.astype(np.uint32))].struct.unnest()
+
+
+def require_room_for_copies(values: pl.Series, places: NDArray[Any]) -> None:
+    """Raises if a gather would repeat more elements than fit in memory. Copies share texts, but not elements."""
+    if len(places) <= _UNCHECKED_ROWS or not _has_elements(values.dtype):
+        return
+    counts = _element_counts(values)
+    size_bytes = _ELEMENT_BYTES * int(counts[places[places >= 0]].sum())
+    if size_bytes - _ELEMENT_BYTES * int(counts.sum()) > MAX_PIECE_BYTES:
+        BUDGET.require(size_bytes, "the copies of an array or map", copies=8)
+
+
+def _has_elements(dtype: Any) -> bool:
+    kind = type(dtype)
+    return (
+        kind is pl.List or kind is pl.Map or (kind is pl.Struct and any(_has_elements(f.dtype) for f in dtype.fields))
+    )
+
+
+def _element_counts(values: pl.Series) -> Indices:
+    """How many elements each value has, at any depth."""
+    if isinstance(values.dtype, pl.Map):
+        return 2 * _element_counts(values.map.entries())
+    if isinstance(values.dtype, pl.Struct):
+        nested = (_element_counts(field) for field in values.struct.unnest() if _has_elements(field.dtype))
+        return sum(nested, np.zeros(len(values), np.int64))
+    lengths: Indices = values.list.len().fill_null(0).to_numpy().astype(np.int64)
+    if isinstance(values.dtype, pl.List) and _has_elements(values.dtype.inner):
+        before = np.append(0, _element_counts(values.explode(empty_as_null=False, keep_nulls=False)).cumsum())
+        ends = lengths.cumsum()
+        lengths = lengths + before[ends] - before[ends - lengths]
+    return lengths
 
 
 def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:

@@ -13,7 +13,7 @@ import polars as pl
 from rsqldb_engine.core.arrays import project, stack
 from rsqldb_engine.core.batch import INSTANT
 from rsqldb_engine.core.memory import BUDGET, MAX_PIECE_BYTES
-from rsqldb_engine.core.pieces import parts_for, payload_bytes
+from rsqldb_engine.core.pieces import parts_for, payload_bytes, size_bytes
 from rsqldb_engine.core.step import REASON, Step
 
 NOW = "_now"
@@ -30,6 +30,7 @@ _PIECES_PER_FORMULA = 8
 
 _FAILED = "_failed"
 _SIZE = "_size_bytes"
+_ONE_ROW = "the values of one row"
 _AS_WRITTEN = pl.QueryOptFlags.none(simplify_expression=True)
 """As in a frame's own methods. Without simplifying, a negated literal gets the wrong type."""
 
@@ -124,19 +125,25 @@ def evaluate(
 
 def measure(
     formula: CompiledExpressions, rows: pl.DataFrame, limit_bytes: int, value_limit_bytes: int = MAX_VALUE_BYTES
-) -> tuple[pl.DataFrame, int]:
-    """Compute as many stages as it takes to know that the rest fits. Returns the rows with those, and their number.
+) -> tuple[pl.DataFrame, int, bool]:
+    """Compute as many stages as it takes to know that the rest fits.
 
-    A single row has only the limit on one value.
+    Returns the rows with those, their number, and whether the outputs may still be too large. That is so only for
+    a single row, which cannot be cut: its values are measured one by one as they are computed.
     """
     total, done = float(formula.row_bytes * rows.height), 0
     for term in (*formula.size_terms, None):
         if total > limit_bytes and rows.height > 1:
             raise TooLarge(parts_for(int(total), limit_bytes))
+        stages = len(formula.stages) if term is None else term.stages
+        is_large = total > max(limit_bytes, MAX_PIECE_BYTES)
+        if stages > done and (is_large or term is not None):
+            rows, done = (
+                (_with_measured_stages if is_large else _with_stages)(rows, *formula.stages[done:stages]),
+                stages,
+            )
         if term is None:
             break
-        if term.stages > done:
-            rows, done = _with_stages(rows, *formula.stages[done : term.stages]), term.stages
         if isinstance(term.measure, str):
             size = float(payload_bytes(rows.get_column(term.measure)))
         else:
@@ -144,7 +151,9 @@ def measure(
         total += term.factor * size
         if term.largest_factor * size > value_limit_bytes:
             raise TooLarge(parts_for(int(total), limit_bytes))
-    return rows, done
+        if rows.height == 1 and size > MAX_PIECE_BYTES:
+            BUDGET.require(int(size), _ONE_ROW, copies=8)
+    return rows, done, total > max(limit_bytes, MAX_PIECE_BYTES)
 
 
 def _evaluate(
@@ -156,7 +165,7 @@ def _evaluate(
     whole: bool,
 ) -> Evaluated:
     try:
-        staged, done = measure(formula, given, _PIECES_PER_FORMULA * piece_bytes)
+        staged, done, is_large = measure(formula, given, _PIECES_PER_FORMULA * piece_bytes)
     except TooLarge as excess:
         if given.height == 1:
             outputs = _evaluate(formula, given.clear(), inputs, keep, piece_bytes, whole).outputs.clear(1)
@@ -168,7 +177,8 @@ def _evaluate(
         slices = given.iter_slices(-(-given.height // excess.parts))
         return _joined(_evaluate(formula, part, inputs, keep, piece_bytes, whole) for part in slices)
     check = () if formula.failed is None else (formula.failed.alias(_FAILED),)
-    computed = _with_stages(staged, *formula.stages[done:], (*formula.outputs, *check))
+    with_stages = _with_measured_stages if is_large else _with_stages
+    computed = with_stages(staged, *formula.stages[done:], (*formula.outputs, *check))
     outputs = project(computed, [*(name for name in keep if name not in formula.names), *formula.names])
     if not check or not (failed := computed.get_column(_FAILED)).any():
         return Evaluated(outputs)
@@ -198,6 +208,19 @@ def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFram
     for stage in stages:
         query = query.with_columns(stage)
     return query.collect(engine="in-memory", optimizations=_AS_WRITTEN)
+
+
+def _with_measured_stages(row: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFrame:
+    """One value at a time, so that it raises before they outgrow the memory limit together."""
+    size = size_bytes(row)
+    for stage in stages:
+        columns = []
+        for value in stage:
+            columns.append(_with_stages(row, [value]).get_column(value.meta.output_name()))
+            if not value.meta.undo_aliases().meta.is_column():
+                BUDGET.require(size := size + payload_bytes(columns[-1]), _ONE_ROW, copies=3)
+        row = row.with_columns(columns)
+    return row
 
 
 def _with_clock_and_random(formula: CompiledExpressions, frame: pl.DataFrame, step: Step) -> pl.DataFrame:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from rsqldb_engine.core.arrays import NO_INDICES, Indices, Mask, gather, project
 from rsqldb_engine.core.errors import JobError
+from rsqldb_engine.core.memory import BUDGET, MAX_PIECE_BYTES
 from rsqldb_engine.core.ordering import SortKey
+from rsqldb_engine.core.pieces import SLACK
 from rsqldb_engine.state import probing
 from rsqldb_engine.state.index import EXACT_INTEGERS, Index, Ranges, TooManyRows
 from rsqldb_engine.state.probe_result import ProbeResult
@@ -106,6 +108,9 @@ class IndexedState:
         assert self._empty is not None
         if rows.columns != self._empty.columns:
             rows = project(rows, self._empty.columns)
+        # Rows may share one long text, of which each stored row gets a copy.
+        if (size_bytes := int(rows.estimated_size())) > SLACK * MAX_PIECE_BYTES:
+            BUDGET.require(size_bytes, "the rows that one step stores", copies=2)
         if rows.dtypes != self._empty.dtypes:
             rows = rows.cast(self._empty.schema)
         if self._ttl_us is not None:

@@ -168,7 +168,7 @@ def evaluate(expression: Expression, frame: pl.DataFrame, limit_bytes: int | Non
     With a limit, it raises `TooLarge` rather than build more.
     """
     formula = _formula_of(expression)
-    frame, done = (frame, 0) if limit_bytes is None else measure(formula, frame, limit_bytes, limit_bytes)
+    frame, done = (frame, 0) if limit_bytes is None else measure(formula, frame, limit_bytes, limit_bytes)[:2]
     rows = frame.lazy()
     for stage in formula.stages[done:]:
         rows = rows.with_columns(stage)

@@ -1,7 +1,7 @@
 """Constant folding: computes at planning time what does not depend on the rows."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -10,24 +10,35 @@ from rsqldb.sql.functions.compiler import CHAIN, PREVIOUS, REASON, VALUE, evalua
 from rsqldb.sql.functions.registry import FUNCTIONS
 from rsqldb.sql.ir.expressions import FALSE, TRUE, Call, Expression, Literal, PythonCall
 from rsqldb_engine.core.expressions import TooLarge
+from rsqldb_engine.core.pieces import payload_bytes
 
-_MAX_FOLDED_BYTES = 16 << 20
+_MAX_FOLDED_BYTES = 32 << 20
+_ALWAYS_FOLDED_BYTES = 4 << 10
 _ONE_ROW = pl.DataFrame({"_row": [0]})
 
 
-def fold(expression: Expression) -> Expression:
+@dataclass
+class FoldBudget:
+    """The room that is left for long constants, among the expressions that share it. The rest are left to run."""
+
+    left_bytes: int = _MAX_FOLDED_BYTES
+
+
+def fold(expression: Expression, budget: FoldBudget | None = None) -> Expression:
     """Replace constants by their values and drop dead branches. A constant that fails is left to fail its rows."""
     if not isinstance(expression, Call):
         return expression
+    budget = budget or FoldBudget()
     if not expression.type.members and is_constant(expression):
         with suppress(TooLarge):
-            outcome = evaluate(expression, _ONE_ROW, _MAX_FOLDED_BYTES)
+            outcome = evaluate(expression, _ONE_ROW, max(budget.left_bytes, _ALWAYS_FOLDED_BYTES))
             if outcome[REASON][0] is None:
+                budget.left_bytes -= payload_bytes(outcome[VALUE])
                 return literals.from_polars(outcome[VALUE], expression.type)[0]
-    arguments = tuple(map(fold, expression.arguments))
+    arguments = tuple(fold(part, budget) for part in expression.arguments)
     simpler = _simplified(replace(expression, arguments=arguments))
     became_constant = not is_constant(expression) and is_constant(simpler)
-    return fold(simpler) if became_constant else simpler
+    return fold(simpler, budget) if became_constant else simpler
 
 
 def is_constant(expression: Expression, in_chain: bool = False) -> bool:

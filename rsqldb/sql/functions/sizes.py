@@ -18,7 +18,7 @@ _MAX_CONSTANT_BYTES = 1 << 16
 """Bounds compound from call to call. Past these, an argument is measured once it is computed."""
 
 _SELECTORS = frozenset({"case", "coalesce", "field", "item", "map_get", "piece"})
-"""They give one of their arguments, or a part of it, with no copy."""
+"""They give one of their arguments, or a part of it. A text is then shared, but elements are copied."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class FormulaSizes:
                 if _varies_in_size(part.type)
             ]
             bound = _combined(bounds, growth, selects=call.function in _SELECTORS)
-        is_copy = call.function not in _SELECTORS
+        is_copy = call.function not in _SELECTORS or bool(call.type.members)
         self._row_bytes += bound.constant_bytes if is_copy else _TEXT_BYTES
         for name, factor in bound.factors.items() if is_copy else ():
             self._total[name] += factor

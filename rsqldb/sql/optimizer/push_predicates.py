@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rsqldb.sql.functions import can_fail, fold, is_strict, is_volatile
+from rsqldb.sql.functions.folding import FoldBudget
 from rsqldb.sql.ir.expressions import Call, Column, Expression, all_of, columns_of, conjuncts, substitute, walk
 from rsqldb.sql.plan.graph import Sinks, nodes_of, shared_nodes, where, with_inputs
 from rsqldb.sql.plan.nodes import (
@@ -84,7 +85,8 @@ class _Pusher:
             return self._into_join(node, predicates)
         passing = [predicate for predicate in predicates if not is_volatile(predicate) and _passes(predicate, node)]
         values = dict(node.outputs) if isinstance(node, Project) else {}
-        below = [part for predicate in passing for part in conjuncts(fold(substitute(predicate, values)))]
+        spent = FoldBudget(0)  # Long constants have had their turn.
+        below = [part for predicate in passing for part in conjuncts(fold(substitute(predicate, values), spent))]
         rebuilt = with_inputs(node, [self.push(source, below) for source in node.inputs])
         return where(rebuilt, _without(predicates, passing))
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rsqldb_engine.core.arrays import Indices, Mask, expand, is_sorted, project, stable_order
+from rsqldb_engine.core.arrays import Indices, Mask, expand, is_sorted, project, require_room_for_copies, stable_order
 from rsqldb_engine.core.ordering import SortKey, sort
 from rsqldb_engine.kernels import Out, kernel
 from rsqldb_engine.state.hashing import hash_rows, mixed
@@ -100,6 +100,7 @@ def order_by(keys: Sequence[Indices]) -> Indices:
 
 def take_or_null(values: pl.Series, indices: Indices) -> pl.Series:
     """The values at some places, and NULL for each negative one."""
+    require_room_for_copies(values, indices)
     missing = indices < 0
     places = pl.Series(indices.astype(np.uint32))
     if missing.any():

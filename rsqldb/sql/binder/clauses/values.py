@@ -13,6 +13,7 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
 from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
 from rsqldb.sql.functions import call, cast, common_type, fold
+from rsqldb.sql.functions.folding import FoldBudget
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
 from rsqldb.sql.plan.graph import extend, new_column
 from rsqldb.sql.plan.nodes import ConstantRows
@@ -30,7 +31,7 @@ def bind_values(node: exp.Values, context: QueryContext, converters: Sequence[Co
     for written, row in zip(node.expressions, rows, strict=True):
         if len(row) != len(rows[0]):
             raise context.error(f"this row has {len(row)} values, and the first has {len(rows[0])}", written)
-    columns = []
+    columns, budget = [], FoldBudget()
     for number, cells in enumerate(zip(*rows, strict=True)):
         values = []
         for cell in cells:
@@ -39,7 +40,7 @@ def bind_values(node: exp.Values, context: QueryContext, converters: Sequence[Co
                 values.append(converters[number](value) if len(converters) == len(rows[0]) else value)
         with context.at(cells[0]):
             type = one_type([value.type for value in values], number)
-        columns.append([fold(cast(value, type, context.job.zone)) for value in values])
+        columns.append([fold(cast(value, type, context.job.zone), budget) for value in values])
     return _rows(columns)
 
 

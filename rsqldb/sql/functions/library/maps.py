@@ -15,6 +15,7 @@ from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext, fields_of
 from rsqldb.sql.functions.registry import function
 from rsqldb.sql.ir.expressions import Call, Expression, Literal
+from rsqldb_engine.core.pieces import CELL_BYTES
 
 _KEY = pl.element().struct.field("key")
 
@@ -120,6 +121,7 @@ def _union(_: KernelContext, *maps: pl.Expr) -> pl.Expr:
     "STR_TO_MAP(text STRING, between STRING = ',', within STRING = '=') MAP<STRING, STRING>",
     "A map from text such as `a=1,b=2`. Both separators are regular expressions.",
     per_value=("between", "within"),
+    growth=CELL_BYTES,
 )
 def _from_text(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     separators = from_java(context.constant(1)), from_java(context.constant(2))

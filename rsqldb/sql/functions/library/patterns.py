@@ -21,6 +21,7 @@ from rsqldb.sql.functions.algorithms.java_regex import (
 from rsqldb.sql.functions.algorithms.regex_matching import Matches, matched
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function
+from rsqldb_engine.core.pieces import CELL_BYTES
 
 _SHORT_CHARACTERS = 7
 _PLAIN_LIKE = re.compile(r"(%?)([^%_]*)(%?)")
@@ -115,6 +116,7 @@ def _regexp_extract(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Ex
 @function(
     "REGEXP_EXTRACT_ALL(text STRING, pattern STRING, group INTEGER = 1) ARRAY<STRING>",
     "That group of every match.",
+    growth=CELL_BYTES,
     per_value=("pattern", "group"),
 )
 def _regexp_extract_all(context: KernelContext, text: pl.Expr, *_: pl.Expr) -> pl.Expr:

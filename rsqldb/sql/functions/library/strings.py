@@ -11,10 +11,12 @@ from rsqldb.sql.functions.calls import TypeContext
 from rsqldb.sql.functions.kernel_context import KernelContext
 from rsqldb.sql.functions.registry import function, shorthand
 from rsqldb.sql.ir.expressions import Expression, Literal
+from rsqldb_engine.core.pieces import CELL_BYTES
 
 MAX_BUILT_CHARACTERS = 2**20
 
 _SHORT_CHARACTERS = 16
+_SHORT_TEXT_BYTES = 256
 _FAR = 2**31
 """Past the end of any string, and small enough for sums of positions not to wrap."""
 
@@ -34,17 +36,26 @@ def _bytes(text: pl.Expr) -> pl.Expr:
 def _padded_size(context: KernelContext, text: pl.Expr, length: pl.Expr, pad: pl.Expr) -> float | pl.Expr:
     if context.constant(1) is not None and context.constant(1) <= _SHORT_CHARACTERS:
         return 1
-    return _bytes(text) + pl.when(length <= MAX_BUILT_CHARACTERS).then(length.clip(0)) + _bytes(pad)
+    each = 1 if len(context.constant(2) or "") == 1 else (_bytes(pad) + CELL_BYTES) / _length(pad).clip(1)
+    return _bytes(text) + pl.when(length <= MAX_BUILT_CHARACTERS).then(length.clip(0)) * each + _bytes(pad)
 
 
 def _repeated_size(_: KernelContext, text: pl.Expr, count: pl.Expr) -> pl.Expr:
-    return pl.when(count.clip(0, _FAR) * _length(text) <= MAX_BUILT_CHARACTERS).then(_bytes(text) * count.clip(0, _FAR))
+    """Repeating, like padding and replacing, goes through a list, in which each text takes a cell."""
+    times = count.clip(0, _FAR) * (text != "")
+    return pl.when(times * _length(text) <= MAX_BUILT_CHARACTERS).then((_bytes(text) + CELL_BYTES) * times)
+
+
+def _split_size(_: KernelContext, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
+    """Counting the pieces costs as much as splitting, so a short text is taken to have a few."""
+    pieces = pl.when(_bytes(text) > _SHORT_TEXT_BYTES).then(text).str.count_matches(separator, literal=True)
+    return _bytes(text) + CELL_BYTES * pl.coalesce(pieces, _bytes(text) / 8)
 
 
 def _replaced_size(context: KernelContext, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> float | pl.Expr:
     if context.constant(1) and context.constant(2) is not None and len(context.constant(2)) <= _SHORT_CHARACTERS:
         return max(len(context.constant(2)) / len(context.constant(1)), 1)
-    return _bytes(text) + text.str.count_matches(old, literal=True) * _bytes(new)
+    return _bytes(text) + text.str.count_matches(old, literal=True) * (_bytes(new) + CELL_BYTES)
 
 
 def _buildable(context: KernelContext, length: pl.Expr) -> pl.Expr:
@@ -249,6 +260,7 @@ def _ends_with(_: KernelContext, text: pl.Expr, suffix: pl.Expr) -> pl.Expr:
 @function(
     "SPLIT(text STRING, separator STRING) ARRAY<STRING>",
     "The pieces between the separators. The empty string has none.",
+    growth=_split_size,
 )
 def _split(context: KernelContext, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
     pieces = context.keep(text.str.split(separator))
