@@ -82,11 +82,12 @@ class Over(Operator):
         if self._watermark_lag is None:
             return None
         threshold = self._watermark_lag.threshold(watermark_us, step.now_us)
-        due = self._waiting.before(threshold)
+        due = self._waiting.before(threshold, first=step.piece_rows)
+        step.note_closed(len(due))
         self._waiting.delete(due)
         output = self._appending.take(due.rows, step) if len(due) else None
         # More input may follow the end, and its frames reach back.
-        if threshold < END_OF_TIME:
+        if threshold < END_OF_TIME and not step.has_more:
             self._appending.advance(threshold)
         return output
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,7 @@ from rsqldb_engine.operators.common.frames import (
     integers,
     one_batch,
     places_in,
+    starts_of_runs,
     uncancelled,
     weighted,
     weights_of,
@@ -96,6 +98,9 @@ class TopN(Operator):
         assert rows is not None
         groups = GroupIndex.by(rows, self._key)
         partitions = gather(project(rows, self._key), groups.first)
+        if self._waits and not self.updating and step.piece_rows and len(self._top) > step.piece_rows:
+            self._challenge_in_slices(project(rows, list(self.schema)), groups, partitions, step.piece_rows)
+            return None
         top = self._top.find(partitions)
         if self.first_wins:
             return self._admit(rows, groups, partitions, top)
@@ -113,7 +118,8 @@ class TopN(Operator):
             if self.updating:
                 self._all.expire(self.closing.column, threshold_us)
             return None
-        closed = self._top.before(threshold_us)
+        closed = self._top.before(threshold_us, first=step.piece_rows)
+        step.note_closed(len(closed))
         if not len(closed):
             return None
         self._top.delete(closed)
@@ -173,6 +179,17 @@ class TopN(Operator):
         additions = entered if np.array_equal(added, entering) else gather(rows, ranked.positions[added])
         removals = self._ranked(gather(top.rows, ranked.positions[removed]), old_ranks[removed])
         return one_batch([weighted(removals, -1), weighted(self._ranked(additions, ranks[added]), 1)])
+
+    def _challenge_in_slices(
+        self, rows: pl.DataFrame, groups: GroupIndex, partitions: pl.DataFrame, max_rows: int
+    ) -> None:
+        """A few partitions at a time: a row in thousands of windows meets the top rows of them all."""
+        counts = self._top.count(partitions)
+        (starts,) = starts_of_runs((counts.cumsum() - counts) // max_rows).nonzero()
+        for start, end in pairwise([*starts.tolist(), groups.count]):
+            is_inside = (groups.ids >= start) & (groups.ids < end)
+            top = self._top.find(partitions.slice(start, end - start))
+            self._challenge(where(rows, is_inside), GroupIndex(groups.ids[is_inside] - start, end - start), top)
 
     def _refill(self, partitions: pl.DataFrame, written: ProbeResult) -> pl.DataFrame:
         """Read the partitions' top rows afresh, and give the difference from what was written."""

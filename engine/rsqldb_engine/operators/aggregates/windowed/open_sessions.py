@@ -90,7 +90,8 @@ class OpenSessions:
         """Take out the sessions that no row can join any more, the earliest end first."""
         if self._watermark_lag is None:
             return None
-        due = self._timers.before(self._watermark_lag.threshold(watermark_us, step.now_us))
+        due = self._timers.before(self._watermark_lag.threshold(watermark_us, step.now_us), first=step.piece_rows)
+        step.note_closed(len(due))
         if not len(due):
             return None
         closed = self._sessions.find(due.rows, at=due.rows[END])
