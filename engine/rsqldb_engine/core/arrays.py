@@ -18,9 +18,9 @@ Keys = NDArray[Any]
 
 NO_INDICES: Indices = np.empty(0, np.int64)
 _FEW = 512
-_UNCHECKED_ROWS = 32
+_UNCHECKED_ROWS = 8
 """A gather of so few rows is not worth the cost of measuring."""
-_ELEMENT_BYTES = 16
+_VIEW_BYTES = 16
 _NOT_NUMBERS = frozenset({pl.Datetime, pl.Date, pl.Time, pl.Duration, pl.Null})
 
 
@@ -39,12 +39,17 @@ def gather(frame: pl.DataFrame, rows: NDArray[Any], *, contiguous: bool = False)
 
 def require_room_for_copies(values: pl.Series, places: NDArray[Any]) -> None:
     """Raises if a gather would repeat more elements than fit in memory. Copies share texts, but not elements."""
-    if len(places) <= _UNCHECKED_ROWS or not _has_elements(values.dtype):
+    if len(places) <= _UNCHECKED_ROWS or not _has_elements(values.dtype) or _are_distinct(places):
         return
-    counts = _element_counts(values)
-    size_bytes = _ELEMENT_BYTES * int(counts[places[places >= 0]].sum())
-    if size_bytes - _ELEMENT_BYTES * int(counts.sum()) > MAX_PIECE_BYTES:
+    sizes = _copy_bytes(values)
+    size_bytes = int(sizes[places[places >= 0]].sum())
+    if size_bytes - sizes.sum() > MAX_PIECE_BYTES:
         BUDGET.require(size_bytes, "the copies of an array or map", copies=8)
+
+
+def _are_distinct(places: NDArray[Any]) -> bool:
+    ordered = np.sort(places[places >= 0])
+    return not (ordered[1:] == ordered[:-1]).any()
 
 
 def _has_elements(dtype: Any) -> bool:
@@ -54,19 +59,26 @@ def _has_elements(dtype: Any) -> bool:
     )
 
 
-def _element_counts(values: pl.Series) -> Indices:
-    """How many elements each value has, at any depth."""
+def _copy_bytes(values: pl.Series) -> Floats:
+    """What a copy of each value takes."""
     if isinstance(values.dtype, pl.Map):
-        return 2 * _element_counts(values.map.entries())
+        return _copy_bytes(values.map.entries())
     if isinstance(values.dtype, pl.Struct):
-        nested = (_element_counts(field) for field in values.struct.unnest() if _has_elements(field.dtype))
-        return sum(nested, np.zeros(len(values), np.int64))
-    lengths: Indices = values.list.len().fill_null(0).to_numpy().astype(np.int64)
-    if isinstance(values.dtype, pl.List) and _has_elements(values.dtype.inner):
-        before = np.append(0, _element_counts(values.explode(empty_as_null=False, keep_nulls=False)).cumsum())
-        ends = lengths.cumsum()
-        lengths = lengths + before[ends] - before[ends - lengths]
-    return lengths
+        return sum(map(_copy_bytes, values.struct.unnest()), np.zeros(len(values)))
+    if not isinstance(values.dtype, pl.List):
+        return np.full(len(values), _plain_bytes(values))
+    lengths = values.list.len().fill_null(0).to_numpy().astype(np.int64)
+    elements = values.explode(empty_as_null=False, keep_nulls=False)
+    if not elements.dtype.is_nested():
+        return lengths * _plain_bytes(elements)
+    before, ends = np.append(0.0, _copy_bytes(elements).cumsum()), lengths.cumsum()
+    return before[ends] - before[ends - lengths]
+
+
+def _plain_bytes(values: pl.Series) -> float:
+    return float(
+        _VIEW_BYTES if values.dtype in (pl.String, pl.Binary) else values.estimated_size() / max(len(values), 1)
+    )
 
 
 def frame_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:

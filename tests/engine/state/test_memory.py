@@ -46,6 +46,23 @@ def test_past_the_limit_old_rows_leave_memory_and_recent_ones_stay(disk, block_r
     assert collection.find(rows(0, 300_000)).rows.equals(rows(0, 300_000))
 
 
+def test_runs_of_long_rows_merge_a_few_at_a_time(disk, monkeypatch):
+    widths, merged_chunks = [], compaction._merged_chunks
+    monkeypatch.setattr(compaction, "_MERGE_BYTES", 1000)
+    monkeypatch.setattr(compaction, "_outweighed", lambda run, newer_rows: newer_rows >= 40)
+    monkeypatch.setattr(
+        compaction, "_merged_chunks", lambda sources, size: widths.append(len(sources)) or merged_chunks(sources, size)
+    )
+    state = JobState("job", disk=disk, memory_limit_bytes=1)
+    collection = state.scope(0).collection("rows", ["k"])
+    written = pl.DataFrame({"k": [n % 3 for n in range(100)], "text": [f"{n:0500}" for n in range(100)]})
+    for row in written.iter_slices(1):
+        collection.insert(row)
+        state.begin_step(0)
+    assert max(widths) == 4
+    assert collection.find(pl.DataFrame({"k": [0, 1, 2]})).rows.equals(written.sort("k", maintain_order=True))
+
+
 def test_a_cold_run_that_is_used_much_comes_back(disk):
     state = JobState("job", disk=disk)
     state.scope(0).collection("rows", ["k"]).insert(rows(0, 20_000))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rsqldb_engine.core.arrays import Indices, Mask, expand
+from rsqldb_engine.core.arrays import Indices, Mask, expand, require_room_for_copies
 from rsqldb_engine.core.step import Step
 from rsqldb_engine.operators.aggregates.calls import AggregateCall
 from rsqldb_engine.operators.aggregates.partials import Column, GroupedRows, State, as_array, as_series
@@ -121,6 +121,9 @@ class Accumulators:
         right: list[tuple[Columns, Indices]] = []
         height, count = len(next(iter(columns.values()), ())), len(starts)
         ranges = np.arange(count)
+        for column in columns.values():
+            if not _is_plain(column):  # Each range may take a copy of its first row, on one level or another.
+                require_room_for_copies(as_series(column), starts[starts < ends])
         while (unfinished := starts < ends).any():
             ranges, starts, ends = ranges[unfinished], starts[unfinished], ends[unfinished]
             odd_start, odd_end = np.flatnonzero(starts & 1), np.flatnonzero(ends & 1)

@@ -80,7 +80,7 @@ def find_in_slices(
     """What `held.find` gives, in one or more parts of bounded size that follow the probes' order."""
     max_pairs = MAX_PAIRS
     if held.nested_columns:  # Each pair has its own copy of the elements.
-        max_pairs = min(max_pairs, SLACK * BUDGET.piece_bytes * len(held) // max(held.bytes, 1) + 1)
+        max_pairs = min(max_pairs, BUDGET.piece_bytes * len(held) // max(held.bytes, 1) + 1)
     try:
         return iter([held.find(probes, low=low, high=high, max_rows=max_pairs)])
     except TooManyRows:

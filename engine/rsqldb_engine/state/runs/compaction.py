@@ -16,6 +16,7 @@ LARGE_ROWS = 1 << 18
 CHUNK_BYTES = 1 << 20
 """How much of each run a streaming merge holds, as far as `_MERGE_BYTES` goes for all of them."""
 _MERGE_BYTES = 8 << 20
+_MIN_FAN_IN = 4
 _MAX_WAITING = 96
 """So many runs merge even if nothing has searched them."""
 
@@ -116,12 +117,33 @@ def _merge(runs: Sequence[SortedRun], spill_context: SpillContext, index: Index)
     if len(blocks) == len(runs) and size_bytes <= _max_resident_bytes(spill_context):
         live = [block.live(run.live.mask, run.floors) for run, block in zip(runs, blocks, strict=True)]
         merged = SortedRun.in_memory(spill_context, index, merged_block(blocks, live).unpinned())
+    elif len(runs) > (fan_in := _fan_in(runs)):
+        merged = _merge_in_passes(runs, fan_in, spill_context, index)
     else:
         chunk_bytes = min(CHUNK_BYTES, _MERGE_BYTES // len(runs))
         chunks = _merged_chunks([_live_chunks(run) for run in runs], chunk_bytes)
         merged = SortedRun.on_disk(spill_context, index, chunks, sum(run.live.count for run in runs), size_bytes)
     merged.heat = sum(run.heat for run in runs)
     return merged
+
+
+def _fan_in(runs: Sequence[SortedRun]) -> int:
+    """How many runs may merge at once. A streaming merge holds at least a row of each, however long that is."""
+    return max(_MERGE_BYTES // max(run.size_bytes // max(len(run), 1) + 1 for run in runs), _MIN_FAN_IN)
+
+
+def _merge_in_passes(runs: Sequence[SortedRun], fan_in: int, spill_context: SpillContext, index: Index) -> SortedRun:
+    parts: list[SortedRun] = []
+    try:
+        for start in range(0, len(runs), fan_in):
+            parts.append(_merge(runs[start : start + fan_in], spill_context, index))
+            if parts[-1].resident is not None and len(parts[-1]):
+                parts[-1].spill()
+        filled = [part for part in parts if len(part)]
+        return _merge(filled, spill_context, index) if filled else parts.pop()
+    finally:
+        for part in parts:
+            part.discard()
 
 
 def _max_resident_bytes(spill_context: SpillContext) -> float:

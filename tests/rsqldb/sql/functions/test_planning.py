@@ -9,6 +9,7 @@ import pytest
 
 from rsqldb.common import types
 from rsqldb.sql.functions import call, can_fail, common_type, compile_expressions, fold, is_volatile, literals, show
+from rsqldb.sql.functions.folding import FoldBudget
 from rsqldb.sql.functions.reference import listed_functions, reference_page
 from rsqldb_engine.core.expressions import NOW, RANDOM
 from tests.rsqldb.sql.functions.harness import bind, checked, run
@@ -120,3 +121,11 @@ def test_the_reference_is_current():
     assert page.read_text("utf-8") == reference_page(), (
         "run: python -m rsqldb.sql.functions.reference > docs/functions.md"
     )
+
+
+def test_constants_that_share_a_budget_are_folded_only_while_it_lasts():
+    budget, long = FoldBudget(250_000), bind("LPAD('', 50000, 'x')", DECLARED)
+    sizes = [len(show(fold(long, budget))) for _ in range(6)]
+    assert sizes[0] > 50_000
+    assert sizes[-1] < 100
+    assert show(fold(bind("1 + 2", DECLARED), budget)) == "3"
