@@ -70,9 +70,9 @@ def _copy_bytes(values: pl.Series) -> Floats:
     lengths = values.list.len().fill_null(0).to_numpy().astype(np.int64)
     elements = values.explode(empty_as_null=False, keep_nulls=False)
     if not elements.dtype.is_nested():
-        return lengths * _plain_bytes(elements)
+        return np.asarray(lengths * _plain_bytes(elements), np.float64)
     before, ends = np.append(0.0, _copy_bytes(elements).cumsum()), lengths.cumsum()
-    return before[ends] - before[ends - lengths]
+    return np.asarray(before[ends] - before[ends - lengths], np.float64)
 
 
 def _plain_bytes(values: pl.Series) -> float:
