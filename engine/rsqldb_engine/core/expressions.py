@@ -30,7 +30,6 @@ _PIECES_PER_FORMULA = 8
 
 _FAILED = "_failed"
 _SIZE = "_size_bytes"
-_ONE_ROW = "the values of one row"
 _AS_WRITTEN = pl.QueryOptFlags.none(simplify_expression=True)
 """As in a frame's own methods. Without simplifying, a negated literal gets the wrong type."""
 
@@ -151,8 +150,8 @@ def measure(
         total += term.factor * size
         if term.largest_factor * size > value_limit_bytes:
             raise TooLarge(parts_for(int(total), limit_bytes))
-        if rows.height == 1 and size > MAX_PIECE_BYTES:
-            BUDGET.require(int(size), _ONE_ROW, copies=8)
+        if rows.height == 1:
+            _require_room_for_row(int(size))
     return rows, done, total > max(limit_bytes, MAX_PIECE_BYTES)
 
 
@@ -210,15 +209,21 @@ def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFram
     return query.collect(engine="in-memory", optimizations=_AS_WRITTEN)
 
 
+def _require_room_for_row(size: int) -> None:
+    if size > MAX_PIECE_BYTES:
+        BUDGET.require(size, "the values of one row", copies=8)
+
+
 def _with_measured_stages(row: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFrame:
     """One value at a time, so that it raises before they outgrow the memory limit together."""
-    size = size_bytes(row)
+    given = size_bytes(row)
+    size = given if given > MAX_PIECE_BYTES else 0  # So much has been built by earlier stages.
     for stage in stages:
         columns = []
         for value in stage:
             columns.append(_with_stages(row, [value]).get_column(value.meta.output_name()))
             if not value.meta.undo_aliases().meta.is_column():
-                BUDGET.require(size := size + payload_bytes(columns[-1]), _ONE_ROW, copies=3)
+                _require_room_for_row(size := size + payload_bytes(columns[-1]))
         row = row.with_columns(columns)
     return row
 

@@ -12,7 +12,7 @@ from rsqldb.sql.ir.expressions import FALSE, TRUE, Call, Expression, Literal, Py
 from rsqldb_engine.core.expressions import TooLarge
 from rsqldb_engine.core.pieces import payload_bytes
 
-_MAX_FOLDED_BYTES = 32 << 20
+_MAX_FOLDED_BYTES = 20 << 20
 _ALWAYS_FOLDED_BYTES = 4 << 10
 _ONE_ROW = pl.DataFrame({"_row": [0]})
 
