@@ -42,6 +42,8 @@ class RemoteTable:
     """In PostgreSQL, its OID."""
     column_versions: tuple[str, ...] = ()
     """For change capture from PostgreSQL, the transaction that last defined each of `columns`."""
+    cascades_from: tuple[tuple[str, str], ...] = ()
+    """For change capture from MySQL, the tables whose deletes change its rows with no trace in the log."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

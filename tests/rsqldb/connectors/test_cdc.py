@@ -479,6 +479,22 @@ def test_changes_that_the_binary_log_does_not_list_are_not_missed(my, statements
         assert rows(db, "SELECT * FROM accounts") == source_rows(my, "SELECT * FROM accounts")
 
 
+def test_a_delete_that_cascades_through_other_tables_is_not_missed(my):
+    declaration = accounts(my)
+    my.execute(
+        "CREATE TABLE banks (id INT PRIMARY KEY)",
+        "CREATE TABLE `bran``ches` (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES banks (id) ON DELETE CASCADE)",
+        "INSERT INTO banks SELECT id FROM accounts",
+        "INSERT INTO `bran``ches` SELECT id FROM accounts",
+        "ALTER TABLE accounts ADD FOREIGN KEY (id) REFERENCES `bran``ches` (id) ON DELETE CASCADE",
+    )
+    with rsqldb.connect() as db:
+        db.execute(declaration)
+        before = rows(db, "SELECT * FROM accounts")
+        my.execute("DELETE FROM banks WHERE id = 1")
+        assert before != rows(db, "SELECT * FROM accounts") == source_rows(my, "SELECT * FROM accounts")
+
+
 def test_a_new_reader_of_a_compacted_topic_gets_the_table(pg, tmp_path):
     with rsqldb.connect(tmp_path) as db:
         db.execute(f"{accounts(pg, count=3000)} SELECT * FROM accounts")

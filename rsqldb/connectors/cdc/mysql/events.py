@@ -44,7 +44,7 @@ _CHANGES_NO_ROWS = re.compile(
     r"|(CREATE|ALTER) (ALGORITHM|DEFINER|VIEW|TRIGGER|USER)|CREATE TABLE IF NOT EXISTS)\b"
 )
 _ALTERS_ROWS = re.compile(
-    r"(?i)\b(DROP|MODIFY|CHANGE|RENAME|FIRST|AFTER|CONVERT|PARTITION|TABLESPACE|IGNORE|PRIMARY|SYSTEM)\b"
+    r"(?i)\b(DROP|MODIFY|CHANGE|RENAME|FIRST|AFTER|CONVERT|PARTITION|TABLESPACE|IGNORE|PRIMARY|SYSTEM|DELETE)\b"
 )
 
 
@@ -161,7 +161,8 @@ def _events_of(entries: list[_Rows | _Statement], tables: Mapping[str, RemoteTab
     for name, table in tables.items():
         own = by_table.get((table.schema, table.name), [])
         is_unreadable = any(entry.types is None or len(entry.types[0]) < len(table.columns) for entry in own)
-        if is_unreadable or any(text is None or _may_change(text, table) for text in statements):
+        cascades = any(entry.kind == DELETE for parent in table.cascades_from for entry in by_table.get(parent, ()))
+        if is_unreadable or cascades or any(text is None or _may_change(text, table) for text in statements):
             yield Invalidated(name)
             continue
         for types, group in groupby(own, lambda entry: entry.types):

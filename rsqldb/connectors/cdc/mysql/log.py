@@ -27,6 +27,8 @@ _NEEDED = {
     "binlog_transaction_compression": "OFF",
     "log_bin_compress": "OFF",
 }
+_NAME = r'`(?:[^`]|``)+`|"(?:[^"]|"")+"'
+_CASCADE = re.compile(rf" REFERENCES (?:({_NAME})\.)?({_NAME}) \(.*\) ON DELETE (?:CASCADE|SET NULL)")
 _COM_BINLOG_DUMP = 0x12
 _LONGEST_PACKET = 0xFFFFFF
 _BYTES_AT_ONCE = 4 << 20
@@ -61,7 +63,24 @@ class Log(ChangeLog):
             if column.charset not in (*UTF8, *CODECS):
                 advice = f"run ALTER TABLE {quoted} CONVERT TO CHARACTER SET utf8mb4"
                 raise DatabaseError(f"the character set {column.charset} of {table} cannot be captured; {advice}")
-        return replace(table, unique_keys=())
+        return replace(table, unique_keys=(), cascades_from=self._cascading_parents(table))
+
+    def _cascading_parents(self, table: RemoteTable) -> tuple[tuple[str, str], ...]:
+        """InnoDB does not log what a foreign key does. MySQL 9.6 applies foreign keys itself, and logs that."""
+        if any(value == "OFF" for _, value in self.client.execute("SHOW VARIABLES LIKE 'innodb_native_foreign_keys'")):
+            return ()
+        found: set[tuple[str, str]] = set()
+        waiting = [(table.schema, table.name)]
+        while waiting:
+            child, definition = waiting.pop(), ""
+            # Unlike information_schema, this needs no more than the right to read, which we may lack for a parent.
+            with suppress(DatabaseError):
+                definition = self.client.execute(f"SHOW CREATE TABLE {self.client.quote(*child)}")[0][1]
+            for schema, name in _CASCADE.findall(definition):
+                if (parent := (_unquoted(schema) or child[0], _unquoted(name))) not in found:
+                    found.add(parent)
+                    waiting.append(parent)
+        return tuple(sorted(found))
 
     def _check_server(self, database: str) -> None:
         address, names = self.client.address, ("log_bin", *_NEEDED)
@@ -210,3 +229,7 @@ class Log(ChangeLog):
 
 def _number(file: str) -> int:
     return int(file.rpartition(".")[2])
+
+
+def _unquoted(name: str) -> str:
+    return name and name[1:-1].replace(name[0] * 2, name[0])
