@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from rsqldb.common.errors import SqlError, near_miss
 from rsqldb.sql.ir.expressions import Column
+from rsqldb.sql.parser.unsupported import unsupported_value
 from rsqldb.sql.plan.nodes import Node, Sort
 
 
@@ -70,6 +71,8 @@ class Scope:
 
     def unknown(self, parts: Sequence[str], aliases: Iterable[str] = ()) -> SqlError:
         table, name = ".".join(parts[:-1]), parts[-1]
+        if not table and (refusal := unsupported_value(name)):
+            return refusal
         fields = self._all_fields()
         candidates = Scope(fields).of_table(table)
         if table and not candidates:

@@ -13,7 +13,7 @@ from rsqldb.sql.functions.folding import fold
 from rsqldb.sql.functions.registry import FUNCTIONS, Function, Parameter
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal
 from rsqldb.sql.parser.type_names import parse_type
-from rsqldb.sql.parser.unsupported import unsupported_function
+from rsqldb.sql.parser.unsupported import unsupported_arguments, unsupported_function
 
 _TIMES = (TypeKind.DATE, TypeKind.TIME, TypeKind.TIMESTAMP, TypeKind.TIMESTAMP_LTZ)
 
@@ -119,6 +119,8 @@ def _with_defaults(request: TypeContext, arguments: Sequence[Expression]) -> lis
     least = sum(not parameter.optional for parameter in parameters)
     repeats = any(parameter.repeats for parameter in parameters)
     if len(arguments) < least or (len(arguments) > len(parameters) and not repeats):
+        if refusal := unsupported_arguments(request.function.name, len(arguments)):
+            raise refusal
         count = f"at least {least}" if repeats else " to ".join(map(str, dict.fromkeys((least, len(parameters)))))
         plural = "" if count in ("1", "at least 1") else "s"
         raise SqlError(f"{request.written} takes {count} argument{plural}, not {len(arguments)}")

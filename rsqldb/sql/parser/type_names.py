@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError, SqlText, near_miss
 from rsqldb.common.types import MAX_DECIMAL_DIGITS, SqlType, TypeKind
-from rsqldb.sql.parser.unsupported import naming_unsupported
+from rsqldb.sql.parser.unsupported import naming_unsupported, type_substitute
 
 MAX_TYPE_NESTING = 32
 MAX_SECOND_DIGITS = 9
@@ -96,6 +96,8 @@ class TypeReader:
             return WrittenType(types.map_of(self._members(1, depth)[0], types.INT))
         if name in ("RAW", "VARIANT"):
             raise self.error(f"the type {name} is not supported")
+        if substitute := type_substitute(name):
+            raise self.error(f"the type {name} is not supported; use {substitute}")
         known = [*_PLAIN, *_DECIMALS, "INTERVAL", "ROW", "ARRAY", "MAP"]
         raise self.error(f"unknown type {name}{near_miss(name, known)}" if name.isidentifier() else "expected a type")
 

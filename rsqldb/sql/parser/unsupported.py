@@ -8,10 +8,25 @@ from rsqldb.common.errors import SqlError, SqlText
 
 _FUNCTIONS = re.compile(
     r"""BITMAP_\w+|REGR_\w+|BIT_(AND|OR|XOR)|(TRY_)?PARSE_JSON|OBJECT_(OF|UPDATE)|INET_(ATON|NTOA)|PRINTF|SUM0|FUSION
-    |CURRENT_(DATABASE|CATALOG|SCHEMA|USER)|SOURCE_WATERMARK|MATCH_NUMBER|GROUP_ID|JSON_(LENGTH|TABLE|TYPE)
+    |SOURCE_WATERMARK|MATCH_NUMBER|GROUP_ID|JSON_(LENGTH|TABLE|TYPE)
     |ML_(PREDICT|EVALUATE)|VECTOR_SEARCH|(TO|FROM)_CHANGELOG|GENERATE_SERIES""",
     re.IGNORECASE | re.VERBOSE,
 )
+_SESSION_VALUES = re.compile(
+    r"(CURRENT|SESSION|SYSTEM)_USER|CURRENT_(ROLE|PATH|DATABASE|CATALOG|SCHEMA)", re.IGNORECASE
+)
+_EXTRA_ARGUMENTS = {("rand", 1): "a seed", ("rand_integer", 2): "a seed"}
+_TYPE_SUBSTITUTES = {
+    "STRING": "JSON JSONB UUID XML ENUM INET CLOB NVARCHAR NCHAR VARCHAR2 TINYTEXT MEDIUMTEXT LONGTEXT",
+    "BYTES": "BYTEA BLOB LONGBLOB",
+    "BIGINT": "SERIAL BIGSERIAL INT8 INT64 UINTEGER",
+    "INT": "INT4 MEDIUMINT",
+    "SMALLINT": "INT2",
+    "FLOAT": "FLOAT4",
+    "DOUBLE": "FLOAT8 FLOAT64",
+    "DECIMAL": "NUMBER MONEY HUGEINT UBIGINT",
+    "ROW": "STRUCT",
+}
 _PHRASES = (
     # Statements
     "^SHOW (CURRENT|FULL|USER|MATERIALIZED|CREATE) (CATALOG|DATABASE|MODULES|FUNCTIONS|TABLES|MODEL)",
@@ -49,7 +64,23 @@ _FOLLOWING = re.compile(r"\s*(?:\w+\s*|\(\s*\w+\s*)?")
 
 def unsupported_function(name: str) -> SqlError | None:
     """The error for a function that only other systems have."""
-    return SqlError(f"{name.upper()} is not supported") if _FUNCTIONS.fullmatch(name) else None
+    return SqlError(f"{name.upper()} is not supported") if _FUNCTIONS.fullmatch(name) else unsupported_value(name)
+
+
+def unsupported_value(name: str) -> SqlError | None:
+    """The error for a function that other systems call without parentheses, so that it reads as a column."""
+    return SqlError(f"{name.upper()} is not supported") if _SESSION_VALUES.fullmatch(name) else None
+
+
+def unsupported_arguments(name: str, count: int) -> SqlError | None:
+    """The error for a call with an argument that only other systems take."""
+    extra = _EXTRA_ARGUMENTS.get((name.lower(), count))
+    return SqlError(f"{name.upper()} with {extra} is not supported") if extra else None
+
+
+def type_substitute(name: str) -> str | None:
+    """The type to use in place of one that only other systems have."""
+    return next((ours for ours, theirs in _TYPE_SUBSTITUTES.items() if name in theirs.split()), None)
 
 
 @contextmanager
