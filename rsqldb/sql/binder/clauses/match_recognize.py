@@ -4,7 +4,7 @@ Each value that a condition or a measure takes from a match's rows becomes a ter
 The measures are a projection of those. `PREV` and `NEXT` are window functions beneath the node.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sqlglot import exp
@@ -26,8 +26,8 @@ from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
 from rsqldb.sql.binder.exprs.plain import ROW_BY_ROW
 from rsqldb.sql.binder.exprs.windows import LONGEST_WINDOW_US, as_time
 from rsqldb.sql.binder.scope import Relation, Scope, ScopeColumn
-from rsqldb.sql.functions import is_volatile
-from rsqldb.sql.ir.expressions import TRUE, Column, Expression
+from rsqldb.sql.functions import call, can_fail, is_volatile
+from rsqldb.sql.ir.expressions import TRUE, Column, Expression, Literal, all_of, columns_of, substitute
 from rsqldb.sql.plan.graph import compute, new_column
 from rsqldb.sql.plan.nodes import (
     Columns,
@@ -47,6 +47,7 @@ from rsqldb_engine.operators.patterns.pattern import Pattern
 
 _NEIGHBOURS = {"prev": "lag", "next": "lead"}
 _ENDS = ("first", "last")
+_OF_THE_MATCH = (*_ENDS, "classifier", "match_number", "match_rowtime", "match_proctime")
 
 
 def bind_match_recognize(clause: exp.Expr, table: Relation, context: QueryContext) -> Relation:
@@ -54,7 +55,7 @@ def bind_match_recognize(clause: exp.Expr, table: Relation, context: QueryContex
     keys = clause.args["partition_by"]
     sorts = clause.args["order"].expressions
     node = table.node
-    if not arrival(node) and any(call.name.lower() in _NEIGHBOURS for call in clause.find_all(exp.Anonymous)):
+    if not arrival(node) and any(each.name.lower() in _NEIGHBOURS for each in clause.find_all(exp.Anonymous)):
         # The window functions and the pattern must agree on the order of ties.
         node = MaterializeNonDeterministic(node, new_column(types.BIGINT, "arrival"))
     node, partition = compute(node, map(plain.value, keys), "partition")
@@ -67,7 +68,7 @@ def bind_match_recognize(clause: exp.Expr, table: Relation, context: QueryContex
         if within_us or (isinstance(first, Column) and is_event_time(node, first)):
             order[0] = replace(order[0], value=as_time(first, plain.zone))
     node, planned_order = with_sorts(node, tuple(order))
-    terms = _Terms(node, tuple(dict.fromkeys(partition)), planned_order, clause.meta["variables"], plain)
+    terms = _Terms(node, tuple(dict.fromkeys(partition)), planned_order, clause, plain)
     variables = _variables(clause, terms)
     outputs = _outputs(clause, table, partition, terms)
     matched = MatchRecognize(
@@ -149,11 +150,12 @@ class _Terms:
     """Collects the terms of one clause, and plans the input that they need."""
 
     def __init__(
-        self, node: Node, partition: Columns, order: tuple[Sort, ...], variables: Sequence[str], plain: ExpressionBinder
+        self, node: Node, partition: Columns, order: tuple[Sort, ...], clause: exp.Expr, plain: ExpressionBinder
     ) -> None:
         self.partition = partition
         self.order = order
-        self.variables = variables
+        self.variables: Sequence[str] = clause.meta["variables"]
+        self.definitions: Sequence[exp.Expr] = clause.args["define"]
         self.plain = plain
         self.known: dict[object, MatchTerm] = {}
         self._node = node
@@ -184,10 +186,16 @@ class _Terms:
             )
         return self.known[key].output
 
-    def aggregate(self, variable: int | None, call: BoundCall, *, final: bool) -> Column:
-        if (key := (variable, call, final)) not in self.known:
-            output = new_column(call.type, call.function)
-            self._node, planned = call.planned(self._node, output, self._arguments)
+    def aggregate(self, variable: int | None, bound: BoundCall, *, final: bool) -> Column:
+        if (key := (variable, bound, final)) not in self.known:
+            output = new_column(bound.type, bound.function)
+            bound = replace(
+                bound,
+                argument=bound.argument and self._guarded(variable, bound.argument),
+                filter=bound.filter and self._guarded(variable, bound.filter),
+                order=tuple(replace(sort, value=self._guarded(variable, sort.value)) for sort in bound.order),
+            )
+            self._node, planned = bound.planned(self._node, output, self._arguments)
             self.known[key] = MatchTerm("aggregate", output, variable, final=final, aggregate=planned)
         return self.known[key].output
 
@@ -204,16 +212,28 @@ class _Terms:
         return is_processing_time(self._node, self.order[0].column)
 
     def neighbour(self, function: str, value: Expression, offset: int) -> Expression:
-        if offset and (key := (function, value, offset)) not in self._neighbours:
+        return _of_another_row(value, lambda part: self._neighbour(function, part, offset)) if offset else value
+
+    def _guarded(self, variable: int | None, value: Expression) -> Expression:
+        """An aggregate's argument is computed before the search. It must not fail for rows of other variables."""
+        if variable is None or not can_fail(value):
+            return value
+        conditions = (each.this.unnest() for each in self.definitions if self.variable(each.alias) == variable)
+        parts = [part for each in conditions for part in (each.flatten() if isinstance(each, exp.And) else [each])]
+        guards = [guard for part in parts if (guard := _RowBinder(self).own_condition(part, variable))]
+        return call("case", call("try", all_of(guards)), value, Literal(None, value.type)) if guards else value
+
+    def _neighbour(self, function: str, value: Expression, offset: int) -> Column:
+        if (key := (function, value, offset)) not in self._neighbours:
             argument = self._column(value)
             self._neighbours[key] = new_column(value.type, f"{function}({argument.label})")
-            call = OverCall(function, self._neighbours[key], argument, skip_nulls=False, offset=offset)
+            added = OverCall(function, self._neighbours[key], argument, skip_nulls=False, offset=offset)
             top = self._node
             if isinstance(top, Over) and top is self._over and argument in top.input.columns:
-                self._node = self._over = replace(top, calls=(*top.calls, call))
+                self._node = self._over = replace(top, calls=(*top.calls, added))
             else:
-                self._node = self._over = Over(top, self.partition, self.order, (call,))
-        return self._neighbours[function, value, offset] if offset else value
+                self._node = self._over = Over(top, self.partition, self.order, (added,))
+        return self._neighbours[key]
 
     def _column(self, value: Expression) -> Column:
         if value not in self._arguments:
@@ -249,6 +269,15 @@ class _RowBinder(ExpressionBinder):
         for field in found[1]:
             value = self.field(value, field, node)
         return value
+
+    def own_condition(self, node: exp.Expr, variable: int) -> Expression | None:
+        """A part of the variable's definition, if it depends on the tested row alone."""
+        for part in node.walk():
+            is_of_match = isinstance(part, exp.Anonymous) and part.name.lower() in _OF_THE_MATCH
+            if is_of_match or is_aggregate(part, self.context.job):
+                return None
+        condition = self.condition(node)
+        return condition if self._named <= {None, variable} else None
 
     def note_variable(self, name: str) -> None:
         self._named.add(self._terms.variable(name))
@@ -306,9 +335,10 @@ class _MatchBinder(ExpressionBinder):
         value = self._terms.neighbour(_NEIGHBOURS[node.name.lower()], row.value(inner.expressions[0]), distance)
         return self._navigation(inner.name.lower(), value, row, offset, final=bool(inner.meta.get("final")))
 
-    def _navigation(self, kind: str, value: Expression, row: _RowBinder, offset: int, *, final: bool) -> Column:
+    def _navigation(self, kind: str, value: Expression, row: _RowBinder, offset: int, *, final: bool) -> Expression:
         is_current = row.variable == self._defined and (kind, offset) == ("last", 0)
-        return self._terms.navigation(kind, None if is_current else row.variable, value, offset, final=final)
+        variable = None if is_current else row.variable
+        return _of_another_row(value, lambda part: self._terms.navigation(kind, variable, part, offset, final=final))
 
     def _aggregate(self, node: exp.Expr, final: bool) -> Expression:
         row, written = _RowBinder(self._terms), written_call(node)
@@ -319,7 +349,16 @@ class _MatchBinder(ExpressionBinder):
             case [exp.Column(this=exp.Star()) as star]:
                 row.note_variable(star.table)
                 written.arguments = [star.this]
-        return aggregate_value(written, row, lambda call: self._terms.aggregate(row.variable, call, final=final))
+        return aggregate_value(written, row, lambda bound: self._terms.aggregate(row.variable, bound, final=final))
+
+
+def _of_another_row(value: Expression, fetch: Callable[[Expression], Column]) -> Expression:
+    """The value in the row that `fetch` reads, or NULL. If it can fail, it is computed for that row alone."""
+    if not can_fail(value) or is_volatile(value):
+        return fetch(value)
+    has_row = fetch(TRUE)
+    fetched = {column: fetch(column) for column in sorted(columns_of(value), key=lambda column: column.id)}
+    return call("case", has_row, substitute(value, fetched), Literal(None, value.type))
 
 
 def _offset(node: exp.Expr, default: int, binder: ExpressionBinder) -> int:
