@@ -42,6 +42,7 @@ class ConsistentRead:
         cut, running, names = InputCut(self._results), self._jobs.running(), [job.name for job in self._feeders]
         runners = [running[name].job for name in sorted(names) if name in running]
         if all(self._held.enter_context(runner.held_at(cut, self._left_s)) for runner in runners):
+            cut.begin()
             self._jobs.settle(names, lambda run: run.catch_up(lambda: give_up() or not self._left_s, to_cut=True))
         if self._left_s:
             self.cut = ReadersCut(cut)

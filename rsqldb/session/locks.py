@@ -65,6 +65,16 @@ class LockTable:
                 del self._waiting[owner]
                 self._changed.notify_all()
 
+    def try_acquire(self, owner: object, locks: LockSet) -> bool:
+        """Take the locks only if that needs no waiting."""
+        with self._changed:
+            self._waiting[owner] = locks
+            is_free = not self._blockers(owner)
+            del self._waiting[owner]
+            if is_free:
+                self._held[owner] = locks
+            return is_free
+
     def keep_only(self, owner: object, locks: LockSet) -> None:
         """`locks` must be among those that the owner holds."""
         with self._changed:

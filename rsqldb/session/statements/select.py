@@ -94,7 +94,10 @@ def _run(
             caches = {cached: cache for cached, cache in caches.items() if read.is_at_rest(cached.scan.table)}
             answer = _answer_from_cache(plan, caches, entries)
             rows = {} if answer else cached_scans.snapshots(caches)
-            database.latches.acquire(prepared.lock_owner, latches)
+            if read.cut is None:
+                database.latches.acquire(prepared.lock_owner, latches)
+            elif not database.latches.try_acquire(prepared.lock_owner, latches):
+                continue  # The latch's owner may be waiting for a job that this query holds.
             if _is_current(database, entries):
                 warnings, sql = [*gaps(database, plan.tables), *read.warnings], statement.query.text
                 if answer is None:

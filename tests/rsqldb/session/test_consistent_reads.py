@@ -2,6 +2,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import rsqldb
+from rsqldb.jobs.consistent_reads import ConsistentRead
+from rsqldb.session.locks import LockSet, Resource
+from rsqldb_engine.jobs.runner import JobRunner
 from tests.server.serving import until
 
 VIEWS = """
@@ -43,3 +46,44 @@ def test_a_query_sees_views_and_their_table_as_of_the_same_input():
         finally:
             done.set()
         writer.result()
+
+
+def test_input_that_comes_while_the_jobs_are_being_held_reaches_all_or_none(monkeypatch):
+    held_at = JobRunner.held_at
+
+    with rsqldb.connect() as db:
+
+        def held_late(runner, cut, timeout_s):
+            db.produce("t", [{"k": 1, "n": 1}])
+            for job in db._open_line().session.database.jobs.running().values():
+                job.job.catch_up(to_cut=True)
+            return held_at(runner, cut, timeout_s)
+
+        db.execute(VIEWS)
+        monkeypatch.setattr(JobRunner, "held_at", held_late)
+        result = db.query("SELECT total.n AS a, by_key.n AS b FROM total, by_key")
+        assert list(result) == [(2, 2)] or result.warnings
+
+
+def test_a_query_does_not_hold_jobs_while_it_waits_for_a_statement(monkeypatch):
+    hold = ConsistentRead.hold
+
+    with rsqldb.connect() as db, ThreadPoolExecutor() as pool:
+        db.execute(f"{VIEWS}; INSERT INTO t VALUES (1, 1)")
+        database, statements = db._open_line().session.database, []
+
+        def finish_statement():
+            try:
+                return database.jobs.running()["total"].job.catch_up(30)
+            finally:
+                database.latches.release("statement")
+
+        def hold_as_a_statement_begins(read, give_up):
+            hold(read, give_up)
+            if not statements:
+                database.latches.acquire("statement", LockSet(exclusive={Resource("table", "total")}))
+                statements.append(pool.submit(finish_statement))
+
+        monkeypatch.setattr(ConsistentRead, "hold", hold_as_a_statement_begins)
+        assert list(db.query("SELECT total.n AS a, by_key.n AS b FROM total, by_key")) == [(1, 1)]
+        assert statements[0].result()

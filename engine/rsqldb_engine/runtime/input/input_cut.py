@@ -15,9 +15,16 @@ class InputCut:
         self._results = results
         self._ends: dict[object, Mapping[Shard, Position]] = {}
         self._lock = threading.Lock()
+        self._has_begun = False
+
+    def begin(self) -> None:
+        """Once all jobs know the cut. If one fixed an end earlier, another could still read past it."""
+        self._has_begun = True
 
     def apply(self, readers: Iterable[SourceReader]) -> None:
         """After the readers have looked at their sources."""
+        if not self._has_begun:
+            return
         for reader in readers:
             source = reader.source
             if source.bounded or source.name in self._results:
