@@ -130,9 +130,9 @@ class Bench:
         self._scaling = scaling_of(
             record, partial(database.connector_factory, self._session.settings), database.store.config
         )
-        build, home = partial(jobs.topology, record), database.job_home()
+        build, storage = partial(jobs.topology, record), database.job_storage()
         job = Rescaler(
-            record.name, build, JobOptions("drain"), self._scaling, database.rejects, home, threading.Event()
+            record.name, build, JobOptions("drain"), self._scaling, database.rejects, storage, threading.Event()
         )
         with closing(job):
             yield job

@@ -78,9 +78,9 @@ def fault(db: duckdb.DuckDBPyConnection, name: str, data: Path) -> str | None:
 def main(data: Path, names: list[str]) -> int:
     db = load(data)
     names = names or [name for name in QUERIES if name not in DEPENDS_ON_CLOCK]
-    faults = [f"{name}: {found}" for name in names if (found := fault(db, name, data))]
-    print(*faults, f"{len(names) - len(faults)} passed, {len(faults)} failed", sep="\n")
-    return int(bool(faults))
+    errors = [f"{name}: {found}" for name in names if (found := fault(db, name, data))]
+    print(*errors, f"{len(names) - len(errors)} passed, {len(errors)} failed", sep="\n")
+    return int(bool(errors))
 
 
 if __name__ == "__main__":

@@ -67,4 +67,4 @@ class EmbeddedClient:
 
 @contextmanager
 def _opened(database: Database) -> Iterator[OpenEnvironment]:
-    yield OpenEnvironment(database.store, database.job_home() if database.kept else None)
+    yield OpenEnvironment(database.store, database.job_storage() if database.kept else None)

@@ -95,7 +95,7 @@ class _EventReader:
                     watch.wait()
                     continue
                 decoded = events.decode(messages.values)
-                if decoded.faults is not None and decoded.faults.height:
+                if decoded.errors is not None and decoded.errors.height:
                     raise Error(f"the topic {topic} holds a message that its subscription did not write")
                 offsets = pl.Series("offset", messages.offsets)
                 rows = decoded.frame.with_columns(offsets if decoded.index is None else offsets[decoded.index])

@@ -135,10 +135,10 @@ class SqlPipeline(Pipeline):
 
 
 def _build_on_worker(
-    recipe: TopologyFactory, fields: list[str], builder: PipelineBuilder, inputs: tuple[int, ...]
+    make_factory: TopologyFactory, fields: list[str], builder: PipelineBuilder, inputs: tuple[int, ...]
 ) -> int:
     assert builder.opened is not None
-    return _add_query(recipe(builder.store, builder.opened), fields, builder)
+    return _add_query(make_factory(builder.store, builder.opened), fields, builder)
 
 
 def _add_query(query: Topology, fields: list[str], builder: PipelineBuilder) -> int:

@@ -117,9 +117,9 @@ class Destination:
                 [given.get(match_name(name, given) or "", absent).alias(name) for name in self.columns]
             )
         encoded = encoder(EncodeOptions(frame.schema, self._options, self.zone)).encode(frame)
-        if encoded.faults is not None:
-            row = encoded.faults.is_not_null().arg_true()[0]
-            raise Error(f"the row {frame.row(row)} cannot be written: {encoded.faults[row]}")
+        if encoded.errors is not None:
+            row = encoded.errors.is_not_null().arg_true()[0]
+            raise Error(f"the row {frame.row(row)} cannot be written: {encoded.errors[row]}")
         return encoded.messages.values
 
 

@@ -155,7 +155,7 @@ class JobController:
         upgrade_policy.apply("afresh", record.state_key, storage, record.staged)
         options = replace(options_of(record, "drain" if record.bounded else "catch-up"), publishes_staged=False)
         build = partial(self.topology, record, to_run=True)
-        job = JobRunner(record.state_key, build, options, rejects=self._rejects, home=storage)
+        job = JobRunner(record.state_key, build, options, rejects=self._rejects, storage=storage)
         run = JobHandle(job, label, wording_for(label), listener.on_warning)
         self._builds[run] = record.name.casefold()
         try:
@@ -375,7 +375,7 @@ class JobController:
         if storage and not self.has_history(record):  # Workers need checkpoints, though no later run goes on from them.
             self._checkpoint_storage.forget(record, None)
         return JobRunner(
-            record.state_key, build, options_of(record, mode), rejects=self._rejects, home=storage, scaling=scaling
+            record.state_key, build, options_of(record, mode), rejects=self._rejects, storage=storage, scaling=scaling
         )
 
     def _scaling(self, record: JobRecord) -> ParallelismConfig:

@@ -162,7 +162,7 @@ class RowCache:
         while ends and (batch := source.read(0, self._position, ends[0], _READ_ROWS, _READ_BYTES)):
             if batch.count:
                 decoded = source.decode([batch])
-                if decoded.faults is not None and decoded.faults.height:
+                if decoded.errors is not None and decoded.errors.height:
                     raise _UncacheableError
                 self._apply(decoded.frame)
             self._position = batch.end

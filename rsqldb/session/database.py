@@ -72,7 +72,7 @@ class Database:
             opened.callback(self.brokers.close)
             has_jobs_outside = self.kept and not self.store.keeps_jobs
             self.checkpoint_storage = CheckpointStorageResolver(
-                self.job_home, self.brokers if has_jobs_outside else None
+                self.job_storage, self.brokers if has_jobs_outside else None
             )
             lasting = self.store if self.kept else None
             self.catalog: MetadataTable[CatalogEntry] = MetadataTable(lasting, CATALOG_TOPIC, STORED_CLASSES)
@@ -203,7 +203,7 @@ class Database:
         self._opened.callback(counter.close)
         return counter
 
-    def job_home(self) -> CheckpointStorage:
+    def job_storage(self) -> CheckpointStorage:
         with self._lock:
             if self._storage is None:
                 if (folder := self.folder) is None:

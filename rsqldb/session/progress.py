@@ -23,22 +23,22 @@ def job_progress(
     report = jobs.report(record.name)
     is_current = [node.label for node in report.nodes] == [node.label for node in topology.nodes]
     if is_current and (jobs.is_running(record.name) or record.error or not jobs.has_history(record)):
-        return _totals(report), report.cursors
+        return _totals(report), report.source_offsets
     return job_reset.standing(
         database.checkpoint_storage.store_of(record) or database.store, record.state_key, topology
     )
 
 
-def unread(source: Source, cursor: SourceOffsets) -> dict[Shard, int]:
+def unread(source: Source, offsets: SourceOffsets) -> dict[Shard, int]:
     """In the source's unit. Input that cannot be reached counts as none."""
     try:
         ends = source.end_offsets()
         starts = (
             source.start_offsets()
-            if cursor.last_activity_us is None
+            if offsets.last_activity_us is None
             else {shard: source.earliest_offset(shard) for shard in ends}
         )
-        positions = {**starts, **cursor.positions}
+        positions = {**starts, **offsets.positions}
         return {shard: max(source.backlog(shard, positions.get(shard, end), end), 0) for shard, end in ends.items()}
     except Error:
         return {}

@@ -53,7 +53,7 @@ class Service:
 
     def start(
         self,
-        visit: ClientSession,
+        client_session: ClientSession,
         script: Script,
         show: Callable[[ResultStream], None],
         hear: Listener,
@@ -63,7 +63,7 @@ class Service:
         """Accept a script, or raise. It runs on a thread of its own, whatever becomes of its sender."""
         self._take_place()
         try:
-            accepted = self.scripts.accept(visit.session, script, show)
+            accepted = self.scripts.accept(client_session.session, script, show)
         except BaseException:
             self._leave_place()
             raise
@@ -71,7 +71,7 @@ class Service:
         def run() -> None:
             error = None
             try:
-                with visit.notices.heard_by(hear):
+                with client_session.notices.heard_by(hear):
                     self.scripts.run(accepted)
             except BaseException as raised:
                 error = raised
@@ -83,7 +83,7 @@ class Service:
 
         begin(accepted)
         thread = threading.Thread(target=run, name="rsqldb script", daemon=True)
-        self._running[thread] = visit
+        self._running[thread] = client_session
         thread.start()
         return accepted
 
@@ -112,7 +112,7 @@ class Service:
         for key, left in sorted(self.scripts.unfinished.records.items()):
             try:
                 client_session = ClientSession(self.database, left.files, left.settings)
-                self.start(client_session, left.script, discard, lambda *_: None, log_fault)
+                self.start(client_session, left.script, discard, lambda *_: None, log_error)
             except Error as error:
                 if self.scripts.stopping:  # It is left for the next start.
                     return
@@ -152,6 +152,6 @@ class Service:
         return _UPKEEP_INTERVAL_S
 
 
-def log_fault(fault: BaseException | None) -> None:
+def log_error(fault: BaseException | None) -> None:
     if fault:
         log.warning("a script failed: %s", described(fault)["message"])

@@ -47,13 +47,13 @@ class OfficialEnd(End):
 
     def send(self, topic, notes, compression="zstd"):
         settings = self.settings(partitioner="murmur2_random", compression_type=compression, enable_idempotence=True)
-        producer, faults = Producer(settings | {"on_delivery": lambda fault, _: faults.append(fault)}), []
+        producer, errors = Producer(settings | {"on_delivery": lambda fault, _: errors.append(fault)}), []
         producer.list_topics(topic, 60)
         for note in notes:
             headers = (note.headers or {}) | ({"rsqldb.tag": note.tag} if note.tag else {})
             producer.produce(topic, note.value, note.key, -1 if note.shard is None else note.shard, headers=headers)
         producer.flush(60)
-        assert faults == [None] * len(notes)
+        assert errors == [None] * len(notes)
 
     def ends(self, topic, isolation):
         asked = {TopicPartition(topic, shard): OffsetSpec.latest() for shard in range(self.shards(topic))}

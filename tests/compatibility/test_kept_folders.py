@@ -47,8 +47,8 @@ def test_its_jobs_finish(folder, state):
 def test_it_has_a_checkpoint_and_steps_to_replay(folder, job):
     with Store(folder) as store:
         log = step_log.StepLog(store, job)
-        assert log.mark.has_state
-        assert log.steps[-1].number > log.mark.progress.step
+        assert log.last_checkpoint.has_state
+        assert log.steps[-1].number > log.last_checkpoint.progress.step
 
 
 def test_its_messages_groups_and_transactions_are_there(folder):

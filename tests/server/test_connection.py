@@ -31,13 +31,13 @@ def test_a_dropped_subscription_leaves_no_query_behind(api, db):
 
 
 def test_a_fault_reads_as_it_does_embedded(db):
-    faults = []
+    errors = []
     with rsqldb.connect() as embedded:
         for connection in (db, embedded):
             with pytest.raises(rsqldb.SqlError) as raised:
                 connection.query("SELECT 1;\n\tSELECT 'é', nothing")
-            faults.append((str(raised.value), raised.value.reason))
-    assert faults[0] == faults[1]
+            errors.append((str(raised.value), raised.value.reason))
+    assert errors[0] == errors[1]
 
 
 def test_maps_rows_nulls_and_order_cross_the_wire(db):

@@ -49,16 +49,16 @@ def test_the_server_stops_while_a_script_is_starting(api, monkeypatch):
         if next(closings) == 2:
             stopping.set()
 
-    faults, closings = [], itertools.count(1)
+    errors, closings = [], itertools.count(1)
     monkeypatch.setattr(threading.Thread, "start", start_late)
     monkeypatch.setattr(api.service.database.jobs, "close", close_jobs)
-    threading.Thread(target=start, args=[api.service, faults.append], daemon=True).start()
+    threading.Thread(target=start, args=[api.service, errors.append], daemon=True).start()
     listed.wait()
     try:
         api.service.stop()
     finally:
         stopping.set()
-    assert [str(fault) for fault in faults] == ["the server is stopping"]
+    assert [str(fault) for fault in errors] == ["the server is stopping"]
 
 
 def test_a_script_that_was_cut_short_outlasts_a_stop_while_resuming(tmp_path):

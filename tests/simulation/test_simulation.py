@@ -41,7 +41,7 @@ def checkpoint_before_its_output(monkeypatch):
 
 def trimming_before_the_checkpoint(monkeypatch):
     def broken(self, snapshot, progress, counters):
-        self._log.add_checkpoint(CheckpointRecord(self._log.mark.generation, progress, has_state=True))
+        self._log.add_checkpoint(CheckpointRecord(self._log.last_checkpoint.generation, progress, has_state=True))
         self._state.write(snapshot)
 
     monkeypatch.setattr(Committer, "commit_checkpoint", broken)

@@ -87,9 +87,9 @@ def check_against_step_log(world):
             log = StepLog(fresh, job)
             for record in world.steps[job]:
                 log.add_step(record)
-            home, options = CheckpointStorage(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
+            storage, options = CheckpointStorage(fresh, SimulatedStateDisk()), JobOptions(checkpoint_interval_s=1e9)
             topology = planner.lower(plan, endpoints)
-            with open_task(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), home=home) as run:
+            with open_task(job, topology, options, rejects=RejectsTopic(fresh, REJECTS), storage=storage) as run:
                 while run.replaying:
                     run.step()
             assert messages(world.store_of(job), job) == messages(fresh, job), f"{job} is not what its steps dictate"

@@ -124,7 +124,7 @@ class World:
             planner.lower(self.scenario.plans[job], Endpoints(self.scenario, self.store_of, self.store_of)),
             options,
             rejects=RejectsTopic(self.store_of(REJECTS), REJECTS),
-            home=CheckpointStorage(self._stores["/home"], self._state_disk),
+            storage=CheckpointStorage(self._stores["/home"], self._state_disk),
             clock=lambda: self.clock.now_ms * 1000,
         )
 

@@ -178,5 +178,5 @@ class Stepper:
         for place, node in enumerate(lowered.nodes):
             if isinstance(node, OperatorNode):
                 watch(node.operator, self._tables.setdefault(place, Table(node.label)))
-        options, home = JobOptions(mode=mode, **self.options), CheckpointStorage(database.store, self.sandbox.disk)
-        return open_task(self.name, lowered, options, rejects=database.rejects, home=home)
+        options, storage = JobOptions(mode=mode, **self.options), CheckpointStorage(database.store, self.sandbox.disk)
+        return open_task(self.name, lowered, options, rejects=database.rejects, storage=storage)

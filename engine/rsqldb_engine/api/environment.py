@@ -27,7 +27,7 @@ class OpenEnvironment:
     """An environment's store and state backend, while they are open."""
 
     store: DatabaseStore
-    home: CheckpointStorage | None
+    storage: CheckpointStorage | None
     """Where checkpoints are stored. None without a data folder."""
 
     @property

@@ -28,10 +28,10 @@ class PipelineFingerprint(NamedTuple):
         return PipelineFingerprint(digest([node.shape for node in places if node.shape]), digest(logic))
 
 
-def upgrade_if_changed(job: str, identity: PipelineFingerprint, home: CheckpointStorage, choice: OnChange) -> None:
+def upgrade_if_changed(job: str, identity: PipelineFingerprint, storage: CheckpointStorage, choice: OnChange) -> None:
     """The new identity is stored last, so after a crash in between the choice is simply made again."""
     topic = internal_topic("pipeline", job)
-    known = _stored(home.store, topic, job)
+    known = _stored(storage.store, topic, job)
     if known == identity:
         return
     if known is not None:
@@ -39,17 +39,17 @@ def upgrade_if_changed(job: str, identity: PipelineFingerprint, home: Checkpoint
         if (upgrade := upgrade_policy.choose(choice, can_keep=can_keep)) is None:
             raise PipelineError(_refusal(job, can_keep=can_keep))
         if upgrade != "keep":
-            _release_input(home.store, job)
-        upgrade_policy.apply(upgrade, job, home)
-    home.store.create_topic(topic, exist_ok=True)
-    offsets = home.store.write(topic, Messages.of([pack("identity", identity)]), flush=True)
-    home.store.trim(topic, 0, offsets[0].start)
+            _release_input(storage.store, job)
+        upgrade_policy.apply(upgrade, job, storage)
+    storage.store.create_topic(topic, exist_ok=True)
+    offsets = storage.store.write(topic, Messages.of([pack("identity", identity)]), flush=True)
+    storage.store.trim(topic, 0, offsets[0].start)
 
 
-def forget(job: str, home: CheckpointStorage) -> None:
-    _release_input(home.store, job)
-    job_reset.forget(job, None, home)
-    home.store.drop_topic(internal_topic("pipeline", job), missing_ok=True)
+def forget(job: str, storage: CheckpointStorage) -> None:
+    _release_input(storage.store, job)
+    job_reset.forget(job, None, storage)
+    storage.store.drop_topic(internal_topic("pipeline", job), missing_ok=True)
 
 
 def _stored(store: JobStore, topic: str, job: str) -> PipelineFingerprint | None:

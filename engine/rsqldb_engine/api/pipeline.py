@@ -192,8 +192,8 @@ class Pipeline:
         if self._job in self._environment.runs:
             raise PipelineError(f"{self._job} is running; stop it first")
         with self._environment.use() as opened:
-            if opened.home is not None:
-                fingerprint.forget(self._job, opened.home)
+            if opened.storage is not None:
+                fingerprint.forget(self._job, opened.storage)
 
     def __enter__(self) -> Self:
         self.start()
@@ -280,10 +280,10 @@ class Pipeline:
         )
         return self._running
 
-    def _upgrade(self, home: CheckpointStorage) -> None:
+    def _upgrade(self, storage: CheckpointStorage) -> None:
         # Taken once, since a variable that a function names may change as it runs.
         self._identity = self._identity or fingerprint.PipelineFingerprint.of(self._ends)
-        fingerprint.upgrade_if_changed(self._job, self._identity, home, self._on_change)
+        fingerprint.upgrade_if_changed(self._job, self._identity, storage, self._on_change)
 
     def _open_reading(self, mode: Mode, end: StreamNode, on_end: Callable[[], None]) -> JobHandle:
         return open_job(self._job, [end], self._environment, replace(self._options, mode=mode), on_end=on_end)

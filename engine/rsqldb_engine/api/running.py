@@ -93,10 +93,10 @@ def open_job(
             raise PipelineError(f"{name} is running already")
         held.callback(environment.runs.pop, key)
         opened = held.enter_context(environment.use())
-        home = opened.home if upgrade else None
-        if upgrade and home:
-            upgrade(home)
-        job = JobRunner(name, build, options, rejects=opened.rejects, home=home, scaling=scaling)
+        storage = opened.storage if upgrade else None
+        if upgrade and storage:
+            upgrade(storage)
+        job = JobRunner(name, build, options, rejects=opened.rejects, storage=storage, scaling=scaling)
         handle = JobHandle(job, name, _WORDING, partial(_log.warning, "%s"), release, warns_as_it_runs=True)
         atexit.register(close)
         held.callback(atexit.unregister, close)

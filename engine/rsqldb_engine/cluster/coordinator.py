@@ -45,7 +45,7 @@ def open_coordinator_task(
     session: WorkerSession,
     *,
     rejects: RejectsTopic,
-    home: CheckpointStorage,
+    storage: CheckpointStorage,
     **others: Any,
 ) -> StreamTask:
     """A task whose steps run on the session's workers. It closes the session. `others` go to its `TaskContext`."""
@@ -53,11 +53,11 @@ def open_coordinator_task(
         undo_first.callback(session.close)
         placements = placements_of(assignment, topology)
         whole, topology = topology, topology_for_task(topology, placements, COORDINATOR, assignment.workers)
-        create_shuffle_topics(home.store, job, assignment)
-        context = TaskContext(job, topology, options, home=home, **others)
+        create_shuffle_topics(storage.store, job, assignment)
+        context = TaskContext(job, topology, options, storage=storage, **others)
         undo.callback(context.close)
         workers = WorkerTasks(session, assignment)
-        exchange = TopicExchange(home.store, job, assignment, COORDINATOR, context.durable_log, workers.check)
+        exchange = TopicExchange(storage.store, job, assignment, COORDINATOR, context.durable_log, workers.check)
         shuffler = KeyGroupShuffler(topology, placements, assignment, COORDINATOR, exchange)
         dataflow = Dataflow(topology, context.state.scope, context.seed, shuffler)
         shared = [rank for rank, node in enumerate(context.sources) if node.shared]

@@ -33,10 +33,10 @@ class RemoteShardFetcher:
 
 
 def _restricted(request: ReadRequest, shards: list[Shard]) -> ReadRequest:
-    own = {shard: request.cursor.shards[shard] for shard in shards}
+    own = {shard: request.offsets.shards[shard] for shard in shards}
     return request._replace(
         step=Step(request.step.number, request.step.now_us),
-        cursor=replace(request.cursor, shards=own),
+        offsets=replace(request.offsets, shards=own),
         limits={shard: limit for shard, limit in request.limits.items() if shard in own},
         takes=[take for take in request.takes if take.shard in own],
     )

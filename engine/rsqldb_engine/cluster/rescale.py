@@ -50,7 +50,7 @@ class Rescaler:
         options: JobOptions,
         scaling: ParallelismConfig,
         rejects: RejectsTopic,
-        home: CheckpointStorage,
+        storage: CheckpointStorage,
         stop: threading.Event,
     ) -> None:
         self._job = job
@@ -58,7 +58,7 @@ class Rescaler:
         self._options = options
         self._scaling = scaling
         self._rejects = rejects
-        self._storage = home
+        self._storage = storage
         self._stop = stop
         self._worker_pool = WorkerPool()
         self._threads = LocalWorkerProvider()
@@ -76,7 +76,7 @@ class Rescaler:
         try:
             if added and scaling.workers > self._scaling.workers:
                 provider = self._provider(scaling)
-                factory = provider.serialize(scaling.recipe())
+                factory = provider.serialize(scaling.make_factory())
                 handles = self._worker_pool.ensure_started(dict.fromkeys(added, provider), self._stop.is_set)
                 wait([handle.ask("warm_up", factory) for handle in handles.values()], scaling.silence_s)
         except BaseException:  # After Ctrl-C too, or they would take CPUs as soon as Ray has any.
@@ -94,10 +94,10 @@ class Rescaler:
 
     def open(self, **arguments: Any) -> StreamTask:
         log, assignment = self._current_assignment()
-        is_staging = staged_sinks(self._storage.store, self._job, log.mark.generation)
+        is_staging = staged_sinks(self._storage.store, self._job, log.last_checkpoint.generation)
         wanted = (
             0
-            if is_staging or log.mark.progress.needs_one_process(self._options.replay_until)
+            if is_staging or log.last_checkpoint.progress.needs_one_process(self._options.replay_until)
             else self._scaling.workers
         )
         fits = still_fits(assignment, self._build())
@@ -127,14 +127,14 @@ class Rescaler:
         store = self._storage.store
         log, assignment = StepLog(store, self._job), read_assignment(store, self._job)
         self._epoch = log.epoch
-        life = f"{log.job_id[:8]}-{log.mark.generation}"
+        life = f"{log.job_id[:8]}-{log.last_checkpoint.generation}"
         if assignment.life != life:
             forget_assignment(store, self._job)
             return log, Assignment(life)
         return log, self._finish_migration(assignment) if assignment.before else assignment
 
     def _open(self, assignment: Assignment, options: JobOptions, **arguments: Any) -> StreamTask:
-        arguments |= {"rejects": self._rejects, "home": self._storage}
+        arguments |= {"rejects": self._rejects, "storage": self._storage}
         if not assignment.workers:
             return open_task(self._job, self._build(), options, **arguments)
         return open_coordinator_task(
@@ -194,7 +194,7 @@ class Rescaler:
             )
             undo.callback(session.close)
             if handles:
-                session.join(provider.serialize(scaling.recipe()))
+                session.join(provider.serialize(scaling.make_factory()))
             undo.pop_all()
         return session
 

@@ -46,14 +46,14 @@ class StateMigration:
         self,
         job: str,
         topology: Topology,
-        home: CheckpointStorage,
+        storage: CheckpointStorage,
         assignment: Assignment,
         task_index: int,
         memory_limit_bytes: int | None,
     ) -> None:
         assert assignment.before is not None
         self._job = job
-        self._storage = home
+        self._storage = storage
         self._new, self._old = assignment, assignment.before
         self._task_index = task_index
         self._limit_bytes = memory_limit_bytes
@@ -157,4 +157,8 @@ def _in_batches(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
 
 def _checkpoint(state: JobState, log: StepLog, progress: Progress) -> None:
     state.write(state.snapshot(checkpoint_note(log, progress)))
-    log.add_checkpoint(CheckpointRecord(log.mark.generation, progress, has_state=True, counters=log.mark.counters))
+    log.add_checkpoint(
+        CheckpointRecord(
+            log.last_checkpoint.generation, progress, has_state=True, counters=log.last_checkpoint.counters
+        )
+    )

@@ -72,7 +72,7 @@ class WorkerTask:
         descriptor: TaskDescriptor,
         topology: Topology,
         rejects: RejectsTopic,
-        home: CheckpointStorage,
+        storage: CheckpointStorage,
         location: str,
     ) -> None:
         job, index, assignment, options, _ = self._descriptor = descriptor
@@ -80,10 +80,12 @@ class WorkerTask:
         self._began_s = time.process_time()
         placements = placements_of(assignment, topology)
         topology = topology_for_task(topology, placements, index, assignment.workers)
-        self._context = context = TaskContext(assignment.task(job, index), topology, options, home=home, threaded=True)
+        self._context = context = TaskContext(
+            assignment.task(job, index), topology, options, storage=storage, threaded=True
+        )
         with ExitStack() as undo:
             undo.callback(context.close)
-            self._exchange = TopicExchange(home.store, job, assignment, index, context.durable_log)
+            self._exchange = TopicExchange(storage.store, job, assignment, index, context.durable_log)
             self._shuffler = KeyGroupShuffler(topology, placements, assignment, index, self._exchange)
             dataflow = Dataflow(topology, context.state.scope, context.seed, self._shuffler)
             # A broker may admit one process under a job's name, and would take other workers for copies of the job.
@@ -109,12 +111,14 @@ class WorkerTask:
         rows = [self._fetched.pop((record.number, rank), None) for rank in range(len(self._fetchers))]
         if record.number > start.step:  # Its checkpoint may be a later one than the coordinator's.
             own, replayed = self._own_part(record), record.number <= self._last_logged
-            progress = Progress(record.number, record.now_us, tuple(SourceOffsets(at.name) for at in start.cursors))
+            progress = Progress(
+                record.number, record.now_us, tuple(SourceOffsets(at.name) for at in start.source_offsets)
+            )
             messages = own.messages or record.messages
             self._runner.run(MicroBatch(own, rows, progress, replayed, behind, judged_messages=messages))
             if self._context.closes_by_clock:
                 self._holds_rows_back = self._runner.holds_rows_back()
-            keep_closed(progress.cursors, self._context.sources, self._runner)
+            keep_closed(progress.source_offsets, self._context.sources, self._runner)
             self._checkpointer.unsaved = progress
         return self.status()
 
@@ -133,7 +137,10 @@ class WorkerTask:
         self._checkpointer.wait()
 
     def status(self) -> TaskStatus:
-        report, restored = self._runner.report(), (offsets.watermark_us for offsets in self._context.start.cursors)
+        report, restored = (
+            self._runner.report(),
+            (offsets.watermark_us for offsets in self._context.start.source_offsets),
+        )
         return TaskStatus(
             self._location,
             report.nodes,

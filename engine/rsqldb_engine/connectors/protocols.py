@@ -41,7 +41,7 @@ class DecodedBatch:
     """For messages by number: `shard` (String), `offset` (Int64; a file's line) and `message` (String)."""
     index: pl.Series | None = None
     """Each row's message, ascending. None where each message gave exactly one row."""
-    faults: pl.DataFrame | None = None
+    errors: pl.DataFrame | None = None
     """`INDEX` and `REASON` of the messages that could not be decoded."""
 
 

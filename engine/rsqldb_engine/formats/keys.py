@@ -80,7 +80,7 @@ class KeyReader:
     def _parse_framed(self, keys: Values) -> Parsed:
         parsed = self._framed.parse(keys)
         lacks_field = parsed.frame.select(pl.any_horizontal(pl.all().is_null())).to_series().to_numpy()
-        errors = [each.with_columns((f"{_UNREADABLE}: " + pl.col(REASON)).alias(REASON)) for each in parsed.faults]
+        errors = [each.with_columns((f"{_UNREADABLE}: " + pl.col(REASON)).alias(REASON)) for each in parsed.errors]
         errors += errors_at(lacks_field | parsed.blank, f"{_UNREADABLE}: it has no value for {self._names}")
         return Parsed(parsed.frame, np.zeros(len(keys), np.bool_), errors)
 

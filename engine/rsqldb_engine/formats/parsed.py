@@ -63,12 +63,12 @@ class Parsed:
     frame: pl.DataFrame
     """The row of a message that is blank or has an error means nothing."""
     blank: Mask
-    faults: RowErrors
+    errors: RowErrors
 
     def decoded(self) -> Decoded:
-        if not self.faults and not self.blank.any():
+        if not self.errors and not self.blank.any():
             return Decoded(self.frame)
-        errors = first_errors(self.faults)
+        errors = first_errors(self.errors)
         kept = ~self.blank
         if errors is not None:
             kept[errors[INDEX].to_numpy()] = False
@@ -110,7 +110,7 @@ def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> 
     if len(parts) == 1:
         return parts[0][1]
     blank = np.concatenate([part.blank for _, part in parts])
-    errors = [frame.with_columns(pl.col(INDEX) + first) for first, part in parts for frame in part.faults]
+    errors = [frame.with_columns(pl.col(INDEX) + first) for first, part in parts for frame in part.errors]
     frame = pl.concat([part.frame for _, part in parts], rechunk=True) if fields else pl.DataFrame(height=len(blank))
     return Parsed(frame, blank, errors)
 
@@ -118,12 +118,12 @@ def parse_in_blocks(parser: Parser, values: Values, fields: Sequence[Field]) -> 
 def merged(parts: Sequence[tuple[Integers, Parsed]], fields: Sequence[Field], blank: Mask, errors: RowErrors) -> Parsed:
     """One result from those for some of the messages each. The other messages are `blank` or have `errors`."""
     if len(parts) == 1 and len(parts[0][0]) == len(blank):
-        return Parsed(parts[0][1].frame, parts[0][1].blank, errors + parts[0][1].faults)
+        return Parsed(parts[0][1].frame, parts[0][1].blank, errors + parts[0][1].errors)
     order, blank, count = np.zeros(len(blank), np.int64), blank.copy(), 1
     for messages, part in parts:
         order[messages], blank[messages] = np.arange(count, count + len(messages)), part.blank
         count += len(messages)
-        errors = errors + moved(part.faults, messages)
+        errors = errors + moved(part.errors, messages)
     if not fields:
         return Parsed(pl.DataFrame(height=len(blank)), blank, errors)
     return Parsed(pl.concat([null_rows(fields, 1), *(part.frame for _, part in parts)])[order], blank, errors)

@@ -100,7 +100,7 @@ class Decoded:
     """Each field under its `column`, then `deleted` if it was asked for and the metadata, in the messages' order."""
     index: pl.Series | None = None
     """Int64: each row's message, ascending. None where each message gave exactly one row."""
-    faults: pl.DataFrame | None = None
+    errors: pl.DataFrame | None = None
     """`INDEX` and `REASON` of the messages that could not be decoded, ascending. None where there is none."""
 
 
@@ -112,7 +112,7 @@ class Encoded:
     """Values, and keys where the rows have one."""
     rows: pl.Series | None = None
     """The frame's row that each message came from, to fetch its metadata. None where each row gave one, in order."""
-    faults: pl.Series | None = None
+    errors: pl.Series | None = None
     """For each message null, or why its row does not fit the format's schema: it must then be set aside."""
 
 

@@ -42,11 +42,11 @@ class RowDecoder:
         marks = pl.Series(self._reading.deleted, deleted)
         frame = parsed.frame.with_columns(marks)
         if keys is None or not deleted.any():
-            return Parsed(frame, parsed.blank, parsed.faults)
+            return Parsed(frame, parsed.blank, parsed.errors)
         rows = deleted.nonzero()[0]
         gone = self._key_reader.parse(keys.take(rows))
         frame = frame.with_columns(overlay(frame[key.name], marks, key) for key in gone.frame)
-        return Parsed(frame, parsed.blank & ~deleted, parsed.faults + moved(gone.faults, rows))
+        return Parsed(frame, parsed.blank & ~deleted, parsed.errors + moved(gone.errors, rows))
 
 
 class RowEncoder:

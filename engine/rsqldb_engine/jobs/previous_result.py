@@ -52,11 +52,11 @@ def record_previous(
 ) -> None:
     """For a job that is not running. `sinks` gives, by rank, each sink's rank in the job that will follow it."""
     topic = staged_rows.create_previous(store, job)
-    cursors, ranks = iter(job_reset.standing(store, job, topology)[1]), iter(range(len(topology.nodes)))
+    source_offsets, ranks = iter(job_reset.standing(store, job, topology)[1]), iter(range(len(topology.nodes)))
 
     def bounded(node: Node) -> Node:
         if isinstance(node, SourceNode):
-            return replace(node, source=cast(Source, _ReadSoFar(node.source, next(cursors))))
+            return replace(node, source=cast(Source, _ReadSoFar(node.source, next(source_offsets))))
         if isinstance(node, SinkNode):
             rank = sinks.get(next(ranks))
             sink = BlackholeSink() if rank is None else _PreviousSink(store, topic, rank)

@@ -51,7 +51,7 @@ class JobRunner:
         options: JobOptions,
         *,
         rejects: RejectsTopic,
-        home: CheckpointStorage | None = None,
+        storage: CheckpointStorage | None = None,
         clock: Clock = system_clock,
         scaling: ParallelismConfig | None = None,
     ) -> None:
@@ -59,7 +59,7 @@ class JobRunner:
         self._build = build
         self._options = options
         self._rejects = rejects
-        self._storage = home
+        self._storage = storage
         self._clock = clock
         self._scaling = scaling
         self._rescaler: Rescaler | None = None
@@ -205,7 +205,7 @@ class JobRunner:
     def _open_alone(self, **more: Any) -> StreamTask:
         arguments = self._run_arguments | more
         return open_task(
-            self.name, self._build(), self._options, rejects=self._rejects, home=self._storage, **arguments
+            self.name, self._build(), self._options, rejects=self._rejects, storage=self._storage, **arguments
         )
 
     @property

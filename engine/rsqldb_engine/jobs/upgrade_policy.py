@@ -25,14 +25,14 @@ def describe_choices(*, can_keep: bool) -> str:
     )
 
 
-def apply(upgrade: Upgrade, job: str, home: CheckpointStorage, staged: Sequence[int] = ()) -> None:
+def apply(upgrade: Upgrade, job: str, storage: CheckpointStorage, staged: Sequence[int] = ()) -> None:
     """Prepare the stored state of a job that is not running. Doing it twice, as after a crash, does no harm.
 
     The `staged` sinks, by rank, will be brought to the whole new result.
     """
     if upgrade == "rebuild":
-        job_reset.rebuild(job, home, staged)
+        job_reset.rebuild(job, storage, staged)
     elif upgrade == "afresh":
-        job_reset.forget(job, None, home)
+        job_reset.forget(job, None, storage)
         if staged:
-            staged_rows.begin(home.store, job, 0, staged)
+            staged_rows.begin(storage.store, job, 0, staged)

@@ -94,17 +94,25 @@ class Progress(NamedTuple):
 
     step: int = 0
     now_us: int = 0
-    cursors: tuple[SourceOffsets, ...] = ()
+    source_offsets: tuple[SourceOffsets, ...] = ()
     redone: int | None = None
     """The offset in the rejects topic from which its rejects can be redone."""
     extra_pieces: int = 0
     """How many pieces its steps have written beyond one each. A write's sequence is its step's number plus this."""
 
     def needs_one_process(self, replay_until: int) -> bool:
-        return any(offsets.mute for offsets in self.cursors) or (self.redone is not None and self.redone < replay_until)
+        return any(offsets.mute for offsets in self.source_offsets) or (
+            self.redone is not None and self.redone < replay_until
+        )
 
     def to_plain(self) -> Any:
-        return self.step, self.now_us, [offsets.to_plain() for offsets in self.cursors], self.redone, self.extra_pieces
+        return (
+            self.step,
+            self.now_us,
+            [offsets.to_plain() for offsets in self.source_offsets],
+            self.redone,
+            self.extra_pieces,
+        )
 
     @staticmethod
     def from_plain(plain: Any) -> "Progress":

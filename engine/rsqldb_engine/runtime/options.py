@@ -61,7 +61,7 @@ TopologyFactory = Callable[[JobStore, ExitStack], Topology]
 class ParallelismConfig(NamedTuple):
     """On how many workers a durable job runs, and on which cluster."""
 
-    recipe: Callable[[], TopologyFactory]
+    make_factory: Callable[[], TopologyFactory]
     workers: int = 0
     """With none, in its own process."""
     address: str | None = None

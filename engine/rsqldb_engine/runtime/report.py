@@ -75,7 +75,7 @@ class JobReport:
     """What the user should hear of, such as input that was skipped."""
     earlier: tuple[NodeReport, ...] = ()
     """What the nodes had counted in earlier runs."""
-    cursors: tuple[SourceOffsets, ...] = ()
+    source_offsets: tuple[SourceOffsets, ...] = ()
     memory_bytes: int = 0
     """In this process: its state that is in memory, and the rows that its current step has read."""
     redone: int = 0

@@ -42,9 +42,9 @@ class StepRunner(Protocol):
     def close(self) -> None: ...
 
 
-def keep_closed(cursors: Sequence[SourceOffsets], sources: Sequence[SourceNode], runner: StepRunner) -> None:
+def keep_closed(source_offsets: Sequence[SourceOffsets], sources: Sequence[SourceNode], runner: StepRunner) -> None:
     """Raise the sources' watermarks past what their end has closed, in case a later run finds more input."""
-    for offsets, node, watermark_us in zip(cursors, sources, runner.end_watermarks_us(), strict=True):
+    for offsets, node, watermark_us in zip(source_offsets, sources, runner.end_watermarks_us(), strict=True):
         offsets.raise_watermark(watermark_us)
         if not node.source.bounded:  # A file may grow, and nobody has asked for its windows to close for good.
             offsets.drained_us = max(offsets.drained_us, watermark_us)

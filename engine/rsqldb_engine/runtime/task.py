@@ -37,7 +37,7 @@ def open_task(
     options: JobOptions,
     *,
     rejects: RejectsTopic,
-    home: CheckpointStorage | None = None,
+    storage: CheckpointStorage | None = None,
     clock: Clock = system_clock,
     threaded: bool = False,
     wake: Callable[[], None] | None = None,
@@ -45,14 +45,14 @@ def open_task(
 ) -> "StreamTask":
     """A task that runs the whole topology in this process. See `TaskContext` for the arguments."""
     context = TaskContext(
-        name, topology, options, home=home, clock=clock, threaded=threaded, wake=wake, stopping=stopping
+        name, topology, options, storage=storage, clock=clock, threaded=threaded, wake=wake, stopping=stopping
     )
     with ExitStack() as undo:
         undo.callback(context.close)
         dataflow = Dataflow(topology, context.state.scope, context.seed)
         readers, scheduler = open_input(context, dataflow, rejects)
         sinks = context.open_sinks(rejects, name)
-        staged = StagedOutput(context, dataflow, home.store if home else None)
+        staged = StagedOutput(context, dataflow, storage.store if storage else None)
         staged.supersede_rejects(rejects)
         committer = None if context.log is None else Committer(context, [*sinks, staged])
         writer = SinkWriter(name, dataflow, sinks[0], committer, options, staged.sinks)
@@ -75,12 +75,12 @@ def open_input(
     holder = job if context.log else None
     readers = [
         SourceReader(node, rank, offsets.copy(), options, holder, fetcher_of(rank), job)
-        for rank, (node, offsets) in enumerate(zip(context.sources, start.cursors, strict=True))
+        for rank, (node, offsets) in enumerate(zip(context.sources, start.source_offsets, strict=True))
     ]
     replayer = None if holder is None else RejectReplayer(holder, rejects, readers, options, start.redone)
     scheduler = BatchScheduler(readers, dataflow.alignment_groups, start, options.mode, context.seed, replayer)
     for reader in readers:
-        reader.hold(reader.cursor.positions)
+        reader.hold(reader.offsets.positions)
         if options.steps_may_grow:
             reader.batches_per_step = partial(dataflow.growth.factor, options.max_bytes)
         if context.wake is not None and options.mode == "follow" and not reader.source.bounded:
@@ -209,7 +209,7 @@ class StreamTask:
             left_open=self._left_open,
             notes=tuple(note for reader in self._readers for note in reader.notes),
             earlier=self._context.earlier_counts,
-            cursors=tuple(reader.cursor.copy() for reader in self._readers),
+            source_offsets=tuple(reader.offsets.copy() for reader in self._readers),
             checkpoints=self._checkpointer.taken if self._checkpointer else (0, 0.0),
         )
 
@@ -284,7 +284,7 @@ class StreamTask:
         if not batch.behind:
             self._publisher.publish()
         if batch.replayed or batch.may_reopen:
-            keep_closed([reader.cursor for reader in self._readers], self._context.sources, self._runner)
+            keep_closed([reader.offsets for reader in self._readers], self._context.sources, self._runner)
         if self._context.closes_by_clock:
             self._left_open = self._runner.holds_rows_back()
         if not batch.behind:
@@ -292,12 +292,12 @@ class StreamTask:
         self._steps += 1
         self._progress = batch.progress
         if self._checkpointer is not None:
-            keep_closed(batch.progress.cursors, self._context.sources, self._runner)
+            keep_closed(batch.progress.source_offsets, self._context.sources, self._runner)
             self._checkpointer.unsaved = batch.progress
         self.finished = batch.last or (self._committer is None and self._runner.is_finished())
 
 
 def _commit_offsets(context: TaskContext, readers: Sequence[SourceReader], checkpointed: Progress) -> None:
     context.job.checkpointed_step = checkpointed.step
-    for reader, offsets in zip(readers, checkpointed.cursors, strict=True):
+    for reader, offsets in zip(readers, checkpointed.source_offsets, strict=True):
         reader.hold(offsets.positions)

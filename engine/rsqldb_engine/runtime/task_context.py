@@ -31,7 +31,7 @@ def system_clock() -> int:
 class TaskContext:
     """Opening it restores the last checkpoint and fences off the task's earlier attempts.
 
-    With no `home` nothing is durable. With `threaded` off, all work is done in the caller's thread, in a fixed order.
+    With no `storage` nothing is durable. With `threaded` off, all work is done by the caller, in a fixed order.
     `wake` is called, from any thread, when the task may have something to do. `stopping` ends a connector's wait.
     """
 
@@ -41,7 +41,7 @@ class TaskContext:
         topology: Topology,
         options: JobOptions,
         *,
-        home: CheckpointStorage | None = None,
+        storage: CheckpointStorage | None = None,
         clock: Clock = system_clock,
         threaded: bool = False,
         wake: Callable[[], None] | None = None,
@@ -55,7 +55,7 @@ class TaskContext:
         self.wake = wake
         self.cancel_at_s = math.inf
         """On the monotonic clock. From then on, a step ends with `StepCancelledError` after its current piece."""
-        self.job = JobContext(name, durable=home is not None, follows=options.mode == "follow", stopping=stopping)
+        self.job = JobContext(name, durable=storage is not None, follows=options.mode == "follow", stopping=stopping)
         self.sources = [node for node in topology.nodes if isinstance(node, SourceNode)]
         self.closes_by_clock = any(n.event_time and n.event_time.quiet_close_us is not None for n in self.sources)
         """Whether the clock alone can close a window."""
@@ -64,21 +64,21 @@ class TaskContext:
         with ExitStack() as opened:
             for node in self.sources:
                 opened.callback(node.source.close)
-            self.log = log = None if home is None else StepLog(home.store, name)
-            self.state, self.start = self._restore(home)
+            self.log = log = None if storage is None else StepLog(storage.store, name)
+            self.state, self.start = self._restore(storage)
             opened.callback(self.state.close)
             if wake is not None:
                 self.state.share.on_pressure = wake
-            self.crash_counter = None if home is None else home.crash_counter
+            self.crash_counter = None if storage is None else storage.crash_counter
             if self.crash_counter is not None:
                 opened.callback(self.crash_counter.leave, name)
             self.extra_pieces = self.start.extra_pieces
             """As in `Progress`, after the last piece that was made."""
             self.seed = secrets.randbits(62) if log is None else int(log.job_id, 16) >> 2
             self.steps_to_replay = deque(step for step in (log.steps if log else ()) if step.number > self.start.step)
-            self.earlier_counts = metrics.from_plain(log.mark.counters, topology.nodes) if log else ()
+            self.earlier_counts = metrics.from_plain(log.last_checkpoint.counters, topology.nodes) if log else ()
             if log is not None:
-                self.job.history = log.job_id, log.mark.generation
+                self.job.history = log.job_id, log.last_checkpoint.generation
             for rank, node in enumerate(self.sources):
                 node.source.attach(self.job, rank)
             self.resources = opened.pop_all()
@@ -86,7 +86,7 @@ class TaskContext:
 
     @property
     def durable_log(self) -> StepLog:
-        """The step log, for the parts that only a task with a `home` has."""
+        """The step log, for the parts that only a task with a `storage` has."""
         assert self.log is not None
         return self.log
 
@@ -101,16 +101,16 @@ class TaskContext:
 
     def producer_id(self, rank: int, job: str) -> ProducerId:
         log = self.durable_log
-        return ProducerId(f"{log.job_id}-{log.mark.generation}-{rank}", log.epoch, job)
+        return ProducerId(f"{log.job_id}-{log.last_checkpoint.generation}-{rank}", log.epoch, job)
 
     def close(self) -> None:
         with self.resources:
             self.write_thread.close()
             self.checkpoint_thread.close()
 
-    def _restore(self, home: CheckpointStorage | None) -> tuple[JobState, Progress]:
+    def _restore(self, storage: CheckpointStorage | None) -> tuple[JobState, Progress]:
         names, limit_bytes = [node.source.name for node in self.sources], self.options.memory_limit_bytes
-        if home is None or self.log is None:
-            start = Progress(cursors=tuple(map(SourceOffsets, names)))
+        if storage is None or self.log is None:
+            start = Progress(source_offsets=tuple(map(SourceOffsets, names)))
             return JobState(self.name, memory_limit_bytes=limit_bytes), start
-        return restore(self.name, home, self.log, names, limit_bytes)
+        return restore(self.name, storage, self.log, names, limit_bytes)

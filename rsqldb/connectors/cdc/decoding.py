@@ -28,18 +28,18 @@ class ChangeDecoder:
     def decode(self, messages: Messages) -> Decoded:
         groups = tags_of(messages) * 2 + messages.values.is_missing()
         numbers = [int(groups[0])] if (groups == groups[0]).all() else np.unique(groups).tolist()
-        frames, places, faults = [], [], RowErrors()
+        frames, places, errors = [], [], RowErrors()
         for number in numbers:
             chosen = np.flatnonzero(groups == number)
             part = messages if len(numbers) == 1 else messages.take(chosen)
             frame, kept, found = self._decode_group(part, self._topic.layout(number // 2), is_delete=number % 2 == 1)
             frames.append(frame)
             places.append(chosen[kept])
-            faults += moved(found, chosen)
+            errors += moved(found, chosen)
         frame, index = pl.concat(frames, rechunk=True), np.concatenate(places)
         if len(numbers) > 1:
             frame, index = frame[order := index.argsort(kind="stable")], index[order]
-        return Decoded(frame, pl.Series(INDEX, index), first_errors(faults))
+        return Decoded(frame, pl.Series(INDEX, index), first_errors(errors))
 
     def _decode_group(
         self, messages: Messages, layout: Layout, *, is_delete: bool
@@ -55,16 +55,16 @@ class ChangeDecoder:
         ]
         parsed = text_rows.decode(cells, wanted, self._scan.zone)
         is_deleted = np.full(count, is_delete)
-        for faults in parsed.faults:
-            is_deleted[faults[INDEX].to_numpy()] = True
+        for errors in parsed.errors:
+            is_deleted[errors[INDEX].to_numpy()] = True
         deleted = pl.Series(str(self._scan.deleted), is_deleted)
         frame = frame_of([*parsed.frame, *self.metadata(messages, layout), deleted], count)
         kept = np.arange(count)
         key = [field.column for field in self._fields if field.name in self._scan.table.primary_key]
-        if parsed.faults and key:
+        if parsed.errors and key:
             kept = np.flatnonzero(frame.select(pl.all_horizontal(pl.col(key).is_not_null())).to_series().to_numpy())
             frame = frame[kept]
-        return frame, kept, [] if is_delete else parsed.faults
+        return frame, kept, [] if is_delete else parsed.errors
 
     def metadata(self, messages: Messages, layout: Layout) -> list[pl.Series]:
         database = self._scan.table.options["database-name"]

@@ -113,7 +113,7 @@ class CdcSource(Source):
             chosen = messages.take(index.to_numpy())
             return pl.select(shard=pl.lit("0"), offset=pl.Series(chosen.offsets), message=readable(chosen.values))
 
-        return DecodedBatch(decoded.frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(decoded.frame, describe, decoded.index, decoded.errors)
 
     def heartbeat(self, positions: Mapping[Shard, TopicPosition]) -> pl.DataFrame | None:
         """The source's clock stands for the commit time. It stands for other times only if the user has said so."""

@@ -52,12 +52,12 @@ class _KeyedEncoder:
         rows = pl.DataFrame([frame[name] for name in self._names])
         rows = rows if encoded.rows is None else rows[encoded.rows]
         keys, key_errors = self._keys(rows)
-        messages, errors = replace(encoded.messages, keys=keys), encoded.faults
+        messages, errors = replace(encoded.messages, keys=keys), encoded.errors
         if self._rest is not None:  # Deletes come first.
             deletes = int(messages.values.is_missing().sum())
             rest = self._rest.encode(rows.slice(deletes))
             messages = replace(messages, values=Values.concat([Values.repeat(None, deletes), rest.messages.values]))
-            errors = None if rest.faults is None else pl.concat([rest.faults.clear(deletes), rest.faults])
+            errors = None if rest.errors is None else pl.concat([rest.errors.clear(deletes), rest.errors])
         if key_errors is not None:
             errors = key_errors if errors is None else key_errors.fill_null(errors)
         return Encoded(messages, encoded.rows, errors)
@@ -69,7 +69,7 @@ class _KeyedEncoder:
         keys = encoded.messages.values
         if self._null_is_no_key and columns[0].has_nulls():
             keys = replace(keys, missing=columns[0].is_null().to_numpy())
-        return keys, encoded.faults
+        return keys, encoded.errors
 
 
 class _KeyedDecoder:
@@ -101,16 +101,16 @@ class _KeyedDecoder:
             frame, index = _with_deletes(frame, index, is_delete.nonzero()[0], self._deleted)
             is_from_key = is_delete[index] | self._is_left_out
         if not (self._fields if self._is_left_out else is_from_key.any()):
-            return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
+            return Decoded(frame, pl.Series(INDEX, index), decoded.errors)
         owners = index[is_from_key]
         parsed = parse_in_blocks(self._keys, keys if len(owners) == len(keys) else keys.take(owners), self._fields)
         marks = pl.Series(is_from_key)
         columns = (new if self._is_left_out else overlay(frame[new.name], marks, new) for new in parsed.frame)
         frame = frame.with_columns(columns).select(self._columns)
-        if (errors := first_errors(moved(parsed.faults, owners))) is None:
-            return Decoded(frame, pl.Series(INDEX, index), decoded.faults)
+        if (errors := first_errors(moved(parsed.errors, owners))) is None:
+            return Decoded(frame, pl.Series(INDEX, index), decoded.errors)
         kept = ~np.isin(index, errors[INDEX].to_numpy())
-        errors = first_errors([each for each in (decoded.faults, errors) if each is not None])
+        errors = first_errors([each for each in (decoded.errors, errors) if each is not None])
         return Decoded(frame.filter(pl.Series(kept)), pl.Series(INDEX, index[kept]), errors)
 
 

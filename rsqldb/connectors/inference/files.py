@@ -170,7 +170,7 @@ def _message_columns(options: Mapping[str, str], within: str | None, is_json: bo
     options = {"format": "json", **options, **inferred.options}
     source, misfits = _source(inferred.columns, options, within), []
     for piece in _pieces(source, CHECKED_BYTES):
-        if (errors := source.decode([piece]).faults) is not None:
+        if (errors := source.decode([piece]).errors) is not None:
             distinct = errors.filter(pl.nth(1).str.extract(r"^column (\S+)").is_first_distinct())
             misfits += piece.payload.values.take(
                 pl.concat([distinct, errors])[INDEX][:_MAX_MISFITS].to_numpy()

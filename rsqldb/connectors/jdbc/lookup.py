@@ -177,7 +177,7 @@ class JdbcLookupSource(LookupSource):
         rows = decoded.frame
         if keys is not None:
             rows = rows.join(keys, on=keys.columns, how="semi", maintain_order="left")
-        errors = decoded.faults
+        errors = decoded.errors
         index = np.zeros(0, np.int64) if errors is None else errors[INDEX].to_numpy()
         reasons = pl.Series(dtype=pl.String) if errors is None else errors[REASON]
         return _Answer(rows, pl.DataFrame({_MESSAGE: readable(text.take(index)), REASON: reasons}))

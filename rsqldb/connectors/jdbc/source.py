@@ -74,7 +74,7 @@ class JdbcSource(Source):
         def describe(index: pl.Series) -> pl.DataFrame:
             return pl.select(shard=pl.lit("0"), offset=index + first, message=readable(rows.take(index.to_numpy())))
 
-        return DecodedBatch(decoded.frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(decoded.frame, describe, decoded.index, decoded.errors)
 
     def backlog(self, shard: Shard, start: int, until: int) -> int:
         return 0 if until == _UNKNOWN_END else until - start

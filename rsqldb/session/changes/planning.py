@@ -125,7 +125,7 @@ def _await_job(session: Session, record: JobRecord, mode: Mode, background: bool
     if record.is_insert_values or report.rows_written or report.error or is_busy:
         return
     has_read = any(source.done for source in report.sources)
-    never_fed = all(at.origin == at.position for offsets in report.cursors for at in offsets.shards.values())
+    never_fed = all(at.origin == at.position for offsets in report.source_offsets for at in offsets.shards.values())
     if has_read or (never_fed and report.status == "finished" and not record.view):
         from rsqldb.session.diagnosis import diagnose  # A job that writes does not even wait for this to load.
 

@@ -59,16 +59,16 @@ class SourceEvidence:
     stage: Stage
     scan: nodes.Scan
     node: topology.SourceNode
-    cursor: SourceOffsets
+    offsets: SourceOffsets
 
     @cached_property
     def sample(self) -> Sample:
-        return take_sample(self.scan, self.node.source, self.cursor)
+        return take_sample(self.scan, self.node.source, self.offsets)
 
     @property
     def shard_watermarks(self) -> dict[Shard, int]:
         """What each shard's own rows allow."""
-        return {shard: max(at.watermark_us, at.job_rows_us) for shard, at in self.cursor.shards.items()}
+        return {shard: max(at.watermark_us, at.job_rows_us) for shard, at in self.offsets.shards.items()}
 
     @cached_property
     def writers(self) -> list[Writer]:
@@ -82,7 +82,7 @@ class SourceEvidence:
 
     @cached_property
     def unread(self) -> dict[Shard, int]:
-        return unread(self.node.source, self.cursor)
+        return unread(self.node.source, self.offsets)
 
 
 class Evidence:

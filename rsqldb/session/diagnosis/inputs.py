@@ -52,7 +52,7 @@ def _of_topic(evidence: Evidence, store: DatabaseStore, read: SourceEvidence, to
         advice = evidence.start_again(f"Produce to it. Or set the 'topic' of {table.name}, in which letter case counts")
         others = f" These have messages: {words.listed(filled, 10)}." if filled else ""
         yield Finding("misspelt-topic" if meant else "empty-topic", place, problem, advice + others)
-    elif start not in (None, "earliest") and all(at.origin == at.position for at in read.cursor.shards.values()):
+    elif start not in (None, "earliest") and all(at.origin == at.position for at in read.offsets.shards.values()):
         problem = (
             f"{table.name} is read from '{start}', so the job began after the {counted(messages, 'message')} "
             f"in the topic {topic}, and none has come since."
@@ -80,8 +80,8 @@ def nothing_new(evidence: Evidence) -> Iterator[Finding]:
     is_whole = evidence.record.view or all(write.is_keyed for write in evidence.plan.writes)
     if is_explained or is_whole or any(sink.rows_out for sink in sinks):
         return
-    has_read = any(at.origin != at.position for each in evidence.inputs for at in each.cursor.shards.values())
-    is_behind = any(each.cursor.mute or any(each.unread.values()) for each in evidence.inputs)
+    has_read = any(at.origin != at.position for each in evidence.inputs for at in each.offsets.shards.values())
+    is_behind = any(each.offsets.mute or any(each.unread.values()) for each in evidence.inputs)
     is_idle = not any(each.stage.counted.rows_in for each in evidence.inputs)
     if has_read and not is_behind and (is_idle or any(sink.rows_in for sink in sinks)):
         problem = "The job has been changed or rewound, so it writes only for new input, and none has come since."

@@ -56,12 +56,12 @@ class Sample:
         return self.rows.describe(pl.int_range(self.frame.height, eager=True) if index is None else index)
 
 
-def take_sample(scan: Scan, source: Source, cursor: SourceOffsets) -> Sample:
+def take_sample(scan: Scan, source: Source, offsets: SourceOffsets) -> Sample:
     """A topic's latest messages that the job has read, or a file's first. Input that is gone gives none."""
     empty = Sample(pl.DataFrame(schema={column.name: column.type.dtype for column in scan.columns}))
     try:
         with closing(source):
-            stretches = _stretches(source, cursor)
+            stretches = _stretches(source, offsets)
             shards = list(stretches)[:_MAX_SHARDS]
             taken = [_take(source, shard, *stretches[shard], len(shards)) for shard in shards]
             if not (pieces := [piece for pieces, _ in taken for piece in pieces if piece.count]):
@@ -72,11 +72,11 @@ def take_sample(scan: Scan, source: Source, cursor: SourceOffsets) -> Sample:
     return Sample(rows.frame, rows, len(shards) == len(stretches) and all(whole for _, whole in taken))
 
 
-def _stretches(source: Source, cursor: SourceOffsets) -> dict[Shard, tuple[Position, Position]]:
+def _stretches(source: Source, offsets: SourceOffsets) -> dict[Shard, tuple[Position, Position]]:
     """What the job has read of each shard or, if that is nothing, what it will."""
-    if read := {shard: (at.origin, at.position) for shard, at in cursor.shards.items() if at.origin != at.position}:
+    if read := {shard: (at.origin, at.position) for shard, at in offsets.shards.items() if at.origin != at.position}:
         return read
-    starts = source.start_offsets() | cursor.positions  # type: ignore[operator]
+    starts = source.start_offsets() | offsets.positions  # type: ignore[operator]
     return {shard: (starts[shard], end) for shard, end in source.end_offsets().items() if shard in starts}
 
 

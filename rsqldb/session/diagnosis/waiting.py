@@ -47,7 +47,7 @@ def idle_shards(evidence: Evidence) -> Iterator[Finding]:
             continue
         for each in timed:
             has_ended = each.stage.counted.watermark_us == END_OF_TIME
-            if each in told or each.cursor.watermark_us > reached_us or has_ended:
+            if each in told or each.offsets.watermark_us > reached_us or has_ended:
                 continue
             if finding := _trailing(evidence, stage, each, reached_us, lead_us):
                 told.add(each)

@@ -33,7 +33,7 @@ _UNSETTLED: dict[str, Callable[[pl.Expr], pl.Expr]] = {
 @dataclass(eq=False)
 class _Value:
     expression: pl.Expr
-    faults: list[RowError] = field(default_factory=list)
+    errors: list[RowError] = field(default_factory=list)
     is_literal: bool = False
     size: SizeBound | None = None
 
@@ -86,7 +86,7 @@ class _Compiler:
             values[index] = value = self.value(parts[index], previous, guards)
             if index == order[-1]:
                 break
-            column, failed = self._column(value, even_literal=True), any_error(value.faults)
+            column, failed = self._column(value, even_literal=True), any_error(value.errors)
             if call.function == "case":
                 branch = self._narrowed(guards, column.eq_missing(True) & ~failed)
             unsettled = _UNSETTLED[call.function](column)
@@ -106,15 +106,15 @@ class _Compiler:
         known = next((self._known[key] for key in keys if key in self._known), None)
         if known is not None and call.python.deterministic:
             return known
-        context = KernelContext(call, self.stages, [argument.faults for argument in arguments])
+        context = KernelContext(call, self.stages, [argument.errors for argument in arguments])
         columns = [self._column(value, even_literal=True) for value in arguments]
         result = python_kernel(context, columns, guards[-1].expression if guards else pl.lit(True))
-        self._known[keys[-1]] = _Value(result, context.faults)
+        self._known[keys[-1]] = _Value(result, context.errors)
         return self._known[keys[-1]]
 
     def _apply(self, call: Call, arguments: list[_Value]) -> _Value:
         entry = FUNCTIONS[call.function]
-        context = KernelContext(call, self.stages, [argument.faults for argument in arguments])
+        context = KernelContext(call, self.stages, [argument.errors for argument in arguments])
         # Polars does not stretch a literal in every operation, so the first argument is always a column.
         columns = [self._column(value, even_literal=index == 0) for index, value in enumerate(arguments)]
         varying = tuple(
@@ -126,7 +126,7 @@ class _Compiler:
         result = _per_value_kernel(context, columns, varying) if varying else entry.kernel(context, *columns)
         growth = entry.growth(context, *columns) if callable(entry.growth) else entry.growth
         sized = [(column, value.size) for column, value in zip(columns, arguments, strict=True)]
-        return _Value(result, context.faults, size=self.sizes.add_call(call, sized, growth))
+        return _Value(result, context.errors, size=self.sizes.add_call(call, sized, growth))
 
     def _column(self, value: _Value, even_literal: bool) -> pl.Expr:
         if value.is_literal:
@@ -149,7 +149,7 @@ def compile_expressions(outputs: Mapping[str, Expression]) -> CompiledExpression
     compiler = _Compiler()
     values = {name: compiler.value(expression) for name, expression in outputs.items()}
     columns = tuple(compiler.output(value).alias(name) for name, value in values.items())
-    errors = list(dict.fromkeys(error for value in values.values() for error in value.faults))
+    errors = list(dict.fromkeys(error for value in values.values() for error in value.errors))
     return CompiledExpressions(
         outputs=columns,
         failed=compiler.output(_Value(any_error(errors))) if errors else None,

@@ -77,7 +77,7 @@ class KernelContext:
         self._errors = [*map(list, argument_errors), []]
 
     @property
-    def faults(self) -> list[RowError]:
+    def errors(self) -> list[RowError]:
         """The arguments' errors and then the call's own, so that the first that holds for a row is the cause."""
         return list(dict.fromkeys(error for errors in self._errors for error in errors))
 

@@ -33,7 +33,7 @@ class Forward(Exception):
     """Raised by a route, before it has done anything, to have the request forwarded."""
 
     writes: bool
-    visit: ClientSession | None = None
+    client_session: ClientSession | None = None
     pins: bool = False
     """The script changes its session, which must then stay with the leader."""
 
@@ -79,34 +79,38 @@ class Forwarder:
         self, request: Request, forward: Forward, leader: str, headers: dict[str, str]
     ) -> Response:
         query, body, twin = request.scope["query_string"].decode("latin-1"), request.scope["body"], None
-        if forward.visit and "session" in request.query_params:
+        if forward.client_session and "session" in request.query_params:
             forward.pins |= request.query_params.get("resumable", "").lower() in ("true", "1")
-            twin = await self._twin(forward.visit, forward.pins, leader, headers)
+            twin = await self._twin(forward.client_session, forward.pins, leader, headers)
             query = urlencode([(k, twin if k == "session" else v) for k, v in request.query_params.multi_items()])
-        elif forward.visit and request.scope["path"].startswith("/api/v1/store/"):
-            twin = await self._twin(forward.visit, False, leader, headers)
+        elif forward.client_session and request.scope["path"].startswith("/api/v1/store/"):
+            twin = await self._twin(forward.client_session, False, leader, headers)
             body = msgpack.packb(msgpack.unpackb(body) | {"session": twin})
         url = f"{leader}{request.scope['raw_path'].decode('latin-1')}?{query}"
         sent = self._http.build_request(request.method, url, content=body, headers=headers)
         reply = await self._http.send(sent, stream=True)
-        passing = f"{leader}/api/v1/sessions/{twin}" if twin and forward.visit and forward.visit not in twins else None
+        passing = (
+            f"{leader}/api/v1/sessions/{twin}"
+            if twin and forward.client_session and forward.client_session not in twins
+            else None
+        )
         chunks = self._chunks(reply, forward.writes, leader, passing)
         if reply.status_code == 200 and "content-length" not in reply.headers:
             return StreamingReply(chunks, reply.headers.get("content-type", ""), self._service.settings.stall_timeout_s)
         return _whole(reply, b"".join([chunk async for chunk in chunks]))
 
-    async def _twin(self, visit: ClientSession, pins: bool, leader: str, headers: dict[str, str]) -> str:
+    async def _twin(self, client_session: ClientSession, pins: bool, leader: str, headers: dict[str, str]) -> str:
         """Opens a copy of this session on the leader."""
-        if visit in twins:
-            return twins[visit]
-        settings = {"set": pairs(visit.session.settings.given)}
+        if client_session in twins:
+            return twins[client_session]
+        settings = {"set": pairs(client_session.session.settings.given)}
         headers = {name: value for name, value in headers.items() if name != "content-type"}
         reply = await self._http.post(f"{leader}/api/v1/sessions", params=settings, headers=headers)
         if not reply.is_success:
             raise _Refusal(reply)
         name = str(reply.json()["session"])
         if pins:
-            twins[visit] = name
+            twins[client_session] = name
         return name
 
     async def _chunks(

@@ -45,20 +45,22 @@ async def steer(request: Request) -> None:
             await run_in_threadpool(replica.catch_up)
 
 
-def steer_script(service: Service, visit: ClientSession, script: Script, request: Request) -> None:
+def steer_script(service: Service, client_session: ClientSession, script: Script, request: Request) -> None:
     replica = service.replica
     if replica is None or not replica.role.is_replicated:
         return
     is_trial = request.scope["path"].endswith(("/validate", "/explain"))
     is_job = bool(request.query_params.get("job_id"))
     writes = not is_trial and (is_job or script.prune or not all(map(is_reading, script.statements)))
-    forward = Forward(writes=writes, visit=visit, pins=writes and any(map(_changes_session, script.statements)))
+    forward = Forward(
+        writes=writes, client_session=client_session, pins=writes and any(map(_changes_session, script.statements))
+    )
     if writes:
         _steer_write(replica, forward)
         with _before_anything():  # What the script finds done already, it acknowledges without a write.
             replica.role.confirm()
     elif not replica.role.leads:
-        if visit in twins or not _has_copy(replica):
+        if client_session in twins or not _has_copy(replica):
             forward.pins = not is_trial and any(map(_changes_session, script.statements))
             raise forward
         if replica.owes_reads:
@@ -99,7 +101,7 @@ def _steer_read(service: Service, replica: Replica, request: Request) -> None:
     is_of_jobs = path.startswith(("/api/v1/jobs", "/rsqldb/")) and replica.fetcher and replica.fetcher.is_in_touch
     is_internal = str(arguments.get("topic")).startswith("sys.")
     if is_of_jobs or is_internal or (client_session and client_session in twins) or not _has_copy(replica):
-        raise Forward(writes=False, visit=client_session)
+        raise Forward(writes=False, client_session=client_session)
 
 
 def _forward_unless_known(service: Service, request: Request, stream: str) -> None:

@@ -36,16 +36,22 @@ class ElasticStepper(Stepper):
         """Move to so many workers, and handle the input or take so many steps. Whether there may be more."""
         database, settings = self.sandbox.database, self.sandbox.session.settings
         connector_factory = database.connector_factory(settings, result=self.sink)
-        recipe = partial(
+        make_factory = partial(
             topology_factory_of, planner.pack(self.plan), settings, connector_factory, database.store.config
         )
-        build, home = (
+        build, storage = (
             partial(planner.lower, self.plan, connector_factory),
             CheckpointStorage(database.store, self.sandbox.disk),
         )
         options = JobOptions(mode=mode, checkpoint_interval_s=1e6, **self.options)
         job = Rescaler(
-            self.name, build, options, ParallelismConfig(recipe, workers), database.rejects, home, threading.Event()
+            self.name,
+            build,
+            options,
+            ParallelismConfig(make_factory, workers),
+            database.rejects,
+            storage,
+            threading.Event(),
         )
         try:
             with job.open() as run:

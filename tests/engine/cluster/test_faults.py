@@ -116,11 +116,11 @@ def test_the_gateway_wants_its_secret_and_passes_errors_on(store):
 
 
 def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
-    accept, faults = socket.socket.accept, [ConnectionAbortedError()]
+    accept, errors = socket.socket.accept, [ConnectionAbortedError()]
 
     def failing_once(listener):
-        if faults:
-            raise faults.pop()
+        if errors:
+            raise errors.pop()
         return accept(listener)
 
     monkeypatch.setattr(socket.socket, "accept", failing_once)
@@ -128,7 +128,7 @@ def test_the_gateway_outlives_a_failed_accept(store, monkeypatch):
         closing(StoreRpcServer([store], "127.0.0.1")) as server,
         closing(StoreRpcClient(server.endpoint, 0)) as worker,
     ):
-        assert worker.has_topic("t") and not faults
+        assert worker.has_topic("t") and not errors
 
 
 def test_closing_a_workers_store_ends_the_call_that_waits():

@@ -18,7 +18,7 @@ CLICK = {"user": int, "n": int, "at": datetime}
 
 @pytest.fixture(autouse=True)
 def functions_are_sent(monkeypatch):
-    monkeypatch.setattr(LocalWorkerProvider, "serialize", lambda self, recipe: pickling.serialized(recipe))
+    monkeypatch.setattr(LocalWorkerProvider, "serialize", lambda self, make_factory: pickling.serialized(make_factory))
 
 
 def clicks(first, count=40):

@@ -77,7 +77,7 @@ def test_pieces_of_several_files_are_decoded_together(tmp_path, name, wanted):
             start = piece.end
     rows = source.decode(pieces)
     assert rows.frame["line"].to_list() == [1 + (name == "csv"), 3]
-    assert rows.describe(rows.faults["_index"].reverse()).rows() == [
+    assert rows.describe(rows.errors["_index"].reverse()).rows() == [
         (str(tmp_path / "b"), 2, '"x'),
         (str(tmp_path / "a"), 2 + (name == "csv"), '"'),
     ]

@@ -25,7 +25,7 @@ def decode(columns, messages, options=None, keys=None, **more):
     results = [None] * len(messages)
     for index, row in zip(range(len(messages)) if decoded.index is None else decoded.index, rows, strict=True):
         results[index] = row if results[index] is None else [results[index], row]
-    for index, reason in [] if decoded.faults is None else decoded.faults.rows():
+    for index, reason in [] if decoded.errors is None else decoded.errors.rows():
         assert results[index] is None
         results[index] = reason
     return results

@@ -23,9 +23,9 @@ def drain(source, positions=None, max_rows=1 << 20, max_bytes=1 << 24):
             if piece.count:
                 decoded = source.decode([piece])
                 rows += decoded.frame.rows() if decoded.frame.width else [()] * decoded.frame.height
-                if decoded.faults is not None:
-                    places = decoded.describe(decoded.faults["_index"])
-                    rejects += zip(places["offset"], decoded.faults["_reason"], places["message"], strict=True)
+                if decoded.errors is not None:
+                    places = decoded.describe(decoded.errors["_index"])
+                    rejects += zip(places["offset"], decoded.errors["_reason"], places["message"], strict=True)
     return rows, rejects
 
 

@@ -238,7 +238,7 @@ def test_a_row_that_the_schema_refuses_is_marked_alone():
         orient="row",
     )
     result = encoded(frame, options(schema))
-    assert result.faults.to_list() == [
+    assert result.errors.to_list() == [
         None,
         "column n: the Avro schema does not allow NULL",
         "column n: '2147483648' is not an INT",

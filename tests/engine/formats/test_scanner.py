@@ -224,7 +224,7 @@ def test_timestamps(dtype, zone, unit):
         patch.setattr(json_columns, "read_usual", lambda *_: None)
         theirs = decoder.decode(Values.from_list(messages))
     assert 2000 < ours.frame.height < 7000
-    assert ours.faults.rows() == theirs.faults.rows()
+    assert ours.errors.rows() == theirs.errors.rows()
     assert ours.frame["t"].to_physical().to_list() == theirs.frame["t"].to_physical().to_list()
 
 

@@ -9,4 +9,4 @@ def rig(tmp_path):
     with Store(tmp_path, background=False) as store:
         rig = Rig(store, tmp_path)
         yield rig
-        rig.home.state_disk.close()
+        rig.storage.state_disk.close()

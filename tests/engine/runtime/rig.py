@@ -79,7 +79,7 @@ class Rig:
     def __init__(self, store, folder):
         self.store = store
         self.state_folder = folder / "state"
-        self.home = CheckpointStorage(store, RocksDbBackend(self.state_folder))
+        self.storage = CheckpointStorage(store, RocksDbBackend(self.state_folder))
         self.rejects = RejectsTopic(store, "sys.rejects")
         self.now_us = 1000 * SECOND
 
@@ -151,9 +151,9 @@ class Rig:
         return self.read("out", "start", "n")
 
     def open(self, topology, kept=True, **options):
-        home = self.home if kept else None
+        storage = self.storage if kept else None
         return open_task(
-            "job", topology, JobOptions(**options), rejects=self.rejects, home=home, clock=lambda: self.now_us
+            "job", topology, JobOptions(**options), rejects=self.rejects, storage=storage, clock=lambda: self.now_us
         )
 
     def run(self, topology, crash=False, **options):
@@ -168,4 +168,6 @@ class Rig:
             pass
 
     def job(self, build, name="job", kept=True, **options):
-        return JobRunner(name, build, JobOptions(**options), rejects=self.rejects, home=self.home if kept else None)
+        return JobRunner(
+            name, build, JobOptions(**options), rejects=self.rejects, storage=self.storage if kept else None
+        )

@@ -18,7 +18,7 @@ def process(folder, config=None):
         try:
             yield rig
         finally:
-            rig.home.state_disk.close()
+            rig.storage.state_disk.close()
 
 
 @pytest.mark.parametrize("engine", DURABLE_ENGINES)

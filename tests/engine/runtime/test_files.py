@@ -48,8 +48,8 @@ def test_a_job_over_files_can_be_rewound_to_their_beginning_only(rig, tmp_path):
     topology = windowed_count(rig, tmp_path / "in")
     rig.run(topology)
     with pytest.raises(JobError, match="only from its beginning"):
-        job_reset.plan_rewind("job", topology, rig.home, offset=1)
-    job_reset.rewind("job", rig.home, job_reset.plan_rewind("job", topology, rig.home, offset=0))
+        job_reset.plan_rewind("job", topology, rig.storage, offset=1)
+    job_reset.rewind("job", rig.storage, job_reset.plan_rewind("job", topology, rig.storage, offset=0))
     rig.run(windowed_count(rig, tmp_path / "in"))
     assert rig.windows() == [(0, 2), (0, 2)]
 

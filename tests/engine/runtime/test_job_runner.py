@@ -13,13 +13,13 @@ from tests.engine.runtime.rig import Spy, at, eventually, values
 class Flaky(Spy):
     """Raises the next of some faults at each row with the value 2."""
 
-    def __init__(self, faults):
+    def __init__(self, errors):
         super().__init__()
-        self.faults = faults
+        self.errors = errors
 
     def process_batch(self, batches, step):
-        if self.faults and 2 in batches[0]["v"]:
-            raise self.faults.pop()
+        if self.errors and 2 in batches[0]["v"]:
+            raise self.errors.pop()
         return batches[0]
 
 
@@ -57,18 +57,18 @@ def test_catching_up_waits_for_the_input_so_far(rig):
 
 def test_a_passing_fault_is_retried_from_the_log(rig, monkeypatch):
     monkeypatch.setattr(job_module, "FIRST_RETRY_S", 0.001)
-    faults = [UnavailableError("the disk is full")] * 3
+    errors = [UnavailableError("the disk is full")] * 3
     rig.produce("in", values(0, 1, 2, 3))
-    rig.job(lambda: rig.chain(rig.source(), Flaky(faults)), max_rows=1).run()
-    assert (rig.read("out", "v"), faults) == ([0, 1, 2, 3], [])
+    rig.job(lambda: rig.chain(rig.source(), Flaky(errors)), max_rows=1).run()
+    assert (rig.read("out", "v"), errors) == ([0, 1, 2, 3], [])
 
 
 def test_a_job_that_is_not_following_gives_up(rig, monkeypatch):
     monkeypatch.setattr(job_module, "FIRST_RETRY_S", 0.001)
-    faults = [UnavailableError("the disk is full")] * 100
+    errors = [UnavailableError("the disk is full")] * 100
     rig.produce("in", values(2))
     with pytest.raises(UnavailableError):
-        rig.job(lambda: rig.chain(rig.source(), Flaky(faults))).run()
+        rig.job(lambda: rig.chain(rig.source(), Flaky(errors))).run()
 
 
 def test_a_job_waits_only_for_a_broker_that_has_answered(rig, monkeypatch):
@@ -78,10 +78,10 @@ def test_a_job_waits_only_for_a_broker_that_has_answered(rig, monkeypatch):
     monkeypatch.setattr(job_module, "FIRST_RETRY_S", 0.0001)
     with pytest.raises(BrokerDownError):
         rig.job(unreachable).run()
-    faults = [BrokerDownError("it is down")] * 8
+    errors = [BrokerDownError("it is down")] * 8
     rig.produce("in", values(*range(100, 200), 2))
-    rig.job(lambda: rig.chain(rig.source(), Flaky(faults)), max_rows=20).run()
-    assert (len(rig.read("out", "v")), faults) == (101, [])
+    rig.job(lambda: rig.chain(rig.source(), Flaky(errors)), max_rows=20).run()
+    assert (len(rig.read("out", "v")), errors) == (101, [])
 
 
 def test_a_failing_job_leaves_the_others_running(rig):

@@ -16,10 +16,10 @@ class Remote:
         self.is_postgres = server.name == "postgres"
 
     def execute(self, *statements, parameters=None):
-        with closing(self.server.connect(self.database)) as connection, connection.cursor() as cursor:
+        with closing(self.server.connect(self.database)) as connection, connection.cursor() as offsets:
             for statement in statements:
-                cursor.execute(statement, parameters)
-            return [tuple(row) for row in cursor.fetchall()] if cursor.description else []
+                offsets.execute(statement, parameters)
+            return [tuple(row) for row in offsets.fetchall()] if offsets.description else []
 
     @property
     def origin(self):

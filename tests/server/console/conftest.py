@@ -25,13 +25,13 @@ def browser(request):
 @pytest.fixture
 def page(browser):
     """No script may fail, break the security policy, or ask anything of another host."""
-    context, faults = browser.new_context(), []
+    context, errors = browser.new_context(), []
     page = context.new_page()
-    page.on("pageerror", lambda fault: faults.append(fault))
+    page.on("pageerror", lambda fault: errors.append(fault))
     page.on(
-        "console", lambda line: "Content Security Policy" in line.text.replace("-", " ") and faults.append(line.text)
+        "console", lambda line: "Content Security Policy" in line.text.replace("-", " ") and errors.append(line.text)
     )
-    page.on("request", lambda request: "http://127.0.0.1:" in request.url[:22] or faults.append(request.url))
+    page.on("request", lambda request: "http://127.0.0.1:" in request.url[:22] or errors.append(request.url))
     yield page
     context.close()
-    assert not faults
+    assert not errors

@@ -138,9 +138,9 @@ def _rows(records: Records, start: int, fields: Fields) -> DecodedBatch:
         called = call_batch(lambda frame: frame, records, dtype)
     else:
         called = convert(records, dtype)
-    if called.values.null_count() > len(called.faults):
+    if called.values.null_count() > len(called.errors):
         missing = called.values.is_null().arg_true()
-        called = Called(called.values, dict.fromkeys(missing, "None is not a record") | called.faults)
+        called = Called(called.values, dict.fromkeys(missing, "None is not a record") | called.errors)
     frame = called.values.struct.unnest().rename(column)
 
     def describe(index: pl.Series) -> pl.DataFrame:
@@ -148,9 +148,9 @@ def _rows(records: Records, start: int, fields: Fields) -> DecodedBatch:
         messages = pl.Series(list(map(ascii, chosen)), dtype=pl.String)
         return pl.DataFrame({"offset": index + start, "message": messages}).with_columns(shard=pl.lit(None, pl.String))
 
-    if not called.faults:
+    if not called.errors:
         return DecodedBatch(frame, describe)
-    faults = pl.DataFrame({INDEX: np.flatnonzero(called.failed), REASON: called.reasons})
+    errors = pl.DataFrame({INDEX: np.flatnonzero(called.failed), REASON: called.reasons})
     return DecodedBatch(
-        frame.filter(pl.Series(~called.failed)), describe, pl.Series(np.flatnonzero(~called.failed)), faults
+        frame.filter(pl.Series(~called.failed)), describe, pl.Series(np.flatnonzero(~called.failed)), errors
     )

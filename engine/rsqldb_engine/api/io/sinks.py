@@ -123,24 +123,24 @@ class CallbackSink(Sink):
         frame, token = self._changes(frame), in_callback.set(True)
         try:
             if self._function.batched:
-                faults = bisect(lambda start, count: self._call(frame.slice(start, count)), frame.height)
+                errors = bisect(lambda start, count: self._call(frame.slice(start, count)), frame.height)
             else:
-                faults = self._call_each(frame)
+                errors = self._call_each(frame)
         finally:
             in_callback.reset(token)
-        reject(frame, faults, {name: name for name in frame.columns}, step)
+        reject(frame, errors, {name: name for name in frame.columns}, step)
 
     def write(self, encoded: None, sequence: int) -> None:
         return
 
     def _call_each(self, frame: pl.DataFrame) -> dict[int, str]:
-        faults = {}
+        errors = {}
         for place, record in enumerate(records_of(frame)):
             try:
                 self._call(record)
             except FAULTS as error:
-                faults[place] = reason_for(error)
-        return faults
+                errors[place] = reason_for(error)
+        return errors
 
     def _call(self, argument: Any) -> None:
         result = self._function.call(argument)

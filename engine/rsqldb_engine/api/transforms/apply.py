@@ -36,13 +36,13 @@ class Apply(Operator):
 
 def accepted(rows: pl.DataFrame, called: Called, labels: Mapping[str, str], step: Step) -> pl.DataFrame:
     """Reject the rows that failed, and give the others."""
-    if not called.faults:
+    if not called.errors:
         return rows
-    reject(rows, called.faults, labels, step)
+    reject(rows, called.errors, labels, step)
     return where(rows, ~called.failed)
 
 
-def reject(rows: pl.DataFrame, faults: Mapping[int, str], labels: Mapping[str, str], step: Step) -> None:
-    if faults:
-        places = pl.Series(sorted(faults))
-        step.reject(gather(rows, places.to_numpy()), pl.lit(pl.Series([faults[place] for place in places])), labels)
+def reject(rows: pl.DataFrame, errors: Mapping[int, str], labels: Mapping[str, str], step: Step) -> None:
+    if errors:
+        places = pl.Series(sorted(errors))
+        step.reject(gather(rows, places.to_numpy()), pl.lit(pl.Series([errors[place] for place in places])), labels)

@@ -87,7 +87,7 @@ class Fold(Operator):
         return None if self.closing is None else self.closing.watermark_lag.latest_timer_us(self._groups.highest())
 
     def _fold_records(self, frame: pl.DataFrame, groups: GroupIndex, packed: Accumulators) -> dict[int, str]:
-        function, pack, faults = self.function.call, packer(), {}
+        function, pack, errors = self.function.call, packer(), {}
         live: dict[int, Any] = {}
         for place, (group, record) in enumerate(zip(groups.ids.tolist(), records_of(frame), strict=True)):
             try:
@@ -98,9 +98,9 @@ class Fold(Operator):
                     value = record if stored is None else function(unpack(stored), record)
                 packed[group], live[group] = pack(value), value
             except FAULTS as error:
-                faults[place] = reason_for(error)
+                errors[place] = reason_for(error)
                 live.pop(group, None)
-        return faults
+        return errors
 
     def _fold_batches(self, frame: pl.DataFrame, groups: GroupIndex, packed: Accumulators) -> dict[int, str]:
         order, pack = stable_order(groups.ids), packer()
@@ -112,10 +112,10 @@ class Fold(Operator):
             assert stored is not None
             packed[group] = pack(function(unpack(stored), frame.slice(start, count)))
 
-        faults: dict[int, str] = {}
+        errors: dict[int, str] = {}
         for group, (size, end) in enumerate(zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)):
-            faults |= bisect(partial(attempt, group), size, end - size)
-        return {int(order[place]): reason for place, reason in faults.items()}
+            errors |= bisect(partial(attempt, group), size, end - size)
+        return {int(order[place]): reason for place, reason in errors.items()}
 
     def _results(self, groups: pl.DataFrame, step: Step) -> pl.DataFrame:
         called = convert(list(map(unpack, groups[_PACKED].to_list())), self.dtype)

@@ -90,8 +90,8 @@ class Process(Operator):
         if rows is not None:
             times = integers(rows, TIME).tolist()
             self._hear_latest(times[-1])
-            faults = turn.take(groups.ids[: rows.height].tolist(), times, records_of(shown(rows, self.labels)))
-            reject(rows, faults, self.labels, step)
+            errors = turn.take(groups.ids[: rows.height].tolist(), times, records_of(shown(rows, self.labels)))
+            reject(rows, errors, self.labels, step)
         # Smaller batches would have fired the timers up to the last watermark before the input ended.
         last_us = max(self._latest_us.get(), self.watermark_lag.threshold(step.watermark_us, step.now_us))
         turn.fire(threshold_us, last_us if threshold_us == END_OF_TIME else END_OF_TIME)
@@ -159,13 +159,13 @@ class _Turn:
         self._schedule(group)
 
     def take(self, groups: list[int], times: list[int], records: Iterable[Any]) -> dict[int, str]:
-        faults = {}
+        errors = {}
         for place, (group, time_us, record) in enumerate(zip(groups, times, records, strict=True)):
             if self._timers and self._timers[0][0] < time_us:
                 self.fire(time_us, END_OF_TIME)
             if reason := self._call(self._on_record, record, group, time_us):
-                faults[place] = reason
-        return faults
+                errors[place] = reason
+        return errors
 
     def fire(self, below_us: int, last_us: int) -> None:
         """A timer from `last_us` on cannot set another, or one that repeats would never let the input end."""

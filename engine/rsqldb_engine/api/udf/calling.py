@@ -20,19 +20,19 @@ class Called:
 
     values: pl.Series
     """One for each row; null where it failed."""
-    faults: dict[int, str]
+    errors: dict[int, str]
     """The reason for each row that failed, by its index."""
 
     @property
     def failed(self) -> Mask:
         failed = np.zeros(len(self.values), np.bool_)
-        failed[list(self.faults)] = True
+        failed[list(self.errors)] = True
         return failed
 
     @property
     def reasons(self) -> pl.Series:
         """For the failed rows, in their order."""
-        return pl.Series([self.faults[place] for place in sorted(self.faults)], dtype=pl.String)
+        return pl.Series([self.errors[place] for place in sorted(self.errors)], dtype=pl.String)
 
 
 def reason_for(fault: BaseException) -> str:
@@ -44,16 +44,16 @@ def reason_for(fault: BaseException) -> str:
 def call_each(function: Callable[[Any], Any], arguments: Iterable[Any], dtype: pl.DataType) -> Called:
     """Call it once with each argument. Where the type is a list, it may be a generator."""
     values: list[Any] = []
-    faults = {}
+    errors = {}
     gives_lists = isinstance(dtype, pl.List)
     for argument in arguments:
         try:
             values.append(listed(function(argument)) if gives_lists else function(argument))
         except FAULTS as error:
-            faults[len(values)] = reason_for(error)
+            errors[len(values)] = reason_for(error)
             values.append(None)
     converted = convert(values, dtype)
-    return Called(converted.values, faults | converted.faults)
+    return Called(converted.values, errors | converted.errors)
 
 
 def listed(result: Any) -> Any:
@@ -95,11 +95,11 @@ def _gathered(attempt: Callable[[int, int], pl.Series], count: int, dtype: pl.Da
     if not count:
         return Called(pl.Series(dtype=dtype), {})
     parts: dict[int, pl.Series] = {}
-    faults = bisect(lambda start, length: parts.setdefault(start, attempt(start, length)), count)
-    if len(parts) == 1 and not faults:
+    errors = bisect(lambda start, length: parts.setdefault(start, attempt(start, length)), count)
+    if len(parts) == 1 and not errors:
         return Called(parts[0], {})
-    parts |= dict.fromkeys(faults, pl.Series(dtype=dtype).extend_constant(None, 1))
-    return Called(pl.concat([parts[start] for start in sorted(parts)], rechunk=True), faults)
+    parts |= dict.fromkeys(errors, pl.Series(dtype=dtype).extend_constant(None, 1))
+    return Called(pl.concat([parts[start] for start in sorted(parts)], rechunk=True), errors)
 
 
 def _as_column(result: Any, dtype: pl.DataType) -> pl.Series:

@@ -130,7 +130,7 @@ class ParquetRows:
         if self.reading.deleted is None:
             return decoded
         marks = pl.repeat(False, decoded.frame.height, eager=True).alias(self.reading.deleted)
-        return Decoded(decoded.frame.with_columns(marks), decoded.index, decoded.faults)
+        return Decoded(decoded.frame.with_columns(marks), decoded.index, decoded.errors)
 
     def texts(self, places: Integers) -> pl.Series:
         rows = self.file.rows(int(self.numbers[0]) - 1, len(self.numbers), self.file.schema.names())[places]

@@ -128,7 +128,7 @@ class FileSource(Source):
         frame = decoded.frame
         if self._metadata:
             frame = frame_of([*frame, *self._metadata_columns(locate(decoded.index))], frame.height)
-        return DecodedBatch(frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(frame, describe, decoded.index, decoded.errors)
 
     def backlog(self, shard: Shard, start: Place, until: Place) -> int:
         return remaining(start, until)
@@ -217,9 +217,9 @@ class FileSource(Source):
         frame = frame_of([*ordered, *columns.values()], height)
         reasons = [f"its folder's {errors[0][REASON][0]}" for _, errors in converted if errors]
         if not reasons or not height:
-            return Decoded(frame, decoded.index, decoded.faults)
+            return Decoded(frame, decoded.index, decoded.errors)
         index = np.arange(height) if decoded.index is None else decoded.index.to_numpy()
-        errors = errors_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.faults is None else [decoded.faults])
+        errors = errors_at(np.bincount(index) > 0, reasons[0]) + ([] if decoded.errors is None else [decoded.errors])
         return Decoded(frame.clear(), nulls(pl.Int64(), 0, INDEX), pl.concat(errors).sort(INDEX))
 
     def _metadata_columns(self, places: pl.DataFrame) -> Iterator[pl.Series]:
@@ -241,8 +241,8 @@ def _concat(parts: Sequence[Decoded], counts: Sequence[int]) -> Decoded:
     indexes, errors, before = [], [], 0
     for decoded, count in zip(parts, counts, strict=True):
         indexes.append((pl.int_range(count, eager=True) if decoded.index is None else decoded.index) + before)
-        if decoded.faults is not None:
-            errors.append(decoded.faults.with_columns(pl.col(INDEX) + before))
+        if decoded.errors is not None:
+            errors.append(decoded.errors.with_columns(pl.col(INDEX) + before))
         before += count
     index, frames = pl.concat(indexes), [decoded.frame for decoded in parts]
     frame = pl.concat(frames, rechunk=True) if frames[0].width else pl.DataFrame(height=len(index))

@@ -83,7 +83,7 @@ def with_upsert_deletes(decoded: Decoded, messages: Messages, deleted: str) -> D
     rows = decoded.frame.with_columns(numbers.alias(INDEX)).filter(~is_delete.gather(numbers))
     deletes = pl.DataFrame({INDEX: is_delete.arg_true().cast(numbers.dtype)}).with_columns(pl.lit(True).alias(deleted))
     rows = pl.concat([rows, deletes], how="diagonal").sort(INDEX, maintain_order=True)
-    return Decoded(rows.drop(INDEX), rows[INDEX], decoded.faults)
+    return Decoded(rows.drop(INDEX), rows[INDEX], decoded.errors)
 
 
 def holds_upserts(store: JobStore, topic: str) -> bool:

@@ -172,7 +172,7 @@ class TopicSource(Source):
             shard = pl.Series(np.repeat(shards, counts)[places]).cast(pl.String)
             return pl.DataFrame({"shard": shard, "offset": chosen.offsets, "message": readable(chosen.values)})
 
-        return DecodedBatch(frame, describe, decoded.index, decoded.faults)
+        return DecodedBatch(frame, describe, decoded.index, decoded.errors)
 
     def backlog(self, shard: Shard, start: TopicPosition, until: TopicPosition) -> int:
         return self._store.distance(self.name, start[1] if start[0] == until[0] else 0, until[1])
@@ -376,7 +376,7 @@ class TopicSink(Sink):
         headers: dict[str, str | pl.Series] = {**self._headers, **self._late_marks(frame)}
         if headers:
             messages = result_headers.with_headers(messages, headers)
-        if (errors := self._errors(messages, encoded.faults, step)) is not None:
+        if (errors := self._errors(messages, encoded.errors, step)) is not None:
             rows, fits = frame if encoded.rows is None else frame[encoded.rows], errors.is_null()
             labels = {name: name for name in frame.columns if name not in (WEIGHT, SHARD_WATERMARK)}
             step.reject(rows.filter(~fits), pl.lit(errors.drop_nulls()), labels)

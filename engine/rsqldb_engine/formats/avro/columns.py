@@ -22,7 +22,7 @@ _DECIMAL_BYTES = 16
 class ColumnReader:
     def __init__(self, walk: Walk, place: str) -> None:
         self._walk, self._place = walk, place
-        self.faults: RowErrors = []
+        self.errors: RowErrors = []
 
     def column(self, type_: Type, at: Integers, messages: Integers) -> pl.Series:
         if type_.kind == "null" or not len(at):
@@ -132,4 +132,4 @@ class ColumnReader:
         return self._walk.past(type_, at, messages)
 
     def _fault(self, where: Mask, messages: Integers, reason: str) -> None:
-        self.faults += moved(errors_at(where, f"column {self._place}: {reason}"), messages)
+        self.errors += moved(errors_at(where, f"column {self._place}: {reason}"), messages)

@@ -87,7 +87,7 @@ class RecordWriter:
         errors = []
         if not (column.dtype.is_nested() and column.dtype.base_type() == type_.dtype.base_type()):
             converted = convert({place: column}, len(column), [Field(place, place, type_.dtype)], self._value_format)
-            column, errors = converted.frame.to_series(), converted.faults
+            column, errors = converted.frame.to_series(), converted.errors
         if not column.has_nulls():
             written, found = self._write_present(type_, column, place)
             return written, errors + found

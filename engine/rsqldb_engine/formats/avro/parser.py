@@ -68,13 +68,13 @@ class AvroParser:
             if name in self._reader_types:
                 types = record.members[number], self._reader_types[name]
                 stored[name] = resolved(stored[name], *types, self._value_format)
-            errors += reader.faults
+            errors += reader.errors
         parsed = convert(stored, len(messages), self._fields, self._value_format)
         frame = parsed.frame
         if len(messages) < len(values):
             rows = pl.Series(sound.cumsum() - 1).set(pl.Series(~sound), None)
             frame = frame.select(pl.all().gather(rows)) if frame.width else pl.DataFrame(height=len(values))
-        return Parsed(frame, blank, errors + moved(parsed.faults, messages))
+        return Parsed(frame, blank, errors + moved(parsed.errors, messages))
 
     def _find_fields(self, walk: Walk, firsts: Integers, filled: Mask) -> tuple[list[Integers], Mask, RowErrors]:
         """Where each field starts in each message, and which messages hold just one record."""

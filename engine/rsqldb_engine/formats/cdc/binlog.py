@@ -117,7 +117,7 @@ def _open(
     names = ("type", "data", "old", "mysqlType", *(source.member for source in metadata.values()))
     found = find_members(reader.data, without_nulls(reader.data, documents), names)
     members = dict(zip(names, found.values, strict=True))
-    return members, _text(reader, members["type"]), found.blank.copy(), list(found.faults)
+    return members, _text(reader, members["type"]), found.blank.copy(), list(found.errors)
 
 
 def _changes(

@@ -132,7 +132,7 @@ def _unwrap(reader: ColumnReader, documents: Spans) -> tuple[dict[str, Spans], M
         for name, inner in zip(_MEMBERS, fields_of(reader, payload, _MEMBERS), strict=True):
             members[name] = either(wrapped, inner, members[name])
     members["schema"] = only(members["schema"], wrapped)
-    return members, outer.blank | (payload.is_filled() & ~reader.openings(payload)[1]), outer.faults
+    return members, outer.blank | (payload.is_filled() & ~reader.openings(payload)[1]), outer.errors
 
 
 def _is_placeholder(data: Bytes, spans: Spans) -> Mask:

@@ -54,7 +54,7 @@ class Events:
     changes: Iterable[Changes]
     members: Mapping[str, Spans]
     """Members of each message, by name. Among them are those that hold metadata."""
-    faults: RowErrors
+    errors: RowErrors
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class EventDecoder:
         data, documents, errors = open_documents(values)
         reader = ColumnReader(data, ValueFormat.of(self.reading.options, self.reading.zone))
         events = self.parse(reader, without_carriage_returns(data, documents))
-        errors += events.faults
+        errors += events.errors
         parts = []
         for changes in events.changes:
             part, found = self._rows(changes)

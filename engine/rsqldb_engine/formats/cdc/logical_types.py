@@ -90,7 +90,7 @@ def convert(
     values: pl.Series, dtype: pl.DataType, value_format: ValueFormat, place: str
 ) -> tuple[pl.Series, RowErrors]:
     parsed = parquet.convert({place: values}, len(values), [Field(place, place, dtype)], value_format)
-    return parsed.frame.to_series(), parsed.faults
+    return parsed.frame.to_series(), parsed.errors
 
 
 def read_count(text: pl.Series, unit: str | None, dtype: pl.DataType, is_local: bool) -> tuple[pl.Series, str]:

@@ -27,7 +27,7 @@ class ColumnReader:
     def rows(self, objects: Spans, fields: Sequence[Field], within: str = "", declared: tuple[str, ...] = ()) -> Parsed:
         """`declared` is that of `find_members`."""
         members = find_members(self.data, objects, tuple(field.name for field in fields), declared)
-        columns, errors = [], list(members.faults)
+        columns, errors = [], list(members.errors)
         for field, spans in zip(fields, members.values, strict=True):
             column, found = self.column(spans, field.dtype, within + field.name)
             columns.append(column.alias(field.column))
@@ -72,7 +72,7 @@ class ColumnReader:
         if isinstance(dtype, pl.Struct):
             fields = [Field(field.name, field.name, instance(field.dtype)) for field in dtype.fields]
             parsed = self.rows(spans, fields, f"{place}.")
-            return parsed.frame.to_struct(), parsed.faults
+            return parsed.frame.to_struct(), parsed.errors
         if isinstance(dtype, pl.List):
             items = find_items(self.data, spans, ARRAY)
             elements, errors = self.column(items.values, instance(dtype.inner), f"{place}[]")

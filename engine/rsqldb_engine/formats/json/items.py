@@ -40,7 +40,7 @@ class Items:
     values: Spans
     blank: Mask
     """By document."""
-    faults: RowErrors
+    errors: RowErrors
 
     @property
     def owners(self) -> Integers:

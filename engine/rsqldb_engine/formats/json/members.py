@@ -44,7 +44,7 @@ class Members:
     values: list[Spans]
     """For each name, its value in each document; an empty span where there is none."""
     blank: Mask
-    faults: RowErrors
+    errors: RowErrors
 
 
 def find_members(

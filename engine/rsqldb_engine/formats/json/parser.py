@@ -23,7 +23,7 @@ class JsonParser:
     def parse(self, values: Values) -> Parsed:
         data, documents, errors = open_documents(values)
         parsed = ColumnReader(data, self.value_format).rows(documents, self.fields, declared=self.declared)
-        return Parsed(parsed.frame, parsed.blank, errors + parsed.faults)
+        return Parsed(parsed.frame, parsed.blank, errors + parsed.errors)
 
 
 def open_documents(values: Values) -> tuple[Bytes, Spans, RowErrors]:

@@ -32,7 +32,7 @@ class MessageWriter:
 
     def write(self, rows: pl.DataFrame) -> tuple[Any, RowErrors]:
         parsed = convert(rows.to_dict(), rows.height, self._fields, self._value_format)
-        errors = list(parsed.faults)
+        errors = list(parsed.errors)
         for test, reason in self._checks:
             errors += errors_at(parsed.frame.select(test.fill_null(False)).to_series().to_numpy(), reason)
         table = parsed.frame.to_arrow(compat_level=pl.CompatLevel.oldest())

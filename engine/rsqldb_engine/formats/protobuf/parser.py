@@ -75,7 +75,7 @@ class ProtobufParser:
                 column = computed(column, pl.when(pl.Series(~invalid)).then(pl.first()))
             stored[name] = column
         parsed = convert(stored, count, self._fields, self._value_format)
-        return Parsed(parsed.frame, parsed.blank, errors + parsed.faults)
+        return Parsed(parsed.frame, parsed.blank, errors + parsed.errors)
 
 
 class IndexedParser:

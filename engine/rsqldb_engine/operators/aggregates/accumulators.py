@@ -42,12 +42,12 @@ class Accumulators:
         self, calls: Sequence[AggregateCall], schema: Mapping[str, pl.DataType], *, updating: bool, prefix: str = "_a"
     ) -> None:
         self._calls = calls
-        self._recipes = [
-            call.recipe(pl.Null() if call.argument is None else schema[call.argument], updating=updating)
+        self._definitions = [
+            call.define(pl.Null() if call.argument is None else schema[call.argument], updating=updating)
             for call in calls
         ]
         no_rows = GroupedRows(pl.DataFrame(schema=schema))
-        partials = dict.fromkeys(partial for recipe in self._recipes for partial in recipe.partials)
+        partials = dict.fromkeys(partial for define in self._definitions for partial in define.partials)
         self._names = {
             partial: [f"{prefix}{place}_{part}" for part in range(len(partial.lift(no_rows)))]
             for place, partial in enumerate(partials)
@@ -108,8 +108,8 @@ class Accumulators:
 
     def finish(self, columns: Columns) -> AggResults:
         outputs, overflows = [], {}
-        for call, recipe in zip(self._calls, self._recipes, strict=True):
-            answer = recipe.finish(*(_state(columns, self._names[partial]) for partial in recipe.partials))
+        for call, define in zip(self._calls, self._definitions, strict=True):
+            answer = define.finish(*(_state(columns, self._names[partial]) for partial in define.partials))
             outputs.append(answer.values.cast(call.dtype).alias(call.output))
             if answer.overflowed is not None:
                 overflows[call.output] = answer.overflowed

@@ -57,6 +57,6 @@ class AggregateCall:
     def takes_nulls(self) -> bool:
         return self.definition.may_take_nulls and not self.skip_nulls
 
-    def recipe(self, argument_type: pl.DataType, *, updating: bool) -> AggDefinition:
+    def define(self, argument_type: pl.DataType, *, updating: bool) -> AggDefinition:
         argument = Argument(self.argument, argument_type, self.filter, self.takes_nulls, updating)
-        return self.definition.recipe(argument, self)
+        return self.definition.define(argument, self)

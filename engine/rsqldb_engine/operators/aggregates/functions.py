@@ -63,7 +63,7 @@ class AggDefinition:
 class AggFunction:
     """One entry of `FUNCTIONS`."""
 
-    recipe: Callable[[Argument, "AggregateCall"], AggDefinition]
+    define: Callable[[Argument, "AggregateCall"], AggDefinition]
     reads: Literal["totals", "extreme", "edge", "sequence", "ranks", "frequencies", "all"] = "totals"
     """What it needs of a group's rows. Only totals support retraction; for the others, the operator keeps the rows.
 

@@ -98,5 +98,5 @@ class Committer:
         with self.committing():
             self._state.write(snapshot)
             self._log.add_checkpoint(
-                CheckpointRecord(self._log.mark.generation, progress, has_state=True, counters=counters)
+                CheckpointRecord(self._log.last_checkpoint.generation, progress, has_state=True, counters=counters)
             )

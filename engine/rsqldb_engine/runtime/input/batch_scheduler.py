@@ -116,12 +116,12 @@ class BatchScheduler:
         """The next step, or None if it would change nothing. A run's first step always comes, as does a `due` one."""
         self._now_us = now_us = max(now_us, self._now_us)
         self._look(now_us)
-        muted = any(reader.cursor.mute for reader in self._readers)
+        muted = any(reader.offsets.mute for reader in self._readers)
         if self._replayer and self._replayer.waiting and not muted and not any(table.waiting for table in self._tables):
             return self._redo(self._replayer)
         redoes = self._replayer is not None and self._replayer.waiting
         rows = self._read(Step(self._number + 1, now_us, self._seed), muted, streams=muted or not redoes)
-        unmutes = muted and not any(reader.waiting for reader in self._readers if reader.cursor.mute)
+        unmutes = muted and not any(reader.waiting for reader in self._readers if reader.offsets.mute)
         self._move_watermarks(muted, unmutes)
         moves = tuple(reader.finish_move() for reader in self._readers)
         if muted or redoes:
@@ -161,7 +161,7 @@ class BatchScheduler:
         return MicroBatch(record, redone.rows, self._progress(), behind=True, withdrawals=redone.withdrawals)
 
     def _progress(self) -> Progress:
-        source_offsets = tuple(reader.cursor.copy() for reader in self._readers)
+        source_offsets = tuple(reader.offsets.copy() for reader in self._readers)
         return Progress(self._number, self._now_us, source_offsets, self._replayer.position if self._replayer else None)
 
     def _is_caught_up(self) -> bool:
@@ -185,12 +185,12 @@ class BatchScheduler:
         limits, held = self._transaction_limits(muted)
         rows = {table: table.read(step, limits.get(table)) for table in self._tables}
         may_read = streams and not any(table.waiting for table in self._tables)
-        for reader in sorted(self._streams, key=lambda reader: reader.cursor.watermark_us):
+        for reader in sorted(self._streams, key=lambda reader: reader.offsets.watermark_us):
             is_held = reader in held if reader in limits else self._is_too_far_ahead(reader, muted)
-            if not may_read or (muted and not reader.cursor.mute) or is_held:
+            if not may_read or (muted and not reader.offsets.mute) or is_held:
                 reader.skip()
                 continue
-            before_us = reader.cursor.watermark_us
+            before_us = reader.offsets.watermark_us
             rows[reader] = reader.read(step, limits.get(reader))
             if self._peers[reader] and reader.messages_taken:
                 self._leads[reader].add(before_us, reader.messages_taken)
@@ -212,33 +212,33 @@ class BatchScheduler:
     def _is_too_far_ahead(self, reader: SourceReader, muted: bool) -> bool:
         """Only a source that another lags behind is ever held, so one of them always moves."""
         for peer in self._peers[reader]:
-            if peer.cursor.watermark_us >= reader.cursor.watermark_us or peer.ended or peer.writers_ended:
+            if peer.offsets.watermark_us >= reader.offsets.watermark_us or peer.ended or peer.writers_ended:
                 continue
-            if peer.waiting and (peer.cursor.mute or not muted):
+            if peer.waiting and (peer.offsets.mute or not muted):
                 return True
             awaited = self._mode == "follow" and not muted and _will_speak_or_idle(peer)
-            if awaited and self._leads[reader].rows_beyond(peer.cursor.watermark_us) >= MAX_LEAD_ROWS:
+            if awaited and self._leads[reader].rows_beyond(peer.offsets.watermark_us) >= MAX_LEAD_ROWS:
                 return True
         return False
 
     def _move_watermarks(self, muted: bool, unmutes: bool) -> None:
         for reader in self._readers:
             reader.move_watermark(self._looked_at_us)
-            if unmutes and reader.cursor.mute:
-                reader.cursor.raise_watermark(reader.cursor.mute.watermark_us)
+            if unmutes and reader.offsets.mute:
+                reader.offsets.raise_watermark(reader.offsets.mute.watermark_us)
         for meeting in () if muted else self._alignment_groups:
             if idle := [reader for reader in meeting if reader.status.idle]:
                 others = (
                     reader for reader in meeting if reader not in idle and not (reader.ended or reader.writers_ended)
                 )
-                active = (reader.cursor.watermark_us for reader in others)
-                level_us = min(active, default=max(reader.cursor.watermark_us for reader in meeting))
+                active = (reader.offsets.watermark_us for reader in others)
+                level_us = min(active, default=max(reader.offsets.watermark_us for reader in meeting))
                 for reader in idle:
-                    reader.cursor.raise_watermark(level_us)
+                    reader.offsets.raise_watermark(level_us)
 
     def _unmute(self) -> None:
         for reader in self._readers:
-            reader.cursor.mute = None
+            reader.offsets.mute = None
             reader.aim()
 
 

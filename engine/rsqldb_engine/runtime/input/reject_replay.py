@@ -44,7 +44,7 @@ class _Found:
 
     messages: pl.DataFrame
     rows: pl.DataFrame
-    faults: pl.DataFrame | None
+    errors: pl.DataFrame | None
 
 
 class RejectReplayer:
@@ -65,7 +65,7 @@ class RejectReplayer:
         self._deleted_below: int | None = None
         self._readers = readers_of([reader.source.name for reader in readers])
         self._is_before_start = self._before_start() if position is None else None
-        if position is not None and any(reader.cursor.mute for reader in readers):
+        if position is not None and any(reader.offsets.mute for reader in readers):
             self._leave_out_of_rebuild(position)
 
     @property
@@ -102,7 +102,7 @@ class RejectReplayer:
             (pl.col("source") == reader.source.name) & (pl.col("shard") == str(shard)) & (pl.col("offset") < at[1])
             for reader in self._feeds
             if isinstance(reader.source, TopicSource)
-            for shard, at in (reader.cursor.mute or reader.cursor).positions.items()
+            for shard, at in (reader.offsets.mute or reader.offsets).positions.items()
         ]
         return pl.any_horizontal(False, *earlier)
 
@@ -134,7 +134,7 @@ class RejectReplayer:
         counts, taken = [], [records.clear()]
         for rank, reader in enumerate(self._feeds):
             own, found = self._of_source(records, rank), {}
-            for shard, at in reader.cursor.shards.items():
+            for shard, at in reader.offsets.shards.items():
                 wanted = own.filter(shard=str(shard))
                 if wanted.height and (fetched := _fetch(reader, shard, wanted, at.position)):
                     found[shard] = fetched
@@ -143,7 +143,8 @@ class RejectReplayer:
             counts.append(sum(piece.count for piece in pieces))
             decoded = _as_rows(list(found.values())) if found else None
             rows.append(
-                decoded and marked(reader.node, rank, decoded, pieces, reader.cursor, reader.cursor.watermark_us, step)
+                decoded
+                and marked(reader.node, rank, decoded, pieces, reader.offsets, reader.offsets.watermark_us, step)
             )
         self.position = end
         return ReplayedRejects(
@@ -158,9 +159,9 @@ def _without(places: pl.DataFrame, rows: DecodedBatch) -> DecodedBatch:
         return found["rejected"].is_null()
 
     kept = is_kept(index := _index_of(rows))
-    faults = None if rows.faults is None else rows.faults.filter(is_kept(rows.faults[INDEX]))
+    errors = None if rows.errors is None else rows.errors.filter(is_kept(rows.errors[INDEX]))
     frame = rows.frame.filter(kept) if rows.frame.width else pl.DataFrame(height=int(kept.sum()))
-    return replace(rows, frame=frame, index=index.filter(kept), faults=faults)
+    return replace(rows, frame=frame, index=index.filter(kept), errors=errors)
 
 
 def _index_of(rows: DecodedBatch) -> pl.Series:
@@ -180,9 +181,9 @@ def _fetch(reader: SourceReader, shard: Shard, wanted: pl.DataFrame, until: Posi
         is_wanted = pl.col(_OFFSET).is_in(messages[-1]["offset"].implode())
         placed = pl.DataFrame([*rows.frame, described["offset"].gather(_index_of(rows)).alias(_OFFSET)])
         chosen = placed.filter(is_wanted) if chosen is None else pl.concat([chosen, placed.filter(is_wanted)])
-        if rows.faults is not None:
-            at = described["offset"].gather(rows.faults[INDEX]).alias(_OFFSET)
-            errors.append(pl.DataFrame([at, rows.faults[REASON]]).filter(is_wanted))
+        if rows.errors is not None:
+            at = described["offset"].gather(rows.errors[INDEX]).alias(_OFFSET)
+            errors.append(pl.DataFrame([at, rows.errors[REASON]]).filter(is_wanted))
         if key:
             chosen = _unreplaced(chosen, placed, key)
         elif described["offset"][-1] >= offsets[-1]:
@@ -215,8 +216,8 @@ def _as_rows(shards: Sequence[_Found]) -> DecodedBatch:
     for found in shards:
         offsets = found.messages["offset"]
         frames.append(_numbered(found.rows, offsets, before))
-        if found.faults is not None:
-            errors.append(_numbered(found.faults, offsets, before).select(INDEX, REASON))
+        if found.errors is not None:
+            errors.append(_numbered(found.errors, offsets, before).select(INDEX, REASON))
         before += len(offsets)
     rows, messages = pl.concat(frames, rechunk=True), pl.concat(found.messages for found in shards)
     frame = project(rows, [name for name in rows.columns if name != INDEX])

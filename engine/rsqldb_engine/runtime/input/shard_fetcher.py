@@ -23,7 +23,7 @@ class ReadRequest(NamedTuple):
     """What one step is to read of one source."""
 
     step: Step
-    cursor: SourceOffsets
+    offsets: SourceOffsets
     min_watermark_us: int
     limits: Mapping[Shard, Position]
     """For a new step, how far each shard may be read."""
@@ -68,7 +68,7 @@ class LocalShardFetcher:
             node.source.mark_job_rows(node.event_time.column)
 
     def fetch(self, request: ReadRequest) -> tuple[DecodedBatch | None, ReadResult]:
-        result = ReadResult(request.cursor.shards)
+        result = ReadResult(request.offsets.shards)
         if request.takes:
             batches = [batch for take in request.takes for batch in self._read_again(take, result)]
         else:
@@ -78,7 +78,7 @@ class LocalShardFetcher:
         rows = self._source.decode(batches)
         if request.sift and rows.frame.height:
             rows = request.sift(rows)
-        rows = marked(self._node, self._rank, rows, batches, request.cursor, request.min_watermark_us, request.step)
+        rows = marked(self._node, self._rank, rows, batches, request.offsets, request.min_watermark_us, request.step)
         return rows, result
 
     def _read_new(self, request: ReadRequest, result: ReadResult) -> list[RawBatch]:
@@ -100,7 +100,7 @@ class LocalShardFetcher:
         return batches
 
     def _reading_order(self, request: ReadRequest) -> list[Shard]:
-        shards, waiting = request.cursor.shards, list(request.limits)
+        shards, waiting = request.offsets.shards, list(request.limits)
         if self._node.event_time:
             return sorted(waiting, key=lambda shard: shards[shard].watermark_us)
         return waiting if self._source.bounded else sorted(waiting, key=lambda shard: shards[shard].last_activity_us)
@@ -108,7 +108,7 @@ class LocalShardFetcher:
     def _read_shard(
         self, request: ReadRequest, shard: Shard, max_rows: int, max_bytes: int, result: ReadResult
     ) -> list[RawBatch]:
-        offsets, until = request.cursor, request.limits[shard]
+        offsets, until = request.offsets, request.limits[shard]
         start = position = offsets.shards[shard].position
         batches: list[RawBatch] = []
         rows = size_bytes = 0

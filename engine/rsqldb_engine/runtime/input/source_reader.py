@@ -32,7 +32,7 @@ class SourceReader:
         self,
         node: SourceNode,
         rank: int,
-        cursor: SourceOffsets,
+        offsets: SourceOffsets,
         options: JobOptions,
         holder: str | None,
         fetcher: ShardFetcher | None = None,
@@ -41,7 +41,7 @@ class SourceReader:
         """`holder` is the job's name, if the job is kept and so may need its input again."""
         self.node = node
         self.source = node.source
-        self.cursor = cursor
+        self.offsets = offsets
         self.batches_per_step: Callable[[], float] = lambda: 1
         self.notes: list[str] = []
         self._rank = rank
@@ -56,7 +56,7 @@ class SourceReader:
         self._grows_at_us: int | None = None
         self._found: list[tuple[Shard, Position]] = []
         self._takes: list[OffsetRange] = []
-        self._watermark_before_us = cursor.watermark_us
+        self._watermark_before_us = offsets.watermark_us
         self._done = self._messages = 0
         self.waiting: list[Shard] = []
         """The shards with something left to read."""
@@ -81,7 +81,7 @@ class SourceReader:
     @property
     def writers_ended(self) -> bool:
         """The jobs whose result it is have ended. That closes windows as an end does, but they may run again."""
-        return bool(self.watermark and self.watermark.writers_ended and not self.waiting and not self.cursor.mute)
+        return bool(self.watermark and self.watermark.writers_ended and not self.waiting and not self.offsets.mute)
 
     @property
     def ended(self) -> bool:
@@ -90,7 +90,7 @@ class SourceReader:
     @property
     def _closes(self) -> bool:
         closes = self.source.bounded or self._options.mode == "drain"
-        return closes and not self.growing and self.cursor.mute is None
+        return closes and not self.growing and self.offsets.mute is None
 
     def look(self, now_us: int) -> None:
         """See what the source holds now."""
@@ -121,25 +121,25 @@ class SourceReader:
 
     def read(self, step: Step, limits: Mapping[Shard, Position] | None = None) -> DecodedBatch | None:
         """Take the source's share of a step, or with `limits`, all that comes before them."""
-        self._watermark_before_us = self.cursor.watermark_us
+        self._watermark_before_us = self.offsets.watermark_us
         if not self.waiting:
             return None
         request = ReadRequest(
-            step, self.cursor, self._watermark_before_us, self._limits_at_barrier(), batches=self.batches_per_step()
+            step, self.offsets, self._watermark_before_us, self._limits_at_barrier(), batches=self.batches_per_step()
         )
         if limits is not None:
-            at = self.cursor.positions
+            at = self.offsets.positions
             ahead = {shard: end for shard, end in limits.items() if self.source.backlog(shard, at[shard], end) > 0}
             request = request._replace(limits=ahead, whole=True)
         elif len(request.limits) > 1:
             max_bytes = min(self._options.max_bytes, BUDGET.batch_bytes)
             sizes = int(self._options.max_rows * request.batches), int(max_bytes * request.batches)
-            if ordered := self.source.ordered_limits(self.cursor.positions, request.limits, *sizes):
+            if ordered := self.source.ordered_limits(self.offsets.positions, request.limits, *sizes):
                 request = request._replace(limits=ordered, whole=True)
-        rows, takes = self._fetch(request, muted=self.cursor.mute is not None)
+        rows, takes = self._fetch(request, muted=self.offsets.mute is not None)
         self._takes += takes
         if any(take.messages for take in takes):
-            self.cursor.last_activity_us = step.now_us
+            self.offsets.last_activity_us = step.now_us
         self.aim()
         return rows
 
@@ -150,13 +150,13 @@ class SourceReader:
 
     def skip(self) -> None:
         """Take no part in this step."""
-        self._watermark_before_us = self.cursor.watermark_us
+        self._watermark_before_us = self.offsets.watermark_us
 
     def move_watermark(self, now_us: int) -> None:
         """Advance the source's watermark. `now_us` must be the time of the last look."""
         if self.watermark is None:
             return
-        offsets = self.cursor
+        offsets = self.offsets
         positions = {shard: self._position(shard) for shard in offsets.shards}
         open_shards = self.waiting if self._closes else offsets.shards
         watermark_us = self.watermark.advance(offsets, positions, open_shards, now_us, has_ended=self.ended)
@@ -168,24 +168,24 @@ class SourceReader:
             offsets.raise_watermark(allowed_by(row, self.node.event_time, now_us))
 
     def finish_move(self) -> SourceDelta:
-        watermarks = self._watermark_before_us, self.cursor.watermark_us
+        watermarks = self._watermark_before_us, self.offsets.watermark_us
         move = SourceDelta(tuple(self._found), tuple(self._takes), *watermarks, self.ended or self.writers_ended)
         self._found, self._takes = [], []
         return move
 
     def replay(self, move: SourceDelta, record: StepRecord, step: Step) -> DecodedBatch | None:
-        muted = self.cursor.mute is not None
-        self.cursor.follow(move, record)
+        muted = self.offsets.mute is not None
+        self.offsets.follow(move, record)
         self.hold(dict(move.found))
         if not move.takes:
             return None
-        return self._fetch(ReadRequest(step, self.cursor, move.watermark_before_us, {}, move.takes), muted=muted)[0]
+        return self._fetch(ReadRequest(step, self.offsets, move.watermark_before_us, {}, move.takes), muted=muted)[0]
 
     def wake_at_us(self, now_us: int, windows_open: bool) -> int | None:
         """When the clock alone will next change something here."""
         if self.watermark is None or self.ended:
             return self._grows_at_us
-        by_silence = self.watermark.wake_at_us(self.cursor, now_us, windows_open)
+        by_silence = self.watermark.wake_at_us(self.offsets, now_us, windows_open)
         return min(filter(None, (self._grows_at_us, by_silence)), default=None)
 
     def hold(self, positions: Mapping[Shard, Position]) -> None:
@@ -198,9 +198,9 @@ class SourceReader:
 
     def report(self) -> SourceReport:
         """Safe from any thread."""
-        ends, source_us = self._ends or {}, self.cursor.watermark_us
+        ends, source_us = self._ends or {}, self.offsets.watermark_us
         shards = []
-        for shard, at in self.cursor.shards.copy().items():
+        for shard, at in self.offsets.shards.copy().items():
             done = shard not in ends or self._has_reached(shard, ends[shard])
             backlog = 0 if done else max(self.source.backlog(shard, at.position, ends[shard]), 0)
             watermark_us = max(at.watermark_us, source_us)
@@ -213,11 +213,11 @@ class SourceReader:
 
     @property
     def _limits(self) -> Mapping[Shard, Position]:
-        return self._targets if self.cursor.mute is None else self.cursor.mute.positions
+        return self._targets if self.offsets.mute is None else self.offsets.mute.positions
 
     def _fetch(self, request: ReadRequest, *, muted: bool) -> tuple[DecodedBatch | None, list[OffsetRange]]:
         rows, result = self._fetcher.fetch(request._replace(sift=self.sift_rebuilt) if muted else request)
-        self.cursor.shards |= result.shards
+        self.offsets.shards |= result.shards
         self._reached |= result.reached
         self.notes += result.notes
         for take in result.takes:
@@ -229,14 +229,14 @@ class SourceReader:
         """How far a shard is read. A broker's offsets may have gaps, such as the markers of Kafka's transactions."""
         target = self._limits.get(shard)
         return (
-            target if target is not None and self._reached.get(shard) == target else self.cursor.shards[shard].position
+            target if target is not None and self._reached.get(shard) == target else self.offsets.shards[shard].position
         )
 
     def _has_reached(self, shard: Shard, end: Position) -> bool:
-        return bool(self.cursor.shards[shard].position == end or self._reached.get(shard) == end)
+        return bool(self.offsets.shards[shard].position == end or self._reached.get(shard) == end)
 
     def _find_shards(self, now_us: int) -> None:
-        offsets = self.cursor
+        offsets = self.offsets
         starts = self.source.start_offsets() if offsets.last_activity_us is None else {}
         new = [shard for shard in self._targets if shard not in offsets.shards]
         found = {shard: starts[shard] if shard in starts else self.source.earliest_offset(shard) for shard in new}
@@ -255,7 +255,7 @@ class SourceReader:
             before = {
                 shard: at if backlog(shard, at, limits[shard]) > 0 else limits[shard]
                 for shard, at in barrier.items()
-                if shard in limits and backlog(shard, self.cursor.shards[shard].position, at) > 0
+                if shard in limits and backlog(shard, self.offsets.shards[shard].position, at) > 0
             }
             if before := {shard: at for shard, at in before.items() if not self._has_reached(shard, at)}:
                 return before
@@ -263,4 +263,4 @@ class SourceReader:
 
     def _is_caught_up(self, shard: Shard) -> bool:
         ends = self._ends or {}
-        return self.cursor.mute is None and (shard not in ends or self._has_reached(shard, ends[shard]))
+        return self.offsets.mute is None and (shard not in ends or self._has_reached(shard, ends[shard]))

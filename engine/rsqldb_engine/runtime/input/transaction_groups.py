@@ -23,7 +23,7 @@ class TransactionGroup:
             return None
         shard, source = waiting[0].waiting[0], waiting[0].source
         until = waiting[0].targets[shard]
-        positions = (reader.cursor.shards[shard].position for reader in waiting)
+        positions = (reader.offsets.shards[shard].position for reader in waiting)
         start = max(positions, key=lambda position: source.backlog(shard, position, until))
         return {shard: source.step_end(start, until)}
 

@@ -26,7 +26,7 @@ def marked(
     rank: int,
     rows: DecodedBatch,
     pieces: Sequence[RawBatch],
-    cursor: SourceOffsets,
+    offsets: SourceOffsets,
     min_watermark_us: int,
     step: Step,
 ) -> DecodedBatch:
@@ -41,13 +41,13 @@ def marked(
         upstream = rows.frame.get_column(SHARD_WATERMARK, default=None)
         rows = replace(rows, frame=rows.frame.drop(SHARD_WATERMARK)) if upstream is not None else rows
         spans = _shard_spans(rows, pieces)
-        floor_us = cursor.drained_us if event_time.strategy == "revisable" else min_watermark_us
-        marks = _row_watermarks(event_time, rows.frame, upstream, spans, cursor, floor_us, step)
+        floor_us = offsets.drained_us if event_time.strategy == "revisable" else min_watermark_us
+        marks = _row_watermarks(event_time, rows.frame, upstream, spans, offsets, floor_us, step)
         if event_time.mark_rows:
             hidden.append(pl.Series(SHARD_WATERMARK, marks))
         if event_time.highest_time:
             name, dtype = event_time.highest_time
-            highest = pl.Series(name, _highest_times(_times(event_time.time, rows.frame, step), spans, cursor))
+            highest = pl.Series(name, _highest_times(_times(event_time.time, rows.frame, step), spans, offsets))
             hidden.append(highest.set(highest == NO_WATERMARK, None).cast(dtype))
     if node.mark_origin:
         hidden.append(pl.Series(ORIGIN, _message_numbers(rows) + (rank << ORIGIN_INDEX_BITS)))
@@ -86,7 +86,7 @@ def _row_watermarks(
     frame: pl.DataFrame,
     upstream: pl.Series | None,
     spans: Spans,
-    cursor: SourceOffsets,
+    offsets: SourceOffsets,
     floor_us: int,
     step: Step,
 ) -> Times:
@@ -98,7 +98,7 @@ def _row_watermarks(
         if event_time.strategy == "inherited":
             of_jobs = np.ones(frame.height, np.bool_)
         for shard, span in spans:
-            at, own = cursor.shards[shard], allowed[span]
+            at, own = offsets.shards[shard], allowed[span]
             if of_jobs is not None:
                 at = at._replace(job_rows_us=int(own.max(where=of_jobs[span], initial=at.job_rows_us)))
                 own = np.where(of_jobs[span], NO_WATERMARK, own)
@@ -109,18 +109,18 @@ def _row_watermarks(
                     np.maximum.accumulate(marks[span], out=marks[span])
                 seen_us = step.now_us if highest_us > NO_WATERMARK else at.other_rows_at_us
                 at = at._replace(watermark_us=max(at.watermark_us, highest_us), other_rows_at_us=seen_us)
-            cursor.shards[shard] = at
+            offsets.shards[shard] = at
     if upstream is None or event_time.strategy == "batch":
         return marks
     return np.where(upstream.is_null().to_numpy(), marks, np.maximum(upstream.fill_null(0).to_numpy(), floor_us))
 
 
-def _highest_times(times: Times, spans: Spans, cursor: SourceOffsets) -> Times:
+def _highest_times(times: Times, spans: Spans, offsets: SourceOffsets) -> Times:
     highest = np.empty_like(times)
     for shard, span in spans:
-        at = cursor.shards[shard]
+        at = offsets.shards[shard]
         highest[span] = np.maximum(np.maximum.accumulate(times[span]), at.highest_us)
-        cursor.shards[shard] = at._replace(highest_us=int(highest[span.stop - 1]))
+        offsets.shards[shard] = at._replace(highest_us=int(highest[span.stop - 1]))
     return highest
 
 
@@ -135,6 +135,6 @@ def _without_far_future(rows: DecodedBatch, event_time: EventTime, latest_us: in
     reason = pl.format("its time, {} UTC, is further ahead of the clock than 'watermark.max-ahead' allows", shown)
     errors = pl.DataFrame({INDEX: numbers[ahead]}).with_columns(reason.alias(REASON))
     errors = errors.unique(INDEX, keep="first", maintain_order=True)
-    if rows.faults is not None:
-        errors = pl.concat([rows.faults.select(INDEX, REASON), errors]).sort(INDEX)
+    if rows.errors is not None:
+        errors = pl.concat([rows.errors.select(INDEX, REASON), errors]).sort(INDEX)
     return DecodedBatch(rows.frame.filter(pl.Series(~ahead)), rows.describe, pl.Series(numbers[~ahead]), errors)

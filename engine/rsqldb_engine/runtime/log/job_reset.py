@@ -29,14 +29,14 @@ class Rewind:
     start: Progress
 
 
-def forget(name: str, topology: Topology | None, home: CheckpointStorage) -> None:
+def forget(name: str, topology: Topology | None, storage: CheckpointStorage) -> None:
     """Drop all that is kept of a job, so that one of its name starts afresh. Its output stays."""
     if topology is not None:
         release_input(name, topology)
-    forget_assignment(home.store, name)
-    staged_rows.discard(home.store, name)
-    home.store.drop_topic(log_topic(name), missing_ok=True)
-    drop_state(name, home.state_disk, changelog_of(home, name))
+    forget_assignment(storage.store, name)
+    staged_rows.discard(storage.store, name)
+    storage.store.drop_topic(log_topic(name), missing_ok=True)
+    drop_state(name, storage.state_disk, changelog_of(storage, name))
 
 
 def release_input(name: str, topology: Topology) -> None:
@@ -45,20 +45,20 @@ def release_input(name: str, topology: Topology) -> None:
         node.source.commit_offsets(name, rank, None)
 
 
-def rebuild(name: str, home: CheckpointStorage, staged: Sequence[int] = ()) -> None:
+def rebuild(name: str, storage: CheckpointStorage, staged: Sequence[int] = ()) -> None:
     """The next run, of any topology, builds its state from the input read so far, and writes only what follows."""
-    reached = _reached(name, home)
+    reached = _reached(name, storage)
     source_offsets = tuple(
         _from_origins(offsets, offsets.mute or Backfill(offsets.positions, offsets.watermark_us))
-        for offsets in reached.cursors
+        for offsets in reached.source_offsets
     )
-    _start_again(name, home, reached._replace(cursors=source_offsets), staged)
+    _start_again(name, storage, reached._replace(source_offsets=source_offsets), staged)
 
 
 def plan_rewind(
     name: str,
     topology: Topology,
-    home: CheckpointStorage,
+    storage: CheckpointStorage,
     *,
     time_us: int | None = None,
     offset: int | None = None,
@@ -72,10 +72,12 @@ def plan_rewind(
     if (time_us is None) == (offset is None):
         raise JobError("a job is rewound to a time or to an offset; give one of them")
     sources = _sources(topology)
-    reached = _reached(name, home)
+    reached = _reached(name, storage)
     stateful = whole or any(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
     source_offsets, lines = [], []
-    for node, offsets in zip(sources, match(reached.cursors, [node.source.name for node in sources]), strict=True):
+    for node, offsets in zip(
+        sources, match(reached.source_offsets, [node.source.name for node in sources]), strict=True
+    ):
         source = node.source
         points = written = offsets.mute.positions if offsets.mute else offsets.positions
         if not node.backlog_first:
@@ -91,47 +93,47 @@ def plan_rewind(
         )
     if stateful:
         lines.append("The state is rebuilt from the earlier input first. Windows open at that point are written again.")
-    return Rewind(tuple(lines), reached._replace(cursors=tuple(source_offsets), redone=None))
+    return Rewind(tuple(lines), reached._replace(source_offsets=tuple(source_offsets), redone=None))
 
 
-def rewind(name: str, home: CheckpointStorage, plan: Rewind, staged: Sequence[int] = ()) -> None:
-    if _reached(name, home).step != plan.start.step:
+def rewind(name: str, storage: CheckpointStorage, plan: Rewind, staged: Sequence[int] = ()) -> None:
+    if _reached(name, storage).step != plan.start.step:
         raise JobError(f"job '{name}' has run since its rewind was planned")
-    _start_again(name, home, plan.start, staged)
+    _start_again(name, storage, plan.start, staged)
 
 
 def standing(store: JobStore, name: str, topology: Topology) -> tuple[Sequence[NodeReport], Sequence[SourceOffsets]]:
     """Each node's counters at the last checkpoint, and each source's offsets after the logged steps."""
-    mark, steps = read_log(store, name)
-    source_offsets = match(mark.progress.cursors, [node.source.name for node in _sources(topology)])
+    last_checkpoint, steps = read_log(store, name)
+    source_offsets = match(last_checkpoint.progress.source_offsets, [node.source.name for node in _sources(topology)])
     for _, record in steps:
         for offsets, move in zip(source_offsets, record.moves, strict=False):
             offsets.follow(move, record)
-    return metrics.from_plain(mark.counters, topology.nodes), source_offsets
+    return metrics.from_plain(last_checkpoint.counters, topology.nodes), source_offsets
 
 
 def _sources(topology: Topology) -> Sequence[SourceNode]:
     return [node for node in topology.nodes if isinstance(node, SourceNode)]
 
 
-def _reached(name: str, home: CheckpointStorage) -> Progress:
+def _reached(name: str, storage: CheckpointStorage) -> Progress:
     """Logged steps count as done, for a job that can no longer replay them."""
-    mark, steps = read_log(home.store, name)
-    progress = mark.progress
+    last_checkpoint, steps = read_log(storage.store, name)
+    progress = last_checkpoint.progress
     for _, record in steps:
-        if len(record.moves) != len(progress.cursors):
+        if len(record.moves) != len(progress.source_offsets):
             raise JobError(f"job '{name}' did not stop cleanly; run it as it was, or start it afresh")
-        for offsets, move in zip(progress.cursors, record.moves, strict=True):
+        for offsets, move in zip(progress.source_offsets, record.moves, strict=True):
             offsets.follow(move, record)
         progress = Progress(
-            record.number, record.now_us, progress.cursors, record.redo.end if record.redo else progress.redone
+            record.number, record.now_us, progress.source_offsets, record.redo.end if record.redo else progress.redone
         )
     return progress
 
 
-def _from_origins(cursor: SourceOffsets, mute: Backfill) -> SourceOffsets:
-    shards = {shard: ShardOffset(at.origin, at.origin, at.last_activity_us) for shard, at in cursor.shards.items()}
-    return SourceOffsets(cursor.name, shards, last_activity_us=cursor.last_activity_us, mute=mute)
+def _from_origins(offsets: SourceOffsets, mute: Backfill) -> SourceOffsets:
+    shards = {shard: ShardOffset(at.origin, at.origin, at.last_activity_us) for shard, at in offsets.shards.items()}
+    return SourceOffsets(offsets.name, shards, last_activity_us=offsets.last_activity_us, mute=mute)
 
 
 def _origin(source: Source, shard: Shard, origin: Position, point: Position, lines: list[str]) -> Position:
@@ -150,8 +152,8 @@ def _describe(source: Source, points: dict[Shard, Position], written: dict[Shard
     return [*lines, f"{source.name}: {passed} unread {source.unit} will give no output."] if passed else lines
 
 
-def _start_again(name: str, home: CheckpointStorage, start: Progress, staged: Sequence[int]) -> None:
+def _start_again(name: str, storage: CheckpointStorage, start: Progress, staged: Sequence[int]) -> None:
     """One entry in the log decides it. The next run drops the old state, by its generation."""
-    log = StepLog(home.store, name)
-    staged_rows.begin(home.store, name, log.mark.generation + 1, staged)
-    log.add_checkpoint(CheckpointRecord(log.mark.generation + 1, start))
+    log = StepLog(storage.store, name)
+    staged_rows.begin(storage.store, name, log.last_checkpoint.generation + 1, staged)
+    log.add_checkpoint(CheckpointRecord(log.last_checkpoint.generation + 1, start))

@@ -59,7 +59,7 @@ def log_topic(job: str) -> str:
 def read_log(store: JobStore, job: str) -> tuple[CheckpointRecord, list[tuple[int, StepRecord]]]:
     """The last checkpoint record, and the steps after it with their offsets."""
     topic = log_topic(job)
-    mark, steps = CheckpointRecord(), []
+    last_checkpoint, steps = CheckpointRecord(), []
     offset, end = store.bounds(topic, 0) if store.has_topic(topic) else (0, 0)
     while offset < end:
         page = store.read(topic, 0, offset, end_offset=end)
@@ -69,9 +69,11 @@ def read_log(store: JobStore, job: str) -> tuple[CheckpointRecord, list[tuple[in
             if kind == "step":
                 steps.append((place, StepRecord.from_plain(content)))
             elif kind == "mark":
-                mark = CheckpointRecord(content[0], Progress.from_plain(content[1]), *content[2:])
+                last_checkpoint = CheckpointRecord(content[0], Progress.from_plain(content[1]), *content[2:])
         offset = page.next_offset
-    return mark, [(offset, record) for offset, record in steps if record.number > mark.progress.step]
+    return last_checkpoint, [
+        (offset, record) for offset, record in steps if record.number > last_checkpoint.progress.step
+    ]
 
 
 def check_still_ours(store: JobStore, job: str) -> None:
@@ -103,7 +105,7 @@ class StepLog:
         self._entries = 0
         self._lock = threading.Lock()
         self._append("opening", None, flush=True)
-        self.mark, steps = read_log(store, job)
+        self.last_checkpoint, steps = read_log(store, job)
         self.steps = [record for _, record in steps]
         """Those that the log held when it was opened."""
         self._offsets = deque((record.number, offset) for offset, record in steps)
@@ -115,16 +117,21 @@ class StepLog:
         with self._lock:
             self._offsets.append((record.number, self._append("step", record, flush=False)))
 
-    def add_checkpoint(self, mark: CheckpointRecord) -> None:
+    def add_checkpoint(self, last_checkpoint: CheckpointRecord) -> None:
         with self._lock:
-            content = mark.generation, mark.progress.to_plain(), mark.has_state, mark.counters
+            content = (
+                last_checkpoint.generation,
+                last_checkpoint.progress.to_plain(),
+                last_checkpoint.has_state,
+                last_checkpoint.counters,
+            )
             offset = self._append("mark", content, flush=False)
-            while self._offsets and self._offsets[0][0] <= mark.progress.step:
+            while self._offsets and self._offsets[0][0] <= last_checkpoint.progress.step:
                 self._offsets.popleft()
             first_needed = self._offsets[0][1] if self._offsets else offset
         self.flush()
         self._store.trim(self._topic, 0, first_needed)
-        self.mark = mark
+        self.last_checkpoint = last_checkpoint
 
     def flush(self) -> None:
         self._store.flush([self._topic])

@@ -90,13 +90,13 @@ class SinkWriter:
         self, taken: MicroBatch, rejected: Sequence[tuple[OperatorInstance, Sequence[Rejected]]], is_first: bool
     ) -> list[pl.DataFrame]:
         decoded = enumerate(taken.rows if is_first else ())
-        errors = [(rank, rows.faults) for rank, rows in decoded if rows and rows.faults is not None]
+        errors = [(rank, rows.errors) for rank, rows in decoded if rows and rows.errors is not None]
         if is_first and self._limit and taken.withdrawals is None:
             self._limit.add_step(taken.judged_messages or taken.record.messages)
         if not errors and not rejected:
             return []
-        records = RejectRecords(self._job, [offsets.name for offsets in taken.progress.cursors], taken.rows)
-        parts = [(self._sources[rank], records.of_faults(rank, frame)) for rank, frame in errors if frame.height]
+        records = RejectRecords(self._job, [offsets.name for offsets in taken.progress.source_offsets], taken.rows)
+        parts = [(self._sources[rank], records.of_errors(rank, frame)) for rank, frame in errors if frame.height]
         parts += [(instance, records.of_node(each, instance.whole_messages)) for instance, each in rejected]
         if not any(part.height for _, part in parts):
             return []

@@ -65,7 +65,7 @@ class StagedOutput:
         """By rank. It is empty once they are published."""
         if store is None or (log := context.log) is None:
             return
-        for rank in staged_rows.staged_sinks(store, context.name, log.mark.generation):
+        for rank in staged_rows.staged_sinks(store, context.name, log.last_checkpoint.generation):
             appender = Appender(store, staged_rows.staging_topic(context.name))
             appender.writer = context.producer_id(rank, context.name)
             self.sinks[rank] = StagingSink(appender, rank, self._node(rank).sink)
@@ -76,8 +76,15 @@ class StagedOutput:
         A rebuild leaves out the messages that can be replayed, so their rejects stay open.
         """
         context, start = self._context, self._context.start
-        is_at_origin = all(at.origin == at.position for offsets in start.cursors for at in offsets.shards.values())
-        if self.sinks and is_at_origin and not context.steps_to_replay and any(each.mute for each in start.cursors):
+        is_at_origin = all(
+            at.origin == at.position for offsets in start.source_offsets for at in offsets.shards.values()
+        )
+        if (
+            self.sinks
+            and is_at_origin
+            and not context.steps_to_replay
+            and any(each.mute for each in start.source_offsets)
+        ):
             unless = None if start.redone is None else pl.col("reader").is_not_null()
             ledger.supersede(rejects, context.options.public_name or context.name, unless)
 

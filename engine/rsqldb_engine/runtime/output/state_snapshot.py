@@ -21,14 +21,14 @@ def stage_from_state(
     job: str,
     topology: Topology,
     options: JobOptions,
-    home: CheckpointStorage,
+    storage: CheckpointStorage,
     sinks: Sequence[int],
     rejects: RejectsTopic,
 ) -> None:
     """The job must have stopped at a checkpoint. Before each sink, its last stateful operator has `current_rows`."""
-    with closing(TaskContext(job, topology, options, home=home)) as context:
+    with closing(TaskContext(job, topology, options, storage=storage)) as context:
         dataflow = Dataflow(topology, context.state.scope, context.seed)
-        staged_rows.begin(home.store, job, context.durable_log.mark.generation, sinks)
+        staged_rows.begin(storage.store, job, context.durable_log.last_checkpoint.generation, sinks)
         name = options.public_name or job
         stateful = sum(isinstance(node, OperatorNode) and is_stateful(node) for node in topology.nodes)
         if stateful == 1 and len(sinks) == len(dataflow.sinks):  # The rejects of rows in the state are made anew below.
@@ -39,10 +39,10 @@ def stage_from_state(
             columns = SinkColumns(node)
             for rows in _output_of(topology, node.input, step):
                 messages = staged_rows.to_messages(rank, step.number, columns.of(rows, step))
-                home.store.write(staged_rows.staging_topic(job), messages, flush=False)
+                storage.store.write(staged_rows.staging_topic(job), messages, flush=False)
             if step.rejected:
                 RejectsSink(rejects).write(RejectRecords(name, (), ()).of_node(step.rejected, False), 0)
-        home.store.flush([staged_rows.staging_topic(job)])
+        storage.store.flush([staged_rows.staging_topic(job)])
 
 
 def _output_of(topology: Topology, place: int, step: Step) -> Iterator[pl.DataFrame]:

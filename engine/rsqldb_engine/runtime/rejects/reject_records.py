@@ -27,7 +27,7 @@ class RejectRecords:
         self._rows = rows
         self._origins = pl.Series(dtype=pl.Int64)
 
-    def of_faults(self, rank: int, errors: pl.DataFrame) -> pl.DataFrame:
+    def of_errors(self, rank: int, errors: pl.DataFrame) -> pl.DataFrame:
         known = self._describe(rank, errors[INDEX])
         return self._records(known.with_columns(reason=errors[REASON], reader=self._readers[rank]))
 

@@ -67,8 +67,8 @@ def _collection_text(
     element = pl.concat_str(
         (_member(inner, part, member, zone, second_digits) for part, member in members), separator="="
     )
-    if inner.faults:
-        context.fail(value.list.eval(any_error(inner.faults)).list.any(), "some of the bytes are not UTF-8")
+    if inner.errors:
+        context.fail(value.list.eval(any_error(inner.errors)).list.any(), "some of the bytes are not UTF-8")
     return opener + value.list.eval(element).list.join(", ") + closer
 
 

@@ -145,7 +145,7 @@ def _nested(context: KernelContext, value: pl.Expr, source: SqlType, to: SqlType
         return entries.list.filter(pl.element().struct.field("key").is_not_null()).list.to_map()
     inner = context.for_elements()
     element = convert(inner, pl.element(), source.members[0], to.members[0], zone)
-    if inner.faults:
-        reasons = value.list.eval(first_reason(inner.faults)).list.drop_nulls()
-        context.fail(value.list.eval(any_error(inner.faults)).list.any(), reasons.list.first())
+    if inner.errors:
+        reasons = value.list.eval(first_reason(inner.errors)).list.drop_nulls()
+        context.fail(value.list.eval(any_error(inner.errors)).list.any(), reasons.list.first())
     return value.list.eval(element)

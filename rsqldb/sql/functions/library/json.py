@@ -80,8 +80,8 @@ def _json_value(context: KernelContext, document: pl.Expr, *more: pl.Expr) -> pl
     text, inner = context.keep(json_paths.scalar(document, path)), context.for_elements()
     value = context.keep(convert(inner, text, types.STRING, context.type, context.constant(2)))
     on_empty, on_error = (context.constant(3), more[3]), (context.constant(5), more[5])
-    if on_error[0] == "ERROR" and inner.faults:
-        context.fail(text.is_not_null() & value.is_null(), inner.faults[0].reason)
+    if on_error[0] == "ERROR" and inner.errors:
+        context.fail(text.is_not_null() & value.is_null(), inner.errors[0].reason)
     fallback = _otherwise(context, document, path, text.is_null(), on_empty, on_error)
     return pl.when(text.is_null()).then(fallback).otherwise(value.fill_null(on_error[1]))
 

@@ -24,7 +24,7 @@ def python_kernel(context: KernelContext, arguments: Sequence[pl.Expr], reached:
     assert isinstance(call, PythonCall)
     needed = () if call.role == "result" else call.python.needed(len(arguments))
     wanted = pl.all_horizontal(
-        reached, ~any_error(context.faults), *(arguments[index].is_not_null() for index in needed)
+        reached, ~any_error(context.errors), *(arguments[index].is_not_null() for index in needed)
     )
     inputs = [column.alias(f"c{place}") for place, column in enumerate([context.keep(wanted), *arguments])]
     dtype = pl.Struct({_VALUE: call.type.dtype, _REASON: pl.String})
@@ -41,7 +41,7 @@ def _run(call: PythonCall, inputs: Sequence[pl.Series]) -> pl.Series:
     columns = inputs[1:] if wanted.all() else [column.filter(wanted) for column in inputs[1:]]
     called = _by_batch(call, columns) if call.python.kind == "batch" else _by_row(call, columns, len(places))
     values, reasons = called.values, pl.Series(dtype=pl.String).clear(len(wanted))
-    if called.faults:
+    if called.errors:
         reasons = reasons.scatter(places[called.failed], called.reasons)
     if not wanted.all():
         values = take_or_null(values, np.where(wanted, np.cumsum(wanted) - 1, -1))

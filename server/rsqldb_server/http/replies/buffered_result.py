@@ -25,7 +25,7 @@ from rsqldb_server.clients.streaming import StreamingReply, until_gone
 from rsqldb_server.config import ServerSettings
 from rsqldb_server.errors import HttpError
 from rsqldb_server.scripts import AcceptedScript
-from rsqldb_server.service import log_fault
+from rsqldb_server.service import log_error
 
 MEDIA_TYPES = {"json": "application/json", "jsonl": events.JSON_LINES, "csv": "text/csv", "arrow": events.ARROW}
 
@@ -88,7 +88,7 @@ class BufferedResult:
 
     def end(self, fault: BaseException | None) -> None:
         if self._abandoned:
-            log_fault(fault)
+            log_error(fault)
         self._ended.set_result(fault)
 
     async def wait(self, request: Request, timeout_s: float | None = None) -> bool:

@@ -28,7 +28,7 @@ from rsqldb_server.http.routes.inputs import SQL_BODY, Payload, Settings, Sql, T
 from rsqldb_server.idempotency import request_id_of
 from rsqldb_server.replication.routing import steer_script
 from rsqldb_server.scripts import AcceptedScript, dry_run, is_reading
-from rsqldb_server.service import Service, log_fault
+from rsqldb_server.service import Service, log_error
 
 router = APIRouter(tags=["sql"])
 
@@ -45,7 +45,7 @@ _STREAMED = replies_as(events.JSON_LINES, events.SERVER_SENT_EVENTS, events.SPEL
 class SqlRequest:
     service: Service
     caller: Principal
-    visit: ClientSession
+    client_session: ClientSession
     script: Script
 
     def check_rights(self, job_id: str | None) -> None:
@@ -120,7 +120,7 @@ async def submit(
 def validate(sent: TheScript, job_id: JobId = None) -> models.Submission:
     """Check a script, and say what it would change. Nothing is run."""
     sent.check_rights(job_id)
-    accepted, refusal = dry_run(sent.service.scripts, sent.visit.session, replace(sent.script, job_id=job_id))
+    accepted, refusal = dry_run(sent.service.scripts, sent.client_session.session, replace(sent.script, job_id=job_id))
     return submissions.of_dry_run(sent.service, accepted.prepared, refusal)
 
 
@@ -132,7 +132,7 @@ def explain(sent: TheScript) -> models.Plan:
         replace(each, body=s.Explain(each.body)) if isinstance(each.body, s.Select | s.Inserts) else each
         for each in sent.script.statements
     ]
-    prepared = prepare(sent.visit.session, sent.script.with_statements(statements))
+    prepared = prepare(sent.client_session.session, sent.script.with_statements(statements))
     plans = [result_stream for result_stream in prepared.shown if list(result_stream.shape.columns) == ["plan"]]
     if not plans:
         raise SqlError("the script has no SELECT or INSERT to explain")
@@ -232,7 +232,7 @@ async def start(
 
     def accept() -> AcceptedScript:
         sent.check_rights(script.job_id)
-        return sent.service.start(sent.visit, script, outcome.show, outcome.hear, outcome.end, outcome.begin)
+        return sent.service.start(sent.client_session, script, outcome.show, outcome.hear, outcome.end, outcome.begin)
 
     return outcome, await run_in_threadpool(accept)
 
@@ -266,7 +266,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
 
     def end(fault: BaseException | None) -> None:
         if stream.closed:
-            log_fault(fault)
+            log_error(fault)
         else:
             stream.put({"event": "error", "error": described(fault)} if fault else {"event": "done"}, last=True)
 
@@ -274,7 +274,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
         if not (stream.interactive and text == NOT_IN_ORDER):
             stream.put({"event": kind, "text": text})
 
-    sent.service.start(sent.visit, replace(script, job_id=job_id), show, hear, end, begin)
+    sent.service.start(sent.client_session, replace(script, job_id=job_id), show, hear, end, begin)
 
 
 def _progress(result_stream: ResultStream) -> dict[str, object]:

@@ -26,7 +26,7 @@ async def create_subscription(request: Request, sent: sql.TheScript, name: str) 
     def script() -> Script:
         match [statement.body for statement in sent.script.statements]:
             case [s.Select() as select]:
-                plan = planning.plan_of(PreparedScript(sent.visit.session, sent.script), select)
+                plan = planning.plan_of(PreparedScript(sent.client_session.session, sent.script), select)
                 return creating_script(name, sent.script, plan.writes[0].columns)
         raise SqlError("a subscription needs one SELECT")
 

@@ -100,7 +100,7 @@ class PulsarBroker:
         lean: bool = False,
     ) -> FetchResult:
         partition = self._partition(topic, shard)
-        with self._client.faults(partition):
+        with self._client.errors(partition):
             reader = self._readers.take(partition, offset) or PulsarReader(self._client, partition, offset)
             try:
                 page = reader.read(end_offset, max_messages, max_bytes, lambda: self._is_settled(partition))
@@ -133,7 +133,7 @@ class PulsarBroker:
         partitions = self._partitions(topic)
         name = None if stamp is None else stamp.writer
         writer = self._writers.setdefault((topic, name), TopicWriter(self._client, name))
-        with writer.lock, self._client.faults(topic):
+        with writer.lock, self._client.errors(topic):
             if stamp is not None:
                 if stamp.epoch < writer.epoch:
                     raise FencedError(f"a newer run of this job is writing to '{topic}' on {self._where}")
@@ -212,7 +212,7 @@ class PulsarBroker:
         known_end = min(max(self._settled_ends.get(partition, first), first), end)
         if known_end < end:
             if not self._is_settled(partition):
-                with self._client.faults(partition):
+                with self._client.errors(partition):
                     end = committed_end(self._client, partition, known_end)
             self._settled_ends[partition] = end
         return Bounds(first, end)

@@ -56,7 +56,7 @@ class PulsarClient:
         return self._connected().create_producer(self._full_name(partition), settings)
 
     @contextmanager
-    def faults(self, partition: str) -> Iterator[None]:
+    def errors(self, partition: str) -> Iterator[None]:
         try:
             yield
         except _pulsar.PulsarException as error:

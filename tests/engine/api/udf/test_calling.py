@@ -95,7 +95,7 @@ def test_a_batch_is_halved_down_to_the_rows_that_raise():
     frame = pl.DataFrame({"text": ["x" if n in (5, 700) else str(n) for n in range(1000)]})
     called = call_batch(parse, frame, pl.Int64())
     assert called.values.to_list() == [None if n in (5, 700) else n for n in range(1000)]
-    assert sorted(called.faults) == [5, 700]
+    assert sorted(called.errors) == [5, 700]
     assert len(sizes) < 45
 
 
@@ -108,5 +108,5 @@ def test_a_batch_function_may_give_any_column(result):
 
 def test_a_batch_function_is_not_cut_to_fit():
     frame = pl.DataFrame({"a": [1.5]})
-    assert call_batch(lambda f: f["a"], frame, pl.Int64()).faults == {0: "TypeError: 1.5 is not of type Int64"}
-    assert "2 values for 1" in call_batch(lambda f: [1, 2], frame, pl.Int64()).faults[0]
+    assert call_batch(lambda f: f["a"], frame, pl.Int64()).errors == {0: "TypeError: 1.5 is not of type Int64"}
+    assert "2 values for 1" in call_batch(lambda f: [1, 2], frame, pl.Int64()).errors[0]

@@ -31,7 +31,7 @@ class Machine(Rig):
 
     def boot(self):
         self.store = Store("/data", StoreConfig(flush="async"), disk=self.disk, background=False)
-        self.home, self.rejects = (
+        self.storage, self.rejects = (
             CheckpointStorage(self.store, self.state_disk),
             RejectsTopic(self.store, "sys.rejects"),
         )
@@ -61,7 +61,7 @@ def test_a_crash_at_any_write_neither_loses_nor_repeats_a_message(rebuild, power
         machine.produce("in", [*ROWS, "broken"])
         machine.run(machine.count(mended=False))
         if rebuild:
-            job_reset.rebuild("job", machine.home)
+            job_reset.rebuild("job", machine.storage)
         options = {"replay_until": machine.rejects.next_offset, "max_rows": 2, "checkpoint_interval_s": interval_s}
         machine.disk.crash_after(crash_at)
         crashed = True

@@ -45,7 +45,7 @@ def test_shards_added_to_the_sink_after_a_crash_get_no_old_output(rig):
 def test_a_lost_state_folder_is_rebuilt(rig):
     rig.produce("in", at(1, 2))
     rig.run(rig.windowed_count())
-    rig.home.state_disk.close()
+    rig.storage.state_disk.close()
     shutil.rmtree(rig.state_folder)
     rig.store.trim("in", 0, 2)
     rig.produce("in", at(3, 10))
@@ -108,7 +108,7 @@ def test_a_log_from_a_newer_release_is_refused(rig):
 def test_a_forgotten_job_starts_afresh(rig):
     rig.produce("in", at(1, 12))
     rig.run(rig.windowed_count())
-    job_reset.forget("job", rig.windowed_count(), rig.home)
+    job_reset.forget("job", rig.windowed_count(), rig.storage)
     assert (rig.store.committed_offsets("in", 0), rig.store.holds("in", 0)) == ({}, {})
     rig.run(rig.windowed_count(), mode="drain")
     assert rig.windows() == [(0, 1), (0, 1), (10, 1)]
@@ -119,7 +119,7 @@ def test_a_rebuild_writes_only_what_follows(rig, steps_before_crash):
     rig.produce("in", [*at(1, 12), "broken", *at(13)])
     rig.run(rig.copy())
     rig.store.drop_topic("out")
-    job_reset.rebuild("job", rig.home)
+    job_reset.rebuild("job", rig.storage)
     rig.produce("in", at(14, 20))
     with rig.open(rig.windowed_count(), max_rows=1, checkpoint_interval_s=0 if steps_before_crash % 2 else 9) as run:
         for _ in range(steps_before_crash):
@@ -131,7 +131,7 @@ def test_a_rebuild_writes_only_what_follows(rig, steps_before_crash):
 def test_a_rebuild_keeps_drained_windows_closed(rig):
     rig.produce("in", at(1))
     rig.run(rig.windowed_count(), mode="drain")
-    job_reset.rebuild("job", rig.home)
+    job_reset.rebuild("job", rig.storage)
     rig.produce("in", at(2, 11))
     rig.run(rig.windowed_count(), mode="drain")
     assert rig.windows() == [(0, 1), (10, 1)]
@@ -140,18 +140,18 @@ def test_a_rebuild_keeps_drained_windows_closed(rig):
 def test_a_rewind_says_what_it_will_write_again(rig):
     rig.produce("in", values(0, 1, 2), times=np.array([1000, 2000, 3000]))
     rig.run(rig.copy())
-    plan = job_reset.plan_rewind("job", rig.copy(), rig.home, time_us=2 * SECOND)
+    plan = job_reset.plan_rewind("job", rig.copy(), rig.storage, time_us=2 * SECOND)
     assert plan.description == ("in: the output of 2 messages will be written again.",)
-    job_reset.rewind("job", rig.home, plan)
+    job_reset.rewind("job", rig.storage, plan)
     rig.run(rig.copy())
     assert rig.read("out", "v") == [0, 1, 2, 1, 2]
     with pytest.raises(JobError, match="has run since"):
-        job_reset.rewind("job", rig.home, plan)
+        job_reset.rewind("job", rig.storage, plan)
 
 
 def test_a_rewound_job_has_the_state_of_that_point(rig):
     rig.produce("in", at(1, 11, 12, 13, 25))
     rig.run(rig.windowed_count())
-    job_reset.rewind("job", rig.home, job_reset.plan_rewind("job", rig.windowed_count(), rig.home, offset=3))
+    job_reset.rewind("job", rig.storage, job_reset.plan_rewind("job", rig.windowed_count(), rig.storage, offset=3))
     rig.run(rig.windowed_count())
     assert rig.windows() == [(0, 1), (10, 3), (10, 3)]
