@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGE = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+PAGE = (ROOT / "docs/internals/architecture.md").read_text("utf-8")
 PACKAGES = [ROOT / "rsqldb", *(ROOT / name / f"rsqldb_{name}" for name in ("cli", "server", "engine", "storage"))]
 
 

@@ -1,4 +1,4 @@
-"""The samples' own tests pass, under `rsqldb test` and pytest, as do the examples of docs/testing.md."""
+"""The samples' own tests pass, under `rsqldb test` and pytest, as do the examples of docs/reference/testing.md."""
 
 import shutil
 import subprocess
@@ -18,7 +18,7 @@ def test_under_the_command(tmp_path):
 
 
 def test_under_pytest(tmp_path):
-    page = ROOT / "docs/testing.md"
+    page = ROOT / "docs/reference/testing.md"
     shutil.copytree(SAMPLES, tmp_path / "samples")
     (tmp_path / "page.rsqltest").write_text(blocks(page, "rsqltest")[0], "utf-8")
     (tmp_path / "test_page.py").write_text(blocks(page, "python")[0], "utf-8")

@@ -1,4 +1,4 @@
-"""The interface that every connector implements, ours and those of other packages. See docs/connectors.md."""
+"""The interface that every connector implements, ours and those of other packages. See docs/reference/connectors.md."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field

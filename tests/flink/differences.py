@@ -1,4 +1,4 @@
-"""The known differences from Flink, under their names in docs/flink.md.
+"""The known differences from Flink, under their names in docs/reference/flink.md.
 
 For each suite, patterns match the lines that the test reports: `expression of [row] => our result, not Flink's`.
 """

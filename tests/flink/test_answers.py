@@ -18,7 +18,7 @@ from tests.flink.differences import DIFFERENCES
 from tests.rsqldb.sql.functions.harness import TableBinder, checked
 from tests.sql.sandbox import Sandbox, Stepper
 
-PAGE = Path(__file__).parents[2] / "docs" / "flink.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/flink.md"
 READERS = {
     TypeKind.DECIMAL: lambda value: f"{Decimal(value).normalize(Context(prec=38)):f}",
     TypeKind.FLOAT: lambda value: f"{float(value) + 0:.6g}",

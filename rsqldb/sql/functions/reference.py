@@ -1,4 +1,4 @@
-"""The list of functions, for SHOW FUNCTIONS and for docs/functions.md."""
+"""The list of functions, for SHOW FUNCTIONS and for docs/reference/functions.md."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from rsqldb.sql.functions.registry import FUNCTIONS, Function
 _INTRODUCTION = """\
 # Functions
 
-<!-- Generated: python -m rsqldb.sql.functions.reference > docs/functions.md -->
+<!-- Generated: python -m rsqldb.sql.functions.reference > docs/reference/functions.md -->
 
 Names match in any letter case. Unless its line says otherwise, a function gives NULL where an argument is NULL. A row
 whose expression *fails* goes to `sys.rejects` with the reason, and the job goes on.

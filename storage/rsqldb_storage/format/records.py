@@ -1,4 +1,4 @@
-"""A record: a batch of messages in the format that all engines store. See docs/storage-formats.md."""
+"""A record: a batch of messages in the format that all engines store. See docs/internals/storage-formats.md."""
 
 from __future__ import annotations
 

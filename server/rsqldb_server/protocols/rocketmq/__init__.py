@@ -1,1 +1,1 @@
-"""RocketMQ's remoting protocol: name server and broker on one port. See docs/rocketmq-protocol.md."""
+"""RocketMQ's remoting protocol: name server and broker on one port. See docs/reference/rocketmq-protocol.md."""

@@ -317,7 +317,7 @@ def test_a_job_goes_on_once_its_webhook_answers(bench, receiver):  # noqa: F811
 
 
 def test_every_documented_cause_is_followed_here():
-    table = (ROOT / "docs/diagnosis.md").read_text().split("## What it finds")[1].split("\n## ")[0]
+    table = (ROOT / "docs/operations/diagnosis.md").read_text().split("## What it finds")[1].split("\n## ")[0]
     causes = {
         cause for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for cause in re.findall("`(.*?)`", row)
     }

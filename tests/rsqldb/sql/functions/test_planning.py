@@ -117,9 +117,9 @@ def test_the_planners_own_functions():
 
 def test_the_reference_is_current():
     assert len(listed_functions()) >= 120
-    page = Path(__file__).parents[4] / "docs" / "functions.md"
+    page = Path(__file__).parents[4] / "docs/reference/functions.md"
     assert page.read_text("utf-8") == reference_page(), (
-        "run: python -m rsqldb.sql.functions.reference > docs/functions.md"
+        "run: python -m rsqldb.sql.functions.reference > docs/reference/functions.md"
     )
 
 
