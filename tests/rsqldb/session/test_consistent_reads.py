@@ -54,15 +54,16 @@ def test_input_that_comes_while_the_jobs_are_being_held_reaches_all_or_none(monk
     with rsqldb.connect() as db:
 
         def held_late(runner, cut, timeout_s):
-            db.produce("t", [{"k": 1, "n": 1}])
-            for job in db._open_line().session.database.jobs.running().values():
-                job.job.catch_up(to_cut=True)
+            for _ in range(2):
+                db.produce("t", [{"k": 1, "n": 1}])
+                for job in db._open_line().session.database.jobs.running().values():
+                    job.job.catch_up(to_cut=True)
             return held_at(runner, cut, timeout_s)
 
         db.execute(VIEWS)
         monkeypatch.setattr(JobRunner, "held_at", held_late)
         result = db.query("SELECT total.n AS a, by_key.n AS b FROM total, by_key")
-        assert list(result) == [(2, 2)] or result.warnings
+        assert list(result) == [(4, 4)] or result.warnings
 
 
 def test_a_query_does_not_hold_jobs_while_it_waits_for_a_statement(monkeypatch):

@@ -51,6 +51,7 @@ def test_a_script_with_catalogs_runs_twice_in_one_namespace(sandbox):
         ("SELECT k & 1 FROM t", "the operator & is not supported"),
         ("SELECT PARSE_JSON('1')", "PARSE_JSON is not supported"),
         ("SELECT * FROM TO_CHANGELOG(TABLE t)", "TO_CHANGELOG is not supported"),
+        ("SELECT * FROM t a ASOF JOIN t b MATCH_CONDITION (a.k > b.k)", "MATCH_CONDITION is not supported"),
         ("SELECT RAND(7)", "RAND with a seed is not supported"),
         ("SELECT RAND_INTEGER(7, 10)", "RAND_INTEGER with a seed is not supported"),
         ("SELECT k FROM t WHERE current_user = 'a'", "CURRENT_USER is not supported"),

@@ -210,6 +210,11 @@ def _bind_python(function: PythonFunction, written: WrittenCall, binder: Express
     return BoundCall("merge", types.BYTES, added, python=function)
 
 
+def guarded(value: Expression, filter: Expression | None) -> Expression:
+    """A row that the FILTER leaves out cannot fail."""
+    return call("case", filter, value, Literal(None, value.type)) if filter and can_fail(value) else value
+
+
 def bind_aggregate(written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
     if python := binder.context.job.aggregate(written.name):
         return _bind_python(python, written, binder)
@@ -232,13 +237,11 @@ def bind_aggregate(written: WrittenCall, binder: ExpressionBinder) -> BoundCall:
         raise SqlError(f"{written.name.upper()} takes one argument, and got {len(values)}")
     if (taken := function.takes(values[0].type)) is None:
         raise SqlError(f"{written.name.upper()} cannot take a value of type {values[0].type}")
-    argument: Expression | None = cast(values[0], taken, binder.zone)
-    if filters and argument and can_fail(argument):
-        argument = call("case", all_of(filters), argument, Literal(None, taken))
+    filter = all_of(filters) if filters else None
+    argument: Expression | None = guarded(cast(values[0], taken, binder.zone), filter)
     distinct = written.distinct and kernel not in ("min", "max")
     if kernel == "count" and not distinct and isinstance(argument, Literal) and argument.value is not None:
         argument = None
-    order = tuple(sort_value(sort, binder.value(sort.this)) for sort in written.order)
+    order = tuple(sort_value(sort, guarded(binder.value(sort.this), filter)) for sort in written.order)
     skip_nulls = kernel != "array_agg" if written.ignore_nulls is None else written.ignore_nulls
-    filter = all_of(filters) if filters else None
     return BoundCall(kernel, function.gives(taken), argument, distinct, filter, order, separator, skip_nulls)

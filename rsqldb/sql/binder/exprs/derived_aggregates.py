@@ -9,10 +9,10 @@ from sqlglot import exp
 from rsqldb.common import types
 from rsqldb.common.errors import SqlError
 from rsqldb.common.types import SqlType, TypeKind
-from rsqldb.sql.binder.exprs.aggregates import BoundCall, SortValue, WrittenCall, bind_aggregate, sort_value
+from rsqldb.sql.binder.exprs.aggregates import BoundCall, SortValue, WrittenCall, bind_aggregate, guarded, sort_value
 from rsqldb.sql.binder.exprs.expressions import ExpressionBinder
 from rsqldb.sql.binder.exprs.python import result_of
-from rsqldb.sql.functions import call, can_fail, cast, fold, literals
+from rsqldb.sql.functions import call, cast, fold, literals
 from rsqldb.sql.ir.expressions import Call, Column, Expression, Literal, all_of
 
 Output = Callable[[BoundCall], Column]
@@ -61,11 +61,6 @@ class _Request:
     def typed(self, value: Expression) -> Expression:
         return cast(value, types.INT, self.binder.zone) if value.type.kind == TypeKind.NULL else value
 
-    def guarded(self, value: Expression) -> Expression:
-        """A row that the FILTER leaves out cannot fail."""
-        is_needed = self.condition is not None and can_fail(value)
-        return call("case", self.condition, value, Literal(None, value.type)) if self.condition and is_needed else value
-
     def aggregate(
         self,
         function: str,
@@ -80,10 +75,10 @@ class _Request:
         bound = BoundCall(
             function,
             type,
-            argument and self.guarded(argument),
+            argument and guarded(argument, self.condition),
             distinct or self.written.distinct,
             all_of(filters) if filters else None,
-            tuple(replace(sort, value=self.guarded(sort.value)) for sort in order),
+            tuple(replace(sort, value=guarded(sort.value, self.condition)) for sort in order),
             fraction=fraction,
         )
         return self.output(bound)
