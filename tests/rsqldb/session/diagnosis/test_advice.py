@@ -311,7 +311,7 @@ def test_a_job_goes_on_once_its_webhook_answers(bench, receiver):  # noqa: F811
     receiver.answer = lambda row: (503, {})
     bench.database.jobs.resume("hook", "follow", bench)
     until(lambda: "remote-down" in bench.causes("hook"))
-    assert advised(bench, "remote-down", "Once it answers, the job goes on", "hook")
+    assert advised(bench, "remote-down", "Once it answers, the job continues", "hook")
     receiver.answer = lambda row: (200, {})
     assert until(lambda: receiver.accepted) == [{"n": 1}]
 
