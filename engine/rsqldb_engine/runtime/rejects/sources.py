@@ -7,9 +7,10 @@ from dataclasses import replace
 import polars as pl
 
 from rsqldb_engine.connectors.protocols import DecodedBatch, RawBatch, Shard, Source
+from rsqldb_engine.connectors.topic.metadata import Metadata
 from rsqldb_engine.connectors.topic.topics import TopicPosition, TopicSource
 from rsqldb_engine.core.arrays import frame_of
-from rsqldb_engine.core.batch import INDEX
+from rsqldb_engine.core.batch import INDEX, INSTANT
 from rsqldb_engine.runtime.rejects.ledger import CLOSED_AT, STATUS, Ledger, closed_rejects, entries_of, is_deleted
 from rsqldb_engine.runtime.rejects.rejects import POSITION, TIME, RejectsTopic, record_decoder, records_in
 
@@ -17,7 +18,8 @@ from rsqldb_engine.runtime.rejects.rejects import POSITION, TIME, RejectsTopic, 
 class _RejectsSource(Source):
     def __init__(self, topics: Sequence[RejectsTopic], columns: Mapping[str, str]) -> None:
         """`columns` maps the engine's names to fields."""
-        self._topics = [TopicSource(rejects.store, rejects.topic, record_decoder(())) for rejects in topics]
+        timed = {TIME: Metadata("time", INSTANT)}  # A broker's messages come with their times only on request.
+        self._topics = [TopicSource(each.store, each.topic, record_decoder(()), metadata=timed) for each in topics]
         self._ledgers = [Ledger(rejects) for rejects in topics]
         self._columns = columns
 
