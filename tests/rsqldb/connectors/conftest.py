@@ -16,10 +16,10 @@ class Remote:
         self.is_postgres = server.name == "postgres"
 
     def execute(self, *statements, parameters=None):
-        with closing(self.server.connect(self.database)) as connection, connection.cursor() as offsets:
+        with closing(self.server.connect(self.database)) as connection, connection.cursor() as cursor:
             for statement in statements:
-                offsets.execute(statement, parameters)
-            return [tuple(row) for row in offsets.fetchall()] if offsets.description else []
+                cursor.execute(statement, parameters)
+            return [tuple(row) for row in cursor.fetchall()] if cursor.description else []
 
     @property
     def origin(self):

@@ -237,13 +237,13 @@ def test_a_transaction_is_seen_whole_across_tables(remote, tmp_path, monkeypatch
     script = accounts(remote, "checking", 2000) + accounts(remote, "savings", 2000)
 
     def transfer():
-        with closing(remote.server.connect(remote.database)) as connection, connection.cursor() as offsets:
+        with closing(remote.server.connect(remote.database)) as connection, connection.cursor() as cursor:
             for n in range(60):
                 where = f"id = {n}" if n % 20 else "TRUE"
-                offsets.execute("BEGIN")
-                offsets.execute(f"UPDATE checking SET balance = balance - 1 WHERE {where}")
-                offsets.execute(f"UPDATE savings SET balance = balance + 1 WHERE {where}")
-                offsets.execute("COMMIT")
+                cursor.execute("BEGIN")
+                cursor.execute(f"UPDATE checking SET balance = balance - 1 WHERE {where}")
+                cursor.execute(f"UPDATE savings SET balance = balance + 1 WHERE {where}")
+                cursor.execute("COMMIT")
 
     both = "SELECT balance, 0 AS saved FROM checking UNION ALL SELECT balance, balance FROM savings"
     with rsqldb.connect(tmp_path) as db, ThreadPoolExecutor() as pool:

@@ -39,12 +39,12 @@ def create_source(remote):
         EXECUTE STATEMENT SET BEGIN INSERT INTO totals {QUERY}; INSERT INTO balances {BALANCE}; END"""
 
 
-def random_transaction(rng, offsets, new_id):
+def random_transaction(rng, cursor, new_id):
     """It leaves the sum of all amounts and reserves at 0."""
-    offsets.execute("BEGIN")
+    cursor.execute("BEGIN")
     for _ in range(rng.randint(1, 4)):
-        offsets.execute(f"SELECT id, amount FROM items WHERE id >= {rng.randrange(ITEMS - 200)} ORDER BY id LIMIT 1")
-        (item, amount), delta = offsets.fetchone(), rng.randint(1, 99)
+        cursor.execute(f"SELECT id, amount FROM items WHERE id >= {rng.randrange(ITEMS - 200)} ORDER BY id LIMIT 1")
+        (item, amount), delta = cursor.fetchone(), rng.randint(1, 99)
         statement, moved = rng.choice(
             [
                 (f"UPDATE items SET amount = amount + {delta}, kind = {delta % 5} WHERE id = {item}", delta),
@@ -55,9 +55,9 @@ def random_transaction(rng, offsets, new_id):
                 (f"UPDATE kinds SET label = '{delta % 4}' WHERE id = {delta % 5}", 0),
             ]
         )
-        offsets.execute(statement)
-        offsets.execute(f"UPDATE kinds SET reserve = reserve - ({moved}) WHERE id = {rng.randrange(5)}")
-    offsets.execute("ROLLBACK" if rng.random() < 0.1 else "COMMIT")
+        cursor.execute(statement)
+        cursor.execute(f"UPDATE kinds SET reserve = reserve - ({moved}) WHERE id = {rng.randrange(5)}")
+    cursor.execute("ROLLBACK" if rng.random() < 0.1 else "COMMIT")
 
 
 def change_source(remote, done):
@@ -68,7 +68,7 @@ def change_source(remote, done):
             closing(remote.server.connect(remote.database)) as source,
         ):
             while not done.wait(0.01):
-                random_transaction(rng, source.offsets(), new_id)
+                random_transaction(rng, source.cursor(), new_id)
 
 
 def table_or_nothing(remote, name):
