@@ -17,6 +17,9 @@ from rsqldb_storage.errors import Error
 from tests.cli.command import COMMAND
 from tests.server.serving import Process, served, until
 
+# The cases share a server, whose peak depends on their order.
+pytestmark = pytest.mark.xdist_group("memory-limit")
+
 LIMIT_MIB = 600
 ROWS = 10_000
 ENDLESS = "SELECT COUNT(*) FROM t a, t b, t c WHERE a.n + b.n <> c.n"

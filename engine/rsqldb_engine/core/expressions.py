@@ -211,7 +211,7 @@ def _with_stages(frame: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFram
 
 def _require_room_for_row(size: int) -> None:
     if size > MAX_PIECE_BYTES:
-        BUDGET.require(size, "the values of one row", copies=8)
+        BUDGET.require(size, "the values of one row", copies=16)
 
 
 def _with_measured_stages(row: pl.DataFrame, *stages: Sequence[pl.Expr]) -> pl.DataFrame:

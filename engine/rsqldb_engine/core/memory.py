@@ -1,6 +1,7 @@
 """The memory budget of the process, which its jobs and queries share."""
 
 import ctypes
+import gc
 import mmap
 import os
 import sys
@@ -23,6 +24,7 @@ _STATE_SHARE = 0.3
 _HIGH_WATER = 0.8
 """The share of the limit past which the process gives back free memory, and keeps less state in memory."""
 _CHECK_INTERVAL_S = 0.2
+_RECOVERY_S, _RECOVERED_SHARE = 3.0, 0.6
 
 
 class MemoryLimitError(JobError):
@@ -108,10 +110,23 @@ class MemoryBudget:
             return
         self._next_check_s = time.monotonic() + _CHECK_INTERVAL_S
         high_bytes = int(self.limit_bytes * _HIGH_WATER)
-        if _resident_bytes() > high_bytes and hasattr(_libc(), "malloc_trim"):  # Only glibc has it.
-            _libc().malloc_trim(0)
+        if _resident_bytes() > high_bytes:
+            _trim_heap()
         # An excess is forgotten slowly, or state would be loaded and spilled in turn.
         self._excess_bytes = max(_resident_bytes() - high_bytes, int(self._excess_bytes * 0.98))
+
+    def recover(self) -> None:
+        """After work has failed for its size: wait a moment for the allocators to give its memory back.
+
+        They take a second or two, and a retry that came sooner would add to what the failed work has left.
+        """
+        deadline_s = time.monotonic() + _RECOVERY_S
+        gc.collect()
+        while sys.platform == "linux" and _resident_bytes() > self.limit_bytes * _RECOVERED_SHARE:
+            if time.monotonic() > deadline_s:
+                return
+            _trim_heap()
+            time.sleep(_CHECK_INTERVAL_S)
 
     def open_share(self) -> MemoryShare:
         share = MemoryShare(self)
@@ -188,3 +203,8 @@ def machine_bytes(root: Path = Path("/")) -> int:
 
 
 BUDGET = MemoryBudget()
+
+
+def _trim_heap() -> None:
+    if hasattr(_libc(), "malloc_trim"):  # Only glibc has it.
+        _libc().malloc_trim(0)

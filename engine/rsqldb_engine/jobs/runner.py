@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rsqldb_engine.connectors.job_context import StoppedError
 from rsqldb_engine.core.admission import admitted
 from rsqldb_engine.core.errors import StepCancelledError
+from rsqldb_engine.core.memory import BUDGET, MemoryLimitError
 from rsqldb_engine.kernels.jit import import_numba
 from rsqldb_engine.runtime import metrics
 from rsqldb_engine.runtime.input.input_cut import InputCut
@@ -219,6 +221,13 @@ class JobRunner:
             status = self._run_with_retries()
         except Exception as raised:
             error = raised
+            # The report outlives the job, and must not keep the failed step's rows in memory.
+            cause: BaseException | None = raised
+            while cause is not None:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            if isinstance(raised, MemoryLimitError):
+                BUDGET.recover()
         except BaseException as raised:  # Such as a panic in Polars, which no caller should take for an interrupt.
             error = RuntimeError(f"job '{self.name}' broke down: {raised}")
             error.__cause__ = raised
