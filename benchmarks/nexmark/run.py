@@ -11,6 +11,7 @@ import json
 import subprocess
 import sys
 import venv
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -87,8 +88,10 @@ def main() -> None:
     checked = [name for name in names if name != "q12"]
     if given.check and checked and subprocess.call([sys.executable, HERE / "check.py", data, *checked]):
         sys.exit("wrong answers are not worth timing")
+    # A child inherits the peak memory of its parent, so DuckDB must not run in this process.
+    apart = ProcessPoolExecutor(1, max_tasks_per_child=1)
     peers = {
-        peer: duckdb_seconds(data, names, given.rounds)
+        peer: apart.submit(duckdb_seconds, data, names, given.rounds).result()
         if peer == "duckdb"
         else flink_seconds(data, install_flink(given.folder / "flink"), peer, names)
         for peer in given.peer or ["duckdb"]
