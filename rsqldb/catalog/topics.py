@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rsqldb.common import option_types as q
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText, near_miss
+from rsqldb_storage.protocol import DatabaseStore
 
 
 def _milliseconds(text: str) -> int:
@@ -60,3 +61,9 @@ def read_options(pairs: Iterable[tuple[SqlText, SqlText]], *, altering: bool) ->
             raise SqlError(f"the option '{key}' is given twice", spelling.start)
         fields[field] = q.read(key, value.text, reader, value.start)
     return fields
+
+
+def lift_broker_limits(store: DatabaseStore, name: str, unlimited: dict[str, Any]) -> None:
+    """Undo the default retention that an outside broker gives a new topic. `unlimited` maps settings to None."""
+    if any(getattr(store.topic(name).config, field) is not None for field in unlimited):
+        store.alter_topic(name, **unlimited)

@@ -75,9 +75,16 @@ class Query:
     def row(self) -> tuple[object, ...]:
         """Its row in `sys.queries`."""
         report, running_ms = self.handle.job.report(), int(1000 * (time.monotonic() - self._started_s))
-        read = sum(node.rows_in for node in report.nodes if node.kind == "source")
         sizes = sum(node.state_bytes for node in report.nodes), report.memory_bytes
-        return self.id, self.stream.endless, running_ms, read, report.rows_written, *sizes, hide_secrets(self._sql)
+        return (
+            self.id,
+            self.stream.endless,
+            running_ms,
+            report.messages_read,
+            report.rows_written,
+            *sizes,
+            hide_secrets(self._sql),
+        )
 
     def warn(self, text: str) -> None:
         """A query that ends tells its listener on the reader's thread, which is that of its own script."""

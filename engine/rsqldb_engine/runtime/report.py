@@ -88,6 +88,10 @@ class JobReport:
     """Why it failed, or is retrying."""
 
     @property
+    def messages_read(self) -> int:
+        return sum(node.rows_in for node in self.nodes if node.kind == "source")
+
+    @property
     def rows_written(self) -> int:
         return sum(node.rows_out for node in self.nodes if node.kind == "sink")
 

@@ -17,6 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rsqldb.catalog.catalog import same_definition
+from rsqldb.catalog.topics import lift_broker_limits
 from rsqldb.common.errors import SourceLocation, SqlError, SqlText
 from rsqldb.common.settings import Settings
 from rsqldb.common.types import SqlType
@@ -288,7 +289,6 @@ def _create_topic(store: DatabaseStore, topic: str, *, compact: bool) -> None:
     """A result's rows must not expire by an outside broker's default."""
     if store.has_topic(topic):
         return
-    config = store.create_topic(topic, TopicConfig(compact=compact)).config
-    if config.retention_ms is not None or config.retention_bytes is not None:
-        with suppress(SettingError):  # RocketMQ has one retention for a whole broker.
-            store.alter_topic(topic, retention_ms=None, retention_bytes=None)
+    store.create_topic(topic, TopicConfig(compact=compact))
+    with suppress(SettingError):  # RocketMQ has one retention for a whole broker.
+        lift_broker_limits(store, topic, {"retention_ms": None, "retention_bytes": None})

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from rsqldb.catalog import topics
 from rsqldb.common.errors import SqlError, near_miss
@@ -61,13 +60,7 @@ def _create(prepared: PreparedScript, command: s.CreateTopic) -> None:
     prepared.topics[name] = config
     prepared.defer(partial(prepared.database.store.create_topic, name, config, exist_ok=True))
     if unlimited := {field: None for field, value in given.items() if value is None}:
-        prepared.defer(partial(_lift_broker_limits, prepared.database.store, name, unlimited))
-
-
-def _lift_broker_limits(store: DatabaseStore, name: str, unlimited: dict[str, Any]) -> None:
-    """An outside broker gives a new topic its own default retention, which an explicit 'none' overrides."""
-    if any(getattr(store.topic(name).config, field) is not None for field in unlimited):
-        store.alter_topic(name, **unlimited)
+        prepared.defer(partial(topics.lift_broker_limits, prepared.database.store, name, unlimited))
 
 
 def _alter(prepared: PreparedScript, command: s.AlterTopic) -> None:

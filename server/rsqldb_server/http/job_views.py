@@ -42,7 +42,7 @@ def summary(database: Database, record: JobRecord, committed_lags: dict[str, int
         error=error and hide_secrets(error),
         reads=list(record.reads),
         writes=list(record.writes),
-        messages_read=sum(node.rows_in for node in report.nodes if node.kind == "source"),
+        messages_read=report.messages_read,
         rows_written=report.rows_written,
         rejected=report.rejected,
         rejected_all_input=report.rejected_all_input,

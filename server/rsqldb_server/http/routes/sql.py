@@ -279,8 +279,7 @@ def _start_stream(sent: SqlRequest, stream: EventStream, job_id: str | None) -> 
 
 def _progress(result_stream: ResultStream) -> dict[str, object]:
     report = result_stream.report()
-    read = sum(node.rows_in for node in report.nodes if node.kind == "source")
-    return {"read": int(read), "rejected": int(report.rejected), "reasons": list(report.reject_reasons)}
+    return {"read": int(report.messages_read), "rejected": int(report.rejected), "reasons": list(report.reject_reasons)}
 
 
 def _header_value(text: str) -> str:
