@@ -22,15 +22,10 @@ export function jobsPage(signal) {
   const [faults, showFault] = faultBox();
   const list = html("div", { class: "card" });
   const rates = new Rates();
-  const withRates = (job) => ({
-    ...job,
-    readRate: rates.record(`in ${job.name}`, job.messages_read).at(-1),
-    writeRate: rates.record(`out ${job.name}`, job.rows_written).at(-1),
-  });
   const none = () => empty("No jobs yet", "Run an INSERT … SELECT in the ", link("query", "", "editor"), " to start one.");
   let jobs = null;
   const refresh = async () => {
-    jobs = (await get("/jobs")).map(withRates);
+    jobs = (await get("/jobs")).map((job) => rates.ofJob(job));
   };
   poll(signal, 1000, refresh, (fault) => {
     showFault(fault);

@@ -13,11 +13,7 @@ export function pipelinePage(signal) {
   const rates = new Rates();
   let jobs = null;
   const refresh = async () => {
-    jobs = (await get("/jobs")).map((job) => ({
-      ...job,
-      readRate: rates.record(`in ${job.name}`, job.messages_read).at(-1),
-      writeRate: rates.record(`out ${job.name}`, job.rows_written).at(-1),
-    }));
+    jobs = (await get("/jobs")).map((job) => rates.ofJob(job));
   };
   poll(signal, 1000, refresh, (fault) => {
     showFault(fault);

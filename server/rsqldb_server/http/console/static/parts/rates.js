@@ -15,6 +15,15 @@ export class Rates {
     this.#counters.set(name, { value, atMs: nowMs, rates: rates.slice(-KEPT_SAMPLES) });
     return rates;
   }
+
+  /** Takes a job as it is now, and gives it with its latest rates. */
+  ofJob(job) {
+    return {
+      ...job,
+      readRate: this.record(`in ${job.name}`, job.messages_read).at(-1),
+      writeRate: this.record(`out ${job.name}`, job.rows_written).at(-1),
+    };
+  }
 }
 
 export function sparkline(values) {
